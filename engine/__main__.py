@@ -1,0 +1,39 @@
+"""The engine's process. `engine.protocol.launcher` starts it."""
+
+import asyncio
+import os
+import sys
+import traceback
+from typing import IO, Any, NoReturn
+
+from engine.connection import Connection
+from engine.journal import Journal
+from engine.service import Service
+
+
+def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """A bug in a callback would leave runs hanging. Dying tells the client, which offers a restart."""
+    if "handle" in context:
+        traceback.print_exception(context["exception"])
+        os._exit(70)
+
+
+async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
+    asyncio.get_running_loop().set_exception_handler(_crash)
+    journal = Journal()
+    connection = Connection(incoming, outgoing, journal)
+    service = Service(journal, connection)
+    await connection.serve(service.handle)
+    await service.close()
+    os._exit(0)  # a model's thread may be in the middle of a batch, and nothing is left to save
+
+
+def main() -> None:
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a native library prints must not reach the client's frames
+    sys.setswitchinterval(0.001)
+    asyncio.run(_serve(incoming, outgoing))
+
+
+if __name__ == "__main__":
+    main()

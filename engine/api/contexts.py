@@ -1,0 +1,97 @@
+"""`workbench:runner/contexts`: token sequences on paged KV."""
+
+import json
+import math
+
+from engine.api.refusals import refusable
+from engine.backend.chat import Conversation, Edit
+from engine.protocol.values import Sampler
+from engine.runtime.context import Context
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+
+interface = Interface("workbench:runner/contexts")
+
+RawCaller = tuple[int, int]
+
+
+@interface.function
+@refusable
+def open(run: Run, model: str, template_arguments: str, caller: RawCaller) -> int:
+    conversation = Conversation(dict(json.loads(template_arguments)))
+    return Context.open(run, run.model(model), conversation, run.caller(caller)).id
+
+
+@interface.function
+@refusable
+def fork(run: Run, context: int, caller: RawCaller) -> int:
+    return run.context(context).fork(run.caller(caller)).id
+
+
+@interface.function
+def close(run: Run, contexts: list[int]) -> None:
+    for context in contexts:
+        run.context(context).close()
+
+
+@interface.function
+@refusable
+async def message(run: Run, context: int, role: str, text: str, caller: RawCaller) -> Edit:
+    return await run.context(context).add_message(role, text, run.caller(caller))
+
+
+@interface.function
+@refusable
+async def open_answer(run: Run, context: int, prefix: str | None, caller: RawCaller) -> Edit:
+    return await run.context(context).open_answer(prefix, run.caller(caller))
+
+
+@interface.function
+@refusable
+async def fill(run: Run, context: int, text: str, caller: RawCaller) -> Edit:
+    return await run.context(context).fill(text, run.caller(caller))
+
+
+@interface.function
+@refusable
+def append(run: Run, context: int, token: int, caller: RawCaller) -> None:
+    run.context(context).append(token, run.caller(caller))
+
+
+@interface.function
+def truncate(run: Run, context: int, length: int, caller: RawCaller) -> bool:
+    target = run.context(context)
+    target.truncate(length, run.caller(caller))
+    return target.answer_due
+
+
+@interface.function
+@refusable
+async def tokenize_next(run: Run, context: int, text: str) -> list[int]:
+    return await run.context(context).tokenize_next(text)
+
+
+@interface.function
+@refusable
+def sample(
+    run: Run, context: int, settings: tuple[float, int, float, float], uniform: float, caller: RawCaller
+) -> int:
+    sampler = Sampler(*settings)
+    # The SDK has checked all this, but a guest can go round the SDK.
+    if not (0 <= sampler.temperature < math.inf and 0 <= sampler.top_p <= 1 and 0 <= sampler.min_p <= 1):
+        raise ValueError(f"{sampler} is out of range")
+    if not 0 <= uniform < 1:
+        raise ValueError(f"uniform must be in [0, 1), not {uniform}")
+    return run.context(context).sample(sampler, uniform, run.caller(caller))
+
+
+@interface.function
+@refusable
+def force(run: Run, context: int, token: int, caller: RawCaller) -> int:
+    return run.context(context).force(token, run.caller(caller))
+
+
+@interface.function
+@refusable
+def distribution(run: Run, context: int, top_k: int, caller: RawCaller) -> int:
+    return run.context(context).distribution(top_k, run.caller(caller))

@@ -1,0 +1,36 @@
+"""`workbench:runner/models`: looking up models, and their tokenizers."""
+
+import asyncio
+from typing import Any
+
+from engine.api.refusals import refusable
+from engine.runtime.context import MAX_TOKENS, check_text
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+from engine.scheduler.work import PAGE_SIZE
+
+interface = Interface("workbench:runner/models")
+
+
+@interface.function
+@refusable
+def find(run: Run, name: str | None) -> tuple[Any, ...]:
+    model = run.model(name)
+    return model.name, PAGE_SIZE, len(model.tokenizer.pieces), model.tokenizer.stop_ids
+
+
+@interface.function
+@refusable
+async def tokenize(run: Run, model: str, text: str) -> list[int]:
+    check_text(text)
+    return await asyncio.to_thread(run.model(model).tokenizer.encode, text)
+
+
+@interface.function
+@refusable
+def detokenize(run: Run, model: str, tokens: list[int]) -> str:
+    if len(tokens) > MAX_TOKENS:
+        raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
+    served = run.model(model)
+    served.backend.check_tokens(tokens)
+    return served.tokenizer.decode(tokens)

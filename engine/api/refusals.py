@@ -1,0 +1,35 @@
+"""Turns the engine's exceptions into refusals, which the SDK raises as ordinary exceptions."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from engine.backend.template import ChatError
+from engine.resources.pages import Exhausted
+from engine.sandbox.interface import HostFunction, Refusal
+
+_PROBLEMS = {ValueError: "value", ChatError: "chat", Exhausted: "exhausted"}
+
+
+def _refusal(error: Exception) -> Refusal:
+    return Refusal((next(name for kind, name in _PROBLEMS.items() if isinstance(error, kind)), str(error)))
+
+
+def refusable(function: Callable[..., Any]) -> HostFunction:
+    """For functions whose WIT type is `result<_, refusal>`."""
+    expected = tuple(_PROBLEMS)
+
+    def plain(*arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except expected as error:
+            raise _refusal(error) from None
+
+    async def blocking(*arguments: Any) -> Any:
+        try:
+            return await function(*arguments)
+        except expected as error:
+            raise _refusal(error) from None
+
+    return functools.wraps(function)(blocking if inspect.iscoroutinefunction(function) else plain)

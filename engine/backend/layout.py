@@ -1,0 +1,89 @@
+"""Turns the chunks of a batch into the addressing that attention reads. A cell is a slot of the pool."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.scheduler.scheduler import SHORT_PASS
+from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
+
+_WIDTH_STEP = 256  # GPU kernels need it, and a steady width lets llama.cpp reuse its graph
+_HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
+_OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
+
+
+class Shape(NamedTuple):
+    """Tokens attend in `slices` equal groups, each to `width` columns."""
+
+    slices: int
+    width: int
+    first_cell: int = 0
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    tokens: Ints
+    positions: Ints
+    write_cells: NDArray[np.int64]
+    rows: Ints | None  # [slice, column]: a cell, or -1. Without it, column j is cell `first_cell + j`
+    mask: NDArray[np.uint16]  # [token, column]
+    outputs: list[int]
+
+
+def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
+    """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
+    cells = [(c.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: c.start + len(c.tokens)] for c in chunks]
+    counts = [len(chunk.tokens) for chunk in chunks]
+    columns: Sequence[slice | NDArray[np.integer]]
+    rows: Ints | None
+    if not row_lists:
+        first = min(int(own.min()) for own in cells) // _WIDTH_STEP * _WIDTH_STEP
+        shape = Shape(1, _padded(max(int(own.max()) for own in cells) + 1 - first), first)
+        rows, columns = None, [own - first for own in cells]
+    elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
+        rows = _row_lists(cells) if equal else _row_lists(cells).repeat(counts, axis=0)
+        shape, columns = Shape(*rows.shape), [slice(len(own)) for own in cells]
+    else:  # ragged prefills: one slice over all their cells keeps the fast tiled kernel
+        union = np.unique(np.concatenate(cells))
+        rows = _row_lists([union])
+        shape, columns = Shape(*rows.shape), [np.searchsorted(union, own) for own in cells]
+
+    mask = np.full((sum(counts), shape.width), _HIDDEN)
+    outputs: list[int] = []
+    offset = 0
+    for chunk, count, own in zip(chunks, counts, columns, strict=True):
+        mask[offset : offset + count, own] = _mask(chunk)
+        outputs += [offset + index for index in chunk.outputs]
+        offset += count
+    return Layout(
+        shape,
+        np.concatenate([chunk.tokens for chunk in chunks]),
+        np.concatenate([chunk.positions for chunk in chunks], dtype=np.int32),
+        np.concatenate([own[c.start :] for c, own in zip(chunks, cells, strict=True)], dtype=np.int64),
+        rows,
+        mask,
+        outputs,
+    )
+
+
+def _padded(width: int) -> int:
+    return -(-width // _WIDTH_STEP) * _WIDTH_STEP
+
+
+def _row_lists(cells: list[Ints]) -> Ints:
+    rows = np.full((len(cells), _padded(max(map(len, cells)))), -1, np.int32)
+    for row, own in zip(rows, cells, strict=True):
+        row[: len(own)] = own
+    return rows
+
+
+def _mask(chunk: Chunk) -> NDArray[np.uint16] | int:
+    count = len(chunk.tokens)
+    if count == 1 and chunk.mask is None:
+        return 0
+    visible = np.tri(count, chunk.start + count, chunk.start, dtype=bool)
+    if chunk.mask is not None:
+        visible &= chunk.mask
+    return ~visible * _HIDDEN

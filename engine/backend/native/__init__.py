@@ -1,0 +1,1 @@
+"""The only code that touches llama.cpp and ggml. No pointer leaves this package."""

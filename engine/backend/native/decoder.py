@@ -1,0 +1,143 @@
+"""Runs chunks through a model whose KV cache is our pool of pages."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import llama_cpp.llama_cpp as llama
+import numpy as np
+import psutil
+
+from engine.backend.layout import Shape, lay_out
+from engine.backend.native import ggml
+from engine.backend.native.graph import PagedGraph, Unpageable
+from engine.backend.native.weights import Weights, take_error
+from engine.protocol.errors import EngineError
+from engine.protocol.values import KvType
+from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Chunk, Floats, Ints
+
+_KV_TYPES = {"f32": (ggml.F32, 4.0), "f16": (ggml.F16, 2.0), "q8_0": (ggml.Q8_0, 34 / 32)}  # bytes a value
+_SELF_CHECK_TOLERANCE = 0.05  # of the logits' range; wrong addressing is off by far more
+
+
+def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int) -> Any:
+    """A llama.cpp context whose cache is one flat array of cells."""
+    kind, value_bytes = _KV_TYPES[kv_type]
+    needed, memory = cells * weights.values_per_token * value_bytes, psutil.virtual_memory().total
+    if needed > memory and weights.device == "CPU":
+        raise EngineError(
+            f"A KV pool of that size needs {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:.1f} GB. "
+            "Lower --kv-tokens."
+        )
+    options = llama.llama_context_default_params()
+    options.n_ctx = cells
+    options.n_batch = options.n_ubatch = BATCH_TOKENS
+    options.n_seq_max = 2
+    options.n_outputs_max_per_seq = 1
+    options.n_threads = options.n_threads_batch = threads
+    options.type_k = options.type_v = kind
+    options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    options.kv_unified = options.swa_full = options.no_perf = True
+    context = llama.llama_init_from_model(weights.handle, options)
+    if not context:
+        raise EngineError(f"Cannot create a {kv_type} KV pool for {weights.path.name}: {take_error()}")
+    return context
+
+
+class Decoder:
+    """Not thread-safe. ggml aborts on a bad index, so chunks must be validated before they come here."""
+
+    def __init__(self, weights: Weights, pages: int, kv_type: KvType, threads: int) -> None:
+        if kind := weights.unpageable:
+            raise EngineError(f"{weights.path.name} is {kind}, which paged KV does not support.")
+        self._weights = weights
+        # llama.cpp cuts its batch down to the context's size, hence the lower bound.
+        self._context = new_context(weights, max((pages + 1) * PAGE_SIZE, BATCH_TOKENS), kv_type, threads)
+        self._memory: Any = llama.llama_get_memory(self._context)
+        self._graph = PagedGraph(self._context)
+        self._shape: Shape | None = None
+        self._causal = True
+
+        self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
+        self._wanted = np.zeros(BATCH_TOKENS, np.int8)
+        self._counting = np.arange(BATCH_TOKENS, dtype=np.int32)
+        self._ones = np.ones(BATCH_TOKENS, np.int32)
+        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(BATCH_TOKENS, dtype=np.uint64)
+        self._batch = llama.llama_batch()  # it points into the arrays above
+        for name, array in (
+            ("token", self._tokens),
+            ("pos", self._positions),
+            ("n_seq_id", self._ones),
+            ("seq_id", self._sequence_lists),
+            ("logits", self._wanted),
+        ):
+            setattr(self._batch, name, ctypes.cast(array.ctypes.data, type(getattr(self._batch, name))))
+        try:
+            self._self_check()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        llama.llama_free(self._context)
+        self._graph.close()
+        del self._weights
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
+        """Store the chunks' keys and values, and return the logits of their outputs in order."""
+        layout = self._graph.layout = lay_out(chunks, self._graph.has_row_lists)
+        if layout.shape != self._shape:
+            # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
+            # since the mask is ours.
+            self._shape, self._causal = layout.shape, not self._causal
+            llama.llama_set_causal_attn(self._context, self._causal)
+        return self._decode(layout.tokens, layout.outputs)
+
+    def copy(self, source: int, target: int, count: int) -> None:
+        self._graph.copy_cells(source * PAGE_SIZE, target * PAGE_SIZE, count)
+
+    def _decode(self, tokens: Ints, outputs: list[int]) -> list[Floats]:
+        # The input hook fires only if sequence 0 has an output, and it may have just one. So one token is
+        # sequence 0 and the rest are sequence 1, each with the consecutive positions that llama.cpp demands.
+        count = self._batch.n_tokens = len(tokens)
+        lead = outputs[0] if outputs else count - 1
+        self._tokens[:count] = tokens
+        self._positions[:count] = self._counting[:count]
+        self._wanted[:count] = 0
+        self._wanted[outputs or lead] = 1
+        if len(outputs) > 1:
+            self._sequences[:count] = 1
+            self._sequences[lead] = 0
+            self._positions[lead + 1 : count] -= 1
+        else:
+            self._sequences[:count] = 0
+        status = llama.llama_decode(self._context, self._batch)
+        llama.llama_synchronize(self._context)
+        for sequence in range(1 + (len(outputs) > 1)):  # forgets llama.cpp's bookkeeping, not the data
+            llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        if status:
+            raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
+        self._graph.check()
+        return [self._graph.logits(row) for row in range(len(outputs))]
+
+    def _self_check(self) -> None:
+        """Decode a few tokens the stock way and the paged way, and refuse the model if they differ."""
+        name = self._weights.path.name
+        tokens = np.array(self._weights.tokenize("One, two, three, four")[:PAGE_SIZE], np.int32)
+        last = len(tokens) - 1
+        try:
+            if not self._graph.attached:
+                raise Unpageable("a device without sampler hooks")
+            (stock,) = self._decode(tokens, [last])
+        except Unpageable as feature:
+            raise EngineError(f"{name} uses {feature}, which paged KV does not support.") from None
+        llama.llama_memory_clear(self._memory, True)  # page 0 must be zero again
+        page, positions = np.array([1], np.int32), self._counting[: len(tokens)]
+        self.forward([Chunk(page, 0, tokens[:last], positions[:last])])
+        (paged,) = self.forward([Chunk(page, last, tokens[last:], positions[last:], outputs=(0,))])
+        finite = np.isfinite(stock)
+        if not finite.any() or np.isnan(stock).any():
+            raise EngineError(f"{name} gives logits that are not numbers; the file is probably damaged.")
+        error = np.abs(stock[finite] - paged[finite]).max()
+        if not error <= _SELF_CHECK_TOLERANCE * np.ptp(stock[finite]):
+            raise EngineError(f"{name} failed the paging self-check: its logits are off by {error:.3g}.")

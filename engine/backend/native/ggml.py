@@ -1,0 +1,119 @@
+"""The part of ggml's C API that llama-cpp-python does not bind."""
+
+import ctypes
+import functools
+import itertools
+from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+from llama_cpp._ctypes_extensions import load_shared_library
+from llama_cpp._ggml import libggml, libggml_base_path
+
+F32, F16, Q8_0, I32 = 0, 1, 8, 26
+FLAG_INPUT, FLAG_COMPUTE = 1, 16
+
+_libbase = load_shared_library("ggml-base", libggml_base_path)
+
+
+class Tensor(ctypes.Structure):
+    """`struct ggml_tensor` of the pinned llama-cpp-python."""
+
+    _fields_ = (
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("op_params", c_int32 * 16),
+        ("flags", c_int32),
+        ("src", c_void_p * 10),
+        ("view_src", c_void_p),
+        ("view_offs", c_size_t),
+        ("data", c_void_p),
+        ("name", c_char * 64),
+        ("extra", c_void_p),
+        ("padding", c_char * 8),
+    )
+
+
+class _GgufOptions(ctypes.Structure):
+    _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
+
+
+def _bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _libbase) -> Any:
+    # PYFUNCTYPE keeps the GIL: these calls take less time than handing it over would.
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, library))
+
+
+tensor_at = Tensor.from_address
+_new_tensor = _bind("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)
+_set_input = _bind("ggml_set_input", None, c_void_p)
+_expand = _bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
+_node_count = _bind("ggml_graph_n_nodes", c_int, c_void_p)
+_nodes = _bind("ggml_graph_nodes", c_void_p, c_void_p)
+_op_name = _bind("ggml_op_name", c_char_p, c_int)
+_set = _bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_get = _bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_device_count = _bind("ggml_backend_dev_count", c_size_t, library=libggml)
+_device = _bind("ggml_backend_dev_get", c_void_p, c_size_t, library=libggml)
+_device_type = _bind("ggml_backend_dev_type", c_int, c_void_p)
+_device_description = _bind("ggml_backend_dev_description", c_char_p, c_void_p)
+_gguf_open = ctypes.CFUNCTYPE(c_void_p, c_char_p, _GgufOptions)(("gguf_init_from_file", _libbase))
+_gguf_free = _bind("gguf_free", None, c_void_p)
+_gguf_find = _bind("gguf_find_key", c_int64, c_void_p, c_char_p)
+_gguf_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
+_gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
+_GGUF_STRING = 8
+_GPU_TYPES = (1, 2)  # discrete and integrated
+
+
+@functools.cache
+def op(name: str) -> int:
+    """An operation's number. The name must exist: ggml does not check the end of its table."""
+    return next(number for number in itertools.count() if _op_name(number) == name.encode())
+
+
+def nodes(graph: int) -> list[int]:
+    count = _node_count(graph)
+    return (
+        memoryview((c_void_p * count).from_address(_nodes(graph))).cast("B").cast("Q").tolist()
+        if count
+        else []
+    )
+
+
+def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
+    tensor: int = _new_tensor(context, kind, *shape, *[1] * (4 - len(shape)))
+    _set_input(tensor)
+    _expand(graph, tensor)
+    return tensor
+
+
+def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
+    """Copy a contiguous array into a tensor, on whichever device it lives."""
+    _set(tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
+    _get(tensor, values.ctypes.data, offset, values.nbytes)
+
+
+def gpu_names() -> list[str]:
+    devices = [_device(index) for index in range(_device_count())]
+    return [_device_description(device).decode() for device in devices if _device_type(device) in _GPU_TYPES]
+
+
+def header_strings(path: bytes, *keys: str) -> dict[str, str] | None:
+    """Text values from a GGUF header, or None if the header is unreadable."""
+    header = _gguf_open(path, _GgufOptions(True, None))
+    if not header:
+        return None
+    found = {key: _gguf_find(header, key.encode()) for key in keys}
+    values = {
+        key: _gguf_string(header, index).decode(errors="replace")
+        for key, index in found.items()
+        if index >= 0 and _gguf_type(header, index) == _GGUF_STRING
+    }
+    _gguf_free(header)
+    return values

@@ -1,0 +1,188 @@
+"""Points llama.cpp's attention at our pages, through its backend-sampler hooks.
+
+llama.cpp builds the model's graph as usual. `backend_apply` then runs once per build, before memory is
+planned, and rewires each attention node to a row list and a mask of ours. `backend_set_input` runs once per
+decode, after llama.cpp has filled its inputs and before any copy to a device, and writes our addressing.
+"""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import llama_cpp.llama_cpp as llama
+import numpy as np
+
+from engine.backend.layout import Layout
+from engine.backend.native import ggml
+from engine.backend.native.ggml import tensor_at
+from engine.scheduler.work import Floats
+
+# Any other input may depend on positions or cells in a way that we do not rewrite.
+_KNOWN_INPUTS = ("inp_tokens", "inp_embd", "inp_mixed", "inp_pos", "out_ids", "attn_inp_k", "self_kq_mask")
+_QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
+_OUR_TENSORS = 8
+
+
+class Unpageable(Exception):
+    """The graph has a feature that pages cannot serve."""
+
+
+@dataclass
+class _Landmarks:
+    """Where things are in a graph, as node indices. The order of nodes is fixed for a given count."""
+
+    attention: list[int] = field(default_factory=list)
+    stores: list[int] = field(default_factory=list)  # one node for each distinct list of cells to write
+    positions: tuple[int, int] | None = None  # node, source
+    logits: int = -1
+
+
+class PagedGraph:
+    """While `layout` is None the graph is left as llama.cpp built it."""
+
+    def __init__(self, context: Any) -> None:
+        self.layout: Layout | None = None
+        self.has_row_lists = False
+        self._cells = llama.llama_n_ctx(context)
+        self._landmarks: dict[int, _Landmarks] = {}
+        self._pool: set[int] = set()
+        self._error: BaseException | None = None
+        self._inputs_written = False
+        self._stores: list[int] = []
+        self._positions = self._rows = self._mask = self._logits = 0
+
+        # llama.cpp keeps pointers to the name and the table, so both live as long as this object.
+        self._name = ctypes.create_string_buffer(b"paged")
+        self._hooks = hooks = llama.llama_sampler_i()
+        name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda _: ctypes.addressof(self._name))
+        hooks.name = ctypes.cast(name, llama.llama_sampler_i_name)
+        hooks.apply = llama.llama_sampler_i_apply(lambda *_: None)
+        hooks.backend_init = llama.llama_sampler_i_backend_init(lambda *_: True)
+        hooks.backend_apply = llama.llama_sampler_i_backend_apply(self._guarded(self._on_build))
+        hooks.backend_set_input = llama.llama_sampler_i_backend_set_input(self._guarded(self._on_inputs))
+        self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        llama.llama_sampler_chain_add(self._chain, llama.llama_sampler_init(ctypes.pointer(hooks), None))
+        self.attached = llama.llama_set_sampler(context, 0, self._chain)
+
+    def close(self) -> None:
+        """Call after the context has been freed."""
+        llama.llama_sampler_free(self._chain)
+
+    def check(self) -> None:
+        """Call after each decode. Raises what a hook could not: ctypes swallows exceptions."""
+        error, self._error = self._error, None
+        written, self._inputs_written = self._inputs_written, False
+        if error:
+            raise error
+        if not written:
+            raise RuntimeError("llama.cpp did not ask for the paged inputs")
+
+    def logits(self, row: int) -> Floats:
+        values = np.empty(tensor_at(self._logits).ne[0], np.float32)
+        ggml.read(self._logits, values, row * values.nbytes)
+        return values
+
+    def copy_cells(self, source: int, target: int, count: int) -> None:
+        # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
+        for tensor in self._pool:
+            stride = tensor_at(tensor).nb[1]
+            buffer = np.empty(count * stride, np.uint8)
+            ggml.read(tensor, buffer, source * stride)
+            ggml.write(tensor, buffer, target * stride)
+
+    def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*arguments: Any) -> None:
+            try:
+                hook(*arguments)
+            except BaseException as error:
+                self._error = self._error or error
+
+        return guarded
+
+    def _on_build(self, _: Any, context: int, graph: int, data: Any) -> None:
+        data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
+        nodes = ggml.nodes(graph)
+        if not nodes:  # llama.cpp is measuring how much room in the graph this sampler needs
+            for _ in range(_OUR_TENSORS):
+                ggml.add_input(context, graph, ggml.F32, 1)
+            return
+        marks = self._landmarks.get(len(nodes)) or self._survey(nodes)
+        self._logits = nodes[marks.logits]
+        self._stores = [tensor_at(nodes[index]).src[1] for index in marks.stores]
+        self._positions = (
+            tensor_at(nodes[marks.positions[0]]).src[marks.positions[1]] if marks.positions else 0
+        )
+        tokens = tensor_at(self._stores[0]).ne[0]
+        if self._positions and tensor_at(self._positions).ne[0] != tokens:
+            raise Unpageable("multi-axis positions (M-RoPE)")
+        layout = self.layout
+        if layout is None or tokens != len(layout.tokens):  # a graph built only to reserve memory
+            return
+        slices, width, _ = layout.shape
+        self._mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
+        self._rows = ggml.add_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
+        for index in marks.attention:
+            self._rewire(tensor_at(nodes[index]), layout)
+
+    def _rewire(self, node: ggml.Tensor, layout: Layout) -> None:
+        """Shapes and offsets may change only here: some backends cache a graph once it has run."""
+        slices, width, first_cell = layout.shape
+        for source in (_KEYS, _VALUES):
+            view = tensor_at(node.src[source])
+            if view.op == ggml.op("CPY"):  # an F32 pool: skip llama.cpp's cast to F16
+                view.flags &= ~ggml.FLAG_COMPUTE
+                node.src[source] = view.src[0]
+                view = tensor_at(view.src[0])
+            view.ne[1] = self._cells if self.has_row_lists else width
+            view.view_offs += first_cell * view.nb[1]
+            view.data += first_cell * view.nb[1]
+        node.src[_MASK] = self._mask
+        node.src[_ROWS] = self._rows or None
+        # The same memory, seen as `slices` groups of tokens, each with its own row list.
+        tokens = len(layout.tokens) // slices
+        query = tensor_at(node.src[_QUERY])
+        query.ne[1], query.ne[3], query.nb[3] = tokens, slices, query.nb[1] * tokens
+        node.ne[2], node.ne[3], node.nb[3] = tokens, slices, node.nb[2] * tokens
+
+    def _survey(self, nodes: list[int]) -> _Landmarks:
+        marks = _Landmarks()
+        stores: dict[int, int] = {}
+        inputs: dict[int, str] = {}
+        for index, address in enumerate(nodes):
+            node = tensor_at(address)
+            if node.op == ggml.op("FLASH_ATTN_EXT"):
+                if node.op_params[1]:  # max_bias
+                    raise Unpageable("ALiBi attention")
+                marks.attention.append(index)
+                self.has_row_lists = bool(node.src[_ROWS])
+            elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(b"cache_"):
+                stores[node.src[1]] = index
+                self._pool.add(node.view_src)
+            if node.name == b"result_output":
+                marks.logits = index
+            for slot, source in enumerate(node.src):
+                if source and tensor_at(source).flags & ggml.FLAG_INPUT:
+                    inputs[source] = tensor_at(source).name.decode()
+                    if inputs[source] == "inp_pos":
+                        marks.positions = index, slot
+        if not marks.attention or not stores or marks.logits < 0:
+            raise Unpageable("a graph without cached flash attention")
+        for source, name in inputs.items():
+            if source not in stores and not name.startswith(_KNOWN_INPUTS):
+                raise Unpageable(f"the graph input {name!r}")
+        marks.stores = list(stores.values())
+        self._landmarks[len(nodes)] = marks
+        return marks
+
+    def _on_inputs(self, _: Any) -> None:
+        self._inputs_written = True
+        if (layout := self.layout) is None:
+            return
+        for store in self._stores:
+            ggml.write(store, layout.write_cells)
+        if self._positions:
+            ggml.write(self._positions, layout.positions)
+        if layout.rows is not None:
+            ggml.write(self._rows, layout.rows)
+        ggml.write(self._mask, layout.mask)

@@ -1,0 +1,156 @@
+"""A GGUF model in memory: its shape and its vocabulary."""
+
+import ctypes
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import llama_cpp.llama_cpp as llama
+
+from engine.backend.native import ggml
+from engine.protocol.errors import EngineError
+
+_LOG_ERROR = 4
+_errors: deque[str] = deque(maxlen=8)
+
+
+@llama.llama_log_callback  # type: ignore[untyped-decorator]
+def _log(level: int, text: bytes, _: Any) -> None:
+    if level == _LOG_ERROR:
+        _errors.append(text.decode(errors="replace").strip())
+
+
+llama.llama_log_set(_log, ctypes.c_void_p())
+llama.llama_backend_init()
+
+
+def take_error() -> str:
+    """llama.cpp's first complaint since the last call, without the name of the function that made it."""
+    text = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return text.removeprefix("error loading model: ")
+
+
+def _open(path: Path, gpu_layers: int, on_progress: Callable[[float], bool]) -> Any:
+    _errors.clear()
+    header = ggml.header_strings(os.fsencode(path), "general.type", "general.architecture")
+    if header is None:
+        raise EngineError(f"{path} is truncated or damaged ({take_error()}). Download it again.")
+    if header.get("general.type") == "adapter":
+        raise EngineError(f"{path} is a LoRA adapter, not a model.")
+    if header.get("general.architecture") == "clip":
+        raise EngineError(f"{path} is a multimodal projector (mmproj), not a language model.")
+    options = llama.llama_model_default_params()
+    options.n_gpu_layers = gpu_layers
+    options.progress_callback = llama.llama_progress_callback(lambda fraction, _: on_progress(fraction))
+    handle = llama.llama_model_load_from_file(os.fsencode(path), options)
+    if handle:
+        return handle
+    reason = take_error()
+    if "not within the file bounds" in reason:
+        raise EngineError(f"{path} is truncated: its weights end early. Download it again.")
+    raise EngineError(f"Cannot load {path}: {reason}")
+
+
+class Weights:
+    """Freed with its last reference, so a tokenizer call on another thread can never outlive it."""
+
+    def __init__(
+        self, path: Path, gpu_layers: int | None = None, on_progress: Callable[[float], bool] = lambda _: True
+    ) -> None:
+        """`on_progress` gets the fraction loaded, and returns False to give up."""
+        self.path = path
+        self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, on_progress)
+        weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
+        self._vocab: Any = llama.llama_model_get_vocab(self.handle)
+        self.device = (", ".join(ggml.gpu_names()) if gpu_layers != 0 else "") or "CPU"
+        self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
+        self.trained_context = llama.llama_model_n_ctx_train(self.handle)
+        self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
+
+    @property
+    def description(self) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama.llama_model_desc(self.handle, buffer, len(buffer))
+        architecture, _, precision = buffer.value.decode(errors="replace").split(
+            " ", 2
+        )  # its size is a guess
+        count = llama.llama_model_n_params(self.handle)
+        size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
+        return f"{architecture} {size}, {precision.removeprefix('all ')}"
+
+    @property
+    def unpageable(self) -> str | None:
+        """What kind of model this is, if it is one that pages cannot serve."""
+        if llama.llama_model_is_hybrid(self.handle):
+            return "a hybrid model"
+        if llama.llama_model_is_recurrent(self.handle):
+            return "a recurrent model"
+        if llama.llama_model_is_diffusion(self.handle):
+            return "a diffusion model"
+        if llama.llama_model_has_encoder(self.handle) or self._setting("attention.causal") == "false":
+            return "an encoder model"
+        if llama.llama_model_n_swa(self.handle) > 0:
+            return "a model with sliding-window or chunked attention"
+        return None
+
+    @property
+    def values_per_token(self) -> int:
+        """How many numbers one token takes in the KV pool."""
+        usual = llama.llama_model_n_embd(self.handle) // llama.llama_model_n_head(self.handle)
+        sizes = [int(self._setting(f"attention.{part}_length") or usual) for part in ("key", "value")]
+        return sum(sizes) * llama.llama_model_n_head_kv(self.handle) * llama.llama_model_n_layer(self.handle)
+
+    def _metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    def _setting(self, key: str) -> str:
+        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
+
+    @property
+    def chat_template(self) -> str | None:
+        template = llama.llama_model_chat_template(self.handle, None)
+        return template.decode(errors="replace") if template else None
+
+    @property
+    def bos(self) -> int | None:
+        return token if (token := llama.llama_vocab_bos(self._vocab)) >= 0 else None
+
+    @property
+    def eos(self) -> int | None:
+        return token if (token := llama.llama_vocab_eos(self._vocab)) >= 0 else None
+
+    @property
+    def wants_bos(self) -> bool:
+        return llama.llama_vocab_get_add_bos(self._vocab)
+
+    def is_special(self, token: int) -> bool:
+        return llama.llama_vocab_is_control(self._vocab, token)
+
+    def ends_generation(self, token: int) -> bool:
+        return llama.llama_vocab_is_eog(self._vocab, token)
+
+    def pieces(self) -> list[bytes]:
+        """The bytes of every token, with special ones spelled out."""
+        buffer = ctypes.create_string_buffer(256)
+        pieces = []
+        for token in range(self.vocabulary_size):
+            while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        return pieces
+
+    def tokenize(self, text: str) -> list[int]:
+        """Plain text only: no BOS is added, and the spelling of a special token stays text."""
+        data = text.encode()
+        buffer = (llama.llama_token * (len(data) + 4))()  # a token per byte, and a leading space of three
+        count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
+        if count < 0:
+            buffer = (llama.llama_token * -count)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
+        return list(buffer[:count])

@@ -1,0 +1,70 @@
+"""A model's chat template, rendered as transformers renders it, in Jinja's sandbox."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+Message = Mapping[str, str]
+
+
+class ChatError(Exception):
+    """The model cannot hold this conversation. The text says why."""
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's text for training and changes nothing in the output."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+
+
+class ChatTemplate:
+    """A missing or broken template is an error only when someone chats, so raw completion still works."""
+
+    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            bos_token=bos_token,
+            eos_token=eos_token,
+            tools=None,
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        self._template: jinja2.Template | None = None
+        self._problem = "this model has no chat template"
+        try:
+            self._template = environment.from_string(source) if source else None
+        except jinja2.TemplateSyntaxError as error:
+            self._problem = f"this model's chat template is broken (line {error.lineno}: {error.message})"
+
+    def render(self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> str:
+        """`prompt` adds the opening of the assistant's turn."""
+        if self._template is None:
+            raise ChatError(f"{self._problem}; use fill() for raw text")
+        try:
+            return self._template.render(
+                {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise ChatError(f"the model's chat template refused this conversation: {error}") from None

@@ -1,0 +1,81 @@
+"""Text to tokens and back."""
+
+import re
+from collections.abc import Iterable
+from typing import Protocol
+
+# Breaks up the spelling of a special token so that it stays text. No valid string holds a lone surrogate.
+_GUARD = "\udfff"
+
+
+class RawVocabulary(Protocol):
+    @property
+    def bos(self) -> int | None: ...
+    @property
+    def eos(self) -> int | None: ...
+    @property
+    def wants_bos(self) -> bool: ...
+    def is_special(self, token: int) -> bool: ...
+    def ends_generation(self, token: int) -> bool: ...
+    def pieces(self) -> list[bytes]: ...
+    def tokenize(self, text: str) -> list[int]: ...
+
+
+def unguarded(text: str) -> str:
+    return text.replace(_GUARD, "")
+
+
+class Tokenizer:
+    """Safe to use from any thread."""
+
+    def __init__(self, raw: RawVocabulary) -> None:
+        self._raw = raw
+        self.pieces = raw.pieces()
+        every = range(len(self.pieces))
+        self.special = frozenset(filter(raw.is_special, every))
+        self.stop_ids = list(filter(raw.ends_generation, every))
+        self.bos, self.eos = raw.bos, raw.eos
+        self.leading_bos = raw.bos if raw.wants_bos else None  # what every context must start with
+        self._spellings = {self.decode([token]): token for token in self.special if self.pieces[token]}
+        longest_first = sorted(self._spellings, key=len, reverse=True)
+        self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._spelling_start = re.compile(f"(?={self._spelled.pattern}).", re.DOTALL)
+        self.adds_space = self.decode(raw.tokenize("a")) != "a"
+
+    def guard(self, text: str) -> str:
+        """Mark `text` so that `encode` finds no special token in it."""
+        return self._spelling_start.sub(lambda match: match[0] + _GUARD, text)
+
+    def spelling_start(self, text: str, index: int) -> int:
+        """`index`, or the start of the special token whose spelling it would cut in two."""
+        inside = (
+            match.start() for match in self._spelled.finditer(text) if match.start() < index < match.end()
+        )
+        return next(inside, index)
+
+    def continues_character(self, token: int) -> bool:
+        return b"\x80" <= self.pieces[token][:1] < b"\xc0"
+
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        """Spellings of special tokens become their ids, and no BOS is added.
+
+        SentencePiece puts a space before any text. `continues` leaves it out, for text that extends other text.
+        """
+        tokens: list[int] = []
+        for index, part in enumerate(self._spelled.split(text)):
+            if index % 2:
+                tokens.append(self._spellings[part])
+            elif part := unguarded(part):
+                joined = continues and index == 0 and self.adds_space
+                tokens += self._continuation(part) if joined else self._raw.tokenize(part)
+        return tokens
+
+    def _continuation(self, text: str) -> list[int]:
+        lead = self._raw.tokenize("\0")  # takes the space, and merges with nothing
+        return self._raw.tokenize("\0" + text)[len(lead) :]
+
+    def to_bytes(self, tokens: Iterable[int]) -> bytes:
+        return b"".join(map(self.pieces.__getitem__, tokens))
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.to_bytes(tokens).decode(errors="replace")

@@ -1,0 +1,110 @@
+"""Long work in a process of its own: downloads, conversions and the runner's build.
+
+A process can be cancelled at any point, holds no GIL of ours and gives all its memory back.
+`run_job` is the engine's side and `job_main` the child's; they speak JSON lines.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn
+
+from filelock import FileLock
+
+from engine.protocol.errors import EngineError
+from engine.protocol.home import replacing
+
+Report = Callable[[str, int, int | None], None]  # label, done, total
+
+_REPORT_SECONDS = 0.1
+_drafts: set[Path] = set()
+
+
+async def run_job(module: str, arguments: list[str], report: Report) -> str:
+    """Run `module`, which calls `job_main`, and return its result."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-m", module, *arguments, stdin=pipe, stdout=pipe, stderr=pipe
+    )
+    assert process.stdout
+    assert process.stderr
+    complaints = asyncio.ensure_future(process.stderr.read())
+    try:
+        async for line in process.stdout:
+            kind, payload = json.loads(line)
+            if kind == "result":
+                return str(payload)
+            if kind == "error":
+                raise EngineError(payload)
+            report(*payload)
+        details = (await complaints).decode(errors="replace").strip()[-2000:]
+        raise EngineError(f"{module} ended with exit code {await process.wait()}.\n{details}".strip())
+    finally:
+        await _end(process)
+
+
+async def _end(process: asyncio.subprocess.Process) -> None:
+    assert process.stdin
+    process.stdin.close()  # asks the child to remove its drafts and go
+    try:
+        await asyncio.wait_for(process.wait(), 0.5)
+    except TimeoutError:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+def job_main(work: Callable[[Report], str]) -> NoReturn:
+    channel = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # libraries print
+    signal.signal(signal.SIGTERM, lambda *_: _abandon())
+    threading.Thread(target=_watch_parent, daemon=True).start()
+    last_label, last_time = "", 0.0
+
+    def report(label: str, done: int, total: int | None) -> None:
+        nonlocal last_label, last_time
+        if label != last_label or done == total or time.monotonic() - last_time > _REPORT_SECONDS:
+            last_label, last_time = label, time.monotonic()
+            channel.write(json.dumps(["progress", [label, done, total]]) + "\n")
+
+    try:
+        outcome = ["result", work(report)]
+    except EngineError as error:
+        outcome = ["error", str(error)]
+    except OSError as error:
+        outcome = ["error", f"{last_label or 'Preparing'} failed: {error}"]
+    channel.write(json.dumps(outcome) + "\n")
+    os._exit(0)
+
+
+def _watch_parent() -> None:
+    os.read(0, 1)
+    _abandon()
+
+
+def _abandon() -> NoReturn:
+    for draft in tuple(_drafts):
+        with suppress(OSError):
+            draft.unlink()
+    os._exit(1)
+
+
+@contextmanager
+def building(path: Path) -> Iterator[Path | None]:
+    """Yield a draft that becomes the cache file `path`, or None if another process has just built it."""
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with FileLock(path.with_suffix(".lock")):
+        if path.exists():
+            yield None
+            return
+        # Under the lock the draft's name can be fixed, so the next try reuses what a kill left behind.
+        with replacing(path, path.with_suffix(".partial")) as draft:
+            _drafts.add(draft)
+            yield draft

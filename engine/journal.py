@@ -1,0 +1,77 @@
+"""Numbers events, batches them and keeps a bounded backlog for viewers."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from engine.protocol import wire
+from engine.protocol.events import Event, Gap
+
+BACKLOG_BYTES = 64 << 20
+# Each delivery wakes the viewer's process, which takes a core from the model.
+_FLUSH_SECONDS = 0.04
+
+
+class _Batch(NamedTuple):
+    first: int
+    last: int
+    data: bytes
+
+
+class Journal:
+    """Use from the event loop's thread only."""
+
+    def __init__(self, capacity: int = BACKLOG_BYTES) -> None:
+        self.on_flush: list[Callable[[], None]] = []
+        self._capacity = capacity
+        self._epoch = time.time() - time.perf_counter()
+        self._seq = 0
+        self._fresh: list[Event] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._backlog: deque[_Batch] = deque()
+        self._size = 0
+
+    def emit(self, event: Event) -> int:
+        """Stamp and record an event, and return its number."""
+        self._seq += 1
+        event.seq = self._seq
+        event.time = self._epoch + time.perf_counter()
+        self._fresh.append(event)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
+        return self._seq
+
+    def flush(self) -> None:
+        if self._timer is None:
+            return
+        self._timer.cancel()
+        self._timer = None
+        batch = _Batch(self._fresh[0].seq, self._seq, wire.encode(self._fresh))
+        self._fresh = []
+        self._backlog.append(batch)
+        self._size += len(batch.data)
+        while self._size > self._capacity and len(self._backlog) > 1:
+            self._size -= len(self._backlog.popleft().data)
+        for listener in self.on_flush:
+            listener()
+
+    def read(self, first: int) -> tuple[list[bytes], int]:
+        """The encoded batches from event `first` on, led by a gap if need be, and the next number."""
+        batches = []
+        for batch in reversed(self._backlog):
+            if batch.last < first:
+                break
+            batches.append(batch)
+        if not batches:
+            return [], first
+        batches.reverse()
+        oldest = batches[0]
+        encoded = [batch.data for batch in batches]
+        if first < oldest.first:
+            gap = Gap(first, oldest.first - 1, seq=oldest.first - 1, time=time.time())
+            encoded.insert(0, wire.encode([gap]))
+        elif first > oldest.first:
+            encoded[0] = wire.encode(wire.decode_events(oldest.data)[first - oldest.first :])
+        return encoded, batches[-1].last + 1

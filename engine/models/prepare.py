@@ -1,0 +1,57 @@
+"""The job that turns a repository or a folder into a GGUF file."""
+
+import sys
+from pathlib import Path
+
+from engine.jobs import Report, building, job_main
+from engine.models import hub
+from engine.models.sources import CONVERTIBLE, Folder, GgufFile, Repository, parse_source
+from engine.protocol.errors import EngineError
+
+
+def prepare(text: str, report: Report) -> Path:
+    source = parse_source(text)
+    if isinstance(source, GgufFile):
+        return source.path
+    if isinstance(source, Folder):
+        _check_quantization(source)
+        return _converted(source, source.path, report)
+    if downloaded := hub.downloaded_gguf(source):
+        return downloaded
+    files = hub.list_files(source, report)
+    if parts := hub.gguf_parts(source, files):
+        return hub.download(source, parts, report) / parts[0]
+    weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
+    if not weights:
+        raise hub.no_match(source, files)
+    _check_quantization(source)
+
+    from engine.models.convert import DESCRIPTION_FILES, read_config
+
+    # The small files come first, so that a model we cannot convert costs no large download.
+    read_config(hub.download(source, [name for name in files if name in DESCRIPTION_FILES], report), text)
+    preferred = [name for name in weights if name.startswith("model")]  # some ship their weights twice
+    return _converted(source, hub.download(source, preferred or weights, report), report)
+
+
+def _check_quantization(source: Folder | Repository) -> None:
+    if source.quantization not in (None, *CONVERTIBLE):
+        raise EngineError(
+            f"{source.name} cannot be converted to {source.quantization}; "
+            f"choose {', '.join(CONVERTIBLE)}, or a repository of GGUF files."
+        )
+
+
+def _converted(source: Folder | Repository, folder: Path, report: Report) -> Path:
+    report(f"Converting {source.name}", 0, None)
+    from engine.models.convert import convert  # imports torch, which a plain download does not need
+
+    target = source.converted
+    with building(target) as draft:
+        if draft:
+            convert(folder, draft, source.name, source.quantization or "Q8_0", report)
+    return target
+
+
+if __name__ == "__main__":
+    job_main(lambda report: str(prepare(sys.argv[1], report)))

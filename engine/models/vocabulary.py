@@ -1,0 +1,113 @@
+"""A Hugging Face `tokenizer.json` as GGUF metadata."""
+
+import json
+import re
+from typing import Any
+
+import gguf
+from gguf import TokenType
+
+from engine.protocol.errors import EngineError
+
+_LLAMA3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+# llama.cpp knows pre-tokenizers by name. A wrong guess would split text wrongly and silently.
+_PRE_TOKENIZERS = {
+    ("ByteLevel",): "gpt-2",
+    ("Digits", "ByteLevel"): "smollm",
+    (_LLAMA3_SPLIT, "ByteLevel"): "llama-bpe",
+}
+
+
+def write_vocabulary(
+    writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings: dict[str, Any], config: dict[str, Any]
+) -> None:
+    model = tokenizer["model"]
+    if model["type"] != "BPE":
+        raise EngineError(f"Cannot convert a {model['type']} tokenizer. Use a GGUF file of this model.")
+    tokens, types = _tokens(tokenizer, config["vocab_size"])
+    merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    if model.get("byte_fallback"):
+        _write_sentencepiece(writer, tokenizer, tokens, merges)
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    _write_special_tokens(writer, tokens, tokenizer, settings, config)
+
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = next((named["template"] for named in template if named["name"] == "default"), None)
+    if template:
+        writer.add_chat_template(template)
+
+
+def _tokens(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+    model = tokenizer["model"]
+    known = {}
+    for text, token in model["vocab"].items():
+        is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", text)
+        known[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in tokenizer.get("added_tokens", ()):
+        known[added["id"]] = (
+            added["content"],
+            TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
+        )
+    entries = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
+    return [text for text, _ in entries], [kind for _, kind in entries]
+
+
+def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
+    root = tokenizer.get("pre_tokenizer") or {"type": "none"}
+    steps = root.get("pretokenizers", [root])
+    shape = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
+    unusual = any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps)
+    if shape not in _PRE_TOKENIZERS or unusual or tokenizer.get("normalizer"):
+        raise EngineError(
+            f"Cannot convert this tokenizer: its way of splitting text ({' + '.join(shape)}) is not one "
+            "that we know. Use a GGUF file of this model."
+        )
+    return _PRE_TOKENIZERS[shape]
+
+
+def _write_sentencepiece(
+    writer: gguf.GGUFWriter, tokenizer: dict[str, Any], tokens: list[str], merges: list[list[str]]
+) -> None:
+    """llama.cpp merges the pair with the best score first, which is the order of the merge list."""
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    writer.add_tokenizer_model("llama")
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    rules = json.dumps([tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")])
+    writer.add_add_space_prefix(any(mark in rules for mark in ('"Prepend"', '"first"', '"always"')))
+
+
+def _write_special_tokens(
+    writer: gguf.GGUFWriter,
+    tokens: list[str],
+    tokenizer: dict[str, Any],
+    settings: dict[str, Any],
+    config: dict[str, Any],
+) -> None:
+    def ids(role: str) -> list[int]:
+        named = settings.get(f"{role}_token")
+        text = named["content"] if isinstance(named, dict) else named
+        listed = config.get(f"{role}_token_id")
+        found = [tokens.index(text)] if text in tokens else []
+        found += listed if isinstance(listed, list) else [listed]
+        return [token for token in dict.fromkeys(found) if token is not None]
+
+    bos = ids("bos")
+    if bos:
+        writer.add_bos_token_id(bos[0])
+    # GGUF has three slots for tokens that end a generation.
+    slots = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    for add, token in zip(slots, ids("eos"), strict=False):
+        add(token)
+    processor = json.dumps(tokenizer.get("post_processor"))
+    prepended = '"single": [{"SpecialToken"' in processor
+    writer.add_add_bos_token(bool(bos) and bool(prepended or settings.get("add_bos_token")))
+    writer.add_add_eos_token(False)

@@ -1,0 +1,1 @@
+"""Commands, events and the client: all that the workbench knows of the engine."""

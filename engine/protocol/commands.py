@@ -1,0 +1,78 @@
+"""What a client can ask of the engine, and the replies. Private: both sides ship together."""
+
+from typing import Generic, TypeVar
+
+from msgspec import Struct
+
+from engine.protocol.values import Failure, ModelInfo, ModelOptions, Program, Signature, StoredModel
+
+Result = TypeVar("Result")
+
+
+class Command(Struct, Generic[Result], tag=True):
+    """The type argument is the type of the reply."""
+
+
+class Subscribe(Command[None]):
+    """Send events from number `first` on."""
+
+    first: int = 1
+
+
+class Cancel(Command[None]):
+    """Abandon an earlier request, which then fails as cancelled."""
+
+    request: int
+
+
+class ListModels(Command[list[StoredModel]]):
+    pass
+
+
+class LoadModel(Command[ModelInfo]):
+    """Load a GGUF file, a Hugging Face folder or `owner/repo[:QUANT]`.
+
+    With `replace`, the other models are unloaded once this one has proved to work.
+    """
+
+    source: str
+    options: ModelOptions = ModelOptions()
+    alias: str | None = None
+    replace: bool = False
+
+
+class Description(Struct):
+    signature: Signature | None = None
+    failure: Failure | None = None
+
+
+class Describe(Command[Description]):
+    """Read a program's signature without running it, and check `arguments` against it if given."""
+
+    program: Program
+    arguments: list[str] | None = None
+
+
+class Launch(Command[int]):
+    """Start a run and reply with its number."""
+
+    program: Program
+    arguments: list[str] = []
+    seed: int | None = None
+
+
+class Stop(Command[None]):
+    run: int
+
+
+class SendMessage(Command[bool]):
+    """Replies False, and sends nothing, while the run's mailbox is full."""
+
+    run: int
+    text: str
+
+
+class CloseInput(Command[None]):
+    """No more messages will come: `receive()` raises EOFError once the mailbox is empty."""
+
+    run: int

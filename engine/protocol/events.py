@@ -1,0 +1,186 @@
+"""The event stream: the only account of what the engine does. docs/events.md describes it for users."""
+
+import re
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.protocol.values import Choice, Distribution, Failure, ModelInfo, Site
+
+FORMAT_VERSION = 1
+
+Origin = Literal["template", "text", "appended"]
+Status = Literal["finished", "failed", "stopped"]
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
+
+
+class Event(Struct, tag=_snake_case, kw_only=True):
+    """`seq` counts from 1 without holes, `time` is Unix time, and `cause` is an earlier event's `seq`."""
+
+    seq: int = 0
+    time: float = 0.0
+    run: int | None = None
+    task: int | None = None
+    cause: int | None = None
+
+
+class EngineStarted(Event):
+    format: int
+    version: str
+
+
+class Gap(Event):
+    """Events `first` to `last` left the backlog before this viewer read them."""
+
+    first: int
+    last: int
+
+
+class CommandReceived(Event):
+    command: str
+
+
+class Progress(Event):
+    """A step of a long job, which `cause` identifies. `total` is None where it is unknown."""
+
+    label: str
+    done: int = 0
+    total: int | None = None
+
+
+class JobEnded(Event):
+    """No more `Progress` will come for `cause`."""
+
+
+class ModelLoaded(Event):
+    model: ModelInfo
+
+
+class ModelUnloaded(Event):
+    name: str
+
+
+class RunStarted(Event):
+    program: str
+    source: str
+    arguments: list[str]
+    seed: int
+
+
+class RunWaiting(Event):
+    """The run began, or ceased, to wait for a message."""
+
+    waiting: bool
+
+
+class RunEnded(Event):
+    """`value` is what `main` returned: a string as it is, anything else as JSON."""
+
+    status: Status
+    value: str | None = None
+    failure: Failure | None = None
+
+
+class Output(Event):
+    stream: Literal["stdout", "stderr"]
+    text: str
+
+
+class MessageSent(Event):
+    text: str
+
+
+class MessageReceived(Event):
+    text: str
+
+
+class Notice(Event):
+    """A warning from the engine about a run."""
+
+    text: str
+
+
+class Vocabulary(Event):
+    """The bytes of tokens that this run has not mentioned before, so that viewers need no model."""
+
+    model: str
+    ids: list[int]
+    pieces: list[bytes]
+    special: list[int]
+
+
+class ContextOpened(Event):
+    """A new context. A fork starts with all `length` tokens and the pages of `parent`."""
+
+    context: int
+    model: str
+    parent: int | None
+    length: int
+    site: Site | None
+
+
+class ContextClosed(Event):
+    context: int
+
+
+class TokensAdded(Event):
+    context: int
+    tokens: list[int]
+    origin: Origin
+    site: Site | None
+
+
+class TokenChosen(Event):
+    """A token joined a context, picked from the logits of pass `pass_id`."""
+
+    context: int
+    text: str
+    choice: Choice
+    pass_id: int
+    site: Site | None
+
+
+class DistributionRead(Event):
+    context: int
+    distribution: Distribution
+    pass_id: int
+    site: Site | None
+
+
+class Rewound(Event):
+    context: int
+    count: int
+
+
+class PagesChanged(Event):
+    """A context kept its first `keep` pages and gained `added`. `used` counts the whole pool."""
+
+    model: str
+    context: int
+    keep: int
+    added: list[int]
+    used: int
+
+
+class PassSubmitted(Event):
+    """`after` is the write id (pass, row) of the KV slot before the first input, which links branches."""
+
+    pass_id: int
+    model: str
+    queue: int
+    tokens: list[int]
+    position: int
+    after: tuple[int, int] | None
+    site: Site | None
+
+
+class BatchRan(Event):
+    """`passes` holds (pass, number of its tokens in this batch)."""
+
+    batch: int
+    model: str
+    passes: list[tuple[int, int]]
+    seconds: float

@@ -1,0 +1,40 @@
+"""Where settings, caches and data live, and how they are written."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import platformdirs
+
+_APP = "pie-workbench"
+
+
+def _folder(name: str, usual: Path) -> Path:
+    home = os.environ.get("PIE_WORKBENCH_HOME")
+    return Path(home).expanduser().absolute() / name if home else usual
+
+
+def cache_dir() -> Path:
+    return _folder("cache", platformdirs.user_cache_path(_APP, appauthor=False))
+
+
+def config_dir() -> Path:
+    return _folder("config", platformdirs.user_config_path(_APP, appauthor=False))
+
+
+def data_dir() -> Path:
+    return _folder("data", platformdirs.user_data_path(_APP, appauthor=False))
+
+
+@contextmanager
+def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
+    """Yield a draft to write. It becomes `path` in one step, so no reader sees half a file."""
+    draft = draft or path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

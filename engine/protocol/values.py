@@ -1,0 +1,112 @@
+"""Plain values that commands, replies and events share."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STARTER_DOWNLOAD_MB = 724
+MAX_KV_TOKENS = 1 << 24
+MAX_MESSAGE = 4 << 20  # characters
+MAX_THREADS = 512
+MAX_SEED = 2**63 - 1
+RECORDED = 32  # how many of the likeliest tokens an event keeps
+
+KvType = Literal["f16", "f32", "q8_0"]
+
+
+class ModelOptions(Struct, frozen=True):
+    kv_tokens: int = 16384
+    kv_type: KvType = "f16"
+    threads: int | None = None  # None: one per physical core
+    gpu_layers: int | None = None  # None: all of them
+
+
+class ModelInfo(Struct, frozen=True):
+    name: str
+    source: str
+    description: str
+    device: str
+    threads: int
+    pages: int
+    page_size: int
+    trained_context: int
+
+
+class StoredModel(Struct, frozen=True):
+    """A converted model in the cache. `source` loads it without a network."""
+
+    source: str
+    size: int
+
+
+class Program(Struct, frozen=True):
+    name: str
+    source: bytes
+
+
+class Site(Struct, frozen=True, gc=False):
+    """A line of an inferlet."""
+
+    file: str
+    line: int
+
+
+class Failure(Struct, frozen=True):
+    """Why a run failed. `site` is the innermost line of the user's own code."""
+
+    kind: Literal["arguments", "syntax", "exception", "limit", "trap", "model"]
+    message: str
+    traceback: str = ""
+    site: Site | None = None
+
+
+class Parameter(Struct, frozen=True):
+    """One parameter of an inferlet's `main`."""
+
+    name: str
+    kind: Literal["str", "int", "float", "bool"]
+    choices: list[Any] | None = None
+    many: bool = False
+    nullable: bool = False
+    required: bool = False
+    default: Any = None
+    default_code: str | None = None  # set when the default is an expression, known only at run time
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+
+class Signature(Struct, frozen=True):
+    doc: str = ""
+    parameters: list[Parameter] = []
+
+
+class Sampler(Struct, frozen=True, gc=False):
+    """Filters apply in this order. The defaults switch them off; temperature 0 is greedy."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class Distribution(Struct, frozen=True, gc=False):
+    """The likeliest tokens under the model's own softmax, not renormalised. Entropy is in nats."""
+
+    ids: list[int]
+    probs: list[float]
+    entropy: float
+
+
+class Choice(Struct, frozen=True, gc=False):
+    """A token picked from a distribution. `logprob` and `rank` (from 1) are the model's own."""
+
+    token: int
+    logprob: float
+    rank: int
+    distribution: Distribution
+    sampler: Sampler | None = None  # None: the token was given, not drawn
+    sampler_prob: float | None = None
+    sampler_probs: list[float] = []  # for `distribution.ids`; 0 where a filter removed the token

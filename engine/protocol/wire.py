@@ -1,0 +1,64 @@
+"""Frames between a client and the engine: a 32-bit length, then MessagePack."""
+
+import functools
+import operator
+import struct
+from typing import IO, Any, get_args
+
+import msgspec
+from msgspec import Raw, Struct
+
+from engine.protocol.commands import Command
+from engine.protocol.events import Event
+
+_LENGTH = struct.Struct("<I")
+
+
+class Request(Struct):
+    id: int
+    command: Raw
+
+
+class Reply(Struct, tag=True):
+    id: int
+    value: Raw = Raw(msgspec.msgpack.encode(None))
+    error: str | None = None
+    cancelled: bool = False
+
+
+class EventBatch(Struct, tag=True):
+    events: Raw
+
+
+def _any_of(base: type) -> Any:
+    return functools.reduce(operator.or_, base.__subclasses__())
+
+
+_AnyEvent: Any = _any_of(Event)
+
+encode = msgspec.msgpack.encode
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_command = msgspec.msgpack.Decoder(_any_of(Command)).decode
+decode_frame = msgspec.msgpack.Decoder(Reply | EventBatch).decode
+decode_events = msgspec.msgpack.Decoder(list[_AnyEvent]).decode
+
+
+def decode_result(command: Command[Any], value: Raw) -> Any:
+    (result_type,) = get_args(vars(type(command))["__orig_bases__"][0])
+    return msgspec.msgpack.decode(value, type=result_type)
+
+
+def write_frame(stream: IO[bytes], frame: Struct) -> None:
+    data = encode(frame)
+    stream.write(_LENGTH.pack(len(data)) + data)
+    stream.flush()
+
+
+def read_frame(stream: IO[bytes]) -> bytes | None:
+    """The next frame, or None once the other side has gone."""
+    header = stream.read(_LENGTH.size)
+    if len(header) < _LENGTH.size:
+        return None
+    (length,) = _LENGTH.unpack(header)
+    data = stream.read(length)
+    return data if len(data) == length else None

@@ -1,0 +1,1 @@
+"""Bookkeeping for KV pages and cached logits."""

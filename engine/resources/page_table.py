@@ -1,0 +1,61 @@
+"""One context's pages, shared with its forks until one of them writes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.resources.pages import PagePool, WriteId
+from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
+
+
+class Growth(NamedTuple):
+    keep: int
+    added: list[int]
+    copy: tuple[int, int, int] | None  # source page, target page, slots
+
+
+class PageTable:
+    """`pages` is replaced, never changed in place, so that passes can keep it without a copy."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self._pool = pool
+        self.pages: Ints = np.empty(0, np.int32)
+        self.length = 0
+
+    @property
+    def last_write(self) -> WriteId | None:
+        return self._pool.write_id(self.pages, self.length - 1) if self.length else None
+
+    def fork(self) -> "PageTable":
+        twin = PageTable(self._pool)
+        twin.pages, twin.length = self.pages, self.length
+        self._pool.retain(self.pages)
+        return twin
+
+    def grow(self, count: int) -> Growth | None:
+        """Add `count` writable slots, or raise Exhausted and change nothing. None: same pages."""
+        filled = self.length % PAGE_SIZE
+        shared = filled > 0 and self._pool.is_shared(self.pages[-1])
+        keep = len(self.pages) - shared
+        needed = pages_for(self.length + count) - keep
+        growth = None
+        if needed:
+            added = self._pool.allocate(needed)
+            copy = (int(self.pages[-1]), added[0], filled) if shared else None
+            if copy:
+                self._pool.note_copy(*copy)
+                self._pool.release(self.pages[-1:])
+            self.pages = np.concatenate([self.pages[:keep], np.array(added, np.int32)])
+            growth = Growth(keep, added, copy)
+        self.length += count
+        return growth
+
+    def truncate(self, length: int) -> bool:
+        """Keep at most `length` slots, and say whether that let go of a page."""
+        self.length = min(self.length, length)
+        keep = pages_for(self.length)
+        if keep == len(self.pages):
+            return False
+        self._pool.release(self.pages[keep:])
+        self.pages = self.pages[:keep]
+        return True

@@ -1,0 +1,1 @@
+"""The live objects behind the guest interface: runs, contexts and served models."""

@@ -1,0 +1,65 @@
+"""Results that a guest has asked for and will collect on a later turn of its loop."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from engine.sandbox.interface import Trap
+
+MAX_OPEN = 100_000
+
+Outcome = tuple[str, Any]  # a case of the WIT variant `outcome`
+Turn = tuple[float, list[tuple[int, Outcome]]]
+
+
+class Tickets:
+    def __init__(self, clock: Callable[[], int]) -> None:
+        self._clock = clock
+        self._numbers = itertools.count(1)
+        self._open: set[int] = set()
+        self._ready: dict[int, Outcome] = {}
+        self._waiter: asyncio.Future[Turn] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    def __contains__(self, ticket: int) -> bool:
+        return ticket in self._open
+
+    def issue(self) -> int:
+        if len(self._open) + len(self._ready) >= MAX_OPEN:
+            raise Trap(f"the inferlet is waiting for more than {MAX_OPEN:,} results at once")
+        ticket = next(self._numbers)
+        self._open.add(ticket)
+        return ticket
+
+    def resolve(self, ticket: int, outcome: Outcome) -> None:
+        """The guest sees this at the next `release`, so that a whole batch reaches it in one turn."""
+        self._open.remove(ticket)
+        self._ready[ticket] = outcome
+
+    def cancel(self, ticket: int) -> None:
+        self._open.discard(ticket)
+        self._ready.pop(ticket, None)
+
+    def release(self) -> None:
+        if self._ready:
+            self._wake()
+
+    def wait(self, seconds: float | None) -> Turn | asyncio.Future[Turn]:
+        if self._ready or not (seconds is None or seconds > 0):
+            return self._turn()
+        loop = asyncio.get_running_loop()
+        self._waiter = loop.create_future()
+        self._timer = None if seconds is None else loop.call_later(seconds, self._wake)
+        return self._waiter
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if self._timer:
+            self._timer.cancel()
+        if waiter and not waiter.done():
+            waiter.set_result(self._turn())
+
+    def _turn(self) -> Turn:
+        ready, self._ready = self._ready, {}
+        return self._clock() / 1e9, list(ready.items())

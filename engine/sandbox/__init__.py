@@ -1,0 +1,1 @@
+"""WebAssembly guests: fibers, WASI and the cached Python runner."""

@@ -1,0 +1,105 @@
+"""Runs every guest on the event loop's thread, and keeps busy ones from holding up the rest."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from engine.sandbox.native.component import preempt
+from engine.sandbox.native.fiber import Fiber, State
+
+SLICE_SECONDS = 0.003
+_FREE_SLICES = 3  # a guest that computes for longer without waiting goes to the slow lane
+# ggml's threads spin at barriers, so one displaced thread stalls them all. While a model has every
+# core, the slow lane therefore rests between slices.
+_REST_SECONDS = 0.024
+_TURN_SECONDS = 0.02
+
+
+class _Ticker:
+    """Pre-empts a guest that has run for a slice. It sleeps while no guest runs."""
+
+    def __init__(self) -> None:
+        self._started: float | None = None
+        self._alarm = threading.Event()
+        threading.Thread(target=self._watch, name="epoch", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self._started = time.perf_counter()
+        self._alarm.set()
+
+    def __exit__(self, *_: object) -> None:
+        self._started = None
+
+    def _watch(self) -> None:
+        while self._alarm.wait():
+            self._alarm.clear()
+            while (started := self._started) is not None:
+                left = started + SLICE_SECONDS - time.perf_counter()
+                if left <= 0:
+                    preempt()
+                time.sleep(left if left > 0 else SLICE_SECONDS / 4)
+
+
+class Fibers:
+    def __init__(self, cores_taken: Callable[[], bool]) -> None:
+        self._ticker = _Ticker()
+        self._cores_taken = cores_taken
+        self._loop = asyncio.get_running_loop()
+        self._on_end: dict[Fiber, Callable[[BaseException | None], None]] = {}
+        self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
+        self._slow: deque[Fiber] = deque()
+        self._turn_due = self._slow_turn_due = False
+
+    @property
+    def settled(self) -> bool:
+        """Whether every guest that was woken has had its turn."""
+        return not self._ready
+
+    def start(self, fiber: Fiber, on_end: Callable[[BaseException | None], None]) -> None:
+        self._on_end[fiber] = on_end
+        fiber.on_wake = self._wake
+        self._wake(fiber)
+
+    def kill(self, fiber: Fiber) -> None:
+        """End a fiber without calling its `on_end`."""
+        self._on_end.pop(fiber, None)
+        fiber.close()
+
+    def _wake(self, fiber: Fiber, slices: int = 0) -> None:
+        self._ready.append((fiber, slices))
+        if not self._turn_due:
+            self._turn_due = True
+            self._loop.call_soon(self._turn)
+
+    def _turn(self) -> None:
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while self._ready and time.perf_counter() < deadline:
+            self._resume(*self._ready.popleft())
+        self._turn_due = bool(self._ready)
+        if self._turn_due:
+            self._loop.call_soon(self._turn)
+
+    def _slow_turn(self) -> None:
+        self._resume(self._slow.popleft(), _FREE_SLICES)
+        self._slow_turn_due = False
+        self._plan_slow_turn()
+
+    def _plan_slow_turn(self) -> None:
+        if self._slow and not self._slow_turn_due:
+            self._slow_turn_due = True
+            self._loop.call_later(_REST_SECONDS if self._cores_taken() else 0, self._slow_turn)
+
+    def _resume(self, fiber: Fiber, slices: int) -> None:
+        if fiber.ended:
+            return
+        with self._ticker:
+            state = fiber.resume()
+        if state is State.ENDED:
+            self._on_end.pop(fiber)(fiber.error)
+        elif state is State.PREEMPTED and slices < _FREE_SLICES:
+            self._wake(fiber, slices + 1)
+        elif state is State.PREEMPTED:
+            self._slow.append(fiber)
+            self._plan_slow_turn()

@@ -1,0 +1,43 @@
+"""How host functions are written, whichever interface they belong to.
+
+A host function takes the guest and the call's arguments, and returns its result; a coroutine or future
+suspends the guest until it is done. WIT values are plain Python: a record is a tuple, a variant is
+`(case, payload)`, `list<u8>` is bytes, a resource is the host's own object, and a `result` is its
+success value, or a raised `Refusal`.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+HostFunction = Callable[..., Any]
+_F = TypeVar("_F", bound=HostFunction)
+
+
+class Refusal(Exception):
+    """The error case of a function that returns a WIT `result`."""
+
+    def __init__(self, payload: Any) -> None:
+        self.payload = payload
+
+
+class Trap(Exception):
+    """Ends the guest that made the call. The text says why."""
+
+
+class Interface:
+    """The functions of one WIT interface. Its name has no version: any version that a guest imports links."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.functions: dict[str, HostFunction] = {}
+
+    def function(self, function: _F) -> _F:
+        self.functions[function.__name__.replace("_", "-")] = function
+        return function
+
+    def method(self, resource: str, *names: str) -> Callable[[_F], _F]:
+        def register(function: _F) -> _F:
+            self.functions.update({f"[method]{resource}.{name}": function for name in names})
+            return function
+
+        return register

@@ -1,0 +1,1 @@
+"""The only code that touches wasmtime. No pointer leaves this package."""

@@ -1,0 +1,164 @@
+"""One instance of a component, on a stack of its own that can be suspended."""
+
+import asyncio
+import ctypes
+import enum
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any, NamedTuple
+
+import wasmtime
+from wasmtime import _bindings
+from wasmtime import component as wit
+
+from engine.sandbox.interface import HostFunction, Refusal, Trap
+from engine.sandbox.native import capi
+from engine.sandbox.native.codecs import Handles, Reader, Writer
+
+_fibers: dict[int, "Fiber"] = {}  # by the address of their store's context, which callbacks receive
+
+
+class State(enum.Enum):
+    BLOCKED = enum.auto()  # in a host call; `on_wake` is called when it can go on
+    PREEMPTED = enum.auto()
+    ENDED = enum.auto()
+
+
+class Import(NamedTuple):
+    name: str
+    function: HostFunction
+    readers: list[Reader]
+    writer: Writer | None
+
+    def on_call(
+        self, _data: int, store: int, _type: int, arguments: int, _count: int, result: int, *rest: int
+    ) -> None:
+        capi.TRIPLE.pack_into(capi.MEMORY, rest[-1], _CONTINUE, store, 0)  # callback, its argument, finalizer
+        _fibers[store].begin_call(self, arguments, result)
+
+
+@capi.CONTINUATION
+def _continue(store: int) -> bool:
+    return _fibers[store].finish_call()
+
+
+_CONTINUE = capi.address(_continue)
+
+
+@capi.DESTRUCTOR
+def drop_resource(_data: int, store: int, number: int) -> int:
+    _fibers[store].handles.objects.pop(number, None)
+    return 0
+
+
+class Fiber:
+    """Errors never travel through wasmtime, which ignores them once a call has been suspended.
+
+    A failed host call records `error` and stays pending, and `resume` then ends the fiber.
+    """
+
+    def __init__(
+        self, store: wasmtime.Store, linker: wit.Linker, component: wit.Component, guest: Any
+    ) -> None:
+        self.guest = guest
+        self.error: BaseException | None = None
+        self.on_wake: Callable[[Fiber], None] = lambda _: None
+        self._store = store
+        self._component = component
+        self._context = capi.address(store._context())
+        self.handles = Handles(self._context)
+        self._call: tuple[Import, Any, int] | None = None  # what was called, its outcome, where that goes
+        store.set_epoch_deadline(1)
+        capi.yield_at_deadline(self._context, 1)
+        _fibers[self._context] = self
+        # wasmtime writes to these when a future completes, so they must outlive it.
+        self._instance = _bindings.wasmtime_component_instance_t()
+        self._failure = ctypes.c_void_p()
+        self._entry: wit.Func | None = None
+        self._future: int | None = capi.instantiate(
+            linker.ptr(),
+            self._context,
+            component.ptr(),
+            ctypes.byref(self._instance),
+            ctypes.byref(self._failure),
+        )
+
+    @property
+    def ended(self) -> bool:
+        return self._future is None
+
+    def resume(self) -> State:
+        """Run until the guest blocks, is pre-empted or ends."""
+        while capi.future_poll(self._future):
+            try:
+                capi.check(self._failure.value)
+            except wasmtime.WasmtimeError as trap:
+                self.error = Trap(_reason(str(trap)))
+            if self.error or self._entry:
+                break
+            self._call_entry()
+        else:
+            if not self.error:
+                return State.BLOCKED if self._call else State.PREEMPTED
+        self.close()
+        return State.ENDED
+
+    def _call_entry(self) -> None:
+        capi.future_delete(self._future)
+        self._entry = wit.Instance._from_raw(self._instance).get_func(self._store, "run")
+        assert self._entry
+        self._future = capi.call(
+            ctypes.byref(self._entry._func), self._context, None, 0, None, 0, ctypes.byref(self._failure)
+        )
+
+    def close(self) -> None:
+        """End the fiber wherever it is. Never call this from one of its own host calls."""
+        if self._future is None:
+            return
+        if self._call and isinstance(outcome := self._call[1], asyncio.Future):
+            outcome.cancel()
+        capi.future_delete(self._future)  # first: it unwinds a stack that points into the store
+        self._future = self._call = None
+        self._store.close()
+        del _fibers[self._context]
+
+    def begin_call(self, import_: Import, arguments: int, result: int) -> None:
+        outcome = None
+        try:
+            handles, size = self.handles, capi.VALUE_SIZE
+            values = [read(handles, arguments + size * index) for index, read in enumerate(import_.readers)]
+            outcome = import_.function(self.guest, *values)
+            if isinstance(outcome, CoroutineType):
+                outcome = asyncio.ensure_future(outcome)
+            if isinstance(outcome, asyncio.Future):
+                outcome.add_done_callback(lambda _: self.on_wake(self))
+        except Refusal as refusal:
+            outcome = refusal
+        except BaseException as error:  # ctypes would swallow it
+            self.error = error
+        self._call = import_, outcome, result
+
+    def finish_call(self) -> bool:
+        """The gate: every host result reaches its guest here, and nowhere else. False: not yet."""
+        if self.error or not self._call:
+            return False
+        import_, outcome, result = self._call
+        try:
+            if isinstance(outcome, asyncio.Future):
+                if not outcome.done():
+                    return False
+                failure = outcome.exception()
+                outcome = failure if isinstance(failure, Refusal) else outcome.result()
+            if import_.writer:
+                import_.writer(self.handles, result, outcome)
+        except BaseException as error:
+            self.error = error
+            return False
+        self._call = None
+        return True
+
+
+def _reason(report: str) -> str:
+    """The cause of a trap. The frames above it belong to the interpreter and mean nothing to users."""
+    cause = report.strip().splitlines()[-1].strip().split("wasm trap: ")[-1]
+    return f"the inferlet crashed in the sandbox: {cause}"

@@ -1,0 +1,1 @@
+"""Queues, dependencies and batching. No tensor code."""

@@ -1,0 +1,135 @@
+"""Carries out commands."""
+
+import asyncio
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Any
+
+from msgspec import Raw
+
+from engine.api import INTERFACES
+from engine.connection import Connection
+from engine.jobs import Report
+from engine.journal import Journal
+from engine.models.sources import stored_models
+from engine.protocol import commands, events, wire
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelInfo
+from engine.runtime.ids import Ids
+from engine.runtime.loading import load_backend
+from engine.runtime.mailbox import Mail
+from engine.runtime.model import ServedModel
+from engine.runtime.runs import Runs
+from engine.sandbox.native.component import Component
+from engine.sandbox.runner import load_runner
+
+
+class Service:
+    def __init__(self, journal: Journal, connection: Connection) -> None:
+        self._journal = journal
+        self._connection = connection
+        self._ids = Ids()
+        self._models: dict[str, ServedModel] = {}
+        self._runs = Runs(self._runner, self._models, journal, self._ids)
+        self._requests: dict[int, asyncio.Task[Any]] = {}
+        self._runner_task: asyncio.Task[Component] | None = None
+        self._started = journal.emit(
+            events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
+        )
+
+    def handle(self, request: wire.Request) -> None:
+        """Commands start in the order they came, and each gets exactly one reply."""
+        task = self._requests[request.id] = asyncio.create_task(
+            self._execute(wire.decode_command(request.command))
+        )
+        task.add_done_callback(lambda _: self._reply(request.id))
+
+    async def close(self) -> None:
+        """End the jobs' processes."""
+        tasks = [*self._requests.values(), *filter(None, [self._runner_task])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _reply(self, number: int) -> None:
+        task = self._requests.pop(number)
+        if task.cancelled():
+            reply = wire.Reply(number, error="Cancelled.", cancelled=True)
+        elif (error := task.exception()) is None:
+            reply = wire.Reply(number, Raw(wire.encode(task.result())))
+        elif isinstance(error, EngineError):
+            reply = wire.Reply(number, error=str(error).encode(errors="backslashreplace").decode())
+        else:
+            reply = wire.Reply(number, error=f"Internal error.\n{''.join(traceback.format_exception(error))}")
+        self._connection.reply(reply)
+
+    async def _execute(self, command: commands.Command[Any]) -> Any:
+        cause = self._journal.emit(events.CommandReceived(type(command).__name__))
+        match command:
+            case commands.Subscribe(first):
+                self._connection.subscribe(first)
+            case commands.Cancel(request):
+                if task := self._requests.get(request):
+                    task.cancel()
+            case commands.ListModels():
+                return await asyncio.to_thread(stored_models)
+            case commands.LoadModel():
+                return await self._load(command, cause)
+            case commands.Describe(program, arguments):
+                return await self._runs.describe(program, arguments)
+            case commands.Launch():
+                return await self._runs.launch(command, cause)
+            case commands.Stop(run):
+                self._runs.stop(run)
+            case commands.SendMessage(run, text):
+                return self._runs.get(run).mailbox.put(Mail(text, cause))
+            case commands.CloseInput(run):
+                self._runs.get(run).mailbox.close()
+        return None
+
+    @contextmanager
+    def _job(self, cause: int) -> Iterator[Report]:
+        def report(label: str, done: int, total: int | None) -> None:
+            self._journal.emit(events.Progress(label, done, total, cause=cause))
+
+        try:
+            yield report
+        finally:
+            self._journal.emit(events.JobEnded(cause=cause))
+
+    async def _runner(self) -> Component:
+        """All callers share one build, and a failed one is tried again by the next."""
+        task = self._runner_task
+        if task is None or (task.done() and task.exception()):
+            task = self._runner_task = asyncio.create_task(self._prepare_runner())
+        return task.result() if task.done() else await asyncio.shield(task)
+
+    async def _prepare_runner(self) -> Component:
+        with self._job(self._started) as report:
+            return await load_runner(INTERFACES, report)
+
+    async def _load(self, command: commands.LoadModel, cause: int) -> ModelInfo:
+        with self._job(cause) as report:
+            name, backend = await load_backend(command.source, command.options, report)
+        name = command.alias or name
+        if command.replace:
+            for model in list(self._models.values()):
+                self._unload(model, cause)
+        if name in self._models:
+            backend.close()
+            raise EngineError(
+                f"Two models are called {name}. Give one an alias: --model ALIAS={command.source}"
+            )
+        model = self._models[name] = ServedModel(
+            name, command.source, backend, self._journal, self._ids, self._runs
+        )
+        self._journal.emit(events.ModelLoaded(model.info, cause=cause))
+        return model.info
+
+    def _unload(self, model: ServedModel, cause: int) -> None:
+        self._runs.fail_users_of(model, f"its model, {model.name}, was unloaded")
+        del self._models[model.name]
+        model.close()
+        self._journal.emit(events.ModelUnloaded(model.name, cause=cause))

@@ -1,0 +1,108 @@
+"""asyncio's own event loop, waiting on the engine in place of sockets."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from wit_world.imports import runtime
+
+from inferlet import _host
+
+_future_numbers = itertools.count(1)
+
+
+class Task(asyncio.Task[Any]):
+    """Hashes by creation number, so that sets of tasks iterate the same way in every run."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], *, loop: "Loop", **options: Any) -> None:
+        self.number = next(loop.task_numbers)
+        # Unlike the number, the path does not depend on which task happened to run first.
+        self.path: tuple[int, ...] = next_name()
+        self.names = itertools.count()
+        super().__init__(coroutine, loop=loop, **options)
+
+    def __hash__(self) -> int:
+        return self.number
+
+
+class _Future(asyncio.Future[Any]):
+    def __init__(self, *, loop: "Loop") -> None:
+        self._number = next(_future_numbers)
+        super().__init__(loop=loop)
+
+    def __hash__(self) -> int:
+        return self._number
+
+
+class Loop(asyncio.BaseEventLoop):
+    def __init__(self) -> None:
+        super().__init__()
+        self._selector = self
+        self._clock: float | None = None
+        self.task_numbers = itertools.count(1)
+        self.waiting: dict[int, asyncio.Future[Any]] = {}
+        self.set_task_factory(lambda loop, coroutine, **options: Task(coroutine, loop=self, **options))
+
+    def create_future(self) -> asyncio.Future[Any]:
+        return _Future(loop=self)
+
+    def time(self) -> float:
+        # The loop reads the time right after each wait, which has brought it along.
+        clock, self._clock = self._clock, None
+        return time.monotonic() if clock is None else clock
+
+    def select(self, timeout: float | None) -> list[tuple[int, runtime.Outcome]]:
+        _host.free_dead_contexts()
+        self._clock, outcomes = runtime.wait(None if timeout is None else float(timeout))
+        return outcomes
+
+    def _process_events(self, outcomes: list[tuple[int, runtime.Outcome]]) -> None:
+        for ticket, outcome in outcomes:
+            if (future := self.waiting.pop(ticket, None)) and not future.done():
+                future.set_result(getattr(outcome, "value", None))
+
+    def _write_to_self(self) -> None:
+        """There are no other threads to be woken by."""
+
+    def run_in_executor(self, *_: Any) -> Any:  # type: ignore[override]
+        raise RuntimeError("the sandbox has no threads; call the function directly")
+
+
+def _current_task() -> Task | None:
+    loop = asyncio._get_running_loop()
+    task = asyncio.current_task(loop) if loop else None
+    return task if isinstance(task, Task) else None
+
+
+_top_level_names = itertools.count()
+
+
+def next_name() -> tuple[int, ...]:
+    """A name for something that the current task creates, which no scheduling can change."""
+    task = _current_task()
+    return (*task.path, next(task.names)) if task else (next(_top_level_names),)
+
+
+def task_number() -> int:
+    return task.number if (task := _current_task()) else 0
+
+
+async def result(ticket: int) -> Any:
+    loop = asyncio.get_running_loop()
+    assert isinstance(loop, Loop)
+    future = loop.waiting[ticket] = loop.create_future()
+    try:
+        return await future
+    except BaseException:
+        loop.waiting.pop(ticket, None)
+        runtime.cancel(ticket)
+        raise
+
+
+def fail(ticket: int, error: Exception) -> None:
+    """Wake whoever waits for `ticket` with an exception."""
+    loop = asyncio._get_running_loop()
+    if isinstance(loop, Loop) and (future := loop.waiting.get(ticket)) and not future.done():
+        future.set_exception(error)

@@ -1,0 +1,1 @@
+"""Starts the user's program inside the sandbox, and reports how it went."""

@@ -1,0 +1,113 @@
+"""One run, from source text to final report."""
+
+import ast
+import asyncio
+import dataclasses
+import inspect
+import io
+import json
+import linecache
+import random
+import sys
+from types import CodeType, ModuleType
+from typing import Any
+
+from wit_world.imports import runtime
+
+from inferlet import _random, _sites
+from inferlet._loop import Loop
+from inferlet._runner import arguments, failures, signature
+
+_WARM_UP = '"""Doc."""\nasync def main(a: int = 1, b: list[str] | None = None) -> str:\n    return f"{a}"\n'
+
+
+def warm_up() -> None:
+    """Do at build time what Python does on first use, and make output appear as it is printed."""
+    tree = ast.parse(_WARM_UP)
+    compile(tree, "warm-up", "exec")
+    arguments.parse(signature.read_parameters(tree), ["--a", "2"])
+    sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
+    sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
+
+
+def _unbuffered(descriptor: int) -> io.TextIOWrapper:
+    raw = io.FileIO(descriptor, "w", closefd=False)
+    return io.TextIOWrapper(_WholeWrites(raw), "utf-8", "backslashreplace", write_through=True)
+
+
+class _WholeWrites(io.BufferedWriter):
+    """A raw write may be partial, so this goes through a buffer, and empties it at once."""
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self.flush()
+        return count
+
+
+def run() -> None:
+    launch = runtime.get_launch()
+    try:
+        report = _report(launch)
+    except signature.SignatureError as error:
+        report = failures.failure("syntax", str(error), "", launch.program, error.line)
+    except arguments.ArgumentError as error:
+        report = failures.failure("arguments", str(error))
+    except SystemExit as exit_:
+        report = failures.from_exception(exit_, launch.program) if exit_.code else {}
+    except BaseException as error:
+        if isinstance(error, MemoryError):
+            _reserve.clear()
+            error.args = (f"the inferlet passed its memory limit of {launch.memory_limit >> 20} MiB",)
+        report = failures.from_exception(error, launch.program)
+    runtime.finish(json.dumps(report, ensure_ascii=False).encode(errors="replace").decode())
+
+
+_reserve = [bytes(1 << 20)]  # room for the report when the program has used up all other memory
+
+
+def _report(launch: runtime.Launch) -> dict[str, Any]:
+    lines = [line + "\n" for line in launch.source.split("\n")]  # splitlines would also split at form feeds
+    linecache.cache[launch.program] = len(launch.source), None, lines, launch.program
+    tree = ast.parse(launch.source, launch.program)
+    code = compile(tree, launch.program, "exec", dont_inherit=True)
+    parameters = signature.read_parameters(tree)
+    values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
+    if launch.describe:
+        described = [vars(parameter) for parameter in parameters]
+        return {"signature": {"doc": ast.get_docstring(tree) or "", "parameters": described}}
+    random.seed(launch.seed)
+    _random.run_stream = _random.Stream(launch.seed)
+    _sites.user_files.add(launch.program)
+    sys.argv = [launch.program, *(launch.arguments or ())]
+    return {"value": _as_text(_execute(code, values))}
+
+
+def _execute(code: CodeType, values: dict[str, Any]) -> Any:
+    # Not "__main__": an `if __name__ == "__main__":` block must not start the program a second time.
+    module = sys.modules["__inferlet__"] = ModuleType("__inferlet__")
+    module.__file__ = code.co_filename
+    exec(code, vars(module))
+    result = module.main(**values)
+    if not inspect.isawaitable(result):
+        return result
+    loop = Loop()
+    asyncio.set_event_loop(loop)
+    try:
+        return loop.run_until_complete(result)
+    finally:
+        if tasks := asyncio.all_tasks(loop):
+            for task in tasks:
+                task.cancel()
+            loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, default=_as_json)
+
+
+def _as_json(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return dataclasses.asdict(value)
+    raise TypeError(f"main returned a {type(value).__name__}, which cannot be shown as JSON")

@@ -1,0 +1,54 @@
+"""Keeps the standard library, whose files exist only while the runner is being built."""
+
+import importlib
+import importlib.abc
+import sys
+import zlib
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_ROOT = Path("/python")
+# Imported into the snapshot, where they cost a run nothing. Others are compiled when first imported.
+_COMMON = """
+    _colorize _strptime _suggestions abc annotationlib argparse array ast asyncio base64 bisect cmath
+    collections contextlib copy csv dataclasses datetime decimal difflib encodings.ascii encodings.latin_1
+    encodings.unicode_escape encodings.utf_16 enum fractions functools hashlib heapq html inspect itertools
+    json keyword linecache logging math operator pathlib pprint queue random re reprlib statistics string
+    struct textwrap time tokenize traceback types typing unicodedata urllib.parse uuid warnings weakref
+"""
+_USELESS = {"ensurepip", "idlelib", "pydoc_data", "site-packages", "test", "tkinter", "turtledemo", "venv"}
+
+
+class _Finder(importlib.abc.Loader):
+    def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
+        self._sources = sources
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name not in self._sources:
+            return None
+        path = self._sources[name][0]
+        spec = ModuleSpec(name, self, origin=path, is_package=path.endswith("__init__.py"))
+        spec.has_location = True
+        return spec
+
+    def get_source(self, name: str) -> str:
+        return zlib.decompress(self._sources[name][1]).decode()
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__
+        path, packed = self._sources[module.__spec__.name]
+        exec(compile(zlib.decompress(packed), path, "exec"), vars(module))
+
+
+def preserve() -> None:
+    for name in _COMMON.split():
+        importlib.import_module(name)
+    sources = {}
+    for file in _ROOT.rglob("*.py"):
+        parts = file.relative_to(_ROOT).with_suffix("").parts
+        name = ".".join(parts).removesuffix(".__init__")
+        if name not in sys.modules and not _USELESS.intersection(parts):
+            sources[name] = str(file), zlib.compress(file.read_bytes())
+    sys.meta_path.append(_Finder(sources))

@@ -1,0 +1,98 @@
+"""The guest's side of an engine context: its handle, a mirror of its tokens, and whose turn it is."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Self
+
+from wit_world.imports import contexts
+
+from inferlet import _host, _loop
+from inferlet._model import Model
+from inferlet._random import Stream
+
+Caller = tuple[int, int]
+
+
+class Sequence:
+    def __init__(self, handle: int, model: Model, random: Stream) -> None:
+        self.handle = handle
+        self.model = model
+        self.random = random
+        self.tokens: list[int] = []
+        self.claims = 0  # lets a paused stream notice that someone else has used the context
+        self._turn_may_be_due = False
+        self._closed = False
+        self._in_flight: int | None = None
+
+    def __del__(self) -> None:
+        if not self._closed:
+            _host.dead_contexts.append(self.handle)
+
+    def check_free(self) -> None:
+        if self._closed:
+            raise RuntimeError("this context is closed")
+        if self._in_flight is not None:
+            raise RuntimeError(
+                "this context is busy with another call; to do two things at once, fork() it first "
+                "and use one fork for each"
+            )
+
+    def claim(self) -> Self:
+        """Begin a call that may change the context."""
+        self.check_free()
+        self.claims += 1
+        return self
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        contexts.close([self.handle])
+        if self._in_flight is not None:
+            _loop.fail(self._in_flight, RuntimeError("this context was closed in the middle of a call"))
+
+    def fork(self, caller: Caller) -> "Sequence":
+        self.check_free()
+        handle = _host.call(contexts.fork, self.handle, caller)
+        twin = Sequence(handle, self.model, self.random.branch(_loop.next_name()))
+        twin.tokens, twin._turn_may_be_due = self.tokens[:], self._turn_may_be_due
+        return twin
+
+    def edit(self, function: Callable[..., tuple[int, list[int]]], *arguments: Any) -> None:
+        keep, added = _host.call(function, self.handle, *arguments)
+        self.tokens[keep:] = added
+
+    def message(self, role: str, text: str, caller: Caller) -> None:
+        self.edit(contexts.message, role, text, caller)
+        self._turn_may_be_due = True
+
+    def open_turn(self, caller: Caller) -> Self:
+        if self._turn_may_be_due:
+            self.edit(contexts.open_answer, None, caller)
+            self._turn_may_be_due = False
+        return self
+
+    def append(self, token: int, caller: Caller) -> None:
+        _host.call(contexts.append, self.handle, token, caller)
+        self.tokens.append(token)
+
+    def truncate(self, length: int, caller: Caller) -> None:
+        self._turn_may_be_due |= contexts.truncate(self.handle, length, caller)
+        del self.tokens[length:]
+
+    async def result(self, ticket: int, caller: Caller) -> Any:
+        self._in_flight = ticket
+        try:
+            return await _loop.result(ticket)
+        except asyncio.CancelledError:
+            if not self._closed:  # the engine may have added a token that we will never hear of
+                self.truncate(len(self.tokens), caller)
+            raise
+        finally:
+            self._in_flight = None
+
+    async def choice(self, ticket: int, caller: Caller) -> tuple[int, float, bytes]:
+        """Wait for the engine to add a token. Returns it, its log-probability and its bytes."""
+        token, logprob, piece = await self.result(ticket, caller)
+        self.tokens.append(token)
+        return token, logprob, piece

@@ -1,0 +1,44 @@
+"""Generated tokens as text: whole characters only, and nothing of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextBuilder:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # may yet turn out to be the start of a stop string
+        self._length = 0  # characters so far, held ones included
+        self._borders = [(0, 0)]  # (characters, tokens) wherever a token ends on a whole character
+        self._tokens = 0
+        self.stop_at: int | None = None
+
+    def add(self, piece: bytes) -> str:
+        """Take a token's bytes, and return the text that is now certain."""
+        new = self._decoder.decode(piece)
+        self._length += len(new)
+        self._tokens += 1
+        if not self._stops:
+            return new
+        if not self._decoder.getstate()[0]:
+            self._borders.append((self._length, self._tokens))
+        text = self._held + new
+        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
+            self.stop_at = self._length - len(text) + min(found)
+            return text[: min(found)]
+        certain = next(
+            index
+            for index in range(len(text) + 1)
+            if any(stop.startswith(text[index:]) for stop in self._stops)
+        )
+        self._held = text[certain:]
+        return text[:certain]
+
+    def finish(self) -> str:
+        return self._held + self._decoder.decode(b"", final=True)
+
+    def before_stop(self) -> tuple[int, int]:
+        """The characters and tokens up to the last token that ends before the stop string."""
+        assert self.stop_at is not None
+        return next(border for border in reversed(self._borders) if border[0] <= self.stop_at)

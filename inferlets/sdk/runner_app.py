@@ -1,0 +1,17 @@
+"""The runner component's entry point. All of this runs once, at build time, and is kept as a snapshot."""
+
+import gc
+
+import wit_world
+
+from inferlet._runner import launch, stdlib
+
+stdlib.preserve()
+launch.warm_up()
+gc.collect()
+gc.freeze()  # collections in a run then leave the snapshot's pages shared
+
+
+class WitWorld(wit_world.WitWorld):
+    def run(self) -> None:
+        launch.run()

@@ -1,0 +1,1 @@
+"""Pie Workbench: the command line and the window."""

@@ -1,0 +1,125 @@
+"""`pie-workbench`: reads the command line, then opens the window or runs an inferlet."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from importlib import metadata
+
+from engine.protocol.commands import LoadModel
+from engine.protocol.values import MAX_KV_TOKENS, MAX_SEED, MAX_THREADS, STARTER_MODEL, ModelOptions
+
+_DEFAULTS = ModelOptions()
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not re.fullmatch(r"\d{1,20}", text) or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> None:
+    group = parser.add_argument_group("engine")
+    group.add_argument(
+        "--model",
+        action="append",
+        default=[],
+        metavar="[ALIAS=]M",
+        help=f"a GGUF file, a Hugging Face folder or owner/repo[:QUANT]; repeat for more (default: {default_model})",
+    )
+    group.add_argument(
+        "--kv-tokens",
+        type=_whole_number(1, MAX_KV_TOKENS),
+        default=_DEFAULTS.kv_tokens,
+        metavar="N",
+        help="tokens that the KV pool holds (default: %(default)s)",
+    )
+    group.add_argument(
+        "--kv-type",
+        type=str.lower,
+        choices=["f16", "f32", "q8_0"],
+        default=_DEFAULTS.kv_type,
+        help="precision of the KV pool (default: %(default)s)",
+    )
+    group.add_argument(
+        "--threads",
+        type=_whole_number(1, MAX_THREADS),
+        metavar="N",
+        help="CPU threads (default: one per core)",
+    )
+    group.add_argument(
+        "--gpu-layers", type=_whole_number(0, 9999), metavar="N", help="layers on the GPU (default: all)"
+    )
+
+
+def _model_options(options: argparse.Namespace) -> ModelOptions:
+    return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers)
+
+
+def _loads(models: list[str], options: ModelOptions) -> list[LoadModel]:
+    named = [re.fullmatch(r"([\w.-]+)=(.+)", model) for model in models]
+    return [
+        LoadModel(match[2], options, match[1]) if match else LoadModel(model, options)
+        for model, match in zip(models, named, strict=True)
+    ]
+
+
+def _run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench run",
+        usage="%(prog)s PROGRAM [options] [-- ARGS]",
+        description="Run an inferlet. Its output, messages and return value go to stdout; lines on stdin "
+        "feed receive(). ARGS are the parameters of its main(); `-- --help` lists them.",
+        epilog="Exit status: 0 on success, 1 if the inferlet failed, 2 if the call or the model was wrong.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("program", metavar="PROGRAM", help="a .py file or an example's name")
+    parser.add_argument("--seed", type=_whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
+    parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
+    _add_engine_options(parser, STARTER_MODEL)
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, extra = parser.parse_known_args(arguments[:split])
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)} (an inferlet's own arguments go after --)")
+
+    from workbench.headless import run
+
+    loads = _loads(options.model or [STARTER_MODEL], _model_options(options))
+    return run(options.program, arguments[split + 1 :], loads, options.seed, options.json)
+
+
+def _window(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench",
+        usage="%(prog)s [FILE...] [options]\n       %(prog)s run PROGRAM [options] [-- ARGS]",
+        description="Open the window. `%(prog)s run` runs an inferlet without one; see `%(prog)s run --help`.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("files", nargs="*", metavar="FILE", help="an inferlet or a model to open")
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}"
+    )
+    _add_engine_options(parser, "the last one used")
+    options = parser.parse_intermixed_args(arguments)
+
+    from workbench import display
+
+    if problem := display.prepare():
+        print(f"pie-workbench: {problem}", file=sys.stderr)
+        return 2
+
+    from workbench.ui.app import run_window
+
+    model_options = _model_options(options)
+    return run_window(options.files, _loads(options.model, model_options), model_options)
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    try:
+        return _run(arguments[1:]) if arguments[:1] == ["run"] else _window(arguments)
+    except KeyboardInterrupt:
+        return 130

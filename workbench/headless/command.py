@@ -1,0 +1,130 @@
+"""Loads the models, launches the inferlet, feeds it stdin and turns its end into an exit status."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from typing import NoReturn
+
+from engine.protocol.client import EngineClient
+from engine.protocol.commands import CloseInput, Describe, Launch, LoadModel, SendMessage
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.events import Event, RunEnded
+from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
+from workbench.headless.printer import Printer
+from workbench.programs import find_program, read_program
+
+FAILED, WRONG_CALL = 1, 2
+
+
+def _exit_on_signal(number: int, _: object) -> NoReturn:
+    sys.exit(128 + number)
+
+
+def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | None, as_json: bool) -> int:
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    printer = Printer(as_json, show_seed=seed is None)
+    try:
+        program = read_program(find_program(name))
+    except OSError as error:
+        printer.error(f"Cannot read {name}: {error.strerror}." if error.strerror else str(error))
+        return WRONG_CALL
+    ended: Future[RunEnded] = Future()
+
+    def on_events(events: list[Event]) -> None:
+        if ended.done():
+            return
+        try:
+            printer.show(events)
+        except OSError as error:
+            ended.set_exception(error)
+            return
+        if end := next((event for event in events if isinstance(event, RunEnded)), None):
+            ended.set_result(end)
+
+    def on_death(report: str) -> None:
+        if not ended.done():
+            ended.set_exception(EngineDied(report))
+
+    client = EngineClient(on_events, on_death)
+    try:
+        if arguments in (["--help"], ["-h"]):
+            return _describe(client, program, printer)
+        failure = _execute(client, Launch(program, arguments, seed), loads, ended)
+    except EngineError as error:
+        printer.error(str(error))
+        return FAILED if isinstance(error, EngineDied) else WRONG_CALL
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
+        if not isinstance(error, BrokenPipeError):  # as after `| head`
+            printer.error(f"Cannot write the output: {error.strerror}.")
+        return FAILED
+    finally:
+        client.close()
+        printer.close()
+    return _status(failure, program, printer)
+
+
+def _execute(
+    client: EngineClient, launch: Launch, loads: list[LoadModel], ended: Future[RunEnded]
+) -> Failure | None:
+    # Side by side, so that neither a typo nor a wrong model has to wait for the other's slow first start.
+    checked = client.request(Describe(launch.program, launch.arguments))
+    first = client.request(loads[0])
+    wait([checked, first], return_when=FIRST_COMPLETED)
+    if first.done():
+        first.result()
+    if failure := checked.result().failure:
+        return failure
+    first.result()
+    for load in loads[1:]:
+        client.request(load).result()
+    number = client.request(launch).result()
+    threading.Thread(target=_feed, args=(client, number), name="stdin", daemon=True).start()
+    return ended.result().failure
+
+
+def _feed(client: EngineClient, run: int) -> None:
+    # A file object of its own: a daemon thread blocked in sys.stdin would upset the interpreter's exit.
+    with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:  # noqa: PTH123
+        for line in iter(lambda: lines.readline(MAX_MESSAGE + 2), ""):
+            message = SendMessage(run, line.removesuffix("\n"))
+            try:
+                while not client.request(message).result():
+                    time.sleep(0.05)  # its mailbox is full
+            except EngineError as error:
+                if len(message.text) > MAX_MESSAGE:
+                    print(f"pie-workbench: {error} No more input is read.", file=sys.stderr)
+                break
+    client.request(CloseInput(run))
+
+
+def _status(failure: Failure | None, program: Program, printer: Printer) -> int:
+    if failure is None:
+        return 0
+    printer.failure(failure, program.name)
+    return WRONG_CALL if failure.kind == "arguments" else FAILED
+
+
+def _describe(client: EngineClient, program: Program, printer: Printer) -> int:
+    description = client.request(Describe(program)).result()
+    if description.signature:
+        printer.close()
+        print(_usage(program.name, description.signature))
+    return _status(description.failure, program, printer)
+
+
+def _usage(name: str, signature: Signature) -> str:
+    lines = [f"{name}: {signature.doc}".removesuffix(": "), ""]
+    for parameter in signature.parameters:
+        kind = "|".join(map(str, parameter.choices)) if parameter.choices else parameter.kind.upper()
+        default = (
+            "required"
+            if parameter.required
+            else f"default: {parameter.default_code or repr(parameter.default)}"
+        )
+        lines.append(f"  {parameter.flag} {kind}{'...' if parameter.many else ''}  ({default})")
+    return "\n".join(lines).rstrip()

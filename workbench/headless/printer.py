@@ -1,0 +1,122 @@
+"""Events as terminal output: the inferlet's on stdout, everything else on stderr."""
+
+import sys
+from typing import TextIO
+
+import msgspec
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from engine.protocol import events
+from engine.protocol.values import Failure
+
+
+class _Jobs:
+    """Progress bars on a terminal, and a line for each step anywhere else."""
+
+    def __init__(self) -> None:
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+        )
+        self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+        self._steps: dict[int | None, tuple[str, TaskID]] = {}
+        self._quarters: dict[int | None, int] = {}
+
+    def update(self, event: events.Progress) -> None:
+        label, task = self._steps.get(event.cause, ("", None))
+        if task is None or label != event.label:
+            self.end(event.cause)
+            task = self._bars.add_task(event.label, total=event.total)
+            self._steps[event.cause], self._quarters[event.cause] = (event.label, task), -1
+        self._bars.update(task, completed=event.done, total=event.total)
+        quarter = 4 * event.done // event.total if event.total else 0
+        if sys.stderr.isatty():
+            self._bars.start()
+        elif quarter > self._quarters[event.cause]:
+            self._quarters[event.cause] = quarter
+            print(event.label + (f": {25 * quarter}%" if quarter else ""), file=sys.stderr)
+
+    def end(self, cause: int | None) -> None:
+        if step := self._steps.pop(cause, None):
+            self._bars.remove_task(step[1])
+        if not self._steps:
+            self.close()
+
+    def close(self) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+
+class Printer:
+    def __init__(self, as_json: bool, show_seed: bool) -> None:
+        self._as_json = as_json
+        self._show_seed = show_seed
+        self._jobs = _Jobs()
+        self._line_open = False
+        self._closed = False
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
+
+    def show(self, batch: list[events.Event]) -> None:
+        if self._closed:
+            return
+        if self._as_json:
+            sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines(batch))
+        for event in batch:
+            self._tell(event)
+            if not self._as_json:
+                self._print(event)
+        sys.stdout.flush()
+
+    def _tell(self, event: events.Event) -> None:
+        match event:
+            case events.Progress():
+                self._jobs.update(event)
+            case events.JobEnded():
+                self._jobs.end(event.cause)
+            case events.RunStarted() if self._show_seed:
+                self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
+            case events.Notice():
+                self._write(sys.stderr, f"warning: {event.text}\n")
+            case events.Gap():
+                self._write(
+                    sys.stderr,
+                    f"warning: output was read too slowly; events {event.first} to {event.last} are lost\n",
+                )
+
+    def _print(self, event: events.Event) -> None:
+        match event:
+            case events.Output(stream, text):
+                self._write(sys.stdout if stream == "stdout" else sys.stderr, text)
+            case events.MessageSent(text) | events.RunEnded(value=str(text)):
+                self._write(sys.stdout, "\n" * self._line_open + text + "\n")
+            case events.RunWaiting(True) if sys.stdin and sys.stdin.isatty():
+                self._write(sys.stderr, "> ")
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        if stream is sys.stdout:
+            self._line_open = not text.endswith("\n")
+        else:
+            sys.stdout.flush()  # keeps the order where both go to one terminal
+        stream.write(text)
+        if stream is sys.stderr:
+            stream.flush()
+
+    def failure(self, failure: Failure, program: str) -> None:
+        if failure.traceback:
+            self.close()
+            print(failure.traceback, end="", file=sys.stderr)
+        else:
+            self.error(f"{program}{f', line {failure.site.line}' if failure.site else ''}: {failure.message}")
+
+    def error(self, message: str) -> None:
+        self.close()
+        print(f"pie-workbench: {message}", file=sys.stderr)
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.close()
