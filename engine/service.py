@@ -112,18 +112,18 @@ class Service:
 
     async def _load(self, command: commands.LoadModel, cause: int) -> ModelInfo:
         with self._job(cause) as report:
-            name, backend = await load_backend(command.source, command.options, report)
-        name = command.alias or name
+            loaded = await load_backend(command.source, command.options, report)
+        name = command.alias or loaded.name
         if command.replace:
             for model in list(self._models.values()):
                 self._unload(model, cause)
         if name in self._models:
-            backend.close()
+            loaded.close()
             raise EngineError(
                 f"Two models are called {name}. Give one an alias: --model ALIAS={command.source}"
             )
         model = self._models[name] = ServedModel(
-            name, command.source, backend, self._journal, self._ids, self._runs
+            name, command.source, loaded, self._journal, self._ids, self._runs
         )
         self._journal.emit(events.ModelLoaded(model.info, cause=cause))
         return model.info

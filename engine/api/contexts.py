@@ -59,6 +59,11 @@ def append(run: Run, context: int, token: int, caller: RawCaller) -> None:
 
 
 @interface.function
+def tail(run: Run, context: int, start: int) -> list[int]:
+    return run.context(context).tail(start)
+
+
+@interface.function
 def truncate(run: Run, context: int, length: int, caller: RawCaller) -> bool:
     target = run.context(context)
     target.truncate(length, run.caller(caller))
@@ -74,15 +79,19 @@ async def tokenize_next(run: Run, context: int, text: str) -> list[int]:
 @interface.function
 @refusable
 def sample(
-    run: Run, context: int, settings: tuple[float, int, float, float], uniform: float, caller: RawCaller
+    run: Run,
+    context: int,
+    settings: tuple[float, int, float, float],
+    uniforms: list[float],
+    caller: RawCaller,
 ) -> int:
     sampler = Sampler(*settings)
     # The SDK has checked all this, but a guest can go round the SDK.
     if not (0 <= sampler.temperature < math.inf and 0 <= sampler.top_p <= 1 and 0 <= sampler.min_p <= 1):
         raise ValueError(f"{sampler} is out of range")
-    if not 0 <= uniform < 1:
-        raise ValueError(f"uniform must be in [0, 1), not {uniform}")
-    return run.context(context).sample(sampler, uniform, run.caller(caller))
+    if not uniforms or not all(0 <= uniform < 1 for uniform in uniforms):
+        raise ValueError("uniforms must be one or more numbers in [0, 1)")
+    return run.context(context).sample(sampler, uniforms, run.caller(caller))
 
 
 @interface.function

@@ -1,5 +1,6 @@
 """One loaded model. Create it and run its batches on one thread; its tokenizer and chat work on any."""
 
+import gc
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ from engine.backend.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions
 from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, pages_for
+
+gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
 
 
 def usable_cores() -> int:
@@ -97,11 +100,10 @@ class Backend:
             for row, values in zip(batch.rows, self._decoder.forward(batch.chunks), strict=True):
                 row.values = values
         results: list[Any] = []
-        with torch.inference_mode():
-            for readout in batch.readouts:
-                assert readout.row.values is not None
-                try:
-                    results.append(readout.compute(readout.row.values))
-                except ArithmeticError as error:  # must not fail the rest of the batch
-                    results.append(error)
+        for readout in batch.readouts:
+            assert readout.row.values is not None
+            try:
+                results.append(readout.compute(readout.row.values))
+            except ArithmeticError as error:  # must not fail the rest of the batch
+                results.append(error)
         return results, time.perf_counter() - started

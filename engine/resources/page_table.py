@@ -24,7 +24,7 @@ class PageTable:
 
     @property
     def last_write(self) -> WriteId | None:
-        return self._pool.write_id(self.pages, self.length - 1) if self.length else None
+        return self._pool.slot(self.pages, self.length - 1).write if self.length else None
 
     def fork(self) -> "PageTable":
         twin = PageTable(self._pool)

@@ -1,12 +1,18 @@
 """The pool of KV pages: who holds each one, and what each slot contains."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from engine.scheduler.work import PAGE_SIZE, Ints
 
 WriteId = tuple[int, int]  # the pass that wrote a slot, and its row
 
-_SLOT = np.dtype([("token", np.int32), ("position", np.int32), ("pass_id", np.int64), ("row", np.int32)])
+
+class Slot(NamedTuple):
+    token: int
+    position: int
+    write: WriteId
 
 
 class Exhausted(Exception):
@@ -20,7 +26,7 @@ class PagePool:
         self.capacity = capacity
         self._free = list(range(capacity, 0, -1))
         self._holders = np.zeros(capacity + 1, np.int32)
-        self._slots = np.zeros((capacity + 1, PAGE_SIZE), _SLOT)
+        self._slots: dict[int, Slot] = {}  # by cell, which is page * PAGE_SIZE + offset
 
     @property
     def used(self) -> int:
@@ -52,11 +58,12 @@ class PagePool:
         """Record a pass's inputs. This happens at submission, whose order the scheduler upholds."""
         for row, token in enumerate(tokens):
             page, offset = divmod(start + row, PAGE_SIZE)
-            self._slots[pages[page], offset] = token, position + row, pass_id, row
+            self._slots[pages.item(page) * PAGE_SIZE + offset] = Slot(token, position + row, (pass_id, row))
 
     def note_copy(self, source: int, target: int, count: int) -> None:
-        self._slots[target, :count] = self._slots[source, :count]
+        for offset in range(count):
+            self._slots[target * PAGE_SIZE + offset] = self._slots[source * PAGE_SIZE + offset]
 
-    def write_id(self, pages: Ints, slot: int) -> WriteId:
-        _, _, pass_id, row = self._slots[pages[slot // PAGE_SIZE], slot % PAGE_SIZE].item()
-        return pass_id, row
+    def slot(self, pages: Ints, index: int) -> Slot:
+        page, offset = divmod(index, PAGE_SIZE)
+        return self._slots[pages.item(page) * PAGE_SIZE + offset]

@@ -3,9 +3,10 @@
 import asyncio
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from engine.backend.chat import Conversation, Edit, Transcript
@@ -15,7 +16,6 @@ from engine.resources.page_table import PageTable
 from engine.resources.pages import Exhausted
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
-from engine.runtime.tickets import Outcome
 from engine.scheduler.work import Chunk, Copy, Floats, LogitRow, Pass, Readout
 
 MAX_TOKENS = 1 << 20
@@ -112,51 +112,66 @@ class Context:
             _, self._conversation, self._earlier = self._earlier
         self._cut(length, caller)
 
-    def sample(self, sampler: Sampler, uniform: float, caller: Caller) -> int:
+    def tail(self, start: int) -> list[int]:
+        return self._tokens[start:].tolist()
+
+    def sample(self, sampler: Sampler, uniforms: list[float], caller: Caller) -> int:
         sample = self._model.backend.sample
-        return self._choose(lambda logits: sample(logits, sampler, uniform), caller)
+        return self._choose(
+            [partial(sample, sampler=sampler, uniform=uniform) for uniform in uniforms], caller
+        )
 
     def force(self, token: int, caller: Caller) -> int:
-        backend = self._model.backend
-        backend.check_tokens([token])
-        return self._choose(lambda logits: backend.score(logits, token), caller)
+        self._model.backend.check_tokens([token])
+        return self._choose([partial(self._model.backend.score, token=token)], caller)
 
     def distribution(self, top_k: int, caller: Caller) -> int:
-        def accept(whole: Distribution, pass_id: int) -> Outcome:
-            recorded = msgspec.structs.replace(whole, ids=whole.ids[:RECORDED], probs=whole.probs[:RECORDED])
+        def accept(whole: Distribution, pass_id: int) -> None:
+            recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy)
             self._run.spell_out(self._model, recorded.ids)
             self._emit(events.DistributionRead(self.id, recorded, pass_id, caller.site), caller)
-            return "distribution", (whole.ids[:top_k], whole.probs[:top_k], whole.entropy)
+            outcome = whole.ids[:top_k], whole.probs[:top_k], whole.entropy
+            self._run.tickets.resolve(ticket, ("distribution", outcome))
 
-        describe = self._model.backend.describe
-        return self._read(lambda logits: describe(logits, max(top_k, RECORDED)), accept, caller)
+        row, ticket = self._logits(caller), self._run.tickets.issue()
+        self._read(row, partial(self._model.backend.describe, top_k=max(top_k, RECORDED)), accept, ticket)
+        return ticket
 
-    def _choose(self, compute: Callable[[Floats], Choice], caller: Caller) -> int:
-        def accept(choice: Choice, pass_id: int) -> Outcome:
-            piece = self._model.tokenizer.pieces[choice.token]
+    def _choose(self, steps: list[Callable[[Floats], Choice]], caller: Caller) -> int:
+        """Add a token for each step. Doing several here spares the guest a turn for each."""
+        tokenizer = self._model.tokenizer
+        chosen: list[tuple[int, float, str]] = []
+
+        def accept(choice: Choice, pass_id: int) -> None:
+            piece = tokenizer.pieces[choice.token]
             self._tokens.append(choice.token)
             self._picked.append(True)
             self._run.spell_out(self._model, [choice.token, *choice.distribution.ids])
             text = piece.decode(errors="backslashreplace")
             self._emit(events.TokenChosen(self.id, text, choice, pass_id, caller.site), caller)
-            return "chosen", (choice.token, choice.logprob, piece)
+            chosen.append((choice.token, choice.logprob, piece.decode("latin-1")))
+            if len(chosen) < len(steps) and choice.token not in tokenizer.stop_ids:
+                with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
+                    self._read(next_row(), steps[len(chosen)], accept, ticket)
+                    return
+            self._run.tickets.resolve(ticket, ("chosen", chosen))
 
-        self._check_length(len(self._tokens) + 1)
-        return self._read(compute, accept, caller)
+        def next_row() -> LogitRow:
+            self._check_length(len(self._tokens) + 1)
+            return self._logits(caller)
+
+        row, ticket = next_row(), self._run.tickets.issue()
+        self._read(row, steps[0], accept, ticket)
+        return ticket
 
     def _read(
-        self, compute: Callable[[Floats], Any], accept: Callable[[Any, int], Outcome], caller: Caller
-    ) -> int:
-        """Ask something of the logits after the last token. Returns a ticket for what `accept` makes of it."""
-        row, tickets = self._logits(caller), self._run.tickets
-        ticket = tickets.issue()
-
+        self, row: LogitRow, compute: Callable[[Floats], Any], accept: Callable[[Any, int], None], ticket: int
+    ) -> None:
         def deliver(result: Any) -> None:
-            if ticket in tickets and self.id in self._run.contexts:
-                tickets.resolve(ticket, accept(result, row.pass_id))
+            if ticket in self._run.tickets and self.id in self._run.contexts:
+                accept(result, row.pass_id)
 
         self._model.submit(Readout(self._run.id, row, compute, deliver))
-        return ticket
 
     def _logits(self, caller: Caller) -> LogitRow:
         if not self._tokens:

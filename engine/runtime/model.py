@@ -1,11 +1,9 @@
 """A model in service: its pool, its scheduler and the thread that runs its batches."""
 
 import asyncio
-import queue
-import threading
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from engine.journal import Journal
 from engine.protocol.events import BatchRan
@@ -13,11 +11,9 @@ from engine.protocol.values import ModelInfo
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
 from engine.runtime.ids import Ids
+from engine.runtime.loading import Loaded
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.work import PAGE_SIZE, Batch, Copy, Pass, Readout
-
-if TYPE_CHECKING:
-    from engine.backend.backend import Backend  # it imports torch, which only loading a model should do
 
 _GATHER_SECONDS = 0.05  # the longest that a batch waits for woken guests to submit again
 
@@ -25,19 +21,19 @@ _GATHER_SECONDS = 0.05  # the longest that a batch waits for woken guests to sub
 class Owners(Protocol):
     """The runs whose work a model carries out."""
 
-    @property
-    def settled(self) -> bool:
-        """Whether every woken guest has had its turn."""
+    def settle(self) -> bool:
+        """Let woken guests run, and say whether all have."""
 
     def after_batch(self, owner: int, error: Exception | None) -> None: ...
 
 
 class ServedModel:
     def __init__(
-        self, name: str, source: str, backend: "Backend", journal: Journal, ids: Ids, owners: Owners
+        self, name: str, source: str, loaded: Loaded, journal: Journal, ids: Ids, owners: Owners
     ) -> None:
         self.name = name
-        self.backend = backend
+        self.backend = backend = loaded.backend
+        self.close = loaded.close
         self.tokenizer = backend.tokenizer
         self.info = ModelInfo(
             name,
@@ -57,8 +53,7 @@ class ServedModel:
         self._owners = owners
         self._scheduler = Scheduler(backend.pages + 1)
         self._loop = asyncio.get_running_loop()
-        self._batches: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
-        threading.Thread(target=self._work, name=f"model {name}", daemon=True).start()
+        self._thread = loaded.thread
 
     def submit(self, work: Pass | Copy | Readout) -> None:
         self._scheduler.submit(work)
@@ -69,28 +64,23 @@ class ServedModel:
     def drop(self, owner: int) -> None:
         self._scheduler.drop(owner)
 
-    def close(self) -> None:
-        """Call once no run uses the model. Its memory goes back after the batch in flight."""
-        self._batches.put(None)
-
     def _dispatch(self, deadline: float) -> None:
         # Forming a batch while guests are still waking would split the load into two half batches.
-        if not self._owners.settled and time.perf_counter() < deadline:
+        if not self._owners.settle() and time.perf_counter() < deadline:
             self._loop.call_soon(self._dispatch, deadline)
         elif self._scheduler.idle:
             self.busy = False
         else:
-            self._batches.put(self._scheduler.next_batch())
+            self._thread.submit(self._run, self._scheduler.next_batch())
 
-    def _work(self) -> None:
-        while batch := self._batches.get():
-            try:
-                results, seconds = self.backend.run(batch)
-            except Exception as error:
-                self._loop.call_soon_threadsafe(self._conclude, dict.fromkeys(batch.owners, error))
-            else:
-                self._loop.call_soon_threadsafe(self._finished, batch, results, seconds)
-        self.backend.close()
+    def _run(self, batch: Batch) -> None:
+        """The only method that runs on the model's thread."""
+        try:
+            results, seconds = self.backend.run(batch)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._conclude, dict.fromkeys(batch.owners, error))
+        else:
+            self._loop.call_soon_threadsafe(self._finished, batch, results, seconds)
 
     def _finished(self, batch: Batch, results: list[Any], seconds: float) -> None:
         if batch.passes:
@@ -109,5 +99,4 @@ class ServedModel:
     def _conclude(self, errors: Mapping[int, Exception | None]) -> None:
         for owner, error in errors.items():
             self._owners.after_batch(owner, error)
-        # Queued behind the callbacks that wake those guests, so that it sees them as unsettled.
-        self._loop.call_soon(self._dispatch, time.perf_counter() + _GATHER_SECONDS)
+        self._dispatch(time.perf_counter() + _GATHER_SECONDS)

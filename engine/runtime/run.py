@@ -157,3 +157,4 @@ class Run:
             context.close()
         for model in self.used_models:
             model.drop(self.id)
+        self.used_models.clear()

@@ -51,9 +51,8 @@ class Runs:
         self._fibers = Fibers(self._cores_taken)
         self._live: dict[int, tuple[Run, Fiber]] = {}
 
-    @property
-    def settled(self) -> bool:
-        return self._fibers.settled
+    def settle(self) -> bool:
+        return self._fibers.settle()
 
     def get(self, number: int) -> Run:
         if number not in self._live:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from engine.sandbox.interface import Trap
+from engine.sandbox.interface import Later, Trap
 
 MAX_OPEN = 100_000
 
@@ -19,7 +19,7 @@ class Tickets:
         self._numbers = itertools.count(1)
         self._open: set[int] = set()
         self._ready: dict[int, Outcome] = {}
-        self._waiter: asyncio.Future[Turn] | None = None
+        self._waiter: Later | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     def __contains__(self, ticket: int) -> bool:
@@ -45,20 +45,22 @@ class Tickets:
         if self._ready:
             self._wake()
 
-    def wait(self, seconds: float | None) -> Turn | asyncio.Future[Turn]:
+    def wait(self, seconds: float | None) -> Turn | Later:
         if self._ready or not (seconds is None or seconds > 0):
             return self._turn()
-        loop = asyncio.get_running_loop()
-        self._waiter = loop.create_future()
-        self._timer = None if seconds is None else loop.call_later(seconds, self._wake)
-        return self._waiter
+        self._waiter = waiter = Later()
+        if seconds is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._wake)
+            waiter.cancel = self._timer.cancel
+        return waiter
 
     def _wake(self) -> None:
-        waiter, self._waiter = self._waiter, None
-        if self._timer:
-            self._timer.cancel()
-        if waiter and not waiter.done():
-            waiter.set_result(self._turn())
+        waiter, timer = self._waiter, self._timer
+        self._waiter = self._timer = None
+        if timer:
+            timer.cancel()
+        if waiter:
+            waiter.resolve(self._turn())
 
     def _turn(self) -> Turn:
         ready, self._ready = self._ready, {}

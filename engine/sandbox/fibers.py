@@ -10,30 +10,43 @@ from engine.sandbox.native.component import preempt
 from engine.sandbox.native.fiber import Fiber, State
 
 SLICE_SECONDS = 0.003
-_FREE_SLICES = 3  # a guest that computes for longer without waiting goes to the slow lane
+_FREE_SLICES = 2  # a guest that computes for longer without waiting goes to the slow lane
 # ggml's threads spin at barriers, so one displaced thread stalls them all. While a model has every
 # core, the slow lane therefore rests between slices.
 _REST_SECONDS = 0.024
 _TURN_SECONDS = 0.02
+_GLANCE_SECONDS = 0.03
 
 
-class _Ticker:
-    """Pre-empts a guest that has run for a slice. It sleeps while no guest runs."""
+class _Watchdog:
+    """Pre-empts a guest that has run for a slice.
+
+    Waking a thread costs more than a guest's usual turn. So it only glances in now and then while guests are
+    active, is woken for one that is known to be busy, and sleeps while none runs.
+    """
 
     def __init__(self) -> None:
         self._started: float | None = None
+        self._active = self._asleep = False
         self._alarm = threading.Event()
         threading.Thread(target=self._watch, name="epoch", daemon=True).start()
 
-    def __enter__(self) -> None:
-        self._started = time.perf_counter()
-        self._alarm.set()
-
-    def __exit__(self, *_: object) -> None:
-        self._started = None
+    def run(self, fiber: Fiber, known_busy: bool) -> State:
+        self._started, self._active = time.perf_counter(), True
+        if known_busy or self._asleep:
+            self._alarm.set()
+        try:
+            return fiber.resume()
+        finally:
+            self._started = None
 
     def _watch(self) -> None:
-        while self._alarm.wait():
+        while True:
+            self._asleep = True  # before looking, so that a guest that starts just now rings the alarm
+            active, self._active = self._active, False
+            self._asleep = not active
+            self._alarm.wait(_GLANCE_SECONDS if active else None)
+            self._asleep = False
             self._alarm.clear()
             while (started := self._started) is not None:
                 left = started + SLICE_SECONDS - time.perf_counter()
@@ -44,7 +57,7 @@ class _Ticker:
 
 class Fibers:
     def __init__(self, cores_taken: Callable[[], bool]) -> None:
-        self._ticker = _Ticker()
+        self._watchdog = _Watchdog()
         self._cores_taken = cores_taken
         self._loop = asyncio.get_running_loop()
         self._on_end: dict[Fiber, Callable[[BaseException | None], None]] = {}
@@ -52,9 +65,11 @@ class Fibers:
         self._slow: deque[Fiber] = deque()
         self._turn_due = self._slow_turn_due = False
 
-    @property
-    def settled(self) -> bool:
-        """Whether every guest that was woken has had its turn."""
+    def settle(self) -> bool:
+        """Give the woken guests their turn now, for a limited time. Says whether all have had it."""
+        deadline = time.perf_counter() + _TURN_SECONDS
+        while self._ready and time.perf_counter() < deadline:
+            self._resume(*self._ready.popleft())
         return not self._ready
 
     def start(self, fiber: Fiber, on_end: Callable[[BaseException | None], None]) -> None:
@@ -74,10 +89,7 @@ class Fibers:
             self._loop.call_soon(self._turn)
 
     def _turn(self) -> None:
-        deadline = time.perf_counter() + _TURN_SECONDS
-        while self._ready and time.perf_counter() < deadline:
-            self._resume(*self._ready.popleft())
-        self._turn_due = bool(self._ready)
+        self._turn_due = not self.settle()
         if self._turn_due:
             self._loop.call_soon(self._turn)
 
@@ -94,8 +106,7 @@ class Fibers:
     def _resume(self, fiber: Fiber, slices: int) -> None:
         if fiber.ended:
             return
-        with self._ticker:
-            state = fiber.resume()
+        state = self._watchdog.run(fiber, known_busy=slices > 0)
         if state is State.ENDED:
             self._on_end.pop(fiber)(fiber.error)
         elif state is State.PREEMPTED and slices < _FREE_SLICES:

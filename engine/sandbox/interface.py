@@ -1,12 +1,13 @@
 """How host functions are written, whichever interface they belong to.
 
-A host function takes the guest and the call's arguments, and returns its result; a coroutine or future
+A host function takes the guest and the call's arguments, and returns its result; a coroutine or a `Later`
 suspends the guest until it is done. WIT values are plain Python: a record is a tuple, a variant is
 `(case, payload)`, `list<u8>` is bytes, a resource is the host's own object, and a `result` is its
 success value, or a raised `Refusal`.
 """
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 HostFunction = Callable[..., Any]
@@ -22,6 +23,27 @@ class Refusal(Exception):
 
 class Trap(Exception):
     """Ends the guest that made the call. The text says why."""
+
+
+class Later:
+    """A result that is not there yet. Unlike a future, it wakes its guest without a turn of the loop."""
+
+    def __init__(self) -> None:
+        self.done = False
+        self.outcome: Any = None  # a value or an exception
+        self.on_done: Callable[[], None] = lambda: None
+        self.cancel: Callable[[], Any] = lambda: None
+
+    def resolve(self, outcome: Any) -> None:
+        self.done, self.outcome = True, outcome
+        self.on_done()
+
+    @classmethod
+    def of(cls, coroutine: Coroutine[Any, Any, Any]) -> "Later":
+        later, task = cls(), asyncio.create_task(coroutine)
+        later.cancel = task.cancel
+        task.add_done_callback(lambda _: task.cancelled() or later.resolve(task.exception() or task.result()))
+        return later
 
 
 class Interface:

@@ -32,7 +32,9 @@ _NUMBERS = {
     wit.F32: ("F32", "f"),
     wit.F64: ("F64", "d"),
 }
+_SHORT_LIST = 64  # up to here, setting up NumPy costs more than it saves
 _NAME_SIZE = 16  # a wasm_name_t: length, then pointer. It leads a record's field and a variant
+_Value = ctypes.c_char * VALUE_SIZE
 
 
 class Handles:
@@ -190,7 +192,7 @@ class Writers:
         write = self(type_)
 
         def box(handles: Handles, value: Any) -> int:
-            scratch = ctypes.create_string_buffer(VALUE_SIZE)
+            scratch = _Value()
             write(handles, ctypes.addressof(scratch), value)
             return int(capi.value_box(scratch))
 
@@ -238,9 +240,13 @@ def _allocate(new: Callable[[int, int], None], address: int, count: int, size: i
 def _numbers_writer(name: str, code: str) -> Writer:
     kind = capi.kind(name)
 
+    pack = struct.Struct(f"<B{PAYLOAD - 1}x{code}{VALUE_SIZE - PAYLOAD - struct.calcsize(code)}x").pack
+
     def write(_: Handles, address: int, values: Any) -> None:
         start = _allocate(capi.list_new, address, count := len(values), VALUE_SIZE)
-        if count:
+        if count <= _SHORT_LIST:
+            MEMORY[start : start + count * VALUE_SIZE] = b"".join([pack(kind, value) for value in values])
+        else:
             _column(start, count, code, PAYLOAD)[:] = (
                 memoryview(values) if isinstance(values, bytes) else values
             )

@@ -1,6 +1,5 @@
 """One instance of a component, on a stack of its own that can be suspended."""
 
-import asyncio
 import ctypes
 import enum
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import wasmtime
 from wasmtime import _bindings
 from wasmtime import component as wit
 
-from engine.sandbox.interface import HostFunction, Refusal, Trap
+from engine.sandbox.interface import HostFunction, Later, Refusal, Trap
 from engine.sandbox.native import capi
 from engine.sandbox.native.codecs import Handles, Reader, Writer
 
@@ -115,7 +114,7 @@ class Fiber:
         """End the fiber wherever it is. Never call this from one of its own host calls."""
         if self._future is None:
             return
-        if self._call and isinstance(outcome := self._call[1], asyncio.Future):
+        if self._call and isinstance(outcome := self._call[1], Later):
             outcome.cancel()
         capi.future_delete(self._future)  # first: it unwinds a stack that points into the store
         self._future = self._call = None
@@ -129,9 +128,9 @@ class Fiber:
             values = [read(handles, arguments + size * index) for index, read in enumerate(import_.readers)]
             outcome = import_.function(self.guest, *values)
             if isinstance(outcome, CoroutineType):
-                outcome = asyncio.ensure_future(outcome)
-            if isinstance(outcome, asyncio.Future):
-                outcome.add_done_callback(lambda _: self.on_wake(self))
+                outcome = Later.of(outcome)
+            if isinstance(outcome, Later):
+                outcome.on_done = lambda: self.on_wake(self)
         except Refusal as refusal:
             outcome = refusal
         except BaseException as error:  # ctypes would swallow it
@@ -144,11 +143,12 @@ class Fiber:
             return False
         import_, outcome, result = self._call
         try:
-            if isinstance(outcome, asyncio.Future):
-                if not outcome.done():
+            if isinstance(outcome, Later):
+                if not outcome.done:
                     return False
-                failure = outcome.exception()
-                outcome = failure if isinstance(failure, Refusal) else outcome.result()
+                outcome = outcome.outcome
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
+                raise outcome
             if import_.writer:
                 import_.writer(self.handles, result, outcome)
         except BaseException as error:

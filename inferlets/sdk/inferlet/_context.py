@@ -151,7 +151,7 @@ class Context:
     ) -> AsyncIterator[str]:
         """Like `generate`, but yields the text as it comes, in whole characters."""
         options = Options.checked(max_tokens, temperature, top_k, top_p, min_p, stop, seed)
-        return Generator(self._sequence, options, _sites.site()).stream()
+        return Generator(self._sequence, options, _sites.site()).stream(1)
 
     def _message(self, role: Literal["system", "user", "assistant", "tool"], text: str) -> None:
         self._sequence.claim().message(role, _checks.text("text", text), _sites.caller())
@@ -160,4 +160,4 @@ class Context:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
         ticket = _host.call(contexts.distribution, sequence.handle, top_k, caller)
-        return Distribution(*await sequence.result(ticket, caller))
+        return Distribution(*await sequence.result(ticket))

@@ -12,6 +12,8 @@ from inferlet._text import TextBuilder
 
 FinishReason = Literal["stop", "length"]
 
+_STRIDE = 32  # tokens a host call, where nobody needs to see them one by one
+
 
 class Generation(str):
     """Generated text, with its token `ids`, the model's own `logprobs` for them, and a `finish_reason`."""
@@ -64,41 +66,48 @@ class Generator:
         self._reason: FinishReason = "length"
 
     async def generate(self) -> Generation:
-        async for _ in self.stream():
+        async for _ in self.stream(1 if self._options.stops else _STRIDE):
             pass
         result = Generation("".join(self._chunks))
         result.ids, result.logprobs, result.finish_reason = self._ids, self._logprobs, self._reason
         return result
 
-    async def stream(self) -> AsyncIterator[str]:
+    async def stream(self, stride: int) -> AsyncIterator[str]:
+        """Asks the engine for `stride` tokens at a time."""
         sequence, options, caller = self._sequence, self._options, _sites.caller(self._site)
         claims = sequence.claim().open_turn(caller).claims
         random = sequence.random if options.seed is None else Stream("seed", options.seed)
         text = TextBuilder(options.stops)
-        while len(self._ids) < options.max_tokens:
+        while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
             sequence.check_free()
             if sequence.claims != claims:
                 raise RuntimeError(
                     "this context was used while it was streaming; use a fork() of it for that"
                 )
-            ticket = _host.call(contexts.sample, sequence.handle, options.sampler, random.uniform(), caller)
-            token, logprob, piece = await sequence.choice(ticket, caller)
-            if token in sequence.model._stop_ids:
-                sequence.truncate(len(sequence.tokens) - 1, caller)
-                self._reason = "stop"
-                break
-            self._ids.append(token)
-            self._logprobs.append(logprob)
-            self._chunks.append(chunk := text.add(piece))
+            uniforms = random.peek(min(stride, left))
+            ticket = _host.call(contexts.sample, sequence.handle, options.sampler, uniforms, caller)
+            chosen = await sequence.choices(ticket, caller, keep_unseen=stride > 1)
+            random.consume(len(chosen))
+            self._chunks.append(chunk := self._take(chosen, text, caller))
             if text.stop_at is not None:
                 await self._remove_stop_string(text, caller)
             if chunk:
                 yield chunk
-            if text.stop_at is not None:
-                return
-        self._chunks.append(chunk := text.finish())
-        if chunk:
+        if text.stop_at is None and (chunk := text.finish()):
+            self._chunks.append(chunk)
             yield chunk
+
+    def _take(self, chosen: list[tuple[int, float, str]], text: TextBuilder, caller: Caller) -> str:
+        sequence, chunk = self._sequence, ""
+        for token, logprob, piece in chosen:
+            if token in sequence.model._stop_ids:  # the engine draws nothing after one
+                sequence.truncate(len(sequence.tokens) - 1, caller)
+                self._reason = "stop"
+            else:
+                self._ids.append(token)
+                self._logprobs.append(logprob)
+                chunk += text.add(piece.encode("latin-1"))
+        return chunk
 
     async def _remove_stop_string(self, text: TextBuilder, caller: Caller) -> None:
         """Rewind past it. If it began inside a token, that token's start comes back as tokens of its own."""
@@ -109,5 +118,6 @@ class Generator:
         if rest := "".join(self._chunks)[characters:]:
             for token in _host.call(contexts.tokenize_next, sequence.handle, rest):
                 ticket = _host.call(contexts.force, sequence.handle, token, caller)
-                self._logprobs.append((await sequence.choice(ticket, caller))[1])
+                ((_, logprob, _),) = await sequence.choices(ticket, caller, keep_unseen=False)
+                self._logprobs.append(logprob)
                 self._ids.append(token)

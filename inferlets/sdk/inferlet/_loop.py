@@ -53,6 +53,11 @@ class Loop(asyncio.BaseEventLoop):
         clock, self._clock = self._clock, None
         return time.monotonic() if clock is None else clock
 
+    def is_idle(self) -> bool:
+        task = asyncio.current_task(self)
+        busy = self._ready or self._scheduled or self.waiting  # type: ignore[attr-defined]
+        return not busy and task is not None and not task.cancelling()
+
     def select(self, timeout: float | None) -> list[tuple[int, runtime.Outcome]]:
         _host.free_dead_contexts()
         self._clock, outcomes = runtime.wait(None if timeout is None else float(timeout))
@@ -61,13 +66,17 @@ class Loop(asyncio.BaseEventLoop):
     def _process_events(self, outcomes: list[tuple[int, runtime.Outcome]]) -> None:
         for ticket, outcome in outcomes:
             if (future := self.waiting.pop(ticket, None)) and not future.done():
-                future.set_result(getattr(outcome, "value", None))
+                future.set_result(_value(outcome))
 
     def _write_to_self(self) -> None:
         """There are no other threads to be woken by."""
 
     def run_in_executor(self, *_: Any) -> Any:  # type: ignore[override]
         raise RuntimeError("the sandbox has no threads; call the function directly")
+
+
+def _value(outcome: runtime.Outcome) -> Any:
+    return getattr(outcome, "value", None)
 
 
 def _current_task() -> Task | None:
@@ -92,6 +101,13 @@ def task_number() -> int:
 async def result(ticket: int) -> Any:
     loop = asyncio.get_running_loop()
     assert isinstance(loop, Loop)
+    if loop.is_idle():
+        # No other task can run before something arrives, so wait here and save a turn of the loop.
+        _host.free_dead_contexts()
+        outcomes = runtime.wait(None)[1]
+        if len(outcomes) == 1 and outcomes[0][0] == ticket:
+            return _value(outcomes[0][1])
+        loop.call_soon(loop._process_events, outcomes)
     future = loop.waiting[ticket] = loop.create_future()
     try:
         return await future

@@ -1,21 +1,27 @@
 """Random numbers for sampling, in streams that do not depend on scheduling."""
 
 import hashlib
-import itertools
+import random
 
 
 class Stream:
     def __init__(self, *key: object) -> None:
         self._key = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
-        self._draws = itertools.count()
+        self._source: random.Random | None = None  # made on first use: most forks of a search never draw
+        self._ahead: list[float] = []
 
     def branch(self, name: object) -> "Stream":
         return Stream(self._key, name)
 
-    def uniform(self) -> float:
-        """In [0, 1)."""
-        digest = hashlib.blake2b(next(self._draws).to_bytes(8), key=self._key, digest_size=8).digest()
-        return (int.from_bytes(digest) >> 11) / 2**53
+    def peek(self, count: int) -> list[float]:
+        """The next numbers, each in [0, 1). They stay next until `consume` takes them."""
+        self._source = source = self._source or random.Random(int.from_bytes(self._key))
+        while len(self._ahead) < count:
+            self._ahead.append(source.random())
+        return self._ahead[:count]
+
+    def consume(self, count: int) -> None:
+        del self._ahead[:count]
 
 
 run_stream = Stream()  # the launch replaces it with one made from the run's seed

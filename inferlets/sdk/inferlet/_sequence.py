@@ -80,19 +80,22 @@ class Sequence:
         self._turn_may_be_due |= contexts.truncate(self.handle, length, caller)
         del self.tokens[length:]
 
-    async def result(self, ticket: int, caller: Caller) -> Any:
+    async def result(self, ticket: int) -> Any:
         self._in_flight = ticket
         try:
             return await _loop.result(ticket)
-        except asyncio.CancelledError:
-            if not self._closed:  # the engine may have added a token that we will never hear of
-                self.truncate(len(self.tokens), caller)
-            raise
         finally:
             self._in_flight = None
 
-    async def choice(self, ticket: int, caller: Caller) -> tuple[int, float, bytes]:
-        """Wait for the engine to add a token. Returns it, its log-probability and its bytes."""
-        token, logprob, piece = await self.result(ticket, caller)
-        self.tokens.append(token)
-        return token, logprob, piece
+    async def choices(self, ticket: int, caller: Caller, keep_unseen: bool) -> list[tuple[int, float, str]]:
+        """Wait for the engine to add tokens. If cancelled, `keep_unseen` keeps those finished meanwhile."""
+        try:
+            chosen: list[tuple[int, float, str]] = await self.result(ticket)
+        except asyncio.CancelledError:
+            if not self._closed:
+                unseen = contexts.tail(self.handle, len(self.tokens)) if keep_unseen else []
+                self.tokens += [token for token in unseen if token not in self.model._stop_ids]
+                self.truncate(len(self.tokens), caller)
+            raise
+        self.tokens += [token for token, _, _ in chosen]
+        return chosen

@@ -1,0 +1,1 @@
+"""Speed targets. Run `python -m benchmarks` on an otherwise idle machine."""
