@@ -14,17 +14,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from filelock import FileLock
 
 from engine.protocol.errors import EngineError
 from engine.protocol.home import replacing
 
-Report = Callable[[str, int, int | None], None]  # label, done, total
-
 _REPORT_SECONDS = 0.1
 _drafts: set[Path] = set()
+
+
+class Report(Protocol):
+    def __call__(
+        self, label: str, done: int = 0, total: int | None = None, in_bytes: bool = False
+    ) -> None: ...
 
 
 async def run_job(module: str, arguments: list[str], report: Report) -> str:
@@ -68,11 +72,11 @@ def job_main(work: Callable[[Report], str]) -> NoReturn:
     threading.Thread(target=_watch_parent, daemon=True).start()
     last_label, last_time = "", 0.0
 
-    def report(label: str, done: int, total: int | None) -> None:
+    def report(label: str, done: int = 0, total: int | None = None, in_bytes: bool = False) -> None:
         nonlocal last_label, last_time
         if label != last_label or done == total or time.monotonic() - last_time > _REPORT_SECONDS:
             last_label, last_time = label, time.monotonic()
-            channel.write(json.dumps(["progress", [label, done, total]]) + "\n")
+            channel.write(json.dumps(["progress", [label, done, total, in_bytes]]) + "\n")
 
     try:
         outcome = ["result", work(report)]

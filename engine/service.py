@@ -90,9 +90,9 @@ class Service:
         return None
 
     @contextmanager
-    def _job(self, cause: int) -> Iterator[Report]:
-        def report(label: str, done: int, total: int | None) -> None:
-            self._journal.emit(events.Progress(label, done, total, cause=cause))
+    def _job(self, cause: int, cancellable: bool) -> Iterator[Report]:
+        def report(label: str, done: int = 0, total: int | None = None, in_bytes: bool = False) -> None:
+            self._journal.emit(events.Progress(label, done, total, in_bytes, cancellable, cause=cause))
 
         try:
             yield report
@@ -107,11 +107,11 @@ class Service:
         return task.result() if task.done() else await asyncio.shield(task)
 
     async def _prepare_runner(self) -> Component:
-        with self._job(self._started) as report:
+        with self._job(self._started, cancellable=False) as report:
             return await load_runner(INTERFACES, report)
 
     async def _load(self, command: commands.LoadModel, cause: int) -> ModelInfo:
-        with self._job(cause) as report:
+        with self._job(cause, cancellable=True) as report:
             loaded = await load_backend(command.source, command.options, report)
         name = command.alias or loaded.name
         if command.replace:

@@ -36,7 +36,7 @@ def _explained(source: Repository) -> Iterator[None]:
 
 
 def list_files(source: Repository, report: Report) -> list[str]:
-    report(f"Looking up {source.id}", 0, None)
+    report(f"Looking up {source.id}")
     with _explained(source):
         return sorted(file.rfilename for file in HfApi().model_info(source.id).siblings or ())
 
@@ -97,6 +97,6 @@ def _bar(label: str, report: Report) -> type[tqdm]:
 
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
-            report(label, int(self.n), int(self.total) if self.total else None)
+            report(label, int(self.n), int(self.total) if self.total else None, in_bytes=True)
 
     return Bar

@@ -43,7 +43,7 @@ def _check_quantization(source: Folder | Repository) -> None:
 
 
 def _converted(source: Folder | Repository, folder: Path, report: Report) -> Path:
-    report(f"Converting {source.name}", 0, None)
+    report(f"Converting {source.name}")
     from engine.models.convert import convert  # imports torch, which a plain download does not need
 
     target = source.converted

@@ -49,6 +49,8 @@ class Progress(Event):
     label: str
     done: int = 0
     total: int | None = None
+    in_bytes: bool = False
+    cancellable: bool = False
 
 
 class JobEnded(Event):

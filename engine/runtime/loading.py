@@ -41,7 +41,7 @@ async def load_backend(text: str, options: ModelOptions, report: Report) -> Load
         path = await asyncio.to_thread(checked_gguf, path)
     except (OSError, RuntimeError, ValueError) as error:
         raise EngineError(f"Cannot read {text}: {error}") from None
-    report(f"Loading {source.name}", 0, None)
+    report(f"Loading {source.name}")
     abandoned = threading.Event()
 
     def load() -> "Backend":

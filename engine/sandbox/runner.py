@@ -44,7 +44,7 @@ async def load_runner(interfaces: Iterable[Interface], report: Report) -> Compon
 
 def _build(path: Path, report: Report) -> str:
     label = "Building the Python sandbox (first start only)"
-    report(label, 0, None)
+    report(label)
     with building(path) as draft:
         if draft:
             component = _componentize(path.with_suffix(".build"))

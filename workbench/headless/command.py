@@ -89,7 +89,7 @@ def _execute(
 
 def _feed(client: EngineClient, run: int) -> None:
     # A file object of its own: a daemon thread blocked in sys.stdin would upset the interpreter's exit.
-    with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:  # noqa: PTH123
+    with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:
         for line in iter(lambda: lines.readline(MAX_MESSAGE + 2), ""):
             message = SendMessage(run, line.removesuffix("\n"))
             try:

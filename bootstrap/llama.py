@@ -1,0 +1,81 @@
+"""Builds llama-cpp-python for this machine, once, and keeps the wheel outside the checkout."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import re
+import shutil
+import sys
+import tempfile
+from collections import deque
+from pathlib import Path
+from typing import NamedTuple
+
+from bootstrap.shell import SetupError, run, say
+
+REQUIREMENT = "llama-cpp-python==0.3.38"
+
+
+class Backend(NamedTuple):
+    name: str
+    reason: str
+    cmake: str
+    nvcc: str = ""
+
+
+def detect_backend() -> Backend:
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return Backend("Metal", "this is Apple silicon", "-DGGML_METAL=ON")
+    cpu = "-DGGML_METAL=OFF"
+    listing: list[str] = []
+    if not (shutil.which("nvidia-smi") and run(["nvidia-smi", "-L"], listing.append) and "GPU " in "".join(listing)):
+        return Backend("the CPU", "no NVIDIA GPU was found", cpu)
+    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
+    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit / "bin"))
+    if not nvcc:
+        return Backend("the CPU", "there is an NVIDIA GPU, but no CUDA toolkit (nvcc)", cpu)
+    return Backend("CUDA", "an NVIDIA GPU and its toolkit were found", "-DGGML_CUDA=ON", nvcc)
+
+
+def _cmake_arguments(backend: Backend) -> str:
+    return f"{backend.cmake} -DGGML_RPC=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}".strip()
+
+
+def _wheel_folder(backend: Backend) -> Path:
+    """pip's own cache ignores the build options, and the build is tuned to this processor."""
+    cpuinfo = Path("/proc/cpuinfo")
+    features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else []
+    recipe = [REQUIREMENT, _cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
+    return Path(cache) / "pie-workbench" / "wheels" / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+
+
+def cached_wheel(backend: Backend) -> Path | None:
+    return next(_wheel_folder(backend).glob("*.whl"), None)
+
+
+def build_wheel(python: Path, backend: Backend) -> Path:
+    say("Compiling llama.cpp. This takes some minutes, once.")
+    folder = _wheel_folder(backend)
+    folder.mkdir(parents=True, exist_ok=True)
+    log: deque[str] = deque(maxlen=40)
+
+    def on_line(line: str) -> None:
+        log.append(line[:400])
+        if step := re.match(r"\s*\[ *(\d+/\d+|\d+%)\]", line):
+            print(f"  compiling {step[1]}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        trim = Path(scratch) / "trim.cmake"
+        trim.write_text("set(LLAMA_BUILD_COMMON OFF)\n")  # a third of the build, and only its tools use it
+        environment = {"CMAKE_ARGS": _cmake_arguments(backend)}
+        environment["SKBUILD_CMAKE_DEFINE"] = f"CMAKE_PROJECT_llama.cpp_INCLUDE={trim.as_posix()}"
+        if backend.nvcc:
+            environment["CUDACXX"] = backend.nvcc
+        options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "-w", scratch]
+        if not run([python, "-m", "pip", "wheel", *options, REQUIREMENT], on_line, environment):
+            raise SetupError("\n".join(["llama.cpp did not compile. The end of its log:", *log]))
+        wheel = next(Path(scratch).glob("*.whl"))
+        return wheel.replace(folder / wheel.name)

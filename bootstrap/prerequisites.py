@@ -1,0 +1,81 @@
+"""Checks all that pip cannot install, at once and before the long compile."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from bootstrap.shell import run, say
+from workbench import display
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+def _has_compiler() -> bool:
+    if sys.platform == "win32":
+        installer = Path(os.environ.get("PROGRAMFILES(X86)", "")) / "Microsoft Visual Studio"
+        return bool(shutil.which("cl")) or installer.exists()
+    if sys.platform == "darwin":
+        return run(["xcode-select", "-p"], _ignore)
+    chosen = os.environ.get("CXX", "").split()[:1]
+    return any(map(shutil.which, chosen or ["c++", "g++", "clang++"]))
+
+
+def _supply(libraries: list[display.Library], folder: Path) -> None:
+    """Unpack Debian's packages into `folder`, which needs no root."""
+    if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
+        return
+    packages = [library.apt for library in libraries]
+    say(f"Fetching {', '.join(packages)} for Qt.")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        if not run(["apt-get", "download", *packages], _ignore, folder=name):
+            # The system's package lists are missing or stale, so use lists of our own.
+            (scratch / "lists" / "partial").mkdir(parents=True)
+            private = ["apt-get", "-o", f"Dir::State::Lists={scratch / 'lists'}", "-o", f"Dir::Cache={scratch}"]
+            run([*private, "update"], _ignore)
+            run([*private, "download", *packages], _ignore, folder=name)
+        for package in scratch.glob("*.deb"):
+            run(["dpkg-deb", "-x", package, scratch / "root"], _ignore)
+        folder.mkdir(parents=True, exist_ok=True)
+        for library in libraries:
+            for file in (scratch / "root").rglob(library.file):
+                shutil.copyfile(file, draft := folder / f"{library.file}.partial")
+                draft.replace(folder / library.file)
+
+
+def _missing_libraries(venv: Path, on_screen: bool) -> list[display.Library]:
+    folder = venv / display.SUPPLIED_FOLDER
+    if small := [library for library in display.missing_libraries(folder, on_screen) if library.small]:
+        _supply(small, folder)
+    return display.missing_libraries(folder, on_screen)
+
+
+def problems(venv: Path, needs_venv: bool, needs_compiler: bool, needs_qt: bool, on_screen: bool) -> list[str]:
+    """A line for each problem, then the one command that installs what is missing."""
+    found = []
+    if needs_venv and (sys.version_info < (3, 11) or sys.version_info[:3] == (3, 14, 0)):  # noqa: UP036
+        found.append(f"Python 3.11 or newer is needed (but not 3.14.0); this is {platform.python_version()}.")
+    no_venv = needs_venv and importlib.util.find_spec("ensurepip") is None
+    no_compiler = needs_compiler and not _has_compiler()
+    libraries = _missing_libraries(venv, on_screen) if needs_qt else []
+    if on_screen and (problem := display.no_display()):
+        found.append(problem)
+    if no_venv:
+        found.append("This Python cannot make virtual environments: it lacks ensurepip.")
+    if no_compiler:
+        found.append("llama.cpp needs a C++ compiler, and none was found.")
+    if libraries:
+        found.append(f"Qt needs {', '.join(library.file for library in libraries)}.")
+    if no_venv or no_compiler or libraries:
+        elsewhere = {"darwin": "xcode-select --install", "win32": "winget install Microsoft.VisualStudio.2022.BuildTools"}
+        command = elsewhere.get(sys.platform) or display.install_command(libraries, no_compiler, no_venv)
+        found.append(f"To install what is missing:\n  {command}")
+    return found

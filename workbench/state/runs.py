@@ -1,0 +1,154 @@
+"""One run, folded from its events."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from engine.protocol import events
+from engine.protocol.values import Failure, Site
+from workbench.state.branches import Branch, Pieces, Token
+from workbench.state.transcript import Transcript
+
+
+@dataclass(eq=False, slots=True)
+class PassRecord:
+    """`token` is the one picked from its logits, or else its last input."""
+
+    id: int
+    index: int
+    branch: Branch
+    size: int
+    position: int
+    site: Site | None
+    submitted: float
+    token: Token | None
+    done: int = 0
+    batch: int | None = None  # the last one that it ran in
+    batch_size: int = 0
+    waited: float | None = None
+    seconds: float = 0.0
+
+    def ran(self, size: int, batch: events.BatchRan) -> bool:
+        """Note a chunk, and say whether it was the last."""
+        if self.waited is None:
+            self.waited = max(batch.time - batch.seconds - self.submitted, 0)
+        self.done += size
+        self.seconds += batch.seconds
+        self.batch, self.batch_size = batch.batch, len(batch.passes)
+        return self.done == self.size
+
+
+class RunState:
+    def __init__(self, number: int, started: events.RunStarted) -> None:
+        self.number = number  # unlike `id`, it goes on counting when the engine restarts
+        self.id = started.run or 0
+        self.program = started.program
+        self.source = started.source
+        self.seed = started.seed
+        self.started = started.time
+        self.ended: float | None = None
+        self.status: Literal["running", "waiting"] | events.Status = "running"
+        self.failure: Failure | None = None
+        self.transcript = Transcript()
+        self.branches: list[Branch] = []
+        self.passes: list[PassRecord] = []
+        self.generated = 0
+        self.latest: Token | None = None  # the last token that has a distribution
+        self._pieces: defaultdict[str, Pieces] = defaultdict(Pieces)
+        self._contexts: dict[int, Branch] = {}
+        self._passes: dict[int, PassRecord] = {}
+
+    @property
+    def live(self) -> bool:
+        return self.ended is None
+
+    def find_pass(self, pass_id: int | None) -> PassRecord | None:
+        return self._passes.get(pass_id or 0)
+
+    def apply(self, event: events.Event) -> None:
+        match event:
+            case events.TokenChosen() | events.TokensAdded() | events.DistributionRead() | events.Rewound():
+                if branch := self._contexts.get(event.context):  # unknown only after a gap
+                    self._apply_to_branch(branch, event)
+            case events.PassSubmitted() if event.queue in self._contexts:
+                self._add_pass(event)
+            case events.Vocabulary():
+                self._pieces[event.model].known.update(zip(event.ids, event.pieces, strict=True))
+                self._pieces[event.model].special.update(event.special)
+            case events.ContextOpened():
+                parent = self._contexts.get(event.parent or 0)
+                branch = Branch(
+                    len(self.branches) + 1, self._pieces[event.model], parent, event.length, event.site
+                )
+                branch.last_read = parent.last_read if parent else None
+                self.branches.append(branch)
+                self._contexts[event.context] = branch
+            case events.Output():
+                self.transcript.add(event.stream, event.text)
+            case events.MessageSent():
+                self.transcript.add("sent", event.text)
+            case events.MessageReceived():
+                self.transcript.add("received", event.text)
+            case events.Notice():
+                self.transcript.add("notice", event.text)
+            case events.RunWaiting():
+                self.status = "waiting" if event.waiting else "running"
+            case events.RunEnded():
+                self.end(event)
+
+    def end(self, event: events.RunEnded) -> None:
+        self.status, self.failure, self.ended = event.status, event.failure, event.time
+        if event.value is not None:
+            self.transcript.add("value", event.value)
+        if failure := event.failure:
+            place = f'  File "{failure.site.file}", line {failure.site.line}\n' if failure.site else ""
+            self.transcript.add("error", failure.traceback.rstrip() or place + failure.message)
+        seconds = event.time - self.started
+        self.transcript.add(
+            "status",
+            f"{event.status.capitalize()} after {seconds:.1f} s · {self.generated} tokens · seed {self.seed}",
+        )
+
+    def _apply_to_branch(self, branch: Branch, event: events.Event) -> None:
+        match event:
+            case events.TokenChosen():
+                token = branch.add(event.choice.token, "generated", event.site)
+                token.choice, token.distribution, token.pass_id = (
+                    event.choice,
+                    event.choice.distribution,
+                    event.pass_id,
+                )
+                self._picked(token)
+            case events.TokensAdded():
+                for token_id in event.tokens:
+                    if (token := branch.add(token_id, event.origin, event.site)).distribution:
+                        self._picked(token)
+            case events.DistributionRead():
+                branch.last_read = event.distribution, event.pass_id
+            case events.Rewound():
+                branch.rewind(event.count)
+
+    def _picked(self, token: Token) -> None:
+        self.generated += 1
+        self.latest = token
+        if record := self.find_pass(token.pass_id):
+            record.token = token
+
+    def _add_pass(self, event: events.PassSubmitted) -> None:
+        branch = self._contexts[event.queue]
+        inputs = branch.since(event.position)
+        for token in inputs:
+            token.pass_id = token.pass_id or event.pass_id
+        last = inputs[-1] if inputs else None
+        record = PassRecord(
+            event.pass_id,
+            len(self.passes),
+            branch,
+            len(event.tokens),
+            event.position,
+            event.site,
+            event.time,
+            last,
+        )
+        self.passes.append(record)
+        self._passes[record.id] = record

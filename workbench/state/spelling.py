@@ -1,0 +1,37 @@
+"""How tokens are written, so that nothing in them is invisible."""
+
+import functools
+import itertools
+import unicodedata
+
+_MARKS = {" ": "·", "\n": "↵", "\t": "→", "\r": "␍"}
+_UNSEEN = {"Cc", "Cf", "Cn", "Zl", "Zp", "Zs"}
+
+
+@functools.lru_cache(maxsize=16384)
+def spell(piece: bytes) -> tuple[tuple[str, bool], ...]:
+    """Stretches of text, each flagged if it is a mark that stands for something else."""
+    characters = map(_visible, piece.decode(errors="surrogateescape"))
+    groups = itertools.groupby(characters, key=lambda character: character[1])
+    return tuple(("".join(text for text, _ in group), mark) for mark, group in groups) or (("∅", True),)
+
+
+def label(piece: bytes) -> str:
+    return "".join(text for text, _ in spell(piece))
+
+
+def _visible(character: str) -> tuple[str, bool]:
+    if character in _MARKS:
+        return _MARKS[character], True
+    if "\udc80" <= character <= "\udcff":  # a byte of a character that spans tokens
+        return f"‹{ord(character) - 0xDC00:02X}›", True
+    if unicodedata.category(character) in _UNSEEN:
+        return f"‹U+{ord(character):04X}›", True
+    return character, False
+
+
+def percent(probability: float) -> str:
+    value = 100 * probability
+    if 0 < value < 0.01:
+        return f"{value:.0e}%".replace("e-0", "e-")
+    return f"{value:.2f}%" if 0 < value < 1 else f"{value:.1f}%"

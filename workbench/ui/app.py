@@ -1,0 +1,50 @@
+"""Starts Qt with asyncio inside it, and runs the window until it closes."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import qasync
+from PySide6.QtCore import QSocketNotifier
+from PySide6.QtWidgets import QApplication
+
+from engine.protocol.commands import LoadModel
+from engine.protocol.values import ModelOptions
+from workbench.ui.window import Window
+
+
+class _Signals:
+    """Calls `on_signal` for Ctrl+C and SIGTERM. Python's handlers alone would wait while Qt sleeps."""
+
+    def __init__(self, on_signal: Callable[[], None]) -> None:
+        self.status = 0
+        self._on_signal = on_signal
+        self._reader, self._writer = socket.socketpair()
+        self._writer.setblocking(False)
+        signal.set_wakeup_fd(self._writer.fileno())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+        self._notifier = QSocketNotifier(self._reader.fileno(), QSocketNotifier.Type.Read)
+        self._notifier.activated.connect(self._wake)
+
+    def _wake(self) -> None:
+        self.status = 128 + self._reader.recv(1)[0]
+        self._on_signal()
+
+
+def run_window(files: Sequence[str], loads: list[LoadModel], options: ModelOptions) -> int:
+    application = QApplication(["pie-workbench"])
+    application.setApplicationName("Pie Workbench")
+    application.setQuitOnLastWindowClosed(False)
+    with qasync.QEventLoop(application) as loop:
+        asyncio.set_event_loop(loop)
+        loop.set_default_executor(ThreadPoolExecutor(4, "files"))
+        closed = asyncio.Event()
+        window = Window(files, loads, options)
+        window.closed.connect(closed.set)
+        signals = _Signals(window.quit)
+        window.show()
+        loop.run_until_complete(closed.wait())
+    return signals.status

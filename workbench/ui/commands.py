@@ -1,0 +1,168 @@
+"""Every command, once: for the menus, the tool bar, the keys and the palette."""
+
+from collections.abc import Callable, Coroutine
+from functools import partial
+from importlib import metadata
+from typing import TYPE_CHECKING, Any, get_args
+
+from PySide6.QtCore import QObject, QSize, Qt
+from PySide6.QtGui import QAction, QActionGroup, QKeySequence
+from PySide6.QtWidgets import QMenu, QMessageBox, QSizePolicy, QWidget
+
+from engine.protocol.values import STARTER_MODEL
+from workbench.programs import examples
+from workbench.state.settings import ThemeName
+from workbench.ui.editor.tab import Tab
+from workbench.ui.layouts import LAYOUTS
+from workbench.ui.models import ModelPicker
+from workbench.ui.palette import Palette
+from workbench.ui.theme import app_icon
+from workbench.ui.widgets import answer
+
+if TYPE_CHECKING:
+    from workbench.ui.window import Window
+
+
+class Commands(QObject):
+    def __init__(self, window: "Window") -> None:
+        super().__init__(window)
+        self._window = window
+        self._hub = window.hub
+        self.actions: dict[str, QAction] = {}  # by their names in the palette, such as "File: Save"
+        self._need_tab: list[QAction] = []
+        self.palette = Palette(window, self.actions)
+        self.picker = ModelPicker(window.hub, window.models, window)
+        menu = window.menuBar().addMenu
+        self._file_menu(menu("&File"))
+        self._edit_menu(menu("&Edit"))
+        self._run_menu(menu("&Run"))
+        self._model_menu(menu("&Model"))
+        self._view_menu(menu("&View"))
+        self._add(menu("&Help"), "About Pie Workbench", self._about)
+        self._tool_bar()
+        for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
+            signal.connect(self._refresh)
+        self._refresh()
+
+    def _add(self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "") -> QAction:
+        def trigger() -> None:
+            if isinstance(result := act(), Coroutine):
+                self._hub.spawn(result)
+
+        action = QAction(text, self, shortcut=QKeySequence(keys))
+        action.triggered.connect(trigger)
+        return self._list(menu, action)
+
+    def _list(self, menu: QMenu, action: QAction) -> QAction:
+        menu.addAction(action)
+        self.actions[f"{menu.title().replace('&', '')}: {action.text()}"] = action
+        return action
+
+    def _add_for_tab(self, menu: QMenu, text: str, act: Callable[[Tab], Any], keys: str) -> None:
+        editors = self._window.editors
+        self._need_tab.append(self._add(menu, text, lambda: editors.current and act(editors.current), keys))
+
+    def _file_menu(self, menu: QMenu) -> None:
+        editors = self._window.editors
+        self._add(menu, "New", editors.new, "Ctrl+N")
+        self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
+        gallery = menu.addMenu("Open example")
+        for path in examples().values():
+            self._add(gallery, path.name, partial(editors.open, path))
+        menu.addSeparator()
+        self._add_for_tab(menu, "Save", editors.save, "Ctrl+S")
+        self._add_for_tab(menu, "Save as…", editors.save_as, "Ctrl+Shift+S")
+        self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W")
+        menu.addSeparator()
+        self._add(menu, "Quit", self._window.close, "Ctrl+Q")
+
+    def _edit_menu(self, menu: QMenu) -> None:
+        bar = self._window.editors.find_bar
+        self._add_for_tab(menu, "Undo", Tab.undo, "Ctrl+Z")
+        self._add_for_tab(menu, "Redo", Tab.redo, "Ctrl+Shift+Z")
+        menu.addSeparator()
+        self._add_for_tab(menu, "Find", lambda _: bar.open(), "Ctrl+F")
+        self._add_for_tab(menu, "Find next", lambda _: bar.step(), "F3")
+        self._add_for_tab(menu, "Find previous", lambda _: bar.step(backward=True), "Shift+F3")
+        self._add_for_tab(menu, "Replace", lambda _: bar.open(replacing=True), "Ctrl+H")
+        menu.addSeparator()
+        self._add_for_tab(menu, "Toggle comment", Tab.toggle_comment, "Ctrl+/")
+
+    def _run_menu(self, menu: QMenu) -> None:
+        launcher = self._window.launcher
+        self._add(menu, "Run", launcher.run).setShortcuts([QKeySequence("F5"), QKeySequence("Ctrl+F5")])
+        self._add(menu, "Stop", launcher.stop, "Shift+F5")
+        self._add(menu, "Stop all", launcher.stop_all)
+        menu.addSeparator()
+        self._add(menu, "Restart engine", self._window.link.start)
+
+    def _model_menu(self, menu: QMenu) -> None:
+        self._add(menu, "Load the starter model", partial(self._window.models.load, STARTER_MODEL))
+        self._add(menu, "Load a GGUF file…", self.picker.choose_file)
+        self._add(menu, "Load a model folder…", self.picker.choose_folder)
+        self._add(menu, "Load from Hugging Face…", self.picker.choose_repository)
+        self._add(menu, "Cancel loading", self._window.models.cancel)
+
+    def _view_menu(self, menu: QMenu) -> None:
+        layouts, theme = self._window.layouts, self._hub.theme
+        self._add(menu, "Command palette", self.palette.open, "Ctrl+Shift+P")
+        menu.addSeparator()
+        group = QActionGroup(self)
+        for number, name in enumerate(LAYOUTS, 1):
+            action = self._add(menu, f"{name} layout", partial(layouts.switch, name), f"Ctrl+{number}")
+            action.setIconText(name)
+            group.addAction(action).setCheckable(True)
+        self._add(menu, "Reset this layout", layouts.reset)
+        menu.addSeparator()
+        for dock in layouts.docks.values():
+            self._list(menu, dock.toggleViewAction())
+        menu.addSeparator()
+        themes, group = menu.addMenu("Theme"), QActionGroup(self)
+        for name in get_args(ThemeName):
+            action = group.addAction(self._add(themes, name.capitalize(), partial(theme.choose, name)))
+            action.setCheckable(True)
+            action.setChecked(name == theme.name)
+
+    def _tool_bar(self) -> None:
+        bar = self._window.addToolBar("Main")
+        bar.setObjectName("Main")
+        bar.setMovable(False)
+        bar.setIconSize(QSize(16, 16))
+        bar.toggleViewAction().setVisible(False)
+        bar.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
+        bar.addWidget(self.picker)
+        bar.addActions([self.actions["Run: Run"], self.actions["Run: Stop"]])
+        self.run_button = bar.widgetForAction(self.actions["Run: Run"])
+        self.run_button.setObjectName("primary")
+        spacer = QWidget()
+        spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
+        bar.addWidget(spacer)
+        bar.addActions([self.actions[f"View: {name} layout"] for name in LAYOUTS])
+        for action in bar.actions():
+            action.setToolTip(f"{action.text()} ({action.shortcut().toString()})")
+
+    def _refresh(self) -> None:
+        window, actions, session, theme = self._window, self.actions, self._hub.session, self._hub.theme
+        has_tab = window.editors.current is not None
+        for action in self._need_tab:
+            action.setEnabled(has_tab)
+        actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
+        actions["Run: Stop"].setEnabled(bool(session.live) or window.launcher.starting)
+        actions["Run: Stop all"].setEnabled(bool(session.live))
+        actions["Run: Restart engine"].setEnabled(session.engine == "dead")
+        actions["Model: Cancel loading"].setEnabled(window.models.loading)
+        actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)
+        for name, icon in (
+            ("Run", theme.icon("play", theme.colours.on_accent)),
+            ("Stop", theme.icon("stop", theme.colours.error)),
+        ):
+            action = actions[f"Run: {name}"]
+            if action.icon().cacheKey() != icon.cacheKey():
+                action.setIcon(icon)
+                action.setIconVisibleInMenu(False)
+
+    async def _about(self) -> None:
+        text = f"Pie Workbench {metadata.version('pie-workbench')}\nProgram LLM inference, and see inside it."
+        box = QMessageBox(QMessageBox.Icon.NoIcon, "About Pie Workbench", text, parent=self._window)
+        box.setIconPixmap(app_icon().pixmap(64))
+        await answer(box)

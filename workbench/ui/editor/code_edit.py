@@ -1,0 +1,204 @@
+"""A text box for Python: line numbers, marked lines, and keys that know about indentation."""
+
+import re
+from collections.abc import Callable
+
+from PySide6.QtCore import QMimeData, QRectF, Qt
+from PySide6.QtGui import QColor, QKeyEvent, QPainter, QPaintEvent, QResizeEvent, QTextCursor, QTextFormat
+from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QWidget
+
+from workbench.ui.editor.highlighting import Highlighter, qt_length
+from workbench.ui.hub import Hub
+from workbench.ui.theme import GAP, code_font, tint
+
+_Move = QTextCursor.MoveOperation
+_KEEP = QTextCursor.MoveMode.KeepAnchor
+_ENDS_BLOCK = re.compile(r"\s*(return|raise|pass|break|continue)\b[^(\[{]*$")
+_OPENS_BLOCK = re.compile(r"[^#]*[:(\[{]\s*(#.*)?$")
+
+
+def _indentation(line: str) -> str:
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+class _Gutter(QWidget):
+    def __init__(self, editor: "CodeEdit") -> None:
+        super().__init__(editor)
+        self._paint = editor.paint_gutter
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        with QPainter(self) as painter:
+            self._paint(painter)
+
+
+class CodeEdit(QPlainTextEdit):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(accessibleName="Source code")
+        self._theme = hub.theme
+        self._gutter = _Gutter(self)
+        self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
+        self._matches: list[QTextCursor] = []
+        self.highlighter = Highlighter(hub, self)
+        self.setFont(code_font())
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
+        self.setTabStopDistance(4 * self.fontMetrics().horizontalAdvance(" "))
+        self.blockCountChanged.connect(self._fit_gutter)
+        self.updateRequest.connect(lambda *_: self._gutter.update())
+        self.cursorPositionChanged.connect(self._decorate)
+        hub.theme.changed.connect(self._decorate)
+        self._fit_gutter()
+
+    @property
+    def text(self) -> str:
+        return self.document().toRawText().replace("\u2029", "\n")  # toPlainText loses no-break spaces
+
+    @property
+    def marked_line(self) -> int | None:
+        return self._mark[0].blockNumber() + 1 if self._mark else None
+
+    def replace_text(self, text: str) -> None:
+        """Replace everything as one step that can be undone, and stay on the same line."""
+        line, scroll = self.textCursor().blockNumber(), self.verticalScrollBar().value()
+        cursor = self.textCursor()
+        cursor.select(QTextCursor.SelectionType.Document)
+        cursor.insertText(text)
+        self.setTextCursor(self._cursor_at(line + 1))
+        self.verticalScrollBar().setValue(scroll)
+
+    def mark(self, line: int | None, error: bool = False) -> None:
+        """Mark a line and bring it into view, without moving the cursor."""
+        self._mark = (self._cursor_at(line), error) if line else None
+        self._decorate()
+        if self._mark and not self.viewport().rect().contains(0, self.cursorRect(self._mark[0]).bottom()):
+            rows = self.viewport().height() // self.fontMetrics().height()
+            self.verticalScrollBar().setValue(self._mark[0].blockNumber() - rows // 2)
+
+    def go_to(self, line: int) -> None:
+        cursor = self._cursor_at(line)
+        cursor.movePosition(_Move.Right, n=len(_indentation(cursor.block().text())))
+        self.setTextCursor(cursor)
+        self.centerCursor()
+        self.setFocus()
+
+    def show_matches(self, matches: list[QTextCursor]) -> None:
+        self._matches = matches
+        self._decorate()
+
+    def toggle_comment(self) -> None:
+        def toggle(lines: list[str]) -> list[str]:
+            code = [line for line in lines if line.strip()]
+            if all(line.lstrip().startswith("#") for line in code):
+                return [re.sub(r"^(\s*)# ?", r"\1", line) for line in lines]
+            depth = min(len(_indentation(line)) for line in code)
+            return [f"{line[:depth]}# {line[depth:]}" if line.strip() else line for line in lines]
+
+        self._edit_lines(toggle)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        cursor, key = self.textCursor(), event.key()
+        before = QTextCursor(self.document())
+        before.setPosition(cursor.selectionStart())
+        before.movePosition(_Move.StartOfBlock, _KEEP)
+        head = before.selectedText()
+        if key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            self._break_line(head)
+        elif key == Qt.Key.Key_Tab and cursor.hasSelection():
+            unit = self._unit()
+            self._edit_lines(lambda lines: [unit + line if line else line for line in lines])
+        elif key == Qt.Key.Key_Tab:
+            self.insertPlainText(self._unit()[len(head) % len(self._unit()) :])
+        elif key == Qt.Key.Key_Backtab:
+            self._edit_lines(lambda lines: [re.sub(r"^(\t| {1,4})", "", line) for line in lines])
+        elif key == Qt.Key.Key_Backspace and head and not head.strip(" ") and not cursor.hasSelection():
+            cursor.movePosition(_Move.Left, _KEEP, (len(head) - 1) % 4 + 1)
+            cursor.removeSelectedText()
+        else:
+            super().keyPressEvent(event)
+
+    def canInsertFromMimeData(self, source: QMimeData) -> bool:
+        """A dropped file is for the window to open."""
+        return not any(url.isLocalFile() for url in source.urls()) and super().canInsertFromMimeData(source)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit_gutter()
+
+    def paint_gutter(self, painter: QPainter) -> None:
+        colours, width = self._theme.colours, self._gutter.width()
+        painter.fillRect(self._gutter.rect(), QColor(colours.base))
+        painter.setFont(self.font())
+        block = self.firstVisibleBlock()
+        while block.isValid():
+            box = self.blockBoundingGeometry(block).translated(self.contentOffset())
+            if box.top() > self.height():
+                break
+            number, colour = block.blockNumber() + 1, QColor(colours.muted)
+            if self._mark and number == self.marked_line:
+                colour = QColor(colours.error if self._mark[1] else colours.accent)
+                painter.fillRect(QRectF(0, box.top(), GAP, self.fontMetrics().height()), colour)
+            elif block == self.textCursor().block():
+                colour = QColor(colours.text)
+            painter.setPen(colour)
+            painter.drawText(
+                QRectF(0, box.top(), width - 2 * GAP, box.height()), Qt.AlignmentFlag.AlignRight, str(number)
+            )
+            block = block.next()
+
+    def _unit(self) -> str:
+        return "\t" if "\u2029\t" in self.document().toRawText() else "    "
+
+    def _break_line(self, head: str) -> None:
+        indentation = _indentation(head)
+        if _OPENS_BLOCK.match(head):
+            indentation += self._unit()
+        elif _ENDS_BLOCK.match(head):
+            indentation = indentation.removesuffix(self._unit())
+        self.insertPlainText("\n" + indentation)
+        self.ensureCursorVisible()
+
+    def _edit_lines(self, change: Callable[[list[str]], list[str]]) -> None:
+        """Rewrite the lines that the selection touches, as one step."""
+        cursor, document = self.textCursor(), self.document()
+        selected = cursor.hasSelection()
+        first, last = (
+            document.findBlock(cursor.selectionStart()),
+            document.findBlock(cursor.selectionEnd() - selected),
+        )
+        start, end = first.position(), last.position() + last.length() - 1
+        from_end = end - cursor.position()
+        cursor.setPosition(start)
+        cursor.setPosition(end, _KEEP)
+        text = "\n".join(change(cursor.selectedText().split("\u2029")))
+        cursor.insertText(text)
+        cursor.setPosition(start if selected else max(start, start + qt_length(text) - from_end))
+        if selected:
+            cursor.setPosition(start + qt_length(text), _KEEP)
+        self.setTextCursor(cursor)
+
+    def _cursor_at(self, line: int) -> QTextCursor:
+        return QTextCursor(self.document().findBlockByNumber(max(min(line, self.blockCount()), 1) - 1))
+
+    def _fit_gutter(self) -> None:
+        width = 4 * GAP + self.fontMetrics().horizontalAdvance("0" * max(len(str(self.blockCount())), 2))
+        self.setViewportMargins(width, 0, 0, 0)
+        self._gutter.setGeometry(0, 0, width, self.viewport().height())
+
+    def _decorate(self) -> None:
+        colours, here = self._theme.colours, self.textCursor()
+        here.clearSelection()
+        shades = [(here, tint(colours.muted, 0.08), True)]
+        if self._mark:
+            shades.append(
+                (self._mark[0], tint(colours.error if self._mark[1] else colours.accent, 0.2), True)
+            )
+        shades += [(match, tint(colours.unlikely, 0.3), False) for match in self._matches]
+        selections = []
+        for cursor, colour, whole_line in shades:
+            selection = QTextEdit.ExtraSelection()
+            selection.cursor = cursor
+            selection.format.setBackground(colour)
+            selection.format.setProperty(QTextFormat.Property.FullWidthSelection, whole_line)
+            selections.append(selection)
+        self.setExtraSelections(selections)
+        self._gutter.update()

@@ -1,0 +1,200 @@
+"""The tabs: opening, saving, closing and restoring them."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtWidgets import QFileDialog, QMessageBox, QStackedWidget, QTabBar, QTabWidget, QWidget
+
+from workbench.programs import examples
+from workbench.state import documents
+from workbench.state.documents import ChangedOnDisk, Stored
+from workbench.state.settings import SavedTab
+from workbench.ui.editor.find_bar import FindBar
+from workbench.ui.editor.tab import Tab
+from workbench.ui.hub import Hub
+from workbench.ui.widgets import IconButton, answer, column, no_mnemonic, placeholder, plain_tooltip
+
+_Button = QMessageBox.StandardButton
+_FILTER = "Inferlets (*.py *.PY);;All files (*)"
+_NEW_FILE = """import inferlet
+
+
+async def main(prompt: str = "Hello!") -> str:
+    ctx = inferlet.Context()
+    ctx.user(prompt)
+    return await ctx.generate(max_tokens=64)
+"""
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)
+
+
+class Editors(QWidget):
+    current_changed = Signal()
+    edited = Signal()
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__()
+        self._hub = hub
+        self._tabs = QTabWidget(documentMode=True, movable=True, accessibleName="Open files")
+        self._tabs.tabBar().setDrawBase(False)
+        self._pages = QStackedWidget()
+        self._pages.addWidget(placeholder("Pick an example under Inferlets, or start one with File > New."))
+        self._pages.addWidget(self._tabs)
+        self.find_bar = FindBar(hub.theme)
+        self.setLayout(column(self._pages, self.find_bar))
+        self._tabs.currentChanged.connect(self._on_current_changed)
+        self.edited.connect(self.find_bar.refresh)
+
+    @property
+    def current(self) -> Tab | None:
+        return tab if isinstance(tab := self._tabs.currentWidget(), Tab) else None
+
+    @property
+    def tabs(self) -> list[Tab]:
+        return [
+            tab for index in range(self._tabs.count()) if isinstance(tab := self._tabs.widget(index), Tab)
+        ]
+
+    def show_tab(self, tab: Tab) -> None:
+        self._tabs.setCurrentWidget(tab)
+
+    def new(self, text: str = _NEW_FILE) -> Tab:
+        return self._add(None, Stored(text))
+
+    async def open(self, path: Path) -> Tab | None:
+        try:
+            path = await asyncio.to_thread(path.resolve)
+            stored = await asyncio.to_thread(documents.load, path)
+        except (OSError, ValueError) as error:
+            self._hub.complain("file", f"Cannot open {path}: {_reason(error)}.")
+            return None
+        tab = next((tab for tab in self.tabs if tab.path == path), None) or self._add(path, stored)
+        self.show_tab(tab)
+        self._remember(tab)
+        return tab
+
+    async def choose_and_open(self) -> None:
+        dialog = QFileDialog(self, "Open an inferlet", filter=_FILTER)
+        dialog.setFileMode(QFileDialog.FileMode.ExistingFiles)
+        for name in dialog.selectedFiles() if await answer(dialog) else ():
+            self._hub.open_requested.emit(Path(name))
+
+    async def save(self, tab: Tab) -> bool:
+        """Examples are never overwritten: saving one makes a copy."""
+        if tab.path is None or tab.example:
+            return await self.save_as(tab)
+        try:
+            return await self._write(tab, tab.path, tab.stored.digest)
+        except ChangedOnDisk:
+            question = f"{tab.name} has changed on disk since it was opened. Save over that change?"
+            choice = await self._ask(question, _Button.Save | _Button.Cancel, _Button.Cancel)
+            return choice == _Button.Save and await self._write(tab, tab.path, None)
+
+    async def save_as(self, tab: Tab) -> bool:
+        own = tab.path if tab.path and not tab.example else Path.cwd() / f"my_{tab.name}"
+        dialog = QFileDialog(self, "Save the inferlet", str(own.parent), _FILTER)
+        dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
+        dialog.setDefaultSuffix("py")
+        dialog.selectFile(own.name)
+        return bool(await answer(dialog)) and await self._write(
+            tab, Path(dialog.selectedFiles()[0]).resolve(), None
+        )
+
+    async def close_tab(self, tab: Tab) -> None:
+        if tab.unsaved:
+            buttons = _Button.Save | _Button.Discard | _Button.Cancel
+            choice = await self._ask(f"Save the changes to {tab.name}?", buttons, _Button.Save)
+            if choice != _Button.Discard and not (choice == _Button.Save and await self.save(tab)):
+                return
+        tab.highlighter.stop()
+        self._tabs.removeTab(self._tabs.indexOf(tab))
+        tab.deleteLater()
+        self.edited.emit()
+
+    async def restore(self, saved: list[SavedTab], current: int) -> None:
+        for entry in saved:
+            path = Path(entry.path) if entry.path else examples().get(entry.example or "")
+            stored = Stored()
+            try:
+                if path:
+                    path = await asyncio.to_thread(path.resolve)
+                    stored = await asyncio.to_thread(documents.load, path)
+            except (OSError, ValueError):
+                pass  # the file has gone, but unsaved text must not go with it
+            if entry.text is not None:
+                self._add(path, replace(stored, digest=entry.digest)).replace_text(entry.text)
+            elif stored.digest:
+                self._add(path, stored)
+        self._tabs.setCurrentIndex(current)
+
+    async def reload_changed(self) -> None:
+        """Take over what other programs have written, in tabs without edits of their own."""
+        for tab, path in [(tab, tab.path) for tab in self.tabs if tab.path]:
+            try:
+                stored = await asyncio.to_thread(documents.load, path)
+            except (OSError, ValueError):
+                continue
+            if tab in self.tabs and tab.path == path and not tab.unsaved and stored != tab.stored:
+                tab.stored = stored
+                tab.replace_text(stored.text)
+
+    def _add(self, path: Path | None, stored: Stored) -> Tab:
+        tab = Tab(self._hub, path, stored)
+        index = self._tabs.addTab(tab, "")
+        close = IconButton(
+            self._hub.theme, "close", "Close tab", lambda: self._hub.spawn(self.close_tab(tab))
+        )
+        self._tabs.tabBar().setTabButton(index, QTabBar.ButtonPosition.RightSide, close)
+        tab.document().contentsChange.connect(lambda *_: self._on_edit(tab))
+        self._retitle(tab)
+        self.show_tab(tab)
+        tab.setFocus()
+        return tab
+
+    async def _write(self, tab: Tab, path: Path, expected_digest: str | None) -> bool:
+        try:
+            tab.stored = await asyncio.to_thread(
+                documents.save, path, tab.text, tab.stored.form, expected_digest
+            )
+        except (OSError, ValueError) as error:
+            self._hub.complain(
+                "file", f"Cannot save {path}: {_reason(error)}. Your text is still in the editor."
+            )
+            return False
+        tab.path = path
+        self._hub.notice_ended.emit("file")
+        self._remember(tab)
+        self._on_edit(tab)
+        self.current_changed.emit()
+        return True
+
+    async def _ask(self, question: str, buttons: _Button, default: _Button) -> int:
+        box = QMessageBox(QMessageBox.Icon.Question, "Pie Workbench", question, buttons, self)
+        box.setTextFormat(Qt.TextFormat.PlainText)
+        box.setDefaultButton(default)
+        return await answer(box)
+
+    def _remember(self, tab: Tab) -> None:
+        files = self._hub.settings.files
+        if tab.path and not tab.example and str(tab.path) not in files:
+            files.append(str(tab.path))
+            self._hub.touch()
+
+    def _retitle(self, tab: Tab) -> None:
+        index = self._tabs.indexOf(tab)
+        self._tabs.setTabText(index, no_mnemonic(tab.name) + " ●" * tab.unsaved)
+        where = "An example. Saving it makes a copy." if tab.example else str(tab.path or "Not saved yet")
+        self._tabs.setTabToolTip(index, plain_tooltip(where))
+
+    def _on_edit(self, tab: Tab) -> None:
+        self._retitle(tab)
+        self.edited.emit()
+
+    def _on_current_changed(self) -> None:
+        self._pages.setCurrentIndex(self.current is not None)
+        self.find_bar.attach(self.current)
+        self.current_changed.emit()

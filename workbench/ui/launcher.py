@@ -1,0 +1,166 @@
+"""From the editor to a run and back: the launch form, Run and Stop, and the source line of the selection."""
+
+import asyncio
+import weakref
+from contextlib import suppress
+
+from PySide6.QtCore import QObject
+
+from engine.protocol.commands import Describe, Launch, SendMessage, Stop
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.values import Failure, Parameter, Program
+from workbench.state.documents import moved_line
+from workbench.state.runs import RunState
+from workbench.ui.editor.editors import Editors
+from workbench.ui.editor.tab import Tab
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hub import Hub
+from workbench.ui.models import Models
+from workbench.ui.panels.launch import LaunchPanel, arguments_for
+from workbench.ui.widgets import single_shot
+
+_TYPING_PAUSE_MS = 400
+
+
+class Launcher(QObject):
+    def __init__(
+        self, hub: Hub, link: EngineLink, models: Models, editors: Editors, form: LaunchPanel
+    ) -> None:
+        super().__init__(hub)
+        self._hub = hub
+        self._link = link
+        self._models = models
+        self._editors = editors
+        self._form = form
+        self._starting: asyncio.Task[None] | None = None
+        self._describing: asyncio.Task[None] | None = None
+        self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[RunState, Tab] = weakref.WeakKeyDictionary()
+        self._marked: object = None
+        pause = single_shot(editors, _TYPING_PAUSE_MS, self._update_form)
+        editors.edited.connect(pause.start)
+        editors.current_changed.connect(self._update_form)
+        link.started.connect(self._update_form)
+        hub.changed.connect(self._mark_selected_line)
+        hub.line_requested.connect(self._go_to_line)
+        hub.message_entered.connect(lambda run, text: hub.spawn(self._send(run, text)))
+
+    @property
+    def starting(self) -> bool:
+        """Run was pressed, but the run has not begun: it may be waiting for its model."""
+        return bool(self._starting and not self._starting.done())
+
+    def run(self) -> None:
+        if (tab := self._editors.current) and not self.starting:
+            self._starting = self._hub.spawn(self._run(tab))
+            self._starting.add_done_callback(lambda _: self._hub.touch())
+            self._hub.touch()
+
+    def stop(self) -> None:
+        """Stops the selected run; if that has ended, the newest one that has not."""
+        live, selected = list(self._hub.session.live.values()), self._hub.selection.run
+        if self._starting and self.starting:
+            self._starting.cancel()
+        elif live:
+            self._hub.spawn(self._stop([selected if selected and selected.live else live[-1]]))
+
+    def stop_all(self) -> None:
+        self._hub.spawn(self._stop(list(self._hub.session.live.values())))
+
+    async def _stop(self, runs: list[RunState]) -> None:
+        with suppress(EngineDied):
+            for run in runs:
+                await self._link.request(Stop(run.id))
+
+    async def _send(self, run: RunState, text: str) -> None:
+        try:
+            while not await self._link.request(SendMessage(run.id, text)):
+                await asyncio.sleep(0.1)  # its mailbox is full
+        except EngineError as error:
+            run.transcript.add("notice", f"{text!r} was not delivered. {error}")
+            self._hub.touch()
+
+    async def _run(self, tab: Tab) -> None:
+        self._link.start()
+        self._hub.notice_ended.emit("run")
+        try:
+            program, seed = tab.program(), int(self._form.seed.text()) if self._form.seed.text() else None
+            # The first start fetches the model while the sandbox is being built.
+            model = self._hub.spawn(self._models.ensure())
+            broken = await self._describe(tab, program)
+            arguments = arguments_for(self._parameters.get(tab, []), tab.launch_values)
+            if not broken:  # a broken program runs at once, to show its traceback
+                if failure := (await self._link.request(Describe(program, arguments))).failure:
+                    self._form.show_problem(failure.message)
+                    if not self._form.isVisible():
+                        self._hub.complain("run", f"{program.name}: {failure.message}")
+                    return
+                if not await model:
+                    return
+            number = await self._link.request(Launch(program, arguments, seed))
+        except EngineDied:
+            return
+        except (EngineError, ValueError) as error:
+            self._hub.complain("run", str(error))
+            return
+        if run := next((run for run in reversed(self._hub.session.runs) if run.id == number), None):
+            self._sources[run] = tab
+            self._hub.select(run)
+
+    def _update_form(self) -> None:
+        if self._describing:
+            self._describing.cancel()
+        if (tab := self._editors.current) is None:
+            self._form.clear()
+            return
+        if tab in self._parameters:
+            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_values)
+        else:
+            self._form.clear("The parameters of main() appear here once the engine has read them.")
+        self._describing = self._hub.spawn(self._describe_quietly(tab))
+
+    async def _describe_quietly(self, tab: Tab) -> None:
+        with suppress(EngineError, ValueError):  # Run reports these
+            await self._describe(tab, tab.program())
+
+    async def _describe(self, tab: Tab, program: Program) -> Failure | None:
+        """While the text is broken, the form keeps the last parameters that it had."""
+        description = await self._link.request(Describe(program))
+        failure = description.failure
+        if description.signature:
+            self._parameters[tab] = description.signature.parameters
+        if tab is self._editors.current:
+            self._form.show_parameters(tab.name, self._parameters.get(tab, []), tab.launch_values)
+            place = f"Line {failure.site.line}: " if failure and failure.site else ""
+            self._form.show_problem(place + failure.message if failure else "")
+        return failure
+
+    def _tab_of(self, run: RunState) -> Tab | None:
+        tab, tabs = self._sources.get(run), self._editors.tabs
+        return (
+            tab
+            if tab in tabs
+            else next((other for other in tabs if tab and tab.path and other.path == tab.path), None)
+        )
+
+    def _mark_selected_line(self) -> None:
+        run, token = self._hub.selection
+        site = token.site if token else run.failure.site if run and run.failure else None
+        if self._marked == (marked := (run, token, site)):
+            return
+        self._marked = marked
+        for tab in self._editors.tabs:
+            tab.mark(None)
+        if run and site:
+            tab, line = self._locate(run, site.line)
+            tab.mark(line, error=token is None)
+
+    def _go_to_line(self, run: RunState, line: int) -> None:
+        tab, moved = self._locate(run, line)
+        tab.go_to(moved or line)
+
+    def _locate(self, run: RunState, line: int) -> tuple[Tab, int | None]:
+        """Show the run's program, reopening the text that ran if its tab has been closed."""
+        tab = self._sources[run] = self._tab_of(run) or self._editors.new(run.source)
+        self._editors.show_tab(tab)
+        return tab, moved_line(run.source, tab.text, line)

@@ -1,0 +1,189 @@
+"""Choosing and loading the model."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from PySide6.QtCore import QObject, Qt
+from PySide6.QtWidgets import QFileDialog, QInputDialog, QMenu, QToolButton, QWidget
+
+from engine.protocol.commands import ListModels, LoadModel
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelOptions, StoredModel
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.widgets import answer, no_mnemonic, plain_tooltip
+
+_RECENT = 8
+_STARTER_NAME = STARTER_MODEL.split("/")[1]
+
+
+def _short_name(source: str) -> str:
+    return Path(source).name or source
+
+
+class Models(QObject):
+    """Keeps the wanted models loaded, across restarts of the engine."""
+
+    def __init__(self, hub: Hub, link: EngineLink, loads: list[LoadModel], options: ModelOptions) -> None:
+        super().__init__(hub)
+        self.stored: list[StoredModel] = []
+        self._hub = hub
+        self._link = link
+        self._options = options
+        self._wanted = loads or [LoadModel(source, options) for source in hub.settings.models[:1]]
+        self._loading: asyncio.Task[None] | None = None
+        self._shown_jobs: set[str] = set()
+        link.started.connect(self._on_engine_started)
+        hub.changed.connect(self._show_progress)
+
+    @property
+    def loading(self) -> bool:
+        return bool(self._loading and not self._loading.done())
+
+    @property
+    def starter_size(self) -> str:
+        stored = any(model.source == f"{STARTER_MODEL}:Q8_0" for model in self.stored)
+        return "downloaded" if stored else f"{STARTER_DOWNLOAD_MB} MB download"
+
+    def load(self, source: str) -> None:
+        """The current model stays if this one fails."""
+        self._link.start()
+        self._begin([LoadModel(source, self._options, replace=True)])
+
+    def cancel(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+
+    async def ensure(self) -> bool:
+        """Wait for a model, fetching the starter if none was ever chosen. False if there is none."""
+        self._link.start()
+        if not self.loading and not self._hub.session.models:
+            self._begin(self._wanted or [LoadModel(STARTER_MODEL, self._options)])
+        while self._loading and self.loading:
+            await asyncio.wait([self._loading])
+        return bool(self._hub.session.models)
+
+    def _on_engine_started(self) -> None:
+        if self._wanted:
+            self._begin(self._wanted)
+        else:
+            self._offer_starter()
+        self._hub.spawn(self._list())
+
+    def _begin(self, loads: list[LoadModel]) -> None:
+        self.cancel()
+        self._hub.notice_ended.emit("model")
+        self._loading = self._hub.spawn(self._load(loads))
+        self._loading.add_done_callback(lambda _: self._hub.touch())
+        self._hub.touch()
+
+    async def _load(self, loads: list[LoadModel]) -> None:
+        try:
+            for load in loads:
+                await self._link.request(load)
+        except EngineDied:
+            if self._hub.session.engine == "dead" and loads is self._wanted:
+                self._wanted = []  # it may be what killed the engine
+            return
+        except EngineError as error:
+            offer = None if self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
+            self._hub.noticed.emit(Notice("model", str(error), True, offer))
+            return
+        self._wanted = loads
+        source = loads[0].source
+        source = str(Path(source).absolute()) if await asyncio.to_thread(Path(source).exists) else source
+        recent = self._hub.settings.models
+        recent[:] = list(dict.fromkeys([source, *recent]))[:_RECENT]
+        self._hub.spawn(self._list())
+
+    async def _list(self) -> None:
+        with suppress(EngineError):
+            self.stored = await self._link.request(ListModels())
+            if not self._wanted and not self._loading:
+                self._offer_starter()
+
+    def _load_starter(self) -> None:
+        self.load(STARTER_MODEL)
+
+    def _offer_starter(self) -> None:
+        text = f"No model is loaded yet. Run fetches the starter, {_STARTER_NAME} ({self.starter_size})."
+        self._hub.noticed.emit(Notice("model", text, action=("Load it now", self._load_starter)))
+
+    def _show_progress(self) -> None:
+        jobs = {f"job {cause}": job for cause, job in self._hub.session.jobs.items()}
+        for topic in self._shown_jobs - jobs.keys():
+            self._hub.notice_ended.emit(topic)
+        self._shown_jobs = set(jobs)
+        for topic, job in jobs.items():
+            cancel = ("Cancel", self.cancel) if job.cancellable else None
+            amount = (
+                f": {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB" if job.in_bytes and job.total else ""
+            )
+            self._hub.noticed.emit(
+                Notice(topic, job.label + amount, False, cancel, (job.done, job.total), False)
+            )
+
+
+class ModelPicker(QToolButton):
+    def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
+        super().__init__(parent, objectName="picker", accessibleName="Model")
+        self._hub = hub
+        self._models = models
+        self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
+        self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
+        self.setMenu(QMenu(self))
+        self.menu().aboutToShow.connect(self._fill_menu)
+        hub.changed.connect(self._refresh)
+        self._refresh()
+
+    async def choose_file(self) -> None:
+        dialog = QFileDialog(self, "Load a GGUF model", filter="GGUF models (*.gguf *.GGUF);;All files (*)")
+        dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
+        if await answer(dialog):
+            self._models.load(dialog.selectedFiles()[0])
+
+    async def choose_folder(self) -> None:
+        dialog = QFileDialog(self, "Load a Hugging Face model folder")
+        dialog.setFileMode(QFileDialog.FileMode.Directory)
+        if await answer(dialog):
+            self._models.load(dialog.selectedFiles()[0])
+
+    async def choose_repository(self) -> None:
+        dialog = QInputDialog(self)
+        dialog.setWindowTitle("Load from Hugging Face")
+        dialog.setLabelText("Repository, as owner/repo or owner/repo:QUANT (Q8_0, F16, F32, ...)")
+        if await answer(dialog) and (source := dialog.textValue().strip()):
+            self._models.load(source)
+
+    def _refresh(self) -> None:
+        loaded = self._hub.session.models.values()
+        names = ", ".join(model.name for model in loaded)
+        text = "Loading…" if self._models.loading else names or "Choose a model"
+        self.setText(no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, 320)))
+        self.setIcon(self._hub.theme.icon("cube-outline"))
+        self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))
+
+    def _fill_menu(self) -> None:
+        menu, models = self.menu(), self._models
+        menu.clear()
+        entries = {STARTER_MODEL: f"{_STARTER_NAME} (starter, {models.starter_size})"}
+        for model in models.stored:
+            entries.setdefault(
+                model.source.removesuffix(":Q8_0"),
+                f"{_short_name(model.source)} ({model.size / 1e6:,.0f} MB)",
+            )
+        for source in self._hub.settings.models:
+            entries.setdefault(source, _short_name(source))
+        loaded = {model.source for model in self._hub.session.models.values()}
+        for source, text in entries.items():
+            action = menu.addAction(no_mnemonic(text), lambda source=source: models.load(source))
+            action.setCheckable(source in loaded)
+            action.setChecked(True)
+        menu.addSeparator()
+        for text, choose in (
+            ("GGUF file…", self.choose_file),
+            ("Model folder…", self.choose_folder),
+            ("Hugging Face repository…", self.choose_repository),
+        ):
+            menu.addAction(text, lambda choose=choose: self._hub.spawn(choose()))

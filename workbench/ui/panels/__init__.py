@@ -1,0 +1,20 @@
+"""The dockable panels. A new one is a module, a line here, and a place in `layouts.py` if it wants one."""
+
+from workbench.ui.panels.console import ConsolePanel
+from workbench.ui.panels.distribution import DistributionPanel
+from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.panels.library import LibraryPanel
+from workbench.ui.panels.panel import Panel
+from workbench.ui.panels.passes import PassesPanel
+from workbench.ui.panels.runs import RunsPanel
+from workbench.ui.panels.tokens import TokensPanel
+
+PANELS: list[type[Panel]] = [
+    LibraryPanel,
+    RunsPanel,
+    LaunchPanel,
+    ConsolePanel,
+    TokensPanel,
+    DistributionPanel,
+    PassesPanel,
+]

@@ -1,0 +1,159 @@
+"""The selected run's output, and a line to send it messages."""
+
+import itertools
+import re
+
+from PySide6.QtCore import QPoint, Qt, Signal
+from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCursor
+from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
+
+from engine.protocol.values import MAX_MESSAGE
+from workbench.state.runs import RunState
+from workbench.state.transcript import KEPT_CHARACTERS, Kind
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.theme import code_font
+from workbench.ui.widgets import column
+
+# A prefix, so that colour is not the only signal, and the name of a theme colour.
+_LOOKS: dict[Kind, tuple[str, str]] = {
+    "stdout": ("", "text"),
+    "stderr": ("", "warning"),
+    "sent": ("← ", "text"),
+    "received": ("› ", "accent"),
+    "notice": ("Warning: ", "warning"),
+    "value": ("⇒ ", "success"),
+    "error": ("", "error"),
+    "status": ("", "muted"),
+}
+_STREAMS = ("stdout", "stderr")
+_LONGEST_LINE = 10_000  # Qt lays out a whole line again whenever it grows
+
+
+class _Log(QPlainTextEdit):
+    line_clicked = Signal(int)
+
+    def __init__(self) -> None:
+        super().__init__(readOnly=True, undoRedoEnabled=False, accessibleName="Output")
+        self.setFont(code_font())
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.setMouseTracking(True)
+
+    def _line_at(self, point: QPoint) -> int | None:
+        return int(anchor) if (anchor := self.anchorAt(point)) else None
+
+    def mouseMoveEvent(self, event: QMouseEvent) -> None:
+        super().mouseMoveEvent(event)
+        on_link = self._line_at(event.position().toPoint())
+        self.viewport().setCursor(
+            Qt.CursorShape.PointingHandCursor if on_link else Qt.CursorShape.IBeamCursor
+        )
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        super().mouseReleaseEvent(event)
+        if not self.textCursor().hasSelection() and (line := self._line_at(event.position().toPoint())):
+            self.line_clicked.emit(line)
+
+
+class ConsolePanel(Panel):
+    title = "Console"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._run: RunState | None = None
+        self._next = 0
+        self.log = _Log()
+        self.input = QLineEdit(accessibleName="Message to the run", maxLength=MAX_MESSAGE)
+        self.set_content(column(self.log, self.input, margin=1, spacing=1))
+        self.log.line_clicked.connect(lambda line: hub.line_requested.emit(self._run, line))
+        self.input.returnPressed.connect(self._send)
+        hub.theme.changed.connect(self._forget)
+
+    def refresh(self) -> None:
+        run = self.hub.selection.run
+        if run is None:
+            self.show_empty("What a run prints, sends and returns appears here.")
+            return
+        transcript = run.transcript
+        overgrown = self.log.document().characterCount() > 3 * KEPT_CHARACTERS
+        if run is not self._run or self._next < transcript.start or overgrown:
+            self._run, self._next = run, transcript.start
+            self.log.clear()
+        if self._next < transcript.end:
+            self._append_new(run)
+        was_waiting, waiting = self.input.property("waiting"), run.status == "waiting"
+        self.input.setProperty("waiting", waiting)
+        self.input.setEnabled(run.live)
+        self.input.setPlaceholderText(
+            "The run is waiting: type a message and press Enter"
+            if waiting
+            else "Send a message"
+            if run.live
+            else "The run has ended"
+        )
+        clipped = " · only the latest output is kept" if transcript.clipped else ""
+        self.show_content(f"#{run.number} {run.program} · seed {run.seed}{clipped}")
+        if waiting and not was_waiting and transcript.end == 0:
+            self.input.setFocus()  # a program that starts by listening wants to be talked to
+
+    def _forget(self) -> None:
+        self._run = None
+        self.refresh()
+
+    def _append_new(self, run: RunState) -> None:
+        bar = self.log.verticalScrollBar()
+        following = bar.value() >= bar.maximum() - 1
+        cursor = QTextCursor(self.log.document())
+        cursor.movePosition(QTextCursor.MoveOperation.End)
+        cursor.beginEditBlock()
+        for kind, group in itertools.groupby(run.transcript.since(self._next), key=lambda entry: entry.kind):
+            prefix, colour = _LOOKS[kind]
+            look = QTextCharFormat()
+            look.setForeground(QColor(getattr(self.hub.theme.colours, colour)))
+            if kind in _STREAMS:
+                text = "".join(entry.text for entry in group)
+            else:
+                text = "\n" * (not cursor.atBlockStart()) + "".join(
+                    f"{prefix}{entry.text}\n" for entry in group
+                )
+            if kind in ("error", "stderr"):
+                _insert_with_links(cursor, text, look, run.program)
+            else:
+                _insert(cursor, text, look)
+        if not run.live:
+            cursor.deletePreviousChar()
+        cursor.endEditBlock()
+        self._next = run.transcript.end
+        if following:
+            bar.setValue(bar.maximum())
+
+    def _send(self) -> None:
+        if self._run:
+            self.hub.message_entered.emit(self._run, self.input.text())
+            self.input.clear()
+
+
+def _insert(cursor: QTextCursor, text: str, look: QTextCharFormat) -> None:
+    if cursor.positionInBlock() > _LONGEST_LINE:
+        text = "\n" + text
+    if len(text) > _LONGEST_LINE:
+        lines = text.split("\n")
+        steps = (
+            line[at : at + _LONGEST_LINE] for line in lines for at in range(0, len(line) or 1, _LONGEST_LINE)
+        )
+        text = "\n".join(steps)
+    cursor.insertText(text, look)
+
+
+def _insert_with_links(cursor: QTextCursor, text: str, look: QTextCharFormat, program: str) -> None:
+    done = 0
+    for place in re.finditer(rf'File "{re.escape(program)}", line (\d{{1,9}})', text):
+        link = QTextCharFormat(look)
+        link.setAnchor(True)
+        link.setAnchorHref(place[1])
+        link.setFontUnderline(True)
+        link.setFontWeight(QFont.Weight.Bold)
+        _insert(cursor, text[done : place.start()], look)
+        cursor.insertText(place[0], link)
+        done = place.end()
+    _insert(cursor, text[done:], look)

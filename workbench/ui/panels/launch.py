@@ -1,0 +1,152 @@
+"""The launch form: a field for each parameter of the current inferlet's `main`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from PySide6.QtCore import QRegularExpression, QSize, Qt
+from PySide6.QtGui import QRegularExpressionValidator
+from PySide6.QtWidgets import (
+    QCheckBox,
+    QComboBox,
+    QFormLayout,
+    QLineEdit,
+    QPlainTextEdit,
+    QScrollArea,
+    QSizePolicy,
+    QWidget,
+)
+
+from engine.protocol.values import Parameter
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import column, plain_label
+
+_MOST_LINES = 4
+
+
+def _as_text(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+
+
+def arguments_for(parameters: list[Parameter], values: dict[str, str]) -> list[str]:
+    """Flags for the fields that the user changed. The others follow the defaults in the source."""
+    arguments = []
+    for parameter in parameters:
+        text = values.get(parameter.name)
+        if text is None:
+            continue
+        if parameter.nullable and not text:
+            arguments.append("--no-" + parameter.flag[2:])
+        elif parameter.many:
+            arguments += [f"{parameter.flag}={line}" for line in text.split("\n") if line] or [parameter.flag]
+        else:
+            arguments.append(f"{parameter.flag}={text}")
+    return arguments
+
+
+class _TextField(QPlainTextEdit):
+    """Grows with its text, up to a few lines."""
+
+    def __init__(self) -> None:
+        super().__init__(objectName="field", tabChangesFocus=True)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        self._fit()
+
+    def sizeHint(self) -> QSize:
+        return QSize(30 * GAP, self.height())
+
+    def _fit(self) -> None:
+        lines = min(max(int(self.document().size().height()), 1), _MOST_LINES)
+        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
+
+
+def _field(parameter: Parameter, text: str, on_change: Callable[[str], None]) -> QWidget:
+    unset = parameter.default_code or (
+        "required" if parameter.required else "None" if parameter.nullable else ""
+    )
+    definite = not (parameter.nullable or parameter.required or parameter.default_code)
+    if parameter.many or (parameter.kind == "str" and not parameter.choices):
+        box = _TextField()
+        box.setPlainText(text)
+        box.setPlaceholderText(", ".join(filter(None, [unset, "one per line" * parameter.many])))
+        box.textChanged.connect(
+            lambda: on_change(box.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n"))
+        )
+        return box
+    if parameter.kind == "bool" and definite:
+        check = QCheckBox(checked=text == "True")
+        check.toggled.connect(lambda on: on_change(str(on)))
+        return check
+    if parameter.choices or parameter.kind == "bool":
+        combo = QComboBox()
+        if not definite:
+            combo.addItem(f"({unset})", "")
+        for choice in map(_as_text, parameter.choices or [True, False]):
+            combo.addItem(choice, choice)
+        combo.setCurrentIndex(combo.findData(text))
+        combo.currentIndexChanged.connect(lambda: on_change(combo.currentData()))
+        return combo
+    line = QLineEdit(text, placeholderText=unset)
+    line.textChanged.connect(on_change)
+    return line
+
+
+class LaunchPanel(Panel):
+    title = "Launch"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.fields: dict[str, QWidget] = {}
+        self._shown: tuple[list[Parameter], int] | None = None
+        self.problem = plain_label(role="error", wrap=True)
+        self.problem.setMargin(2 * GAP)
+        self.problem.hide()
+        self.seed = QLineEdit(placeholderText="random", accessibleName="Seed of the run")
+        self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
+        sheet = QWidget(objectName="sheet")
+        self._form = QFormLayout(sheet)
+        self._form.setContentsMargins(*[2 * GAP] * 4)
+        self._form.setVerticalSpacing(GAP)
+        self._form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        self._form.addRow(plain_label("run seed", "muted"), self.seed)
+        scroller = QScrollArea(widgetResizable=True)
+        scroller.setWidget(sheet)
+        self.set_content(column(self.problem, scroller))
+        self.clear()
+
+    def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
+        self._shown = None
+        self.show_empty(text)
+
+    def show_problem(self, text: str) -> None:
+        self.problem.setText(text)
+        self.problem.setVisible(bool(text))
+
+    def show_parameters(self, name: str, parameters: list[Parameter], values: dict[str, str]) -> None:
+        """The form writes into `values` whatever the user changes."""
+        self.show_content(name)
+        if self._shown == (parameters, id(values)):
+            return
+        self._shown = parameters, id(values)
+        while self._form.rowCount() > 1:
+            self._form.removeRow(0)
+        self.fields = {}
+        for parameter in parameters:
+            default = _as_text(parameter.default)
+
+            def on_change(text: str, name: str = parameter.name, default: str = default) -> None:
+                values[name] = text
+                if text == default:
+                    del values[name]
+                self.show_problem("")
+
+            field = _field(parameter, values.get(parameter.name, default), on_change)
+            field.setAccessibleName(parameter.name)
+            self._form.insertRow(len(self.fields), plain_label(parameter.name), field)
+            self.fields[parameter.name] = field
+        for first, second in itertools.pairwise([*self.fields.values(), self.seed]):
+            QWidget.setTabOrder(first, second)

@@ -1,0 +1,137 @@
+"""The selected run's forward passes, and the batches that they ran in."""
+
+from collections.abc import Callable
+from typing import Any
+
+from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, Qt
+from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
+
+from workbench.state.runs import PassRecord, RunState
+from workbench.state.session import Selection
+from workbench.state.spelling import label
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import column
+
+Index = QModelIndex | QPersistentModelIndex
+_ROOT = QModelIndex()
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return f"{seconds * 1e3:,.1f} ms" if seconds is not None else ""
+
+
+def _picked(record: PassRecord) -> str:
+    return (
+        label(record.token.piece)
+        if record.token and record.token.distribution and record.token.pass_id == record.id
+        else ""
+    )
+
+
+_COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
+    ("Pass", "One call of the model on a context's new tokens", lambda record: record.id),
+    ("Context", "The context, as numbered under Tokens", lambda record: record.branch.number),
+    ("Line", "The source line that asked for it", lambda record: record.site and record.site.line),
+    ("Cached", "Tokens that it read from KV pages", lambda record: record.position),
+    ("New", "Tokens that it computed", lambda record: record.size),
+    ("Batch", "The batch that it ran in; for a long pass, the last", lambda record: record.batch),
+    ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch_size or None),
+    ("Queued", "Time from submission to its first batch", lambda record: _milliseconds(record.waited)),
+    ("Ran", "Time of its batches, sampling included", lambda record: _milliseconds(record.seconds or None)),
+    ("Token", "The token picked from its logits", _picked),
+]
+
+
+class _Passes(QAbstractTableModel):
+    def __init__(self, parent: QTableView) -> None:
+        super().__init__(parent)
+        self.run: RunState | None = None
+        self._rows = 0
+
+    def follow(self, run: RunState) -> None:
+        if run is not self.run:
+            self.beginResetModel()
+            self.run, self._rows = run, len(run.passes)
+            self.endResetModel()
+        elif len(run.passes) > self._rows:
+            self.beginInsertRows(_ROOT, self._rows, len(run.passes) - 1)
+            self._rows = len(run.passes)
+            self.endInsertRows()
+
+    def rowCount(self, parent: Index = _ROOT) -> int:
+        return 0 if parent.isValid() else self._rows
+
+    def columnCount(self, parent: Index = _ROOT) -> int:
+        return 0 if parent.isValid() else len(_COLUMNS)
+
+    def headerData(
+        self, section: int, orientation: Qt.Orientation, role: int = Qt.ItemDataRole.DisplayRole
+    ) -> Any:
+        if orientation == Qt.Orientation.Horizontal and role == Qt.ItemDataRole.DisplayRole:
+            return _COLUMNS[section][0]
+        if orientation == Qt.Orientation.Horizontal and role == Qt.ItemDataRole.ToolTipRole:
+            return _COLUMNS[section][1]
+        return None
+
+    def data(self, index: Index, role: int = Qt.ItemDataRole.DisplayRole) -> Any:
+        if role == Qt.ItemDataRole.DisplayRole and self.run:
+            value = _COLUMNS[index.column()][2](self.run.passes[index.row()])
+            return "" if value is None else str(value)
+        if role == Qt.ItemDataRole.TextAlignmentRole:
+            return Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
+        return None
+
+
+class PassesPanel(Panel):
+    title = "Passes"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.table = QTableView(
+            showGrid=False, wordWrap=False, tabKeyNavigation=False, accessibleName=self.title
+        )
+        self._model = _Passes(self.table)
+        self._selecting = False
+        self.table.setModel(self._model)
+        self.table.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
+        self.table.setSelectionMode(QAbstractItemView.SelectionMode.SingleSelection)
+        self.table.verticalHeader().hide()
+        self.table.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 2 * GAP)
+        header = self.table.horizontalHeader()
+        header.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        header.setDefaultAlignment(Qt.AlignmentFlag.AlignRight)
+        header.setHighlightSections(False)
+        self.table.selectionModel().selectionChanged.connect(self._on_pick)
+        self.set_content(column(self.table))
+        self._shown = hub.selection
+
+    def refresh(self) -> None:
+        run, token = selection = self.hub.selection
+        if not run or not run.passes:
+            self.show_empty(
+                "Each call of the model is a pass. A run's passes and their batches are listed here."
+            )
+            return
+        bar = self.table.verticalScrollBar()
+        following = token is None and run.live and bar.value() == bar.maximum()
+        self._selecting = True
+        self._model.follow(run)
+        if selection != self._shown:
+            record = run.find_pass(token.pass_id) if token else None
+            if record:
+                self.table.selectRow(record.index)
+            else:
+                self.table.clearSelection()
+        self._selecting, self._shown = False, selection
+        if following:
+            self.table.scrollToBottom()
+        self.table.viewport().update()
+        self.show_content(f"#{run.number} {run.program} · {len(run.passes):,} passes")
+
+    def _on_pick(self) -> None:
+        rows, run = self.table.selectionModel().selectedRows(), self._model.run
+        if rows and run and not self._selecting:
+            self._shown = Selection(run, run.passes[rows[0].row()].token)  # stay on this row
+            self.hub.select(*self._shown)

@@ -1,0 +1,74 @@
+"""The list of runs, newest first."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
+
+from workbench.state.runs import RunState
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.widgets import column, plain_tooltip
+
+_ICONS = {
+    "running": "play-circle",
+    "waiting": "message-processing",
+    "finished": "check-circle",
+    "failed": "close-circle",
+    "stopped": "stop-circle",
+}
+
+
+class RunsPanel(Panel):
+    title = "Runs"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._items: dict[RunState, QTreeWidgetItem] = {}
+        self._drawn: dict[RunState, object] = {}
+        self.tree = QTreeWidget(
+            columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
+        )
+        self.tree.setUniformRowHeights(True)
+        self.tree.header().setStretchLastSection(False)
+        self.tree.header().setMinimumSectionSize(0)
+        self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
+        self.tree.header().setSectionResizeMode(1, QHeaderView.ResizeMode.ResizeToContents)
+        self.tree.itemSelectionChanged.connect(self._on_pick)
+        self.set_content(column(self.tree, margin=1))
+
+    def refresh(self) -> None:
+        runs = self.hub.session.runs
+        if not runs:
+            self.show_empty("Press Run (F5), and each run is listed here.")
+            return
+        self.tree.blockSignals(True)
+        for run in self._items.keys() - set(runs):
+            self.tree.takeTopLevelItem(self.tree.indexOfTopLevelItem(self._items.pop(run)))
+            del self._drawn[run]
+        for run in runs:
+            if run not in self._items:
+                self._items[run] = QTreeWidgetItem([f"#{run.number} {run.program}"])
+                self.tree.insertTopLevelItem(0, self._items[run])
+            if self._drawn.get(run) != (look := (run.status, self.hub.theme.colours)):
+                self._drawn[run] = look
+                self._draw(run, self._items[run])
+        selected = self.hub.selection.run
+        if selected in self._items and not self._items[selected].isSelected():
+            self.tree.setCurrentItem(self._items[selected])
+        self.tree.blockSignals(False)
+        self.show_content()
+
+    def _draw(self, run: RunState, item: QTreeWidgetItem) -> None:
+        theme = self.hub.theme
+        item.setIcon(0, theme.icon(_ICONS[run.status], theme.run_colour(run.number)))
+        item.setText(
+            1, f"{run.ended - run.started:.1f} s" if run.ended and run.status == "finished" else run.status
+        )
+        item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
+        item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        why = f"\n{run.failure.message[:500]}" if run.failure else ""
+        item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{why}"))
+
+    def _on_pick(self) -> None:
+        if run := next((run for run, item in self._items.items() if item.isSelected()), None):
+            self.hub.select(run)

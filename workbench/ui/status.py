@@ -1,0 +1,43 @@
+"""The status bar."""
+
+import time
+
+from PySide6.QtWidgets import QLabel, QStatusBar
+
+from workbench.ui.hub import Hub
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import ElidedLabel, single_shot
+
+_STATES = {"starting": "Engine starting", "ready": "Engine ready", "dead": "Engine stopped"}
+
+
+class StatusBar(QStatusBar):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(sizeGripEnabled=False)
+        self._hub = hub
+        self._light = QLabel()
+        self.summary = ElidedLabel("muted")
+        self.setContentsMargins(2 * GAP, 0, 2 * GAP, 0)
+        self.addWidget(self._light)
+        self.addWidget(self.summary, 1)
+        self._fade = single_shot(self, 500, self._refresh)  # the rate falls even when no event comes
+        hub.changed.connect(self._refresh)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        session, colours = self._hub.session, self._hub.theme.colours
+        parts = [_STATES[session.engine]]
+        for model in session.models.values():
+            threads = f"{model.threads} thread{'s' * (model.threads != 1)}"
+            parts += [model.description, f"{model.device}, {threads}"]
+            parts.append(f"KV pages {session.pages_used[model.name]} / {model.pages}")
+        if session.live:
+            parts.append(f"{len(session.live)} running")
+        if rate := session.tokens_per_second(time.time()):
+            parts.append(f"{rate:.0f} tokens/s")
+            self._fade.start()
+        self.summary.setText("  ·  ".join(parts))
+        colour = {"starting": colours.warning, "ready": colours.success, "dead": colours.error}[
+            session.engine
+        ]
+        self._light.setPixmap(self._hub.theme.icon("circle", colour).pixmap(10))

@@ -1,0 +1,145 @@
+"""The main window: puts the parts together, and starts and ends them."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+from PySide6.QtCore import QByteArray, QEvent, QSize, Signal
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QMainWindow, QWidget
+
+from engine.protocol.commands import LoadModel
+from engine.protocol.values import ModelOptions
+from workbench.programs import FIRST_EXAMPLE, examples
+from workbench.state.settings import load_settings
+from workbench.ui.autosave import Autosave
+from workbench.ui.banners import Banners
+from workbench.ui.commands import Commands
+from workbench.ui.editor.editors import Editors
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hub import Hub
+from workbench.ui.launcher import Launcher
+from workbench.ui.layouts import Layouts
+from workbench.ui.models import Models
+from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.panels.panel import Panel
+from workbench.ui.status import StatusBar
+from workbench.ui.theme import app_icon
+from workbench.ui.widgets import column
+
+_P = TypeVar("_P", bound=Panel)
+
+
+def _is_model(path: Path) -> bool:
+    return path.suffix.lower() in (".gguf", ".safetensors") or path.is_dir()
+
+
+class Window(QMainWindow):
+    closed = Signal()
+
+    def __init__(self, files: Sequence[str], loads: list[LoadModel], options: ModelOptions) -> None:
+        super().__init__()
+        settings, trouble = load_settings()
+        self.setWindowIcon(app_icon())
+        self.setAcceptDrops(True)
+        if not self.restoreGeometry(QByteArray(settings.geometry)):
+            self.resize(QSize(1500, 920).boundedTo(self.screen().availableSize()))
+        self.hub = hub = Hub(settings, self)
+        self.banners = Banners(hub)
+        self.editors = Editors(hub)
+        centre = QWidget()
+        centre.setLayout(layout := column(self.banners, self.editors))
+        layout.setStretch(1, 1)
+        self.setCentralWidget(centre)
+        self.setStatusBar(StatusBar(hub))
+        self.layouts = Layouts(hub, self)
+        self.link = EngineLink(hub)
+        self.models = Models(hub, self.link, loads, options)
+        self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
+        self.commands = Commands(self)
+        self._autosave = Autosave(hub, self._collect_settings)
+        self._restored = self._warned_of_loss = False
+        for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
+            signal.connect(self._autosave.soon)
+        self.editors.current_changed.connect(self._retitle)
+        hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
+        self._retitle()
+        if trouble:
+            hub.complain("settings", trouble)
+        hub.spawn(self._start(files))
+
+    def panel(self, kind: type[_P]) -> _P:
+        return cast(_P, self.layouts.panels[kind])
+
+    async def open(self, path: Path) -> None:
+        if await asyncio.to_thread(_is_model, path):
+            self.models.load(str(path.absolute()))
+        else:
+            await self.editors.open(path)
+
+    def quit(self) -> None:
+        """Close, even if unsaved text could not be stored."""
+        self._warned_of_loss = True
+        self.close()
+
+    async def _start(self, files: Sequence[str]) -> None:
+        """Runs once the window is up."""
+        self.link.start()
+        settings = self.hub.settings
+        await self.editors.restore(settings.tabs, settings.current_tab)
+        self._restored = True
+        for name in files:
+            await self.open(Path(name))
+        if not self.editors.tabs:
+            await self.editors.open(examples()[FIRST_EXAMPLE])
+
+    def _retitle(self) -> None:
+        tab = self.editors.current
+        self.setWindowTitle(
+            f"{tab.name.replace('[*]', '[*][*]')} – Pie Workbench" if tab else "Pie Workbench"
+        )
+
+    def _collect_settings(self) -> None:
+        settings, tabs = self.hub.settings, self.editors.tabs
+        settings.theme = self.hub.theme.name
+        settings.geometry = bytes(self.saveGeometry().data())
+        self.layouts.remember()
+        if self._restored:  # until then, the old list holds text that no tab has yet
+            settings.tabs = [tab.saved() for tab in tabs]
+            settings.current_tab = tabs.index(self.editors.current) if self.editors.current else 0
+
+    def changeEvent(self, event: QEvent) -> None:
+        super().changeEvent(event)
+        if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
+            self.hub.spawn(self.editors.reload_changed())
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        event.setAccepted(any(url.isLocalFile() for url in event.mimeData().urls()))
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        for url in event.mimeData().urls():
+            if url.isLocalFile():
+                self.hub.open_requested.emit(Path(url.toLocalFile()))
+        event.accept()
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        if not self.isVisible():
+            return
+        # There is no "save changes?": unsaved text comes back at the next start. Unless it cannot be stored.
+        if (
+            not self._autosave.now()
+            and not self._warned_of_loss
+            and any(tab.unsaved for tab in self.editors.tabs)
+        ):
+            self._warned_of_loss = True
+            self.hub.complain(
+                "file", "Unsaved text would be lost. Save it, or close the window again to discard it."
+            )
+            event.ignore()
+            return
+        self.hide()
+        self._autosave.close()
+        self.hub.close()
+        self.link.close()
+        self.closed.emit()
