@@ -9,7 +9,9 @@ import sys
 
 if __name__ == "__main__":
     if sys.version_info < (3, 8):  # noqa: UP036  (too old even to list what else is missing)
-        sys.stderr.write("Pie Workbench needs Python 3.11 or newer; this is " + sys.version.split()[0] + ".\n")
+        sys.stderr.write(
+            "Pie Workbench needs Python 3.11 or newer; this is " + sys.version.split()[0] + ".\n"
+        )
         sys.exit(2)
 
     from bootstrap.main import main

@@ -26,7 +26,13 @@ class Environment:
         project = str(root).encode() + (root / "pyproject.toml").read_bytes() + self._constraints.read_bytes()
         digest = hashlib.sha256(project).hexdigest()
         # A step is done again when what it was done for has changed.
-        self._recipes = {"venv": "1", "torch": self._torch, "llama": llama.REQUIREMENT, "app": digest, "test": digest}
+        self._recipes = {
+            "venv": "1",
+            "torch": self._torch,
+            "llama": llama.REQUIREMENT,
+            "app": digest,
+            "test": digest,
+        }
 
     def pending(self, testing: bool) -> list[str]:
         steps = [step for step in self._recipes if testing or step != "test"]
@@ -83,7 +89,11 @@ class Environment:
             wheel = llama.cached_wheel(backend) or llama.build_wheel(self.python, backend)
             worked = self._pip("--force-reinstall", "--no-deps", wheel)
         else:
-            say("Installing the test tools." if step == "test" else "Installing Pie Workbench and its libraries.")
+            say(
+                "Installing the test tools."
+                if step == "test"
+                else "Installing Pie Workbench and its libraries."
+            )
             worked = self._pip("-e", f"{self.root}{'[test]' * (step == 'test')}")
         if not worked:
             raise SetupError("Installing failed; the cause is above. Starting again goes on from here.")
@@ -106,5 +116,13 @@ class Environment:
             if not (optional and line.startswith(("ERROR", "WARNING"))):
                 show(line)
 
-        command = [self.python, "-m", "pip", "install", "--disable-pip-version-check", "-c", self._constraints]
+        command = [
+            self.python,
+            "-m",
+            "pip",
+            "install",
+            "--disable-pip-version-check",
+            "-c",
+            self._constraints,
+        ]
         return run([*command, *arguments], on_line)

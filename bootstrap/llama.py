@@ -30,7 +30,11 @@ def detect_backend() -> Backend:
         return Backend("Metal", "this is Apple silicon", "-DGGML_METAL=ON")
     cpu = "-DGGML_METAL=OFF"
     listing: list[str] = []
-    if not (shutil.which("nvidia-smi") and run(["nvidia-smi", "-L"], listing.append) and "GPU " in "".join(listing)):
+    if not (
+        shutil.which("nvidia-smi")
+        and run(["nvidia-smi", "-L"], listing.append)
+        and "GPU " in "".join(listing)
+    ):
         return Backend("the CPU", "no NVIDIA GPU was found", cpu)
     toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
     nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit / "bin"))
@@ -46,7 +50,9 @@ def _cmake_arguments(backend: Backend) -> str:
 def _wheel_folder(backend: Backend) -> Path:
     """pip's own cache ignores the build options, and the build is tuned to this processor."""
     cpuinfo = Path("/proc/cpuinfo")
-    features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else []
+    features = (
+        re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else []
+    )
     recipe = [REQUIREMENT, _cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
     cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
     return Path(cache) / "pie-workbench" / "wheels" / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
@@ -65,7 +71,12 @@ def build_wheel(python: Path, backend: Backend) -> Path:
     def on_line(line: str) -> None:
         log.append(line[:400])
         if step := re.match(r"\s*\[ *(\d+/\d+|\d+%)\]", line):
-            print(f"  compiling {step[1]}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
+            print(
+                f"  compiling {step[1]}",
+                end="\r" if sys.stderr.isatty() else "\n",
+                file=sys.stderr,
+                flush=True,
+            )
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         trim = Path(scratch) / "trim.cmake"

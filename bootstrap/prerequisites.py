@@ -39,7 +39,13 @@ def _supply(libraries: list[display.Library], folder: Path) -> None:
         if not run(["apt-get", "download", *packages], _ignore, folder=name):
             # The system's package lists are missing or stale, so use lists of our own.
             (scratch / "lists" / "partial").mkdir(parents=True)
-            private = ["apt-get", "-o", f"Dir::State::Lists={scratch / 'lists'}", "-o", f"Dir::Cache={scratch}"]
+            private = [
+                "apt-get",
+                "-o",
+                f"Dir::State::Lists={scratch / 'lists'}",
+                "-o",
+                f"Dir::Cache={scratch}",
+            ]
             run([*private, "update"], _ignore)
             run([*private, "download", *packages], _ignore, folder=name)
         for package in scratch.glob("*.deb"):
@@ -58,7 +64,9 @@ def _missing_libraries(venv: Path, on_screen: bool) -> list[display.Library]:
     return display.missing_libraries(folder, on_screen)
 
 
-def problems(venv: Path, needs_venv: bool, needs_compiler: bool, needs_qt: bool, on_screen: bool) -> list[str]:
+def problems(
+    venv: Path, needs_venv: bool, needs_compiler: bool, needs_qt: bool, on_screen: bool
+) -> list[str]:
     """A line for each problem, then the one command that installs what is missing."""
     found = []
     if needs_venv and (sys.version_info < (3, 11) or sys.version_info[:3] == (3, 14, 0)):  # noqa: UP036
@@ -75,7 +83,10 @@ def problems(venv: Path, needs_venv: bool, needs_compiler: bool, needs_qt: bool,
     if libraries:
         found.append(f"Qt needs {', '.join(library.file for library in libraries)}.")
     if no_venv or no_compiler or libraries:
-        elsewhere = {"darwin": "xcode-select --install", "win32": "winget install Microsoft.VisualStudio.2022.BuildTools"}
+        elsewhere = {
+            "darwin": "xcode-select --install",
+            "win32": "winget install Microsoft.VisualStudio.2022.BuildTools",
+        }
         command = elsewhere.get(sys.platform) or display.install_command(libraries, no_compiler, no_venv)
         found.append(f"To install what is missing:\n  {command}")
     return found

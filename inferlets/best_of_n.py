@@ -1,9 +1,11 @@
-"""Ask several times at once and keep the answer that the model finds likeliest.
+"""Ask several times at once and keep the likeliest answer.
 
-The prompt is computed once. The forks share its pages, and their passes share batches.
+The prompt is computed once. The forks share its pages, and
+their passes share batches.
 """
 
 import asyncio
+import math
 from statistics import fmean
 
 import inferlet
@@ -18,8 +20,9 @@ async def main(
     ctx = inferlet.Context()
     ctx.user(prompt)
     forks = [ctx.fork() for _ in range(n)]
-    answers = await asyncio.gather(*(fork.generate(max_tokens, temperature, top_p=0.95) for fork in forks))
-    scored = [(fmean(answer.logprobs or [-99]), answer) for answer in answers]
+    calls = [f.generate(max_tokens, temperature, top_p=0.95) for f in forks]
+    answers = await asyncio.gather(*calls)
+    scored = [(fmean(a.logprobs or [-math.inf]), a) for a in answers]
     for score, answer in scored:
         print(f"{score:6.2f}  {answer!r}")
     return max(scored)[1]

@@ -1,6 +1,7 @@
-"""Talk with the model. Type in the console's input line, or on stdin.
+"""Talk with the model. Type in the console, or on stdin.
 
-The context keeps its KV pages between turns, so each turn computes only the new tokens.
+The context keeps its KV pages between turns, so each turn
+computes only the new tokens.
 """
 
 import inferlet

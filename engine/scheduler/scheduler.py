@@ -83,7 +83,7 @@ class Scheduler:
         room = SHARED_PREFILL_TOKENS if prefill and short else BATCH_TOKENS
         for work in sorted(long if prefill else short, key=lambda work: work.turn):
             chunk, rows = work.advance(min(work.remaining, room))
-            work.turn = self._turn
+            work.turn = self._turn + 1  # behind all that is waiting, or arrives during this batch
             for row in rows:
                 row.due = True
             batch.passes.append(work)

@@ -53,7 +53,7 @@ class Pass:
     inputs: Chunk
     rows: list[LogitRow]  # one for each of `inputs.outputs`
     done: int = 0
-    turn: int = 0  # the batch in which it arrived or last advanced
+    turn: int = 0  # among passes that are ready, the lowest goes first
 
     @property
     def remaining(self) -> int:

@@ -89,11 +89,14 @@ class Layouts(QObject):
                 _Area.LeftDockWidgetArea, self.docks[title]
             )  # hidden, but with a place to go
             self.docks[title].hide()
+        for area, side in sides.items():
+            for title in side.panels:
+                window.addDockWidget(area, self.docks[title])
+                self.docks[title].show()
+        if layout := window.layout():
+            layout.activate()  # sizes given before the docks have a place are ignored
         for area, (depth, panels) in sides.items():
             docks = [self.docks[title] for title in panels]
-            for dock in docks:
-                window.addDockWidget(area, dock)
-                dock.show()
             extents = [
                 (Qt.Orientation.Horizontal, window.width()),
                 (Qt.Orientation.Vertical, window.height()),
@@ -101,8 +104,8 @@ class Layouts(QObject):
             (across, whole), (along, length) = (
                 extents[::-1] if area == _Area.BottomDockWidgetArea else extents
             )
-            window.resizeDocks(docks, [int(depth * whole)] * len(docks), across)
             window.resizeDocks(docks, [int(share * length) for share in panels.values()], along)
+            window.resizeDocks(docks, [int(depth * whole)] * len(docks), across)
 
     def _arrange(self) -> None:
         self.reset()

@@ -15,6 +15,7 @@ from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import answer, no_mnemonic, plain_tooltip
 
 _RECENT = 8
+_PICKER_WIDTH = 230
 _STARTER_NAME = STARTER_MODEL.split("/")[1]
 
 
@@ -132,6 +133,7 @@ class ModelPicker(QToolButton):
         self._models = models
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
+        self.setFixedWidth(_PICKER_WIDTH)  # or Run would move from under the pointer as the text changes
         self.setMenu(QMenu(self))
         self.menu().aboutToShow.connect(self._fill_menu)
         hub.changed.connect(self._refresh)
@@ -160,7 +162,9 @@ class ModelPicker(QToolButton):
         loaded = self._hub.session.models.values()
         names = ", ".join(model.name for model in loaded)
         text = "Loading…" if self._models.loading else names or "Choose a model"
-        self.setText(no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, 320)))
+        self.setText(
+            no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56))
+        )
         self.setIcon(self._hub.theme.icon("cube-outline"))
         self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))
 

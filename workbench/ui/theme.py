@@ -88,7 +88,7 @@ QToolButton#bare {{ padding: 1px; }}
 QToolButton:hover, QPushButton:hover, QToolButton:focus, QPushButton:focus {{ border-color: {accent}; }}
 QToolButton:checked {{ background: {selection}; }}
 QToolButton#primary, QPushButton#primary {{ background: {accent}; color: {on_accent}; font-weight: bold; }}
-QToolButton#primary:disabled {{ background: {border}; }}
+QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
 QLineEdit, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border}; border-radius: 4px; }}
 QLineEdit {{ padding: 3px; }}
 QLineEdit:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
@@ -118,7 +118,7 @@ QLabel#placeholder {{ color: {muted}; background: {base}; }}
 QWidget#sheet {{ background: {base}; }}
 QLabel#error {{ color: {error}; }}
 QLabel#heading {{ color: {muted}; font-weight: bold; }}
-QFrame#banner {{ background: {selection}; border-bottom: 1px solid {border}; }}
+QFrame#banner {{ border-bottom: 1px solid {border}; }}
 QFrame#palette {{ background: {base}; border: 1px solid {accent}; }}
 """
 

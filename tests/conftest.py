@@ -1,0 +1,76 @@
+import os
+
+import platformdirs
+import pytest
+from hypothesis import settings
+
+from engine.models.prepare import prepare
+from engine.models.sources import parse_source, ready_file
+from tests.local_hub import LocalHub
+from tests.support import EXACT_MODEL, MODEL, Engine
+from workbench import display
+
+# Converted models and the runner are kept between test runs, apart from the user's own.
+SHARED_HOME = platformdirs.user_cache_path("pie-workbench-tests")
+os.environ["PIE_WORKBENCH_HOME"] = str(SHARED_HOME)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure():
+    """Loads the libraries that start.py supplied, before pytest-qt imports Qt."""
+    os.environ["QT_QPA_PLATFORM"] = "offscreen"
+    if problem := display.prepare():
+        raise pytest.UsageError(problem)
+
+
+def _fetched(source):
+    return ready_file(parse_source(source)) or prepare(source, lambda *_, **__: None)
+
+
+@pytest.fixture(scope="session")
+def exact_gguf():
+    return _fetched(EXACT_MODEL)
+
+
+@pytest.fixture(scope="session")
+def quantized_gguf():
+    return _fetched(MODEL)
+
+
+@pytest.fixture(scope="session")
+def reference():
+    from tests.reference import Reference
+
+    return Reference(MODEL)
+
+
+@pytest.fixture(scope="session")
+def engine(exact_gguf):
+    """F32 weights and pool, so that results can be compared with transformers."""
+    with Engine(EXACT_MODEL, kv_type="f32", kv_tokens=4096) as engine:
+        yield engine
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """Fresh settings, with the shared cache."""
+    home = tmp_path / "home"
+    home.mkdir()
+    (SHARED_HOME / "cache").mkdir(parents=True, exist_ok=True)
+    (home / "cache").symlink_to(SHARED_HOME / "cache")
+    monkeypatch.setenv("PIE_WORKBENCH_HOME", str(home))
+    return home
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Engines started from now on download from this server, into an empty cache."""
+    hub = LocalHub()
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    yield hub
+    hub.stop()

@@ -1,0 +1,143 @@
+"""Drives a real engine process from tests."""
+
+import json
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from dataclasses import dataclass
+
+import psutil
+
+from engine.protocol import events
+from engine.protocol.client import EngineClient
+from engine.protocol.commands import Launch, LoadModel
+from engine.protocol.values import ModelOptions, Program
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXACT_MODEL = f"{MODEL}:F32"
+PATIENCE = 180
+COMMAND = [sys.executable, "-P", "-m", "workbench"]
+
+
+def program(source):
+    return Program("test.py", textwrap.dedent(source).lstrip("\n").encode())
+
+
+def in_main(body):
+    """A program whose first line of `body` is line 3."""
+    return "import asyncio, inferlet\nasync def main():\n" + textwrap.indent(
+        textwrap.dedent(body).strip(), "    "
+    )
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+    return result
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def cli(*arguments, stdin="", **options):
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(
+        command, input=stdin, capture_output=True, encoding="utf-8", timeout=PATIENCE, **options
+    )
+
+
+@dataclass
+class Result:
+    events: list
+
+    def of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def failure(self):
+        return self.events[-1].failure
+
+    @property
+    def output(self):
+        return "".join(event.text for event in self.of(events.Output))
+
+    @property
+    def text(self):
+        assert self.failure is None, self.failure.traceback or self.failure.message
+        return self.events[-1].value
+
+    @property
+    def value(self):
+        return json.loads(self.text)
+
+
+class Engine:
+    def __init__(self, model=None, **options):
+        self.events = []
+        self.death = None
+        self._news = threading.Condition()
+        self.client = EngineClient(self._on_events, self._on_death)
+        if model:
+            self.ask(LoadModel(str(model), ModelOptions(**options)))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.client.close()
+
+    def _on_events(self, batch):
+        with self._news:
+            self.events += batch
+            self._news.notify_all()
+
+    def _on_death(self, report):
+        self.death = report
+        self._on_events([])
+
+    def ask(self, command):
+        return self.client.request(command).result(PATIENCE)
+
+    def wait_for(self, kind, run=None, where=lambda _: True):
+        def found():
+            assert self.death is None, self.death
+            matching = (e for e in reversed(self.events) if isinstance(e, kind) and e.run == run and where(e))
+            return next(matching, None)
+
+        with self._news:
+            event = self._news.wait_for(found, PATIENCE)
+        assert event, f"no {kind.__name__} came"
+        return event
+
+    def launch(self, source, *arguments, seed=0):
+        return self.ask(
+            Launch(source if isinstance(source, Program) else program(source), list(arguments), seed)
+        )
+
+    def finish(self, run):
+        self.wait_for(events.RunEnded, run)
+        return Result([event for event in self.events if event.run == run])
+
+    def run(self, source, *arguments, seed=0):
+        return self.finish(self.launch(source, *arguments, seed=seed))
+
+    def do(self, body, seed=0):
+        return self.run(in_main(body), seed=seed)
+
+    def batches(self, result):
+        """For each batch that ran some of this run's passes, their (id, tokens)."""
+        own = {event.pass_id for event in result.of(events.PassSubmitted)}
+        ran = [event.passes for event in self.events if isinstance(event, events.BatchRan)]
+        return [mine for passes in ran if (mine := [part for part in passes if part[0] in own])]
+
+    @property
+    def pages_used(self):
+        return next(event.used for event in reversed(self.events) if isinstance(event, events.PagesChanged))

@@ -1,0 +1,138 @@
+"""Logits from paged KV against transformers, with F32 weights and pool."""
+
+import numpy as np
+import pytest
+
+from engine.backend.backend import Backend
+from engine.protocol.values import ModelOptions
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.work import Batch, Chunk, Copy, LogitRow, Pass, pages_for
+
+TOLERANCE = 1e-3
+TEXT = " ".join(
+    f"In {1900 + n} the harbour town of Saint-Malo sent {n * 7} boats to the banks." for n in range(30)
+)
+
+
+def chunk(pages, start, tokens, positions=None, mask=None, outputs=None):
+    positions = range(start, start + len(tokens)) if positions is None else positions
+    outputs = range(len(tokens)) if outputs is None else outputs
+    arrays = [
+        np.array(values, np.int32) for values in (pages[: pages_for(start + len(tokens))], tokens, positions)
+    ]
+    return Chunk(arrays[0], start, arrays[1], arrays[2], mask, tuple(outputs))
+
+
+def forward(backend, *chunks):
+    for each in chunks:
+        backend.check(each)
+    rows = [LogitRow(0) for each in chunks for _ in each.outputs]
+    backend.run(Batch(chunks=list(chunks), rows=rows))
+    return np.array([row.values for row in rows])
+
+
+def assert_close(ours, expected, tolerance=TOLERANCE):
+    assert ours.shape == expected.shape
+    assert np.abs(ours - expected).max() < tolerance
+
+
+@pytest.fixture(scope="module", params=["row lists", "dense fallback"])
+def backend(request, exact_gguf):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "dense fallback":
+            patch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
+        backend = Backend(exact_gguf, ModelOptions(kv_tokens=2048, kv_type="f32"))
+    assert backend._decoder._graph.has_row_lists == (request.param == "row lists")
+    yield backend
+    backend.close()
+
+
+@pytest.fixture(scope="module")
+def x(reference):
+    return reference.encode(TEXT)
+
+
+def test_prefill(backend, reference, x):
+    assert_close(forward(backend, chunk([1, 2, 3], 0, x[:44])), reference.logits(x[:44]))
+
+
+def test_decoding_on_scattered_pages(backend, reference, x):
+    pages = [100, 3, 77, 128]
+    forward(backend, chunk(pages, 0, x[:44], outputs=[]))
+    steps = [forward(backend, chunk(pages, index, [x[index]])) for index in range(44, 52)]
+    assert_close(np.concatenate(steps), reference.logits(x[:52])[44:])
+
+
+def test_forks_share_full_pages_and_copy_the_last(backend, reference, x):
+    forward(backend, chunk([90, 41, 60], 0, x[:37], outputs=[]))
+    backend.run(Batch(copies=[Copy(0, 60, 7, 5)]))
+    left, right = x[100:103], x[200:203]
+    ours = forward(backend, chunk([90, 41, 60], 37, left), chunk([90, 41, 7], 37, right))
+    assert_close(ours, np.concatenate([reference.logits(x[:37] + tail)[37:] for tail in (left, right)]))
+
+
+@pytest.mark.parametrize("sizes", [(1, 7, 3), (1, 40, 19)], ids=["short", "long"])
+def test_ragged_batch(backend, reference, x, sizes):
+    texts = [x[:21], x[50:55], []]
+    pages = [[30, 31], [120, 50, 9], [64, 63]]
+    forward(backend, *(chunk(own, 0, text, outputs=[]) for own, text in zip(pages, texts[:2], strict=False)))
+    tails = [x[300 + 50 * n :][:size] for n, size in enumerate(sizes)]
+    ours = forward(backend, *(chunk(pages[n], len(texts[n]), tails[n]) for n in range(3)))
+    assert_close(
+        ours, np.concatenate([reference.logits(texts[n] + tails[n])[len(texts[n]) :] for n in range(3)])
+    )
+
+
+def test_a_pass_has_its_own_mask_and_positions(backend, reference, x):
+    forward(backend, chunk([11, 70], 0, x[:20], outputs=[]))
+    visible = np.tri(24, dtype=bool)
+    visible[20:, 4:12] = False  # an attention sink
+    visible[22, 21] = visible[23, 22] = False  # and two rival branches
+    positions = [*range(20), 20, 21, 21, 500]
+    ours = forward(backend, chunk([11, 70], 20, x[20:24], positions[20:], visible[20:]))
+    assert_close(ours, reference.logits(x[:24], positions, visible)[20:])
+
+
+def test_a_pass_longer_than_a_batch_runs_in_chunks(backend, reference, x):
+    pages = (np.random.default_rng(0).permutation(128)[:38] + 1).tolist()
+    visible = np.tri(600, dtype=bool)
+    visible[300:, 100:200] = False
+    outputs = [5, 255, 256, 599]
+    rows = [LogitRow(1) for _ in outputs]
+    scheduler = Scheduler(129)
+    scheduler.submit(Pass(1, 1, 1, chunk(pages, 0, x[:600], mask=visible, outputs=outputs), rows))
+    batches = 0
+    while not scheduler.idle:
+        backend.run(scheduler.next_batch())
+        batches += 1
+    assert batches == 3
+    assert_close(np.array([row.values for row in rows]), reference.logits(x[:600], None, visible)[outputs])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"tokens": np.array([49152, 1], np.int32)}, "token id 49152"),
+        ({"positions": np.array([0], np.int32)}, "a position for each token"),
+        ({"positions": np.array([0, -1], np.int32)}, "position -1"),
+        ({"pages": np.array([0], np.int32)}, "numbered from 1"),
+        ({"pages": np.array([129], np.int32)}, "numbered from 1"),
+        ({"start": 15}, "do not fill"),
+        ({"mask": np.ones((2, 3), bool)}, "mask has shape"),
+        ({"outputs": (2,)}, "outputs"),
+    ],
+)
+def test_a_pass_that_would_abort_ggml_is_refused(backend, change, reason):
+    with pytest.raises(ValueError, match=reason):
+        backend.check(chunk([1], 0, [5, 6])._replace(**change))
+
+
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 0.01), ("q8_0", 0.1)])
+def test_smaller_pools_give_nearly_the_same_probabilities(exact_gguf, reference, x, kv_type, tolerance):
+    backend = Backend(exact_gguf, ModelOptions(kv_tokens=64, kv_type=kv_type))
+    forward(backend, chunk([4, 2], 0, x[:20], outputs=[]))
+    backend.run(Batch(copies=[Copy(0, 2, 3, 4)]))
+    (logits,) = forward(backend, chunk([4, 3], 20, [x[20]]))
+    backend.close()
+    probs = np.exp(logits - logits.max())
+    assert_close(probs / probs.sum(), reference.next_probs(x[:21]), tolerance)

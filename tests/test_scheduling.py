@@ -1,0 +1,113 @@
+"""Pages and batches without a model: a slot simply stores its token."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from engine.resources.page_table import PageTable
+from engine.resources.pages import Exhausted, PagePool
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.work import PAGE_SIZE, Chunk, Copy, Pass
+
+PAGES = 40
+
+
+class Machine:
+    def __init__(self):
+        self.pool = PagePool(PAGES)
+        self.scheduler = Scheduler(PAGES + 1)
+        self.memory = np.zeros((PAGES + 1, PAGE_SIZE), int)
+        self.expected = {}
+        self._numbers = itertools.count(1)
+
+    def extend(self, table, tokens, count):
+        start, number = table.length, next(self._numbers)
+        growth = table.grow(count)
+        if growth and growth.copy:
+            self.scheduler.submit(Copy(1, *growth.copy))
+        new = [next(self._numbers) for _ in range(count)]
+        tokens += new
+        self.expected[number] = tokens[:]
+        self.pool.note_write(table.pages, start, new, start, number)
+        chunk = Chunk(table.pages, start, np.array(new), np.arange(start, start + count))
+        self.scheduler.submit(Pass(number, 1, id(table), chunk, []))
+
+    def step(self):
+        """Like the model: copies, then every write, then every read."""
+        batch = self.scheduler.next_batch()
+        for copy in batch.copies:
+            self.memory[copy.target, : copy.count] = self.memory[copy.source, : copy.count]
+        for chunk in batch.chunks:
+            for slot, token in enumerate(chunk.tokens, chunk.start):
+                self.memory[chunk.pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = token
+        for work, chunk in zip(batch.passes, batch.chunks, strict=True):
+            end = chunk.start + len(chunk.tokens)
+            assert self.memory[chunk.pages].ravel()[:end].tolist() == self.expected[work.id][:end]
+        return [len(chunk.tokens) for chunk in batch.chunks]
+
+
+ACTIONS = st.tuples(
+    st.sampled_from(["extend", "extend", "fork", "rewind", "close", "step"]),
+    st.integers(0, 9),
+    st.sampled_from([1, 1, 2, 15, 16, 17, 70, 300]),
+)
+
+
+@given(st.lists(ACTIONS, min_size=20, max_size=80))
+def test_any_program_reads_what_serial_execution_would_and_leaks_nothing(actions):
+    machine = Machine()
+    contexts = []
+    for action, index, count in actions:
+        contexts = contexts or [(PageTable(machine.pool), [])]
+        table, tokens = context = contexts[index % len(contexts)]
+        if action == "extend":
+            used = machine.pool.used
+            try:
+                machine.extend(table, tokens, count)
+            except Exhausted:
+                assert (machine.pool.used, table.length) == (used, len(tokens))
+        elif action == "fork":
+            contexts.append((table.fork(), tokens[:]))
+        elif action == "rewind":
+            del tokens[-count:]
+            table.truncate(len(tokens))
+        elif action == "close":
+            table.truncate(0)
+            contexts.remove(context)
+        else:
+            machine.step()
+        assert machine.pool.used == len({page for table, _ in contexts for page in table.pages.tolist()})
+    while not machine.scheduler.idle:
+        machine.step()
+    for table, tokens in contexts:
+        assert [machine.pool.slot(table.pages, index).token for index in range(len(tokens))] == tokens
+        table.truncate(0)
+    assert machine.pool.used == 0
+
+
+def test_a_long_prefill_and_decodes_take_turns():
+    machine = Machine()
+    decoder, decoded = PageTable(machine.pool), []
+    machine.extend(PageTable(machine.pool), [], 400)
+    sizes = []
+    for _ in range(3):
+        machine.extend(decoder, decoded, 1)
+        sizes += [machine.step(), machine.step()]
+    assert sizes == [[64], [1], [64], [1], [64], [1]]
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    machine = Machine()
+    machine.extend(PageTable(machine.pool), [], 600)
+    machine.extend(PageTable(machine.pool), [], 20)
+    assert [machine.step(), machine.step()] == [[256], [20, 236]]
+
+
+def test_an_exhausted_pool_gives_the_numbers():
+    pool = PagePool(4)
+    pool.allocate(3)
+    with pytest.raises(Exhausted, match="2 more pages are needed, but only 1 of 4 are free"):
+        pool.allocate(2)

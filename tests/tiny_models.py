@@ -1,0 +1,56 @@
+"""Small Llama models with random weights, saved as Hugging Face saves them."""
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+CORPUS = ["One, two, three, four: the quick brown fox jumps over 1234 lazy dogs in the other town."] * 3
+LLAMA3_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
+
+
+def byte_level():
+    tokenizer = Tokenizer(models.BPE())
+    steps = [
+        pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "isolated"),
+        pre_tokenizers.ByteLevel(False, use_regex=False),
+    ]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=310, special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def sentencepiece():
+    vocabulary = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abcdefghinorstuw"]
+    merges = [("h", "e"), ("▁", "t"), ("▁t", "he"), ("e", "r"), ("o", "t"), ("▁", "o"), ("he", "r")]
+    vocabulary += ["".join(pair) for pair in merges]
+    tokenizer = Tokenizer(
+        models.BPE({text: n for n, text in enumerate(vocabulary)}, merges, byte_fallback=True)
+    )
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(vocabulary[:3])
+    return tokenizer
+
+
+def save(folder, tokenizer, **config):
+    """Returns the tokenizer. The weights are bfloat16 and sharded, and the vocabulary is padded."""
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = TEMPLATE
+    wrapped.save_pretrained(folder)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=320, num_key_value_heads=2, head_dim=64, initializer_range=0.1, **shape, **config
+        )
+    )
+    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="300KB")
+    return wrapped

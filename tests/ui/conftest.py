@@ -1,0 +1,103 @@
+import asyncio
+
+import psutil
+import pytest
+import qasync
+from PySide6.QtCore import QCoreApplication, QEvent, Qt
+
+from engine.protocol.commands import LoadModel
+from engine.protocol.values import ModelOptions
+from tests.support import PATIENCE, alive
+from workbench.ui.panels.console import ConsolePanel
+from workbench.ui.panels.tokens import TokensPanel
+from workbench.ui.window import Window
+
+OPTIONS = ModelOptions(kv_tokens=2048, kv_type="f32")
+
+
+class User:
+    """Does things to a real window, with a real engine behind it."""
+
+    def __init__(self, qtbot, window):
+        self.qtbot = qtbot
+        self.window = window
+        self.session = window.hub.session
+        window.show()
+        window.resize(1366, 768)
+        window.activateWindow()
+
+    def wait(self, condition):
+        self.qtbot.waitUntil(lambda: bool(condition()), timeout=PATIENCE * 1000)
+        return condition()
+
+    @property
+    def editor(self):
+        return self.wait(lambda: self.window.editors.current)
+
+    @property
+    def console(self):
+        return self.window.panel(ConsolePanel)
+
+    def banner(self, topic):
+        return self.wait(lambda: self.window.banners.shown.get(topic))
+
+    def command(self, name):
+        self.window.commands.actions[name].trigger()
+
+    def click(self, widget, point=None):
+        self.qtbot.mouseClick(widget, Qt.MouseButton.LeftButton, pos=point or widget.rect().center())
+
+    def press(self, widget, key, modifiers=Qt.KeyboardModifier.NoModifier):
+        self.qtbot.keyClick(widget, key, modifiers)
+
+    def start_run(self, source=None):
+        editor, before, button = self.editor, self.window.hub.selection.run, self.window.commands.run_button
+        if source:
+            editor.replace_text(source)
+        self.wait(button.isEnabled)
+        self.click(button)
+        self.wait(lambda: self.window.hub.selection.run is not before)
+        return self.window.hub.selection.run
+
+    def run(self, source=None):
+        run = self.start_run(source)
+        self.wait(lambda: not run.live and f"seed {run.seed}" in self.console.log.toPlainText())
+        return run
+
+    def click_token(self, token):
+        view = self.window.panel(TokensPanel).view
+        self.click(view.viewport(), view.rect_of(token).center())
+
+
+@pytest.fixture
+def qt_loop(qapp):
+    """pytest-qt spins Qt's loop, and asyncio rides on it."""
+    loop = qasync.QEventLoop(qapp, already_running=True)
+    asyncio.set_event_loop(loop)
+    asyncio._set_running_loop(loop)
+    yield loop
+    loop._QEventLoop__is_running = False  # stop() would make Qt's application exit
+    loop.close()
+    asyncio._set_running_loop(None)
+    asyncio.set_event_loop(None)
+
+
+@pytest.fixture
+def open_window(qtbot, qt_loop, home):
+    before = set(psutil.Process().children())
+    windows = []
+
+    def open_window(model=None, files=()):
+        windows.append(
+            Window([str(file) for file in files], [LoadModel(str(model), OPTIONS)] if model else [], OPTIONS)
+        )
+        return User(qtbot, windows[-1])
+
+    yield open_window
+    for window in windows:
+        window.quit()
+    qtbot.waitUntil(lambda: not asyncio.all_tasks(qt_loop))
+    for window in windows:
+        window.deleteLater()
+    QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+    assert not any(map(alive, set(psutil.Process().children()) - before)), "the window left a process"

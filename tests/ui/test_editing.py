@@ -1,0 +1,159 @@
+import shutil
+from pathlib import Path
+
+from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QColor, QDropEvent, QTextCursor
+from PySide6.QtWidgets import QFileDialog, QMessageBox
+
+from workbench.programs import examples
+from workbench.ui.panels.library import LibraryPanel
+from workbench.ui.theme import DARK, LIGHT
+
+CONTROL = Qt.KeyboardModifier.ControlModifier
+
+
+def test_typing_indents_and_keys_shift_and_comment_lines(open_window):
+    user = open_window()
+    editor = user.editor
+    editor.replace_text("")
+    user.qtbot.keyClicks(editor, "def f(a):\rif a:  # yes\rreturn 1\rx = 2\r\by = 3")
+    typed = "def f(a):\n    if a:  # yes\n        return 1\n    x = 2\ny = 3"
+    assert editor.text == typed
+    editor.selectAll()
+    user.press(editor, Qt.Key.Key_Tab)
+    user.press(editor, Qt.Key.Key_Slash, CONTROL)
+    assert editor.text.split("\n")[:2] == ["    # def f(a):", "    #     if a:  # yes"]
+    user.press(editor, Qt.Key.Key_Slash, CONTROL)
+    user.press(editor, Qt.Key.Key_Backtab)
+    assert editor.text == typed
+
+
+def test_highlighting_follows_strings_across_lines_and_wide_characters(open_window):
+    user = open_window()
+    editor = user.editor
+
+    def colours(line):
+        formats = editor.document().findBlockByNumber(line).layout().formats()
+        return [(span.start, span.length, span.format.foreground().color()) for span in formats]
+
+    editor.replace_text("x = '😀' or 1\nreturn\n")
+    user.wait(lambda: colours(1) == [(0, 6, QColor(LIGHT.keyword))])
+    assert colours(0)[1] == (9, 2, QColor(LIGHT.keyword))
+    editor.moveCursor(QTextCursor.MoveOperation.Start)
+    editor.insertPlainText('"""\n')
+    user.wait(lambda: colours(2) == [(0, 6, QColor(LIGHT.string))])
+    user.command("Theme: Dark")
+    assert colours(2) == [(0, 6, QColor(DARK.string))]
+    assert not user.window.editors.new().unsaved
+
+
+def test_find_and_replace(open_window):
+    user = open_window()
+    editor, bar = user.editor, user.window.editors.find_bar
+    editor.replace_text("ab Ab ab")
+    user.press(editor, Qt.Key.Key_F, CONTROL)
+    user.qtbot.keyClicks(bar.wanted, "ab\r")
+    assert (bar.count.text(), editor.textCursor().selectedText()) == ("2 of 3", "Ab")
+    bar.replacement.setText("abab")
+    user.click(bar.replace_button)
+    assert editor.text == "ab abab ab"
+    user.click(bar.replace_all_button)
+    assert editor.text == "abab abababab abab"
+    editor.undo()
+    assert editor.text == "ab abab ab"
+
+
+def test_a_dropped_file_opens_and_saving_keeps_its_form_and_other_peoples_changes(open_window, tmp_path):
+    path = tmp_path / "R&D.PY"
+    path.write_bytes("a = '\xa0é'\r\n".encode("utf-16"))
+    user = open_window()
+    data = QMimeData()
+    data.setUrls([QUrl.fromLocalFile(path)])
+    user.wait(lambda: user.editor.name == "completion.py")
+    user.window.dropEvent(
+        QDropEvent(QPointF(), Qt.DropAction.CopyAction, data, Qt.MouseButton.LeftButton, CONTROL)
+    )
+    user.wait(lambda: user.editor.path == path)
+    tree = user.window.panel(LibraryPanel).tree
+    user.wait(lambda: tree.topLevelItem(1).child(0).text(0) == "R&D.PY")
+
+    user.qtbot.keyClicks(user.editor, "#\r")
+    user.press(user.editor, Qt.Key.Key_S, CONTROL)
+    user.wait(lambda: not user.editor.unsaved)
+    assert path.read_bytes() == "#\r\na = '\xa0é'\r\n".encode("utf-16")
+
+    user.qtbot.keyClicks(user.editor, "b")
+    path.write_text("theirs")
+    user.command("File: Save")
+    box = user.wait(lambda: user.window.findChild(QMessageBox))
+    assert "has changed on disk" in box.text()
+    box.button(QMessageBox.StandardButton.Cancel).click()
+    user.wait(lambda: not user.window.findChild(QMessageBox))
+    assert (path.read_text(), user.editor.unsaved) == ("theirs", True)
+
+
+def test_saving_an_example_makes_a_copy(open_window, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    original = examples()["completion"].read_text()
+    user = open_window()
+    user.qtbot.keyClicks(user.editor, "#\r")
+    user.command("File: Save")
+    user.wait(lambda: user.window.findChild(QFileDialog)).accept()
+    user.wait(lambda: not user.editor.unsaved)
+    assert (tmp_path / "my_completion.py").read_text() == "#\n" + original
+    assert examples()["completion"].read_text() == original
+
+
+def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone(open_window, tmp_path, home):
+    path = tmp_path / "mine.py"
+    path.write_text("saved\n")
+    user = open_window(files=[path])
+    user.qtbot.keyClicks(user.editor, "un")
+    user.wait(lambda: (file := home / "config" / "window.json").exists() and "unsaved" in file.read_text())
+    user.window.editors.new("never saved")
+    user.command("View: Inspect layout")
+    user.command("View: Runs")
+    user.window.close()
+    path.unlink()
+
+    user = open_window()
+    user.wait(lambda: len(user.window.editors.tabs) == 2)
+    assert [(tab.name, tab.text) for tab in user.window.editors.tabs] == [
+        ("mine.py", "unsaved\n"),
+        ("untitled.py", "never saved"),
+    ]
+    assert [name for name, dock in user.window.layouts.docks.items() if dock.isVisible()] == [
+        "Console",
+        "Tokens",
+        "Distribution",
+    ]
+
+
+def test_settings_in_format_1_open_whole(open_window, home):
+    (home / "config").mkdir()
+    shutil.copy(Path(__file__).parents[1] / "samples" / "window-v1.json", home / "config" / "window.json")
+    user = open_window()
+    user.wait(lambda: len(user.window.editors.tabs) == 3 and user.editor.name == "chat.py")
+    assert [tab.text for tab in user.window.editors.tabs][::2] == ["x = 'é'\n", "draft"]
+    assert user.window.hub.theme.colours is DARK
+    assert user.window.layouts.docks["Passes"].isVisible()
+    assert "Model not found: gone.gguf" in user.banner("model").text.text()
+
+
+def test_the_window_warns_before_losing_text_that_it_cannot_keep(open_window, home):
+    (home / "config").write_text("a file where the folder should be")
+    user = open_window()
+    user.qtbot.keyClicks(user.editor, "#")
+    assert not user.window.close()
+    assert "would be lost" in user.banner("file").text.text()
+    assert user.window.close()
+
+
+def test_the_palette_finds_and_runs_a_command(open_window):
+    user = open_window()
+    user.press(user.editor, Qt.Key.Key_P, CONTROL | Qt.KeyboardModifier.ShiftModifier)
+    palette = user.window.commands.palette
+    assert palette.isVisible()
+    user.qtbot.keyClicks(palette.query, "example best\r")
+    user.wait(lambda: user.editor.name == "best_of_n.py")
+    assert not palette.isVisible()

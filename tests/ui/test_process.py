@@ -1,0 +1,63 @@
+"""The window as a process of its own."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bootstrap import prerequisites
+from tests.support import COMMAND, PATIENCE, alive, cli, wait_until
+
+needs_x = pytest.mark.skipif(not shutil.which("Xvfb"), reason="needs Xvfb")
+
+
+@pytest.fixture
+def x_server(monkeypatch):
+    with subprocess.Popen(
+        ["Xvfb", "-displayfd", "1", "-nolisten", "tcp"], stdout=subprocess.PIPE, text=True
+    ) as server:
+        monkeypatch.setenv("DISPLAY", f":{server.stdout.readline().strip()}")
+        monkeypatch.setenv("QT_QPA_PLATFORM", "xcb")
+        try:
+            assert prerequisites.problems(Path(sys.prefix), False, False, needs_qt=True, on_screen=True) == []
+            yield server
+        finally:
+            server.terminate()
+
+
+@pytest.mark.parametrize(
+    ("number", "on_x"),
+    [(signal.SIGINT, False), (signal.SIGTERM, False), pytest.param(signal.SIGTERM, True, marks=needs_x)],
+)
+def test_a_signal_closes_the_window_and_leaves_no_process(request, home, quantized_gguf, number, on_x):
+    if on_x:
+        request.getfixturevalue("x_server")
+    settings = home / "config" / "window.json"
+    with subprocess.Popen(
+        [*COMMAND, str(quantized_gguf), "--kv-tokens", "64"], stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            wait_until(
+                lambda: process.poll() is not None or (settings.exists() and ".gguf" in settings.read_text())
+            )
+            children = psutil.Process(process.pid).children(recursive=True)
+        finally:
+            process.send_signal(number)
+        assert process.wait(PATIENCE) == 128 + number
+        assert "Traceback" not in process.stderr.read()
+    assert children
+    assert not any(map(alive, children))
+
+
+@needs_x
+def test_a_display_that_does_not_answer_gets_a_message_not_an_abort(home, x_server):
+    x_server.terminate()
+    x_server.wait()
+    done = cli()
+    assert done.returncode == 2
+    assert f"The display {os.environ['DISPLAY']} does not answer" in done.stderr
