@@ -49,6 +49,6 @@ def main(arguments: list[str]) -> int:
     if arguments[:1] == ["test"]:
         os.chdir(environment.root)
         command = [str(environment.python), "-m", "pytest", *arguments[1:]]
-    if sys.platform == "win32":
-        return subprocess.call(command)
-    os.execv(command[0], command)
+    if sys.platform != "win32":
+        os.execv(command[0], command)
+    return subprocess.call(command)

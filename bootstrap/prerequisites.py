@@ -69,7 +69,7 @@ def problems(
 ) -> list[str]:
     """A line for each problem, then the one command that installs what is missing."""
     found = []
-    if needs_venv and (sys.version_info < (3, 11) or sys.version_info[:3] == (3, 14, 0)):  # noqa: UP036
+    if needs_venv and (sys.version_info < (3, 11) or sys.version_info[:3] == (3, 14, 0)):
         found.append(f"Python 3.11 or newer is needed (but not 3.14.0); this is {platform.python_version()}.")
     no_venv = needs_venv and importlib.util.find_spec("ensurepip") is None
     no_compiler = needs_compiler and not _has_compiler()

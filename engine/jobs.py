@@ -16,6 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+import psutil
 from filelock import FileLock
 
 from engine.protocol.errors import EngineError
@@ -94,7 +95,9 @@ def _watch_parent() -> None:
 
 
 def _abandon() -> NoReturn:
-    for draft in tuple(_drafts):
+    # huggingface_hub gives each try at a download a new name, so it would never use or remove ours.
+    opened = [Path(file.path) for file in psutil.Process().open_files()]
+    for draft in [*_drafts, *(path for path in opened if path.suffix == ".incomplete")]:
         with suppress(OSError):
             draft.unlink()
     os._exit(1)

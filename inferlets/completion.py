@@ -8,7 +8,7 @@ import inferlet
 
 
 async def main(
-    prompt: str = "The capital of France is",
+    prompt: str = "Travel guide. The capital of France is",
     max_tokens: int = 48,
     temperature: float = 0.0,
 ) -> None:

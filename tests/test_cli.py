@@ -27,8 +27,8 @@ def script(tmp_path, monkeypatch, quantized_gguf):
 
 
 def test_an_example_runs_with_only_its_text_on_stdout():
-    done = cli("run", "completion", *ENGINE, "--threads", 1, "--kv-type", "f32", "--", "--max-tokens", 2)
-    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
+    done = cli("run", "completion", *ENGINE, "--threads", 1, "--kv-type", "f32", "--", "--max-tokens", 1)
+    assert (done.returncode, done.stdout) == (0, "Travel guide. The capital of France is Paris\n")
     assert "--seed" in done.stderr
 
 

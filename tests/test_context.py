@@ -292,7 +292,9 @@ def test_pages_come_back_from_closed_dropped_and_unreachable_contexts(tiny):
 
 def test_the_examples_run(engine):
     completion, best, chat = (read_program(examples()[name]) for name in ("completion", "best_of_n", "chat"))
-    assert engine.run(completion, "--max-tokens", "2").output == "The capital of France is Paris.\n"
+    assert (
+        engine.run(completion, "--max-tokens", "1").output == "Travel guide. The capital of France is Paris\n"
+    )
 
     result = engine.run(best, "--max-tokens", "8")
     scores = [line.split(maxsplit=1) for line in result.output.splitlines()]

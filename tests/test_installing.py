@@ -52,7 +52,8 @@ def test_installed_outside_the_checkout_it_runs_an_example(checkout, tmp_path, q
     where = run(venv / "bin" / "python", "-c", "import engine; print(engine.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(venv))
     assert (
-        run(venv / "bin" / "pie-workbench", *PARIS, cwd=tmp_path).stdout == "The capital of France is Paris\n"
+        run(venv / "bin" / "pie-workbench", *PARIS, cwd=tmp_path).stdout
+        == "Travel guide. The capital of France is Paris\n"
     )
 
 
@@ -110,4 +111,4 @@ def test_an_interrupted_install_resumes_and_a_second_start_is_silent(checkout, q
     assert "Installing Pie Workbench" in second.stderr
     assert "Installing torch" not in second.stderr
     assert "start.py" not in third.stderr
-    assert second.stdout == third.stdout == "The capital of France is Paris\n"
+    assert second.stdout == third.stdout == "Travel guide. The capital of France is Paris\n"

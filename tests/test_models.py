@@ -172,6 +172,7 @@ def test_a_repository_of_safetensors_is_converted_and_then_needs_no_network(hub,
         (stored,) = engine.ask(ListModels())
         assert stored.source == "someone/tiny:Q8_0"
         assert engine.ask(LoadModel(stored.source, SMALL, "again")).name == "again"
+        assert engine.ask(LoadModel("someone/tiny:F16", SMALL, "finer")).description.endswith("F16")
 
 
 def test_only_the_wanted_gguf_is_downloaded(hub, empty_home, folder):
@@ -191,6 +192,7 @@ def test_only_the_wanted_gguf_is_downloaded(hub, empty_home, folder):
 def test_cancelling_ends_the_work_and_leaves_no_half_model(hub, empty_home, quantized_gguf, verb):
     hub.repositories["someone/slow"] = {"slow.gguf": quantized_gguf.read_bytes()}
     hub.finish_downloads.clear()
+    left_overs = ".gguf", ".partial", ".incomplete"
     source = (
         "someone/slow"
         if verb == "Downloading"
@@ -202,6 +204,6 @@ def test_cancelling_ends_the_work_and_leaves_no_half_model(hub, empty_home, quan
         loading.cancel()
         engine.wait_for(events.JobEnded)
         wait_until(lambda: not psutil.Process(engine.client.pid).children())
-        assert not [file for file in empty_home.rglob("*") if file.suffix in (".gguf", ".partial")]
+        assert not [file for file in empty_home.parent.rglob("*") if file.suffix in left_overs]
         hub.finish_downloads.set()
         assert engine.ask(LoadModel(source, SMALL)).description == "llama 135M, Q8_0"

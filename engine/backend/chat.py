@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from engine.backend.template import ChatError, ChatTemplate, Message
 from engine.backend.tokenizer import Tokenizer, unguarded
 
+MAX_MESSAGES = 4096
+
 
 @dataclass(frozen=True)
 class Conversation:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
-    rendered: str = ""  # what the template has put into the context
+    rendered: str | None = ""  # what the template has put into the context; None: render it again
     answer_start: int | None = None  # the token at which the assistant's open turn goes on
     answer_prefix: str = ""
 
@@ -57,7 +59,9 @@ class Chat:
     def add_message(
         self, chat: Conversation, transcript: Transcript, role: str, content: str
     ) -> tuple[Conversation, Edit]:
-        chat = self._close_answer(chat, transcript.tokens)
+        if len(chat.messages) >= MAX_MESSAGES:
+            raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
+        chat, old = self._close_answer(chat, transcript.tokens)
         messages = (*chat.messages, {"role": role, "content": self._tokenizer.guard(content)})
         try:
             rendered = self._template.render(messages, False, chat.arguments)
@@ -66,28 +70,44 @@ class Chat:
                 raise
             # Some templates render nothing until a user has spoken. If that is all, the text comes then.
             self._template.render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
-            rendered = chat.rendered
-        edit = self._edit(transcript, chat.rendered, rendered)
+            rendered = old
+        edit = self._edit(transcript, old, rendered)
         return replace(chat, messages=messages, rendered=rendered), edit
 
     def open_answer(
         self, chat: Conversation, transcript: Transcript, prefix: str = ""
     ) -> tuple[Conversation, Edit]:
-        chat = self._close_answer(chat, transcript.tokens)
+        chat, old = self._close_answer(chat, transcript.tokens)
         prefix = self._tokenizer.guard(prefix)
         rendered = self._template.render(chat.messages, True, chat.arguments) + prefix
-        edit = self._edit(transcript, chat.rendered, rendered)
+        edit = self._edit(transcript, old, rendered)
         start = edit.keep + len(edit.added)
         return replace(chat, rendered=rendered, answer_start=start, answer_prefix=prefix), edit
 
-    def _close_answer(self, chat: Conversation, tokens: Sequence[int]) -> Conversation:
+    def _rendered(self, chat: Conversation) -> str:
+        if chat.rendered is not None:
+            return chat.rendered
+        is_open = chat.answer_start is not None
+        try:
+            text = (
+                self._template.render(chat.messages, is_open, chat.arguments)
+                if chat.messages or is_open
+                else ""
+            )
+        except ChatError:  # only a system message so far, whose text is still to come
+            return ""
+        return text + chat.answer_prefix
+
+    def _close_answer(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
+        """The conversation with any open answer as a message, and the text that the context holds of it."""
+        rendered = self._rendered(chat)
         if chat.answer_start is None:
-            return chat
+            return chat, rendered
         answer = tokens[chat.answer_start :]
         # A hand-written loop may have appended the stop token, which the template writes itself.
         spoken = answer[:-1] if answer and answer[-1] in self._tokenizer.stop_ids else answer
         message = {"role": "assistant", "content": chat.answer_prefix + self._text(spoken)}
-        return Conversation(chat.arguments, (*chat.messages, message), chat.rendered + self._text(answer))
+        return Conversation(chat.arguments, (*chat.messages, message)), rendered + self._text(answer)
 
     def _text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.guard(self._tokenizer.decode(tokens))
@@ -95,7 +115,7 @@ class Chat:
     def _edit(self, transcript: Transcript, old: str, new: str) -> Edit:
         """Change the end of the tokens as `new` changes the end of `old`."""
         tokenizer, tokens = self._tokenizer, transcript.tokens
-        common = len(old) if new.startswith(old) else len(os.path.commonprefix([old, new]))
+        common = len(old) if new.startswith(old) else len(os.path.commonprefix([old, new]))  # noqa: RUF071
         common = min(tokenizer.spelling_start(text, common) for text in (old, new))
         keep, kept_text = self._cut(transcript, len(unguarded(old[common:]).encode()))
         addition = new[common:]

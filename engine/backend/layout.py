@@ -1,7 +1,7 @@
 """Turns the chunks of a batch into the addressing that attention reads. A cell is a slot of the pool."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,7 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
     """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
     cells = [(c.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: c.start + len(c.tokens)] for c in chunks]
     counts = [len(chunk.tokens) for chunk in chunks]
-    columns: Sequence[slice | NDArray[np.integer]]
+    columns: list[Any]  # for each chunk, where its slots lie in the mask
     rows: Ints | None
     if not row_lists:
         first = min(int(own.min()) for own in cells) // _WIDTH_STEP * _WIDTH_STEP
@@ -53,8 +53,8 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
     mask = np.full((sum(counts), shape.width), _HIDDEN)
     outputs: list[int] = []
     offset = 0
-    for chunk, count, own in zip(chunks, counts, columns, strict=True):
-        mask[offset : offset + count, own] = _mask(chunk)
+    for chunk, count, where in zip(chunks, counts, columns, strict=True):
+        mask[offset : offset + count, where] = _mask(chunk)
         outputs += [offset + index for index in chunk.outputs]
         offset += count
     return Layout(
@@ -86,4 +86,4 @@ def _mask(chunk: Chunk) -> NDArray[np.uint16] | int:
     visible = np.tri(count, chunk.start + count, chunk.start, dtype=bool)
     if chunk.mask is not None:
         visible &= chunk.mask
-    return ~visible * _HIDDEN
+    return np.where(visible, np.uint16(0), _HIDDEN)

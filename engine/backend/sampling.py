@@ -90,7 +90,7 @@ def _top(logits: Floats, k: int) -> Ids:
     # vectorised and leaves little more than k candidates, which is several times faster than `topk`.
     grouped = k <= _GROUPS // 2 and size >= _GROUPS
     pool = logits[: size - size % _GROUPS].reshape(-1, _GROUPS).max(0) if grouped else logits
-    candidates = (logits >= np.sort(pool)[-min(k, size)]).nonzero()[0]
+    candidates: Ids = (logits >= np.sort(pool)[-min(k, size)]).nonzero()[0]
     return candidates[(-logits[candidates]).argsort(kind="stable")[:k]]
 
 

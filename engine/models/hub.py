@@ -66,10 +66,18 @@ def no_match(source: Repository, files: list[str]) -> EngineError:
     return EngineError(f"{source.id} holds neither GGUF nor safetensors weights.")
 
 
+def _snapshots(source: Repository) -> list[Path]:
+    root = Path(constants.HF_HUB_CACHE) / f"models--{source.id.replace('/', '--')}" / "snapshots"
+    return sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime)
+
+
+def downloaded_weights(source: Repository) -> Path | None:
+    return next((folder for folder in _snapshots(source) if any(folder.glob("*.safetensors"))), None)
+
+
 def downloaded_gguf(source: Repository) -> Path | None:
     """A whole model that an earlier download left, so that it loads without a network."""
-    root = Path(constants.HF_HUB_CACHE) / f"models--{source.id.replace('/', '--')}" / "snapshots"
-    for snapshot in sorted(root.glob("*"), key=lambda folder: -folder.stat().st_mtime):
+    for snapshot in _snapshots(source):
         parts = gguf_parts(source, (str(file.relative_to(snapshot)) for file in snapshot.rglob("*")))
         split = SPLIT_PART.search(parts[0]) if parts else None
         if len(parts) == (int(split[2]) if split else 1):
@@ -91,12 +99,17 @@ def download(source: Repository, names: list[str], report: Report) -> Path:
 
 
 def _bar(label: str, report: Report) -> type[tqdm]:
+    furthest = 0  # Xet keeps two bars for a file: bytes received and bytes written
+
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+            self._size = int(self.total) if self.total else None
 
         def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
             self.n += n or 0
-            report(label, int(self.n), int(self.total) if self.total else None, in_bytes=True)
+            furthest = max(furthest, int(self.n))
+            report(label, min(furthest, self._size or furthest), self._size, in_bytes=True)
 
     return Bar

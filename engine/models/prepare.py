@@ -18,7 +18,13 @@ def prepare(text: str, report: Report) -> Path:
         return _converted(source, source.path, report)
     if downloaded := hub.downloaded_gguf(source):
         return downloaded
-    files = hub.list_files(source, report)
+    try:
+        files = hub.list_files(source, report)
+    except EngineError:
+        if not (folder := hub.downloaded_weights(source)):
+            raise
+        _check_quantization(source)
+        return _converted(source, folder, report)  # offline, but another quantization needs no download
     if parts := hub.gguf_parts(source, files):
         return hub.download(source, parts, report) / parts[0]
     weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]

@@ -36,7 +36,8 @@ class Folder:
 
     @property
     def name(self) -> str:
-        return self.path.name
+        in_hub_cache = self.path.parent.name == "snapshots"  # then it is named after a commit
+        return self.path.parents[1].name.split("--")[-1] if in_hub_cache else self.path.name
 
     @property
     def converted(self) -> Path:

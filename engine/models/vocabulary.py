@@ -96,7 +96,7 @@ def _write_special_tokens(
         named = settings.get(f"{role}_token")
         text = named["content"] if isinstance(named, dict) else named
         listed = config.get(f"{role}_token_id")
-        found = [tokens.index(text)] if text in tokens else []
+        found: list[Any] = [tokens.index(text)] if text in tokens else []
         found += listed if isinstance(listed, list) else [listed]
         return [token for token in dict.fromkeys(found) if token is not None]
 

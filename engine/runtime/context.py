@@ -4,6 +4,7 @@ import asyncio
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -224,7 +225,8 @@ class Context:
         transcript = Transcript(self._tokens[:], self._picked[:])
         conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
         self._check_length(edit.keep + len(edit.added))
-        self._earlier = _Earlier(edit.keep, self._conversation, self._earlier)
+        # Without its text, which would take memory in proportion to the square of the chat's length.
+        self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
         self._conversation = conversation
         if edit.keep < len(self._tokens):
             self._cut(edit.keep, caller)

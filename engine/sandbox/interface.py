@@ -41,8 +41,13 @@ class Later:
     @classmethod
     def of(cls, coroutine: Coroutine[Any, Any, Any]) -> "Later":
         later, task = cls(), asyncio.create_task(coroutine)
+
+        def finished(_: object) -> None:
+            if not task.cancelled():
+                later.resolve(task.exception() or task.result())
+
         later.cancel = task.cancel
-        task.add_done_callback(lambda _: task.cancelled() or later.resolve(task.exception() or task.result()))
+        task.add_done_callback(finished)
         return later
 
 

@@ -38,7 +38,7 @@ def test_load_edit_run_select_paris_and_find_its_probability_in_the_chart(open_w
     dialog.accept()
     user.wait(lambda: window.commands.picker.text() == "SmolLM2-135M-Instruct")
 
-    assert user.editor.find("The capital of France is")
+    assert user.editor.find("Travel guide. The capital of France is")
     user.qtbot.keyClicks(user.editor, "The Eiffel Tower stands in the city of")
     run = user.run()
 

@@ -7,12 +7,12 @@ import threading
 import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import CloseInput, Describe, Launch, LoadModel, SendMessage
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.events import Event, RunEnded
+from engine.protocol.events import Event, RunEnded, RunWaiting
 from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
 from workbench.headless.printer import Printer
 from workbench.programs import find_program, read_program
@@ -33,6 +33,7 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
         printer.error(f"Cannot read {name}: {error.strerror}." if error.strerror else str(error))
         return WRONG_CALL
     ended: Future[RunEnded] = Future()
+    listening = threading.Event()
 
     def on_events(events: list[Event]) -> None:
         if ended.done():
@@ -42,6 +43,8 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
         except OSError as error:
             ended.set_exception(error)
             return
+        if any(isinstance(event, RunWaiting) for event in events):
+            listening.set()
         if end := next((event for event in events if isinstance(event, RunEnded)), None):
             ended.set_result(end)
 
@@ -53,7 +56,13 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
     try:
         if arguments in (["--help"], ["-h"]):
             return _describe(client, program, printer)
-        failure = _execute(client, Launch(program, arguments, seed), loads, ended)
+        launch = Launch(program, arguments, seed)
+        if not (failure := _prepare(client, launch, loads)):
+            number = client.request(launch).result()
+            threading.Thread(
+                target=_feed, args=(client, number, listening), name="stdin", daemon=True
+            ).start()
+            failure = ended.result().failure
     except EngineError as error:
         printer.error(str(error))
         return FAILED if isinstance(error, EngineDied) else WRONG_CALL
@@ -68,13 +77,13 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
     return _status(failure, program, printer)
 
 
-def _execute(
-    client: EngineClient, launch: Launch, loads: list[LoadModel], ended: Future[RunEnded]
-) -> Failure | None:
+def _prepare(client: EngineClient, launch: Launch, loads: list[LoadModel]) -> Failure | None:
+    """Check the program and load the models."""
     # Side by side, so that neither a typo nor a wrong model has to wait for the other's slow first start.
     checked = client.request(Describe(launch.program, launch.arguments))
     first = client.request(loads[0])
-    wait([checked, first], return_when=FIRST_COMPLETED)
+    both: list[Future[Any]] = [checked, first]
+    wait(both, return_when=FIRST_COMPLETED)
     if first.done():
         first.result()
     if failure := checked.result().failure:
@@ -82,12 +91,11 @@ def _execute(
     first.result()
     for load in loads[1:]:
         client.request(load).result()
-    number = client.request(launch).result()
-    threading.Thread(target=_feed, args=(client, number), name="stdin", daemon=True).start()
-    return ended.result().failure
+    return None
 
 
-def _feed(client: EngineClient, run: int) -> None:
+def _feed(client: EngineClient, run: int, listening: threading.Event) -> None:
+    listening.wait()  # an inferlet that never asks must not eat the input of a shell loop around it
     # A file object of its own: a daemon thread blocked in sys.stdin would upset the interpreter's exit.
     with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:
         for line in iter(lambda: lines.readline(MAX_MESSAGE + 2), ""):

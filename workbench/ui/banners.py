@@ -5,21 +5,22 @@ from PySide6.QtWidgets import QFrame, QLabel, QProgressBar, QPushButton, QWidget
 
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.theme import GAP, tint
-from workbench.ui.widgets import IconButton, column, no_mnemonic, plain_label, row
+from workbench.ui.widgets import IconButton, column, configure, no_mnemonic, plain_label, row
 
 _LONGEST = 600
 
 
 class Banner(QFrame):
     def __init__(self, hub: Hub, notice: Notice) -> None:
-        super().__init__(objectName="banner")
+        super().__init__()
+        configure(self, objectName="banner")
         self.notice = notice
         self._theme = hub.theme
         self._icon = QLabel()
         self.text = plain_label(wrap=True)
         self.text.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.text.setMinimumWidth(30 * GAP)  # or a long path would widen the window
-        self._bar = QProgressBar(textVisible=False, accessibleName="Progress")
+        self._bar = configure(QProgressBar(), textVisible=False, accessibleName="Progress")
         self._bar.setFixedWidth(40 * GAP)
         self.button = QPushButton()
         self.button.clicked.connect(self._act)

@@ -9,7 +9,7 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels import PANELS
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import IconButton, plain_label, row
+from workbench.ui.widgets import IconButton, configure, plain_label, row
 
 _Area = Qt.DockWidgetArea
 
@@ -42,7 +42,8 @@ LAYOUTS = {
 
 class _Dock(QDockWidget):
     def __init__(self, panel: Panel, window: QMainWindow) -> None:
-        super().__init__(panel.title, window, objectName=panel.title)
+        super().__init__(panel.title, window)
+        configure(self, objectName=panel.title)
         hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
         bar = QWidget()
         bar.setLayout(layout := row(plain_label(panel.title, "heading"), panel.detail, hide))

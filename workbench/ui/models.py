@@ -1,8 +1,11 @@
 """Choosing and loading the model."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtWidgets import QFileDialog, QInputDialog, QMenu, QToolButton, QWidget
@@ -12,7 +15,7 @@ from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelOptions, StoredModel
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub, Notice
-from workbench.ui.widgets import answer, no_mnemonic, plain_tooltip
+from workbench.ui.widgets import answer, configure, no_mnemonic, plain_tooltip
 
 _RECENT = 8
 _PICKER_WIDTH = 230
@@ -84,8 +87,6 @@ class Models(QObject):
             for load in loads:
                 await self._link.request(load)
         except EngineDied:
-            if self._hub.session.engine == "dead" and loads is self._wanted:
-                self._wanted = []  # it may be what killed the engine
             return
         except EngineError as error:
             offer = None if self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
@@ -128,7 +129,8 @@ class Models(QObject):
 
 class ModelPicker(QToolButton):
     def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
-        super().__init__(parent, objectName="picker", accessibleName="Model")
+        super().__init__(parent)
+        configure(self, objectName="picker", accessibleName="Model")
         self._hub = hub
         self._models = models
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
@@ -158,6 +160,9 @@ class ModelPicker(QToolButton):
         if await answer(dialog) and (source := dialog.textValue().strip()):
             self._models.load(source)
 
+    def _start(self, choose: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._hub.spawn(choose())
+
     def _refresh(self) -> None:
         loaded = self._hub.session.models.values()
         names = ", ".join(model.name for model in loaded)
@@ -181,7 +186,7 @@ class ModelPicker(QToolButton):
             entries.setdefault(source, _short_name(source))
         loaded = {model.source for model in self._hub.session.models.values()}
         for source, text in entries.items():
-            action = menu.addAction(no_mnemonic(text), lambda source=source: models.load(source))
+            action = menu.addAction(no_mnemonic(text), partial(models.load, source))
             action.setCheckable(source in loaded)
             action.setChecked(True)
         menu.addSeparator()
@@ -190,4 +195,4 @@ class ModelPicker(QToolButton):
             ("Model folder…", self.choose_folder),
             ("Hugging Face repository…", self.choose_repository),
         ):
-            menu.addAction(text, lambda choose=choose: self._hub.spawn(choose()))
+            menu.addAction(text, partial(self._start, choose))

@@ -12,19 +12,20 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from workbench.ui.widgets import column
+from workbench.ui.widgets import column, configure
 
 _LIST_KEYS = Qt.Key.Key_Up, Qt.Key.Key_Down, Qt.Key.Key_PageUp, Qt.Key.Key_PageDown
 
 
 class Palette(QFrame):
     def __init__(self, window: QWidget, commands: dict[str, QAction]) -> None:
-        super().__init__(window, Qt.WindowType.Popup, objectName="palette")
+        super().__init__(window, Qt.WindowType.Popup)
+        configure(self, objectName="palette")
         self._window = window
         self._commands = commands
-        self.query = QLineEdit(placeholderText="Type a command", accessibleName="Command")
-        self.matches = QTreeWidget(
-            columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName="Commands"
+        self.query = configure(QLineEdit(), placeholderText="Type a command", accessibleName="Command")
+        self.matches = configure(
+            QTreeWidget(), columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName="Commands"
         )
         self.matches.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.matches.header().setStretchLastSection(False)

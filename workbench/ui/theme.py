@@ -30,6 +30,7 @@ class Colours:
     string: str
     number: str
     likely: str  # blue and orange stay apart for every kind of colour blindness
+    middling: str
     unlikely: str
     runs: tuple[str, ...]
 
@@ -50,6 +51,7 @@ LIGHT = Colours(
     string="#1d7a46",
     number="#a85200",
     likely="#3d8fe8",
+    middling="#b46bd0",
     unlikely="#f08a1c",
     runs=("#0072b2", "#c96a00", "#00896a", "#b35c96", "#5b5fc7", "#857a00"),
 )
@@ -69,6 +71,7 @@ DARK = Colours(
     string="#8fd1a0",
     number="#f0b070",
     likely="#4d9bef",
+    middling="#b878d8",
     unlikely="#f5962f",
     runs=("#56b4e9", "#e69f00", "#34c39c", "#dd94c0", "#9b9ff5", "#d8cc48"),
 )
@@ -169,9 +172,11 @@ class Theme(QObject):
 
     def probability_colour(self, probability: float) -> QColor:
         """From orange for a surprise to blue for a certainty."""
-        low, high = QColor(self.colours.unlikely), QColor(self.colours.likely)
+        stops = self.colours.unlikely, self.colours.middling, self.colours.likely
+        upper = probability > 0.5
+        low, high, share = QColor(stops[upper]), QColor(stops[upper + 1]), min(2 * probability - upper, 1)
         ends = (low.redF(), high.redF()), (low.greenF(), high.greenF()), (low.blueF(), high.blueF())
-        red, green, blue = (a + (b - a) * min(probability, 1) for a, b in ends)
+        red, green, blue = (a + (b - a) * share for a, b in ends)
         return QColor.fromRgbF(red, green, blue)
 
     def _apply(self) -> None:

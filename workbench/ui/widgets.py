@@ -3,6 +3,7 @@
 import asyncio
 import html
 from collections.abc import Callable
+from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt, QTimer
 from PySide6.QtGui import QPainter, QPaintEvent
@@ -10,9 +11,19 @@ from PySide6.QtWidgets import QBoxLayout, QDialog, QLabel, QSizePolicy, QToolBut
 
 from workbench.ui.theme import GAP, Theme
 
+_W = TypeVar("_W", bound=QWidget)
+
+
+def configure(widget: _W, **properties: object) -> _W:
+    """Set Qt properties by name. Constructors take them too, but their type stubs omit the inherited ones."""
+    for name, value in properties.items():
+        if not widget.setProperty(name, value):
+            raise AttributeError(f"{type(widget).__name__} has no property {name} that takes {value!r}")
+    return widget
+
 
 def plain_label(text: str = "", role: str = "", wrap: bool = False) -> QLabel:
-    label = QLabel(text, objectName=role, wordWrap=wrap)
+    label = configure(QLabel(text), objectName=role, wordWrap=wrap)
     label.setTextFormat(Qt.TextFormat.PlainText)
     return label
 
@@ -56,11 +67,11 @@ def single_shot(parent: QWidget, milliseconds: int, action: Callable[[], object]
 
 async def answer(dialog: QDialog) -> int:
     """Show a dialog and wait for its result, while the event loop goes on."""
-    finished: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-    dialog.finished.connect(lambda result: finished.done() or finished.set_result(result))
+    results: asyncio.Queue[int] = asyncio.Queue()
+    dialog.finished.connect(lambda result: results.put_nowait(result))
     dialog.open()
     try:
-        return await finished
+        return await results.get()
     finally:
         dialog.deleteLater()
 
@@ -69,7 +80,8 @@ class ElidedLabel(QLabel):
     """One line of plain text that gives way when space is short."""
 
     def __init__(self, role: str = "") -> None:
-        super().__init__(objectName=role)
+        super().__init__()
+        configure(self, objectName=role)
         self.setTextFormat(Qt.TextFormat.PlainText)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
 
@@ -81,7 +93,8 @@ class ElidedLabel(QLabel):
 
 class IconButton(QToolButton):
     def __init__(self, theme: Theme, icon: str, name: str, action: Callable[[], object]) -> None:
-        super().__init__(objectName="bare", toolTip=name, accessibleName=name, iconSize=QSize(14, 14))
+        super().__init__()
+        configure(self, objectName="bare", toolTip=name, accessibleName=name, iconSize=QSize(14, 14))
         self._theme, self._icon = theme, icon
         self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.clicked.connect(lambda: action())

@@ -102,7 +102,8 @@ class Weights:
         """How many numbers one token takes in the KV pool."""
         usual = llama.llama_model_n_embd(self.handle) // llama.llama_model_n_head(self.handle)
         sizes = [int(self._setting(f"attention.{part}_length") or usual) for part in ("key", "value")]
-        return sum(sizes) * llama.llama_model_n_head_kv(self.handle) * llama.llama_model_n_layer(self.handle)
+        heads: int = llama.llama_model_n_head_kv(self.handle) * llama.llama_model_n_layer(self.handle)
+        return heads * sum(sizes)
 
     def _metadata(self, key: str) -> str:
         buffer = ctypes.create_string_buffer(256)
@@ -127,13 +128,13 @@ class Weights:
 
     @property
     def wants_bos(self) -> bool:
-        return llama.llama_vocab_get_add_bos(self._vocab)
+        return bool(llama.llama_vocab_get_add_bos(self._vocab))
 
     def is_special(self, token: int) -> bool:
-        return llama.llama_vocab_is_control(self._vocab, token)
+        return bool(llama.llama_vocab_is_control(self._vocab, token))
 
     def ends_generation(self, token: int) -> bool:
-        return llama.llama_vocab_is_eog(self._vocab, token)
+        return bool(llama.llama_vocab_is_eog(self._vocab, token))
 
     def pieces(self) -> list[bytes]:
         """The bytes of every token, with special ones spelled out."""

@@ -36,18 +36,18 @@ class Import(NamedTuple):
         _fibers[store].begin_call(self, arguments, result)
 
 
-@capi.CONTINUATION
-def _continue(store: int) -> bool:
+def _finish_call(store: int) -> bool:
     return _fibers[store].finish_call()
 
 
-_CONTINUE = capi.address(_continue)
-
-
-@capi.DESTRUCTOR
-def drop_resource(_data: int, store: int, number: int) -> int:
+def _drop_resource(_data: int, store: int, number: int) -> int:
     _fibers[store].handles.objects.pop(number, None)
     return 0
+
+
+_continuation = capi.CONTINUATION(_finish_call)
+_CONTINUE = capi.address(_continuation)
+drop_resource = capi.DESTRUCTOR(_drop_resource)
 
 
 class Fiber:

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QWidget
 from workbench.ui.editor.highlighting import Highlighter, qt_length
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP, code_font, tint
+from workbench.ui.widgets import configure
 
 _Move = QTextCursor.MoveOperation
 _KEEP = QTextCursor.MoveMode.KeepAnchor
@@ -33,7 +34,8 @@ class _Gutter(QWidget):
 
 class CodeEdit(QPlainTextEdit):
     def __init__(self, hub: Hub) -> None:
-        super().__init__(accessibleName="Source code")
+        super().__init__()
+        configure(self, accessibleName="Source code")
         self._theme = hub.theme
         self._gutter = _Gutter(self)
         self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
@@ -70,6 +72,9 @@ class CodeEdit(QPlainTextEdit):
         """Mark a line and bring it into view, without moving the cursor."""
         self._mark = (self._cursor_at(line), error) if line else None
         self._decorate()
+        self._reveal_mark()
+
+    def _reveal_mark(self) -> None:
         if self._mark and not self.viewport().rect().contains(0, self.cursorRect(self._mark[0]).bottom()):
             rows = self.viewport().height() // self.fontMetrics().height()
             self.verticalScrollBar().setValue(self._mark[0].blockNumber() - rows // 2)
@@ -123,6 +128,8 @@ class CodeEdit(QPlainTextEdit):
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         self._fit_gutter()
+        if not self.hasFocus():
+            self._reveal_mark()
 
     def paint_gutter(self, painter: QPainter) -> None:
         colours, width = self._theme.colours, self._gutter.width()

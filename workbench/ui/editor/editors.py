@@ -14,7 +14,15 @@ from workbench.state.settings import SavedTab
 from workbench.ui.editor.find_bar import FindBar
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
-from workbench.ui.widgets import IconButton, answer, column, no_mnemonic, placeholder, plain_tooltip
+from workbench.ui.widgets import (
+    IconButton,
+    answer,
+    column,
+    configure,
+    no_mnemonic,
+    placeholder,
+    plain_tooltip,
+)
 
 _Button = QMessageBox.StandardButton
 _FILTER = "Inferlets (*.py *.PY);;All files (*)"
@@ -39,7 +47,7 @@ class Editors(QWidget):
     def __init__(self, hub: Hub) -> None:
         super().__init__()
         self._hub = hub
-        self._tabs = QTabWidget(documentMode=True, movable=True, accessibleName="Open files")
+        self._tabs = configure(QTabWidget(), documentMode=True, movable=True, accessibleName="Open files")
         self._tabs.tabBar().setDrawBase(False)
         self._pages = QStackedWidget()
         self._pages.addWidget(placeholder("Pick an example under Inferlets, or start one with File > New."))

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QLineEdit, QPushButton, QToolButton, QWidget
 
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.theme import Theme
-from workbench.ui.widgets import IconButton, plain_label, row
+from workbench.ui.widgets import IconButton, configure, plain_label, row
 
 _MOST_SHOWN = 1000
 
@@ -18,10 +18,14 @@ class FindBar(QWidget):
     def __init__(self, theme: Theme) -> None:
         super().__init__()
         self._editor: CodeEdit | None = None
-        self.wanted = QLineEdit(placeholderText="Find", accessibleName="Find")
-        self.replacement = QLineEdit(placeholderText="Replace with", accessibleName="Replace with")
+        self.wanted = configure(QLineEdit(), placeholderText="Find", accessibleName="Find")
+        self.replacement = configure(
+            QLineEdit(), placeholderText="Replace with", accessibleName="Replace with"
+        )
         self.count = plain_label(role="muted")
-        self._case = QToolButton(text="Aa", checkable=True, toolTip="Match case", accessibleName="Match case")
+        self._case = configure(
+            QToolButton(), text="Aa", checkable=True, toolTip="Match case", accessibleName="Match case"
+        )
         self.replace_button, self.replace_all_button = QPushButton("Replace"), QPushButton("All")
         self.setLayout(
             row(

@@ -3,7 +3,7 @@
 import asyncio
 
 from pygments.lexers.python import PythonLexer
-from pygments.token import Token
+from pygments.token import Token, is_token_subtype
 from PySide6.QtGui import QColor, QSyntaxHighlighter
 from PySide6.QtWidgets import QPlainTextEdit
 
@@ -38,7 +38,7 @@ def lex(text: str) -> list[list[Span]]:
     lines: list[list[Span]] = [[]]
     offset = 0
     for _, kind, value in PythonLexer().get_tokens_unprocessed(text + "\n"):
-        colour = next((name for family, name in _COLOURS if kind in family), None)
+        colour = next((name for family, name in _COLOURS if is_token_subtype(kind, family)), None)
         for index, part in enumerate(value.split("\n")):
             if index:
                 lines.append([])
@@ -72,7 +72,7 @@ class Highlighter(QSyntaxHighlighter):
             self._lexing.cancel()
 
     def _on_edit(self, position: int, _removed: int, added: int) -> None:
-        """Keep `_lines` aligned with the blocks, so that only lines whose colours change are painted again."""
+        """Keep `_lines` aligned with the blocks, so that only changed lines are painted again."""
         document = self._editor.document()
         first = document.findBlock(position).blockNumber()
         last = document.findBlock(min(position + added, document.characterCount() - 1)).blockNumber()

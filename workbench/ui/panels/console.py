@@ -13,7 +13,7 @@ from workbench.state.transcript import KEPT_CHARACTERS, Kind
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import code_font
-from workbench.ui.widgets import column
+from workbench.ui.widgets import column, configure
 
 # A prefix, so that colour is not the only signal, and the name of a theme colour.
 _LOOKS: dict[Kind, tuple[str, str]] = {
@@ -34,10 +34,21 @@ class _Log(QPlainTextEdit):
     line_clicked = Signal(int)
 
     def __init__(self) -> None:
-        super().__init__(readOnly=True, undoRedoEnabled=False, accessibleName="Output")
+        super().__init__()
+        configure(self, readOnly=True, undoRedoEnabled=False, accessibleName="Output")
         self.setFont(code_font())
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setMouseTracking(True)
+        self.following = True  # stay at the end, until the user scrolls away from it
+        self.verticalScrollBar().rangeChanged.connect(self.follow)
+        self.verticalScrollBar().actionTriggered.connect(self._on_scroll)
+
+    def follow(self) -> None:
+        if self.following:
+            self.verticalScrollBar().setValue(self.verticalScrollBar().maximum())
+
+    def _on_scroll(self) -> None:
+        self.following = self.verticalScrollBar().sliderPosition() >= self.verticalScrollBar().maximum()
 
     def _line_at(self, point: QPoint) -> int | None:
         return int(anchor) if (anchor := self.anchorAt(point)) else None
@@ -61,9 +72,10 @@ class ConsolePanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._run: RunState | None = None
+        self._greeted: RunState | None = None
         self._next = 0
         self.log = _Log()
-        self.input = QLineEdit(accessibleName="Message to the run", maxLength=MAX_MESSAGE)
+        self.input = configure(QLineEdit(), accessibleName="Message to the run", maxLength=MAX_MESSAGE)
         self.set_content(column(self.log, self.input, margin=1, spacing=1))
         self.log.line_clicked.connect(lambda line: hub.line_requested.emit(self._run, line))
         self.input.returnPressed.connect(self._send)
@@ -79,10 +91,10 @@ class ConsolePanel(Panel):
         if run is not self._run or self._next < transcript.start or overgrown:
             self._run, self._next = run, transcript.start
             self.log.clear()
+            self.log.following = True
         if self._next < transcript.end:
             self._append_new(run)
-        was_waiting, waiting = self.input.property("waiting"), run.status == "waiting"
-        self.input.setProperty("waiting", waiting)
+        waiting = run.status == "waiting"
         self.input.setEnabled(run.live)
         self.input.setPlaceholderText(
             "The run is waiting: type a message and press Enter"
@@ -93,16 +105,15 @@ class ConsolePanel(Panel):
         )
         clipped = " · only the latest output is kept" if transcript.clipped else ""
         self.show_content(f"#{run.number} {run.program} · seed {run.seed}{clipped}")
-        if waiting and not was_waiting and transcript.end == 0:
-            self.input.setFocus()  # a program that starts by listening wants to be talked to
+        if waiting and self._greeted is not run:
+            self._greeted = run
+            self.input.setFocus()  # only the first time: the user may be typing elsewhere by the next
 
     def _forget(self) -> None:
         self._run = None
         self.refresh()
 
     def _append_new(self, run: RunState) -> None:
-        bar = self.log.verticalScrollBar()
-        following = bar.value() >= bar.maximum() - 1
         cursor = QTextCursor(self.log.document())
         cursor.movePosition(QTextCursor.MoveOperation.End)
         cursor.beginEditBlock()
@@ -124,8 +135,7 @@ class ConsolePanel(Panel):
             cursor.deletePreviousChar()
         cursor.endEditBlock()
         self._next = run.transcript.end
-        if following:
-            bar.setValue(bar.maximum())
+        self.log.follow()
 
     def _send(self) -> None:
         if self._run:

@@ -13,7 +13,7 @@ from workbench.state.spelling import label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP, code_font, tint
-from workbench.ui.widgets import ElidedLabel, column, row
+from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, row
 
 _LONGEST_LABEL = 16
 
@@ -61,6 +61,7 @@ class _Chart(pg.PlotWidget):  # type: ignore[misc]
                 tickFont=code_font(), tickLength=0, hideOverlappingLabels=False, textFillLimits=[(0, 9)]
             )
             self.getAxis(side).setPen(None)
+            self.getAxis(side).setTickPen(pg.mkPen((0, 0, 0, 0)))
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         self._scroller.wheelEvent(event)
@@ -74,7 +75,7 @@ class DistributionPanel(Panel):
         self.token: Token | None = None
         self.rivals: list[Rival] = []
         self._drawn: object = None
-        self._scroller = QScrollBar(accessibleName="Candidates")
+        self._scroller = configure(QScrollBar(), accessibleName="Candidates")
         self.chart = _Chart(self._scroller)
         self.model_bars, self.sampler_bars, self._highlight = (
             pg.BarGraphItem(x0=0, y=[], width=[], height=1, pen=pg.mkPen(None)) for _ in range(3)
@@ -82,10 +83,13 @@ class DistributionPanel(Panel):
         for item in (self._highlight, self.model_bars, self.sampler_bars):
             self.chart.addItem(item)
         self.summary, self._legend = ElidedLabel(), ElidedLabel("muted")
+        self._columns = plain_label(role="muted")
+        self._columns.setFont(code_font())
+        self._columns.setContentsMargins(0, 0, 5 * GAP, 0)
+        heading = row(self.summary, self._columns)
+        heading.setStretch(0, 1)
         self.set_content(
-            column(
-                self.summary, row(self.chart, self._scroller, spacing=0), self._legend, margin=2, spacing=1
-            )
+            column(heading, row(self.chart, self._scroller, spacing=0), self._legend, margin=2, spacing=1)
         )
         self._scroller.valueChanged.connect(self._show_rows)
         self.chart.getViewBox().sigResized.connect(self._show_rows)
@@ -102,7 +106,7 @@ class DistributionPanel(Panel):
         place = f"token {token.position}" + (f" · line {token.site.line}" if token.site else "")
         if token.distribution is None:
             self.show_empty(
-                f"{label(token.piece)} was given to the model, not predicted by it. Select a coloured token.",
+                f"“{label(token.piece)}” was given to the model, not predicted by it. Select a coloured token.",
                 place,
             )
             return
@@ -130,6 +134,7 @@ class DistributionPanel(Panel):
             else "The model's probabilities"
         )
 
+        self._columns.setText("model sampler" if sampler else "model")
         self.chart.setBackground(theme.colours.base)
         model = [rival.probability for rival in self.rivals]
         drawn = [rival.sampler_probability or 0 for rival in self.rivals]
@@ -156,9 +161,7 @@ class DistributionPanel(Panel):
             axis.setTextPen(theme.colours.text)
             axis.setWidth(max(map(metrics.horizontalAdvance, ["0" * least, *texts])) + 3 * GAP)
         self._show_rows()
-        first, page = self._scroller.value(), self._scroller.pageStep()
-        if (chosen is not None and not first <= chosen < first + page) or first:
-            self._scroller.setValue(max((chosen or 0) - page + 1, 0))
+        self._scroller.setValue((chosen or 0) - self._scroller.pageStep() + 1)  # no further than it takes
 
     @staticmethod
     def _values(rival: Rival) -> str:
@@ -168,7 +171,7 @@ class DistributionPanel(Panel):
         )
 
     def _show_rows(self) -> None:
-        fit = max(int(self.chart.getViewBox().height()) // (QFontMetrics(code_font()).height() + 2 * GAP), 1)
+        fit = max(int(self.chart.getViewBox().height()) // (QFontMetrics(code_font()).height() + GAP), 1)
         self._scroller.setRange(0, max(len(self.rivals) - fit, 0))
         self._scroller.setPageStep(fit)
         first = self._scroller.value()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from PySide6.QtCore import QRegularExpression, QSize, Qt
-from PySide6.QtGui import QRegularExpressionValidator
+from PySide6.QtGui import QRegularExpressionValidator, QResizeEvent
 from PySide6.QtWidgets import (
     QCheckBox,
     QComboBox,
@@ -21,7 +21,7 @@ from engine.protocol.values import Parameter
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, plain_label
+from workbench.ui.widgets import column, configure, plain_label
 
 _MOST_LINES = 4
 
@@ -50,16 +50,22 @@ class _TextField(QPlainTextEdit):
     """Grows with its text, up to a few lines."""
 
     def __init__(self) -> None:
-        super().__init__(objectName="field", tabChangesFocus=True)
+        super().__init__()
+        configure(self, objectName="field", tabChangesFocus=True)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.document().documentLayout().documentSizeChanged.connect(self._fit)
+        self.textChanged.connect(self._fit)
         self._fit()
 
     def sizeHint(self) -> QSize:
         return QSize(30 * GAP, self.height())
 
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit()
+
     def _fit(self) -> None:
+        self.blockBoundingRect(self.document().firstBlock())  # lays it out; until then it counts as one line
         lines = min(max(int(self.document().size().height()), 1), _MOST_LINES)
         self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
 
@@ -78,7 +84,7 @@ def _field(parameter: Parameter, text: str, on_change: Callable[[str], None]) ->
         )
         return box
     if parameter.kind == "bool" and definite:
-        check = QCheckBox(checked=text == "True")
+        check = configure(QCheckBox(), checked=text == "True")
         check.toggled.connect(lambda on: on_change(str(on)))
         return check
     if parameter.choices or parameter.kind == "bool":
@@ -105,9 +111,9 @@ class LaunchPanel(Panel):
         self.problem = plain_label(role="error", wrap=True)
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
-        self.seed = QLineEdit(placeholderText="random", accessibleName="Seed of the run")
+        self.seed = configure(QLineEdit(), placeholderText="random", accessibleName="Seed of the run")
         self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
-        sheet = QWidget(objectName="sheet")
+        sheet = configure(QWidget(), objectName="sheet")
         self._form = QFormLayout(sheet)
         self._form.setContentsMargins(*[2 * GAP] * 4)
         self._form.setVerticalSpacing(GAP)

@@ -10,7 +10,7 @@ from workbench.programs import examples
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP, Colours
-from workbench.ui.widgets import column, plain_tooltip
+from workbench.ui.widgets import column, configure, plain_tooltip
 
 _PATH = Qt.ItemDataRole.UserRole
 
@@ -22,8 +22,12 @@ class LibraryPanel(Panel):
         super().__init__(hub)
         self._examples = list(examples().values())
         self._shown: tuple[list[str], Colours] | None = None
-        self.tree = QTreeWidget(
-            headerHidden=True, indentation=2 * GAP, rootIsDecorated=False, accessibleName=self.title
+        self.tree = configure(
+            QTreeWidget(),
+            headerHidden=True,
+            indentation=2 * GAP,
+            rootIsDecorated=False,
+            accessibleName=self.title,
         )
         self.tree.setItemsExpandable(False)
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)

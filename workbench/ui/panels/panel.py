@@ -6,7 +6,7 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QStackedWidget, QWidget
 
 from workbench.ui.hub import Hub
-from workbench.ui.widgets import ElidedLabel, placeholder
+from workbench.ui.widgets import ElidedLabel, configure, placeholder
 
 
 class Panel(QStackedWidget):
@@ -15,7 +15,8 @@ class Panel(QStackedWidget):
     title: ClassVar[str]
 
     def __init__(self, hub: Hub) -> None:
-        super().__init__(accessibleName=self.title)
+        super().__init__()
+        configure(self, accessibleName=self.title)
         self.hub = hub
         self.detail = ElidedLabel("muted")
         self.placeholder = placeholder()
@@ -23,7 +24,7 @@ class Panel(QStackedWidget):
         hub.changed.connect(self._refresh_if_visible)
 
     def set_content(self, layout: QBoxLayout) -> None:
-        content = QWidget(objectName="sheet")
+        content = configure(QWidget(), objectName="sheet")
         content.setLayout(layout)
         self.addWidget(content)
 

@@ -12,7 +12,7 @@ from workbench.state.spelling import label
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import column
+from workbench.ui.widgets import column, configure
 
 Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()
@@ -89,8 +89,8 @@ class PassesPanel(Panel):
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self.table = QTableView(
-            showGrid=False, wordWrap=False, tabKeyNavigation=False, accessibleName=self.title
+        self.table = configure(
+            QTableView(), showGrid=False, wordWrap=False, tabKeyNavigation=False, accessibleName=self.title
         )
         self._model = _Passes(self.table)
         self._selecting = False

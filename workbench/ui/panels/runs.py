@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 from workbench.state.runs import RunState
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.widgets import column, plain_tooltip
+from workbench.ui.widgets import column, configure, plain_tooltip
 
 _ICONS = {
     "running": "play-circle",
@@ -25,8 +25,8 @@ class RunsPanel(Panel):
         super().__init__(hub)
         self._items: dict[RunState, QTreeWidgetItem] = {}
         self._drawn: dict[RunState, object] = {}
-        self.tree = QTreeWidget(
-            columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
+        self.tree = configure(
+            QTreeWidget(), columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
         )
         self.tree.setUniformRowHeights(True)
         self.tree.header().setStretchLastSection(False)

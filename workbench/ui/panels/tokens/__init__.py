@@ -7,18 +7,19 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.tokens.view import TokenView
 from workbench.ui.theme import GAP, Theme
-from workbench.ui.widgets import ElidedLabel, column, plain_label, row
+from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, row
 
 
 class _Scale(QWidget):
     def __init__(self, theme: Theme) -> None:
-        super().__init__(accessibleName="Colour scale from unlikely to certain")
+        super().__init__()
+        configure(self, accessibleName="Colour scale from unlikely to certain")
         self._theme = theme
         self.setFixedSize(16 * GAP, 2 * GAP)
 
     def paintEvent(self, _: QPaintEvent) -> None:
         gradient = QLinearGradient(0, 0, self.width(), 0)
-        for stop in (0, 1):
+        for stop in (0, 0.5, 1):
             gradient.setColorAt(stop, self._theme.probability_colour(stop))
         with QPainter(self) as painter:
             painter.fillRect(self.rect(), gradient)
@@ -31,7 +32,7 @@ class TokensPanel(Panel):
         super().__init__(hub)
         self.view = TokenView(hub)
         key = ElidedLabel("muted")
-        key.setText("   Grey: given · struck out: removed")
+        key.setText("  Grey: given · struck: removed")
         legend = row(
             plain_label("Probability 0", "muted"),
             _Scale(hub.theme),

@@ -22,7 +22,7 @@ from workbench.state.spelling import label, percent, spell
 from workbench.ui.hub import Hub
 from workbench.ui.panels.tokens.flow import Flow
 from workbench.ui.theme import GAP, code_font, tint
-from workbench.ui.widgets import plain_tooltip
+from workbench.ui.widgets import configure, plain_tooltip
 
 _MARGIN = 2 * GAP
 _PADDING = 1  # inside a token, on each side, and between tokens
@@ -58,7 +58,8 @@ def _heading(branch: Branch) -> str:
 
 class TokenView(QAbstractScrollArea):
     def __init__(self, hub: Hub) -> None:
-        super().__init__(accessibleName="Tokens")
+        super().__init__()
+        configure(self, accessibleName="Tokens")
         self._hub = hub
         self._font = code_font()
         metrics = QFontMetrics(self._font)
@@ -173,7 +174,7 @@ class TokenView(QAbstractScrollArea):
             painter.fillRect(box, tint(colours.muted, 0.1))
         else:
             colour = theme.probability_colour(probability)
-            painter.fillRect(box, tint(colour, 0.12 if token.rewound else 0.26))
+            painter.fillRect(box, tint(colour, 0.1 if token.rewound else 0.32 - 0.16 * probability))
             # The bar's length repeats what the colour says.
             painter.fillRect(
                 QRectF(box.left(), box.bottom() - 1, max(box.width() * probability, 1), 2), colour
