@@ -310,3 +310,19 @@ def test_the_examples_run(engine):
     result = engine.finish(run)
     assert result.text is None
     assert "Quentin" in result.output.splitlines()[-1]
+
+
+def test_a_chat_goes_on_after_a_rewind_to_an_earlier_turn(engine, reference):
+    tokens = engine.do("""
+        ctx = inferlet.Context()
+        ctx.user("a")
+        ctx.assistant("b", open=True)
+        ctx.fill(" c")
+        mark = len(ctx.tokens)
+        ctx.user("dropped")
+        ctx.assistant("dropped too")
+        ctx.rewind(len(ctx.tokens) - mark)
+        ctx.user("d")
+        return ctx.tokens
+    """).value
+    assert tokens == reference.chat(("user", "a"), ("assistant", "b c"), ("user", "d"))

@@ -84,7 +84,8 @@ class Backend:
         self.check_position(max(positions))
         if chunk.start < 0 or len(chunk.pages) != pages_for(slots):
             raise ValueError(f"{slots} slots do not fill {len(chunk.pages)} pages of {PAGE_SIZE}")
-        if not 1 <= chunk.pages.min() <= chunk.pages.max() <= self.pages:
+        pages = chunk.pages.tolist()
+        if not 1 <= min(pages) <= max(pages) <= self.pages:
             raise ValueError(f"pages are numbered from 1 to {self.pages}")
         if chunk.mask is not None and chunk.mask.shape != (count, slots):
             raise ValueError(f"the mask has shape {chunk.mask.shape}, not {(count, slots)}")

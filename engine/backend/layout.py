@@ -34,6 +34,8 @@ class Layout(NamedTuple):
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
     """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
+    if len(chunks) == 1 and row_lists and len(chunks[0].tokens) == 1 and chunks[0].mask is None:
+        return _one_token(chunks[0])
     cells = [(c.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: c.start + len(c.tokens)] for c in chunks]
     counts = [len(chunk.tokens) for chunk in chunks]
     columns: list[Any]  # for each chunk, where its slots lie in the mask
@@ -66,6 +68,18 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
         mask,
         outputs,
     )
+
+
+def _one_token(chunk: Chunk) -> Layout:
+    """The commonest batch by far, in a third of the NumPy calls."""
+    slots = chunk.start + 1
+    rows = np.empty((1, _padded(slots)), np.int32)
+    np.add(chunk.pages[:, None] * PAGE_SIZE, _OFFSETS, rows.reshape(-1, PAGE_SIZE)[: len(chunk.pages)])
+    rows[0, slots:] = -1
+    mask = np.zeros(rows.shape, np.uint16)
+    mask[0, slots:] = _HIDDEN
+    written = rows[0, chunk.start : slots].astype(np.int64)
+    return Layout(Shape(*rows.shape), chunk.tokens, chunk.positions, written, rows, mask, list(chunk.outputs))
 
 
 def _padded(width: int) -> int:

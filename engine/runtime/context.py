@@ -187,7 +187,7 @@ class Context:
     def _submit(self, caller: Caller) -> LogitRow:
         """Submit the pending tokens as one pass."""
         model, table, start, end = self._model, self._table, self._table.length, len(self._tokens)
-        model.backend.check_position(end - 1)
+        model.backend.check_position(end - 1)  # before anything changes, since the guest may go on
         after = table.last_write
         if growth := table.grow(end - start):
             if growth.copy:
@@ -210,6 +210,7 @@ class Context:
             None,
             (last,),
         )
+        model.backend.check(inputs)
         row = LogitRow(next(self._run.ids.passes))
         model.submit(Pass(row.pass_id, self._run.id, self.id, inputs, [row]))
         model.pool.note_write(table.pages, start, tokens, start, row.pass_id)

@@ -7,6 +7,7 @@ from typing import Literal
 from engine.protocol import events
 from engine.protocol.values import Failure, Site
 from workbench.state.branches import Branch, Pieces, Token
+from workbench.state.spelling import counted
 from workbench.state.transcript import Transcript
 
 
@@ -106,7 +107,7 @@ class RunState:
         seconds = event.time - self.started
         self.transcript.add(
             "status",
-            f"{event.status.capitalize()} after {seconds:.1f} s · {self.generated} tokens · seed {self.seed}",
+            f"{event.status.capitalize()} after {seconds:.1f} s · {counted(self.generated, 'token')} · seed {self.seed}",
         )
 
     def _apply_to_branch(self, branch: Branch, event: events.Event) -> None:

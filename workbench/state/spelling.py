@@ -32,6 +32,10 @@ def _visible(character: str) -> tuple[str, bool]:
 
 def percent(probability: float) -> str:
     value = 100 * probability
-    if 0 < value < 0.01:
+    if 0 < value < 0.001:
         return f"{value:.0e}%".replace("e-0", "e-")
-    return f"{value:.2f}%" if 0 < value < 1 else f"{value:.1f}%"
+    return f"{value:.{3 if 0 < value < 0.1 else 2 if 0 < value < 1 else 1}f}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

@@ -4,6 +4,7 @@ import time
 
 from PySide6.QtWidgets import QLabel, QStatusBar
 
+from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import ElidedLabel, single_shot
@@ -28,8 +29,7 @@ class StatusBar(QStatusBar):
         session, colours = self._hub.session, self._hub.theme.colours
         parts = [_STATES[session.engine]]
         for model in session.models.values():
-            threads = f"{model.threads} thread{'s' * (model.threads != 1)}"
-            parts += [model.description, f"{model.device}, {threads}"]
+            parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
             parts.append(f"KV pages {session.pages_used[model.name]} / {model.pages}")
         if session.live:
             parts.append(f"{len(session.live)} running")

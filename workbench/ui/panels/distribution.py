@@ -58,10 +58,13 @@ class _Chart(pg.PlotWidget):  # type: ignore[misc]
         self.showAxis("right")
         for side in ("left", "right"):
             self.getAxis(side).setStyle(
-                tickFont=code_font(), tickLength=0, hideOverlappingLabels=False, textFillLimits=[(0, 9)]
+                tickFont=code_font(),
+                tickLength=0,
+                tickAlpha=0,
+                hideOverlappingLabels=False,
+                textFillLimits=[(0, 9)],
             )
             self.getAxis(side).setPen(None)
-            self.getAxis(side).setTickPen(pg.mkPen((0, 0, 0, 0)))
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         self._scroller.wheelEvent(event)

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 from workbench.state.runs import PassRecord, RunState
 from workbench.state.session import Selection
-from workbench.state.spelling import label
+from workbench.state.spelling import counted, label
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
@@ -128,7 +128,7 @@ class PassesPanel(Panel):
         if following:
             self.table.scrollToBottom()
         self.table.viewport().update()
-        self.show_content(f"#{run.number} {run.program} · {len(run.passes):,} passes")
+        self.show_content(f"#{run.number} {run.program} · {counted(len(run.passes), 'pass')}")
 
     def _on_pick(self) -> None:
         rows, run = self.table.selectionModel().selectedRows(), self._model.run

@@ -18,7 +18,7 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QToolTip
 
 from workbench.state.branches import Branch, Token
-from workbench.state.spelling import label, percent, spell
+from workbench.state.spelling import counted, label, percent, spell
 from workbench.ui.hub import Hub
 from workbench.ui.panels.tokens.flow import Flow
 from workbench.ui.theme import GAP, code_font, tint
@@ -50,7 +50,7 @@ def tooltip(token: Token) -> str:
 def _heading(branch: Branch) -> str:
     parts = [f"Context {branch.number}"]
     if branch.parent:
-        parts.append(f"fork of {branch.parent.number}, sharing {branch.inherited:,} tokens")
+        parts.append(f"fork of {branch.parent.number}, sharing {counted(branch.inherited, 'token')}")
     if branch.site:
         parts.append(f"line {branch.site.line}")
     return " · ".join(parts)
