@@ -326,3 +326,39 @@ def test_a_chat_goes_on_after_a_rewind_to_an_earlier_turn(engine, reference):
         return ctx.tokens
     """).value
     assert tokens == reference.chat(("user", "a"), ("assistant", "b c"), ("user", "d"))
+
+
+@pytest.mark.parametrize(
+    ("steps", "turns"),
+    [
+        (
+            "ctx.user('hi'); last = ctx.tokens[-1]; ctx.rewind(1); ctx.append(last); ctx.fill('yo')",
+            ["hi", "yo"],
+        ),
+        (
+            "ctx.user('one two three'); ctx.rewind(3); ctx.fill(' more'); ctx.assistant('ok')",
+            ["one two more", "ok"],
+        ),
+        ("ctx.user('a'); ctx.assistant('It is'); ctx.rewind(2); ctx.fill(' so')", ["a", "It is so"]),
+        ("ctx.user('a'); ctx.assistant('It is'); ctx.rewind(1)", ["a", "It is"]),
+        (
+            "ctx.user('a'); ctx.assistant('It is', open=True); ctx.rewind(1); ctx.fill(' was')",
+            ["a", "It was"],
+        ),
+        ("ctx.user('a'); ctx.assistant('b'); ctx.user('c'); ctx.rewind(5)", ["a", "b"]),
+    ],
+)
+def test_a_rewind_into_a_message_leaves_a_well_formed_chat(engine, reference, steps, turns):
+    tokens = engine.do(f"ctx = inferlet.Context()\n{steps}\nctx.user('next')\nreturn ctx.tokens").value
+    assert tokens == reference.chat(("user", turns[0]), ("assistant", turns[1]), ("user", "next"))
+
+
+def test_a_character_that_spans_two_calls_comes_whole(engine):
+    parts = engine.do("""
+        ctx = inferlet.Context()
+        ctx.fill("거북이🏋️‍♂️ " * 5)
+        ctx.rewind(1)
+        return [await ctx.generate(1, 0) for _ in ctx.model.tokenize(" 거북이🏋️‍♂️")]
+    """).value
+    assert "".join(parts) == " 거북이🏋️‍♂️"
+    assert "" in parts

@@ -207,3 +207,23 @@ def test_cancelling_ends_the_work_and_leaves_no_half_model(hub, empty_home, quan
         assert not [file for file in empty_home.parent.rglob("*") if file.suffix in left_overs]
         hub.finish_downloads.set()
         assert engine.ask(LoadModel(source, SMALL)).description == "llama 135M, Q8_0"
+
+
+def test_a_rewind_into_a_message_allows_for_sentencepieces_added_spaces(tmp_path, empty_home):
+    tokenizer = tiny_models.save(tmp_path / "model", tiny_models.sentencepiece())
+    backend = Backend(convert(tmp_path / "model"), SMALL)
+    messages = [{"role": "user", "content": "the"}, {"role": "assistant", "content": "other"}]
+    for cut in (1, 9):  # the end of the turn; most of its header too
+        conversation, said = Conversation(), []
+        for index, message in enumerate([*messages, messages[0]]):
+            if index == 2:
+                conversation = conversation.rewound(said, len(said) - cut)
+                del said[-cut:]
+            conversation, edit = backend.chat.add_message(
+                conversation, Transcript(said, bytes(len(said))), *message.values()
+            )
+            said[edit.keep :] = edit.added
+        assert said == tokenizer.apply_chat_template(
+            [*messages[: 2 if cut == 1 else 1], messages[0]], return_dict=False
+        )
+    backend.close()

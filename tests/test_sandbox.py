@@ -38,6 +38,7 @@ def test_a_syntax_error_names_its_line(engine):
     failure = engine.run("async def main():\n    x = 1\n    return (x +\n").failure
     assert (failure.kind, failure.site.line) == ("syntax", 3)
     assert "return (x +" in failure.traceback
+    assert failure.traceback.count("File ") == 1
 
 
 def test_the_sandboxs_newer_python_reads_the_source(engine):
@@ -199,6 +200,8 @@ def test_stop_ends_a_long_prefill_within_a_chunk_and_a_long_context_gets_a_warni
         ("keep = []\nwhile True: keep.append(bytes(3000))", "memory limit of 512 MiB"),
         ("def f(): f()\nf()", "RecursionError"),
         ("while True: print('x' * 60000)", "limit of 32 MiB on output"),
+        ("return [inferlet.Context().generate()]", "is an `await` missing?"),
+        ("input()", "use `await inferlet.receive()`"),
         ("raise SystemExit(3)", "SystemExit: 3"),
         ("import os\nos.abort()", "crashed in the sandbox"),
         ("return {1, 2}", "cannot be shown as JSON"),
@@ -208,3 +211,33 @@ def test_stop_ends_a_long_prefill_within_a_chunk_and_a_long_context_gets_a_warni
 def test_a_guest_that_goes_too_far_ends_alone_with_the_reason(engine, body, message):
     assert message in engine.do(body).failure.message
     assert engine.do("return 1").value == 1
+
+
+def test_deep_data_is_freed_or_refused_without_a_crash(engine):
+    assert (
+        "RecursionError"
+        in engine.do("""
+        import json
+        class Node:
+            def __init__(self, parent): self.parent = parent
+        node = None
+        for _ in range(200_000):
+            node = Node(node)
+        node = None
+        try:
+            json.loads("[" * 200_000)
+        except RecursionError as error:
+            return repr(error)
+    """).text
+    )
+
+
+def test_asyncio_run_works_in_a_plain_main_and_is_explained_elsewhere(engine):
+    assert engine.run("import asyncio\ndef main(): return asyncio.run(asyncio.sleep(0.01, 5))").value == 5
+    failure = engine.run("import asyncio\nasync def main(): pass\nasyncio.run(main())").failure
+    assert ("remove this asyncio.run()" in failure.message, failure.site.line) == (True, 3)
+
+
+def test_tasks_that_fail_alike_are_reported_once(engine):
+    body = "async def fail(): raise KeyError(len('abc'))\nasync with asyncio.TaskGroup() as g:\n    for _ in range(5): g.create_task(fail())"
+    assert engine.do(body).failure.traceback.count("KeyError: 3") == 1

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from workbench.state import documents
-from workbench.state.settings import Settings, load_settings
+from workbench.state.settings import Settings, SettingsStore
 
 TEXT = "x = 'é'\n\ty = 2\n"
 
@@ -57,8 +57,8 @@ def test_a_line_is_followed_through_edits():
 def test_unusable_settings_are_set_aside_not_overwritten(home, content, reason):
     (home / "config").mkdir()
     (home / "config" / "window.json").write_text(content)
-    settings, note = load_settings()
-    (kept,) = (home / "config").iterdir()
+    settings, note = SettingsStore().load()
+    (kept,) = (home / "config").glob("*.json")
     assert (settings, kept.read_text()) == (Settings(), content)
     assert reason in note
     assert kept.name in note

@@ -59,6 +59,11 @@ def append(run: Run, context: int, token: int, caller: RawCaller) -> None:
 
 
 @interface.function
+def unfinished_character(run: Run, context: int) -> bytes:
+    return run.context(context).unfinished_character()
+
+
+@interface.function
 def tail(run: Run, context: int, start: int) -> list[int]:
     return run.context(context).tail(start)
 
@@ -67,7 +72,7 @@ def tail(run: Run, context: int, start: int) -> list[int]:
 def truncate(run: Run, context: int, length: int, caller: RawCaller) -> bool:
     target = run.context(context)
     target.truncate(length, run.caller(caller))
-    return target.answer_due
+    return target.awaits_answer
 
 
 @interface.function

@@ -5,15 +5,18 @@ context, so KV is kept between turns, and a template that rewrites earlier turns
 it must. Tokens that the model picked stay as it picked them.
 """
 
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from engine.backend.template import ChatError, ChatTemplate, Message
-from engine.backend.tokenizer import Tokenizer, unguarded
+from engine.backend.tokenizer import Tokenizer, unguarded, without_last_bytes
 
 MAX_MESSAGES = 4096
+
+_CONTENT = "\ufdd0"  # a noncharacter that stands for a message, to find what the template puts round it
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,23 @@ class Conversation:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
     rendered: str | None = ""  # what the template has put into the context; None: render it again
-    answer_start: int | None = None  # the token at which the assistant's open turn goes on
-    answer_prefix: str = ""
+    answer: str | None = None  # how the assistant's open turn began; None while no turn is open
+    end: int = 0  # the token at which the template's text ends
+    missing: tuple[int, ...] = ()  # what a rewind has taken off that text
+
+    def answer_due(self, tokens: Sequence[int]) -> bool:
+        """After a rewind into a message, new tokens go on with that message, until it is whole again."""
+        whole = not self.missing or tuple(tokens[self.end :]) == self.missing
+        return whole and self.awaits_answer
 
     @property
-    def answer_due(self) -> bool:
-        return (
-            self.answer_start is None
-            and bool(self.messages)
-            and self.messages[-1]["role"] in ("user", "tool")
-        )
+    def awaits_answer(self) -> bool:
+        return self.answer is None and bool(self.messages) and self.messages[-1]["role"] in ("user", "tool")
+
+    def rewound(self, tokens: Sequence[int], length: int) -> "Conversation":
+        if length >= self.end:
+            return self
+        return replace(self, end=length, missing=(*tokens[length : self.end], *self.missing))
 
 
 class Transcript(NamedTuple):
@@ -43,6 +53,10 @@ class Transcript(NamedTuple):
 class Edit(NamedTuple):
     keep: int
     added: list[int]
+
+    @property
+    def length(self) -> int:
+        return self.keep + len(self.added)
 
 
 class Chat:
@@ -61,7 +75,7 @@ class Chat:
     ) -> tuple[Conversation, Edit]:
         if len(chat.messages) >= MAX_MESSAGES:
             raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
-        chat, old = self._close_answer(chat, transcript.tokens)
+        chat, old = self._settled(chat, transcript.tokens)
         messages = (*chat.messages, {"role": role, "content": self._tokenizer.guard(content)})
         try:
             rendered = self._template.render(messages, False, chat.arguments)
@@ -72,22 +86,21 @@ class Chat:
             self._template.render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
             rendered = old
         edit = self._edit(transcript, old, rendered)
-        return replace(chat, messages=messages, rendered=rendered), edit
+        return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
 
     def open_answer(
         self, chat: Conversation, transcript: Transcript, prefix: str = ""
     ) -> tuple[Conversation, Edit]:
-        chat, old = self._close_answer(chat, transcript.tokens)
+        chat, old = self._settled(chat, transcript.tokens)
         prefix = self._tokenizer.guard(prefix)
         rendered = self._template.render(chat.messages, True, chat.arguments) + prefix
         edit = self._edit(transcript, old, rendered)
-        start = edit.keep + len(edit.added)
-        return replace(chat, rendered=rendered, answer_start=start, answer_prefix=prefix), edit
+        return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
 
     def _rendered(self, chat: Conversation) -> str:
         if chat.rendered is not None:
             return chat.rendered
-        is_open = chat.answer_start is not None
+        is_open = chat.answer is not None
         try:
             text = (
                 self._template.render(chat.messages, is_open, chat.arguments)
@@ -96,21 +109,38 @@ class Chat:
             )
         except ChatError:  # only a system message so far, whose text is still to come
             return ""
-        return text + chat.answer_prefix
+        return text + (chat.answer or "")
 
-    def _close_answer(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
-        """The conversation with any open answer as a message, and the text that the context holds of it."""
-        rendered = self._rendered(chat)
-        if chat.answer_start is None:
-            return chat, rendered
-        answer = tokens[chat.answer_start :]
-        # A hand-written loop may have appended the stop token, which the template writes itself.
-        spoken = answer[:-1] if answer and answer[-1] in self._tokenizer.stop_ids else answer
-        message = {"role": "assistant", "content": chat.answer_prefix + self._text(spoken)}
-        return Conversation(chat.arguments, (*chat.messages, message)), rendered + self._text(answer)
+    def _settled(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
+        """Read an open or rewound last message back from the tokens. Also returns the text that they hold."""
+        text = self._rendered(chat)
+        if chat.answer is not None:
+            earlier, role, head, tail = chat.messages, "assistant", text[: len(text) - len(chat.answer)], ""
+        elif chat.missing:
+            earlier, role = chat.messages[:-1], chat.messages[-1]["role"]
+            frame = self._template.render(
+                (*earlier, {"role": role, "content": _CONTENT}), False, chat.arguments
+            )
+            head, _, tail = frame.rpartition(_CONTENT)
+        else:
+            return chat, text
+        pairs = itertools.pairwise([*tokens[chat.end - 1 : chat.end], *chat.missing])
+        lost = sum(self._tokenizer.text_size(token, previous) for previous, token in pairs)
+        text = without_last_bytes(text, lost) + self._text(tokens[chat.end :])
+        if not text.startswith(head):  # too little of the message is left to be one
+            return Conversation(chat.arguments, earlier), text
+        # The template writes the end of the turn itself, also where a hand-written loop has appended it.
+        stops = [self._tokenizer.decode([token]) for token in self._tokenizer.stop_ids]
+        endings = [*(tail[:size] for size in range(len(tail), 0, -1)), *stops, ""]
+        body = text[len(head) :]
+        content = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
+        return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
 
     def _text(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.guard(self._tokenizer.decode(tokens))
+        tokenizer = self._tokenizer
+        groups = itertools.groupby(tokens, tokenizer.special.__contains__)
+        parts = ((special, tokenizer.decode(group)) for special, group in groups)
+        return "".join(text if special else tokenizer.guard(text) for special, text in parts)
 
     def _edit(self, transcript: Transcript, old: str, new: str) -> Edit:
         """Change the end of the tokens as `new` changes the end of `old`."""
@@ -140,10 +170,12 @@ class Chat:
             if removed >= outdated and not mid_character and (last in tokenizer.special or picked[keep - 1]):
                 break
             keep -= 1
-            removed += len(tokenizer.pieces[last])
-        text = tokenizer.to_bytes(tokens[keep:])[: max(removed - outdated, 0)].decode(errors="replace")
-        starts_text = not keep or tokens[keep - 1] in tokenizer.special
-        return keep, text.removeprefix(" ") if starts_text and tokenizer.adds_space else text
+            removed += tokenizer.text_size(last, tokens[keep - 1] if keep else None)
+        data = tokenizer.to_bytes(tokens[keep:])
+        if keep < len(tokens):  # leave out a space that SentencePiece added
+            first, previous = tokens[keep], tokens[keep - 1] if keep else None
+            data = data[len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous) :]
+        return keep, data[: max(removed - outdated, 0)].decode(errors="replace")
 
     def _encode(self, text: str, previous: int | None) -> list[int]:
         tokenizer = self._tokenizer

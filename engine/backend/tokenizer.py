@@ -25,6 +25,15 @@ def unguarded(text: str) -> str:
     return text.replace(_GUARD, "")
 
 
+def without_last_bytes(text: str, count: int) -> str:
+    """Cut `count` bytes off guarded text. Half a character becomes U+FFFD, as it does in `decode`."""
+    end = len(text)
+    while end and count > 0:
+        end -= 1
+        count -= len(unguarded(text[end]).encode())
+    return text[:end] + "\ufffd" * (count < 0)
+
+
 class Tokenizer:
     """Safe to use from any thread."""
 
@@ -40,7 +49,7 @@ class Tokenizer:
         longest_first = sorted(self._spellings, key=len, reverse=True)
         self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._spelling_start = re.compile(f"(?={self._spelled.pattern}).", re.DOTALL)
-        self.adds_space = self.decode(raw.tokenize("a")) != "a"
+        self._adds_space = self.decode(raw.tokenize("a")) != "a"
 
     def guard(self, text: str) -> str:
         """Mark `text` so that `encode` finds no special token in it."""
@@ -52,6 +61,12 @@ class Tokenizer:
             match.start() for match in self._spelled.finditer(text) if match.start() < index < match.end()
         )
         return next(inside, index)
+
+    def text_size(self, token: int, previous: int | None) -> int:
+        """How many bytes of the encoded text a token stands for: not the space that SentencePiece adds."""
+        piece = self.pieces[token]
+        starts_text = previous is None or previous in self.special
+        return len(piece) - (self._adds_space and starts_text and piece.startswith(b" "))
 
     def continues_character(self, token: int) -> bool:
         return b"\x80" <= self.pieces[token][:1] < b"\xc0"
@@ -66,7 +81,7 @@ class Tokenizer:
             if index % 2:
                 tokens.append(self._spellings[part])
             elif part := unguarded(part):
-                joined = continues and index == 0 and self.adds_space
+                joined = continues and index == 0 and self._adds_space
                 tokens += self._continuation(part) if joined else self._raw.tokenize(part)
         return tokens
 

@@ -34,11 +34,13 @@ class PagePool:
 
     def allocate(self, count: int) -> list[int]:
         if count > len(self._free):
+            advice = (
+                "Raise" if count > self.capacity else "Close contexts that are no longer needed, or raise"
+            )
             raise Exhausted(
                 f"the KV pool is exhausted: {count} more {'page is' if count == 1 else 'pages are'} needed, "
                 f"but only {len(self._free)} of {self.capacity} are free ({PAGE_SIZE} tokens a page, "
-                f"{self.capacity * PAGE_SIZE} in all). Close contexts that are no longer needed, "
-                "or raise --kv-tokens."
+                f"{self.capacity * PAGE_SIZE} in all). {advice} --kv-tokens."
             )
         pages = [self._free.pop() for _ in range(count)]
         self._holders[pages] = 1

@@ -1,6 +1,7 @@
 """A sequence of tokens on a model. Tokens are run only when logits or a fork need them."""
 
 import asyncio
+import codecs
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,8 +61,8 @@ class Context:
         return context
 
     @property
-    def answer_due(self) -> bool:
-        return self._conversation.answer_due
+    def awaits_answer(self) -> bool:
+        return self._conversation.awaits_answer
 
     def fork(self, caller: Caller) -> "Context":
         _check_room(self._run)
@@ -85,7 +86,7 @@ class Context:
         return await self._converse(caller, self._model.backend.chat.add_message, role, text)
 
     async def open_answer(self, prefix: str | None, caller: Caller) -> Edit:
-        if prefix is None and not self.answer_due:
+        if prefix is None and not self._conversation.answer_due(self._tokens):
             return Edit(len(self._tokens), [])
         check_text(prefix or "")
         return await self._converse(caller, self._model.backend.chat.open_answer, prefix or "")
@@ -97,7 +98,7 @@ class Context:
     async def fill(self, text: str, caller: Caller) -> Edit:
         tokens = await self.tokenize_next(text)
         edit = Edit(len(self._tokens), tokens)
-        self._check_length(edit.keep + len(tokens))
+        self._check_length(edit.length)
         self._add(tokens, "text", caller)
         return edit
 
@@ -111,7 +112,13 @@ class Context:
             return
         while self._earlier and self._earlier.length >= length:
             _, self._conversation, self._earlier = self._earlier
+        self._conversation = self._conversation.rewound(self._tokens, length)
         self._cut(length, caller)
+
+    def unfinished_character(self) -> bytes:
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(self._model.tokenizer.to_bytes(self._tokens[-3:]))
+        return decoder.getstate()[0]
 
     def tail(self, start: int) -> list[int]:
         return self._tokens[start:].tolist()
@@ -225,7 +232,7 @@ class Context:
     ) -> Edit:
         transcript = Transcript(self._tokens[:], self._picked[:])
         conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
-        self._check_length(edit.keep + len(edit.added))
+        self._check_length(edit.length)
         # Without its text, which would take memory in proportion to the square of the chat's length.
         self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
         self._conversation = conversation

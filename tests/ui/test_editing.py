@@ -129,6 +129,21 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
     ]
 
 
+def test_a_floating_panel_comes_back_and_a_reset_docks_it(open_window):
+    user = open_window()
+    user.wait(lambda: user.editor)
+    user.window.layouts.docks["Tokens"].setFloating(True)
+    user.window.close()
+    user = open_window()
+    dock = user.window.layouts.docks["Tokens"]
+    user.wait(lambda: dock.isFloating() and dock.isVisible())
+    for layout in ("Traffic", "Write", "Inspect", "Write"):
+        user.command(f"View: {layout} layout")
+        assert dock.isFloating() == (layout == "Write")
+    user.command("View: Reset this layout")
+    assert (dock.isFloating(), dock.isVisible()) == (False, True)
+
+
 def test_settings_in_format_1_open_whole(open_window, home):
     (home / "config").mkdir()
     shutil.copy(Path(__file__).parents[1] / "samples" / "window-v1.json", home / "config" / "window.json")
@@ -157,3 +172,14 @@ def test_the_palette_finds_and_runs_a_command(open_window):
     user.qtbot.keyClicks(palette.query, "example best\r")
     user.wait(lambda: user.editor.name == "best_of_n.py")
     assert not palette.isVisible()
+
+
+def test_two_windows_lose_none_of_each_others_text(open_window):
+    first, second = open_window(), open_window()
+    for user, text in ((second, "two"), (first, "one")):
+        user.editor.replace_text(text)
+        user.window.close()
+    for _ in range(2):
+        user = open_window()
+        user.wait(lambda user=user: [tab.text for tab in user.window.editors.tabs] == ["one", "two"])
+        user.window.close()

@@ -209,3 +209,22 @@ def test_a_download_shows_progress_and_can_be_cancelled(open_window, hub):
     user.click(banner.button)
     user.wait(lambda: banner not in banners.values())
     assert user.window.commands.picker.text() == "Choose a model"
+
+
+def test_a_failure_takes_no_tab_from_someone_typing_and_a_click_reopens_its_file(open_window):
+    user = open_window(MODEL)
+    source = in_main("await inferlet.receive()\n1 / 0")
+    run = user.start_run(source)
+    user.wait(lambda: run.status == "waiting")
+    ran, notes = user.editor, user.window.editors.new("notes")
+    user.window.models.load(MODEL)  # the model that is loaded already
+    assert not user.window.models.loading
+    user.window.hub.message_entered.emit(run, "")
+    user.wait(lambda: ran.marked_line == 4)
+    assert user.editor is notes
+
+    ran.undo()
+    user.window.hub.spawn(user.window.editors.close_tab(ran))
+    user.wait(lambda: user.window.editors.tabs == [notes])
+    user.window.hub.select(run)
+    assert (user.editor.name, user.editor.text, user.editor.marked_line) == ("completion.py", source, 4)

@@ -1,10 +1,12 @@
 """What the window remembers between starts, unsaved text included. docs/window.md gives the format."""
 
+import itertools
 import time
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
 from msgspec import Struct
 
 from engine.protocol.home import config_dir, replacing
@@ -35,13 +37,8 @@ class Settings(Struct):
     current_tab: int = 0
 
 
-def _path() -> Path:
-    return config_dir() / "window.json"
-
-
-def load_settings() -> tuple[Settings, str | None]:
+def _read(path: Path) -> tuple[Settings, str | None]:
     """Returns a note for the user too, if the file was unusable. Such a file is kept under another name."""
-    path = _path()
     try:
         settings = msgspec.json.decode(path.read_bytes(), type=Settings)
         if settings.version == FORMAT_VERSION:
@@ -62,7 +59,50 @@ def encode_settings(settings: Settings) -> bytes:
     return msgspec.json.format(msgspec.json.encode(settings))
 
 
-def write_settings(data: bytes) -> None:
-    _path().parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with replacing(_path()) as draft:
-        draft.write_bytes(data)
+class SettingsStore:
+    """Each open window has a file to itself, so that none overwrites another's unsaved text.
+
+    The first has `window.json`, and others `window.2.json` and so on. A window that starts takes over the
+    unsaved text of those that have closed.
+    """
+
+    def __init__(self) -> None:
+        self._main = self._path = config_dir() / "window.json"
+        self._locks: dict[Path, BaseFileLock] = {}
+
+    def load(self) -> tuple[Settings, str | None]:
+        try:
+            self._main.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            others = (self._main.with_suffix(f".{number}.json") for number in itertools.count(2))
+            self._path = next(filter(self._claim, itertools.chain([self._main], others)))
+            left = [path for path in sorted(self._main.parent.glob("window.*.json")) if self._claim(path)]
+        except OSError:  # saving will fail too, and say so
+            left = []
+        settings, note = _read(self._main)
+        if self._path != self._main:
+            settings.tabs, settings.current_tab = [], 0  # the first window is showing them
+        for path in left:
+            settings.tabs += [tab for tab in _read(path)[0].tabs if tab.text is not None]
+        return settings, note
+
+    def write(self, data: bytes) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with replacing(self._path) as draft:
+            draft.write_bytes(data)
+        for path in self._locks.keys() - {self._path}:  # their text is safe in ours now
+            path.unlink(missing_ok=True)
+            self._locks.pop(path).release()
+
+    def close(self) -> None:
+        while self._locks:
+            self._locks.popitem()[1].release()
+
+    def _claim(self, path: Path) -> bool:
+        if path not in self._locks:
+            lock = FileLock(path.with_suffix(".lock"), thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                return False
+            self._locks[path] = lock
+        return True

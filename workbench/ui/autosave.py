@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from PySide6.QtCore import QObject, QTimer
 
-from workbench.state.settings import encode_settings, write_settings
+from workbench.state.settings import SettingsStore, encode_settings
 from workbench.ui.hub import Hub
 
 _INTERVAL_MS = 1000
@@ -15,9 +15,10 @@ _INTERVAL_MS = 1000
 class Autosave(QObject):
     """`collect` brings `hub.settings` up to date."""
 
-    def __init__(self, hub: Hub, collect: Callable[[], None]) -> None:
+    def __init__(self, hub: Hub, store: SettingsStore, collect: Callable[[], None]) -> None:
         super().__init__(hub)
         self._hub = hub
+        self._store = store
         self._collect = collect
         self._written = b""
         self._failing = False
@@ -38,6 +39,7 @@ class Autosave(QObject):
         self._timer.stop()
         self._timer.blockSignals(True)
         self._disk.shutdown()
+        self._store.close()
 
     async def _save(self) -> None:
         self._report(await asyncio.wrap_future(self._write()))
@@ -49,7 +51,7 @@ class Autosave(QObject):
     def _write_if_new(self, data: bytes) -> OSError | None:
         if data != self._written:
             try:
-                write_settings(data)
+                self._store.write(data)
             except OSError as error:
                 return error
             self._written = data

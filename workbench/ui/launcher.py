@@ -42,6 +42,7 @@ class Launcher(QObject):
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
         hub.changed.connect(self._mark_selected_line)
+        hub.selected.connect(lambda _: self._mark_selected_line(reveal=True))
         hub.line_requested.connect(self._go_to_line)
         hub.message_entered.connect(lambda run, text: hub.spawn(self._send(run, text)))
 
@@ -143,24 +144,28 @@ class Launcher(QObject):
             else next((other for other in tabs if tab and tab.path and other.path == tab.path), None)
         )
 
-    def _mark_selected_line(self) -> None:
+    def _mark_selected_line(self, reveal: bool = False) -> None:
+        """Only the user's own act may `reveal` a tab: they could be typing in another."""
         run, token = self._hub.selection
         site = token.site if token else run.failure.site if run and run.failure else None
-        if self._marked == (marked := (run, token, site)):
+        if self._marked == (marked := (run, token, site)) and not reveal:
             return
         self._marked = marked
-        for tab in self._editors.tabs:
-            tab.mark(None)
-        if run and site:
-            tab, line = self._locate(run, site.line)
-            tab.mark(line, error=token is None)
+        for other in self._editors.tabs:
+            other.mark(None)
+        if run and site and (tab := self._reveal(run) if reveal else self._tab_of(run)):
+            tab.mark(moved_line(run.source, tab.text, site.line), error=token is None)
 
     def _go_to_line(self, run: RunState, line: int) -> None:
-        tab, moved = self._locate(run, line)
-        tab.go_to(moved or line)
+        tab = self._reveal(run)
+        tab.go_to(moved_line(run.source, tab.text, line) or line)
 
-    def _locate(self, run: RunState, line: int) -> tuple[Tab, int | None]:
-        """Show the run's program, reopening the text that ran if its tab has been closed."""
-        tab = self._sources[run] = self._tab_of(run) or self._editors.new(run.source)
+    def _reveal(self, run: RunState) -> Tab:
+        """Show the run's program, opening it again if its tab has been closed."""
+        closed = self._sources.get(run)
+        tab = self._tab_of(run) or (
+            self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source)
+        )
+        self._sources[run] = tab
         self._editors.show_tab(tab)
-        return tab, moved_line(run.source, tab.text, line)
+        return tab

@@ -69,12 +69,12 @@ class Layouts(QObject):
         window.setCorner(Qt.Corner.BottomRightCorner, _Area.RightDockWidgetArea)
         if self._settings.layout not in LAYOUTS:
             self._settings.layout = next(iter(LAYOUTS))
-        self._arrange()
+        self.reset()
 
     def switch(self, name: str) -> None:
         self.remember()
         self._settings.layout = name
-        self._arrange()
+        self.arrange()
         self.changed.emit()
 
     def remember(self) -> None:
@@ -108,7 +108,12 @@ class Layouts(QObject):
             window.resizeDocks(docks, [int(share * length) for share in panels.values()], along)
             window.resizeDocks(docks, [int(depth * whole)] * len(docks), across)
 
-    def _arrange(self) -> None:
-        self.reset()
-        if state := self._settings.docks.get(self._settings.layout):
-            self._window.restoreState(QByteArray(state))
+    def arrange(self) -> None:
+        """Only for a window that is showing.
+
+        Before that, Qt leaves floating docks behind the window, and keeps pointers into the restored state
+        that the next change frees.
+        """
+        state = self._settings.docks.get(self._settings.layout)
+        if not (state and self._window.restoreState(QByteArray(state))):
+            self.reset()

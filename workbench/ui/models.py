@@ -53,6 +53,8 @@ class Models(QObject):
     def load(self, source: str) -> None:
         """The current model stays if this one fails."""
         self._link.start()
+        if not self.loading and [model.source for model in self._hub.session.models.values()] == [source]:
+            return  # loading it again would only end its runs
         self._begin([LoadModel(source, self._options, replace=True)])
 
     def cancel(self) -> None:

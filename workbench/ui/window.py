@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
-from PySide6.QtCore import QByteArray, QEvent, QSize, Signal
+from PySide6.QtCore import QByteArray, QEvent, QSize, Qt, Signal
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import QMainWindow, QWidget
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from workbench.programs import FIRST_EXAMPLE, examples
-from workbench.state.settings import load_settings
+from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
 from workbench.ui.banners import Banners
 from workbench.ui.commands import Commands
@@ -28,6 +28,7 @@ from workbench.ui.status import StatusBar
 from workbench.ui.theme import app_icon
 from workbench.ui.widgets import column
 
+_FIRST_SIZE = QSize(1500, 920)
 _P = TypeVar("_P", bound=Panel)
 
 
@@ -40,11 +41,14 @@ class Window(QMainWindow):
 
     def __init__(self, files: Sequence[str], loads: list[LoadModel], options: ModelOptions) -> None:
         super().__init__()
-        settings, trouble = load_settings()
+        store = SettingsStore()
+        settings, trouble = store.load()
         self.setWindowIcon(app_icon())
         self.setAcceptDrops(True)
         if not self.restoreGeometry(QByteArray(settings.geometry)):
-            self.resize(QSize(1500, 920).boundedTo(self.screen().availableSize()))
+            self.resize(_FIRST_SIZE.boundedTo(self.screen().availableSize()))
+            if self.size() != _FIRST_SIZE:  # a small screen: leave it to the window manager to fit the frame
+                self.setWindowState(Qt.WindowState.WindowMaximized)
         self.hub = hub = Hub(settings, self)
         self.banners = Banners(hub)
         self.editors = Editors(hub)
@@ -58,7 +62,7 @@ class Window(QMainWindow):
         self.models = Models(hub, self.link, loads, options)
         self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
         self.commands = Commands(self)
-        self._autosave = Autosave(hub, self._collect_settings)
+        self._autosave = Autosave(hub, store, self._collect_settings)
         self._restored = self._warned_of_loss = False
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
             signal.connect(self._autosave.soon)
@@ -85,6 +89,7 @@ class Window(QMainWindow):
 
     async def _start(self, files: Sequence[str]) -> None:
         """Runs once the window is up."""
+        self.layouts.arrange()
         self.link.start()
         settings = self.hub.settings
         await self.editors.restore(settings.tabs, settings.current_tab)
@@ -104,8 +109,8 @@ class Window(QMainWindow):
         settings, tabs = self.hub.settings, self.editors.tabs
         settings.theme = self.hub.theme.name
         settings.geometry = bytes(self.saveGeometry().data())
-        self.layouts.remember()
-        if self._restored:  # until then, the old list holds text that no tab has yet
+        if self._restored:  # until then, the settings hold what the window has yet to show
+            self.layouts.remember()
             settings.tabs = [tab.saved() for tab in tabs]
             settings.current_tab = tabs.index(self.editors.current) if self.editors.current else 0
 

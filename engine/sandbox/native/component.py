@@ -12,7 +12,8 @@ from engine.sandbox.interface import HostFunction, Interface, Trap
 from engine.sandbox.native import capi, codecs
 from engine.sandbox.native.fiber import Fiber, Import, drop_resource
 
-_WASM_STACK = 2 << 20
+# Address space, not memory. CPython must meet its own recursion guard first, which it can recover from.
+_WASM_STACK = 32 << 20
 _HOST_STACK = 2 << 20  # host functions, Python included, run on the fiber's stack too
 
 

@@ -77,7 +77,7 @@ class Generator:
         sequence, options, caller = self._sequence, self._options, _sites.caller(self._site)
         claims = sequence.claim().open_turn(caller).claims
         random = sequence.random if options.seed is None else Stream("seed", options.seed)
-        text = TextBuilder(options.stops)
+        text = TextBuilder(options.stops, unfinished := contexts.unfinished_character(sequence.handle))
         while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
             sequence.check_free()
             if sequence.claims != claims:
@@ -90,7 +90,7 @@ class Generator:
             random.consume(len(chosen))
             self._chunks.append(chunk := self._take(chosen, text, caller))
             if text.stop_at is not None:
-                await self._remove_stop_string(text, caller)
+                await self._remove_stop_string(text, bool(unfinished), caller)
             if chunk:
                 yield chunk
         if text.stop_at is None and (chunk := text.finish()):
@@ -109,11 +109,18 @@ class Generator:
                 chunk += text.add(piece.encode("latin-1"))
         return chunk
 
-    async def _remove_stop_string(self, text: TextBuilder, caller: Caller) -> None:
+    async def _remove_stop_string(self, text: TextBuilder, began_mid_character: bool, caller: Caller) -> None:
         """Rewind past it. If it began inside a token, that token's start comes back as tokens of its own."""
         sequence, self._reason = self._sequence, "stop"
         characters, tokens = text.before_stop()
         sequence.truncate(len(sequence.tokens) - len(self._ids) + tokens, caller)
+        while (
+            began_mid_character
+            and not tokens
+            and text.stop_at
+            and contexts.unfinished_character(sequence.handle)
+        ):
+            sequence.truncate(len(sequence.tokens) - 1, caller)  # that character comes back whole
         del self._ids[tokens:], self._logprobs[tokens:]
         if rest := "".join(self._chunks)[characters:]:
             for token in _host.call(contexts.tokenize_next, sequence.handle, rest):

@@ -34,7 +34,7 @@ class Sequence:
         if self._in_flight is not None:
             raise RuntimeError(
                 "this context is busy with another call; to do two things at once, fork() it first "
-                "and use one fork for each"
+                "and use one fork for each (if you have just cancelled that call, await its task first)"
             )
 
     def claim(self) -> Self:
@@ -58,17 +58,18 @@ class Sequence:
         twin.tokens, twin._turn_may_be_due = self.tokens[:], self._turn_may_be_due
         return twin
 
-    def edit(self, function: Callable[..., tuple[int, list[int]]], *arguments: Any) -> None:
+    def edit(self, function: Callable[..., tuple[int, list[int]]], *arguments: Any) -> bool:
+        """Says whether that added tokens."""
         keep, added = _host.call(function, self.handle, *arguments)
         self.tokens[keep:] = added
+        return bool(added)
 
     def message(self, role: str, text: str, caller: Caller) -> None:
         self.edit(contexts.message, role, text, caller)
-        self._turn_may_be_due = True
+        self._turn_may_be_due = role in ("user", "tool")
 
     def open_turn(self, caller: Caller) -> Self:
-        if self._turn_may_be_due:
-            self.edit(contexts.open_answer, None, caller)
+        if self._turn_may_be_due and self.edit(contexts.open_answer, None, caller):
             self._turn_may_be_due = False
         return self
 

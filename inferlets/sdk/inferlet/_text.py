@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 
 class TextBuilder:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], unfinished: bytes) -> None:
+        """`unfinished` starts a character. It belongs to whichever call completes it."""
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._decoder.decode(unfinished)
         self._held = ""  # may yet turn out to be the start of a stop string
         self._length = 0  # characters so far, held ones included
         self._borders = [(0, 0)]  # (characters, tokens) wherever a token ends on a whole character
@@ -36,7 +38,7 @@ class TextBuilder:
         return text[:certain]
 
     def finish(self) -> str:
-        return self._held + self._decoder.decode(b"", final=True)
+        return self._held
 
     def before_stop(self) -> tuple[int, int]:
         """The characters and tokens up to the last token that ends before the stop string."""

@@ -73,6 +73,12 @@ class Editors(QWidget):
     def new(self, text: str = _NEW_FILE) -> Tab:
         return self._add(None, Stored(text))
 
+    def reopen(self, closed: Tab, text: str) -> Tab:
+        tab = self._add(closed.path, closed.stored)
+        if text != tab.text:
+            tab.replace_text(text)
+        return tab
+
     async def open(self, path: Path) -> Tab | None:
         try:
             path = await asyncio.to_thread(path.resolve)
@@ -118,6 +124,9 @@ class Editors(QWidget):
             choice = await self._ask(f"Save the changes to {tab.name}?", buttons, _Button.Save)
             if choice != _Button.Discard and not (choice == _Button.Save and await self.save(tab)):
                 return
+        self._remove(tab)
+
+    def _remove(self, tab: Tab) -> None:
         tab.highlighter.stop()
         self._tabs.removeTab(self._tabs.indexOf(tab))
         tab.deleteLater()
@@ -173,6 +182,9 @@ class Editors(QWidget):
                 "file", f"Cannot save {path}: {_reason(error)}. Your text is still in the editor."
             )
             return False
+        for outdated in [other for other in self.tabs if other is not tab and other.path == path]:
+            if not outdated.unsaved:
+                self._remove(outdated)
         tab.path = path
         self._hub.notice_ended.emit("file")
         self._remember(tab)

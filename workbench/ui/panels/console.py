@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import time
 
 from PySide6.QtCore import QPoint, Qt, Signal
 from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCursor
@@ -27,6 +28,7 @@ _LOOKS: dict[Kind, tuple[str, str]] = {
     "status": ("", "muted"),
 }
 _STREAMS = ("stdout", "stderr")
+_GREETING_SECONDS = 2  # a run that listens at once gets the focus; later, the user may be typing elsewhere
 _LONGEST_LINE = 10_000  # Qt lays out a whole line again whenever it grows
 
 
@@ -89,6 +91,8 @@ class ConsolePanel(Panel):
         transcript = run.transcript
         overgrown = self.log.document().characterCount() > 3 * KEPT_CHARACTERS
         if run is not self._run or self._next < transcript.start or overgrown:
+            if self._run and run is not self._run:
+                self.input.clear()  # it was meant for the other run
             self._run, self._next = run, transcript.start
             self.log.clear()
             self.log.following = True
@@ -105,9 +109,9 @@ class ConsolePanel(Panel):
         )
         clipped = " · only the latest output is kept" if transcript.clipped else ""
         self.show_content(f"#{run.number} {run.program} · seed {run.seed}{clipped}")
-        if waiting and self._greeted is not run:
+        if waiting and self._greeted is not run and time.time() - run.started < _GREETING_SECONDS:
             self._greeted = run
-            self.input.setFocus()  # only the first time: the user may be typing elsewhere by the next
+            self.input.setFocus()
 
     def _forget(self) -> None:
         self._run = None

@@ -107,7 +107,7 @@ class LaunchPanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.fields: dict[str, QWidget] = {}
-        self._shown: tuple[list[Parameter], int] | None = None
+        self._shown: tuple[list[Parameter], dict[str, str]] | None = None
         self.problem = plain_label(role="error", wrap=True)
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
@@ -135,9 +135,9 @@ class LaunchPanel(Panel):
     def show_parameters(self, name: str, parameters: list[Parameter], values: dict[str, str]) -> None:
         """The form writes into `values` whatever the user changes."""
         self.show_content(name)
-        if self._shown == (parameters, id(values)):
+        if self._shown and self._shown[0] == parameters and self._shown[1] is values:
             return
-        self._shown = parameters, id(values)
+        self._shown = parameters, values
         while self._form.rowCount() > 1:
             self._form.removeRow(0)
         self.fields = {}

@@ -2,6 +2,7 @@
 
 import ast
 import asyncio
+import builtins
 import dataclasses
 import inspect
 import io
@@ -9,7 +10,7 @@ import json
 import linecache
 import random
 import sys
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from wit_world.imports import runtime
@@ -20,12 +21,19 @@ from inferlet._runner import arguments, failures, signature
 
 _WARM_UP = '"""Doc."""\nasync def main(a: int = 1, b: list[str] | None = None) -> str:\n    return f"{a}"\n'
 
+_state = SimpleNamespace(imported=False)
+
+
+def _no_input(*_: object) -> str:
+    raise RuntimeError("an inferlet has no stdin; use `await inferlet.receive()`")
+
 
 def warm_up() -> None:
     """Do at build time what Python does on first use, and make output appear as it is printed."""
     tree = ast.parse(_WARM_UP)
     compile(tree, "warm-up", "exec")
     arguments.parse(signature.read_parameters(tree), ["--a", "2"])
+    builtins.input = _no_input
     sys.stdout = sys.__stdout__ = _unbuffered(1)  # type: ignore[misc]
     sys.stderr = sys.__stderr__ = _unbuffered(2)  # type: ignore[misc]
 
@@ -68,7 +76,8 @@ _reserve = [bytes(1 << 20)]  # room for the report when the program has used up 
 def _report(launch: runtime.Launch) -> dict[str, Any]:
     lines = [line + "\n" for line in launch.source.split("\n")]  # splitlines would also split at form feeds
     linecache.cache[launch.program] = len(launch.source), None, lines, launch.program
-    tree = ast.parse(launch.source, launch.program)
+    tree = compile(launch.source, launch.program, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
     code = compile(tree, launch.program, "exec", dont_inherit=True)
     parameters = signature.read_parameters(tree)
     values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
@@ -79,21 +88,38 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     _random.run_stream = _random.Stream(launch.seed)
     _sites.user_files.add(launch.program)
     sys.argv = [launch.program, *(launch.arguments or ())]
-    return {"value": _as_text(_execute(code, values))}
+    value = _execute(code, values)
+    try:
+        return {"value": _as_text(value)}
+    except (TypeError, ValueError) as error:
+        line = signature.find_main(tree).lineno
+        return failures.failure(
+            "exception", f"main's result cannot be shown as JSON: {error}", "", launch.program, line
+        )
 
 
 def _execute(code: CodeType, values: dict[str, Any]) -> Any:
     # Not "__main__": an `if __name__ == "__main__":` block must not start the program a second time.
     module = sys.modules["__inferlet__"] = ModuleType("__inferlet__")
     module.__file__ = code.co_filename
+    asyncio.run = _run_awaitable  # type: ignore[assignment]
     exec(code, vars(module))
+    _state.imported = True
     result = module.main(**values)
-    if not inspect.isawaitable(result):
-        return result
+    return _run_awaitable(result) if inspect.isawaitable(result) else result
+
+
+def _run_awaitable(awaitable: Any, **_: Any) -> Any:
+    """Also stands in for `asyncio.run`, whose own loop needs sockets."""
+    if not _state.imported or asyncio._get_running_loop():
+        getattr(awaitable, "close", lambda: None)()
+        raise RuntimeError(
+            "main() is started for you, in an event loop: remove this asyncio.run(), and await instead"
+        )
     loop = Loop()
     asyncio.set_event_loop(loop)
     try:
-        return loop.run_until_complete(result)
+        return loop.run_until_complete(awaitable)
     finally:
         if tasks := asyncio.all_tasks(loop):
             for task in tasks:
@@ -110,4 +136,7 @@ def _as_text(value: Any) -> str | None:
 def _as_json(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    raise TypeError(f"main returned a {type(value).__name__}, which cannot be shown as JSON")
+    if inspect.iscoroutine(value):
+        value.close()
+        raise TypeError("it holds a coroutine; is an `await` missing?")
+    raise TypeError(f"it holds a {type(value).__name__}")

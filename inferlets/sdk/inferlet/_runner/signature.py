@@ -33,7 +33,7 @@ class Parameter:
         return "--" + self.name.replace("_", "-")
 
 
-def read_parameters(tree: ast.Module) -> list[Parameter]:
+def find_main(tree: ast.Module) -> ast.AsyncFunctionDef | ast.FunctionDef:
     mains = [
         node
         for node in tree.body
@@ -41,9 +41,14 @@ def read_parameters(tree: ast.Module) -> list[Parameter]:
     ]
     if not mains:
         raise SignatureError("an inferlet needs a function `async def main(...)` at its top level", 1)
-    arguments = mains[-1].args
+    return mains[-1]
+
+
+def read_parameters(tree: ast.Module) -> list[Parameter]:
+    main = find_main(tree)
+    arguments = main.args
     if arguments.posonlyargs:
-        raise SignatureError("main's parameters are passed by name, so remove the `/`", mains[-1].lineno)
+        raise SignatureError("main's parameters are passed by name, so remove the `/`", main.lineno)
     names = _top_level_names(tree)
     defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
     pairs = zip(arguments.args + arguments.kwonlyargs, defaults + arguments.kw_defaults, strict=True)
