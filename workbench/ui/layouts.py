@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from PySide6.QtCore import QByteArray, QObject, Qt, Signal
+from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QDockWidget, QMainWindow, QWidget
 
 from workbench.ui.hub import Hub
@@ -51,6 +52,12 @@ class _Dock(QDockWidget):
         layout.setStretch(1, 1)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        if self.isFloating():  # with a title bar of our own, it has no frame
+            with QPainter(self) as painter:
+                painter.setPen(self.palette().placeholderText().color())
+                painter.drawRect(self.rect().adjusted(0, 0, -1, -1))
 
 
 class Layouts(QObject):

@@ -78,7 +78,6 @@ DARK = Colours(
 
 _STYLE = """
 QMainWindow::separator {{ background: {border}; width: 1px; height: 1px; }}
-QDockWidget {{ border: 1px solid {muted}; }}
 QMenuBar, QToolBar, QStatusBar {{ background: {window}; border: none; }}
 QMenuBar::item:selected {{ background: {selection}; }}
 QToolBar {{ border-bottom: 1px solid {border}; padding: 4px 6px; spacing: 4px; }}
