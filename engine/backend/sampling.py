@@ -1,6 +1,6 @@
-"""Distributions and draws from one row of logits.
+"""Distributions and draws from one row of logits, which they shift in place so that its largest is 0.
 
-torch does the arithmetic over the vocabulary. Picking out a few entries is left to NumPy views of the same
+torch does the softmaxes and the sums over the vocabulary. Simpler steps use NumPy views of the same
 memory: a decode step empties the processor's caches, and then every further torch call costs tens of
 microseconds.
 """
@@ -22,7 +22,7 @@ _NOT_NUMBERS = "the model's logits are not numbers"
 
 
 class _Softmax:
-    """The model's own distribution."""
+    """The model's own distribution. Shifts `logits` so that the largest is 0."""
 
     def __init__(self, logits: Floats, top_k: int = RECORDED) -> None:
         self.logits = logits
@@ -30,17 +30,23 @@ class _Softmax:
         peak = float(logits[self.top[0]]) if len(self.top) else math.nan
         if not math.isfinite(peak):
             raise ArithmeticError(_NOT_NUMBERS)
-        self.shifted = torch.from_numpy(logits - peak)
-        probs = self.shifted.softmax(0)
-        self.probs: Floats = probs.numpy()
+        logits -= peak  # for the entropy's precision. In place, since no softmax can tell
+        self.probs = np.empty_like(logits)
+        scores, self._probs = torch.from_numpy(logits), torch.from_numpy(self.probs)
+        probs = torch.softmax(scores, 0, out=self._probs)
         leading = self.probs[self.top].tolist()
         if math.isnan(leading[0]):
             raise ArithmeticError(_NOT_NUMBERS)
-        self._log_total = peak - math.log(leading[0])
-        entropy = -math.log(leading[0]) - probs.dot(self.shifted).item()
+        self._log_total = -math.log(leading[0])
+        entropy = self._log_total - probs.dot(scores).item()
         if math.isnan(entropy):  # a token at minus infinity
             entropy = torch.special.entr(probs).sum().item()
         self.distribution = Distribution(self.top.tolist(), leading, abs(entropy))
+
+    def temper(self, temperature: float) -> None:
+        """Overwrite `probs`. Fresh memory would cost as much as the arithmetic."""
+        np.multiply(self.logits, max(1 / temperature, 1e-30), out=self.probs)
+        torch.softmax(self._probs, 0, out=self._probs)
 
     def logprob(self, token: int) -> float:
         return float(self.logits[token]) - self._log_total
@@ -70,7 +76,7 @@ def sample(logits: Floats, sampler: Sampler, uniform: float) -> Choice:
     else:
         probs = model.probs
         if sampler.temperature != 1:
-            probs = model.shifted.div_(min(sampler.temperature, 1e30)).softmax(0).numpy()
+            model.temper(sampler.temperature)
         ids = _survivors(logits, probs, sampler, model.top)
         weights = probs if ids is None else probs[ids]
         index, total = _draw(weights, uniform)

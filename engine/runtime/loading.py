@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,26 +11,21 @@ from engine.models.files import checked_gguf
 from engine.models.sources import parse_source, ready_file
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
+from engine.runtime.thread import ModelThread
 
 if TYPE_CHECKING:
     from engine.backend.backend import Backend  # it imports torch, which only loading a model should do
 
 
 class Loaded(NamedTuple):
-    """A backend must do all its work on `thread`.
-
-    OpenMP keeps a team for each thread that has computed, and with more members than cores it stops
-    spinning at barriers. A second team, even an idle one, made decoding a third slower.
-    """
-
     name: str
     backend: "Backend"
-    thread: ThreadPoolExecutor
+    thread: ModelThread
 
     def close(self) -> None:
         """The memory goes back after the batch in flight."""
-        self.thread.submit(self.backend.close)
-        self.thread.shutdown(wait=False)
+        self.thread.post(self.backend.close)
+        self.thread.end()
 
 
 async def load_backend(text: str, options: ModelOptions, report: Report) -> Loaded:
@@ -42,19 +37,28 @@ async def load_backend(text: str, options: ModelOptions, report: Report) -> Load
     except (OSError, RuntimeError, ValueError) as error:
         raise EngineError(f"Cannot read {text}: {error}") from None
     report(f"Loading {source.name}")
+    thread = ModelThread(f"model {source.name}")
     abandoned = threading.Event()
+    loading: Future[Backend] = Future()
+    loading.set_running_or_notify_cancel()
 
-    def load() -> "Backend":
-        from engine.backend.backend import Backend
+    def load() -> None:
+        try:
+            from engine.backend.backend import Backend
 
-        return Backend(path, options, lambda _: not abandoned.is_set())
+            loading.set_result(Backend(path, options, lambda _: not abandoned.is_set()))
+        except Exception as error:
+            loading.set_exception(error)
 
-    thread = ThreadPoolExecutor(1, f"model {source.name}")
-    loading = thread.submit(load)
+    def discard() -> None:
+        if not loading.exception():  # it was too late to give up
+            loading.result().close()
+
+    thread.post(load)
     try:
         return Loaded(source.name, await asyncio.wrap_future(loading), thread)
     except BaseException:
         abandoned.set()
-        thread.submit(lambda: loading.result().close())  # in case it was too late to give up
-        thread.shutdown(wait=False)
+        thread.post(discard)
+        thread.end()
         raise

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from engine.journal import Journal
@@ -71,7 +72,7 @@ class ServedModel:
         elif self._scheduler.idle:
             self.busy = False
         else:
-            self._thread.submit(self._run, self._scheduler.next_batch())
+            self._thread.post(partial(self._run, self._scheduler.next_batch()))
 
     def _run(self, batch: Batch) -> None:
         """The only method that runs on the model's thread."""

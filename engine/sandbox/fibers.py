@@ -63,13 +63,17 @@ class Fibers:
         self._on_end: dict[Fiber, Callable[[BaseException | None], None]] = {}
         self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
         self._slow: deque[Fiber] = deque()
-        self._turn_due = self._slow_turn_due = False
+        self._next_turn: asyncio.Handle | None = None
+        self._slow_turn_due = False
 
     def settle(self) -> bool:
         """Give the woken guests their turn now, for a limited time. Says whether all have had it."""
         deadline = time.perf_counter() + _TURN_SECONDS
         while self._ready and time.perf_counter() < deadline:
             self._resume(*self._ready.popleft())
+        if self._next_turn:
+            self._next_turn.cancel()
+        self._next_turn = self._loop.call_soon(self.settle) if self._ready else None
         return not self._ready
 
     def start(self, fiber: Fiber, on_end: Callable[[BaseException | None], None]) -> None:
@@ -84,14 +88,7 @@ class Fibers:
 
     def _wake(self, fiber: Fiber, slices: int = 0) -> None:
         self._ready.append((fiber, slices))
-        if not self._turn_due:
-            self._turn_due = True
-            self._loop.call_soon(self._turn)
-
-    def _turn(self) -> None:
-        self._turn_due = not self.settle()
-        if self._turn_due:
-            self._loop.call_soon(self._turn)
+        self._next_turn = self._next_turn or self._loop.call_soon(self.settle)
 
     def _slow_turn(self) -> None:
         self._resume(self._slow.popleft(), _FREE_SLICES)
