@@ -11,7 +11,7 @@ from engine.protocol.events import Event, Gap
 
 BACKLOG_BYTES = 64 << 20
 # Each delivery wakes the viewer's process, which takes a core from the model.
-_FLUSH_SECONDS = 0.04
+_FLUSH_SECONDS = 0.05
 
 
 class _Batch(NamedTuple):

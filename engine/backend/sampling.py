@@ -90,14 +90,15 @@ def sample(logits: Floats, sampler: Sampler, uniform: float) -> Choice:
 
 
 def _top(logits: Floats, k: int) -> Ids:
-    """The ids of the k highest logits, best first. Among equals, the lower id comes first."""
+    """The ids of the k highest logits, best first. Greedy decoding breaks a tie by the lower id."""
     size = len(logits)
     # Of the maxima of disjoint groups, the k-th largest is a floor for the k-th logit. Finding it is
     # vectorised and leaves little more than k candidates, which is several times faster than `topk`.
     grouped = k <= _GROUPS // 2 and size >= _GROUPS
     pool = logits[: size - size % _GROUPS].reshape(-1, _GROUPS).max(0) if grouped else logits
     candidates: Ids = (logits >= np.sort(pool)[-min(k, size)]).nonzero()[0]
-    return candidates[(-logits[candidates]).argsort(kind="stable")[:k]]
+    order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)  # only None is vectorised
+    return candidates[order[:k]]
 
 
 def _survivors(logits: Floats, probs: Floats, sampler: Sampler, top: Ids) -> Ids | None:
@@ -118,7 +119,7 @@ def _survivors(logits: Floats, probs: Floats, sampler: Sampler, top: Ids) -> Ids
         count = min(count, int(np.count_nonzero(probs >= sampler.min_p * probs[top[0]])))
     if sampler.top_p >= 1:
         return best(count)
-    # Sorting the whole vocabulary costs half a decode step, so look further only when the mass falls short.
+    # Sorting the whole vocabulary is slow, so look further only when the mass falls short.
     tried = min(RECORDED, count)
     while True:
         ids = best(tried)

@@ -1,8 +1,8 @@
 """Plain values that commands, replies and events share."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STARTER_DOWNLOAD_MB = 724
@@ -49,7 +49,7 @@ class Site(Struct, frozen=True, gc=False):
     """A line of an inferlet."""
 
     file: str
-    line: int
+    line: Annotated[int, Meta(ge=0, lt=2**32)]
 
 
 class Failure(Struct, frozen=True):

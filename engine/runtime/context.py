@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import sys
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
@@ -139,7 +140,7 @@ class Context:
             self._run.spell_out(self._model, recorded.ids)
             self._emit(events.DistributionRead(self.id, recorded, pass_id, caller.site), caller)
             outcome = whole.ids[:top_k], whole.probs[:top_k], whole.entropy
-            self._run.tickets.resolve(ticket, ("distribution", outcome))
+            self._run.tickets.resolve(ticket, outcome)
 
         row, ticket = self._logits(caller), self._run.tickets.issue()
         self._read(row, partial(self._model.backend.describe, top_k=max(top_k, RECORDED)), accept, ticket)
@@ -157,12 +158,13 @@ class Context:
             self._run.spell_out(self._model, [choice.token, *choice.distribution.ids])
             text = piece.decode(errors="backslashreplace")
             self._emit(events.TokenChosen(self.id, text, choice, pass_id, caller.site), caller)
-            chosen.append((choice.token, choice.logprob, piece.decode("latin-1")))
+            logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
+            chosen.append((choice.token, logprob, piece.decode("latin-1")))
             if len(chosen) < len(steps) and choice.token not in tokenizer.stop_ids:
                 with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
                     self._read(next_row(), steps[len(chosen)], accept, ticket)
                     return
-            self._run.tickets.resolve(ticket, ("chosen", chosen))
+            self._run.tickets.resolve(ticket, chosen)
 
         def next_row() -> LogitRow:
             self._check_length(len(self._tokens) + 1)

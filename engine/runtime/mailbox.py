@@ -50,7 +50,7 @@ class Mailbox:
         """A ticket that resolves once there is something to take, or never will be."""
         ticket = self._tickets.issue()
         if self._unread or self.closed:
-            self._tickets.resolve(ticket, ("mail", None))
+            self._tickets.resolve(ticket, None)
             return ticket
         if not self._watchers:
             self._on_waiting(True)
@@ -66,7 +66,7 @@ class Mailbox:
     def _notify(self) -> None:
         watchers, self._watchers = self._watchers, []
         for ticket in watchers:
-            self._tickets.resolve(ticket, ("mail", None))
+            self._tickets.resolve(ticket, None)
         if watchers:
             self._on_waiting(False)
             self._tickets.release()

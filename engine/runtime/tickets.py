@@ -5,12 +5,13 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from engine.sandbox.interface import Later, Trap
 
 MAX_OPEN = 100_000
 
-Outcome = tuple[str, Any]  # a case of the WIT variant `outcome`
-Turn = tuple[float, list[tuple[int, Outcome]]]
+_encode = msgspec.json.Encoder().encode
 
 
 class Tickets:
@@ -18,7 +19,7 @@ class Tickets:
         self._clock = clock
         self._numbers = itertools.count(1)
         self._open: set[int] = set()
-        self._ready: dict[int, Outcome] = {}
+        self._ready: dict[int, Any] = {}
         self._waiter: Later | None = None
         self._timer: asyncio.TimerHandle | None = None
 
@@ -32,7 +33,7 @@ class Tickets:
         self._open.add(ticket)
         return ticket
 
-    def resolve(self, ticket: int, outcome: Outcome) -> None:
+    def resolve(self, ticket: int, outcome: Any) -> None:
         """The guest sees this at the next `release`, so that a whole batch reaches it in one turn."""
         self._open.remove(ticket)
         self._ready[ticket] = outcome
@@ -45,7 +46,7 @@ class Tickets:
         if self._ready:
             self._wake()
 
-    def wait(self, seconds: float | None) -> Turn | Later:
+    def wait(self, seconds: float | None) -> str | Later:
         if self._ready or not (seconds is None or seconds > 0):
             return self._turn()
         self._waiter = waiter = Later()
@@ -62,6 +63,6 @@ class Tickets:
         if waiter:
             waiter.resolve(self._turn())
 
-    def _turn(self) -> Turn:
+    def _turn(self) -> str:
         ready, self._ready = self._ready, {}
-        return self._clock() / 1e9, list(ready.items())
+        return _encode((self._clock() / 1e9, list(ready.items()))).decode()

@@ -90,13 +90,17 @@ def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
     return tensor
 
 
+def _address(values: Any) -> int:
+    return ctypes.addressof(c_char.from_buffer(values))  # much quicker than `values.ctypes`
+
+
 def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     """Copy a contiguous array into a tensor, on whichever device it lives."""
-    _set(tensor, values.ctypes.data, offset, values.nbytes)
+    _set(tensor, _address(values), offset, values.nbytes)
 
 
 def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
-    _get(tensor, values.ctypes.data, offset, values.nbytes)
+    _get(tensor, _address(values), offset, values.nbytes)
 
 
 def gpu_names() -> list[str]:

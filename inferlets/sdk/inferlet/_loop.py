@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -10,6 +11,7 @@ from wit_world.imports import runtime
 
 from inferlet import _host
 
+_scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # the C parser, without its wrappers
 _future_numbers = itertools.count(1)
 
 
@@ -58,15 +60,14 @@ class Loop(asyncio.BaseEventLoop):
         busy = self._ready or self._scheduled or self.waiting  # type: ignore[attr-defined]
         return not busy and task is not None and not task.cancelling()
 
-    def select(self, timeout: float | None) -> list[tuple[int, runtime.Outcome]]:
-        _host.free_dead_contexts()
-        self._clock, outcomes = runtime.wait(None if timeout is None else float(timeout))
+    def select(self, timeout: float | None) -> list[tuple[int, Any]]:
+        self._clock, outcomes = _wait(None if timeout is None else float(timeout))
         return outcomes
 
-    def _process_events(self, outcomes: list[tuple[int, runtime.Outcome]]) -> None:
+    def _process_events(self, outcomes: list[tuple[int, Any]]) -> None:
         for ticket, outcome in outcomes:
             if (future := self.waiting.pop(ticket, None)) and not future.done():
-                future.set_result(_value(outcome))
+                future.set_result(outcome)
 
     def _write_to_self(self) -> None:
         """There are no other threads to be woken by."""
@@ -75,8 +76,10 @@ class Loop(asyncio.BaseEventLoop):
         raise RuntimeError("the sandbox has no threads; call the function directly")
 
 
-def _value(outcome: runtime.Outcome) -> Any:
-    return getattr(outcome, "value", None)
+def _wait(seconds: float | None) -> tuple[float, list[tuple[int, Any]]]:
+    _host.free_dead_contexts()
+    turn: tuple[float, list[tuple[int, Any]]] = _scan(runtime.wait(seconds), 0)[0]
+    return turn
 
 
 def _current_task() -> Task | None:
@@ -103,10 +106,9 @@ async def result(ticket: int) -> Any:
     assert isinstance(loop, Loop)
     if loop.is_idle():
         # No other task can run before something arrives, so wait here and save a turn of the loop.
-        _host.free_dead_contexts()
-        outcomes = runtime.wait(None)[1]
+        outcomes = _wait(None)[1]
         if len(outcomes) == 1 and outcomes[0][0] == ticket:
-            return _value(outcomes[0][1])
+            return outcomes[0][1]
         loop.call_soon(loop._process_events, outcomes)
     future = loop.waiting[ticket] = loop.create_future()
     try:

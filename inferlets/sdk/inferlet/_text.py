@@ -8,8 +8,7 @@ class TextBuilder:
     def __init__(self, stops: Sequence[str], unfinished: bytes) -> None:
         """`unfinished` starts a character. It belongs to whichever call completes it."""
         self._stops = stops
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._decoder.decode(unfinished)
+        self._unfinished = unfinished
         self._held = ""  # may yet turn out to be the start of a stop string
         self._length = 0  # characters so far, held ones included
         self._borders = [(0, 0)]  # (characters, tokens) wherever a token ends on a whole character
@@ -18,12 +17,14 @@ class TextBuilder:
 
     def add(self, piece: bytes) -> str:
         """Take a token's bytes, and return the text that is now certain."""
-        new = self._decoder.decode(piece)
+        data = self._unfinished + piece
+        new, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
         self._length += len(new)
         self._tokens += 1
         if not self._stops:
             return new
-        if not self._decoder.getstate()[0]:
+        if not self._unfinished:
             self._borders.append((self._length, self._tokens))
         text = self._held + new
         if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:

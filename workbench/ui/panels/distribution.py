@@ -13,9 +13,10 @@ from workbench.state.spelling import label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP, code_font, tint
-from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, row
+from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, row, single_shot
 
 _LONGEST_LABEL = 16
+_LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
 
 
 class Rival(NamedTuple):
@@ -78,6 +79,7 @@ class DistributionPanel(Panel):
         self.token: Token | None = None
         self.rivals: list[Rival] = []
         self._drawn: object = None
+        self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self._scroller = configure(QScrollBar(), accessibleName="Candidates")
         self.chart = _Chart(self._scroller)
         self.model_bars, self.sampler_bars, self._highlight = (
@@ -102,6 +104,10 @@ class DistributionPanel(Panel):
         token = selected or (run.latest if run else None)
         if self._drawn == (drawn := (token, selected, self.hub.theme.colours)) and token:
             return
+        if run and run.status == "running" and not selected:
+            if self._rest.isActive():
+                return
+            self._rest.start()
         self._drawn, self.token, self.rivals = drawn, token, rivals(token) if token else []
         if token is None:
             self.show_empty("Select a generated token to see what else the model might have said.")
