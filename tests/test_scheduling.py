@@ -21,6 +21,7 @@ class Machine:
         self.scheduler = Scheduler(PAGES + 1)
         self.memory = np.zeros((PAGES + 1, PAGE_SIZE), int)
         self.expected = {}
+        self._queues = {}
         self._numbers = itertools.count(1)
 
     def extend(self, table, tokens, count):
@@ -33,7 +34,8 @@ class Machine:
         self.expected[number] = tokens[:]
         self.pool.note_write(table.pages, start, new, start, number)
         chunk = Chunk(table.pages, start, np.array(new), np.arange(start, start + count))
-        self.scheduler.submit(Pass(number, 1, id(table), chunk, []))
+        queue = self._queues.setdefault(table, len(self._queues))
+        self.scheduler.submit(Pass(number, 1, queue, chunk, []))
 
     def step(self):
         """Like the model: copies, then every write, then every read."""
