@@ -227,3 +227,14 @@ def test_a_rewind_into_a_message_allows_for_sentencepieces_added_spaces(tmp_path
             [*messages[: 2 if cut == 1 else 1], messages[0]], return_dict=False
         )
     backend.close()
+
+
+def test_a_model_with_a_shard_missing_is_not_converted(folder, tmp_path, empty_home):
+    partial = shutil.copytree(folder, tmp_path / "partial")
+    *others, last = sorted(partial.glob("*.safetensors"))
+    last.unlink()
+    with pytest.raises(
+        EngineError, match=f"only {len(others)} of the model's {len(others) + 1} weight files"
+    ):
+        convert(partial)
+    assert not list(empty_home.rglob("*.gguf"))

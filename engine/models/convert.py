@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -150,6 +151,8 @@ def _list_tensors(
     paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     if not paths:
         raise EngineError(f"{folder} holds no .safetensors weights.")
+    if (shard := re.search(r"-of-(\d+)$", paths[0].stem)) and len(paths) < int(shard[1]):
+        raise EngineError(f"{folder} holds only {len(paths)} of the model's {int(shard[1])} weight files.")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     tensors = []
     for path in paths:
