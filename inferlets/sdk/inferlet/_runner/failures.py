@@ -31,8 +31,8 @@ def from_exception(error: BaseException, program: str) -> dict[str, Any]:
 
 def _hide_plumbing(summary: traceback.TracebackException) -> None:
     summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(_PLUMBING)]
-    if summary.exceptions:  # when all of a group's tasks fail alike, say it once
-        summary.exceptions[:] = {"".join(each.format()): each for each in summary.exceptions}.values()
     for related in (summary.__cause__, summary.__context__, *(summary.exceptions or ())):
         if related:
             _hide_plumbing(related)
+    if summary.exceptions:  # when all of a group's tasks fail alike, say it once
+        summary.exceptions[:] = {"".join(each.format()): each for each in summary.exceptions}.values()
