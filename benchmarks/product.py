@@ -2,17 +2,24 @@
 
 import queue
 import time
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from benchmarks.components import WIT, python_component
 from engine.protocol import events
 from engine.protocol.client import EngineClient
-from engine.protocol.commands import Launch, LoadModel, Stop
+from engine.protocol.commands import Describe, Launch, LoadModel, SendMessage, Stop
 from engine.protocol.values import ModelOptions, Program
 
 _SAMPLING = b"""
 import inferlet
 
-async def main(tokens: int, stream: bool = False):
+async def main(tokens: int, stream: bool = False, wait: bool = False):
+    if wait:
+        await inferlet.receive()
     ctx = inferlet.Context()
     ctx.fill("Once upon a time, in a village at the edge of a great forest,")
     end = len(ctx.tokens) + tokens
@@ -33,11 +40,29 @@ class Decoding(NamedTuple):
     tokens: list[int]  # those that the timed passes took in
 
 
+class Crowd(NamedTuple):
+    seconds_per_batch: float
+    prompt: list[int]
+    streams: list[list[int]]  # for each run, the tokens that the timed passes took in
+
+
+class Idling(NamedTuple):
+    bytes_each: float
+    cores: float  # the share of one core that the engine used
+
+
 class Product:
     def __init__(self, model: str, threads: int | None) -> None:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._client = EngineClient(self._batches.put, print)
         self.model = self._client.request(LoadModel(model, ModelOptions(threads=threads))).result()
+
+    @cached_property
+    def _component(self) -> Program:
+        path = python_component(Path(__file__).with_name("guest"), "sampling", WIT / "pie-0.2", "exec")
+        found = self._client.request(Describe(Program(path.name, path.read_bytes()))).result().component
+        assert found
+        return Program(path.name, b"", found.digest)
 
     def close(self) -> None:
         self._client.close()
@@ -64,6 +89,60 @@ class Product:
             return self.decode(count, seed)
         finally:
             self._client.request(Stop(spinner)).result()
+
+    def _waiting(self, count: int, tokens: int, component: bool, seed: int = 0) -> list[int]:
+        """Runs that generate once they get a message."""
+        program = self._component if component else Program("benchmark.py", _SAMPLING)
+        launches = [
+            Launch(program, ["--tokens", str(tokens), "--wait"], seed * count + n) for n in range(count)
+        ]
+        runs = [self._client.request(launch).result() for launch in launches]
+        self._until(events.RunWaiting, runs)
+        return runs
+
+    def _until(self, kind: type[events.Event], runs: list[int]) -> list[events.Event]:
+        """All events until each of the runs has had one of this kind."""
+        seen: list[events.Event] = []
+        left = set(runs)
+        while left:
+            seen += (batch := self._batches.get())
+            for event in batch:
+                if isinstance(event, events.RunEnded) and event.run in left and event.failure:
+                    raise RuntimeError(event.failure)
+                if isinstance(event, kind):
+                    left.discard(event.run or 0)
+        return seen
+
+    def decode_together(self, count: int, tokens: int, component: bool, seed: int) -> Crowd:
+        """Timed from when the last run has its first token until the first run has its last."""
+        runs = self._waiting(count, tokens, component, seed)
+        for request in [self._client.request(SendMessage(run, "")) for run in runs]:
+            request.result()
+        seen = self._until(events.RunEnded, runs)
+        passes = [event for event in seen if isinstance(event, events.PassSubmitted)]
+        chosen = [[e for e in seen if e.run == run and isinstance(e, events.TokenChosen)] for run in runs]
+        start, end = max(own[0].time for own in chosen), min(own[-1].time for own in chosen)
+        marks = [event for event in seen if isinstance(event, events.BatchRan) and start < event.time < end]
+        timed = sum(size for batch in marks[1:] for _, size in batch.passes)
+        streams = [[event.choice.token for event in own[: tokens - 1]] for own in chosen]
+        return Crowd((marks[-1].time - marks[0].time) * count / timed, passes[0].tokens, streams)
+
+    def idle(self, count: int, component: bool, seconds: float) -> Idling:
+        engine = psutil.Process(self._client.pid)
+        self._stop(self._waiting(1, 1, component))  # so that loading the program is not counted
+        before = engine.memory_full_info().uss
+        runs = self._waiting(count, 1, component)
+        time.sleep(0.5)
+        grown, used = engine.memory_full_info().uss - before, sum(engine.cpu_times()[:2])
+        time.sleep(seconds)
+        used = sum(engine.cpu_times()[:2]) - used
+        self._stop(runs)
+        return Idling(grown / count, used / seconds)
+
+    def _stop(self, runs: list[int]) -> None:
+        for run in runs:
+            self._client.request(Stop(run)).result()
+        self._until(events.RunEnded, runs)
 
     def launch_seconds(self) -> float:
         """From sending the launch until the client has seen a small inferlet end."""

@@ -9,21 +9,20 @@ from typing import Any
 
 from msgspec import Raw
 
-from engine.api import INTERFACES
+from engine.api import FOR_COMPONENTS, FOR_RUNNER
 from engine.connection import Connection
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.models.sources import stored_models
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelInfo
+from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
 from engine.runtime.ids import Ids
 from engine.runtime.loading import load_backend
 from engine.runtime.mailbox import Mail
 from engine.runtime.model import ServedModel
+from engine.runtime.programs import Programs
 from engine.runtime.runs import Runs
-from engine.sandbox.native.component import Component
-from engine.sandbox.runner import load_runner
 
 
 class Service:
@@ -32,9 +31,9 @@ class Service:
         self._connection = connection
         self._ids = Ids()
         self._models: dict[str, ServedModel] = {}
-        self._runs = Runs(self._runner, self._models, journal, self._ids)
+        self._programs = Programs(FOR_RUNNER, FOR_COMPONENTS, self._job)
+        self._runs = Runs(self._programs, self._models, journal, self._ids)
         self._requests: dict[int, asyncio.Task[Any]] = {}
-        self._runner_task: asyncio.Task[Component] | None = None
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
         )
@@ -48,7 +47,7 @@ class Service:
 
     async def close(self) -> None:
         """End the jobs' processes."""
-        tasks = [*self._requests.values(), *filter(None, [self._runner_task])]
+        tasks = [*self._requests.values(), *self._programs.tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -78,19 +77,27 @@ class Service:
             case commands.LoadModel():
                 return await self._load(command, cause)
             case commands.Describe(program, arguments):
-                return await self._runs.describe(program, arguments)
+                return await self._runs.describe(program, arguments, cause)
             case commands.Launch():
                 return await self._runs.launch(command, cause)
             case commands.Stop(run):
                 self._runs.stop(run)
             case commands.SendMessage(run, text):
+                if len(text) > MAX_MESSAGE:
+                    raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
                 return self._runs.get(run).mailbox.put(Mail(text, cause))
-            case commands.CloseInput(run):
-                self._runs.get(run).mailbox.close()
+            case commands.SendBlob(run, data):
+                if len(data) > MAX_BLOB:
+                    raise EngineError(f"A blob can have at most {MAX_BLOB >> 20} MiB.")
+                return self._runs.get(run).blobs.put(Mail(data, cause))
+            case commands.CloseInput(run, blobs):
+                (self._runs.get(run).blobs if blobs else self._runs.get(run).mailbox).close()
         return None
 
     @contextmanager
-    def _job(self, cause: int, cancellable: bool) -> Iterator[Report]:
+    def _job(self, cause: int | None, cancellable: bool) -> Iterator[Report]:
+        cause = cause or self._started
+
         def report(label: str, done: int = 0, total: int | None = None, in_bytes: bool = False) -> None:
             self._journal.emit(events.Progress(label, done, total, in_bytes, cancellable, cause=cause))
 
@@ -98,17 +105,6 @@ class Service:
             yield report
         finally:
             self._journal.emit(events.JobEnded(cause=cause))
-
-    async def _runner(self) -> Component:
-        """All callers share one build, and a failed one is tried again by the next."""
-        task = self._runner_task
-        if task is None or (task.done() and task.exception()):
-            task = self._runner_task = asyncio.create_task(self._prepare_runner())
-        return task.result() if task.done() else await asyncio.shield(task)
-
-    async def _prepare_runner(self) -> Component:
-        with self._job(self._started, cancellable=False) as report:
-            return await load_runner(INTERFACES, report)
 
     async def _load(self, command: commands.LoadModel, cause: int) -> ModelInfo:
         with self._job(cause, cancellable=True) as report:

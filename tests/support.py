@@ -140,4 +140,8 @@ class Engine:
 
     @property
     def pages_used(self):
-        return next(event.used for event in reversed(self.events) if isinstance(event, events.PagesChanged))
+        return next(
+            event.used
+            for event in reversed(self.events)
+            if isinstance(event, events.PagesChanged) or getattr(event, "kind", None) == "pages"
+        )

@@ -6,7 +6,7 @@ import pytest
 from engine.backend.backend import Backend
 from engine.protocol.values import ModelOptions
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import Batch, Chunk, Copy, LogitRow, Pass, pages_for
+from engine.scheduler.work import Batch, Chunk, LogitRow, Pass, pages_for
 
 TOLERANCE = 1e-3
 TEXT = " ".join(
@@ -26,9 +26,9 @@ def chunk(pages, start, tokens, positions=None, mask=None, outputs=None):
 def forward(backend, *chunks):
     for each in chunks:
         backend.check(each)
-    rows = [LogitRow(0) for each in chunks for _ in each.outputs]
+    rows = [[LogitRow(0) for _ in each.outputs] for each in chunks]
     backend.run(Batch(chunks=list(chunks), rows=rows))
-    return np.array([row.values for row in rows])
+    return np.array([row.values for own in rows for row in own])
 
 
 def assert_close(ours, expected, tolerance=TOLERANCE):
@@ -65,7 +65,7 @@ def test_decoding_on_scattered_pages(backend, reference, x):
 
 def test_forks_share_full_pages_and_copy_the_last(backend, reference, x):
     forward(backend, chunk([90, 41, 60], 0, x[:37], outputs=[]))
-    backend.run(Batch(copies=[Copy(0, 60, 7, 5)]))
+    backend.copy(60 * 16, 7 * 16, 5)
     left, right = x[100:103], x[200:203]
     ours = forward(backend, chunk([90, 41, 60], 37, left), chunk([90, 41, 7], 37, right))
     assert_close(ours, np.concatenate([reference.logits(x[:37] + tail)[37:] for tail in (left, right)]))
@@ -99,8 +99,9 @@ def test_a_pass_longer_than_a_batch_runs_in_chunks(backend, reference, x):
     visible[300:, 100:200] = False
     outputs = [5, 255, 256, 599]
     rows = [LogitRow(1) for _ in outputs]
-    scheduler = Scheduler(129)
-    scheduler.submit(Pass(1, 1, 1, chunk(pages, 0, x[:600], mask=visible, outputs=outputs), rows))
+    scheduler = Scheduler()
+    inputs = chunk(pages, 0, x[:600], outputs=outputs)
+    scheduler.submit(Pass(1, inputs, rows, lambda low, high: visible[low:high, :high], owner=1, queue=1))
     batches = 0
     while not scheduler.idle:
         backend.run(scheduler.next_batch())
@@ -118,7 +119,6 @@ def test_a_pass_longer_than_a_batch_runs_in_chunks(backend, reference, x):
         ({"pages": np.array([0], np.int32)}, "numbered from 1"),
         ({"pages": np.array([129], np.int32)}, "numbered from 1"),
         ({"start": 15}, "do not fill"),
-        ({"mask": np.ones((2, 3), bool)}, "mask has shape"),
         ({"outputs": (2,)}, "outputs"),
     ],
 )
@@ -131,7 +131,7 @@ def test_a_pass_that_would_abort_ggml_is_refused(backend, change, reason):
 def test_smaller_pools_give_nearly_the_same_probabilities(exact_gguf, reference, x, kv_type, tolerance):
     backend = Backend(exact_gguf, ModelOptions(kv_tokens=64, kv_type=kv_type))
     forward(backend, chunk([4, 2], 0, x[:20], outputs=[]))
-    backend.run(Batch(copies=[Copy(0, 2, 3, 4)]))
+    backend.copy(2 * 16, 3 * 16, 4)
     (logits,) = forward(backend, chunk([4, 3], 20, [x[20]]))
     backend.close()
     probs = np.exp(logits - logits.max())

@@ -74,10 +74,9 @@ def test_source_runs_however_it_was_saved(engine, form):
     [
         (b"x = 1\ny = '\xe9'", "line 2 is not valid utf-8"),
         (b"# coding: klingon", "coding line"),
-        (b"\0asm\1\0\0\0", "WebAssembly"),
         (b"#" * (5 << 20), "4 MiB limit"),
     ],
-    ids=["bytes", "coding", "wasm", "size"],
+    ids=["bytes", "coding", "size"],
 )
 def test_what_is_not_source_is_refused_by_name(engine, source, reason):
     with pytest.raises(EngineError, match=reason):

@@ -1,6 +1,7 @@
 """Pages and batches without a model: a slot simply stores its token."""
 
 import itertools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.resources.page_table import PageTable
-from engine.resources.pages import Exhausted, PagePool
+from engine.resources.pages import PagePool
+from engine.resources.pool import Exhausted
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import PAGE_SIZE, Chunk, Copy, Pass
+from engine.scheduler.work import PAGE_SIZE, Chunk, Pass, Task
 
 PAGES = 40
 
@@ -18,7 +20,7 @@ PAGES = 40
 class Machine:
     def __init__(self):
         self.pool = PagePool(PAGES)
-        self.scheduler = Scheduler(PAGES + 1)
+        self.scheduler = Scheduler()
         self.memory = np.zeros((PAGES + 1, PAGE_SIZE), int)
         self.expected = {}
         self._queues = {}
@@ -27,21 +29,28 @@ class Machine:
     def extend(self, table, tokens, count):
         start, number = table.length, next(self._numbers)
         growth = table.grow(count)
+        queue = self._queues.setdefault(table, len(self._queues))
         if growth and growth.copy:
-            self.scheduler.submit(Copy(1, *growth.copy))
+            source, target, slots = growth.copy
+            touched = {"reads": [source // PAGE_SIZE], "writes": [target // PAGE_SIZE]}
+            copy = partial(self.copy, source, target, slots)
+            self.scheduler.submit(Task(copy, quick=True, owner=1, queue=queue, **touched))
         new = [next(self._numbers) for _ in range(count)]
         tokens += new
         self.expected[number] = tokens[:]
-        self.pool.note_write(table.pages, start, new, start, number)
         chunk = Chunk(table.pages, start, np.array(new), np.arange(start, start + count))
-        queue = self._queues.setdefault(table, len(self._queues))
-        self.scheduler.submit(Pass(number, 1, queue, chunk, []))
+        self.pool.note_write(table.pages, start, chunk.tokens, chunk.positions, number)
+        self.scheduler.submit(Pass(number, chunk, [], owner=1, queue=queue))
+
+    def copy(self, source, target, count):
+        cells = self.memory.reshape(-1)
+        cells[target : target + count] = cells[source : source + count]
 
     def step(self):
         """Like the model: copies, then every write, then every read."""
         batch = self.scheduler.next_batch()
-        for copy in batch.copies:
-            self.memory[copy.target, : copy.count] = self.memory[copy.source, : copy.count]
+        for task in batch.tasks:
+            task.compute()
         for chunk in batch.chunks:
             for slot, token in enumerate(chunk.tokens, chunk.start):
                 self.memory[chunk.pages[slot // PAGE_SIZE], slot % PAGE_SIZE] = token

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from importlib import metadata
+from pathlib import Path
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import MAX_KV_TOKENS, MAX_SEED, MAX_THREADS, STARTER_MODEL, ModelOptions
@@ -72,13 +73,26 @@ def _run(arguments: list[str]) -> int:
         prog="pie-workbench run",
         usage="%(prog)s PROGRAM [options] [-- ARGS]",
         description="Run an inferlet. Its output, messages and return value go to stdout; lines on stdin "
-        "feed receive(). ARGS are the parameters of its main(); `-- --help` lists them.",
+        "feed receive(). ARGS are the parameters of its main(), which `-- --help` lists, or a component's arguments.",
         epilog="Exit status: 0 on success, 1 if the inferlet failed, 2 if the call or the model was wrong.",
         allow_abbrev=False,
     )
-    parser.add_argument("program", metavar="PROGRAM", help="a .py file or an example's name")
+    parser.add_argument(
+        "program", metavar="PROGRAM", help="a .py file, a .wasm component or an example's name"
+    )
     parser.add_argument("--seed", type=_whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
     parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
+    parser.add_argument(
+        "--blob",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="send a file to the inferlet as a blob; repeat for more",
+    )
+    parser.add_argument(
+        "--save-blobs", type=Path, metavar="DIR", help="save the blobs that the inferlet sends"
+    )
     _add_engine_options(parser, STARTER_MODEL)
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, extra = parser.parse_known_args(arguments[:split])
@@ -88,7 +102,15 @@ def _run(arguments: list[str]) -> int:
     from workbench.headless import run
 
     loads = _loads(options.model or [STARTER_MODEL], _model_options(options))
-    return run(options.program, arguments[split + 1 :], loads, options.seed, options.json)
+    return run(
+        options.program,
+        arguments[split + 1 :],
+        loads,
+        options.seed,
+        options.json,
+        options.blob,
+        options.save_blobs,
+    )
 
 
 def _window(arguments: list[str]) -> int:

@@ -1,10 +1,12 @@
 """The inferlets that a user can name: files, and the examples that ship with the application."""
 
+import errno
 from importlib import resources
 from pathlib import Path
 
 from engine.protocol.source import MAX_SOURCE_BYTES
-from engine.protocol.values import Program
+from engine.protocol.values import MAX_BLOB, Program
+from engine.protocol.wasm import MAGIC, MAX_COMPONENT_BYTES
 
 FIRST_EXAMPLE = "completion"
 
@@ -28,8 +30,17 @@ def find_program(name: str) -> Path:
 def read_source(path: Path) -> bytes:
     """Reads just past the size limit, so that a huge file is refused quickly."""
     with path.open("rb") as file:
-        return file.read(MAX_SOURCE_BYTES + 1)
+        head = file.read(len(MAGIC))
+        return head + file.read(MAX_COMPONENT_BYTES if head == MAGIC else MAX_SOURCE_BYTES)
 
 
 def read_program(path: Path) -> Program:
     return Program(path.name, read_source(path))
+
+
+def read_blob(path: Path) -> bytes:
+    with path.open("rb") as file:
+        data = file.read(MAX_BLOB + 1)
+    if len(data) > MAX_BLOB:
+        raise OSError(errno.EFBIG, f"it is larger than the {MAX_BLOB >> 20} MiB limit for blobs", str(path))
+    return data

@@ -1,6 +1,7 @@
-"""What guests can call: the WIT files, and one module for each interface."""
+"""What guests can call: the WIT files, and thin layers from each interface to the runtime."""
 
-from engine.api import contexts, messages, models, runtime
+from engine.api import pie, runner
 from engine.sandbox import wasi
 
-INTERFACES = [*wasi.INTERFACES, runtime.interface, models.interface, contexts.interface, messages.interface]
+FOR_RUNNER = [*wasi.INTERFACES, *runner.INTERFACES]
+FOR_COMPONENTS = [*wasi.INTERFACES, *pie.INTERFACES]

@@ -1,10 +1,11 @@
 """One loaded model. Create it and run its batches on one thread; its tokenizer and chat work on any."""
 
 import gc
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -13,13 +14,23 @@ from engine.backend import sampling
 from engine.backend.chat import Chat
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import Weights
+from engine.backend.slots import AdapterSlots
+from engine.backend.splitting import split_pattern
 from engine.backend.template import ChatTemplate
 from engine.backend.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions
-from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, pages_for
+from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
 gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
+
+_LOST = "an earlier command, whose result this one needs, has failed"
+
+
+class Outcome(NamedTuple):
+    results: list[Any]  # of each task and then each readout; or its exception
+    errors: dict[int, Exception]  # by the index of a chunk that failed
+    seconds: float
 
 
 def usable_cores() -> int:
@@ -34,6 +45,7 @@ class Backend:
     describe = staticmethod(sampling.describe)
     sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)
+    answer = staticmethod(sampling.answer)
 
     def __init__(
         self, path: Path, options: ModelOptions, on_progress: Callable[[float], bool] = lambda _: True
@@ -56,7 +68,15 @@ class Backend:
         spellings = [
             tokenizer.decode([] if token is None else [token]) for token in (weights.bos, weights.eos)
         ]
-        self.chat = Chat(tokenizer, ChatTemplate(weights.chat_template, *spellings))
+        self.template = ChatTemplate(weights.chat_template, *spellings)
+        self.chat = Chat(tokenizer, self.template)
+        self.split_pattern = split_pattern(weights.pre_tokenizer)
+        self.license, self.version = weights.license, weights.version
+        self.copy = self._decoder.copy
+        self.has_embeddings = self._decoder.has_embeddings
+        self.geometry = self._decoder.geometry
+        paired_head = self._decoder.head_size if weights.rotates_neighbours else None
+        self._slots = AdapterSlots(self._decoder, self.geometry, paired_head) if self.geometry else None
 
     def close(self) -> None:
         self._decoder.close()
@@ -78,7 +98,11 @@ class Backend:
             raise ValueError(
                 f"a pass needs a position for each token, not {len(chunk.positions)} for {count}"
             )
-        self.check_tokens(chunk.tokens.tolist())
+        tokens = chunk.tokens.tolist()
+        if chunk.vectors:
+            pairs = zip(tokens, chunk.vectors, strict=True)
+            tokens = [token for token, vector in pairs if not (vector and token == EMBEDDED)]
+        self.check_tokens(tokens)
         positions = chunk.positions.tolist()
         self.check_position(min(positions))
         self.check_position(max(positions))
@@ -87,24 +111,69 @@ class Backend:
         pages = chunk.pages.tolist()
         if not 1 <= min(pages) <= max(pages) <= self.pages:
             raise ValueError(f"pages are numbered from 1 to {self.pages}")
-        if chunk.mask is not None and chunk.mask.shape != (count, slots):
-            raise ValueError(f"the mask has shape {chunk.mask.shape}, not {(count, slots)}")
         if list(chunk.outputs) != sorted({index for index in chunk.outputs if 0 <= index < count}):
             raise ValueError(f"outputs must rise and lie below {count}")
 
-    def run(self, batch: Batch) -> tuple[list[Any], float]:
-        """Returns each readout's result, or its exception, and the seconds that the batch took."""
+    def run(self, batch: Batch) -> Outcome:
         started = time.perf_counter()
-        for copy in batch.copies:
-            self._decoder.copy(copy.source, copy.target, copy.count)
-        if batch.chunks:
-            for row, values in zip(batch.rows, self._decoder.forward(batch.chunks), strict=True):
-                row.values = values
-        results: list[Any] = []
-        for readout in batch.readouts:
-            assert readout.row.values is not None
-            try:
-                results.append(readout.compute(readout.row.values))
-            except ArithmeticError as error:  # must not fail the rest of the batch
-                results.append(error)
-        return results, time.perf_counter() - started
+        results = [_attempt(task.compute) for task in batch.tasks]
+        errors: dict[int, Exception] = {}
+        if any(chunk.adapter or chunk.vectors for chunk in batch.chunks):
+            for group in self._groups(batch.chunks, errors):
+                self._run_group(batch, group, errors)
+        elif batch.chunks:
+            self._store(batch.rows, self._decoder.forward(batch.chunks))
+        results += [_attempt(_read, readout) for readout in batch.readouts]
+        return Outcome(results, errors, time.perf_counter() - started)
+
+    def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
+        """The indices of chunks that can share a decode: one kind of input, and adapters that fit the bank."""
+        kinds: dict[bool, list[int]] = {}
+        for index, chunk in enumerate(chunks):
+            lost = any(vector and vector.values is None for vector in chunk.vectors or ())
+            if lost or (chunk.adapter and not chunk.adapter[0].weights):
+                errors[index] = RuntimeError(_LOST)
+            else:
+                kinds.setdefault(chunk.tokens[0] == EMBEDDED, []).append(index)
+        for indices in kinds.values():
+            variants = list(dict.fromkeys(filter(None, (chunks[index].adapter for index in indices))))
+            rank = max((adapter.weights.settings.rank for adapter, _ in variants), default=1)
+            size = self._slots.capacity(rank) if self._slots else 1
+            for low in range(0, len(variants) or 1, size):
+                served = {*variants[low : low + size], *([] if low else [None])}
+                yield [index for index in indices if chunks[index].adapter in served]
+
+    def _run_group(self, batch: Batch, group: list[int], errors: dict[int, Exception]) -> None:
+        chunks = [batch.chunks[index] for index in group]
+        variants = [
+            (chunk.adapter[0].weights, chunk.adapter[1]) if chunk.adapter else None for chunk in chunks
+        ]
+        try:
+            slots = self._slots.assign(variants) if self._slots and any(variants) else None
+            self._store([batch.rows[index] for index in group], self._decoder.forward(chunks, slots))
+        except (OverflowError, MemoryError) as error:
+            if len(group) == 1:
+                errors[group[0]] = error
+                return
+            for index in group:  # alone, so that only the pass at fault fails
+                self._run_group(batch, [index], errors)
+
+    def _store(self, rows: list[list[LogitRow]], logits: list[Floats]) -> None:
+        for index, row in enumerate(itertools.chain.from_iterable(rows)):
+            row.values = logits[index]
+            if row.hidden:
+                row.hidden.values = self._decoder.hidden(index)
+
+
+def _read(readout: Readout) -> Any:
+    if readout.row.values is None:
+        raise RuntimeError(_LOST)
+    return readout.compute(readout.row.values)
+
+
+def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
+    """An exception is returned, since it must not fail the rest of the batch."""
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error

@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     rows: Ints | None  # [slice, column]: a cell, or -1. Without it, column j is cell `first_cell + j`
     mask: NDArray[np.uint16]  # [token, column]
     outputs: list[int]
+    slots: Ints | None = None  # for each token, where its adapter is in the bank
 
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
@@ -97,7 +98,7 @@ def _mask(chunk: Chunk) -> NDArray[np.uint16] | int:
     count = len(chunk.tokens)
     if count == 1 and chunk.mask is None:
         return 0
-    visible = np.tri(count, chunk.start + count, chunk.start, dtype=bool)
-    if chunk.mask is not None:
-        visible &= chunk.mask
+    visible = (
+        np.tri(count, chunk.start + count, chunk.start, dtype=bool) if chunk.mask is None else chunk.mask
+    )
     return np.where(visible, np.uint16(0), _HIDDEN)

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engine.backend.questions import Answers, Questions
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
-from engine.scheduler.work import Floats
+from engine.scheduler.work import Floats, Mask
 
 Ids = NDArray[np.intp]
 
@@ -22,7 +23,7 @@ _NOT_NUMBERS = "the model's logits are not numbers"
 
 
 class _Softmax:
-    """The model's own distribution. Shifts `logits` so that the largest is 0."""
+    """A distribution at temperature 1. Shifts `logits` so that the largest is 0."""
 
     def __init__(self, logits: Floats, top_k: int = RECORDED) -> None:
         self.logits = logits
@@ -42,11 +43,18 @@ class _Softmax:
         if math.isnan(entropy):  # a token at minus infinity
             entropy = torch.special.entr(probs).sum().item()
         self.distribution = Distribution(self.top.tolist(), leading, abs(entropy))
+        self._temperature = 1.0
 
-    def temper(self, temperature: float) -> None:
-        """Overwrite `probs`. Fresh memory would cost as much as the arithmetic."""
-        np.multiply(self.logits, max(1 / temperature, 1e-30), out=self.probs)
-        torch.softmax(self._probs, 0, out=self._probs)
+    def at(self, temperature: float) -> Floats:
+        """The probabilities, valid until the next call. Fresh memory would cost as much as the arithmetic."""
+        if temperature != self._temperature:
+            self._temperature = temperature
+            np.multiply(self.logits, max(1 / temperature, 1e-30), out=self.probs)
+            torch.softmax(self._probs, 0, out=self._probs)
+        return self.probs
+
+    def best(self, k: int) -> Ids:
+        return self.top[:k] if k <= len(self.top) else _top(self.logits, k)
 
     def logprob(self, token: int) -> float:
         return float(self.logits[token]) - self._log_total
@@ -71,22 +79,50 @@ def score(logits: Floats, token: int) -> Choice:
 def sample(logits: Floats, sampler: Sampler, uniform: float) -> Choice:
     """Draw a token. `uniform`, in [0, 1), is all the randomness there is."""
     model = _Softmax(logits)
+    return _choose(model, model, sampler, [uniform])[0]
+
+
+def answer(logits: Floats, questions: Questions, allowed: Mask | None) -> Answers:
+    """All that a pass asks of one row, with one softmax for each setting."""
+    model = _Softmax(logits)
+    source = model if allowed is None else _Softmax(np.where(allowed, logits, -np.inf))
+    choices = {
+        sampler: _choose(model, source, sampler, uniforms) for sampler, uniforms in questions.draws.items()
+    }
+    tops = {}
+    for temperature, count in questions.tops:
+        ids = source.best(count)
+        if temperature < _GREEDY_BELOW:
+            tops[temperature, count] = ids.tolist(), [float(not index) for index in range(len(ids))]
+        else:
+            tops[temperature, count] = ids.tolist(), source.at(temperature)[ids].tolist()
+    return Answers(model.distribution, choices, tops)
+
+
+def _choose(model: _Softmax, source: _Softmax, sampler: Sampler, uniforms: list[float]) -> list[Choice]:
+    """Draw from `source`, which is `model` after any mask, and report the draws as `model` sees them."""
     if sampler.temperature < _GREEDY_BELOW:
-        token, chance, chances = model.distribution.ids[0], 1.0, [1.0]
+        best = source.distribution.ids[0]
+        drawn = [(best, 1.0)] * len(uniforms)
+        chances = [float(token == best) for token in model.distribution.ids]
     else:
-        probs = model.probs
-        if sampler.temperature != 1:
-            model.temper(sampler.temperature)
-        ids = _survivors(logits, probs, sampler, model.top)
+        probs = source.at(sampler.temperature)
+        ids = _survivors(source, probs, sampler)
         weights = probs if ids is None else probs[ids]
-        index, total = _draw(weights, uniform)
-        token, chance = index if ids is None else int(ids[index]), float(weights[index]) / total
-        leading = weights[model.top] if ids is None else weights[:RECORDED]
+        indices, total = _draw(weights, uniforms)
+        drawn = [
+            (index if ids is None else ids.item(index), weights.item(index) / total) for index in indices
+        ]
+        if ids is None:
+            leading = weights[model.top]
+        else:
+            leading = weights[:RECORDED] if source is model else probs[model.top] * np.isin(model.top, ids)
         chances = [weight / total for weight in leading.tolist()]
-    chances += [0.0] * (len(model.top) - len(chances))
-    return Choice(
-        token, model.logprob(token), model.rank(token), model.distribution, sampler, chance, chances
-    )
+        chances += [0.0] * (len(model.top) - len(chances))
+    return [
+        Choice(token, model.logprob(token), model.rank(token), model.distribution, sampler, chance, chances)
+        for token, chance in drawn
+    ]
 
 
 def _top(logits: Floats, k: int) -> Ids:
@@ -101,17 +137,17 @@ def _top(logits: Floats, k: int) -> Ids:
     return candidates[order[:k]]
 
 
-def _survivors(logits: Floats, probs: Floats, sampler: Sampler, top: Ids) -> Ids | None:
+def _survivors(source: _Softmax, probs: Floats, sampler: Sampler) -> Ids | None:
     """The ids that pass top-k, top-p and min-p, likeliest first; None if no filter is on."""
     size = len(probs)
     count = min(sampler.top_k or size, size)
     if count == size and sampler.top_p >= 1 and sampler.min_p <= 0:
         return None
+    top, mass = source.top, 1.0
 
     def best(k: int) -> Ids:
-        return top[:k] if k <= len(top) else _top(logits, k)
+        return top[:k] if k <= len(top) else source.best(k)
 
-    mass = 1.0
     if count < size:
         top = best(count)
         mass = float(probs[top].sum())
@@ -129,11 +165,14 @@ def _survivors(logits: Floats, probs: Floats, sampler: Sampler, top: Ids) -> Ids
         tried = min(tried * 12, count)
 
 
-def _draw(weights: Floats, uniform: float) -> tuple[int, float]:
-    """An index in proportion to its weight, and the sum of the weights."""
+def _draw(weights: Floats, uniforms: list[float]) -> tuple[list[int], float]:
+    """For each uniform, an index in proportion to its weight; and the sum of the weights."""
     if len(weights) > _GROUPS:
         cumulative = torch.from_numpy(weights).cumsum(0, dtype=torch.float64).numpy()
     else:
         cumulative = weights.cumsum(dtype=np.float64)
     total = float(cumulative[-1])
-    return int(cumulative.searchsorted(min(uniform * total, math.nextafter(total, 0)), "right")), total
+    highest = math.nextafter(total, 0)
+    return [
+        int(cumulative.searchsorted(min(uniform * total, highest), "right")) for uniform in uniforms
+    ], total

@@ -89,6 +89,13 @@ class Tokenizer:
         lead = self._raw.tokenize("\0")  # takes the space, and merges with nothing
         return self._raw.tokenize("\0" + text)[len(lead) :]
 
+    def vocabulary(self, special: bool) -> tuple[list[int], list[bytes]]:
+        """The ids and bytes of the special tokens, or of the ordinary ones. Padding is neither."""
+        ids = [
+            token for token, piece in enumerate(self.pieces) if piece and (token in self.special) == special
+        ]
+        return ids, [self.pieces[token] for token in ids]
+
     def to_bytes(self, tokens: Iterable[int]) -> bytes:
         return b"".join(map(self.pieces.__getitem__, tokens))
 

@@ -4,7 +4,15 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from engine.protocol.values import Failure, ModelInfo, ModelOptions, Program, Signature, StoredModel
+from engine.protocol.values import (
+    ComponentInfo,
+    Failure,
+    ModelInfo,
+    ModelOptions,
+    Program,
+    Signature,
+    StoredModel,
+)
 
 Result = TypeVar("Result")
 
@@ -44,10 +52,14 @@ class LoadModel(Command[ModelInfo]):
 class Description(Struct):
     signature: Signature | None = None
     failure: Failure | None = None
+    component: ComponentInfo | None = None
 
 
 class Describe(Command[Description]):
-    """Read a program's signature without running it, and check `arguments` against it if given."""
+    """Read a program's signature without running it, and check `arguments` against it if given.
+
+    A component has no signature, but this compiles it.
+    """
 
     program: Program
     arguments: list[str] | None = None
@@ -72,7 +84,15 @@ class SendMessage(Command[bool]):
     text: str
 
 
-class CloseInput(Command[None]):
-    """No more messages will come: `receive()` raises EOFError once the mailbox is empty."""
+class SendBlob(Command[bool]):
+    """Like `SendMessage`."""
 
     run: int
+    data: bytes
+
+
+class CloseInput(Command[None]):
+    """No more messages, or no more blobs, will come. `receive()` raises EOFError once the mailbox is empty."""
+
+    run: int
+    blobs: bool = False

@@ -5,11 +5,21 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine.protocol.values import Choice, Distribution, Failure, ModelInfo, Site
+from engine.protocol.values import (
+    Choice,
+    ComponentInfo,
+    Distribution,
+    Failure,
+    ModelInfo,
+    Priority,
+    ResourceKind,
+    Site,
+)
 
 FORMAT_VERSION = 1
 
-Origin = Literal["template", "text", "appended"]
+Origin = Literal["template", "text", "appended", "imported"]
+Action = Literal["allocated", "deallocated", "exported", "imported", "released", "freed"]
 Status = Literal["finished", "failed", "stopped"]
 
 
@@ -70,12 +80,20 @@ class RunStarted(Event):
     source: str
     arguments: list[str]
     seed: int
+    component: ComponentInfo | None = None  # if set, `source` is empty
 
 
 class RunWaiting(Event):
     """The run began, or ceased, to wait for a message."""
 
     waiting: bool
+
+
+class RunBlocked(Event):
+    """The run began, or ceased, to wait for a blob or for items of a pool."""
+
+    on: Literal["blob"] | ResourceKind
+    blocked: bool
 
 
 class RunEnded(Event):
@@ -99,6 +117,31 @@ class MessageReceived(Event):
     text: str
 
 
+class BlobSent(Event):
+    data: bytes
+
+
+class BlobReceived(Event):
+    size: int
+
+
+class Broadcast(Event):
+    """`text` is the start of a message of `length` characters, which was offered to `subscribers`."""
+
+    topic: str
+    text: str
+    length: int
+    subscribers: int
+
+
+class MessageDropped(Event):
+    """`count` messages will never be read. `topic` is None for texts and blobs from the client."""
+
+    topic: str | None
+    count: int
+    reason: Literal["no subscriber", "buffer full", "unread"]
+
+
 class Notice(Event):
     """A warning from the engine about a run."""
 
@@ -115,7 +158,7 @@ class Vocabulary(Event):
 
 
 class ContextOpened(Event):
-    """A new context. A fork starts with all `length` tokens and the pages of `parent`."""
+    """A new context. A fork starts with the first `length` tokens of `parent`."""
 
     context: int
     model: str
@@ -146,10 +189,14 @@ class TokenChosen(Event):
 
 
 class DistributionRead(Event):
+    """What follows the first `length` tokens, or all. `drawn` came from it without joining the context."""
+
     context: int
     distribution: Distribution
     pass_id: int
     site: Site | None
+    length: int | None = None
+    drawn: tuple[int, ...] = ()
 
 
 class Rewound(Event):
@@ -167,6 +214,17 @@ class PagesChanged(Event):
     used: int
 
 
+class ResourcesChanged(Event):
+    """Items changed hands other than through a context. `used` counts the whole pool."""
+
+    model: str
+    kind: ResourceKind
+    action: Action
+    numbers: list[int]
+    name: str | None
+    used: int
+
+
 class PassSubmitted(Event):
     """`after` is the write id (pass, row) of the KV slot before the first input, which links branches."""
 
@@ -177,6 +235,8 @@ class PassSubmitted(Event):
     position: int
     after: tuple[int, int] | None
     site: Site | None
+    cached: int = 0  # the slots before its inputs
+    priority: Priority = "normal"
 
 
 class BatchRan(Event):

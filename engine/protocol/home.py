@@ -1,4 +1,4 @@
-"""Where settings and caches live, and how they are written."""
+"""Where settings, caches and data live, and how they are written."""
 
 import os
 from collections.abc import Iterator
@@ -21,6 +21,10 @@ def cache_dir() -> Path:
 
 def config_dir() -> Path:
     return _folder("config", platformdirs.user_config_path(_APP, appauthor=False))
+
+
+def data_dir() -> Path:
+    return _folder("data", platformdirs.user_data_path(_APP, appauthor=False))
 
 
 @contextmanager

@@ -21,10 +21,10 @@ class SourceForm:
 
 def decode_source(data: bytes) -> tuple[str, SourceForm]:
     """Return the text with `\\n` line ends. A ValueError says why `data` is not source code."""
+    if data.startswith(b"\0asm"):
+        raise ValueError("it is a WebAssembly binary, not text")
     if len(data) > MAX_SOURCE_BYTES:
         raise ValueError(f"it is larger than the {MAX_SOURCE_BYTES >> 20} MiB limit for source files")
-    if data.startswith(b"\0asm"):
-        raise ValueError("it is a WebAssembly binary, and only Python inferlets are supported")
     bom = next((mark for mark in (codecs.BOM_UTF8, *_UTF16) if data.startswith(mark)), b"")
     encoding = _UTF16.get(bom, "utf-8") if bom else _declared_encoding(data)
     try:

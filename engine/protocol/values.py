@@ -8,11 +8,15 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STARTER_DOWNLOAD_MB = 724
 MAX_KV_TOKENS = 1 << 24
 MAX_MESSAGE = 4 << 20  # characters
+MAX_BLOB = 256 << 20
 MAX_THREADS = 512
 MAX_SEED = 2**63 - 1
 RECORDED = 32  # how many of the likeliest tokens an event keeps
 
 KvType = Literal["f16", "f32", "q8_0"]
+Priority = Literal["low", "normal", "high"]
+ResourceKind = Literal["pages", "embeddings", "adapters", "embeds"]  # embeds belong to Pie 0.1.1
+World = Literal["0.2", "0.1.1"]  # the generations of Pie's interface
 
 
 class ModelOptions(Struct, frozen=True):
@@ -41,8 +45,19 @@ class StoredModel(Struct, frozen=True):
 
 
 class Program(Struct, frozen=True):
+    """Python source, or a component. One that the engine has compiled can be named by its `digest` alone."""
+
     name: str
     source: bytes
+    digest: str | None = None
+
+
+class ComponentInfo(Struct, frozen=True):
+    """A component built against Pie's WIT. `digest` is the BLAKE3 hash of its bytes."""
+
+    world: World
+    digest: str
+    imports: list[str]
 
 
 class Site(Struct, frozen=True, gc=False):

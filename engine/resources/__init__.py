@@ -1,1 +1,1 @@
-"""Bookkeeping for KV pages and cached logits."""
+"""Bookkeeping for what runs hold and share: pools, pointers, masks, cached logits and the store."""

@@ -11,7 +11,7 @@ from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
 class Growth(NamedTuple):
     keep: int
     added: list[int]
-    copy: tuple[int, int, int] | None  # source page, target page, slots
+    copy: tuple[int, int, int] | None  # source cell, target cell, slots
 
 
 class PageTable:
@@ -29,22 +29,22 @@ class PageTable:
     def fork(self) -> "PageTable":
         twin = PageTable(self._pool)
         twin.pages, twin.length = self.pages, self.length
-        self._pool.retain(self.pages)
+        self._pool.retain(self.pages.tolist())
         return twin
 
     def grow(self, count: int) -> Growth | None:
-        """Add `count` writable slots, or raise Exhausted and change nothing. None: same pages."""
+        """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages."""
         filled = self.length % PAGE_SIZE
-        shared = filled > 0 and self._pool.is_shared(self.pages[-1])
+        shared = filled > 0 and self._pool.holders(self.pages.item(-1)) > 1
         keep = len(self.pages) - shared
         needed = pages_for(self.length + count) - keep
         growth = None
         if needed:
             added = self._pool.allocate(needed)
-            copy = (int(self.pages[-1]), added[0], filled) if shared else None
+            copy = (self.pages.item(-1) * PAGE_SIZE, added[0] * PAGE_SIZE, filled) if shared else None
             if copy:
                 self._pool.note_copy(*copy)
-                self._pool.release(self.pages[-1:])
+                self._pool.release([self.pages.item(-1)])
             self.pages = np.concatenate([self.pages[:keep], np.array(added, np.int32)])
             growth = Growth(keep, added, copy)
         self.length += count
@@ -56,6 +56,6 @@ class PageTable:
         keep = pages_for(self.length)
         if keep == len(self.pages):
             return False
-        self._pool.release(self.pages[keep:])
+        self._pool.release(self.pages[keep:].tolist())
         self.pages = self.pages[:keep]
         return True

@@ -1,12 +1,19 @@
-"""The pool of KV pages: who holds each one, and what each slot contains."""
+"""The pool of KV pages, and what each slot contains."""
 
-from typing import NamedTuple
+from collections import Counter
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from engine.resources.pool import Pool
 from engine.scheduler.work import PAGE_SIZE, Ints
 
 WriteId = tuple[int, int]  # the pass that wrote a slot, and its row
+Slots = NDArray[Any]
+
+# `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`.
+_SLOT = np.dtype([("token", "i4"), ("position", "i4"), ("pass_id", "i8"), ("row", "i4"), ("visible", "?")])
 
 
 class Slot(NamedTuple):
@@ -15,57 +22,82 @@ class Slot(NamedTuple):
     write: WriteId
 
 
-class Exhausted(Exception):
-    """Something has run out, and closing contexts may bring it back."""
+class PagePool(Pool):
+    """Page 0 stays zero, because attention's padding reads it.
 
-
-class PagePool:
-    """Pages are numbered from 1. Page 0 stays zero, because attention's padding reads it."""
+    Slots are noted when a command is submitted, an order that the scheduler upholds. For the same reason
+    a page could be recycled while work on it still waits. Commands pin their pages all the same, unless
+    they belong to a context, so that the page's next owner need not queue behind them.
+    """
 
     def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
-        self._free = list(range(capacity, 0, -1))
-        self._holders = np.zeros(capacity + 1, np.int32)
-        self._slots: dict[int, Slot] = {}  # by cell, which is page * PAGE_SIZE + offset
+        super().__init__("pages", capacity)
+        self._slots = np.zeros((capacity + 1, PAGE_SIZE), _SLOT)
+        self._pins: Counter[int] = Counter()
 
     @property
-    def used(self) -> int:
-        return self.capacity - len(self._free)
+    def draining(self) -> bool:
+        return not all(map(self.holders, self._pins))
 
-    def allocate(self, count: int) -> list[int]:
-        if count > len(self._free):
-            advice = (
-                "Raise" if count > self.capacity else "Close contexts that are no longer needed, or raise"
-            )
-            raise Exhausted(
-                f"the KV pool is exhausted: {count} more {'page is' if count == 1 else 'pages are'} needed, "
-                f"but only {len(self._free)} of {self.capacity} are free ({PAGE_SIZE} tokens a page, "
-                f"{self.capacity * PAGE_SIZE} in all). {advice} --kv-tokens."
-            )
-        pages = [self._free.pop() for _ in range(count)]
-        self._holders[pages] = 1
-        return pages
+    def explain(self, count: int) -> str:
+        advice = "Raise" if count > self.capacity else "Give back pages that are no longer needed, or raise"
+        return (
+            f"the KV pool is exhausted: {count} more {'page is' if count == 1 else 'pages are'} needed, "
+            f"but only {self.free} of {self.capacity} are free ({PAGE_SIZE} tokens a page, "
+            f"{self.capacity * PAGE_SIZE} in all). {advice} --kv-tokens."
+        )
 
-    def retain(self, pages: Ints) -> None:
-        self._holders[pages] += 1
+    def pin(self, pages: list[int]) -> None:
+        self._pins.update(pages)
 
-    def release(self, pages: Ints) -> None:
-        self._holders[pages] -= 1
-        self._free += pages[self._holders[pages] == 0][::-1].tolist()
+    def unpin(self, pages: list[int]) -> list[int]:
+        """Returns those that this made free."""
+        pins, freed = self._pins, []
+        for page in pages:
+            if pins[page] > 1:
+                pins[page] -= 1
+            elif pins.pop(page) and not self._holders[page]:
+                freed.append(page)
+        self._give_back(freed)
+        return freed
 
-    def is_shared(self, page: int) -> bool:
-        return bool(self._holders[page] > 1)
-
-    def note_write(self, pages: Ints, start: int, tokens: list[int], position: int, pass_id: int) -> None:
-        """Record a pass's inputs. This happens at submission, whose order the scheduler upholds."""
-        for row, token in enumerate(tokens):
-            page, offset = divmod(start + row, PAGE_SIZE)
-            self._slots[pages.item(page) * PAGE_SIZE + offset] = Slot(token, position + row, (pass_id, row))
+    def note_write(self, pages: Ints, start: int, tokens: Ints, positions: Ints, pass_id: int) -> None:
+        if len(tokens) == 1:
+            page, offset = divmod(start, PAGE_SIZE)
+            self._slots[pages.item(page), offset] = tokens.item(), positions.item(), pass_id, 0, True
+            return
+        new = np.ones(len(tokens), _SLOT)
+        new["token"], new["position"], new["pass_id"] = tokens, positions, pass_id
+        new["row"] = rows = np.arange(len(tokens))
+        self._slots[pages[(start + rows) // PAGE_SIZE], (start + rows) % PAGE_SIZE] = new
 
     def note_copy(self, source: int, target: int, count: int) -> None:
-        for offset in range(count):
-            self._slots[target * PAGE_SIZE + offset] = self._slots[source * PAGE_SIZE + offset]
+        """`source` and `target` are cells: page * PAGE_SIZE + offset."""
+        cells = self._slots.reshape(-1)
+        cells[target : target + count] = cells[source : source + count].copy()
+
+    def note_visible(self, page: int, flags: list[bool]) -> None:
+        self._slots["visible"][page, : len(flags)] = flags
+
+    def forget(self, pages: list[int]) -> None:
+        """Count the pages as unwritten, which hides whatever they hold."""
+        self._slots[pages] = 0
 
     def slot(self, pages: Ints, index: int) -> Slot:
         page, offset = divmod(index, PAGE_SIZE)
-        return self._slots[pages.item(page) * PAGE_SIZE + offset]
+        token, position, pass_id, row, _ = self._slots.item(pages.item(page), offset)
+        return Slot(token, position, (pass_id, row))
+
+    def slots(self, pages: Ints, count: int) -> Slots:
+        """A copy of the first `count` slots, with the fields of `_SLOT`."""
+        return self._slots.take(pages, 0).reshape(-1)[:count]
+
+    def contains(self, cell: int, write: WriteId) -> bool:
+        """Whether someone can still read that write there."""
+        return bool(self._holders[cell // PAGE_SIZE]) and self._slots.item(cell)[2:4] == write
+
+    def _open(self, numbers: list[int]) -> None:
+        self.forget(numbers)
+
+    def _close(self, numbers: list[int]) -> None:
+        self._give_back([page for page in numbers if page not in self._pins])

@@ -1,1 +1,1 @@
-"""The live objects behind the guest interface: runs, contexts and served models."""
+"""The live objects behind the guest interfaces: runs, contexts, queues and served models."""

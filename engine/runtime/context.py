@@ -16,10 +16,10 @@ from engine.backend.chat import Conversation, Edit, Transcript
 from engine.protocol import events
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
 from engine.resources.page_table import PageTable
-from engine.resources.pages import Exhausted
+from engine.resources.pool import Exhausted, Pool, Shortfall
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
-from engine.scheduler.work import Chunk, Copy, Floats, LogitRow, Pass, Readout
+from engine.scheduler.work import Chunk, Floats, LogitRow, Pass, Readout
 
 MAX_TOKENS = 1 << 20
 MAX_TEXT = 4 << 20
@@ -43,15 +43,16 @@ class Context:
     """Also a queue: its passes take effect in order."""
 
     def __init__(self, run: Run, model: ServedModel, conversation: Conversation, table: PageTable) -> None:
-        self.id = next(run.ids.contexts)
+        self.id = next(run.commons.ids.contexts)
         self._run = run
-        self._model = model
+        self.model = model
         self._conversation = conversation
         self._earlier: _Earlier | None = None
         self._table = table  # holds the first `table.length` tokens; the rest are pending
         self._tokens = array("i")
         self._picked = bytearray()
         self._last_event: int | None = None
+        self.shortfall = 0  # the pages that its last pass lacked
         run.contexts[self.id] = self
 
     @classmethod
@@ -65,15 +66,18 @@ class Context:
     def awaits_answer(self) -> bool:
         return self._conversation.awaits_answer
 
+    def pages_in(self, pool: Pool) -> list[int]:
+        return self._table.pages.tolist() if pool is self.model.pool else []
+
     def fork(self, caller: Caller) -> "Context":
         _check_room(self._run)
         if self._table.length < len(self._tokens):
             self._submit(caller)  # now, so that it is computed once for all forks
-        twin = Context(self._run, self._model, self._conversation, self._table.fork())
+        twin = Context(self._run, self.model, self._conversation, self._table.fork())
         twin._tokens, twin._picked = self._tokens[:], self._picked[:]
         twin._earlier, twin._last_event = self._earlier, self._last_event
         twin._emit(
-            events.ContextOpened(twin.id, self._model.name, self.id, len(self._tokens), caller.site), caller
+            events.ContextOpened(twin.id, self.model.name, self.id, len(self._tokens), caller.site), caller
         )
         return twin
 
@@ -84,17 +88,17 @@ class Context:
 
     async def add_message(self, role: str, text: str, caller: Caller) -> Edit:
         check_text(text)
-        return await self._converse(caller, self._model.backend.chat.add_message, role, text)
+        return await self._converse(caller, self.model.backend.chat.add_message, role, text)
 
     async def open_answer(self, prefix: str | None, caller: Caller) -> Edit:
         if prefix is None and not self._conversation.answer_due(self._tokens):
             return Edit(len(self._tokens), [])
         check_text(prefix or "")
-        return await self._converse(caller, self._model.backend.chat.open_answer, prefix or "")
+        return await self._converse(caller, self.model.backend.chat.open_answer, prefix or "")
 
     async def tokenize_next(self, text: str) -> list[int]:
         check_text(text)
-        return await asyncio.to_thread(self._model.backend.chat.fill, self._tokens[-1:], text)
+        return await asyncio.to_thread(self.model.backend.chat.fill, self._tokens[-1:], text)
 
     async def fill(self, text: str, caller: Caller) -> Edit:
         tokens = await self.tokenize_next(text)
@@ -104,7 +108,7 @@ class Context:
         return edit
 
     def append(self, token: int, caller: Caller) -> None:
-        self._model.backend.check_tokens([token])
+        self.model.backend.check_tokens([token])
         self._check_length(len(self._tokens) + 1)
         self._add([token], "appended", caller)
 
@@ -118,44 +122,44 @@ class Context:
 
     def unfinished_character(self) -> bytes:
         decoder = codecs.getincrementaldecoder("utf-8")("ignore")
-        decoder.decode(self._model.tokenizer.to_bytes(self._tokens[-3:]))
+        decoder.decode(self.model.tokenizer.to_bytes(self._tokens[-3:]))
         return decoder.getstate()[0]
 
     def tail(self, start: int) -> list[int]:
         return self._tokens[start:].tolist()
 
     def sample(self, sampler: Sampler, uniforms: list[float], caller: Caller) -> int:
-        sample = self._model.backend.sample
+        sample = self.model.backend.sample
         return self._choose(
             [partial(sample, sampler=sampler, uniform=uniform) for uniform in uniforms], caller
         )
 
     def force(self, token: int, caller: Caller) -> int:
-        self._model.backend.check_tokens([token])
-        return self._choose([partial(self._model.backend.score, token=token)], caller)
+        self.model.backend.check_tokens([token])
+        return self._choose([partial(self.model.backend.score, token=token)], caller)
 
     def distribution(self, top_k: int, caller: Caller) -> int:
         def accept(whole: Distribution, pass_id: int) -> None:
             recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy)
-            self._run.spell_out(self._model, recorded.ids)
+            self._run.spell_out(self.model, recorded.ids)
             self._emit(events.DistributionRead(self.id, recorded, pass_id, caller.site), caller)
             outcome = whole.ids[:top_k], whole.probs[:top_k], whole.entropy
             self._run.tickets.resolve(ticket, outcome)
 
         row, ticket = self._logits(caller), self._run.tickets.issue()
-        self._read(row, partial(self._model.backend.describe, top_k=max(top_k, RECORDED)), accept, ticket)
+        self._read(row, partial(self.model.backend.describe, top_k=max(top_k, RECORDED)), accept, ticket)
         return ticket
 
     def _choose(self, steps: list[Callable[[Floats], Choice]], caller: Caller) -> int:
         """Add a token for each step. Doing several here spares the guest a turn for each."""
-        tokenizer = self._model.tokenizer
+        tokenizer = self.model.tokenizer
         chosen: list[tuple[int, float, str]] = []
 
         def accept(choice: Choice, pass_id: int) -> None:
             piece = tokenizer.pieces[choice.token]
             self._tokens.append(choice.token)
             self._picked.append(True)
-            self._run.spell_out(self._model, [choice.token, *choice.distribution.ids])
+            self._run.spell_out(self.model, [choice.token, *choice.distribution.ids])
             text = piece.decode(errors="backslashreplace")
             self._emit(events.TokenChosen(self.id, text, choice, pass_id, caller.site), caller)
             logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
@@ -181,35 +185,36 @@ class Context:
             if ticket in self._run.tickets and self.id in self._run.contexts:
                 accept(result, row.pass_id)
 
-        self._model.submit(Readout(self._run.id, row, compute, deliver))
+        self.model.submit(Readout(self._run.id, row, compute, deliver))
 
     def _logits(self, caller: Caller) -> LogitRow:
         if not self._tokens:
             raise ValueError("the context is empty; add a message or fill in some text first")
         if self._table.length == len(self._tokens):
             write = self._table.last_write
-            if write and (row := self._model.logits.get(write)):
+            if write and (row := self.model.logits.get(write)):
                 return row
             self._drop_slots(len(self._tokens) - 1, caller)
         return self._submit(caller)
 
     def _submit(self, caller: Caller) -> LogitRow:
         """Submit the pending tokens as one pass."""
-        model, table, start, end = self._model, self._table, self._table.length, len(self._tokens)
+        model, table, start, end = self.model, self._table, self._table.length, len(self._tokens)
         model.backend.check_position(end - 1)  # before anything changes, since the guest may go on
         after = table.last_write
-        if growth := table.grow(end - start):
+        try:
+            growth = table.grow(end - start)
+        except Shortfall as shortfall:
+            self.shortfall = shortfall.count
+            raise
+        if growth:
+            self._run.note_holding(model.pool)
             if growth.copy:
-                model.submit(Copy(self._run.id, *growth.copy))
+                model.submit(model.copying(*growth.copy, self._run.id, self.id, "normal"))
             self._emit(
                 events.PagesChanged(model.name, self.id, growth.keep, growth.added, model.pool.used), caller
             )
-        if end > model.info.trained_context:
-            self._run.warn_once(
-                f"length on {model.name}",
-                f"A context has {end:,} tokens, but {model.name} was trained on {model.info.trained_context:,}. "
-                "Expect poor output.",
-            )
+        self._run.warn_of_length(model, end)
         tokens, last = self._tokens[start:].tolist(), end - start - 1
         inputs = Chunk(
             table.pages,
@@ -220,12 +225,13 @@ class Context:
             (last,),
         )
         model.backend.check(inputs)
-        row = LogitRow(next(self._run.ids.passes))
-        model.submit(Pass(row.pass_id, self._run.id, self.id, inputs, [row]))
-        model.pool.note_write(table.pages, start, tokens, start, row.pass_id)
+        row = LogitRow(next(self._run.commons.ids.passes))
+        model.submit(Pass(row.pass_id, inputs, [row], owner=self._run.id, queue=self.id))
+        model.pool.note_write(table.pages, start, inputs.tokens, inputs.positions, row.pass_id)
         model.logits.put((row.pass_id, last), row)
         self._emit(
-            events.PassSubmitted(row.pass_id, model.name, self.id, tokens, start, after, caller.site), caller
+            events.PassSubmitted(row.pass_id, model.name, self.id, tokens, start, after, caller.site, start),
+            caller,
         )
         return row
 
@@ -247,7 +253,7 @@ class Context:
         if tokens:
             self._tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
-            self._run.spell_out(self._model, tokens)
+            self._run.spell_out(self.model, tokens)
             self._emit(events.TokensAdded(self.id, tokens, origin, caller.site), caller)
 
     def _cut(self, length: int, caller: Caller) -> None:
@@ -257,7 +263,7 @@ class Context:
 
     def _drop_slots(self, length: int, caller: Caller) -> None:
         if self._table.truncate(length):
-            model = self._model
+            model = self.model
             self._emit(
                 events.PagesChanged(model.name, self.id, len(self._table.pages), [], model.pool.used), caller
             )

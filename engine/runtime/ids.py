@@ -8,4 +8,6 @@ class Ids:
         self.runs = itertools.count(1)
         self.contexts = itertools.count(1)
         self.passes = itertools.count(1)
+        self.models = itertools.count()
+        self.holders = itertools.count()  # ranks runs by when they first held a pool's items
         self.batches = itertools.count(1)

@@ -1,38 +1,41 @@
-"""Messages on their way to a run."""
+"""Texts or blobs on their way from the client to a run."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_MESSAGE
-from engine.runtime.tickets import Tickets
+from engine.sandbox.waiter import Waiter
 
 _MAX_UNREAD = 256
 
+Content = TypeVar("Content", str, bytes)
 
-class Mail(NamedTuple):
-    text: str
+
+class Mail(NamedTuple, Generic[Content]):
+    content: Content
     cause: int
 
 
-class Mailbox:
-    def __init__(self, tickets: Tickets, on_waiting: Callable[[bool], None]) -> None:
+class Mailbox(Generic[Content]):
+    def __init__(self, room: int, waiter: Waiter, on_waiting: Callable[[bool], object]) -> None:
+        """It is full once what it holds has the size `room`."""
         self.closed = False
-        self._tickets = tickets
+        self.unread: deque[Mail[Content]] = deque()
+        self._room = room
+        self._waiter = waiter
         self._on_waiting = on_waiting
-        self._unread: deque[Mail] = deque()
-        self._size = 0
-        self._watchers: list[int] = []
+        self._listeners: dict[Callable[[], None], None] = {}
 
-    def put(self, mail: Mail) -> bool:
+    @property
+    def awaited(self) -> bool:
+        return bool(self._listeners)
+
+    def put(self, mail: Mail[Content]) -> bool:
         """False if there is no room for now."""
-        if len(mail.text) > MAX_MESSAGE:
-            raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
-        if len(self._unread) >= _MAX_UNREAD or self._size >= MAX_MESSAGE:
+        if len(self.unread) >= _MAX_UNREAD or self._room <= 0:
             return False
-        self._unread.append(mail)
-        self._size += len(mail.text)
+        self.unread.append(mail)
+        self._room -= len(mail.content)
         self._notify()
         return True
 
@@ -40,33 +43,29 @@ class Mailbox:
         self.closed = True
         self._notify()
 
-    def take(self) -> Mail | None:
-        if not self._unread:
+    def take(self) -> Mail[Content] | None:
+        if not self.unread:
             return None
-        self._size -= len(self._unread[0].text)
-        return self._unread.popleft()
+        self._room += len(self.unread[0].content)
+        return self.unread.popleft()
 
-    def watch(self) -> int:
-        """A ticket that resolves once there is something to take, or never will be."""
-        ticket = self._tickets.issue()
-        if self._unread or self.closed:
-            self._tickets.resolve(ticket, None)
-            return ticket
-        if not self._watchers:
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Call it once there is something to take, or never will be. Listeners are served in order."""
+        if self.unread or self.closed:
+            listener()
+            return
+        if not self._listeners:
             self._on_waiting(True)
-        self._watchers.append(ticket)
-        return ticket
+        self._listeners[listener] = None
 
-    def unwatch(self, ticket: int) -> None:
-        if ticket in self._watchers:
-            self._watchers.remove(ticket)
-            if not self._watchers:
+    def forget(self, listener: Callable[[], None]) -> None:
+        if listener in self._listeners:
+            del self._listeners[listener]
+            if not self._listeners:
                 self._on_waiting(False)
 
     def _notify(self) -> None:
-        watchers, self._watchers = self._watchers, []
-        for ticket in watchers:
-            self._tickets.resolve(ticket, None)
-        if watchers:
-            self._on_waiting(False)
-            self._tickets.release()
+        while self._listeners and (self.unread or self.closed):
+            self.forget(listener := next(iter(self._listeners)))
+            listener()
+        self._waiter.notify()

@@ -2,21 +2,45 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Protocol
 
+from engine.backend.adapter import Adapter
+from engine.backend.appending import appending_template, plain_template
+from engine.backend.questions import Top
+from engine.backend.template import ChatError
 from engine.journal import Journal
-from engine.protocol.events import BatchRan
-from engine.protocol.values import ModelInfo
+from engine.protocol.events import BatchRan, ResourcesChanged
+from engine.protocol.values import ModelInfo, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
+from engine.resources.pool import Pool
 from engine.runtime.ids import Ids
 from engine.runtime.loading import Loaded
+from engine.runtime.results import Result
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import PAGE_SIZE, Batch, Copy, Pass, Readout
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Readout, Task, Vector, Work
 
+if TYPE_CHECKING:
+    from engine.backend.backend import Outcome
+
+EMBEDDINGS, ADAPTERS, EMBEDS = 4096, 48, 50_000
 _GATHER_SECONDS = 0.05  # the longest that a batch waits for woken guests to submit again
+
+
+@dataclass(eq=False, slots=True)
+class Embedding:
+    vector: Vector | None = None  # of the last pass that was submitted to write it
+
+
+@dataclass(eq=False, slots=True)
+class Embed:
+    """Pie 0.1.1's kind: an input for a pass, or the distribution that a pass gave."""
+
+    input: tuple[int, int] | None = None  # token, position
+    output: Result[Top] | None = None
 
 
 class Owners(Protocol):
@@ -24,6 +48,8 @@ class Owners(Protocol):
 
     def settle(self) -> bool:
         """Let woken guests run, and say whether all have."""
+
+    def is_live(self, owner: int) -> bool: ...
 
     def after_batch(self, owner: int, error: Exception | None) -> None: ...
 
@@ -33,8 +59,8 @@ class ServedModel:
         self, name: str, source: str, loaded: Loaded, journal: Journal, ids: Ids, owners: Owners
     ) -> None:
         self.name = name
+        self.number = next(ids.models)
         self.backend = backend = loaded.backend
-        self.close = loaded.close
         self.tokenizer = backend.tokenizer
         self.info = ModelInfo(
             name,
@@ -47,23 +73,78 @@ class ServedModel:
             backend.trained_context,
         )
         self.pool = PagePool(backend.pages)
+        others = [
+            Pool("embeddings", EMBEDDINGS, Embedding),
+            Pool("adapters", ADAPTERS, Adapter),
+            Pool("embeds", EMBEDS, Embed),
+        ]
+        self.pools: dict[ResourceKind, Pool] = {pool.kind: pool for pool in (self.pool, *others)}
         self.logits = LogitCache(len(backend.tokenizer.pieces))
         self.busy = False  # a batch is in flight or about to form
         self._journal = journal
         self._ids = ids
         self._owners = owners
-        self._scheduler = Scheduler(backend.pages + 1)
+        self._scheduler = Scheduler()
+        self._in_flight = Batch()
+        self._loaded = loaded
         self._loop = asyncio.get_running_loop()
         self._thread = loaded.thread
 
-    def submit(self, work: Pass | Copy | Readout) -> None:
+    @property
+    def owners(self) -> set[int]:
+        """The runs that have work here."""
+        return self._scheduler.owners | self._in_flight.owners
+
+    @cached_property
+    def prompt_template(self) -> tuple[str, str | None]:
+        """For Pie's guests; and why it is not the model's own, if it is not."""
+        bos = self.tokenizer.decode(
+            [] if self.tokenizer.leading_bos is None else [self.tokenizer.leading_bos]
+        )
+        try:
+            return appending_template(self.backend.template, bos), None
+        except ChatError as error:
+            return plain_template(bos), str(error).split(";")[0]
+
+    def copying(
+        self, source: int, target: int, count: int, owner: int, queue: int, priority: Priority
+    ) -> Task:
+        """A command that copies slots from one cell on to another."""
+        return Task(
+            partial(self.backend.copy, source, target, count),
+            quick=True,
+            owner=owner,
+            queue=queue,
+            priority=LEVELS[priority],
+            reads=[source // PAGE_SIZE],
+            writes=[target // PAGE_SIZE],
+        )
+
+    def note_freed(self, pages: list[int]) -> None:
+        """The last command that needed them has ended. Its run may have ended before it."""
+        self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
+
+    def submit(self, work: Work | Readout) -> None:
         self._scheduler.submit(work)
         if not self.busy:
             self.busy = True
             self._loop.call_soon(self._dispatch, time.perf_counter() + _GATHER_SECONDS)
 
-    def drop(self, owner: int) -> None:
-        self._scheduler.drop(owner)
+    def abandon(self, owner: int) -> None:
+        """A run has ended and given back what it held. Its commands still run if anyone could tell."""
+
+        def is_held(key: Hashable) -> bool:
+            if isinstance(key, int):
+                return self.pool.holders(key) > 0
+            return key in self.pools["adapters" if isinstance(key, Adapter) else "embeddings"].items.values()
+
+        for work in self._scheduler.abandon(owner, is_held):
+            _end(work)
+
+    def close(self) -> None:
+        for work in self._scheduler.clear():
+            _end(work)
+        self._loaded.close()
 
     def _dispatch(self, deadline: float) -> None:
         # Forming a batch while guests are still waking would split the load into two half batches.
@@ -72,32 +153,54 @@ class ServedModel:
         elif self._scheduler.idle:
             self.busy = False
         else:
-            self._thread.post(partial(self._run, self._scheduler.next_batch()))
+            self._in_flight = self._scheduler.next_batch()
+            self._thread.post(partial(self._run, self._in_flight))
 
     def _run(self, batch: Batch) -> None:
         """The only method that runs on the model's thread."""
         try:
-            results, seconds = self.backend.run(batch)
+            outcome = self.backend.run(batch)
         except Exception as error:
-            self._loop.call_soon_threadsafe(self._conclude, dict.fromkeys(batch.owners, error))
+            self._loop.call_soon_threadsafe(self._failed, batch, error)
         else:
-            self._loop.call_soon_threadsafe(self._finished, batch, results, seconds)
+            self._loop.call_soon_threadsafe(self._finished, batch, outcome)
 
-    def _finished(self, batch: Batch, results: list[Any], seconds: float) -> None:
+    def _failed(self, batch: Batch, error: Exception) -> None:
+        for chunk in batch.chunks:  # they may still hold what their last owner left
+            self.pool.forget(chunk.pages[chunk.start // PAGE_SIZE :].tolist())
+        self._conclude(batch, dict.fromkeys(batch.owners, error))
+
+    def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         if batch.passes:
             parts = [
                 (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
             ]
-            self._journal.emit(BatchRan(next(self._ids.batches), self.name, parts, seconds))
-        errors: dict[int, Exception | None] = {readout.owner: None for readout in batch.readouts}
-        for readout, result in zip(batch.readouts, results, strict=True):
-            if isinstance(result, Exception):
-                errors[readout.owner] = result
-            else:
-                readout.deliver(result)
-        self._conclude(errors)
+            self._journal.emit(BatchRan(next(self._ids.batches), self.name, parts, outcome.seconds))
+        errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
+        for index, error in outcome.errors.items():
+            errors[batch.passes[index].owner] = error
+            self.pool.forget(batch.chunks[index].pages[batch.chunks[index].start // PAGE_SIZE :].tolist())
+        computed: list[Task | Readout] = [*batch.tasks, *batch.readouts]
+        for work, result in zip(computed, outcome.results, strict=True):
+            if not isinstance(result, Exception):
+                errors.setdefault(work.owner, None)
+                if isinstance(work, Task) or self._owners.is_live(work.owner):
+                    work.deliver(result)
+            elif not errors.get(work.owner):
+                errors[work.owner] = result
+        self._conclude(batch, errors)
 
-    def _conclude(self, errors: Mapping[int, Exception | None]) -> None:
+    def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:
+        self._in_flight = Batch()
+        for work in (*batch.tasks, *batch.passes):
+            if work.sent:
+                _end(work)
         for owner, error in errors.items():
             self._owners.after_batch(owner, error)
         self._dispatch(time.perf_counter() + _GATHER_SECONDS)
+
+
+def _end(work: Work) -> None:
+    for callback in work.on_end:
+        callback()
+    work.on_end.clear()

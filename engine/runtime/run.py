@@ -2,27 +2,41 @@
 
 import asyncio
 import codecs
+import itertools
+import os
+import random
 import time
-from collections.abc import Iterable, Mapping
+import uuid
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct
 
-from engine.journal import Journal
-from engine.protocol.events import Event, Notice, Output, RunWaiting, Vocabulary
-from engine.protocol.values import Failure, Signature, Site
-from engine.runtime.ids import Ids
+from engine.protocol import events
+from engine.protocol.events import Event, Notice, Output, Vocabulary
+from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure, ResourceKind, Signature, Site
+from engine.resources.allowance import Allowance
+from engine.resources.pool import Pool
+from engine.runtime.commons import Commons
+from engine.runtime.holdings import Holdings
 from engine.runtime.mailbox import Mailbox
 from engine.runtime.model import ServedModel
+from engine.runtime.programs import Startable
 from engine.runtime.tickets import Tickets
+from engine.runtime.topics import Subscription
+from engine.runtime.tracer import Tracer
 from engine.sandbox.interface import Trap
+from engine.sandbox.waiter import Waiter
 from engine.sandbox.wasi import Stream
+from engine.scheduler.work import EMBEDDED
 
 if TYPE_CHECKING:
     from engine.runtime.context import Context
 
 MEMORY_LIMIT = 512 << 20
 OUTPUT_LIMIT = 32 << 20  # less than the journal's backlog, so that a slow pipe loses nothing of one run
+SENT_BLOBS_LIMIT = 16 << 30
 _MAX_SITES = 100_000
 _MAX_FILE_NAME = 1024
 
@@ -43,30 +57,40 @@ class Caller(NamedTuple):
 class Run:
     def __init__(
         self,
-        program: str,
-        source: str,
+        commons: Commons,
+        name: str,
+        program: Startable,
         arguments: list[str] | None,
         seed: int,
-        models: Mapping[str, ServedModel],
-        journal: Journal,
-        ids: Ids,
         describe_only: bool = False,
     ) -> None:
-        self.id = 0 if describe_only else next(ids.runs)
+        self.id = 0 if describe_only else next(commons.ids.runs)
+        self.commons = commons
+        self.name = name
         self.program = program
-        self.source = source
         self.arguments = arguments
         self.seed = seed
         self.describe_only = describe_only
-        self.ids = ids
         self.report = Report()
         self.cause: int | None = None  # the RunStarted event
+        self.fail: Callable[[str], None] = lambda _: None  # ends it from outside a host call
         self.contexts: dict[int, Context] = {}
+        self.subscriptions: set[Subscription] = set()
         self.used_models: dict[ServedModel, set[int]] = {}  # with the tokens that events have spelled out
-        self.tickets = Tickets(self.clock)
-        self.mailbox = Mailbox(self.tickets, self._set_waiting)
-        self._models = models
-        self._journal = journal
+        self.holder_since: dict[Pool, int] = {}
+        self.pending = 0  # commands in its queues
+        self.queue_numbers = itertools.count()
+        self.allowance = Allowance()
+        self.unsaved: set[asyncio.Future[None]] = set()
+        self.waiter = waiter = Waiter()
+        self.tickets = Tickets(waiter, self.clock)
+        self.mailbox: Mailbox[str] = Mailbox(MAX_MESSAGE, waiter, lambda on: self.emit(events.RunWaiting(on)))
+        self.blobs: Mailbox[bytes] = Mailbox(
+            MAX_BLOB, waiter, lambda on: self.emit(events.RunBlocked("blob", on))
+        )
+        self._holdings: dict[Pool, Holdings] = {}
+        self._tracers: dict[ServedModel, Tracer] = {}
+        self._blob_bytes = 0
         self._born = time.monotonic_ns()
         self._sites: list[Site | None] = [None]
         self._warned: set[str] = set()
@@ -79,14 +103,60 @@ class Run:
     def clock(self) -> int:
         return time.monotonic_ns() - self._born
 
+    @cached_property
+    def uuid(self) -> str:
+        return str(uuid.uuid4())
+
+    @cached_property
+    def _random(self) -> random.Random:
+        return random.Random(f"guest of {self.seed}")
+
+    def random_bytes(self, count: int) -> bytes:
+        """A component has no other way to learn the seed. The Python runner seeds `random` itself."""
+        return self._random.randbytes(count) if self.program.info else os.urandom(count)
+
+    @property
+    def can_be_woken(self) -> bool:
+        """By a timer, by its client or by the disk."""
+        return self.waiter.timed or self.mailbox.awaited or self.blobs.awaited or bool(self.unsaved)
+
     def model(self, name: str | None) -> ServedModel:
-        if not self._models:
+        models = self.commons.models
+        if not models:
             raise ValueError("no model is loaded")
-        model = next(iter(self._models.values())) if name is None else self._models.get(name)
+        model = next(iter(models.values())) if name is None else models.get(name)
         if model is None:
-            raise ValueError(f"no model is called {name!r}; loaded: {', '.join(self._models)}")
-        self.used_models.setdefault(model, set())
+            raise ValueError(f"no model is called {name!r}; loaded: {', '.join(models)}")
+        self.used_models.setdefault(model, {EMBEDDED})
         return model
+
+    def holdings_of(self, model: ServedModel, kind: ResourceKind) -> Holdings:
+        pool = model.pools[kind]
+        if pool not in self._holdings:
+            self._holdings[pool] = Holdings(self, model, pool)
+        return self._holdings[pool]
+
+    def tracer_of(self, model: ServedModel) -> Tracer:
+        if model not in self._tracers:
+            self._tracers[model] = Tracer(self, model)
+        return self._tracers[model]
+
+    def note_holding(self, pool: Pool) -> None:
+        if pool not in self.holder_since:
+            self.holder_since[pool] = next(self.commons.ids.holders)
+
+    def holds(self, pool: Pool) -> set[int]:
+        if pool not in self.holder_since:
+            return set()
+        held = set(self._holdings[pool].pointers.numbers.values()) if pool in self._holdings else set()
+        held.update(*(context.pages_in(pool) for context in self.contexts.values()))
+        held.update(*(export.numbers for export in pool.exports.values() if export.lasts_for == self.id))
+        return held
+
+    def keep_until(self, saved: asyncio.Future[None]) -> None:
+        """The run's end is not reported before this, since its client may quit then."""
+        self.unsaved.add(saved)
+        saved.add_done_callback(self.unsaved.discard)
 
     def context(self, number: int) -> "Context":
         if number not in self.contexts:
@@ -103,17 +173,13 @@ class Run:
         site, task = raw
         return Caller(self._sites[site] if site < len(self._sites) else None, task or None)
 
-    def cancel(self, ticket: int) -> None:
-        self.tickets.cancel(ticket)
-        self.mailbox.unwatch(ticket)
-
     def emit(self, event: Event, caller: Caller | None = None, cause: int | None = None) -> int:
         if self.describe_only:
             return 0
         if self._unsent:
             self._send_output()
         event.run, event.task, event.cause = self.id, caller and caller.task, cause or self.cause
-        return self._journal.emit(event)
+        return self.commons.journal.emit(event)
 
     def spell_out(self, model: ServedModel, tokens: Iterable[int]) -> None:
         """Tell viewers the bytes of tokens, before an event names them."""
@@ -127,6 +193,26 @@ class Run:
         if topic not in self._warned:
             self._warned.add(topic)
             self.emit(Notice(text))
+
+    def warn_of_length(self, model: ServedModel, length: int) -> None:
+        if length > (trained := model.info.trained_context):
+            self.warn_once(
+                f"length on {model.name}",
+                f"A context has {length:,} tokens, but {model.name} was trained on {trained:,}. Expect poor output.",
+            )
+
+    def send(self, text: str, caller: Caller | None = None) -> None:
+        self.charge_output(len(text) + 1)
+        self.emit(events.MessageSent(text), caller)
+
+    def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
+        self.charge_output(1)
+        self._blob_bytes += len(data)
+        if self._blob_bytes > SENT_BLOBS_LIMIT:
+            raise Trap(
+                f"the inferlet passed the limit of {SENT_BLOBS_LIMIT >> 30} GiB on the blobs that it sends"
+            )
+        self.emit(events.BlobSent(data), caller)
 
     def charge_output(self, size: int) -> None:
         self._output_size += size
@@ -148,13 +234,24 @@ class Run:
         if text:
             self.emit(Output(self._stream, text))
 
-    def _set_waiting(self, waiting: bool) -> None:
-        self.emit(RunWaiting(waiting))
-
     def release(self) -> None:
         """Give back all that the run holds."""
+        self.commons.shortages.forget(self)
         for context in list(self.contexts.values()):
             context.close()
+        for holdings in self._holdings.values():
+            holdings.close()
+        for subscription in list(self.subscriptions):
+            subscription.dropped()
         for model in self.used_models:
-            model.drop(self.id)
-        self.used_models.clear()
+            model.abandon(self.id)
+        if unread := len(self.mailbox.unread) + len(self.blobs.unread):
+            self.emit(events.MessageDropped(None, unread, "unread"))
+        for table in (
+            self.used_models,
+            self._holdings,
+            self._tracers,
+            self.mailbox.unread,
+            self.blobs.unread,
+        ):
+            table.clear()

@@ -3,117 +3,128 @@
 import asyncio
 import secrets
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from engine.journal import Journal
 from engine.protocol.commands import Description, Launch
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunEnded, RunStarted, Status
-from engine.protocol.source import decode_source
-from engine.protocol.values import MAX_SEED, Failure, Program
+from engine.protocol.values import MAX_MESSAGE, MAX_SEED, Failure, Program
+from engine.resources.pool import Exhausted
+from engine.runtime.commons import Commons
 from engine.runtime.ids import Ids
 from engine.runtime.model import ServedModel
+from engine.runtime.programs import Programs
 from engine.runtime.run import MEMORY_LIMIT, Run
 from engine.sandbox.fibers import Fibers
-from engine.sandbox.interface import Trap
-from engine.sandbox.native.component import Component
+from engine.sandbox.interface import Resource, Trap
 from engine.sandbox.native.fiber import Fiber
 from engine.sandbox.wasi import Exit
 
 
-def _source(program: Program) -> str:
-    try:
-        return decode_source(program.source)[0]
-    except ValueError as error:
-        raise EngineError(f"Cannot read {program.name}: {error}.") from None
-
-
-def _failure(run: Run, error: BaseException | None) -> Failure | None:
+def _failure(run: Run, fiber: Fiber) -> Failure | None:
+    error = fiber.error
+    if error is None and fiber.result is not None:
+        return Failure("exception", fiber.result[:MAX_MESSAGE] or "the inferlet returned an empty error")
     if error is None or isinstance(error, Exit):
         return run.report.failure
     if isinstance(error, Trap):
         return Failure("trap", str(error))
-    return Failure("trap", f"a host call failed: {error!r}", "".join(traceback.format_exception(error)))
+    call = (fiber.failed_call or "a host call").rpartition("#")[2].rpartition("]")[2]
+    if isinstance(error, ValueError | Exhausted):
+        return Failure("trap" if isinstance(error, ValueError) else "limit", f"{call}: {error}")
+    return Failure("trap", f"{call} failed: {error!r}", "".join(traceback.format_exception(error)))
 
 
 class Runs:
     def __init__(
-        self,
-        runner: Callable[[], Awaitable[Component]],
-        models: Mapping[str, ServedModel],
-        journal: Journal,
-        ids: Ids,
+        self, programs: Programs, models: Mapping[str, ServedModel], journal: Journal, ids: Ids
     ) -> None:
-        self._runner = runner
-        self._models = models
-        self._journal = journal
-        self._ids = ids
+        self._commons = Commons(journal, ids, models, programs, self._evict)
+        self._live = self._commons.runs
         self._fibers = Fibers(self._cores_taken)
-        self._live: dict[int, tuple[Run, Fiber]] = {}
+        self._fiber_of: dict[int, Fiber] = {}
 
     def settle(self) -> bool:
         return self._fibers.settle()
 
+    def is_live(self, owner: int) -> bool:
+        return owner in self._live
+
     def get(self, number: int) -> Run:
         if number not in self._live:
             raise EngineError(f"Run {number} is not running.")
-        return self._live[number][0]
+        return self._live[number]
 
     async def launch(self, command: Launch, cause: int) -> int:
-        source = _source(command.program)
         seed = secrets.randbelow(10**9) if command.seed is None else command.seed
         if not 0 <= seed <= MAX_SEED:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
-        runner = await self._runner()
-        run = Run(
-            command.program.name, source, command.arguments, seed, self._models, self._journal, self._ids
-        )
-        run.cause = run.emit(RunStarted(run.program, source, command.arguments, seed), cause=cause)
-        fiber = runner.start(run, MEMORY_LIMIT)
-        self._live[run.id] = run, fiber
-        self._fibers.start(fiber, lambda error: self._ended(run, error))
+        program = await self._commons.programs.prepare(command.program, cause)
+        run = Run(self._commons, command.program.name, program, command.arguments, seed)
+        fiber = program.component.start(program.entry, run, MEMORY_LIMIT)
+        started = RunStarted(run.name, program.source, command.arguments, seed, program.info)
+        run.cause = run.emit(started, cause=cause)
+        run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
+        self._live[run.id], self._fiber_of[run.id] = run, fiber
+        self._fibers.start(fiber, lambda: self._returned(run, fiber))
         return run.id
 
-    async def describe(self, program: Program, arguments: list[str] | None) -> Description:
-        source = _source(program)
-        runner = await self._runner()
-        run = Run(program.name, source, arguments, 0, {}, self._journal, self._ids, describe_only=True)
-        fiber = runner.start(run, MEMORY_LIMIT)
-        ended: asyncio.Queue[BaseException | None] = asyncio.Queue()
-        self._fibers.start(fiber, ended.put_nowait)
+    async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
+        program = await self._commons.programs.prepare(source, cause)
+        if program.info:
+            return Description(component=program.info)
+        run = Run(self._commons, source.name, program, arguments, 0, describe_only=True)
+        fiber, ended = program.component.start(program.entry, run, MEMORY_LIMIT), asyncio.Event()
+        self._fibers.start(fiber, ended.set)
         try:
-            failure = _failure(run, await ended.get())
+            await ended.wait()
         finally:
             self._fibers.kill(fiber)
-        return Description(run.report.signature, failure)
+        return Description(run.report.signature, _failure(run, fiber))
 
     def stop(self, number: int) -> None:
         if number in self._live:
             self._end(number, "stopped", None)
 
     def fail_users_of(self, model: ServedModel, message: str) -> None:
-        for run, _ in list(self._live.values()):
+        for run in list(self._live.values()):
             if model in run.used_models:
-                self._end(run.id, "failed", Failure("model", message))
+                self._fail(run.id, Failure("model", message))
 
     def after_batch(self, owner: int, error: Exception | None) -> None:
-        if owner not in self._live:
-            return
         if error:
-            self._end(owner, "failed", Failure("model", f"the model failed: {error}"))
-        else:
-            self._live[owner][0].tickets.release()
+            self._fail(owner, Failure("model", f"the model failed: {error}"))
+        elif owner in self._live:
+            self._live[owner].waiter.notify()
 
     def _cores_taken(self) -> bool:
-        return any(model.busy and model.backend.takes_all_cores for model in self._models.values())
+        return any(model.busy and model.backend.takes_all_cores for model in self._commons.models.values())
 
-    def _ended(self, run: Run, error: BaseException | None) -> None:
-        failure = _failure(run, error)
+    def _evict(self, number: int, reason: str) -> None:
+        self._fail(number, Failure("limit", reason))
+
+    def _fail(self, number: int, failure: Failure) -> None:
+        if number in self._live:
+            self._end(number, "failed", failure)
+
+    def _returned(self, run: Run, fiber: Fiber) -> None:
+        if run.id not in self._live:
+            return
+        if unsaved := [future for future in run.unsaved if not future.done()]:
+            unsaved[0].add_done_callback(lambda _: self._returned(run, fiber))
+            return
+        failure = _failure(run, fiber)
         self._end(run.id, "failed" if failure else "finished", failure)
 
     def _end(self, number: int, status: Status, failure: Failure | None) -> None:
-        run, fiber = self._live.pop(number)
+        run, fiber = self._live.pop(number), self._fiber_of.pop(number)
         self._fibers.kill(fiber)
+        for handle in fiber.handles.objects.values():
+            if isinstance(handle, Resource):
+                handle.dropped()
+        fiber.handles.objects.clear()
         run.release()
-        run.emit(RunEnded(status, run.report.value, failure))
-        self._journal.flush()
+        # A component sets its value along the way, and it counts only if all goes well.
+        run.emit(RunEnded(status, run.report.value if status == "finished" else None, failure))
+        self._commons.journal.flush()

@@ -1,1 +1,1 @@
-"""WebAssembly guests: fibers, WASI and the cached Python runner."""
+"""WebAssembly guests: fibers, WASI, compiled components and the cached Python runner."""

@@ -60,7 +60,7 @@ class Fibers:
         self._watchdog = _Watchdog()
         self._cores_taken = cores_taken
         self._loop = asyncio.get_running_loop()
-        self._on_end: dict[Fiber, Callable[[BaseException | None], None]] = {}
+        self._on_end: dict[Fiber, Callable[[], None]] = {}
         self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
         self._slow: deque[Fiber] = deque()
         self._next_turn: asyncio.Handle | None = None
@@ -76,7 +76,7 @@ class Fibers:
         self._next_turn = self._loop.call_soon(self.settle) if self._ready else None
         return not self._ready
 
-    def start(self, fiber: Fiber, on_end: Callable[[BaseException | None], None]) -> None:
+    def start(self, fiber: Fiber, on_end: Callable[[], None]) -> None:
         self._on_end[fiber] = on_end
         fiber.on_wake = self._wake
         self._wake(fiber)
@@ -105,7 +105,7 @@ class Fibers:
             return
         state = self._watchdog.run(fiber, known_busy=slices > 0)
         if state is State.ENDED:
-            self._on_end.pop(fiber)(fiber.error)
+            self._on_end.pop(fiber)()
         elif state is State.PREEMPTED and slices < _FREE_SLICES:
             self._wake(fiber, slices + 1)
         elif state is State.PREEMPTED:

@@ -51,12 +51,23 @@ class Later:
         return later
 
 
+class Resource:
+    """A host object that needs to know when its guest drops it. Any other object can be a resource too."""
+
+    def dropped(self) -> None:
+        raise NotImplementedError
+
+
 class Interface:
     """The functions of one WIT interface. Its name has no version: any version that a guest imports links."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *parts: "Interface") -> None:
+        """It starts with the functions of `parts`."""
         self.name = name
         self.functions: dict[str, HostFunction] = {}
+        self.signatures: dict[str, str] = {}  # where given, an import must have this type
+        for part in parts:
+            self.functions.update(part.functions)
 
     def function(self, function: _F) -> _F:
         self.functions[function.__name__.replace("_", "-")] = function
@@ -68,3 +79,8 @@ class Interface:
             return function
 
         return register
+
+    def getters(self, resource: str, **getters: Callable[[Any], Any]) -> None:
+        """Methods that are functions of the resource alone."""
+        for name, getter in getters.items():
+            self.method(resource, name.replace("_", "-"))(lambda _, target, getter=getter: getter(target))

@@ -1,12 +1,11 @@
 """The WASI that guests get: output, clocks and randomness. No files, no network, no environment."""
 
-import asyncio
-import os
+import struct
 import time
-from dataclasses import dataclass
-from typing import Any, Literal, NoReturn, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from engine.sandbox.interface import Interface, Refusal, Trap
+from engine.sandbox.waiter import Waiter
 
 Stream = Literal["stdout", "stderr"]
 
@@ -15,6 +14,9 @@ _MAX_RANDOM_BYTES = 1 << 20
 
 
 class Guest(Protocol):
+    waiter: Waiter
+
+    def random_bytes(self, count: int) -> bytes: ...
     def write(self, stream: Stream, data: bytes) -> None: ...
     def clock(self) -> int:
         """Nanoseconds on the guest's monotonic clock."""
@@ -24,9 +26,22 @@ class Exit(Exception):
     """The guest asked to end."""
 
 
-@dataclass(frozen=True)
-class _Pollable:
-    ready_at: int = 0
+class Source(Protocol):
+    """What a pollable watches. Whoever makes it ready notifies the guest's waiter."""
+
+    @property
+    def ready(self) -> bool: ...
+    @property
+    def hopeless(self) -> str | None:
+        """What it waits for, if that can never come."""
+
+
+class Pollable(NamedTuple):
+    source: Source | None = None
+    ready_at: int = 0  # on the guest's clock, if there is no source
+
+    def is_ready(self, now: int) -> bool:
+        return self.ready_at <= now if self.source is None else self.source.ready
 
 
 INTERFACES: list[Interface] = []
@@ -47,7 +62,9 @@ _poll = _interface("io/poll")
 _streams = _interface("io/streams")
 _exit = _interface("cli/exit")
 _random = _interface("random/random")
-_interface("cli/environment", get_environment=lambda _: [], get_arguments=lambda _: [])
+_interface(
+    "cli/environment", get_environment=lambda _: [], get_arguments=lambda _: [], initial_cwd=lambda _: None
+)
 _interface("cli/stdin", get_stdin=lambda _: "stdin")
 _interface("cli/stdout", get_stdout=lambda _: "stdout")
 _interface("cli/stderr", get_stderr=lambda _: "stderr")
@@ -59,10 +76,11 @@ _interface(
     "clocks/monotonic-clock",
     now=lambda guest: guest.clock(),
     resolution=lambda _: 1,
-    subscribe_instant=lambda _, instant: _Pollable(instant),
-    subscribe_duration=lambda guest, duration: _Pollable(guest.clock() + duration),
+    subscribe_instant=lambda _, instant: Pollable(None, instant),
+    subscribe_duration=lambda guest, duration: Pollable(None, guest.clock() + duration),
 )
 _interface("filesystem/preopens", get_directories=lambda _: [])
+_interface("filesystem/types", filesystem_error_code=lambda *_: None)
 _interface("sockets/instance-network", instance_network=lambda _: "network")
 _interface("sockets/ip-name-lookup", resolve_addresses=_denied)
 _interface("sockets/tcp-create-socket", create_tcp_socket=_denied)
@@ -70,22 +88,42 @@ _interface("sockets/udp-create-socket", create_udp_socket=_denied)
 
 
 @_poll.function
-async def poll(guest: Guest, pollables: list[_Pollable]) -> list[int]:
+def poll(guest: Guest, pollables: list[Pollable]) -> Any:
     if not pollables:
         raise Trap("poll was called with nothing to wait for")
-    while (left := min(pollable.ready_at for pollable in pollables) - (now := guest.clock())) > 0:
-        await asyncio.sleep(left / 1e9)
-    return [index for index, pollable in enumerate(pollables) if pollable.ready_at <= now]
+    deadline = min((pollable.ready_at for pollable in pollables if pollable.source is None), default=None)
+
+    def check(expired: bool) -> list[int] | Trap | None:
+        now = max(guest.clock(), deadline if expired and deadline else 0)
+        if ready := [index for index, pollable in enumerate(pollables) if pollable.is_ready(now)]:
+            return ready
+        if all(reason := pollable.source and pollable.source.hopeless for pollable in pollables):
+            return Trap(f"the inferlet would wait for ever for {reason}")
+        return None
+
+    return guest.waiter.until(check, None if deadline is None else (deadline - guest.clock()) / 1e9 + 1e-6)
 
 
 @_poll.method("pollable", "block")
-def _block(guest: Guest, pollable: _Pollable) -> Any:
-    return poll(guest, [pollable]) if pollable.ready_at else None
+def _block(guest: Guest, pollable: Pollable) -> Any:
+    return poll(guest, [pollable])
+
+
+@_poll.method("pollable", "ready")
+def _ready(guest: Guest, pollable: Pollable) -> bool:
+    return pollable.is_ready(guest.clock())
 
 
 @_streams.method("output-stream", "write", "blocking-write-and-flush")
 def _write(guest: Guest, stream: Stream, data: bytes) -> None:
     guest.write(stream, data)
+
+
+@_streams.method("output-stream", "write-zeroes", "blocking-write-zeroes-and-flush")
+def _write_zeroes(guest: Guest, stream: Stream, count: int) -> None:
+    if count > _WRITE_BYTES:
+        raise Trap(f"the inferlet wrote {count:,} zeroes where {_WRITE_BYTES:,} were permitted")
+    guest.write(stream, bytes(count))
 
 
 @_streams.method("output-stream", "check-write")
@@ -100,11 +138,11 @@ def _flush(*_: Any) -> None:
 
 @_streams.method("output-stream", "subscribe")
 @_streams.method("input-stream", "subscribe")
-def _subscribe(*_: Any) -> _Pollable:
-    return _Pollable()
+def _subscribe(*_: Any) -> Pollable:
+    return Pollable()
 
 
-@_streams.method("input-stream", "read", "blocking-read")
+@_streams.method("input-stream", "read", "blocking-read", "skip", "blocking-skip")
 def _read(*_: Any) -> NoReturn:
     raise Refusal(("closed", None))
 
@@ -114,10 +152,26 @@ def exit(_: Guest, success: bool) -> NoReturn:
     raise Exit if success else Trap("the inferlet exited with an error status")
 
 
+@_exit.function
+def exit_with_code(_: Guest, code: int) -> NoReturn:
+    raise Trap(f"the inferlet exited with status {code}") if code else Exit
+
+
 @_random.function
-def get_random_bytes(_: Guest, count: int) -> bytes:
+def get_random_u64(guest: Guest) -> int:
+    return int.from_bytes(guest.random_bytes(8))
+
+
+@_random.function
+def get_random_bytes(guest: Guest, count: int) -> bytes:
     if count > _MAX_RANDOM_BYTES:
         raise Trap(
             f"the inferlet asked for {count:,} random bytes; the limit is {_MAX_RANDOM_BYTES:,} a call"
         )
-    return os.urandom(count)
+    return guest.random_bytes(count)
+
+
+_interface(
+    "random/insecure", get_insecure_random_bytes=get_random_bytes, get_insecure_random_u64=get_random_u64
+)
+_interface("random/insecure-seed", insecure_seed=lambda guest: struct.unpack("<2Q", guest.random_bytes(16)))

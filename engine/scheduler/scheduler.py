@@ -1,8 +1,9 @@
 """Decides what goes into the next batch."""
 
-import numpy as np
+from collections.abc import Callable, Hashable
 
-from engine.scheduler.work import BATCH_TOKENS, Batch, Copy, Pass, Readout
+from engine.scheduler.order import Order
+from engine.scheduler.work import BATCH_TOKENS, Batch, Pass, Readout, Task, Work
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
@@ -10,15 +11,12 @@ SHARED_PREFILL_TOKENS = 64  # the chunk while decodes are waiting
 
 
 class Scheduler:
-    """Work sees every earlier-submitted write to its pages and no later one, whatever its queue.
+    """One batch is in flight at a time: call `next_batch` again only when the last has finished."""
 
-    That rule also makes it safe to recycle a page that waiting work still names.
-    One batch is in flight at a time: call `next_batch` again only when the last has finished.
-    """
-
-    def __init__(self, pages: int) -> None:
-        self._pages = pages
-        self._waiting: list[Pass | Copy] = []
+    def __init__(self) -> None:
+        self._waiting: list[Work] = []
+        self._order = Order()
+        self._ordered = 0  # how many of the waiting it knows. Work that waits alone needs no order
         self._readouts: list[Readout] = []
         self._turn = 0
         self._prefilled_last = False
@@ -27,7 +25,11 @@ class Scheduler:
     def idle(self) -> bool:
         return not self._waiting and not self._readouts
 
-    def submit(self, work: Pass | Copy | Readout) -> None:
+    @property
+    def owners(self) -> set[int]:
+        return {work.owner for work in self._waiting} | {readout.owner for readout in self._readouts}
+
+    def submit(self, work: Work | Readout) -> None:
         if isinstance(work, Readout):
             self._readouts.append(work)
             return
@@ -35,60 +37,96 @@ class Scheduler:
             work.turn = self._turn
         self._waiting.append(work)
 
-    def drop(self, owner: int) -> None:
-        self._waiting = [work for work in self._waiting if work.owner != owner]
+    def abandon(self, owner: int, is_held: Callable[[Hashable], bool]) -> list[Work]:
+        """An owner has gone. Drop, and return, those of its commands whose effects nobody can see."""
         self._readouts = [readout for readout in self._readouts if readout.owner != owner]
+        if not any(work.owner == owner for work in self._waiting):
+            return []
+        kept, dropped = [], []
+        needed: set[Hashable] = set()
+        for work in reversed(self._waiting):
+            reads, writes = work.touches()
+            lasting = work.owner != owner or (isinstance(work, Task) and work.lasting)
+            if lasting or not needed.isdisjoint(writes) or any(map(is_held, writes)):
+                needed.update(reads, writes)
+                kept.append(work)
+            else:
+                dropped.append(work)
+        self._waiting, self._order, self._ordered = kept[::-1], Order(), 0
+        return dropped
+
+    def clear(self) -> list[Work]:
+        """Drop, and return, all that waits."""
+        dropped = self._waiting
+        self._waiting, self._readouts, self._order, self._ordered = [], [], Order(), 0
+        return dropped
 
     def next_batch(self) -> Batch:
         batch = Batch()
         # Readouts of cached rows go first and alone: their guests can then join the next real batch.
         if not any(readout.row.due for readout in self._readouts):
             self._turn += 1
-            batch.copies, ready = self._ready()
-            self._fill(batch, ready)
-            copied = set(batch.copies)
-            self._waiting = [
-                work
-                for work in self._waiting
-                if (work.remaining if isinstance(work, Pass) else work not in copied)
-            ]
+            if not self._ordered and len(self._waiting) == 1 and isinstance(only := self._waiting[0], Pass):
+                self._fill(batch, [only])
+            else:
+                self._choose(batch)
+            self._waiting = [work for work in self._waiting if not work.sent]
         batch.readouts = [readout for readout in self._readouts if readout.row.due]
         self._readouts = [readout for readout in self._readouts if not readout.row.due]
         return batch
 
-    def _ready(self) -> tuple[list[Copy], list[Pass]]:
-        """The work that depends on nothing unfinished."""
-        if len(self._waiting) == 1 and isinstance(only := self._waiting[0], Pass):
-            return [], [only]
-        copies, passes = [], []
-        read, written = np.zeros((2, self._pages), bool)
-        queues = set()
+    def _choose(self, batch: Batch) -> None:
+        order = self._order
+        for work in self._waiting[self._ordered :]:
+            order.add(work)
+        passes: dict[Pass, None] = {}
+        slow: list[Task] = []
         for work in self._waiting:
-            reads, writes = work.reads, work.writes
-            free = not (written[reads].any() or written[writes].any() or read[writes].any())
-            if isinstance(work, Pass):
-                if free and work.queue not in queues:
-                    passes.append(work)
-                queues.add(work.queue)
-            elif free:
-                copies.append(work)
-                continue  # it runs before this batch's passes, so it holds none of them up
-            read[reads] = written[writes] = True
-        return copies, passes
+            if not order.is_free(work):
+                continue
+            ahead = order.ahead(work)
+            if isinstance(work, Pass) and (ahead is None or ahead in passes):
+                passes[work] = None
+            elif isinstance(work, Task) and ahead is None and work.quick:
+                work.sent = True
+                batch.tasks.append(work)
+                order.remove(work)  # it runs before this batch's passes, so it holds none of them up
+            elif isinstance(work, Task) and ahead is None:
+                slow.append(work)
+        top = max((work.priority for work in (*passes, *slow)), default=0)
+        if task := next((task for task in slow if task.priority == top), None):
+            task.sent = True
+            batch.tasks.append(task)
+        if passes:
+            self._fill(batch, list(passes))
+        for work in (*batch.tasks, *batch.passes):
+            if work.sent and work in order:
+                order.remove(work)
+        self._ordered = sum(not work.sent for work in self._waiting)
 
     def _fill(self, batch: Batch, ready: list[Pass]) -> None:
-        short = [work for work in ready if work.remaining <= SHORT_PASS]
-        long = [work for work in ready if work.remaining > SHORT_PASS]
-        prefill = self._prefilled_last = bool(long) and not (short and self._prefilled_last)
-        room = SHARED_PREFILL_TOKENS if prefill and short else BATCH_TOKENS
-        for work in sorted(long if prefill else short, key=lambda work: work.turn):
-            chunk, rows = work.advance(min(work.remaining, room))
+        """The highest priority decides what kind of batch this is. Lower ones get the room that is left."""
+        ready.sort(key=lambda work: (-work.priority, work.turn))
+        leading = {
+            work.remaining > SHORT_PASS
+            for work in ready
+            if work.priority == ready[0].priority and not self._order.ahead(work)
+        }
+        prefill = self._prefilled_last = True in leading and not (False in leading and self._prefilled_last)
+        room = SHARED_PREFILL_TOKENS if prefill and False in leading else BATCH_TOKENS
+        for work in ready:
+            if (work.remaining > SHORT_PASS) != prefill or (
+                (ahead := self._order.ahead(work)) and not ahead.sent
+            ):
+                continue
+            if not (count := work.fit(room) or (0 if batch.passes else work.fit(BATCH_TOKENS))):
+                continue
+            chunk, rows = work.advance(count)
             work.turn = self._turn + 1  # behind all that is waiting, or arrives during this batch
             for row in rows:
                 row.due = True
             batch.passes.append(work)
             batch.chunks.append(chunk)
-            batch.rows += rows
-            room -= len(chunk.tokens)
-            if not room:
+            batch.rows.append(rows)
+            if (room := room - count) <= 0:
                 break

@@ -1,18 +1,24 @@
 """The units of work that the scheduler orders and a backend carries out."""
 
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.protocol.values import Priority
+
 PAGE_SIZE = 16
 BATCH_TOKENS = 256
+EMBEDDED = -1  # in place of a token id: this input is a vector
+LEVELS: dict[Priority, int] = {name: level for level, name in enumerate(get_args(Priority))}
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+Sight = Callable[[int, int], Mask]  # the mask of a pass's inputs from `low` up to `high`
 
 
 def pages_for(slots: int) -> int:
@@ -20,18 +26,26 @@ def pages_for(slots: int) -> int:
 
 
 @dataclass(eq=False, slots=True)
+class Vector:
+    """A hidden state. It is written once, by the pass that it is an output of."""
+
+    values: Floats | None = None
+
+
+@dataclass(eq=False, slots=True)
 class LogitRow:
-    """The logits that follow one input. `due` turns true once a batch that fills `values` has formed."""
+    """What follows one input. `due` turns true once a batch that fills `values` has formed."""
 
     pass_id: int
     due: bool = False
     values: Floats | None = None
+    hidden: Vector | None = None  # set if the hidden state is wanted too
 
 
 class Chunk(NamedTuple):
     """Inputs for the model. Input `i` is stored in slot `start + i` of `pages`.
 
-    `mask[i, j]` says whether input `i` may see slot `j`; later slots are hidden in any case.
+    `mask[i, j]` says whether input `i` sees slot `j`; without one, it sees its own and all before.
     `outputs` lists the inputs whose logits are wanted, in rising order.
     """
 
@@ -41,66 +55,86 @@ class Chunk(NamedTuple):
     positions: Ints
     mask: Mask | None = None
     outputs: tuple[int, ...] = ()
+    vectors: Sequence[Vector | None] | None = None  # one for each input; set where the token is EMBEDDED
+    adapter: tuple[Any, int] | None = None  # with the seed of its perturbation
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Work:
+    """`reads` and `writes` name pages by number, and anything else by its object."""
+
+    owner: int
+    queue: int
+    priority: int = LEVELS["normal"]
+    reads: Sequence[Hashable] = ()
+    writes: Sequence[Hashable] = ()
+    on_end: list[Callable[[], object]] = field(default_factory=list)  # called once it has run or been dropped
+    sent: bool = False  # the last of it is in a batch
+
+    def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
+        """All that it reads, and all that it writes."""
+        return self.reads, self.writes
 
 
 @dataclass(eq=False, slots=True)
-class Pass:
+class Pass(Work):
     """A forward pass. It runs as one chunk or, if it is long, as several."""
 
     id: int
-    owner: int
-    queue: int
     inputs: Chunk
-    rows: list[LogitRow]  # one for each of `inputs.outputs`
+    rows: list[LogitRow]  # one for each of `inputs.outputs` that has yet to run
+    sight: Sight | None = None  # in place of `inputs.mask`, which could be huge
+    cuts: list[int] | None = None  # where a chunk may end, if inputs see later ones
     done: int = 0
-    turn: int = 0  # among passes that are ready, the lowest goes first
+    turn: int = 0  # among ready passes of one priority, the lowest goes first
 
     @property
     def remaining(self) -> int:
         return len(self.inputs.tokens) - self.done
 
-    @property
-    def reads(self) -> Ints:
-        return self.inputs.pages
+    def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
+        pages, first = self.inputs.pages.tolist(), self.inputs.start // PAGE_SIZE
+        return [*pages[:first], *self.reads], [*pages[first:], *self.writes]
 
-    @property
-    def writes(self) -> Ints:
-        return self.inputs.pages[self.inputs.start // PAGE_SIZE :]
+    def fit(self, room: int) -> int:
+        """How many inputs, at most `room`, can run as the next chunk. A chunk is all tokens or all vectors."""
+        end = self.done + min(self.remaining, room)
+        if self.inputs.vectors:
+            embedded = self.inputs.tokens[self.done : end] == EMBEDDED
+            end = self.done + (int((embedded != embedded[0]).argmax()) or len(embedded))
+        if self.cuts:
+            end = self.cuts[bisect_right(self.cuts, end) - 1]
+        return end - self.done
 
     def advance(self, count: int) -> tuple[Chunk, list[LogitRow]]:
         """Cut off the next `count` inputs, with the rows that they will fill."""
         whole, low, high = self.inputs, self.done, self.done + count
-        self.done = high
-        if count == len(whole.tokens):
+        self.done, self.sent = high, high == len(whole.tokens)
+        if count == len(whole.tokens) and not self.sight:
             return whole, self.rows
-        wanted = [(i - low, row) for i, row in zip(whole.outputs, self.rows, strict=True) if low <= i < high]
+        wanted = whole.outputs[bisect_left(whole.outputs, low) : bisect_left(whole.outputs, high)]
+        rows, self.rows = self.rows[: len(wanted)], self.rows[len(wanted) :]  # or their logits would pile up
         chunk = Chunk(
             whole.pages[: pages_for(whole.start + high)],
             whole.start + low,
             whole.tokens[low:high],
             whole.positions[low:high],
-            None if whole.mask is None else whole.mask[low:high, : whole.start + high],
-            tuple(index for index, _ in wanted),
+            self.sight(low, high) if self.sight else None,
+            tuple(index - low for index in wanted),
+            whole.vectors and whole.vectors[low:high],
+            whole.adapter,
         )
-        return chunk, [row for _, row in wanted]
+        return chunk, rows
 
 
 @dataclass(eq=False, slots=True)
-class Copy:
-    """Copy the first `count` slots of one page to another."""
+class Task(Work):
+    """Any other command. `compute` runs on the model's thread, and `deliver` gets its result."""
 
-    owner: int
-    source: int
-    target: int
-    count: int
-
-    @property
-    def reads(self) -> Ints:
-        return np.array([self.source], np.int32)
-
-    @property
-    def writes(self) -> Ints:
-        return np.array([self.target], np.int32)
+    compute: Callable[[], Any]
+    deliver: Callable[[Any], None] = lambda _: None
+    quick: bool = False  # what depends on it may join its batch
+    lasting: bool = False  # its effect is outside the engine, so it runs even if nobody is left to see it
 
 
 @dataclass(eq=False, slots=True)
@@ -115,15 +149,15 @@ class Readout:
 
 @dataclass(slots=True)
 class Batch:
-    """Carried out in this order: copies, then all chunks at once, then readouts."""
+    """Carried out in this order: tasks, then all chunks at once, then readouts."""
 
-    copies: list[Copy] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)  # one for each pass
-    rows: list[LogitRow] = field(default_factory=list)  # one for each output of each chunk
+    rows: list[list[LogitRow]] = field(default_factory=list)  # for each chunk, one for each output
     readouts: list[Readout] = field(default_factory=list)
 
     @property
     def owners(self) -> set[int]:
-        work: list[Copy | Pass | Readout] = [*self.copies, *self.passes, *self.readouts]
+        work: list[Work | Readout] = [*self.tasks, *self.passes, *self.readouts]
         return {item.owner for item in work}

@@ -5,17 +5,20 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.protocol.client import EngineClient
-from engine.protocol.commands import CloseInput, Describe, Launch, LoadModel, SendMessage
+from engine.protocol.commands import CloseInput, Command, Describe, Launch, LoadModel, SendBlob, SendMessage
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.events import Event, RunEnded, RunWaiting
 from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
+from engine.protocol.wasm import is_wasm
 from workbench.headless.printer import Printer
-from workbench.programs import find_program, read_program
+from workbench.programs import find_program, read_blob, read_program
 
 FAILED, WRONG_CALL = 1, 2
 
@@ -24,13 +27,27 @@ def _exit_on_signal(number: int, _: object) -> NoReturn:
     sys.exit(128 + number)
 
 
-def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | None, as_json: bool) -> int:
+def run(
+    name: str,
+    arguments: list[str],
+    loads: list[LoadModel],
+    seed: int | None,
+    as_json: bool,
+    blob_files: Sequence[Path] = (),
+    blob_folder: Path | None = None,
+) -> int:
     signal.signal(signal.SIGTERM, _exit_on_signal)
-    printer = Printer(as_json, show_seed=seed is None)
+    printer = Printer(as_json, show_seed=seed is None, blob_folder=blob_folder)
     try:
         program = read_program(find_program(name))
+        blobs = [read_blob(file) for file in blob_files]
+        if blob_folder:
+            blob_folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        printer.error(f"Cannot read {name}: {error.strerror}." if error.strerror else str(error))
+        verb = "create" if error.filename == str(blob_folder) else "read"
+        printer.error(
+            f"Cannot {verb} {error.filename or name}: {error.strerror}." if error.strerror else str(error)
+        )
         return WRONG_CALL
     ended: Future[RunEnded] = Future()
     listening = threading.Event()
@@ -54,13 +71,16 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
 
     client = EngineClient(on_events, on_death)
     try:
-        if arguments in (["--help"], ["-h"]):
+        if arguments in (["--help"], ["-h"]) and not is_wasm(program.name, program.source):
             return _describe(client, program, printer)
         launch = Launch(program, arguments, seed)
         if not (failure := _prepare(client, launch, loads)):
             number = client.request(launch).result()
             threading.Thread(
                 target=_feed, args=(client, number, listening), name="stdin", daemon=True
+            ).start()
+            threading.Thread(
+                target=_feed_blobs, args=(client, number, blobs), name="blobs", daemon=True
             ).start()
             failure = ended.result().failure
     except EngineError as error:
@@ -69,7 +89,7 @@ def run(name: str, arguments: list[str], loads: list[LoadModel], seed: int | Non
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
         if not isinstance(error, BrokenPipeError):  # as after `| head`
-            printer.error(f"Cannot write the output: {error.strerror}.")
+            printer.error(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
         return FAILED
     finally:
         client.close()
@@ -101,13 +121,24 @@ def _feed(client: EngineClient, run: int, listening: threading.Event) -> None:
         for line in iter(lambda: lines.readline(MAX_MESSAGE + 2), ""):
             message = SendMessage(run, line.removesuffix("\n"))
             try:
-                while not client.request(message).result():
-                    time.sleep(0.05)  # its mailbox is full
+                _deliver(client, message)
             except EngineError as error:
                 if len(message.text) > MAX_MESSAGE:
                     print(f"pie-workbench: {error} No more input is read.", file=sys.stderr)
                 break
     client.request(CloseInput(run))
+
+
+def _feed_blobs(client: EngineClient, run: int, blobs: list[bytes]) -> None:
+    with suppress(EngineError):  # the run has ended
+        for blob in blobs:
+            _deliver(client, SendBlob(run, blob))
+    client.request(CloseInput(run, blobs=True))
+
+
+def _deliver(client: EngineClient, command: Command[bool]) -> None:
+    while not client.request(command).result():
+        time.sleep(0.05)  # its mailbox is full
 
 
 def _status(failure: Failure | None, program: Program, printer: Printer) -> int:

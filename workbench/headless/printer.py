@@ -1,6 +1,8 @@
 """Events as terminal output: the inferlet's on stdout, everything else on stderr."""
 
+import itertools
 import sys
+from pathlib import Path
 from typing import TextIO
 
 import msgspec
@@ -8,7 +10,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from engine.protocol import events
+from engine.protocol.home import replacing
 from engine.protocol.values import Failure
+from workbench.state.blobs import blob_name
+from workbench.state.spelling import counted, dropped
 
 
 class _Jobs:
@@ -51,7 +56,10 @@ class _Jobs:
 
 
 class Printer:
-    def __init__(self, as_json: bool, show_seed: bool) -> None:
+    def __init__(self, as_json: bool, show_seed: bool, blob_folder: Path | None) -> None:
+        self._blob_folder = blob_folder
+        self._blob_numbers = itertools.count(1)
+        self._drops: set[tuple[str | None, str]] = set()
         self._as_json = as_json
         self._show_seed = show_seed
         self._jobs = _Jobs()
@@ -82,11 +90,30 @@ class Printer:
                 self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
             case events.Notice():
                 self._write(sys.stderr, f"warning: {event.text}\n")
+            case events.BlobSent() if self._blob_folder:
+                self._write(sys.stderr, f"Saved {self._save(self._blob_folder, event.data)}\n")
+            case events.BlobSent() if not self._as_json:
+                size = counted(len(event.data), "byte")
+                self._write(
+                    sys.stderr, f"warning: the inferlet sent a blob of {size}; --save-blobs DIR keeps it\n"
+                )
+            # Input left over is usual, as in `yes | ...`.
+            case events.MessageDropped(topic=str()) if (event.topic, event.reason) not in self._drops:
+                self._drops.add((event.topic, event.reason))
+                self._write(sys.stderr, f"warning: {dropped(event)}\n")
             case events.Gap():
                 self._write(
                     sys.stderr,
                     f"warning: output was read too slowly; events {event.first} to {event.last} are lost\n",
                 )
+
+    def _save(self, folder: Path, data: bytes) -> Path:
+        """Never over an earlier run's."""
+        paths = (folder / blob_name(number, data) for number in self._blob_numbers)
+        path = next(path for path in paths if not path.exists())
+        with replacing(path) as draft:
+            draft.write_bytes(data)
+        return path
 
     def _print(self, event: events.Event) -> None:
         match event:

@@ -16,7 +16,8 @@ class Pieces:
     special: set[int] = field(default_factory=set)
 
     def __getitem__(self, token: int) -> bytes:
-        return self.known.get(token, f"#{token}".encode())  # unknown only after a gap
+        # -1 stands for an input that is a vector. Any other token is unknown only after a gap.
+        return self.known.get(token, "‹embedding›".encode() if token < 0 else f"#{token}".encode())
 
 
 @dataclass(eq=False, slots=True)
@@ -29,10 +30,12 @@ class Token:
     position: int  # in the context
     origin: Origin | Literal["generated"]
     site: Site | None
+    previous: "Token | None" = field(repr=False)
     distribution: Distribution | None = None
     choice: Choice | None = None
     pass_id: int | None = None
     rewound: bool = False
+    following: tuple[Distribution, int] | None = None  # what the guest last read after it, with the pass
 
     @property
     def piece(self) -> bytes:
@@ -62,25 +65,45 @@ class Branch:
     inherited: int
     site: Site | None
     tokens: list[Token] = field(default_factory=list)
-    # What the guest last read. If it then appends a token, that is what it picked from.
-    last_read: tuple[Distribution, int] | None = None
+    tip: Token | None = None  # its last token, which may be inherited
     _kept: list[Token] = field(default_factory=list)
 
+    @property
+    def length(self) -> int:
+        return self.inherited + len(self._kept)
+
     def add(self, token_id: int, origin: Origin | Literal["generated"], site: Site | None) -> Token:
-        token = Token(token_id, self, len(self.tokens), self.inherited + len(self._kept), origin, site)
-        if origin == "appended" and self.last_read:
-            token.distribution, token.pass_id = self.last_read
-        self.last_read = None
+        token = Token(token_id, self, len(self.tokens), self.length, origin, site, self.tip)
+        if origin == "appended" and self.tip and self.tip.following:  # the guest picked it from that
+            token.distribution, token.pass_id = self.tip.following
         self.tokens.append(token)
         self._kept.append(token)
+        self.tip = token
         return token
 
     def rewind(self, count: int) -> None:
+        self.tip = self.at(self.length - count - 1)
         own = min(count, len(self._kept))
         for _ in range(own):
             self._kept.pop().rewound = True
         self.inherited -= count - own
-        self.last_read = None
 
-    def since(self, position: int) -> list[Token]:
-        return self._kept[max(position - self.inherited, 0) :]
+    def at(self, position: int) -> Token | None:
+        if position >= self.inherited:
+            return self._kept[position - self.inherited] if position < self.length else None
+        token = self._kept[0].previous if self._kept else self.tip
+        while token and token.position > position:
+            token = token.previous
+        return token
+
+    def last(self, count: int) -> list[Token]:
+        """Those of the last `count` tokens that are its own."""
+        return self._kept[-count:]
+
+    def note_read(self, length: int | None, distribution: Distribution, pass_id: int) -> None:
+        """The guest read what follows the first `length` tokens."""
+        length = self.length if length is None else length
+        if before := self.at(length - 1):
+            before.following = distribution, pass_id
+        if (after := self.at(length)) and after.distribution is None:
+            after.distribution, after.pass_id = distribution, pass_id

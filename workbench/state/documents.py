@@ -9,6 +9,7 @@ from pathlib import Path
 
 from engine.protocol.home import replacing
 from engine.protocol.source import SourceForm, decode_source, encode_source
+from engine.protocol.wasm import MAGIC, is_wasm
 from workbench.programs import read_source
 
 
@@ -27,10 +28,15 @@ class Stored:
     text: str = ""
     form: SourceForm = field(default_factory=SourceForm)
     digest: str = ""
+    component_size: int | None = None  # set if it is WebAssembly, which has no text
 
 
 def load(path: Path) -> Stored:
     """Raises OSError, or ValueError if it is not source code."""
+    with path.open("rb") as file:
+        if is_wasm(path.name, file.read(len(MAGIC))):
+            status = os.fstat(file.fileno())
+            return Stored(digest=str(status.st_mtime_ns), component_size=status.st_size)
     data = read_source(path)
     return Stored(*decode_source(data), _digest(data))
 

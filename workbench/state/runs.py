@@ -7,7 +7,7 @@ from typing import Literal
 from engine.protocol import events
 from engine.protocol.values import Failure, Site
 from workbench.state.branches import Branch, Pieces, Token
-from workbench.state.spelling import counted
+from workbench.state.spelling import counted, dropped
 from workbench.state.transcript import Transcript
 
 
@@ -19,7 +19,7 @@ class PassRecord:
     index: int
     branch: Branch
     size: int
-    position: int
+    cached: int
     site: Site | None
     submitted: float
     token: Token | None
@@ -49,6 +49,9 @@ class RunState:
         self.started = started.time
         self.ended: float | None = None
         self.status: Literal["running", "waiting"] | events.Status = "running"
+        self.awaited: set[str] = set()  # "message", "blob", or a kind of resource
+        self.component = started.component
+        self.blobs_sent = 0
         self.failure: Failure | None = None
         self.transcript = Transcript()
         self.branches: list[Branch] = []
@@ -81,7 +84,7 @@ class RunState:
                 branch = Branch(
                     len(self.branches) + 1, self._pieces[event.model], parent, event.length, event.site
                 )
-                branch.last_read = parent.last_read if parent else None
+                branch.tip = parent.at(event.length - 1) if parent else None
                 self.branches.append(branch)
                 self._contexts[event.context] = branch
             case events.Output():
@@ -93,7 +96,20 @@ class RunState:
             case events.Notice():
                 self.transcript.add("notice", event.text)
             case events.RunWaiting():
-                self.status = "waiting" if event.waiting else "running"
+                self._await("message", event.waiting)
+            case events.RunBlocked():
+                self._await(event.on, event.blocked)
+            case events.BlobSent():
+                self.blobs_sent += 1
+                self.transcript.add("blob", f"a blob of {counted(len(event.data), 'byte')}", self.blobs_sent)
+            case events.BlobReceived():
+                self.transcript.add("received", f"a blob of {counted(event.size, 'byte')}")
+            case events.Broadcast():
+                self.transcript.add(
+                    "broadcast", f"{event.topic}: {event.text}{'…' * (event.length > len(event.text))}"
+                )
+            case events.MessageDropped():
+                self.transcript.add("notice", dropped(event))
             case events.RunEnded():
                 self.end(event)
 
@@ -110,9 +126,14 @@ class RunState:
             f"{event.status.capitalize()} after {seconds:.1f} s · {counted(self.generated, 'token')} · seed {self.seed}",
         )
 
+    def _await(self, what: str, waiting: bool) -> None:
+        (self.awaited.add if waiting else self.awaited.discard)(what)
+        self.status = "waiting" if self.awaited else "running"
+
     def _apply_to_branch(self, branch: Branch, event: events.Event) -> None:
         match event:
             case events.TokenChosen():
+                branch.note_read(None, event.choice.distribution, event.pass_id)
                 token = branch.add(event.choice.token, "generated", event.site)
                 token.choice, token.distribution, token.pass_id = (
                     event.choice,
@@ -125,7 +146,7 @@ class RunState:
                     if (token := branch.add(token_id, event.origin, event.site)).distribution:
                         self._picked(token)
             case events.DistributionRead():
-                branch.last_read = event.distribution, event.pass_id
+                branch.note_read(event.length, event.distribution, event.pass_id)
             case events.Rewound():
                 branch.rewind(event.count)
 
@@ -137,19 +158,18 @@ class RunState:
 
     def _add_pass(self, event: events.PassSubmitted) -> None:
         branch = self._contexts[event.queue]
-        inputs = branch.since(event.position)
+        inputs = branch.last(len(event.tokens))
         for token in inputs:
             token.pass_id = token.pass_id or event.pass_id
-        last = inputs[-1] if inputs else None
         record = PassRecord(
             event.pass_id,
             len(self.passes),
             branch,
             len(event.tokens),
-            event.position,
+            event.cached,
             event.site,
             event.time,
-            last,
+            branch.tip,
         )
         self.passes.append(record)
         self._passes[record.id] = record

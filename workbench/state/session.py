@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from engine.protocol import events
 from engine.protocol.values import Failure, ModelInfo
+from workbench.state.blobs import Blobs
 from workbench.state.branches import Token
 from workbench.state.runs import PassRecord, RunState
 
@@ -27,6 +28,7 @@ class Session:
         self.models: dict[str, ModelInfo] = {}
         self.pages_used: dict[str, int] = {}
         self.jobs: dict[int | None, events.Progress] = {}
+        self.blobs = Blobs()
         self.runs: list[RunState] = []
         self.live: dict[int, RunState] = {}  # by the engine's id
         self._unfinished: dict[int, PassRecord] = {}
@@ -47,6 +49,10 @@ class Session:
                     self._unfinished[record.id] = record
                 case events.PagesChanged():
                     self.pages_used[event.model] = event.used
+                case events.ResourcesChanged(kind="pages"):
+                    self.pages_used[event.model] = event.used
+                case events.BlobSent() if run:
+                    self.blobs.add((run.number, run.blobs_sent), event.data)
                 case events.RunStarted():
                     self._add_run(event)
                 case events.RunEnded():

@@ -4,6 +4,8 @@ import functools
 import itertools
 import unicodedata
 
+from engine.protocol.events import MessageDropped
+
 _MARKS = {" ": "·", "\n": "↵", "\t": "→", "\r": "␍"}
 _UNSEEN = {"Cc", "Cf", "Cn", "Zl", "Zp", "Zs"}
 
@@ -35,6 +37,16 @@ def percent(probability: float) -> str:
     if 0 < value < 0.001:
         return f"{value:.0e}%".replace("e-0", "e-")
     return f"{value:.{3 if 0 < value < 0.1 else 2 if 0 < value < 1 else 1}f}%"
+
+
+def dropped(event: MessageDropped) -> str:
+    what = counted(event.count, "message") + ("" if event.topic is None else f" on the topic {event.topic!r}")
+    why = {
+        "no subscriber": "nobody subscribes to it",
+        "buffer full": "the run's subscription is full",
+        "unread": "never read",
+    }
+    return f"Dropped {what}: {why[event.reason]}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,12 +6,15 @@ from typing import Literal, NamedTuple
 
 KEPT_CHARACTERS = 200_000
 
-Kind = Literal["stdout", "stderr", "sent", "received", "notice", "value", "error", "status"]
+Kind = Literal[
+    "stdout", "stderr", "sent", "received", "blob", "broadcast", "notice", "value", "error", "status"
+]
 
 
 class Entry(NamedTuple):
     kind: Kind
     text: str
+    blob: int | None = None  # its number in the run
 
 
 class Transcript:
@@ -27,9 +30,9 @@ class Transcript:
     def start(self) -> int:
         return self.end - len(self._entries)
 
-    def add(self, kind: Kind, text: str) -> None:
+    def add(self, kind: Kind, text: str, blob: int | None = None) -> None:
         self.clipped |= len(text) > KEPT_CHARACTERS
-        self._entries.append(entry := Entry(kind, text[-KEPT_CHARACTERS:]))
+        self._entries.append(entry := Entry(kind, text[-KEPT_CHARACTERS:], blob))
         self._size += len(entry.text) + 1
         self.end += 1
         while self._size > KEPT_CHARACTERS and len(self._entries) > 1:

@@ -29,7 +29,7 @@ class Commands(QObject):
         self._window = window
         self._hub = window.hub
         self.actions: dict[str, QAction] = {}  # by their names in the palette, such as "File: Save"
-        self._need_tab: list[QAction] = []
+        self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
         self.palette = Palette(window, self.actions)
         self.picker = ModelPicker(window.hub, window.models, window)
         menu = window.menuBar().addMenu
@@ -58,9 +58,11 @@ class Commands(QObject):
         self.actions[f"{menu.title().replace('&', '')}: {action.text()}"] = action
         return action
 
-    def _add_for_tab(self, menu: QMenu, text: str, act: Callable[[Tab], Any], keys: str) -> None:
+    def _add_for_tab(
+        self, menu: QMenu, text: str, act: Callable[[Tab], Any], keys: str, source: bool = True
+    ) -> None:
         editors = self._window.editors
-        self._need_tab.append(self._add(menu, text, lambda: editors.current and act(editors.current), keys))
+        self._need_tab[self._add(menu, text, lambda: editors.current and act(editors.current), keys)] = source
 
     def _file_menu(self, menu: QMenu) -> None:
         editors = self._window.editors
@@ -72,7 +74,7 @@ class Commands(QObject):
         menu.addSeparator()
         self._add_for_tab(menu, "Save", editors.save, "Ctrl+S")
         self._add_for_tab(menu, "Save as…", editors.save_as, "Ctrl+Shift+S")
-        self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W")
+        self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W", source=False)
         menu.addSeparator()
         self._add(menu, "Quit", self._window.close, "Ctrl+Q")
 
@@ -143,9 +145,10 @@ class Commands(QObject):
 
     def _refresh(self) -> None:
         window, actions, session, theme = self._window, self.actions, self._hub.session, self._hub.theme
-        has_tab = window.editors.current is not None
-        for action in self._need_tab:
-            action.setEnabled(has_tab)
+        tab = window.editors.current
+        has_tab = tab is not None
+        for action, source in self._need_tab.items():
+            action.setEnabled(tab is not None and not (source and tab.is_component))
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(bool(session.live) or window.launcher.starting)
         actions["Run: Stop all"].setEnabled(bool(session.live))

@@ -38,7 +38,7 @@ class Hub(QObject):
     notice_ended = Signal(str)
     open_requested = Signal(Path)
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
-    message_entered = Signal(RunState, str)
+    message_entered = Signal(RunState, object)  # a text or a blob
 
     def __init__(self, settings: Settings, parent: QObject) -> None:
         super().__init__(parent)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from PySide6.QtCore import QObject
 
-from engine.protocol.commands import Describe, Launch, SendMessage, Stop
+from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Failure, Parameter, Program
 from workbench.state.documents import moved_line
@@ -16,7 +16,7 @@ from workbench.ui.editor.tab import Tab
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.models import Models
-from workbench.ui.panels.launch import LaunchPanel, arguments_for
+from workbench.ui.panels.launch import COMMAND_LINE, LaunchPanel, arguments_for
 from workbench.ui.widgets import single_shot
 
 _TYPING_PAUSE_MS = 400
@@ -44,7 +44,7 @@ class Launcher(QObject):
         hub.changed.connect(self._mark_selected_line)
         hub.selected.connect(lambda _: self._mark_selected_line(reveal=True))
         hub.line_requested.connect(self._go_to_line)
-        hub.message_entered.connect(lambda run, text: hub.spawn(self._send(run, text)))
+        hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 
     @property
     def starting(self) -> bool:
@@ -73,19 +73,22 @@ class Launcher(QObject):
             for run in runs:
                 await self._link.request(Stop(run.id))
 
-    async def _send(self, run: RunState, text: str) -> None:
+    async def _send(self, run: RunState, content: str | bytes) -> None:
+        command = SendMessage(run.id, content) if isinstance(content, str) else SendBlob(run.id, content)
         try:
-            while not await self._link.request(SendMessage(run.id, text)):
+            while not await self._link.request(command):
                 await asyncio.sleep(0.1)  # its mailbox is full
         except EngineError as error:
-            run.transcript.add("notice", f"{text!r} was not delivered. {error}")
+            what = repr(content) if isinstance(content, str) else "The file"
+            run.transcript.add("notice", f"{what} was not delivered. {error}")
             self._hub.touch()
 
     async def _run(self, tab: Tab) -> None:
         self._link.start()
         self._hub.notice_ended.emit("run")
         try:
-            program, seed = tab.program(), int(self._form.seed.text()) if self._form.seed.text() else None
+            seed = int(self._form.seed.text()) if self._form.seed.text() else None
+            program = await tab.program()
             # The first start fetches the model while the sandbox is being built.
             model = self._hub.spawn(self._models.ensure())
             broken = await self._describe(tab, program)
@@ -114,6 +117,8 @@ class Launcher(QObject):
         if (tab := self._editors.current) is None:
             self._form.clear()
             return
+        if tab.is_component:
+            self._parameters[tab] = COMMAND_LINE
         if tab in self._parameters:
             self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_values)
         else:
@@ -122,11 +127,18 @@ class Launcher(QObject):
 
     async def _describe_quietly(self, tab: Tab) -> None:
         with suppress(EngineError, ValueError):  # Run reports these
-            await self._describe(tab, tab.program())
+            await self._describe(tab, await tab.program())
 
     async def _describe(self, tab: Tab, program: Program) -> Failure | None:
         """While the text is broken, the form keeps the last parameters that it had."""
-        description = await self._link.request(Describe(program))
+        try:
+            description = await self._link.request(Describe(program))
+        except EngineError as error:
+            if tab.is_component and tab in self._editors.tabs and not isinstance(error, EngineDied):
+                tab.show_component(str(error))
+            raise
+        if description.component and tab in self._editors.tabs:
+            tab.show_component(description.component)
         failure = description.failure
         if description.signature:
             self._parameters[tab] = description.signature.parameters
@@ -153,7 +165,7 @@ class Launcher(QObject):
         self._marked = marked
         for other in self._editors.tabs:
             other.mark(None)
-        if run and site and (tab := self._reveal(run) if reveal else self._tab_of(run)):
+        if run and site and not run.component and (tab := self._reveal(run) if reveal else self._tab_of(run)):
             tab.mark(moved_line(run.source, tab.text, site.line), error=token is None)
 
     def _go_to_line(self, run: RunState, line: int) -> None:

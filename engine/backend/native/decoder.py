@@ -8,13 +8,13 @@ import llama_cpp.llama_cpp as llama
 import numpy as np
 import psutil
 
-from engine.backend.layout import Shape, lay_out
+from engine.backend.layout import Layout, Shape, lay_out
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.weights import Weights, take_error
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KvType
-from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Chunk, Floats, Ints
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints
 
 _KV_TYPES = {"f32": (ggml.F32, 4.0), "f16": (ggml.F16, 2.0), "q8_0": (ggml.Q8_0, 34 / 32)}  # bytes a value
 _SELF_CHECK_TOLERANCE = 0.05  # of the logits' range; wrong addressing is off by far more
@@ -55,7 +55,7 @@ class Decoder:
         self._context = new_context(weights, max((pages + 1) * PAGE_SIZE, BATCH_TOKENS), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._graph = PagedGraph(self._context)
-        self._shape: Shape | None = None
+        self._form: tuple[Shape, bool] | None = None  # of the graph in use, and whether it has adapters
         self._causal = True
 
         self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
@@ -72,34 +72,69 @@ class Decoder:
             ("logits", self._wanted),
         ):
             setattr(self._batch, name, ctypes.cast(array.ctypes.data, type(getattr(self._batch, name))))
+        self._vectors = np.zeros((BATCH_TOKENS, weights.input_size), np.float32)
+        self._vector_batch = llama.llama_batch.from_buffer_copy(self._batch)
+        self._vector_batch.token = None  # type: ignore[assignment]
+        self._vector_batch.embd = self._vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
         try:
             self._self_check()
         except BaseException:
             self.close()
             raise
+        self.geometry, self.head_size = self._graph.geometry, self._graph.head_size
+        self.has_embeddings = self._graph.hidden_size == weights.input_size
+        self.hidden = self._graph.hidden  # of the last `forward`, for the same rows as its logits
 
     def close(self) -> None:
         llama.llama_free(self._context)
         self._graph.close()
         del self._weights
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        """Store the chunks' keys and values, and return the logits of their outputs in order."""
-        layout = self._graph.layout = lay_out(chunks, self._graph.has_row_lists)
-        if layout.shape != self._shape:
-            # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
-            # since the mask is ours.
-            self._shape, self._causal = layout.shape, not self._causal
-            llama.llama_set_causal_attn(self._context, self._causal)
-        return self._decode(layout.tokens, layout.outputs)
+    def forward(self, chunks: Sequence[Chunk], slots: list[int] | None = None) -> list[Floats]:
+        """Store the chunks' keys and values, and return the logits of their outputs in order.
+
+        The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter in the bank.
+        Raises OverflowError if one of those made a value infinite.
+        """
+        layout = lay_out(chunks, self._graph.has_row_lists)
+        if slots:
+            layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
+        self._prepare(layout)
+        batch = self._batch
+        if chunks[0].vectors and chunks[0].tokens[0] == EMBEDDED:
+            vectors = [vector.values for chunk in chunks for vector in chunk.vectors or () if vector]
+            self._vectors[: len(vectors)], batch = vectors, self._vector_batch
+        logits = self._decode(batch, layout.tokens, layout.outputs)
+        if slots and not self._graph.stayed_finite():
+            # Left in the pool, they would spoil every pass that shares a kernel's tile with them.
+            self._graph.clear_cells(layout.write_cells.tolist())
+            raise OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
+        return logits
 
     def copy(self, source: int, target: int, count: int) -> None:
-        self._graph.copy_cells(source * PAGE_SIZE, target * PAGE_SIZE, count)
+        """`source` and `target` are cells."""
+        self._graph.copy_cells(source, target, count)
 
-    def _decode(self, tokens: Ints, outputs: list[int]) -> list[Floats]:
+    def open_bank(self, slots: int, rank: int) -> None:
+        self._form = None
+        self._graph.open_bank(slots, rank)
+
+    def fill_bank(self, slot: int, layers: list[tuple[Floats, Floats]]) -> None:
+        assert self._graph.bank
+        self._graph.bank.fill(slot, layers)
+
+    def _prepare(self, layout: Layout) -> None:
+        self._graph.layout = layout
+        if (form := (layout.shape, layout.slots is not None)) != self._form:
+            # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
+            # since the mask is ours.
+            self._form, self._causal = form, not self._causal
+            llama.llama_set_causal_attn(self._context, self._causal)
+
+    def _decode(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int]) -> list[Floats]:
         # The input hook fires only if sequence 0 has an output, and it may have just one. So one token is
         # sequence 0 and the rest are sequence 1, each with the consecutive positions that llama.cpp demands.
-        count = self._batch.n_tokens = len(tokens)
+        count = batch.n_tokens = len(tokens)
         lead = outputs[0] if outputs else count - 1
         self._tokens[:count] = tokens
         self._positions[:count] = self._counting[:count]
@@ -111,7 +146,7 @@ class Decoder:
             self._positions[lead + 1 : count] -= 1
         else:
             self._sequences[:count] = 0
-        status = llama.llama_decode(self._context, self._batch)
+        status = llama.llama_decode(self._context, batch)
         llama.llama_synchronize(self._context)
         for sequence in range(1 + (len(outputs) > 1)):  # forgets llama.cpp's bookkeeping, not the data
             llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
@@ -128,7 +163,7 @@ class Decoder:
         try:
             if not self._graph.attached:
                 raise Unpageable("a device without sampler hooks")
-            (stock,) = self._decode(tokens, [last])
+            (stock,) = self._decode(self._batch, tokens, [last])
         except Unpageable as feature:
             raise EngineError(f"{name} uses {feature}, which paged KV does not support.") from None
         llama.llama_memory_clear(self._memory, True)  # page 0 must be zero again

@@ -41,6 +41,10 @@ class _GgufOptions(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
 
+class _ContextOptions(ctypes.Structure):
+    _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
+
+
 def _bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _libbase) -> Any:
     # PYFUNCTYPE keeps the GIL: these calls take less time than handing it over would.
     return ctypes.PYFUNCTYPE(result, *arguments)((name, library))
@@ -49,8 +53,21 @@ def _bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _libba
 tensor_at = Tensor.from_address
 _new_tensor = _bind("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)
 _set_input = _bind("ggml_set_input", None, c_void_p)
-_expand = _bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
-_node_count = _bind("ggml_graph_n_nodes", c_int, c_void_p)
+_set_output = _bind("ggml_set_output", None, c_void_p)
+_sum = _bind("ggml_sum", c_void_p, c_void_p, c_void_p)
+mul_mat = _bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
+mul_mat_id = _bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
+reshape_2d = _bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
+reshape_3d = _bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
+expand = _bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
+node_count = _bind("ggml_graph_n_nodes", c_int, c_void_p)
+_tensor_overhead = _bind("ggml_tensor_overhead", c_size_t)
+_context_new = _bind("ggml_init", c_void_p, _ContextOptions)
+_context_free = _bind("ggml_free", None, c_void_p)
+_buffer_new = _bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
+_buffer_clear = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_uint8)(("ggml_backend_buffer_clear", _libbase))
+_buffer_usage = _bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
+_buffer_free = _bind("ggml_backend_buffer_free", None, c_void_p)
 _nodes = _bind("ggml_graph_nodes", c_void_p, c_void_p)
 _op_name = _bind("ggml_op_name", c_char_p, c_int)
 _set = _bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
@@ -65,6 +82,7 @@ _gguf_find = _bind("gguf_find_key", c_int64, c_void_p, c_char_p)
 _gguf_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
 _gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
 _GGUF_STRING = 8
+_WEIGHTS_USAGE = 1
 _GPU_TYPES = (1, 2)  # discrete and integrated
 
 
@@ -75,7 +93,7 @@ def op(name: str) -> int:
 
 
 def nodes(graph: int) -> list[int]:
-    count = _node_count(graph)
+    count = node_count(graph)
     return (
         memoryview((c_void_p * count).from_address(_nodes(graph))).cast("B").cast("Q").tolist()
         if count
@@ -86,8 +104,39 @@ def nodes(graph: int) -> list[int]:
 def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
     tensor: int = _new_tensor(context, kind, *shape, *[1] * (4 - len(shape)))
     _set_input(tensor)
-    _expand(graph, tensor)
+    expand(graph, tensor)
     return tensor
+
+
+def add_total(context: int, graph: int, tensor: int) -> int:
+    """An output that is the sum of all of a tensor's entries."""
+    total: int = _sum(context, tensor)
+    _set_output(total)
+    expand(graph, total)
+    return total
+
+
+def reorder(graph: int, order: np.ndarray) -> None:
+    array = np.ctypeslib.as_array((c_size_t * len(order)).from_address(_nodes(graph)))
+    array[:] = array[order]
+
+
+class Allocation:
+    """F32 tensors of three dimensions on a device, zero at first."""
+
+    def __init__(self, shapes: list[tuple[int, int, int]], buffer_type: int) -> None:
+        self._context = _context_new(_ContextOptions(len(shapes) * _tensor_overhead(), None, True))
+        self.tensors: list[int] = [_new_tensor(self._context, F32, *shape, 1) for shape in shapes]
+        self._buffer = _buffer_new(self._context, buffer_type)
+        if not self._buffer:
+            _context_free(self._context)
+            raise MemoryError("the device has no memory left for adapters")
+        _buffer_clear(self._buffer, 0)
+        _buffer_usage(self._buffer, _WEIGHTS_USAGE)  # so that what reads them runs where they are
+
+    def close(self) -> None:
+        _buffer_free(self._buffer)
+        _context_free(self._context)
 
 
 def _address(values: Any) -> int:

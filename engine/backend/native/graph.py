@@ -13,8 +13,10 @@ from typing import Any
 import llama_cpp.llama_cpp as llama
 import numpy as np
 
+from engine.backend.adapter import Geometry
 from engine.backend.layout import Layout
 from engine.backend.native import ggml
+from engine.backend.native.bank import TENSORS_PER_PROJECTION, Bank, Projection, geometry_of
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
 
@@ -36,6 +38,8 @@ class _Landmarks:
     stores: list[int] = field(default_factory=list)  # one node for each distinct list of cells to write
     positions: tuple[int, int] | None = None  # node, source
     logits: int = -1
+    hidden: int | None = None  # the output of the final norm
+    projections: list[Projection] = field(default_factory=list)
 
 
 class PagedGraph:
@@ -44,13 +48,23 @@ class PagedGraph:
     def __init__(self, context: Any) -> None:
         self.layout: Layout | None = None
         self.has_row_lists = False
+        self.geometry: Geometry | None = None  # None: adapters do not fit this model
+        self.head_size = 0
+        self.hidden_size: int | None = None
+        self.bank: Bank | None = None
+        self._projections: list[Projection] = []
+        self._buffer_type = 0
+        layers = llama.llama_model_n_layer(llama.llama_get_model(context))
+        self._room = _OUR_TENSORS + 3 * layers * TENSORS_PER_PROJECTION
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
         self._pool: set[int] = set()
         self._error: BaseException | None = None
         self._inputs_written = False
         self._stores: list[int] = []
-        self._positions = self._rows = self._mask = self._logits = 0
+        self._positions = self._rows = self._mask = self._logits = self._hidden = self._slots = (
+            self._total
+        ) = 0
 
         # llama.cpp keeps pointers to the name and the table, so both live as long as this object.
         self._name = ctypes.create_string_buffer(b"paged")
@@ -58,7 +72,7 @@ class PagedGraph:
         name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda _: ctypes.addressof(self._name))
         hooks.name = ctypes.cast(name, llama.llama_sampler_i_name)
         hooks.apply = llama.llama_sampler_i_apply(lambda *_: None)
-        hooks.backend_init = llama.llama_sampler_i_backend_init(lambda *_: True)
+        hooks.backend_init = llama.llama_sampler_i_backend_init(self._on_attach)
         hooks.backend_apply = llama.llama_sampler_i_backend_apply(self._guarded(self._on_build))
         hooks.backend_set_input = llama.llama_sampler_i_backend_set_input(self._guarded(self._on_inputs))
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
@@ -68,6 +82,16 @@ class PagedGraph:
     def close(self) -> None:
         """Call after the context has been freed."""
         llama.llama_sampler_free(self._chain)
+        if self.bank:
+            self.bank.close()
+
+    def open_bank(self, slots: int, rank: int) -> None:
+        """The graph must be built again before it next runs."""
+        assert self.geometry
+        old, self.bank = self.bank, None
+        if old:
+            old.close()
+        self.bank = Bank(self._projections, self.geometry, self._buffer_type, slots, rank)
 
     def check(self) -> None:
         """Call after each decode. Raises what a hook could not: ctypes swallows exceptions."""
@@ -79,9 +103,20 @@ class PagedGraph:
             raise RuntimeError("llama.cpp did not ask for the paged inputs")
 
     def logits(self, row: int) -> Floats:
-        values = np.empty(tensor_at(self._logits).ne[0], np.float32)
-        ggml.read(self._logits, values, row * values.nbytes)
-        return values
+        return _row(self._logits, row)
+
+    def hidden(self, row: int) -> Floats:
+        return _row(self._hidden, row)
+
+    def stayed_finite(self) -> bool:
+        """For a decode with adapters. An overflow in any layer reaches the last one's attention."""
+        return bool(np.isfinite(_row(self._total, 0)).all())
+
+    def clear_cells(self, cells: list[int]) -> None:
+        for tensor in self._pool:
+            zeros = np.zeros(tensor_at(tensor).nb[1], np.uint8)
+            for cell in cells:
+                ggml.write(tensor, zeros, cell * len(zeros))
 
     def copy_cells(self, source: int, target: int, count: int) -> None:
         # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
@@ -100,15 +135,20 @@ class PagedGraph:
 
         return guarded
 
+    def _on_attach(self, _: Any, buffer_type: int, *__: Any) -> bool:
+        self._buffer_type = buffer_type
+        return True
+
     def _on_build(self, _: Any, context: int, graph: int, data: Any) -> None:
         data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
         nodes = ggml.nodes(graph)
         if not nodes:  # llama.cpp is measuring how much room in the graph this sampler needs
-            for _ in range(_OUR_TENSORS):
+            for _ in range(self._room):
                 ggml.add_input(context, graph, ggml.F32, 1)
             return
         marks = self._landmarks.get(len(nodes)) or self._survey(nodes)
         self._logits = nodes[marks.logits]
+        self._hidden = 0 if marks.hidden is None else nodes[marks.hidden]
         self._stores = [tensor_at(nodes[index]).src[1] for index in marks.stores]
         self._positions = (
             tensor_at(nodes[marks.positions[0]]).src[marks.positions[1]] if marks.positions else 0
@@ -124,6 +164,10 @@ class PagedGraph:
         self._rows = ggml.add_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
         for index in marks.attention:
             self._rewire(tensor_at(nodes[index]), layout)
+        if self.bank and layout.slots is not None:
+            self._slots = ggml.add_input(context, graph, ggml.I32, 1, tokens)
+            self.bank.attach(context, graph, marks.projections, self._slots)
+            self._total = ggml.add_total(context, graph, nodes[marks.attention[-1]])
 
     def _rewire(self, node: ggml.Tensor, layout: Layout) -> None:
         """Shapes and offsets may change only here: some backends cache a graph once it has run."""
@@ -149,6 +193,7 @@ class PagedGraph:
         marks = _Landmarks()
         stores: dict[int, int] = {}
         inputs: dict[int, str] = {}
+        widths = set()
         for index, address in enumerate(nodes):
             node = tensor_at(address)
             if node.op == ggml.op("FLASH_ATTN_EXT"):
@@ -156,11 +201,18 @@ class PagedGraph:
                     raise Unpageable("ALiBi attention")
                 marks.attention.append(index)
                 self.has_row_lists = bool(node.src[_ROWS])
+                parts = [tensor_at(node.src[source]).ne for source in (_QUERY, _KEYS, _VALUES)]
+                widths.add(tuple(part[0] * part[2] for part in parts))
+                self.head_size = parts[0][0]
+            elif projection := Projection.of(index, node):
+                marks.projections.append(projection)
             elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(b"cache_"):
                 stores[node.src[1]] = index
                 self._pool.add(node.view_src)
             if node.name == b"result_output":
                 marks.logits = index
+            elif node.name == b"result_norm":
+                marks.hidden, self.hidden_size = index, node.ne[0]
             for slot, source in enumerate(node.src):
                 if source and tensor_at(source).flags & ggml.FLAG_INPUT:
                     inputs[source] = tensor_at(source).name.decode()
@@ -172,6 +224,7 @@ class PagedGraph:
             if source not in stores and not name.startswith(_KNOWN_INPUTS):
                 raise Unpageable(f"the graph input {name!r}")
         marks.stores = list(stores.values())
+        self._projections, self.geometry = marks.projections, geometry_of(marks.projections, widths)
         self._landmarks[len(nodes)] = marks
         return marks
 
@@ -185,4 +238,12 @@ class PagedGraph:
             ggml.write(self._positions, layout.positions)
         if layout.rows is not None:
             ggml.write(self._rows, layout.rows)
+        if layout.slots is not None:
+            ggml.write(self._slots, layout.slots)
         ggml.write(self._mask, layout.mask)
+
+
+def _row(tensor: int, row: int) -> Floats:
+    values = np.empty(tensor_at(tensor).ne[0], np.float32)
+    ggml.read(tensor, values, row * values.nbytes)
+    return values

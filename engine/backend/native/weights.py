@@ -70,6 +70,11 @@ class Weights:
         self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
+        self.rotates_neighbours = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_NORM
+        self.input_size = llama.llama_model_n_embd_inp(self.handle)
+        self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
+        self.license = self._metadata("general.license")
+        self.version = self._metadata("general.version")
 
     @property
     def description(self) -> str:

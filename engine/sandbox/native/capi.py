@@ -37,6 +37,7 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 bytes_new = _bind("wasm_byte_vec_new", None, _P, c_size_t, c_char_p)
 list_new = _bind("wasmtime_component_vallist_new_uninit", None, _P, c_size_t)
 record_new = _bind("wasmtime_component_valrecord_new_uninit", None, _P, c_size_t)
+value_delete = _bind("wasmtime_component_val_delete", None, _P)
 value_box = _bind("wasmtime_component_val_new", _P, _P)
 resource_to_host = _bind("wasmtime_component_resource_any_to_host", _P, _P, _P, _P)
 resource_to_any = _bind("wasmtime_component_resource_host_to_any", _P, _P, _P, _P)

@@ -17,7 +17,10 @@ from engine.sandbox.interface import Refusal, Trap
 from engine.sandbox.native import capi
 from engine.sandbox.native.capi import MEMORY, PAIR, PAYLOAD, VALUE_SIZE, WORD
 
-MAX_HANDLES = 100_000
+MAX_HANDLES = 100_000  # wasmtime's own limit too
+TOO_MANY_HANDLES = (
+    f"the inferlet passed the limit of {MAX_HANDLES:,} handles; drop those that it is done with"
+)
 
 _NUMBERS = {
     wit.Bool: ("BOOL", "?"),
@@ -32,7 +35,8 @@ _NUMBERS = {
     wit.F32: ("F32", "f"),
     wit.F64: ("F64", "d"),
 }
-_SHORT_LIST = 64  # up to here, setting up NumPy costs more than it saves
+# Up to these lengths, for reading and for writing, setting up NumPy costs more than it saves.
+_FEW, _SHORT_LIST = 8, 64
 _NAME_SIZE = 16  # a wasm_name_t: length, then pointer. It leads a record's field and a variant
 _Value = ctypes.c_char * VALUE_SIZE
 
@@ -47,7 +51,7 @@ class Handles:
 
     def add(self, value: Any) -> int:
         if len(self.objects) >= MAX_HANDLES:
-            raise Trap(f"the inferlet holds more than {MAX_HANDLES:,} handles")
+            raise Trap(TOO_MANY_HANDLES)
         number = next(self._numbers)
         self.objects[number] = value
         return number
@@ -95,6 +99,13 @@ def reader(type_: Any) -> Reader:
             )
         case wit.ResultType() if type_.ok is None and type_.err is None:
             return lambda _, address: bool(MEMORY[address + PAYLOAD])
+        case wit.ResultType() if type_.ok is None:  # what `run` returns: None, or its error
+            error = reader(type_.err)
+            return lambda handles, address: (
+                None
+                if MEMORY[address + PAYLOAD]
+                else error(handles, PAIR.unpack_from(MEMORY, address + PAYLOAD)[1])
+            )
         case _ if type(type_) in _NUMBERS:
             unpack = struct.Struct(f"<{PAYLOAD}x{_NUMBERS[type(type_)][1]}").unpack_from
             return lambda _, address: unpack(MEMORY, address)[0]
@@ -115,10 +126,14 @@ def _fields_reader(types: list[Any], name_size: int) -> Reader:
 
 
 def _numbers_reader(code: str) -> Reader:
+    unpack = struct.Struct(f"<{PAYLOAD}x{code}").unpack_from
+
     def read(_: Handles, address: int) -> Any:
         count, start = PAIR.unpack_from(MEMORY, address + PAYLOAD)
         if not count:
             return b"" if code == "B" else []
+        if count <= _FEW and code != "B":
+            return [unpack(MEMORY, start + index * VALUE_SIZE)[0] for index in range(count)]
         column = _column(start, count, code, PAYLOAD)
         return column.tobytes() if code == "B" else column.tolist()
 
@@ -136,6 +151,34 @@ def _resource_reader(owned: bool) -> Reader:
         return handles.objects.pop(number) if owned else handles.objects[number]
 
     return read
+
+
+def spell(type_: Any, resource_name: Callable[[Any], str]) -> str:
+    """A type as `signatures` writes it."""
+    parts: list[Any]
+    match type_:
+        case wit.FuncType():
+            parameters = ", ".join(spell(parameter, resource_name) for _, parameter in type_.params)
+            return f"({parameters})" + (
+                "" if type_.result is None else f" -> {spell(type_.result, resource_name)}"
+            )
+        case wit.OwnType():
+            return resource_name(type_.ty)
+        case wit.BorrowType():
+            return f"borrow<{resource_name(type_.ty)}>"
+        case wit.EnumType():
+            return f"enum({', '.join(type_.names)})"
+        case wit.ListType():
+            name, parts = "list", [type_.element]
+        case wit.OptionType():
+            name, parts = "option", [type_.payload]
+        case wit.TupleType():
+            name, parts = "tuple", type_.elements
+        case wit.ResultType():
+            name, parts = "result", [type_.ok, type_.err]
+        case _:
+            return "_" if type_ is None else type(type_).__name__.lower().removesuffix("type")
+    return f"{name}<{', '.join(spell(part, resource_name) for part in parts)}>"
 
 
 class Writers:

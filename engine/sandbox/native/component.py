@@ -1,6 +1,7 @@
 """Compiling components, and linking their imports to host functions."""
 
 import functools
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,16 @@ from typing import Any
 import wasmtime
 from wasmtime import component as wit
 
-from engine.sandbox.interface import HostFunction, Interface, Trap
+from engine.sandbox.interface import Interface, Trap
 from engine.sandbox.native import capi, codecs
-from engine.sandbox.native.fiber import Fiber, Import, drop_resource
+from engine.sandbox.native.fiber import Entry, Fiber, Import, drop_resource
 
 # Address space, not memory. CPython must meet its own recursion guard first, which it can recover from.
 _WASM_STACK = 32 << 20
 _HOST_STACK = 2 << 20  # host functions, Python included, run on the fiber's stack too
+# The memory limit holds for each memory. A component made of several has one for each part.
+MAX_MEMORIES = 4
+_TABLE_ENTRIES, _TABLES, _INSTANCES = 1 << 20, 32, 1024
 
 
 class UnusableComponent(Exception):
@@ -36,18 +40,21 @@ def preempt() -> None:
 
 
 def precompile(component: bytes) -> bytearray:
-    return wit.Component(_engine(), component).serialize()
+    try:
+        return wit.Component(_engine(), component).serialize()
+    except wasmtime.WasmtimeError as error:
+        raise UnusableComponent(re.sub(r"^\s*\d+: ", "", str(error).strip().splitlines()[-1])) from None
 
 
-def _unsupported(name: str) -> HostFunction:
+def _refused(name: str, reason: str) -> Import:
     def trap(*_: Any) -> None:
-        raise Trap(f"the inferlet called {name}, which the sandbox does not provide")
+        raise Trap(f"the inferlet called {name}, {reason}")
 
-    return trap
+    return Import(name, trap, [], None)
 
 
 class Component:
-    """A linked component whose `run` export can be started any number of times."""
+    """A linked component that can be started any number of times. Every import links; some trap if called."""
 
     def __init__(self, precompiled: Path, interfaces: Iterable[Interface]) -> None:
         """`precompiled` is native code: it must come from our own `precompile`."""
@@ -58,38 +65,76 @@ class Component:
         self._linker = wit.Linker(_engine())
         self._callbacks: list[Any] = []  # wasmtime holds only their addresses
         self._resources: list[Any] = []
+        self._resource_names: list[str] = []
         self._writer = codecs.Writers(lambda resource: self._resources.index(resource) + 1)
-        provided = {interface.name: interface.functions for interface in interfaces}
+        provided = {interface.name: interface for interface in interfaces}
+        imports = self._component.type.imports(_engine())
+        self.imports = list(imports)
+        self.exports = list(self._component.type.exports(_engine()))
         with self._linker.root() as root:
-            for name, item in self._component.type.imports(_engine()).items():
+            for name, item in imports.items():
                 if isinstance(type_ := item.ty, wit.ComponentInstanceType):
                     with root.add_instance(name) as instance:
-                        self._link(instance, name, type_, provided.get(name.split("@")[0], {}))
+                        interface = provided.get(name.split("@")[0]) or Interface(name)
+                        for member, export in type_.exports(_engine()).items():
+                            self._link(instance, interface, member, export.ty)
+                else:
+                    self._link(root, Interface(""), name, type_)
 
-    def _link(self, instance: Any, interface: str, type_: Any, functions: dict[str, HostFunction]) -> None:
-        for name, item in type_.exports(_engine()).items():
-            label, member = name.encode(), item.ty
-            if isinstance(member, wit.ResourceType) and member not in self._resources:
-                self._resources.append(member)  # later interfaces only refer to it
-                host = wit.ResourceType.host(len(self._resources))
-                capi.check(
-                    capi.add_resource(
-                        instance.ptr(), label, len(label), host.ptr(), drop_resource, None, None
-                    )
-                )
-            elif isinstance(member, wit.FuncType):
-                import_ = self._import(f"{interface}#{name}", member, functions.get(name))
-                self._callbacks.append(callback := capi.ASYNC_CALLBACK(import_.on_call))
-                capi.check(capi.add_function(instance.ptr(), label, len(label), callback, None, None))
+    def _link(self, instance: Any, interface: Interface, name: str, member: Any) -> None:
+        label = name.encode()
+        if isinstance(member, wit.ResourceType) and member not in self._resources:
+            self._resources.append(member)  # later interfaces only refer to it
+            self._resource_names.append(name)
+            host = wit.ResourceType.host(len(self._resources))
+            capi.check(
+                capi.add_resource(instance.ptr(), label, len(label), host.ptr(), drop_resource, None, None)
+            )
+        elif isinstance(member, wit.FuncType):
+            self._callbacks.append(
+                callback := capi.ASYNC_CALLBACK(self._import(interface, name, member).on_call)
+            )
+            capi.check(capi.add_function(instance.ptr(), label, len(label), callback, None, None))
 
-    def _import(self, name: str, type_: Any, function: HostFunction | None) -> Import:
-        if function is None:
-            return Import(name, _unsupported(name), [], None)
-        readers = [codecs.reader(parameter) for _, parameter in type_.params]
-        return Import(name, function, readers, None if type_.result is None else self._writer(type_.result))
+    def _import(self, interface: Interface, name: str, type_: Any) -> Import:
+        title = f"{interface.name}#{name}"
+        if name not in interface.functions:
+            return _refused(title, "which is not supported")
+        if wanted := interface.signatures.get(name):
+            actual = self._spell(type_)
+            if actual not in (wanted, wanted.split(" -> ")[0]):  # a guest may do without the result
+                return _refused(title, f"as {actual}, but its type here is {wanted}")
+        try:
+            readers = [codecs.reader(parameter) for _, parameter in type_.params]
+            writer = None if type_.result is None else self._writer(type_.result)
+        except NotImplementedError as error:
+            return _refused(title, f"with {error}, which is not supported")
+        return Import(title, interface.functions[name], readers, writer)
 
-    def start(self, guest: Any, memory_limit: int) -> Fiber:
+    def _spell(self, type_: Any) -> str:
+        names = self._resource_names
+        return codecs.spell(
+            type_,
+            lambda resource: names[self._resources.index(resource)] if resource in self._resources else "?",
+        )
+
+    def entry(self, interface: str | None, signature: str) -> Entry:
+        """Its function `run`, in one of its exported interfaces or at the top."""
+        exports = self._component.type.exports(_engine())
+        if interface:
+            type_ = exports[interface].ty
+            exports = type_.exports(_engine()) if isinstance(type_, wit.ComponentInstanceType) else {}
+        function = exports["run"].ty if "run" in exports else None
+        if not isinstance(function, wit.FuncType) or self._spell(function) != signature:
+            raise UnusableComponent(f"its {interface} has no function run: {signature}")
+        index = self._component.get_export_index(
+            "run", self._component.get_export_index(interface) if interface else None
+        )
+        assert index
+        return Entry(index, None if function.result is None else codecs.reader(function.result))
+
+    def start(self, entry: Entry, guest: Any, memory_limit: int) -> Fiber:
         """`guest` is the first argument of every host function that this instance calls."""
         store = wasmtime.Store(_engine())
-        store.set_limits(memory_size=memory_limit)
-        return Fiber(store, self._linker, self._component, guest)
+        store.set_limits(memory_limit, _TABLE_ENTRIES, _INSTANCES, _TABLES, MAX_MEMORIES)
+        return Fiber(store, self._linker, self._component, entry, guest)

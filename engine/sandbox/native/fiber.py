@@ -10,9 +10,9 @@ import wasmtime
 from wasmtime import _bindings
 from wasmtime import component as wit
 
-from engine.sandbox.interface import HostFunction, Later, Refusal, Trap
+from engine.sandbox.interface import HostFunction, Later, Refusal, Resource, Trap
 from engine.sandbox.native import capi
-from engine.sandbox.native.codecs import Handles, Reader, Writer
+from engine.sandbox.native.codecs import TOO_MANY_HANDLES, Handles, Reader, Writer
 
 _fibers: dict[int, "Fiber"] = {}  # by the address of their store's context, which callbacks receive
 
@@ -36,12 +36,24 @@ class Import(NamedTuple):
         _fibers[store].begin_call(self, arguments, result)
 
 
+class Entry(NamedTuple):
+    """The function that starts a component."""
+
+    export: wit.ExportIndex
+    result: Reader | None
+
+
 def _finish_call(store: int) -> bool:
     return _fibers[store].finish_call()
 
 
 def _drop_resource(_data: int, store: int, number: int) -> int:
-    _fibers[store].handles.objects.pop(number, None)
+    fiber = _fibers[store]
+    try:
+        if isinstance(target := fiber.handles.objects.pop(number, None), Resource):
+            target.dropped()
+    except BaseException as error:
+        fiber.error = error  # it ends at its next call or tick
     return 0
 
 
@@ -57,10 +69,12 @@ class Fiber:
     """
 
     def __init__(
-        self, store: wasmtime.Store, linker: wit.Linker, component: wit.Component, guest: Any
+        self, store: wasmtime.Store, linker: wit.Linker, component: wit.Component, entry: Entry, guest: Any
     ) -> None:
         self.guest = guest
         self.error: BaseException | None = None
+        self.result: Any = None  # what its entry returned
+        self.failed_call: str | None = None  # the import that `error` came from
         self.on_wake: Callable[[Fiber], None] = lambda _: None
         self._store = store
         self._component = component
@@ -73,7 +87,9 @@ class Fiber:
         # wasmtime writes to these when a future completes, so they must outlive it.
         self._instance = _bindings.wasmtime_component_instance_t()
         self._failure = ctypes.c_void_p()
-        self._entry: wit.Func | None = None
+        self._returned = ctypes.create_string_buffer(capi.VALUE_SIZE)
+        self._entry = entry
+        self._function: wit.Func | None = None
         self._future: int | None = capi.instantiate(
             linker.ptr(),
             self._context,
@@ -93,21 +109,27 @@ class Fiber:
                 capi.check(self._failure.value)
             except wasmtime.WasmtimeError as trap:
                 self.error = Trap(_reason(str(trap)))
-            if self.error or self._entry:
+            if self.error or self._function:
                 break
             self._call_entry()
         else:
             if not self.error:
                 return State.BLOCKED if self._call else State.PREEMPTED
+        if self.error:
+            self.failed_call = self._call[0].name if self._call else None
+        elif self._entry.result:
+            self.result = self._entry.result(self.handles, ctypes.addressof(self._returned))
+            capi.value_delete(self._returned)
         self.close()
         return State.ENDED
 
     def _call_entry(self) -> None:
         capi.future_delete(self._future)
-        self._entry = wit.Instance._from_raw(self._instance).get_func(self._store, "run")
-        assert self._entry
+        self._function = wit.Instance._from_raw(self._instance).get_func(self._store, self._entry.export)
+        assert self._function
+        function, count = ctypes.byref(self._function._func), int(self._entry.result is not None)
         self._future = capi.call(
-            ctypes.byref(self._entry._func), self._context, None, 0, None, 0, ctypes.byref(self._failure)
+            function, self._context, None, 0, self._returned, count, ctypes.byref(self._failure)
         )
 
     def close(self) -> None:
@@ -161,4 +183,8 @@ class Fiber:
 def _reason(report: str) -> str:
     """The cause of a trap. The frames above it belong to the interpreter and mean nothing to users."""
     cause = report.strip().splitlines()[-1].strip().split("wasm trap: ")[-1]
+    if "handle limit exceeded" in cause:
+        return TOO_MANY_HANDLES
+    if "fuel allocated for hostcalls" in cause:
+        return "the inferlet passed too much to one call; the limit is about 3 million list items or 128 MiB of text"
     return f"the inferlet crashed in the sandbox: {cause}"

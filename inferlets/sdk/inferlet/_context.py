@@ -159,5 +159,5 @@ class Context:
     async def _distribution(self, top_k: int, site: int) -> Distribution:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
-        ticket = _host.call(contexts.distribution, sequence.handle, top_k, caller)
+        ticket = await sequence.ticket(contexts.distribution, top_k, caller)
         return Distribution(*await sequence.result(ticket))

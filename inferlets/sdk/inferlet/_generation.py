@@ -85,7 +85,7 @@ class Generator:
                     "this context was used while it was streaming; use a fork() of it for that"
                 )
             uniforms = random.peek(min(stride, left))
-            ticket = _host.call(contexts.sample, sequence.handle, options.sampler, uniforms, caller)
+            ticket = await sequence.ticket(contexts.sample, options.sampler, uniforms, caller)
             chosen = await sequence.choices(ticket, caller, keep_unseen=stride > 1)
             random.consume(len(chosen))
             self._chunks.append(chunk := self._take(chosen, text, caller))
@@ -124,7 +124,7 @@ class Generator:
         del self._ids[tokens:], self._logprobs[tokens:]
         if rest := "".join(self._chunks)[characters:]:
             for token in _host.call(contexts.tokenize_next, sequence.handle, rest):
-                ticket = _host.call(contexts.force, sequence.handle, token, caller)
+                ticket = await sequence.ticket(contexts.force, token, caller)
                 ((_, logprob, _),) = await sequence.choices(ticket, caller, keep_unseen=False)
                 self._logprobs.append(logprob)
                 self._ids.append(token)

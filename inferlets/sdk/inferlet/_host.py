@@ -15,12 +15,21 @@ class ChatError(RuntimeError):
 
 
 class OutOfResources(RuntimeError):
-    """The KV pool is full, or too many contexts are open. The context that asked is still valid."""
+    """The KV pool is full and no run can free it, or too many contexts are open. The context that asked is still valid."""
 
     __module__ = "inferlet"
 
 
-_EXCEPTIONS = {Problem.VALUE: ValueError, Problem.CHAT: ChatError, Problem.EXHAUSTED: OutOfResources}
+class Shortfall(Exception):
+    """Too few pages are free for now. Programs never see this: the SDK waits."""
+
+
+_EXCEPTIONS = {
+    Problem.VALUE: ValueError,
+    Problem.CHAT: ChatError,
+    Problem.SHORTFALL: Shortfall,
+    Problem.EXHAUSTED: OutOfResources,
+}
 
 # A finalizer can run in the middle of anything, so it only leaves a note here.
 dead_contexts: list[int] = []
@@ -41,7 +50,7 @@ def call[*Arguments, Result](function: Callable[[*Arguments], Result], *argument
             return function(*arguments)
         except Err as error:
             refusal = error.value
-        if refusal.problem is not Problem.EXHAUSTED or collected:
+        if refusal.problem not in (Problem.SHORTFALL, Problem.EXHAUSTED) or collected:
             raise _EXCEPTIONS[refusal.problem](refusal.message)
         gc.collect()  # contexts caught in reference cycles may hold what we need
         collected = True

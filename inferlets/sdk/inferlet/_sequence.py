@@ -53,10 +53,27 @@ class Sequence:
 
     def fork(self, caller: Caller) -> "Sequence":
         self.check_free()
-        handle = _host.call(contexts.fork, self.handle, caller)
+        while (handle := self.attempt(contexts.fork, caller)) is None:
+            if reason := contexts.wait_for_pages(self.handle):
+                raise _host.OutOfResources(reason)
         twin = Sequence(handle, self.model, self.random.branch(_loop.next_name()))
         twin.tokens, twin._turn_may_be_due = self.tokens[:], self._turn_may_be_due
         return twin
+
+    def attempt(self, function: Callable[..., int], *arguments: Any) -> int | None:
+        """A call that may need pages. None: too few are free."""
+        try:
+            return _host.call(function, self.handle, *arguments)
+        except _host.Shortfall:
+            return None
+
+    async def ticket(self, function: Callable[..., int], *arguments: Any) -> int:
+        """Like `attempt`, but waits for the pages."""
+        while (ticket := self.attempt(function, *arguments)) is None:
+            if reason := await self.result(contexts.await_pages(self.handle)):
+                raise _host.OutOfResources(reason)
+            self.check_free()
+        return ticket
 
     def edit(self, function: Callable[..., tuple[int, list[int]]], *arguments: Any) -> bool:
         """Says whether that added tokens."""

@@ -101,6 +101,9 @@ class CodeEdit(QPlainTextEdit):
         self._edit_lines(toggle)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
+        if self.isReadOnly():
+            super().keyPressEvent(event)
+            return
         cursor, key = self.textCursor(), event.key()
         before = QTextCursor(self.document())
         before.setPosition(cursor.selectionStart())

@@ -26,6 +26,7 @@ from workbench.ui.widgets import (
 
 _Button = QMessageBox.StandardButton
 _FILTER = "Inferlets (*.py *.PY);;All files (*)"
+_OPEN_FILTER = "Inferlets (*.py *.PY *.wasm *.WASM);;All files (*)"
 _NEW_FILE = """import inferlet
 
 
@@ -75,7 +76,7 @@ class Editors(QWidget):
 
     def reopen(self, closed: Tab, text: str) -> Tab:
         tab = self._add(closed.path, closed.stored)
-        if text != tab.text:
+        if text != tab.text and not tab.is_component:
             tab.replace_text(text)
         return tab
 
@@ -92,7 +93,7 @@ class Editors(QWidget):
         return tab
 
     async def choose_and_open(self) -> None:
-        dialog = QFileDialog(self, "Open an inferlet", filter=_FILTER)
+        dialog = QFileDialog(self, "Open an inferlet", filter=_OPEN_FILTER)
         dialog.setFileMode(QFileDialog.FileMode.ExistingFiles)
         for name in dialog.selectedFiles() if await answer(dialog) else ():
             self._hub.open_requested.emit(Path(name))
@@ -143,6 +144,7 @@ class Editors(QWidget):
             except (OSError, ValueError):
                 pass  # the file has gone, but unsaved text must not go with it
             if entry.text is not None:
+                path, stored = (path, stored) if stored.component_size is None else (None, Stored())
                 self._add(path, replace(stored, digest=entry.digest)).replace_text(entry.text)
             elif stored.digest:
                 self._add(path, stored)
@@ -156,8 +158,7 @@ class Editors(QWidget):
             except (OSError, ValueError):
                 continue
             if tab in self.tabs and tab.path == path and not tab.unsaved and stored != tab.stored:
-                tab.stored = stored
-                tab.replace_text(stored.text)
+                tab.take(stored)
 
     def _add(self, path: Path | None, stored: Stored) -> Tab:
         tab = Tab(self._hub, path, stored)

@@ -50,6 +50,7 @@ class FindBar(QWidget):
         self.hide()
 
     def attach(self, editor: CodeEdit | None) -> None:
+        editor = None if editor and editor.isReadOnly() else editor
         self._editor = editor
         self.refresh()
 

@@ -1,13 +1,15 @@
 """One open document."""
 
+import asyncio
 from pathlib import Path
 
 from engine.protocol.source import SourceForm, encode_source
-from engine.protocol.values import Program
-from workbench.programs import examples
+from engine.protocol.values import ComponentInfo, Program
+from workbench.programs import examples, read_program
 from workbench.state.documents import Stored
 from workbench.state.settings import SavedTab
 from workbench.ui.editor.code_edit import CodeEdit
+from workbench.ui.editor.component import outline
 from workbench.ui.hub import Hub
 
 _EXAMPLES = {path.resolve(): name for name, path in examples().items()}
@@ -20,6 +22,23 @@ class Tab(CodeEdit):
         self.stored = stored
         self.launch_values: dict[str, str] = {}  # what the user has changed in the launch form
         self.setPlainText(stored.text)
+        self.show_component(None)
+
+    @property
+    def is_component(self) -> bool:
+        return self.stored.component_size is not None
+
+    def show_component(self, found: ComponentInfo | str | None) -> None:
+        self.setReadOnly(self.is_component)
+        size = self.stored.component_size
+        if size is not None and (text := outline(size, found)) != self.text:
+            self.setPlainText(text)
+
+    def take(self, stored: Stored) -> None:
+        """The file has changed on disk."""
+        self.stored = stored
+        self.replace_text(stored.text)
+        self.show_component(None)
 
     @property
     def name(self) -> str:
@@ -31,9 +50,15 @@ class Tab(CodeEdit):
 
     @property
     def unsaved(self) -> bool:
-        return self.text != self.stored.text
+        return not self.is_component and self.text != self.stored.text
 
-    def program(self) -> Program:
+    async def program(self) -> Program:
+        """Raises ValueError."""
+        if self.path and self.is_component:
+            try:
+                return await asyncio.to_thread(read_program, self.path)
+            except OSError as error:
+                raise ValueError(f"Cannot read {self.path}: {error.strerror}.") from None
         # With a BOM, the text is UTF-8 whatever its coding line says.
         return Program(self.name, encode_source(self.text, SourceForm(bom=b"\xef\xbb\xbf")))
 

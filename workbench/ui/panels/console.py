@@ -3,18 +3,20 @@
 import itertools
 import re
 import time
+from collections.abc import Iterable
 
-from PySide6.QtCore import QPoint, Qt, Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
 
 from engine.protocol.values import MAX_MESSAGE
 from workbench.state.runs import RunState
-from workbench.state.transcript import KEPT_CHARACTERS, Kind
+from workbench.state.transcript import KEPT_CHARACTERS, Entry, Kind
+from workbench.ui.files import choose_blob, save_blob
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import code_font
-from workbench.ui.widgets import column, configure
+from workbench.ui.widgets import IconButton, column, configure, row
 
 # A prefix, so that colour is not the only signal, and the name of a theme colour.
 _LOOKS: dict[Kind, tuple[str, str]] = {
@@ -22,6 +24,8 @@ _LOOKS: dict[Kind, tuple[str, str]] = {
     "stderr": ("", "warning"),
     "sent": ("← ", "text"),
     "received": ("› ", "accent"),
+    "blob": ("← ", "text"),
+    "broadcast": ("⇉ ", "muted"),
     "notice": ("Warning: ", "warning"),
     "value": ("⇒ ", "success"),
     "error": ("", "error"),
@@ -33,7 +37,7 @@ _LONGEST_LINE = 10_000  # Qt lays out a whole line again whenever it grows
 
 
 class _Log(QPlainTextEdit):
-    line_clicked = Signal(int)
+    link_clicked = Signal(str)
 
     def __init__(self) -> None:
         super().__init__()
@@ -52,20 +56,17 @@ class _Log(QPlainTextEdit):
     def _on_scroll(self) -> None:
         self.following = self.verticalScrollBar().sliderPosition() >= self.verticalScrollBar().maximum()
 
-    def _line_at(self, point: QPoint) -> int | None:
-        return int(anchor) if (anchor := self.anchorAt(point)) else None
-
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         super().mouseMoveEvent(event)
-        on_link = self._line_at(event.position().toPoint())
+        on_link = self.anchorAt(event.position().toPoint())
         self.viewport().setCursor(
             Qt.CursorShape.PointingHandCursor if on_link else Qt.CursorShape.IBeamCursor
         )
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         super().mouseReleaseEvent(event)
-        if not self.textCursor().hasSelection() and (line := self._line_at(event.position().toPoint())):
-            self.line_clicked.emit(line)
+        if not self.textCursor().hasSelection() and (link := self.anchorAt(event.position().toPoint())):
+            self.link_clicked.emit(link)
 
 
 class ConsolePanel(Panel):
@@ -78,8 +79,11 @@ class ConsolePanel(Panel):
         self._next = 0
         self.log = _Log()
         self.input = configure(QLineEdit(), accessibleName="Message to the run", maxLength=MAX_MESSAGE)
-        self.set_content(column(self.log, self.input, margin=1, spacing=1))
-        self.log.line_clicked.connect(lambda line: hub.line_requested.emit(self._run, line))
+        self.attach = IconButton(
+            hub.theme, "paperclip", "Send a file as a blob", lambda: hub.spawn(self._send_file())
+        )
+        self.set_content(column(self.log, row(self.input, self.attach, spacing=1), margin=1, spacing=1))
+        self.log.link_clicked.connect(self._follow)
         self.input.returnPressed.connect(self._send)
         hub.theme.changed.connect(self._forget)
 
@@ -98,15 +102,10 @@ class ConsolePanel(Panel):
             self.log.following = True
         if self._next < transcript.end:
             self._append_new(run)
-        waiting = run.status == "waiting"
+        waiting = run.live and "message" in run.awaited
         self.input.setEnabled(run.live)
-        self.input.setPlaceholderText(
-            "The run is waiting: type a message and press Enter"
-            if waiting
-            else "Send a message"
-            if run.live
-            else "The run has ended"
-        )
+        self.attach.setEnabled(run.live)
+        self.input.setPlaceholderText(_invitation(run))
         clipped = " · only the latest output is kept" if transcript.clipped else ""
         self.show_content(f"#{run.number} {run.program} · seed {run.seed}{clipped}")
         if waiting and self._greeted is not run and time.time() - run.started < _GREETING_SECONDS:
@@ -125,6 +124,9 @@ class ConsolePanel(Panel):
             prefix, colour = _LOOKS[kind]
             look = QTextCharFormat()
             look.setForeground(QColor(getattr(self.hub.theme.colours, colour)))
+            if kind == "blob":
+                _insert_blobs(cursor, prefix, group, look)
+                continue
             if kind in _STREAMS:
                 text = "".join(entry.text for entry in group)
             else:
@@ -146,6 +148,43 @@ class ConsolePanel(Panel):
             self.hub.message_entered.emit(self._run, self.input.text())
             self.input.clear()
 
+    async def _send_file(self) -> None:
+        if (run := self._run) and (data := await choose_blob(self.hub, self)) is not None:
+            self.hub.message_entered.emit(run, data)
+
+    def _follow(self, link: str) -> None:
+        kind, number = link.split()
+        if self._run and kind == "blob":
+            self.hub.spawn(save_blob(self.hub, self, (self._run.number, int(number))))
+        else:
+            self.hub.line_requested.emit(self._run, int(number))
+
+
+def _invitation(run: RunState) -> str:
+    if not run.live:
+        return "The run has ended"
+    if "message" in run.awaited:
+        return "The run is waiting: type a message and press Enter"
+    if "blob" in run.awaited:
+        return "The run is waiting for a blob: send a file with the clip"
+    return f"The run is waiting for free {min(run.awaited)}" if run.awaited else "Send a message"
+
+
+def _link(look: QTextCharFormat, target: str) -> QTextCharFormat:
+    link = QTextCharFormat(look)
+    link.setAnchor(True)
+    link.setAnchorHref(target)
+    link.setFontUnderline(True)
+    link.setFontWeight(QFont.Weight.Bold)
+    return link
+
+
+def _insert_blobs(cursor: QTextCursor, prefix: str, entries: Iterable[Entry], look: QTextCharFormat) -> None:
+    for entry in entries:
+        cursor.insertText("\n" * (not cursor.atBlockStart()) + f"{prefix}{entry.text}  ", look)
+        cursor.insertText("Save…", _link(look, f"blob {entry.blob}"))
+        cursor.insertText("\n", look)
+
 
 def _insert(cursor: QTextCursor, text: str, look: QTextCharFormat) -> None:
     if cursor.positionInBlock() > _LONGEST_LINE:
@@ -162,12 +201,7 @@ def _insert(cursor: QTextCursor, text: str, look: QTextCharFormat) -> None:
 def _insert_with_links(cursor: QTextCursor, text: str, look: QTextCharFormat, program: str) -> None:
     done = 0
     for place in re.finditer(rf'File "{re.escape(program)}", line (\d{{1,9}})', text):
-        link = QTextCharFormat(look)
-        link.setAnchor(True)
-        link.setAnchorHref(place[1])
-        link.setFontUnderline(True)
-        link.setFontWeight(QFont.Weight.Bold)
         _insert(cursor, text[done : place.start()], look)
-        cursor.insertText(place[0], link)
+        cursor.insertText(place[0], _link(look, f"line {place[1]}"))
         done = place.end()
     _insert(cursor, text[done:], look)

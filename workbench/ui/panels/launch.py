@@ -1,6 +1,7 @@
 """The launch form: a field for each parameter of the current inferlet's `main`."""
 
 import itertools
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ from workbench.ui.theme import GAP
 from workbench.ui.widgets import column, configure, plain_label
 
 _MOST_LINES = 4
+# A component declares no parameters, so its form is one command line.
+COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
 
 
 def _as_text(value: Any) -> str:
@@ -32,6 +35,11 @@ def _as_text(value: Any) -> str:
 
 def arguments_for(parameters: list[Parameter], values: dict[str, str]) -> list[str]:
     """Flags for the fields that the user changed. The others follow the defaults in the source."""
+    if parameters is COMMAND_LINE:
+        try:
+            return shlex.split(values.get("arguments", ""))
+        except ValueError as error:
+            raise ValueError(f"Cannot split the arguments: {str(error).lower()}.") from None
     arguments = []
     for parameter in parameters:
         text = values.get(parameter.name)

@@ -52,7 +52,7 @@ class LibraryPanel(Panel):
                 item.setIcon(0, theme.icon("file-code-outline"))
                 item.setToolTip(0, plain_tooltip(str(path)) if name == "My files" else "")
             if not paths:
-                group.addChild(self._note("Open or drop a .py file"))
+                group.addChild(self._note("Open or drop a .py or .wasm"))
         self.tree.expandAll()
 
     def _note(self, text: str) -> QTreeWidgetItem:

@@ -34,7 +34,7 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Pass", "One call of the model on a context's new tokens", lambda record: record.id),
     ("Context", "The context, as numbered under Tokens", lambda record: record.branch.number),
     ("Line", "The source line that asked for it", lambda record: record.site and record.site.line),
-    ("Cached", "Tokens that it read from KV pages", lambda record: record.position),
+    ("Cached", "Tokens that it read from KV pages", lambda record: record.cached),
     ("New", "Tokens that it computed", lambda record: record.size),
     ("Batch", "The batch that it ran in; for a long pass, the last", lambda record: record.batch),
     ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch_size or None),

@@ -30,6 +30,7 @@ _ORIGINS = {
     "template": "from a chat message",
     "text": "filled in",
     "appended": "appended",
+    "imported": "in imported pages",
     "generated": "generated",
 }
 _TEXT_FLAGS = Qt.AlignmentFlag.AlignVCenter | Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignAbsolute

@@ -1,6 +1,6 @@
 """`workbench:runner/messages`: text between a run and whoever launched it."""
 
-from engine.protocol.events import MessageReceived, MessageSent
+from engine.protocol.events import MessageReceived
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface, Refusal
 
@@ -9,13 +9,17 @@ interface = Interface("workbench:runner/messages")
 
 @interface.function
 def send(run: Run, text: str, caller: tuple[int, int]) -> None:
-    run.charge_output(len(text))
-    run.emit(MessageSent(text), run.caller(caller))
+    run.send(text, run.caller(caller))
 
 
 @interface.function
 def await_mail(run: Run) -> int:
-    return run.mailbox.watch()
+    def arrived() -> None:
+        run.tickets.resolve(ticket, None)
+
+    ticket = run.tickets.issue(lambda: run.mailbox.forget(arrived))
+    run.mailbox.listen(arrived)
+    return ticket
 
 
 @interface.function
@@ -25,5 +29,5 @@ def take(run: Run, caller: tuple[int, int]) -> str | None:
         if run.mailbox.closed:
             raise Refusal(None)
         return None
-    run.emit(MessageReceived(mail.text), run.caller(caller), mail.cause)
-    return mail.text
+    run.emit(MessageReceived(mail.content), run.caller(caller), mail.cause)
+    return mail.content

@@ -2,12 +2,15 @@
 
 import json
 import math
+from typing import Any
 
-from engine.api.refusals import refusable
+from engine.api.runner.refusals import refusable
 from engine.backend.chat import Conversation, Edit
 from engine.protocol.values import Sampler
+from engine.resources.pool import Exhausted
 from engine.runtime.context import Context
 from engine.runtime.run import Run
+from engine.runtime.shortages import Request
 from engine.sandbox.interface import Interface
 
 interface = Interface("workbench:runner/contexts")
@@ -26,6 +29,27 @@ def open(run: Run, model: str, template_arguments: str, caller: RawCaller) -> in
 @refusable
 def fork(run: Run, context: int, caller: RawCaller) -> int:
     return run.context(context).fork(run.caller(caller)).id
+
+
+@interface.function
+def await_pages(run: Run, context: int) -> int:
+    def answer(error: Exhausted | None) -> None:
+        run.tickets.resolve(ticket, error and str(error))
+
+    target, shortages = run.context(context), run.commons.shortages
+    request = Request(run, target.model.pool, target.shortfall, answer)
+    ticket = run.tickets.issue(lambda: shortages.withdraw(request))
+    shortages.wait(request)
+    return ticket
+
+
+@interface.function
+def wait_for_pages(run: Run, context: int) -> Any:
+    target = run.context(context)
+    run.commons.shortages.wait(
+        Request(run, target.model.pool, target.shortfall, lambda error: run.waiter.wake(error and str(error)))
+    )
+    return run.waiter.sleep()
 
 
 @interface.function

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from engine.api.refusals import refusable
+from engine.api.runner.refusals import refusable
 from engine.runtime.context import MAX_TOKENS, check_text
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface

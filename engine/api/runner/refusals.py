@@ -6,10 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from engine.backend.template import ChatError
-from engine.resources.pages import Exhausted
+from engine.resources.pool import Exhausted, Shortfall
 from engine.sandbox.interface import HostFunction, Refusal
 
-_PROBLEMS = {ValueError: "value", ChatError: "chat", Exhausted: "exhausted"}
+_PROBLEMS: dict[type[Exception], str] = {
+    ValueError: "value",
+    ChatError: "chat",
+    Shortfall: "shortfall",
+    Exhausted: "exhausted",
+}
 
 
 def _refusal(error: Exception) -> Refusal:

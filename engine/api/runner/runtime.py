@@ -13,7 +13,7 @@ interface = Interface("workbench:runner/runtime")
 
 @interface.function
 def get_launch(run: Run) -> tuple[Any, ...]:
-    return run.program, run.source, run.arguments, run.seed, MEMORY_LIMIT, run.describe_only
+    return run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, run.describe_only
 
 
 @interface.function
@@ -28,7 +28,7 @@ def wait(run: Run, seconds: float | None) -> Any:
 
 @interface.function
 def cancel(run: Run, ticket: int) -> None:
-    run.cancel(ticket)
+    run.tickets.cancel(ticket)
 
 
 @interface.function

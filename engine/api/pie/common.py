@@ -1,0 +1,116 @@
+"""`inferlet:core/common`: models, queues, blobs and resources."""
+
+from typing import Any
+
+from engine.protocol.values import Priority, ResourceKind
+from engine.runtime.holdings import Holdings, patiently
+from engine.runtime.model import ServedModel
+from engine.runtime.queue import Queue
+from engine.runtime.results import Blob, Result
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+from engine.sandbox.wasi import Pollable
+from engine.scheduler.work import PAGE_SIZE
+
+TRAITS = ["input_text", "tokenize", "output_text"]
+MAX_READ = 32 << 20  # on its way to the guest, each byte takes 72
+_KINDS: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
+
+queues = Interface("what both worlds have of models and queues")
+for _result in ("synchronization-result", "debug-query-result"):
+    queues.getters(_result, pollable=Pollable, get=Result.get)
+queues.getters(
+    "model",
+    get_name=lambda model: model.name,
+    get_description=lambda model: model.info.description,
+    get_traits=lambda _: TRAITS,
+    get_service_id=lambda model: model.number,
+)
+queues.getters("queue", get_service_id=lambda queue: queue.model.number, synchronize=Queue.synchronize)
+queues.method("model", "create-queue")(Queue)
+
+
+@queues.method("model", "get-prompt-template")
+def _prompt_template(run: Run, model: ServedModel) -> str:
+    template, problem = model.prompt_template
+    if problem:
+        run.warn_once(
+            f"template of {model.name}", f"Prompts for {model.name} use plain role names: {problem}."
+        )
+    return template
+
+
+@queues.method("queue", "set-priority")
+def _set_priority(_: Run, queue: Queue, priority: Priority) -> None:
+    queue.priority = priority
+
+
+@queues.method("queue", "debug-query")
+def _debug_query(_: Run, __: Queue, query: str) -> Result[str]:
+    return Result("pong" if query == "ping" else "unknown query")
+
+
+interface = Interface("inferlet:core/common", queues)
+interface.functions["[constructor]blob"] = Blob
+interface.getters("blob", size=lambda blob: len(blob.data))
+interface.getters("blob-result", pollable=Pollable)
+interface.getters(
+    "model",
+    get_kv_page_size=lambda _: PAGE_SIZE,
+    get_stop_tokens=lambda model: [model.tokenizer.decode([token]) for token in model.tokenizer.stop_ids],
+)
+
+
+@interface.method("blob", "read")
+def _read(_: Run, blob: Blob, offset: int, count: int) -> bytes:
+    if offset + count > len(blob.data):
+        raise ValueError(
+            f"{count:,} bytes from offset {offset:,} pass the end of a blob of {len(blob.data):,}"
+        )
+    if count > MAX_READ:
+        raise ValueError(f"{count:,} bytes are more than the limit of {MAX_READ >> 20} MiB a call")
+    return blob.data[offset : offset + count]
+
+
+@interface.method("blob-result", "get")
+def _take_blob(run: Run, result: Result[Blob | bytes]) -> Blob | None:
+    return Blob(run, value) if isinstance(value := result.take(), bytes) else value
+
+
+def _holdings(queue: Queue, resource_type: int) -> Holdings:
+    if resource_type >= len(_KINDS):
+        raise ValueError(
+            f"there is no resource type {resource_type}: 0 is a KV page, 1 an embedding, 2 an adapter"
+        )
+    return queue.holdings(_KINDS[resource_type])
+
+
+@interface.function
+def allocate_resources(run: Run, queue: Queue, resource_type: int, count: int) -> Any:
+    holdings = _holdings(queue, resource_type)
+    return patiently(run, lambda: holdings.allocate(count))
+
+
+@interface.function
+def deallocate_resources(_: Run, queue: Queue, resource_type: int, pointers: list[int]) -> None:
+    _holdings(queue, resource_type).deallocate(pointers)
+
+
+@interface.function
+def export_resources(_: Run, queue: Queue, resource_type: int, pointers: list[int], name: str) -> None:
+    _holdings(queue, resource_type).export(pointers, name)
+
+
+@interface.function
+def import_resources(_: Run, queue: Queue, resource_type: int, name: str) -> list[int]:
+    return _holdings(queue, resource_type).import_(name)
+
+
+@interface.function
+def get_all_exported_resources(_: Run, queue: Queue, resource_type: int) -> list[tuple[str, int]]:
+    return _holdings(queue, resource_type).listing()
+
+
+@interface.function
+def release_exported_resources(_: Run, queue: Queue, resource_type: int, name: str) -> None:
+    _holdings(queue, resource_type).withdraw(name)

@@ -1,0 +1,194 @@
+"""`pie:inferlet`, the world of Pie 0.1.1: the guest chooses its ids, and samples for itself."""
+
+from functools import partial
+from typing import Any
+
+from engine.api.pie import adapters, common, messages, runtime, tokenizer
+from engine.backend.questions import Top
+from engine.protocol.values import ResourceKind
+from engine.runtime.forward import ForwardPass
+from engine.runtime.holdings import patiently
+from engine.runtime.model import Embed, ServedModel
+from engine.runtime.outputs import Outputs
+from engine.runtime.queue import Queue
+from engine.runtime.results import Result
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+from engine.sandbox.wasi import Pollable
+from engine.scheduler.work import PAGE_SIZE
+
+_core = Interface("pie:inferlet/core", common.queues, runtime.facts, runtime.store, messages.texts)
+_allocate = Interface("pie:inferlet/allocate")
+_input_text = Interface("pie:inferlet/input-text")
+_input_image = Interface("pie:inferlet/input-image", adapters.image)
+_forward = Interface("pie:inferlet/forward")
+_forward_text = Interface("pie:inferlet/forward-text")
+_output_text = Interface("pie:inferlet/output-text")
+_tokenize = Interface("pie:inferlet/tokenize", tokenizer.methods)
+INTERFACES = [_core, _allocate, _input_text, _input_image, _forward, _forward_text, _output_text, _tokenize]
+
+_core.getters(
+    "model", get_version=lambda model: model.backend.version, get_license=lambda model: model.backend.license
+)
+_forward_text.getters(
+    "distribution-result",
+    pollable=Pollable,
+    get=lambda outputs: outputs.distributions if outputs.ready else None,
+)
+_output_text.getters("distribution-result", pollable=Pollable, get=Result.get)
+
+
+@_core.function
+def get_version(_: Run) -> str:
+    return "0.1.1"
+
+
+@_tokenize.function
+def get_tokenizer(_: Run, queue: Queue) -> ServedModel:
+    return queue.model
+
+
+@_allocate.function
+def get_kv_page_size(*_: Any) -> int:
+    return PAGE_SIZE
+
+
+def _deallocate(kind: ResourceKind, _: Run, queue: Queue, ids: list[int]) -> None:
+    holdings = queue.holdings(kind)
+    holdings.deallocate([each for each in dict.fromkeys(ids) if each in holdings.pointers.numbers])
+
+
+_allocate.functions["deallocate-kv-pages"] = partial(_deallocate, "pages")
+_allocate.functions["deallocate-embeds"] = partial(_deallocate, "embeds")
+
+
+@_allocate.function
+def allocate_kv_pages(run: Run, queue: Queue, ids: list[int]) -> Any:
+    return patiently(run, lambda: queue.holdings("pages").allocate(len(ids), ids))
+
+
+@_allocate.function
+def allocate_embeds(run: Run, queue: Queue, ids: list[int]) -> Any:
+    ids = list(dict.fromkeys(ids))
+    _deallocate("embeds", run, queue, ids)  # a live id is bound anew
+    return patiently(run, lambda: queue.holdings("embeds").allocate(len(ids), ids))
+
+
+@_allocate.function
+def copy_kv_page(_: Run, queue: Queue, source: int, target: int, *offsets_and_size: int) -> None:
+    queue.copy_slots(source, target, *offsets_and_size)
+
+
+@_allocate.function
+def export_kv_pages(_: Run, queue: Queue, ids: list[int], name: str, persistent: bool) -> None:
+    queue.holdings("pages").share(ids, name, persistent)
+
+
+@_allocate.function
+def unexport_kv_pages(run: Run, queue: Queue, name: str) -> None:
+    if (owner := queue.model.pool.exported(name).lasts_for) not in (None, run.id):
+        raise ValueError(f"the export {name!r} is not persistent, and belongs to run {owner}")
+    queue.holdings("pages").withdraw(name)
+
+
+@_allocate.function
+def import_kv_pages(_: Run, queue: Queue, ids: list[int], name: str) -> None:
+    queue.holdings("pages").import_(name, ids)
+
+
+@_allocate.function
+def get_all_exported_kv_pages(_: Run, queue: Queue) -> list[tuple[str, int]]:
+    return queue.holdings("pages").listing()
+
+
+@_input_text.function
+def embed_text(_: Run, queue: Queue, ids: list[int], tokens: list[int], positions: list[int]) -> None:
+    if not len(ids) == len(tokens) == len(positions):
+        raise ValueError(
+            f"there are {len(tokens)} tokens and {len(positions)} positions for {len(ids)} embeds"
+        )
+    queue.model.backend.check_tokens(tokens)
+    for embed, token, position in zip(queue.holdings("embeds").items(ids), tokens, positions, strict=True):
+        embed.input = token, position
+
+
+@_forward.function
+def forward(
+    run: Run, queue: Queue, last_length: int, pages: list[int], inputs: list[int], outputs: list[int]
+) -> Any:
+    sources: list[Embed] = queue.holdings("embeds").items(inputs)
+    targets: list[Embed] = queue.holdings("embeds").items(outputs)
+    pairs = [embed.input for embed in sources if embed.input]
+    if len(pairs) < len(sources):
+        blank = next(number for number, embed in zip(inputs, sources, strict=True) if not embed.input)
+        raise ValueError(f"embed {blank} holds no token; fill it with embed-text first")
+    if len(targets) > len(sources):
+        raise ValueError(f"there are {len(targets)} output embeds for {len(sources)} inputs")
+    if not 1 <= last_length <= PAGE_SIZE:
+        raise ValueError(f"the last page's length must be from 1 to {PAGE_SIZE}, not {last_length}")
+    work = ForwardPass(queue, by_position=True)
+    work.set_pages(pages, last_length)
+    work.add_tokens([token for token, _ in pairs], [position for _, position in pairs])
+    work.want_distributions(list(range(len(sources) - len(targets), len(sources))), 1, None)
+
+    def submit() -> None:
+        computed = work.execute()
+        results: list[Result[Top]] = [Result() for _ in targets]
+        for embed, result in zip(targets, results, strict=True):
+            embed.output = result
+
+        def publish() -> None:
+            for result, distribution in zip(results, computed.distributions, strict=True):
+                result.resolve(distribution)
+
+        computed.then(publish)
+
+    return patiently(run, submit)
+
+
+@_forward.function
+def forward_with_adapter(run: Run, queue: Queue, _: str, *rest: Any) -> Any:
+    return forward(run, queue, *rest)
+
+
+@_forward.function
+def get_all_adapters(*_: Any) -> list[str]:
+    return []
+
+
+@_forward.function
+def mask_kv_page(_: Run, queue: Queue, page: int, flags: list[bool]) -> None:
+    (number,) = queue.holdings("pages").pointers.resolve([page])
+    if len(flags) > PAGE_SIZE:
+        raise ValueError(f"there are {len(flags)} flags for a page of {PAGE_SIZE}")
+    queue.model.pool.note_visible(number, flags)  # earlier passes have taken their masks already
+
+
+@_forward_text.function
+def forward_text(
+    run: Run,
+    queue: Queue,
+    last_length: int,
+    pages: list[int],
+    tokens: list[int],
+    positions: list[int],
+    mask: list[list[int]],
+    indices: list[int] | None = None,
+) -> Outputs | Any:
+    work = ForwardPass(queue)
+    work.set_pages(pages, last_length)
+    work.add_tokens(tokens, positions)
+    work.set_mask(mask)
+    work.want_distributions(indices or [], 1, None)
+    return patiently(run, work.execute)
+
+
+_forward_text.functions["forward-text-no-output"] = forward_text
+
+
+@_output_text.function
+def get_next_token_distribution(_: Run, queue: Queue, ids: list[int]) -> Result[list[Top]]:
+    embeds: list[Embed] = queue.holdings("embeds").items(ids)
+    if blank := [number for number, embed in zip(ids, embeds, strict=True) if not embed.output]:
+        raise ValueError(f"embed {blank[0]} holds no distribution; make it an output of forward first")
+    return Result.of_all([embed.output for embed in embeds if embed.output])

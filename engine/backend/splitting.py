@@ -1,0 +1,33 @@
+"""The patterns by which byte-level vocabularies split text before they merge its bytes."""
+
+_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s+(?!\S)|\s+"
+_CASED_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*",
+)
+
+
+def _by_lines(words: str, digits: str, after_signs: str = r"\r\n") -> str:
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|{_SPACES}"
+
+
+_WORDS = rf"(?i:{_ENDINGS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
+_FAMILIES = {
+    "gpt-2 mpt olmo jais phi-2": rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",
+    # These cut out each digit first, so spaces before one end their piece of text.
+    "smollm starcoder refact command-r exaone": (
+        rf"{_ENDINGS}| ?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|\s+(?=\p{{N}})|{_SPACES}"
+    ),
+    "llama-bpe llama3 llama-v3 falcon3 dbrx smaug-bpe glm4": _by_lines(_WORDS, r"\p{N}{1,3}"),
+    "qwen2 deepseek-r1-qwen stablelm2": _by_lines(_WORDS, r"\p{N}"),
+    "tekken": _by_lines("|".join(_CASED_WORDS), r"\p{N}", r"\r\n/"),
+    "gpt-4o llama4": _by_lines(
+        "|".join(f"{word}(?i:{_ENDINGS})?" for word in _CASED_WORDS), r"\p{N}{1,3}", r"\r\n/"
+    ),
+}
+
+
+def split_pattern(pre_tokenizer: str) -> str:
+    """By GGUF's name for it. Empty if text is not split, or in a way that we do not know as one pattern."""
+    return next((pattern for names, pattern in _FAMILIES.items() if pre_tokenizer in names.split()), "")

@@ -1,0 +1,60 @@
+"""One run's own numbers for the items of one pool."""
+
+import heapq
+from collections.abc import Iterable
+
+from engine.resources.pool import Exhausted, Pool
+
+MAX_POINTERS = 1 << 20
+
+
+class Pointers:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self.numbers: dict[int, int] = {}  # by pointer
+        self.owned: set[int] = set()  # the pointers to what the run allocated and has not exported
+        self._issued = 0
+        self._spare: list[int] = []
+
+    def check_room(self, count: int) -> None:
+        if len(self.numbers) + count > MAX_POINTERS:
+            raise Exhausted(f"a run can have {MAX_POINTERS:,} pointers to a model's {self.pool.kind}")
+
+    def issue(self, count: int) -> list[int]:
+        """The smallest free pointers, to be bound."""
+        reused = [heapq.heappop(self._spare) for _ in range(min(count, len(self._spare)))]
+        first, self._issued = self._issued, self._issued + count - len(reused)
+        return [*reused, *range(first, self._issued)]
+
+    def check_unbound(self, pointers: list[int]) -> None:
+        seen: set[int] = set()
+        for pointer in pointers:
+            if pointer in self.numbers or pointer in seen:
+                raise ValueError(f"id {pointer} is already in use for one of the {self.pool.kind}")
+            seen.add(pointer)
+
+    def bind(self, pointers: list[int], numbers: list[int], owned: bool) -> None:
+        """The pointers take over one hold each."""
+        self.numbers.update(zip(pointers, numbers, strict=True))
+        if owned:
+            self.owned.update(pointers)
+
+    def resolve(self, pointers: Iterable[int]) -> list[int]:
+        try:
+            return [self.numbers[pointer] for pointer in pointers]
+        except KeyError as error:
+            raise ValueError(
+                f"{error.args[0]} names none of the {self.pool.kind} that the run holds"
+            ) from None
+
+    def unbind(self, pointers: list[int]) -> list[int]:
+        numbers = self.resolve(pointers)
+        if len(set(pointers)) < len(pointers):
+            raise ValueError("a pointer is listed twice")
+        for pointer in pointers:
+            del self.numbers[pointer]
+            if pointer < self._issued:
+                heapq.heappush(self._spare, pointer)
+        self.owned.difference_update(pointers)
+        self.pool.release(numbers)
+        return numbers

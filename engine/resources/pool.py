@@ -1,0 +1,125 @@
+"""A fixed number of like things, counted by who holds them, and the names that they are exported under."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from engine.protocol.values import ResourceKind
+
+MAX_EXPORTS = 65_536
+MAX_EXPORTED = 1 << 22  # entries in all of a pool's exports
+MAX_NAME = 1024
+
+
+class Exhausted(Exception):
+    """Something has run out."""
+
+
+class Shortfall(Exhausted):
+    """A pool has too few free items for now."""
+
+    def __init__(self, pool: "Pool", count: int) -> None:
+        super().__init__(pool.explain(count))
+        self.pool = pool
+        self.count = count
+
+
+class Export(NamedTuple):
+    numbers: list[int]
+    lasts_for: int | None = None  # the run that it ends with
+
+
+class Pool:
+    """Items are numbered from 1. Each pointer, context and export that names one holds it once."""
+
+    def __init__(self, kind: ResourceKind, capacity: int, new: Callable[[], Any] = object) -> None:
+        self.kind = kind
+        self.capacity = capacity
+        self.items: dict[int, Any] = {}  # made anew at each allocation, so nothing old shows through
+        self.exports: dict[str, Export] = {}
+        self.on_free: Callable[[], None] = lambda: None
+        self._new = new
+        self._free = list(range(capacity, 0, -1))
+        self._holders = [0] * (capacity + 1)
+        self._exported = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def used(self) -> int:
+        return self.capacity - len(self._free)
+
+    @property
+    def draining(self) -> bool:
+        """Whether items will come back with no run's doing."""
+        return False
+
+    def explain(self, count: int) -> str:
+        return (
+            f"the pool of {self.kind} is exhausted: {count} more {'is' if count == 1 else 'are'} needed, "
+            f"but only {self.free} of {self.capacity} are free"
+        )
+
+    def allocate(self, count: int) -> list[int]:
+        if count > len(self._free):
+            raise Shortfall(self, count)
+        numbers = [self._free.pop() for _ in range(count)]
+        self.retain(numbers)
+        self._open(numbers)
+        return numbers
+
+    def retain(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._holders[number] += 1
+
+    def release(self, numbers: Iterable[int]) -> None:
+        unheld = []
+        for number in numbers:
+            self._holders[number] -= 1
+            if not self._holders[number]:
+                unheld.append(number)
+        self._close(unheld)
+
+    def holders(self, number: int) -> int:
+        return self._holders[number]
+
+    def export(self, name: str, export: Export) -> None:
+        """Replaces an export of that name."""
+        if len(name) > MAX_NAME:
+            raise ValueError(f"the name has {len(name):,} characters; the limit is {MAX_NAME:,}")
+        if len(self.exports) >= MAX_EXPORTS or self._exported + len(export.numbers) > MAX_EXPORTED:
+            raise Exhausted(
+                f"a model can have {MAX_EXPORTS:,} exports of {self.kind}, with {MAX_EXPORTED:,} entries in all"
+            )
+        self.retain(export.numbers)
+        if name in self.exports:
+            self.withdraw(name)
+        self.exports[name] = export
+        self._exported += len(export.numbers)
+
+    def exported(self, name: str) -> Export:
+        if name not in self.exports:
+            raise ValueError(f"no export of {self.kind} is called {name[:MAX_NAME]!r}")
+        return self.exports[name]
+
+    def withdraw(self, name: str) -> list[int]:
+        numbers = self.exported(name).numbers
+        del self.exports[name]
+        self._exported -= len(numbers)
+        self.release(numbers)
+        return numbers
+
+    def _open(self, numbers: list[int]) -> None:
+        self.items.update((number, self._new()) for number in numbers)
+
+    def _close(self, numbers: list[int]) -> None:
+        """Waiting commands keep the objects that they need, so the numbers are free at once."""
+        for number in numbers:
+            del self.items[number]
+        self._give_back(numbers)
+
+    def _give_back(self, numbers: list[int]) -> None:
+        if numbers:
+            self._free += numbers[::-1]
+            self.on_free()

@@ -1,0 +1,27 @@
+"""The key-value store that all runs share. It lasts as long as the engine."""
+
+from engine.protocol.values import MAX_MESSAGE
+from engine.resources.pool import MAX_NAME, Exhausted
+
+MAX_KEYS = 262_144
+MAX_CHARACTERS = 128 << 20
+
+
+class Store:
+    def __init__(self) -> None:
+        self.entries: dict[str, str] = {}
+        self._size = 0
+
+    def set(self, key: str, value: str) -> None:
+        for what, text, limit in (("key", key, MAX_NAME), ("value", value, MAX_MESSAGE)):
+            if len(text) > limit:
+                raise ValueError(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
+        old = self.entries.get(key)
+        size = self._size + len(value) + (len(key) if old is None else -len(old))
+        if size > MAX_CHARACTERS or len(self.entries) + (old is None) > MAX_KEYS:
+            raise Exhausted(f"the store is full: it holds {MAX_KEYS:,} keys or {MAX_CHARACTERS:,} characters")
+        self.entries[key], self._size = value, size
+
+    def delete(self, key: str) -> None:
+        if key in self.entries:
+            self._size -= len(key) + len(self.entries.pop(key))

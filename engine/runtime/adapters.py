@@ -1,0 +1,118 @@
+"""The commands that create, train, save and restore adapters. Each is checked here, and runs in its queue."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from functools import partial
+
+from engine.backend import checkpoint
+from engine.backend.adapter import Adapter, Geometry, Settings, Weights
+from engine.protocol.values import MAX_BLOB
+from engine.resources.allowance import Charge
+from engine.runtime.checkpoints import checkpoint_path
+from engine.runtime.queue import Queue
+from engine.runtime.results import Blob, Result
+
+_CHECKPOINT_BYTES_PER_ENTRY = 20  # five arrays of F32
+
+
+def _find(queue: Queue, pointer: int) -> tuple[Adapter, Geometry]:
+    (adapter,) = queue.holdings("adapters").items([pointer])
+    if (geometry := queue.model.backend.geometry) is None:
+        raise ValueError(f"{queue.model.name} takes no adapters: its layers differ in their Q, K and V")
+    queue.check_room(geometry.layers)
+    return adapter, geometry
+
+
+def _settings(adapter: Adapter) -> Settings:
+    if adapter.settings is None:
+        raise ValueError("the adapter has not been initialized")
+    return adapter.settings
+
+
+def _weights(adapter: Adapter) -> Weights:
+    if adapter.weights is None:
+        raise RuntimeError("the command that was to initialize an adapter has failed")
+    return adapter.weights
+
+
+def _replace(
+    queue: Queue, adapter: Adapter, settings: Settings, make: Callable[[], Weights], size: int
+) -> None:
+    def compute() -> None:
+        adapter.weights = make()
+
+    task, charge = queue.task(compute, writes=[adapter]), Charge(queue.run.allowance, size)
+    task.on_end.append(lambda: charge)
+    adapter.settings = settings
+    queue.submit(task, [])
+
+
+def initialize(queue: Queue, pointer: int, settings: Settings) -> None:
+    adapter, geometry = _find(queue, pointer)
+    if (size := geometry.layers * geometry.size(settings.rank) * _CHECKPOINT_BYTES_PER_ENTRY) > MAX_BLOB:
+        raise ValueError(
+            f"an adapter of rank {settings.rank} for this model takes {size >> 20} MiB; the limit is {MAX_BLOB >> 20}"
+        )
+    _replace(
+        queue,
+        adapter,
+        settings,
+        partial(Weights.initial, geometry, settings, queue.random.getrandbits(64)),
+        0,
+    )
+
+
+def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float) -> None:
+    adapter, geometry = _find(queue, pointer)
+    parents = _settings(adapter).parents(scores, seeds)
+    if math.isnan(max_sigma):
+        raise ValueError("max-sigma is not a number")
+    charge = Charge(queue.run.allowance, 64 * len(parents))
+
+    def evolve(layer: int) -> None:
+        _weights(adapter).evolve(layer, parents, max_sigma)
+
+    for layer in range(geometry.layers):  # a command for each, so that others' passes can run in between
+        queue.submit(task := queue.task(partial(evolve, layer), writes=[adapter]), [])
+        task.on_end.append(lambda: charge)
+
+
+async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
+    """Restore the checkpoint `data`; if that is empty, the one saved as `name`."""
+    adapter, geometry = _find(queue, pointer)
+    data = data or await queue.run.commons.checkpoints.load(name)
+    weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
+    _replace(queue, adapter, weights.settings, lambda: weights, len(data))
+
+
+def download(queue: Queue, pointer: int, name: str) -> Result[Blob]:
+    """The result is ready once the checkpoint is on disk. If it cannot be saved, the run fails."""
+    (adapter, geometry), run, path = _find(queue, pointer), queue.run, checkpoint_path(name)
+    size = geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY
+    blob = Blob(run, b"", reserve=size)
+    result: Result[Blob] = Result()
+    saved = run.commons.checkpoints.promise(path)
+    run.keep_until(saved)
+
+    def encoded(data: bytes) -> None:
+        blob.data = data
+        run.commons.checkpoints.save(path, data).add_done_callback(written)
+
+    def ended() -> None:
+        if not blob.data:  # the command has failed, and so has the run
+            saved.set_result(None)
+
+    def written(write: asyncio.Future[None]) -> None:
+        if error := write.exception():
+            run.fail(f"cannot save the checkpoint {path}: {getattr(error, 'strerror', None) or error}")
+        saved.set_result(None)
+        result.resolve(blob)
+        run.waiter.notify()
+
+    task = queue.task(
+        lambda: checkpoint.encode(_weights(adapter), geometry), deliver=encoded, reads=[adapter], lasting=True
+    )
+    task.on_end.append(ended)
+    queue.submit(task, [])
+    return result

@@ -1,0 +1,68 @@
+"""The tokens and distributions that a pass was asked for."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from engine.backend.questions import Answers, Questions, Top
+from engine.protocol.values import Sampler
+from engine.resources.allowance import Charge
+from engine.runtime.queue import Queue
+from engine.runtime.results import Result
+from engine.runtime.tracer import Places
+from engine.scheduler.work import LogitRow, Mask, Readout
+
+
+class Request(NamedTuple):
+    input: int
+    sampler: Sampler
+    top_k: int | None  # set for a distribution, which takes only the sampler's temperature
+
+
+class Outputs(Result[bool]):
+    """Once ready, `tokens` and `distributions` are in the order that they were asked for."""
+
+    def __init__(self, queue: Queue, requests: list[Request], charge: Charge) -> None:
+        super().__init__(None if requests else True)
+        self.wanted = bool(requests)
+        self.tokens: list[int] = []
+        self.distributions: list[Top] = []
+        self._queue = queue
+        self._requests = requests
+        self._charge = charge
+        self._answers: dict[int, tuple[dict[Sampler, Any], dict[tuple[float, int], Top]]] = {}
+        self._left = 0
+
+    def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
+        """Each row is read as soon as it has been computed, so that a long pass never holds all its logits."""
+        queue = self._queue
+        asked: dict[int, Questions] = {}
+        for index, sampler, top_k in self._requests:
+            questions = asked.setdefault(index, Questions({}, set()))
+            if top_k is None:
+                questions.draws.setdefault(sampler, []).append(queue.random.random())
+            else:
+                questions.tops.add((sampler.temperature, top_k))
+        self._left = len(asked)
+        for index, questions in sorted(asked.items()):
+            compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
+            queue.model.submit(
+                Readout(queue.run.id, rows[index], compute, partial(self._take, index, places))
+            )
+
+    def _take(self, index: int, places: Places, answers: Answers) -> None:
+        places.note(
+            index, answers.distribution, [choice for each in answers.choices.values() for choice in each]
+        )
+        self._answers[index] = {key: iter(each) for key, each in answers.choices.items()}, answers.tops
+        self._left -= 1
+        if self._left:
+            return
+        for index, sampler, top_k in self._requests:
+            choices, tops = self._answers[index]
+            if top_k is None:
+                self.tokens.append(next(choices[sampler]).token)
+            else:
+                self.distributions.append(tops[sampler.temperature, top_k])
+        self._answers.clear()
+        self.resolve(True)

@@ -1,0 +1,155 @@
+"""Requests that wait for a pool, and what happens when they would wait for ever."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from engine.protocol.events import RunBlocked
+from engine.resources.pool import Exhausted, Pool
+from engine.runtime.model import ServedModel
+
+if TYPE_CHECKING:
+    from engine.runtime.run import Run
+
+# A run can come to a standstill in many ways, so while anyone waits we simply look again.
+_REVIEW_SECONDS = 0.05
+_NOTICE_SECONDS = 2
+
+
+@dataclass(eq=False)
+class Request:
+    """`answer` gets None while `count` items are free, or else the reason why they never will be."""
+
+    run: "Run"
+    pool: Pool
+    count: int
+    answer: Callable[[Exhausted | None], None]
+    since: float | None = None  # until the user has been told
+
+
+class Shortages:
+    """Runs that have held a pool's items for longer are served first, and fail last."""
+
+    def __init__(
+        self, runs: Mapping[int, "Run"], models: Mapping[str, ServedModel], evict: Callable[[int, str], None]
+    ) -> None:
+        self._runs = runs
+        self._models = models
+        self._evict = evict
+        self._requests: dict[Request, None] = {}
+        self._counts: Counter[tuple[Run, Pool]] = Counter()
+        self._loop = asyncio.get_running_loop()
+        self._next: asyncio.TimerHandle | None = None
+
+    def wait(self, request: Request) -> None:
+        request.since = self._loop.time()
+        request.pool.on_free = self._review_soon
+        self._requests[request] = None
+        self._count(request, 1)
+        self._review_soon()
+
+    def withdraw(self, request: Request) -> None:
+        if request in self._requests:
+            del self._requests[request]
+            self._count(request, -1)
+
+    def forget(self, run: "Run") -> None:
+        for request in [request for request in self._requests if request.run is run]:
+            self.withdraw(request)
+
+    def _count(self, request: Request, step: int) -> None:
+        key = request.run, request.pool
+        self._counts[key] += step
+        if self._counts[key] == max(step, 0):
+            request.run.emit(RunBlocked(request.pool.kind, step > 0))
+        if not self._counts[key]:
+            del self._counts[key]
+
+    def _review_soon(self, seconds: float = 0) -> None:
+        if self._next:
+            self._next.cancel()
+        self._next = self._loop.call_later(seconds, self._review) if self._requests else None
+
+    def _review(self) -> None:
+        free = {request.pool: request.pool.free for request in self._requests}
+        for request in sorted(self._requests, key=lambda request: _seniority(request.run, request.pool)):
+            if request.count <= free[request.pool]:
+                free[request.pool] -= request.count
+                self._answer(request, None)
+            elif request.count > request.pool.capacity:
+                self._refuse(request)
+            elif request.since is not None and self._loop.time() > request.since + _NOTICE_SECONDS:
+                request.since = None
+                self._tell(request)
+        if stuck := self._stuck():
+            self._break([request for request in stuck if request.pool is stuck[0].pool])
+        self._review_soon(_REVIEW_SECONDS)
+
+    def _answer(self, request: Request, error: Exhausted | None) -> None:
+        self.withdraw(request)
+        request.answer(error)
+        request.run.waiter.notify()
+
+    def _refuse(self, request: Request) -> None:
+        self._answer(request, Exhausted(request.pool.explain(request.count)))
+
+    def _tell(self, request: Request) -> None:
+        pool = request.pool
+        text = f"Waiting for others to free {pool.kind}: it needs {request.count}, and {pool.free} of {pool.capacity} are free."
+        request.run.warn_once(f"waiting for {pool.kind}", text)
+
+    def _stuck(self) -> list[Request]:
+        """The requests that no run's progress can ever help."""
+        if not self._requests:
+            return []
+        asking = {request.run for request in self._requests}
+        working = set().union(*(model.owners for model in self._models.values()))
+        # A timer or a client may wake a run. For one that asks, that does not count: it would ask on.
+        hopeful = {
+            run
+            for run in self._runs.values()
+            if not run.waiter.asleep or run.id in working or (run not in asking and run.can_be_woken)
+        }
+        holders = {pool: self._holders(pool) for pool in {request.pool for request in self._requests}}
+        while True:
+            promising = {pool for pool in holders if pool.draining or not hopeful.isdisjoint(holders[pool])}
+            more = {request.run for request in self._requests if request.pool in promising}
+            if hopeful:  # one of them may broadcast
+                more |= {run for run in self._runs.values() if run.subscriptions and run not in asking}
+            if more <= hopeful:
+                return [request for request in self._requests if request.pool not in promising]
+            hopeful |= more
+
+    def _holders(self, pool: Pool) -> list["Run"]:
+        """Those whose end would free something, at least together."""
+        kept = _exported(pool)
+        return [run for run in self._runs.values() if run.holds(pool) - kept]
+
+    def _break(self, stuck: list[Request]) -> None:
+        pool = stuck[0].pool
+        kept = _exported(pool)
+        for request in reversed(stuck):
+            if request.count > pool.capacity - len(kept | request.run.holds(pool)):  # even if all others end
+                self._refuse(request)
+                return
+        youngest = max(self._holders(pool), key=lambda run: _seniority(run, pool))
+        if own := [request for request in stuck if request.run is youngest]:
+            self._refuse(own[-1])
+            return
+        self._evict(
+            youngest.id,
+            f"no run could go on, and this one, with {len(youngest.holds(pool))} {pool.kind}, was the youngest "
+            f"holder. For run {stuck[0].run.id}, {pool.explain(stuck[0].count)}",
+        )
+
+
+def _seniority(run: "Run", pool: Pool) -> float:
+    return run.holder_since.get(pool, math.inf)
+
+
+def _exported(pool: Pool) -> set[int]:
+    """What no run's end can free."""
+    return {number for export in pool.exports.values() if not export.lasts_for for number in export.numbers}

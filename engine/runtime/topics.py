@@ -1,0 +1,86 @@
+"""Broadcasts between runs. Nothing is kept for later subscribers."""
+
+from collections import deque
+from typing import TYPE_CHECKING
+
+from engine.protocol.events import Broadcast, MessageDropped
+from engine.protocol.values import MAX_MESSAGE
+from engine.resources.allowance import Charge
+from engine.resources.pool import MAX_NAME, Exhausted
+from engine.sandbox.interface import Resource
+
+if TYPE_CHECKING:
+    from engine.runtime.run import Caller, Run
+
+BUFFERED = 64
+MAX_SUBSCRIPTIONS = 4096
+_SHOWN = 4096  # characters of a message that its event carries
+
+
+def _check_topic(topic: str) -> None:
+    if len(topic) > MAX_NAME:
+        raise ValueError(f"the topic has {len(topic):,} characters; the limit is {MAX_NAME:,}")
+
+
+class Subscription(Resource):
+    hopeless = None  # a run that has yet to start may broadcast
+
+    def __init__(self, run: "Run", topic: str, peers: dict[str, dict["Subscription", None]]) -> None:
+        self.run = run
+        self.cancelled = False
+        self._topic = topic
+        self._peers = peers
+        self._messages: deque[tuple[str, Charge]] = deque()
+        peers.setdefault(topic, {})[self] = None
+        run.subscriptions.add(self)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._messages) or self.cancelled
+
+    def offer(self, text: str, charge: Charge, cause: int) -> None:
+        if len(self._messages) >= BUFFERED:
+            self.run.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
+        else:
+            self._messages.append((text, charge))
+            self.run.waiter.notify()
+
+    def take(self) -> str | None:
+        return self._messages.popleft()[0] if self._messages else None
+
+    def cancel(self) -> None:
+        """What it has buffered can still be taken."""
+        if not self.cancelled:
+            self.cancelled = True
+            del self._peers[self._topic][self]
+            if not self._peers[self._topic]:
+                del self._peers[self._topic]
+
+    def dropped(self) -> None:
+        self.cancel()
+        self.run.subscriptions.discard(self)
+        if self._messages:
+            self.run.emit(MessageDropped(self._topic, len(self._messages), "unread"))
+            self._messages.clear()
+
+
+class Topics:
+    def __init__(self) -> None:
+        self._subscriptions: dict[str, dict[Subscription, None]] = {}
+
+    def subscribe(self, run: "Run", topic: str) -> Subscription:
+        _check_topic(topic)
+        if len(run.subscriptions) >= MAX_SUBSCRIPTIONS:
+            raise Exhausted(f"a run can have {MAX_SUBSCRIPTIONS:,} subscriptions")
+        return Subscription(run, topic, self._subscriptions)
+
+    def broadcast(self, run: "Run", topic: str, text: str, caller: "Caller | None" = None) -> None:
+        _check_topic(topic)
+        if len(text) > MAX_MESSAGE:
+            raise ValueError(f"the message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
+        subscribers, charge = self._subscriptions.get(topic, {}), Charge(run.allowance, len(text))
+        cause = run.emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), caller)
+        for subscription in subscribers:
+            subscription.offer(text, charge, cause)
+        if not subscribers:
+            run.emit(MessageDropped(topic, 1, "no subscriber"), caller, cause)

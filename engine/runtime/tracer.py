@@ -1,0 +1,243 @@
+"""Finds the contexts behind a guest's bare passes, so that viewers see them like any other run's.
+
+The tokens of a run form a tree, and a context is a path that only grows or is rewound. A pass joins the
+tree by the write id of the slot that it follows, not by its text.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.protocol import events
+from engine.protocol.values import Choice, Distribution, Priority
+from engine.resources.pages import Slots, WriteId
+from engine.runtime.model import ServedModel
+from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Pass
+
+if TYPE_CHECKING:
+    from engine.runtime.run import Caller, Run
+
+
+@dataclass(eq=False, slots=True)
+class _Context:
+    id: int
+    last_event: int | None = None
+    unsent: list[int] = field(default_factory=list)  # tokens for its next TokensAdded
+    origin: events.Origin = "text"
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
+class _Node:
+    token: int
+    context: _Context
+    length: int  # of its context, up to and with it
+    next: "_Node | None" = None  # in the same context
+    forks: "list[_Node] | None" = None
+    written: tuple[int, WriteId] | None = None  # its latest cell, and the write that put it there
+    resting: bool = False  # a pass ended here, or read what follows
+    read: bool = False
+    rewound: bool = False
+
+    def child(self, token: int) -> "_Node | None":
+        children = (self.next, *reversed(self.forks or ()))
+        return next(
+            (child for child in children if child and child.token == token and not child.rewound), None
+        )
+
+
+@dataclass(eq=False, slots=True)
+class _Write:
+    node: _Node
+    cell: int
+    drawn: _Node | None = None  # what the engine sampled from its logits
+
+
+class Places(NamedTuple):
+    """Where the inputs of one pass are in the tree."""
+
+    tracer: "Tracer"
+    pass_id: int
+    writes: list[_Write]
+    caller: "Caller"
+
+    def note(self, index: int, distribution: Distribution, choices: list[Choice]) -> None:
+        self.tracer.note(self, index, distribution, choices)
+
+
+class Tracer:
+    def __init__(self, run: "Run", model: ServedModel) -> None:
+        self._run = run
+        self._model = model
+        self._writes: dict[WriteId, _Write] = {}
+        self._prune_at = 1024
+        self._roots: weakref.WeakValueDictionary[int, _Node] = weakref.WeakValueDictionary()
+        self._adding: _Context | None = None
+
+    def follow(
+        self, work: Pass, cached: Slots, follows: list[int] | None, priority: Priority, caller: "Caller"
+    ) -> Places:
+        """`follows` gives the slot that each input follows, unless that is always the one before it."""
+        inputs, start = work.inputs, work.inputs.start
+        tokens, pages = inputs.tokens.tolist(), inputs.pages.tolist()
+        self._run.spell_out(self._model, tokens)
+        befores = follows or range(start - 1, start + len(tokens) - 1)
+        anchors = {slot: self._anchor(cached, slot, pages, caller) for slot in befores if slot < start}
+        chain = next(
+            (index for index, slot in enumerate(befores) if index and slot != start + index - 1), len(tokens)
+        )
+        known = self._repeated(anchors[befores[0]], tokens[: min(chain, PAGE_SIZE + 1)], len(tokens))
+        writes: list[_Write] = []
+        for index, (token, slot) in enumerate(zip(tokens, befores, strict=True)):
+            before = anchors[slot] if slot < start else writes[slot - start]
+            node = known[index] if index < len(known) else self._add(before, token, None, caller)
+            page, offset = divmod(start + index, PAGE_SIZE)
+            node.written = pages[page] * PAGE_SIZE + offset, (work.id, index)
+            writes.append(_Write(node, node.written[0]))
+            self._writes[work.id, index] = writes[-1]
+        self._flush(caller)
+        for index in (*inputs.outputs, -1):
+            writes[index].node.resting = True
+        after = cached.item(start - 1)[2:4] if start else None
+        context, position = writes[-1].node.context, inputs.positions.item(0)
+        submitted = events.PassSubmitted(
+            work.id, self._model.name, context.id, tokens, position, after if after and after[0] else None,
+            caller.site, start, priority,
+        )  # fmt: skip
+        self._emit(context, submitted, caller)
+        self._prune()
+        return Places(self, work.id, writes, caller)
+
+    def note(self, places: Places, index: int, distribution: Distribution, choices: list[Choice]) -> None:
+        """The first draw after a pass's last input joins the context, as the guest will most likely keep it."""
+        write, caller = places.writes[index], places.caller
+        node = write.node
+        if node.rewound:
+            return
+        node.read = True
+        self._run.spell_out(self._model, [*distribution.ids, *(choice.token for choice in choices)])
+        joins = bool(choices) and index == len(places.writes) - 1
+        if not joins or len(choices) > 1:
+            drawn = tuple(choice.token for choice in choices[joins:])
+            event = events.DistributionRead(
+                node.context.id, distribution, places.pass_id, caller.site, node.length, drawn
+            )
+            self._emit(node.context, event, caller)
+        if joins:
+            choice = choices[0]
+            write.drawn = chosen = self._grow(write, choice.token, caller)
+            chosen.resting = True
+            text = self._model.tokenizer.pieces[choice.token].decode(errors="backslashreplace")
+            event_ = events.TokenChosen(chosen.context.id, text, choice, places.pass_id, caller.site)
+            self._emit(chosen.context, event_, caller)
+
+    def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: "Caller") -> _Write | None:
+        """The write at `slot`. Slots that the run did not write, such as imported ones, are added first."""
+        first, before = slot + 1, None
+        while first and before is None:
+            before = self._writes.get(cached.item(first - 1)[2:4])
+            if before is None or before.node.rewound:
+                first, before = first - 1, None
+        new = [(index, *cached.item(index)) for index in range(first, slot + 1)]
+        self._run.spell_out(self._model, [token for _, token, _, pass_id, _, _ in new if pass_id])
+        for index, token, _, pass_id, row, _ in new:
+            if pass_id:
+                node = self._add(before, token, "imported", caller)
+                node.written = pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE, (pass_id, row)
+                before = self._writes[pass_id, row] = _Write(node, node.written[0])
+        return before
+
+    def _repeated(self, before: _Write | None, tokens: list[int], total: int) -> list[_Node]:
+        """The first inputs, if the tree has them already.
+
+        That is the token just drawn, or the partly filled page that Pie's SDKs compute again after a fork.
+        """
+        found: list[_Node] = []
+        for index, token in enumerate(tokens):
+            parent = found[-1] if found else before.node if before else None
+            if not found and before and before.drawn and before.drawn.token == token:
+                node: _Node | None = before.drawn
+            elif parent is None:
+                node = self._roots.get(token)
+            else:
+                node = parent.child(token)
+                if node and node.written and parent.read and index == total - 1:
+                    break  # the guest's own choice: two forks that choose alike are still two
+            if node is None or node.rewound:
+                break
+            found.append(node)
+        while found and not found[-1].resting:
+            found.pop()
+        return found
+
+    def _add(
+        self, before: _Write | None, token: int, origin: events.Origin | None, caller: "Caller"
+    ) -> _Node:
+        node = self._grow(before, token, caller)
+        origin = origin or ("appended" if before and before.node.read and token != EMBEDDED else "text")
+        if self._adding is not node.context or node.context.origin != origin:
+            self._flush(caller)
+        self._adding, node.context.origin = node.context, origin
+        node.context.unsent.append(token)
+        return node
+
+    def _grow(self, before: _Write | None, token: int, caller: "Caller") -> _Node:
+        if before is None:
+            node = self._roots[token] = _Node(token, self._open(None, caller), 1)
+            return node
+        parent = before.node
+        if parent.next and (gone := self._abandoned(before)):
+            self._flush(caller)
+            self._emit(parent.context, events.Rewound(parent.context.id, len(gone)), caller)
+            for node in gone:
+                node.rewound = True
+            parent.next = None
+        if parent.next is None:
+            node = parent.next = _Node(token, parent.context, parent.length + 1)
+        else:
+            node = _Node(token, self._open(parent, caller), parent.length + 1)
+            parent.forks = [*(parent.forks or ())[-PAGE_SIZE:], node]
+        return node
+
+    def _abandoned(self, before: _Write) -> list[_Node]:
+        """The rest of the context after `before`, if the guest has overwritten it or passed over its draw."""
+        node, contains = before.node.next, self._model.pool.contains
+        assert node
+        if contains(*node.written) if node.written else node is not before.drawn:
+            return []
+        gone = []
+        while node:
+            gone.append(node)
+            node = node.next
+        # A later part that is still in its pages is in use, as when a window has dropped pages before it.
+        last = next((node.written for node in reversed(gone) if node.written), None)
+        overwritten = gone[0].written and gone[0].written[0] == before.cell + 1
+        return [] if last and contains(*last) and not overwritten else gone
+
+    def _open(self, parent: _Node | None, caller: "Caller") -> _Context:
+        self._flush(caller)
+        context = _Context(
+            next(self._run.commons.ids.contexts), parent.context.last_event if parent else None
+        )
+        origin, length = (parent.context.id, parent.length) if parent else (None, 0)
+        self._emit(
+            context, events.ContextOpened(context.id, self._model.name, origin, length, caller.site), caller
+        )
+        return context
+
+    def _flush(self, caller: "Caller") -> None:
+        if context := self._adding:
+            self._adding = None
+            self._emit(
+                context, events.TokensAdded(context.id, context.unsent, context.origin, caller.site), caller
+            )
+            context.unsent = []
+
+    def _emit(self, context: _Context, event: events.Event, caller: "Caller") -> None:
+        context.last_event = self._run.emit(event, caller, context.last_event)
+
+    def _prune(self) -> None:
+        """Forget writes that are no longer where they were made. A copy of one then counts as imported."""
+        if len(self._writes) > self._prune_at:
+            contains = self._model.pool.contains
+            self._writes = {key: write for key, write in self._writes.items() if contains(write.cell, key)}
+            self._prune_at = 2 * len(self._writes) + 1024

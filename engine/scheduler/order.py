@@ -1,0 +1,74 @@
+"""Which waiting work must run before which."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from engine.scheduler.work import Work
+
+
+class _Links(NamedTuple):
+    reads: Sequence[Hashable]
+    writes: Sequence[Hashable]
+    needs: list[Work]  # what must be over before it starts
+    ahead: list[Work]  # the work before it in its queue, if any, which may share its batch
+
+
+class Order:
+    """Work sees every earlier write to what it touches and no later one, whatever its queue or priority."""
+
+    def __init__(self) -> None:
+        self._links: dict[Work, _Links] = {}
+        self._writer: dict[Hashable, Work] = {}
+        self._readers: dict[Hashable, set[Work]] = {}  # since the last write
+        self._last: dict[int, Work] = {}  # by queue
+
+    def __contains__(self, work: Work) -> bool:
+        return work in self._links
+
+    def add(self, work: Work) -> None:
+        """Call in the order of submission."""
+        reads, writes = work.touches()
+        needs = {self._writer[key] for key in self._writer.keys() & {*reads, *writes}}
+        for key in writes:
+            needs.update(self._readers.pop(key, ()))
+            self._writer[key] = work
+        for key in reads:
+            self._readers.setdefault(key, set()).add(work)
+        ahead = [self._last[work.queue]] if work.queue in self._last else []
+        self._last[work.queue] = work
+        self._links[work] = _Links(reads, writes, list(needs), ahead)
+        self._promote(work)
+
+    def remove(self, work: Work) -> None:
+        """Call once all that it needs has been removed."""
+        reads, writes, _, _ = self._links.pop(work)
+        for key in writes:
+            if self._writer.get(key) is work:
+                del self._writer[key]
+        for key in reads:
+            if readers := self._readers.get(key):
+                readers.discard(work)
+                if not readers:
+                    del self._readers[key]
+        if self._last[work.queue] is work:
+            del self._last[work.queue]
+
+    def is_free(self, work: Work) -> bool:
+        needs = self._links[work].needs
+        while needs and needs[-1] not in self._links:
+            needs.pop()
+        return not needs
+
+    def ahead(self, work: Work) -> Work | None:
+        links = self._links.get(work)
+        return links.ahead[0] if links and links.ahead and links.ahead[0] in self._links else None
+
+    def _promote(self, work: Work) -> None:
+        """What urgent work waits for is as urgent."""
+        pending = [work]
+        while pending:
+            _, _, needs, ahead = self._links[pending.pop()]
+            for earlier in (*needs, *ahead):
+                if earlier.priority < work.priority and earlier in self._links:
+                    earlier.priority = work.priority
+                    pending.append(earlier)
