@@ -73,3 +73,7 @@ def check(error: int | None) -> None:
     """Raise, and free, an error that a call returned."""
     if error:
         raise wasmtime.WasmtimeError._from_ptr(ctypes.cast(error, ctypes.POINTER(_bindings.wasmtime_error_t)))
+
+
+# A C function and an argument for which it is true. Unlike a Python callback, it needs no GIL.
+ALWAYS_TRUE = address(_ffi.dll.wasmtime_component_resource_host_owned), resource_new(True, 0, 0)

@@ -32,8 +32,11 @@ class Import(NamedTuple):
     def on_call(
         self, _data: int, store: int, _type: int, arguments: int, _count: int, result: int, *rest: int
     ) -> None:
-        capi.TRIPLE.pack_into(capi.MEMORY, rest[-1], _CONTINUE, store, 0)  # callback, its argument, finalizer
-        _fibers[store].begin_call(self, arguments, result)
+        fiber = _fibers[store]
+        fiber.begin_call(self, arguments, result)
+        # What wasmtime asks whether the call is over: a callback, its argument and a finalizer.
+        asked = capi.ALWAYS_TRUE if fiber.finish_call() else (_CONTINUE, store)
+        capi.TRIPLE.pack_into(capi.MEMORY, rest[-1], *asked, 0)
 
 
 class Entry(NamedTuple):
