@@ -13,8 +13,8 @@ _IDLE, _IDLE_BYTES, _IDLE_CORES, _IDLE_SECONDS = 1000, 3e6, 0.005, 10
 _KINDS = {"Python SDK": False, "Pie 0.2 component": True}
 
 
-def measure(product: Product, model: Path, rounds: int | None, tokens: int | None) -> bool:
-    rounds, tokens = rounds or 15, tokens or 48
+def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> bool:
+    rounds = rounds or 7
     bare = BareLoop(model, product.model.threads, _DECODING)
     times: dict[str, list[tuple[float, float]]] = {kind: [] for kind in _KINDS}
     for seed in range(rounds + 1):

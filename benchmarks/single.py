@@ -17,8 +17,8 @@ _TARGETS = {
 }
 
 
-def measure(product: Product, model: Path, rounds: int | None, tokens: int | None) -> bool:
-    rounds, tokens = rounds or 40, tokens or 128
+def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> bool:
+    rounds = rounds or 40
     bare = BareLoop(model, product.model.threads)
     _, *results = [_round(product, bare, tokens, seed) for seed in range(rounds + 1)]
     steps, *measures = zip(*results, strict=True)

@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from engine.scheduler.scheduler import SHORT_PASS
 from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
 
-_WIDTH_STEP = 256  # GPU kernels need it, and a steady width lets llama.cpp reuse its graph
+# A steady width lets llama.cpp reuse its graph. GPU kernels need the larger step. On the CPU every head of
+# every token scans the padding too, so the smaller one saves about 2% of a wide batch.
+GPU_STEP, CPU_STEP = 256, 64
 _HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
 _OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
 
@@ -33,24 +35,24 @@ class Layout(NamedTuple):
     slots: Ints | None = None  # for each token, where its adapter is in the bank
 
 
-def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
+def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
     """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
     if len(chunks) == 1 and row_lists and len(chunks[0].tokens) == 1 and chunks[0].mask is None:
-        return _one_token(chunks[0])
+        return _one_token(chunks[0], step)
     cells = [(c.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: c.start + len(c.tokens)] for c in chunks]
     counts = [len(chunk.tokens) for chunk in chunks]
     columns: list[Any]  # for each chunk, where its slots lie in the mask
     rows: Ints | None
     if not row_lists:
-        first = min(int(own.min()) for own in cells) // _WIDTH_STEP * _WIDTH_STEP
-        shape = Shape(1, _padded(max(int(own.max()) for own in cells) + 1 - first), first)
+        first = min(int(own.min()) for own in cells) // step * step
+        shape = Shape(1, _padded(max(int(own.max()) for own in cells) + 1 - first, step), first)
         rows, columns = None, [own - first for own in cells]
     elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
-        rows = _row_lists(cells) if equal else _row_lists(cells).repeat(counts, axis=0)
+        rows = _row_lists(cells, step) if equal else _row_lists(cells, step).repeat(counts, axis=0)
         shape, columns = Shape(*rows.shape), [slice(len(own)) for own in cells]
     else:  # ragged prefills: one slice over all their cells keeps the fast tiled kernel
         union = np.unique(np.concatenate(cells))
-        rows = _row_lists([union])
+        rows = _row_lists([union], step)
         shape, columns = Shape(*rows.shape), [np.searchsorted(union, own) for own in cells]
 
     mask = np.full((sum(counts), shape.width), _HIDDEN)
@@ -71,10 +73,10 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool) -> Layout:
     )
 
 
-def _one_token(chunk: Chunk) -> Layout:
+def _one_token(chunk: Chunk, step: int) -> Layout:
     """The commonest batch by far, in a third of the NumPy calls."""
     slots = chunk.start + 1
-    rows = np.empty((1, _padded(slots)), np.int32)
+    rows = np.empty((1, _padded(slots, step)), np.int32)
     np.add(chunk.pages[:, None] * PAGE_SIZE, _OFFSETS, rows.reshape(-1, PAGE_SIZE)[: len(chunk.pages)])
     rows[0, slots:] = -1
     mask = np.zeros(rows.shape, np.uint16)
@@ -83,12 +85,12 @@ def _one_token(chunk: Chunk) -> Layout:
     return Layout(Shape(*rows.shape), chunk.tokens, chunk.positions, written, rows, mask, list(chunk.outputs))
 
 
-def _padded(width: int) -> int:
-    return -(-width // _WIDTH_STEP) * _WIDTH_STEP
+def _padded(width: int, step: int) -> int:
+    return -(-width // step) * step
 
 
-def _row_lists(cells: list[Ints]) -> Ints:
-    rows = np.full((len(cells), _padded(max(map(len, cells)))), -1, np.int32)
+def _row_lists(cells: list[Ints], step: int) -> Ints:
+    rows = np.full((len(cells), _padded(max(map(len, cells)), step)), -1, np.int32)
     for row, own in zip(rows, cells, strict=True):
         row[: len(own)] = own
     return rows

@@ -1,5 +1,6 @@
 """A forward pass as a guest puts it together, and its validation and submission."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -51,6 +52,7 @@ class _Contents:
     hidden: list[tuple[int, Embedding]] = field(default_factory=list)
 
 
+@functools.lru_cache(256)
 def sampler_of(temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Sampler:
     """Values past their range mean what its end does."""
     for name, value in (("temperature", temperature), ("top-p", top_p), ("min-p", min_p)):

@@ -4,11 +4,12 @@ import gc
 
 import wit_world
 
-from inferlet._runner import launch, stdlib
+from inferlet._runner import heap, launch, stdlib
 
 stdlib.preserve()
 launch.warm_up()
 gc.collect()
+heap.plug_holes()
 gc.freeze()  # collections in a run then leave the snapshot's pages shared
 
 

@@ -8,7 +8,7 @@ import llama_cpp.llama_cpp as llama
 import numpy as np
 import psutil
 
-from engine.backend.layout import Layout, Shape, lay_out
+from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.weights import Weights, take_error
@@ -96,7 +96,8 @@ class Decoder:
         The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter in the bank.
         Raises OverflowError if one of those made a value infinite.
         """
-        layout = lay_out(chunks, self._graph.has_row_lists)
+        step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
+        layout = lay_out(chunks, self._graph.has_row_lists, step)
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
         self._prepare(layout)
