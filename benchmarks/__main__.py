@@ -22,7 +22,7 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or what converts to one"
     )
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, help="default: 40 for single, 7 for crowd")
+    parser.add_argument("--rounds", type=int, help="default: 40 for single, 3 for crowd")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
 

@@ -17,38 +17,35 @@ class BareLoop:
         context = llama.llama_init_from_model(self._weights.handle, options)
         assert context
         self._context = context
+        self._length = 0  # of each of the sequences that are decoded together
 
     def seconds_per_token(self, prompt: list[int], tokens: list[int]) -> float:
         """Decode the very tokens that the inferlet drew. It samples nothing, which favours this side."""
-        self._clear()
+        self.clear()
         self._decode(prompt)
         started = time.perf_counter()
         for token in tokens:
             self._decode([token])
         return (time.perf_counter() - started) / len(tokens)
 
-    def seconds_per_batch(self, prompt: list[int], streams: list[list[int]]) -> float:
-        """Each batch takes one token of every stream. Only those batches are timed."""
-        self._clear()
-        batch = llama.llama_batch_init(max(len(prompt), len(streams)), 0, 1)
-
-        def decode(entries: list[tuple[int, int, int]], wanted: bool) -> None:
-            batch.n_tokens = len(entries)
-            for index, (token, position, sequence) in enumerate(entries):
-                batch.token[index], batch.pos[index], batch.logits[index] = token, position, wanted
-                batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
-            self._run(batch)
-
+    def seconds_per_batch(self, streams: list[list[int]]) -> float:
+        """Go on with a sequence for each stream. Each batch takes one token of every stream."""
+        batch = llama.llama_batch_init(len(streams), 0, 1)
+        batch.n_tokens = len(streams)
         for sequence in range(len(streams)):
-            decode([(token, position, sequence) for position, token in enumerate(prompt)], False)
-        started = time.perf_counter()
-        for position, tokens in enumerate(zip(*streams, strict=True), len(prompt)):
-            decode([(token, position, sequence) for sequence, token in enumerate(tokens)], True)
+            batch.n_seq_id[sequence], batch.seq_id[sequence][0], batch.logits[sequence] = 1, sequence, True
+        steps, started = min(map(len, streams)), time.perf_counter()
+        for step in range(steps):
+            for sequence, stream in enumerate(streams):
+                batch.token[sequence], batch.pos[sequence] = stream[step], self._length + step
+            self._run(batch)
         seconds = time.perf_counter() - started
+        self._length += steps
         llama.llama_batch_free(batch)
-        return seconds / len(streams[0])
+        return seconds / steps
 
-    def _clear(self) -> None:
+    def clear(self) -> None:
+        self._length = 0
         memory = llama.llama_get_memory(self._context)
         assert memory
         llama.llama_memory_clear(memory, False)

@@ -17,9 +17,7 @@ from engine.protocol.values import ModelOptions, Program
 _SAMPLING = b"""
 import inferlet
 
-async def main(tokens: int, stream: bool = False, wait: bool = False):
-    if wait:
-        await inferlet.receive()
+async def main(tokens: int, stream: bool = False):
     ctx = inferlet.Context()
     ctx.fill("Once upon a time, in a village at the edge of a great forest,")
     end = len(ctx.tokens) + tokens
@@ -28,6 +26,17 @@ async def main(tokens: int, stream: bool = False, wait: bool = False):
             async for _ in ctx.stream(left, temperature=0.8, top_p=0.95):
                 pass
         else:
+            await ctx.generate(left, temperature=0.8, top_p=0.95)
+"""
+_IN_STEPS = b"""
+import inferlet
+
+async def main():
+    ctx = inferlet.Context()
+    ctx.fill("Once upon a time, in a village at the edge of a great forest,")
+    while True:
+        end = len(ctx.tokens) + int(await inferlet.receive())
+        while left := end - len(ctx.tokens):
             await ctx.generate(left, temperature=0.8, top_p=0.95)
 """
 _HELLO = b"async def main():\n    print('hello')\n"
@@ -42,8 +51,7 @@ class Decoding(NamedTuple):
 
 class Crowd(NamedTuple):
     seconds_per_batch: float
-    prompt: list[int]
-    streams: list[list[int]]  # for each run, the tokens that the timed passes took in
+    streams: list[list[int]]  # for each run, the tokens that its passes took in
 
 
 class Idling(NamedTuple):
@@ -90,13 +98,10 @@ class Product:
         finally:
             self._client.request(Stop(spinner)).result()
 
-    def _waiting(self, count: int, tokens: int, component: bool, seed: int = 0) -> list[int]:
-        """Runs that generate once they get a message."""
-        program = self._component if component else Program("benchmark.py", _SAMPLING)
-        launches = [
-            Launch(program, ["--tokens", str(tokens), "--wait"], seed * count + n) for n in range(count)
-        ]
-        runs = [self._client.request(launch).result() for launch in launches]
+    def start_crowd(self, count: int, component: bool, seed: int = 0) -> list[int]:
+        """Runs that generate as many tokens as each message says."""
+        program = self._component if component else Program("benchmark.py", _IN_STEPS)
+        runs = [self._client.request(Launch(program, [], seed * count + n)).result() for n in range(count)]
         self._until(events.RunWaiting, runs)
         return runs
 
@@ -109,37 +114,39 @@ class Product:
             for event in batch:
                 if isinstance(event, events.RunEnded) and event.run in left and event.failure:
                     raise RuntimeError(event.failure)
-                if isinstance(event, kind):
+                if isinstance(event, kind) and getattr(event, "waiting", True):
                     left.discard(event.run or 0)
         return seen
 
-    def decode_together(self, count: int, tokens: int, component: bool, seed: int) -> Crowd:
+    def advance(self, runs: list[int], tokens: int) -> Crowd:
         """Timed from when the last run has its first token until the first run has its last."""
-        runs = self._waiting(count, tokens, component, seed)
-        for request in [self._client.request(SendMessage(run, "")) for run in runs]:
+        for request in [self._client.request(SendMessage(run, str(tokens))) for run in runs]:
             request.result()
-        seen = self._until(events.RunEnded, runs)
-        passes = [event for event in seen if isinstance(event, events.PassSubmitted)]
-        chosen = [[e for e in seen if e.run == run and isinstance(e, events.TokenChosen)] for run in runs]
-        start, end = max(own[0].time for own in chosen), min(own[-1].time for own in chosen)
+        own: dict[int | None, list[events.Event]] = {run: [] for run in runs}
+        seen = self._until(events.RunWaiting, runs)
+        for event in seen:
+            own.get(event.run, []).append(event)
+        chosen = [[e.time for e in each if isinstance(e, events.TokenChosen)] for each in own.values()]
+        start, end = max(times[0] for times in chosen), min(times[-1] for times in chosen)
         marks = [event for event in seen if isinstance(event, events.BatchRan) and start < event.time < end]
         timed = sum(size for batch in marks[1:] for _, size in batch.passes)
-        streams = [[event.choice.token for event in own[: tokens - 1]] for own in chosen]
-        return Crowd((marks[-1].time - marks[0].time) * count / timed, passes[0].tokens, streams)
+        passes = [[e for e in each if isinstance(e, events.PassSubmitted)] for each in own.values()]
+        streams = [[token for event in each for token in event.tokens] for each in passes]
+        return Crowd((marks[-1].time - marks[0].time) * len(runs) / timed, streams)
 
     def idle(self, count: int, component: bool, seconds: float) -> Idling:
         engine = psutil.Process(self._client.pid)
-        self._stop(self._waiting(1, 1, component))  # so that loading the program is not counted
+        self.stop(self.start_crowd(1, component))  # so that loading the program is not counted
         before = engine.memory_full_info().uss
-        runs = self._waiting(count, 1, component)
+        runs = self.start_crowd(count, component)
         time.sleep(0.5)
         grown, used = engine.memory_full_info().uss - before, sum(engine.cpu_times()[:2])
         time.sleep(seconds)
         used = sum(engine.cpu_times()[:2]) - used
-        self._stop(runs)
+        self.stop(runs)
         return Idling(grown / count, used / seconds)
 
-    def _stop(self, runs: list[int]) -> None:
+    def stop(self, runs: list[int]) -> None:
         for run in runs:
             self._client.request(Stop(run)).result()
         self._until(events.RunEnded, runs)
