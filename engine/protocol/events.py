@@ -81,6 +81,8 @@ class RunStarted(Event):
     arguments: list[str]
     seed: int
     component: ComponentInfo | None = None  # if set, `source` is empty
+    parent: int | None = None  # the run that launched it
+    entry: str = "main"  # the function of `source` that it starts with
 
 
 class RunWaiting(Event):
@@ -142,6 +144,26 @@ class MessageDropped(Event):
     reason: Literal["no subscriber", "buffer full", "unread"]
 
 
+class Plotted(Event):
+    """A point of the curve `name`."""
+
+    name: str
+    x: float
+    y: float
+    site: Site | None
+
+
+class SpanOpened(Event):
+    """A stretch of work that the inferlet has named. Its `SpanClosed` has this event as its cause."""
+
+    name: str
+    site: Site | None
+
+
+class SpanClosed(Event):
+    name: str
+
+
 class Notice(Event):
     """A warning from the engine about a run."""
 
@@ -199,6 +221,25 @@ class DistributionRead(Event):
     drawn: tuple[int, ...] = ()
 
 
+class VisibilityChanged(Event):
+    """Tokens from `start` up to `end` were hidden from, or revealed to, what follows."""
+
+    context: int
+    start: int
+    end: int
+    hidden: bool
+
+
+class DraftsChecked(Event):
+    """A pass verified a tree of drafts. Each has a parent among them, or -1; `accepted` lists indices."""
+
+    context: int
+    pass_id: int
+    tokens: list[int]
+    parents: list[int]
+    accepted: list[int]
+
+
 class Rewound(Event):
     context: int
     count: int
@@ -237,6 +278,7 @@ class PassSubmitted(Event):
     site: Site | None
     cached: int = 0  # the slots before its inputs
     priority: Priority = "normal"
+    trial: int = 0  # how many of the last `tokens` are drafts or scored text, which the context does not have
 
 
 class BatchRan(Event):

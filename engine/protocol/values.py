@@ -99,12 +99,21 @@ class Signature(Struct, frozen=True):
 
 
 class Sampler(Struct, frozen=True, gc=False):
-    """Filters apply in this order. The defaults switch them off; temperature 0 is greedy."""
+    """Bias and penalties come first, then the constraint, then the first five in their order.
+
+    The defaults switch each off. Temperature 0 is greedy.
+    """
 
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    biased: int = 0  # how many tokens have a bias
+    constraint: str | None = None  # "mask", "regex", "json_schema", "grammar" or "choices"
 
 
 class Distribution(Struct, frozen=True, gc=False):
@@ -125,3 +134,4 @@ class Choice(Struct, frozen=True, gc=False):
     sampler: Sampler | None = None  # None: the token was given, not drawn
     sampler_prob: float | None = None
     sampler_probs: list[float] = []  # for `distribution.ids`; 0 where a filter removed the token
+    masked: tuple[int, ...] = ()  # those of `distribution.ids` that the constraint forbade
