@@ -32,6 +32,10 @@ class Journal:
         self._timer: asyncio.TimerHandle | None = None
         self._backlog: deque[_Batch] = deque()
         self._size = 0
+        self._bulk_turn = asyncio.Lock()
+        self._bulk: tuple[int, int, asyncio.Event] | None = (
+            None  # its number and size, and whether it is read
+        )
 
     def emit(self, event: Event) -> int:
         """Stamp and record an event, and return its number."""
@@ -43,6 +47,14 @@ class Journal:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
         return self._seq
 
+    async def emit_bulk(self, emit: Callable[[], int], size: int) -> None:
+        """For an event that may be larger than the backlog. It gets room of its own until it has been read."""
+        async with self._bulk_turn:
+            if self._bulk:
+                await self._bulk[2].wait()
+            self._bulk = emit(), size, asyncio.Event()
+            self.flush()
+
     def flush(self) -> None:
         if self._timer is None:
             return
@@ -52,7 +64,8 @@ class Journal:
         self._fresh = []
         self._backlog.append(batch)
         self._size += len(batch.data)
-        while self._size > self._capacity and len(self._backlog) > 1:
+        capacity = self._capacity + (self._bulk[1] if self._bulk else 0)
+        while self._size > capacity and len(self._backlog) > 1:
             self._size -= len(self._backlog.popleft().data)
         for listener in self.on_flush:
             listener()
@@ -66,6 +79,9 @@ class Journal:
             batches.append(batch)
         if not batches:
             return [], first
+        if self._bulk and self._bulk[0] <= batches[0].last:
+            self._bulk[2].set()
+            self._bulk = None
         batches.reverse()
         oldest = batches[0]
         encoded = [batch.data for batch in batches]

@@ -81,7 +81,8 @@ def test_any_program_reads_what_serial_execution_would_and_leaks_nothing(actions
             except Exhausted:
                 assert (machine.pool.used, table.length) == (used, len(tokens))
         elif action == "fork":
-            contexts.append((table.fork(), tokens[:]))
+            contexts.append((PageTable(machine.pool), tokens[:]))
+            contexts[-1][0].share(table.pages, table.length)
         elif action == "rewind":
             del tokens[-count:]
             table.truncate(len(tokens))

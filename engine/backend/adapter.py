@@ -165,4 +165,5 @@ class Adapter:
 
     def __init__(self) -> None:
         self.settings: Settings | None = None
+        self.revision = 0  # counts the commands that change it
         self.weights: Weights | None = None

@@ -12,6 +12,7 @@ import torch
 
 from engine.backend import sampling
 from engine.backend.chat import Chat
+from engine.backend.grammar import Grammars
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import Weights
 from engine.backend.slots import AdapterSlots
@@ -70,6 +71,7 @@ class Backend:
         ]
         self.template = ChatTemplate(weights.chat_template, *spellings)
         self.chat = Chat(tokenizer, self.template)
+        self.grammars = Grammars(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version
         self.copy = self._decoder.copy

@@ -5,12 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.resources.pages import PagePool, WriteId
-from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
+from engine.scheduler.work import PAGE_SIZE, Ints, Mask, pages_for
 
 
 class Growth(NamedTuple):
     keep: int
-    added: list[int]
     copy: tuple[int, int, int] | None  # source cell, target cell, slots
 
 
@@ -26,11 +25,16 @@ class PageTable:
     def last_write(self) -> WriteId | None:
         return self._pool.slot(self.pages, self.length - 1).write if self.length else None
 
-    def fork(self) -> "PageTable":
-        twin = PageTable(self._pool)
-        twin.pages, twin.length = self.pages, self.length
-        self._pool.retain(self.pages.tolist())
-        return twin
+    def share(self, pages: Ints, length: int) -> None:
+        """Start from the pages of another table."""
+        self.pages, self.length = pages, length
+        self._pool.retain(pages.tolist())
+
+    def keep(self, kept: Mask) -> None:
+        """Let go of the other pages, which must be full."""
+        self._pool.release(self.pages[~kept].tolist())
+        self.length -= PAGE_SIZE * (len(kept) - int(kept.sum()))
+        self.pages = self.pages[kept]
 
     def grow(self, count: int) -> Growth | None:
         """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages."""
@@ -46,7 +50,7 @@ class PageTable:
                 self._pool.note_copy(*copy)
                 self._pool.release([self.pages.item(-1)])
             self.pages = np.concatenate([self.pages[:keep], np.array(added, np.int32)])
-            growth = Growth(keep, added, copy)
+            growth = Growth(keep, copy)
         self.length += count
         return growth
 

@@ -79,9 +79,10 @@ class PagePool(Pool):
     def note_visible(self, page: int, flags: list[bool]) -> None:
         self._slots["visible"][page, : len(flags)] = flags
 
-    def forget(self, pages: list[int]) -> None:
-        """Count the pages as unwritten, which hides whatever they hold."""
-        self._slots[pages] = 0
+    def undo_write(self, pages: Ints, start: int, pass_id: int) -> None:
+        """A pass has failed. Counting its slots as unwritten hides what their page's last owner left there."""
+        written = pages[start // PAGE_SIZE :]
+        self._slots["pass_id"][written] *= self._slots["pass_id"][written] != pass_id
 
     def slot(self, pages: Ints, index: int) -> Slot:
         page, offset = divmod(index, PAGE_SIZE)
@@ -97,7 +98,7 @@ class PagePool(Pool):
         return bool(self._holders[cell // PAGE_SIZE]) and self._slots.item(cell)[2:4] == write
 
     def _open(self, numbers: list[int]) -> None:
-        self.forget(numbers)
+        self._slots[numbers] = 0
 
     def _close(self, numbers: list[int]) -> None:
         self._give_back([page for page in numbers if page not in self._pins])

@@ -26,6 +26,12 @@ class Shortfall(Exhausted):
 class Export(NamedTuple):
     numbers: list[int]
     lasts_for: int | None = None  # the run that it ends with
+    state: object = None  # what else its importers need
+    state_size: int = 0  # counts as this many entries
+
+    @property
+    def size(self) -> int:
+        return len(self.numbers) + self.state_size
 
 
 class Pool:
@@ -88,7 +94,7 @@ class Pool:
         """Replaces an export of that name."""
         if len(name) > MAX_NAME:
             raise ValueError(f"the name has {len(name):,} characters; the limit is {MAX_NAME:,}")
-        if len(self.exports) >= MAX_EXPORTS or self._exported + len(export.numbers) > MAX_EXPORTED:
+        if len(self.exports) >= MAX_EXPORTS or self._exported + export.size > MAX_EXPORTED:
             raise Exhausted(
                 f"a model can have {MAX_EXPORTS:,} exports of {self.kind}, with {MAX_EXPORTED:,} entries in all"
             )
@@ -96,7 +102,7 @@ class Pool:
         if name in self.exports:
             self.withdraw(name)
         self.exports[name] = export
-        self._exported += len(export.numbers)
+        self._exported += export.size
 
     def exported(self, name: str) -> Export:
         if name not in self.exports:
@@ -105,8 +111,7 @@ class Pool:
 
     def withdraw(self, name: str) -> list[int]:
         numbers = self.exported(name).numbers
-        del self.exports[name]
-        self._exported -= len(numbers)
+        self._exported -= self.exports.pop(name).size
         self.release(numbers)
         return numbers
 

@@ -45,6 +45,7 @@ def _replace(
     task, charge = queue.task(compute, writes=[adapter]), Charge(queue.run.allowance, size)
     task.on_end.append(lambda: charge)
     adapter.settings = settings
+    adapter.revision += 1
     queue.submit(task, [])
 
 
@@ -70,6 +71,8 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
         raise ValueError("max-sigma is not a number")
     charge = Charge(queue.run.allowance, 64 * len(parents))
 
+    adapter.revision += 1
+
     def evolve(layer: int) -> None:
         _weights(adapter).evolve(layer, parents, max_sigma)
 
@@ -86,33 +89,42 @@ async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
     _replace(queue, adapter, weights.settings, lambda: weights, len(data))
 
 
-def download(queue: Queue, pointer: int, name: str) -> Result[Blob]:
-    """The result is ready once the checkpoint is on disk. If it cannot be saved, the run fails."""
-    (adapter, geometry), run, path = _find(queue, pointer), queue.run, checkpoint_path(name)
-    size = geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY
-    blob = Blob(run, b"", reserve=size)
+def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
+    """With a name, the result is ready once the checkpoint is on disk. If it cannot be saved, the run fails."""
+    (adapter, geometry), run = _find(queue, pointer), queue.run
+    path = None if name is None else checkpoint_path(name)
+    blob = Blob(
+        run, b"", geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY
+    )
     result: Result[Blob] = Result()
-    saved = run.commons.checkpoints.promise(path)
-    run.keep_until(saved)
+    saved = run.commons.checkpoints.promise(path) if path else None
+    if saved:
+        run.keep_until(saved)
 
     def encoded(data: bytes) -> None:
         blob.data = data
-        run.commons.checkpoints.save(path, data).add_done_callback(written)
 
     def ended() -> None:
-        if not blob.data:  # the command has failed, and so has the run
-            saved.set_result(None)
+        if path and blob.data:
+            run.commons.checkpoints.save(path, blob.data).add_done_callback(
+                lambda write: over(write.exception())
+            )
+        else:
+            over(None)
 
-    def written(write: asyncio.Future[None]) -> None:
-        if error := write.exception():
+    def over(error: BaseException | None) -> None:
+        if error:
             run.fail(f"cannot save the checkpoint {path}: {getattr(error, 'strerror', None) or error}")
-        saved.set_result(None)
-        result.resolve(blob)
-        run.waiter.notify()
+        if saved:
+            saved.set_result(None)
+        if blob.data:  # or else the command has failed, and so has the run
+            result.resolve(blob)
+            run.waiter.notify()
 
-    task = queue.task(
-        lambda: checkpoint.encode(_weights(adapter), geometry), deliver=encoded, reads=[adapter], lasting=True
-    )
+    def encode() -> bytes:
+        return checkpoint.encode(_weights(adapter), geometry)
+
+    task = queue.task(encode, deliver=encoded, reads=[adapter], lasting=path is not None)
     task.on_end.append(ended)
     queue.submit(task, [])
     return result

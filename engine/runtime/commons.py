@@ -1,7 +1,7 @@
 """What all of an engine's runs share."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Protocol
 
 from engine.journal import Journal
 from engine.resources.store import Store
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from engine.runtime.run import Run
 
 
+class Director(Protocol):
+    """Whoever starts and ends runs."""
+
+    def evict(self, number: int, reason: str) -> None:
+        """End a run to get back what it holds."""
+
+    def launch_child(self, parent: "Run", source: str | None, entry: tuple[str, str], seed: int) -> int:
+        """Returns a ticket of the parent's for the child's end. Cancelling it stops the child."""
+
+
 class Commons:
     def __init__(
         self,
@@ -23,9 +33,9 @@ class Commons:
         ids: Ids,
         models: Mapping[str, ServedModel],
         programs: Programs,
-        evict: Callable[[int, str], None],
+        director: Director,
     ) -> None:
-        """`evict` ends a run, with the reason, to get back what it holds."""
+        self.director = director
         self.journal = journal
         self.ids = ids
         self.models = models
@@ -34,4 +44,4 @@ class Commons:
         self.store = Store()
         self.topics = Topics()
         self.checkpoints = Checkpoints()
-        self.shortages = Shortages(self.runs, models, evict)
+        self.shortages = Shortages(self.runs, models, director.evict)

@@ -148,7 +148,7 @@ class ForwardPass:
             holdings.note("allocated", pages)
         self._contents = _Contents(Charge(run.allowance))
         work.on_end.append(lambda: contents.charge)  # the run pays for it until then
-        places = run.tracer_of(model).follow(work, slots[:start], follows, self._priority, caller)
+        places = run.tracer_of(model).follow(work, slots, follows, self._priority, caller)
         result = Outputs(queue, contents.requests, contents.charge)
         result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
         return result

@@ -166,8 +166,8 @@ class ServedModel:
             self._loop.call_soon_threadsafe(self._finished, batch, outcome)
 
     def _failed(self, batch: Batch, error: Exception) -> None:
-        for chunk in batch.chunks:  # they may still hold what their last owner left
-            self.pool.forget(chunk.pages[chunk.start // PAGE_SIZE :].tolist())
+        for work in batch.passes:
+            self.pool.undo_write(work.inputs.pages, work.inputs.start, work.id)
         self._conclude(batch, dict.fromkeys(batch.owners, error))
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
@@ -178,8 +178,9 @@ class ServedModel:
             self._journal.emit(BatchRan(next(self._ids.batches), self.name, parts, outcome.seconds))
         errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
         for index, error in outcome.errors.items():
-            errors[batch.passes[index].owner] = error
-            self.pool.forget(batch.chunks[index].pages[batch.chunks[index].start // PAGE_SIZE :].tolist())
+            failed = batch.passes[index]
+            errors[failed.owner] = error
+            self.pool.undo_write(failed.inputs.pages, failed.inputs.start, failed.id)
         computed: list[Task | Readout] = [*batch.tasks, *batch.readouts]
         for work, result in zip(computed, outcome.results, strict=True):
             if not isinstance(result, Exception):

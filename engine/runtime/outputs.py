@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from engine.backend.questions import Answers, Questions, Top
 from engine.protocol.values import Sampler
@@ -27,10 +27,11 @@ class Outputs(Result[bool]):
         self.wanted = bool(requests)
         self.tokens: list[int] = []
         self.distributions: list[Top] = []
+        self.entropies: list[float] = []  # the model's own, for each distribution
         self._queue = queue
         self._requests = requests
         self._charge = charge
-        self._answers: dict[int, tuple[dict[Sampler, Any], dict[tuple[float, int], Top]]] = {}
+        self._answers: dict[int, Answers] = {}
         self._left = 0
 
     def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
@@ -54,15 +55,18 @@ class Outputs(Result[bool]):
         places.note(
             index, answers.distribution, [choice for each in answers.choices.values() for choice in each]
         )
-        self._answers[index] = {key: iter(each) for key, each in answers.choices.items()}, answers.tops
+        self._answers[index] = answers
+        for choices in answers.choices.values():
+            choices.reverse()
         self._left -= 1
         if self._left:
             return
         for index, sampler, top_k in self._requests:
-            choices, tops = self._answers[index]
+            model, unused, tops = self._answers[index]
             if top_k is None:
-                self.tokens.append(next(choices[sampler]).token)
+                self.tokens.append(unused[sampler].pop().token)
             else:
                 self.distributions.append(tops[sampler.temperature, top_k])
+                self.entropies.append(model.entropy)
         self._answers.clear()
         self.resolve(True)

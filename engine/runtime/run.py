@@ -45,6 +45,7 @@ class Report(Struct):
     """What the runner says as it ends."""
 
     value: str | None = None
+    is_text: bool = True  # or else JSON
     signature: Signature | None = None
     failure: Failure | None = None
 
@@ -71,6 +72,12 @@ class Run:
         self.arguments = arguments
         self.seed = seed
         self.describe_only = describe_only
+        self.root = self  # whose limits it counts against
+        self.parent: Run | None = None
+        self.entry: tuple[str, str] | None = None  # for a child: its function, and the arguments as JSON
+        self.ticket = 0  # the parent's, for its end
+        self.shortfall: tuple[Pool, int] | None = None  # what its last refused call lacked
+        self.spans: dict[int, tuple[str, Caller]] = {}  # the open ones, by their event
         self.report = Report()
         self.cause: int | None = None  # the RunStarted event
         self.fail: Callable[[str], None] = lambda _: None  # ends it from outside a host call
@@ -99,6 +106,11 @@ class Run:
         self._unsent: list[str] = []
         new_decoder = codecs.getincrementaldecoder("utf-8")
         self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
+
+    def adopt(self, parent: "Run", entry: tuple[str, str], ticket: int) -> None:
+        """Become a child, before starting."""
+        self.parent, self.entry, self.ticket = parent, entry, ticket
+        self.root, self.allowance = parent.root, parent.allowance
 
     def clock(self) -> int:
         return time.monotonic_ns() - self._born
@@ -149,7 +161,7 @@ class Run:
         if pool not in self.holder_since:
             return set()
         held = set(self._holdings[pool].pointers.numbers.values()) if pool in self._holdings else set()
-        held.update(*(context.pages_in(pool) for context in self.contexts.values()))
+        held.update(*(context.held_in(pool) for context in self.contexts.values()))
         held.update(*(export.numbers for export in pool.exports.values() if export.lasts_for == self.id))
         return held
 
@@ -189,6 +201,11 @@ class Run:
             pieces = [tokenizer.pieces[token] for token in new]
             self.emit(Vocabulary(model.name, new, pieces, sorted(tokenizer.special.intersection(new))))
 
+    def close_span(self, span: int) -> None:
+        if span in self.spans:
+            name, caller = self.spans.pop(span)
+            self.emit(events.SpanClosed(name), caller, span)
+
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
@@ -205,18 +222,19 @@ class Run:
         self.charge_output(len(text) + 1)
         self.emit(events.MessageSent(text), caller)
 
-    def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
+    async def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
+        """Waits while the client has not read the last one."""
         self.charge_output(1)
-        self._blob_bytes += len(data)
-        if self._blob_bytes > SENT_BLOBS_LIMIT:
+        self.root._blob_bytes += len(data)
+        if self.root._blob_bytes > SENT_BLOBS_LIMIT:
             raise Trap(
                 f"the inferlet passed the limit of {SENT_BLOBS_LIMIT >> 30} GiB on the blobs that it sends"
             )
-        self.emit(events.BlobSent(data), caller)
+        await self.commons.journal.emit_bulk(lambda: self.emit(events.BlobSent(data), caller), len(data))
 
     def charge_output(self, size: int) -> None:
-        self._output_size += size
-        if self._output_size > OUTPUT_LIMIT:
+        self.root._output_size += size
+        if self.root._output_size > OUTPUT_LIMIT:
             raise Trap(f"the inferlet passed the limit of {OUTPUT_LIMIT >> 20} MiB on output and messages")
 
     def write(self, stream: Stream, data: bytes) -> None:
@@ -237,6 +255,8 @@ class Run:
     def release(self) -> None:
         """Give back all that the run holds."""
         self.commons.shortages.forget(self)
+        for span in reversed(list(self.spans)):
+            self.close_span(span)
         for context in list(self.contexts.values()):
             context.close()
         for holdings in self._holdings.values():

@@ -9,6 +9,7 @@ from engine.journal import Journal
 from engine.protocol.commands import Description, Launch
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunEnded, RunStarted, Status
+from engine.protocol.source import decode_source
 from engine.protocol.values import MAX_MESSAGE, MAX_SEED, Failure, Program
 from engine.resources.pool import Exhausted
 from engine.runtime.commons import Commons
@@ -20,6 +21,8 @@ from engine.sandbox.fibers import Fibers
 from engine.sandbox.interface import Resource, Trap
 from engine.sandbox.native.fiber import Fiber
 from engine.sandbox.wasi import Exit
+
+MAX_DESCENDANTS = 64
 
 
 def _failure(run: Run, fiber: Fiber) -> Failure | None:
@@ -40,7 +43,7 @@ class Runs:
     def __init__(
         self, programs: Programs, models: Mapping[str, ServedModel], journal: Journal, ids: Ids
     ) -> None:
-        self._commons = Commons(journal, ids, models, programs, self._evict)
+        self._commons = Commons(journal, ids, models, programs, self)
         self._live = self._commons.runs
         self._fibers = Fibers(self._cores_taken)
         self._fiber_of: dict[int, Fiber] = {}
@@ -62,13 +65,36 @@ class Runs:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
         program = await self._commons.programs.prepare(command.program, cause)
         run = Run(self._commons, command.program.name, program, command.arguments, seed)
+        self._start(run, cause)
+        return run.id
+
+    def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
+        if sum(run.root is parent.root for run in self._live.values()) > MAX_DESCENDANTS:
+            raise Exhausted(f"a run can have {MAX_DESCENDANTS} others running under it at once")
+        program, name = parent.program, parent.name
+        if source is not None:
+            program, name = (
+                program._replace(source=decode_source(source.encode("utf-8-sig"))[0]),
+                "launched.py",
+            )
+        parent.charge_output(len(program.source) + len(entry[1]))  # its RunStarted carries them
+        ticket = parent.tickets.issue(lambda: asyncio.get_running_loop().call_soon(self.stop, child.id))
+        child = Run(self._commons, name, program, [], seed & MAX_SEED)
+        child.adopt(parent, entry, ticket)
+        self._start(child, parent.cause)
+        return ticket
+
+    def _start(self, run: Run, cause: int | None) -> None:
+        program, parent = run.program, run.parent.id if run.parent else None
         fiber = program.component.start(program.entry, run, MEMORY_LIMIT)
-        started = RunStarted(run.name, program.source, command.arguments, seed, program.info)
+        entry = run.entry[0] if run.entry else "main"
+        started = RunStarted(
+            run.name, program.source, run.arguments or [], run.seed, program.info, parent, entry
+        )
         run.cause = run.emit(started, cause=cause)
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
         self._live[run.id], self._fiber_of[run.id] = run, fiber
         self._fibers.start(fiber, lambda: self._returned(run, fiber))
-        return run.id
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
         program = await self._commons.programs.prepare(source, cause)
@@ -101,7 +127,7 @@ class Runs:
     def _cores_taken(self) -> bool:
         return any(model.busy and model.backend.takes_all_cores for model in self._commons.models.values())
 
-    def _evict(self, number: int, reason: str) -> None:
+    def evict(self, number: int, reason: str) -> None:
         self._fail(number, Failure("limit", reason))
 
     def _fail(self, number: int, failure: Failure) -> None:
@@ -120,6 +146,8 @@ class Runs:
     def _end(self, number: int, status: Status, failure: Failure | None) -> None:
         run, fiber = self._live.pop(number), self._fiber_of.pop(number)
         self._fibers.kill(fiber)
+        for child in [child for child in self._live.values() if child.parent is run]:
+            self.stop(child.id)
         for handle in fiber.handles.objects.values():
             if isinstance(handle, Resource):
                 handle.dropped()
@@ -127,4 +155,8 @@ class Runs:
         run.release()
         # A component sets its value along the way, and it counts only if all goes well.
         run.emit(RunEnded(status, run.report.value if status == "finished" else None, failure))
+        if (parent := run.parent) and run.ticket in parent.tickets:
+            reason = failure.message if failure else "it was stopped" if status == "stopped" else None
+            parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
+            parent.waiter.notify()
         self._commons.journal.flush()

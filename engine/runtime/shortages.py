@@ -75,6 +75,7 @@ class Shortages:
 
     def _review(self) -> None:
         free = {request.pool: request.pool.free for request in self._requests}
+        waiting = len(self._requests)
         for request in sorted(self._requests, key=lambda request: _seniority(request.run, request.pool)):
             if request.count <= free[request.pool]:
                 free[request.pool] -= request.count
@@ -84,7 +85,7 @@ class Shortages:
             elif request.since is not None and self._loop.time() > request.since + _NOTICE_SECONDS:
                 request.since = None
                 self._tell(request)
-        if stuck := self._stuck():
+        if len(self._requests) == waiting and (stuck := self._stuck()):  # an answer changes the picture
             self._break([request for request in stuck if request.pool is stuck[0].pool])
         self._review_soon(_REVIEW_SECONDS)
 
@@ -103,7 +104,8 @@ class Shortages:
 
     def _stuck(self) -> list[Request]:
         """The requests that no run's progress can ever help."""
-        if not self._requests:
+        # One that would fit is waiting for a run that was served before it to take its share.
+        if not (short := [request for request in self._requests if request.count > request.pool.free]):
             return []
         asking = {request.run for request in self._requests}
         working = set().union(*(model.owners for model in self._models.values()))
@@ -113,20 +115,17 @@ class Shortages:
             for run in self._runs.values()
             if not run.waiter.asleep or run.id in working or (run not in asking and run.can_be_woken)
         }
-        holders = {pool: self._holders(pool) for pool in {request.pool for request in self._requests}}
+        pools = {request.pool for request in self._requests}
+        holders = {pool: [run for run in self._runs.values() if run.holds(pool)] for pool in pools}
         while True:
             promising = {pool for pool in holders if pool.draining or not hopeful.isdisjoint(holders[pool])}
             more = {request.run for request in self._requests if request.pool in promising}
+            more |= {run.parent for run in hopeful if run.parent and run.parent not in asking}
             if hopeful:  # one of them may broadcast
                 more |= {run for run in self._runs.values() if run.subscriptions and run not in asking}
             if more <= hopeful:
-                return [request for request in self._requests if request.pool not in promising]
+                return [request for request in short if request.pool not in promising]
             hopeful |= more
-
-    def _holders(self, pool: Pool) -> list["Run"]:
-        """Those whose end would free something, at least together."""
-        kept = _exported(pool)
-        return [run for run in self._runs.values() if run.holds(pool) - kept]
 
     def _break(self, stuck: list[Request]) -> None:
         pool = stuck[0].pool
@@ -135,7 +134,8 @@ class Shortages:
             if request.count > pool.capacity - len(kept | request.run.holds(pool)):  # even if all others end
                 self._refuse(request)
                 return
-        youngest = max(self._holders(pool), key=lambda run: _seniority(run, pool))
+        holders = [run for run in self._runs.values() if run.holds(pool) - kept]
+        youngest = max(holders, key=lambda run: _seniority(run, pool), default=stuck[-1].run)
         if own := [request for request in stuck if request.run is youngest]:
             self._refuse(own[-1])
             return

@@ -19,13 +19,13 @@ class Tickets:
         self._waiter = waiter
         self._clock = clock
         self._numbers = itertools.count(1)
-        self._open: dict[int, Callable[[], None] | None] = {}
+        self._open: dict[int, Callable[[], object] | None] = {}
         self._ready: dict[int, Any] = {}
 
     def __contains__(self, ticket: int) -> bool:
         return ticket in self._open
 
-    def issue(self, on_cancel: Callable[[], None] | None = None) -> int:
+    def issue(self, on_cancel: Callable[[], object] | None = None) -> int:
         if len(self._open) + len(self._ready) >= MAX_OPEN:
             raise Trap(f"the inferlet is waiting for more than {MAX_OPEN:,} results at once")
         ticket = next(self._numbers)

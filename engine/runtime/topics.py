@@ -1,6 +1,7 @@
 """Broadcasts between runs. Nothing is kept for later subscribers."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from engine.protocol.events import Broadcast, MessageDropped
@@ -28,6 +29,7 @@ class Subscription(Resource):
     def __init__(self, run: "Run", topic: str, peers: dict[str, dict["Subscription", None]]) -> None:
         self.run = run
         self.cancelled = False
+        self.listeners: list[Callable[[], None]] = []
         self._topic = topic
         self._peers = peers
         self._messages: deque[tuple[str, Charge]] = deque()
@@ -43,7 +45,18 @@ class Subscription(Resource):
             self.run.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
         else:
             self._messages.append((text, charge))
-            self.run.waiter.notify()
+            self._notify()
+
+    def listen(self, listener: Callable[[], None]) -> None:
+        """Call it once, when the subscription is ready."""
+        self.listeners.append(listener)
+        if self.ready:
+            self._notify()
+
+    def _notify(self) -> None:
+        while self.listeners:
+            self.listeners.pop(0)()
+        self.run.waiter.notify()
 
     def take(self) -> str | None:
         return self._messages.popleft()[0] if self._messages else None
@@ -55,6 +68,7 @@ class Subscription(Resource):
             del self._peers[self._topic][self]
             if not self._peers[self._topic]:
                 del self._peers[self._topic]
+            self._notify()
 
     def dropped(self) -> None:
         self.cancel()

@@ -33,16 +33,13 @@ class _Node:
     length: int  # of its context, up to and with it
     next: "_Node | None" = None  # in the same context
     forks: "list[_Node] | None" = None
-    written: tuple[int, WriteId] | None = None  # its latest cell, and the write that put it there
+    written: bool = False  # rather than only drawn
     resting: bool = False  # a pass ended here, or read what follows
     read: bool = False
     rewound: bool = False
 
-    def child(self, token: int) -> "_Node | None":
-        children = (self.next, *reversed(self.forks or ()))
-        return next(
-            (child for child in children if child and child.token == token and not child.rewound), None
-        )
+    def children(self, token: int) -> "list[_Node]":
+        return [child for child in (self.next, *(self.forks or ())) if child and child.token == token]
 
 
 @dataclass(eq=False, slots=True)
@@ -72,32 +69,38 @@ class Tracer:
         self._prune_at = 1024
         self._roots: weakref.WeakValueDictionary[int, _Node] = weakref.WeakValueDictionary()
         self._adding: _Context | None = None
+        self._overwritten: set[_Node] = set()  # by the pass that is being followed
 
     def follow(
-        self, work: Pass, cached: Slots, follows: list[int] | None, priority: Priority, caller: "Caller"
+        self, work: Pass, slots: Slots, follows: list[int] | None, priority: Priority, caller: "Caller"
     ) -> Places:
-        """`follows` gives the slot that each input follows, unless that is always the one before it."""
+        """`slots` are the pass's as they were before it. `follows` gives the slot that each input follows, unless
+        that is always the one before it.
+        """
         inputs, start = work.inputs, work.inputs.start
         tokens, pages = inputs.tokens.tolist(), inputs.pages.tolist()
         self._run.spell_out(self._model, tokens)
         befores = follows or range(start - 1, start + len(tokens) - 1)
-        anchors = {slot: self._anchor(cached, slot, pages, caller) for slot in befores if slot < start}
+        anchors = {slot: self._anchor(slots, slot, pages, caller) for slot in befores if slot < start}
         chain = next(
             (index for index, slot in enumerate(befores) if index and slot != start + index - 1), len(tokens)
         )
         known = self._repeated(anchors[befores[0]], tokens[: min(chain, PAGE_SIZE + 1)], len(tokens))
+        replaced = (self._writes.get(slot[2:4]) for slot in slots[start:].tolist())
+        self._overwritten = {write.node for write in replaced if write}
         writes: list[_Write] = []
         for index, (token, slot) in enumerate(zip(tokens, befores, strict=True)):
             before = anchors[slot] if slot < start else writes[slot - start]
             node = known[index] if index < len(known) else self._add(before, token, None, caller)
             page, offset = divmod(start + index, PAGE_SIZE)
-            node.written = pages[page] * PAGE_SIZE + offset, (work.id, index)
-            writes.append(_Write(node, node.written[0]))
+            node.written = True
+            writes.append(_Write(node, pages[page] * PAGE_SIZE + offset))
             self._writes[work.id, index] = writes[-1]
         self._flush(caller)
+        self._overwritten.clear()
         for index in (*inputs.outputs, -1):
             writes[index].node.resting = True
-        after = cached.item(start - 1)[2:4] if start else None
+        after = slots.item(start - 1)[2:4] if start else None
         context, position = writes[-1].node.context, inputs.positions.item(0)
         submitted = events.PassSubmitted(
             work.id, self._model.name, context.id, tokens, position, after if after and after[0] else None,
@@ -142,8 +145,8 @@ class Tracer:
         for index, token, _, pass_id, row, _ in new:
             if pass_id:
                 node = self._add(before, token, "imported", caller)
-                node.written = pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE, (pass_id, row)
-                before = self._writes[pass_id, row] = _Write(node, node.written[0])
+                node.written, cell = True, pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+                before = self._writes[pass_id, row] = _Write(node, cell)
         return before
 
     def _repeated(self, before: _Write | None, tokens: list[int], total: int) -> list[_Node]:
@@ -151,23 +154,24 @@ class Tracer:
 
         That is the token just drawn, or the partly filled page that Pie's SDKs compute again after a fork.
         """
-        found: list[_Node] = []
-        for index, token in enumerate(tokens):
-            parent = found[-1] if found else before.node if before else None
-            if not found and before and before.drawn and before.drawn.token == token:
-                node: _Node | None = before.drawn
-            elif parent is None:
-                node = self._roots.get(token)
-            else:
-                node = parent.child(token)
-                if node and node.written and parent.read and index == total - 1:
-                    break  # the guest's own choice: two forks that choose alike are still two
-            if node is None or node.rewound:
-                break
-            found.append(node)
-        while found and not found[-1].resting:
-            found.pop()
-        return found
+
+        def longest(candidates: list[_Node], index: int, after_read: bool) -> list[_Node]:
+            best: list[_Node] = []
+            for node in candidates:
+                # The guest's own choice is never merged: two forks that choose alike are still two.
+                if node.rewound or (after_read and node.written and index == total - 1):
+                    continue
+                more = node.children(tokens[index + 1]) if index + 1 < len(tokens) else []
+                rest = longest(more, index + 1, node.read)
+                if (rest or node.resting) and len(rest) >= len(best):
+                    best = [node, *rest]
+            return best
+
+        if before is None:
+            return longest(list(filter(None, [self._roots.get(tokens[0])])), 0, False)
+        if before.drawn and before.drawn.token == tokens[0]:
+            return longest([before.drawn], 0, False)
+        return longest(before.node.children(tokens[0]), 0, before.node.read)
 
     def _add(
         self, before: _Write | None, token: int, origin: events.Origin | None, caller: "Caller"
@@ -200,18 +204,12 @@ class Tracer:
 
     def _abandoned(self, before: _Write) -> list[_Node]:
         """The rest of the context after `before`, if the guest has overwritten it or passed over its draw."""
-        node, contains = before.node.next, self._model.pool.contains
-        assert node
-        if contains(*node.written) if node.written else node is not before.drawn:
-            return []
-        gone = []
-        while node:
-            gone.append(node)
-            node = node.next
-        # A later part that is still in its pages is in use, as when a window has dropped pages before it.
-        last = next((node.written for node in reversed(gone) if node.written), None)
-        overwritten = gone[0].written and gone[0].written[0] == before.cell + 1
-        return [] if last and contains(*last) and not overwritten else gone
+        node, gone = before.node.next, []
+        if node in self._overwritten or (node and node is before.drawn and not node.written):
+            while node:
+                gone.append(node)
+                node = node.next
+        return gone
 
     def _open(self, parent: _Node | None, caller: "Caller") -> _Context:
         self._flush(caller)

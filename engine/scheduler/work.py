@@ -40,6 +40,7 @@ class LogitRow:
     due: bool = False
     values: Floats | None = None
     hidden: Vector | None = None  # set if the hidden state is wanted too
+    conditions: object = None  # in a cache: what else it depends on, besides its slot
 
 
 class Chunk(NamedTuple):

@@ -299,3 +299,16 @@ def test_an_adapter_that_overflows_fails_its_own_run_and_spoils_no_batch_mate(pi
         )
         == 2
     )
+
+
+def test_a_failed_pass_leaves_the_slots_before_it_as_they_were(pie, reference, x):
+    pie('build(q, x[:9], allocate(PAGE, 1)).execute()\ncommon.export_resources(q, PAGE, [0], "shared")', x=x)
+    start = 'pages = common.import_resources(q, PAGE, "shared")\n'
+    overflow = "evolve.initialize_adapter(q, allocate(ADAPTER, 1)[0], 1, 1e30, 1, 1, 1e30)\n"
+    assert "overflow" in pie.failure(start + overflow + "tops(ask(q, [5], pages, 9, with_adapter=0, seed=1))")
+    ours = pie(
+        start
+        + 'common.release_exported_resources(q, PAGE, "shared")\nreturn tops(ask(q, x[9:10], pages, 9))',
+        x=x,
+    )
+    assert_tops(ours, reference.logits(x[:10])[-1:])

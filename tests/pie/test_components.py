@@ -151,3 +151,16 @@ def test_a_damaged_component_is_refused_with_exit_status_2(tmp_path, quantized_g
     assert result.returncode == 2
     assert "Cannot run a.wasm: it is not a valid component (" in result.stderr
     assert "type mismatch" in result.stderr
+
+
+def test_blobs_that_outgrow_the_event_backlog_all_arrive_with_the_texts_between_them(small, tmp_path):
+    (tmp_path / "in").write_bytes(bytes(40 << 20))
+    script = """
+        blobs = [wait(message.receive_blob()).get() for _ in range(5)]
+        for number, blob in enumerate(blobs):
+            message.send(str(number))
+            message.send_blob(blob)
+    """
+    options = ["--model", MODEL, *["--blob", tmp_path / "in"] * 5, "--save-blobs", tmp_path]
+    assert cli("run", small.path, *options, "--", *arguments(script)).stdout.split() == [*"01234", "null"]
+    assert [file.stat().st_size for file in tmp_path.glob("blob-*")] == [40 << 20] * 5

@@ -156,3 +156,28 @@ def test_an_sdk_task_waits_for_its_siblings_and_can_be_cancelled(small):
             return counts
     """).value == [3, 3, 3]
     small.resume(holder)
+
+
+def test_requests_that_each_need_most_of_the_pool_are_served_in_turn(small):
+    assert (
+        small.engine.do("""
+        async def one():
+            with inferlet.Context() as ctx:
+                ctx.fill(" a" * 60)
+                return len((await ctx.distribution()).ids)
+        return await asyncio.gather(one(), one(), one(), one())
+    """).value
+        == [32] * 4
+    )
+
+
+def test_a_request_waits_for_a_run_that_may_yet_release_its_export(small):
+    exporter = small.paused(
+        'common.export_resources(q, PAGE, allocate(PAGE, 4), "cache")',
+        'common.release_exported_resources(q, PAGE, "cache")',
+    )
+    asker = small.launch("return allocate(PAGE, 4)")
+    waits(small, asker)
+    small("import time\ntime.sleep(0.2)")
+    small.resume(exporter)
+    assert small.value_of(asker) == [0, 1, 2, 3]

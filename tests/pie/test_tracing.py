@@ -127,3 +127,24 @@ def test_imported_pages_and_embeddings_are_shown_as_what_they_are(pie, x):
         ["imported", "text"],
         "‹embedding›",
     )
+
+
+def test_forks_that_come_one_after_another_and_give_their_pages_back_are_no_rewinds(pie, x):
+    script = """
+        prefix = allocate(PAGE, 2)
+        build(q, x[:20], prefix).execute()
+        for token in (100, 200, 300):
+            own = allocate(PAGE, 1)
+            tops(ask(q, [*x[16:20], token, token], prefix[:1] + own, 16))
+            common.deallocate_resources(q, PAGE, own)
+    """
+    assert outline(viewed(pie, script, x=x)[0]) == [
+        (None, 0, [*x[:20], 100, 100]),
+        (1, 20, [200] * 2),
+        (1, 20, [300] * 2),
+    ]
+
+
+def test_a_rollback_to_a_page_border_is_a_rewind(pie, x):
+    script = "pages = allocate(PAGE, 3)[::-2]\nbuild(q, x[:18], pages).execute()\nbuild(q, [100], pages, 16).execute()"
+    assert outline(viewed(pie, script, x=x)[0]) == [(None, 0, [*x[:16], -x[16], -x[17], 100])]

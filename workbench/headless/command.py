@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import CloseInput, Command, Describe, Launch, LoadModel, SendBlob, SendMessage
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.events import Event, RunEnded, RunWaiting
+from engine.protocol.events import Event, RunEnded, RunStarted, RunWaiting
 from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
 from engine.protocol.wasm import is_wasm
 from workbench.headless.printer import Printer
@@ -60,10 +60,15 @@ def run(
         except OSError as error:
             ended.set_exception(error)
             return
-        if any(isinstance(event, RunWaiting) for event in events):
-            listening.set()
-        if end := next((event for event in events if isinstance(event, RunEnded)), None):
-            ended.set_result(end)
+        for event in events:
+            match event:
+                case RunStarted(parent=int(), run=int(child)):  # the input is the first run's alone
+                    for blobs in (False, True):
+                        client.request(CloseInput(child, blobs))
+                case RunWaiting() if printer.is_first(event):
+                    listening.set()
+                case RunEnded() if printer.is_first(event):
+                    ended.set_result(event)
 
     def on_death(report: str) -> None:
         if not ended.done():

@@ -63,11 +63,16 @@ class Printer:
         self._as_json = as_json
         self._show_seed = show_seed
         self._jobs = _Jobs()
+        self._children: set[int | None] = set()
         self._line_open = False
         self._closed = False
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
+
+    def is_first(self, event: events.Event) -> bool:
+        """Whether it comes from the run that the user started, and not from one that this has launched."""
+        return event.run not in self._children
 
     def show(self, batch: list[events.Event]) -> None:
         if self._closed:
@@ -86,6 +91,8 @@ class Printer:
                 self._jobs.update(event)
             case events.JobEnded():
                 self._jobs.end(event.cause)
+            case events.RunStarted(parent=int()):
+                self._children.add(event.run)
             case events.RunStarted() if self._show_seed:
                 self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
             case events.Notice():
@@ -119,6 +126,8 @@ class Printer:
         match event:
             case events.Output(stream, text):
                 self._write(sys.stdout if stream == "stdout" else sys.stderr, text)
+            case events.RunEnded() | events.RunWaiting() if not self.is_first(event):
+                pass
             case events.MessageSent(text) | events.RunEnded(value=str(text)):
                 self._write(sys.stdout, "\n" * self._line_open + text + "\n")
             case events.RunWaiting(True) if sys.stdin and sys.stdin.isatty():

@@ -28,13 +28,14 @@ class Token:
     branch: "Branch"
     index: int  # in `branch.tokens`
     position: int  # in the context
-    origin: Origin | Literal["generated"]
+    origin: Origin | Literal["generated", "scored"]
     site: Site | None
     previous: "Token | None" = field(repr=False)
     distribution: Distribution | None = None
     choice: Choice | None = None
     pass_id: int | None = None
     rewound: bool = False
+    hidden: bool = False
     following: tuple[Distribution, int] | None = None  # what the guest last read after it, with the pass
 
     @property
@@ -72,7 +73,7 @@ class Branch:
     def length(self) -> int:
         return self.inherited + len(self._kept)
 
-    def add(self, token_id: int, origin: Origin | Literal["generated"], site: Site | None) -> Token:
+    def add(self, token_id: int, origin: Origin | Literal["generated", "scored"], site: Site | None) -> Token:
         token = Token(token_id, self, len(self.tokens), self.length, origin, site, self.tip)
         if origin == "appended" and self.tip and self.tip.following:  # the guest picked it from that
             token.distribution, token.pass_id = self.tip.following
@@ -98,7 +99,12 @@ class Branch:
 
     def last(self, count: int) -> list[Token]:
         """Those of the last `count` tokens that are its own."""
-        return self._kept[-count:]
+        return self._kept[-count:] if count else []
+
+    def set_hidden(self, start: int, end: int, hidden: bool) -> None:
+        """Marks its own tokens. Inherited ones are shown under the context that they came from."""
+        for token in self._kept[max(start - self.inherited, 0) : max(end - self.inherited, 0)]:
+            token.hidden = hidden
 
     def note_read(self, length: int | None, distribution: Distribution, pass_id: int) -> None:
         """The guest read what follows the first `length` tokens."""

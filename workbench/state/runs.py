@@ -71,7 +71,13 @@ class RunState:
 
     def apply(self, event: events.Event) -> None:
         match event:
-            case events.TokenChosen() | events.TokensAdded() | events.DistributionRead() | events.Rewound():
+            case (
+                events.TokenChosen()
+                | events.TokensAdded()
+                | events.DistributionRead()
+                | events.Rewound()
+                | events.VisibilityChanged()
+            ):
                 if branch := self._contexts.get(event.context):  # unknown only after a gap
                     self._apply_to_branch(branch, event)
             case events.PassSubmitted() if event.queue in self._contexts:
@@ -134,7 +140,9 @@ class RunState:
         match event:
             case events.TokenChosen():
                 branch.note_read(None, event.choice.distribution, event.pass_id)
-                token = branch.add(event.choice.token, "generated", event.site)
+                token = branch.add(
+                    event.choice.token, "generated" if event.choice.sampler else "scored", event.site
+                )
                 token.choice, token.distribution, token.pass_id = (
                     event.choice,
                     event.choice.distribution,
@@ -149,16 +157,18 @@ class RunState:
                 branch.note_read(event.length, event.distribution, event.pass_id)
             case events.Rewound():
                 branch.rewind(event.count)
+            case events.VisibilityChanged():
+                branch.set_hidden(event.start, event.end, event.hidden)
 
     def _picked(self, token: Token) -> None:
-        self.generated += 1
+        self.generated += token.origin != "scored"
         self.latest = token
         if record := self.find_pass(token.pass_id):
             record.token = token
 
     def _add_pass(self, event: events.PassSubmitted) -> None:
         branch = self._contexts[event.queue]
-        inputs = branch.last(len(event.tokens))
+        inputs = branch.last(len(event.tokens) - event.trial)
         for token in inputs:
             token.pass_id = token.pass_id or event.pass_id
         record = PassRecord(

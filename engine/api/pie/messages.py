@@ -31,8 +31,8 @@ interface = Interface("inferlet:core/message", texts)
 
 
 @interface.function
-def send_blob(run: Run, blob: Blob) -> None:
-    run.send_blob(blob.data)
+async def send_blob(run: Run, blob: Blob) -> None:
+    await run.send_blob(blob.data)
 
 
 @interface.function

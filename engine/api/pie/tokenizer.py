@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any
 
-from engine.runtime.context import MAX_TOKENS, check_text
+from engine.runtime.context import check_text
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Run
+from engine.runtime.sequence import MAX_TOKENS
 from engine.sandbox.interface import Interface
 
 _SHORT_TEXT = 256  # quicker to tokenize than to hand to a thread

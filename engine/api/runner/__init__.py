@@ -1,5 +1,5 @@
 """The compact interface that our Python SDK calls. Private."""
 
-from engine.api.runner import contexts, messages, models, runtime
+from engine.api.runner import contexts, messages, models, queues, runtime
 
-INTERFACES = [runtime.interface, models.interface, contexts.interface, messages.interface]
+INTERFACES = [runtime.interface, models.interface, contexts.interface, queues.interface, messages.interface]

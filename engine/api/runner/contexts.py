@@ -2,20 +2,23 @@
 
 import json
 import math
-from typing import Any
+
+import msgspec
 
 from engine.api.runner.refusals import refusable
 from engine.backend.chat import Conversation, Edit
-from engine.protocol.values import Sampler
-from engine.resources.pool import Exhausted
+from engine.backend.shaping import Rules
+from engine.protocol.values import Priority, Sampler
+from engine.runtime import decoding
 from engine.runtime.context import Context
 from engine.runtime.run import Run
-from engine.runtime.shortages import Request
+from engine.runtime.views import Trial
 from engine.sandbox.interface import Interface
 
 interface = Interface("workbench:runner/contexts")
 
 RawCaller = tuple[int, int]
+RawSampler = tuple[float, int, float, float, float]
 
 
 @interface.function
@@ -32,30 +35,22 @@ def fork(run: Run, context: int, caller: RawCaller) -> int:
 
 
 @interface.function
-def await_pages(run: Run, context: int) -> int:
-    def answer(error: Exhausted | None) -> None:
-        run.tickets.resolve(ticket, error and str(error))
-
-    target, shortages = run.context(context), run.commons.shortages
-    request = Request(run, target.model.pool, target.shortfall, answer)
-    ticket = run.tickets.issue(lambda: shortages.withdraw(request))
-    shortages.wait(request)
-    return ticket
-
-
-@interface.function
-def wait_for_pages(run: Run, context: int) -> Any:
-    target = run.context(context)
-    run.commons.shortages.wait(
-        Request(run, target.model.pool, target.shortfall, lambda error: run.waiter.wake(error and str(error)))
-    )
-    return run.waiter.sleep()
-
-
-@interface.function
 def close(run: Run, contexts: list[int]) -> None:
     for context in contexts:
         run.context(context).close()
+
+
+@interface.function
+@refusable
+def export_as(run: Run, context: int, name: str, caller: RawCaller) -> None:
+    run.context(context).export(name, run.caller(caller))
+
+
+@interface.function
+@refusable
+def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int, bool]:
+    context = Context.from_export(run, run.model(model), name, run.caller(caller))
+    return context.id, context.awaits_answer
 
 
 @interface.function
@@ -78,8 +73,8 @@ async def fill(run: Run, context: int, text: str, caller: RawCaller) -> Edit:
 
 @interface.function
 @refusable
-def append(run: Run, context: int, token: int, caller: RawCaller) -> None:
-    run.context(context).append(token, run.caller(caller))
+def append(run: Run, context: int, tokens: list[int], caller: RawCaller) -> None:
+    run.context(context).append(tokens, run.caller(caller))
 
 
 @interface.function
@@ -89,7 +84,7 @@ def unfinished_character(run: Run, context: int) -> bytes:
 
 @interface.function
 def tail(run: Run, context: int, start: int) -> list[int]:
-    return run.context(context).tail(start)
+    return run.context(context).tokens[start:].tolist()
 
 
 @interface.function
@@ -107,29 +102,83 @@ async def tokenize_next(run: Run, context: int, text: str) -> list[int]:
 
 @interface.function
 @refusable
-def sample(
-    run: Run,
-    context: int,
-    settings: tuple[float, int, float, float],
-    uniforms: list[float],
-    caller: RawCaller,
-) -> int:
-    sampler = Sampler(*settings)
-    # The SDK has checked all this, but a guest can go round the SDK.
-    if not (0 <= sampler.temperature < math.inf and 0 <= sampler.top_p <= 1 and 0 <= sampler.min_p <= 1):
-        raise ValueError(f"{sampler} is out of range")
-    if not uniforms or not all(0 <= uniform < 1 for uniform in uniforms):
-        raise ValueError("uniforms must be one or more numbers in [0, 1)")
-    return run.context(context).sample(sampler, uniforms, run.caller(caller))
+def set_hidden(run: Run, context: int, start: int, end: int, hidden: bool, caller: RawCaller) -> None:
+    run.context(context).set_hidden(start, end, hidden, run.caller(caller))
 
 
 @interface.function
 @refusable
-def force(run: Run, context: int, token: int, caller: RawCaller) -> int:
-    return run.context(context).force(token, run.caller(caller))
+def drop_hidden(run: Run, context: int, caller: RawCaller) -> int:
+    return run.context(context).drop_hidden(run.caller(caller))
+
+
+@interface.function
+@refusable
+def set_adapter(run: Run, context: int, pointer: int | None, seed: int, caller: RawCaller) -> None:
+    target = run.context(context)
+    number = (
+        None if pointer is None else run.holdings_of(target.model, "adapters").pointers.resolve([pointer])[0]
+    )
+    target.set_adapter(number, seed, run.caller(caller))
+
+
+@interface.function
+def set_priority(run: Run, context: int, priority: Priority) -> None:
+    run.context(context).priority = priority
+
+
+@interface.function
+@refusable
+async def shape(run: Run, context: int, rules: str) -> None:
+    await decoding.shape(run.context(context), msgspec.json.decode(rules, type=Rules))
+
+
+def checked_sampler(settings: RawSampler) -> Sampler:
+    """The SDK has checked all this, but a guest can go round the SDK."""
+    temperature, _, top_p, min_p, typical_p = settings
+    if not (0 <= temperature < math.inf and 0 <= top_p <= 1 and 0 <= min_p <= 1 and 0 <= typical_p <= 1):
+        raise ValueError(f"{Sampler(*settings)} is out of range")
+    return Sampler(*settings)
+
+
+def _checked(uniforms: list[float]) -> list[float]:
+    if not uniforms or not all(0 <= uniform < 1 for uniform in uniforms):
+        raise ValueError("uniforms must be one or more numbers in [0, 1)")
+    return uniforms
+
+
+@interface.function
+@refusable
+def sample(
+    run: Run, context: int, settings: RawSampler, shaped: bool, uniforms: list[float], caller: RawCaller
+) -> int:
+    return decoding.sample(
+        run.context(context), checked_sampler(settings), shaped, _checked(uniforms), run.caller(caller)
+    )
+
+
+@interface.function
+@refusable
+def verify(
+    run: Run,
+    context: int,
+    settings: RawSampler,
+    shaped: bool,
+    uniforms: list[float],
+    drafts: tuple[list[int], list[int]],
+    caller: RawCaller,
+) -> int:
+    target, sampler = run.context(context), checked_sampler(settings)
+    return decoding.verify(target, sampler, shaped, _checked(uniforms), Trial(*drafts), run.caller(caller))
+
+
+@interface.function
+@refusable
+def force(run: Run, context: int, tokens: list[int], caller: RawCaller) -> int:
+    return decoding.force(run.context(context), tokens, run.caller(caller))
 
 
 @interface.function
 @refusable
 def distribution(run: Run, context: int, top_k: int, caller: RawCaller) -> int:
-    return run.context(context).distribution(top_k, run.caller(caller))
+    return decoding.distribution(run.context(context), top_k, run.caller(caller))

@@ -4,12 +4,18 @@ import asyncio
 from typing import Any
 
 from engine.api.runner.refusals import refusable
-from engine.runtime.context import MAX_TOKENS, check_text
+from engine.runtime.context import check_text
 from engine.runtime.run import Run
+from engine.runtime.sequence import MAX_TOKENS
 from engine.sandbox.interface import Interface
 from engine.scheduler.work import PAGE_SIZE
 
 interface = Interface("workbench:runner/models")
+
+
+@interface.function
+def names(run: Run) -> list[str]:
+    return list(run.commons.models)
 
 
 @interface.function

@@ -7,6 +7,7 @@ from typing import Any
 
 from engine.backend.template import ChatError
 from engine.resources.pool import Exhausted, Shortfall
+from engine.runtime.run import Run
 from engine.sandbox.interface import HostFunction, Refusal
 
 _PROBLEMS: dict[type[Exception], str] = {
@@ -17,7 +18,9 @@ _PROBLEMS: dict[type[Exception], str] = {
 }
 
 
-def _refusal(error: Exception) -> Refusal:
+def _refusal(run: Run, error: Exception) -> Refusal:
+    if isinstance(error, Shortfall):
+        run.shortfall = error.pool, error.count
     return Refusal((next(name for kind, name in _PROBLEMS.items() if isinstance(error, kind)), str(error)))
 
 
@@ -29,12 +32,12 @@ def refusable(function: Callable[..., Any]) -> HostFunction:
         try:
             return function(*arguments)
         except expected as error:
-            raise _refusal(error) from None
+            raise _refusal(arguments[0], error) from None
 
     async def blocking(*arguments: Any) -> Any:
         try:
             return await function(*arguments)
         except expected as error:
-            raise _refusal(error) from None
+            raise _refusal(arguments[0], error) from None
 
     return functools.wraps(function)(blocking if inspect.iscoroutinefunction(function) else plain)

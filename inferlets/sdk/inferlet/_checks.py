@@ -1,10 +1,14 @@
 """Argument checks. A wrong type must never reach a host call, where it would end the run uncatchably."""
 
+import json
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 U32 = 2**32 - 1
+_MOST_TOKENS = 1 << 20
+_LARGEST_BLOB = 90 << 20  # as base64, it must fit what one host call can take
 
 
 def text(name: str, value: Any) -> str:
@@ -26,10 +30,63 @@ def integer(name: str, value: Any, low: int = 0, high: int = U32) -> int:
     return number
 
 
-def real(name: str, value: Any, high: float = math.inf) -> float:
+def real(name: str, value: Any, low: float = 0, high: float = math.inf) -> float:
+    number = _number(name, value)
+    if not (low <= number <= high and math.isfinite(number)):
+        bound = "" if low == -math.inf else f" of at least {low}"
+        wanted = f"a finite number{bound}" if high == math.inf else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} must be {wanted}, not {number:g}")
+    return number
+
+
+def score(name: str, value: Any) -> float:
+    """Only its rank matters, so it may be a truth value or infinite."""
+    number = float(value) if isinstance(value, bool) else _number(name, value)
+    if math.isnan(number):
+        raise ValueError(f"{name} is not a number")
+    return number
+
+
+def _number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    if not (0 <= value <= high and math.isfinite(value)):
-        wanted = "a finite number of at least 0" if high == math.inf else f"from 0 to {high}"
-        raise ValueError(f"{name} must be {wanted}, not {value}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large") from None
+
+
+def items(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, Iterable) or isinstance(value, str):
+        raise TypeError(f"{name} must be a list, not {type(value).__name__}")
+    return list(value)
+
+
+def tokens(name: str, value: Any, vocab_size: int) -> list[int]:
+    listed = items(name, value)
+    if len(listed) > _MOST_TOKENS:
+        raise ValueError(f"{name} has {len(listed):,} tokens; the limit is {_MOST_TOKENS:,}")
+    if set(map(type, listed)) == {int} and 0 <= min(listed) <= max(listed) < vocab_size:
+        return listed
+    return [integer(f"a token id in {name}", token, 0, vocab_size - 1) for token in listed]
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return str(value)
+
+
+def blob(name: str, value: Any) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"{name} must be bytes, not {type(value).__name__}")
+    if len(data := bytes(value)) > _LARGEST_BLOB:
+        raise ValueError(f"{name} has {len(data):,} bytes; the limit is {_LARGEST_BLOB >> 20} MiB")
+    return data
+
+
+def as_json(name: str, value: Any) -> str:
+    try:
+        return text(name, json.dumps(value, ensure_ascii=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be JSON values: {error}") from None

@@ -1,30 +1,19 @@
 """`Context`: a sequence of tokens that the model can continue."""
 
-import json
-from collections.abc import AsyncIterator, Coroutine, Iterable
-from dataclasses import dataclass
+import re
+from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from typing import Any, Literal, Self
 
 from wit_world.imports import contexts
 
 from inferlet import _checks, _host, _loop, _random, _sites
-from inferlet._generation import Generation, Generator, Options
-from inferlet._model import Model
-from inferlet._model import model as find_model
+from inferlet._adapter import Adapter, checked_seed
+from inferlet._drafts import Drafter, DraftFunction
+from inferlet._generation import Generation, Generator
+from inferlet._model import Distribution, Model, checked_model
+from inferlet._options import checked_options
+from inferlet._queue import Priority, checked_priority
 from inferlet._sequence import Sequence
-
-
-@dataclass(frozen=True)
-class Distribution:
-    """The likeliest next tokens, likeliest first.
-
-    `probs` come from the softmax over the whole vocabulary at temperature 1 and are not renormalised.
-    `entropy` is that of the whole softmax, in nats.
-    """
-
-    ids: list[int]
-    probs: list[float]
-    entropy: float
 
 
 class Context:
@@ -34,18 +23,23 @@ class Context:
     """
 
     __module__ = "inferlet"
+    _priority: Priority = "normal"
 
     def __init__(self, model: Model | None = None, **template_args: Any) -> None:
-        if model is not None and not isinstance(model, Model):
-            raise TypeError(f"model must come from inferlet.model(name), not be a {type(model).__name__}")
-        model = model or find_model()
-        try:
-            arguments = json.dumps(template_args, ensure_ascii=False)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"template arguments must be JSON values: {error}") from None
-        arguments = _checks.text("a template argument", arguments)
+        model, arguments = checked_model(model), _checks.as_json("template arguments", template_args)
         handle = _host.call(contexts.open, model.name, arguments, _sites.caller())
         self._sequence = Sequence(handle, model, _random.run_stream.branch(_loop.next_name()))
+
+    @classmethod
+    def from_export(cls, name: str, model: Model | None = None) -> Self:
+        """A fork of the context that some run exported under this name. Nothing is computed again."""
+        model, context = checked_model(model), object.__new__(cls)
+        handle, due = _host.call(
+            contexts.from_export, model.name, _checks.text("name", name), _sites.caller()
+        )
+        context._sequence = sequence = Sequence(handle, model, _random.run_stream.branch(_loop.next_name()))
+        sequence.tokens, sequence.turn_may_be_due = contexts.tail(handle, 0), due
+        return context
 
     def __repr__(self) -> str:
         return f"<Context of {len(self._sequence.tokens)} tokens on {self.model.name}>"
@@ -68,8 +62,19 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """A copy of every token so far."""
+        """A copy of every token so far, hidden and dropped ones included."""
         return self._sequence.tokens[:]
+
+    @property
+    def priority(self) -> Priority:
+        """Of its passes from now on, and its later forks'. A lower one gets only the room left in a batch."""
+        return self._priority
+
+    @priority.setter
+    def priority(self, priority: Priority) -> None:
+        self._sequence.check_open()
+        contexts.set_priority(self._sequence.handle, checked_priority(priority))
+        self._priority = priority
 
     def system(self, text: str) -> None:
         """Add a system message."""
@@ -98,7 +103,12 @@ class Context:
     def append(self, token_id: int) -> None:
         """Add one token."""
         token, caller = _checks.integer("token_id", token_id, 0, self.model.vocab_size - 1), _sites.caller()
-        self._sequence.claim().open_turn(caller).append(token, caller)
+        self._sequence.claim().open_turn(caller).append([token], caller)
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        """Add several tokens."""
+        tokens, caller = _checks.tokens("token_ids", token_ids, self.model.vocab_size), _sites.caller()
+        self._sequence.claim().open_turn(caller).append(tokens, caller)
 
     def rewind(self, n: int) -> None:
         """Remove the last `n` tokens."""
@@ -110,8 +120,37 @@ class Context:
         """An independent copy. What the two have in common is computed once, and its pages are shared."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._sequence = self._sequence.fork(_sites.caller())
+        twin._sequence = self._sequence.fork(_sites.caller(), _loop.next_name())
         return twin
+
+    def hide(self, start: int, end: int | None = None) -> None:
+        """Hide `tokens[start:end]` from the tokens added from now on, and from the next prediction."""
+        self._set_hidden(start, end, True)
+
+    def reveal(self, start: int = 0, end: int | None = None) -> None:
+        """Undo `hide` for `tokens[start:end]`, unless their pages have been dropped."""
+        self._set_hidden(start, end, False)
+
+    def drop_hidden(self) -> int:
+        """Give back the pages whose tokens are all hidden, and say how many those were."""
+        return _host.patiently(contexts.drop_hidden, self._sequence.claim().handle, _sites.caller())
+
+    def use_adapter(self, adapter: Adapter | None, seed: int = 0) -> None:
+        """Apply an adapter to the tokens added from now on, and to the next prediction.
+
+        Any `seed` but 0 picks one perturbation of it.
+        """
+        pointer = None if adapter is None else Adapter._pointer_of("adapter", adapter, self.model)
+        _host.patiently(
+            contexts.set_adapter, self._sequence.claim().handle, pointer, checked_seed(seed), _sites.caller()
+        )
+
+    def export(self, name: str) -> None:
+        """Keep it as it is now for `from_export`, until the name is released or used again."""
+        self._sequence.check_free()
+        _host.patiently(
+            contexts.export_as, self._sequence.handle, _checks.text("name", name), _sites.caller()
+        )
 
     def close(self) -> None:
         """Give the pages back. `tokens` stays readable."""
@@ -120,6 +159,18 @@ class Context:
     def distribution(self, top_k: int = 32) -> Coroutine[Any, Any, Distribution]:
         """The model's distribution over the next token."""
         return self._distribution(_checks.integer("top_k", top_k, 1), _sites.site())
+
+    def score(self, text: str | Iterable[int]) -> Coroutine[Any, Any, list[float]]:
+        """The log-probability of each token of `text`, or of each id, as a continuation, in one pass.
+
+        The context stays as it was, so several calls can run at once.
+        """
+        given = (
+            _checks.text("text", text)
+            if isinstance(text, str)
+            else _checks.tokens("text", text, self.model.vocab_size)
+        )
+        return self._score(given, _sites.site())
 
     def generate(
         self,
@@ -130,14 +181,26 @@ class Context:
         min_p: float | None = None,
         stop: str | Iterable[str] | None = None,
         seed: int | None = None,
+        *,
+        typical_p: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        repetition_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        allowed: Iterable[int] | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        grammar: str | None = None,
+        choices: Iterable[str] | None = None,
+        drafter: Drafter | DraftFunction | None = None,
     ) -> Coroutine[Any, Any, Generation]:
         """Continue the context until a stop token, a `stop` string or `max_tokens`.
 
-        The sampler applies `temperature` (0 is greedy), then `top_k`, `top_p` and `min_p`.
-        Neither the text nor the context keeps the stop token or string.
+        In order, the sampler applies `logit_bias` and the penalties; `allowed` and one of `regex`, `json_schema`,
+        `grammar` (Lark or GBNF) and `choices`; `temperature` (0 is greedy); `top_k`, `top_p`, `min_p` and
+        `typical_p`. A `drafter` saves passes. Neither the text nor the context keeps the stop token or string.
         """
-        options = Options.checked(max_tokens, temperature, top_k, top_p, min_p, stop, seed)
-        return Generator(self._sequence, options, _sites.site()).generate()
+        return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).generate()
 
     def stream(
         self,
@@ -148,10 +211,42 @@ class Context:
         min_p: float | None = None,
         stop: str | Iterable[str] | None = None,
         seed: int | None = None,
+        *,
+        typical_p: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        repetition_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        allowed: Iterable[int] | None = None,
+        regex: str | re.Pattern[str] | None = None,
+        json_schema: Mapping[str, Any] | str | None = None,
+        grammar: str | None = None,
+        choices: Iterable[str] | None = None,
+        drafter: Drafter | DraftFunction | None = None,
     ) -> AsyncIterator[str]:
         """Like `generate`, but yields the text as it comes, in whole characters."""
-        options = Options.checked(max_tokens, temperature, top_k, top_p, min_p, stop, seed)
-        return Generator(self._sequence, options, _sites.site()).stream(1)
+        return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).stream(1)
+
+    def _set_hidden(self, start: int, end: int | None, hidden: bool) -> None:
+        sequence = self._sequence.claim()
+        start = _checks.integer("start", start, -(2**63), 2**63)
+        end = None if end is None else _checks.integer("end", end, -(2**63), 2**63)
+        if tokens := range(len(sequence.tokens))[start:end]:
+            _host.patiently(
+                contexts.set_hidden, sequence.handle, tokens.start, tokens.stop, hidden, _sites.caller()
+            )
+
+    async def _score(self, text: str | list[int], site: int) -> list[float]:
+        caller = _sites.caller(site)
+        twin = self._sequence.fork(caller, "score")
+        try:
+            twin.open_turn(caller)
+            if not twin.tokens:
+                twin.edit(contexts.fill, "", caller)  # BOS, if the model has one
+            tokens = _host.call(contexts.tokenize_next, twin.handle, text) if isinstance(text, str) else text
+            return await twin.force(tokens, caller) if tokens else []
+        finally:
+            twin.close()
 
     def _message(self, role: Literal["system", "user", "assistant", "tool"], text: str) -> None:
         self._sequence.claim().message(role, _checks.text("text", text), _sites.caller())

@@ -1,16 +1,18 @@
 """The decode loop behind `generate` and `stream`."""
 
-from collections.abc import AsyncIterator, Iterable
-from typing import Any, Literal, NamedTuple, Self
+from collections.abc import AsyncIterator
+from typing import Literal
 
 from wit_world.imports import contexts
 
-from inferlet import _checks, _host, _sites
+from inferlet import _drafts, _host, _sites
+from inferlet._options import Options
 from inferlet._random import Stream
 from inferlet._sequence import Caller, Sequence
 from inferlet._text import TextBuilder
 
 FinishReason = Literal["stop", "length"]
+Chosen = list[tuple[int, float, str]]  # token, log-probability, its bytes as Latin-1
 
 _STRIDE = 32  # tokens a host call, where nobody needs to see them one by one
 
@@ -25,41 +27,12 @@ class Generation(str):
     finish_reason: FinishReason
 
 
-class Options(NamedTuple):
-    max_tokens: int
-    sampler: tuple[float, int, float, float]
-    stops: list[str]
-    seed: int | None
-
-    @classmethod
-    def checked(
-        cls, max_tokens: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, stop: Any, seed: Any
-    ) -> Self:
-        sampler = (
-            _checks.real("temperature", temperature),
-            0 if top_k is None else _checks.integer("top_k", top_k),
-            1.0 if top_p is None else _checks.real("top_p", top_p, 1),
-            0.0 if min_p is None else _checks.real("min_p", min_p, 1),
-        )
-        listed = (
-            ()
-            if stop is None
-            else stop
-            if isinstance(stop, Iterable) and not isinstance(stop, str)
-            else [stop]
-        )
-        stops = [_checks.text("stop", text) for text in listed]
-        if "" in stops:
-            raise ValueError("stop must not be, or hold, an empty string")
-        seed = None if seed is None else _checks.integer("seed", seed, -(2**63), 2**64 - 1)
-        return cls(_checks.integer("max_tokens", max_tokens), sampler, stops, seed)
-
-
 class Generator:
     def __init__(self, sequence: Sequence, options: Options, site: int) -> None:
         self._sequence = sequence
         self._options = options
         self._site = site
+        self._claims = 0
         self._chunks: list[str] = []
         self._ids: list[int] = []
         self._logprobs: list[float] = []
@@ -75,38 +48,68 @@ class Generator:
     async def stream(self, stride: int) -> AsyncIterator[str]:
         """Asks the engine for `stride` tokens at a time."""
         sequence, options, caller = self._sequence, self._options, _sites.caller(self._site)
-        claims = sequence.claim().open_turn(caller).claims
+        self._claims = sequence.claim().open_turn(caller).claims
+        if options.rules:
+            _host.call(contexts.shape, sequence.handle, options.rules)
         random = sequence.random if options.seed is None else Stream("seed", options.seed)
         text = TextBuilder(options.stops, unfinished := contexts.unfinished_character(sequence.handle))
         while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
-            sequence.check_free()
-            if sequence.claims != claims:
-                raise RuntimeError(
-                    "this context was used while it was streaming; use a fork() of it for that"
+            self._check_untouched()
+            if options.drafter is None:
+                uniforms = random.peek(min(stride, left))
+                ticket = await sequence.ticket(
+                    contexts.sample, options.sampler, bool(options.rules), uniforms, caller
                 )
-            uniforms = random.peek(min(stride, left))
-            ticket = await sequence.ticket(contexts.sample, options.sampler, uniforms, caller)
-            chosen = await sequence.choices(ticket, caller, keep_unseen=stride > 1)
-            random.consume(len(chosen))
-            self._chunks.append(chunk := self._take(chosen, text, caller))
+                chosen: Chosen = await sequence.growth(ticket, caller, keep_unseen=stride > 1)
+            else:
+                tree, chosen, predictions = await self._speculate(random, left, caller)
+            sequence.tokens += (tokens := [token for token, _, _ in chosen])
+            self._chunks.append(chunk := self._take(chosen, text, random, caller))
             if text.stop_at is not None:
                 await self._remove_stop_string(text, bool(unfinished), caller)
+            elif options.drafter is not None:
+                await _drafts.review(options.drafter, tree, tokens, predictions)
             if chunk:
                 yield chunk
         if text.stop_at is None and (chunk := text.finish()):
             self._chunks.append(chunk)
             yield chunk
 
-    def _take(self, chosen: list[tuple[int, float, str]], text: TextBuilder, caller: Caller) -> str:
+    def _check_untouched(self) -> None:
+        self._sequence.check_free()
+        if self._sequence.claims != self._claims:
+            raise RuntimeError("this context was used while it was streaming; use a fork() of it for that")
+
+    async def _speculate(
+        self, random: Stream, left: int, caller: Caller
+    ) -> tuple[_drafts.Tree, Chosen, list[int]]:
+        sequence, options = self._sequence, self._options
+        drafts = await _drafts.ask(options.drafter, sequence.tokens[:], sequence.model.vocab_size)
+        self._check_untouched()
+        tree = _drafts.Tree(drafts, left - 1)
+        arguments = (
+            options.sampler,
+            bool(options.rules),
+            random.peek(tree.depth + 1),
+            (tree.tokens, tree.parents),
+        )
+        ticket = await sequence.ticket(contexts.verify, *arguments, caller)
+        chosen, predictions = await sequence.growth(ticket, caller, keep_unseen=False)
+        return tree, chosen, predictions
+
+    def _take(self, chosen: Chosen, text: TextBuilder, random: Stream, caller: Caller) -> str:
         sequence, chunk = self._sequence, ""
-        for token, logprob, piece in chosen:
-            if token in sequence.model._stop_ids:  # the engine draws nothing after one
-                sequence.truncate(len(sequence.tokens) - 1, caller)
+        for index, (token, logprob, piece) in enumerate(chosen):
+            # The engine draws nothing after a stop token, but accepted drafts can run past a stop string.
+            if token in sequence.model._stop_ids or text.stop_at is not None:
+                sequence.truncate(len(sequence.tokens) - len(chosen) + index, caller)
                 self._reason = "stop"
-            else:
-                self._ids.append(token)
-                self._logprobs.append(logprob)
-                chunk += text.add(piece.encode("latin-1"))
+                random.consume(index + (text.stop_at is None))
+                return chunk
+            self._ids.append(token)
+            self._logprobs.append(logprob)
+            chunk += text.add(piece.encode("latin-1"))
+        random.consume(len(chosen))
         return chunk
 
     async def _remove_stop_string(self, text: TextBuilder, began_mid_character: bool, caller: Caller) -> None:
@@ -123,8 +126,6 @@ class Generator:
             sequence.truncate(len(sequence.tokens) - 1, caller)  # that character comes back whole
         del self._ids[tokens:], self._logprobs[tokens:]
         if rest := "".join(self._chunks)[characters:]:
-            for token in _host.call(contexts.tokenize_next, sequence.handle, rest):
-                ticket = await sequence.ticket(contexts.force, token, caller)
-                ((_, logprob, _),) = await sequence.choices(ticket, caller, keep_unseen=False)
-                self._logprobs.append(logprob)
-                self._ids.append(token)
+            start = _host.call(contexts.tokenize_next, sequence.handle, rest)
+            self._logprobs += await sequence.force(start, caller)
+            self._ids += start

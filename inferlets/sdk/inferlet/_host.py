@@ -1,11 +1,16 @@
-"""Calling the engine: refusals become exceptions, and dead contexts are given back first."""
+"""Calling the engine: refusals become exceptions, and dead objects are given back first."""
 
 import gc
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar, TypeVarTuple
 
 from componentize_py_types import Err
-from wit_world.imports import contexts
+from wit_world.imports import contexts, queues, runtime
 from wit_world.imports.types import Problem
+
+_Arguments = TypeVarTuple("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class ChatError(RuntimeError):
@@ -15,13 +20,13 @@ class ChatError(RuntimeError):
 
 
 class OutOfResources(RuntimeError):
-    """The KV pool is full and no run can free it, or too many contexts are open. The context that asked is still valid."""
+    """A pool is full and waiting cannot help, or a limit has been reached. Whatever asked is still valid."""
 
     __module__ = "inferlet"
 
 
 class Shortfall(Exception):
-    """Too few pages are free for now. Programs never see this: the SDK waits."""
+    """Too little of a pool is free for now. Programs never see this: the SDK waits."""
 
 
 _EXCEPTIONS = {
@@ -33,24 +38,37 @@ _EXCEPTIONS = {
 
 # A finalizer can run in the middle of anything, so it only leaves a note here.
 dead_contexts: list[int] = []
+dead_items: list[tuple[tuple[str, queues.Kind], int]] = []  # pool and pointer
 
 
-def free_dead_contexts() -> None:
+def free_dead() -> None:
     if dead_contexts:
         dead = dead_contexts[:]
         del dead_contexts[: len(dead)]
         contexts.close(dead)
+    while dead_items:
+        pool, pointer = dead_items.pop()
+        queues.free(pool, [pointer])
 
 
-def call[*Arguments, Result](function: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+def call(function: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
     collected = False
     while True:
-        free_dead_contexts()
+        free_dead()
         try:
             return function(*arguments)
         except Err as error:
             refusal = error.value
         if refusal.problem not in (Problem.SHORTFALL, Problem.EXHAUSTED) or collected:
             raise _EXCEPTIONS[refusal.problem](refusal.message)
-        gc.collect()  # contexts caught in reference cycles may hold what we need
+        gc.collect()  # objects caught in reference cycles may hold what we need
         collected = True
+
+
+def patiently(function: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """For a call that takes from a pool and cannot await. All tasks stand still while it waits."""
+    while True:
+        with suppress(Shortfall):
+            return call(function, *arguments)
+        if reason := runtime.wait_for_room():
+            raise OutOfResources(reason)

@@ -4,14 +4,15 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 from wit_world.imports import runtime
 
 from inferlet import _host
 
 _scan = json.JSONDecoder().scan_once  # type: ignore[attr-defined]  # the C parser, without its wrappers
+_Result = TypeVar("_Result")
 _future_numbers = itertools.count(1)
 
 
@@ -36,6 +37,27 @@ class _Future(asyncio.Future[Any]):
 
     def __hash__(self) -> int:
         return self._number
+
+
+class _Promise(_Future):
+    """For a ticket whose outcome nobody need ever await."""
+
+    def __init__(self, loop: "Loop", ticket: int, convert: Callable[[Any], Any]) -> None:
+        super().__init__(loop=loop)
+        self._ticket, self._convert = ticket, convert
+        loop.waiting[ticket] = self
+        self._waiting = loop.waiting
+
+    def set_result(self, outcome: Any) -> None:
+        try:
+            super().set_result(self._convert(outcome))
+        except Exception as error:
+            self.set_exception(error)
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self._waiting.pop(self._ticket, None):
+            runtime.cancel(self._ticket)
+        return super().cancel(msg)
 
 
 class Loop(asyncio.BaseEventLoop):
@@ -77,7 +99,7 @@ class Loop(asyncio.BaseEventLoop):
 
 
 def _wait(seconds: float | None) -> tuple[float, list[tuple[int, Any]]]:
-    _host.free_dead_contexts()
+    _host.free_dead()
     turn: tuple[float, list[tuple[int, Any]]] = _scan(runtime.wait(seconds), 0)[0]
     return turn
 
@@ -117,6 +139,14 @@ async def result(ticket: int) -> Any:
         loop.waiting.pop(ticket, None)
         runtime.cancel(ticket)
         raise
+
+
+def promise(start: Callable[[], int], convert: Callable[[Any], _Result]) -> asyncio.Future[_Result]:
+    """`start` makes a host call, and returns its ticket."""
+    loop = asyncio._get_running_loop()
+    if not isinstance(loop, Loop):
+        raise RuntimeError("this call works only inside `async def main`")
+    return _Promise(loop, start(), convert)
 
 
 def fail(ticket: int, error: Exception) -> None:

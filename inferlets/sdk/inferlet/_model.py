@@ -1,10 +1,25 @@
 """The models that the engine has loaded."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from wit_world.imports import models
+from wit_world.imports import models as host_models
 
 from inferlet import _checks, _host
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The likeliest next tokens, likeliest first.
+
+    `probs` come from the softmax over the whole vocabulary at temperature 1 and are not renormalised.
+    `entropy` is that of the whole softmax, in nats.
+    """
+
+    ids: list[int]
+    probs: list[float]
+    entropy: float
 
 
 class Model:
@@ -12,7 +27,7 @@ class Model:
 
     __module__ = "inferlet"
 
-    def __init__(self, found: models.Model) -> None:
+    def __init__(self, found: host_models.Model) -> None:
         self.name = found.name
         self.page_size = found.page_size
         self.vocab_size = found.vocabulary_size
@@ -21,6 +36,9 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
 
+    def __deepcopy__(self, _: object) -> "Model":
+        return self
+
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end a generation."""
@@ -28,14 +46,11 @@ class Model:
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no BOS. The spelling of a special token becomes that token."""
-        return _host.call(models.tokenize, self.name, _checks.text("text", text))
+        return _host.call(host_models.tokenize, self.name, _checks.text("text", text))
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """Special tokens are spelled out, and an incomplete character becomes U+FFFD."""
-        if not isinstance(ids, Iterable):
-            raise TypeError(f"ids must be a list of token ids, not {type(ids).__name__}")
-        checked = [_checks.integer("a token id", token, 0, self.vocab_size - 1) for token in ids]
-        return _host.call(models.detokenize, self.name, checked)
+        return _host.call(host_models.detokenize, self.name, _checks.tokens("ids", ids, self.vocab_size))
 
 
 _found: dict[str, Model] = {}
@@ -43,5 +58,16 @@ _found: dict[str, Model] = {}
 
 def model(name: str | None = None) -> Model:
     """The model with this name or alias; without one, the first."""
-    found = _host.call(models.find, None if name is None else _checks.text("name", name))
+    found = _host.call(host_models.find, None if name is None else _checks.text("name", name))
     return _found.setdefault(found.name, Model(found))
+
+
+def models() -> list[str]:
+    """The names of the loaded models, in the order they were loaded."""
+    return host_models.names()
+
+
+def checked_model(given: Any) -> Model:
+    if given is not None and not isinstance(given, Model):
+        raise TypeError(f"model must come from inferlet.model(name), not be a {type(given).__name__}")
+    return given or model()

@@ -23,6 +23,7 @@ class Rival(NamedTuple):
     id: int
     probability: float
     sampler_probability: float | None
+    masked: bool = False
 
 
 def rivals(token: Token) -> list[Rival]:
@@ -31,20 +32,31 @@ def rivals(token: Token) -> list[Rival]:
         return []
     choice = token.choice
     chances = choice.sampler_probs if choice and choice.sampler else [None] * len(distribution.ids)
-    found = [Rival(*entry) for entry in zip(distribution.ids, distribution.probs, chances, strict=True)]
+    masked = [bool(choice and token_id in choice.masked) for token_id in distribution.ids]
+    found = [
+        Rival(*entry) for entry in zip(distribution.ids, distribution.probs, chances, masked, strict=True)
+    ]
     if choice and token.id not in distribution.ids:
         found.append(Rival(token.id, math.exp(choice.logprob), choice.sampler_prob))
     return found
 
 
 def _describe(sampler: Sampler) -> str:
-    if not sampler.temperature:
-        return "greedy"
-    parts = [f"T {sampler.temperature:g}"]
-    parts += [f"top-k {sampler.top_k}"] * bool(sampler.top_k) + [f"top-p {sampler.top_p:g}"] * (
-        sampler.top_p < 1
+    off = Sampler()
+
+    def changed(*names: str) -> list[str]:
+        values = [
+            (name, getattr(sampler, name)) for name in names if getattr(sampler, name) != getattr(off, name)
+        ]
+        return [f"{name.removesuffix('_penalty').replace('_', '-')} {value:g}" for name, value in values]
+
+    parts = ["bias"] * bool(sampler.biased) + changed(
+        "repetition_penalty", "frequency_penalty", "presence_penalty"
     )
-    return ", ".join(parts + [f"min-p {sampler.min_p:g}"] * bool(sampler.min_p))
+    parts += [sampler.constraint.replace("_", " ")] if sampler.constraint else []
+    if not sampler.temperature:
+        return ", ".join([*parts, "greedy"])
+    return ", ".join([*parts, f"T {sampler.temperature:g}", *changed("top_k", "top_p", "min_p", "typical_p")])
 
 
 class _Chart(pg.PlotWidget):  # type: ignore[misc]
@@ -176,7 +188,9 @@ class DistributionPanel(Panel):
     def _values(rival: Rival) -> str:
         chance = rival.sampler_probability
         return f"{percent(rival.probability):>7}" + (
-            "" if chance is None else f" {percent(chance) if chance else 'cut':>7}"
+            ""
+            if chance is None
+            else f" {percent(chance) if chance else 'barred' if rival.masked else 'cut':>7}"
         )
 
     def _show_rows(self) -> None:

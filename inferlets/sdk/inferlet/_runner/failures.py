@@ -5,7 +5,13 @@ from typing import Any
 
 import inferlet
 
-_PLUMBING = (inferlet.__path__[0] + "/", "/python/asyncio/", "/world/", "<frozen importlib")
+_PLUMBING = (
+    inferlet.__path__[0] + "/",
+    "/python/asyncio/",
+    "/python/contextlib.py",
+    "/world/",
+    "<frozen importlib",
+)
 
 
 def failure(

@@ -79,8 +79,12 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     tree = compile(launch.source, launch.program, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     code = compile(tree, launch.program, "exec", dont_inherit=True)
-    parameters = signature.read_parameters(tree)
-    values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
+    entry, values, parameters = "main", {}, []
+    if launch.entry:
+        entry, values = launch.entry[0], json.loads(launch.entry[1])
+    else:
+        parameters = signature.read_parameters(tree)
+        values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
     if launch.describe:
         described = [vars(parameter) for parameter in parameters]
         return {"signature": {"doc": ast.get_docstring(tree) or "", "parameters": described}}
@@ -88,24 +92,26 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     _random.run_stream = _random.Stream(launch.seed)
     _sites.user_files.add(launch.program)
     sys.argv = [launch.program, *(launch.arguments or ())]
-    value = _execute(code, values)
+    value = _execute(code, entry, values)
     try:
-        return {"value": _as_text(value)}
+        return {"value": _as_text(value), "is_text": value is None or isinstance(value, str)}
     except (TypeError, ValueError) as error:
-        line = signature.find_main(tree).lineno
+        line = None if launch.entry else signature.find_main(tree).lineno
         return failures.failure(
-            "exception", f"main's result cannot be shown as JSON: {error}", "", launch.program, line
+            "exception", f"{entry}'s result cannot be shown as JSON: {error}", "", launch.program, line
         )
 
 
-def _execute(code: CodeType, values: dict[str, Any]) -> Any:
+def _execute(code: CodeType, entry: str, values: dict[str, Any]) -> Any:
     # Not "__main__": an `if __name__ == "__main__":` block must not start the program a second time.
     module = sys.modules["__inferlet__"] = ModuleType("__inferlet__")
     module.__file__ = code.co_filename
     asyncio.run = _run_awaitable  # type: ignore[assignment]
     exec(code, vars(module))
     _state.imported = True
-    result = module.main(**values)
+    if not hasattr(module, entry):
+        raise signature.SignatureError(f"the program has no function `{entry}` at its top level", 1)
+    result = getattr(module, entry)(**values)
     return _run_awaitable(result) if inspect.isawaitable(result) else result
 
 

@@ -21,12 +21,34 @@ _COMMON = """
 _USELESS = {"ensurepip", "idlelib", "pydoc_data", "site-packages", "test", "tkinter", "turtledemo", "venv"}
 
 
+_NATIVE = """
+    PIL cv2 jax lxml matplotlib numba numpy orjson pandas polars pyarrow pydantic pydantic_core regex
+    safetensors scipy sentencepiece sklearn tensorflow tiktoken tokenizers torch transformers yaml
+"""
+
+
+def _why_missing(name: str) -> str:
+    if name in sys.stdlib_module_names:
+        return "This part of the standard library needs native code or a system, which the WebAssembly sandbox lacks"
+    what = (
+        "It needs native code, which"
+        if name in _NATIVE.split()
+        else "Installed packages are out of reach, and native ones"
+    )
+    return (
+        f"{what} cannot run in the WebAssembly sandbox. An inferlet has the standard library and `inferlet`"
+    )
+
+
 class _Finder(importlib.abc.Loader):
     def __init__(self, sources: dict[str, tuple[str, bytes]]) -> None:
         self._sources = sources
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name not in self._sources:
+            # Only an import gets the reason. To `importlib.util.find_spec`, the module is simply not there.
+            if "." not in name and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+                raise ModuleNotFoundError(f"No module named {name!r}. {_why_missing(name)}", name=name)
             return None
         path = self._sources[name][0]
         spec = ModuleSpec(name, self, origin=path, is_package=path.endswith("__init__.py"))

@@ -32,7 +32,7 @@ class TokensPanel(Panel):
         super().__init__(hub)
         self.view = TokenView(hub)
         key = ElidedLabel("muted")
-        key.setText("  Grey: given · struck: removed")
+        key.setText("  Grey: given · pale: hidden · struck: removed")
         legend = row(
             plain_label("Probability 0", "muted"),
             _Scale(hub.theme),

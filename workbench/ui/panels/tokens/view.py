@@ -24,6 +24,7 @@ from workbench.ui.panels.tokens.flow import Flow
 from workbench.ui.theme import GAP, code_font, tint
 from workbench.ui.widgets import configure, plain_tooltip
 
+_HIDDEN_OPACITY = 0.35
 _MARGIN = 2 * GAP
 _PADDING = 1  # inside a token, on each side, and between tokens
 _ORIGINS = {
@@ -32,13 +33,14 @@ _ORIGINS = {
     "appended": "appended",
     "imported": "in imported pages",
     "generated": "generated",
+    "scored": "given and scored",
 }
 _TEXT_FLAGS = Qt.AlignmentFlag.AlignVCenter | Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignAbsolute
 
 
 def tooltip(token: Token) -> str:
     lines = [
-        f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{', then removed' * token.rewound}"
+        f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{', now hidden' * token.hidden}{', then removed' * token.rewound}"
     ]
     if distribution := token.distribution:
         for token_id, probability in list(zip(distribution.ids, distribution.probs, strict=True))[:5]:
@@ -171,6 +173,7 @@ class TokenView(QAbstractScrollArea):
 
     def _paint_token(self, painter: QPainter, token: Token, box: QRect) -> None:
         theme, colours, probability = self._hub.theme, self._hub.theme.colours, token.probability
+        painter.setOpacity(_HIDDEN_OPACITY if token.hidden else 1)
         if probability is None:
             painter.fillRect(box, tint(colours.muted, 0.1))
         else:
@@ -194,6 +197,7 @@ class TokenView(QAbstractScrollArea):
         if token.special:
             painter.setPen(tint(colours.keyword, 0.45))
             painter.drawRect(QRectF(box).adjusted(0.5, 0.5, -0.5, -0.5))
+        painter.setOpacity(1)
         if token is self._selected:
             painter.setPen(QPen(QColor(colours.text), 1.6))
             painter.drawRoundedRect(QRectF(box).adjusted(0, -0.5, 0, 0.5), 2, 2)

@@ -1,0 +1,161 @@
+"""`workbench:runner/queues`: the layer under contexts, which has all that Pie's worlds have."""
+
+import asyncio
+import base64
+from dataclasses import astuple
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from engine.api.runner.contexts import RawCaller, RawSampler, checked_sampler
+from engine.api.runner.refusals import refusable
+from engine.backend.adapter import Settings
+from engine.protocol.values import Priority, ResourceKind
+from engine.runtime import adapters
+from engine.runtime.forward import ForwardPass
+from engine.runtime.holdings import Holdings
+from engine.runtime.queue import Queue
+from engine.runtime.results import Result
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+
+interface = Interface("workbench:runner/queues")
+
+RawPool = tuple[str, ResourceKind]  # a model's name, and which of its pools
+
+
+class _Pass(Struct):
+    inputs: list[tuple[bool, list[int], list[int]]]  # whether they are embeddings; ids; positions
+    pages: list[int]
+    last_length: int
+    mask: list[list[int]]
+    allowed: list[int]
+    sample: list[int]
+    sampler: RawSampler
+    distributions: list[int]
+    top: int
+    hidden: tuple[list[int], list[int]]  # pointers, indices
+    adapter: tuple[int, int] | None  # pointer, seed
+
+
+def _holdings(run: Run, pool: RawPool) -> Holdings:
+    return run.holdings_of(run.model(pool[0]), pool[1])
+
+
+def _ticket(run: Run, result: Result[Any], outcome: Any = lambda: None) -> int:
+    ticket = run.tickets.issue()
+    result.then(lambda: run.tickets.resolve(ticket, outcome()) if ticket in run.tickets else None)
+    return ticket
+
+
+@interface.function
+@refusable
+def allocate(run: Run, pool: RawPool, count: int) -> list[int]:
+    return _holdings(run, pool).allocate(count)
+
+
+@interface.function
+def free(run: Run, pool: RawPool, pointers: list[int]) -> None:
+    _holdings(run, pool).deallocate(pointers)
+
+
+@interface.function
+@refusable
+def export_as(run: Run, pool: RawPool, pointers: list[int], name: str) -> None:
+    _holdings(run, pool).share(pointers, name, persistent=True)
+
+
+@interface.function
+@refusable
+def from_export(run: Run, pool: RawPool, name: str) -> list[int]:
+    return _holdings(run, pool).import_(name)
+
+
+@interface.function
+def exports(run: Run, pool: RawPool) -> list[tuple[str, int]]:
+    return _holdings(run, pool).listing()
+
+
+@interface.function
+@refusable
+def release(run: Run, pool: RawPool, name: str) -> None:
+    _holdings(run, pool).withdraw(name)
+
+
+@interface.function
+def open(run: Run, model: str) -> Queue:
+    return Queue(run, run.model(model))
+
+
+@interface.function
+def set_priority(_: Run, queue: Queue, priority: Priority) -> None:
+    queue.priority = priority
+
+
+@interface.function
+def synchronize(run: Run, queue: Queue) -> int:
+    return _ticket(run, queue.synchronize())
+
+
+@interface.function
+@refusable
+def copy(_: Run, queue: Queue, *pages_offsets_and_count: int) -> None:
+    queue.copy_slots(*pages_offsets_and_count)
+
+
+@interface.function
+@refusable
+def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
+    wanted, work = msgspec.json.decode(description, type=_Pass), ForwardPass(queue)
+    for embedded, ids, positions in wanted.inputs:
+        (work.add_embeddings if embedded else work.add_tokens)(ids, positions)
+    work.set_pages(wanted.pages, wanted.last_length)
+    work.set_mask(wanted.mask)
+    work.set_allowed(wanted.allowed)
+    work.want_tokens(wanted.sample, checked_sampler(wanted.sampler))
+    work.want_distributions(wanted.distributions, 1, wanted.top)
+    if wanted.hidden[0]:
+        work.want_embeddings(*wanted.hidden)
+    if wanted.adapter:
+        work.set_adapter(wanted.adapter[0])
+        work.set_seed(wanted.adapter[1])
+    outputs = work.execute(run.caller(caller))
+    return _ticket(
+        run, queue.synchronize(), lambda: (outputs.tokens, outputs.distributions, outputs.entropies)
+    )
+
+
+@interface.function
+@refusable
+def initialize_adapter(
+    _: Run, queue: Queue, pointer: int, settings: tuple[int, float, int, float, float]
+) -> None:
+    adapters.initialize(queue, pointer, Settings(*settings))
+
+
+@interface.function
+def adapter_settings(_: Run, queue: Queue, pointer: int) -> tuple[Any, ...] | None:
+    (adapter,) = queue.holdings("adapters").items([pointer])
+    return astuple(adapter.settings) if adapter.settings else None
+
+
+@interface.function
+@refusable
+def update_adapter(
+    _: Run, queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float
+) -> None:
+    adapters.update(queue, pointer, scores, seeds, max_sigma)
+
+
+@interface.function
+@refusable
+def save_adapter(run: Run, queue: Queue, pointer: int, name: str | None) -> int:
+    result = adapters.download(queue, pointer, name)
+    return _ticket(run, result, lambda: result.value and result.value.data)  # JSON makes it base64
+
+
+@interface.function
+@refusable
+async def load_adapter(_: Run, queue: Queue, pointer: int, name: str, data: str) -> None:
+    await adapters.upload(queue, pointer, name, await asyncio.to_thread(base64.b64decode, data))

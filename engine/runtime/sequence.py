@@ -1,0 +1,269 @@
+"""A sequence of tokens and their KV. Tokens are run only when logits or a fork need them."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.protocol import events
+from engine.protocol.values import Priority
+from engine.resources.page_table import PageTable
+from engine.resources.pool import Pool
+from engine.runtime.model import ServedModel
+from engine.runtime.run import Caller, Run
+from engine.runtime.views import Trial, View, sight_of
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Pass
+
+MAX_TOKENS = 1 << 20
+MAX_RANGES = 4096
+
+_NO_TRIAL = Trial()
+
+
+def check_length(length: int) -> None:
+    if length > MAX_TOKENS:
+        raise ValueError(f"the context would have {length:,} tokens; the limit is {MAX_TOKENS:,}")
+
+
+class Computed(NamedTuple):
+    """A sequence with nothing pending. It holds none of its pages."""
+
+    tokens: "array[int]"
+    pages: Ints
+    indices: Ints | None
+    view: View
+
+
+class Sequence:
+    """Also a queue: its passes take effect in order.
+
+    A token is computed under the view that held when it was added. A prediction is made under the present
+    one, for which the last token runs again if need be. Whatever needs pages may raise Shortfall, and can
+    then be tried again.
+    """
+
+    def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
+        self.id = next(run.commons.ids.contexts)
+        self.run = run
+        self.model = model
+        self.tokens = source.tokens[:] if source else array("i")
+        self.priority: Priority = "normal"
+        self.last_event: int | None = None
+        self._table = PageTable(model.pool)
+        self._computed = len(self.tokens)  # the rest are pending
+        self._indices = (
+            source.indices if source else None
+        )  # the token in each slot, once pages have been dropped
+        self._view = source.view if source else View()
+        self._past_views: list[tuple[int, View]] = []  # each for the pending tokens up to an index
+        self._trial = 0  # slots at the table's end that hold none of the tokens
+        self._adapter_number: list[int] = []  # what it holds of the adapter pool
+        if source:
+            self._table.share(source.pages, self._slots_before(self._computed))
+            run.note_holding(model.pool)
+
+    def emit(self, event: events.Event, caller: Caller) -> None:
+        """Each event of a context is caused by the one before it."""
+        self.last_event = self.run.emit(event, caller, self.last_event)
+
+    def held_in(self, pool: Pool) -> list[int]:
+        if pool is self.model.pool:
+            return list(self._table.pages.tolist())
+        return self._adapter_number if pool is self.model.pools["adapters"] else []
+
+    def computed(self, caller: Caller) -> Computed:
+        """Submit what is pending, so that it is computed once for all who share it."""
+        self._flush(len(self.tokens), caller)
+        return Computed(self.tokens[:], self._table.pages, self._indices, self._view)
+
+    def inherit(self, parent: "Sequence") -> None:
+        self.priority, self.last_event = parent.priority, parent.last_event
+        self._hold_adapter(parent._adapter_number)
+
+    def note_pages(self, keep: int, caller: Caller) -> None:
+        model, added = self.model, self._table.pages[keep:].tolist()
+        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used), caller)
+
+    def cut(self, length: int, caller: Caller) -> None:
+        self._drop_slots(length, caller)
+        del self.tokens[length:]
+        self._view = self._view.clipped(length)
+        self._limit_past_views(length)
+
+    def release(self) -> None:
+        self._drop_slots(0, Caller())
+        self._hold_adapter([])
+
+    def set_hidden(self, start: int, end: int, hidden: bool, caller: Caller) -> None:
+        if not start <= end <= len(self.tokens):
+            raise ValueError(f"tokens {start} to {end} are not a range of the context's {len(self.tokens)}")
+        stop = max(min(end, self._computed), start)
+        if not hidden and self._slots_before(stop) - self._slots_before(start) < stop - start:
+            raise ValueError(f"some of tokens {start} to {end} were in pages that have been dropped")
+        view = self._view.with_range(start, end, hidden)
+        if len(view.hidden) > MAX_RANGES:
+            raise ValueError(f"a context can have {MAX_RANGES:,} separate hidden ranges")
+        self._change_view(view, caller)
+        self.emit(events.VisibilityChanged(self.id, start, end, hidden), caller)
+
+    def set_adapter(self, number: int | None, seed: int, caller: Caller) -> None:
+        adapter = None if number is None else self.model.pools["adapters"].items[number]
+        if adapter and not adapter.settings:
+            raise ValueError("the adapter has not been initialized")
+        self._change_view(self._view._replace(adapter=adapter and (adapter, seed)), caller)
+        self._hold_adapter([] if number is None else [number])
+
+    def drop_hidden(self, caller: Caller) -> int:
+        """Give back the full pages whose tokens are all hidden, and say how many."""
+        self._flush(len(self.tokens) - 1, caller)
+        self._past_views.clear()  # a pending last token can no longer see them
+        indices = self._slot_indices(self._computed)
+        full = len(indices) // PAGE_SIZE * PAGE_SIZE
+        kept = np.ones(len(self._table.pages), bool)
+        kept[: full // PAGE_SIZE] = self._view.visible(indices[:full]).reshape(-1, PAGE_SIZE).any(1)
+        if not kept.all():
+            self._table.keep(kept)
+            self._indices = indices[kept.repeat(PAGE_SIZE)[: len(indices)]]
+            self.note_pages(int(kept.argmin()), caller)
+        return len(kept) - len(self._table.pages)
+
+    def logits(self, caller: Caller, trial: Trial = _NO_TRIAL) -> list[LogitRow]:
+        """What follows the last token, and then each token of `trial`, which `keep_trial` must end."""
+        if not (length := len(self.tokens)):
+            raise ValueError("the context is empty; add a message or fill in some text first")
+        if self._trial:
+            self.keep_trial(0, caller)
+        if self._computed == length:
+            if row := self._cached_row():
+                return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
+            self._drop_slots(length - 1, caller)
+        if self._past_views:
+            self._limit_past_views(length - 1)
+            others = [end for end, view in self._past_views if view.adapter != self._view.adapter]
+            self._flush(max(others, default=0), caller)
+        return self._submit(length, caller, trial)
+
+    def keep_trial(self, count: int, caller: Caller) -> None:
+        """The trial's first `count` tokens have become the next of the context. The others' slots go back."""
+        count = min(count, self._trial, len(self.tokens) - self._computed)
+        self._trial = 0
+        self._note_computed(self._computed + count)
+        self._drop_slots(self._computed, caller)
+
+    def _cached_row(self) -> LogitRow | None:
+        if self._indices is not None and self._slots_before(self._computed - 1) == len(self._indices):
+            return None  # its page has been dropped
+        write = self._table.last_write
+        row = self.model.logits.get(write) if write else None
+        return row if row and row.conditions == _conditions(self._view) else None
+
+    def _change_view(self, view: View, caller: Caller) -> None:
+        if len(self._past_views) >= MAX_RANGES // 16:  # or they could fill the engine's memory
+            self._flush(len(self.tokens) - 1, caller)
+        if view != self._view and len(self.tokens) > (
+            self._past_views[-1][0] if self._past_views else self._computed
+        ):
+            self._past_views.append((len(self.tokens), self._view))
+        self._view = view
+
+    def _limit_past_views(self, length: int) -> None:
+        starts = [self._computed, *(end for end, _ in self._past_views)]
+        pairs = zip(starts, self._past_views, strict=False)
+        self._past_views = [(min(end, length), view) for start, (end, view) in pairs if start < length]
+
+    def _hold_adapter(self, numbers: list[int]) -> None:
+        pool = self.model.pools["adapters"]
+        pool.retain(numbers)
+        pool.release(self._adapter_number)
+        self._adapter_number = numbers
+
+    def _slots_before(self, index: int) -> int:
+        return index if self._indices is None else int(self._indices.searchsorted(index))
+
+    def _slot_indices(self, end: int) -> Ints:
+        """The token in each slot, once those up to `end` have been computed."""
+        if self._indices is None:
+            return np.arange(end, dtype=np.int32)
+        return np.concatenate([self._indices, np.arange(self._computed, end, dtype=np.int32)])
+
+    def _note_computed(self, end: int) -> None:
+        if self._indices is not None:
+            self._indices = self._slot_indices(end)
+        self._computed = end
+        while self._past_views and self._past_views[0][0] <= end:
+            del self._past_views[0]
+
+    def _drop_slots(self, length: int, caller: Caller) -> None:
+        self._computed, self._trial = min(self._computed, length), 0
+        slots = self._slots_before(self._computed)
+        if self._indices is not None:
+            self._indices = self._indices[:slots]
+        if self._table.truncate(slots):
+            self.note_pages(len(self._table.pages), caller)
+
+    def _flush(self, end: int, caller: Caller) -> None:
+        """Submit the pending tokens up to `end`, in a pass for each adapter that they were added under."""
+        self.keep_trial(0, caller)
+        while self._computed < end:
+            views, stop = [*self._past_views, (end, self._view)], 0
+            for stop_of_view, view in views:
+                if view.adapter != views[0][1].adapter:
+                    break
+                stop = stop_of_view
+            self._submit(min(stop, end), caller, _NO_TRIAL)
+
+    def _submit(self, end: int, caller: Caller, trial: Trial) -> list[LogitRow]:
+        """One pass. Returns the rows of its last own token, if it has any, and of the trial's."""
+        model, table, first, start = self.model, self._table, self._computed, self._table.length
+        tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
+        own = len(tokens)
+        if trial.tokens:
+            tokens += trial.tokens
+            positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
+        model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
+        after = table.last_write
+        self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
+        self.run.warn_of_length(model, reach + 1)
+
+        views = [(len(tokens), self._view)]
+        if self._past_views:
+            count = next((n + 1 for n, (stop, _) in enumerate(self._past_views) if stop >= end), None)
+            views = [(stop - first, view) for stop, view in self._past_views[:count]] + views * (
+                count is None
+            )
+        masked = any(view.hidden for _, view in views) or not trial.is_chain
+        sight = sight_of(self._slot_indices(end), start, views, trial) if masked else None
+        view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
+        inputs = Chunk(
+            table.pages, start, np.array(tokens, np.int32), positions, None, outputs, None, view.adapter
+        )
+        model.backend.check(inputs)
+        pass_id = next(self.run.commons.ids.passes)
+        rows = [LogitRow(pass_id) for _ in outputs]
+        reads = view.adapter[:1] if view.adapter else ()
+        level = LEVELS[self.priority]
+        model.submit(
+            Pass(pass_id, inputs, rows, sight, owner=self.run.id, queue=self.id, priority=level, reads=reads)
+        )
+        model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
+        if own:
+            rows[0].conditions = _conditions(view)
+            model.logits.put((pass_id, own - 1), rows[0])
+        self._note_computed(end)
+        self._trial = len(trial.tokens)
+        submitted = events.PassSubmitted(
+            pass_id, model.name, self.id, tokens, first, after, caller.site, start, self.priority, self._trial
+        )
+        self.emit(submitted, caller)
+        return rows
+
+    def _grow(self, count: int, caller: Caller) -> None:
+        if growth := self._table.grow(count):
+            self.run.note_holding(self.model.pool)
+            if growth.copy:
+                self.model.submit(self.model.copying(*growth.copy, self.run.id, self.id, self.priority))
+            self.note_pages(growth.keep, caller)
+
+
+def _conditions(view: View) -> object:
+    return view, view.adapter and view.adapter[0].revision

@@ -1,0 +1,47 @@
+"""An agent that acts by writing Python, which runs in a sandbox of its own.
+
+Each attempt is listed under Runs, and an error goes back to the model.
+Under Passes, Cached only grows: the KV is kept between turns.
+"""
+
+import asyncio
+import contextlib
+import io
+
+import inferlet
+
+EXAMPLE = "```python\nprint(len([n for n in range(1, 51) if n % 3 == 0]))\n```"
+
+
+async def execute(code: str) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(code, {"__name__": "__main__"})
+    return output.getvalue().strip()[:300]
+
+
+async def main(
+    task: str = "What is the sum of the squares of the numbers from 1 to 20?",
+    attempts: int = 3,
+    max_tokens: int = 96,
+) -> str:
+    ctx = inferlet.Context()
+    ctx.system("Answer with a short Python program that prints the result.")
+    ctx.user("How many of the numbers from 1 to 50 are divisible by 3?")
+    ctx.assistant(EXAMPLE)
+    ctx.user(task)
+    for _ in range(attempts):
+        ctx.fill("```python\n")
+        code = await ctx.generate(max_tokens, temperature=0, stop="```")
+        ctx.fill("```")
+        print(code)
+        try:
+            result = await asyncio.wait_for(inferlet.launch(execute, code=code), 5)
+        except (inferlet.RunFailed, TimeoutError) as error:
+            ctx.user(f"That failed: {str(error) or 'it took too long'}. Fix it.")
+            continue
+        if result:
+            ctx.user(f"It printed {result}. Now answer in a sentence: {task}")
+            ctx.assistant("The", open=True)
+            return "The" + await ctx.generate(48, temperature=0, stop="\n")
+        ctx.user("That printed nothing. Print the result.")
+    return f"No result after {attempts} attempts."

@@ -1,0 +1,37 @@
+"""Let each part of a document see its ancestors, but not its siblings.
+
+So no part can colour another. The question then sees them all.
+Under Passes, the whole document is still a single pass.
+"""
+
+import inferlet
+
+Node = tuple[str, list["Node"]]
+
+NOTES: Node = (
+    "Notes on our animals.\n",
+    [
+        ("Cats:\n", [("- Tom is grey.\n", []), ("- Luna is white.\n", [])]),
+        ("Dogs:\n", [("- Rex is brown.\n", []), ("- Max is black.\n", [])]),
+    ],
+)
+
+
+def add(ctx: inferlet.Context, node: Node) -> None:
+    text, children = node
+    ctx.fill(text)
+    for child in children:
+        start = len(ctx.tokens)
+        add(ctx, child)
+        ctx.hide(start)
+
+
+async def main(
+    question: str = "Question: What colour is Rex?\nAnswer: Rex is",
+    max_tokens: int = 16,
+) -> str:
+    ctx = inferlet.Context()
+    add(ctx, NOTES)
+    ctx.reveal()
+    ctx.fill(question)
+    return await ctx.generate(max_tokens, temperature=0, stop="\n")

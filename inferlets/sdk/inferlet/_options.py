@@ -1,0 +1,101 @@
+"""The arguments of `generate` and `stream`, checked and in the form that the engine takes."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from inferlet import _checks
+from inferlet._model import Model
+
+Sampler = tuple[float, int, float, float, float]
+
+_CONSTRAINTS = ("regex", "json_schema", "grammar", "choices")
+_LARGEST = 1e9
+
+
+class Options(NamedTuple):
+    max_tokens: int
+    sampler: Sampler
+    stops: list[str]
+    seed: int | None
+    rules: str | None  # the bias, penalties, mask and grammar, if any, as JSON
+    drafter: Any
+
+
+def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
+    stop, seed, drafter = given["stop"], given["seed"], given["drafter"]
+    listed = (
+        () if stop is None else stop if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
+    )
+    stops = [_checks.text("stop", text) for text in listed]
+    if "" in stops:
+        raise ValueError("stop must not be, or hold, an empty string")
+    if not (drafter is None or callable(drafter) or callable(getattr(drafter, "draft", None))):
+        raise TypeError(
+            f"drafter must be a function or have a draft method, not be a {type(drafter).__name__}"
+        )
+    return Options(
+        _checks.integer("max_tokens", given["max_tokens"]),
+        checked_sampler(given),
+        stops,
+        None if seed is None else _checks.integer("seed", seed, -(2**63), 2**64 - 1),
+        json.dumps(rules) if (rules := _rules(model, given)) else None,
+        drafter,
+    )
+
+
+def checked_sampler(given: Mapping[str, Any]) -> Sampler:
+    def share(name: str, off: float) -> float:
+        return off if given[name] is None else _checks.real(name, given[name], 0, 1)
+
+    top_k = 0 if given["top_k"] is None else _checks.integer("top_k", given["top_k"])
+    return (
+        _checks.real("temperature", given["temperature"]),
+        top_k,
+        share("top_p", 1.0),
+        share("min_p", 0.0),
+        share("typical_p", 1.0),
+    )
+
+
+def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
+    rules: dict[str, Any] = {}
+    for name, low, off in (
+        ("repetition_penalty", 1e-9, 1),
+        ("frequency_penalty", -_LARGEST, 0),
+        ("presence_penalty", -_LARGEST, 0),
+    ):
+        if given[name] is not None and (value := _checks.real(name, given[name], low, _LARGEST)) != off:
+            rules[name] = value
+    if (bias := given["logit_bias"]) is not None:
+        if not isinstance(bias, Mapping):
+            raise TypeError(f"logit_bias must map token ids to numbers, not be a {type(bias).__name__}")
+        pairs = list(zip(_checks.tokens("logit_bias", bias, model.vocab_size), bias.values(), strict=True))
+        rules["banned"] = [token for token, value in pairs if value == -math.inf]
+        rules["bias"] = {
+            token: _checks.real("a value of logit_bias", value, -_LARGEST, _LARGEST)
+            for token, value in pairs
+            if value != -math.inf
+        }
+    if given["allowed"] is not None:
+        rules["allowed"] = _checks.tokens("allowed", given["allowed"], model.vocab_size)
+        if not rules["allowed"]:
+            raise ValueError("allowed must hold at least one token id")
+    if len(kinds := [kind for kind in _CONSTRAINTS if given[kind] is not None]) > 1:
+        raise ValueError(f"give only one of {' and '.join(kinds)}")
+    if kinds:
+        rules["grammar"] = kinds[0], _constraint(kinds[0], given[kinds[0]])
+    return rules
+
+
+def _constraint(kind: str, value: Any) -> str:
+    if kind == "choices":
+        if not (choices := [_checks.text("a choice", each) for each in _checks.items(kind, value)]):
+            raise ValueError("choices must hold at least one string")
+        return json.dumps(choices)
+    if kind == "json_schema" and not isinstance(value, str):
+        if not isinstance(value, Mapping):
+            raise TypeError(f"json_schema must be a dict or JSON text, not {type(value).__name__}")
+        return _checks.as_json(kind, dict(value))
+    return _checks.text(kind, getattr(value, "pattern", value) if kind == "regex" else value)
