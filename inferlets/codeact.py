@@ -13,9 +13,12 @@ import inferlet
 EXAMPLE = "```python\nprint(len([n for n in range(1, 51) if n % 3 == 0]))\n```"
 
 
-async def execute(code: str) -> str:
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        exec(code, {"__name__": "__main__"})
+async def execute(cells: list[str]) -> str:
+    """Run them in turn, as a notebook would, and give what the last printed."""
+    names = {"__name__": "__main__"}
+    for cell in cells:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(cell, names)
     return output.getvalue().strip()[:300]
 
 
@@ -29,19 +32,23 @@ async def main(
     ctx.user("How many of the numbers from 1 to 50 are divisible by 3?")
     ctx.assistant(EXAMPLE)
     ctx.user(task)
+    cells: list[str] = []
     for _ in range(attempts):
         ctx.fill("```python\n")
         code = await ctx.generate(max_tokens, temperature=0, stop="```")
         ctx.fill("```")
-        print(code)
+        print(code.rstrip())
         try:
-            result = await asyncio.wait_for(inferlet.launch(execute, code=code), 5)
+            run = inferlet.launch(execute, cells=[*cells, code])
+            result = await asyncio.wait_for(run, 10)
         except (inferlet.RunFailed, TimeoutError) as error:
             ctx.user(f"That failed: {str(error) or 'it took too long'}. Fix it.")
             continue
         if result:
+            print("->", result)
             ctx.user(f"It printed {result}. Now answer in a sentence: {task}")
             ctx.assistant("The", open=True)
             return "The" + await ctx.generate(48, temperature=0, stop="\n")
+        cells.append(code)
         ctx.user("That printed nothing. Print the result.")
     return f"No result after {attempts} attempts."

@@ -26,9 +26,9 @@ async def reward(adapter: inferlet.Adapter, seed: int, prompts: list[str]) -> fl
 
 
 async def main(
-    generations: int = 10,
+    generations: int = 8,
     population: int = 16,
-    sigma: float = 0.005,
+    sigma: float = 0.02,
     checkpoint: str = "optimist",
 ) -> dict[str, float]:
     adapter = inferlet.Adapter(rank=2, alpha=4, population=population, sigma=sigma)

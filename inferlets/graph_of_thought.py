@@ -10,12 +10,12 @@ import inferlet
 
 
 async def main(
-    question: str = "Why do people keep cats?",
+    question: str = "Give one reason to ride a bicycle.",
     drafts: int = 4,
     max_tokens: int = 48,
 ) -> str:
     root = inferlet.Context()
-    root.system(f"Answer in one or two sentences. The question is: {question}")
+    root.system("You write clearly, and never more than two sentences.")
 
     async def think(request: str, temperature: float) -> str:
         with root.fork() as ctx:
@@ -30,7 +30,6 @@ async def main(
             print("-", task.result())
             finished.append(task.result())
         while len(finished) >= 2:
-            pair = f"1. {finished.pop()}\n2. {finished.pop()}"
-            request = f"{pair}\n\nCombine these two answers into one."
+            request = f"Summarize this text:\n\n{finished.pop()} {finished.pop()}"
             running.add(asyncio.create_task(think(request, 0)))
     return "".join(finished)

@@ -22,9 +22,9 @@ class Jacobi:
 
 
 async def main(
-    prompt: str = "The five times table:\n5 x 1 = 5\n5 x 2 = 10\n",
-    block: int = 8,
-    max_tokens: int = 64,
+    prompt: str = "| Day | Open |\n| Monday | yes |\n| Tuesday | yes |\n",
+    block: int = 6,
+    max_tokens: int = 32,
 ) -> str:
     ctx = inferlet.Context()
     ctx.fill(prompt)

@@ -1,7 +1,7 @@
 """Attend only to the latest tokens, so that memory stays bounded.
 
-Hidden tokens turn pale, and the KV pages in the status bar level off.
-The text decays once its first token is hidden: attention_sink cures that.
+This uses the layer under Context: its own pages, positions and mask.
+Watch the KV pages in the status bar level off.
 """
 
 import inferlet
@@ -12,16 +12,29 @@ async def main(
     window: int = 64,
     max_tokens: int = 96,
     temperature: float = 0.7,
-) -> None:
-    ctx = inferlet.Context()
-    ctx.fill(prompt)
-    print(prompt, end="")
+) -> str:
+    queue, model = inferlet.Queue(), inferlet.model()
+    tokens, size = model.tokenize(prompt), model.page_size
+    pages: list[inferlet.Page] = []
+    first = done = 0  # the first token that has a slot; how many have been run
     for _ in range(max_tokens):
-        ctx.hide(0, -window)
-        ctx.drop_hidden()
-        piece = await ctx.generate(1, temperature, top_p=0.9)
-        if piece.finish_reason == "stop":
+        while done - window >= first + size - 1:  # no input can see this page
+            del pages[0]
+            first += size
+        while first + len(pages) * size < len(tokens):
+            pages += inferlet.Page.allocate(1)
+        new = range(done, len(tokens))
+        mask = [[at - seen < window for seen in range(first, at + 1)] for at in new]
+        output = await queue.forward(
+            tokens[done:],
+            pages,
+            start=done - first,
+            positions=new,
+            mask=mask,
+            sample=[-1],
+            temperature=temperature,
+        )
+        if output.tokens[0] in model.stop_ids:
             break
-        print(piece, end="")
-        inferlet.plot("surprise", -piece.logprobs[0])
-    print()
+        done, tokens = len(tokens), tokens + output.tokens
+    return model.detokenize(tokens)

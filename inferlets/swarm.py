@@ -13,7 +13,7 @@ import inferlet
 ROLES = {
     "plotter": "Invent the plot of a story about {}. Use one sentence.",
     "writer": "Write the opening sentence of this story: {}",
-    "editor": "{}\n\nGive this story a short title.",
+    "editor": "Suggest a short title for this story: {}",
 }
 
 

@@ -48,6 +48,16 @@ def reference():
 
 
 @pytest.fixture(scope="session")
+def x(reference):
+    """Some hundred tokens of text."""
+    return reference.encode(
+        " ".join(
+            f"In {1900 + n} the harbour of Saint-Malo sent {n * 7} boats to the banks." for n in range(40)
+        )
+    )
+
+
+@pytest.fixture(scope="session")
 def engine(exact_gguf):
     """F32 weights and pool, so that results can be compared with transformers."""
     with Engine(EXACT_MODEL, kv_type="f32", kv_tokens=4096) as engine:

@@ -107,14 +107,18 @@ class Engine:
         return self.client.request(command).result(PATIENCE)
 
     def wait_for(self, kind, run=None, where=lambda _: True):
+        return self.wait_until_event(
+            lambda event: isinstance(event, kind) and event.run == run and where(event)
+        )
+
+    def wait_until_event(self, wanted):
         def found():
             assert self.death is None, self.death
-            matching = (e for e in reversed(self.events) if isinstance(e, kind) and e.run == run and where(e))
-            return next(matching, None)
+            return next(filter(wanted, reversed(self.events)), None)
 
         with self._news:
             event = self._news.wait_for(found, PATIENCE)
-        assert event, f"no {kind.__name__} came"
+        assert event, "the event did not come"
         return event
 
     def launch(self, source, *arguments, seed=0):

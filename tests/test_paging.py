@@ -9,9 +9,6 @@ from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.work import Batch, Chunk, LogitRow, Pass, pages_for
 
 TOLERANCE = 1e-3
-TEXT = " ".join(
-    f"In {1900 + n} the harbour town of Saint-Malo sent {n * 7} boats to the banks." for n in range(30)
-)
 
 
 def chunk(pages, start, tokens, positions=None, mask=None, outputs=None):
@@ -45,11 +42,6 @@ def backend(request, exact_gguf):
     assert backend._decoder._graph.has_row_lists == (request.param == "row lists")
     yield backend
     backend.close()
-
-
-@pytest.fixture(scope="module")
-def x(reference):
-    return reference.encode(TEXT)
 
 
 def test_prefill(backend, reference, x):

@@ -3,16 +3,6 @@ import pytest
 from tests.pie.support import CURRENT, FORMER, Guest
 from tests.support import MODEL, Engine
 
-TEXT = " ".join(
-    f"In {1900 + n} the harbour of Saint-Malo sent {n * 7} boats to the banks." for n in range(40)
-)
-
-
-@pytest.fixture(scope="session")
-def x(reference):
-    """Some hundred tokens of text."""
-    return reference.encode(TEXT)
-
 
 @pytest.fixture(scope="session")
 def pie(engine):

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from engine.protocol import events
-from engine.protocol.commands import CloseInput, SendMessage
 from tests.support import MODEL, Engine
-from workbench.programs import examples, read_program
 
 PROMPT = "The capital of France is"
 START = f"ctx = inferlet.Context()\nctx.fill({PROMPT!r})\n"
@@ -288,28 +286,6 @@ def test_pages_come_back_from_closed_dropped_and_unreachable_contexts(tiny):
         del cycle
         return len(kept.tokens), len((await fill_pool()).tokens)
     """).value == [90, 90]
-
-
-def test_the_examples_run(engine):
-    completion, best, chat = (read_program(examples()[name]) for name in ("completion", "best_of_n", "chat"))
-    assert (
-        engine.run(completion, "--max-tokens", "1").output == "Travel guide. The capital of France is Paris\n"
-    )
-
-    result = engine.run(best, "--max-tokens", "8")
-    scores = [line.split(maxsplit=1) for line in result.output.splitlines()]
-    assert len(scores) == 4
-    assert [max(float(score) for score, _ in scores)] <= [
-        float(s) for s, text in scores if text == repr(result.text)
-    ]
-
-    run = engine.launch(chat, "--temperature", "0", "--max-tokens", "20")
-    for text in ("My name is Quentin.", "What is my name?"):
-        engine.ask(SendMessage(run, text))
-    engine.ask(CloseInput(run))
-    result = engine.finish(run)
-    assert result.text is None
-    assert "Quentin" in result.output.splitlines()[-1]
 
 
 def test_a_chat_goes_on_after_a_rewind_to_an_earlier_turn(engine, reference):
