@@ -57,6 +57,35 @@ def test_installed_outside_the_checkout_it_runs_an_example(checkout, tmp_path, q
     )
 
 
+USES_THE_SDK = """import inferlet
+
+async def main() -> list[float]:
+    return (await inferlet.Context().generate(max_tokens=3)).logprobs
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["wheel", "editable"])
+def test_mypy_finds_the_installed_sdk_with_its_types(checkout, tmp_path, route):
+    pip, source, venv = [sys.executable, "-m", "pip"], ["-e", checkout], tmp_path / "venv"
+    if route == "wheel":
+        run(*pip, "wheel", "--no-deps", "-w", tmp_path, checkout, check=True)
+        source = list(tmp_path.glob("*.whl"))
+        shutil.rmtree(checkout)
+    run(sys.executable, "-m", "venv", "--without-pip", venv, check=True)
+    run(*pip, "--python", venv, "install", "--no-deps", *source, check=True)
+    (tmp_path / "good.py").write_text(USES_THE_SDK)
+    (tmp_path / "bad.py").write_text(USES_THE_SDK.replace("=3", "='3'").replace("logprobs", "logprob"))
+    mypy = [sys.executable, "-m", "mypy", "--python-executable", venv / "bin" / "python"]
+    done = run(*mypy, "--python-version", "3.14", "good.py", "bad.py", cwd=tmp_path, env={})
+    *errors, summary = done.stdout.splitlines()
+    assert summary == "Found 2 errors in 1 file (checked 2 source files)", done.stdout
+    assert {(error.split(":")[0], error.split()[-1]) for error in errors} == {
+        ("bad.py", "[arg-type]"),
+        ("bad.py", "[attr-defined]"),
+    }
+
+
 @linux_only
 def test_all_that_is_missing_is_listed_before_anything_is_installed(checkout, tmp_path):
     done = run(sys.executable, "start.py", cwd=checkout, env={"PATH": str(tmp_path), "HOME": str(tmp_path)})
