@@ -40,11 +40,13 @@ class PassRecord:
 
 
 class RunState:
-    def __init__(self, number: int, started: events.RunStarted) -> None:
+    def __init__(self, number: int, started: events.RunStarted, parent: "RunState | None" = None) -> None:
         self.number = number  # unlike `id`, it goes on counting when the engine restarts
         self.id = started.run or 0
         self.program = started.program
         self.source = started.source
+        self.parent = parent  # the run that launched it
+        self.entry = started.entry
         self.seed = started.seed
         self.started = started.time
         self.ended: float | None = None
@@ -65,6 +67,13 @@ class RunState:
     @property
     def live(self) -> bool:
         return self.ended is None
+
+    def lineage(self) -> list["RunState"]:
+        """This run, the one that launched it, and so on up to the one that the user started."""
+        runs = [self]
+        while parent := runs[-1].parent:
+            runs.append(parent)
+        return runs
 
     def find_pass(self, pass_id: int | None) -> PassRecord | None:
         return self._passes.get(pass_id or 0)

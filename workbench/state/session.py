@@ -90,7 +90,7 @@ class Session:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 and times[-1] > times[0] else 0.0
 
     def _add_run(self, event: events.RunStarted) -> None:
-        run = RunState(self.runs[-1].number + 1 if self.runs else 1, event)
+        run = RunState(self.runs[-1].number + 1 if self.runs else 1, event, self.live.get(event.parent or 0))
         self.live[run.id] = run
         if len(self.runs) >= KEPT_RUNS and (oldest := next((old for old in self.runs if not old.live), None)):
             self.runs.remove(oldest)

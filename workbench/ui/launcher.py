@@ -58,12 +58,16 @@ class Launcher(QObject):
             self._hub.touch()
 
     def stop(self) -> None:
-        """Stops the selected run; if that has ended, the newest one that has not."""
+        """Stops the selected run. If that has ended: the top-level run above it, or else the newest one."""
         live, selected = list(self._hub.session.live.values()), self._hub.selection.run
         if self._starting and self.starting:
             self._starting.cancel()
         elif live:
-            self._hub.spawn(self._stop([selected if selected and selected.live else live[-1]]))
+            if not (selected and selected.live):
+                tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
+                family = selected.lineage() if selected else []
+                selected = next((run for run in tops if run in family), tops[-1])
+            self._hub.spawn(self._stop([selected]))
 
     def stop_all(self) -> None:
         self._hub.spawn(self._stop(list(self._hub.session.live.values())))
@@ -148,8 +152,13 @@ class Launcher(QObject):
             self._form.show_problem(place + failure.message if failure else "")
         return failure
 
+    @staticmethod
+    def _author(run: RunState) -> RunState:
+        """Runs that launch each other from one source share the tab of the first."""
+        return [other for other in run.lineage() if other.source == run.source][-1]
+
     def _tab_of(self, run: RunState) -> Tab | None:
-        tab, tabs = self._sources.get(run), self._editors.tabs
+        tab, tabs = self._sources.get(self._author(run)), self._editors.tabs
         return (
             tab
             if tab in tabs
@@ -174,6 +183,7 @@ class Launcher(QObject):
 
     def _reveal(self, run: RunState) -> Tab:
         """Show the run's program, opening it again if its tab has been closed."""
+        run = self._author(run)
         closed = self._sources.get(run)
         tab = self._tab_of(run) or (
             self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source)

@@ -1,4 +1,4 @@
-"""The list of runs, newest first."""
+"""The list of runs, newest first. Under each are those that it launched, in their order."""
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 from workbench.state.runs import RunState
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
+from workbench.ui.theme import GAP
 from workbench.ui.widgets import column, configure, plain_tooltip
 
 _ICONS = {
@@ -16,6 +17,12 @@ _ICONS = {
     "failed": "close-circle",
     "stopped": "stop-circle",
 }
+
+
+def _name(run: RunState) -> str:
+    if run.parent and run.parent.program == run.program:
+        return f"{run.entry}()"
+    return run.program if run.entry == "main" else f"{run.entry}() of {run.program}"
 
 
 class RunsPanel(Panel):
@@ -29,6 +36,7 @@ class RunsPanel(Panel):
             QTreeWidget(), columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
         )
         self.tree.setUniformRowHeights(True)
+        self.tree.setIndentation(3 * GAP)
         self.tree.header().setStretchLastSection(False)
         self.tree.header().setMinimumSectionSize(0)
         self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
@@ -43,12 +51,10 @@ class RunsPanel(Panel):
             return
         self.tree.blockSignals(True)
         for run in self._items.keys() - set(runs):
-            self.tree.takeTopLevelItem(self.tree.indexOfTopLevelItem(self._items.pop(run)))
-            del self._drawn[run]
+            self._remove(run)
         for run in runs:
             if run not in self._items:
-                self._items[run] = QTreeWidgetItem([f"#{run.number} {run.program}"])
-                self.tree.insertTopLevelItem(0, self._items[run])
+                self._add(run)
             if self._drawn.get(run) != (look := (run.status, self.hub.theme.colours)):
                 self._drawn[run] = look
                 self._draw(run, self._items[run])
@@ -57,6 +63,26 @@ class RunsPanel(Panel):
             self.tree.setCurrentItem(self._items[selected])
         self.tree.blockSignals(False)
         self.show_content()
+
+    def _add(self, run: RunState) -> None:
+        self._items[run] = item = QTreeWidgetItem([f"#{run.number} {_name(run)}"])
+        if run.parent in self._items:
+            parent = self._items[run.parent]
+            parent.addChild(item)
+            if parent.childCount() == 1:
+                parent.setExpanded(True)
+                self.tree.setRootIsDecorated(True)
+        else:
+            self.tree.insertTopLevelItem(0, item)
+
+    def _remove(self, run: RunState) -> None:
+        """The runs that it launched take its place."""
+        item = self._items.pop(run)
+        del self._drawn[run]
+        above = item.parent() or self.tree.invisibleRootItem()
+        index = above.indexOfChild(item)
+        above.insertChildren(index + 1, item.takeChildren())
+        above.takeChild(index)
 
     def _draw(self, run: RunState, item: QTreeWidgetItem) -> None:
         theme = self.hub.theme
@@ -67,7 +93,8 @@ class RunsPanel(Panel):
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
         item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
         why = f"\n{run.failure.message[:500]}" if run.failure else ""
-        item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{why}"))
+        origin = f"\n{run.entry}(), launched by #{run.parent.number}" if run.parent else ""
+        item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{origin}{why}"))
 
     def _on_pick(self) -> None:
         if run := next((run for run, item in self._items.items() if item.isSelected()), None):
