@@ -38,6 +38,14 @@ class User:
     def console(self):
         return self.window.panel(ConsolePanel)
 
+    def fill_laptop_screen(self):
+        """The offscreen platform maximizes the window, to a screen of 800x800."""
+        self.wait(lambda: self.editor)
+        self.window.showNormal()
+        self.qtbot.wait(20)
+        self.window.resize(1366, 768)
+        self.qtbot.wait(20)
+
     def banner(self, topic):
         return self.wait(lambda: self.window.banners.shown.get(topic))
 

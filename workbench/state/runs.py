@@ -7,6 +7,7 @@ from typing import Literal
 from engine.protocol import events
 from engine.protocol.values import Failure, Site
 from workbench.state.branches import Branch, Pieces, Token
+from workbench.state.plots import Plots
 from workbench.state.spelling import counted, dropped
 from workbench.state.transcript import Transcript
 
@@ -56,6 +57,7 @@ class RunState:
         self.blobs_sent = 0
         self.failure: Failure | None = None
         self.transcript = Transcript()
+        self.plots = Plots()
         self.branches: list[Branch] = []
         self.passes: list[PassRecord] = []
         self.generated = 0
@@ -108,6 +110,8 @@ class RunState:
                 self.transcript.add("sent", event.text)
             case events.MessageReceived():
                 self.transcript.add("received", event.text)
+            case events.Plotted():
+                self.plots.add(event.name, event.x, event.y)
             case events.Notice():
                 self.transcript.add("notice", event.text)
             case events.RunWaiting():

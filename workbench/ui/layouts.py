@@ -1,5 +1,6 @@
 """The docks, and the three arrangements of them."""
 
+from functools import partial
 from typing import NamedTuple
 
 from PySide6.QtCore import QByteArray, QObject, Qt, Signal
@@ -24,7 +25,7 @@ class _Side(NamedTuple):
 
 LAYOUTS = {
     "Write": {
-        _Area.LeftDockWidgetArea: _Side(0.15, {"Inferlets": 0.45, "Runs": 0.55}),
+        _Area.LeftDockWidgetArea: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
         _Area.RightDockWidgetArea: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
         _Area.BottomDockWidgetArea: _Side(0.29, {"Launch": 0.39, "Console": 0.61}),
     },
@@ -40,6 +41,9 @@ LAYOUTS = {
     },
 }
 
+# Panels that open by themselves, below the others on the right, and the share of the height that they take.
+_VISITORS = {"Plots": 0.38}
+
 
 class _Dock(QDockWidget):
     def __init__(self, panel: Panel, window: QMainWindow) -> None:
@@ -52,6 +56,7 @@ class _Dock(QDockWidget):
         layout.setStretch(1, 1)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)
+        self.setAttribute(Qt.WidgetAttribute.WA_ShowWithoutActivating)
 
     def paintEvent(self, _: QPaintEvent) -> None:
         if self.isFloating():  # with a title bar of our own, it has no frame
@@ -71,6 +76,12 @@ class Layouts(QObject):
         self._window = window
         self.panels = {panel: panel(hub) for panel in PANELS}
         self.docks = {panel.title: _Dock(panel, window) for panel in self.panels.values()}
+        for panel in self.panels.values():
+            panel.wanted.connect(partial(self.reveal, panel.title))
+        for title in _VISITORS:
+            self.docks[title].toggleViewAction().triggered.connect(
+                lambda _, title=title: self._make_room(title)
+            )
         window.setDockNestingEnabled(True)
         window.setCorner(Qt.Corner.BottomLeftCorner, _Area.LeftDockWidgetArea)
         window.setCorner(Qt.Corner.BottomRightCorner, _Area.RightDockWidgetArea)
@@ -84,6 +95,39 @@ class Layouts(QObject):
         self.arrange()
         self.changed.emit()
 
+    def reveal(self, title: str) -> None:
+        """Open a panel where the user last had it, and leave the focus alone."""
+        dock = self.docks[title]
+        if dock.isHidden():
+            dock.show()
+            self._make_room(title)
+            self.changed.emit()
+        dock.raise_()  # it may be a tab behind another
+
+    def _make_room(self, title: str) -> None:
+        """Qt gives a dock that has never been shown as little as it can."""
+        window, dock = self._window, self.docks[title]
+        if title not in _VISITORS or dock.isHidden() or dock.isFloating():
+            return
+        others = [
+            other
+            for other in self.docks.values()
+            if other is not dock
+            and other.isVisible()
+            and not other.isFloating()
+            and window.dockWidgetArea(other) == _Area.RightDockWidgetArea
+        ]
+        heights = [other.height() for other in others]
+        if layout := window.layout():
+            layout.activate()
+        height = int(_VISITORS[title] * window.height())
+        if window.dockWidgetArea(dock) == _Area.RightDockWidgetArea and dock.height() < height:
+            whole = max(sum(heights), 1)
+            shrunk = [each * max(whole - height, 1) // whole + 1 for each in heights]
+            window.resizeDocks([*others, dock], [*shrunk, height], Qt.Orientation.Vertical)
+        if not others and dock.width() < (width := window.width() // 4):
+            window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
+
     def remember(self) -> None:
         self._settings.docks[self._settings.layout] = bytes(self._window.saveState().data())
 
@@ -92,15 +136,12 @@ class Layouts(QObject):
         for dock in self.docks.values():
             dock.setFloating(False)
             window.removeDockWidget(dock)
-        for title in self.docks.keys() - {title for side in sides.values() for title in side.panels}:
-            window.addDockWidget(
-                _Area.LeftDockWidgetArea, self.docks[title]
-            )  # hidden, but with a place to go
-            self.docks[title].hide()
         for area, side in sides.items():
             for title in side.panels:
                 window.addDockWidget(area, self.docks[title])
                 self.docks[title].show()
+        for title in self.docks.keys() - {title for side in sides.values() for title in side.panels}:
+            self._park(title)
         if layout := window.layout():
             layout.activate()  # sizes given before the docks have a place are ignored
         for area, (depth, panels) in sides.items():
@@ -122,5 +163,13 @@ class Layouts(QObject):
         that the next change frees.
         """
         state = self._settings.docks.get(self._settings.layout)
+        for title in _VISITORS:  # a state saved before they existed leaves them as they are
+            self.docks[title].hide()
         if not (state and self._window.restoreState(QByteArray(state))):
             self.reset()
+
+    def _park(self, title: str) -> None:
+        """Hidden, but with a place to go."""
+        area = _Area.RightDockWidgetArea if title in _VISITORS else _Area.LeftDockWidgetArea
+        self._window.addDockWidget(area, self.docks[title])
+        self.docks[title].hide()

@@ -6,6 +6,7 @@ from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.library import LibraryPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.passes import PassesPanel
+from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import TokensPanel
 
@@ -17,4 +18,5 @@ PANELS: list[type[Panel]] = [
     TokensPanel,
     DistributionPanel,
     PassesPanel,
+    PlotsPanel,
 ]

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from PySide6.QtCore import Signal
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QStackedWidget, QWidget
 
@@ -13,6 +14,7 @@ class Panel(QStackedWidget):
     """A thin view of the hub. `refresh` runs after the session or the selection changed, if it is visible."""
 
     title: ClassVar[str]
+    wanted = Signal()  # it has something new to show, and asks to be opened
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()

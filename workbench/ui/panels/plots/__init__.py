@@ -1,0 +1,87 @@
+"""The curves of the selected run. Each has a chart of its own, since their scales have nothing in common."""
+
+import weakref
+
+from PySide6.QtGui import QResizeEvent
+from PySide6.QtWidgets import QGridLayout, QScrollArea, QWidget
+
+from workbench.state.plots import MOST_CURVES
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.panels.plots.chart import Chart
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import column, configure, single_shot
+
+_NARROWEST = 70 * GAP  # of a chart beside another
+_LIVE_MS = 200  # between redraws while a run goes on
+
+
+class PlotsPanel(Panel):
+    title = "Plots"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.charts: list[Chart] = []  # reused from run to run; the spare ones are hidden
+        self._announced: weakref.WeakSet[RunState] = weakref.WeakSet()
+        self._shape = 0, 0  # how many charts are showing, and in how many columns
+        self._drawn: tuple[object, ...] = ()
+        self._rest = single_shot(self, _LIVE_MS, hub.touch)
+        sheet = configure(QWidget(), objectName="sheet")
+        self._grid = QGridLayout(sheet)
+        self._grid.setContentsMargins(*[GAP] * 4)
+        self._grid.setSpacing(GAP)
+        scroller = configure(QScrollArea(widgetResizable=True), accessibleName="Charts")
+        scroller.setWidget(sheet)
+        self.set_content(column(scroller))
+        hub.changed.connect(self._announce)
+
+    def refresh(self) -> None:
+        run, theme = self.hub.selection.run, self.hub.theme
+        if not (run and run.plots.curves):
+            self.show_empty("A run that calls inferlet.plot(name, value) draws its curves here.")
+            return
+        curves = list(run.plots.curves.values())
+        self._arrange(len(curves))
+        look = run.number, len(curves), theme.colours, sum(curve.count + curve.skipped for curve in curves)
+        if self._drawn != look:
+            if run.live and self._rest.isActive() and self._drawn[:3] == look[:3]:
+                return
+            self._drawn = look
+            self._rest.start()
+            for number, (chart, curve) in enumerate(zip(self.charts, curves, strict=False), run.number):
+                chart.draw(curve, theme.run_colour(number), theme.colours)
+        what = f"the first {MOST_CURVES} curves" if run.plots.overflowed else counted(len(curves), "curve")
+        self.show_content(f"#{run.number} · {what}")
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._arrange(self._shape[0])
+
+    def _announce(self) -> None:
+        """Once for each run, so that a user who closes the panel is not overruled."""
+        run = self.hub.selection.run
+        if run and run.plots.curves and run not in self._announced:
+            self._announced.add(run)
+            self.wanted.emit()
+
+    def _arrange(self, count: int) -> None:
+        columns = max(min(self.width() // _NARROWEST, count), 1)
+        if self._shape == (count, columns):
+            return
+        self._shape = count, columns
+        while len(self.charts) < count:
+            self.charts.append(chart := Chart())
+            chart.canvas.pointed.connect(self._point_at)
+        for index, chart in enumerate(self.charts):
+            self._grid.removeWidget(chart)
+            if index < count:
+                self._grid.addWidget(chart, *divmod(index, columns))
+            chart.setVisible(index < count)
+        for index in range(self._grid.columnCount()):
+            self._grid.setColumnStretch(index, index < columns)
+
+    def _point_at(self, x: float | None) -> None:
+        for chart in self.charts:
+            chart.point_at(x)
