@@ -89,6 +89,9 @@ class Commands(QObject):
         self._add_for_tab(menu, "Replace", lambda _: bar.open(replacing=True), "Ctrl+H")
         menu.addSeparator()
         self._add_for_tab(menu, "Toggle comment", Tab.toggle_comment, "Ctrl+/")
+        assistance = self._window.assistance
+        self._add_for_tab(menu, "Complete name", assistance.completer.open, "Ctrl+Space")
+        self._add_for_tab(menu, "Show signature", lambda _: assistance.show_hint(), "Ctrl+Shift+Space")
 
     def _run_menu(self, menu: QMenu) -> None:
         launcher = self._window.launcher

@@ -135,6 +135,7 @@ class Launcher(QObject):
 
     async def _describe(self, tab: Tab, program: Program) -> Failure | None:
         """While the text is broken, the form keeps the last parameters that it had."""
+        text = tab.text
         try:
             description = await self._link.request(Describe(program))
         except EngineError as error:
@@ -144,6 +145,12 @@ class Launcher(QObject):
         if description.component and tab in self._editors.tabs:
             tab.show_component(description.component)
         failure = description.failure
+        if tab in self._editors.tabs:
+            if failure and failure.kind == "syntax" and failure.site:
+                line = min(failure.site.line, text.count("\n") + 1)
+                tab.show_problem(moved_line(text, tab.text, line), failure.message)
+            else:
+                tab.show_problem(None)
         if description.signature:
             self._parameters[tab] = description.signature.parameters
         if tab is self._editors.current:

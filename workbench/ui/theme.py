@@ -122,6 +122,8 @@ QWidget#sheet {{ background: {base}; }}
 QLabel#error {{ color: {error}; }}
 QLabel#heading {{ color: {muted}; font-weight: bold; }}
 QFrame#banner {{ border-bottom: 1px solid {border}; }}
+QLabel#popup, QListView#popup {{ background: {window}; border: 1px solid {border}; }}
+QListView#popup::item {{ padding: 1px 2px; }}
 QFrame#palette {{ background: {base}; border: 1px solid {accent}; }}
 """
 

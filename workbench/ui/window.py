@@ -16,6 +16,7 @@ from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
 from workbench.ui.banners import Banners
 from workbench.ui.commands import Commands
+from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
@@ -58,6 +59,7 @@ class Window(QMainWindow):
         self.setCentralWidget(centre)
         self.setStatusBar(StatusBar(hub))
         self.layouts = Layouts(hub, self)
+        self.assistance = Assistance(hub, self.editors, self)
         self.link = EngineLink(hub)
         self.models = Models(hub, self.link, loads, options)
         self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
@@ -145,6 +147,7 @@ class Window(QMainWindow):
             return
         self.hide()
         self._autosave.close()
+        self.assistance.close()
         self.hub.close()
         self.link.close()
         self.closed.emit()

@@ -1,16 +1,26 @@
-"""A text box for Python: line numbers, marked lines, and keys that know about indentation."""
+"""A text box for Python: line numbers, marked lines, syntax errors, and keys that know about indentation."""
 
 import re
 from collections.abc import Callable
 
-from PySide6.QtCore import QMimeData, QRectF, Qt
-from PySide6.QtGui import QColor, QKeyEvent, QPainter, QPaintEvent, QResizeEvent, QTextCursor, QTextFormat
-from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QWidget
+from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, QRect, QRectF, Qt, Signal
+from PySide6.QtGui import (
+    QColor,
+    QHelpEvent,
+    QKeyEvent,
+    QPainter,
+    QPaintEvent,
+    QResizeEvent,
+    QTextCharFormat,
+    QTextCursor,
+    QTextFormat,
+)
+from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip, QWidget
 
 from workbench.ui.editor.highlighting import Highlighter, qt_length
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP, code_font, tint
-from workbench.ui.widgets import configure
+from workbench.ui.widgets import configure, plain_tooltip
 
 _Move = QTextCursor.MoveOperation
 _KEEP = QTextCursor.MoveMode.KeepAnchor
@@ -24,8 +34,13 @@ def _indentation(line: str) -> str:
 
 class _Gutter(QWidget):
     def __init__(self, editor: "CodeEdit") -> None:
-        super().__init__(editor)
+        super().__init__()
         self._paint = editor.paint_gutter
+        self._explain = editor.explain_problem
+        self.setParent(editor)  # which sends it events
+
+    def event(self, event: QEvent) -> bool:
+        return self._explain(event) or super().event(event)
 
     def paintEvent(self, _: QPaintEvent) -> None:
         with QPainter(self) as painter:
@@ -33,10 +48,13 @@ class _Gutter(QWidget):
 
 
 class CodeEdit(QPlainTextEdit):
+    typed = Signal(str)  # a key has put this text in
+
     def __init__(self, hub: Hub) -> None:
         super().__init__()
         configure(self, accessibleName="Source code")
         self._theme = hub.theme
+        self._problem: tuple[QTextCursor, str] | None = None
         self._gutter = _Gutter(self)
         self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
         self._matches: list[QTextCursor] = []
@@ -58,6 +76,36 @@ class CodeEdit(QPlainTextEdit):
     @property
     def marked_line(self) -> int | None:
         return self._mark[0].blockNumber() + 1 if self._mark else None
+
+    @property
+    def problem_line(self) -> int | None:
+        return self._problem[0].blockNumber() + 1 if self._problem else None
+
+    def show_problem(self, line: int | None, message: str = "") -> None:
+        """Underline a line. An error on a blank one, such as the last, goes to the code before it."""
+        self._problem = None
+        if line:
+            cursor = self._cursor_at(line)
+            while not cursor.block().text().strip() and cursor.movePosition(_Move.PreviousBlock):
+                pass
+            self._problem = cursor, message
+        self._decorate()
+
+    def problem_at(self, y: int) -> str:
+        if not self._problem:
+            return ""
+        box = self.cursorRect(self._problem[0])
+        return self._problem[1] if box.top() <= y <= box.bottom() else ""
+
+    def explain_problem(self, event: QEvent) -> bool:
+        """Answer a request for a tooltip, from the text or the gutter."""
+        if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):
+            return False
+        QToolTip.showText(event.globalPos(), plain_tooltip(self.problem_at(event.pos().y())), self)
+        return True
+
+    def rect_in_window(self, cursor: QTextCursor) -> QRect:
+        return self.cursorRect(cursor).translated(self.viewport().mapTo(self.window(), QPoint()))
 
     def replace_text(self, text: str) -> None:
         """Replace everything as one step that can be undone, and stay on the same line."""
@@ -122,7 +170,13 @@ class CodeEdit(QPlainTextEdit):
             cursor.movePosition(_Move.Left, _KEEP, (len(head) - 1) % 4 + 1)
             cursor.removeSelectedText()
         else:
+            revision = self.document().revision()
             super().keyPressEvent(event)
+            if event.text() and event.text().isprintable() and self.document().revision() != revision:
+                self.typed.emit(event.text())
+
+    def viewportEvent(self, event: QEvent) -> bool:
+        return self.explain_problem(event) or super().viewportEvent(event)
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         """A dropped file is for the window to open."""
@@ -138,6 +192,7 @@ class CodeEdit(QPlainTextEdit):
         colours, width = self._theme.colours, self._gutter.width()
         painter.fillRect(self._gutter.rect(), QColor(colours.base))
         painter.setFont(self.font())
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
         block = self.firstVisibleBlock()
         while block.isValid():
             box = self.blockBoundingGeometry(block).translated(self.contentOffset())
@@ -149,6 +204,11 @@ class CodeEdit(QPlainTextEdit):
                 painter.fillRect(QRectF(0, box.top(), GAP, self.fontMetrics().height()), colour)
             elif block == self.textCursor().block():
                 colour = QColor(colours.text)
+            if number == self.problem_line:
+                colour = QColor(colours.error)
+                painter.setPen(Qt.PenStyle.NoPen)
+                painter.setBrush(colour)
+                painter.drawEllipse(QPointF(2 * GAP, box.top() + self.fontMetrics().height() / 2), 3.5, 3.5)
             painter.setPen(colour)
             painter.drawText(
                 QRectF(0, box.top(), width - 2 * GAP, box.height()), Qt.AlignmentFlag.AlignRight, str(number)
@@ -190,7 +250,7 @@ class CodeEdit(QPlainTextEdit):
         return QTextCursor(self.document().findBlockByNumber(max(min(line, self.blockCount()), 1) - 1))
 
     def _fit_gutter(self) -> None:
-        width = 4 * GAP + self.fontMetrics().horizontalAdvance("0" * max(len(str(self.blockCount())), 2))
+        width = 6 * GAP + self.fontMetrics().horizontalAdvance("0" * max(len(str(self.blockCount())), 2))
         self.setViewportMargins(width, 0, 0, 0)
         self._gutter.setGeometry(0, 0, width, self.viewport().height())
 
@@ -210,5 +270,17 @@ class CodeEdit(QPlainTextEdit):
             selection.format.setBackground(colour)
             selection.format.setProperty(QTextFormat.Property.FullWidthSelection, whole_line)
             selections.append(selection)
+        if self._problem:
+            selections.append(self._underline(self._problem[0]))
         self.setExtraSelections(selections)
         self._gutter.update()
+
+    def _underline(self, line: QTextCursor) -> QTextEdit.ExtraSelection:
+        cursor = QTextCursor(line.block())
+        cursor.movePosition(_Move.Right, n=len(_indentation(line.block().text())))
+        cursor.movePosition(_Move.EndOfBlock, _KEEP)
+        selection = QTextEdit.ExtraSelection()
+        selection.cursor = cursor
+        selection.format.setUnderlineStyle(QTextCharFormat.UnderlineStyle.WaveUnderline)
+        selection.format.setUnderlineColor(QColor(self._theme.colours.error))
+        return selection

@@ -1,0 +1,1 @@
+"""What the editor knows about Python: jedi, in a process of its own."""

@@ -1,0 +1,125 @@
+"""Completions, signatures and docstrings."""
+
+import builtins
+import inspect
+import keyword
+import re
+from functools import lru_cache
+from typing import Any
+
+from pygments.lexers.python import PythonLexer
+from pygments.token import Token, is_token_subtype
+
+from workbench.assist.messages import Answer, Help, Name, Question
+from workbench.assist.sandbox import script
+
+_Kind = inspect.Parameter
+_AWAITABLE = re.compile(r"Coroutine\[Any, Any, (.*)\]")
+_MODULE_NEXT = re.compile(r"(.*[;:])?\s*(import\s.*|from\s+[\w.]*)")
+_MOST_TYPED = 8  # with more parameters than this, only the current one shows its type
+_NOT_FOR_INFERLETS = {"runner_app"}
+
+
+def answer(question: Question) -> Answer:
+    source, offset = question.source, question.offset
+    match question.about:
+        case "names":
+            modules, found = _module_next(source, offset), _completions(source, offset).items()
+            return Answer([Name(name, "module" if modules else each.type) for name, each in found])
+        case "details":
+            return Answer(help=_help(_completions(source, offset)[question.name]))
+        case "call":
+            calls = script(source).get_signatures(*_position(source, offset))
+            call = next((call for call in calls if call.index is not None), calls[0] if calls else None)
+            return Answer(help=call and _signature(call, call.index))
+        case "hover":
+            meant = [] if _in_prose(source, offset) else _definitions(source, offset)
+            return Answer(help=_help(meant[0]) if meant else None)
+
+
+def _position(source: str, offset: int) -> tuple[int, int]:
+    return source.count("\n", 0, offset) + 1, offset - source.rfind("\n", 0, offset) - 1
+
+
+def _in_prose(source: str, offset: int) -> bool:
+    """Whether a letter typed here would be in a comment or a string, where jedi offers the host's files."""
+    tokens = PythonLexer().get_tokens_unprocessed(source[:offset] + "x\n")
+    kind = next(kind for start, kind, text in tokens if start + len(text) > offset)
+    return is_token_subtype(kind, Token.Comment) or is_token_subtype(kind, Token.String)
+
+
+def _module_next(source: str, offset: int) -> bool:
+    """If so, only names may be asked of jedi. For anything more it reads the whole standard library."""
+    return bool(_MODULE_NEXT.fullmatch(source[:offset].rpartition("\n")[2]))
+
+
+def _definitions(source: str, offset: int) -> list[Any]:
+    found = script(source).goto(*_position(source, offset), follow_imports=True)
+    return [definition for definition in found if definition.type != "keyword"]
+
+
+@lru_cache(1)
+def _completions(source: str, offset: int) -> dict[str, Any]:
+    """Keyword arguments come first, and Python's own names last."""
+    if _in_prose(source, offset):
+        return {}
+    # On a blank line jedi would take the cursor to be outside the function, so there is always a word.
+    worded = source if source[offset : offset + 1].isidentifier() else f"{source[:offset]}x{source[offset:]}"
+    found = script(worded).complete(*_position(source, offset))
+    if not _module_next(source, offset):
+        found = [each for each in found if source[offset - 1 : offset] == "." or not _only_in_stubs(each)]
+        found.sort(key=lambda each: (not each.name.endswith("="), each.module_name == "builtins"))
+    return {each.name: each for each in found if each.name not in _NOT_FOR_INFERLETS}
+
+
+def _only_in_stubs(completion: Any) -> bool:
+    """jedi offers what the stub of the builtins has imported for its own use."""
+    name = completion.name
+    real = hasattr(builtins, name) or keyword.iskeyword(name) or name.endswith("=")
+    return completion.module_name == "builtins" and not real
+
+
+def _help(definition: Any) -> Help:
+    name = definition.name.removesuffix("=")
+    if definition.type == "keyword":
+        return Help("", "")
+    if definition.type == "module":
+        return Help(f"module {name}", definition.docstring(raw=True))
+    if definition.type in ("function", "class") and (signatures := definition.get_signatures()):
+        return Help(_signature(signatures[0]).signature, definition.docstring(raw=True))
+    if definition.type == "param" and ":" in definition.description:
+        return Help(_spaced(definition.description.removeprefix("param ")), "")
+    values = definition.infer()
+    if definition.type == "property":
+        hint = definition.get_type_hint().rpartition(" -> ")[2]
+    else:
+        hint = " | ".join(sorted({value.name for value in values}))
+    doc = definition.docstring(raw=True)
+    if not doc and len(values) == 1 and not values[0].in_builtin_module():
+        doc = values[0].docstring(raw=True)
+    return Help(f"{name}: {hint}" if hint else name, doc)
+
+
+def _spaced(parameter: str) -> str:
+    return re.sub(r"^(\w+: [^=]*?) ?= ?", r"\1 = ", parameter)
+
+
+def _signature(signature: Any, current: int | None = None) -> Help:
+    """What must be awaited reads `async`, whether it is written so or returns a coroutine."""
+    result = signature.to_string().partition(") -> ")[2]
+    awaitable = _AWAITABLE.fullmatch(result)
+    is_async = awaitable or signature.get_line_code().lstrip().startswith("async def")
+    text, marked, starred = f"{'async ' if is_async else ''}{signature.name}(", (0, 0), False
+    parameters = signature.params
+    for index, parameter in enumerate(parameters):
+        text += ", " * bool(index)
+        if parameter.kind == _Kind.KEYWORD_ONLY and not starred:
+            text += "*, "
+        starred = starred or parameter.kind in (_Kind.KEYWORD_ONLY, _Kind.VAR_POSITIONAL)
+        code = parameter.to_string()
+        typed = index == current or len(parameters) <= _MOST_TYPED
+        start, text = len(text), text + (_spaced(code) if typed else re.sub(r"^(\**\w+): [^=]*", r"\1", code))
+        if index == current:
+            marked = start, len(text)
+    result = awaitable[1] if awaitable else result
+    return Help(f"{text}) -> {result}" if result else f"{text})", signature.docstring(raw=True), marked)

@@ -1,0 +1,47 @@
+"""Questions to the assistant, of which only the latest matters."""
+
+import asyncio
+from collections.abc import Callable
+
+from PySide6.QtGui import QTextCursor
+
+from workbench.assist.client import Assistant
+from workbench.assist.messages import Answer, Question
+from workbench.ui.hub import Hub
+
+
+def text_before(cursor: QTextCursor, start: QTextCursor.MoveOperation) -> str:
+    """Its length is an offset as Python counts. Qt's positions count an emoji twice."""
+    span = QTextCursor(cursor)
+    span.clearSelection()
+    span.movePosition(start, QTextCursor.MoveMode.KeepAnchor)
+    return span.selectedText()
+
+
+def offset_of(cursor: QTextCursor) -> int:
+    return len(text_before(cursor, QTextCursor.MoveOperation.Start))
+
+
+class Asker:
+    def __init__(self, hub: Hub, assistant: Assistant) -> None:
+        self._hub = hub
+        self._assistant = assistant
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._task and not self._task.done())
+
+    def ask(self, question: Question, then: Callable[[Answer], None]) -> None:
+        async def exchange() -> None:
+            answer = await self._assistant.ask(question)
+            self._task = None
+            then(answer)
+
+        self.cancel()
+        self._task = self._hub.spawn(exchange())
+
+    def cancel(self) -> None:
+        if self._task:
+            self._task.cancel()
+            self._task = None
