@@ -75,7 +75,7 @@ def test_a_dropped_file_opens_and_saving_keeps_its_form_and_other_peoples_change
     )
     user.wait(lambda: user.editor.path == path)
     tree = user.window.panel(LibraryPanel).tree
-    user.wait(lambda: tree.topLevelItem(1).child(0).text(0) == "R&D.PY")
+    user.wait(lambda: tree.topLevelItem(0).child(0).text(0) == "R&D.PY")
 
     user.qtbot.keyClicks(user.editor, "#\r")
     user.press(user.editor, Qt.Key.Key_S, CONTROL)

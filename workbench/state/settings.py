@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
-from msgspec import Struct
+from msgspec import Struct, field
 
 from engine.protocol.home import config_dir, replacing
 
@@ -33,6 +33,7 @@ class Settings(Struct):
     docks: dict[str, bytes] = {}  # by layout
     models: list[str] = []  # the last one used comes first
     files: list[str] = []
+    open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
     tabs: list[SavedTab] = []
     current_tab: int = 0
 

@@ -10,8 +10,9 @@ from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QMenu, QMessageBox, QSizePolicy, QWidget
 
 from engine.protocol.values import STARTER_MODEL
-from workbench.programs import examples
+from workbench.state.gallery import grouped_examples
 from workbench.state.settings import ThemeName
+from workbench.state.templates import TEMPLATES
 from workbench.ui.editor.tab import Tab
 from workbench.ui.layouts import LAYOUTS
 from workbench.ui.models import ModelPicker
@@ -44,18 +45,21 @@ class Commands(QObject):
             signal.connect(self._refresh)
         self._refresh()
 
-    def _add(self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "") -> QAction:
+    def _add(
+        self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "", under: QMenu | None = None
+    ) -> QAction:
         def trigger() -> None:
             if isinstance(result := act(), Coroutine):
                 self._hub.spawn(result)
 
         action = QAction(text, self, shortcut=QKeySequence(keys))
         action.triggered.connect(trigger)
-        return self._list(menu, action)
+        return self._list(menu, action, under)
 
-    def _list(self, menu: QMenu, action: QAction) -> QAction:
+    def _list(self, menu: QMenu, action: QAction, under: QMenu | None = None) -> QAction:
+        """The palette names it after its menu, or after the menu that it is `under`."""
         menu.addAction(action)
-        self.actions[f"{menu.title().replace('&', '')}: {action.text()}"] = action
+        self.actions[f"{(under or menu).title().replace('&', '')}: {action.text()}"] = action
         return action
 
     def _add_for_tab(
@@ -66,11 +70,15 @@ class Commands(QObject):
 
     def _file_menu(self, menu: QMenu) -> None:
         editors = self._window.editors
-        self._add(menu, "New", editors.new, "Ctrl+N")
+        templates = menu.addMenu("New")
+        for index, (name, text) in enumerate(TEMPLATES.items()):
+            self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
         self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
         gallery = menu.addMenu("Open example")
-        for path in examples().values():
-            self._add(gallery, path.name, partial(editors.open, path))
+        for name, paths in grouped_examples().items():
+            group = gallery.addMenu(name)
+            for path in paths:
+                self._add(group, path.name, partial(editors.open, path), under=gallery)
         menu.addSeparator()
         self._add_for_tab(menu, "Save", editors.save, "Ctrl+S")
         self._add_for_tab(menu, "Save as…", editors.save_as, "Ctrl+Shift+S")

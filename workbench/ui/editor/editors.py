@@ -11,6 +11,7 @@ from workbench.programs import examples
 from workbench.state import documents
 from workbench.state.documents import ChangedOnDisk, Stored
 from workbench.state.settings import SavedTab
+from workbench.state.templates import TEMPLATES
 from workbench.ui.editor.find_bar import FindBar
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
@@ -27,14 +28,7 @@ from workbench.ui.widgets import (
 _Button = QMessageBox.StandardButton
 _FILTER = "Inferlets (*.py *.PY);;All files (*)"
 _OPEN_FILTER = "Inferlets (*.py *.PY *.wasm *.WASM);;All files (*)"
-_NEW_FILE = """import inferlet
-
-
-async def main(prompt: str = "Hello!") -> str:
-    ctx = inferlet.Context()
-    ctx.user(prompt)
-    return await ctx.generate(max_tokens=64)
-"""
+_SIMPLEST = next(iter(TEMPLATES.values()))
 
 
 def _reason(error: Exception) -> str:
@@ -71,7 +65,7 @@ class Editors(QWidget):
     def show_tab(self, tab: Tab) -> None:
         self._tabs.setCurrentWidget(tab)
 
-    def new(self, text: str = _NEW_FILE) -> Tab:
+    def new(self, text: str = _SIMPLEST) -> Tab:
         return self._add(None, Stored(text))
 
     def reopen(self, closed: Tab, text: str) -> Tab:
