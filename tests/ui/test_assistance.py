@@ -64,6 +64,7 @@ def test_only_what_the_sandbox_has_is_offered_and_only_in_code(open_window):
     assert write(user, "import inferl", "") == ["inferlet"]
     assert write(user, "import num", "") == ["numbers"]
     assert "fork" in write(user, 'f"{ctx.')
+    assert {"Context", "send", "sys"} & set(write(user, "inferlet.")) == {"Context", "send"}
     for keys in ("import PySi", "import workb", "# ct", "'ct", "open('/us", "x = 1.", "x = ...", "AbstractS"):
         assert write(user, keys) == [], keys
     user.editor.replace_text(START)

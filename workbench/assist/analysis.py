@@ -11,7 +11,7 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
 from workbench.assist.messages import Answer, Help, Name, Question
-from workbench.assist.sandbox import script
+from workbench.assist.sandbox import script, sdk_exports
 
 _Kind = inspect.Parameter
 _AWAITABLE = re.compile(r"Coroutine\[Any, Any, (.*)\]")
@@ -68,6 +68,7 @@ def _completions(source: str, offset: int) -> dict[str, Any]:
     found = script(worded).complete(*_position(source, offset))
     if not _module_next(source, offset):
         found = [each for each in found if source[offset - 1 : offset] == "." or not _only_in_stubs(each)]
+        found = [each for each in found if not _unexported(each)]
         found.sort(key=lambda each: (not each.name.endswith("="), each.module_name == "builtins"))
     return {each.name: each for each in found if each.name not in _NOT_FOR_INFERLETS}
 
@@ -77,6 +78,13 @@ def _only_in_stubs(completion: Any) -> bool:
     name = completion.name
     real = hasattr(builtins, name) or keyword.iskeyword(name) or name.endswith("=")
     return completion.module_name == "builtins" and not real
+
+
+def _unexported(completion: Any) -> bool:
+    """Whether it is something that the SDK has imported for its own use, such as `sys`."""
+    if completion.module_name != "inferlet" or completion.name.startswith("_"):
+        return False
+    return completion.name not in sdk_exports() and completion.parent().type == "module"
 
 
 def _help(definition: Any) -> Help:

@@ -1,6 +1,8 @@
 """jedi, set up to see what an inferlet sees: the standard library, the SDK and newer syntax."""
 
+import re
 import sysconfig
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -42,6 +44,13 @@ def _as_declared(cls: Any) -> Any:
 ClassValue.list_type_vars = _as_declared
 # By default a call's signature is remembered by position for three seconds, whatever the text has become.
 jedi.settings.call_signatures_validity = 0
+
+
+@cache
+def sdk_exports() -> set[str]:
+    """The SDK's `__all__`, from its text, since it cannot be imported here."""
+    text = (_SDK / "inferlet" / "__init__.py").read_text("utf-8")
+    return set(re.findall(r'"(\w+)"', text.partition("\n__all__ = [")[2].partition("]")[0]))
 
 
 def script(source: str) -> Any:
