@@ -9,10 +9,10 @@ import inferlet
 Node = tuple[str, list["Node"]]
 
 NOTES: Node = (
-    "Notes on our animals.\n",
+    "Travel notes.\n",
     [
-        ("Cats:\n", [("- Tom is grey.\n", []), ("- Luna is white.\n", [])]),
-        ("Dogs:\n", [("- Rex is brown.\n", []), ("- Max is black.\n", [])]),
+        ("Italy:\n", [("In Rome we ate pizza.\n", []), ("In Venice it rained.\n", [])]),
+        ("Spain:\n", [("In Madrid we saw a play.\n", []), ("In Cadiz we swam.\n", [])]),
     ],
 )
 
@@ -27,7 +27,7 @@ def add(ctx: inferlet.Context, node: Node) -> None:
 
 
 async def main(
-    question: str = "Question: What colour is Rex?\nAnswer: Rex is",
+    question: str = "Question: What did we eat in Rome?\nAnswer:",
     max_tokens: int = 16,
 ) -> str:
     ctx = inferlet.Context()

@@ -6,7 +6,7 @@ yields several tokens wherever the answer quotes the prompt.
 
 import inferlet
 
-PROMPT = """Rewrite this code with the function renamed to mean:
+PROMPT = """Add type hints to this function:
 
 def average(numbers):
     total = 0

@@ -8,7 +8,7 @@ import asyncio
 
 import inferlet
 
-PART = r" [A-Z][a-z]+( [a-z]+){1,6}\n"
+PART = r" [A-Z][a-z]+( [a-z]+){1,12}[.:,\n]"
 
 
 async def solve(root: inferlet.Context, task: str, depth: int, max_tokens: int) -> str:
@@ -17,9 +17,9 @@ async def solve(root: inferlet.Context, task: str, depth: int, max_tokens: int) 
     if depth and await ctx.generate(temperature=0, choices=["Yes", "No"]) == "Yes":
         ctx.user("Name its two main steps, in a few words each.")
         parts = []
-        for number in "12":
-            ctx.fill(f"{number}.")
-            parts.append((await ctx.generate(16, 0, regex=PART)).strip())
+        for number in ("1.", "\n2."):
+            ctx.fill(number)
+            parts.append((await ctx.generate(20, 0, regex=PART)).strip(" .:,\n"))
         print(f"{task} -> {' + '.join(parts)}")
         calls = [solve(root, part, depth - 1, max_tokens) for part in parts]
         request = "\n".join([*await asyncio.gather(*calls), "Sum this up in a sentence."])

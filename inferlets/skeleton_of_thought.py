@@ -19,8 +19,8 @@ async def main(
     headings = []
     for number in range(1, points + 1):
         ctx.fill(f"{number}.")
-        heading = await ctx.generate(12, 0, regex=r" [A-Z][a-z]+( [a-z]+){1,4}\n")
-        headings.append(heading.strip())
+        heading = await ctx.generate(16, 0, regex=r" [A-Z][a-z]+( [a-z]+){0,9}[.:,\n]")
+        headings.append(heading.strip(" .:,\n"))
 
     async def expand(heading: str) -> str:
         with ctx.fork() as point:

@@ -1,7 +1,7 @@
 """Attend only to the latest tokens, so that memory stays bounded.
 
 This uses the layer under Context: its own pages, positions and mask.
-Watch the KV pages in the status bar level off.
+Pages level off, but most models lose their way: see attention_sink.
 """
 
 import inferlet

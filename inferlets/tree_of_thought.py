@@ -47,4 +47,4 @@ async def main(
             print(f"{path.rating:4.0%}  {path.thoughts[-1]}")
         print()
         del paths[keep:]
-    return " ".join(paths[0].thoughts)
+    return "\n".join(paths[0].thoughts)

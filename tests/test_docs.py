@@ -1,3 +1,4 @@
+import ast
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 from engine.protocol import events
 from engine.protocol.commands import SendMessage
+from workbench.programs import examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,3 +29,35 @@ def test_every_event_is_in_the_manual():
     names = [kind.__struct_config__.tag for kind in events.Event.__subclasses__()]
     assert names
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_every_public_name_of_the_sdk_and_every_example_is_in_the_manual():
+    sdk = ROOT / "inferlets" / "sdk" / "inferlet"
+    names = ast.literal_eval(ast.parse((sdk / "__init__.py").read_text("utf-8")).body[-1].value)
+    classes = [
+        node
+        for file in sdk.glob("*.py")
+        for node in ast.parse(file.read_text("utf-8")).body
+        if getattr(node, "name", "") in names
+    ]
+    members = [
+        member
+        for node in classes
+        if isinstance(node, ast.ClassDef)
+        for member in node.body
+        if isinstance(member, ast.FunctionDef)
+    ]
+    names += [
+        name
+        for member in members
+        for name in (member.name, *(each.arg for each in member.args.kwonlyargs))
+        if name[0] != "_"
+    ]
+    code = " ".join(
+        re.findall(
+            r"`([^`\n]+)`",
+            "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("sdk.md", "tutorial.md")),
+        )
+    )
+    assert len(names) > 80
+    assert [name for name in (*names, *examples()) if not re.search(rf"\b{name}\b", code)] == []

@@ -187,7 +187,7 @@ def test_tree_of_thought_goes_on_from_its_best_rated_thoughts(quick):
         for block in result.output.strip("\n").split("\n\n")
     )
     assert (len(first), len(second)) == (3, 6)
-    assert result.text in [f"{thought} {second[0][1]}" for _, thought in first[:2]]
+    assert result.text in [f"{thought}\n{second[0][1]}" for _, thought in first[:2]]
     assert [int(rating) for rating, _ in second] == sorted(
         (int(rating) for rating, _ in second), reverse=True
     )

@@ -1,5 +1,7 @@
 """`inferlet.Context`, in the sandbox, on the real model."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -338,3 +340,17 @@ def test_a_character_that_spans_two_calls_comes_whole(engine):
     """).value
     assert "".join(parts) == " 거북이🏋️‍♂️"
     assert "" in parts
+
+
+def test_forks_in_the_middle_of_a_character_each_finish_it_and_its_tokens_show_their_bytes(engine, reference):
+    result = engine.do("""
+        ctx = inferlet.Context()
+        ctx.fill("거북이, 거북이, 거북이, 거")
+        last = ctx.tokens[-1]
+        ctx.rewind(1)
+        forks = [ctx.fork(), ctx.fork()]
+        return [await forks[0].generate(1, 0), await forks[1].generate(1, allowed=[last + 1])], forks[1].tokens[-2:]
+    """)
+    texts, other = result.value
+    assert texts == ["거", reference.tokenizer.decode(other)]
+    assert re.fullmatch(r"\\x[89ab].", result.of(events.TokenChosen)[0].text)

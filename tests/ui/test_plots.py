@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QApplication
 from engine.protocol import events
 from workbench.state.plots import MOST_CURVES, MOST_POINTS, Curve, Plots
 from workbench.ui import layouts
+from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.theme import DARK
 
@@ -123,3 +124,25 @@ def test_two_thousand_frames_leave_nothing_behind(open_window):
     assert panel.charts[0].line.getData()[0][-1] == 9999
     assert counts[1][0] - counts[0][0] < 1000
     assert counts[1][1] == counts[0][1]
+
+
+def test_a_run_and_its_child_plot_hide_and_constrain_through_the_real_engine(open_window, exact_gguf):
+    user = open_window(exact_gguf)
+    run = user.run(
+        "import inferlet\n"
+        "async def child(): return 4\n"
+        "async def main():\n"
+        "    ctx = inferlet.Context()\n"
+        "    ctx.fill('One, two, three,')\n"
+        "    ctx.hide(1, 2)\n"
+        "    await ctx.generate(temperature=0, choices=[' ten'])\n"
+        "    for value in (1, await inferlet.launch(child)):\n"
+        "        inferlet.plot('<b>reward</b>', value)\n"
+    )
+    user.wait(user.window.layouts.docks["Plots"].isVisible)
+    assert [list(values) for values in run.plots.curves["<b>reward</b>"].points()] == [[0, 1], [1, 4]]
+    assert (user.session.runs[-1].parent, user.session.runs[-1].entry) == (run, "child")
+    tokens = run.branches[0].tokens
+    assert [token.hidden for token in tokens[:3]] == [False, True, False]
+    user.click_token(tokens[6])
+    assert user.window.panel(DistributionPanel).rivals[0].masked
