@@ -1,6 +1,7 @@
 """The engine's process. `engine.protocol.launcher` starts it."""
 
 import asyncio
+import gc
 import os
 import sys
 import traceback
@@ -32,6 +33,7 @@ def main() -> None:
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a native library prints must not reach the client's frames
     sys.setswitchinterval(0.001)
+    gc.set_threshold(10_000)  # by default, the events of every few tokens would set off a collection
     asyncio.run(_serve(incoming, outgoing))
 
 

@@ -44,6 +44,7 @@ class Context(Sequence):
     def __init__(self, run: Run, model: ServedModel, state: _State) -> None:
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # of the generation under way
+        self.sample_again: Callable[[list[float]], int] | None = None  # as its last draws were made
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
         run.contexts[self.id] = self
@@ -95,6 +96,7 @@ class Context(Sequence):
 
     def close(self) -> None:
         del self.run.contexts[self.id]
+        self.sample_again = None  # it refers back to the context
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 

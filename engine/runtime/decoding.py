@@ -25,6 +25,8 @@ from engine.scheduler.work import BATCH_TOKENS, Floats, LogitRow, Readout
 
 MAX_DRAFTS = BATCH_TOKENS - 1
 
+_Draw = Callable[[float, Floats], Choice | str]
+
 
 class _Call:
     """One request of the guest's, which may add tokens to its context."""
@@ -88,7 +90,7 @@ def distribution(context: Context, top_k: int, caller: Caller) -> int:
     return call.ticket
 
 
-def _drawing(context: Context, sampler: Sampler, shaped: bool) -> Callable[[float, Floats], Choice | str]:
+def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
     """On the model's thread, it gives a choice, or the reason why there can be none."""
     sample, shaper = context.model.backend.sample, context.shaper if shaped else None
     if shaper:
@@ -113,7 +115,12 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> Callable[[floa
 
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
     """Add a token for each number. Doing several here spares the guest a turn for each."""
-    draw, stop_ids = _drawing(context, sampler, shaped), context.model.tokenizer.stop_ids
+    context.sample_again = partial(_sample, context, _drawing(context, sampler, shaped), caller)
+    return context.sample_again(uniforms)
+
+
+def _sample(context: Context, draw: _Draw, caller: Caller, uniforms: list[float]) -> int:
+    stop_ids = context.model.tokenizer.stop_ids
 
     def accept(choice: Choice | str, pass_id: int) -> None:
         if isinstance(choice, str):

@@ -45,6 +45,12 @@ class Tickets:
     def wait(self, seconds: float | None) -> Any:
         return self._waiter.until(self._turn, seconds)
 
+    def wait_for(self, ticket: int) -> Any:
+        """Its outcome alone."""
+        return self._waiter.sleep(
+            lambda _: _encode(self._ready.pop(ticket)).decode() if ticket in self._ready else None
+        )
+
     def _turn(self, expired: bool) -> str | None:
         if not self._ready and not expired:
             return None

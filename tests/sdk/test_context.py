@@ -349,8 +349,8 @@ def test_forks_in_the_middle_of_a_character_each_finish_it_and_its_tokens_show_t
         last = ctx.tokens[-1]
         ctx.rewind(1)
         forks = [ctx.fork(), ctx.fork()]
-        return [await forks[0].generate(1, 0), await forks[1].generate(1, allowed=[last + 1])], forks[1].tokens[-2:]
+        return [await forks[0].generate(1, 0), await forks[1].generate(1, allowed=[last + 1])], forks[1].tokens[-3:]
     """)
     texts, other = result.value
-    assert texts == ["거", reference.tokenizer.decode(other)]
+    assert texts == ["거", reference.tokenizer.decode(other)[-1]]
     assert re.fullmatch(r"\\x[89ab].", result.of(events.TokenChosen)[0].text)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from typing import Any
 
 import msgspec
 
@@ -9,6 +10,7 @@ from engine.api.runner.refusals import refusable
 from engine.backend.chat import Conversation, Edit
 from engine.backend.shaping import Rules
 from engine.protocol.values import Priority, Sampler
+from engine.resources.pool import Exhausted
 from engine.runtime import decoding
 from engine.runtime.context import Context
 from engine.runtime.run import Run
@@ -155,6 +157,15 @@ def sample(
     return decoding.sample(
         run.context(context), checked_sampler(settings), shaped, _checked(uniforms), run.caller(caller)
     )
+
+
+@interface.function
+def sample_again(run: Run, context: int, uniform: float) -> Any:
+    again = run.context(context).sample_again
+    try:
+        return run.tickets.wait_for(again([uniform])) if again and 0 <= uniform < 1 else "null"
+    except (ValueError, Exhausted):
+        return "null"
 
 
 @interface.function

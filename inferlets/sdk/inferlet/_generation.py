@@ -5,7 +5,7 @@ from typing import Literal
 
 from wit_world.imports import contexts
 
-from inferlet import _drafts, _host, _sites
+from inferlet import _drafts, _host, _loop, _sites
 from inferlet._options import Options
 from inferlet._random import Stream
 from inferlet._sequence import Caller, Sequence
@@ -55,14 +55,16 @@ class Generator:
         text = TextBuilder(options.stops, unfinished := contexts.unfinished_character(sequence.handle))
         while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
             self._check_untouched()
-            if options.drafter is None:
-                uniforms = random.peek(min(stride, left))
-                ticket = await sequence.ticket(
-                    contexts.sample, options.sampler, bool(options.rules), uniforms, caller
-                )
-                chosen: Chosen = await sequence.growth(ticket, caller, keep_unseen=stride > 1)
-            else:
+            chosen: Chosen
+            if options.drafter is not None:
                 tree, chosen, predictions = await self._speculate(random, left, caller)
+            else:
+                uniforms, again = random.peek(min(stride, left)), None
+                if stride == 1 and self._ids:
+                    again = _loop.directly(contexts.sample_again, sequence.handle, uniforms[0])
+                chosen = (
+                    again if isinstance(again, list) else await self._sample(uniforms, stride > 1, caller)
+                )
             sequence.tokens += (tokens := [token for token, _, _ in chosen])
             self._chunks.append(chunk := self._take(chosen, text, random, caller))
             if text.stop_at is not None:
@@ -79,6 +81,14 @@ class Generator:
         self._sequence.check_free()
         if self._sequence.claims != self._claims:
             raise RuntimeError("this context was used while it was streaming; use a fork() of it for that")
+
+    async def _sample(self, uniforms: list[float], keep_unseen: bool, caller: Caller) -> Chosen:
+        sequence, options = self._sequence, self._options
+        ticket = await sequence.ticket(
+            contexts.sample, options.sampler, bool(options.rules), uniforms, caller
+        )
+        chosen: Chosen = await sequence.growth(ticket, caller, keep_unseen)
+        return chosen
 
     async def _speculate(
         self, random: Stream, left: int, caller: Caller

@@ -123,6 +123,15 @@ def task_number() -> int:
     return task.number if (task := _current_task()) else 0
 
 
+def directly(function: Callable[..., str], *arguments: Any) -> Any:
+    """Make a host call that waits and returns JSON, if no other task could run meanwhile. If not, None."""
+    loop = asyncio._get_running_loop()
+    if not (isinstance(loop, Loop) and loop.is_idle()):
+        return None
+    _host.free_dead()
+    return _scan(function(*arguments), 0)[0]
+
+
 async def result(ticket: int) -> Any:
     loop = asyncio.get_running_loop()
     assert isinstance(loop, Loop)
