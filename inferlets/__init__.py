@@ -1,4 +1,4 @@
-"""The example inferlets, and under sdk/ the package that they import. They run only in the sandbox."""
+"""The example inferlets, and under sdk/ the package that they import."""
 
 GALLERY = {
     "Basics": ["completion", "chat", "decode_loop", "messaging"],

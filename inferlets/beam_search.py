@@ -35,7 +35,8 @@ async def main(
             else:
                 beams.append((score, child := parent.fork()))
                 child.append(token)
-    results = [(s, root.model.detokenize(c.tokens[start:])) for s, c in beams + ended]
+    decode = root.model.detokenize
+    results = [(score, decode(ctx.tokens[start:])) for score, ctx in beams + ended]
     for score, text in sorted(results, reverse=True):
         print(f"{score:8.3f}  {text!r}")
     return prompt + max(results)[1]

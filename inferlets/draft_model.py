@@ -28,9 +28,9 @@ async def main(
 ) -> str:
     large, small = inferlet.model(), inferlet.model(inferlet.models()[-1])
     if small is large:
-        print("Only one model is loaded, so it drafts for itself and saves no time.")
+        print("With one model loaded, it drafts for itself and saves no time.")
     if small.vocab_size != large.vocab_size:
-        raise ValueError(f"{small.name} and {large.name} have different vocabularies")
+        raise ValueError(f"{small.name} has another vocabulary than {large.name}")
     ctx = inferlet.Context(large)
     ctx.user(prompt)
     drafter = SmallModel(small, draft_length)

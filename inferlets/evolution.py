@@ -19,7 +19,7 @@ async def reward(adapter: inferlet.Adapter, seed: int, prompts: list[str]) -> fl
         ctx = inferlet.Context()
         ctx.use_adapter(adapter, seed)
         ctx.fill(prompt)
-        good, bad = await asyncio.gather(ctx.score(" wonderful"), ctx.score(" terrible"))
+        good, bad = await ctx.score(" wonderful"), await ctx.score(" terrible")
         return sum(good) - sum(bad)
 
     return fmean(await asyncio.gather(*map(optimism, prompts)))

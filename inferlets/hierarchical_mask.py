@@ -11,8 +11,8 @@ Node = tuple[str, list["Node"]]
 NOTES: Node = (
     "Travel notes.\n",
     [
-        ("Italy:\n", [("In Rome we ate pizza.\n", []), ("In Venice it rained.\n", [])]),
-        ("Spain:\n", [("In Madrid we saw a play.\n", []), ("In Cadiz we swam.\n", [])]),
+        ("Italy:\n", [("In Rome we ate pizza.\n", []), ("Pisa was wet.\n", [])]),
+        ("Spain:\n", [("In Madrid we saw a play.\n", []), ("Vigo was hot.\n", [])]),
     ],
 )
 

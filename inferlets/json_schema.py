@@ -28,4 +28,5 @@ async def main(
 ) -> Any:
     ctx = inferlet.Context()
     ctx.user(f"{text}\n\nGive the name, age, city and pet as JSON.")
-    return json.loads(await ctx.generate(temperature=temperature, json_schema=SCHEMA))
+    answer = await ctx.generate(temperature=temperature, json_schema=SCHEMA)
+    return json.loads(answer)

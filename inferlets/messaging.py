@@ -24,7 +24,7 @@ async def main(max_tokens: int = 48) -> None:
         with contextlib.suppress(EOFError):
             while True:
                 text = (await inferlet.receive_blob()).decode(errors="replace")
-                tasks.create_task(reply(f"{text[:2000]}\n\nGive this a short title."))
+                tasks.create_task(reply(f"{text[:2000]}\n\nGive this a title."))
 
     async with asyncio.TaskGroup() as tasks:
         files = tasks.create_task(title_files())

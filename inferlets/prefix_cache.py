@@ -29,11 +29,13 @@ async def answer(question: str, max_tokens: int) -> str:
         ctx.export(name)
     ctx.user(question)
     await ctx.distribution()
-    wait = f"{'cached' if cached else 'computed'}, {time.perf_counter() - started:.2f} s"
-    return f"[{wait}] {await ctx.generate(max_tokens, temperature=0)}"
+    wait = time.perf_counter() - started
+    text = await ctx.generate(max_tokens, temperature=0)
+    return f"[{'cached' if cached else 'computed'}, {wait:.2f} s] {text}"
 
 
 async def main(max_tokens: int = 32) -> None:
     for question in ("How long does a loan last?", "Where is the cafe?"):
         print(question)
-        print(await inferlet.launch(answer, question=question, max_tokens=max_tokens))
+        run = inferlet.launch(answer, question=question, max_tokens=max_tokens)
+        print(await run)

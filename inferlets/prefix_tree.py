@@ -14,7 +14,9 @@ LEVELS = [
 ]
 
 
-async def grow(ctx: inferlet.Context, prompt: str, depth: int, max_tokens: int) -> dict[str, str]:
+async def grow(
+    ctx: inferlet.Context, prompt: str, depth: int, max_tokens: int
+) -> dict[str, str]:
     if depth == len(LEVELS):
         return {prompt: await ctx.generate(max_tokens, temperature=0)}
     branches = []
@@ -22,7 +24,8 @@ async def grow(ctx: inferlet.Context, prompt: str, depth: int, max_tokens: int) 
         child = ctx.fork()
         child.fill(part)
         branches.append(grow(child, prompt + part, depth + 1, max_tokens))
-    return {k: v for leaves in await asyncio.gather(*branches) for k, v in leaves.items()}
+    results = await asyncio.gather(*branches)
+    return {path: text for leaves in results for path, text in leaves.items()}
 
 
 async def main(

@@ -14,7 +14,8 @@ TOOLS: dict[str, Callable[[str], int]] = {
     "price": lambda item: PRICES[item],
     "multiply": lambda numbers: math.prod(map(int, numbers.split(", "))),
 }
-ACTION = rf" (price\[({'|'.join(PRICES)})\]|multiply\[\d{{1,6}}, \d{{1,6}}\]|answer\[\d{{1,12}}\])\n"
+ITEM, NUMBER = "|".join(PRICES), r"\d{1,9}"
+ACTION = rf" (price\[({ITEM})|multiply\[{NUMBER}, {NUMBER}|answer\[{NUMBER})\]\n"
 EXAMPLES = """Question: What do 12 apples cost?
 Thought: I need the price of one apple.
 Action: price[apple]

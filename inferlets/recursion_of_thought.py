@@ -11,7 +11,9 @@ import inferlet
 PART = r" [A-Z][a-z]+( [a-z]+){1,12}[.:,\n]"
 
 
-async def solve(root: inferlet.Context, task: str, depth: int, max_tokens: int) -> str:
+async def solve(
+    root: inferlet.Context, task: str, depth: int, max_tokens: int
+) -> str:
     ctx = root.fork()
     ctx.user(f'Does "{task}" take several steps? Answer Yes or No.')
     if depth and await ctx.generate(temperature=0, choices=["Yes", "No"]) == "Yes":
@@ -22,7 +24,8 @@ async def solve(root: inferlet.Context, task: str, depth: int, max_tokens: int) 
             parts.append((await ctx.generate(20, 0, regex=PART)).strip(" .:,\n"))
         print(f"{task} -> {' + '.join(parts)}")
         calls = [solve(root, part, depth - 1, max_tokens) for part in parts]
-        request = "\n".join([*await asyncio.gather(*calls), "Sum this up in a sentence."])
+        results = await asyncio.gather(*calls)
+        request = "\n".join([*results, "Sum this up in a sentence."])
     else:
         request = f"Say in one sentence how to do this: {task}"
     ctx = root.fork()

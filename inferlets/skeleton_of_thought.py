@@ -8,6 +8,8 @@ import asyncio
 
 import inferlet
 
+HEADING = r" [A-Z][a-z]+( [a-z]+){0,9}[.:,\n]"
+
 
 async def main(
     question: str = "How do I stay healthy?",
@@ -19,7 +21,7 @@ async def main(
     headings = []
     for number in range(1, points + 1):
         ctx.fill(f"{number}.")
-        heading = await ctx.generate(16, 0, regex=r" [A-Z][a-z]+( [a-z]+){0,9}[.:,\n]")
+        heading = await ctx.generate(16, temperature=0, regex=HEADING)
         headings.append(heading.strip(" .:,\n"))
 
     async def expand(heading: str) -> str:

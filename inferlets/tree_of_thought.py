@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import inferlet
 
-STEPS = ["Name one idea, in one sentence.", "What is its first step, in one sentence?"]
+STEPS = [
+    "Name one idea, in one sentence.",
+    "What is its first step, in one sentence?",
+]
 
 
 class Path(NamedTuple):
@@ -24,7 +27,7 @@ async def extend(path: Path, max_tokens: int) -> Path:
     thought = await ctx.generate(max_tokens, temperature=0.8, top_p=0.9, stop="\n")
     with ctx.fork() as judge:
         judge.user("Is that good advice? Answer Yes or No.")
-        (yes, *_), (no, *_) = await asyncio.gather(judge.score("Yes"), judge.score("No"))
+        yes, no = sum(await judge.score("Yes")), sum(await judge.score("No"))
     return Path(1 / (1 + math.exp(no - yes)), [*path.thoughts, thought], ctx)
 
 
@@ -41,8 +44,9 @@ async def main(
         with inferlet.span(step):
             for path in paths:
                 path.ctx.user(step)
-            tries = [extend(path, max_tokens) for path in paths for _ in range(branches)]
-            paths = sorted(await asyncio.gather(*tries), key=lambda path: -path.rating)
+            tries = [extend(path, max_tokens) for path in paths * branches]
+            paths = await asyncio.gather(*tries)
+        paths.sort(key=lambda path: -path.rating)
         for path in paths:
             print(f"{path.rating:4.0%}  {path.thoughts[-1]}")
         print()

@@ -26,10 +26,11 @@ def detect(key: str, tokens: list[int]) -> float:
 
 async def write(ctx: inferlet.Context, key: str, bias: float, count: int) -> str:
     tokens, rng = ctx.tokens[-1:], random.Random(random.random())
+    boost, stops = math.exp(bias), ctx.model.stop_ids
     for _ in range(count):
         top = await ctx.distribution(top_k=40)
         weights = [
-            p * math.exp(bias * is_green(key, tokens[-1], t)) * (t not in ctx.model.stop_ids)
+            0 if t in stops else p * boost ** is_green(key, tokens[-1], t)
             for t, p in zip(top.ids, top.probs, strict=True)
         ]
         tokens += rng.choices(top.ids, weights)
@@ -46,7 +47,8 @@ async def main(
 ) -> dict[str, float]:
     ctx = inferlet.Context()
     ctx.fill(prompt)
-    texts = await asyncio.gather(*(write(ctx.fork(), key, b, max_tokens) for b in (bias, 0)))
+    calls = [write(ctx.fork(), key, each, max_tokens) for each in (bias, 0)]
+    texts = await asyncio.gather(*calls)
     print(*texts, sep="\n\n")
     marked, plain = (detect(key, ctx.model.tokenize(text)) for text in texts)
     return {"marked": round(marked, 1), "plain": round(plain, 1)}

@@ -15,7 +15,11 @@ class Run(exports.Run):
             raise Err("expected two arguments: PROMPT and TOKENS")
         model = runtime.get_model(runtime.get_all_models()[0])
         assert model
-        queue, tokenizer, size = model.create_queue(), tokenize.get_tokenizer(model), model.get_kv_page_size()
+        queue, tokenizer, size = (
+            model.create_queue(),
+            tokenize.get_tokenizer(model),
+            model.get_kv_page_size(),
+        )
         tokens, cached = tokenizer.tokenize(arguments[0]), 0
         end = len(tokens) + int(arguments[1])
         pages = common.allocate_resources(queue, KV_PAGE, end // size + 1)
@@ -23,7 +27,9 @@ class Run(exports.Run):
         while len(tokens) < end:
             last_page, last_slot = divmod(len(tokens) - 1, size)
             step = forward.create_forward_pass(queue)
-            forward.input_tokens(step, tokens[cached:], list(range(cached, len(tokens))))
+            forward.input_tokens(
+                step, tokens[cached:], list(range(cached, len(tokens)))
+            )
             forward.kv_cache(step, pages[: last_page + 1], last_slot + 1)
             forward.output_tokens_top_p(step, [len(tokens) - cached - 1], 0.8, 0.95)
             result = step.execute()

@@ -32,7 +32,8 @@ class TokensPanel(Panel):
         super().__init__(hub)
         self.view = TokenView(hub)
         key = ElidedLabel("muted")
-        key.setText("  Grey: given · pale: hidden · struck: removed")
+        key.setText("  Grey: given · struck: removed")
+        key.setToolTip("Grey tokens were given, struck ones removed, and pale ones are hidden from attention")
         legend = row(
             plain_label("Probability 0", "muted"),
             _Scale(hub.theme),
