@@ -1,5 +1,7 @@
 """transformers, the source of expected values."""
 
+import contextlib
+
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -33,6 +35,26 @@ class Reference:
         positions = torch.tensor([list(range(count) if positions is None else positions)])
         inputs = torch.tensor([list(tokens)])
         return self.model(inputs, attention_mask=mask[None, None], position_ids=positions).logits[0].numpy()
+
+    @contextlib.contextmanager
+    def adapted(self, tensors, scale):
+        """With the LoRA whose means are in a checkpoint's `tensors`."""
+        hooks = []
+        for index, layer in enumerate(self.model.model.layers):
+            projections = [getattr(layer.self_attn, f"{name}_proj") for name in "qkv"]
+            downs = torch.tensor(tensors[f"qkv_down_weight.{index}"]).chunk(3, 1)
+            ups = torch.tensor(tensors[f"qkv_up_weight.{index}"]).split(
+                [each.out_features for each in projections], 1
+            )
+            for projection, down, up in zip(projections, downs, ups, strict=True):
+                hooks.append(
+                    projection.register_forward_hook(
+                        lambda _, inputs, output, down=down, up=up: output + scale * inputs[0] @ down @ up
+                    )
+                )
+        yield
+        for hook in hooks:
+            hook.remove()
 
     def logprobs(self, tokens):
         return torch.from_numpy(self.logits(tokens)).double().log_softmax(-1).numpy()

@@ -3,14 +3,12 @@
 Guests never see the noise, but with one parent an update moves the mean by exactly that seed's perturbation.
 """
 
-import contextlib
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 from engine.backend import checkpoint
 from engine.backend.adapter import Geometry
@@ -19,7 +17,7 @@ from engine.protocol.commands import SendBlob
 from engine.protocol.home import data_dir
 from tests.pie.support import assert_tops, matches
 
-LAYERS, WIDTHS = 30, (576, 192, 192)
+LAYERS = 30
 SAVE = """
 def save(pointer):
     message.send_blob(wait(adapter.download_adapter(q, pointer, "test")).get())
@@ -58,23 +56,6 @@ for seed in seeds:
 """
     result = with_blob(pie, edited(data, population_size="1"), script, seeds=seeds)
     return [safetensors.numpy.load(each) for each in checkpoints(result)]
-
-
-@contextlib.contextmanager
-def adapted(reference, tensors, scale):
-    hooks = []
-    for index, layer in enumerate(reference.model.model.layers):
-        downs = torch.tensor(tensors[f"qkv_down_weight.{index}"]).chunk(3, 1)
-        ups = torch.tensor(tensors[f"qkv_up_weight.{index}"]).split(WIDTHS, 1)
-        for name, down, up in zip("qkv", downs, ups, strict=True):
-            hooks.append(
-                getattr(layer.self_attn, f"{name}_proj").register_forward_hook(
-                    lambda _, inputs, output, down=down, up=up: output + scale * inputs[0] @ down @ up
-                )
-            )
-    yield
-    for hook in hooks:
-        hook.remove()
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +108,7 @@ return [tops(result) for result in results]
     assert len(pie.engine.batches(result)) == 2
     means, expected = safetensors.numpy.load(trained[1]), []
     for tensors in (*moved_by(pie, trained[1], seeds), means, means):
-        with adapted(reference, tensors, 6 / 3):
+        with reference.adapted(tensors, 6 / 3):
             expected.append(reference.logits(x[:6])[[2, 5]])
     expected += [reference.logits(x[:6])[[2, 5]]] * 2
     for ours, logits in zip(result.value, expected, strict=True):
@@ -211,7 +192,7 @@ return tops(before)
         x=x,
     )
     assert_tops(before, reference.logits(x[:4])[-1:])
-    with adapted(reference, safetensors.numpy.load(trained[1]), 2):
+    with reference.adapted(safetensors.numpy.load(trained[1]), 2):
         assert_tops(after, reference.logits(x[:4])[-1:])
 
 

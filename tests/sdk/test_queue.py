@@ -9,7 +9,6 @@ import torch
 
 from engine.protocol import events
 from tests.pie.support import assert_tops, softmax
-from tests.pie.test_adapters import adapted
 
 TOPS = "tops = lambda output: [(each.ids, each.probs) for each in output.distributions]\nqueue = inferlet.Queue()\n"
 
@@ -98,7 +97,7 @@ def test_an_adapter_on_a_context_follows_its_updates_and_survives_a_checkpoint_a
     """)
     fresh, last_only, tops, population, checkpoint = result.value
     assert_tops([fresh], reference.logits(x[:6])[-1:])
-    with adapted(reference, safetensors.numpy.load(base64.b64decode(checkpoint)), 2):
+    with reference.adapted(safetensors.numpy.load(base64.b64decode(checkpoint)), 2):
         assert_tops(tops, [reference.logits(x[:6])[-1]] * 5)
     assert (last_only not in (fresh, tops[0]), population) == (True, 1)
 
