@@ -24,5 +24,4 @@ async def main(
         if piece.finish_reason == "stop":
             break
         print(piece, end="")
-        inferlet.plot("surprise", -piece.logprobs[0])
     print()

@@ -103,8 +103,10 @@ class Sequence:
         view = self._view.with_range(start, end, hidden)
         if len(view.hidden) > MAX_RANGES:
             raise ValueError(f"a context can have {MAX_RANGES:,} separate hidden ranges")
+        changes = self._view.changes_to(view)
         self._change_view(view, caller)
-        self.emit(events.VisibilityChanged(self.id, start, end, hidden), caller)
+        for low, high in changes:
+            self.emit(events.VisibilityChanged(self.id, low, high, hidden), caller)
 
     def set_adapter(self, number: int | None, seed: int, caller: Caller) -> None:
         adapter = None if number is None else self.model.pools["adapters"].items[number]

@@ -1,5 +1,6 @@
 """What the tokens of a context see of those before them."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,11 @@ class View(NamedTuple):
         for low, high in (piece for piece in pieces if piece[0] < piece[1]):
             ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == low else low, high))
         return self._replace(hidden=tuple(ranges))
+
+    def changes_to(self, other: "View") -> list[tuple[int, int]]:
+        """The ranges that one hides and the other does not."""
+        edges = sorted({*itertools.chain(*self.hidden)} ^ {*itertools.chain(*other.hidden)})
+        return list(zip(edges[::2], edges[1::2], strict=True))
 
     def clipped(self, length: int) -> "View":
         return (

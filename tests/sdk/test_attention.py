@@ -25,6 +25,8 @@ def test_a_token_sees_what_was_visible_when_it_was_added_and_a_prediction_what_i
     assert matches(revealed, reference.logits(x[:40], None, visible)[-1])
     assert (again, kept) == (revealed, True)
     assert [len(event.tokens) for event in result.of(events.PassSubmitted)] == [40, 1]
+    changes = [(event.start, event.end, event.hidden) for event in result.of(events.VisibilityChanged)]
+    assert changes == [(4, 12, True), (4, 6, False), (6, 12, False)]
 
 
 class Mirror:
