@@ -23,7 +23,7 @@ async def work(team: str, role: str, to: str, count: int, max_tokens: int) -> No
     for _ in range(count):
         story = await anext(inbox)
         ctx = inferlet.Context()
-        ctx.user(ROLES[role].format(story.splitlines()[-1]))
+        ctx.user(ROLES[role].format(story.rpartition("\n")[2]))
         part = await ctx.generate(max_tokens, temperature=0.7, top_p=0.9)
         inferlet.broadcast(team + to, f"{story}\n{' '.join(part.split())}")
 
@@ -41,9 +41,10 @@ async def main(
     async def direct() -> None:
         for _ in workers:  # a broadcast reaches only those who already listen
             await anext(ready)
-        for subject in subjects:
-            inferlet.broadcast(team + "plotter", subject)
-        for _ in subjects:
-            print(await anext(finished), end="\n\n")
+        for batch in itertools.batched(subjects, 16):  # an inbox holds only 64
+            for subject in batch:
+                inferlet.broadcast(team + "plotter", subject)
+            for _ in batch:
+                print(await anext(finished), end="\n\n")
 
     await asyncio.gather(direct(), *workers)

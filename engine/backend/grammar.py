@@ -80,7 +80,10 @@ def _definition(kind: Kind, text: str) -> str:
     if kind == "json_schema":
         return llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_JSON)
     if kind == "choices":
-        return "start: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+        literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
+        return "start: " + literals.replace(
+            "\x7f", "\\u007f"
+        )  # the one control character that JSON lets pass
     return llguidance.grammar_from(kind, text)
 
 

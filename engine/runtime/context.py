@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from engine.backend.chat import Conversation, Edit, Transcript
 from engine.backend.shaping import Shaper
+from engine.backend.template import ChatError
 from engine.protocol import events
 from engine.resources.pool import Exhausted, Export
 from engine.runtime.model import ServedModel
@@ -150,9 +151,13 @@ class Context(Sequence):
     async def _converse(
         self, caller: Caller, step: Callable[..., tuple[Conversation, Edit]], *arguments: str
     ) -> Edit:
-        transcript = Transcript(self.tokens[:], self._picked[:])
+        picked, hidden_end = self._picked[:], self.hidden_end
+        picked[:hidden_end] = b"\1" * hidden_end  # tokenized anew, hidden text would come back in sight
+        transcript = Transcript(self.tokens[:], picked)
         conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
         check_length(edit.length)
+        if edit.keep < hidden_end:
+            raise ChatError("the model's chat template rewrites earlier text, of which some is hidden")
         # Without its text, which would take memory in proportion to the square of the chat's length.
         self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
         self._conversation = conversation

@@ -112,6 +112,10 @@ class Run:
         self.parent, self.entry, self.ticket = parent, entry, ticket
         self.root, self.allowance = parent.root, parent.allowance
 
+    def lineage(self) -> list["Run"]:
+        """Itself, then the runs that it is under."""
+        return [self, *self.parent.lineage()] if self.parent else [self]
+
     def clock(self) -> int:
         return time.monotonic_ns() - self._born
 

@@ -12,7 +12,7 @@ from engine.resources.pool import Pool
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
 from engine.runtime.views import Trial, View, sight_of
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Pass
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass
 
 MAX_TOKENS = 1 << 20
 MAX_RANGES = 4096
@@ -61,6 +61,10 @@ class Sequence:
         if source:
             self._table.share(source.pages, self._slots_before(self._computed))
             run.note_holding(model.pool)
+
+    @property
+    def hidden_end(self) -> int:
+        return self._view.hidden[-1][1] if self._view.hidden else 0
 
     def emit(self, event: events.Event, caller: Caller) -> None:
         """Each event of a context is caused by the one before it."""
@@ -118,11 +122,11 @@ class Sequence:
     def drop_hidden(self, caller: Caller) -> int:
         """Give back the full pages whose tokens are all hidden, and say how many."""
         self._flush(len(self.tokens) - 1, caller)
-        self._past_views.clear()  # a pending last token can no longer see them
+        kept = self._pages_seen(self._view)
+        if self._past_views and (self._pages_seen(self._past_views[0][1]) & ~kept).any():
+            self._flush(len(self.tokens), caller)  # the last token was added while it could see them
+            kept = self._pages_seen(self._view)
         indices = self._slot_indices(self._computed)
-        full = len(indices) // PAGE_SIZE * PAGE_SIZE
-        kept = np.ones(len(self._table.pages), bool)
-        kept[: full // PAGE_SIZE] = self._view.visible(indices[:full]).reshape(-1, PAGE_SIZE).any(1)
         if not kept.all():
             self._table.keep(kept)
             self._indices = indices[kept.repeat(PAGE_SIZE)[: len(indices)]]
@@ -151,6 +155,14 @@ class Sequence:
         self._trial = 0
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
+
+    def _pages_seen(self, view: View) -> Mask:
+        """A partly filled one counts in any case."""
+        full, seen = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
+        seen[:full] = (
+            view.visible(self._slot_indices(self._computed)[: full * PAGE_SIZE]).reshape(-1, PAGE_SIZE).any(1)
+        )
+        return seen
 
     def _cached_row(self) -> LogitRow | None:
         if self._indices is not None and self._slots_before(self._computed - 1) == len(self._indices):

@@ -131,10 +131,16 @@ class Shortages:
         pool = stuck[0].pool
         kept = _exported(pool)
         for request in reversed(stuck):
-            if request.count > pool.capacity - len(kept | request.run.holds(pool)):  # even if all others end
+            needed = kept.union(
+                *(run.holds(pool) for run in request.run.lineage())
+            )  # their end would be its own
+            if request.count > pool.capacity - len(needed):  # even if all others end
                 self._refuse(request)
                 return
-        holders = [run for run in self._runs.values() if run.holds(pool) - kept]
+        ancestors = {run for request in stuck for run in request.run.lineage()} - {
+            request.run for request in stuck
+        }
+        holders = [run for run in self._runs.values() if run.holds(pool) - kept and run not in ancestors]
         youngest = max(holders, key=lambda run: _seniority(run, pool), default=stuck[-1].run)
         if own := [request for request in stuck if request.run is youngest]:
             self._refuse(own[-1])

@@ -71,7 +71,6 @@ class Mirror:
         self.lines.append(f"ctx.reveal({start})")
 
     def drop(self):
-        self.ask()  # settles what the last token sees
         self.settled |= self.hidden
         self.lines.append("ctx.drop_hidden()")
 
@@ -242,3 +241,39 @@ def test_a_contexts_priority_orders_its_passes(engine, x):
         return order
     """)
     assert result.value == ["high", "normal", "low"]
+
+
+def test_hidden_text_stays_hidden_when_its_turn_is_closed(engine, reference):
+    (tokens, start, end), top = engine.do(
+        TOP
+        + 'ctx.user("Tell me a fact.")\nctx.fill("Note: ")\nstart = len(ctx.tokens)\nctx.fill("The door is purple.")\n'
+        'end = len(ctx.tokens)\nctx.hide(start)\nctx.user("Its colour?")\nfound = await top(ctx)\nreturn (ctx.tokens, start, end), found'
+    ).value
+    visible = np.tri(len(tokens), dtype=bool)
+    visible[end:, start:end] = False
+    assert matches(top, reference.logits(tokens, None, visible)[-1])
+
+
+def test_drafts_that_do_not_fit_the_pool_are_left_out(do):
+    assert (
+        do("""
+        held, ctx = inferlet.Page.allocate(254), inferlet.Context()
+        ctx.fill("The capital of France is")
+        return [await ctx.generate(2, 0, drafter=lambda _: [[token] for token in range(100, 200)])]
+    """)
+        == [" Paris."]
+    )
+
+
+def test_score_waits_for_pages_without_stopping_other_tasks(do):
+    assert (
+        do("""
+        held, ctx = inferlet.Page.allocate(255), inferlet.Context()
+        ctx.fill(" a" * 20)
+        async def free():
+            await inferlet.Queue().forward([1], held[:1])
+            held.clear()
+        return len((await asyncio.gather(ctx.score(" a b"), free()))[0])
+    """)
+        == 2
+    )

@@ -136,6 +136,10 @@ def test_tokens_added_under_different_adapters_get_a_pass_each(engine, x):
         ),
         ("queue.copy(pages[0], pages[0], 9, 8)", "ValueError: 9 slots from offset 8 pass the end"),
         ("inferlet.export('a', [1])", "TypeError: items must be one or more pages"),
+        (
+            "ctx = inferlet.Context(); ctx.export('c')\n    try: inferlet.Page.from_export('c')\n    finally: inferlet.release('c')",
+            "ValueError: the export 'c' is a context",
+        ),
         ("inferlet.exports('things')", "ValueError: kind must be one of"),
         ("inferlet.Adapter(rank=0)", "ValueError: rank must be from 1 to 64"),
         (

@@ -223,3 +223,14 @@ def test_importing_the_sdk_outside_the_sandbox_says_how_to_run_a_program():
         text=True,
     )
     assert "start your program with `pie-workbench run FILE`" in result.stderr
+
+
+def test_a_child_that_needs_its_parents_pages_fails_alone(do):
+    [error] = do("""
+        held = inferlet.Page.allocate(254)
+        try:
+            await inferlet.launch("import inferlet\\ndef main(): inferlet.Page.allocate(4)")
+        except inferlet.RunFailed as error:
+            return [str(error)]
+    """)
+    assert "4 more pages are needed" in error

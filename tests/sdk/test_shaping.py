@@ -157,3 +157,14 @@ def test_misuse_raises_an_ordinary_exception_and_leaves_the_context_valid(do, ar
         "except Exception as e:\n    return f'{type(e).__name__}: {e}', await ctx.generate(1, 0)"
     )
     assert (error[: len(message)], after) == (message, " mat")
+
+
+def test_a_constraint_holds_after_half_a_character_and_keeps_flags_and_odd_characters(do):
+    year, choice = do("""
+        import re
+        ctx = inferlet.Context()
+        ctx.fill("Hi 🦩")
+        ctx.rewind(1)
+        return await ctx.generate(regex=re.compile("[0-9]{2}  # year", re.X)), await ctx.generate(choices=["a\\x7f"])
+    """)
+    assert (year.isdecimal(), len(year), choice) == (True, 2, "a\x7f")

@@ -69,7 +69,10 @@ def export_as(run: Run, pool: RawPool, pointers: list[int], name: str) -> None:
 @interface.function
 @refusable
 def from_export(run: Run, pool: RawPool, name: str) -> list[int]:
-    return _holdings(run, pool).import_(name)
+    holdings = _holdings(run, pool)
+    if holdings.pool.exported(name).state:
+        raise ValueError(f"the export {name!r} is a context, which writing to its pages would spoil")
+    return holdings.import_(name)
 
 
 @interface.function

@@ -120,7 +120,7 @@ class Context:
         """An independent copy. What the two have in common is computed once, and its pages are shared."""
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
-        twin._sequence = self._sequence.fork(_sites.caller(), _loop.next_name())
+        twin._sequence = self._sequence.fork(_sites.caller())
         return twin
 
     def hide(self, start: int, end: int | None = None) -> None:
@@ -238,7 +238,7 @@ class Context:
 
     async def _score(self, text: str | list[int], site: int) -> list[float]:
         caller = _sites.caller(site)
-        twin = self._sequence.fork(caller, "score")
+        twin = await self._sequence.scratch(caller)
         try:
             twin.open_turn(caller)
             if not twin.tokens:

@@ -52,7 +52,9 @@ class Generator:
         if options.rules:
             _host.call(contexts.shape, sequence.handle, options.rules)
         random = sequence.random if options.seed is None else Stream("seed", options.seed)
-        text = TextBuilder(options.stops, unfinished := contexts.unfinished_character(sequence.handle))
+        # A grammar starts on a whole character, whatever the context ends with.
+        unfinished = b"" if options.constrained else contexts.unfinished_character(sequence.handle)
+        text = TextBuilder(options.stops, unfinished)
         while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
             self._check_untouched()
             chosen: Chosen
@@ -96,14 +98,15 @@ class Generator:
         sequence, options = self._sequence, self._options
         drafts = await _drafts.ask(options.drafter, sequence.tokens[:], sequence.model.vocab_size)
         self._check_untouched()
-        tree = _drafts.Tree(drafts, left - 1)
-        arguments = (
-            options.sampler,
-            bool(options.rules),
-            random.peek(tree.depth + 1),
-            (tree.tokens, tree.parents),
-        )
-        ticket = await sequence.ticket(contexts.verify, *arguments, caller)
+        tree, settings = _drafts.Tree(drafts, left - 1), (options.sampler, bool(options.rules))
+        try:
+            nodes = tree.tokens, tree.parents
+            ticket = _host.call(
+                contexts.verify, sequence.handle, *settings, random.peek(tree.depth + 1), nodes, caller
+            )
+        except _host.Shortfall:  # guesses are not worth waiting for
+            tree = _drafts.Tree(drafts, 0)
+            ticket = await sequence.ticket(contexts.verify, *settings, random.peek(1), ([], []), caller)
         chosen, predictions = await sequence.growth(ticket, caller, keep_unseen=False)
         return tree, chosen, predictions
 

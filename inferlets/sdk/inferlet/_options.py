@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ class Options(NamedTuple):
     stops: list[str]
     seed: int | None
     rules: str | None  # the bias, penalties, mask and grammar, if any, as JSON
+    constrained: bool  # the text must match a grammar
     drafter: Any
 
 
@@ -41,6 +43,7 @@ def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
         stops,
         None if seed is None else _checks.integer("seed", seed, -(2**63), 2**64 - 1),
         json.dumps(rules) if (rules := _rules(model, given)) else None,
+        "grammar" in rules,
         drafter,
     )
 
@@ -98,4 +101,13 @@ def _constraint(kind: str, value: Any) -> str:
         if not isinstance(value, Mapping):
             raise TypeError(f"json_schema must be a dict or JSON text, not {type(value).__name__}")
         return _checks.as_json(kind, dict(value))
-    return _checks.text(kind, getattr(value, "pattern", value) if kind == "regex" else value)
+    if kind == "regex" and isinstance(value, re.Pattern):
+        if value.flags & re.ASCII:
+            raise ValueError("regex cannot have the flag re.ASCII; write [0-9] for \\d, and so on")
+        flags = "".join(
+            letter
+            for letter, flag in zip("imsx", (re.I, re.M, re.S, re.X), strict=True)
+            if value.flags & flag
+        )
+        return f"(?{flags})" * bool(flags) + _checks.text(kind, value.pattern)
+    return _checks.text(kind, value)

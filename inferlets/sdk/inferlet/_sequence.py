@@ -54,12 +54,25 @@ class Sequence:
         if self._in_flight is not None:
             _loop.fail(self._in_flight, RuntimeError("this context was closed in the middle of a call"))
 
-    def fork(self, caller: Caller, name: object) -> "Sequence":
-        """`name` picks the twin's random numbers."""
+    def fork(self, caller: Caller) -> "Sequence":
         self.check_free()
-        twin = Sequence(
-            _host.patiently(contexts.fork, self.handle, caller), self.model, self.random.branch(name)
+        return self._twin(
+            _host.patiently(contexts.fork, self.handle, caller), self.random.branch(_loop.next_name())
         )
+
+    async def scratch(self, caller: Caller) -> "Sequence":
+        """A fork that draws nothing. Other tasks go on while it waits for pages, and may use this context."""
+        while True:
+            self.check_free()
+            try:
+                return self._twin(_host.call(contexts.fork, self.handle, caller), self.random)
+            except _host.Shortfall:
+                room = runtime.await_room()
+            if reason := await _loop.result(room):
+                raise _host.OutOfResources(reason)
+
+    def _twin(self, handle: int, random: Stream) -> "Sequence":
+        twin = Sequence(handle, self.model, random)
         twin.tokens, twin.turn_may_be_due = self.tokens[:], self.turn_may_be_due
         return twin
 
