@@ -255,14 +255,11 @@ def test_hidden_text_stays_hidden_when_its_turn_is_closed(engine, reference):
 
 
 def test_drafts_that_do_not_fit_the_pool_are_left_out(do):
-    assert (
-        do("""
+    assert do("""
         held, ctx = inferlet.Page.allocate(254), inferlet.Context()
         ctx.fill("The capital of France is")
         return [await ctx.generate(2, 0, drafter=lambda _: [[token] for token in range(100, 200)])]
-    """)
-        == [" Paris."]
-    )
+    """) == [" Paris."]
 
 
 def test_score_waits_for_pages_without_stopping_other_tasks(do):
