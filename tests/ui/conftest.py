@@ -3,6 +3,7 @@ import asyncio
 import psutil
 import pytest
 import qasync
+import shiboken6
 from PySide6.QtCore import QCoreApplication, QEvent, Qt
 
 from engine.protocol.commands import LoadModel
@@ -86,6 +87,9 @@ def qt_loop(qapp):
     yield loop
     loop._QEventLoop__is_running = False  # stop() would make Qt's application exit
     loop.close()
+    # qasync leaves the Qt timers of cancelled calls running. If another thread happened to collect their
+    # owner, Qt would crash when they fire.
+    shiboken6.delete(loop._timer)
     asyncio._set_running_loop(None)
     asyncio.set_event_loop(None)
 
