@@ -26,11 +26,10 @@ def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> b
         pairs = [pair for seed in range(rounds) for pair in _round(product, bare, component, tokens, seed)]
         rates = [f"{_DECODING / median(side):.0f}" for side in zip(*pairs, strict=True)]
         low, ratio, high = quantiles(theirs / ours for ours, theirs in pairs)
-        # The component's figure is for the record: it includes its own CPython, and 13 host calls a token.
-        met &= (enough := component or ratio >= _THROUGHPUT)
+        met &= (enough := ratio >= _THROUGHPUT)
         print(
             f"| {kind} | {' | '.join(rates)} | {ratio:.2f} | {low:.2f} to {high:.2f} "
-            f"| {'none' if component else _THROUGHPUT}{'' if enough else ', MISSED'} |"
+            f"| {_THROUGHPUT}{'' if enough else ', MISSED'} |"
         )
     return met
 
