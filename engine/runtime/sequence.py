@@ -51,9 +51,8 @@ class Sequence:
         self.last_event: int | None = None
         self._table = PageTable(model.pool)
         self._computed = len(self.tokens)  # the rest are pending
-        self._indices = (
-            source.indices if source else None
-        )  # the token in each slot, once pages have been dropped
+        # The token in each slot, once pages have been dropped.
+        self._indices = source.indices if source else None
         self._view = source.view if source else View()
         self._past_views: list[tuple[int, View]] = []  # each for the pending tokens up to an index
         self._trial = 0  # slots at the table's end that hold none of the tokens
@@ -239,12 +238,13 @@ class Sequence:
         self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
         self.run.warn_of_length(model, reach + 1)
 
-        views = [(len(tokens), self._view)]
-        if self._past_views:
-            count = next((n + 1 for n, (stop, _) in enumerate(self._past_views) if stop >= end), None)
-            views = [(stop - first, view) for stop, view in self._past_views[:count]] + views * (
-                count is None
-            )
+        views: list[tuple[int, View]] = []
+        for stop, view in self._past_views:
+            views.append((stop - first, view))
+            if stop >= end:
+                break
+        else:
+            views.append((len(tokens), self._view))
         masked = any(view.hidden for _, view in views) or not trial.is_chain
         sight = sight_of(self._slot_indices(end), start, views, trial) if masked else None
         view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
