@@ -5,12 +5,16 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from benchmarks.bare import BareLoop
-from benchmarks.product import Product
+from benchmarks.product import Guest, Product
 from benchmarks.single import SETTLE_SECONDS
 
 _DECODING, _THROUGHPUT, _TURN = 32, 0.85, 12
 _IDLE, _IDLE_BYTES, _IDLE_CORES, _IDLE_SECONDS = 1000, 3e6, 0.005, 10
-_KINDS = {"Python SDK": False, "Pie 0.2 component": True}
+_KINDS: dict[str, Guest] = {
+    "Python SDK": "sdk",
+    "Pie 0.2, compiled": "compiled",
+    "Pie 0.2, componentize-py": "componentize-py",
+}
 
 
 def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> bool:
@@ -22,8 +26,8 @@ def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> b
         "| Guests | Tokens a second | Bare loop | Ratio | Middle half | Target |\n|---|---|---|---|---|---|"
     )
     met = True
-    for kind, component in _KINDS.items():
-        pairs = [pair for seed in range(rounds) for pair in _round(product, bare, component, tokens, seed)]
+    for kind, guest in _KINDS.items():
+        pairs = [pair for seed in range(rounds) for pair in _round(product, bare, guest, tokens, seed)]
         rates = [f"{_DECODING / median(side):.0f}" for side in zip(*pairs, strict=True)]
         low, ratio, high = quantiles(theirs / ours for ours, theirs in pairs)
         met &= (enough := ratio >= _THROUGHPUT)
@@ -35,10 +39,10 @@ def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> b
 
 
 def _round(
-    product: Product, bare: BareLoop, component: bool, tokens: int, seed: int
+    product: Product, bare: BareLoop, guest: Guest, tokens: int, seed: int
 ) -> list[tuple[float, float]]:
     """Our seconds a batch and the bare loop's, for each turn but the one with the prompt."""
-    runs, pairs = product.start_crowd(_DECODING, component, seed), []
+    runs, pairs = product.start_crowd(_DECODING, guest, seed), []
     bare.clear()
     for _ in range(tokens // _TURN):
         ours = product.advance(runs, _TURN)
@@ -53,8 +57,8 @@ def measure_idle(product: Product, *_: object) -> bool:
     print(f"{_IDLE:,} runs that wait for a message, watched for {_IDLE_SECONDS} s\n")
     print("| Guests | Memory each | CPU of all | Target |\n|---|---|---|---|")
     met = True
-    for kind, component in _KINDS.items():
-        size, cores = product.idle(_IDLE, component, _IDLE_SECONDS)
+    for kind, guest in _KINDS.items():
+        size, cores = product.idle(_IDLE, guest, _IDLE_SECONDS)
         met &= (enough := size <= _IDLE_BYTES and cores <= _IDLE_CORES)
         print(
             f"| {kind} | {size / 1e6:.2f} MB | {cores:.1%} of a core "

@@ -2,17 +2,19 @@
 
 import queue
 import time
-from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import psutil
+import wasmtime
 
 from benchmarks.components import WIT, python_component
 from engine.protocol import events
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Describe, Launch, LoadModel, SendMessage, Stop
 from engine.protocol.values import ModelOptions, Program
+
+Guest = Literal["sdk", "compiled", "componentize-py"]
 
 _SAMPLING = b"""
 import inferlet
@@ -62,15 +64,23 @@ class Idling(NamedTuple):
 class Product:
     def __init__(self, model: str, threads: int | None) -> None:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
+        self._components: dict[Guest, Program] = {}
         self._client = EngineClient(self._batches.put, print)
         self.model = self._client.request(LoadModel(model, ModelOptions(threads=threads))).result()
 
-    @cached_property
-    def _component(self) -> Program:
-        path = python_component(Path(__file__).with_name("guest"), "sampling", WIT / "pie-0.2", "exec")
-        found = self._client.request(Describe(Program(path.name, path.read_bytes()))).result().component
-        assert found
-        return Program(path.name, b"", found.digest)
+    def _program(self, guest: Guest) -> Program:
+        if guest == "sdk":
+            return Program("benchmark.py", _IN_STEPS)
+        if guest not in self._components:
+            folder = Path(__file__).with_name("guest")
+            if guest == "compiled":
+                data = bytes(wasmtime.wat2wasm((folder / "sampling.wat").read_text()))
+            else:
+                data = python_component(folder, "sampling", WIT / "pie-0.2", "exec").read_bytes()
+            found = self._client.request(Describe(Program("sampling.wasm", data))).result().component
+            assert found
+            self._components[guest] = Program("sampling.wasm", b"", found.digest)
+        return self._components[guest]
 
     def close(self) -> None:
         self._client.close()
@@ -98,9 +108,9 @@ class Product:
         finally:
             self._client.request(Stop(spinner)).result()
 
-    def start_crowd(self, count: int, component: bool, seed: int = 0) -> list[int]:
+    def start_crowd(self, count: int, guest: Guest, seed: int = 0) -> list[int]:
         """Runs that generate as many tokens as each message says."""
-        program = self._component if component else Program("benchmark.py", _IN_STEPS)
+        program = self._program(guest)
         runs = [self._client.request(Launch(program, [], seed * count + n)).result() for n in range(count)]
         self._until(events.RunWaiting, runs)
         return runs
@@ -134,11 +144,11 @@ class Product:
         streams = [[token for event in each for token in event.tokens] for each in passes]
         return Crowd((marks[-1].time - marks[0].time) * len(runs) / timed, streams)
 
-    def idle(self, count: int, component: bool, seconds: float) -> Idling:
+    def idle(self, count: int, guest: Guest, seconds: float) -> Idling:
         engine = psutil.Process(self._client.pid)
-        self.stop(self.start_crowd(1, component))  # so that loading the program is not counted
+        self.stop(self.start_crowd(1, guest))  # so that loading the program is not counted
         before = engine.memory_full_info().uss
-        runs = self.start_crowd(count, component)
+        runs = self.start_crowd(count, guest)
         time.sleep(0.5)
         grown, used = engine.memory_full_info().uss - before, sum(engine.cpu_times()[:2])
         time.sleep(seconds)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.backend import sampling
+from engine.backend.softmax import Surveyor
 from engine.protocol.values import Sampler
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7
@@ -73,6 +74,31 @@ def test_filters_agree_with_transformers(seed, size, temperature, top_k, top_p, 
     )
     assert choice.logprob == pytest.approx(float(model[choice.token]), abs=1e-4)
     assert choice.rank == int((model > model[choice.token]).sum()) + 1
+
+
+@pytest.mark.parametrize("size", [2048, 20011])
+def test_rows_that_share_a_softmax_each_get_their_own_distribution(size):
+    rows = (3 * np.random.default_rng(size).normal(size=(5, size))).astype(np.float32)
+    rows[1, -1] += 30  # past the last whole group
+    temperatures = [1, 0.5, 0.8, 2, 0.8]
+    found = Surveyor(size, threads=2).survey(rows, temperatures)
+    for row, softmax, temperature in zip(torch.from_numpy(rows).double(), found, temperatures, strict=True):
+        choice = sampling.sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
+        expected = TopPLogitsWarper(0.9)(None, row[None] / temperature)[0].softmax(0)
+        assert choice.distribution.ids == row.topk(32).indices.tolist()
+        assert choice.distribution.probs == pytest.approx(row.softmax(0).topk(32).values.tolist(), rel=1e-4)
+        assert choice.distribution.entropy == pytest.approx(
+            float(torch.special.entr(row.softmax(0)).sum()), abs=1e-4
+        )
+        assert choice.sampler_prob == pytest.approx(float(expected[choice.token]), rel=1e-3)
+
+
+def test_a_shared_softmax_leaves_rows_that_are_not_finite_to_be_done_alone():
+    rows = np.zeros((3, 2048), np.float32)
+    rows[1, 5] = -np.inf
+    assert [bool(each) for each in Surveyor(2048, 1).survey(rows, [1, 1, 1])] == [True, False, True]
+    rows[1, 5] = np.nan
+    assert Surveyor(2048, 1).survey(rows, [1, 1, 1])[1] is None
 
 
 def test_a_token_at_minus_infinity_is_never_drawn():

@@ -16,6 +16,7 @@ from engine.backend.grammar import Grammars
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import Weights
 from engine.backend.slots import AdapterSlots
+from engine.backend.softmax import Surveyor
 from engine.backend.splitting import split_pattern
 from engine.backend.template import ChatTemplate
 from engine.backend.tokenizer import Tokenizer
@@ -25,6 +26,7 @@ from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, Log
 
 gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
 
+_MANY_ROWS = 4  # from here on, one softmax over all is quicker than one for each
 _LOST = "an earlier command, whose result this one needs, has failed"
 
 
@@ -71,6 +73,7 @@ class Backend:
         ]
         self.template = ChatTemplate(weights.chat_template, *spellings)
         self.chat = Chat(tokenizer, self.template)
+        self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
         self.grammars = Grammars(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version
@@ -120,12 +123,16 @@ class Backend:
         started = time.perf_counter()
         results = [_attempt(task.compute) for task in batch.tasks]
         errors: dict[int, Exception] = {}
+        done: dict[Readout, Any] = {}
         if any(chunk.adapter or chunk.vectors for chunk in batch.chunks):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
-            self._store(batch.rows, self._decoder.forward(batch.chunks))
-        results += [_attempt(_read, readout) for readout in batch.readouts]
+            logits = self._decoder.forward(batch.chunks)
+            rows = self._store(batch.rows, logits, borrow=True)
+            if len(rows) >= _MANY_ROWS:
+                done = self._read_together(batch.readouts, rows, logits)
+        results += [done[each] if each in done else _attempt(_read, each) for each in batch.readouts]
         return Outcome(results, errors, time.perf_counter() - started)
 
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
@@ -160,11 +167,33 @@ class Backend:
             for index in group:  # alone, so that only the pass at fault fails
                 self._run_group(batch, [index], errors)
 
-    def _store(self, rows: list[list[LogitRow]], logits: list[Floats]) -> None:
-        for index, row in enumerate(itertools.chain.from_iterable(rows)):
-            row.values = logits[index]
+    def _store(self, rows: list[list[LogitRow]], logits: Floats, borrow: bool = False) -> list[LogitRow]:
+        """`borrow` says that no other decode comes before the batch's readouts."""
+        stored = list(itertools.chain.from_iterable(rows))
+        for index, row in enumerate(stored):
+            row.values = logits[index] if borrow and not row.lasting else logits[index].copy()
             if row.hidden:
                 row.hidden.values = self._decoder.hidden(index)
+        return stored
+
+    def _read_together(
+        self, readouts: list[Readout], rows: list[LogitRow], logits: Floats
+    ) -> dict[Readout, Any]:
+        """The results of those that can start from a softmax."""
+        readers = {readout.row: readout for readout in readouts if readout.temperature is not None}
+        done: dict[Readout, Any] = {}
+        if not (size := self._surveyor.capacity):
+            return done
+        for low in range(0, len(rows), size):
+            block = [readers.get(row) for row in rows[low : low + size]]
+            if 2 * block.count(None) > len(block):
+                continue
+            temperatures = [(readout and readout.temperature) or 1.0 for readout in block]
+            found = self._surveyor.survey(logits[low : low + size], temperatures)
+            for readout, softmax in zip(block, found, strict=True):
+                if readout and softmax:
+                    done[readout] = _attempt(readout.compute, softmax)
+        return done
 
 
 def _read(readout: Readout) -> Any:

@@ -38,7 +38,11 @@ class _Call:
         self._caller = caller
 
     def read(
-        self, row: LogitRow, compute: Callable[[Floats], Any], accept: Callable[[Any, int], None]
+        self,
+        row: LogitRow,
+        compute: Callable[[Floats], Any],
+        accept: Callable[[Any, int], None],
+        temperature: float | None = None,
     ) -> None:
         run = self._context.run
 
@@ -46,7 +50,7 @@ class _Call:
             if self.ticket in run.tickets and self._context.id in run.contexts:
                 accept(result, row.pass_id)
 
-        self._context.model.submit(Readout(run.id, row, compute, deliver))
+        self._context.model.submit(Readout(run.id, row, compute, deliver, temperature))
 
     def add(self, choice: Choice, pass_id: int) -> None:
         context, caller = self._context, self._caller
@@ -115,11 +119,14 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
 
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
     """Add a token for each number. Doing several here spares the guest a turn for each."""
-    context.sample_again = partial(_sample, context, _drawing(context, sampler, shaped), caller)
+    draw, temperature = _drawing(context, sampler, shaped), None if shaped else sampler.temperature
+    context.sample_again = partial(_sample, context, draw, temperature, caller)
     return context.sample_again(uniforms)
 
 
-def _sample(context: Context, draw: _Draw, caller: Caller, uniforms: list[float]) -> int:
+def _sample(
+    context: Context, draw: _Draw, temperature: float | None, caller: Caller, uniforms: list[float]
+) -> int:
     stop_ids = context.model.tokenizer.stop_ids
 
     def accept(choice: Choice | str, pass_id: int) -> None:
@@ -129,7 +136,7 @@ def _sample(context: Context, draw: _Draw, caller: Caller, uniforms: list[float]
         call.add(choice, pass_id)
         if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
             with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
-                call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept)
+                call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
                 return
         call.resolve(call.chosen)
 
@@ -138,7 +145,7 @@ def _sample(context: Context, draw: _Draw, caller: Caller, uniforms: list[float]
         return context.logits(caller)[0]
 
     row, call = next_row(), _Call(context, caller)
-    call.read(row, partial(draw, uniforms[0]), accept)
+    call.read(row, partial(draw, uniforms[0]), accept, temperature)
     return call.ticket
 
 
@@ -158,7 +165,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
     context.run.spell_out(context.model, tokens)
     rows, call = context.logits(caller, Trial.chain(tokens[:-1])), _Call(context, caller)
     for row, token in zip(rows, tokens, strict=True):
-        call.read(row, partial(context.model.backend.score, token=token), accept)
+        call.read(row, partial(context.model.backend.score, token=token), accept, 1)
     return call.ticket
 
 

@@ -239,7 +239,7 @@ class ForwardPass:
     def _submit(self, inputs: Chunk, pages: list[int], sight: Sight | None, cuts: list[int] | None) -> Pass:
         queue, contents = self.queue, self._contents
         pass_id = next(queue.run.commons.ids.passes)
-        rows = {index: LogitRow(pass_id) for index in inputs.outputs}
+        rows = {index: LogitRow(pass_id, lasting=False) for index in inputs.outputs}
         for index, embedding in contents.hidden:
             rows[index].hidden = embedding.vector = rows[index].hidden or Vector()
         work = Pass(

@@ -47,9 +47,9 @@ class Outputs(Result[bool]):
         self._left = len(asked)
         for index, questions in sorted(asked.items()):
             compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
-            queue.model.submit(
-                Readout(queue.run.id, rows[index], compute, partial(self._take, index, places))
-            )
+            temperature = next(iter(questions.draws)).temperature if questions.draws else 1.0
+            deliver = partial(self._take, index, places)
+            queue.model.submit(Readout(queue.run.id, rows[index], compute, deliver, temperature))
 
     def _take(self, index: int, places: Places, answers: Answers) -> None:
         places.note(

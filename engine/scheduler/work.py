@@ -40,6 +40,7 @@ class LogitRow:
     due: bool = False
     values: Floats | None = None
     hidden: Vector | None = None  # set if the hidden state is wanted too
+    lasting: bool = True  # or else only the readouts of its own batch need it
     conditions: object = None  # in a cache: what else it depends on, besides its slot
 
 
@@ -144,8 +145,9 @@ class Readout:
 
     owner: int
     row: LogitRow
-    compute: Callable[[Floats], Any]
+    compute: Callable[[Any], Any]
     deliver: Callable[[Any], None]
+    temperature: float | None = None  # if set, `compute` may get the row's softmax, ready for that one
 
 
 @dataclass(slots=True)

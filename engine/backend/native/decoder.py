@@ -90,8 +90,8 @@ class Decoder:
         self._graph.close()
         del self._weights
 
-    def forward(self, chunks: Sequence[Chunk], slots: list[int] | None = None) -> list[Floats]:
-        """Store the chunks' keys and values, and return the logits of their outputs in order.
+    def forward(self, chunks: Sequence[Chunk], slots: list[int] | None = None) -> Floats:
+        """Store the chunks' keys and values, and return a row of logits for each output, valid until the next call.
 
         The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter in the bank.
         Raises OverflowError if one of those made a value infinite.
@@ -132,7 +132,7 @@ class Decoder:
             self._form, self._causal = form, not self._causal
             llama.llama_set_causal_attn(self._context, self._causal)
 
-    def _decode(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int]) -> list[Floats]:
+    def _decode(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int]) -> Floats:
         # The input hook fires only if sequence 0 has an output, and it may have just one. So one token is
         # sequence 0 and the rest are sequence 1, each with the consecutive positions that llama.cpp demands.
         count = batch.n_tokens = len(tokens)
@@ -154,7 +154,7 @@ class Decoder:
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
         self._graph.check()
-        return [self._graph.logits(row) for row in range(len(outputs))]
+        return self._graph.logits(len(outputs))
 
     def _self_check(self) -> None:
         """Decode a few tokens the stock way and the paged way, and refuse the model if they differ."""
@@ -164,7 +164,7 @@ class Decoder:
         try:
             if not self._graph.attached:
                 raise Unpageable("a device without sampler hooks")
-            (stock,) = self._decode(self._batch, tokens, [last])
+            (stock,) = self._decode(self._batch, tokens, [last]).copy()
         except Unpageable as feature:
             raise EngineError(f"{name} uses {feature}, which paged KV does not support.") from None
         llama.llama_memory_clear(self._memory, True)  # page 0 must be zero again

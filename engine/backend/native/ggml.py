@@ -67,6 +67,7 @@ _context_free = _bind("ggml_free", None, c_void_p)
 _buffer_new = _bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
 _buffer_clear = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_uint8)(("ggml_backend_buffer_clear", _libbase))
 _buffer_usage = _bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
+_is_host = _bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
 _buffer_free = _bind("ggml_backend_buffer_free", None, c_void_p)
 _nodes = _bind("ggml_graph_nodes", c_void_p, c_void_p)
 _op_name = _bind("ggml_op_name", c_char_p, c_int)
@@ -150,6 +151,17 @@ def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
 
 def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     _get(tensor, _address(values), offset, values.nbytes)
+
+
+def borrow(tensor: int, rows: int) -> np.ndarray:
+    """The first rows of an F32 tensor. On the CPU it is the tensor's own memory, which the next decode overwrites."""
+    found = tensor_at(tensor)
+    if _is_host(found.buffer):
+        memory = (c_char * (4 * rows * found.ne[0])).from_address(found.data)
+        return np.ndarray((rows, found.ne[0]), np.float32, memoryview(memory))
+    values = np.empty((rows, found.ne[0]), np.float32)
+    read(tensor, values)
+    return values
 
 
 def gpu_names() -> list[str]:

@@ -102,8 +102,8 @@ class PagedGraph:
         if not written:
             raise RuntimeError("llama.cpp did not ask for the paged inputs")
 
-    def logits(self, row: int) -> Floats:
-        return _row(self._logits, row)
+    def logits(self, rows: int) -> Floats:
+        return ggml.borrow(self._logits, rows)
 
     def hidden(self, row: int) -> Floats:
         return _row(self._hidden, row)

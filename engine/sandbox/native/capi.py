@@ -36,6 +36,7 @@ def _bind(name: str, result: Any, *arguments: Any) -> Any:
 
 bytes_new = _bind("wasm_byte_vec_new", None, _P, c_size_t, c_char_p)
 list_new = _bind("wasmtime_component_vallist_new_uninit", None, _P, c_size_t)
+list_of = _bind("wasmtime_component_vallist_new", None, _P, c_size_t, c_char_p)  # it copies the values
 record_new = _bind("wasmtime_component_valrecord_new_uninit", None, _P, c_size_t)
 value_delete = _bind("wasmtime_component_val_delete", None, _P)
 value_box = _bind("wasmtime_component_val_new", _P, _P)

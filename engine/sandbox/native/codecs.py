@@ -35,8 +35,7 @@ _NUMBERS = {
     wit.F32: ("F32", "f"),
     wit.F64: ("F64", "d"),
 }
-# Up to these lengths, for reading and for writing, setting up NumPy costs more than it saves.
-_FEW, _SHORT_LIST = 8, 64
+_SHORT_LIST = 64  # up to this length, setting up NumPy costs more than it saves
 _NAME_SIZE = 16  # a wasm_name_t: length, then pointer. It leads a record's field and a variant
 _Value = ctypes.c_char * VALUE_SIZE
 
@@ -126,28 +125,29 @@ def _fields_reader(types: list[Any], name_size: int) -> Reader:
 
 
 def _numbers_reader(code: str) -> Reader:
-    unpack = struct.Struct(f"<{PAYLOAD}x{code}").unpack_from
+    size = struct.calcsize(code)
+    payloads = slice(PAYLOAD // size, None, VALUE_SIZE // size)
 
     def read(_: Handles, address: int) -> Any:
         count, start = PAIR.unpack_from(MEMORY, address + PAYLOAD)
-        if not count:
-            return b"" if code == "B" else []
-        if count <= _FEW and code != "B":
-            return [unpack(MEMORY, start + index * VALUE_SIZE)[0] for index in range(count)]
-        column = _column(start, count, code, PAYLOAD)
-        return column.tobytes() if code == "B" else column.tolist()
+        if code == "B":
+            return _column(start, count, code, PAYLOAD).tobytes() if count else b""
+        return MEMORY[start : start + count * VALUE_SIZE].cast(code)[payloads].tolist() if count else []  # type: ignore[call-overload]
 
     return read
 
 
 def _resource_reader(owned: bool) -> Reader:
+    out = ctypes.c_void_p()  # every guest runs on one thread
+    where = ctypes.addressof(out)
+
     def read(handles: Handles, address: int) -> Any:
         # Converting also ends a borrow, which wasmtime demands before the call returns.
-        host = ctypes.c_void_p()
         (resource,) = WORD.unpack_from(MEMORY, address + PAYLOAD)
-        capi.check(capi.resource_to_host(handles.store_context, resource, ctypes.addressof(host)))
-        number = capi.resource_rep(host)
-        capi.resource_delete(host)
+        if error := capi.resource_to_host(handles.store_context, resource, where):
+            capi.check(error)
+        number = capi.resource_rep(out)
+        capi.resource_delete(out)
         return handles.objects.pop(number) if owned else handles.objects[number]
 
     return read
@@ -268,7 +268,8 @@ def _resource_writer(type_id: int) -> Writer:
         host = capi.resource_new(True, handles.add(value), type_id)
         error = capi.resource_to_any(handles.store_context, host, address)
         capi.resource_delete(host)
-        capi.check(error)
+        if error:
+            capi.check(error)
 
     return write
 
@@ -282,14 +283,14 @@ def _allocate(new: Callable[[int, int], None], address: int, count: int, size: i
 
 def _numbers_writer(name: str, code: str) -> Writer:
     kind = capi.kind(name)
-
+    kinds = itertools.repeat(kind)
     pack = struct.Struct(f"<B{PAYLOAD - 1}x{code}{VALUE_SIZE - PAYLOAD - struct.calcsize(code)}x").pack
 
     def write(_: Handles, address: int, values: Any) -> None:
-        start = _allocate(capi.list_new, address, count := len(values), VALUE_SIZE)
-        if count <= _SHORT_LIST:
-            MEMORY[start : start + count * VALUE_SIZE] = b"".join([pack(kind, value) for value in values])
+        if (count := len(values)) <= _SHORT_LIST:
+            capi.list_of(address, count, b"".join(map(pack, kinds, values)))
         else:
+            start = _allocate(capi.list_new, address, count, VALUE_SIZE)
             _column(start, count, code, PAYLOAD)[:] = (
                 memoryview(values) if isinstance(values, bytes) else values
             )

@@ -147,14 +147,15 @@ class Fiber:
         del _fibers[self._context]
 
     def begin_call(self, import_: Import, arguments: int, result: int) -> None:
-        outcome = None
+        outcome, handles, values = None, self.handles, [self.guest]
         try:
-            handles, size = self.handles, capi.VALUE_SIZE
-            values = [read(handles, arguments + size * index) for index, read in enumerate(import_.readers)]
-            outcome = import_.function(self.guest, *values)
-            if isinstance(outcome, CoroutineType):
+            for read in import_.readers:
+                values.append(read(handles, arguments))
+                arguments += capi.VALUE_SIZE
+            outcome = import_.function(*values)
+            if type(outcome) is CoroutineType:
                 outcome = Later.of(outcome)
-            if isinstance(outcome, Later):
+            if type(outcome) is Later:
                 outcome.on_done = lambda: self.on_wake(self)
         except Refusal as refusal:
             outcome = refusal
@@ -168,12 +169,12 @@ class Fiber:
             return False
         import_, outcome, result = self._call
         try:
-            if isinstance(outcome, Later):
+            if type(outcome) is Later:
                 if not outcome.done:
                     return False
                 outcome = outcome.outcome
-            if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
-                raise outcome
+                if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
+                    raise outcome
             if import_.writer:
                 import_.writer(self.handles, result, outcome)
         except BaseException as error:

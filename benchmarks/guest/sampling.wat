@@ -1,0 +1,197 @@
+;; What sampling.py does, call for call, without an interpreter: it stands for a guest compiled from Rust or C.
+(component
+  (import "wasi:io/poll@0.2.4" (instance $poll
+    (export "pollable" (type $pollable (sub resource)))
+    (export "poll" (func (param "in" (list (borrow $pollable))) (result (list u32))))))
+  (alias export $poll "pollable" (type $pollable))
+  (import "inferlet:core/common" (instance $common
+    (export "model" (type $model (sub resource)))
+    (export "queue" (type $queue (sub resource)))
+    (export "[method]model.create-queue" (func (param "self" (borrow $model)) (result (own $queue))))
+    (export "allocate-resources"
+      (func (param "queue" (borrow $queue)) (param "resource-type" u32) (param "count" u32) (result (list u32))))))
+  (alias export $common "model" (type $model))
+  (alias export $common "queue" (type $queue))
+  (import "inferlet:core/runtime" (instance $runtime
+    (export "get-all-models" (func (result (list string))))
+    (export "get-model" (func (param "name" string) (result (option (own $model)))))))
+  (import "inferlet:core/tokenize" (instance $tokenize
+    (export "tokenizer" (type $tokenizer (sub resource)))
+    (export "get-tokenizer" (func (param "queue" (borrow $model)) (result (own $tokenizer))))
+    (export "[method]tokenizer.tokenize"
+      (func (param "self" (borrow $tokenizer)) (param "text" string) (result (list u32))))))
+  (import "inferlet:core/message" (instance $message
+    (export "receive-result" (type $mail (sub resource)))
+    (export "receive" (func (result (own $mail))))
+    (export "[method]receive-result.pollable" (func (param "self" (borrow $mail)) (result (own $pollable))))
+    (export "[method]receive-result.get" (func (param "self" (borrow $mail)) (result (option string))))))
+  (import "inferlet:core/forward" (instance $forward
+    (export "forward-pass" (type $pass (sub resource)))
+    (export "forward-pass-result" (type $result (sub resource)))
+    (export "create-forward-pass" (func (param "queue" (borrow $queue)) (result (own $pass))))
+    (export "input-tokens"
+      (func (param "pass" (borrow $pass)) (param "input-tokens" (list u32)) (param "positions" (list u32))))
+    (export "kv-cache"
+      (func (param "pass" (borrow $pass)) (param "kv-page-ptrs" (list u32)) (param "last-kv-page-len" u32)))
+    (export "attention-mask" (func (param "pass" (borrow $pass)) (param "mask" (list (list u32)))))
+    (export "output-tokens-top-p"
+      (func (param "pass" (borrow $pass)) (param "indices" (list u32)) (param "temperature" f32) (param "top-p" f32)))
+    (export "[method]forward-pass.execute" (func (param "self" (borrow $pass)) (result (option (own $result)))))
+    (export "[method]forward-pass-result.pollable" (func (param "self" (borrow $result)) (result (own $pollable))))
+    (export "[method]forward-pass-result.get-tokens"
+      (func (param "self" (borrow $result)) (result (option (list u32)))))
+    (export "[method]forward-pass-result.get-distributions"
+      (func (param "self" (borrow $result)) (result (option (list (tuple (list u32) (list f32)))))))))
+  (alias export $message "receive-result" (type $mail))
+  (alias export $forward "forward-pass" (type $pass))
+  (alias export $forward "forward-pass-result" (type $result))
+
+  ;; Results go to a ring in the upper half of the memory. Each is used long before the ring comes round.
+  (core module $Heap
+    (memory (export "memory") 1)
+    (global $next (mut i32) (i32.const 0))
+    (func (export "realloc") (param i32 i32 i32 i32) (result i32)
+      (global.set $next (i32.and (i32.add (global.get $next) (i32.const 256)) (i32.const 0x7fff)))
+      (i32.add (global.get $next) (i32.const 0x8000))))
+  (core instance $heap (instantiate $Heap))
+  (alias core export $heap "memory" (core memory $memory))
+  (alias core export $heap "realloc" (core func $realloc))
+
+  (core func $poll (canon lower (func $poll "poll") (memory $memory) (realloc $realloc)))
+  (core func $create-queue (canon lower (func $common "[method]model.create-queue")))
+  (core func $allocate (canon lower (func $common "allocate-resources") (memory $memory) (realloc $realloc)))
+  (core func $models (canon lower (func $runtime "get-all-models") (memory $memory) (realloc $realloc)))
+  (core func $model (canon lower (func $runtime "get-model") (memory $memory)))
+  (core func $tokenizer (canon lower (func $tokenize "get-tokenizer")))
+  (core func $tokenize
+    (canon lower (func $tokenize "[method]tokenizer.tokenize") (memory $memory) (realloc $realloc)))
+  (core func $receive (canon lower (func $message "receive")))
+  (core func $mail-pollable (canon lower (func $message "[method]receive-result.pollable")))
+  (core func $mail-text (canon lower (func $message "[method]receive-result.get") (memory $memory) (realloc $realloc)))
+  (core func $create-pass (canon lower (func $forward "create-forward-pass")))
+  (core func $input (canon lower (func $forward "input-tokens") (memory $memory)))
+  (core func $cache (canon lower (func $forward "kv-cache") (memory $memory)))
+  (core func $mask (canon lower (func $forward "attention-mask") (memory $memory)))
+  (core func $sample (canon lower (func $forward "output-tokens-top-p") (memory $memory)))
+  (core func $execute (canon lower (func $forward "[method]forward-pass.execute") (memory $memory)))
+  (core func $result-pollable (canon lower (func $forward "[method]forward-pass-result.pollable")))
+  (core func $tokens
+    (canon lower (func $forward "[method]forward-pass-result.get-tokens") (memory $memory) (realloc $realloc)))
+  (core func $distributions
+    (canon lower (func $forward "[method]forward-pass-result.get-distributions") (memory $memory) (realloc $realloc)))
+  (core func $drop-pollable (canon resource.drop $pollable))
+  (core func $drop-mail (canon resource.drop $mail))
+  (core func $drop-pass (canon resource.drop $pass))
+  (core func $drop-result (canon resource.drop $result))
+
+  ;; Memory: 0 a call's result, 16 a list of one, 32 the prompt, 1024 the pages, 4096 the mask's rows, 8192 counting.
+  (core module $Main
+    (import "" "memory" (memory 1))
+    (import "" "poll" (func $poll (param i32 i32 i32)))
+    (import "" "create-queue" (func $create-queue (param i32) (result i32)))
+    (import "" "allocate" (func $allocate (param i32 i32 i32 i32)))
+    (import "" "models" (func $models (param i32)))
+    (import "" "model" (func $model (param i32 i32 i32)))
+    (import "" "tokenizer" (func $tokenizer (param i32) (result i32)))
+    (import "" "tokenize" (func $tokenize (param i32 i32 i32 i32)))
+    (import "" "receive" (func $receive (result i32)))
+    (import "" "mail-pollable" (func $mail-pollable (param i32) (result i32)))
+    (import "" "mail-text" (func $mail-text (param i32 i32)))
+    (import "" "create-pass" (func $create-pass (param i32) (result i32)))
+    (import "" "input" (func $input (param i32 i32 i32 i32 i32)))
+    (import "" "cache" (func $cache (param i32 i32 i32 i32)))
+    (import "" "mask" (func $mask (param i32 i32 i32)))
+    (import "" "sample" (func $sample (param i32 i32 i32 f32 f32)))
+    (import "" "execute" (func $execute (param i32 i32)))
+    (import "" "result-pollable" (func $result-pollable (param i32) (result i32)))
+    (import "" "tokens" (func $tokens (param i32 i32)))
+    (import "" "distributions" (func $distributions (param i32 i32)))
+    (import "" "drop-pollable" (func $drop-pollable (param i32)))
+    (import "" "drop-mail" (func $drop-mail (param i32)))
+    (import "" "drop-pass" (func $drop-pass (param i32)))
+    (import "" "drop-result" (func $drop-result (param i32)))
+    (data (i32.const 32) "Once upon a time, in a village at the edge of a great forest,")
+    (global $queue (mut i32) (i32.const 0))
+    (global $pages (mut i32) (i32.const 0))
+    (global $cached (mut i32) (i32.const 0))
+    (global $inputs (mut i32) (i32.const 0))
+    (global $count (mut i32) (i32.const 0))
+
+    (func $word (param $base i32) (param $index i32) (result i32)
+      (i32.add (local.get $base) (i32.shl (local.get $index) (i32.const 2))))
+
+    (func $wait (param $pollable i32)
+      (i32.store (i32.const 16) (local.get $pollable))
+      (call $poll (i32.const 16) (i32.const 1) (i32.const 0))
+      (call $drop-pollable (local.get $pollable)))
+
+    ;; The number in the next message.
+    (func $steps (result i32) (local $mail i32) (local $at i32) (local $end i32) (local $number i32)
+      (call $wait (call $mail-pollable (local.tee $mail (call $receive))))
+      (call $mail-text (local.get $mail) (i32.const 0))
+      (local.set $end (i32.add (local.tee $at (i32.load (i32.const 4))) (i32.load (i32.const 8))))
+      (loop $digit
+        (local.set $number (i32.add (i32.mul (local.get $number) (i32.const 10))
+                                    (i32.and (i32.load8_u (local.get $at)) (i32.const 15))))
+        (br_if $digit (i32.lt_u (local.tee $at (i32.add (local.get $at) (i32.const 1))) (local.get $end))))
+      (call $drop-mail (local.get $mail))
+      (local.get $number))
+
+    (func $step (local $pass i32) (local $result i32) (local $first i32) (local $row i32)
+      (local.set $first (global.get $cached))
+      (loop $input
+        (global.set $cached (i32.add (global.get $cached) (i32.const 1)))
+        (i32.store (call $word (i32.const 8192) (global.get $cached)) (global.get $cached))
+        (i32.store offset=4096 (local.get $row) (call $word (i32.const 8192) (global.get $cached)))
+        (i32.store offset=4100 (local.get $row) (i32.const 1))
+        (local.set $row (i32.add (local.get $row) (i32.const 8)))
+        (if (i32.gt_u (global.get $cached) (i32.shl (global.get $pages) (i32.const 4))) (then
+          (call $allocate (global.get $queue) (i32.const 0) (i32.const 1) (i32.const 0))
+          (i32.store (call $word (i32.const 1024) (global.get $pages)) (i32.load (i32.load (i32.const 0))))
+          (global.set $pages (i32.add (global.get $pages) (i32.const 1)))))
+        (br_if $input (i32.lt_u (i32.sub (global.get $cached) (local.get $first)) (global.get $count))))
+      (call $input (local.tee $pass (call $create-pass (global.get $queue)))
+        (global.get $inputs) (global.get $count) (call $word (i32.const 8192) (local.get $first)) (global.get $count))
+      (call $cache (local.get $pass) (i32.const 1024) (global.get $pages)
+        (i32.add (i32.and (i32.sub (global.get $cached) (i32.const 1)) (i32.const 15)) (i32.const 1)))
+      (call $mask (local.get $pass) (i32.const 4096) (global.get $count))
+      (i32.store (i32.const 16) (i32.sub (global.get $count) (i32.const 1)))
+      (call $sample (local.get $pass) (i32.const 16) (i32.const 1) (f32.const 0.8) (f32.const 0.95))
+      (call $execute (local.get $pass) (i32.const 0))
+      (call $wait (call $result-pollable (local.tee $result (i32.load (i32.const 4)))))
+      (call $distributions (local.get $result) (i32.const 0))
+      (call $tokens (local.get $result) (i32.const 0))
+      (global.set $inputs (i32.load (i32.const 4)))
+      (global.set $count (i32.load (i32.const 8)))
+      (call $drop-result (local.get $result))
+      (call $drop-pass (local.get $pass)))
+
+    (func (export "run") (result i32) (local $model i32) (local $left i32)
+      (call $models (i32.const 0))
+      (call $model (i32.load (i32.load (i32.const 0))) (i32.load offset=4 (i32.load (i32.const 0))) (i32.const 0))
+      (global.set $queue (call $create-queue (local.tee $model (i32.load (i32.const 4)))))
+      (call $tokenize (call $tokenizer (local.get $model)) (i32.const 32) (i32.const 61) (i32.const 0))
+      (global.set $inputs (i32.load (i32.const 0)))
+      (global.set $count (i32.load (i32.const 4)))
+      (loop $message
+        (local.set $left (call $steps))
+        (loop $token
+          (call $step)
+          (br_if $token (local.tee $left (i32.sub (local.get $left) (i32.const 1)))))
+        (br $message))
+      (unreachable)))
+
+  (core instance $main (instantiate $Main (with "" (instance
+    (export "memory" (memory $memory)) (export "poll" (func $poll)) (export "create-queue" (func $create-queue))
+    (export "allocate" (func $allocate)) (export "models" (func $models)) (export "model" (func $model))
+    (export "tokenizer" (func $tokenizer)) (export "tokenize" (func $tokenize)) (export "receive" (func $receive))
+    (export "mail-pollable" (func $mail-pollable)) (export "mail-text" (func $mail-text))
+    (export "create-pass" (func $create-pass)) (export "input" (func $input)) (export "cache" (func $cache))
+    (export "mask" (func $mask)) (export "sample" (func $sample)) (export "execute" (func $execute))
+    (export "result-pollable" (func $result-pollable)) (export "tokens" (func $tokens))
+    (export "distributions" (func $distributions)) (export "drop-pollable" (func $drop-pollable))
+    (export "drop-mail" (func $drop-mail)) (export "drop-pass" (func $drop-pass))
+    (export "drop-result" (func $drop-result))))))
+  (func $run (result (result (error string))) (canon lift (core func $main "run") (memory $memory)))
+  (instance $exports (export "run" (func $run)))
+  (export "inferlet:core/run" (instance $exports)))

@@ -1,0 +1,159 @@
+"""The model's own distribution, from rows of logits.
+
+torch does the softmaxes and the sums over the vocabulary. For a single row, simpler steps use NumPy views of the
+same memory: a decode step empties the processor's caches, and then every further torch call costs tens of
+microseconds.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from engine.protocol.values import RECORDED, Distribution
+from engine.scheduler.work import Floats
+
+Ids = NDArray[np.intp]
+
+GREEDY_BELOW = 1e-5
+_GROUPS = 1024
+_LOG2_E = 1 / math.log(2)
+_NOT_NUMBERS = "the model's logits are not numbers"
+_BLOCK_VALUES = 1 << 21  # that are surveyed at once
+
+
+class Softmax:
+    """Its `logits` are shifted so that the largest is 0, for the entropy's precision."""
+
+    __slots__ = (
+        "_floors",
+        "_log_total",
+        "_temperature",
+        "_total",
+        "_weights",
+        "distribution",
+        "logits",
+        "top",
+    )
+
+    logits: Floats
+    top: Ids
+    distribution: Distribution
+    _floors: Floats | None
+    _log_total: float
+    _weights: Floats
+    _temperature: float
+    _total: float
+
+    @classmethod
+    def of(cls, row: "Floats | Softmax", top_k: int = RECORDED) -> "Softmax":
+        if isinstance(row, Softmax):
+            return row
+        self = cls()
+        self._floors = floors = _floors(row)
+        self.top = top = _top(row, top_k, floors)
+        peak = float(row[top[0]]) if len(top) else math.nan
+        if not math.isfinite(peak):
+            raise ArithmeticError(_NOT_NUMBERS)
+        self.logits, self._weights = row - peak, np.empty_like(row)
+        if floors is not None:
+            floors -= peak
+        scores = torch.from_numpy(self.logits)
+        probs = torch.softmax(scores, 0, out=torch.from_numpy(self._weights))
+        leading = self._weights[top].tolist()
+        if math.isnan(leading[0]):
+            raise ArithmeticError(_NOT_NUMBERS)
+        self._log_total = -math.log(leading[0])
+        entropy = self._log_total - probs.dot(scores).item()
+        if math.isnan(entropy):  # a token at minus infinity
+            entropy = torch.special.entr(probs).sum().item()
+        self.distribution = Distribution(top.tolist(), leading, abs(entropy))
+        self._temperature = self._total = 1.0
+        return self
+
+    def at(self, temperature: float) -> tuple[Floats, float]:
+        """Weights and their sum, valid until the next call. Fresh memory would cost as much as the arithmetic."""
+        if temperature != self._temperature:
+            self._temperature = temperature
+            np.multiply(self.logits, _scale(temperature), out=self._weights)
+            self._total = torch.from_numpy(self._weights).exp2_().sum().item()  # quicker than a softmax
+        return self._weights, self._total
+
+    def best(self, k: int) -> Ids:
+        return self.top[:k] if k <= len(self.top) else _top(self.logits, k, self._floors)
+
+    def logprob(self, token: int) -> float:
+        return self.logits.item(token) - self._log_total
+
+    def rank(self, token: int) -> int:
+        ids = self.distribution.ids
+        if token in ids:
+            return ids.index(token) + 1
+        return max(int(np.count_nonzero(self.logits > self.logits[token])), len(ids)) + 1
+
+
+class Surveyor:
+    """Does what `Softmax.of` and `at` do, for many rows in a few calls that all the model's threads share."""
+
+    def __init__(self, size: int, threads: int) -> None:
+        self.capacity = _BLOCK_VALUES // size if size >= _GROUPS else 0
+        self._threads = threads
+        self._logits, self._weights = torch.empty((2, self.capacity, size))
+
+    def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
+        """They are valid until the next call. None stands for a row that is not all finite."""
+        count, size = rows.shape
+        source, logits, weights = torch.from_numpy(rows), self._logits[:count], self._weights[:count]
+        whole = size - size % _GROUPS
+        torch.set_num_threads(self._threads)  # torch and ggml share one team, which is still awake
+        try:
+            floors = np.sort(source[:, :whole].unflatten(1, (-1, _GROUPS)).amax(1).numpy())
+            peaks = floors[:, -1:].copy()
+            if whole < size:
+                np.maximum(peaks, rows[:, whole:].max(1, keepdims=True), out=peaks)
+            if not np.isfinite(peaks).all():
+                return [None] * count
+            floors -= peaks
+            shifted = torch.sub(source, torch.from_numpy(peaks), out=logits).numpy()
+            tops = [_top(row, RECORDED, own) for row, own in zip(shifted, floors, strict=True)]
+            probs = torch.softmax(logits, 1, out=weights).numpy()
+            leading = [row[top].tolist() for row, top in zip(probs, tops, strict=True)]
+            means = weights.mul_(logits).sum(1).tolist()
+            scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
+            totals = torch.mul(logits, torch.from_numpy(scales), out=weights).exp2_().sum(1).tolist()
+        finally:
+            torch.set_num_threads(1)  # a single row is too small to share out
+        found: list[Softmax | None] = []
+        for index, top in enumerate(tops):
+            one = Softmax()
+            one.logits, one.top, one._weights, one._floors = shifted[index], top, probs[index], floors[index]
+            one._log_total = log_total = -math.log(leading[index][0])
+            one._temperature, one._total = temperatures[index], totals[index]
+            one.distribution = Distribution(top.tolist(), leading[index], abs(log_total - means[index]))
+            found.append(None if math.isnan(means[index]) else one)
+        return found
+
+
+def _scale(temperature: float) -> float:
+    return max(_LOG2_E / temperature, 1e-30)
+
+
+def _floors(logits: Floats) -> Floats | None:
+    """The maxima of disjoint groups, in rising order. The k-th largest is a floor for the k-th logit."""
+    size = len(logits)
+    if size < _GROUPS:
+        return None
+    maxima: Floats = logits[: size - size % _GROUPS].reshape(-1, _GROUPS).max(0)
+    maxima.sort()
+    return maxima
+
+
+def _top(logits: Floats, k: int, floors: Floats | None) -> Ids:
+    """The ids of the k highest logits, best first. Greedy decoding breaks a tie by the lower id."""
+    # A floor leaves little more than k candidates, which is several times faster than `topk`.
+    pool = floors if floors is not None and k <= _GROUPS // 2 else np.sort(logits)
+    candidates: Ids = (logits >= pool[-min(k, len(logits))]).nonzero()[0]
+    order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)  # only None is vectorised
+    return candidates[order[:k]]
