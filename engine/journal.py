@@ -11,7 +11,7 @@ from engine.protocol.events import Event, Gap
 
 BACKLOG_BYTES = 64 << 20
 # Each delivery wakes the viewer's process, which takes a core from the model.
-_FLUSH_SECONDS = 0.05
+_FLUSH_SECONDS, _LONGEST_WAIT = 0.05, 0.25
 
 
 class _Batch(NamedTuple):
@@ -28,6 +28,7 @@ class Journal:
         self._capacity = capacity
         self._epoch = time.time() - time.perf_counter()
         self._seq = 0
+        self._wait = _FLUSH_SECONDS
         self._fresh: list[Event] = []
         self._timer: asyncio.TimerHandle | None = None
         self._backlog: deque[_Batch] = deque()
@@ -44,8 +45,15 @@ class Journal:
         event.time = self._epoch + time.perf_counter()
         self._fresh.append(event)
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self.flush)
+            self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
         return self._seq
+
+    def pace(self, batch_seconds: float) -> None:
+        """Call as a batch ends, and with 0 when no other follows. Between long batches a core is free."""
+        long = batch_seconds > _FLUSH_SECONDS
+        if long or self._wait > _FLUSH_SECONDS:
+            self.flush()
+        self._wait = min(2 * batch_seconds, _LONGEST_WAIT) if long else _FLUSH_SECONDS
 
     async def emit_bulk(self, emit: Callable[[], int], size: int) -> None:
         """For an event that may be larger than the backlog. It gets room of its own until it has been read."""

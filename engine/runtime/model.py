@@ -152,6 +152,7 @@ class ServedModel:
             self._loop.call_soon(self._dispatch, deadline)
         elif self._scheduler.idle:
             self.busy = False
+            self._journal.pace(0)
         else:
             self._in_flight = self._scheduler.next_batch()
             self._thread.post(partial(self._run, self._in_flight))
@@ -189,6 +190,7 @@ class ServedModel:
                     work.deliver(result)
             elif not errors.get(work.owner):
                 errors[work.owner] = result
+        self._journal.pace(outcome.seconds)
         self._conclude(batch, errors)
 
     def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:

@@ -87,10 +87,16 @@ _interface("sockets/tcp-create-socket", create_tcp_socket=_denied)
 _interface("sockets/udp-create-socket", create_udp_socket=_denied)
 
 
+def _for_ever(reason: str | None) -> Trap:
+    return Trap(f"the inferlet would wait for ever for {reason}")
+
+
 @_poll.function
 def poll(guest: Guest, pollables: list[Pollable]) -> Any:
     if not pollables:
         raise Trap("poll was called with nothing to wait for")
+    if len(pollables) == 1 and (only := pollables[0].source) and not only.hopeless:  # as for most tokens
+        return guest.waiter.until(lambda _: [0] if only.ready else only.hopeless and _for_ever(only.hopeless))
     deadline = min((pollable.ready_at for pollable in pollables if pollable.source is None), default=None)
 
     def check(expired: bool) -> list[int] | Trap | None:
@@ -98,7 +104,7 @@ def poll(guest: Guest, pollables: list[Pollable]) -> Any:
         if ready := [index for index, pollable in enumerate(pollables) if pollable.is_ready(now)]:
             return ready
         if all(reason := pollable.source and pollable.source.hopeless for pollable in pollables):
-            return Trap(f"the inferlet would wait for ever for {reason}")
+            return _for_ever(reason)
         return None
 
     return guest.waiter.until(check, None if deadline is None else (deadline - guest.clock()) / 1e9 + 1e-6)
