@@ -17,6 +17,7 @@ from engine.models.sources import stored_models
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
+from engine.runtime.examiner import Examiner
 from engine.runtime.ids import Ids
 from engine.runtime.loading import load_backend
 from engine.runtime.mailbox import Mail
@@ -92,7 +93,32 @@ class Service:
                 return self._runs.get(run).blobs.put(Mail(data, cause))
             case commands.CloseInput(run, blobs):
                 (self._runs.get(run).blobs if blobs else self._runs.get(run).mailbox).close()
+            case _:
+                return await self._examine(command, cause)
         return None
+
+    async def _examine(self, command: commands.Command[Any], cause: int) -> Any:
+        match command:
+            case commands.ReadVocabulary(model):
+                return self._examiner(model).vocabulary()
+            case commands.ReadAdapter(model, revision):
+                return await self._examiner(model).adapter(revision)
+            case commands.ReadLogits(recipe, index):
+                return await self._examiner(recipe.model).logits(recipe, index)
+            case commands.ReadAttention(recipe, index):
+                return await self._examiner(recipe.model).attention(recipe, index)
+            case commands.ReadLens(recipe, index, token):
+                return await self._examiner(recipe.model).lens(recipe, index, token)
+            case commands.Score(recipe, targets):
+                return await self._examiner(recipe.model).score(recipe, targets)
+            case commands.Contrast(recipe, targets, source):
+                with self._job(cause, cancellable=False) as report:
+                    return await self._examiner(recipe.model).contrast(recipe, targets, source, report)
+
+    def _examiner(self, model: str) -> Examiner:
+        if model not in self._models:
+            raise EngineError(f"{model} is not loaded.")
+        return self._models[model].examiner
 
     @contextmanager
     def _job(self, cause: int | None, cancellable: bool) -> Iterator[Report]:

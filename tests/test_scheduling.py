@@ -95,7 +95,7 @@ def test_any_program_reads_what_serial_execution_would_and_leaks_nothing(actions
     while not machine.scheduler.idle:
         machine.step()
     for table, tokens in contexts:
-        assert [machine.pool.slot(table.pages, index).token for index in range(len(tokens))] == tokens
+        assert machine.pool.slots(table.pages, len(tokens))["token"].tolist() == tokens
         table.truncate(0)
     assert machine.pool.used == 0
 

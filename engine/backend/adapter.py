@@ -6,6 +6,7 @@ widths of Q, K and V), with Q and K in Hugging Face's order. docs/adapters.md gi
 
 import itertools
 import math
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -114,6 +115,15 @@ class Weights:
             down[:] = random.uniform(-bound, bound, down.shape)
         return cls(settings, layers)
 
+    def snapshot(self) -> "Weights":
+        """It gives the same passes, but has forgotten its training."""
+        zeros = np.zeros_like(self.layers[0].mean)
+        ones = zeros + 1
+        layers = [
+            Layer(old.mean.copy(), old.scale.copy(), zeros, zeros, ones, old.sigma) for old in self.layers
+        ]
+        return Weights(self.settings, layers)
+
     def perturbed(self, index: int, seed: int) -> Floats:
         layer = self.layers[index]
         return layer.mean + layer.scale * _noise(seed, index, len(layer.mean))
@@ -165,5 +175,10 @@ class Adapter:
 
     def __init__(self) -> None:
         self.settings: Settings | None = None
-        self.revision = 0  # counts the commands that change it
+        self.revision = 0
         self.weights: Weights | None = None
+
+    def revise(self) -> int:
+        """Name the state that a command is about to give it. At random, so that no other engine has that name."""
+        self.revision = secrets.randbits(53)
+        return self.revision

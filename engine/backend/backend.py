@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from engine.backend import sampling
+from engine.backend.bench import Bench, Workspace
 from engine.backend.chat import Chat
 from engine.backend.grammar import Grammars
 from engine.backend.native.decoder import Decoder
@@ -66,7 +67,10 @@ class Backend:
         self.trained_context = weights.trained_context
         self.takes_all_cores = self.device == "CPU" and self.threads >= usable_cores()
         self._max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
-        self._decoder = Decoder(weights, self.pages, options.kv_type, self.threads)
+        self.options = options
+        self._weights = weights
+        self._decoder, self._slots = self._workspace(self.pages)
+        self.bench = Bench(self._workspace)
         self.tokenizer = tokenizer = Tokenizer(weights)
         spellings = [
             tokenizer.decode([] if token is None else [token]) for token in (weights.bos, weights.eos)
@@ -80,11 +84,16 @@ class Backend:
         self.copy = self._decoder.copy
         self.has_embeddings = self._decoder.has_embeddings
         self.geometry = self._decoder.geometry
-        paired_head = self._decoder.head_size if weights.rotates_neighbours else None
-        self._slots = AdapterSlots(self._decoder, self.geometry, paired_head) if self.geometry else None
 
     def close(self) -> None:
+        self.bench.close()
         self._decoder.close()
+        del self.bench, self._weights  # the bench refers back to this object
+
+    def _workspace(self, pages: int) -> Workspace:
+        decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads)
+        paired_head = decoder.head_size if self._weights.rotates_neighbours else None
+        return Workspace(decoder, decoder.geometry and AdapterSlots(decoder, decoder.geometry, paired_head))
 
     def check_tokens(self, tokens: list[int]) -> None:
         size = len(self.tokenizer.pieces)

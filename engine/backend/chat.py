@@ -7,6 +7,7 @@ it must. Tokens that the model picked stay as it picked them.
 
 import itertools
 import os
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -53,6 +54,7 @@ class Transcript(NamedTuple):
 class Edit(NamedTuple):
     keep: int
     added: list[int]
+    content: tuple[int, int] | None = None  # where among those the message's own text is
 
     @property
     def length(self) -> int:
@@ -85,7 +87,7 @@ class Chat:
             # Some templates render nothing until a user has spoken. If that is all, the text comes then.
             self._template.render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
             rendered = old
-        edit = self._edit(transcript, old, rendered)
+        edit = self._locate(self._edit(transcript, old, rendered), content)
         return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
 
     def open_answer(
@@ -94,7 +96,7 @@ class Chat:
         chat, old = self._settled(chat, transcript.tokens)
         prefix = self._tokenizer.guard(prefix)
         rendered = self._template.render(chat.messages, True, chat.arguments) + prefix
-        edit = self._edit(transcript, old, rendered)
+        edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
 
     def _rendered(self, chat: Conversation) -> str:
@@ -156,6 +158,14 @@ class Chat:
         while same < len(added) and keep + same < len(tokens) and added[same] == tokens[keep + same]:
             same += 1
         return Edit(keep + same, added[same:])
+
+    def _locate(self, edit: Edit, content: str) -> Edit:
+        tokenizer, wanted = self._tokenizer, content.strip().encode()  # templates may trim it
+        pieces = [b"\xff" if token in tokenizer.special else tokenizer.pieces[token] for token in edit.added]
+        if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
+            return edit
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return edit._replace(content=(bisect_right(ends, start), bisect_left(ends, start + len(wanted)) + 1))
 
     def _cut(self, transcript: Transcript, outdated: int) -> tuple[int, str]:
         """Take off the last `outdated` bytes, and the plain text before them, which may merge with new text.

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 
+from engine.backend import stages
 from engine.backend.questions import Answers, Questions
 from engine.backend.shaping import Shaper
 from engine.backend.softmax import GREEDY_BELOW, Ids, Softmax
@@ -12,6 +13,7 @@ from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
 from engine.scheduler.work import Floats, Mask
 
 _LONG = 1024  # from this length on, torch sums up faster than NumPy
+_CERTAIN = np.ones(1, np.float32)
 
 
 def describe(logits: Floats, top_k: int) -> Distribution:
@@ -33,7 +35,7 @@ def sample(
         return _choose(model, model, None, sampler, [uniform])[0]
     assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
     shaped, allowed = shaper.apply(logits)
-    (choice,) = _choose(model, Softmax.of(shaped), allowed, sampler, [uniform])
+    (choice,) = _choose(model, Softmax.of(shaped), allowed, sampler, [uniform], shaper)
     shaper.consume(choice.token)
     return choice
 
@@ -58,13 +60,17 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
 
 
 def _choose(
-    model: Softmax, source: Softmax, allowed: Mask | None, sampler: Sampler, uniforms: list[float]
+    model: Softmax,
+    source: Softmax,
+    allowed: Mask | None,
+    sampler: Sampler,
+    uniforms: list[float],
+    shaper: Shaper | None = None,
 ) -> list[Choice]:
     """Draw from `source`, which is `model` after any bias, penalties and mask, and report the draws as `model` sees them."""
+    ids: Ids | None
     if sampler.temperature < GREEDY_BELOW:
-        best = source.distribution.ids[0]
-        drawn = [(best, 1.0)] * len(uniforms)
-        chances = [float(token == best) for token in model.distribution.ids]
+        ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
     else:
         probs, mass = source.at(sampler.temperature)
         ids = _survivors(source, probs, mass, sampler)
@@ -72,30 +78,16 @@ def _choose(
             ids = _typical(probs, ids, sampler.typical_p)
         weights = probs if ids is None else probs[ids]
         indices, total = _draw(weights, uniforms)
-        drawn = [
-            (index if ids is None else ids.item(index), weights.item(index) / total) for index in indices
-        ]
-        if ids is None:
-            leading = weights[model.top]
-        else:
-            in_order = source is model and sampler.typical_p >= 1
-            leading = weights[:RECORDED] if in_order else probs[model.top] * np.isin(model.top, ids)
-        chances = [weight / total for weight in leading.tolist()]
-        chances += [0.0] * (len(model.top) - len(chances))
-    masked = () if allowed is None else tuple(model.top[~allowed[model.top]].tolist())
-    return [
-        Choice(
-            token,
-            model.logprob(token),
-            model.rank(token),
-            model.distribution,
-            sampler,
-            chance,
-            chances,
-            masked,
+    record = stages.record(model, source, stages.Left(sampler, ids, weights, total), allowed, shaper)
+    choices = []
+    for index in indices:
+        token, chance = index if ids is None else ids.item(index), weights.item(index) / total
+        choices.append(
+            Choice(
+                token, model.logprob(token), model.rank(token), model.distribution, sampler, chance, *record
+            )
         )
-        for token, chance in drawn
-    ]
+    return choices
 
 
 def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) -> Ids | None:

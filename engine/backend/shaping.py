@@ -67,6 +67,10 @@ class Shaper:
             raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
         return np.where(allowed, shaped, -np.inf), allowed
 
+    def lists_out(self, token: int) -> bool:
+        """Whether it is barred whatever the grammar says."""
+        return self._allowed is not None and not self._allowed[token]
+
     def consume(self, token: int) -> None:
         self._seen.add(token)
         self._counts[token] += 1

@@ -35,10 +35,12 @@ class Softmax:
         "_weights",
         "distribution",
         "logits",
+        "peak",
         "top",
     )
 
     logits: Floats
+    peak: float  # the largest logit before the shift
     top: Ids
     distribution: Distribution
     _floors: Floats | None
@@ -54,7 +56,7 @@ class Softmax:
         self = cls()
         self._floors = floors = _floors(row)
         self.top = top = _top(row, top_k, floors)
-        peak = float(row[top[0]]) if len(top) else math.nan
+        self.peak = peak = float(row[top[0]]) if len(top) else math.nan
         if not math.isfinite(peak):
             raise ArithmeticError(_NOT_NUMBERS)
         self.logits, self._weights = row - peak, np.empty_like(row)
@@ -69,7 +71,7 @@ class Softmax:
         entropy = self._log_total - probs.dot(scores).item()
         if math.isnan(entropy):  # a token at minus infinity
             entropy = torch.special.entr(probs).sum().item()
-        self.distribution = Distribution(top.tolist(), leading, abs(entropy))
+        self.distribution = Distribution(top.tolist(), leading, abs(entropy), peak + self._log_total)
         self._temperature = self._total = 1.0
         return self
 
@@ -109,7 +111,7 @@ class Surveyor:
         whole = size - size % _GROUPS
         torch.set_num_threads(self._threads)  # torch and ggml share one team, which is still awake
         try:
-            floors = np.sort(source[:, :whole].unflatten(1, (-1, _GROUPS)).amax(1).numpy())
+            floors = np.sort(source[:, :whole].view(count, -1, _GROUPS).amax(1).numpy())
             peaks = floors[:, -1:].copy()
             if whole < size:
                 np.maximum(peaks, rows[:, whole:].max(1, keepdims=True), out=peaks)
@@ -131,7 +133,8 @@ class Surveyor:
             one.logits, one.top, one._weights, one._floors = shifted[index], top, probs[index], floors[index]
             one._log_total = log_total = -math.log(leading[index][0])
             one._temperature, one._total = temperatures[index], totals[index]
-            one.distribution = Distribution(top.tolist(), leading[index], abs(log_total - means[index]))
+            one.peak, entropy = peaks.item(index), abs(log_total - means[index])
+            one.distribution = Distribution(top.tolist(), leading[index], entropy, one.peak + log_total)
             found.append(None if math.isnan(means[index]) else one)
         return found
 

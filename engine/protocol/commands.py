@@ -4,7 +4,9 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from engine.protocol.examination import Attention, Divergence, Recipe, WholeVocabulary
 from engine.protocol.values import (
+    Choice,
     ComponentInfo,
     Failure,
     ModelInfo,
@@ -96,3 +98,49 @@ class CloseInput(Command[None]):
 
     run: int
     blobs: bool = False
+
+
+class ReadVocabulary(Command[WholeVocabulary]):
+    model: str
+
+
+class ReadAdapter(Command[bytes]):
+    """A checkpoint that gives the passes of an adapter's revision."""
+
+    model: str
+    revision: int
+
+
+class ReadLogits(Command[bytes]):
+    """What follows one input of the recipe, as float32."""
+
+    recipe: Recipe
+    input: int
+
+
+class ReadAttention(Command[Attention]):
+    recipe: Recipe
+    input: int
+
+
+class ReadLens(Command[list[Choice]]):
+    """What each layer would predict after one input, and its opinion of `token`."""
+
+    recipe: Recipe
+    input: int
+    token: int
+
+
+class Score(Command[list[Choice]]):
+    """The model's opinion of each target: an input, and a token that follows it."""
+
+    recipe: Recipe
+    targets: list[tuple[int, int]]
+
+
+class Contrast(Command[list[Divergence]]):
+    """Like `Score`, under a second model too. That one is loaded for the purpose, and no run can use it."""
+
+    recipe: Recipe
+    targets: list[tuple[int, int]]
+    source: str

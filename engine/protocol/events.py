@@ -10,10 +10,12 @@ from engine.protocol.values import (
     ComponentInfo,
     Distribution,
     Failure,
+    Flips,
     ModelInfo,
     Priority,
     ResourceKind,
     Site,
+    WriteId,
 )
 
 FORMAT_VERSION = 1
@@ -198,16 +200,18 @@ class TokensAdded(Event):
     tokens: list[int]
     origin: Origin
     site: Site | None
+    content: tuple[int, int] | None = None  # the range of a message's own text, within a template's tokens
 
 
 class TokenChosen(Event):
-    """A token joined a context, picked from the logits of pass `pass_id`."""
+    """A token joined a context, picked from the logits of input `row` of pass `pass_id`."""
 
     context: int
     text: str
     choice: Choice
     pass_id: int
     site: Site | None
+    row: int = 0
 
 
 class DistributionRead(Event):
@@ -219,6 +223,7 @@ class DistributionRead(Event):
     site: Site | None
     length: int | None = None
     drawn: tuple[int, ...] = ()
+    row: int = 0
 
 
 class VisibilityChanged(Event):
@@ -267,18 +272,29 @@ class ResourcesChanged(Event):
 
 
 class PassSubmitted(Event):
-    """`after` is the write id (pass, row) of the KV slot before the first input, which links branches."""
+    """`after` is the write id (pass, row) of the KV slot before the first input, which links branches.
+
+    With the fields from `positions` on, it holds all that it takes to run the pass again.
+    """
 
     pass_id: int
     model: str
     queue: int
     tokens: list[int]
     position: int
-    after: tuple[int, int] | None
+    after: WriteId | None
     site: Site | None
     cached: int = 0  # the slots before its inputs
     priority: Priority = "normal"
     trial: int = 0  # how many of the last `tokens` are drafts or scored text, which the context does not have
+    positions: list[int] | None = None  # None: they count up from `position`
+    spans: list[tuple[int, int, int]] | None = None  # the cached slots, as in `pages.spans`
+    flips: Flips | None = []  # None: the mask is too intricate to record
+    adapter: tuple[int, int] | None = None  # its revision, and the seed
+    vectors: list[WriteId] = []  # for each input that is an embedding, the input whose hidden state it is
+    places: list[tuple[int, int, int]] | None = (
+        None  # the inputs as (context, index, count), if not in `queue`
+    )
 
 
 class BatchRan(Event):

@@ -16,6 +16,10 @@ RECORDED = 32  # how many of the likeliest tokens an event keeps
 KvType = Literal["f16", "f32", "q8_0"]
 Priority = Literal["low", "normal", "high"]
 ResourceKind = Literal["pages", "embeddings", "adapters", "embeds"]  # embeds belong to Pie 0.1.1
+Stage = Literal["penalty", "mask", "grammar", "greedy", "top-k", "top-p", "min-p", "typical-p"]
+WriteId = tuple[int, int]  # the pass that computed an input, and its row
+# From an input on, the rising edges of the ranges of slots in which its mask is the opposite of a causal one.
+Flips = list[tuple[int, list[int]]]
 World = Literal["0.2", "0.1.1"]  # the generations of Pie's interface
 
 
@@ -122,6 +126,17 @@ class Distribution(Struct, frozen=True, gc=False):
     ids: list[int]
     probs: list[float]
     entropy: float
+    log_total: float | None = None  # a token's logit is this plus the logarithm of its probability
+
+
+class Shaped(Struct, frozen=True, gc=False):
+    """The likeliest tokens after bias, penalties and the constraint, with their `probs` at that point."""
+
+    ids: list[int]
+    probs: list[float]
+    logprobs: list[float]  # the model's own
+    sampler_probs: list[float]
+    allowed: int | None  # how many tokens the constraint left
 
 
 class Choice(Struct, frozen=True, gc=False):
@@ -135,3 +150,10 @@ class Choice(Struct, frozen=True, gc=False):
     sampler_prob: float | None = None
     sampler_probs: list[float] = []  # for `distribution.ids`; 0 where a filter removed the token
     masked: tuple[int, ...] = ()  # those of `distribution.ids` that the constraint forbade
+    removed: dict[Stage, list[int]] = {}  # the recorded tokens that could not be drawn, by what removed them
+    shaped: Shaped | None = None
+
+    @property
+    def ids(self) -> list[int]:
+        """Every token that it names."""
+        return [self.token, *self.distribution.ids, *(self.shaped.ids if self.shaped else ())]

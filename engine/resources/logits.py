@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from engine.resources.pages import WriteId
+from engine.protocol.values import WriteId
 from engine.scheduler.work import LogitRow
 
 _BUDGET_BYTES = 16 << 20

@@ -3,11 +3,15 @@
 Runs alternate, and the first is the visible or allowed one. `start` counts the slots before the inputs.
 """
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
+from engine.protocol.values import Flips
 from engine.scheduler.work import BATCH_TOKENS, Ints, Mask, Sight
+
+MAX_EDGES = 1 << 17  # in the record of one pass's mask
 
 
 def expand(runs: Sequence[int], size: int, rest: bool) -> Mask:
@@ -73,4 +77,19 @@ def predecessors(sight: Sight, positions: Ints, start: int) -> list[int]:
             raise ValueError(f"the mask hides every slot from input {low + int(sees.argmin())}")
         mask &= _causal(start, low, high) & (positions[: start + high] == positions[slots, None] - 1)
         found += np.where(mask.any(1), start + high - 1 - mask[:, ::-1].argmax(1), slots - 1).tolist()
+    return found
+
+
+def flips(sight: Sight, start: int, count: int, cuts: list[int] | None) -> Flips | None:
+    """The mask as events record it. None if that would take more than MAX_EDGES numbers."""
+    found: Flips = []
+    size = 0
+    for low, high in itertools.pairwise(cuts or [*range(0, count, BATCH_TOKENS), count]):
+        opposite = sight(low, high) ^ _causal(start, low, high)
+        for row in [0, *((opposite[1:] != opposite[:-1]).any(1).nonzero()[0] + 1).tolist()]:
+            edges = np.diff(opposite[row], prepend=False, append=False).nonzero()[0].tolist()
+            if edges != (found[-1][1] if found else []):
+                found.append((low + row, edges))
+                if (size := size + len(edges)) > MAX_EDGES:
+                    return None
     return found

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.resources.pages import PagePool, WriteId
+from engine.protocol.values import WriteId
+from engine.resources.pages import PagePool
 from engine.scheduler.work import PAGE_SIZE, Ints, Mask, pages_for
 
 
@@ -23,7 +24,7 @@ class PageTable:
 
     @property
     def last_write(self) -> WriteId | None:
-        return self._pool.slot(self.pages, self.length - 1).write if self.length else None
+        return self._pool.write_at(self.pages, self.length - 1) if self.length else None
 
     def share(self, pages: Ints, length: int) -> None:
         """Start from the pages of another table."""

@@ -1,25 +1,43 @@
 """The pool of KV pages, and what each slot contains."""
 
-from collections import Counter
-from typing import Any, NamedTuple
+import itertools
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.protocol.values import WriteId
 from engine.resources.pool import Pool
-from engine.scheduler.work import PAGE_SIZE, Ints
+from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
 
-WriteId = tuple[int, int]  # the pass that wrote a slot, and its row
 Slots = NDArray[Any]
 
-# `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`.
-_SLOT = np.dtype([("token", "i4"), ("position", "i4"), ("pass_id", "i8"), ("row", "i4"), ("visible", "?")])
+# `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`. `before` is the packed id
+# of what the slot before it held when it was written, or -1.
+_SLOT = np.dtype(
+    [
+        ("token", "i4"),
+        ("position", "i4"),
+        ("pass_id", "i8"),
+        ("row", "i4"),
+        ("visible", "?"),
+        ("before", "i8"),
+    ]
+)
+_ROW_BITS = 21
 
 
-class Slot(NamedTuple):
-    token: int
-    position: int
-    write: WriteId
+def spans(slots: Slots) -> list[tuple[int, int, int]] | None:
+    """Cuts slots into stretches in which each was written after the one before; None if there is just one.
+
+    Each is the write id of its last slot, and its length. Pass 0 stands for slots that were never written.
+    """
+    packed = (slots["pass_id"][:-1] << _ROW_BITS) + slots["row"][:-1]
+    if not len(ends := (slots["before"][1:] != packed).nonzero()[0]):
+        return None
+    lasts = [-1, *ends.tolist(), len(slots) - 1]
+    pairs = itertools.pairwise(lasts)
+    return [(slots.item(last)[2], slots.item(last)[3], last - before) for before, last in pairs]
 
 
 class PagePool(Pool):
@@ -33,7 +51,12 @@ class PagePool(Pool):
     def __init__(self, capacity: int) -> None:
         super().__init__("pages", capacity)
         self._slots = np.zeros((capacity + 1, PAGE_SIZE), _SLOT)
-        self._pins: Counter[int] = Counter()
+        self._pins: dict[int, int] = {}
+        self._clock = 0
+        self._changed = [0] * (capacity + 1)  # when each page's slots last did, on that clock
+        self._plain: dict[
+            int, tuple[list[int], int, int]
+        ] = {}  # by their last: pages, slots in use, and when
 
     @property
     def draining(self) -> bool:
@@ -48,7 +71,9 @@ class PagePool(Pool):
         )
 
     def pin(self, pages: list[int]) -> None:
-        self._pins.update(pages)
+        pins = self._pins
+        for page in pages:
+            pins[page] = pins.get(page, 0) + 1
 
     def unpin(self, pages: list[int]) -> list[int]:
         """Returns those that this made free."""
@@ -61,18 +86,37 @@ class PagePool(Pool):
         self._give_back(freed)
         return freed
 
+    def note_plain(self, pages: list[int], length: int) -> None:
+        """Their first `length` slots have all been written, each after the one before."""
+        if len(pages) > 1:
+            self._plain.pop(pages[-2], None)
+        self._plain[pages[-1]] = pages, length, self._clock
+
+    def is_plain(self, pages: list[int], length: int) -> bool:
+        """Whether that is known to hold still. It spares the usual step of a decode a look at every slot."""
+        pages = pages[: pages_for(length)]
+        known = self._plain.get(pages[-1]) if pages else None
+        if not known or known[:2] != (pages, length):
+            return False
+        return max(map(self._changed.__getitem__, pages)) <= known[2]
+
     def note_write(self, pages: Ints, start: int, tokens: Ints, positions: Ints, pass_id: int) -> None:
+        self._change(pages[start // PAGE_SIZE :].tolist())
+        last_pass, last_row = self.write_at(pages, start - 1) if start else (0, 0)
+        before = (last_pass << _ROW_BITS) + last_row if last_pass else -1
         if len(tokens) == 1:
             page, offset = divmod(start, PAGE_SIZE)
-            self._slots[pages.item(page), offset] = tokens.item(), positions.item(), pass_id, 0, True
+            self._slots[pages.item(page), offset] = tokens.item(), positions.item(), pass_id, 0, True, before
             return
         new = np.ones(len(tokens), _SLOT)
         new["token"], new["position"], new["pass_id"] = tokens, positions, pass_id
         new["row"] = rows = np.arange(len(tokens))
+        new["before"][0], new["before"][1:] = before, (pass_id << _ROW_BITS) + rows[:-1]
         self._slots[pages[(start + rows) // PAGE_SIZE], (start + rows) % PAGE_SIZE] = new
 
     def note_copy(self, source: int, target: int, count: int) -> None:
         """`source` and `target` are cells: page * PAGE_SIZE + offset."""
+        self._change([target // PAGE_SIZE])
         cells = self._slots.reshape(-1)
         cells[target : target + count] = cells[source : source + count].copy()
 
@@ -82,12 +126,15 @@ class PagePool(Pool):
     def undo_write(self, pages: Ints, start: int, pass_id: int) -> None:
         """A pass has failed. Counting its slots as unwritten hides what their page's last owner left there."""
         written = pages[start // PAGE_SIZE :]
-        self._slots["pass_id"][written] *= self._slots["pass_id"][written] != pass_id
+        self._change(written.tolist())
+        slots = self._slots[written]
+        slots[slots["pass_id"] == pass_id] = 0
+        self._slots[written] = slots
 
-    def slot(self, pages: Ints, index: int) -> Slot:
+    def write_at(self, pages: Ints, index: int) -> WriteId:
         page, offset = divmod(index, PAGE_SIZE)
-        token, position, pass_id, row, _ = self._slots.item(pages.item(page), offset)
-        return Slot(token, position, (pass_id, row))
+        _, _, pass_id, row, _, _ = self._slots.item(pages.item(page), offset)
+        return pass_id, row
 
     def slots(self, pages: Ints, count: int) -> Slots:
         """A copy of the first `count` slots, with the fields of `_SLOT`."""
@@ -97,7 +144,13 @@ class PagePool(Pool):
         """Whether someone can still read that write there."""
         return bool(self._holders[cell // PAGE_SIZE]) and self._slots.item(cell)[2:4] == write
 
+    def _change(self, pages: list[int]) -> None:
+        self._clock += 1
+        for page in pages:
+            self._changed[page] = self._clock
+
     def _open(self, numbers: list[int]) -> None:
+        self._change(numbers)
         self._slots[numbers] = 0
 
     def _close(self, numbers: list[int]) -> None:

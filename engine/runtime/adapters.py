@@ -39,13 +39,16 @@ def _weights(adapter: Adapter) -> Weights:
 def _replace(
     queue: Queue, adapter: Adapter, settings: Settings, make: Callable[[], Weights], size: int
 ) -> None:
-    def compute() -> None:
+    def compute() -> Weights:
         adapter.weights = make()
+        return adapter.weights.snapshot()
 
-    task, charge = queue.task(compute, writes=[adapter]), Charge(queue.run.allowance, size)
+    charge = Charge(queue.run.allowance, size)
+    task = queue.task(
+        compute, deliver=partial(queue.model.revisions.keep, adapter.revise()), writes=[adapter]
+    )
     task.on_end.append(lambda: charge)
     adapter.settings = settings
-    adapter.revision += 1
     queue.submit(task, [])
 
 
@@ -70,15 +73,16 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
     if math.isnan(max_sigma):
         raise ValueError("max-sigma is not a number")
     charge = Charge(queue.run.allowance, 64 * len(parents))
+    keep, last = partial(queue.model.revisions.keep, adapter.revise()), geometry.layers - 1
 
-    adapter.revision += 1
-
-    def evolve(layer: int) -> None:
+    def evolve(layer: int) -> Weights | None:
         _weights(adapter).evolve(layer, parents, max_sigma)
+        return _weights(adapter).snapshot() if layer == last else None
 
     for layer in range(geometry.layers):  # a command for each, so that others' passes can run in between
         queue.submit(task := queue.task(partial(evolve, layer), writes=[adapter]), [])
         task.on_end.append(lambda: charge)
+    task.deliver = keep
 
 
 async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:

@@ -163,15 +163,17 @@ class Context(Sequence):
         self._conversation = conversation
         if edit.keep < len(self.tokens):
             self._rewind(edit.keep, caller)
-        self._add(edit.added, "template", caller)
+        self._add(edit.added, "template", caller, edit.content)
         return edit
 
-    def _add(self, tokens: list[int], origin: events.Origin, caller: Caller) -> None:
+    def _add(
+        self, tokens: list[int], origin: events.Origin, caller: Caller, content: tuple[int, int] | None = None
+    ) -> None:
         if tokens:
             self.tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
             self.run.spell_out(self.model, tokens)
-            self.emit(events.TokensAdded(self.id, tokens, origin, caller.site), caller)
+            self.emit(events.TokensAdded(self.id, tokens, origin, caller.site, content), caller)
 
     def _rewind(self, length: int, caller: Caller) -> None:
         self.emit(events.Rewound(self.id, len(self.tokens) - length), caller)

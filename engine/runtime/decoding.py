@@ -41,24 +41,26 @@ class _Call:
         self,
         row: LogitRow,
         compute: Callable[[Floats], Any],
-        accept: Callable[[Any, int], None],
+        accept: Callable[[Any, LogitRow], None],
         temperature: float | None = None,
     ) -> None:
         run = self._context.run
 
         def deliver(result: Any) -> None:
             if self.ticket in run.tickets and self._context.id in run.contexts:
-                accept(result, row.pass_id)
+                accept(result, row)
 
         self._context.model.submit(Readout(run.id, row, compute, deliver, temperature))
 
-    def add(self, choice: Choice, pass_id: int) -> None:
+    def add(self, choice: Choice, row: LogitRow) -> None:
         context, caller = self._context, self._caller
         piece = context.model.tokenizer.pieces[choice.token]
         context.add_chosen(choice.token)
-        context.run.spell_out(context.model, [choice.token, *choice.distribution.ids])
+        context.run.spell_out(context.model, choice.ids)
         text = piece.decode(errors="backslashreplace")
-        context.emit(events.TokenChosen(context.id, text, choice, pass_id, caller.site), caller)
+        context.emit(
+            events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index), caller
+        )
         logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
         self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
 
@@ -83,10 +85,12 @@ async def shape(context: Context, rules: Rules) -> None:
 
 
 def distribution(context: Context, top_k: int, caller: Caller) -> int:
-    def accept(whole: Distribution, pass_id: int) -> None:
-        recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy)
+    def accept(whole: Distribution, row: LogitRow) -> None:
+        recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy, whole.log_total)
         context.run.spell_out(context.model, recorded.ids)
-        context.emit(events.DistributionRead(context.id, recorded, pass_id, caller.site), caller)
+        context.emit(
+            events.DistributionRead(context.id, recorded, row.pass_id, caller.site, row=row.index), caller
+        )
         call.resolve((whole.ids[:top_k], whole.probs[:top_k], whole.entropy))
 
     (row,), call = context.logits(caller), _Call(context, caller)
@@ -129,11 +133,11 @@ def _sample(
 ) -> int:
     stop_ids = context.model.tokenizer.stop_ids
 
-    def accept(choice: Choice | str, pass_id: int) -> None:
+    def accept(choice: Choice | str, row: LogitRow) -> None:
         if isinstance(choice, str):
             call.resolve(call.chosen or choice)
             return
-        call.add(choice, pass_id)
+        call.add(choice, row)
         if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
             with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
                 call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
@@ -156,8 +160,8 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
     if not tokens:
         raise ValueError("there are no tokens to score")
 
-    def accept(choice: Choice, pass_id: int) -> None:
-        call.add(choice, pass_id)
+    def accept(choice: Choice, row: LogitRow) -> None:
+        call.add(choice, row)
         if len(call.chosen) == len(tokens):
             context.keep_trial(len(tokens) - 1, caller)
             call.resolve(call.chosen)
@@ -195,14 +199,14 @@ def verify(
                 break
         return choices, path[1:], [int(values.argmax()) for values in logits[1:]]
 
-    def accept(result: tuple[list[Choice | str], list[int], list[int]], pass_id: int) -> None:
+    def accept(result: tuple[list[Choice | str], list[int], list[int]], row: LogitRow) -> None:
         choices, path, predictions = result
         context.emit(
-            events.DraftsChecked(context.id, pass_id, [*trial.tokens], [*trial.parents], path), caller
+            events.DraftsChecked(context.id, row.pass_id, [*trial.tokens], [*trial.parents], path), caller
         )
         for choice, node in zip(choices, [-1, *path], strict=False):
             if isinstance(choice, Choice):
-                call.add(choice, rows[node + 1].pass_id)
+                call.add(choice, rows[node + 1])
         # Only the first draft lies in the right slots. Tokens from any other run again with the next pass.
         in_place = next((depth for depth, node in enumerate(path) if node != depth), len(path))
         context.keep_trial(min(in_place, max(len(call.chosen) - 1, 0)), caller)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from engine.backend.adapter import Adapter
-from engine.protocol.values import Sampler
+from engine.protocol.values import Sampler, WriteId
 from engine.resources import masks
 from engine.resources.allowance import Charge
-from engine.resources.pages import Slots
+from engine.resources.pages import Slots, spans
 from engine.runtime.model import Embedding
 from engine.runtime.outputs import Outputs, Request
 from engine.runtime.queue import Queue
@@ -132,23 +132,30 @@ class ForwardPass:
         if not count:
             return Outputs(queue, [], contents.charge)
         allowed = self._allowed()
-        holdings = queue.holdings("pages")
+        holdings, tracer = queue.holdings("pages"), run.tracer_of(model)
         pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
         try:
             inputs = self._inputs(pages, start, outputs)
-            slots = model.pool.slots(inputs.pages, start + count)
-            slots["position"][start:], slots["visible"][start:] = inputs.positions, True
-            sight, cuts = self._sight(slots, start)
-            follows = masks.predecessors(sight, slots["position"], start) if sight else None
-            work = self._submit(inputs, pages, sight, cuts)
+            if after := self._step(inputs, pages):
+                work = self._submit(inputs, pages, None, None)
+                places, plain = tracer.follow_step(work, after, self._priority, caller), True
+            else:
+                slots = model.pool.slots(inputs.pages, start + count)
+                slots["position"][start:], slots["visible"][start:] = inputs.positions, True
+                sight, cuts = self._sight(slots, start)
+                follows = masks.predecessors(sight, slots["position"], start) if sight else None
+                work = self._submit(inputs, pages, sight, cuts)
+                if not contents.pages:
+                    holdings.note("allocated", pages)
+                places = tracer.follow(work, slots, follows, self._priority, caller)
+                plain = not (sight or spans(slots[:start]))
         finally:
             if not contents.pages:
                 holdings.pool.release(pages)  # the pass has pinned them, so they come back when it ends
-        if not contents.pages:
-            holdings.note("allocated", pages)
+        if plain:
+            model.pool.note_plain(pages, start + count)
         self._contents = _Contents(Charge(run.allowance))
         work.on_end.append(lambda: contents.charge)  # the run pays for it until then
-        places = run.tracer_of(model).follow(work, slots, follows, self._priority, caller)
         result = Outputs(queue, contents.requests, contents.charge)
         result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
         return result
@@ -229,6 +236,16 @@ class ForwardPass:
         self.queue.model.backend.check(inputs)
         return inputs
 
+    def _step(self, inputs: Chunk, pages: list[int]) -> WriteId | None:
+        """The write before it, if it is the usual step of a decode: one causal input that extends plain pages."""
+        run, model, start, mask = self.queue.run, self.queue.model, inputs.start, self._contents.mask
+        if len(inputs.tokens) > 1 or self._by_position or (mask and not (mask[0] and mask[0][0] > start)):
+            return None
+        if not model.pool.is_plain(pages, start) or model.pool.write_at(inputs.pages, start)[0]:
+            return None
+        after = model.pool.write_at(inputs.pages, start - 1)
+        return after if run.tracer_of(model).knows(after) else None
+
     def _sight(self, slots: Slots, start: int) -> tuple[Sight | None, list[int] | None]:
         written = slots["pass_id"] > 0  # any other slot may hold what the page's last owner left
         written[start:] = True
@@ -239,9 +256,9 @@ class ForwardPass:
     def _submit(self, inputs: Chunk, pages: list[int], sight: Sight | None, cuts: list[int] | None) -> Pass:
         queue, contents = self.queue, self._contents
         pass_id = next(queue.run.commons.ids.passes)
-        rows = {index: LogitRow(pass_id, lasting=False) for index in inputs.outputs}
+        rows = {index: LogitRow(pass_id, index, lasting=False) for index in inputs.outputs}
         for index, embedding in contents.hidden:
-            rows[index].hidden = embedding.vector = rows[index].hidden or Vector()
+            rows[index].hidden = embedding.vector = rows[index].hidden or Vector(write=(pass_id, index))
         work = Pass(
             pass_id,
             inputs,

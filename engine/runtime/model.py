@@ -17,9 +17,11 @@ from engine.protocol.values import ModelInfo, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
 from engine.resources.pool import Pool
+from engine.runtime.examiner import Examiner
 from engine.runtime.ids import Ids
 from engine.runtime.loading import Loaded
 from engine.runtime.results import Result
+from engine.runtime.revisions import Revisions
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Readout, Task, Vector, Work
 
@@ -80,6 +82,8 @@ class ServedModel:
         ]
         self.pools: dict[ResourceKind, Pool] = {pool.kind: pool for pool in (self.pool, *others)}
         self.logits = LogitCache(len(backend.tokenizer.pieces))
+        self.revisions = Revisions()
+        self.examiner = Examiner(loaded, self.revisions, backend.pages * PAGE_SIZE)
         self.busy = False  # a batch is in flight or about to form
         self._journal = journal
         self._ids = ids
@@ -144,6 +148,7 @@ class ServedModel:
     def close(self) -> None:
         for work in self._scheduler.clear():
             _end(work)
+        self.examiner.close()
         self._loaded.close()
 
     def _dispatch(self, deadline: float) -> None:

@@ -11,6 +11,7 @@ from engine.resources.page_table import PageTable
 from engine.resources.pool import Pool
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
+from engine.runtime.submissions import submission
 from engine.runtime.views import Trial, View, sight_of
 from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass
 
@@ -253,21 +254,22 @@ class Sequence:
         )
         model.backend.check(inputs)
         pass_id = next(self.run.commons.ids.passes)
-        rows = [LogitRow(pass_id) for _ in outputs]
+        rows = [LogitRow(pass_id, index) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
         level = LEVELS[self.priority]
-        model.submit(
-            Pass(pass_id, inputs, rows, sight, owner=self.run.id, queue=self.id, priority=level, reads=reads)
+        work = Pass(
+            pass_id, inputs, rows, sight, owner=self.run.id, queue=self.id, priority=level, reads=reads
         )
+        model.submit(work)
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
             rows[0].conditions = _conditions(view)
             model.logits.put((pass_id, own - 1), rows[0])
         self._note_computed(end)
         self._trial = len(trial.tokens)
-        submitted = events.PassSubmitted(
-            pass_id, model.name, self.id, tokens, first, after, caller.site, start, self.priority, self._trial
-        )
+        cache = after if self._indices is None else model.pool.slots(table.pages, start)
+        submitted = submission(work, model.name, self.id, cache, self.priority, caller.site)
+        submitted.trial = self._trial
         self.emit(submitted, caller)
         return rows
 

@@ -1,8 +1,15 @@
 """A model's own thread."""
 
+import asyncio
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from engine.protocol.errors import EngineError
+
+_T = TypeVar("_T")
 
 
 class ModelThread:
@@ -15,14 +22,32 @@ class ModelThread:
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._ended = False
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def post(self, job: Callable[[], object]) -> None:
         """`job` must not raise."""
         self._jobs.put(job)
 
+    async def call(self, job: Callable[[], _T]) -> _T:
+        """It takes its turn between two batches."""
+        if self._ended:
+            raise EngineError("The model has been unloaded.")
+        future: Future[_T] = Future()
+
+        def attempt() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.post(attempt)
+        return await asyncio.wrap_future(future)
+
     def end(self) -> None:
         """After the jobs posted so far."""
+        self._ended = True
         self._jobs.put(None)
 
     def _work(self) -> None:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from engine.protocol import events
-from engine.protocol.values import Choice, Distribution, Priority
-from engine.resources.pages import Slots, WriteId
+from engine.protocol.values import Choice, Distribution, Priority, WriteId
+from engine.resources.pages import Slots
 from engine.runtime.model import ServedModel
+from engine.runtime.submissions import submission
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Pass
 
 if TYPE_CHECKING:
@@ -47,6 +48,17 @@ class _Write:
     node: _Node
     cell: int
     drawn: _Node | None = None  # what the engine sampled from its logits
+
+
+def _places(writes: list[_Write]) -> list[tuple[int, int, int]]:
+    """Stretches of them that lie in one context, as (context, first index, count)."""
+    places: list[tuple[int, int, int]] = []
+    for write in writes:
+        context, index, count = write.node.context.id, write.node.length - 1, 0
+        if places and places[-1][0] == context and sum(places[-1][1:]) == index:
+            _, index, count = places.pop()
+        places.append((context, index, count + 1))
+    return places
 
 
 class Places(NamedTuple):
@@ -100,15 +112,24 @@ class Tracer:
         self._overwritten.clear()
         for index in (*inputs.outputs, -1):
             writes[index].node.resting = True
-        after = slots.item(start - 1)[2:4] if start else None
-        context, position = writes[-1].node.context, inputs.positions.item(0)
-        submitted = events.PassSubmitted(
-            work.id, self._model.name, context.id, tokens, position, after if after and after[0] else None,
-            caller.site, start, priority,
-        )  # fmt: skip
-        self._emit(context, submitted, caller)
-        self._prune()
-        return Places(self, work.id, writes, caller)
+        return self._submitted(work, slots, writes, priority, caller)
+
+    def knows(self, write: WriteId) -> bool:
+        return write in self._writes and not self._writes[write].node.rewound
+
+    def follow_step(self, work: Pass, after: WriteId, priority: Priority, caller: "Caller") -> Places:
+        """What `follow` does for one input in a fresh slot, after a write that it knows."""
+        inputs, before = work.inputs, self._writes[after]
+        token, node = inputs.tokens.item(), before.drawn
+        if not (node and node.token == token and not node.written and not node.rewound):
+            self._run.spell_out(self._model, [token])
+            (node,) = self._repeated(before, [token], 1) or [self._add(before, token, None, caller)]
+            self._flush(caller)
+        node.written = node.resting = True
+        write = self._writes[work.id, 0] = _Write(
+            node, inputs.pages.item(-1) * PAGE_SIZE + inputs.start % PAGE_SIZE
+        )
+        return self._submitted(work, after, [write], priority, caller)
 
     def note(self, places: Places, index: int, distribution: Distribution, choices: list[Choice]) -> None:
         """The first draw after a pass's last input joins the context, as the guest will most likely keep it."""
@@ -117,12 +138,13 @@ class Tracer:
         if node.rewound:
             return
         node.read = True
-        self._run.spell_out(self._model, [*distribution.ids, *(choice.token for choice in choices)])
+        named = (choices[0] if choices else distribution).ids
+        self._run.spell_out(self._model, named + [choice.token for choice in choices[1:]])
         joins = bool(choices) and index == len(places.writes) - 1
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
             event = events.DistributionRead(
-                node.context.id, distribution, places.pass_id, caller.site, node.length, drawn
+                node.context.id, distribution, places.pass_id, caller.site, node.length, drawn, index
             )
             self._emit(node.context, event, caller)
         if joins:
@@ -130,8 +152,20 @@ class Tracer:
             write.drawn = chosen = self._grow(write, choice.token, caller)
             chosen.resting = True
             text = self._model.tokenizer.pieces[choice.token].decode(errors="backslashreplace")
-            event_ = events.TokenChosen(chosen.context.id, text, choice, places.pass_id, caller.site)
+            event_ = events.TokenChosen(chosen.context.id, text, choice, places.pass_id, caller.site, index)
             self._emit(chosen.context, event_, caller)
+
+    def _submitted(
+        self, work: Pass, cache: Slots | WriteId, writes: list[_Write], priority: Priority, caller: "Caller"
+    ) -> Places:
+        last = writes[-1].node
+        event = submission(work, self._model.name, last.context.id, cache, priority, caller.site)
+        if len(writes) > 1 or last.length != event.position + 1:
+            places = _places(writes)
+            event.places = None if places == [(last.context.id, event.position, len(writes))] else places
+        self._emit(last.context, event, caller)
+        self._prune()
+        return Places(self, work.id, writes, caller)
 
     def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: "Caller") -> _Write | None:
         """The write at `slot`. Slots that the run did not write, such as imported ones, are added first."""
@@ -140,9 +174,9 @@ class Tracer:
             before = self._writes.get(cached.item(first - 1)[2:4])
             if before is None or before.node.rewound:
                 first, before = first - 1, None
-        new = [(index, *cached.item(index)) for index in range(first, slot + 1)]
-        self._run.spell_out(self._model, [token for _, token, _, pass_id, _, _ in new if pass_id])
-        for index, token, _, pass_id, row, _ in new:
+        new = [(index, *cached.item(index)[:4]) for index in range(first, slot + 1)]
+        self._run.spell_out(self._model, [token for _, token, _, pass_id, _ in new if pass_id])
+        for index, token, _, pass_id, row in new:
             if pass_id:
                 node = self._add(before, token, "imported", caller)
                 node.written, cell = True, pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE

@@ -103,9 +103,8 @@ def poll(guest: Guest, pollables: list[Pollable]) -> Any:
         now = max(guest.clock(), deadline if expired and deadline else 0)
         if ready := [index for index, pollable in enumerate(pollables) if pollable.is_ready(now)]:
             return ready
-        if all(reason := pollable.source and pollable.source.hopeless for pollable in pollables):
-            return _for_ever(reason)
-        return None
+        reasons = [pollable.source.hopeless if pollable.source else None for pollable in pollables]
+        return _for_ever(reasons[-1]) if all(reasons) else None
 
     return guest.waiter.until(check, None if deadline is None else (deadline - guest.clock()) / 1e9 + 1e-6)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.protocol.values import Priority
+from engine.protocol.values import Priority, WriteId
 
 PAGE_SIZE = 16
 BATCH_TOKENS = 256
@@ -30,6 +30,7 @@ class Vector:
     """A hidden state. It is written once, by the pass that it is an output of."""
 
     values: Floats | None = None
+    write: WriteId = (0, 0)  # the input that it follows
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,7 @@ class LogitRow:
     """What follows one input. `due` turns true once a batch that fills `values` has formed."""
 
     pass_id: int
+    index: int = 0  # of that input
     due: bool = False
     values: Floats | None = None
     hidden: Vector | None = None  # set if the hidden state is wanted too

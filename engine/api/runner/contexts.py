@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from engine.api.runner.refusals import refusable
-from engine.backend.chat import Conversation, Edit
+from engine.backend.chat import Conversation
 from engine.backend.shaping import Rules
 from engine.protocol.values import Priority, Sampler
 from engine.resources.pool import Exhausted
@@ -19,6 +19,7 @@ from engine.sandbox.interface import Interface
 
 interface = Interface("workbench:runner/contexts")
 
+RawEdit = tuple[int, list[int]]  # how many tokens stay, and those that follow
 RawCaller = tuple[int, int]
 RawSampler = tuple[float, int, float, float, float]
 
@@ -57,20 +58,20 @@ def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int
 
 @interface.function
 @refusable
-async def message(run: Run, context: int, role: str, text: str, caller: RawCaller) -> Edit:
-    return await run.context(context).add_message(role, text, run.caller(caller))
+async def message(run: Run, context: int, role: str, text: str, caller: RawCaller) -> RawEdit:
+    return (await run.context(context).add_message(role, text, run.caller(caller)))[:2]
 
 
 @interface.function
 @refusable
-async def open_answer(run: Run, context: int, prefix: str | None, caller: RawCaller) -> Edit:
-    return await run.context(context).open_answer(prefix, run.caller(caller))
+async def open_answer(run: Run, context: int, prefix: str | None, caller: RawCaller) -> RawEdit:
+    return (await run.context(context).open_answer(prefix, run.caller(caller)))[:2]
 
 
 @interface.function
 @refusable
-async def fill(run: Run, context: int, text: str, caller: RawCaller) -> Edit:
-    return await run.context(context).fill(text, run.caller(caller))
+async def fill(run: Run, context: int, text: str, caller: RawCaller) -> RawEdit:
+    return (await run.context(context).fill(text, run.caller(caller)))[:2]
 
 
 @interface.function

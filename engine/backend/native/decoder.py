@@ -7,10 +7,12 @@ from typing import Any
 import llama_cpp.llama_cpp as llama
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
 from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
+from engine.backend.native.probes import Probe
 from engine.backend.native.weights import Weights, take_error
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KvType
@@ -55,7 +57,9 @@ class Decoder:
         self._context = new_context(weights, max((pages + 1) * PAGE_SIZE, BATCH_TOKENS), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._graph = PagedGraph(self._context)
-        self._form: tuple[Shape, bool] | None = None  # of the graph in use, and whether it has adapters
+        self._form: tuple[Shape, bool, Probe | None] | None = (
+            None  # of the graph in use; True: it has adapters
+        )
         self._causal = True
 
         self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
@@ -112,6 +116,20 @@ class Decoder:
             raise OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
         return logits
 
+    def probe(self, chunk: Chunk, slots: list[int] | None, probe: Probe, cells: NDArray[np.intp]) -> Floats:
+        """For a single input: each layer's logits, or its attention by layer and head over the `cells` that it sees."""
+        graph = self._graph
+        graph.probe = probe
+        try:
+            self.forward([chunk], slots)
+        finally:
+            graph.probe = None
+        if probe == "lens" and graph.lens:
+            return ggml.borrow(graph.lens, ggml.tensor_at(graph.lens).ne[1]).copy()
+        if probe == "attention" and graph.scores and graph.layout:
+            return np.stack([layer.weights(cells - graph.layout.shape.first_cell) for layer in graph.scores])
+        raise EngineError(f"The {probe} of {self._weights.path.name} cannot be read: its graph is unusual.")
+
     def copy(self, source: int, target: int, count: int) -> None:
         """`source` and `target` are cells."""
         self._graph.copy_cells(source, target, count)
@@ -126,7 +144,7 @@ class Decoder:
 
     def _prepare(self, layout: Layout) -> None:
         self._graph.layout = layout
-        if (form := (layout.shape, layout.slots is not None)) != self._form:
+        if (form := (layout.shape, layout.slots is not None, self._graph.probe)) != self._form:
             # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
             # since the mask is ours.
             self._form, self._causal = form, not self._causal

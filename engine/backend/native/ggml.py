@@ -56,6 +56,7 @@ _set_input = _bind("ggml_set_input", None, c_void_p)
 _set_output = _bind("ggml_set_output", None, c_void_p)
 _sum = _bind("ggml_sum", c_void_p, c_void_p, c_void_p)
 mul_mat = _bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
+concat = _bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 mul_mat_id = _bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
 reshape_2d = _bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
 reshape_3d = _bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
@@ -109,12 +110,20 @@ def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
     return tensor
 
 
+def new_matrix(context: int, columns: int, rows: int) -> int:
+    tensor: int = _new_tensor(context, F32, columns, rows, 1, 1)
+    return tensor
+
+
+def add_output(graph: int, tensor: int) -> int:
+    _set_output(tensor)
+    expand(graph, tensor)
+    return tensor
+
+
 def add_total(context: int, graph: int, tensor: int) -> int:
     """An output that is the sum of all of a tensor's entries."""
-    total: int = _sum(context, tensor)
-    _set_output(total)
-    expand(graph, total)
-    return total
+    return add_output(graph, _sum(context, tensor))
 
 
 def reorder(graph: int, order: np.ndarray) -> None:

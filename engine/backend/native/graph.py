@@ -15,7 +15,7 @@ import numpy as np
 
 from engine.backend.adapter import Geometry
 from engine.backend.layout import Layout
-from engine.backend.native import ggml
+from engine.backend.native import ggml, probes
 from engine.backend.native.bank import TENSORS_PER_PROJECTION, Bank, Projection, geometry_of
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
@@ -47,6 +47,9 @@ class PagedGraph:
 
     def __init__(self, context: Any) -> None:
         self.layout: Layout | None = None
+        self.probe: probes.Probe | None = None
+        self.scores: list[probes.Scores] = []  # what that has added to the graph
+        self.lens = 0
         self.has_row_lists = False
         self.geometry: Geometry | None = None  # None: adapters do not fit this model
         self.head_size = 0
@@ -56,6 +59,7 @@ class PagedGraph:
         self._buffer_type = 0
         layers = llama.llama_model_n_layer(llama.llama_get_model(context))
         self._room = _OUR_TENSORS + 3 * layers * TENSORS_PER_PROJECTION
+        self._room += layers * probes.TENSORS_PER_LAYER + probes.TENSORS_OF_HEAD
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
         self._pool: set[int] = set()
@@ -168,6 +172,10 @@ class PagedGraph:
             self._slots = ggml.add_input(context, graph, ggml.I32, 1, tokens)
             self.bank.attach(context, graph, marks.projections, self._slots)
             self._total = ggml.add_total(context, graph, nodes[marks.attention[-1]])
+        if self.probe == "attention":
+            self.scores = probes.add_scores(context, graph, [nodes[index] for index in marks.attention])
+        elif self.probe == "lens":
+            self.lens = probes.add_lens(context, graph, nodes, self._logits)
 
     def _rewire(self, node: ggml.Tensor, layout: Layout) -> None:
         """Shapes and offsets may change only here: some backends cache a graph once it has run."""

@@ -173,8 +173,8 @@ class Fiber:
                 if not outcome.done:
                     return False
                 outcome = outcome.outcome
-                if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
-                    raise outcome
+            if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
+                raise outcome
             if import_.writer:
                 import_.writer(self.handles, result, outcome)
         except BaseException as error:

@@ -1,0 +1,97 @@
+"""A recipe, checked and ready to be cut into chunks."""
+
+import itertools
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.protocol.examination import Recipe
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask
+
+CHUNK = 64  # small, since runs wait while one is computed
+
+
+def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
+    """For two lists of changes, each with the input at which it takes effect."""
+    pairs = itertools.zip_longest(ours, theirs, fillvalue=(end, None))
+    return next((min(one[0], other[0]) for one, other in pairs if one != other), end)
+
+
+class Plan:
+    """Raises ValueError for a recipe that makes no sense."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.count = count = len(recipe.tokens)
+        if not count or len(recipe.positions) != count:
+            raise ValueError("a recipe needs inputs, and a position for each")
+        for changes in (recipe.flips, recipe.adapters, recipe.vectors):
+            starts = [start for start, _ in changes]
+            if starts != sorted({start for start in starts if 0 <= start < count}):
+                raise ValueError("a recipe's changes must be in the order of its inputs")
+        self.tokens, self.positions = np.array([recipe.tokens, recipe.positions], np.int32)
+        self.sources = dict(recipe.vectors)
+        embedded = (self.tokens == EMBEDDED).nonzero()[0].tolist()
+        if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
+            raise ValueError("each embedding of a recipe needs an earlier input as its source")
+        self._can_cut = np.ones(count + 1, bool)  # not where an input sees later ones
+        for start, edges in recipe.flips:
+            if len(edges) % 2 or edges != sorted({edge for edge in edges if 0 <= edge <= count}):
+                raise ValueError("a recipe's mask must have rising pairs of edges")
+            self._can_cut[start + 1 : max(edges, default=0)] = False
+
+    def shared_with(self, other: "Plan") -> int:
+        """How many of the first inputs give the same keys and values in both."""
+        count = min(self.count, other.count)
+        differs = (self.tokens[:count] != other.tokens[:count]) | (
+            self.positions[:count] != other.positions[:count]
+        )
+        ours, theirs = self.recipe, other.recipe
+        shared = min(
+            int(differs.argmax()) if differs.any() else count,
+            _first_change(ours.flips, theirs.flips, count),
+            _first_change(ours.adapters, theirs.adapters, count),
+            _first_change(ours.vectors, theirs.vectors, count),
+        )
+        while not (self._can_cut[shared] and other._can_cut[shared]):
+            shared -= 1
+        return shared
+
+    def cut_before(self, index: int) -> int:
+        return index - int(self._can_cut[index::-1].argmax())
+
+    def cut_after(self, index: int) -> int:
+        return index + 1 + int(self._can_cut[index + 1 :].argmax())
+
+    def chunk_end(self, low: int, end: int) -> int:
+        """A chunk has one adapter, and is all tokens or all vectors whose sources have run."""
+        adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
+        while (
+            high < min(low + CHUNK, end)
+            and self.adapter(high) == adapter
+            and (high in self.sources) == embedded
+            and self.sources.get(high, -1) < low
+        ):
+            high += 1
+        if (high := self.cut_after(high - 1)) - low > BATCH_TOKENS and (
+            high := self.cut_before(high - 1)
+        ) <= low:
+            raise ValueError(f"more than {BATCH_TOKENS} inputs of a recipe see each other")
+        return high
+
+    def adapter(self, index: int) -> tuple[int, int] | None:
+        found = bisect_right(self.recipe.adapters, index, key=lambda change: change[0])
+        return self.recipe.adapters[found - 1][1] if found else None
+
+    def mask(self, low: int, high: int, width: int) -> Mask:
+        mask, flips = np.tri(high - low, width, low, dtype=bool), self.recipe.flips
+        for row, index in zip(mask, range(low, high), strict=True):
+            if found := bisect_right(flips, index, key=lambda change: change[0]):
+                edges = flips[found - 1][1]
+                for first, end in zip(edges[::2], edges[1::2], strict=True):
+                    row[first:end] ^= True
+        if not mask.any(1).all():
+            raise ValueError("an input of the recipe sees nothing")
+        return mask

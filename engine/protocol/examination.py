@@ -1,0 +1,38 @@
+"""What it takes to compute a pass again, and what can be learnt by doing so. Private, like the commands."""
+
+from msgspec import Struct
+
+from engine.protocol.values import Flips
+
+
+class Recipe(Struct, frozen=True):
+    """Inputs with all that they depend on, as one long pass over empty pages."""
+
+    model: str
+    tokens: list[int]
+    positions: list[int]
+    flips: Flips = []
+    adapters: list[tuple[int, tuple[int, int] | None]] = []  # from an input on: a revision and a seed
+    vectors: list[tuple[int, int]] = []  # an input, and the earlier one whose hidden state it is
+
+
+class WholeVocabulary(Struct, frozen=True):
+    pieces: list[bytes]
+    special: list[int]
+
+
+class Attention(Struct, frozen=True):
+    """`weights` are float32, by layer, head and then each of the `inputs` that the query sees."""
+
+    layers: int
+    heads: int
+    inputs: list[int]
+    weights: bytes
+
+
+class Divergence(Struct, frozen=True, gc=False):
+    """Two models' predictions of one token. `kl` is KL(first ‖ second) in nats."""
+
+    kl: float
+    best: tuple[int, int]
+    logprobs: tuple[float, float]

@@ -1,0 +1,30 @@
+"""The latest states of a model's adapters, so that passes can be run again after their adapter has moved on."""
+
+from engine.backend.adapter import Weights
+from engine.protocol.errors import EngineError
+
+KEPT_BYTES = 128 << 20
+
+
+def _size(weights: Weights) -> int:
+    return sum(layer.mean.nbytes + layer.scale.nbytes for layer in weights.layers)
+
+
+class Revisions:
+    def __init__(self) -> None:
+        self._kept: dict[int, Weights] = {}  # the oldest first
+        self._size = 0
+
+    def __getitem__(self, revision: int) -> Weights:
+        if revision not in self._kept:
+            raise EngineError(
+                "The adapter that this token was computed with is gone. "
+                f"A model keeps the latest {KEPT_BYTES >> 20} MiB of adapters while it is loaded."
+            )
+        return self._kept[revision]
+
+    def keep(self, revision: int, weights: Weights) -> None:
+        self._kept[revision] = weights
+        self._size += _size(weights)
+        while self._size > KEPT_BYTES and len(self._kept) > 1:
+            self._size -= _size(self._kept.pop(next(iter(self._kept))))

@@ -1,0 +1,37 @@
+"""The event for a pass, with all that it takes to run the pass again."""
+
+from engine.protocol.events import PassSubmitted
+from engine.protocol.values import Priority, Site, WriteId
+from engine.resources import masks, pages
+from engine.scheduler.work import Pass
+
+
+def submission(
+    work: Pass,
+    model: str,
+    context: int,
+    cache: pages.Slots | WriteId | None,
+    priority: Priority,
+    site: Site | None,
+) -> PassSubmitted:
+    """`cache` is the pass's slots. Where each is known to follow the one before, the last write will do."""
+    inputs, start, spans = work.inputs, work.inputs.start, None
+    tokens, positions = inputs.tokens.tolist(), inputs.positions.tolist()
+    if cache is None or isinstance(cache, tuple):
+        after = cache
+    else:
+        after, spans = cache.item(start - 1)[2:4] if start else None, pages.spans(cache[:start])
+    first = positions[0]
+    event = PassSubmitted(
+        work.id, model, context, tokens, first, after if after and after[0] else None, site, start, priority
+    )
+    event.spans = spans
+    if len(tokens) > 1 and positions != list(range(first, first + len(tokens))):
+        event.positions = positions
+    if work.sight:
+        event.flips = masks.flips(work.sight, start, len(tokens), work.cuts)
+    if inputs.adapter:
+        event.adapter = inputs.adapter[0].revision, inputs.adapter[1]
+    if inputs.vectors:
+        event.vectors = [vector.write for vector in inputs.vectors if vector]
+    return event
