@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from benchmarks import crowd, single
+from benchmarks import capture, crowd, scrolling, single
 from benchmarks.product import Product
 from engine.models.sources import parse_source, ready_file
 
@@ -12,6 +12,8 @@ _PARTS: dict[str, Callable[..., bool]] = {
     "single": single.measure,
     "crowd": crowd.measure,
     "idle": crowd.measure_idle,
+    "capture": capture.measure,
+    "scrolling": scrolling.measure,
 }
 
 
@@ -22,7 +24,7 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or what converts to one"
     )
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, help="default: 40 for single, 3 for crowd")
+    parser.add_argument("--rounds", type=int, help="default: 40 for single, 3 for crowd, 10 for the others")
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
 

@@ -28,13 +28,29 @@ class Reference:
         return self.tokenizer.apply_chat_template(messages, add_generation_prompt=prompt, return_dict=False)
 
     @torch.no_grad()
-    def logits(self, tokens, positions=None, visible=None):
+    def _forward(self, tokens, positions=None, visible=None, **outputs):
         count = len(tokens)
         visible = torch.tensor(np.tri(count, dtype=bool) if visible is None else visible)
         mask = torch.zeros(count, count).masked_fill(~visible, torch.finfo(torch.float32).min)
         positions = torch.tensor([list(range(count) if positions is None else positions)])
         inputs = torch.tensor([list(tokens)])
-        return self.model(inputs, attention_mask=mask[None, None], position_ids=positions).logits[0].numpy()
+        return self.model(inputs, attention_mask=mask[None, None], position_ids=positions, **outputs)
+
+    def logits(self, *inputs):
+        return self._forward(*inputs).logits[0].numpy()
+
+    def attention(self, *inputs):
+        """By layer, head, query and key."""
+        return torch.cat(self._forward(*inputs, output_attentions=True).attentions).numpy()
+
+    @torch.no_grad()
+    def lens(self, tokens):
+        """Each layer's log-probabilities for what follows. The last hidden state has had the norm already."""
+        *early, last = (
+            state[0, -1] for state in self._forward(tokens, output_hidden_states=True).hidden_states[1:]
+        )
+        states = torch.stack([*map(self.model.model.norm, early), last])
+        return self.model.lm_head(states).double().log_softmax(-1).numpy()
 
     @contextlib.contextmanager
     def adapted(self, tensors, scale):

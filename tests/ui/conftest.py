@@ -5,6 +5,8 @@ import pytest
 import qasync
 import shiboken6
 from PySide6.QtCore import QCoreApplication, QEvent, Qt
+from PySide6.QtGui import QHelpEvent, QTextDocumentFragment
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QToolTip
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
@@ -14,6 +16,16 @@ from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.window import Window
 
 OPTIONS = ModelOptions(kv_tokens=2048, kv_type="f32")
+
+
+def cells(table, title):
+    """What a column shows."""
+    column = [each.title for each in table.columns].index(title)
+    return [table.model().index(row, column).data() for row in range(len(table.rows))]
+
+
+def text_of(tokens):
+    return b"".join(token.piece for token in tokens).decode(errors="replace")
 
 
 class User:
@@ -70,12 +82,55 @@ class User:
 
     def run(self, source=None):
         run = self.start_run(source)
-        self.wait(lambda: not run.live and f"seed {run.seed}" in self.console.log.toPlainText())
+        self.wait(lambda: not run.live)
+        self.window.hub.changed.emit()  # without waiting for the next frame
         return run
 
-    def click_token(self, token):
-        view = self.window.panel(TokensPanel).view
-        self.click(view.viewport(), view.rect_of(token).center())
+    def point_of(self, view, token):
+        """Scrolls it into view."""
+        if hasattr(view, "flow"):
+            view.reveal(view.flow.row_of(view.text.locate(token)))
+        else:
+            view.reveal(token)
+        return view.rect_of(token).center()
+
+    def click_token(self, token, view=None):
+        view = view or self.window.panel(TokensPanel).view
+        self.click(view.viewport(), self.point_of(view, token))
+
+    def hover(self, view, token):
+        """The tooltip, as it reads."""
+        point = self.point_of(view, token)
+        event = QHelpEvent(QEvent.Type.ToolTip, point, view.viewport().mapToGlobal(point))
+        QCoreApplication.sendEvent(view.viewport(), event)
+        return QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText()
+
+    def show(self, kind):
+        """Bring a panel's tab to the front."""
+        panel = self.window.panel(kind)
+        self.window.layouts.reveal(panel.title)
+        self.wait(lambda: panel.on_screen)
+        self.qtbot.wait(20)
+        return panel
+
+    def choose_file(self, path):
+        dialog = self.wait(
+            lambda: next((each for each in self.window.findChildren(QFileDialog) if each.isVisible()), None)
+        )
+        dialog.selectFile(str(path))
+        dialog.findChild(QLineEdit, "fileNameEdit").setText(str(path))
+        dialog.accept()
+
+    def save(self, command, path):
+        self.command(command)
+        self.choose_file(path)
+        self.wait(path.exists)
+        return path.read_bytes()
+
+    def pick(self, combo, text):
+        combo.setCurrentText(text)
+        assert combo.currentText() == text
+        combo.activated.emit(combo.currentIndex())
 
 
 @pytest.fixture
@@ -113,3 +168,12 @@ def open_window(qtbot, qt_loop, home):
         window.deleteLater()
     QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
     assert not any(map(alive, set(psutil.Process().children()) - before)), "the window left a process"
+
+
+@pytest.fixture
+def user(open_window, exact_gguf):
+    """At the Inspect layout of a laptop's screen, with the exact model."""
+    user = open_window(exact_gguf)
+    user.fill_laptop_screen()
+    user.command("View: Inspect layout")
+    return user

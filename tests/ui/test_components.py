@@ -2,8 +2,6 @@
 
 import shutil
 
-from PySide6.QtWidgets import QFileDialog, QLineEdit
-
 from benchmarks.components import python_component, python_example
 from tests.pie.support import CURRENT, GUESTS
 from workbench.ui.panels.distribution import DistributionPanel
@@ -47,21 +45,13 @@ def test_what_is_wrong_with_a_component_or_its_arguments_is_said(open_window, ex
 
 
 def test_a_file_goes_to_a_run_as_a_blob_and_a_blob_can_be_saved(open_window, exact_gguf, tmp_path):
-    def choose(path):
-        dialog = user.wait(
-            lambda: next((each for each in user.window.findChildren(QFileDialog) if each.isVisible()), None)
-        )
-        dialog.selectFile(str(path))
-        dialog.findChild(QLineEdit, "fileNameEdit").setText(str(path))
-        dialog.accept()
-
     (tmp_path / "in").write_bytes(b"\0\xff!")
     user = open_window(exact_gguf, [python_component(GUESTS, *CURRENT)])
     type_arguments(user, "'message.send_blob(wait(message.receive_blob()).get())' {}")
     user.start_run()
     user.wait(lambda: "waiting for a blob" in user.console.input.placeholderText())
     user.click(user.console.attach)
-    choose(tmp_path / "in")
+    user.choose_file(tmp_path / "in")
     log = user.console.log
     user.wait(lambda: "Finished" in log.toPlainText())
     assert "› a blob of 3 bytes\n← a blob of 3 bytes  Save…\n" in log.toPlainText()
@@ -69,6 +59,6 @@ def test_a_file_goes_to_a_run_as_a_blob_and_a_blob_can_be_saved(open_window, exa
     link.setPosition(link.selectionStart())
     log.setTextCursor(link)
     user.click(log.viewport(), log.cursorRect(link).center())
-    choose(tmp_path / "out")
+    user.choose_file(tmp_path / "out")
     user.wait((tmp_path / "out").exists)
     assert (tmp_path / "out").read_bytes() == b"\0\xff!"

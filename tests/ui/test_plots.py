@@ -145,4 +145,4 @@ def test_a_run_and_its_child_plot_hide_and_constrain_through_the_real_engine(ope
     tokens = run.branches[0].tokens
     assert [token.hidden for token in tokens[:3]] == [False, True, False]
     user.click_token(tokens[6])
-    assert user.window.panel(DistributionPanel).rivals[0].masked
+    assert user.window.panel(DistributionPanel).rivals[0].stage == "grammar"

@@ -5,19 +5,19 @@ import signal
 
 import pytest
 from PySide6.QtCore import QPoint, Qt
-from PySide6.QtGui import QTextCursor, QTextDocumentFragment
+from PySide6.QtGui import QTextCursor
 from PySide6.QtWidgets import QInputDialog
 
 from engine.protocol.values import STARTER_MODEL
 from tests import tiny_models
 from tests.support import EXACT_MODEL, MODEL, in_main
+from tests.ui.conftest import cells
 from workbench.programs import examples
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.passes import PassesPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import TokensPanel
-from workbench.ui.panels.tokens.view import tooltip
 
 pytestmark = pytest.mark.usefixtures("exact_gguf", "quantized_gguf")
 
@@ -47,12 +47,11 @@ def test_load_edit_run_select_paris_and_find_its_probability_in_the_chart(open_w
     assert window.hub.selection.token is paris
     chart = window.panel(DistributionPanel)
     expected = reference.next_probs(reference.encode("The Eiffel Tower stands in the city of"))
-    assert chart.chart.getAxis("left")._tickLevels[0][0] == (0, "✓ ·Paris")
-    assert chart.model_bars.opts["width"][0] == pytest.approx(
-        expected[reference.encode(" Paris")[0]], abs=1e-4
-    )
-    assert chart.model_bars.opts["width"] == pytest.approx(sorted(expected, reverse=True)[:32], abs=1e-4)
-    assert chart.sampler_bars.opts["width"][:2] == [1, 0]
+    assert cells(chart.table, "Token")[0] == "✓·Paris"
+    bars = [rival.probability for rival in chart.rivals]
+    assert bars[0] == pytest.approx(expected[reference.encode(" Paris")[0]], abs=1e-4)
+    assert bars == pytest.approx(sorted(expected, reverse=True)[:32], abs=1e-4)
+    assert cells(chart.table, "Sampler")[:2] == ["100.0%", "✕ greedy"]
     assert "ctx.stream(" in user.editor.text.split("\n")[user.editor.marked_line - 1]
     assert user.console.log.toPlainText().startswith("The Eiffel Tower stands in the city of Paris")
 
@@ -184,7 +183,7 @@ def test_the_form_feeds_main_and_the_console_feeds_receive_as_plain_text(open_wi
     assert '⇒ [3, ["a b", "--c"], true, null, "<i>hi</i>"]' in user.console.log.toPlainText()
     assert run.seed == 42
     token = run.branches[0].tokens[0]
-    assert QTextDocumentFragment.fromHtml(tooltip(token)).toPlainText().startswith(token.piece.decode() + " ")
+    assert user.hover(user.window.panel(TokensPanel).view, token).startswith(token.piece.decode() + " ")
 
 
 def test_a_broken_model_gets_one_message_and_the_old_one_stays(open_window, tmp_path):

@@ -1,15 +1,29 @@
 """One run, folded from its events."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from engine.protocol import events
-from engine.protocol.values import Failure, Site
-from workbench.state.branches import Branch, Pieces, Token
+from engine.protocol.values import Failure, ModelInfo, Site
+from workbench.state.branches import Branch, Token
+from workbench.state.contexts import Contexts
 from workbench.state.plots import Plots
 from workbench.state.spelling import counted, dropped
+from workbench.state.traces import Trace, Traces
 from workbench.state.transcript import Transcript
+
+
+@dataclass(eq=False)
+class Graft:
+    """Where an exploration grows from: a token of another run, and the `anchor` that repeats it in its own."""
+
+    stock: Token
+    anchor: Token | None = None
+
+    def settle(self, anchor: Token | None) -> None:
+        if anchor:
+            self.anchor, anchor.total, anchor.bounded = anchor, self.stock.total, self.stock.bounded
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +38,7 @@ class PassRecord:
     site: Site | None
     submitted: float
     token: Token | None
+    trace: Trace
     done: int = 0
     batch: int | None = None  # the last one that it ran in
     batch_size: int = 0
@@ -41,7 +56,14 @@ class PassRecord:
 
 
 class RunState:
-    def __init__(self, number: int, started: events.RunStarted, parent: "RunState | None" = None) -> None:
+    def __init__(
+        self,
+        number: int,
+        started: events.RunStarted,
+        parent: "RunState | None",
+        models: Mapping[str, ModelInfo],
+        traces: Traces,
+    ) -> None:
         self.number = number  # unlike `id`, it goes on counting when the engine restarts
         self.id = started.run or 0
         self.program = started.program
@@ -56,19 +78,29 @@ class RunState:
         self.component = started.component
         self.blobs_sent = 0
         self.failure: Failure | None = None
+        self.value: str | None = None
         self.transcript = Transcript()
         self.plots = Plots()
         self.branches: list[Branch] = []
         self.passes: list[PassRecord] = []
         self.generated = 0
         self.latest: Token | None = None  # the last token that has a distribution
-        self._pieces: defaultdict[str, Pieces] = defaultdict(Pieces)
-        self._contexts: dict[int, Branch] = {}
+        self.drafts: dict[Branch, Branch] = {}  # those that each context rejected
+        self.graft: Graft | None = None
+        self.built_in = False  # the window wrote its program
+        self.edition = 0  # counts the changes to its tokens
+        self.scorings = 0  # and those among them that gave old tokens new values
+        self._contexts = Contexts(self, models, traces)
         self._passes: dict[int, PassRecord] = {}
 
     @property
     def live(self) -> bool:
         return self.ended is None
+
+    @property
+    def explored(self) -> "RunState":
+        """Itself, or the run that it is an exploration of."""
+        return self.graft.stock.branch.run.explored if self.graft else self
 
     def lineage(self) -> list["RunState"]:
         """This run, the one that launched it, and so on up to the one that the user started."""
@@ -88,22 +120,19 @@ class RunState:
                 | events.DistributionRead()
                 | events.Rewound()
                 | events.VisibilityChanged()
+                | events.DraftsChecked()
             ):
-                if branch := self._contexts.get(event.context):  # unknown only after a gap
-                    self._apply_to_branch(branch, event)
-            case events.PassSubmitted() if event.queue in self._contexts:
+                if branch := self._contexts.by_id.get(event.context):  # unknown only after a gap
+                    self._contexts.apply(branch, event)
+                    self.edition += 1
+            case events.PassSubmitted() if event.queue in self._contexts.by_id:
                 self._add_pass(event)
             case events.Vocabulary():
-                self._pieces[event.model].known.update(zip(event.ids, event.pieces, strict=True))
-                self._pieces[event.model].special.update(event.special)
+                pieces = self._contexts.pieces(event.model)
+                pieces.known.update(zip(event.ids, event.pieces, strict=True))
+                pieces.special.update(event.special)
             case events.ContextOpened():
-                parent = self._contexts.get(event.parent or 0)
-                branch = Branch(
-                    len(self.branches) + 1, self._pieces[event.model], parent, event.length, event.site
-                )
-                branch.tip = parent.at(event.length - 1) if parent else None
-                self.branches.append(branch)
-                self._contexts[event.context] = branch
+                self._contexts.open(event)
             case events.Output():
                 self.transcript.add(event.stream, event.text)
             case events.MessageSent():
@@ -134,6 +163,7 @@ class RunState:
 
     def end(self, event: events.RunEnded) -> None:
         self.status, self.failure, self.ended = event.status, event.failure, event.time
+        self.value = event.value
         if event.value is not None:
             self.transcript.add("value", event.value)
         if failure := event.failure:
@@ -149,41 +179,14 @@ class RunState:
         (self.awaited.add if waiting else self.awaited.discard)(what)
         self.status = "waiting" if self.awaited else "running"
 
-    def _apply_to_branch(self, branch: Branch, event: events.Event) -> None:
-        match event:
-            case events.TokenChosen():
-                branch.note_read(None, event.choice.distribution, event.pass_id)
-                token = branch.add(
-                    event.choice.token, "generated" if event.choice.sampler else "scored", event.site
-                )
-                token.choice, token.distribution, token.pass_id = (
-                    event.choice,
-                    event.choice.distribution,
-                    event.pass_id,
-                )
-                self._picked(token)
-            case events.TokensAdded():
-                for token_id in event.tokens:
-                    if (token := branch.add(token_id, event.origin, event.site)).distribution:
-                        self._picked(token)
-            case events.DistributionRead():
-                branch.note_read(event.length, event.distribution, event.pass_id)
-            case events.Rewound():
-                branch.rewind(event.count)
-            case events.VisibilityChanged():
-                branch.set_hidden(event.start, event.end, event.hidden)
-
-    def _picked(self, token: Token) -> None:
+    def note_pick(self, token: Token) -> None:
         self.generated += token.origin != "scored"
         self.latest = token
         if record := self.find_pass(token.pass_id):
             record.token = token
 
     def _add_pass(self, event: events.PassSubmitted) -> None:
-        branch = self._contexts[event.queue]
-        inputs = branch.last(len(event.tokens) - event.trial)
-        for token in inputs:
-            token.pass_id = token.pass_id or event.pass_id
+        branch, trace = self._contexts.by_id[event.queue], self._contexts.submit(event)
         record = PassRecord(
             event.pass_id,
             len(self.passes),
@@ -193,6 +196,7 @@ class RunState:
             event.site,
             event.time,
             branch.tip,
+            trace,
         )
         self.passes.append(record)
         self._passes[record.id] = record

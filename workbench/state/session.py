@@ -10,6 +10,7 @@ from engine.protocol.values import Failure, ModelInfo
 from workbench.state.blobs import Blobs
 from workbench.state.branches import Token
 from workbench.state.runs import PassRecord, RunState
+from workbench.state.traces import Traces
 
 KEPT_RUNS = 200
 _RATE_SECONDS = 1.0
@@ -26,11 +27,13 @@ class Session:
     def __init__(self) -> None:
         self.engine: Literal["starting", "ready", "dead"] = "starting"
         self.models: dict[str, ModelInfo] = {}
+        self.loads = 0  # counts the models that have been loaded
         self.pages_used: dict[str, int] = {}
         self.jobs: dict[int | None, events.Progress] = {}
         self.blobs = Blobs()
         self.runs: list[RunState] = []
         self.live: dict[int, RunState] = {}  # by the engine's id
+        self._traces = Traces()
         self._unfinished: dict[int, PassRecord] = {}
         self._token_times: deque[float] = deque(maxlen=4096)
 
@@ -64,10 +67,11 @@ class Session:
                 case events.ModelLoaded():
                     self.models[event.model.name] = event.model
                     self.pages_used[event.model.name] = 0
+                    self.loads += 1
                 case events.ModelUnloaded():
                     self.models.pop(event.name, None)
                 case events.EngineStarted():
-                    self.engine = "ready"
+                    self.engine, self._traces = "ready", Traces()
                 case events.Gap():
                     lost = event.last - event.first + 1
                     for owner in self.live.values():
@@ -90,7 +94,13 @@ class Session:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 and times[-1] > times[0] else 0.0
 
     def _add_run(self, event: events.RunStarted) -> None:
-        run = RunState(self.runs[-1].number + 1 if self.runs else 1, event, self.live.get(event.parent or 0))
+        run = RunState(
+            self.runs[-1].number + 1 if self.runs else 1,
+            event,
+            self.live.get(event.parent or 0),
+            self.models,
+            self._traces,
+        )
         self.live[run.id] = run
         if len(self.runs) >= KEPT_RUNS and (oldest := next((old for old in self.runs if not old.live), None)):
             self.runs.remove(oldest)

@@ -14,6 +14,7 @@ from engine.protocol.home import config_dir, replacing
 FORMAT_VERSION = 1
 
 ThemeName = Literal["system", "light", "dark"]
+Role = Literal["system", "user", "assistant"]
 
 
 class SavedTab(Struct):
@@ -23,6 +24,18 @@ class SavedTab(Struct):
     example: str | None = None
     text: str | None = None
     digest: str = ""  # of the file that the edits began from
+
+
+class Play(Struct):
+    """What the playground holds."""
+
+    chat: bool = False
+    text: str = "The capital of France is"
+    turns: list[tuple[Role, str]] = field(default_factory=lambda: [("user", "Why is the sky blue?")])
+    max_tokens: int = 48
+    temperature: float = 0.8
+    top_p: float = 0.95
+    seed: int = 0  # 0: another each time
 
 
 class Settings(Struct):
@@ -36,6 +49,7 @@ class Settings(Struct):
     open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
     tabs: list[SavedTab] = []
     current_tab: int = 0
+    playground: Play = field(default_factory=Play)
 
 
 def _read(path: Path) -> tuple[Settings, str | None]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import unicodedata
 
 from engine.protocol.events import MessageDropped
@@ -14,8 +15,18 @@ _UNSEEN = {"Cc", "Cf", "Cn", "Zl", "Zp", "Zs"}
 def spell(piece: bytes) -> tuple[tuple[str, bool], ...]:
     """Stretches of text, each flagged if it is a mark that stands for something else."""
     characters = map(_visible, piece.decode(errors="surrogateescape"))
-    groups = itertools.groupby(characters, key=lambda character: character[1])
-    return tuple(("".join(text for text, _ in group), mark) for mark, group in groups) or (("∅", True),)
+    groups = itertools.groupby(characters, key=lambda each: (each[1], each[1] and each[0][0] == "‹"))
+    stretches = tuple(("".join(text for text, _ in group), mark) for (mark, _), group in groups)
+    return stretches or (("∅", True),)
+
+
+def completed(earlier: bytes, piece: bytes) -> str:
+    """The character whose last bytes begin `piece`, if `earlier` ends with its first ones."""
+    for count in range(1, 4):
+        if earlier[-count : len(earlier) - count + 1] >= b"\xc0":
+            character = (earlier[-count:] + piece).decode(errors="replace")[0]
+            return "" if character == "\ufffd" or len(character.encode()) <= count else character
+    return ""
 
 
 def label(piece: bytes) -> str:
@@ -39,6 +50,16 @@ def percent(probability: float) -> str:
     return f"{value:.{3 if 0 < value < 0.1 else 2 if 0 < value < 1 else 1}f}%"
 
 
+def bits(nats: float) -> float:
+    return nats / math.log(2)
+
+
+def figure(value: float | None, places: int = 2) -> str:
+    if value is None or math.isnan(value):
+        return ""
+    return (f"{value:,.{places}f}" if math.isfinite(value) else "∞" if value > 0 else "-∞").replace("-", "−")
+
+
 def dropped(event: MessageDropped) -> str:
     what = counted(event.count, "message") + ("" if event.topic is None else f" on the topic {event.topic!r}")
     why = {
@@ -50,4 +71,4 @@ def dropped(event: MessageDropped) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")

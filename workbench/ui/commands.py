@@ -17,6 +17,9 @@ from workbench.ui.editor.tab import Tab
 from workbench.ui.layouts import LAYOUTS
 from workbench.ui.models import ModelPicker
 from workbench.ui.palette import Palette
+from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.playground import PlaygroundPanel
+from workbench.ui.panels.tokens import EXPORTS, TokensPanel
 from workbench.ui.theme import app_icon
 from workbench.ui.widgets import answer
 
@@ -31,12 +34,14 @@ class Commands(QObject):
         self._hub = window.hub
         self.actions: dict[str, QAction] = {}  # by their names in the palette, such as "File: Save"
         self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
+        self._need_run: list[QAction] = []
         self.palette = Palette(window, self.actions)
         self.picker = ModelPicker(window.hub, window.models, window)
         menu = window.menuBar().addMenu
         self._file_menu(menu("&File"))
         self._edit_menu(menu("&Edit"))
         self._run_menu(menu("&Run"))
+        self._inspect_menu(menu("&Inspect"))
         self._model_menu(menu("&Model"))
         self._view_menu(menu("&View"))
         self._add(menu("&Help"), "About Pie Workbench", self._about)
@@ -84,6 +89,16 @@ class Commands(QObject):
         self._add_for_tab(menu, "Save as…", editors.save_as, "Ctrl+Shift+S")
         self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W", source=False)
         menu.addSeparator()
+        export = menu.addMenu("Export")
+        for name in EXPORTS:
+            self._need_run.append(
+                self._add(export, name, partial(self._window.panel(TokensPanel).export, name))
+            )
+        export.addSeparator()
+        for panel in self._window.layouts.panels.values():
+            if panel.pictured():
+                self._need_run.append(self._add(export, f"{panel.title} as PNG or SVG…", panel.save_picture))
+        menu.addSeparator()
         self._add(menu, "Quit", self._window.close, "Ctrl+Q")
 
     def _edit_menu(self, menu: QMenu) -> None:
@@ -108,6 +123,27 @@ class Commands(QObject):
         self._add(menu, "Stop all", launcher.stop_all)
         menu.addSeparator()
         self._add(menu, "Restart engine", self._window.link.start)
+
+    def _inspect_menu(self, menu: QMenu) -> None:
+        tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
+        self._add(menu, "Playground", self._open_playground, "Ctrl+G")
+        menu.addSeparator()
+        self._need_run += [
+            self._add(menu, "Next uncertain token", partial(tokens.view.step_to_uncertain, 1), "F8"),
+            self._add(
+                menu, "Previous uncertain token", partial(tokens.view.step_to_uncertain, -1), "Shift+F8"
+            ),
+            self._add(menu, "Find in the tokens", tokens.search.open),
+            self._add(menu, "Score the prompt", self._hub.score_requested.emit),
+            self._add(menu, "Expand from the selected token", branches.expand),
+        ]
+
+    def _open_playground(self) -> None:
+        layouts, playground = self._window.layouts, self._window.panel(PlaygroundPanel)
+        if layouts.docks[playground.title].isHidden():
+            layouts.switch("Inspect")
+        layouts.reveal(playground.title)
+        playground.focus()
 
     def _model_menu(self, menu: QMenu) -> None:
         self._add(menu, "Load the starter model", partial(self._window.models.load, STARTER_MODEL))
@@ -160,6 +196,8 @@ class Commands(QObject):
         has_tab = tab is not None
         for action, source in self._need_tab.items():
             action.setEnabled(tab is not None and not (source and tab.is_component))
+        for action in self._need_run:
+            action.setEnabled(self._hub.selection.run is not None)
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(bool(session.live) or window.launcher.starting)
         actions["Run: Stop all"].setEnabled(bool(session.live))

@@ -1,6 +1,7 @@
-"""Blobs to and from the user's files."""
+"""Blobs and exports, to and from the user's files."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtWidgets import QFileDialog, QWidget
@@ -28,17 +29,31 @@ async def save_blob(hub: Hub, parent: QWidget, key: BlobKey) -> None:
     if (data := hub.session.blobs.kept.get(key)) is None:
         hub.complain("file", "That blob is no longer kept: newer ones have taken its place.")
         return
-    dialog = QFileDialog(parent, "Save the blob")
+    if path := await choose_target(parent, "Save the blob", blob_name(key[1], data)):
+        await save(hub, path, lambda: data)
+
+
+async def choose_target(parent: QWidget, title: str, name: str, filters: str = "") -> Path | None:
+    """A name without a suffix gets that of the chosen filter."""
+    dialog = QFileDialog(parent, title, filter=filters)
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
-    dialog.selectFile(blob_name(key[1], data))
-    if await answer(dialog):
-        path = Path(dialog.selectedFiles()[0])
-        try:
-            await asyncio.to_thread(_write, path, data)
-        except OSError as error:
-            hub.complain("file", f"Cannot save {path}: {error.strerror}.")
+    dialog.selectFile(name)
+    if filters:
+        dialog.setDefaultSuffix(Path(name).suffix)
+        dialog.filterSelected.connect(
+            lambda chosen: dialog.setDefaultSuffix(chosen.rpartition("*")[2].rstrip(")"))
+        )
+    return Path(dialog.selectedFiles()[0]) if await answer(dialog) else None
 
 
-def _write(path: Path, data: bytes) -> None:
-    with replacing(path.resolve()) as draft:
-        draft.write_bytes(data)
+async def save(hub: Hub, path: Path, make: Callable[[], bytes]) -> None:
+    """`make` runs on another thread."""
+
+    def write() -> None:
+        with replacing(path.resolve()) as draft:
+            draft.write_bytes(make())
+
+    try:
+        await asyncio.to_thread(write)
+    except OSError as error:
+        hub.complain("file", f"Cannot save {path}: {error.strerror}.")

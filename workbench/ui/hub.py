@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
@@ -14,7 +14,13 @@ from workbench.state.branches import Token
 from workbench.state.runs import RunState
 from workbench.state.session import Selection, Session
 from workbench.state.settings import Settings
+from workbench.state.trail import Trail
 from workbench.ui.theme import Theme
+
+if TYPE_CHECKING:
+    from workbench.ui.inspector import Inspector
+
+Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
 _FRAME_MS = 50  # the model needs the cores more than the views need a higher rate
 
@@ -26,7 +32,7 @@ class Notice:
     topic: str
     text: str
     error: bool = False
-    action: tuple[str, Callable[[], object]] | None = None
+    action: Action | None = None
     progress: tuple[int, int | None] | None = None  # done, total
     closable: bool = True
 
@@ -38,13 +44,19 @@ class Hub(QObject):
     notice_ended = Signal(str)
     open_requested = Signal(Path)
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
+    source_requested = Signal(str)  # open it in a new tab
+    score_requested = Signal()
+    explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
+
+    inspector: "Inspector"  # the window sets it
 
     def __init__(self, settings: Settings, parent: QObject) -> None:
         super().__init__(parent)
         self.settings = settings
         self.session = Session()
         self.selection = Selection()
+        self._trail = Trail()
         self.theme = Theme(settings.theme, self)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._frame = QTimer(self, singleShot=True, interval=_FRAME_MS)
@@ -60,6 +72,15 @@ class Hub(QObject):
         self.selection = Selection(run, token)
         self.selected.emit(self.selection)
         self.changed.emit()
+
+    def select_token(self, token: Token) -> None:
+        self.select(token.branch.run, token)
+
+    @property
+    def tip(self) -> Token | None:
+        """The end of the path through the selected token: the one that panels with room for only one show."""
+        self._trail.follow(self._trail.tip_for(*self.selection))
+        return self._trail.tip
 
     def complain(self, topic: str, text: str) -> None:
         self.noticed.emit(Notice(topic, text, error=True))

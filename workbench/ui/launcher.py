@@ -181,6 +181,7 @@ class Launcher(QObject):
         self._marked = marked
         for other in self._editors.tabs:
             other.mark(None)
+        reveal = reveal and not (run and run.built_in)
         if run and site and not run.component and (tab := self._reveal(run) if reveal else self._tab_of(run)):
             tab.mark(moved_line(run.source, tab.text, site.line), error=token is None)
 

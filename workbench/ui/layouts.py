@@ -1,11 +1,12 @@
 """The docks, and the three arrangements of them."""
 
+from collections.abc import Set
 from functools import partial
 from typing import NamedTuple
 
-from PySide6.QtCore import QByteArray, QObject, Qt, Signal
+from PySide6.QtCore import QByteArray, QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QDockWidget, QMainWindow, QWidget
+from PySide6.QtWidgets import QDockWidget, QMainWindow, QTabWidget, QWidget
 
 from workbench.ui.hub import Hub
 from workbench.ui.panels import PANELS
@@ -21,7 +22,10 @@ class _Side(NamedTuple):
 
     depth: float
     panels: dict[str, float]
+    tabs: tuple[str, ...] = ()  # that share the place of the last panel
 
+
+_INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
 
 LAYOUTS = {
     "Write": {
@@ -31,8 +35,8 @@ LAYOUTS = {
     },
     "Inspect": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
-        _Area.RightDockWidgetArea: _Side(0.48, {"Tokens": 0.52, "Distribution": 0.48}),
-        _Area.BottomDockWidgetArea: _Side(0.25, {"Console": 1}),
+        _Area.RightDockWidgetArea: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
+        _Area.BottomDockWidgetArea: _Side(0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console")),
     },
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
@@ -51,12 +55,24 @@ class _Dock(QDockWidget):
         configure(self, objectName=panel.title)
         hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
         bar = QWidget()
-        bar.setLayout(layout := row(plain_label(panel.title, "heading"), panel.detail, hide))
+        self.heading = plain_label(panel.title, "heading")
+        bar.setLayout(layout := row(self.heading, panel.detail, *panel.tools, hide))
         layout.setContentsMargins(2 * GAP, GAP, GAP, GAP)
         layout.setStretch(1, 1)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)
         self.setAttribute(Qt.WidgetAttribute.WA_ShowWithoutActivating)
+        self.visibilityChanged.connect(
+            lambda shown: shown and QTimer.singleShot(0, self, partial(self._appear, panel))
+        )
+
+    def _appear(self, panel: Panel) -> None:
+        window = self.parentWidget()
+        tabbed = isinstance(window, QMainWindow) and any(
+            each.isVisible() for each in window.tabifiedDockWidgets(self)
+        )
+        self.heading.setVisible(not tabbed)  # its tab names it
+        panel.refresh_if_on_screen()
 
     def paintEvent(self, _: QPaintEvent) -> None:
         if self.isFloating():  # with a title bar of our own, it has no frame
@@ -78,12 +94,10 @@ class Layouts(QObject):
         self.docks = {panel.title: _Dock(panel, window) for panel in self.panels.values()}
         for panel in self.panels.values():
             panel.wanted.connect(partial(self.reveal, panel.title))
-        for title in _VISITORS:
-            self.docks[title].toggleViewAction().triggered.connect(
-                lambda _, title=title: self._make_room(title)
-            )
+        for title, dock in self.docks.items():
+            dock.toggleViewAction().triggered.connect(lambda _, title=title: self._make_room(title))
         window.setDockNestingEnabled(True)
-        window.setCorner(Qt.Corner.BottomLeftCorner, _Area.LeftDockWidgetArea)
+        window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
         window.setCorner(Qt.Corner.BottomRightCorner, _Area.RightDockWidgetArea)
         if self._settings.layout not in LAYOUTS:
             self._settings.layout = next(iter(LAYOUTS))
@@ -102,11 +116,12 @@ class Layouts(QObject):
             dock.show()
             self._make_room(title)
             self.changed.emit()
-        dock.raise_()  # it may be a tab behind another
+        dock.raise_()
 
     def _make_room(self, title: str) -> None:
         """Qt gives a dock that has never been shown as little as it can."""
         window, dock = self._window, self.docks[title]
+        dock.raise_()  # it may be a tab behind another
         if title not in _VISITORS or dock.isHidden() or dock.isFloating():
             return
         others = [
@@ -136,15 +151,18 @@ class Layouts(QObject):
         for dock in self.docks.values():
             dock.setFloating(False)
             window.removeDockWidget(dock)
+        wide = any(side.tabs for side in sides.values())
+        window.setCorner(
+            Qt.Corner.BottomLeftCorner, _Area.BottomDockWidgetArea if wide else _Area.LeftDockWidgetArea
+        )
         for area, side in sides.items():
             for title in side.panels:
                 window.addDockWidget(area, self.docks[title])
                 self.docks[title].show()
-        for title in self.docks.keys() - {title for side in sides.values() for title in side.panels}:
-            self._park(title)
+        self._place_rest(self.docks.keys() - {title for side in sides.values() for title in side.panels})
         if layout := window.layout():
             layout.activate()  # sizes given before the docks have a place are ignored
-        for area, (depth, panels) in sides.items():
+        for area, (depth, panels, _) in sides.items():
             docks = [self.docks[title] for title in panels]
             extents = [
                 (Qt.Orientation.Horizontal, window.width()),
@@ -163,13 +181,28 @@ class Layouts(QObject):
         that the next change frees.
         """
         state = self._settings.docks.get(self._settings.layout)
-        for title in _VISITORS:  # a state saved before they existed leaves them as they are
-            self.docks[title].hide()
-        if not (state and self._window.restoreState(QByteArray(state))):
+        # A state leaves the panels that did not exist when it was saved as they are.
+        newer = {title for title in self.docks if title.encode("utf-16-be") not in (state or b"")}
+        for title in newer:
+            self._window.removeDockWidget(self.docks[title])
+        if state and self._window.restoreState(QByteArray(state)):
+            self._place_rest(newer)
+        else:
             self.reset()
 
-    def _park(self, title: str) -> None:
-        """Hidden, but with a place to go."""
-        area = _Area.RightDockWidgetArea if title in _VISITORS else _Area.LeftDockWidgetArea
-        self._window.addDockWidget(area, self.docks[title])
-        self.docks[title].hide()
+    def _place_rest(self, titles: Set[str]) -> None:
+        """Tabs of this layout show. Other panels are hidden, but have a place to go."""
+        window, bottom = self._window, LAYOUTS[self._settings.layout][_Area.BottomDockWidgetArea]
+        shown = [*bottom.panels, *bottom.tabs]
+        host = next((self.docks[title] for title in reversed(shown) if title not in titles), None)
+        for title in dict.fromkeys(title for title in (*shown, *self.docks) if title in titles):
+            dock = self.docks[title]
+            if host and not host.isFloating() and (title in shown or title in _INSPECTORS):
+                window.tabifyDockWidget(host, dock)
+            else:
+                window.addDockWidget(
+                    _Area.RightDockWidgetArea if title in _VISITORS else _Area.LeftDockWidgetArea, dock
+                )
+            dock.setVisible(title in shown)
+        if host and titles:
+            host.raise_()

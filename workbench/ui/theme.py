@@ -1,5 +1,6 @@
 """One palette, one spacing scale and one icon set, in light and dark."""
 
+import functools
 from dataclasses import dataclass
 from importlib import resources
 
@@ -88,12 +89,15 @@ QPushButton, QToolButton#picker {{ border-color: {border}; background: {base}; }
 QToolButton#picker {{ padding-right: 18px; }}
 QToolButton#picker::menu-indicator {{ subcontrol-position: right center; right: 6px; }}
 QToolButton#bare {{ padding: 1px; }}
+QToolButton#small {{ padding: 1px 4px; border-color: {border}; }}
+QToolButton#small:hover, QToolButton#small:focus {{ border-color: {accent}; }}
 QToolButton:hover, QPushButton:hover, QToolButton:focus, QPushButton:focus {{ border-color: {accent}; }}
 QToolButton:checked {{ background: {selection}; }}
 QToolButton#primary, QPushButton#primary {{ background: {accent}; color: {on_accent}; font-weight: bold; }}
-QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
+QPushButton#primary:disabled, QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
 QLineEdit, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border}; border-radius: 4px; }}
 QLineEdit {{ padding: 3px; }}
+QDoubleSpinBox, QComboBox:editable {{ background-color: {window}; }}
 QLineEdit:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
 QTreeView, QListView, QTableView, QScrollArea, QTabWidget::pane {{ border: none; }}
 QTreeView, QListView {{ outline: none; }}
@@ -103,7 +107,9 @@ QHeaderView::section {{ background: {base}; color: {muted}; border: none; border
     padding: 3px 6px; }}
 QTabBar::tab {{ background: {window}; color: {muted}; padding: 5px 6px 5px 12px;
     border-top: 2px solid transparent; border-right: 1px solid {border}; }}
+QMainWindow > QTabBar::tab {{ padding: 4px 12px; }}
 QTabBar::tab:selected {{ background: {base}; color: {text}; border-top-color: {accent}; }}
+QSplitter::handle {{ background: {border}; }}
 QProgressBar {{ border: none; border-radius: 3px; background: {border}; max-height: 6px; }}
 QProgressBar::chunk {{ border-radius: 3px; background: {accent}; }}
 QScrollBar {{ background: {base}; border: none; }}
@@ -134,11 +140,26 @@ def tint(colour: str | QColor, opacity: float) -> QColor:
     return result
 
 
+@functools.cache
+def ink(colour: str, opacity: float = 1) -> QColor:
+    """Like `tint`, for loops that paint. The result is shared, and must stay as it is."""
+    return tint(colour, opacity)
+
+
 def code_font() -> QFont:
     font = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont)
     font.setStyleHint(QFont.StyleHint.Monospace)
     font.setPointSizeF(max(QApplication.font().pointSizeF(), 10))
     return font
+
+
+@functools.cache
+def _blend(stops: tuple[str, str, str], level: float) -> QColor:
+    upper = level > 0.5
+    low, high, share = QColor(stops[upper]), QColor(stops[upper + 1]), min(2 * level - upper, 1)
+    ends = (low.redF(), high.redF()), (low.greenF(), high.greenF()), (low.blueF(), high.blueF())
+    red, green, blue = (a + (b - a) * share for a, b in ends)
+    return QColor.fromRgbF(red, green, blue)
 
 
 def app_icon() -> QIcon:
@@ -174,12 +195,8 @@ class Theme(QObject):
 
     def probability_colour(self, probability: float) -> QColor:
         """From orange for a surprise to blue for a certainty."""
-        stops = self.colours.unlikely, self.colours.middling, self.colours.likely
-        upper = probability > 0.5
-        low, high, share = QColor(stops[upper]), QColor(stops[upper + 1]), min(2 * probability - upper, 1)
-        ends = (low.redF(), high.redF()), (low.greenF(), high.greenF()), (low.blueF(), high.blueF())
-        red, green, blue = (a + (b - a) * share for a, b in ends)
-        return QColor.fromRgbF(red, green, blue)
+        colours = self.colours
+        return _blend((colours.unlikely, colours.middling, colours.likely), round(probability, 2))
 
     def _apply(self) -> None:
         system_dark = QApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark

@@ -2,12 +2,22 @@
 
 import asyncio
 import html
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt, QTimer
-from PySide6.QtGui import QPainter, QPaintEvent
-from PySide6.QtWidgets import QBoxLayout, QDialog, QLabel, QSizePolicy, QToolButton, QWidget
+from PySide6.QtGui import QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QComboBox,
+    QDialog,
+    QDoubleSpinBox,
+    QLabel,
+    QPlainTextEdit,
+    QSizePolicy,
+    QToolButton,
+    QWidget,
+)
 
 from workbench.ui.theme import GAP, Theme
 
@@ -55,6 +65,13 @@ def row(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 2) -> QBox
     return _box(QBoxLayout.Direction.LeftToRight, items, margin, spacing)
 
 
+def strip(*items: QWidget | QBoxLayout, spacing: int = 2) -> QBoxLayout:
+    """A row of controls above or below a view."""
+    layout = row(*items, spacing=spacing)
+    layout.setContentsMargins(2 * GAP, GAP, 2 * GAP, GAP)
+    return layout
+
+
 def column(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 0) -> QBoxLayout:
     return _box(QBoxLayout.Direction.TopToBottom, items, margin, spacing)
 
@@ -92,10 +109,13 @@ class ElidedLabel(QLabel):
 
 
 class IconButton(QToolButton):
-    def __init__(self, theme: Theme, icon: str, name: str, action: Callable[[], object]) -> None:
+    def __init__(
+        self, theme: Theme, icon: str, name: str, action: Callable[[], object], checkable: bool = False
+    ) -> None:
         super().__init__()
         configure(self, objectName="bare", toolTip=name, accessibleName=name, iconSize=QSize(14, 14))
         self._theme, self._icon = theme, icon
+        self.setCheckable(checkable)
         self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         self.clicked.connect(lambda: action())
         theme.changed.connect(self._restyle)
@@ -105,9 +125,64 @@ class IconButton(QToolButton):
         self.setIcon(self._theme.icon(self._icon))
 
 
+def button(text: str, tip: str, action: Callable[[], object], checkable: bool = False) -> QToolButton:
+    made = configure(QToolButton(), objectName="small", text=text, toolTip=tip, checkable=checkable)
+    made.clicked.connect(lambda: action())
+    return made
+
+
+def choices(name: str, items: Iterable[str], action: Callable[[], object]) -> QComboBox:
+    combo = configure(QComboBox(), accessibleName=name, toolTip=name)
+    combo.addItems(list(items))
+    combo.activated.connect(lambda _: action())
+    return combo
+
+
+def spinner(
+    name: str, low: float, high: float, value: float, step: float = 1, zero: str = ""
+) -> QDoubleSpinBox:
+    """`zero` stands for the lowest value."""
+    box = configure(QDoubleSpinBox(), accessibleName=name, toolTip=name, specialValueText=zero)
+    box.setDecimals(2 * (step < 1))
+    box.setRange(low, high)
+    box.setSingleStep(step)
+    box.setValue(value)
+    return box
+
+
 def placeholder(text: str = "") -> QLabel:
     """What an empty view shows: a line on what will appear there."""
     label = plain_label(text, "placeholder", wrap=True)
     label.setAlignment(Qt.AlignmentFlag.AlignCenter)
     label.setMargin(4 * GAP)
     return label
+
+
+class TextField(QPlainTextEdit):
+    """Grows with its text, up to a few lines."""
+
+    def __init__(self, most_lines: int = 4) -> None:
+        super().__init__()
+        self._most_lines = most_lines
+        configure(self, objectName="field", tabChangesFocus=True)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.textChanged.connect(self._fit)
+        self._fit()
+
+    def sizeHint(self) -> QSize:
+        return QSize(30 * GAP, self.height())
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit()
+
+    def _fit(self) -> None:
+        self.blockBoundingRect(self.document().firstBlock())  # lays it out; until then it counts as one line
+        lines = min(max(int(self.document().size().height()), 1), self._most_lines)
+        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
+
+
+def exact_text(field: QPlainTextEdit) -> str:
+    """`toPlainText` would turn no-break spaces into plain ones."""
+    return field.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n")

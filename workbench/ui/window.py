@@ -20,6 +20,7 @@ from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
+from workbench.ui.inspector import Inspector
 from workbench.ui.launcher import Launcher
 from workbench.ui.layouts import Layouts
 from workbench.ui.models import Models
@@ -58,10 +59,11 @@ class Window(QMainWindow):
         layout.setStretch(1, 1)
         self.setCentralWidget(centre)
         self.setStatusBar(StatusBar(hub))
-        self.layouts = Layouts(hub, self)
-        self.assistance = Assistance(hub, self.editors, self)
         self.link = EngineLink(hub)
         self.models = Models(hub, self.link, loads, options)
+        hub.inspector = Inspector(hub, self.link, self.models)
+        self.layouts = Layouts(hub, self)
+        self.assistance = Assistance(hub, self.editors, self)
         self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
         self.commands = Commands(self)
         self._autosave = Autosave(hub, store, self._collect_settings)
@@ -70,6 +72,7 @@ class Window(QMainWindow):
             signal.connect(self._autosave.soon)
         self.editors.current_changed.connect(self._retitle)
         hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
+        hub.source_requested.connect(self.editors.new)
         self._retitle()
         if trouble:
             hub.complain("settings", trouble)

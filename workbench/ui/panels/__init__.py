@@ -1,11 +1,17 @@
 """The dockable panels. A new one is a module, a line here, and a place in `layouts.py` if it wants one."""
 
+from workbench.ui.panels.attention import AttentionPanel
+from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.console import ConsolePanel
+from workbench.ui.panels.curves import CurvesPanel
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.panels.lens import LensPanel
 from workbench.ui.panels.library import LibraryPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.passes import PassesPanel
+from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import TokensPanel
@@ -17,6 +23,12 @@ PANELS: list[type[Panel]] = [
     ConsolePanel,
     TokensPanel,
     DistributionPanel,
+    CurvesPanel,
+    BranchesPanel,
+    AttentionPanel,
+    LensPanel,
+    ComparePanel,
+    PlaygroundPanel,
     PassesPanel,
     PlotsPanel,
 ]

@@ -5,16 +5,14 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from PySide6.QtCore import QRegularExpression, QSize, Qt
-from PySide6.QtGui import QRegularExpressionValidator, QResizeEvent
+from PySide6.QtCore import QRegularExpression
+from PySide6.QtGui import QRegularExpressionValidator
 from PySide6.QtWidgets import (
     QCheckBox,
     QComboBox,
     QFormLayout,
     QLineEdit,
-    QPlainTextEdit,
     QScrollArea,
-    QSizePolicy,
     QWidget,
 )
 
@@ -22,9 +20,8 @@ from engine.protocol.values import Parameter
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure, plain_label
+from workbench.ui.widgets import TextField, column, configure, exact_text, plain_label
 
-_MOST_LINES = 4
 # A component declares no parameters, so its form is one command line.
 COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
 
@@ -54,42 +51,16 @@ def arguments_for(parameters: list[Parameter], values: dict[str, str]) -> list[s
     return arguments
 
 
-class _TextField(QPlainTextEdit):
-    """Grows with its text, up to a few lines."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        configure(self, objectName="field", tabChangesFocus=True)
-        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
-        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.textChanged.connect(self._fit)
-        self._fit()
-
-    def sizeHint(self) -> QSize:
-        return QSize(30 * GAP, self.height())
-
-    def resizeEvent(self, event: QResizeEvent) -> None:
-        super().resizeEvent(event)
-        self._fit()
-
-    def _fit(self) -> None:
-        self.blockBoundingRect(self.document().firstBlock())  # lays it out; until then it counts as one line
-        lines = min(max(int(self.document().size().height()), 1), _MOST_LINES)
-        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
-
-
 def _field(parameter: Parameter, text: str, on_change: Callable[[str], None]) -> QWidget:
     unset = parameter.default_code or (
         "required" if parameter.required else "None" if parameter.nullable else ""
     )
     definite = not (parameter.nullable or parameter.required or parameter.default_code)
     if parameter.many or (parameter.kind == "str" and not parameter.choices):
-        box = _TextField()
+        box = TextField()
         box.setPlainText(text)
         box.setPlaceholderText(", ".join(filter(None, [unset, "one per line" * parameter.many])))
-        box.textChanged.connect(
-            lambda: on_change(box.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n"))
-        )
+        box.textChanged.connect(lambda: on_change(exact_text(box)))
         return box
     if parameter.kind == "bool" and definite:
         check = configure(QCheckBox(), checked=text == "True")

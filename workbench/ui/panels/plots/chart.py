@@ -7,7 +7,8 @@ from PySide6.QtGui import QColor, QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.plots import Curve
-from workbench.ui.theme import GAP, Colours, tint
+from workbench.ui.pictures import plain_plot, style_axes
+from workbench.ui.theme import GAP, Colours
 from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, plain_tooltip, row
 
 _MOST_DOTS = 40  # a longer curve is a bare line
@@ -22,17 +23,13 @@ class _Canvas(pg.PlotWidget):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__(enableMenu=False)
-        self.setMouseEnabled(False, False)
+        plain_plot(self.getPlotItem())
         self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-        self.hideButtons()
         self.showGrid(y=True, alpha=0.15)
         # It widens for long numbers and never narrows, so a live chart holds still.
         self.getAxis("left").setStyle(autoReduceTextSpace=False, hideOverlappingLabels=False)
         self.getAxis("left").textWidth = 11 * GAP
         self.getAxis("left").setTickDensity(1.4)
-        for side in ("left", "bottom"):
-            self.getAxis(side).setStyle(maxTickLevel=0, tickLength=3)
-            self.getAxis(side).enableAutoSIPrefix(False)
         self.getPlotItem().layout.setContentsMargins(0, 2 * GAP, 2 * GAP, 0)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
@@ -106,6 +103,4 @@ class Chart(QWidget):
         self._dots.setBrush(QColor(colour))
         self._marker.setBrush(QColor(colours.base))
         self._marker.setPen(pg.mkPen(colour, width=2))
-        for side in ("left", "bottom"):
-            self.canvas.getAxis(side).setPen(tint(colours.muted, 0.6))
-            self.canvas.getAxis(side).setTextPen(colours.muted)
+        style_axes(self.canvas.getPlotItem(), colours)

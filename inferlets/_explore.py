@@ -1,0 +1,146 @@
+"""What the window runs to explore from a token: it computes the context again, and grows a tree from its end.
+
+The first blob is that context, as the window has worked it out. A checkpoint follows for each adapter in it.
+"""
+
+import json
+from bisect import bisect_right
+from typing import Any, NamedTuple
+
+import inferlet
+
+
+class Node(NamedTuple):
+    token: int
+    lineage: list[int]  # the slots of the explored tokens that it follows
+    probability: float  # of all of those and itself
+
+
+def at(changes: list[Any], index: int, initial: Any) -> Any:
+    found = bisect_right(changes, index, key=lambda change: change[0])
+    return changes[found - 1][1] if found else initial
+
+
+def sight(unseen: list[int], length: int) -> list[bool]:
+    row = [True] * length
+    for low, high in zip(unseen[::2], unseen[1::2], strict=True):
+        row[low:high] = [False] * (high - low)
+    return row
+
+
+def likeliest(
+    top: inferlet.Distribution, width: int, mass: float
+) -> list[tuple[int, float]]:
+    pairs = list(zip(top.ids, top.probs, strict=True))[:width]
+    return [
+        pair
+        for rank, pair in enumerate(pairs)
+        if not rank or sum(top.probs[:rank]) < mass
+    ]
+
+
+async def main(
+    depth: int,
+    width: int,
+    mass: float,
+    most: int,
+    step: int,
+    rival: int | None = None,
+) -> str:
+    given = json.loads(await inferlet.receive_blob())
+    recipe, model = given["recipe"], inferlet.model(given["recipe"]["model"])
+    adapters = {
+        name: inferlet.Adapter.load(await inferlet.receive_blob(), model)
+        for name in given["revisions"]
+    }
+    queue, count = inferlet.Queue(model, "low"), len(recipe["tokens"])
+    pages = inferlet.Page.allocate(-(-(count + most) // model.page_size), model)
+
+    def adapted(index: int) -> dict[str, Any]:
+        revision, seed = at(recipe["adapters"], index, None) or (None, 0)
+        return {"adapter": adapters.get(revision), "seed": seed}
+
+    sources = dict(recipe["vectors"])
+    hidden = {
+        source: inferlet.Embedding.allocate(1, model)[0]
+        for source in sources.values()
+    }
+    borders = {
+        *range(step, count, step),
+        *(index for index, _ in recipe["adapters"]),
+        count,
+    }
+    low = 0
+    for high in sorted((borders | {source + 1 for source in hidden}) - {0}):
+        rows = range(low, high)
+        masks = [at(recipe["flips"], index, []) for index in rows]
+        last = queue.forward(
+            [
+                hidden[sources[index]]
+                if index in sources
+                else recipe["tokens"][index]
+                for index in rows
+            ],
+            pages,
+            low,
+            positions=recipe["positions"][low:high],
+            mask=[sight(masks[index - low], index + 1) for index in rows]
+            if any(masks)
+            else None,
+            hidden={
+                index - low: hidden[index] for index in rows if index in hidden
+            },
+            distributions=[-1] * (high == count),
+            **adapted(low),
+        )
+        low = high
+
+    (top,) = (
+        await last
+    ).distributions  # also for a rival, so that it shows as picked from that
+    first = likeliest(top, width, mass) if rival is None else [(rival, 1.0)]
+    level, used = (
+        [Node(token, [], probability) for token, probability in first],
+        count,
+    )
+    for reach in range(1, depth + 1):
+        # Each level gets its share of the tokens, and spends it on the likeliest paths.
+        level = sorted(level, key=lambda node: -node.probability)[
+            : (count + most - used) // (depth - reach + 1)
+        ]
+        children = []
+        for low in range(0, len(level), step):
+            nodes = level[low : low + step]
+            mask = [
+                sight(given["unseen"], count)
+                + [False] * (used - count + len(nodes))
+                for _ in nodes
+            ]
+            for slot, (node, row) in enumerate(zip(nodes, mask, strict=True), used):
+                for seen in (*node.lineage, slot):
+                    row[seen] = True
+            output = await queue.forward(
+                [node.token for node in nodes],
+                pages,
+                used,
+                positions=[recipe["positions"][-1] + reach] * len(nodes),
+                mask=[row[: slot + 1] for slot, row in enumerate(mask, used)],
+                distributions=range(len(nodes)),
+                **adapted(count - 1),
+            )
+            for slot, (node, top) in enumerate(
+                zip(nodes, output.distributions, strict=True), used
+            ):
+                for token, probability in likeliest(top, width, mass) * (
+                    node.token not in model.stop_ids
+                ):
+                    children.append(
+                        Node(
+                            token,
+                            [*node.lineage, slot],
+                            node.probability * probability,
+                        )
+                    )
+            used += len(nodes)
+        level = children
+    return f"Explored {used - count} tokens."

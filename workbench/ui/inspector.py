@@ -1,0 +1,168 @@
+"""Asks the engine what a recording does not hold, by having it run passes again."""
+
+import asyncio
+from functools import partial
+from importlib import resources
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.protocol import commands
+from engine.protocol.errors import EngineError
+from engine.protocol.examination import Divergence, WholeVocabulary
+from engine.protocol.values import Choice, ModelInfo, Program
+from workbench.state.branches import Token
+from workbench.state.recipes import Reckoning, Unrepeatable
+from workbench.state.rivals import Ranking
+from workbench.state.runs import Graft, RunState
+from workbench.state.trail import Trail
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.inquiry import Unavailable
+from workbench.ui.models import Models
+
+MOST_EXPLORED = 256
+_LONG_STEP, _SHORT_STEP = 256, 8  # a low-priority pass joins others' decoding only if it is short
+
+
+class Reach(NamedTuple):
+    """How far to explore: levels, and at each token the most rivals and the mass that is enough."""
+
+    depth: int = 16
+    width: int = 1
+    mass: float = 1.0
+
+
+class Gaze(NamedTuple):
+    """The attention of `query`, by layer, head and then each of `tokens`."""
+
+    query: Token
+    tokens: list[Token]
+    weights: NDArray[np.float32]
+
+
+class Inspector:
+    """Its questions raise Unavailable, Unrepeatable or EngineError."""
+
+    def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
+        self.models = models
+        self._hub = hub
+        self._link = link
+        self._vocabularies: dict[ModelInfo, WholeVocabulary] = {}
+
+    async def ranking(self, token: Token) -> Ranking:
+        reckoning = await self._reckon(token)
+        logits = await self._link.request(commands.ReadLogits(reckoning.recipe, reckoning.input))
+        assert token.branch.pieces.whole
+        return await asyncio.to_thread(Ranking, logits, token.branch.pieces.whole.pieces)
+
+    async def lens(self, token: Token) -> list[Choice]:
+        if token.id < 0:
+            raise Unavailable("This input is an embedding, which no layer predicts.")
+        reckoning = await self._reckon(token)
+        return await self._link.request(commands.ReadLens(reckoning.recipe, reckoning.input, token.id))
+
+    async def gaze(self, token: Token, predicting: bool) -> Gaze:
+        """From the token itself, or from the input whose output it was."""
+        reckoning = await self._reckon(token, predicting)
+        found = await self._link.request(commands.ReadAttention(reckoning.recipe, reckoning.input))
+        (trail := Trail()).follow(token)
+        inputs = reckoning.tokens(trail.tokens)
+        shown = {each: column for column, index in enumerate(found.inputs) if (each := inputs[index])}
+        weights = np.frombuffer(found.weights, np.float32).reshape(found.layers, found.heads, -1)
+        return Gaze(inputs[reckoning.input] or token, list(shown), weights[..., list(shown.values())])
+
+    async def score(self, run: RunState) -> None:
+        """Give the model's opinion to every token that has none."""
+        for branch in run.branches[:]:
+            left = [
+                token for token in branch.tokens if token.logprob is None and token.previous and token.id >= 0
+            ]
+            while left:
+                reckoning = await self._reckon(left[-1])
+                targets = _targets(reckoning, left)
+                choices = await self._link.request(commands.Score(reckoning.recipe, list(targets.values())))
+                for token, choice in zip(targets, choices, strict=True):
+                    token.choice, token.distribution, token.rescored = choice, choice.distribution, True
+                left = [token for token in left[:-1] if token not in targets]
+                run.scorings += 1
+                run.edition += 1
+                self._hub.touch()
+
+    async def contrast(self, tokens: list[Token], source: str) -> dict[Token, Divergence]:
+        reckoning = await self._reckon(tokens[-1])
+        targets = _targets(reckoning, tokens)
+        found = await self._link.request(commands.Contrast(reckoning.recipe, list(targets.values()), source))
+        return dict(zip(targets, found, strict=True))
+
+    def explore(self, token: Token, reach: Reach, rival: int | None = None) -> None:
+        """Grow a tree in the place of a token, from one rival or from the likeliest."""
+        self._hub.spawn(self._explore(token, reach, rival))
+
+    async def launch(self, program: Program, arguments: list[str]) -> RunState:
+        """For a program that the window has written."""
+        number = await self._link.request(commands.Launch(program, arguments))
+        run = next(run for run in reversed(self._hub.session.runs) if run.id == number)
+        run.built_in = True
+        return run
+
+    async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:
+        self._hub.notice_ended.emit("explore")
+        try:
+            reckoning = await self._reckon(token)
+            recipe = reckoning.recipe
+            if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
+                raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
+            revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter})
+            blobs = [
+                msgspec.json.encode({"recipe": recipe, "unseen": reckoning.unseen, "revisions": revisions})
+            ]
+            blobs += [
+                await self._link.request(commands.ReadAdapter(recipe.model, each)) for each in revisions
+            ]
+            most = min(sum(reach.width**level for level in range(1, reach.depth + 1)), MOST_EXPLORED)
+            busy = any(run.status == "running" for run in self._hub.session.live.values())
+            values = {
+                **reach._asdict(),
+                "most": most,
+                "step": _SHORT_STEP if busy else _LONG_STEP,
+                "rival": rival,
+            }
+            source = await asyncio.to_thread((resources.files("inferlets") / "_explore.py").read_bytes)
+            arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
+            run = await self.launch(Program("explore.py", source), arguments)
+            assert token.previous
+            run.graft = Graft(token.previous)
+            self._hub.explored.emit(run)
+            for blob in blobs:
+                while not await self._link.request(commands.SendBlob(run.id, blob)):
+                    await asyncio.sleep(0.1)
+        except (Unavailable, Unrepeatable, EngineError) as problem:
+            self._hub.noticed.emit(Notice("explore", str(problem), True, getattr(problem, "action", None)))
+
+    async def _reckon(self, token: Token, predicting: bool = True) -> Reckoning:
+        """Also makes the whole vocabulary known, since answers may name any token."""
+        pieces = token.branch.pieces
+        model = self._loaded(pieces.model)
+        if model not in self._vocabularies:
+            self._vocabularies[model] = await self._link.request(commands.ReadVocabulary(model.name))
+        pieces.whole = self._vocabularies[model]
+        return await asyncio.to_thread(
+            Reckoning.of_prediction if predicting else Reckoning.of_input, model.name, token
+        )
+
+    def _loaded(self, wanted: ModelInfo | None) -> ModelInfo:
+        if wanted is None:
+            raise Unavailable("The window has missed which model this run used.")
+        for model in self._hub.session.models.values():
+            if (model.source, model.description) == (wanted.source, wanted.description):
+                return model
+        action = f"Load {wanted.name}", partial(self.models.load, wanted.source)
+        raise Unavailable(f"This needs {wanted.name}, which is not loaded.", action)
+
+
+def _targets(reckoning: Reckoning, tokens: list[Token]) -> dict[Token, tuple[int, int]]:
+    inputs = zip(tokens, map(reckoning.predictor, tokens), strict=True)
+    return {token: (index, token.id) for token, index in inputs if index is not None and token.id >= 0}

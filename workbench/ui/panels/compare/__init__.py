@@ -1,0 +1,37 @@
+"""Two runs side by side, or one text under two models."""
+
+from PySide6.QtWidgets import QStackedWidget, QWidget
+
+from workbench.ui.hub import Hub
+from workbench.ui.panels.compare.models import TwoModels
+from workbench.ui.panels.compare.runs import TwoRuns
+from workbench.ui.panels.panel import Panel
+from workbench.ui.widgets import choices, column
+
+
+class ComparePanel(Panel):
+    title = "Compare"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.runs, self.models = TwoRuns(hub), TwoModels(hub)
+        self.mode = choices("What to compare", ("Two runs", "Two models"), self.refresh)
+        self._pages = QStackedWidget()
+        self._pages.addWidget(self.runs)
+        self._pages.addWidget(self.models)
+        self.tools.append(self.mode)
+        self.add_picture_tool()
+        self.set_content(column(self._pages))
+
+    def pictured(self) -> QWidget:
+        return self._pages
+
+    def refresh(self) -> None:
+        if not self.hub.tip:
+            self.show_empty(
+                "Select a run with tokens, to compare it with another run or under another model."
+            )
+            return
+        page = (self.runs, self.models)[self.mode.currentIndex()]
+        self._pages.setCurrentWidget(page)
+        self.show_content(page.refresh())

@@ -1,0 +1,205 @@
+"""One text under two models with one vocabulary: the KL divergence at each token, and where their favourites differ."""
+
+import math
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from PySide6.QtWidgets import QComboBox, QFileDialog, QWidget
+
+from engine.protocol.examination import Divergence
+from workbench.state.branches import Token
+from workbench.state.spelling import bits, counted, figure, label, percent
+from workbench.state.trail import Trail
+from workbench.ui.hub import Hub
+from workbench.ui.inquiry import Inquiry
+from workbench.ui.table import Column, Table
+from workbench.ui.text.chips import Look, shade_of
+from workbench.ui.text.flow import Text
+from workbench.ui.text.legend import ScaleLegend
+from workbench.ui.text.view import TokenView
+from workbench.ui.widgets import (
+    ElidedLabel,
+    IconButton,
+    answer,
+    button,
+    column,
+    configure,
+    no_mnemonic,
+    plain_label,
+    row,
+    strip,
+)
+
+Row = tuple[Token, Divergence]
+
+_LEAST, _MOST = -4, 0  # the colours span these powers of ten, in bits
+
+
+def _best(side: int, entry: Row) -> str:
+    return label(entry[0].branch.pieces[entry[1].best[side]])
+
+
+def _chance(side: int, entry: Row) -> float:
+    return math.exp(entry[1].logprobs[side])
+
+
+_COLUMNS: list[Column[Row]] = [
+    Column(
+        "At",
+        "The token's position",
+        lambda each: str(each[0].position),
+        4,
+        lambda each: each[0].position,
+        spare=3,
+    ),
+    Column("Token", "Of the text", lambda each: label(each[0].piece), 9, grows=True, words=True),
+    Column(
+        "KL",
+        "KL(run's model ‖ other), in bits",
+        lambda each: figure(bits(each[1].kl), 4),
+        7,
+        lambda each: each[1].kl,
+    ),
+    Column(
+        "Ours",
+        "The token's probability under the run's model",
+        lambda each: percent(_chance(0, each)),
+        6,
+        partial(_chance, 0),
+        spare=1,
+    ),
+    Column(
+        "Other",
+        "And under the other model",
+        lambda each: percent(_chance(1, each)),
+        6,
+        partial(_chance, 1),
+        spare=1,
+    ),
+    Column(
+        "Top-1",
+        "= where both have the same favourite",
+        lambda each: "=" if len(set(each[1].best)) == 1 else f"{_best(0, each)} ≠ {_best(1, each)}",
+        10,
+        grows=True,
+        words=True,
+    ),
+]
+
+
+class TwoModels(QWidget):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__()
+        configure(self, accessibleName="Two models")
+        self._hub = hub
+        self.inquiry: Inquiry[dict[Token, Divergence]] = Inquiry(hub)
+        self.found: dict[Token, Divergence] = {}
+        self._text, self._names, self._asked = Text(), "", (Text(), "")
+        self.source = configure(QComboBox(), editable=True, accessibleName="The other model")
+        self.source.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        if field := self.source.lineEdit():
+            field.setPlaceholderText("A GGUF file, a folder or owner/repo:QUANT")
+            field.returnPressed.connect(self.start)
+        browse = IconButton(
+            hub.theme, "folder-open-outline", "Choose a GGUF file", lambda: hub.spawn(self._browse())
+        )
+        self.start_button = button(
+            "Compare", "Load it beside the run's model, and run the selected context under both", self.start
+        )
+        self.remedy = button(
+            "",
+            "",
+            lambda: self.inquiry.problem and self.inquiry.problem.action and self.inquiry.problem.action[1](),
+        )
+        self.view = TokenView(hub, "The text, coloured by KL divergence", self._look)
+        self.view.describe = self._describe
+        self.table = Table(hub.theme, "Divergence by token", _COLUMNS)
+        self.table.is_marked = lambda entry: entry[0] is hub.selection.token
+        self.table.clicked.connect(lambda index: hub.select_token(self.table.rows[index.row()][0]))
+        self.table.entered_row.connect(lambda entry: hub.select_token(entry[0]))
+        self.summary, legend = plain_label(wrap=True), ScaleLegend(hub.theme.probability_colour)
+        legend.set_ends(f"KL {10**_MOST}+ bits", f"{10**_LEAST:g}")
+        key = ElidedLabel("muted")
+        key.setText("Line on top: top-1 differs")
+        heading = strip(plain_label("Other model", "muted"), self.source, browse, self.start_button)
+        halves, footing = (
+            row(column(self.view, strip(legend, key)), self.table, spacing=0),
+            strip(self.summary, self.remedy),
+        )
+        heading.setStretch(1, 1)
+        footing.setStretch(0, 1)
+        halves.setStretch(0, 1)
+        halves.setStretch(1, 1)
+        self.setLayout(layout := column(heading, halves, footing))
+        layout.setStretch(1, 1)
+
+    def start(self) -> None:
+        """Or give up."""
+        busy, tip, source = self.inquiry.busy, self._hub.tip, self.source.currentText().strip()
+        self.inquiry.cancel()
+        if tip and source and not busy:
+            (trail := Trail()).follow(tip)
+            model = tip.branch.pieces.model
+            self._asked = (
+                Text(trail.tokens),
+                f"#{tip.branch.run.number} under {model and model.description} and {Path(source).name}",
+            )
+            self.inquiry.ask(tip, partial(self._hub.inspector.contrast, trail.tokens, source))
+        self._hub.touch()
+
+    def refresh(self) -> str:
+        inquiry, problem = self.inquiry, self.inquiry.problem
+        self._list_sources()
+        if inquiry.answer is not None and inquiry.answer is not self.found:
+            self.found, (self._text, self._names) = inquiry.answer, self._asked
+            self.table.show_rows(list(self.found.items()))
+        self.view.show_text(self._text)
+        self.table.viewport().update()
+        self.start_button.setText("Cancel" if inquiry.busy else "Compare")
+        self.remedy.setVisible(bool(problem and problem.action))
+        self.remedy.setText(no_mnemonic(problem.action[0]) if problem and problem.action else "")
+        self.summary.setText(str(problem) if problem else "Comparing…" if inquiry.busy else self._summary())
+        return self._names
+
+    def _summary(self) -> str:
+        if not (found := self.found.values()):
+            return "Name another model or quantization with the same vocabulary, and press Compare."
+        agreed = sum(each.best[0] == each.best[1] for each in found)
+        divergences = [bits(each.kl) for each in found]
+        return (
+            f"Top-1 agrees on {agreed:,} of {counted(len(found), 'token')} ({percent(agreed / len(found))}) · "
+            f"mean KL {figure(fmean(divergences), 4)} bits · highest {figure(max(divergences), 4)}"
+        )
+
+    def _list_sources(self) -> None:
+        known = [*(model.source for model in self._hub.inspector.models.stored), *self._hub.settings.models]
+        typed = self.source.currentText()
+        if new := [source for source in dict.fromkeys(known) if self.source.findText(source) < 0]:
+            self.source.addItems(new)
+            self.source.setEditText(typed)
+
+    async def _browse(self) -> None:
+        dialog = QFileDialog(
+            self, "Choose the other model", filter="GGUF models (*.gguf *.GGUF);;All files (*)"
+        )
+        dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
+        if await answer(dialog):
+            self.source.setEditText(dialog.selectedFiles()[0])
+
+    def _look(self, token: Token) -> Look:
+        if not (found := self.found.get(token)):
+            return Look(token.kind, special=token.special)
+        power = math.log10(min(max(bits(found.kl), 10**_LEAST), 10**_MOST))
+        shade = shade_of(self._hub.theme, (_MOST - power) / (_MOST - _LEAST))
+        return Look(token.kind, shade, token.special, flagged=found.best[0] != found.best[1])
+
+    def _describe(self, token: Token) -> str:
+        if not (found := self.found.get(token)):
+            return label(token.piece)
+        entry = token, found
+        sides = [
+            f"{name}: {percent(_chance(side, entry))}, favours {_best(side, entry)}"
+            for side, name in enumerate(("Ours", "Other"))
+        ]
+        return "\n".join([f"{label(token.piece)}   KL {figure(bits(found.kl), 4)} bits", *sides])

@@ -1,0 +1,252 @@
+"""What the model thought could come at the selected token, and what the sampler made of it."""
+
+import asyncio
+from functools import partial
+
+from PySide6.QtCore import QModelIndex
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from engine.protocol.values import Sampler
+from workbench.state.branches import Token
+from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
+from workbench.state.spelling import bits, counted, label, percent
+from workbench.ui.hub import Hub
+from workbench.ui.inquiry import Inquiry
+from workbench.ui.inspector import Reach
+from workbench.ui.panels.distribution.columns import RivalTable
+from workbench.ui.panels.distribution.ranks import RankPlot
+from workbench.ui.panels.distribution.sliders import Sliders
+from workbench.ui.panels.panel import Panel
+from workbench.ui.widgets import (
+    ElidedLabel,
+    IconButton,
+    button,
+    column,
+    configure,
+    no_mnemonic,
+    plain_label,
+    plain_tooltip,
+    single_shot,
+    strip,
+)
+
+_LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
+
+
+class DistributionPanel(Panel):
+    title = "Distribution"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.token: Token | None = None
+        self.whole: Inquiry[tuple[Ranking, Finder]] = Inquiry(hub)
+        self._finder: tuple[list[bytes], Finder] | None = None
+        self._drawn: object = None
+        self._rest = single_shot(self, _LIVE_MS, hub.touch)
+        self.table, self.plot, self.sliders = RivalTable(hub.theme), RankPlot(), Sliders()
+        self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
+        self.remedy = button(
+            "",
+            "",
+            lambda: self.whole.problem and self.whole.problem.action and self.whole.problem.action[1](),
+        )
+        self.search = configure(
+            QLineEdit(),
+            placeholderText="Find any token",
+            accessibleName="Find any token",
+            clearButtonEnabled=True,
+        )
+        self.search.setToolTip("Search the whole vocabulary, by text or as #id")
+        self.search.setFixedWidth(120)
+        self.previewing = IconButton(
+            hub.theme, "tune-variant", "Preview other sampler settings", self.refresh, True
+        )
+        self.plotting = IconButton(
+            hub.theme, "chart-line", "Plot the whole vocabulary by rank", self.refresh, True
+        )
+        self.tools += [self.previewing, self.plotting]
+        self.add_picture_tool()
+        heading, footing = strip(self.summary, self.search), strip(self.note, self.remedy)
+        heading.setStretch(0, 1)
+        footing.setStretch(0, 1)
+        self.set_content(layout := column(heading, self.table, self.plot, self.sliders, footing))
+        layout.setStretch(1, 1)
+        layout.setStretch(2, 1)
+        self.search.textChanged.connect(self.refresh)
+        self.sliders.moved.connect(self.refresh)
+        self.table.clicked.connect(self._on_click)
+        self.table.entered_row.connect(self._explore)
+
+    @property
+    def rivals(self) -> list[Rival]:
+        return self.table.rows
+
+    def pictured(self) -> QWidget:
+        return self.plot if self.plot.isVisible() else self.table
+
+    def refresh(self) -> None:
+        run, selected = self.hub.selection
+        token, following = (
+            selected or (run.latest if run else None),
+            bool(run and run.status == "running" and not selected),
+        )
+        if following and token is not self.token and self._rest.isActive():
+            return
+        modes = self.search.text(), self.previewing.isChecked(), self.plotting.isChecked()
+        given = bool(token and not token.distribution)
+        if token and any(modes) and not following and not given:
+            self.whole.ask(token, partial(self._fetch, token))
+        else:
+            self.whole.cancel()
+        if token is not self.token:
+            self._rest.start()
+            self.sliders.start_from((token and token.choice and token.choice.sampler) or Sampler())
+        whole = self.whole.answer, self.whole.problem, self.whole.just_asked
+        drawn = (
+            token,
+            token and token.choice,
+            following,
+            selected,
+            modes,
+            whole,
+            self.sliders.sampler,
+            self.hub.theme.colours,
+        )
+        if drawn == self._drawn:
+            return
+        self._drawn, moved, self.token = drawn, token is not self.token, token
+        if token is None:
+            self.table.show_rows([])
+            self.show_empty("Select a generated token to see what else the model might have said.")
+            return
+        place = f"token {token.position}" + (f" · line {token.site.line}" if token.site else "")
+        if not token.distribution:
+            self.table.show_rows([])
+            offer = (
+                ("Score the prompt", self.hub.score_requested.emit)
+                if token.previous and token.origin != "draft"
+                else None
+            )
+            self.show_empty(
+                f"“{label(token.piece)}” was given to the model, and nothing was predicted here.",
+                place,
+                offer,
+            )
+            return
+        self.show_content(place + " · latest" * (not selected))
+        self._draw(token)
+        if moved:
+            self.table.reveal_marked()
+
+    async def _fetch(self, token: Token) -> tuple[Ranking, Finder]:
+        ranking = await self.hub.inspector.ranking(token)
+        if not self._finder or self._finder[0] is not ranking.pieces:
+            self._finder = ranking.pieces, await asyncio.to_thread(Finder, ranking.pieces)
+        return ranking, self._finder[1]
+
+    def _draw(self, token: Token) -> None:
+        ranking, finder = self.whole.answer or (None, None)
+        sampler, query = token.choice and token.choice.sampler, self.search.text()
+        rivals, notes = (
+            recorded(token),
+            [
+                f"Sampler: {describe(sampler)}."
+                if sampler
+                else "Picked by the inferlet's own code."
+                if token.kind == "generated"
+                else "Given, not drawn."
+            ],
+        )
+        known = {rival.id: rival for rival in rivals}
+        actual = Preview(token, ranking, sampler) if sampler and ranking else None
+
+        def looked_up(token_id: int) -> Rival:
+            assert ranking
+            fresh = ranking.rival(token_id)
+            if old := known.get(token_id):
+                return old if old.cumulative else fresh._replace(chance=old.chance, stage=old.stage)
+            return actual.apply(fresh) if actual else fresh
+
+        if ranking and finder and query:
+            ids, count = finder.find(query, ranking)
+            rivals = list(map(looked_up, ids))
+            notes = [
+                f"{counted(count, 'token')} of {len(ranking.ids):,} match"
+                + (f"; the first {len(ids)}." if count > len(ids) else ".")
+            ]
+        elif ranking:
+            rivals = list(map(looked_up, dict.fromkeys([*known, token.id])))
+        elif query:
+            rivals = [
+                rival
+                for rival in rivals
+                if label(query.encode(errors="replace")).casefold() in label(rival.piece).casefold()
+            ]
+            notes = ["Searched only the recorded tokens."]
+        shown = actual
+        if self.previewing.isChecked():
+            shown = Preview(token, ranking, self.sliders.sampler)
+            rivals = list(map(shown.apply, rivals))
+            notes = [*notes[: bool(query)], _describe_preview(shown)]
+        self._show_rivals(token, rivals, bool(sampler or self.previewing.isChecked()))
+        plotted = bool(ranking and self.plotting.isChecked())
+        if ranking and plotted:
+            sifting: Sifting | None = (
+                shown.sifting if shown and not (token.choice and token.choice.shaped) else None
+            )
+            self.plot.draw(ranking, token, sifting, self.hub.theme.colours)
+        if not (self.plotting.isChecked() and self.whole.just_asked):
+            self.plot.setVisible(plotted)
+            self.table.setVisible(not plotted)
+        self.sliders.setVisible(self.previewing.isChecked())
+        self._show_notes(token, notes, ranking)
+
+    def _show_rivals(self, token: Token, rivals: list[Rival], sampled: bool) -> None:
+        own = next((rival for rival in rivals if rival.id == token.id), None)
+        probability, rank = (own.probability, own.rank) if own else (token.probability, token.rank)
+        entropy = f" · {bits(token.distribution.entropy):.2f} bits of entropy" if token.distribution else ""
+        if probability is None or rank is None:
+            self.summary.setText(f"{label(token.piece)} is not among the recorded tokens")
+        else:
+            self.summary.setText(f"{label(token.piece)}   {percent(probability)}, rank {rank:,}{entropy}")
+        self.summary.setToolTip(plain_tooltip(self.summary.text()))
+        self.table.show_rivals(rivals, token.id, sampled)
+
+    def _show_notes(self, token: Token, notes: list[str], ranking: Ranking | None) -> None:
+        problem = self.whole.problem
+        if problem:
+            notes.append(str(problem))
+        elif self.whole.busy:
+            notes.append("Running the pass again…")
+        elif ranking and (deviation := ranking.deviation(token)) is not None:
+            notes.append(
+                f"≈ Computed again; within {deviation:.0e} of the record.".replace("e-0", "e-").replace(
+                    "0e+00", "0"
+                )
+            )
+        elif token.rescored:
+            notes.append("≈ Computed afterwards.")
+        elif (self.search.text() or self.plotting.isChecked()) and not ranking:
+            notes.append("Select a token for the whole vocabulary.")
+        self.note.setText(" ".join(notes))
+        self.note.setToolTip(
+            plain_tooltip(
+                "Logits move slightly with the shape of a batch, so values marked ≈ may differ from the run's."
+            )
+        )
+        self.remedy.setVisible(bool(problem and problem.action))
+        self.remedy.setText(no_mnemonic(problem.action[0]) if problem and problem.action else "")
+
+    def _on_click(self, index: QModelIndex) -> None:
+        if self.table.columns[index.column()].title == "Token":
+            self._explore(self.rivals[index.row()])
+
+    def _explore(self, rival: Rival) -> None:
+        if self.token:
+            self.hub.inspector.explore(self.token, Reach(), rival.id)
+
+
+def _describe_preview(preview: Preview) -> str:
+    if preview.known_mass is None:
+        return f"Preview: {counted(preview.sifting.count, 'token')} can be drawn."
+    return f"Approximate preview, from recorded tokens that hold {percent(preview.known_mass)}."

@@ -1,0 +1,120 @@
+"""The logit lens: what each layer would have predicted in the place of the selected token."""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QWidget
+
+from engine.protocol.values import Choice
+from workbench.state.branches import Token
+from workbench.state.spelling import bits, figure, label, percent
+from workbench.ui.hub import Hub
+from workbench.ui.inquiry import Inquiry
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.theme import tint
+from workbench.ui.widgets import column
+
+_PLACES = ("1st", "2nd", "3rd", "4th", "5th")
+
+
+class Layer(NamedTuple):
+    number: int
+    choice: Choice
+    token: Token
+
+
+class LensPanel(Panel):
+    title = "Lens"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.inquiry: Inquiry[list[Choice]] = Inquiry(hub)
+        self._shown: object = None
+        columns: list[Column[Layer]] = [
+            Column(
+                "Layer",
+                "Its output goes through the final norm and head",
+                lambda row: str(row.number),
+                3,
+                lambda row: row.number,
+            ),
+            Column(
+                "This token",
+                "The layer's probability for the selected token",
+                lambda row: percent(math.exp(row.choice.logprob)),
+                9,
+                lambda row: row.choice.logprob,
+                lambda row: (math.exp(row.choice.logprob), tint(hub.theme.colours.likely, 0.6)),
+            ),
+            Column(
+                "Rank",
+                "Of the selected token",
+                lambda row: f"{row.choice.rank:,}",
+                6,
+                lambda row: row.choice.rank,
+            ),
+            Column(
+                "Entropy",
+                "In bits",
+                lambda row: figure(bits(row.choice.distribution.entropy)),
+                5,
+                lambda row: row.choice.distribution.entropy,
+                spare=2,
+            ),
+        ]
+        for place, title in enumerate(_PLACES):
+            text, bar = partial(self._prediction, place), partial(self._bar, place)
+            columns.append(
+                Column(
+                    title,
+                    "The layer's likeliest tokens",
+                    text,
+                    16,
+                    None,
+                    bar,
+                    True,
+                    True,
+                    2 * place - 1 if place else 0,
+                )
+            )
+        self.table = Table(hub.theme, "Logit lens", columns)
+        self.add_picture_tool()
+        self.set_content(column(self.table))
+
+    def pictured(self) -> QWidget:
+        return self.table
+
+    def refresh(self) -> None:
+        if not (token := self.hub.selection.token):
+            self.inquiry.cancel()
+            self.show_empty(
+                "Select a token to see what each layer of the model would have said in its place."
+            )
+            return
+        self.inquiry.ask(token, partial(self.hub.inspector.lens, token))
+        if (layers := self.inquiry.answer) is None:
+            self.show_wait(self.inquiry)
+            return
+        if layers is not self._shown:
+            self._shown = layers
+            self.table.show_rows(
+                [Layer(number, choice, token) for number, choice in enumerate(layers, 1)][::-1]
+            )
+        first = 1 + max((number for number, choice in enumerate(layers, 1) if choice.rank > 1), default=0)
+        lead = f"leads from layer {first} on" if first <= len(layers) else f"ends at rank {layers[-1].rank:,}"
+        self.show_content(f"{label(token.piece)} {lead} · computed again")
+
+    @staticmethod
+    def _prediction(place: int, row: Layer) -> str:
+        top = row.choice.distribution
+        name = label(row.token.branch.pieces[top.ids[place]])
+        return f"{percent(top.probs[place]):>6} {name}{' ✓' * (top.ids[place] == row.token.id)}"
+
+    def _bar(self, place: int, row: Layer) -> tuple[float, QColor]:
+        top, colours = row.choice.distribution, self.hub.theme.colours
+        return top.probs[place], tint(colours.likely, 0.45) if top.ids[place] == row.token.id else tint(
+            colours.muted, 0.25
+        )

@@ -1,0 +1,187 @@
+"""The selected run's text as the model saw it, token by token, as it streams."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QEvent, Qt
+from PySide6.QtGui import QKeyEvent, QKeySequence
+from PySide6.QtWidgets import QMenu
+
+from workbench.state import exports
+from workbench.state.branches import Token
+from workbench.state.measures import MEASURES, Scale, scale_of
+from workbench.state.runs import RunState
+from workbench.ui.files import choose_target, save
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.inquiry import Inquiry
+from workbench.ui.panels.panel import Panel
+from workbench.ui.text.chips import Look, look_of, shade_of
+from workbench.ui.text.flow import Text
+from workbench.ui.text.legend import KindLegend, ScaleLegend
+from workbench.ui.text.page import page
+from workbench.ui.text.search import SearchBar
+from workbench.ui.text.texts import AllContexts, OnePath
+from workbench.ui.text.view import TokenView
+from workbench.ui.widgets import IconButton, button, choices, column, row, strip
+
+EXPORTS = {
+    "Tokens as CSV…": "tokens.csv",
+    "Distributions as CSV…": "distributions.csv",
+    "Tokens and distributions as JSON…": "tokens.json",
+    "Coloured text as HTML…": "text.html",
+}
+_MANY_CONTEXTS = 16
+_TABLES = {
+    "tokens.csv": exports.tokens_csv,
+    "distributions.csv": exports.distributions_csv,
+    "tokens.json": exports.as_json,
+}
+
+
+class TokensPanel(Panel):
+    title = "Tokens"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.view = TokenView(hub, self.title, self.look)
+        self.search = SearchBar(hub, self.view)
+        self.measure = choices("Colour by", MEASURES, self.refresh)
+        self.legend = ScaleLegend(hub.theme.probability_colour)
+        self.score_button = button(
+            "Score the prompt", "Colour the supplied text too, by running it again", self.score
+        )
+        self.one_path = IconButton(
+            hub.theme,
+            "source-commit",
+            "Show only the selected token's context, with all that it inherits",
+            self._choose_scope,
+            True,
+        )
+        self._scoring: Inquiry[None] = Inquiry(hub)
+        self._scale: Scale | None = None
+        self._contexts: AllContexts | None = None
+        self._path = OnePath()
+        self._scopes: weakref.WeakKeyDictionary[RunState, bool] = weakref.WeakKeyDictionary()
+        menu = QMenu(self)
+        for name in EXPORTS:
+            menu.addAction(name, partial(self.export, name))
+        exporter = IconButton(
+            hub.theme,
+            "export-variant",
+            "Export",
+            lambda: menu.popup(exporter.mapToGlobal(exporter.rect().bottomLeft())),
+        )
+        self.tools += [
+            self.one_path,
+            IconButton(hub.theme, "magnify", "Find (Ctrl+F)", self.search.open),
+            exporter,
+        ]
+        controls = row(self.measure, self.legend, self.score_button)
+        controls.insertStretch(2)
+        self.set_content(
+            column(self.search, self.view, strip(column(controls, KindLegend(hub.theme), spacing=1)))
+        )
+        hub.changed.connect(self._report_scoring)
+        hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
+
+    def refresh(self) -> None:
+        run = self.hub.selection.run
+        self.view.show_text(self._text(run) if run else Text(), live=bool(run and run.live))
+        self.search.refresh()
+        if run is None:
+            self._contexts = None
+            self.show_empty("A run's tokens stream in here, coloured by how likely the model found them.")
+        elif not self.view.flow.rows:
+            self.show_empty(
+                "No tokens yet." if run.live else "This run had no tokens.", f"#{run.number} {run.program}"
+            )
+        else:
+            self._scale = scale_of(self.measure.currentText(), run)
+            self.legend.set_ends(self._scale.low, self._scale.high)
+            tip = self._path.trail.tip if self.view.text is self._path else None
+            what = (
+                f"context {tip.branch.number} of {len(run.branches)}"
+                if tip
+                else f"{run.generated:,} generated"
+            )
+            self.show_content(f"#{run.number} {run.program} · {what}")
+
+    def look(self, token: Token) -> Look:
+        look = look_of(token, shade_of(self.hub.theme, self._scale.level(token) if self._scale else None))
+        if self.view.text is self._path and (tip := self._path.trail.tip) and not tip.rewound:
+            return look._replace(struck=False, pale=tip.branch.hides(token))  # as this context has it
+        return look
+
+    def score(self) -> None:
+        """Or give up doing so."""
+        run, busy = self.hub.selection.run, self._scoring.busy
+        self._scoring.cancel()
+        self.hub.notice_ended.emit("score")
+        if run and not busy:
+            self._scoring.ask(run, partial(self.hub.inspector.score, run))
+        self._report_scoring()
+
+    def export(self, name: str) -> None:
+        if run := self.hub.selection.run:
+            self.hub.spawn(self._export(run, EXPORTS[name]))
+
+    def event(self, event: QEvent) -> bool:
+        """While the focus is in here, the keys for finding are not the editor's."""
+        if isinstance(event, QKeyEvent) and (
+            event.matches(QKeySequence.StandardKey.Find) or event.key() == Qt.Key.Key_F3
+        ):
+            if (
+                event.type() == QEvent.Type.KeyPress
+                and event.key() == Qt.Key.Key_F3
+                and not self.search.isHidden()
+            ):
+                self.search.step(backward=bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
+            elif event.type() == QEvent.Type.KeyPress:
+                self.search.open()
+            event.accept()
+            return True
+        return super().event(event)
+
+    def _choose_scope(self) -> None:
+        if run := self.hub.selection.run:
+            self._scopes[run] = self.one_path.isChecked()
+        self.refresh()
+
+    def _text(self, run: RunState) -> Text:
+        token = self.hub.selection.token
+        scattered = len(run.branches) > _MANY_CONTEXTS and run.generated < 2 * len(
+            run.branches
+        )  # as beams are
+        self.one_path.setChecked(self._scopes.get(run, bool(run.graft) or scattered))
+        if self.one_path.isChecked() or (token and token.origin == "draft"):
+            self._path.follow(self.hub.tip)
+            return self._path
+        if not self._contexts or self._contexts.run is not run:
+            self._contexts = AllContexts(run)
+        return self._contexts
+
+    def _report_scoring(self) -> None:
+        self.score_button.setText("Stop scoring" if self._scoring.busy else "Score the prompt")
+        if problem := self._scoring.problem:
+            self._scoring.cancel()
+            self.hub.noticed.emit(Notice("score", str(problem), True, problem.action))
+
+    async def _export(self, run: RunState, name: str) -> None:
+        suffix, make = Path(name).suffix, partial(_TABLES[name], run) if name in _TABLES else self._page(run)
+        filters = f"{suffix[1:].upper()} (*{suffix})"
+        if path := await choose_target(self, "Export", f"{Path(run.program).stem}-{name}", filters):
+            await save(self.hub, path, make)
+
+    def _page(self, run: RunState) -> Callable[[], bytes]:
+        theme, scale, text = self.hub.theme, scale_of(self.measure.currentText(), run), AllContexts(run)
+        text.update()
+        return partial(
+            page,
+            run,
+            text.sections,
+            lambda token: look_of(token, shade_of(theme, scale.level(token))),
+            scale,
+            theme.colours,
+        )

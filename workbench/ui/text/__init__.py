@@ -1,0 +1,1 @@
+"""Tokens as running text, for every panel that shows them."""

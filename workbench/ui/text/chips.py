@@ -1,0 +1,147 @@
+"""How one token is measured, drawn and described."""
+
+import functools
+from typing import NamedTuple
+
+from PySide6.QtCore import QRect, QRectF, Qt
+from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPen
+
+from workbench.state.branches import Kind, Token
+from workbench.state.spelling import bits, completed, label, percent, spell
+from workbench.ui.theme import GAP, Theme, code_font, ink, tint
+
+Stretches = tuple[tuple[str, bool], ...]  # text, and whether it is a mark that stands for something else
+
+_HIDDEN_OPACITY = 0.35
+_PADDING = 1  # inside a token, on each side, and between tokens
+_ORIGINS = {
+    "template": "from the chat template",
+    "message": "from a chat message",
+    "text": "filled in",
+    "appended": "appended",
+    "imported": "in imported pages",
+    "generated": "generated",
+    "scored": "given and scored",
+    "draft": "a rejected draft",
+}
+_SHOWN_RIVALS = 5
+_FIRST_UPRIGHT = "\u0530"  # slanted fonts often lack the scripts from here on
+
+
+class Shade(NamedTuple):
+    """The bar's length repeats what the colour says."""
+
+    colour: QColor
+    opacity: float
+    bar: float
+
+
+class Look(NamedTuple):
+    kind: Kind
+    shade: Shade | None = None
+    special: bool = False
+    struck: bool = False
+    pale: bool = False
+    flagged: bool = False  # a corner is marked
+
+
+def shade_of(theme: Theme, level: float | None) -> Shade | None:
+    return None if level is None else Shade(theme.probability_colour(level), 0.32 - 0.16 * level, level)
+
+
+def look_of(token: Token, shade: Shade | None) -> Look:
+    return Look(token.kind, shade, token.special, token.rewound, token.hidden)
+
+
+def stretches(token: Token) -> Stretches:
+    """The token that ends a character shows it after its own bytes."""
+    piece = token.piece
+    if not b"\x80" <= piece[:1] < b"\xc0":
+        return spell(piece)
+    earlier, before = b"", token.previous
+    while before and len(earlier) < 3:
+        earlier, before = before.piece + earlier, before.previous
+    first, *rest = spell(piece)
+    whole = completed(earlier, piece)
+    return (first, *spell(whole.encode()), *rest) if whole else (first, *rest)
+
+
+def description(token: Token) -> str:
+    """With its rivals."""
+    forced = ", forced by the constraint" * (token.kind == "forced" and token.origin == "generated")
+    removed = ", then removed" * (token.rewound and token.origin != "draft")
+    lines = [
+        f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{', now hidden' * token.hidden}{removed}"
+    ]
+    if distribution := token.distribution:
+        rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
+        if (probability := token.probability) is not None and token.id not in dict(rivals):
+            rivals.append((token.id, probability))
+        pieces = token.branch.pieces
+        lines += [f"{percent(p)}\t{label(pieces[each])}{' ✓' * (each == token.id)}" for each, p in rivals]
+        facts = [f"rank {token.rank:,}" if token.rank else f"rank over {len(distribution.ids)}"]
+        facts += [f"entropy {bits(distribution.entropy):.2f} bits"]
+        facts += [f"{latency * 1e3:,.1f} ms"] if (latency := token.latency) is not None else []
+        lines.append(" · ".join(facts + ["scored afterwards"] * token.rescored))
+    return "\n".join(lines)
+
+
+class Chips:
+    def __init__(self, theme: Theme, font: QFont | None = None) -> None:
+        self._theme = theme
+        self._font = font or code_font()
+        self._slanted, self._small = QFont(self._font), QFont(self._font)
+        self._slanted.setItalic(True)
+        self._small.setPointSizeF(0.72 * self._font.pointSizeF())
+        metrics = [QFontMetrics(self._font), QFontMetrics(self._small)]
+        self.height = metrics[0].height() + GAP + 1
+        self._baseline = GAP // 2 + metrics[0].ascent()
+        self._advance = advance = functools.lru_cache(16384)(
+            lambda text, mark: metrics[_is_code(text, mark)].horizontalAdvance(text)
+        )
+        self.width = functools.lru_cache(16384)(
+            lambda parts: sum(advance(*part) for part in parts) + 3 * _PADDING
+        )
+
+    def measure(self, token: Token) -> int:
+        """With the gap after it."""
+        return self.width(stretches(token))
+
+    def paint(self, painter: QPainter, parts: Stretches, box: QRect, look: Look) -> None:
+        colours, box = self._theme.colours, box.adjusted(0, 0, -_PADDING, 0)
+        painter.setOpacity(_HIDDEN_OPACITY if look.pale else 1)
+        if shade := look.shade:
+            painter.fillRect(box, tint(shade.colour, 0.1 if look.struck else shade.opacity))
+            if shade.bar >= 0:
+                painter.fillRect(
+                    QRectF(box.left(), box.bottom() - 1, max(box.width() * shade.bar, 1), 2), shade.colour
+                )
+        elif look.kind != "template":
+            painter.fillRect(box, ink(colours.muted, 0.1))
+        letters = colours.keyword if look.special or look.kind == "template" else colours.text
+        left, baseline = box.left() + _PADDING, box.top() + self._baseline
+        for text, mark in parts:
+            slanted = look.kind == "prompt" and not mark and max(text) < _FIRST_UPRIGHT
+            painter.setFont(self._small if _is_code(text, mark) else self._slanted if slanted else self._font)
+            painter.setPen(ink(colours.muted, 0.85) if mark else ink(letters, 0.6 if look.struck else 1))
+            painter.drawText(left, baseline, text)
+            left += self._advance(text, mark)
+        if look.struck:
+            painter.fillRect(QRect(box.left(), box.center().y(), box.width(), 1), QColor(colours.muted))
+        if look.flagged:
+            painter.fillRect(QRect(box.left(), box.top(), box.width(), 2), QColor(colours.text))
+        if look.kind == "forced" or look.special:
+            dashed = QPen(QColor(colours.text), 1, Qt.PenStyle.DotLine)
+            painter.setPen(dashed if look.kind == "forced" else QPen(tint(colours.keyword, 0.45)))
+            painter.drawRect(QRectF(box).adjusted(0.5, 0.5, -0.5, -0.5))
+        painter.setOpacity(1)
+
+    def outline(self, painter: QPainter, box: QRect) -> None:
+        """Of the selected token."""
+        painter.setPen(QPen(QColor(self._theme.colours.text), 1.6))
+        painter.drawRoundedRect(QRectF(box).adjusted(0, -0.5, -_PADDING, 0.5), 2, 2)
+
+
+def _is_code(text: str, mark: bool) -> bool:
+    """Bytes and code points are set small, so that the text around them stays readable."""
+    return mark and text[0] == "‹"

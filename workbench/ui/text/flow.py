@@ -1,0 +1,101 @@
+"""Wraps tokens into rows. Tokens mostly join the end of a section, so each is placed once for a width."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+
+from workbench.state.branches import Token
+
+Measure = Callable[[Token], int]
+Place = tuple[int, int]  # a section, and a token in it
+
+
+class Section:
+    """Tokens that start on a new row, under a heading if it has one."""
+
+    def __init__(self, tokens: list[Token], heading: str = "") -> None:
+        self.tokens = tokens
+        self.heading = heading
+        self.least_rows = 0
+        self.starts: list[int] = []  # the first token of each row
+        self.placed = 0
+        self._used = 0
+
+    @property
+    def rows(self) -> int:
+        return max(len(self.starts) + bool(self.starts and self.heading), self.least_rows)
+
+    def forget(self, kept: int) -> None:
+        """Those from `kept` on have changed."""
+        if kept < self.placed:
+            row = max(bisect_left(self.starts, kept) - 1, 0)
+            self.placed, self._used = self.starts[row], 1 << 30
+            del self.starts[row:]
+
+    def place(self, width: int, measure: Measure) -> None:
+        tokens = self.tokens
+        for index in range(self.placed, len(tokens)):
+            size = measure(tokens[index])
+            if not index or self._used + size > width or b"\n" in tokens[index - 1].piece:
+                self.starts.append(index)
+                self._used = 0
+            self._used += size
+        self.placed = len(tokens)
+
+    def row(self, number: int) -> range:
+        number -= bool(self.heading)
+        if not 0 <= number < len(self.starts):
+            return range(0)
+        return range(
+            self.starts[number], self.starts[number + 1] if number + 1 < len(self.starts) else self.placed
+        )
+
+
+class Text:
+    """What a view shows. This one never changes."""
+
+    def __init__(self, *parts: list[Token]) -> None:
+        self.sections = list(map(Section, parts))
+        self._places = {
+            token: (number, index) for number, part in enumerate(parts) for index, token in enumerate(part)
+        }
+
+    def update(self) -> None:
+        """Catch up with its source."""
+
+    def locate(self, token: Token) -> Place | None:
+        return self._places.get(token)
+
+
+class Flow:
+    def __init__(self, text: Text, width: int, measure: Measure) -> None:
+        self.text = text
+        self.width = width
+        self.rows = 0
+        self._measure = measure
+        self._first_rows: list[int] = []
+        for section in text.sections:
+            section.forget(0)
+
+    def update(self) -> None:
+        self.text.update()
+        self._first_rows, self.rows = [], 0
+        for section in self.text.sections:
+            if section.placed < len(section.tokens):
+                section.place(self.width, self._measure)
+            self._first_rows.append(self.rows)
+            self.rows += section.rows
+
+    def row(self, number: int) -> tuple[int, range]:
+        """A row's section, and the indices of its tokens; none for a heading."""
+        section = bisect_right(self._first_rows, number) - 1
+        return section, self.text.sections[section].row(number - self._first_rows[section])
+
+    def first_row(self, section: int) -> int:
+        return self._first_rows[section]
+
+    def row_of(self, place: Place) -> int:
+        section = self.text.sections[place[0]]
+        return self._first_rows[place[0]] + bisect_right(section.starts, place[1]) - (not section.heading)
+
+    def token(self, place: Place) -> Token:
+        return self.text.sections[place[0]].tokens[place[1]]

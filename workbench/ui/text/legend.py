@@ -1,0 +1,69 @@
+"""What the colours and styles of tokens mean."""
+
+from collections.abc import Callable
+
+from PySide6.QtCore import QRect, QSize
+from PySide6.QtGui import QColor, QLinearGradient, QPainter, QPaintEvent
+from PySide6.QtWidgets import QSizePolicy, QWidget
+
+from workbench.ui.text.chips import Chips, Look, shade_of
+from workbench.ui.theme import GAP, Theme, code_font
+from workbench.ui.widgets import configure, plain_label, row
+
+
+class _Gradient(QWidget):
+    def __init__(self, colour: Callable[[float], QColor]) -> None:
+        super().__init__()
+        self._colour = colour
+        self.setFixedSize(16 * GAP, 2 * GAP)
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        gradient = QLinearGradient(0, 0, self.width(), 0)
+        for stop in range(9):
+            gradient.setColorAt(stop / 8, self._colour(stop / 8))
+        with QPainter(self) as painter:
+            painter.fillRect(self.rect(), gradient)
+
+
+class ScaleLegend(QWidget):
+    def __init__(self, colour: Callable[[float], QColor]) -> None:
+        super().__init__()
+        configure(self, accessibleName="Colour scale")
+        self.low, self.high = plain_label(role="muted"), plain_label(role="muted")
+        self.setLayout(row(self.low, _Gradient(colour), self.high, spacing=1))
+
+    def set_ends(self, low: str, high: str) -> None:
+        self.low.setText(low)
+        self.high.setText(high)
+
+
+class KindLegend(QWidget):
+    """A sample of each kind of token, drawn as the text draws it."""
+
+    def __init__(self, theme: Theme) -> None:
+        super().__init__()
+        tip = "Forced: given by the program, or the only token that its constraint allowed.\nHidden: out of sight of attention."
+        configure(self, accessibleName="Kinds of token", toolTip=tip)
+        font = code_font()
+        font.setPointSizeF(0.85 * font.pointSizeF())
+        self._theme, self._chips = theme, Chips(theme, font)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+
+    def sizeHint(self) -> QSize:
+        return QSize(0, self._chips.height)
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        likely, left = shade_of(self._theme, 0.9), 0
+        samples = {
+            "prompt": Look("prompt"),
+            "template": Look("template"),
+            "generated": Look("generated", likely),
+            "forced": Look("forced"),
+            "hidden": Look("generated", pale=True),
+            "removed": Look("generated", struck=True),
+        }
+        with QPainter(self) as painter:
+            for name, look in samples.items():
+                width = self._chips.width(parts := ((name, False),))
+                self._chips.paint(painter, parts, QRect(left, 0, width, self.height()), look)
+                left += width + 2 * GAP

@@ -1,0 +1,44 @@
+"""The two ways to read a run: every context's own tokens, or all that one context holds."""
+
+from workbench.state.branches import Branch, Token
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted
+from workbench.state.trail import Trail
+from workbench.ui.text.flow import Place, Section, Text
+
+
+def _heading(branch: Branch) -> str:
+    parts = [f"Context {branch.number}"]
+    if branch.parent:
+        parts.append(f"fork of {branch.parent.number}, sharing {counted(branch.inherited, 'token')}")
+    if branch.site:
+        parts.append(f"line {branch.site.line}")
+    return " · ".join(parts)
+
+
+class AllContexts(Text):
+    def __init__(self, run: RunState) -> None:
+        super().__init__()
+        self.run = run
+
+    def update(self) -> None:
+        self.sections += (
+            Section(each.tokens, _heading(each)) for each in self.run.branches[len(self.sections) :]
+        )
+
+    def locate(self, token: Token) -> Place | None:
+        own = token.branch.run is self.run and token.origin != "draft"
+        return (token.branch.number - 1, token.index) if own else None
+
+
+class OnePath(Text):
+    def __init__(self) -> None:
+        super().__init__()
+        self.trail = Trail()
+        self.sections = [Section(self.trail.tokens)]
+
+    def follow(self, tip: Token | None) -> None:
+        self.sections[0].forget(self.trail.follow(tip))
+
+    def locate(self, token: Token) -> Place | None:
+        return (0, token.position) if token in self.trail else None
