@@ -123,9 +123,8 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
         ("untitled.py", "never saved"),
     ]
     assert [name for name, dock in user.window.layouts.docks.items() if dock.isVisible()] == [
-        "Console",
-        "Tokens",
-        "Distribution",
+        *("Console", "Tokens", "Distribution"),
+        *("Curves", "Branches", "Attention", "Lens", "Compare", "Playground"),
     ]
 
 

@@ -45,6 +45,7 @@ class Hub(QObject):
     open_requested = Signal(Path)
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
     source_requested = Signal(str)  # open it in a new tab
+    stop_requested = Signal(RunState)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob

@@ -43,6 +43,7 @@ class Launcher(QObject):
         link.started.connect(self._update_form)
         hub.changed.connect(self._mark_selected_line)
         hub.selected.connect(lambda _: self._mark_selected_line(reveal=True))
+        hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
         hub.line_requested.connect(self._go_to_line)
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 

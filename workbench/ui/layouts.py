@@ -46,7 +46,7 @@ LAYOUTS = {
 }
 
 # Panels that open by themselves, below the others on the right, and the share of the height that they take.
-_VISITORS = {"Plots": 0.38}
+_VISITORS = {"Plots": 0.35}
 
 
 class _Dock(QDockWidget):
@@ -184,6 +184,7 @@ class Layouts(QObject):
         # A state leaves the panels that did not exist when it was saved as they are.
         newer = {title for title in self.docks if title.encode("utf-16-be") not in (state or b"")}
         for title in newer:
+            self.docks[title].setFloating(False)
             self._window.removeDockWidget(self.docks[title])
         if state and self._window.restoreState(QByteArray(state)):
             self._place_rest(newer)

@@ -144,7 +144,7 @@ class AttentionPanel(Panel):
             self.show_wait(self.inquiry)
             return
         self.show_content(
-            f"from {label(gaze.query.piece)} over {counted(len(gaze.tokens), 'token')} · computed again"
+            f"from “{label(gaze.query.piece)}” over {counted(len(gaze.tokens), 'token')} · computed again"
         )
         if gaze is not self._gaze:
             self._gaze, self.weights = gaze, gaze.weights[0, 0]

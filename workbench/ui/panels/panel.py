@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import QSize, Qt, Signal
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QPushButton, QStackedWidget, QWidget
 
@@ -10,6 +10,8 @@ from workbench.ui.hub import Action, Hub
 from workbench.ui.inquiry import Inquiry
 from workbench.ui.pictures import save_picture
 from workbench.ui.widgets import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
+
+_MOST_DEMANDED = QSize(440, 110)
 
 
 class Panel(QStackedWidget):
@@ -88,6 +90,10 @@ class Panel(QStackedWidget):
         """Qt keeps a dock whose tab is behind another visible, and moves it out of the window."""
         dock = self.parentWidget()
         return self.isVisible() and (not dock or dock.isWindow() or dock.geometry().right() >= 0)
+
+    def minimumSizeHint(self) -> QSize:
+        """Qt would keep room for all that a panel can show, at its neighbours' cost."""
+        return super().minimumSizeHint().boundedTo(_MOST_DEMANDED)
 
     def showEvent(self, _: QShowEvent) -> None:
         self.refresh_if_on_screen()

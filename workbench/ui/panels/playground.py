@@ -119,7 +119,10 @@ class PlaygroundPanel(Panel):
         (self.turns[-1].field if self._play.chat and self.turns else self.prompt).setFocus()
 
     def generate(self) -> None:
-        if self.run_button.isEnabled() and (source := self._source()):
+        """Or stop doing so."""
+        if self._answering:
+            self.hub.stop_requested.emit(self._answering)
+        elif self.run_button.isEnabled() and (source := self._source()):
             self.hub.spawn(self._run(source))
 
     def _open(self) -> None:
@@ -141,6 +144,7 @@ class PlaygroundPanel(Panel):
             if await self.hub.inspector.models.ensure():
                 run = await self.hub.inspector.launch(Program("playground.py", source.encode()), [])
                 self._answering, self._chatting = run, chat
+                self.run_button.setText("Stop")
                 self.hub.select(run)
         except EngineDied:
             pass
@@ -153,6 +157,7 @@ class PlaygroundPanel(Panel):
         if not (run := self._answering) or run.live:
             return
         self._answering = None
+        self.run_button.setText("Generate")
         if run.failure:
             self.hub.complain("run", run.failure.message)
         elif self._chatting and run.value is not None:
