@@ -17,10 +17,9 @@ from engine.models.sources import stored_models
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
-from engine.runtime.examiner import Examiner
 from engine.runtime.ids import Ids
+from engine.runtime.interventions import Interventions
 from engine.runtime.loading import load_backend
-from engine.runtime.mailbox import Mail
 from engine.runtime.model import ServedModel
 from engine.runtime.programs import Programs
 from engine.runtime.runs import Runs
@@ -34,6 +33,7 @@ class Service:
         self._models: dict[str, ServedModel] = {}
         self._programs = Programs(FOR_RUNNER, FOR_COMPONENTS, self._job)
         self._runs = Runs(self._programs, self._models, journal, self._ids)
+        self._interventions = Interventions(self._runs.commons)
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
@@ -86,13 +86,23 @@ class Service:
             case commands.SendMessage(run, text):
                 if len(text) > MAX_MESSAGE:
                     raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
-                return self._runs.get(run).mailbox.put(Mail(text, cause))
+                return self._runs.get(run).post(text, cause)
             case commands.SendBlob(run, data):
                 if len(data) > MAX_BLOB:
                     raise EngineError(f"A blob can have at most {MAX_BLOB >> 20} MiB.")
-                return self._runs.get(run).blobs.put(Mail(data, cause))
+                return self._runs.get(run).post(data, cause)
             case commands.CloseInput(run, blobs):
                 (self._runs.get(run).blobs if blobs else self._runs.get(run).mailbox).close()
+            case commands.SetPriority(run, queue, priority):
+                self._interventions.set_priority(self._runs.get(run), queue, priority, cause)
+            case commands.Publish(topic, text):
+                self._interventions.publish(topic, text, cause)
+            case commands.ReleaseExport(model, kind, name):
+                self._interventions.release(self._model(model), kind, name, cause)
+            case commands.ReadStore(key):
+                return self._runs.commons.store.entries.get(key)
+            case commands.WriteStore(key, value):
+                self._interventions.write_store(key, value, cause)
             case _:
                 return await self._examine(command, cause)
         return None
@@ -100,25 +110,25 @@ class Service:
     async def _examine(self, command: commands.Command[Any], cause: int) -> Any:
         match command:
             case commands.ReadVocabulary(model):
-                return self._examiner(model).vocabulary()
+                return self._model(model).examiner.vocabulary()
             case commands.ReadAdapter(model, revision):
-                return await self._examiner(model).adapter(revision)
+                return await self._model(model).examiner.adapter(revision)
             case commands.ReadLogits(recipe, index):
-                return await self._examiner(recipe.model).logits(recipe, index)
+                return await self._model(recipe.model).examiner.logits(recipe, index)
             case commands.ReadAttention(recipe, index):
-                return await self._examiner(recipe.model).attention(recipe, index)
+                return await self._model(recipe.model).examiner.attention(recipe, index)
             case commands.ReadLens(recipe, index, token):
-                return await self._examiner(recipe.model).lens(recipe, index, token)
+                return await self._model(recipe.model).examiner.lens(recipe, index, token)
             case commands.Score(recipe, targets):
-                return await self._examiner(recipe.model).score(recipe, targets)
+                return await self._model(recipe.model).examiner.score(recipe, targets)
             case commands.Contrast(recipe, targets, source):
                 with self._job(cause, cancellable=False) as report:
-                    return await self._examiner(recipe.model).contrast(recipe, targets, source, report)
+                    return await self._model(recipe.model).examiner.contrast(recipe, targets, source, report)
 
-    def _examiner(self, model: str) -> Examiner:
+    def _model(self, model: str) -> ServedModel:
         if model not in self._models:
             raise EngineError(f"{model} is not loaded.")
-        return self._models[model].examiner
+        return self._models[model]
 
     @contextmanager
     def _job(self, cause: int | None, cancellable: bool) -> Iterator[Report]:

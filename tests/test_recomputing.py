@@ -223,3 +223,15 @@ def test_a_senseless_recipe_is_refused_and_the_next_works(engine, reference, cha
         engine.ask(Score(Recipe(**sound | changes), [(1, 5)]))
     (choice,) = engine.ask(Score(Recipe(**sound), [(1, 5)]))
     assert choice.logprob == pytest.approx(reference.logprobs([1, 2])[1, 5], abs=1e-3)
+
+
+def test_quantized_weights_give_the_same_again_on_both_sides_of_a_long_prompt(quantized_gguf, x):
+    """The prompt and the decodes after it use two kernels, which differ by several points at Q8_0."""
+    with Engine(quantized_gguf) as engine:
+        engine.do(
+            f"ctx = inferlet.Context()\nctx.extend({x[:330]})\nawait ctx.generate(70, 0, logit_bias={{2: -99}})"
+        )
+        (session := Session()).apply(engine.events)
+        for token in session.runs[0].branches[0].tokens[330::23]:
+            row, recorded = logits(engine, Reckoning.of_prediction(NAME, token)), token.distribution
+            assert np.exp(row[recorded.ids] - recorded.log_total) == pytest.approx(recorded.probs, abs=1e-3)

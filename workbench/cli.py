@@ -83,6 +83,9 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument("--seed", type=_whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
     parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
     parser.add_argument(
+        "--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window"
+    )
+    parser.add_argument(
         "--blob",
         action="append",
         default=[],
@@ -110,6 +113,7 @@ def _run(arguments: list[str]) -> int:
         options.json,
         options.blob,
         options.save_blobs,
+        options.record,
     )
 
 
@@ -120,7 +124,9 @@ def _window(arguments: list[str]) -> int:
         description="Open the window. `%(prog)s run` runs an inferlet without one; see `%(prog)s run --help`.",
         allow_abbrev=False,
     )
-    parser.add_argument("files", nargs="*", metavar="FILE", help="an inferlet or a model to open")
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="an inferlet, a model or a recording to open"
+    )
     parser.add_argument(
         "--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}"
     )

@@ -13,6 +13,7 @@ import torch
 from engine.backend import sampling
 from engine.backend.bench import Bench, Workspace
 from engine.backend.chat import Chat
+from engine.backend.digest import sampled_digest
 from engine.backend.grammar import Grammars
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import Weights
@@ -68,6 +69,7 @@ class Backend:
         self.takes_all_cores = self.device == "CPU" and self.threads >= usable_cores()
         self._max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
         self.options = options
+        self.digest = sampled_digest(path)
         self._weights = weights
         self._decoder, self._slots = self._workspace(self.pages)
         self.bench = Bench(self._workspace)

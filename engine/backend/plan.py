@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.protocol.examination import Recipe
+from engine.protocol.examination import BULK, Recipe
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask
-
-CHUNK = 64  # small, since runs wait while one is computed
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
@@ -27,7 +25,7 @@ class Plan:
         self.count = count = len(recipe.tokens)
         if not count or len(recipe.positions) != count:
             raise ValueError("a recipe needs inputs, and a position for each")
-        for changes in (recipe.flips, recipe.adapters, recipe.vectors):
+        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.bulks):
             starts = [start for start, _ in changes]
             if starts != sorted({start for start in starts if 0 <= start < count}):
                 raise ValueError("a recipe's changes must be in the order of its inputs")
@@ -36,7 +34,10 @@ class Plan:
         embedded = (self.tokens == EMBEDDED).nonzero()[0].tolist()
         if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
             raise ValueError("each embedding of a recipe needs an earlier input as its source")
-        self._can_cut = np.ones(count + 1, bool)  # not where an input sees later ones
+        self._can_cut = np.ones(count + 1, bool)  # not in a bulk, or where an input sees later ones
+        self._bulks = dict(recipe.bulks)
+        for start, end in recipe.bulks:
+            self._can_cut[start + 1 : min(max(end, 0), count)] = False
         for start, edges in recipe.flips:
             if len(edges) % 2 or edges != sorted({edge for edge in edges if 0 <= edge <= count}):
                 raise ValueError("a recipe's mask must have rising pairs of edges")
@@ -53,6 +54,7 @@ class Plan:
             int(differs.argmax()) if differs.any() else count,
             _first_change(ours.flips, theirs.flips, count),
             _first_change(ours.adapters, theirs.adapters, count),
+            _first_change(ours.bulks, theirs.bulks, count),
             _first_change(ours.vectors, theirs.vectors, count),
         )
         while not (self._can_cut[shared] and other._can_cut[shared]):
@@ -69,7 +71,8 @@ class Plan:
         """A chunk has one adapter, and is all tokens or all vectors whose sources have run."""
         adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
         while (
-            high < min(low + CHUNK, end)
+            high < min(low + BULK - 1, end)
+            and high not in self._bulks
             and self.adapter(high) == adapter
             and (high in self.sources) == embedded
             and self.sources.get(high, -1) < low

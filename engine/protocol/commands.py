@@ -11,7 +11,9 @@ from engine.protocol.values import (
     Failure,
     ModelInfo,
     ModelOptions,
+    Priority,
     Program,
+    ResourceKind,
     Signature,
     StoredModel,
 )
@@ -98,6 +100,34 @@ class CloseInput(Command[None]):
 
     run: int
     blobs: bool = False
+
+
+class SetPriority(Command[None]):
+    """For a queue or a context, until its run sets another."""
+
+    run: int
+    queue: int
+    priority: Priority
+
+
+class Publish(Command[None]):
+    topic: str
+    text: str
+
+
+class ReleaseExport(Command[None]):
+    model: str
+    kind: ResourceKind
+    name: str
+
+
+class ReadStore(Command[str | None]):
+    key: str
+
+
+class WriteStore(Command[None]):
+    key: str
+    value: str | None  # None deletes it
 
 
 class ReadVocabulary(Command[WholeVocabulary]):

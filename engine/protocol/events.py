@@ -146,6 +146,38 @@ class MessageDropped(Event):
     reason: Literal["no subscriber", "buffer full", "unread"]
 
 
+class MailPosted(Event):
+    """A text or a blob from the client joined the run's mailbox."""
+
+    blob: bool
+
+
+class SubscriptionChanged(Event):
+    """It is `awaited` until a message comes, or the run gives up waiting and it is `left`."""
+
+    subscription: int
+    topic: str
+    action: Literal["opened", "awaited", "left", "taken", "closed"]
+
+
+class StoreChanged(Event):
+    """`text` is the start of a value of `length` characters, or None if the key was deleted."""
+
+    key: str
+    text: str | None
+    length: int
+
+
+class GuestRan(Event):
+    """The inferlet's own code, with its host calls, has taken `seconds` since the last such event.
+
+    `unbroken` is how long it has now computed without waiting for anything.
+    """
+
+    seconds: float
+    unbroken: float
+
+
 class Plotted(Event):
     """A point of the curve `name`."""
 
@@ -295,6 +327,37 @@ class PassSubmitted(Event):
     places: list[tuple[int, int, int]] | None = (
         None  # the inputs as (context, index, count), if not in `queue`
     )
+    lane: int | None = None  # the queue, for a pass on pages that the guest manages itself
+    pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
+
+
+class CommandQueued(Event):
+    """A command other than a pass. A copy has its source and target cell, and the number of slots."""
+
+    model: str
+    queue: int
+    name: str
+    priority: Priority
+    copy: tuple[int, int, int] | None = None
+
+
+class CommandEnded(Event):
+    """The command that is its `cause` has run, or has been dropped."""
+
+
+class PriorityChanged(Event):
+    """By a client. It holds for the queue's waiting commands too."""
+
+    queue: int
+    priority: Priority
+
+
+class BatchStarted(Event):
+    """`passes` is as in `BatchRan`, and `commands` has the numbers of `CommandQueued` events."""
+
+    model: str
+    passes: list[tuple[int, int]]
+    commands: list[int]
 
 
 class BatchRan(Event):

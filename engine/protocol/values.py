@@ -11,6 +11,7 @@ MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
 MAX_THREADS = 512
 MAX_SEED = 2**63 - 1
+BUFFERED = 64  # the messages that a subscription holds
 RECORDED = 32  # how many of the likeliest tokens an event keeps
 
 KvType = Literal["f16", "f32", "q8_0"]
@@ -39,6 +40,7 @@ class ModelInfo(Struct, frozen=True):
     pages: int
     page_size: int
     trained_context: int
+    digest: str = ""  # of its size and of samples from all over its file
 
 
 class StoredModel(Struct, frozen=True):

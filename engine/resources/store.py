@@ -1,10 +1,12 @@
 """The key-value store that all runs share. It lasts as long as the engine."""
 
+from engine.protocol.events import StoreChanged
 from engine.protocol.values import MAX_MESSAGE
 from engine.resources.pool import MAX_NAME, Exhausted
 
 MAX_KEYS = 262_144
 MAX_CHARACTERS = 128 << 20
+_SHOWN = 256  # characters of a value that its event carries
 
 
 class Store:
@@ -12,7 +14,15 @@ class Store:
         self.entries: dict[str, str] = {}
         self._size = 0
 
-    def set(self, key: str, value: str) -> None:
+    def write(self, key: str, value: str | None) -> StoreChanged:
+        """None deletes the key. The caller tells viewers."""
+        if value is None:
+            self._delete(key)
+            return StoreChanged(key[:MAX_NAME], None, 0)
+        self._set(key, value)
+        return StoreChanged(key, value[:_SHOWN], len(value))
+
+    def _set(self, key: str, value: str) -> None:
         for what, text, limit in (("key", key, MAX_NAME), ("value", value, MAX_MESSAGE)):
             if len(text) > limit:
                 raise ValueError(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
@@ -22,6 +32,6 @@ class Store:
             raise Exhausted(f"the store is full: it holds {MAX_KEYS:,} keys or {MAX_CHARACTERS:,} characters")
         self.entries[key], self._size = value, size
 
-    def delete(self, key: str) -> None:
+    def _delete(self, key: str) -> None:
         if key in self.entries:
             self._size -= len(key) + len(self.entries.pop(key))

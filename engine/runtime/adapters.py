@@ -45,7 +45,10 @@ def _replace(
 
     charge = Charge(queue.run.allowance, size)
     task = queue.task(
-        compute, deliver=partial(queue.model.revisions.keep, adapter.revise()), writes=[adapter]
+        compute,
+        deliver=partial(queue.model.revisions.keep, adapter.revise()),
+        name="set an adapter",
+        writes=[adapter],
     )
     task.on_end.append(lambda: charge)
     adapter.settings = settings
@@ -80,7 +83,9 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
         return _weights(adapter).snapshot() if layer == last else None
 
     for layer in range(geometry.layers):  # a command for each, so that others' passes can run in between
-        queue.submit(task := queue.task(partial(evolve, layer), writes=[adapter]), [])
+        queue.submit(
+            task := queue.task(partial(evolve, layer), name="update an adapter", writes=[adapter]), []
+        )
         task.on_end.append(lambda: charge)
     task.deliver = keep
 
@@ -128,7 +133,9 @@ def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
     def encode() -> bytes:
         return checkpoint.encode(_weights(adapter), geometry)
 
-    task = queue.task(encode, deliver=encoded, reads=[adapter], lasting=path is not None)
+    task = queue.task(
+        encode, name="save an adapter", deliver=encoded, reads=[adapter], lasting=path is not None
+    )
     task.on_end.append(ended)
     queue.submit(task, [])
     return result

@@ -156,6 +156,7 @@ class ForwardPass:
             model.pool.note_plain(pages, start + count)
         self._contents = _Contents(Charge(run.allowance))
         work.on_end.append(lambda: contents.charge)  # the run pays for it until then
+        places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)  # it has yet to be sent
         result = Outputs(queue, contents.requests, contents.charge)
         result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
         return result

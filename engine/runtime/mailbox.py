@@ -30,9 +30,13 @@ class Mailbox(Generic[Content]):
     def awaited(self) -> bool:
         return bool(self._listeners)
 
+    @property
+    def full(self) -> bool:
+        return len(self.unread) >= _MAX_UNREAD or self._room <= 0
+
     def put(self, mail: Mail[Content]) -> bool:
         """False if there is no room for now."""
-        if len(self.unread) >= _MAX_UNREAD or self._room <= 0:
+        if self.full:
             return False
         self.unread.append(mail)
         self._room -= len(mail.content)

@@ -12,7 +12,7 @@ from engine.backend.appending import appending_template, plain_template
 from engine.backend.questions import Top
 from engine.backend.template import ChatError
 from engine.journal import Journal
-from engine.protocol.events import BatchRan, ResourcesChanged
+from engine.protocol.events import BatchRan, BatchStarted, CommandEnded, CommandQueued, ResourcesChanged
 from engine.protocol.values import ModelInfo, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
@@ -73,6 +73,7 @@ class ServedModel:
             backend.pages,
             PAGE_SIZE,
             backend.trained_context,
+            backend.digest,
         )
         self.pool = PagePool(backend.pages)
         others = [
@@ -90,6 +91,7 @@ class ServedModel:
         self._owners = owners
         self._scheduler = Scheduler()
         self._in_flight = Batch()
+        self._parts: list[tuple[int, int]] = []  # its passes, and how many tokens of each
         self._loaded = loaded
         self._loop = asyncio.get_running_loop()
         self._thread = loaded.thread
@@ -116,6 +118,8 @@ class ServedModel:
         """A command that copies slots from one cell on to another."""
         return Task(
             partial(self.backend.copy, source, target, count),
+            name="copy slots",
+            copy=(source, target, count),
             quick=True,
             owner=owner,
             queue=queue,
@@ -129,10 +133,15 @@ class ServedModel:
         self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
 
     def submit(self, work: Work | Readout) -> None:
+        if type(work) is Task:
+            self._announce(work)
         self._scheduler.submit(work)
         if not self.busy:
             self.busy = True
             self._loop.call_soon(self._dispatch, time.perf_counter() + _GATHER_SECONDS)
+
+    def set_priority(self, queue: int, priority: Priority) -> None:
+        self._scheduler.set_priority(queue, LEVELS[priority])
 
     def abandon(self, owner: int) -> None:
         """A run has ended and given back what it held. Its commands still run if anyone could tell."""
@@ -151,6 +160,13 @@ class ServedModel:
         self.examiner.close()
         self._loaded.close()
 
+    def _announce(self, task: Task) -> None:
+        emit, priority = self._journal.emit, list(LEVELS)[task.priority]
+        task.event = event = emit(
+            CommandQueued(self.name, task.queue, task.name, priority, task.copy, run=task.owner)
+        )
+        task.on_end.append(lambda: emit(CommandEnded(cause=event)))
+
     def _dispatch(self, deadline: float) -> None:
         # Forming a batch while guests are still waking would split the load into two half batches.
         if not self._owners.settle() and time.perf_counter() < deadline:
@@ -159,8 +175,13 @@ class ServedModel:
             self.busy = False
             self._journal.pace(0)
         else:
-            self._in_flight = self._scheduler.next_batch()
-            self._thread.post(partial(self._run, self._in_flight))
+            self._in_flight = batch = self._scheduler.next_batch()
+            self._parts = [
+                (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
+            ]
+            if batch.passes or batch.tasks:
+                self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
+            self._thread.post(partial(self._run, batch))
 
     def _run(self, batch: Batch) -> None:
         """The only method that runs on the model's thread."""
@@ -178,10 +199,7 @@ class ServedModel:
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         if batch.passes:
-            parts = [
-                (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
-            ]
-            self._journal.emit(BatchRan(next(self._ids.batches), self.name, parts, outcome.seconds))
+            self._journal.emit(BatchRan(next(self._ids.batches), self.name, self._parts, outcome.seconds))
         errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
         for index, error in outcome.errors.items():
             failed = batch.passes[index]

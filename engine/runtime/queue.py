@@ -24,6 +24,8 @@ class Queue:
         self.priority: Priority = "normal"
         self._number = next(run.queue_numbers)
         self._last: Work | None = None
+        self._pages: list[int] = []  # of its last pass
+        run.queues[self.id] = self
 
     @cached_property
     def random(self) -> random.Random:
@@ -53,6 +55,17 @@ class Queue:
         self._last = work
         work.on_end.append(ended)
         self.model.submit(work)
+
+    def change_pages(self, pages: list[int]) -> tuple[int, list[int]] | None:
+        """For the event of its next pass: how many of the last one's pages stay, and those that follow."""
+        old, self._pages = self._pages, pages
+        if pages == old:
+            return None
+        keep = next(
+            (index for index, pair in enumerate(zip(old, pages, strict=False)) if pair[0] != pair[1]),
+            min(len(old), len(pages)),
+        )
+        return keep, pages[keep:]
 
     def task(self, compute: Callable[[], Any], **fields: Any) -> Task:
         return Task(compute, owner=self.run.id, queue=self.id, priority=LEVELS[self.priority], **fields)

@@ -7,9 +7,10 @@ import os
 import random
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec import Struct
 
@@ -20,7 +21,7 @@ from engine.resources.allowance import Allowance
 from engine.resources.pool import Pool
 from engine.runtime.commons import Commons
 from engine.runtime.holdings import Holdings
-from engine.runtime.mailbox import Mailbox
+from engine.runtime.mailbox import Mail, Mailbox
 from engine.runtime.model import ServedModel
 from engine.runtime.programs import Startable
 from engine.runtime.tickets import Tickets
@@ -33,10 +34,12 @@ from engine.scheduler.work import EMBEDDED
 
 if TYPE_CHECKING:
     from engine.runtime.context import Context
+    from engine.runtime.queue import Queue
 
 MEMORY_LIMIT = 512 << 20
 OUTPUT_LIMIT = 32 << 20  # less than the journal's backlog, so that a slow pipe loses nothing of one run
 SENT_BLOBS_LIMIT = 16 << 30
+_TOLD_SECONDS = 0.004  # shorter turns of a guest are added up, or each token would need an event
 _MAX_SITES = 100_000
 _MAX_FILE_NAME = 1024
 
@@ -82,6 +85,7 @@ class Run:
         self.cause: int | None = None  # the RunStarted event
         self.fail: Callable[[str], None] = lambda _: None  # ends it from outside a host call
         self.contexts: dict[int, Context] = {}
+        self.queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self.subscriptions: set[Subscription] = set()
         self.used_models: dict[ServedModel, set[int]] = {}  # with the tokens that events have spelled out
         self.holder_since: dict[Pool, int] = {}
@@ -98,6 +102,7 @@ class Run:
         self._holdings: dict[Pool, Holdings] = {}
         self._tracers: dict[ServedModel, Tracer] = {}
         self._blob_bytes = 0
+        self._untold = self._unbroken = 0.0
         self._born = time.monotonic_ns()
         self._sites: list[Site | None] = [None]
         self._warned: set[str] = set()
@@ -204,6 +209,22 @@ class Run:
             known.update(new)
             pieces = [tokenizer.pieces[token] for token in new]
             self.emit(Vocabulary(model.name, new, pieces, sorted(tokenizer.special.intersection(new))))
+
+    def note_turn(self, seconds: float, preempted: bool) -> None:
+        self._untold += seconds
+        self._unbroken += seconds
+        if self._untold >= (10 if preempted else 1) * _TOLD_SECONDS:
+            self.emit(events.GuestRan(self._untold, self._unbroken))
+            self._untold = 0
+        if not preempted:
+            self._unbroken = 0
+
+    def post(self, content: str | bytes, cause: int) -> bool:
+        """False while its mailbox is full."""
+        mailbox: Mailbox[Any] = self.mailbox if isinstance(content, str) else self.blobs
+        if not mailbox.full:
+            self.emit(events.MailPosted(mailbox is self.blobs), cause=cause)
+        return mailbox.put(Mail(content, cause))
 
     def close_span(self, span: int) -> None:
         if span in self.spans:

@@ -43,8 +43,8 @@ class Runs:
     def __init__(
         self, programs: Programs, models: Mapping[str, ServedModel], journal: Journal, ids: Ids
     ) -> None:
-        self._commons = Commons(journal, ids, models, programs, self)
-        self._live = self._commons.runs
+        self.commons = Commons(journal, ids, models, programs, self)
+        self._live = self.commons.runs
         self._fibers = Fibers(self._cores_taken)
         self._fiber_of: dict[int, Fiber] = {}
 
@@ -63,8 +63,8 @@ class Runs:
         seed = secrets.randbelow(10**9) if command.seed is None else command.seed
         if not 0 <= seed <= MAX_SEED:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
-        program = await self._commons.programs.prepare(command.program, cause)
-        run = Run(self._commons, command.program.name, program, command.arguments, seed)
+        program = await self.commons.programs.prepare(command.program, cause)
+        run = Run(self.commons, command.program.name, program, command.arguments, seed)
         self._start(run, cause)
         return run.id
 
@@ -79,7 +79,7 @@ class Runs:
             )
         parent.charge_output(len(program.source) + len(entry[1]))  # its RunStarted carries them
         ticket = parent.tickets.issue(lambda: asyncio.get_running_loop().call_soon(self.stop, child.id))
-        child = Run(self._commons, name, program, [], seed & MAX_SEED)
+        child = Run(self.commons, name, program, [], seed & MAX_SEED)
         child.adopt(parent, entry, ticket)
         self._start(child, parent.cause)
         return ticket
@@ -94,13 +94,14 @@ class Runs:
         run.cause = run.emit(started, cause=cause)
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
         self._live[run.id], self._fiber_of[run.id] = run, fiber
+        fiber.on_turn = run.note_turn
         self._fibers.start(fiber, lambda: self._returned(run, fiber))
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
-        program = await self._commons.programs.prepare(source, cause)
+        program = await self.commons.programs.prepare(source, cause)
         if program.info:
             return Description(component=program.info)
-        run = Run(self._commons, source.name, program, arguments, 0, describe_only=True)
+        run = Run(self.commons, source.name, program, arguments, 0, describe_only=True)
         fiber, ended = program.component.start(program.entry, run, MEMORY_LIMIT), asyncio.Event()
         self._fibers.start(fiber, ended.set)
         try:
@@ -125,7 +126,7 @@ class Runs:
             self._live[owner].waiter.notify()
 
     def _cores_taken(self) -> bool:
-        return any(model.busy and model.backend.takes_all_cores for model in self._commons.models.values())
+        return any(model.busy and model.backend.takes_all_cores for model in self.commons.models.values())
 
     def evict(self, number: int, reason: str) -> None:
         self._fail(number, Failure("limit", reason))
@@ -159,4 +160,4 @@ class Runs:
             reason = failure.message if failure else "it was stopped" if status == "stopped" else None
             parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
             parent.waiter.notify()
-        self._commons.journal.flush()
+        self.commons.journal.flush()

@@ -2,18 +2,19 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
-from engine.protocol.events import Broadcast, MessageDropped
-from engine.protocol.values import MAX_MESSAGE
-from engine.resources.allowance import Charge
+from engine.journal import Journal
+from engine.protocol.events import Broadcast, Event, MessageDropped, SubscriptionChanged
+from engine.protocol.values import BUFFERED, MAX_MESSAGE
+from engine.resources.allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
 from engine.sandbox.interface import Resource
+from engine.sandbox.wasi import Watched
 
 if TYPE_CHECKING:
     from engine.runtime.run import Caller, Run
 
-BUFFERED = 64
 MAX_SUBSCRIPTIONS = 4096
 _SHOWN = 4096  # characters of a message that its event carries
 
@@ -23,18 +24,20 @@ def _check_topic(topic: str) -> None:
         raise ValueError(f"the topic has {len(topic):,} characters; the limit is {MAX_NAME:,}")
 
 
-class Subscription(Resource):
+class Subscription(Resource, Watched):
     hopeless = None  # a run that has yet to start may broadcast
 
     def __init__(self, run: "Run", topic: str, peers: dict[str, dict["Subscription", None]]) -> None:
         self.run = run
         self.cancelled = False
-        self.listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], None]] = []
         self._topic = topic
         self._peers = peers
         self._messages: deque[tuple[str, Charge]] = deque()
         peers.setdefault(topic, {})[self] = None
         run.subscriptions.add(self)
+        self._id, self._awaited = next(run.commons.ids.subscriptions), False
+        self._tell("opened")
 
     @property
     def ready(self) -> bool:
@@ -49,22 +52,43 @@ class Subscription(Resource):
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Call it once, when the subscription is ready."""
-        self.listeners.append(listener)
+        self._listeners.append(listener)
         if self.ready:
             self._notify()
+        else:
+            self.note_awaited()
+
+    def forget(self, listener: Callable[[], None]) -> None:
+        self._listeners.remove(listener)
+        if self._awaited and not self._listeners:
+            self._awaited = False
+            self._tell("left")
+
+    def note_awaited(self) -> None:
+        if not self._awaited:
+            self._awaited = True
+            self._tell("awaited")
+
+    def _tell(self, action: Literal["opened", "awaited", "left", "taken", "closed"]) -> None:
+        self.run.emit(SubscriptionChanged(self._id, self._topic, action))
 
     def _notify(self) -> None:
-        while self.listeners:
-            self.listeners.pop(0)()
+        self._awaited = False
+        while self._listeners:
+            self._listeners.pop(0)()
         self.run.waiter.notify()
 
     def take(self) -> str | None:
-        return self._messages.popleft()[0] if self._messages else None
+        if not self._messages:
+            return None
+        self._tell("taken")
+        return self._messages.popleft()[0]
 
     def cancel(self) -> None:
         """What it has buffered can still be taken."""
         if not self.cancelled:
             self.cancelled = True
+            self._tell("closed")
             del self._peers[self._topic][self]
             if not self._peers[self._topic]:
                 del self._peers[self._topic]
@@ -89,12 +113,26 @@ class Topics:
         return Subscription(run, topic, self._subscriptions)
 
     def broadcast(self, run: "Run", topic: str, text: str, caller: "Caller | None" = None) -> None:
+        self._offer(lambda event, cause: run.emit(event, caller, cause), run.allowance, topic, text)
+
+    def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
+        """For a client."""
+
+        def emit(event: Event, cause: int | None) -> int:
+            event.cause = cause or command
+            return journal.emit(event)
+
+        self._offer(emit, Allowance(), topic, text)
+
+    def _offer(
+        self, emit: Callable[[Event, int | None], int], allowance: Allowance, topic: str, text: str
+    ) -> None:
         _check_topic(topic)
         if len(text) > MAX_MESSAGE:
             raise ValueError(f"the message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
-        subscribers, charge = self._subscriptions.get(topic, {}), Charge(run.allowance, len(text))
-        cause = run.emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), caller)
+        subscribers, charge = self._subscriptions.get(topic, {}), Charge(allowance, len(text))
+        cause = emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), None)
         for subscription in subscribers:
             subscription.offer(text, charge, cause)
         if not subscribers:
-            run.emit(MessageDropped(topic, 1, "no subscriber"), caller, cause)
+            emit(MessageDropped(topic, 1, "no subscriber"), cause)

@@ -65,7 +65,7 @@ class Places(NamedTuple):
     """Where the inputs of one pass are in the tree."""
 
     tracer: "Tracer"
-    pass_id: int
+    event: events.PassSubmitted
     writes: list[_Write]
     caller: "Caller"
 
@@ -144,7 +144,7 @@ class Tracer:
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
             event = events.DistributionRead(
-                node.context.id, distribution, places.pass_id, caller.site, node.length, drawn, index
+                node.context.id, distribution, places.event.pass_id, caller.site, node.length, drawn, index
             )
             self._emit(node.context, event, caller)
         if joins:
@@ -152,7 +152,9 @@ class Tracer:
             write.drawn = chosen = self._grow(write, choice.token, caller)
             chosen.resting = True
             text = self._model.tokenizer.pieces[choice.token].decode(errors="backslashreplace")
-            event_ = events.TokenChosen(chosen.context.id, text, choice, places.pass_id, caller.site, index)
+            event_ = events.TokenChosen(
+                chosen.context.id, text, choice, places.event.pass_id, caller.site, index
+            )
             self._emit(chosen.context, event_, caller)
 
     def _submitted(
@@ -165,7 +167,7 @@ class Tracer:
             event.places = None if places == [(last.context.id, event.position, len(writes))] else places
         self._emit(last.context, event, caller)
         self._prune()
-        return Places(self, work.id, writes, caller)
+        return Places(self, event, writes, caller)
 
     def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: "Caller") -> _Write | None:
         """The write at `slot`. Slots that the run did not write, such as imported ones, are added first."""

@@ -103,7 +103,9 @@ class Fibers:
     def _resume(self, fiber: Fiber, slices: int) -> None:
         if fiber.ended:
             return
+        started = time.perf_counter()
         state = self._watchdog.run(fiber, known_busy=slices > 0)
+        fiber.on_turn(time.perf_counter() - started, state is State.PREEMPTED)
         if state is State.ENDED:
             self._on_end.pop(fiber)()
         elif state is State.PREEMPTED and slices < _FREE_SLICES:

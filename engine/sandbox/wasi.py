@@ -36,6 +36,13 @@ class Source(Protocol):
         """What it waits for, if that can never come."""
 
 
+class Watched:
+    """A source that wants to know when a guest waits for it."""
+
+    def note_awaited(self) -> None:
+        raise NotImplementedError
+
+
 class Pollable(NamedTuple):
     source: Source | None = None
     ready_at: int = 0  # on the guest's clock, if there is no source
@@ -95,6 +102,9 @@ def _for_ever(reason: str | None) -> Trap:
 def poll(guest: Guest, pollables: list[Pollable]) -> Any:
     if not pollables:
         raise Trap("poll was called with nothing to wait for")
+    for source, _ in pollables:
+        if isinstance(source, Watched) and not source.ready:
+            source.note_awaited()
     if len(pollables) == 1 and (only := pollables[0].source) and not only.hopeless:  # as for most tokens
         return guest.waiter.until(lambda _: [0] if only.ready else only.hopeless and _for_ever(only.hopeless))
     deadline = min((pollable.ready_at for pollable in pollables if pollable.source is None), default=None)

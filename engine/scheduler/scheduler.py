@@ -37,6 +37,12 @@ class Scheduler:
             work.turn = self._turn
         self._waiting.append(work)
 
+    def set_priority(self, queue: int, priority: int) -> None:
+        for work in self._waiting:
+            if work.queue == queue:
+                work.priority = priority
+        self._order, self._ordered = Order(), 0  # so that what they wait for is as urgent
+
     def abandon(self, owner: int, is_held: Callable[[Hashable], bool]) -> list[Work]:
         """An owner has gone. Drop, and return, those of its commands whose effects nobody can see."""
         self._readouts = [readout for readout in self._readouts if readout.owner != owner]

@@ -137,6 +137,9 @@ class Task(Work):
 
     compute: Callable[[], Any]
     deliver: Callable[[Any], None] = lambda _: None
+    name: str = ""
+    copy: tuple[int, int, int] | None = None  # source cell, target cell, slots
+    event: int = 0  # that told viewers of it
     quick: bool = False  # what depends on it may join its batch
     lasting: bool = False  # its effect is outside the engine, so it runs even if nobody is left to see it
 

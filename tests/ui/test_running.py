@@ -155,7 +155,7 @@ def test_stop_ends_an_endless_loop_and_a_dialog_does_not_stop_a_stream(open_wind
     for run in (stream, spinner):
         user.command("Run: Stop")
         user.wait(lambda run=run: run.status == "stopped")
-    assert user.session.pages_used == {"SmolLM2-135M-Instruct": 0}
+    assert user.session.traffic.pools["SmolLM2-135M-Instruct"].used == 0
 
 
 def test_the_form_feeds_main_and_the_console_feeds_receive_as_plain_text(open_window):

@@ -19,12 +19,19 @@ from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
 from engine.protocol.wasm import is_wasm
 from workbench.headless.printer import Printer
 from workbench.programs import find_program, read_blob, read_program
+from workbench.recordings.format import unfit_target
+from workbench.recordings.recorder import Recorder
 
 FAILED, WRONG_CALL = 1, 2
 
 
 def _exit_on_signal(number: int, _: object) -> NoReturn:
     sys.exit(128 + number)
+
+
+def _warn(text: str | None) -> None:
+    if text:
+        print(f"warning: {text}", file=sys.stderr)
 
 
 def run(
@@ -35,6 +42,7 @@ def run(
     as_json: bool,
     blob_files: Sequence[Path] = (),
     blob_folder: Path | None = None,
+    recording: Path | None = None,
 ) -> int:
     signal.signal(signal.SIGTERM, _exit_on_signal)
     printer = Printer(as_json, show_seed=seed is None, blob_folder=blob_folder)
@@ -49,12 +57,18 @@ def run(
             f"Cannot {verb} {error.filename or name}: {error.strerror}." if error.strerror else str(error)
         )
         return WRONG_CALL
+    if recording and (problem := unfit_target(recording)):
+        printer.error(problem)
+        return WRONG_CALL
+    recorder = recording and Recorder(_warn, recording)
     ended: Future[RunEnded] = Future()
     listening = threading.Event()
 
     def on_events(events: list[Event]) -> None:
         if ended.done():
             return
+        if recorder:
+            recorder.feed(events)
         try:
             printer.show(events)
         except OSError as error:
@@ -98,6 +112,8 @@ def run(
         return FAILED
     finally:
         client.close()
+        if recorder:
+            recorder.close()
         printer.close()
     return _status(failure, program, printer)
 

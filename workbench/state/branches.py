@@ -65,6 +65,7 @@ class Token:
     source: Write | None = None  # the input whose logits it was picked from
     total: float = 0.0  # the log-probability of the predicted tokens up to here
     bounded: bool = False  # `total` is only an upper bound
+    repeats: "Token | None" = None  # in an exploration: the token of the run that is explored
 
     def __repr__(self) -> str:
         return f"<Token {self.position} {self.piece!r}>"
@@ -72,6 +73,10 @@ class Token:
     @property
     def piece(self) -> bytes:
         return self.branch.pieces[self.id]
+
+    @property
+    def original(self) -> "Token":
+        return self.repeats or self
 
     @property
     def special(self) -> bool:
@@ -114,9 +119,19 @@ class Token:
         self.choice = choice
         only = choice and choice.shaped and choice.shaped.allowed == 1
         self.kind = "forced" if only or self.origin == "scored" else "generated"
-        logprob = self.logprob
-        self.total += logarithm(reading.distribution.probs[-1]) if logprob is None else logprob
-        self.bounded |= logprob is None
+        self.add_up()
+
+    def add_up(self) -> None:
+        """Work out `total` from that of the token before it."""
+        before = self.previous
+        self.total, self.bounded = (before.total, before.bounded) if before else (0.0, False)
+        if self.repeats:
+            self.total, self.bounded = self.repeats.total, self.repeats.bounded
+        elif self.kind in ("generated", "forced") and (self.source or self.origin == "draft"):
+            logprob = self.logprob
+            bound = logarithm(self.distribution.probs[-1]) if self.distribution else 0
+            self.total += bound if logprob is None else logprob
+            self.bounded |= logprob is None
 
 
 def logarithm(probability: float) -> float:
@@ -138,6 +153,7 @@ class Branch:
     starts: list[int] = field(default_factory=list)  # of those that do not follow the one before them
     tip: Token | None = None  # its last token, which may be inherited
     last_write: Write | None = None
+    has_run: bool = False
     _kept: list[Token] = field(default_factory=list)
     _hidden: list[int] | None = None  # the edges of ranges. None: only its passes' masks tell
 

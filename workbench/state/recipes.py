@@ -24,10 +24,14 @@ class Reckoning:
     It only reads the session, and may take a while: make it on another thread.
     """
 
-    def __init__(self, model: str, start: Write | None, unrun: list[Token]) -> None:
-        self.recipe = recipe = Recipe(model, [], [], [], [], [])
+    def __init__(self, model: str, start: Write | None, unrun: list[Token], short: bool = False) -> None:
+        """A `short` recipe ends with its input, and may round differently for it."""
+        self.recipe = recipe = Recipe(model, [], [], [], [], [], [])
+        self._start = start
         self._bases: dict[Trace, int] = {}  # where each pass's inputs begin
         self._counts = _needed(start)
+        if short and start and not start.trace.looks_ahead:
+            self._counts[start.trace] = start.row + 1
         self._chains: dict[Trace, Ranges] = {}  # the writes that lead up to each pass
         for trace in sorted(self._counts, key=lambda trace: trace.event.pass_id):
             self._add(trace)
@@ -64,6 +68,10 @@ class Reckoning:
             raise Unrepeatable("Nothing comes before the first token, so the model has no prediction of it.")
         return cls.of_input(model, token.previous)
 
+    def shortened(self) -> "Reckoning":
+        """Without the rest of its input's chunk."""
+        return Reckoning(self.recipe.model, self._start, list(self._unrun), short=True)
+
     def predictor(self, token: Token) -> int | None:
         """The input that it follows, if the recipe has that."""
         for write in (token.source, token.previous.write if token.previous else None):
@@ -91,6 +99,7 @@ class Reckoning:
         recipe.positions.extend(
             event.positions[:count] if event.positions else range(event.position, event.position + count)
         )
+        recipe.bulks.extend((base + low, base + high) for low, high in trace.bulks if high <= count)
         _change(recipe.adapters, base, event.adapter, None)
         for row in sorted({0, *(row for row, _ in event.flips or () if row < count)}):
             _change(recipe.flips, base + row, self._edges(Write(trace, row)), [])
@@ -151,7 +160,9 @@ def _needed(start: Write | None) -> dict[Trace, int]:
                 raise Unrepeatable(f"The mask of pass {trace.event.pass_id} was too intricate to record.")
             pending += [*filter(None, (last for last, _ in trace.spans)), *trace.vectors]
             counts[trace] = len(trace.inputs) if trace.looks_ahead else 0
-        counts[trace] = max(counts[trace], row + 1)
+        counts[trace] = max(
+            counts[trace], next((high for low, high in trace.bulks if low <= row < high), row + 1)
+        )
     return counts
 
 

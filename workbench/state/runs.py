@@ -1,17 +1,22 @@
 """One run, folded from its events."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from engine.protocol import events
-from engine.protocol.values import Failure, ModelInfo, Site
+from engine.protocol.values import Failure
 from workbench.state.branches import Branch, Token
 from workbench.state.contexts import Contexts
 from workbench.state.plots import Plots
 from workbench.state.spelling import counted, dropped
-from workbench.state.traces import Trace, Traces
 from workbench.state.transcript import Transcript
+from workbench.traffic.activity import Activity, PassRecord
+
+if TYPE_CHECKING:
+    from workbench.state.session import Session
+
+
+_TRAFFIC_ONLY = {events.SubscriptionChanged, events.GuestRan, events.PagesChanged, events.StoreChanged}
 
 
 @dataclass(eq=False)
@@ -22,55 +27,32 @@ class Graft:
     anchor: Token | None = None
 
     def settle(self, anchor: Token | None) -> None:
-        if anchor:
-            self.anchor, anchor.total, anchor.bounded = anchor, self.stock.total, self.stock.bounded
-
-
-@dataclass(eq=False, slots=True)
-class PassRecord:
-    """`token` is the one picked from its logits, or else its last input."""
-
-    id: int
-    index: int
-    branch: Branch
-    size: int
-    cached: int
-    site: Site | None
-    submitted: float
-    token: Token | None
-    trace: Trace
-    done: int = 0
-    batch: int | None = None  # the last one that it ran in
-    batch_size: int = 0
-    waited: float | None = None
-    seconds: float = 0.0
-
-    def ran(self, size: int, batch: events.BatchRan) -> bool:
-        """Note a chunk, and say whether it was the last."""
-        if self.waited is None:
-            self.waited = max(batch.time - batch.seconds - self.submitted, 0)
-        self.done += size
-        self.seconds += batch.seconds
-        self.batch, self.batch_size = batch.batch, len(batch.passes)
-        return self.done == self.size
+        """The tokens that it has repeated take on the looks and values of their originals."""
+        self.anchor = own = anchor
+        other: Token | None = self.stock
+        while own and other and own.id == other.id:
+            own.repeats, own.kind, own.total, own.bounded = (
+                other.original,
+                other.kind,
+                other.total,
+                other.bounded,
+            )
+            own.distribution, own.choice, own.rescored = other.distribution, other.choice, other.rescored
+            own, other = own.previous, other.previous
 
 
 class RunState:
-    def __init__(
-        self,
-        number: int,
-        started: events.RunStarted,
-        parent: "RunState | None",
-        models: Mapping[str, ModelInfo],
-        traces: Traces,
-    ) -> None:
+    def __init__(self, number: int, started: events.RunStarted, session: "Session") -> None:
+        self.session = session
         self.number = number  # unlike `id`, it goes on counting when the engine restarts
         self.id = started.run or 0
         self.program = started.program
         self.source = started.source
-        self.parent = parent  # the run that launched it
+        self.parent = session.live.get(started.parent or 0)  # the run that launched it
         self.entry = started.entry
         self.seed = started.seed
+        self.name, self.pinned = "", False  # either keeps its recording from being pruned
+        self.activity = Activity()
         self.started = started.time
         self.ended: float | None = None
         self.status: Literal["running", "waiting"] | events.Status = "running"
@@ -90,12 +72,17 @@ class RunState:
         self.built_in = False  # the window wrote its program
         self.edition = 0  # counts the changes to its tokens
         self.scorings = 0  # and those among them that gave old tokens new values
-        self._contexts = Contexts(self, models, traces)
+        self._contexts = Contexts(self, session.models, session.traces)
         self._passes: dict[int, PassRecord] = {}
 
     @property
     def live(self) -> bool:
         return self.ended is None
+
+    @property
+    def controllable(self) -> bool:
+        """It is live, and not just at this moment of a recording."""
+        return self.live and not self.session.recording
 
     @property
     def explored(self) -> "RunState":
@@ -109,10 +96,21 @@ class RunState:
             runs.append(parent)
         return runs
 
+    def retotal(self) -> None:
+        """Some tokens' probabilities have become known."""
+        tokens = (token for branch in (*self.branches, *self.drafts.values()) for token in branch.tokens)
+        for token in sorted(tokens, key=lambda token: token.position):
+            token.add_up()
+
+    def context(self, number: int) -> Branch | None:
+        return self._contexts.by_id.get(number)
+
     def find_pass(self, pass_id: int | None) -> PassRecord | None:
         return self._passes.get(pass_id or 0)
 
     def apply(self, event: events.Event) -> None:
+        if type(event) in _TRAFFIC_ONLY:
+            return
         match event:
             case (
                 events.TokenChosen()
@@ -164,6 +162,7 @@ class RunState:
     def end(self, event: events.RunEnded) -> None:
         self.status, self.failure, self.ended = event.status, event.failure, event.time
         self.value = event.value
+        self.session.traffic.end(self, event.time)
         if event.value is not None:
             self.transcript.add("value", event.value)
         if failure := event.failure:
@@ -180,13 +179,16 @@ class RunState:
         self.status = "waiting" if self.awaited else "running"
 
     def note_pick(self, token: Token) -> None:
-        self.generated += token.origin != "scored"
+        if token.origin != "scored":
+            self.generated += 1
+            self.session.traffic.pick(token)
         self.latest = token
         if record := self.find_pass(token.pass_id):
             record.token = token
 
     def _add_pass(self, event: events.PassSubmitted) -> None:
         branch, trace = self._contexts.by_id[event.queue], self._contexts.submit(event)
+        traffic = self.session.traffic
         record = PassRecord(
             event.pass_id,
             len(self.passes),
@@ -197,6 +199,9 @@ class RunState:
             event.time,
             branch.tip,
             trace,
+            traffic.lane(self, event.lane or event.queue, event.model, None if event.lane else branch),
+            event.priority,
         )
+        traffic.submit(record, event)
         self.passes.append(record)
         self._passes[record.id] = record

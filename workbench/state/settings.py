@@ -49,6 +49,7 @@ class Settings(Struct):
     open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
     tabs: list[SavedTab] = []
     current_tab: int = 0
+    recording_budget: int = 1024  # megabytes; 0 records nothing
     playground: Play = field(default_factory=Play)
 
 

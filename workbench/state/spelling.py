@@ -60,6 +60,18 @@ def figure(value: float | None, places: int = 2) -> str:
     return (f"{value:,.{places}f}" if math.isfinite(value) else "∞" if value > 0 else "-∞").replace("-", "−")
 
 
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    if abs(seconds) >= 1:
+        return f"{seconds:,.2f} s" if abs(seconds) < 100 else f"{seconds:,.0f} s"
+    return f"{seconds * 1e3:.1f} ms" if abs(seconds) >= 1e-3 else f"{seconds * 1e6:.0f} µs"
+
+
+def one_line(text: str) -> str:
+    return "".join(" " if each == " " else _visible(each)[0] for each in text[:300])
+
+
 def dropped(event: MessageDropped) -> str:
     what = counted(event.count, "message") + ("" if event.topic is None else f" on the topic {event.topic!r}")
     why = {

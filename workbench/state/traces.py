@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from engine.protocol.events import PassSubmitted
 
 if TYPE_CHECKING:
-    from workbench.state.branches import Token
+    from workbench.state.branches import Branch, Token
 
 
 class Write(NamedTuple):
@@ -52,6 +52,8 @@ class Trace:
     depth: int
     whole: bool  # every pass that it names is known
     inputs: "list[Token | None]"
+    bulks: tuple[tuple[int, int], ...] = ()  # the ranges of its rows that ran as large chunks
+    heir: "Branch | None" = None  # the last context that went on from it
 
     @property
     def looks_ahead(self) -> bool:

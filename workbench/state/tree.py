@@ -102,7 +102,9 @@ def _stretches(run: RunState) -> Iterator[tuple[_Slice, Token | None]]:
         for low, high in itertools.pairwise([*branch.starts, len(branch.tokens)]):
             if graft and graft.anchor and graft.anchor.branch is branch and low <= graft.anchor.index < high:
                 low = graft.anchor.index + 1
-            if low < high and not (graft and branch.tokens[low].kind != "generated"):
+            if low < high and not (
+                graft and (branch.tokens[low].repeats or branch.tokens[low].kind != "generated")
+            ):
                 previous = branch.tokens[low].previous
                 yield (
                     _Slice(branch, low, high),

@@ -19,6 +19,7 @@ from workbench.ui.models import ModelPicker
 from workbench.ui.palette import Palette
 from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.playground import PlaygroundPanel
+from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
 from workbench.ui.theme import app_icon
 from workbench.ui.widgets import answer
@@ -79,6 +80,7 @@ class Commands(QObject):
         for index, (name, text) in enumerate(TEMPLATES.items()):
             self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
         self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
+        self._add(menu, "Open a recording…", partial(self._hub.recordings.choose, self._window))
         gallery = menu.addMenu("Open example")
         for name, paths in grouped_examples().items():
             group = gallery.addMenu(name)
@@ -94,6 +96,11 @@ class Commands(QObject):
             self._need_run.append(
                 self._add(export, name, partial(self._window.panel(TokensPanel).export, name))
             )
+        self._need_run.append(
+            self._add(
+                export, "Traffic as a Chrome trace…", partial(self._hub.recordings.export_trace, self._window)
+            )
+        )
         export.addSeparator()
         for panel in self._window.layouts.panels.values():
             if panel.pictured():
@@ -122,6 +129,15 @@ class Commands(QObject):
         self._add(menu, "Stop", launcher.stop, "Shift+F5")
         self._add(menu, "Stop all", launcher.stop_all)
         menu.addSeparator()
+        recordings = self._hub.recordings
+        marks = [
+            self._add(menu, "Name this run…", partial(recordings.ask_name, self._window), "F2"),
+            self._add(menu, "Pin or unpin this run", recordings.toggle_pin),
+            self._add(menu, "Save its recording as…", partial(recordings.save_copy, self._window)),
+        ]
+        self._need_run += marks
+        self._window.panel(RunsPanel).tree.addActions(marks)
+        menu.addSeparator()
         self._add(menu, "Restart engine", self._window.link.start)
 
     def _inspect_menu(self, menu: QMenu) -> None:
@@ -129,10 +145,8 @@ class Commands(QObject):
         self._add(menu, "Playground", self._open_playground, "Ctrl+G")
         menu.addSeparator()
         self._need_run += [
-            self._add(menu, "Next uncertain token", partial(tokens.view.step_to_uncertain, 1), "F8"),
-            self._add(
-                menu, "Previous uncertain token", partial(tokens.view.step_to_uncertain, -1), "Shift+F8"
-            ),
+            self._add(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8"),
+            self._add(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8"),
             self._add(menu, "Find in the tokens", tokens.search.open),
             self._add(menu, "Score the prompt", self._hub.score_requested.emit),
             self._add(menu, "Expand from the selected token", branches.expand),

@@ -54,11 +54,13 @@ class EngineLink(QObject):
             self._client = None
 
     def _on_events(self, events: list[Event]) -> None:
+        self._hub.recordings.recorder.feed(events)
         self._room.acquire()
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._fold, events)
 
     def _on_death(self, report: str) -> None:
+        self._hub.recordings.recorder.cut_off()
         self._loop.call_soon_threadsafe(self._mourn, report)
 
     def _fold(self, events: list[Event]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -10,19 +11,27 @@ from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
+from engine.protocol.commands import Command
+from engine.protocol.errors import EngineError
 from workbench.state.branches import Token
 from workbench.state.runs import RunState
 from workbench.state.session import Selection, Session
 from workbench.state.settings import Settings
 from workbench.state.trail import Trail
+from workbench.traffic.activity import PassRecord
+from workbench.traffic.findings import Evidence
+from workbench.traffic.pools import Page
 from workbench.ui.theme import Theme
 
 if TYPE_CHECKING:
+    from workbench.ui.engine_link import EngineLink
     from workbench.ui.inspector import Inspector
+    from workbench.ui.recordings import Recordings
 
 Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
-_FRAME_MS = 50  # the model needs the cores more than the views need a higher rate
+# The model needs the cores more than the views need a high rate, so frames that cost more come less often.
+_FRAME_MS, _SLOWEST_FRAME_MS, _CPU_SHARE = 50, 1000, 0.06
 
 
 @dataclass(frozen=True)
@@ -46,36 +55,92 @@ class Hub(QObject):
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
     source_requested = Signal(str)  # open it in a new tab
     stop_requested = Signal(RunState)
+    panel_requested = Signal(str)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
 
-    inspector: "Inspector"  # the window sets it
+    # The window sets these.
+    link: "EngineLink"
+    inspector: "Inspector"
+    recordings: "Recordings"
 
     def __init__(self, settings: Settings, parent: QObject) -> None:
         super().__init__(parent)
         self.settings = settings
         self.session = Session()
         self.selection = Selection()
+        self.focus: Evidence | None = None  # what was selected, if that was not a token
         self._trail = Trail()
+        self._spent, self._cost = time.thread_time(), 0.0
         self.theme = Theme(settings.theme, self)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._frame = QTimer(self, singleShot=True, interval=_FRAME_MS)
-        self._frame.timeout.connect(self.changed)
+        self._frame.timeout.connect(self._next_frame)
         self.theme.changed.connect(self.changed)
 
     def touch(self) -> None:
         """Views will catch up with the session shortly."""
+        if not self.session.live and self._frame.interval() > _FRAME_MS:
+            self._frame.start(_FRAME_MS)
         if not self._frame.isActive():
             self._frame.start()
 
-    def select(self, run: RunState | None, token: Token | None = None) -> None:
-        self.selection = Selection(run, token)
+    def select(self, run: RunState | None, token: Token | None = None, focus: Evidence | None = None) -> None:
+        self.selection, self.focus = Selection(run, token), focus
         self.selected.emit(self.selection)
         self.changed.emit()
 
     def select_token(self, token: Token) -> None:
         self.select(token.branch.run, token)
+
+    def select_evidence(self, run: RunState | None, evidence: Evidence) -> None:
+        """With the token that goes best with it."""
+        token = None
+        if isinstance(evidence, PassRecord):
+            token = evidence.token
+        elif isinstance(evidence, Page):
+            token = next(
+                (each for each in evidence.tokens if each.branch.run in each.branch.run.session.runs), None
+            )
+        self.select(token.branch.run if token else run, token, evidence)
+
+    @property
+    def record(self) -> PassRecord | None:
+        """The selected pass, or that of the selected token."""
+        run, token = self.selection
+        if isinstance(self.focus, PassRecord):
+            return self.focus
+        return run.find_pass(token.pass_id) if run and token else None
+
+    @property
+    def shown(self) -> Session:
+        """The one whose traffic the panels show: a recording's, while one of its runs is selected."""
+        return self.selection.run.session if self.selection.run else self.session
+
+    @property
+    def now(self) -> float:
+        """The present of that session."""
+        if self.shown.recording and (playback := self.recordings.playback):
+            return playback.moment
+        return time.time() if self.shown.live else self.shown.traffic.time
+
+    @property
+    def runs(self) -> list[RunState]:
+        playback = self.recordings.playback
+        return [*self.session.runs, *(playback.session.runs if playback else ())]
+
+    def command(self, command: Command[Any]) -> None:
+        """Send one whose effect will show in the events."""
+
+        async def send() -> None:
+            try:
+                await self.link.request(command)
+            except EngineError as error:
+                self.complain("command", str(error))
+
+        self.notice_ended.emit("command")
+        self.spawn(send())
 
     @property
     def tip(self) -> Token | None:
@@ -97,6 +162,14 @@ class Hub(QObject):
         self._frame.stop()
         for task in self._tasks:
             task.cancel()
+
+    def _next_frame(self) -> None:
+        spent, self._spent = self._spent, time.thread_time()
+        self._cost = (self._cost + min(self._spent - spent, 0.1)) / 2
+        computing = any(run.activity.pending for run in self.session.live.values())
+        wanted = int(1e3 * self._cost / _CPU_SHARE) if computing else 0
+        self._frame.setInterval(min(max(wanted, _FRAME_MS), _SLOWEST_FRAME_MS))
+        self.changed.emit()
 
     def _task_done(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)

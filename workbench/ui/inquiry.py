@@ -39,8 +39,8 @@ class Inquiry(Generic[_T]):
         return self.busy and time.monotonic() - self._since < _PATIENCE
 
     def ask(self, key: object, work: Callable[[], Awaitable[_T]]) -> None:
-        """A new key replaces the question. One that failed is tried again when other models have been loaded."""
-        models = self._hub.session.loads
+        """A new key replaces the question. One that failed is tried again when the loaded models have changed."""
+        models = self._hub.session.loads, len(self._hub.session.models)
         if self._asked == (key, models) or (self.answer is not None and self._asked == (key,)):
             return
         since = self._since if self.busy else time.monotonic()

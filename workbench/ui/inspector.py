@@ -87,6 +87,7 @@ class Inspector:
                 for token, choice in zip(targets, choices, strict=True):
                     token.choice, token.distribution, token.rescored = choice, choice.distribution, True
                 left = [token for token in left[:-1] if token not in targets]
+                run.retotal()
                 run.scorings += 1
                 run.edition += 1
                 self._hub.touch()
@@ -99,7 +100,7 @@ class Inspector:
 
     def explore(self, token: Token, reach: Reach, rival: int | None = None) -> None:
         """Grow a tree in the place of a token, from one rival or from the likeliest."""
-        self._hub.spawn(self._explore(token, reach, rival))
+        self._hub.spawn(self._explore(token.original, reach, rival))
 
     async def launch(self, program: Program, arguments: list[str]) -> RunState:
         """For a program that the window has written."""
@@ -111,7 +112,7 @@ class Inspector:
     async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:
         self._hub.notice_ended.emit("explore")
         try:
-            reckoning = await self._reckon(token)
+            reckoning = await asyncio.to_thread((await self._reckon(token)).shortened)
             recipe = reckoning.recipe
             if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
                 raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
@@ -157,7 +158,7 @@ class Inspector:
         if wanted is None:
             raise Unavailable("The window has missed which model this run used.")
         for model in self._hub.session.models.values():
-            if (model.source, model.description) == (wanted.source, wanted.description):
+            if model.digest == wanted.digest:
                 return model
         action = f"Load {wanted.name}", partial(self.models.load, wanted.source)
         raise Unavailable(f"This needs {wanted.name}, which is not loaded.", action)

@@ -64,7 +64,7 @@ class Launcher(QObject):
         if self._starting and self.starting:
             self._starting.cancel()
         elif live:
-            if not (selected and selected.live):
+            if not (selected and selected.controllable):
                 tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
                 family = selected.lineage() if selected else []
                 selected = next((run for run in tops if run in family), tops[-1])
@@ -106,15 +106,18 @@ class Launcher(QObject):
                     return
                 if not await model:
                     return
-            number = await self._link.request(Launch(program, arguments, seed))
+            for copy in range(int(self._form.copies.value())):
+                number = await self._link.request(
+                    Launch(program, arguments, None if seed is None else seed + copy)
+                )
+                if run := next((run for run in reversed(self._hub.session.runs) if run.id == number), None):
+                    self._sources[run] = tab
+                    if not copy:
+                        self._hub.select(run)
         except EngineDied:
             return
         except (EngineError, ValueError) as error:
             self._hub.complain("run", str(error))
-            return
-        if run := next((run for run in reversed(self._hub.session.runs) if run.id == number), None):
-            self._sources[run] = tab
-            self._hub.select(run)
 
     def _update_form(self) -> None:
         if self._describing:
@@ -182,7 +185,7 @@ class Launcher(QObject):
         self._marked = marked
         for other in self._editors.tabs:
             other.mark(None)
-        reveal = reveal and not (run and run.built_in)
+        reveal = reveal and not (run and (run.built_in or (self._hub.focus is not None and not token)))
         if run and site and not run.component and (tab := self._reveal(run) if reveal else self._tab_of(run)):
             tab.mark(moved_line(run.source, tab.text, site.line), error=token is None)
 

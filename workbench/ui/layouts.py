@@ -26,6 +26,17 @@ class _Side(NamedTuple):
 
 
 _INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
+_TRAFFIC = (
+    "Timeline",
+    "Queues",
+    "Pages",
+    "Shared",
+    "Messages",
+    "Metrics",
+    "Findings",
+    "Passes",
+    "Recordings",
+)
 
 LAYOUTS = {
     "Write": {
@@ -40,8 +51,8 @@ LAYOUTS = {
     },
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
-        _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.65, "Console": 0.35}),
-        _Area.BottomDockWidgetArea: _Side(0.5, {"Passes": 1}),
+        _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
+        _Area.BottomDockWidgetArea: _Side(0.68, {"Timeline": 1}, _TRAFFIC[1:]),
     },
 }
 
@@ -65,13 +76,14 @@ class _Dock(QDockWidget):
         self.visibilityChanged.connect(
             lambda shown: shown and QTimer.singleShot(0, self, partial(self._appear, panel))
         )
+        self.topLevelChanged.connect(lambda _: QTimer.singleShot(0, self, partial(self._appear, panel)))
 
     def _appear(self, panel: Panel) -> None:
         window = self.parentWidget()
         tabbed = isinstance(window, QMainWindow) and any(
             each.isVisible() for each in window.tabifiedDockWidgets(self)
         )
-        self.heading.setVisible(not tabbed)  # its tab names it
+        self.heading.setVisible(self.isFloating() or not tabbed)  # its tab names it
         panel.refresh_if_on_screen()
 
     def paintEvent(self, _: QPaintEvent) -> None:
@@ -96,6 +108,7 @@ class Layouts(QObject):
             panel.wanted.connect(partial(self.reveal, panel.title))
         for title, dock in self.docks.items():
             dock.toggleViewAction().triggered.connect(lambda _, title=title: self._make_room(title))
+        hub.panel_requested.connect(self.reveal)
         window.setDockNestingEnabled(True)
         window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
         window.setCorner(Qt.Corner.BottomRightCorner, _Area.RightDockWidgetArea)
@@ -198,7 +211,7 @@ class Layouts(QObject):
         host = next((self.docks[title] for title in reversed(shown) if title not in titles), None)
         for title in dict.fromkeys(title for title in (*shown, *self.docks) if title in titles):
             dock = self.docks[title]
-            if host and not host.isFloating() and (title in shown or title in _INSPECTORS):
+            if host and not host.isFloating() and (title in shown or title in (*_INSPECTORS, *_TRAFFIC)):
                 window.tabifyDockWidget(host, dock)
             else:
                 window.addDockWidget(

@@ -30,7 +30,7 @@ class StatusBar(QStatusBar):
         parts = [_STATES[session.engine]]
         for model in session.models.values():
             parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
-            parts.append(f"KV pages {session.pages_used[model.name]} / {model.pages}")
+            parts.append(f"KV pages {session.traffic.pools[model.name].used} / {model.pages}")
         if session.live:
             parts.append(f"{len(session.live)} running")
         if rate := session.tokens_per_second(time.time()):

@@ -33,6 +33,7 @@ class Column(NamedTuple, Generic[_Row]):
     grows: bool = False
     words: bool = False  # rather than numbers
     spare: int = 0  # where room is short, the highest goes first; 0 always stays
+    colour: Callable[[_Row], str | None] | None = None  # of a mark at its left
 
 
 class _Model(QAbstractTableModel):
@@ -83,6 +84,11 @@ class _Cells(QStyledItemDelegate):
                 QRect(room.x(), room.y(), max(round(room.width() * min(bar[0], 1)), 1), room.height()), bar[1]
             )
         box = box.adjusted(6, 0, -6, 0)
+        if column.colour and (colour := column.colour(row)):
+            painter.fillRect(
+                QRect(box.left() - GAP, box.top() + GAP, 3, box.height() - 2 * GAP), QColor(colour)
+            )
+            box.adjust(2, 0, 0, 0)
         painter.setFont(self._font)
         painter.setPen(QColor(colours.muted if table.is_faint(row) else colours.text))
         text = self._metrics.elidedText(column.text(row), Qt.TextElideMode.ElideRight, box.width() + 1)
@@ -94,6 +100,7 @@ class _Cells(QStyledItemDelegate):
 
 class Table(QTableView, Generic[_Row]):
     entered_row = Signal(object)  # Enter was pressed on it
+    picked_row = Signal(object)  # that, or it was clicked
 
     def __init__(self, theme: Theme, name: str, columns: list[Column[_Row]]) -> None:
         super().__init__()
@@ -105,6 +112,8 @@ class Table(QTableView, Generic[_Row]):
         self.describe: Callable[[_Row], str] = lambda _: ""
         self._given: Sequence[_Row] = []
         self._left_out: set[str] = set()
+        self.clicked.connect(lambda index: self.picked_row.emit(self.rows[index.row()]))
+        self.entered_row.connect(self.picked_row)
         self._model = _Model(self)
         self.setModel(self._model)
         self.setItemDelegate(_Cells(self, theme))
@@ -132,13 +141,17 @@ class Table(QTableView, Generic[_Row]):
             known = [row for row in rows if key(row) is not None]
             known.sort(key=key, reverse=header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder)
             ordered = known + [row for row in rows if key(row) is None]
-        if len(ordered) == len(self.rows):  # the scroll position and the cursor stay
+        old, new = len(self.rows), len(ordered)  # the scroll position and the cursor stay
+        if new > old:
+            self._model.beginInsertRows(_ROOT, old, new - 1)
             self.rows = ordered
-            self.viewport().update()
-        else:
-            self._model.beginResetModel()
+            self._model.endInsertRows()
+        elif new < old:
+            self._model.beginRemoveRows(_ROOT, new, old - 1)
             self.rows = ordered
-            self._model.endResetModel()
+            self._model.endRemoveRows()
+        self.rows = ordered
+        self.viewport().update()
         self._fit()
 
     def leave_out(self, *titles: str) -> None:

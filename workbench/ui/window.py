@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QMainWindow, QWidget
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from workbench.programs import FIRST_EXAMPLE, examples
+from workbench.recordings.format import SUFFIX, is_recording
 from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
 from workbench.ui.banners import Banners
@@ -26,8 +27,10 @@ from workbench.ui.layouts import Layouts
 from workbench.ui.models import Models
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.panel import Panel
+from workbench.ui.recordings import Recordings
 from workbench.ui.status import StatusBar
 from workbench.ui.theme import app_icon
+from workbench.ui.time_bar import TimeBar
 from workbench.ui.widgets import column
 
 _FIRST_SIZE = QSize(1500, 920)
@@ -52,6 +55,7 @@ class Window(QMainWindow):
             if self.size() != _FIRST_SIZE:  # a small screen: leave it to the window manager to fit the frame
                 self.setWindowState(Qt.WindowState.WindowMaximized)
         self.hub = hub = Hub(settings, self)
+        hub.recordings = Recordings(hub)
         self.banners = Banners(hub)
         self.editors = Editors(hub)
         centre = QWidget()
@@ -59,13 +63,15 @@ class Window(QMainWindow):
         layout.setStretch(1, 1)
         self.setCentralWidget(centre)
         self.setStatusBar(StatusBar(hub))
-        self.link = EngineLink(hub)
+        self.link = hub.link = EngineLink(hub)
         self.models = Models(hub, self.link, loads, options)
         hub.inspector = Inspector(hub, self.link, self.models)
         self.layouts = Layouts(hub, self)
         self.assistance = Assistance(hub, self.editors, self)
         self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
         self.commands = Commands(self)
+        self.time_bar = TimeBar(hub)
+        self.addToolBar(Qt.ToolBarArea.BottomToolBarArea, self.time_bar)
         self._autosave = Autosave(hub, store, self._collect_settings)
         self._restored = self._warned_of_loss = False
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
@@ -84,6 +90,8 @@ class Window(QMainWindow):
     async def open(self, path: Path) -> None:
         if await asyncio.to_thread(_is_model, path):
             self.models.load(str(path.absolute()))
+        elif path.suffix.lower() == SUFFIX or await asyncio.to_thread(is_recording, path):
+            await self.hub.recordings.open(path)
         else:
             await self.editors.open(path)
 
@@ -153,4 +161,5 @@ class Window(QMainWindow):
         self.assistance.close()
         self.hub.close()
         self.link.close()
+        self.hub.recordings.close()
         self.closed.emit()

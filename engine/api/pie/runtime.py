@@ -78,12 +78,12 @@ def store_get(run: Run, key: str) -> str | None:
 
 @store.function
 def store_set(run: Run, key: str, value: str) -> None:
-    run.commons.store.set(key, value)
+    run.emit(run.commons.store.write(key, value))
 
 
 @store.function
 def store_delete(run: Run, key: str) -> None:
-    run.commons.store.delete(key)
+    run.emit(run.commons.store.write(key, None))
 
 
 @store.function

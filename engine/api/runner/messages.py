@@ -68,7 +68,7 @@ def await_broadcast(run: Run, subscription: Subscription) -> int:
     def arrived() -> None:
         run.tickets.resolve(ticket, None)
 
-    ticket = run.tickets.issue(lambda: subscription.listeners.remove(arrived))
+    ticket = run.tickets.issue(lambda: subscription.forget(arrived))
     subscription.listen(arrived)
     return ticket
 
@@ -86,10 +86,7 @@ def store_get(run: Run, key: str) -> str | None:
 @interface.function
 @refusable
 def store_set(run: Run, key: str, value: str | None) -> None:
-    if value is None:
-        run.commons.store.delete(key)
-    else:
-        run.commons.store.set(key, value)
+    run.emit(run.commons.store.write(key, value))
 
 
 @interface.function

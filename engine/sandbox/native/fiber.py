@@ -79,6 +79,9 @@ class Fiber:
         self.result: Any = None  # what its entry returned
         self.failed_call: str | None = None  # the import that `error` came from
         self.on_wake: Callable[[Fiber], None] = lambda _: None
+        self.on_turn: Callable[[float, bool], None] = lambda *_: (
+            None
+        )  # its seconds; whether it was pre-empted
         self._store = store
         self._component = component
         self._context = capi.address(store._context())

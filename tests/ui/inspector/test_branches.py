@@ -118,6 +118,14 @@ def test_a_click_on_a_rival_explores_at_low_priority_and_leaves_the_original_alo
     user.click_token(end, panel.view)
     assert (user.window.hub.selection.token, len(user.window.editors.tabs)) == (end, tabs)
     assert panel.view.tree.node_of(token)
+    assert [each.kind for each in lineage(end)[: token.position]] == [
+        each.kind for each in lineage(token.previous)
+    ]
+
+    user.click_token(lineage(end)[1])  # one that the exploration has only repeated
+    user.click(panel.expand_button)
+    user.wait(lambda: len(user.session.runs) == 3)
+    assert {lineage(each)[0].original for each in explored(user, panel)} == {run.branches[0].tokens[0]}
 
 
 def test_expanding_takes_depth_width_and_mass_under_the_runs_mask_while_it_goes_on(user, reference):

@@ -136,3 +136,6 @@ def test_a_pick_outside_the_record_says_so_until_it_has_been_computed(user, refe
     assert panel.rivals[-1].probability == pytest.approx(
         reference.next_probs(reference.encode(PROMPT))[40000], rel=1e-3
     )
+    user.command("Inspect: Score the prompt")
+    user.wait(lambda: not token.bounded)
+    assert token.total == pytest.approx(math.log(panel.rivals[-1].probability), abs=1e-3)

@@ -6,14 +6,22 @@ from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.curves import CurvesPanel
 from workbench.ui.panels.distribution import DistributionPanel
+from workbench.ui.panels.findings import FindingsPanel
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.lens import LensPanel
 from workbench.ui.panels.library import LibraryPanel
+from workbench.ui.panels.messages import MessagesPanel
+from workbench.ui.panels.metrics import MetricsPanel
+from workbench.ui.panels.pages import PagesPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.passes import PassesPanel
 from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.plots import PlotsPanel
+from workbench.ui.panels.queues import QueuesPanel
+from workbench.ui.panels.recordings import RecordingsPanel
 from workbench.ui.panels.runs import RunsPanel
+from workbench.ui.panels.shared import SharedPanel
+from workbench.ui.panels.timeline import TimelinePanel
 from workbench.ui.panels.tokens import TokensPanel
 
 PANELS: list[type[Panel]] = [
@@ -29,6 +37,14 @@ PANELS: list[type[Panel]] = [
     LensPanel,
     ComparePanel,
     PlaygroundPanel,
+    TimelinePanel,
+    QueuesPanel,
+    PagesPanel,
+    SharedPanel,
+    MessagesPanel,
+    MetricsPanel,
+    FindingsPanel,
     PassesPanel,
+    RecordingsPanel,
     PlotsPanel,
 ]

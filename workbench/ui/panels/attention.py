@@ -41,7 +41,7 @@ class _HeadMap(QWidget):
         self.setFixedWidth(48 * GAP)
         self._theme = theme
         self.values = np.zeros((1, 1), np.float32)
-        self.chosen = 0, 0
+        self.chosen = self._pressed = 0, 0
 
     def cell(self, layer: int, head: int) -> QRectF:
         """The last layer is on top."""
@@ -74,11 +74,12 @@ class _HeadMap(QWidget):
                 painter.drawRect(self.cell(*self.chosen))
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
-        place = self._place(event.position())
+        self._pressed = place = self._place(event.position())
         self.picked.emit(*((0, 0) if place == self.chosen else place))
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
-        if (place := self._place(event.position())) != self.chosen:
+        if (place := self._place(event.position())) != self._pressed:
+            self._pressed = place
             self.picked.emit(*place)
 
     def event(self, event: QEvent) -> bool:

@@ -102,9 +102,9 @@ class ConsolePanel(Panel):
             self.log.following = True
         if self._next < transcript.end:
             self._append_new(run)
-        waiting = run.live and "message" in run.awaited
-        self.input.setEnabled(run.live)
-        self.attach.setEnabled(run.live)
+        waiting = run.controllable and "message" in run.awaited
+        self.input.setEnabled(run.controllable)
+        self.attach.setEnabled(run.controllable)
         self.input.setPlaceholderText(_invitation(run))
         clipped = " · only the latest output is kept" if transcript.clipped else ""
         self.show_content(f"#{run.number} {run.program} · seed {run.seed}{clipped}")
@@ -163,6 +163,8 @@ class ConsolePanel(Panel):
 def _invitation(run: RunState) -> str:
     if not run.live:
         return "The run has ended"
+    if not run.controllable:
+        return "This is a recording"
     if "message" in run.awaited:
         return "The run is waiting: type a message and press Enter"
     if "blob" in run.awaited:

@@ -30,7 +30,7 @@ class _Canvas(pg.GraphicsLayoutWidget):  # type: ignore[misc]
         self.ci.setSpacing(GAP)
         self.plots = [plain_plot(self.addPlot(row=index, col=0)) for index in range(len(_NAMES))]
         self.lines = [pg.PlotCurveItem() for _ in _NAMES]
-        self.dots = [pg.ScatterPlotItem(size=4, pen=None) for _ in _NAMES]
+        self.dots = [pg.ScatterPlotItem(size=4, pen=None, useCache=False, antialias=True) for _ in _NAMES]
         self.cursors = [pg.InfiniteLine() for _ in _NAMES]
         self._titles = [pg.TextItem(name) for name in _NAMES]
         for plot, title, *items in zip(

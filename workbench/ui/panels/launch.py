@@ -20,8 +20,9 @@ from engine.protocol.values import Parameter
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import TextField, column, configure, exact_text, plain_label
+from workbench.ui.widgets import TextField, column, configure, exact_text, plain_label, spinner
 
+MOST_COPIES = 128
 # A component declares no parameters, so its form is one command line.
 COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
 
@@ -98,6 +99,8 @@ class LaunchPanel(Panel):
         self._form.setVerticalSpacing(GAP)
         self._form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
         self._form.addRow(plain_label("run seed", "muted"), self.seed)
+        self.copies = spinner("Copies: how many runs to start, each with the next seed", 1, MOST_COPIES, 1)
+        self._form.addRow(plain_label("copies", "muted"), self.copies)
         scroller = QScrollArea(widgetResizable=True)
         scroller.setWidget(sheet)
         self.set_content(column(self.problem, scroller))
@@ -117,7 +120,7 @@ class LaunchPanel(Panel):
         if self._shown and self._shown[0] == parameters and self._shown[1] is values:
             return
         self._shown = parameters, values
-        while self._form.rowCount() > 1:
+        while self._form.rowCount() > 2:
             self._form.removeRow(0)
         self.fields = {}
         for parameter in parameters:
@@ -133,5 +136,5 @@ class LaunchPanel(Panel):
             field.setAccessibleName(parameter.name)
             self._form.insertRow(len(self.fields), plain_label(parameter.name), field)
             self.fields[parameter.name] = field
-        for first, second in itertools.pairwise([*self.fields.values(), self.seed]):
+        for first, second in itertools.pairwise([*self.fields.values(), self.seed, self.copies]):
             QWidget.setTabOrder(first, second)

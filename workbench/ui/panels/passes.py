@@ -6,9 +6,9 @@ from typing import Any
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, Qt
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
-from workbench.state.runs import PassRecord, RunState
-from workbench.state.session import Selection
+from workbench.state.runs import RunState
 from workbench.state.spelling import counted, label
+from workbench.traffic.activity import PassRecord
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
@@ -36,8 +36,12 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Line", "The source line that asked for it", lambda record: record.site and record.site.line),
     ("Cached", "Tokens that it read from KV pages", lambda record: record.cached),
     ("New", "Tokens that it computed", lambda record: record.size),
-    ("Batch", "The batch that it ran in; for a long pass, the last", lambda record: record.batch),
-    ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch_size or None),
+    (
+        "Batch",
+        "The batch that it ran in; for a long pass, the last",
+        lambda record: record.batch and record.batch.number,
+    ),
+    ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch and record.batch.size),
     ("Queued", "Time from submission to its first batch", lambda record: _milliseconds(record.waited)),
     ("Ran", "Time of its batches, sampling included", lambda record: _milliseconds(record.seconds or None)),
     ("Token", "The token picked from its logits", _picked),
@@ -105,10 +109,10 @@ class PassesPanel(Panel):
         header.setHighlightSections(False)
         self.table.selectionModel().selectionChanged.connect(self._on_pick)
         self.set_content(column(self.table))
-        self._shown = hub.selection
+        self._shown: object = None
 
     def refresh(self) -> None:
-        run, token = selection = self.hub.selection
+        (run, token), selection = self.hub.selection, (self.hub.selection, self.hub.record)
         if not run or not run.passes:
             self.show_empty(
                 "Each call of the model is a pass. A run's passes and their batches are listed here."
@@ -119,8 +123,8 @@ class PassesPanel(Panel):
         self._selecting = True
         self._model.follow(run)
         if selection != self._shown:
-            record = run.find_pass(token.pass_id) if token else None
-            if record:
+            record = self.hub.record
+            if record and record.lane.run is run:
                 self.table.selectRow(record.index)
             else:
                 self.table.clearSelection()
@@ -133,5 +137,4 @@ class PassesPanel(Panel):
     def _on_pick(self) -> None:
         rows, run = self.table.selectionModel().selectedRows(), self._model.run
         if rows and run and not self._selecting:
-            self._shown = Selection(run, run.passes[rows[0].row()].token)  # stay on this row
-            self.hub.select(*self._shown)
+            self.hub.select(run, (record := run.passes[rows[0].row()]).token, record)

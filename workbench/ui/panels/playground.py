@@ -31,6 +31,17 @@ from workbench.ui.widgets import (
 _ROLES: tuple[Role, ...] = get_args(Role)
 
 
+def _answer_of(run: RunState) -> str:
+    """As far as it got, if it was stopped."""
+    drawn = (
+        token.piece
+        for branch in run.branches
+        for token in branch.tokens
+        if token.origin == "generated" and not token.rewound
+    )
+    return b"".join(drawn).decode(errors="ignore") if run.value is None else run.value
+
+
 class _Turn(QWidget):
     def __init__(
         self, hub: Hub, role: Role, text: str, changed: Callable[[], None], remove: Callable[["_Turn"], None]
@@ -112,6 +123,7 @@ class PlaygroundPanel(Panel):
         self.run_button.clicked.connect(self.generate)
         self.open_button.clicked.connect(self._open)
         keys = QShortcut(QKeySequence("Ctrl+Return"), self, self.generate)
+        keys.setKeys([QKeySequence("Ctrl+Return"), QKeySequence("Ctrl+Enter")])
         keys.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
         hub.changed.connect(self._take_answer)
 
@@ -160,13 +172,13 @@ class PlaygroundPanel(Panel):
         self.run_button.setText("Generate")
         if run.failure:
             self.hub.complain("run", run.failure.message)
-        elif self._chatting and run.value is not None:
+        elif self._chatting and (answer := _answer_of(run)):
             for turn in [turn for turn in self.turns if not exact_text(turn.field)]:
                 self._remove(turn)
             if self.turns and self.turns[-1].role.currentText() == "assistant":
-                self.turns[-1].field.setPlainText(exact_text(self.turns[-1].field) + run.value)
+                self.turns[-1].field.setPlainText(exact_text(self.turns[-1].field) + answer)
             else:
-                self._add("assistant", run.value)
+                self._add("assistant", answer)
             reply = self._add("user", "")
             self._store()
             if self.isAncestorOf(self.window().focusWidget() or self):

@@ -42,10 +42,11 @@ class RunsPanel(Panel):
         self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self.tree.header().setSectionResizeMode(1, QHeaderView.ResizeMode.ResizeToContents)
         self.tree.itemSelectionChanged.connect(self._on_pick)
+        self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
         self.set_content(column(self.tree, margin=1))
 
     def refresh(self) -> None:
-        runs = self.hub.session.runs
+        runs = self.hub.runs
         if not runs:
             self.show_empty("Press Run (F5), and each run is listed here.")
             return
@@ -55,7 +56,7 @@ class RunsPanel(Panel):
         for run in runs:
             if run not in self._items:
                 self._add(run)
-            if self._drawn.get(run) != (look := (run.status, self.hub.theme.colours)):
+            if self._drawn.get(run) != (look := (run.status, run.name, run.pinned, self.hub.theme.colours)):
                 self._drawn[run] = look
                 self._draw(run, self._items[run])
         selected = self.hub.selection.run
@@ -65,7 +66,7 @@ class RunsPanel(Panel):
         self.show_content()
 
     def _add(self, run: RunState) -> None:
-        self._items[run] = item = QTreeWidgetItem([f"#{run.number} {_name(run)}"])
+        self._items[run] = item = QTreeWidgetItem()
         if run.parent in self._items:
             parent = self._items[run.parent]
             parent.addChild(item)
@@ -86,7 +87,9 @@ class RunsPanel(Panel):
 
     def _draw(self, run: RunState, item: QTreeWidgetItem) -> None:
         theme = self.hub.theme
-        item.setIcon(0, theme.icon(_ICONS[run.status], theme.run_colour(run.number)))
+        item.setText(0, f"#{run.number} {run.name or _name(run)}")
+        icon = "pin" if run.pinned else "record-rec" if run.session.recording else _ICONS[run.status]
+        item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
         item.setText(
             1, f"{run.ended - run.started:.1f} s" if run.ended and run.status == "finished" else run.status
         )
@@ -94,6 +97,7 @@ class RunsPanel(Panel):
         item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
         why = f"\n{run.failure.message[:500]}" if run.failure else ""
         origin = f"\n{run.entry}(), launched by #{run.parent.number}" if run.parent else ""
+        origin += f"\nFrom the recording {run.session.recording}" if run.session.recording else ""
         item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{origin}{why}"))
 
     def _on_pick(self) -> None:

@@ -114,6 +114,10 @@ class TokensPanel(Panel):
             return look._replace(struck=False, pale=tip.branch.hides(token))  # as this context has it
         return look
 
+    def step_to_uncertain(self, step: int) -> None:
+        self.refresh()  # it may be hidden
+        self.view.step_to_uncertain(step)
+
     def score(self) -> None:
         """Or give up doing so."""
         run, busy = self.hub.selection.run, self._scoring.busy

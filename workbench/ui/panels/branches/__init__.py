@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.branches import Token
@@ -13,6 +14,7 @@ from workbench.ui.hub import Hub, Notice
 from workbench.ui.inspector import MOST_EXPLORED, Reach
 from workbench.ui.panels.branches.view import TreeView
 from workbench.ui.panels.panel import Panel
+from workbench.ui.theme import GAP
 from workbench.ui.widgets import (
     ElidedLabel,
     IconButton,
@@ -84,13 +86,11 @@ class BranchesPanel(Panel):
         run, token = self.hub.selection
         root = run and run.explored
         runs = (
-            [root, *(each for each in self.hub.session.runs if each.graft and each.explored is root)]
-            if root
-            else []
+            [root, *(each for each in self.hub.runs if each.graft and each.explored is root)] if root else []
         )
         if root and (grown := (root, [each.edition for each in runs])) != self._grown:
             other = not self._grown or self._grown[0] is not root
-            if other or not self._rest.isActive() or (token and not self.view.tree.node_of(token)):
+            if other or not self._rest.isActive() or (token and not self.view.tree.node_of(token.original)):
                 self._grown = grown
                 self._rest.start()
                 self.view.show_tree(Tree(runs), other)
@@ -107,6 +107,10 @@ class BranchesPanel(Panel):
         )
         self.view.follow_selection()
         self._show_rivals(token)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._show_rivals(self.hub.selection.token)
 
     def _await(self, run: RunState) -> None:
         self._awaited = run
@@ -131,8 +135,6 @@ class BranchesPanel(Panel):
             "" if token else "Select a token to explore what else could have come in its place."
         )
         self.expand_button.setEnabled(bool(token and token.previous))
-        for index, each in enumerate(self.rival_buttons):
-            each.setVisible(index < len(self._rivals))
         for each, rival in zip(self.rival_buttons, self._rivals, strict=False):
             name = label(rival.piece)
             each.setText(
@@ -141,6 +143,10 @@ class BranchesPanel(Panel):
                 )
             )
             each.setToolTip(plain_tooltip(f"Go on from {name} with the likeliest tokens"))
+        room = self.width() - self._instead.sizeHint().width() - 6 * GAP
+        for index, each in enumerate(self.rival_buttons):  # a squeezed button would cut its percentage
+            room -= each.sizeHint().width() + GAP
+            each.setVisible(index < len(self._rivals) and room > 0)
 
     def _explore_rival(self, index: int) -> None:
         if token := self.hub.selection.token:

@@ -62,7 +62,7 @@ class TreeView(QAbstractScrollArea):
 
     def follow_selection(self) -> None:
         if (token := self._hub.selection.token) and token is not self._selected:
-            self.reveal(token)
+            self.reveal(token.original)
         self._selected = token
         self.viewport().update()
 

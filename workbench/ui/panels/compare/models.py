@@ -116,8 +116,7 @@ class TwoModels(QWidget):
         self.view.describe = self._describe
         self.table = Table(hub.theme, "Divergence by token", _COLUMNS)
         self.table.is_marked = lambda entry: entry[0] is hub.selection.token
-        self.table.clicked.connect(lambda index: hub.select_token(self.table.rows[index.row()][0]))
-        self.table.entered_row.connect(lambda entry: hub.select_token(entry[0]))
+        self.table.picked_row.connect(lambda entry: hub.select_token(entry[0]))
         self.summary, legend = plain_label(wrap=True), ScaleLegend(hub.theme.probability_colour)
         legend.set_ends(f"KL {10**_MOST}+ bits", f"{10**_LEAST:g}")
         key = ElidedLabel("muted")

@@ -45,7 +45,9 @@ class _Side:
             self.context.addItems([f"context {number}" for number in range(1, count + 1)])
         self.context.setVisible(count > 1)
         self.picker.setCurrentIndex(runs.index(self.run) if self.run and self.run in runs else -1)
-        self.context.setCurrentIndex(self.trail.tip.branch.number - 1 if self.trail.tip else -1)
+        tip, index = self.trail.tip, self.context.currentIndex()
+        if not (self.run and index >= 0 and self.run.branches[index].tip is tip):
+            self.context.setCurrentIndex(tip.branch.number - 1 if tip else -1)
 
     def _pick(self) -> None:
         self.run, self.token = self.listed[self.picker.currentIndex()], None
@@ -100,7 +102,7 @@ class TwoRuns(QWidget):
             self.left.view.reveal(self.left.view.flow.first_row(number))
 
     def refresh(self) -> str:
-        runs = [run for run in reversed(self._hub.session.runs) if run.branches]
+        runs = [run for run in reversed(self._hub.runs) if run.branches]
         self._follow_selection(runs)
         for side in self._sides:
             side.update(runs)

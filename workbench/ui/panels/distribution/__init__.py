@@ -1,6 +1,7 @@
 """What the model thought could come at the selected token, and what the sampler made of it."""
 
 import asyncio
+import math
 from functools import partial
 
 from PySide6.QtCore import QModelIndex
@@ -122,13 +123,18 @@ class DistributionPanel(Panel):
         place = f"token {token.position}" + (f" · line {token.site.line}" if token.site else "")
         if not token.distribution:
             self.table.show_rows([])
+            why = (
+                "follows a rejected draft, so its odds were not read."
+                if token.origin == "draft"
+                else "was given to the model, and nothing was predicted here."
+            )
             offer = (
                 ("Score the prompt", self.hub.score_requested.emit)
                 if token.previous and token.origin != "draft"
                 else None
             )
             self.show_empty(
-                f"“{label(token.piece)}” was given to the model, and nothing was predicted here.",
+                f"“{label(token.piece)}” {why}",
                 place,
                 offer,
             )
@@ -149,13 +155,7 @@ class DistributionPanel(Panel):
         sampler, query = token.choice and token.choice.sampler, self.search.text()
         rivals, notes = (
             recorded(token),
-            [
-                f"Sampler: {describe(sampler)}."
-                if sampler
-                else "Picked by the inferlet's own code."
-                if token.kind == "generated"
-                else "Given, not drawn."
-            ],
+            [_provenance(token)],
         )
         known = {rival.id: rival for rival in rivals}
         actual = Preview(token, ranking, sampler) if sampler and ranking else None
@@ -189,7 +189,7 @@ class DistributionPanel(Panel):
             rivals = list(map(shown.apply, rivals))
             notes = [*notes[: bool(query)], _describe_preview(shown)]
         self._show_rivals(token, rivals, bool(sampler or self.previewing.isChecked()))
-        plotted = bool(ranking and self.plotting.isChecked())
+        plotted = bool(ranking and self.plotting.isChecked() and not query)
         if ranking and plotted:
             sifting: Sifting | None = (
                 shown.sifting if shown and not (token.choice and token.choice.shaped) else None
@@ -219,11 +219,7 @@ class DistributionPanel(Panel):
         elif self.whole.busy:
             notes.append("Running the pass again…")
         elif ranking and (deviation := ranking.deviation(token)) is not None:
-            notes.append(
-                f"≈ Computed again; within {deviation:.0e} of the record.".replace("e-0", "e-").replace(
-                    "0e+00", "0"
-                )
-            )
+            notes.append(f"≈ Computed again; within {_rounded_up(deviation)} of the record.")
         elif token.rescored:
             notes.append("≈ Computed afterwards.")
         elif (self.search.text() or self.plotting.isChecked()) and not ranking:
@@ -250,3 +246,16 @@ def _describe_preview(preview: Preview) -> str:
     if preview.known_mass is None:
         return f"Preview: {counted(preview.sifting.count, 'token')} can be drawn."
     return f"Approximate preview, from recorded tokens that hold {percent(preview.known_mass)}."
+
+
+def _provenance(token: Token) -> str:
+    if token.choice and token.choice.sampler:
+        return f"Sampler: {describe(token.choice.sampler)}."
+    if token.origin == "draft":
+        return "A draft, which was rejected."
+    return "Picked by the inferlet's own code." if token.kind == "generated" else "Given, not drawn."
+
+
+def _rounded_up(deviation: float) -> str:
+    unit = 10 ** math.floor(math.log10(max(deviation, 1e-6)))
+    return f"{max(math.ceil(deviation / unit), 1) * unit:.6f}".rstrip("0")

@@ -1,0 +1,50 @@
+"""What a client can do to the things that runs own or share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from engine.protocol.errors import EngineError
+from engine.protocol.events import PriorityChanged, ResourcesChanged
+from engine.protocol.values import Priority, ResourceKind
+from engine.resources.pool import Exhausted
+from engine.runtime.commons import Commons
+from engine.runtime.model import ServedModel
+from engine.runtime.run import Run
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, Exhausted) as error:
+        raise EngineError(f"Cannot {what}: {error}.") from None
+
+
+class Interventions:
+    def __init__(self, commons: Commons) -> None:
+        self._commons = commons
+
+    def set_priority(self, run: Run, number: int, priority: Priority, cause: int) -> None:
+        if not (queue := run.contexts.get(number) or run.queues.get(number)):
+            raise EngineError("That queue has been closed.")
+        queue.priority = priority
+        queue.model.set_priority(number, priority)
+        run.emit(PriorityChanged(number, priority), cause=cause)
+
+    def publish(self, topic: str, text: str, cause: int) -> None:
+        with _refusing("publish that"):
+            self._commons.topics.publish(self._commons.journal, topic, text, cause)
+
+    def release(self, model: ServedModel, kind: ResourceKind, name: str, cause: int) -> None:
+        pool = model.pools[kind]
+        with _refusing("release that"):
+            numbers = pool.withdraw(name)
+        self._commons.journal.emit(
+            ResourcesChanged(model.name, kind, "released", numbers, name, pool.used, cause=cause)
+        )
+
+    def write_store(self, key: str, value: str | None, cause: int) -> None:
+        with _refusing("store that"):
+            event = self._commons.store.write(key, value)
+        event.cause = cause
+        self._commons.journal.emit(event)

@@ -1,0 +1,1 @@
+"""Events on disk. docs/recordings.md gives the format. Free of Qt."""

@@ -1,0 +1,218 @@
+"""Writes and reads `.pierec` files."""
+
+import os
+import sqlite3
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from engine.protocol import events, wire
+
+SUFFIX = ".pierec"
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"PIER")
+
+_MOST_BATCH_BYTES = 400 << 20  # above the largest blob
+_TABLES = {
+    "facts": "key TEXT PRIMARY KEY, value TEXT",
+    "models": "digest TEXT PRIMARY KEY, name TEXT, source TEXT, description TEXT",
+    "runs": "run INTEGER PRIMARY KEY, parent INTEGER, program TEXT, source TEXT, arguments TEXT, seed INTEGER, "
+    "started REAL, status TEXT, name TEXT NOT NULL DEFAULT '', pinned INTEGER NOT NULL DEFAULT 0",
+    "batches": "number INTEGER PRIMARY KEY, start REAL, end REAL, total INTEGER, events BLOB",
+}
+
+
+class RecordingError(Exception):
+    """The message names the file."""
+
+
+class RecordedRun(NamedTuple):
+    run: int
+    parent: int | None
+    program: str
+    started: float
+    status: str | None
+    name: str
+    pinned: int
+
+
+class Contents(NamedTuple):
+    path: Path
+    size: int
+    whole: bool
+    start: float
+    end: float
+    events: int
+    runs: list[RecordedRun]
+
+    @property
+    def kept(self) -> bool:
+        return any(run.name or run.pinned for run in self.runs)
+
+
+class Writer:
+    """It replaces any file at `path`. Each batch is a transaction, so a kill or a full disk loses only the last.
+
+    Raises OSError and sqlite3.Error.
+    """
+
+    def __init__(self, path: Path) -> None:
+        for old in (path, _journal(path)):
+            old.unlink(missing_ok=True)
+        path.touch(0o600)
+        self._total = 0
+        self._file = sqlite3.connect(path, check_same_thread=False)
+        tables = "".join(f"CREATE TABLE {name} ({columns});" for name, columns in _TABLES.items())
+        try:
+            self._file.executescript(
+                f"PRAGMA synchronous = OFF; BEGIN; PRAGMA application_id = {APPLICATION_ID};"
+                f"PRAGMA user_version = {FORMAT_VERSION}; {tables} COMMIT;"
+            )
+            self._note("written by", metadata.version("pie-workbench"))
+        except sqlite3.Error:
+            self._file.close()
+            path.unlink()
+            raise
+
+    def add(self, batch: list[events.Event]) -> None:
+        data, total = zlib.compress(wire.encode(batch), 1), self._total + len(batch)
+        with self._file as file:
+            file.execute(
+                "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (batch[0].time, batch[-1].time, total, data)
+            )
+            for event in batch:
+                if isinstance(event, events.RunStarted):
+                    arguments = msgspec.json.encode(event.arguments).decode()
+                    values = (
+                        event.run,
+                        event.parent,
+                        event.program,
+                        event.source,
+                        arguments,
+                        event.seed,
+                        event.time,
+                    )
+                    file.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, NULL, '', 0)", values)
+                elif isinstance(event, events.RunEnded):
+                    file.execute("UPDATE runs SET status = ? WHERE run = ?", (event.status, event.run))
+                elif isinstance(event, events.ModelLoaded):
+                    model = event.model
+                    file.execute(
+                        "REPLACE INTO models VALUES (?, ?, ?, ?)",
+                        (model.digest, model.name, model.source, model.description),
+                    )
+        self._total = total
+
+    def close(self, whole: bool) -> None:
+        with closing(self._file):
+            if whole:
+                self._file.execute("PRAGMA synchronous = FULL")
+                self._note("whole", "yes")
+
+    def _note(self, key: str, value: str) -> None:
+        with self._file as file:
+            file.execute("INSERT INTO facts VALUES (?, ?)", (key, value))
+
+
+def _journal(path: Path) -> Path:
+    return path.with_name(path.name + "-journal")
+
+
+@contextmanager
+def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
+    """SQLite sees only files whose header is ours, and runs none of their views or triggers."""
+    try:
+        with path.open("rb") as file:
+            version = int.from_bytes(file.read(64)[60:])
+        if not is_recording(path):
+            raise RecordingError(f"{path} is not a Pie Workbench recording.")
+        if version != FORMAT_VERSION:
+            raise RecordingError(
+                f"{path} is in format {version}, and this release reads only format {FORMAT_VERSION}."
+            )
+        # A kill in the middle of a batch leaves a journal, and only a writer can take that batch back.
+        mode = "rw" if writing or (_journal(path).exists() and os.access(path, os.W_OK)) else "ro"
+        with closing(
+            sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, check_same_thread=False)
+        ) as database:
+            database.execute("PRAGMA trusted_schema = OFF")
+            schema = {
+                sql for (sql,) in database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
+            }
+            if schema != {f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()}:
+                raise sqlite3.DatabaseError("its tables are not a recording's")
+            yield database
+    except OSError as error:
+        raise RecordingError(f"Cannot read {path}: {error.strerror}.") from None
+    except sqlite3.OperationalError as error:
+        raise RecordingError(f"Cannot use {path}: {error}.") from None
+    except (sqlite3.Error, zlib.error, msgspec.DecodeError, ValueError, TypeError) as error:
+        raise RecordingError(f"{path} is damaged: {error}.") from None
+
+
+def unfit_target(path: Path) -> str | None:
+    """Why a recording must not be written there. It replaces only an empty file or an older recording."""
+    if not os.access(path.absolute().parent, os.W_OK):
+        return f"Cannot record to {path}: its folder is missing or cannot be written."
+    if path.exists() and (not path.is_file() or (path.stat().st_size and not is_recording(path))):
+        return f"Cannot record to {path}: it exists, and is not a recording."
+    return None
+
+
+def is_recording(path: Path) -> bool:
+    """By its header, whatever its version."""
+    with suppress(OSError), path.open("rb") as file:
+        header = file.read(72)
+        return header.startswith(b"SQLite format 3\0") and header[68:] == APPLICATION_ID.to_bytes(4)
+    return False
+
+
+def read_contents(path: Path) -> Contents:
+    """It takes no longer for more events."""
+    with _opened(path) as file:
+        whole = bool(file.execute("SELECT 1 FROM facts WHERE key = 'whole'").fetchone())
+        runs = file.execute(f"SELECT {', '.join(RecordedRun._fields)} FROM runs").fetchall()
+        last = file.execute("SELECT end, total FROM batches ORDER BY number DESC LIMIT 1").fetchone() or (
+            0.0,
+            0,
+        )
+        listed = msgspec.convert(runs, list[RecordedRun])
+        end, total = msgspec.convert(last, tuple[float, int])
+        return Contents(
+            path,
+            path.stat().st_size,
+            whole,
+            min((run.started for run in listed), default=end),
+            end,
+            total,
+            listed,
+        )
+
+
+def read_batch(path: Path, number: int) -> list[events.Event] | None:
+    """They count from 1. None is past the last."""
+    with _opened(path) as file:
+        if not (row := file.execute("SELECT events FROM batches WHERE number = ?", (number,)).fetchone()):
+            return None
+        unpacker = zlib.decompressobj()
+        data = unpacker.decompress(row[0], _MOST_BATCH_BYTES)
+        if not unpacker.eof:
+            raise ValueError(f"batch {number} is cut short or too large")
+        batch: list[events.Event] = wire.decode_events(data)
+        return batch
+
+
+def mark(path: Path, run: int, name: str, pinned: bool) -> None:
+    with _opened(path, writing=True) as file, file:
+        file.execute("UPDATE runs SET name = ?, pinned = ? WHERE run = ?", (name, pinned, run))
+
+
+def copy(path: Path, target: Path) -> None:
+    """Also of one that is being written."""
+    with _opened(path) as file, closing(sqlite3.connect(target)) as twin:
+        file.backup(twin)

@@ -1,0 +1,1 @@
+"""Queues, pages, messages and their times, folded from events. Free of Qt."""

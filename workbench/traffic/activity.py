@@ -1,0 +1,150 @@
+"""What one run does over time, and its queues."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.protocol.values import Priority, Site
+from workbench.state.branches import Branch, Token
+from workbench.state.traces import Trace
+from workbench.traffic.intervals import Intervals
+
+if TYPE_CHECKING:
+    from workbench.state.runs import RunState
+
+_STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
+
+
+@dataclass(eq=False, repr=False)
+class Lane:
+    """A queue. A context of the SDK is one too, and then has its `branch`."""
+
+    run: "RunState"
+    id: int
+    name: str
+    model: str
+    branch: Branch | None
+    priority: Priority = "normal"
+    pages: tuple[int, ...] = ()
+    pending: "dict[PassRecord | Command, None]" = field(default_factory=dict)
+    closed: bool = False
+    count: int = 0  # of its passes
+    first: "PassRecord | None" = None
+    last: "PassRecord | None" = None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Command:
+    """One other than a pass."""
+
+    lane: Lane
+    name: str
+    priority: Priority
+    submitted: float
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class PassRecord:
+    """`token` is the one picked from its logits, or else its last input."""
+
+    id: int
+    index: int
+    branch: Branch
+    size: int
+    cached: int
+    site: Site | None
+    submitted: float
+    token: Token | None
+    trace: Trace
+    lane: Lane
+    priority: Priority
+    pages: tuple[int, ...] = ()
+    needs: "tuple[PassRecord, ...]" = ()  # those whose results it reads, if they had yet to run
+    done: int = 0
+    batch: "BatchRecord | None" = None  # the last one that it ran in
+    waited: float | None = None
+    seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"pass {self.id}"
+
+
+class BatchRecord(NamedTuple):
+    number: int
+    model: str
+    start: float
+    end: float
+    passes: list[tuple[PassRecord, int]]  # with how many tokens of each
+    size: int  # in passes, also those of runs that the viewer does not know
+    tokens: int
+
+
+class Span(NamedTuple):
+    name: str
+    site: Site | None
+
+
+class Tally:
+    """Exact counts for a run, or for all."""
+
+    def __init__(self) -> None:
+        self.picked = self.computed = self.saved = self.passes = self.batch_mates = 0
+        self.first_pick = self.last_pick = 0.0
+        self.firsts: list[float] = []  # each run's time to its first token
+        self._gaps: Counter[int] = Counter()
+
+    def note_pick(self, time: float, gap: float | None) -> None:
+        self.picked += 1
+        self.first_pick, self.last_pick = self.first_pick or time, time
+        if gap:
+            self._gaps[round(_STEPS_PER_DOUBLING * math.log2(max(gap, 1e-6)))] += 1
+
+    @property
+    def rate(self) -> float | None:
+        return (
+            (self.picked - 1) / (self.last_pick - self.first_pick)
+            if self.last_pick > self.first_pick
+            else None
+        )
+
+    def gap(self, share: float) -> float | None:
+        """A quantile of the time between a context's tokens, to about 2%."""
+        left = share * self._gaps.total()
+        for step in sorted(self._gaps):
+            if (left := left - self._gaps[step]) <= 0:
+                return float(2 ** (step / _STEPS_PER_DOUBLING))
+        return None
+
+
+class Activity:
+    def __init__(self) -> None:
+        self.lanes: dict[int, Lane] = {}
+        self.queues: list[Lane] = []  # those that are not contexts
+        self.queued: Intervals[PassRecord] = Intervals()
+        self.running: Intervals[PassRecord] = Intervals()
+        self.dependent: Intervals[PassRecord] = Intervals()  # passes that waited for another queue's
+        self.guest: Intervals[None] = Intervals()
+        self.spans: Intervals[Span] = Intervals()
+        self.pauses: Intervals[str] = Intervals()
+        self.open_spans: dict[int, tuple[float, Span]] = {}
+        self.waits: dict[str, float] = {}  # what it waits for, such as "a message", and since when
+        self.pending = 0
+        self.unread = 0  # texts and blobs in its mailbox
+        self.pages = self.most_pages = 0
+        self.tally = Tally()
+
+    def wait(self, what: str, waiting: bool, time: float) -> None:
+        if waiting:
+            self.waits.setdefault(what, time)
+        elif what in self.waits:
+            self.pauses.add(self.waits.pop(what), time, what)
+
+    def end(self, time: float) -> None:
+        for what in list(self.waits):
+            self.wait(what, False, time)
+        for start, span in self.open_spans.values():
+            self.spans.add(start, time, span)
+        self.open_spans.clear()
+        self.unread = 0

@@ -1,0 +1,53 @@
+"""Stretches of time, kept so that a view can ask for a range of them."""
+
+from array import array
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+KEPT = 50_000
+
+_Item = TypeVar("_Item")
+
+
+class Intervals(Generic[_Item]):
+    """They come in the order that they end. Past KEPT, the older half goes."""
+
+    def __init__(self) -> None:
+        self.items: list[_Item] = []
+        self.total = 0.0  # the seconds of all, kept or not
+        self.forgotten = 0
+        self._starts, self._ends, self._lanes = array("d"), array("d"), array("q")
+        self._longest = 0.0
+
+    def __iter__(self) -> Iterator[tuple[float, float, _Item]]:
+        return zip(self._starts[:], self._ends[:], self.items[:], strict=False)
+
+    def add(self, start: float, end: float, item: _Item, lane: int = 0) -> None:
+        if len(self.items) >= KEPT:
+            for column in (self.items, self._starts, self._ends, self._lanes):
+                del column[: KEPT // 2]
+            self.forgotten += KEPT // 2
+        self._starts.append(start)
+        self._ends.append(max(end, self._ends[-1]) if self.items else end)
+        self._lanes.append(lane)
+        self.items.append(item)
+        self.total += end - start
+        self._longest = max(self._longest, end - start)
+
+    def until(self, time: float, count: int) -> list[_Item]:
+        """The last that had ended by then."""
+        end = bisect_right(self._ends, time)
+        return self.items[max(end - count, 0) : end]
+
+    def within(self, low: float, high: float, lane: int = 0) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The indices of those that touch the range, and their starts and ends as two rows. Lane 0 is all."""
+        part = slice(bisect_left(self._ends, low), bisect_right(self._ends, high + self._longest))
+        times = np.array([self._starts[part], self._ends[part]], np.float64)
+        wanted = times[0] <= high
+        if lane:
+            wanted &= np.array(self._lanes[part]) == lane
+        return wanted.nonzero()[0] + part.start, times[:, wanted]

@@ -1,0 +1,117 @@
+"""Follows passes and other commands from their queues into batches, and says why each waits."""
+
+from typing import TYPE_CHECKING, get_args
+
+from engine.protocol import events
+from engine.protocol.examination import BULK
+from engine.protocol.values import Priority
+from workbench.traffic.activity import BatchRecord, Command, Lane, PassRecord
+from workbench.traffic.intervals import Intervals
+
+if TYPE_CHECKING:
+    from workbench.state.runs import RunState
+
+Work = PassRecord | Command
+_LEVELS = get_args(Priority)
+
+
+class Scheduling:
+    def __init__(self) -> None:
+        self.batches: dict[str, Intervals[BatchRecord]] = {}
+        self.in_flight: dict[str, tuple[float, list[Work]]] = {}  # by model: since when, and what
+        self.passes: dict[int, PassRecord] = {}  # that have yet to end
+        self._commands: dict[int | None, Command] = {}
+
+    def forget_engine(self) -> None:
+        pending: list[Work] = [*self.passes.values(), *self._commands.values()]
+        for work in pending:
+            self._end(work)
+        for table in (self.passes, self._commands, self.in_flight):
+            table.clear()
+
+    def submit(self, record: PassRecord) -> None:
+        trace = record.trace
+        writes = (*(last for last, _ in trace.spans), *trace.vectors)
+        needs = (self.passes.get(write.trace.event.pass_id) for write in writes if write)
+        record.needs = tuple(dict.fromkeys(filter(None, needs)))
+        self.passes[record.id] = record
+        self._begin(record)
+
+    def queue(self, event: events.CommandQueued, lane: Lane) -> None:
+        self._commands[event.seq] = command = Command(lane, event.name, event.priority, event.time)
+        self._begin(command)
+
+    def end_command(self, event: events.CommandEnded) -> None:
+        if command := self._commands.pop(event.cause, None):
+            self._end(command)
+
+    def start(self, event: events.BatchStarted) -> None:
+        work = [
+            *(self.passes.get(number) for number, _ in event.passes),
+            *map(self._commands.get, event.commands),
+        ]
+        self.in_flight[event.model] = event.time, [each for each in work if each]
+
+    def ran(self, event: events.BatchRan) -> BatchRecord:
+        self.in_flight.pop(event.model, None)
+        parts = [(self.passes[number], size) for number, size in event.passes if number in self.passes]
+        start, tokens = event.time - event.seconds, sum(size for _, size in event.passes)
+        batch = BatchRecord(event.batch, event.model, start, event.time, parts, len(event.passes), tokens)
+        self.batches.setdefault(event.model, Intervals()).add(start, event.time, batch)
+        for record, size in parts:
+            activity, since = record.lane.run.activity, record.batch.end if record.batch else record.submitted
+            if start > since:
+                activity.queued.add(since, start, record, record.lane.id)
+            activity.running.add(start, event.time, record, record.lane.id)
+            if record.waited is None:
+                record.waited = max(start - since, 0)
+                if any(need.lane is not record.lane for need in record.needs):
+                    activity.dependent.add(since, start, record)
+            if size >= BULK:
+                record.trace.bulks += ((record.done, record.done + size),)
+            record.done += size
+            record.seconds += event.seconds
+            record.batch = batch
+            if record.done >= record.size:
+                self._end(self.passes.pop(record.id))
+        return batch
+
+    def abandon(self, run: "RunState") -> None:
+        """Its passes may still run for others, but are no longer its concern."""
+        for lane in run.activity.lanes.values():
+            for work in list(lane.pending):
+                self._end(work)
+                if isinstance(work, PassRecord) and not self.is_running(work):
+                    self.passes.pop(work.id, None)
+
+    def is_running(self, work: Work) -> bool:
+        return work in self.in_flight.get(work.lane.model, (0, ()))[1]
+
+    def reason(self, work: Work) -> str:
+        """Why it has not ended."""
+        if self.is_running(work):
+            return "running"
+        ahead = next(iter(work.lane.pending), work)
+        for earlier in (*(work.needs if isinstance(work, PassRecord) else ()), ahead):
+            if earlier is not work and earlier in earlier.lane.pending:
+                other = f" of #{earlier.lane.run.number}" * (earlier.lane.run is not work.lane.run)
+                return f"waits for {earlier.name}{other}"
+        flying = [
+            each for each in self.in_flight.get(work.lane.model, (0, []))[1] if each in each.lane.pending
+        ]
+        top = max(flying, key=lambda each: _LEVELS.index(each.priority), default=work)
+        if _LEVELS.index(top.priority) > _LEVELS.index(work.priority):
+            return f"waits for higher priority: {top.name} of #{top.lane.run.number}"
+        return "waits for the batch in flight" if flying else "about to run"
+
+    @staticmethod
+    def _begin(work: Work) -> None:
+        work.lane.pending[work] = None
+        work.lane.priority = work.priority
+        work.lane.run.activity.pending += 1
+
+    @staticmethod
+    def _end(work: Work) -> None:
+        if work in work.lane.pending:
+            del work.lane.pending[work]
+            work.lane.run.activity.pending -= 1

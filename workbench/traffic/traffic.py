@@ -1,0 +1,208 @@
+"""Routes each event to the parts of the traffic that it concerns."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from engine.protocol import events
+from workbench.state.branches import Branch, Token
+from workbench.traffic.activity import Lane, PassRecord, Span, Tally
+from workbench.traffic.findings import Findings
+from workbench.traffic.history import History
+from workbench.traffic.messages import Messages
+from workbench.traffic.pools import Pool
+from workbench.traffic.scheduling import Scheduling
+
+if TYPE_CHECKING:
+    from workbench.state.runs import RunState
+
+_REVIEW_SECONDS = 1.0
+_KEPT_FIRSTS = 1000
+
+
+class Traffic:
+    def __init__(self, runs: "list[RunState]", live: "Mapping[int, RunState]") -> None:
+        self.runs = runs
+        self.scheduling, self.messages, self.findings = Scheduling(), Messages(), Findings()
+        self.pools: dict[str, Pool] = {}
+        self.tally, self.history = Tally(), History()
+        self.time = 0.0  # of the last event
+        self.edition = 0
+        self._live = live
+        self._reviewed = 0.0
+        self._of_runs: dict[type, Callable[[Any, RunState], None]] = {
+            events.ContextOpened: self._open,
+            events.ContextClosed: self._close,
+            events.PagesChanged: self._change_pages,
+            events.CommandQueued: self._queue,
+            events.PriorityChanged: self._change_priority,
+            events.GuestRan: self._guest_ran,
+            events.SpanOpened: self._open_span,
+            events.SpanClosed: self._close_span,
+            events.RunWaiting: lambda event, run: run.activity.wait("a message", event.waiting, event.time),
+            events.RunBlocked: self._block,
+            events.MailPosted: self._post,
+            events.SubscriptionChanged: self.messages.subscribe,
+            **dict.fromkeys(
+                (events.MessageSent, events.MessageReceived, events.BlobSent, events.BlobReceived),
+                self.messages.mail,
+            ),
+        }
+        self._of_any: dict[type, Callable[[Any, RunState | None], None]] = {
+            events.BatchStarted: lambda event, _: self.scheduling.start(event),
+            events.BatchRan: self._batch_ran,
+            events.CommandEnded: lambda event, _: self.scheduling.end_command(event),
+            events.ResourcesChanged: self._change_resources,
+            events.Broadcast: self._broadcast,
+            events.MessageDropped: self._drop,
+            events.StoreChanged: lambda event, _: self.messages.write_store(event),
+            events.ModelLoaded: lambda event, _: self.pools.update({event.model.name: Pool(event.model)}),
+            events.ModelUnloaded: self._unload,
+        }
+
+    def apply(self, event: events.Event, run: "RunState | None") -> None:
+        self.time = event.time
+        self.edition += 1
+        if handler := self._of_any.get(type(event)):
+            handler(event, run)
+        elif run and (own := self._of_runs.get(type(event))):
+            own(event, run)
+
+    def review(self, now: float) -> None:
+        """Call before each event, and now and then while there are none."""
+        if now >= self._reviewed + _REVIEW_SECONDS and self._live:
+            self._reviewed = now
+            self.findings.review(now, list(self._live.values()), self.pools.values(), self.scheduling)
+
+    def forget_engine(self) -> None:
+        for part in (self.scheduling, self.messages, self.findings):
+            part.forget_engine()
+        self.pools.clear()
+        self.edition += 1
+
+    def end(self, run: "RunState", time: float) -> None:
+        self.scheduling.abandon(run)
+        self.findings.end(run)
+        run.activity.end(time)
+
+    def lane(self, run: "RunState", number: int, model: str, branch: Branch | None = None) -> Lane:
+        lanes = run.activity.lanes
+        if number not in lanes:
+            name = f"context {branch.number}" if branch else f"queue {len(run.activity.queues) + 1}"
+            lanes[number] = Lane(run, number, name, model, branch)
+            if not branch:
+                run.activity.queues.append(lanes[number])
+        return lanes[number]
+
+    def submit(self, record: PassRecord, event: events.PassSubmitted) -> None:
+        lane, pool, tally = record.lane, self.pools.get(event.model), record.lane.run.activity.tally
+        if event.pages:
+            lane.pages = (*lane.pages[: event.pages[0]], *event.pages[1])
+        record.pages, lane.first, lane.last = lane.pages, lane.first or record, record
+        lane.count += 1
+        saved = _saved(record)
+        for each in (tally, self.tally):
+            each.saved += saved
+        if pool:
+            pool.write(record)
+        self.scheduling.submit(record)
+        self.findings.submit(record)
+
+    def pick(self, token: Token) -> None:
+        run, before = token.branch.run, token.previous
+        gap = token.time - before.time if before and before.source and before.kind != "prompt" else None
+        first = not run.activity.tally.picked and run.passes
+        for tally in (run.activity.tally, self.tally):
+            tally.note_pick(token.time, gap)
+            if first:
+                tally.firsts = [*tally.firsts[-_KEPT_FIRSTS:], token.time - run.passes[0].submitted]
+        self.history.at(token.time).picked += 1
+
+    def _open(self, event: events.ContextOpened, run: "RunState") -> None:
+        """A context that the engine has only traced has no queue, and its parent no pages."""
+        parent, pool = run.activity.lanes.get(event.parent or 0), self.pools.get(event.model)
+        if parent and pool:
+            lane = self.lane(run, event.context, event.model, run.branches[-1])
+            lane.priority = parent.priority
+            pool.set_pages(lane, 0, parent.pages, event.time)
+
+    def _close(self, event: events.ContextClosed, run: "RunState") -> None:
+        if lane := run.activity.lanes.get(event.context):
+            lane.closed = True
+
+    def _change_pages(self, event: events.PagesChanged, run: "RunState") -> None:
+        if pool := self.pools.get(event.model):
+            lane = self.lane(run, event.context, event.model, run.context(event.context))
+            pool.set_pages(lane, event.keep, event.added, event.time)
+            pool.used = event.used
+            self._note_pages(event.time)
+
+    def _change_resources(self, event: events.ResourcesChanged, run: "RunState | None") -> None:
+        if pool := self.pools.get(event.model):
+            pool.apply(event, run)
+            self._note_pages(event.time)
+
+    def _note_pages(self, time: float) -> None:
+        self.history.note_pages(time, sum(pool.used for pool in self.pools.values()))
+
+    def _unload(self, event: events.ModelUnloaded, _: object) -> None:
+        self.pools.pop(event.name, None)
+        self._note_pages(event.time)
+
+    def _queue(self, event: events.CommandQueued, run: "RunState") -> None:
+        self.scheduling.queue(event, self.lane(run, event.queue, event.model, run.context(event.queue)))
+        if event.copy and (pool := self.pools.get(event.model)):
+            pool.copy(*event.copy, run, event.time)
+
+    def _change_priority(self, event: events.PriorityChanged, run: "RunState") -> None:
+        if lane := run.activity.lanes.get(event.queue):
+            lane.priority = event.priority
+            for work in lane.pending:
+                work.priority = event.priority
+
+    def _batch_ran(self, event: events.BatchRan, _: object) -> None:
+        batch, second = self.scheduling.ran(event), self.history.at(event.time)
+        second.batches += 1
+        second.passes += batch.size
+        for record, size in batch.passes:
+            for tally in (record.lane.run.activity.tally, self.tally):
+                tally.computed += size
+                tally.passes += 1
+                tally.batch_mates += batch.size
+
+    def _guest_ran(self, event: events.GuestRan, run: "RunState") -> None:
+        run.activity.guest.add(event.time - event.seconds, event.time, None)
+        self.findings.guest_ran(run, event.unbroken, event.time)
+
+    def _open_span(self, event: events.SpanOpened, run: "RunState") -> None:
+        run.activity.open_spans[event.seq] = event.time, Span(event.name, event.site)
+
+    def _close_span(self, event: events.SpanClosed, run: "RunState") -> None:
+        if opened := run.activity.open_spans.pop(event.cause or 0, None):
+            run.activity.spans.add(opened[0], event.time, opened[1])
+
+    def _block(self, event: events.RunBlocked, run: "RunState") -> None:
+        run.activity.wait("a blob" if event.on == "blob" else f"free {event.on}", event.blocked, event.time)
+
+    def _post(self, _: events.MailPosted, run: "RunState") -> None:
+        run.activity.unread += 1
+
+    def _broadcast(self, event: events.Broadcast, run: "RunState | None") -> None:
+        message = self.messages.broadcast(event, run)
+        if self.findings.found:
+            self.findings.woken(message.receivers)
+
+    def _drop(self, event: events.MessageDropped, run: "RunState | None") -> None:
+        message = self.messages.drop(event, run)
+        if event.reason == "no subscriber":
+            self.findings.unheard(message)
+
+
+def _saved(record: PassRecord) -> int:
+    """The cached tokens that it shares: another context has gone on from them, or another run has computed them."""
+    after, branch = record.trace.after, record.branch
+    new, branch.has_run = not branch.has_run, True
+    if not after:
+        return 0
+    other, after.trace.heir = after.trace.heir, branch
+    taken = after.row < len(after.trace.inputs) - 1 or after.trace.event.run != branch.run.id
+    return record.cached if (new and taken) or other not in (None, branch) else 0

@@ -1,0 +1,75 @@
+"""Faults that the traffic gives away, each with its evidence."""
+
+import time
+
+from PySide6.QtCore import QTimer
+
+from workbench.state.spelling import counted
+from workbench.traffic.activity import PassRecord
+from workbench.traffic.findings import Finding
+from workbench.traffic.messages import Message
+from workbench.traffic.pools import Page
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.widgets import button, column, plain_label, strip
+
+_REVIEW_MS = 1000
+_PANELS = {PassRecord: "Timeline", Page: "Pages", Message: "Messages"}
+
+
+class FindingsPanel(Panel):
+    title = "Findings"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.chosen: Finding | None = None
+        self.table: Table[Finding] = Table(
+            hub.theme,
+            self.title,
+            [
+                run_column(hub.theme, lambda each: each.run),
+                Column("Finding", "", lambda each: each.title, 29, words=True),
+                count_column("Times", "", lambda each: each.count, 4),
+                Column("What was seen", "", lambda each: each.text, 20, grows=True, words=True),
+            ],
+        )
+        self.table.is_marked = lambda each: each is self.chosen
+        self.advice = plain_label(wrap=True)
+        self.evidence_button = button("Show the evidence", "", self.show_evidence)
+        self.set_content(column(self.table, footing := strip(self.advice, self.evidence_button)))
+        footing.setStretch(0, 1)
+        self.table.picked_row.connect(self._choose)
+        self.table.doubleClicked.connect(lambda _: self.show_evidence())
+        timer = QTimer(self, interval=_REVIEW_MS)  # runs that are stuck send no events
+        timer.timeout.connect(self._review)
+        timer.start()
+
+    def refresh(self) -> None:
+        found = list(self.hub.shown.traffic.findings.found.values())[::-1]
+        self.table.show_rows(found)
+        if not found:
+            self.show_empty(
+                "Nothing so far. Work that is done twice, idle pages, lost broadcasts and stuck runs are reported here."
+            )
+            return
+        self.chosen = chosen = self.chosen if self.chosen and self.chosen in found else found[0]
+        self.advice.setText(f"{chosen.text} {chosen.advice}")
+        self.show_content(counted(len(found), "finding"))
+
+    def show_evidence(self) -> None:
+        if chosen := self.chosen:
+            self.hub.select_evidence(chosen.run, chosen.evidence)
+            self.hub.panel_requested.emit(_PANELS.get(type(chosen.evidence), "Timeline"))
+
+    def _choose(self, finding: Finding) -> None:
+        self.chosen = finding
+        self.hub.select_evidence(finding.run, finding.evidence)
+
+    def _review(self) -> None:
+        traffic = self.hub.session.traffic
+        edition = traffic.findings.edition
+        traffic.review(time.time())
+        if traffic.findings.edition != edition or (self.hub.session.live and traffic.time < time.time() - 1):
+            self.hub.touch()  # waits grow on the timeline too

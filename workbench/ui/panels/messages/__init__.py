@@ -1,0 +1,225 @@
+"""Texts, blobs and broadcasts, as a log or a sequence diagram, with the topics and a way to send."""
+
+from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
+
+from engine.protocol.commands import Publish
+from engine.protocol.values import BUFFERED
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted, one_line
+from workbench.traffic.messages import KEPT_MESSAGES, Message, Topic
+from workbench.ui.files import choose_blob, save_blob
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column
+from workbench.ui.panels.messages.diagram import Diagram
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.theme import GAP, tint
+from workbench.ui.widgets import IconButton, button, choices, column, configure, row, strip
+
+_KINDS = {"All kinds": None, "Texts": "text", "Blobs": "blob", "Topics": "topic", "Drops": "dropped"}
+
+
+def _name(run: RunState | None) -> str:
+    return f"#{run.number}" if run else "you"
+
+
+def _sender(message: Message) -> str:
+    return "" if message.kind == "dropped" and not message.sender else _name(message.sender)
+
+
+def _receivers(message: Message) -> str:
+    if message.reached > 2:
+        return f"{message.reached} runs"
+    return ", ".join(map(_name, message.receivers)) or "nobody"
+
+
+def _fullest(topic: Topic) -> int:
+    return max((each.level for each in topic.subscriptions.values()), default=0)
+
+
+def _subscribers(topic: Topic) -> str:
+    lines = [
+        f"#{each.run.number}: {each.level} of {BUFFERED} buffered"
+        for each in list(topic.subscriptions.values())[:30]
+    ]
+    return "\n".join([topic.name, *lines])
+
+
+class MessagesPanel(Panel):
+    title = "Messages"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._listed: object = None
+        self._focus: object = None
+        self._origin = 0.0
+        theme = hub.theme
+
+        def colour(run: RunState | None) -> str | None:
+            return theme.run_colour(run.number) if run else None
+
+        self.log: Table[Message] = Table(
+            theme,
+            "Log of messages",
+            [
+                Column(
+                    "Time",
+                    "Seconds since the first run began",
+                    lambda each: f"{each.time - self._origin:,.3f}",
+                    8,
+                    lambda each: each.time,
+                ),
+                Column("From", "", _sender, 5, words=True, colour=lambda each: colour(each.sender)),
+                Column("To", "", _receivers, 8, words=True),
+                Column(
+                    "Kind",
+                    "Or its topic",
+                    lambda each: one_line(each.topic or "") if each.kind == "topic" else each.kind,
+                    9,
+                    words=True,
+                ),
+                Column("Message", "", lambda each: one_line(each.text), 16, grows=True, words=True),
+            ],
+        )
+        self.log.is_marked = lambda each: each is hub.focus
+        self.log.is_faint = lambda each: each.kind == "dropped"
+        self.log.describe = lambda each: each.text
+        self.diagram = Diagram(hub)
+        self.topics: Table[Topic] = Table(
+            theme,
+            "Topics",
+            [
+                Column(
+                    "Topic",
+                    "Point at one for its subscribers",
+                    lambda each: one_line(each.name),
+                    7,
+                    grows=True,
+                    words=True,
+                ),
+                count_column("Subs", "Subscribers", lambda each: len(each.subscriptions), 3),
+                count_column("Buffer", f"The fullest, of {BUFFERED}", _fullest, 3)._replace(
+                    bar=lambda each: (_fullest(each) / BUFFERED, tint(theme.colours.warning, 0.4))
+                ),
+                count_column("Sent", "", lambda each: each.sent),
+                count_column("Lost", "", lambda each: each.dropped, 4),
+            ],
+        )
+        self.topics.describe = _subscribers
+        self.topics.setFixedWidth(82 * GAP)
+        self.filter = configure(
+            QLineEdit(),
+            placeholderText="Filter by text, topic or #run",
+            accessibleName="Filter",
+            clearButtonEnabled=True,
+        )
+        self.kind = choices("Which messages", _KINDS, self.refresh)
+        self.mode = choices("How to show them", ("Log", "Diagram"), self.refresh)
+        self._views = QStackedWidget()
+        self._views.addWidget(self.log)
+        self._views.addWidget(self.diagram)
+        self.topic = configure(
+            QLineEdit(), placeholderText="Topic, if any", accessibleName="Topic", maximumWidth=36 * GAP
+        )
+        self.text = configure(QLineEdit(), accessibleName="Message")
+        self.attach = IconButton(
+            theme, "paperclip", "Send a file to the selected run", lambda: hub.spawn(self._send_file())
+        )
+        self.save_button = button("Save blob…", "The selected one", self._save)
+        self.add_picture_tool()
+        self.set_content(
+            column(
+                strip(self.filter, self.kind, self.mode),
+                row(self._views, self.topics),
+                strip(self.topic, self.text, self.attach, self.save_button),
+            )
+        )
+        for signal in (self.log.picked_row, self.diagram.picked):
+            signal.connect(
+                lambda each: hub.select_evidence(
+                    each.sender or next(filter(None, each.receivers), hub.selection.run), each
+                )
+            )
+        self.topics.picked_row.connect(lambda each: self.topic.setText(each.name))
+        for field in (self.filter, self.topic):
+            field.textChanged.connect(self.refresh)
+        self.text.returnPressed.connect(self._send)
+
+    def pictured(self) -> QWidget:
+        return self._views
+
+    def refresh(self) -> None:
+        session, run, focus = self.hub.shown, self.hub.selection.run, self.hub.focus
+        messages, bar = session.traffic.messages, self.log.verticalScrollBar()
+        self._origin = session.runs[0].started if session.runs else 0
+        wanted = (
+            self.filter.text().casefold(),
+            _KINDS[self.kind.currentText()],
+            self.mode.currentIndex(),
+            messages,
+        )
+        view_bar = self.diagram.verticalScrollBar() if self.mode.currentIndex() else bar
+        same = isinstance(self._listed, tuple) and self._listed[0] == wanted
+        following = not same or view_bar.value() == view_bar.maximum()
+        # A full log moves under a reader who has scrolled up, so it holds still for them.
+        if self._listed != (wanted, messages.logged) and (following or messages.logged <= KEPT_MESSAGES):
+            self._listed = wanted, messages.logged
+            rows = (
+                [each for each in messages.log if _matches(each, *wanted[:2])]
+                if any(wanted[:2])
+                else list(messages.log)
+            )
+            self.log.show_rows(rows)
+            self.diagram.show_messages(rows)
+            if following:
+                self.log.scrollToBottom()
+                view_bar.setValue(view_bar.maximum())
+        if focus is not self._focus and isinstance(focus, Message) and focus in self.log.rows:
+            self.log.scrollTo(self.log.model().index(self.log.rows.index(focus), 0))
+        self._focus = focus
+        self._views.setCurrentIndex(self.mode.currentIndex())
+        self._views.update()
+        self.topics.show_rows(list(messages.topics.values()))
+        self.topics.setVisible(bool(messages.topics))
+        reachable, live = bool(run and run.controllable), not session.recording
+        self.text.setEnabled(live and (reachable or bool(self.topic.text())))
+        self.topic.setEnabled(live)
+        self.attach.setEnabled(reachable)
+        unread = f", which has {run.activity.unread} unread" if run and run.activity.unread else ""
+        target = (
+            f"Publish to {self.topic.text()}"
+            if self.topic.text()
+            else f"Send to #{run.number}{unread}"
+            if run and reachable
+            else "Select a live run, or name a topic"
+        )
+        self.text.setPlaceholderText(target)
+        self.save_button.setEnabled(isinstance(focus, Message) and focus.blob is not None)
+        counts = messages.counts
+        kept = f" · the latest {KEPT_MESSAGES:,} are listed" * (messages.logged > KEPT_MESSAGES)
+        self.show_content(
+            f"{counted(counts['text'], 'text')} · {counted(counts['blob'], 'blob')} · {counted(counts['topic'], 'broadcast')} · {counts['dropped']:,} dropped{kept}"
+        )
+
+    def _send(self) -> None:
+        if topic := self.topic.text():
+            self.hub.command(Publish(topic, self.text.text()))
+        elif (run := self.hub.selection.run) and run.controllable:
+            self.hub.message_entered.emit(run, self.text.text())
+        self.text.clear()
+
+    async def _send_file(self) -> None:
+        if (run := self.hub.selection.run) and (data := await choose_blob(self.hub, self)) is not None:
+            self.hub.message_entered.emit(run, data)
+
+    def _save(self) -> None:
+        if isinstance(focus := self.hub.focus, Message) and focus.blob:
+            self.hub.spawn(save_blob(self.hub, self, focus.blob))
+
+
+def _matches(message: Message, text: str, kind: str | None) -> bool:
+    if kind and message.kind != kind:
+        return False
+    if text[:1] == "#" and text[1:].isdecimal():
+        return text in map(_name, (message.sender, *message.receivers))
+    return text in message.text.casefold() or text in (message.topic or "").casefold()

@@ -1,0 +1,130 @@
+"""A map of the KV pool, with what the selected page holds and what the selected pass could see."""
+
+from PySide6.QtWidgets import QWidget
+
+from workbench.state.spelling import counted, duration, label, one_line
+from workbench.traffic.activity import Lane, PassRecord
+from workbench.traffic.pools import Happening, Page, Pool
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import run_column, title_of
+from workbench.ui.panels.pages.map import PoolMap
+from workbench.ui.panels.pages.mask import MaskPicture
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import ElidedLabel, choices, column, plain_label, row, strip
+
+_MOST_HOLDERS, _MOST_PAGES = 6, 12
+
+
+def _holders(page: Page) -> str:
+    names = [
+        f"the export {one_line(each)[:40]!r}"
+        if isinstance(each, str)
+        else f"#{each.run.number} {each.name}"
+        if isinstance(each, Lane)
+        else title_of(each)
+        for each in list(page.holders)[:_MOST_HOLDERS]
+    ]
+    more = f" and {len(page.holders) - len(names)} more" * (len(page.holders) > len(names))
+    return f"Held by {', '.join(names)}{more}" if names else "Free now"
+
+
+def _pages(record: PassRecord) -> str:
+    shown = ", ".join(map(str, record.pages[:_MOST_PAGES])) + ", …" * (len(record.pages) > _MOST_PAGES)
+    return f"Pass {record.id} reads {counted(len(record.pages), 'page')}: {shown}"
+
+
+class PagesPanel(Panel):
+    title = "Pages"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.page: Page | None = None
+        self._selection: object = None
+        self.model = choices("The model whose pool is shown", (), self.refresh)
+        self.map, self.picture = PoolMap(hub.theme), MaskPicture(hub.theme)
+        self.about, self.reads = plain_label(wrap=True), plain_label(wrap=True)
+        self.history: Table[Happening] = Table(
+            hub.theme,
+            "The page's history",
+            [
+                Column(
+                    "Ago", "", lambda each: duration(max(hub.now - each.time, 0)), 8, lambda each: each.time
+                ),
+                run_column(hub.theme, lambda each: each.run, characters=4),
+                Column(
+                    "History",
+                    "",
+                    lambda each: (
+                        one_line(each.what) + (f" from pass {each.record.id} on" if each.record else "")
+                    ),
+                    12,
+                    grows=True,
+                    words=True,
+                ),
+            ],
+        )
+        self.history.picked_row.connect(
+            lambda each: hub.select_evidence(each.run, each.record) if each.record else None
+        )
+        key = ElidedLabel("muted")
+        key.setText("Filled to its tokens · dot: shared · corner: exported · frame: the pass reads it")
+        self._side = QWidget()
+        self._side.setFixedWidth(92 * GAP)
+        self._side.setLayout(
+            side := column(strip(self.about), self.history, strip(self.reads), strip(self.picture))
+        )
+        side.setStretch(1, 1)
+        side.setStretch(3, 1)
+        self.add_picture_tool()
+        self.set_content(row(column(strip(self.model), self.map, strip(key)), self._side, spacing=0))
+        self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
+
+    def pictured(self) -> QWidget:
+        return self.map.viewport()
+
+    def refresh(self) -> None:
+        pools, record = self.hub.shown.traffic.pools, self.hub.record
+        if not pools:
+            self.show_empty("The KV pool appears here once a model is loaded.")
+            return
+        if list(pools) != [self.model.itemText(index) for index in range(self.model.count())]:
+            self.model.clear()
+            self.model.addItems(list(pools))
+        self.model.setVisible(len(pools) > 1)
+        if self._selection != (selection := (self.hub.selection, self.hub.focus)):
+            self._selection, self.page = selection, self._selected_page(pools)
+            if record:
+                self.model.setCurrentText(record.lane.model)
+        pool = pools[self.model.currentText()]
+        own = record if record and record.lane.model == pool.info.name else None
+        page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
+        self.map.show_pool(pool, page, own.pages if own else ())
+        self.about.setText(
+            self._describe(page) if page else "Click a page for its tokens, holders and history."
+        )
+        self.history.show_rows(list(page.history)[::-1] if page else [])
+        self.reads.setText(_pages(own) if own else "Select a token or a pass for its pages and its mask.")
+        self.picture.show_pass(own)
+        self.show_content(f"{pool.info.name} · {pool.used:,} of {pool.info.pages:,} pages in use")
+
+    def _selected_page(self, pools: dict[str, Pool]) -> Page | None:
+        token = self.hub.selection.token
+        if isinstance(self.hub.focus, Page):
+            return self.hub.focus
+        if token and token.write and (record := token.branch.run.find_pass(token.write.trace.event.pass_id)):
+            pool = pools.get(record.lane.model)
+            index = (record.cached + token.write.row) // pool.info.page_size if pool else len(record.pages)
+            return pool.pages.get(record.pages[index]) if pool and index < len(record.pages) else None
+        return None
+
+    @staticmethod
+    def _describe(page: Page) -> str:
+        text = "".join(
+            label(slot[0].branch.pieces[slot[0].trace.event.tokens[slot[1]]]) if slot else "□"
+            for slot in page.slots[: page.filled]
+        )
+        return (
+            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{text[:200]}\n{_holders(page)}"
+        )

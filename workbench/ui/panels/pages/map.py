@@ -1,0 +1,123 @@
+"""The pool as a grid of pages."""
+
+from PySide6.QtCore import QPoint, QRect, Qt, Signal
+from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
+from PySide6.QtWidgets import QAbstractScrollArea, QFrame
+
+from workbench.traffic.pools import Page, Pool
+from workbench.ui.theme import GAP, Theme, ink
+from workbench.ui.widgets import configure
+
+_CELL, _MARGIN = 4 * GAP, 2 * GAP
+
+
+class PoolMap(QAbstractScrollArea):
+    picked = Signal(Page)
+
+    def __init__(self, theme: Theme) -> None:
+        super().__init__()
+        configure(self, accessibleName="Map of the pool")
+        self._theme = theme
+        self._pool: Pool | None = None
+        self._selected: Page | None = None
+        self.read: set[int] = set()
+        self._drawn: object = None
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
+
+    @property
+    def _columns(self) -> int:
+        return max((self.viewport().width() - _MARGIN) // _CELL, 1)
+
+    def show_pool(self, pool: Pool, selected: Page | None, read: tuple[int, ...]) -> None:
+        if self._drawn != (drawn := (pool, pool.edition, selected, read, self._theme.colours)):
+            moved = selected is not self._selected
+            self._drawn, self._pool, self._selected, self.read = drawn, pool, selected, set(read)
+            self._fit()
+            if moved and selected and not self.viewport().rect().contains(self.rect_of(selected.number)):
+                self.verticalScrollBar().setValue((selected.number - 1) // self._columns)
+            self.viewport().update()
+
+    def rect_of(self, number: int) -> QRect:
+        row, column = divmod(number - 1, self._columns)
+        return QRect(
+            _MARGIN + column * _CELL,
+            2 + (row - self.verticalScrollBar().value()) * _CELL,
+            _CELL - 3,
+            _CELL - 3,
+        )
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        colours, pool = self._theme.colours, self._pool
+        first = self.verticalScrollBar().value() * self._columns + 1
+        end = first + (self.viewport().height() // _CELL + 1) * self._columns
+        with QPainter(self.viewport()) as painter:
+            painter.fillRect(self.viewport().rect(), ink(colours.base))
+            free = []
+            for number in range(first, min(end, pool.info.pages + 1)) if pool else ():
+                page = pool.pages.get(number) if pool else None
+                if page and page.holders:
+                    self._paint_page(painter, page)
+                else:
+                    free.append(self.rect_of(number))
+            painter.setPen(Qt.PenStyle.NoPen)
+            painter.setBrush(ink(colours.muted, 0.12))
+            painter.drawRects(free)
+            painter.setBrush(Qt.BrushStyle.NoBrush)
+            painter.setPen(ink(colours.text))
+            painter.drawRects(
+                [self.rect_of(number).adjusted(-1, -1, 0, 0) for number in self.read if first <= number < end]
+            )
+            if self._selected:
+                painter.setPen(QPen(ink(colours.accent), 3))
+                painter.drawRect(self.rect_of(self._selected.number).adjusted(-2, -2, 1, 1))
+
+    def resizeEvent(self, _: QResizeEvent) -> None:
+        self._fit()
+
+    def mousePressEvent(self, event: QMouseEvent) -> None:
+        point = event.position().toPoint()
+        if 0 <= (column := (point.x() - _MARGIN) // _CELL) < self._columns:
+            self._pick((point.y() // _CELL + self.verticalScrollBar().value()) * self._columns + column + 1)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        steps = {
+            Qt.Key.Key_Left: -1,
+            Qt.Key.Key_Right: 1,
+            Qt.Key.Key_Up: -self._columns,
+            Qt.Key.Key_Down: self._columns,
+        }
+        if step := next((step for key, step in steps.items() if key == event.key()), 0):
+            self._pick(self._selected.number + step if self._selected else 1)
+        else:
+            super().keyPressEvent(event)
+
+    def _pick(self, number: int) -> None:
+        if self._pool and 1 <= number <= self._pool.info.pages:
+            self.picked.emit(self._pool.page(number))
+
+    def _fit(self) -> None:
+        rows, page = (
+            -(-self._pool.info.pages // self._columns) if self._pool else 0,
+            self.viewport().height() // _CELL,
+        )
+        self.verticalScrollBar().setRange(0, max(rows - page, 0))
+        self.verticalScrollBar().setPageStep(page)
+
+    def _paint_page(self, painter: QPainter, page: Page) -> None:
+        colours, box, owner = self._theme.colours, self.rect_of(page.number), page.owner
+        colour = self._theme.run_colour(owner.number) if owner else colours.muted
+        painter.fillRect(box, ink(colour, 0.3))
+        painter.fillRect(
+            box.adjusted(0, box.height() - round(box.height() * page.filled / len(page.slots)), 0, 0),
+            ink(colour),
+        )
+        painter.setPen(Qt.PenStyle.NoPen)
+        if len(page.holders) > 1:
+            painter.fillRect(
+                QRect(box.center() - QPoint(2, 2), box.center() + QPoint(2, 2)), ink(colours.base)
+            )
+        if page.exported:
+            painter.setBrush(ink(colours.text))
+            corner = box.topRight() + QPoint(1, 0)
+            painter.drawPolygon([corner, corner - QPoint(7, 0), corner + QPoint(0, 7)])

@@ -1,0 +1,199 @@
+"""What waits in each queue and why, and what each batch held."""
+
+from typing import NamedTuple, get_args
+
+from engine.protocol.commands import SetPriority
+from engine.protocol.values import Priority
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted, duration, label
+from workbench.traffic.activity import BatchRecord, Lane, PassRecord
+from workbench.traffic.scheduling import Scheduling, Work
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.widgets import ElidedLabel, button, choices, column, row, strip
+
+_PRIORITIES: tuple[Priority, ...] = get_args(Priority)
+_MOST_COMMANDS, _MOST_BATCHES = 8, 500  # shown for one queue; shown in all
+
+
+class Entry(NamedTuple):
+    """A queue with its first command, one of its later commands, or a run without a queue."""
+
+    run: RunState
+    lane: Lane | None
+    work: Work | None
+    state: str
+    heads: bool = True
+
+
+def _idle(run: RunState) -> str:
+    if waits := run.activity.waits:
+        return "blocked: waits for " + " and ".join(waits)
+    return "idle" if run.activity.pending else "idle: its own code runs, sleeps or awaits another run"
+
+
+def entries(runs: list[RunState], scheduling: Scheduling) -> list[Entry]:
+    found = []
+    for run in runs:
+        lanes = [lane for lane in run.activity.lanes.values() if lane.pending or not lane.closed]
+        found += [Entry(run, None, None, _idle(run))] * (not lanes)
+        for lane in lanes:
+            pending = [work for work, _ in zip(lane.pending, range(_MOST_COMMANDS), strict=False)]
+            found += [
+                Entry(run, lane, work, scheduling.reason(work), not index)
+                for index, work in enumerate(pending)
+            ]
+            found += [Entry(run, lane, None, _idle(run))] * (not pending)
+    return found
+
+
+def _command(entry: Entry) -> str:
+    work = entry.work
+    if not isinstance(work, PassRecord):
+        return work.name if work else ""
+    return f"{work.name}, " + (f"{work.done:,} of " if work.done else "") + counted(work.size, "token")
+
+
+def _inputs(part: tuple[PassRecord, int]) -> str:
+    record = part[0]
+    return "".join(label(record.branch.pieces[token]) for token in record.trace.event.tokens[:40])
+
+
+class QueuesPanel(Panel):
+    title = "Queues"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._entry: Entry | None = None
+        self._batch: BatchRecord | None = None
+        self._record: PassRecord | None = None
+        theme = hub.theme
+        self.queues: Table[Entry] = Table(
+            theme,
+            "Queues",
+            [
+                run_column(theme, lambda each: each.run if each.heads else None),
+                Column(
+                    "Queue",
+                    "Each context is one",
+                    lambda each: each.lane.name if each.lane and each.heads else "",
+                    11,
+                    words=True,
+                ),
+                Column(
+                    "Priority",
+                    "",
+                    lambda each: each.lane.priority if each.lane and each.heads else "",
+                    6,
+                    words=True,
+                ),
+                Column(
+                    "Depth",
+                    f"Its pending commands, of which the first {_MOST_COMMANDS} are listed",
+                    lambda each: f"{len(each.lane.pending):,}" if each.lane and each.heads else "",
+                    4,
+                    lambda each: each.lane and len(each.lane.pending),
+                ),
+                Column("Command", "", _command, 26, words=True),
+                Column("State", "Why it waits", lambda each: each.state, 24, grows=True, words=True),
+            ],
+        )
+        self.batches: Table[BatchRecord] = Table(
+            theme,
+            "Batches",
+            [
+                count_column(
+                    "Batch",
+                    f"The latest {_MOST_BATCHES}, or those up to the selected one",
+                    lambda each: each.number,
+                ),
+                count_column("Passes", "", lambda each: each.size),
+                count_column("Tokens", "", lambda each: each.tokens),
+                Column(
+                    "Took",
+                    "",
+                    lambda each: duration(each.end - each.start),
+                    8,
+                    lambda each: each.end - each.start,
+                    grows=True,
+                ),
+            ],
+        )
+        self.passes: Table[tuple[PassRecord, int]] = Table(
+            theme,
+            "Passes of the batch",
+            [
+                run_column(theme, lambda part: part[0].lane.run),
+                count_column("Pass", "", lambda part: part[0].id),
+                count_column("Tokens", "Of that pass, in this batch", lambda part: part[1]),
+                Column("Inputs", "Of the whole pass", _inputs, 12, grows=True, words=True),
+            ],
+        )
+        self.queues.is_marked = lambda each: bool(self._entry and each[:2] == self._entry[:2])
+        self.queues.is_faint = lambda each: each.state.startswith("idle")
+        self.batches.is_marked = lambda each: each is self._batch
+        self.passes.is_marked = lambda part: part[0] is self._record
+        self.priority = choices("The priority of the chosen queue", _PRIORITIES, self._set_priority)
+        self.stop_button = button(
+            "Stop its run", "", lambda: hub.stop_requested.emit(self._entry.run) if self._entry else None
+        )
+        self._chosen = ElidedLabel("muted")
+        controls, lower = strip(self._chosen, self.priority, self.stop_button), row(self.batches, self.passes)
+        controls.setStretch(0, 1)
+        lower.setStretch(0, 2)
+        lower.setStretch(1, 4)
+        self.set_content(layout := column(self.queues, controls, lower))
+        layout.setStretch(0, 3)
+        layout.setStretch(2, 2)
+        self.queues.picked_row.connect(self._pick)
+        self.batches.picked_row.connect(
+            lambda batch: self._pick_pass(batch.passes[0][0], batch) if batch.passes else None
+        )
+        self.passes.picked_row.connect(lambda part: self._pick_pass(part[0], self._batch))
+
+    def refresh(self) -> None:
+        session = self.hub.shown
+        scheduling = session.traffic.scheduling
+        if not session.runs:
+            self.show_empty(
+                "While runs go on, their queues are listed here, with what waits in each and why."
+            )
+            return
+        self.queues.show_rows(rows := entries(list(session.live.values()), scheduling))
+        if (record := self.hub.record) is not self._record:
+            self._record, self._batch = record, record.batch if record else None
+        end = self._batch.end if self._record and self._batch else self.hub.now
+        latest = [each for track in scheduling.batches.values() for each in track.until(end, _MOST_BATCHES)]
+        latest.sort(key=lambda each: -each.number)
+        self._batch = self._batch if self._record else next(iter(latest), None)
+        self.batches.show_rows(latest)
+        self.passes.show_rows(self._batch.passes if self._batch else [])
+        entry = self._entry = next(
+            (each for each in rows if self._entry and each[:2] == self._entry[:2]), None
+        )
+        self.priority.setEnabled(bool(entry and entry.lane and entry.run.controllable))
+        self.stop_button.setEnabled(bool(entry and entry.run.controllable))
+        if entry and entry.lane and not self.priority.view().isVisible():
+            self.priority.setCurrentText(entry.lane.priority)
+        chosen = entry and f"#{entry.run.number}" + (f", {entry.lane.name}" if entry.lane else "")
+        self._chosen.setText(
+            chosen or ("Click a queue to change its priority." if rows else "No run is going on.")
+        )
+        pending = sum(run.activity.pending for run in session.live.values())
+        self.show_content(f"{counted(len(session.live), 'run')} · {counted(pending, 'command')} pending")
+
+    def _pick(self, entry: Entry) -> None:
+        self._entry = entry
+        self.hub.select(entry.run)
+
+    def _pick_pass(self, record: PassRecord, batch: BatchRecord | None) -> None:
+        self._record, self._batch = record, batch
+        self.hub.select_evidence(record.lane.run, record)
+
+    def _set_priority(self) -> None:
+        if (entry := self._entry) and entry.lane:
+            self.hub.command(
+                SetPriority(entry.run.id, entry.lane.id, _PRIORITIES[self.priority.currentIndex()])
+            )

@@ -1,0 +1,145 @@
+"""The window's own recordings, and the room that they may take."""
+
+import time
+
+from PySide6.QtWidgets import QMessageBox
+
+from workbench.recordings.format import Contents
+from workbench.state.spelling import counted, duration, one_line
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.widgets import answer, button, column, plain_label, spinner, strip
+
+
+def _runs(contents: Contents) -> str:
+    names = dict.fromkeys(
+        run.name or run.program
+        for run in sorted(contents.runs, key=lambda run: not run.name)
+        if run.name or not run.parent
+    )
+    return one_line(", ".join(names)) + f" ({len(contents.runs)} runs)" * (len(contents.runs) > 1)
+
+
+def _state(contents: Contents) -> str:
+    kept = "pinned" if any(run.pinned for run in contents.runs) else "named" * contents.kept
+    return ", ".join(filter(None, [kept, "unfinished" * (not contents.whole)]))
+
+
+class RecordingsPanel(Panel):
+    title = "Recordings"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.chosen: Contents | None = None
+        self._stale = True
+        self.table: Table[Contents] = Table(
+            hub.theme,
+            self.title,
+            [
+                Column(
+                    "Started",
+                    "",
+                    lambda each: time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.start)),
+                    19,
+                    words=True,
+                ),
+                Column(
+                    "Runs", "Runs that overlap in time share a recording", _runs, 16, grows=True, words=True
+                ),
+                Column(
+                    "Lasts",
+                    "",
+                    lambda each: duration(each.end - each.start),
+                    8,
+                    lambda each: each.end - each.start,
+                ),
+                count_column("Events", "", lambda each: each.events, 9, spare=1),
+                Column("Size", "", lambda each: f"{each.size / 1e6:,.2f} MB", 9, lambda each: each.size),
+                Column("Kept", "Named and pinned ones are never pruned", _state, 12, words=True),
+            ],
+        )
+        self.table.is_marked = lambda each: bool(self.chosen and each.path == self.chosen.path)
+        self.open_button = button("Open", "", self._open)
+        self.pin_button = button("Pin", "A pinned recording is never pruned", self._pin)
+        self.delete_button = button("Delete", "", lambda: hub.spawn(self._delete()))
+        self.budget = spinner(
+            "Past this, the oldest recordings go, but never named or pinned ones",
+            0,
+            1_000_000,
+            hub.settings.recording_budget,
+            100,
+            "off",
+        )
+        self.budget.setSuffix(" MB")
+        self.budget_button = button(
+            "Apply", "", lambda: hub.spawn(hub.recordings.set_budget(int(self.budget.value())))
+        )
+        controls = strip(
+            self.open_button,
+            self.pin_button,
+            self.delete_button,
+            plain_label("Disk budget", "muted"),
+            self.budget,
+            self.budget_button,
+        )
+        controls.insertStretch(3)
+        self.set_content(column(self.table, controls))
+        self.table.picked_row.connect(self._choose)
+        self.table.entered_row.connect(lambda _: self._open())
+        self.table.doubleClicked.connect(lambda _: self._open())
+        hub.recordings.shelved.connect(self._spoil)
+
+    def refresh(self) -> None:
+        if self._stale:
+            self._stale = False
+            self.hub.spawn(self._list())
+        rows = self.table.rows
+        self.chosen = chosen = next(
+            (each for each in rows if self.chosen and each.path == self.chosen.path), None
+        )
+        for each in (self.open_button, self.pin_button, self.delete_button):
+            each.setEnabled(chosen is not None)
+        self.pin_button.setText("Unpin" if chosen and any(run.pinned for run in chosen.runs) else "Pin")
+        loose, kept = (sum(each.size for each in rows if each.kept == flag) / 1e6 for flag in (False, True))
+        budget = self.hub.settings.recording_budget
+        use = f"{loose:,.1f} of {budget:,} MB" if budget else "recording is off"
+        self.show_content(
+            f"{counted(len(rows), 'recording')} · {use}"
+            + f", and {kept:,.1f} MB named or pinned" * bool(kept)
+        )
+
+    async def _list(self) -> None:
+        self.table.show_rows(await self.hub.recordings.listing())
+        self.refresh()
+
+    def _spoil(self) -> None:
+        self._stale = True
+        self.hub.touch()
+
+    def _choose(self, contents: Contents) -> None:
+        self.chosen = contents
+        self.table.viewport().update()
+        self.refresh()
+
+    def _open(self) -> None:
+        if self.chosen:
+            self.hub.spawn(self.hub.recordings.open(self.chosen.path))
+
+    def _pin(self) -> None:
+        if chosen := self.chosen:
+            self.hub.spawn(self.hub.recordings.pin(chosen, not any(run.pinned for run in chosen.runs)))
+
+    async def _delete(self) -> None:
+        if chosen := self.chosen:
+            buttons = QMessageBox.StandardButton.Yes | QMessageBox.StandardButton.Cancel
+            box = QMessageBox(
+                QMessageBox.Icon.Question,
+                "Delete the recording",
+                "Delete this recording for good?",
+                buttons,
+                self,
+            )
+            if await answer(box) == QMessageBox.StandardButton.Yes:
+                await self.hub.recordings.delete(chosen)

@@ -1,0 +1,167 @@
+"""What outlives runs: exports, adapters and the store."""
+
+from typing import NamedTuple
+
+from PySide6.QtWidgets import QLineEdit
+
+from engine.protocol.commands import ReadStore, ReleaseExport, WriteStore
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ResourceKind
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted, one_line
+from workbench.traffic.messages import KEPT_KEYS
+from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.widgets import TextField, button, column, configure, exact_text, plain_label, row, strip
+
+Stored = tuple[str, tuple[str, int]]  # a key, the start of its value, and its length
+
+_LONGEST_EDIT = 100_000
+
+
+class Holding(NamedTuple):
+    """An export; or, without a name, an adapter that a run holds."""
+
+    model: str
+    kind: ResourceKind
+    name: str | None
+    numbers: list[int]
+    run: RunState | None
+
+
+class SharedPanel(Panel):
+    title = "Shared"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._chosen: Holding | None = None
+        self._listed: object = None
+        self.holdings: Table[Holding] = Table(
+            hub.theme,
+            "Exports and adapters",
+            [
+                Column(
+                    "Export",
+                    "",
+                    lambda each: f"(adapter {each.numbers[0]})" if each.name is None else one_line(each.name),
+                    12,
+                    grows=True,
+                    words=True,
+                ),
+                Column("Kind", "", lambda each: each.kind, 10, words=True),
+                count_column("Size", "", lambda each: len(each.numbers), 4),
+                run_column(hub.theme, lambda each: each.run, characters=14, title="From"),
+                Column("Model", "", lambda each: each.model, 16, words=True, spare=1),
+            ],
+        )
+        self.store: Table[Stored] = Table(
+            hub.theme,
+            "The store",
+            [
+                Column("Key in the store", "", lambda each: one_line(each[0]), 16, words=True),
+                Column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True, words=True),
+                count_column("Length", "In characters", lambda each: each[1][1]),
+            ],
+        )
+        self.holdings.is_marked = lambda each: each == self._chosen
+        self.release_button = button(
+            "Release", "Those who have imported it keep what they have", self._release
+        )
+        self._hint = plain_label(role="muted", wrap=True)
+        self.key = configure(QLineEdit(), placeholderText="Key", accessibleName="Key")
+        self.value = configure(TextField(), placeholderText="Value", accessibleName="Value")
+        self.filter = configure(
+            QLineEdit(),
+            placeholderText="Filter the keys",
+            accessibleName="Filter the keys",
+            clearButtonEnabled=True,
+        )
+        self.set_button = button(
+            "Set", "", lambda: hub.command(WriteStore(self.key.text(), exact_text(self.value)))
+        )
+        self.delete_button = button("Delete", "", lambda: hub.command(WriteStore(self.key.text(), None)))
+        left = column(self.holdings, hint := strip(self._hint, self.release_button))
+        hint.setStretch(0, 1)
+        right = column(
+            strip(self.filter),
+            self.store,
+            strip(self.key, self.set_button, self.delete_button),
+            strip(self.value),
+        )
+        self.set_content(halves := row(left, right))
+        halves.setStretch(0, 1)
+        halves.setStretch(1, 1)
+        self.holdings.picked_row.connect(self._choose)
+        self.store.picked_row.connect(lambda each: hub.spawn(self._edit(each)))
+        self.store.is_marked = lambda each: each[0] == self.key.text()
+        self.filter.textChanged.connect(self.refresh)
+
+    def refresh(self) -> None:
+        session = self.hub.shown
+        messages, rows, live = (
+            session.traffic.messages,
+            [],
+            not session.recording and session.engine == "ready",
+        )
+        for name, pool in session.traffic.pools.items():
+            rows += [
+                Holding(name, kind, key, each.numbers, each.run) for (kind, key), each in pool.exports.items()
+            ]
+            for number, holders in pool.adapters.items():
+                rows += [
+                    Holding(name, "adapters", None, [number], run)
+                    for run in holders
+                    if isinstance(run, RunState)
+                ]
+        self.holdings.show_rows(rows)
+        self._chosen = chosen = self._chosen if self._chosen in rows else None
+        self.release_button.setEnabled(live and bool(chosen and (chosen.name is not None or chosen.run)))
+        self.release_button.setText("Stop its run" if chosen and chosen.name is None else "Release")
+        self._hint.setText("" if rows else "Exports, and the adapters that runs hold, are listed here.")
+        if self._listed != (
+            listed := (messages, messages.store_edition, wanted := self.filter.text().casefold())
+        ):
+            self._listed = listed
+            self.store.show_rows([entry for entry in messages.store.items() if wanted in entry[0].casefold()])
+        for widget in (self.key, self.value, self.set_button, self.delete_button):
+            widget.setEnabled(live)
+        keys = (
+            f"the first {KEPT_KEYS:,} keys"
+            if messages.store_overflowed
+            else counted(len(messages.store), "key")
+        )
+        self.show_content(
+            f"{counted(sum(each.name is not None for each in rows), 'export')} · {keys} in the store"
+        )
+
+    def _choose(self, holding: Holding) -> None:
+        self._chosen = holding
+        self.refresh()
+
+    def _release(self) -> None:
+        if (chosen := self._chosen) and chosen.name is not None:
+            self.hub.command(ReleaseExport(chosen.model, chosen.kind, chosen.name))
+        elif chosen and chosen.run:
+            self.hub.stop_requested.emit(chosen.run)
+
+    async def _edit(self, entry: Stored) -> None:
+        """Events carry only the start of a value, and setting that would lose the rest."""
+        key, (text, length) = entry
+        if length > _LONGEST_EDIT:
+            self.hub.complain(
+                "command",
+                f"That value has {length:,} characters, too many to edit here. You can replace or delete it.",
+            )
+            text = ""
+        elif length > len(text) and not self.hub.shown.recording:
+            try:
+                whole = await self.hub.link.request(ReadStore(key))
+                text = whole or ""
+            except EngineError as error:
+                self.hub.complain("command", str(error))
+                return
+        self.key.setText(key)
+        self.value.setPlainText(text)
+        self.store.viewport().update()

@@ -1,0 +1,77 @@
+"""Batches, passes, guest time, spans and pauses over time."""
+
+from PySide6.QtWidgets import QLineEdit, QWidget
+
+from workbench.state.spelling import duration
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.panels.timeline.key import Key
+from workbench.ui.panels.timeline.tracks import tracks_of
+from workbench.ui.panels.timeline.view import TimelineView
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import button, column, configure, strip
+
+
+class TimelinePanel(Panel):
+    title = "Timeline"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.view = TimelineView(hub)
+        self.filter = configure(
+            QLineEdit(),
+            placeholderText="Filter runs",
+            accessibleName="Filter runs",
+            clearButtonEnabled=True,
+            maximumWidth=36 * GAP,
+        )
+        self.follow_button = button(
+            "Follow",
+            "Keep the present in view",
+            lambda: self.view.follow(self.follow_button.isChecked()),
+            True,
+        )
+        self.fit_button = button(
+            "Fit",
+            "Show all (F). The wheel or W and S zoom, dragging or A and D pan, Shift and dragging measure",
+            self.view.fit,
+        )
+        self.add_picture_tool()
+        self.set_content(
+            column(
+                self.view, controls := strip(Key(hub.theme), self.filter, self.follow_button, self.fit_button)
+            )
+        )
+        controls.setStretch(0, 1)
+        self.filter.textChanged.connect(self.refresh)
+        self.view.changed.connect(self.refresh)
+
+    def pictured(self) -> QWidget:
+        return self.view.viewport()
+
+    def refresh(self) -> None:
+        session, view = self.hub.shown, self.view
+        if not session.runs:
+            self.show_empty(
+                "Each run gets a track here: when it was queued, when it ran, and what it waited for."
+            )
+            return
+        view.show_tracks(tracks_of(session, view.unfolded, self.filter.text()))
+        self.follow_button.setChecked(view.following)
+        facts = [f"{duration(view.span)} across"]
+        if view.measured:
+            low, high = sorted(view.measured)
+            batches = [
+                track.items[index]
+                for track in session.traffic.scheduling.batches.values()
+                for index in track.within(low, high)[0]
+            ]
+            batches = [each for each in batches if each.end <= high]
+            facts = [
+                f"Measured {duration(high - low)}: {len(batches):,} batches ended, with {sum(each.tokens for each in batches):,} tokens"
+            ]
+        facts += ["the oldest times are no longer kept"] * any(
+            each.forgotten for each in session.traffic.scheduling.batches.values()
+        )
+        facts += ["only some arrows are drawn"] * view.crowded
+        self.show_content(" · ".join(facts))

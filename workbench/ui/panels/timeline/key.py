@@ -1,0 +1,54 @@
+"""How each kind of time is drawn."""
+
+from typing import Literal, NamedTuple
+
+from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtWidgets import QSizePolicy, QWidget
+
+from workbench.ui.theme import GAP, Theme, ink
+from workbench.ui.widgets import configure
+
+Kind = Literal["running", "queued", "guest", "span", "paused"]
+
+ROW = 5 * GAP
+
+
+class Style(NamedTuple):
+    """Kinds differ in their height too, not only in colour."""
+
+    top: int
+    height: int
+    opacity: float
+    colour: str = ""  # a name in the palette; or else the run's own
+
+
+STYLES: dict[Kind, Style] = {
+    "paused": Style(9, 2, 0.8, "muted"),
+    "queued": Style(6, 8, 0.35),
+    "running": Style(3, 14, 0.9),
+    "span": Style(0, 3, 0.9, "keyword"),
+    "guest": Style(14, 5, 1, "text"),
+}
+
+
+class Key(QWidget):
+    def __init__(self, theme: Theme) -> None:
+        super().__init__()
+        configure(self, accessibleName="Key", minimumHeight=ROW)
+        self._theme = theme
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        colours, left, top = self._theme.colours, 0, (self.height() - ROW) // 2
+        with QPainter(self) as painter:
+            painter.setPen(ink(colours.muted))
+            for name, style in STYLES.items():
+                painter.fillRect(
+                    left,
+                    top + style.top,
+                    4 * GAP,
+                    style.height,
+                    ink(getattr(colours, style.colour or "accent"), style.opacity),
+                )
+                painter.drawText(left + 5 * GAP, top + ROW - GAP - 1, name)
+                left += 8 * GAP + self.fontMetrics().horizontalAdvance(name)

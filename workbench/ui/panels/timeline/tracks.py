@@ -1,0 +1,85 @@
+"""The rows of the timeline, and what lies on each."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from workbench.state.runs import RunState
+from workbench.state.session import Session
+from workbench.state.spelling import counted, duration, label
+from workbench.traffic.activity import BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.intervals import Intervals
+from workbench.ui.panels.columns import title_of
+from workbench.ui.panels.timeline.key import Kind
+
+
+class Track(NamedTuple):
+    """A model's batches, a run, or one of its queues."""
+
+    title: str
+    layers: dict[Kind, Intervals[Any]]
+    run: RunState | None = None
+    lane: Lane | None = None
+    model: str = ""
+
+    def unfinished(self, session: Session) -> Iterator[tuple[Kind, float, Any]]:
+        """What goes on at present, and since when."""
+        scheduling = session.traffic.scheduling
+        if not self.run:
+            if self.model in scheduling.in_flight and session.live:
+                yield "running", scheduling.in_flight[self.model][0], "The batch in flight"
+            return
+        activity = self.run.activity
+        for lane in [self.lane] if self.lane else activity.lanes.values() if activity.pending else ():
+            if work := next(iter(lane.pending), None):
+                batch = work.batch if isinstance(work, PassRecord) else None
+                yield "queued", batch.end if batch else work.submitted, work
+                if scheduling.is_running(work):
+                    yield "running", scheduling.in_flight[lane.model][0], work
+        if not self.lane:
+            yield from (("paused", since, what) for what, since in activity.waits.items())
+            yield from (("span", since, span) for since, span in activity.open_spans.values())
+
+
+def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
+    """The newest runs come first, each with those that it launched."""
+    batches = session.traffic.scheduling.batches
+    models = dict.fromkeys([*batches, *session.traffic.scheduling.in_flight])
+    tracks = [Track(name, {"running": batches.get(name, Intervals())}, model=name) for name in models]
+    for run in sorted(session.runs, key=lambda run: (-run.lineage()[-1].number, run.number)):
+        if wanted.casefold() in title_of(run).casefold():
+            own = run.activity
+            passes: dict[Kind, Intervals[Any]] = {"queued": own.queued, "running": own.running}
+            tracks.append(
+                Track(
+                    title_of(run),
+                    {"paused": own.pauses, **passes, "span": own.spans, "guest": own.guest},
+                    run,
+                )
+            )
+            if run.number in unfolded:
+                tracks += (Track(lane.name, passes, run, lane) for lane in own.lanes.values())
+    return tracks
+
+
+def describe(kind: Kind, item: Any, seconds: float) -> str:
+    if isinstance(item, BatchRecord):
+        return f"Batch {item.number}: {counted(item.size, 'pass')}, {counted(item.tokens, 'token')}, {duration(seconds)}"
+    if isinstance(item, PassRecord):
+        facts = [item.lane.name, counted(item.size, "token"), f"{item.priority} priority"]
+        facts += [f"line {item.site.line}"] if item.site else []
+        picked = (
+            f"\nGave {label(item.token.piece)}"
+            if item.token and item.token.source and item.token.pass_id == item.id
+            else ""
+        )
+        return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
+    if isinstance(item, Span):
+        return f"{item.name}: {duration(seconds)}"
+    what = (
+        "The inferlet's own code"
+        if kind == "guest"
+        else f"Waits for {item}"
+        if kind == "paused"
+        else getattr(item, "name", item)
+    )
+    return f"{what}: {duration(seconds)}"
