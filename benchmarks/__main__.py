@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from benchmarks import capture, crowd, scrolling, single
+from benchmarks import capture, crowd, scrolling, single, traffic
 from benchmarks.product import Product
 from engine.models.sources import parse_source, ready_file
 
@@ -14,6 +14,8 @@ _PARTS: dict[str, Callable[..., bool]] = {
     "idle": crowd.measure_idle,
     "capture": capture.measure,
     "scrolling": scrolling.measure,
+    "traffic": traffic.measure,
+    "recordings": traffic.measure_recordings,
 }
 
 

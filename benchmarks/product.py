@@ -85,17 +85,19 @@ class Product:
     def close(self) -> None:
         self._client.close()
 
-    def _run(self, source: bytes, arguments: list[str], seed: int = 0) -> list[events.Event]:
+    def run(self, source: bytes, arguments: list[str], seed: int = 0) -> list[events.Event]:
+        """Every event from its launch to its end."""
         run = self._client.request(Launch(Program("benchmark.py", source), arguments, seed)).result()
-        seen: list[events.Event] = []
-        while not (seen and isinstance(end := seen[-1], events.RunEnded)):
-            seen += [event for event in self._batches.get() if event.run == run]
+        seen = self._until(events.RunEnded, [run])
+        end = next(
+            event for event in reversed(seen) if isinstance(event, events.RunEnded) and event.run == run
+        )
         if end.status != "finished":
             raise RuntimeError(end.failure)
         return seen
 
     def decode(self, count: int, seed: int, stream: bool = False) -> Decoding:
-        seen = self._run(_SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
+        seen = self.run(_SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
         chosen = [event for event in seen if isinstance(event, events.TokenChosen)]
         prompt, *steps = [event.tokens for event in seen if isinstance(event, events.PassSubmitted)]
         tokens = [token for step in steps for token in step]
@@ -164,5 +166,5 @@ class Product:
     def launch_seconds(self) -> float:
         """From sending the launch until the client has seen a small inferlet end."""
         started = time.perf_counter()
-        self._run(_HELLO, [])
+        self.run(_HELLO, [])
         return time.perf_counter() - started

@@ -1,20 +1,17 @@
 """Selecting and scrolling in the real window, in a short run and in one a hundred times as long."""
 
 import asyncio
-import os
 import random
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import TYPE_CHECKING
 
-from engine.protocol.commands import LoadModel
-from engine.protocol.home import cache_dir
-from engine.protocol.values import ModelOptions, Program
-from workbench import display
+from benchmarks.window import in_window, scratch_home
+from engine.protocol.values import Program
 from workbench.state.runs import RunState
 
 if TYPE_CHECKING:
@@ -37,27 +34,11 @@ async def main(tokens: int):
 
 def measure(_: object, __: Path, rounds: int | None, ___: int) -> bool:
     """The model is a tiny one with random weights, which generates that many tokens in minutes."""
-    os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
-    os.environ.setdefault("QT_LOGGING_RULES", "default.warning=false")  # of what that platform lacks
-    if problem := display.prepare():
-        raise RuntimeError(problem)
-    import qasync
-    from PySide6.QtWidgets import QApplication
-
     from tests import tiny_models
 
-    with tempfile.TemporaryDirectory() as folder, qasync.QEventLoop(QApplication([])) as loop:
-        home, runners, earlier = Path(folder), cache_dir() / "runners", dict(os.environ)
-        (home / "cache").mkdir()
-        (home / "cache" / "runners").symlink_to(runners)
+    with scratch_home() as home:
         tiny_models.save(home / "tiny", tiny_models.byte_level())
-        os.environ["PIE_WORKBENCH_HOME"] = folder  # so that the user's own window stays as it is
-        asyncio.set_event_loop(loop)
-        try:
-            times = loop.run_until_complete(_measure(str(home / "tiny"), rounds or 10))
-        finally:
-            os.environ.clear()
-            os.environ.update(earlier)
+        times = in_window(str(home / "tiny"), 1, partial(_measure, rounds or 10))
     print(f"| Action | {_SHORT:,} tokens | {_LONG:,} tokens | Ratio | Target |\n|---|---|---|---|---|")
     met = True
     for name, pairs in times.items():
@@ -68,32 +49,19 @@ def measure(_: object, __: Path, rounds: int | None, ___: int) -> bool:
     return met
 
 
-async def _measure(model: str, rounds: int) -> dict[str, list[list[float]]]:
-    from workbench.ui.window import Window
-
-    options = ModelOptions(threads=1)
-    window = Window([], [LoadModel(model, options)], options)
-    window.show()
-    try:
-        await asyncio.sleep(0.5)
-        if not await window.models.ensure():
-            raise RuntimeError("the tiny model did not load")
-        window.showNormal()
-        window.resize(1366, 768)
-        window.layouts.switch("Inspect")
-        runs = [await _generate(window, count) for count in (_SHORT, _LONG)]
-        times = defaultdict(list)
-        for seed in range(rounds):
-            for name, tab, action in (
-                ("Select, with Curves", "Curves", _select),
-                ("Select, with Branches", "Branches", _select),
-                ("Scroll", "Curves", _scroll),
-            ):
-                window.layouts.reveal(tab)
-                times[name].append([await _time(window, run, action, seed) for run in runs])
-        return times
-    finally:
-        window.quit()
+async def _measure(rounds: int, window: "Window") -> dict[str, list[list[float]]]:
+    window.layouts.switch("Inspect")
+    runs = [await _generate(window, count) for count in (_SHORT, _LONG)]
+    times = defaultdict(list)
+    for seed in range(rounds):
+        for name, tab, action in (
+            ("Select, with Curves", "Curves", _select),
+            ("Select, with Branches", "Branches", _select),
+            ("Scroll", "Curves", _scroll),
+        ):
+            window.layouts.reveal(tab)
+            times[name].append([await _time(window, run, action, seed) for run in runs])
+    return times
 
 
 async def _generate(window: "Window", count: int) -> RunState:

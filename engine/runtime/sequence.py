@@ -276,9 +276,9 @@ class Sequence:
     def _grow(self, count: int, caller: Caller) -> None:
         if growth := self._table.grow(count):
             self.run.note_holding(self.model.pool)
+            self.note_pages(growth.keep, caller)
             if growth.copy:
                 self.model.submit(self.model.copying(*growth.copy, self.run.id, self.id, self.priority))
-            self.note_pages(growth.keep, caller)
 
 
 def _conditions(view: View) -> object:

@@ -127,6 +127,11 @@ class User:
         self.wait(path.exists)
         return path.read_bytes()
 
+    def click_row(self, table, index, column=0):
+        cell = table.model().index(index, column)
+        table.scrollTo(cell)
+        self.click(table.viewport(), table.visualRect(cell).center())
+
     def pick(self, combo, text):
         combo.setCurrentText(text)
         assert combo.currentText() == text
@@ -163,6 +168,7 @@ def open_window(qtbot, qt_loop, home):
     yield open_window
     for window in windows:
         window.quit()
+    QCoreApplication.processEvents()  # what other threads have posted
     qtbot.waitUntil(lambda: not asyncio.all_tasks(qt_loop))
     for window in windows:
         window.deleteLater()

@@ -204,5 +204,6 @@ def _saved(record: PassRecord) -> int:
     if not after:
         return 0
     other, after.trace.heir = after.trace.heir, branch
-    taken = after.row < len(after.trace.inputs) - 1 or after.trace.event.run != branch.run.id
+    # The last input does not count, since a fork with another view runs it again.
+    taken = after.row < len(after.trace.inputs) - 2 or after.trace.event.run != branch.run.id
     return record.cached if (new and taken) or other not in (None, branch) else 0

@@ -52,7 +52,7 @@ LAYOUTS = {
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _Area.BottomDockWidgetArea: _Side(0.68, {"Timeline": 1}, _TRAFFIC[1:]),
+        _Area.BottomDockWidgetArea: _Side(0.64, {"Timeline": 1}, _TRAFFIC[1:]),
     },
 }
 

@@ -38,7 +38,8 @@ class Recordings(QObject):
 
         def on_news(problem: str | None) -> None:
             with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(self._hear, problem)
+                if not self._closed:
+                    loop.call_soon_threadsafe(self._hear, problem)
 
         self.recorder = Recorder(on_news, budget=hub.settings.recording_budget * 10**6)
 

@@ -124,7 +124,7 @@ class MetricsPanel(Panel):
         self.charts.setAccessibleName("Charts of the whole engine")
         self.charts.setFixedHeight(36 * GAP)
         self._plots = [plain_plot(self.charts.addPlot(row=0, col=index)) for index in range(len(_TITLES))]
-        self.lines = [pg.PlotCurveItem(stepMode="center") for _ in _TITLES]
+        self.lines = [pg.PlotCurveItem([0, 1], [0], stepMode="center") for _ in _TITLES]
         for plot, line in zip(self._plots, self.lines, strict=True):
             plot.addItem(line)
             plot.showGrid(y=True, alpha=0.15)

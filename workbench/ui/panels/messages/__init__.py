@@ -75,7 +75,7 @@ class MessagesPanel(Panel):
                     "Kind",
                     "Or its topic",
                     lambda each: one_line(each.topic or "") if each.kind == "topic" else each.kind,
-                    9,
+                    13,
                     words=True,
                 ),
                 Column("Message", "", lambda each: one_line(each.text), 16, grows=True, words=True),

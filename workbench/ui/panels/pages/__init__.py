@@ -7,11 +7,11 @@ from workbench.traffic.activity import Lane, PassRecord
 from workbench.traffic.pools import Happening, Page, Pool
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import run_column, title_of
-from workbench.ui.panels.pages.map import PoolMap
+from workbench.ui.panels.pages.grid import PoolMap
 from workbench.ui.panels.pages.mask import MaskPicture
 from workbench.ui.panels.panel import Panel
 from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP
+from workbench.ui.theme import GAP, code_font
 from workbench.ui.widgets import ElidedLabel, choices, column, plain_label, row, strip
 
 _MOST_HOLDERS, _MOST_PAGES = 6, 12
@@ -30,6 +30,15 @@ def _holders(page: Page) -> str:
     return f"Held by {', '.join(names)}{more}" if names else "Free now"
 
 
+def _text(page: Page) -> str:
+    """It may wrap between any two tokens."""
+    pieces = (
+        slot and slot[0].branch.pieces[slot[0].trace.event.tokens[slot[1]]]
+        for slot in page.slots[: page.filled]
+    )
+    return "\u200b".join("□" if piece is None else label(piece)[:24] for piece in pieces)
+
+
 def _pages(record: PassRecord) -> str:
     shown = ", ".join(map(str, record.pages[:_MOST_PAGES])) + ", …" * (len(record.pages) > _MOST_PAGES)
     return f"Pass {record.id} reads {counted(len(record.pages), 'page')}: {shown}"
@@ -45,6 +54,8 @@ class PagesPanel(Panel):
         self.model = choices("The model whose pool is shown", (), self.refresh)
         self.map, self.picture = PoolMap(hub.theme), MaskPicture(hub.theme)
         self.about, self.reads = plain_label(wrap=True), plain_label(wrap=True)
+        self.text = plain_label(wrap=True)
+        self.text.setFont(code_font())
         self.history: Table[Happening] = Table(
             hub.theme,
             "The page's history",
@@ -73,7 +84,9 @@ class PagesPanel(Panel):
         self._side = QWidget()
         self._side.setFixedWidth(92 * GAP)
         self._side.setLayout(
-            side := column(strip(self.about), self.history, strip(self.reads), strip(self.picture))
+            side := column(
+                strip(column(self.about, self.text)), self.history, strip(self.reads), strip(self.picture)
+            )
         )
         side.setStretch(1, 1)
         side.setStretch(3, 1)
@@ -102,8 +115,11 @@ class PagesPanel(Panel):
         page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
         self.map.show_pool(pool, page, own.pages if own else ())
         self.about.setText(
-            self._describe(page) if page else "Click a page for its tokens, holders and history."
+            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{_holders(page)}"
+            if page
+            else "Click a page for its tokens, holders and history."
         )
+        self.text.setText(_text(page) if page else "")
         self.history.show_rows(list(page.history)[::-1] if page else [])
         self.reads.setText(_pages(own) if own else "Select a token or a pass for its pages and its mask.")
         self.picture.show_pass(own)
@@ -118,13 +134,3 @@ class PagesPanel(Panel):
             index = (record.cached + token.write.row) // pool.info.page_size if pool else len(record.pages)
             return pool.pages.get(record.pages[index]) if pool and index < len(record.pages) else None
         return None
-
-    @staticmethod
-    def _describe(page: Page) -> str:
-        text = "".join(
-            label(slot[0].branch.pieces[slot[0].trace.event.tokens[slot[1]]]) if slot else "□"
-            for slot in page.slots[: page.filled]
-        )
-        return (
-            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{text[:200]}\n{_holders(page)}"
-        )

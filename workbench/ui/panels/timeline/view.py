@@ -305,7 +305,7 @@ class TimelineView(QAbstractScrollArea):
             self.crowded = crowded
             self._hub.touch()
         for start, end, is_message in arrows[:_MOST_ARROWS]:
-            if start and end and start != end:
+            if start and end and start.y() != end.y():
                 paint_arrow(painter, start, end, ink(colours.text, 0.45 if is_message else 0.8), is_message)
         painter.setPen(QPen(ink(colours.text), 1.6))
         if record and (batch := record.batch):

@@ -1,0 +1,61 @@
+"""The real window, for benchmarks. It opens on the display if there is one, and else off screen."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+from unittest import mock
+
+from engine.protocol.commands import LoadModel
+from engine.protocol.home import cache_dir
+from engine.protocol.values import ModelOptions
+from workbench import display
+
+if TYPE_CHECKING:
+    from workbench.ui.window import Window
+
+_T = TypeVar("_T")
+
+
+@contextmanager
+def scratch_home() -> Iterator[Path]:
+    """So that the user's own settings, models and recordings stay as they are."""
+    runners = cache_dir() / "runners"
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, PIE_WORKBENCH_HOME=folder):
+        cache_dir().mkdir()
+        (cache_dir() / "runners").symlink_to(runners)
+        yield Path(folder)
+
+
+def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]") -> _T:
+    if display.no_display():
+        os.environ.update(QT_QPA_PLATFORM="offscreen", QT_LOGGING_RULES="default.warning=false")
+    if problem := display.prepare():
+        raise RuntimeError(problem)
+    import qasync
+    from PySide6.QtWidgets import QApplication
+
+    from workbench.ui.window import Window
+
+    async def run() -> _T:
+        options = ModelOptions(threads=threads)
+        window = Window([], [LoadModel(model, options)], options)
+        window.show()
+        try:
+            await asyncio.sleep(0.5)
+            if not await window.models.ensure():
+                raise RuntimeError(f"{model} did not load")
+            window.showNormal()
+            window.resize(1366, 768)
+            return await work(window)
+        finally:
+            window.quit()
+            await asyncio.sleep(0.1)
+
+    with qasync.QEventLoop(QApplication.instance() or QApplication([])) as loop:
+        asyncio.set_event_loop(loop)
+        result: _T = loop.run_until_complete(run())
+        return result

@@ -1,0 +1,73 @@
+"""Each finding, on a guest that has the fault and on one that has not."""
+
+import time
+
+import pytest
+
+from engine.protocol import events
+from engine.protocol.commands import Publish, Stop
+from tests.support import in_main
+
+LONG = "ctx = inferlet.Context()\nctx.fill('The harbour sent boats to the banks. ' * 9)\n"
+BUSY = "work = inferlet.Context()\nwork.fill('1, 2,')\nimport time\nend = time.monotonic() + 6.5\n"
+
+CASES = {
+    "A prefix computed twice": (
+        "for n in range(2):\n    ctx = inferlet.Context()\n    ctx.fill('The harbour sent boats to the banks. ' * 9 + str(n))\n    await ctx.generate(1)",
+        LONG + "for n in range(2):\n    fork = ctx.fork()\n    fork.fill(str(n))\n    await fork.generate(1)",
+    ),
+    "Forks awaited one by one": (
+        LONG + "for fork in [ctx.fork() for _ in range(3)]:\n    await fork.generate(6, 0)",
+        LONG + "await asyncio.gather(*(ctx.fork().generate(6, 0) for _ in range(3)))",
+    ),
+    "Pages held but long unused": (
+        LONG
+        + "await ctx.distribution()\n"
+        + BUSY
+        + "while time.monotonic() < end:\n    await work.fork().generate(2)\n    await asyncio.sleep(0.2)",
+        LONG
+        + BUSY
+        + "while time.monotonic() < end:\n    await ctx.fork().generate(2)\n    await asyncio.sleep(0.2)",
+    ),
+    "A guest that never yields": (
+        "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end:\n    sum(range(10000))",
+        "import time\nend = time.monotonic() + 2\nwhile time.monotonic() < end:\n    sum(range(10000))\n    await asyncio.sleep(0.001)",
+    ),
+    "A broadcast that nobody heard": (
+        "inferlet.broadcast('news', 'x')",
+        "with inferlet.subscribe('news') as news:\n    inferlet.broadcast('news', 'x')\n    await anext(news)",
+    ),
+}
+
+
+def titles(run):
+    return [each.title for each in run.session.traffic.findings.found.values() if each.run is run]
+
+
+@pytest.mark.parametrize("title", CASES)
+def test_only_the_guest_with_the_fault_is_reported(watched, title):
+    faulty, sound = (watched.viewed(watched.do(body)) for body in CASES[title])
+    assert (titles(faulty), titles(sound)) == ([title], [])
+
+
+def test_runs_that_wait_for_each_other_are_reported_until_one_is_woken(watched):
+    def waiting_for(*topics):
+        body = "with inferlet.subscribe({!r}) as topic:\n    await anext(topic)\nawait inferlet.receive()"
+        runs = [watched.launch(in_main(body.format(topic))) for topic in topics]
+        for run in runs:
+            watched.wait_for(events.SubscriptionChanged, run, lambda event: event.action == "awaited")
+        session = watched.session()
+        session.traffic.review(time.time() + 3)
+        return session, [session.live[run] for run in runs]
+
+    _, workers = waiting_for("jobs", "jobs")
+    assert list(map(titles, workers)) == [[], []]
+    for run in workers:
+        watched.ask(Stop(run.id))
+
+    session, (one, other) = waiting_for("from the other", "from the one")
+    assert titles(one) == titles(other) == ["Runs waiting on each other"]
+    seen = len(watched.events)
+    watched.ask(Publish("from the other", "go"))
+    session.apply(watched.events[seen:])
+    assert titles(one) == []
