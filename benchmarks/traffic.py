@@ -1,6 +1,7 @@
 """The window under load, against the same load without a window; and the size and opening of recordings."""
 
 import asyncio
+import itertools
 import time
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,7 @@ from workbench.recordings.recorder import Recorder
 if TYPE_CHECKING:
     from workbench.ui.window import Window
 
-_RUNS, _TURN_SECONDS, _TICK = 32, 4.0, 0.01
+_RUNS, _TALKERS, _TURN_SECONDS, _TICK = 32, 8, 4.0, 0.01
 _MOST_LAG, _LEAST_THROUGHPUT, _MOST_BYTES, _MOST_OPENING = 0.05, 0.80, 4000, 3.0
 _TABS = ("Timeline", "Queues", "Pages", "Messages", "Metrics")
 _GENERATING = Program(
@@ -39,16 +40,16 @@ async def main():
 _TALKING = Program(
     "talk.py",
     b"""
-import asyncio, time
+import asyncio, random, time
 import inferlet
 
 async def main():
-    with inferlet.subscribe("go") as turns, inferlet.subscribe("chat") as chat:
+    with inferlet.subscribe("go") as turns, inferlet.subscribe(topic := str(random.random())) as chat:
         await anext(turns)
         began, sent = time.monotonic(), 0
         while True:
-            while sent < 1000 * (time.monotonic() - began):
-                inferlet.broadcast("chat", f"message {sent}")
+            while sent < 130 * (time.monotonic() - began):
+                inferlet.broadcast(topic, f"message {sent}")
                 await anext(chat)
                 sent += 1
             await asyncio.sleep(0.02)
@@ -73,32 +74,30 @@ class _Turn(NamedTuple):
     messages: float
 
 
-async def _turn(client: EngineClient, counts: "list[int]") -> _Turn:
-    """`counts` has the tokens and the broadcasts that the viewer has seen."""
+async def _turn(client: EngineClient, counts: list[float]) -> _Turn:
+    """`counts` has the time of the last token that the viewer has seen, and how many tokens and broadcasts."""
 
     async def ask(command: Launch | Publish | Stop) -> int:
-        return await asyncio.wrap_future(client.request(command)) or 0  # type: ignore[arg-type]
+        return await asyncio.wrap_future(client.request(command)) or 0
 
-    runs = [await ask(Launch(program)) for program in [_TALKING, *[_GENERATING] * _RUNS]]
+    runs = [await ask(Launch(program)) for program in [_TALKING] * _TALKERS + [_GENERATING] * _RUNS]
     await asyncio.sleep(1)
     await ask(Publish("go", "1000"))
     await asyncio.sleep(1)
-    marks = []
-    for pause in (_TURN_SECONDS, 0):
-        seen = counts[0]
-        while counts[0] == seen:  # from one batch's arrival to another's
-            await asyncio.sleep(0.002)
-        marks.append((time.perf_counter(), *counts))
-        await asyncio.sleep(pause)
+    marks = [counts[:]]
+    await asyncio.sleep(_TURN_SECONDS)
+    marks.append(counts[:])
     for run in runs:
         await ask(Stop(run))
     seconds, tokens, messages = (after - before for before, after in zip(*marks, strict=True))
     return _Turn(tokens / seconds, messages / seconds)
 
 
-def _count(counts: list[int], batch: list[events.Event]) -> None:
-    counts[0] += sum(type(event) is events.TokenChosen for event in batch)
-    counts[1] += sum(type(event) is events.Broadcast for event in batch)
+def _count(counts: list[float], batch: list[events.Event]) -> None:
+    times = [event.time for event in batch if type(event) is events.TokenChosen]
+    counts[0] = times[-1] if times else counts[0]
+    counts[1] += len(times)
+    counts[2] += sum(type(event) is events.Broadcast for event in batch)
 
 
 async def _load(
@@ -106,7 +105,7 @@ async def _load(
 ) -> dict[str, list[tuple[_Turn, _Turn, list[float]]]]:
     from PySide6.QtCore import Qt, QTimer
 
-    ours, theirs, ticks = [0, 0], [0, 0], list[float]()
+    ours, theirs, ticks = [0.0] * 3, [0.0] * 3, list[float]()
     headless = EngineClient(partial(_count, theirs), print)
     await asyncio.wrap_future(headless.request(LoadModel(model, ModelOptions(threads=threads))))
     session, apply = window.hub.session, window.hub.session.apply
@@ -136,7 +135,7 @@ async def _load(
             assert window.link._client
             shown = await _turn(window.link._client, ours)
             timer.stop()
-            lags = [max(after - before - _TICK, 0) for before, after in zip(ticks, ticks[1:], strict=False)]  # noqa: RUF007
+            lags = [max(after - before - _TICK, 0) for before, after in itertools.pairwise(ticks)]
             results[tab].append((shown, await _turn(headless, theirs), lags))
     headless.close()
     return results
@@ -151,7 +150,7 @@ def measure(product: Product, model: Path, rounds: int | None, _: int) -> bool:
     )
     met = True
     for tab, turns in results.items():
-        rates = [median(each[side].tokens for each in turns) for side in (0, 1)]  # type: ignore[index]
+        rates = median(shown.tokens for shown, _, _ in turns), median(bare.tokens for _, bare, _ in turns)
         ratio = median(shown.tokens / headless.tokens for shown, headless, _ in turns)
         lag = quantiles([each for _, _, lags in turns for each in lags], n=100)[-1]
         met &= ratio >= _LEAST_THROUGHPUT and lag < _MOST_LAG
@@ -166,7 +165,7 @@ def _record(product: Product, path: Path, source: bytes, arguments: list[str]) -
     """Returns the number of generated tokens."""
     seen, recorder = (
         product.run(source, arguments),
-        Recorder(lambda problem: problem and print(problem), path),
+        Recorder(lambda problem: print(problem) if problem else None, path),
     )
     recorder.feed([events.ModelLoaded(product.model), *seen])
     recorder.close()

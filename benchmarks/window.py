@@ -55,7 +55,9 @@ def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]
             window.quit()
             await asyncio.sleep(0.1)
 
-    with qasync.QEventLoop(QApplication.instance() or QApplication([])) as loop:
+    application = QApplication.instance() or QApplication([])
+    QApplication.setQuitOnLastWindowClosed(False)
+    with qasync.QEventLoop(application) as loop:
         asyncio.set_event_loop(loop)
         result: _T = loop.run_until_complete(run())
         return result

@@ -181,12 +181,7 @@ def test_the_command_line_records_in_under_4_kb_a_token_and_replaces_only_a_reco
     path = tmp_path / "a.pierec"
     refused = cli("run", program, "--model", MODEL, "--record", program)
     assert (refused.returncode, "is not a recording" in refused.stderr) == (2, True)
-    assert (
-        cli(
-            "run", program, "--model", MODEL, "--seed", 7, "--record", path := tmp_path / "a.pierec"
-        ).returncode
-        == 0
-    )
+    assert cli("run", program, "--model", MODEL, "--seed", 7, "--record", path).returncode == 0
     session = replayed(path).session
     (run,), (model,) = session.runs, session.models.values()
     assert (run.source, run.seed, run.generated, model.source, len(model.digest)) == (
