@@ -9,7 +9,7 @@ from engine.protocol.commands import ReadAdapter, ReadAttention, ReadLens, ReadL
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Recipe
 from tests.pie.support import CURRENT, FORMER, Guest, run_lengths
-from tests.support import EXACT_MODEL, Engine
+from tests.support import EXACT_MODEL, MODEL, Engine
 from workbench.programs import examples, read_program
 from workbench.state.recipes import Reckoning, Unrepeatable
 from workbench.state.session import Session
@@ -227,7 +227,7 @@ def test_a_senseless_recipe_is_refused_and_the_next_works(engine, reference, cha
 
 def test_quantized_weights_give_the_same_again_on_both_sides_of_a_long_prompt(quantized_gguf, x):
     """The prompt and the decodes after it use two kernels, which differ by several points at Q8_0."""
-    with Engine(quantized_gguf) as engine:
+    with Engine(MODEL) as engine:
         engine.do(
             f"ctx = inferlet.Context()\nctx.extend({x[:330]})\nawait ctx.generate(70, 0, logit_bias={{2: -99}})"
         )

@@ -162,3 +162,14 @@ def test_the_chrome_trace_has_each_pass_span_and_message(watched):
         ("s", 1),
         ("f", 0),
     ]
+
+
+def test_a_run_that_waits_for_pages_says_so_and_its_pause_is_kept(watched):
+    holder = watched.launch(in_main("pages = inferlet.Page.allocate(100)\nawait inferlet.receive()"))
+    watched.wait_for(events.RunWaiting, holder)
+    asker = watched.launch(in_main("inferlet.Page.allocate(100)"))
+    began = watched.wait_for(events.RunBlocked, asker)
+    assert list(watched.session().live[asker].activity.waits) == ["free pages"]
+    watched.ask(Stop(holder))
+    ((start, _, what),) = watched.viewed(watched.finish(asker)).activity.pauses
+    assert (start, what) == (began.time, "free pages")

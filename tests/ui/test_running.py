@@ -116,7 +116,7 @@ def test_a_token_leads_to_its_line_and_pass_under_gather_and_after_edits(open_wi
     assert user.editor.marked_line == 8
 
     user.command("View: Traffic layout")
-    table = user.window.panel(PassesPanel).table
+    table = user.show(PassesPanel).table
     (row,) = (index.row() for index in table.selectionModel().selectedRows())
     assert [table.model().index(row, column).data() for column in (1, 2, 3, 4, 6)] == [
         "2",

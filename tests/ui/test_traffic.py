@@ -73,7 +73,7 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
         sum(each.seconds for each in run.passes if each.lane is record.lane) / view.span, abs=0.02
     )
     assert [span.name for _, _, span in run.activity.spans] == ["forks"]
-    assert run.activity.guest.total > 0
+    assert run.activity.guest.items
     prefill = run.passes[0]
 
     span, shift = view.span, Qt.KeyboardModifier.ShiftModifier

@@ -18,7 +18,6 @@ class Intervals(Generic[_Item]):
 
     def __init__(self) -> None:
         self.items: list[_Item] = []
-        self.total = 0.0  # the seconds of all, kept or not
         self.forgotten = 0
         self._starts, self._ends, self._lanes = array("d"), array("d"), array("q")
         self._longest = 0.0
@@ -35,7 +34,6 @@ class Intervals(Generic[_Item]):
         self._ends.append(max(end, self._ends[-1]) if self.items else end)
         self._lanes.append(lane)
         self.items.append(item)
-        self.total += end - start
         self._longest = max(self._longest, end - start)
 
     def until(self, time: float, count: int) -> list[_Item]:

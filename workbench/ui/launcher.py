@@ -197,8 +197,11 @@ class Launcher(QObject):
         """Show the run's program, opening it again if its tab has been closed."""
         run = self._author(run)
         closed = self._sources.get(run)
-        tab = self._tab_of(run) or (
-            self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source)
+        alike = (tab for tab in self._editors.tabs if run.session.recording and tab.text == run.source)
+        tab = (
+            self._tab_of(run)
+            or next(alike, None)
+            or (self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source))
         )
         self._sources[run] = tab
         self._editors.show_tab(tab)

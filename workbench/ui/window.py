@@ -77,6 +77,7 @@ class Window(QMainWindow):
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
             signal.connect(self._autosave.soon)
         self.editors.current_changed.connect(self._retitle)
+        self.layouts.changed.connect(hub.touch)  # a layout's state also shows or hides the time bar
         hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
         hub.source_requested.connect(self.editors.new)
         self._retitle()
