@@ -26,7 +26,9 @@ def main() -> int:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or what converts to one"
     )
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, help="default: 40 for single, 3 for crowd, 10 for the others")
+    parser.add_argument(
+        "--rounds", type=int, help="default: 40 for single, 3 for crowd, 5 for traffic, 10 for the others"
+    )
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()
 

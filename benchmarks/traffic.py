@@ -144,7 +144,7 @@ async def _load(
 def measure(product: Product, model: Path, rounds: int | None, _: int) -> bool:
     with scratch_home():
         threads = product.model.threads
-        results = in_window(str(model), threads, partial(_load, str(model), threads, rounds or 3))
+        results = in_window(str(model), threads, partial(_load, str(model), threads, rounds or 5))
     print(
         "| Panel | Tokens a second | Headless | Ratio | Messages a second | Lag, 99th percentile |\n|---|---|---|---|---|---|"
     )

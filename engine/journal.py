@@ -11,7 +11,7 @@ from engine.protocol.events import Event, Gap
 
 BACKLOG_BYTES = 64 << 20
 # Each delivery wakes the viewer's process, which takes a core from the model.
-_FLUSH_SECONDS, _LONGEST_WAIT = 0.05, 0.25
+_FLUSH_SECONDS, _BUSY_WAIT, _LONGEST_WAIT = 0.05, 0.1, 0.25
 
 
 class _Batch(NamedTuple):
@@ -50,10 +50,11 @@ class Journal:
 
     def pace(self, batch_seconds: float) -> None:
         """Call as a batch ends, and with 0 when no other follows. Between long batches a core is free."""
-        long = batch_seconds > _FLUSH_SECONDS
-        if long or self._wait > _FLUSH_SECONDS:
+        if batch_seconds > _FLUSH_SECONDS or self._wait > _BUSY_WAIT:
             self.flush()
-        self._wait = min(2 * batch_seconds, _LONGEST_WAIT) if long else _FLUSH_SECONDS
+        self._wait = (
+            min(max(2 * batch_seconds, _BUSY_WAIT), _LONGEST_WAIT) if batch_seconds else _FLUSH_SECONDS
+        )
 
     async def emit_bulk(self, emit: Callable[[], int], size: int) -> None:
         """For an event that may be larger than the backlog. It gets room of its own until it has been read."""

@@ -1,5 +1,6 @@
 """What a draw leaves on record: the sampler's odds for the likeliest tokens, and the stage that removed each."""
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -76,19 +77,25 @@ def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> l
     return list(itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest)))
 
 
-def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage, list[int]]:
-    """Sorts tokens that did not pass by the first filter that removed them."""
-    if not gone:
-        return {}
-    if sampler.temperature < GREEDY_BELOW:
-        return {"greedy": gone}
+@functools.lru_cache(256)
+def _filters(sampler: Sampler) -> list[Stage]:
+    """Those that are on, in their order."""
     switches: dict[Stage, bool] = {
         "top-k": sampler.top_k > 0,
         "top-p": sampler.top_p < 1,
         "min-p": sampler.min_p > 0,
         "typical-p": sampler.typical_p < 1,
     }
-    *earlier, last = (stage for stage, on in switches.items() if on)
+    return (
+        ["greedy"] if sampler.temperature < GREEDY_BELOW else [stage for stage, on in switches.items() if on]
+    )
+
+
+def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage, list[int]]:
+    """Sorts tokens that did not pass by the first filter that removed them."""
+    if not gone:
+        return {}
+    *earlier, last = _filters(sampler)
     if not earlier:
         return {last: gone}
     probs, mass = source.at(sampler.temperature)

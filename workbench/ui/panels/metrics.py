@@ -56,6 +56,7 @@ class MetricsPanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._drawn: object = None
+        self._styled: object = None
         self.table: Table[Figures] = Table(
             hub.theme,
             self.title,
@@ -159,14 +160,21 @@ class MetricsPanel(Panel):
         end = int(self.hub.now) - bool(session.live)  # the present second is not yet whole
         if self._drawn != (drawn := (session, end, colours, bool(session.live) or traffic.edition)):
             self._drawn = drawn
-            self.charts.setBackground(colours.base)
-            for plot, line, title, values in zip(
-                self._plots, self.lines, _TITLES, _series(seconds[-_SECONDS - 2 :], end), strict=True
+            self._restyle()
+            for plot, line, values in zip(
+                self._plots, self.lines, _series(seconds[-_SECONDS - 2 :], end), strict=True
             ):
-                style_axes(plot, colours)
-                plot.setTitle(title, color=colours.text, size=f"{self.font().pointSize()}pt")
-                line.setData(np.arange(-_SECONDS, 1), values, pen=pg.mkPen(colours.accent))
+                line.setData(np.arange(-_SECONDS, 1), values, stepMode="center")
                 plot.setRange(xRange=(-_SECONDS, 0), yRange=(0, 1.1 * max(values.max(), 1)), padding=0.01)
         capacity = sum(pool.info.pages for pool in traffic.pools.values())
         missed = f" · {session.missed:,} events were missed" * bool(session.missed)
         self.show_content(f"{used:,} of {capacity:,} pages in use{missed}")
+
+    def _restyle(self) -> None:
+        if self._styled != (colours := self.hub.theme.colours):
+            self._styled = colours
+            self.charts.setBackground(colours.base)
+            for plot, line, title in zip(self._plots, self.lines, _TITLES, strict=True):
+                style_axes(plot, colours)
+                plot.setTitle(title, color=colours.text, size=f"{self.font().pointSize()}pt")
+                line.setPen(pg.mkPen(colours.accent))
