@@ -18,7 +18,7 @@ from workbench.recordings.format import Writer
 
 _T = TypeVar("_T")
 
-_GATHER_SECONDS = 0.5  # the most that a kill loses
+_GATHER_SECONDS = 0.5  # of events in one transaction
 _BATCH_EVENTS = 2000  # so that a reader can show the first at once
 _MOST_WAITING = 600  # batches from the engine, which come 20 a second at most
 _SLACK = 4 << 20  # that a recording may grow by between two looks at the budget
