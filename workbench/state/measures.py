@@ -42,14 +42,14 @@ def scale_of(measure: str, run: RunState) -> Scale:
             return None if seconds is None else _falling(math.log(max(seconds * 1e3 / quick, 1), _SLOWEST))
 
         return Scale(measure, f"{quick * _SLOWEST:,}+ ms", f"{quick:,} ms", latency)
-    return Scale(measure, "0", "1", _probability)
+    return Scale(measure, "0", "1", probability_level)
 
 
 def _falling(share: float) -> float:
     return 1 - min(share, 1)
 
 
-def _probability(token: Token) -> float | None:
+def probability_level(token: Token) -> float | None:
     """One that is not among the recorded tokens has less than a thirty-second."""
     return (token.probability or 0.0) if token.distribution else None
 

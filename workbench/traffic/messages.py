@@ -35,7 +35,6 @@ class Message:
 @dataclass(eq=False, slots=True, repr=False)
 class Subscription:
     run: "RunState"
-    topic: str
     level: int = 0
 
 
@@ -112,7 +111,7 @@ class Messages:
     def subscribe(self, event: events.SubscriptionChanged, run: "RunState") -> None:
         subscriptions = self._topic(event.topic).subscriptions
         if event.action == "opened":
-            subscriptions[event.subscription] = Subscription(run, event.topic)
+            subscriptions[event.subscription] = Subscription(run)
         elif event.action == "taken":
             if subscription := subscriptions.get(event.subscription):
                 subscription.level -= 1

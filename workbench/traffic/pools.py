@@ -27,7 +27,6 @@ class Happening(NamedTuple):
 class Export(NamedTuple):
     numbers: list[int]
     run: "RunState | None"
-    time: float
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -36,7 +35,6 @@ class Page:
     slots: list[tuple[PassRecord, int] | None]  # a pass and its row
     holders: "Counter[Holder]" = field(default_factory=Counter)
     history: deque[Happening] = field(default_factory=lambda: deque(maxlen=_HISTORY))
-    since: float = 0.0
     filled: int = 0
 
     @property
@@ -86,7 +84,7 @@ class Pool:
         if action in ("exported", "released") and (old := self.exports.pop((kind, name), None)):
             self._change(kind, old.numbers, name, -1, event.time)
         if action == "exported":
-            self.exports[kind, name] = Export(event.numbers, run, event.time)
+            self.exports[kind, name] = Export(event.numbers, run)
             self._change(kind, event.numbers, name, 1, event.time)
         elif action == "freed":  # borrowed pages have no other end
             for number in event.numbers:
@@ -137,7 +135,7 @@ class Pool:
     def _hold(self, number: int, holder: "Holder", time: float) -> None:
         page, run = self.page(number), run_of(holder)
         if not page.holders:
-            page.slots, page.filled, page.since = [None] * len(page.slots), 0, time
+            page.slots, page.filled = [None] * len(page.slots), 0
         if run and run not in map(run_of, page.holders):
             run.activity.pages += 1
             run.activity.most_pages = max(run.activity.most_pages, run.activity.pages)

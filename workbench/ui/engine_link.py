@@ -46,6 +46,11 @@ class EngineLink(QObject):
             raise EngineDied("The engine is not running.")
         return await asyncio.wrap_future(self._client.request(command))
 
+    async def deliver(self, command: Command[bool]) -> None:
+        """A message or a blob, once the run's mailbox has room."""
+        while not await self.request(command):
+            await asyncio.sleep(0.1)
+
     def close(self) -> None:
         self._closed = True
         self._room.release(_BATCHES_AHEAD)

@@ -12,16 +12,22 @@ from workbench.state.blobs import BlobKey, blob_name
 from workbench.ui.hub import Hub
 from workbench.ui.widgets import answer
 
+GGUF_FILES = "GGUF models (*.gguf *.GGUF);;All files (*)"
+
+
+async def choose_source(parent: QWidget, title: str, filters: str = "") -> str | None:
+    dialog = QFileDialog(parent, title, filter=filters)
+    dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
+    return dialog.selectedFiles()[0] if await answer(dialog) else None
+
 
 async def choose_blob(hub: Hub, parent: QWidget) -> bytes | None:
-    dialog = QFileDialog(parent, "Send a file to the run")
-    dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
-    if not await answer(dialog):
+    if not (name := await choose_source(parent, "Send a file to the run")):
         return None
     try:
-        return await asyncio.to_thread(read_blob, Path(dialog.selectedFiles()[0]))
+        return await asyncio.to_thread(read_blob, Path(name))
     except OSError as error:
-        hub.complain("file", f"Cannot send {dialog.selectedFiles()[0]}: {error.strerror}.")
+        hub.complain("file", f"Cannot send {name}: {error.strerror}.")
         return None
 
 

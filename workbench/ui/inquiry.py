@@ -3,11 +3,14 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+
+from PySide6.QtWidgets import QToolButton
 
 from engine.protocol.errors import EngineError
 from workbench.state.recipes import Unrepeatable
 from workbench.ui.hub import Action, Hub
+from workbench.ui.widgets import configure, no_mnemonic
 
 _T = TypeVar("_T")
 _PATIENCE = 0.3  # for so long, a panel may go on showing the last answer
@@ -66,3 +69,21 @@ class Inquiry(Generic[_T]):
             if self._task is asyncio.current_task():
                 self._task = None
         self._hub.changed.emit()
+
+
+class Remedy(QToolButton):
+    """Shows while an inquiry's problem has something that would help."""
+
+    def __init__(self, inquiry: Inquiry[Any]) -> None:
+        super().__init__()
+        configure(self, objectName="small")
+        self._inquiry = inquiry
+        self.clicked.connect(lambda: self._action[1]() if self._action else None)
+
+    @property
+    def _action(self) -> Action | None:
+        return self._inquiry.problem.action if self._inquiry.problem else None
+
+    def refresh(self) -> None:
+        self.setVisible(self._action is not None)
+        self.setText(no_mnemonic(self._action[0]) if self._action else "")

@@ -138,8 +138,7 @@ class Inspector:
             run.graft = Graft(token.previous)
             self._hub.explored.emit(run)
             for blob in blobs:
-                while not await self._link.request(commands.SendBlob(run.id, blob)):
-                    await asyncio.sleep(0.1)
+                await self._link.deliver(commands.SendBlob(run.id, blob))
         except (Unavailable, Unrepeatable, EngineError) as problem:
             self._hub.noticed.emit(Notice("explore", str(problem), True, getattr(problem, "action", None)))
 

@@ -81,8 +81,7 @@ class Launcher(QObject):
     async def _send(self, run: RunState, content: str | bytes) -> None:
         command = SendMessage(run.id, content) if isinstance(content, str) else SendBlob(run.id, content)
         try:
-            while not await self._link.request(command):
-                await asyncio.sleep(0.1)  # its mailbox is full
+            await self._link.deliver(command)
         except EngineError as error:
             what = repr(content) if isinstance(content, str) else "The file"
             run.transcript.add("notice", f"{what} was not delivered. {error}")

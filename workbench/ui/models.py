@@ -14,6 +14,7 @@ from engine.protocol.commands import ListModels, LoadModel
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelOptions, StoredModel
 from workbench.ui.engine_link import EngineLink
+from workbench.ui.files import GGUF_FILES, choose_source
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import answer, configure, no_mnemonic, plain_tooltip
 
@@ -144,10 +145,8 @@ class ModelPicker(QToolButton):
         self._refresh()
 
     async def choose_file(self) -> None:
-        dialog = QFileDialog(self, "Load a GGUF model", filter="GGUF models (*.gguf *.GGUF);;All files (*)")
-        dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
-        if await answer(dialog):
-            self._models.load(dialog.selectedFiles()[0])
+        if name := await choose_source(self, "Load a GGUF model", GGUF_FILES):
+            self._models.load(name)
 
     async def choose_folder(self) -> None:
         dialog = QFileDialog(self, "Load a Hugging Face model folder")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from PySide6.QtCore import QObject, Signal
-from PySide6.QtWidgets import QFileDialog, QInputDialog, QWidget
+from PySide6.QtWidgets import QInputDialog, QWidget
 
 from engine.protocol.home import replacing
 from workbench.recordings import format, library
@@ -17,7 +17,7 @@ from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
 from workbench.state.runs import RunState
 from workbench.traffic.chrome import chrome_trace
-from workbench.ui.files import choose_target, save
+from workbench.ui.files import choose_source, choose_target, save
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import answer
 
@@ -61,10 +61,8 @@ class Recordings(QObject):
         self._hub.touch()
 
     async def choose(self, parent: QWidget) -> None:
-        dialog = QFileDialog(parent, "Open a recording", filter=f"Recordings (*{SUFFIX});;All files (*)")
-        dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
-        if await answer(dialog):
-            await self.open(Path(dialog.selectedFiles()[0]))
+        if name := await choose_source(parent, "Open a recording", f"Recordings (*{SUFFIX});;All files (*)"):
+            await self.open(Path(name))
 
     async def open(self, path: Path) -> None:
         self._hub.notice_ended.emit("recording")

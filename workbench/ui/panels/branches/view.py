@@ -18,6 +18,7 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.branches import Token
+from workbench.state.measures import probability_level
 from workbench.state.spelling import figure
 from workbench.state.tree import Node, Tree
 from workbench.ui.hub import Hub
@@ -259,7 +260,7 @@ class TreeView(QAbstractScrollArea):
                 painter.setPen(ink)
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, cell)
                 continue
-            level = (cell.probability or 0.0) if cell.distribution else None
+            level = probability_level(cell)
             self._chips.paint(painter, stretches(cell), box, look_of(cell, shade_of(theme, level)))
             if cell is self._hub.selection.token:
                 self._chips.outline(painter, box)

@@ -5,14 +5,15 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from PySide6.QtWidgets import QComboBox, QFileDialog, QWidget
+from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
 from workbench.state.branches import Token
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.trail import Trail
+from workbench.ui.files import GGUF_FILES, choose_source
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry
+from workbench.ui.inquiry import Inquiry, Remedy
 from workbench.ui.table import Column, Table
 from workbench.ui.text.chips import Look, shade_of
 from workbench.ui.text.flow import Text
@@ -21,11 +22,9 @@ from workbench.ui.text.view import TokenView
 from workbench.ui.widgets import (
     ElidedLabel,
     IconButton,
-    answer,
     button,
     column,
     configure,
-    no_mnemonic,
     plain_label,
     row,
     strip,
@@ -107,11 +106,7 @@ class TwoModels(QWidget):
         self.start_button = button(
             "Compare", "Load it beside the run's model, and run the selected context under both", self.start
         )
-        self.remedy = button(
-            "",
-            "",
-            lambda: self.inquiry.problem and self.inquiry.problem.action and self.inquiry.problem.action[1](),
-        )
+        self.remedy = Remedy(self.inquiry)
         self.view = TokenView(hub, "The text, coloured by KL divergence", self._look)
         self.view.describe = self._describe
         self.table = Table(hub.theme, "Divergence by token", _COLUMNS)
@@ -156,8 +151,7 @@ class TwoModels(QWidget):
         self.view.show_text(self._text)
         self.table.viewport().update()
         self.start_button.setText("Cancel" if inquiry.busy else "Compare")
-        self.remedy.setVisible(bool(problem and problem.action))
-        self.remedy.setText(no_mnemonic(problem.action[0]) if problem and problem.action else "")
+        self.remedy.refresh()
         self.summary.setText(str(problem) if problem else "Comparing…" if inquiry.busy else self._summary())
         return self._names
 
@@ -179,12 +173,8 @@ class TwoModels(QWidget):
             self.source.setEditText(typed)
 
     async def _browse(self) -> None:
-        dialog = QFileDialog(
-            self, "Choose the other model", filter="GGUF models (*.gguf *.GGUF);;All files (*)"
-        )
-        dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
-        if await answer(dialog):
-            self.source.setEditText(dialog.selectedFiles()[0])
+        if name := await choose_source(self, "Choose the other model", GGUF_FILES):
+            self.source.setEditText(name)
 
     def _look(self, token: Token) -> Look:
         if not (found := self.found.get(token)):

@@ -7,6 +7,7 @@ from PySide6.QtWidgets import QComboBox, QWidget
 
 from workbench.state.alignment import Block, align
 from workbench.state.branches import Token
+from workbench.state.measures import probability_level
 from workbench.state.runs import RunState
 from workbench.state.spelling import counted, label
 from workbench.state.trail import Trail
@@ -60,7 +61,7 @@ class _Side:
             self._hub.touch()
 
     def _look(self, token: Token) -> Look:
-        level = (token.probability or 0.0) if token.distribution else None
+        level = probability_level(token)
         return look_of(token, shade_of(self._hub.theme, level))._replace(struck=False)
 
 

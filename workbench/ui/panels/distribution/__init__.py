@@ -12,7 +12,7 @@ from workbench.state.branches import Token
 from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry
+from workbench.ui.inquiry import Inquiry, Remedy
 from workbench.ui.inspector import Reach
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.ranks import RankPlot
@@ -21,10 +21,8 @@ from workbench.ui.panels.panel import Panel
 from workbench.ui.widgets import (
     ElidedLabel,
     IconButton,
-    button,
     column,
     configure,
-    no_mnemonic,
     plain_label,
     plain_tooltip,
     single_shot,
@@ -46,11 +44,7 @@ class DistributionPanel(Panel):
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self.table, self.plot, self.sliders = RivalTable(hub.theme), RankPlot(), Sliders()
         self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
-        self.remedy = button(
-            "",
-            "",
-            lambda: self.whole.problem and self.whole.problem.action and self.whole.problem.action[1](),
-        )
+        self.remedy = Remedy(self.whole)
         self.search = configure(
             QLineEdit(),
             placeholderText="Find any token",
@@ -230,8 +224,7 @@ class DistributionPanel(Panel):
                 "Logits move slightly with the shape of a batch, so values marked ≈ may differ from the run's."
             )
         )
-        self.remedy.setVisible(bool(problem and problem.action))
-        self.remedy.setText(no_mnemonic(problem.action[0]) if problem and problem.action else "")
+        self.remedy.refresh()
 
     def _on_click(self, index: QModelIndex) -> None:
         if self.table.columns[index.column()].title == "Token":
