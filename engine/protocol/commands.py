@@ -1,9 +1,23 @@
 """What a client can ask of the engine, and the replies. Private: both sides ship together."""
 
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct
 
+from engine.protocol.debugging import (
+    Breakpoints,
+    Executed,
+    FrameId,
+    HostCall,
+    ModelBreakpoint,
+    Moment,
+    Record,
+    Scopes,
+    Step,
+    TaskStack,
+    Variable,
+    Visit,
+)
 from engine.protocol.examination import Attention, Divergence, Recipe, WholeVocabulary
 from engine.protocol.values import (
     Choice,
@@ -75,9 +89,13 @@ class Launch(Command[int]):
     program: Program
     arguments: list[str] = []
     seed: int | None = None
+    debug: Breakpoints | None = None  # runs that it launches inherit them
+    step: Step = "continue"  # with `debug`: how far it goes at first
 
 
 class Stop(Command[None]):
+    """End a run, or a visit."""
+
     run: int
 
 
@@ -174,3 +192,120 @@ class Contrast(Command[list[Divergence]]):
     recipe: Recipe
     targets: list[tuple[int, int]]
     source: str
+
+
+class CheckBreakpoint(Command[None]):
+    """Fails with the reason if it is broken. A run ignores such a one, with a notice."""
+
+    breakpoint: ModelBreakpoint
+
+
+class ListHostCalls(Command[list[str]]):
+    """The names that a `call` breakpoint can have."""
+
+    component: bool
+
+
+class SetBreakpoints(Command[None]):
+    """For a visit, or for a run and those under it. Any run can be debugged from then on."""
+
+    run: int
+    breakpoints: Breakpoints
+
+
+class Pause(Command[None]):
+    """Of any run. `RunPaused` follows."""
+
+    run: int
+
+
+class Resume(Command[Visit | None]):
+    """Let a paused run go on. A visit replies once it stands still again, and a run at once.
+
+    If `force`, `message` or `drop` cannot be done, it fails and the run stays paused.
+    """
+
+    run: int
+    step: Step = "continue"
+    frame: FrameId | None = None  # that line steps follow; by default the halt's innermost
+    to_line: int | None = None  # also stop there
+    force: int | None = None  # a token in place of the halt's candidate
+    message: str | None = None  # a text in place of its message
+    drop: bool = False  # no message at all
+
+
+class ReadTasks(Command[list[TaskStack]]):
+    run: int
+
+
+class ReadScopes(Command[Scopes]):
+    run: int
+    frame: FrameId
+
+
+class ReadChildren(Command[list[Variable]]):
+    """At most `MAX_CHILDREN`, from `start` on."""
+
+    run: int
+    reference: int
+    start: int = 0
+
+
+class Evaluate(Command[Variable]):
+    """For watches and hovering: an expression that can ask the engine to change nothing.
+
+    Without a frame, it sees the program's globals.
+    """
+
+    run: int
+    frame: FrameId | None
+    expression: str
+
+
+class Execute(Command[Executed]):
+    """For the console: an expression or statements. `TARGET = EXPRESSION` changes a variable.
+
+    Earlier references are void afterwards.
+    """
+
+    run: int
+    frame: FrameId | None
+    source: str
+
+
+class ReadCalls(Command[list[HostCall]]):
+    """The latest `KEPT_CALLS` of a debugged run or a visit, from an entry of the tape on."""
+
+    run: int
+    first: int = 0
+
+
+class Revisit(Command[Visit]):
+    """Replay a run up to a moment, or to its end, with no model and no effect.
+
+    With `back`, it goes one such step less far. The engine keeps only a few visits; `Stop` ends one.
+    """
+
+    record: Record
+    moment: Moment | None = None
+    back: Literal["line", "token"] | None = None
+    breakpoints: Breakpoints = Breakpoints()
+
+
+class BranchOff(Command[int]):
+    """Start a run that repeats another up to a moment, and reply with its number once it is paused there.
+
+    At a token's moment, that token is the halt's candidate. Cancelling stops the run.
+    """
+
+    record: Record
+    moment: Moment
+    breakpoints: Breakpoints = Breakpoints()
+
+
+class PauseEngine(Command[None]):
+    paused: bool = True
+
+
+class StepEngine(Command[None]):
+    """Let one batch run, and pause the engine again."""

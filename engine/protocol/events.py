@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from engine.protocol import debugging
 from engine.protocol.values import (
     Choice,
     ComponentInfo,
@@ -85,6 +86,8 @@ class RunStarted(Event):
     component: ComponentInfo | None = None  # if set, `source` is empty
     parent: int | None = None  # the run that launched it
     entry: str = "main"  # the function of `source` that it starts with
+    debugged: bool = False
+    origin: debugging.Origin | None = None  # the run that it repeats, up to a moment
 
 
 class RunWaiting(Event):
@@ -98,6 +101,45 @@ class RunBlocked(Event):
 
     on: Literal["blob"] | ResourceKind
     blocked: bool
+
+
+class RunPaused(Event):
+    halt: debugging.Halt
+
+
+class RunResumed(Event):
+    pass
+
+
+class EnginePaused(Event):
+    """The whole engine began, or ceased, to stand still."""
+
+    paused: bool
+
+
+class Intervened(Event):
+    """The user changed the run's course. For a token, `moment` is that of the event that follows for it."""
+
+    kind: Literal["token", "message", "variable"]
+    text: str  # what was done, as a sentence
+    moment: int
+
+
+class BreakpointLogged(Event):
+    text: str
+    line: int
+
+
+class Taped(Event):
+    """More of the run's tape: what the engine gave it, for replay. `data` is private, and has `count` entries.
+
+    An event's `moment` is a place on that tape. Once it is `cut`, the tape has reached its limit.
+    """
+
+    first: int
+    count: int
+    data: bytes
+    cut: bool = False
 
 
 class RunEnded(Event):
@@ -221,6 +263,7 @@ class ContextOpened(Event):
     parent: int | None
     length: int
     site: Site | None
+    handle: int = 0  # by which a Python guest knows it
 
 
 class ContextClosed(Event):
@@ -233,6 +276,7 @@ class TokensAdded(Event):
     origin: Origin
     site: Site | None
     content: tuple[int, int] | None = None  # the range of a message's own text, within a template's tokens
+    moment: int | None = None
 
 
 class TokenChosen(Event):
@@ -244,6 +288,7 @@ class TokenChosen(Event):
     pass_id: int
     site: Site | None
     row: int = 0
+    moment: int | None = None
 
 
 class DistributionRead(Event):
@@ -256,6 +301,7 @@ class DistributionRead(Event):
     length: int | None = None
     drawn: tuple[int, ...] = ()
     row: int = 0
+    moment: int | None = None
 
 
 class VisibilityChanged(Event):
@@ -290,6 +336,7 @@ class PagesChanged(Event):
     keep: int
     added: list[int]
     used: int
+    moment: int | None = None
 
 
 class ResourcesChanged(Event):
@@ -329,6 +376,7 @@ class PassSubmitted(Event):
     )
     lane: int | None = None  # the queue, for a pass on pages that the guest manages itself
     pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
+    moment: int | None = None
 
 
 class CommandQueued(Event):
