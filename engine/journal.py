@@ -31,6 +31,7 @@ class Journal:
         self._wait = _FLUSH_SECONDS
         self._fresh: list[Event] = []
         self._timer: asyncio.TimerHandle | None = None
+        self._before_flush: list[Callable[[], None]] = []
         self._backlog: deque[_Batch] = deque()
         self._size = 0
         self._bulk_turn = asyncio.Lock()
@@ -47,6 +48,12 @@ class Journal:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
         return self._seq
+
+    def before_flush(self, callback: Callable[[], None]) -> None:
+        """Call it once, in time for its events to join the next batch."""
+        self._before_flush.append(callback)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
 
     def pace(self, batch_seconds: float) -> None:
         """Call as a batch ends, and with 0 when no other follows. Between long batches a core is free."""
@@ -67,8 +74,13 @@ class Journal:
     def flush(self) -> None:
         if self._timer is None:
             return
+        callbacks, self._before_flush = self._before_flush, []
+        for callback in callbacks:
+            callback()
         self._timer.cancel()
         self._timer = None
+        if not self._fresh:
+            return
         batch = _Batch(self._fresh[0].seq, self._seq, wire.encode(self._fresh))
         self._fresh = []
         self._backlog.append(batch)

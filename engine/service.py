@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
 from engine.connection import Connection
+from engine.debug.desk import Desk
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.models.sources import stored_models
@@ -34,6 +35,7 @@ class Service:
         self._programs = Programs(FOR_RUNNER, FOR_COMPONENTS, self._job)
         self._runs = Runs(self._programs, self._models, journal, self._ids)
         self._interventions = Interventions(self._runs.commons)
+        self._desk = Desk(self._runs, FOR_RUNNER, FOR_COMPONENTS)
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
@@ -80,9 +82,9 @@ class Service:
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():
-                return await self._runs.launch(command, cause)
+                return await self._desk.launch(command, cause)
             case commands.Stop(run):
-                self._runs.stop(run)
+                self._desk.stop(run)
             case commands.SendMessage(run, text):
                 if len(text) > MAX_MESSAGE:
                     raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
@@ -92,7 +94,7 @@ class Service:
                     raise EngineError(f"A blob can have at most {MAX_BLOB >> 20} MiB.")
                 return self._runs.get(run).post(data, cause)
             case commands.CloseInput(run, blobs):
-                (self._runs.get(run).blobs if blobs else self._runs.get(run).mailbox).close()
+                self._runs.get(run).close_input(blobs)
             case commands.SetPriority(run, queue, priority):
                 self._interventions.set_priority(self._runs.get(run), queue, priority, cause)
             case commands.Publish(topic, text):
@@ -124,6 +126,8 @@ class Service:
             case commands.Contrast(recipe, targets, source):
                 with self._job(cause, cancellable=False) as report:
                     return await self._model(recipe.model).examiner.contrast(recipe, targets, source, report)
+            case _:
+                return await self._desk.execute(command, cause)
 
     def _model(self, model: str) -> ServedModel:
         if model not in self._models:

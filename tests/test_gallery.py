@@ -13,6 +13,7 @@ from engine.protocol import events
 from engine.protocol.commands import CloseInput, LoadModel, SendBlob, SendMessage
 from engine.protocol.values import ModelOptions
 from inferlets import GALLERY
+from tests.debug.support import Past
 from tests.pie.support import matches
 from tests.support import MODEL, Engine
 from workbench.programs import examples, read_program
@@ -29,6 +30,13 @@ def quick(quantized_gguf):
 def run(engine, name, *arguments, seed=1):
     result = engine.run(read_program(examples()[name]), *map(str, arguments), seed=seed)
     assert result.failure is None, result.failure.traceback or result.failure.message
+    return replayed(engine, result)
+
+
+def replayed(engine, result):
+    """Whatever an example is tested for, its replay must also print and return the same."""
+    visit = Past(engine, result.events[0].run).visit
+    assert (visit.halt.reason, visit.output, visit.value) == ("end", result.output, result.events[-1].value)
     return result
 
 

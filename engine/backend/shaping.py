@@ -29,7 +29,7 @@ class Rules(Struct, frozen=True):
 
 
 class Shaper:
-    """For one generation. Only the model's thread uses it, a token at a time."""
+    """For one generation. It is used a token at a time, and never by two threads at once."""
 
     def __init__(self, rules: Rules, size: int, context: Iterable[int], matcher: Matcher | None) -> None:
         self.rules = rules
@@ -37,6 +37,8 @@ class Shaper:
         self._seen = set(context) if rules.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # of this generation's own tokens
         self._allowed: Mask | None = None
+        self._latest: int | None = None  # it counts only at the next draw, so that it can be replaced
+        self._choice: Mask | None = None  # what was allowed in its place
         if rules.banned or rules.allowed is not None:
             self._allowed = np.full(size, rules.allowed is None)
             self._allowed[rules.allowed or []] = True
@@ -45,6 +47,7 @@ class Shaper:
     def apply(self, logits: Floats) -> tuple[Floats, Mask | None]:
         """A changed copy, and which tokens are allowed. Raises Impasse."""
         rules, shaped = self.rules, logits.copy()
+        self._count_latest()
 
         def change(tokens: Iterable[int], factor: float, amounts: object) -> None:
             ids = np.fromiter(tokens, np.intp)
@@ -65,6 +68,7 @@ class Shaper:
             allowed = allowed & self._allowed
         if not allowed.any():
             raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
+        self._choice = allowed
         return np.where(allowed, shaped, -np.inf), allowed
 
     def lists_out(self, token: int) -> bool:
@@ -72,7 +76,15 @@ class Shaper:
         return self._allowed is not None and not self._allowed[token]
 
     def consume(self, token: int) -> None:
-        self._seen.add(token)
-        self._counts[token] += 1
-        if self._matcher:
-            self._matcher.consume(token)
+        """The token for the last `apply`. A second call replaces it. Raises ValueError."""
+        if self._choice is not None and not self._choice[token]:
+            raise ValueError(f"the generation's {self.rules.constraint} does not allow that token here")
+        self._latest = token
+
+    def _count_latest(self) -> None:
+        token, self._latest = self._latest, None
+        if token is not None:
+            self._seen.add(token)
+            self._counts[token] += 1
+            if self._matcher:
+                self._matcher.consume(token)

@@ -9,8 +9,10 @@ MAX_POINTERS = 1 << 20
 
 
 class Pointers:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, reuse: bool = True) -> None:
+        """Without `reuse`, a new pointer does not depend on which others have been given back."""
         self.pool = pool
+        self._reuse = reuse
         self.numbers: dict[int, int] = {}  # by pointer
         self.owned: set[int] = set()  # the pointers to what the run allocated and has not exported
         self._issued = 0
@@ -53,7 +55,7 @@ class Pointers:
             raise ValueError("a pointer is listed twice")
         for pointer in pointers:
             del self.numbers[pointer]
-            if pointer < self._issued:
+            if self._reuse and pointer < self._issued:
                 heapq.heappush(self._spare, pointer)
         self.owned.difference_update(pointers)
         self.pool.release(numbers)

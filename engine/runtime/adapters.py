@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+from blake3 import blake3
+
 from engine.backend import checkpoint
 from engine.backend.adapter import Adapter, Geometry, Settings, Weights
 from engine.protocol.values import MAX_BLOB
@@ -93,7 +95,9 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
 async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
     """Restore the checkpoint `data`; if that is empty, the one saved as `name`."""
     adapter, geometry = _find(queue, pointer)
-    data = data or await queue.run.commons.checkpoints.load(name)
+    if not data:
+        data = await queue.run.commons.checkpoints.load(name)
+        queue.run.witness("checkpoint", name, await asyncio.to_thread(lambda: blake3(data).hexdigest(8)))
     weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
     _replace(queue, adapter, weights.settings, lambda: weights, len(data))
 

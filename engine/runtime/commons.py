@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from engine.journal import Journal
 from engine.resources.store import Store
+from engine.runtime.brake import Brake
 from engine.runtime.checkpoints import Checkpoints
 from engine.runtime.ids import Ids
 from engine.runtime.model import ServedModel
@@ -41,6 +42,7 @@ class Commons:
         self.models = models
         self.programs = programs
         self.runs: dict[int, Run] = {}  # the live ones
+        self.brake = Brake(journal, self.runs, models)
         self.store = Store()
         self.topics = Topics()
         self.checkpoints = Checkpoints()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from blake3 import blake3
+
 from engine.backend.chat import Conversation, Edit, Transcript
 from engine.backend.shaping import Shaper
 from engine.backend.template import ChatError
@@ -48,7 +50,8 @@ class Context(Sequence):
         self.sample_again: Callable[[list[float]], int] | None = None  # as its last draws were made
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
-        run.contexts[self.id] = self
+        self.handle = next(run.handle_numbers)
+        run.contexts[self.id] = run.handles[self.handle] = self
 
     @classmethod
     def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
@@ -59,11 +62,14 @@ class Context(Sequence):
         if not isinstance(state := model.pool.exported(name).state, _State):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
         context = cls._opened(run, model, state, caller)
-        tokens = context.tokens.tolist()
+        tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
+        run.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
         run.spell_out(model, tokens)
-        context.emit(events.TokensAdded(context.id, tokens, "imported", caller.site), caller)
+        context.emit(
+            events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length), caller
+        )
         context.note_pages(0, caller)
-        for start, end in state.computed.view.hidden if state.computed else ():
+        for start, end in hidden:
             context.emit(events.VisibilityChanged(context.id, start, end, True), caller)
         return context
 
@@ -71,7 +77,9 @@ class Context(Sequence):
     def _opened(cls, run: Run, model: ServedModel, state: _State, caller: Caller) -> "Context":
         _check_room(run)
         context = cls(run, model, state)
-        context.emit(events.ContextOpened(context.id, model.name, None, 0, caller.site), caller)
+        context.emit(
+            events.ContextOpened(context.id, model.name, None, 0, caller.site, context.handle), caller
+        )
         return context
 
     @property
@@ -83,7 +91,10 @@ class Context(Sequence):
         twin = Context(self.run, self.model, self._state(self.computed(caller)))
         twin.inherit(self)
         twin.emit(
-            events.ContextOpened(twin.id, self.model.name, self.id, len(self.tokens), caller.site), caller
+            events.ContextOpened(
+                twin.id, self.model.name, self.id, len(self.tokens), caller.site, twin.handle
+            ),
+            caller,
         )
         return twin
 
@@ -96,7 +107,7 @@ class Context(Sequence):
         self.run.holdings_of(self.model, "pages").note("exported", pages, name)
 
     def close(self) -> None:
-        del self.run.contexts[self.id]
+        del self.run.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # it refers back to the context
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
@@ -173,7 +184,10 @@ class Context(Sequence):
             self.tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
             self.run.spell_out(self.model, tokens)
-            self.emit(events.TokensAdded(self.id, tokens, origin, caller.site, content), caller)
+            self.emit(
+                events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length),
+                caller,
+            )
 
     def _rewind(self, length: int, caller: Caller) -> None:
         self.emit(events.Rewound(self.id, len(self.tokens) - length), caller)

@@ -15,9 +15,12 @@ import msgspec
 from engine.backend.grammar import Impasse
 from engine.backend.shaping import Rules, Shaper
 from engine.protocol import events
+from engine.protocol.debugging import Candidate
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
 from engine.resources.pool import Exhausted
+from engine.runtime import tape
 from engine.runtime.context import Context, check_text
+from engine.runtime.held import Draw, favouring
 from engine.runtime.run import Caller
 from engine.runtime.sequence import check_length
 from engine.runtime.views import Trial
@@ -31,11 +34,17 @@ _Draw = Callable[[float, Floats], Choice | str]
 class _Call:
     """One request of the guest's, which may add tokens to its context."""
 
-    def __init__(self, context: Context, caller: Caller) -> None:
+    def __init__(self, context: Context, caller: Caller, shaped: bool = False) -> None:
         self.chosen: list[tuple[int, float, str]] = []
         self.ticket = context.run.tickets.issue(self._cancelled)
         self._context = context
         self._caller = caller
+        self._shaper = context.shaper if shaped else None
+        self._lane = context.run.open_lane()
+
+    def is_wanted(self) -> bool:
+        run = self._context.run
+        return self.ticket in run.tickets and self._context.id in run.contexts
 
     def read(
         self,
@@ -44,22 +53,40 @@ class _Call:
         accept: Callable[[Any, LogitRow], None],
         temperature: float | None = None,
     ) -> None:
-        run = self._context.run
-
         def deliver(result: Any) -> None:
-            if self.ticket in run.tickets and self._context.id in run.contexts:
+            if self.is_wanted():
                 accept(result, row)
 
-        self._context.model.submit(Readout(run.id, row, compute, deliver, temperature))
+        self._context.model.submit(Readout(self._context.run.id, row, compute, deliver, temperature))
 
-    def add(self, choice: Choice, row: LogitRow) -> None:
+    def offer(self, found: Choice | Distribution, row: LogitRow, proceed: Callable[[Any], None]) -> None:
+        """Pass the run's debugger. `proceed` gets the choice that stands; for a distribution, any forced token."""
+        context, task, choice = self._context, self._caller.task, found if isinstance(found, Choice) else None
+        if not (watcher := context.run.watcher):
+            context.run.tape.add(tape.Pick(self._lane, choice.token if choice else None, task))
+            proceed(choice)
+            return
+        top = found.distribution if isinstance(found, Choice) else found
+        draw = Draw(
+            self._lane,
+            task,
+            Candidate(context.model.name, context.id, len(context.tokens), row.pass_id, top, choice),
+            row.values,
+            lambda draw: proceed(draw.candidate.choice or draw.token),
+            self.is_wanted,
+        )
+        if self._shaper:
+            draw.on_replace = self._shaper.consume
+        watcher.offer(draw)
+
+    def add(self, choice: Choice, row: LogitRow, moment: int) -> None:
         context, caller = self._context, self._caller
         piece = context.model.tokenizer.pieces[choice.token]
         context.add_chosen(choice.token)
         context.run.spell_out(context.model, choice.ids)
         text = piece.decode(errors="backslashreplace")
         context.emit(
-            events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index), caller
+            events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment), caller
         )
         logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
         self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
@@ -87,11 +114,15 @@ async def shape(context: Context, rules: Rules) -> None:
 def distribution(context: Context, top_k: int, caller: Caller) -> int:
     def accept(whole: Distribution, row: LogitRow) -> None:
         recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy, whole.log_total)
-        context.run.spell_out(context.model, recorded.ids)
-        context.emit(
-            events.DistributionRead(context.id, recorded, row.pass_id, caller.site, row=row.index), caller
-        )
-        call.resolve((whole.ids[:top_k], whole.probs[:top_k], whole.entropy))
+
+        def proceed(forced: int | None) -> None:
+            context.run.spell_out(context.model, recorded.ids)
+            event = events.DistributionRead(context.id, recorded, row.pass_id, caller.site, row=row.index)
+            event.moment = context.run.tape.length - 1
+            context.emit(event, caller)
+            call.resolve((*favouring(forced, whole.ids[:top_k], whole.probs[:top_k]), whole.entropy))
+
+        call.offer(recorded, row, proceed)
 
     (row,), call = context.logits(caller), _Call(context, caller)
     call.read(row, partial(context.model.backend.describe, top_k=max(top_k, RECORDED)), accept)
@@ -124,20 +155,28 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
     """Add a token for each number. Doing several here spares the guest a turn for each."""
     draw, temperature = _drawing(context, sampler, shaped), None if shaped else sampler.temperature
-    context.sample_again = partial(_sample, context, draw, temperature, caller)
+    context.sample_again = partial(_sample, context, draw, temperature, shaped, caller)
     return context.sample_again(uniforms)
 
 
 def _sample(
-    context: Context, draw: _Draw, temperature: float | None, caller: Caller, uniforms: list[float]
+    context: Context,
+    draw: _Draw,
+    temperature: float | None,
+    shaped: bool,
+    caller: Caller,
+    uniforms: list[float],
 ) -> int:
     stop_ids = context.model.tokenizer.stop_ids
 
     def accept(choice: Choice | str, row: LogitRow) -> None:
         if isinstance(choice, str):
             call.resolve(call.chosen or choice)
-            return
-        call.add(choice, row)
+        else:
+            call.offer(choice, row, partial(proceed, row))
+
+    def proceed(row: LogitRow, choice: Choice) -> None:
+        call.add(choice, row, context.run.tape.length - 1)
         if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
             with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
                 call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
@@ -148,7 +187,7 @@ def _sample(
         check_length(len(context.tokens) + 1)
         return context.logits(caller)[0]
 
-    row, call = next_row(), _Call(context, caller)
+    row, call = next_row(), _Call(context, caller, shaped)
     call.read(row, partial(draw, uniforms[0]), accept, temperature)
     return call.ticket
 
@@ -161,7 +200,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
         raise ValueError("there are no tokens to score")
 
     def accept(choice: Choice, row: LogitRow) -> None:
-        call.add(choice, row)
+        call.add(choice, row, context.run.tape.length)
         if len(call.chosen) == len(tokens):
             context.keep_trial(len(tokens) - 1, caller)
             call.resolve(call.chosen)
@@ -186,33 +225,62 @@ def verify(
     draw, stop_ids = _drawing(context, sampler, shaped), context.model.tokenizer.stop_ids
     children = {pair: index for index, pair in enumerate(zip(trial.parents, trial.tokens, strict=True))}
 
-    def walk(_: Floats) -> tuple[list[Choice | str], list[int], list[int]]:
+    path: list[int] = []  # the drafts that have been drawn
+    announced: list[int] | None = None
+    predictions: list[int] = []
+
+    def walk(_: Floats) -> tuple[list[Choice | str], list[int]]:
+        """A debugger may change a draw, so with one, this makes only the next."""
         logits = [row.values for row in rows if row.values is not None]
+        predictions[:] = predictions or [int(values.argmax()) for values in logits[1:]]
         choices: list[Choice | str] = []
-        path = [-1]
-        for uniform in uniforms:
-            choices.append(choice := draw(uniform, logits[path[-1] + 1]))
-            if isinstance(choice, str) or (child := children.get((path[-1], choice.token))) is None:
+        nodes = [-1, *path]
+        for uniform in uniforms[len(path) :][: 1 if context.run.watcher else None]:
+            choices.append(choice := draw(uniform, logits[nodes[-1] + 1]))
+            if isinstance(choice, str) or (child := children.get((nodes[-1], choice.token))) is None:
                 break
-            path.append(child)
+            nodes.append(child)
             if choice.token in stop_ids:
                 break
-        return choices, path[1:], [int(values.argmax()) for values in logits[1:]]
+        return choices, nodes[1:]
 
-    def accept(result: tuple[list[Choice | str], list[int], list[int]], row: LogitRow) -> None:
-        choices, path, predictions = result
-        context.emit(
-            events.DraftsChecked(context.id, row.pass_id, [*trial.tokens], [*trial.parents], path), caller
-        )
-        for choice, node in zip(choices, [-1, *path], strict=False):
-            if isinstance(choice, Choice):
-                call.add(choice, rows[node + 1])
+    def announce(accepted: list[int]) -> None:
+        nonlocal announced
+        if accepted != announced:
+            announced, tree = accepted, ([*trial.tokens], [*trial.parents])
+            context.emit(events.DraftsChecked(context.id, rows[-1].pass_id, *tree, accepted), caller)
+
+    def accept(result: tuple[list[Choice | str], list[int]], _: LogitRow) -> None:
+        if announced is None:
+            announce(result[1])
+        offer(result[0])
+
+    def offer(choices: list[Choice | str]) -> None:
+        row = rows[path[-1] + 1 if path else 0]
+        if isinstance(first := choices[0], str):
+            finish(first)
+        else:
+            call.offer(first, row, partial(proceed, row, first, choices[1:]))
+
+    def proceed(row: LogitRow, drawn: Choice, rest: list[Choice | str], choice: Choice) -> None:
+        call.add(choice, row, context.run.tape.length - 1)
+        if (child := children.get((path[-1] if path else -1, choice.token))) is not None:
+            path.append(child)
+        if child is None or choice.token in stop_ids or len(call.chosen) == len(uniforms):
+            finish(None)
+        elif rest and choice is drawn:
+            offer(rest)
+        else:
+            call.read(rows[-1], walk, accept)
+
+    def finish(impasse: str | None) -> None:
+        announce(path)
         # Only the first draft lies in the right slots. Tokens from any other run again with the next pass.
         in_place = next((depth for depth, node in enumerate(path) if node != depth), len(path))
         context.keep_trial(min(in_place, max(len(call.chosen) - 1, 0)), caller)
-        call.resolve((call.chosen, predictions) if call.chosen else choices[0])
+        call.resolve((call.chosen, predictions) if call.chosen else impasse)
 
     context.run.spell_out(context.model, trial.tokens)
-    rows, call = context.logits(caller, trial), _Call(context, caller)
+    rows, call = context.logits(caller, trial), _Call(context, caller, shaped)
     call.read(rows[-1], walk, accept)
     return call.ticket

@@ -3,12 +3,17 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+from blake3 import blake3
+
 from engine.protocol.events import Action, ResourcesChanged
+from engine.resources.pages import PagePool
 from engine.resources.pointers import Pointers
 from engine.resources.pool import Exhausted, Export, Pool, Shortfall
 from engine.runtime.model import ServedModel
 from engine.runtime.shortages import Request
 from engine.sandbox.interface import Later
+from engine.scheduler.work import PAGE_SIZE
 
 if TYPE_CHECKING:
     from engine.runtime.run import Run
@@ -21,7 +26,8 @@ class Holdings:
 
     def __init__(self, run: "Run", model: ServedModel, pool: Pool) -> None:
         self.pool = pool
-        self.pointers = Pointers(pool)
+        # When Python collects its garbage differs between a run and its replay.
+        self.pointers = Pointers(pool, reuse=run.program.info is not None)
         self._run = run
         self._model = model
 
@@ -71,6 +77,7 @@ class Holdings:
             )
         numbers = numbers if chosen is None else numbers[: len(chosen)]
         self._check_room(len(numbers), chosen)
+        self._run.witness("export", name, fingerprint(self.pool, numbers))
         self.pool.retain(numbers)
         self._run.note_holding(self.pool)
         return self._bind(numbers, chosen, name)
@@ -100,6 +107,19 @@ class Holdings:
         self.pointers.bind(pointers, numbers, owned=name is None)
         self.note("allocated" if name is None else "imported", numbers, name)
         return pointers
+
+
+def fingerprint(pool: Pool, numbers: list[int]) -> str:
+    """Of what some items hold. Pages count as the same wherever they were computed."""
+    if isinstance(pool, PagePool):
+        slots = pool.slots(np.array(numbers, np.int32), len(numbers) * PAGE_SIZE)
+        written = slots[slots["pass_id"] > 0]
+        return blake3(written["token"].tobytes() + written["position"].tobytes()).hexdigest(8)
+    items = [pool.items[number] for number in numbers]
+    states = [
+        item.revision if pool.kind == "adapters" else item.vector and item.vector.name for item in items
+    ]
+    return blake3(repr(states).encode()).hexdigest(8)
 
 
 def patiently(run: "Run", attempt: Callable[[], _T]) -> _T | Later:

@@ -34,14 +34,10 @@ class Mailbox(Generic[Content]):
     def full(self) -> bool:
         return len(self.unread) >= _MAX_UNREAD or self._room <= 0
 
-    def put(self, mail: Mail[Content]) -> bool:
-        """False if there is no room for now."""
-        if self.full:
-            return False
+    def put(self, mail: Mail[Content]) -> None:
         self.unread.append(mail)
         self._room -= len(mail.content)
         self._notify()
-        return True
 
     def close(self) -> None:
         self.closed = True

@@ -17,6 +17,7 @@ from engine.protocol.values import ModelInfo, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
 from engine.resources.pool import Pool
+from engine.runtime.brake import Brake
 from engine.runtime.examiner import Examiner
 from engine.runtime.ids import Ids
 from engine.runtime.loading import Loaded
@@ -47,6 +48,9 @@ class Embed:
 
 class Owners(Protocol):
     """The runs whose work a model carries out."""
+
+    @property
+    def brake(self) -> Brake: ...
 
     def settle(self) -> bool:
         """Let woken guests run, and say whether all have."""
@@ -89,6 +93,7 @@ class ServedModel:
         self._journal = journal
         self._ids = ids
         self._owners = owners
+        self._brake = owners.brake
         self._scheduler = Scheduler()
         self._in_flight = Batch()
         self._parts: list[tuple[int, int]] = []  # its passes, and how many tokens of each
@@ -136,6 +141,9 @@ class ServedModel:
         if type(work) is Task:
             self._announce(work)
         self._scheduler.submit(work)
+        self.wake()
+
+    def wake(self) -> None:
         if not self.busy:
             self.busy = True
             self._loop.call_soon(self._dispatch, time.perf_counter() + _GATHER_SECONDS)
@@ -171,15 +179,17 @@ class ServedModel:
         # Forming a batch while guests are still waking would split the load into two half batches.
         if not self._owners.settle() and time.perf_counter() < deadline:
             self._loop.call_soon(self._dispatch, deadline)
-        elif self._scheduler.idle:
+        elif self._scheduler.idle or (self._brake.holds_batches and not self._scheduler.only_reads_next):
             self.busy = False
             self._journal.pace(0)
+            self._brake.note_rest()
         else:
             self._in_flight = batch = self._scheduler.next_batch()
             self._parts = [
                 (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
             ]
             if batch.passes or batch.tasks:
+                self._brake.note_batch()
                 self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
             self._thread.post(partial(self._run, batch))
 

@@ -5,8 +5,11 @@ from functools import partial
 from typing import NamedTuple
 
 from engine.backend.questions import Answers, Questions, Top
-from engine.protocol.values import Sampler
+from engine.protocol.debugging import Candidate
+from engine.protocol.values import Choice, Sampler
 from engine.resources.allowance import Charge
+from engine.runtime import tape
+from engine.runtime.held import Draw, favouring
 from engine.runtime.queue import Queue
 from engine.runtime.results import Result
 from engine.runtime.tracer import Places
@@ -33,6 +36,7 @@ class Outputs(Result[bool]):
         self._charge = charge
         self._answers: dict[int, Answers] = {}
         self._left = 0
+        self._lane = queue.run.open_lane()
 
     def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
         """Each row is read as soon as it has been computed, so that a long pass never holds all its logits."""
@@ -48,13 +52,39 @@ class Outputs(Result[bool]):
         for index, questions in sorted(asked.items()):
             compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
             temperature = next(iter(questions.draws)).temperature if questions.draws else 1.0
-            deliver = partial(self._take, index, places)
+            deliver = partial(self._offer, rows[index], places)
             queue.model.submit(Readout(queue.run.id, rows[index], compute, deliver, temperature))
 
-    def _take(self, index: int, places: Places, answers: Answers) -> None:
-        places.note(
-            index, answers.distribution, [choice for each in answers.choices.values() for choice in each]
-        )
+    def _offer(self, row: LogitRow, places: Places, answers: Answers) -> None:
+        """Each draw passes the run's debugger. A row without any does so as a distribution."""
+        run, task = self._queue.run, places.caller.task
+        slots = [(drawn, index) for drawn in answers.choices.values() for index in range(len(drawn))]
+        choices: list[Choice | None] = [drawn[index] for drawn, index in slots] or [None]
+        if not run.watcher:
+            for choice in choices:
+                run.tape.add(tape.Pick(self._lane, choice.token if choice else None, task))
+            self._take(row.index, places, answers, run.tape.length - len(choices))
+            return
+        moments: list[int] = []
+
+        def proceed(draw: Draw) -> None:
+            if choice := draw.candidate.choice:
+                drawn, index = slots[len(moments)]
+                drawn[index] = choice
+            else:
+                answers.tops.update({key: favouring(draw.token, *top) for key, top in answers.tops.items()})
+            moments.append(run.tape.length - 1)
+            if len(moments) == len(choices):
+                self._take(row.index, places, answers, moments[0])
+
+        where = self._queue.model.name, *places.place_of(row.index), row.pass_id
+        for choice in choices:
+            candidate = Candidate(*where, answers.distribution, choice)
+            run.watcher.offer(Draw(self._lane, task, candidate, row.values, proceed))
+
+    def _take(self, index: int, places: Places, answers: Answers, moment: int) -> None:
+        drawn = [choice for each in answers.choices.values() for choice in each]
+        places.note(index, answers.distribution, drawn, moment)
         self._answers[index] = answers
         for choices in answers.choices.values():
             choices.reverse()

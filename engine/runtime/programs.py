@@ -18,7 +18,7 @@ from engine.sandbox import compiler
 from engine.sandbox.interface import Interface
 from engine.sandbox.native.component import Component, UnusableComponent
 from engine.sandbox.native.fiber import Entry
-from engine.sandbox.runner import load_runner
+from engine.sandbox.runner import load_runner, runner_path
 
 _KEPT = 16  # linked components
 _WORLDS: dict[str, World] = {"inferlet:core/run": "0.2", "pie:inferlet/run": "0.1.1", "pie:nbi/run": "0.1.1"}
@@ -31,6 +31,7 @@ class Startable(NamedTuple):
     entry: Entry
     source: str = ""
     info: ComponentInfo | None = None  # None for Python
+    build: str = ""  # of the runner. Each has a hash seed of its own, which decides the order of sets
 
     @property
     def digest(self) -> str:
@@ -69,7 +70,8 @@ class Programs:
     async def _load_runner(self) -> Startable:
         with self._job(None, False) as report:
             runner = await load_runner(self._for_runner, report)
-        return Startable(runner, runner.entry(None, "()"))
+        build = await asyncio.to_thread(lambda: blake3().update_mmap(runner_path()).hexdigest(16))
+        return Startable(runner, runner.entry(None, "()"), build=build)
 
     async def _component(self, program: Program, cause: int) -> Startable:
         digest = program.digest or await asyncio.to_thread(_checked_digest, program)

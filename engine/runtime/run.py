@@ -5,21 +5,24 @@ import codecs
 import itertools
 import os
 import random
-import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from engine.protocol import events
+from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Event, Notice, Output, Vocabulary
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure, ResourceKind, Signature, Site
 from engine.resources.allowance import Allowance
 from engine.resources.pool import Pool
+from engine.runtime import tape
+from engine.runtime.clock import Clock
 from engine.runtime.commons import Commons
+from engine.runtime.held import Letter, Watcher
 from engine.runtime.holdings import Holdings
 from engine.runtime.mailbox import Mail, Mailbox
 from engine.runtime.model import ServedModel
@@ -28,6 +31,7 @@ from engine.runtime.tickets import Tickets
 from engine.runtime.topics import Subscription
 from engine.runtime.tracer import Tracer
 from engine.sandbox.interface import Trap
+from engine.sandbox.native.fiber import Fiber
 from engine.sandbox.waiter import Waiter
 from engine.sandbox.wasi import Stream
 from engine.scheduler.work import EMBEDDED
@@ -80,11 +84,17 @@ class Run:
         self.entry: tuple[str, str] | None = None  # for a child: its function, and the arguments as JSON
         self.ticket = 0  # the parent's, for its end
         self.shortfall: tuple[Pool, int] | None = None  # what its last refused call lacked
-        self.spans: dict[int, tuple[str, Caller]] = {}  # the open ones, by their event
+        self.spans: dict[int, tuple[str, Caller, int]] = {}  # the open ones, with their events
         self.report = Report()
         self.cause: int | None = None  # the RunStarted event
         self.fail: Callable[[str], None] = lambda _: None  # ends it from outside a host call
         self.contexts: dict[int, Context] = {}
+        self.handles: dict[int, Context] = {}  # the same, as the guest knows them
+        # Numbers that the guest or its tape gets count within the run, so that a replay has the same.
+        self.handle_numbers = itertools.count(1)
+        self.lanes = 0
+        self.fiber: Fiber | None = None
+        self.watcher: Watcher | None = None
         self.queues: weakref.WeakValueDictionary[int, Queue] = weakref.WeakValueDictionary()
         self.subscriptions: set[Subscription] = set()
         self.used_models: dict[ServedModel, set[int]] = {}  # with the tokens that events have spelled out
@@ -94,6 +104,8 @@ class Run:
         self.allowance = Allowance()
         self.unsaved: set[asyncio.Future[None]] = set()
         self.waiter = waiter = Waiter()
+        self.clock = Clock(waiter)
+        self.tape = tape.Tape(commons.journal, self.emit, self.clock)
         self.tickets = Tickets(waiter, self.clock)
         self.mailbox: Mailbox[str] = Mailbox(MAX_MESSAGE, waiter, lambda on: self.emit(events.RunWaiting(on)))
         self.blobs: Mailbox[bytes] = Mailbox(
@@ -103,7 +115,6 @@ class Run:
         self._tracers: dict[ServedModel, Tracer] = {}
         self._blob_bytes = 0
         self._untold = self._unbroken = 0.0
-        self._born = time.monotonic_ns()
         self._sites: list[Site | None] = [None]
         self._warned: set[str] = set()
         self._output_size = 0
@@ -120,9 +131,6 @@ class Run:
     def lineage(self) -> list["Run"]:
         """Itself, then the runs that it is under."""
         return [self, *self.parent.lineage()] if self.parent else [self]
-
-    def clock(self) -> int:
-        return time.monotonic_ns() - self._born
 
     @cached_property
     def uuid(self) -> str:
@@ -148,8 +156,26 @@ class Run:
         model = next(iter(models.values())) if name is None else models.get(name)
         if model is None:
             raise ValueError(f"no model is called {name!r}; loaded: {', '.join(models)}")
-        self.used_models.setdefault(model, {EMBEDDED})
+        if model not in self.used_models:
+            self.used_models[model] = {EMBEDDED}
+            self.witness("model", model.name, model.info.digest)
         return model
+
+    def witness(self, kind: Literal["model", "export", "checkpoint"], name: str, fingerprint: str) -> None:
+        """Note on the tape what a replay would need to find unchanged."""
+        self.tape.add(witness := tape.Witness(kind, name, fingerprint))
+        if self.watcher:
+            self.watcher.witness(witness)
+
+    def open_lane(self) -> int:
+        """For the draws and distributions of one request."""
+        self.lanes += 1
+        return self.lanes
+
+    def note_pass(self, caller: Caller) -> int:
+        """Returns its moment."""
+        self.tape.add(tape.Submitted(caller.task))
+        return self.tape.length - 1
 
     def holdings_of(self, model: ServedModel, kind: ResourceKind) -> Holdings:
         pool = model.pools[kind]
@@ -180,9 +206,9 @@ class Run:
         saved.add_done_callback(self.unsaved.discard)
 
     def context(self, number: int) -> "Context":
-        if number not in self.contexts:
+        if number not in self.handles:
             raise Trap(f"the inferlet used context {number}, which it does not hold")
-        return self.contexts[number]
+        return self.handles[number]
 
     def intern_site(self, file: str, line: int) -> int:
         if len(self._sites) > _MAX_SITES:
@@ -200,7 +226,10 @@ class Run:
         if self._unsent:
             self._send_output()
         event.run, event.task, event.cause = self.id, caller and caller.task, cause or self.cause
-        return self.commons.journal.emit(event)
+        seq = self.commons.journal.emit(event)
+        if self.watcher:
+            self.watcher.observe(event)
+        return seq
 
     def spell_out(self, model: ServedModel, tokens: Iterable[int]) -> None:
         """Tell viewers the bytes of tokens, before an event names them."""
@@ -221,15 +250,41 @@ class Run:
 
     def post(self, content: str | bytes, cause: int) -> bool:
         """False while its mailbox is full."""
-        mailbox: Mailbox[Any] = self.mailbox if isinstance(content, str) else self.blobs
-        if not mailbox.full:
-            self.emit(events.MailPosted(mailbox is self.blobs), cause=cause)
-        return mailbox.put(Mail(content, cause))
+        blob = isinstance(content, bytes)
+        if (self.blobs if blob else self.mailbox).full or (self.watcher and self.watcher.crowded):
+            return False
+        if isinstance(content, str):
+            self.convey(HeldMessage(True, None, content), lambda text: self.receive(False, text, cause))
+        else:
+            self.convey(None, lambda _: self.receive(True, content, cause))
+        return True
+
+    def close_input(self, blobs: bool) -> None:
+        self.convey(None, lambda _: self.receive(blobs, None, 0))
+
+    def receive(self, blobs: bool, content: str | bytes | None, cause: int) -> None:
+        """No content ends the input."""
+        mailbox: Mailbox[Any] = self.blobs if blobs else self.mailbox
+        self.tape.add(tape.Arrived("blobs" if blobs else "texts", content))
+        if content is None:
+            mailbox.close()
+        else:
+            self.emit(events.MailPosted(blobs), cause=cause)
+            mailbox.put(Mail(content, cause))
+
+    def convey(
+        self, message: HeldMessage | None, deliver: Callable[[str], None], caller: Caller | None = None
+    ) -> None:
+        """Deliver a message to or from the run, as soon as its debugger lets it."""
+        if self.watcher:
+            self.watcher.offer(Letter(message, deliver, caller and caller.task))
+        else:
+            deliver(message.text if message else "")
 
     def close_span(self, span: int) -> None:
         if span in self.spans:
-            name, caller = self.spans.pop(span)
-            self.emit(events.SpanClosed(name), caller, span)
+            name, caller, opened = self.spans.pop(span)
+            self.emit(events.SpanClosed(name), caller, opened)
 
     def warn_once(self, topic: str, text: str) -> None:
         if topic not in self._warned:
@@ -244,8 +299,11 @@ class Run:
             )
 
     def send(self, text: str, caller: Caller | None = None) -> None:
+        def deliver(text: str) -> None:
+            self.emit(events.MessageSent(text), caller)
+
         self.charge_output(len(text) + 1)
-        self.emit(events.MessageSent(text), caller)
+        self.convey(HeldMessage(False, None, text), deliver, caller)
 
     async def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
         """Waits while the client has not read the last one."""
@@ -279,6 +337,9 @@ class Run:
 
     def release(self) -> None:
         """Give back all that the run holds."""
+        if watcher := self.watcher:
+            self.watcher = None
+            watcher.close()
         self.commons.shortages.forget(self)
         for span in reversed(list(self.spans)):
             self.close_span(span)
@@ -300,3 +361,5 @@ class Run:
             self.blobs.unread,
         ):
             table.clear()
+        self.fiber = None
+        self.tape.flush()

@@ -3,15 +3,17 @@
 import asyncio
 import secrets
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from engine.journal import Journal
 from engine.protocol.commands import Description, Launch
+from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
 from engine.protocol.values import MAX_MESSAGE, MAX_SEED, Failure, Program
 from engine.resources.pool import Exhausted
+from engine.runtime import tape
 from engine.runtime.commons import Commons
 from engine.runtime.ids import Ids
 from engine.runtime.model import ServedModel
@@ -25,7 +27,7 @@ from engine.sandbox.wasi import Exit
 MAX_DESCENDANTS = 64
 
 
-def _failure(run: Run, fiber: Fiber) -> Failure | None:
+def failure_of(run: Run, fiber: Fiber) -> Failure | None:
     error = fiber.error
     if error is None and fiber.result is not None:
         return Failure("exception", fiber.result[:MAX_MESSAGE] or "the inferlet returned an empty error")
@@ -45,11 +47,12 @@ class Runs:
     ) -> None:
         self.commons = Commons(journal, ids, models, programs, self)
         self._live = self.commons.runs
-        self._fibers = Fibers(self._cores_taken)
-        self._fiber_of: dict[int, Fiber] = {}
+        self.brake = self.commons.brake
+        self.fibers = Fibers(self._cores_taken)
+        self.on_child: Callable[[Run], None] = lambda _: None  # before it starts
 
     def settle(self) -> bool:
-        return self._fibers.settle()
+        return self.fibers.settle()
 
     def is_live(self, owner: int) -> bool:
         return owner in self._live
@@ -59,14 +62,12 @@ class Runs:
             raise EngineError(f"Run {number} is not running.")
         return self._live[number]
 
-    async def launch(self, command: Launch, cause: int) -> int:
+    async def prepare(self, command: Launch, cause: int) -> Run:
         seed = secrets.randbelow(10**9) if command.seed is None else command.seed
         if not 0 <= seed <= MAX_SEED:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
         program = await self.commons.programs.prepare(command.program, cause)
-        run = Run(self.commons, command.program.name, program, command.arguments, seed)
-        self._start(run, cause)
-        return run.id
+        return Run(self.commons, command.program.name, program, command.arguments, seed)
 
     def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
         if sum(run.root is parent.root for run in self._live.values()) > MAX_DESCENDANTS:
@@ -81,21 +82,33 @@ class Runs:
         ticket = parent.tickets.issue(lambda: asyncio.get_running_loop().call_soon(self.stop, child.id))
         child = Run(self.commons, name, program, [], seed & MAX_SEED)
         child.adopt(parent, entry, ticket)
-        self._start(child, parent.cause)
+        self.on_child(child)
+        self.start(child, parent.cause)
         return ticket
 
-    def _start(self, run: Run, cause: int | None) -> None:
+    def start(self, run: Run, cause: int | None, origin: Origin | None = None) -> None:
         program, parent = run.program, run.parent.id if run.parent else None
-        fiber = program.component.start(program.entry, run, MEMORY_LIMIT)
         entry = run.entry[0] if run.entry else "main"
+        self.instantiate(run)
         started = RunStarted(
             run.name, program.source, run.arguments or [], run.seed, program.info, parent, entry
         )
+        started.debugged, started.origin = run.watcher is not None, origin
         run.cause = run.emit(started, cause=cause)
+        run.tape.add(tape.Header(tape.VERSION, program.build))
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
-        self._live[run.id], self._fiber_of[run.id] = run, fiber
-        fiber.on_turn = run.note_turn
-        self._fibers.start(fiber, lambda: self._returned(run, fiber))
+        self._live[run.id] = run
+
+    def instantiate(self, run: Run, on_end: Callable[[Fiber], None] | None = None) -> None:
+        """Give a run its guest, or a new one. Its first turn comes later."""
+        if run.fiber:
+            self.fibers.kill(run.fiber)
+        run.fiber = fiber = run.program.component.start(run.program.entry, run, MEMORY_LIMIT)
+        fiber.on_turn, fiber.on_result = run.note_turn, run.tape.add_call
+        if run.watcher:
+            run.watcher.adopt(fiber)
+        self.brake.apply(run)
+        self.fibers.start(fiber, lambda: on_end(fiber) if on_end else self._returned(run, fiber))
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
         program = await self.commons.programs.prepare(source, cause)
@@ -103,12 +116,12 @@ class Runs:
             return Description(component=program.info)
         run = Run(self.commons, source.name, program, arguments, 0, describe_only=True)
         fiber, ended = program.component.start(program.entry, run, MEMORY_LIMIT), asyncio.Event()
-        self._fibers.start(fiber, ended.set)
+        self.fibers.start(fiber, ended.set)
         try:
             await ended.wait()
         finally:
-            self._fibers.kill(fiber)
-        return Description(run.report.signature, _failure(run, fiber))
+            self.fibers.kill(fiber)
+        return Description(run.report.signature, failure_of(run, fiber))
 
     def stop(self, number: int) -> None:
         if number in self._live:
@@ -141,18 +154,20 @@ class Runs:
         if unsaved := [future for future in run.unsaved if not future.done()]:
             unsaved[0].add_done_callback(lambda _: self._returned(run, fiber))
             return
-        failure = _failure(run, fiber)
+        failure = failure_of(run, fiber)
         self._end(run.id, "failed" if failure else "finished", failure)
 
     def _end(self, number: int, status: Status, failure: Failure | None) -> None:
-        run, fiber = self._live.pop(number), self._fiber_of.pop(number)
-        self._fibers.kill(fiber)
+        fiber = (run := self._live.pop(number)).fiber
+        assert fiber
+        self.fibers.kill(fiber)
         for child in [child for child in self._live.values() if child.parent is run]:
             self.stop(child.id)
         for handle in fiber.handles.objects.values():
             if isinstance(handle, Resource):
                 handle.dropped()
         fiber.handles.objects.clear()
+        run.report.failure = failure
         run.release()
         # A component sets its value along the way, and it counts only if all goes well.
         run.emit(RunEnded(status, run.report.value if status == "finished" else None, failure))

@@ -86,7 +86,8 @@ class Sequence:
 
     def note_pages(self, keep: int, caller: Caller) -> None:
         model, added = self.model, self._table.pages[keep:].tolist()
-        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used), caller)
+        moment = self.run.tape.length
+        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used, moment), caller)
 
     def cut(self, length: int, caller: Caller) -> None:
         self._drop_slots(length, caller)
@@ -269,7 +270,7 @@ class Sequence:
         self._trial = len(trial.tokens)
         cache = after if self._indices is None else model.pool.slots(table.pages, start)
         submitted = submission(work, model.name, self.id, cache, self.priority, caller.site)
-        submitted.trial = self._trial
+        submitted.trial, submitted.moment = self._trial, self.run.note_pass(caller)
         self.emit(submitted, caller)
         return rows
 

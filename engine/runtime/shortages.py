@@ -109,11 +109,14 @@ class Shortages:
             return []
         asking = {request.run for request in self._requests}
         working = set().union(*(model.owners for model in self._models.values()))
-        # A timer or a client may wake a run. For one that asks, that does not count: it would ask on.
+        # A paused run keeps its pages. A timer or a client may wake a run. For one that asks, that does not count: it would ask on.
         hopeful = {
             run
             for run in self._runs.values()
-            if not run.waiter.asleep or run.id in working or (run not in asking and run.can_be_woken)
+            if not run.waiter.asleep
+            or run.clock.stopped
+            or run.id in working
+            or (run not in asking and run.can_be_woken)
         }
         pools = {request.pool for request in self._requests}
         holders = {pool: [run for run in self._runs.values() if run.holds(pool)] for pool in pools}

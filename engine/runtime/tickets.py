@@ -25,6 +25,9 @@ class Tickets:
     def __contains__(self, ticket: int) -> bool:
         return ticket in self._open
 
+    def is_ready(self, ticket: int) -> bool:
+        return ticket in self._ready
+
     def issue(self, on_cancel: Callable[[], object] | None = None) -> int:
         if len(self._open) + len(self._ready) >= MAX_OPEN:
             raise Trap(f"the inferlet is waiting for more than {MAX_OPEN:,} results at once")

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from engine.journal import Journal
+from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Broadcast, Event, MessageDropped, SubscriptionChanged
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
 from engine.resources.allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
+from engine.runtime import tape
 from engine.sandbox.interface import Resource
 from engine.sandbox.wasi import Watched
 
@@ -24,11 +26,18 @@ def _check_topic(topic: str) -> None:
         raise ValueError(f"the topic has {len(topic):,} characters; the limit is {MAX_NAME:,}")
 
 
+def _check_message(topic: str, text: str) -> None:
+    _check_topic(topic)
+    if len(text) > MAX_MESSAGE:
+        raise ValueError(f"the message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
+
+
 class Subscription(Resource, Watched):
     hopeless = None  # a run that has yet to start may broadcast
 
     def __init__(self, run: "Run", topic: str, peers: dict[str, dict["Subscription", None]]) -> None:
         self.run = run
+        self.number = next(run.handle_numbers)
         self.cancelled = False
         self._listeners: list[Callable[[], None]] = []
         self._topic = topic
@@ -44,11 +53,24 @@ class Subscription(Resource, Watched):
         return bool(self._messages) or self.cancelled
 
     def offer(self, text: str, charge: Charge, cause: int) -> None:
-        if len(self._messages) >= BUFFERED:
-            self.run.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
+        run = self.run
+        if not run.watcher:
+            self.receive(text, charge, cause)
+        elif run.watcher.crowded:
+            self._overflow(cause)
         else:
+            run.convey(HeldMessage(True, self._topic, text), lambda text: self.receive(text, charge, cause))
+
+    def receive(self, text: str, charge: Charge, cause: int | None) -> None:
+        if len(self._messages) >= BUFFERED:
+            self._overflow(cause)
+        elif not self.cancelled:
+            self.run.tape.add(tape.Arrived(self.number, text))
             self._messages.append((text, charge))
             self._notify()
+
+    def _overflow(self, cause: int | None) -> None:
+        self.run.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Call it once, when the subscription is ready."""
@@ -113,7 +135,11 @@ class Topics:
         return Subscription(run, topic, self._subscriptions)
 
     def broadcast(self, run: "Run", topic: str, text: str, caller: "Caller | None" = None) -> None:
-        self._offer(lambda event, cause: run.emit(event, caller, cause), run.allowance, topic, text)
+        def deliver(text: str) -> None:
+            self._offer(lambda event, cause: run.emit(event, caller, cause), run.allowance, topic, text)
+
+        _check_message(topic, text)
+        run.convey(HeldMessage(False, topic, text), deliver, caller)
 
     def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
         """For a client."""
@@ -122,14 +148,12 @@ class Topics:
             event.cause = cause or command
             return journal.emit(event)
 
+        _check_message(topic, text)
         self._offer(emit, Allowance(), topic, text)
 
     def _offer(
         self, emit: Callable[[Event, int | None], int], allowance: Allowance, topic: str, text: str
     ) -> None:
-        _check_topic(topic)
-        if len(text) > MAX_MESSAGE:
-            raise ValueError(f"the message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
         subscribers, charge = self._subscriptions.get(topic, {}), Charge(allowance, len(text))
         cause = emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), None)
         for subscription in subscribers:

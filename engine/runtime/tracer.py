@@ -69,8 +69,13 @@ class Places(NamedTuple):
     writes: list[_Write]
     caller: "Caller"
 
-    def note(self, index: int, distribution: Distribution, choices: list[Choice]) -> None:
-        self.tracer.note(self, index, distribution, choices)
+    def note(self, index: int, distribution: Distribution, choices: list[Choice], moment: int) -> None:
+        self.tracer.note(self, index, distribution, choices, moment)
+
+    def place_of(self, index: int) -> tuple[int, int]:
+        """The context of an input, and its length up to and with it."""
+        node = self.writes[index].node
+        return node.context.id, node.length
 
 
 class Tracer:
@@ -131,7 +136,9 @@ class Tracer:
         )
         return self._submitted(work, after, [write], priority, caller)
 
-    def note(self, places: Places, index: int, distribution: Distribution, choices: list[Choice]) -> None:
+    def note(
+        self, places: Places, index: int, distribution: Distribution, choices: list[Choice], moment: int
+    ) -> None:
         """The first draw after a pass's last input joins the context, as the guest will most likely keep it."""
         write, caller = places.writes[index], places.caller
         node = write.node
@@ -144,7 +151,14 @@ class Tracer:
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
             event = events.DistributionRead(
-                node.context.id, distribution, places.event.pass_id, caller.site, node.length, drawn, index
+                node.context.id,
+                distribution,
+                places.event.pass_id,
+                caller.site,
+                node.length,
+                drawn,
+                index,
+                moment,
             )
             self._emit(node.context, event, caller)
         if joins:
@@ -153,7 +167,7 @@ class Tracer:
             chosen.resting = True
             text = self._model.tokenizer.pieces[choice.token].decode(errors="backslashreplace")
             event_ = events.TokenChosen(
-                chosen.context.id, text, choice, places.event.pass_id, caller.site, index
+                chosen.context.id, text, choice, places.event.pass_id, caller.site, index, moment
             )
             self._emit(chosen.context, event_, caller)
 
@@ -162,6 +176,7 @@ class Tracer:
     ) -> Places:
         last = writes[-1].node
         event = submission(work, self._model.name, last.context.id, cache, priority, caller.site)
+        event.moment = self._run.note_pass(caller)
         if len(writes) > 1 or last.length != event.position + 1:
             places = _places(writes)
             event.places = None if places == [(last.context.id, event.position, len(writes))] else places
@@ -262,7 +277,11 @@ class Tracer:
         if context := self._adding:
             self._adding = None
             self._emit(
-                context, events.TokensAdded(context.id, context.unsent, context.origin, caller.site), caller
+                context,
+                events.TokensAdded(
+                    context.id, context.unsent, context.origin, caller.site, None, self._run.tape.length
+                ),
+                caller,
             )
             context.unsent = []
 

@@ -101,7 +101,7 @@ class Fibers:
             self._loop.call_later(_REST_SECONDS if self._cores_taken() else 0, self._slow_turn)
 
     def _resume(self, fiber: Fiber, slices: int) -> None:
-        if fiber.ended:
+        if fiber.ended or fiber.sits_out():
             return
         started = time.perf_counter()
         state = self._watchdog.run(fiber, known_busy=slices > 0)

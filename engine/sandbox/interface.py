@@ -8,6 +8,7 @@ success value, or a raised `Refusal`.
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any, TypeVar
 
 HostFunction = Callable[..., Any]
@@ -50,6 +51,25 @@ class Later:
         task.add_done_callback(finished)
         return later
 
+    @staticmethod
+    async def settled(outcome: Any) -> Any:
+        """The result of a host function, whichever way it gives it."""
+        if type(outcome) is CoroutineType:
+            return await outcome
+        if type(outcome) is not Later:
+            return outcome
+        if not outcome.done:
+            done = asyncio.Event()
+            outcome.on_done = done.set
+            try:
+                await done.wait()
+            except asyncio.CancelledError:
+                outcome.cancel()
+                raise
+        if isinstance(outcome.outcome, BaseException):
+            raise outcome.outcome
+        return outcome.outcome
+
 
 class Resource:
     """A host object that needs to know when its guest drops it. Any other object can be a resource too."""
@@ -66,8 +86,16 @@ class Interface:
         self.name = name
         self.functions: dict[str, HostFunction] = {}
         self.signatures: dict[str, str] = {}  # where given, an import must have this type
+        self.untaped: set[str] = set()  # functions that tell a guest nothing, and so stay off its tape
         for part in parts:
             self.functions.update(part.functions)
+
+    def label(self, function: str) -> str:
+        """How users see a function of it: `contexts.fork`, `forward-pass.execute` or `blob.new`."""
+        kind, _, rest = function.rpartition("]")
+        if not kind:
+            return f"{self.name.rpartition('/')[2]}.{function}"
+        return f"{rest}.new" if kind == "[constructor" else rest
 
     def function(self, function: _F) -> _F:
         self.functions[function.__name__.replace("_", "-")] = function

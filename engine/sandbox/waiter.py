@@ -16,6 +16,9 @@ class Waiter:
     def __init__(self) -> None:
         self._sleep: tuple[Later, Check] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._seconds: float | None = None  # that the timer has left, while it is held
+        self._held = False
+        self.on_change: Callable[[], None] | None = None
 
     @property
     def asleep(self) -> bool:
@@ -30,8 +33,17 @@ class Waiter:
         if (outcome := check(seconds is not None and not seconds > 0)) is not None:
             return outcome
         if seconds is not None:
-            self._timer = asyncio.get_running_loop().call_later(seconds, self.notify, True)
+            self._seconds = seconds
+            self.hold_timer(self._held)
         return self.sleep(check)
+
+    def hold_timer(self, held: bool) -> None:
+        loop, self._held = asyncio.get_running_loop(), held
+        if held and self._timer:
+            self._timer.cancel()
+            self._seconds, self._timer = self._timer.when() - loop.time(), None
+        elif not held and self._seconds is not None:
+            self._timer, self._seconds = loop.call_later(self._seconds, self.notify, True), None
 
     def sleep(self, check: Check = lambda _: None) -> Later:
         """By default, only `wake` ends it."""
@@ -43,6 +55,8 @@ class Waiter:
         """Something has changed."""
         if self._sleep and (outcome := self._sleep[1](expired)) is not None:
             self.wake(outcome)
+        if self.on_change:
+            self.on_change()
 
     def wake(self, outcome: Any) -> None:
         assert self._sleep
@@ -53,4 +67,4 @@ class Waiter:
     def _reset(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._sleep = self._timer = None
+        self._sleep = self._timer = self._seconds = None

@@ -2,6 +2,7 @@
 
 import struct
 import time
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from engine.sandbox.interface import Interface, Refusal, Trap
@@ -18,7 +19,8 @@ class Guest(Protocol):
 
     def random_bytes(self, count: int) -> bytes: ...
     def write(self, stream: Stream, data: bytes) -> None: ...
-    def clock(self) -> int:
+    @property
+    def clock(self) -> Callable[[], int]:
         """Nanoseconds on the guest's monotonic clock."""
 
 
@@ -57,6 +59,8 @@ INTERFACES: list[Interface] = []
 def _interface(name: str, **functions: Any) -> Interface:
     interface = Interface(f"wasi:{name}")
     interface.functions.update({key.replace("_", "-"): function for key, function in functions.items()})
+    if name.startswith(("cli/", "filesystem/")):  # these are constants, which libc asks for on first use
+        interface.untaped.update(interface.functions)
     INTERFACES.append(interface)
     return interface
 

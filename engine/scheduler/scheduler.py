@@ -26,6 +26,11 @@ class Scheduler:
         return not self._waiting and not self._readouts
 
     @property
+    def only_reads_next(self) -> bool:
+        """Readouts of cached rows go first and alone: their guests can then join the next real batch."""
+        return any(readout.row.due for readout in self._readouts)
+
+    @property
     def owners(self) -> set[int]:
         return {work.owner for work in self._waiting} | {readout.owner for readout in self._readouts}
 
@@ -69,8 +74,7 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         batch = Batch()
-        # Readouts of cached rows go first and alone: their guests can then join the next real batch.
-        if not any(readout.row.due for readout in self._readouts):
+        if not self.only_reads_next:
             self._turn += 1
             if not self._ordered and len(self._waiting) == 1 and isinstance(only := self._waiting[0], Pass):
                 self._fill(batch, [only])

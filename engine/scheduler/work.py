@@ -1,5 +1,6 @@
 """The units of work that the scheduler orders and a backend carries out."""
 
+import random
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ class Vector:
 
     values: Floats | None = None
     write: WriteId = (0, 0)  # the input that it follows
+    name: int = field(default_factory=lambda: random.getrandbits(64))  # unlike `write`, no other engine's
 
 
 @dataclass(eq=False, slots=True)

@@ -18,6 +18,7 @@ from engine.runtime.views import Trial
 from engine.sandbox.interface import Interface
 
 interface = Interface("workbench:runner/contexts")
+interface.untaped.add("close")  # when garbage is collected differs in a replay
 
 RawEdit = tuple[int, list[int]]  # how many tokens stay, and those that follow
 RawCaller = tuple[int, int]
@@ -28,19 +29,20 @@ RawSampler = tuple[float, int, float, float, float]
 @refusable
 def open(run: Run, model: str, template_arguments: str, caller: RawCaller) -> int:
     conversation = Conversation(dict(json.loads(template_arguments)))
-    return Context.open(run, run.model(model), conversation, run.caller(caller)).id
+    return Context.open(run, run.model(model), conversation, run.caller(caller)).handle
 
 
 @interface.function
 @refusable
 def fork(run: Run, context: int, caller: RawCaller) -> int:
-    return run.context(context).fork(run.caller(caller)).id
+    return run.context(context).fork(run.caller(caller)).handle
 
 
 @interface.function
 def close(run: Run, contexts: list[int]) -> None:
     for context in contexts:
-        run.context(context).close()
+        if context in run.handles:
+            run.context(context).close()
 
 
 @interface.function
@@ -53,7 +55,7 @@ def export_as(run: Run, context: int, name: str, caller: RawCaller) -> None:
 @refusable
 def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int, bool]:
     context = Context.from_export(run, run.model(model), name, run.caller(caller))
-    return context.id, context.awaits_answer
+    return context.handle, context.awaits_answer
 
 
 @interface.function

@@ -21,6 +21,7 @@ from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
 
 interface = Interface("workbench:runner/queues")
+interface.untaped.add("free")  # when garbage is collected differs in a replay
 
 RawPool = tuple[str, ResourceKind]  # a model's name, and which of its pools
 
@@ -57,7 +58,8 @@ def allocate(run: Run, pool: RawPool, count: int) -> list[int]:
 
 @interface.function
 def free(run: Run, pool: RawPool, pointers: list[int]) -> None:
-    _holdings(run, pool).deallocate(pointers)
+    holdings = _holdings(run, pool)
+    holdings.deallocate([pointer for pointer in pointers if pointer in holdings.pointers.numbers])
 
 
 @interface.function

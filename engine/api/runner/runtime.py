@@ -78,8 +78,8 @@ def plot(run: Run, name: str, x: float, y: float, caller: RawCaller) -> None:
 @refusable
 def open_span(run: Run, name: str, caller: RawCaller) -> int:
     who = run.caller(caller)
-    span = run.emit(SpanOpened(_label(run, name), who.site), who)
-    run.spans[span] = name, who
+    opened = run.emit(SpanOpened(_label(run, name), who.site), who)
+    run.spans[span := next(run.handle_numbers)] = name, who, opened
     return span
 
 

@@ -181,6 +181,22 @@ def spell(type_: Any, resource_name: Callable[[Any], str]) -> str:
     return f"{name}<{', '.join(spell(part, resource_name) for part in parts)}>"
 
 
+def resource_in(type_: Any) -> Any:
+    """The type of the resource that a value is, or holds."""
+    match type_:
+        case wit.OwnType() | wit.BorrowType():
+            return type_.ty
+        case wit.ListType():
+            return resource_in(type_.element)
+        case wit.OptionType():
+            return resource_in(type_.payload)
+        case wit.ResultType():
+            return resource_in(type_.ok)
+        case wit.TupleType():
+            return resource_in(type_.elements[0])
+    return None
+
+
 class Writers:
     """`resource_id` gives the number under which the linker defined a resource type."""
 

@@ -1,6 +1,7 @@
 """Compiling components, and linking their imports to host functions."""
 
 import functools
+import operator
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -109,14 +110,28 @@ class Component:
             writer = None if type_.result is None else self._writer(type_.result)
         except NotImplementedError as error:
             return _refused(title, f"with {error}, which is not supported")
-        return Import(title, interface.functions[name], readers, writer)
+        parameters = tuple((each, self._resource_in(parameter)) for each, parameter in type_.params)
+        plain = [index for index, (_, resource) in enumerate(parameters, 1) if not resource]
+        return Import(
+            title,
+            interface.functions[name],
+            readers,
+            writer,
+            interface.label(name),
+            name not in interface.untaped,
+            parameters,
+            operator.itemgetter(*plain) if plain else None,
+            self._resource_in(type_.result),
+        )
+
+    def _resource_in(self, type_: Any) -> str | None:
+        return None if (resource := codecs.resource_in(type_)) is None else self._resource_name(resource)
+
+    def _resource_name(self, resource: Any) -> str:
+        return self._resource_names[self._resources.index(resource)] if resource in self._resources else "?"
 
     def _spell(self, type_: Any) -> str:
-        names = self._resource_names
-        return codecs.spell(
-            type_,
-            lambda resource: names[self._resources.index(resource)] if resource in self._resources else "?",
-        )
+        return codecs.spell(type_, self._resource_name)
 
     def entry(self, interface: str | None, signature: str) -> Entry:
         """Its function `run`, in one of its exported interfaces or at the top."""

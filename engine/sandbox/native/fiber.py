@@ -28,6 +28,11 @@ class Import(NamedTuple):
     function: HostFunction
     readers: list[Reader]
     writer: Writer | None
+    label: str = ""  # as users see it, such as `contexts.fork`
+    taped: bool = False
+    parameters: tuple[tuple[str, str | None], ...] = ()  # their names; for a resource, also its type's
+    plain: Callable[[list[Any]], Any] | None = None  # picks out the arguments that are not resources
+    makes: str | None = None  # the type of resource in its result
 
     def on_call(
         self, _data: int, store: int, _type: int, arguments: int, _count: int, result: int, *rest: int
@@ -37,6 +42,9 @@ class Import(NamedTuple):
         # What wasmtime asks whether the call is over: a callback, its argument and a finalizer.
         asked = capi.ALWAYS_TRUE if fiber.finish_call() else (_CONTINUE, store)
         capi.TRIPLE.pack_into(capi.MEMORY, rest[-1], *asked, 0)
+
+
+_ANSWERED = Import("", lambda: None, [], None)  # stands for a call whose result the guest has yet to read
 
 
 class Entry(NamedTuple):
@@ -82,11 +90,16 @@ class Fiber:
         self.on_turn: Callable[[float, bool], None] = lambda *_: (
             None
         )  # its seconds; whether it was pre-empted
+        self.intercept: Callable[[Import, list[Any]], Any] | None = None  # makes calls in the guest's place
+        self.on_result: Callable[[Import, list[Any], Any], None] = lambda *_: None  # or its exception
+        self._frozen: set[str] = set()  # the reasons
+        self._missed_turn = False
         self._store = store
         self._component = component
         self._context = capi.address(store._context())
         self.handles = Handles(self._context)
-        self._call: tuple[Import, Any, int] | None = None  # what was called, its outcome, where that goes
+        # What was called, with which values, its outcome, and where that goes.
+        self._call: tuple[Import, list[Any], Any, int] | None = None
         store.set_epoch_deadline(1)
         capi.yield_at_deadline(self._context, 1)
         _fibers[self._context] = self
@@ -107,6 +120,32 @@ class Fiber:
     @property
     def ended(self) -> bool:
         return self._future is None
+
+    @property
+    def blocked_in(self) -> Import | None:
+        return self._call[0] if self._call else None
+
+    def freeze(self, reason: str, on: bool) -> None:
+        """It gets no turn, and sees no result, while there is any reason."""
+        (self._frozen.add if on else self._frozen.discard)(reason)
+        if self._missed_turn and not self._frozen:
+            self._missed_turn = False
+            self.on_wake(self)
+
+    def sits_out(self) -> bool:
+        if self._frozen:
+            self._missed_turn = True
+        return bool(self._frozen)
+
+    def interrupt(self, outcome: Any) -> tuple[Import, list[Any], Any]:
+        """End the call that it is blocked in with `outcome`. Returns that call, with its own outcome."""
+        assert self._call
+        import_, values, own, result = self._call
+        self._call = import_, values, outcome, result
+        if type(own) is Later and not own.done:
+            own.on_done = lambda: None
+            self.on_wake(self)
+        return import_, values, own
 
     def resume(self) -> State:
         """Run until the guest blocks, is pre-empted or ends."""
@@ -142,7 +181,7 @@ class Fiber:
         """End the fiber wherever it is. Never call this from one of its own host calls."""
         if self._future is None:
             return
-        if self._call and isinstance(outcome := self._call[1], Later):
+        if self._call and isinstance(outcome := self._call[2], Later):
             outcome.cancel()
         capi.future_delete(self._future)  # first: it unwinds a stack that points into the store
         self._future = self._call = None
@@ -155,33 +194,36 @@ class Fiber:
             for read in import_.readers:
                 values.append(read(handles, arguments))
                 arguments += capi.VALUE_SIZE
-            outcome = import_.function(*values)
+            outcome = self.intercept(import_, values) if self.intercept else import_.function(*values)
             if type(outcome) is CoroutineType:
                 outcome = Later.of(outcome)
             if type(outcome) is Later:
                 outcome.on_done = lambda: self.on_wake(self)
-        except Refusal as refusal:
-            outcome = refusal
         except BaseException as error:  # ctypes would swallow it
-            self.error = error
-        self._call = import_, outcome, result
+            outcome = error
+        self._call = import_, values, outcome, result
 
     def finish_call(self) -> bool:
         """The gate: every host result reaches its guest here, and nowhere else. False: not yet."""
         if self.error or not self._call:
             return False
-        import_, outcome, result = self._call
+        import_, values, outcome, result = self._call
         try:
             if type(outcome) is Later:
                 if not outcome.done:
                     return False
                 outcome = outcome.outcome
+            if import_.taped and len(values) > len(import_.readers):
+                self.on_result(import_, values, outcome)
             if isinstance(outcome, BaseException) and not isinstance(outcome, Refusal):
                 raise outcome
             if import_.writer:
                 import_.writer(self.handles, result, outcome)
         except BaseException as error:
             self.error = error
+            return False
+        if self._frozen:
+            self._call, self._missed_turn = (_ANSWERED, [], None, 0), True
             return False
         self._call = None
         return True

@@ -44,6 +44,11 @@ class Context:
     def __repr__(self) -> str:
         return f"<Context of {len(self._sequence.tokens)} tokens on {self.model.name}>"
 
+    def __hash__(self) -> int:
+        return (
+            self._sequence.handle if hasattr(self, "_sequence") else 0
+        )  # unlike an address, it is the same in a replay
+
     def __enter__(self) -> Self:
         return self
 

@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import json
 import time
+import weakref
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from wit_world.imports import runtime
+from wit_world.imports import debugger, runtime
 
 from inferlet import _host
 
@@ -16,14 +17,26 @@ _Result = TypeVar("_Result")
 _future_numbers = itertools.count(1)
 
 
+class hooks:
+    """The debugger sets these."""
+
+    attend: Callable[[], None]
+    on_task: Callable[["Task"], None] | None = None
+
+
 class Task(asyncio.Task[Any]):
     """Hashes by creation number, so that sets of tasks iterate the same way in every run."""
+
+    line: int | None = None  # that made it; known only to a debugger
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], *, loop: "Loop", **options: Any) -> None:
         self.number = next(loop.task_numbers)
         # Unlike the number, the path does not depend on which task happened to run first.
         self.path: tuple[int, ...] = next_name()
         self.names = itertools.count()
+        self.parent = weakref.ref(parent) if (parent := current_task()) else None
+        if hooks.on_task:
+            hooks.on_task(self)
         super().__init__(coroutine, loop=loop, **options)
 
     def __hash__(self) -> int:
@@ -100,11 +113,19 @@ class Loop(asyncio.BaseEventLoop):
 
 def _wait(seconds: float | None) -> tuple[float, list[tuple[int, Any]]]:
     _host.free_dead()
-    turn: tuple[float, list[tuple[int, Any]]] = _scan(runtime.wait(seconds), 0)[0]
+    turn: tuple[float, list[tuple[int, Any]]] = _scan(runtime.wait(seconds) or _resumed(), 0)[0]
     return turn
 
 
-def _current_task() -> Task | None:
+def _resumed() -> str:
+    """The debugger has interrupted a call."""
+    while True:
+        hooks.attend()
+        if text := debugger.resume():
+            return text
+
+
+def current_task() -> Task | None:
     loop = asyncio._get_running_loop()
     task = asyncio.current_task(loop) if loop else None
     return task if isinstance(task, Task) else None
@@ -115,12 +136,12 @@ _top_level_names = itertools.count()
 
 def next_name() -> tuple[int, ...]:
     """A name for something that the current task creates, which no scheduling can change."""
-    task = _current_task()
+    task = current_task()
     return (*task.path, next(task.names)) if task else (next(_top_level_names),)
 
 
 def task_number() -> int:
-    return task.number if (task := _current_task()) else 0
+    return task.number if (task := current_task()) else 0
 
 
 def directly(function: Callable[..., str], *arguments: Any) -> Any:
@@ -129,7 +150,7 @@ def directly(function: Callable[..., str], *arguments: Any) -> Any:
     if not (isinstance(loop, Loop) and loop.is_idle()):
         return None
     _host.free_dead()
-    return _scan(function(*arguments), 0)[0]
+    return _scan(function(*arguments) or _resumed(), 0)[0]
 
 
 async def result(ticket: int) -> Any:

@@ -20,12 +20,16 @@ class Item:
 
     _kind: ClassVar[Kind]
     _pointer: int | None = None
+    _number = 0
     model: Model
 
     def __del__(self) -> None:
         if self._pointer is not None:
             _host.dead_items.append((pool_of(self.model, self._kind), self._pointer))
             self._pointer = None
+
+    def __hash__(self) -> int:
+        return self._number  # unlike an address, it is the same in a replay
 
     def __enter__(self) -> Self:
         return self
@@ -51,7 +55,7 @@ class Item:
     def _wrap(cls, model: Model, pointers: list[int]) -> list[Self]:
         items = [object.__new__(cls) for _ in pointers]
         for item, pointer in zip(items, pointers, strict=True):
-            item.model, item._pointer = model, pointer
+            item.model, item._pointer, item._number = model, pointer, pointer
         return items
 
     @classmethod

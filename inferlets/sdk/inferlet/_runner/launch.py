@@ -16,6 +16,7 @@ from typing import Any
 from wit_world.imports import runtime
 
 from inferlet import _random, _sites
+from inferlet._debugger import server
 from inferlet._loop import Loop
 from inferlet._runner import arguments, failures, signature
 
@@ -67,6 +68,7 @@ def run() -> None:
             _reserve.clear()
             error.args = (f"the inferlet passed its memory limit of {launch.memory_limit >> 20} MiB",)
         report = failures.from_exception(error, launch.program)
+    server.note_end()
     runtime.finish(json.dumps(report, ensure_ascii=False).encode(errors="replace").decode())
 
 
@@ -92,7 +94,12 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     _random.run_stream = _random.Stream(launch.seed)
     _sites.user_files.add(launch.program)
     sys.argv = [launch.program, *(launch.arguments or ())]
-    value = _execute(code, entry, values)
+    server.begin(code)
+    try:
+        value = _execute(code, entry, values)
+    except Exception as error:
+        server.note_failure(error)
+        raise
     try:
         return {"value": _as_text(value), "is_text": value is None or isinstance(value, str)}
     except (TypeError, ValueError) as error:
@@ -112,10 +119,10 @@ def _execute(code: CodeType, entry: str, values: dict[str, Any]) -> Any:
     if not hasattr(module, entry):
         raise signature.SignatureError(f"the program has no function `{entry}` at its top level", 1)
     result = getattr(module, entry)(**values)
-    return _run_awaitable(result) if inspect.isawaitable(result) else result
+    return _run_awaitable(result, is_main=True) if inspect.isawaitable(result) else result
 
 
-def _run_awaitable(awaitable: Any, **_: Any) -> Any:
+def _run_awaitable(awaitable: Any, is_main: bool = False, **_: Any) -> Any:
     """Also stands in for `asyncio.run`, whose own loop needs sockets."""
     if not _state.imported or asyncio._get_running_loop():
         getattr(awaitable, "close", lambda: None)()
@@ -126,6 +133,10 @@ def _run_awaitable(awaitable: Any, **_: Any) -> Any:
     asyncio.set_event_loop(loop)
     try:
         return loop.run_until_complete(awaitable)
+    except Exception as error:
+        if is_main:  # while the other tasks are still there
+            server.note_failure(error, loop)
+        raise
     finally:
         if tasks := asyncio.all_tasks(loop):
             for task in tasks:

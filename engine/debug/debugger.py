@@ -1,0 +1,205 @@
+"""What debugging a run and visiting its past have in common: bringing the guest to a halt, and asking it."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from engine.debug.attendant import Arrival, Attendant, Stuck
+from engine.debug.gate import Gate
+from engine.protocol.commands import Resume
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment
+from engine.protocol.errors import EngineError
+from engine.runtime import tape
+from engine.runtime.run import Run
+from engine.runtime.runs import Runs
+from engine.sandbox.interface import Trap
+from engine.sandbox.native.fiber import Fiber, Import
+
+LINE_STEPS = ("into", "over", "out")
+
+_T = TypeVar("_T")
+
+
+class Cause(NamedTuple):
+    reason: Literal["breakpoint", "step", "pause", "exception", "problem", "past", "end"]
+    text: str
+    task: int | None = None
+
+
+class Debugger:
+    def __init__(self, run: Run, runs: Runs, shunned: set[str]) -> None:
+        """`shunned` names the code that has left a guest stuck. No guest runs it again."""
+        self.run = run
+        self.breakpoints = Breakpoints()
+        self.halt: Halt | None = None
+        self.turn = asyncio.Lock()  # for one command at a time
+        self.guest = Attendant(self._arrived, self._stuck)
+        self.gate = Gate(run, self.guest, self)
+        self._runs = runs
+        self._shunned = shunned
+        self._cause: Cause | None = None  # from when it is to stop until it goes on
+        self._move: Resume | None = None  # for the guest's next orders
+        self._seeking = False  # breakpoints do not stop it
+        self._halted: asyncio.Future[Halt] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_python(self) -> bool:
+        return self.run.program.info is None
+
+    def adopt(self, fiber: Fiber) -> None:
+        def on_turn(seconds: float, preempted: bool) -> None:
+            if not self.guest.arrival:
+                self.run.note_turn(seconds, preempted)
+            self.guest.note_turn(seconds)
+
+        fiber.on_turn = on_turn
+        self.gate.adopt(fiber)
+
+    def set_breakpoints(self, breakpoints: Breakpoints) -> None:
+        self.breakpoints = breakpoints
+        if self.is_python and not self.guest.arrival:
+            self.gate.summon()
+
+    def next_halt(self) -> asyncio.Future[Halt]:
+        """It fails if the run ends first."""
+        self._halted = self._halted or asyncio.get_running_loop().create_future()
+        return asyncio.shield(self._halted)
+
+    async def ask(self, kind: type[_T], op: str, taped: bool = False, **fields: Any) -> _T:
+        while True:
+            if not self.standing().inspectable:
+                raise EngineError(
+                    "Its variables cannot be shown at this point."
+                    if self.is_python
+                    else "A component has no variables to show."
+                )
+            try:
+                return await self.guest.ask(kind, op, taped, **fields)
+            except Stuck:
+                await self.next_halt()
+
+    def standing(self) -> Halt:
+        if not self.halt:
+            raise EngineError("The run is not paused.")
+        return self.halt
+
+    async def resume(self, move: Resume) -> Any:
+        raise NotImplementedError
+
+    async def execute(self, frame: FrameId | None, source: str) -> Executed:
+        raise NotImplementedError
+
+    def perform(self, import_: Import, values: list[Any]) -> Any:
+        raise NotImplementedError
+
+    async def component_due(self) -> None:
+        raise NotImplementedError
+
+    def _reached(self, moment: Moment) -> None:
+        """The player's goal."""
+        raise NotImplementedError
+
+    def _heard(self, arrival: Arrival) -> None:
+        """The guest has come for a reason of its own."""
+        raise NotImplementedError
+
+    async def _announce(self, cause: Cause, arrival: Arrival) -> None:
+        raise NotImplementedError
+
+    def _revive(self, arrival: Arrival) -> None:
+        """Replace the guest with one that is replayed to where it stood."""
+        raise NotImplementedError
+
+    def _fail(self, reason: str) -> None:
+        raise NotImplementedError
+
+    def _check_move(self, move: Resume) -> Halt:
+        if not self.is_python and (move.step in LINE_STEPS or move.to_line):
+            raise EngineError("A component has no lines. Step by token, pass or message.")
+        return self.standing()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not isinstance(error, Stuck):
+                self._fail(
+                    str(error) if isinstance(error, Trap | EngineError) else f"the debugger failed: {error!r}"
+                )
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+    def _arrived(self, arrival: Arrival) -> None:
+        self.gate.wanted = False
+        if arrival.reason:
+            self._heard(arrival)
+        self._spawn(self._attend(arrival))
+
+    async def _attend(self, arrival: Arrival) -> None:
+        """Keep the player's appointments here, then halt or send the guest on."""
+        while (
+            (player := self.gate.player)
+            and not self._cause
+            and (due := player.due(arrival.place, arrival.tick))
+        ):
+            await player.keep(due)
+            if due.edit:
+                await self._redo(due.edit, arrival)
+            else:
+                self._reached(due.moment)
+            arrival = self.guest.arrival or arrival
+        if self._cause:
+            await self._announce(self._cause, arrival)
+        else:
+            self._dismiss()
+
+    async def _redo(self, edit: tape.Edit, arrival: Arrival) -> None:
+        if edit.source is None:
+            await self._rebase(arrival)
+        else:
+            await self.guest.ask(
+                Executed, "execute", True, changing=True, frame=edit.frame, source=edit.source
+            )
+
+    async def _rebase(self, arrival: Arrival) -> None:
+        """Where a debugger joined a run, nobody had counted its lines. From there they count from a fixed number."""
+        tick = await self.guest.ask(int, "rebase")
+        self.guest.arrival = Arrival(arrival.place, tick, None, "", arrival.line)
+
+    def _dismiss(self, **more: Any) -> None:
+        move, self._move, player = self._move, None, self.gate.player
+        self.gate.wanted = False
+        self.guest.dismiss(
+            lines=self.breakpoints.lines,
+            move=move and (move.step, move.frame, move.to_line),
+            quiet=self._seeking,
+            ticks=player.ticks if player else [],
+            shunned=sorted(self._shunned),
+            **more,
+        )
+
+    async def _located(self, cause: Cause, moment: Moment, **fields: Any) -> Halt:
+        task, line = await self.guest.ask(tuple[int, int | None], "locate", task=cause.task)
+        return Halt(cause.reason, cause.text, moment, True, task, line, **fields)
+
+    def _settle(self, outcome: Halt | EngineError) -> None:
+        self.halt = outcome if isinstance(outcome, Halt) else None
+        halted, self._halted = self._halted, None
+        if halted and isinstance(outcome, Halt):
+            halted.set_result(outcome)
+        elif halted and isinstance(outcome, EngineError):
+            halted.set_exception(outcome)
+            halted.exception()  # whoever waited may have been cancelled
+
+    def _stuck(self) -> None:
+        name, tick = self.guest.risk
+        self._shunned.add(name)
+        self._revive(self.guest.arrival or Arrival("line", tick, "problem", f"{name} did not return.", 0))
+
+    def _shut(self, error: EngineError) -> None:
+        self.gate.close()
+        self.guest.lose(error)
+        for task in self._tasks:
+            task.cancel()
+        self._settle(error)

@@ -1,0 +1,229 @@
+"""Carries out the debugger's commands."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine.debug import triggers
+from engine.debug.debugger import LINE_STEPS, Debugger
+from engine.debug.past import Past
+from engine.debug.present import Present
+from engine.protocol import commands
+from engine.protocol.debugging import (
+    MAX_CHILDREN,
+    Breakpoints,
+    Moment,
+    Origin,
+    Record,
+    Scopes,
+    TaskStack,
+    Variable,
+    Visit,
+)
+from engine.protocol.errors import EngineError
+from engine.protocol.values import Program
+from engine.runtime import tape
+from engine.runtime.programs import Startable
+from engine.runtime.run import Run
+from engine.runtime.runs import Runs
+from engine.sandbox.interface import Interface
+
+MAX_VISITS = 4
+MAX_SOURCE = 100_000  # characters of an expression
+
+
+def _labels(interfaces: Iterable[Interface]) -> set[str]:
+    return {each.label(name) for each in interfaces for name in each.functions.keys() - each.untaped}
+
+
+def _checked(source: str) -> str:
+    if len(source) > MAX_SOURCE:
+        raise EngineError(f"The debugger takes at most {MAX_SOURCE:,} characters of code.")
+    return source
+
+
+class Desk:
+    def __init__(
+        self, runs: Runs, for_runner: Iterable[Interface], for_components: Iterable[Interface]
+    ) -> None:
+        self._runs = runs
+        own = _labels(each for each in for_runner if not each.name.startswith("wasi:"))
+        # By whether the guest is a component. A Python guest can stop only at calls that the SDK makes for it.
+        self._calls = {
+            False: own - {"runtime.get-launch", "runtime.finish", "debugger.resume"},
+            True: _labels(for_components),
+        }
+        self._visits: dict[int, Past] = {}
+        self._numbers = itertools.count(-1, -1)
+        self._shunned: set[str] = set()
+        runs.on_child = self._inherit
+
+    async def launch(self, command: commands.Launch, cause: int) -> int:
+        run = await self._runs.prepare(command, cause)
+        debugger = self._debugger_of(run) if command.debug else None
+        if debugger:
+            debugger.begin(command.step)
+        self._runs.start(run, cause)
+        if debugger and command.debug:
+            debugger.set_breakpoints(command.debug)
+            if not debugger.is_python and command.step in LINE_STEPS:
+                debugger.pause()
+        return run.id
+
+    def stop(self, number: int) -> None:
+        if visit := self._visits.pop(number, None):
+            visit.close()
+        self._runs.stop(number)
+
+    async def execute(self, command: commands.Command[Any], cause: int) -> Any:
+        match command:
+            case commands.CheckBreakpoint(point):
+                try:
+                    triggers.parse(point, self._calls[False] | self._calls[True])
+                except ValueError as error:
+                    raise EngineError(
+                        f"{str(error)[0].upper()}{str(error)[1:]}{'.' * (str(error)[-1] != '?')}"
+                    ) from None
+            case commands.ListHostCalls(component):
+                return sorted(self._calls[component])
+            case commands.SetBreakpoints(number, breakpoints) if number < 0:
+                self._find(number).set_breakpoints(breakpoints)
+            case commands.SetBreakpoints(number, breakpoints):
+                top = self._runs.get(number)
+                for run in [run for run in self._runs.commons.runs.values() if top in run.lineage()]:
+                    self._debugger_of(run).set_breakpoints(_for(run, top, breakpoints))
+            case commands.Pause(number):
+                self._debugger_of(self._runs.get(number)).pause()
+            case commands.ReadCalls(number, first):
+                return self._find(number).gate.log.since(first)
+            case commands.Revisit():
+                return await self._revisit(command, cause)
+            case commands.BranchOff():
+                return await self._branch_off(command, cause)
+            case commands.PauseEngine(paused):
+                self._runs.brake.set(paused, cause)
+            case commands.StepEngine():
+                self._runs.brake.step(cause)
+            case _:
+                return await self._converse(command)
+        return None
+
+    def _converse(self, command: commands.Command[Any]) -> Awaitable[Any]:
+        def in_turn(number: int, act: Callable[[Debugger], Awaitable[Any]]) -> Awaitable[Any]:
+            async def take_turn(debugger: Debugger) -> Any:
+                async with debugger.turn:
+                    return await act(debugger)
+
+            return asyncio.shield(take_turn(self._find(number)))  # the guest will answer in any case
+
+        match command:
+            case commands.Resume(number):
+                return in_turn(number, lambda it: it.resume(command))
+            case commands.ReadTasks(number):
+                return in_turn(number, lambda it: it.ask(list[TaskStack], "tasks"))
+            case commands.ReadScopes(number, frame):
+                return in_turn(number, lambda it: it.ask(Scopes, "scopes", frame=frame))
+            case commands.ReadChildren(number, reference, start):
+                fields: dict[str, Any] = {
+                    "reference": reference,
+                    "start": max(start, 0),
+                    "count": MAX_CHILDREN,
+                }
+                return in_turn(number, lambda it: it.ask(list[Variable], "children", **fields))
+            case commands.Evaluate(number, where, source):
+                return in_turn(
+                    number, lambda it: it.ask(Variable, "evaluate", frame=where, source=_checked(source))
+                )
+            case commands.Execute(number, where, source):
+                return in_turn(number, lambda it: it.execute(where, _checked(source)))
+        raise NotImplementedError(type(command).__name__)
+
+    def _find(self, number: int) -> Debugger:
+        if number < 0:
+            if number not in self._visits:
+                raise EngineError("That visit to the past has ended.")
+            return self._visits[number]
+        if not isinstance(debugger := self._runs.get(number).watcher, Debugger):
+            raise EngineError(f"Run {number} is not being debugged.")
+        return debugger
+
+    def _debugger_of(self, run: Run) -> Present:
+        if isinstance(run.watcher, Present):
+            return run.watcher
+        return Present(run, self._runs, self._shunned, self._calls[False] | self._calls[True])
+
+    def _inherit(self, child: Run) -> None:
+        if (parent := child.parent) and isinstance(parent.watcher, Present):
+            self._debugger_of(child).set_breakpoints(_for(child, parent, parent.watcher.breakpoints))
+
+    async def _open(
+        self, record: Record, moment: Moment | None, cause: int
+    ) -> tuple[Startable, list[tape.Entry]]:
+        try:
+            entries = await asyncio.to_thread(tape.read, record.tape)
+        except ValueError as error:
+            raise EngineError(f"The run's tape is damaged, or of another release: {error}.") from None
+        if not (entries and isinstance(header := entries[0], tape.Header)):
+            raise EngineError("The run has no tape, so it cannot be replayed.")
+        if moment and not 0 <= moment.entry <= len(entries):
+            raise EngineError("The run's tape does not reach that far.")
+        digest = record.component.digest if record.component else None
+        try:
+            source = Program(record.program, record.source.encode("utf-8-sig"), digest)
+            program = await self._runs.commons.programs.prepare(source, cause)
+        except EngineError as error:
+            raise EngineError(f"{error} Open {record.program} first." if digest else str(error)) from None
+        if header != tape.Header(tape.VERSION, program.build):
+            raise EngineError(
+                "The run cannot be replayed exactly, since it ran in another build of the sandbox. "
+                f"Run it again, with seed {record.seed}."
+            )
+        return program, entries
+
+    async def _revisit(self, command: commands.Revisit, cause: int) -> Visit:
+        program, entries = await self._open(command.record, command.moment, cause)
+        while len(self._visits) >= MAX_VISITS:
+            self.stop(next(iter(self._visits)))
+        number = next(self._numbers)
+        past = self._visits[number] = Past(
+            number, command.record, program, entries, self._runs, self._shunned
+        )
+        past.set_breakpoints(command.breakpoints)
+        go = {None: past.go_to, "line": past.go_back_a_line, "token": past.go_back_a_token}[command.back]
+        try:
+            return await go(command.moment)
+        except BaseException:
+            self.stop(number)
+            raise
+
+    async def _branch_off(self, command: commands.BranchOff, cause: int) -> int:
+        record, moment, commons = command.record, command.moment, self._runs.commons
+        program, entries = await self._open(record, moment, cause)
+        for entry in entries[: moment.entry + 1]:
+            if isinstance(entry, tape.Witness) and entry.kind == "model":
+                if entry.name not in commons.models:
+                    raise EngineError(
+                        f"To go on from there, the run needs its model, {entry.name}. Load that first."
+                    )
+                if commons.models[entry.name].info.digest != entry.fingerprint:
+                    raise EngineError(f"The model {entry.name} is not the same file as when the run used it.")
+        run = Run(commons, record.program, program, record.arguments, record.seed)
+        debugger = self._debugger_of(run)
+        debugger.repeat(entries, moment)
+        arrived = debugger.next_halt()
+        self._runs.start(run, cause, Origin(record.run, record.started, moment))
+        debugger.set_breakpoints(command.breakpoints)
+        try:
+            await arrived
+        except asyncio.CancelledError:
+            self._runs.stop(run.id)
+            raise
+        return run.id
+
+
+def _for(run: Run, owner: Run, breakpoints: Breakpoints) -> Breakpoints:
+    """Lines mean nothing in another source."""
+    return breakpoints if run.program.source == owner.program.source else replace(breakpoints, lines=[])

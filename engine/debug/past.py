@@ -1,0 +1,240 @@
+"""A visit: a replay that stands at a moment of a run's past."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine.debug import calls
+from engine.debug.attendant import Arrival, Stuck
+from engine.debug.debugger import LINE_STEPS, Cause, Debugger
+from engine.debug.player import Diverged, Playback, TapeEnded
+from engine.protocol.commands import Resume
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Record, Visit
+from engine.protocol.errors import EngineError
+from engine.runtime import tape
+from engine.runtime.programs import Startable
+from engine.runtime.run import Run
+from engine.runtime.runs import Runs, failure_of
+from engine.sandbox.native.fiber import Fiber
+from engine.sandbox.wasi import Stream
+
+_SHOWN_OUTPUT = 200_000
+_NEAR_TICKS = 20_000  # noting where each line ran is slow, so the first look back goes only this far
+
+
+class _Ghost(Run):
+    """It has no number, and tells nobody anything."""
+
+    output = b""
+
+    def write(self, stream: Stream, data: bytes) -> None:
+        self.output = self.output[-_SHOWN_OUTPUT:] + data
+
+
+def _is_message(entry: tape.Entry) -> bool:
+    if not isinstance(entry, tape.Call) or entry.how != tape.RETURNED:
+        return False
+    return calls.short(str(entry.label)) in calls.SENDS or (
+        entry.label in calls.TAKES and entry.outcome is not None
+    )
+
+
+_SUBJECTS: dict[str, Callable[[tape.Entry], bool]] = {
+    "token": lambda entry: type(entry) is tape.Pick,
+    "pass": lambda entry: type(entry) is tape.Submitted,
+    "message": _is_message,
+}
+
+
+class Past(Debugger):
+    crowded, needs_guest = False, True
+
+    def __init__(
+        self,
+        number: int,
+        record: Record,
+        program: Startable,
+        entries: list[tape.Entry],
+        runs: Runs,
+        shunned: set[str],
+    ) -> None:
+        self._ghost = _Ghost(
+            runs.commons, record.program, program, record.arguments, record.seed, describe_only=True
+        )
+        super().__init__(self._ghost, runs, shunned)
+        self._number = number
+        self._entries = entries
+        self._goal = Moment(len(entries))
+        self._subject: int | None = None
+        self._scout: int | None = None  # the tick from which the guest notes where its lines run
+        self._ended: Fiber | None = None
+        self._leave: asyncio.Future[None] | None = None  # for a component that stands still
+
+    async def go_to(self, moment: Moment | None) -> Visit:
+        """From the start."""
+        self._restart(moment or Moment(len(self._entries)))
+        return self._visit(await self.next_halt())
+
+    async def go_back_a_token(self, moment: Moment | None) -> Visit:
+        end = moment.entry if moment else len(self._entries)
+        earlier = (index for index in reversed(range(end)) if type(self._entries[index]) is tape.Pick)
+        if (index := next(earlier, None)) is None:
+            raise EngineError("No token was drawn before this.")
+        return await self.go_to(Moment(index))
+
+    async def go_back_a_line(self, moment: Moment | None) -> Visit:
+        """To the line that the same task ran before, in the same call or in one that led to it."""
+        if not self.is_python:
+            raise EngineError("A component has no lines. Step back by token.")
+        for self._scout in dict.fromkeys((max(moment.tick - _NEAR_TICKS, 0) if moment else 0, 0)):
+            await self.go_to(moment)
+            if tick := await self.ask(int, "previous"):
+                self._scout = None
+                return await self.go_to(Moment(0, "line", tick))
+        raise EngineError("No line ran before this.")
+
+    async def resume(self, move: Resume) -> Visit:
+        halt, player = self._check_move(move), self.gate.player
+        if move.force is not None or move.drop or move.message is not None:
+            raise EngineError("The past cannot be changed. Continue live from here first.")
+        if self._ended or not player:
+            raise EngineError("The record ends here.")
+        first = halt.moment.entry if halt.subject is None else halt.subject + 1
+        wanted = _SUBJECTS.get(move.step, lambda _: False)
+        found = (index for index in range(first, len(self._entries)) if wanted(self._entries[index]))
+        self._aim(Moment(next(found, len(self._entries))))
+        if halt.reason == "end" or move.step in LINE_STEPS or move.to_line:
+            player.aim(None)  # it may run on for as long as it needs nothing from the engine
+        self.halt, self._cause, self._move, self._seeking = None, None, move, False
+        halted = self.next_halt()
+        if self.guest.arrival:
+            self._spawn(self._attend(self.guest.arrival))
+        elif self._leave:
+            self._leave.set_result(None)
+        return self._visit(await halted)
+
+    async def execute(self, frame: FrameId | None, source: str) -> Executed:
+        kind = await self.ask(str, "classify", source=source)
+        if kind == "statement":
+            return Executed(needs_present=True)
+        executed = await self.ask(Executed, "execute", changing=False, frame=frame, source=source)
+        if kind == "harmless":
+            return executed
+        await self.go_to(self.standing().moment)  # the call may have changed something
+        return replace(executed, value=executed.value and replace(executed.value, children=0, reference=0))
+
+    def set_breakpoints(self, breakpoints: Breakpoints) -> None:
+        self.breakpoints = breakpoints
+
+    def close(self) -> None:
+        if fiber := self.run.fiber:
+            self._runs.fibers.kill(fiber)
+        self.run.fiber = self.run.watcher = None
+        self._shut(EngineError("That visit to the past has ended."))
+
+    def offer(self, _: object) -> None:
+        """Nothing comes to a ghost, and nothing happens to it."""
+
+    observe = witness = offer
+
+    async def component_due(self) -> None:
+        if (player := self.gate.player) and (goal := player.goal):
+            await player.keep(goal)
+            self._reached(goal.moment)
+        assert self._cause
+        self._leave = asyncio.get_running_loop().create_future()
+        moment = Moment(self.gate.position, "wait") if self._subject is None else self._goal
+        self._settle(Halt(self._cause.reason, self._cause.text, moment, subject=self._subject))
+        await self._leave
+
+    def _restart(self, goal: Moment) -> None:
+        self.guest.lose(Stuck())
+        self.gate.log.clear()
+        self.gate.player = Playback(self.run, self._entries)
+        self.gate.parked, self.gate.wanted = None, self.is_python
+        self.halt = self._cause = self._move = self._ended = None
+        self._seeking, self._ghost.output, self.run.watcher = True, b"", self
+        self._aim(goal)
+        self.run.clock.stop("past", True)
+        self._runs.instantiate(self.run, self._on_end)
+
+    def _aim(self, goal: Moment) -> None:
+        assert self.gate.player
+        self._goal, self._subject = goal, None
+        last = self._entries[-1]
+        if (
+            goal.entry == len(self._entries)
+            and not goal.place
+            and isinstance(last, tape.Call)
+            and (last.how == tape.ENDED or not self.is_python)
+        ):
+            self.gate.player.aim(None)
+        else:
+            self.gate.player.aim(goal)
+
+    def _reached(self, moment: Moment) -> None:
+        goal = self._goal
+        if goal.place:
+            self._cause = Cause("past", "This is the past.")
+        elif goal.entry == len(self._entries):
+            self._cause = Cause("end", "The record ends here.")
+        else:
+            self._subject, entry = goal.entry, self._entries[goal.entry]
+            what = {tape.Pick: "a token has been drawn", tape.Submitted: "a pass has been submitted"}.get(
+                type(entry)
+            )
+            if isinstance(entry, tape.Call):
+                what = f"it calls {entry.label}"
+            self._cause = Cause(
+                "past", f"This is the past{f': {what}' if what else ''}.", getattr(entry, "task", None)
+            )
+
+    def _heard(self, arrival: Arrival) -> None:
+        if arrival.reason and arrival.reason != "log":
+            self._cause = Cause(arrival.reason, arrival.text)
+
+    def _dismiss(self, **more: Any) -> None:
+        super()._dismiss(scout=self._scout)
+
+    async def _announce(self, cause: Cause, arrival: Arrival) -> None:
+        moment = Moment(self.gate.position, arrival.place, arrival.tick)
+        if self._subject is not None:
+            moment = Moment(self._subject, None, arrival.tick)
+        self._settle(await self._located(cause, moment, subject=self._subject))
+
+    def _on_end(self, fiber: Fiber) -> None:
+        player, self._ended = self.gate.player, fiber
+        assert player
+        if isinstance(fiber.error, Diverged):
+            self._fail(str(fiber.error))
+        elif player.next_call < len(self._entries) or (
+            self._seeking and self._goal.place in ("line", "call", "exception")
+        ):
+            failure = failure_of(self.run, fiber)
+            self._fail(str(Diverged("the program ended early" + (f": {failure.message}" if failure else ""))))
+        else:
+            text = "The record ends here." if isinstance(fiber.error, TapeEnded) else "The run ends here."
+            self._settle(Halt("end", text, Moment(len(self._entries))))
+
+    def _visit(self, halt: Halt) -> Visit:
+        visit, fiber = Visit(self._number, halt, self._ghost.output.decode(errors="replace")), self._ended
+        if not fiber or isinstance(fiber.error, TapeEnded):
+            return visit
+        failure = failure_of(self.run, fiber)
+        return replace(visit, value=None if failure else self.run.report.value, failure=failure)
+
+    def _revive(self, arrival: Arrival) -> None:
+        moment = (
+            self.halt.moment
+            if self.halt
+            else self._goal
+            if self._seeking
+            else Moment(0, "line", arrival.tick)
+        )
+        asyncio.get_running_loop().call_soon(lambda: self._restart(moment) if self.run.fiber else None)
+
+    def _fail(self, reason: str) -> None:
+        self._settle(EngineError(f"The past cannot be shown: {reason}."))
+        self.close()

@@ -1,0 +1,144 @@
+"""Feeds a guest from a tape, and notices when it strays."""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from engine.debug import calls
+from engine.protocol.debugging import Moment, Place
+from engine.runtime import tape
+from engine.runtime.run import Run
+from engine.sandbox.interface import Refusal, Trap
+from engine.sandbox.native.fiber import Import
+
+
+class Diverged(Trap):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"the replay has left its record: {how}")
+
+
+class TapeEnded(Trap):
+    """The guest has made a call that the run never completed."""
+
+
+class Appointment(NamedTuple):
+    """A moment at which the guest must stand still: the goal, or for an `edit`."""
+
+    moment: Moment
+    after: int  # the cursor is this far once the last call before it has been served
+    edit: tape.Edit | None = None
+
+
+class Player:
+    def __init__(self, run: Run, entries: list[tape.Entry]) -> None:
+        self.entries = entries
+        self.cursor = 0
+        self.goal: Appointment | None = None
+        self._run = run
+        self._calls = [index for index, entry in enumerate(entries) if type(entry) is tape.Call]
+        self._edits = deque(
+            self._appointment(Moment(index, entry.moment.place, entry.moment.tick), entry)
+            for index, entry in enumerate(entries)
+            if type(entry) is tape.Edit
+        )
+
+    @property
+    def ticks(self) -> list[int]:
+        """Those of the next appointments that only the guest can notice."""
+        nearest = [self._edits[0] if self._edits else None, self.goal]
+        return [each.moment.tick for each in nearest if each and each.moment.place == "line"]
+
+    @property
+    def next_call(self) -> int:
+        """Its entry, or the tape's length."""
+        index = bisect_left(self._calls, self.cursor)
+        return self._calls[index] if index < len(self._calls) else len(self.entries)
+
+    def aim(self, moment: Moment | None) -> None:
+        """A moment without a place is the first at which the guest can stop once that entry is due."""
+        if moment and moment.place is None and self._run.program.info:
+            moment = Moment(moment.entry + (type(self.at(moment.entry)) is tape.Call), "wait")
+        self.goal = self._appointment(moment) if moment else None
+
+    def at(self, index: int) -> tape.Entry | None:
+        return self.entries[index] if index < len(self.entries) else None
+
+    def due(self, place: Place, tick: int = 0) -> Appointment | None:
+        edit, goal = self._edits[0] if self._edits else None, self.goal
+        if (
+            goal
+            and self._is_due(goal, place, tick)
+            and not (edit and edit.moment.entry < goal.moment.entry and self._is_due(edit, place, tick))
+        ):
+            return goal
+        return edit if edit and self._is_due(edit, place, tick) else None
+
+    async def keep(self, appointment: Appointment) -> None:
+        """Go through what happened between the last call and the appointment."""
+        await self._advance(appointment.moment.entry)
+        if appointment.edit:
+            self._edits.popleft()
+            self.cursor += 1
+        else:
+            self.goal = None
+
+    def prepare(self, import_: Import, values: list[Any]) -> None:
+        """The guest has made a call, which it may leave for an appointment and make again."""
+
+    def call(self, import_: Import, values: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def free(self, import_: Import, values: list[Any]) -> Any:
+        """For a call that gives something back, and is not on the tape."""
+
+    async def _advance(self, end: int) -> None:
+        self.cursor = max(self.cursor, end)
+
+    def _appointment(self, moment: Moment, edit: tape.Edit | None = None) -> Appointment:
+        before = bisect_left(self._calls, moment.entry)
+        return Appointment(moment, self._calls[before - 1] + 1 if before else 0, edit)
+
+    def _is_due(self, appointment: Appointment, place: Place, tick: int) -> bool:
+        moment = appointment.moment
+        if self.cursor < appointment.after:
+            return False
+        if moment.place is None:
+            return place == "wait" or self.cursor > moment.entry or self.next_call == len(self.entries)
+        return place == moment.place and (place != "line" or tick == moment.tick)
+
+    def _recorded(self, import_: Import, values: list[Any]) -> tape.Call:
+        """The entry for a call, which must be the next that the run made."""
+        index, label, goal = self.next_call, import_.label, self.goal
+        missed = self._edits and self._edits[0].moment.entry < index
+        if missed or (goal and goal.moment.place and goal.after and goal.moment.entry <= index):
+            raise Diverged("the program did not come to a place where it had stood")
+        if not isinstance(entry := self.at(index), tape.Call):
+            raise TapeEnded("the record ends here")
+        if entry.label != label:
+            raise Diverged(f"the program called {label} where it had called {entry.label}")
+        if entry.digest != tape.digest(import_, values):
+            raise Diverged(f"the program called {label} with other arguments than it had")
+        return entry
+
+
+class Playback(Player):
+    """It needs no model, and has no effect."""
+
+    def __init__(self, run: Run, entries: list[tape.Entry], made: Mapping[int, Any] | None = None) -> None:
+        """With `made`, the resources by the entries of their calls, the run is live and only its guest is new."""
+        super().__init__(run, entries)
+        self._made = made
+
+    def call(self, import_: Import, values: list[Any]) -> Any:
+        entry, index = self._recorded(import_, values), self.next_call
+        self.cursor = index + 1
+        if self._made is None:
+            self._run.clock.set(entry.clock)
+            if calls.short(import_.label) in calls.LOCAL:
+                import_.function(*values)
+        elif index in self._made:
+            return self._made[index]
+        if entry.how == tape.ENDED:
+            raise Trap(f"{calls.short(import_.label)}: {entry.outcome}")
+        return Refusal(entry.outcome) if entry.how == tape.REFUSED else entry.outcome

@@ -1,0 +1,377 @@
+"""The debugger of a live run: it holds tokens and messages, pauses the run, and lets the user intervene."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+from engine.debug.attendant import STUCK_SECONDS, Arrival, Stuck
+from engine.debug.call_log import spell_arguments
+from engine.debug.debugger import LINE_STEPS, Cause, Debugger
+from engine.debug.player import Playback
+from engine.debug.rerun import Rerun
+from engine.debug.triggers import TooSlow, Triggers
+from engine.protocol import events
+from engine.protocol.commands import Resume
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Step
+from engine.protocol.errors import EngineError
+from engine.protocol.values import MAX_MESSAGE
+from engine.resources.pool import Exhausted
+from engine.runtime import tape
+from engine.runtime.held import Draw, Letter
+from engine.runtime.run import Run
+from engine.runtime.runs import Runs
+from engine.sandbox.interface import Trap
+from engine.sandbox.native.fiber import Import
+
+_PAUSE = "debugger"
+_MOST_HELD = 256  # letters; and draws that keep their logits
+_PATIENCE_SECONDS = 1  # for a Python guest to come to a place where it can be asked
+
+
+def _quote(text: str) -> str:
+    return repr(text[:80]) + "…" * (len(text) > 80)
+
+
+class Present(Debugger):
+    """While the run is paused, all that would reach it or leave it waits in order."""
+
+    def __init__(self, run: Run, runs: Runs, shunned: set[str], host_calls: Collection[str]) -> None:
+        super().__init__(run, runs, shunned)
+        self._triggers = Triggers(run, host_calls)
+        self._step: Step = "continue"
+        self._held: deque[Draw | Letter] = deque()
+        self._shown: Draw | Letter | None = None  # that it has stopped for
+        self._timer: asyncio.Handle | None = None
+        self._rerun: Rerun | None = None
+        self._revived: Callable[[], None] | None = None
+        run.watcher = self
+        if run.fiber:
+            self.adopt(run.fiber)
+        elif self.is_python:
+            run.tape.kept, self.gate.wanted = [], True
+
+    @property
+    def crowded(self) -> bool:
+        return len(self._held) >= _MOST_HELD
+
+    @property
+    def needs_guest(self) -> bool:
+        return self.is_python and not self._seeking and (self._cause is not None or self._step in LINE_STEPS)
+
+    def begin(self, step: Step) -> None:
+        """Before the run starts."""
+        self._step, self._move = step, Resume(0, step)
+
+    def repeat(self, entries: list[tape.Entry], moment: Moment) -> None:
+        """Likewise."""
+        self.gate.player = self._rerun = Rerun(self.run, entries, moment, self)
+        self._seeking = True
+        self.run.clock.stop(_PAUSE, True)
+
+    def set_breakpoints(self, breakpoints: Breakpoints) -> None:
+        self._triggers.set(breakpoints.model)
+        if self._seeking:  # it gets them when it has arrived
+            self.breakpoints = breakpoints
+        else:
+            super().set_breakpoints(breakpoints)
+
+    def pause(self) -> None:
+        if self._seeking:
+            raise EngineError("The run is still catching up, and will pause when it has.")
+        self._stop_for(Cause("pause", "Paused."))
+
+    async def resume(self, move: Resume) -> None:
+        halt, shown = self._check_move(move), self._shown
+        self._intervene(move)
+        self.halt = self._cause = self._shown = None
+        self._step, self._move = move.step, move
+        self.run.emit(events.RunResumed())
+        self._hold(False)
+        if shown and not move.drop:
+            self.release(shown, move.message)
+        while self._held and not self._cause:
+            self._admit(self._held.popleft())
+        if move.step in LINE_STEPS and not halt.inspectable:
+            self._stop_for(Cause("step", "Stepped."))
+        if self.guest.arrival:
+            await self._attend(self.guest.arrival)
+
+    async def execute(self, frame: FrameId | None, source: str) -> Executed:
+        changing = await self.ask(str, "classify", source=source) != "harmless"
+        if changing:
+            self._note_edit(tape.Edit(self.standing().moment, frame, source))
+        return await self.ask(Executed, "execute", changing, changing=changing, frame=frame, source=source)
+
+    def offer(self, item: Draw | Letter) -> None:
+        outgoing = isinstance(item, Letter) and item.message is not None and not item.message.incoming
+        if outgoing and self.halt:  # the console has sent it
+            self.release(item)
+        elif self._cause or self._seeking:
+            self._keep(item)
+            self._held.append(item)
+        else:
+            self._admit(item, inline=True)
+        if outgoing and self._cause and self.is_python and not self.guest.attached:
+            self._halt_soon()  # nothing else would keep it from ending
+        if self._rerun and self._seeking:
+            self._rerun.notify()
+
+    def observe(self, event: events.Event) -> None:
+        self._check(lambda: self._triggers.of_event(event), event.task)
+        if self._step == "pass" and isinstance(event, events.PassSubmitted):
+            count = len(event.tokens)
+            text = f"Pass {event.pass_id} has been submitted, with {count:,} input{'s' * (count > 1)}."
+            self._stop_for(Cause("step", text, event.task))
+
+    def witness(self, witness: tape.Witness) -> None:
+        if self._rerun and not self._rerun.over:
+            self._rerun.check(witness)
+
+    def perform(self, import_: Import, values: list[Any]) -> Any:
+        if self._triggers.is_call(import_.label):
+            self._stop_for(
+                Cause(
+                    "breakpoint", f"It calls {import_.label}({spell_arguments(self.run, import_, values)})."
+                )
+            )
+        return self._rerun.live(import_, values) if self._rerun else import_.function(*values)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._rerun:
+            self._rerun.exports.close()
+        self._held.clear()
+        failure = self.run.report.failure
+        self._shut(
+            EngineError(f"Run {self.run.id} has ended" + (f": {failure.message}." if failure else "."))
+        )
+
+    def held_draw(self, lane: int) -> Draw | None:
+        return next((item for item in self._held if isinstance(item, Draw) and item.lane == lane), None)
+
+    def release(self, item: Draw | Letter, text: str | None = None, inline: bool = False) -> None:
+        run = self.run
+        if self._seeking:
+            self._held.remove(item)
+        if isinstance(item, Letter):
+            try:
+                item.deliver(text if text is not None else item.message.text if item.message else "")
+            except Exhausted as error:
+                run.emit(events.Notice(f"A message that the debugger held is lost: {error}."))
+        elif item.is_wanted():
+            if item.forced and item.token is not None:
+                model = run.commons.models[item.candidate.model]
+                self._note("token", f"The token {_quote(model.tokenizer.decode([item.token]))} was forced.")
+            run.tape.add(tape.Pick(item.lane, item.token, item.task, item.forced))
+            item.proceed(item)
+            if not inline:  # or else its batch does that, once for all its draws
+                run.waiter.notify()
+
+    def go_live(self, draw: Draw | None = None) -> None:
+        assert self._rerun
+        self._rerun.finish()
+        self.gate.player, self._seeking = None, False
+        if draw:
+            self._held.remove(draw)
+        self._stop_for(
+            Cause("step", "The run has caught up with its original.", draw.task if draw else None), draw
+        )
+
+    async def component_due(self) -> None:
+        if (rerun := self._rerun) and rerun.goal:
+            await rerun.keep(rerun.goal)
+        self.go_live()
+
+    def _reached(self, moment: Moment) -> None:
+        if revived := self._revived:
+            self._revived, self.gate.player, self._seeking = None, None, False
+            revived()
+        else:
+            self.go_live()
+
+    def _admit(self, item: Draw | Letter, inline: bool = False) -> None:
+        if isinstance(item, Draw) and item.is_wanted():
+            self._check(lambda: self._triggers.of_candidate(item.candidate), item.task, item)
+            if self._step == "token":
+                what = "A token has been drawn." if item.candidate.choice else "A distribution is ready."
+                self._stop_for(Cause("step", what, item.task), item)
+        elif isinstance(item, Letter) and (message := item.message):
+            self._check(lambda: self._triggers.of_message(message), item.task, item)
+            if self._step == "message":
+                self._stop_for(
+                    Cause(
+                        "step", f"A message is {'arriving' if message.incoming else 'leaving'}.", item.task
+                    ),
+                    item,
+                )
+        if self._shown is item:
+            return
+        if inline and isinstance(item, Letter):  # its sender can still be refused
+            item.deliver(item.message.text if item.message else "")
+        else:
+            self.release(item, inline=inline)
+
+    def _check(
+        self, trigger: Callable[[], str | None], task: int | None, item: Draw | Letter | None = None
+    ) -> None:
+        try:
+            if reason := trigger():
+                self._stop_for(Cause("breakpoint", reason, task), item)
+        except TooSlow as error:
+            self._stop_for(Cause("problem", str(error), task), item)
+
+    def _keep(self, item: Draw | Letter) -> None:
+        if isinstance(item, Draw) and item.logits is not None and item.logits.base is not None:
+            item.logits = None if self.crowded else item.logits.copy()
+
+    def _stop_for(self, cause: Cause, item: Draw | Letter | None = None) -> None:
+        if self._cause or self._seeking:
+            return
+        self._cause, self._shown = cause, item
+        if item:
+            self._keep(item)
+        self._hold(True)
+        if not self.is_python:
+            self._halt_soon()
+        elif not self.guest.arrival:
+            self.gate.summon()
+            self._timer = asyncio.get_running_loop().call_later(_PATIENCE_SECONDS, self._halt_soon)
+
+    def _hold(self, on: bool) -> None:
+        self.run.clock.stop(_PAUSE, on)
+        self.run.commons.brake.apply(self.run)
+        if self.run.fiber and not on:
+            self.run.fiber.freeze(_PAUSE, False)
+
+    def _halt_soon(self) -> None:
+        """Wherever the guest is. A call that it is making gets onto the tape first."""
+        if self._timer:
+            self._timer.cancel()
+        if self.run.fiber:
+            self.run.fiber.freeze(_PAUSE, True)
+        self._timer = asyncio.get_running_loop().call_soon(self._halt_blind)
+
+    def _halt_blind(self) -> None:
+        assert self._cause
+        reason, text, task = self._cause
+        if self.is_python:
+            text += (
+                " It is inside a built-in function, so its variables cannot be shown."
+                if self.guest.attached
+                else " It was started without the debugger, so its variables show only once it waits for the engine."
+            )
+        moment = Moment(self.gate.position, None if self.is_python else "wait")
+        self._publish(Halt(reason, text, moment, False, task, **self._subject()))
+
+    def _subject(self) -> dict[str, Any]:
+        if isinstance(shown := self._shown, Draw):
+            candidate = shown.candidate
+            named = (candidate.choice or candidate.distribution).ids
+            self.run.spell_out(self.run.commons.models[candidate.model], named)
+            return {"candidate": candidate}
+        return {"message": shown.message} if shown else {}
+
+    def _arrived(self, arrival: Arrival) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if arrival.place == "wait" and not self.guest.attached:
+            self._spawn(self._attach(arrival))
+        else:
+            super()._arrived(arrival)
+
+    async def _attach(self, arrival: Arrival) -> None:
+        await self._redo(tape.Edit(Moment(0), None, None), arrival)
+        await self._attend(self.guest.arrival or arrival)
+
+    def _heard(self, arrival: Arrival) -> None:
+        if arrival.reason == "log":
+            try:
+                self.run.charge_output(len(arrival.text) + 1)
+            except Trap:
+                self.run.warn_once("log", "The output has reached its limit, so breakpoints log no more.")
+            else:
+                self.run.emit(events.BreakpointLogged(arrival.text, arrival.line))
+        elif arrival.reason and (arrival.reason != "exception" or self.breakpoints.exceptions):
+            if self._cause and self._cause.reason == "pause":
+                self._cause = None
+            self._stop_for(Cause(arrival.reason, arrival.text))
+
+    async def _announce(self, cause: Cause, arrival: Arrival) -> None:
+        moment = Moment(self.gate.position, arrival.place, arrival.tick)
+        self._publish(await self._located(cause, moment, **self._subject()))
+
+    def _publish(self, halt: Halt) -> None:
+        self.run.tape.flush()
+        self.run.emit(events.RunPaused(halt))
+        self.run.commons.journal.flush()
+        self._settle(halt)
+
+    async def _redo(self, edit: tape.Edit, arrival: Arrival) -> None:
+        if not self._revived:
+            self._note_edit(tape.Edit(Moment(0, arrival.place, arrival.tick), edit.frame, edit.source))
+        await super()._redo(edit, arrival)
+
+    def _note_edit(self, edit: tape.Edit) -> None:
+        if edit.source:
+            self._note("variable", f"The debugger ran {_quote(edit.source)}.")
+        self.run.tape.add(edit)
+
+    def _note(self, kind: Literal["token", "message", "variable"], text: str) -> None:
+        self.run.emit(events.Intervened(kind, text, self.run.tape.length))
+
+    def _intervene(self, move: Resume) -> None:
+        shown = self._shown
+        if move.force is not None:
+            if not isinstance(shown, Draw):
+                raise EngineError("The run is not holding a token. Step by token first.")
+            model = self.run.commons.models[shown.candidate.model]
+            try:
+                model.backend.check_tokens([move.force])
+                shown.forced |= move.force != shown.token
+                shown.replace(move.force)
+            except ValueError as error:
+                shown.forced = False
+                raise EngineError(f"That token cannot be forced: {error}.") from None
+            self.run.spell_out(model, [move.force])
+        if move.drop or move.message is not None:
+            if not (isinstance(shown, Letter) and shown.message):
+                raise EngineError("The run is not holding a message. Step by message first.")
+            if len(move.message or "") > MAX_MESSAGE:
+                raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
+            what = f"The {'incoming' if shown.message.incoming else 'outgoing'} message {_quote(shown.message.text)}"
+            if move.drop:
+                self._note("message", f"{what} was dropped.")
+            elif move.message != shown.message.text:
+                self._note("message", f"{what} was changed to {_quote(move.message or '')}.")
+
+    def _revive(self, arrival: Arrival) -> None:
+        run, gate = self.run, self.gate
+        run.tape.flush()
+        if run.tape.kept is None or run.tape.cut or self._seeking or not run.fiber:
+            name = self.guest.risk[0]
+            text = f"{name} ran for {STUCK_SECONDS} s in the debugger, in code that cannot be interrupted"
+            asyncio.get_running_loop().call_soon(self._fail, text)
+            return
+        cause, parked, resources = self._cause, gate.parked, run.fiber.handles.objects
+
+        def revived() -> None:
+            resources.clear()  # until now, it has kept `gate.made` alive
+            gate.parked, self._cause = parked, cause
+            self._stop_for(Cause("problem", arrival.text))
+
+        def replace() -> None:
+            if run.fiber and run.tape.kept is not None:
+                gate.player = Playback(run, tape.read(run.tape.kept), gate.made)
+                gate.player.aim(Moment(run.tape.length, arrival.place, arrival.tick))
+                gate.log.clear()
+                gate.parked, gate.wanted, self._cause, self.halt = None, True, None, None
+                self._revived, self._seeking = revived, True
+                self.guest.lose(Stuck())
+                self._runs.instantiate(run)
+
+        asyncio.get_running_loop().call_soon(replace)
+
+    def _fail(self, reason: str) -> None:
+        self.run.fail(reason)

@@ -1,0 +1,1 @@
+"""The debugger's part inside the sandbox. `engine/debug` is the other end."""
