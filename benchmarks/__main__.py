@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from benchmarks import capture, crowd, scrolling, single, traffic
+from benchmarks import capture, crowd, debugger, scrolling, single, traffic
 from benchmarks.product import Product
 from engine.models.sources import parse_source, ready_file
 
@@ -13,6 +13,7 @@ _PARTS: dict[str, Callable[..., bool]] = {
     "crowd": crowd.measure,
     "idle": crowd.measure_idle,
     "capture": capture.measure,
+    "debugger": debugger.measure,
     "scrolling": scrolling.measure,
     "traffic": traffic.measure,
     "recordings": traffic.measure_recordings,

@@ -11,12 +11,13 @@ import wasmtime
 from benchmarks.components import WIT, python_component
 from engine.protocol import events
 from engine.protocol.client import EngineClient
-from engine.protocol.commands import Describe, Launch, LoadModel, SendMessage, Stop
+from engine.protocol.commands import Command, Describe, Launch, LoadModel, Result, SendMessage, Stop
+from engine.protocol.debugging import Breakpoints
 from engine.protocol.values import ModelOptions, Program
 
 Guest = Literal["sdk", "compiled", "componentize-py"]
 
-_SAMPLING = b"""
+SAMPLING = b"""
 import inferlet
 
 async def main(tokens: int, stream: bool = False):
@@ -66,7 +67,7 @@ class Product:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._components: dict[Guest, Program] = {}
         self._client = EngineClient(self._batches.put, print)
-        self.model = self._client.request(LoadModel(model, ModelOptions(threads=threads))).result()
+        self.model = self.ask(LoadModel(model, ModelOptions(threads=threads)))
 
     def _program(self, guest: Guest) -> Program:
         if guest == "sdk":
@@ -77,7 +78,7 @@ class Product:
                 data = bytes(wasmtime.wat2wasm((folder / "sampling.wat").read_text()))
             else:
                 data = python_component(folder, "sampling", WIT / "pie-0.2", "exec").read_bytes()
-            found = self._client.request(Describe(Program("sampling.wasm", data))).result().component
+            found = self.ask(Describe(Program("sampling.wasm", data))).component
             assert found
             self._components[guest] = Program("sampling.wasm", b"", found.digest)
         return self._components[guest]
@@ -85,9 +86,14 @@ class Product:
     def close(self) -> None:
         self._client.close()
 
-    def run(self, source: bytes, arguments: list[str], seed: int = 0) -> list[events.Event]:
+    def ask(self, command: Command[Result]) -> Result:
+        return self._client.request(command).result()
+
+    def run(
+        self, source: bytes, arguments: list[str], seed: int = 0, debug: Breakpoints | None = None
+    ) -> list[events.Event]:
         """Every event from its launch to its end."""
-        run = self._client.request(Launch(Program("benchmark.py", source), arguments, seed)).result()
+        run = self.ask(Launch(Program("benchmark.py", source), arguments, seed, debug))
         seen = self._until(events.RunEnded, [run])
         end = next(
             event for event in reversed(seen) if isinstance(event, events.RunEnded) and event.run == run
@@ -97,23 +103,23 @@ class Product:
         return seen
 
     def decode(self, count: int, seed: int, stream: bool = False) -> Decoding:
-        seen = self.run(_SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
+        seen = self.run(SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
         chosen = [event for event in seen if isinstance(event, events.TokenChosen)]
         prompt, *steps = [event.tokens for event in seen if isinstance(event, events.PassSubmitted)]
         tokens = [token for step in steps for token in step]
         return Decoding((chosen[-1].time - chosen[0].time) / len(tokens), prompt, tokens)
 
     def decode_beside_spinner(self, count: int, seed: int) -> Decoding:
-        spinner = self._client.request(Launch(Program("spin.py", _SPINNING))).result()
+        spinner = self.ask(Launch(Program("spin.py", _SPINNING)))
         try:
             return self.decode(count, seed)
         finally:
-            self._client.request(Stop(spinner)).result()
+            self.ask(Stop(spinner))
 
     def start_crowd(self, count: int, guest: Guest, seed: int = 0) -> list[int]:
         """Runs that generate as many tokens as each message says."""
         program = self._program(guest)
-        runs = [self._client.request(Launch(program, [], seed * count + n)).result() for n in range(count)]
+        runs = [self.ask(Launch(program, [], seed * count + n)) for n in range(count)]
         self._until(events.RunWaiting, runs)
         return runs
 
@@ -160,7 +166,7 @@ class Product:
 
     def stop(self, runs: list[int]) -> None:
         for run in runs:
-            self._client.request(Stop(run)).result()
+            self.ask(Stop(run))
         self._until(events.RunEnded, runs)
 
     def launch_seconds(self) -> float:

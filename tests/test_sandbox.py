@@ -204,7 +204,7 @@ def test_stop_ends_a_long_prefill_within_a_chunk_and_a_long_context_gets_a_warni
         ("raise SystemExit(3)", "SystemExit: 3"),
         ("import os\nos.abort()", "crashed in the sandbox"),
         ("return {1, 2}", "cannot be shown as JSON"),
-        ("from wit_world.imports import contexts\ncontexts.close([1 << 30])", "which it does not hold"),
+        ("from wit_world.imports import contexts\ncontexts.tail(1 << 30, 0)", "which it does not hold"),
     ],
 )
 def test_a_guest_that_goes_too_far_ends_alone_with_the_reason(engine, body, message):

@@ -12,6 +12,9 @@ from engine.sandbox.native.fiber import Import
 from engine.sandbox.wasi import Exit
 
 _CHARACTERS, _ITEMS = 200, 12
+_SCALARS = {int, float, bool, type(None)}
+
+_Raw = tuple[int, int, Import, list[Any], Any]
 
 
 def _spell(value: Any, items: int = _ITEMS) -> str:
@@ -31,15 +34,14 @@ def spell_arguments(run: Run, import_: Import, values: list[Any]) -> str:
             if site := run.caller(value).site:
                 parts.append(f"line={site.line}")
         elif name != "self":
-            text = (
-                _spell(value)
-                if not resource
-                else f"<{len(value)} × {resource}>"
-                if type(value) is list
-                else f"<{resource}>"
-            )
-            parts.append(f"{name}={text}")
+            parts.append(f"{name}={f'<{resource}>' if resource else _spell(value)}")
     return ", ".join(parts)
+
+
+def _is_small(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return len(value) <= _ITEMS and all(map(_is_small, value))
+    return len(value) < 10 * _CHARACTERS if type(value) in (str, bytes) else type(value) in _SCALARS
 
 
 def _spell_result(import_: Import, outcome: Any) -> str:
@@ -53,17 +55,27 @@ def _spell_result(import_: Import, outcome: Any) -> str:
 
 
 class CallLog:
+    """Most calls are never looked at, so small ones are spelled out only on demand."""
+
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._calls: deque[HostCall] = deque(maxlen=KEPT_CALLS)
+        self._calls: deque[tuple[int, HostCall | _Raw]] = deque(maxlen=KEPT_CALLS)
 
     def add(self, entry: int, import_: Import, values: list[Any], outcome: Any) -> None:
-        run, refused = self._run, isinstance(outcome, BaseException) and not isinstance(outcome, Exit)
-        arguments, result = spell_arguments(run, import_, values), _spell_result(import_, outcome)
-        self._calls.append(HostCall(entry, run.clock() / 1e9, import_.label, arguments, result, refused))
+        raw = entry, self._run.clock(), import_, values, outcome
+        self._calls.append(
+            (entry, raw if _is_small(values[1:]) and _is_small(outcome) else self._spelled(raw))
+        )
 
     def since(self, first: int) -> list[HostCall]:
-        return list(itertools.takewhile(lambda call: call.entry >= first, reversed(self._calls)))[::-1]
+        wanted = list(itertools.takewhile(lambda pair: pair[0] >= first, reversed(self._calls)))
+        return [call if isinstance(call, HostCall) else self._spelled(call) for _, call in reversed(wanted)]
 
     def clear(self) -> None:
         self._calls.clear()
+
+    def _spelled(self, raw: _Raw) -> HostCall:
+        entry, clock, import_, values, outcome = raw
+        refused = isinstance(outcome, BaseException) and not isinstance(outcome, Exit)
+        texts = spell_arguments(self._run, import_, values), _spell_result(import_, outcome)
+        return HostCall(entry, clock / 1e9, import_.label, *texts, refused)

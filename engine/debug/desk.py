@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
@@ -58,7 +59,7 @@ class Desk:
         }
         self._visits: dict[int, Past] = {}
         self._numbers = itertools.count(-1, -1)
-        self._shunned: set[str] = set()
+        self._shunned: defaultdict[str, set[str]] = defaultdict(set)  # by program
         runs.on_child = self._inherit
 
     async def launch(self, command: commands.Launch, cause: int) -> int:
@@ -153,7 +154,9 @@ class Desk:
     def _debugger_of(self, run: Run) -> Present:
         if isinstance(run.watcher, Present):
             return run.watcher
-        return Present(run, self._runs, self._shunned, self._calls[False] | self._calls[True])
+        return Present(
+            run, self._runs, self._shunned[run.program.digest], self._calls[False] | self._calls[True]
+        )
 
     def _inherit(self, child: Run) -> None:
         if (parent := child.parent) and isinstance(parent.watcher, Present):
@@ -189,7 +192,7 @@ class Desk:
             self.stop(next(iter(self._visits)))
         number = next(self._numbers)
         past = self._visits[number] = Past(
-            number, command.record, program, entries, self._runs, self._shunned
+            number, command.record, program, entries, self._runs, self._shunned[program.digest]
         )
         past.set_breakpoints(command.breakpoints)
         go = {None: past.go_to, "line": past.go_back_a_line, "token": past.go_back_a_token}[command.back]

@@ -41,11 +41,24 @@ def _is_message(entry: tape.Entry) -> bool:
     )
 
 
+_HAPPENED: dict[type, str] = {
+    tape.Pick: "a token has been drawn",
+    tape.Scored: "a token has been scored",
+    tape.Submitted: "a pass has been submitted",
+}
 _SUBJECTS: dict[str, Callable[[tape.Entry], bool]] = {
     "token": lambda entry: type(entry) is tape.Pick,
     "pass": lambda entry: type(entry) is tape.Submitted,
     "message": _is_message,
 }
+
+
+def _horizon(entries: list[tape.Entry]) -> Moment:
+    """As far as the run is known to have come."""
+    last = next((each for each in reversed(entries) if isinstance(each, tape.Call | tape.Stood)), None)
+    return (
+        Moment(len(entries), last.place, last.tick) if isinstance(last, tape.Stood) else Moment(len(entries))
+    )
 
 
 class Past(Debugger):
@@ -66,7 +79,7 @@ class Past(Debugger):
         super().__init__(self._ghost, runs, shunned)
         self._number = number
         self._entries = entries
-        self._goal = Moment(len(entries))
+        self._goal = self._horizon = _horizon(entries)
         self._subject: int | None = None
         self._scout: int | None = None  # the tick from which the guest notes where its lines run
         self._ended: Fiber | None = None
@@ -74,7 +87,7 @@ class Past(Debugger):
 
     async def go_to(self, moment: Moment | None) -> Visit:
         """From the start."""
-        self._restart(moment or Moment(len(self._entries)))
+        self._restart(moment or self._horizon)
         return self._visit(await self.next_halt())
 
     async def go_back_a_token(self, moment: Moment | None) -> Visit:
@@ -99,13 +112,13 @@ class Past(Debugger):
         halt, player = self._check_move(move), self.gate.player
         if move.force is not None or move.drop or move.message is not None:
             raise EngineError("The past cannot be changed. Continue live from here first.")
-        if self._ended or not player:
+        if halt.reason == "end" or not player:
             raise EngineError("The record ends here.")
         first = halt.moment.entry if halt.subject is None else halt.subject + 1
         wanted = _SUBJECTS.get(move.step, lambda _: False)
         found = (index for index in range(first, len(self._entries)) if wanted(self._entries[index]))
-        self._aim(Moment(next(found, len(self._entries))))
-        if halt.reason == "end" or move.step in LINE_STEPS or move.to_line:
+        self._aim(next(map(Moment, found), self._horizon))
+        if not self._horizon.place and (move.step in LINE_STEPS or move.to_line):
             player.aim(None)  # it may run on for as long as it needs nothing from the engine
         self.halt, self._cause, self._move, self._seeking = None, None, move, False
         halted = self.next_halt()
@@ -138,6 +151,9 @@ class Past(Debugger):
         """Nothing comes to a ghost, and nothing happens to it."""
 
     observe = witness = offer
+
+    def foresee(self, handle: int) -> list[int]:
+        return []
 
     async def component_due(self) -> None:
         if (player := self.gate.player) and (goal := player.goal):
@@ -176,16 +192,16 @@ class Past(Debugger):
 
     def _reached(self, moment: Moment) -> None:
         goal = self._goal
-        if goal.place:
-            self._cause = Cause("past", "This is the past.")
-        elif goal.entry == len(self._entries):
+        if goal is self._horizon or (not goal.place and goal.entry == len(self._entries)):
             self._cause = Cause("end", "The record ends here.")
+        elif goal.place:
+            self._cause = Cause("past", "This is the past.")
         else:
             self._subject, entry = goal.entry, self._entries[goal.entry]
-            what = {tape.Pick: "a token has been drawn", tape.Submitted: "a pass has been submitted"}.get(
-                type(entry)
-            )
-            if isinstance(entry, tape.Call):
+            what = _HAPPENED.get(type(entry))
+            if isinstance(entry, tape.Pick) and entry.token is None:
+                what = "a distribution is ready"
+            elif isinstance(entry, tape.Call):
                 what = f"it calls {entry.label}"
             self._cause = Cause(
                 "past", f"This is the past{f': {what}' if what else ''}.", getattr(entry, "task", None)

@@ -117,6 +117,9 @@ class Present(Debugger):
         if self._rerun and self._seeking:
             self._rerun.notify()
 
+    def foresee(self, handle: int) -> list[int]:
+        return self._rerun.foresee(handle) if self._rerun and not self._rerun.over else []
+
     def observe(self, event: events.Event) -> None:
         self._check(lambda: self._triggers.of_event(event), event.task)
         if self._step == "pass" and isinstance(event, events.PassSubmitted):
@@ -164,7 +167,7 @@ class Present(Debugger):
             if item.forced and item.token is not None:
                 model = run.commons.models[item.candidate.model]
                 self._note("token", f"The token {_quote(model.tokenizer.decode([item.token]))} was forced.")
-            run.tape.add(tape.Pick(item.lane, item.token, item.task, item.forced))
+            run.tape.add(tape.Pick(item.lane, item.token, item.task, item.handle, item.forced))
             item.proceed(item)
             if not inline:  # or else its batch does that, once for all its draws
                 run.waiter.notify()
@@ -299,6 +302,7 @@ class Present(Debugger):
             self._stop_for(Cause(arrival.reason, arrival.text))
 
     async def _announce(self, cause: Cause, arrival: Arrival) -> None:
+        self.run.tape.add(tape.Stood(arrival.place, arrival.tick))
         moment = Moment(self.gate.position, arrival.place, arrival.tick)
         self._publish(await self._located(cause, moment, **self._subject()))
 

@@ -23,6 +23,11 @@ from engine.sandbox.interface import Later, Refusal, Trap
 from engine.sandbox.native.fiber import Import
 
 _IDLE_SECONDS = 1
+_AHEAD = 128  # tokens that one pass computes before they are drawn
+_DRAWING = {
+    f"contexts.{verb}"
+    for verb in ("sample", "sample-again", "unfinished-character", "shape", "distribution", "append")
+}
 _NAMING = calls.EXPORTS | calls.IMPORTS | calls.RELEASES
 
 
@@ -40,6 +45,8 @@ class Rerun(Player):
         self.exports = OwnExports(run)
         self.over = False
         self._host = host
+        self._end = moment.entry
+        self._passing = False  # the pick at the cursor is taking effect
         self._changed = asyncio.Event()
         self._started: Any = None  # a `sample-again` that is under way
         self._stand_ins: dict[int, str] = {}  # tickets of calls that were not made
@@ -71,6 +78,19 @@ class Rerun(Player):
             return
         if wanted != found:
             raise Trap(f"the {found.kind} {found.name!r} has changed since the run used it")
+
+    def foresee(self, handle: int) -> list[int]:
+        """Up to a call that may change a context in another way."""
+        tokens: list[int] = []
+        for index in range(self.cursor + self._passing, self._end):
+            match self.entries[index]:
+                case tape.Pick(token=int(token), handle=own) | tape.Appended(own, token) if own == handle:
+                    tokens.append(token)
+                case tape.Call(label=str(label)) if label.startswith("contexts.") and label not in _DRAWING:
+                    break
+            if len(tokens) == _AHEAD:
+                break
+        return tokens
 
     def prepare(self, import_: Import, values: list[Any]) -> None:
         """The draw of a `sample-again` is on the tape before the call itself."""
@@ -182,7 +202,9 @@ class Rerun(Player):
         while self.cursor < end:
             match entry := self.entries[self.cursor]:
                 case tape.Pick():
-                    self._host.release(await self._pinned(entry))
+                    draw, self._passing = await self._pinned(entry), True
+                    self._host.release(draw)
+                    self._passing = False
                 case tape.Arrived(int(number), str(text)):
                     for subscription in [each for each in run.subscriptions if each.number == number]:
                         subscription.receive(text, Charge(run.allowance, len(text)), None)

@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -13,9 +14,11 @@ from engine.backend.shaping import Shaper
 from engine.backend.template import ChatError
 from engine.protocol import events
 from engine.resources.pool import Exhausted, Export
+from engine.runtime import tape
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
 from engine.runtime.sequence import Computed, Sequence, check_length
+from engine.scheduler.work import LogitRow
 
 MAX_TEXT = 4 << 20
 MAX_CONTEXTS = 4096
@@ -136,7 +139,14 @@ class Context(Sequence):
     def append(self, tokens: list[int], caller: Caller) -> None:
         self.model.backend.check_tokens(tokens)
         check_length(len(self.tokens) + len(tokens))
+        if len(tokens) == 1:
+            self.run.tape.add(tape.Appended(self.handle, tokens[0]))
         self._add(tokens, "appended", caller)
+
+    def next_logits(self, caller: Caller) -> LogitRow:
+        if watcher := self.run.watcher:
+            return self.logits_ahead(caller, partial(watcher.foresee, self.handle))
+        return self.logits(caller)[0]
 
     def add_chosen(self, token: int) -> None:
         """The caller tells viewers."""

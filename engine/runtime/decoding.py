@@ -63,7 +63,9 @@ class _Call:
         """Pass the run's debugger. `proceed` gets the choice that stands; for a distribution, any forced token."""
         context, task, choice = self._context, self._caller.task, found if isinstance(found, Choice) else None
         if not (watcher := context.run.watcher):
-            context.run.tape.add(tape.Pick(self._lane, choice.token if choice else None, task))
+            context.run.tape.add(
+                tape.Pick(self._lane, choice.token if choice else None, task, context.handle)
+            )
             proceed(choice)
             return
         top = found.distribution if isinstance(found, Choice) else found
@@ -74,13 +76,16 @@ class _Call:
             row.values,
             lambda draw: proceed(draw.candidate.choice or draw.token),
             self.is_wanted,
+            context.handle,
         )
         if self._shaper:
             draw.on_replace = self._shaper.consume
         watcher.offer(draw)
 
-    def add(self, choice: Choice, row: LogitRow, moment: int) -> None:
+    def add(self, choice: Choice, row: LogitRow) -> None:
+        """Right after its entry on the tape."""
         context, caller = self._context, self._caller
+        moment = context.run.tape.length - 1
         piece = context.model.tokenizer.pieces[choice.token]
         context.add_chosen(choice.token)
         context.run.spell_out(context.model, choice.ids)
@@ -124,7 +129,7 @@ def distribution(context: Context, top_k: int, caller: Caller) -> int:
 
         call.offer(recorded, row, proceed)
 
-    (row,), call = context.logits(caller), _Call(context, caller)
+    row, call = context.next_logits(caller), _Call(context, caller)
     call.read(row, partial(context.model.backend.describe, top_k=max(top_k, RECORDED)), accept)
     return call.ticket
 
@@ -176,7 +181,7 @@ def _sample(
             call.offer(choice, row, partial(proceed, row))
 
     def proceed(row: LogitRow, choice: Choice) -> None:
-        call.add(choice, row, context.run.tape.length - 1)
+        call.add(choice, row)
         if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
             with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
                 call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
@@ -185,7 +190,7 @@ def _sample(
 
     def next_row() -> LogitRow:
         check_length(len(context.tokens) + 1)
-        return context.logits(caller)[0]
+        return context.next_logits(caller)
 
     row, call = next_row(), _Call(context, caller, shaped)
     call.read(row, partial(draw, uniforms[0]), accept, temperature)
@@ -200,7 +205,8 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
         raise ValueError("there are no tokens to score")
 
     def accept(choice: Choice, row: LogitRow) -> None:
-        call.add(choice, row, context.run.tape.length)
+        context.run.tape.add(tape.Scored(caller.task))
+        call.add(choice, row)
         if len(call.chosen) == len(tokens):
             context.keep_trial(len(tokens) - 1, caller)
             call.resolve(call.chosen)
@@ -263,7 +269,7 @@ def verify(
             call.offer(first, row, partial(proceed, row, first, choices[1:]))
 
     def proceed(row: LogitRow, drawn: Choice, rest: list[Choice | str], choice: Choice) -> None:
-        call.add(choice, row, context.run.tape.length - 1)
+        call.add(choice, row)
         if (child := children.get((path[-1] if path else -1, choice.token))) is not None:
             path.append(child)
         if child is None or choice.token in stop_ids or len(call.chosen) == len(uniforms):

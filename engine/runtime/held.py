@@ -28,6 +28,7 @@ class Draw:
     logits: Floats | None  # they may be the backend's own buffer, which the next batch overwrites
     proceed: Callable[["Draw"], None]
     is_wanted: Callable[[], bool] = lambda: True
+    handle: int = 0  # of its context, if the guest has one
     on_replace: Callable[[int], None] = lambda _: None  # may refuse, with a ValueError
     replacement: int | None = None
     forced: bool = False  # by the user, rather than by a tape
@@ -94,6 +95,9 @@ class Watcher(Protocol):
 
     def adopt(self, fiber: Fiber) -> None: ...
     def offer(self, item: Draw | Letter) -> None: ...
+    def foresee(self, handle: int) -> list[int]:
+        """The next tokens that a context will draw, as far as they are known."""
+
     def observe(self, event: Event) -> None: ...
     def witness(self, witness: Witness) -> None: ...
     def close(self) -> None: ...

@@ -1,6 +1,9 @@
 """A sequence of tokens and their KV. Tokens are run only when logits or a fork need them."""
 
 from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +11,7 @@ import numpy as np
 from engine.protocol import events
 from engine.protocol.values import Priority
 from engine.resources.page_table import PageTable
-from engine.resources.pool import Pool
+from engine.resources.pool import Exhausted, Pool
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
 from engine.runtime.submissions import submission
@@ -57,6 +60,7 @@ class Sequence:
         self._view = source.view if source else View()
         self._past_views: list[tuple[int, View]] = []  # each for the pending tokens up to an index
         self._trial = 0  # slots at the table's end that hold none of the tokens
+        self._ahead: deque[tuple[int, LogitRow]] | None = None  # those slots' tokens, and what follows each
         self._adapter_number: list[int] = []  # what it holds of the adapter pool
         if source:
             self._table.share(source.pages, self._slots_before(self._computed))
@@ -150,6 +154,20 @@ class Sequence:
             self._flush(max(others, default=0), caller)
         return self._submit(length, caller, trial)
 
+    def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
+        """What follows the last token. One pass serves for as long as the tokens come as foreseen."""
+        ahead = self._ahead
+        if ahead and self._computed == len(self.tokens) - 1 and ahead[0][0] == self.tokens[-1]:
+            self._trial -= 1
+            self._note_computed(len(self.tokens))
+            return ahead.popleft()[1]
+        if coming := foresee():
+            with suppress(Exhausted, ValueError):
+                row, *later = self.logits(caller, Trial.chain(coming))
+                self._ahead = deque(zip(coming, later, strict=True))
+                return row
+        return self.logits(caller)[0]
+
     def keep_trial(self, count: int, caller: Caller) -> None:
         """The trial's first `count` tokens have become the next of the context. The others' slots go back."""
         count = min(count, self._trial, len(self.tokens) - self._computed)
@@ -179,7 +197,7 @@ class Sequence:
             self._past_views[-1][0] if self._past_views else self._computed
         ):
             self._past_views.append((len(self.tokens), self._view))
-        self._view = view
+        self._view, self._ahead = view, None
 
     def _limit_past_views(self, length: int) -> None:
         starts = [self._computed, *(end for end, _ in self._past_views)]
@@ -209,7 +227,7 @@ class Sequence:
             del self._past_views[0]
 
     def _drop_slots(self, length: int, caller: Caller) -> None:
-        self._computed, self._trial = min(self._computed, length), 0
+        self._computed, self._trial, self._ahead = min(self._computed, length), 0, None
         slots = self._slots_before(self._computed)
         if self._indices is not None:
             self._indices = self._indices[:slots]

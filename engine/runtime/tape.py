@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.journal import Journal
-from engine.protocol.debugging import MAX_TAPE, FrameId, Moment
+from engine.protocol.debugging import MAX_TAPE, FrameId, Moment, Place
 from engine.protocol.events import Taped
 from engine.sandbox.interface import Refusal
 from engine.sandbox.native.fiber import Import
@@ -46,6 +46,7 @@ class Pick(_Entry, tag=2):
     lane: int
     token: int | None
     task: int | None
+    handle: int = 0  # of its context, if the guest has one
     forced: bool = False
 
 
@@ -53,6 +54,26 @@ class Submitted(_Entry, tag=3):
     """A pass."""
 
     task: int | None
+
+
+class Scored(_Entry, tag=7):
+    """A token that the guest gave."""
+
+    task: int | None
+
+
+class Appended(_Entry, tag=8):
+    """The one token that the next call adds to a context. With it, a branch can compute ahead."""
+
+    handle: int
+    token: int
+
+
+class Stood(_Entry, tag=9):
+    """The run was paused. Nothing else shows how far it has come since its last call."""
+
+    place: Place
+    tick: int
 
 
 class Arrived(_Entry, tag=4):
@@ -78,7 +99,7 @@ class Edit(_Entry, tag=6):
     source: str | None
 
 
-Entry = Header | Call | Pick | Submitted | Arrived | Witness | Edit
+Entry = Header | Call | Pick | Submitted | Scored | Appended | Stood | Arrived | Witness | Edit
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 _encode, _encode_into = _encoder.encode, _encoder.encode_into

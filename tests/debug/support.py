@@ -25,7 +25,7 @@ def record_of(engine, run):
 
 
 def tokens_of(result):
-    return [event.choice.token for event in result.of(events.TokenChosen)]
+    return [event.choice.token for event in result.of(events.TokenChosen) if event.choice.sampler]
 
 
 class Standing:
@@ -71,12 +71,15 @@ class Live(Standing):
         number = engine.ask(commands.BranchOff(record_of(engine, run), moment, breakpoints(*points)))
         return cls(engine, number).paused()
 
+    def halts(self):
+        """Waits for its next halt, or its end."""
+        kinds = events.RunPaused, events.RunEnded
+        self.latest = self.engine.wait_for(kinds, self.number, lambda each: each.seq > self._seen)
+        self._seen, self.halt = self.latest.seq, getattr(self.latest, "halt", None)
+        return self.halt
+
     def paused(self):
-        event = self.engine.wait_for(
-            (events.RunPaused, events.RunEnded), self.number, lambda each: each.seq > self._seen
-        )
-        assert isinstance(event, events.RunPaused), event
-        self._seen, self.halt = event.seq, event.halt
+        assert self.halts(), self.latest
         return self
 
     def step(self, step="continue", **fields):

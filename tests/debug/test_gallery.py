@@ -3,11 +3,11 @@
 import pytest
 
 from engine.protocol import commands, events
-from tests.debug.support import Live, Past, record_of, tokens_of
+from tests.debug.support import Live, Past, tokens_of
 from tests.support import MODEL, Engine
 from workbench.programs import examples, read_program
 
-pytestmark = pytest.mark.debugger
+pytestmark = [pytest.mark.debugger, pytest.mark.slow]
 
 SMALL = {"max_tokens": "4", "generations": "1", "population": "2", "max_steps": "1", "attempts": "1"}
 
@@ -59,7 +59,6 @@ def test_it_replays_to_the_same_output(crowd, name):
         assert visit.output == result.output
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", examples())
 def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
     engine, runs = crowd
@@ -71,4 +70,4 @@ def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
     tokens = tokens_of(branch.stop())
     assert tokens == tokens_of(result)[: len(tokens)]
     assert len(tokens) >= len(tokens_of(result)) - 1
-    assert record_of(engine, branch.number).source == result.events[0].source
+    assert Past(engine, branch.number).halt.reason == "end"

@@ -231,9 +231,8 @@ def test_the_engine_steps_a_batch_at_a_time(engine, course):
         assert count(events.ContextOpened) == 0
         for step in range(1, 5):
             engine.ask(commands.StepEngine())
-            engine.wait_until_event(
-                lambda _: sum(isinstance(each, events.BatchRan) for each in engine.events[first:]) == step
-            )  # noqa: B023
+            while count(events.BatchRan) < step:
+                assert engine.death is None
             assert count(events.BatchStarted) == step
         looked_at = Live(engine, runs[0])
         looked_at.ask(commands.Pause)

@@ -57,6 +57,9 @@ def test_stepping_back_shows_the_locals_that_stepping_forward_did(engine, bare):
         past = past.back()
         assert (past.halt.line, past.locals()) == expected
     assert [(past.step("over").line, past.locals()) for _ in seen[1:]] == seen[1:]
+    assert (past.step("over").reason, past.halt.line) == ("end", 12)
+    with pytest.raises(EngineError, match="record ends"):
+        past.step("over")
     run.stop()
 
 

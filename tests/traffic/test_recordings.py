@@ -154,7 +154,7 @@ def damage(sql):
         (lambda path: path.write_bytes(b""), "is not a Pie Workbench recording"),
         (lambda path: path.write_text("import os"), "is not a Pie Workbench recording"),
         (damage("PRAGMA application_id = 7"), "is not a Pie Workbench recording"),
-        (damage("PRAGMA user_version = 2"), "is in format 2"),
+        (damage("PRAGMA user_version = 3"), "is in format 3"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is damaged"),
         (
             damage("DROP TABLE facts; CREATE VIEW facts AS SELECT 1 AS key"),

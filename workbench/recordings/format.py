@@ -14,7 +14,7 @@ import msgspec
 from engine.protocol import events, wire
 
 SUFFIX = ".pierec"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events
 APPLICATION_ID = int.from_bytes(b"PIER")
 
 _MOST_BATCH_BYTES = 400 << 20  # above the largest blob
@@ -131,9 +131,9 @@ def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
             version = int.from_bytes(file.read(64)[60:])
         if not is_recording(path):
             raise RecordingError(f"{path} is not a Pie Workbench recording.")
-        if version != FORMAT_VERSION:
+        if not 1 <= version <= FORMAT_VERSION:
             raise RecordingError(
-                f"{path} is in format {version}, and this release reads only format {FORMAT_VERSION}."
+                f"{path} is in format {version}, and this release reads formats 1 to {FORMAT_VERSION}."
             )
         # A kill in the middle of a batch leaves a journal, and only a writer can take that batch back.
         mode = "rw" if writing or (_journal(path).exists() and os.access(path, os.W_OK)) else "ro"

@@ -33,7 +33,7 @@ class Step:
     def ends_at(self, frame: FrameType) -> bool:
         current = _loop.current_task()
         while self.task and self.task.done():
-            self.task, self.depth = self.task.parent and self.task.parent(), math.inf
+            self.task, self.depth = self.task.parent() if self.task.parent else None, math.inf
         if current is self.task:
             return self.mode == "into" or len(stacks.own_frames(frame)) <= self.depth - (self.mode == "out")
         if not (self.task and current):
@@ -65,7 +65,7 @@ class Stops:
         self._breakpoints = {self._with_code(each["line"]): each for each in orders["lines"]}
         self._quiet, self._appointments, self.scout = orders["quiet"], orders["ticks"], orders.get("scout")
         self._next_poll = ticks.count + _POLL_TICKS
-        ticks.lines = {*self._breakpoints, self._cursor}
+        ticks.lines = {*self._breakpoints, self._cursor or -1}
         self._set_alarm()
 
     def _with_code(self, line: int) -> int:

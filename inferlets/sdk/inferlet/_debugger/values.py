@@ -134,7 +134,7 @@ class Values:
         if base and not own_repr:
             base = None
         if base and base not in _BRACKETS:
-            return repr(base.__getitem__(value, slice(room))) + "…" * (base.__len__(value) > room)
+            return repr(base.__getitem__(value, slice(room))) + ("…" if base.__len__(value) > room else "")
         if base is dict:
             pairs: Iterable[Any] = dict.items(value)
             return self._joined(
@@ -146,7 +146,7 @@ class Values:
             )
         if (
             own_repr
-            and (dataclasses.is_dataclass(kind) or kind.__repr__ is object.__repr__)
+            and (dataclasses.is_dataclass(kind) or getattr(kind.__repr__, "__objclass__", None) is object)
             and (fields := _attributes(value))
         ):
             return self._joined(
