@@ -40,6 +40,7 @@ class Reading(NamedTuple):
     distribution: Distribution
     pass_id: int
     source: Write | None
+    moment: int | None = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -66,6 +67,10 @@ class Token:
     total: float = 0.0  # the log-probability of the predicted tokens up to here
     bounded: bool = False  # `total` is only an upper bound
     repeats: "Token | None" = None  # in an exploration: the token of the run that is explored
+    moment: int | None = None  # on the tape: where it was picked, or else added
+    joined: int | None = None  # and where its context got it
+    intervention: str = ""  # what the user did, if they forced it
+    delayed: bool = False  # its run was paused since the token before it
 
     def __repr__(self) -> str:
         return f"<Token {self.position} {self.piece!r}>"
@@ -110,12 +115,12 @@ class Token:
     @property
     def latency(self) -> float | None:
         """Seconds since its context last grew, if it was picked."""
-        if not self.source or self.kind == "prompt" or self.origin == "draft":
+        if not self.source or self.kind == "prompt" or self.origin == "draft" or self.delayed:
             return None
         return self.time - max(self.previous.time if self.previous else 0, self.branch.opened)
 
     def note_pick(self, reading: Reading, choice: Choice | None = None) -> None:
-        self.distribution, self.pass_id, self.source = reading
+        self.distribution, self.pass_id, self.source, self.moment = reading
         self.choice = choice
         only = choice and choice.shaped and choice.shaped.allowed == 1
         self.kind = "forced" if only or self.origin == "scored" else "generated"
@@ -232,4 +237,4 @@ class Branch:
         if before := self.at(length - 1):
             before.following = reading
         if (after := self.at(length)) and after.distribution is None:
-            after.distribution, after.pass_id, after.source = reading
+            after.distribution, after.pass_id, after.source, _ = reading

@@ -18,19 +18,20 @@ class Contexts:
         self._run = run
         self._models = models
         self._traces = traces
-        self._pieces: dict[str, Pieces] = {}
+        self.by_model: dict[str, Pieces] = {}
         self._checked: dict[Branch, events.DraftsChecked] = {}  # by its last pass
 
     def pieces(self, model: str) -> Pieces:
-        if model not in self._pieces:
-            self._pieces[model] = Pieces(self._models.get(model))
-        return self._pieces[model]
+        if model not in self.by_model:
+            self.by_model[model] = Pieces(self._models.get(model))
+        return self.by_model[model]
 
     def open(self, event: events.ContextOpened) -> None:
         run, parent = self._run, self.by_id.get(event.parent or 0)
         number, pieces = len(run.branches) + 1, self.pieces(event.model)
         self.by_id[event.context] = Branch(run, number, pieces, parent, event.length, event.site, event.time)
         run.branches.append(self.by_id[event.context])
+        run.moments.open(event, run.branches[-1])
 
     def apply(self, branch: Branch, event: events.Event) -> None:
         match event:
@@ -42,11 +43,14 @@ class Contexts:
                     token = branch.add(
                         token_id, "message" if index in content else event.origin, event.site, event.time
                     )
+                    self._run.moments.place(token, event.moment)
                     if token.distribution:
                         self._run.note_pick(token)
             case events.DistributionRead():
                 source = self._traces.write(event.pass_id, event.row)
-                branch.note_read(event.length, Reading(event.distribution, event.pass_id, source))
+                branch.note_read(
+                    event.length, Reading(event.distribution, event.pass_id, source, event.moment)
+                )
                 if (graft := self._run.graft) and not graft.anchor:
                     graft.settle(branch.at((event.length or branch.length) - 1))
             case events.DraftsChecked():
@@ -89,12 +93,14 @@ class Contexts:
 
     def _choose(self, branch: Branch, event: events.TokenChosen) -> None:
         choice, before = event.choice, branch.tip
-        reading = Reading(choice.distribution, event.pass_id, self._traces.write(event.pass_id, event.row))
+        source = self._traces.write(event.pass_id, event.row)
+        reading = Reading(choice.distribution, event.pass_id, source, event.moment)
         branch.note_read(None, reading)
         if before and reading.source and not reading.source.trace.inputs[event.row]:  # it ran on trial
             self._bind(before, reading.source, False)
         token = branch.add(choice.token, "generated" if choice.sampler else "scored", event.site, event.time)
         token.note_pick(reading, choice)
+        self._run.moments.place(token, event.moment)
         self._run.note_pick(token)
         if checked := self._checked.get(branch):
             self._add_rejected(checked, token)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.protocol.values import Sampler, Stage
-from workbench.state.branches import Token, logarithm
+from engine.protocol.values import Choice, Distribution, Sampler, Stage
+from workbench.state.branches import Pieces, Token, logarithm
 from workbench.state.spelling import label
 
 Values = NDArray[np.float64]
@@ -33,10 +33,16 @@ class Rival(NamedTuple):
 
 
 def recorded(token: Token) -> list[Rival]:
-    """The model's likeliest tokens; then the sampler's, and the token itself, if they are not among those."""
-    if not (distribution := token.distribution):
+    if not token.distribution:
         return []
-    pieces, choice, total = token.branch.pieces, token.choice, distribution.log_total
+    return rivals_in(token.distribution, token.choice, token.branch.pieces, token.rescored)
+
+
+def rivals_in(
+    distribution: Distribution, choice: Choice | None, pieces: Pieces, rescored: bool = False
+) -> list[Rival]:
+    """The model's likeliest tokens; then the sampler's, and the chosen one, if they are not among those."""
+    total = distribution.log_total
     chances: dict[int, float | None] = {}
     stages: dict[int, Stage] = {}
     others: dict[int, float] = {}
@@ -46,20 +52,19 @@ def recorded(token: Token) -> list[Rival]:
         if shaped := choice.shaped:
             chances.update(zip(shaped.ids, shaped.sampler_probs, strict=True))
             others = dict(zip(shaped.ids, shaped.logprobs, strict=True))
-        chances[token.id], others[token.id] = choice.sampler_prob, choice.logprob
+        chances[choice.token], others[choice.token] = choice.sampler_prob, choice.logprob
 
     def rival(token_id: int, logprob: float, rank: int | None, cumulative: float | None) -> Rival:
         # A recorded probability of 0 may only have been too small for single precision.
         logit = None if total is None or (logprob == -math.inf and cumulative) else total + logprob
         odds = chances.get(token_id), stages.get(token_id)
-        return Rival(
-            token_id, pieces[token_id], math.exp(logprob), rank, logit, cumulative, *odds, token.rescored
-        )
+        return Rival(token_id, pieces[token_id], math.exp(logprob), rank, logit, cumulative, *odds, rescored)
 
     leading = zip(distribution.ids, distribution.probs, itertools.accumulate(distribution.probs), strict=True)
     found = [rival(each, logarithm(p), rank, min(mass, 1)) for rank, (each, p, mass) in enumerate(leading, 1)]
     for token_id in sorted(others.keys() - set(distribution.ids), key=lambda token_id: -others[token_id]):
-        found.append(rival(token_id, others[token_id], token.rank if token_id == token.id else None, None))
+        rank = choice.rank if choice and token_id == choice.token else None
+        found.append(rival(token_id, others[token_id], rank, None))
     return found
 
 
@@ -105,6 +110,18 @@ class Finder:
         if query[0] == "#" and digits.isdecimal() and len(digits) < 10 and int(digits) < len(self._texts):
             ids.insert(0, int(digits))
         return list(dict.fromkeys(ids[:MOST_MATCHES])), len(ids)
+
+
+def token_named(name: str, pieces: list[bytes]) -> int:
+    """By `#id`, by its exact text, or as the window writes it. Raises ValueError."""
+    if name[:1] == "#" and name[1:].isdecimal() and len(name) < 10:
+        if int(name[1:]) >= len(pieces):
+            raise ValueError(f"There is no token {name}: the vocabulary has {len(pieces):,}.")
+        return int(name[1:])
+    for text in (name, name.replace("·", " ").replace("↵", "\n")):
+        if text and (piece := text.encode(errors="replace")) in pieces:
+            return pieces.index(piece)
+    raise ValueError(f"No single token is {name!r}. Most words begin with a space.")
 
 
 class Sifting:

@@ -5,10 +5,13 @@ from typing import TYPE_CHECKING, Literal
 
 from engine.protocol import events
 from engine.protocol.values import Failure
-from workbench.state.branches import Branch, Token
+from workbench.state.branches import Branch, Pieces, Token
 from workbench.state.contexts import Contexts
+from workbench.state.halts import Stand
+from workbench.state.moments import Moments
 from workbench.state.plots import Plots
 from workbench.state.spelling import counted, dropped
+from workbench.state.tapes import Tape
 from workbench.state.transcript import Transcript
 from workbench.traffic.activity import Activity, PassRecord
 
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
     from workbench.state.session import Session
 
 
-_TRAFFIC_ONLY = {events.SubscriptionChanged, events.GuestRan, events.PagesChanged, events.StoreChanged}
+_TRAFFIC_ONLY = {events.SubscriptionChanged, events.GuestRan, events.StoreChanged}
 
 
 @dataclass(eq=False)
@@ -50,12 +53,17 @@ class RunState:
         self.source = started.source
         self.parent = session.live.get(started.parent or 0)  # the run that launched it
         self.entry = started.entry
+        self.arguments = started.arguments
         self.seed = started.seed
+        self.origin = started.origin  # the run that it repeats, up to a moment
+        self.debugged = started.debugged  # from its start, or since the window attached to it
+        self.stand: Stand | None = None  # while it is paused
+        self.tape, self.moments = Tape(), Moments()
         self.name, self.pinned = "", False  # either keeps its recording from being pruned
         self.activity = Activity()
         self.started = started.time
         self.ended: float | None = None
-        self.status: Literal["running", "waiting"] | events.Status = "running"
+        self.status: Literal["running", "waiting", "paused"] | events.Status = "running"
         self.awaited: set[str] = set()  # "message", "blob", or a kind of resource
         self.component = started.component
         self.blobs_sent = 0
@@ -89,6 +97,10 @@ class RunState:
         """Itself, or the run that it is an exploration of."""
         return self.graft.stock.branch.run.explored if self.graft else self
 
+    @property
+    def vocabularies(self) -> list[Pieces]:
+        return list(self._contexts.by_model.values())
+
     def lineage(self) -> list["RunState"]:
         """This run, the one that launched it, and so on up to the one that the user started."""
         runs = [self]
@@ -104,6 +116,9 @@ class RunState:
 
     def context(self, number: int) -> Branch | None:
         return self._contexts.by_id.get(number)
+
+    def pieces(self, model: str) -> Pieces:
+        return self._contexts.pieces(model)
 
     def find_pass(self, pass_id: int | None) -> PassRecord | None:
         return self._passes.get(pass_id or 0)
@@ -125,6 +140,10 @@ class RunState:
                     self.edition += 1
             case events.PassSubmitted() if event.queue in self._contexts.by_id:
                 self._add_pass(event)
+            case events.Taped():
+                self.tape.add(event)
+            case events.PagesChanged():
+                self.moments.change_pages(event)
             case events.Vocabulary():
                 pieces = self._contexts.pieces(event.model)
                 pieces.known.update(zip(event.ids, event.pieces, strict=True))
@@ -156,12 +175,23 @@ class RunState:
                 )
             case events.MessageDropped():
                 self.transcript.add("notice", dropped(event))
+            case events.RunPaused():
+                self.stand, self.status = Stand(self, event.halt), "paused"
+                self.moments.first_halt = self.moments.first_halt or event.halt.moment.entry
+            case events.RunResumed():
+                self.stand = None
+                self._restate()
+            case events.Intervened():
+                self.moments.intervene(event)
+                self.transcript.add("intervention", event.text)
+            case events.BreakpointLogged():
+                self.transcript.add("logged", f"line {event.line}: {event.text}")
             case events.RunEnded():
                 self.end(event)
 
     def end(self, event: events.RunEnded) -> None:
         self.status, self.failure, self.ended = event.status, event.failure, event.time
-        self.value = event.value
+        self.value, self.stand = event.value, None
         self.session.traffic.end(self, event.time)
         if event.value is not None:
             self.transcript.add("value", event.value)
@@ -176,9 +206,13 @@ class RunState:
 
     def _await(self, what: str, waiting: bool) -> None:
         (self.awaited.add if waiting else self.awaited.discard)(what)
-        self.status = "waiting" if self.awaited else "running"
+        self._restate()
+
+    def _restate(self) -> None:
+        self.status = "paused" if self.stand else "waiting" if self.awaited else "running"
 
     def note_pick(self, token: Token) -> None:
+        token.delayed = bool(token.previous and token.previous.time < self.activity.resumed)
         if token.origin != "scored":
             self.generated += 1
             self.session.traffic.pick(token)

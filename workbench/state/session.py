@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from engine.protocol import events
 from engine.protocol.values import Failure, ModelInfo
+from workbench.state import tapes
 from workbench.state.blobs import Blobs
 from workbench.state.branches import Token
 from workbench.state.runs import RunState
@@ -27,6 +28,7 @@ _OURS = {
         events.Gap,
     ),
     *(events.Progress, events.JobEnded, events.ModelLoaded, events.ModelUnloaded, events.EngineStarted),
+    *(events.Taped, events.RunPaused),
 }
 
 
@@ -51,6 +53,7 @@ class Session:
         self.models: dict[str, ModelInfo] = {}
         self.missed = 0  # events
         self.loads = 0  # counts the models that have been loaded
+        self.halts = 0  # and the times that a run has paused
         self.jobs: dict[int | None, events.Progress] = {}
         self.blobs = blobs or Blobs()
         self.runs: list[RunState] = []
@@ -60,6 +63,7 @@ class Session:
         counter = itertools.count(1)
         self.new_number = number or (lambda _: next(counter))  # for a run, given its id
         self._token_times: deque[float] = deque(maxlen=4096)
+        self._taped = 0  # at least the bytes of all tapes
 
     def apply(self, batch: Iterable[events.Event]) -> None:
         live, traffic = self.live, self.traffic
@@ -75,6 +79,12 @@ class Session:
         match event:
             case events.TokenChosen() | events.DistributionRead():
                 self._token_times.append(event.time)
+            case events.Taped():
+                self._taped += len(event.data)
+                if self._taped > tapes.KEPT_BYTES:
+                    self._taped = tapes.trim(self.runs, tapes.KEPT_BYTES)
+            case events.RunPaused():
+                self.halts += 1
             case events.BlobSent() if run:
                 self.blobs.add((run.number, run.blobs_sent), event.data)
             case events.RunStarted():

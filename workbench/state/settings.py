@@ -10,6 +10,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from msgspec import Struct, field
 
 from engine.protocol.home import config_dir, replacing
+from workbench.state.breakpoints import Rule, Spot
 
 FORMAT_VERSION = 1
 
@@ -24,6 +25,7 @@ class SavedTab(Struct):
     example: str | None = None
     text: str | None = None
     digest: str = ""  # of the file that the edits began from
+    breakpoints: list[Spot] = []
 
 
 class Play(Struct):
@@ -51,6 +53,9 @@ class Settings(Struct):
     current_tab: int = 0
     recording_budget: int = 1024  # megabytes; 0 records nothing
     playground: Play = field(default_factory=Play)
+    model_breakpoints: list[Rule] = []
+    break_on_exceptions: bool = True
+    watches: list[str] = []
 
 
 def _read(path: Path) -> tuple[Settings, str | None]:

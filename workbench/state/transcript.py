@@ -7,7 +7,18 @@ from typing import Literal, NamedTuple
 KEPT_CHARACTERS = 200_000
 
 Kind = Literal[
-    "stdout", "stderr", "sent", "received", "blob", "broadcast", "notice", "value", "error", "status"
+    "stdout",
+    "stderr",
+    "sent",
+    "received",
+    "blob",
+    "broadcast",
+    "notice",
+    "value",
+    "error",
+    "status",
+    "logged",
+    "intervention",
 ]
 
 

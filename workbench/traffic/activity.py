@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
 _STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
 
+PAUSED = "the debugger"  # among the things that a run waits for
+
+
+def waiting_for(what: str) -> str:
+    return "paused" if what == PAUSED else f"waits for {what}"
+
 
 @dataclass(eq=False, repr=False)
 class Lane:
@@ -130,6 +136,7 @@ class Activity:
         self.pauses: Intervals[str] = Intervals()
         self.open_spans: dict[int, tuple[float, Span]] = {}
         self.waits: dict[str, float] = {}  # what it waits for, such as "a message", and since when
+        self.resumed = 0.0  # when it, or the whole engine, last went on after a pause
         self.pending = 0
         self.unread = 0  # texts and blobs in its mailbox
         self.pages = self.most_pages = 0
@@ -140,6 +147,7 @@ class Activity:
             self.waits.setdefault(what, time)
         elif what in self.waits:
             self.pauses.add(self.waits.pop(what), time, what)
+            self.resumed = time if what == PAUSED else self.resumed
 
     def end(self, time: float) -> None:
         for what in list(self.waits):

@@ -8,6 +8,7 @@ import msgspec
 
 from workbench.state.runs import RunState
 from workbench.state.spelling import label
+from workbench.traffic.activity import waiting_for
 from workbench.traffic.traffic import Traffic
 
 Entry = dict[str, Any]
@@ -81,7 +82,7 @@ def _run(trace: _Trace, run: RunState) -> Iterator[Entry]:
     for start, end, span in activity.spans:
         yield from trace.overlapping("span", span.name, start, end, pid)
     for start, end, what in activity.pauses:
-        yield from trace.overlapping("pause", f"waits for {what}", start, end, pid)
+        yield from trace.overlapping("pause", waiting_for(what), start, end, pid)
 
 
 def chrome_trace(traffic: Traffic) -> bytes:

@@ -124,7 +124,7 @@ class Findings:
                 else:
                     self._prefixes[digest] = record
         self._digests[record.id] = digest
-        if first and repeated >= _PREFIX_TOKENS and not (run.graft or first.lane.run.graft):
+        if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.lane.run))):
             text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.lane.run.number} has computed."
             advice = "Compute them once, and fork() the context or export() it."
             self._note(
@@ -176,7 +176,9 @@ class Findings:
             ):
                 idle[run_of(next(iter(page.holders))) or live[0]].append(page)
         for run, pages in idle.items():
-            if len(pages) >= _IDLE_PAGES:
+            if len(pages) >= _IDLE_PAGES and not any(
+                _was_paused(each, lately) for each in live if run in each.lineage()
+            ):
                 text = f"No pass has read {counted(len(pages), 'page')} of its for {_IDLE_SECONDS:g} s, while the model was at work."
                 advice = "Close the contexts and pages that are done with, so that others can have them."
                 self._note(run, Finding("Pages held but long unused", run, text, advice, pages[0], now))
@@ -204,10 +206,20 @@ class Findings:
                     self._note(run, Finding("Runs waiting on each other", run, text, advice, now, now))
 
 
+def _is_aside(run: "RunState") -> bool:
+    """It repeats another on purpose, or is live only because the user holds it."""
+    return bool(run.graft or run.origin or run.stand)
+
+
+def _was_paused(run: "RunState", since: float) -> bool:
+    return run.stand is not None or run.activity.resumed > since
+
+
 def _awaited_topics(run: "RunState", now: float) -> str:
     """If they are all that it waits for, and it has for long."""
     waits = run.activity.waits
     stuck = all(
         what.startswith("the topic") and since < now - _STUCK_SECONDS for what, since in waits.items()
     )
-    return " and ".join(sorted(waits)) if stuck and not run.activity.pending else ""
+    busy = run.activity.pending or _was_paused(run, now - _STUCK_SECONDS)
+    return " and ".join(sorted(waits)) if stuck and not busy else ""

@@ -20,6 +20,7 @@ class Scheduling:
         self.batches: dict[str, Intervals[BatchRecord]] = {}
         self.in_flight: dict[str, tuple[float, list[Work]]] = {}  # by model: since when, and what
         self.passes: dict[int, PassRecord] = {}  # that have yet to end
+        self.paused = False  # the whole engine
         self._commands: dict[int | None, Command] = {}
 
     def forget_engine(self) -> None:
@@ -28,6 +29,7 @@ class Scheduling:
             self._end(work)
         for table in (self.passes, self._commands, self.in_flight):
             table.clear()
+        self.paused = False
 
     def submit(self, record: PassRecord) -> None:
         trace = record.trace
@@ -91,6 +93,8 @@ class Scheduling:
         """Why it has not ended."""
         if self.is_running(work):
             return "running"
+        if self.paused:
+            return "the engine is paused"
         ahead = next(iter(work.lane.pending), work)
         for earlier in (*(work.needs if isinstance(work, PassRecord) else ()), ahead):
             if earlier is not work and earlier in earlier.lane.pending:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.protocol import events
 from workbench.state.branches import Branch, Token
-from workbench.traffic.activity import Lane, PassRecord, Span, Tally
+from workbench.traffic.activity import PAUSED, Lane, PassRecord, Span, Tally
 from workbench.traffic.findings import Findings
 from workbench.traffic.history import History
 from workbench.traffic.messages import Messages
@@ -40,6 +40,8 @@ class Traffic:
             events.SpanClosed: self._close_span,
             events.RunWaiting: lambda event, run: run.activity.wait("a message", event.waiting, event.time),
             events.RunBlocked: self._block,
+            events.RunPaused: lambda event, run: run.activity.wait(PAUSED, True, event.time),
+            events.RunResumed: lambda event, run: run.activity.wait(PAUSED, False, event.time),
             events.MailPosted: self._post,
             events.SubscriptionChanged: self.messages.subscribe,
             **dict.fromkeys(
@@ -57,6 +59,7 @@ class Traffic:
             events.StoreChanged: lambda event, _: self.messages.write_store(event),
             events.ModelLoaded: lambda event, _: self.pools.update({event.model.name: Pool(event.model)}),
             events.ModelUnloaded: self._unload,
+            events.EnginePaused: self._pause_engine,
         }
 
     def apply(self, event: events.Event, run: "RunState | None") -> None:
@@ -69,7 +72,7 @@ class Traffic:
 
     def review(self, now: float) -> None:
         """Call before each event, and now and then while there are none."""
-        if now >= self._reviewed + _REVIEW_SECONDS and self._live:
+        if now >= self._reviewed + _REVIEW_SECONDS and self._live and not self.scheduling.paused:
             self._reviewed = now
             self.findings.review(now, list(self._live.values()), self.pools.values(), self.scheduling)
 
@@ -109,7 +112,8 @@ class Traffic:
 
     def pick(self, token: Token) -> None:
         run, before = token.branch.run, token.previous
-        gap = token.time - before.time if before and before.source and before.kind != "prompt" else None
+        follows = before and before.source and before.kind != "prompt" and not token.delayed
+        gap = token.time - before.time if before and follows else None
         first = not run.activity.tally.picked and run.passes
         for tally in (run.activity.tally, self.tally):
             tally.note_pick(token.time, gap)
@@ -147,6 +151,11 @@ class Traffic:
     def _unload(self, event: events.ModelUnloaded, _: object) -> None:
         self.pools.pop(event.name, None)
         self._note_pages(event.time)
+
+    def _pause_engine(self, event: events.EnginePaused, _: object) -> None:
+        self.scheduling.paused = event.paused
+        for run in self._live.values():
+            run.activity.resumed = event.time
 
     def _queue(self, event: events.CommandQueued, run: "RunState") -> None:
         self.scheduling.queue(event, self.lane(run, event.queue, event.model, run.context(event.queue)))

@@ -13,6 +13,7 @@ from engine.protocol.values import STARTER_MODEL
 from workbench.state.gallery import grouped_examples
 from workbench.state.settings import ThemeName
 from workbench.state.templates import TEMPLATES
+from workbench.ui.debugger.menu import DebugMenu
 from workbench.ui.editor.tab import Tab
 from workbench.ui.layouts import LAYOUTS
 from workbench.ui.models import ModelPicker
@@ -42,6 +43,7 @@ class Commands(QObject):
         self._file_menu(menu("&File"))
         self._edit_menu(menu("&Edit"))
         self._run_menu(menu("&Run"))
+        self._debug = DebugMenu(window, menu("&Debug"), self._add, self.actions["Run: Run"])
         self._inspect_menu(menu("&Inspect"))
         self._model_menu(menu("&Model"))
         self._view_menu(menu("&View"))
@@ -194,7 +196,8 @@ class Commands(QObject):
         bar.toggleViewAction().setVisible(False)
         bar.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
         bar.addWidget(self.picker)
-        bar.addActions([self.actions["Run: Run"], self.actions["Run: Stop"]])
+        bar.addActions([self.actions[name] for name in ("Run: Run", "Debug: Debug", "Run: Stop")])
+        self._debug.fill(bar)
         self.run_button = bar.widgetForAction(self.actions["Run: Run"])
         self.run_button.setObjectName("primary")
         spacer = QWidget()
@@ -202,7 +205,8 @@ class Commands(QObject):
         bar.addWidget(spacer)
         bar.addActions([self.actions[f"View: {name} layout"] for name in LAYOUTS])
         for action in bar.actions():
-            action.setToolTip(f"{action.text()} ({action.shortcut().toString()})")
+            keys = action.shortcut().toString()
+            action.setToolTip(action.text() + f" ({keys})" * bool(keys))
 
     def _refresh(self) -> None:
         window, actions, session, theme = self._window, self.actions, self._hub.session, self._hub.theme
@@ -214,6 +218,7 @@ class Commands(QObject):
             action.setEnabled(self._hub.selection.run is not None)
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(bool(session.live) or window.launcher.starting)
+        self._debug.refresh()
         actions["Run: Stop all"].setEnabled(bool(session.live))
         actions["Run: Restart engine"].setEnabled(session.engine == "dead")
         actions["Model: Cancel loading"].setEnabled(window.models.loading)

@@ -71,8 +71,11 @@ class EngineLink(QObject):
     def _fold(self, events: list[Event]) -> None:
         self._room.release()
         if not self._closed:
+            halts = self._hub.session.halts
             self._hub.session.apply(events)
             self._hub.touch()
+            if self._hub.session.halts != halts:  # someone is waiting for this, key in hand
+                self._hub.changed.emit()
 
     def _mourn(self, report: str) -> None:
         if self._closed:

@@ -24,6 +24,7 @@ from workbench.traffic.pools import Page
 from workbench.ui.theme import Theme
 
 if TYPE_CHECKING:
+    from workbench.ui.debugger.controller import Debugger
     from workbench.ui.engine_link import EngineLink
     from workbench.ui.inspector import Inspector
     from workbench.ui.recordings import Recordings
@@ -64,6 +65,7 @@ class Hub(QObject):
     link: "EngineLink"
     inspector: "Inspector"
     recordings: "Recordings"
+    debugger: "Debugger"
 
     def __init__(self, settings: Settings, parent: QObject) -> None:
         super().__init__(parent)

@@ -13,7 +13,7 @@ from engine.protocol import commands
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Divergence, WholeVocabulary
 from engine.protocol.values import Choice, ModelInfo, Program
-from workbench.state.branches import Token
+from workbench.state.branches import Pieces, Token
 from workbench.state.recipes import Reckoning, Unrepeatable
 from workbench.state.rivals import Ranking
 from workbench.state.runs import Graft, RunState
@@ -144,16 +144,20 @@ class Inspector:
 
     async def _reckon(self, token: Token, predicting: bool = True) -> Reckoning:
         """Also makes the whole vocabulary known, since answers may name any token."""
-        pieces = token.branch.pieces
-        model = self._loaded(pieces.model)
-        if model not in self._vocabularies:
-            self._vocabularies[model] = await self._link.request(commands.ReadVocabulary(model.name))
-        pieces.whole = self._vocabularies[model]
+        model = self.loaded(token.branch.pieces.model)
+        await self.vocabulary(token.branch.pieces)
         return await asyncio.to_thread(
             Reckoning.of_prediction if predicting else Reckoning.of_input, model.name, token
         )
 
-    def _loaded(self, wanted: ModelInfo | None) -> ModelInfo:
+    async def vocabulary(self, pieces: Pieces) -> WholeVocabulary:
+        model = self.loaded(pieces.model)
+        if model not in self._vocabularies:
+            self._vocabularies[model] = await self._link.request(commands.ReadVocabulary(model.name))
+        pieces.whole = self._vocabularies[model]
+        return pieces.whole
+
+    def loaded(self, wanted: ModelInfo | None) -> ModelInfo:
         if wanted is None:
             raise Unavailable("The window has missed which model this run used.")
         for model in self._hub.session.models.values():

@@ -1,4 +1,4 @@
-"""From the editor to a run and back: the launch form, Run and Stop, and the source line of the selection."""
+"""From the editor to a run: the launch form, Run, Debug and Stop."""
 
 import asyncio
 import weakref
@@ -7,6 +7,7 @@ from contextlib import suppress
 from PySide6.QtCore import QObject
 
 from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
+from engine.protocol.debugging import Step
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Failure, Parameter, Program
 from workbench.state.documents import moved_line
@@ -17,6 +18,7 @@ from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.models import Models
 from workbench.ui.panels.launch import COMMAND_LINE, LaunchPanel, arguments_for
+from workbench.ui.sources import Sources
 from workbench.ui.widgets import single_shot
 
 _TYPING_PAUSE_MS = 400
@@ -24,27 +26,29 @@ _TYPING_PAUSE_MS = 400
 
 class Launcher(QObject):
     def __init__(
-        self, hub: Hub, link: EngineLink, models: Models, editors: Editors, form: LaunchPanel
+        self,
+        hub: Hub,
+        link: EngineLink,
+        models: Models,
+        editors: Editors,
+        sources: Sources,
+        form: LaunchPanel,
     ) -> None:
         super().__init__(hub)
         self._hub = hub
         self._link = link
         self._models = models
         self._editors = editors
+        self._sources = sources
         self._form = form
         self._starting: asyncio.Task[None] | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
-        self._sources: weakref.WeakKeyDictionary[RunState, Tab] = weakref.WeakKeyDictionary()
-        self._marked: object = None
         pause = single_shot(editors, _TYPING_PAUSE_MS, self._update_form)
         editors.edited.connect(pause.start)
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
-        hub.changed.connect(self._mark_selected_line)
-        hub.selected.connect(lambda _: self._mark_selected_line(reveal=True))
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
-        hub.line_requested.connect(self._go_to_line)
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 
     @property
@@ -52,9 +56,10 @@ class Launcher(QObject):
         """Run was pressed, but the run has not begun: it may be waiting for its model."""
         return bool(self._starting and not self._starting.done())
 
-    def run(self) -> None:
+    def run(self, debug: Step | None = None) -> None:
+        """With `debug`, under the debugger, which lets it go that far at first."""
         if (tab := self._editors.current) and not self.starting:
-            self._starting = self._hub.spawn(self._run(tab))
+            self._starting = self._hub.spawn(self._run(tab, debug))
             self._starting.add_done_callback(lambda _: self._hub.touch())
             self._hub.touch()
 
@@ -87,12 +92,12 @@ class Launcher(QObject):
             run.transcript.add("notice", f"{what} was not delivered. {error}")
             self._hub.touch()
 
-    async def _run(self, tab: Tab) -> None:
+    async def _run(self, tab: Tab, debug: Step | None) -> None:
         self._link.start()
         self._hub.notice_ended.emit("run")
         try:
             seed = int(self._form.seed.text()) if self._form.seed.text() else None
-            program = await tab.program()
+            source, program = tab.text, await tab.program()
             # The first start fetches the model while the sandbox is being built.
             model = self._hub.spawn(self._models.ensure())
             broken = await self._describe(tab, program)
@@ -100,17 +105,20 @@ class Launcher(QObject):
             if not broken:  # a broken program runs at once, to show its traceback
                 if failure := (await self._link.request(Describe(program, arguments))).failure:
                     self._form.show_problem(failure.message)
-                    if not self._form.isVisible():
+                    if not self._form.on_screen:
                         self._hub.complain("run", f"{program.name}: {failure.message}")
                     return
                 if not await model:
                     return
             for copy in range(int(self._form.copies.value())):
-                number = await self._link.request(
-                    Launch(program, arguments, None if seed is None else seed + copy)
-                )
+                breakpoints = self._hub.debugger.breakpoints.of(tab, source) if debug else None
+                own_seed = None if seed is None else seed + copy
+                with self._sources.expecting():
+                    number = await self._link.request(
+                        Launch(program, arguments, own_seed, breakpoints, debug or "continue")
+                    )
                 if run := next((run for run in reversed(self._hub.session.runs) if run.id == number), None):
-                    self._sources[run] = tab
+                    self._sources.note(run, tab)
                     if not copy:
                         self._hub.select(run)
         except EngineDied:
@@ -161,47 +169,3 @@ class Launcher(QObject):
             place = f"Line {failure.site.line}: " if failure and failure.site else ""
             self._form.show_problem(place + failure.message if failure else "")
         return failure
-
-    @staticmethod
-    def _author(run: RunState) -> RunState:
-        """Runs that launch each other from one source share the tab of the first."""
-        return [other for other in run.lineage() if other.source == run.source][-1]
-
-    def _tab_of(self, run: RunState) -> Tab | None:
-        tab, tabs = self._sources.get(self._author(run)), self._editors.tabs
-        return (
-            tab
-            if tab in tabs
-            else next((other for other in tabs if tab and tab.path and other.path == tab.path), None)
-        )
-
-    def _mark_selected_line(self, reveal: bool = False) -> None:
-        """Only the user's own act may `reveal` a tab: they could be typing in another."""
-        run, token = self._hub.selection
-        site = token.site if token else run.failure.site if run and run.failure else None
-        if self._marked == (marked := (run, token, site)) and not reveal:
-            return
-        self._marked = marked
-        for other in self._editors.tabs:
-            other.mark(None)
-        reveal = reveal and not (run and (run.built_in or (self._hub.focus is not None and not token)))
-        if run and site and not run.component and (tab := self._reveal(run) if reveal else self._tab_of(run)):
-            tab.mark(moved_line(run.source, tab.text, site.line), error=token is None)
-
-    def _go_to_line(self, run: RunState, line: int) -> None:
-        tab = self._reveal(run)
-        tab.go_to(moved_line(run.source, tab.text, line) or line)
-
-    def _reveal(self, run: RunState) -> Tab:
-        """Show the run's program, opening it again if its tab has been closed."""
-        run = self._author(run)
-        closed = self._sources.get(run)
-        alike = (tab for tab in self._editors.tabs if run.session.recording and tab.text == run.source)
-        tab = (
-            self._tab_of(run)
-            or next(alike, None)
-            or (self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source))
-        )
-        self._sources[run] = tab
-        self._editors.show_tab(tab)
-        return tab

@@ -1,4 +1,4 @@
-"""The docks, and the three arrangements of them."""
+"""The docks, and the arrangements of them."""
 
 from collections.abc import Set
 from functools import partial
@@ -23,6 +23,7 @@ class _Side(NamedTuple):
     depth: float
     panels: dict[str, float]
     tabs: tuple[str, ...] = ()  # that share the place of the last panel
+    wide: bool = False  # the bottom also takes the corner on the left
 
 
 _INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
@@ -37,6 +38,7 @@ _TRAFFIC = (
     "Passes",
     "Recordings",
 )
+_DEBUG = ("Evaluate", "Breakpoints", "Host calls")
 
 LAYOUTS = {
     "Write": {
@@ -47,12 +49,17 @@ LAYOUTS = {
     "Inspect": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
-        _Area.BottomDockWidgetArea: _Side(0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console")),
+        _Area.BottomDockWidgetArea: _Side(0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True),
     },
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _Area.BottomDockWidgetArea: _Side(0.64, {"Timeline": 1}, _TRAFFIC[1:]),
+        _Area.BottomDockWidgetArea: _Side(0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True),
+    },
+    "Debug": {
+        _Area.LeftDockWidgetArea: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
+        _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
+        _Area.BottomDockWidgetArea: _Side(0.3, {"Console": 1}, (*_DEBUG, "Launch")),
     },
 }
 
@@ -164,7 +171,7 @@ class Layouts(QObject):
         for dock in self.docks.values():
             dock.setFloating(False)
             window.removeDockWidget(dock)
-        wide = any(side.tabs for side in sides.values())
+        wide = any(side.wide for side in sides.values())
         window.setCorner(
             Qt.Corner.BottomLeftCorner, _Area.BottomDockWidgetArea if wide else _Area.LeftDockWidgetArea
         )
@@ -175,7 +182,7 @@ class Layouts(QObject):
         self._place_rest(self.docks.keys() - {title for side in sides.values() for title in side.panels})
         if layout := window.layout():
             layout.activate()  # sizes given before the docks have a place are ignored
-        for area, (depth, panels, _) in sides.items():
+        for area, (depth, panels, *_) in sides.items():
             docks = [self.docks[title] for title in panels]
             extents = [
                 (Qt.Orientation.Horizontal, window.width()),
@@ -211,7 +218,11 @@ class Layouts(QObject):
         host = next((self.docks[title] for title in reversed(shown) if title not in titles), None)
         for title in dict.fromkeys(title for title in (*shown, *self.docks) if title in titles):
             dock = self.docks[title]
-            if host and not host.isFloating() and (title in shown or title in (*_INSPECTORS, *_TRAFFIC)):
+            if (
+                host
+                and not host.isFloating()
+                and (title in shown or title in (*_INSPECTORS, *_TRAFFIC, *_DEBUG))
+            ):
                 window.tabifyDockWidget(host, dock)
             else:
                 window.addDockWidget(

@@ -27,17 +27,22 @@ class StatusBar(QStatusBar):
 
     def _refresh(self) -> None:
         session, colours = self._hub.session, self._hub.theme.colours
-        parts = [_STATES[session.engine]]
+        engine_paused = session.traffic.scheduling.paused
+        parts = ["Engine paused" if engine_paused else _STATES[session.engine]]
         for model in session.models.values():
             parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
             parts.append(f"KV pages {session.traffic.pools[model.name].used} / {model.pages}")
-        if session.live:
-            parts.append(f"{len(session.live)} running")
-        if rate := session.tokens_per_second(time.time()):
+        paused = sum(run.status == "paused" for run in session.live.values())
+        if running := len(session.live) - paused:
+            parts.append(f"{running} running")
+        if paused:
+            parts.append(f"{paused} paused")
+        if (running or not paused) and (rate := session.tokens_per_second(time.time())):
             parts.append(f"{rate:.0f} tokens/s")
             self._fade.start()
         self.summary.setText("  ·  ".join(parts))
         colour = {"starting": colours.warning, "ready": colours.success, "dead": colours.error}[
             session.engine
         ]
-        self._light.setPixmap(self._hub.theme.icon("circle", colour).pixmap(10))
+        icon = self._hub.theme.icon(*(("pause", colours.paused) if engine_paused else ("circle", colour)))
+        self._light.setPixmap(icon.pixmap(10))

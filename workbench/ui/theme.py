@@ -33,6 +33,8 @@ class Colours:
     likely: str  # blue and orange stay apart for every kind of colour blindness
     middling: str
     unlikely: str
+    paused: str  # a run that stands still now
+    past: str  # and a moment that it has left behind
     runs: tuple[str, ...]
 
 
@@ -54,6 +56,8 @@ LIGHT = Colours(
     likely="#3d8fe8",
     middling="#b46bd0",
     unlikely="#f08a1c",
+    paused="#c27c00",
+    past="#8448d0",
     runs=("#0072b2", "#c96a00", "#00896a", "#b35c96", "#5b5fc7", "#857a00"),
 )
 DARK = Colours(
@@ -74,6 +78,8 @@ DARK = Colours(
     likely="#4d9bef",
     middling="#b878d8",
     unlikely="#f5962f",
+    paused="#f0c050",
+    past="#bb92f5",
     runs=("#56b4e9", "#e69f00", "#34c39c", "#dd94c0", "#9b9ff5", "#d8cc48"),
 )
 
@@ -89,6 +95,8 @@ QPushButton, QToolButton#picker {{ border-color: {border}; background: {base}; }
 QToolButton#picker {{ padding-right: 18px; }}
 QToolButton#picker::menu-indicator {{ subcontrol-position: right center; right: 6px; }}
 QToolButton#bare {{ padding: 1px; }}
+QToolButton#step {{ padding: 3px 1px; }}
+QToolBar::separator {{ background: {border}; width: 1px; margin: 4px 2px; }}
 QToolButton#small {{ padding: 1px 4px; border-color: {border}; }}
 QToolButton#small:hover, QToolButton#small:focus {{ border-color: {accent}; }}
 QToolButton:hover, QPushButton:hover, QToolButton:focus, QPushButton:focus {{ border-color: {accent}; }}
@@ -102,6 +110,9 @@ QLineEdit:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
 QTreeView, QListView, QTableView, QScrollArea, QTabWidget::pane {{ border: none; }}
 QTreeView, QListView {{ outline: none; }}
 QTreeView::item, QListView::item {{ padding: 3px 2px; }}
+QTreeView#dense::item {{ padding: 1px 2px; min-height: 17px; }}
+QCheckBox::indicator:unchecked, QTreeView::indicator:unchecked {{ background: {base}; border: 1px solid {muted};
+    border-radius: 2px; width: 11px; height: 11px; }}
 QTreeView::item:selected, QListView::item:selected {{ background: {selection}; color: {text}; }}
 QHeaderView::section {{ background: {base}; color: {muted}; border: none; border-bottom: 1px solid {border};
     padding: 3px 6px; }}
@@ -128,6 +139,8 @@ QWidget#sheet {{ background: {base}; }}
 QLabel#error {{ color: {error}; }}
 QLabel#heading {{ color: {muted}; font-weight: bold; }}
 QFrame#banner {{ border-bottom: 1px solid {border}; }}
+QFrame#banner QToolButton#small {{ background: {base}; }}
+QFrame#rule {{ background: {border}; }}
 QLabel#popup, QListView#popup {{ background: {window}; border: 1px solid {border}; }}
 QListView#popup::item {{ padding: 1px 2px; }}
 QFrame#palette {{ background: {base}; border: 1px solid {accent}; }}

@@ -2,7 +2,8 @@
 
 import asyncio
 import html
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt, QTimer
@@ -129,6 +130,32 @@ def button(text: str, tip: str, action: Callable[[], object], checkable: bool = 
     made = configure(QToolButton(), objectName="small", text=text, toolTip=tip, checkable=checkable)
     made.clicked.connect(lambda: action())
     return made
+
+
+class ButtonRow(QWidget):
+    """Small buttons that come and go. It hides while it has none."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buttons: list[QToolButton] = []
+        self._acts: list[Callable[[], object]] = []
+        self._layout = row(spacing=1)
+        self._layout.addStretch()
+        self.setLayout(self._layout)
+        self.hide()
+
+    def show_actions(self, actions: Sequence[tuple[str, Callable[[], object]]]) -> None:
+        self._acts = [act for _, act in actions]
+        for index in range(len(self.buttons), len(actions)):
+            self.buttons.append(button("", "", partial(self._act, index)))
+            self._layout.addWidget(self.buttons[-1])
+        for index, each in enumerate(self.buttons):
+            each.setText(no_mnemonic(actions[index][0]) if index < len(actions) else "")
+            each.setVisible(index < len(actions))
+        self.setVisible(bool(actions))
+
+    def _act(self, index: int) -> None:
+        self._acts[index]()
 
 
 def choices(name: str, items: Iterable[str], action: Callable[[], object]) -> QComboBox:

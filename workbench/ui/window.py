@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -17,6 +18,10 @@ from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
 from workbench.ui.banners import Banners
 from workbench.ui.commands import Commands
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.debugger.hover import value_under
+from workbench.ui.debugger.marker import Marker
+from workbench.ui.debugger.strips import Strips
 from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
 from workbench.ui.engine_link import EngineLink
@@ -28,6 +33,7 @@ from workbench.ui.models import Models
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.recordings import Recordings
+from workbench.ui.sources import Sources
 from workbench.ui.status import StatusBar
 from workbench.ui.theme import app_icon
 from workbench.ui.time_bar import TimeBar
@@ -58,17 +64,21 @@ class Window(QMainWindow):
         hub.recordings = Recordings(hub)
         self.banners = Banners(hub)
         self.editors = Editors(hub)
-        centre = QWidget()
-        centre.setLayout(layout := column(self.banners, self.editors))
-        layout.setStretch(1, 1)
-        self.setCentralWidget(centre)
         self.setStatusBar(StatusBar(hub))
         self.link = hub.link = EngineLink(hub)
         self.models = Models(hub, self.link, loads, options)
         hub.inspector = Inspector(hub, self.link, self.models)
+        sources = Sources(hub, self.editors)
+        hub.debugger = Debugger(hub, self.editors, sources)
+        self.marker = Marker(hub, self.editors, sources)
+        self.strips = Strips(hub, self.marker)
+        centre = QWidget()
+        centre.setLayout(layout := column(self.banners, self.editors, self.strips))
+        layout.setStretch(1, 1)
+        self.setCentralWidget(centre)
         self.layouts = Layouts(hub, self)
-        self.assistance = Assistance(hub, self.editors, self)
-        self.launcher = Launcher(hub, self.link, self.models, self.editors, self.panel(LaunchPanel))
+        self.assistance = Assistance(hub, self.editors, self, partial(value_under, hub, self.marker))
+        self.launcher = Launcher(hub, self.link, self.models, self.editors, sources, self.panel(LaunchPanel))
         self.commands = Commands(self)
         self.time_bar = TimeBar(hub)
         self.addToolBar(Qt.ToolBarArea.BottomToolBarArea, self.time_bar)

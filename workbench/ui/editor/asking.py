@@ -1,7 +1,7 @@
 """Questions to the assistant, of which only the latest matters."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from PySide6.QtGui import QTextCursor
 
@@ -32,8 +32,17 @@ class Asker:
     def waiting(self) -> bool:
         return bool(self._task and not self._task.done())
 
-    def ask(self, question: Question, then: Callable[[Answer], None]) -> None:
+    def ask(
+        self,
+        question: Question,
+        then: Callable[[Answer], None],
+        unless: Callable[[], Awaitable[bool]] | None = None,
+    ) -> None:
+        """`unless` has the first try, and says whether it has settled the matter."""
+
         async def exchange() -> None:
+            if unless and await unless():
+                return
             answer = await self._assistant.ask(question)
             self._task = None
             then(answer)

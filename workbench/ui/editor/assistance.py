@@ -1,9 +1,10 @@
-"""Help while writing, for whichever tab is showing: completion, the signature hint and docstrings on hover."""
+"""Help while writing, for whichever tab is showing: completion, the signature hint and values or docstrings on hover."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from PySide6.QtCore import QEvent, QObject, QPoint, Qt
-from PySide6.QtGui import QHelpEvent, QKeyEvent
+from PySide6.QtGui import QHelpEvent, QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QToolTip, QWidget
 
 from workbench.assist.client import Assistant
@@ -14,7 +15,7 @@ from workbench.ui.editor.completer import Completer
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.popups import Card, help_markup
 from workbench.ui.hub import Hub
-from workbench.ui.widgets import single_shot
+from workbench.ui.widgets import plain_tooltip, single_shot
 
 _Type = QEvent.Type
 _HINT_PAUSE_MS = 60
@@ -22,8 +23,15 @@ _DISMISSING = _Type.FocusOut, _Type.Wheel, _Type.MouseButtonPress
 
 
 class Assistance(QObject):
-    def __init__(self, hub: Hub, editors: Editors, window: QWidget) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        editors: Editors,
+        window: QWidget,
+        value_under: Callable[[CodeEdit, QTextCursor], Awaitable[str]],
+    ) -> None:
         super().__init__(window)
+        self._value_under = value_under
         self._hub = hub
         self._editors = editors
         self._editor: CodeEdit | None = None
@@ -131,10 +139,17 @@ class Assistance(QObject):
         box, reach = editor.cursorRect(cursor), editor.fontMetrics().horizontalAdvance("0")
         if box.adjusted(-reach, 0, reach, 0).contains(event.pos()):
             question = Question("hover", editor.text, offset_of(cursor))
-            self._for_hover.ask(question, partial(self._take_hover, editor, QPoint(event.globalPos())))
+            place = QPoint(event.globalPos())
+            show_value = partial(self._show_value, editor, cursor, place)
+            self._for_hover.ask(question, partial(self._take_hover, editor, place), unless=show_value)
         else:  # the nearest text is far away
             QToolTip.hideText()
         return True
+
+    async def _show_value(self, editor: CodeEdit, cursor: QTextCursor, place: QPoint) -> bool:
+        if value := await self._value_under(editor, cursor):
+            QToolTip.showText(place, plain_tooltip(value), editor)
+        return bool(value)
 
     def _take_hover(self, editor: CodeEdit, place: QPoint, answer: Answer) -> None:
         QToolTip.showText(place, help_markup(answer.help, self._hub.theme) if answer.help else "", editor)

@@ -1,9 +1,9 @@
-"""A text box for Python: line numbers, marked lines, syntax errors, and keys that know about indentation."""
+"""A text box for Python: marked lines, breakpoints, syntax errors, and keys that know about indentation."""
 
 import re
 from collections.abc import Callable
 
-from PySide6.QtCore import QEvent, QMimeData, QPoint, QPointF, QRect, QRectF, Qt, Signal
+from PySide6.QtCore import QEvent, QMimeData, QPoint, QRect, Qt, Signal
 from PySide6.QtGui import (
     QColor,
     QHelpEvent,
@@ -15,9 +15,12 @@ from PySide6.QtGui import (
     QTextCursor,
     QTextFormat,
 )
-from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip, QWidget
+from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip
 
+from workbench.state.breakpoints import Spot, Spots
+from workbench.ui.editor.gutter import Arrow, Gutter
 from workbench.ui.editor.highlighting import Highlighter, qt_length
+from workbench.ui.editor.spot_editor import SpotEditor
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP, code_font, tint
 from workbench.ui.widgets import configure, plain_tooltip
@@ -32,30 +35,19 @@ def _indentation(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-class _Gutter(QWidget):
-    def __init__(self, editor: "CodeEdit") -> None:
-        super().__init__()
-        self._paint = editor.paint_gutter
-        self._explain = editor.explain_problem
-        self.setParent(editor)  # which sends it events
-
-    def event(self, event: QEvent) -> bool:
-        return self._explain(event) or super().event(event)
-
-    def paintEvent(self, _: QPaintEvent) -> None:
-        with QPainter(self) as painter:
-            self._paint(painter)
-
-
 class CodeEdit(QPlainTextEdit):
     typed = Signal(str)  # a key has put this text in
+    breakpoints_changed = Signal()
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
         configure(self, accessibleName="Source code")
         self._theme = hub.theme
         self._problem: tuple[QTextCursor, str] | None = None
-        self._gutter = _Gutter(self)
+        self.spots = Spots()
+        self.unreached: set[int] = set()  # the lines of breakpoints that the source that runs does not have
+        self.arrow: Arrow | None = None
+        self.gutter = Gutter(self, hub.theme)
         self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
         self._matches: list[QTextCursor] = []
         self.highlighter = Highlighter(hub, self)
@@ -63,8 +55,9 @@ class CodeEdit(QPlainTextEdit):
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
         self.setTabStopDistance(4 * self.fontMetrics().horizontalAdvance(" "))
+        self.document().contentsChange.connect(lambda *_: self._follow_text())
         self.blockCountChanged.connect(self._fit_gutter)
-        self.updateRequest.connect(lambda *_: self._gutter.update())
+        self.updateRequest.connect(lambda *_: self.gutter.update())
         self.cursorPositionChanged.connect(self._decorate)
         hub.theme.changed.connect(self._decorate)
         self._fit_gutter()
@@ -76,6 +69,14 @@ class CodeEdit(QPlainTextEdit):
     @property
     def marked_line(self) -> int | None:
         return self._mark[0].blockNumber() + 1 if self._mark else None
+
+    @property
+    def marks_error(self) -> bool:
+        return bool(self._mark and self._mark[1])
+
+    @property
+    def cursor_line(self) -> int:
+        return self.textCursor().blockNumber() + 1
 
     @property
     def problem_line(self) -> int | None:
@@ -97,12 +98,29 @@ class CodeEdit(QPlainTextEdit):
         box = self.cursorRect(self._problem[0])
         return self._problem[1] if box.top() <= y <= box.bottom() else ""
 
-    def explain_problem(self, event: QEvent) -> bool:
-        """Answer a request for a tooltip, from the text or the gutter."""
-        if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):
-            return False
-        QToolTip.showText(event.globalPos(), plain_tooltip(self.problem_at(event.pos().y())), self)
-        return True
+    def put_breakpoint(self, spot: Spot) -> None:
+        self.spots.put(spot)
+        self._announce_breakpoints()
+
+    def toggle_breakpoint(self, line: int) -> None:
+        if line in self.spots.by_line:
+            self.spots.remove(line)
+        else:
+            self.spots.put(Spot(line))
+        self._announce_breakpoints()
+
+    def edit_breakpoint(self, line: int) -> None:
+        self._reveal(cursor := self._cursor_at(line))
+        below = QPoint(0, self.cursorRect(cursor).bottom() + 2)
+        SpotEditor(self, line).open_at(self.viewport().mapToGlobal(below))
+
+    def show_arrow(self, arrow: Arrow | None, reveal: bool = False) -> None:
+        if arrow != self.arrow:
+            self.arrow = arrow
+            self._decorate()
+            self.viewport().update()
+        if arrow and reveal:
+            self._reveal(self._cursor_at(arrow.line))
 
     def rect_in_window(self, cursor: QTextCursor) -> QRect:
         return self.cursorRect(cursor).translated(self.viewport().mapTo(self.window(), QPoint()))
@@ -123,9 +141,13 @@ class CodeEdit(QPlainTextEdit):
         self._reveal_mark()
 
     def _reveal_mark(self) -> None:
-        if self._mark and not self.viewport().rect().contains(0, self.cursorRect(self._mark[0]).bottom()):
+        if self._mark:
+            self._reveal(self._mark[0])
+
+    def _reveal(self, cursor: QTextCursor) -> None:
+        if not self.viewport().rect().contains(0, self.cursorRect(cursor).bottom()):
             rows = self.viewport().height() // self.fontMetrics().height()
-            self.verticalScrollBar().setValue(self._mark[0].blockNumber() - rows // 2)
+            self.verticalScrollBar().setValue(cursor.blockNumber() - rows // 2)
 
     def go_to(self, line: int) -> None:
         cursor = self._cursor_at(line)
@@ -176,7 +198,10 @@ class CodeEdit(QPlainTextEdit):
                 self.typed.emit(event.text())
 
     def viewportEvent(self, event: QEvent) -> bool:
-        return self.explain_problem(event) or super().viewportEvent(event)
+        if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):
+            return super().viewportEvent(event)
+        QToolTip.showText(event.globalPos(), plain_tooltip(self.problem_at(event.pos().y())), self)
+        return True
 
     def canInsertFromMimeData(self, source: QMimeData) -> bool:
         """A dropped file is for the window to open."""
@@ -185,35 +210,30 @@ class CodeEdit(QPlainTextEdit):
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         self._fit_gutter()
-        if not self.hasFocus():
+        if self.arrow and event.size().height() != event.oldSize().height():
+            self._reveal(self._cursor_at(self.arrow.line))
+        elif not self.hasFocus():
             self._reveal_mark()
 
-    def paint_gutter(self, painter: QPainter) -> None:
-        colours, width = self._theme.colours, self._gutter.width()
-        painter.fillRect(self._gutter.rect(), QColor(colours.base))
-        painter.setFont(self.font())
-        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
-        block = self.firstVisibleBlock()
-        while block.isValid():
-            box = self.blockBoundingGeometry(block).translated(self.contentOffset())
-            if box.top() > self.height():
-                break
-            number, colour = block.blockNumber() + 1, QColor(colours.muted)
-            if self._mark and number == self.marked_line:
-                colour = QColor(colours.error if self._mark[1] else colours.accent)
-                painter.fillRect(QRectF(0, box.top(), GAP, self.fontMetrics().height()), colour)
-            elif block == self.textCursor().block():
-                colour = QColor(colours.text)
-            if number == self.problem_line:
-                colour = QColor(colours.error)
-                painter.setPen(Qt.PenStyle.NoPen)
-                painter.setBrush(colour)
-                painter.drawEllipse(QPointF(2 * GAP, box.top() + self.fontMetrics().height() / 2), 3.5, 3.5)
-            painter.setPen(colour)
-            painter.drawText(
-                QRectF(0, box.top(), width - 2 * GAP, box.height()), Qt.AlignmentFlag.AlignRight, str(number)
-            )
-            block = block.next()
+    def paintEvent(self, event: QPaintEvent) -> None:
+        super().paintEvent(event)
+        if self.arrow and self.arrow.runs:
+            cursor = self._cursor_at(self.arrow.line)
+            cursor.movePosition(_Move.EndOfBlock)
+            box = self.cursorRect(cursor).translated(6 * GAP, 0)
+            with QPainter(self.viewport()) as painter:
+                painter.setPen(QColor(self._theme.colours.muted))
+                painter.drawText(
+                    box.left(), box.top() + self.fontMetrics().ascent(), f"runs as: {self.arrow.runs}"
+                )
+
+    def _follow_text(self) -> None:
+        if self.spots.follow(self.text):
+            self._announce_breakpoints()
+
+    def _announce_breakpoints(self) -> None:
+        self.gutter.update()
+        self.breakpoints_changed.emit()
 
     def _unit(self) -> str:
         return "\t" if "\u2029\t" in self.document().toRawText() else "    "
@@ -250,15 +270,18 @@ class CodeEdit(QPlainTextEdit):
         return QTextCursor(self.document().findBlockByNumber(max(min(line, self.blockCount()), 1) - 1))
 
     def _fit_gutter(self) -> None:
-        width = 6 * GAP + self.fontMetrics().horizontalAdvance("0" * max(len(str(self.blockCount())), 2))
+        width = self.gutter.fitting_width()
         self.setViewportMargins(width, 0, 0, 0)
-        self._gutter.setGeometry(0, 0, width, self.viewport().height())
+        self.gutter.setGeometry(0, 0, width, self.viewport().height())
 
     def _decorate(self) -> None:
         colours, here = self._theme.colours, self.textCursor()
         here.clearSelection()
         shades = [(here, tint(colours.muted, 0.08), True)]
-        if self._mark:
+        if arrow := self.arrow:
+            colour = tint(arrow.colour(colours), 0.24 if arrow.innermost else 0.12)
+            shades.append((self._cursor_at(arrow.line), colour, True))
+        if self._mark and not (arrow and arrow.line == self.marked_line):
             shades.append(
                 (self._mark[0], tint(colours.error if self._mark[1] else colours.accent, 0.2), True)
             )
@@ -273,7 +296,7 @@ class CodeEdit(QPlainTextEdit):
         if self._problem:
             selections.append(self._underline(self._problem[0]))
         self.setExtraSelections(selections)
-        self._gutter.update()
+        self.gutter.update()
 
     def _underline(self, line: QTextCursor) -> QTextEdit.ExtraSelection:
         cursor = QTextCursor(line.block())

@@ -38,6 +38,7 @@ def _reason(error: Exception) -> str:
 class Editors(QWidget):
     current_changed = Signal()
     edited = Signal()
+    breakpoints_changed = Signal()
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
@@ -72,6 +73,7 @@ class Editors(QWidget):
         tab = self._add(closed.path, closed.stored)
         if text != tab.text and not tab.is_component:
             tab.replace_text(text)
+        tab.spots.restore(closed.spots.listed())
         return tab
 
     async def open(self, path: Path) -> Tab | None:
@@ -125,6 +127,7 @@ class Editors(QWidget):
         tab.highlighter.stop()
         self._tabs.removeTab(self._tabs.indexOf(tab))
         tab.deleteLater()
+        self.breakpoints_changed.emit()
         self.edited.emit()
 
     async def restore(self, saved: list[SavedTab], current: int) -> None:
@@ -139,9 +142,14 @@ class Editors(QWidget):
                 pass  # the file has gone, but unsaved text must not go with it
             if entry.text is not None:
                 path, stored = (path, stored) if stored.component_size is None else (None, Stored())
-                self._add(path, replace(stored, digest=entry.digest)).replace_text(entry.text)
+                tab = self._add(path, replace(stored, digest=entry.digest))
+                tab.replace_text(entry.text)
             elif stored.digest:
-                self._add(path, stored)
+                tab = self._add(path, stored)
+            else:
+                continue
+            tab.spots.restore(entry.breakpoints)
+        self.breakpoints_changed.emit()
         self._tabs.setCurrentIndex(current)
 
     async def reload_changed(self) -> None:
@@ -162,6 +170,7 @@ class Editors(QWidget):
         )
         self._tabs.tabBar().setTabButton(index, QTabBar.ButtonPosition.RightSide, close)
         tab.document().contentsChange.connect(lambda *_: self._on_edit(tab))
+        tab.breakpoints_changed.connect(self.breakpoints_changed)
         self._retitle(tab)
         self.show_tab(tab)
         tab.setFocus()

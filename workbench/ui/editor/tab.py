@@ -65,4 +65,6 @@ class Tab(CodeEdit):
     def saved(self) -> SavedTab:
         path = None if self.example or not self.path else str(self.path)
         keep_text = self.unsaved or not self.path
-        return SavedTab(path, self.example, self.text if keep_text else None, self.stored.digest)
+        return SavedTab(
+            path, self.example, self.text if keep_text else None, self.stored.digest, self.spots.listed()
+        )

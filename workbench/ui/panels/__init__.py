@@ -5,6 +5,12 @@ from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.curves import CurvesPanel
+from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
+from workbench.ui.panels.debug.calls import CallsPanel
+from workbench.ui.panels.debug.evaluate import EvaluatePanel
+from workbench.ui.panels.debug.intervene import IntervenePanel
+from workbench.ui.panels.debug.stack import StackPanel
+from workbench.ui.panels.debug.variables import VariablesPanel
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.findings import FindingsPanel
 from workbench.ui.panels.launch import LaunchPanel
@@ -47,4 +53,10 @@ PANELS: list[type[Panel]] = [
     PassesPanel,
     RecordingsPanel,
     PlotsPanel,
+    StackPanel,
+    VariablesPanel,
+    EvaluatePanel,
+    BreakpointsPanel,
+    IntervenePanel,
+    CallsPanel,
 ]

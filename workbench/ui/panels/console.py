@@ -10,13 +10,14 @@ from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCurs
 from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
 
 from engine.protocol.values import MAX_MESSAGE
+from workbench.state.halts import Stand, offshoots_of, original_of
 from workbench.state.runs import RunState
 from workbench.state.transcript import KEPT_CHARACTERS, Entry, Kind
 from workbench.ui.files import choose_blob, save_blob
-from workbench.ui.hub import Hub
+from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import code_font
-from workbench.ui.widgets import IconButton, column, configure, row
+from workbench.ui.widgets import ButtonRow, IconButton, column, configure, row
 
 # A prefix, so that colour is not the only signal, and the name of a theme colour.
 _LOOKS: dict[Kind, tuple[str, str]] = {
@@ -30,9 +31,12 @@ _LOOKS: dict[Kind, tuple[str, str]] = {
     "value": ("⇒ ", "success"),
     "error": ("", "error"),
     "status": ("", "muted"),
+    "logged": ("◆ ", "muted"),
+    "intervention": ("✎ ", "keyword"),
 }
 _STREAMS = ("stdout", "stderr")
 _GREETING_SECONDS = 2  # a run that listens at once gets the focus; later, the user may be typing elsewhere
+_MOST_LINKS = 3
 _LONGEST_LINE = 10_000  # Qt lays out a whole line again whenever it grows
 
 
@@ -76,13 +80,17 @@ class ConsolePanel(Panel):
         super().__init__(hub)
         self._run: RunState | None = None
         self._greeted: RunState | None = None
+        self._past: Stand | None = None
         self._next = 0
         self.log = _Log()
         self.input = configure(QLineEdit(), accessibleName="Message to the run", maxLength=MAX_MESSAGE)
         self.attach = IconButton(
             hub.theme, "paperclip", "Send a file as a blob", lambda: hub.spawn(self._send_file())
         )
-        self.set_content(column(self.log, row(self.input, self.attach, spacing=1), margin=1, spacing=1))
+        self.kin = ButtonRow()
+        footing = row(self.input, self.attach, self.kin, spacing=1)
+        footing.setStretch(0, 1)
+        self.set_content(column(self.log, footing, margin=1, spacing=1))
         self.log.link_clicked.connect(self._follow)
         self.input.returnPressed.connect(self._send)
         hub.theme.changed.connect(self._forget)
@@ -92,6 +100,14 @@ class ConsolePanel(Panel):
         if run is None:
             self.show_empty("What a run prints, sends and returns appears here.")
             return
+        self.kin.show_actions(self._links(run))
+        if (stand := self.hub.debugger.stand) and stand.past:
+            self._show_past(stand)
+            return
+        if self._past:
+            if self.hub.debugger.journey:
+                return
+            self._past = self._run = None
         transcript = run.transcript
         overgrown = self.log.document().characterCount() > 3 * KEPT_CHARACTERS
         if run is not self._run or self._next < transcript.start or overgrown:
@@ -102,7 +118,7 @@ class ConsolePanel(Panel):
             self.log.following = True
         if self._next < transcript.end:
             self._append_new(run)
-        waiting = run.controllable and "message" in run.awaited
+        waiting = run.controllable and not run.stand and "message" in run.awaited
         self.input.setEnabled(run.controllable)
         self.attach.setEnabled(run.controllable)
         self.input.setPlaceholderText(_invitation(run))
@@ -112,8 +128,43 @@ class ConsolePanel(Panel):
             self._greeted = run
             self.input.setFocus()
 
+    def _show_past(self, stand: Stand) -> None:
+        assert stand.visit
+        if stand is not self._past:
+            self._past, self._run, visit = stand, stand.run, stand.visit
+            ending = (
+                f"⇒ {visit.value}"
+                if visit.value is not None
+                else visit.failure.message
+                if visit.failure
+                else ""
+            )
+            self.log.clear()
+            self.log.following = True
+            text = visit.output + "\n" * bool(ending and visit.output[-1:] not in "\n") + ending
+            _insert(QTextCursor(self.log.document()), text, QTextCharFormat())
+        self.input.setEnabled(False)
+        self.attach.setEnabled(False)
+        self.input.setPlaceholderText("This is the past")
+        self.show_content(f"past of #{stand.run.number} · what it had printed by then")
+
+    def _links(self, run: RunState) -> list[Action]:
+        """To the run that it branches off from, and to the latest that branch off from it, each at that token."""
+
+        def link(kind: str, other: RunState, moment: int | None) -> Action:
+            return f"{kind} #{other.number}", lambda: self.hub.select(other, other.moments.token_from(moment))
+
+        runs = self.hub.runs
+        links = [
+            link("What-if", other, other.moments.first_halt)
+            for other in offshoots_of(run, runs)[-_MOST_LINKS:]
+        ]
+        if run.origin and (original := original_of(run, runs)):
+            links.insert(0, link("Original", original, run.origin.moment.entry))
+        return links
+
     def _forget(self) -> None:
-        self._run = None
+        self._run = self._past = None
         self.refresh()
 
     def _append_new(self, run: RunState) -> None:
@@ -165,6 +216,8 @@ def _invitation(run: RunState) -> str:
         return "The run has ended"
     if not run.controllable:
         return "This is a recording"
+    if run.stand:
+        return "The run is paused; a message waits for it"
     if "message" in run.awaited:
         return "The run is waiting: type a message and press Enter"
     if "blob" in run.awaited:

@@ -29,6 +29,10 @@ class Entry(NamedTuple):
 
 
 def _idle(run: RunState) -> str:
+    if run.stand:
+        return "paused in the debugger"
+    if run.session.traffic.scheduling.paused:
+        return "the engine is paused"
     if waits := run.activity.waits:
         return "blocked: waits for " + " and ".join(waits)
     return "idle" if run.activity.pending else "idle: its own code runs, sleeps or awaits another run"

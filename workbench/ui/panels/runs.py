@@ -4,6 +4,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
+from workbench.state.halts import offshoots_of, original_of
 from workbench.state.runs import RunState
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -13,13 +14,16 @@ from workbench.ui.widgets import column, configure, plain_tooltip
 _ICONS = {
     "running": "play-circle",
     "waiting": "message-processing",
+    "paused": "pause-circle",
     "finished": "check-circle",
     "failed": "close-circle",
     "stopped": "stop-circle",
 }
 
 
-def _name(run: RunState) -> str:
+def _name(run: RunState, original: RunState | None) -> str:
+    if run.origin:
+        return f"what-if of #{original.number}" if original else f"what-if of {run.program}"
     if run.parent and run.parent.program == run.program:
         return f"{run.entry}()"
     return run.program if run.entry == "main" else f"{run.entry}() of {run.program}"
@@ -53,12 +57,16 @@ class RunsPanel(Panel):
         self.tree.blockSignals(True)
         for run in self._items.keys() - set(runs):
             self._remove(run)
+        offshoots = [run for run in runs if run.origin]
         for run in runs:
             if run not in self._items:
                 self._add(run)
-            if self._drawn.get(run) != (look := (run.status, run.name, run.pinned, self.hub.theme.colours)):
+            kin = original_of(run, runs), offshoots_of(run, offshoots)
+            if self._drawn.get(run) != (
+                look := (run.status, run.name, run.pinned, kin, self.hub.theme.colours)
+            ):
                 self._drawn[run] = look
-                self._draw(run, self._items[run])
+                self._draw(run, self._items[run], *kin)
         selected = self.hub.selection.run
         if selected in self._items and not self._items[selected].isSelected():
             self.tree.setCurrentItem(self._items[selected])
@@ -85,9 +93,11 @@ class RunsPanel(Panel):
         above.insertChildren(index + 1, item.takeChildren())
         above.takeChild(index)
 
-    def _draw(self, run: RunState, item: QTreeWidgetItem) -> None:
-        theme = self.hub.theme
-        item.setText(0, f"#{run.number} {run.name or _name(run)}")
+    def _draw(
+        self, run: RunState, item: QTreeWidgetItem, original: RunState | None, offshoots: list[RunState]
+    ) -> None:
+        theme, numbers = self.hub.theme, ", ".join(f"#{other.number}" for other in offshoots)
+        item.setText(0, f"#{run.number} {run.name or _name(run, original)}" + f" → {numbers}" * bool(numbers))
         icon = "pin" if run.pinned else "record-rec" if run.session.recording else _ICONS[run.status]
         item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
         item.setText(
@@ -98,6 +108,8 @@ class RunsPanel(Panel):
         why = f"\n{run.failure.message[:500]}" if run.failure else ""
         origin = f"\n{run.entry}(), launched by #{run.parent.number}" if run.parent else ""
         origin += f"\nFrom the recording {run.session.recording}" if run.session.recording else ""
+        origin += f"\nBranches off from #{original.number}" if original else ""
+        origin += f"\nBranched into {numbers}" * bool(numbers)
         item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{origin}{why}"))
 
     def _on_pick(self) -> None:

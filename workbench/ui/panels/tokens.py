@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QMenu
 
 from workbench.state import exports
 from workbench.state.branches import Token
+from workbench.state.halts import Stand
 from workbench.state.measures import MEASURES, Scale, scale_of
 from workbench.state.runs import RunState
 from workbench.ui.files import choose_target, save
@@ -49,6 +50,7 @@ class TokensPanel(Panel):
         self.search = SearchBar(hub, self.view)
         self.measure = choices("Colour by", MEASURES, self.refresh)
         self.legend = ScaleLegend(hub.theme.probability_colour)
+        self.kinds = KindLegend(hub.theme)
         self.score_button = button(
             "Score the prompt", "Colour the supplied text too, by running it again", self.score
         )
@@ -61,6 +63,7 @@ class TokensPanel(Panel):
         )
         self._scoring: Inquiry[None] = Inquiry(hub)
         self._scale: Scale | None = None
+        self._past: Stand | None = None
         self._contexts: AllContexts | None = None
         self._path = OnePath()
         self._scopes: weakref.WeakKeyDictionary[RunState, bool] = weakref.WeakKeyDictionary()
@@ -80,14 +83,15 @@ class TokensPanel(Panel):
         ]
         controls = row(self.measure, self.legend, self.score_button)
         controls.insertStretch(2)
-        self.set_content(
-            column(self.search, self.view, strip(column(controls, KindLegend(hub.theme), spacing=1)))
-        )
+        self.set_content(column(self.search, self.view, strip(column(controls, self.kinds, spacing=1))))
+        self.view.activated.connect(hub.debugger.go_to_token)
         hub.changed.connect(self._report_scoring)
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
 
     def refresh(self) -> None:
-        run = self.hub.selection.run
+        run, stand = self.hub.selection.run, self.hub.debugger.stand
+        if not self.hub.debugger.journey:
+            self._past = stand if stand and stand.past else None
         self.view.show_text(self._text(run) if run else Text(), live=bool(run and run.live))
         self.search.refresh()
         if run is None:
@@ -106,10 +110,14 @@ class TokensPanel(Panel):
                 if tip
                 else f"{run.generated:,} generated"
             )
-            self.show_content(f"#{run.number} {run.program} · {what}")
+            steered = any(each.kind == "token" for each in run.moments.interventions)
+            self.kinds.show_extras(steered, self._past is not None)
+            self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:
         look = look_of(token, shade_of(self.hub.theme, self._scale.level(token) if self._scale else None))
+        if self._past and not self._past.has(token):
+            return look._replace(ahead=True, struck=False)
         if self.view.text is self._path and (tip := self._path.trail.tip) and not tip.rewound:
             return look._replace(struck=False, pale=tip.branch.hides(token))  # as this context has it
         return look

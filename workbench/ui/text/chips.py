@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from PySide6.QtCore import QRect, QRectF, Qt
-from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPen
+from PySide6.QtCore import QPointF, QRect, QRectF, Qt
+from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
 from workbench.state.branches import Kind, Token
 from workbench.state.spelling import bits, completed, label, percent, spell
@@ -43,6 +43,8 @@ class Look(NamedTuple):
     struck: bool = False
     pale: bool = False
     flagged: bool = False  # a corner is marked
+    steered: bool = False  # the user forced it
+    ahead: bool = False  # it is yet to come, at the moment of the past that is shown
 
 
 def shade_of(theme: Theme, level: float | None) -> Shade | None:
@@ -50,7 +52,9 @@ def shade_of(theme: Theme, level: float | None) -> Shade | None:
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:
-    return Look(token.kind, shade, token.special, token.rewound, token.hidden)
+    return Look(
+        token.kind, shade, token.special, token.rewound, token.hidden, steered=bool(token.intervention)
+    )
 
 
 def stretches(token: Token) -> Stretches:
@@ -73,6 +77,7 @@ def description(token: Token) -> str:
     lines = [
         f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{', now hidden' * token.hidden}{removed}"
     ]
+    lines += [token.intervention] * bool(token.intervention)
     if distribution := token.distribution:
         rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
         if (probability := token.probability) is not None and token.id not in dict(rivals):
@@ -109,8 +114,10 @@ class Chips:
 
     def paint(self, painter: QPainter, parts: Stretches, box: QRect, look: Look) -> None:
         colours, box = self._theme.colours, box.adjusted(0, 0, -_PADDING, 0)
-        painter.setOpacity(_HIDDEN_OPACITY if look.pale else 1)
-        if shade := look.shade:
+        painter.setOpacity(_HIDDEN_OPACITY if look.pale or look.ahead else 1)
+        if look.ahead:
+            painter.fillRect(QRect(box.left(), box.bottom(), box.width(), 1), QColor(colours.past))
+        elif shade := look.shade:
             painter.fillRect(box, tint(shade.colour, 0.1 if look.struck else shade.opacity))
             if shade.bar >= 0:
                 painter.fillRect(
@@ -130,7 +137,15 @@ class Chips:
             painter.fillRect(QRect(box.left(), box.center().y(), box.width(), 1), QColor(colours.muted))
         if look.flagged:
             painter.fillRect(QRect(box.left(), box.top(), box.width(), 2), QColor(colours.text))
-        if look.kind == "forced" or look.special:
+        if look.steered:
+            corner = QPointF(box.right() + 1, box.top())
+            painter.setPen(QPen(QColor(colours.keyword), 1.4))
+            painter.drawRect(QRectF(box).adjusted(0.7, 0.7, -0.7, -0.7))
+            wedge = QPainterPath(corner)
+            wedge.lineTo(corner + QPointF(-2 * GAP, 0))
+            wedge.lineTo(corner + QPointF(0, 2 * GAP))
+            painter.fillPath(wedge, QColor(colours.keyword))
+        elif look.kind == "forced" or look.special:
             dashed = QPen(QColor(colours.text), 1, Qt.PenStyle.DotLine)
             painter.setPen(dashed if look.kind == "forced" else QPen(tint(colours.keyword, 0.45)))
             painter.drawRect(QRectF(box).adjusted(0.5, 0.5, -0.5, -0.5))

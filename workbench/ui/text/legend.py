@@ -47,7 +47,16 @@ class KindLegend(QWidget):
         font = code_font()
         font.setPointSizeF(0.85 * font.pointSizeF())
         self._theme, self._chips = theme, Chips(theme, font)
+        self._extras: dict[str, Look] = {}
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+
+    def show_extras(self, steered: bool, past: bool) -> None:
+        """The debugger's kinds come first, while there are any."""
+        extras = {"yours": Look("generated", steered=True)} if steered else {}
+        extras |= {"to come": Look("generated", ahead=True)} if past else {}
+        if extras != self._extras:
+            self._extras = extras
+            self.update()
 
     def sizeHint(self) -> QSize:
         return QSize(0, self._chips.height)
@@ -55,6 +64,7 @@ class KindLegend(QWidget):
     def paintEvent(self, _: QPaintEvent) -> None:
         likely, left = shade_of(self._theme, 0.9), 0
         samples = {
+            **self._extras,
             "prompt": Look("prompt"),
             "template": Look("template"),
             "generated": Look("generated", likely),
@@ -65,5 +75,7 @@ class KindLegend(QWidget):
         with QPainter(self) as painter:
             for name, look in samples.items():
                 width = self._chips.width(parts := ((name, False),))
+                if left + width > self.width():
+                    break
                 self._chips.paint(painter, parts, QRect(left, 0, width, self.height()), look)
                 left += width + 2 * GAP

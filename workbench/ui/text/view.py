@@ -39,6 +39,7 @@ class _Span(NamedTuple):
 
 class TokenView(QAbstractScrollArea):
     hovered = Signal(object)  # a token, or None
+    activated = Signal(Token)  # by a double click
     wrapped = Signal()
 
     def __init__(self, hub: Hub, name: str, look: Callable[[Token], Look]) -> None:
@@ -169,6 +170,13 @@ class TokenView(QAbstractScrollArea):
             self._hub.select(self._hub.selection.run)
         elif place := self.text.locate(token):
             self._move(place, bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
+
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        self.mousePressEvent(event)
+        if event.button() == Qt.MouseButton.LeftButton and (
+            token := self.token_at(event.position().toPoint())
+        ):
+            self.activated.emit(token)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         point = event.position().toPoint()

@@ -242,6 +242,8 @@ def _describe_preview(preview: Preview) -> str:
 
 
 def _provenance(token: Token) -> str:
+    if token.intervention:
+        return token.intervention
     if token.choice and token.choice.sampler:
         return f"Sampler: {describe(token.choice.sampler)}."
     if token.origin == "draft":

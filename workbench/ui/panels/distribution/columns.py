@@ -1,5 +1,7 @@
 """The table of a token's rivals, with a bar for the model and one for the sampler."""
 
+from functools import partial
+
 from PySide6.QtCore import QModelIndex, Qt
 from PySide6.QtGui import QColor
 
@@ -13,15 +15,16 @@ def _chance(rival: Rival) -> str:
     return f"✕ {rival.stage}" if rival.stage else "?" if rival.chance is None else percent(rival.chance)
 
 
-def _describe(rival: Rival) -> str:
+def _describe(verb: str, rival: Rival) -> str:
     facts = [f"id {rival.id}", f"bytes {rival.piece.hex(' ')}", f"probability {rival.probability:.6g}"]
     facts += [] if rival.logit is None else [f"logit {figure(rival.logit, 4)}"]
     facts += [f"removed by {rival.stage}"] if rival.stage else []
-    return "\n".join([label(rival.piece), *facts, "Click the token to explore from it."])
+    return "\n".join([label(rival.piece), *facts, *[f"Click the token to {verb}."] * bool(verb)])
 
 
 class RivalTable(Table[Rival]):
-    def __init__(self, theme: Theme) -> None:
+    def __init__(self, theme: Theme, verb: str = "explore from it") -> None:
+        """`verb` is what a click on a token does, if anything."""
         self.chosen = -1
         self._theme = theme
         columns: list[Column[Rival]] = [
@@ -33,7 +36,9 @@ class RivalTable(Table[Rival]):
                 lambda r: r.rank,
                 spare=1,
             ),
-            Column("Token", "Click one to explore from it", self._name, 14, lambda r: r.piece, words=True),
+            Column(
+                "Token", f"Click one to {verb}" * bool(verb), self._name, 14, lambda r: r.piece, words=True
+            ),
             Column("Id", "In the vocabulary", lambda r: str(r.id), 6, lambda r: r.id, spare=4),
             Column("Bytes", "In hexadecimal", lambda r: r.piece.hex(), 8, words=True, spare=5),
             Column("Logit", "The model's output", lambda r: figure(r.logit), 6, lambda r: r.logit, spare=3),
@@ -67,8 +72,8 @@ class RivalTable(Table[Rival]):
         super().__init__(theme, "Rival tokens", columns)
         self.is_marked = lambda rival: rival.id == self.chosen
         self.is_faint = lambda rival: rival.stage is not None
-        self.describe = _describe
-        self.setMouseTracking(True)
+        self.describe = partial(_describe, verb)
+        self.setMouseTracking(bool(verb))
         self.entered.connect(self._point)
 
     def show_rivals(self, rivals: list[Rival], chosen: int, sampled: bool) -> None:

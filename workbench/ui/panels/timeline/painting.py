@@ -9,6 +9,7 @@ from PySide6.QtGui import QColor, QImage, QPainter, QPen
 
 from workbench.state.session import Session
 from workbench.state.spelling import one_line
+from workbench.traffic.activity import waiting_for
 from workbench.ui.panels.timeline.key import ROW, STYLES
 from workbench.ui.panels.timeline.tracks import Track
 from workbench.ui.theme import GAP, Theme, ink
@@ -81,7 +82,7 @@ def paint_track(
             for item, (start, end) in zip(items, times.T.tolist(), strict=True):
                 _name(
                     painter,
-                    item.name if kind == "span" else f"waits for {item}",
+                    item.name if kind == "span" else waiting_for(item),
                     max(axis.x(start), LEFT),
                     axis.x(end),
                     top,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from workbench.state.runs import RunState
 from workbench.state.session import Session
 from workbench.state.spelling import counted, duration, label
-from workbench.traffic.activity import BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.activity import PAUSED, BatchRecord, Lane, PassRecord, Span
 from workbench.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
 from workbench.ui.panels.timeline.key import Kind
@@ -78,6 +78,8 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
     what = (
         "The inferlet's own code"
         if kind == "guest"
+        else "Paused"
+        if item is PAUSED
         else f"Waits for {item}"
         if kind == "paused"
         else getattr(item, "name", item)

@@ -1,0 +1,66 @@
+"""What the engine gave each run, kept so that the run can be replayed."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from engine.protocol import events
+from engine.protocol.debugging import MAX_TAPE, Moment, Record
+
+if TYPE_CHECKING:
+    from workbench.state.runs import RunState
+
+KEPT_BYTES = 256 << 20  # for all the runs of a session
+
+
+class NoTape(Exception):
+    """Why a run cannot be replayed that far, as a sentence."""
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.count = self.size = 0  # entries, and bytes
+        self.short = ""  # why it ends before the run does
+        self._chunks: list[bytes] = []
+
+    def add(self, event: events.Taped) -> None:
+        if self.short:
+            return
+        if event.first != self.count:
+            self.short = "the window missed a part of it"
+            return
+        self._chunks.append(event.data)
+        self.count += event.count
+        self.size += len(event.data)
+        if event.cut:
+            self.short = f"it reached its limit of {MAX_TAPE >> 20} MiB"
+
+    def drop(self) -> None:
+        self._chunks, self.count, self.size = [], 0, 0
+        self.short = f"it made room for those of newer runs, which share {KEPT_BYTES >> 20} MiB"
+
+    def record(self, run: "RunState", moment: Moment | None) -> Record:
+        """Enough to reach that moment. With None, all that there is. Raises NoTape."""
+        if self.short and (not self._chunks or (moment and moment.entry > self.count)):
+            what = "ends before that moment" if self._chunks else "is gone"
+            hint = " Its recording may still have it." * (not self._chunks and not run.session.recording)
+            raise NoTape(f"The tape of #{run.number} {what}: {self.short}.{hint}")
+        if not self._chunks:
+            why = (
+                "it was recorded before runs had tapes, or its recording is cut off"
+                if run.session.recording
+                else "it has not got that far"
+            )
+            raise NoTape(f"Run #{run.number} has no tape to replay: {why}.")
+        facts = run.program, run.source, run.arguments, run.seed, run.component
+        return Record(run.id, run.started, *facts, self._chunks[:])
+
+
+def trim(runs: "Iterable[RunState]", kept: int = KEPT_BYTES) -> int:
+    """Drop the tapes of the oldest runs that have ended until the rest fit, and return their size."""
+    runs = list(runs)
+    size = sum(run.tape.size for run in runs)
+    for run in runs:
+        if size > kept and run.tape.size and not run.live:
+            size -= run.tape.size
+            run.tape.drop()
+    return size

@@ -1,0 +1,131 @@
+"""Keeps the breakpoints of the runs that are debugged in step with the editor and the Breakpoints panel."""
+
+import weakref
+from contextlib import suppress
+
+from PySide6.QtCore import QObject
+
+from engine.protocol import commands
+from engine.protocol.debugging import Breakpoints
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.values import Program
+from workbench.state.breakpoints import Rule
+from workbench.state.documents import moved_line
+from workbench.state.halts import Stand
+from workbench.state.runs import RunState
+from workbench.ui.editor.editors import Editors
+from workbench.ui.editor.tab import Tab
+from workbench.ui.hub import Hub
+from workbench.ui.sources import Sources, author_of
+
+
+class BreakpointBook(QObject):
+    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+        super().__init__(hub)
+        self.editors = editors
+        self._hub = hub
+        self._sources = sources
+        self._checked: dict[tuple[str, str], str] = {}  # what is wrong with each rule or condition, or ""
+        self._sent: weakref.WeakKeyDictionary[RunState, Breakpoints] = weakref.WeakKeyDictionary()
+        editors.breakpoints_changed.connect(self.changed)
+        editors.edited.connect(self._send)  # which lines the source that runs has may have changed
+        hub.link.started.connect(self.changed)
+
+    @property
+    def rules(self) -> list[Rule]:
+        return self._hub.settings.model_breakpoints
+
+    def problem_of(self, rule: Rule) -> str:
+        return self._checked.get((rule.trigger, rule.value), "")
+
+    def of(self, tab: Tab | None, source: str) -> Breakpoints:
+        """For a run of `source`, which came from that tab."""
+        model = []
+        for rule in self.rules:
+            with suppress(ValueError):  # the panel says why
+                model += [rule.for_engine()] if rule.enabled and not self.problem_of(rule) else []
+        lines = tab.spots.for_source(source) if tab else []
+        return Breakpoints(lines, model, self._hub.settings.break_on_exceptions)
+
+    def of_run(self, run: RunState) -> Breakpoints:
+        return self.of(self._sources.tab_of(run), run.source)
+
+    def attach(self, run: RunState) -> None:
+        """From now on it stops at breakpoints, as do the runs under it."""
+        if run.controllable and not run.debugged:
+            for other in run.session.live.values():
+                other.debugged |= run in other.lineage()
+            self.changed()
+
+    def changed(self) -> None:
+        self._hub.spawn(self._check())
+        self._send()
+        self._hub.touch()
+
+    def clear(self) -> None:
+        self.rules.clear()
+        for tab in self.editors.tabs:
+            for line in list(tab.spots.by_line):
+                tab.toggle_breakpoint(line)
+        self.changed()
+
+    def blame(self, stand: Stand) -> None:
+        """Show a breakpoint that failed as broken, in its place."""
+        tab, halt = self._sources.tab_of(stand.run), stand.halt
+        if not (tab and halt.line and (line := moved_line(stand.run.source, tab.text, halt.line))):
+            return
+        # One on a line without code has moved down to this one.
+        above = [each for each, spot in tab.spots.by_line.items() if each <= line and spot.terms]
+        if above:
+            tab.spots.problems[max(above)] = halt.text
+            tab.gutter.update()
+
+    def _send(self) -> None:
+        """A command also reaches the runs under its own, so parents go first."""
+        runs = [
+            run
+            for run in self._hub.session.live.values()
+            if run.debugged and (author_of(run) is run or not (run.parent and run.parent.debugged))
+        ]
+        wanted = {run: self.of_run(run) for run in runs}
+        if any(self._sent.get(run) != breakpoints for run, breakpoints in wanted.items()):
+            self._sent.update(wanted)
+            for run, breakpoints in wanted.items():
+                self._hub.spawn(self._set(run, breakpoints))
+
+    async def _set(self, run: RunState, breakpoints: Breakpoints) -> None:
+        try:
+            await self._hub.link.request(commands.SetBreakpoints(run.id, breakpoints))
+        except EngineError as error:
+            if run.live and not isinstance(error, EngineDied):
+                self._hub.complain("debug", str(error))
+
+    async def _check(self) -> None:
+        with suppress(EngineError):  # they are checked again when the engine starts
+            for rule in self.rules[:]:
+                if (key := (rule.trigger, rule.value)) not in self._checked:
+                    self._checked[key] = await self._fault_of_rule(rule)
+            spots = [(tab, spot) for tab in self.editors.tabs for spot in tab.spots.by_line.values()]
+            for tab, spot in spots:
+                if spot.condition and ("if", spot.condition) not in self._checked:
+                    self._checked["if", spot.condition] = await self._fault_of_condition(spot.condition)
+                fault = self._checked.get(("if", spot.condition))
+                if fault and tab in self.editors.tabs and tab.spots.by_line.get(spot.line) is spot:
+                    tab.spots.problems[spot.line] = fault
+                    tab.gutter.update()
+        self._hub.touch()
+
+    async def _fault_of_rule(self, rule: Rule) -> str:
+        try:
+            await self._hub.link.request(commands.CheckBreakpoint(rule.for_engine()))
+        except EngineDied:
+            raise
+        except (EngineError, ValueError) as error:
+            return str(error)
+        return ""
+
+    async def _fault_of_condition(self, condition: str) -> str:
+        """The sandbox's Python reads it, as it may be newer than the window's."""
+        program = Program("condition.py", f"({condition}\n)\nasync def main(): ...".encode(errors="replace"))
+        failure = (await self._hub.link.request(commands.Describe(program))).failure
+        return f"The condition is broken: {failure.message}" if failure and failure.kind == "syntax" else ""

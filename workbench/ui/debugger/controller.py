@@ -1,0 +1,270 @@
+"""Moves the selected run: on through the present, back into its past, and off from there as a new run."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from engine.protocol import commands
+from engine.protocol.debugging import Moment, Step, Visit
+from engine.protocol.errors import EngineDied, EngineError
+from workbench.state.branches import Token
+from workbench.state.halts import Stand
+from workbench.state.runs import RunState
+from workbench.state.tapes import NoTape
+from workbench.ui.debugger.breakpoints import BreakpointBook
+from workbench.ui.debugger.frames import Frames
+from workbench.ui.editor.editors import Editors
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.inquiry import Unavailable
+from workbench.ui.sources import Sources
+
+Back = Literal["line", "token"]
+Work = Callable[[], Coroutine[Any, Any, None]]
+
+_SETTLING_MS = 350
+
+
+class Journey(NamedTuple):
+    """A replay that is on its way."""
+
+    run: RunState
+    text: str
+    task: asyncio.Task[None]
+
+
+class Debugger(QObject):
+    wanted = Signal()  # the user has begun to debug, and needs the panels for it
+    arrived = Signal(Stand)
+
+    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+        super().__init__(hub)
+        self.breakpoints = BreakpointBook(hub, editors, sources)
+        self.frames = Frames(hub)
+        self._hub = hub
+        self._sources = sources
+        self._past: Stand | None = None
+        self._journey: Journey | None = None
+        self._heard: set[Stand] = set()
+        self._settling = QTimer(self, singleShot=True, interval=_SETTLING_MS)
+        self._settling.timeout.connect(hub.changed)
+        hub.changed.connect(self._follow)
+
+    @property
+    def stand(self) -> Stand | None:
+        """Where the selected run is being looked at."""
+        run = self._hub.selection.run
+        if not run or self.journey:
+            return None
+        if self._past and self._past.run is run:
+            return self._past
+        return run.stand if run.controllable and run.stand and not run.stand.left else None
+
+    @property
+    def journey(self) -> Journey | None:
+        return self._journey if self._journey and self._journey.run is self._hub.selection.run else None
+
+    @property
+    def settling(self) -> bool:
+        """It has only just moved. Most steps end at once, so views hold still for that long."""
+        return self._settling.isActive()
+
+    @property
+    def paused(self) -> list[RunState]:
+        return [run for run in self._hub.session.live.values() if run.stand]
+
+    def attach(self) -> None:
+        if run := self._hub.selection.run:
+            self.breakpoints.attach(run)
+            self.wanted.emit()
+
+    def pause(self) -> None:
+        if (run := self._hub.selection.run) and run.controllable:
+            self.attach()
+            self._hub.command(commands.Pause(run.id))
+
+    def resume(self, step: Step = "continue", **changes: Any) -> None:
+        """`changes` are further fields of `Resume`."""
+        if not (stand := self.stand):
+            return
+        frame = self.frames.chosen if self.frames.stand is stand and self.frames.elsewhere else None
+        command = commands.Resume(stand.number, step, frame, **changes)
+        if stand.past:
+            self._travel(stand.run, "Replaying", partial(self._replay_on, stand, command))
+        else:
+            self._hub.spawn(self._go_on(stand, command))
+
+    def step_back(self, by: Back) -> None:
+        """From where it stands, or else from its end."""
+        if run := self._hub.selection.run:
+            self._travel(
+                run,
+                "Going back",
+                partial(self._visit, run, self.stand.halt.moment if self.stand else None, by),
+            )
+
+    def go_to(self, run: RunState, moment: Moment | None, token: Token | None = None) -> None:
+        """With no moment, to its end."""
+        self._leave_past()  # if this fails, nothing must look like that moment
+        self._travel(run, "Replaying", partial(self._visit, run, moment, None, token))
+
+    def go_to_token(self, token: Token | None) -> None:
+        if token and token.moment is not None:
+            self.go_to(token.branch.run, Moment(token.moment), token)
+        elif token:
+            why = "is a rejected draft" if token.origin == "draft" else "was recorded before runs had tapes"
+            self._hub.complain("debug", f"There is no moment to go to: this token {why}.")
+
+    def return_to_present(self) -> None:
+        """Also gives up a replay that is on its way."""
+        self.cancel()
+        self._leave_past()
+        self._hub.notice_ended.emit("debug")
+        self._hub.select(self._hub.selection.run)
+
+    def cancel(self) -> None:
+        if self._journey:
+            self._journey.task.cancel()
+            self._journey = None
+            self._hub.touch()
+
+    def continue_live(self, statement: str = "") -> None:
+        """A new run takes over at this moment of the past, in which the statement then runs."""
+        if not ((stand := self.stand) and stand.past):
+            return
+        frame = self.frames.chosen
+
+        async def change() -> None:
+            await self.frames.ready()
+            if frame:
+                self.frames.choose(frame)
+            result = await self.frames.execute(statement)
+            if result.value and result.value.error:
+                raise EngineError(result.value.text)
+
+        self._branch_off(stand.run, stand.halt.moment, change if statement else None)
+
+    def what_if(self, token: Token, rival: int, step: Step) -> None:
+        """A new run that has another token in the place of this one."""
+
+        async def force() -> None:
+            if stand := self.stand:
+                await self._go_on(stand, commands.Resume(stand.number, step, force=rival))
+
+        if token.moment is not None:
+            self._branch_off(token.branch.run, Moment(token.moment), force)
+
+    def _follow(self) -> None:
+        hub, past = self._hub, self._past
+        if past and (hub.session.engine != "ready" or past.run not in hub.runs):
+            self._leave_past()
+        if self._sources.expected:
+            return
+        stands = {run.stand for run in self.paused if run.stand}
+        news, self._heard = stands - self._heard, stands
+        busy = self.stand or self.journey or (self.settling and (run := hub.selection.run) and run.live)
+        if (first := min(news, key=lambda each: each.run.number, default=None)) and not busy:
+            hub.select(first.run)
+        if (stand := self.stand) is not self.frames.stand:
+            self.frames.follow(stand)
+            self._settling.start()
+            if stand:
+                if stand.halt.reason == "problem":
+                    self.breakpoints.blame(stand)
+                self.arrived.emit(stand)
+
+    async def _go_on(self, stand: Stand, command: commands.Resume) -> None:
+        if stand.left:
+            return
+        stand.left = True
+        self._hub.notice_ended.emit("debug")
+        self._hub.select(stand.run)
+        try:
+            await self._hub.link.request(command)
+        except EngineError as error:
+            stand.left = False
+            self._report(error)
+
+    def _travel(self, run: RunState, text: str, work: Work) -> None:
+        async def travel() -> None:
+            try:
+                await work()
+            except (EngineError, NoTape, Unavailable) as error:
+                self._report(error)
+            finally:
+                if self._journey and self._journey.task is asyncio.current_task():
+                    self._journey = None
+                    self._hub.touch()
+            self._hub.changed.emit()
+
+        self.cancel()
+        self._hub.link.start()
+        self._hub.notice_ended.emit("debug")
+        if not self.stand:
+            self.wanted.emit()
+        self._journey = Journey(run, text, self._hub.spawn(travel()))
+        self._hub.changed.emit()
+
+    def _report(self, error: Exception) -> None:
+        if not isinstance(error, EngineDied):
+            self._hub.noticed.emit(Notice("debug", str(error), True, getattr(error, "action", None)))
+        self._hub.touch()
+
+    async def _visit(
+        self, run: RunState, moment: Moment | None, back: Back | None, token: Token | None = None
+    ) -> None:
+        record = run.tape.record(run, moment)
+        visit = await self._hub.link.request(commands.Revisit(record, moment, back))
+        self._leave_past()
+        self._arrive(run, visit, token)
+
+    async def _replay_on(self, stand: Stand, command: commands.Resume) -> None:
+        request = self._hub.link.request
+        try:
+            await request(commands.SetBreakpoints(stand.number, self.breakpoints.of_run(stand.run)))
+            visit = await request(command)
+        except BaseException:
+            if self._past is stand:  # it has moved, to who knows where
+                self._leave_past()
+            raise
+        assert visit
+        self._arrive(stand.run, visit)
+
+    def _arrive(self, run: RunState, visit: Visit, token: Token | None = None) -> None:
+        self._past, self._journey = Stand(run, visit.halt, visit), None
+        if self._hub.selection.run is run:
+            self._hub.select(run, token or run.moments.token(visit.halt.subject))
+
+    def _leave_past(self) -> None:
+        async def stop(number: int) -> None:
+            with suppress(EngineError):  # the engine may have let it go already
+                await self._hub.link.request(commands.Stop(number))
+
+        if past := self._past:
+            self._past = None
+            if self._hub.session.engine == "ready":
+                self._hub.spawn(stop(past.number))
+
+    def _branch_off(self, run: RunState, moment: Moment, then: Work | None) -> None:
+        hub = self._hub
+
+        async def branch() -> None:
+            record = run.tape.record(run, moment)
+            for model in filter(None, (each.model for each in run.vocabularies)):
+                hub.inspector.loaded(model)
+            with self._sources.expecting():
+                number = await hub.link.request(
+                    commands.BranchOff(record, moment, self.breakpoints.of_run(run))
+                )
+            if not (new := hub.session.live.get(number)):
+                raise EngineError("The new run ended before it could be steered.")
+            self._sources.share(new, run)
+            self._journey = None
+            hub.select(new)
+            if then:
+                await then()
+
+        self._travel(run, "Repeating the run up to here", branch)

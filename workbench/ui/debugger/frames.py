@@ -1,0 +1,190 @@
+"""What a run that stands still has inside: its tasks, the chosen frame, and that frame's variables and watches."""
+
+import asyncio
+import weakref
+from collections.abc import Coroutine, Hashable
+from typing import Any
+
+from engine.protocol import commands
+from engine.protocol.debugging import Executed, Frame, FrameId, TaskStack, Variable
+from engine.protocol.errors import EngineError
+from workbench.state.halts import Stand
+from workbench.state.runs import RunState
+from workbench.state.variables import GLOBALS, LOCALS, WATCHES, Memory, Node, Path
+from workbench.ui.hub import Hub
+
+
+class Frames:
+    """All of it belongs to `stand`, and is gone as soon as that changes."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.stand: Stand | None = None
+        self.tasks: list[TaskStack] = []
+        self.chosen: FrameId | None = None
+        self.sections: list[Node] = []
+        self.opened: dict[Path, int] = {(WATCHES,): 0, (LOCALS,): 0}  # with how many children were read
+        self.problem = ""
+        self.edition = 0
+        self._hub = hub
+        self._own: FrameId | None = None  # that the halt concerns
+        self._memories: weakref.WeakKeyDictionary[RunState, Memory] = weakref.WeakKeyDictionary()
+        self._work: set[asyncio.Task[None]] = set()
+        self._reading: set[Node] = set()
+
+    @property
+    def frame(self) -> Frame | None:
+        return self.stack[self.chosen[1]] if self.chosen else None
+
+    @property
+    def stack(self) -> list[Frame]:
+        """Of the chosen frame's task."""
+        return next((each.frames for each in self.tasks if self.chosen and each.task == self.chosen[0]), [])
+
+    @property
+    def reading(self) -> bool:
+        return bool(self._work)
+
+    @property
+    def elsewhere(self) -> bool:
+        """The user has chosen another frame than the halt's."""
+        return self.chosen != self._own
+
+    @property
+    def line(self) -> int | None:
+        own = self.stand.halt.line if self.stand and not self.elsewhere else None
+        return own or (self.frame.line if self.frame else None)
+
+    def follow(self, stand: Stand | None) -> None:
+        if stand is not self.stand:
+            self.stand, self.tasks, self.chosen, self._own, self.sections = stand, [], None, None, []
+            self._restart()
+            if stand and stand.halt.inspectable:
+                self._memories.setdefault(stand.run, Memory()).advance()
+                self._start(self._read_tasks(stand))
+
+    def choose(self, frame: FrameId) -> None:
+        if frame != self.chosen:
+            self.chosen, self.sections = frame, []
+            self.reload()
+            self._hub.changed.emit()
+
+    def reload(self) -> None:
+        if self.stand and self.stand.halt.inspectable:
+            self._restart()
+            self._start(self._read_variables(self.stand) if self.tasks else self._read_tasks(self.stand))
+
+    def open(self, node: Node, more: bool = False) -> None:
+        self.opened.setdefault(node.path, 0)
+        if self.stand and node.unread and (more or not node.children) and node not in self._reading:
+            self._reading.add(node)
+            self._start(self._read_more(self.stand, node))
+        elif self.stand and any(each.path in self.opened and not each.children for each in node.children):
+            self._start(self._reopen(self.stand, node.children))
+
+    def close(self, node: Node) -> None:
+        self.opened.pop(node.path, None)
+
+    async def execute(self, source: str) -> Executed:
+        """In the chosen frame. Raises EngineError."""
+        if not (stand := self.stand):
+            raise EngineError("The run has moved on.")
+        try:
+            return await self._hub.link.request(commands.Execute(stand.number, self.chosen, source))
+        finally:
+            if stand is self.stand:
+                self._memories.setdefault(stand.run, Memory()).advance()
+                self.reload()
+
+    async def ready(self) -> None:
+        while self._work:
+            await asyncio.wait(self._work)
+
+    def _restart(self) -> None:
+        for task in self._work:
+            task.cancel()
+        self._reading.clear()
+        self.problem = ""
+        self.edition += 1
+
+    def _start(self, reading: Coroutine[Any, Any, None]) -> None:
+        async def read() -> None:
+            try:
+                await reading
+            except EngineError as error:
+                self.problem, self.sections = str(error), []
+            self._publish()
+
+        def done(task: asyncio.Task[None]) -> None:
+            reading.close()  # it may never have begun
+            self._work.discard(task)
+            self._hub.touch()
+
+        self._work.add(task := self._hub.spawn(read()))
+        task.add_done_callback(done)
+
+    def _publish(self) -> None:
+        self.edition += 1
+        self._hub.changed.emit()
+
+    async def _read_tasks(self, stand: Stand) -> None:
+        self.tasks = await self._hub.link.request(commands.ReadTasks(stand.number))
+        # A task that only awaits the SDK, as one of `gather` does, has no frame of the program's.
+        framed = sorted(
+            (each for each in self.tasks if each.frames), key=lambda each: each.task != stand.halt.task
+        )
+        self.chosen = self._own = (framed[0].task, 0) if framed else None
+        await self._read_variables(stand)
+
+    async def _read_variables(self, stand: Stand) -> None:
+        request, expressions = self._hub.link.request, self._hub.settings.watches[:]
+        watches = self._section(WATCHES, [])
+        watches.children = [Node((WATCHES, each), Variable(each, "", "…")) for each in expressions]
+        sections = [watches] * bool(expressions)
+        if self.chosen:
+            scopes = await request(commands.ReadScopes(stand.number, self.chosen))
+            sections += [self._section(LOCALS, scopes.locals), self._section(GLOBALS, scopes.globals)]
+        await self._reopen(stand, sections)
+        self.sections = sections
+        slow = asyncio.get_running_loop().call_later(0.2, self._publish)  # a watch may take its time
+        try:
+            for index, expression in enumerate(expressions):
+                value = await request(commands.Evaluate(stand.number, self.chosen, expression))
+                watches.children[index] = node = self._node((WATCHES, expression), value)
+                await self._reopen(stand, [node])
+        finally:
+            slow.cancel()
+
+    async def _reopen(self, stand: Stand, nodes: list[Node]) -> None:
+        """Read what was open under these names before."""
+        for node in nodes:
+            if node.path in self.opened:
+                while node.unread and len(node.children) < max(self.opened.get(node.path, 0), 1):
+                    if not await self._read_page(stand, node):
+                        break
+                await self._reopen(stand, node.children)
+
+    async def _read_more(self, stand: Stand, node: Node) -> None:
+        known = len(node.children)
+        await self._read_page(stand, node)
+        self._reading.discard(node)
+        if node.path in self.opened:
+            self.opened[node.path] = len(node.children)
+        await self._reopen(stand, node.children[known:])
+
+    async def _read_page(self, stand: Stand, node: Node) -> bool:
+        command = commands.ReadChildren(stand.number, node.variable.reference, len(node.children))
+        page = await self._hub.link.request(command)
+        if len(node.children) == command.start:  # unless the same page came by another way meanwhile
+            node.children += [self._node((*node.path, each.name), each) for each in page]
+        return bool(page)
+
+    def _section(self, name: str, variables: list[Variable]) -> Node:
+        children = [self._node((name, each.name), each) for each in variables]
+        return Node((name,), Variable(name, "", ""), children=children)
+
+    def _node(self, path: Path, variable: Variable) -> Node:
+        assert self.stand
+        frame: Hashable = None
+        if self.chosen and self.frame and path[0] != GLOBALS:
+            frame = self.chosen[0], len(self.stack) - self.chosen[1], self.frame.function
+        return self._memories.setdefault(self.stand.run, Memory()).node(frame, path, variable)

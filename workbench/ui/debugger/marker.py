@@ -1,0 +1,75 @@
+"""The arrow in the editor. It stays true to the source that runs, whatever has been typed since."""
+
+from PySide6.QtCore import QObject
+
+from workbench.state.documents import same_line
+from workbench.state.halts import Stand
+from workbench.ui.editor.code_edit import CodeEdit
+from workbench.ui.editor.editors import Editors
+from workbench.ui.editor.gutter import Arrow
+from workbench.ui.editor.tab import Tab
+from workbench.ui.hub import Hub
+from workbench.ui.sources import Sources
+
+
+def code_at(source: str, line: int) -> str:
+    return "".join(source.split("\n")[line - 1 : line]).strip()
+
+
+class Marker(QObject):
+    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+        super().__init__(hub)
+        self._hub = hub
+        self._editors = editors
+        self._sources = sources
+        self._revealed: object = None
+        hub.changed.connect(self._draw)
+        editors.edited.connect(self._draw)
+        editors.current_changed.connect(self._draw)
+
+    @property
+    def edited(self) -> bool:
+        """The tab of the run that stands still no longer holds the source that runs."""
+        stand = self._hub.debugger.stand
+        tab = self._sources.tab_of(stand.run) if stand and not stand.run.component else None
+        return bool(stand and tab and tab.text != stand.run.source)
+
+    def shows(self, tab: CodeEdit, stand: Stand) -> bool:
+        run = stand.run
+        return not run.component and (tab is self._sources.tab_of(run) or tab.text == run.source)
+
+    def show_source(self) -> None:
+        """As it runs, in a tab of its own."""
+        if stand := self._hub.debugger.stand:
+            tab = next((tab for tab in self._editors.tabs if tab.text == stand.run.source), None)
+            self._editors.show_tab(tab := tab or self._editors.new(stand.run.source))
+            tab.show_arrow(self._arrow(tab), reveal=True)
+
+    def _draw(self) -> None:
+        frames, run = self._hub.debugger.frames, self._hub.selection.run
+        stand, place = frames.stand, (frames.stand, frames.chosen if frames.elsewhere else None, frames.line)
+        moved, self._revealed = place != self._revealed, place
+        current = self._editors.current
+        if moved and stand and frames.line and not (stand.run.component or stand.run.built_in):
+            on_copy = current and current.text == stand.run.source and self._sources.tab_of(stand.run)
+            if not on_copy:
+                self._sources.reveal(stand.run)
+        own = self._sources.tab_of(run) if run and run.controllable and run.debugged else None
+        for tab in self._editors.tabs:
+            tab.show_arrow(self._arrow(tab), reveal=moved)
+            unreached = (
+                tab.spots.missing_from(run.source) if run and tab is own and tab.spots.by_line else set()
+            )
+            if unreached != tab.unreached:
+                tab.unreached = unreached
+                tab.gutter.update()
+
+    def _arrow(self, tab: Tab) -> Arrow | None:
+        frames = self._hub.debugger.frames
+        if not ((stand := frames.stand) and (line := frames.line) and self.shows(tab, stand)):
+            return None
+        source, text = stand.run.source, tab.text
+        if not (shown := same_line(source, text, line)):
+            return None
+        code = code_at(source, line)
+        return Arrow(shown, stand.past, not frames.elsewhere, code * (code != code_at(text, shown)))

@@ -1,0 +1,112 @@
+"""The bands below the editor that say where the selected run stands, and whether that is now or in the past."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QFrame, QLabel, QWidget
+
+from engine.protocol.commands import PauseEngine, StepEngine
+from workbench.state.halts import Stand
+from workbench.state.spelling import counted, one_line
+from workbench.ui.debugger.marker import Marker, code_at
+from workbench.ui.hub import Action, Hub
+from workbench.ui.theme import GAP, tint
+from workbench.ui.widgets import ButtonRow, ElidedLabel, column, configure, plain_label, plain_tooltip, strip
+
+
+class Band(QFrame):
+    """Two lines high whatever it says, so that the code above holds still."""
+
+    def __init__(self, hub: Hub, name: str) -> None:
+        super().__init__()
+        configure(self, objectName="banner", accessibleName=name)
+        self._theme = hub.theme
+        self._look: object = None
+        self._icon = QLabel()
+        self.heading, self.text, self.buttons = plain_label(), ElidedLabel(), ButtonRow()
+        self.heading.setStyleSheet("font-weight: bold")
+        self.heading.setMinimumSize(GAP, self.fontMetrics().height() + GAP + 2)
+        top = strip(self._icon, self.heading, self.buttons)
+        top.setStretch(1, 1)
+        top.setContentsMargins(2 * GAP, GAP - 1, 2 * GAP, 0)
+        below = strip(self.text)
+        below.setContentsMargins(4 * GAP + 16, 0, 2 * GAP, GAP)
+        self.setLayout(column(top, below))
+        self.hide()
+
+    def say(self, icon: str, colour: str, heading: str, text: str, *actions: Action) -> None:
+        self.heading.setText(heading)
+        self.text.setText(one_line(text))
+        self.setToolTip(plain_tooltip(text))
+        self.buttons.show_actions(actions)
+        if self._look != (icon, colour):
+            self._look = icon, colour
+            self._icon.setPixmap(self._theme.icon(icon, colour).pixmap(16))
+            background = tint(colour, 0.16)
+            self.setStyleSheet(f"#banner {{ background: {background.name(background.NameFormat.HexArgb)}; }}")
+        self.show()
+
+
+class Strips(QWidget):
+    def __init__(self, hub: Hub, marker: Marker) -> None:
+        super().__init__()
+        self._hub = hub
+        self._marker = marker
+        self.engine, self.run = Band(hub, "The paused engine"), Band(hub, "Where the run stands")
+        self.setLayout(column(self.engine, self.run))
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        hub.changed.connect(self._show_engine)
+        hub.changed.connect(self._show_run)
+
+    def _show_engine(self) -> None:
+        hub = self._hub
+        if not hub.session.traffic.scheduling.paused:
+            self.engine.hide()
+            return
+        pending = sum(run.activity.pending for run in hub.session.live.values())
+        self.engine.say(
+            "cog-pause",
+            hub.theme.colours.paused,
+            "The engine is paused",
+            f"No batch and no inferlet runs. {counted(pending, 'command')} pending.",
+            ("Run one batch", lambda: hub.command(StepEngine())),
+            ("Resume", lambda: hub.command(PauseEngine(False))),
+        )
+
+    def _show_run(self) -> None:
+        hub, debugger = self._hub, self._hub.debugger
+        run, colours = hub.selection.run, hub.theme.colours
+        other = next((each for each in debugger.paused if each is not run), None)
+        show_other: list[Action] = [(f"Show #{other.number}", lambda: hub.select(other))] if other else []
+        if stand := debugger.stand:
+            self._show_stand(stand, show_other)
+        elif debugger.settling and self.run.isVisible() and run and (run.live or debugger.journey):
+            return
+        elif journey := debugger.journey:
+            heading = f"{journey.text}…"
+            text = f"#{journey.run.number} is being replayed from its tape."
+            self.run.say("history", colours.past, heading, text, ("Cancel", debugger.cancel))
+        elif run and run.controllable and run.debugged:
+            text = f"#{other.number} is paused." if other else "It stops at the next breakpoint."
+            self.run.say("bug", colours.muted, f"#{run.number} is {run.status}", text, *show_other)
+        elif other:
+            text = "It keeps its pages until it goes on, or is stopped."
+            self.run.say("pause-circle", colours.muted, f"#{other.number} is paused", text, *show_other)
+        else:
+            self.run.hide()
+
+    def _show_stand(self, stand: Stand, actions: list[Action]) -> None:
+        debugger, colours, halt = self._hub.debugger, self._hub.theme.colours, stand.halt
+        text, where = halt.text, f" at line {halt.line}" if halt.line else ""
+        edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited
+        if edited and halt.line:
+            text = (
+                f"Edited since the run began, where this is: {code_at(stand.run.source, halt.line)} · {text}"
+            )
+        if stand.past:
+            actions = [("Continue live", debugger.continue_live)] * stand.can_branch
+            actions.append(("Present", debugger.return_to_present))
+            heading = f"The past of #{stand.run.number}{where}"
+            self.run.say("history", colours.past, heading, text, *edited, *actions)
+        else:
+            failed = halt.reason in ("exception", "problem")
+            icon, colour = ("alert-circle", colours.error) if failed else ("pause-circle", colours.paused)
+            self.run.say(icon, colour, f"#{stand.run.number} is paused{where}", text, *edited, *actions)

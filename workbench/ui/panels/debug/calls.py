@@ -1,0 +1,164 @@
+"""The calls that a run has made of the engine, with their arguments and results."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from PySide6.QtWidgets import QLineEdit
+
+from engine.protocol import commands
+from engine.protocol.debugging import KEPT_CALLS, HostCall, Moment
+from engine.protocol.errors import EngineError
+from workbench.state.runs import RunState
+from workbench.state.spelling import counted, one_line
+from workbench.state.tapes import NoTape
+from workbench.ui.hub import Hub
+from workbench.ui.inquiry import Inquiry, Unavailable
+from workbench.ui.panels.debug.standing import when
+from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Column, Table
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_tooltip, strip
+
+_POLL_SECONDS = 0.5
+
+
+def _result(call: HostCall) -> str:
+    return "✕ " * call.refused + call.result
+
+
+def _whole(call: HostCall) -> str:
+    return f"{call.name}({call.arguments})" + f" → {_result(call)}" * bool(call.result)
+
+
+class CallsPanel(Panel):
+    title = "Host calls"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.calls: list[HostCall] = []
+        self._inquiry: Inquiry[list[HostCall]] = Inquiry(hub)
+        self._of: object = None  # whose calls those are
+        self._chosen: HostCall | None = None
+        self._drawn: object = None
+        self._polls = 0
+        self._following = True  # stay at the end, until the user scrolls away from it
+        self.table: Table[HostCall] = Table(
+            hub.theme,
+            self.title,
+            [
+                Column(
+                    "Time",
+                    "Seconds on the run's own clock",
+                    lambda each: f"{each.seconds:.3f}",
+                    6,
+                    lambda each: each.entry,
+                    spare=1,
+                ),
+                Column("Call", "", lambda each: each.name, 20, words=True),
+                Column("Arguments", "", lambda each: one_line(each.arguments), 10, grows=True, words=True),
+                Column(
+                    "Result",
+                    "✕ marks a call that was refused",
+                    lambda each: one_line(_result(each)),
+                    10,
+                    grows=True,
+                    words=True,
+                ),
+            ],
+        )
+        self.table.describe = _whole
+        self.table.is_marked = lambda each: each is self._chosen
+        self.filter = configure(
+            QLineEdit(), placeholderText="Filter", accessibleName="Filter the calls", clearButtonEnabled=True
+        )
+        self.filter.setFixedWidth(32 * GAP)
+        self.chosen = ElidedLabel("muted")
+        self.go_button = button("Go to it", "Replay the run up to this call", self._go)
+        self.set_content(column(self.table, footing := strip(self.filter, self.chosen, self.go_button)))
+        footing.setStretch(1, 1)
+        bar = self.table.verticalScrollBar()
+        bar.rangeChanged.connect(lambda _, last: bar.setValue(last) if self._following else None)
+        bar.actionTriggered.connect(self._on_scroll)
+        self.filter.textChanged.connect(self.refresh)
+        self.table.picked_row.connect(self._choose)
+        self.table.doubleClicked.connect(lambda _: self._go())
+
+    def refresh(self) -> None:
+        debugger, run = self.hub.debugger, self.hub.selection.run
+        stand = debugger.stand
+        past = stand if stand and stand.past else None
+        if not run or debugger.journey or (run.controllable and not (run.debugged or past)):
+            self._inquiry.cancel()
+            offer = ("Attach the debugger", debugger.attach) if run and not debugger.journey else None
+            text = "The calls of a run that is debugged or has ended appear here."
+            self.show_empty(f"{debugger.journey.text}…" if debugger.journey else text, action=offer)
+            return
+        if self._of != (of := (past or run, run.controllable)):
+            self._of, self.calls, self._chosen, self._following = of, [], None, True
+        if past:
+            self._inquiry.ask(past, partial(self.hub.link.request, commands.ReadCalls(past.number)))
+        elif run.controllable:
+            self._inquiry.ask((run, stand or self._polls), partial(self._read_new, run, bool(stand)))
+        elif not self.hub.recordings.seeking:
+            self._inquiry.ask((run, run.tape.count), partial(self._replay, run))
+        if self._inquiry.answer is not None:
+            self.calls = self._inquiry.answer
+            self._polls += run.controllable and not stand
+        if problem := self._inquiry.problem:
+            self.show_empty(str(problem))
+        elif not self.calls:
+            self.show_empty(
+                "Reading the calls…"
+                if self._inquiry.answer is None and not run.controllable
+                else "No calls so far."
+            )
+        else:
+            self._draw()
+            cut = "the latest " * (len(self.calls) >= KEPT_CALLS)
+            self.show_content(
+                f"{when(stand) if stand else f'#{run.number}'} · {cut}{counted(len(self.calls), 'call')}"
+            )
+
+    def _draw(self) -> None:
+        wanted = self.filter.text().casefold()
+        if self._drawn != (drawn := (self._of, self.calls[-1], wanted)):
+            self._drawn = drawn
+            self.table.show_rows([each for each in self.calls if wanted in _whole(each).casefold()])
+        self.chosen.setText(one_line(_whole(self._chosen)) if self._chosen else "")
+        self.chosen.setToolTip(plain_tooltip(_whole(self._chosen)) if self._chosen else "")
+        self.go_button.setEnabled(self._chosen is not None)
+
+    async def _read_new(self, run: RunState, paused: bool) -> list[HostCall]:
+        if not paused:
+            await asyncio.sleep(_POLL_SECONDS)
+        first = self.calls[-1].entry if self.calls else 0
+        known = [each for each in self.calls if each.entry < first]
+        new = await self.hub.link.request(commands.ReadCalls(run.id, first))
+        self.hub.touch()  # for the next poll
+        return [*known, *new][-KEPT_CALLS:]
+
+    async def _replay(self, run: RunState) -> list[HostCall]:
+        request = self.hub.link.request
+        try:
+            visit = await request(commands.Revisit(run.tape.record(run, None)))
+        except NoTape as error:
+            raise Unavailable(str(error)) from None
+        try:
+            return await request(commands.ReadCalls(visit.number))
+        finally:
+            with suppress(EngineError):
+                await request(commands.Stop(visit.number))
+
+    def _on_scroll(self) -> None:
+        bar = self.table.verticalScrollBar()
+        self._following = bar.sliderPosition() >= bar.maximum()
+
+    def _choose(self, call: HostCall) -> None:
+        self._chosen = call
+        self.refresh()
+        self.table.viewport().update()
+
+    def _go(self) -> None:
+        if self._chosen and (run := self.hub.selection.run):
+            self.hub.debugger.go_to(run, Moment(self._chosen.entry))

@@ -1,0 +1,135 @@
+"""A Python console in the chosen frame."""
+
+from functools import partial
+
+from PySide6.QtCore import Qt, Signal
+from PySide6.QtGui import QColor, QKeyEvent, QTextCharFormat, QTextCursor
+from PySide6.QtWidgets import QFrame, QPlainTextEdit
+
+from engine.protocol.errors import EngineError
+from workbench.ui.hub import Hub
+from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.theme import code_font
+from workbench.ui.widgets import ButtonRow, IconButton, TextField, column, configure, exact_text, row
+
+_KEPT_ENTRIES = 400
+_Key = Qt.Key
+
+
+class _Prompt(TextField):
+    entered = Signal(str)
+
+    def __init__(self) -> None:
+        super().__init__(most_lines=6)
+        configure(self, accessibleName="Python to run in the chosen frame")
+        self.setFont(code_font())
+        self._history: list[str] = []
+        self._place = 0
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        key, text, line = event.key(), exact_text(self), self.textCursor().blockNumber()
+        if key in (_Key.Key_Return, _Key.Key_Enter):
+            if event.modifiers() & Qt.KeyboardModifier.ShiftModifier or text.endswith(":"):
+                self.insertPlainText("\n" + "    " * text.endswith(":"))
+            elif text.strip():
+                self._history += [text] * (self._history[-1:] != [text])
+                self._place = len(self._history)
+                self.clear()
+                self.entered.emit(text)
+        elif key == _Key.Key_Up and not line:
+            self._recall(-1)
+        elif key == _Key.Key_Down and line == self.blockCount() - 1:
+            self._recall(1)
+        else:
+            super().keyPressEvent(event)
+
+    def _recall(self, step: int) -> None:
+        if 0 <= self._place + step <= len(self._history):
+            self._place += step
+            self.setPlainText("".join(self._history[self._place : self._place + 1]))
+            self.moveCursor(QTextCursor.MoveOperation.End)
+
+
+class EvaluatePanel(StandingPanel):
+    title = "Evaluate"
+    subject = "A Python console in the chosen frame appears"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._entries: list[tuple[str, str]] = []  # a text, and the name of its colour
+        self._place: object = None
+        self.log = configure(QPlainTextEdit(), readOnly=True, undoRedoEnabled=False, accessibleName="Results")
+        self.log.setFont(code_font())
+        self.log.setFrameShape(QFrame.Shape.NoFrame)
+        self.input, self.remedy = _Prompt(), ButtonRow()
+        self.tools.append(IconButton(hub.theme, "eraser", "Clear", self._clear))
+        self.set_content(column(self.log, footing := row(self.input, self.remedy), margin=1, spacing=1))
+        footing.setStretch(0, 1)
+        self.input.entered.connect(lambda source: hub.spawn(self._execute(source)))
+        hub.theme.changed.connect(self._draw)
+
+    def refresh(self) -> None:
+        frames = self.hub.debugger.frames
+        stand = frames.stand if frames.stand and frames.stand.halt.inspectable else None
+        if self._place != (stand, frames.chosen):
+            self.remedy.show_actions(())
+        if not (self._entries or self.inspectable()):
+            return
+        # It keeps the focus and its text while the run moves.
+        self.input.setPlaceholderText(
+            "The run is not paused in Python"
+            if not stand
+            else "An expression, as it was then"
+            if stand.past
+            else "An expression or a statement. Shift+Enter breaks the line"
+        )
+        self.show_content(self._where() if stand else "")
+
+    def _where(self) -> str:
+        frames = self.hub.debugger.frames
+        assert frames.stand
+        frame = frames.frame
+        return when(frames.stand) + (f" · {frame.function}, line {frame.line}" if frame else "")
+
+    async def _execute(self, source: str) -> None:
+        debugger, frames = self.hub.debugger, self.hub.debugger.frames
+        if not (frames.stand and frames.stand.halt.inspectable):
+            self.input.setPlainText(source)
+            self._add("There is no frame to run it in. Pause a run, or go to a token.", "error")
+            return
+        if self._place != (place := (frames.stand, frames.chosen)):
+            self._place = place
+            self._add(self._where().replace(" now", "", 1), "muted")
+        self._add(">>> " + source.replace("\n", "\n... "), "accent")
+        self.remedy.show_actions(())
+        try:
+            result = await frames.execute(source)
+        except EngineError as error:
+            self._add(str(error), "error")
+            return
+        if result.output:
+            self._add(result.output.removesuffix("\n"), "text")
+        if result.value:
+            self._add(result.value.text, "error" if result.value.error else "text")
+        if result.needs_present:
+            self._add("The past cannot be changed, but a new run can go on from here.", "warning")
+            self.remedy.show_actions([("Continue live, and run it", partial(debugger.continue_live, source))])
+
+    def _add(self, text: str, colour: str) -> None:
+        self._entries = [*self._entries[-_KEPT_ENTRIES:], (text, colour)]
+        self._draw()
+
+    def _clear(self) -> None:
+        self._entries, self._place = [], None
+        self._draw()
+        self.refresh()
+
+    def _draw(self) -> None:
+        self.log.clear()
+        cursor, look = QTextCursor(self.log.document()), QTextCharFormat()
+        cursor.beginEditBlock()
+        for index, (text, colour) in enumerate(self._entries):
+            look.setForeground(QColor(getattr(self.hub.theme.colours, colour)))
+            cursor.insertText("\n" * bool(index) + text, look)
+        cursor.endEditBlock()
+        self.log.moveCursor(QTextCursor.MoveOperation.End)

@@ -1,0 +1,175 @@
+"""Where the user changes a run's course: another token than the one drawn, or another message."""
+
+from PySide6.QtCore import QModelIndex
+from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
+
+from engine.protocol.debugging import Candidate, HeldMessage, Step
+from engine.protocol.errors import EngineError
+from workbench.state.branches import Pieces, Token
+from workbench.state.halts import Stand
+from workbench.state.rivals import Rival, recorded, rivals_in, token_named
+from workbench.state.spelling import bits, label
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.inquiry import Unavailable
+from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.panels.distribution.columns import RivalTable
+from workbench.ui.theme import GAP, code_font
+from workbench.ui.widgets import (
+    ElidedLabel,
+    button,
+    column,
+    configure,
+    exact_text,
+    plain_label,
+    plain_tooltip,
+    strip,
+)
+
+
+def _route(message: HeldMessage) -> str:
+    if message.topic is None:
+        return "The run is about to receive:" if message.incoming else "The run is about to send:"
+    return f"The run is about to {'get from' if message.incoming else 'broadcast on'} {message.topic!r}:"
+
+
+def _place(stand: Stand) -> str:
+    if not (candidate := stand.halt.candidate):
+        return "message"
+    branch = stand.run.context(candidate.context)
+    return f"token {candidate.length}" + (f" of context {branch.number}" if branch else "")
+
+
+class IntervenePanel(StandingPanel):
+    title = "Intervene"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._shown: Stand | Token | None = None
+        self._pieces = Pieces()
+        self.summary = ElidedLabel()
+        self.table = RivalTable(hub.theme, "force it")
+        self.other = configure(QLineEdit(), placeholderText="Another token", accessibleName="Another token")
+        self.other.setToolTip(
+            "Any token of the vocabulary: its exact text, or # and its id. Enter forces it."
+        )
+        self.other.setFixedWidth(27 * GAP)
+        self.advice = plain_label(role="muted", wrap=True)
+        self.stepping = configure(QCheckBox("Then stop"), toolTip="At the next token, or the next message")
+        self.message = configure(QPlainTextEdit(), objectName="field", accessibleName="The held message")
+        self.message.setFont(code_font())
+        self.deliver_button = button("Let it through", "With the text as it is here", self._deliver)
+        self.drop_button = button("Drop it", "Go on as if there had been no message", self._drop)
+        self._letter = QWidget()
+        self._letter.setLayout(strip(self.message))
+        heading = strip(self.summary, self.other)
+        footing = strip(self.advice, self.stepping, self.drop_button, self.deliver_button)
+        for layout in (heading, footing):
+            layout.setStretch(0, 1)
+        self.set_content(column(heading, self.table, self._letter, footing))
+        self.table.clicked.connect(self._on_click)
+        self.table.entered_row.connect(lambda rival: self._force(rival.id))
+        self.other.returnPressed.connect(lambda: hub.spawn(self._force_named(self.other.text())))
+
+    def refresh(self) -> None:
+        stand, (run, token) = self.hub.debugger.stand, self.hub.selection
+        if stand and (stand.halt.candidate or stand.halt.message):
+            if self._shown is not stand and stand.halt.candidate:
+                self._show_candidate(stand, stand.halt.candidate)
+            elif self._shown is not stand and stand.halt.message:
+                self._show_message(stand.halt.message)
+            self._shown = stand
+            self.show_content(f"{when(stand)} · {_place(stand)}")
+        elif (
+            token
+            and token.source
+            and token.distribution
+            and token.moment is not None
+            and token.kind != "prompt"
+        ):
+            if self._shown is not token:
+                self._shown = token
+                self._show_past(token)
+            self.show_content(f"past of #{token.branch.run.number} · token {token.position}")
+        else:
+            self._shown = None
+            if stand or not (run and run.live and self.hold_still()):
+                self.show_empty(
+                    "A held token or message appears here, for you to change. Step by token (F7), or select a "
+                    "generated token to ask what would have come of another."
+                )
+
+    def _show_candidate(self, stand: Stand, candidate: Candidate) -> None:
+        self._pieces, choice = stand.run.pieces(candidate.model), candidate.choice
+        drawn = f"Drew “{label(self._pieces[choice.token])}”" if choice else "The inferlet will pick"
+        self._show_chart(
+            f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy",
+            rivals_in(candidate.distribution, choice, self._pieces),
+            choice.token if choice else -1,
+            bool(choice and choice.sampler),
+        )
+        self.advice.setText("Click a token to force it.")
+
+    def _show_past(self, token: Token) -> None:
+        assert token.distribution
+        self._pieces = token.branch.pieces
+        self._show_chart(
+            f"Was “{label(token.piece)}” · {bits(token.distribution.entropy):.2f} bits of entropy",
+            recorded(token),
+            token.id,
+            bool(token.choice and token.choice.sampler),
+        )
+        self.advice.setText("What if? Click a token for a new run.")
+
+    def _show_chart(self, summary: str, rivals: list[Rival], chosen: int, sampled: bool) -> None:
+        self._arrange(summary, for_message=False)
+        self.table.show_rivals(rivals, chosen, sampled)
+        self.table.reveal_marked()
+
+    def _show_message(self, message: HeldMessage) -> None:
+        self._arrange(_route(message), for_message=True)
+        self.message.setPlainText(message.text)
+        self.message.document().setModified(False)
+        self.advice.setText("You can edit it.")
+
+    def _arrange(self, summary: str, for_message: bool) -> None:
+        self.summary.setText(summary)
+        self.summary.setToolTip(plain_tooltip(summary))
+        self.other.clear()
+        for widget in (self._letter, self.deliver_button, self.drop_button):
+            widget.setVisible(for_message)
+        for widget in (self.table, self.other):
+            widget.setVisible(not for_message)
+
+    def _then(self, step: Step) -> Step:
+        return step if self.stepping.isChecked() else "continue"
+
+    def _on_click(self, index: QModelIndex) -> None:
+        if self.table.columns[index.column()].title == "Token":
+            self._force(self.table.rows[index.row()].id)
+
+    def _force(self, token_id: int) -> None:
+        debugger = self.hub.debugger
+        if isinstance(self._shown, Token):
+            if not debugger.journey:  # the second half of a double click
+                debugger.what_if(self._shown, token_id, self._then("token"))
+        elif self._shown and self._shown is debugger.stand:
+            debugger.resume(self._then("token"), force=token_id)
+
+    async def _force_named(self, name: str) -> None:
+        shown = self._shown
+        try:
+            token_id = token_named(name, (await self.hub.inspector.vocabulary(self._pieces)).pieces)
+        except (Unavailable, EngineError, ValueError) as error:
+            self.hub.noticed.emit(Notice("debug", str(error), True, getattr(error, "action", None)))
+            return
+        if shown is self._shown:
+            self._force(token_id)
+
+    def _deliver(self) -> None:
+        if self._shown is self.hub.debugger.stand:
+            edited = exact_text(self.message) if self.message.document().isModified() else None
+            self.hub.debugger.resume(self._then("message"), message=edited)
+
+    def _drop(self) -> None:
+        if self._shown is self.hub.debugger.stand:
+            self.hub.debugger.resume(self._then("message"), drop=True)

@@ -1,0 +1,98 @@
+"""The tasks of a run that stands still, what each awaits, and its frames."""
+
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
+
+from engine.protocol.debugging import FrameId, TaskStack
+from workbench.state.spelling import counted, one_line
+from workbench.ui.debugger.marker import code_at
+from workbench.ui.hub import Hub
+from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import column, configure, plain_tooltip
+
+_MOST_TASKS, _MOST_FRAMES = 500, 200
+_ALL_OPEN = 4  # with more tasks, only the chosen one is unfolded
+
+
+class StackPanel(StandingPanel):
+    title = "Stack"
+    subject = "Tasks and their frames appear"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.items: dict[FrameId, QTreeWidgetItem] = {}
+        self._tasks: dict[int, TaskStack] = {}  # by their rows
+        self._drawn: object = None
+        self.tree = configure(
+            QTreeWidget(),
+            columnCount=2,
+            headerHidden=True,
+            uniformRowHeights=True,
+            accessibleName="Tasks and frames",
+        )
+        self.tree.setIndentation(3 * GAP)
+        self.tree.setObjectName("dense")
+        self.tree.header().setStretchLastSection(False)
+        self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
+        self.tree.header().setSectionResizeMode(1, QHeaderView.ResizeMode.ResizeToContents)
+        self.tree.itemSelectionChanged.connect(self._on_pick)
+        self.set_content(column(self.tree, margin=1))
+
+    def refresh(self) -> None:
+        if not (stand := self.inspectable()):
+            return
+        frames = self.hub.debugger.frames
+        if not frames.tasks:
+            if not self.hold_still():
+                self.show_empty("Reading the tasks…" if frames.reading else "No task is left.", when(stand))
+            return
+        self.tree.blockSignals(True)
+        if self._drawn != (drawn := (stand, id(frames.tasks), self.hub.theme.colours)):
+            self._drawn, self.items, self._tasks = drawn, {}, {}
+            self.tree.clear()
+            own = frames.chosen[0] if frames.chosen else None
+            shown = [each for row, each in enumerate(frames.tasks) if row < _MOST_TASKS or each.task == own]
+            for task in shown:
+                self._add(task, task.task == own or len(shown) <= _ALL_OPEN)
+            if frames.chosen in self.items:
+                self.tree.setCurrentItem(self.items[frames.chosen])
+        self.tree.blockSignals(False)
+        cut = f", the first {_MOST_TASKS}" * (len(frames.tasks) > _MOST_TASKS)
+        self.show_content(f"{when(stand)} · {counted(len(frames.tasks), 'task')}{cut}")
+
+    def _add(self, task: TaskStack, unfolded: bool) -> None:
+        theme, stand = self.hub.theme, self.hub.debugger.frames.stand
+        assert stand
+        state = f"awaits {one_line(task.awaits)}" if task.awaits else "running"
+        self._tasks[self.tree.topLevelItemCount()] = task
+        top = QTreeWidgetItem(self.tree, [f"{task.task}  {one_line(task.name)} · {state}"])
+        top.setFirstColumnSpanned(True)
+        made = f"\nMade at line {task.line}" * bool(task.line)
+        top.setToolTip(0, plain_tooltip(f"Task {task.task}, {task.name}\n{state}{made}"))
+        if task.task == stand.halt.task:
+            colour = theme.colours.past if stand.past else theme.colours.paused
+            top.setIcon(0, theme.icon("history" if stand.past else "pause-circle", colour))
+        else:
+            top.setIcon(0, theme.icon("timer-sand"))
+            top.setForeground(0, QColor(theme.colours.muted))
+        for depth, frame in enumerate(task.frames[:_MOST_FRAMES]):
+            item = self.items[task.task, depth] = QTreeWidgetItem(top, [frame.function, f"line {frame.line}"])
+            item.setForeground(1, QColor(theme.colours.muted))
+            item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+            item.setToolTip(0, plain_tooltip(code_at(stand.run.source, frame.line)))
+        if len(task.frames) > _MOST_FRAMES:
+            QTreeWidgetItem(top, [f"and {len(task.frames) - _MOST_FRAMES:,} more"]).setDisabled(True)
+        top.setExpanded(unfolded)
+
+    def _on_pick(self) -> None:
+        frames, item = self.hub.debugger.frames, self.tree.currentItem()
+        if not (item and frames.stand and frames.tasks):
+            return
+        top = item.parent() or item
+        task = self._tasks[self.tree.indexOfTopLevelItem(top)]
+        if task.frames:
+            frames.choose((task.task, max(top.indexOfChild(item), 0)))
+        elif task.line:
+            self.hub.line_requested.emit(frames.stand.run, task.line)

@@ -1,0 +1,93 @@
+"""A closer look at one variable: a context's text, tokens and pages, a distribution's chart, or a long text."""
+
+from PySide6.QtGui import QTextCursor
+from PySide6.QtWidgets import QFrame, QPlainTextEdit, QWidget
+
+from engine.protocol.debugging import ContextValue, Variable
+from workbench.state.branches import Token
+from workbench.state.halts import Stand
+from workbench.state.spelling import bits, counted
+from workbench.state.variables import rivals_of, text_of
+from workbench.ui.hub import Hub
+from workbench.ui.panels.distribution.columns import RivalTable
+from workbench.ui.theme import GAP, code_font
+from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_tooltip, strip
+
+_LONG = 24  # characters. The tree has room for less
+
+
+class ValueView(QWidget):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__()
+        self.pages: list[int] = []
+        self._hub = hub
+        self._tip: Token | None = None
+        self._model = ""
+        self.summary = ElidedLabel()
+        self.tokens_button = button("Tokens", "Select its last token", self._show_tokens)
+        self.pages_button = button("Pages", "Show its pages in the pool", self._show_pages)
+        self.text = configure(QPlainTextEdit(), readOnly=True, accessibleName="The whole value")
+        self.text.setFont(code_font())
+        self.text.setFrameShape(QFrame.Shape.NoFrame)
+        self.chart = RivalTable(hub.theme, "")
+        heading = strip(self.summary, self.tokens_button, self.pages_button, spacing=1)
+        heading.setStretch(0, 1)
+        rule = configure(QFrame(), objectName="rule", maximumHeight=1, minimumHeight=1)
+        self.setLayout(column(rule, heading, self.text, self.chart))
+        for view in (self.text, self.chart):
+            view.setMinimumHeight(8 * GAP)
+        self.hide()
+
+    def show_value(self, stand: Stand, variable: Variable | None) -> None:
+        self._tip, self.pages = None, []
+        if not (variable and (variable.context or variable.distribution or len(variable.text) > _LONG)):
+            self.hide()
+            return
+        if variable.context:
+            self._show_context(stand, variable.context)
+        elif value := variable.distribution:
+            self.summary.setText(
+                f"{counted(len(value.ids), 'token')} · {bits(value.entropy):.2f} bits of entropy"
+            )
+            self.chart.show_rivals(rivals_of(stand.run, value), -1, False)
+        else:
+            size = f" · {counted(variable.children, 'item')}" * bool(variable.children)
+            self.summary.setText((variable.type or "No value") + size)
+            self.text.setPlainText(variable.text)
+        self.summary.setToolTip(plain_tooltip(self.summary.text()))
+        self.tokens_button.setVisible(self._tip is not None)
+        self.pages_button.setVisible(bool(self.pages and self._tip))
+        self.chart.setVisible(variable.distribution is not None)
+        self.text.setVisible(variable.distribution is None)
+        self.show()
+
+    def select(self) -> None:
+        """In the other panels."""
+        if self._tip:
+            self._hub.select_token(self._tip)
+
+    def _show_context(self, stand: Stand, value: ContextValue) -> None:
+        moments, self._model = stand.run.moments, value.model
+        self._tip, self.pages = moments.tip(value, stand.horizon), moments.pages(value, stand.horizon)
+        branch = moments.branch(value)
+        pages = (
+            f"page{'s' * (len(self.pages) > 1)} {', '.join(map(str, self.pages))}"
+            if self.pages
+            else "no pages"
+        )
+        facts = [f"Context {branch.number}"] if branch else []
+        self.summary.setText(
+            " · ".join([*facts, counted(value.length, "token"), "closed" if value.closed else pages])
+        )
+        self.text.setPlainText(text_of(stand.run, value))
+        self.text.moveCursor(QTextCursor.MoveOperation.End)
+
+    def _show_tokens(self) -> None:
+        self.select()
+        self._hub.panel_requested.emit("Tokens")
+
+    def _show_pages(self) -> None:
+        if tip := self._tip:
+            pool = tip.branch.run.session.traffic.pools.get(self._model)
+            self._hub.select(tip.branch.run, tip, pool.pages.get(self.pages[-1]) if pool else None)
+            self._hub.panel_requested.emit("Pages")

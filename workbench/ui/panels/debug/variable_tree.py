@@ -1,0 +1,178 @@
+"""Draws a frame's variables, and tells what the user wants of them."""
+
+from PySide6.QtCore import QAbstractItemModel, Qt, Signal
+from PySide6.QtGui import QColor, QKeyEvent, QResizeEvent
+from PySide6.QtWidgets import (
+    QAbstractItemView,
+    QLineEdit,
+    QStyledItemDelegate,
+    QTreeWidget,
+    QTreeWidgetItem,
+    QWidget,
+)
+
+from engine.protocol.debugging import MAX_CHILDREN
+from workbench.state.spelling import one_line
+from workbench.state.variables import WATCHES, Node, Path, glimpse
+from workbench.ui.debugger.frames import Frames
+from workbench.ui.table import Index
+from workbench.ui.theme import GAP, Theme, code_font, tint
+from workbench.ui.widgets import configure, plain_tooltip
+
+_NAME_SHARE = 0.45  # at most
+
+
+def is_watch(node: Node) -> bool:
+    return node.path[:-1] == (WATCHES,)
+
+
+class Row(QTreeWidgetItem):
+    """With `more`, it stands for the children of its node that have not been read."""
+
+    def __init__(self, node: Node, more: bool = False) -> None:
+        super().__init__()
+        self.node, self.more = node, more
+
+
+class _Editing(QStyledItemDelegate):
+    """What is typed goes to the run, whose answer then shows."""
+
+    def __init__(self, tree: "VariableTree") -> None:
+        super().__init__(tree)
+        self._tree = tree
+
+    def setEditorData(self, editor: QWidget, index: Index) -> None:
+        if isinstance(editor, QLineEdit) and isinstance(row := self._tree.itemFromIndex(index), Row):
+            editor.setStyleSheet("padding: 0; border-radius: 0")
+            editor.setText(row.node.variable.text if index.column() else row.node.variable.name)
+
+    def setModelData(self, editor: QWidget, _: QAbstractItemModel, index: Index) -> None:
+        row = self._tree.itemFromIndex(index)
+        if isinstance(editor, QLineEdit) and editor.isModified() and isinstance(row, Row):
+            editor.setModified(False)
+            (self._tree.assigned if index.column() else self._tree.rewritten).emit(row.node, editor.text())
+
+
+class VariableTree(QTreeWidget):
+    assigned = Signal(Node, str)
+    rewritten = Signal(Node, str)  # a watch; to nothing, if it is to go
+    picked = Signal(Node)  # by the user
+
+    def __init__(self, theme: Theme, frames: Frames) -> None:
+        super().__init__()
+        configure(self, columnCount=2, headerHidden=True, uniformRowHeights=True, accessibleName="Variables")
+        self.rows: dict[Path, Row] = {}
+        self._theme, self._frames = theme, frames
+        self._font, self._bold = code_font(), code_font()
+        self._bold.setBold(True)
+        self._heading = self.font()
+        self._heading.setBold(True)
+        self.setObjectName("dense")
+        self.setIndentation(3 * GAP + 2)
+        self.setExpandsOnDoubleClick(False)
+        self.setEditTriggers(QAbstractItemView.EditTrigger.NoEditTriggers)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.setItemDelegate(_Editing(self))
+        self.itemExpanded.connect(lambda row: frames.open(row.node))
+        self.itemExpanded.connect(self._fit)
+        self.itemCollapsed.connect(lambda row: frames.close(row.node))
+        self.itemClicked.connect(self._on_click)
+        self.itemDoubleClicked.connect(self._activate)
+
+    @property
+    def node(self) -> Node | None:
+        row = self.currentItem()
+        return row.node if isinstance(row, Row) and not row.more else None
+
+    def draw(self) -> None:
+        """The cursor and the scroll position stay."""
+        scroll, current = self.verticalScrollBar().value(), self.node
+        self.blockSignals(True)
+        self.clear()
+        self.rows = {}
+        for section in self._frames.sections:
+            self._add(self.invisibleRootItem(), section)
+        if current and current.path in self.rows:
+            self.setCurrentItem(self.rows[current.path])
+        self.blockSignals(False)
+        self.doItemsLayout()
+        self.verticalScrollBar().setValue(scroll)
+        self._fit()
+
+    def edit_current(self) -> None:
+        if (row := self.currentItem()) and (node := self.node) and (node.variable.target or is_watch(node)):
+            self.editItem(row, 0 if is_watch(node) else 1)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        row, editing = self.currentItem(), self.state() == QAbstractItemView.State.EditingState
+        if not isinstance(row, Row) or editing:
+            super().keyPressEvent(event)
+        elif event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            (self._on_click if row.more else self._activate)(row)
+        elif event.key() == Qt.Key.Key_Delete and is_watch(row.node):
+            self.rewritten.emit(row.node, "")
+        else:
+            super().keyPressEvent(event)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit()
+
+    def _fit(self) -> None:
+        self.setColumnWidth(
+            0, min(self.sizeHintForColumn(0) + GAP, int(_NAME_SHARE * self.viewport().width()))
+        )
+
+    def _on_click(self, row: Row) -> None:
+        if row.more:
+            self._frames.open(row.node, more=True)
+        else:
+            self.picked.emit(row.node)
+
+    def _activate(self, row: Row) -> None:
+        if row.more:
+            return
+        if row.node.variable.target or is_watch(row.node):
+            self.edit_current()
+        else:
+            row.setExpanded(not row.isExpanded())
+
+    def _add(self, parent: QTreeWidgetItem, node: Node) -> None:
+        colours, variable = self._theme.colours, node.variable
+        parent.addChild(row := Row(node))
+        self.rows[node.path] = row
+        row.setText(0, one_line(variable.name))
+        if len(node.path) == 1:
+            row.setFont(0, self._heading)
+            row.setForeground(0, QColor(colours.muted))
+            row.setText(1, "" if node.children else "none")
+            row.setForeground(1, QColor(colours.muted))
+        else:
+            self._dress(row)
+        for child in node.children:
+            self._add(row, child)
+        if node.unread and node.children:
+            row.addChild(more := Row(node, more=True))
+            more.setText(0, f"Show {min(node.unread, MAX_CHILDREN)} more of the {node.unread:,} left")
+            more.setForeground(0, QColor(colours.accent))
+            more.setFirstColumnSpanned(True)
+        elif node.unread:
+            row.setChildIndicatorPolicy(QTreeWidgetItem.ChildIndicatorPolicy.ShowIndicator)
+        row.setExpanded(node.path in self._frames.opened)
+
+    def _dress(self, row: Row) -> None:
+        colours, node, variable = self._theme.colours, row.node, row.node.variable
+        row.setFlags(row.flags() | Qt.ItemFlag.ItemIsEditable)
+        stand = self._frames.stand
+        assert stand
+        row.setText(1, glimpse(stand.run, variable))
+        row.setFont(0, self._font)
+        row.setFont(1, self._bold if node.changed else self._font)
+        if variable.error:
+            row.setForeground(1, QColor(colours.error))
+        elif node.changed:
+            row.setBackground(1, tint(colours.past if stand.past else colours.paused, 0.2))
+        facts = [f"{variable.name}: {variable.type}" if variable.type else variable.name, variable.text]
+        facts += ["Changed since the last halt."] * node.changed
+        for column in (0, 1):
+            row.setToolTip(column, plain_tooltip("\n".join(facts)))

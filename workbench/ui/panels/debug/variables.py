@@ -1,0 +1,122 @@
+"""The variables of the chosen frame, and the watches."""
+
+from functools import partial
+
+from PySide6.QtCore import QPoint, Qt
+from PySide6.QtWidgets import QApplication, QLineEdit, QMenu
+
+from engine.protocol.errors import EngineError
+from workbench.state.variables import WATCHES, Node
+from workbench.ui.hub import Action, Hub
+from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.panels.debug.value_view import ValueView
+from workbench.ui.panels.debug.variable_tree import VariableTree, is_watch
+from workbench.ui.theme import code_font
+from workbench.ui.widgets import ButtonRow, IconButton, column, configure, plain_label
+
+
+class VariablesPanel(StandingPanel):
+    title = "Variables"
+    subject = "Variables appear"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._frames = hub.debugger.frames
+        self._drawn: object = None
+        self.tree, self.value = VariableTree(hub.theme, self._frames), ValueView(hub)
+        self.watch = configure(
+            QLineEdit(), placeholderText="An expression to watch", accessibleName="New watch", visible=False
+        )
+        self.watch.setFont(code_font())
+        self.note, self.remedy = plain_label(role="error", wrap=True), ButtonRow()
+        self.tools.append(IconButton(hub.theme, "eye-plus-outline", "Add a watch", self.begin_watch))
+        layout = column(self.watch, self.tree, self.note, self.remedy, self.value, margin=1, spacing=1)
+        layout.setStretch(1, 3)
+        layout.setStretch(4, 2)
+        self.set_content(layout)
+        self.watch.returnPressed.connect(self._end_watch)
+        self.watch.editingFinished.connect(lambda: self.watch.setVisible(bool(self.watch.text())))
+        self.tree.currentItemChanged.connect(self._show_value)
+        self.tree.picked.connect(lambda _: self.value.select())
+        self.tree.assigned.connect(lambda node, text: hub.spawn(self._assign(node, text)))
+        self.tree.rewritten.connect(self._rewrite)
+        self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
+        self.tree.customContextMenuRequested.connect(self._offer_menu)
+        hub.debugger.arrived.connect(lambda _: self._say(""))
+        self._say("")
+
+    def refresh(self) -> None:
+        if not (stand := self.inspectable()):
+            return
+        frames = self._frames
+        if not frames.sections:
+            if not self.hold_still():
+                text = (
+                    "Reading the variables…" if frames.reading else "No frame of the program is active here."
+                )
+                self.show_empty(text, when(stand))
+            return
+        if self._drawn != (drawn := (frames.edition, self.hub.theme.colours)):
+            self._drawn = drawn
+            self.tree.draw()
+            self._show_value()
+        self.show_content(when(stand) + (f" · {frames.frame.function}" if frames.frame else ""))
+
+    def begin_watch(self) -> None:
+        self.hub.panel_requested.emit(self.title)
+        self.watch.show()
+        self.watch.setFocus()
+
+    def add_watch(self, expression: str) -> None:
+        watches = self.hub.settings.watches
+        if expression and expression not in watches:
+            watches.append(expression)
+            self._frames.opened.setdefault((WATCHES,), 0)
+            self._frames.reload()
+
+    def _end_watch(self) -> None:
+        self.add_watch(self.watch.text().strip())
+        self.watch.clear()
+        self.watch.hide()
+
+    def _rewrite(self, node: Node, expression: str) -> None:
+        watches = self.hub.settings.watches
+        changed = (expression.strip() if each == node.path[-1] else each for each in watches)
+        watches[:] = dict.fromkeys(filter(None, changed))
+        self._frames.reload()
+
+    async def _assign(self, node: Node, expression: str) -> None:
+        statement = f"{node.variable.target} = {expression}"
+        try:
+            result = await self._frames.execute(statement)
+        except EngineError as error:
+            self._say(str(error))
+            return
+        if result.needs_present:
+            offer = "Continue live with this change", partial(self.hub.debugger.continue_live, statement)
+            self._say("The past cannot be changed, but a new run can go on from here.", offer)
+        else:
+            self._say(result.value.text if result.value and result.value.error else "")
+
+    def _say(self, text: str, *actions: Action) -> None:
+        self.note.setText(text)
+        self.note.setVisible(bool(text))
+        self.remedy.show_actions(actions)
+
+    def _show_value(self) -> None:
+        if stand := self._frames.stand:
+            self.value.show_value(stand, self.tree.node.variable if self.tree.node else None)
+
+    def _offer_menu(self, point: QPoint) -> None:
+        menu, node = QMenu(self), self.tree.node
+        menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        if node and len(node.path) > 1:
+            menu.addAction("Copy the value", partial(QApplication.clipboard().setText, node.variable.text))
+            if is_watch(node):
+                menu.addAction("Edit the watch", self.tree.edit_current)
+                menu.addAction("Remove the watch", partial(self._rewrite, node, ""))
+            elif node.variable.target:
+                menu.addAction("Change the value", self.tree.edit_current)
+                menu.addAction("Watch it", partial(self.add_watch, node.variable.target))
+        menu.addAction("Add a watch…", self.begin_watch)
+        menu.popup(self.tree.viewport().mapToGlobal(point))
