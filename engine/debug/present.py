@@ -90,6 +90,8 @@ class Present(Debugger):
         self._hold(False)
         if shown and not move.drop:
             self.release(shown, move.message)
+        elif isinstance(shown, Letter):
+            self._let_go(shown)
         while self._held and not self._cause:
             self._admit(self._held.popleft())
         if move.step in LINE_STEPS and not halt.inspectable:
@@ -159,8 +161,9 @@ class Present(Debugger):
         if self._seeking:
             self._held.remove(item)
         if isinstance(item, Letter):
+            self._let_go(item)
             try:
-                item.deliver(text if text is not None else item.message.text if item.message else "")
+                item.deliver(item.text if text is None else text)
             except Exhausted as error:
                 run.emit(events.Notice(f"A message that the debugger held is lost: {error}."))
         elif item.is_wanted():
@@ -212,7 +215,7 @@ class Present(Debugger):
         if self._shown is item:
             return
         if inline and isinstance(item, Letter):  # its sender can still be refused
-            item.deliver(item.message.text if item.message else "")
+            item.deliver(item.text)
         else:
             self.release(item, inline=inline)
 
@@ -228,6 +231,13 @@ class Present(Debugger):
     def _keep(self, item: Draw | Letter) -> None:
         if isinstance(item, Draw) and item.logits is not None and item.logits.base is not None:
             item.logits = None if self.crowded else item.logits.copy()
+        elif isinstance(item, Letter) and item.arrivals and item.entry is None:
+            item.entry = self.run.tape.length
+            self.run.tape.add(tape.Held(list(item.arrivals)))
+
+    def _let_go(self, letter: Letter) -> None:
+        if letter.entry is not None:
+            self.run.tape.add(tape.Passed(letter.entry))
 
     def _stop_for(self, cause: Cause, item: Draw | Letter | None = None) -> None:
         if self._cause or self._seeking:

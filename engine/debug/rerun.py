@@ -19,6 +19,7 @@ from engine.runtime import tape
 from engine.runtime.held import Draw
 from engine.runtime.run import Run
 from engine.runtime.shortages import Request
+from engine.runtime.topics import Subscription
 from engine.sandbox.interface import Later, Refusal, Trap
 from engine.sandbox.native.fiber import Import
 
@@ -50,6 +51,7 @@ class Rerun(Player):
         self._changed = asyncio.Event()
         self._started: Any = None  # a `sample-again` that is under way
         self._stand_ins: dict[int, str] = {}  # tickets of calls that were not made
+        self._under_way: dict[int, list[tape.Arrived]] = {}  # messages that the original's debugger held
         self._expected: tape.Witness | None = None
         self._pick: int | None = None  # the entry of the draw to go live at
         run.waiter.on_change = self.notify
@@ -64,6 +66,9 @@ class Rerun(Player):
     def finish(self) -> None:
         """The run goes live."""
         self.over, self._run.waiter.on_change = True, None
+        for arrivals in self._under_way.values():
+            for arrival in arrivals:
+                self._send_again(arrival)
         for ticket, verb in self._stand_ins.items():
             if ticket in self._run.tickets and verb == "start-run":
                 raise Trap(
@@ -206,15 +211,33 @@ class Rerun(Player):
                     self._host.release(draw)
                     self._passing = False
                 case tape.Arrived(int(number), str(text)):
-                    for subscription in [each for each in run.subscriptions if each.number == number]:
+                    for subscription in self._subscriptions(number):
                         subscription.receive(text, Charge(run.allowance, len(text)), None)
                 case tape.Arrived(box, content):
                     run.receive(box == "blobs", content, run.cause or 0)
+                case tape.Held(arrivals):
+                    self._under_way[self.cursor] = arrivals
+                case tape.Passed(held):
+                    self._under_way.pop(held, None)
                 case tape.Witness() if entry.kind != "model":
                     self._expected = entry
                 case tape.Edit():
                     raise Diverged("the program did not come to a place where it had stood")
             self.cursor += 1
+
+    def _subscriptions(self, number: int) -> list[Subscription]:
+        """None, if garbage has been collected sooner than in the original."""
+        return [each for each in self._run.subscriptions if each.number == number]
+
+    def _send_again(self, arrival: tape.Arrived) -> None:
+        run, box, content = self._run, arrival.box, arrival.content
+        if isinstance(box, int):
+            for subscription in self._subscriptions(box):
+                subscription.offer(content, Charge(run.allowance, len(content)), run.cause or 0)
+        elif content is None:
+            run.close_input(box == "blobs")
+        else:
+            run.post(content, run.cause or 0)
 
     async def _pinned(self, pick: tape.Pick) -> Draw:
         await self._until(lambda: self._host.held_draw(pick.lane) is not None)

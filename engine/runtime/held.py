@@ -1,7 +1,7 @@
 """Tokens and messages on their way, which a debugger may hold, change or drop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine.protocol.debugging import Candidate, HeldMessage
 from engine.protocol.events import Event
 from engine.protocol.values import Choice, Distribution
-from engine.runtime.tape import Witness
+from engine.runtime.tape import Arrived, Witness
 from engine.sandbox.native.fiber import Fiber
 from engine.scheduler.work import Floats
 
@@ -80,6 +80,12 @@ class Letter:
     message: HeldMessage | None
     deliver: Callable[[str], None]
     task: int | None = None
+    arrivals: Sequence[Arrived] = ()  # what it would bring to the run itself
+    entry: int | None = None  # on the tape, once it is held
+
+    @property
+    def text(self) -> str:
+        return self.message.text if self.message else ""
 
 
 class Watcher(Protocol):

@@ -253,14 +253,18 @@ class Run:
         blob = isinstance(content, bytes)
         if (self.blobs if blob else self.mailbox).full or (self.watcher and self.watcher.crowded):
             return False
-        if isinstance(content, str):
-            self.convey(HeldMessage(True, None, content), lambda text: self.receive(False, text, cause))
-        else:
-            self.convey(None, lambda _: self.receive(True, content, cause))
+        self._let_in(blob, content, cause)
         return True
 
     def close_input(self, blobs: bool) -> None:
-        self.convey(None, lambda _: self.receive(blobs, None, 0))
+        self._let_in(blobs, None, 0)
+
+    def _let_in(self, blobs: bool, content: str | bytes | None, cause: int) -> None:
+        def deliver(text: str) -> None:
+            self.receive(blobs, text if message else content, cause)
+
+        message = HeldMessage(True, None, content) if isinstance(content, str) else None
+        self.convey(Letter(message, deliver, None, [tape.Arrived("blobs" if blobs else "texts", content)]))
 
     def receive(self, blobs: bool, content: str | bytes | None, cause: int) -> None:
         """No content ends the input."""
@@ -272,14 +276,12 @@ class Run:
             self.emit(events.MailPosted(blobs), cause=cause)
             mailbox.put(Mail(content, cause))
 
-    def convey(
-        self, message: HeldMessage | None, deliver: Callable[[str], None], caller: Caller | None = None
-    ) -> None:
+    def convey(self, letter: Letter) -> None:
         """Deliver a message to or from the run, as soon as its debugger lets it."""
         if self.watcher:
-            self.watcher.offer(Letter(message, deliver, caller and caller.task))
+            self.watcher.offer(letter)
         else:
-            deliver(message.text if message else "")
+            letter.deliver(letter.text)
 
     def close_span(self, span: int) -> None:
         if span in self.spans:
@@ -303,7 +305,7 @@ class Run:
             self.emit(events.MessageSent(text), caller)
 
         self.charge_output(len(text) + 1)
-        self.convey(HeldMessage(False, None, text), deliver, caller)
+        self.convey(Letter(HeldMessage(False, None, text), deliver, caller.task if caller else None))
 
     async def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
         """Waits while the client has not read the last one."""

@@ -83,6 +83,18 @@ class Arrived(_Entry, tag=4):
     content: Any  # a text, or bytes
 
 
+class Held(_Entry, tag=10):
+    """The debugger holds a message that would come to these arrivals. A branch from here must still get them."""
+
+    arrivals: list[Arrived]
+
+
+class Passed(_Entry, tag=11):
+    """It has let go of the message of that entry."""
+
+    entry: int
+
+
 class Witness(_Entry, tag=5):
     """Something that the run relied on, and that may change or go."""
 
@@ -99,7 +111,9 @@ class Edit(_Entry, tag=6):
     source: str | None
 
 
-Entry = Header | Call | Pick | Submitted | Scored | Appended | Stood | Arrived | Witness | Edit
+Entry = (
+    Header | Call | Pick | Submitted | Scored | Appended | Stood | Arrived | Held | Passed | Witness | Edit
+)
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=lambda _: None)
 _encode, _encode_into = _encoder.encode, _encoder.encode_into

@@ -11,6 +11,7 @@ from engine.protocol.values import BUFFERED, MAX_MESSAGE
 from engine.resources.allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
 from engine.runtime import tape
+from engine.runtime.held import Letter
 from engine.sandbox.interface import Resource
 from engine.sandbox.wasi import Watched
 
@@ -59,7 +60,8 @@ class Subscription(Resource, Watched):
         elif run.watcher.crowded:
             self._overflow(cause)
         else:
-            run.convey(HeldMessage(True, self._topic, text), lambda text: self.receive(text, charge, cause))
+            message, arrival = HeldMessage(True, self._topic, text), tape.Arrived(self.number, text)
+            run.convey(Letter(message, lambda text: self.receive(text, charge, cause), None, [arrival]))
 
     def receive(self, text: str, charge: Charge, cause: int | None) -> None:
         if len(self._messages) >= BUFFERED:
@@ -139,7 +141,13 @@ class Topics:
             self._offer(lambda event, cause: run.emit(event, caller, cause), run.allowance, topic, text)
 
         _check_message(topic, text)
-        run.convey(HeldMessage(False, topic, text), deliver, caller)
+        if not run.watcher:
+            deliver(text)
+            return
+        own = [
+            tape.Arrived(each.number, text) for each in self._subscriptions.get(topic, ()) if each.run is run
+        ]
+        run.convey(Letter(HeldMessage(False, topic, text), deliver, caller.task if caller else None, own))
 
     def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
         """For a client."""

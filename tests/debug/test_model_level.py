@@ -168,7 +168,7 @@ def test_messages_are_held_edited_and_dropped_in_order(engine):
     assert len(result.of(events.Intervened)) == 5
 
 
-def test_a_component_never_sees_a_dropped_message(engine):
+def test_a_component_never_sees_a_dropped_message_and_a_branch_still_gets_a_held_one(engine):
     script = arguments("return wait(message.receive()).get()")
     run = Live.launch(
         engine,
@@ -180,6 +180,9 @@ def test_a_component_never_sees_a_dropped_message(engine):
     for text in ("first", "second"):
         engine.ask(commands.SendMessage(run.number, text))
     assert run.paused().halt.message.text == "first"
+    branch = Live.branch(engine, run.number, run.halt.moment)
+    assert branch.step("message").message.text == "first"
+    assert branch.finish(message="other").value == "other"
     assert run.finish(drop=True).value == "second"
 
 

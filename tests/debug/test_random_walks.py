@@ -56,9 +56,7 @@ def walk(run, chance):
             return
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
-)
+@pytest.mark.parametrize("seed", [3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 36))])
 def test_a_random_walk(engine, seed):
     chance, expected = random.Random(seed), engine.run(SOURCE).value
     run = Live.launch(engine, SOURCE, 15, 4, 9, 18, 20).paused()

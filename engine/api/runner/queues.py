@@ -126,9 +126,8 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
         work.set_adapter(wanted.adapter[0])
         work.set_seed(wanted.adapter[1])
     outputs = work.execute(run.caller(caller))
-    return _ticket(
-        run, queue.synchronize(), lambda: (outputs.tokens, outputs.distributions, outputs.entropies)
-    )
+    done = Result.of_all([outputs, queue.synchronize()])  # a debugger may hold the outputs
+    return _ticket(run, done, lambda: (outputs.tokens, outputs.distributions, outputs.entropies))
 
 
 @interface.function

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -17,6 +18,7 @@ _DEPTH = 3
 _BUDGET = 50_000  # lines of a `repr`
 _CONTEXT_TOKENS = 2048
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", deque: "[]", dict: "{}"}
+_ADDRESS = re.compile(" at 0x[0-9a-f]+")  # it differs in a replay
 _SCALARS = (type(None), bool, float, complex, range)
 DEFINITIONS = (ModuleType, FunctionType, BuiltinFunctionType, MethodType, type)
 
@@ -160,7 +162,7 @@ class Values:
             if str(failure).startswith("It did not return"):
                 self._endless[kind] = str(failure)
             raise
-        return str.__getitem__(text, slice(room)).replace("\n", " ") + "…" * (len(text) > room)
+        return _ADDRESS.sub("", str.__getitem__(text, slice(room))).replace("\n", " ") + "…" * (len(text) > room)
 
     def _part(self, value: Any, room: int, within: list[int]) -> str:
         try:
