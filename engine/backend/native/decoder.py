@@ -172,6 +172,9 @@ class Decoder:
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
         self._graph.check()
+        if len(outputs) > 1:  # llama.cpp has fetched these already, since sequence 1 has no sampler
+            shape = len(outputs), self._weights.vocabulary_size
+            return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape)
         return self._graph.logits(len(outputs))
 
     def _self_check(self) -> None:
