@@ -1,9 +1,13 @@
-"""Logits from paged KV against transformers, with F32 weights and pool."""
+"""Logits from paged KV against transformers, with F32 weights and pool, and against llama.cpp's own cache."""
 
+import itertools
+
+import llama_cpp.llama_cpp as llama
 import numpy as np
 import pytest
 
 from engine.backend.backend import Backend
+from engine.backend.native.decoder import new_context
 from engine.protocol.values import ModelOptions
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.work import Batch, Chunk, LogitRow, Pass, pages_for
@@ -128,3 +132,29 @@ def test_smaller_pools_give_nearly_the_same_probabilities(exact_gguf, reference,
     backend.close()
     probs = np.exp(logits - logits.max())
     assert_close(probs / probs.sum(), reference.next_probs(x[:21]), tolerance)
+
+
+def stock_logits(context, tokens, start):
+    batch = llama.llama_batch_init(len(tokens), 0, 1)
+    batch.n_tokens = len(tokens)
+    for index, token in enumerate(tokens):
+        batch.token[index], batch.pos[index], batch.logits[index] = token, start + index, True
+        batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+    assert llama.llama_decode(context, batch) == 0
+    llama.llama_batch_free(batch)
+    return np.ctypeslib.as_array(llama.llama_get_logits(context), (len(tokens), 49152)).copy()
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_scattered_and_copied_pages_give_the_logits_of_the_stock_cache(quantized_gguf, x, kv_type):
+    """Both sides use the same kernels, so this also holds on a device that rounds more than the CPU."""
+    backend = Backend(quantized_gguf, ModelOptions(kv_tokens=2048, kv_type=kv_type))
+    stock = new_context(backend._weights, 2048, kv_type, backend.threads)
+    pages = (np.random.default_rng(0).permutation(127)[:20] + 1).tolist()
+    for low, high in itertools.pairwise([0, 200, 244, 251, *range(252, 262)]):
+        if low == 251:
+            backend.copy(pages[15] * 16, 128 * 16, 11)
+            pages[15] = 128
+        assert_close(forward(backend, chunk(pages, low, x[low:high])), stock_logits(stock, x[low:high], low))
+    llama.llama_free(stock)
+    backend.close()
