@@ -130,6 +130,8 @@ class Gate:
             self._run.tape.add_call(import_, values, outcome)
         if import_.makes in ("queue", "subscription") and hasattr(outcome, "run"):
             self.made[self.position - 1] = outcome
+        if import_.label == "runtime.get-launch":
+            self.log.clear()  # of the interpreter's own start
         self.log.add(self.position - 1, import_, values, outcome)
 
 

@@ -1,13 +1,13 @@
-"""The debugger of a live run: it holds tokens and messages, pauses the run, and lets the user intervene."""
+"""The debugger of a live run: it pauses the run, and lets it go on."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any
 
 from engine.debug.attendant import STUCK_SECONDS, Arrival, Stuck
 from engine.debug.call_log import spell_arguments
 from engine.debug.debugger import LINE_STEPS, Cause, Debugger
+from engine.debug.holds import Holds, note_intervention, quote
 from engine.debug.player import Playback
 from engine.debug.rerun import Rerun
 from engine.debug.triggers import TooSlow, Triggers
@@ -15,8 +15,6 @@ from engine.protocol import events
 from engine.protocol.commands import Resume
 from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Step
 from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_MESSAGE
-from engine.resources.pool import Exhausted
 from engine.runtime import tape
 from engine.runtime.held import Draw, Letter
 from engine.runtime.run import Run
@@ -25,12 +23,7 @@ from engine.sandbox.interface import Trap
 from engine.sandbox.native.fiber import Import
 
 _PAUSE = "debugger"
-_MOST_HELD = 256  # letters; and draws that keep their logits
 _PATIENCE_SECONDS = 1  # for a Python guest to come to a place where it can be asked
-
-
-def _quote(text: str) -> str:
-    return repr(text[:80]) + "…" * (len(text) > 80)
 
 
 class Present(Debugger):
@@ -40,8 +33,7 @@ class Present(Debugger):
         super().__init__(run, runs, shunned)
         self._triggers = Triggers(run, host_calls)
         self._step: Step = "continue"
-        self._held: deque[Draw | Letter] = deque()
-        self._shown: Draw | Letter | None = None  # that it has stopped for
+        self._holds = Holds(run)
         self._timer: asyncio.Handle | None = None
         self._rerun: Rerun | None = None
         self._revived: Callable[[], None] | None = None
@@ -53,7 +45,7 @@ class Present(Debugger):
 
     @property
     def crowded(self) -> bool:
-        return len(self._held) >= _MOST_HELD
+        return self._holds.crowded
 
     @property
     def needs_guest(self) -> bool:
@@ -65,7 +57,7 @@ class Present(Debugger):
 
     def repeat(self, entries: list[tape.Entry], moment: Moment) -> None:
         """Likewise."""
-        self.gate.player = self._rerun = Rerun(self.run, entries, moment, self)
+        self.gate.player = self._rerun = Rerun(self.run, entries, moment, self._holds, self._go_live)
         self._seeking = True
         self.run.clock.stop(_PAUSE, True)
 
@@ -82,18 +74,15 @@ class Present(Debugger):
         self._stop_for(Cause("pause", "Paused."))
 
     async def resume(self, move: Resume) -> None:
-        halt, shown = self._check_move(move), self._shown
-        self._intervene(move)
-        self.halt = self._cause = self._shown = None
+        halt, holds = self._check_move(move), self._holds
+        holds.intervene(move)
+        self.halt = self._cause = None
         self._step, self._move = move.step, move
         self.run.emit(events.RunResumed())
         self._hold(False)
-        if shown and not move.drop:
-            self.release(shown, move.message)
-        elif isinstance(shown, Letter):
-            self._let_go(shown)
-        while self._held and not self._cause:
-            self._admit(self._held.popleft())
+        holds.release_shown(move)
+        while holds.waiting and not self._cause:
+            self._admit(holds.waiting.popleft())
         if move.step in LINE_STEPS and not halt.inspectable:
             self._stop_for(Cause("step", "Stepped."))
         if self.guest.arrival:
@@ -108,10 +97,9 @@ class Present(Debugger):
     def offer(self, item: Draw | Letter) -> None:
         outgoing = isinstance(item, Letter) and item.message is not None and not item.message.incoming
         if outgoing and self.halt:  # the console has sent it
-            self.release(item)
+            self._holds.release(item)
         elif self._cause or self._seeking:
-            self._keep(item)
-            self._held.append(item)
+            self._holds.add(item)
         else:
             self._admit(item, inline=True)
         if outgoing and self._cause and self.is_python and not self.guest.attached:
@@ -147,40 +135,16 @@ class Present(Debugger):
             self._timer.cancel()
         if self._rerun:
             self._rerun.exports.close()
-        self._held.clear()
+        self._holds.waiting.clear()
         failure = self.run.report.failure
         self._shut(
             EngineError(f"Run {self.run.id} has ended" + (f": {failure.message}." if failure else "."))
         )
 
-    def held_draw(self, lane: int) -> Draw | None:
-        return next((item for item in self._held if isinstance(item, Draw) and item.lane == lane), None)
-
-    def release(self, item: Draw | Letter, text: str | None = None, inline: bool = False) -> None:
-        run = self.run
-        if self._seeking:
-            self._held.remove(item)
-        if isinstance(item, Letter):
-            self._let_go(item)
-            try:
-                item.deliver(item.text if text is None else text)
-            except Exhausted as error:
-                run.emit(events.Notice(f"A message that the debugger held is lost: {error}."))
-        elif item.is_wanted():
-            if item.forced and item.token is not None:
-                model = run.commons.models[item.candidate.model]
-                self._note("token", f"The token {_quote(model.tokenizer.decode([item.token]))} was forced.")
-            run.tape.add(tape.Pick(item.lane, item.token, item.task, item.handle, item.forced))
-            item.proceed(item)
-            if not inline:  # or else its batch does that, once for all its draws
-                run.waiter.notify()
-
-    def go_live(self, draw: Draw | None = None) -> None:
+    def _go_live(self, draw: Draw | None = None) -> None:
         assert self._rerun
         self._rerun.finish()
         self.gate.player, self._seeking = None, False
-        if draw:
-            self._held.remove(draw)
         self._stop_for(
             Cause("step", "The run has caught up with its original.", draw.task if draw else None), draw
         )
@@ -188,14 +152,14 @@ class Present(Debugger):
     async def component_due(self) -> None:
         if (rerun := self._rerun) and rerun.goal:
             await rerun.keep(rerun.goal)
-        self.go_live()
+        self._go_live()
 
     def _reached(self, moment: Moment) -> None:
         if revived := self._revived:
             self._revived, self.gate.player, self._seeking = None, None, False
             revived()
         else:
-            self.go_live()
+            self._go_live()
 
     def _admit(self, item: Draw | Letter, inline: bool = False) -> None:
         if isinstance(item, Draw) and item.is_wanted():
@@ -212,12 +176,12 @@ class Present(Debugger):
                     ),
                     item,
                 )
-        if self._shown is item:
+        if self._holds.shown is item:
             return
         if inline and isinstance(item, Letter):  # its sender can still be refused
             item.deliver(item.text)
         else:
-            self.release(item, inline=inline)
+            self._holds.release(item, notify=not inline)  # a batch does that, once for all its draws
 
     def _check(
         self, trigger: Callable[[], str | None], task: int | None, item: Draw | Letter | None = None
@@ -228,23 +192,12 @@ class Present(Debugger):
         except TooSlow as error:
             self._stop_for(Cause("problem", str(error), task), item)
 
-    def _keep(self, item: Draw | Letter) -> None:
-        if isinstance(item, Draw) and item.logits is not None and item.logits.base is not None:
-            item.logits = None if self.crowded else item.logits.copy()
-        elif isinstance(item, Letter) and item.arrivals and item.entry is None:
-            item.entry = self.run.tape.length
-            self.run.tape.add(tape.Held(list(item.arrivals)))
-
-    def _let_go(self, letter: Letter) -> None:
-        if letter.entry is not None:
-            self.run.tape.add(tape.Passed(letter.entry))
-
     def _stop_for(self, cause: Cause, item: Draw | Letter | None = None) -> None:
         if self._cause or self._seeking:
             return
-        self._cause, self._shown = cause, item
+        self._cause = cause
         if item:
-            self._keep(item)
+            self._holds.show(item)
         self._hold(True)
         if not self.is_python:
             self._halt_soon()
@@ -276,15 +229,7 @@ class Present(Debugger):
                 else " It was started without the debugger, so its variables show only once it waits for the engine."
             )
         moment = Moment(self.gate.position, None if self.is_python else "wait")
-        self._publish(Halt(reason, text, moment, False, task, **self._subject()))
-
-    def _subject(self) -> dict[str, Any]:
-        if isinstance(shown := self._shown, Draw):
-            candidate = shown.candidate
-            named = (candidate.choice or candidate.distribution).ids
-            self.run.spell_out(self.run.commons.models[candidate.model], named)
-            return {"candidate": candidate}
-        return {"message": shown.message} if shown else {}
+        self._publish(Halt(reason, text, moment, False, task, **self._holds.halt_fields()))
 
     def _arrived(self, arrival: Arrival) -> None:
         if self._timer:
@@ -314,7 +259,7 @@ class Present(Debugger):
     async def _announce(self, cause: Cause, arrival: Arrival) -> None:
         self.run.tape.add(tape.Stood(arrival.place, arrival.tick))
         moment = Moment(self.gate.position, arrival.place, arrival.tick)
-        self._publish(await self._located(cause, moment, **self._subject()))
+        self._publish(await self._located(cause, moment, **self._holds.halt_fields()))
 
     def _publish(self, halt: Halt) -> None:
         self.run.tape.flush()
@@ -329,36 +274,8 @@ class Present(Debugger):
 
     def _note_edit(self, edit: tape.Edit) -> None:
         if edit.source:
-            self._note("variable", f"The debugger ran {_quote(edit.source)}.")
+            note_intervention(self.run, "variable", f"The debugger ran {quote(edit.source)}.")
         self.run.tape.add(edit)
-
-    def _note(self, kind: Literal["token", "message", "variable"], text: str) -> None:
-        self.run.emit(events.Intervened(kind, text, self.run.tape.length))
-
-    def _intervene(self, move: Resume) -> None:
-        shown = self._shown
-        if move.force is not None:
-            if not isinstance(shown, Draw):
-                raise EngineError("The run is not holding a token. Step by token first.")
-            model = self.run.commons.models[shown.candidate.model]
-            try:
-                model.backend.check_tokens([move.force])
-                shown.forced |= move.force != shown.token
-                shown.replace(move.force)
-            except ValueError as error:
-                shown.forced = False
-                raise EngineError(f"That token cannot be forced: {error}.") from None
-            self.run.spell_out(model, [move.force])
-        if move.drop or move.message is not None:
-            if not (isinstance(shown, Letter) and shown.message):
-                raise EngineError("The run is not holding a message. Step by message first.")
-            if len(move.message or "") > MAX_MESSAGE:
-                raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
-            what = f"The {'incoming' if shown.message.incoming else 'outgoing'} message {_quote(shown.message.text)}"
-            if move.drop:
-                self._note("message", f"{what} was dropped.")
-            elif move.message != shown.message.text:
-                self._note("message", f"{what} was changed to {_quote(move.message or '')}.")
 
     def _revive(self, arrival: Arrival) -> None:
         run, gate = self.run, self.gate

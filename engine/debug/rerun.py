@@ -7,9 +7,10 @@ take effect in the recorded order. Nothing that others could notice is done agai
 import asyncio
 import json
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from engine.debug import calls
+from engine.debug.holds import Holds
 from engine.debug.own_exports import OwnExports
 from engine.debug.player import Diverged, Player
 from engine.protocol.debugging import Moment
@@ -32,20 +33,20 @@ _DRAWING = {
 _NAMING = calls.EXPORTS | calls.IMPORTS | calls.RELEASES
 
 
-class Host(Protocol):
-    """The run's debugger."""
-
-    def held_draw(self, lane: int) -> Draw | None: ...
-    def release(self, item: Draw) -> None: ...
-    def go_live(self, draw: Draw | None = None) -> None: ...
-
-
 class Rerun(Player):
-    def __init__(self, run: Run, entries: list[tape.Entry], moment: Moment, host: Host) -> None:
+    def __init__(
+        self,
+        run: Run,
+        entries: list[tape.Entry],
+        moment: Moment,
+        holds: Holds,
+        go_live: Callable[[Draw], None],
+    ) -> None:
         super().__init__(run, entries)
         self.exports = OwnExports(run)
         self.over = False
-        self._host = host
+        self._holds = holds
+        self._go_live = go_live
         self._end = moment.entry
         self._passing = False  # the pick at the cursor is taking effect
         self._changed = asyncio.Event()
@@ -134,7 +135,7 @@ class Rerun(Player):
             await self._advance(self._pick)
             pick = self.entries[self._pick]
             assert isinstance(pick, tape.Pick)
-            self._host.go_live(await self._pinned(pick))
+            self._go_live(await self._pinned(pick))
             return await Later.settled(self.live(import_, values))
         entry, index = self._recorded(import_, values), self.next_call
         await self._advance(index)
@@ -208,7 +209,7 @@ class Rerun(Player):
             match entry := self.entries[self.cursor]:
                 case tape.Pick():
                     draw, self._passing = await self._pinned(entry), True
-                    self._host.release(draw)
+                    self._holds.release(draw)
                     self._passing = False
                 case tape.Arrived(int(number), str(text)):
                     for subscription in self._subscriptions(number):
@@ -240,9 +241,10 @@ class Rerun(Player):
             run.post(content, run.cause or 0)
 
     async def _pinned(self, pick: tape.Pick) -> Draw:
-        await self._until(lambda: self._host.held_draw(pick.lane) is not None)
-        draw = self._host.held_draw(pick.lane)
+        await self._until(lambda: self._holds.first_draw(pick.lane) is not None)
+        draw = self._holds.first_draw(pick.lane)
         assert draw
+        self._holds.waiting.remove(draw)
         if pick.token is not None:
             try:
                 draw.replace(pick.token)

@@ -243,3 +243,27 @@ def test_launched_runs_inherit_the_breakpoints(engine):
     child.execute("n = 9")
     child.finish()
     assert engine.finish(parent.number).value == 10
+
+
+def test_a_statement_of_several_lines_is_one_hit(engine):
+    body = """
+        for n in range(2):
+            total = sum(
+                [k * n
+                 for k in range(3)],
+                start=await asyncio.sleep(0, 1),
+            )
+        task = asyncio.create_task(asyncio.sleep(9))
+        asyncio.get_running_loop().call_soon(task.cancel)
+        try:
+            await task
+        except asyncio.CancelledError:
+            pass
+    """
+    points = [LineBreakpoint(line, log="{n}") for line in (4, 12)]
+    result = engine.finish(Live.launch(engine, in_main(body), *points).number)
+    assert [(each.line, each.text) for each in result.of(events.BreakpointLogged)] == [
+        (4, "0"),
+        (4, "1"),
+        (12, "1"),
+    ]

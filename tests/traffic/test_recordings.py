@@ -240,10 +240,26 @@ def test_the_run_survives_a_full_disk_and_what_fitted_opens(tmp_path):
     assert 0 < playback.session.runs[0].generated < 300
 
 
+def sample_session(folder, version):
+    sample = Path(__file__).parents[1] / "samples" / f"recording-v{version}.b64"
+    (path := folder / "old.pierec").write_bytes(zlib.decompress(base64.b64decode(sample.read_text())))
+    return replayed(path).session
+
+
+def test_a_recording_of_format_2_still_opens(tmp_path):
+    original, branch = sample_session(tmp_path, 2).runs
+    assert [(run.status, run.value, run.generated) for run in (original, branch)] == [
+        ("finished", "2", 2)
+    ] * 2
+    told = " ".join(entry.text for entry in original.transcript.since(0))
+    assert all(
+        words in told
+        for words in ("<Context of 2 tokens", "ran 'n = 2'", "was forced", "changed to 'edited'")
+    )
+
+
 def test_a_recording_of_format_1_still_opens(tmp_path):
-    sample = Path(__file__).parents[1] / "samples" / "recording-v1.b64"
-    (path := tmp_path / "old.pierec").write_bytes(zlib.decompress(base64.b64decode(sample.read_text())))
-    session = replayed(path).session
+    session = sample_session(tmp_path, 1)
     main, child = session.runs
     assert (main.status, main.generated, main.name, child.entry) == ("finished", 10, "sample", "child")
     assert [message.kind for message in session.traffic.messages.log] == ["topic", "blob"]

@@ -27,8 +27,11 @@ def note_failure(error: Exception, loop: asyncio.AbstractEventLoop | None = None
     if _state.stops and not _state.failed and not isinstance(error, MemoryError):
         _state.failed = True
         debugger.set_aside(True)
+        first: BaseException = error
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
         with guard.working():
-            text = guard.summary(error)
+            text = guard.summary(first)
         _serve(sys._getframe(), "exception", "exception", text, error, loop)
 
 

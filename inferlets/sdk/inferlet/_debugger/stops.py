@@ -12,7 +12,7 @@ from typing import Any
 from wit_world.imports import debugger
 
 from inferlet import _loop, _sites
-from inferlet._debugger import evaluation, guard, stacks, ticks
+from inferlet._debugger import evaluation, guard, stacks, statements, ticks
 from inferlet._loop import Task
 
 _POLL_TICKS = 64
@@ -87,7 +87,7 @@ class Stops:
                 key = _loop.task_number(), len(stacks.own_frames(frame))
                 self.last_lines[key] = self.last_lines.get(key, (0, 0))[1], now
                 self.last_runs[line] = now
-            if line in self._breakpoints:
+            if line in self._breakpoints and not statements.is_return_visit(frame, line):
                 reason, text = self._hit(frame, line)
             if self._quiet:
                 reason = None

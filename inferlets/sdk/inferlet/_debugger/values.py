@@ -162,7 +162,9 @@ class Values:
             if str(failure).startswith("It did not return"):
                 self._endless[kind] = str(failure)
             raise
-        return _ADDRESS.sub("", str.__getitem__(text, slice(room))).replace("\n", " ") + "…" * (len(text) > room)
+        return _ADDRESS.sub("", str.__getitem__(text, slice(room))).replace("\n", " ") + "…" * (
+            len(text) > room
+        )
 
     def _part(self, value: Any, room: int, within: list[int]) -> str:
         try:
