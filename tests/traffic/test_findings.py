@@ -5,8 +5,9 @@ import time
 import pytest
 
 from engine.protocol import events
-from engine.protocol.commands import Publish, Stop
-from tests.support import in_main
+from engine.protocol.commands import Launch, Publish, Stop
+from engine.protocol.debugging import Breakpoints, LineBreakpoint
+from tests.support import in_main, program
 
 LONG = "ctx = inferlet.Context()\nctx.fill('The harbour sent boats to the banks. ' * 9)\n"
 BUSY = "work = inferlet.Context()\nwork.fill('1, 2,')\nimport time\nend = time.monotonic() + 6.5\n"
@@ -45,9 +46,13 @@ def titles(run):
 
 
 @pytest.mark.parametrize("title", CASES)
-def test_only_the_guest_with_the_fault_is_reported(watched, title):
+def test_only_the_guest_with_the_fault_is_reported_and_never_one_that_is_paused(watched, title):
+    source = in_main(LONG + "await ctx.distribution()\nreturn")  # its pages and its prefix look like faults
+    paused = watched.ask(Launch(program(source), debug=Breakpoints([LineBreakpoint(6)])))
+    watched.wait_for(events.RunPaused, paused)
     faulty, sound = (watched.viewed(watched.do(body)) for body in CASES[title])
-    assert (titles(faulty), titles(sound)) == ([title], [])
+    watched.ask(Stop(paused))
+    assert (titles(faulty), titles(sound), titles(sound.session.live[paused])) == ([title], [], [])
 
 
 def test_runs_that_wait_for_each_other_are_reported_until_one_is_woken(watched):

@@ -13,7 +13,7 @@ from workbench.state.spelling import label, one_line, percent
 Path = tuple[str, ...]  # the section, and the names down from it
 
 WATCHES, LOCALS, GLOBALS = "Watches", "Locals", "Globals"
-_GLIMPSE = 18  # characters from the end of a context
+_GLIMPSE = 14  # characters from the end of a context
 
 
 def text_of(run: RunState, value: ContextValue) -> str:

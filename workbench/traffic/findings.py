@@ -119,7 +119,9 @@ class Findings:
             digest = hash((digest, token, conditions))
             if not slot % _PREFIX_STEP:
                 earlier = self._prefixes.get(digest)
-                if earlier and (earlier.lane.run.live or earlier.lane.run.lineage()[-1] is run.lineage()[-1]):
+                if earlier and (
+                    _is_going(earlier.lane.run) or earlier.lane.run.lineage()[-1] is run.lineage()[-1]
+                ):
                     repeated, first = slot - event.cached, earlier
                 else:
                     self._prefixes[digest] = record
@@ -207,8 +209,12 @@ class Findings:
 
 
 def _is_aside(run: "RunState") -> bool:
-    """It repeats another on purpose, or is live only because the user holds it."""
-    return bool(run.graft or run.origin or run.stand)
+    """It repeats another on purpose."""
+    return bool(run.graft or run.origin)
+
+
+def _is_going(run: "RunState") -> bool:
+    return run.live and not run.stand
 
 
 def _was_paused(run: "RunState", since: float) -> bool:

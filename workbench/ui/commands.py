@@ -217,7 +217,9 @@ class Commands(QObject):
         for action in self._need_run:
             action.setEnabled(self._hub.selection.run is not None)
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
-        actions["Run: Stop"].setEnabled(bool(session.live) or window.launcher.starting)
+        actions["Run: Stop"].setEnabled(
+            bool(session.live) or window.launcher.starting or self._hub.debugger.away
+        )
         self._debug.refresh()
         actions["Run: Stop all"].setEnabled(bool(session.live))
         actions["Run: Restart engine"].setEnabled(session.engine == "dead")

@@ -64,11 +64,16 @@ class Launcher(QObject):
             self._hub.touch()
 
     def stop(self) -> None:
-        """Stops the selected run. If that has ended: the top-level run above it, or else the newest one."""
+        """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.
+
+        It also leaves that run's past.
+        """
         live, selected = list(self._hub.session.live.values()), self._hub.selection.run
+        if away := self._hub.debugger.away:
+            self._hub.debugger.return_to_present()
         if self._starting and self.starting:
             self._starting.cancel()
-        elif live:
+        elif live and not (away and selected and not selected.controllable):
             if not (selected and selected.controllable):
                 tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
                 family = selected.lineage() if selected else []

@@ -24,6 +24,7 @@ class _Side(NamedTuple):
     panels: dict[str, float]
     tabs: tuple[str, ...] = ()  # that share the place of the last panel
     wide: bool = False  # the bottom also takes the corner on the left
+    guests: tuple[str, ...] = ()  # that become its tabs when they open, as they have no room elsewhere
 
 
 _INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
@@ -59,7 +60,9 @@ LAYOUTS = {
     "Debug": {
         _Area.LeftDockWidgetArea: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
         _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
-        _Area.BottomDockWidgetArea: _Side(0.3, {"Console": 1}, (*_DEBUG, "Launch")),
+        _Area.BottomDockWidgetArea: _Side(
+            0.3, {"Console": 1}, (*_DEBUG, "Launch"), guests=("Plots", "Distribution", "Inferlets")
+        ),
     },
 }
 
@@ -221,7 +224,7 @@ class Layouts(QObject):
             if (
                 host
                 and not host.isFloating()
-                and (title in shown or title in (*_INSPECTORS, *_TRAFFIC, *_DEBUG))
+                and title in (*shown, *bottom.guests, *_INSPECTORS, *_TRAFFIC, *_DEBUG)
             ):
                 window.tabifyDockWidget(host, dock)
             else:

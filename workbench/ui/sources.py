@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from PySide6.QtCore import QObject
+from PySide6.QtCore import QObject, Signal
 
 from workbench.state.documents import moved_line
 from workbench.state.runs import RunState
@@ -19,6 +19,8 @@ def author_of(run: RunState) -> RunState:
 
 
 class Sources(QObject):
+    noted = Signal()  # which tab a run came from
+
     def __init__(self, hub: Hub, editors: Editors) -> None:
         super().__init__(hub)
         self.expected = 0  # runs whose events may be here before the reply that tells whose they are
@@ -41,10 +43,11 @@ class Sources(QObject):
 
     def note(self, run: RunState, tab: Tab) -> None:
         self._tabs[run] = tab
+        self.noted.emit()
 
     def share(self, run: RunState, original: RunState) -> None:
         if tab := self._tabs.get(author_of(original)):
-            self._tabs[run] = tab
+            self.note(run, tab)
 
     def tab_of(self, run: RunState) -> Tab | None:
         tab, tabs = self._tabs.get(author_of(run)), self._editors.tabs
@@ -64,7 +67,7 @@ class Sources(QObject):
             or next(alike, None)
             or (self._editors.reopen(closed, run.source) if closed else self._editors.new(run.source))
         )
-        self._tabs[run] = tab
+        self.note(run, tab)
         self._editors.show_tab(tab)
         return tab
 

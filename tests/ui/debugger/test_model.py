@@ -142,7 +142,7 @@ def test_a_wit_only_guest_steps_by_token_and_so_does_the_engine_by_batch(user, r
     assert not user.window.commands.actions["Debug: Step over"].isEnabled()
     calls = user.show(CallsPanel)
     calls.filter.setText("tokenize")
-    user.wait(lambda: any(PROMPT in each for each in cells(calls.table, "Arguments")))
+    user.wait(lambda: any(PROMPT in each for each in cells(calls.table, "Call")))
     assert any(str(prompt[0]) in each for each in cells(calls.table, "Result"))
 
     user.do("Pause the engine")

@@ -80,9 +80,9 @@ def test_stepping_back_shows_the_locals_as_they_were_and_a_changed_one_starts_a_
     user.write(in_main("inferlet.store['key'] = 'stored'\nleft = 0\nreturn 1 / left"))
     failed = user.run()
     calls = user.show(CallsPanel)
-    row = user.wait(
-        lambda: [row for row, text in enumerate(cells(calls.table, "Arguments")) if "stored" in text]
-    )[0]
+    row = user.wait(lambda: [row for row, text in enumerate(cells(calls.table, "Call")) if "stored" in text])[
+        0
+    ]
     user.click_row(calls.table, row)
     assert user.halt_after(lambda: user.click(calls.go_button)).halt.line == 3
     user.key("F12")
@@ -91,6 +91,13 @@ def test_stepping_back_shows_the_locals_as_they_were_and_a_changed_one_starts_a_
     )
     user.halt_after(lambda: user.click(user.variables.offer))
     assert (user.editor.arrow.line, user.values()) == (5, {"left": "0"})
+
+    # Once the program has been edited, F5 runs it again rather than replay on.
+    user.halt_after("Shift+F10")
+    user.editor.document().find("left = 0").insertText("left = 4")
+    user.wait(lambda: not user.debugger.settling)
+    user.key("F5")
+    user.wait(lambda: user.selected.value == "0.25")
 
     # Once its tape has had to go, the window says so, and shows no variables.
     monkeypatch.setattr(tapes, "KEPT_BYTES", 1)

@@ -155,7 +155,7 @@ def test_editing_while_paused_keeps_marker_and_breakpoints_true_and_they_survive
     editor.document().find("+= number").insertText("-= number")
     assert (editor.arrow.line, editor.arrow.runs) == (7, "total += number")
     user.settle()
-    assert "total += number" in user.band.text.text()
+    assert user.band.heading.text() == "#1 is paused at line 5, now 7"
 
     # Breakpoints that are set now count from the source that runs.
     type_at(user, "print(total)", "    total = 99\n")
@@ -171,6 +171,7 @@ def test_editing_while_paused_keeps_marker_and_breakpoints_true_and_they_survive
     editor.replace_text(editor.text.replace("    total = 99\n    print(total)\n", ""))
     user.settle()
     assert (editor.arrow, list(editor.spots.by_line)) == (None, [])
+    assert user.band.text.text().startswith("print(total)")
     user.click_button(user.band.buttons, "Source that runs")
     assert (user.editor.text, user.editor.arrow.line) == (LOOP, 6)
 
@@ -294,8 +295,7 @@ def test_the_tutorials_bug_is_found_and_fixed_as_it_says(user):
         (12, f"{start} France Italy is{wrong['Italy']}"),
     ]
     assert user.evaluate("len(question)") == "2"
-    user.key("F12")
     user.key("Shift+F5")
-    user.wait(lambda: not user.session.live)
+    user.wait(lambda: not user.session.live and not user.debugger.stand)
     user.editor.replace_text(source.replace("ctx.rewind(len(question))", fix))
     assert json.loads(user.run().value) == expected

@@ -29,6 +29,7 @@ class BreakpointBook(QObject):
         self._sent: weakref.WeakKeyDictionary[RunState, Breakpoints] = weakref.WeakKeyDictionary()
         editors.breakpoints_changed.connect(self.changed)
         editors.edited.connect(self._send)  # which lines the source that runs has may have changed
+        sources.noted.connect(self._send)
         hub.link.started.connect(self.changed)
 
     @property
@@ -74,24 +75,22 @@ class BreakpointBook(QObject):
         tab, halt = self._sources.tab_of(stand.run), stand.halt
         if not (tab and halt.line and (line := moved_line(stand.run.source, tab.text, halt.line))):
             return
-        # One on a line without code has moved down to this one.
+        # One on a line without code has moved down to this one. Other problems are a pattern's or a `repr`'s.
         above = [each for each, spot in tab.spots.by_line.items() if each <= line and spot.terms]
-        if above:
+        if above and "breakpoint" in halt.text:
             tab.spots.problems[max(above)] = halt.text
             tab.gutter.update()
 
     def _send(self) -> None:
         """A command also reaches the runs under its own, so parents go first."""
-        runs = [
-            run
-            for run in self._hub.session.live.values()
-            if run.debugged and (author_of(run) is run or not (run.parent and run.parent.debugged))
-        ]
-        wanted = {run: self.of_run(run) for run in runs}
-        if any(self._sent.get(run) != breakpoints for run, breakpoints in wanted.items()):
-            self._sent.update(wanted)
-            for run, breakpoints in wanted.items():
-                self._hub.spawn(self._set(run, breakpoints))
+        reached: set[RunState] = set()
+        for run in self._hub.session.live.values() if not self._sources.expected else ():
+            if run.debugged and (author_of(run) is run or not (run.parent and run.parent.debugged)):
+                breakpoints = self.of_run(run)
+                if self._sent.get(run) != breakpoints or reached.intersection(run.lineage()):
+                    self._sent[run] = breakpoints
+                    reached.add(run)
+                    self._hub.spawn(self._set(run, breakpoints))
 
     async def _set(self, run: RunState, breakpoints: Breakpoints) -> None:
         try:

@@ -68,6 +68,11 @@ class Debugger(QObject):
         return self._journey if self._journey and self._journey.run is self._hub.selection.run else None
 
     @property
+    def away(self) -> bool:
+        """The selected run is shown in its past, or on the way there."""
+        return bool(self.journey or (self.stand and self.stand.past))
+
+    @property
     def settling(self) -> bool:
         """It has only just moved. Most steps end at once, so views hold still for that long."""
         return self._settling.isActive()
@@ -109,6 +114,7 @@ class Debugger(QObject):
     def go_to(self, run: RunState, moment: Moment | None, token: Token | None = None) -> None:
         """With no moment, to its end."""
         self._leave_past()  # if this fails, nothing must look like that moment
+        self._hub.select(run, token)
         self._travel(run, "Replaying", partial(self._visit, run, moment, None, token))
 
     def go_to_token(self, token: Token | None) -> None:

@@ -92,7 +92,6 @@ class Frames:
             return await self._hub.link.request(commands.Execute(stand.number, self.chosen, source))
         finally:
             if stand is self.stand:
-                self._memories.setdefault(stand.run, Memory()).advance()
                 self.reload()
 
     async def ready(self) -> None:

@@ -25,6 +25,7 @@ class Marker(QObject):
         self._revealed: object = None
         hub.changed.connect(self._draw)
         editors.edited.connect(self._draw)
+        editors.edited.connect(lambda: hub.touch() if hub.debugger.stand else None)
         editors.current_changed.connect(self._draw)
 
     @property
@@ -33,6 +34,17 @@ class Marker(QObject):
         stand = self._hub.debugger.stand
         tab = self._sources.tab_of(stand.run) if stand and not stand.run.component else None
         return bool(stand and tab and tab.text != stand.run.source)
+
+    @property
+    def halt_line(self) -> int | None:
+        """Where the line that the run stands at is in its tab by now."""
+        stand = self._hub.debugger.stand
+        tab = self._sources.tab_of(stand.run) if stand else None
+        return (
+            same_line(stand.run.source, tab.text, stand.halt.line)
+            if stand and stand.halt.line and tab
+            else None
+        )
 
     def shows(self, tab: CodeEdit, stand: Stand) -> bool:
         run = stand.run

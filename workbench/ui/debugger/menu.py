@@ -146,24 +146,35 @@ class DebugMenu:
             "Go to the selected token": token is not None,
             "Go to the run's end": bool(run and not run.controllable),
             "Continue live from here": bool(stand and stand.can_branch),
-            "Back to the present": bool((stand and stand.past) or debugger.journey),
+            "Back to the present": debugger.away,
             "Toggle breakpoint": source,
             "Edit breakpoint…": source,
+            "Add a watch…": bool(stand and stand.halt.inspectable),
             "Pause the engine": hub.session.engine == "ready" and not engine_paused,
             "Run one batch": engine_paused,
             "Resume the engine": engine_paused,
         }
         for name, on in enabled.items():
             self.actions[name].setEnabled(on)
+        # Whoever has edited the program since, or turned to another, means Run.
+        replaying = (
+            stand
+            and onward
+            and tab
+            and (tab.is_component if run and run.component else tab.text == stand.run.source)
+        )
         # A second F5 that comes a little early must not start another run.
-        self._give_f5(bool(stand or debugger.journey or (debugger.settling and going)))
+        early = debugger.journey or (debugger.settling and (going or stand))
+        self._give_f5(bool((stand and not stand.past) or replaying or early))
         for name, (icon_name, colour) in _ICONS.items():
             icon = hub.theme.icon(icon_name, getattr(hub.theme.colours, colour))
             if self.actions[name].icon().cacheKey() != icon.cacheKey():
                 self.actions[name].setIcon(icon)
 
     def _give_f5(self, continuing: bool) -> None:
-        """Continue keeps the key for its menu entry. While it is disabled, Run gets it."""
+        """While Continue is disabled, its menu entry keeps the key too."""
+        own = self.actions["Continue"]
+        own.setShortcut(QKeySequence("F5" if continuing or not own.isEnabled() else ""))
         keys = [QKeySequence(each) for each in ["F5"] * (not continuing) + ["Ctrl+F5"]]
         if self._run_action.shortcuts() != keys:
             self._run_action.setShortcuts(keys)

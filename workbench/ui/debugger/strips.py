@@ -97,10 +97,9 @@ class Strips(QWidget):
         debugger, colours, halt = self._hub.debugger, self._hub.theme.colours, stand.halt
         text, where = halt.text, f" at line {halt.line}" if halt.line else ""
         edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited
-        if edited and halt.line:
-            text = (
-                f"Edited since the run began, where this is: {code_at(stand.run.source, halt.line)} · {text}"
-            )
+        if edited and halt.line and (now := self._marker.halt_line) != halt.line:
+            where += f", now {now}" if now else ", now deleted"
+            text = text if now else f"{code_at(stand.run.source, halt.line)}  ·  {text}"
         if stand.past:
             actions = [("Continue live", debugger.continue_live)] * stand.can_branch
             actions.append(("Present", debugger.return_to_present))

@@ -101,6 +101,7 @@ class ConsolePanel(Panel):
             self.show_empty("What a run prints, sends and returns appears here.")
             return
         self.kin.show_actions(self._links(run))
+        self.log.setPlaceholderText("Nothing had been printed by then." * self.hub.debugger.away)
         if (stand := self.hub.debugger.stand) and stand.past:
             self._show_past(stand)
             return

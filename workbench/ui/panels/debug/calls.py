@@ -27,8 +27,12 @@ def _result(call: HostCall) -> str:
     return "✕ " * call.refused + call.result
 
 
+def _call(call: HostCall) -> str:
+    return f"{call.name}({call.arguments})"
+
+
 def _whole(call: HostCall) -> str:
-    return f"{call.name}({call.arguments})" + f" → {_result(call)}" * bool(call.result)
+    return _call(call) + f" → {_result(call)}" * bool(call.result)
 
 
 class CallsPanel(Panel):
@@ -55,8 +59,14 @@ class CallsPanel(Panel):
                     lambda each: each.entry,
                     spare=1,
                 ),
-                Column("Call", "", lambda each: each.name, 20, words=True),
-                Column("Arguments", "", lambda each: one_line(each.arguments), 10, grows=True, words=True),
+                Column(
+                    "Call",
+                    "With its arguments",
+                    lambda each: one_line(_call(each)),
+                    44,
+                    grows=True,
+                    words=True,
+                ),
                 Column(
                     "Result",
                     "✕ marks a call that was refused",

@@ -32,6 +32,11 @@ def _route(message: HeldMessage) -> str:
     return f"The run is about to {'get from' if message.incoming else 'broadcast on'} {message.topic!r}:"
 
 
+def _was_picked(token: Token) -> bool:
+    picked = token.kind in ("generated", "forced") and token.origin not in ("scored", "draft")
+    return picked and token.source is not None and token.moment is not None
+
+
 def _place(stand: Stand) -> str:
     if not (candidate := stand.halt.candidate):
         return "message"
@@ -79,17 +84,11 @@ class IntervenePanel(StandingPanel):
                 self._show_message(stand.halt.message)
             self._shown = stand
             self.show_content(f"{when(stand)} · {_place(stand)}")
-        elif (
-            token
-            and token.source
-            and token.distribution
-            and token.moment is not None
-            and token.kind != "prompt"
-        ):
+        elif token and _was_picked(token):
             if self._shown is not token:
                 self._shown = token
                 self._show_past(token)
-            self.show_content(f"past of #{token.branch.run.number} · token {token.position}")
+            self.show_content(f"what if · token {token.position} of #{token.branch.run.number}")
         else:
             self._shown = None
             if stand or not (run and run.live and self.hold_still()):

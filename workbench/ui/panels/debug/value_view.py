@@ -1,6 +1,8 @@
 """A closer look at one variable: a context's text, tokens and pages, a distribution's chart, or a long text."""
 
-from PySide6.QtGui import QTextCursor
+import itertools
+
+from PySide6.QtGui import QResizeEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QWidget
 
 from engine.protocol.debugging import ContextValue, Variable
@@ -16,6 +18,20 @@ from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_t
 _LONG = 24  # characters. The tree has room for less
 
 
+def _ranges(numbers: list[int]) -> str:
+    stretches = (
+        [number for _, number in stretch]
+        for _, stretch in itertools.groupby(enumerate(numbers), key=lambda pair: pair[1] - pair[0])
+    )
+    return ", ".join(f"{each[0]}–{each[-1]}" if len(each) > 1 else str(each[0]) for each in stretches)
+
+
+class _Text(QPlainTextEdit):
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self.ensureCursorVisible()  # a context is read from its end
+
+
 class ValueView(QWidget):
     def __init__(self, hub: Hub) -> None:
         super().__init__()
@@ -24,13 +40,12 @@ class ValueView(QWidget):
         self._tip: Token | None = None
         self._model = ""
         self.summary = ElidedLabel()
-        self.tokens_button = button("Tokens", "Select its last token", self._show_tokens)
         self.pages_button = button("Pages", "Show its pages in the pool", self._show_pages)
-        self.text = configure(QPlainTextEdit(), readOnly=True, accessibleName="The whole value")
+        self.text = configure(_Text(), readOnly=True, accessibleName="The whole value")
         self.text.setFont(code_font())
         self.text.setFrameShape(QFrame.Shape.NoFrame)
         self.chart = RivalTable(hub.theme, "")
-        heading = strip(self.summary, self.tokens_button, self.pages_button, spacing=1)
+        heading = strip(self.summary, self.pages_button, spacing=1)
         heading.setStretch(0, 1)
         rule = configure(QFrame(), objectName="rule", maximumHeight=1, minimumHeight=1)
         self.setLayout(column(rule, heading, self.text, self.chart))
@@ -55,7 +70,6 @@ class ValueView(QWidget):
             self.summary.setText((variable.type or "No value") + size)
             self.text.setPlainText(variable.text)
         self.summary.setToolTip(plain_tooltip(self.summary.text()))
-        self.tokens_button.setVisible(self._tip is not None)
         self.pages_button.setVisible(bool(self.pages and self._tip))
         self.chart.setVisible(variable.distribution is not None)
         self.text.setVisible(variable.distribution is None)
@@ -70,21 +84,13 @@ class ValueView(QWidget):
         moments, self._model = stand.run.moments, value.model
         self._tip, self.pages = moments.tip(value, stand.horizon), moments.pages(value, stand.horizon)
         branch = moments.branch(value)
-        pages = (
-            f"page{'s' * (len(self.pages) > 1)} {', '.join(map(str, self.pages))}"
-            if self.pages
-            else "no pages"
-        )
+        pages = f"page{'s' * (len(self.pages) > 1)} {_ranges(self.pages)}" if self.pages else "no pages"
         facts = [f"Context {branch.number}"] if branch else []
         self.summary.setText(
             " · ".join([*facts, counted(value.length, "token"), "closed" if value.closed else pages])
         )
         self.text.setPlainText(text_of(stand.run, value))
         self.text.moveCursor(QTextCursor.MoveOperation.End)
-
-    def _show_tokens(self) -> None:
-        self.select()
-        self._hub.panel_requested.emit("Tokens")
 
     def _show_pages(self) -> None:
         if tip := self._tip:

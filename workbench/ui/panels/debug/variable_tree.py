@@ -63,6 +63,7 @@ class VariableTree(QTreeWidget):
         configure(self, columnCount=2, headerHidden=True, uniformRowHeights=True, accessibleName="Variables")
         self.rows: dict[Path, Row] = {}
         self._theme, self._frames = theme, frames
+        self._edition = 0  # of the frames, when it was drawn
         self._font, self._bold = code_font(), code_font()
         self._bold.setBold(True)
         self._heading = self.font()
@@ -73,7 +74,7 @@ class VariableTree(QTreeWidget):
         self.setEditTriggers(QAbstractItemView.EditTrigger.NoEditTriggers)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setItemDelegate(_Editing(self))
-        self.itemExpanded.connect(lambda row: frames.open(row.node))
+        self.itemExpanded.connect(self._open)
         self.itemExpanded.connect(self._fit)
         self.itemCollapsed.connect(lambda row: frames.close(row.node))
         self.itemClicked.connect(self._on_click)
@@ -89,7 +90,7 @@ class VariableTree(QTreeWidget):
         scroll, current = self.verticalScrollBar().value(), self.node
         self.blockSignals(True)
         self.clear()
-        self.rows = {}
+        self.rows, self._edition = {}, self._frames.edition
         for section in self._frames.sections:
             self._add(self.invisibleRootItem(), section)
         if current and current.path in self.rows:
@@ -113,6 +114,8 @@ class VariableTree(QTreeWidget):
             self.rewritten.emit(row.node, "")
         else:
             super().keyPressEvent(event)
+            if self.currentItem() is not row and self.node:
+                self.picked.emit(self.node)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
@@ -123,9 +126,13 @@ class VariableTree(QTreeWidget):
             0, min(self.sizeHintForColumn(0) + GAP, int(_NAME_SHARE * self.viewport().width()))
         )
 
+    def _open(self, row: Row) -> None:
+        if self._edition == self._frames.edition:  # or else its reference may mean another value by now
+            self._frames.open(row.node, row.more)
+
     def _on_click(self, row: Row) -> None:
         if row.more:
-            self._frames.open(row.node, more=True)
+            self._open(row)
         else:
             self.picked.emit(row.node)
 

@@ -3,6 +3,7 @@
 from functools import partial
 
 from PySide6.QtCore import QPoint, Qt
+from PySide6.QtGui import QFocusEvent, QKeyEvent
 from PySide6.QtWidgets import QApplication, QLineEdit, QMenu
 
 from engine.protocol.errors import EngineError
@@ -15,6 +16,22 @@ from workbench.ui.theme import code_font
 from workbench.ui.widgets import ButtonRow, IconButton, column, configure, plain_label
 
 
+class _PassingField(QLineEdit):
+    """It goes at Esc, and when it is left empty."""
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() == Qt.Key.Key_Escape:
+            self.clear()
+            self.hide()
+        else:
+            super().keyPressEvent(event)
+
+    def focusOutEvent(self, event: QFocusEvent) -> None:
+        super().focusOutEvent(event)
+        if not self.text() and event.reason() != Qt.FocusReason.PopupFocusReason:
+            self.hide()
+
+
 class VariablesPanel(StandingPanel):
     title = "Variables"
     subject = "Variables appear"
@@ -25,7 +42,10 @@ class VariablesPanel(StandingPanel):
         self._drawn: object = None
         self.tree, self.value = VariableTree(hub.theme, self._frames), ValueView(hub)
         self.watch = configure(
-            QLineEdit(), placeholderText="An expression to watch", accessibleName="New watch", visible=False
+            _PassingField(),
+            placeholderText="An expression to watch",
+            accessibleName="New watch",
+            visible=False,
         )
         self.watch.setFont(code_font())
         self.note, self.remedy = plain_label(role="error", wrap=True), ButtonRow()
@@ -35,7 +55,6 @@ class VariablesPanel(StandingPanel):
         layout.setStretch(4, 2)
         self.set_content(layout)
         self.watch.returnPressed.connect(self._end_watch)
-        self.watch.editingFinished.connect(lambda: self.watch.setVisible(bool(self.watch.text())))
         self.tree.currentItemChanged.connect(self._show_value)
         self.tree.picked.connect(lambda _: self.value.select())
         self.tree.assigned.connect(lambda node, text: hub.spawn(self._assign(node, text)))
@@ -100,6 +119,7 @@ class VariablesPanel(StandingPanel):
 
     def _say(self, text: str, *actions: Action) -> None:
         self.note.setText(text)
+        self.note.setStyleSheet(f"color: {self.hub.theme.colours.past}" * bool(actions))
         self.note.setVisible(bool(text))
         self.remedy.show_actions(actions)
 
