@@ -134,7 +134,7 @@ class Playback(Player):
         entry, index = self._recorded(import_, values), self.next_call
         self.cursor = index + 1
         if self._made is None:
-            self._run.clock.set(entry.clock)
+            self._run.clock.set(entry.clock or self._run.clock())
             if calls.short(import_.label) in calls.LOCAL:
                 import_.function(*values)
         elif index in self._made:

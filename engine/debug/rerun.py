@@ -147,7 +147,7 @@ class Rerun(Player):
             else await self._make(import_, values, entry.outcome)
         )
         self.cursor = index + 1
-        self._run.clock.set(entry.clock)
+        self._run.clock.set(entry.clock or self._run.clock())
         return outcome
 
     async def _make(self, import_: Import, values: list[Any], recorded: Any) -> Any:

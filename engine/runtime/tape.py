@@ -35,7 +35,7 @@ class Header(_Entry, tag=0):
 class Call(_Entry, tag=1):
     label: str | int  # after its first use, the number of labels before that
     digest: int
-    clock: int
+    clock: int  # 0 for a call without a result
     how: int
     outcome: Any
 
@@ -125,7 +125,7 @@ def digest(import_: Import, values: list[Any]) -> int:
     if import_.plain is None:
         return 0
     data = _encode(import_.plain(values))
-    return crc32(_ADDRESS.sub(b"", data) if b" at 0x" in data else data)
+    return crc32(_ADDRESS.sub(b"", data) if data.find(b" at 0x") >= 0 else data)  # `in` is slower
 
 
 def is_same(one: Any, other: Any) -> bool:
@@ -175,20 +175,21 @@ class Tape:
             self._send(self.length - 1, cut=True)
 
     def add_call(self, import_: Import, values: list[Any], outcome: Any) -> None:
-        if self.cut:
-            self.length += 1
-            return
-        label: str | int = self._labels.get(import_.label, import_.label)
-        if label is import_.label:
-            self._labels[import_.label] = len(self._labels)
-        how = RETURNED
-        if isinstance(outcome, BaseException):
+        """A component makes a dozen calls a token, most of which return nothing."""
+        how, name = RETURNED, import_.label
+        if (label := self._labels.get(name)) is None:
+            self._labels[name] = len(self._labels)
+        if outcome is None or self.cut:
+            pass
+        elif isinstance(outcome, BaseException):
             how, outcome = (REFUSED, outcome.payload) if type(outcome) is Refusal else (ENDED, str(outcome))
         elif import_.writer is None:
             outcome = None
-        elif import_.makes and outcome is not None:
+        elif import_.makes:
             outcome = [] if type(outcome) is list else 0  # the guest cannot tell one resource from another
-        self.add(Call(label, digest(import_, values), self._clock(), how, outcome))
+        checksum = digest(import_, values) if import_.plain and not self.cut else 0
+        clock = self._clock() if import_.writer else 0  # a guest learns the time only from results
+        self.add(Call(name if label is None else label, checksum, clock, how, outcome))
 
     def flush(self) -> None:
         if self._data:
