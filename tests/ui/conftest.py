@@ -95,6 +95,7 @@ class User:
         return view.rect_of(token).center()
 
     def click_token(self, token, view=None):
+        self.window.hub.changed.emit()  # the frame that shows it may not have come yet
         view = view or self.window.panel(TokensPanel).view
         self.click(view.viewport(), self.point_of(view, token))
 

@@ -147,7 +147,11 @@ def test_a_wit_only_guest_steps_by_token_and_so_does_the_engine_by_batch(user, r
 
     user.do("Pause the engine")
     user.wait(lambda: "Engine paused" in user.window.statusBar().summary.text())
-    user.click_rival(2)
+    other = user.show(IntervenePanel).other
+    user.qtbot.keyClicks(other, "no such token\r")
+    assert "No single token" in user.banner("debug").text.text()
+    other.setText(f"#{reference.next_probs(greedy[:-1]).argsort()[-2]}")
+    user.press(other, Qt.Key.Key_Return)
     queues = user.show(QueuesPanel).queues
     user.wait(lambda: set(cells(queues, "State")) == {"the engine is paused"})
     user.qtbot.wait(150)
@@ -213,3 +217,15 @@ def test_a_paused_run_holds_up_no_other_and_its_messages_can_be_edited_or_droppe
     user.key("Shift+F5")
     user.wait(lambda: plain.status == "stopped")
     assert "the debugger" in plain.activity.pauses.items
+
+    # A launched run pauses on its own, and comes to the front.
+    user.write(
+        "import inferlet\nasync def twice(n: int):\n    return 2 * n\n"
+        + in_main("return await inferlet.launch(twice, n=4)")
+    )
+    user.click_gutter("2 * n")
+    child = user.halt_after("F6").run
+    assert (child.entry, child.parent.status, user.values()) == ("twice", "running", {"n": "4"})
+    user.assign("n", "21")
+    user.key("F5")
+    user.wait(lambda: child.parent.value == "42")

@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 
 import pytest
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QTextCursor
 
 from tests.support import in_main
 from tests.ui.conftest import cells
 from tests.ui.debugger.conftest import Debugging
+from workbench.state.breakpoints import Rule
 from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
 from workbench.ui.panels.debug.stack import StackPanel
 from workbench.ui.panels.pages import PagesPanel
@@ -234,6 +236,16 @@ def test_broken_breakpoints_and_awkward_values_are_reported_and_the_run_stays_de
     assert "missing" in rows_of(user.show(BreakpointsPanel).tree)[2][1]
     assert (user.editor.arrow.line, "KeyError" in user.values()["raises"]) == (line, True)
 
+    user.click_item(tree, tree.topLevelItem(0))
+    user.press(tree, Qt.Key.Key_Delete)
+    user.click_item(tree, tree.topLevelItem(0))
+    user.press(tree, Qt.Key.Key_Return)
+    field = user.window.panel(BreakpointsPanel).value
+    user.qtbot.keyClicks(field, "(closed)\r")
+    user.wait(lambda: [len(rows) for rows in rows_of(tree)] == [1, 2])
+    tree.topLevelItem(0).setCheckState(0, Qt.CheckState.Unchecked)
+    assert user.hub.settings.model_breakpoints == [Rule("text", "(closed)", enabled=False)]
+
     assert len(user.values()["huge"]) <= 300
     first = user.unfold("Locals", "huge")
     assert (len(first), list(first)[-1]) == (101, "Show 100 more of the 999,900 left")
@@ -249,7 +261,7 @@ def test_broken_breakpoints_and_awkward_values_are_reported_and_the_run_stays_de
 
     user.halt_after("F10")  # what was open stays open
     assert (len(user.values("Locals", "huge")), len(user.values(*path[:-1]))) == (201, 2)
-    assert user.evaluate("Hangs()") != ""
+    assert "did not return" in user.evaluate("Hangs()")
     assert user.evaluate("count") == "0"
 
     # Pause gets into a tight loop, and an uncaught exception stops with its frames alive.

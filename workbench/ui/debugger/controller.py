@@ -169,11 +169,12 @@ class Debugger(QObject):
             self._leave_past()
         if self._sources.expected:
             return
-        stands = {run.stand for run in self.paused if run.stand}
-        news, self._heard = stands - self._heard, stands
-        busy = self.stand or self.journey or (self.settling and (run := hub.selection.run) and run.live)
-        if (first := min(news, key=lambda each: each.run.number, default=None)) and not busy:
-            hub.select(first.run)
+        # While the selected run may be about to end a step, others that have paused wait for their turn.
+        if self.stand or not (self.settling and (run := hub.selection.run) and run.live):
+            stands = {run.stand for run in self.paused if run.stand}
+            news, self._heard = stands - self._heard, stands
+            if news and not (self.stand or self.journey):
+                hub.select(min((each.run for each in news), key=lambda run: run.number))
         if (stand := self.stand) is not self.frames.stand:
             self.frames.follow(stand)
             self._settling.start()
