@@ -30,6 +30,8 @@ async def main(tokens: int, stream: bool = False):
                 pass
         else:
             await ctx.generate(left, temperature=0.8, top_p=0.95)
+        if left == end - len(ctx.tokens):  # the model only wants to stop
+            ctx.fill(" Then")
 """
 _IN_STEPS = b"""
 import inferlet
