@@ -326,6 +326,7 @@ class DraftsChecked(Event):
 class Rewound(Event):
     context: int
     count: int
+    moment: int | None = None
 
 
 class PagesChanged(Event):

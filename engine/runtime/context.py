@@ -200,7 +200,7 @@ class Context(Sequence):
             )
 
     def _rewind(self, length: int, caller: Caller) -> None:
-        self.emit(events.Rewound(self.id, len(self.tokens) - length), caller)
+        self.emit(events.Rewound(self.id, len(self.tokens) - length, self.run.tape.length), caller)
         del self._picked[length:]
         self.cut(length, caller)
 

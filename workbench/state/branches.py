@@ -69,6 +69,7 @@ class Token:
     repeats: "Token | None" = None  # in an exploration: the token of the run that is explored
     moment: int | None = None  # on the tape: where it was picked, or else added
     joined: int | None = None  # and where its context got it
+    left: int | None = None  # and where that rewound it
     intervention: str = ""  # what the user did, if they forced it
     delayed: bool = False  # its run was paused since the token before it
 
@@ -196,11 +197,12 @@ class Branch:
         self.tokens.append(token)
         return token
 
-    def rewind(self, count: int) -> None:
+    def rewind(self, count: int, moment: int | None = None) -> None:
         self.tip = self.at(self.length - count - 1)
         own = min(count, len(self._kept))
         for _ in range(own):
-            self._kept.pop().rewound = True
+            token = self._kept.pop()
+            token.rewound, token.left = True, moment
         self.inherited -= count - own
         if self._hidden:
             edges = self._hidden[: bisect_left(self._hidden, self.length)]

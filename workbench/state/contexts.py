@@ -56,7 +56,7 @@ class Contexts:
             case events.DraftsChecked():
                 self._checked[branch] = event
             case events.Rewound():
-                branch.rewind(event.count)
+                branch.rewind(event.count, event.moment)
             case events.VisibilityChanged():
                 branch.toggle_hidden(event.start, event.end)
 

@@ -9,6 +9,7 @@ from tests.ui.conftest import cells
 from workbench.state import tapes
 from workbench.ui.panels.debug.calls import CallsPanel
 from workbench.ui.panels.debug.evaluate import EvaluatePanel
+from workbench.ui.panels.tokens import TokensPanel
 
 pytestmark = pytest.mark.debugger
 
@@ -106,3 +107,32 @@ def test_stepping_back_shows_the_locals_as_they_were_and_a_changed_one_starts_a_
     user.do("Go to the run's end")
     assert "The tape of #3 is gone" in user.banner("debug").text.text()
     user.wait(lambda: user.values() is None and not user.band.isVisible())
+
+
+STRAY = in_main("""
+    ctx = inferlet.Context()
+    ctx.fill("One, two,")
+    await ctx.generate(2, temperature=0)
+    ctx.rewind(1)
+    inferlet.send("rewound")
+    print([id(bytes(size)) for size in range(9, 900, 9)])
+    return len(ctx.tokens)
+""")
+
+
+def test_steps_by_pass_and_message_and_a_past_that_cannot_be_repeated(user):
+    user.write(STRAY)
+    run = user.halt_after("Step by pass").run
+    assert (len(run.passes), run.generated) == (1, 0)
+    assert user.halt_after("Step by message").halt.message.text == "rewound"
+    tokens, last = user.show(TokensPanel), run.branches[0].tokens[-1]
+    assert tokens.look(last).struck
+    user.halt_after("Shift+F7")
+    assert not tokens.look(last).struck
+    user.halt_after("F12")
+    user.finish()
+
+    user.run()  # without the debugger, whose own objects move the program's
+    user.do("Go to the run's end")
+    assert "left its record" in user.banner("debug").text.text()
+    user.wait(lambda: user.values() is None)

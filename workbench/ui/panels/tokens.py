@@ -118,6 +118,8 @@ class TokensPanel(Panel):
         look = look_of(token, shade_of(self.hub.theme, self._scale.level(token) if self._scale else None))
         if self._past and not self._past.has(token):
             return look._replace(ahead=True, struck=False)
+        if self._past and token.left is not None and token.left >= self._past.horizon:
+            return look._replace(struck=False)
         if self.view.text is self._path and (tip := self._path.trail.tip) and not tip.rewound:
             return look._replace(struck=False, pale=tip.branch.hides(token))  # as this context has it
         return look
