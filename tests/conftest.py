@@ -64,6 +64,22 @@ def engine(exact_gguf):
         yield engine
 
 
+@pytest.fixture(scope="session")
+def _device_worker():
+    from tests import mock_device
+
+    with mock_device.worker() as port:
+        yield port
+
+
+@pytest.fixture
+def device(_device_worker, monkeypatch):
+    """Models that this process loads go to memory that is not the host's."""
+    from tests import mock_device
+
+    mock_device.use(_device_worker, monkeypatch)
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """Fresh settings, with the shared cache."""

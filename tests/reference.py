@@ -31,10 +31,19 @@ class Reference:
     def _forward(self, tokens, positions=None, visible=None, **outputs):
         count = len(tokens)
         visible = torch.tensor(np.tri(count, dtype=bool) if visible is None else visible)
-        mask = torch.zeros(count, count).masked_fill(~visible, torch.finfo(torch.float32).min)
         positions = torch.tensor([list(range(count) if positions is None else positions)])
-        inputs = torch.tensor([list(tokens)])
-        return self.model(inputs, attention_mask=mask[None, None], position_ids=positions, **outputs)
+
+        def additive(seen):
+            return torch.zeros(1, 1, count, count).masked_fill(~seen, torch.finfo(torch.float32).min)
+
+        mask, config = additive(visible), self.model.config
+        if window := getattr(config, "sliding_window", None):  # a given mask replaces the model's own
+            near = additive(visible & (positions.T - positions < window))
+            mixed = config.model_type.startswith("gemma")
+            mask = {"full_attention": mask, "sliding_attention": near} if mixed else near
+        return self.model(
+            torch.tensor([list(tokens)]), attention_mask=mask, position_ids=positions, **outputs
+        )
 
     def logits(self, *inputs):
         return self._forward(*inputs).logits[0].numpy()

@@ -51,12 +51,14 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("dense", [False, True], ids=["row lists", "dense fallback"])
+@pytest.mark.parametrize("place", ["row lists", "dense fallback", "device"])
 @pytest.mark.parametrize("form", ["separate", "fused"])
 def test_variants_of_any_rank_match_transformers_as_the_bank_grows_and_overflows(
-    folder, monkeypatch, form, dense
+    folder, monkeypatch, form, place, request
 ):
-    if dense:
+    if place == "device":
+        request.getfixturevalue("device")
+    if place == "dense fallback":
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     backend, reference = Backend(folder / f"{form}.gguf", ModelOptions(512, "f32")), Reference(folder)
     geometry = backend.geometry

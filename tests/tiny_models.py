@@ -1,8 +1,8 @@
-"""Small Llama models with random weights, saved as Hugging Face saves them."""
+"""Small models with random weights, saved as Hugging Face saves them."""
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 CORPUS = ["One, two, three, four: the quick brown fox jumps over 1234 lazy dogs in the other town."] * 3
 LLAMA3_SPLIT = (
@@ -12,10 +12,10 @@ LLAMA3_SPLIT = (
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
-def byte_level():
+def byte_level(split=LLAMA3_SPLIT):
     tokenizer = Tokenizer(models.BPE())
     steps = [
-        pre_tokenizers.Split(Regex(LLAMA3_SPLIT), "isolated"),
+        pre_tokenizers.Split(Regex(split), "isolated"),
         pre_tokenizers.ByteLevel(False, use_regex=False),
     ]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
@@ -24,6 +24,12 @@ def byte_level():
         vocab_size=310, special_tokens=["<unk>", "<s>", "</s>"], initial_alphabet=alphabet
     )
     tokenizer.train_from_iterator(CORPUS, trainer)
+    return tokenizer
+
+
+def qwen():
+    tokenizer = byte_level(LLAMA3_SPLIT.replace("{1,3}", ""))
+    tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
@@ -39,7 +45,7 @@ def sentencepiece():
     return tokenizer
 
 
-def save(folder, tokenizer, **config):
+def save(folder, tokenizer, family="llama", **config):
     """Returns the tokenizer. The weights are bfloat16 and sharded, and the vocabulary is padded."""
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
@@ -47,10 +53,12 @@ def save(folder, tokenizer, **config):
     wrapped.save_pretrained(folder)
     torch.manual_seed(0)
     shape = {"hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=320, num_key_value_heads=2, head_dim=64, initializer_range=0.1, **shape, **config
-        )
-    )
+    shape |= {"vocab_size": 320, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1}
+    settings = {key: value for key, value in (shape | config).items() if value is not None}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    with torch.no_grad():  # or a norm or a bias in the wrong place would change nothing
+        for parameter in model.parameters():
+            if parameter.ndim == 1 and family != "llama":
+                parameter += 0.2 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="300KB")
     return wrapped

@@ -33,6 +33,7 @@ class Layout(NamedTuple):
     mask: NDArray[np.uint16]  # [token, column]
     outputs: list[int]
     slots: Ints | None = None  # for each token, where its adapter is in the bank
+    near_mask: NDArray[np.uint16] | None = None  # for the layers that have a sliding window
 
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
@@ -71,6 +72,14 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
         mask,
         outputs,
     )
+
+
+def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.uint16]:
+    """Its mask, without the cells whose `positions` lie `window` or more behind a token's."""
+    slices, width, first = layout.shape
+    seen = positions[None, first : first + width] if layout.rows is None else positions[layout.rows]
+    behind = layout.positions.reshape(slices, -1, 1) - seen[:, None]
+    return np.where(behind.reshape(layout.mask.shape) < window, layout.mask, _HIDDEN)
 
 
 def _one_token(chunk: Chunk, step: int) -> Layout:

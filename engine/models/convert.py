@@ -1,4 +1,4 @@
-"""Llama-family safetensors to GGUF, a tensor at a time."""
+"""Safetensors to GGUF, a tensor at a time."""
 
 import json
 import math
@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as TensorType
 from safetensors import SafetensorError, safe_open
 
 from engine.jobs import Report
+from engine.models.families import FAMILIES, Shape
 from engine.models.files import LFS_POINTER
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
@@ -32,10 +33,14 @@ _FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
 }
 
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
+_BUFFERS = ("rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+_TRANSPOSED = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # GPT-2's Conv1D
+_EXACT = ("ffn_gate_inp.weight", "position_embd.weight")  # small, and rounding them costs much
+
 
 class _Tensor(NamedTuple):
-    file: Any
-    key: str
+    parts: list[tuple[Any, str]]  # a file and a key; for experts, one for each
     name: str
     shape: tuple[int, ...]
     type: TensorType
@@ -51,15 +56,13 @@ def _read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     """The model's configuration, if it is one that we can convert."""
     config = _read_json(folder / "config.json")
-    kind = config.get("model_type", "unknown")
-    if kind != "llama":
-        problem = f"its architecture is {kind!r}, and only the Llama family converts"
+    kind = str(config.get("model_type", "unknown"))
+    if kind not in FAMILIES:
+        problem = f"its architecture is {kind!r}, and only {', '.join(FAMILIES)} convert"
     elif config.get("quantization_config"):
         problem = "its weights are already quantized"
-    elif config.get("hidden_act", "silu") != "silu":
-        problem = f"its activation is {config['hidden_act']!r}, not 'silu'"
-    elif (scaling := _rope(config)["rope_type"]) not in ("default", "linear", "llama3"):
-        problem = f"its rope scaling is {scaling!r}"
+    elif unusual := Shape(config).problem:
+        problem = unusual
     elif not (folder / "tokenizer.json").exists():
         problem = "it has no tokenizer.json"
     else:
@@ -69,12 +72,13 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 def convert(folder: Path, target: Path, name: str, quantization: str, report: Report) -> None:
     config = read_config(folder, name)
-    writer = gguf.GGUFWriter(target, "llama")
+    model = Shape(config)
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[model.architecture])
     writer.add_name(name)
     writer.add_file_type(_FILE_TYPES[quantization])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
-        _write_shape(writer, config)
+        model.write(writer)
         settings = _read_json(folder / "tokenizer_config.json")
         if (template := folder / "chat_template.jinja").exists():
             settings["chat_template"] = template.read_text(encoding="utf-8")
@@ -84,8 +88,8 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
         raise EngineError(f"Cannot convert {name}: its configuration lacks {error}.") from None
 
     with ExitStack() as files:
-        tensors = _list_tensors(folder, config, TensorType[quantization], files)
-        factors = _rope_factors(config)
+        tensors = _list_tensors(folder, model, TensorType[quantization], files)
+        factors = model.rope_factors
         for tensor in tensors:
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
             writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
@@ -96,7 +100,7 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
         writer.write_ti_data_to_file()
         done, total = 0, sum(math.prod(tensor.shape) for tensor in tensors)
         for tensor in tensors:
-            writer.write_tensor_data(gguf.quantize(_values(tensor, config), tensor.type))
+            writer.write_tensor_data(gguf.quantize(_values(tensor, model), tensor.type))
             done += math.prod(tensor.shape)
             report(f"Converting {name}", done, total)
         if factors is not None:
@@ -104,69 +108,33 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
         writer.close()
 
 
-def _head_size(config: dict[str, Any]) -> int:
-    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
-
-
-def _rope(config: dict[str, Any]) -> dict[str, Any]:
-    """Rope settings, from the layout of either transformers 4 or 5."""
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    return {"rope_theta": config.get("rope_theta", 10000), "rope_type": rope.get("type", "default"), **rope}
-
-
-def _write_shape(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config.get("num_key_value_heads") or config["num_attention_heads"])
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
-    writer.add_rope_dimension_count(_head_size(config))
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    rope = _rope(config)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] == "linear":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
-        writer.add_rope_scaling_factor(rope["factor"])
-
-
-def _rope_factors(config: dict[str, Any]) -> np.ndarray | None:
-    """Llama 3 slows long wavelengths by `factor`, keeps short ones and blends those between."""
-    rope = _rope(config)
-    if rope["rope_type"] != "llama3":
-        return None
-    size = _head_size(config)
-    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = np.clip((rope["original_max_position_embeddings"] / wavelengths - low) / (high - low), 0, 1)
-    return np.asarray(1 / ((1 - kept) / rope["factor"] + kept), np.float32)
-
-
-def _list_tensors(
-    folder: Path, config: dict[str, Any], wanted: TensorType, files: ExitStack
-) -> list[_Tensor]:
+def _list_tensors(folder: Path, model: Shape, wanted: TensorType, files: ExitStack) -> list[_Tensor]:
     paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     if not paths:
         raise EngineError(f"{folder} holds no .safetensors weights.")
     if (shard := re.search(r"-of-(\d+)$", paths[0].stem)) and len(paths) < int(shard[1]):
         raise EngineError(f"{folder} holds only {len(paths)} of the model's {int(shard[1])} weight files.")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    tensors = []
+    names = gguf.get_tensor_name_map(model.architecture, model.config["num_hidden_layers"])
+    found: dict[str, dict[int, tuple[Any, str]]] = {}
     for path in paths:
         file = files.enter_context(_open_weights(path))
         for key in file.offset_keys():
-            if key.endswith("rotary_emb.inv_freq"):
+            if key.endswith(_BUFFERS):
                 continue
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            name = names.get_name(_EXPERT.sub("", key), try_suffixes=(".weight", ".bias"))
             if name is None:
-                raise EngineError(f"{path} holds the tensor {key}, which a Llama model does not have.")
-            shape = tuple(file.get_slice(key).get_shape())
-            whole_blocks = shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0
-            kind = TensorType.F32 if len(shape) == 1 else wanted if whole_blocks else TensorType.F16
-            tensors.append(_Tensor(file, key, name, shape, kind))
+                raise EngineError(
+                    f"{path} holds the tensor {key}, which a {model.config['model_type']} model does not have."
+                )
+            found.setdefault(name, {})[int(expert[1]) if (expert := _EXPERT.search(key)) else -1] = file, key
+    tensors = []
+    for name, numbered in found.items():
+        file, key = (parts := [numbered[number] for number in sorted(numbered)])[0]
+        shape = tuple(file.get_slice(key).get_shape())[:: -1 if key.endswith(_TRANSPOSED) else 1]
+        whole_blocks = shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0
+        exact = len(shape) == 1 or name.endswith(_EXACT)
+        kind = TensorType.F32 if exact else wanted if whole_blocks else TensorType.F16
+        tensors.append(_Tensor(parts, name, shape if -1 in numbered else (len(parts), *shape), kind))
     return tensors
 
 
@@ -180,10 +148,19 @@ def _open_weights(path: Path) -> Any:
         raise EngineError(f"{path} is damaged or incomplete: {error}") from None
 
 
-def _values(tensor: _Tensor, config: dict[str, Any]) -> np.ndarray:
-    values: np.ndarray = tensor.file.get_tensor(tensor.key).to(torch.float32).numpy()
-    if ".attn_q." in tensor.name or ".attn_k." in tensor.name:
-        # Hugging Face rotates the two halves of a head against each other; GGUF rotates neighbours.
-        halves = values.reshape(-1, 2, _head_size(config) // 2, *values.shape[1:])
-        values = halves.swapaxes(1, 2).reshape(values.shape)
+def _values(tensor: _Tensor, model: Shape) -> np.ndarray:
+    name, parts = tensor.name, [file.get_tensor(key) for file, key in tensor.parts]
+    values: np.ndarray = (
+        (torch.stack(parts) if len(tensor.shape) > parts[0].ndim else parts[0]).float().numpy()
+    )
+    if tensor.parts[0][1].endswith(_TRANSPOSED):
+        return np.ascontiguousarray(values.T)
+    if model.architecture is gguf.MODEL_ARCH.LLAMA and (".attn_q." in name or ".attn_k." in name):
+        # Hugging Face rotates the two halves of a head against each other; GGUF's Llama rotates neighbours.
+        halves = values.reshape(-1, 2, model.head_size // 2, *values.shape[1:])
+        return halves.swapaxes(1, 2).reshape(values.shape)
+    if model.is_gemma:
+        values = values + 1 if name.endswith("norm.weight") else values  # Gemma adds that as it runs
+        last_of_query = ".attn_q_norm." if model.architecture is gguf.MODEL_ARCH.GEMMA3 else ".attn_q."
+        return values * np.float32(model.query_factor) if last_of_query in name else values
     return values

@@ -18,6 +18,7 @@ _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_LLAMA3_SPLIT, "ByteLevel"): "llama-bpe",
+    (_LLAMA3_SPLIT.replace("{1,3}", ""), "ByteLevel"): "qwen2",
 }
 
 
@@ -25,7 +26,7 @@ def write_vocabulary(
     writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings: dict[str, Any], config: dict[str, Any]
 ) -> None:
     model = tokenizer["model"]
-    if model["type"] != "BPE":
+    if model.get("type", "BPE") != "BPE":
         raise EngineError(f"Cannot convert a {model['type']} tokenizer. Use a GGUF file of this model.")
     tokens, types = _tokens(tokenizer, config["vocab_size"])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
@@ -66,7 +67,9 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
     steps = root.get("pretokenizers", [root])
     shape = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
     unusual = any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps)
-    if shape not in _PRE_TOKENIZERS or unusual or tokenizer.get("normalizer"):
+    # Qwen's composes accents first. llama.cpp does not, which matters only for text that is not composed.
+    tolerated = (None, {"type": "NFC"}) if _PRE_TOKENIZERS.get(shape) == "qwen2" else (None,)
+    if shape not in _PRE_TOKENIZERS or unusual or (tokenizer.get("normalizer") or None) not in tolerated:
         raise EngineError(
             f"Cannot convert this tokenizer: its way of splitting text ({' + '.join(shape)}) is not one "
             "that we know. Use a GGUF file of this model."

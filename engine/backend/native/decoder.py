@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out
+from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out, within_window
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
@@ -61,6 +61,8 @@ class Decoder:
             None  # of the graph in use; True: it has adapters
         )
         self._causal = True
+        self._window = weights.window
+        self._cell_positions = np.zeros(llama.llama_n_ctx(self._context) if weights.window else 0, np.int32)
 
         self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
         self._wanted = np.zeros(BATCH_TOKENS, np.int8)
@@ -104,6 +106,9 @@ class Decoder:
         layout = lay_out(chunks, self._graph.has_row_lists, step)
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
+        if self._window:
+            self._cell_positions[layout.write_cells] = layout.positions
+            layout = layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
         self._prepare(layout)
         batch = self._batch
         if chunks[0].vectors and chunks[0].tokens[0] == EMBEDDED:
@@ -127,12 +132,17 @@ class Decoder:
         if probe == "lens" and graph.lens:
             return ggml.borrow(graph.lens, ggml.tensor_at(graph.lens).ne[1]).copy()
         if probe == "attention" and graph.scores and graph.layout:
-            return np.stack([layer.weights(cells - graph.layout.shape.first_cell) for layer in graph.scores])
+            columns, far = cells - graph.layout.shape.first_cell, None
+            if self._window:
+                far = chunk.positions[0] - self._cell_positions[cells] >= self._window
+            pairs = zip(graph.scores, graph.sliding, strict=True)
+            return np.stack([layer.weights(columns, far if slides else None) for layer, slides in pairs])
         raise EngineError(f"The {probe} of {self._weights.path.name} cannot be read: its graph is unusual.")
 
     def copy(self, source: int, target: int, count: int) -> None:
         """`source` and `target` are cells."""
         self._graph.copy_cells(source, target, count)
+        self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
 
     def open_bank(self, slots: int, rank: int) -> None:
         self._form = None
@@ -181,6 +191,8 @@ class Decoder:
         """Decode a few tokens the stock way and the paged way, and refuse the model if they differ."""
         name = self._weights.path.name
         tokens = np.array(self._weights.tokenize("One, two, three, four")[:PAGE_SIZE], np.int32)
+        if self._weights.all_layers_slide and self._window:  # stock decoding would look past it
+            tokens = tokens[: max(self._window, 2)]
         last = len(tokens) - 1
         try:
             if not self._graph.attached:

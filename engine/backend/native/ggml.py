@@ -169,7 +169,8 @@ def borrow(tensor: int, rows: int) -> np.ndarray:
         memory = (c_char * (4 * rows * found.ne[0])).from_address(found.data)
         return np.ndarray((rows, found.ne[0]), np.float32, memoryview(memory))
     values = np.empty((rows, found.ne[0]), np.float32)
-    read(tensor, values)
+    if rows:
+        read(tensor, values)
     return values
 
 

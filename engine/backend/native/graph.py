@@ -21,7 +21,16 @@ from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
 
 # Any other input may depend on positions or cells in a way that we do not rewrite.
-_KNOWN_INPUTS = ("inp_tokens", "inp_embd", "inp_mixed", "inp_pos", "out_ids", "attn_inp_k", "self_kq_mask")
+_KNOWN_INPUTS = (
+    "inp_tokens",
+    "inp_embd",
+    "inp_mixed",
+    "inp_scale_rows",
+    "inp_pos",
+    "out_ids",
+    "attn_inp_k",
+    "self_kq_mask",
+)
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
 _OUR_TENSORS = 8
 
@@ -35,6 +44,7 @@ class _Landmarks:
     """Where things are in a graph, as node indices. The order of nodes is fixed for a given count."""
 
     attention: list[int] = field(default_factory=list)
+    sliding: list[bool] = field(default_factory=list)  # for each of those: whether a window would apply
     stores: list[int] = field(default_factory=list)  # one node for each distinct list of cells to write
     positions: tuple[int, int] | None = None  # node, source
     logits: int = -1
@@ -50,6 +60,7 @@ class PagedGraph:
         self.probe: probes.Probe | None = None
         self.scores: list[probes.Scores] = []  # what that has added to the graph
         self.lens = 0
+        self.sliding: list[bool] = []  # by layer
         self.has_row_lists = False
         self.geometry: Geometry | None = None  # None: adapters do not fit this model
         self.head_size = 0
@@ -66,6 +77,7 @@ class PagedGraph:
         self._error: BaseException | None = None
         self._inputs_written = False
         self._stores: list[int] = []
+        self._near_mask = 0
         self._positions = self._rows = self._mask = self._logits = self._hidden = self._slots = (
             self._total
         ) = 0
@@ -166,8 +178,11 @@ class PagedGraph:
         slices, width, _ = layout.shape
         self._mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
         self._rows = ggml.add_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
-        for index in marks.attention:
-            self._rewire(tensor_at(nodes[index]), layout)
+        self._near_mask = self._mask
+        if layout.near_mask is not None:
+            self._near_mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
+        for index, slides in zip(marks.attention, marks.sliding, strict=True):
+            self._rewire(tensor_at(nodes[index]), layout, self._near_mask if slides else self._mask)
         if self.bank and layout.slots is not None:
             self._slots = ggml.add_input(context, graph, ggml.I32, 1, tokens)
             self.bank.attach(context, graph, marks.projections, self._slots)
@@ -177,7 +192,7 @@ class PagedGraph:
         elif self.probe == "lens":
             self.lens = probes.add_lens(context, graph, nodes, self._logits)
 
-    def _rewire(self, node: ggml.Tensor, layout: Layout) -> None:
+    def _rewire(self, node: ggml.Tensor, layout: Layout, mask: int) -> None:
         """Shapes and offsets may change only here: some backends cache a graph once it has run."""
         slices, width, first_cell = layout.shape
         for source in (_KEYS, _VALUES):
@@ -189,7 +204,7 @@ class PagedGraph:
             view.ne[1] = self._cells if self.has_row_lists else width
             view.view_offs += first_cell * view.nb[1]
             view.data += first_cell * view.nb[1]
-        node.src[_MASK] = self._mask
+        node.src[_MASK] = mask
         node.src[_ROWS] = self._rows or None
         # The same memory, seen as `slices` groups of tokens, each with its own row list.
         tokens = len(layout.tokens) // slices
@@ -231,6 +246,9 @@ class PagedGraph:
         for source, name in inputs.items():
             if source not in stores and not name.startswith(_KNOWN_INPUTS):
                 raise Unpageable(f"the graph input {name!r}")
+        # Both kinds of layer call their mask the same. That of the sliding ones is made second, so lies higher.
+        masks = [tensor_at(nodes[index]).src[_MASK] for index in marks.attention]
+        self.sliding = marks.sliding = [mask == max(masks) for mask in masks]
         marks.stores = list(stores.values())
         self._projections, self.geometry = marks.projections, geometry_of(marks.projections, widths)
         self._landmarks[len(nodes)] = marks
@@ -249,6 +267,8 @@ class PagedGraph:
         if layout.slots is not None:
             ggml.write(self._slots, layout.slots)
         ggml.write(self._mask, layout.mask)
+        if layout.near_mask is not None:
+            ggml.write(self._near_mask, layout.near_mask)
 
 
 def _row(tensor: int, row: int) -> Floats:

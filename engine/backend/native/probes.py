@@ -27,14 +27,16 @@ class Scores(NamedTuple):
     scale: float
     cap: float
 
-    def weights(self, columns: NDArray[np.intp]) -> Floats:
-        """By head, over the keys in `columns`."""
+    def weights(self, columns: NDArray[np.intp], hidden: NDArray[np.bool_] | None = None) -> Floats:
+        """By head, over the keys in `columns`. Those that are `hidden` get none."""
         width, _, heads, _ = tensor_at(self.tensor).ne
         products = np.empty((heads, width), np.float32)
         ggml.read(self.tensor, products)
         scores = products[:, columns] * self.scale
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
+        if hidden is not None:
+            scores[:, hidden] = -np.inf
         weights: Floats = np.exp(scores - scores.max(1, keepdims=True))
         weights /= weights.sum(1, keepdims=True)
         return weights

@@ -14,6 +14,9 @@ from engine.backend.native import ggml
 from engine.protocol.errors import EngineError
 
 _LOG_ERROR = 4
+# llama.cpp does not tell which kind of window a model has, so only those whose kind we know are served.
+_SOME_LAYERS_SLIDE = ("gemma2", "gemma3")
+_ALL_LAYERS_SLIDE = ("llama", "phi3")  # llama.cpp ignores their windows; we do not
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -72,6 +75,10 @@ class Weights:
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.rotates_neighbours = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_NORM
         self.input_size = llama.llama_model_n_embd_inp(self.handle)
+        self.architecture = self._metadata("general.architecture")
+        self.all_layers_slide = self.architecture in _ALL_LAYERS_SLIDE
+        own = self._setting("attention.sliding_window") if self.all_layers_slide else None
+        self.window = int(llama.llama_model_n_swa(self.handle) if own is None else own or 0)  # 0: it has none
         self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
         self.license = self._metadata("general.license")
         self.version = self._metadata("general.version")
@@ -98,8 +105,8 @@ class Weights:
             return "a diffusion model"
         if llama.llama_model_has_encoder(self.handle) or self._setting("attention.causal") == "false":
             return "an encoder model"
-        if llama.llama_model_n_swa(self.handle) > 0:
-            return "a model with sliding-window or chunked attention"
+        if self.window and self.architecture not in (*_SOME_LAYERS_SLIDE, *_ALL_LAYERS_SLIDE):
+            return f"a {self.architecture} model with chunked attention, or with a sliding window that we have not checked"
         return None
 
     @property
@@ -116,7 +123,7 @@ class Weights:
         return buffer.value.decode(errors="replace")
 
     def _setting(self, key: str) -> str:
-        return self._metadata(f"{self._metadata('general.architecture')}.{key}")
+        return self._metadata(f"{self.architecture}.{key}")
 
     @property
     def chat_template(self) -> str | None:
