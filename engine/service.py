@@ -14,7 +14,7 @@ from engine.connection import Connection
 from engine.debug.desk import Desk
 from engine.jobs import Report
 from engine.journal import Journal
-from engine.models.sources import stored_models
+from engine.models import manager
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
@@ -75,8 +75,13 @@ class Service:
             case commands.Cancel(request):
                 if task := self._requests.get(request):
                     task.cancel()
-            case commands.ListModels():
-                return await asyncio.to_thread(stored_models)
+            case (
+                commands.ListModels() | commands.RemoveModel() | commands.ListFolders() | commands.SetFolder()
+            ):
+                return await manager.execute(command)
+            case commands.PullModel(source):
+                with self._job(cause, cancellable=True) as report:
+                    return str(await manager.pull(source, report))
             case commands.LoadModel():
                 return await self._load(command, cause)
             case commands.Describe(program, arguments):

@@ -1,4 +1,4 @@
-"""`pie-workbench`: reads the command line, then opens the window or runs an inferlet."""
+"""`pie-workbench`: reads the command line, then opens the window or carries out a command."""
 
 import argparse
 import re
@@ -117,11 +117,39 @@ def _run(arguments: list[str]) -> int:
     )
 
 
+def _models(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench models",
+        description="Manage the models on this machine. M is a GGUF file, a Hugging Face folder or owner/repo[:QUANT].",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(argument="")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for action, argument, text in (
+        ("list", None, "show our models, Hugging Face's, LM Studio's, Ollama's and those in added folders"),
+        ("pull", "M", "download and convert M, and print the path of its GGUF file"),
+        ("remove", "M", "delete what Pie Workbench downloaded and converted for M, and nothing else"),
+        ("folders", None, "show the folders in which models are looked for"),
+        ("add-folder", "DIR", "look for models in DIR too"),
+        ("drop-folder", "DIR", "stop looking in DIR; its files stay"),
+    ):
+        command = actions.add_parser(action, help=text, description=text)
+        if argument:
+            command.add_argument("argument", metavar=argument)
+    options = parser.parse_args(arguments)
+
+    from workbench.headless.models import manage
+
+    return manage(options.action, options.argument)
+
+
 def _window(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pie-workbench",
-        usage="%(prog)s [FILE...] [options]\n       %(prog)s run PROGRAM [options] [-- ARGS]",
-        description="Open the window. `%(prog)s run` runs an inferlet without one; see `%(prog)s run --help`.",
+        usage="%(prog)s [FILE...] [options]\n"
+        "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
+        "       %(prog)s models list | pull M | remove M",
+        description="Open the window. The commands need none, and each has a --help of its own.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -148,6 +176,7 @@ def _window(arguments: list[str]) -> int:
 def main() -> int:
     arguments = sys.argv[1:]
     try:
-        return _run(arguments[1:]) if arguments[:1] == ["run"] else _window(arguments)
+        command = {"run": _run, "models": _models}.get(arguments[0]) if arguments else None
+        return command(arguments[1:]) if command else _window(arguments)
     except KeyboardInterrupt:
         return 130

@@ -1,19 +1,41 @@
-"""Names what is wrong with a model file before llama.cpp tries it."""
+"""Names what is wrong with a model file, or with the room for one, before it is tried."""
 
+import shutil
 from pathlib import Path
 
+from engine.models.header import read_header
+from engine.models.ollama import ONLY_OLLAMA
 from engine.models.sources import SPLIT_PART
 from engine.protocol.errors import EngineError
+from engine.protocol.values import spelled_size
 
 LFS_POINTER = b"version https://git-lfs"
 
 
+def parts_of(path: Path) -> list[Path]:
+    """All files of the model that `path` is, or is a part of."""
+    if not (match := SPLIT_PART.search(path.name)):
+        return [path]
+    names = (SPLIT_PART.sub(f"-{n + 1:05}-of-{match[2]}", path.name) for n in range(int(match[2])))
+    return [path.with_name(name) for name in names] or [path]
+
+
+def free_space(folder: Path) -> int:
+    """The folder need not exist yet."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
+def check_space(folder: Path, needed: int, purpose: str, variable: str) -> None:
+    if needed > (free := free_space(folder)):
+        raise EngineError(
+            f"{purpose} needs {spelled_size(needed)}, but {folder} has {spelled_size(free)} free. "
+            f"Make room, or move it to another disk with {variable}."
+        )
+
+
 def checked_gguf(path: Path) -> Path:
     """The file to open for `path`, which for a split model is its first part."""
-    parts = [path]
-    if match := SPLIT_PART.search(path.name):
-        names = (SPLIT_PART.sub(f"-{n + 1:05}-of-{match[2]}", path.name) for n in range(int(match[2])))
-        parts = [path.with_name(name) for name in names] or parts
+    parts = parts_of(path)
     for part in parts:
         if not part.exists():
             raise EngineError(f"{part} is missing; it is one of this model's {len(parts)} parts.")
@@ -21,6 +43,10 @@ def checked_gguf(path: Path) -> Path:
             head = file.read(len(LFS_POINTER))
         if not head.startswith(b"GGUF"):
             raise EngineError(f"{part} {_what_else(part, head)}.")
+    if (header := read_header(parts[0])) and header.ollama_only:
+        raise EngineError(
+            f"{path} is {ONLY_OLLAMA}: {header.ollama_only}. Use a GGUF file of this model from Hugging Face."
+        )
     return parts[0]
 
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from engine.models import ollama
 from engine.protocol.errors import EngineError
 from engine.protocol.home import cache_dir
-from engine.protocol.values import StoredModel
 
 CONVERTIBLE = ("Q8_0", "F16", "F32")
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -16,17 +16,18 @@ _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _QUANTIZATION = re.compile(r"(.+):(\w+)", re.ASCII)
 
 
-def _converted_dir() -> Path:
+def converted_dir() -> Path:
     return cache_dir() / "models" / "v1"  # a new number makes everyone convert again
 
 
 @dataclass(frozen=True)
 class GgufFile:
     path: Path
+    title: str | None = None  # where the file's name says nothing
 
     @property
     def name(self) -> str:
-        return SPLIT_PART.sub("", self.path.name).rsplit(".", 1)[0]
+        return self.title or SPLIT_PART.sub("", self.path.name).rsplit(".", 1)[0]
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Folder:
         files = sorted(file for file in self.path.iterdir() if file.is_file())
         stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
         key = hashlib.sha256(repr(stamps).encode()).hexdigest()[:12]
-        return _converted_dir() / "folders" / key / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
+        return converted_dir() / "folders" / key / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
 
 
 @dataclass(frozen=True)
@@ -59,13 +60,16 @@ class Repository:
 
     @property
     def converted(self) -> Path:
-        return _converted_dir() / "hub" / self.id / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
+        return converted_dir() / "hub" / self.id / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
 
 
 Source = GgufFile | Folder | Repository
 
 
 def parse_source(text: str) -> Source:
+    if text.startswith(ollama.PREFIX) and not Path(text).exists():
+        model = ollama.find(text.removeprefix(ollama.PREFIX))
+        return GgufFile(model.blob, model.name.rsplit("/", 1)[-1].removesuffix(":latest").replace(":", "-"))
     base, quantization = text, None
     if not Path(text).expanduser().exists() and (match := _QUANTIZATION.fullmatch(text)):
         base, quantization = match[1], match[2].upper()
@@ -91,10 +95,3 @@ def ready_file(source: Source) -> Path | None:
         return source.path
     converted = source.converted
     return converted if converted.exists() else None
-
-
-def stored_models() -> list[StoredModel]:
-    return [
-        StoredModel(f"{file.parts[-3]}/{file.parts[-2]}:{file.stem.rsplit('-', 1)[1]}", file.stat().st_size)
-        for file in sorted((_converted_dir() / "hub").glob("*/*/*-*.gguf"))
-    ]

@@ -23,10 +23,12 @@ from engine.protocol.values import (
     Choice,
     ComponentInfo,
     Failure,
+    ModelFolder,
     ModelInfo,
     ModelOptions,
     Priority,
     Program,
+    Removal,
     ResourceKind,
     Signature,
     StoredModel,
@@ -53,6 +55,29 @@ class Cancel(Command[None]):
 
 class ListModels(Command[list[StoredModel]]):
     pass
+
+
+class PullModel(Command[str]):
+    """Download and convert a model without loading it, and reply with the path of its GGUF file."""
+
+    source: str
+
+
+class RemoveModel(Command[Removal]):
+    """Delete what we downloaded and converted for a model. Fails if that is nothing."""
+
+    source: str
+
+
+class ListFolders(Command[list[ModelFolder]]):
+    pass
+
+
+class SetFolder(Command[str]):
+    """Add a folder to those that `ListModels` searches, or drop it. Replies with its absolute path."""
+
+    path: str
+    searched: bool
 
 
 class LoadModel(Command[ModelInfo]):

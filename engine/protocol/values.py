@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STARTER_DOWNLOAD_MB = 724
+CONVERTED = "Pie Workbench"  # the place of the repositories that we have converted
 MAX_KV_TOKENS = 1 << 24
 MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
@@ -22,6 +23,12 @@ WriteId = tuple[int, int]  # the pass that computed an input, and its row
 # From an input on, the rising edges of the ranges of slots in which its mask is the opposite of a causal one.
 Flips = list[tuple[int, list[int]]]
 World = Literal["0.2", "0.1.1"]  # the generations of Pie's interface
+
+
+def spelled_size(size: int) -> str:
+    if size >= 1e9:
+        return f"{size / 1e9:,.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
 class ModelOptions(Struct, frozen=True):
@@ -44,10 +51,27 @@ class ModelInfo(Struct, frozen=True):
 
 
 class StoredModel(Struct, frozen=True):
-    """A converted model in the cache. `source` loads it without a network."""
+    """A model on this machine. `source` loads it without a network, unless it has a `problem`."""
 
     source: str
     size: int
+    name: str
+    place: str  # a tool's name, or a folder that the user added
+    problem: str | None = None  # goes on from "it is"
+    unconverted: bool = False
+
+
+class ModelFolder(Struct, frozen=True):
+    """A folder in which models are looked for."""
+
+    path: str
+    tool: str | None  # None: the user added it
+    problem: str | None = None
+
+
+class Removal(Struct, frozen=True):
+    freed: int | None  # in bytes; None if nothing was deleted
+    left: str | None  # where files of the model remain that are not ours
 
 
 class Program(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""`pie-workbench run`: one inferlet, in the terminal."""
+"""The commands that need no window."""
 
 from workbench.headless.command import run
 

@@ -25,7 +25,7 @@ from workbench.recordings.recorder import Recorder
 FAILED, WRONG_CALL = 1, 2
 
 
-def _exit_on_signal(number: int, _: object) -> NoReturn:
+def exit_on_signal(number: int, _: object) -> NoReturn:
     sys.exit(128 + number)
 
 
@@ -44,7 +44,7 @@ def run(
     blob_folder: Path | None = None,
     recording: Path | None = None,
 ) -> int:
-    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGTERM, exit_on_signal)
     printer = Printer(as_json, show_seed=seed is None, blob_folder=blob_folder)
     try:
         program = read_program(find_program(name))

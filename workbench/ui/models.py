@@ -2,17 +2,24 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PySide6.QtCore import QObject, Qt
+from PySide6.QtGui import QAction
 from PySide6.QtWidgets import QFileDialog, QInputDialog, QMenu, QToolButton, QWidget
 
 from engine.protocol.commands import ListModels, LoadModel
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelOptions, StoredModel
+from engine.protocol.values import (
+    CONVERTED,
+    STARTER_DOWNLOAD_MB,
+    STARTER_MODEL,
+    ModelOptions,
+    StoredModel,
+    spelled_size,
+)
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import GGUF_FILES, choose_source
 from workbench.ui.hub import Hub, Notice
@@ -25,6 +32,10 @@ _STARTER_NAME = STARTER_MODEL.split("/")[1]
 
 def _short_name(source: str) -> str:
     return Path(source).name or source
+
+
+def _label(model: StoredModel) -> str:
+    return f"{model.name} ({model.problem.split(':')[0] if model.problem else spelled_size(model.size)})"
 
 
 class Models(QObject):
@@ -48,7 +59,7 @@ class Models(QObject):
 
     @property
     def starter_size(self) -> str:
-        stored = any(model.source == f"{STARTER_MODEL}:Q8_0" for model in self.stored)
+        stored = any(model.source.removesuffix(":Q8_0") == STARTER_MODEL for model in self.stored)
         return "downloaded" if stored else f"{STARTER_DOWNLOAD_MB} MB download"
 
     def load(self, source: str) -> None:
@@ -102,11 +113,17 @@ class Models(QObject):
         recent[:] = list(dict.fromkeys([source, *recent]))[:_RECENT]
         self._hub.spawn(self._list())
 
-    async def _list(self) -> None:
-        with suppress(EngineError):
+    async def search(self) -> bool:
+        """Look for models again. False if the engine could not."""
+        try:
             self.stored = await self._link.request(ListModels())
-            if not self._wanted and not self._loading:
-                self._offer_starter()
+        except EngineError:
+            return False
+        return True
+
+    async def _list(self) -> None:
+        if await self.search() and not self._wanted and not self._loading:
+            self._offer_starter()
 
     def _load_starter(self) -> None:
         self.load(STARTER_MODEL)
@@ -141,6 +158,7 @@ class ModelPicker(QToolButton):
         self.setFixedWidth(_PICKER_WIDTH)  # or Run would move from under the pointer as the text changes
         self.setMenu(QMenu(self))
         self.menu().aboutToShow.connect(self._fill_menu)
+        self.menu().aboutToShow.connect(partial(self._start, self._catch_up))
         hub.changed.connect(self._refresh)
         self._refresh()
 
@@ -174,22 +192,42 @@ class ModelPicker(QToolButton):
         self.setIcon(self._hub.theme.icon("cube-outline"))
         self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))
 
+    async def _catch_up(self) -> None:
+        """With what other tools and the command line have fetched or deleted meanwhile."""
+        shown = self._models.stored
+        await self._models.search()
+        if self._models.stored != shown and self.menu().isVisible():
+            self._fill_menu()
+
+    def _add_entry(self, menu: QMenu, source: str, text: str) -> QAction:
+        action = menu.addAction(no_mnemonic(text), partial(self._models.load, source))
+        action.setCheckable(any(model.source == source for model in self._hub.session.models.values()))
+        action.setChecked(True)
+        return action
+
     def _fill_menu(self) -> None:
         menu, models = self.menu(), self._models
         menu.clear()
+        for old in menu.findChildren(QMenu):
+            old.deleteLater()
         entries = {STARTER_MODEL: f"{_STARTER_NAME} (starter, {models.starter_size})"}
+        places: dict[str, list[StoredModel]] = {}
         for model in models.stored:
-            entries.setdefault(
-                model.source.removesuffix(":Q8_0"),
-                f"{_short_name(model.source)} ({model.size / 1e6:,.0f} MB)",
-            )
+            places.setdefault(model.place, []).append(model)
+        for model in places.pop(CONVERTED, []):
+            entries.setdefault(model.source.removesuffix(":Q8_0"), _label(model))
         for source in self._hub.settings.models:
             entries.setdefault(source, _short_name(source))
-        loaded = {model.source for model in self._hub.session.models.values()}
         for source, text in entries.items():
-            action = menu.addAction(no_mnemonic(text), partial(models.load, source))
-            action.setCheckable(source in loaded)
-            action.setChecked(True)
+            self._add_entry(menu, source, text)
+        menu.addSeparator()
+        for place, found in places.items():
+            submenu = menu.addMenu(no_mnemonic(_short_name(place)))
+            submenu.setToolTipsVisible(True)
+            for model in found:
+                action = self._add_entry(submenu, model.source, _label(model))
+                action.setEnabled(not model.problem)
+                action.setToolTip(plain_tooltip(f"It is {model.problem}." if model.problem else model.source))
         menu.addSeparator()
         for text, choose in (
             ("GGUF file…", self.choose_file),

@@ -1,0 +1,108 @@
+"""What a GGUF file says that it is. `gguf.GGUFReader` takes seconds over a vocabulary; this stops before it."""
+
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+_NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LONGEST_TEXT = 1 << 20
+_OLLAMAS_ARCHITECTURES = ("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite")
+
+
+class Header(NamedTuple):
+    tensors: int
+    values: dict[str, Any]  # arrays are None
+    has_vision_tensors: bool
+
+    @property
+    def architecture(self) -> str:
+        return str(self.values.get("general.architecture", ""))
+
+    @property
+    def is_model(self) -> bool:
+        """Not an adapter, a projector, a control vector or an importance matrix."""
+        kind = self.values.get("general.type", "model")
+        return kind == "model" and self.architecture not in ("", "clip", "controlvector")
+
+    @property
+    def ollama_only(self) -> str | None:
+        """Why llama.cpp cannot load it, if it is in one of Ollama's own layouts."""
+        if self.architecture in _OLLAMAS_ARCHITECTURES:
+            return f"its architecture is Ollama's own {self.architecture!r}"
+        return "it holds the vision weights too" if self.has_vision_tensors else None
+
+    @property
+    def unpageable(self) -> str | None:
+        """As far as the header tells. Loading has the last word."""
+        name = self.architecture
+        if "bert" in name or self.values.get(f"{name}.attention.causal") is False:
+            return "an encoder model"
+        if any(key.startswith((f"{name}.ssm.", f"{name}.wkv.", f"{name}.shortconv.")) for key in self.values):
+            return "a recurrent or hybrid model"
+        return None
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = os.fstat(file.fileno()).st_size
+
+    def number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self._file.read(struct.calcsize(f"<{code}")))[0]
+
+    def text(self) -> str:
+        length = self.number("Q")
+        if length > _LONGEST_TEXT:
+            self._skip(length)
+            return ""
+        return self._file.read(length).decode(errors="replace")
+
+    def value(self) -> Any:
+        kind = self.number("I")
+        if kind != _ARRAY:
+            return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
+        kind, count = self.number("I"), self.number("Q")
+        if kind == _STRING:
+            for _ in range(count):
+                self._skip(self.number("Q"))
+        else:
+            self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
+        return None
+
+    def tensor_names(self, count: int) -> Iterator[str]:
+        for _ in range(count):
+            yield self.text()
+            self._skip(8 * self.number("I") + 12)  # its shape, type and offset
+
+    def _skip(self, length: int) -> None:
+        if length > self._size:
+            raise ValueError("past the end")
+        self._file.seek(length, os.SEEK_CUR)
+
+
+def read_header(path: Path) -> Header | None:
+    """None if the file is unreadable, damaged or no GGUF."""
+    try:
+        with path.open("rb") as file:
+            return _read(_Reader(file)) if file.read(4) == b"GGUF" else None
+    except (OSError, ValueError, KeyError, struct.error):
+        return None
+
+
+def _read(reader: _Reader) -> Header | None:
+    if reader.number("I") not in (2, 3):
+        return None
+    tensors, keys = reader.number("Q"), reader.number("Q")
+    values: dict[str, Any] = {}
+    sees = False
+    for _ in range(keys):
+        if not (key := reader.text()):
+            return None
+        if key.startswith("tokenizer.") and "general.architecture" in values and not sees:
+            break
+        values[key] = reader.value()
+        sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))
+    return Header(tensors, values, sees and any(n.startswith("v.") for n in reader.tensor_names(tensors)))

@@ -1,0 +1,165 @@
+"""The models on this machine, wherever they are. Nothing is copied, and only headers are read."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.models import hub_cache, ollama, places
+from engine.models.files import parts_of
+from engine.models.header import read_header
+from engine.models.sources import Folder, GgufFile, Repository, converted_dir
+from engine.protocol.values import CONVERTED, ModelFolder, StoredModel
+
+_HUGGING_FACE, _LM_STUDIO, _OLLAMA = "Hugging Face", "LM Studio", "Ollama"
+_DEEPEST = 6  # levels of folders, should the user add a whole disk
+_QUANTIZATION = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*)(?=[-./])", re.IGNORECASE)
+
+
+def _tools_folders() -> list[tuple[str, Path]]:
+    return [
+        (_HUGGING_FACE, hub_cache.root()),
+        *((_LM_STUDIO, folder) for folder in places.lm_studio_folders()),
+        *((_OLLAMA, folder) for folder in places.ollama_folders()),
+    ]
+
+
+def model_folders() -> list[ModelFolder]:
+    """Those of other tools that exist, and all that were added."""
+    folders = [ModelFolder(str(path), place, _unreadable(path)) for place, path in _tools_folders()]
+    added = [ModelFolder(str(path), None, _unreadable(path)) for path in places.added_folders()]
+    return [folder for folder in folders if os.path.isdir(folder.path)] + added  # noqa: PTH112  (it never raises)
+
+
+def _unreadable(folder: Path) -> str | None:
+    try:
+        os.scandir(folder).close()
+    except OSError as error:
+        return error.strerror
+    return None
+
+
+def stored_models() -> list[StoredModel]:
+    converted = list(_converted_repositories())
+    found = [*converted, *_in_hub_cache({model.source.rsplit(":", 1)[0] for model in converted})]
+    seen: set[Path] = set()
+    for place, folder in [*_tools_folders(), *((str(path), path) for path in places.usable_added_folders())]:
+        if place == _HUGGING_FACE:
+            seen.add(Path(os.path.realpath(folder)))
+            continue
+        found += _in_ollama(folder, place)
+        if place != _OLLAMA:
+            found += _in_folder(folder, place, seen)
+    # What is left of folders that are not listed, or that have changed since.
+    for file in sorted((converted_dir() / "folders").glob("*/*.gguf")):
+        if file not in seen:
+            found += _gguf(file, "Converted folders")
+    unique: dict[str, StoredModel] = {}
+    for model in found:
+        with suppress(UnicodeEncodeError):  # such a name could not be sent back to load it
+            unique.setdefault(model.source.encode().decode(), model)
+    return list(unique.values())
+
+
+def _converted_repositories() -> Iterator[StoredModel]:
+    for file in sorted((converted_dir() / "hub").glob("*/*/*-*.gguf")):
+        name = f"{file.parts[-2]}:{file.stem.rsplit('-', 1)[1]}"
+        with suppress(OSError):
+            yield StoredModel(f"{file.parts[-3]}/{name}", file.stat().st_size, name, CONVERTED)
+
+
+def _in_hub_cache(converted: set[str]) -> Iterator[StoredModel]:
+    for folder in sorted(hub_cache.root().glob("models--*--*")):
+        with suppress(OSError):
+            source = hub_cache.repository_of(folder)
+            yield from _ggufs_of(source)
+            if source.id not in converted and (weights := hub_cache.downloaded_weights(source)):
+                # By its name, the repository would mean its GGUF file.
+                text = str(weights) if hub_cache.downloaded_gguf(source) else source.id
+                yield from (replace(model, source=text) for model in _safetensors(weights, _HUGGING_FACE))
+
+
+def _ggufs_of(source: Repository) -> Iterator[StoredModel]:
+    newest: dict[str, Path] = {}
+    for snapshot in hub_cache.snapshots(source):
+        for name in hub_cache.models_among(hub_cache.files_in(snapshot)):
+            newest.setdefault(name, snapshot / name)
+    for name, file in newest.items():
+        for model in _gguf(file, _HUGGING_FACE):
+            named = [word.upper() for word in _QUANTIZATION.findall(name)]
+            if named and hub_cache.downloaded_gguf(Repository(source.id, named[-1])) == file:
+                yield replace(model, source=f"{source.id}:{named[-1]}")
+            else:
+                yield model
+
+
+def _in_ollama(store: Path, place: str) -> Iterator[StoredModel]:
+    for model in ollama.models_in(store):
+        entry = StoredModel(ollama.PREFIX + model.name, model.size, model.name, place, model.problem)
+        if model.problem:
+            yield entry
+        else:
+            yield from (replace(entry, problem=found.problem) for found in _gguf(model.blob, place))
+
+
+def _in_folder(folder: Path, place: str, seen: set[Path], depth: int = 0) -> Iterator[StoredModel]:
+    """`seen` gains the folders visited, and the conversions that their entries stand for."""
+    with suppress(OSError, RuntimeError, ValueError):
+        if (real := folder.resolve()) in seen or real.is_relative_to(converted_dir().resolve()):
+            return
+        seen.add(real)
+        with os.scandir(folder) as listing:
+            entries = sorted(listing, key=lambda entry: entry.name)
+        if any(entry.name == "config.json" for entry in entries):
+            for model in _safetensors(folder, place):
+                seen.add(converted := Folder(folder, None).converted)
+                yield replace(model, unconverted=not converted.exists())
+        for entry in entries:
+            with suppress(OSError):
+                if entry.name.startswith("."):
+                    continue
+                if entry.is_dir() and depth < _DEEPEST:
+                    yield from _in_folder(Path(entry), place, seen, depth + 1)
+                elif entry.name.lower().endswith(".gguf") and entry.is_file():
+                    yield from _gguf(Path(entry), place)
+
+
+def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
+    """The file's entry, unless it is no model or a later part of one."""
+    parts = parts_of(file)
+    header = read_header(file) if file == parts[0] else None
+    if not header or not header.is_model or not (header.tensors or len(parts) > 1):
+        return
+    with suppress(OSError):
+        sizes = [part.stat().st_size for part in parts if part.exists()]
+        problem = header.unpageable
+        if header.ollama_only:
+            problem = f"{ollama.ONLY_OLLAMA}: {header.ollama_only}"
+        elif len(sizes) < len(parts):
+            problem = f"incomplete: it has {len(sizes)} of its {len(parts)} parts"
+        yield StoredModel(str(file), sum(sizes), GgufFile(file).name, place, problem)
+
+
+def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
+    """The folder's entry, if it holds a whole language model of a kind that converts."""
+    from engine.models.families import FAMILIES, Shape  # imports gguf, which the engine's start does without
+
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        config = json.loads((folder / "config.json").read_bytes())
+        weights = list(folder.glob("*.safetensors"))
+        if (index := folder / "model.safetensors.index.json").exists():
+            weights = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
+        if (
+            weights
+            and config["model_type"] in FAMILIES
+            and not Shape(config).problem
+            and all(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
+            and not (config.get("quantization_config") or config.get("quantization"))  # the second is MLX's
+            and (folder / "tokenizer.json").exists()
+        ):
+            size = sum(file.stat().st_size for file in weights)
+            yield StoredModel(str(folder), size, Folder(folder, None).name, place, unconverted=True)

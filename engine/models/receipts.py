@@ -1,0 +1,73 @@
+"""Which files in Hugging Face's cache we put there. Other tools share it, and theirs are not ours to delete."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from filelock import BaseFileLock, FileLock
+
+from engine.models import hub_cache
+from engine.models.sources import Repository
+from engine.protocol.home import data_dir, replacing
+
+FORMAT_VERSION = 1
+
+
+class Receipt(msgspec.Struct):
+    """One to a file, so a damaged one costs only the right to delete that file."""
+
+    version: int
+    name: str  # in the repository
+    etag: str
+    file: str  # where its bytes are, or will be
+    modified: int | None = None  # in nanoseconds, once it is whole
+
+    @property
+    def partial(self) -> Path:
+        return Path(f"{self.file}.resume")
+
+    @property
+    def holds(self) -> bool:
+        """False once the file has gone, or another tool has fetched it anew."""
+        try:
+            return Path(self.file).lstat().st_mtime_ns == self.modified
+        except OSError:
+            return False
+
+
+def _folder(source: Repository) -> Path:
+    return data_dir() / "downloads" / hub_cache.folder_of(source).name
+
+
+def _path(source: Repository, receipt: Receipt) -> Path:
+    return _folder(source) / f"{hashlib.sha256(receipt.file.encode()).hexdigest()[:16]}.json"
+
+
+def lock(source: Repository, etag: str) -> BaseFileLock:
+    """The one that huggingface_hub takes for this file."""
+    folder = hub_cache.root() / ".locks" / hub_cache.folder_of(source).name
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / f"{etag}.lock")
+
+
+def keep(source: Repository, receipt: Receipt) -> None:
+    _folder(source).mkdir(parents=True, exist_ok=True)
+    with replacing(_path(source, receipt)) as draft:
+        draft.write_bytes(msgspec.json.encode(receipt))
+
+
+def discard(source: Repository, receipt: Receipt) -> None:
+    _path(source, receipt).unlink(missing_ok=True)
+    with suppress(OSError):
+        _folder(source).rmdir()
+
+
+def kept(source: Repository) -> Iterator[Receipt]:
+    for path in sorted(_folder(source).glob("*.json")):
+        with suppress(OSError, ValueError):
+            receipt = msgspec.json.decode(path.read_bytes(), type=Receipt)
+            inside = Path(receipt.file).is_relative_to(hub_cache.folder_of(source))
+            if receipt.version == FORMAT_VERSION and inside:
+                yield receipt
