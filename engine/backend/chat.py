@@ -128,7 +128,7 @@ class Chat:
             return chat, text
         pairs = itertools.pairwise([*tokens[chat.end - 1 : chat.end], *chat.missing])
         lost = sum(self._tokenizer.text_size(token, previous) for previous, token in pairs)
-        text = without_last_bytes(text, lost) + self._text(tokens[chat.end :])
+        text = without_last_bytes(text, lost) + self._text(tokens, chat.end)
         if not text.startswith(head):  # too little of the message is left to be one
             return Conversation(chat.arguments, earlier), text
         # The template writes the end of the turn itself, also where a hand-written loop has appended it.
@@ -138,11 +138,17 @@ class Chat:
         content = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
         return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
 
-    def _text(self, tokens: Sequence[int]) -> str:
-        tokenizer = self._tokenizer
-        groups = itertools.groupby(tokens, tokenizer.special.__contains__)
-        parts = ((special, tokenizer.decode(group)) for special, group in groups)
-        return "".join(text if special else tokenizer.guard(text) for special, text in parts)
+    def _text(self, tokens: Sequence[int], start: int) -> str:
+        """Of the tokens from `start` on, without the spaces that SentencePiece adds, as `_cut` counts it."""
+        tokenizer, parts = self._tokenizer, []
+        previous = tokens[start - 1] if start else None
+        for special, group in itertools.groupby(tokens[start:], tokenizer.special.__contains__):
+            first, *rest = group
+            added = len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous)
+            text = tokenizer.decode([first, *rest])[added:]
+            parts.append(text if special else tokenizer.guard(text))
+            previous = rest[-1] if rest else first
+        return "".join(parts)
 
     def _edit(self, transcript: Transcript, old: str, new: str) -> Edit:
         """Change the end of the tokens as `new` changes the end of `old`."""
