@@ -12,7 +12,7 @@ from bootstrap import llama, prerequisites
 from bootstrap.environment import Environment
 from bootstrap.shell import SetupError, say
 
-_WITHOUT_WINDOW = ("run", "models", "-h", "--help", "--version")
+_WITHOUT_WINDOW = ("run", "models", "doctor", "-h", "--help", "--version")
 
 
 def _prepare(environment: Environment, command: str) -> bool:

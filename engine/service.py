@@ -12,6 +12,7 @@ from msgspec import Raw
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
 from engine.connection import Connection
 from engine.debug.desk import Desk
+from engine.diagnosis import diagnose
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.models import manager
@@ -82,6 +83,8 @@ class Service:
             case commands.PullModel(source):
                 with self._job(cause, cancellable=True) as report:
                     return str(await manager.pull(source, report))
+            case commands.Diagnose():
+                return await diagnose()
             case commands.LoadModel():
                 return await self._load(command, cause)
             case commands.Describe(program, arguments):

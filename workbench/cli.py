@@ -143,12 +143,29 @@ def _models(arguments: list[str]) -> int:
     return manage(options.action, options.argument)
 
 
+def _doctor(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench doctor",
+        description="Check the installation, run a few tokens, and give the fix for each problem.",
+        epilog="Exit status: 0 if all is well, 1 if there is a problem.",
+        allow_abbrev=False,
+    )
+    _add_engine_options(parser, "a small one that is on this machine")
+    parser.set_defaults(kv_tokens=256)
+    options = parser.parse_args(arguments)
+
+    from workbench.headless.doctor import doctor
+
+    return doctor(_loads(options.model, _model_options(options)), _model_options(options))
+
+
 def _window(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pie-workbench",
         usage="%(prog)s [FILE...] [options]\n"
         "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
-        "       %(prog)s models list | pull M | remove M",
+        "       %(prog)s models list | pull M | remove M\n"
+        "       %(prog)s doctor",
         description="Open the window. The commands need none, and each has a --help of its own.",
         allow_abbrev=False,
     )
@@ -176,7 +193,7 @@ def _window(arguments: list[str]) -> int:
 def main() -> int:
     arguments = sys.argv[1:]
     try:
-        command = {"run": _run, "models": _models}.get(arguments[0]) if arguments else None
+        command = {"run": _run, "models": _models, "doctor": _doctor}.get(arguments[0]) if arguments else None
         return command(arguments[1:]) if command else _window(arguments)
     except KeyboardInterrupt:
         return 130

@@ -20,6 +20,7 @@ from engine.protocol.debugging import (
 )
 from engine.protocol.examination import Attention, Divergence, Recipe, WholeVocabulary
 from engine.protocol.values import (
+    Check,
     Choice,
     ComponentInfo,
     Failure,
@@ -78,6 +79,10 @@ class SetFolder(Command[str]):
 
     path: str
     searched: bool
+
+
+class Diagnose(Command[list[Check]]):
+    """Check the versions, the backend, the devices and the folders."""
 
 
 class LoadModel(Command[ModelInfo]):

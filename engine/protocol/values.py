@@ -74,6 +74,14 @@ class Removal(Struct, frozen=True):
     left: str | None  # where files of the model remain that are not ours
 
 
+class Check(Struct, frozen=True):
+    """A fact about the installation. One with a `fix` is a problem."""
+
+    topic: str
+    text: str
+    fix: str | None = None
+
+
 class Program(Struct, frozen=True):
     """Python source, or a component. One that the engine has compiled can be named by its `digest` alone."""
 

@@ -1,0 +1,79 @@
+"""`pie-workbench doctor`."""
+
+import json
+import os
+import re
+import sys
+
+import llama_cpp
+import pytest
+
+from engine import diagnosis
+from tests.conftest import SHARED_HOME
+from tests.model_stores import move_home, put
+from tests.support import cli
+
+
+@pytest.fixture
+def user(tmp_path, monkeypatch):
+    monkeypatch.setenv("QT_QPA_PLATFORM", "offscreen")
+    return move_home(monkeypatch, tmp_path / "user")
+
+
+def problems(report):
+    """Each topic's text and fix."""
+    return {
+        found[0]: found[1:]
+        for found in re.findall(r"^PROBLEM (.+?)  +(.*)\n +Fix +(.*)", report, re.MULTILINE)
+    }
+
+
+def test_it_reports_the_installation_and_runs_a_model_that_it_found(user, quantized_gguf):
+    (SHARED_HOME / "cache" / "runners").mkdir(parents=True, exist_ok=True)
+    for link, target in {
+        user / "pie" / "cache" / "runners": SHARED_HOME / "cache" / "runners",
+        user / ".lmstudio" / "models" / "small.gguf": quantized_gguf,
+    }.items():
+        link.parent.mkdir(parents=True)
+        link.symlink_to(target)
+    done = cli("doctor", "--threads", 1)
+    for topic in ("Backend", "CPU", "wasmtime", "Display libraries", "Settings", "Model folder"):
+        assert f"ok      {topic} " in done.stdout
+    assert re.search(r"ok +Test run +8 tokens: .* is Paris", done.stdout)
+    assert problems(done.stdout).keys() <= {"GPU", "Cache", "Downloads"}  # these depend on the machine
+    assert done.returncode == bool(problems(done.stdout))
+
+
+def test_each_problem_comes_with_its_fix(user, monkeypatch):
+    put(user / "pie" / "cache", "a file")
+    put(
+        user / "pie" / "config" / "model-folders.json",
+        json.dumps({"version": 1, "folders": [str(user / "gone")]}),
+    )
+    put(user / "site" / "wasmtime-1.0.dist-info" / "METADATA", "Name: wasmtime\nVersion: 1.0\n")
+    put(user / "site" / "llama_cpp.py", "raise OSError('libcudart.so.12: cannot open shared object file')")
+    monkeypatch.setenv("PYTHONPATH", str(user / "site"), prepend=os.pathsep)
+    done = cli("doctor")
+    found = problems(done.stdout)
+    assert done.returncode == 1
+    for topic, (text, fix) in {
+        "wasmtime": ("1.0, but only", "pip install 'wasmtime=="),
+        "Backend": ("libcudart.so.12", "delete .venv"),
+        "Cache": ("cannot be written", "PIE_WORKBENCH_HOME"),
+        "Model folder": ("gone", "drop-folder"),
+        "Model": ("none to test with", "models pull"),
+    }.items():
+        assert text in found[topic][0]
+        assert fix in found[topic][1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a shell script stands in for nvidia-smi")
+def test_a_card_that_the_build_cannot_use_is_named(tmp_path, monkeypatch):
+    put(tmp_path / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: NVIDIA RTX 4090 (UUID: GPU-1)'").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    backend, _, gpu = diagnosis.hardware()
+    if {"CUDA", "MTL", "Metal", "ROCm"} & set(llama_cpp.llama_print_system_info().decode().split()):
+        pytest.skip("this is a GPU build")
+    assert backend.text == "llama.cpp, built for the CPU"
+    assert gpu.text == "this build cannot use NVIDIA RTX 4090"
+    assert re.search("Install the CUDA toolkit.*-DGGML_CUDA=ON", gpu.fix)

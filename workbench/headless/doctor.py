@@ -1,0 +1,131 @@
+"""`pie-workbench doctor`: what is installed, whether it works, and the fix for what does not."""
+
+import queue
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from engine.protocol.client import EngineClient
+from engine.protocol.commands import Diagnose, Launch, ListModels, LoadModel
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.events import Event, JobEnded, Progress, RunEnded, TokenChosen
+from engine.protocol.values import CONVERTED, STARTER_MODEL, Check, ModelOptions, Program
+from workbench import display
+from workbench.headless.command import FAILED, exit_on_signal
+from workbench.headless.printer import Printer
+from workbench.state.spelling import counted
+
+_PROMPT = "The capital of France is"
+_PROGRAM = f"""
+import inferlet
+
+async def main():
+    ctx = inferlet.Context()
+    ctx.fill({_PROMPT!r})
+    return await ctx.generate(8, 0)
+"""
+_TOPIC_WIDTH = 20
+
+
+def doctor(loads: list[LoadModel], options: ModelOptions) -> int:
+    signal.signal(signal.SIGTERM, exit_on_signal)
+    printer = Printer(as_json=False, show_seed=False, blob_folder=None)
+    news: queue.SimpleQueue[Event | str] = queue.SimpleQueue()  # a text tells how the engine died
+
+    def on_events(events: list[Event]) -> None:
+        printer.show([event for event in events if isinstance(event, Progress | JobEnded)])
+        for event in events:
+            news.put(event)
+
+    client = EngineClient(on_events, news.put)
+    problems = 0
+    try:
+        for check in _checks(client, news, loads, options):
+            print(f"{'PROBLEM' if check.fix else 'ok':8}{check.topic:{_TOPIC_WIDTH}}{check.text}", flush=True)
+            if check.fix:
+                problems += 1
+                print(f"{'':8}{'  Fix':{_TOPIC_WIDTH}}{check.fix}", flush=True)
+    finally:
+        client.close()
+        printer.close()
+    print(f"\n{counted(problems, 'problem') if problems else 'No problems'} found.")
+    return FAILED if problems else 0
+
+
+def _checks(
+    client: EngineClient, news: queue.SimpleQueue[Event | str], loads: list[LoadModel], options: ModelOptions
+) -> Iterator[Check]:
+    installation = client.request(Diagnose())
+    screen = list(_display())
+    try:
+        yield from installation.result()
+    except EngineError as error:
+        yield from screen
+        yield Check("Engine", str(error), "Install Pie Workbench again; in a checkout, delete .venv first.")
+        return
+    yield from screen
+    try:
+        yield from _trial(client, news, loads, options)
+    except EngineDied as error:
+        fix = "Try `--gpu-layers 0` or another `--model`. If those fail too, install Pie Workbench again."
+        yield Check("Test run", str(error), fix)
+
+
+def _display() -> Iterator[Check]:
+    if missing := display.missing_libraries(Path(sys.prefix) / display.SUPPLIED_FOLDER, on_screen=True):
+        files = ", ".join(library.file for library in missing)
+        yield Check("Display libraries", f"Qt needs {files}", f"Run `{display.install_command(missing)}`.")
+        return
+    yield Check("Display libraries", "all found" if sys.platform == "linux" else "Qt brings its own")
+    if display.no_display():
+        yield Check("Display", "none: the commands work here, and the window needs a desktop")
+    elif problem := display.prepare():
+        yield Check("Display", "the window cannot open", problem)
+    else:
+        yield Check("Display", "the window can open")
+
+
+def _trial(
+    client: EngineClient, news: queue.SimpleQueue[Event | str], loads: list[LoadModel], options: ModelOptions
+) -> Iterator[Check]:
+    """Downloads nothing unless told to."""
+    if not loads:
+        usable = [model for model in client.request(ListModels()).result() if not model.problem]
+        if not usable:
+            fix = f"Run `pie-workbench models pull {STARTER_MODEL}`, or give `--model M`."
+            yield Check("Model", "there is none to test with", fix)
+            return
+        quickest = min(usable, key=lambda model: (model.unconverted, model.place != CONVERTED, model.size))
+        loads = [LoadModel(quickest.source, options)]
+    try:
+        for load in loads:
+            model = client.request(load).result()
+            yield Check("Model", f"{model.source}: {model.description}, on {model.device}")
+    except EngineDied:
+        raise
+    except EngineError as error:
+        yield Check(
+            "Model", str(error), "Give another with `--model M`; `pie-workbench models list` shows yours."
+        )
+        return
+    yield _generate(client, news)
+
+
+def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str]) -> Check:
+    fix = "Mend the problems above. If there are none, delete the cache folder: the sandbox is then built again."
+    try:
+        client.request(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0)).result()
+    except EngineDied:
+        raise
+    except EngineError as error:
+        return Check("Test run", str(error), fix)
+    tokens = 0
+    while not isinstance(event := news.get(), RunEnded):
+        if isinstance(event, str):
+            raise EngineDied(event)
+        tokens += isinstance(event, TokenChosen)
+    if event.failure:
+        return Check("Test run", event.failure.message, fix)
+    text = _PROMPT + (event.value or "")
+    return Check("Test run", f"{counted(tokens, 'token')}: {text!r}")
