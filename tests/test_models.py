@@ -15,7 +15,7 @@ from engine.models.prepare import prepare
 from engine.protocol import events
 from engine.protocol.commands import ListModels, LoadModel
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelOptions
+from engine.protocol.values import CONVERTED, ModelOptions
 from tests import tiny_models
 from tests.reference import Reference
 from tests.support import MODEL, Engine, wait_until
@@ -169,7 +169,7 @@ def test_a_repository_of_safetensors_is_converted_and_then_needs_no_network(hub,
         with pytest.raises(EngineError, match="someone/else is neither a local path nor a repository"):
             engine.ask(LoadModel("someone/else"))
         hub.repositories.clear()
-        (stored,) = engine.ask(ListModels())
+        (stored,) = [each for each in engine.ask(ListModels()) if each.place == CONVERTED]
         assert stored.source == "someone/tiny:Q8_0"
         assert engine.ask(LoadModel(stored.source, SMALL, "again")).name == "again"
         assert engine.ask(LoadModel("someone/tiny:F16", SMALL, "finer")).description.endswith("F16")
@@ -227,6 +227,13 @@ def test_a_rewind_into_a_message_allows_for_sentencepieces_added_spaces(tmp_path
             [*messages[: 2 if cut == 1 else 1], messages[0]], return_dict=False
         )
     backend.close()
+
+
+def test_a_conversion_that_would_not_fit_on_the_disk_is_refused(folder, empty_home, monkeypatch):
+    monkeypatch.setattr("engine.models.files.free_space", lambda _: 1000)
+    with pytest.raises(EngineError, match="Converting tiny llama needs"):
+        convert(folder)
+    assert not list(empty_home.rglob("*.gguf*"))
 
 
 def test_a_model_with_a_shard_missing_is_not_converted(folder, tmp_path, empty_home):

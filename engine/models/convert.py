@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine.jobs import Report
 from engine.models.families import FAMILIES, Shape
-from engine.models.files import LFS_POINTER
+from engine.models.files import LFS_POINTER, check_space
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
 
@@ -90,8 +90,9 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
     with ExitStack() as files:
         tensors = _list_tensors(folder, model, TensorType[quantization], files)
         factors = model.rope_factors
-        for tensor in tensors:
-            shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
+        shapes = [gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type) for tensor in tensors]
+        check_space(target.parent, sum(map(math.prod, shapes)), f"Converting {name}", "PIE_WORKBENCH_HOME")
+        for tensor, shape in zip(tensors, shapes, strict=True):
             writer.add_tensor_info(tensor.name, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
         if factors is not None:
             writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)

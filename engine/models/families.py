@@ -132,8 +132,8 @@ class Shape:
     def _rope(self, layers: str = "full_attention") -> Config:
         """From the layout of either transformers 4 or 5."""
         config = self.config
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        rope = rope.get(layers, rope)
+        given = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        rope: Config = given.get(layers) or given
         return {
             "rope_theta": config.get("rope_theta", 10000),
             "rope_type": rope.get("type", "default"),
