@@ -1,6 +1,8 @@
 """Carries out commands."""
 
 import asyncio
+import gc
+import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +17,7 @@ from engine.debug.desk import Desk
 from engine.diagnosis import diagnose
 from engine.jobs import Report
 from engine.journal import Journal
-from engine.models import manager
+from engine.models import facts, manager
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
@@ -25,6 +27,8 @@ from engine.runtime.loading import load_backend
 from engine.runtime.model import ServedModel
 from engine.runtime.programs import Programs
 from engine.runtime.runs import Runs
+
+_COLLECT_SECONDS = 0.5
 
 
 class Service:
@@ -87,6 +91,11 @@ class Service:
                 return await diagnose()
             case commands.LoadModel():
                 return await self._load(command, cause)
+            case commands.UnloadModel(model):
+                self._unload(self._model(model), cause)
+            case commands.InspectModel(source, options):
+                first = "engine.backend.backend" not in sys.modules
+                return await asyncio.to_thread(facts.inspect, source, options, first)
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():
@@ -121,6 +130,8 @@ class Service:
         match command:
             case commands.ReadVocabulary(model):
                 return self._model(model).examiner.vocabulary()
+            case commands.RenderChat(model, turns, template):
+                return await asyncio.to_thread(self._model(model).backend.render_chat, turns, template)
             case commands.ReadAdapter(model, revision):
                 return await self._model(model).examiner.adapter(revision)
             case commands.ReadLogits(recipe, index):
@@ -161,6 +172,8 @@ class Service:
         if command.replace:
             for model in list(self._models.values()):
                 self._unload(model, cause)
+        elif command.again and name in self._models:
+            self._unload(self._models[name], cause)
         if name in self._models:
             loaded.close()
             raise EngineError(
@@ -177,3 +190,5 @@ class Service:
         del self._models[model.name]
         model.close()
         self._journal.emit(events.ModelUnloaded(model.name, cause=cause))
+        # The weights go with their last reference, and ended runs hold theirs in cycles.
+        asyncio.get_running_loop().call_later(_COLLECT_SECONDS, gc.collect)

@@ -8,7 +8,14 @@ from importlib import metadata
 from pathlib import Path
 
 from engine.protocol.commands import LoadModel
-from engine.protocol.values import MAX_KV_TOKENS, MAX_SEED, MAX_THREADS, STARTER_MODEL, ModelOptions
+from engine.protocol.values import (
+    MAX_GPU_LAYERS,
+    MAX_KV_TOKENS,
+    MAX_SEED,
+    MAX_THREADS,
+    STARTER_MODEL,
+    ModelOptions,
+)
 
 _DEFAULTS = ModelOptions()
 
@@ -52,7 +59,10 @@ def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> 
         help="CPU threads (default: one per core)",
     )
     group.add_argument(
-        "--gpu-layers", type=_whole_number(0, 9999), metavar="N", help="layers on the GPU (default: all)"
+        "--gpu-layers",
+        type=_whole_number(0, MAX_GPU_LAYERS),
+        metavar="N",
+        help="layers on the GPU (default: all)",
     )
 
 
@@ -187,7 +197,8 @@ def _window(arguments: list[str]) -> int:
     from workbench.ui.app import run_window
 
     model_options = _model_options(options)
-    return run_window(options.files, _loads(options.model, model_options), model_options)
+    given = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    return run_window(options.files, _loads(options.model, model_options), model_options, given)
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ import torch
 
 from engine.backend import sampling
 from engine.backend.bench import Bench, Workspace
-from engine.backend.chat import Chat
+from engine.backend.chat import Chat, Conversation, Transcript
 from engine.backend.digest import sampled_digest
 from engine.backend.grammar import Grammars
 from engine.backend.native.decoder import Decoder
@@ -20,15 +20,19 @@ from engine.backend.native.weights import Weights
 from engine.backend.slots import AdapterSlots
 from engine.backend.softmax import Surveyor
 from engine.backend.splitting import split_pattern
-from engine.backend.template import ChatTemplate
+from engine.backend.template import ChatError, ChatTemplate
 from engine.backend.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions
+from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
 gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
 
 _MANY_ROWS = 4  # from here on, one softmax over all is quicker than one for each
+_NO_GPU = (
+    "GPU layers were asked for, but llama.cpp finds no GPU, so the model runs on the CPU. "
+    "`pie-workbench doctor` checks the build and the devices."
+)
 _LOST = "an earlier command, whose result this one needs, has failed"
 
 
@@ -65,6 +69,7 @@ class Backend:
         self.pages = pages_for(options.kv_tokens)
         self.description = weights.description
         self.device = weights.device
+        self.warning = _NO_GPU if options.gpu_layers and self.device == "CPU" else None
         self.trained_context = weights.trained_context
         self.takes_all_cores = self.device == "CPU" and self.threads >= usable_cores()
         self._max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
@@ -74,10 +79,11 @@ class Backend:
         self._decoder, self._slots = self._workspace(self.pages)
         self.bench = Bench(self._workspace)
         self.tokenizer = tokenizer = Tokenizer(weights)
-        spellings = [
+        self._spellings = [
             tokenizer.decode([] if token is None else [token]) for token in (weights.bos, weights.eos)
         ]
-        self.template = ChatTemplate(weights.chat_template, *spellings)
+        self._own_template = weights.chat_template
+        self.template = self._template(options.chat_template)
         self.chat = Chat(tokenizer, self.template)
         self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
         self.grammars = Grammars(tokenizer)
@@ -96,6 +102,26 @@ class Backend:
         decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads)
         paired_head = decoder.head_size if self._weights.rotates_neighbours else None
         return Workspace(decoder, decoder.geometry and AdapterSlots(decoder, decoder.geometry, paired_head))
+
+    def _template(self, override: str | None) -> ChatTemplate:
+        return ChatTemplate(override or self._own_template, *self._spellings)
+
+    def render_chat(self, turns: list[tuple[str, str]], template: str | None) -> Prompt:
+        """By the steps that a context takes. Safe on any thread."""
+        chat, conversation = Chat(self.tokenizer, self._template(template)), Conversation()
+        tokens: list[int] = []
+        try:
+            for role, text in turns:
+                conversation, edit = chat.add_message(
+                    conversation, Transcript(tokens, bytes(len(tokens))), role, text
+                )
+                tokens[edit.keep :] = edit.added
+            _, edit = chat.open_answer(conversation, Transcript(tokens, bytes(len(tokens))))
+        except ChatError as error:
+            reason = str(error).removesuffix("; use fill() for raw text")
+            raise EngineError(f"The chat cannot be rendered: {reason}") from None
+        tokens[edit.keep :] = edit.added
+        return Prompt(self.tokenizer.decode(tokens), len(tokens))
 
     def check_tokens(self, tokens: list[int]) -> None:
         size = len(self.tokenizer.pieces)

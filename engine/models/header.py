@@ -14,7 +14,7 @@ _OLLAMAS_ARCHITECTURES = ("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4mo
 
 class Header(NamedTuple):
     tensors: int
-    values: dict[str, Any]  # arrays are None
+    values: dict[str, Any]  # an array is its length, in a tuple
     has_vision_tensors: bool
 
     @property
@@ -70,7 +70,7 @@ class _Reader:
                 self._skip(self.number("Q"))
         else:
             self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
-        return None
+        return (count,)
 
     def tensor_names(self, count: int) -> Iterator[str]:
         for _ in range(count):
@@ -83,16 +83,16 @@ class _Reader:
         self._file.seek(length, os.SEEK_CUR)
 
 
-def read_header(path: Path) -> Header | None:
-    """None if the file is unreadable, damaged or no GGUF."""
+def read_header(path: Path, whole: bool = False) -> Header | None:
+    """None if the file is unreadable, damaged or no GGUF. `whole` goes on through the tokenizer's keys."""
     try:
         with path.open("rb") as file:
-            return _read(_Reader(file)) if file.read(4) == b"GGUF" else None
+            return _read(_Reader(file), whole) if file.read(4) == b"GGUF" else None
     except (OSError, ValueError, KeyError, struct.error):
         return None
 
 
-def _read(reader: _Reader) -> Header | None:
+def _read(reader: _Reader, whole: bool) -> Header | None:
     if reader.number("I") not in (2, 3):
         return None
     tensors, keys = reader.number("Q"), reader.number("Q")
@@ -101,7 +101,7 @@ def _read(reader: _Reader) -> Header | None:
     for _ in range(keys):
         if not (key := reader.text()):
             return None
-        if key.startswith("tokenizer.") and "general.architecture" in values and not sees:
+        if key.startswith("tokenizer.") and "general.architecture" in values and not (sees or whole):
             break
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))

@@ -24,11 +24,13 @@ from engine.protocol.values import (
     Choice,
     ComponentInfo,
     Failure,
+    ModelFacts,
     ModelFolder,
     ModelInfo,
     ModelOptions,
     Priority,
     Program,
+    Prompt,
     Removal,
     ResourceKind,
     Signature,
@@ -85,16 +87,39 @@ class Diagnose(Command[list[Check]]):
     """Check the versions, the backend, the devices and the folders."""
 
 
+class InspectModel(Command[ModelFacts]):
+    """Reads only the header. Fails for a model that has yet to be downloaded or converted."""
+
+    source: str
+    options: ModelOptions = ModelOptions()
+
+
 class LoadModel(Command[ModelInfo]):
     """Load a GGUF file, a Hugging Face folder or `owner/repo[:QUANT]`.
 
-    With `replace`, the other models are unloaded once this one has proved to work.
+    With `replace`, the other models are unloaded once this one has proved to work. With `again`, only
+    the one of the same name is.
     """
 
     source: str
     options: ModelOptions = ModelOptions()
     alias: str | None = None
     replace: bool = False
+    again: bool = False
+
+
+class UnloadModel(Command[None]):
+    """The runs that use it fail."""
+
+    model: str
+
+
+class RenderChat(Command[Prompt]):
+    """What a context would hold when the answer to these roles and texts begins."""
+
+    model: str
+    turns: list[tuple[str, str]]
+    chat_template: str | None = None  # None: the file's own
 
 
 class Description(Struct):

@@ -11,6 +11,7 @@ MAX_KV_TOKENS = 1 << 24
 MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
 MAX_THREADS = 512
+MAX_GPU_LAYERS = 9999
 MAX_SEED = 2**63 - 1
 BUFFERED = 64  # the messages that a subscription holds
 RECORDED = 32  # how many of the likeliest tokens an event keeps
@@ -36,6 +37,7 @@ class ModelOptions(Struct, frozen=True):
     kv_type: KvType = "f16"
     threads: int | None = None  # None: one per physical core
     gpu_layers: int | None = None  # None: all of them
+    chat_template: str | None = None  # None: the file's own
 
 
 class ModelInfo(Struct, frozen=True):
@@ -48,6 +50,31 @@ class ModelInfo(Struct, frozen=True):
     page_size: int
     trained_context: int
     digest: str = ""  # of its size and of samples from all over its file
+    warning: str | None = None  # what was asked for and could not be given
+
+
+class ModelFacts(Struct, frozen=True):
+    """What a model's header says, and the bytes that it should take once it is loaded."""
+
+    name: str
+    architecture: str
+    layers: int
+    quantization: str | None
+    trained_context: int | None
+    chat_template: str | None
+    size: int  # of its files
+    pool: int
+    working: int
+    libraries: int  # 0 once any model has been loaded
+
+    @property
+    def memory(self) -> int:
+        return self.size + self.pool + self.working + self.libraries
+
+
+class Prompt(Struct, frozen=True):
+    text: str
+    tokens: int
 
 
 class StoredModel(Struct, frozen=True):

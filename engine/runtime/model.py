@@ -78,6 +78,7 @@ class ServedModel:
             PAGE_SIZE,
             backend.trained_context,
             backend.digest,
+            backend.warning,
         )
         self.pool = PagePool(backend.pages)
         others = [

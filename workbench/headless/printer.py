@@ -95,6 +95,8 @@ class Printer:
                 self._children.add(event.run)
             case events.RunStarted() if self._show_seed:
                 self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
+            case events.ModelLoaded() if event.model.warning:
+                self._write(sys.stderr, f"warning: {event.model.warning}\n")
             case events.Notice():
                 self._write(sys.stderr, f"warning: {event.text}\n")
             case events.BlobSent() if self._blob_folder:

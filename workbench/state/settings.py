@@ -3,13 +3,14 @@
 import itertools
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from engine.protocol.home import config_dir, replacing
+from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType
 from workbench.state.breakpoints import Rule, Spot
 
 FORMAT_VERSION = 1
@@ -40,6 +41,16 @@ class Play(Struct):
     seed: int = 0  # 0: another each time
 
 
+class ModelSettings(Struct, frozen=True, omit_defaults=True):
+    """How one model is loaded. None leaves the engine's default."""
+
+    kv_tokens: Annotated[int, Meta(ge=1, le=MAX_KV_TOKENS)] | None = None
+    kv_type: KvType | None = None
+    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
+    gpu_layers: Annotated[int, Meta(ge=0, le=MAX_GPU_LAYERS)] | None = None
+    chat_template: str | None = None
+
+
 class Settings(Struct):
     version: int = FORMAT_VERSION
     theme: ThemeName = "system"
@@ -47,6 +58,7 @@ class Settings(Struct):
     layout: str = "Write"
     docks: dict[str, bytes] = {}  # by layout
     models: list[str] = []  # the last one used comes first
+    model_settings: dict[str, ModelSettings] = {}  # by `model_key`
     files: list[str] = []
     open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
     tabs: list[SavedTab] = []

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import qasync
@@ -34,7 +34,9 @@ class _Signals:
         self._on_signal()
 
 
-def run_window(files: Sequence[str], loads: list[LoadModel], options: ModelOptions) -> int:
+def run_window(
+    files: Sequence[str], loads: list[LoadModel], options: ModelOptions, given: Collection[str] = ()
+) -> int:
     application = QApplication(["pie-workbench"])
     application.setApplicationName("Pie Workbench")
     application.setQuitOnLastWindowClosed(False)
@@ -42,7 +44,7 @@ def run_window(files: Sequence[str], loads: list[LoadModel], options: ModelOptio
         asyncio.set_event_loop(loop)
         loop.set_default_executor(ThreadPoolExecutor(4, "files"))
         closed = asyncio.Event()
-        window = Window(files, loads, options)
+        window = Window(files, loads, options, given)
         window.closed.connect(closed.set)
         signals = _Signals(window.quit)
         window.show()

@@ -16,6 +16,7 @@ from workbench.state.templates import TEMPLATES
 from workbench.ui.debugger.menu import DebugMenu
 from workbench.ui.editor.tab import Tab
 from workbench.ui.layouts import LAYOUTS
+from workbench.ui.manager import ModelManager
 from workbench.ui.models import ModelPicker
 from workbench.ui.palette import Palette
 from workbench.ui.panels.branches import BranchesPanel
@@ -38,7 +39,8 @@ class Commands(QObject):
         self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
         self._need_run: list[QAction] = []
         self.palette = Palette(window, self.actions)
-        self.picker = ModelPicker(window.hub, window.models, window)
+        self.manager: ModelManager | None = None  # made when it is first opened
+        self.picker = ModelPicker(window.hub, window.models, window, self._manage_models)
         menu = window.menuBar().addMenu
         self._file_menu(menu("&File"))
         self._edit_menu(menu("&Edit"))
@@ -161,7 +163,13 @@ class Commands(QObject):
         layouts.reveal(playground.title)
         playground.focus()
 
+    def _manage_models(self) -> None:
+        self.manager = self.manager or ModelManager(self._hub, self._window.models, self._window)
+        self.manager.bring_up()
+
     def _model_menu(self, menu: QMenu) -> None:
+        self._add(menu, "Manage models…", self._manage_models)
+        menu.addSeparator()
         self._add(menu, "Load the starter model", partial(self._window.models.load, STARTER_MODEL))
         self._add(menu, "Load a GGUF file…", self.picker.choose_file)
         self._add(menu, "Load a model folder…", self.picker.choose_folder)

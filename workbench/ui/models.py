@@ -6,11 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QAction
 from PySide6.QtWidgets import QFileDialog, QInputDialog, QMenu, QToolButton, QWidget
 
-from engine.protocol.commands import ListModels, LoadModel
+from engine.protocol.commands import ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import (
     CONVERTED,
@@ -20,6 +21,7 @@ from engine.protocol.values import (
     StoredModel,
     spelled_size,
 )
+from workbench.state.model_options import OptionsByModel
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import GGUF_FILES, choose_source
 from workbench.ui.hub import Hub, Notice
@@ -41,13 +43,15 @@ def _label(model: StoredModel) -> str:
 class Models(QObject):
     """Keeps the wanted models loaded, across restarts of the engine."""
 
-    def __init__(self, hub: Hub, link: EngineLink, loads: list[LoadModel], options: ModelOptions) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, loads: list[LoadModel], options: OptionsByModel) -> None:
         super().__init__(hub)
         self.stored: list[StoredModel] = []
         self._hub = hub
         self._link = link
-        self._options = options
-        self._wanted = loads or [LoadModel(source, options) for source in hub.settings.models[:1]]
+        self.options = options
+        self.in_use: dict[str, ModelOptions] = {}  # by the names of loaded models
+        self._pulling: asyncio.Task[str] | None = None
+        self._wanted = loads or [LoadModel(source) for source in hub.settings.models[:1]]
         self._loading: asyncio.Task[None] | None = None
         self._shown_jobs: set[str] = set()
         link.started.connect(self._on_engine_started)
@@ -56,6 +60,10 @@ class Models(QObject):
     @property
     def loading(self) -> bool:
         return bool(self._loading and not self._loading.done())
+
+    @property
+    def pulling(self) -> bool:
+        return bool(self._pulling and not self._pulling.done())
 
     @property
     def starter_size(self) -> str:
@@ -67,7 +75,39 @@ class Models(QObject):
         self._link.start()
         if not self.loading and [model.source for model in self._hub.session.models.values()] == [source]:
             return  # loading it again would only end its runs
-        self._begin([LoadModel(source, self._options, replace=True)])
+        self._begin([LoadModel(source, replace=True)])
+
+    def load_beside(self, source: str, name: str) -> None:
+        """Under another name, if its own is taken."""
+        self._link.start()
+        taken = self._hub.session.models
+        names = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 2))]
+        self._begin([LoadModel(source, alias=next(each for each in names if each not in taken))], beside=True)
+
+    def reload(self, name: str) -> None:
+        """With its present settings. It stays as it is if that fails."""
+        self._begin([LoadModel(self._hub.session.models[name].source, alias=name, again=True)], beside=True)
+
+    async def unload(self, name: str) -> None:
+        await self._link.request(UnloadModel(name))
+        self._wanted = [load for load in self._wanted if load.alias != name]
+        self._hub.notice_ended.emit(f"model {name}")
+        if self._wanted:
+            await self._remember()
+
+    async def pull(self, source: str) -> None:
+        self._link.start()
+        self._pulling = asyncio.ensure_future(self._link.request(PullModel(source)))
+        self._hub.touch()
+        try:
+            await self._pulling
+        finally:
+            self._hub.touch()
+
+    def cancel_jobs(self) -> None:
+        self.cancel()
+        if self._pulling:
+            self._pulling.cancel()
 
     def cancel(self) -> None:
         if self._loading:
@@ -77,7 +117,7 @@ class Models(QObject):
         """Wait for a model, fetching the starter if none was ever chosen. False if there is none."""
         self._link.start()
         if not self.loading and not self._hub.session.models:
-            self._begin(self._wanted or [LoadModel(STARTER_MODEL, self._options)])
+            self._begin(self._wanted or [LoadModel([*self._hub.settings.models, STARTER_MODEL][0])])
         while self._loading and self.loading:
             await asyncio.wait([self._loading])
         return bool(self._hub.session.models)
@@ -85,33 +125,46 @@ class Models(QObject):
     def _on_engine_started(self) -> None:
         if self._wanted:
             self._begin(self._wanted)
-        else:
+        elif not self._hub.settings.models:
             self._offer_starter()
         self._hub.spawn(self._list())
 
-    def _begin(self, loads: list[LoadModel]) -> None:
+    def _begin(self, loads: list[LoadModel], beside: bool = False) -> None:
         self.cancel()
         self._hub.notice_ended.emit("model")
-        self._loading = self._hub.spawn(self._load(loads))
+        self._loading = self._hub.spawn(self._load(loads, beside))
         self._loading.add_done_callback(lambda _: self._hub.touch())
         self._hub.touch()
 
-    async def _load(self, loads: list[LoadModel]) -> None:
+    async def _load(self, loads: list[LoadModel], beside: bool) -> None:
+        named = []
         try:
             for load in loads:
-                await self._link.request(load)
+                options = self.options.of(load.source)
+                model = await self._link.request(replace(load, options=options))
+                self.in_use[model.name] = options
+                named.append(LoadModel(load.source, alias=model.name))
+                for name in self.in_use if load.replace else [model.name]:
+                    self._hub.notice_ended.emit(f"model {name}")
+                if model.warning:
+                    self._hub.noticed.emit(Notice(f"model {model.name}", f"{model.name}: {model.warning}"))
         except EngineDied:
             return
         except EngineError as error:
             offer = None if self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
             self._hub.noticed.emit(Notice("model", str(error), True, offer))
             return
-        self._wanted = loads
-        source = loads[0].source
+        others = [load for load in self._wanted if load.alias in self._hub.session.models] if beside else []
+        self._wanted = [*(load for load in others if load.alias != named[0].alias), *named]
+        await self._remember()
+        self._hub.spawn(self._list())
+
+    async def _remember(self) -> None:
+        """The default model, for the next start."""
+        source = self._wanted[0].source
         source = str(Path(source).absolute()) if await asyncio.to_thread(Path(source).exists) else source
         recent = self._hub.settings.models
         recent[:] = list(dict.fromkeys([source, *recent]))[:_RECENT]
-        self._hub.spawn(self._list())
 
     async def search(self) -> bool:
         """Look for models again. False if the engine could not."""
@@ -138,7 +191,7 @@ class Models(QObject):
             self._hub.notice_ended.emit(topic)
         self._shown_jobs = set(jobs)
         for topic, job in jobs.items():
-            cancel = ("Cancel", self.cancel) if job.cancellable else None
+            cancel = ("Cancel", self.cancel_jobs) if job.cancellable else None
             amount = (
                 f": {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB" if job.in_bytes and job.total else ""
             )
@@ -148,11 +201,12 @@ class Models(QObject):
 
 
 class ModelPicker(QToolButton):
-    def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
+    def __init__(self, hub: Hub, models: Models, parent: QWidget, manage: Callable[[], None]) -> None:
         super().__init__(parent)
         configure(self, objectName="picker", accessibleName="Model")
         self._hub = hub
         self._models = models
+        self._manage = manage
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
         self.setFixedWidth(_PICKER_WIDTH)  # or Run would move from under the pointer as the text changes
@@ -235,3 +289,5 @@ class ModelPicker(QToolButton):
             ("Hugging Face repository…", self.choose_repository),
         ):
             menu.addAction(text, partial(self._start, choose))
+        menu.addSeparator()
+        menu.addAction("Manage models…", self._manage)

@@ -1,7 +1,7 @@
 """The main window: puts the parts together, and starts and ends them."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
@@ -14,6 +14,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from workbench.programs import FIRST_EXAMPLE, examples
 from workbench.recordings.format import SUFFIX, is_recording
+from workbench.state.model_options import OptionsByModel
 from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
 from workbench.ui.banners import Banners
@@ -50,7 +51,10 @@ def _is_model(path: Path) -> bool:
 class Window(QMainWindow):
     closed = Signal()
 
-    def __init__(self, files: Sequence[str], loads: list[LoadModel], options: ModelOptions) -> None:
+    def __init__(
+        self, files: Sequence[str], loads: list[LoadModel], options: ModelOptions, given: Collection[str] = ()
+    ) -> None:
+        """`given` names the options that the command line spelled out."""
         super().__init__()
         store = SettingsStore()
         settings, trouble = store.load()
@@ -66,7 +70,7 @@ class Window(QMainWindow):
         self.editors = Editors(hub)
         self.setStatusBar(StatusBar(hub))
         self.link = hub.link = EngineLink(hub)
-        self.models = Models(hub, self.link, loads, options)
+        self.models = Models(hub, self.link, loads, OptionsByModel(settings, options, given))
         hub.inspector = Inspector(hub, self.link, self.models)
         sources = Sources(hub, self.editors)
         hub.debugger = Debugger(hub, self.editors, sources)
@@ -168,6 +172,8 @@ class Window(QMainWindow):
             event.ignore()
             return
         self.hide()
+        if self.commands.manager:
+            self.commands.manager.hide()
         self._autosave.close()
         self.assistance.close()
         self.hub.close()

@@ -1,0 +1,68 @@
+"""What a model is, and how much memory it will take, from its header alone."""
+
+from pathlib import Path
+
+from engine.models import hub_cache
+from engine.models.files import checked_gguf, parts_of
+from engine.models.header import Header, read_header
+from engine.models.sources import Repository, parse_source, ready_file
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelFacts, ModelOptions
+from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, pages_for
+
+_VALUE_BYTES = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32}
+# Fitted to the measurements in docs/models.md.
+_LIBRARIES = 225_000_000
+_VOCABULARY_ENTRY = 200
+
+
+def inspect(text: str, options: ModelOptions, first: bool) -> ModelFacts:
+    """`first` says that the engine has yet to import what every model needs."""
+    try:
+        source = parse_source(text)
+        path = ready_file(source)
+        if not path and isinstance(source, Repository):
+            path = hub_cache.downloaded_gguf(source)
+        if not path:
+            raise EngineError(f"{text} has no GGUF file yet. Pull it first.")
+        return _facts(source.name, checked_gguf(path), options, first)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise EngineError(f"Cannot read {text}: {error}") from None
+
+
+def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFacts:
+    if not (header := read_header(path, whole=True)):
+        raise EngineError(f"{path} is truncated or damaged. Download it again.")
+
+    def number(key: str) -> int:
+        value = header.values.get(f"{header.architecture}.{key}")
+        return value if isinstance(value, int) and value > 0 else 0
+
+    for key in ("block_count", "embedding_length", "attention.head_count"):
+        if not number(key):
+            raise EngineError(f"{path} gives no single {key}, so its memory cannot be estimated.")
+    layers, width, heads = number("block_count"), number("embedding_length"), number("attention.head_count")
+    head = sum(number(f"attention.{part}_length") or width // heads for part in ("key", "value"))
+    cells = max((pages_for(options.kv_tokens) + 1) * PAGE_SIZE, BATCH_TOKENS)
+    values = cells * layers * (number("attention.head_count_kv") or heads) * head
+    tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
+    activations = 4 * BATCH_TOKENS * (4 * width + 3 * (number("feed_forward_length") or 4 * width))
+    return ModelFacts(
+        name,
+        header.architecture,
+        layers,
+        _quantization(header),
+        number("context_length") or None,
+        template if isinstance(template, str) else None,
+        size=sum(part.stat().st_size for part in parts_of(path)),
+        pool=int(values * _VALUE_BYTES[options.kv_type]),
+        working=activations + (tokens[0] if isinstance(tokens, tuple) else 0) * _VOCABULARY_ENTRY,
+        libraries=_LIBRARIES * first,
+    )
+
+
+def _quantization(header: Header) -> str | None:
+    from gguf import LlamaFileType  # the engine's start does without it
+
+    names = {kind.value: kind.name.split("_", 1)[-1] for kind in LlamaFileType}
+    return names.get(header.values.get("general.file_type", -1))

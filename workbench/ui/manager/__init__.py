@@ -1,0 +1,333 @@
+"""The model manager: the models on this machine, and fetching, deleting, loading and unloading them."""
+
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import (
+    QComboBox,
+    QDialog,
+    QFileDialog,
+    QLineEdit,
+    QMessageBox,
+    QProgressBar,
+    QPushButton,
+    QWidget,
+)
+
+from engine.protocol.commands import RemoveModel, SetFolder
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelInfo, StoredModel, spelled_size
+from workbench.state.model_options import model_key
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.manager.details import Details
+from workbench.ui.models import Models
+from workbench.ui.table import Column, Table
+from workbench.ui.widgets import answer, column, configure, placeholder, plain_label, row
+
+_AUTOMATIC = "default"
+_QUANTIZATIONS = (_AUTOMATIC, "Q8_0", "F16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
+
+
+def _push(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
+    made = configure(QPushButton(text), toolTip=tip, autoDefault=False)
+    made.clicked.connect(lambda: action())
+    return made
+
+
+class ModelManager(QDialog):
+    def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
+        super().__init__(parent)
+        self.setWindowTitle("Models")
+        self.resize(1180, 620)
+        self._hub, self._models = hub, models
+        self._wanted: str | None = None  # the key of the chosen model
+        self._chosen: StoredModel | None = None
+        self._steady = True  # False while the rows change
+        self.table = self._make_table()
+        self.empty = placeholder("No models were found. Pull one below, or add a folder that holds some.")
+        self.details = Details(hub, models)
+        self.repository = configure(
+            QLineEdit(), placeholderText="owner/repo on Hugging Face", accessibleName="Repository"
+        )
+        self.repository.returnPressed.connect(self._pull_named)
+        self.quantization = configure(QComboBox(), editable=True, accessibleName="Quantization")
+        self.quantization.setToolTip(
+            "Safetensors convert to Q8_0, F16 or F32. For GGUF files, type any that the repository has."
+        )
+        self.quantization.addItems(_QUANTIZATIONS)
+        self.pull = _push("Pull", "Download and convert it, without loading it", self._pull_named)
+        self.add_folder = _push(
+            "Add folder…", "Look for models there too", lambda: self._do(self._add_folder())
+        )
+        self.load = _push("Load", "In place of the loaded models, whose runs end", self._load)
+        self.load.setObjectName("primary")
+        self.beside = _push("Load beside", "Keep the loaded models too", self._load_beside)
+        self.reload = _push("Reload", "Apply the changed settings. Its runs end", self._reload)
+        self.unload = _push("Unload", "Give its memory back. Its runs end", lambda: self._do(self._unload()))
+        self.convert = _push("Convert", "Make its GGUF file, without loading it", self._convert)
+        self.remove = _push(
+            "Remove…", "Delete what Pie Workbench stored for it", lambda: self._do(self._remove())
+        )
+        self.state = plain_label(wrap=True)
+        self.message = plain_label(wrap=True)
+        self.job, self.progress = plain_label(), QProgressBar(textVisible=False)
+        self.cancel = _push("Cancel", "Stop the download or the load", models.cancel_jobs)
+        self._arrange()
+        hub.changed.connect(self._refresh)
+        hub.noticed.connect(self._echo)
+
+    def bring_up(self) -> None:
+        self.show()
+        self.raise_()
+        self.activateWindow()
+        self._refresh()
+        self._do(self._search())
+
+    def _make_table(self) -> Table[StoredModel]:
+        table = Table[StoredModel](
+            self._hub.theme,
+            "Models",
+            [
+                Column("Model", "Its name", lambda model: model.name, 24, grows=True, words=True),
+                Column(
+                    "Size",
+                    "On disk",
+                    lambda model: spelled_size(model.size) if model.size else "",
+                    7,
+                    lambda model: model.size,
+                ),
+                Column(
+                    "Place",
+                    "Where it was found",
+                    lambda model: Path(model.place).name or model.place,
+                    17,
+                    words=True,
+                    spare=1,
+                ),
+                Column(
+                    "State",
+                    "Runs use the default model unless they name another",
+                    self._state_of,
+                    11,
+                    words=True,
+                ),
+            ],
+        )
+        table.is_marked = lambda model: model == self._chosen
+        table.is_faint = lambda model: bool(model.problem)
+        table.describe = lambda model: model.source
+        table.picked_row.connect(self._choose)
+        table.selectionModel().currentRowChanged.connect(self._follow_cursor)
+        return table
+
+    def _arrange(self) -> None:
+        left = column(
+            self.table,
+            self.empty,
+            row(
+                self.repository,
+                plain_label("Quantization", "muted"),
+                self.quantization,
+                self.pull,
+                self.add_folder,
+            ),
+            spacing=2,
+        )
+        left.setStretchFactor(self.empty, 1)
+        actions = row(self.load, self.beside, self.reload, self.unload, self.convert)
+        actions.addStretch()
+        actions.addWidget(self.remove)
+        self._right = QWidget()
+        self._right.setLayout(right := column(self.details, self.state, actions, spacing=2))
+        right.setStretch(0, 1)
+        halves = row(left, self._right, spacing=4)
+        halves.setStretch(0, 1)
+        halves.setStretch(1, 1)
+        self.setLayout(
+            whole := column(
+                halves, self.message, row(self.job, self.progress, self.cancel), margin=3, spacing=2
+            )
+        )
+        whole.setStretch(0, 1)
+
+    def _loaded_as(self, model: StoredModel | None) -> ModelInfo | None:
+        key = model and model_key(model.source)
+        return next(
+            (each for each in self._hub.session.models.values() if model_key(each.source) == key), None
+        )
+
+    def _state_of(self, model: StoredModel) -> str:
+        if loaded := self._loaded_as(model):
+            names = list(self._hub.session.models)
+            return "default" if len(names) > 1 and names[0] == loaded.name else "loaded"
+        return "unusable" if model.problem else "unconverted" if model.unconverted else ""
+
+    def _rows(self) -> list[StoredModel]:
+        """With those that were loaded from elsewhere."""
+        listed = {model_key(model.source) for model in self._models.stored}
+        return self._models.stored + [
+            StoredModel(model.source, 0, model.name, "Elsewhere")
+            for model in self._hub.session.models.values()
+            if model_key(model.source) not in listed
+        ]
+
+    def _follow_cursor(self) -> None:
+        """Only for the arrow keys: Qt also moves the cursor when the focus comes, or a row goes."""
+        if self.table.hasFocus() and (index := self.table.currentIndex()).isValid() and self._steady:
+            self._choose(self.table.rows[index.row()])
+
+    def _choose(self, model: StoredModel) -> None:
+        self._wanted = model_key(model.source)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if not self.isVisible():
+            return
+        models, session, table = self._models, self._hub.session, self.table
+        self._steady = False
+        table.show_rows(self._rows())
+        rows = table.rows
+        wanted = [model for model in rows if model_key(model.source) == self._wanted]
+        self._chosen = chosen = next(iter([*wanted, *filter(self._loaded_as, rows), *rows]), None)
+        if chosen:
+            self._wanted = self._wanted or model_key(chosen.source)
+            if table.currentIndex().row() != rows.index(chosen):
+                table.setCurrentIndex(table.model().index(rows.index(chosen), 0))
+        self._steady = True
+        table.setVisible(bool(rows))
+        self.empty.setVisible(not rows)
+        self._right.setVisible(bool(rows))
+        busy = models.loading or models.pulling
+        self.pull.setEnabled(not busy)
+        self._show_job(busy)
+        if not chosen:
+            return
+        loaded = self._loaded_as(chosen)
+        self.details.show_model(chosen, loaded)
+        stale = loaded is not None and models.in_use.get(loaded.name) != models.options.of(chosen.source)
+        for control, shown, usable in (
+            (self.load, not loaded, not chosen.problem),
+            (self.beside, not loaded and bool(session.models), not chosen.problem),
+            (self.reload, bool(loaded), stale),
+            (self.unload, bool(loaded), True),
+            (self.convert, chosen.unconverted, True),
+            (self.remove, True, not loaded),
+        ):
+            control.setVisible(shown)
+            control.setEnabled(usable and not busy)
+        notes = [f"Loaded as {loaded.name}, on {loaded.device}.", loaded.warning] if loaded else []
+        notes += ["Reload it to apply the changed settings."] * (stale and not busy)
+        self.state.setText(" ".join(filter(None, notes)))
+        self.state.setVisible(bool(notes))
+
+    def _show_job(self, busy: bool) -> None:
+        job = next((job for job in self._hub.session.jobs.values() if job.cancellable), None)
+        for widget in (self.job, self.progress, self.cancel):
+            widget.setVisible(busy)
+        self.job.setText(job.label if job else "Starting")
+        self.progress.setMaximum(1000 if job and job.total else 0)
+        self.progress.setValue(1000 * job.done // job.total if job and job.total else 0)
+
+    def _say(self, text: str, error: bool = False) -> None:
+        self.message.setText(text)
+        self.message.setVisible(bool(text))
+        self.message.setObjectName("error" if error else "")
+        self.message.style().unpolish(self.message)
+        self.message.style().polish(self.message)
+
+    def _echo(self, notice: Notice) -> None:
+        """The manager may hide the banner."""
+        if notice.error and notice.topic in ("model", "engine"):
+            self._say(notice.text, error=True)
+
+    def _do(self, work: Coroutine[Any, Any, str]) -> None:
+        """`work` returns what to tell the user."""
+
+        async def report() -> None:
+            try:
+                if text := await work:
+                    self._say(text)
+            except EngineError as error:
+                self._say(str(error), error=True)
+            self._hub.touch()
+
+        self._say("")
+        self._hub.spawn(report())
+
+    async def _search(self) -> str:
+        if not await self._models.search():
+            raise EngineError(
+                "The engine could not list the models. If it has stopped, restart it from the Run menu."
+            )
+        return ""
+
+    def _load(self) -> None:
+        if self._chosen:
+            self._say("")
+            self._models.load(self._chosen.source)
+
+    def _load_beside(self) -> None:
+        if self._chosen:
+            self._say("")
+            facts = self.details.facts
+            self._models.load_beside(self._chosen.source, facts.name if facts else self._chosen.name)
+
+    def _reload(self) -> None:
+        if loaded := self._loaded_as(self._chosen):
+            self._say("")
+            self._models.reload(loaded.name)
+
+    async def _unload(self) -> str:
+        if loaded := self._loaded_as(self._chosen):
+            await self._models.unload(loaded.name)
+        return ""
+
+    def _convert(self) -> None:
+        if self._chosen:
+            self._do(self._pull(self._chosen.source))
+
+    def _pull_named(self) -> None:
+        name, kind = self.repository.text().strip(), self.quantization.currentText().strip()
+        if not name:
+            self._say("Type a repository's name first, as owner/repo.", error=True)
+        elif self.pull.isEnabled():
+            self._do(
+                self._pull(name if kind in ("", _AUTOMATIC) or ":" in name else f"{name}:{kind.upper()}")
+            )
+
+    async def _pull(self, source: str) -> str:
+        before = self._models.stored
+        await self._models.pull(source)
+        await self._search()
+        new = next((model.source for model in self._models.stored if model not in before), source)
+        self._wanted = model_key(new)
+        return f"{source} is ready to load."
+
+    async def _remove(self) -> str:
+        if not (model := self._chosen):
+            return ""
+        buttons = QMessageBox.StandardButton
+        text = f"Delete what Pie Workbench downloaded and converted for {model.name}? Other files stay."
+        box = QMessageBox(QMessageBox.Icon.NoIcon, "Remove", "", buttons.Yes | buttons.Cancel, self)
+        box.setTextFormat(Qt.TextFormat.PlainText)
+        box.setText(text)
+        box.setDefaultButton(buttons.Cancel)
+        if await answer(box) != buttons.Yes:
+            return ""
+        removal = await self._hub.link.request(RemoveModel(model.source))
+        recent = self._hub.settings.models  # or the next start would fetch it again
+        recent[:] = [source for source in recent if model_key(source) != model_key(model.source)]
+        await self._search()
+        left = f" What Pie Workbench did not store remains in {removal.left}." if removal.left else ""
+        return f"Removed {spelled_size(removal.freed or 0)} for {model.name}.{left}"
+
+    async def _add_folder(self) -> str:
+        dialog = QFileDialog(self, "Look for models in a folder")
+        dialog.setFileMode(QFileDialog.FileMode.Directory)
+        if not await answer(dialog):
+            return ""
+        path = await self._hub.link.request(SetFolder(dialog.selectedFiles()[0], True))
+        await self._search()
+        return f"Models are now looked for in {path} too."
