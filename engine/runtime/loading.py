@@ -3,13 +3,11 @@
 import asyncio
 import threading
 from concurrent.futures import Future
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from engine.jobs import Report, run_job
-from engine.models.files import checked_gguf
-from engine.models.sources import parse_source, ready_file
-from engine.protocol.errors import EngineError
+from engine.jobs import Report
+from engine.models.manager import pull
+from engine.models.sources import parse_source
 from engine.protocol.values import ModelOptions
 from engine.runtime.thread import ModelThread
 
@@ -29,13 +27,8 @@ class Loaded(NamedTuple):
 
 
 async def load_backend(text: str, options: ModelOptions, report: Report) -> Loaded:
-    try:
-        source = await asyncio.to_thread(parse_source, text)
-        path = await asyncio.to_thread(ready_file, source)
-        path = path or Path(await run_job("engine.models.prepare", [text], report))
-        path = await asyncio.to_thread(checked_gguf, path)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise EngineError(f"Cannot read {text}: {error}") from None
+    path = await pull(text, report)
+    source = await asyncio.to_thread(parse_source, text)
     report(f"Loading {source.name}")
     thread = ModelThread(f"model {source.name}")
     abandoned = threading.Event()

@@ -242,7 +242,9 @@ class Tracer:
         parent = before.node
         if parent.next and (gone := self._abandoned(before)):
             self._flush(caller)
-            self._emit(parent.context, events.Rewound(parent.context.id, len(gone), self._run.tape.length), caller)
+            self._emit(
+                parent.context, events.Rewound(parent.context.id, len(gone), self._run.tape.length), caller
+            )
             for node in gone:
                 node.rewound = True
             parent.next = None
