@@ -132,7 +132,8 @@ class Gate:
             self.made[self.position - 1] = outcome
         if import_.label == "runtime.get-launch":
             self.log.clear()  # of the interpreter's own start
-        self.log.add(self.position - 1, import_, values, outcome)
+        if import_.label != "runtime.intern-site":  # other calls show the lines that it numbers
+            self.log.add(self.position - 1, import_, values, outcome)
 
 
 def _aside(import_: Import, values: list[Any]) -> Any:
