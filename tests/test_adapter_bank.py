@@ -1,6 +1,5 @@
 """Adapters in the backend: fused projections, the dense fallback, and more variants than the bank has slots."""
 
-import gguf
 import numpy as np
 import pytest
 
@@ -16,30 +15,11 @@ from tests.test_paging import assert_close, chunk, forward
 TOKENS = [5, 40, 77, 200, 9]
 
 
-def fuse(source, target):
-    """The same model with one matrix for Q, K and V, as Phi-3 and GPT-2 have."""
-    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, "llama")
-    for field in reader.fields.values():
-        if not field.name.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(
-                field.name,
-                field.contents(),
-                field.types[0],
-                field.types[-1] if len(field.types) > 1 else None,
-            )
-    tensors = {tensor.name: tensor.data for tensor in reader.tensors}
+def fuse(tensors):
+    """One matrix for Q, K and V, as Phi-3 and GPT-2 have."""
     for layer in range(2):
         parts = [tensors.pop(f"blk.{layer}.attn_{part}.weight") for part in "qkv"]
         tensors[f"blk.{layer}.attn_qkv.weight"] = np.concatenate(parts)
-    for name, data in tensors.items():
-        writer.add_tensor(name, data)
-    for step in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        step()
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +27,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bank")
     tiny_models.save(folder, tiny_models.byte_level())
     convert(folder, folder / "separate.gguf", "tiny", "F32", lambda *_: None)
-    fuse(folder / "separate.gguf", folder / "fused.gguf")
+    tiny_models.rewrite(folder / "separate.gguf", folder / "fused.gguf", change_tensors=fuse)
     return folder
 
 

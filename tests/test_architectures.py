@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -141,28 +140,9 @@ def test_a_variant_that_would_run_wrongly_is_not_converted(tmp_path, config, rea
         read_config(tmp_path, "it")
 
 
-def rewritten(source, target, architecture="llama", settings=None, **options):
-    """The same tensors under other metadata."""
-    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, architecture, **options)
-    own = reader.fields["general.architecture"].contents()
-    for field in reader.fields.values():
-        if not field.name.startswith(("GGUF.", "general.architecture")):
-            kinds = field.types[0], field.types[-1] if len(field.types) > 1 else None
-            writer.add_key_value(field.name.replace(f"{own}.", f"{architecture}."), field.contents(), *kinds)
-    for key, value in (settings or {}).items():
-        add = {list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}[type(value)]
-        add(f"{architecture}.{key}", value)
-    for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 @pytest.mark.parametrize("model", ["llama"], indirect=True)
 def test_a_split_file_loads_from_its_second_part(model, tmp_path):
-    rewritten(model[0], tmp_path / "split.gguf", split_max_tensors=8)
+    tiny_models.rewrite(model[0], tmp_path / "split.gguf", split_max_tensors=8)
     _, second, _ = sorted(tmp_path.glob("*.gguf"))
     backend = Backend(checked_gguf(second), ModelOptions(256, "f32", 1, 0))
     assert_close(forward(backend, chunk([1], 0, X[:9])), model[1].logits(X[:9]))
@@ -190,7 +170,7 @@ def test_a_split_file_loads_from_its_second_part(model, tmp_path):
     indirect=["model"],
 )
 def test_a_graph_that_pages_cannot_serve_is_refused_by_name(model, tmp_path, architecture, settings, reason):
-    rewritten(model[0], tmp_path / "other.gguf", architecture, settings)
+    tiny_models.rewrite(model[0], tmp_path / "other.gguf", architecture, settings)
     with pytest.raises(EngineError, match=reason):
         Backend(tmp_path / "other.gguf", ModelOptions(256, "f16", 1, 0))
 

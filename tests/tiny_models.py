@@ -1,5 +1,6 @@
 """Small models with random weights, saved as Hugging Face saves them."""
 
+import gguf
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -62,3 +63,23 @@ def save(folder, tokenizer, family="llama", **config):
                 parameter += 0.2 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size="300KB")
     return wrapped
+
+
+def rewrite(source, target, architecture="llama", settings=None, change_tensors=lambda _: None, **options):
+    """A GGUF file again, with other metadata or tensors."""
+    reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, architecture, **options)
+    own = reader.fields["general.architecture"].contents()
+    for field in reader.fields.values():
+        if not field.name.startswith(("GGUF.", "general.architecture")):
+            kinds = field.types[0], field.types[-1] if len(field.types) > 1 else None
+            writer.add_key_value(field.name.replace(f"{own}.", f"{architecture}."), field.contents(), *kinds)
+    for key, value in (settings or {}).items():
+        add = {list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}[type(value)]
+        add(f"{architecture}.{key}", value)
+    change_tensors(tensors := {tensor.name: tensor.data for tensor in reader.tensors})
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from engine.debug.attendant import Arrival, Attendant, Stuck
 from engine.debug.gate import Gate
 from engine.protocol.commands import Resume
-from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Reason
 from engine.protocol.errors import EngineError
 from engine.runtime import tape
 from engine.runtime.run import Run
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 
 
 class Cause(NamedTuple):
-    reason: Literal["breakpoint", "step", "pause", "exception", "problem", "past", "end"]
+    reason: Reason
     text: str
     task: int | None = None
 
@@ -96,7 +96,7 @@ class Debugger:
     async def component_due(self) -> None:
         raise NotImplementedError
 
-    def _reached(self, moment: Moment) -> None:
+    def _reached(self) -> None:
         """The player's goal."""
         raise NotImplementedError
 
@@ -147,7 +147,7 @@ class Debugger:
             if due.edit:
                 await self._redo(due.edit, arrival)
             else:
-                self._reached(due.moment)
+                self._reached()
             arrival = self.guest.arrival or arrival
         if self._cause:
             await self._announce(self._cause, arrival)

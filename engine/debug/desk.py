@@ -57,6 +57,7 @@ class Desk:
             False: own - {"runtime.get-launch", "runtime.finish", "debugger.resume"},
             True: _labels(for_components),
         }
+        self._all_calls = self._calls[False] | self._calls[True]
         self._visits: dict[int, Past] = {}
         self._numbers = itertools.count(-1, -1)
         self._shunned: defaultdict[str, set[str]] = defaultdict(set)  # by program
@@ -83,7 +84,7 @@ class Desk:
         match command:
             case commands.CheckBreakpoint(point):
                 try:
-                    triggers.parse(point, self._calls[False] | self._calls[True])
+                    triggers.parse(point, self._all_calls)
                 except ValueError as error:
                     raise EngineError(
                         f"{str(error)[0].upper()}{str(error)[1:]}{'.' * (str(error)[-1] != '?')}"
@@ -154,9 +155,7 @@ class Desk:
     def _debugger_of(self, run: Run) -> Present:
         if isinstance(run.watcher, Present):
             return run.watcher
-        return Present(
-            run, self._runs, self._shunned[run.program.digest], self._calls[False] | self._calls[True]
-        )
+        return Present(run, self._runs, self._shunned[run.program.digest], self._all_calls)
 
     def _inherit(self, child: Run) -> None:
         if (parent := child.parent) and isinstance(parent.watcher, Present):

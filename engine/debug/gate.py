@@ -140,13 +140,9 @@ def _aside(import_: Import, values: list[Any]) -> Any:
     """The guest's debugger raises an exception in place of other calls, but a guest can go round it."""
     label, verb = import_.label, calls.short(import_.label)
     if label in calls.SLEEPS:  # its clock stands still, so a sleep would never end
-        return (
-            list(range(len(values[1])))
-            if verb == "poll"
-            else True
-            if verb in ("block", "ready")
-            else Pollable()
-        )
+        if verb == "poll":
+            return list(range(len(values[1])))
+        return True if verb in ("block", "ready") else Pollable()
     if verb in calls.PRINTS:
         return None
     if verb in calls.HARMLESS or label.startswith("output-stream."):

@@ -27,10 +27,11 @@ _NEAR_TICKS = 20_000  # noting where each line ran is slow, so the first look ba
 class _Ghost(Run):
     """It has no number, and tells nobody anything."""
 
-    output = b""
+    output: bytearray  # its end
 
     def write(self, stream: Stream, data: bytes) -> None:
-        self.output = self.output[-_SHOWN_OUTPUT:] + data
+        del self.output[:-_SHOWN_OUTPUT]
+        self.output += data
 
 
 def _is_message(entry: tape.Entry) -> bool:
@@ -158,7 +159,7 @@ class Past(Debugger):
     async def component_due(self) -> None:
         if (player := self.gate.player) and (goal := player.goal):
             await player.keep(goal)
-            self._reached(goal.moment)
+            self._reached()
         assert self._cause
         self._leave = asyncio.get_running_loop().create_future()
         moment = Moment(self.gate.position, "wait") if self._subject is None else self._goal
@@ -171,7 +172,7 @@ class Past(Debugger):
         self.gate.player = Playback(self.run, self._entries)
         self.gate.parked, self.gate.wanted = None, self.is_python
         self.halt = self._cause = self._move = self._ended = None
-        self._seeking, self._ghost.output, self.run.watcher = True, b"", self
+        self._seeking, self._ghost.output, self.run.watcher = True, bytearray(), self
         self._aim(goal)
         self.run.clock.stop("past", True)
         self._runs.instantiate(self.run, self._on_end)
@@ -190,7 +191,7 @@ class Past(Debugger):
         else:
             self.gate.player.aim(goal)
 
-    def _reached(self, moment: Moment) -> None:
+    def _reached(self) -> None:
         goal = self._goal
         if goal is self._horizon or (not goal.place and goal.entry == len(self._entries)):
             self._cause = Cause("end", "The record ends here.")

@@ -108,7 +108,7 @@ class Present(Debugger):
             self._rerun.notify()
 
     def foresee(self, handle: int) -> list[int]:
-        return self._rerun.foresee(handle) if self._rerun and not self._rerun.over else []
+        return self._rerun.foresee(handle) if self._rerun and self._rerun is self.gate.player else []
 
     def observe(self, event: events.Event) -> None:
         self._check(lambda: self._triggers.of_event(event), event.task)
@@ -118,7 +118,7 @@ class Present(Debugger):
             self._stop_for(Cause("step", text, event.task))
 
     def witness(self, witness: tape.Witness) -> None:
-        if self._rerun and not self._rerun.over:
+        if self._rerun and self._rerun is self.gate.player:
             self._rerun.check(witness)
 
     def perform(self, import_: Import, values: list[Any]) -> Any:
@@ -154,7 +154,7 @@ class Present(Debugger):
             await rerun.keep(rerun.goal)
         self._go_live()
 
-    def _reached(self, moment: Moment) -> None:
+    def _reached(self) -> None:
         if revived := self._revived:
             self._revived, self.gate.player, self._seeking = None, None, False
             revived()

@@ -44,7 +44,6 @@ class Rerun(Player):
     ) -> None:
         super().__init__(run, entries)
         self.exports = OwnExports(run)
-        self.over = False
         self._holds = holds
         self._go_live = go_live
         self._end = moment.entry
@@ -66,7 +65,7 @@ class Rerun(Player):
 
     def finish(self) -> None:
         """The run goes live."""
-        self.over, self._run.waiter.on_change = True, None
+        self._run.waiter.on_change = None
         for arrivals in self._under_way.values():
             for arrival in arrivals:
                 self._send_again(arrival)

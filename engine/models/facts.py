@@ -7,10 +7,9 @@ from engine.models.files import checked_gguf, parts_of
 from engine.models.header import Header, read_header
 from engine.models.sources import Repository, parse_source, ready_file
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelFacts, ModelOptions
-from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, pages_for
+from engine.protocol.values import KV_VALUE_BYTES, ModelFacts, ModelOptions
+from engine.scheduler.work import BATCH_TOKENS, cells_for, pages_for
 
-_VALUE_BYTES = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32}
 # Fitted to the measurements in docs/models.md.
 _LIBRARIES = 225_000_000
 _VOCABULARY_ENTRY = 200
@@ -43,7 +42,7 @@ def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFa
             raise EngineError(f"{path} gives no single {key}, so its memory cannot be estimated.")
     layers, width, heads = number("block_count"), number("embedding_length"), number("attention.head_count")
     head = sum(number(f"attention.{part}_length") or width // heads for part in ("key", "value"))
-    cells = max((pages_for(options.kv_tokens) + 1) * PAGE_SIZE, BATCH_TOKENS)
+    cells = cells_for(pages_for(options.kv_tokens))
     values = cells * layers * (number("attention.head_count_kv") or heads) * head
     tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
     activations = 4 * BATCH_TOKENS * (4 * width + 3 * (number("feed_forward_length") or 4 * width))
@@ -55,7 +54,7 @@ def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFa
         number("context_length") or None,
         template if isinstance(template, str) else None,
         size=sum(part.stat().st_size for part in parts_of(path)),
-        pool=int(values * _VALUE_BYTES[options.kv_type]),
+        pool=int(values * KV_VALUE_BYTES[options.kv_type]),
         working=activations + (tokens[0] if isinstance(tokens, tuple) else 0) * _VOCABULARY_ENTRY,
         libraries=_LIBRARIES * first,
     )

@@ -14,6 +14,7 @@ Step = Literal["continue", "into", "over", "out", "token", "pass", "message"]
 Trigger = Literal["text", "token", "entropy", "probability", "message", "topic", "pages", "call"]
 # Where a Python guest stands still: before a line, just after a host call, inside one, or after a failure.
 Place = Literal["line", "call", "wait", "exception"]
+Reason = Literal["breakpoint", "step", "pause", "exception", "problem", "past", "end"]
 FrameId = tuple[int, int]  # a task, and an index into its frames
 
 
@@ -76,7 +77,7 @@ class Halt(Struct, frozen=True):
     `problem` is a breakpoint that is broken. `past` is a moment that was asked for, and `end` that of the tape.
     """
 
-    reason: Literal["breakpoint", "step", "pause", "exception", "problem", "past", "end"]
+    reason: Reason
     text: str
     moment: Moment
     inspectable: bool = False  # it answers questions about tasks and variables

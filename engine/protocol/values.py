@@ -17,6 +17,7 @@ BUFFERED = 64  # the messages that a subscription holds
 RECORDED = 32  # how many of the likeliest tokens an event keeps
 
 KvType = Literal["f16", "f32", "q8_0"]
+KV_VALUE_BYTES: dict[KvType, float] = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32}
 Priority = Literal["low", "normal", "high"]
 ResourceKind = Literal["pages", "embeddings", "adapters", "embeds"]  # embeds belong to Pie 0.1.1
 Stage = Literal["penalty", "mask", "grammar", "greedy", "top-k", "top-p", "min-p", "typical-p"]

@@ -26,6 +26,11 @@ def pages_for(slots: int) -> int:
     return -(-slots // PAGE_SIZE)
 
 
+def cells_for(pages: int) -> int:
+    """Of a pool, with page 0. llama.cpp cuts its batch down to the context's size, hence the lower bound."""
+    return max((pages + 1) * PAGE_SIZE, BATCH_TOKENS)
+
+
 @dataclass(eq=False, slots=True)
 class Vector:
     """A hidden state. It is written once, by the pass that it is an output of."""

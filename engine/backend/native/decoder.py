@@ -15,16 +15,16 @@ from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
 from engine.backend.native.weights import Weights, take_error
 from engine.protocol.errors import EngineError
-from engine.protocol.values import KvType
-from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints
+from engine.protocol.values import KV_VALUE_BYTES, KvType
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for
 
-_KV_TYPES = {"f32": (ggml.F32, 4.0), "f16": (ggml.F16, 2.0), "q8_0": (ggml.Q8_0, 34 / 32)}  # bytes a value
+_KV_TYPES = {"f32": ggml.F32, "f16": ggml.F16, "q8_0": ggml.Q8_0}
 _SELF_CHECK_TOLERANCE = 0.05  # of the logits' range; wrong addressing is off by far more
 
 
 def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int) -> Any:
     """A llama.cpp context whose cache is one flat array of cells."""
-    kind, value_bytes = _KV_TYPES[kv_type]
+    kind, value_bytes = _KV_TYPES[kv_type], KV_VALUE_BYTES[kv_type]
     needed, memory = cells * weights.values_per_token * value_bytes, psutil.virtual_memory().total
     if needed > memory and weights.device == "CPU":
         raise EngineError(
@@ -53,8 +53,7 @@ class Decoder:
         if kind := weights.unpageable:
             raise EngineError(f"{weights.path.name} is {kind}, which paged KV does not support.")
         self._weights = weights
-        # llama.cpp cuts its batch down to the context's size, hence the lower bound.
-        self._context = new_context(weights, max((pages + 1) * PAGE_SIZE, BATCH_TOKENS), kv_type, threads)
+        self._context = new_context(weights, cells_for(pages), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._graph = PagedGraph(self._context)
         self._form: tuple[Shape, bool, Probe | None] | None = (
