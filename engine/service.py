@@ -19,7 +19,7 @@ from engine.jobs import Report
 from engine.journal import Journal
 from engine.models import facts, manager
 from engine.protocol import commands, events, wire
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import DoesNotFit, EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
 from engine.runtime.ids import Ids
 from engine.runtime.interventions import Interventions
@@ -68,6 +68,7 @@ class Service:
             reply = wire.Reply(number, Raw(wire.encode(task.result())))
         elif isinstance(error, EngineError):
             reply = wire.Reply(number, error=str(error).encode(errors="backslashreplace").decode())
+            reply.offers = error.offers if isinstance(error, DoesNotFit) else []
         else:
             reply = wire.Reply(number, error=f"Internal error.\n{''.join(traceback.format_exception(error))}")
         self._connection.reply(reply)

@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from engine.protocol import wire
 from engine.protocol.commands import Cancel, Command, Result, Subscribe
-from engine.protocol.errors import Cancelled, EngineDied, EngineError
+from engine.protocol.errors import Cancelled, DoesNotFit, EngineDied, EngineError
 from engine.protocol.events import Event
 from engine.protocol.launcher import EngineProcess
 
@@ -94,5 +94,7 @@ class EngineClient:
             return
         if reply.error is None:
             future.set_result(wire.decode_result(command, reply.value))
+        elif reply.offers:
+            future.set_exception(DoesNotFit(reply.error, reply.offers))
         else:
             future.set_exception((Cancelled if reply.cancelled else EngineError)(reply.error))

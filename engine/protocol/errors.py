@@ -1,5 +1,9 @@
 """Errors that cross the border between the engine and its clients."""
 
+from collections.abc import Sequence
+
+from engine.protocol.values import Offer
+
 
 class EngineError(Exception):
     """A command was refused. The text names the cause and is fit to show to the user."""
@@ -11,3 +15,11 @@ class EngineDied(EngineError):
 
 class Cancelled(EngineError):
     """The command was cancelled on request."""
+
+
+class DoesNotFit(EngineError):
+    """A model needs more of a device's memory than is free."""
+
+    def __init__(self, text: str, offers: Sequence[Offer]) -> None:
+        super().__init__(text)
+        self.offers = list(offers)

@@ -1,5 +1,6 @@
 """Plain values that commands, replies and events share."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -33,12 +34,35 @@ def spelled_size(size: int) -> str:
     return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
 
 
+class LoraFile(Struct, frozen=True):
+    """A PEFT folder or a GGUF file, and the name by which inferlets pick it."""
+
+    name: str
+    path: str
+
+    @classmethod
+    def at(cls, path: str) -> "LoraFile":
+        """Named after its file or folder."""
+        place = Path(path).expanduser().absolute()
+        place = place.parent if place.name in ("adapter_config.json", "adapter_model.safetensors") else place
+        return cls(place.stem if place.suffix.lower() == ".gguf" else place.name, str(place))
+
+
 class ModelOptions(Struct, frozen=True):
     kv_tokens: int = 16384
     kv_type: KvType = "f16"
     threads: int | None = None  # None: one per physical core
-    gpu_layers: int | None = None  # None: all of them
+    gpu_layers: int | None = None  # None: as many as fit
     chat_template: str | None = None  # None: the file's own
+    loras: tuple[LoraFile, ...] = ()
+    workers: tuple[str, ...] = ()  # HOST:PORT of the RPC workers that take the place of local GPUs
+
+
+class Offer(Struct, frozen=True):
+    """Options with which a model that was refused should fit. `label` is as in "20 GPU layers"."""
+
+    label: str
+    options: ModelOptions
 
 
 class ModelInfo(Struct, frozen=True):
@@ -52,6 +76,7 @@ class ModelInfo(Struct, frozen=True):
     trained_context: int
     digest: str = ""  # of its size and of samples from all over its file
     warning: str | None = None  # what was asked for and could not be given
+    loras: dict[str, int] = {}  # each one's name, and the revision by which passes refer to it
 
 
 class ModelFacts(Struct, frozen=True):

@@ -10,6 +10,7 @@ from msgspec import Raw, Struct
 
 from engine.protocol.commands import Command
 from engine.protocol.events import Event
+from engine.protocol.values import Offer
 
 _LENGTH = struct.Struct("<I")
 
@@ -24,6 +25,7 @@ class Reply(Struct, tag=True):
     value: Raw = Raw(msgspec.msgpack.encode(None))
     error: str | None = None
     cancelled: bool = False
+    offers: list[Offer] = []
 
 
 class EventBatch(Struct, tag=True):

@@ -38,7 +38,7 @@ class OptionsByModel:
         changes = {
             name: None if value == _DEFAULTS[name] else value
             for name, value in asdict(options).items()
-            if name not in self.fixed
+            if name not in self.fixed and name in ModelSettings.__struct_fields__
         }
         self._saved[key] = replace(self._saved.get(key, ModelSettings()), **changes)
         if self._saved[key] == ModelSettings():
