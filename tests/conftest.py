@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from engine.models.prepare import prepare
 from engine.models.sources import parse_source, ready_file
+from tests import mock_device
 from tests.local_hub import LocalHub
 from tests.support import EXACT_MODEL, MODEL, Engine
 from workbench import display
@@ -65,19 +66,10 @@ def engine(exact_gguf):
 
 
 @pytest.fixture(scope="session")
-def _device_worker():
-    from tests import mock_device
-
-    with mock_device.worker() as port:
-        yield port
-
-
-@pytest.fixture
-def device(_device_worker, monkeypatch):
-    """Models that this process loads go to memory that is not the host's."""
-    from tests import mock_device
-
-    mock_device.use(_device_worker, monkeypatch)
+def device():
+    """The address of a worker, whose memory is not the host's. It serves one process at a time."""
+    with mock_device.worker() as address:
+        yield address
 
 
 @pytest.fixture

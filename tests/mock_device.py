@@ -1,6 +1,6 @@
 """A ggml device whose memory is not the host's: llama.cpp's RPC backend, with a CPU worker on loopback.
 
-ggml then splits the graph and copies inputs as it does for a GPU. Run with a port, this file is the worker.
+ggml then splits the graph and copies inputs as it does for a GPU. Run as a module, this file is the worker.
 """
 
 import contextlib
@@ -10,53 +10,54 @@ import socket
 import subprocess
 import sys
 import time
-from ctypes import c_char_p, c_int, c_size_t, c_void_p
-
-import llama_cpp.llama_cpp as llama
-from llama_cpp._ggml import libggml
+from pathlib import Path
 
 
-def _function(name, result, *arguments):
-    return ctypes.CFUNCTYPE(result, *arguments)((name, libggml))
+def spare_port():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        return spare.getsockname()[1]
 
 
-def _listens(port):
+def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 @contextlib.contextmanager
-def worker():
-    """Gives its port."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    process = subprocess.Popen([sys.executable, __file__, str(port)], stdout=subprocess.DEVNULL)
+def worker(free=0, real=0):
+    """Gives its address. It claims to have `free` bytes, and has `real` ones; 0 is all of this machine's."""
+    port = spare_port()
+    command = [sys.executable, "-m", __name__, *map(str, (port, free, real))]
+    process = subprocess.Popen(command, cwd=Path(__file__).parent.parent, stderr=subprocess.DEVNULL)
     try:
-        while not _listens(port):
+        while not listens(port):
             assert process.poll() is None, "the worker did not start"
             time.sleep(0.05)
-        yield port
+        yield f"127.0.0.1:{port}"
     finally:
         gc.collect()  # a model that is freed after its worker has gone aborts the process
         process.kill()
         process.wait()
 
 
-def use(port, monkeypatch):
-    """Models that are loaded from now on go to the device. It is not registered, which could not be undone."""
-    backend = _function("ggml_backend_rpc_add_server", c_void_p, c_char_p)(b"127.0.0.1:%d" % port)
-    devices = (c_void_p * 2)(_function("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)(backend, 0))
-    defaults = llama.llama_model_default_params
+def _serve(port, free, real):
+    import psutil
 
-    def with_device():
-        options = defaults()
-        options.devices = ctypes.cast(devices, c_void_p)
-        return options
+    from engine.backend.native import devices
 
-    monkeypatch.setattr(llama, "llama_model_default_params", with_device)
+    (cpu,) = devices._local(devices._CPU)
+    sizes = ctypes.POINTER(ctypes.c_size_t)
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, sizes, sizes)
+    def get_memory(_, free_bytes, total_bytes):
+        free_bytes[0] = total_bytes[0] = free
+
+    if free:  # a device begins with its table of functions, and this is the third
+        (ctypes.c_void_p * 3).from_address(cpu.handle)[2] = ctypes.cast(get_memory, ctypes.c_void_p).value
+    if real:
+        psutil.Process().rlimit(psutil.RLIMIT_AS, (psutil.Process().memory_info().vms + real,) * 2)
+    devices.serve(f"127.0.0.1:{port}", 1, [cpu])
 
 
 if __name__ == "__main__":
-    cpu = c_void_p(_function("ggml_backend_dev_by_type", c_void_p, c_int)(0))
-    serve = _function("ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p)
-    serve(b"127.0.0.1:" + sys.argv[1].encode(), None, 1, 1, ctypes.byref(cpu))
+    _serve(*map(int, sys.argv[1:]))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from engine.backend.backend import Backend
-from engine.backend.native import ggml
+from engine.backend.native import devices, ggml
 from engine.models.convert import convert, read_config
 from engine.models.files import checked_gguf
 from engine.models.prepare import prepare
@@ -70,13 +70,12 @@ def backend(request, model, monkeypatch):
         request.param,
         {"device": None, "partly on a device": 2, "gpu": None}.get(request.param, 0),
     )
-    if place == "gpu" and not ggml.gpu_names():
+    if place == "gpu" and not devices.find():
         pytest.skip("there is no GPU, or llama.cpp was built without it")
     if place == "dense fallback":
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
-    if "device" in place:
-        request.getfixturevalue("device")
-    backend = Backend(model[0], ModelOptions(1024, "f32", 1, layers))
+    workers = (request.getfixturevalue("device"),) if "device" in place else ()
+    backend = Backend(model[0], ModelOptions(1024, "f32", 1, layers, workers=workers))
     on_host = {bool(ggml._is_host(ggml.tensor_at(each).buffer)) for each in backend._decoder._graph._pool}
     assert on_host == {0: {True}, 2: {True, False}, None: {False}}[layers]
     yield backend

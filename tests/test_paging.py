@@ -37,15 +37,26 @@ def assert_close(ours, expected, tolerance=TOLERANCE):
     assert np.abs(ours - expected).max() < tolerance
 
 
-@pytest.fixture(scope="module", params=["row lists", "dense fallback"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "row lists",
+        "dense fallback",
+        pytest.param("device", marks=pytest.mark.slow),
+        pytest.param("partly on a device", marks=pytest.mark.slow),
+    ],
+)
 def backend(request, exact_gguf):
+    layers = {"device": None, "partly on a device": 12}.get(request.param, 0)
+    workers = (request.getfixturevalue("device"),) if layers != 0 else ()
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "dense fallback":
             patch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
-        backend = Backend(exact_gguf, ModelOptions(kv_tokens=2048, kv_type="f32"))
-    assert backend._decoder._graph.has_row_lists == (request.param == "row lists")
+        backend = Backend(exact_gguf, ModelOptions(2048, "f32", gpu_layers=layers, workers=workers))
+    assert backend._decoder._graph.has_row_lists == (request.param != "dense fallback")
     yield backend
     backend.close()
+    vars(backend).clear()  # its tokenizer holds the weights, and pytest holds it
 
 
 def test_prefill(backend, reference, x):

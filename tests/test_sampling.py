@@ -76,12 +76,22 @@ def test_filters_agree_with_transformers(seed, size, temperature, top_k, top_p, 
     assert choice.rank == int((model > model[choice.token]).sum()) + 1
 
 
+def test_a_device_that_torch_cannot_use_is_passed_over():
+    surveyor = Surveyor(2048, threads=1)
+    surveyor.consider(torch.device("cuda", 99))
+    assert surveyor.device.type == "cpu"
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("size", [2048, 20011])
-def test_rows_that_share_a_softmax_each_get_their_own_distribution(size):
+def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu):
+    surveyor = Surveyor(size, threads=2)
+    if on_gpu:
+        surveyor.device = torch.accelerator.current_accelerator(True) or pytest.skip("torch has no GPU")
     rows = (3 * np.random.default_rng(size).normal(size=(5, size))).astype(np.float32)
     rows[1, -1] += 30  # past the last whole group
     temperatures = [1, 0.5, 0.8, 2, 0.8]
-    found = Surveyor(size, threads=2).survey(rows, temperatures)
+    found = surveyor.survey(rows, temperatures)
     for row, softmax, temperature in zip(torch.from_numpy(rows).double(), found, temperatures, strict=True):
         choice = sampling.sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
         expected = TopPLogitsWarper(0.9)(None, row[None] / temperature)[0].softmax(0)

@@ -64,7 +64,7 @@ class Backend:
         if options.threads is not None and not 1 <= options.threads <= MAX_THREADS:
             raise EngineError(f"--threads must be from 1 to {MAX_THREADS}, not {options.threads}.")
         torch.set_num_threads(1)  # a row is too small to share out, and the cores are ggml's
-        weights = Weights(path, options.gpu_layers, on_progress)
+        weights = Weights(path, options.gpu_layers, on_progress, options.workers)
         self.threads = options.threads or usable_cores()
         self.pages = pages_for(options.kv_tokens)
         self.description = weights.description
@@ -86,6 +86,8 @@ class Backend:
         self.template = self._template(options.chat_template)
         self.chat = Chat(tokenizer, self.template)
         self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
+        if self.device != "CPU" and not options.workers and (gpu := torch.accelerator.current_accelerator()):
+            self._surveyor.consider(gpu)
         self.grammars = Grammars(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version

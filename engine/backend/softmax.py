@@ -6,6 +6,7 @@ microseconds.
 """
 
 import math
+import timeit
 from collections.abc import Sequence
 
 import numpy as np
@@ -97,12 +98,28 @@ class Softmax:
 
 
 class Surveyor:
-    """Does what `Softmax.of` and `at` do, for many rows in a few calls that all the model's threads share."""
+    """Does what `Softmax.of` and `at` do, for many rows in a few calls to all threads or to a GPU."""
 
     def __init__(self, size: int, threads: int) -> None:
         self.capacity = _BLOCK_VALUES // size if size >= _GROUPS else 0
+        self.device = torch.device("cpu")
         self._threads = threads
         self._logits, self._weights = torch.empty((2, self.capacity, size))
+
+    def consider(self, device: torch.device) -> None:
+        """Move there if a trial shows it to be quicker, with the copies both ways."""
+        if not self.capacity:
+            return
+        rows = np.random.default_rng(0).standard_normal(self._logits.shape, np.float32)
+
+        def seconds(candidate: torch.device) -> float:
+            self.device = candidate
+            try:
+                return min(timeit.repeat(lambda: self.survey(rows, [0.8] * len(rows)), number=1, repeat=4))
+            except (RuntimeError, AssertionError):  # torch has no driver, kernels or memory for it
+                return math.inf
+
+        self.device = min((self.device, device), key=seconds)
 
     def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
         """They are valid until the next call. None stands for a row that is not all finite."""
@@ -120,11 +137,15 @@ class Surveyor:
             floors -= peaks
             shifted = torch.sub(source, torch.from_numpy(peaks), out=logits).numpy()
             tops = [_top(row, RECORDED, own) for row, own in zip(shifted, floors, strict=True)]
-            probs = torch.softmax(logits, 1, out=weights).numpy()
-            leading = [row[top].tolist() for row, top in zip(probs, tops, strict=True)]
-            means = weights.mul_(logits).sum(1).tolist()
             scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
-            totals = torch.mul(logits, torch.from_numpy(scales), out=weights).exp2_().sum(1).tolist()
+            scores, ids, factors = (
+                torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops), scales)
+            )
+            work = weights if self.device.type == "cpu" else torch.empty_like(scores)
+            leading = torch.softmax(scores, 1, out=work).gather(1, ids).tolist()
+            means = work.mul_(scores).sum(1).tolist()
+            totals = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
+            probs = weights.copy_(work).numpy()
         finally:
             torch.set_num_threads(1)  # a single row is too small to share out
         found: list[Softmax | None] = []

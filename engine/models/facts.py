@@ -24,12 +24,12 @@ def inspect(text: str, options: ModelOptions, first: bool) -> ModelFacts:
             path = hub_cache.downloaded_gguf(source)
         if not path:
             raise EngineError(f"{text} has no GGUF file yet. Pull it first.")
-        return _facts(source.name, checked_gguf(path), options, first)
+        return facts_of(source.name, checked_gguf(path), options, first)
     except (OSError, RuntimeError, ValueError) as error:
         raise EngineError(f"Cannot read {text}: {error}") from None
 
 
-def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFacts:
+def facts_of(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFacts:
     if not (header := read_header(path, whole=True)):
         raise EngineError(f"{path} is truncated or damaged. Download it again.")
 
@@ -45,6 +45,7 @@ def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFa
     cells = cells_for(pages_for(options.kv_tokens))
     values = cells * layers * (number("attention.head_count_kv") or heads) * head
     tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
+    vocabulary = tokens[0] if isinstance(tokens, tuple) else 0
     activations = 4 * BATCH_TOKENS * (4 * width + 3 * (number("feed_forward_length") or 4 * width))
     return ModelFacts(
         name,
@@ -55,8 +56,9 @@ def _facts(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFa
         template if isinstance(template, str) else None,
         size=sum(part.stat().st_size for part in parts_of(path)),
         pool=int(values * KV_VALUE_BYTES[options.kv_type]),
-        working=activations + (tokens[0] if isinstance(tokens, tuple) else 0) * _VOCABULARY_ENTRY,
+        working=activations + vocabulary * _VOCABULARY_ENTRY,
         libraries=_LIBRARIES * first,
+        vocabulary=vocabulary,
     )
 
 

@@ -92,6 +92,7 @@ class ModelFacts(Struct, frozen=True):
     pool: int
     working: int
     libraries: int  # 0 once any model has been loaded
+    vocabulary: int  # how many tokens
 
     @property
     def memory(self) -> int:

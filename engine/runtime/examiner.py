@@ -83,7 +83,8 @@ class Examiner:
         self, recipe: Recipe, targets: Targets, source: str, report: Report
     ) -> list[Divergence]:
         ours = self._backend
-        options = ModelOptions(PAGE_SIZE, ours.options.kv_type, ours.options.threads, ours.options.gpu_layers)
+        layers = 0 if ours.device == "CPU" else None
+        options = ModelOptions(PAGE_SIZE, ours.options.kv_type, ours.options.threads, layers)
         loaded = await load_backend(source, options, report)
         other = Examiner(loaded, self._revisions, self._limit)
         try:

@@ -13,7 +13,7 @@ from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out, wi
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
-from engine.backend.native.weights import Weights, take_error
+from engine.backend.native.weights import Weights, failure, take_error
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KV_VALUE_BYTES, KvType
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for
@@ -42,7 +42,7 @@ def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int) -> 
     options.kv_unified = options.swa_full = options.no_perf = True
     context = llama.llama_init_from_model(weights.handle, options)
     if not context:
-        raise EngineError(f"Cannot create a {kv_type} KV pool for {weights.path.name}: {take_error()}")
+        raise failure(f"Cannot create a {kv_type} KV pool for {weights.path.name}", take_error())
     return context
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 from llama_cpp._ctypes_extensions import load_shared_library
-from llama_cpp._ggml import libggml, libggml_base_path
+from llama_cpp._ggml import libggml as libggml
+from llama_cpp._ggml import libggml_base_path
 
 F32, F16, Q8_0, I32 = 0, 1, 8, 26
 FLAG_INPUT, FLAG_COMPUTE = 1, 16
@@ -45,47 +46,45 @@ class _ContextOptions(ctypes.Structure):
     _fields_ = (("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool))
 
 
-def _bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _libbase) -> Any:
-    # PYFUNCTYPE keeps the GIL: these calls take less time than handing it over would.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, library))
+def bind(name: str, result: Any, *arguments: Any, library: ctypes.CDLL = _libbase, slow: bool = False) -> Any:
+    # PYFUNCTYPE keeps the GIL: most calls take less time than handing it over would.
+    return (ctypes.CFUNCTYPE if slow else ctypes.PYFUNCTYPE)(result, *arguments)((name, library))
 
 
 tensor_at = Tensor.from_address
-_new_tensor = _bind("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)
-_set_input = _bind("ggml_set_input", None, c_void_p)
-_set_output = _bind("ggml_set_output", None, c_void_p)
-_sum = _bind("ggml_sum", c_void_p, c_void_p, c_void_p)
-mul_mat = _bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
-concat = _bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
-mul_mat_id = _bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
-reshape_2d = _bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
-reshape_3d = _bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
-expand = _bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
-node_count = _bind("ggml_graph_n_nodes", c_int, c_void_p)
-_tensor_overhead = _bind("ggml_tensor_overhead", c_size_t)
-_context_new = _bind("ggml_init", c_void_p, _ContextOptions)
-_context_free = _bind("ggml_free", None, c_void_p)
-_buffer_new = _bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
-_buffer_clear = ctypes.CFUNCTYPE(None, c_void_p, ctypes.c_uint8)(("ggml_backend_buffer_clear", _libbase))
-_buffer_usage = _bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
-_is_host = _bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
-_buffer_free = _bind("ggml_backend_buffer_free", None, c_void_p)
-_nodes = _bind("ggml_graph_nodes", c_void_p, c_void_p)
-_op_name = _bind("ggml_op_name", c_char_p, c_int)
-_set = _bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_get = _bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_device_count = _bind("ggml_backend_dev_count", c_size_t, library=libggml)
-_device = _bind("ggml_backend_dev_get", c_void_p, c_size_t, library=libggml)
-_device_type = _bind("ggml_backend_dev_type", c_int, c_void_p)
-_device_description = _bind("ggml_backend_dev_description", c_char_p, c_void_p)
-_gguf_open = ctypes.CFUNCTYPE(c_void_p, c_char_p, _GgufOptions)(("gguf_init_from_file", _libbase))
-_gguf_free = _bind("gguf_free", None, c_void_p)
-_gguf_find = _bind("gguf_find_key", c_int64, c_void_p, c_char_p)
-_gguf_type = _bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
-_gguf_string = _bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
+_new_tensor = bind("ggml_new_tensor_4d", c_void_p, c_void_p, c_int, *[c_int64] * 4)
+_set_input = bind("ggml_set_input", None, c_void_p)
+_set_output = bind("ggml_set_output", None, c_void_p)
+_sum = bind("ggml_sum", c_void_p, c_void_p, c_void_p)
+mul_mat = bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
+concat = bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
+mul_mat_id = bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
+reshape_2d = bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
+reshape_3d = bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
+expand = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
+node_count = bind("ggml_graph_n_nodes", c_int, c_void_p)
+_tensor_overhead = bind("ggml_tensor_overhead", c_size_t)
+_context_new = bind("ggml_init", c_void_p, _ContextOptions)
+_context_free = bind("ggml_free", None, c_void_p)
+_buffer_new = bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
+_buffer_clear = bind("ggml_backend_buffer_clear", None, c_void_p, ctypes.c_uint8, slow=True)
+_buffer_usage = bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
+_is_host = bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
+_buffer_free = bind("ggml_backend_buffer_free", None, c_void_p)
+_nodes = bind("ggml_graph_nodes", c_void_p, c_void_p)
+_op_name = bind("ggml_op_name", c_char_p, c_int)
+_set = bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_get = bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, _GgufOptions, slow=True)
+_gguf_free = bind("gguf_free", None, c_void_p)
+_gguf_find = bind("gguf_find_key", c_int64, c_void_p, c_char_p)
+_gguf_type = bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
+_gguf_string = bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
+_gguf_tensors = bind("gguf_get_n_tensors", c_int64, c_void_p)
+_gguf_tensor_name = bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
+_gguf_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 _GGUF_STRING = 8
 _WEIGHTS_USAGE = 1
-_GPU_TYPES = (1, 2)  # discrete and integrated
 
 
 @functools.cache
@@ -174,9 +173,16 @@ def borrow(tensor: int, rows: int) -> np.ndarray:
     return values
 
 
-def gpu_names() -> list[str]:
-    devices = [_device(index) for index in range(_device_count())]
-    return [_device_description(device).decode() for device in devices if _device_type(device) in _GPU_TYPES]
+def tensor_sizes(path: bytes) -> dict[str, int]:
+    """From a GGUF header; none if that is unreadable."""
+    if not (header := _gguf_open(path, _GgufOptions(True, None))):
+        return {}
+    sizes = {
+        _gguf_tensor_name(header, index).decode(errors="replace"): _gguf_tensor_size(header, index)
+        for index in range(_gguf_tensors(header))
+    }
+    _gguf_free(header)
+    return sizes
 
 
 def header_strings(path: bytes, *keys: str) -> dict[str, str] | None:
@@ -192,3 +198,9 @@ def header_strings(path: bytes, *keys: str) -> dict[str, str] | None:
     }
     _gguf_free(header)
     return values
+
+
+def gpu_names() -> list[str]:
+    from engine.backend.native import devices
+
+    return [device.name for device in devices.find()]

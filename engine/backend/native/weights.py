@@ -4,13 +4,13 @@ import ctypes
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import llama_cpp.llama_cpp as llama
 
-from engine.backend.native import ggml
+from engine.backend.native import devices, ggml
 from engine.protocol.errors import EngineError
 
 _LOG_ERROR = 4
@@ -30,6 +30,10 @@ llama.llama_log_set(_log, ctypes.c_void_p())
 llama.llama_backend_init()
 
 
+class OutOfMemory(EngineError):
+    pass
+
+
 def take_error() -> str:
     """llama.cpp's first complaint since the last call, without the name of the function that made it."""
     text = _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
@@ -37,7 +41,13 @@ def take_error() -> str:
     return text.removeprefix("error loading model: ")
 
 
-def _open(path: Path, gpu_layers: int, on_progress: Callable[[float], bool]) -> Any:
+def failure(what: str, reason: str) -> EngineError:
+    return (OutOfMemory if "alloc" in reason else EngineError)(f"{what}: {reason}")
+
+
+def _open(
+    path: Path, gpu_layers: int, places: Sequence[devices.Device], on_progress: Callable[[float], bool]
+) -> Any:
     _errors.clear()
     header = ggml.header_strings(os.fsencode(path), "general.type", "general.architecture")
     if header is None:
@@ -48,6 +58,7 @@ def _open(path: Path, gpu_layers: int, on_progress: Callable[[float], bool]) -> 
         raise EngineError(f"{path} is a multimodal projector (mmproj), not a language model.")
     options = llama.llama_model_default_params()
     options.n_gpu_layers = gpu_layers
+    options.devices = ctypes.cast(devices.handles(places), ctypes.c_void_p)
     options.progress_callback = llama.llama_progress_callback(lambda fraction, _: on_progress(fraction))
     handle = llama.llama_model_load_from_file(os.fsencode(path), options)
     if handle:
@@ -55,21 +66,28 @@ def _open(path: Path, gpu_layers: int, on_progress: Callable[[float], bool]) -> 
     reason = take_error()
     if "not within the file bounds" in reason:
         raise EngineError(f"{path} is truncated: its weights end early. Download it again.")
-    raise EngineError(f"Cannot load {path}: {reason}")
+    raise failure(f"Cannot load {path}", reason)
 
 
 class Weights:
     """Freed with its last reference, so a tokenizer call on another thread can never outlive it."""
 
     def __init__(
-        self, path: Path, gpu_layers: int | None = None, on_progress: Callable[[float], bool] = lambda _: True
+        self,
+        path: Path,
+        gpu_layers: int | None = None,
+        on_progress: Callable[[float], bool] = lambda _: True,
+        workers: Sequence[str] = (),
     ) -> None:
         """`on_progress` gets the fraction loaded, and returns False to give up."""
         self.path = path
-        self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, on_progress)
+        places = devices.find(workers) if gpu_layers != 0 else []
+        self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, places, on_progress)
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         self._vocab: Any = llama.llama_model_get_vocab(self.handle)
-        self.device = (", ".join(ggml.gpu_names()) if gpu_layers != 0 else "") or "CPU"
+        self.device = ", ".join(dict.fromkeys(place.name for place in places)) or "CPU"
+        if places and gpu_layers and gpu_layers < (layers := llama.llama_model_n_layer(self.handle) + 1):
+            self.device += f", {gpu_layers} of {layers} layers"
         self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE

@@ -1,0 +1,94 @@
+"""Decides how many layers, and how large a pool, go into the devices' free memory."""
+
+import itertools
+import re
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from engine.protocol.errors import DoesNotFit
+from engine.protocol.values import ModelOptions, Offer, spelled_size
+from engine.scheduler.work import cells_for, pages_for
+
+_SMALLEST_POOL, _SMALLEST_OFFER = 4096, 256  # tokens; the first is the least that we choose unasked
+_MOST_SPARED = 1 << 30  # a tenth of a device's free memory, up to this, is left to its driver and to probes
+
+
+class Room(NamedTuple):
+    device: str
+    free: int
+
+
+class Needs(NamedTuple):
+    """In bytes. As in llama.cpp, the output counts as the last layer, and has no share of the pool."""
+
+    layers: list[int]
+    cell: float  # one token in one layer
+    working: int  # on each device
+    logits: int
+
+    @staticmethod
+    def by_layer(tensors: Mapping[str, int], blocks: int) -> list[int]:
+        """The input embeddings stay on the host, unless they are the output's weights too."""
+        layers = [0] * (blocks + 1)
+        for name, size in tensors.items():
+            if (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) < blocks:
+                layers[int(block[1])] += size
+            elif name.startswith("output") or (
+                name == "token_embd.weight" and "output.weight" not in tensors
+            ):
+                layers[-1] += size
+        return layers
+
+    def on(self, rooms: Sequence[Room], count: int, kv_tokens: int) -> list[int]:
+        """For each device. llama.cpp deals the last `count` layers out in proportion to free memory."""
+        pool = int(self.cell * cells_for(pages_for(kv_tokens)))
+        sizes = [*(size + pool for size in self.layers[:-1]), self.layers[-1] + self.logits][-count:]
+        borders = list(itertools.accumulate(max(room.free, 1) for room in rooms))
+        shares = [0] * len(rooms)
+        for index, size in enumerate(sizes):
+            shares[bisect_right(borders, borders[-1] * index / count)] += size
+        return [share and share + self.working for share in shares]
+
+
+def fit(
+    name: str, needs: Needs, rooms: Sequence[Room], options: ModelOptions
+) -> tuple[ModelOptions, str | None]:
+    """The options to load with, and what was given up. Only what the user has left at its default gives way."""
+
+    def shortage(count: int, kv_tokens: int) -> str | None:
+        for room, size in zip(rooms, needs.on(rooms, count, kv_tokens), strict=True):
+            if size and (size := size + min(room.free // 10, _MOST_SPARED)) > room.free:
+                return f"{name} needs {spelled_size(size)} on {room.device}, which has {spelled_size(room.free)} free."
+        return None
+
+    total, tokens = len(needs.layers), options.kv_tokens
+    asked = min(options.gpu_layers or total, total)
+    if not (reason := shortage(asked, tokens)):
+        return options, None
+    halves = [tokens >> shift for shift in range(1, (tokens // _SMALLEST_OFFER).bit_length())]
+    pool = next((size for size in halves if not shortage(asked, size)), 0)
+    layers = next((count for count in range(asked - 1, 1, -1) if not shortage(count, tokens)), 0)
+    if options.gpu_layers is None:
+        if tokens == ModelOptions().kv_tokens and pool >= _SMALLEST_POOL:
+            return replace(options, kv_tokens=pool), f"{reason} So its KV pool holds only {pool:,} tokens."
+        if layers:
+            return (
+                replace(options, gpu_layers=layers),
+                f"{reason} So {total - layers} of its {total} layers run on the CPU, which is slower.",
+            )
+    raise refusal(reason, options, layers, pool)
+
+
+def refusal(reason: str, options: ModelOptions, layers: int, pool: int) -> DoesNotFit:
+    """It offers so many layers, and so many tokens, unless they are 0."""
+    ways = [
+        (pool, f"a pool of {pool:,} tokens", f"--kv-tokens {pool}", replace(options, kv_tokens=pool)),
+        (layers, f"{layers} GPU layers", f"--gpu-layers {layers}", replace(options, gpu_layers=layers)),
+        (True, "the CPU alone", "--gpu-layers 0", replace(options, gpu_layers=0)),
+    ]
+    ways = [way for way in ways if way[0]]
+    advice = ", or ".join(f"{label} ({flag})" for _, label, flag, _ in ways)
+    return DoesNotFit(f"{reason} Try {advice}.", [Offer(label, less) for _, label, _, less in ways])
