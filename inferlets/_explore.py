@@ -1,6 +1,6 @@
 """What the window runs to explore from a token: it computes the context again, and grows a tree from its end.
 
-The first blob is that context, as the window has worked it out. A checkpoint follows for each adapter in it.
+The first blob is that context, as the window has worked it out. A checkpoint follows for each trained adapter in it.
 """
 
 import json
@@ -49,10 +49,11 @@ async def main(
 ) -> str:
     given = json.loads(await inferlet.receive_blob())
     recipe, model = given["recipe"], inferlet.model(given["recipe"]["model"])
-    adapters = {
+    adapters: dict[int | None, inferlet.Adapter | str] = {
         name: inferlet.Adapter.load(await inferlet.receive_blob(), model)
         for name in given["revisions"]
     }
+    adapters |= {revision: name for name, revision in given["loras"].items()}
     queue, count = inferlet.Queue(model, "low"), len(recipe["tokens"])
     pages = inferlet.Page.allocate(-(-(count + most) // model.page_size), model)
 

@@ -36,11 +36,12 @@ def folder(tmp_path_factory):
 def test_variants_of_any_rank_match_transformers_as_the_bank_grows_and_overflows(
     folder, monkeypatch, form, place, request
 ):
-    if place == "device":
-        request.getfixturevalue("device")
+    options = ModelOptions(
+        512, "f32", workers=(request.getfixturevalue("device"),) if place == "device" else ()
+    )
     if place == "dense fallback":
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
-    backend, reference = Backend(folder / f"{form}.gguf", ModelOptions(512, "f32")), Reference(folder)
+    backend, reference = Backend(folder / f"{form}.gguf", options), Reference(folder)
     geometry = backend.geometry
     assert geometry == (2, 128, (256, 128, 128))
     monkeypatch.setattr(slots, "BANK_BYTES", 3 * 4 * 2 * geometry.size(16))  # three slots at rank 16

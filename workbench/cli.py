@@ -3,9 +3,12 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import (
@@ -14,6 +17,7 @@ from engine.protocol.values import (
     MAX_SEED,
     MAX_THREADS,
     STARTER_MODEL,
+    LoraFile,
     ModelOptions,
 )
 
@@ -29,6 +33,21 @@ def _whole_number(low: int, high: int) -> Callable[[str], int]:
     return convert
 
 
+def _named(text: str) -> tuple[str | None, str]:
+    match = re.fullmatch(r"([\w.-]+)=(.+)", text)
+    return (match[1], match[2]) if match else (None, text)
+
+
+class _AddLora(argparse.Action):
+    def __call__(self, _: object, options: argparse.Namespace, text: Any, __: object = None) -> None:
+        name, path = _named(text)
+        file = LoraFile.at(path)
+        options.lora = [
+            *options.lora,
+            (max(len(options.model) - 1, 0), replace(file, name=name or file.name)),
+        ]
+
+
 def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> None:
     group = parser.add_argument_group("engine")
     group.add_argument(
@@ -37,6 +56,13 @@ def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> 
         default=[],
         metavar="[ALIAS=]M",
         help=f"a GGUF file, a Hugging Face folder or owner/repo[:QUANT]; repeat for more (default: {default_model})",
+    )
+    group.add_argument(
+        "--lora",
+        action=_AddLora,
+        default=[],
+        metavar="[NAME=]PATH",
+        help="a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more",
     )
     group.add_argument(
         "--kv-tokens",
@@ -62,20 +88,19 @@ def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> 
         "--gpu-layers",
         type=_whole_number(0, MAX_GPU_LAYERS),
         metavar="N",
-        help="layers on the GPU (default: all)",
+        help="layers on the GPU (default: as many as fit)",
     )
 
 
-def _model_options(options: argparse.Namespace) -> ModelOptions:
-    return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers)
+def _model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOptions:
+    """For the model of that index."""
+    loras = tuple(file for owner, file in options.lora if owner == model)
+    return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers, loras=loras)
 
 
-def _loads(models: list[str], options: ModelOptions) -> list[LoadModel]:
-    named = [re.fullmatch(r"([\w.-]+)=(.+)", model) for model in models]
-    return [
-        LoadModel(match[2], options, match[1]) if match else LoadModel(model, options)
-        for model, match in zip(models, named, strict=True)
-    ]
+def _loads(options: argparse.Namespace, default: Sequence[str] = ()) -> list[LoadModel]:
+    named = map(_named, options.model or default)
+    return [LoadModel(source, _model_options(options, n), alias) for n, (alias, source) in enumerate(named)]
 
 
 def _run(arguments: list[str]) -> int:
@@ -114,7 +139,7 @@ def _run(arguments: list[str]) -> int:
 
     from workbench.headless import run
 
-    loads = _loads(options.model or [STARTER_MODEL], _model_options(options))
+    loads = _loads(options, [STARTER_MODEL])
     return run(
         options.program,
         arguments[split + 1 :],
@@ -166,7 +191,7 @@ def _doctor(arguments: list[str]) -> int:
 
     from workbench.headless.doctor import doctor
 
-    return doctor(_loads(options.model, _model_options(options)), _model_options(options))
+    return doctor(_loads(options), _model_options(options))
 
 
 def _window(arguments: list[str]) -> int:
@@ -187,6 +212,8 @@ def _window(arguments: list[str]) -> int:
     )
     _add_engine_options(parser, "the last one used")
     options = parser.parse_intermixed_args(arguments)
+    if options.lora and not options.model:
+        parser.error("--lora needs a --model; the model manager keeps LoRAs for the last one used")
 
     from workbench import display
 
@@ -196,9 +223,9 @@ def _window(arguments: list[str]) -> int:
 
     from workbench.ui.app import run_window
 
-    model_options = _model_options(options)
+    model_options = _model_options(options, None)
     given = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return run_window(options.files, _loads(options.model, model_options), model_options, given)
+    return run_window(options.files, _loads(options), model_options, given)
 
 
 def main() -> int:

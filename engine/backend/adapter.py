@@ -7,7 +7,7 @@ widths of Q, K and V), with Q and K in Hugging Face's order. docs/adapters.md gi
 import itertools
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,31 @@ MIN_SIGMA, MIN_VARIANCE, MAX_VARIANCE = 1e-7, 1e-8, 1e4
 _TINY = 1e-12
 
 _versions = itertools.count(1)
+
+Target = tuple[int, str]  # a layer, and GGUF's name for one of its matrices
+Matrices = dict[Target, tuple[Floats, Floats]]  # down (rank x inputs) and up (outputs x rank), with the scale
+
+
+class Lora(NamedTuple):
+    """From a file. Its revision is a hash, and so the same in every engine."""
+
+    matrices: Matrices
+    revision: int
+
+
+def paired(up: Floats, head: int) -> Floats:
+    """For a graph that rotates neighbours, where Hugging Face rotates halves of a head."""
+    return up.reshape(-1, 2, head // 2, up.shape[1]).swapaxes(1, 2).reshape(up.shape)
+
+
+def fused(matrices: Matrices, targets: Collection[Target], widths: Sequence[int]) -> Matrices:
+    """Where one product gives Q, K and V, their matrices become blocks along its diagonal."""
+    result = dict(matrices)
+    for layer in {layer for layer, name in matrices.keys() - set(targets)}:
+        parts = {n: result.pop(key) for n in range(3) if (key := (layer, f"attn_{'qkv'[n]}")) in result}
+        ups = [np.pad(up, ((sum(widths[:n]), sum(widths[n + 1 :])), (0, 0))) for n, (_, up) in parts.items()]
+        result[layer, "attn_qkv"] = np.vstack([down for down, _ in parts.values()]), np.hstack(ups)
+    return result
 
 
 class Geometry(NamedTuple):
@@ -182,3 +207,14 @@ class Adapter:
         """Name the state that a command is about to give it. At random, so that no other engine has that name."""
         self.revision = secrets.randbits(53)
         return self.revision
+
+
+@dataclass(eq=False)
+class FileAdapter:
+    """Stands in a pass where an `Adapter` would."""
+
+    weights: Lora
+
+    @property
+    def revision(self) -> int:
+        return self.weights.revision

@@ -3,7 +3,7 @@
 import gc
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,19 +11,21 @@ import psutil
 import torch
 
 from engine.backend import sampling
+from engine.backend.adapter import Adapter, FileAdapter
 from engine.backend.bench import Bench, Workspace
 from engine.backend.chat import Chat, Conversation, Transcript
 from engine.backend.digest import sampled_digest
 from engine.backend.grammar import Grammars
+from engine.backend.lora import Base, read_lora
 from engine.backend.native.decoder import Decoder
-from engine.backend.native.weights import Weights
+from engine.backend.native.weights import OutOfMemory, Weights
 from engine.backend.slots import AdapterSlots
 from engine.backend.softmax import Surveyor
 from engine.backend.splitting import split_pattern
 from engine.backend.template import ChatError, ChatTemplate
 from engine.backend.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions, Prompt
+from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
 gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
@@ -76,7 +78,8 @@ class Backend:
         self.options = options
         self.digest = sampled_digest(path)
         self._weights = weights
-        self._decoder, self._slots = self._workspace(self.pages)
+        self.loras: dict[str, FileAdapter] = {}
+        self._decoder, self._slots = self._workspace(self.pages, options.loras)
         self.bench = Bench(self._workspace)
         self.tokenizer = tokenizer = Tokenizer(weights)
         self._spellings = [
@@ -100,10 +103,24 @@ class Backend:
         self._decoder.close()
         del self.bench, self._weights  # the bench refers back to this object
 
-    def _workspace(self, pages: int) -> Workspace:
+    def _workspace(self, pages: int, files: Sequence[LoraFile] = ()) -> Workspace:
+        """`files` join the LoRAs."""
         decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads)
-        paired_head = decoder.head_size if self._weights.rotates_neighbours else None
-        return Workspace(decoder, decoder.geometry and AdapterSlots(decoder, decoder.geometry, paired_head))
+        widths = decoder.geometry.widths if decoder.geometry else ()
+        weights, slots = self._weights, AdapterSlots(decoder)
+        base = Base(weights.architecture, decoder.shapes, widths, decoder.paired_head, weights.query_factor)
+        try:
+            for file in files:
+                if file.name in self.loras:
+                    raise EngineError(f"Two LoRAs are called {file.name}. Name one: --lora NAME={file.path}")
+                self.loras[file.name] = FileAdapter(read_lora(file, base))
+            slots.hold([each.weights for each in self.loras.values()])
+        except (EngineError, MemoryError) as error:
+            decoder.close()
+            raise (
+                error if isinstance(error, EngineError) else OutOfMemory(f"Cannot hold the LoRAs: {error}")
+            ) from None
+        return Workspace(decoder, slots)
 
     def _template(self, override: str | None) -> ChatTemplate:
         return ChatTemplate(override or self._own_template, *self._spellings)
@@ -184,12 +201,13 @@ class Backend:
             else:
                 kinds.setdefault(chunk.tokens[0] == EMBEDDED, []).append(index)
         for indices in kinds.values():
-            variants = list(dict.fromkeys(filter(None, (chunks[index].adapter for index in indices))))
-            rank = max((adapter.weights.settings.rank for adapter, _ in variants), default=1)
-            size = self._slots.capacity(rank) if self._slots else 1
-            for low in range(0, len(variants) or 1, size):
-                served = {*variants[low : low + size], *([] if low else [None])}
-                yield [index for index in indices if chunks[index].adapter in served]
+            adapters = [chunks[index].adapter for index in indices]
+            trained = list(dict.fromkeys(each for each in adapters if each and isinstance(each[0], Adapter)))
+            ranks = [adapter.weights.settings.rank for adapter, _ in trained]
+            size = self._slots.capacity(max(ranks)) if ranks else 1
+            groups: dict[object, int] = {variant: place // size for place, variant in enumerate(trained)}
+            for group in range(max(groups.values(), default=0) + 1):
+                yield [index for index in indices if groups.get(chunks[index].adapter, 0) == group]
 
     def _run_group(self, batch: Batch, group: list[int], errors: dict[int, Exception]) -> None:
         chunks = [batch.chunks[index] for index in group]
@@ -197,7 +215,7 @@ class Backend:
             (chunk.adapter[0].weights, chunk.adapter[1]) if chunk.adapter else None for chunk in chunks
         ]
         try:
-            slots = self._slots.assign(variants) if self._slots and any(variants) else None
+            slots = self._slots.assign(variants) if any(variants) else None
             self._store([batch.rows[index] for index in group], self._decoder.forward(chunks, slots))
         except (OverflowError, MemoryError) as error:
             if len(group) == 1:

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.adapter import Weights
+from engine.backend.adapter import Lora, Weights
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.probes import Probe
 from engine.backend.plan import Plan
 from engine.backend.slots import AdapterSlots
-from engine.protocol.errors import EngineError
 from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Vector, pages_for
 
 _FEWEST_PAGES = 32
@@ -21,7 +20,7 @@ _FEWEST_PAGES = 32
 
 class Workspace(NamedTuple):
     decoder: Decoder
-    slots: AdapterSlots | None
+    slots: AdapterSlots
 
 
 class Bench:
@@ -40,7 +39,7 @@ class Bench:
         self._space, self._pages, self._plan = None, 0, None
 
     def compute(
-        self, plan: Plan, adapters: Mapping[int, Weights], end: int, wanted: list[int]
+        self, plan: Plan, adapters: Mapping[int, Weights | Lora], end: int, wanted: list[int]
     ) -> Iterator[tuple[list[int], Floats]]:
         """Run the inputs up to `end`, a chunk at each step. A step gives some of `wanted`, and their logits."""
         space, sources, rows = self._room_for(plan), set(plan.sources.values()), set(wanted)
@@ -64,7 +63,7 @@ class Bench:
             yield [outputs[row] for row in kept], logits[kept]
 
     def examine(
-        self, plan: Plan, adapters: Mapping[int, Weights], index: int, probe: Probe | None
+        self, plan: Plan, adapters: Mapping[int, Weights | Lora], index: int, probe: Probe | None
     ) -> tuple[list[int], Floats]:
         """Run a computed input again. Gives the inputs that it sees, and its logits or what the probe finds."""
         assert self._space
@@ -95,11 +94,10 @@ class Bench:
             vectors,
         )
 
-    def _slots(self, plan: Plan, adapters: Mapping[int, Weights], index: int) -> list[int] | None:
+    def _slots(self, plan: Plan, adapters: Mapping[int, Weights | Lora], index: int) -> list[int] | None:
         if not (adapter := plan.adapter(index)):
             return None
-        if not (self._space and self._space.slots):
-            raise EngineError("This model takes no adapters.")
+        assert self._space
         return self._space.slots.assign([(adapters[adapter[0]], adapter[1])])
 
     def _room_for(self, plan: Plan) -> Workspace:

@@ -14,6 +14,7 @@ from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
 GPU_STEP, CPU_STEP = 256, 64
 _HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
 _OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
+TRAINED, FILES = 1, -1  # the banks of adapters
 
 
 class Shape(NamedTuple):
@@ -32,8 +33,15 @@ class Layout(NamedTuple):
     rows: Ints | None  # [slice, column]: a cell, or -1. Without it, column j is cell `first_cell + j`
     mask: NDArray[np.uint16]  # [token, column]
     outputs: list[int]
-    slots: Ints | None = None  # for each token, where its adapter is in the bank
+    slots: Ints | None = None  # for each token, its adapter's slot times the sign of its bank
     near_mask: NDArray[np.uint16] | None = None  # for the layers that have a sliding window
+
+    @property
+    def banks(self) -> list[int]:
+        """The signs of those that it needs."""
+        return (
+            [] if self.slots is None else [sign for sign in (TRAINED, FILES) if (sign * self.slots > 0).any()]
+        )
 
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:

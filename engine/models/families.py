@@ -160,6 +160,7 @@ class Shape:
         local = config.get("rope_local_base_freq") or self._rope("sliding_attention")["rope_theta"]
         writer.add_float32(f"{writer.arch}.rope.freq_base_swa", local)
         if self.architecture is MODEL_ARCH.GEMMA2:
+            writer.add_string("workbench.query_factor", repr(self.query_factor))  # a LoRA needs it too
             writer.add_attn_logit_softcapping(config["attn_logit_softcapping"])
             writer.add_final_logit_softcapping(config["final_logit_softcapping"])
         elif cap := config.get("final_logit_softcapping"):

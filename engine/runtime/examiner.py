@@ -8,9 +8,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec.structs import replace
 
 from engine.backend import checkpoint
-from engine.backend.adapter import Weights
+from engine.backend.adapter import Lora, Weights
 from engine.backend.plan import Plan
 from engine.jobs import Report
 from engine.protocol.errors import EngineError
@@ -48,6 +49,8 @@ class Examiner:
     async def adapter(self, revision: int) -> bytes:
         weights, geometry = self._revisions[revision], self._backend.geometry
         assert geometry
+        if isinstance(weights, Lora):
+            raise EngineError("That adapter is a LoRA file, which has no checkpoint.")
         return await asyncio.to_thread(checkpoint.encode, weights, geometry)
 
     async def logits(self, recipe: Recipe, index: int) -> bytes:
@@ -85,6 +88,9 @@ class Examiner:
         ours = self._backend
         layers = 0 if ours.device == "CPU" else None
         options = ModelOptions(PAGE_SIZE, ours.options.kv_type, ours.options.threads, layers)
+        used = {adapter[0] for _, adapter in recipe.adapters if adapter}
+        files = [file for file in ours.options.loras if ours.loras[file.name].revision in used]
+        options = replace(options, loras=tuple(files))
         loaded = await load_backend(source, options, report)
         other = Examiner(loaded, self._revisions, self._limit)
         try:
@@ -119,7 +125,7 @@ class Examiner:
             return await self._thread.call(lambda: self._backend.bench.examine(plan, adapters, index, probe))
 
     async def _steps(
-        self, plan: Plan, adapters: dict[int, Weights], wanted: list[int], end: int = 0
+        self, plan: Plan, adapters: dict[int, Weights | Lora], wanted: list[int], end: int = 0
     ) -> AsyncIterator[tuple[list[int], Floats]]:
         """Only those chunks that have wanted inputs."""
         end = end or plan.cut_after(max(wanted, default=0))
@@ -138,7 +144,7 @@ class Examiner:
     @asynccontextmanager
     async def _working(
         self, recipe: Recipe, targets: Targets
-    ) -> AsyncIterator[tuple[Plan, dict[int, Weights]]]:
+    ) -> AsyncIterator[tuple[Plan, dict[int, Weights | Lora]]]:
         if (count := len(recipe.tokens)) > self._limit:
             raise EngineError(
                 f"Computing this again takes {count:,} tokens, and the KV pool holds {self._limit:,}. "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from engine.backend.adapter import Adapter
+from engine.backend.adapter import Adapter, FileAdapter
 from engine.protocol.values import Sampler, WriteId
 from engine.resources import masks
 from engine.resources.allowance import Charge
@@ -71,7 +71,7 @@ class ForwardPass:
         self._priority = queue.priority
         self._by_position = by_position
         self._last_length = 0
-        self._adapter: Adapter | None = None
+        self._adapter: Adapter | FileAdapter | None = None
         self._seed = 0
         self._contents = _Contents(Charge(queue.run.allowance))
 
@@ -99,6 +99,9 @@ class ForwardPass:
 
     def set_adapter(self, pointer: int) -> None:
         (self._adapter,) = self.queue.holdings("adapters").items([pointer])
+
+    def set_lora(self, name: str) -> None:
+        self._adapter, self._seed = self.queue.run.lora(self.queue.model, name), 0
 
     def set_seed(self, seed: int) -> None:
         if self._adapter is None:
@@ -197,7 +200,7 @@ class ForwardPass:
             raise ValueError(f"the mask has {len(contents.mask)} rows for {count} inputs")
         if blank := [index for index, embedding in contents.embedded.items() if not embedding.vector]:
             raise ValueError(f"input {blank[0]} is an embedding that no pass has written")
-        if self._adapter and not self._adapter.settings:
+        if isinstance(self._adapter, Adapter) and not self._adapter.settings:
             raise ValueError("the pass's adapter has not been initialized")
         self.queue.check_room()
         return outputs

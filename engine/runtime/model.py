@@ -79,6 +79,7 @@ class ServedModel:
             backend.trained_context,
             backend.digest,
             backend.warning,
+            {name: lora.revision for name, lora in backend.loras.items()},
         )
         self.pool = PagePool(backend.pages)
         others = [
@@ -88,7 +89,7 @@ class ServedModel:
         ]
         self.pools: dict[ResourceKind, Pool] = {pool.kind: pool for pool in (self.pool, *others)}
         self.logits = LogitCache(len(backend.tokenizer.pieces))
-        self.revisions = Revisions()
+        self.revisions = Revisions(lora.weights for lora in backend.loras.values())
         self.examiner = Examiner(loaded, self.revisions, backend.pages * PAGE_SIZE)
         self.busy = False  # a batch is in flight or about to form
         self._journal = journal

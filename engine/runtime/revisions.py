@@ -1,6 +1,8 @@
 """The latest states of a model's adapters, so that passes can be run again after their adapter has moved on."""
 
-from engine.backend.adapter import Weights
+from collections.abc import Iterable
+
+from engine.backend.adapter import Lora, Weights
 from engine.protocol.errors import EngineError
 
 KEPT_BYTES = 128 << 20
@@ -11,15 +13,18 @@ def _size(weights: Weights) -> int:
 
 
 class Revisions:
-    def __init__(self) -> None:
+    def __init__(self, files: Iterable[Lora]) -> None:
+        self._files = {file.revision: file for file in files}
         self._kept: dict[int, Weights] = {}  # the oldest first
         self._size = 0
 
-    def __getitem__(self, revision: int) -> Weights:
+    def __getitem__(self, revision: int) -> Weights | Lora:
+        if revision in self._files:
+            return self._files[revision]
         if revision not in self._kept:
             raise EngineError(
                 "The adapter that this token was computed with is gone. "
-                f"A model keeps the latest {KEPT_BYTES >> 20} MiB of adapters while it is loaded."
+                f"A model keeps the latest {KEPT_BYTES >> 20} MiB of adapters while it is loaded, and the LoRA files that it was loaded with."
             )
         return self._kept[revision]
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from msgspec import Struct
 
+from engine.backend.adapter import FileAdapter
 from engine.protocol import events
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Event, Notice, Output, Vocabulary
@@ -113,6 +114,7 @@ class Run:
         )
         self._holdings: dict[Pool, Holdings] = {}
         self._tracers: dict[ServedModel, Tracer] = {}
+        self._used_loras: set[FileAdapter] = set()
         self._blob_bytes = 0
         self._untold = self._unbroken = 0.0
         self._sites: list[Site | None] = [None]
@@ -161,7 +163,18 @@ class Run:
             self.witness("model", model.name, model.info.digest)
         return model
 
-    def witness(self, kind: Literal["model", "export", "checkpoint"], name: str, fingerprint: str) -> None:
+    def lora(self, model: ServedModel, name: str) -> FileAdapter:
+        if not (lora := model.backend.loras.get(name)):
+            loaded = ", ".join(model.backend.loras) or "none; --lora loads one"
+            raise ValueError(f"{model.name} has no LoRA called {name[:200]!r}; it has {loaded}")
+        if lora not in self._used_loras:
+            self._used_loras.add(lora)
+            self.witness("LoRA", name, f"{lora.revision:x}")
+        return lora
+
+    def witness(
+        self, kind: Literal["model", "export", "checkpoint", "LoRA"], name: str, fingerprint: str
+    ) -> None:
         """Note on the tape what a replay would need to find unchanged."""
         self.tape.add(witness := tape.Witness(kind, name, fingerprint))
         if self.watcher:
@@ -359,6 +372,7 @@ class Run:
             self.used_models,
             self._holdings,
             self._tracers,
+            self._used_loras,
             self.mailbox.unread,
             self.blobs.unread,
         ):

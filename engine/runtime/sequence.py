@@ -124,6 +124,10 @@ class Sequence:
         self._change_view(self._view._replace(adapter=adapter and (adapter, seed)), caller)
         self._hold_adapter([] if number is None else [number])
 
+    def set_lora(self, name: str, caller: Caller) -> None:
+        self._change_view(self._view._replace(adapter=(self.run.lora(self.model, name), 0)), caller)
+        self._hold_adapter([])
+
     def drop_hidden(self, caller: Caller) -> int:
         """Give back the full pages whose tokens are all hidden, and say how many."""
         self._flush(len(self.tokens) - 1, caller)

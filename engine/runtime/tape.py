@@ -98,7 +98,7 @@ class Passed(_Entry, tag=11):
 class Witness(_Entry, tag=5):
     """Something that the run relied on, and that may change or go."""
 
-    kind: Literal["model", "export", "checkpoint"]
+    kind: Literal["model", "export", "checkpoint", "LoRA"]
     name: str
     fingerprint: str
 

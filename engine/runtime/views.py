@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.adapter import Adapter
+from engine.backend.adapter import Adapter, FileAdapter
 from engine.scheduler.work import Ints, Mask, Sight
 
 
@@ -14,7 +14,7 @@ class View(NamedTuple):
     """The conditions under which a token is computed."""
 
     hidden: tuple[tuple[int, int], ...] = ()  # ranges of tokens, in order and apart
-    adapter: tuple[Adapter, int] | None = None  # with its seed
+    adapter: tuple[Adapter | FileAdapter, int] | None = None  # with its seed
 
     def with_range(self, start: int, end: int, hidden: bool) -> "View":
         pieces = [(low, min(high, start)) for low, high in self.hidden] + [(start, end)] * hidden

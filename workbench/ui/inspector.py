@@ -116,10 +116,11 @@ class Inspector:
             recipe = reckoning.recipe
             if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
                 raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
-            revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter})
-            blobs = [
-                msgspec.json.encode({"recipe": recipe, "unseen": reckoning.unseen, "revisions": revisions})
-            ]
+            model = self._hub.session.models.get(recipe.model)
+            loras = model.loras if model else {}
+            revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter} - set(loras.values()))
+            given = {"recipe": recipe, "unseen": reckoning.unseen, "revisions": revisions, "loras": loras}
+            blobs = [msgspec.json.encode(given)]
             blobs += [
                 await self._link.request(commands.ReadAdapter(recipe.model, each)) for each in revisions
             ]

@@ -114,7 +114,14 @@ def embed_text(_: Run, queue: Queue, ids: list[int], tokens: list[int], position
 
 @_forward.function
 def forward(
-    run: Run, queue: Queue, last_length: int, pages: list[int], inputs: list[int], outputs: list[int]
+    run: Run,
+    queue: Queue,
+    last_length: int,
+    pages: list[int],
+    inputs: list[int],
+    outputs: list[int],
+    *,
+    lora: str | None = None,
 ) -> Any:
     sources: list[Embed] = queue.holdings("embeds").items(inputs)
     targets: list[Embed] = queue.holdings("embeds").items(outputs)
@@ -127,6 +134,8 @@ def forward(
     if not 1 <= last_length <= PAGE_SIZE:
         raise ValueError(f"the last page's length must be from 1 to {PAGE_SIZE}, not {last_length}")
     work = ForwardPass(queue, by_position=True)
+    if lora is not None:
+        work.set_lora(lora)
     work.set_pages(pages, last_length)
     work.add_tokens([token for token, _ in pairs], [position for _, position in pairs])
     work.want_distributions(list(range(len(sources) - len(targets), len(sources))), 1, None)
@@ -147,13 +156,16 @@ def forward(
 
 
 @_forward.function
-def forward_with_adapter(run: Run, queue: Queue, _: str, *rest: Any) -> Any:
-    return forward(run, queue, *rest)
+def forward_with_adapter(run: Run, queue: Queue, name: str, last_length: int, *ids: list[int]) -> Any:
+    if not (known := name in queue.model.info.loras):
+        text = f"{queue.model.name} has no LoRA called {name[:200]!r}, so the pass runs without one."
+        run.warn_once("unknown LoRA", text)
+    return forward(run, queue, last_length, *ids, lora=name if known else None)
 
 
 @_forward.function
-def get_all_adapters(*_: Any) -> list[str]:
-    return []
+def get_all_adapters(_: Run, queue: Queue) -> list[str]:
+    return list(queue.model.info.loras)
 
 
 @_forward.function

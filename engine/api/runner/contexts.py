@@ -128,6 +128,12 @@ def set_adapter(run: Run, context: int, pointer: int | None, seed: int, caller: 
 
 
 @interface.function
+@refusable
+def set_lora(run: Run, context: int, name: str, caller: RawCaller) -> None:
+    run.context(context).set_lora(name, run.caller(caller))
+
+
+@interface.function
 def set_priority(run: Run, context: int, priority: Priority) -> None:
     run.context(context).priority = priority
 

@@ -22,7 +22,13 @@ def names(run: Run) -> list[str]:
 @refusable
 def find(run: Run, name: str | None) -> tuple[Any, ...]:
     model = run.model(name)
-    return model.name, PAGE_SIZE, len(model.tokenizer.pieces), model.tokenizer.stop_ids
+    return (
+        model.name,
+        PAGE_SIZE,
+        len(model.tokenizer.pieces),
+        model.tokenizer.stop_ids,
+        list(model.info.loras),
+    )
 
 
 @interface.function

@@ -37,7 +37,7 @@ class _Pass(Struct):
     distributions: list[int]
     top: int
     hidden: tuple[list[int], list[int]]  # pointers, indices
-    adapter: tuple[int, int] | None  # pointer, seed
+    adapter: tuple[int, int] | str | None  # pointer and seed, or a LoRA's name
 
 
 def _holdings(run: Run, pool: RawPool) -> Holdings:
@@ -122,7 +122,9 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     work.want_distributions(wanted.distributions, 1, wanted.top)
     if wanted.hidden[0]:
         work.want_embeddings(*wanted.hidden)
-    if wanted.adapter:
+    if isinstance(wanted.adapter, str):
+        work.set_lora(wanted.adapter)
+    elif wanted.adapter:
         work.set_adapter(wanted.adapter[0])
         work.set_seed(wanted.adapter[1])
     outputs = work.execute(run.caller(caller))

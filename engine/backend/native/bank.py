@@ -1,26 +1,26 @@
-"""LoRA matrices on the model's device, in slots, so that each row of a batch can pick its own."""
+"""LoRA matrices on the model's devices, in slots, so that each row of a batch can pick its own."""
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.adapter import Geometry
+from engine.backend.adapter import Geometry, Matrices, Target
 from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
-from engine.scheduler.work import Floats
 
-TENSORS_PER_PROJECTION = 5  # what `attach` adds to a graph
+TENSORS_PER_LAYER = (3 + 7) * 6  # what `attach` can add to a graph, for a bank of each kind
 
-_WEIGHT = re.compile(rb"blk\.(\d+)\.attn_(q|k|v|qkv)\.weight")
+_WEIGHT = re.compile(rb"blk\.(\d+)\.(attn_(?:q|k|v|qkv|output)|ffn_(?:gate|up|down))\.weight")
+_QKV = {"attn_q": [0], "attn_k": [1], "attn_v": [2], "attn_qkv": [0, 1, 2]}
 
 
 class Projection(NamedTuple):
-    """A matrix product that gives Q, K, V or all three."""
+    """A matrix product that an adapter can add to."""
 
     node: int  # its index in the graph
-    layer: int
-    parts: list[int]  # 0 for Q, 1 for K, 2 for V
+    target: Target
     inputs: int
     outputs: int
 
@@ -31,78 +31,85 @@ class Projection(NamedTuple):
         weight = tensor_at(node.src[0])
         if not (match := _WEIGHT.fullmatch(weight.name)):
             return None
-        return cls(
-            index, int(match[1]), [b"qkv".index(part) for part in match[2]], weight.ne[0], weight.ne[1]
-        )
+        return cls(index, (int(match[1]), match[2].decode()), weight.ne[0], weight.ne[1])
 
 
 def geometry_of(projections: list[Projection], widths: set[tuple[int, ...]]) -> Geometry | None:
     """None unless every layer projects alike. `widths` are those of Q, K and V as attention sees them."""
-    if not projections or len(widths) != 1:
+    parts = {each: _QKV[each.target[1]] for each in projections if each.target[1] in _QKV}
+    if not parts or len(widths) != 1:
         return None
-    geometry = Geometry(projections[-1].layer + 1, projections[0].inputs, next(iter(widths)))
-    covered = sorted((each.layer, part) for each in projections for part in each.parts)
+    geometry = Geometry(projections[-1].target[0] + 1, next(iter(parts)).inputs, next(iter(widths)))
+    covered = sorted((each.target[0], part) for each in parts for part in parts[each])
     whole = covered == [(layer, part) for layer in range(geometry.layers) for part in range(3)]
     fitting = all(
-        (each.inputs, each.outputs) == (geometry.hidden, sum(geometry.widths[part] for part in each.parts))
-        for each in projections
+        (each.inputs, each.outputs) == (geometry.hidden, sum(geometry.widths[part] for part in parts[each]))
+        for each in parts
     )
     return geometry if whole and fitting else None
 
 
 class Bank:
-    """Slot 0 stays zero, for rows without an adapter. A lower rank is padded with zeros."""
+    """Slot 0 stays zero, for rows without an adapter. A lower rank, or a target left out, is padded with zeros."""
 
-    def __init__(
-        self, projections: list[Projection], geometry: Geometry, buffer_type: int, slots: int, rank: int
-    ) -> None:
-        self.slots = slots
-        self.rank = rank
-        self._geometry = geometry
-        self._projections = projections
-        shapes = []
-        for each in projections:
-            shapes += [
-                (each.inputs, rank * len(each.parts), slots),
-                (rank * len(each.parts), each.outputs, slots),
-            ]
-        self._memory = ggml.Allocation(shapes, buffer_type)
-        self._pairs = list(zip(self._memory.tensors[::2], self._memory.tensors[1::2], strict=True))
+    def __init__(self, ranks: Mapping[Projection, int], buffer_types: Mapping[int, int], slots: int) -> None:
+        """A layer's matrices go to the buffer type of its keys, and so to its own device."""
+        self.pairs: dict[Target, tuple[int, int]] = {}
+        self._memory: list[ggml.Allocation] = []
+        try:
+            for buffer_type in {buffer_types[each.target[0]] for each in ranks}:
+                own = [each for each in ranks if buffer_types[each.target[0]] == buffer_type]
+                shapes = [(each.inputs, ranks[each], slots) for each in own]
+                shapes += [(ranks[each], each.outputs, slots) for each in own]
+                self._memory.append(memory := ggml.Allocation(shapes, buffer_type))
+                for index, each in enumerate(own):
+                    self.pairs[each.target] = memory.tensors[index], memory.tensors[len(own) + index]
+        except MemoryError:
+            self.close()
+            raise
 
     def close(self) -> None:
-        self._memory.close()
+        for memory in self._memory:
+            memory.close()
 
-    def fill(self, slot: int, layers: list[tuple[Floats, Floats]]) -> None:
-        """Each layer's down and up matrix, with the scale folded in and outputs in the graph's order."""
-        borders = np.cumsum([0, *self._geometry.widths])
-        for each, tensors in zip(self._projections, self._pairs, strict=True):
-            down, up = layers[each.layer]
-            rank, offset = len(up), borders[each.parts[0]]
-            a = np.zeros((self.rank * len(each.parts), each.inputs), np.float32)
-            b = np.zeros((each.outputs, len(a)), np.float32)
-            for index, part in enumerate(each.parts):  # a fused product gets blocks along the diagonal
-                inner, low, high = slice(index * rank, (index + 1) * rank), borders[part], borders[part + 1]
-                a[inner] = down[:, part * rank : (part + 1) * rank].T
-                b[low - offset : high - offset, inner] = up[:, low:high].T
-            for tensor, values in zip(tensors, (a, b), strict=True):
-                ggml.write(tensor, values, slot * values.nbytes)
+    def fill(self, slot: int, matrices: Matrices) -> None:
+        for target, pair in matrices.items():
+            for tensor, values in zip(self.pairs[target], pair, strict=True):
+                padded = np.zeros(tensor_at(tensor).ne[1::-1], np.float32)
+                padded[: values.shape[0], : values.shape[1]] = values
+                ggml.write(tensor, padded, slot * padded.nbytes)
 
-    def attach(self, context: int, graph: int, projections: list[Projection], slots: int) -> None:
-        """Turn each `W x` into `W x + B[slot] A[slot] x`. `slots` is the input that gives each row's slot."""
-        nodes, tokens = ggml.nodes(graph), tensor_at(slots).ne[1]
-        places: list[float] = list(range(len(nodes)))
-        for each, (a, b) in zip(projections, self._pairs, strict=True):
-            node = tensor_at(nodes[each.node])
-            base = ggml.mul_mat(context, node.src[0], node.src[1])
-            tensor_at(base).op_params = node.op_params  # its precision
-            low = ggml.mul_mat_id(
-                context, a, ggml.reshape_3d(context, node.src[1], each.inputs, 1, tokens), slots
-            )
-            delta = ggml.reshape_2d(context, ggml.mul_mat_id(context, b, low, slots), each.outputs, tokens)
-            ggml.expand(graph, base)
-            ggml.expand(graph, delta)
-            # The node itself becomes the sum, since later nodes point to it.
-            node.op, node.src[0], node.src[1] = ggml.op("ADD"), base, delta
-            node.op_params[:] = [0] * len(node.op_params)
-            places += [each.node - 0.5] * (ggml.node_count(graph) - len(places))
-        ggml.reorder(graph, np.argsort(places, kind="stable"))
+
+class Picks(NamedTuple):
+    """A bank, and the inputs that give each row's slot. In the last layer, only the outputs' rows are left."""
+
+    bank: Bank
+    of_tokens: int
+    of_outputs: int
+
+
+def attach(context: int, graph: int, projections: list[Projection], banks: Sequence[Picks]) -> None:
+    """Turn each `W x` into `W x + B[slot] A[slot] x`."""
+    nodes = ggml.nodes(graph)
+    places: list[float] = list(range(len(nodes)))
+    for each in projections:
+        if not (own := [picks for picks in banks if each.target in picks.bank.pairs]):
+            continue
+        node = tensor_at(nodes[each.node])
+        total = ggml.mul_mat(context, node.src[0], node.src[1])
+        tensor_at(total).op_params = node.op_params  # its precision
+        rows, delta = node.ne[1], 0
+        inputs = ggml.reshape_3d(context, node.src[1], each.inputs, 1, rows)
+        for bank, of_tokens, of_outputs in own:
+            down, up = bank.pairs[each.target]
+            slots = of_tokens if rows == tensor_at(of_tokens).ne[1] else of_outputs
+            low = ggml.mul_mat_id(context, down, inputs, slots)
+            total = ggml.add(context, total, delta) if delta else total
+            delta = ggml.reshape_2d(context, ggml.mul_mat_id(context, up, low, slots), each.outputs, rows)
+        ggml.expand(graph, total)
+        ggml.expand(graph, delta)
+        # The node itself becomes the sum, since later nodes point to it.
+        node.op, node.src[0], node.src[1] = ggml.op("ADD"), total, delta
+        node.op_params[:] = [0] * len(node.op_params)
+        places += [each.node - 0.5] * (ggml.node_count(graph) - len(places))
+    ggml.reorder(graph, np.argsort(places, kind="stable"))

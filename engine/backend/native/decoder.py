@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from engine.backend.adapter import Matrices, Target
 from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out, within_window
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
@@ -56,9 +57,7 @@ class Decoder:
         self._context = new_context(weights, cells_for(pages), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._graph = PagedGraph(self._context)
-        self._form: tuple[Shape, bool, Probe | None] | None = (
-            None  # of the graph in use; True: it has adapters
-        )
+        self._form: tuple[Shape, list[int], Probe | None] | None = None  # of the graph in use
         self._causal = True
         self._window = weights.window
         self._cell_positions = np.zeros(llama.llama_n_ctx(self._context) if weights.window else 0, np.int32)
@@ -86,7 +85,11 @@ class Decoder:
         except BaseException:
             self.close()
             raise
-        self.geometry, self.head_size = self._graph.geometry, self._graph.head_size
+        self.geometry = self._graph.geometry
+        self.shapes = {
+            target: (each.inputs, each.outputs) for target, each in self._graph.projections.items()
+        }
+        self.paired_head = self._graph.head_size if weights.rotates_neighbours else None
         self.has_embeddings = self._graph.hidden_size == weights.input_size
         self.hidden = self._graph.hidden  # of the last `forward`, for the same rows as its logits
 
@@ -98,7 +101,7 @@ class Decoder:
     def forward(self, chunks: Sequence[Chunk], slots: list[int] | None = None) -> Floats:
         """Store the chunks' keys and values, and return a row of logits for each output, valid until the next call.
 
-        The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter in the bank.
+        The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter, as in a `Layout`.
         Raises OverflowError if one of those made a value infinite.
         """
         step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
@@ -143,17 +146,16 @@ class Decoder:
         self._graph.copy_cells(source, target, count)
         self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
 
-    def open_bank(self, slots: int, rank: int) -> None:
+    def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
         self._form = None
-        self._graph.open_bank(slots, rank)
+        self._graph.open_bank(sign, ranks, slots)
 
-    def fill_bank(self, slot: int, layers: list[tuple[Floats, Floats]]) -> None:
-        assert self._graph.bank
-        self._graph.bank.fill(slot, layers)
+    def fill_bank(self, sign: int, slot: int, matrices: Matrices) -> None:
+        self._graph.banks[sign].fill(slot, matrices)
 
     def _prepare(self, layout: Layout) -> None:
         self._graph.layout = layout
-        if (form := (layout.shape, layout.slots is not None, self._graph.probe)) != self._form:
+        if (form := (layout.shape, layout.banks, self._graph.probe)) != self._form:
             # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
             # since the mask is ours.
             self._form, self._causal = form, not self._causal

@@ -13,10 +13,10 @@ from typing import Any
 import llama_cpp.llama_cpp as llama
 import numpy as np
 
-from engine.backend.adapter import Geometry
+from engine.backend.adapter import Geometry, Target
 from engine.backend.layout import Layout
-from engine.backend.native import ggml, probes
-from engine.backend.native.bank import TENSORS_PER_PROJECTION, Bank, Projection, geometry_of
+from engine.backend.native import bank, ggml, probes
+from engine.backend.native.bank import Bank, Picks, Projection, geometry_of
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
 
@@ -32,7 +32,7 @@ _KNOWN_INPUTS = (
     "self_kq_mask",
 )
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
-_OUR_TENSORS = 8
+_OUR_TENSORS = 12
 
 
 class Unpageable(Exception):
@@ -65,11 +65,12 @@ class PagedGraph:
         self.geometry: Geometry | None = None  # None: adapters do not fit this model
         self.head_size = 0
         self.hidden_size: int | None = None
-        self.bank: Bank | None = None
-        self._projections: list[Projection] = []
-        self._buffer_type = 0
+        self.banks: dict[int, Bank] = {}  # by sign
+        self.projections: dict[Target, Projection] = {}
+        self._picks: dict[int, Picks] = {}  # of the banks that the graph uses
+        self._buffer_types: dict[int, int] = {}  # by layer
         layers = llama.llama_model_n_layer(llama.llama_get_model(context))
-        self._room = _OUR_TENSORS + 3 * layers * TENSORS_PER_PROJECTION
+        self._room = _OUR_TENSORS + layers * bank.TENSORS_PER_LAYER
         self._room += layers * probes.TENSORS_PER_LAYER + probes.TENSORS_OF_HEAD
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
@@ -78,9 +79,7 @@ class PagedGraph:
         self._inputs_written = False
         self._stores: list[int] = []
         self._near_mask = 0
-        self._positions = self._rows = self._mask = self._logits = self._hidden = self._slots = (
-            self._total
-        ) = 0
+        self._positions = self._rows = self._mask = self._logits = self._hidden = self._total = 0
 
         # llama.cpp keeps pointers to the name and the table, so both live as long as this object.
         self._name = ctypes.create_string_buffer(b"paged")
@@ -88,7 +87,7 @@ class PagedGraph:
         name = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(lambda _: ctypes.addressof(self._name))
         hooks.name = ctypes.cast(name, llama.llama_sampler_i_name)
         hooks.apply = llama.llama_sampler_i_apply(lambda *_: None)
-        hooks.backend_init = llama.llama_sampler_i_backend_init(self._on_attach)
+        hooks.backend_init = llama.llama_sampler_i_backend_init(lambda *_: True)
         hooks.backend_apply = llama.llama_sampler_i_backend_apply(self._guarded(self._on_build))
         hooks.backend_set_input = llama.llama_sampler_i_backend_set_input(self._guarded(self._on_inputs))
         self._chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
@@ -98,16 +97,15 @@ class PagedGraph:
     def close(self) -> None:
         """Call after the context has been freed."""
         llama.llama_sampler_free(self._chain)
-        if self.bank:
-            self.bank.close()
+        for each in self.banks.values():
+            each.close()
 
-    def open_bank(self, slots: int, rank: int) -> None:
+    def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
         """The graph must be built again before it next runs."""
-        assert self.geometry
-        old, self.bank = self.bank, None
-        if old:
+        if old := self.banks.pop(sign, None):
             old.close()
-        self.bank = Bank(self._projections, self.geometry, self._buffer_type, slots, rank)
+        by_projection = {self.projections[target]: rank for target, rank in ranks.items()}
+        self.banks[sign] = Bank(by_projection, self._buffer_types, slots)
 
     def check(self) -> None:
         """Call after each decode. Raises what a hook could not: ctypes swallows exceptions."""
@@ -125,7 +123,7 @@ class PagedGraph:
         return _row(self._hidden, row)
 
     def stayed_finite(self) -> bool:
-        """For a decode with adapters. An overflow in any layer reaches the last one's attention."""
+        """For a decode with adapters. An overflow that could spoil the pool reaches the last layer's attention."""
         return bool(np.isfinite(_row(self._total, 0)).all())
 
     def clear_cells(self, cells: list[int]) -> None:
@@ -150,10 +148,6 @@ class PagedGraph:
                 self._error = self._error or error
 
         return guarded
-
-    def _on_attach(self, _: Any, buffer_type: int, *__: Any) -> bool:
-        self._buffer_type = buffer_type
-        return True
 
     def _on_build(self, _: Any, context: int, graph: int, data: Any) -> None:
         data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
@@ -183,9 +177,16 @@ class PagedGraph:
             self._near_mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
         for index, slides in zip(marks.attention, marks.sliding, strict=True):
             self._rewire(tensor_at(nodes[index]), layout, self._near_mask if slides else self._mask)
-        if self.bank and layout.slots is not None:
-            self._slots = ggml.add_input(context, graph, ggml.I32, 1, tokens)
-            self.bank.attach(context, graph, marks.projections, self._slots)
+        self._picks = {
+            sign: Picks(
+                self.banks[sign],
+                ggml.add_input(context, graph, ggml.I32, 1, tokens),
+                ggml.add_input(context, graph, ggml.I32, 1, len(layout.outputs) or 1),
+            )
+            for sign in layout.banks
+        }
+        if self._picks:
+            bank.attach(context, graph, marks.projections, list(self._picks.values()))
             self._total = ggml.add_total(context, graph, nodes[marks.attention[-1]])
         if self.probe == "attention":
             self.scores = probes.add_scores(context, graph, [nodes[index] for index in marks.attention])
@@ -232,6 +233,8 @@ class PagedGraph:
             elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(b"cache_"):
                 stores[node.src[1]] = index
                 self._pool.add(node.view_src)
+                cache = tensor_at(node.view_src)
+                self._buffer_types[int(cache.name.rpartition(b"l")[2])] = ggml.buffer_type(cache.buffer)
             if node.name == b"result_output":
                 marks.logits = index
             elif node.name == b"result_norm":
@@ -250,7 +253,9 @@ class PagedGraph:
         masks = [tensor_at(nodes[index]).src[_MASK] for index in marks.attention]
         self.sliding = marks.sliding = [mask == max(masks) for mask in masks]
         marks.stores = list(stores.values())
-        self._projections, self.geometry = marks.projections, geometry_of(marks.projections, widths)
+        marks.projections = [each for each in marks.projections if each.target[0] in self._buffer_types]
+        self.projections = {each.target: each for each in marks.projections}
+        self.geometry = geometry_of(marks.projections, widths)
         self._landmarks[len(nodes)] = marks
         return marks
 
@@ -265,7 +270,10 @@ class PagedGraph:
         if layout.rows is not None:
             ggml.write(self._rows, layout.rows)
         if layout.slots is not None:
-            ggml.write(self._slots, layout.slots)
+            for sign, picks in self._picks.items():
+                slots = np.maximum(sign * layout.slots, 0)
+                ggml.write(picks.of_tokens, slots)
+                ggml.write(picks.of_outputs, slots[layout.outputs or [-1]])
         ggml.write(self._mask, layout.mask)
         if layout.near_mask is not None:
             ggml.write(self._near_mask, layout.near_mask)

@@ -98,6 +98,7 @@ class Weights:
         own = self._setting("attention.sliding_window") if self.all_layers_slide else None
         self.window = int(llama.llama_model_n_swa(self.handle) if own is None else own or 0)  # 0: it has none
         self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
+        self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
         self.license = self._metadata("general.license")
         self.version = self._metadata("general.version")
 

@@ -19,6 +19,12 @@ def checked_seed(seed: Any) -> int:
     return (_checks.integer("seed", seed, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
 
 
+def checked_lora(name: str, seed: Any) -> str:
+    if checked_seed(seed):
+        raise ValueError("a LoRA file has no perturbations, so it takes no seed")
+    return _checks.text("adapter", name)
+
+
 class Adapter(Item):
     """A LoRA on every layer's Q, K and V. A fresh one changes nothing.
 

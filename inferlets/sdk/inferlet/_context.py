@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from wit_world.imports import contexts
 
 from inferlet import _checks, _host, _loop, _random, _sites
-from inferlet._adapter import Adapter, checked_seed
+from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._drafts import Drafter, DraftFunction
 from inferlet._generation import Generation, Generator
 from inferlet._model import Distribution, Model, checked_model
@@ -140,11 +140,15 @@ class Context:
         """Give back the pages whose tokens are all hidden, and say how many those were."""
         return _host.patiently(contexts.drop_hidden, self._sequence.claim().handle, _sites.caller())
 
-    def use_adapter(self, adapter: Adapter | None, seed: int = 0) -> None:
+    def use_adapter(self, adapter: Adapter | str | None, seed: int = 0) -> None:
         """Apply an adapter to the tokens added from now on, and to the next prediction.
 
-        Any `seed` but 0 picks one perturbation of it.
+        It is an `Adapter`, of which any `seed` but 0 picks one perturbation, or a name in `model.adapters`.
         """
+        if isinstance(adapter, str):
+            name = checked_lora(adapter, seed)
+            _host.patiently(contexts.set_lora, self._sequence.claim().handle, name, _sites.caller())
+            return
         pointer = None if adapter is None else Adapter._pointer_of("adapter", adapter, self.model)
         _host.patiently(
             contexts.set_adapter, self._sequence.claim().handle, pointer, checked_seed(seed), _sites.caller()

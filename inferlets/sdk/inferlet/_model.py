@@ -32,6 +32,7 @@ class Model:
         self.page_size = found.page_size
         self.vocab_size = found.vocabulary_size
         self._stop_ids = frozenset(found.stop_ids)
+        self._loras = tuple(found.loras)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
@@ -43,6 +44,11 @@ class Model:
     def stop_ids(self) -> list[int]:
         """The tokens that end a generation."""
         return sorted(self._stop_ids)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the LoRA files that it was loaded with, for `Context.use_adapter`."""
+        return list(self._loras)
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no BOS. The spelling of a special token becomes that token."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from wit_world.imports import queues, types
 
 from inferlet import _checks, _host, _loop, _sites
-from inferlet._adapter import Adapter, checked_seed
+from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_sampler
 from inferlet._resources import Embedding, Page
@@ -73,7 +73,7 @@ class Queue:
         typical_p: float | None = None,
         allowed: Iterable[int] | None = None,
         hidden: Mapping[int, Embedding] | None = None,
-        adapter: Adapter | None = None,
+        adapter: Adapter | str | None = None,
         seed: int = 0,
     ) -> asyncio.Future[Output]:
         """Submit a pass at once. Await the result only if you need it.
@@ -115,6 +115,8 @@ class Queue:
             ),
             "adapter": None
             if adapter is None
+            else checked_lora(adapter, seed)
+            if isinstance(adapter, str)
             else (Adapter._pointer_of("adapter", adapter, model), checked_seed(seed)),
         }
         return _loop.promise(
