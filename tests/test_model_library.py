@@ -1,19 +1,22 @@
 """Listing, pulling and removing models."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
 import sys
+from datetime import datetime
 
 import pytest
 from huggingface_hub import constants, scan_cache_dir
 
 from engine.models import hub as downloads
 from engine.models import places
+from engine.models.library import stored_models
 from engine.models.prepare import prepare
 from engine.models.removal import remove
-from engine.models.sources import Repository
+from engine.models.sources import Repository, converted_dir
 from engine.protocol import events
 from engine.protocol.commands import ListModels, LoadModel, PullModel, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
@@ -151,6 +154,17 @@ def test_what_is_no_model_is_left_out_and_what_cannot_load_says_why(user, tmp_pa
             engine.ask(LoadModel("ollama:other"))
 
 
+def test_old_conversions_of_one_folder_are_told_apart(user, small):
+    for key, day in {"c": 1, "b": 2, "a": 2}.items():
+        made = datetime(2025, 3, day, 9, 30).timestamp()
+        os.utime(put(converted_dir() / "folders" / key / "tuned-Q8_0.gguf", small), (made, made))
+    assert [model.name for model in stored_models()] == [
+        "tuned-Q8_0, 2025-03-01 09:30",
+        "tuned-Q8_0, 2025-03-02 09:30",
+        "tuned-Q8_0, 2025-03-02 09:30 #2",
+    ]
+
+
 def test_ollamas_usual_folder_is_searched_without_its_variable(user, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
     assert places.ollama_folders()[0] == user / ".ollama" / "models"
@@ -231,6 +245,10 @@ def test_each_fault_of_a_download_has_its_own_message(user, hub, small, monkeypa
 
     hub.repositories["a/b"] = {"b-Q8_0.gguf": small, "b-F16.gguf": small + b"1"}
     fails("a/c is neither a local path nor a repository", "a/c")
+    hub.repositories["a/peft"] = {"adapter_config.json": b"{}", "adapter_model.safetensors": b"1"}
+    fails("a/peft is a LoRA adapter", "a/peft")
+    hub.repositories["a/data"] = {"README.md": b"1"}
+    fails("neither GGUF nor safetensors", "a/data")
     hub.gated["a/b"] = "good"
     fails("a/b is gated. Accept its terms .* set HF_TOKEN")
     monkeypatch.setenv("HF_TOKEN", "bad")

@@ -4,7 +4,6 @@ import json
 import shutil
 
 import gguf
-import numpy as np
 import psutil
 import pytest
 from huggingface_hub import snapshot_download
@@ -17,6 +16,7 @@ from engine.protocol.commands import ListModels, LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import CONVERTED, ModelOptions
 from tests import tiny_models
+from tests.model_stores import put, stub
 from tests.reference import Reference
 from tests.support import MODEL, Engine, wait_until
 from tests.test_paging import assert_close, chunk, forward
@@ -95,17 +95,6 @@ def test_conversion_happens_once_into_a_file_named_for_it(folder, empty_home, su
     assert convert(f"{folder}{suffix}").stat().st_mtime_ns == written
 
 
-def header_only(path, architecture, kind=None):
-    writer = gguf.GGUFWriter(path, architecture)
-    if kind:
-        writer.add_type(kind)
-    writer.add_tensor("weight", np.zeros(8, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gguf, folder):
     with quantized_gguf.open("rb") as file:
         head = file.read(8 << 20)
@@ -118,9 +107,15 @@ def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gg
         "big-00002-of-00002.gguf": head,
     }.items():
         (tmp_path / name).write_bytes(data)
-    header_only(tmp_path / "lora.gguf", "llama", "adapter")
-    header_only(tmp_path / "mmproj.gguf", "clip")
-    header_only(tmp_path / "novel.gguf", "unheard-of")
+    stub(tmp_path / "lora.gguf", "llama", "adapter")
+    stub(tmp_path / "mmproj.gguf", "clip")
+    stub(tmp_path / "novel.gguf", "unheard-of")
+    stub(tmp_path / "hybrid.gguf", "jamba", **{"ssm.state_size": 16})
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        put(tmp_path / "peft" / name, "{}")
+    shutil.copytree(folder, tmp_path / "clone")
+    for weights in (tmp_path / "clone").glob("*.safetensors"):
+        shutil.copy(tmp_path / "lfs.gguf", weights)
     shutil.copytree(folder, tmp_path / "bert")
     (tmp_path / "bert" / "config.json").write_text(json.dumps({"model_type": "bert"}))
     for name, reason in {
@@ -132,7 +127,11 @@ def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gg
         "lfs.gguf": "Git LFS pointer",
         "big-00002-of-00002.gguf": "big-00001-of-00002.gguf is missing",
         "lora.gguf": "LoRA adapter",
+        "peft": "peft is a LoRA adapter, not a model",
+        "peft/adapter_config.json": "LoRA adapter",
+        "peft/adapter_model.safetensors": "LoRA adapter",
         "mmproj.gguf": "multimodal projector",
+        "hybrid.gguf": "is a recurrent or hybrid model",
         "novel.gguf": "unknown model architecture",
         ".": "has no config.json",
         "bert": "its architecture is 'bert'",
@@ -140,6 +139,8 @@ def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gg
     }.items():
         with pytest.raises(EngineError, match=reason):
             engine.ask(LoadModel(str(tmp_path / name), SMALL, replace=True))
+    with pytest.raises(EngineError, match="Git LFS pointer"):
+        convert(tmp_path / "clone")
     with pytest.raises(EngineError, match=r"needs .* GB"):
         engine.ask(LoadModel(str(quantized_gguf), ModelOptions(1 << 24, "f32"), replace=True))
     assert engine.do(PARIS).text == " Paris"

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from engine.models.header import read_header
+from engine.models.header import Header, read_header
 from engine.models.ollama import ONLY_OLLAMA
-from engine.models.sources import SPLIT_PART
+from engine.models.sources import SPLIT_PART, lora_as_model
 from engine.protocol.errors import EngineError
 from engine.protocol.values import spelled_size
 
@@ -43,11 +43,22 @@ def checked_gguf(path: Path) -> Path:
             head = file.read(len(LFS_POINTER))
         if not head.startswith(b"GGUF"):
             raise EngineError(f"{part} {_what_else(part, head)}.")
-    if (header := read_header(parts[0])) and header.ollama_only:
+    if header := read_header(parts[0]):
+        _check_kind(path, header)
+    return parts[0]
+
+
+def _check_kind(path: Path, header: Header) -> None:
+    if header.values.get("general.type") == "adapter":
+        raise lora_as_model(path)
+    if header.architecture == "clip":
+        raise EngineError(f"{path} is a multimodal projector (mmproj), not a language model.")
+    if header.ollama_only:
         raise EngineError(
             f"{path} is {ONLY_OLLAMA}: {header.ollama_only}. Use a GGUF file of this model from Hugging Face."
         )
-    return parts[0]
+    if header.unpageable:
+        raise EngineError(f"{path} is {header.unpageable}, which cannot run on a paged KV cache.")
 
 
 def _what_else(path: Path, head: bytes) -> str:

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -54,10 +56,7 @@ def stored_models() -> list[StoredModel]:
         found += _in_ollama(folder, place)
         if place != _OLLAMA:
             found += _in_folder(folder, place, seen)
-    # What is left of folders that are not listed, or that have changed since.
-    for file in sorted((converted_dir() / "folders").glob("*/*.gguf")):
-        if file not in seen:
-            found += _gguf(file, "Converted folders")
+    found += _other_conversions(seen)
     unique: dict[str, StoredModel] = {}
     for model in found:
         with suppress(UnicodeEncodeError):  # such a name could not be sent back to load it
@@ -70,6 +69,20 @@ def _converted_repositories() -> Iterator[StoredModel]:
         name = f"{file.parts[-2]}:{file.stem.rsplit('-', 1)[1]}"
         with suppress(OSError):
             yield StoredModel(f"{file.parts[-3]}/{name}", file.stat().st_size, name, CONVERTED)
+
+
+def _other_conversions(listed: set[Path]) -> Iterator[StoredModel]:
+    """Of folders that are not listed, or that have changed since. One folder can have many, so each is dated."""
+    dated = []
+    for file in set((converted_dir() / "folders").glob("*/*.gguf")) - listed:
+        with suppress(OSError):
+            dated.append((file.name, file.stat().st_mtime, file))
+    counts = Counter[str]()
+    for _, made, file in sorted(dated):
+        for model in _gguf(file, "Converted folders"):
+            name = f"{model.name}, {time.strftime('%Y-%m-%d %H:%M', time.localtime(made))}"
+            counts[name] += 1
+            yield replace(model, name=name if counts[name] == 1 else f"{name} #{counts[name]}")
 
 
 def _in_hub_cache(converted: set[str]) -> Iterator[StoredModel]:

@@ -5,7 +5,15 @@ from pathlib import Path
 
 from engine.jobs import Report, building, job_main
 from engine.models import hub
-from engine.models.sources import CONVERTIBLE, Folder, GgufFile, Repository, parse_source
+from engine.models.sources import (
+    CONVERTIBLE,
+    PEFT_FILES,
+    Folder,
+    GgufFile,
+    Repository,
+    lora_as_model,
+    parse_source,
+)
 from engine.protocol.errors import EngineError
 
 
@@ -27,6 +35,8 @@ def prepare(text: str, report: Report) -> Path:
         return _converted(source, folder, report)  # offline, but another quantization needs no download
     if parts := hub.gguf_parts(source, files):
         return hub.download(source, parts, report) / parts[0]
+    if PEFT_FILES[0] in files and "config.json" not in files:
+        raise lora_as_model(source.id)
     weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
     if not weights:
         raise hub.no_match(source, files)

@@ -11,6 +11,7 @@ from engine.protocol.home import cache_dir
 
 CONVERTIBLE = ("Q8_0", "F16", "F32")
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _QUANTIZATION = re.compile(r"(.+):(\w+)", re.ASCII)
@@ -66,6 +67,12 @@ class Repository:
 Source = GgufFile | Folder | Repository
 
 
+def lora_as_model(name: object) -> EngineError:
+    return EngineError(
+        f"{name} is a LoRA adapter, not a model. Load the model that it was trained on, with this as a LoRA file."
+    )
+
+
 def parse_source(text: str) -> Source:
     if text.startswith(ollama.PREFIX) and not Path(text).exists():
         model = ollama.find(text.removeprefix(ollama.PREFIX))
@@ -76,9 +83,13 @@ def parse_source(text: str) -> Source:
     path = Path(base).expanduser().absolute()
     if base and path.is_dir():
         if not (path / "config.json").exists():
+            if (path / PEFT_FILES[0]).exists():
+                raise lora_as_model(base)
             raise EngineError(f"{base} is not a Hugging Face model folder: it has no config.json.")
         return Folder(path, quantization)
     if path.is_file():
+        if path.name in PEFT_FILES:
+            raise lora_as_model(base)
         if quantization:
             raise EngineError(f"{base} is a file and cannot be quantized again; leave out :{quantization}.")
         return GgufFile(path)
