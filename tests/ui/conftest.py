@@ -4,8 +4,8 @@ import psutil
 import pytest
 import qasync
 import shiboken6
-from PySide6.QtCore import QCoreApplication, QEvent, Qt
-from PySide6.QtGui import QHelpEvent, QTextDocumentFragment
+from PySide6.QtCore import QCoreApplication, QEvent, QMimeData, QPointF, Qt, QUrl
+from PySide6.QtGui import QDragEnterEvent, QDropEvent, QHelpEvent, QTextDocumentFragment
 from PySide6.QtWidgets import QFileDialog, QLineEdit, QToolTip
 
 from engine.protocol.commands import LoadModel
@@ -122,6 +122,14 @@ class User:
         dialog.findChild(QLineEdit, "fileNameEdit").setText(str(path))
         dialog.accept()
 
+    def drop(self, widget, path):
+        """As the system does it: the drag goes up to the first widget that takes it."""
+        data = QMimeData()
+        data.setUrls([QUrl.fromLocalFile(str(path))])
+        how = Qt.DropAction.CopyAction, data, Qt.MouseButton.LeftButton, Qt.KeyboardModifier.NoModifier
+        for kind in (QDragEnterEvent, QDropEvent):
+            QCoreApplication.sendEvent(widget, kind(QPointF(5, 5), *how))
+
     def save(self, command, path):
         self.command(command)
         self.choose_file(path)
@@ -160,10 +168,9 @@ def open_window(qtbot, qt_loop, home):
     before = set(psutil.Process().children())
     windows = []
 
-    def open_window(model=None, files=()):
-        windows.append(
-            Window([str(file) for file in files], [LoadModel(str(model), OPTIONS)] if model else [], OPTIONS)
-        )
+    def open_window(model=None, files=(), flags=None, second=None):
+        loads = [LoadModel(str(each)) for each in (model, second) if each]
+        windows.append(Window([str(file) for file in files], loads, flags or OPTIONS))
         return User(qtbot, windows[-1])
 
     yield open_window

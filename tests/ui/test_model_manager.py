@@ -1,11 +1,13 @@
+import shutil
+
 import psutil
 import pytest
-from PySide6.QtWidgets import QMessageBox
+from PySide6.QtWidgets import QFileDialog, QMessageBox
 
-from engine.models.prepare import prepare
-from engine.protocol.values import ModelOptions
-from tests import tiny_models
-from tests.model_stores import move_home, stub
+from engine.models.convert import convert
+from engine.protocol.values import LoraFile, ModelOptions
+from tests import mock_device, tiny_models
+from tests.model_stores import move_home, put, stub
 from tests.ui.conftest import cells
 from workbench.state.model_options import OptionsByModel
 from workbench.state.settings import ModelSettings, Settings, SettingsStore
@@ -19,8 +21,31 @@ def test_flags_come_before_a_models_settings_and_are_not_kept():
     assert settings.model_settings == {"a/b": ModelSettings(128, "q8_0", 3)}
 
 
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Beside the safetensors that it was made from."""
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_models.save(folder, tiny_models.byte_level())
+    convert(folder, folder / "tiny.gguf", "tiny", "F32", lambda *_: None)
+    return folder / "tiny.gguf"
+
+
+def manager_of(user):
+    user.wait(lambda: user.session.engine == "ready")
+    user.command("Model: Manage models…")
+    return user.window.commands.manager
+
+
+def saved_settings(user):
+    user.window.quit()
+    store = SettingsStore()
+    settings, _ = store.load()
+    store.close()
+    return settings.model_settings
+
+
 @pytest.fixture
-def folder(hub, home, tmp_path, monkeypatch):
+def folder(hub, home, tiny, tmp_path, monkeypatch):
     """It holds a GGUF file, and the hub the same model as `us/tiny`."""
     shared = (home / "cache").resolve()
     (home / "cache").unlink()
@@ -30,19 +55,16 @@ def folder(hub, home, tmp_path, monkeypatch):
     move_home(monkeypatch, home)
     monkeypatch.setenv("PIE_WORKBENCH_HOME", str(home))
     monkeypatch.setattr("tests.ui.conftest.OPTIONS", ModelOptions())
-    tiny_models.save(tmp_path / "tiny", tiny_models.byte_level())
     folder = tmp_path / "mine"
     stub(folder / "bare.gguf")
-    prepare(f"{tmp_path / 'tiny'}:F32", lambda *_, **__: None).rename(folder / "tiny.gguf")
+    shutil.copy(tiny, folder)
     hub.repositories["us/tiny"] = {"tiny-F32.gguf": (folder / "tiny.gguf").read_bytes()}
     return folder
 
 
 def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder):
     user = open_window()
-    user.wait(lambda: user.session.engine == "ready")
-    user.command("Model: Manage models…")
-    manager = user.window.commands.manager
+    manager = manager_of(user)
     details, table, loaded = manager.details, manager.table, user.session.models
 
     def press(button):
@@ -55,7 +77,7 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
     def is_mapped(file):
         return any(each.path == str(file) for each in psutil.Process(user.window.link.pid).memory_maps())
 
-    press(manager.add_folder)
+    manager.folders.menu().actions()[0].trigger()
     user.choose_file(folder)
     user.wait(lambda: cells(table, "Model") == ["bare", "tiny"])
     user.wait(lambda: "gives no single block_count" in details.problem.text())
@@ -104,10 +126,118 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
     choose(folder / "tiny.gguf")
     press(manager.unload)
     user.wait(lambda: not loaded and not is_mapped(folder / "tiny.gguf"))
-    user.window.quit()
+    (drop,) = [
+        each for each in manager.folders.menu().actions() if each.text() == f"Stop looking in {folder}"
+    ]
+    drop.trigger()
+    user.wait(lambda: not table.rows)
+    assert (folder / "tiny.gguf").exists()
+    assert saved_settings(user) == {str(folder / "tiny.gguf"): ModelSettings(496, "f32", None, 2, template)}
     assert not manager.isVisible()
-    store = SettingsStore()
-    assert store.load()[0].model_settings == {
-        str(folder / "tiny.gguf"): ModelSettings(496, "f32", None, 2, template)
-    }
-    store.close()
+
+
+def test_a_dropped_model_loads_in_the_window_and_is_shown_first_in_the_manager(open_window, folder, tiny):
+    user = open_window()
+    peft = put(folder / "peft" / "adapter_config.json", "{}").parent
+    user.drop(user.editor.viewport(), peft)
+    user.wait(lambda: "peft is a LoRA adapter, not a model" in user.banner("model").text.text())
+    user.drop(user.editor.viewport(), (folder / "tiny.gguf").rename(folder / "田中 x.GGUF"))
+    user.wait(lambda: list(user.session.models) == ["田中 x"])
+
+    manager = manager_of(user)
+    details = manager.details
+    user.wait(lambda: details.facts)
+    user.drop(details.template.viewport(), stub(folder / "eyes.gguf", "clip"))
+    user.wait(lambda: "multimodal projector" in details.problem.text())
+    user.drop(manager.table.viewport(), tiny.parent)
+    user.wait(manager.convert.isVisible)
+    user.drop(manager, tiny)
+    user.wait(lambda: details.source.text() == str(tiny) and details.facts)
+    assert list(user.session.models) == ["田中 x"]
+    manager.load.click()
+    user.wait(lambda: list(user.session.models) == ["tiny"])
+    assert saved_settings(user) == {}
+
+
+def test_lora_files_are_named_kept_and_checked_at_the_next_load(open_window, folder, tiny):
+    user = open_window(tiny)
+    user.wait(lambda: user.session.models)
+    manager = manager_of(user)
+    loras = manager.details.loras
+    user.wait(loras.isVisible)
+
+    def add(button, path):
+        button.click()
+        user.choose_file(path)
+        user.wait(lambda: not loras.findChildren(QFileDialog))
+
+    peft = put(folder / "pirate" / "adapter_config.json", "{}").parent
+    broken = put(folder / "pirate.gguf", "no")
+    add(loras.add_file, peft / "adapter_config.json")
+    add(loras.add_folder, peft)
+    add(loras.add_file, broken)
+    assert cells(loras.table, "In an inferlet") == [
+        'ctx.use_adapter("pirate")',
+        'ctx.use_adapter("pirate-2")',
+    ]
+    user.wait(manager.reload.isEnabled)
+    user.click_row(loras.table, 1)
+    loras.remove.click()
+    assert saved_settings(user) == {str(tiny): ModelSettings(loras=(LoraFile("pirate", str(peft)),))}
+
+
+def offers_of(row):
+    return {each.text(): each for each in row.buttons if each.isVisible()}
+
+
+@pytest.fixture(scope="module")
+def small_gpu():
+    """The tiny model, with the default pool, needs a little more."""
+    with mock_device.worker(free=20_000_000) as address:
+        yield (address,)
+
+
+def test_a_model_that_does_not_fit_is_offered_with_less_even_against_a_flag(
+    open_window, folder, tiny, small_gpu
+):
+    second = shutil.copy(tiny, folder / "second.gguf")
+    user = open_window(tiny, flags=ModelOptions(gpu_layers=999, workers=small_gpu), second=second)
+    models, loaded = user.window.models, user.session.models
+
+    def take(offer, row):
+        user.wait(lambda: not models.loading and offers_of(row()))[f"Load with {offer}"].click()
+
+    banner = user.banner("model")
+    assert "has 20 MB free" in banner.text.text()
+    assert list(user.wait(lambda: offers_of(banner.offers))) == [
+        "Load with a pool of 8,192 tokens",
+        "Load with 2 GPU layers",
+        "Load with the CPU alone",
+    ]
+    take("2 GPU layers", lambda: user.banner("model").offers)
+    take("the CPU alone", lambda: user.banner("model").offers)
+    devices = {"tiny": f"worker {small_gpu[0]}, 2 of 3 layers", "second": "CPU"}
+    user.wait(lambda: not models.loading and len(loaded) == 2)
+    assert {name: model.device for name, model in loaded.items()} == devices
+
+    psutil.Process(user.window.link.pid).kill()
+    user.banner("engine").button.click()
+    user.wait(lambda: {name: model.device for name, model in loaded.items()} == devices)
+
+    manager = manager_of(user)
+    user.drop(manager, third := folder / "tiny.gguf")
+    user.wait(lambda: manager.details.source.text() == str(third) and manager.load.isEnabled())
+    manager.load.click()
+    take("a pool of 8,192 tokens", lambda: manager.offers)
+    user.wait(lambda: [model.pages * model.page_size for model in loaded.values()] == [8192])
+    user.wait(lambda: manager.state.text() == f"Loaded as tiny, on worker {small_gpu[0]}.")
+    assert (manager.details.form.kv_tokens.value(), manager.message.isVisible()) == (8192, False)
+    assert saved_settings(user) == {str(third): ModelSettings(kv_tokens=8192)}
+
+
+def test_a_model_that_was_fitted_says_what_it_gave_up(open_window, folder, tiny, small_gpu):
+    user = open_window(tiny, flags=ModelOptions(16000, workers=small_gpu))
+    assert "1 of its 3 layers" in user.banner("model tiny").text.text()
+    user.wait(lambda: f"worker {small_gpu[0]}, 2 of 3 layers" in user.window.statusBar().summary.text())
+    state = manager_of(user).state
+    user.wait(lambda: "2 of 3 layers" in state.text() and "has 20 MB free" in state.text())

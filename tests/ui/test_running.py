@@ -3,6 +3,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QTextCursor
@@ -10,7 +11,7 @@ from PySide6.QtWidgets import QInputDialog
 
 from engine.protocol.values import STARTER_MODEL
 from tests import tiny_models
-from tests.support import EXACT_MODEL, MODEL, in_main
+from tests.support import EXACT_MODEL, MODEL, alive, in_main
 from tests.ui.conftest import cells
 from workbench.programs import examples
 from workbench.ui.panels.distribution import DistributionPanel
@@ -208,6 +209,17 @@ def test_a_download_shows_progress_and_can_be_cancelled(open_window, hub):
     user.click(banner.button)
     user.wait(lambda: banner not in banners.values())
     assert user.window.commands.picker.text() == "Choose a model"
+
+
+def test_quitting_during_a_download_leaves_no_process(open_window, hub):
+    hub.repositories["someone/slow"] = {"slow.gguf": bytes(30 << 20)}
+    hub.finish_downloads.clear()
+    user = open_window("someone/slow")
+    user.wait(lambda: hub.downloads)
+    processes = psutil.Process(user.window.link.pid).children(recursive=True)
+    assert processes
+    user.window.quit()
+    user.qtbot.waitUntil(lambda: not any(map(alive, processes)), timeout=5000)
 
 
 def test_a_failure_takes_no_tab_from_someone_typing_and_a_click_reopens_its_file(open_window):

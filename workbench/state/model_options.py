@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from engine.protocol.values import ModelOptions
+from engine.protocol.values import LoraFile, ModelOptions
 from workbench.state.settings import ModelSettings, Settings
 
 _DEFAULTS = asdict(ModelOptions())
@@ -18,19 +19,40 @@ def model_key(source: str) -> str:
     return str(Path(source).absolute()) if is_path else source
 
 
+def free_name(name: str, taken: Collection[str]) -> str:
+    names = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 2))]
+    return next(each for each in names if each not in taken)
+
+
+def with_lora(loras: tuple[LoraFile, ...], path: str) -> tuple[LoraFile, ...]:
+    """Each file once, and under a name of its own."""
+    new = LoraFile.at(path)
+    if any(lora.path == new.path for lora in loras):
+        return loras
+    return (*loras, replace(new, name=free_name(new.name, [lora.name for lora in loras])))
+
+
 class OptionsByModel:
     def __init__(self, settings: Settings, flags: ModelOptions, given: Collection[str]) -> None:
         """`given` names the flags that count even where they repeat a default."""
         self._saved = settings.model_settings
+        self._overruled: dict[str, dict[str, Any]] = {}  # by model, what takes the place of flags
         self.fixed = {
             name: value for name, value in asdict(flags).items() if name in given or value != _DEFAULTS[name]
         }
 
     def of(self, source: str) -> ModelOptions:
-        saved = asdict(self._saved.get(model_key(source), ModelSettings()))
-        return ModelOptions(
-            **{name: value for name, value in saved.items() if value is not None} | self.fixed
-        )
+        key = model_key(source)
+        saved = asdict(self._saved.get(key, ModelSettings()))
+        chosen = {name: value for name, value in saved.items() if value is not None}
+        return ModelOptions(**chosen | self.fixed | self._overruled.get(key, {}))
+
+    def accept(self, source: str, refused: ModelOptions, offered: ModelOptions) -> None:
+        """What an offer changes becomes the model's setting or, against a flag, holds until the window closes."""
+        changes = {name: value for name, value in asdict(offered).items() if value != getattr(refused, name)}
+        self.keep(source, replace(self.of(source), **changes))
+        overruled = self._overruled.setdefault(model_key(source), {})
+        overruled.update({name: value for name, value in changes.items() if name in self.fixed})
 
     def keep(self, source: str, options: ModelOptions) -> None:
         """What the command line has fixed is not kept."""

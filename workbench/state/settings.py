@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from msgspec import Meta, Struct, field
 
 from engine.protocol.home import config_dir, replacing
-from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType
+from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
 from workbench.state.breakpoints import Rule, Spot
 
 FORMAT_VERSION = 1
@@ -49,6 +49,7 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
     gpu_layers: Annotated[int, Meta(ge=0, le=MAX_GPU_LAYERS)] | None = None
     chat_template: str | None = None
+    loras: tuple[LoraFile, ...] | None = None
 
 
 class Settings(Struct):

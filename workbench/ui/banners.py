@@ -5,7 +5,7 @@ from PySide6.QtWidgets import QFrame, QLabel, QProgressBar, QPushButton, QWidget
 
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.theme import GAP, tint
-from workbench.ui.widgets import IconButton, column, configure, no_mnemonic, plain_label, row
+from workbench.ui.widgets import ButtonRow, IconButton, column, configure, no_mnemonic, plain_label, row
 
 _LONGEST = 600
 
@@ -19,13 +19,16 @@ class Banner(QFrame):
         self._icon = QLabel()
         self.text = plain_label(wrap=True)
         self.text.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
-        self.text.setMinimumWidth(30 * GAP)  # or a long path would widen the window
         self._bar = configure(QProgressBar(), textVisible=False, accessibleName="Progress")
         self._bar.setFixedWidth(40 * GAP)
         self.button = QPushButton()
         self.button.clicked.connect(self._act)
         self._close = IconButton(hub.theme, "close", "Dismiss", lambda: hub.notice_ended.emit(notice.topic))
-        self.setLayout(layout := row(self._icon, self.text, self._bar, self.button, self._close, margin=2))
+        self.offers = ButtonRow(leading=True)
+        for wide in (self.text, self.offers):
+            wide.setMinimumWidth(30 * GAP)  # or a long path or row would widen the window
+        words = column(self.text, self.offers, spacing=1)
+        self.setLayout(layout := row(self._icon, words, self._bar, self.button, self._close, margin=2))
         layout.setStretch(1, 1)
         hub.theme.changed.connect(self._restyle)
         self.show_notice(notice)
@@ -37,6 +40,7 @@ class Banner(QFrame):
         self._close.setVisible(notice.closable)
         self.button.setVisible(notice.action is not None)
         self.button.setText(no_mnemonic(notice.action[0]) if notice.action else "")
+        self.offers.show_actions(notice.offers)
         self._bar.setVisible(notice.progress is not None)
         if notice.progress:
             done, total = notice.progress

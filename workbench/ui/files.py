@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
+from PySide6.QtGui import QDropEvent
 from PySide6.QtWidgets import QFileDialog, QWidget
 
 from engine.protocol.home import replacing
@@ -19,6 +20,16 @@ async def choose_source(parent: QWidget, title: str, filters: str = "") -> str |
     dialog = QFileDialog(parent, title, filter=filters)
     dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
     return dialog.selectedFiles()[0] if await answer(dialog) else None
+
+
+async def choose_folder(parent: QWidget, title: str) -> str | None:
+    dialog = QFileDialog(parent, title)
+    dialog.setFileMode(QFileDialog.FileMode.Directory)
+    return dialog.selectedFiles()[0] if await answer(dialog) else None
+
+
+def dragged_paths(event: QDropEvent) -> list[Path]:
+    return [Path(url.toLocalFile()) for url in event.mimeData().urls() if url.isLocalFile()]
 
 
 async def choose_blob(hub: Hub, parent: QWidget) -> bytes | None:

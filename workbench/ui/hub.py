@@ -45,6 +45,7 @@ class Notice:
     action: Action | None = None
     progress: tuple[int, int | None] | None = None  # done, total
     closable: bool = True
+    offers: tuple[Action, ...] = ()  # ways out, in a row under the text
 
 
 class Hub(QObject):

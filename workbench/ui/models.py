@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QAction
-from PySide6.QtWidgets import QFileDialog, QInputDialog, QMenu, QToolButton, QWidget
+from PySide6.QtWidgets import QInputDialog, QMenu, QToolButton, QWidget
 
 from engine.protocol.commands import ListModels, LoadModel, PullModel, UnloadModel
-from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
 from engine.protocol.values import (
     CONVERTED,
     STARTER_DOWNLOAD_MB,
@@ -21,9 +21,9 @@ from engine.protocol.values import (
     StoredModel,
     spelled_size,
 )
-from workbench.state.model_options import OptionsByModel
+from workbench.state.model_options import OptionsByModel, free_name
 from workbench.ui.engine_link import EngineLink
-from workbench.ui.files import GGUF_FILES, choose_source
+from workbench.ui.files import GGUF_FILES, choose_folder, choose_source
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import answer, configure, no_mnemonic, plain_tooltip
 
@@ -73,16 +73,15 @@ class Models(QObject):
     def load(self, source: str) -> None:
         """The current model stays if this one fails."""
         self._link.start()
-        if not self.loading and [model.source for model in self._hub.session.models.values()] == [source]:
+        loaded = [(model.source, self.in_use.get(name)) for name, model in self._hub.session.models.items()]
+        if not self.loading and loaded == [(source, self.options.of(source))]:
             return  # loading it again would only end its runs
         self._begin([LoadModel(source, replace=True)])
 
     def load_beside(self, source: str, name: str) -> None:
         """Under another name, if its own is taken."""
         self._link.start()
-        taken = self._hub.session.models
-        names = [name, *(f"{name}-{number}" for number in range(2, len(taken) + 2))]
-        self._begin([LoadModel(source, alias=next(each for each in names if each not in taken))], beside=True)
+        self._begin([LoadModel(source, alias=free_name(name, self._hub.session.models))], beside=True)
 
     def reload(self, name: str) -> None:
         """With its present settings. It stays as it is if that fails."""
@@ -137,7 +136,7 @@ class Models(QObject):
         self._hub.touch()
 
     async def _load(self, loads: list[LoadModel], beside: bool) -> None:
-        named = []
+        named: list[LoadModel] = []
         try:
             for load in loads:
                 options = self.options.of(load.source)
@@ -151,13 +150,30 @@ class Models(QObject):
         except EngineDied:
             return
         except EngineError as error:
-            offer = None if self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
-            self._hub.noticed.emit(Notice("model", str(error), True, offer))
+            rest = loads[len(named) :]
+            if named:
+                self._wanted = [*named, *rest]
+            self._report(error, partial(self._load_offered, rest, beside or bool(named), options))
             return
         others = [load for load in self._wanted if load.alias in self._hub.session.models] if beside else []
         self._wanted = [*(load for load in others if load.alias != named[0].alias), *named]
         await self._remember()
         self._hub.spawn(self._list())
+
+    def _report(self, error: EngineError, load_with: Callable[[ModelOptions], None]) -> None:
+        offers = tuple(
+            (f"Load with {offer.label}", partial(load_with, offer.options))
+            for offer in (error.offers if isinstance(error, DoesNotFit) else ())
+        )
+        starter = None if offers or self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
+        self._hub.noticed.emit(Notice("model", str(error), True, starter, offers=offers))
+
+    def _load_offered(
+        self, loads: list[LoadModel], beside: bool, refused: ModelOptions, offered: ModelOptions
+    ) -> None:
+        self.options.accept(loads[0].source, refused, offered)
+        self._link.start()
+        self._begin(loads, beside)
 
     async def _remember(self) -> None:
         """The default model, for the next start."""
@@ -221,10 +237,8 @@ class ModelPicker(QToolButton):
             self._models.load(name)
 
     async def choose_folder(self) -> None:
-        dialog = QFileDialog(self, "Load a Hugging Face model folder")
-        dialog.setFileMode(QFileDialog.FileMode.Directory)
-        if await answer(dialog):
-            self._models.load(dialog.selectedFiles()[0])
+        if name := await choose_folder(self, "Load a Hugging Face model folder"):
+            self._models.load(name)
 
     async def choose_repository(self) -> None:
         dialog = QInputDialog(self)

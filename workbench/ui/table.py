@@ -34,6 +34,7 @@ class Column(NamedTuple, Generic[_Row]):
     words: bool = False  # rather than numbers
     spare: int = 0  # where room is short, the highest goes first; 0 always stays
     colour: Callable[[_Row], str | None] | None = None  # of a mark at its left
+    ends: bool = False  # a text that is too long loses its middle
 
 
 class _Model(QAbstractTableModel):
@@ -91,7 +92,8 @@ class _Cells(QStyledItemDelegate):
             box.adjust(2, 0, 0, 0)
         painter.setFont(self._font)
         painter.setPen(QColor(colours.muted if table.is_faint(row) else colours.text))
-        text = self._metrics.elidedText(column.text(row), Qt.TextElideMode.ElideRight, box.width() + 1)
+        cut = Qt.TextElideMode.ElideMiddle if column.ends else Qt.TextElideMode.ElideRight
+        text = self._metrics.elidedText(column.text(row), cut, box.width() + 1)
         side = _Align.AlignLeft if column.words else _Align.AlignRight
         painter.drawText(
             box, side | _Align.AlignVCenter | _Align.AlignAbsolute | Qt.TextFlag.TextSingleLine, text

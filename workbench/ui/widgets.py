@@ -135,8 +135,10 @@ def button(text: str, tip: str, action: Callable[[], object], checkable: bool = 
 class ButtonRow(QWidget):
     """Small buttons that come and go. It hides while it has none."""
 
-    def __init__(self) -> None:
+    def __init__(self, leading: bool = False) -> None:
+        """`leading` puts them at the left, and under each other where the row is too narrow."""
         super().__init__()
+        self._leading = leading
         self.buttons: list[QToolButton] = []
         self._acts: list[Callable[[], object]] = []
         self._layout = row(spacing=1)
@@ -148,11 +150,21 @@ class ButtonRow(QWidget):
         self._acts = [act for _, act in actions]
         for index in range(len(self.buttons), len(actions)):
             self.buttons.append(button("", "", partial(self._act, index)))
-            self._layout.addWidget(self.buttons[-1])
+            self._layout.insertWidget(
+                index if self._leading else -1, self.buttons[-1], 0, Qt.AlignmentFlag.AlignLeft
+            )
         for index, each in enumerate(self.buttons):
             each.setText(no_mnemonic(actions[index][0]) if index < len(actions) else "")
             each.setVisible(index < len(actions))
         self.setVisible(bool(actions))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        needed = sum(each.sizeHint().width() + GAP for each in self.buttons if not each.isHidden()) - GAP
+        ways = QBoxLayout.Direction
+        self._layout.setDirection(
+            ways.TopToBottom if self._leading and needed > self.width() else ways.LeftToRight
+        )
 
     def _act(self, index: int) -> None:
         self._acts[index]()

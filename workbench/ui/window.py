@@ -26,6 +26,7 @@ from workbench.ui.debugger.strips import Strips
 from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
 from workbench.ui.engine_link import EngineLink
+from workbench.ui.files import dragged_paths
 from workbench.ui.hub import Hub
 from workbench.ui.inspector import Inspector
 from workbench.ui.launcher import Launcher
@@ -148,12 +149,11 @@ class Window(QMainWindow):
             self.hub.spawn(self.editors.reload_changed())
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
-        event.setAccepted(any(url.isLocalFile() for url in event.mimeData().urls()))
+        event.setAccepted(bool(dragged_paths(event)))
 
     def dropEvent(self, event: QDropEvent) -> None:
-        for url in event.mimeData().urls():
-            if url.isLocalFile():
-                self.hub.open_requested.emit(Path(url.toLocalFile()))
+        for path in dragged_paths(event):
+            self.hub.open_requested.emit(path)
         event.accept()
 
     def closeEvent(self, event: QCloseEvent) -> None:

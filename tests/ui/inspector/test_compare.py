@@ -1,12 +1,14 @@
 """Two runs side by side, and one text under two models."""
 
 import math
+import shutil
 
 import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine.models.sources import Folder
 from tests import tiny_models
 from tests.support import MODEL, in_main
 from tests.ui.conftest import cells, text_of
@@ -42,7 +44,15 @@ def test_two_runs_line_up_again_after_they_diverge(user):
     user.wait(lambda: "are the same" in sides.summary.text())
 
 
-def test_kl_and_agreement_under_two_models_are_transformers(user, reference, tmp_path):
+@pytest.fixture
+def conversions_removed(home, tmp_path):
+    """They would pile up in the cache that all test runs share."""
+    yield
+    for config in tmp_path.glob("*/config.json"):
+        shutil.rmtree(Folder(config.parent, None).converted.parent, ignore_errors=True)
+
+
+def test_kl_and_agreement_under_two_models_are_transformers(user, reference, tmp_path, conversions_removed):
     other = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     other.model.layers, other.config.num_hidden_layers = other.model.layers[:27], 27
     other.save_pretrained(tmp_path / "shallow")

@@ -1,14 +1,16 @@
 """The model manager: the models on this machine, and fetching, deleting, loading and unloading them."""
 
+import asyncio
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from PySide6.QtCore import Qt
+from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import (
     QComboBox,
     QDialog,
-    QFileDialog,
     QLineEdit,
     QMessageBox,
     QProgressBar,
@@ -16,17 +18,20 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from engine.protocol.commands import RemoveModel, SetFolder
+from engine.protocol.commands import ListFolders, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelInfo, StoredModel, spelled_size
 from workbench.state.model_options import model_key
-from workbench.ui.hub import Hub, Notice
+from workbench.ui.files import choose_folder, dragged_paths
+from workbench.ui.hub import Action, Hub, Notice
 from workbench.ui.manager.details import Details
+from workbench.ui.manager.folders import FoldersButton
 from workbench.ui.models import Models
 from workbench.ui.table import Column, Table
-from workbench.ui.widgets import answer, column, configure, placeholder, plain_label, row
+from workbench.ui.widgets import ButtonRow, answer, column, configure, placeholder, plain_label, row
 
 _AUTOMATIC = "default"
+_ELSEWHERE = "Elsewhere"
 _QUANTIZATIONS = (_AUTOMATIC, "Q8_0", "F16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
 
 
@@ -36,20 +41,34 @@ def _push(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
     return made
 
 
+def _entry_for(path: Path) -> StoredModel:
+    """Whether it is a model shows when its header is read."""
+    if path.is_dir():
+        return StoredModel(str(path), 0, path.name, _ELSEWHERE, unconverted=(path / "config.json").exists())
+    return StoredModel(str(path), 0, path.stem, _ELSEWHERE)
+
+
 class ModelManager(QDialog):
     def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Models")
-        self.resize(1180, 620)
+        self.resize(1240, 660)
+        self.setAcceptDrops(True)
         self._hub, self._models = hub, models
         self._wanted: str | None = None  # the key of the chosen model
         self._chosen: StoredModel | None = None
+        self._dropped: dict[str, StoredModel] = {}  # by source
         self._steady = True  # False while the rows change
         self.table = self._make_table()
-        self.empty = placeholder("No models were found. Pull one below, or add a folder that holds some.")
+        self.empty = placeholder(
+            "No models were found. Pull one below, drop a file here, or add a folder that holds some."
+        )
         self.details = Details(hub, models)
         self.repository = configure(
-            QLineEdit(), placeholderText="owner/repo on Hugging Face", accessibleName="Repository"
+            QLineEdit(),
+            placeholderText="owner/repo on Hugging Face",
+            accessibleName="Repository",
+            acceptDrops=False,
         )
         self.repository.returnPressed.connect(self._pull_named)
         self.quantization = configure(QComboBox(), editable=True, accessibleName="Quantization")
@@ -58,9 +77,9 @@ class ModelManager(QDialog):
         )
         self.quantization.addItems(_QUANTIZATIONS)
         self.pull = _push("Pull", "Download and convert it, without loading it", self._pull_named)
-        self.add_folder = _push(
-            "Add folder…", "Look for models there too", lambda: self._do(self._add_folder())
-        )
+        self.folders = FoldersButton()
+        self.folders.add_requested.connect(lambda: self._do(self._add_folder()))
+        self.folders.drop_requested.connect(lambda path: self._do(self._set_folder(path, False)))
         self.load = _push("Load", "In place of the loaded models, whose runs end", self._load)
         self.load.setObjectName("primary")
         self.beside = _push("Load beside", "Keep the loaded models too", self._load_beside)
@@ -71,26 +90,41 @@ class ModelManager(QDialog):
             "Remove…", "Delete what Pie Workbench stored for it", lambda: self._do(self._remove())
         )
         self.state = plain_label(wrap=True)
-        self.message = plain_label(wrap=True)
+        self.message, self.offers = plain_label(wrap=True), ButtonRow(leading=True)
         self.job, self.progress = plain_label(), QProgressBar(textVisible=False)
         self.cancel = _push("Cancel", "Stop the download or the load", models.cancel_jobs)
         self._arrange()
         hub.changed.connect(self._refresh)
         hub.noticed.connect(self._echo)
+        hub.notice_ended.connect(self._end_echo)
 
     def bring_up(self) -> None:
         self.show()
         self.raise_()
         self.activateWindow()
         self._refresh()
-        self._do(self._search())
+        self._do(self._survey())
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        event.setAccepted(bool(dragged_paths(event)))
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        self._do(self._take(dragged_paths(event)))
+        event.accept()
+
+    async def _take(self, paths: list[Path]) -> str:
+        """List and choose them, so that they can be looked at and set up before they load."""
+        for path in paths:
+            self._dropped[str(path)] = await asyncio.to_thread(_entry_for, path)
+            self._wanted = model_key(str(path))
+        return ""
 
     def _make_table(self) -> Table[StoredModel]:
         table = Table[StoredModel](
             self._hub.theme,
             "Models",
             [
-                Column("Model", "Its name", lambda model: model.name, 24, grows=True, words=True),
+                Column("Model", "Its name", lambda model: model.name, 24, grows=True, words=True, ends=True),
                 Column(
                     "Size",
                     "On disk",
@@ -131,7 +165,7 @@ class ModelManager(QDialog):
                 plain_label("Quantization", "muted"),
                 self.quantization,
                 self.pull,
-                self.add_folder,
+                self.folders,
             ),
             spacing=2,
         )
@@ -147,7 +181,12 @@ class ModelManager(QDialog):
         halves.setStretch(1, 1)
         self.setLayout(
             whole := column(
-                halves, self.message, row(self.job, self.progress, self.cancel), margin=3, spacing=2
+                halves,
+                self.message,
+                self.offers,
+                row(self.job, self.progress, self.cancel),
+                margin=3,
+                spacing=2,
             )
         )
         whole.setStretch(0, 1)
@@ -165,13 +204,13 @@ class ModelManager(QDialog):
         return "unusable" if model.problem else "unconverted" if model.unconverted else ""
 
     def _rows(self) -> list[StoredModel]:
-        """With those that were loaded from elsewhere."""
+        """With those that were dropped here, or loaded from elsewhere."""
         listed = {model_key(model.source) for model in self._models.stored}
-        return self._models.stored + [
-            StoredModel(model.source, 0, model.name, "Elsewhere")
-            for model in self._hub.session.models.values()
-            if model_key(model.source) not in listed
+        loaded = [
+            StoredModel(each.source, 0, each.name, _ELSEWHERE) for each in self._hub.session.models.values()
         ]
+        others = {model_key(model.source): model for model in (*self._dropped.values(), *loaded)}
+        return self._models.stored + [model for key, model in others.items() if key not in listed]
 
     def _follow_cursor(self) -> None:
         """Only for the arrow keys: Qt also moves the cursor when the focus comes, or a row goes."""
@@ -230,7 +269,8 @@ class ModelManager(QDialog):
         self.progress.setMaximum(1000 if job and job.total else 0)
         self.progress.setValue(1000 * job.done // job.total if job and job.total else 0)
 
-    def _say(self, text: str, error: bool = False) -> None:
+    def _say(self, text: str, error: bool = False, offers: tuple[Action, ...] = ()) -> None:
+        self.offers.show_actions(offers)
         self.message.setText(text)
         self.message.setVisible(bool(text))
         self.message.setObjectName("error" if error else "")
@@ -240,7 +280,11 @@ class ModelManager(QDialog):
     def _echo(self, notice: Notice) -> None:
         """The manager may hide the banner."""
         if notice.error and notice.topic in ("model", "engine"):
-            self._say(notice.text, error=True)
+            self._say(notice.text, True, notice.offers)
+
+    def _end_echo(self, topic: str) -> None:
+        if topic == "model":
+            self._say("")
 
     def _do(self, work: Coroutine[Any, Any, str]) -> None:
         """`work` returns what to tell the user."""
@@ -263,20 +307,22 @@ class ModelManager(QDialog):
             )
         return ""
 
+    async def _survey(self) -> str:
+        await self._search()
+        self.folders.show_folders(await self._hub.link.request(ListFolders()))
+        return ""
+
     def _load(self) -> None:
         if self._chosen:
-            self._say("")
             self._models.load(self._chosen.source)
 
     def _load_beside(self) -> None:
         if self._chosen:
-            self._say("")
             facts = self.details.facts
             self._models.load_beside(self._chosen.source, facts.name if facts else self._chosen.name)
 
     def _reload(self) -> None:
         if loaded := self._loaded_as(self._chosen):
-            self._say("")
             self._models.reload(loaded.name)
 
     async def _unload(self) -> str:
@@ -302,6 +348,8 @@ class ModelManager(QDialog):
         await self._models.pull(source)
         await self._search()
         new = next((model.source for model in self._models.stored if model not in before), source)
+        if dropped := self._dropped.get(source):
+            self._dropped[source], new = replace(dropped, unconverted=False), source
         self._wanted = model_key(new)
         return f"{source} is ready to load."
 
@@ -324,10 +372,12 @@ class ModelManager(QDialog):
         return f"Removed {spelled_size(removal.freed or 0)} for {model.name}.{left}"
 
     async def _add_folder(self) -> str:
-        dialog = QFileDialog(self, "Look for models in a folder")
-        dialog.setFileMode(QFileDialog.FileMode.Directory)
-        if not await answer(dialog):
-            return ""
-        path = await self._hub.link.request(SetFolder(dialog.selectedFiles()[0], True))
-        await self._search()
-        return f"Models are now looked for in {path} too."
+        path = await choose_folder(self, "Look for models in a folder")
+        return await self._set_folder(path, True) if path else ""
+
+    async def _set_folder(self, path: str, searched: bool) -> str:
+        path = await self._hub.link.request(SetFolder(path, searched))
+        await self._survey()
+        if searched:
+            return f"Models are now looked for in {path} too."
+        return f"Models are no longer looked for in {path}. Its files stay."

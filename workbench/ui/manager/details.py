@@ -6,10 +6,11 @@ from PySide6.QtWidgets import QFormLayout, QPlainTextEdit, QTabWidget, QWidget
 
 from engine.protocol.commands import InspectModel, RenderChat
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelFacts, ModelInfo, StoredModel, spelled_size
+from engine.protocol.values import ModelFacts, ModelInfo, ModelOptions, StoredModel, spelled_size
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.manager.form import OptionsForm
+from workbench.ui.manager.loras import LoraList
 from workbench.ui.models import Models
 from workbench.ui.theme import GAP, code_font
 from workbench.ui.widgets import (
@@ -49,6 +50,7 @@ def _spelled(facts: ModelFacts) -> list[str]:
 def _text_box(name: str) -> QPlainTextEdit:
     box = configure(QPlainTextEdit(), objectName="field", accessibleName=name, tabChangesFocus=True)
     box.setFont(code_font())
+    box.setAcceptDrops(False)  # a dropped file is for the manager
     return box
 
 
@@ -59,6 +61,7 @@ class Details(QWidget):
         self._model: StoredModel | None = None
         self._loaded: ModelInfo | None = None
         self._loads = 0
+        self._options: ModelOptions | None = None  # those that the fields show
         self._reading: asyncio.Task[None] | None = None
         self._soon = single_shot(self, _PAUSE_MS, self._read_again)
         self.facts: ModelFacts | None = None
@@ -73,6 +76,7 @@ class Details(QWidget):
         for name, value in self.values.items():
             sheet.addRow(plain_label(name, "muted"), value)
         self.form = OptionsForm(models.options.fixed)
+        self.loras = LoraList(hub, "loras" in models.options.fixed)
         self.template, self.prompt = _text_box("Chat template"), _text_box("Sample prompt")
         self.prompt.setReadOnly(True)
         self.template_note, self.prompt_note = ElidedLabel("muted"), plain_label(role="muted", wrap=True)
@@ -88,25 +92,35 @@ class Details(QWidget):
             page.setLayout(layout)
             self.tabs.addTab(page, title)
         whole = column(
-            column(self.title, self.source), self.problem, self._sheet, self.form, self.tabs, spacing=2
+            column(self.title, self.source),
+            self.problem,
+            self._sheet,
+            self.form,
+            self.loras,
+            self.tabs,
+            spacing=2,
         )
         whole.setStretchFactor(self.tabs, 1)
         whole.addStretch()
         self.setLayout(whole)
-        self.form.edited.connect(lambda: self._keep(self._override))
+        for edited in (self.form.edited, self.loras.edited):
+            edited.connect(lambda: self._keep(self._override))
         self.template.textChanged.connect(self._template_edited)
 
     def show_model(self, model: StoredModel, loaded: ModelInfo | None) -> None:
         loads = self._hub.session.loads  # the first changes every estimate
-        if (model, loaded, loads) == (self._model, self._loaded, self._loads):
+        options = self._models.options.of(model.source)
+        if (model, loaded, loads, options) == (self._model, self._loaded, self._loads, self._options):
             return
         other = model != self._model
-        self._model, self._loaded, self._loads = model, loaded, loads
+        if options != self._options:
+            self.form.show_options(options)
+            self.loras.show_files(options.loras)
+        self._model, self._loaded, self._loads, self._options = model, loaded, loads, options
         if other:
             self.title.setText(model.name)
             self.source.setText(model.source)
             self.source.setToolTip(plain_tooltip(model.source))
-            self.form.show_options(self._models.options.of(model.source))
             self._show_facts(None, "Reading its header…")
         self.prompt.clear()
         self._read_again()
@@ -117,7 +131,8 @@ class Details(QWidget):
 
     def _keep(self, template: str | None) -> None:
         if self._model:
-            self._models.options.keep(self._model.source, self.form.options(template))
+            self._models.options.keep(self._model.source, self.form.options(template, self.loras.files))
+            self._options = self._models.options.of(self._model.source)
             self._describe_template()
             self._hub.touch()
             self._soon.start()
@@ -152,7 +167,8 @@ class Details(QWidget):
         self.problem.setVisible(bool(problem))
         self._sheet.setVisible(facts is not None)
         self.tabs.setVisible(facts is not None)
-        self.form.setVisible(bool(self._model and not self._model.problem))
+        for fields in (self.form, self.loras):
+            fields.setVisible(bool(self._model and not self._model.problem))
         if facts:
             for label, text in zip(self.values.values(), _spelled(facts), strict=True):
                 label.setText(text)

@@ -6,7 +6,7 @@ from typing import cast, get_args
 from PySide6.QtCore import Signal
 from PySide6.QtWidgets import QGridLayout, QWidget
 
-from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, ModelOptions
+from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile, ModelOptions
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import choices, plain_label, spinner
 
@@ -21,7 +21,13 @@ class OptionsForm(QWidget):
             "Tokens that the KV pool holds, for all runs together", 1, MAX_KV_TOKENS, 1, 1024
         )
         self.kv_type = choices("Precision of the KV pool", get_args(KvType), self.edited.emit)
-        self.gpu_layers = spinner("Layers on the GPU, if there is one", -1, MAX_GPU_LAYERS, -1, zero="all")
+        self.gpu_layers = spinner(
+            "Layers on the GPU, if there is one. A number that does not fit is refused",
+            -1,
+            MAX_GPU_LAYERS,
+            -1,
+            zero="as many as fit",
+        )
         self.threads = spinner("CPU threads", 0, MAX_THREADS, 0, zero="one per core")
         grid = QGridLayout(self)
         grid.setContentsMargins(0, 0, 0, 0)
@@ -52,7 +58,7 @@ class OptionsForm(QWidget):
         self.threads.setValue(options.threads or 0)
         self.blockSignals(False)
 
-    def options(self, chat_template: str | None) -> ModelOptions:
+    def options(self, chat_template: str | None, loras: tuple[LoraFile, ...]) -> ModelOptions:
         layers = int(self.gpu_layers.value())
         return ModelOptions(
             int(self.kv_tokens.value()),
@@ -60,4 +66,5 @@ class OptionsForm(QWidget):
             int(self.threads.value()) or None,
             None if layers < 0 else layers,
             chat_template,
+            loras,
         )
