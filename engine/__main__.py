@@ -9,6 +9,7 @@ from typing import IO, Any, NoReturn
 
 from engine.connection import Connection
 from engine.journal import Journal
+from engine.protocol.launcher import bind_children, claim_pipes
 from engine.service import Service
 
 
@@ -30,8 +31,8 @@ async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
 
 
 def main() -> None:
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a native library prints must not reach the client's frames
+    incoming, outgoing = claim_pipes()
+    bind_children()
     sys.setswitchinterval(0.001)
     gc.set_threshold(10_000)  # by default, the events of every few tokens would set off a collection
     asyncio.run(_serve(incoming, outgoing))

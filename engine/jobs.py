@@ -14,13 +14,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn, Protocol
+from typing import IO, NoReturn, Protocol
 
 import psutil
 from filelock import FileLock
 
 from engine.protocol.errors import EngineError
 from engine.protocol.home import replacing
+from engine.protocol.launcher import claim_pipes, spelled_exit
 
 _REPORT_SECONDS = 0.1
 _drafts: set[Path] = set()
@@ -50,7 +51,7 @@ async def run_job(module: str, arguments: list[str], report: Report) -> str:
                 raise EngineError(payload)
             report(*payload)
         details = (await complaints).decode(errors="replace").strip()[-2000:]
-        raise EngineError(f"{module} ended with exit code {await process.wait()}.\n{details}".strip())
+        raise EngineError(f"{module} ended with {spelled_exit(await process.wait())}.\n{details}".strip())
     finally:
         await _end(process)
 
@@ -67,17 +68,20 @@ async def _end(process: asyncio.subprocess.Process) -> None:
 
 
 def job_main(work: Callable[[Report], str]) -> NoReturn:
-    channel = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # libraries print
+    incoming, outgoing = claim_pipes()
     signal.signal(signal.SIGTERM, lambda *_: _abandon())
-    threading.Thread(target=_watch_parent, daemon=True).start()
+    threading.Thread(target=_watch_parent, args=[incoming], daemon=True).start()
     last_label, last_time = "", 0.0
+
+    def send(message: object) -> None:
+        outgoing.write(json.dumps(message).encode() + b"\n")
+        outgoing.flush()
 
     def report(label: str, done: int = 0, total: int | None = None, in_bytes: bool = False) -> None:
         nonlocal last_label, last_time
         if label != last_label or done == total or time.monotonic() - last_time > _REPORT_SECONDS:
             last_label, last_time = label, time.monotonic()
-            channel.write(json.dumps(["progress", [label, done, total, in_bytes]]) + "\n")
+            send(["progress", [label, done, total, in_bytes]])
 
     try:
         outcome = ["result", work(report)]
@@ -85,18 +89,20 @@ def job_main(work: Callable[[Report], str]) -> NoReturn:
         outcome = ["error", str(error)]
     except OSError as error:
         outcome = ["error", f"{last_label or 'Preparing'} failed: {error}"]
-    channel.write(json.dumps(outcome) + "\n")
+    send(outcome)
     os._exit(0)
 
 
-def _watch_parent() -> None:
-    os.read(0, 1)
+def _watch_parent(incoming: IO[bytes]) -> None:
+    os.read(incoming.fileno(), 1)  # unbuffered: a held buffer would abort the exit after an exception
     _abandon()
 
 
 def _abandon() -> NoReturn:
     # huggingface_hub gives each try at a download a new name, so it would never use or remove ours.
     opened = [Path(file.path) for file in psutil.Process().open_files()]
+    if sys.platform == "win32":
+        os.closerange(3, 256)  # an open file cannot be deleted
     for draft in [*_drafts, *(path for path in opened if path.suffix == ".incomplete")]:
         with suppress(OSError):
             draft.unlink()

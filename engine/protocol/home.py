@@ -1,6 +1,7 @@
 """Where settings, caches and data live, and how they are written."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import platformdirs
 
 _APP = "pie-workbench"
+_RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5)
 
 
 def _folder(name: str, usual: Path) -> Path:
@@ -27,6 +29,22 @@ def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_path(_APP, appauthor=False))
 
 
+def in_use(error: OSError) -> bool:
+    """Whether Windows refused to replace or delete a file because it is open or mapped."""
+    return getattr(error, "winerror", None) in (5, 32)  # access denied; sharing violation
+
+
+def _replace(draft: Path, path: Path) -> Path:
+    for pause in _RETRY_SECONDS:  # a reader or a virus scanner soon lets go
+        try:
+            return draft.replace(path)
+        except OSError as error:
+            if not in_use(error):
+                raise
+        time.sleep(pause)
+    return draft.replace(path)
+
+
 @contextmanager
 def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """Yield a draft to write. It becomes `path` in one step, so no reader sees half a file."""
@@ -35,6 +53,6 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)

@@ -1,29 +1,81 @@
-"""Starting and stopping the engine's process."""
+"""Starting and stopping the engine's process, on every system."""
 
+import ctypes
 import os
 import signal
+import struct
 import subprocess
 import sys
 import threading
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, cast
 
 _GRACE_SECONDS = 3
+_WINDOWS_CRASHES = {
+    0xC0000005: "access violation",
+    0xC000001D: "illegal instruction",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "a DLL is missing",
+    0xC0000409: "aborted",
+}
+
+
+def start_child(module: str, stderr: int) -> subprocess.Popen[bytes]:
+    """Run one of our modules behind pipes. Ctrl+C stays with the parent."""
+    flags = 0
+    if sys.platform == "win32":
+        flags = subprocess.CREATE_NO_WINDOW  # a hidden console in place of a session; its children share it
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module],  # -P: the user's folder may hold an engine.py
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        env={**os.environ, "PYTHONIOENCODING": "utf-8"},
+        start_new_session=True,
+        creationflags=flags,
+    )
+
+
+def claim_pipes() -> tuple[IO[bytes], IO[bytes]]:
+    """The child's side: take stdin and stdout away from libraries.
+
+    What they print must not reach the parent as data. On Windows, a DLL that is being loaded looks at stdin,
+    and hangs while another thread reads it.
+    """
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    return incoming, outgoing
+
+
+def bind_children() -> None:
+    """Have Windows end this process's children with it. Elsewhere `bury` ends its process group."""
+    if sys.platform == "win32":
+        kernel = ctypes.WinDLL("kernel32")
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))  # only our exit closes it
+        # Class 9 is JOBOBJECT_EXTENDED_LIMIT_INFORMATION, and the one flag is KILL_ON_JOB_CLOSE.
+        limits = struct.pack("<16xI124x", 0x2000)
+        kernel.SetInformationJobObject(job, 9, limits, len(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))  # -1 is this process
+
+
+def spelled_exit(code: int) -> str:
+    if code < 0:
+        return f"signal {-code}, {signal.strsignal(-code)}"
+    if code in _WINDOWS_CRASHES:
+        return f"exception 0x{code:X}, {_WINDOWS_CRASHES[code]}"
+    return f"exception 0x{code:X}" if code >= 0xC0000000 else f"exit code {code}"
 
 
 class EngineProcess:
     """The engine as a child. Its pipes are the only way in, and it exits when its input closes."""
 
     def __init__(self) -> None:
-        # -P: the user's folder may hold an engine.py. A session of its own keeps Ctrl+C for the parent.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "engine"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            start_new_session=True,
-        )
+        self._process = start_child("engine", stderr=subprocess.PIPE)
         self.pid = self._process.pid
         self.input = cast(IO[bytes], self._process.stdin)
         self.output = cast(IO[bytes], self._process.stdout)
@@ -52,6 +104,5 @@ class EngineProcess:
                 os.killpg(self.pid, signal.SIGKILL)
         self._listener.join(1)
         self.output.close()
-        code = self._process.returncode
-        how = f"exit code {code}" if code >= 0 else f"signal {-code}, {signal.strsignal(-code)}"
+        how = spelled_exit(self._process.returncode)
         return "\n".join([f"The engine stopped unexpectedly ({how}).", *self._last_words])

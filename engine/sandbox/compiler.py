@@ -56,7 +56,8 @@ def _compile(name: str, source: Path, path: Path, report: Report) -> str:
         for file in sorted(path.parent.glob("*.cwasm"), key=lambda file: -file.stat().st_mtime):
             size += file.stat().st_size
             if size > CACHE_BYTES and file != path:
-                file.unlink()
+                with suppress(PermissionError):  # Windows keeps one that an engine has mapped
+                    file.unlink()
     return str(path)
 
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib import metadata, resources
 from pathlib import Path
 
@@ -52,7 +53,8 @@ def _build(path: Path, report: Report) -> str:
             draft.write_bytes(precompile(component))
     report(label, 2, 2)
     for old in sorted(path.parent.glob("*.cwasm"), key=lambda file: -file.stat().st_mtime)[_KEPT_BUILDS:]:
-        old.unlink(missing_ok=True)
+        with suppress(OSError):  # Windows keeps one that another engine has mapped
+            old.unlink()
     return str(path)
 
 
@@ -63,7 +65,7 @@ def _componentize(folder: Path) -> bytes:
     for name, data in _sources().items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data)
-    os.environ["TMPDIR"] = tempfile.mkdtemp(dir=folder)
+    os.environ["TMPDIR"] = os.environ["TMP"] = tempfile.mkdtemp(dir=folder)
     # It scans the environment's packages for guest libraries. The sandbox must see none of the host's.
     (folder / "none" / "site-packages").mkdir(parents=True)
     os.environ["VIRTUAL_ENV"] = str(folder / "none")

@@ -6,13 +6,13 @@ Qt's objects on the wrong thread.
 
 import asyncio
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import msgspec
 
+from engine.protocol.launcher import start_child
 from workbench.assist.messages import Answer, Question
 
 _PATIENCE_SECONDS = 30
@@ -68,14 +68,7 @@ class Assistant:
             with self._lock:
                 if self._closed:
                     return Answer()
-                # -P: the user's folder may hold a jedi.py. A session of its own keeps Ctrl+C for the window.
-                process = self._process = self._process or subprocess.Popen(
-                    [sys.executable, "-P", "-m", "workbench.assist"],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
+                process = self._process = self._process or start_child("workbench.assist", subprocess.DEVNULL)
             assert process.stdin
             assert process.stdout
             process.stdin.write(request)

@@ -14,6 +14,7 @@ from engine.protocol.values import CONVERTED, STARTER_MODEL, Check, ModelOptions
 from workbench import display
 from workbench.headless.command import FAILED, exit_on_signal
 from workbench.headless.printer import Printer
+from workbench.headless.waiting import next_of, result_of
 from workbench.state.spelling import counted
 
 _PROMPT = "The capital of France is"
@@ -59,7 +60,7 @@ def _checks(
     installation = client.request(Diagnose())
     screen = list(_display())
     try:
-        yield from installation.result()
+        yield from result_of(installation)
     except EngineError as error:
         yield from screen
         yield Check("Engine", str(error), "Install Pie Workbench again; in a checkout, delete .venv first.")
@@ -68,7 +69,10 @@ def _checks(
     try:
         yield from _trial(client, news, loads, options)
     except EngineDied as error:
-        fix = "Try `--gpu-layers 0` or another `--model`. If those fail too, install Pie Workbench again."
+        fix = (
+            "Try `--gpu-layers 0` or another `--model`. If those fail too, run `start.py rebuild cpu` "
+            "in a checkout, or install Pie Workbench again."
+        )
         yield Check("Test run", str(error), fix)
 
 
@@ -91,7 +95,7 @@ def _trial(
 ) -> Iterator[Check]:
     """Downloads nothing unless told to."""
     if not loads:
-        usable = [model for model in client.request(ListModels()).result() if not model.problem]
+        usable = [model for model in result_of(client.request(ListModels())) if not model.problem]
         if not usable:
             fix = f"Run `pie-workbench models pull {STARTER_MODEL}`, or give `--model M`."
             yield Check("Model", "there is none to test with", fix)
@@ -100,7 +104,7 @@ def _trial(
         loads = [LoadModel(quickest.source, options)]
     try:
         for load in loads:
-            model = client.request(load).result()
+            model = result_of(client.request(load))
             yield Check("Model", f"{model.source}: {model.description}, on {model.device}")
     except EngineDied:
         raise
@@ -115,13 +119,13 @@ def _trial(
 def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str]) -> Check:
     fix = "Mend the problems above. If there are none, delete the cache folder: the sandbox is then built again."
     try:
-        client.request(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0)).result()
+        result_of(client.request(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0)))
     except EngineDied:
         raise
     except EngineError as error:
         return Check("Test run", str(error), fix)
     tokens = 0
-    while not isinstance(event := news.get(), RunEnded):
+    while not isinstance(event := next_of(news), RunEnded):
         if isinstance(event, str):
             raise EngineDied(event)
         tokens += isinstance(event, TokenChosen)

@@ -6,8 +6,9 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from importlib import metadata
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -123,6 +124,11 @@ def _journal(path: Path) -> Path:
     return path.with_name(path.name + "-journal")
 
 
+def sqlite_uri(path: PurePath) -> str:
+    """`as_uri` makes a network share's server the URI's host, which SQLite refuses."""
+    return "file:///" + quote(os.fsencode(path.as_posix().removeprefix("/")), safe="/:")
+
+
 @contextmanager
 def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
     """SQLite sees only files whose header is ours, and runs none of their views or triggers."""
@@ -138,7 +144,7 @@ def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
         # A kill in the middle of a batch leaves a journal, and only a writer can take that batch back.
         mode = "rw" if writing or (_journal(path).exists() and os.access(path, os.W_OK)) else "ro"
         with closing(
-            sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True, check_same_thread=False)
+            sqlite3.connect(f"{sqlite_uri(path.absolute())}?mode={mode}", uri=True, check_same_thread=False)
         ) as database:
             database.execute("PRAGMA trusted_schema = OFF")
             schema = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from engine.protocol.home import data_dir
+from engine.protocol.home import data_dir, in_use
 from workbench.recordings.format import SUFFIX, Contents, RecordingError, read_contents
 
 
@@ -26,13 +26,15 @@ def lock_of(path: Path) -> BaseFileLock:
 
 
 def delete(path: Path) -> bool:
-    """False while it is being written."""
+    """False while it is being written or, on Windows, read."""
     try:
         with lock_of(path):
             for file in (path, path.with_name(path.name + "-journal")):
                 file.unlink(missing_ok=True)
-    except Timeout:
-        return False
+    except OSError as error:
+        if isinstance(error, Timeout) or in_use(error):
+            return False
+        raise
     with suppress(OSError):
         path.with_suffix(".lock").unlink()
     return True
