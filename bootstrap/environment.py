@@ -6,14 +6,44 @@ import hashlib
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bootstrap import llama
+from bootstrap import backends, llama, torch_builds
+from bootstrap.backends import Backend
 from bootstrap.shell import SetupError, run, say, show
 
-_TORCH_CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+_BACKEND_STEPS = ("torch", "llama")
+
+
+def _try_lock(descriptor: int) -> bool:
+    """The lock lasts until the file is closed."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def _read(path: Path) -> str | None:
+    return path.read_text("utf-8") if path.exists() else None
+
+
+def _write(path: Path, text: str | None) -> None:
+    if text is None:
+        path.unlink(missing_ok=True)
+    else:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text, "utf-8")
 
 
 class Environment:
@@ -21,12 +51,13 @@ class Environment:
         self.root = root
         self.folder = root / ".venv"
         self.python = self.folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+        self._choice = self.folder / "backend"
         self._constraints = root / "constraints.txt"
-        self._torch = re.findall(r"^torch==\S+", self._constraints.read_text(), re.MULTILINE)[0]
+        self._torch = re.findall(r"^torch==\S+", self._constraints.read_text("utf-8"), re.MULTILINE)[0]
         project = str(root).encode() + (root / "pyproject.toml").read_bytes() + self._constraints.read_bytes()
         digest = hashlib.sha256(project).hexdigest()
         # A step is done again when what it was done for has changed.
-        self._recipes = {
+        self._recipes: dict[str, str] = {
             "venv": "1",
             "torch": self._torch,
             "llama": llama.REQUIREMENT,
@@ -40,32 +71,55 @@ class Environment:
             return steps
         return [step for step in steps if not self._is_done(step)]
 
-    def install(self, testing: bool, backend: llama.Backend) -> None:
+    def backend(self) -> Backend:
+        """The one that `rebuild` was given, or else the best."""
+        choice = _read(self._choice)
+        return backends.choose(choice if choice in backends.CHOICES else None)
+
+    def install(self, testing: bool) -> None:
         with self._locked():
-            for step in self.pending(testing):  # another start may have done some while we waited
-                self._forget_half_installed()
-                self._install(step, backend)
-                self._stamp(step).parent.mkdir(exist_ok=True)
-                self._stamp(step).write_text(self._recipes[step])
+            self._do(self.pending(testing))  # another start may have done some while we waited
+
+    def rebuild(self, choice: str | None, backend: Backend) -> None:
+        """Nothing changes until the new build has loaded. If interrupted after that, the next start goes on."""
+        with self._locked():
+            changes = {self._choice: choice, **{self._stamp(step): None for step in _BACKEND_STEPS}}
+            before = {path: _read(path) for path in changes}
+            working = "venv" not in self.pending(False) and self._stamp("app").exists()
+            try:
+                if working:
+                    llama.proven_wheel(self.python, backend)
+                for path, text in changes.items():
+                    _write(path, text)
+                if working:
+                    self._do(_BACKEND_STEPS)
+            except SetupError as error:  # pip takes back an install that fails
+                for path, text in before.items():
+                    _write(path, text)
+                raise SetupError(f"{error}\nThe installation keeps its former backend.") from None
+            self._do(self.pending(False))
+
+    def _do(self, steps: Iterable[str]) -> None:
+        for step in steps:
+            self._forget_half_installed()
+            if not self._install(step):
+                raise SetupError("Installing failed; the cause is above. The same command goes on from here.")
+            _write(self._stamp(step), self._recipes[step])
 
     def _stamp(self, step: str) -> Path:
         return self.folder / "steps" / step
 
     def _is_done(self, step: str) -> bool:
-        return self._stamp(step).exists() and self._stamp(step).read_text() == self._recipes[step]
+        return _read(self._stamp(step)) == self._recipes[step]
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self.folder.mkdir(exist_ok=True)
-        with (self.folder / "lock").open("w") as lock:
-            if sys.platform != "win32":
-                import fcntl
-
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    say("Waiting for another start.py to finish installing.")
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+        with (self.folder / "lock").open("ab") as lock:
+            if not _try_lock(lock.fileno()):
+                say("Waiting for another start.py to finish installing.")
+                while not _try_lock(lock.fileno()):
+                    time.sleep(0.5)
             yield
 
     def _forget_half_installed(self) -> None:
@@ -75,41 +129,31 @@ class Environment:
                 if not (record / "INSTALLER").exists():
                     shutil.rmtree(record)
 
-    def _install(self, step: str, backend: llama.Backend) -> None:
+    def _install(self, step: str) -> bool:
         if step == "venv":
             say(f"Making a virtual environment in {self.folder}.")
             shutil.rmtree(self._stamp(step).parent, ignore_errors=True)
             for link in self.folder.glob("bin/python*"):  # they may point to a Python that has gone
                 link.unlink()
-            worked = run([sys.executable, "-m", "venv", self.folder])
-        elif step == "torch":
-            worked = self._install_torch(backend)
-        elif step == "llama":
+            return run([sys.executable, "-m", "venv", self.folder])
+        if step == "torch":
+            return self._install_torch(self.backend())
+        if step == "llama":
+            backend = self.backend()
             say(f"Installing llama-cpp-python for {backend.name}: {backend.reason}.")
             wheel = llama.cached_wheel(backend) or llama.build_wheel(self.python, backend)
-            worked = self._pip("--force-reinstall", "--no-deps", wheel)
-        else:
-            say(
-                "Installing the test tools."
-                if step == "test"
-                else "Installing Pie Workbench and its libraries."
-            )
-            worked = self._pip("-e", f"{self.root}{'[test]' * (step == 'test')}")
-        if not worked:
-            raise SetupError("Installing failed; the cause is above. Starting again goes on from here.")
+            return self._pip("--force-reinstall", "--no-deps", wheel)
+        say("Installing the test tools." if step == "test" else "Installing Pie Workbench and its libraries.")
+        return self._pip("-e", f"{self.root}{'[test]' * (step == 'test')}")
 
-    def _install_torch(self, backend: llama.Backend) -> bool:
+    def _install_torch(self, backend: Backend) -> bool:
         say("Installing torch.")
-        if sys.platform != "linux" or backend.name == "CUDA":
-            return self._pip(self._torch)
-        cpu_only = f"{self._torch}+cpu"
-        if self._pip(cpu_only, optional=True):
+        builds = torch_builds.builds(self._torch, backend)
+        if any(self._pip(*arguments, optional=True) for arguments in builds.preferred):
             return True
-        from_pytorch = "--no-deps", "--index-url", _TORCH_CPU_INDEX, "--timeout", "10", "--retries", "1"
-        if self._pip(*from_pytorch, cpu_only, optional=True):
-            return True
-        say("No CPU-only build of torch is within reach. The usual one brings several GB of CUDA libraries.")
-        return self._pip(self._torch)
+        if builds.preferred:
+            say(builds.drawback)
+        return self._pip(builds.usual)
 
     def _pip(self, *arguments: object, optional: bool = False) -> bool:
         def on_line(line: str) -> None:

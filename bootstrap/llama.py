@@ -6,41 +6,16 @@ import hashlib
 import os
 import platform
 import re
-import shutil
 import sys
 import tempfile
+import zipfile
 from collections import deque
 from pathlib import Path
-from typing import NamedTuple
 
+from bootstrap.backends import Backend
 from bootstrap.shell import SetupError, run, say
 
 REQUIREMENT = "llama-cpp-python==0.3.38"
-
-
-class Backend(NamedTuple):
-    name: str
-    reason: str
-    cmake: str
-    nvcc: str = ""
-
-
-def detect_backend() -> Backend:
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        return Backend("Metal", "this is Apple silicon", "-DGGML_METAL=ON")
-    cpu = "-DGGML_METAL=OFF"
-    listing: list[str] = []
-    if not (
-        shutil.which("nvidia-smi")
-        and run(["nvidia-smi", "-L"], listing.append)
-        and "GPU " in "".join(listing)
-    ):
-        return Backend("the CPU", "no NVIDIA GPU was found", cpu)
-    toolkit = Path(os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda")
-    nvcc = shutil.which("nvcc") or shutil.which("nvcc", path=str(toolkit / "bin"))
-    if not nvcc:
-        return Backend("the CPU", "there is an NVIDIA GPU, but no CUDA toolkit (nvcc)", cpu)
-    return Backend("CUDA", "an NVIDIA GPU and its toolkit were found", "-DGGML_CUDA=ON", nvcc)
 
 
 def _cmake_arguments(backend: Backend) -> str:
@@ -51,7 +26,9 @@ def _wheel_folder(backend: Backend) -> Path:
     """pip's own cache ignores the build options, and the build is tuned to this processor."""
     cpuinfo = Path("/proc/cpuinfo")
     features = (
-        re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else []
+        re.findall(r"^(?:flags|Features).*", cpuinfo.read_text("utf-8"), re.MULTILINE)
+        if cpuinfo.exists()
+        else []
     )
     recipe = [REQUIREMENT, _cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
     cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
@@ -90,3 +67,27 @@ def build_wheel(python: Path, backend: Backend) -> Path:
             raise SetupError("\n".join(["llama.cpp did not compile. The end of its log:", *log]))
         wheel = next(Path(scratch).glob("*.whl"))
         return wheel.replace(folder / wheel.name)
+
+
+def _load_error(python: Path, wheel: Path) -> str | None:
+    log = ["it crashed"]
+    with tempfile.TemporaryDirectory(dir=wheel.parent) as scratch:  # /tmp may forbid running code
+        try:
+            with zipfile.ZipFile(wheel) as packed:
+                packed.extractall(scratch)
+        except zipfile.BadZipFile:
+            return f"{wheel} is damaged"
+        loads = run([python, "-P", "-c", "import llama_cpp"], log.append, {"PYTHONPATH": scratch})
+    return None if loads else log[-1]
+
+
+def proven_wheel(python: Path, backend: Backend) -> Path:
+    """One that `python` can load. A cached one may be for a CUDA toolkit that has since been replaced."""
+    if wheel := cached_wheel(backend):
+        if not (error := _load_error(python, wheel)):
+            return wheel
+        say(f"The cached build does not load: {error}")
+    wheel = build_wheel(python, backend)
+    if error := _load_error(python, wheel):
+        raise SetupError(f"llama.cpp compiled, but does not load: {error}")
+    return wheel

@@ -2,45 +2,79 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from bootstrap import llama, prerequisites
+from bootstrap import backends, llama, prerequisites
 from bootstrap.environment import Environment
-from bootstrap.shell import SetupError, say
+from bootstrap.shell import START, SetupError, say
 
-_WITHOUT_WINDOW = ("run", "models", "doctor", "-h", "--help", "--version")
+_WITHOUT_WINDOW = (
+    "run",
+    "serve",
+    "worker",
+    "users",
+    "models",
+    "doctor",
+    "rebuild",
+    "-h",
+    "--help",
+    "--version",
+)
 
 
-def _prepare(environment: Environment, command: str) -> bool:
-    testing = command == "test"
-    pending = environment.pending(testing)
-    backend = llama.detect_backend() if pending else None
+def _can_install(environment: Environment, command: str, backend: backends.Backend | None) -> bool:
+    """`backend` is given if llama.cpp is to be installed."""
     problems = prerequisites.problems(
         environment.folder,
-        needs_venv="venv" in pending,
-        needs_compiler=backend is not None and "llama" in pending and not llama.cached_wheel(backend),
+        needs_venv="venv" in environment.pending(False),
+        needs_compiler=backend is not None and not llama.cached_wheel(backend),
         needs_qt=command not in _WITHOUT_WINDOW,
-        on_screen=command not in _WITHOUT_WINDOW and not testing,
+        on_screen=command not in (*_WITHOUT_WINDOW, "test"),
     )
     for problem in problems:
         say(problem)
-    if backend and not problems:
-        environment.install(testing, backend)
     return not problems
+
+
+def _prepare(environment: Environment, command: str) -> bool:
+    pending = environment.pending(command == "test")
+    if not _can_install(environment, command, environment.backend() if "llama" in pending else None):
+        return False
+    if pending:
+        environment.install(command == "test")
+    return True
+
+
+def _rebuild(environment: Environment, arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog=f"{START} rebuild",
+        description="Install llama.cpp and torch for a backend, and keep to it. Without one, detect the best.",
+    )
+    parser.add_argument("backend", nargs="?", type=str.lower, choices=backends.CHOICES)
+    choice = parser.parse_args(arguments).backend
+    backend = backends.choose(choice)
+    if not _can_install(environment, "rebuild", backend):
+        return 2
+    environment.rebuild(choice, backend)
+    say(f"Pie Workbench is now built for {backend.name}. `{START} doctor` checks it.")
+    return 0
 
 
 def main(arguments: list[str]) -> int:
     environment = Environment(Path(__file__).resolve().parent.parent)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        if arguments[:1] == ["rebuild"]:
+            return _rebuild(environment, arguments[1:])
         if not _prepare(environment, arguments[0] if arguments else ""):
             return 2
     except KeyboardInterrupt:
-        say("Interrupted. Starting again goes on from here.")
+        say("Interrupted. The same command goes on from here.")
         return 130
     except (SetupError, OSError) as error:
         say(str(error))
@@ -51,4 +85,5 @@ def main(arguments: list[str]) -> int:
         command = [str(environment.python), "-m", "pytest", *arguments[1:]]
     if sys.platform != "win32":
         os.execv(command[0], command)
+    signal.signal(signal.SIGINT, lambda *_: None)  # the child gets Ctrl+C too, and must be left to tidy up
     return subprocess.call(command)

@@ -20,8 +20,9 @@ def _ignore(_: str) -> None:
 
 def _has_compiler() -> bool:
     if sys.platform == "win32":
-        installer = Path(os.environ.get("PROGRAMFILES(X86)", "")) / "Microsoft Visual Studio"
-        return bool(shutil.which("cl")) or installer.exists()
+        roots = [Path(os.environ.get(name, "")) for name in ("PROGRAMFILES", "PROGRAMFILES(X86)")]
+        tools = "Microsoft Visual Studio/*/*/VC/Tools/MSVC"  # Visual Studio may be there without C++
+        return bool(shutil.which("cl")) or any(any(root.glob(tools)) for root in roots)
     if sys.platform == "darwin":
         return run(["xcode-select", "-p"], _ignore)
     chosen = os.environ.get("CXX", "").split()[:1]
@@ -85,7 +86,8 @@ def problems(
     if no_venv or no_compiler or libraries:
         elsewhere = {
             "darwin": "xcode-select --install",
-            "win32": "winget install Microsoft.VisualStudio.2022.BuildTools",
+            "win32": "winget install Microsoft.VisualStudio.2022.BuildTools --override "
+            '"--passive --wait --add Microsoft.VisualStudio.Workload.VCTools --includeRecommended"',
         }
         command = elsewhere.get(sys.platform) or display.install_command(libraries, no_compiler, no_venv)
         found.append(f"To install what is missing:\n  {command}")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+
+START = "python start.py" if sys.platform == "win32" else "python3 start.py"
 
 
 class SetupError(Exception):
@@ -35,9 +38,9 @@ def run(
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+        env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", **(environment or {})},
         cwd=folder,
-        text=True,
+        encoding="utf-8",
         errors="replace",
         start_new_session=True,
     ) as process:
@@ -46,9 +49,15 @@ def run(
                 on_line(line.rstrip())
         except BaseException:
             if sys.platform == "win32":
-                process.kill()
+                subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
             else:
-                with suppress(ProcessLookupError):
+                with suppress(ProcessLookupError, PermissionError):  # the second is macOS's for a zombie
                     os.killpg(process.pid, signal.SIGINT)  # pip and ninja tidy up after this one
             raise
     return process.returncode == 0
+
+
+def output_of(command: Sequence[str]) -> str:
+    """Empty if the program is missing or fails."""
+    lines: list[str] = []
+    return "\n".join(lines) if shutil.which(command[0]) and run(command, lines.append) else ""

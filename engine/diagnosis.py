@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,17 +28,25 @@ from engine.protocol.values import Check, spelled_size
 _SHOWN = ("llama-cpp-python", "wasmtime", "torch", "huggingface-hub", "PySide6-Essentials")
 _BACKENDS = {"cuda": "CUDA", "metal": "Metal", "vulkan": "Vulkan", "hip": "HIP", "sycl": "SYCL"}
 _LITTLE_SPACE = 2 * 10**9  # the starter, its conversion and the sandbox's Python
-_REINSTALL = (
-    "In a checkout, delete .venv and run `python3 start.py`; otherwise install Pie Workbench again with pip."
-)
 
 
-def _rebuild(option: str) -> str:
-    return (
-        "In a checkout, delete .venv and run `python3 start.py`; otherwise run "
-        f"`CMAKE_ARGS={option} pip install --force-reinstall --no-deps --no-cache-dir "
-        f"llama-cpp-python=={_version('llama-cpp-python')}`."
-    )
+def _command(*words: str) -> str:
+    """As this system's shell takes it."""
+    if sys.platform == "win32":
+        return (
+            "`" + " ".join(f'"{word}"' if re.search(r"[\s<>&|^,;]", word) else word for word in words) + "`"
+        )
+    return f"`{shlex.join(words)}`"
+
+
+def _rebuild(backend: str | None = None) -> str:
+    start = ["python" if sys.platform == "win32" else "python3", "start.py", "rebuild"]
+    pip = ["pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir"]
+    if backend:
+        start.append(backend)
+        pip += ["-C", f"cmake.args=-DGGML_{backend.upper()}=ON"]
+    pinned = next(each for each in metadata.requires("pie-workbench") or () if each.startswith("llama-cpp"))
+    return f"In a checkout, run {_command(*start)}; otherwise run {_command(*pip, pinned)}."
 
 
 def _version(package: str) -> str | None:
@@ -54,7 +63,7 @@ def versions() -> Iterator[Check]:
         if ";" in requirement or not (match := re.match(r"([\w.-]+)(?:==([\w.]+))?", requirement)):
             continue
         package, pinned, found = match[1], match[2], _version(match[1])
-        fix = f"Run `{sys.executable} -m pip install '{requirement}'`."
+        fix = f"Run {_command(sys.executable, '-m', 'pip', 'install', requirement)}."
         if not found:
             yield Check(package, "not installed", fix)
         elif pinned and found != pinned:
@@ -66,7 +75,7 @@ def versions() -> Iterator[Check]:
 def _nvidia_cards() -> list[str]:
     with suppress(OSError, subprocess.SubprocessError):
         listing = subprocess.check_output(
-            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, text=True, timeout=20
+            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, encoding="utf-8", errors="replace", timeout=20
         )
         return re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
     return []
@@ -96,9 +105,9 @@ def hardware() -> Iterator[Check]:
         yield Check("GPU", f"the {backends[0]} build finds none, so models run on the CPU", fix)
     elif cards := _nvidia_cards():
         toolkit = "" if shutil.which("nvcc") else "Install the CUDA toolkit, with nvcc. "
-        yield Check("GPU", f"this build cannot use {', '.join(cards)}", toolkit + _rebuild("-DGGML_CUDA=ON"))
+        yield Check("GPU", f"this build cannot use {', '.join(cards)}", toolkit + _rebuild("cuda"))
     elif sys.platform == "darwin" and platform.machine() == "arm64":
-        yield Check("GPU", "this build cannot use Apple's GPU", _rebuild("-DGGML_METAL=ON"))
+        yield Check("GPU", "this build cannot use Apple's GPU", _rebuild("metal"))
     else:
         yield Check("GPU", "none")
 
@@ -141,7 +150,8 @@ def storage() -> Iterator[Check]:
         return
     for folder in folders:
         if folder.problem:
-            drop = "" if folder.tool else f", or run `pie-workbench models drop-folder '{folder.path}'`"
+            command = _command("pie-workbench", "models", "drop-folder", folder.path)
+            drop = "" if folder.tool else f", or run {command}"
             yield Check("Model folder", f"{folder.path}: {folder.problem}", f"Make it readable{drop}.")
         elif folder.path != str(hub_cache.root()):
             yield Check("Model folder", f"{folder.path} ({folder.tool or 'added'})")
@@ -154,7 +164,7 @@ async def diagnose() -> list[Check]:
         devices = msgspec.json.decode(found, type=list[Check])
     except EngineError as error:
         lines = str(error).splitlines()
-        devices = [Check("Backend", f"llama.cpp does not load: {lines[-1]}", _REINSTALL)]
+        devices = [Check("Backend", f"llama.cpp does not load: {lines[-1]}", _rebuild())]
     return await asyncio.to_thread(lambda: [*versions(), *devices, *storage()])
 
 

@@ -57,8 +57,8 @@ def test_each_problem_comes_with_its_fix(user, monkeypatch):
     found = problems(done.stdout)
     assert done.returncode == 1
     for topic, (text, fix) in {
-        "wasmtime": ("1.0, but only", "pip install 'wasmtime=="),
-        "Backend": ("libcudart.so.12", "delete .venv"),
+        "wasmtime": ("1.0, but only", "pip install wasmtime=="),
+        "Backend": ("libcudart.so.12", "start.py rebuild`"),
         "Cache": ("cannot be written", "PIE_WORKBENCH_HOME"),
         "Model folder": ("gone", "drop-folder"),
         "Model": ("none to test with", "models pull"),
@@ -76,4 +76,4 @@ def test_a_card_that_the_build_cannot_use_is_named(tmp_path, monkeypatch):
         pytest.skip("this is a GPU build")
     assert backend.text == "llama.cpp, built for the CPU"
     assert gpu.text == "this build cannot use NVIDIA RTX 4090"
-    assert re.search("Install the CUDA toolkit.*-DGGML_CUDA=ON", gpu.fix)
+    assert re.search("Install the CUDA toolkit.*`python3 start.py rebuild cuda`.*-DGGML_CUDA=ON", gpu.fix)

@@ -1,5 +1,7 @@
 """start.py, and the package as pip installs it."""
 
+import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,7 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from bootstrap import llama, prerequisites
+from bootstrap import backends, llama, prerequisites, torch_builds
+from tests import tiny_packages
 from tests.support import MODEL
 from workbench import display
 
@@ -22,6 +25,14 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="about Linux's t
 
 def run(*command, **options):
     return subprocess.run([str(word) for word in command], capture_output=True, text=True, **options)
+
+
+def put_tools(folder, tools, release="13.0"):
+    folder.mkdir(exist_ok=True)
+    for tool in tools:
+        (folder / tool).write_text(f"#!/bin/sh\necho 'GPU 0: a card'\necho 'release {release}, V'")
+        (folder / tool).chmod(0o755)
+    return folder
 
 
 @pytest.fixture
@@ -113,13 +124,119 @@ def test_libraries_matter_only_for_qt_and_share_one_command_with_the_compiler(tm
     [([], "the CPU"), (["nvcc"], "the CPU"), (["nvidia-smi"], "the CPU"), (["nvidia-smi", "nvcc"], "CUDA")],
 )
 def test_cuda_needs_both_a_gpu_and_its_toolkit(tmp_path, monkeypatch, tools, expected):
-    for tool in tools:
-        (tmp_path / tool).write_text("#!/bin/sh\necho 'GPU 0: a card'")
-        (tmp_path / tool).chmod(0o755)
+    put_tools(tmp_path, tools)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    backend = llama.detect_backend()
+    backend = backends.detect()
     assert (backend.name, "GGML_CUDA=ON" in backend.cmake) == (expected, expected == "CUDA")
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("backend", "tools", "words"),
+    [
+        ("metal", [], "only on macOS"),
+        ("cuda", ["nvidia-smi"], "Install the CUDA toolkit"),
+        ("cuda", ["nvcc"], "Install NVIDIA's driver"),
+        ("vulkan", [], "invalid choice"),
+        ("cpu", [], "C++ compiler"),
+    ],
+)
+def test_a_backend_that_cannot_work_is_refused_before_anything_changes(tiny, backend, tools, words):
+    done = tiny("rebuild", backend, tools=tools)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert words in done.stderr
+    assert not (tiny.root / ".venv").exists()
+
+
+class TinyCheckout:
+    """The real start.py and pip, with an application that prints which llama.cpp and torch it has."""
+
+    def __init__(self, folder):
+        self.folder, self.root, self.index = folder, folder / "a checkout", folder / "index"
+        shutil.copytree(ROOT / "bootstrap", self.root / "bootstrap")
+        (self.root / "workbench").mkdir()
+        for file in ("start.py", "constraints.txt", "workbench/__init__.py", "workbench/display.py"):
+            shutil.copy(ROOT / file, self.root / file)
+        (self.root / "workbench" / "__main__.py").write_text(
+            "import llama_cpp, torch; print(llama_cpp.OPTIONS.split()[0], torch.BUILD)"
+        )
+        tiny_packages.project(self.root)
+        self.index.mkdir()
+        self.version = llama.REQUIREMENT.split("==")[1]
+        tiny_packages.source_archive(self.index, f"llama_cpp_python-{self.version}")
+        torch = re.search(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+        tiny_packages.wheel(self.index, "torch", f"{torch}+cpu", {"torch.py": "BUILD = 'cpu'"})
+        name = tiny_packages.wheel(self.index, "torch", torch, {"torch.py": "BUILD = 'cuda'"})
+        self.cuda_torch = self.index / name
+
+    def __call__(self, *arguments, tools=("c++", "nvcc", "nvidia-smi"), build=""):
+        environment = {
+            "PATH": str(put_tools(self.folder / "-".join(["bin", *tools]), tools)),
+            "HOME": str(self.folder),
+            "CUDA_HOME": str(self.folder),
+            "PIP_CONFIG_FILE": os.devnull,
+            "PIP_NO_INDEX": "1",
+            "PIP_FIND_LINKS": str(self.index),
+            "LLAMA_VERSION": self.version,
+            "BUILD": build,
+        }
+        return run(sys.executable, "start.py", *arguments, cwd=self.root, env=environment)
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return TinyCheckout(tmp_path)
+
+
+ON_CPU, ON_CUDA = "-DGGML_METAL=OFF cpu\n", "-DGGML_CUDA=ON cuda\n"
+
+
+@linux_only
+def test_a_chosen_backend_is_installed_with_its_torch_and_kept_until_the_next_rebuild(tiny):
+    assert tiny("serve").stdout == ON_CUDA
+    assert tiny("rebuild", "cpu").returncode == 0
+    later = tiny("worker")
+    assert (later.stdout, later.stderr) == (ON_CPU, "")
+    shutil.rmtree(tiny.root / ".venv" / "steps")  # all is installed again, as after an upgrade of Python
+    assert tiny("users").stdout == ON_CPU
+    detected = tiny("rebuild", tools=["nvcc", "nvidia-smi"])  # the wheel is cached, so it needs no compiler
+    assert (detected.returncode, "Compiling" in detected.stderr) == (0, False)
+    assert tiny("run").stdout == ON_CUDA
+
+
+@linux_only
+def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
+    assert tiny("rebuild", "cpu").returncode == 0
+    hidden = tiny.cuda_torch.rename(tiny.folder / "hidden")
+    for build, words in {
+        "fails": "unsupported architecture",
+        "does not load": "compiled, but does not load: OSError: libcudart",
+        "": "Installing failed",  # the cached wheel that does not load is built again, but torch is missing
+    }.items():
+        failed, later = tiny("rebuild", "cuda", build=build), tiny("run")
+        assert failed.returncode == 2
+        assert words in failed.stderr
+        assert (later.stdout, later.stderr) == (ON_CPU, "")
+    hidden.rename(tiny.cuda_torch)
+    assert tiny("rebuild", "cuda").returncode == 0
+    assert tiny("run").stdout == ON_CUDA
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("system", "release", "tag"),
+    [
+        ("linux", "12.4", "cu126"),
+        ("linux", "12.8", "cu129"),
+        ("win32", "12.6", "cu126"),
+        ("win32", "13.1", "cu130"),
+    ],
+)
+def test_where_pypis_torch_does_not_match_the_toolkit_pytorchs_is_asked_for(tmp_path, system, release, tag):
+    backend = backends.Backend("CUDA", "", "", str(put_tools(tmp_path, ["nvcc"], release) / "nvcc"))
+    (arguments,) = torch_builds.builds("torch==2.0", backend, system).preferred
+    assert {f"https://download.pytorch.org/whl/{tag}", f"torch==2.0+{tag}"} <= set(arguments)
 
 
 def test_start_py_builds_the_version_that_the_project_needs():
