@@ -7,8 +7,10 @@ from PySide6.QtWidgets import QFileDialog, QMessageBox
 from engine.models.convert import convert
 from engine.protocol.values import LoraFile, ModelOptions
 from tests import mock_device, tiny_models
+from tests.lora_files import save_peft
 from tests.model_stores import move_home, put, stub
-from tests.ui.conftest import cells
+from tests.support import in_main
+from tests.ui.conftest import cells, text_of
 from workbench.state.model_options import OptionsByModel
 from workbench.state.settings import ModelSettings, Settings, SettingsStore
 
@@ -171,7 +173,7 @@ def test_lora_files_are_named_kept_and_checked_at_the_next_load(open_window, fol
         user.choose_file(path)
         user.wait(lambda: not loras.findChildren(QFileDialog))
 
-    peft = put(folder / "pirate" / "adapter_config.json", "{}").parent
+    save_peft(tiny.parent, peft := folder / "pirate")
     broken = put(folder / "pirate.gguf", "no")
     add(loras.add_file, peft / "adapter_config.json")
     add(loras.add_folder, peft)
@@ -181,8 +183,19 @@ def test_lora_files_are_named_kept_and_checked_at_the_next_load(open_window, fol
         'ctx.use_adapter("pirate-2")',
     ]
     user.wait(manager.reload.isEnabled)
+    manager.reload.click()
+    user.wait(lambda: str(broken) in manager.message.text())
+    assert user.session.models["tiny"].loras == {}
+
     user.click_row(loras.table, 1)
     loras.remove.click()
+    user.window.models.load(str(tiny))  # as the picker does
+    user.wait(lambda: [list(model.loras) for model in user.session.models.values()] == [["pirate"]])
+    (call,) = cells(loras.table, "In an inferlet")
+    body = "ctx = inferlet.Context()\n{}\nctx.fill('One, two')\nawait ctx.generate(4, 0)"
+    plain, adapted = (user.run(in_main(body.format(line))) for line in ("", call))
+    assert adapted.status == "finished"
+    assert text_of(adapted.branches[0].tokens) != text_of(plain.branches[0].tokens)
     assert saved_settings(user) == {str(tiny): ModelSettings(loras=(LoraFile("pirate", str(peft)),))}
 
 
