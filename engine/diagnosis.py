@@ -88,9 +88,9 @@ def _built_for() -> list[str]:
 
 
 def hardware() -> Iterator[Check]:
-    from engine.backend.native.ggml import gpu_names
+    from engine.backend.native import devices
 
-    backends, gpus = _built_for(), gpu_names()
+    backends, gpus = _built_for(), [device.name for device in devices.find()]
     yield Check("Backend", f"llama.cpp, built for {' and '.join(backends) or 'the CPU'}")
     memory = psutil.virtual_memory()
     yield Check(

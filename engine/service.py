@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import metadata
 from typing import Any
 
@@ -168,7 +169,13 @@ class Service:
 
     async def _load(self, command: commands.LoadModel, cause: int) -> ModelInfo:
         with self._job(cause, cancellable=True) as report:
-            loaded = await load_backend(command.source, command.options, report)
+            load = partial(load_backend, command.source, command.options, report)
+            try:
+                loaded = await load(whole=bool(self._in_the_way(command)))
+            except DoesNotFit:
+                if not await self._make_room(command, cause):
+                    raise
+                loaded = await load()
         name = command.alias or loaded.name
         if command.replace:
             for model in list(self._models.values()):
@@ -185,6 +192,24 @@ class Service:
         )
         self._journal.emit(events.ModelLoaded(model.info, cause=cause))
         return model.info
+
+    def _in_the_way(self, command: commands.LoadModel) -> list[ServedModel]:
+        """The models on a device that it is to replace."""
+        return [
+            model
+            for name, model in self._models.items()
+            if model.info.device != "CPU" and (command.replace or (command.again and name == command.alias))
+        ]
+
+    async def _make_room(self, command: commands.LoadModel, cause: int) -> bool:
+        if not (models := self._in_the_way(command)):
+            return False
+        for model in models:
+            self._unload(model, cause)
+        await asyncio.gather(*(model.wait_closed() for model in models))
+        del model, models
+        gc.collect()
+        return True
 
     def _unload(self, model: ServedModel, cause: int) -> None:
         self._runs.fail_users_of(model, f"its model, {model.name}, was unloaded")

@@ -24,10 +24,13 @@ def listens(port):
 
 
 @contextlib.contextmanager
-def worker(free=0, real=0):
-    """Gives its address. It claims to have `free` bytes, and has `real` ones; 0 is all of this machine's."""
+def worker(free=0, real=0, counting=False):
+    """Gives its address. It claims to have `free` bytes, and has `real` ones; 0 is all of this machine's.
+
+    With `counting`, what it has taken since its start is no longer free.
+    """
     port = spare_port()
-    command = [sys.executable, "-m", __name__, *map(str, (port, free, real))]
+    command = [sys.executable, "-m", __name__, *map(str, (port, free, real, int(counting)))]
     process = subprocess.Popen(command, cwd=Path(__file__).parent.parent, stderr=subprocess.DEVNULL)
     try:
         while not listens(port):
@@ -40,17 +43,19 @@ def worker(free=0, real=0):
         process.wait()
 
 
-def _serve(port, free, real):
+def _serve(port, free, real, counting):
     import psutil
 
     from engine.backend.native import devices
 
     (cpu,) = devices._local(devices._CPU)
+    idle = psutil.Process().memory_info().rss
     sizes = ctypes.POINTER(ctypes.c_size_t)
 
     @ctypes.CFUNCTYPE(None, ctypes.c_void_p, sizes, sizes)
     def get_memory(_, free_bytes, total_bytes):
-        free_bytes[0] = total_bytes[0] = free
+        taken = counting * (psutil.Process().memory_info().rss - idle)
+        free_bytes[0], total_bytes[0] = max(free - taken, 0), free
 
     if free:  # a device begins with its table of functions, and this is the third
         (ctypes.c_void_p * 3).from_address(cpu.handle)[2] = ctypes.cast(get_memory, ctypes.c_void_p).value

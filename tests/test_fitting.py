@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from engine.models.convert import convert
 from engine.protocol.commands import LoadModel
-from engine.protocol.errors import DoesNotFit
+from engine.protocol.errors import DoesNotFit, with_advice
 from engine.protocol.values import ModelOptions
 from engine.runtime.fitting import Needs, Room, fit
 from tests import mock_device, tiny_models
@@ -59,7 +59,7 @@ def test_the_default_pool_gives_way_first_and_then_the_layers(load, workers):
 
 
 def test_what_was_asked_for_is_not_changed_and_every_offer_loads(load, workers):
-    with pytest.raises(DoesNotFit, match=r"needs \d+ MB .* has 45 MB free.*--gpu-layers 5") as refusal:
+    with pytest.raises(DoesNotFit, match=r"needs \d+ MB .* has 45 MB free") as refusal:
         load(ModelOptions(gpu_layers=99, workers=workers["small"]))
     offers = refusal.value.offers
     assert [offer.label for offer in offers] == ["a pool of 8,192 tokens", "5 GPU layers", "the CPU alone"]
@@ -67,15 +67,24 @@ def test_what_was_asked_for_is_not_changed_and_every_offer_loads(load, workers):
 
 
 def test_a_full_device_does_not_fall_back_to_the_cpu(load, workers):
-    with pytest.raises(DoesNotFit, match=r"has 1 MB free. Try the CPU alone \(--gpu-layers 0\)"):
+    with pytest.raises(DoesNotFit) as refusal:
         load(ModelOptions(workers=workers["full"]))
+    assert with_advice(refusal.value).endswith("has 1 MB free. Try the CPU alone (--gpu-layers 0).")
+
+
+def test_a_model_makes_room_for_its_successor_if_both_do_not_fit(load):
+    with mock_device.worker(free=600 * MB, counting=True) as address:
+        options = ModelOptions(120_000, workers=(address,))  # a pool of 370 MB
+        assert [load(options)[0].warning for _ in range(2)] == [None, None]
+        load(ModelOptions(gpu_layers=0))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the worker's address space")
 def test_a_device_that_has_less_than_it_claims(load):
     with mock_device.worker(free=10_000 * MB, real=200 * MB) as liar:
-        with pytest.raises(DoesNotFit, match=r"alloc.*Try a pool of 100,000 tokens"):
+        with pytest.raises(DoesNotFit, match="alloc") as refusal:
             load(ModelOptions(200_000, workers=(liar,)))
+        assert refusal.value.offers[0].label == "a pool of 100,000 tokens"
         assert load(ModelOptions(gpu_layers=0))[0].device == "CPU"
 
 

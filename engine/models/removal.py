@@ -10,6 +10,7 @@ from engine.models import hub_cache, ollama, receipts
 from engine.models.files import parts_of
 from engine.models.sources import Folder, Repository, converted_dir, parse_source
 from engine.protocol.errors import EngineError
+from engine.protocol.home import in_use
 from engine.protocol.values import Removal
 
 
@@ -27,7 +28,8 @@ def remove(text: str) -> Removal:
     except Timeout:
         raise EngineError(f"{text} is being downloaded. Stop that first.") from None
     except (OSError, RuntimeError, ValueError) as error:
-        raise EngineError(f"Cannot remove {text}: {error}") from None
+        mapped = isinstance(error, OSError) and in_use(error)
+        raise EngineError(f"Cannot remove {text}: {'unload it first.' if mapped else error}") from None
     if removal.freed is not None:
         return removal
     if removal.left:

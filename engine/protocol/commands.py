@@ -98,7 +98,7 @@ class LoadModel(Command[ModelInfo]):
     """Load a GGUF file, a Hugging Face folder or `owner/repo[:QUANT]`.
 
     With `replace`, the other models are unloaded once this one has proved to work. With `again`, only
-    the one of the same name is.
+    the one of the same name is. They go first only if a device has no room for both.
     """
 
     source: str

@@ -23,3 +23,10 @@ class DoesNotFit(EngineError):
     def __init__(self, text: str, offers: Sequence[Offer]) -> None:
         super().__init__(text)
         self.offers = list(offers)
+
+
+def with_advice(error: EngineError) -> str:
+    """For the command line, where the window would show buttons."""
+    if not isinstance(error, DoesNotFit):
+        return str(error)
+    return f"{error} Try {', or '.join(f'{offer.label} ({offer.flag})' for offer in error.offers)}."

@@ -62,6 +62,7 @@ class Offer(Struct, frozen=True):
     """Options with which a model that was refused should fit. `label` is as in "20 GPU layers"."""
 
     label: str
+    flag: str
     options: ModelOptions
 
 
@@ -76,7 +77,7 @@ class ModelInfo(Struct, frozen=True):
     trained_context: int
     digest: str = ""  # of its size and of samples from all over its file
     warning: str | None = None  # what was asked for and could not be given
-    loras: dict[str, int] = {}  # each one's name, and the revision by which passes refer to it
+    loras: tuple[tuple[str, int], ...] = ()  # each one's name, and the revision by which passes refer to it
 
 
 class ModelFacts(Struct, frozen=True):

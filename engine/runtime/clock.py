@@ -8,20 +8,20 @@ from engine.sandbox.waiter import Waiter
 class Clock:
     def __init__(self, waiter: Waiter) -> None:
         self._waiter = waiter
-        self._zero = time.monotonic_ns()
+        self._zero = time.perf_counter_ns()
         self._stopped_at = 0
         self._reasons: set[str] = set()
 
     def __call__(self) -> int:
         """Nanoseconds."""
-        return self._stopped_at if self._reasons else time.monotonic_ns() - self._zero
+        return self._stopped_at if self._reasons else time.perf_counter_ns() - self._zero
 
     @property
     def stopped(self) -> bool:
         return bool(self._reasons)
 
     def set(self, now: int) -> None:
-        self._zero, self._stopped_at = time.monotonic_ns() - now, now
+        self._zero, self._stopped_at = time.perf_counter_ns() - now, now
 
     def stop(self, reason: str, on: bool) -> None:
         """It runs again once no reason is left."""

@@ -84,11 +84,9 @@ def fit(
 
 def refusal(reason: str, options: ModelOptions, layers: int, pool: int) -> DoesNotFit:
     """It offers so many layers, and so many tokens, unless they are 0."""
-    ways = [
-        (pool, f"a pool of {pool:,} tokens", f"--kv-tokens {pool}", replace(options, kv_tokens=pool)),
-        (layers, f"{layers} GPU layers", f"--gpu-layers {layers}", replace(options, gpu_layers=layers)),
-        (True, "the CPU alone", "--gpu-layers 0", replace(options, gpu_layers=0)),
+    offers = [
+        Offer(f"a pool of {pool:,} tokens", f"--kv-tokens {pool}", replace(options, kv_tokens=pool)),
+        Offer(f"{layers} GPU layers", f"--gpu-layers {layers}", replace(options, gpu_layers=layers)),
+        Offer("the CPU alone", "--gpu-layers 0", replace(options, gpu_layers=0)),
     ]
-    ways = [way for way in ways if way[0]]
-    advice = ", or ".join(f"{label} ({flag})" for _, label, flag, _ in ways)
-    return DoesNotFit(f"{reason} Try {advice}.", [Offer(label, less) for _, label, _, less in ways])
+    return DoesNotFit(reason, list(itertools.compress(offers, [pool, layers, True])))

@@ -14,7 +14,7 @@ from engine.models.facts import facts_of
 from engine.models.files import parts_of
 from engine.models.manager import pull
 from engine.models.sources import parse_source
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import DoesNotFit, EngineError
 from engine.protocol.values import MAX_GPU_LAYERS, ModelOptions
 from engine.runtime.fitting import Needs, Room, fit, refusal
 from engine.runtime.thread import ModelThread
@@ -49,7 +49,9 @@ def _needs(name: str, path: Path, options: ModelOptions) -> Needs | None:
     )
 
 
-def _open(name: str, path: Path, options: ModelOptions, on_progress: Callable[[float], bool]) -> "Backend":
+def _open(
+    name: str, path: Path, options: ModelOptions, whole: bool, on_progress: Callable[[float], bool]
+) -> "Backend":
     from engine.backend.backend import Backend
     from engine.backend.native import devices
     from engine.backend.native.weights import OutOfMemory
@@ -59,6 +61,8 @@ def _open(name: str, path: Path, options: ModelOptions, on_progress: Callable[[f
     needs, warning = _needs(name, path, options) if found else None, None
     if needs and len(rooms) == len(found):
         options, warning = fit(name, needs, rooms, options)
+        if warning and whole:
+            raise DoesNotFit(warning, [])
     try:
         backend = Backend(path, options, on_progress)
     except OutOfMemory as error:
@@ -70,7 +74,8 @@ def _open(name: str, path: Path, options: ModelOptions, on_progress: Callable[[f
     return backend
 
 
-async def load_backend(text: str, options: ModelOptions, report: Report) -> Loaded:
+async def load_backend(text: str, options: ModelOptions, report: Report, whole: bool = False) -> Loaded:
+    """With `whole`, nothing gives way to make it fit."""
     path = await pull(text, report)
     source = await asyncio.to_thread(parse_source, text)
     report(f"Loading {source.name}")
@@ -81,7 +86,7 @@ async def load_backend(text: str, options: ModelOptions, report: Report) -> Load
 
     def load() -> None:
         try:
-            loading.set_result(_open(source.name, path, options, lambda _: not abandoned.is_set()))
+            loading.set_result(_open(source.name, path, options, whole, lambda _: not abandoned.is_set()))
         except Exception as error:
             loading.set_exception(error)
 

@@ -79,7 +79,7 @@ class ServedModel:
             backend.trained_context,
             backend.digest,
             backend.warning,
-            {name: lora.revision for name, lora in backend.loras.items()},
+            tuple((name, lora.revision) for name, lora in backend.loras.items()),
         )
         self.pool = PagePool(backend.pages)
         others = [
@@ -169,6 +169,9 @@ class ServedModel:
             _end(work)
         self.examiner.close()
         self._loaded.close()
+
+    async def wait_closed(self) -> None:
+        await self._thread.wait_ended()
 
     def _announce(self, task: Task) -> None:
         emit, priority = self._journal.emit, list(LEVELS)[task.priority]

@@ -23,7 +23,8 @@ class ModelThread:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = False
-        threading.Thread(target=self._work, name=name, daemon=True).start()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._thread.start()
 
     def post(self, job: Callable[[], object]) -> None:
         """`job` must not raise."""
@@ -49,6 +50,9 @@ class ModelThread:
         """After the jobs posted so far."""
         self._ended = True
         self._jobs.put(None)
+
+    async def wait_ended(self) -> None:
+        await asyncio.to_thread(self._thread.join)
 
     def _work(self) -> None:
         while job := self._jobs.get():

@@ -185,12 +185,12 @@ def test_lora_files_are_named_kept_and_checked_at_the_next_load(open_window, fol
     user.wait(manager.reload.isEnabled)
     manager.reload.click()
     user.wait(lambda: str(broken) in manager.message.text())
-    assert user.session.models["tiny"].loras == {}
+    assert user.session.models["tiny"].loras == ()
 
     user.click_row(loras.table, 1)
     loras.remove.click()
     user.window.models.load(str(tiny))  # as the picker does
-    user.wait(lambda: [list(model.loras) for model in user.session.models.values()] == [["pirate"]])
+    user.wait(lambda: [list(dict(model.loras)) for model in user.session.models.values()] == [["pirate"]])
     (call,) = cells(loras.table, "In an inferlet")
     body = "ctx = inferlet.Context()\n{}\nctx.fill('One, two')\nawait ctx.generate(4, 0)"
     plain, adapted = (user.run(in_main(body.format(line))) for line in ("", call))

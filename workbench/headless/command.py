@@ -1,23 +1,25 @@
 """Loads the models, launches the inferlet, feeds it stdin and turns its end into an exit status."""
 
+import errno
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import CloseInput, Command, Describe, Launch, LoadModel, SendBlob, SendMessage
-from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.errors import EngineDied, EngineError, with_advice
 from engine.protocol.events import Event, RunEnded, RunStarted, RunWaiting
 from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
 from engine.protocol.wasm import is_wasm
 from workbench.headless.printer import Printer
+from workbench.headless.waiting import first_of, result_of
 from workbench.programs import find_program, read_blob, read_program
 from workbench.recordings.format import unfit_target
 from workbench.recordings.recorder import Recorder
@@ -94,20 +96,20 @@ def run(
             return _describe(client, program, printer)
         launch = Launch(program, arguments, seed)
         if not (failure := _prepare(client, launch, loads)):
-            number = client.request(launch).result()
+            number = result_of(client.request(launch))
             threading.Thread(
                 target=_feed, args=(client, number, listening), name="stdin", daemon=True
             ).start()
             threading.Thread(
                 target=_feed_blobs, args=(client, number, blobs), name="blobs", daemon=True
             ).start()
-            failure = ended.result().failure
+            failure = result_of(ended).failure
     except EngineError as error:
-        printer.error(str(error))
+        printer.error(with_advice(error))
         return FAILED if isinstance(error, EngineDied) else WRONG_CALL
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
-        if not isinstance(error, BrokenPipeError):  # as after `| head`
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # as after `| head`; the second is Windows's
             printer.error(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
         return FAILED
     finally:
@@ -124,14 +126,14 @@ def _prepare(client: EngineClient, launch: Launch, loads: list[LoadModel]) -> Fa
     checked = client.request(Describe(launch.program, launch.arguments))
     first = client.request(loads[0])
     both: list[Future[Any]] = [checked, first]
-    wait(both, return_when=FIRST_COMPLETED)
+    first_of(both)
     if first.done():
         first.result()
-    if failure := checked.result().failure:
+    if failure := result_of(checked).failure:
         return failure
-    first.result()
+    result_of(first)
     for load in loads[1:]:
-        client.request(load).result()
+        result_of(client.request(load))
     return None
 
 
@@ -170,7 +172,7 @@ def _status(failure: Failure | None, program: Program, printer: Printer) -> int:
 
 
 def _describe(client: EngineClient, program: Program, printer: Printer) -> int:
-    description = client.request(Describe(program)).result()
+    description = result_of(client.request(Describe(program)))
     if description.signature:
         printer.close()
         print(_usage(program.name, description.signature))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Diagnose, Launch, ListModels, LoadModel
-from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.errors import EngineDied, EngineError, with_advice
 from engine.protocol.events import Event, JobEnded, Progress, RunEnded, TokenChosen
 from engine.protocol.values import CONVERTED, STARTER_MODEL, Check, ModelOptions, Program
 from workbench import display
@@ -110,7 +110,9 @@ def _trial(
         raise
     except EngineError as error:
         yield Check(
-            "Model", str(error), "Give another with `--model M`; `pie-workbench models list` shows yours."
+            "Model",
+            with_advice(error),
+            "Give another with `--model M`; `pie-workbench models list` shows yours.",
         )
         return
     yield _generate(client, news)

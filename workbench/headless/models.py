@@ -10,6 +10,7 @@ from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import STARTER_MODEL, ModelFolder, StoredModel, spelled_size
 from workbench.headless.command import FAILED, WRONG_CALL, exit_on_signal
 from workbench.headless.printer import Printer
+from workbench.headless.waiting import result_of
 
 _WIDEST = 60  # a longer path shifts only its own row
 
@@ -43,9 +44,9 @@ def _note(model: StoredModel) -> str:
 
 
 def _list(client: EngineClient, _: str) -> list[str]:
-    models = client.request(ListModels()).result()
+    models = result_of(client.request(ListModels()))
     try:
-        folders = client.request(ListFolders()).result()
+        folders = result_of(client.request(ListFolders()))
         warnings = [f"cannot read {folder.path}: {folder.problem}" for folder in folders if folder.problem]
     except EngineError as error:
         warnings = [str(error)]
@@ -63,26 +64,26 @@ def _list(client: EngineClient, _: str) -> list[str]:
 
 
 def _pull(client: EngineClient, source: str) -> list[str]:
-    return [client.request(PullModel(source)).result()]
+    return [result_of(client.request(PullModel(source)))]
 
 
 def _remove(client: EngineClient, source: str) -> list[str]:
-    removal = client.request(RemoveModel(source)).result()
+    removal = result_of(client.request(RemoveModel(source)))
     left = [f"Kept what Pie Workbench did not store, in {removal.left}"] if removal.left else []
     return [f"Removed what was stored for {source}: {spelled_size(removal.freed or 0)}", *left]
 
 
 def _folders(client: EngineClient, _: str) -> list[str]:
-    folders: list[ModelFolder] = client.request(ListFolders()).result()
+    folders: list[ModelFolder] = result_of(client.request(ListFolders()))
     return _table([[folder.path, folder.tool or "added", folder.problem or ""] for folder in folders])
 
 
 def _add_folder(client: EngineClient, path: str) -> list[str]:
-    return [f"Models are now looked for in {client.request(SetFolder(path, True)).result()}"]
+    return [f"Models are now looked for in {result_of(client.request(SetFolder(path, True)))}"]
 
 
 def _drop_folder(client: EngineClient, path: str) -> list[str]:
-    return [f"Models are no longer looked for in {client.request(SetFolder(path, False)).result()}"]
+    return [f"Models are no longer looked for in {result_of(client.request(SetFolder(path, False)))}"]
 
 
 _ACTIONS: dict[str, Callable[[EngineClient, str], list[str]]] = {

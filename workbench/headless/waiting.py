@@ -1,18 +1,22 @@
 """Waits that Ctrl+C can end. On Windows, Python notices it only between waits for a lock."""
 
 import queue
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
 _GLANCE_SECONDS = 0.2
 
 
+def first_of(futures: list[Future[Any]]) -> None:
+    while not wait(futures, _GLANCE_SECONDS, FIRST_COMPLETED).done:
+        pass
+
+
 def result_of(future: Future[_T]) -> _T:
-    while not future.done():
-        wait([future], _GLANCE_SECONDS)
+    first_of([future])
     return future.result()
 
 

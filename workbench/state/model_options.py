@@ -37,6 +37,7 @@ class OptionsByModel:
         """`given` names the flags that count even where they repeat a default."""
         self._saved = settings.model_settings
         self._overruled: dict[str, dict[str, Any]] = {}  # by model, what takes the place of flags
+        self._given: dict[str, tuple[LoraFile, ...]] = {}
         self.fixed = {
             name: value for name, value in asdict(flags).items() if name in given or value != _DEFAULTS[name]
         }
@@ -45,7 +46,12 @@ class OptionsByModel:
         key = model_key(source)
         saved = asdict(self._saved.get(key, ModelSettings()))
         chosen = {name: value for name, value in saved.items() if value is not None}
+        chosen["loras"] = tuple(dict.fromkeys([*self._given.get(key, ()), *chosen.get("loras", ())]))
         return ModelOptions(**chosen | self.fixed | self._overruled.get(key, {}))
+
+    def give_loras(self, source: str, loras: tuple[LoraFile, ...]) -> None:
+        """From the command line. They come before those of its settings, and are not kept."""
+        self._given[model_key(source)] = loras
 
     def accept(self, source: str, refused: ModelOptions, offered: ModelOptions) -> None:
         """What an offer changes becomes the model's setting or, against a flag, holds until the window closes."""
@@ -57,6 +63,8 @@ class OptionsByModel:
     def keep(self, source: str, options: ModelOptions) -> None:
         """What the command line has fixed is not kept."""
         key = model_key(source)
+        given = self._given.get(key, ())
+        options = replace(options, loras=tuple(lora for lora in options.loras if lora not in given))
         changes = {
             name: None if value == _DEFAULTS[name] else value
             for name, value in asdict(options).items()

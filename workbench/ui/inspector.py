@@ -117,7 +117,7 @@ class Inspector:
             if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
                 raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
             model = self._hub.session.models.get(recipe.model)
-            loras = model.loras if model else {}
+            loras = dict(model.loras if model else ())
             revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter} - set(loras.values()))
             given = {"recipe": recipe, "unseen": reckoning.unseen, "revisions": revisions, "loras": loras}
             blobs = [msgspec.json.encode(given)]

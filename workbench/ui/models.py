@@ -49,6 +49,8 @@ class Models(QObject):
         self._hub = hub
         self._link = link
         self.options = options
+        for load in loads:
+            options.give_loras(load.source, load.options.loras)
         self.in_use: dict[str, ModelOptions] = {}  # by the names of loaded models
         self._pulling: asyncio.Task[str] | None = None
         self._wanted = loads or [LoadModel(source) for source in hub.settings.models[:1]]

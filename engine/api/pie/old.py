@@ -157,7 +157,7 @@ def forward(
 
 @_forward.function
 def forward_with_adapter(run: Run, queue: Queue, name: str, last_length: int, *ids: list[int]) -> Any:
-    if not (known := name in queue.model.info.loras):
+    if not (known := name in queue.model.backend.loras):
         text = f"{queue.model.name} has no LoRA called {name[:200]!r}, so the pass runs without one."
         run.warn_once("unknown LoRA", text)
     return forward(run, queue, last_length, *ids, lora=name if known else None)
@@ -165,7 +165,7 @@ def forward_with_adapter(run: Run, queue: Queue, name: str, last_length: int, *i
 
 @_forward.function
 def get_all_adapters(_: Run, queue: Queue) -> list[str]:
-    return list(queue.model.info.loras)
+    return list(queue.model.backend.loras)
 
 
 @_forward.function

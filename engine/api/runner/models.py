@@ -27,7 +27,7 @@ def find(run: Run, name: str | None) -> tuple[Any, ...]:
         PAGE_SIZE,
         len(model.tokenizer.pieces),
         model.tokenizer.stop_ids,
-        list(model.info.loras),
+        list(model.backend.loras),
     )
 
 

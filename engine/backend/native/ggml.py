@@ -79,13 +79,9 @@ _set = bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_siz
 _get = bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
 _gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, _GgufOptions, slow=True)
 _gguf_free = bind("gguf_free", None, c_void_p)
-_gguf_find = bind("gguf_find_key", c_int64, c_void_p, c_char_p)
-_gguf_type = bind("gguf_get_kv_type", c_int, c_void_p, c_int64)
-_gguf_string = bind("gguf_get_val_str", c_char_p, c_void_p, c_int64)
 _gguf_tensors = bind("gguf_get_n_tensors", c_int64, c_void_p)
 _gguf_tensor_name = bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
 _gguf_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
-_GGUF_STRING = 8
 _WEIGHTS_USAGE = 1
 
 
@@ -185,24 +181,3 @@ def tensor_sizes(path: bytes) -> dict[str, int]:
     }
     _gguf_free(header)
     return sizes
-
-
-def header_strings(path: bytes, *keys: str) -> dict[str, str] | None:
-    """Text values from a GGUF header, or None if the header is unreadable."""
-    header = _gguf_open(path, _GgufOptions(True, None))
-    if not header:
-        return None
-    found = {key: _gguf_find(header, key.encode()) for key in keys}
-    values = {
-        key: _gguf_string(header, index).decode(errors="replace")
-        for key, index in found.items()
-        if index >= 0 and _gguf_type(header, index) == _GGUF_STRING
-    }
-    _gguf_free(header)
-    return values
-
-
-def gpu_names() -> list[str]:
-    from engine.backend.native import devices
-
-    return [device.name for device in devices.find()]

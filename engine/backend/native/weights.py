@@ -49,13 +49,6 @@ def _open(
     path: Path, gpu_layers: int, places: Sequence[devices.Device], on_progress: Callable[[float], bool]
 ) -> Any:
     _errors.clear()
-    header = ggml.header_strings(os.fsencode(path), "general.type", "general.architecture")
-    if header is None:
-        raise EngineError(f"{path} is truncated or damaged ({take_error()}). Download it again.")
-    if header.get("general.type") == "adapter":
-        raise EngineError(f"{path} is a LoRA adapter, not a model.")
-    if header.get("general.architecture") == "clip":
-        raise EngineError(f"{path} is a multimodal projector (mmproj), not a language model.")
     options = llama.llama_model_default_params()
     options.n_gpu_layers = gpu_layers
     options.devices = ctypes.cast(devices.handles(places), ctypes.c_void_p)
@@ -64,6 +57,8 @@ def _open(
     if handle:
         return handle
     reason = take_error()
+    if not ggml.tensor_sizes(os.fsencode(path)):
+        raise EngineError(f"{path} is truncated or damaged ({reason}). Download it again.")
     if "not within the file bounds" in reason:
         raise EngineError(f"{path} is truncated: its weights end early. Download it again.")
     raise failure(f"Cannot load {path}", reason)
