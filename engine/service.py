@@ -3,14 +3,11 @@
 import asyncio
 import gc
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from typing import Any
-
-from msgspec import Raw
 
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
 from engine.connection import Connection
@@ -21,7 +18,7 @@ from engine.journal import Journal
 from engine.models import facts, manager
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
-from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo
+from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo, Sender, Status
 from engine.runtime.ids import Ids
 from engine.runtime.interventions import Interventions
 from engine.runtime.loading import load_backend
@@ -50,7 +47,7 @@ class Service:
     def handle(self, request: wire.Request) -> None:
         """Commands start in the order they came, and each gets exactly one reply."""
         task = self._requests[request.id] = asyncio.create_task(
-            self._execute(wire.decode_command(request.command))
+            self._execute(wire.decode_command(request.command), request.sender)
         )
         task.add_done_callback(lambda _: self._reply(request.id))
 
@@ -62,20 +59,12 @@ class Service:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _reply(self, number: int) -> None:
-        task = self._requests.pop(number)
-        if task.cancelled():
-            reply = wire.Reply(number, error="Cancelled.", cancelled=True)
-        elif (error := task.exception()) is None:
-            reply = wire.Reply(number, Raw(wire.encode(task.result())))
-        elif isinstance(error, EngineError):
-            reply = wire.Reply(number, error=str(error).encode(errors="backslashreplace").decode())
-            reply.offers = error.offers if isinstance(error, DoesNotFit) else []
-        else:
-            reply = wire.Reply(number, error=f"Internal error.\n{''.join(traceback.format_exception(error))}")
-        self._connection.reply(reply)
+        self._connection.reply(wire.reply_of(number, self._requests.pop(number)))
 
-    async def _execute(self, command: commands.Command[Any]) -> Any:
-        cause = self._journal.emit(events.CommandReceived(type(command).__name__))
+    async def _execute(self, command: commands.Command[Any], sender: Sender | None) -> Any:
+        cause = self._journal.emit(
+            events.CommandReceived(type(command).__name__, sender.connection if sender else None)
+        )
         match command:
             case commands.Subscribe(first):
                 self._connection.subscribe(first)
@@ -91,6 +80,14 @@ class Service:
                     return str(await manager.pull(source, report))
             case commands.Diagnose():
                 return await diagnose()
+            case commands.ReadStatus():
+                pools = {
+                    name: {kind: (pool.used, pool.capacity) for kind, pool in model.pools.items()}
+                    for name, model in self._models.items()
+                }
+                return Status(list(self._runs.commons.runs), pools)
+            case commands.TouchWorkers():
+                await asyncio.gather(*(model.touch_workers() for model in self._models.values()))
             case commands.LoadModel():
                 return await self._load(command, cause)
             case commands.UnloadModel(model):
@@ -101,7 +98,11 @@ class Service:
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():
-                return await self._desk.launch(command, cause)
+                return await self._desk.launch(command, cause, sender)
+            case commands.Revisit():
+                return await self._desk.revisit(command, cause, sender)
+            case commands.BranchOff():
+                return await self._desk.branch_off(command, cause, sender)
             case commands.Stop(run):
                 self._desk.stop(run)
             case commands.SendMessage(run, text):

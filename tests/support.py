@@ -1,6 +1,7 @@
 """Drives a real engine process from tests."""
 
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -17,7 +18,7 @@ from engine.protocol.values import ModelOptions, Program
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT_MODEL = f"{MODEL}:F32"
-PATIENCE = 180
+PATIENCE = int(os.environ.get("PATIENCE", 180))
 COMMAND = [sys.executable, "-P", "-m", "workbench"]
 
 
@@ -80,11 +81,11 @@ class Result:
 
 
 class Engine:
-    def __init__(self, model=None, **options):
+    def __init__(self, model=None, connect=EngineClient, **options):
         self.events = []
         self.death = None
         self._news = threading.Condition()
-        self.client = EngineClient(self._on_events, self._on_death)
+        self.client = connect(self._on_events, self._on_death)
         if model:
             self.ask(LoadModel(str(model), ModelOptions(**options)))
 

@@ -1,106 +1,14 @@
 """`pie-workbench`: reads the command line, then opens the window or carries out a command."""
 
 import argparse
-import re
 import sys
-from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import replace
-
-from engine.protocol.commands import LoadModel
-from engine.protocol.values import (
-    MAX_GPU_LAYERS,
-    MAX_KV_TOKENS,
-    MAX_SEED,
-    MAX_THREADS,
-    STARTER_MODEL,
-    LoraFile,
-    ModelOptions,
-)
-
-_DEFAULTS = ModelOptions()
-
-
-def _whole_number(low: int, high: int) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not re.fullmatch(r"\d{1,20}", text) or not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}, not {text!r}")
-        return int(text)
-
-    return convert
-
-
-def _named(text: str) -> tuple[str | None, str]:
-    match = re.fullmatch(r"([\w.-]+)=(.+)", text)
-    return (match[1], match[2]) if match else (None, text)
-
-
-class _AddLora(argparse.Action):
-    def __call__(self, _: object, options: argparse.Namespace, text: Any, __: object = None) -> None:
-        name, path = _named(text)
-        file = LoraFile.at(path)
-        options.lora = [
-            *options.lora,
-            (max(len(options.model) - 1, 0), replace(file, name=name or file.name)),
-        ]
-
-
-def _add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> None:
-    group = parser.add_argument_group("engine")
-    group.add_argument(
-        "--model",
-        action="append",
-        default=[],
-        metavar="[ALIAS=]M",
-        help=f"a GGUF file, a Hugging Face folder or owner/repo[:QUANT]; repeat for more (default: {default_model})",
-    )
-    group.add_argument(
-        "--lora",
-        action=_AddLora,
-        default=[],
-        metavar="[NAME=]PATH",
-        help="a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more",
-    )
-    group.add_argument(
-        "--kv-tokens",
-        type=_whole_number(1, MAX_KV_TOKENS),
-        default=_DEFAULTS.kv_tokens,
-        metavar="N",
-        help="tokens that the KV pool holds (default: %(default)s)",
-    )
-    group.add_argument(
-        "--kv-type",
-        type=str.lower,
-        choices=["f16", "f32", "q8_0"],
-        default=_DEFAULTS.kv_type,
-        help="precision of the KV pool (default: %(default)s)",
-    )
-    group.add_argument(
-        "--threads",
-        type=_whole_number(1, MAX_THREADS),
-        metavar="N",
-        help="CPU threads (default: one per core)",
-    )
-    group.add_argument(
-        "--gpu-layers",
-        type=_whole_number(0, MAX_GPU_LAYERS),
-        metavar="N",
-        help="layers on the GPU (default: as many as fit)",
-    )
-
-
-def _model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOptions:
-    """For the model of that index."""
-    loras = tuple(file for owner, file in options.lora if owner == model)
-    return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers, loras=loras)
-
-
-def _loads(options: argparse.Namespace, default: Sequence[str] = ()) -> list[LoadModel]:
-    named = map(_named, options.model or default)
-    return [LoadModel(source, _model_options(options, n), alias) for n, (alias, source) in enumerate(named)]
+from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
+from workbench import options as shared
+from workbench.options import add_engine_options, whole_number
+from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address
 
 
 def _run(arguments: list[str]) -> int:
@@ -115,7 +23,7 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument(
         "program", metavar="PROGRAM", help="a .py file, a .wasm component or an example's name"
     )
-    parser.add_argument("--seed", type=_whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
+    parser.add_argument("--seed", type=whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
     parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
     parser.add_argument(
         "--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window"
@@ -131,19 +39,21 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument(
         "--save-blobs", type=Path, metavar="DIR", help="save the blobs that the inferlet sends"
     )
-    _add_engine_options(parser, STARTER_MODEL)
+    add_engine_options(parser, STARTER_MODEL)
+    shared.add_connection_options(parser)
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options, extra = parser.parse_known_args(arguments[:split])
     if extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)} (an inferlet's own arguments go after --)")
 
+    engine = shared.target(parser, options) or shared.loads(options, [STARTER_MODEL])
+
     from workbench.headless import run
 
-    loads = _loads(options, [STARTER_MODEL])
     return run(
         options.program,
         arguments[split + 1 :],
-        loads,
+        engine,
         options.seed,
         options.json,
         options.blob,
@@ -185,13 +95,112 @@ def _doctor(arguments: list[str]) -> int:
         epilog="Exit status: 0 if all is well, 1 if there is a problem.",
         allow_abbrev=False,
     )
-    _add_engine_options(parser, "a small one that is on this machine")
+    add_engine_options(parser, "a small one that is on this machine")
     parser.set_defaults(kv_tokens=256)
     options = parser.parse_args(arguments)
 
     from workbench.headless.doctor import doctor
 
-    return doctor(_loads(options), _model_options(options))
+    return doctor(shared.loads(options), shared.model_options(options))
+
+
+def _serve(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench serve",
+        description="Serve an engine to Pie's clients, to windows and to `run --connect`.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--host",
+        default=LOOPBACK,
+        metavar="H",
+        help="any but loopback requires logins (default: %(default)s)",
+    )
+    add(
+        "--port",
+        type=shared.port,
+        default=DEFAULT_PORT,
+        metavar="P",
+        help="0 takes a free one (default: %(default)s)",
+    )
+    add("--auth", action="store_true", help="require logins on loopback too; see `pie-workbench users`")
+    add("--tls-cert", type=Path, metavar="FILE", help="serve wss:// with this certificate chain, in PEM")
+    add("--tls-key", type=Path, metavar="FILE", help="its key, if that is not in the same file")
+    for name in ("connections", "runs"):
+        text = "at once; half of that for one client (default: %(default)s)"
+        add(f"--max-{name}", type=whole_number(2, 16384), default=512, metavar="N", help=text)
+    add(
+        "--rpc",
+        type=shared.workers,
+        default=[],
+        metavar="HOST:PORT,...",
+        help="spread the first model over workers",
+    )
+    text = "after which a silent worker counts as lost (default: %(default)s)"
+    add("--rpc-timeout", type=whole_number(1, 86400), default=120, metavar="SECONDS", help=text)
+    add_engine_options(parser, STARTER_MODEL)
+    options = parser.parse_args(arguments)
+    if options.tls_key and not options.tls_cert:
+        parser.error("--tls-key needs --tls-cert")
+    if options.rpc and options.gpu_layers == 0:
+        parser.error("with --gpu-layers 0, the workers of --rpc would get nothing")
+
+    from workbench.headless.serve import serve
+    from workbench.server.limits import Limits
+
+    address = Address(options.host, options.port, options.auth, options.tls_cert, options.tls_key)
+    limits = Limits(options.max_connections, options.max_runs)
+    return serve(address, limits, shared.loads(options, [STARTER_MODEL]), options.rpc, options.rpc_timeout)
+
+
+def _worker(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench worker",
+        description="Lend this machine's GPUs, or else its CPU, to one `serve --rpc`. "
+        "The protocol has no authentication, so reach it through a tunnel.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--host", default=LOOPBACK, metavar="H", help="default: %(default)s")
+    parser.add_argument(
+        "--port", type=whole_number(1, 65535), default=50052, metavar="P", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: one per core"
+    )
+    options = parser.parse_args(arguments)
+
+    from workbench.headless.serve import worker
+
+    return worker(options.host, options.port, options.threads)
+
+
+def _users(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench users",
+        description="Manage who may log in to this account's servers. Changes hold at once.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(name="", key=[], admin=False, days=0)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions.add_parser("list", help="show the users")
+    add = actions.add_parser("add", help="add a user, or give one more keys or rights")
+    remove = actions.add_parser("remove", help="remove a user, with all keys and tokens")
+    token = actions.add_parser("token", help="print a token with which a user can log in")
+    for each in (add, remove, token):
+        each.add_argument("name", metavar="NAME")
+    add.add_argument(
+        "--key", type=Path, action="append", default=[], metavar="FILE", help="a public key; repeat for more"
+    )
+    add.add_argument("--admin", action="store_true", help="may manage models, read paths and see all runs")
+    token.add_argument(
+        "--days", type=whole_number(1, 3650), default=30, metavar="N", help="default: %(default)s"
+    )
+    options = parser.parse_args(arguments)
+
+    from workbench.headless.serve import manage_users
+
+    return manage_users(options.action, options.name, options.key, options.admin, options.days)
 
 
 def _window(arguments: list[str]) -> int:
@@ -199,6 +208,7 @@ def _window(arguments: list[str]) -> int:
         prog="pie-workbench",
         usage="%(prog)s [FILE...] [options]\n"
         "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
+        "       %(prog)s serve [options] | worker [options] | users ACTION\n"
         "       %(prog)s models list | pull M | remove M\n"
         "       %(prog)s doctor",
         description="Open the window. The commands need none, and each has a --help of its own.",
@@ -210,10 +220,24 @@ def _window(arguments: list[str]) -> int:
     parser.add_argument(
         "--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}"
     )
-    _add_engine_options(parser, "the last one used")
+    add_engine_options(parser, "the last one used")
+    shared.add_connection_options(parser)
+    parser.add_argument(
+        "--listen",
+        type=shared.host_and_port,
+        metavar="[HOST:]PORT",
+        help="let clients use the window's engine",
+    )
+    parser.add_argument("--auth", action="store_true", help="require them to log in, on loopback too")
     options = parser.parse_intermixed_args(arguments)
     if options.lora and not options.model:
         parser.error("--lora needs a --model; the model manager keeps LoRAs for the last one used")
+    target = shared.target(parser, options)
+    if options.listen and target:
+        parser.error("--listen is for the window's own engine, so it does not go with --connect")
+    if options.auth and not options.listen:
+        parser.error("--auth needs --listen")
+    listen = options.listen and Address(options.listen[0] or LOOPBACK, options.listen[1], options.auth)
 
     from workbench import display
 
@@ -223,15 +247,25 @@ def _window(arguments: list[str]) -> int:
 
     from workbench.ui.app import run_window
 
-    model_options = _model_options(options, None)
+    model_options = shared.model_options(options, None)
     given = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return run_window(options.files, _loads(options), model_options, given)
+    return run_window(options.files, shared.loads(options), model_options, given, target or listen)
+
+
+_COMMANDS = {
+    "run": _run,
+    "serve": _serve,
+    "worker": _worker,
+    "users": _users,
+    "models": _models,
+    "doctor": _doctor,
+}
 
 
 def main() -> int:
     arguments = sys.argv[1:]
     try:
-        command = {"run": _run, "models": _models, "doctor": _doctor}.get(arguments[0]) if arguments else None
+        command = _COMMANDS.get(arguments[0]) if arguments else None
         return command(arguments[1:]) if command else _window(arguments)
     except KeyboardInterrupt:
         return 130

@@ -17,6 +17,7 @@ from engine.backend.chat import Chat, Conversation, Transcript
 from engine.backend.digest import sampled_digest
 from engine.backend.grammar import Grammars
 from engine.backend.lora import Base, read_lora
+from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import OutOfMemory, Weights
 from engine.backend.slots import AdapterSlots
@@ -66,7 +67,7 @@ class Backend:
         if options.threads is not None and not 1 <= options.threads <= MAX_THREADS:
             raise EngineError(f"--threads must be from 1 to {MAX_THREADS}, not {options.threads}.")
         torch.set_num_threads(1)  # a row is too small to share out, and the cores are ggml's
-        weights = Weights(path, options.gpu_layers, on_progress, options.workers)
+        weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options))
         self.threads = options.threads or usable_cores()
         self.pages = pages_for(options.kv_tokens)
         self.description = weights.description
@@ -102,6 +103,10 @@ class Backend:
         self.bench.close()
         self._decoder.close()
         del self.bench, self._weights  # the bench refers back to this object
+
+    def touch_devices(self) -> None:
+        for device in self._weights.places:
+            device.free_bytes()
 
     def _workspace(self, pages: int, files: Sequence[LoraFile] = ()) -> Workspace:
         """`files` join the LoRAs."""

@@ -25,14 +25,14 @@ from engine.protocol.debugging import (
     Visit,
 )
 from engine.protocol.errors import EngineError
-from engine.protocol.values import Program
+from engine.protocol.values import Program, Sender
 from engine.runtime import tape
 from engine.runtime.programs import Startable
 from engine.runtime.run import Run
 from engine.runtime.runs import Runs
 from engine.sandbox.interface import Interface
 
-MAX_VISITS = 4
+MAX_VISITS = 4  # for each client
 MAX_SOURCE = 100_000  # characters of an expression
 
 
@@ -63,8 +63,9 @@ class Desk:
         self._shunned: defaultdict[str, set[str]] = defaultdict(set)  # by program
         runs.on_child = self._inherit
 
-    async def launch(self, command: commands.Launch, cause: int) -> int:
+    async def launch(self, command: commands.Launch, cause: int, sender: Sender | None) -> int:
         run = await self._runs.prepare(command, cause)
+        run.sender = sender
         debugger = self._debugger_of(run) if command.debug else None
         if debugger:
             debugger.begin(command.step)
@@ -101,10 +102,6 @@ class Desk:
                 self._debugger_of(self._runs.get(number)).pause()
             case commands.ReadCalls(number, first):
                 return self._find(number).gate.log.since(first)
-            case commands.Revisit():
-                return await self._revisit(command, cause)
-            case commands.BranchOff():
-                return await self._branch_off(command, cause)
             case commands.PauseEngine(paused):
                 self._runs.brake.set(paused, cause)
             case commands.StepEngine():
@@ -185,14 +182,16 @@ class Desk:
             )
         return program, entries
 
-    async def _revisit(self, command: commands.Revisit, cause: int) -> Visit:
+    async def revisit(self, command: commands.Revisit, cause: int, sender: Sender | None) -> Visit:
         program, entries = await self._open(command.record, command.moment, cause)
-        while len(self._visits) >= MAX_VISITS:
-            self.stop(next(iter(self._visits)))
+        own = [number for number, visit in self._visits.items() if visit.run.sender == sender]
+        for number in own[: 1 - MAX_VISITS]:
+            self.stop(number)
         number = next(self._numbers)
         past = self._visits[number] = Past(
             number, command.record, program, entries, self._runs, self._shunned[program.digest]
         )
+        past.run.sender = sender
         past.set_breakpoints(command.breakpoints)
         go = {None: past.go_to, "line": past.go_back_a_line, "token": past.go_back_a_token}[command.back]
         try:
@@ -201,7 +200,7 @@ class Desk:
             self.stop(number)
             raise
 
-    async def _branch_off(self, command: commands.BranchOff, cause: int) -> int:
+    async def branch_off(self, command: commands.BranchOff, cause: int, sender: Sender | None) -> int:
         record, moment, commons = command.record, command.moment, self._runs.commons
         program, entries = await self._open(record, moment, cause)
         for entry in entries[: moment.entry + 1]:
@@ -213,6 +212,7 @@ class Desk:
                 if commons.models[entry.name].info.digest != entry.fingerprint:
                     raise EngineError(f"The model {entry.name} is not the same file as when the run used it.")
         run = Run(commons, record.program, program, record.arguments, record.seed)
+        run.sender = sender
         debugger = self._debugger_of(run)
         debugger.repeat(entries, moment)
         arrived = debugger.next_halt()

@@ -1,12 +1,14 @@
-"""The one client of the engine. It is thread-based, so that it serves Qt, asyncio and plain scripts."""
+"""The engine's client. It is thread-based, so that it serves Qt, asyncio and plain scripts."""
 
+import copy
 import itertools
 import queue
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Raw
 
@@ -15,32 +17,33 @@ from engine.protocol.commands import Cancel, Command, Result, Subscribe
 from engine.protocol.errors import Cancelled, DoesNotFit, EngineDied, EngineError
 from engine.protocol.events import Event
 from engine.protocol.launcher import EngineProcess
+from engine.protocol.values import Sender
 
 
-class EngineClient:
-    """Starts an engine and talks to it.
+class _Pending(NamedTuple):
+    command: Command[Any]
+    future: Future[Any]
+    request: wire.Request
+
+
+class Client(ABC):
+    """Matches replies to requests, whatever carries them.
 
     The callbacks run on the client's reader thread. A reply comes after the events of its command.
-    `on_events` may block: the engine then keeps a backlog, and reports a gap if that overflows.
+    `on_events` may block: the other side then keeps a backlog, and reports a gap if that overflows.
     """
 
     def __init__(self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None]) -> None:
         self._on_events = on_events
         self._on_death = on_death
-        self._process = EngineProcess()
-        self.pid = self._process.pid
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
-        self._pending: dict[int, tuple[Command[Any], Future[Any]]] = {}
+        self._pending: dict[int, _Pending] = {}
         self._outbox: queue.SimpleQueue[wire.Request | None] = queue.SimpleQueue()
-        self._death: str | None = None
-        self._closing = False
-        self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)
-        self._reader.start()
-        threading.Thread(target=self._write, name="engine writer", daemon=True).start()
-        self.request(Subscribe())
+        self._death: EngineDied | None = None
+        self._closing = threading.Event()
 
-    def request(self, command: Command[Result]) -> Future[Result]:
+    def request(self, command: Command[Result], sender: Sender | None = None) -> Future[Result]:
         """Send a command without blocking. Cancelling the future cancels the command."""
         future: Future[Result] = Future()
         try:
@@ -50,17 +53,55 @@ class EngineClient:
             return future
         with self._lock:
             if self._death is not None:
-                future.set_exception(EngineDied(self._death))
+                future.set_exception(copy.copy(self._death))
                 return future
-            number = next(self._ids)
-            self._pending[number] = command, future
-            self._outbox.put(wire.Request(number, encoded))
+            request = wire.Request(number := next(self._ids), encoded, sender)
+            self._pending[number] = _Pending(command, future, request)
+            self._outbox.put(request)
         future.add_done_callback(lambda done: done.cancelled() and self.request(Cancel(number)))
         return future
 
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _resolve(self, reply: wire.Reply) -> None:
+        with self._lock:
+            pending = self._pending.pop(reply.id, None)  # a server answers a repeated request again
+        if not (pending and pending.future.set_running_or_notify_cancel()):
+            return
+        if reply.error is None:
+            pending.future.set_result(wire.decode_result(pending.command, reply.value))
+        elif reply.offers:
+            pending.future.set_exception(DoesNotFit(reply.error, reply.offers))
+        else:
+            pending.future.set_exception((Cancelled if reply.cancelled else EngineError)(reply.error))
+
+    def _die(self, death: EngineDied) -> None:
+        with self._lock:
+            self._death = EngineDied("The engine was closed.") if self._closing.is_set() else death
+        if not self._closing.is_set():
+            self._on_death(str(death))
+        for _, future, _ in self._pending.values():
+            if future.set_running_or_notify_cancel():
+                future.set_exception(copy.copy(self._death))
+
+
+class EngineClient(Client):
+    """Starts an engine and talks to it."""
+
+    def __init__(self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None]) -> None:
+        super().__init__(on_events, on_death)
+        self._process = EngineProcess()
+        self.pid = self._process.pid
+        self.kill = self._process.kill
+        self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._write, name="engine writer", daemon=True).start()
+        self.request(Subscribe())
+
     def close(self) -> None:
         """Stop the engine and wait until it has gone."""
-        self._closing = True
+        self._closing.set()
         self._outbox.put(None)
         self._process.wait()
         self._reader.join(1)
@@ -75,26 +116,7 @@ class EngineClient:
             frame = wire.decode_frame(data)
             if isinstance(frame, wire.Reply):
                 self._resolve(frame)
-            elif not self._closing:
+            elif not self._closing.is_set():
                 self._on_events(wire.decode_events(frame.events))
         self._outbox.put(None)
-        death = self._process.bury()
-        with self._lock:
-            self._death = "The engine was closed." if self._closing else death
-        if not self._closing:
-            self._on_death(death)
-        for _, future in self._pending.values():
-            if future.set_running_or_notify_cancel():
-                future.set_exception(EngineDied(self._death))
-
-    def _resolve(self, reply: wire.Reply) -> None:
-        with self._lock:
-            command, future = self._pending.pop(reply.id)
-        if not future.set_running_or_notify_cancel():
-            return
-        if reply.error is None:
-            future.set_result(wire.decode_result(command, reply.value))
-        elif reply.offers:
-            future.set_exception(DoesNotFit(reply.error, reply.offers))
-        else:
-            future.set_exception((Cancelled if reply.cancelled else EngineError)(reply.error))
+        self._die(EngineDied(self._process.bury()))

@@ -34,6 +34,7 @@ from engine.protocol.values import (
     Removal,
     ResourceKind,
     Signature,
+    Status,
     StoredModel,
 )
 
@@ -85,6 +86,14 @@ class SetFolder(Command[str]):
 
 class Diagnose(Command[list[Check]]):
     """Check the versions, the backend, the devices and the folders."""
+
+
+class ReadStatus(Command[Status]):
+    pass
+
+
+class TouchWorkers(Command[None]):
+    """Exchange a message with each RPC worker, between two batches."""
 
 
 class InspectModel(Command[ModelFacts]):

@@ -13,6 +13,10 @@ class EngineDied(EngineError):
     """The engine's process ended before it answered."""
 
 
+class NotConnected(EngineDied):
+    """A server could not be reached, or did not let us in."""
+
+
 class Cancelled(EngineError):
     """The command was cancelled on request."""
 

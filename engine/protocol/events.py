@@ -54,6 +54,7 @@ class Gap(Event):
 
 class CommandReceived(Event):
     command: str
+    connection: int | None = None  # of a server's client
 
 
 class Progress(Event):
@@ -88,6 +89,9 @@ class RunStarted(Event):
     entry: str = "main"  # the function of `source` that it starts with
     debugged: bool = False
     origin: debugging.Origin | None = None  # the run that it repeats, up to a moment
+    instance: str = ""  # the id by which Pie's clients and guests know it
+    user: str | None = None  # these two if a server's client launched it, or a run above it
+    connection: int | None = None
 
 
 class RunWaiting(Event):

@@ -77,6 +77,7 @@ class EngineProcess:
     def __init__(self) -> None:
         self._process = start_child("engine", stderr=subprocess.PIPE)
         self.pid = self._process.pid
+        self.kill = self._process.kill
         self.input = cast(IO[bytes], self._process.stdin)
         self.output = cast(IO[bytes], self._process.stdout)
         self._last_words: deque[str] = deque(maxlen=30)

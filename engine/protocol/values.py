@@ -56,6 +56,7 @@ class ModelOptions(Struct, frozen=True):
     chat_template: str | None = None  # None: the file's own
     loras: tuple[LoraFile, ...] = ()
     workers: tuple[str, ...] = ()  # HOST:PORT of the RPC workers that take the place of local GPUs
+    relays: tuple[str, ...] = ()  # if given, where to connect in place of each worker
 
 
 class Offer(Struct, frozen=True):
@@ -78,6 +79,18 @@ class ModelInfo(Struct, frozen=True):
     digest: str = ""  # of its size and of samples from all over its file
     warning: str | None = None  # what was asked for and could not be given
     loras: tuple[tuple[str, int], ...] = ()  # each one's name, and the revision by which passes refer to it
+
+
+class Sender(Struct, frozen=True):
+    """On whose behalf a server asks the engine."""
+
+    user: str
+    connection: int
+
+
+class Status(Struct, frozen=True):
+    runs: list[int]  # the live ones
+    pools: dict[str, dict[ResourceKind, tuple[int, int]]]  # by model: used, capacity
 
 
 class ModelFacts(Struct, frozen=True):

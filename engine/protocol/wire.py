@@ -3,14 +3,17 @@
 import functools
 import operator
 import struct
+import traceback
+from asyncio import CancelledError, Task
 from typing import IO, Any, get_args
 
 import msgspec
 from msgspec import Raw, Struct
 
 from engine.protocol.commands import Command
+from engine.protocol.errors import Cancelled, DoesNotFit, EngineError
 from engine.protocol.events import Event
-from engine.protocol.values import Offer
+from engine.protocol.values import Offer, Sender
 
 _LENGTH = struct.Struct("<I")
 
@@ -18,6 +21,7 @@ _LENGTH = struct.Struct("<I")
 class Request(Struct):
     id: int
     command: Raw
+    sender: Sender | None = None
 
 
 class Reply(Struct, tag=True):
@@ -30,6 +34,23 @@ class Reply(Struct, tag=True):
 
 class EventBatch(Struct, tag=True):
     events: Raw
+    resume: int = 0  # from a server: where to go on from after a lost connection
+
+
+def failed(number: int, error: BaseException) -> Reply:
+    if isinstance(error, CancelledError | Cancelled):
+        return Reply(number, error="Cancelled.", cancelled=True)
+    if not isinstance(error, EngineError):
+        return Reply(number, error=f"Internal error.\n{''.join(traceback.format_exception(error))}")
+    offers = error.offers if isinstance(error, DoesNotFit) else []
+    return Reply(number, error=str(error).encode(errors="backslashreplace").decode(), offers=offers)
+
+
+def reply_of(number: int, task: Task[Any]) -> Reply:
+    try:
+        return Reply(number, Raw(encode(task.result())))
+    except (Exception, CancelledError) as error:
+        return failed(number, error)
 
 
 def _any_of(base: type) -> Any:

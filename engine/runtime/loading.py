@@ -56,7 +56,7 @@ def _open(
     from engine.backend.native import devices
     from engine.backend.native.weights import OutOfMemory
 
-    found = devices.find(options.workers) if options.gpu_layers != 0 else []
+    found = devices.find_for(options)
     rooms = [Room(device.name, free) for device in found if (free := device.free_bytes()) is not None]
     needs, warning = _needs(name, path, options) if found else None, None
     if needs and len(rooms) == len(found):

@@ -170,6 +170,10 @@ class ServedModel:
         self.examiner.close()
         self._loaded.close()
 
+    async def touch_workers(self) -> None:
+        if self.backend.options.workers:
+            await self._thread.call(self.backend.touch_devices)
+
     async def wait_closed(self) -> None:
         await self._thread.wait_ended()
 

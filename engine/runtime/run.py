@@ -17,7 +17,7 @@ from engine.backend.adapter import FileAdapter
 from engine.protocol import events
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Event, Notice, Output, Vocabulary
-from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure, ResourceKind, Signature, Site
+from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure, ResourceKind, Sender, Signature, Site
 from engine.resources.allowance import Allowance
 from engine.resources.pool import Pool
 from engine.runtime import tape
@@ -80,6 +80,7 @@ class Run:
         self.arguments = arguments
         self.seed = seed
         self.describe_only = describe_only
+        self.sender: Sender | None = None
         self.root = self  # whose limits it counts against
         self.parent: Run | None = None
         self.entry: tuple[str, str] | None = None  # for a child: its function, and the arguments as JSON
@@ -128,11 +129,15 @@ class Run:
     def adopt(self, parent: "Run", entry: tuple[str, str], ticket: int) -> None:
         """Become a child, before starting."""
         self.parent, self.entry, self.ticket = parent, entry, ticket
-        self.root, self.allowance = parent.root, parent.allowance
+        self.root, self.allowance, self.sender = parent.root, parent.allowance, parent.sender
 
     def lineage(self) -> list["Run"]:
         """Itself, then the runs that it is under."""
         return [self, *self.parent.lineage()] if self.parent else [self]
+
+    @property
+    def user(self) -> str | None:
+        return self.sender.user if self.sender else None
 
     @cached_property
     def uuid(self) -> str:

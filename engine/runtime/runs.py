@@ -94,6 +94,8 @@ class Runs:
             run.name, program.source, run.arguments or [], run.seed, program.info, parent, entry
         )
         started.debugged, started.origin = run.watcher is not None, origin
+        started.instance, started.user = run.uuid, run.user
+        started.connection = run.sender.connection if run.sender else None
         run.cause = run.emit(started, cause=cause)
         run.tape.add(tape.Header(tape.VERSION, program.build))
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))

@@ -6,15 +6,15 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from engine.protocol.client import EngineClient
+from engine.protocol.client import Client, EngineClient
 from engine.protocol.commands import CloseInput, Command, Describe, Launch, LoadModel, SendBlob, SendMessage
-from engine.protocol.errors import EngineDied, EngineError, with_advice
+from engine.protocol.errors import EngineDied, EngineError, NotConnected, with_advice
 from engine.protocol.events import Event, RunEnded, RunStarted, RunWaiting
 from engine.protocol.values import MAX_MESSAGE, Failure, Program, Signature
 from engine.protocol.wasm import is_wasm
@@ -23,8 +23,10 @@ from workbench.headless.waiting import first_of, result_of
 from workbench.programs import find_program, read_blob, read_program
 from workbench.recordings.format import unfit_target
 from workbench.recordings.recorder import Recorder
+from workbench.remote.places import Target
 
 FAILED, WRONG_CALL = 1, 2
+_PATIENCE_SECONDS = 300  # with a lost connection
 
 
 def exit_on_signal(number: int, _: object) -> NoReturn:
@@ -39,7 +41,7 @@ def _warn(text: str | None) -> None:
 def run(
     name: str,
     arguments: list[str],
-    loads: list[LoadModel],
+    engine: list[LoadModel] | Target,
     seed: int | None,
     as_json: bool,
     blob_files: Sequence[Path] = (),
@@ -90,7 +92,8 @@ def run(
         if not ended.done():
             ended.set_exception(EngineDied(report))
 
-    client = EngineClient(on_events, on_death)
+    client = _open(engine, on_events, on_death)
+    loads = engine if isinstance(engine, list) else []
     try:
         if arguments in (["--help"], ["-h"]) and not is_wasm(program.name, program.source):
             return _describe(client, program, printer)
@@ -106,7 +109,7 @@ def run(
             failure = result_of(ended).failure
     except EngineError as error:
         printer.error(with_advice(error))
-        return FAILED if isinstance(error, EngineDied) else WRONG_CALL
+        return FAILED if isinstance(error, EngineDied) and not isinstance(error, NotConnected) else WRONG_CALL
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
         if error.errno not in (errno.EPIPE, errno.EINVAL):  # as after `| head`; the second is Windows's
@@ -120,10 +123,32 @@ def run(
     return _status(failure, program, printer)
 
 
-def _prepare(client: EngineClient, launch: Launch, loads: list[LoadModel]) -> Failure | None:
+def _open(
+    engine: list[LoadModel] | Target,
+    on_events: Callable[[list[Event]], None],
+    on_death: Callable[[str], None],
+) -> Client:
+    if isinstance(engine, list):
+        return EngineClient(on_events, on_death)
+
+    from workbench.remote.client import RemoteClient  # a local run does without its imports
+
+    return RemoteClient(
+        engine,
+        on_events,
+        on_death,
+        lambda link: _warn(link.trouble),
+        own_only=True,
+        patience=_PATIENCE_SECONDS,
+    )
+
+
+def _prepare(client: Client, launch: Launch, loads: list[LoadModel]) -> Failure | None:
     """Check the program and load the models."""
     # Side by side, so that neither a typo nor a wrong model has to wait for the other's slow first start.
     checked = client.request(Describe(launch.program, launch.arguments))
+    if not loads:
+        return result_of(checked).failure
     first = client.request(loads[0])
     both: list[Future[Any]] = [checked, first]
     first_of(both)
@@ -137,7 +162,7 @@ def _prepare(client: EngineClient, launch: Launch, loads: list[LoadModel]) -> Fa
     return None
 
 
-def _feed(client: EngineClient, run: int, listening: threading.Event) -> None:
+def _feed(client: Client, run: int, listening: threading.Event) -> None:
     listening.wait()  # an inferlet that never asks must not eat the input of a shell loop around it
     # A file object of its own: a daemon thread blocked in sys.stdin would upset the interpreter's exit.
     with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:
@@ -152,14 +177,14 @@ def _feed(client: EngineClient, run: int, listening: threading.Event) -> None:
     client.request(CloseInput(run))
 
 
-def _feed_blobs(client: EngineClient, run: int, blobs: list[bytes]) -> None:
+def _feed_blobs(client: Client, run: int, blobs: list[bytes]) -> None:
     with suppress(EngineError):  # the run has ended
         for blob in blobs:
             _deliver(client, SendBlob(run, blob))
     client.request(CloseInput(run, blobs=True))
 
 
-def _deliver(client: EngineClient, command: Command[bool]) -> None:
+def _deliver(client: Client, command: Command[bool]) -> None:
     while not client.request(command).result():
         time.sleep(0.05)  # its mailbox is full
 
@@ -171,7 +196,7 @@ def _status(failure: Failure | None, program: Program, printer: Printer) -> int:
     return WRONG_CALL if failure.kind == "arguments" else FAILED
 
 
-def _describe(client: EngineClient, program: Program, printer: Printer) -> int:
+def _describe(client: Client, program: Program, printer: Printer) -> int:
     description = result_of(client.request(Describe(program)))
     if description.signature:
         printer.close()

@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QApplication
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
+from workbench.remote.places import Address, Target
 from workbench.ui.window import Window
 
 
@@ -35,7 +36,11 @@ class _Signals:
 
 
 def run_window(
-    files: Sequence[str], loads: list[LoadModel], options: ModelOptions, given: Collection[str] = ()
+    files: Sequence[str],
+    loads: list[LoadModel],
+    options: ModelOptions,
+    given: Collection[str] = (),
+    place: Target | Address | None = None,
 ) -> int:
     application = QApplication(["pie-workbench"])
     application.setApplicationName("Pie Workbench")
@@ -44,7 +49,7 @@ def run_window(
         asyncio.set_event_loop(loop)
         loop.set_default_executor(ThreadPoolExecutor(4, "files"))
         closed = asyncio.Event()
-        window = Window(files, loads, options, given)
+        window = Window(files, loads, options, given, place)
         window.closed.connect(closed.set)
         signals = _Signals(window.quit)
         window.show()

@@ -14,6 +14,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from workbench.programs import FIRST_EXAMPLE, examples
 from workbench.recordings.format import SUFFIX, is_recording
+from workbench.remote.places import Address, Target
 from workbench.state.model_options import OptionsByModel
 from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
@@ -53,7 +54,12 @@ class Window(QMainWindow):
     closed = Signal()
 
     def __init__(
-        self, files: Sequence[str], loads: list[LoadModel], options: ModelOptions, given: Collection[str] = ()
+        self,
+        files: Sequence[str],
+        loads: list[LoadModel],
+        options: ModelOptions,
+        given: Collection[str] = (),
+        place: Target | Address | None = None,
     ) -> None:
         """`given` names the options that the command line spelled out."""
         super().__init__()

@@ -36,7 +36,7 @@ def get_all_models_with_traits(run: Run, traits: list[str]) -> list[str]:
 
 @facts.function
 def debug_query(run: Run, query: str) -> Result[str]:
-    runs = run.commons.runs.values()
+    runs = [each for each in run.commons.runs.values() if run.user in (None, each.user)]
     match query:
         case "ping":
             return Result("pong")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from engine.backend.native.ggml import bind, libggml
 from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelOptions
 
 _CPU, _DISCRETE, _INTEGRATED = 0, 1, 2
 
@@ -43,17 +44,22 @@ def _rpc(name: bytes, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)(_function(registry, name))
 
 
-def _of_worker(address: str) -> list[Device]:
-    if not (registry := _rpc(b"ggml_backend_rpc_add_server", c_void_p, c_char_p)(address.encode())):
+def _of_worker(address: str, relay: str) -> list[Device]:
+    if not (registry := _rpc(b"ggml_backend_rpc_add_server", c_void_p, c_char_p)(relay.encode())):
         raise EngineError(f"No RPC worker of this version of llama.cpp answers at {address}.")
     return [Device(_at_in(registry, index), f"worker {address}") for index in range(_count_in(registry))]
 
 
-def find(workers: Sequence[str] = ()) -> list[Device]:
-    """Those of the workers; without any, this machine's GPUs."""
-    if workers:
-        return [device for address in workers for device in _of_worker(address)]
+def find() -> list[Device]:
+    """This machine's GPUs."""
     return _local(_DISCRETE) or _local(_INTEGRATED)
+
+
+def find_for(options: ModelOptions) -> list[Device]:
+    if options.gpu_layers == 0:
+        return []
+    pairs = zip(options.workers, options.relays or options.workers, strict=True)
+    return [device for pair in pairs for device in _of_worker(*pair)] or find()
 
 
 def own() -> list[Device]:

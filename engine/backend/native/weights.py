@@ -72,11 +72,11 @@ class Weights:
         path: Path,
         gpu_layers: int | None = None,
         on_progress: Callable[[float], bool] = lambda _: True,
-        workers: Sequence[str] = (),
+        places: Sequence[devices.Device] | None = None,
     ) -> None:
         """`on_progress` gets the fraction loaded, and returns False to give up."""
         self.path = path
-        places = devices.find(workers) if gpu_layers != 0 else []
+        self.places = places = devices.find() if places is None else places
         self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, places, on_progress)
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         self._vocab: Any = llama.llama_model_get_vocab(self.handle)

@@ -1,0 +1,81 @@
+"""What the workbench and a server say besides requests, replies and events. Private, like the commands.
+
+`Hello` is one WebSocket message. All that follows is cut into pieces, so that pings get through a large frame.
+"""
+
+from collections.abc import Iterator
+from importlib import metadata
+
+import msgspec
+from blake3 import blake3
+from msgspec import Struct
+
+from engine.protocol import commands, debugging, events, examination, values, wire
+
+HELLO = "workbench"
+PIECE = 256 << 10
+SIGNED_PREFIX = b"pie-workbench login\0"  # so that a server cannot have a key sign something for another use
+_MORE, _LAST = b"\1", b"\0"
+
+
+class Hello(Struct, tag=HELLO):
+    protocol: str
+    user: str
+    token: str | None = None
+    own_only: bool = False  # it follows only the runs that it launches, and they end with it
+    session: str | None = None  # to go on with
+    resume: int = 0
+
+
+class Challenge(Struct, tag=True):
+    """The answer is the bare signature."""
+
+    data: bytes
+
+
+class Welcome(Struct, tag=True):
+    session: str
+    user: str
+    admin: bool
+    time: float
+
+
+class Farewell(Struct, tag=True):
+    """Connecting again would not go on from here."""
+
+    reason: str
+
+
+decode = msgspec.msgpack.Decoder(Challenge | Welcome | Farewell | wire.Reply | wire.EventBatch).decode
+
+
+def protocol() -> str:
+    """Both sides must have the same."""
+    modules = (commands, debugging, events, examination, values, wire)
+    shapes = {
+        (name, kind.__struct_fields__)
+        for module in modules
+        for name, kind in vars(module).items()
+        if isinstance(kind, type) and issubclass(kind, Struct)
+    }
+    return f"{metadata.version('pie-workbench')} ({blake3(repr(sorted(shapes)).encode()).hexdigest(4)})"
+
+
+def pieces(data: bytes) -> Iterator[bytes]:
+    for start in range(0, len(data), PIECE):
+        yield (_MORE if start + PIECE < len(data) else _LAST) + data[start : start + PIECE]
+
+
+class Joiner:
+    def __init__(self) -> None:
+        self.size = 0  # of the frame so far
+        self._pieces: list[bytes] = []
+
+    def add(self, piece: bytes) -> bytes | None:
+        """Gives the frame that it completes."""
+        self._pieces.append(piece[1:])
+        self.size += len(piece)
+        if piece[:1] == _MORE:
+            return None
+        frame, self._pieces, self.size = b"".join(self._pieces), [], 0
+        return frame

@@ -1,0 +1,30 @@
+"""Files that only their owner can read, and among them the secret of each running server."""
+
+import ipaddress
+import os
+from pathlib import Path
+
+from engine.protocol.home import config_dir, replacing
+
+_LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def folder() -> Path:
+    return config_dir() / "server"
+
+
+def write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with replacing(path) as draft:
+        draft.unlink(missing_ok=True)
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(data)
+
+
+def is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address.partition("%")[0]).is_loopback
+
+
+def secret_path(address: str, port: int) -> Path:
+    """By the very address, so that a client sends the secret to none but the server that wrote it."""
+    return folder() / f"{_LOOPBACK_OF.get(address, address).replace(':', '_')}-{port}.secret"

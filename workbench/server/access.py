@@ -1,0 +1,44 @@
+"""What a remote window may ask for. A command that is not listed here is the administrator's alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+from engine.protocol import commands
+from engine.protocol.errors import EngineError
+from workbench.server.users import Identity
+
+_FOR_ALL = (
+    *(commands.Describe, commands.Launch, commands.Revisit, commands.BranchOff),
+    *(commands.CheckBreakpoint, commands.ListHostCalls, commands.ReadVocabulary, commands.ReadAdapter),
+    *(commands.ReadLogits, commands.ReadAttention, commands.ReadLens, commands.Score),
+    # Any inferlet could do these as well.
+    *(commands.Publish, commands.ReadStore, commands.WriteStore, commands.ReleaseExport),
+)
+_ON_A_RUN = (
+    *(commands.Stop, commands.SendMessage, commands.SendBlob, commands.CloseInput, commands.SetPriority),
+    *(commands.SetBreakpoints, commands.Pause, commands.Resume, commands.ReadCalls, commands.ReadTasks),
+    *(commands.ReadScopes, commands.ReadChildren, commands.Evaluate, commands.Execute),
+)
+_THE_SERVERS_OWN = (commands.Subscribe, commands.Cancel, commands.TouchWorkers)
+
+
+def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int], bool]) -> bool:
+    """False for stopping another's run, which must look like stopping one that has ended. Raises otherwise."""
+    if isinstance(command, _THE_SERVERS_OWN):
+        raise EngineError("That command is the server's own.")
+    if who.admin or isinstance(command, _FOR_ALL):
+        return True
+    match command:
+        case commands.RenderChat(chat_template=None):  # a template of one's own would be code on the server
+            return True
+        case commands.Stop(run):
+            return owns(run)
+        case commands.PauseEngine() | commands.StepEngine():
+            raise EngineError("Only the server's administrator may pause its whole engine.")
+    if not isinstance(command, _ON_A_RUN):
+        raise EngineError("Only the server's administrator may manage its models and read its files.")
+    if not owns(command.run):
+        raise EngineError(
+            f"Run {command.run} is not running." if command.run > 0 else "That visit to the past has ended."
+        )
+    return True

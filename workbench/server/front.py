@@ -1,0 +1,189 @@
+"""Listens, keeps count of connections, and hands each to the protocol that it speaks."""
+
+import asyncio
+import itertools
+import logging
+import socket
+import ssl
+from collections import Counter
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
+
+from engine.protocol.errors import EngineError
+from workbench.remote import frames, private
+from workbench.remote.places import Address
+from workbench.server import log, users
+from workbench.server.door import Door
+from workbench.server.gateway import Gateway
+from workbench.server.limits import MAX_FRAME
+from workbench.server.peer import Peer, keep_alive
+from workbench.server.pie.instances import Instances
+from workbench.server.pie.messages import envelope
+from workbench.server.pie.programs import Programs
+from workbench.server.pie.session import Session
+from workbench.server.viewers import Viewers
+
+_SWEEP_SECONDS, _LAST_WORDS_SECONDS = 1, 2
+_TURNED_AWAY = 64  # connections past the limit that get an answer; any more are cut off
+_MUTE = logging.Logger("websockets", logging.CRITICAL)  # its debug level would print tokens
+
+
+def _tls(address: Address) -> ssl.SSLContext | None:
+    if not address.certificate:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(address.certificate, address.key, lambda: "")
+    except OSError as error:
+        raise EngineError(f"Cannot use the certificate {address.certificate} and its key: {error}") from None
+    return context
+
+
+class Front:
+    def __init__(self, gateway: Gateway, address: Address) -> None:
+        self.url = ""
+        self.secret_path = Path()
+        self.door = Door(address.auth)
+        self.peers: set[Peer] = set()
+        self._gateway = gateway
+        self._address = address
+        self._viewers, self._instances = Viewers(gateway, self.door), Instances(gateway)
+        self._programs = Programs(gateway)
+        gateway.followers += [self._viewers, self._instances]
+        self._numbers = itertools.count(1)
+        self._by_host = Counter[str]()
+        self._server: Server | None = None
+        self._sweeper: asyncio.Task[None] | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._sweeper is not None
+
+    async def bind(self) -> None:
+        """Take the port, without opening it."""
+        address, limits, by_host = self._address, self._gateway.limits, self._by_host
+
+        class Counted(ServerConnection):
+            def connection_made(self, transport: asyncio.BaseTransport) -> None:
+                super().connection_made(transport)
+                self.host = (transport.get_extra_info("peername") or [""])[0]
+                by_host[self.host] += 1
+                over = max(by_host[self.host] - limits.connections // 2, by_host.total() - limits.connections)
+                self.welcome = over <= 0
+                keep_alive(transport.get_extra_info("socket"))
+                if over > _TURNED_AWAY:
+                    self.transport.abort()
+
+            def connection_lost(self, error: Exception | None) -> None:
+                super().connection_lost(error)
+                by_host[self.host] -= 1
+                if not by_host[self.host]:
+                    del by_host[self.host]
+
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                address.host, address.port, type=socket.SOCK_STREAM
+            )
+            host = str(min(found)[4][0])  # IPv4 first
+            self.door.locked |= not private.is_loopback(host)
+            if self.door.locked and not users.read():
+                why = "Authentication is on" if address.auth else f"{address.host} needs authentication"
+                raise EngineError(f"{why}, and there are no users yet. Add one: pie-workbench users add NAME")
+            self._server = await serve(
+                self._handle,
+                host,
+                address.port,
+                ssl=_tls(address),
+                start_serving=False,
+                backlog=limits.connections,
+                create_connection=Counted,
+                process_request=self._screen,
+                compression=None,
+                ping_interval=None,
+                close_timeout=_LAST_WORDS_SECONDS,
+                max_size=MAX_FRAME,
+                max_queue=4,
+                server_header=None,
+                logger=_MUTE,
+            )
+        except (OSError, UnicodeError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise EngineError(f"Cannot listen on {address.host}, port {address.port}: {reason}.") from None
+        port = next(iter(self._server.sockets)).getsockname()[1]
+        self.url = f"ws{'s' if address.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.secret_path = private.secret_path(host, port)
+
+    async def open(self) -> None:
+        assert self._server
+        try:
+            await self._server.start_serving()
+            private.write(self.secret_path, self.door.secret.encode())
+        except OSError as error:
+            raise EngineError(f"Cannot open {self.url}: {error}") from None
+        self._sweeper = asyncio.create_task(self._sweep())
+
+    async def close(self, reason: str) -> None:
+        """Tell the clients, but wait for none that does not listen."""
+        if not self._server:
+            return
+        if self._sweeper:
+            self._sweeper.cancel()
+            with suppress(OSError):
+                self.secret_path.unlink()
+        self._server.close(close_connections=False)
+        self._gateway.lose_engine(reason)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_WORDS_SECONDS):
+                await asyncio.gather(*(peer.close(1001, reason) for peer in self.peers))
+        for peer in self.peers:
+            peer.drop()
+
+    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
+        if "Origin" in request.headers:
+            return connection.respond(HTTPStatus.FORBIDDEN, "Requests from a browser are refused.\n")
+        if not vars(connection)["welcome"]:
+            most = self._gateway.limits.connections
+            text = f"Too many connections: this server takes {most}, and {most // 2} from one address.\n"
+            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, text)
+        return None
+
+    async def _handle(self, connection: ServerConnection) -> None:
+        self.peers.add(peer := Peer(connection, next(self._numbers), self._gateway.limits))
+
+        def check_login() -> None:
+            if self.door.locked and not peer.identity:
+                peer.drop("it has not logged in")
+
+        late = asyncio.get_running_loop().call_later(self._gateway.limits.login, check_login)
+        try:
+            first = await peer.receive()
+            if isinstance(first, bytes) and envelope(first).type == frames.HELLO:
+                await self._viewers.serve(peer, first)
+            else:
+                await Session(peer, self._gateway, self.door, self._instances, self._programs).serve(first)
+        except ConnectionClosed:
+            pass
+        except Exception:
+            log.exception("Connection %d has failed.", peer.number)
+        finally:
+            late.cancel()
+            self.peers.remove(peer)
+            peer.open = False
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            if sum(peer.waiting for peer in self.peers) > self._gateway.limits.outgoing:
+                max(self.peers, key=lambda peer: peer.waiting).drop("it reads too slowly")
+            if not (known := {peer: who for peer in self.peers if (who := peer.identity) and who.secret}):
+                continue
+            with suppress(EngineError):
+                listed = await asyncio.to_thread(users.read)
+                for peer, who in known.items():
+                    if who.name not in listed or listed[who.name].secret != who.secret:
+                        peer.drop("its user has been removed")

@@ -1,0 +1,79 @@
+"""Uploaded programs, which all users share. They are kept by hash, as they came."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from engine.protocol.commands import Describe, Launch
+from engine.protocol.errors import EngineError
+from engine.protocol.home import data_dir, replacing
+from engine.protocol.values import Program, Sender
+from engine.protocol.wasm import MAGIC
+from workbench.server.gateway import Gateway
+from workbench.server.limits import Refused
+
+
+def _folder() -> Path:
+    return data_dir() / "programs" / "v1"
+
+
+def _name(path: Path) -> str:
+    return path.stem[:12] + path.suffix
+
+
+class Programs:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._saving = asyncio.Lock()
+
+    def find(self, digest: str) -> Path | None:
+        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+            return None
+        paths = (_folder() / f"{digest}{suffix}" for suffix in (".wasm", ".py"))
+        return next((path for path in paths if path.exists()), None)
+
+    async def add(self, digest: str, data: bytes, sender: Sender) -> None:
+        """A component, or the source of a Python inferlet."""
+        path = _folder() / f"{digest}{'.wasm' if data.startswith(MAGIC) else '.py'}"
+        if self.find(digest):
+            return
+        try:
+            failure = (await self._gateway.request(Describe(Program(_name(path), data)), sender)).failure
+            problem = failure and failure.message
+        except EngineError as error:
+            if path.suffix == ".wasm":
+                raise
+            problem = str(error)
+        if problem:
+            raise Refused(f"It is neither a WebAssembly component nor a Python inferlet: {problem}")
+        try:
+            async with self._saving:
+                await asyncio.to_thread(self._save, path, data)
+        except OSError as error:
+            raise Refused(f"The server cannot keep the program: {error.strerror}.") from None
+
+    async def launch(self, digest: str, arguments: list[str], sender: Sender) -> int:
+        if not (path := self.find(digest)):
+            raise Refused(f"No program with the hash {digest[:80]!r} has been uploaded.")
+        program = Program(_name(path), b"", digest)
+        if path.suffix != ".wasm" or not await self._is_compiled(program, sender):
+            try:
+                program = Program(program.name, await asyncio.to_thread(path.read_bytes))
+            except OSError as error:
+                raise Refused(f"The server cannot read the program: {error.strerror}.") from None
+        return await self._gateway.request(Launch(program, arguments), sender)
+
+    async def _is_compiled(self, program: Program, sender: Sender) -> bool:
+        try:
+            return bool(await self._gateway.request(Describe(program), sender))
+        except EngineError:
+            return False
+
+    def _save(self, path: Path, data: bytes) -> None:
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if len(data) + sum(file.stat().st_size for file in path.parent.iterdir()) > (
+            most := self._gateway.limits.programs
+        ):
+            raise Refused(f"The server's programs would pass its limit of {most >> 20:,} MiB.")
+        with replacing(path) as draft:
+            draft.write_bytes(data)

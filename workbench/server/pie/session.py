@@ -1,0 +1,301 @@
+"""One connection of a Pie client. Each request with a `corr_id` gets one answer."""
+
+import asyncio
+import base64
+import json
+import uuid
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+from engine.protocol import commands
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ResourceKind, Sender
+from workbench.server import log
+from workbench.server.door import ANONYMOUS, Door
+from workbench.server.gateway import Gateway
+from workbench.server.limits import Refused
+from workbench.server.peer import Peer
+from workbench.server.pie import messages
+from workbench.server.pie.instances import Instance, Instances
+from workbench.server.pie.messages import Envelope, message
+from workbench.server.pie.programs import Programs
+from workbench.server.pie.uploads import Upload
+
+_UNLOCKED = "Authenticated (Engine disabled authentication)"  # clients take any other text for a challenge
+_LOGINS = (messages.Identification, messages.Signature, messages.InternalAuthenticate, messages.Authenticate)
+_RESOURCE_TYPES: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
+_UNSUPPORTED = {
+    messages.LaunchInstanceFromRegistry: "This server has no registry. Upload the program, and launch it by its hash.",
+    messages.LaunchServerInstance: "This server runs no server inferlets: guests have no network.",
+    messages.AttachRemoteService: "This server takes no remote services. Its models come from its command line.",
+}
+
+
+class Session:
+    def __init__(
+        self, peer: Peer, gateway: Gateway, door: Door, instances: Instances, programs: Programs
+    ) -> None:
+        self._peer = peer
+        self._gateway = gateway
+        self._door = door
+        self._instances = instances
+        self._programs = programs
+        self._dialect_b = False
+        self._challenge: tuple[str, bytes] | None = None  # to whom, and what
+        self._uploads: dict[tuple[int | None, str], Upload] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def _user(self) -> str:
+        return (self._peer.identity or ANONYMOUS).name
+
+    @property
+    def _sender(self) -> Sender:
+        return Sender(self._user, self._peer.number)
+
+    async def serve(self, data: bytes | str) -> None:
+        try:
+            while await self._take(data):
+                data = await self._peer.receive()
+            await self._peer.close(1008, "The login has failed.")
+        finally:
+            self._peer.open = False
+            for upload in self._uploads.values():
+                upload.discard()
+            for instance in list(self._instances.by_id.values()):
+                if instance.peer is self._peer:
+                    self._detach(instance)
+
+    async def _take(self, data: bytes | str) -> bool:
+        """False ends the session."""
+        if isinstance(data, str):
+            self._answer(Envelope(), False, "Messages must be binary MessagePack, not text.")
+            return True
+        asked = messages.envelope(data)
+        try:
+            try:
+                request = messages.decode(data)
+            except (ValueError, RecursionError) as error:
+                raise Refused(f"The request is malformed: {str(error)[:200]}") from None
+            if isinstance(request, _LOGINS):
+                self._answer(asked, True, await self._log_in(request))
+            elif self._door.locked and not self._peer.identity:
+                raise Refused("Log in first: this server requires authentication.")
+            elif (result := await self._execute(request, asked)) is not None:
+                self._answer(asked, True, result)
+        except (Refused, EngineError) as error:
+            self._answer(asked, False, str(error))
+            return bool(self._peer.identity) or not self._dialect_b
+        return True
+
+    def _answer(self, asked: Envelope, successful: bool, text: str) -> None:
+        kind, fields = "response", {"successful": successful, "result": text}
+        if asked.corr_id is None:
+            if not successful:
+                self._post(message("server_event", message=text))
+            return
+        b = self._dialect_b or asked.detached is not None
+        if asked.type == "launch_instance_from_registry" or (asked.type == "launch_instance" and b):
+            kind, fields = "instance_launch_result", {"successful": successful, "message": text}
+        elif asked.type == "attach_instance":
+            kind, fields = "instance_attach_result", {"successful": successful, "message": text}
+        self._post(message(kind, corr_id=asked.corr_id, **fields))
+        if asked.type == "list_instances":  # it has failed, for which a client would wait for ever
+            self._post(message("live_instances", corr_id=asked.corr_id, instances=[]))
+
+    def _post(self, data: bytes) -> None:
+        self._peer.post([data], len(data))
+
+    async def _log_in(self, request: messages.Request) -> str:
+        peer, door = self._peer, self._door
+        if peer.identity:
+            return (
+                peer.identity.name if isinstance(request, messages.Authenticate) else "Already authenticated"
+            )
+        self._dialect_b |= not isinstance(request, messages.Authenticate)
+        match request:
+            case messages.Authenticate(token):
+                try:
+                    peer.identity = await door.by_token(token)
+                except Refused:
+                    if door.locked:
+                        raise
+                return self._user
+            case messages.InternalAuthenticate(token):
+                peer.identity = await door.by_secret(token)
+            case messages.Identification(name) if not door.locked:
+                peer.identity = door.unchecked(name)
+                return _UNLOCKED
+            case messages.Identification(name):
+                self._challenge = name, await door.challenge(name)
+                return base64.b64encode(self._challenge[1]).decode()
+            case messages.Signature(text) if self._challenge:
+                try:
+                    signature = base64.b64decode(text, validate=True)
+                except ValueError:
+                    raise Refused("The signature is not in base64.") from None
+                peer.identity = await door.by_signature(self._challenge[0], signature, self._challenge[1])
+            case _:
+                raise Refused("A signature must follow an identification.")
+        return "Authenticated"
+
+    async def _execute(self, request: messages.Request, asked: Envelope) -> str | None:
+        """None if the answer is another's business."""
+        match request:
+            case messages.Ping():
+                return "Pong"
+            case messages.Query(subject, record):
+                return await self._query(subject, record)
+            case messages.UploadProgram() | messages.UploadBlob():
+                return self._upload(request, asked)
+            case messages.LaunchInstance():
+                self._check_room()
+                self._later(asked, self._launch(request, asked))
+            case messages.AttachInstance(name):
+                self._attach(self._find(name), asked)
+            case messages.ListInstances():
+                own = [each for each in self._instances.by_id.values() if each.user == self._user]
+                room = messages.LARGEST // 8 // (len(own) or 1)
+                listed = [
+                    {"id": each.id, "arguments": _within(each.arguments, room), "status": each.status}
+                    for each in own
+                ]
+                self._post(message("live_instances", corr_id=asked.corr_id, instances=listed))
+            case messages.SignalInstance(name, text):
+                instance = self._attached(name)
+                try:
+                    instance.post(text)
+                except Refused as refusal:  # the client would never learn that a message is missing
+                    instance.condemn(str(refusal))
+            case messages.TerminateInstance(name):
+                await self._terminate(self._find(name), asked)
+                return "Instance terminated"
+            case _:
+                raise Refused(_UNSUPPORTED[type(request)])
+        return None
+
+    def _check_room(self) -> None:
+        if len(self._tasks) + len(self._uploads) >= (most := self._gateway.limits.requests):
+            raise Refused(f"A connection can have {most} launches and uploads under way.")
+
+    def _later(self, asked: Envelope, work: Coroutine[Any, Any, str | None]) -> None:
+        """For what may take long. It goes on if the connection closes."""
+
+        async def answer() -> None:
+            try:
+                if (result := await work) is not None:
+                    self._answer(asked, True, result)
+            except (Refused, EngineError) as error:
+                self._answer(asked, False, str(error))
+            except Exception:
+                log.exception("A request of connection %d has failed.", self._peer.number)
+                self._answer(asked, False, "Internal error.")
+
+        self._tasks.add(task := self._gateway.spawn(answer()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _query(self, subject: str, record: str) -> str:
+        if subject == "program_exists":
+            return "true" if self._programs.find(record) else "false"
+        if subject not in ("model_status", "backend_stats"):
+            raise Refused(
+                f"There is no subject {subject[:80]!r}; there are program_exists, model_status and backend_stats."
+            )
+        facts: dict[str, str] = {}
+        for model, pools in (await self._gateway.send(commands.ReadStatus())).pools.items():
+            for number, (used, capacity) in enumerate(pools[kind] for kind in _RESOURCE_TYPES):
+                values = {"capacity": capacity, "available": capacity - used, "used": used}
+                facts |= {f"{model}.resource.{number}.{name}": str(value) for name, value in values.items()}
+        if subject == "model_status":
+            return json.dumps(facts)
+        width = max(map(len, facts), default=0)
+        return "\n".join(f"{key:{width}}  {value}" for key, value in facts.items())
+
+    def _upload(self, chunk: messages.UploadProgram | messages.UploadBlob, asked: Envelope) -> str | None:
+        digest = chunk.program_hash if isinstance(chunk, messages.UploadProgram) else chunk.blob_hash
+        if (key := (asked.corr_id, digest[:80])) not in self._uploads:
+            self._check_room()
+            abandon, gateway = partial(self._abandon, key, asked), self._gateway
+            self._uploads[key] = Upload(
+                chunk.total_chunks, key[1], self._user, gateway.incoming, gateway.limits.upload_pause, abandon
+            )
+        try:
+            if (data := self._uploads[key].add(chunk)) is None:
+                return None
+        except Refused:
+            self._uploads.pop(key).discard()
+            raise
+        upload = self._uploads.pop(key)
+        if isinstance(chunk, messages.UploadProgram):
+            self._later(asked, self._store(digest, data, upload))
+            return None
+        upload.discard()
+        self._attached(chunk.instance_id).post(data)
+        return "Blob sent to instance"
+
+    def _abandon(self, key: tuple[int | None, str], asked: Envelope) -> None:
+        (upload := self._uploads.pop(key)).discard()
+        pause = self._gateway.limits.upload_pause
+        self._answer(
+            asked, False, upload.failure or f"The upload was given up after {pause:g} s without a chunk."
+        )
+
+    async def _store(self, digest: str, data: bytes, upload: Upload) -> str:
+        try:
+            await self._programs.add(digest, data, self._sender)
+        finally:
+            upload.discard()
+        return digest
+
+    async def _launch(self, request: messages.LaunchInstance, asked: Envelope) -> None:
+        launching = self._programs.launch(request.program_hash, request.arguments, self._sender)
+        instance = await self._instances.launch(self._peer.number, launching)
+        instance.streams = self._dialect_b or request.detached is not None
+        self._answer(asked, True, instance.id)
+        if not self._peer.open:
+            self._detach(instance)
+        elif not request.detached:
+            instance.attach(self._peer)
+        self._instances.release(instance)
+
+    def _find(self, name: str) -> Instance | None:
+        """Another user's instance looks like none."""
+        try:
+            instance = self._instances.by_id.get(str(uuid.UUID(name)))
+        except ValueError:
+            raise Refused(f"{name[:80]!r} is not an instance's id.") from None
+        return instance if instance and instance.user == self._user else None
+
+    def _attached(self, name: str) -> Instance:
+        if not (instance := self._find(name)) or instance.peer is not self._peer:
+            raise Refused(f"The instance {name} is not attached to this connection.")
+        return instance
+
+    def _attach(self, instance: Instance | None, asked: Envelope) -> None:
+        if not instance:
+            raise Refused("There is no such instance.")
+        if instance.peer:
+            raise Refused("The instance is already attached.")
+        self._answer(asked, True, "Instance attached")
+        instance.attach(self._peer)
+        self._instances.settle(instance)
+
+    def _detach(self, instance: Instance) -> None:
+        instance.peer = None
+        if not instance.streams:  # in dialect A, it ends with its connection
+            instance.unwanted = True
+            self._gateway.stop(instance.run)
+
+    async def _terminate(self, instance: Instance | None, asked: Envelope) -> None:
+        if instance and (self._dialect_b or asked.corr_id is not None or instance.peer is self._peer):
+            instance.unwanted = True
+            if not instance.end:
+                await self._gateway.send(commands.Stop(instance.run))
+            self._instances.settle(instance)
+
+
+def _within(arguments: list[str], room: int) -> list[str]:
+    """Cut short if need be, so that the list fits one message."""
+    text = "\0".join(arguments)
+    return arguments if len(text) <= room else (text[:room] + "…").split("\0")

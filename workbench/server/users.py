@@ -1,0 +1,116 @@
+"""Who may log in. The file is read at each login, so changes need no restart."""
+
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import jwt
+import msgspec
+from filelock import FileLock
+from msgspec import Struct
+
+from engine.protocol.errors import EngineError
+from workbench.remote import keys, private
+
+VERSION = 1
+INTERNAL = "internal"  # whoever knows the running server's secret
+_NAME = re.compile(r"[\w.@-]{1,64}")
+
+
+class User(Struct):
+    admin: bool
+    keys: list[str]  # public ones, as OpenSSH writes them
+    secret: str  # signs this user's tokens, so that they end with the user
+
+
+class _File(Struct):
+    version: int
+    users: dict[str, User] = {}
+
+
+class _Version(Struct):
+    version: int
+
+
+class Identity(NamedTuple):
+    name: str
+    admin: bool = False
+    secret: str | None = None  # of a listed user
+
+
+def path() -> Path:
+    return private.folder() / "users.json"
+
+
+def read() -> dict[str, User]:
+    try:
+        data = path().read_bytes()
+        if (version := msgspec.json.decode(data, type=_Version).version) != VERSION:
+            raise EngineError(f"{path()} is in format {version}, which needs a later release.")
+        return msgspec.json.decode(data, type=_File).users
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.DecodeError) as error:
+        raise EngineError(f"Cannot read {path()}: {error}") from None
+
+
+@contextmanager
+def _editing() -> Iterator[dict[str, User]]:
+    try:
+        private.folder().mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(path().with_suffix(".lock")):
+            yield (users := read())
+            private.write(path(), msgspec.json.format(msgspec.json.encode(_File(VERSION, users))))
+    except OSError as error:
+        raise EngineError(f"Cannot write {path()}: {error.strerror}.") from None
+
+
+def _find(users: dict[str, User], name: str) -> User:
+    if name not in users:
+        raise EngineError(f"There is no user {name!r}.")
+    return users[name]
+
+
+def add(name: str, key_files: list[Path], admin: bool) -> User:
+    """A user who exists gains the keys, and the rights."""
+    if not _NAME.fullmatch(name) or name == INTERNAL:
+        raise EngineError(f"A user's name has up to 64 letters, digits and ._@-, and is not {INTERNAL!r}.")
+    lines = [keys.read_public(file) for file in key_files]
+    with _editing() as users:
+        user = users.setdefault(name, User(False, [], secrets.token_urlsafe(48)))
+        user.admin, user.keys = user.admin or admin, list(dict.fromkeys([*user.keys, *lines]))
+    return user
+
+
+def remove(name: str) -> None:
+    with _editing() as users:
+        _find(users, name)
+        del users[name]
+
+
+def token(name: str, days: float) -> str:
+    user = _find(read(), name)
+    claims = {"sub": name, "role": "Admin" if user.admin else "User", "exp": int(time.time() + days * 86400)}
+    return jwt.encode(claims, user.secret, "HS256")
+
+
+def by_token(text: str) -> Identity | None:
+    try:
+        name = jwt.decode(text, options={"verify_signature": False}).get("sub")
+        if not (isinstance(name, str) and (user := read().get(name))):
+            return None
+        claims = jwt.decode(text, user.secret, ["HS256"], options={"require": ["exp", "role"]})
+    except (jwt.PyJWTError, RecursionError):
+        return None
+    return Identity(name, user.admin and claims["role"] == "Admin", user.secret)
+
+
+def by_signature(name: str, signature: bytes, data: bytes) -> Identity | None:
+    user = read().get(name)
+    if user and any(keys.verifies(line, signature, data) for line in user.keys):
+        return Identity(name, user.admin, user.secret)
+    return None
