@@ -154,6 +154,14 @@ class Product:
         streams = [[token for event in each for token in event.tokens] for each in passes]
         return Crowd((marks[-1].time - marks[0].time) * len(runs) / timed, streams)
 
+    def answer_seconds(self, runs: list[int], text: str) -> float:
+        """From sending each run a message until all have sent one back."""
+        started = time.perf_counter()
+        for run in runs:
+            self._client.request(SendMessage(run, text))
+        self._until(events.MessageSent, runs)
+        return time.perf_counter() - started
+
     def idle(self, count: int, guest: Guest, seconds: float) -> Idling:
         engine = psutil.Process(self._client.pid)
         self.stop(self.start_crowd(1, guest))  # so that loading the program is not counted
