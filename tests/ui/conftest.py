@@ -1,4 +1,5 @@
 import asyncio
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -10,7 +11,9 @@ from PySide6.QtWidgets import QFileDialog, QLineEdit, QToolTip
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
+from tests.serve.support import Server
 from tests.support import PATIENCE, alive
+from workbench.remote.places import Target
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.window import Window
@@ -168,9 +171,9 @@ def open_window(qtbot, qt_loop, home):
     before = set(psutil.Process().children())
     windows = []
 
-    def open_window(model=None, files=(), flags=None, second=None):
+    def open_window(model=None, files=(), flags=None, second=None, place=None):
         loads = [LoadModel(str(each)) for each in (model, second) if each]
-        windows.append(Window([str(file) for file in files], loads, flags or OPTIONS))
+        windows.append(Window([str(file) for file in files], loads, flags or OPTIONS, (), place))
         return User(qtbot, windows[-1])
 
     yield open_window
@@ -185,9 +188,28 @@ def open_window(qtbot, qt_loop, home):
 
 
 @pytest.fixture
-def user(open_window, exact_gguf):
-    """At the Inspect layout of a laptop's screen, with the exact model."""
-    user = open_window(exact_gguf)
+def serve(open_window):
+    """Starts `pie-workbench serve` with a model, and the options of the tests' windows."""
+    with ExitStack() as stack:
+        options = "--kv-tokens", OPTIONS.kv_tokens, "--kv-type", OPTIONS.kv_type
+        yield lambda model, *more: stack.enter_context(Server("--model", model, *options, *more))
+
+
+@pytest.fixture(params=["built-in", pytest.param("served", marks=pytest.mark.slow)])
+def on_either_engine(request, open_window, serve, exact_gguf):
+    """A window with the exact model."""
+    if request.param == "built-in":
+        return open_window(exact_gguf)
+    return open_window(place=Target(serve(exact_gguf).url))
+
+
+def inspecting(user):
+    """At the Inspect layout of a laptop's screen."""
     user.fill_laptop_screen()
     user.command("View: Inspect layout")
     return user
+
+
+@pytest.fixture
+def user(open_window, exact_gguf):
+    return inspecting(open_window(exact_gguf))

@@ -4,17 +4,16 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import msgspec
-
 from engine.protocol import events
 from workbench.recordings import library
 from workbench.recordings.format import Writer
+from workbench.recordings.standing import Standing
 
 _T = TypeVar("_T")
 
@@ -22,38 +21,6 @@ _GATHER_SECONDS = 0.5  # of events in one transaction
 _BATCH_EVENTS = 2000  # so that a reader can show the first at once
 _MOST_WAITING = 600  # batches from the engine, which come 20 a second at most
 _SLACK = 4 << 20  # that a recording may grow by between two looks at the budget
-
-
-class _Standing:
-    """The events that a recording needs from before its first run: models, exports and the store."""
-
-    def __init__(self) -> None:
-        self._events: dict[Hashable, events.Event] = {}
-
-    def note(self, event: events.Event) -> None:
-        match event:
-            case events.EngineStarted():
-                self._events = {"engine": event}
-            case events.ModelLoaded():
-                self._events[event.model.name, None] = event
-            case events.ModelUnloaded():
-                self._events = {
-                    key: old
-                    for key, old in self._events.items()
-                    if not (isinstance(key, tuple) and key[0] == event.name)
-                }
-            case events.ResourcesChanged(action="exported" | "released"):
-                self._keep((event.model, event.kind, event.name), event, event.action == "exported")
-            case events.StoreChanged():
-                self._keep((None, event.key), event, event.text is not None)
-
-    def before(self, first: events.Event) -> list[events.Event]:
-        return [msgspec.structs.replace(old, time=first.time, run=None) for old in self._events.values()]
-
-    def _keep(self, key: Hashable, event: events.Event, stands: bool) -> None:
-        self._events.pop(key, None)
-        if stands:
-            self._events[key] = event
 
 
 class Recorder:
@@ -74,7 +41,7 @@ class Recorder:
         self._inbox: queue.SimpleQueue[list[events.Event] | Callable[[], object] | None] = queue.SimpleQueue()
         self._waiting = threading.Semaphore(_MOST_WAITING)
         self._gap: events.Gap | None = None
-        self._standing, self._live = _Standing(), set[int | None]()
+        self._standing, self._live = Standing(), set[int | None]()
         self._writer: Writer | None = None
         self._path, self._limit = Path(), 0
         self._lock: Any = None

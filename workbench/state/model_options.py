@@ -24,9 +24,9 @@ def free_name(name: str, taken: Collection[str]) -> str:
     return next(each for each in names if each not in taken)
 
 
-def with_lora(loras: tuple[LoraFile, ...], path: str) -> tuple[LoraFile, ...]:
-    """Each file once, and under a name of its own."""
-    new = LoraFile.at(path)
+def with_lora(loras: tuple[LoraFile, ...], path: str, remote: bool = False) -> tuple[LoraFile, ...]:
+    """Each file once, and under a name of its own. A `remote` path stays as it was typed."""
+    new = replace(LoraFile.at(path.lstrip("~")), path=path) if remote else LoraFile.at(path)
     if any(lora.path == new.path for lora in loras):
         return loras
     return (*loras, replace(new, name=free_name(new.name, [lora.name for lora in loras])))

@@ -56,14 +56,19 @@ class RunState:
         self.arguments = started.arguments
         self.seed = started.seed
         self.origin = started.origin  # the run that it repeats, up to a moment
-        self.debugged = started.debugged  # from its start, or since the window attached to it
+        self.instance = started.instance
+        self.user = started.user  # if a server's client launched it
+        self.own = self.user == session.user or bool(session.recording)
+        # By this window: from its start, or since the window attached to it.
+        self.debugged: bool = started.debugged and (self.own or bool(self.parent and self.parent.debugged))
+        self.successor: RunState | None = None  # the same run, as a later connection has brought it
         self.stand: Stand | None = None  # while it is paused
         self.tape, self.moments = Tape(), Moments()
         self.name, self.pinned = "", False  # either keeps its recording from being pruned
         self.activity = Activity()
         self.started = started.time
         self.ended: float | None = None
-        self.status: Literal["running", "waiting", "paused"] | events.Status = "running"
+        self.status: Literal["running", "waiting", "paused", "disconnected"] | events.Status = "running"
         self.awaited: set[str] = set()  # "message", "blob", or a kind of resource
         self.component = started.component
         self.blobs_sent = 0
@@ -203,6 +208,12 @@ class RunState:
             "status",
             f"{event.status.capitalize()} after {seconds:.1f} s · {counted(self.generated, 'token')} · seed {self.seed}",
         )
+
+    def disconnect(self, time: float) -> None:
+        """The window hears no more of it."""
+        self.status, self.ended, self.stand = "disconnected", time, None
+        self.session.traffic.end(self, time)
+        self.transcript.add("status", "The window has left the server here. The run may be going on there.")
 
     def _await(self, what: str, waiting: bool) -> None:
         (self.awaited.add if waiting else self.awaited.discard)(what)

@@ -50,6 +50,7 @@ class Session:
     ) -> None:
         self.engine: Literal["starting", "ready", "dead"] = "starting"
         self.recording = recording
+        self.user: str | None = None  # as whom the window has logged in to a server
         self.models: dict[str, ModelInfo] = {}
         self.missed = 0  # events
         self.loads = 0  # counts the models that have been loaded
@@ -104,14 +105,29 @@ class Session:
                 self.engine, self.traces = "ready", Traces()
             case events.Gap():
                 self.missed += (lost := event.last - event.first + 1)
+                why = "was cut off or fell behind," if self.user else "fell behind"
                 for owner in self.live.values():
-                    owner.transcript.add("notice", f"The window fell behind and missed {lost:,} events here.")
+                    owner.transcript.add("notice", f"The window {why} and missed {lost:,} events here.")
 
     def engine_died(self, report: str) -> None:
         """What the runs produced stays."""
-        self.engine = "dead"
         for run in self.live.values():
             run.end(events.RunEnded("failed", failure=Failure("trap", report), time=time.time()))
+        self._forget_engine()
+
+    def engine_closed(self) -> None:
+        for run in self.live.values():
+            run.end(events.RunEnded("stopped", time=time.time()))
+        self._forget_engine()
+
+    def disconnect(self) -> None:
+        """From a server, whose runs may go on."""
+        for run in self.live.values():
+            run.disconnect(time.time())
+        self._forget_engine()
+
+    def _forget_engine(self) -> None:
+        self.engine = "dead"
         for table in (self.live, self.models, self.jobs):
             table.clear()
         self.traffic.forget_engine()
@@ -123,7 +139,12 @@ class Session:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 and times[-1] > times[0] else 0.0
 
     def _add_run(self, event: events.RunStarted) -> None:
-        run = RunState(self.new_number(event.run or 0), event, self)
+        left = (old for old in self.runs if old.status == "disconnected" and old.instance == event.instance)
+        former = next(left, None)
+        run = RunState(former.number if former else self.new_number(event.run or 0), event, self)
+        if former:
+            run.name, run.pinned, former.successor = former.name, former.pinned, run
+            self.runs.remove(former)
         self.live[run.id] = run
         spare = (old for old in self.runs if not (old.live or old.name or old.pinned))
         if len(self.runs) >= KEPT_RUNS and (oldest := next(spare, None)):

@@ -11,6 +11,7 @@ from msgspec import Meta, Struct, field
 
 from engine.protocol.home import config_dir, replacing
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
+from workbench.remote.places import Target
 from workbench.state.breakpoints import Rule, Spot
 
 FORMAT_VERSION = 1
@@ -52,6 +53,22 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
     loras: tuple[LoraFile, ...] | None = None
 
 
+class SavedServer(Struct, omit_defaults=True):
+    """Never its token."""
+
+    url: str
+    user: str | None = None
+    key: str | None = None
+    authority: str | None = None
+
+    @classmethod
+    def of(cls, target: Target) -> "SavedServer":
+        key, authority = (
+            str(path.expanduser().absolute()) if path else None for path in (target.key, target.authority)
+        )
+        return cls(target.url, target.user, key, authority)
+
+
 class Settings(Struct):
     version: int = FORMAT_VERSION
     theme: ThemeName = "system"
@@ -69,6 +86,7 @@ class Settings(Struct):
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []
+    servers: list[SavedServer] = []  # the last one used comes first
 
 
 def _read(path: Path) -> tuple[Settings, str | None]:

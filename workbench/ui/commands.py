@@ -39,7 +39,8 @@ class Commands(QObject):
         self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
         self._need_run: list[QAction] = []
         self.palette = Palette(window, self.actions)
-        self.manager: ModelManager | None = None  # made when it is first opened
+        self._managers: dict[bool, ModelManager] = {}  # for a server or not; made when first opened
+        self._need_admin: list[QAction] = []
         self.picker = ModelPicker(window.hub, window.models, window, self._manage_models)
         menu = window.menuBar().addMenu
         self._file_menu(menu("&File"))
@@ -48,12 +49,22 @@ class Commands(QObject):
         self._debug = DebugMenu(window, menu("&Debug"), self._add, self.actions["Run: Run"])
         self._inspect_menu(menu("&Inspect"))
         self._model_menu(menu("&Model"))
+        self._server_menu(menu("&Server"))
         self._view_menu(menu("&View"))
         self._add(menu("&Help"), "About Pie Workbench", self._about)
         self._tool_bar()
         for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
             signal.connect(self._refresh)
+        window.link.switched.connect(self.hide_managers)
         self._refresh()
+
+    @property
+    def manager(self) -> ModelManager | None:
+        return self._managers.get(bool(self._hub.link.target))
+
+    def hide_managers(self) -> None:
+        for manager in self._managers.values():
+            manager.hide()
 
     def _add(
         self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "", under: QMenu | None = None
@@ -164,8 +175,9 @@ class Commands(QObject):
         playground.focus()
 
     def _manage_models(self) -> None:
-        self.manager = self.manager or ModelManager(self._hub, self._window.models, self._window)
-        self.manager.bring_up()
+        manager = self.manager or ModelManager(self._hub, self._window.models, self._window)
+        self._managers[bool(self._hub.link.target)] = manager
+        manager.bring_up()
 
     def _model_menu(self, menu: QMenu) -> None:
         self._add(menu, "Manage models…", self._manage_models)
@@ -174,7 +186,20 @@ class Commands(QObject):
         self._add(menu, "Load a GGUF file…", self.picker.choose_file)
         self._add(menu, "Load a model folder…", self.picker.choose_folder)
         self._add(menu, "Load from Hugging Face…", self.picker.choose_repository)
+        self._need_admin = menu.actions()
         self._add(menu, "Cancel loading", self._window.models.cancel)
+        menu.addSeparator()
+        self._refusal = menu.addAction("")
+        self._refusal.setEnabled(False)
+
+    def _server_menu(self, menu: QMenu) -> None:
+        servers, link = self._window.servers, self._window.link
+        self._add(menu, "Connect to a server…", servers.choose)
+        self._add(menu, "Reconnect", link.start)
+        self._add(menu, "Use the built-in engine", partial(link.switch, None))
+        menu.addSeparator()
+        self._add(menu, "Accept clients…", servers.accept_clients)
+        self._add(menu, "Stop accepting clients", link.listener.stop)
 
     def _view_menu(self, menu: QMenu) -> None:
         layouts, theme = self._window.layouts, self._hub.theme
@@ -217,7 +242,7 @@ class Commands(QObject):
             action.setToolTip(action.text() + f" ({keys})" * bool(keys))
 
     def _refresh(self) -> None:
-        window, actions, session, theme = self._window, self.actions, self._hub.session, self._hub.theme
+        window, actions, theme = self._window, self.actions, self._hub.theme
         tab = window.editors.current
         has_tab = tab is not None
         for action, source in self._need_tab.items():
@@ -226,11 +251,11 @@ class Commands(QObject):
             action.setEnabled(self._hub.selection.run is not None)
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(
-            bool(session.live) or window.launcher.starting or self._hub.debugger.away
+            bool(window.launcher.stoppable) or window.launcher.starting or self._hub.debugger.away
         )
         self._debug.refresh()
-        actions["Run: Stop all"].setEnabled(bool(session.live))
-        actions["Run: Restart engine"].setEnabled(session.engine == "dead")
+        actions["Run: Stop all"].setEnabled(bool(window.launcher.own))
+        self._refresh_engine()
         actions["Model: Cancel loading"].setEnabled(window.models.loading)
         actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)
         for name, icon in (
@@ -241,6 +266,22 @@ class Commands(QObject):
             if action.icon().cacheKey() != icon.cacheKey():
                 action.setIcon(icon)
                 action.setIconVisibleInMenu(False)
+
+    def _refresh_engine(self) -> None:
+        link, dead = self._window.link, self._hub.session.engine == "dead"
+        remote, listening = bool(link.target), bool(link.listener.url)
+        for name, enabled in {
+            "Run: Restart engine": dead and not remote,
+            "Server: Reconnect": dead and remote,
+            "Server: Use the built-in engine": remote,
+            "Server: Accept clients…": not (remote or listening),
+            "Server: Stop accepting clients": listening,
+        }.items():
+            self.actions[name].setEnabled(enabled)
+        for action in self._need_admin:
+            action.setEnabled(link.admin)
+        self._refusal.setText(link.refusal("manage its models"))
+        self._refusal.setVisible(not link.admin)
 
     async def _about(self) -> None:
         text = f"Pie Workbench {metadata.version('pie-workbench')}\nProgram LLM inference, and see inside it."

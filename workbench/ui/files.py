@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtGui import QDropEvent
-from PySide6.QtWidgets import QFileDialog, QWidget
+from PySide6.QtWidgets import QFileDialog, QInputDialog, QWidget
 
 from engine.protocol.home import replacing
 from workbench.programs import read_blob
@@ -26,6 +26,17 @@ async def choose_folder(parent: QWidget, title: str) -> str | None:
     dialog = QFileDialog(parent, title)
     dialog.setFileMode(QFileDialog.FileMode.Directory)
     return dialog.selectedFiles()[0] if await answer(dialog) else None
+
+
+async def choose_for_engine(hub: Hub, parent: QWidget, title: str, filters: str | None = None) -> str | None:
+    """A path on the engine's machine: of a file or, without `filters`, of a folder."""
+    if not hub.link.target:
+        return await (choose_source(parent, title, filters) if filters else choose_folder(parent, title))
+    dialog = QInputDialog(parent)
+    dialog.setWindowTitle(title)
+    dialog.setLabelText(f"The {'file' if filters else 'folder'}'s full path on the server")
+    dialog.resize(480, dialog.sizeHint().height())
+    return dialog.textValue().strip() or None if await answer(dialog) else None
 
 
 def dragged_paths(event: QDropEvent) -> list[Path]:

@@ -165,7 +165,10 @@ class Inspector:
             if model.digest == wanted.digest:
                 return model
         action = f"Load {wanted.name}", partial(self.models.load, wanted.source)
-        raise Unavailable(f"This needs {wanted.name}, which is not loaded.", action)
+        text = f"This needs {wanted.name}, which is not loaded."
+        if refusal := self._link.refusal("load it"):
+            raise Unavailable(f"{text} {refusal}")
+        raise Unavailable(text, action)
 
 
 def _targets(reckoning: Reckoning, tokens: list[Token]) -> dict[Token, tuple[int, int]]:

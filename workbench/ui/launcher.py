@@ -56,6 +56,15 @@ class Launcher(QObject):
         """Run was pressed, but the run has not begun: it may be waiting for its model."""
         return bool(self._starting and not self._starting.done())
 
+    @property
+    def own(self) -> list[RunState]:
+        """The live runs that are not another user's."""
+        return [run for run in self._hub.session.live.values() if run.own]
+
+    @property
+    def stoppable(self) -> list[RunState]:
+        return [run for run in self._hub.session.live.values() if run.own or run is self._hub.selection.run]
+
     def run(self, debug: Step | None = None) -> None:
         """With `debug`, under the debugger, which lets it go that far at first."""
         if (tab := self._editors.current) and not self.starting:
@@ -66,9 +75,9 @@ class Launcher(QObject):
     def stop(self) -> None:
         """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.
 
-        It also leaves that run's past.
+        It also leaves that run's past. Another user's run stops only if it is the selected one.
         """
-        live, selected = list(self._hub.session.live.values()), self._hub.selection.run
+        live, selected = self.stoppable, self._hub.selection.run
         if away := self._hub.debugger.away:
             self._hub.debugger.return_to_present()
         if self._starting and self.starting:
@@ -81,7 +90,7 @@ class Launcher(QObject):
             self._hub.spawn(self._stop([selected]))
 
     def stop_all(self) -> None:
-        self._hub.spawn(self._stop(list(self._hub.session.live.values())))
+        self._hub.spawn(self._stop(self.own))
 
     async def _stop(self, runs: list[RunState]) -> None:
         with suppress(EngineDied):

@@ -11,19 +11,21 @@ from PySide6.QtCore import QObject, Qt
 from PySide6.QtGui import QAction
 from PySide6.QtWidgets import QInputDialog, QMenu, QToolButton, QWidget
 
-from engine.protocol.commands import ListModels, LoadModel, PullModel, UnloadModel
+from engine.protocol.commands import ListHostCalls, ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
 from engine.protocol.values import (
     CONVERTED,
     STARTER_DOWNLOAD_MB,
     STARTER_MODEL,
+    ModelInfo,
     ModelOptions,
     StoredModel,
     spelled_size,
 )
 from workbench.state.model_options import OptionsByModel, free_name
+from workbench.state.settings import Settings
 from workbench.ui.engine_link import EngineLink
-from workbench.ui.files import GGUF_FILES, choose_folder, choose_source
+from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import answer, configure, no_mnemonic, plain_tooltip
 
@@ -41,23 +43,32 @@ def _label(model: StoredModel) -> str:
 
 
 class Models(QObject):
-    """Keeps the wanted models loaded, across restarts of the engine."""
+    """Keeps the wanted models loaded, across restarts of the built-in engine. A server keeps its own."""
 
     def __init__(self, hub: Hub, link: EngineLink, loads: list[LoadModel], options: OptionsByModel) -> None:
         super().__init__(hub)
         self.stored: list[StoredModel] = []
         self._hub = hub
         self._link = link
-        self.options = options
+        self.options = self._local_options = options
         for load in loads:
             options.give_loras(load.source, load.options.loras)
         self.in_use: dict[str, ModelOptions] = {}  # by the names of loaded models
+        self.found: set[str] = set()  # the names of those that a server has loaded without this window
+        self._known: dict[str, ModelInfo] = {}
         self._pulling: asyncio.Task[str] | None = None
         self._wanted = loads or [LoadModel(source) for source in hub.settings.models[:1]]
         self._loading: asyncio.Task[None] | None = None
         self._shown_jobs: set[str] = set()
         link.started.connect(self._on_engine_started)
+        link.switched.connect(self._on_switch)
         hub.changed.connect(self._show_progress)
+        hub.changed.connect(self._note_found)
+        self._on_switch()
+
+    @property
+    def recent(self) -> list[str]:
+        return [] if self._link.target else self._hub.settings.models
 
     @property
     def loading(self) -> bool:
@@ -91,8 +102,10 @@ class Models(QObject):
 
     async def unload(self, name: str) -> None:
         await self._link.request(UnloadModel(name))
-        self._wanted = [load for load in self._wanted if load.alias != name]
         self._hub.notice_ended.emit(f"model {name}")
+        if self._link.target:
+            return
+        self._wanted = [load for load in self._wanted if load.alias != name]
         if self._wanted:
             await self._remember()
 
@@ -118,12 +131,48 @@ class Models(QObject):
         """Wait for a model, fetching the starter if none was ever chosen. False if there is none."""
         self._link.start()
         if not self.loading and not self._hub.session.models:
-            self._begin(self._wanted or [LoadModel([*self._hub.settings.models, STARTER_MODEL][0])])
-        while self._loading and self.loading:
-            await asyncio.wait([self._loading])
+            if self._link.target:
+                return await self._server_has_one()
+            self._begin(self._wanted or [LoadModel([*self.recent, STARTER_MODEL][0])])
+        await self.settled()
         return bool(self._hub.session.models)
 
+    async def settled(self) -> None:
+        while self._loading and self.loading:
+            await asyncio.wait([self._loading])
+
+    async def _server_has_one(self) -> bool:
+        try:
+            await self._link.request(ListHostCalls(False))  # any reply comes after the news of its models
+        except EngineError:
+            return False
+        if not self._hub.session.models:
+            remedy = self._link.refusal("load one") or "Choose one beside Run."
+            self._hub.complain("run", f"The server has no model loaded. {remedy}")
+        return bool(self._hub.session.models)
+
+    def _on_switch(self) -> None:
+        """This machine's settings and options are not for a server's models."""
+        self.cancel_jobs()
+        for topic in ("model", *(f"model {name}" for name in self.in_use)):
+            self._hub.notice_ended.emit(topic)
+        self.stored, self.in_use, self.found, self._known, self._loading = [], {}, set(), {}, None
+        remote = self._link.target
+        self.options = OptionsByModel(Settings(), ModelOptions(), ()) if remote else self._local_options
+
+    def _note_found(self) -> None:
+        """Their settings start from what the server tells of them."""
+        for name, model in self._hub.session.models.items() if self._link.target and not self.loading else ():
+            if self._known.get(name) != model:
+                self._known[name] = model
+                self.found.add(name)
+                self.in_use[name] = ModelOptions(model.pages * model.page_size, threads=model.threads)
+                self.options.keep(model.source, self.in_use[name])
+
     def _on_engine_started(self) -> None:
+        if self._link.target:
+            self._hub.spawn(self.search())
+            return
         if self._wanted:
             self._begin(self._wanted)
         elif not self._hub.settings.models:
@@ -143,7 +192,8 @@ class Models(QObject):
             for load in loads:
                 options = self.options.of(load.source)
                 model = await self._link.request(replace(load, options=options))
-                self.in_use[model.name] = options
+                self.in_use[model.name], self._known[model.name] = options, model
+                self.found.discard(model.name)
                 named.append(LoadModel(load.source, alias=model.name))
                 for name in self.in_use if load.replace else [model.name]:
                     self._hub.notice_ended.emit(f"model {name}")
@@ -153,9 +203,12 @@ class Models(QObject):
             return
         except EngineError as error:
             rest = loads[len(named) :]
-            if named:
+            if named and not self._link.target:
                 self._wanted = [*named, *rest]
             self._report(error, partial(self._load_offered, rest, beside or bool(named), options))
+            return
+        if self._link.target:
+            self._hub.spawn(self.search())
             return
         others = [load for load in self._wanted if load.alias in self._hub.session.models] if beside else []
         self._wanted = [*(load for load in others if load.alias != named[0].alias), *named]
@@ -167,7 +220,8 @@ class Models(QObject):
             (f"Load with {offer.label}", partial(load_with, offer.options))
             for offer in (error.offers if isinstance(error, DoesNotFit) else ())
         )
-        starter = None if offers or self._hub.session.models else (f"Use {_STARTER_NAME}", self._load_starter)
+        bare = not (offers or self._hub.session.models or self._link.target)
+        starter = (f"Use {_STARTER_NAME}", self._load_starter) if bare else None
         self._hub.noticed.emit(Notice("model", str(error), True, starter, offers=offers))
 
     def _load_offered(
@@ -235,11 +289,11 @@ class ModelPicker(QToolButton):
         self._refresh()
 
     async def choose_file(self) -> None:
-        if name := await choose_source(self, "Load a GGUF model", GGUF_FILES):
+        if name := await choose_for_engine(self._hub, self, "Load a GGUF model", GGUF_FILES):
             self._models.load(name)
 
     async def choose_folder(self) -> None:
-        if name := await choose_folder(self, "Load a Hugging Face model folder"):
+        if name := await choose_for_engine(self._hub, self, "Load a Hugging Face model folder"):
             self._models.load(name)
 
     async def choose_repository(self) -> None:
@@ -254,8 +308,9 @@ class ModelPicker(QToolButton):
 
     def _refresh(self) -> None:
         loaded = self._hub.session.models.values()
+        admin = self._hub.link.admin
         names = ", ".join(model.name for model in loaded)
-        text = "Loading…" if self._models.loading else names or "Choose a model"
+        text = "Loading…" if self._models.loading else names or ("Choose a model" if admin else "No model")
         self.setText(
             no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56))
         )
@@ -280,13 +335,20 @@ class ModelPicker(QToolButton):
         menu.clear()
         for old in menu.findChildren(QMenu):
             old.deleteLater()
+        if refusal := self._hub.link.refusal("manage its models"):
+            for loaded in self._hub.session.models.values():
+                self._add_entry(menu, loaded.source, loaded.name).setEnabled(False)
+            menu.addSeparator()
+            menu.addAction(refusal).setEnabled(False)
+            return
         entries = {STARTER_MODEL: f"{_STARTER_NAME} (starter, {models.starter_size})"}
         places: dict[str, list[StoredModel]] = {}
         for model in models.stored:
             places.setdefault(model.place, []).append(model)
         for model in places.pop(CONVERTED, []):
             entries.setdefault(model.source.removesuffix(":Q8_0"), _label(model))
-        for source in self._hub.settings.models:
+        served = [model.source for model in self._hub.session.models.values() if self._hub.link.target]
+        for source in (*models.recent, *served):
             entries.setdefault(source, _short_name(source))
         for source, text in entries.items():
             self._add_entry(menu, source, text)

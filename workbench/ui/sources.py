@@ -51,6 +51,8 @@ class Sources(QObject):
 
     def tab_of(self, run: RunState) -> Tab | None:
         tab, tabs = self._tabs.get(author_of(run)), self._editors.tabs
+        if not tab and run.user:  # a script or an earlier window has launched it
+            return next((other for other in tabs if other.text == run.source), None)
         return (
             tab
             if tab in tabs

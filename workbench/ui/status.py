@@ -2,14 +2,16 @@
 
 import time
 
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel, QStatusBar
 
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import ElidedLabel, single_shot
+from workbench.ui.widgets import ElidedLabel, plain_label, single_shot
 
 _STATES = {"starting": "Engine starting", "ready": "Engine ready", "dead": "Engine stopped"}
+_LINK_STATES = {"starting": "Connecting to", "ready": "Connected to", "dead": "Not connected to"}
 
 
 class StatusBar(QStatusBar):
@@ -21,6 +23,9 @@ class StatusBar(QStatusBar):
         self.setContentsMargins(2 * GAP, 0, 2 * GAP, 0)
         self.addWidget(self._light)
         self.addWidget(self.summary, 1)
+        self.listening = plain_label(role="muted")
+        self.listening.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.addPermanentWidget(self.listening)
         self._fade = single_shot(self, 500, self._refresh)  # the rate falls even when no event comes
         hub.changed.connect(self._refresh)
         self._refresh()
@@ -28,7 +33,18 @@ class StatusBar(QStatusBar):
     def _refresh(self) -> None:
         session, colours = self._hub.session, self._hub.theme.colours
         engine_paused = session.traffic.scheduling.paused
-        parts = ["Engine paused" if engine_paused else _STATES[session.engine]]
+        link = self._hub.link
+        lost = bool(link.login and link.login.trouble)
+        parts = ["Engine paused"] if engine_paused else [] if link.target else [_STATES[session.engine]]
+        if link.target:
+            who = f" as {link.login.user}{' (administrator)' * link.login.admin}" if link.login else ""
+            parts.insert(
+                0, f"{'Reconnecting to' if lost else _LINK_STATES[session.engine]} {link.target.url}{who}"
+            )
+        listener = link.listener
+        self.listening.setText(
+            listener.url and f"Listening on {listener.url}{', with logins' * listener.locked}"
+        )
         for model in session.models.values():
             parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
             parts.append(f"KV pages {session.traffic.pools[model.name].used} / {model.pages}")
@@ -42,7 +58,7 @@ class StatusBar(QStatusBar):
             self._fade.start()
         self.summary.setText("  ·  ".join(parts))
         colour = {"starting": colours.warning, "ready": colours.success, "dead": colours.error}[
-            session.engine
+            "starting" if lost else session.engine
         ]
         icon = self._hub.theme.icon(*(("pause", colours.paused) if engine_paused else ("circle", colour)))
         self._light.setPixmap(icon.pixmap(10))

@@ -14,6 +14,7 @@ from PySide6.QtWidgets import (
     QDialog,
     QDoubleSpinBox,
     QLabel,
+    QMessageBox,
     QPlainTextEdit,
     QSizePolicy,
     QToolButton,
@@ -92,6 +93,16 @@ async def answer(dialog: QDialog) -> int:
         return await results.get()
     finally:
         dialog.deleteLater()
+
+
+async def confirm(parent: QWidget, title: str, text: str, verb: str) -> bool:
+    buttons = QMessageBox.StandardButton
+    box = QMessageBox(QMessageBox.Icon.NoIcon, title, "", buttons.Yes | buttons.Cancel, parent)
+    box.setTextFormat(Qt.TextFormat.PlainText)
+    box.setText(text)
+    box.button(buttons.Yes).setText(verb)
+    box.setDefaultButton(buttons.Cancel)
+    return await answer(box) == buttons.Yes
 
 
 class ElidedLabel(QLabel):

@@ -36,6 +36,7 @@ from workbench.ui.models import Models
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.recordings import Recordings
+from workbench.ui.servers import Servers
 from workbench.ui.sources import Sources
 from workbench.ui.status import StatusBar
 from workbench.ui.theme import app_icon
@@ -75,8 +76,9 @@ class Window(QMainWindow):
         hub.recordings = Recordings(hub)
         self.banners = Banners(hub)
         self.editors = Editors(hub)
+        self.link = hub.link = EngineLink(hub, place if isinstance(place, Target) else None)
+        self.servers = Servers(hub, self)
         self.setStatusBar(StatusBar(hub))
-        self.link = hub.link = EngineLink(hub)
         self.models = Models(hub, self.link, loads, OptionsByModel(settings, options, given))
         hub.inspector = Inspector(hub, self.link, self.models)
         sources = Sources(hub, self.editors)
@@ -105,13 +107,19 @@ class Window(QMainWindow):
         if trouble:
             hub.complain("settings", trouble)
         hub.spawn(self._start(files))
+        if isinstance(place, Address):
+            hub.spawn(self._listen(place))
 
     def panel(self, kind: type[_P]) -> _P:
         return cast(_P, self.layouts.panels[kind])
 
     async def open(self, path: Path) -> None:
         if await asyncio.to_thread(_is_model, path):
-            self.models.load(str(path.absolute()))
+            if self.link.target:
+                remedy = self.link.refusal("load models") or "Name a path on the server, under Model."
+                self.hub.complain("model", f"{path.name} is on this machine, and the engine is not. {remedy}")
+            else:
+                self.models.load(str(path.absolute()))
         elif path.suffix.lower() == SUFFIX or await asyncio.to_thread(is_recording, path):
             await self.hub.recordings.open(path)
         else:
@@ -133,6 +141,12 @@ class Window(QMainWindow):
             await self.open(Path(name))
         if not self.editors.tabs:
             await self.editors.open(examples()[FIRST_EXAMPLE])
+
+    async def _listen(self, address: Address) -> None:
+        """The port opens once the models are there."""
+        await self.models.settled()
+        if not self.link.target:
+            await self.servers.listen(address)
 
     def _retitle(self) -> None:
         tab = self.editors.current
@@ -178,8 +192,7 @@ class Window(QMainWindow):
             event.ignore()
             return
         self.hide()
-        if self.commands.manager:
-            self.commands.manager.hide()
+        self.commands.hide_managers()
         self._autosave.close()
         self.assistance.close()
         self.hub.close()

@@ -166,8 +166,8 @@ class Debugging(User):
 
 
 @pytest.fixture
-def user(open_window, exact_gguf):
+def user(on_either_engine):
     """In front of a laptop's screen, with the exact model."""
-    user = Debugging(open_window(exact_gguf))
+    user = Debugging(on_either_engine)
     user.wait(lambda: user.session.models)
     return user

@@ -79,7 +79,8 @@ class Debugger(QObject):
 
     @property
     def paused(self) -> list[RunState]:
-        return [run for run in self._hub.session.live.values() if run.stand]
+        """Without those that another user is debugging."""
+        return [run for run in self._hub.session.live.values() if run.stand and (run.own or run.debugged)]
 
     def attach(self) -> None:
         if run := self._hub.selection.run:

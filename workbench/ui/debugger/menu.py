@@ -98,6 +98,7 @@ class DebugMenu:
                 ("Resume the engine", partial(hub.command, PauseEngine(False)), ""),
             ],
         ]
+        menu.setToolTipsVisible(True)
         for group in groups:
             menu.addSeparator()
             self.actions.update({name: add(menu, name, act, keys) for name, act, keys in group})
@@ -154,6 +155,9 @@ class DebugMenu:
             "Run one batch": engine_paused,
             "Resume the engine": engine_paused,
         }
+        for name in ("Pause the engine", "Run one batch", "Resume the engine"):
+            enabled[name] &= hub.link.admin
+            self.actions[name].setToolTip(hub.link.refusal("pause or resume its whole engine"))
         for name, on in enabled.items():
             self.actions[name].setEnabled(on)
         # Whoever has edited the program since, or turned to another, means Run.

@@ -62,13 +62,17 @@ class Strips(QWidget):
             self.engine.hide()
             return
         pending = sum(run.activity.pending for run in hub.session.live.values())
+        refusal = hub.link.refusal("resume it")
+        actions: list[Action] = [
+            ("Run one batch", lambda: hub.command(StepEngine())),
+            ("Resume", lambda: hub.command(PauseEngine(False))),
+        ]
         self.engine.say(
             "cog-pause",
             hub.theme.colours.paused,
             "The engine is paused",
-            f"No batch and no inferlet runs. {counted(pending, 'command')} pending.",
-            ("Run one batch", lambda: hub.command(StepEngine())),
-            ("Resume", lambda: hub.command(PauseEngine(False))),
+            f"No batch and no inferlet runs. {counted(pending, 'command')} pending. {refusal}".rstrip(),
+            *(() if refusal else actions),
         )
 
     def _show_run(self) -> None:

@@ -1,4 +1,4 @@
-"""The model manager: the models on this machine, and fetching, deleting, loading and unloading them."""
+"""The model manager: the models on the engine's machine, and fetching, deleting, loading and unloading them."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from PySide6.QtCore import Qt
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import (
     QComboBox,
     QDialog,
     QLineEdit,
-    QMessageBox,
     QProgressBar,
     QPushButton,
     QWidget,
@@ -22,13 +20,13 @@ from engine.protocol.commands import ListFolders, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelInfo, StoredModel, spelled_size
 from workbench.state.model_options import model_key
-from workbench.ui.files import choose_folder, dragged_paths
+from workbench.ui.files import choose_for_engine, dragged_paths
 from workbench.ui.hub import Action, Hub, Notice
 from workbench.ui.manager.details import Details
 from workbench.ui.manager.folders import FoldersButton
 from workbench.ui.models import Models
 from workbench.ui.table import Column, Table
-from workbench.ui.widgets import ButtonRow, answer, column, configure, placeholder, plain_label, row
+from workbench.ui.widgets import ButtonRow, column, configure, confirm, placeholder, plain_label, row
 
 _AUTOMATIC = "default"
 _ELSEWHERE = "Elsewhere"
@@ -51,9 +49,9 @@ def _entry_for(path: Path) -> StoredModel:
 class ModelManager(QDialog):
     def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
-        self.setWindowTitle("Models")
+        self.setWindowTitle("Models on the server" if hub.link.target else "Models")
         self.resize(1240, 660)
-        self.setAcceptDrops(True)
+        self.setAcceptDrops(not hub.link.target)
         self._hub, self._models = hub, models
         self._wanted: str | None = None  # the key of the chosen model
         self._chosen: StoredModel | None = None
@@ -61,7 +59,8 @@ class ModelManager(QDialog):
         self._steady = True  # False while the rows change
         self.table = self._make_table()
         self.empty = placeholder(
-            "No models were found. Pull one below, drop a file here, or add a folder that holds some."
+            f"No models were found. Pull one below, {'' if hub.link.target else 'drop a file here, '}"
+            "or add a folder that holds some."
         )
         self.details = Details(hub, models)
         self.repository = configure(
@@ -83,7 +82,9 @@ class ModelManager(QDialog):
         self.load = _push("Load", "In place of the loaded models, whose runs end", self._load)
         self.load.setObjectName("primary")
         self.beside = _push("Load beside", "Keep the loaded models too", self._load_beside)
-        self.reload = _push("Reload", "Apply the changed settings. Its runs end", self._reload)
+        self.reload = _push(
+            "Reload", "Apply the changed settings. Its runs end", lambda: self._do(self._reload())
+        )
         self.unload = _push("Unload", "Give its memory back. Its runs end", lambda: self._do(self._unload()))
         self.convert = _push("Convert", "Make its GGUF file, without loading it", self._convert)
         self.remove = _push(
@@ -257,6 +258,8 @@ class ModelManager(QDialog):
             control.setVisible(shown)
             control.setEnabled(usable and not busy)
         notes = [f"Loaded as {loaded.name}, on {loaded.device}.", loaded.warning] if loaded else []
+        if loaded and loaded.name in models.found:
+            notes.append("The server chose its options: only the pool size and the threads are known here.")
         notes += ["Reload it to apply the changed settings."] * (stale and not busy)
         self.state.setText(" ".join(filter(None, notes)))
         self.state.setVisible(bool(notes))
@@ -302,9 +305,10 @@ class ModelManager(QDialog):
 
     async def _search(self) -> str:
         if not await self._models.search():
-            raise EngineError(
-                "The engine could not list the models. If it has stopped, restart it from the Run menu."
+            remedy = (
+                "reconnect from the Server menu" if self._hub.link.target else "restart it from the Run menu"
             )
+            raise EngineError(f"The engine could not list the models. If it has stopped, {remedy}.")
         return ""
 
     async def _survey(self) -> str:
@@ -321,9 +325,15 @@ class ModelManager(QDialog):
             facts = self.details.facts
             self._models.load_beside(self._chosen.source, facts.name if facts else self._chosen.name)
 
-    def _reload(self) -> None:
+    async def _reload(self) -> str:
         if loaded := self._loaded_as(self._chosen):
-            self._models.reload(loaded.name)
+            text = (
+                f"The server has loaded {loaded.name} with options of its own. Reloading replaces all of them "
+                "with those shown here, its template and LoRA files too, and ends every user's runs on it."
+            )
+            if loaded.name not in self._models.found or await confirm(self, "Reload", text, "Reload"):
+                self._models.reload(loaded.name)
+        return ""
 
     async def _unload(self) -> str:
         if loaded := self._loaded_as(self._chosen):
@@ -356,23 +366,18 @@ class ModelManager(QDialog):
     async def _remove(self) -> str:
         if not (model := self._chosen):
             return ""
-        buttons = QMessageBox.StandardButton
         text = f"Delete what Pie Workbench downloaded and converted for {model.name}? Other files stay."
-        box = QMessageBox(QMessageBox.Icon.NoIcon, "Remove", "", buttons.Yes | buttons.Cancel, self)
-        box.setTextFormat(Qt.TextFormat.PlainText)
-        box.setText(text)
-        box.setDefaultButton(buttons.Cancel)
-        if await answer(box) != buttons.Yes:
+        if not await confirm(self, "Remove", text, "Remove"):
             return ""
         removal = await self._hub.link.request(RemoveModel(model.source))
-        recent = self._hub.settings.models  # or the next start would fetch it again
+        recent = self._models.recent  # or the next start would fetch it again
         recent[:] = [source for source in recent if model_key(source) != model_key(model.source)]
         await self._search()
         left = f" What Pie Workbench did not store remains in {removal.left}." if removal.left else ""
         return f"Removed {spelled_size(removal.freed or 0)} for {model.name}.{left}"
 
     async def _add_folder(self) -> str:
-        path = await choose_folder(self, "Look for models in a folder")
+        path = await choose_for_engine(self._hub, self, "Look for models in a folder")
         return await self._set_folder(path, True) if path else ""
 
     async def _set_folder(self, path: str, searched: bool) -> str:

@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QWidget
 
 from engine.protocol.values import LoraFile
 from workbench.state.model_options import with_lora
-from workbench.ui.files import choose_folder, choose_source
+from workbench.ui.files import choose_for_engine
 from workbench.ui.hub import Hub
 from workbench.ui.table import Column, Table
 from workbench.ui.widgets import ElidedLabel, button, column, row
@@ -27,7 +27,7 @@ class LoraList(QWidget):
         """`fixed` says that the command line has set them."""
         super().__init__()
         self.files: tuple[LoraFile, ...] = ()
-        self._fixed = fixed
+        self._hub, self._fixed = hub, fixed
         self._title = ElidedLabel("muted")
         self.table = Table[LoraFile](
             hub.theme,
@@ -67,11 +67,11 @@ class LoraList(QWidget):
 
     async def _add(self, folder: bool) -> None:
         if folder:
-            path = await choose_folder(self, "Add a PEFT folder")
+            path = await choose_for_engine(self._hub, self, "Add a PEFT folder")
         else:
-            path = await choose_source(self, "Add a LoRA file", _FILTERS)
+            path = await choose_for_engine(self._hub, self, "Add a LoRA file", _FILTERS)
         if path:
-            self._change(with_lora(self.files, path))
+            self._change(with_lora(self.files, path, remote=bool(self._hub.link.target)))
 
     def _remove(self) -> None:
         self._change(tuple(lora for lora in self.files if lora != self._chosen))

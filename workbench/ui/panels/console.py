@@ -213,6 +213,8 @@ class ConsolePanel(Panel):
 
 
 def _invitation(run: RunState) -> str:
+    if run.status == "disconnected":
+        return "The window has left this run's server"
     if not run.live:
         return "The run has ended"
     if not run.controllable:

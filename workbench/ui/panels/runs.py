@@ -11,6 +11,8 @@ from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import column, configure, plain_tooltip
 
+_USER = 2  # the column
+_USER_WIDTH = 16 * GAP
 _ICONS = {
     "running": "play-circle",
     "waiting": "message-processing",
@@ -18,6 +20,7 @@ _ICONS = {
     "finished": "check-circle",
     "failed": "close-circle",
     "stopped": "stop-circle",
+    "disconnected": "lan-disconnect",
 }
 
 
@@ -37,7 +40,7 @@ class RunsPanel(Panel):
         self._items: dict[RunState, QTreeWidgetItem] = {}
         self._drawn: dict[RunState, object] = {}
         self.tree = configure(
-            QTreeWidget(), columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
+            QTreeWidget(), columnCount=3, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
         )
         self.tree.setUniformRowHeights(True)
         self.tree.setIndentation(3 * GAP)
@@ -45,6 +48,8 @@ class RunsPanel(Panel):
         self.tree.header().setMinimumSectionSize(0)
         self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self.tree.header().setSectionResizeMode(1, QHeaderView.ResizeMode.ResizeToContents)
+        self.tree.header().setSectionResizeMode(_USER, QHeaderView.ResizeMode.ResizeToContents)
+        self.tree.header().moveSection(_USER, 1)
         self.tree.itemSelectionChanged.connect(self._on_pick)
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
         self.set_content(column(self.tree, margin=1))
@@ -67,6 +72,7 @@ class RunsPanel(Panel):
             ):
                 self._drawn[run] = look
                 self._draw(run, self._items[run], *kin)
+        self.tree.setColumnHidden(_USER, all(run.user in (None, run.session.user) for run in runs))
         selected = self.hub.selection.run
         if selected in self._items and not self._items[selected].isSelected():
             self.tree.setCurrentItem(self._items[selected])
@@ -105,8 +111,13 @@ class RunsPanel(Panel):
         )
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
         item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
+        user = self.fontMetrics().elidedText(run.user or "", Qt.TextElideMode.ElideRight, _USER_WIDTH)
+        item.setText(_USER, user)
+        item.setForeground(_USER, QColor(theme.colours.muted))
+        item.setToolTip(_USER, plain_tooltip(f"Launched by {run.user}" if run.user else ""))
         why = f"\n{run.failure.message[:500]}" if run.failure else ""
         origin = f"\n{run.entry}(), launched by #{run.parent.number}" if run.parent else ""
+        origin += f"\nLaunched by {run.user}" if run.user and not run.parent else ""
         origin += f"\nFrom the recording {run.session.recording}" if run.session.recording else ""
         origin += f"\nBranches off from #{original.number}" if original else ""
         origin += f"\nBranched into {numbers}" * bool(numbers)

@@ -11,7 +11,7 @@ from engine.protocol.examination import Divergence
 from workbench.state.branches import Token
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.trail import Trail
-from workbench.ui.files import GGUF_FILES, choose_source
+from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry, Remedy
 from workbench.ui.table import Column, Table
@@ -95,12 +95,13 @@ class TwoModels(QWidget):
         self.inquiry: Inquiry[dict[Token, Divergence]] = Inquiry(hub)
         self.found: dict[Token, Divergence] = {}
         self._text, self._names, self._asked = Text(), "", (Text(), "")
+        self._listed: list[str] = []
         self.source = configure(QComboBox(), editable=True, accessibleName="The other model")
         self.source.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         if field := self.source.lineEdit():
             field.setPlaceholderText("A GGUF file, a folder or owner/repo:QUANT")
             field.returnPressed.connect(self.start)
-        browse = IconButton(
+        self.browse = browse = IconButton(
             hub.theme, "folder-open-outline", "Choose a GGUF file", lambda: hub.spawn(self._browse())
         )
         self.start_button = button(
@@ -152,7 +153,11 @@ class TwoModels(QWidget):
         self.table.viewport().update()
         self.start_button.setText("Cancel" if inquiry.busy else "Compare")
         self.remedy.refresh()
-        self.summary.setText(str(problem) if problem else "Comparing…" if inquiry.busy else self._summary())
+        refusal = self._hub.link.refusal("load a second model")
+        for control in (self.source, self.browse, self.start_button):
+            control.setEnabled(not refusal)
+        state = str(problem) if problem else "Comparing…" if inquiry.busy else self._summary()
+        self.summary.setText(refusal or state)
         return self._names
 
     def _summary(self) -> str:
@@ -166,14 +171,16 @@ class TwoModels(QWidget):
         )
 
     def _list_sources(self) -> None:
-        known = [*(model.source for model in self._hub.inspector.models.stored), *self._hub.settings.models]
-        typed = self.source.currentText()
-        if new := [source for source in dict.fromkeys(known) if self.source.findText(source) < 0]:
-            self.source.addItems(new)
+        models, typed = self._hub.inspector.models, self.source.currentText()
+        known = list(dict.fromkeys([*(model.source for model in models.stored), *models.recent]))
+        if known != self._listed:
+            self._listed = known
+            self.source.clear()
+            self.source.addItems(known)
             self.source.setEditText(typed)
 
     async def _browse(self) -> None:
-        if name := await choose_source(self, "Choose the other model", GGUF_FILES):
+        if name := await choose_for_engine(self._hub, self, "Choose the other model", GGUF_FILES):
             self.source.setEditText(name)
 
     def _look(self, token: Token) -> Look:

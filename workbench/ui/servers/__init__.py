@@ -1,0 +1,83 @@
+"""The Server menu: turning to a server's engine and back, and letting clients use the built-in one."""
+
+import asyncio
+from contextlib import suppress
+
+from PySide6.QtCore import QObject
+from PySide6.QtWidgets import QWidget
+
+from engine.protocol.errors import EngineError
+from workbench.remote.places import Address, Target
+from workbench.state.settings import SavedServer
+from workbench.state.spelling import counted
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.servers.dialogs import ConnectDialog, ListenDialog
+from workbench.ui.widgets import answer, confirm
+
+_RECENT = 8
+
+
+async def _knock(target: Target) -> None:
+    """Log in and leave again, so that a mistake in the form costs no run. Raises EngineError."""
+    from workbench.remote.client import RemoteClient
+
+    loop, reports = asyncio.get_running_loop(), asyncio.Queue[str | None]()
+
+    def tell(report: str | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(reports.put_nowait, report)
+
+    client = RemoteClient(target, lambda _: None, tell, lambda _: tell(None), own_only=True)
+    try:
+        if (report := await reports.get()) is not None:
+            raise EngineError(report)
+    finally:
+        await asyncio.to_thread(client.close)
+
+
+class Servers(QObject):
+    def __init__(self, hub: Hub, window: QWidget) -> None:
+        super().__init__(hub)
+        self._hub, self._window = hub, window
+        self._remembered: Target | None = None
+        hub.link.server_wanted.connect(lambda: hub.spawn(self.choose()))
+        hub.changed.connect(self._remember)
+
+    async def choose(self) -> None:
+        dialog = ConnectDialog(self._hub, self._window, _knock)
+        if (target := self._hub.link.target) and not self._hub.link.login:
+            dialog.show_server(SavedServer.of(target))
+        if not await answer(dialog):
+            return
+        target = dialog.target
+        if await self._may_leave():
+            self._hub.link.switch(target)
+
+    async def accept_clients(self) -> None:
+        self._hub.notice_ended.emit("listen")
+        await answer(ListenDialog(self._hub, self._window, self._hub.link.listener.listen))
+
+    async def listen(self, address: Address) -> None:
+        """As the command line asks."""
+        try:
+            await self._hub.link.listener.listen(address)
+        except EngineError as error:
+            action = "Accept clients…", lambda: self._hub.spawn(self.accept_clients())
+            self._hub.noticed.emit(Notice("listen", str(error), True, action))
+
+    async def _may_leave(self) -> bool:
+        link, live = self._hub.link, len(self._hub.session.live)
+        if link.target or not (live or link.listener.url):
+            return True
+        losses = [f"stops its {counted(live, 'live run')}"] * bool(live)
+        losses += ["disconnects its clients"] * bool(link.listener.url)
+        text = f"Connecting ends the built-in engine, which {' and '.join(losses)}."
+        return await confirm(self._window, "Connect to a server", text, "Connect")
+
+    def _remember(self) -> None:
+        link, recent = self._hub.link, self._hub.settings.servers
+        if link.login and (target := link.target) and target is not self._remembered:
+            self._remembered = target
+            recent[:] = [SavedServer.of(target), *(each for each in recent if each.url != target.url)][
+                :_RECENT
+            ]

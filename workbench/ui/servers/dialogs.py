@@ -1,0 +1,146 @@
+"""The forms for connecting to a server, and for being one."""
+
+import asyncio
+import getpass
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QCheckBox,
+    QComboBox,
+    QDialog,
+    QFormLayout,
+    QLineEdit,
+    QPushButton,
+    QWidget,
+)
+
+from engine.protocol.errors import EngineError
+from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address, Target
+from workbench.state.settings import SavedServer
+from workbench.ui.files import choose_source
+from workbench.ui.hub import Hub
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import IconButton, column, configure, plain_label, row, spinner
+
+
+def _field(name: str, hint: str) -> QLineEdit:
+    return configure(QLineEdit(), accessibleName=name, placeholderText=hint)
+
+
+def _path(field: QLineEdit) -> Path | None:
+    return Path(text) if (text := field.text().strip()) else None
+
+
+class _Form(QDialog):
+    """Stays open, with the reason, until its attempt succeeds."""
+
+    def __init__(
+        self, hub: Hub, parent: QWidget, title: str, verb: str, attempt: Callable[[], Awaitable[None]]
+    ) -> None:
+        super().__init__(parent)
+        self.setWindowTitle(title)
+        self._hub, self._attempt = hub, attempt
+        self._trying: asyncio.Task[None] | None = None
+        self._fields = QFormLayout()
+        self._fields.setSpacing(2 * GAP)
+        self._fields.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
+        self.note, self.problem = plain_label(role="muted", wrap=True), plain_label(role="error", wrap=True)
+        self.problem.hide()
+        self.go = configure(QPushButton(verb), objectName="primary", default=True)
+        self.go.clicked.connect(self._begin)
+        cancel = configure(QPushButton("Cancel"), autoDefault=False)
+        cancel.clicked.connect(self.reject)
+        self.rejected.connect(lambda: self._trying and self._trying.cancel())
+        buttons = row(cancel, self.go)
+        buttons.insertStretch(0)
+        self.setLayout(whole := column(self.note, self.problem, buttons, margin=4, spacing=3))
+        whole.insertLayout(0, self._fields)
+        self.setFixedWidth(120 * GAP)
+
+    def _add(self, title: str, field: QWidget | QBoxLayout) -> None:
+        self._fields.addRow(plain_label(title, "muted"), field)
+
+    def _begin(self) -> None:
+        self.go.setEnabled(False)
+        self._trying = self._hub.spawn(self._try())
+
+    async def _try(self) -> None:
+        try:
+            await self._attempt()
+        except EngineError as error:
+            self.problem.setText(str(error)[:600])
+            self.problem.show()
+            self.go.setEnabled(True)
+            self.resize(self.width(), self.heightForWidth(self.width()))
+        else:
+            self.accept()
+
+
+class ConnectDialog(_Form):
+    def __init__(self, hub: Hub, parent: QWidget, attempt: Callable[[Target], Awaitable[None]]) -> None:
+        super().__init__(hub, parent, "Connect to a server", "Connect", lambda: attempt(self.target))
+        self.address = configure(QComboBox(), editable=True, accessibleName="Address")
+        self.address.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
+        self.address.setCompleter(None)  # type: ignore[arg-type]
+        self.address.addItems([each.url for each in hub.settings.servers] or [f"localhost:{DEFAULT_PORT}"])
+        self.user = _field("User", getpass.getuser())
+        self.key = _field("Key file", "A private key, such as ~/.ssh/id_ed25519")
+        self.token = _field("Token", "In place of a user and a key. It is not kept")
+        self.token.setEchoMode(QLineEdit.EchoMode.Password)
+        self.authority = _field("Certificate", "For wss://, if the system does not trust the server's")
+        self._add("Address", self.address)
+        self._add("User", self.user)
+        self._add("Key file", self._browsable(self.key, "Choose a private key"))
+        self._add("Token", self.token)
+        self._add("Certificate", self._browsable(self.authority, "Choose a certificate"))
+        self.note.setText("For a server that you have started on this machine, the address is enough.")
+        self.address.activated.connect(self._recall)
+        self._recall(0)
+        self.address.setFocus()
+
+    @property
+    def target(self) -> Target:
+        user, token = self.user.text().strip() or None, self.token.text().strip() or None
+        return Target(self.address.currentText().strip(), user, _path(self.key), token, _path(self.authority))
+
+    def show_server(self, server: SavedServer) -> None:
+        self.address.setEditText(server.url)
+        self.user.setText(server.user or "")
+        self.key.setText(server.key or "")
+        self.authority.setText(server.authority or "")
+        self.token.clear()  # it was meant for another server
+
+    def _recall(self, index: int) -> None:
+        if recent := self._hub.settings.servers:
+            self.show_server(recent[index])
+
+    def _browsable(self, field: QLineEdit, title: str) -> QBoxLayout:
+        async def browse() -> None:
+            if name := await choose_source(self, title):
+                field.setText(name)
+
+        hub = self._hub
+        return row(field, IconButton(hub.theme, "folder-open-outline", title, lambda: hub.spawn(browse())))
+
+
+class ListenDialog(_Form):
+    def __init__(self, hub: Hub, parent: QWidget, attempt: Callable[[Address], Awaitable[None]]) -> None:
+        super().__init__(hub, parent, "Accept clients", "Listen", lambda: attempt(self.address))
+        self.host = _field("Host", LOOPBACK)
+        self.host.setText(LOOPBACK)
+        self.port = spinner("Port", 0, 65535, DEFAULT_PORT, zero="any free one")
+        self.auth = QCheckBox("Require logins")
+        self._add("Host", self.host)
+        self._add("Port", self.port)
+        self._add("", self.auth)
+        self.note.setText(
+            "Scripts and other windows can then launch runs on this window's engine, until it closes. "
+            "Without logins, every account on this machine can. Any host but loopback requires them."
+        )
+        self.host.setFocus()
+
+    @property
+    def address(self) -> Address:
+        return Address(self.host.text().strip() or LOOPBACK, int(self.port.value()), self.auth.isChecked())
