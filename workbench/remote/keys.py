@@ -32,6 +32,8 @@ def _load(path: Path, kind: str, loaders: Sequence[Callable[[bytes], Any]]) -> A
             data = file.read(_LARGEST_FILE).removeprefix(b"\xef\xbb\xbf").strip()
     except OSError as error:
         raise EngineError(f"Cannot read {path}: {error.strerror}.") from None
+    except RuntimeError:
+        raise EngineError(f"Cannot read {path}: there is no such home folder.") from None
     if kind == "public" and b"PRIVATE KEY" in data:
         raise EngineError(f"{path} is a private key, which should stay with its owner. Give the .pub file.")
     for load in loaders:

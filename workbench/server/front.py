@@ -55,6 +55,7 @@ class Front:
         self._viewers, self._instances = Viewers(gateway, self.door), Instances(gateway)
         self._programs = Programs(gateway)
         gateway.followers += [self._viewers, self._instances]
+        self._sessions: dict[Peer, Session] = {}
         self._numbers = itertools.count(1)
         self._by_host = Counter[str]()
         self._server: Server | None = None
@@ -136,6 +137,8 @@ class Front:
             with suppress(OSError):
                 self.secret_path.unlink()
         self._server.close(close_connections=False)
+        for session in self._sessions.values():
+            session.give_up(reason)
         self._gateway.lose_engine(reason)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WORDS_SECONDS):
@@ -165,7 +168,10 @@ class Front:
             if isinstance(first, bytes) and envelope(first).type == frames.HELLO:
                 await self._viewers.serve(peer, first)
             else:
-                await Session(peer, self._gateway, self.door, self._instances, self._programs).serve(first)
+                self._sessions[peer] = Session(
+                    peer, self._gateway, self.door, self._instances, self._programs
+                )
+                await self._sessions[peer].serve(first)
         except ConnectionClosed:
             pass
         except Exception:
@@ -173,6 +179,7 @@ class Front:
         finally:
             late.cancel()
             self.peers.remove(peer)
+            self._sessions.pop(peer, None)
             peer.open = False
 
     async def _sweep(self) -> None:

@@ -1,11 +1,16 @@
 """What clients may ask of a server. docs/serving.md states the same."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import msgspec
 
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE
 
 MAX_FRAME = MAX_MESSAGE + 4096
 MAX_TRANSFER = MAX_BLOB + (1 << 20)  # a blob or a component, with what comes around it
+MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)  # what decoding a client's bytes can raise
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Limits:
     programs: int = 8 << 30
     backlog: int = 64 << 20
     login: float = 30
-    stall: float = 30  # that a client may take to read one message
+    stall: float = 30  # that a client may take to read one message, or a run with a full inbox
     upload_pause: float = 60
     absence: float = 600  # after which a lost window's visits end, and the runs of a lost `run --connect`
 
@@ -48,6 +53,14 @@ class Budget:
                 f"it keeps {self._size >> 20:,} MiB, and half of that for one user."
             )
         self._taken[user] = own
+
+    @contextmanager
+    def holding(self, user: str, size: int) -> Iterator[None]:
+        self.take(user, size)
+        try:
+            yield
+        finally:
+            self.give(user, size)
 
     def give(self, user: str, size: int) -> None:
         if left := self._taken.pop(user, 0) - size:

@@ -15,6 +15,7 @@ from workbench.server.limits import Limits
 from workbench.server.users import Identity
 
 _ITEM_BYTES = 200  # what a waiting message costs besides its own
+_PONG_SECONDS = 2
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
@@ -59,6 +60,13 @@ class Peer:
     async def drained(self) -> None:
         while self._writer:
             await asyncio.wait([self._writer])
+
+    async def caught_up(self) -> None:
+        """Wait, though not for long, until the client has read what has been posted."""
+        with suppress(TimeoutError, ConnectionClosed):
+            async with asyncio.timeout(_PONG_SECONDS):
+                await self.drained()
+                await (await self._connection.ping())
 
     async def close(self, code: int = 1000, reason: str = "") -> None:
         """After what has been posted."""

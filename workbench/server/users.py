@@ -54,7 +54,7 @@ def read() -> dict[str, User]:
         return msgspec.json.decode(data, type=_File).users
     except FileNotFoundError:
         return {}
-    except (OSError, msgspec.DecodeError) as error:
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
         raise EngineError(f"Cannot read {path()}: {error}") from None
 
 

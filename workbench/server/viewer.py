@@ -7,7 +7,6 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from engine.protocol import commands, events, wire
@@ -18,7 +17,7 @@ from workbench.remote import frames
 from workbench.server import access
 from workbench.server.backlog import Entry, Run
 from workbench.server.gateway import Gateway
-from workbench.server.limits import MAX_TRANSFER, Refused
+from workbench.server.limits import MALFORMED, MAX_TRANSFER, Refused
 from workbench.server.peer import Peer
 from workbench.server.users import Identity
 
@@ -100,7 +99,7 @@ class Viewer:
                     budget.give(self.who.name, held)
                     held = 0
                     self._take(wire.decode_request(frame))
-        except (msgspec.DecodeError, RecursionError):
+        except MALFORMED:
             raise Refused("A request was malformed.") from None
         except TimeoutError:
             peer.drop("it stopped in the middle of a request")
@@ -111,18 +110,19 @@ class Viewer:
         number = request.id
         if number > self._newest:
             self._newest = number
-            self._requests[number] = task = asyncio.create_task(self._execute(request.command))
+            crowded = len(self._requests) >= self._gateway.limits.requests
+            self._requests[number] = task = asyncio.create_task(self._execute(request.command, crowded))
             task.add_done_callback(lambda _: self._answer(wire.reply_of(number, self._requests.pop(number))))
         elif number in self._answers:
             self._send(self._answers[number])
         elif number not in self._requests:
             self._answer(wire.failed(number, EngineError("The answer was lost with the connection.")))
 
-    async def _execute(self, data: Raw) -> Any:
+    async def _execute(self, data: Raw, crowded: bool) -> Any:
         try:
             command = wire.decode_command(data)
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise EngineError(f"The command is malformed: {error}") from None
+        except MALFORMED as error:
+            raise EngineError(f"The command is malformed: {str(error)[:200]}") from None
         if isinstance(command, commands.Cancel):
             if task := self._requests.get(command.request):
                 task.cancel()
@@ -130,16 +130,13 @@ class Viewer:
         if not access.permits(command, self.who, self._owns):
             return None
         most, budget = self._gateway.limits.requests, self._gateway.incoming
-        if len(self._requests) > most:
+        if crowded:
             raise EngineError(f"A connection can have {most} requests under way.")
         try:
-            budget.take(self.who.name, len(data))
+            with budget.holding(self.who.name, len(data)):
+                result = await self._gateway.request(command, self._sender)
         except Refused as refusal:
             raise EngineError(str(refusal)) from None
-        try:
-            result = await self._gateway.request(command, self._sender)
-        finally:
-            budget.give(self.who.name, len(data))
         if isinstance(command, commands.Stop):
             self._visits.discard(command.run)
         elif isinstance(result, Visit):

@@ -6,7 +6,7 @@ from engine.protocol import events
 from workbench.remote import frames
 from workbench.server.door import Door
 from workbench.server.gateway import Gateway
-from workbench.server.limits import Refused
+from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
 from workbench.server.users import Identity
 from workbench.server.viewer import Viewer, post
@@ -51,7 +51,7 @@ class Viewers:
     def _checked(self, data: bytes) -> frames.Hello:
         try:
             hello = msgspec.msgpack.decode(data, type=frames.Hello)
-        except msgspec.DecodeError:
+        except MALFORMED:
             hello = frames.Hello("another", "")
         if hello.protocol != self._protocol:
             raise Refused(

@@ -12,6 +12,7 @@ from workbench.server import log
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Refused
 from workbench.server.peer import Peer
+from workbench.server.pie.kept import KeptOutput
 from workbench.server.pie.messages import LARGEST, Code, blob_messages, message
 
 _CODES = {"limit": Code.OUT_OF_RESOURCES, "model": Code.SERVER_ERROR}
@@ -27,11 +28,11 @@ class Instance:
         self.streams = True  # its client takes output; dialect A's does not
         self.end: tuple[Code, str] | None = None
         self.unwanted = False  # it was terminated
-        self.early: list[events.Event] | None = []  # what has happened before its launch was answered
+        self.early: list[events.Event] | None = []  # what happens before its client can listen
         self._gateway = gateway
         self._verdict: str | None = None  # why the server stops it
-        self._kept: deque[tuple[str, bytes]] = deque()
-        self._kept_sizes = Counter[str]()
+        self._kept = KeptOutput(gateway.limits.kept_output)
+        self._delivered = asyncio.Event()
         self._inboxes: dict[type, deque[str | bytes]] = {str: deque(), bytes: deque()}
 
     @property
@@ -40,15 +41,14 @@ class Instance:
 
     def attach(self, peer: Peer) -> None:
         self.peer = peer
-        for stream, data in self._kept:
-            self.write(stream, data.decode(errors="ignore"))
-        self._kept.clear()
-        self._kept_sizes.clear()
-        if self.end:
-            self.finish(*self.end)
+        for stream, text in self._kept.take():
+            self.write(stream, text)
+        self._tell_end()
 
     def take(self, event: events.Event) -> None:
         match event:
+            case _ if self.end:
+                pass
             case events.Output(stream, text):
                 self.write(stream, text)
             case events.Notice(text):
@@ -72,9 +72,9 @@ class Instance:
                 self.finish(Code.COMPLETED, value or "")
 
     def finish(self, code: Code, text: str) -> None:
-        self.end = code, text
-        if not self._tell(code, text):
-            self._tell(Code.SERVER_ERROR, f"The run has completed, but its value {_TOO_LONG}.")
+        if not self.end:
+            self.end = code, text
+            self._tell_end()
 
     def write(self, stream: str, text: str) -> None:
         if not self.streams:
@@ -85,7 +85,20 @@ class Instance:
                 data = message("streaming_output", instance_id=self.id, output=output)
                 self.peer.post([data], len(data))
         else:
-            self._keep(stream, text.encode())
+            self._kept.add(stream, text)
+
+    async def signal(self, text: str) -> None:
+        """Holds up a client that is ahead of the run. It gets no answer, so a text that is lost ends the run."""
+        if self.end or self._verdict:
+            return
+        if len(self._inboxes[str]) >= self._gateway.limits.unread:
+            self._delivered.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._delivered.wait(), self._gateway.limits.stall)
+        try:
+            self.post(text)
+        except Refused as refusal:
+            self.condemn(str(refusal))
 
     def post(self, content: str | bytes) -> None:
         """It waits here while the run's mailbox is full."""
@@ -116,6 +129,12 @@ class Instance:
                 while not self.end and not await self._gateway.send(command):
                     await asyncio.sleep(_FULL_SECONDS)
             self._gateway.incoming.give(self.user, len(inbox.popleft()))
+            if isinstance(item, str):
+                self._delivered.set()
+
+    def _tell_end(self) -> None:
+        if self.end and not self._tell(*self.end):
+            self._tell(Code.SERVER_ERROR, f"The run has completed, but its value {_TOO_LONG}.")
 
     def _tell(self, code: Code, text: str) -> bool:
         """False if the text had to go as a blob."""
@@ -125,22 +144,6 @@ class Instance:
         fits = len(data) <= LARGEST + 512
         self.peer.post([data] if fits else blob_messages(self.id, text.encode()), len(data))
         return fits
-
-    def _keep(self, stream: str, data: bytes) -> None:
-        kept = self._kept
-        if kept and kept[-1][0] == stream and len(kept[-1][1]) < 4096:
-            kept[-1] = stream, kept[-1][1] + data
-        else:
-            kept.append((stream, data))
-        self._kept_sizes[stream] += len(data)
-        while (excess := self._kept_sizes[stream] - self._gateway.limits.kept_output) > 0:
-            index = next(index for index, (own, _) in enumerate(kept) if own == stream)
-            oldest = kept[index][1]
-            self._kept_sizes[stream] -= min(excess, len(oldest))
-            if excess < len(oldest):
-                kept[index] = stream, oldest[excess:]
-            else:
-                del kept[index]
 
 
 class Instances:
@@ -163,22 +166,21 @@ class Instances:
         if run not in self._unclaimed:
             self._gateway.stop(run)
             raise Refused("The server has lost track of the launch. Try again.")
-        return self._unclaimed.pop(run)
+        instance = self._unclaimed.pop(run)
+        self.by_id[instance.id] = instance
+        return instance
 
     def release(self, instance: Instance) -> None:
         early, instance.early = instance.early or [], None
-        self.by_id[instance.id] = instance
         for event in early:
             instance.take(event)
         self.settle(instance)
 
     def settle(self, instance: Instance) -> None:
         """Forget it, if it has ended and nobody will ask."""
-        if not instance.end:
+        if not (instance.end and self.by_id.pop(instance.id, None)) or instance.peer or instance.unwanted:
             return
-        if instance.peer or instance.unwanted:
-            self.by_id.pop(instance.id, None)
-            return
+        self.by_id[instance.id] = instance  # last, so that those that ended first are forgotten first
         ended = [each for each in self.by_id.values() if each.end]
         own, most = [each for each in ended if each.user == instance.user], self._gateway.limits.finished
         for old in (*own[:-most], *ended[: -4 * most]):

@@ -11,6 +11,8 @@ import msgspec
 from blake3 import blake3
 from msgspec import Meta, Struct
 
+from workbench.server.limits import MALFORMED
+
 CHUNK = 262_144
 LARGEST = (1 << 20) - 1024  # bytes of text in a message; Python clients hang up at 1 MiB
 
@@ -120,7 +122,7 @@ decode = msgspec.msgpack.Decoder(_AnyRequest).decode
 def envelope(data: bytes) -> Envelope:
     try:
         return msgspec.msgpack.decode(data, type=Envelope)
-    except (ValueError, RecursionError):
+    except MALFORMED:
         return Envelope()
 
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from engine.protocol.commands import Describe, Launch
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.home import data_dir, replacing
 from engine.protocol.values import Program, Sender
 from engine.protocol.wasm import MAGIC
@@ -21,10 +21,14 @@ def _name(path: Path) -> str:
     return path.stem[:12] + path.suffix
 
 
+def _read(path: Path) -> Program:
+    return Program(_name(path), path.read_bytes())
+
+
 class Programs:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._saving = asyncio.Lock()
+        self._saving, self._compiling = asyncio.Lock(), asyncio.Lock()
 
     def find(self, digest: str) -> Path | None:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
@@ -41,7 +45,7 @@ class Programs:
             failure = (await self._gateway.request(Describe(Program(_name(path), data)), sender)).failure
             problem = failure and failure.message
         except EngineError as error:
-            if path.suffix == ".wasm":
+            if path.suffix == ".wasm" or isinstance(error, EngineDied) or not self._gateway.client:
                 raise
             problem = str(error)
         if problem:
@@ -55,13 +59,21 @@ class Programs:
     async def launch(self, digest: str, arguments: list[str], sender: Sender) -> int:
         if not (path := self.find(digest)):
             raise Refused(f"No program with the hash {digest[:80]!r} has been uploaded.")
-        program = Program(_name(path), b"", digest)
-        if path.suffix != ".wasm" or not await self._is_compiled(program, sender):
-            try:
-                program = Program(program.name, await asyncio.to_thread(path.read_bytes))
-            except OSError as error:
-                raise Refused(f"The server cannot read the program: {error.strerror}.") from None
-        return await self._gateway.request(Launch(program, arguments), sender)
+        try:
+            size = sum(map(len, arguments)) + (path.stat().st_size if path.suffix == ".py" else 0)
+            with self._gateway.incoming.holding(sender.user, size):
+                return await self._gateway.request(Launch(await self._ready(path, sender), arguments), sender)
+        except OSError as error:
+            raise Refused(f"The server cannot read the program: {error.strerror}.") from None
+
+    async def _ready(self, path: Path, sender: Sender) -> Program:
+        if path.suffix == ".py":
+            return await asyncio.to_thread(_read, path)
+        if not await self._is_compiled(program := Program(_name(path), b"", path.stem), sender):
+            async with self._compiling:  # or each of many launches would hold a copy of the file
+                if not await self._is_compiled(program, sender):
+                    await self._gateway.request(Describe(await asyncio.to_thread(_read, path)), sender)
+        return program
 
     async def _is_compiled(self, program: Program, sender: Sender) -> bool:
         try:

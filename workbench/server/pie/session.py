@@ -14,7 +14,7 @@ from engine.protocol.values import ResourceKind, Sender
 from workbench.server import log
 from workbench.server.door import ANONYMOUS, Door
 from workbench.server.gateway import Gateway
-from workbench.server.limits import Refused
+from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
 from workbench.server.pie import messages
 from workbench.server.pie.instances import Instance, Instances
@@ -44,7 +44,7 @@ class Session:
         self._dialect_b = False
         self._challenge: tuple[str, bytes] | None = None  # to whom, and what
         self._uploads: dict[tuple[int | None, str], Upload] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._unanswered: dict[asyncio.Task[None], Envelope] = {}
 
     @property
     def _user(self) -> str:
@@ -67,6 +67,12 @@ class Session:
                 if instance.peer is self._peer:
                     self._detach(instance)
 
+    def give_up(self, reason: str) -> None:
+        """Fail what is under way, since a client would wait for ever."""
+        for task, asked in self._unanswered.items():
+            if task.cancel():
+                self._answer(asked, False, reason)
+
     async def _take(self, data: bytes | str) -> bool:
         """False ends the session."""
         if isinstance(data, str):
@@ -76,7 +82,7 @@ class Session:
         try:
             try:
                 request = messages.decode(data)
-            except (ValueError, RecursionError) as error:
+            except MALFORMED as error:
                 raise Refused(f"The request is malformed: {str(error)[:200]}") from None
             if isinstance(request, _LOGINS):
                 self._answer(asked, True, await self._log_in(request))
@@ -90,6 +96,7 @@ class Session:
         return True
 
     def _answer(self, asked: Envelope, successful: bool, text: str) -> None:
+        text = text[: messages.LARGEST // 4]
         kind, fields = "response", {"successful": successful, "result": text}
         if asked.corr_id is None:
             if not successful:
@@ -155,7 +162,7 @@ class Session:
             case messages.AttachInstance(name):
                 self._attach(self._find(name), asked)
             case messages.ListInstances():
-                own = [each for each in self._instances.by_id.values() if each.user == self._user]
+                own = [each for each in self._instances.by_id.values() if self._owns(each)]
                 room = messages.LARGEST // 8 // (len(own) or 1)
                 listed = [
                     {"id": each.id, "arguments": _within(each.arguments, room), "status": each.status}
@@ -163,11 +170,7 @@ class Session:
                 ]
                 self._post(message("live_instances", corr_id=asked.corr_id, instances=listed))
             case messages.SignalInstance(name, text):
-                instance = self._attached(name)
-                try:
-                    instance.post(text)
-                except Refused as refusal:  # the client would never learn that a message is missing
-                    instance.condemn(str(refusal))
+                await self._attached(name).signal(text)
             case messages.TerminateInstance(name):
                 await self._terminate(self._find(name), asked)
                 return "Instance terminated"
@@ -176,7 +179,7 @@ class Session:
         return None
 
     def _check_room(self) -> None:
-        if len(self._tasks) + len(self._uploads) >= (most := self._gateway.limits.requests):
+        if len(self._unanswered) + len(self._uploads) >= (most := self._gateway.limits.requests):
             raise Refused(f"A connection can have {most} launches and uploads under way.")
 
     def _later(self, asked: Envelope, work: Coroutine[Any, Any, str | None]) -> None:
@@ -192,8 +195,9 @@ class Session:
                 log.exception("A request of connection %d has failed.", self._peer.number)
                 self._answer(asked, False, "Internal error.")
 
-        self._tasks.add(task := self._gateway.spawn(answer()))
-        task.add_done_callback(self._tasks.discard)
+        self._unanswered[task := self._gateway.spawn(answer())] = asked
+        task.add_done_callback(self._unanswered.pop)
+        task.add_done_callback(lambda _: work.close())  # it may have been given up before it began
 
     async def _query(self, subject: str, record: str) -> str:
         if subject == "program_exists":
@@ -257,7 +261,14 @@ class Session:
             self._detach(instance)
         elif not request.detached:
             instance.attach(self._peer)
-        self._instances.release(instance)
+        if instance.streams:
+            self._instances.release(instance)
+        else:  # release 0.1.0 discards a blob that it reads in one go with the answer
+            catching_up = self._gateway.spawn(self._peer.caught_up())
+            catching_up.add_done_callback(lambda _: self._instances.release(instance))
+
+    def _owns(self, instance: Instance) -> bool:
+        return instance.user == self._user and not instance.unwanted
 
     def _find(self, name: str) -> Instance | None:
         """Another user's instance looks like none."""
@@ -265,11 +276,11 @@ class Session:
             instance = self._instances.by_id.get(str(uuid.UUID(name)))
         except ValueError:
             raise Refused(f"{name[:80]!r} is not an instance's id.") from None
-        return instance if instance and instance.user == self._user else None
+        return instance if instance and self._owns(instance) else None
 
     def _attached(self, name: str) -> Instance:
         if not (instance := self._find(name)) or instance.peer is not self._peer:
-            raise Refused(f"The instance {name} is not attached to this connection.")
+            raise Refused(f"The instance {name[:80]} is not attached to this connection.")
         return instance
 
     def _attach(self, instance: Instance | None, asked: Envelope) -> None:
