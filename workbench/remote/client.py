@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
@@ -21,6 +21,7 @@ from engine.protocol.errors import EngineDied, EngineError, NotConnected
 from engine.protocol.events import Event
 from workbench.remote import frames, keys, private
 from workbench.remote.places import DEFAULT_PORT, Target
+from workbench.remote.tls import TlsSocket
 
 _OPEN_SECONDS, _PING_SECONDS, _PONG_SECONDS = 10, 5, 15
 _RETRY_SECONDS = (0.1, 0.5, 1, 2, 3)
@@ -127,10 +128,10 @@ class RemoteClient(Client):
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             hello = msgspec.structs.replace(self._hello, token=self._token(*plain.getpeername()[:2]))
             host = f"[{uri.host}]" if ":" in uri.host else uri.host
+            carrier: Any = TlsSocket(plain, context, uri.host) if context else plain
             opening = connect(
-                f"ws{'s' * uri.secure}://{host}:{uri.port}{uri.resource_name}",
-                sock=plain,
-                ssl=context,
+                f"ws://{host}:{uri.port}{uri.resource_name}",
+                sock=carrier,
                 compression=None,
                 ping_interval=_PING_SECONDS,
                 ping_timeout=_PONG_SECONDS,

@@ -84,7 +84,9 @@ class Viewers:
     def _find(self, hello: frames.Hello, who: Identity, number: int) -> Viewer:
         if hello.session:
             if not (viewer := self._viewers.get(hello.session)) or viewer.who != who:
-                raise Refused("The server's engine has been started again since the connection was lost.")
+                raise Refused(
+                    "The server no longer knows this session: it has been restarted, or the connection was lost for too long."
+                )
             return viewer
         absent = [viewer for viewer in self._viewers.values() if not viewer.peer]
         own = [viewer for viewer in absent if viewer.who.name == who.name]

@@ -17,12 +17,12 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from pie_client import ParsedPrivateKey, PieClient
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from engine.protocol import commands
+from engine.protocol import commands, events
 from engine.protocol.errors import EngineError
 from tests.pie.support import arguments
 from tests.serve.pie.support import SMALL, Bare, connected, launch, response, statuses, story, waiting
 from tests.serve.support import Server, remote
-from tests.support import cli, wait_until
+from tests.support import PATIENCE, cli, in_main, wait_until
 from workbench.cli import main
 from workbench.server import users
 
@@ -223,6 +223,22 @@ def test_run_connects_over_tls_only_with_a_trusted_certificate(
     assert "its certificate is not trusted" in refused.stderr
     with pytest.raises(EngineError, match="Cannot connect"):
         link(server.url.replace("wss", "ws"))
+    with pytest.raises(EngineError, match="certificate is not trusted"):
+        link(server.url.replace("127.0.0.1", "localhost"), authority=certificate)
+
+
+def test_bursts_and_large_frames_cross_tls_in_both_directions_at_once(server):
+    blob = bytes(range(256)) * 8192
+    with remote(server.url) as client:
+        for _ in range(20):
+            reads = [client.client.request(commands.ReadStore("absent")) for _ in range(10)]
+            assert [each.result(PATIENCE) for each in reads] == [None] * 10
+            assert len(client.links) == 1
+        run = client.launch(in_main("for _ in range(4): inferlet.send_blob(await inferlet.receive_blob())"))
+        for _ in range(4):
+            client.client.request(commands.SendBlob(run, blob))
+        assert [each.data for each in client.finish(run).of(events.BlobSent)] == [blob] * 4
+        assert len(client.links) == 1
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX permissions")
