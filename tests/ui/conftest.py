@@ -7,7 +7,7 @@ import qasync
 import shiboken6
 from PySide6.QtCore import QCoreApplication, QEvent, QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QDragEnterEvent, QDropEvent, QHelpEvent, QTextDocumentFragment
-from PySide6.QtWidgets import QFileDialog, QLineEdit, QToolTip
+from PySide6.QtWidgets import QFileDialog, QLineEdit, QMessageBox, QToolTip
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
@@ -117,10 +117,20 @@ class User:
         self.qtbot.wait(20)
         return panel
 
-    def choose_file(self, path):
-        dialog = self.wait(
-            lambda: next((each for each in self.window.findChildren(QFileDialog) if each.isVisible()), None)
+    def dialog(self, kind):
+        return self.wait(
+            lambda: next((each for each in self.window.findChildren(kind) if each.isVisible()), None)
         )
+
+    def agree(self, button=QMessageBox.StandardButton.Yes):
+        """Returns the question."""
+        box = self.dialog(QMessageBox)
+        text = box.text()
+        self.click(box.button(button))
+        return text
+
+    def choose_file(self, path):
+        dialog = self.dialog(QFileDialog)
         dialog.selectFile(str(path))
         dialog.findChild(QLineEdit, "fileNameEdit").setText(str(path))
         dialog.accept()

@@ -42,20 +42,6 @@ async def main():
 """
 
 
-def dialog(user, kind):
-    return user.wait(
-        lambda: next((each for each in user.window.findChildren(kind) if each.isVisible()), None)
-    )
-
-
-def agree(user, button=QMessageBox.StandardButton.Yes):
-    """Returns the question."""
-    box = dialog(user, QMessageBox)
-    text = box.text()
-    user.click(box.button(button))
-    return text
-
-
 def status(user):
     user.window.hub.changed.emit()
     return user.window.statusBar().summary.text()
@@ -167,14 +153,14 @@ def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_setti
     user = open_window(quantized_gguf)
     local, hub = waiting(user), user.window.hub
     user.command("Server: Connect to a server…")
-    form = dialog(user, ConnectDialog)
+    form = user.dialog(ConnectDialog)
     form.address.setEditText(server.url)
     form.token.setText("wrong")
     user.click(form.go)
     assert "token is wrong" in user.wait(form.problem.text)
     form.token.setText(token)
     user.click(form.go)
-    assert "stops its 1 live run" in agree(user)
+    assert "stops its 1 live run" in user.agree()
     user.wait(lambda: list(user.session.models) == ["served"])
     assert local.status == "stopped"
     assert status(user).startswith(f"Connected to {server.url} as root (administrator)")
@@ -187,7 +173,11 @@ def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_setti
         own = waiting(user)
         user.command("Run: Stop all")
         user.wait(lambda: own.status == "stopped")
-        assert theirs.status == "paused"
+        user.window.models.load(str(quantized_gguf.with_name("other.gguf")))
+        question = user.agree(QMessageBox.StandardButton.Cancel)
+        assert "ends 1 run of other users. The server forgets the options" in question
+        user.wait(lambda: not user.window.models.loading)
+        assert (theirs.status, user.window.banners.shown) == ("paused", {})
 
     user.command("Model: Manage models…")
     manager = user.window.commands.manager
@@ -196,11 +186,12 @@ def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_setti
     manager.details.form.kv_tokens.setValue(512)
     user.wait(manager.reload.isEnabled)
     user.click(manager.reload)
-    assert "options of its own" in agree(user)
+    assert "options of its own" in user.agree()
     user.wait(lambda: (model := user.session.models.get("served")) and model.pages * model.page_size == 512)
     user.command("Model: Load a GGUF file…")
-    (asked := dialog(user, QInputDialog)).setTextValue("/no/such.gguf")
+    (asked := user.dialog(QInputDialog)).setTextValue("/no/such.gguf")
     asked.accept()
+    user.agree()
     assert "/no/such.gguf" in user.banner("model").text.text()
 
     doomed = waiting(user)
@@ -240,7 +231,7 @@ def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open
     tree = user.window.panel(RunsPanel).tree
     assert tree.isColumnHidden(2)
     user.command("Server: Accept clients…")
-    form = dialog(user, ListenDialog)
+    form = user.dialog(ListenDialog)
     with socket.create_server((LOOPBACK, 0)) as taken:
         form.port.setValue(taken.getsockname()[1])
         user.click(form.go)
@@ -281,20 +272,21 @@ def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open
             user.window.quit()  # or a failure would leave the script waiting
 
 
+@pytest.mark.slow
 def test_listening_outlasts_the_engine_and_ends_when_asked(open_window, quantized_gguf):
     user = open_window(quantized_gguf, place=Address(port=0))
     url = user.wait(lambda: user.window.link.listener.url)
+    port = int(url.rpartition(":")[2])
     assert user.session.models
     os.kill(user.window.link.pid, signal.SIGKILL)
     user.click(user.banner("engine").button)
     user.wait(lambda: user.session.models)
-    with remote(url, user="ada") as ada:
-        launch = ada.client.request(commands.Launch(Program("ada.py", WAITS.encode())))
-        assert user.wait(lambda: user.window.hub.selection.run).user == "ada"
-        user.wait(launch.done)
-        user.command("Server: Stop accepting clients")
-        assert "accepts no more clients" in user.wait(lambda: ada.death)
-    port = int(url.rpartition(":")[2])
-    assert not private.secret_path(LOOPBACK, port).exists()
+    guest = open_window(place=Target(url, "ada"))
+    run = waiting(guest)
+    assert (hosted := user.wait(lambda: user.window.hub.selection.run)).user == "ada"
+    user.command("Server: Stop accepting clients")
+    assert "accepts no more clients" in guest.banner("engine").text.text()
+    assert (run.status, hosted.live) == ("disconnected", True)
+    user.wait(lambda: not private.secret_path(LOOPBACK, port).exists())
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((LOOPBACK, port))

@@ -15,7 +15,7 @@ from engine.protocol.errors import EngineDied
 from engine.protocol.events import Event, RunStarted
 from workbench.remote.places import Target
 from workbench.ui.hub import Hub, Notice
-from workbench.ui.listener import Listener
+from workbench.ui.listener import RUNS_GO_ON, Listener
 
 if TYPE_CHECKING:
     from workbench.remote.client import Link
@@ -99,7 +99,7 @@ class EngineLink(QObject):
         else:
             hub.session.engine_closed()
             hub.spawn(self.listener.stop())
-            self.listener.lose_engine("The window has turned to another engine.")
+            self.listener.lose_engine("The window that hosts the engine has turned to another.")
         self.target, self.login, hub.session.user = target, None, None
         self.switched.emit()
         hub.changed.emit()  # views let go of the old engine before the new one can answer
@@ -185,7 +185,7 @@ class EngineLink(QObject):
 
     def _mourn(self, report: str) -> None:
         login, self._client, self.login = self.login, None, None
-        if login and login.trouble:  # nobody has told us what became of the runs
+        if login and (login.trouble or report == RUNS_GO_ON):  # nobody has said that the runs have ended
             self._hub.session.disconnect()
         else:
             self._hub.session.engine_died(report)

@@ -13,7 +13,7 @@ from workbench.ui.hub import Hub
 if TYPE_CHECKING:
     from workbench.server.embedded import Embedded
 
-_REASON = "The window that hosts the engine accepts no more clients."
+RUNS_GO_ON = "The window that hosts the engine accepts no more clients."
 
 
 def _embedded(address: Address) -> "Embedded":
@@ -57,11 +57,11 @@ class Listener:
     async def stop(self) -> None:
         if server := self._detach():
             self._hub.touch()
-            await asyncio.to_thread(server.close, _REASON)
+            await asyncio.to_thread(server.close, RUNS_GO_ON)
 
     def close(self) -> None:
         if server := self._detach():
-            server.close(_REASON)
+            server.close("The window that hosts the engine has closed.")
 
     def use(self, client: Client) -> None:
         with self._lock:

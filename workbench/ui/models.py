@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, Qt
@@ -24,10 +24,11 @@ from engine.protocol.values import (
 )
 from workbench.state.model_options import OptionsByModel, free_name
 from workbench.state.settings import Settings
+from workbench.state.spelling import counted
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub, Notice
-from workbench.ui.widgets import answer, configure, no_mnemonic, plain_tooltip
+from workbench.ui.widgets import answer, configure, confirm, no_mnemonic, plain_tooltip
 
 _RECENT = 8
 _PICKER_WIDTH = 230
@@ -188,6 +189,8 @@ class Models(QObject):
 
     async def _load(self, loads: list[LoadModel], beside: bool) -> None:
         named: list[LoadModel] = []
+        if loads[0].replace and not await self._may_replace():
+            return
         try:
             for load in loads:
                 options = self.options.of(load.source)
@@ -214,6 +217,16 @@ class Models(QObject):
         self._wanted = [*(load for load in others if load.alias != named[0].alias), *named]
         await self._remember()
         self._hub.spawn(self._list())
+
+    async def _may_replace(self) -> bool:
+        """Asks if that would cost what this window cannot bring back."""
+        session = self._hub.session
+        others = sum(not run.own for run in session.live.values())
+        found = ", ".join(name for name in session.models if name in self.found)
+        losses = [f"It ends {counted(others, 'run')} of other users."] * bool(others)
+        losses += [f"The server forgets the options that it has loaded {found} with."] * bool(found)
+        text = " ".join(["This takes the place of the loaded models, for everybody.", *losses])
+        return not losses or await confirm(cast(QWidget, self._hub.parent()), "Load a model", text, "Load")
 
     def _report(self, error: EngineError, load_with: Callable[[ModelOptions], None]) -> None:
         offers = tuple(

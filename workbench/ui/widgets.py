@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt, QTimer
-from PySide6.QtGui import QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtGui import QIcon, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QComboBox,
@@ -102,6 +102,8 @@ async def confirm(parent: QWidget, title: str, text: str, verb: str) -> bool:
     box.setText(text)
     box.button(buttons.Yes).setText(verb)
     box.setDefaultButton(buttons.Cancel)
+    for each in box.buttons():
+        each.setIcon(QIcon())
     return await answer(box) == buttons.Yes
 
 

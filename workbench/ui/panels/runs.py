@@ -32,6 +32,10 @@ def _name(run: RunState, original: RunState | None) -> str:
     return run.program if run.entry == "main" else f"{run.entry}() of {run.program}"
 
 
+def _names_user(run: RunState) -> bool:
+    return bool(run.user and (run.session.recording or not run.own))
+
+
 class RunsPanel(Panel):
     title = "Runs"
 
@@ -72,7 +76,7 @@ class RunsPanel(Panel):
             ):
                 self._drawn[run] = look
                 self._draw(run, self._items[run], *kin)
-        self.tree.setColumnHidden(_USER, all(run.user in (None, run.session.user) for run in runs))
+        self.tree.setColumnHidden(_USER, not any(map(_names_user, runs)))
         selected = self.hub.selection.run
         if selected in self._items and not self._items[selected].isSelected():
             self.tree.setCurrentItem(self._items[selected])

@@ -1,7 +1,6 @@
 """The forms for connecting to a server, and for being one."""
 
 import asyncio
-import getpass
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -30,7 +29,11 @@ def _field(name: str, hint: str) -> QLineEdit:
 
 
 def _path(field: QLineEdit) -> Path | None:
-    return Path(text) if (text := field.text().strip()) else None
+    text = field.text().strip()
+    try:
+        return Path(text).expanduser() if text else None
+    except RuntimeError:
+        raise EngineError(f"{text} is in the home folder of no account.") from None
 
 
 class _Form(QDialog):
@@ -85,7 +88,7 @@ class ConnectDialog(_Form):
         self.address.setInsertPolicy(QComboBox.InsertPolicy.NoInsert)
         self.address.setCompleter(None)  # type: ignore[arg-type]
         self.address.addItems([each.url for each in hub.settings.servers] or [f"localhost:{DEFAULT_PORT}"])
-        self.user = _field("User", getpass.getuser())
+        self.user = _field("User", "By default, the name of this account")
         self.key = _field("Key file", "A private key, such as ~/.ssh/id_ed25519")
         self.token = _field("Token", "In place of a user and a key. It is not kept")
         self.token.setEchoMode(QLineEdit.EchoMode.Password)
