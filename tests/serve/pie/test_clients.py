@@ -307,7 +307,6 @@ def test_the_old_client_gets_a_blob_that_is_sent_at_once_even_if_it_is_busy(serv
     assert old_client(server.url, script, in_main("inferlet.send_blob(b'first')")) == "('Blob', b'first')"
 
 
-@pytest.mark.slow
 async def test_200_connections_at_once_lose_and_reorder_nothing(server):
     body = """
         for _ in range(20):
