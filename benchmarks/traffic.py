@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from benchmarks.product import Product
 from benchmarks.window import in_window, scratch_home
 from engine.protocol import events
-from engine.protocol.client import EngineClient
+from engine.protocol.client import Client, EngineClient
 from engine.protocol.commands import Launch, LoadModel, Publish, Stop
 from engine.protocol.values import ModelOptions, Program
 from workbench.recordings.format import read_contents
@@ -74,7 +74,7 @@ class _Turn(NamedTuple):
     messages: float
 
 
-async def _turn(client: EngineClient, counts: list[float]) -> _Turn:
+async def _turn(client: Client, counts: list[float]) -> _Turn:
     """`counts` has the time of the last token that the viewer has seen, and how many tokens and broadcasts."""
 
     async def ask(command: Launch | Publish | Stop) -> int:
