@@ -189,7 +189,7 @@ class Service:
                 f"Two models are called {name}. Give one an alias: --model ALIAS={command.source}"
             )
         model = self._models[name] = ServedModel(
-            name, command.source, loaded, self._journal, self._ids, self._runs
+            name, command.source, command.options, loaded, self._journal, self._ids, self._runs
         )
         self._journal.emit(events.ModelLoaded(model.info, cause=cause))
         return model.info

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from engine.backend.adapter import Adapter
 from engine.backend.appending import appending_template, plain_template
 from engine.backend.questions import Top
 from engine.backend.template import ChatError
 from engine.journal import Journal
 from engine.protocol.events import BatchRan, BatchStarted, CommandEnded, CommandQueued, ResourcesChanged
-from engine.protocol.values import ModelInfo, Priority, ResourceKind
+from engine.protocol.values import ModelInfo, ModelOptions, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
 from engine.resources.pool import Pool
@@ -62,7 +64,14 @@ class Owners(Protocol):
 
 class ServedModel:
     def __init__(
-        self, name: str, source: str, loaded: Loaded, journal: Journal, ids: Ids, owners: Owners
+        self,
+        name: str,
+        source: str,
+        options: ModelOptions,
+        loaded: Loaded,
+        journal: Journal,
+        ids: Ids,
+        owners: Owners,
     ) -> None:
         self.name = name
         self.number = next(ids.models)
@@ -80,6 +89,7 @@ class ServedModel:
             backend.digest,
             backend.warning,
             tuple((name, lora.revision) for name, lora in backend.loras.items()),
+            replace(options, workers=(), relays=()),
         )
         self.pool = PagePool(backend.pages)
         others = [

@@ -175,7 +175,7 @@ def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_setti
         user.wait(lambda: own.status == "stopped")
         user.window.models.load(str(quantized_gguf.with_name("other.gguf")))
         question = user.agree(QMessageBox.StandardButton.Cancel)
-        assert "ends 1 run of other users. The server forgets the options" in question
+        assert "end 1 run of other users" in question
         user.wait(lambda: not user.window.models.loading)
         assert (theirs.status, user.window.banners.shown) == ("paused", {})
 
@@ -186,7 +186,7 @@ def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_setti
     manager.details.form.kv_tokens.setValue(512)
     user.wait(manager.reload.isEnabled)
     user.click(manager.reload)
-    assert "options of its own" in user.agree()
+    user.agree()
     user.wait(lambda: (model := user.session.models.get("served")) and model.pages * model.page_size == 512)
     user.command("Model: Load a GGUF file…")
     (asked := user.dialog(QInputDialog)).setTextValue("/no/such.gguf")

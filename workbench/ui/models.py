@@ -55,7 +55,6 @@ class Models(QObject):
         for load in loads:
             options.give_loras(load.source, load.options.loras)
         self.in_use: dict[str, ModelOptions] = {}  # by the names of loaded models
-        self.found: set[str] = set()  # the names of those that a server has loaded without this window
         self._known: dict[str, ModelInfo] = {}
         self._pulling: asyncio.Task[str] | None = None
         self._wanted = loads or [LoadModel(source) for source in hub.settings.models[:1]]
@@ -157,17 +156,16 @@ class Models(QObject):
         self.cancel_jobs()
         for topic in ("model", *(f"model {name}" for name in self.in_use)):
             self._hub.notice_ended.emit(topic)
-        self.stored, self.in_use, self.found, self._known, self._loading = [], {}, set(), {}, None
+        self.stored, self.in_use, self._known, self._loading = [], {}, {}, None
         remote = self._link.target
         self.options = OptionsByModel(Settings(), ModelOptions(), ()) if remote else self._local_options
 
     def _note_found(self) -> None:
-        """Their settings start from what the server tells of them."""
+        """Their settings start as the options that the server has loaded them with."""
         for name, model in self._hub.session.models.items() if self._link.target and not self.loading else ():
             if self._known.get(name) != model:
                 self._known[name] = model
-                self.found.add(name)
-                self.in_use[name] = ModelOptions(model.pages * model.page_size, threads=model.threads)
+                self.in_use[name] = model.options
                 self.options.keep(model.source, self.in_use[name])
 
     def _on_engine_started(self) -> None:
@@ -189,14 +187,13 @@ class Models(QObject):
 
     async def _load(self, loads: list[LoadModel], beside: bool) -> None:
         named: list[LoadModel] = []
-        if loads[0].replace and not await self._may_replace():
+        if loads[0].replace and not await self.may_end_runs(cast(QWidget, self._hub.parent()), "Load"):
             return
         try:
             for load in loads:
                 options = self.options.of(load.source)
                 model = await self._link.request(replace(load, options=options))
                 self.in_use[model.name], self._known[model.name] = options, model
-                self.found.discard(model.name)
                 named.append(LoadModel(load.source, alias=model.name))
                 for name in self.in_use if load.replace else [model.name]:
                     self._hub.notice_ended.emit(f"model {name}")
@@ -218,15 +215,11 @@ class Models(QObject):
         await self._remember()
         self._hub.spawn(self._list())
 
-    async def _may_replace(self) -> bool:
-        """Asks if that would cost what this window cannot bring back."""
-        session = self._hub.session
-        others = sum(not run.own for run in session.live.values())
-        found = ", ".join(name for name in session.models if name in self.found)
-        losses = [f"It ends {counted(others, 'run')} of other users."] * bool(others)
-        losses += [f"The server forgets the options that it has loaded {found} with."] * bool(found)
-        text = " ".join(["This takes the place of the loaded models, for everybody.", *losses])
-        return not losses or await confirm(cast(QWidget, self._hub.parent()), "Load a model", text, "Load")
+    async def may_end_runs(self, parent: QWidget, verb: str) -> bool:
+        """Asks if some are other users'."""
+        others = sum(not run.own for run in self._hub.session.live.values())
+        text = f"This changes the models for everybody, and can end {counted(others, 'run')} of other users."
+        return not others or await confirm(parent, f"{verb} a model", text, verb)
 
     def _report(self, error: EngineError, load_with: Callable[[ModelOptions], None]) -> None:
         offers = tuple(

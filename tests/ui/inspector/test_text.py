@@ -8,7 +8,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QApplication
 
 from tests.support import MODEL, in_main
-from tests.ui.conftest import OPTIONS, text_of
+from tests.ui.conftest import text_of
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.lens import LensPanel
 from workbench.ui.panels.tokens import TokensPanel
@@ -147,9 +147,6 @@ def test_scoring_the_prompt_and_what_needs_a_model_that_has_gone(user, reference
     )
     tokens, source = run.branches[0].tokens, next(iter(user.session.models.values())).source
     user.window.models.load(MODEL)
-    if user.window.link.target:  # the exact model comes back with the window's settings, not the server's
-        assert "forgets the options" in user.agree()
-        user.window.models.options.keep(source, OPTIONS)
     user.wait(lambda: [model.source for model in user.session.models.values()] == [MODEL])
     user.click_token(tokens[5])
     lens, distribution = user.show(LensPanel), user.window.panel(DistributionPanel)

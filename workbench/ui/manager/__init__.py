@@ -258,8 +258,6 @@ class ModelManager(QDialog):
             control.setVisible(shown)
             control.setEnabled(usable and not busy)
         notes = [f"Loaded as {loaded.name}, on {loaded.device}.", loaded.warning] if loaded else []
-        if loaded and loaded.name in models.found:
-            notes.append("The server chose its options: only the pool size and the threads are known here.")
         notes += ["Reload it to apply the changed settings."] * (stale and not busy)
         self.state.setText(" ".join(filter(None, notes)))
         self.state.setVisible(bool(notes))
@@ -326,17 +324,12 @@ class ModelManager(QDialog):
             self._models.load_beside(self._chosen.source, facts.name if facts else self._chosen.name)
 
     async def _reload(self) -> str:
-        if loaded := self._loaded_as(self._chosen):
-            text = (
-                f"The server has loaded {loaded.name} with options of its own. Reloading replaces all of them "
-                "with those shown here, its template and LoRA files too, and ends every user's runs on it."
-            )
-            if loaded.name not in self._models.found or await confirm(self, "Reload", text, "Reload"):
-                self._models.reload(loaded.name)
+        if (loaded := self._loaded_as(self._chosen)) and await self._models.may_end_runs(self, "Reload"):
+            self._models.reload(loaded.name)
         return ""
 
     async def _unload(self) -> str:
-        if loaded := self._loaded_as(self._chosen):
+        if (loaded := self._loaded_as(self._chosen)) and await self._models.may_end_runs(self, "Unload"):
             await self._models.unload(loaded.name)
         return ""
 
