@@ -115,6 +115,10 @@ class Service:
                 return self._runs.get(run).post(data, cause)
             case commands.CloseInput(run, blobs):
                 self._runs.get(run).close_input(blobs)
+            case commands.AnswerTool(run):
+                self._runs.get(run).asks.answer_tool(command)
+            case commands.AnswerModule(run):
+                self._runs.get(run).asks.answer_module(command)
             case commands.SetPriority(run, queue, priority):
                 self._interventions.set_priority(self._runs.get(run), queue, priority, cause)
             case commands.Publish(topic, text):

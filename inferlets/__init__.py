@@ -4,6 +4,7 @@ GALLERY = {
     "Basics": ["completion", "chat", "decode_loop", "messaging"],
     "Search": [
         "best_of_n",
+        "self_consistency",
         "beam_search",
         "score_candidates",
         "prefix_tree",
@@ -12,9 +13,15 @@ GALLERY = {
         "skeleton_of_thought",
         "recursion_of_thought",
     ],
-    "Sampling": ["json_schema", "grammar", "watermark"],
+    "Sampling": ["json_schema", "grammar", "watermark", "guidance", "contrastive"],
+    "Inside the model": ["steering", "dola"],
     "Speed": ["prefix_cache", "ngram_speculation", "draft_model", "jacobi"],
-    "Attention": ["sliding_window", "attention_sink", "hierarchical_mask"],
-    "Agents": ["react", "codeact", "swarm"],
+    "Attention": [
+        "sliding_window",
+        "attention_sink",
+        "hierarchical_mask",
+        "heavy_hitters",
+    ],
+    "Agents": ["react", "codeact", "swarm", "tool_agent"],
     "Training": ["evolution"],
 }

@@ -3,7 +3,9 @@
 The first blob is that context, as the window has worked it out. A checkpoint follows for each trained adapter in it.
 """
 
+import base64
 import json
+from array import array
 from bisect import bisect_right
 from typing import Any, NamedTuple
 
@@ -59,7 +61,13 @@ async def main(
 
     def adapted(index: int) -> dict[str, Any]:
         revision, seed = at(recipe["adapters"], index, None) or (None, 0)
-        return {"adapter": adapters.get(revision), "seed": seed}
+        layers, data = at(recipe["steering"], index, None) or ([], "")
+        values, size = array("f", base64.b64decode(data)), model.hidden_size
+        steer = {
+            layer: inferlet.Vector(values[n * size : (n + 1) * size], model)
+            for n, layer in enumerate(layers)
+        }
+        return {"adapter": adapters.get(revision), "seed": seed, "steer": steer}
 
     sources = dict(recipe["vectors"])
     hidden = {
@@ -68,7 +76,7 @@ async def main(
     }
     borders = {
         *range(step, count, step),
-        *(index for index, _ in recipe["adapters"]),
+        *(index for index, _ in recipe["adapters"] + recipe["steering"]),
         count,
     }
     low = 0

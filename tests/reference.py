@@ -52,6 +52,49 @@ class Reference:
         """By layer, head, query and key."""
         return torch.cat(self._forward(*inputs, output_attentions=True).attentions).numpy()
 
+    @property
+    def _blocks(self):
+        base = self.model.base_model
+        return base.h if hasattr(base, "h") else base.layers
+
+    @contextlib.contextmanager
+    def _hooked(self, hook):
+        """It gets a layer and its output, which it may change."""
+        handles = [
+            block.register_forward_hook(
+                lambda _, __, out, layer=layer: hook(layer, out[0] if isinstance(out, tuple) else out)
+            )
+            for layer, block in enumerate(self._blocks)
+        ]
+        try:
+            yield
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def layer_outputs(self, *inputs):
+        """By layer and token, without the final norm."""
+        found = []
+        with self._hooked(lambda _, output: found.append(output[0].numpy().copy())):
+            self._forward(*inputs)
+        return np.array(found)
+
+    def steered(self, vectors, rows):
+        def add(layer, output):
+            if layer in vectors:
+                output[0, rows] += torch.as_tensor(vectors[layer])
+
+        return self._hooked(add)
+
+    @torch.no_grad()
+    def head(self, states):
+        base = self.model.base_model
+        logits = self.model.lm_head(
+            (base.ln_f if hasattr(base, "ln_f") else base.norm)(torch.as_tensor(states))
+        )
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        return (cap * torch.tanh(logits / cap) if cap else logits).numpy()
+
     @torch.no_grad()
     def lens(self, tokens):
         """Each layer's log-probabilities for what follows. The last hidden state has had the norm already."""

@@ -113,7 +113,7 @@ def test_attention_and_a_quantized_pool(model):
         forward(backend, chunk([1, 2], 0, X[:20], outputs=[]))
         last = chunk([1, 2], 20, X[20:21])
         if kv_type == "f32":
-            weights = backend._decoder.probe(last, None, "attention", np.arange(16, 37))
+            weights = backend._decoder.attend(last, None)[1]
             assert_close(weights, reference.attention(X[:21])[:, :, -1], tolerance)
         else:
             expected = reference.logits(X[:21])[20:]

@@ -27,6 +27,13 @@ def find_program(name: str) -> Path:
     raise FileNotFoundError(f"{name} {problem}. The examples are: {', '.join(known)}.")
 
 
+def find_tools(name: str) -> Path:
+    """A file, or else the tools of that name that come with the gallery."""
+    shipped = Path(str(resources.files("inferlets"))) / "tools" / f"{name}.py"
+    path = Path(name).expanduser()
+    return shipped if name.isidentifier() and shipped.exists() and not path.is_file() else path
+
+
 def read_source(path: Path) -> bytes:
     """Reads just past the size limit, so that a huge file is refused quickly."""
     with path.open("rb") as file:

@@ -4,13 +4,14 @@ import gc
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from engine.backend import sampling
+from engine.backend import arithmetic, sampling
 from engine.backend.adapter import Adapter, FileAdapter
 from engine.backend.bench import Bench, Workspace
 from engine.backend.chat import Chat, Conversation, Transcript
@@ -58,6 +59,7 @@ class Backend:
     sample = staticmethod(sampling.sample)
     score = staticmethod(sampling.score)
     answer = staticmethod(sampling.answer)
+    combine = staticmethod(arithmetic.answer)
 
     def __init__(
         self, path: Path, options: ModelOptions, on_progress: Callable[[float], bool] = lambda _: True
@@ -95,9 +97,16 @@ class Backend:
         self.grammars = Grammars(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version
-        self.copy = self._decoder.copy
+        decoder = self._decoder
+        self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
+        self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
+        self.has_attention = decoder.has_attention
         self.has_embeddings = self._decoder.has_embeddings
         self.geometry = self._decoder.geometry
+
+    @cached_property
+    def vocabulary_digest(self) -> int:
+        return hash(tuple(self.tokenizer.pieces))
 
     def close(self) -> None:
         self.bench.close()
@@ -185,7 +194,7 @@ class Backend:
         results = [_attempt(task.compute) for task in batch.tasks]
         errors: dict[int, Exception] = {}
         done: dict[Readout, Any] = {}
-        if any(chunk.adapter or chunk.vectors for chunk in batch.chunks):
+        if any(chunk.adapter or chunk.vectors or chunk.attention for chunk in batch.chunks):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
@@ -197,12 +206,14 @@ class Backend:
         return Outcome(results, errors, time.perf_counter() - started)
 
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
-        """The indices of chunks that can share a decode: one kind of input, and adapters that fit the bank."""
+        """The indices of chunks that can share a decode: one kind of input, adapters that fit the bank, and no probe."""
         kinds: dict[bool, list[int]] = {}
         for index, chunk in enumerate(chunks):
             lost = any(vector and vector.values is None for vector in chunk.vectors or ())
             if lost or (chunk.adapter and not chunk.adapter[0].weights):
                 errors[index] = RuntimeError(_LOST)
+            elif chunk.attention:
+                yield [index]
             else:
                 kinds.setdefault(chunk.tokens[0] == EMBEDDED, []).append(index)
         for indices in kinds.values():
@@ -221,7 +232,11 @@ class Backend:
         ]
         try:
             slots = self._slots.assign(variants) if any(variants) else None
-            self._store([batch.rows[index] for index in group], self._decoder.forward(chunks, slots))
+            if attention := chunks[0].attention:
+                logits, attention.values = self._decoder.attend(chunks[0], slots)
+            else:
+                logits = self._decoder.forward(chunks, slots)
+            self._store([batch.rows[index] for index in group], logits)
         except (OverflowError, MemoryError) as error:
             if len(group) == 1:
                 errors[group[0]] = error
@@ -236,6 +251,8 @@ class Backend:
             row.values = logits[index] if borrow and not row.lasting else logits[index].copy()
             if row.hidden:
                 row.hidden.values = self._decoder.hidden(index)
+            if row.layers:
+                row.layers.values = self._decoder.tapped(index)
         return stored
 
     def _read_together(

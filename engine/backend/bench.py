@@ -77,7 +77,9 @@ class Bench:
         seen, slots = mask[0].nonzero()[0], self._slots(plan, adapters, index)
         if probe is None:
             return seen.tolist(), decoder.forward([chunk], slots)[0].copy()
-        return seen.tolist(), decoder.probe(chunk, slots, probe, seen + PAGE_SIZE)
+        if probe == "lens":
+            return seen.tolist(), decoder.lens(chunk, slots)
+        return seen.tolist(), np.ascontiguousarray(decoder.attend(chunk, slots)[1][..., seen])
 
     def _chunk(self, plan: Plan, low: int, high: int) -> Chunk:
         pages = np.arange(1, pages_for(high) + 1, dtype=np.int32)
@@ -92,6 +94,7 @@ class Bench:
             plan.mask(low, high, high),
             (),
             vectors,
+            steering=plan.steering(low),
         )
 
     def _slots(self, plan: Plan, adapters: Mapping[int, Weights | Lora], index: int) -> list[int] | None:

@@ -10,7 +10,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from engine.backend.template import ChatError, ChatTemplate, Message
 from engine.backend.tokenizer import Tokenizer, unguarded, without_last_bytes
@@ -18,6 +18,11 @@ from engine.backend.tokenizer import Tokenizer, unguarded, without_last_bytes
 MAX_MESSAGES = 4096
 
 _CONTENT = "\ufdd0"  # a noncharacter that stands for a message, to find what the template puts round it
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -73,12 +78,17 @@ class Chat:
         return self._encode(text, tokens[-1] if tokens else None)
 
     def add_message(
-        self, chat: Conversation, transcript: Transcript, role: str, content: str
+        self,
+        chat: Conversation,
+        transcript: Transcript,
+        role: str,
+        content: str,
+        calls: Sequence[ToolCall] = (),
     ) -> tuple[Conversation, Edit]:
         if len(chat.messages) >= MAX_MESSAGES:
             raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
         chat, old = self._settled(chat, transcript.tokens)
-        messages = (*chat.messages, {"role": role, "content": self._tokenizer.guard(content)})
+        messages = (*chat.messages, self._message(chat.messages, role, content, calls))
         try:
             rendered = self._template.render(messages, False, chat.arguments)
         except ChatError:
@@ -98,6 +108,30 @@ class Chat:
         rendered = self._template.render(chat.messages, True, chat.arguments) + prefix
         edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
+
+    def _message(
+        self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
+    ) -> Message:
+        """As transformers has it. A tool's turn answers the first call before it that has no answer yet."""
+        message: dict[str, Any] = {"role": role, "content": self._tokenizer.guard(content)}
+        if calls:
+            message["tool_calls"] = [
+                # Mistral's template wants ids of nine letters and digits.
+                {"id": f"c{len(earlier):04}{index:04}", "type": "function", "function": self._guarded(call)}
+                for index, call in enumerate(calls)
+            ]
+        answers = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "tool", reversed(earlier)))
+        asked = earlier[-answers - 1].get("tool_calls", ()) if answers < len(earlier) else ()
+        if role == "tool" and answers < len(asked):
+            message |= {"tool_call_id": asked[answers]["id"], "name": asked[answers]["function"]["name"]}
+        return message
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guarded, value))
+        return self._tokenizer.guard(value) if isinstance(value, str) else value
 
     def _rendered(self, chat: Conversation) -> str:
         if chat.rendered is not None:

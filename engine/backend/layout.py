@@ -1,13 +1,13 @@
 """Turns the chunks of a batch into the addressing that attention reads. A cell is a slot of the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.scheduler.scheduler import SHORT_PASS
-from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
+from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Ints
 
 # A steady width lets llama.cpp reuse its graph. GPU kernels need the larger step. On the CPU every head of
 # every token scans the padding too, so the smaller one saves about 2% of a wide batch.
@@ -35,6 +35,8 @@ class Layout(NamedTuple):
     outputs: list[int]
     slots: Ints | None = None  # for each token, its adapter's slot times the sign of its bank
     near_mask: NDArray[np.uint16] | None = None  # for the layers that have a sliding window
+    steering: Mapping[int, Floats] = {}  # by layer: what is added to each token's row
+    taps: bool = False  # every layer's output is wanted, for the outputs
 
     @property
     def banks(self) -> list[int]:
@@ -48,7 +50,7 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
     """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
     if len(chunks) == 1 and row_lists and len(chunks[0].tokens) == 1 and chunks[0].mask is None:
         return _one_token(chunks[0], step)
-    cells = [(c.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: c.start + len(c.tokens)] for c in chunks]
+    cells = list(map(cells_of, chunks))
     counts = [len(chunk.tokens) for chunk in chunks]
     columns: list[Any]  # for each chunk, where its slots lie in the mask
     rows: Ints | None
@@ -80,6 +82,21 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
         mask,
         outputs,
     )
+
+
+def addends(chunks: Sequence[Chunk], size: int) -> dict[int, Floats]:
+    """For a layout's `steering`."""
+    layers = sorted({layer for chunk in chunks if chunk.steering for layer in chunk.steering.layers})
+    rows, low = np.zeros((len(layers), sum(len(chunk.tokens) for chunk in chunks), size), np.float32), 0
+    for chunk in chunks:
+        for layer, values in chunk.steering.layers.items() if chunk.steering else ():
+            rows[layers.index(layer), low : low + len(chunk.tokens)] = values
+        low += len(chunk.tokens)
+    return dict(zip(layers, rows, strict=True))
+
+
+def cells_of(chunk: Chunk) -> Ints:
+    return (chunk.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: chunk.start + len(chunk.tokens)]
 
 
 def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.uint16]:

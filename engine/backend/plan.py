@@ -8,13 +8,19 @@ from typing import Any
 import numpy as np
 
 from engine.protocol.examination import BULK, Recipe
-from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask, Steering
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
     """For two lists of changes, each with the input at which it takes effect."""
     pairs = itertools.zip_longest(ours, theirs, fillvalue=(end, None))
     return next((min(one[0], other[0]) for one, other in pairs if one != other), end)
+
+
+def _steering(layers: list[int], data: bytes) -> Steering:
+    if min(layers, default=-1) < 0 or max(layers) >= 2**31:
+        raise ValueError("a recipe's steering needs layers")
+    return Steering.of(dict(zip(layers, np.frombuffer(data, "<f4").reshape(len(layers), -1), strict=True)))
 
 
 class Plan:
@@ -25,7 +31,7 @@ class Plan:
         self.count = count = len(recipe.tokens)
         if not count or len(recipe.positions) != count:
             raise ValueError("a recipe needs inputs, and a position for each")
-        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.bulks):
+        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.bulks, recipe.steering):
             starts = [start for start, _ in changes]
             if starts != sorted({start for start in starts if 0 <= start < count}):
                 raise ValueError("a recipe's changes must be in the order of its inputs")
@@ -34,6 +40,7 @@ class Plan:
         embedded = (self.tokens == EMBEDDED).nonzero()[0].tolist()
         if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
             raise ValueError("each embedding of a recipe needs an earlier input as its source")
+        self.steerings = [_steering(*each) if each else None for _, each in recipe.steering]
         self._can_cut = np.ones(count + 1, bool)  # not in a bulk, or where an input sees later ones
         self._bulks = dict(recipe.bulks)
         for start, end in recipe.bulks:
@@ -54,6 +61,7 @@ class Plan:
             int(differs.argmax()) if differs.any() else count,
             _first_change(ours.flips, theirs.flips, count),
             _first_change(ours.adapters, theirs.adapters, count),
+            _first_change(ours.steering, theirs.steering, count),
             _first_change(ours.bulks, theirs.bulks, count),
             _first_change(ours.vectors, theirs.vectors, count),
         )
@@ -68,12 +76,13 @@ class Plan:
         return index + 1 + int(self._can_cut[index + 1 :].argmax())
 
     def chunk_end(self, low: int, end: int) -> int:
-        """A chunk has one adapter, and is all tokens or all vectors whose sources have run."""
+        """A chunk has one adapter and steering, and is all tokens or all vectors whose sources have run."""
         adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
         while (
             high < min(low + BULK - 1, end)
             and high not in self._bulks
             and self.adapter(high) == adapter
+            and self.steering(high) == self.steering(low)
             and (high in self.sources) == embedded
             and self.sources.get(high, -1) < low
         ):
@@ -87,6 +96,10 @@ class Plan:
     def adapter(self, index: int) -> tuple[int, int] | None:
         found = bisect_right(self.recipe.adapters, index, key=lambda change: change[0])
         return self.recipe.adapters[found - 1][1] if found else None
+
+    def steering(self, index: int) -> Steering | None:
+        found = bisect_right(self.recipe.steering, index, key=lambda change: change[0])
+        return self.steerings[found - 1] if found else None
 
     def mask(self, low: int, high: int, width: int) -> Mask:
         mask, flips = np.tri(high - low, width, low, dtype=bool), self.recipe.flips

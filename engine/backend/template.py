@@ -11,7 +11,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 
 class ChatError(Exception):
@@ -51,6 +51,7 @@ class ChatTemplate:
             raise_exception=_raise_exception,
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
+        self.takes_tools = "tools" in (source or "")
         self._template: jinja2.Template | None = None
         self._problem = "this model has no chat template"
         try:

@@ -15,13 +15,13 @@ def short(label: str) -> str:
 
 # A Python guest can leave these to answer the debugger, and come back.
 INTERRUPTIBLE = _names("runtime.wait contexts.sample-again")
-FREES = _names("contexts.close queues.free")
+FREES = _names("contexts.close queues.free values.free")
 SLEEPS = _names(
     "poll.poll pollable.block pollable.ready monotonic-clock.subscribe-duration monotonic-clock.subscribe-instant"
 )
 # What a watch or a condition may call.
 HARMLESS = _names(
-    "names find tokenize detokenize store-get store-keys exports now resolution get-random-bytes get-random-u64"
+    "names find tokenize detokenize store-get store-keys read-vector dot exports now resolution get-random-bytes get-random-u64"
 )
 PRINTS = _names("write blocking-write-and-flush write-zeroes blocking-write-zeroes-and-flush")
 # A visit makes these for real, since they need no model and touch only its own run.
@@ -31,11 +31,13 @@ OUTWARD = _names("send send-blob broadcast store-set store-delete")
 # They report on a world that has moved on.
 OUTDATED = _names(
     """now get-launch get-instance-id get-service-id names get-all-models get-all-models-with-traits wait-for-room
+    import-module
     store-get store-exists store-keys store-list-keys exports get-all-exported-resources get-all-exported-kv-pages"""
 )
 # They are made, but what they give depends on chance or on the shape of a batch.
 INEXACT = _names(
     """get-random-bytes get-random-u64 get-insecure-random-bytes get-insecure-random-u64 insecure-seed blob.read
+    read-vector dot
     get-distributions distribution-result.get debug-query-result.get"""
 )
 GETTERS = _names("get get-tokens get-distributions")

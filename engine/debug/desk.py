@@ -54,7 +54,8 @@ class Desk:
         own = _labels(each for each in for_runner if not each.name.startswith("wasi:"))
         # By whether the guest is a component. A Python guest can stop only at calls that the SDK makes for it.
         self._calls = {
-            False: own - {"runtime.get-launch", "runtime.finish", "debugger.resume"},
+            False: own
+            - {"runtime.get-launch", "runtime.finish", "debugger.resume", "experiments.import-module"},
             True: _labels(for_components),
         }
         self._all_calls = self._calls[False] | self._calls[True]
@@ -212,7 +213,7 @@ class Desk:
                 if commons.models[entry.name].info.digest != entry.fingerprint:
                     raise EngineError(f"The model {entry.name} is not the same file as when the run used it.")
         run = Run(commons, record.program, program, record.arguments, record.seed)
-        run.sender = sender
+        run.sender, run.supplies = sender, replace(command.supplies, files=[])
         debugger = self._debugger_of(run)
         debugger.repeat(entries, moment)
         arrived = debugger.next_halt()

@@ -51,6 +51,7 @@ class Rerun(Player):
         self._changed = asyncio.Event()
         self._started: Any = None  # a `sample-again` that is under way
         self._stand_ins: dict[int, str] = {}  # tickets of calls that were not made
+        self._tool_calls: dict[int, list[Any]] = {}  # the arguments of those among them
         self._under_way: dict[int, list[tape.Arrived]] = {}  # messages that the original's debugger held
         self._expected: tape.Witness | None = None
         self._pick: int | None = None  # the entry of the draw to go live at
@@ -74,7 +75,13 @@ class Rerun(Player):
                 raise Trap(
                     "a run that it had launched was still going at that moment, and cannot be repeated"
                 )
-            if ticket in self._run.tickets:
+            if ticket in self._run.tickets and verb == "call-tool":  # its answer came after that moment
+                _, name, arguments, caller = self._tool_calls[ticket]
+                try:
+                    self._run.asks.call_tool(name, arguments, self._run.caller(caller), ticket)
+                except ValueError as error:
+                    self._run.tickets.resolve(ticket, ("null", str(error)))
+            elif ticket in self._run.tickets:
                 self._run.tickets.resolve(ticket, None)  # there may be room by now
 
     def check(self, found: tape.Witness) -> None:
@@ -153,8 +160,10 @@ class Rerun(Player):
         label, verb, tickets = import_.label, calls.short(import_.label), self._run.tickets
         if verb in calls.OUTWARD or verb in calls.OUTDATED:
             return recorded
-        if verb in ("await-room", "start-run"):
-            self._stand_ins[tickets.issue()] = verb
+        if verb in ("await-room", "start-run", "call-tool"):
+            self._stand_ins[ticket := tickets.issue()] = verb
+            if verb == "call-tool":
+                self._tool_calls[ticket] = values
         elif label == "runtime.wait":
             for ticket, _ in json.loads(recorded)[1]:
                 if not self._stand_ins.pop(ticket, None):

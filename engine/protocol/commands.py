@@ -36,6 +36,7 @@ from engine.protocol.values import (
     Signature,
     Status,
     StoredModel,
+    Supplies,
 )
 
 Result = TypeVar("Result")
@@ -135,6 +136,7 @@ class Description(Struct):
     signature: Signature | None = None
     failure: Failure | None = None
     component: ComponentInfo | None = None
+    files: list[str] = []  # the words of the arguments that stand for files
 
 
 class Describe(Command[Description]):
@@ -155,6 +157,7 @@ class Launch(Command[int]):
     seed: int | None = None
     debug: Breakpoints | None = None  # runs that it launches inherit them
     step: Step = "continue"  # with `debug`: how far it goes at first
+    supplies: Supplies = Supplies()
 
 
 class Stop(Command[None]):
@@ -182,6 +185,21 @@ class CloseInput(Command[None]):
 
     run: int
     blobs: bool = False
+
+
+class AnswerTool(Command[None]):
+    run: int
+    call: int
+    value: str = "null"  # JSON
+    error: str | None = None
+
+
+class AnswerModule(Command[None]):
+    run: int
+    call: int
+    file: str | None = None  # None: there is no such module
+    source: str = ""
+    error: str | None = None
 
 
 class SetPriority(Command[None]):
@@ -365,6 +383,7 @@ class BranchOff(Command[int]):
     record: Record
     moment: Moment
     breakpoints: Breakpoints = Breakpoints()
+    supplies: Supplies = Supplies()  # its files are on the tape
 
 
 class PauseEngine(Command[None]):

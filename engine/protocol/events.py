@@ -1,7 +1,7 @@
 """The event stream: the only account of what the engine does. docs/events.md describes it for users."""
 
 import re
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -11,8 +11,10 @@ from engine.protocol.values import (
     ComponentInfo,
     Distribution,
     Failure,
+    FileInfo,
     Flips,
     ModelInfo,
+    Operand,
     Priority,
     ResourceKind,
     Site,
@@ -92,6 +94,8 @@ class RunStarted(Event):
     instance: str = ""  # the id by which Pie's clients and guests know it
     user: str | None = None  # these two if a server's client launched it, or a run above it
     connection: int | None = None
+    files: list[FileInfo] = []
+    tools: list[str] = []
 
 
 class RunWaiting(Event):
@@ -233,6 +237,51 @@ class Plotted(Event):
     site: Site | None
 
 
+class Logged(Event):
+    """A row of the run's results. A span is a context's `handle`, and a range of its tokens as they were then."""
+
+    row: dict[str, Any]
+    spans: list[tuple[int, int, int]]
+    site: Site | None
+
+
+class RunProgress(Event):
+    done: int
+    total: int | None
+
+
+class ToolCalled(Event):
+    """`arguments` are JSON. `host` tells the launcher that the call is for it."""
+
+    call: int
+    host: int
+    name: str
+    arguments: str
+    site: Site | None
+
+
+class ToolReturned(Event):
+    """`value` is JSON. Its `ToolCalled` is its cause."""
+
+    call: int
+    value: str
+    error: str | None
+
+
+class ModuleWanted(Event):
+    call: int
+    host: int
+    name: str
+
+
+class ModuleRead(Event):
+    """`file` is relative to the program's folder."""
+
+    name: str
+    file: str
+    source: str
+
+
 class SpanOpened(Event):
     """A stretch of work that the inferlet has named. Its `SpanClosed` has this event as its cause."""
 
@@ -306,6 +355,25 @@ class DistributionRead(Event):
     drawn: tuple[int, ...] = ()
     row: int = 0
     moment: int | None = None
+
+
+class LogitsCombined(Event):
+    """The softmax of a `formula` over the `operands`' names, and any draw from it. The guest appends that itself."""
+
+    formula: str
+    distribution: Distribution
+    operands: list[Operand]
+    choice: Choice | None
+    site: Site | None
+    moment: int | None = None
+
+
+class SteeringDefined(Event):
+    """For each of the `layers`, `data` has the float32 vector that is added to its output. Passes name it."""
+
+    name: int
+    layers: list[int]
+    data: bytes
 
 
 class VisibilityChanged(Event):
@@ -382,6 +450,7 @@ class PassSubmitted(Event):
     lane: int | None = None  # the queue, for a pass on pages that the guest manages itself
     pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
     moment: int | None = None
+    steering: int | None = None
 
 
 class CommandQueued(Event):
@@ -392,6 +461,7 @@ class CommandQueued(Event):
     name: str
     priority: Priority
     copy: tuple[int, int, int] | None = None
+    moves: list[tuple[int, int, int]] = []  # the copies of a compaction, in order
 
 
 class CommandEnded(Event):

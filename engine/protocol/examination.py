@@ -17,6 +17,9 @@ class Recipe(Struct, frozen=True):
     adapters: list[tuple[int, tuple[int, int] | None]] = []  # from an input on: a revision and a seed
     vectors: list[tuple[int, int]] = []  # an input, and the earlier one whose hidden state it is
     bulks: list[tuple[int, int]] = []  # ranges of at least BULK inputs that ran as one chunk, and will again
+    steering: list[
+        tuple[int, tuple[list[int], bytes] | None]
+    ] = []  # from an input on: layers, and their vectors
 
 
 class WholeVocabulary(Struct, frozen=True):

@@ -11,6 +11,7 @@ CONVERTED = "Pie Workbench"  # the place of the repositories that we have conver
 MAX_KV_TOKENS = 1 << 24
 MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
+MAX_FILES = 64 << 20  # bytes that one launch hands over
 MAX_THREADS = 512
 MAX_GPU_LAYERS = 9999
 MAX_SEED = 2**63 - 1
@@ -159,6 +160,35 @@ class Program(Struct, frozen=True):
     digest: str | None = None
 
 
+class InputFile(Struct, frozen=True):
+    argument: str  # the word of the arguments that stands for it
+    name: str
+    data: bytes
+
+
+class FileInfo(Struct, frozen=True):
+    """`digest` is the BLAKE3 hash of its bytes."""
+
+    argument: str
+    size: int
+    digest: str
+
+
+class Tool(Struct, frozen=True):
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON Schema
+
+
+class Supplies(Struct, frozen=True):
+    """What the launcher gives a Python run. The run's questions name `host`, by which the launcher knows them."""
+
+    host: int = 0
+    files: list[InputFile] = []
+    modules: list[str] = []  # the top-level names that it may ask for
+    tools: list[Tool] = []
+
+
 class ComponentInfo(Struct, frozen=True):
     """A component built against Pie's WIT. `digest` is the BLAKE3 hash of its bytes."""
 
@@ -187,7 +217,7 @@ class Parameter(Struct, frozen=True):
     """One parameter of an inferlet's `main`."""
 
     name: str
-    kind: Literal["str", "int", "float", "bool"]
+    kind: Literal["str", "int", "float", "bool", "file"]
     choices: list[Any] | None = None
     many: bool = False
     nullable: bool = False
@@ -230,6 +260,21 @@ class Distribution(Struct, frozen=True, gc=False):
     probs: list[float]
     entropy: float
     log_total: float | None = None  # a token's logit is this plus the logarithm of its probability
+
+
+class Operand(Struct, frozen=True, gc=False):
+    """Logits that went into a formula: what follows the first `length` tokens of a context.
+
+    With a `layer`, they come from that layer's hidden state there; without a context, from some other vector.
+    """
+
+    name: str
+    model: str
+    context: int | None
+    length: int
+    layer: int | None
+    distribution: Distribution
+    probs: list[float]  # that it gives the likeliest tokens of the result
 
 
 class Shaped(Struct, frozen=True, gc=False):

@@ -1,5 +1,6 @@
 """One context's pages, shared with its forks until one of them writes."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +37,31 @@ class PageTable:
         self._pool.release(self.pages[~kept].tolist())
         self.length -= PAGE_SIZE * (len(kept) - int(kept.sum()))
         self.pages = self.pages[kept]
+
+    def compact(self, kept: Mask) -> tuple[int, list[tuple[int, int, int]]]:
+        """Close up the slots that are not kept, or raise Shortfall and change nothing.
+
+        Returns how many pages stay in place, and the copies to make in their order, each within two pages.
+        """
+        pool, old, slots = self._pool, self.pages, kept.nonzero()[0]
+        pages, places = old[: pages_for(len(slots))].copy(), np.arange(len(slots))
+        written = np.unique(places[slots != places] // PAGE_SIZE).tolist()
+        shared = [index for index in written if pool.holders(old.item(index)) > 1]
+        pages[shared] = pool.allocate(len(shared)) if shared else []
+        sources, targets = (
+            own[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for own, at in ((old, slots), (pages, places))
+        )
+        starts = (np.diff(slots, prepend=-2) > 1) | (slots % PAGE_SIZE == 0) | (places % PAGE_SIZE == 0)
+        borders = [*starts.nonzero()[0].tolist(), len(slots)]
+        moves = [
+            (sources.item(low), targets.item(low), high - low) for low, high in itertools.pairwise(borders)
+        ]
+        moves = [move for move in moves if move[0] != move[1]]
+        for move in moves:
+            pool.note_copy(*move)
+        pool.release([*old[shared].tolist(), *old[len(pages) :].tolist()])
+        self.pages, self.length = pages, len(slots)
+        return min(shared, default=len(pages)), moves
 
     def grow(self, count: int) -> Growth | None:
         """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from engine.backend.chat import Conversation, Edit, Transcript
+from engine.backend.chat import Conversation, Edit, ToolCall, Transcript
 from engine.backend.shaping import Shaper
 from engine.backend.template import ChatError
 from engine.protocol import events
@@ -58,6 +58,9 @@ class Context(Sequence):
 
     @classmethod
     def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
+        if conversation.arguments.get("tools") and not model.backend.template.takes_tools:
+            text = f"The chat template of {model.name} ignores tools, so the model will not see them."
+            run.warn_once(f"tools on {model.name}", text)
         return cls._opened(run, model, _State(conversation), caller)
 
     @classmethod
@@ -104,7 +107,7 @@ class Context(Sequence):
     def export(self, name: str, caller: Caller) -> None:
         """It replaces an export of that name. Since the name shares the pages, nobody writes to them."""
         computed = self.computed(caller)
-        state = self._state(computed._replace(view=computed.view._replace(adapter=None)))
+        state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
         self.model.pool.export(name, Export(pages, None, state, len(self.tokens)))
         self.run.holdings_of(self.model, "pages").note("exported", pages, name)
@@ -115,9 +118,9 @@ class Context(Sequence):
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 
-    async def add_message(self, role: str, text: str, caller: Caller) -> Edit:
+    async def add_message(self, role: str, text: str, calls: list[ToolCall], caller: Caller) -> Edit:
         check_text(text)
-        return await self._converse(caller, self.model.backend.chat.add_message, role, text)
+        return await self._converse(caller, self.model.backend.chat.add_message, role, text, calls)
 
     async def open_answer(self, prefix: str | None, caller: Caller) -> Edit:
         if prefix is None and not self._conversation.answer_due(self.tokens):
@@ -170,7 +173,7 @@ class Context(Sequence):
         return _State(self._conversation, computed, bytes(self._picked), self._earlier)
 
     async def _converse(
-        self, caller: Caller, step: Callable[..., tuple[Conversation, Edit]], *arguments: str
+        self, caller: Caller, step: Callable[..., tuple[Conversation, Edit]], *arguments: object
     ) -> Edit:
         picked, hidden_end = self._picked[:], self.hidden_end
         picked[:hidden_end] = b"\1" * hidden_end  # tokenized anew, hidden text would come back in sight

@@ -159,6 +159,13 @@ class Examiner:
             backend.check_position(max(recipe.positions))
             if not all(0 <= index < count for index, _ in targets):
                 raise ValueError("the recipe has no such input")
+            for layer, values in (pair for each in plan.steerings if each for pair in each.layers.items()):
+                if (
+                    layer >= backend.layers
+                    or len(values) != backend.hidden_size
+                    or not np.isfinite(values).all()
+                ):
+                    raise ValueError("its steering does not fit this model")
             if recipe.vectors and not backend.has_embeddings:
                 raise ValueError("its hidden states cannot be fed back")
             adapters = {adapter[0]: self._revisions[adapter[0]] for _, adapter in recipe.adapters if adapter}

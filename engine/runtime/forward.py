@@ -25,6 +25,7 @@ from engine.scheduler.work import (
     Mask,
     Pass,
     Sight,
+    Steering,
     Vector,
     pages_for,
 )
@@ -73,6 +74,7 @@ class ForwardPass:
         self._last_length = 0
         self._adapter: Adapter | FileAdapter | None = None
         self._seed = 0
+        self.steering: Steering | None = None
         self._contents = _Contents(Charge(queue.run.allowance))
 
     def add_tokens(self, tokens: list[int], positions: list[int]) -> None:
@@ -236,7 +238,9 @@ class ForwardPass:
             np.array(values, np.int32) for values in (pages, contents.tokens, contents.positions)
         ]
         adapter = (self._adapter, self._seed) if self._adapter else None
-        inputs = Chunk(arrays[0], start, arrays[1], arrays[2], None, tuple(outputs), vectors, adapter)
+        inputs = Chunk(
+            arrays[0], start, arrays[1], arrays[2], None, tuple(outputs), vectors, adapter, self.steering
+        )
         self.queue.model.backend.check(inputs)
         return inputs
 

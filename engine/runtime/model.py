@@ -145,6 +145,19 @@ class ServedModel:
             writes=[target // PAGE_SIZE],
         )
 
+    def moving(self, moves: list[tuple[int, int, int]], owner: int, queue: int, priority: Priority) -> Task:
+        return Task(
+            partial(self.backend.move, moves),
+            name="compact slots",
+            moves=moves,
+            quick=True,
+            owner=owner,
+            queue=queue,
+            priority=LEVELS[priority],
+            reads=list({source // PAGE_SIZE for source, _, _ in moves}),
+            writes=list({target // PAGE_SIZE for _, target, _ in moves}),
+        )
+
     def note_freed(self, pages: list[int]) -> None:
         """The last command that needed them has ended. Its run may have ended before it."""
         self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
@@ -190,7 +203,7 @@ class ServedModel:
     def _announce(self, task: Task) -> None:
         emit, priority = self._journal.emit, list(LEVELS)[task.priority]
         task.event = event = emit(
-            CommandQueued(self.name, task.queue, task.name, priority, task.copy, run=task.owner)
+            CommandQueued(self.name, task.queue, task.name, priority, task.copy, task.moves, run=task.owner)
         )
         task.on_end.append(lambda: emit(CommandEnded(cause=event)))
 

@@ -9,18 +9,29 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.backend.adapter import FileAdapter
 from engine.protocol import events
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Event, Notice, Output, Vocabulary
-from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure, ResourceKind, Sender, Signature, Site
+from engine.protocol.values import (
+    MAX_BLOB,
+    MAX_MESSAGE,
+    Failure,
+    ResourceKind,
+    Sender,
+    Signature,
+    Site,
+    Supplies,
+)
 from engine.resources.allowance import Allowance
 from engine.resources.pool import Pool
 from engine.runtime import tape
+from engine.runtime.asks import Asks
 from engine.runtime.clock import Clock
 from engine.runtime.commons import Commons
 from engine.runtime.held import Letter, Watcher
@@ -35,7 +46,7 @@ from engine.sandbox.interface import Trap
 from engine.sandbox.native.fiber import Fiber
 from engine.sandbox.waiter import Waiter
 from engine.sandbox.wasi import Stream
-from engine.scheduler.work import EMBEDDED
+from engine.scheduler.work import EMBEDDED, Steering
 
 if TYPE_CHECKING:
     from engine.runtime.context import Context
@@ -47,6 +58,7 @@ SENT_BLOBS_LIMIT = 16 << 30
 _TOLD_SECONDS = 0.004  # shorter turns of a guest are added up, or each token would need an event
 _MAX_SITES = 100_000
 _MAX_FILE_NAME = 1024
+_T = TypeVar("_T")
 
 
 class Report(Struct):
@@ -56,6 +68,7 @@ class Report(Struct):
     is_text: bool = True  # or else JSON
     signature: Signature | None = None
     failure: Failure | None = None
+    files: list[str] = []
 
 
 class Caller(NamedTuple):
@@ -81,6 +94,9 @@ class Run:
         self.seed = seed
         self.describe_only = describe_only
         self.sender: Sender | None = None
+        self.supplies = Supplies()
+        self.asks = Asks(self)
+        self.values: dict[int, object] = {}  # the logits and vectors that the guest holds, by handle
         self.root = self  # whose limits it counts against
         self.parent: Run | None = None
         self.entry: tuple[str, str] | None = None  # for a child: its function, and the arguments as JSON
@@ -116,6 +132,7 @@ class Run:
         self._holdings: dict[Pool, Holdings] = {}
         self._tracers: dict[ServedModel, Tracer] = {}
         self._used_loras: set[FileAdapter] = set()
+        self._steerings: set[int] = set()  # that viewers know
         self._blob_bytes = 0
         self._untold = self._unbroken = 0.0
         self._sites: list[Site | None] = [None]
@@ -130,6 +147,7 @@ class Run:
         """Become a child, before starting."""
         self.parent, self.entry, self.ticket = parent, entry, ticket
         self.root, self.allowance, self.sender = parent.root, parent.allowance, parent.sender
+        self.supplies = replace(parent.supplies, files=[])
 
     def lineage(self) -> list["Run"]:
         """Itself, then the runs that it is under."""
@@ -154,7 +172,8 @@ class Run:
     @property
     def can_be_woken(self) -> bool:
         """By a timer, by its client or by the disk."""
-        return self.waiter.timed or self.mailbox.awaited or self.blobs.awaited or bool(self.unsaved)
+        awaited = self.mailbox.awaited or self.blobs.awaited or self.asks.awaited
+        return self.waiter.timed or awaited or bool(self.unsaved)
 
     def model(self, name: str | None) -> ServedModel:
         models = self.commons.models
@@ -227,6 +246,20 @@ class Run:
         if number not in self.handles:
             raise Trap(f"the inferlet used context {number}, which it does not hold")
         return self.handles[number]
+
+    def value(self, handle: int, kind: type[_T]) -> _T:
+        if not isinstance(value := self.values.get(handle), kind):
+            raise Trap(f"the inferlet used value {handle}, which it does not hold")
+        return value
+
+    def define_steering(self, steering: Steering) -> Steering:
+        """Tell viewers of it, before a pass names it."""
+        if steering.name not in self._steerings:
+            data = b"".join(values.tobytes() for values in steering.layers.values())
+            self.charge_output(len(data))
+            self._steerings.add(steering.name)
+            self.emit(events.SteeringDefined(steering.name, list(steering.layers), data))
+        return steering
 
     def intern_site(self, file: str, line: int) -> int:
         if len(self._sites) > _MAX_SITES:
@@ -378,6 +411,7 @@ class Run:
             self._holdings,
             self._tracers,
             self._used_loras,
+            self.values,
             self.mailbox.unread,
             self.blobs.unread,
         ):

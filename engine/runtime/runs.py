@@ -5,13 +5,15 @@ import secrets
 import traceback
 from collections.abc import Callable, Mapping
 
+from blake3 import blake3
+
 from engine.journal import Journal
 from engine.protocol.commands import Description, Launch
 from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
-from engine.protocol.values import MAX_MESSAGE, MAX_SEED, Failure, Program
+from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
 from engine.resources.pool import Exhausted
 from engine.runtime import tape
 from engine.runtime.commons import Commons
@@ -67,7 +69,11 @@ class Runs:
         if not 0 <= seed <= MAX_SEED:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
         program = await self.commons.programs.prepare(command.program, cause)
-        return Run(self.commons, command.program.name, program, command.arguments, seed)
+        if (size := sum(len(file.data) for file in command.supplies.files)) > MAX_FILES:
+            raise EngineError(f"The files have {size >> 20} MiB; the limit is {MAX_FILES >> 20}.")
+        run = Run(self.commons, command.program.name, program, command.arguments, seed)
+        run.supplies = command.supplies
+        return run
 
     def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
         if sum(run.root is parent.root for run in self._live.values()) > MAX_DESCENDANTS:
@@ -96,6 +102,11 @@ class Runs:
         started.debugged, started.origin = run.watcher is not None, origin
         started.instance, started.user = run.uuid, run.user
         started.connection = run.sender.connection if run.sender else None
+        started.files = [
+            FileInfo(each.argument, len(each.data), blake3(each.data).hexdigest())
+            for each in run.supplies.files
+        ]
+        started.tools = [tool.name for tool in run.supplies.tools]
         run.cause = run.emit(started, cause=cause)
         run.tape.add(tape.Header(tape.VERSION, program.build))
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
@@ -123,7 +134,7 @@ class Runs:
             await ended.wait()
         finally:
             self.fibers.kill(fiber)
-        return Description(run.report.signature, failure_of(run, fiber))
+        return Description(run.report.signature, failure_of(run, fiber), files=run.report.files)
 
     def stop(self, number: int) -> None:
         if number in self._live:

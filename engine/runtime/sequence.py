@@ -16,12 +16,13 @@ from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
 from engine.runtime.submissions import submission
 from engine.runtime.views import Trial, View, sight_of
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass, Steering, Vector
 
 MAX_TOKENS = 1 << 20
 MAX_RANGES = 4096
 
 _NO_TRIAL = Trial()
+_EMPTY = "the context is empty; add a message or fill in some text first"
 
 
 def check_length(length: int) -> None:
@@ -36,6 +37,12 @@ class Computed(NamedTuple):
     pages: Ints
     indices: Ints | None
     view: View
+
+
+class Attended(NamedTuple):
+    row: LogitRow
+    weights: Vector
+    indices: Ints  # the token in each of their slots
 
 
 class Sequence:
@@ -62,6 +69,8 @@ class Sequence:
         self._trial = 0  # slots at the table's end that hold none of the tokens
         self._ahead: deque[tuple[int, LogitRow]] | None = None  # those slots' tokens, and what follows each
         self._adapter_number: list[int] = []  # what it holds of the adapter pool
+        self._taps = False  # once a hidden state has been read, predictions keep theirs
+        self._attended: Attended | None = None
         if source:
             self._table.share(source.pages, self._slots_before(self._computed))
             run.note_holding(model.pool)
@@ -69,6 +78,10 @@ class Sequence:
     @property
     def hidden_end(self) -> int:
         return self._view.hidden[-1][1] if self._view.hidden else 0
+
+    @property
+    def steering(self) -> Steering | None:
+        return self._view.steering
 
     def emit(self, event: events.Event, caller: Caller) -> None:
         """Each event of a context is caused by the one before it."""
@@ -85,7 +98,7 @@ class Sequence:
         return Computed(self.tokens[:], self._table.pages, self._indices, self._view)
 
     def inherit(self, parent: "Sequence") -> None:
-        self.priority, self.last_event = parent.priority, parent.last_event
+        self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
         self._hold_adapter(parent._adapter_number)
 
     def note_pages(self, keep: int, caller: Caller) -> None:
@@ -108,7 +121,7 @@ class Sequence:
             raise ValueError(f"tokens {start} to {end} are not a range of the context's {len(self.tokens)}")
         stop = max(min(end, self._computed), start)
         if not hidden and self._slots_before(stop) - self._slots_before(start) < stop - start:
-            raise ValueError(f"some of tokens {start} to {end} were in pages that have been dropped")
+            raise ValueError(f"some of tokens {start} to {end} have been dropped")
         view = self._view.with_range(start, end, hidden)
         if len(view.hidden) > MAX_RANGES:
             raise ValueError(f"a context can have {MAX_RANGES:,} separate hidden ranges")
@@ -128,13 +141,25 @@ class Sequence:
         self._change_view(self._view._replace(adapter=(self.run.lora(self.model, name), 0)), caller)
         self._hold_adapter([])
 
+    def set_steering(self, steering: Steering | None, caller: Caller) -> None:
+        self._change_view(self._view._replace(steering=steering), caller)
+
+    def compact(self, caller: Caller) -> int:
+        """Give back the slots of all hidden tokens, and say how many pages fewer it holds."""
+        kept, before = self._settle_hidden(self._slots_seen, caller), len(self._table.pages)
+        if not kept.all():
+            indices = self._slot_indices(self._computed)
+            keep, moves = self._table.compact(kept)
+            self._indices = indices[kept]
+            if keep < before:
+                self.note_pages(keep, caller)
+            if moves:
+                self.model.submit(self.model.moving(moves, self.run.id, self.id, self.priority))
+        return before - len(self._table.pages)
+
     def drop_hidden(self, caller: Caller) -> int:
         """Give back the full pages whose tokens are all hidden, and say how many."""
-        self._flush(len(self.tokens) - 1, caller)
-        kept = self._pages_seen(self._view)
-        if self._past_views and (self._pages_seen(self._past_views[0][1]) & ~kept).any():
-            self._flush(len(self.tokens), caller)  # the last token was added while it could see them
-            kept = self._pages_seen(self._view)
+        kept = self._settle_hidden(self._pages_seen, caller)
         indices = self._slot_indices(self._computed)
         if not kept.all():
             self._table.keep(kept)
@@ -145,7 +170,7 @@ class Sequence:
     def logits(self, caller: Caller, trial: Trial = _NO_TRIAL) -> list[LogitRow]:
         """What follows the last token, and then each token of `trial`, which `keep_trial` must end."""
         if not (length := len(self.tokens)):
-            raise ValueError("the context is empty; add a message or fill in some text first")
+            raise ValueError(_EMPTY)
         if self._trial:
             self.keep_trial(0, caller)
         if self._computed == length:
@@ -154,9 +179,27 @@ class Sequence:
             self._drop_slots(length - 1, caller)
         if self._past_views:
             self._limit_past_views(length - 1)
-            others = [end for end, view in self._past_views if view.adapter != self._view.adapter]
+            others = [end for end, view in self._past_views if view.wiring != self._view.wiring]
             self._flush(max(others, default=0), caller)
         return self._submit(length, caller, trial)
+
+    def tapped(self, caller: Caller) -> LogitRow:
+        """What follows the last token, with its `layers`."""
+        self._taps = True
+        return self.logits(caller)[0]
+
+    def attended(self, caller: Caller) -> Attended:
+        """Where the last token looks. It runs in a pass of its own, again if need be."""
+        if not (length := len(self.tokens)):
+            raise ValueError(_EMPTY)
+        self.keep_trial(0, caller)
+        if not (self._attended and self._computed == length and self._attended.row is self._cached_row()):
+            self._drop_slots(length - 1, caller)
+            self._limit_past_views(length - 1)
+            self._flush(length - 1, caller)
+            indices, weights = self._slot_indices(length), Vector()
+            self._attended = Attended(self._submit(length, caller, _NO_TRIAL, weights)[0], weights, indices)
+        return self._attended
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """What follows the last token. One pass serves for as long as the tokens come as foreseen."""
@@ -179,12 +222,20 @@ class Sequence:
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
+    def _settle_hidden(self, seen: Callable[[View], Mask], caller: Caller) -> Mask:
+        """Compute what still needs the hidden tokens, and give what is `seen` from then on."""
+        self._flush(len(self.tokens) - 1, caller)
+        if self._past_views and (seen(self._past_views[0][1]) & ~seen(self._view)).any():
+            self._flush(len(self.tokens), caller)  # the last token was added while it could see them
+        return seen(self._view)
+
+    def _slots_seen(self, view: View) -> Mask:
+        return view.visible(self._slot_indices(self._computed))
+
     def _pages_seen(self, view: View) -> Mask:
         """A partly filled one counts in any case."""
         full, seen = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
-        seen[:full] = (
-            view.visible(self._slot_indices(self._computed)[: full * PAGE_SIZE]).reshape(-1, PAGE_SIZE).any(1)
-        )
+        seen[:full] = self._slots_seen(view)[: full * PAGE_SIZE].reshape(-1, PAGE_SIZE).any(1)
         return seen
 
     def _cached_row(self) -> LogitRow | None:
@@ -192,7 +243,11 @@ class Sequence:
             return None  # its page has been dropped
         write = self._table.last_write
         row = self.model.logits.get(write) if write else None
-        return row if row and row.conditions == _conditions(self._view) else None
+        return (
+            row
+            if row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
+            else None
+        )
 
     def _change_view(self, view: View, caller: Caller) -> None:
         if len(self._past_views) >= MAX_RANGES // 16:  # or they could fill the engine's memory
@@ -239,17 +294,19 @@ class Sequence:
             self.note_pages(len(self._table.pages), caller)
 
     def _flush(self, end: int, caller: Caller) -> None:
-        """Submit the pending tokens up to `end`, in a pass for each adapter that they were added under."""
+        """Submit the pending tokens up to `end`, in a pass for each adapter and steering that they were added under."""
         self.keep_trial(0, caller)
         while self._computed < end:
             views, stop = [*self._past_views, (end, self._view)], 0
             for stop_of_view, view in views:
-                if view.adapter != views[0][1].adapter:
+                if view.wiring != views[0][1].wiring:
                     break
                 stop = stop_of_view
             self._submit(min(stop, end), caller, _NO_TRIAL)
 
-    def _submit(self, end: int, caller: Caller, trial: Trial) -> list[LogitRow]:
+    def _submit(
+        self, end: int, caller: Caller, trial: Trial, attention: Vector | None = None
+    ) -> list[LogitRow]:
         """One pass. Returns the rows of its last own token, if it has any, and of the trial's."""
         model, table, first, start = self.model, self._table, self._computed, self._table.length
         tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
@@ -272,12 +329,23 @@ class Sequence:
         masked = any(view.hidden for _, view in views) or not trial.is_chain
         sight = sight_of(self._slot_indices(end), start, views, trial) if masked else None
         view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
+        taps = self._taps and not trial.tokens
         inputs = Chunk(
-            table.pages, start, np.array(tokens, np.int32), positions, None, outputs, None, view.adapter
+            table.pages,
+            start,
+            np.array(tokens, np.int32),
+            positions,
+            None,
+            outputs,
+            None,
+            view.adapter,
+            view.steering,
+            taps,
+            attention,
         )
         model.backend.check(inputs)
         pass_id = next(self.run.commons.ids.passes)
-        rows = [LogitRow(pass_id, index) for index in outputs]
+        rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
         level = LEVELS[self.priority]
         work = Pass(

@@ -32,6 +32,8 @@ def submission(
         event.flips = masks.flips(work.sight, start, len(tokens), work.cuts)
     if inputs.adapter:
         event.adapter = inputs.adapter[0].revision, inputs.adapter[1]
+    if inputs.steering:
+        event.steering = inputs.steering.name
     if inputs.vectors:
         event.vectors = [vector.write for vector in inputs.vectors if vector]
     return event

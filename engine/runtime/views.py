@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.backend.adapter import Adapter, FileAdapter
-from engine.scheduler.work import Ints, Mask, Sight
+from engine.scheduler.work import Ints, Mask, Sight, Steering
 
 
 class View(NamedTuple):
@@ -15,6 +15,12 @@ class View(NamedTuple):
 
     hidden: tuple[tuple[int, int], ...] = ()  # ranges of tokens, in order and apart
     adapter: tuple[Adapter | FileAdapter, int] | None = None  # with its seed
+    steering: Steering | None = None
+
+    @property
+    def wiring(self) -> object:
+        """What all tokens of a pass must have in common."""
+        return self.adapter, self.steering
 
     def with_range(self, start: int, end: int, hidden: bool) -> "View":
         pieces = [(low, min(high, start)) for low, high in self.hidden] + [(start, end)] * hidden

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from engine.protocol.values import Priority, WriteId
@@ -40,6 +41,20 @@ class Vector:
     name: int = field(default_factory=lambda: random.getrandbits(64))  # unlike `write`, no other engine's
 
 
+@dataclass(frozen=True)
+class Steering:
+    """What is added to the outputs of some layers. Its name is a hash of that."""
+
+    name: int
+    layers: dict[int, Floats] = field(compare=False)
+
+    @classmethod
+    def of(cls, layers: dict[int, Floats]) -> "Steering":
+        layers = dict(sorted(layers.items()))
+        content = b"".join(layer.to_bytes(4) + values.tobytes() for layer, values in layers.items())
+        return cls(int.from_bytes(blake3(content).digest(6)), layers)
+
+
 @dataclass(eq=False, slots=True)
 class LogitRow:
     """What follows one input. `due` turns true once a batch that fills `values` has formed."""
@@ -51,6 +66,7 @@ class LogitRow:
     hidden: Vector | None = None  # set if the hidden state is wanted too
     lasting: bool = True  # or else only the readouts of its own batch need it
     conditions: object = None  # in a cache: what else it depends on, besides its slot
+    layers: Vector | None = None  # set if every layer's output is wanted too
 
 
 class Chunk(NamedTuple):
@@ -68,6 +84,9 @@ class Chunk(NamedTuple):
     outputs: tuple[int, ...] = ()
     vectors: Sequence[Vector | None] | None = None  # one for each input; set where the token is EMBEDDED
     adapter: tuple[Any, int] | None = None  # with the seed of its perturbation
+    steering: Steering | None = None
+    taps: bool = False  # its outputs' rows want their `layers`
+    attention: Vector | None = None  # for a single input: gets its weights, by layer, head and slot
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -134,6 +153,9 @@ class Pass(Work):
             tuple(index - low for index in wanted),
             whole.vectors and whole.vectors[low:high],
             whole.adapter,
+            whole.steering,
+            whole.taps,
+            whole.attention,
         )
         return chunk, rows
 
@@ -146,6 +168,7 @@ class Task(Work):
     deliver: Callable[[Any], None] = lambda _: None
     name: str = ""
     copy: tuple[int, int, int] | None = None  # source cell, target cell, slots
+    moves: list[tuple[int, int, int]] = field(default_factory=list)  # several of those
     event: int = 0  # that told viewers of it
     quick: bool = False  # what depends on it may join its batch
     lasting: bool = False  # its effect is outside the engine, so it runs even if nobody is left to see it

@@ -18,6 +18,7 @@ _ON_A_RUN = (
     *(commands.Stop, commands.SendMessage, commands.SendBlob, commands.CloseInput, commands.SetPriority),
     *(commands.SetBreakpoints, commands.Pause, commands.Resume, commands.ReadCalls, commands.ReadTasks),
     *(commands.ReadScopes, commands.ReadChildren, commands.Evaluate, commands.Execute),
+    *(commands.AnswerTool, commands.AnswerModule),
 )
 _THE_SERVERS_OWN = (commands.Subscribe, commands.Cancel, commands.TouchWorkers)
 

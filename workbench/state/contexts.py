@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Contexts:
     def __init__(self, run: "RunState", models: Mapping[str, ModelInfo], traces: Traces) -> None:
         self.by_id: dict[int, Branch] = {}
+        self.steerings: dict[int, tuple[list[int], bytes]] = {}
         self._run = run
         self._models = models
         self._traces = traces
@@ -61,7 +62,7 @@ class Contexts:
                 branch.toggle_hidden(event.start, event.end)
 
     def submit(self, event: events.PassSubmitted) -> Trace:
-        trace, row = self._traces.add(event), 0
+        trace, row = self._traces.add(event, self.steerings), 0
         self._checked.pop(self.by_id[event.queue], None)
         for context, first, count in event.places or [
             (event.queue, event.position, len(event.tokens) - event.trial)

@@ -26,7 +26,7 @@ class Reckoning:
 
     def __init__(self, model: str, start: Write | None, unrun: list[Token], short: bool = False) -> None:
         """A `short` recipe ends with its input, and may round differently for it."""
-        self.recipe = recipe = Recipe(model, [], [], [], [], [], [])
+        self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
         self._start = start
         self._bases: dict[Trace, int] = {}  # where each pass's inputs begin
         self._counts = _needed(start)
@@ -101,6 +101,7 @@ class Reckoning:
         )
         recipe.bulks.extend((base + low, base + high) for low, high in trace.bulks if high <= count)
         _change(recipe.adapters, base, event.adapter, None)
+        _change(recipe.steering, base, trace.steering, None)
         for row in sorted({0, *(row for row, _ in event.flips or () if row < count)}):
             _change(recipe.flips, base + row, self._edges(Write(trace, row)), [])
         if trace.vectors:

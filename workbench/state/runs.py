@@ -153,6 +153,8 @@ class RunState:
                 pieces = self._contexts.pieces(event.model)
                 pieces.known.update(zip(event.ids, event.pieces, strict=True))
                 pieces.special.update(event.special)
+            case events.SteeringDefined():
+                self._contexts.steerings[event.name] = event.layers, event.data
             case events.ContextOpened():
                 self._contexts.open(event)
             case events.Output():

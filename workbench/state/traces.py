@@ -2,6 +2,7 @@
 
 import weakref
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -53,6 +54,7 @@ class Trace:
     whole: bool  # every pass that it names is known
     inputs: "list[Token | None]"
     bulks: tuple[tuple[int, int], ...] = ()  # the ranges of its rows that ran as large chunks
+    steering: tuple[list[int], bytes] | None = None  # as in a recipe
     heir: "Branch | None" = None  # the last context that went on from it
 
     @property
@@ -79,7 +81,7 @@ class Traces:
         trace = self._traces.get(pass_id)
         return Write(trace, row) if trace else None
 
-    def add(self, event: PassSubmitted) -> Trace:
+    def add(self, event: PassSubmitted, steerings: Mapping[int, tuple[list[int], bytes]]) -> Trace:
         after = event.after and self.write(*event.after)
         whole = bool(after or not event.after)
         spans = [(after, event.cached)]
@@ -90,5 +92,8 @@ class Traces:
         whole &= len(vectors) == len(event.vectors)
         depth = after.depth + 1 if after else 0
         trace = Trace(event, after, spans, vectors, depth, whole, [None] * len(event.tokens))
+        if event.steering is not None:
+            trace.steering = steerings.get(event.steering)
+            trace.whole &= bool(trace.steering)
         self._traces[event.pass_id] = trace
         return trace

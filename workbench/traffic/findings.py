@@ -114,7 +114,11 @@ class Findings:
         if len(self._digests) + len(self._prefixes) > _KEPT_PREFIXES:
             self._digests.clear()
             self._prefixes.clear()
-        repeated, first, conditions = 0, None, (event.model, event.adapter, event.position - event.cached)
+        repeated, first, conditions = (
+            0,
+            None,
+            (event.model, event.adapter, event.steering, event.position - event.cached),
+        )
         for slot, token in enumerate(event.tokens, event.cached + 1):
             digest = hash((digest, token, conditions))
             if not slot % _PREFIX_STEP:

@@ -159,8 +159,11 @@ class Traffic:
 
     def _queue(self, event: events.CommandQueued, run: "RunState") -> None:
         self.scheduling.queue(event, self.lane(run, event.queue, event.model, run.context(event.queue)))
-        if event.copy and (pool := self.pools.get(event.model)):
-            pool.copy(*event.copy, run, event.time)
+        if pool := self.pools.get(event.model):
+            for source, target, count in [event.copy] if event.copy else event.moves:
+                pool.copy(source, target, count, run, event.time)
+                if event.moves:  # they come in order, and the last one into a page ends what it holds
+                    pool.page(target // pool.info.page_size).filled = target % pool.info.page_size + count
 
     def _change_priority(self, event: events.PriorityChanged, run: "RunState") -> None:
         if lane := run.activity.lanes.get(event.queue):

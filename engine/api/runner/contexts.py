@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 
 from engine.api.runner.refusals import refusable
-from engine.backend.chat import Conversation
+from engine.backend.chat import Conversation, ToolCall
 from engine.backend.shaping import Rules
 from engine.protocol.values import Priority, Sampler
 from engine.resources.pool import Exhausted
 from engine.runtime import decoding
-from engine.runtime.context import Context
+from engine.runtime.context import Context, check_text
 from engine.runtime.run import Run
 from engine.runtime.views import Trial
 from engine.sandbox.interface import Interface
@@ -60,8 +60,10 @@ def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int
 
 @interface.function
 @refusable
-async def message(run: Run, context: int, role: str, text: str, caller: RawCaller) -> RawEdit:
-    return (await run.context(context).add_message(role, text, run.caller(caller)))[:2]
+async def message(run: Run, context: int, role: str, text: str, calls: str, caller: RawCaller) -> RawEdit:
+    check_text(calls)
+    parsed = msgspec.json.decode(calls, type=list[ToolCall]) if calls else []
+    return (await run.context(context).add_message(role, text, parsed, run.caller(caller)))[:2]
 
 
 @interface.function
@@ -115,6 +117,12 @@ def set_hidden(run: Run, context: int, start: int, end: int, hidden: bool, calle
 @refusable
 def drop_hidden(run: Run, context: int, caller: RawCaller) -> int:
     return run.context(context).drop_hidden(run.caller(caller))
+
+
+@interface.function
+@refusable
+def compact(run: Run, context: int, caller: RawCaller) -> int:
+    return run.context(context).compact(run.caller(caller))
 
 
 @interface.function

@@ -22,13 +22,9 @@ def names(run: Run) -> list[str]:
 @refusable
 def find(run: Run, name: str | None) -> tuple[Any, ...]:
     model = run.model(name)
-    return (
-        model.name,
-        PAGE_SIZE,
-        len(model.tokenizer.pieces),
-        model.tokenizer.stop_ids,
-        list(model.backend.loras),
-    )
+    backend, tokenizer = model.backend, model.tokenizer
+    shape = backend.layers, backend.heads, backend.hidden_size
+    return model.name, PAGE_SIZE, len(tokenizer.pieces), tokenizer.stop_ids, list(backend.loras), shape
 
 
 @interface.function

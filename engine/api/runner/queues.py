@@ -12,7 +12,7 @@ from engine.api.runner.contexts import RawCaller, RawSampler, checked_sampler
 from engine.api.runner.refusals import refusable
 from engine.backend.adapter import Settings
 from engine.protocol.values import Priority, ResourceKind
-from engine.runtime import adapters
+from engine.runtime import adapters, vectors
 from engine.runtime.forward import ForwardPass
 from engine.runtime.holdings import Holdings
 from engine.runtime.queue import Queue
@@ -38,6 +38,7 @@ class _Pass(Struct):
     top: int
     hidden: tuple[list[int], list[int]]  # pointers, indices
     adapter: tuple[int, int] | str | None  # pointer and seed, or a LoRA's name
+    steer: list[tuple[int, vectors.Terms]] = []
 
 
 def _holdings(run: Run, pool: RawPool) -> Holdings:
@@ -127,6 +128,8 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     elif wanted.adapter:
         work.set_adapter(wanted.adapter[0])
         work.set_seed(wanted.adapter[1])
+    for layer, terms in wanted.steer:
+        work.steering = vectors.steering(run, queue.model, work.steering, layer, terms)
     outputs = work.execute(run.caller(caller))
     done = Result.of_all([outputs, queue.synchronize()])  # a debugger may hold the outputs
     return _ticket(run, done, lambda: (outputs.tokens, outputs.distributions, outputs.entropies))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
@@ -20,7 +21,10 @@ interface = Interface("workbench:runner/runtime")
 
 @interface.function
 def get_launch(run: Run) -> tuple[Any, ...]:
-    return run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, run.describe_only, run.entry
+    supplies, run.supplies = run.supplies, replace(run.supplies, files=[])  # the tape has them from now on
+    given = msgspec.json.encode(supplies).decode() if supplies.host or supplies.files else ""
+    facts = run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, run.describe_only, run.entry
+    return *facts, given
 
 
 @interface.function

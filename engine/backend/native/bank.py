@@ -88,14 +88,14 @@ class Picks(NamedTuple):
     of_outputs: int
 
 
-def attach(context: int, graph: int, projections: list[Projection], banks: Sequence[Picks]) -> None:
+def attach(
+    context: int, splicer: ggml.Splicer, projections: list[Projection], banks: Sequence[Picks]
+) -> None:
     """Turn each `W x` into `W x + B[slot] A[slot] x`."""
-    nodes = ggml.nodes(graph)
-    places: list[float] = list(range(len(nodes)))
     for each in projections:
         if not (own := [picks for picks in banks if each.target in picks.bank.pairs]):
             continue
-        node = tensor_at(nodes[each.node])
+        node = tensor_at(splicer.nodes[each.node])
         total = ggml.mul_mat(context, node.src[0], node.src[1])
         tensor_at(total).op_params = node.op_params  # its precision
         rows, delta = node.ne[1], 0
@@ -106,10 +106,5 @@ def attach(context: int, graph: int, projections: list[Projection], banks: Seque
             low = ggml.mul_mat_id(context, down, inputs, slots)
             total = ggml.add(context, total, delta) if delta else total
             delta = ggml.reshape_2d(context, ggml.mul_mat_id(context, up, low, slots), each.outputs, rows)
-        ggml.expand(graph, total)
-        ggml.expand(graph, delta)
-        # The node itself becomes the sum, since later nodes point to it.
-        node.op, node.src[0], node.src[1] = ggml.op("ADD"), total, delta
-        node.op_params[:] = [0] * len(node.op_params)
-        places += [each.node - 0.5] * (ggml.node_count(graph) - len(places))
-    ggml.reorder(graph, np.argsort(places, kind="stable"))
+        splicer.put_before(each.node, total, delta)
+        ggml.become(node, "ADD", total, delta)

@@ -7,10 +7,9 @@ from typing import Any
 import llama_cpp.llama_cpp as llama
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from engine.backend.adapter import Matrices, Target
-from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, Shape, lay_out, within_window
+from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, addends, cells_of, lay_out, within_window
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
@@ -57,7 +56,7 @@ class Decoder:
         self._context = new_context(weights, cells_for(pages), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         self._graph = PagedGraph(self._context)
-        self._form: tuple[Shape, list[int], Probe | None] | None = None  # of the graph in use
+        self._form: object = None  # of the graph in use
         self._causal = True
         self._window = weights.window
         self._cell_positions = np.zeros(llama.llama_n_ctx(self._context) if weights.window else 0, np.int32)
@@ -92,6 +91,9 @@ class Decoder:
         self.paired_head = self._graph.head_size if weights.rotates_neighbours else None
         self.has_embeddings = self._graph.hidden_size == weights.input_size
         self.hidden = self._graph.hidden  # of the last `forward`, for the same rows as its logits
+        self.tapped = self._graph.tapped
+        self.layers, self.heads = self._graph.layers, self._graph.heads
+        self.hidden_size, self.has_attention = self._graph.hidden_size or 0, self._graph.has_attention
 
     def close(self) -> None:
         llama.llama_free(self._context)
@@ -108,6 +110,11 @@ class Decoder:
         layout = lay_out(chunks, self._graph.has_row_lists, step)
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
+        if any(chunk.steering or chunk.taps for chunk in chunks):
+            taps = any(chunk.taps for chunk in chunks)
+            layout = layout._replace(steering=addends(chunks, self.hidden_size), taps=taps)
+        if self._graph.probe == "attention":
+            self._graph.given = np.resize(cells_of(chunks[0]), layout.shape.width).astype(np.int32)
         if self._window:
             self._cell_positions[layout.write_cells] = layout.positions
             layout = layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
@@ -123,28 +130,53 @@ class Decoder:
             raise OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
         return logits
 
-    def probe(self, chunk: Chunk, slots: list[int] | None, probe: Probe, cells: NDArray[np.intp]) -> Floats:
-        """For a single input: each layer's logits, or its attention by layer and head over the `cells` that it sees."""
-        graph = self._graph
-        graph.probe = probe
+    def attend(self, chunk: Chunk, slots: list[int] | None) -> tuple[Floats, Floats]:
+        """For a single input: what `forward` gives, and its attention by layer, head and slot."""
+        if not self.has_attention:
+            raise self._unusual("attention")
+        logits, graph = self._probe(chunk, slots, "attention"), self._graph
+        hidden = np.zeros(chunk.start + 1, bool) if chunk.mask is None else ~chunk.mask[0]
+        far = hidden
+        if self._window:
+            far = hidden | (chunk.positions[0] - self._cell_positions[cells_of(chunk)] >= self._window)
+        pairs = zip(graph.scores, graph.sliding, strict=True)
+        return logits, np.stack([layer.weights(far if slides else hidden) for layer, slides in pairs])
+
+    def lens(self, chunk: Chunk, slots: list[int] | None) -> Floats:
+        """For a single input: each layer's logits."""
+        self._probe(chunk, slots, "lens")
+        if not (lens := self._graph.lens):
+            raise self._unusual("lens")
+        return ggml.borrow(lens, ggml.tensor_at(lens).ne[1]).copy()
+
+    def head(self, states: Floats) -> Floats:
+        """The logits that these would give as the last layer's outputs."""
+        parts = []
+        for low in range(0, len(states), PAGE_SIZE):
+            self._graph.given = given = np.ascontiguousarray(states[low : low + PAGE_SIZE])
+            zeros = np.zeros(len(given), np.int32)  # on page 0, which stays as it is since no layer runs
+            chunk = Chunk(zeros[:1], 0, zeros, zeros, None, tuple(range(len(given))))
+            parts.append(self._probe(chunk, None, "head").copy())
+        return np.concatenate(parts)
+
+    def _probe(self, chunk: Chunk, slots: list[int] | None, probe: Probe) -> Floats:
+        self._graph.probe = probe
         try:
-            self.forward([chunk], slots)
+            return self.forward([chunk], slots)
         finally:
-            graph.probe = None
-        if probe == "lens" and graph.lens:
-            return ggml.borrow(graph.lens, ggml.tensor_at(graph.lens).ne[1]).copy()
-        if probe == "attention" and graph.scores and graph.layout:
-            columns, far = cells - graph.layout.shape.first_cell, None
-            if self._window:
-                far = chunk.positions[0] - self._cell_positions[cells] >= self._window
-            pairs = zip(graph.scores, graph.sliding, strict=True)
-            return np.stack([layer.weights(columns, far if slides else None) for layer, slides in pairs])
-        raise EngineError(f"The {probe} of {self._weights.path.name} cannot be read: its graph is unusual.")
+            self._graph.probe = self._graph.given = None
+
+    def _unusual(self, what: str) -> EngineError:
+        return EngineError(f"The {what} of {self._weights.path.name} cannot be read: its graph is unusual.")
+
+    def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Each is a source cell, a target cell and a count."""
+        self._graph.move_cells(moves)
+        for source, target, count in moves if self._window else ():
+            self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
 
     def copy(self, source: int, target: int, count: int) -> None:
-        """`source` and `target` are cells."""
-        self._graph.copy_cells(source, target, count)
-        self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
+        self.move([(source, target, count)])
 
     def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
         self._form = None
@@ -155,7 +187,9 @@ class Decoder:
 
     def _prepare(self, layout: Layout) -> None:
         self._graph.layout = layout
-        if (form := (layout.shape, layout.banks, self._graph.probe)) != self._form:
+        if (
+            form := (layout.shape, layout.banks, self._graph.probe, *layout.steering, layout.taps)
+        ) != self._form:
             # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
             # since the mask is ours.
             self._form, self._causal = form, not self._causal

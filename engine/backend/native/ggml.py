@@ -58,6 +58,9 @@ _set_output = bind("ggml_set_output", None, c_void_p)
 _sum = bind("ggml_sum", c_void_p, c_void_p, c_void_p)
 mul_mat = bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
 add = bind("ggml_add", c_void_p, *[c_void_p] * 3)
+cont = bind("ggml_cont", c_void_p, *[c_void_p] * 2)
+get_rows = bind("ggml_get_rows", c_void_p, *[c_void_p] * 3)
+permute = bind("ggml_permute", c_void_p, c_void_p, c_void_p, *[c_int] * 4)
 concat = bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 mul_mat_id = bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
 reshape_2d = bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
@@ -123,9 +126,31 @@ def add_total(context: int, graph: int, tensor: int) -> int:
     return add_output(graph, _sum(context, tensor))
 
 
-def reorder(graph: int, order: np.ndarray) -> None:
-    array = np.ctypeslib.as_array((c_size_t * len(order)).from_address(_nodes(graph)))
-    array[:] = array[order]
+def become(node: Tensor, operation: str, *sources: int) -> None:
+    """Change what a node computes. The nodes that point to it need no change."""
+    node.op = op(operation)
+    node.src[:] = [*sources, *[None] * (len(node.src) - len(sources))]
+    node.op_params[:] = [0] * len(node.op_params)
+
+
+class Splicer:
+    """Adds nodes in the middle of a graph. Indices are those of `nodes`, from before any was added."""
+
+    def __init__(self, graph: int, nodes: list[int]) -> None:
+        self.graph = graph
+        self.nodes = nodes
+        self._places: list[float] = list(range(len(nodes)))
+
+    def put_before(self, index: int, *tensors: int) -> None:
+        """With all that they need and the graph lacks."""
+        for tensor in tensors:
+            expand(self.graph, tensor)
+        self._places += [index - 0.5] * (node_count(self.graph) - len(self._places))
+
+    def finish(self) -> None:
+        if len(self._places) > len(self.nodes):
+            array = np.ctypeslib.as_array((c_size_t * len(self._places)).from_address(_nodes(self.graph)))
+            array[:] = array[np.argsort(self._places, kind="stable")]
 
 
 class Allocation:
@@ -157,6 +182,15 @@ def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
 
 def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     _get(tensor, _address(values), offset, values.nbytes)
+
+
+def host_rows(tensor: int) -> np.ndarray | None:
+    """A matrix's own memory, as rows of bytes, unless it is a device's."""
+    found = tensor_at(tensor)
+    if not _is_host(found.buffer):
+        return None
+    memory = (c_char * (found.nb[1] * found.ne[1])).from_address(found.data)
+    return np.ndarray((found.ne[1], found.nb[1]), np.uint8, memoryview(memory))
 
 
 def borrow(tensor: int, rows: int) -> np.ndarray:

@@ -6,7 +6,7 @@ decode, after llama.cpp has filled its inputs and before any copy to a device, a
 """
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from engine.backend.adapter import Geometry, Target
 from engine.backend.layout import Layout
-from engine.backend.native import bank, ggml, probes
+from engine.backend.native import bank, ggml, probes, residual
 from engine.backend.native.bank import Bank, Picks, Projection, geometry_of
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
@@ -32,7 +32,7 @@ _KNOWN_INPUTS = (
     "self_kq_mask",
 )
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
-_OUR_TENSORS = 12
+_OUR_TENSORS = 16
 
 
 class Unpageable(Exception):
@@ -49,6 +49,7 @@ class _Landmarks:
     positions: tuple[int, int] | None = None  # node, source
     logits: int = -1
     hidden: int | None = None  # the output of the final norm
+    layers: list[int] = field(default_factory=list)  # their outputs
     projections: list[Projection] = field(default_factory=list)
 
 
@@ -60,6 +61,12 @@ class PagedGraph:
         self.probe: probes.Probe | None = None
         self.scores: list[probes.Scores] = []  # what that has added to the graph
         self.lens = 0
+        self.given: np.ndarray | None = None  # for a probe: the cells to score, or the head's inputs
+        self.layers = self.heads = 0  # no layers: their outputs cannot be found
+        self.has_attention = True
+        self._given = self._outputs = 0
+        self._addends: dict[int, int] = {}  # by layer
+        self._taps: list[int] = []
         self.sliding: list[bool] = []  # by layer
         self.has_row_lists = False
         self.geometry: Geometry | None = None  # None: adapters do not fit this model
@@ -71,7 +78,9 @@ class PagedGraph:
         self._buffer_types: dict[int, int] = {}  # by layer
         layers = llama.llama_model_n_layer(llama.llama_get_model(context))
         self._room = _OUR_TENSORS + layers * bank.TENSORS_PER_LAYER
-        self._room += layers * probes.TENSORS_PER_LAYER + probes.TENSORS_OF_HEAD
+        self._room += (
+            layers * (probes.TENSORS_PER_LAYER + residual.TENSORS_PER_LAYER) + probes.TENSORS_OF_HEAD
+        )
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
         self._pool: set[int] = set()
@@ -122,6 +131,10 @@ class PagedGraph:
     def hidden(self, row: int) -> Floats:
         return _row(self._hidden, row)
 
+    def tapped(self, row: int) -> Floats:
+        """Every layer's output for one output."""
+        return np.array([_row(tensor, row) for tensor in self._taps])
+
     def stayed_finite(self) -> bool:
         """For a decode with adapters. An overflow that could spoil the pool reaches the last layer's attention."""
         return bool(np.isfinite(_row(self._total, 0)).all())
@@ -132,13 +145,21 @@ class PagedGraph:
             for cell in cells:
                 ggml.write(tensor, zeros, cell * len(zeros))
 
-    def copy_cells(self, source: int, target: int, count: int) -> None:
+    def move_cells(self, moves: Sequence[tuple[int, int, int]]) -> None:
+        """Each is a source, a target and a count. No source may be an earlier one's target."""
         # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
+        sources, targets = (
+            np.concatenate([np.arange(m[end], m[end] + m[2]) for m in moves]) for end in (0, 1)
+        )
         for tensor in self._pool:
+            if len(moves) > 1 and (rows := ggml.host_rows(tensor)) is not None:
+                rows[targets] = rows[sources]
+                continue
             stride = tensor_at(tensor).nb[1]
-            buffer = np.empty(count * stride, np.uint8)
-            ggml.read(tensor, buffer, source * stride)
-            ggml.write(tensor, buffer, target * stride)
+            for source, target, count in moves:
+                buffer = np.empty(count * stride, np.uint8)
+                ggml.read(tensor, buffer, source * stride)
+                ggml.write(tensor, buffer, target * stride)
 
     def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:
@@ -177,6 +198,11 @@ class PagedGraph:
             self._near_mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
         for index, slides in zip(marks.attention, marks.sliding, strict=True):
             self._rewire(tensor_at(nodes[index]), layout, self._near_mask if slides else self._mask)
+        self._extend(context, ggml.Splicer(graph, nodes), marks, layout)
+
+    def _extend(self, context: int, splicer: ggml.Splicer, marks: _Landmarks, layout: Layout) -> None:
+        """With adapters, steering, taps and a probe."""
+        graph, nodes, tokens = splicer.graph, splicer.nodes, len(layout.tokens)
         self._picks = {
             sign: Picks(
                 self.banks[sign],
@@ -185,13 +211,25 @@ class PagedGraph:
             )
             for sign in layout.banks
         }
+        bank.attach(context, splicer, marks.projections if self._picks else [], list(self._picks.values()))
+        self._addends = {
+            layer: residual.steer(context, splicer, marks.layers[layer]) for layer in layout.steering
+        }
+        if layout.taps:
+            self._outputs = ggml.add_input(context, graph, ggml.I32, len(layout.outputs) or 1)
+            self._taps = [residual.tap(context, splicer, index, self._outputs) for index in marks.layers]
+        splicer.finish()
         if self._picks:
-            bank.attach(context, graph, marks.projections, list(self._picks.values()))
             self._total = ggml.add_total(context, graph, nodes[marks.attention[-1]])
         if self.probe == "attention":
-            self.scores = probes.add_scores(context, graph, [nodes[index] for index in marks.attention])
+            self._given = ggml.add_input(context, graph, ggml.I32, layout.shape.width)
+            self.scores = probes.add_scores(
+                context, graph, [nodes[index] for index in marks.attention], self._given
+            )
         elif self.probe == "lens":
             self.lens = probes.add_lens(context, graph, nodes, self._logits)
+        elif self.probe == "head":
+            self._given = residual.cut_off(context, graph, nodes, marks.layers[-1])
 
     def _rewire(self, node: ggml.Tensor, layout: Layout, mask: int) -> None:
         """Shapes and offsets may change only here: some backends cache a graph once it has run."""
@@ -227,7 +265,8 @@ class PagedGraph:
                 self.has_row_lists = bool(node.src[_ROWS])
                 parts = [tensor_at(node.src[source]).ne for source in (_QUERY, _KEYS, _VALUES)]
                 widths.add(tuple(part[0] * part[2] for part in parts))
-                self.head_size = parts[0][0]
+                self.head_size, self.heads = parts[0][0], parts[0][2]
+                self.has_attention &= not node.src[probes.SINKS]
             elif projection := Projection.of(index, node):
                 marks.projections.append(projection)
             elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(b"cache_"):
@@ -235,7 +274,9 @@ class PagedGraph:
                 self._pool.add(node.view_src)
                 cache = tensor_at(node.view_src)
                 self._buffer_types[int(cache.name.rpartition(b"l")[2])] = ggml.buffer_type(cache.buffer)
-            if node.name == b"result_output":
+            if probes.LAYER_OUTPUT.fullmatch(node.name) and not node.view_src:
+                marks.layers.append(index)
+            elif node.name == b"result_output":
                 marks.logits = index
             elif node.name == b"result_norm":
                 marks.hidden, self.hidden_size = index, node.ne[0]
@@ -252,6 +293,9 @@ class PagedGraph:
         # Both kinds of layer call their mask the same. That of the sliding ones is made second, so lies higher.
         masks = [tensor_at(nodes[index]).src[_MASK] for index in marks.attention]
         self.sliding = marks.sliding = [mask == max(masks) for mask in masks]
+        self.layers = (
+            len(marks.layers) if len(marks.layers) == len(marks.attention) and self.hidden_size else 0
+        )
         marks.stores = list(stores.values())
         marks.projections = [each for each in marks.projections if each.target[0] in self._buffer_types]
         self.projections = {each.target: each for each in marks.projections}
@@ -274,6 +318,13 @@ class PagedGraph:
                 slots = np.maximum(sign * layout.slots, 0)
                 ggml.write(picks.of_tokens, slots)
                 ggml.write(picks.of_outputs, slots[layout.outputs or [-1]])
+        for layer, rows in layout.steering.items():
+            whole = tensor_at(self._addends[layer]).ne[1] == len(rows)
+            ggml.write(self._addends[layer], rows if whole else rows[layout.outputs or [-1]])
+        if layout.taps:
+            ggml.write(self._outputs, np.array(layout.outputs or [len(layout.tokens) - 1], np.int32))
+        if self.given is not None:
+            ggml.write(self._given, self.given)
         ggml.write(self._mask, layout.mask)
         if layout.near_mask is not None:
             ggml.write(self._near_mask, layout.near_mask)

@@ -12,51 +12,51 @@ from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
 
-Probe = Literal["attention", "lens"]
+Probe = Literal["attention", "lens", "head"]  # the last runs only what follows the layers
 
-TENSORS_PER_LAYER, TENSORS_OF_HEAD = 1, 16  # what a probe adds to a graph, at most
-_QUERY, _KEYS, _SINKS = 0, 1, 4  # sources of a flash-attention node
-_LAYER_OUTPUT = re.compile(rb"l_out-\d+")
+TENSORS_PER_LAYER, TENSORS_OF_HEAD = 4, 16  # what a probe adds to a graph, at most
+_QUERY, _KEYS, SINKS = 0, 1, 4  # sources of a flash-attention node
+LAYER_OUTPUT = re.compile(rb"l_out-\d+")
 _ROW_WISE = ("RMS_NORM", "NORM", "MUL", "ADD", "MUL_MAT", "SCALE", "UNARY")
 
 
 class Scores(NamedTuple):
-    """One layer's products of the query with every key in view."""
+    """One layer's products of the query with the keys that were asked for, and some padding."""
 
     tensor: int
     scale: float
     cap: float
 
-    def weights(self, columns: NDArray[np.intp], hidden: NDArray[np.bool_] | None = None) -> Floats:
-        """By head, over the keys in `columns`. Those that are `hidden` get none."""
+    def weights(self, hidden: NDArray[np.bool_]) -> Floats:
+        """By head and key. Those that are `hidden` get none."""
         width, _, heads, _ = tensor_at(self.tensor).ne
         products = np.empty((heads, width), np.float32)
         ggml.read(self.tensor, products)
-        scores = products[:, columns] * self.scale
+        scores = products[:, : len(hidden)] * self.scale
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
-        if hidden is not None:
-            scores[:, hidden] = -np.inf
+        scores[:, hidden] = -np.inf
         weights: Floats = np.exp(scores - scores.max(1, keepdims=True))
         weights /= weights.sum(1, keepdims=True)
         return weights
 
 
-def add_scores(context: int, graph: int, attention: list[int]) -> list[Scores]:
-    """Flash attention never stores its weights, so the products are computed again. Empty if that would not do."""
+def add_scores(context: int, graph: int, attention: list[int], cells: int) -> list[Scores]:
+    """Flash attention never stores its weights, so the products are computed again, for the input `cells`."""
     found = []
     for node in map(tensor_at, attention):
-        if node.src[_SINKS]:
-            return []
         scale, _, cap = (ctypes.c_float * 3).from_buffer(node.op_params)
-        product = ggml.mul_mat(context, node.src[_KEYS], node.src[_QUERY])
+        view = tensor_at(node.src[_KEYS])
+        keys = ggml.get_rows(context, view.view_src, cells)
+        keys = ggml.reshape_3d(context, keys, view.ne[0], view.ne[2], tensor_at(cells).ne[0])
+        product = ggml.mul_mat(context, ggml.permute(context, keys, 0, 2, 1, 3), node.src[_QUERY])
         found.append(Scores(ggml.add_output(graph, product), scale, cap))
     return found
 
 
 def add_lens(context: int, graph: int, nodes: list[int], logits: int) -> int:
     """Repeat all that follows the last layer, on every layer's output. Gives the tensor, or 0 if it cannot."""
-    layers = [node for node in nodes if _LAYER_OUTPUT.fullmatch(tensor_at(node).name)]
+    layers = [node for node in nodes if LAYER_OUTPUT.fullmatch(tensor_at(node).name)]
     if not layers:
         return 0
     stack = functools.reduce(lambda left, right: ggml.concat(context, left, right, 1), layers)

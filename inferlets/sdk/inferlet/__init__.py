@@ -11,8 +11,10 @@ if not TYPE_CHECKING and sys.platform != "wasi":
 from inferlet._adapter import Adapter
 from inferlet._context import Context
 from inferlet._drafts import Drafter
+from inferlet._files import File
 from inferlet._generation import Generation
 from inferlet._host import ChatError, OutOfResources
+from inferlet._logits import Logits
 from inferlet._messages import (
     Subscription,
     broadcast,
@@ -26,7 +28,10 @@ from inferlet._messages import (
 from inferlet._model import Distribution, Model, model, models
 from inferlet._queue import Output, Queue
 from inferlet._resources import Embedding, Page, export, exports, release
+from inferlet._results import log, progress
 from inferlet._runs import RunFailed, launch, map, plot, span
+from inferlet._tools import ToolError, call, tools
+from inferlet._vectors import Vector
 
 __all__ = [
     "Adapter",
@@ -35,7 +40,9 @@ __all__ = [
     "Distribution",
     "Drafter",
     "Embedding",
+    "File",
     "Generation",
+    "Logits",
     "Model",
     "OutOfResources",
     "Output",
@@ -43,14 +50,19 @@ __all__ = [
     "Queue",
     "RunFailed",
     "Subscription",
+    "ToolError",
+    "Vector",
     "broadcast",
+    "call",
     "export",
     "exports",
     "launch",
+    "log",
     "map",
     "model",
     "models",
     "plot",
+    "progress",
     "receive",
     "receive_blob",
     "release",
@@ -59,4 +71,5 @@ __all__ = [
     "span",
     "store",
     "subscribe",
+    "tools",
 ]

@@ -1,19 +1,22 @@
 """`Context`: a sequence of tokens that the model can continue."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
 from typing import Any, Literal, Self
 
-from wit_world.imports import contexts
+from wit_world.imports import contexts, values
 
-from inferlet import _checks, _host, _loop, _random, _sites
+from inferlet import _checks, _host, _loop, _random, _sites, _tools
 from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._drafts import Drafter, DraftFunction
 from inferlet._generation import Generation, Generator
+from inferlet._logits import Logits, leaf
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_options
 from inferlet._queue import Priority, checked_priority
 from inferlet._sequence import Sequence
+from inferlet._vectors import Vector, checked_layer, floats, held, terms_of
 
 
 class Context:
@@ -93,12 +96,20 @@ class Context:
         """Add a tool's result."""
         self._message("tool", text)
 
-    def assistant(self, text: str, open: bool = False) -> None:
-        """Add an answer. With `open`, it is only the start of one, for the model to go on with."""
+    def assistant(
+        self, text: str = "", open: bool = False, *, tool_calls: Iterable[Mapping[str, Any]] = ()
+    ) -> None:
+        """Add an answer. With `open`, it is only the start of one, for the model to go on with.
+
+        Each of `tool_calls` has a `name` and `arguments`. The `tool` messages that follow answer them in order.
+        """
+        calls = _tools.checked_calls(tool_calls)
+        if open and calls:
+            raise ValueError("an open answer cannot have tool_calls")
         if open:
             self._sequence.claim().edit(contexts.open_answer, _checks.text("text", text), _sites.caller())
         else:
-            self._message("assistant", text)
+            self._message("assistant", text, calls)
 
     def fill(self, text: str) -> None:
         """Add raw text. Unlike in a message, the spelling of a special token becomes that token."""
@@ -133,12 +144,26 @@ class Context:
         self._set_hidden(start, end, True)
 
     def reveal(self, start: int = 0, end: int | None = None) -> None:
-        """Undo `hide` for `tokens[start:end]`, unless their pages have been dropped."""
+        """Undo `hide` for `tokens[start:end]`, unless they have been dropped."""
         self._set_hidden(start, end, False)
 
     def drop_hidden(self) -> int:
         """Give back the pages whose tokens are all hidden, and say how many those were."""
         return _host.patiently(contexts.drop_hidden, self._sequence.claim().handle, _sites.caller())
+
+    def compact(self) -> int:
+        """Move the visible tokens' slots together, give back the rest, and say by how many pages it has shrunk."""
+        return _host.patiently(contexts.compact, self._sequence.claim().handle, _sites.caller())
+
+    def steer(self, layer: int, vector: Vector | None, scale: float = 1.0) -> None:
+        """Add `scale * vector` to that layer's output, for the tokens added from now on and the next prediction.
+
+        It replaces the layer's earlier vector, and None takes that off.
+        """
+        terms = [] if vector is None else terms_of("vector", vector, _checks.real("scale", scale, -math.inf))
+        _host.patiently(
+            values.steer, self._sequence.claim().handle, checked_layer(layer), terms, _sites.caller()
+        )
 
     def use_adapter(self, adapter: Adapter | str | None, seed: int = 0) -> None:
         """Apply an adapter to the tokens added from now on, and to the next prediction.
@@ -168,6 +193,21 @@ class Context:
     def distribution(self, top_k: int = 32) -> Coroutine[Any, Any, Distribution]:
         """The model's distribution over the next token."""
         return self._distribution(_checks.integer("top_k", top_k, 1), _sites.site())
+
+    def logits(self) -> Coroutine[Any, Any, Logits]:
+        """A handle on the logits of the next token."""
+        return self._logits(_sites.site())
+
+    def hidden(self, layer: int = -1) -> Coroutine[Any, Any, Vector]:
+        """That layer's output for the last token, before any final norm."""
+        return self._hidden(checked_layer(layer), _sites.site())
+
+    def attention(
+        self, layer: int | None = None, head: int | None = None
+    ) -> Coroutine[Any, Any, list[float]]:
+        """The weight that the last token gives each of `tokens`: in that layer and head, or else their mean."""
+        head = None if head is None else _checks.integer("head", head)
+        return self._attention(None if layer is None else checked_layer(layer), head, _sites.site())
 
     def score(self, text: str | Iterable[int]) -> Coroutine[Any, Any, list[float]]:
         """The log-probability of each token of `text`, or of each id, as a continuation, in one pass.
@@ -249,7 +289,7 @@ class Context:
         caller = _sites.caller(site)
         twin = await self._sequence.scratch(caller)
         try:
-            twin.open_turn(caller)
+            twin.claim().open_turn(caller)
             if not twin.tokens:
                 twin.edit(contexts.fill, "", caller)  # BOS, if the model has one
             tokens = _host.call(contexts.tokenize_next, twin.handle, text) if isinstance(text, str) else text
@@ -257,11 +297,29 @@ class Context:
         finally:
             twin.close()
 
-    def _message(self, role: Literal["system", "user", "assistant", "tool"], text: str) -> None:
-        self._sequence.claim().message(role, _checks.text("text", text), _sites.caller())
+    def _message(
+        self, role: Literal["system", "user", "assistant", "tool"], text: str, calls: str = ""
+    ) -> None:
+        self._sequence.claim().message(role, _checks.text("text", text), calls, _sites.caller())
 
     async def _distribution(self, top_k: int, site: int) -> Distribution:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
         ticket = await sequence.ticket(contexts.distribution, top_k, caller)
         return Distribution(*await sequence.result(ticket))
+
+    async def _logits(self, site: int) -> Logits:
+        caller = _sites.caller(site)
+        sequence = self._sequence.claim().open_turn(caller)
+        return leaf(await sequence.ticket(values.logits, caller), sequence.model, sequence.random)
+
+    async def _hidden(self, layer: int, site: int) -> Vector:
+        caller = _sites.caller(site)
+        sequence = self._sequence.claim().open_turn(caller)
+        handle = await sequence.result(await sequence.ticket(values.hidden, layer, caller))
+        return held(handle, sequence.model, sequence.random)
+
+    async def _attention(self, layer: int | None, head: int | None, site: int) -> list[float]:
+        caller = _sites.caller(site)
+        sequence = self._sequence.claim().open_turn(caller)
+        return floats(await sequence.result(await sequence.ticket(values.attention, layer, head, caller)))

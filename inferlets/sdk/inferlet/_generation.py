@@ -25,6 +25,7 @@ class Generation(str):
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    _span: tuple[int, int, int]  # its context, and its tokens there
 
 
 class Generator:
@@ -43,6 +44,8 @@ class Generator:
             pass
         result = Generation("".join(self._chunks))
         result.ids, result.logprobs, result.finish_reason = self._ids, self._logprobs, self._reason
+        end = len(self._sequence.tokens)
+        result._span = self._sequence.handle, max(end - len(self._ids), 0), end
         return result
 
     async def stream(self, stride: int) -> AsyncIterator[str]:

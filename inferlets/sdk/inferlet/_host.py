@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TypeVar, TypeVarTuple
 
 from componentize_py_types import Err
-from wit_world.imports import contexts, queues, runtime
+from wit_world.imports import contexts, queues, runtime, values
 from wit_world.imports.types import Problem
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -38,6 +38,7 @@ _EXCEPTIONS = {
 
 # A finalizer can run in the middle of anything, so it only leaves a note here.
 dead_contexts: list[int] = []
+dead_values: list[int] = []
 dead_items: list[tuple[tuple[str, queues.Kind], int]] = []  # pool and pointer
 
 
@@ -46,6 +47,10 @@ def free_dead() -> None:
         dead = dead_contexts[:]
         del dead_contexts[: len(dead)]
         contexts.close(dead)
+    if dead_values:
+        dead = dead_values[:]
+        del dead_values[: len(dead)]
+        values.free(dead)
     while dead_items:
         pool, pointer = dead_items.pop()
         queues.free(pool, [pointer])

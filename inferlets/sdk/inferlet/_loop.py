@@ -34,6 +34,9 @@ class Task(asyncio.Task[Any]):
         # Unlike the number, the path does not depend on which task happened to run first.
         self.path: tuple[int, ...] = next_name()
         self.names = itertools.count()
+        self.used: dict[
+            int, int
+        ] = {}  # contexts that it or its tasks have used since a row was logged, and from where
         self.parent = weakref.ref(parent) if (parent := current_task()) else None
         if hooks.on_task:
             hooks.on_task(self)

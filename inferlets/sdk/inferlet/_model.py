@@ -31,6 +31,7 @@ class Model:
         self.name = found.name
         self.page_size = found.page_size
         self.vocab_size = found.vocabulary_size
+        self.layers, self.heads, self.hidden_size = found.shape
         self._stop_ids = frozenset(found.stop_ids)
         self._loras = tuple(found.loras)
 

@@ -14,6 +14,7 @@ from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_sampler
 from inferlet._resources import Embedding, Page
+from inferlet._vectors import Vector, checked_steering
 
 Priority = Literal["low", "normal", "high"]
 
@@ -75,6 +76,7 @@ class Queue:
         hidden: Mapping[int, Embedding] | None = None,
         adapter: Adapter | str | None = None,
         seed: int = 0,
+        steer: Mapping[int, Vector] | None = None,
     ) -> asyncio.Future[Output]:
         """Submit a pass at once. Await the result only if you need it.
 
@@ -118,6 +120,7 @@ class Queue:
             else checked_lora(adapter, seed)
             if isinstance(adapter, str)
             else (Adapter._pointer_of("adapter", adapter, model), checked_seed(seed)),
+            "steer": checked_steering({} if steer is None else steer),
         }
         return _loop.promise(
             lambda: _host.patiently(queues.forward, self._queue, json.dumps(description), caller), _output

@@ -6,13 +6,13 @@ import json
 import math
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from wit_world.imports import runtime
 
-from inferlet import _checks, _host, _loop, _random, _sites
+from inferlet import _checks, _host, _loop, _random, _results, _sites
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -59,7 +59,7 @@ async def map(
 ) -> list[_Result]:
     """Await `function(item)` for each item, at most `limit` at a time. The results are in the items' order.
 
-    The first exception cancels the rest.
+    The first exception cancels the rest. The outermost `map` reports the run's progress.
     """
     if not callable(function):
         raise TypeError(f"function must be an async function, not {type(function).__name__}")
@@ -70,25 +70,28 @@ async def map(
     async def one(item: _Item) -> _Result:
         if not inspect.isawaitable(call := function(item)):
             raise TypeError(f"function must be an async function, but it returned a {type(call).__name__}")
-        return await call
+        result = await call
+        count()
+        return result
 
     # A task for each item, made in order, so that its random numbers do not depend on what finished first.
     tasks: list[asyncio.Task[_Result]] = []
     running: set[asyncio.Task[_Result]] = set()
-    try:
-        for item in items:
-            tasks.append(asyncio.create_task(one(item)))
-            running.add(tasks[-1])
-            if len(running) == limit:
-                done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                for task in done:
-                    task.result()
-        return await asyncio.gather(*tasks)
-    except BaseException:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        raise
+    with _results.counting(len(items) if isinstance(items, Sized) else None) as count:
+        try:
+            for item in items:
+                tasks.append(asyncio.create_task(one(item)))
+                running.add(tasks[-1])
+                if len(running) == limit:
+                    done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
+            return await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            raise
 
 
 def plot(name: str, value: float, step: float | None = None) -> None:

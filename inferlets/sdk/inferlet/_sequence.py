@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from wit_world.imports import contexts, runtime
 
-from inferlet import _host, _loop
+from inferlet import _host, _loop, _results
 from inferlet._model import Model
 from inferlet._random import Stream
 
@@ -44,6 +44,7 @@ class Sequence:
         """Begin a call that may change the context."""
         self.check_free()
         self.claims += 1
+        _results.note_use(self.handle, len(self.tokens))
         return self
 
     def close(self) -> None:
@@ -93,8 +94,8 @@ class Sequence:
         self.tokens[keep:] = added
         return bool(added)
 
-    def message(self, role: str, text: str, caller: Caller) -> None:
-        self.edit(contexts.message, role, text, caller)
+    def message(self, role: str, text: str, calls: str, caller: Caller) -> None:
+        self.edit(contexts.message, role, text, calls, caller)
         self.turn_may_be_due = role in ("user", "tool")
 
     def open_turn(self, caller: Caller) -> Self:

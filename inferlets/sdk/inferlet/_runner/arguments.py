@@ -1,6 +1,7 @@
 """Command-line flags as values for `main`. (argparse would add milliseconds to every launch.)"""
 
 import difflib
+from collections.abc import Callable
 from typing import Any
 
 from inferlet._runner.signature import Parameter
@@ -36,6 +37,13 @@ def parse(parameters: list[Parameter], arguments: list[str]) -> dict[str, Any]:
     return values
 
 
+def replace_files(parameters: list[Parameter], values: dict[str, Any], find: Callable[[str], Any]) -> None:
+    """Put what `find` gives in place of each word that stands for a file."""
+    for parameter in parameters:
+        if parameter.kind == "file" and (value := values.get(parameter.name)) is not None:
+            values[parameter.name] = list(map(find, value)) if parameter.many else find(value)
+
+
 def _is_switch(parameter: Parameter) -> bool:
     return parameter.kind == "bool" and not parameter.many
 
@@ -60,7 +68,7 @@ def _groups(arguments: list[str], flags: list[str]) -> list[tuple[str, list[str]
 
 def _value(parameter: Parameter, words: list[str]) -> Any:
     if parameter.many:
-        if parameter.kind != "str":
+        if parameter.kind not in ("str", "file"):
             words = [part.strip() for word in words for part in word.split(",")]
         return [_item(parameter, word) for word in words]
     if not words and _is_switch(parameter):

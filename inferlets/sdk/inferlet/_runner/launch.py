@@ -18,7 +18,7 @@ from wit_world.imports import runtime
 from inferlet import _random, _sites
 from inferlet._debugger import server
 from inferlet._loop import Loop
-from inferlet._runner import arguments, failures, signature
+from inferlet._runner import arguments, failures, signature, supplies
 
 _WARM_UP = '"""Doc."""\nasync def main(a: int = 1, b: list[str] | None = None) -> str:\n    return f"{a}"\n'
 
@@ -89,7 +89,11 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
         values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
     if launch.describe:
         described = [vars(parameter) for parameter in parameters]
-        return {"signature": {"doc": ast.get_docstring(tree) or "", "parameters": described}}
+        files: list[str] = []
+        arguments.replace_files(parameters, values, files.append)
+        return {"signature": {"doc": ast.get_docstring(tree) or "", "parameters": described}, "files": files}
+    supplies.take(launch.supplies, parameters, values)
+    launch.supplies = ""
     random.seed(launch.seed)
     _random.run_stream = _random.Stream(launch.seed)
     _sites.user_files.add(launch.program)

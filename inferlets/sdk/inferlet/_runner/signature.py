@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _KINDS = ("str", "int", "float", "bool")
-_SUPPORTED = "str, int, float, bool, Literal[...], list[T] or T | None"
+_SUPPORTED = "str, int, float, bool, File, Literal[...], list[T] or T | None"
 
 
 class SignatureError(Exception):
@@ -91,6 +91,11 @@ def _parameter(argument: ast.arg, default: ast.expr | None, names: dict[str, ast
             f"main's parameter {argument.arg!r} has the type {ast.unparse(argument.annotation)}; use {_SUPPORTED}",
             argument.lineno,
         ) from None
+    if parameter.kind == "file" and (parameter.default or parameter.default_code):
+        text = (
+            f"main's parameter {argument.arg!r} is a file that the user picks, so it can default only to None"
+        )
+        raise SignatureError(text, argument.lineno)
     return parameter
 
 
@@ -112,6 +117,8 @@ def _apply(node: ast.expr, parameter: Parameter, names: dict[str, ast.expr]) -> 
     match node:
         case ast.Name(name) if name in _KINDS:
             parameter.kind = name
+        case ast.Name("File") | ast.Attribute(attr="File"):
+            parameter.kind = "file"
         case ast.Name(name) if name in names:
             _apply(names[name], parameter, names)
         case ast.Constant(str(code)):

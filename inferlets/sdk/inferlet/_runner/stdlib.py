@@ -35,9 +35,7 @@ def _why_missing(name: str) -> str:
         if name in _NATIVE.split()
         else "Installed packages are out of reach, and native ones"
     )
-    return (
-        f"{what} cannot run in the WebAssembly sandbox. An inferlet has the standard library and `inferlet`"
-    )
+    return f"{what} cannot run in the WebAssembly sandbox. An inferlet has the standard library, `inferlet` and the modules beside it"
 
 
 class _Finder(importlib.abc.Loader):

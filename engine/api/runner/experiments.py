@@ -1,0 +1,60 @@
+"""`workbench:runner/experiments`: rows of results, progress, tools and sibling modules."""
+
+from typing import Any
+
+import msgspec
+
+from engine.api.runner.contexts import RawCaller
+from engine.api.runner.refusals import refusable
+from engine.protocol.events import Logged, RunProgress
+from engine.protocol.values import MAX_MESSAGE
+from engine.runtime.run import Run
+from engine.sandbox.interface import Interface
+
+interface = Interface("workbench:runner/experiments")
+
+_DEEPEST, _MOST_SPANS = 32, 256
+
+
+def _check(value: Any, depth: int = 0) -> None:
+    """It must fit an event."""
+    if depth > _DEEPEST:
+        raise ValueError(f"a row can be nested {_DEEPEST} deep")
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        raise ValueError("a whole number in a row must fit 64 bits")
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check(inner, depth + 1)
+
+
+@interface.function
+@refusable
+def log(run: Run, text: str, spans: list[tuple[int, int, int]], caller: RawCaller) -> None:
+    if len(text) > MAX_MESSAGE:
+        raise ValueError(f"the row has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
+    try:
+        _check(row := msgspec.json.decode(text, type=dict[str, Any]))
+    except RecursionError:
+        raise ValueError(f"a row can be nested {_DEEPEST} deep") from None
+    run.charge_output(len(text) + 16)
+    who = run.caller(caller)
+    run.emit(Logged(row, spans[:_MOST_SPANS], who.site), who)
+
+
+@interface.function
+def progress(run: Run, done: int, total: int | None) -> None:
+    run.charge_output(8)
+    run.emit(RunProgress(done, total))
+
+
+@interface.function
+@refusable
+def call_tool(run: Run, name: str, arguments: str, caller: RawCaller) -> int:
+    ticket = run.asks.call_tool(name, arguments, run.caller(caller))
+    run.commons.journal.flush()  # the guest may have nothing else to do until the answer comes
+    return ticket
+
+
+@interface.function
+@refusable
+async def import_module(run: Run, name: str) -> tuple[str, str] | None:
+    return await run.asks.import_module(name)

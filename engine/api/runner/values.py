@@ -1,0 +1,87 @@
+"""`workbench:runner/values`: logits and hidden states that stay in the engine, attention, and steering."""
+
+import base64
+
+import msgspec
+import numpy as np
+
+from engine.api.runner.contexts import RawCaller, checked_sampler
+from engine.api.runner.refusals import refusable
+from engine.backend.formulas import Formula
+from engine.runtime import combining, vectors
+from engine.runtime.run import Run
+from engine.runtime.vectors import Terms
+from engine.sandbox.interface import Interface
+
+interface = Interface("workbench:runner/values")
+interface.untaped.add("free")  # when garbage is collected differs in a replay
+
+
+@interface.function
+def free(run: Run, handles: list[int]) -> None:
+    for handle in handles:
+        run.values.pop(handle, None)
+
+
+@interface.function
+@refusable
+def logits(run: Run, context: int, caller: RawCaller) -> int:
+    return combining.of_context(run.context(context), run.caller(caller))
+
+
+@interface.function
+@refusable
+def head(run: Run, model: str, terms: Terms) -> int:
+    return combining.of_vector(run, run.model(model), terms)
+
+
+@interface.function
+@refusable
+def ask(run: Run, text: str, caller: RawCaller) -> int:
+    formula = msgspec.json.decode(text, type=Formula)
+    formula.sampler = checked_sampler(msgspec.structs.astuple(formula.sampler)[:5])
+    if formula.sampler.top_k < 0 or (formula.question == "sample" and formula.number == 1):
+        raise ValueError("the draw is out of range")
+    return combining.Question(run, formula, run.caller(caller)).ticket
+
+
+@interface.function
+@refusable
+def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> int:
+    return vectors.hidden(run.context(context), layer, run.caller(caller))
+
+
+@interface.function
+@refusable
+def attention(run: Run, context: int, layer: int | None, head: int | None, caller: RawCaller) -> int:
+    return vectors.attention(run.context(context), layer, head, run.caller(caller))
+
+
+@interface.function
+@refusable
+def make_vector(run: Run, model: str, data: str) -> int:
+    return vectors.make(run, run.model(model), base64.b64decode(data))
+
+
+@interface.function
+@refusable
+def read_vector(run: Run, terms: Terms) -> str:
+    return vectors.encoded(vectors.summed(run, terms))
+
+
+@interface.function
+@refusable
+def dot(run: Run, left: Terms, right: Terms) -> float:
+    one, other = (vectors.summed(run, terms).astype(np.float64) for terms in (left, right))
+    if len(one) != len(other):
+        raise ValueError(f"vectors of {len(one)} and {len(other)} values do not go together")
+    return float(one @ other)
+
+
+@interface.function
+@refusable
+def steer(run: Run, context: int, layer: int, terms: Terms, caller: RawCaller) -> None:
+    target = run.context(context)
+    target.set_steering(
+        vectors.steering(run, target.model, target.steering, layer, terms), run.caller(caller)
+    )

@@ -1,0 +1,116 @@
+"""The user's own functions, as tools: their definitions, and calls whose arguments are checked against those."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from engine.protocol.errors import EngineError
+from engine.protocol.values import Tool
+
+Function = Callable[..., Any]
+
+
+def _parameters(name: str, function: Function) -> type[msgspec.Struct]:
+    fields: list[Any] = []
+    hints = typing.get_type_hints(function, include_extras=True) if inspect.isroutine(function) else {}
+    for each in inspect.signature(function).parameters.values():
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            field = each.name, hints.get(each.name, Any)
+            fields.append(field if each.default is each.empty else (*field, each.default))
+    return msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
+
+
+def _inlined(schema: Any, definitions: Mapping[str, Any], depth: int = 0) -> Any:
+    """Without references, which chat templates cannot follow."""
+    if depth > 64:
+        raise TypeError("a parameter's type refers to itself")
+    if isinstance(schema, list):
+        return [_inlined(each, definitions, depth + 1) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if isinstance(reference := schema.get("$ref"), str):
+        target = {key: value for key, value in definitions[reference].items() if key != "title"}
+        schema = target | {key: value for key, value in schema.items() if key != "$ref"}
+    return {key: _inlined(value, definitions, depth + 1) for key, value in schema.items()}
+
+
+def _convert(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's and torch's
+        return value.tolist()
+    raise TypeError(f"its result holds a {type(value).__name__}, which is not JSON")
+
+
+class Toolbox:
+    """A tool's docstring is its description, and its annotations give its schema."""
+
+    def __init__(self, functions: Mapping[str, Function] | Iterable[Function] = ()) -> None:
+        named = (
+            functions.items()
+            if isinstance(functions, Mapping)
+            else [(getattr(f, "__name__", ""), f) for f in functions]
+        )
+        self.definitions: list[Tool] = []
+        self._tools: dict[str, tuple[Function, type[msgspec.Struct]]] = {}
+        for name, function in named:
+            if not (callable(function) and str(name).isidentifier()) or name in self._tools:
+                raise EngineError(
+                    f"A tool must be a function with a name of its own, and {function!r} is not."
+                )
+            try:
+                parameters = _parameters(name, function)
+                (schema,), definitions = msgspec.json.schema_components([parameters], ref_template="{name}")
+                self.definitions.append(
+                    Tool(name, inspect.getdoc(function) or "", _inlined(schema, definitions))
+                )
+            except (TypeError, ValueError, NameError) as error:
+                raise EngineError(f"The parameters of the tool {name} must be JSON values: {error}") from None
+            self._tools[name] = function, parameters
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Toolbox":
+        """Run a Python file. Its tools are those in `__all__`, or else the public functions that it defines."""
+        name = f"_pie_tools_{path.stem}"
+        loader = SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_loader(name, loader)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        if (folder := str(path.absolute().parent)) not in sys.path:
+            sys.path.append(folder)  # for its own imports; last, so that it shadows nothing of ours
+        try:
+            exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
+        except (Exception, SystemExit) as error:
+            lines = [
+                frame.lineno
+                for frame in traceback.extract_tb(error.__traceback__)
+                if frame.filename == str(path)
+            ]
+            reason = getattr(error, "strerror", None) if not lines else None
+            place = f", line {lines[-1]}" if lines else ""
+            raise EngineError(f"Cannot load the tools of {path}{place}: {reason or repr(error)}") from None
+        own = [
+            key for key, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == name
+        ]
+        names = vars(module).get("__all__", [key for key in own if not key.startswith("_")])
+        if not names:
+            raise EngineError(f"{path} defines no function that could be a tool.")
+        return cls({key: vars(module).get(key) for key in names})
+
+    def call(self, name: str, arguments: str) -> Any:
+        function, parameters = self._tools[name]
+        try:
+            values = msgspec.structs.asdict(msgspec.json.decode(arguments, type=parameters))
+        except msgspec.DecodeError as error:
+            raise TypeError(f"the arguments do not fit: {error}") from None
+        return function(**values)
+
+    @staticmethod
+    def encode(result: Any) -> str:
+        return msgspec.json.encode(result, enc_hook=_convert).decode()
