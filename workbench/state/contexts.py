@@ -61,6 +61,9 @@ class Contexts:
             case events.VisibilityChanged():
                 branch.toggle_hidden(event.start, event.end)
 
+    def note(self, event: events.LogitsCombined | events.ToolCalled | events.ToolReturned) -> None:
+        """An event of the run that names no single context."""
+
     def submit(self, event: events.PassSubmitted) -> Trace:
         trace, row = self._traces.add(event, self.steerings), 0
         self._checked.pop(self.by_id[event.queue], None)
