@@ -145,6 +145,8 @@ class RunState:
                     self.edition += 1
             case events.PassSubmitted() if event.queue in self._contexts.by_id:
                 self._add_pass(event)
+            case events.LogitsCombined() | events.ToolCalled() | events.ToolReturned():
+                self._contexts.note(event)
             case events.Taped():
                 self.tape.add(event)
             case events.PagesChanged():
