@@ -13,6 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from engine.protocol import events, wire
+from workbench.recordings.levels import Level
 
 SUFFIX = ".pierec"
 FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events
@@ -50,6 +51,7 @@ class Contents(NamedTuple):
     end: float
     events: int
     runs: list[RecordedRun]
+    level: Level = "full"
 
     @property
     def kept(self) -> bool:
@@ -62,10 +64,11 @@ class Writer:
     Raises OSError and sqlite3.Error.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, level: Level = "full") -> None:
         for old in (path, _journal(path)):
             old.unlink(missing_ok=True)
         path.touch(0o600)
+        self.level = level
         self._total = 0
         self._file = sqlite3.connect(path, check_same_thread=False)
         tables = "".join(f"CREATE TABLE {name} ({columns});" for name, columns in _TABLES.items())
@@ -75,6 +78,7 @@ class Writer:
                 f"PRAGMA user_version = {FORMAT_VERSION}; {tables} COMMIT;"
             )
             self._note("written by", metadata.version("pie-workbench"))
+            self._note("level", level)
         except sqlite3.Error:
             self._file.close()
             path.unlink()
@@ -181,7 +185,7 @@ def is_recording(path: Path) -> bool:
 def read_contents(path: Path) -> Contents:
     """It takes no longer for more events."""
     with _opened(path) as file:
-        whole = bool(file.execute("SELECT 1 FROM facts WHERE key = 'whole'").fetchone())
+        facts = dict(file.execute("SELECT key, value FROM facts"))
         runs = file.execute(f"SELECT {', '.join(RecordedRun._fields)} FROM runs").fetchall()
         last = file.execute("SELECT end, total FROM batches ORDER BY number DESC LIMIT 1").fetchone() or (
             0.0,
@@ -192,11 +196,12 @@ def read_contents(path: Path) -> Contents:
         return Contents(
             path,
             path.stat().st_size,
-            whole,
+            "whole" in facts,
             min((run.started for run in listed), default=end),
             end,
             total,
             listed,
+            "summary" if facts.get("level") == "summary" else "full",
         )
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from engine.protocol import events
 from workbench.recordings import library
 from workbench.recordings.format import Writer
+from workbench.recordings.levels import Level, in_summary, summarized
 from workbench.recordings.standing import Standing
 
 _T = TypeVar("_T")
@@ -27,12 +28,17 @@ class Recorder:
     """A recording lasts from when a run starts until none is left, so runs that overlap share one.
 
     With a `target`, it goes there. Without, into the library, within `budget` bytes. `on_news` is called on the
-    recorder's thread, with what went wrong or with None.
+    recorder's thread, with what went wrong or with None. A new `level` holds from the next recording on.
     """
 
     def __init__(
-        self, on_news: Callable[[str | None], None], target: Path | None = None, budget: int = 0
+        self,
+        on_news: Callable[[str | None], None],
+        target: Path | None = None,
+        budget: int = 0,
+        level: Level = "full",
     ) -> None:
+        self.level = level
         self.budget = budget
         self.library = library.Library()
         self.paths: dict[tuple[int | None, float], Path] = {}  # by a run's id and start
@@ -46,6 +52,7 @@ class Recorder:
         self._path, self._limit = Path(), 0
         self._lock: Any = None
         self._unwritten: list[events.Event] = []
+        self._held = self._lost = False
         self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
         self._thread.start()
 
@@ -74,6 +81,16 @@ class Recorder:
 
         self._inbox.put(attempt)
         return future
+
+    def hold(self, held: bool) -> None:
+        """While it is held, a recording outlasts its runs, so that one after another can share it."""
+
+        def change() -> None:
+            self._held = held
+            if not (held or self._live):
+                self._finish(whole=True)
+
+        self._inbox.put(change)
 
     def cut_off(self) -> None:
         """The engine has died."""
@@ -105,17 +122,17 @@ class Recorder:
     def _take(self, batch: Iterable[events.Event]) -> None:
         for event in batch:
             if isinstance(event, events.RunStarted):
-                if not self._live:
+                if not (self._live or self._writer or self._lost):
                     self._begin(event)
                 self._live.add(event.run)
                 if self._writer:
                     self.paths[event.run, event.time] = self._path
             self._standing.note(event)
-            if self._writer:
+            if self._writer and (self._writer.level == "full" or in_summary(event)):
                 self._unwritten.append(event)
             if isinstance(event, events.RunEnded) and event.run in self._live:
                 self._live.remove(event.run)
-                if not self._live:
+                if not (self._live or self._held):
                     self._finish(whole=True)
             if len(self._unwritten) >= _BATCH_EVENTS:
                 self._write()
@@ -128,7 +145,8 @@ class Recorder:
             if not self._target:
                 self._lock = library.lock_of(self._path)
                 self._lock.acquire()
-            self._writer, self._unwritten = Writer(self._path), self._standing.before(first)
+            self._writer, standing = Writer(self._path, self.level), self._standing.before(first)
+            self._unwritten = standing if self._writer.level == "full" else summarized(standing)
         except (OSError, sqlite3.Error) as error:
             self._give_up(f"This run is not being recorded: {_reason(error)}.")
 
@@ -150,11 +168,13 @@ class Recorder:
 
     def _give_up(self, reason: str) -> None:
         self._release(whole=False)
+        self._lost = True  # a later run of the same recording must not replace what was written
         self._on_news(reason)
 
     def _finish(self, whole: bool) -> None:
         self._write()
         self._live.clear()
+        self._lost = False
         if self._writer:
             self._release(whole)
             self._on_news(None)
