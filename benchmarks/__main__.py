@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Callable
 
-from benchmarks import capture, crowd, debugger, scrolling, serving, single, traffic
+from benchmarks import capture, consistency, crowd, debugger, scrolling, serving, single, traffic
 from benchmarks.product import Product
 from engine.models.sources import parse_source, ready_file
 
@@ -18,6 +18,8 @@ _PARTS: dict[str, Callable[..., bool]] = {
     "traffic": traffic.measure,
     "recordings": traffic.measure_recordings,
     "serving": serving.measure,
+    "consistency": consistency.measure,
+    "rows": consistency.measure_memory,
 }
 
 
@@ -31,7 +33,7 @@ def main() -> int:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 40 for single, 3 for crowd, 4 for serving, 5 for traffic, 10 for the others",
+        help="default: 40 for single, 2 for consistency, 3 for crowd, 4 for serving, 5 for traffic, 10 for the others",
     )
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import queue
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from engine.protocol import events
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Command, Describe, Launch, LoadModel, Result, SendMessage, Stop
 from engine.protocol.debugging import Breakpoints
-from engine.protocol.values import ModelOptions, Program
+from engine.protocol.values import ModelOptions, Program, Supplies
 
 Guest = Literal["sdk", "compiled", "componentize-py"]
 
@@ -103,6 +104,24 @@ class Product:
         if end.status != "finished":
             raise RuntimeError(end.failure)
         return seen
+
+    def launch(self, program: Program, arguments: list[str], seed: int, supplies: Supplies) -> int:
+        return self.ask(Launch(program, arguments, seed, supplies=supplies))
+
+    def follow(self, run: int) -> Iterator[events.Event]:
+        """Its events as they come, to its end."""
+        while True:
+            for event in self._batches.get():
+                if isinstance(event, events.RunEnded) and event.run == run:
+                    if event.failure:
+                        raise RuntimeError(event.failure)
+                    return
+                if event.run == run:
+                    yield event
+
+    @property
+    def resident_bytes(self) -> int:
+        return psutil.Process(self._client.pid).memory_info().rss
 
     def decode(self, count: int, seed: int, stream: bool = False) -> Decoding:
         seen = self.run(SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
