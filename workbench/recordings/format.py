@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path, PurePath
@@ -52,6 +52,7 @@ class Contents(NamedTuple):
     events: int
     runs: list[RecordedRun]
     level: Level = "full"
+    annotations: Mapping[int, str] = {}  # by run
 
     @property
     def kept(self) -> bool:
@@ -202,6 +203,7 @@ def read_contents(path: Path) -> Contents:
             total,
             listed,
             "summary" if facts.get("level") == "summary" else "full",
+            {int(key[4:]): str(text) for key, text in facts.items() if str(key).startswith("run ")},
         )
 
 
@@ -221,6 +223,12 @@ def read_batch(path: Path, number: int) -> list[events.Event] | None:
 def mark(path: Path, run: int, name: str, pinned: bool) -> None:
     with _opened(path, writing=True) as file, file:
         file.execute("UPDATE runs SET name = ?, pinned = ? WHERE run = ?", (name, pinned, run))
+
+
+def annotate(path: Path, run: int, text: str) -> None:
+    """Keep what the window knows of a run beyond its events."""
+    with _opened(path, writing=True) as file, file:
+        file.execute("REPLACE INTO facts VALUES (?, ?)", (f"run {run}", text))
 
 
 def copy(path: Path, target: Path) -> None:
