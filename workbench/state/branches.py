@@ -11,6 +11,7 @@ from engine.protocol.values import Choice, Distribution, ModelInfo, Site
 from workbench.state.traces import Write
 
 if TYPE_CHECKING:
+    from workbench.state.combinations import Combination
     from workbench.state.runs import RunState
 
 Origin = events.Origin | Literal["message", "generated", "scored", "draft"]
@@ -58,6 +59,7 @@ class Token:
     kind: Kind = "prompt"
     distribution: Distribution | None = None
     choice: Choice | None = None
+    combination: "Combination | None" = None  # if it was picked from that, and not from `distribution`
     rescored: bool = False  # its choice was computed later, by the window
     pass_id: int | None = None
     rewound: bool = False
@@ -91,6 +93,12 @@ class Token:
     @property
     def hidden(self) -> bool:
         return not self.rewound and self.branch.hides(self)
+
+    @property
+    def steering(self) -> list[int]:
+        """The layers that had a vector added, in the pass that it was picked from or else that took it in."""
+        write = self.source if self.source and self.kind in ("generated", "forced") else self.write
+        return write.trace.steered if write else []
 
     @property
     def rank(self) -> int | None:
@@ -160,6 +168,7 @@ class Branch:
     tip: Token | None = None  # its last token, which may be inherited
     last_write: Write | None = None
     has_run: bool = False
+    steered: bool = False  # some pass of its was
     _kept: list[Token] = field(default_factory=list)
     _hidden: list[int] | None = None  # the edges of ranges. None: only its passes' masks tell
 

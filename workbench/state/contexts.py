@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 from engine.protocol import events
 from engine.protocol.values import ModelInfo
 from workbench.state.branches import Branch, Pieces, Reading, Token
+from workbench.state.combinations import Combinations
 from workbench.state.traces import Trace, Traces, Write
+from workbench.traffic.calls import answering, asking
 
 if TYPE_CHECKING:
     from workbench.state.runs import RunState
@@ -21,6 +23,7 @@ class Contexts:
         self._traces = traces
         self.by_model: dict[str, Pieces] = {}
         self._checked: dict[Branch, events.DraftsChecked] = {}  # by its last pass
+        self._combinations = Combinations()
 
     def pieces(self, model: str) -> Pieces:
         if model not in self.by_model:
@@ -44,14 +47,16 @@ class Contexts:
                     token = branch.add(
                         token_id, "message" if index in content else event.origin, event.site, event.time
                     )
+                    if event.origin == "appended":
+                        self._combinations.claim(token, event)
                     self._run.moments.place(token, event.moment)
-                    if token.distribution:
+                    if token.distribution or token.combination:
                         self._run.note_pick(token)
             case events.DistributionRead():
                 source = self._traces.write(event.pass_id, event.row)
-                branch.note_read(
-                    event.length, Reading(event.distribution, event.pass_id, source, event.moment)
-                )
+                reading = Reading(event.distribution, event.pass_id, source, event.moment)
+                branch.note_read(event.length, reading)
+                self._combinations.read(event, reading, branch.at((event.length or branch.length) - 1))
                 if (graft := self._run.graft) and not graft.anchor:
                     graft.settle(branch.at((event.length or branch.length) - 1))
             case events.DraftsChecked():
@@ -62,11 +67,23 @@ class Contexts:
                 branch.toggle_hidden(event.start, event.end)
 
     def note(self, event: events.LogitsCombined | events.ToolCalled | events.ToolReturned) -> None:
-        """An event of the run that names no single context."""
+        """An event of the run that names no single context. Call it before the traffic gets the event."""
+        transcript = self._run.transcript
+        match event:
+            case events.LogitsCombined():
+                self._combinations.combine(
+                    event, [self.by_id.get(each.context or 0) for each in event.operands]
+                )
+            case events.ToolCalled():
+                transcript.add("tool", asking(event))
+            case events.ToolReturned() if call := self._run.activity.open_calls.get(event.call):
+                transcript.add("tool" if event.error is None else "tool error", answering(call.event, event))
 
     def submit(self, event: events.PassSubmitted) -> Trace:
         trace, row = self._traces.add(event, self.steerings), 0
         self._checked.pop(self.by_id[event.queue], None)
+        self._combinations.go_on(event.task)
+        self.by_id[event.queue].steered |= event.steering is not None
         for context, first, count in event.places or [
             (event.queue, event.position, len(event.tokens) - event.trial)
         ]:

@@ -42,7 +42,7 @@ class Moments:
         token.joined = joined
         if token.moment is None:
             token.moment = joined
-        if token.moment is not None and token.distribution:
+        if token.moment is not None and (token.distribution or token.combination):
             self._tokens.setdefault(token.moment, token)
             token.intervention = self._forced.pop(token.moment, "")
 

@@ -58,6 +58,11 @@ class Trace:
     heir: "Branch | None" = None  # the last context that went on from it
 
     @property
+    def steered(self) -> list[int]:
+        """The layers to whose output a vector was added."""
+        return self.steering[0] if self.steering else []
+
+    @property
     def looks_ahead(self) -> bool:
         event = self.event
         return any(edges and edges[-1] > event.cached + row + 1 for row, edges in event.flips or ())

@@ -19,6 +19,8 @@ Kind = Literal[
     "status",
     "logged",
     "intervention",
+    "tool",
+    "tool error",
 ]
 
 

@@ -5,9 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from engine.protocol import events
 from engine.protocol.values import Priority, Site
 from workbench.state.branches import Branch, Token
 from workbench.state.traces import Trace
+from workbench.traffic.calls import Call
 from workbench.traffic.intervals import Intervals
 
 if TYPE_CHECKING:
@@ -15,7 +17,7 @@ if TYPE_CHECKING:
 
 _STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
 
-PAUSED = "the debugger"  # among the things that a run waits for
+PAUSED, MODULE = "the debugger", "a module"  # among the things that a run waits for
 
 
 def waiting_for(what: str) -> str:
@@ -134,6 +136,9 @@ class Activity:
         self.guest: Intervals[None] = Intervals()
         self.spans: Intervals[Span] = Intervals()
         self.pauses: Intervals[str] = Intervals()
+        self.calls: Intervals[Call] = Intervals()
+        self.open_calls: dict[int, Call] = {}
+        self.answered = 0.0  # when its launcher last gave it a result or a module
         self.open_spans: dict[int, tuple[float, Span]] = {}
         self.waits: dict[str, float] = {}  # what it waits for, such as "a message", and since when
         self.resumed = 0.0  # when it, or the whole engine, last went on after a pause
@@ -149,7 +154,25 @@ class Activity:
             self.pauses.add(self.waits.pop(what), time, what)
             self.resumed = time if what == PAUSED else self.resumed
 
+    def call(self, event: events.ToolCalled) -> Call:
+        self.open_calls[event.call] = call = Call(event)
+        self.wait(call.awaited, True, event.time)
+        return call
+
+    def end_call(self, number: int, answer: str, time: float) -> None:
+        call = self.open_calls.pop(number)
+        call.answer, self.answered = answer, time
+        self.calls.add(call.event.time, time, call)
+        self.wait(call.awaited, any(each.awaited == call.awaited for each in self.open_calls.values()), time)
+
+    def end_import(self, time: float) -> None:
+        if MODULE in self.waits:
+            self.wait(MODULE, False, time)
+            self.answered = time
+
     def end(self, time: float) -> None:
+        for number in list(self.open_calls):
+            self.end_call(number, "The run ended before it returned.", time)
         for what in list(self.waits):
             self.wait(what, False, time)
         for start, span in self.open_spans.values():

@@ -81,6 +81,8 @@ def _run(trace: _Trace, run: RunState) -> Iterator[Entry]:
         yield from trace.overlapping("queued", "queued", start, end, pid)
     for start, end, span in activity.spans:
         yield from trace.overlapping("span", span.name, start, end, pid)
+    for start, end, call in activity.calls:
+        yield from trace.overlapping("tool", call.event.name, start, end, pid)
     for start, end, what in activity.pauses:
         yield from trace.overlapping("pause", waiting_for(what), start, end, pid)
 

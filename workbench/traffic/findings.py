@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from workbench.state.branches import Branch
 from workbench.state.spelling import counted
-from workbench.traffic.activity import Lane, PassRecord
+from workbench.traffic.activity import MODULE, Lane, PassRecord
 from workbench.traffic.messages import Message
 from workbench.traffic.pools import Page, Pool, run_of
 from workbench.traffic.scheduling import Scheduling
@@ -183,7 +183,7 @@ class Findings:
                 idle[run_of(next(iter(page.holders))) or live[0]].append(page)
         for run, pages in idle.items():
             if len(pages) >= _IDLE_PAGES and not any(
-                _was_paused(each, lately) for each in live if run in each.lineage()
+                _was_held_up(each, lately) for each in live if run in each.lineage()
             ):
                 text = f"No pass has read {counted(len(pages), 'page')} of its for {_IDLE_SECONDS:g} s, while the model was at work."
                 advice = "Close the contexts and pages that are done with, so that others can have them."
@@ -221,8 +221,11 @@ def _is_going(run: "RunState") -> bool:
     return run.live and not run.stand
 
 
-def _was_paused(run: "RunState", since: float) -> bool:
-    return run.stand is not None or run.activity.resumed > since
+def _was_held_up(run: "RunState", since: float) -> bool:
+    """By the debugger, or by its launcher."""
+    activity = run.activity
+    asking = activity.open_calls or MODULE in activity.waits
+    return bool(run.stand or asking or max(activity.resumed, activity.answered) > since)
 
 
 def _awaited_topics(run: "RunState", now: float) -> str:
@@ -231,5 +234,5 @@ def _awaited_topics(run: "RunState", now: float) -> str:
     stuck = all(
         what.startswith("the topic") and since < now - _STUCK_SECONDS for what, since in waits.items()
     )
-    busy = run.activity.pending or _was_paused(run, now - _STUCK_SECONDS)
+    busy = run.activity.pending or _was_held_up(run, now - _STUCK_SECONDS)
     return " and ".join(sorted(waits)) if stuck and not busy else ""

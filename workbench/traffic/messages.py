@@ -1,4 +1,4 @@
-"""Texts, blobs and broadcasts, the subscriptions that they go to, and the store."""
+"""Texts, blobs, tool calls and broadcasts, the subscriptions that they go to, and the store."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ from engine.protocol import events
 from engine.protocol.values import BUFFERED
 from workbench.state.blobs import BlobKey
 from workbench.state.spelling import counted, dropped
+from workbench.traffic.calls import answering, asking
 
 if TYPE_CHECKING:
     from workbench.state.runs import RunState
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 KEPT_MESSAGES, KEPT_TOPICS, KEPT_KEYS = 10_000, 1000, 10_000
 _KEPT_CHARACTERS, _KEPT_RECEIVERS = 1000, 64
 
-Kind = Literal["text", "blob", "topic", "dropped"]
+Kind = Literal["text", "blob", "topic", "dropped", "tool"]
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -30,6 +31,7 @@ class Message:
     topic: str | None = None
     blob: BlobKey | None = None
     reached: int = 1  # how many got it
+    failed: bool = False  # it is the error of a tool
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -85,6 +87,16 @@ class Messages:
                     self._add(Message(event.time, "text", None, (run,), event.text))
                 else:
                     self._add(Message(event.time, "blob", None, (run,), counted(event.size, "byte")))
+
+    def call(self, event: events.ToolCalled, run: "RunState") -> None:
+        run.activity.call(event)
+        self._add(Message(event.time, "tool", run, (None,), asking(event)))
+
+    def answer(self, event: events.ToolReturned, run: "RunState") -> None:
+        if call := run.activity.open_calls.get(event.call):  # unknown only after a gap
+            run.activity.end_call(event.call, text := answering(call.event, event), event.time)
+            self._add(Message(event.time, "tool", None, (run,), text, failed=event.error is not None))
+            self.counts["tool"] -= 1  # a call counts once
 
     def broadcast(self, event: events.Broadcast, run: "RunState | None") -> Message:
         topic, receivers = self._topic(event.topic), []

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.protocol import events
 from workbench.state.branches import Branch, Token
-from workbench.traffic.activity import PAUSED, Lane, PassRecord, Span, Tally
+from workbench.traffic.activity import MODULE, PAUSED, Lane, PassRecord, Span, Tally
 from workbench.traffic.findings import Findings
 from workbench.traffic.history import History
 from workbench.traffic.messages import Messages
@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 _REVIEW_SECONDS = 1.0
 _KEPT_FIRSTS = 1000
+# All of a guest waits for an import. If that finds nothing, only the guest's next act shows that it is over.
+_AFTER_IMPORT = {
+    *(events.ModuleRead, events.ModuleWanted, events.ToolCalled, events.Output, events.MessageSent),
+    *(events.ContextOpened, events.PassSubmitted, events.RunWaiting, events.SubscriptionChanged),
+    *(events.Broadcast, events.RunPaused, events.Logged),
+}
 
 
 class Traffic:
@@ -42,6 +48,9 @@ class Traffic:
             events.RunBlocked: self._block,
             events.RunPaused: lambda event, run: run.activity.wait(PAUSED, True, event.time),
             events.RunResumed: lambda event, run: run.activity.wait(PAUSED, False, event.time),
+            events.ToolCalled: self.messages.call,
+            events.ToolReturned: self.messages.answer,
+            events.ModuleWanted: lambda event, run: run.activity.wait(MODULE, True, event.time),
             events.MailPosted: self._post,
             events.SubscriptionChanged: self.messages.subscribe,
             **dict.fromkeys(
@@ -65,6 +74,8 @@ class Traffic:
     def apply(self, event: events.Event, run: "RunState | None") -> None:
         self.time = event.time
         self.edition += 1
+        if run and MODULE in run.activity.waits and type(event) in _AFTER_IMPORT:
+            run.activity.end_import(event.time)
         if handler := self._of_any.get(type(event)):
             handler(event, run)
         elif run and (own := self._of_runs.get(type(event))):

@@ -33,6 +33,8 @@ _LOOKS: dict[Kind, tuple[str, str]] = {
     "status": ("", "muted"),
     "logged": ("◆ ", "muted"),
     "intervention": ("✎ ", "keyword"),
+    "tool": ("⇄ ", "accent"),
+    "tool error": ("⇄ ", "error"),
 }
 _STREAMS = ("stdout", "stderr")
 _GREETING_SECONDS = 2  # a run that listens at once gets the focus; later, the user may be typing elsewhere
@@ -223,6 +225,8 @@ def _invitation(run: RunState) -> str:
         return "The run is paused; a message waits for it"
     if "message" in run.awaited:
         return "The run is waiting: type a message and press Enter"
+    if call := next(iter(run.activity.open_calls.values()), None):
+        return f"The run is waiting for {call.awaited}"
     if "blob" in run.awaited:
         return "The run is waiting for a blob: send a file with the clip"
     return f"The run is waiting for free {min(run.awaited)}" if run.awaited else "Send a message"

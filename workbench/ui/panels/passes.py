@@ -45,6 +45,11 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Queued", "Time from submission to its first batch", lambda record: _milliseconds(record.waited)),
     ("Ran", "Time of its batches, sampling included", lambda record: _milliseconds(record.seconds or None)),
     ("Token", "The token picked from its logits", _picked),
+    (
+        "Steered",
+        "The layers to whose output a vector was added",
+        lambda record: ", ".join(map(str, record.trace.steered)),
+    ),
 ]
 
 
@@ -122,6 +127,7 @@ class PassesPanel(Panel):
         following = token is None and run.live and bar.value() == bar.maximum()
         self._selecting = True
         self._model.follow(run)
+        self.table.setColumnHidden(len(_COLUMNS) - 1, not any(branch.steered for branch in run.branches))
         if selection != self._shown:
             record = self.hub.record
             if record and record.lane.run is run:

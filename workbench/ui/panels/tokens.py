@@ -110,8 +110,8 @@ class TokensPanel(Panel):
                 if tip
                 else f"{run.generated:,} generated"
             )
-            steered = any(each.kind == "token" for each in run.moments.interventions)
-            self.kinds.show_extras(steered, self._past is not None)
+            yours = any(each.kind == "token" for each in run.moments.interventions)
+            self.kinds.show_extras(yours, self._past is not None, any(each.steered for each in run.branches))
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:

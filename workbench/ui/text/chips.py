@@ -1,6 +1,7 @@
 """How one token is measured, drawn and described."""
 
 import functools
+import math
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
@@ -43,7 +44,8 @@ class Look(NamedTuple):
     struck: bool = False
     pale: bool = False
     flagged: bool = False  # a corner is marked
-    steered: bool = False  # the user forced it
+    yours: bool = False  # the user forced it
+    steered: bool = False  # a vector was added to some layer
     ahead: bool = False  # it is yet to come, at the moment of the past that is shown
 
 
@@ -52,9 +54,12 @@ def shade_of(theme: Theme, level: float | None) -> Shade | None:
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:
-    return Look(
-        token.kind, shade, token.special, token.rewound, token.hidden, steered=bool(token.intervention)
-    )
+    yours, steered = bool(token.intervention), bool(token.steering)
+    return Look(token.kind, shade, token.special, token.rewound, token.hidden, yours=yours, steered=steered)
+
+
+def steered_at(layers: list[int]) -> str:
+    return f"steered at layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
 
 
 def stretches(token: Token) -> Stretches:
@@ -78,6 +83,14 @@ def description(token: Token) -> str:
         f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{', now hidden' * token.hidden}{removed}"
     ]
     lines += [token.intervention] * bool(token.intervention)
+    lines += [steered_at(token.steering).capitalize()] if token.steering else []
+    if combination := token.combination:
+        choice = combination.choice
+        odds = f": {percent(math.exp(choice.logprob))}" if choice else ""
+        lines += [
+            f"Picked from {combination.formula}{odds}",
+            *["The model alone:"] * bool(token.distribution),
+        ]
     if distribution := token.distribution:
         rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
         if (probability := token.probability) is not None and token.id not in dict(rivals):
@@ -138,6 +151,9 @@ class Chips:
         if look.flagged:
             painter.fillRect(QRect(box.left(), box.top(), box.width(), 2), QColor(colours.text))
         if look.steered:
+            painter.setPen(QPen(QColor(colours.keyword), 1, Qt.PenStyle.DashLine))
+            painter.drawLine(box.topLeft(), box.topRight())
+        if look.yours:
             corner = QPointF(box.right() + 1, box.top())
             painter.setPen(QPen(QColor(colours.keyword), 1.4))
             painter.drawRect(QRectF(box).adjusted(0.7, 0.7, -0.7, -0.7))

@@ -50,10 +50,11 @@ class KindLegend(QWidget):
         self._extras: dict[str, Look] = {}
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
 
-    def show_extras(self, steered: bool, past: bool) -> None:
-        """The debugger's kinds come first, while there are any."""
-        extras = {"yours": Look("generated", steered=True)} if steered else {}
+    def show_extras(self, yours: bool, past: bool, steered: bool) -> None:
+        """The rare kinds come first, while there are any."""
+        extras = {"yours": Look("generated", yours=True)} if yours else {}
         extras |= {"to come": Look("generated", ahead=True)} if past else {}
+        extras |= {"steered": Look("generated", steered=True)} if steered else {}
         if extras != self._extras:
             self._extras = extras
             self.update()

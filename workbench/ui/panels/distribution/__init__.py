@@ -3,24 +3,30 @@
 import asyncio
 import math
 from functools import partial
+from typing import Any
 
 from PySide6.QtCore import QModelIndex
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from engine.protocol.values import Sampler
-from workbench.state.branches import Token
+from workbench.state.branches import Pieces, Token
+from workbench.state.combinations import Combination
 from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry, Remedy
 from workbench.ui.inspector import Reach
 from workbench.ui.panels.distribution.columns import RivalTable
+from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.ranks import RankPlot
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
+from workbench.ui.table import Table
+from workbench.ui.text.chips import steered_at
 from workbench.ui.widgets import (
     ElidedLabel,
     IconButton,
+    choices,
     column,
     configure,
     plain_label,
@@ -30,6 +36,7 @@ from workbench.ui.widgets import (
 )
 
 _LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
+_OWN_PICK = "Picked by the inferlet's own code."
 
 
 class DistributionPanel(Panel):
@@ -43,6 +50,8 @@ class DistributionPanel(Panel):
         self._drawn: object = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self.table, self.plot, self.sliders = RivalTable(hub.theme), RankPlot(), Sliders()
+        self.combined = CombinedView(hub.theme)
+        self.scope = choices("Which distribution", ("Combined", "Model alone"), self.refresh)
         self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
         self.remedy = Remedy(self.whole)
         self.search = configure(
@@ -61,23 +70,26 @@ class DistributionPanel(Panel):
         )
         self.tools += [self.previewing, self.plotting]
         self.add_picture_tool()
-        heading, footing = strip(self.summary, self.search), strip(self.note, self.remedy)
+        heading, footing = strip(self.summary, self.search, self.scope), strip(self.note, self.remedy)
         heading.setStretch(0, 1)
         footing.setStretch(0, 1)
-        self.set_content(layout := column(heading, self.table, self.plot, self.sliders, footing))
-        layout.setStretch(1, 1)
-        layout.setStretch(2, 1)
+        self.set_content(
+            layout := column(heading, self.table, self.plot, self.combined, self.sliders, footing)
+        )
+        for view in (self.table, self.plot, self.combined):
+            layout.setStretchFactor(view, 1)
         self.search.textChanged.connect(self.refresh)
         self.sliders.moved.connect(self.refresh)
-        self.table.clicked.connect(self._on_click)
-        self.table.entered_row.connect(self._explore)
+        for table in (self.table, self.combined.table):
+            table.clicked.connect(partial(self._on_click, table))
+            table.entered_row.connect(lambda row: self._explore(row.id))
 
     @property
     def rivals(self) -> list[Rival]:
         return self.table.rows
 
     def pictured(self) -> QWidget:
-        return self.plot if self.plot.isVisible() else self.table
+        return next((view for view in (self.combined, self.plot) if view.isVisible()), self.table)
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
@@ -88,7 +100,9 @@ class DistributionPanel(Panel):
         if following and token is not self.token and self._rest.isActive():
             return
         modes = self.search.text(), self.previewing.isChecked(), self.plotting.isChecked()
-        given = bool(token and not token.distribution)
+        alone = bool(token and token.distribution and self.scope.currentIndex())
+        combination = token.combination if token and not alone else None
+        given = bool(combination or (token and not token.distribution))
         if token and any(modes) and not following and not given:
             self.whole.ask(token, partial(self._fetch, token))
         else:
@@ -103,6 +117,7 @@ class DistributionPanel(Panel):
             following,
             selected,
             modes,
+            combination,
             whole,
             self.sliders.sampler,
             self.hub.theme.colours,
@@ -115,6 +130,12 @@ class DistributionPanel(Panel):
             self.show_empty("Select a generated token to see what else the model might have said.")
             return
         place = f"token {token.position}" + (f" · line {token.site.line}" if token.site else "")
+        place += f" · {steered_at(token.steering)}" if token.steering else ""
+        self._arrange(combination is not None, bool(token.combination and token.distribution))
+        if combination:
+            self.show_content(place + " · latest" * (not selected))
+            self._draw_combination(combination, token.branch.pieces, token.id, token.intervention)
+            return
         if not token.distribution:
             self.table.show_rows([])
             why = (
@@ -137,6 +158,30 @@ class DistributionPanel(Panel):
         self._draw(token)
         if moved:
             self.table.reveal_marked()
+
+    def _arrange(self, combined: bool, both: bool) -> None:
+        """The whole vocabulary is known only for the model alone."""
+        self.combined.setVisible(combined)
+        self.scope.setVisible(both)
+        self.search.setVisible(not combined)
+        for tool in (self.previewing, self.plotting):
+            tool.setEnabled(not combined)
+        if combined:
+            for view in (self.table, self.plot, self.sliders):
+                view.hide()
+
+    def _draw_combination(self, combination: Combination, pieces: Pieces, chosen: int, note: str) -> None:
+        self.combined.show_combination(combination, pieces, chosen)
+        self.combined.table.reveal_marked()
+        own = next((row.rival for row in self.combined.table.rows if row.id == chosen), None)
+        parts = [f"{label(pieces[chosen])}   {percent(own.probability)}, rank {own.rank:,}"] if own else []
+        parts.append(f"{bits(combination.distribution.entropy):.2f} bits of entropy")
+        self.summary.setText(" · ".join(parts))
+        self.summary.setToolTip(plain_tooltip(self.summary.text()))
+        sampler = combination.choice and combination.choice.sampler
+        self.note.setText(note or (f"Sampler: {describe(sampler)}." if sampler else _OWN_PICK))
+        self.note.setToolTip("")
+        self.remedy.refresh()
 
     async def _fetch(self, token: Token) -> tuple[Ranking, Finder]:
         ranking = await self.hub.inspector.ranking(token)
@@ -226,13 +271,13 @@ class DistributionPanel(Panel):
         )
         self.remedy.refresh()
 
-    def _on_click(self, index: QModelIndex) -> None:
-        if self.table.columns[index.column()].title == "Token":
-            self._explore(self.rivals[index.row()])
+    def _on_click(self, table: Table[Any], index: QModelIndex) -> None:
+        if table.columns[index.column()].title == "Token":
+            self._explore(table.rows[index.row()].id)
 
-    def _explore(self, rival: Rival) -> None:
+    def _explore(self, rival: int) -> None:
         if self.token:
-            self.hub.inspector.explore(self.token, Reach(), rival.id)
+            self.hub.inspector.explore(self.token, Reach(), rival)
 
 
 def _describe_preview(preview: Preview) -> str:
@@ -244,11 +289,13 @@ def _describe_preview(preview: Preview) -> str:
 def _provenance(token: Token) -> str:
     if token.intervention:
         return token.intervention
+    if token.combination:
+        return "What this context alone predicted. The token was picked from the combination."
     if token.choice and token.choice.sampler:
         return f"Sampler: {describe(token.choice.sampler)}."
     if token.origin == "draft":
         return "A draft, which was rejected."
-    return "Picked by the inferlet's own code." if token.kind == "generated" else "Given, not drawn."
+    return _OWN_PICK if token.kind == "generated" else "Given, not drawn."
 
 
 def _rounded_up(deviation: float) -> str:

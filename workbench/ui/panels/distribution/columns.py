@@ -11,7 +11,7 @@ from workbench.ui.table import Column, Table
 from workbench.ui.theme import Theme, tint
 
 
-def _chance(rival: Rival) -> str:
+def chance(rival: Rival) -> str:
     return f"✕ {rival.stage}" if rival.stage else "?" if rival.chance is None else percent(rival.chance)
 
 
@@ -62,7 +62,7 @@ class RivalTable(Table[Rival]):
             Column(
                 "Sampler",
                 "The probability of being drawn, or the stage that removed the token. ? was not recorded",
-                _chance,
+                chance,
                 9,
                 lambda r: r.chance,
                 lambda r: (r.chance or 0, tint(theme.colours.muted, 0.35)),

@@ -1,4 +1,4 @@
-"""Texts, blobs and broadcasts, as a log or a sequence diagram, with the topics and a way to send."""
+"""Texts, blobs, tool calls and broadcasts, as a log or a sequence diagram, with the topics and a way to send."""
 
 from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
@@ -16,7 +16,14 @@ from workbench.ui.table import Column, Table
 from workbench.ui.theme import GAP, tint
 from workbench.ui.widgets import IconButton, button, choices, column, configure, row, strip
 
-_KINDS = {"All kinds": None, "Texts": "text", "Blobs": "blob", "Topics": "topic", "Drops": "dropped"}
+_KINDS = {
+    "All kinds": None,
+    "Texts": "text",
+    "Blobs": "blob",
+    "Tools": "tool",
+    "Topics": "topic",
+    "Drops": "dropped",
+}
 
 
 def _name(run: RunState | None) -> str:
@@ -31,6 +38,12 @@ def _receivers(message: Message) -> str:
     if message.reached > 2:
         return f"{message.reached} runs"
     return ", ".join(map(_name, message.receivers)) or "nobody"
+
+
+def _kind(message: Message) -> str:
+    if message.kind == "tool":
+        return "tool call" if message.sender else "tool error" if message.failed else "tool result"
+    return one_line(message.topic or "") if message.kind == "topic" else message.kind
 
 
 def _fullest(topic: Topic) -> int:
@@ -74,7 +87,7 @@ class MessagesPanel(Panel):
                 Column(
                     "Kind",
                     "Or its topic",
-                    lambda each: one_line(each.topic or "") if each.kind == "topic" else each.kind,
+                    _kind,
                     13,
                     words=True,
                 ),
@@ -197,8 +210,9 @@ class MessagesPanel(Panel):
         self.save_button.setEnabled(isinstance(focus, Message) and focus.blob is not None)
         counts = messages.counts
         kept = f" · the latest {KEPT_MESSAGES:,} are listed" * (messages.logged > KEPT_MESSAGES)
+        calls = f" · {counted(counts['tool'], 'tool call')}" * bool(counts["tool"])
         self.show_content(
-            f"{counted(counts['text'], 'text')} · {counted(counts['blob'], 'blob')} · {counted(counts['topic'], 'broadcast')} · {counts['dropped']:,} dropped{kept}"
+            f"{counted(counts['text'], 'text')} · {counted(counts['blob'], 'blob')} · {counted(counts['topic'], 'broadcast')} · {counts['dropped']:,} dropped{calls}{kept}"
         )
 
     def _send(self) -> None:

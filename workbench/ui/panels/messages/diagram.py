@@ -83,7 +83,7 @@ class Diagram(QAbstractScrollArea):
         start = ends[0] if lost and ends else lines[message.sender]
         colour = ink(
             theme.colours.error
-            if lost
+            if lost or message.failed
             else theme.run_colour(message.sender.number)
             if message.sender
             else theme.colours.text
@@ -99,10 +99,10 @@ class Diagram(QAbstractScrollArea):
         for end in set(ends) - {start}:
             back = -6 if end > start else 6
             painter.drawPolygon([QPoint(end, y), QPoint(end + back, y - 3), QPoint(end + back, y + 3)])
-        text = "✕ " * lost + one_line(
+        text = "✕ " * (lost or message.failed) + one_line(
             f"{message.topic}: {message.text}" if message.kind == "topic" else message.text
         )
-        painter.setPen(colour if lost else ink(theme.colours.text))
+        painter.setPen(colour if lost or message.failed else ink(theme.colours.text))
         painter.drawText(
             left + 2 * GAP,
             y - GAP,

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QSizePolicy, QWidget
 from workbench.ui.theme import GAP, Theme, ink
 from workbench.ui.widgets import configure
 
-Kind = Literal["running", "queued", "guest", "span", "paused"]
+Kind = Literal["running", "queued", "guest", "span", "paused", "tool"]
 
 ROW = 5 * GAP
 
@@ -24,6 +24,7 @@ class Style(NamedTuple):
 
 STYLES: dict[Kind, Style] = {
     "paused": Style(9, 2, 0.8, "muted"),
+    "tool": Style(8, 4, 0.9, "warning"),
     "queued": Style(6, 8, 0.35),
     "running": Style(3, 14, 0.9),
     "span": Style(0, 3, 0.9, "keyword"),

@@ -61,6 +61,7 @@ def paint_track(
 ) -> None:
     colours, unfinished = theme.colours, list(track.unfinished(session))
     own = theme.run_colour(track.run.number) if track.run else colours.muted
+    names: list[tuple[str, float, float, QColor]] = []
     for kind, layer in track.layers.items():
         indices, times = layer.within(axis.start, axis.start + axis.span, track.lane.id if track.lane else 0)
         if going := [(since, now) for each, since, _ in unfinished if each == kind]:
@@ -80,15 +81,10 @@ def paint_track(
                 *(item for each, _, item in unfinished if each == kind),
             ]
             for item, (start, end) in zip(items, times.T.tolist(), strict=True):
-                _name(
-                    painter,
-                    item.name if kind == "span" else waiting_for(item),
-                    max(axis.x(start), LEFT),
-                    axis.x(end),
-                    top,
-                    colour,
-                    theme,
-                )
+                text = item.name if kind == "span" else waiting_for(item)
+                names.append((text, max(axis.x(start), LEFT), axis.x(end), colour))
+    for text, left, right, colour in names:
+        _name(painter, text, left, right, top, colour, theme)
 
 
 def _name(

@@ -7,9 +7,11 @@ from workbench.state.runs import RunState
 from workbench.state.session import Session
 from workbench.state.spelling import counted, duration, label
 from workbench.traffic.activity import PAUSED, BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.calls import Call, asking
 from workbench.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
 from workbench.ui.panels.timeline.key import Kind
+from workbench.ui.text.chips import steered_at
 
 
 class Track(NamedTuple):
@@ -37,6 +39,7 @@ class Track(NamedTuple):
                     yield "running", scheduling.in_flight[lane.model][0], work
         if not self.lane:
             yield from (("paused", since, what) for what, since in activity.waits.items())
+            yield from (("tool", call.event.time, call) for call in activity.open_calls.values())
             yield from (("span", since, span) for since, span in activity.open_spans.values())
 
 
@@ -52,7 +55,13 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
             tracks.append(
                 Track(
                     title_of(run),
-                    {"paused": own.pauses, **passes, "span": own.spans, "guest": own.guest},
+                    {
+                        "paused": own.pauses,
+                        "tool": own.calls,
+                        **passes,
+                        "span": own.spans,
+                        "guest": own.guest,
+                    },
                     run,
                 )
             )
@@ -67,12 +76,15 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
     if isinstance(item, PassRecord):
         facts = [item.lane.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
+        facts += [steered_at(item.trace.steered)] if item.trace.steered else []
         picked = (
             f"\nGave {label(item.token.piece)}"
             if item.token and item.token.source and item.token.pass_id == item.id
             else ""
         )
         return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
+    if isinstance(item, Call):
+        return f"{asking(item.event)}\n{item.answer or f'Under way for {duration(seconds)}'}"
     if isinstance(item, Span):
         return f"{item.name}: {duration(seconds)}"
     what = (

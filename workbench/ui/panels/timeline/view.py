@@ -20,6 +20,7 @@ from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.runs import RunState
 from workbench.traffic.activity import BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.calls import Call
 from workbench.traffic.messages import Message
 from workbench.ui.hub import Hub
 from workbench.ui.panels.timeline.key import ROW, STYLES, Kind
@@ -187,6 +188,8 @@ class TimelineView(QAbstractScrollArea):
             self._hub.select_evidence(item.lane.run, item)
         elif isinstance(item, Span) and item.site and track.run:
             self._hub.line_requested.emit(track.run, item.site.line)
+        elif isinstance(item, Call) and item.event.site and track.run:
+            self._hub.line_requested.emit(track.run, item.event.site.line)
         elif track.run:
             self.unfolded ^= {track.run.number} if point.x() < LEFT and not track.lane else set()
             self._hub.select(track.run)
