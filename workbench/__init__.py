@@ -1,1 +1,21 @@
-"""Pie Workbench: the command line and the window."""
+"""Pie Workbench: the command line, the window, and `Engine` for scripts."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from workbench.scripting import Engine, EngineError, Run, RunFailed
+
+__all__ = ["Engine", "EngineError", "Run", "RunFailed"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+    from workbench import scripting
+
+    return getattr(scripting, name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

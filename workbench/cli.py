@@ -17,7 +17,7 @@ def _run(arguments: list[str]) -> int:
         usage="%(prog)s PROGRAM [options] [-- ARGS]",
         description="Run an inferlet. Its output, messages and return value go to stdout; lines on stdin "
         "feed receive(). ARGS are the parameters of its main(), which `-- --help` lists, or a component's arguments.",
-        epilog="Exit status: 0 on success, 1 if the inferlet failed, 2 if the call or the model was wrong.",
+        epilog="Exit status: 0 on success, 1 if the inferlet or a setting failed, 2 if the call or the model was wrong.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -27,6 +27,30 @@ def _run(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
     parser.add_argument(
         "--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window"
+    )
+    parser.add_argument(
+        "--record-level",
+        type=str.lower,
+        choices=["summary", "full"],
+        help="a summary has no tokens, passes, pages or tapes, and stays small (default: full)",
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stdout"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="let --output replace a file")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        type=shared.sweep,
+        metavar="NAME=A,B,...",
+        help="run once for each value of a parameter; repeat for the cross product",
+    )
+    parser.add_argument(
+        "--tools", metavar="FILE", help="a Python file whose functions the inferlet may call, or `example`"
+    )
+    parser.add_argument(
+        "--tool-timeout", type=shared.seconds, metavar="SECONDS", help="for each call (default: 60)"
     )
     parser.add_argument(
         "--blob",
@@ -46,19 +70,18 @@ def _run(arguments: list[str]) -> int:
     if extra:
         parser.error(f"unrecognized arguments: {' '.join(extra)} (an inferlet's own arguments go after --)")
 
-    engine = shared.target(parser, options) or shared.loads(options, [STARTER_MODEL])
+    if options.overwrite and not options.output:
+        parser.error("--overwrite needs --output")
+    if options.record_level and not options.record:
+        parser.error("--record-level needs --record")
+    if options.tool_timeout and not options.tools:
+        parser.error("--tool-timeout needs --tools")
+    server = shared.target(parser, options)
 
     from workbench.headless import run
 
     return run(
-        options.program,
-        arguments[split + 1 :],
-        engine,
-        options.seed,
-        options.json,
-        options.blob,
-        options.save_blobs,
-        options.record,
+        options, arguments[split + 1 :], server, [] if server else shared.loads(options, [STARTER_MODEL])
     )
 
 

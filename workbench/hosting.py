@@ -58,11 +58,11 @@ class Host:
         self._folder = folder
         self._tools = tools or Toolbox()
         self._tool_seconds = tool_seconds
-        self._modules = modules or {}
+        self._modules = dict(modules or {})
 
     def supplies(self, files: Iterable[InputFile] = ()) -> Supplies:
         """It lists the folder, and reads nothing in it."""
-        names = {name.partition(".")[0] for name in self._modules}
+        names = {name.partition(".")[0] for name in list(self._modules)}
         with suppress(OSError):
             entries = list(os.scandir(self._folder)) if self._folder else []
             names.update(
@@ -92,6 +92,8 @@ class Host:
                 )
                 if file := next(files, None):
                     answer.file, answer.source = file, decode_source(read_source(self._folder / file))[0]
+                    # An edit during a sweep must not reach its later runs.
+                    self._modules[event.name] = events.ModuleRead(event.name, file, answer.source)
                 elif (self._folder / stem).is_dir():
                     answer.file = f"{stem}/"
             except (OSError, ValueError) as error:

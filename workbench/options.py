@@ -10,10 +10,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.protocol.commands import LoadModel
+from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions
 from workbench.remote.places import Target
+from workbench.sweeps import Sweep, parse_sweep
 
 TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # not an option, which other users could read
+MAX_TOOL_SECONDS = 86_400
 _DEFAULTS = ModelOptions()
 
 
@@ -26,14 +29,27 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
     return convert
 
 
-def _named(text: str) -> tuple[str | None, str]:
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{0,6}\.?\d{1,6}", text) or not 0 < float(text) <= MAX_TOOL_SECONDS:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most {MAX_TOOL_SECONDS:,}, not {text!r}")
+    return float(text)
+
+
+def sweep(text: str) -> Sweep:
+    try:
+        return parse_sweep(text)
+    except EngineError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def aliased(text: str) -> tuple[str | None, str]:
     match = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return (match[1], match[2]) if match else (None, text)
 
 
 class _AddLora(argparse.Action):
     def __call__(self, _: object, options: argparse.Namespace, text: Any, __: object = None) -> None:
-        name, path = _named(text)
+        name, path = aliased(text)
         file = LoraFile.at(path)
         options.lora = [
             *options.lora,
@@ -92,7 +108,7 @@ def model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOp
 
 
 def loads(options: argparse.Namespace, default: Sequence[str] = ()) -> list[LoadModel]:
-    named = map(_named, options.model or default)
+    named = map(aliased, options.model or default)
     return [LoadModel(source, model_options(options, n), alias) for n, (alias, source) in enumerate(named)]
 
 

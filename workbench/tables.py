@@ -63,7 +63,7 @@ class TableWriter:
 
     def write(self, row: Row) -> None:
         if not _is_csv(self.path):
-            self._append(_json_line(row))
+            self._append(json_line(row))
         elif row.keys() <= self._columns.keys():
             self._append(_csv_line(map(row.get, self._columns)))
         else:
@@ -112,7 +112,7 @@ def export(path: Path, rows: Iterable[Row], overwrite: bool = False, columns: It
     check_target(path, overwrite)
     with replacing(path.resolve()) as draft, draft.open("wb") as file:
         if not _is_csv(path):
-            file.writelines(map(_json_line, rows))
+            file.writelines(map(json_line, rows))
             return
         rows = list(rows)
         if header := dict.fromkeys(columns) | {name: None for row in rows for name in row}:
@@ -131,7 +131,7 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _json_line(row: Row) -> bytes:
+def json_line(row: Row) -> bytes:
     text = json.dumps({name: _finite(value) for name, value in row.items()}, ensure_ascii=False)
     return text.encode(errors="replace") + b"\n"
 

@@ -3,68 +3,41 @@
 import itertools
 import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import msgspec
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from engine.protocol import events
 from engine.protocol.home import replacing
 from engine.protocol.values import Failure
+from workbench.headless.progress import Jobs, Meter
 from workbench.state.blobs import blob_name
 from workbench.state.spelling import counted, dropped
+from workbench.tables import json_line, with_setting
 
 
-class _Jobs:
-    """Progress bars on a terminal, and a line for each step anywhere else."""
-
-    def __init__(self) -> None:
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-        )
-        self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
-        self._steps: dict[int | None, tuple[str, TaskID]] = {}
-        self._quarters: dict[int | None, int] = {}
-
-    def update(self, event: events.Progress) -> None:
-        label, task = self._steps.get(event.cause, ("", None))
-        if task is None or label != event.label:
-            self.end(event.cause)
-            task = self._bars.add_task(event.label, total=event.total)
-            self._steps[event.cause], self._quarters[event.cause] = (event.label, task), -1
-        self._bars.update(task, completed=event.done, total=event.total)
-        quarter = 4 * event.done // event.total if event.total else 0
-        if sys.stderr.isatty():
-            self._bars.start()
-        elif quarter > self._quarters[event.cause]:
-            self._quarters[event.cause] = quarter
-            print(event.label + (f": {25 * quarter}%" if quarter else ""), file=sys.stderr)
-
-    def end(self, cause: int | None) -> None:
-        if step := self._steps.pop(cause, None):
-            self._bars.remove_task(step[1])
-        if not self._steps:
-            self.close()
-
-    def close(self) -> None:
-        if self._bars.live.is_started:
-            self._bars.stop()
+def spelled_failure(failure: Failure, program: str) -> str:
+    place = f"{program}, line {failure.site.line}" if failure.site else program
+    return failure.traceback.removesuffix("\n") or f"{place}: {failure.message}"
 
 
 class Printer:
-    def __init__(self, as_json: bool, show_seed: bool, blob_folder: Path | None) -> None:
+    def __init__(
+        self, as_json: bool, show_seed: bool, blob_folder: Path | None, show_rows: bool = False
+    ) -> None:
+        self.meter = Meter()
+        self.swept: dict[str, Any] = {}  # the values that go before each row
+        self._show_rows = show_rows
+        self._out = sys.stdout
         self._blob_folder = blob_folder
         self._blob_numbers = itertools.count(1)
         self._drops: set[tuple[str | None, str]] = set()
         self._as_json = as_json
         self._show_seed = show_seed
-        self._jobs = _Jobs()
+        self._jobs = Jobs()
         self._children: set[int | None] = set()
         self._line_open = False
+        self._screen_open = False  # the terminal's cursor is behind some text, which the meter would cover
         self._closed = False
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
@@ -78,12 +51,24 @@ class Printer:
         if self._closed:
             return
         if self._as_json:
-            sys.stdout.buffer.write(msgspec.json.Encoder().encode_lines(batch))
+            if self._out.isatty():
+                self.meter.clear()
+            self._out.buffer.write(msgspec.json.Encoder().encode_lines(batch))
         for event in batch:
             self._tell(event)
             if not self._as_json:
                 self._print(event)
-        sys.stdout.flush()
+        self._out.flush()
+        if not self._screen_open:
+            self.meter.show()
+
+    def say(self, text: str, result: bool = False) -> None:
+        """Whole lines: on stderr, or on stdout for a `result`, unless that has the events."""
+        if result and not self._as_json:
+            self._write(self._out, "\n" * self._line_open + text + "\n")
+            self._out.flush()
+        else:
+            self._write(sys.stderr, "\n" * self._screen_open + text + "\n")
 
     def _tell(self, event: events.Event) -> None:
         match event:
@@ -94,7 +79,12 @@ class Printer:
             case events.RunStarted(parent=int()):
                 self._children.add(event.run)
             case events.RunStarted() if self._show_seed:
+                self._show_seed = False
                 self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
+            case events.RunProgress() if self.is_first(event):
+                self.meter.note(event)
+            case events.RunEnded() if self.is_first(event):
+                self.meter.end_setting()
             case events.ModelLoaded() if event.model.warning:
                 self._write(sys.stderr, f"warning: {event.model.warning}\n")
             case events.Notice():
@@ -127,29 +117,32 @@ class Printer:
     def _print(self, event: events.Event) -> None:
         match event:
             case events.Output(stream, text):
-                self._write(sys.stdout if stream == "stdout" else sys.stderr, text)
+                self._write(self._out if stream == "stdout" else sys.stderr, text)
             case events.RunEnded() | events.RunWaiting() if not self.is_first(event):
                 pass
             case events.MessageSent(text) | events.RunEnded(value=str(text)):
-                self._write(sys.stdout, "\n" * self._line_open + text + "\n")
+                self._write(self._out, "\n" * self._line_open + text + "\n")
+            case events.Logged(row) if self._show_rows:
+                self._write(
+                    self._out, "\n" * self._line_open + json_line(with_setting(self.swept, row)).decode()
+                )
             case events.RunWaiting(True) if sys.stdin and sys.stdin.isatty():
                 self._write(sys.stderr, "> ")
 
     def _write(self, stream: TextIO, text: str) -> None:
-        if stream is sys.stdout:
+        if stream.isatty():
+            self.meter.clear()
+            self._screen_open = not text.endswith("\n")
+        if stream is self._out:
             self._line_open = not text.endswith("\n")
         else:
-            sys.stdout.flush()  # keeps the order where both go to one terminal
+            self._out.flush()  # keeps the order where both go to one terminal
         stream.write(text)
         if stream is sys.stderr:
             stream.flush()
 
     def failure(self, failure: Failure, program: str) -> None:
-        if failure.traceback:
-            self.close()
-            print(failure.traceback, end="", file=sys.stderr)
-        else:
-            self.error(f"{program}{f', line {failure.site.line}' if failure.site else ''}: {failure.message}")
+        self.say(("" if failure.traceback else "pie-workbench: ") + spelled_failure(failure, program))
 
     def error(self, message: str) -> None:
         self.close()
@@ -158,3 +151,4 @@ class Printer:
     def close(self) -> None:
         self._closed = True
         self._jobs.close()
+        self.meter.clear()

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 
-_GLANCE_SECONDS = 0.2
+GLANCE_SECONDS = 0.2
 
 
 def first_of(futures: list[Future[Any]]) -> None:
-    while not wait(futures, _GLANCE_SECONDS, FIRST_COMPLETED).done:
+    while not wait(futures, GLANCE_SECONDS, FIRST_COMPLETED).done:
         pass
 
 
@@ -23,4 +23,4 @@ def result_of(future: Future[_T]) -> _T:
 def next_of(items: queue.SimpleQueue[_T]) -> _T:
     while True:
         with suppress(queue.Empty):
-            return items.get(timeout=_GLANCE_SECONDS)
+            return items.get(timeout=GLANCE_SECONDS)

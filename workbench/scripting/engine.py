@@ -1,0 +1,199 @@
+"""`Engine`: an engine's process or a server, and the calls that start runs on it."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from engine.protocol import events
+from engine.protocol.commands import Command, LoadModel, ReadStore
+from engine.protocol.errors import DoesNotFit, EngineError, with_advice
+from engine.protocol.values import (
+    MAX_GPU_LAYERS,
+    MAX_KV_TOKENS,
+    MAX_THREADS,
+    STARTER_MODEL,
+    KvType,
+    LoraFile,
+    ModelOptions,
+)
+from workbench.headless.connection import Connection, warn
+from workbench.headless.progress import Jobs
+from workbench.headless.waiting import result_of
+from workbench.options import TOKEN_VARIABLE, aliased
+from workbench.remote.places import Target
+from workbench.scripting.call import Arguments, Call
+from workbench.scripting.run import Run
+from workbench.tools import Function
+
+Place = str | os.PathLike[str]
+Tools = Place | Iterable[Function] | Mapping[str, Function]
+
+_DEFAULTS = ModelOptions()
+
+
+class Engine:
+    """Loads the models, each `[ALIAS=]M` as for `--model`, in a process of its own. `loras` are for the first.
+
+    `last_run` is the latest run that was started, so that its rows can be had after Ctrl+C.
+    """
+
+    def __init__(
+        self,
+        *models: Place,
+        kv_tokens: int = _DEFAULTS.kv_tokens,
+        kv_type: KvType = _DEFAULTS.kv_type,
+        threads: int | None = None,
+        gpu_layers: int | None = None,
+        loras: Iterable[Place] = (),
+        progress: bool = True,
+    ) -> None:
+        if kv_type not in get_args(KvType):
+            raise EngineError(f"kv_type must be one of {', '.join(get_args(KvType))}, not {kv_type!r}.")
+        options = partial(
+            ModelOptions,
+            _whole("kv_tokens", kv_tokens, 1, MAX_KV_TOKENS),
+            kv_type,
+            None if threads is None else _whole("threads", threads, 1, MAX_THREADS),
+            None if gpu_layers is None else _whole("gpu_layers", gpu_layers, 0, MAX_GPU_LAYERS),
+        )
+        files = tuple(map(_lora, [loras] if isinstance(loras, str | os.PathLike) else loras))
+        named = enumerate(map(_named, models or [STARTER_MODEL]))
+        loads = [LoadModel(source, options(loras=() if n else files), alias) for n, (alias, source) in named]
+        self._open(None, loads, progress)
+
+    @classmethod
+    def connect(
+        cls,
+        url: str,
+        *,
+        user: str | None = None,
+        key: Place | None = None,
+        token: str | None = None,
+        ca: Place | None = None,
+        progress: bool = True,
+    ) -> Self:
+        """Use a server's engine and models. Files, modules and tools stay this machine's."""
+        token = token or (None if key else os.environ.get(TOKEN_VARIABLE, "").strip() or None)
+        engine = cls.__new__(cls)
+        server = Target(url, user, Path(key) if key else None, token, Path(ca) if ca else None)
+        engine._open(server, [ReadStore("")], progress)  # any reply proves the login
+        return engine
+
+    def _open(self, server: Target | None, commands: Iterable[Command[Any]], progress: bool) -> None:
+        self.last_run: Run | None = None
+        self._progress, jobs = progress, Jobs()
+        self._connection = Connection(server, partial(_report, jobs if progress else None))
+        self._close = weakref.finalize(self, self._connection.close)
+        try:
+            for command in commands:
+                result_of(self._connection.client.request(command))
+        except BaseException as error:
+            self.close()
+            if isinstance(error, DoesNotFit):
+                raise EngineError(with_advice(error)) from None
+            raise
+        finally:
+            jobs.close()
+
+    def run(
+        self,
+        program: Place,
+        arguments: Arguments = (),
+        /,
+        *,
+        seed: int | None = None,
+        sweep: Mapping[str, Iterable[Any]] | None = None,
+        tools: Tools | None = None,
+        tool_timeout: float | None = None,
+        **values: Any,
+    ) -> Run:
+        """Like `start`, but it gives the run no input and waits for its end. Raises RunFailed and EngineError."""
+        run = self.start(
+            program, arguments, seed=seed, sweep=sweep, tools=tools, tool_timeout=tool_timeout, **values
+        )
+        with run:
+            run.close_input()
+            return run.wait()
+
+    def start(
+        self,
+        program: Place,
+        arguments: Arguments = (),
+        /,
+        *,
+        seed: int | None = None,
+        sweep: Mapping[str, Iterable[Any]] | None = None,
+        tools: Tools | None = None,
+        tool_timeout: float | None = None,
+        **values: Any,
+    ) -> Run:
+        """Start a file or an example, and return at once. `values` are for the parameters of its `main`.
+
+        `arguments` is a dict of more such values, or a list of words for a component.
+        """
+        if not self._close.alive:
+            raise EngineError("The engine was closed.")
+        own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout}
+        given = {name: value for name, value in own.items() if value is not None}
+        call = Call(self._connection, os.fspath(program), self._progress)
+        work = partial(
+            call.work, dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given
+        )
+        threading.Thread(target=self._carry_out, args=(work,), name="run", daemon=True).start()
+        self.last_run = call.run
+        return call.run
+
+    def close(self) -> None:
+        """End the engine, or leave the server. Live runs fail."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _carry_out(self, work: Callable[[], None]) -> None:
+        """A method, so that an engine with a live run is not collected."""
+        work()
+
+
+def _report(jobs: Jobs | None, batch: list[events.Event]) -> None:
+    for event in batch:
+        match event:
+            case events.Progress() if jobs:
+                jobs.update(event)
+            case events.JobEnded() if jobs:
+                jobs.end(event.cause)
+            case events.ModelLoaded():
+                warn(event.model.warning)
+            case events.Gap(first, last):
+                warn(f"events {first} to {last} are lost, and with them any rows and output of that time")
+
+
+def _whole(name: str, value: Any, low: int, high: int) -> int:
+    if not (isinstance(value, Integral) and low <= int(value) <= high):
+        raise EngineError(f"{name} must be a whole number from {low} to {high}, not {value!r}.")
+    return int(value)
+
+
+def _named(place: Place) -> tuple[str | None, str]:
+    return aliased(place) if isinstance(place, str) else (None, os.fspath(place))
+
+
+def _lora(place: Place) -> LoraFile:
+    name, path = _named(place)
+    file = LoraFile.at(path)
+    return LoraFile(name or file.name, file.path)
