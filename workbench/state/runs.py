@@ -1,7 +1,7 @@
 """One run, folded from its events."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from engine.protocol import events
 from engine.protocol.values import Failure
@@ -10,6 +10,9 @@ from workbench.state.contexts import Contexts
 from workbench.state.halts import Stand
 from workbench.state.moments import Moments
 from workbench.state.plots import Plots
+from workbench.state.progress import Progress
+from workbench.state.provenance import Provenance
+from workbench.state.results import Results
 from workbench.state.spelling import counted, dropped
 from workbench.state.tapes import Tape
 from workbench.state.transcript import Transcript
@@ -17,6 +20,7 @@ from workbench.traffic.activity import Activity, PassRecord
 
 if TYPE_CHECKING:
     from workbench.state.session import Session
+    from workbench.state.supply import Supply
 
 
 _TRAFFIC_ONLY = {events.SubscriptionChanged, events.GuestRan, events.StoreChanged}
@@ -55,6 +59,11 @@ class RunState:
         self.entry = started.entry
         self.arguments = started.arguments
         self.seed = started.seed
+        self.files, self.tools = started.files, started.tools
+        self.models = list(session.models.values())  # as it began
+        self.modules: dict[str, events.ModuleRead] = {}  # with those of the runs under it
+        self.provenance = Provenance()
+        self.supply: Supply | None = None  # if this window has launched it
         self.origin = started.origin  # the run that it repeats, up to a moment
         self.instance = started.instance
         self.user = started.user  # if a server's client launched it
@@ -76,6 +85,7 @@ class RunState:
         self.value: str | None = None
         self.transcript = Transcript()
         self.plots = Plots()
+        self.results, self.progress = Results(self), Progress(started.time)
         self.branches: list[Branch] = []
         self.passes: list[PassRecord] = []
         self.generated = 0
@@ -96,6 +106,21 @@ class RunState:
     def controllable(self) -> bool:
         """It is live, and not just at this moment of a recording."""
         return self.live and not self.session.recording
+
+    @property
+    def summary(self) -> bool:
+        """Its tokens, passes, pages and tape were not kept."""
+        return self.session.summary or self.lineage()[-1].provenance.summary
+
+    @property
+    def setting(self) -> dict[str, Any]:
+        return self.lineage()[-1].provenance.setting
+
+    @property
+    def series(self) -> "list[RunState]":
+        """The runs of its sweep, or its copies, or else itself alone."""
+        series = self.provenance.series
+        return [run for run in self.session.runs if series and run.provenance.series == series] or [self]
 
     @property
     def explored(self) -> "RunState":
@@ -159,6 +184,14 @@ class RunState:
                 self._contexts.steerings[event.name] = event.layers, event.data
             case events.ContextOpened():
                 self._contexts.open(event)
+                self.results.contexts[event.handle] = self.branches[-1]
+            case events.Logged():
+                self.results.add(event)
+            case events.RunProgress():
+                self.progress.note(event)
+            case events.ModuleRead():
+                for run in self.lineage():
+                    run.modules.setdefault(event.name, event)
             case events.Output():
                 self.transcript.add(event.stream, event.text)
             case events.MessageSent():
@@ -202,15 +235,17 @@ class RunState:
         self.status, self.failure, self.ended = event.status, event.failure, event.time
         self.value, self.stand = event.value, None
         self.session.traffic.end(self, event.time)
+        self.results.end(event)
         if event.value is not None:
             self.transcript.add("value", event.value)
         if failure := event.failure:
             place = f'  File "{failure.site.file}", line {failure.site.line}\n' if failure.site else ""
             self.transcript.add("error", failure.traceback.rstrip() or place + failure.message)
         seconds = event.time - self.started
+        counts = f" · {counted(self.generated, 'token')}" * bool(self.generated or not self.summary)
+        counts += f" · {counted(len(self.results.rows), 'row')}" * bool(self.results.rows)
         self.transcript.add(
-            "status",
-            f"{event.status.capitalize()} after {seconds:.1f} s · {counted(self.generated, 'token')} · seed {self.seed}",
+            "status", f"{event.status.capitalize()} after {seconds:.1f} s{counts} · seed {self.seed}"
         )
 
     def disconnect(self, time: float) -> None:

@@ -7,17 +7,22 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from engine.protocol import events
 from engine.protocol.values import Failure, ModelInfo
 from workbench.state import tapes
 from workbench.state.blobs import Blobs
 from workbench.state.branches import Token
+from workbench.state.provenance import LaunchKey, Provenance
 from workbench.state.runs import RunState
+from workbench.state.summaries import Summaries, key_of
 from workbench.state.traces import Traces
 from workbench.traffic.traffic import Traffic
 
 KEPT_RUNS = 200
 _RATE_SECONDS = 1.0
+_BURST_SECONDS = 0.05  # tokens as close as this may be those of one batch
 _OURS = {
     *(
         events.TokenChosen,
@@ -50,6 +55,9 @@ class Session:
     ) -> None:
         self.engine: Literal["starting", "ready", "dead"] = "starting"
         self.recording = recording
+        self.summary = False  # the whole recording is at that level
+        self.expected: dict[LaunchKey, Provenance] = {}  # of launches whose replies have yet to come
+        self._summaries = Summaries(self.expected)
         self.user: str | None = None  # as whom the window has logged in to a server
         self.models: dict[str, ModelInfo] = {}
         self.missed = 0  # events
@@ -69,12 +77,26 @@ class Session:
     def apply(self, batch: Iterable[events.Event]) -> None:
         live, traffic = self.live, self.traffic
         for event in batch:
+            if not self._summaries.keeps(event):
+                self._count(event)
+                continue
             traffic.review(event.time)
             if run := live.get(event.run or 0):
                 run.apply(event)
             traffic.apply(event, run)
             if type(event) in _OURS:
                 self._apply(event, run)
+
+    def _count(self, event: events.Event) -> None:
+        """What a summary leaves out still shows in the status bar."""
+        if isinstance(event, events.TokenChosen | events.DistributionRead):
+            self._token_times.append(event.time)
+            if isinstance(event, events.TokenChosen) and (run := self.live.get(event.run or 0)):
+                run.generated += event.choice.sampler is not None
+        elif isinstance(event, events.PagesChanged | events.ResourcesChanged):
+            pages = isinstance(event, events.PagesChanged) or event.kind == "pages"
+            if pages and (pool := self.traffic.pools.get(event.model)):
+                pool.used = event.used
 
     def _apply(self, event: events.Event, run: RunState | None) -> None:
         match event:
@@ -127,7 +149,7 @@ class Session:
         self._forget_engine()
 
     def _forget_engine(self) -> None:
-        self.engine = "dead"
+        self.engine, self._summaries = "dead", Summaries(self.expected)
         for table in (self.live, self.models, self.jobs):
             table.clear()
         self.traffic.forget_engine()
@@ -136,7 +158,8 @@ class Session:
         times = self._token_times
         while times and times[0] < now - _RATE_SECONDS:
             times.popleft()
-        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 and times[-1] > times[0] else 0.0
+        span = times[-1] - times[0] if times else 0.0
+        return (len(times) - 1) / span if span > _BURST_SECONDS else len(times) / _RATE_SECONDS
 
     def _add_run(self, event: events.RunStarted) -> None:
         left = (old for old in self.runs if old.status == "disconnected" and old.instance == event.instance)
@@ -144,9 +167,18 @@ class Session:
         run = RunState(former.number if former else self.new_number(event.run or 0), event, self)
         if former:
             run.name, run.pinned, former.successor = former.name, former.pinned, run
+            run.provenance, run.supply = replace(former.provenance, summary=False), former.supply
             self.runs.remove(former)
+        elif not (event.parent or event.origin):
+            run.provenance = self.expected.get(key_of(event), run.provenance)
         self.live[run.id] = run
-        spare = (old for old in self.runs if not (old.live or old.name or old.pinned))
+        series = run.lineage()[-1].provenance.series or None  # a sweep's table needs all its runs
+        spare = (
+            old
+            for old in self.runs
+            if not (old.live or old.name or old.pinned or old.lineage()[-1].provenance.series == series)
+            and not (self.recording and old.results.rows)
+        )
         if len(self.runs) >= KEPT_RUNS and (oldest := next(spare, None)):
             self.runs.remove(oldest)
         self.runs.append(run)

@@ -40,6 +40,8 @@ class Tape:
 
     def record(self, run: "RunState", moment: Moment | None) -> Record:
         """Enough to reach that moment. With None, all that there is. Raises NoTape."""
+        if run.summary:
+            raise NoTape(f"Run #{run.number} has no tape to replay: only a summary of it was kept.")
         if self.short and (not self._chunks or (moment and moment.entry > self.count)):
             what = "ends before that moment" if self._chunks else "is gone"
             hint = " Its recording may still have it." * (not self._chunks and not run.session.recording)

@@ -21,6 +21,7 @@ from workbench.ui.models import ModelPicker
 from workbench.ui.palette import Palette
 from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.playground import PlaygroundPanel
+from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
 from workbench.ui.theme import app_icon
@@ -107,6 +108,9 @@ class Commands(QObject):
         self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W", source=False)
         menu.addSeparator()
         export = menu.addMenu("Export")
+        self._need_run.append(
+            self._add(export, "Results as CSV or JSON Lines…", self._window.panel(ResultsPanel).export)
+        )
         for name in EXPORTS:
             self._need_run.append(
                 self._add(export, name, partial(self._window.panel(TokensPanel).export, name))
@@ -146,7 +150,11 @@ class Commands(QObject):
         menu.addSeparator()
         recordings = self._hub.recordings
         marks = [
+            self._add(menu, "Run again", self._run_again, "Ctrl+R"),
+            self._add(menu, "Copy as command", launcher.reruns.copy_command),
+            self._add(menu, "Copy its sweep as command", partial(launcher.reruns.copy_command, True)),
             self._add(menu, "Name this run…", partial(recordings.ask_name, self._window), "F2"),
+            self._add(menu, "Notes on this run…", partial(recordings.ask_notes, self._window), "Shift+F2"),
             self._add(menu, "Pin or unpin this run", recordings.toggle_pin),
             self._add(menu, "Save its recording as…", partial(recordings.save_copy, self._window)),
         ]
@@ -154,6 +162,10 @@ class Commands(QObject):
         self._window.panel(RunsPanel).tree.addActions(marks)
         menu.addSeparator()
         self._add(menu, "Restart engine", self._window.link.start)
+
+    def _run_again(self) -> None:
+        if run := self._hub.selection.run:
+            self._window.launcher.run_again(run, run.summary)
 
     def _inspect_menu(self, menu: QMenu) -> None:
         tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
@@ -249,12 +261,14 @@ class Commands(QObject):
             action.setEnabled(tab is not None and not (source and tab.is_component))
         for action in self._need_run:
             action.setEnabled(self._hub.selection.run is not None)
+        run, sweeping = self._hub.selection.run, bool(window.launcher.launches.sweeps)
+        actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(
-            bool(window.launcher.stoppable) or window.launcher.starting or self._hub.debugger.away
+            bool(window.launcher.stoppable) or sweeping or window.launcher.starting or self._hub.debugger.away
         )
         self._debug.refresh()
-        actions["Run: Stop all"].setEnabled(bool(window.launcher.own))
+        actions["Run: Stop all"].setEnabled(bool(window.launcher.own) or sweeping)
         self._refresh_engine()
         actions["Model: Cancel loading"].setEnabled(window.models.loading)
         actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QObject, Signal
 
@@ -14,6 +14,7 @@ from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineDied
 from engine.protocol.events import Event, RunStarted
 from workbench.remote.places import Target
+from workbench.state.summaries import Summaries
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.listener import RUNS_GO_ON, Listener
 
@@ -27,8 +28,9 @@ _GOODBYE_SECONDS = 0.3
 class _Term:
     """The time with one client. Whatever that client says once it is over is ignored."""
 
-    def __init__(self) -> None:
+    def __init__(self, summaries: Summaries) -> None:
         self.over = False
+        self.summaries = summaries
         self.feeding = threading.Lock()
         # Holding the reader back leaves events in the engine's bounded backlog, not in our event queue.
         self.room = threading.Semaphore(_BATCHES_AHEAD)
@@ -52,7 +54,7 @@ class EngineLink(QObject):
         self._hub = hub
         self._loop = asyncio.get_event_loop()
         self._client: Client | None = None
-        self._term = _Term()
+        self._term = _Term(Summaries({}))
         self._closed = False
 
     @property
@@ -75,7 +77,7 @@ class EngineLink(QObject):
         if self._client or self._closed:
             return
         self._hub.session.engine = "starting"
-        self._term = term = _Term()
+        self._term = term = _Term(Summaries(self._hub.session.expected))
         on_events, on_death = partial(self._on_events, term), partial(self._on_death, term)
         if self.target:
             from workbench.remote.client import RemoteClient
@@ -144,9 +146,14 @@ class EngineLink(QObject):
                 return
             if not self.target:
                 self.listener.feed(events)
-            self._hub.recordings.recorder.feed(events)
+            self._hub.recordings.recorder.feed(list(filter(term.summaries.keeps, events)))
+            self._hub.hosts.answer(events, partial(self._post, term, self._send))
         term.room.acquire()
         self._post(term, self._fold, events)
+
+    def _send(self, command: Command[Any]) -> None:
+        if self._client:
+            self._client.request(command)
 
     def _on_death(self, term: _Term, report: str) -> None:
         with term.feeding:

@@ -61,9 +61,12 @@ async def save_blob(hub: Hub, parent: QWidget, key: BlobKey) -> None:
         await save(hub, path, lambda: data)
 
 
-async def choose_target(parent: QWidget, title: str, name: str, filters: str = "") -> Path | None:
-    """A name without a suffix gets that of the chosen filter."""
+async def choose_target(
+    parent: QWidget, title: str, name: str, filters: str = "", asks: bool = True
+) -> Path | None:
+    """A name without a suffix gets that of the chosen filter. It `asks` before naming a file that exists."""
     dialog = QFileDialog(parent, title, filter=filters)
+    dialog.setOption(QFileDialog.Option.DontConfirmOverwrite, not asks)
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
     dialog.selectFile(name)
     if filters:

@@ -26,6 +26,7 @@ from workbench.ui.theme import Theme
 if TYPE_CHECKING:
     from workbench.ui.debugger.controller import Debugger
     from workbench.ui.engine_link import EngineLink
+    from workbench.ui.hosts import Hosts
     from workbench.ui.inspector import Inspector
     from workbench.ui.recordings import Recordings
 
@@ -57,6 +58,7 @@ class Hub(QObject):
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
     source_requested = Signal(str)  # open it in a new tab
     stop_requested = Signal(RunState)
+    rerun_requested = Signal(RunState, bool)  # and whether a summary will do
     panel_requested = Signal(str)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
@@ -64,6 +66,7 @@ class Hub(QObject):
 
     # The window sets these.
     link: "EngineLink"
+    hosts: "Hosts"
     inspector: "Inspector"
     recordings: "Recordings"
     debugger: "Debugger"
@@ -74,6 +77,7 @@ class Hub(QObject):
         self.session = Session()
         self.selection = Selection()
         self.focus: Evidence | None = None  # what was selected, if that was not a token
+        self.marked: frozenset[Token] = frozenset()  # the tokens of the selected row of results
         self._trail = Trail()
         self._spent, self._cost = time.thread_time(), 0.0
         self.theme = Theme(settings.theme, self)
@@ -90,8 +94,16 @@ class Hub(QObject):
             self._frame.start()
 
     def select(self, run: RunState | None, token: Token | None = None, focus: Evidence | None = None) -> None:
-        self.selection, self.focus = Selection(run, token), focus
-        self.selected.emit(self.selection)
+        self._select(Selection(run, token), focus, frozenset())
+
+    def select_tokens(self, tokens: list[Token]) -> None:
+        """The moment is that of the first one that the model predicted."""
+        first = next((token for token in tokens if token.distribution), tokens[0])
+        self._select(Selection(first.branch.run, first), None, frozenset(tokens))
+
+    def _select(self, selection: Selection, focus: Evidence | None, marked: frozenset[Token]) -> None:
+        self.selection, self.focus, self.marked = selection, focus, marked
+        self.selected.emit(selection)
         self.changed.emit()
 
     def select_token(self, token: Token) -> None:
@@ -169,7 +181,7 @@ class Hub(QObject):
     def _next_frame(self) -> None:
         spent, self._spent = self._spent, time.thread_time()
         self._cost = (self._cost + min(self._spent - spent, 0.1)) / 2
-        computing = any(run.activity.pending for run in self.session.live.values())
+        computing = any(run.activity.pending or run.summary for run in self.session.live.values())
         wanted = int(1e3 * self._cost / _CPU_SHARE) if computing else 0
         self._frame.setInterval(min(max(wanted, _FRAME_MS), _SLOWEST_FRAME_MS))
         self.changed.emit()

@@ -1,27 +1,40 @@
 """From the editor to a run: the launch form, Run, Debug and Stop."""
 
 import asyncio
+import secrets
 import weakref
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from PySide6.QtCore import QObject
 
-from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
+from engine.protocol.commands import Describe, SendBlob, SendMessage, Stop
 from engine.protocol.debugging import Step
 from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.events import ModuleRead
 from engine.protocol.values import Failure, Parameter, Program
+from workbench.programs import find_tools
 from workbench.state.documents import moved_line
+from workbench.state.launch_form import COMMAND_LINE
+from workbench.state.provenance import Provenance
 from workbench.state.runs import RunState
+from workbench.state.supply import Supply
+from workbench.sweeps import Setting, Sweep
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
+from workbench.ui.launches import Launches, Order
 from workbench.ui.models import Models
-from workbench.ui.panels.launch import COMMAND_LINE, LaunchPanel, arguments_for
+from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.reruns import Reruns
 from workbench.ui.sources import Sources
 from workbench.ui.widgets import single_shot
 
 _TYPING_PAUSE_MS = 400
+_RANDOM_SEEDS = 10**9
 
 
 class Launcher(QObject):
@@ -41,6 +54,8 @@ class Launcher(QObject):
         self._editors = editors
         self._sources = sources
         self._form = form
+        self.launches = Launches(hub, sources)
+        self.reruns = Reruns(hub, editors, models, sources, self.launches)
         self._starting: asyncio.Task[None] | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
@@ -48,6 +63,8 @@ class Launcher(QObject):
         editors.edited.connect(pause.start)
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
+        link.switched.connect(self._end_sweeps)
+        hub.rerun_requested.connect(self.run_again)
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 
@@ -67,15 +84,16 @@ class Launcher(QObject):
 
     def run(self, debug: Step | None = None) -> None:
         """With `debug`, under the debugger, which lets it go that far at first."""
-        if (tab := self._editors.current) and not self.starting:
-            self._starting = self._hub.spawn(self._run(tab, debug))
-            self._starting.add_done_callback(lambda _: self._hub.touch())
-            self._hub.touch()
+        if tab := self._editors.current:
+            self._begin(partial(self._run, tab, debug))
+
+    def run_again(self, run: RunState, summary: bool) -> None:
+        self._begin(partial(self.reruns.run_again, run, summary))
 
     def stop(self) -> None:
         """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.
 
-        It also leaves that run's past. Another user's run stops only if it is the selected one.
+        It also ends that run's sweep, and leaves its past. Another user's run stops only if it is the selected one.
         """
         live, selected = self.stoppable, self._hub.selection.run
         if away := self._hub.debugger.away:
@@ -87,9 +105,19 @@ class Launcher(QObject):
                 tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
                 family = selected.lineage() if selected else []
                 selected = next((run for run in tops if run in family), tops[-1])
-            self._hub.spawn(self._stop([selected]))
+            top = selected.lineage()[-1]
+            if sweep := self.launches.sweeps.get(top.provenance.series):
+                sweep.cancel()
+            self._hub.spawn(self._stop([run for run in top.series if run.live] if sweep else [selected]))
+        elif not live:
+            self._end_sweeps()
+
+    def _end_sweeps(self) -> None:
+        for sweep in self.launches.sweeps.values():
+            sweep.cancel()
 
     def stop_all(self) -> None:
+        self._end_sweeps()
         self._hub.spawn(self._stop(self.own))
 
     async def _stop(self, runs: list[RunState]) -> None:
@@ -106,39 +134,86 @@ class Launcher(QObject):
             run.transcript.add("notice", f"{what} was not delivered. {error}")
             self._hub.touch()
 
+    def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def attempt() -> None:
+            self._link.start()
+            for topic in ("run", "sweep"):
+                self._hub.notice_ended.emit(topic)
+            try:
+                await work()
+            except EngineDied:
+                return
+            except (EngineError, ValueError) as error:
+                self._hub.complain("run", str(error))
+
+        if not self.starting:
+            self._starting = self._hub.spawn(attempt())
+            self._starting.add_done_callback(lambda _: self._hub.touch())
+            self._hub.touch()
+
     async def _run(self, tab: Tab, debug: Step | None) -> None:
-        self._link.start()
-        self._hub.notice_ended.emit("run")
+        hub, source, program = self._hub, tab.text, await tab.program()
+        # The first start fetches the model while the sandbox is being built.
+        model = hub.spawn(self._models.ensure())
+        broken = await self._describe(tab, program)
+        parameters = self._parameters.get(tab, [])
+        sweeps = [] if broken else tab.launch_form.sweeps(parameters)
         try:
-            seed = int(self._form.seed.text()) if self._form.seed.text() else None
-            source, program = tab.text, await tab.program()
-            # The first start fetches the model while the sandbox is being built.
-            model = self._hub.spawn(self._models.ensure())
-            broken = await self._describe(tab, program)
-            arguments = arguments_for(self._parameters.get(tab, []), tab.launch_values)
-            if not broken:  # a broken program runs at once, to show its traceback
-                if failure := (await self._link.request(Describe(program, arguments))).failure:
-                    self._form.show_problem(failure.message)
-                    if not self._form.on_screen:
-                        self._hub.complain("run", f"{program.name}: {failure.message}")
-                    return
-                if not await model:
-                    return
-            for copy in range(int(self._form.copies.value())):
-                breakpoints = self._hub.debugger.breakpoints.of(tab, source) if debug else None
-                own_seed = None if seed is None else seed + copy
-                with self._sources.expecting():
-                    number = await self._link.request(
-                        Launch(program, arguments, own_seed, breakpoints, debug or "continue")
-                    )
-                if run := next((run for run in reversed(self._hub.session.runs) if run.id == number), None):
-                    self._sources.note(run, tab)
-                    if not copy:
-                        self._hub.select(run)
-        except EngineDied:
+            settings = tab.launch_form.settings(parameters)
+        except EngineError as error:
+            self._refuse(program, str(error))
             return
-        except (EngineError, ValueError) as error:
-            self._hub.complain("run", str(error))
+        wanted: list[str] = []
+        if not broken:  # a broken program runs at once, to show its traceback
+            description = await self._link.request(Describe(program, settings[0].arguments))
+            if description.failure:
+                self._refuse(program, description.failure.message)
+                return
+            swept = {f"--{sweep.name.replace('_', '-')}" for sweep in sweeps}
+            fixed = [word.partition("=") for word in settings[0].arguments]
+            wanted = [word for flag, _, word in fixed if word in description.files and flag not in swept]
+        order = await self._order(tab, program, sweeps, bool(debug))
+        await self.launches.read(order, wanted, settings[0].arguments)
+        if debug:
+            order.breakpoints, order.step = partial(hub.debugger.breakpoints.of, tab, source), debug
+        if not (broken or await model):
+            return
+        if sweeps:
+            self.launches.sweep(order, settings)
+        else:
+            await self.launches.start(order, Setting({}, settings[0].arguments))
+
+    def _refuse(self, program: Program, problem: str) -> None:
+        self._form.show_problem(problem)
+        if not self._form.on_screen:
+            self._hub.complain("run", f"{program.name}: {problem}")
+
+    async def _order(self, tab: Tab, program: Program, sweeps: list[Sweep], debug: bool) -> Order:
+        """A module that is open in a tab counts as it is there, saved or not."""
+        entered, hosts, seed = tab.launch_form, self._hub.hosts, self._form.seed.text()
+        folder = tab.path.parent if tab.path else None
+        start = folder if folder and not tab.example else Path.cwd()
+        path = start / await asyncio.to_thread(find_tools, name) if (name := entered.tools.strip()) else None
+        unsaved = {
+            other.path.stem: ModuleRead(other.path.stem, other.path.name, other.text)
+            for other in self._editors.tabs
+            if other.path and other.unsaved and (other.path.parent, other.path.suffix) == (folder, ".py")
+        }
+        provenance = Provenance(
+            str(tab.path) if tab.path else None,
+            str(start),
+            str(path) if path else None,
+            summary=entered.summary and not debug,
+            sweeps=list(sweeps),
+        )
+        return Order(
+            program,
+            int(seed) if seed else secrets.randbelow(_RANDOM_SEEDS),
+            provenance,
+            hosts.add(Supply(folder, await hosts.load_tools(path) if path else None, path, unsaved)),
+            partial(self._sources.note, tab=tab),
+            int(self._form.copies.value()),
+        )
 
     def _update_form(self) -> None:
         if self._describing:
@@ -149,7 +224,7 @@ class Launcher(QObject):
         if tab.is_component:
             self._parameters[tab] = COMMAND_LINE
         if tab in self._parameters:
-            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_values)
+            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_form)
         else:
             self._form.clear("The parameters of main() appear here once the engine has read them.")
         self._describing = self._hub.spawn(self._describe_quietly(tab))
@@ -179,7 +254,7 @@ class Launcher(QObject):
         if description.signature:
             self._parameters[tab] = description.signature.parameters
         if tab is self._editors.current:
-            self._form.show_parameters(tab.name, self._parameters.get(tab, []), tab.launch_values)
+            self._form.show_parameters(tab.name, self._parameters.get(tab, []), tab.launch_form)
             place = f"Line {failure.site.line}: " if failure and failure.site else ""
             self._form.show_problem(place + failure.message if failure else "")
         return failure

@@ -50,24 +50,30 @@ LAYOUTS = {
     "Inspect": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
-        _Area.BottomDockWidgetArea: _Side(0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True),
+        _Area.BottomDockWidgetArea: _Side(
+            0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True, guests=("Results",)
+        ),
     },
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _Area.BottomDockWidgetArea: _Side(0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True),
+        _Area.BottomDockWidgetArea: _Side(
+            0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True, guests=("Results",)
+        ),
     },
     "Debug": {
         _Area.LeftDockWidgetArea: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
         _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
         _Area.BottomDockWidgetArea: _Side(
-            0.3, {"Console": 1}, (*_DEBUG, "Launch"), guests=("Plots", "Distribution", "Inferlets")
+            0.3, {"Console": 1}, (*_DEBUG, "Launch"), guests=("Plots", "Distribution", "Inferlets", "Results")
         ),
     },
 }
 
 # Panels that open by themselves, below the others on the right, and the share of the height that they take.
 _VISITORS = {"Plots": 0.35}
+# Those that need width open under the others at the bottom, which keep a share of their own.
+_FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
 
 
 class _Dock(QDockWidget):
@@ -145,7 +151,11 @@ class Layouts(QObject):
         """Qt gives a dock that has never been shown as little as it can."""
         window, dock = self._window, self.docks[title]
         dock.raise_()  # it may be a tab behind another
-        if title not in _VISITORS or dock.isHidden() or dock.isFloating():
+        if dock.isHidden() or dock.isFloating():
+            return
+        if title in _FOOTERS:
+            self._make_room_below(dock, int(_FOOTERS[title] * window.height()))
+        if title not in _VISITORS:
             return
         others = [
             other
@@ -165,6 +175,22 @@ class Layouts(QObject):
             window.resizeDocks([*others, dock], [*shrunk, height], Qt.Orientation.Vertical)
         if not others and dock.width() < (width := window.width() // 4):
             window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
+
+    def _make_room_below(self, dock: _Dock, height: int) -> None:
+        window = self._window
+        if layout := window.layout():
+            layout.activate()
+        bottom = [
+            each
+            for each in self.docks.values()
+            if each.isVisible()
+            and not each.isFloating()
+            and window.dockWidgetArea(each) == _Area.BottomDockWidgetArea
+        ]
+        if dock in bottom and dock.height() < height:
+            above = [each for each in bottom if each.geometry().bottom() < dock.y() and each.x() >= 0]
+            heights = [int(_ABOVE_FOOTER * window.height())] * len(above)
+            window.resizeDocks([*above, dock], [*heights, height], Qt.Orientation.Vertical)
 
     def remember(self) -> None:
         self._settings.docks[self._settings.layout] = bytes(self._window.saveState().data())
@@ -227,6 +253,8 @@ class Layouts(QObject):
                 and title in (*shown, *bottom.guests, *_INSPECTORS, *_TRAFFIC, *_DEBUG)
             ):
                 window.tabifyDockWidget(host, dock)
+            elif title in _FOOTERS:
+                window.addDockWidget(_Area.BottomDockWidgetArea, dock, Qt.Orientation.Vertical)
             else:
                 window.addDockWidget(
                     _Area.RightDockWidgetArea if title in _VISITORS else _Area.LeftDockWidgetArea, dock

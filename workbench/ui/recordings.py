@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec.structs import replace
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtWidgets import QInputDialog, QWidget
 
@@ -15,6 +16,7 @@ from workbench.recordings import format, library
 from workbench.recordings.format import SUFFIX, Contents, RecordingError
 from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
+from workbench.state.provenance import Provenance
 from workbench.state.runs import RunState
 from workbench.traffic.chrome import chrome_trace
 from workbench.ui.files import choose_source, choose_target, save
@@ -23,6 +25,15 @@ from workbench.ui.widgets import answer
 
 _T = TypeVar("_T")
 _LONGEST_NAME = 200
+
+
+def _restore(playback: Playback) -> None:
+    """What a recording holds beside its events."""
+    contents, blank = playback.contents, Provenance()
+    playback.session.summary = contents.level == "summary"
+    for run in playback.session.runs:
+        if run.id in contents.annotations and run.provenance == blank:
+            run.provenance = Provenance.decode(contents.annotations[run.id])
 
 
 class Recordings(QObject):
@@ -78,6 +89,9 @@ class Recordings(QObject):
         if not contents.whole:
             text = f"{path.name} is cut off, or still being written. It shows the {contents.events:,} events up to there."
             self._hub.noticed.emit(Notice("recording", text))
+        elif contents.level == "summary":
+            text = f"{path.name} is a summary. It has rows, output and plots, but no tokens or passes."
+            self._hub.noticed.emit(Notice("recording", text))
         self.seek(contents.end)
 
     def dismiss(self) -> None:
@@ -104,6 +118,22 @@ class Recordings(QObject):
             dialog.setTextValue(run.name)
             if await answer(dialog):
                 await self._mark(run, dialog.textValue().strip()[:_LONGEST_NAME], run.pinned)
+
+    async def ask_notes(self, parent: QWidget) -> None:
+        if run := self._hub.selection.run:
+            dialog = QInputDialog(parent)
+            dialog.setOption(QInputDialog.InputDialogOption.UsePlainTextEditForTextInput)
+            dialog.setWindowTitle(f"Notes on run #{run.number}")
+            dialog.setLabelText("They are kept in its recording, which is then never pruned.")
+            dialog.setTextValue(run.provenance.notes)
+            if await answer(dialog):
+                run.provenance = replace(run.provenance, notes=dialog.textValue().strip())
+                await self._mark(run, run.name, run.pinned or bool(run.provenance.notes and not run.name))
+
+    def annotate(self, run: RunState) -> None:
+        """Quietly: the recorder has said so if the run is not being recorded."""
+        text = run.provenance.encode()
+        self.recorder.call(lambda: format.annotate(self._path_of(run), run.id, text))
 
     async def toggle_pin(self) -> None:
         if run := self._hub.selection.run:
@@ -154,12 +184,15 @@ class Recordings(QObject):
     async def _mark(self, run: RunState, name: str, pinned: bool) -> None:
         def mark() -> Contents:
             format.mark(path := self._path_of(run), run.id, name, pinned)
+            format.annotate(path, run.id, run.provenance.encode())
             self.recorder.library.forget(path)
             return format.read_contents(path)
 
         contents = await self._change(mark)
         if contents and self.playback and self.playback.session is run.session:
-            self.playback.contents = self.playback.contents._replace(runs=contents.runs)
+            self.playback.contents = self.playback.contents._replace(
+                runs=contents.runs, annotations=contents.annotations
+            )
         run.name, run.pinned = name, pinned
         self._hub.touch()
 
@@ -180,6 +213,7 @@ class Recordings(QObject):
             """Going back makes new runs, of which the same one is selected."""
             nonlocal wanted
             runs, selected = playback.session.runs, self._hub.selection.run
+            _restore(playback)
             if (
                 runs
                 and selected is wanted

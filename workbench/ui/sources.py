@@ -77,6 +77,8 @@ class Sources(QObject):
         """Only the user's own act may `reveal` a tab: they could be typing in another."""
         run, token = self._hub.selection
         site = token.site if token else run.failure.site if run and run.failure else None
+        if run and site and any(module.file == site.file for module in run.modules.values()):
+            site = None  # a line of another file
         if self._marked == (marked := (run, token, site)) and not reveal:
             return
         self._marked = marked

@@ -3,12 +3,13 @@
 import time
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QLabel, QStatusBar
+from PySide6.QtWidgets import QLabel, QProgressBar, QStatusBar
 
+from workbench.state.progress import outlook
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import ElidedLabel, plain_label, single_shot
+from workbench.ui.widgets import ElidedLabel, configure, plain_label, single_shot
 
 _STATES = {"starting": "Engine starting", "ready": "Engine ready", "dead": "Engine stopped"}
 _LINK_STATES = {"starting": "Connecting to", "ready": "Connected to", "dead": "Not connected to"}
@@ -23,6 +24,11 @@ class StatusBar(QStatusBar):
         self.setContentsMargins(2 * GAP, 0, 2 * GAP, 0)
         self.addWidget(self._light)
         self.addWidget(self.summary, 1)
+        self.progress = plain_label(role="muted")
+        self._bar = configure(QProgressBar(), textVisible=False, accessibleName="Progress of the run")
+        self._bar.setFixedWidth(25 * GAP)
+        self.addPermanentWidget(self.progress)
+        self.addPermanentWidget(self._bar)
         self.listening = plain_label(role="muted")
         self.listening.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
         self.addPermanentWidget(self.listening)
@@ -30,7 +36,19 @@ class StatusBar(QStatusBar):
         hub.changed.connect(self._refresh)
         self._refresh()
 
+    def _show_progress(self) -> None:
+        """Of the selected run, or else of the newest that reports any."""
+        selected, now = self._hub.selection.run, time.time()
+        runs = sorted(self._hub.session.live.values(), key=lambda run: (run is not selected, -run.number))
+        run, found = next(((run, found) for run in runs if (found := outlook(run, now))), (None, None))
+        self.progress.setText(f"#{run.number} · {found.text}" if run and found else "")
+        self._bar.setVisible(bool(found and found.share is not None))
+        if found:
+            self._bar.setValue(round(100 * (found.share or 0)))
+            self._fade.start()
+
     def _refresh(self) -> None:
+        self._show_progress()
         session, colours = self._hub.session, self._hub.theme.colours
         engine_paused = session.traffic.scheduling.paused
         link = self._hub.link

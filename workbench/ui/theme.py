@@ -116,6 +116,9 @@ QCheckBox::indicator:unchecked, QTreeView::indicator:unchecked {{ background: {b
 QTreeView::item:selected, QListView::item:selected {{ background: {selection}; color: {text}; }}
 QHeaderView::section {{ background: {base}; color: {muted}; border: none; border-bottom: 1px solid {border};
     padding: 3px 6px; }}
+QTableView#rows::item {{ padding: 0 3px; border: none; }}
+QTableView#rows::item:selected {{ background: {selection}; color: {text}; }}
+QTableView#rows QHeaderView {{ background: {base}; }}
 QTabBar::tab {{ background: {window}; color: {muted}; padding: 5px 6px 5px 12px;
     border-top: 2px solid transparent; border-right: 1px solid {border}; }}
 QMainWindow > QTabBar::tab {{ padding: 4px 12px; }}

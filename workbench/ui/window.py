@@ -28,6 +28,7 @@ from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import dragged_paths
+from workbench.ui.hosts import Hosts
 from workbench.ui.hub import Hub
 from workbench.ui.inspector import Inspector
 from workbench.ui.launcher import Launcher
@@ -74,6 +75,7 @@ class Window(QMainWindow):
                 self.setWindowState(Qt.WindowState.WindowMaximized)
         self.hub = hub = Hub(settings, self)
         hub.recordings = Recordings(hub)
+        hub.hosts = Hosts(hub, self)
         self.banners = Banners(hub)
         self.editors = Editors(hub)
         self.link = hub.link = EngineLink(hub, place if isinstance(place, Target) else None)

@@ -263,12 +263,15 @@ class Debugger(QObject):
             record = run.tape.record(run, moment)
             for model in filter(None, (each.model for each in run.vocabularies)):
                 hub.inspector.loaded(model)
+            supply = await hub.hosts.like(run)
+            supplies = await asyncio.to_thread(supply.host.supplies)
             with self._sources.expecting():
                 number = await hub.link.request(
-                    commands.BranchOff(record, moment, self.breakpoints.of_run(run))
+                    commands.BranchOff(record, moment, self.breakpoints.of_run(run), supplies)
                 )
             if not (new := hub.session.live.get(number)):
                 raise EngineError("The new run ended before it could be steered.")
+            new.supply, new.tools = supply, run.tools
             self._sources.share(new, run)
             self._journey = None
             hub.select(new)

@@ -7,6 +7,7 @@ from engine.protocol.source import SourceForm, encode_source
 from engine.protocol.values import ComponentInfo, Program
 from workbench.programs import examples, read_program
 from workbench.state.documents import Stored
+from workbench.state.launch_form import LaunchForm
 from workbench.state.settings import SavedTab
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.component import outline
@@ -20,7 +21,7 @@ class Tab(CodeEdit):
         super().__init__(hub)
         self.path = path
         self.stored = stored
-        self.launch_values: dict[str, str] = {}  # what the user has changed in the launch form
+        self.launch_form = LaunchForm()
         self.setPlainText(stored.text)
         self.show_component(None)
 

@@ -25,6 +25,7 @@ from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.queues import QueuesPanel
 from workbench.ui.panels.recordings import RecordingsPanel
+from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.shared import SharedPanel
 from workbench.ui.panels.timeline import TimelinePanel
@@ -53,6 +54,7 @@ PANELS: list[type[Panel]] = [
     PassesPanel,
     RecordingsPanel,
     PlotsPanel,
+    ResultsPanel,
     StackPanel,
     VariablesPanel,
     EvaluatePanel,

@@ -1,84 +1,25 @@
 """The launch form: a field for each parameter of the current inferlet's `main`."""
 
 import itertools
-import shlex
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from PySide6.QtCore import QRegularExpression
+from PySide6.QtCore import QRegularExpression, Qt
 from PySide6.QtGui import QRegularExpressionValidator
-from PySide6.QtWidgets import (
-    QCheckBox,
-    QComboBox,
-    QFormLayout,
-    QLineEdit,
-    QScrollArea,
-    QWidget,
-)
+from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
 
+from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
+from workbench.state.launch_form import COMMAND_LINE, LaunchForm
+from workbench.state.spelling import counted
+from workbench.ui.fields import FileField, as_text, first_sweep, sweep_field, value_field
+from workbench.ui.hosts import PYTHON_FILES
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
-from workbench.ui.widgets import TextField, column, configure, exact_text, plain_label, spinner
+from workbench.ui.widgets import IconButton, choices, column, configure, plain_label, row, spinner
 
 MOST_COPIES = 128
-# A component declares no parameters, so its form is one command line.
-COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
-
-
-def _as_text(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-
-
-def arguments_for(parameters: list[Parameter], values: dict[str, str]) -> list[str]:
-    """Flags for the fields that the user changed. The others follow the defaults in the source."""
-    if parameters is COMMAND_LINE:
-        try:
-            return shlex.split(values.get("arguments", ""))
-        except ValueError as error:
-            raise ValueError(f"Cannot split the arguments: {str(error).lower()}.") from None
-    arguments = []
-    for parameter in parameters:
-        text = values.get(parameter.name)
-        if text is None:
-            continue
-        if parameter.nullable and not text:
-            arguments.append("--no-" + parameter.flag[2:])
-        elif parameter.many:
-            arguments += [f"{parameter.flag}={line}" for line in text.split("\n") if line] or [parameter.flag]
-        else:
-            arguments.append(f"{parameter.flag}={text}")
-    return arguments
-
-
-def _field(parameter: Parameter, text: str, on_change: Callable[[str], None]) -> QWidget:
-    unset = parameter.default_code or (
-        "required" if parameter.required else "None" if parameter.nullable else ""
-    )
-    definite = not (parameter.nullable or parameter.required or parameter.default_code)
-    if parameter.many or (parameter.kind == "str" and not parameter.choices):
-        box = TextField()
-        box.setPlainText(text)
-        box.setPlaceholderText(", ".join(filter(None, [unset, "one per line" * parameter.many])))
-        box.textChanged.connect(lambda: on_change(exact_text(box)))
-        return box
-    if parameter.kind == "bool" and definite:
-        check = configure(QCheckBox(), checked=text == "True")
-        check.toggled.connect(lambda on: on_change(str(on)))
-        return check
-    if parameter.choices or parameter.kind == "bool":
-        combo = QComboBox()
-        if not definite:
-            combo.addItem(f"({unset})", "")
-        for choice in map(_as_text, parameter.choices or [True, False]):
-            combo.addItem(choice, choice)
-        combo.setCurrentIndex(combo.findData(text))
-        combo.currentIndexChanged.connect(lambda: on_change(combo.currentData()))
-        return combo
-    line = QLineEdit(text, placeholderText=unset)
-    line.textChanged.connect(on_change)
-    return line
+LEVELS = "everything", "a summary"
 
 
 class LaunchPanel(Panel):
@@ -87,54 +28,141 @@ class LaunchPanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.fields: dict[str, QWidget] = {}
-        self._shown: tuple[list[Parameter], dict[str, str]] | None = None
+        self.sweepers: dict[str, IconButton] = {}
+        self._name, self._parameters, self._entered = "", list[Parameter](), LaunchForm()
         self.problem = plain_label(role="error", wrap=True)
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
         self.seed = configure(QLineEdit(), placeholderText="random", accessibleName="Seed of the run")
         self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
+        self.copies = spinner("Copies: how many runs to start, each with the next seed", 1, MOST_COPIES, 1)
+        self.copies.valueChanged.connect(self._count)
+        self.tools_file = FileField(hub, "", "none", self._choose_tools, filters=PYTHON_FILES)
+        configure(
+            self.tools_file,
+            accessibleName="tools",
+            toolTip="A Python file whose functions the run may call, or `example`.\n"
+            "Run executes it with your rights, outside the sandbox.",
+        )
+        self.tools_file.edit.setAccessibleName("Tools file")
+        self.level = choices("What to keep of the run", LEVELS, self._choose_level)
+        self.level.setToolTip(
+            "A summary has rows, output and plots, but no tokens. It keeps a long job small."
+        )
         sheet = configure(QWidget(), objectName="sheet")
         self._form = QFormLayout(sheet)
         self._form.setContentsMargins(*[2 * GAP] * 4)
         self._form.setVerticalSpacing(GAP)
         self._form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
-        self._form.addRow(plain_label("run seed", "muted"), self.seed)
-        self.copies = spinner("Copies: how many runs to start, each with the next seed", 1, MOST_COPIES, 1)
-        self._form.addRow(plain_label("copies", "muted"), self.copies)
+        self._fixed = {
+            "run seed": self.seed,
+            "copies": self.copies,
+            "tools": self.tools_file,
+            "keep": self.level,
+        }
+        for name, field in self._fixed.items():
+            self._form.addRow(plain_label(name, "muted"), field)
         scroller = QScrollArea(widgetResizable=True)
         scroller.setWidget(sheet)
         self.set_content(column(self.problem, scroller))
         self.clear()
 
     def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
-        self._shown = None
+        self._entered = LaunchForm()
         self.show_empty(text)
 
     def show_problem(self, text: str) -> None:
         self.problem.setText(text)
         self.problem.setVisible(bool(text))
 
-    def show_parameters(self, name: str, parameters: list[Parameter], values: dict[str, str]) -> None:
-        """The form writes into `values` whatever the user changes."""
-        self.show_content(name)
-        if self._shown and self._shown[0] == parameters and self._shown[1] is values:
-            return
-        self._shown = parameters, values
-        while self._form.rowCount() > 2:
-            self._form.removeRow(0)
-        self.fields = {}
-        for parameter in parameters:
-            default = _as_text(parameter.default)
+    def show_parameters(self, name: str, parameters: list[Parameter], entered: LaunchForm) -> None:
+        """The form writes into `entered` whatever the user changes."""
+        self._name = name
+        if self._parameters != parameters or self._entered is not entered:
+            self._parameters, self._entered = parameters, entered
+            while self._form.rowCount() > len(self._fixed):
+                self._form.removeRow(0)
+            self.fields, self.sweepers = {}, {}
+            for parameter in parameters:
+                self._add(parameter)
+            self._order_tabs()
+            self.tools_file.show_path(entered.tools)
+            self._form.setRowVisible(self.tools_file, parameters is not COMMAND_LINE)
+            self.level.setCurrentIndex(entered.summary)
+        self.show_content()
+        self._count()
 
-            def on_change(text: str, name: str = parameter.name, default: str = default) -> None:
-                values[name] = text
-                if text == default:
-                    del values[name]
-                self.show_problem("")
+    def _add(self, parameter: Parameter) -> None:
+        name, line = parameter.name, row(field := self._field(parameter), spacing=1)
+        self._form.insertRow(len(self.fields), plain_label(name), line)
+        self.fields[name] = field
+        if self._parameters is not COMMAND_LINE:
+            tip = f"Sweep {name}: a run for each of several values"
+            sweeper = IconButton(
+                self.hub.theme, "format-list-numbered", tip, partial(self._toggle, parameter), True
+            )
+            sweeper.setChecked(name in self._entered.swept)
+            sweeper.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+            line.addWidget(sweeper)
+            line.setStretch(0, 1)
+            self.sweepers[name] = sweeper
 
-            field = _field(parameter, values.get(parameter.name, default), on_change)
-            field.setAccessibleName(parameter.name)
-            self._form.insertRow(len(self.fields), plain_label(parameter.name), field)
-            self.fields[parameter.name] = field
-        for first, second in itertools.pairwise([*self.fields.values(), self.seed, self.copies]):
+    def _field(self, parameter: Parameter) -> QWidget:
+        entered, name, default = self._entered, parameter.name, as_text(parameter.default)
+
+        def on_change(text: str) -> None:
+            if name in entered.swept:
+                entered.swept[name] = text
+            elif text == default:
+                entered.values.pop(name, None)
+            else:
+                entered.values[name] = text
+            self.show_problem("")
+            self._count()
+
+        if name in entered.swept:
+            field = sweep_field(self.hub, parameter, entered.swept[name], on_change)
+        else:
+            field = value_field(self.hub, parameter, entered.values.get(name, default), on_change)
+        for each in (field, field.focusProxy() or field):
+            each.setAccessibleName(name)
+        return field
+
+    def _toggle(self, parameter: Parameter) -> None:
+        entered, name = self._entered, parameter.name
+        if entered.swept.pop(name, None) is None:
+            entered.swept[name] = first_sweep(parameter, entered.values.get(name, as_text(parameter.default)))
+        old, self.fields[name] = self.fields[name], self._field(parameter)
+        self._form.replaceWidget(old, self.fields[name])
+        old.hide()
+        old.deleteLater()
+        self._order_tabs()
+        self.fields[name].setFocus()
+        self.show_problem("")
+        self._count()
+
+    def _order_tabs(self) -> None:
+        own = (
+            each for name, field in self.fields.items() for each in (field, self.sweepers.get(name)) if each
+        )
+        for first, second in itertools.pairwise([*own, *self._fixed.values()]):
             QWidget.setTabOrder(first, second)
+
+    def _count(self) -> None:
+        """A sweep's size takes the place of the program's name."""
+        text = self._name
+        if sweeps := self._entered.sweeps(self._parameters):
+            try:
+                sizes, copies = [len(sweep.words()) for sweep in sweeps], int(self.copies.value())
+                runs = counted(len(self._entered.settings(self._parameters)) * copies, "run")
+                sizes += [copies] * (copies > 1)
+                text = f"sweep of {' × '.join(map(str, sizes))} = {runs}" if sizes[1:] else f"sweep of {runs}"
+            except EngineError as error:
+                text = str(error)
+        self.detail.setText(text)
+
+    def _choose_tools(self, text: str) -> None:
+        self._entered.tools = text
+
+    def _choose_level(self) -> None:
+        self._entered.summary = bool(self.level.currentIndex())

@@ -1,5 +1,6 @@
 """What every panel has: a title, a line of detail beside it, and a message while it is empty."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 from PySide6.QtCore import QSize, Qt, Signal
@@ -12,6 +13,11 @@ from workbench.ui.pictures import save_picture
 from workbench.ui.widgets import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
 
 _MOST_DEMANDED = QSize(440, 110)
+# The panels that show what a summary leaves out.
+_IN_DETAIL = {
+    *("Tokens", "Distribution", "Curves", "Branches", "Attention", "Lens", "Compare"),
+    *("Timeline", "Queues", "Passes", "Host calls"),
+}
 
 
 class Panel(QStackedWidget):
@@ -99,5 +105,12 @@ class Panel(QStackedWidget):
         self.refresh_if_on_screen()
 
     def refresh_if_on_screen(self) -> None:
-        if self.on_screen:
+        if not self.on_screen:
+            return
+        if (run := self.hub.selection.run) and self.title in _IN_DETAIL and run.summary:
+            self.show_empty(
+                f"Only a summary of #{run.number} is kept: its rows, output and plots, but no tokens or passes.",
+                action=("Run again in full", partial(self.hub.rerun_requested.emit, run, False)),
+            )
+        else:
             self.refresh()

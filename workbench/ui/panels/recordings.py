@@ -1,10 +1,12 @@
 """The window's own recordings, and the room that they may take."""
 
 import time
+from itertools import islice
 
 from PySide6.QtWidgets import QMessageBox
 
 from workbench.recordings.format import Contents
+from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted, duration, one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column
@@ -23,8 +25,11 @@ def _runs(contents: Contents) -> str:
 
 
 def _state(contents: Contents) -> str:
+    summary = contents.level == "summary" or any(
+        Provenance.decode(text).summary for text in islice(contents.annotations.values(), 1)
+    )
     kept = "pinned" if any(run.pinned for run in contents.runs) else "named" * contents.kept
-    return ", ".join(filter(None, [kept, "unfinished" * (not contents.whole)]))
+    return ", ".join(filter(None, [kept, "summary" * summary, "unfinished" * (not contents.whole)]))
 
 
 class RecordingsPanel(Panel):

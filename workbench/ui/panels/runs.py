@@ -4,8 +4,10 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
+from workbench.state.cells import brief
 from workbench.state.halts import offshoots_of, original_of
 from workbench.state.runs import RunState
+from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
@@ -27,9 +29,17 @@ _ICONS = {
 def _name(run: RunState, original: RunState | None) -> str:
     if run.origin:
         return f"what-if of #{original.number}" if original else f"what-if of {run.program}"
+    if run.provenance.place and run.provenance.setting:
+        return f"({one_line(', '.join(map(brief, run.provenance.setting.values())))}) {run.program}"
     if run.parent and run.parent.program == run.program:
         return f"{run.entry}()"
     return run.program if run.entry == "main" else f"{run.entry}() of {run.program}"
+
+
+def _state(run: RunState) -> str:
+    if run.status == "running" and run.progress.share is not None:
+        return f"{int(100 * run.progress.share)}%"
+    return f"{run.ended - run.started:.1f} s" if run.ended and run.status == "finished" else run.status
 
 
 def _names_user(run: RunState) -> bool:
@@ -72,7 +82,7 @@ class RunsPanel(Panel):
                 self._add(run)
             kin = original_of(run, runs), offshoots_of(run, offshoots)
             if self._drawn.get(run) != (
-                look := (run.status, run.name, run.pinned, kin, self.hub.theme.colours)
+                look := (_state(run), run.name, run.pinned, run.provenance, kin, self.hub.theme.colours)
             ):
                 self._drawn[run] = look
                 self._draw(run, self._items[run], *kin)
@@ -110,9 +120,7 @@ class RunsPanel(Panel):
         item.setText(0, f"#{run.number} {run.name or _name(run, original)}" + f" → {numbers}" * bool(numbers))
         icon = "pin" if run.pinned else "record-rec" if run.session.recording else _ICONS[run.status]
         item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
-        item.setText(
-            1, f"{run.ended - run.started:.1f} s" if run.ended and run.status == "finished" else run.status
-        )
+        item.setText(1, _state(run))
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
         item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
         user = self.fontMetrics().elidedText(run.user or "", Qt.TextElideMode.ElideRight, _USER_WIDTH)
@@ -125,6 +133,8 @@ class RunsPanel(Panel):
         origin += f"\nFrom the recording {run.session.recording}" if run.session.recording else ""
         origin += f"\nBranches off from #{original.number}" if original else ""
         origin += f"\nBranched into {numbers}" * bool(numbers)
+        origin += "".join(f"\n{name} = {brief(value)}" for name, value in run.provenance.setting.items())
+        why += f"\n\n{run.provenance.notes[:1000]}" * bool(run.provenance.notes)
         item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{origin}{why}"))
 
     def _on_pick(self) -> None:

@@ -1,0 +1,185 @@
+"""The rows that the selected run has logged, or all the runs of its sweep."""
+
+import asyncio
+import weakref
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtWidgets import QLineEdit, QMenu, QSplitter, QWidget
+
+from engine.protocol.errors import EngineError
+from workbench import tables
+from workbench.state.runs import RunState
+from workbench.state.sheet import Line, Sheet, View
+from workbench.state.spelling import counted, one_line
+from workbench.ui.files import choose_target
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.panels.results.plot import SheetPlot
+from workbench.ui.panels.results.table import SheetTable
+from workbench.ui.theme import GAP
+from workbench.ui.widgets import (
+    ElidedLabel,
+    IconButton,
+    button,
+    choices,
+    column,
+    configure,
+    confirm,
+    no_mnemonic,
+    plain_tooltip,
+    single_shot,
+    strip,
+)
+
+_TYPING_PAUSE_MS = 150
+
+
+def _subject(run: RunState) -> RunState:
+    """It stands for the whole table, whichever of its rows is selected."""
+    return run.explored.lineage()[-1]
+
+
+class ResultsPanel(Panel):
+    title = "Results"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.sheet = Sheet()
+        self._groups: tuple[str, ...] = ()
+        self._shown = -1
+        self._announced: weakref.WeakSet[RunState] = weakref.WeakSet()
+        self.table, self.plot = SheetTable(self.sheet), SheetPlot(self.sheet, hub.theme)
+        self.filter = configure(
+            QLineEdit(),
+            placeholderText="Filter: a word, or score>0.5",
+            accessibleName="Filter the rows",
+            clearButtonEnabled=True,
+        )
+        self._typing = single_shot(self, _TYPING_PAUSE_MS, self.refresh)
+        self.filter.textChanged.connect(lambda: self._typing.start())
+        self.scope = choices("Whose rows", ("Whole sweep", "This run"), self.refresh)
+        self.means = button("Means by setting", "Group by the swept parameters", self._group_by_setting, True)
+        self.group_menu = QMenu(self)
+        self.group_menu.aboutToShow.connect(self._list_groups)
+        self.group_button = button(
+            "Group by…", "A line for each value, with its count and means", self._offer
+        )
+        self.plot_button = button("Plot", "Plot what the table shows", self.refresh, True)
+        self.notes = ElidedLabel("muted")
+        self.notes.setIndent(2 * GAP)
+        self.tools.append(
+            IconButton(hub.theme, "export-variant", "Export as CSV or JSON Lines…", self.export)
+        )
+        self._halves = configure(QSplitter(), childrenCollapsible=False, handleWidth=1)
+        self._halves.addWidget(self.table)
+        self._halves.addWidget(self.plot)
+        self._halves.setSizes([1100, 900])
+        controls = strip(self.filter, self.scope, self.means, self.group_button, self.plot_button, spacing=1)
+        self.set_content(layout := column(controls, self.notes, self._halves))
+        layout.setStretch(2, 1)
+        self.table.picked.connect(self._select)
+        self.table.sort_changed.connect(self.refresh)
+        hub.changed.connect(self._announce)
+
+    def pictured(self) -> QWidget:
+        return self.plot.figure if self.plot_button.isChecked() else self.table
+
+    def refresh(self) -> None:
+        sheet, run = self.sheet, self.hub.selection.run and _subject(self.hub.selection.run)
+        series = run.series if run else []
+        tops = {run} if run and self.scope.currentIndex() else set(series)
+        runs = [each for each in run.session.runs if each.lineage()[-1] in tops] if run else []
+        text = sheet.view.filter if self._typing.isActive() else self.filter.text()
+        sheet.update(runs, View(text, self._groups, *self.table.sort))
+        if self._shown != sheet.edition:
+            self._shown = sheet.edition
+            self.table.catch_up()
+        if not (run and any(each.results.shown for each in (*runs, *series))):
+            self.show_empty("A run that calls inferlet.log(**row) fills a table here, and so does a sweep.")
+            return
+        self.scope.setVisible(len(series) > 1)
+        self.means.setVisible(bool(sheet.swept))
+        self.means.setChecked(set(sheet.groups) == set(sheet.swept))
+        self.notes.setVisible(bool(notes := run.provenance.notes))
+        self.notes.setText(one_line(notes))
+        self.notes.setToolTip(plain_tooltip(notes))
+        self.plot.setVisible(self.plot_button.isChecked())
+        if self.plot_button.isChecked():
+            self.plot.draw()
+        self.show_content(self._describe(series if len(tops) > 1 else [run]))
+
+    def export(self) -> None:
+        self.refresh()  # it may be hidden
+        if (run := self.hub.selection.run) and self.sheet.total:
+            self.hub.spawn(self._export(f"{Path(run.program).stem}-results.csv"))
+        else:
+            self.hub.complain("file", "The selected run has no rows to export.")
+
+    def _describe(self, runs: list[RunState]) -> str:
+        sheet, first = self.sheet, runs[0]
+        who = f"#{first.number}" + f" to #{runs[-1].number}" * (len(runs) > 1)
+        rows = f"{sheet.matched:,} of " * (sheet.matched < sheet.total) + counted(sheet.total, "row")
+        parts = [f"{who} {first.name or first.program}", rows]
+        if sheet.groups:
+            parts[-1] += f" in {counted(len(sheet.lines), 'group')}"
+        for status in ("failed", "stopped"):
+            if count := sum(run.status == status for run in runs):
+                parts.append(f"{count} {status}" if runs[1:] else status)
+        if any(run.summary for run in runs):
+            parts.append("a summary, without tokens")
+        return one_line(" · ".join(parts))
+
+    def _announce(self) -> None:
+        """Once for each run or sweep, so that a user who closes the panel is not overruled."""
+        run = self.hub.selection.run
+        if run and run not in self._announced and any(each.results.shown for each in run.series):
+            if self._announced.isdisjoint(run.series):
+                self.wanted.emit()
+            self._announced.add(run)
+
+    def _select(self, line: Line) -> None:
+        tokens = [] if self.sheet.groups else line.row.tokens()
+        if tokens:
+            self.hub.select_tokens(tokens)
+        else:
+            self.hub.select(line.row.run)
+
+    def _group_by_setting(self) -> None:
+        self._groups = tuple(self.sheet.swept) if self.means.isChecked() else ()
+        self.refresh()
+
+    def _offer(self) -> None:
+        self.group_menu.popup(self.group_button.mapToGlobal(self.group_button.rect().bottomLeft()))
+
+    def _list_groups(self) -> None:
+        menu = self.group_menu
+        menu.clear()
+        for name in self.sheet.swept | self.sheet.names:
+            action = menu.addAction(no_mnemonic(one_line(name)[:60]), partial(self._toggle_group, name))
+            action.setCheckable(True)
+            action.setChecked(name in self._groups)
+        menu.addSeparator()
+        menu.addAction("No groups", partial(self._toggle_group, None)).setEnabled(bool(self.sheet.groups))
+
+    def _toggle_group(self, name: str | None) -> None:
+        others = tuple(each for each in self.sheet.groups if each != name)
+        self._groups = () if name is None else others if name in self._groups else (*others, name)
+        self.refresh()
+
+    async def _export(self, name: str) -> None:
+        """The table as it is shown now, with all digits."""
+        rows, columns = [line.values for line in self.sheet.lines], self.sheet.columns
+        filters = "CSV (*.csv);;JSON Lines (*.jsonl)"
+        if not (path := await choose_target(self, "Export the table", name, filters, asks=False)):
+            return
+        exists = await asyncio.to_thread(path.is_file)
+        if exists and not await confirm(self, "Replace the file?", f"{path} exists.", "Replace"):
+            return
+        self.hub.notice_ended.emit("file")
+        try:
+            await asyncio.to_thread(tables.export, path, rows, exists, columns)
+        except EngineError as error:
+            self.hub.complain("file", str(error))
+        except OSError as error:
+            self.hub.complain("file", f"Cannot save {path}: {error.strerror}.")

@@ -1,0 +1,91 @@
+"""Run again, and Copy as command."""
+
+import asyncio
+from functools import partial
+
+from msgspec.structs import replace
+from PySide6.QtWidgets import QApplication, QWidget
+
+from engine.protocol.errors import EngineError
+from workbench.state import repeats
+from workbench.state.runs import RunState
+from workbench.sweeps import Setting
+from workbench.ui.hub import Hub, Notice
+from workbench.ui.launches import Launches, Order
+from workbench.ui.models import Models
+from workbench.ui.sources import Sources
+from workbench.ui.widgets import confirm
+
+
+def _launched(run: RunState) -> RunState:
+    """The run that the user started, at or above this one."""
+    top = run.lineage()[-1]
+    if top.origin:
+        raise EngineError(f"Run #{top.number} is a what-if, which its arguments alone do not repeat.")
+    return top
+
+
+class Reruns:
+    def __init__(
+        self, hub: Hub, window: QWidget, models: Models, sources: Sources, launches: Launches
+    ) -> None:
+        self._hub, self._window = hub, window
+        self._models, self._sources, self._launches = models, sources, launches
+
+    async def run_again(self, run: RunState, summary: bool) -> None:
+        """Raises EngineError."""
+        hub, run = self._hub, _launched(run)
+        files, changes, gone = await asyncio.to_thread(repeats.files_of, run)
+        if gone:
+            raise EngineError(f"Run #{run.number} cannot be repeated without its files. {' '.join(gone)}")
+        if not await self._models.ensure():
+            return
+        now = list(hub.session.models.values())
+        if run.models and [each.digest for each in run.models] != [each.digest for each in now]:
+            old, new = (" and ".join(each.description for each in models) for models in (run.models, now))
+            changes.append(f"It ran on {old}, and the engine now has {new}.")
+        if not await self._agreed(changes, "Run anyway"):
+            return
+        supply = await hub.hosts.like(run)
+        tools = supply.tools_path and str(supply.tools_path)
+        facts = replace(run.provenance, notes="", sweeps=[], tools=tools, summary=summary)
+        note = partial(self._sources.share, original=run)
+        order = Order(repeats.program_of(run), run.seed, facts, supply, note, files=files)
+        await self._launches.start(order, Setting(run.setting, run.arguments))
+
+    async def copy_command(self, whole_sweep: bool = False) -> None:
+        hub = self._hub
+        if not (run := hub.selection.run):
+            return
+        try:
+            run = _launched(run)
+            _, changes, gone = await asyncio.to_thread(repeats.files_of, run)
+            if not await self._agreed(changes + gone, "Copy anyway"):
+                return
+            program, copied = await asyncio.to_thread(repeats.place_sources, run)
+            command = await asyncio.to_thread(
+                repeats.command_for, run, program, self._server(run), whole_sweep
+            )
+        except (EngineError, OSError, ValueError) as error:
+            hub.complain("run", str(error))
+            return
+        QApplication.clipboard().setText(command)
+        text = f"Copied the command of #{run.number}" + "'s sweep" * whole_sweep + "."
+        text += f" Its sources are not on disk as they were then, so it names a copy: {program}" * copied
+        text += " Add --tools: its tools file is not known." * bool(run.tools and not run.provenance.tools)
+        hub.noticed.emit(Notice("run", text))
+
+    def _server(self, run: RunState) -> list[str]:
+        if not (target := self._hub.link.target) or not run.user or run.session.recording:
+            return []
+        named = {
+            "--connect": target.url,
+            "--user": target.user,
+            "--key": target.key,
+            "--ca": target.authority,
+        }
+        return [word for flag, value in named.items() if value for word in (flag, str(value))]
+
+    async def _agreed(self, changes: list[str], verb: str) -> bool:
+        text = "\n".join([*changes, "", "The results may differ."])
+        return not changes or await confirm(self._window, "Not quite the same run", text, verb)
