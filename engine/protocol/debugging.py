@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine.protocol.values import Choice, ComponentInfo, Distribution, Failure
+from engine.protocol.values import Choice, ComponentInfo, Distribution, Failure, Operand
 
 MAX_TAPE = 24 << 20  # bytes a run. With its output, that is less than the journal's backlog
 MAX_CHILDREN = 100  # of a variable, in one reply
@@ -63,6 +63,8 @@ class Candidate(Struct, frozen=True):
     pass_id: int
     distribution: Distribution
     choice: Choice | None = None  # None: the guest gets the distribution, and picks for itself
+    formula: str = ""  # these two if it comes from logit arithmetic
+    operands: list[Operand] = []
 
 
 class HeldMessage(Struct, frozen=True):

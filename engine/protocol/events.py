@@ -156,6 +156,7 @@ class RunEnded(Event):
     status: Status
     value: str | None = None
     failure: Failure | None = None
+    is_json: bool = False  # the value
 
 
 class Output(Event):

@@ -134,9 +134,8 @@ class Question:
             self._proceed(answer, answer.choice, None)
         else:
             at = next((each for each in self._rows.values() if each.last_token is not None), self._first)
-            candidate = Candidate(
-                at.model.name, at.context or 0, at.length, at.row.pass_id, answer.distribution, answer.choice
-            )
+            place = at.model.name, at.context or 0, at.length, at.row.pass_id
+            candidate = Candidate(*place, answer.distribution, answer.choice, *self._explained(answer))
 
             def proceed(draw: Draw) -> None:
                 self._proceed(answer, draw.candidate.choice, draw.token)
@@ -156,28 +155,31 @@ class Question:
             ]  # JSON has no infinity
         self._run.tickets.resolve(self.ticket, [value])
 
-    def _tell(self, answer: "Answer", choice: Choice | None) -> None:
+    def _explained(self, answer: "Answer") -> tuple[str, list[Operand]]:
         assert answer.distribution
-        run, caller, moment = self._run, self._caller, self._run.tape.length - 1
-        names = {handle: _name(index) for index, handle in enumerate(self._rows)}
-        operands = []
+        names, operands = {handle: _name(index) for index, handle in enumerate(self._rows)}, []
         for handle, each in self._rows.items():
             own, probs = answer.operands[handle]
-            run.spell_out(each.model, [*own.ids, *answer.distribution.ids, *(choice.ids if choice else ())])
+            self._run.spell_out(each.model, [*own.ids, *answer.distribution.ids])
             operands.append(
                 Operand(names[handle], each.model.name, each.context, each.length, each.layer, own, probs)
             )
+        return self._formula.spelled(names), operands
+
+    def _tell(self, answer: "Answer", choice: Choice | None) -> None:
+        assert answer.distribution
+        run, caller, moment = self._run, self._caller, self._run.tape.length - 1
+        formula, operands = self._explained(answer)
+        for each, operand in zip(self._rows.values(), operands, strict=True):
+            run.spell_out(each.model, choice.ids if choice else ())
             context = run.contexts.get(each.context or 0)
-            if (
-                context
-                and each.length <= len(context.tokens)
-                and context.tokens[each.length - 1] == each.last_token
-            ):
-                read = events.DistributionRead(context.id, own, each.row.pass_id, caller.site, each.length)
+            if context and context.tokens[each.length - 1 : each.length].tolist() == [each.last_token]:
+                read = events.DistributionRead(
+                    context.id, operand.distribution, each.row.pass_id, caller.site, each.length
+                )
                 read.row, read.moment = each.row.index, moment
                 context.emit(read, caller)
         if choice or len(self._formula.nodes) > 1 or self._first.last_token is None:
-            formula = self._formula.spelled(names)
             run.emit(
                 events.LogitsCombined(formula, answer.distribution, operands, choice, caller.site, moment),
                 caller,

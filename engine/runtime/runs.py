@@ -183,7 +183,8 @@ class Runs:
         run.report.failure = failure
         run.release()
         # A component sets its value along the way, and it counts only if all goes well.
-        run.emit(RunEnded(status, run.report.value if status == "finished" else None, failure))
+        value = run.report.value if status == "finished" else None
+        run.emit(RunEnded(status, value, failure, value is not None and not run.report.is_text))
         if (parent := run.parent) and run.ticket in parent.tickets:
             reason = failure.message if failure else "it was stopped" if status == "stopped" else None
             parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
