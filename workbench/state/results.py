@@ -48,7 +48,7 @@ class Results:
             return
         value = event.value
         with suppress(ValueError, RecursionError):
-            value = json.loads(value)
+            value = json.loads(value) if event.is_json else value
         last = self._run.latest
         self._returned = [Row(self._run, row_of_value(value), ((last.position, last),) if last else ())]
 

@@ -172,13 +172,19 @@ class Session:
         elif not (event.parent or event.origin):
             run.provenance = self.expected.get(key_of(event), run.provenance)
         self.live[run.id] = run
-        series = run.lineage()[-1].provenance.series or None  # a sweep's table needs all its runs
-        spare = (
-            old
-            for old in self.runs
-            if not (old.live or old.name or old.pinned or old.lineage()[-1].provenance.series == series)
-            and not (self.recording and old.results.rows)
-        )
-        if len(self.runs) >= KEPT_RUNS and (oldest := next(spare, None)):
-            self.runs.remove(oldest)
+        self._make_room()
         self.runs.append(run)
+
+    def _make_room(self) -> None:
+        """A sweep counts as one run, and goes whole: its table needs every setting."""
+        if len(self.runs) < KEPT_RUNS:
+            return
+        units: dict[object, list[RunState]] = {}
+        for run in self.runs:
+            units.setdefault(run.provenance.series if run.provenance.place else run, []).append(run)
+        spare = (unit for unit in units.values() if not any(map(self._needs, unit)))
+        for run in next(spare, []) if len(units) >= KEPT_RUNS else []:
+            self.runs.remove(run)
+
+    def _needs(self, run: RunState) -> bool:
+        return bool(run.live or run.name or run.pinned or (self.recording and run.results.rows))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from PySide6.QtCore import QByteArray, QObject, Qt, QTimer, Signal
-from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtGui import QCloseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QDockWidget, QMainWindow, QTabWidget, QWidget
 
 from workbench.ui.hub import Hub
@@ -77,6 +77,8 @@ _FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
 
 
 class _Dock(QDockWidget):
+    closing = Signal()
+
     def __init__(self, panel: Panel, window: QMainWindow) -> None:
         super().__init__(panel.title, window)
         configure(self, objectName=panel.title)
@@ -102,6 +104,10 @@ class _Dock(QDockWidget):
         self.heading.setVisible(self.isFloating() or not tabbed)  # its tab names it
         panel.refresh_if_on_screen()
 
+    def closeEvent(self, event: QCloseEvent) -> None:
+        self.closing.emit()
+        super().closeEvent(event)
+
     def paintEvent(self, _: QPaintEvent) -> None:
         if self.isFloating():  # with a title bar of our own, it has no frame
             with QPainter(self) as painter:
@@ -124,6 +130,8 @@ class Layouts(QObject):
             panel.wanted.connect(partial(self.reveal, panel.title))
         for title, dock in self.docks.items():
             dock.toggleViewAction().triggered.connect(lambda _, title=title: self._make_room(title))
+        for title in _FOOTERS:
+            self.docks[title].closing.connect(partial(self._give_room_back, self.docks[title]))
         hub.panel_requested.connect(self.reveal)
         window.setDockNestingEnabled(True)
         window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
@@ -176,21 +184,33 @@ class Layouts(QObject):
         if not others and dock.width() < (width := window.width() // 4):
             window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
 
+    def _above(self, dock: _Dock) -> list[_Dock]:
+        """Those over it at the bottom of the window."""
+        return [
+            each
+            for each in self.docks.values()
+            if each.isVisible()
+            and not (each.isFloating() or dock.isFloating())
+            and {*map(self._window.dockWidgetArea, (each, dock))} == {_Area.BottomDockWidgetArea}
+            and each.x() >= 0
+            and each.geometry().bottom() < dock.y()
+        ]
+
     def _make_room_below(self, dock: _Dock, height: int) -> None:
         window = self._window
         if layout := window.layout():
             layout.activate()
-        bottom = [
-            each
-            for each in self.docks.values()
-            if each.isVisible()
-            and not each.isFloating()
-            and window.dockWidgetArea(each) == _Area.BottomDockWidgetArea
-        ]
-        if dock in bottom and dock.height() < height:
-            above = [each for each in bottom if each.geometry().bottom() < dock.y() and each.x() >= 0]
+        if (above := self._above(dock)) and dock.height() < height:
             heights = [int(_ABOVE_FOOTER * window.height())] * len(above)
             window.resizeDocks([*above, dock], [*heights, height], Qt.Orientation.Vertical)
+
+    def _give_room_back(self, dock: _Dock) -> None:
+        """To the editor. Qt would share it among the dock's neighbours."""
+        if above := self._above(dock):
+            heights = [each.height() for each in above]
+            QTimer.singleShot(
+                0, self, partial(self._window.resizeDocks, above, heights, Qt.Orientation.Vertical)
+            )
 
     def remember(self) -> None:
         self._settings.docks[self._settings.layout] = bytes(self._window.saveState().data())
