@@ -18,6 +18,7 @@ from tests.support import COMMAND, MODEL, cli, in_main
 from workbench import Engine
 from workbench.recordings.format import read_batch, read_contents
 from workbench.recordings.playback import Playback
+from workbench.state.provenance import Provenance
 from workbench.state.session import Session
 
 ENGINE = ["--model", MODEL, "--kv-tokens", "2048", "--threads", "1"]
@@ -112,6 +113,8 @@ def test_a_sweep_outlives_a_failed_setting_and_ends_in_a_table_and_one_summary_r
     kinds = {type(event).__name__ for batch in batches for event in batch}
     assert {"Logged", "ToolReturned", "ModuleRead", "MessageReceived"} <= kinds
     assert not {"TokenChosen", "PassSubmitted", "PagesChanged", "Taped"} & kinds
+    settings = [Provenance.decode(contents.annotations[each.run]).setting for each in contents.runs]
+    assert settings == [{"k": 1}, {"k": 2}, {"k": 3}]
     playback = Playback(contents, Session())
     asyncio.run(playback.seek(contents.end, lambda: None))
     assert [run.status for run in playback.session.runs] == ["finished", "failed", "finished"]

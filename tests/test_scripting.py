@@ -27,9 +27,9 @@ def engine(quantized_gguf):
 
 @pytest.fixture
 def write(tmp_path):
-    def write(parameters, body, returns=""):
+    def write(parameters, body):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.py"
-        head = f"import asyncio, inferlet, random\nasync def main({parameters}){returns}:\n"
+        head = f"import asyncio, inferlet, random\nasync def main({parameters}):\n"
         path.write_text(head + textwrap.indent(textwrap.dedent(body).strip(), "    "))
         return path
 
@@ -70,7 +70,7 @@ def test_values_of_every_type_arrive(engine, write, tmp_path):
 
 
 def test_a_text_that_looks_like_a_number_stays_a_text(engine, write):
-    assert engine.run(write("", "return '42'", " -> str")).value == "42"
+    assert engine.run(write("", "return '42'")).value == "42"
     assert engine.run(write("", "return 42")).value == 42
 
 

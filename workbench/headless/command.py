@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
+from pathlib import Path
 from typing import Any, NoReturn
 
 from engine.protocol.commands import Launch, LoadModel
@@ -24,9 +25,10 @@ from workbench.headless.results import Results
 from workbench.headless.waiting import first_of, result_of
 from workbench.hosting import TOOL_SECONDS, Host
 from workbench.programs import find_program, find_tools, read_blob, read_program
-from workbench.recordings.format import unfit_target
+from workbench.recordings.format import annotate, unfit_target
 from workbench.recordings.recorder import Recorder
 from workbench.remote.places import Target
+from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted
 from workbench.sweeps import Setting, settings
 from workbench.tables import TableWriter, check_target, row_of_value
@@ -61,7 +63,7 @@ class _Job:
     def __init__(self, options: Namespace, printer: Printer, server: Target | None) -> None:
         self._options, self._printer, self._results = options, printer, Results()
         try:
-            path = find_program(options.program)
+            path = self._path = find_program(options.program)
             self._program = read_program(path)
             self._blobs = [read_blob(file) for file in options.blob]
             if options.save_blobs:
@@ -144,7 +146,7 @@ class _Job:
                 if options.sweep:
                     printer.say(f"[{number}/{len(planned)}] {setting.label}")
                 self._last = number == len(planned)
-                statuses.append(self._launch(setting, launch))
+                statuses.append(self._launch(setting, launch, (number - 1, len(planned))))
         finally:
             printer.close()
             if self._recorder and self._over:
@@ -159,13 +161,14 @@ class _Job:
             return FAILED
         return statuses[0]
 
-    def _launch(self, setting: Setting, launch: Launch) -> int:
+    def _launch(self, setting: Setting, launch: Launch, place: tuple[int, int]) -> int:
         self._printer.swept = setting.values
         self._results.begin(setting.values)
         tally = self._results.tallies[-1]
         follower = Follower(self._connection.client, self._host, self._texts, self._blobs)
         try:
             self._connection.launch(launch, follower)
+            self._annotate(follower.run or 0, setting, place)
             end = result_of(follower.ended)
         except (KeyboardInterrupt, SystemExit):
             self._last = True
@@ -180,8 +183,24 @@ class _Job:
             self._printer.meter.end_setting()
         tally.status = end.status
         if end.status == "finished" and not tally.rows:
-            self._results.add(row_of_value(returned(end, launch.program)))
+            self._results.add(row_of_value(returned(end)))
         return FAILED if self._options.sweep and end.status == "stopped" else self._status(end.failure)
+
+    def _annotate(self, run: int, setting: Setting, place: tuple[int, int]) -> None:
+        """So that the window shows a recorded sweep as one table."""
+        options = self._options
+        if self._recorder and options.sweep:
+            provenance = Provenance(
+                path=str(self._path.absolute()),
+                folder=str(Path.cwd()),
+                tools=options.tools and str(find_tools(options.tools).absolute()),
+                summary=options.record_level == "summary",
+                series=str(self._host.id),
+                sweeps=options.sweep,
+                setting=setting.values,
+                place=place,
+            )
+            self._recorder.call(lambda: annotate(options.record, run, provenance.encode()))
 
     def _take(self, batch: list[Event]) -> None:
         if self._over:

@@ -1,6 +1,5 @@
 """Checks all the settings of a job, and reads their files, before any of them runs."""
 
-import ast
 import json
 import secrets
 from collections.abc import Sequence
@@ -56,15 +55,9 @@ def plan(
     return launches
 
 
-def returned(event: RunEnded, program: Program) -> Any:
-    """What `main` returned. A text that is also JSON is told apart by main's annotation."""
-    with suppress(ValueError, TypeError, SyntaxError, RecursionError):
-        value = json.loads(event.value or "")
-        nodes = ast.parse(program.source).body
-        mains = [
-            n for n in nodes if isinstance(n, ast.AsyncFunctionDef | ast.FunctionDef) and n.name == "main"
-        ]
-        textual = any(main.returns and ast.unparse(main.returns) in ("str", "str | None") for main in mains)
-        if not (textual or value is None) and json.dumps(value, ensure_ascii=False) == event.value:
-            return event.value if isinstance(value, str) else value
+def returned(event: RunEnded) -> Any:
+    """What `main` returned."""
+    if event.is_json:
+        with suppress(ValueError, RecursionError):  # the text is the guest's
+            return json.loads(event.value or "null")
     return event.value

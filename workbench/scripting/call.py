@@ -118,7 +118,7 @@ class Call:
             return not isinstance(error, EngineDied)
         self._meter.clear()
         self._meter.end_setting()
-        value = returned(end, self._program)
+        value = returned(end)
         if run is not self.run and end.status == "finished" and not run.rows:
             run._add("row", with_setting(run.setting, row_of_value(value)))
         failure = RunFailed(spelled_failure(end.failure, self._program.name), run) if end.failure else None
