@@ -91,7 +91,7 @@ def test_arithmetic_across_contexts_and_models(lab):
     middle = np.log((np.exp(c) + np.exp(o)) / 2)
     close([kl, js], [np.exp(c) @ (c - o), (np.exp(c) @ (c - middle) + np.exp(o) @ (o - middle)) / 2])
     assert above == (c >= c.max() + np.log(0.3)).nonzero()[0].tolist()
-    assert len(lab.batches(result)[0]) == 2  # awaited one after the other, and yet together
+    assert sorted(map(len, lab.batches(result))) == [1, 2]  # awaited one after the other, and yet together
 
     told = result.of(events.LogitsCombined)[-1]
     assert (told.formula, told.choice.token) == ("a + 1.5 * (b - a)", greedy)
