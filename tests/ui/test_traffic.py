@@ -1,14 +1,19 @@
 """The traffic's panels and recordings in the window, against what the guests are known to do."""
 
 import json
+import re
 
 import numpy as np
 import pytest
-from PySide6.QtCore import QPoint, Qt
-from PySide6.QtWidgets import QInputDialog
+from PySide6.QtCore import QCoreApplication, QEvent, QPoint, Qt
+from PySide6.QtGui import QHelpEvent, QTextDocumentFragment
+from PySide6.QtWidgets import QInputDialog, QToolTip
 
-from tests.support import MODEL, in_main
+from engine.protocol.commands import AnswerTool, Launch, Stop
+from engine.protocol.values import Supplies, Tool
+from tests.support import MODEL, in_main, program
 from tests.ui.conftest import cells, text_of
+from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.findings import FindingsPanel
 from workbench.ui.panels.launch import LaunchPanel
@@ -285,3 +290,48 @@ def test_arrows_lead_from_a_pass_to_those_that_waited_for_it_and_from_a_sender_t
     assert (sent[0].y(), sent[2]) == (view.point_of(run, 0).y(), True)
     panel.filter.setText("nothing")
     assert [track.run for track in view.tracks] == [None]
+
+
+def test_tool_calls_show_in_the_messages_the_timeline_and_the_console(open_window):
+    user = open_window()
+    user.fill_laptop_screen()
+    user.command("View: Traffic layout")
+    hub, supplies = user.window.hub, Supplies(7, tools=[Tool("weather", "", {})])
+    source = in_main("""
+        calls = [inferlet.call("weather", city=city) for city in ("<b>Oslo", "Atlantis", "Rome")]
+        await asyncio.gather(*calls, return_exceptions=True)
+    """)
+    user.wait(lambda: user.session.engine == "ready")
+    hub.command(Launch(program(source), [], supplies=supplies))
+    (run,) = user.wait(lambda: user.session.runs)
+    user.wait(lambda: len(run.activity.open_calls) == 3)
+    hub.select(run)
+    oslo, atlantis, _ = run.activity.open_calls
+    user.qtbot.wait(200)
+    hub.command(AnswerTool(run.id, atlantis, "null", "KeyError: no such city"))
+    hub.command(AnswerTool(run.id, oslo, '{"degrees": 4}', None))
+    user.wait(lambda: len(run.activity.open_calls) == 1)
+    hub.changed.emit()
+    assert cells(user.show(QueuesPanel).queues, "State") == ["blocked: waits for the tool 'weather'"]
+    hub.command(Stop(run.id))
+    user.wait(lambda: not run.live)
+
+    panel = user.show(MessagesPanel)
+    user.pick(panel.kind, "Tools")
+    assert cells(panel.log, "Kind") == ["tool call"] * 3 + ["tool error", "tool result"]
+    assert "3 tool calls" in panel.detail.text()
+    texts = cells(panel.log, "Message")
+    assert re.fullmatch(r'weather\(\{"city": ?"<b>Oslo"\}\)', texts[0])
+    assert re.fullmatch(r"weather failed after [\d.]+ m?s: KeyError: no such city", texts[3])
+    assert re.fullmatch(r'weather returned after [\d.]+ m?s: \{"degrees": 4\}', texts[4])
+    assert user.show(ConsolePanel).log.toPlainText().split("\n")[:5] == [f"⇄ {text}" for text in texts]
+
+    (start, end, _), _, (_, _, last) = run.activity.calls
+    assert end - start > 0.19
+    assert last.answer == "The run ended before it returned."
+    view = user.show(TimelinePanel).view
+    point = view.point_of(run, (start + end) / 2).toPoint()
+    QCoreApplication.sendEvent(
+        view.viewport(), QHelpEvent(QEvent.Type.ToolTip, point, view.mapToGlobal(point))
+    )
+    assert QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText() == f"{texts[1]}\n{texts[3]}"

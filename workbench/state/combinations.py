@@ -113,7 +113,7 @@ class Combinations:
         offer = _Offer(combination, {}, event.moment)
         for operand, branch in zip(event.operands, branches, strict=True):
             if branch and (tip := branch.at(operand.length - 1)):
-                self._after.setdefault(tip, {})[event.choice and event.choice.token] = offer
+                self._after.setdefault(tip, {})[event.choice.token if event.choice else None] = offer
                 for read, reading in self._reads:
                     if (read.context, read.distribution) == (operand.context, operand.distribution):
                         offer.readings[branch, tip] = reading

@@ -151,11 +151,12 @@ class TokenView(QAbstractScrollArea):
                 self._paint_behind(painter, row)
                 for place, box, parts in self._spans(row):
                     found = bisect_right(self.matches, place, key=lambda match: match[0])
-                    if ends and ends[0] != ends[1] and ends[0] <= place <= ends[1]:
+                    token, ranged = self.flow.token(place), ends and ends[0] != ends[1]
+                    if token in self._hub.marked or (ranged and ends[0] <= place <= ends[1]):
                         painter.fillRect(box.adjusted(0, -2, 0, 1), tint(colours.accent, 0.3))
                     elif found and place <= self.matches[found - 1][1]:
                         painter.fillRect(box.adjusted(0, -2, 0, 1), tint("#f2d024", 0.5))
-                    self._chips.paint(painter, parts, box, self._look(self.flow.token(place)))
+                    self._chips.paint(painter, parts, box, self._look(token))
                     if place == here:
                         self._chips.outline(painter, box)
 

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from engine.protocol.values import Sampler
 from workbench.state.branches import Pieces, Token
 from workbench.state.combinations import Combination
+from workbench.state.halts import Stand
 from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.ui.hub import Hub
@@ -93,6 +94,13 @@ class DistributionPanel(Panel):
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
+        if (
+            (stand := self.hub.debugger.stand)
+            and stand.run is run
+            and not selected
+            and self._show_held(stand)
+        ):
+            return
         token, following = (
             selected or (run.latest if run else None),
             bool(run and run.status == "running" and not selected),
@@ -158,6 +166,24 @@ class DistributionPanel(Panel):
         self._draw(token)
         if moved:
             self.table.reveal_marked()
+
+    def _show_held(self, stand: Stand) -> bool:
+        """If it is paused at a combination, which no token has come of yet."""
+        if not ((held := stand.halt.candidate) and held.operands):
+            return False
+        branches = [stand.run.context(each.context or 0) for each in held.operands]
+        combination = Combination(held.formula, held.distribution, held.operands, held.choice, branches)
+        if combination.is_plain:
+            return False
+        if self._drawn is not stand:
+            self._drawn, self.token = stand, None
+            self.whole.cancel()
+            self._arrange(True, False)
+            self.show_content("paused at the draw")
+            chosen = held.choice.token if held.choice else -1
+            note = "" if held.choice else "The inferlet will pick."
+            self._draw_combination(combination, stand.run.pieces(held.model), chosen, note)
+        return True
 
     def _arrange(self, combined: bool, both: bool) -> None:
         """The whole vocabulary is known only for the model alone."""
