@@ -120,9 +120,10 @@ def test_a_sweep_outlives_a_failed_setting_and_ends_in_a_table_and_one_summary_r
     assert [run.status for run in playback.session.runs] == ["finished", "failed", "finished"]
 
 
-def test_a_server_gets_this_machines_files_and_tools_and_rows_go_to_stdout(server):
+def test_a_server_gets_this_machines_files_and_tools_and_rows_go_to_stderr(server):
     done = job("--connect", server, stdin="a\n")
-    *rows, value = map(json.loads, done.stdout.splitlines())
+    value = json.loads(done.stdout)
+    rows = [json.loads(line) for line in done.stderr.splitlines() if line.startswith("{")]
     assert (done.returncode, [(row["x"], row["said"]) for row in rows]) == (0, [(1, "=AB"), (3, "=AB")])
     assert 0 <= value < 1
     assert "from the tool" in done.stderr

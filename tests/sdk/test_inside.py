@@ -66,8 +66,9 @@ def close(ours, expected, tolerance=1e-3):
 def test_arithmetic_across_contexts_and_models(lab):
     result = lab.go(
         """
+        contexts = on(X[:20]), on(X[10:20]), on(X[:20], "other")
         await asyncio.sleep(0.01)  # a guest that has computed for long, as in compiling, holds up no batch
-        c, u, o = await on(X[:20]).logits(), await on(X[10:20]).logits(), await on(X[:20], "other").logits()
+        c, u, o = [await each.logits() for each in contexts]
         guided = u + 1.5 * (c - u)
         top = await guided.top(5)
         return (

@@ -123,9 +123,7 @@ class Printer:
             case events.MessageSent(text) | events.RunEnded(value=str(text)):
                 self._write(self._out, "\n" * self._line_open + text + "\n")
             case events.Logged(row) if self._show_rows:
-                self._write(
-                    self._out, "\n" * self._line_open + json_line(with_setting(self.swept, row)).decode()
-                )
+                self._write(sys.stderr, json_line(with_setting(self.swept, row)).decode())
             case events.RunWaiting(True) if sys.stdin and sys.stdin.isatty():
                 self._write(sys.stderr, "> ")
 
