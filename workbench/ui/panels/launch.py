@@ -68,7 +68,7 @@ class LaunchPanel(Panel):
         self.clear()
 
     def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
-        self._entered = LaunchForm()
+        self._entered, self.fields = LaunchForm(), {}
         self.show_empty(text)
 
     def show_problem(self, text: str) -> None:
