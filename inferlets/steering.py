@@ -21,7 +21,7 @@ async def state(text: str, layer: int) -> inferlet.Vector:
 
 
 async def main(
-    prompt: str = "I went to the new restaurant, and it was",
+    prompt: str = "The meeting this morning was",
     layer: int | None = None,
     scales: list[float] = [-1, 0, 1],
     max_tokens: int = 24,

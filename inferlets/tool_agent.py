@@ -1,7 +1,7 @@
 """An agent that calls your own functions, with calls that always fit their schemas.
 
 Give it a Python file of annotated functions, under Tools or with `--tools`.
-`--tools example` takes the two that come with the gallery.
+`example` names the gallery's two. Small models often pick the wrong one.
 """
 
 import json
@@ -10,7 +10,7 @@ import inferlet
 
 
 async def main(
-    question: str = "How many metres are 26 miles?", max_calls: int = 1
+    question: str = "What day of the week was 20 July 1969?", max_calls: int = 1
 ) -> str:
     tools = {
         tool["function"]["name"]: tool["function"] for tool in inferlet.tools()
@@ -21,10 +21,9 @@ async def main(
     listing = "\n".join(
         f"{name}: {tool['description']}" for name, tool in tools.items()
     )
-    ctx.system(f"Use a tool to answer. The tools are:\n{listing}")
-    ctx.user(question)
+    ctx.user(f"Question: {question}\n\nWhich of these tools answers it?\n{listing}")
     for step in range(max_calls):
-        ctx.assistant("The tool to use is", open=True)
+        ctx.assistant("The best tool is", open=True)
         names = [*tools, "none"] if step else tools
         name = (
             await ctx.generate(temperature=0, choices=[f" {n}" for n in names])
@@ -41,5 +40,6 @@ async def main(
             result = f"error: {error}"
         inferlet.log(tool=name, arguments=arguments, result=result)
         ctx.tool(json.dumps(result))
-    ctx.user(f"Now answer from that result, in one sentence: {question}")
-    return await ctx.generate(48, 0)
+    ctx.user(question)
+    ctx.assistant("According to the result,", open=True)
+    return (await ctx.generate(48, 0, stop="\n")).strip()

@@ -17,6 +17,7 @@ from engine.protocol.commands import LoadModel, ReadLogits
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Recipe
 from engine.protocol.values import LoraFile, ModelOptions
+from engine.scheduler.work import Batch, LogitRow, Steering, Vector
 from tests import tiny_models
 from tests.lora_files import save_gguf, save_peft
 from tests.pie.support import FORMER, Guest, assert_tops
@@ -94,6 +95,26 @@ def test_rows_with_different_loras_and_a_trained_adapter_share_a_decode(
     ours = forward(backend, *(adapted(backend, page, *row) for page, row in enumerate(rows, 1)), perturbed)
     assert len(decodes) == 1
     assert_close(ours, np.concatenate([*(references[name].logits(X)[at] for name, at in rows), alone]))
+    backend.close()
+
+
+def test_a_deep_model_loads_and_takes_what_its_graph_has_room_for(tmp_path):
+    layers = 80
+    shape = {"hidden_size": 64, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tmp_path / "model"
+    tiny_models.save(
+        folder, tiny_models.byte_level(), num_hidden_layers=layers, initializer_range=0.02, **shape
+    )
+    convert(folder, path := tmp_path / "model.gguf", "tiny", "F32", lambda *_: None)
+    expected = save_peft(folder, tmp_path / "own", size=0.02).logits(X[:1])
+    backend = Backend(path, options(tmp_path / "own"))
+    steering = Steering.of(dict.fromkeys(range(layers), np.zeros(64, np.float32)))
+    plain = chunk([1], 0, X[:1])._replace(steering=steering, taps=True, attention=Vector())
+    assert_close(forward(backend, plain), Reference(folder).logits(X[:1]))
+    lora = backend.loras["own"], 0
+    assert_close(forward(backend, chunk([1], 0, X[:1])._replace(adapter=lora)), expected)
+    outcome = backend.run(Batch(chunks=[plain._replace(adapter=lora)], rows=[[LogitRow(0)]]))
+    assert "no room" in str(outcome.errors[0])
     backend.close()
 
 

@@ -10,7 +10,7 @@ from engine.backend.adapter import Geometry, Matrices, Target
 from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
 
-TENSORS_PER_LAYER = (3 + 7) * 6  # what `attach` can add to a graph, for a bank of each kind
+TENSORS_PER_TARGET = 7  # what `attach` adds to a graph for one bank, with its two matrices
 
 _WEIGHT = re.compile(rb"blk\.(\d+)\.(attn_(?:q|k|v|qkv|output)|ffn_(?:gate|up|down))\.weight")
 _QKV = {"attn_q": [0], "attn_k": [1], "attn_v": [2], "attn_qkv": [0, 1, 2]}

@@ -190,6 +190,7 @@ class Decoder:
         if (
             form := (layout.shape, layout.banks, self._graph.probe, *layout.steering, layout.taps)
         ) != self._form:
+            self._graph.check_room(layout)
             # llama.cpp reuses a graph unless its own parameters change. This one has no other effect,
             # since the mask is ours.
             self._form, self._causal = form, not self._causal

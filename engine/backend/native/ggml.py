@@ -69,6 +69,8 @@ expand = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
 node_count = bind("ggml_graph_n_nodes", c_int, c_void_p)
 _tensor_overhead = bind("ggml_tensor_overhead", c_size_t)
 _context_new = bind("ggml_init", c_void_p, _ContextOptions)
+_context_size = bind("ggml_get_mem_size", c_size_t, c_void_p)
+_context_used = bind("ggml_used_mem", c_size_t, c_void_p)
 _context_free = bind("ggml_free", None, c_void_p)
 _buffer_new = bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
 _buffer_clear = bind("ggml_backend_buffer_clear", None, c_void_p, ctypes.c_uint8, slow=True)
@@ -100,6 +102,14 @@ def nodes(graph: int) -> list[int]:
         memoryview((c_void_p * count).from_address(_nodes(graph))).cast("B").cast("Q").tolist()
         if count
         else []
+    )
+
+
+def spare_tensors(context: int, graph: int) -> int:
+    """How many more the graph can take, as nodes or as leaves. ggml aborts past that."""
+    size, count, leaves = (c_int * 3).from_address(graph)
+    return int(
+        min(size - count - leaves, (_context_size(context) - _context_used(context)) // _tensor_overhead())
     )
 
 

@@ -33,6 +33,7 @@ _KNOWN_INPUTS = (
 )
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
 _OUR_TENSORS = 16
+_ROOM = 2040  # the tensors that we can have llama.cpp set aside; it measures them in a graph of 2,048
 
 
 class Unpageable(Exception):
@@ -76,11 +77,7 @@ class PagedGraph:
         self.projections: dict[Target, Projection] = {}
         self._picks: dict[int, Picks] = {}  # of the banks that the graph uses
         self._buffer_types: dict[int, int] = {}  # by layer
-        layers = llama.llama_model_n_layer(llama.llama_get_model(context))
-        self._room = _OUR_TENSORS + layers * bank.TENSORS_PER_LAYER
-        self._room += (
-            layers * (probes.TENSORS_PER_LAYER + residual.TENSORS_PER_LAYER) + probes.TENSORS_OF_HEAD
-        )
+        self._spare = 0  # tensors that the stock graph leaves
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
         self._pool: set[int] = set()
@@ -115,6 +112,17 @@ class PagedGraph:
             old.close()
         by_projection = {self.projections[target]: rank for target, rank in ranks.items()}
         self.banks[sign] = Bank(by_projection, self._buffer_types, slots)
+
+    def check_room(self, layout: Layout) -> None:
+        """Call before a graph is built for it."""
+        needed = _OUR_TENSORS + residual.TENSORS_PER_LAYER * (
+            self.layers if layout.taps else len(layout.steering)
+        )
+        needed += sum(bank.TENSORS_PER_TARGET * len(self.banks[sign].pairs) for sign in layout.banks)
+        if self.probe:
+            needed += probes.TENSORS_PER_LAYER * len(self.sliding) + probes.TENSORS_OF_HEAD
+        if needed > self._spare:
+            raise MemoryError("llama.cpp's graph has no room for so many adapted matrices in so deep a model")
 
     def check(self) -> None:
         """Call after each decode. Raises what a hook could not: ctypes swallows exceptions."""
@@ -174,10 +182,11 @@ class PagedGraph:
         data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
         nodes = ggml.nodes(graph)
         if not nodes:  # llama.cpp is measuring how much room in the graph this sampler needs
-            for _ in range(self._room):
+            for _ in range(_ROOM):
                 ggml.add_input(context, graph, ggml.F32, 1)
             return
-        marks = self._landmarks.get(len(nodes)) or self._survey(nodes)
+        if not (marks := self._landmarks.get(len(nodes))):
+            marks, self._spare = self._survey(nodes), ggml.spare_tensors(context, graph)
         self._logits = nodes[marks.logits]
         self._hidden = 0 if marks.hidden is None else nodes[marks.hidden]
         self._stores = [tensor_at(nodes[index]).src[1] for index in marks.stores]
