@@ -260,3 +260,10 @@ def test_rows_name_the_tokens_that_produced_them_and_map_reports_progress(lab):
 )
 def test_a_row_that_no_table_could_hold_is_refused(lab, row, reason):
     assert reason in lab.do(f"inferlet.log({row})").failure.message
+
+
+def test_after_a_rewind_a_row_has_the_tokens_from_there_on(lab):
+    body = (
+        "ctx = inferlet.Context(); ctx.extend([5] * 9); inferlet.log(n=0); ctx.rewind(4); inferlet.log(n=1)"
+    )
+    assert [each.spans[0][1] for each in lab.do(body).of(events.Logged)] == [0, 5]

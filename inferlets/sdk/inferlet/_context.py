@@ -131,6 +131,7 @@ class Context:
         sequence = self._sequence.claim()
         length = len(sequence.tokens)
         sequence.truncate(length - _checks.integer("n", n, 0, length), _sites.caller())
+        sequence.claim()  # the next row's tokens begin here
 
     def fork(self) -> Self:
         """An independent copy. What the two have in common is computed once, and its pages are shared."""

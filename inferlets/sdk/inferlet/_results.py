@@ -26,9 +26,9 @@ def _lineage() -> Iterator[_loop.Task]:
 
 
 def note_use(context: int, length: int) -> None:
-    if (own := _loop.current_task()) and context not in own.used:
+    if (own := _loop.current_task()) and length < own.used.get(context, math.inf):
         for task in _lineage():
-            task.used.setdefault(context, length)
+            task.used[context] = min(length, task.used.get(context, length))
             if len(task.used) > _MOST_SPANS:
                 del task.used[next(iter(task.used))]
 
