@@ -19,6 +19,7 @@ _PARTS: dict[str, Callable[..., bool]] = {
     "recordings": traffic.measure_recordings,
     "serving": serving.measure,
     "consistency": consistency.measure,
+    "cut-off": consistency.measure_cut_off,
     "rows": consistency.measure_memory,
 }
 
@@ -33,7 +34,7 @@ def main() -> int:
     parser.add_argument(
         "--rounds",
         type=int,
-        help="default: 40 for single, 2 for consistency, 3 for crowd, 4 for serving, 5 for traffic, 10 for the others",
+        help="default: 40 for single, 1 for consistency and cut-off, 3 for crowd, 4 for serving, 5 for traffic, 10 for the others",
     )
     parser.add_argument("--tokens", type=int, default=128)
     options = parser.parse_args()

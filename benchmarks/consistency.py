@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,7 +19,7 @@ from engine.protocol.values import InputFile, Supplies
 from workbench.programs import examples, read_program
 
 _SHARE = 0.5
-_QUESTIONS, _MAX_TOKENS = 16, 64
+_WHOLE, _CUT_OFF = (8, 192), (16, 64)  # questions, and the most tokens of an answer
 _SETTINGS = list(itertools.product((0.5, 1.0), (3, 6)))  # temperature, samples
 _SYSTEM = "Work it out briefly, and end with the number."  # as in the example
 _ROWS, _GROWTH = 1000, 1.05
@@ -43,13 +44,14 @@ def _job(product: Product, count: int, flags: list[str], seed: int) -> int:
     )
 
 
-def _ours(product: Product, temperature: float, samples: int, seed: int) -> tuple[float, int]:
+def _ours(
+    product: Product, count: int, tokens: int, temperature: float, samples: int, seed: int
+) -> tuple[float, int]:
     """Seconds, and the tokens that were drawn."""
-    flags = [f"--temperature={temperature}", f"--samples={samples}", f"--max-tokens={_MAX_TOKENS}"]
+    flags = [f"--temperature={temperature}", f"--samples={samples}", f"--max-tokens={tokens}"]
     started = time.perf_counter()
     drawn = sum(
-        isinstance(event, events.TokenChosen)
-        for event in product.follow(_job(product, _QUESTIONS, flags, seed))
+        isinstance(each, events.TokenChosen) for each in product.follow(_job(product, count, flags, seed))
     )
     return time.perf_counter() - started, drawn
 
@@ -60,7 +62,7 @@ class _Transformers:
         self._model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=precision)
 
     def answer(
-        self, temperature: float, samples: int, batch: int, count: int = _QUESTIONS
+        self, count: int, tokens: int, temperature: float, samples: int, batch: int
     ) -> tuple[float, int]:
         """With `batch` questions, each times `samples`, in one call."""
         started, drawn, stop = time.perf_counter(), 0, self._tokenizer.eos_token_id
@@ -74,7 +76,7 @@ class _Transformers:
             )
             sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
             new = self._model.generate(
-                **inputs, **sampling, num_return_sequences=samples, max_new_tokens=_MAX_TOKENS
+                **inputs, **sampling, num_return_sequences=samples, max_new_tokens=tokens
             )
             new = new[:, inputs.input_ids.shape[1] :]
             self._tokenizer.batch_decode(new, skip_special_tokens=True)
@@ -82,42 +84,41 @@ class _Transformers:
         return time.perf_counter() - started, drawn
 
 
-def measure(product: Product, _: Path, rounds: int | None, __: int) -> bool:
+def measure(product: Product, _: Path, rounds: int | None, __: int, work: tuple[int, int] = _WHOLE) -> bool:
     torch.set_num_threads(product.model.threads)
     torch.manual_seed(0)
-    peers = {
-        kind: _Transformers(product.model.source.partition(":")[0], kind)
-        for kind in (torch.float32, torch.bfloat16)
-    }
-    trials = {(kind, batch): peers[kind].answer(0.7, 4, batch) for kind in peers for batch in (4, _QUESTIONS)}
-    kind, batch = min(trials, key=lambda key: trials[key][0] / trials[key][1])
+    name, (count, most), rounds = product.model.source.partition(":")[0], work, rounds or 1
+    peers = {kind: _Transformers(name, kind) for kind in (torch.float32, torch.bfloat16)}
+    trials = itertools.product(peers, (count // 2, count))
+    kind, batch = min(trials, key=lambda trial: peers[trial[0]].answer(count, 4, 0.7, 1, trial[1])[0])
     print(
-        "transformers, tokens a second:",
-        ", ".join(f"{k[0]} with {k[1]} questions a call {n / s:.0f}" for k, (s, n) in trials.items()),
-    )
-    print(
-        f"{rounds or 2} rounds of {_QUESTIONS} questions at {len(_SETTINGS)} settings, up to {_MAX_TOKENS} tokens an answer\n"
+        f"{rounds} rounds of {count} questions at {len(_SETTINGS)} settings, up to {most} tokens an answer\n"
     )
     pairs = []
-    for seed, setting in itertools.product(range(rounds or 2), _SETTINGS):
+    list(
+        product.follow(_job(product, 1, ["--max-tokens=1"], 0))
+    )  # the sandbox is ready before the clock starts
+    for seed, setting in itertools.product(range(rounds), _SETTINGS):
         time.sleep(SETTLE_SECONDS)
-        ours = _ours(product, *setting, seed)
+        ours = _ours(product, *work, *setting, seed)
         time.sleep(SETTLE_SECONDS)
-        pairs.append((ours, peers[kind].answer(*setting, batch)))
+        pairs.append((ours, peers[kind].answer(*work, *setting, batch)))
     print("| Side | Precision | Seconds a sweep | Tokens a sweep |\n|---|---|---|---|")
     sides = [
         ("Pie Workbench", f"{product.model.description}, f16 pool"),
         ("transformers", f"{kind}, {batch} questions a call"),
     ]
-    for (name, precision), results in zip(sides, zip(*pairs, strict=True), strict=True):
-        seconds, tokens = (sum(each) / (rounds or 2) for each in zip(*results, strict=True))
-        print(f"| {name} | {precision} | {seconds:.1f} | {tokens:,.0f} |")
+    for (side, precision), results in zip(sides, zip(*pairs, strict=True), strict=True):
+        seconds, tokens = (sum(each) / rounds for each in zip(*results, strict=True))
+        print(f"| {side} | {precision} | {seconds:.1f} | {tokens:,.0f} |")
     ratios = [ours[0] / theirs[0] for ours, theirs in pairs]
     share = sum(ours[0] for ours, _ in pairs) / sum(theirs[0] for _, theirs in pairs)
-    print(
-        f"\nTime, as a share: {share:.2f} (by setting {min(ratios):.2f} to {max(ratios):.2f}); target {_SHARE}{', MISSED' * (share > _SHARE)}"
-    )
+    verdict = f"target {_SHARE}{', MISSED' * (share > _SHARE)}"
+    print(f"\nTime, as a share: {share:.2f} (by setting {min(ratios):.2f} to {max(ratios):.2f}); {verdict}")
     return share <= _SHARE
+
+
+measure_cut_off = partial(measure, work=_CUT_OFF)
 
 
 def measure_memory(product: Product, *_: object) -> bool:

@@ -53,5 +53,5 @@ async def main(
         )
         return correct
 
-    results = await inferlet.map(solve, questions.rows() if questions else SUMS)
+    results = await inferlet.map(solve, questions.rows() if questions else SUMS, 16)
     return {"accuracy": sum(results) / max(len(results), 1)}

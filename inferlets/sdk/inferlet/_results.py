@@ -22,7 +22,7 @@ def _lineage() -> Iterator[_loop.Task]:
     task = _loop.current_task()
     while task:
         yield task
-        task = task.parent and task.parent()
+        task = task.parent() if task.parent else None
 
 
 def note_use(context: int, length: int) -> None:
