@@ -1,5 +1,6 @@
 """A model on a device with little memory. The device is a real worker, and the engine a real process."""
 
+import contextlib
 import sys
 
 import psutil
@@ -29,8 +30,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def workers():
-    with mock_device.worker(free=45 * MB) as small, mock_device.worker(free=MB) as full:
-        yield {"small": (small,), "full": (full,)}
+    """They outlive the engine, which aborts if it frees a model whose worker has gone."""
+    kinds = {
+        "small": {"free": 45 * MB},
+        "full": {"free": MB},
+        "counting": {"free": 600 * MB, "counting": True},
+        "liar": {"free": 10_000 * MB, "real": 200 * MB * (sys.platform == "linux")},
+    }
+    with contextlib.ExitStack() as stack:
+        yield {name: (stack.enter_context(mock_device.worker(**kind)),) for name, kind in kinds.items()}
 
 
 @pytest.fixture(scope="module")
@@ -72,20 +80,17 @@ def test_a_full_device_does_not_fall_back_to_the_cpu(load, workers):
     assert with_advice(refusal.value).endswith("has 1 MB free. Try the CPU alone (--gpu-layers 0).")
 
 
-def test_a_model_makes_room_for_its_successor_if_both_do_not_fit(load):
-    with mock_device.worker(free=600 * MB, counting=True) as address:
-        options = ModelOptions(120_000, workers=(address,))  # a pool of 370 MB
-        assert [load(options)[0].warning for _ in range(2)] == [None, None]
-        load(ModelOptions(gpu_layers=0))
+def test_a_model_makes_room_for_its_successor_if_both_do_not_fit(load, workers):
+    options = ModelOptions(120_000, workers=workers["counting"])  # a pool of 370 MB
+    assert [load(options)[0].warning for _ in range(2)] == [None, None]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits the worker's address space")
-def test_a_device_that_has_less_than_it_claims(load):
-    with mock_device.worker(free=10_000 * MB, real=200 * MB) as liar:
-        with pytest.raises(DoesNotFit, match="alloc") as refusal:
-            load(ModelOptions(200_000, workers=(liar,)))
-        assert refusal.value.offers[0].label == "a pool of 100,000 tokens"
-        assert load(ModelOptions(gpu_layers=0))[0].device == "CPU"
+def test_a_device_that_has_less_than_it_claims(load, workers):
+    with pytest.raises(DoesNotFit, match="alloc") as refusal:
+        load(ModelOptions(200_000, workers=workers["liar"]))
+    assert refusal.value.offers[0].label == "a pool of 100,000 tokens"
+    assert load(ModelOptions(gpu_layers=0))[0].device == "CPU"
 
 
 def test_each_of_several_devices_must_hold_its_share():

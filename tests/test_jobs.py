@@ -56,6 +56,7 @@ def test_guidance_equals_that_of_transformers_and_a_branch_can_force_its_draw(en
     assert appended(branch.finish(force=1000))[:3] == [*expected[:2], 1000]
 
 
+@pytest.mark.slow
 def test_contrastive_decoding_against_a_short_window(engine, reference):
     prompt = reference.encode(constant("contrastive", "prompt"))
 
@@ -87,6 +88,7 @@ def test_contrastive_decoding_against_a_second_model(tmp_path_factory):
     assert appended(result) == decode(expert.encode("the fox"), 12, choose)
 
 
+@pytest.mark.slow
 def test_steering_by_the_difference_of_means(engine, reference):
     states = [
         [reference.layer_outputs(reference.encode(text))[15, -1] for text in pair]
@@ -103,6 +105,7 @@ def test_steering_by_the_difference_of_means(engine, reference):
     assert expected[0] != expected[1]
 
 
+@pytest.mark.slow
 def test_dola(engine, reference):
     prompt, picked = reference.encode(constant("dola", "prompt")), set()
 
@@ -136,6 +139,7 @@ def evicting_perplexity(model, tokens, budget):
     return math.exp(loss / (len(tokens) - 1))
 
 
+@pytest.mark.slow
 def test_heavy_hitter_eviction_and_the_pages_that_it_holds(engine, reference):
     tokens = reference.encode(constant("heavy_hitters", "TEXT"))[:40]
     result = run(engine, "heavy_hitters", "--budgets", 6, 14, "--max-tokens", 40)

@@ -121,7 +121,7 @@ def test_dropping_gives_back_whole_hidden_pages_and_they_cannot_be_revealed(do, 
             return counts, len(ctx.tokens), str(error)
         """,
         x=x,
-    ) == [[3, 0], 70, "some of tokens 10 to 17 were in pages that have been dropped"]
+    ) == [[3, 0], 70, "some of tokens 10 to 17 have been dropped"]
 
 
 def test_score_takes_one_pass_and_leaves_the_context_as_it_was(engine, reference, x):

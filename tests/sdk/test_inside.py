@@ -18,6 +18,7 @@ from workbench.state.recipes import Reckoning
 from workbench.state.session import Session
 
 X = np.random.default_rng(1).integers(3, 280, 60).tolist()
+_OTHERS = ["qwen3", "gemma2", "gpt2", "llama on a device", "llama dense"]
 PRELUDE = f"""
 X = {X}
 def on(tokens, name=None):
@@ -142,7 +143,9 @@ def test_handles_go_back_with_their_last_reference(engine):
     assert "passed the limit of 1024 MiB" in engine.do(body.format("kept.append")).failure.message
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "gpt2", "llama on a device", "llama dense"])
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(each, marks=pytest.mark.slow) for each in _OTHERS)]
+)
 def test_hidden_states_their_logits_attention_and_steering(tmp_path, family, monkeypatch):
     path, reference = converted(tmp_path, family.split()[0])
     tolerance = 2 * tolerance_of(family)

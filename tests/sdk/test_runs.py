@@ -185,7 +185,7 @@ def test_plots_and_spans_are_events_with_their_lines_and_an_open_span_ends_with_
             "import numpy.linalg",
             "No module named 'numpy'. It needs native code, which cannot run in the WebAssembly sandbox",
         ),
-        ("import requests", "An inferlet has the standard library and `inferlet`"),
+        ("import requests", "the standard library, `inferlet` and the modules beside it"),
         ("import ssl", "This part of the standard library needs native code"),
     ],
 )

@@ -81,6 +81,7 @@ def test_logits_under_forks_and_masks_equal_the_local_ones(tiny, ports):
     [(signal.SIGKILL, True, "was lost"), (signal.SIGSTOP, False, "has not answered for 3 s")],
     ids=["killed in a batch", "frozen while idle"],
 )
+@pytest.mark.slow
 def test_a_lost_worker_fails_the_runs_with_its_address_and_may_come_back(tiny, ports, fate, busy, reason):
     body = "ctx = inferlet.Context(); ctx.fill('One')\nwhile True:\n    await ctx.fork().generate(max_tokens=9)\n"
     with worker(ports[0]), contextlib.ExitStack() as second:

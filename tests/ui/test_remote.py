@@ -105,6 +105,7 @@ def test_an_inspector_and_a_debugger_story_hold_through_a_pulled_cable(
         assert user.session.missed == 0
 
 
+@pytest.mark.slow
 def test_a_gap_is_marked_a_user_is_told_what_is_not_allowed_and_leaving_ends_no_run(
     open_window, quantized_gguf
 ):
@@ -144,6 +145,7 @@ def test_a_gap_is_marked_a_user_is_told_what_is_not_allowed_and_leaving_ends_no_
         assert host.finish(again.id).text == "still here"
 
 
+@pytest.mark.slow
 def test_an_administrator_connects_from_the_menu_and_leaves_others_and_the_settings_alone(
     open_window, serve, quantized_gguf, home
 ):
@@ -225,6 +227,7 @@ def script(url):
         return runner.run(talk())
 
 
+@pytest.mark.slow
 def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open_window, quantized_gguf):
     user = Debugging(open_window(quantized_gguf))
     own, listener = user.run(in_main("pass")), user.window.link.listener
