@@ -99,11 +99,13 @@ def test_completion(engine, reference):
     )
 
 
+@pytest.mark.slow
 def test_the_hand_written_loop_equals_generate(quick):
     body = f"ctx = inferlet.Context()\nctx.user({constant('decode_loop', 'prompt')!r})\nreturn await ctx.generate(48, 0)"
     assert run(quick, "decode_loop").text == quick.do(body).text != ""
 
 
+@pytest.mark.slow
 def test_chat_prefills_only_the_new_turn(quick):
     number = quick.launch(read_program(examples()["chat"]), "--temperature", "0", "--max-tokens", "20")
     for command in (
@@ -117,6 +119,7 @@ def test_chat_prefills_only_the_new_turn(quick):
     assert_nothing_is_computed_twice(result)
 
 
+@pytest.mark.slow
 def test_messaging_answers_texts_and_files_and_sends_the_exchange_back(quick):
     number = quick.launch(read_program(examples()["messaging"]))
     for command in (
@@ -134,6 +137,7 @@ def test_messaging_answers_texts_and_files_and_sends_the_exchange_back(quick):
     )
 
 
+@pytest.mark.slow
 def test_best_of_n_returns_the_likeliest_and_computes_the_prompt_once(quick):
     result = run(quick, "best_of_n")
     scores = [line.split(maxsplit=1) for line in result.output.splitlines()]
@@ -144,6 +148,7 @@ def test_best_of_n_returns_the_likeliest_and_computes_the_prompt_once(quick):
     assert_nothing_is_computed_twice(result)
 
 
+@pytest.mark.slow
 def test_beams_and_their_scores_equal_those_of_transformers(engine, reference):
     inputs = reference.tokenizer(constant("beam_search", "prompt"), return_tensors="pt")
     options = {
@@ -161,6 +166,7 @@ def test_beams_and_their_scores_equal_those_of_transformers(engine, reference):
     assert computed(result) == inputs.input_ids.shape[1] + 3 * 11
 
 
+@pytest.mark.slow
 def test_scores_of_candidates_equal_those_of_transformers(engine, reference):
     prompt, result = reference.encode(constant("score_candidates", "prompt")), run(engine, "score_candidates")
     assert len(result.value) == 4
@@ -173,6 +179,7 @@ def test_scores_of_candidates_equal_those_of_transformers(engine, reference):
     assert_nothing_is_computed_twice(result)
 
 
+@pytest.mark.slow
 def test_a_prefix_tree_computes_each_part_once_and_gives_what_separate_prompts_would(engine, reference):
     result, levels = run(engine, "prefix_tree", "--max-tokens", 2), constant("prefix_tree", "LEVELS")
     preamble = reference.encode(constant("prefix_tree", "preamble"))
@@ -188,6 +195,7 @@ def test_a_prefix_tree_computes_each_part_once_and_gives_what_separate_prompts_w
         )
 
 
+@pytest.mark.slow
 def test_tree_of_thought_goes_on_from_its_best_rated_thoughts(quick):
     result = run(quick, "tree_of_thought", "--max-tokens", 12)
     first, second = (
@@ -202,6 +210,7 @@ def test_tree_of_thought_goes_on_from_its_best_rated_thoughts(quick):
     assert_nothing_is_computed_twice(result, slack=1)
 
 
+@pytest.mark.slow
 def test_graph_of_thought_merges_every_draft_into_one(quick):
     result = run(quick, "graph_of_thought", "--max-tokens", 12)
     branches = [
@@ -216,6 +225,7 @@ def test_graph_of_thought_merges_every_draft_into_one(quick):
     assert_nothing_is_computed_twice(result)
 
 
+@pytest.mark.slow
 def test_skeleton_of_thought_expands_its_points_together(quick):
     result = run(quick, "skeleton_of_thought", "--max-tokens", 12)
     assert (
@@ -224,6 +234,7 @@ def test_skeleton_of_thought_expands_its_points_together(quick):
     assert_nothing_is_computed_twice(result, slack=1)
 
 
+@pytest.mark.slow
 def test_recursion_of_thought_splits_no_deeper_than_asked_and_shares_its_prefix(quick):
     result = run(quick, "recursion_of_thought", "--max-tokens", 12)
     (task, parts), *deeper = (line.split(" -> ") for line in result.output.splitlines())
@@ -234,6 +245,7 @@ def test_recursion_of_thought_splits_no_deeper_than_asked_and_shares_its_prefix(
 
 
 @pytest.mark.parametrize("temperature", [0, 2])
+@pytest.mark.slow
 def test_json_fits_its_schema(quick, temperature):
     record = run(quick, "json_schema", "--temperature", temperature).value
     jsonschema.validate(record, constant("json_schema", "SCHEMA"))
@@ -241,6 +253,7 @@ def test_json_fits_its_schema(quick, temperature):
 
 
 @pytest.mark.parametrize("temperature", [0, 2, 5])
+@pytest.mark.slow
 def test_the_grammars_sql_runs(quick, temperature):
     database = sqlite3.connect(":memory:")
     database.execute("CREATE TABLE books(title, author, year, price)")
@@ -249,11 +262,13 @@ def test_the_grammars_sql_runs(quick, temperature):
 
 
 @pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.slow
 def test_the_detector_separates_marked_from_plain_text(quick, seed):
     scores = run(quick, "watermark", seed=seed).value
     assert scores["marked"] > 4 > 3 > scores["plain"]
 
 
+@pytest.mark.slow
 def test_a_prefix_is_computed_by_one_run_and_later_ones_give_the_same_text(engine, reference):
     def children(result):
         started = [
@@ -292,17 +307,20 @@ def assert_greedy_in_fewer_passes(result, reference, prompt):
     assert len(passes) < 0.9 * len(tokens)
 
 
+@pytest.mark.slow
 def test_ngram_speculation(engine, reference):
     prompt = reference.chat(("user", constant("ngram_speculation", "PROMPT")), prompt=True)
     assert_greedy_in_fewer_passes(run(engine, "ngram_speculation"), reference, prompt)
 
 
+@pytest.mark.slow
 def test_jacobi_decoding(engine, reference):
     assert_greedy_in_fewer_passes(
         run(engine, "jacobi"), reference, reference.encode(constant("jacobi", "prompt"))
     )
 
 
+@pytest.mark.slow
 def test_a_draft_model(exact_gguf, quantized_gguf, reference, quick):
     prompt = reference.chat(("user", constant("draft_model", "prompt")), prompt=True)
     with Engine(exact_gguf, kv_type="f32", kv_tokens=512) as engine:
@@ -324,6 +342,7 @@ def assert_logits_under(visible, result, reference, tokens):
 
 
 @pytest.mark.parametrize(("name", "sink"), [("sliding_window", 0), ("attention_sink", 4)])
+@pytest.mark.slow
 def test_windows_equal_transformers_under_their_mask_and_their_pages_stay_bounded(
     engine, reference, name, sink
 ):
@@ -338,6 +357,7 @@ def test_windows_equal_transformers_under_their_mask_and_their_pages_stay_bounde
     )
 
 
+@pytest.mark.slow
 def test_a_hierarchical_mask_equals_transformers_and_takes_one_pass(engine, reference):
     def flatten(node, path=()):
         text, children = node
@@ -363,18 +383,21 @@ def test_a_hierarchical_mask_equals_transformers_and_takes_one_pass(engine, refe
     assert result.of(events.PassSubmitted)[0].tokens == prompt
 
 
+@pytest.mark.slow
 def test_react_uses_its_tools_and_keeps_its_kv(quick):
     result = run(quick, "react")
     assert (result.text, re.findall(r"-> (\d+)", result.output)) == (str(23 * 37), ["37", "851"])
     assert_nothing_is_computed_twice(result, slack=1)
 
 
+@pytest.mark.slow
 def test_codeact_runs_the_models_code_and_keeps_its_kv(quick):
     result = run(quick, "codeact")
     assert f"-> {sum(n * n for n in range(21))}\n" in result.output
     assert_nothing_is_computed_twice(result, slack=2)
 
 
+@pytest.mark.slow
 def test_every_message_of_the_swarm_arrives_in_order(quick):
     first_event, result = len(quick.events), run(quick, "swarm", "--max-tokens", 8)
     seen = quick.events[first_event:]
@@ -389,6 +412,7 @@ def test_every_message_of_the_swarm_arrives_in_order(quick):
     assert result.output == "".join("\n".join(lines) + "\n\n" for lines in texts)
 
 
+@pytest.mark.slow
 def test_evolution_raises_the_held_out_reward_and_its_checkpoint_restores_it(quick):
     result = run(quick, "evolution")
     before, after, restored = result.value.values()

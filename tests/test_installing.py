@@ -47,6 +47,7 @@ def checkout(tmp_path):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_installed_outside_the_checkout_it_runs_an_example(checkout, tmp_path, quantized_gguf, route):
     pip, source = [sys.executable, "-m", "pip"], f"git+{checkout.as_uri()}"
     if route == "wheel":

@@ -59,7 +59,7 @@ def test_it_replays_to_the_same_output(crowd, name):
         assert visit.output == result.output
 
 
-@pytest.mark.parametrize("name", examples())
+@pytest.mark.parametrize("name", [name for name in examples() if name != "tool_agent"])  # idle without tools
 def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
     engine, runs = crowd
     result = next(
