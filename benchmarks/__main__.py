@@ -1,16 +1,17 @@
-"""Measures the product against bare llama.cpp, in interleaved rounds. Exits 1 if a target is missed."""
+"""Measures the product against its peers, in interleaved rounds. Exits 1 if a target is missed."""
 
 import argparse
 import sys
 from collections.abc import Callable
+from contextlib import closing
 
-from benchmarks import capture, consistency, crowd, debugger, scrolling, serving, single, traffic
+from benchmarks import capture, consistency, crowd, debugger, racing, scrolling, serving, table, traffic
 from benchmarks.product import Product
+from benchmarks.table.field import Field
 from engine.models.sources import parse_source, ready_file
 
-_PARTS: dict[str, Callable[..., bool]] = {
-    "single": single.measure,
-    "crowd": crowd.measure,
+_RACES = {**table.ROWS, "components": crowd.components}
+_OTHERS: dict[str, Callable[..., bool]] = {
     "idle": crowd.measure_idle,
     "capture": capture.measure,
     "debugger": debugger.measure,
@@ -26,30 +27,39 @@ _PARTS: dict[str, Callable[..., bool]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", choices=_PARTS, action="append", help="default: every part")
+    parser.add_argument(
+        "--only",
+        choices=[*_RACES, *_OTHERS],
+        nargs="+",
+        action="extend",
+        help="default: the rows of the main table",
+    )
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or what converts to one"
     )
     parser.add_argument("--threads", type=int)
-    parser.add_argument(
-        "--rounds",
-        type=int,
-        help="default: 40 for single, 1 for consistency and cut-off, 3 for crowd, 4 for serving, 5 for traffic, 10 for the others",
-    )
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, help="default: each part has its own")
+    parser.add_argument("--tokens", type=int, default=128, help="for capture and serving")
     options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 2:
+        parser.error("a spread needs at least 2 rounds")
 
-    met = True
-    for part in options.only or _PARTS:
-        product = Product(options.model, options.threads)
-        try:
+    met, in_table = True, False
+    for part in options.only or table.ROWS:
+        with closing(Product(options.model, options.threads)) as product:
             path, model = ready_file(parse_source(options.model)), product.model
             if path is None:
                 parser.error("for a repository of GGUF files, give the path of the downloaded file")
-            print(f"\n{part}: {model.name} ({model.description}), {model.device}, {model.threads} threads")
-            met &= _PARTS[part](product, path, options.rounds, options.tokens)
-        finally:
-            product.close()
+            if not (in_table and part in _RACES):
+                print(f"\n{model.name} ({model.description}), {model.device}, {model.threads} threads")
+                print(f"\n{racing.HEADER}" if part in _RACES else f"{part}: ", end="\n" * (part in _RACES))
+            if in_table := part in _RACES:
+                with Field(product, path, options.rounds) as field:
+                    for standing in _RACES[part](field):
+                        print(standing, flush=True)
+                        met &= standing.met
+            else:
+                met &= _OTHERS[part](product, path, options.rounds, options.tokens)
     return int(not met)
 
 

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.product import Product
-from benchmarks.single import SETTLE_SECONDS
+from benchmarks.racing import SETTLE_SECONDS
 from engine.protocol import events
 from engine.protocol.values import InputFile, Supplies
 from workbench.programs import examples, read_program

@@ -1,56 +1,23 @@
-"""Many inferlets at once: decoding together, and idle."""
+"""Many inferlets of each kind: components that decode together, and idle runs."""
 
-import time
-from pathlib import Path
-from statistics import median, quantiles
+from collections.abc import Iterator
 
-from benchmarks.bare import BareLoop
 from benchmarks.product import Guest, Product
-from benchmarks.single import SETTLE_SECONDS
+from benchmarks.racing import Standing
+from benchmarks.table.field import Field
+from benchmarks.table.plain import crowd
 
-_DECODING, _THROUGHPUT, _TURN = 32, 0.85, 12
 _IDLE, _IDLE_BYTES, _IDLE_CORES, _IDLE_SECONDS = 1000, 3e6, 0.005, 10
-_KINDS: dict[str, Guest] = {
-    "Python SDK": "sdk",
+_COMPONENTS: dict[str, Guest] = {
     "Pie 0.2, compiled": "compiled",
     "Pie 0.2, componentize-py": "componentize-py",
 }
+_KINDS: dict[str, Guest] = {"Python SDK": "sdk", **_COMPONENTS}
 
 
-def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> bool:
-    """The sides take short turns, since a machine's speed drifts within seconds."""
-    rounds = rounds or 3
-    bare = BareLoop(model, product.model.threads, _DECODING)
-    print(f"{rounds} rounds of {_DECODING} runs of {tokens} tokens, in turns of {_TURN}\n")
-    print(
-        "| Guests | Tokens a second | Bare loop | Ratio | Middle half | Target |\n|---|---|---|---|---|---|"
-    )
-    met = True
-    for kind, guest in _KINDS.items():
-        pairs = [pair for seed in range(rounds) for pair in _round(product, bare, guest, tokens, seed)]
-        rates = [f"{_DECODING / median(side):.0f}" for side in zip(*pairs, strict=True)]
-        low, ratio, high = quantiles(theirs / ours for ours, theirs in pairs)
-        met &= (enough := ratio >= _THROUGHPUT)
-        print(
-            f"| {kind} | {' | '.join(rates)} | {ratio:.2f} | {low:.2f} to {high:.2f} "
-            f"| {_THROUGHPUT}{'' if enough else ', MISSED'} |"
-        )
-    return met
-
-
-def _round(
-    product: Product, bare: BareLoop, guest: Guest, tokens: int, seed: int
-) -> list[tuple[float, float]]:
-    """Our seconds a batch and the bare loop's, for each turn but the one with the prompt."""
-    runs, pairs = product.start_crowd(_DECODING, guest, seed), []
-    bare.clear()
-    for _ in range(tokens // _TURN):
-        ours = product.advance(runs, _TURN)
-        time.sleep(SETTLE_SECONDS)
-        pairs.append((ours.seconds_per_batch, bare.seconds_per_batch(ours.streams)))
-        time.sleep(SETTLE_SECONDS)
-    product.stop(runs)
-    return pairs[1:]
+def components(field: Field) -> Iterator[Standing]:
+    for kind, guest in _COMPONENTS.items():
+        yield from crowd(field, f"32 of {kind}", 32, guest, 0.85)
 
 
 def measure_idle(product: Product, *_: object) -> bool:

@@ -34,19 +34,21 @@ async def main(tokens: int, stream: bool = False):
         if left == end - len(ctx.tokens):  # the model only wants to stop
             ctx.fill(" Then")
 """
-_IN_STEPS = b"""
+CROWD_PROMPT = "Once upon a time, in a village at the edge of a great forest,"  # the components' too
+_IN_STEPS = f"""
 import inferlet
 
 async def main():
     ctx = inferlet.Context()
-    ctx.fill("Once upon a time, in a village at the edge of a great forest,")
+    ctx.fill({CROWD_PROMPT!r})
     while True:
         end = len(ctx.tokens) + int(await inferlet.receive())
         while left := end - len(ctx.tokens):
-            await ctx.generate(left, temperature=0.8, top_p=0.95)
-"""
+            if (await ctx.generate(left, temperature=0.8, top_p=0.95)).finish_reason == "stop":
+                ctx.append(ctx.model.stop_ids[0])
+""".encode()
 _HELLO = b"async def main():\n    print('hello')\n"
-_SPINNING = b"async def main():\n    while True:\n        pass\n"
+SPINNING = b"async def main():\n    while True:\n        pass\n"
 
 
 class Decoding(NamedTuple):
@@ -57,7 +59,7 @@ class Decoding(NamedTuple):
 
 class Crowd(NamedTuple):
     seconds_per_batch: float
-    streams: list[list[int]]  # for each run, the tokens that its passes took in
+    tokens: int  # that all drew
 
 
 class Idling(NamedTuple):
@@ -97,13 +99,18 @@ class Product:
     ) -> list[events.Event]:
         """Every event from its launch to its end."""
         run = self.ask(Launch(Program("benchmark.py", source), arguments, seed, debug))
-        seen = self._until(events.RunEnded, [run])
+        seen = self.until(events.RunEnded, [run])
         end = next(
             event for event in reversed(seen) if isinstance(event, events.RunEnded) and event.run == run
         )
         if end.status != "finished":
             raise RuntimeError(end.failure)
         return seen
+
+    def run_together(self, source: bytes, arguments: list[list[str]], seed: int) -> list[events.Event]:
+        program = Program("benchmark.py", source)
+        launches = [self._client.request(Launch(program, own, seed + n)) for n, own in enumerate(arguments)]
+        return self.until(events.RunEnded, [each.result() for each in launches])
 
     def launch(self, program: Program, arguments: list[str], seed: int, supplies: Supplies) -> int:
         return self.ask(Launch(program, arguments, seed, supplies=supplies))
@@ -123,28 +130,21 @@ class Product:
     def resident_bytes(self) -> int:
         return psutil.Process(self._client.pid).memory_info().rss
 
-    def decode(self, count: int, seed: int, stream: bool = False) -> Decoding:
-        seen = self.run(SAMPLING, ["--tokens", str(count), f"--stream={stream}"], seed)
+    def decode(self, count: int, seed: int) -> Decoding:
+        seen = self.run(SAMPLING, ["--tokens", str(count)], seed)
         chosen = [event for event in seen if isinstance(event, events.TokenChosen)]
         prompt, *steps = [event.tokens for event in seen if isinstance(event, events.PassSubmitted)]
         tokens = [token for step in steps for token in step]
         return Decoding((chosen[-1].time - chosen[0].time) / len(tokens), prompt, tokens)
 
-    def decode_beside_spinner(self, count: int, seed: int) -> Decoding:
-        spinner = self.ask(Launch(Program("spin.py", _SPINNING)))
-        try:
-            return self.decode(count, seed)
-        finally:
-            self.ask(Stop(spinner))
-
     def start_crowd(self, count: int, guest: Guest, seed: int = 0) -> list[int]:
         """Runs that generate as many tokens as each message says."""
         program = self._program(guest)
         runs = [self.ask(Launch(program, [], seed * count + n)) for n in range(count)]
-        self._until(events.RunWaiting, runs)
+        self.until(events.RunWaiting, runs)
         return runs
 
-    def _until(self, kind: type[events.Event], runs: list[int]) -> list[events.Event]:
+    def until(self, kind: type[events.Event], runs: list[int]) -> list[events.Event]:
         """All events until each of the runs has had one of this kind."""
         seen: list[events.Event] = []
         left = set(runs)
@@ -162,23 +162,21 @@ class Product:
         for request in [self._client.request(SendMessage(run, str(tokens))) for run in runs]:
             request.result()
         own: dict[int | None, list[events.Event]] = {run: [] for run in runs}
-        seen = self._until(events.RunWaiting, runs)
+        seen = self.until(events.RunWaiting, runs)
         for event in seen:
             own.get(event.run, []).append(event)
         chosen = [[e.time for e in each if isinstance(e, events.TokenChosen)] for each in own.values()]
         start, end = max(times[0] for times in chosen), min(times[-1] for times in chosen)
         marks = [event for event in seen if isinstance(event, events.BatchRan) and start < event.time < end]
         timed = sum(size for batch in marks[1:] for _, size in batch.passes)
-        passes = [[e for e in each if isinstance(e, events.PassSubmitted)] for each in own.values()]
-        streams = [[token for event in each for token in event.tokens] for each in passes]
-        return Crowd((marks[-1].time - marks[0].time) * len(runs) / timed, streams)
+        return Crowd((marks[-1].time - marks[0].time) * len(runs) / timed, sum(map(len, chosen)))
 
     def answer_seconds(self, runs: list[int], text: str) -> float:
         """From sending each run a message until all have sent one back."""
         started = time.perf_counter()
         for run in runs:
             self._client.request(SendMessage(run, text))
-        self._until(events.MessageSent, runs)
+        self.until(events.MessageSent, runs)
         return time.perf_counter() - started
 
     def idle(self, count: int, guest: Guest, seconds: float) -> Idling:
@@ -196,7 +194,7 @@ class Product:
     def stop(self, runs: list[int]) -> None:
         for run in runs:
             self.ask(Stop(run))
-        self._until(events.RunEnded, runs)
+        self.until(events.RunEnded, runs)
 
     def launch_seconds(self) -> float:
         """From sending the launch until the client has seen a small inferlet end."""

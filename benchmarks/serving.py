@@ -14,7 +14,7 @@ from blake3 import blake3
 from pie_client import Event, PieClient
 
 from benchmarks.product import Product
-from benchmarks.single import SETTLE_SECONDS
+from benchmarks.racing import SETTLE_SECONDS
 from engine.protocol.commands import Launch
 from engine.protocol.values import Program
 

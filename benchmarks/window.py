@@ -30,9 +30,13 @@ def scratch_home() -> Iterator[Path]:
         yield Path(folder)
 
 
-def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]") -> _T:
+def choose_display() -> None:
     if display.no_display():
         os.environ.update(QT_QPA_PLATFORM="offscreen", QT_LOGGING_RULES="default.warning=false")
+
+
+def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]") -> _T:
+    choose_display()
     if problem := display.prepare():
         raise RuntimeError(problem)
     import qasync

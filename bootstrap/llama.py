@@ -18,11 +18,11 @@ from bootstrap.shell import SetupError, run, say
 REQUIREMENT = "llama-cpp-python==0.3.38"
 
 
-def _cmake_arguments(backend: Backend) -> str:
+def cmake_arguments(backend: Backend) -> str:
     return f"{backend.cmake} -DGGML_RPC=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}".strip()
 
 
-def _wheel_folder(backend: Backend) -> Path:
+def build_key(backend: Backend) -> str:
     """pip's own cache ignores the build options, and the build is tuned to this processor."""
     cpuinfo = Path("/proc/cpuinfo")
     features = (
@@ -30,9 +30,13 @@ def _wheel_folder(backend: Backend) -> Path:
         if cpuinfo.exists()
         else []
     )
-    recipe = [REQUIREMENT, _cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
+    recipe = [REQUIREMENT, cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
+    return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+
+
+def _wheel_folder(backend: Backend) -> Path:
     cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA") or Path.home() / ".cache"
-    return Path(cache) / "pie-workbench" / "wheels" / hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
+    return Path(cache) / "pie-workbench" / "wheels" / build_key(backend)
 
 
 def cached_wheel(backend: Backend) -> Path | None:
@@ -58,7 +62,7 @@ def build_wheel(python: Path, backend: Backend) -> Path:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         trim = Path(scratch) / "trim.cmake"
         trim.write_text("set(LLAMA_BUILD_COMMON OFF)\n")  # a third of the build, and only its tools use it
-        environment = {"CMAKE_ARGS": _cmake_arguments(backend)}
+        environment = {"CMAKE_ARGS": cmake_arguments(backend)}
         environment["SKBUILD_CMAKE_DEFINE"] = f"CMAKE_PROJECT_llama.cpp_INCLUDE={trim.as_posix()}"
         if backend.nvcc:
             environment["CUDACXX"] = backend.nvcc

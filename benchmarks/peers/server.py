@@ -1,0 +1,56 @@
+"""`llama-server` on loopback, with parallel slots and its prompt cache."""
+
+import http.client
+import json
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from benchmarks.peers.server_build import built_server
+
+_START_SECONDS = 120
+
+
+class Server:
+    def __init__(self, model: Path, threads: int, slots: int, length: int, flags: str) -> None:
+        """`length` is the room of each slot."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        options = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {slots * length} {flags}"
+        self._process = subprocess.Popen(
+            [built_server(), "-m", model, "--log-disable", *options.split()], stderr=subprocess.DEVNULL
+        )
+        self._connection = http.client.HTTPConnection("127.0.0.1", port)
+        deadline = time.monotonic() + _START_SECONDS
+        while not self._is_ready():
+            if self._process.poll() is not None or time.monotonic() > deadline:
+                self.close()
+                raise RuntimeError(f"llama-server did not start with {options}")
+            time.sleep(0.05)
+
+    def close(self) -> None:
+        self._connection.close()
+        self._process.kill()
+        self._process.wait()
+
+    def complete(self, prompts: list[list[int]], tokens: int, **options: Any) -> list[dict[str, Any]]:
+        """In one request, so that all share batches. There is an answer for each prompt, times `n_cmpl`."""
+        body = {"prompt": prompts, "n_predict": tokens, "cache_prompt": True, "return_tokens": True}
+        body |= {"response_fields": ["tokens", "completion_probabilities"], **options}
+        self._connection.request("POST", "/completion", json.dumps(body))
+        response = self._connection.getresponse()
+        answer = json.load(response)
+        if response.status != 200:
+            raise RuntimeError(f"llama-server refused a request: {answer}")
+        return answer if isinstance(answer, list) else [answer]
+
+    def _is_ready(self) -> bool:
+        with suppress(ConnectionError):
+            self._connection.request("GET", "/health")
+            (response := self._connection.getresponse()).read()
+            return response.status == 200
+        self._connection.close()
+        return False
