@@ -1,7 +1,9 @@
 """The engine's end of the pipes. Threads do the blocking, so a slow viewer never stalls the loop."""
 
 import asyncio
+import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +23,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         self._cursor: int | None = None
         self._replies: list[wire.Reply] = []
-        self._outbox: queue.SimpleQueue[list[Struct]] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         self._writing = False
         journal.on_flush.append(self._pump)
 
@@ -58,9 +60,18 @@ class Connection:
             frames += [wire.EventBatch(Raw(batch)) for batch in batches]
         frames += self._replies
         self._replies = []
-        if frames:
+        if frames and (rest := self._write_at_once(memoryview(b"".join(map(wire.framed, frames))))):
             self._writing = True
-            self._outbox.put(frames)
+            self._outbox.put(rest)
+
+    def _write_at_once(self, data: memoryview) -> memoryview:
+        """Returns what the pipe has no room for. Waking the writer would take a core from the model."""
+        if sys.platform != "win32":
+            os.set_blocking(pipe := self._outgoing.fileno(), False)
+            with suppress(OSError):
+                data = data[os.write(pipe, data) :]
+            os.set_blocking(pipe, True)
+        return data
 
     def _written(self) -> None:
         self._writing = False
@@ -69,6 +80,6 @@ class Connection:
     def _write(self) -> None:
         with suppress(OSError):  # the client has gone, which the reader reports
             while True:
-                for frame in self._outbox.get():
-                    wire.write_frame(self._outgoing, frame)
+                self._outgoing.write(self._outbox.get())
+                self._outgoing.flush()
                 self._loop.call_soon_threadsafe(self._written)

@@ -55,6 +55,12 @@ class Journal:
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
 
+    def flush_ahead(self, batch_seconds: float) -> None:
+        """Call as a short batch ends. A delivery that fell into the next one would stall all its threads."""
+        timer, loop = self._timer, asyncio.get_running_loop()
+        if timer and batch_seconds <= _FLUSH_SECONDS and timer.when() - loop.time() < 1.5 * batch_seconds:
+            self.flush()
+
     def pace(self, batch_seconds: float) -> None:
         """Call as a batch ends, and with 0 when no other follows. Between long batches a core is free."""
         if batch_seconds > _FLUSH_SECONDS or self._wait > _BUSY_WAIT:

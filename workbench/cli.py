@@ -1,6 +1,7 @@
 """`pie-workbench`: reads the command line, then opens the window or carries out a command."""
 
 import argparse
+import gc
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -268,6 +269,7 @@ def _window(arguments: list[str]) -> int:
         print(f"pie-workbench: {problem}", file=sys.stderr)
         return 2
 
+    gc.disable()  # until the window is up: nearly all that is made before then stays
     from workbench.ui.app import run_window
 
     model_options = shared.model_options(options, None)

@@ -43,14 +43,15 @@ class Server:
         self._connection.request("POST", "/completion", json.dumps(body))
         response = self._connection.getresponse()
         answer = json.load(response)
+        self._connection.close()  # or the server would, between two laps
         if response.status != 200:
             raise RuntimeError(f"llama-server refused a request: {answer}")
         return answer if isinstance(answer, list) else [answer]
 
     def _is_ready(self) -> bool:
+        status = None
         with suppress(ConnectionError):
             self._connection.request("GET", "/health")
-            (response := self._connection.getresponse()).read()
-            return response.status == 200
+            status = self._connection.getresponse().status
         self._connection.close()
-        return False
+        return status == 200

@@ -11,7 +11,7 @@ from engine.protocol.commands import Launch, Stop
 from engine.protocol.values import Program
 from workbench.programs import examples
 
-_EDIT = """Rename the variable `total` to `result` in this function, and change nothing else:
+_EDIT = """Add type hints to this function:
 
 ```python
 def weighted_average(values, weights):
@@ -27,7 +27,8 @@ _SPECULATING = b"""
 async def main(prompt: str, guess: bool):
     ctx = inferlet.Context()
     ctx.user(prompt)
-    await ctx.generate(64, temperature=0, drafter=look_up if guess else None)
+    ctx.assistant("```python\\n", open=True)
+    await ctx.generate(128, temperature=0, stop="```", drafter=look_up if guess else None)
 """
 _TEXT = {"type": "string", "maxLength": 40}
 _PERSON = {

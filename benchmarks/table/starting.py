@@ -54,15 +54,14 @@ def launch(field: Field) -> Iterator[Standing]:
 def window(field: Field) -> Iterator[Standing]:
     choose_display()
     field.enter_context(scratch_home())
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or only our side would compile itself at each start
     empty = Rival("an empty one, with pyqtgraph", {"": partial(_shown, _EMPTY)}, Target(2))
     yield from field.race("Window shown", partial(_shown, _OURS), [empty], 11)
 
 
 def _shown(code: str, _: int) -> Lap:
     started = time.perf_counter()
-    with psutil.Popen(
-        [sys.executable, "-c", _WATCHING + code], stdout=subprocess.PIPE, env=os.environ
-    ) as process:
+    with psutil.Popen([sys.executable, "-c", _WATCHING + code], stdout=subprocess.PIPE) as process:
         line, seconds = process.stdout.readline(), time.perf_counter() - started
         for each in (*process.children(recursive=True), process):
             each.kill()

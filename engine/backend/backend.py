@@ -267,7 +267,7 @@ class Backend:
             block = [readers.get(row) for row in rows[low : low + size]]
             if 2 * block.count(None) > len(block):
                 continue
-            temperatures = [(readout and readout.temperature) or 1.0 for readout in block]
+            temperatures = [(readout and readout.temperature) or 0.0 for readout in block]
             found = self._surveyor.survey(logits[low : low + size], temperatures)
             for readout, softmax in zip(block, found, strict=True):
                 if readout and softmax:

@@ -12,7 +12,7 @@ from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Ints
 # A steady width lets llama.cpp reuse its graph. GPU kernels need the larger step. On the CPU every head of
 # every token scans the padding too, so the smaller one saves about 2% of a wide batch.
 GPU_STEP, CPU_STEP = 256, 64
-_HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
+HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
 _OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
 TRAINED, FILES = 1, -1  # the banks of adapters
 
@@ -37,6 +37,8 @@ class Layout(NamedTuple):
     near_mask: NDArray[np.uint16] | None = None  # for the layers that have a sliding window
     steering: Mapping[int, Floats] = {}  # by layer: what is added to each token's row
     taps: bool = False  # every layer's output is wanted, for the outputs
+    # If its rows and masks are flat, and the very arrays of an earlier layout: the ranges that have changed since.
+    changed: Sequence[tuple[int, int]] = ()
 
     @property
     def banks(self) -> list[int]:
@@ -48,15 +50,13 @@ class Layout(NamedTuple):
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
     """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
-    if len(chunks) == 1 and row_lists and len(chunks[0].tokens) == 1 and chunks[0].mask is None:
-        return _one_token(chunks[0], step)
     cells = list(map(cells_of, chunks))
     counts = [len(chunk.tokens) for chunk in chunks]
     columns: list[Any]  # for each chunk, where its slots lie in the mask
     rows: Ints | None
     if not row_lists:
         first = min(int(own.min()) for own in cells) // step * step
-        shape = Shape(1, _padded(max(int(own.max()) for own in cells) + 1 - first, step), first)
+        shape = Shape(1, padded(max(int(own.max()) for own in cells) + 1 - first, step), first)
         rows, columns = None, [own - first for own in cells]
     elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
         rows = _row_lists(cells, step) if equal else _row_lists(cells, step).repeat(counts, axis=0)
@@ -66,7 +66,7 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
         rows = _row_lists([union], step)
         shape, columns = Shape(*rows.shape), [np.searchsorted(union, own) for own in cells]
 
-    mask = np.full((sum(counts), shape.width), _HIDDEN)
+    mask = np.full((sum(counts), shape.width), HIDDEN)
     outputs: list[int] = []
     offset = 0
     for chunk, count, where in zip(chunks, counts, columns, strict=True):
@@ -104,27 +104,15 @@ def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.ui
     slices, width, first = layout.shape
     seen = positions[None, first : first + width] if layout.rows is None else positions[layout.rows]
     behind = layout.positions.reshape(slices, -1, 1) - seen[:, None]
-    return np.where(behind.reshape(layout.mask.shape) < window, layout.mask, _HIDDEN)
+    return np.where(behind.reshape(layout.mask.shape) < window, layout.mask, HIDDEN)
 
 
-def _one_token(chunk: Chunk, step: int) -> Layout:
-    """The commonest batch by far, in a third of the NumPy calls."""
-    slots = chunk.start + 1
-    rows = np.empty((1, _padded(slots, step)), np.int32)
-    np.add(chunk.pages[:, None] * PAGE_SIZE, _OFFSETS, rows.reshape(-1, PAGE_SIZE)[: len(chunk.pages)])
-    rows[0, slots:] = -1
-    mask = np.zeros(rows.shape, np.uint16)
-    mask[0, slots:] = _HIDDEN
-    written = rows[0, chunk.start : slots].astype(np.int64)
-    return Layout(Shape(*rows.shape), chunk.tokens, chunk.positions, written, rows, mask, list(chunk.outputs))
-
-
-def _padded(width: int, step: int) -> int:
+def padded(width: int, step: int) -> int:
     return -(-width // step) * step
 
 
 def _row_lists(cells: list[Ints], step: int) -> Ints:
-    rows = np.full((len(cells), _padded(max(map(len, cells)), step)), -1, np.int32)
+    rows = np.full((len(cells), padded(max(map(len, cells)), step)), -1, np.int32)
     for row, own in zip(rows, cells, strict=True):
         row[: len(own)] = own
     return rows
@@ -132,9 +120,12 @@ def _row_lists(cells: list[Ints], step: int) -> Ints:
 
 def _mask(chunk: Chunk) -> NDArray[np.uint16] | int:
     count = len(chunk.tokens)
-    if count == 1 and chunk.mask is None:
+    if chunk.mask is not None:
+        return np.where(chunk.mask, np.uint16(0), HIDDEN)
+    if count == 1 and not chunk.hidden:
         return 0
-    visible = (
-        np.tri(count, chunk.start + count, chunk.start, dtype=bool) if chunk.mask is None else chunk.mask
-    )
-    return np.where(visible, np.uint16(0), _HIDDEN)
+    mask = np.zeros((count, chunk.start + count), np.uint16)
+    mask[:, chunk.start :][~np.tri(count, dtype=bool)] = HIDDEN
+    for low, high in chunk.hidden:
+        mask[:, low:high] = HIDDEN
+    return mask

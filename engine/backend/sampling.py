@@ -16,7 +16,7 @@ _LONG = 1024  # from this length on, torch sums up faster than NumPy
 _CERTAIN = np.ones(1, np.float32)
 
 
-def describe(logits: Floats, top_k: int) -> Distribution:
+def describe(logits: Floats | Softmax, top_k: int) -> Distribution:
     return Softmax.of(logits, top_k).distribution
 
 

@@ -45,9 +45,26 @@ class Shaper:
             self._allowed[rules.banned] = False
 
     def apply(self, logits: Floats) -> tuple[Floats, Mask | None]:
-        """A changed copy, and which tokens are allowed. Raises Impasse."""
-        rules, shaped = self.rules, logits.copy()
+        """The logits after the rules, and which tokens are allowed. Raises Impasse."""
         self._count_latest()
+        shaped = self._changed(logits)
+        allowed = self._matcher.allowed() if self._matcher else self._allowed
+        if allowed is None:
+            return shaped, None
+        if self._allowed is not None:
+            allowed = allowed & self._allowed
+        if not allowed.any():
+            raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
+        self._choice = allowed
+        return np.where(allowed, shaped, -np.inf), allowed
+
+    def _changed(self, logits: Floats) -> Floats:
+        rules = self.rules
+        if not (
+            rules.bias or rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty != 1
+        ):
+            return logits
+        shaped = logits.copy()
 
         def change(tokens: Iterable[int], factor: float, amounts: object) -> None:
             ids = np.fromiter(tokens, np.intp)
@@ -61,15 +78,7 @@ class Shaper:
                 change(self._seen, rules.repetition_penalty, 0)
             counts = np.fromiter(self._counts.values(), np.float64)
             change(self._counts, 1, -(counts * rules.frequency_penalty + rules.presence_penalty))
-        allowed = self._matcher.allowed() if self._matcher else self._allowed
-        if allowed is None:
-            return shaped, None
-        if self._allowed is not None:
-            allowed = allowed & self._allowed
-        if not allowed.any():
-            raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
-        self._choice = allowed
-        return np.where(allowed, shaped, -np.inf), allowed
+        return shaped
 
     def lists_out(self, token: int) -> bool:
         """Whether it is barred whatever the grammar says."""

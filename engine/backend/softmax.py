@@ -1,8 +1,8 @@
 """The model's own distribution, from rows of logits.
 
-torch does the softmaxes and the sums over the vocabulary. For a single row, simpler steps use NumPy views of the
-same memory: a decode step empties the processor's caches, and then every further torch call costs tens of
-microseconds.
+torch does the exponentials, in base 2, which takes half the time of a softmax. For a single row, simpler steps use
+NumPy views of the same memory: a decode step empties the processor's caches, and then every further kind of torch
+call costs tens of microseconds.
 """
 
 import math
@@ -22,7 +22,10 @@ GREEDY_BELOW = 1e-5
 _GROUPS = 1024
 _LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"
+_LOWEST = float(np.finfo(np.float32).min)
 _BLOCK_VALUES = 1 << 21  # that are surveyed at once
+
+_sum = np.add.reduce
 
 
 class Softmax:
@@ -60,28 +63,32 @@ class Softmax:
         self.peak = peak = float(row[top[0]]) if len(top) else math.nan
         if not math.isfinite(peak):
             raise ArithmeticError(_NOT_NUMBERS)
-        self.logits, self._weights = row - peak, np.empty_like(row)
+        self.logits = logits = row - peak
         if floors is not None:
             floors -= peak
-        scores = torch.from_numpy(self.logits)
-        probs = torch.softmax(scores, 0, out=torch.from_numpy(self._weights))
-        leading = self._weights[top].tolist()
-        if math.isnan(leading[0]):
+        self._weights, self._temperature = np.empty_like(row), math.nan
+        weights, total = self.at(1.0)
+        if math.isnan(total):
             raise ArithmeticError(_NOT_NUMBERS)
-        self._log_total = -math.log(leading[0])
-        entropy = self._log_total - probs.dot(scores).item()
-        if math.isnan(entropy):  # a token at minus infinity
-            entropy = torch.special.entr(probs).sum().item()
-        self.distribution = Distribution(top.tolist(), leading, abs(entropy), peak + self._log_total)
-        self._temperature = self._total = 1.0
+        terms = np.maximum(logits, _LOWEST)  # a token at minus infinity adds nothing
+        terms *= weights
+        self._describe(weights[top].tolist(), total, float(_sum(terms)))
         return self
+
+    def _describe(self, leading: list[float], total: float, mean: float) -> None:
+        """From the weights at temperature 1: the likeliest tokens', their sum, and their sum times the logits."""
+        self._log_total = log_total = math.log(total)
+        probs = [weight / total for weight in leading]
+        entropy = abs(log_total - mean / total)
+        self.distribution = Distribution(self.top.tolist(), probs, entropy, self.peak + log_total)
 
     def at(self, temperature: float) -> tuple[Floats, float]:
         """Weights and their sum, valid until the next call. Fresh memory would cost as much as the arithmetic."""
         if temperature != self._temperature:
             self._temperature = temperature
-            np.multiply(self.logits, _scale(temperature), out=self._weights)
-            self._total = torch.from_numpy(self._weights).exp2_().sum().item()  # quicker than a softmax
+            np.multiply(self.logits, _scale(temperature), self._weights)
+            torch.from_numpy(self._weights).exp2_()
+            self._total = float(_sum(self._weights))
         return self._weights, self._total
 
     def best(self, k: int) -> Ids:
@@ -122,7 +129,10 @@ class Surveyor:
         self.device = min((self.device, device), key=seconds)
 
     def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
-        """They are valid until the next call. None stands for a row that is not all finite."""
+        """They are valid until the next call. None stands for a row that is not all finite.
+
+        A temperature of 0 says that no weights are wanted.
+        """
         count, size = rows.shape
         source, logits, weights = torch.from_numpy(rows), self._logits[:count], self._weights[:count]
         whole = size - size % _GROUPS
@@ -137,25 +147,25 @@ class Surveyor:
             floors -= peaks
             shifted = torch.sub(source, torch.from_numpy(peaks), out=logits).numpy()
             tops = [_top(row, RECORDED, own) for row, own in zip(shifted, floors, strict=True)]
-            scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
-            scores, ids, factors = (
-                torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops), scales)
-            )
+            scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
             work = weights if self.device.type == "cpu" else torch.empty_like(scores)
-            leading = torch.softmax(scores, 1, out=work).gather(1, ids).tolist()
-            means = work.mul_(scores).sum(1).tolist()
-            totals = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
-            probs = weights.copy_(work).numpy()
+            leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).tolist()
+            totals, means = work.sum(1).tolist(), work.mul_(scores).sum(1).tolist()
+            masses = totals
+            if drawn := max(temperatures) >= GREEDY_BELOW:
+                scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
+                factors = torch.from_numpy(scales).to(self.device)
+                masses = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
+                weights.copy_(work)
         finally:
             torch.set_num_threads(1)  # a single row is too small to share out
         found: list[Softmax | None] = []
-        for index, top in enumerate(tops):
+        for index, own in enumerate(weights.numpy()):
             one = Softmax()
-            one.logits, one.top, one._weights, one._floors = shifted[index], top, probs[index], floors[index]
-            one._log_total = log_total = -math.log(leading[index][0])
-            one._temperature, one._total = temperatures[index], totals[index]
-            one.peak, entropy = peaks.item(index), abs(log_total - means[index])
-            one.distribution = Distribution(top.tolist(), leading[index], entropy, one.peak + log_total)
+            one.logits, one.top, one._weights, one._floors = shifted[index], tops[index], own, floors[index]
+            one._temperature, one._total = temperatures[index] if drawn else math.nan, masses[index]
+            one.peak = peaks.item(index)
+            one._describe(leading[index], totals[index], means[index])
             found.append(None if math.isnan(means[index]) else one)
         return found
 
@@ -178,6 +188,9 @@ def _top(logits: Floats, k: int, floors: Floats | None) -> Ids:
     """The ids of the k highest logits, best first. Greedy decoding breaks a tie by the lower id."""
     # A floor leaves little more than k candidates, which is several times faster than `topk`.
     pool = floors if floors is not None and k <= _GROUPS // 2 else np.sort(logits)
-    candidates: Ids = (logits >= pool[-min(k, len(logits))]).nonzero()[0]
+    floor = pool.item(-min(k, len(logits)))
+    candidates: Ids = (logits >= max(floor, _LOWEST)).nonzero()[0]
+    if floor == -math.inf and len(candidates) < k:  # most are barred, and sorting them would be slow
+        candidates = np.concatenate([candidates, (logits == floor).nonzero()[0][:k]])
     order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)  # only None is vectorised
     return candidates[order[:k]]

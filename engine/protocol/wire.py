@@ -71,9 +71,13 @@ def decode_result(command: Command[Any], value: Raw) -> Any:
     return msgspec.msgpack.decode(value, type=result_type)
 
 
-def write_frame(stream: IO[bytes], frame: Struct) -> None:
+def framed(frame: Struct) -> bytes:
     data = encode(frame)
-    stream.write(_LENGTH.pack(len(data)) + data)
+    return _LENGTH.pack(len(data)) + data
+
+
+def write_frame(stream: IO[bytes], frame: Struct) -> None:
+    stream.write(framed(frame))
     stream.flush()
 
 

@@ -11,6 +11,7 @@ from engine.resources.pool import Pool
 from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
 
 Slots = NDArray[Any]
+Spans = list[tuple[int, int, int]] | None
 
 # `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`. `before` is the packed id
 # of what the slot before it held when it was written, or -1.
@@ -27,7 +28,7 @@ _SLOT = np.dtype(
 _ROW_BITS = 21
 
 
-def spans(slots: Slots) -> list[tuple[int, int, int]] | None:
+def spans(slots: Slots) -> Spans:
     """Cuts slots into stretches in which each was written after the one before; None if there is just one.
 
     Each is the write id of its last slot, and its length. Pass 0 stands for slots that were never written.

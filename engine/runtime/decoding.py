@@ -130,7 +130,12 @@ def distribution(context: Context, top_k: int, caller: Caller) -> int:
         call.offer(recorded, row, proceed)
 
     row, call = context.next_logits(caller), _Call(context, caller)
-    call.read(row, partial(context.model.backend.describe, top_k=max(top_k, RECORDED)), accept)
+    call.read(
+        row,
+        partial(context.model.backend.describe, top_k=max(top_k, RECORDED)),
+        accept,
+        0 if top_k <= RECORDED else None,
+    )
     return call.ticket
 
 
@@ -214,7 +219,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
     context.run.spell_out(context.model, tokens)
     rows, call = context.logits(caller, Trial.chain(tokens[:-1])), _Call(context, caller)
     for row, token in zip(rows, tokens, strict=True):
-        call.read(row, partial(context.model.backend.score, token=token), accept, 1)
+        call.read(row, partial(context.model.backend.score, token=token), accept, 0)
     return call.ticket
 
 

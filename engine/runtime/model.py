@@ -240,6 +240,7 @@ class ServedModel:
         self._conclude(batch, dict.fromkeys(batch.owners, error))
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
+        self._journal.flush_ahead(outcome.seconds)
         if batch.passes:
             self._journal.emit(BatchRan(next(self._ids.batches), self.name, self._parts, outcome.seconds))
         errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
@@ -255,6 +256,7 @@ class ServedModel:
                     work.deliver(result)
             elif not errors.get(work.owner):
                 errors[work.owner] = result
+        self._scheduler.note_seconds(outcome.seconds)
         self._journal.pace(outcome.seconds)
         self._conclude(batch, errors)
 

@@ -99,6 +99,7 @@ class Run:
         self.values: dict[int, object] = {}  # the logits and vectors that the guest holds, by handle
         self.root = self  # whose limits it counts against
         self.parent: Run | None = None
+        self.children: dict[Run, None] = {}  # the live ones
         self.entry: tuple[str, str] | None = None  # for a child: its function, and the arguments as JSON
         self.ticket = 0  # the parent's, for its end
         self.shortfall: tuple[Pool, int] | None = None  # what its last refused call lacked
@@ -152,6 +153,10 @@ class Run:
     def lineage(self) -> list["Run"]:
         """Itself, then the runs that it is under."""
         return [self, *self.parent.lineage()] if self.parent else [self]
+
+    @property
+    def descendants(self) -> int:
+        return sum(1 + child.descendants for child in self.children)
 
     @property
     def user(self) -> str | None:

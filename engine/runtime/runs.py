@@ -76,7 +76,7 @@ class Runs:
         return run
 
     def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
-        if sum(run.root is parent.root for run in self._live.values()) > MAX_DESCENDANTS:
+        if parent.root.descendants >= MAX_DESCENDANTS:
             raise Exhausted(f"a run can have {MAX_DESCENDANTS} others running under it at once")
         program, name = parent.program, parent.name
         if source is not None:
@@ -111,6 +111,8 @@ class Runs:
         run.tape.add(tape.Header(tape.VERSION, program.build))
         run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
         self._live[run.id] = run
+        if run.parent:
+            run.parent.children[run] = None
 
     def instantiate(self, run: Run, on_end: Callable[[Fiber], None] | None = None) -> None:
         """Give a run its guest, or a new one. Its first turn comes later."""
@@ -174,8 +176,10 @@ class Runs:
         fiber = (run := self._live.pop(number)).fiber
         assert fiber
         self.fibers.kill(fiber)
-        for child in [child for child in self._live.values() if child.parent is run]:
+        for child in list(run.children):
             self.stop(child.id)
+        if run.parent:
+            run.parent.children.pop(run, None)
         for handle in fiber.handles.objects.values():
             if isinstance(handle, Resource):
                 handle.dropped()

@@ -4,19 +4,31 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from engine.protocol import events
-from engine.protocol.values import Priority
+from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
+from engine.resources.pages import Spans, spans
 from engine.resources.pool import Exhausted, Pool
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Caller, Run
 from engine.runtime.submissions import submission
-from engine.runtime.views import Trial, View, sight_of
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass, Steering, Vector
+from engine.runtime.views import Trial, View, joined, sight_of
+from engine.scheduler.work import (
+    LEVELS,
+    PAGE_SIZE,
+    Chunk,
+    Ints,
+    LogitRow,
+    Mask,
+    Pass,
+    Ranges,
+    Steering,
+    Vector,
+)
 
 MAX_TOKENS = 1 << 20
 MAX_RANGES = 4096
@@ -62,8 +74,9 @@ class Sequence:
         self.last_event: int | None = None
         self._table = PageTable(model.pool)
         self._computed = len(self.tokens)  # the rest are pending
-        # The token in each slot, once pages have been dropped.
-        self._indices = source.indices if source else None
+        # Once pages have been dropped: the token in each slot, for those before `_indexed`. All later ones have one.
+        self._indices, self._indexed = source.indices if source else None, self._computed
+        self._spans: tuple[WriteId, Spans] | None = None  # of its slots, while that write is the last
         self._view = source.view if source else View()
         self._past_views: list[tuple[int, View]] = []  # each for the pending tokens up to an index
         self._trial = 0  # slots at the table's end that hold none of the tokens
@@ -95,7 +108,8 @@ class Sequence:
     def computed(self, caller: Caller) -> Computed:
         """Submit what is pending, so that it is computed once for all who share it."""
         self._flush(len(self.tokens), caller)
-        return Computed(self.tokens[:], self._table.pages, self._indices, self._view)
+        indices = None if self._indices is None else self._slot_indices(self._computed)
+        return Computed(self.tokens[:], self._table.pages, indices, self._view)
 
     def inherit(self, parent: "Sequence") -> None:
         self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
@@ -150,7 +164,7 @@ class Sequence:
         if not kept.all():
             indices = self._slot_indices(self._computed)
             keep, moves = self._table.compact(kept)
-            self._indices = indices[kept]
+            self._reindex(indices[kept])
             if keep < before:
                 self.note_pages(keep, caller)
             if moves:
@@ -163,7 +177,7 @@ class Sequence:
         indices = self._slot_indices(self._computed)
         if not kept.all():
             self._table.keep(kept)
-            self._indices = indices[kept.repeat(PAGE_SIZE)[: len(indices)]]
+            self._reindex(indices[kept.repeat(PAGE_SIZE)[: len(indices)]])
             self.note_pages(int(kept.argmin()), caller)
         return len(kept) - len(self._table.pages)
 
@@ -239,7 +253,7 @@ class Sequence:
         return seen
 
     def _cached_row(self) -> LogitRow | None:
-        if self._indices is not None and self._slots_before(self._computed - 1) == len(self._indices):
+        if self._slots_before(self._computed - 1) == self._slots_before(self._computed):
             return None  # its page has been dropped
         write = self._table.last_write
         row = self.model.logits.get(write) if write else None
@@ -270,17 +284,39 @@ class Sequence:
         self._adapter_number = numbers
 
     def _slots_before(self, index: int) -> int:
-        return index if self._indices is None else int(self._indices.searchsorted(index))
+        if self._indices is None:
+            return index
+        if index >= self._indexed:
+            return len(self._indices) + index - self._indexed
+        return int(self._indices.searchsorted(index))
+
+    def _reindex(self, indices: Ints) -> None:
+        self._indices, self._indexed, self._spans = indices, self._computed, None
+
+    def _hidden_slots(self, view: View, end: int) -> Ranges:
+        """Those before slot `end`."""
+        return joined(
+            (self._slots_before(low), min(self._slots_before(high), end)) for low, high in view.hidden
+        )
+
+    def _spans_before(self, work: Pass, after: WriteId | None) -> Spans:
+        """For the event of a pass that follows dropped pages."""
+        inputs = work.inputs
+        if self._spans and self._spans[0] == after:
+            found = self._spans[1]
+        else:
+            found = spans(self.model.pool.slots(inputs.pages, inputs.start))
+        last = work.id, len(inputs.tokens) - 1
+        self._spans = last, found and [*found[:-1], (*last, found[-1][2] + len(inputs.tokens))]
+        return found
 
     def _slot_indices(self, end: int) -> Ints:
         """The token in each slot, once those up to `end` have been computed."""
         if self._indices is None:
             return np.arange(end, dtype=np.int32)
-        return np.concatenate([self._indices, np.arange(self._computed, end, dtype=np.int32)])
+        return np.concatenate([self._indices, np.arange(self._indexed, end, dtype=np.int32)])
 
     def _note_computed(self, end: int) -> None:
-        if self._indices is not None:
-            self._indices = self._slot_indices(end)
         self._computed = end
         while self._past_views and self._past_views[0][0] <= end:
             del self._past_views[0]
@@ -288,8 +324,8 @@ class Sequence:
     def _drop_slots(self, length: int, caller: Caller) -> None:
         self._computed, self._trial, self._ahead = min(self._computed, length), 0, None
         slots = self._slots_before(self._computed)
-        if self._indices is not None:
-            self._indices = self._indices[:slots]
+        if self._indices is not None and self._computed < self._indexed:
+            self._reindex(self._indices[:slots])
         if self._table.truncate(slots):
             self.note_pages(len(self._table.pages), caller)
 
@@ -314,6 +350,7 @@ class Sequence:
         if trial.tokens:
             tokens += trial.tokens
             positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
+        model.backend.check_tokens(tokens)  # the rest of what `check` asks for holds by construction
         model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
         after = table.last_write
         self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
@@ -327,8 +364,12 @@ class Sequence:
         else:
             views.append((len(tokens), self._view))
         masked = any(view.hidden for _, view in views) or not trial.is_chain
-        sight = sight_of(self._slot_indices(end), start, views, trial) if masked else None
         view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
+        sight, hidden = None, cast(Ranges, ())
+        if masked and len(tokens) == 1 and not attention:
+            hidden = self._hidden_slots(view, start)
+        elif masked:
+            sight = sight_of(self._slot_indices(end), start, views, trial)
         taps = self._taps and not trial.tokens
         inputs = Chunk(
             table.pages,
@@ -342,8 +383,8 @@ class Sequence:
             view.steering,
             taps,
             attention,
+            hidden,
         )
-        model.backend.check(inputs)
         pass_id = next(self.run.commons.ids.passes)
         rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
@@ -358,8 +399,9 @@ class Sequence:
             model.logits.put((pass_id, own - 1), rows[0])
         self._note_computed(end)
         self._trial = len(trial.tokens)
-        cache = after if self._indices is None else model.pool.slots(table.pages, start)
-        submitted = submission(work, model.name, self.id, cache, self.priority, caller.site)
+        submitted = submission(work, model.name, self.id, after, self.priority, caller.site)
+        if self._indices is not None:
+            submitted.spans = self._spans_before(work, after)
         submitted.trial, submitted.moment = self._trial, self.run.note_pass(caller)
         self.emit(submitted, caller)
         return rows

@@ -30,6 +30,8 @@ def submission(
         event.positions = positions
     if work.sight:
         event.flips = masks.flips(work.sight, start, len(tokens), work.cuts)
+    elif inputs.hidden:
+        event.flips = [(0, [edge for each in inputs.hidden for edge in each])]
     if inputs.adapter:
         event.adapter = inputs.adapter[0].revision, inputs.adapter[1]
     if inputs.steering:

@@ -1,19 +1,28 @@
 """What the tokens of a context see of those before them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.backend.adapter import Adapter, FileAdapter
-from engine.scheduler.work import Ints, Mask, Sight, Steering
+from engine.scheduler.work import Ints, Mask, Ranges, Sight, Steering
+
+
+def joined(pieces: Iterable[tuple[int, int]]) -> Ranges:
+    """From ranges in order, which may be empty or touch."""
+    ranges: list[tuple[int, int]] = []
+    for low, high in pieces:
+        if low < high:
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == low else low, high))
+    return tuple(ranges)
 
 
 class View(NamedTuple):
     """The conditions under which a token is computed."""
 
-    hidden: tuple[tuple[int, int], ...] = ()  # ranges of tokens, in order and apart
+    hidden: Ranges = ()  # of tokens
     adapter: tuple[Adapter | FileAdapter, int] | None = None  # with its seed
     steering: Steering | None = None
 
@@ -25,10 +34,7 @@ class View(NamedTuple):
     def with_range(self, start: int, end: int, hidden: bool) -> "View":
         pieces = [(low, min(high, start)) for low, high in self.hidden] + [(start, end)] * hidden
         pieces += [(max(low, end), high) for low, high in self.hidden]
-        ranges: list[tuple[int, int]] = []
-        for low, high in (piece for piece in pieces if piece[0] < piece[1]):
-            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == low else low, high))
-        return self._replace(hidden=tuple(ranges))
+        return self._replace(hidden=joined(pieces))
 
     def changes_to(self, other: "View") -> list[tuple[int, int]]:
         """The ranges that one hides and the other does not."""

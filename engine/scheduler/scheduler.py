@@ -8,12 +8,17 @@ from engine.scheduler.work import BATCH_TOKENS, Batch, Pass, Readout, Task, Work
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
 SHARED_PREFILL_TOKENS = 64  # the chunk while decodes are waiting
+# Decodes leave no room for prefills, so those of a lower priority get small batches of their own.
+YIELDED_TOKENS = 16
+_YIELDED_SHARE = 0.5  # of the time that the decodes take
 
 
 class Scheduler:
     """One batch is in flight at a time: call `next_batch` again only when the last has finished."""
 
     def __init__(self) -> None:
+        self._credit = 0.0  # the seconds that prefills of a lower priority may take
+        self._earning = 0.0  # what each second of the batch in flight adds to that
         self._waiting: list[Work] = []
         self._order = Order()
         self._ordered = 0  # how many of the waiting it knows. Work that waits alone needs no order
@@ -59,7 +64,7 @@ class Scheduler:
             reads, writes = work.touches()
             lasting = work.owner != owner or (isinstance(work, Task) and work.lasting)
             if lasting or not needed.isdisjoint(writes) or any(map(is_held, writes)):
-                needed.update(reads, writes)
+                needed.update(reads, writes, work.history.tolist())
                 kept.append(work)
             else:
                 dropped.append(work)
@@ -72,8 +77,12 @@ class Scheduler:
         self._waiting, self._readouts, self._order, self._ordered = [], [], Order(), 0
         return dropped
 
+    def note_seconds(self, seconds: float) -> None:
+        """How long the last batch took."""
+        self._credit += self._earning * seconds
+
     def next_batch(self) -> Batch:
-        batch = Batch()
+        batch, self._earning = Batch(), 0
         if not self.only_reads_next:
             self._turn += 1
             if not self._ordered and len(self._waiting) == 1 and isinstance(only := self._waiting[0], Pass):
@@ -124,6 +133,11 @@ class Scheduler:
         }
         prefill = self._prefilled_last = True in leading and not (False in leading and self._prefilled_last)
         room = SHARED_PREFILL_TOKENS if prefill and False in leading else BATCH_TOKENS
+        if True not in leading and any(
+            work.remaining > SHORT_PASS and not self._order.ahead(work) for work in ready
+        ):
+            prefill = self._credit > 0
+            room, self._earning = (YIELDED_TOKENS, -1) if prefill else (room, _YIELDED_SHARE)
         for work in ready:
             if (work.remaining > SHORT_PASS) != prefill or (
                 (ahead := self._order.ahead(work)) and not ahead.sent

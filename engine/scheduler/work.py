@@ -20,7 +20,9 @@ LEVELS: dict[Priority, int] = {name: level for level, name in enumerate(get_args
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+Ranges = tuple[tuple[int, int], ...]  # in order and apart
 Sight = Callable[[int, int], Mask]  # the mask of a pass's inputs from `low` up to `high`
+_NO_PAGES = np.empty(0, np.int32)
 
 
 def pages_for(slots: int) -> int:
@@ -87,6 +89,7 @@ class Chunk(NamedTuple):
     steering: Steering | None = None
     taps: bool = False  # its outputs' rows want their `layers`
     attention: Vector | None = None  # for a single input: gets its weights, by layer, head and slot
+    hidden: Ranges = ()  # for a single input, in place of a mask: the earlier slots that it does not see
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -102,8 +105,13 @@ class Work:
     sent: bool = False  # the last of it is in a batch
 
     def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
-        """All that it reads, and all that it writes."""
+        """All that it reads but its `history`, and all that it writes."""
         return self.reads, self.writes
+
+    @property
+    def history(self) -> Ints:
+        """The pages before those that it writes, which are as many as its context is long."""
+        return _NO_PAGES
 
 
 @dataclass(eq=False, slots=True)
@@ -123,8 +131,11 @@ class Pass(Work):
         return len(self.inputs.tokens) - self.done
 
     def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
-        pages, first = self.inputs.pages.tolist(), self.inputs.start // PAGE_SIZE
-        return [*pages[:first], *self.reads], [*pages[first:], *self.writes]
+        return self.reads, [*self.inputs.pages[self.inputs.start // PAGE_SIZE :].tolist(), *self.writes]
+
+    @property
+    def history(self) -> Ints:
+        return self.inputs.pages[: self.inputs.start // PAGE_SIZE]
 
     def fit(self, room: int) -> int:
         """How many inputs, at most `room`, can run as the next chunk. A chunk is all tokens or all vectors."""

@@ -1,6 +1,7 @@
 """Starts Qt with asyncio inside it, and runs the window until it closes."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Callable, Collection, Sequence
@@ -53,5 +54,7 @@ def run_window(
         window.closed.connect(closed.set)
         signals = _Signals(window.quit)
         window.show()
+        gc.freeze()
+        gc.enable()
         loop.run_until_complete(closed.wait())
     return signals.status

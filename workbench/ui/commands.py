@@ -122,7 +122,7 @@ class Commands(QObject):
         )
         export.addSeparator()
         for panel in self._window.layouts.panels.values():
-            if panel.pictured():
+            if panel.has_picture:
                 self._need_run.append(self._add(export, f"{panel.title} as PNG or SVG…", panel.save_picture))
         menu.addSeparator()
         self._add(menu, "Quit", self._window.close, "Ctrl+Q")

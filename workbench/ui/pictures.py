@@ -1,6 +1,5 @@
-"""Charts: their common style, and saving any view as a picture."""
+"""Saving any view as a picture."""
 
-import pyqtgraph as pg
 from PySide6.QtCore import QBuffer, QPoint, Qt
 from PySide6.QtGui import QImage, QPainter
 from PySide6.QtSvg import QSvgGenerator
@@ -8,25 +7,8 @@ from PySide6.QtWidgets import QGraphicsView, QWidget
 
 from workbench.ui.files import choose_target, save
 from workbench.ui.hub import Hub
-from workbench.ui.theme import Colours, tint
 
 _PNG_SCALE = 2
-
-
-def style_axes(plot: pg.PlotItem, colours: Colours) -> None:
-    for side in ("left", "bottom"):
-        plot.getAxis(side).setPen(tint(colours.muted, 0.6))
-        plot.getAxis(side).setTextPen(colours.muted)
-
-
-def plain_plot(plot: pg.PlotItem) -> pg.PlotItem:
-    plot.setMenuEnabled(False)
-    plot.setMouseEnabled(False, False)
-    plot.hideButtons()
-    for side in ("left", "bottom"):
-        plot.getAxis(side).setStyle(maxTickLevel=0, tickLength=3)
-        plot.getAxis(side).enableAutoSIPrefix(False)
-    return plot
 
 
 def _render(widget: QWidget, painter: QPainter) -> None:

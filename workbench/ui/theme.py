@@ -4,12 +4,12 @@ import functools
 from dataclasses import dataclass
 from importlib import resources
 
-import qtawesome
 from PySide6.QtCore import QObject, Qt, Signal
 from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
 from PySide6.QtWidgets import QApplication
 
 from workbench.state.settings import ThemeName
+from workbench.ui.icons import glyph
 
 GAP = 4  # margins and spacings are multiples of this
 
@@ -201,9 +201,7 @@ class Theme(QObject):
     def icon(self, name: str, colour: str | None = None) -> QIcon:
         key = name, colour or self.colours.muted
         if key not in self._icons:
-            self._icons[key] = qtawesome.icon(
-                f"mdi6.{name}", color=key[1], color_disabled=tint(self.colours.muted, 0.4)
-            )
+            self._icons[key] = glyph(name, QColor(key[1]), tint(self.colours.muted, 0.4))
         return self._icons[key]
 
     def run_colour(self, number: int) -> str:

@@ -14,6 +14,7 @@ from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
 from engine.backend.native.weights import Weights, failure, take_error
+from engine.backend.steps import Steps
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KV_VALUE_BYTES, KvType
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for
@@ -60,6 +61,7 @@ class Decoder:
         self._causal = True
         self._window = weights.window
         self._cell_positions = np.zeros(llama.llama_n_ctx(self._context) if weights.window else 0, np.int32)
+        self._steps = Steps(self._window, self._cell_positions)
 
         self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
         self._wanted = np.zeros(BATCH_TOKENS, np.int8)
@@ -107,7 +109,7 @@ class Decoder:
         Raises OverflowError if one of those made a value infinite.
         """
         step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
-        layout = lay_out(chunks, self._graph.has_row_lists, step)
+        layout = self._lay_out(chunks, step)
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
         if any(chunk.steering or chunk.taps for chunk in chunks):
@@ -115,9 +117,6 @@ class Decoder:
             layout = layout._replace(steering=addends(chunks, self.hidden_size), taps=taps)
         if self._graph.probe == "attention":
             self._graph.given = np.resize(cells_of(chunks[0]), layout.shape.width).astype(np.int32)
-        if self._window:
-            self._cell_positions[layout.write_cells] = layout.positions
-            layout = layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
         self._prepare(layout)
         batch = self._batch
         if chunks[0].vectors and chunks[0].tokens[0] == EMBEDDED:
@@ -129,6 +128,16 @@ class Decoder:
             self._graph.clear_cells(layout.write_cells.tolist())
             raise OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
         return logits
+
+    def _lay_out(self, chunks: Sequence[Chunk], step: int) -> Layout:
+        if self._graph.has_row_lists and Steps.fit(chunks):
+            return self._steps.lay_out(chunks, step)
+        self._steps.note_other_writes()
+        layout = lay_out(chunks, self._graph.has_row_lists, step)
+        if not self._window:
+            return layout
+        self._cell_positions[layout.write_cells] = layout.positions
+        return layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
 
     def attend(self, chunk: Chunk, slots: list[int] | None) -> tuple[Floats, Floats]:
         """For a single input: what `forward` gives, and its attention by layer, head and slot."""
@@ -172,6 +181,7 @@ class Decoder:
     def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source cell, a target cell and a count."""
         self._graph.move_cells(moves)
+        self._steps.note_other_writes()
         for source, target, count in moves if self._window else ():
             self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
 
@@ -186,7 +196,7 @@ class Decoder:
         self._graph.banks[sign].fill(slot, matrices)
 
     def _prepare(self, layout: Layout) -> None:
-        self._graph.layout = layout
+        self._graph.use(layout)
         if (
             form := (layout.shape, layout.banks, self._graph.probe, *layout.steering, layout.taps)
         ) != self._form:

@@ -120,6 +120,12 @@ def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
     return tensor
 
 
+def add_lasting_input(context: int, graph: int, kind: int, *shape: int) -> int:
+    """It keeps its values from one run of the graph to the next, since an output's memory is never reused."""
+    _set_output(tensor := add_input(context, graph, kind, *shape))
+    return tensor
+
+
 def new_matrix(context: int, columns: int, rows: int) -> int:
     tensor: int = _new_tensor(context, F32, columns, rows, 1, 1)
     return tensor

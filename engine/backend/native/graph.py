@@ -80,9 +80,11 @@ class PagedGraph:
         self._spare = 0  # tensors that the stock graph leaves
         self._cells = llama.llama_n_ctx(context)
         self._landmarks: dict[int, _Landmarks] = {}
-        self._pool: set[int] = set()
+        self._pool: dict[int, np.ndarray | None] = {}  # its tensors, with their rows if the host has them
         self._error: BaseException | None = None
         self._inputs_written = False
+        self._shown: np.ndarray | None = None  # the mask that the graph's inputs hold
+        self._standing: np.ndarray | None = None  # the same, for the decode under way
         self._stores: list[int] = []
         self._near_mask = 0
         self._positions = self._rows = self._mask = self._logits = self._hidden = self._total = 0
@@ -112,6 +114,10 @@ class PagedGraph:
             old.close()
         by_projection = {self.projections[target]: rank for target, rank in ranks.items()}
         self.banks[sign] = Bank(by_projection, self._buffer_types, slots)
+
+    def use(self, layout: Layout) -> None:
+        """For the next decode."""
+        self.layout, self._standing, self._shown = layout, self._shown, None
 
     def check_room(self, layout: Layout) -> None:
         """Call before a graph is built for it."""
@@ -156,11 +162,9 @@ class PagedGraph:
     def move_cells(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source, a target and a count. No source may be an earlier one's target."""
         # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
-        sources, targets = (
-            np.concatenate([np.arange(m[end], m[end] + m[2]) for m in moves]) for end in (0, 1)
-        )
-        for tensor in self._pool:
-            if len(moves) > 1 and (rows := ggml.host_rows(tensor)) is not None:
+        sources, targets = (_cells([(move[end], move[2]) for move in moves]) for end in (0, 1))
+        for tensor, rows in self._pool.items():
+            if rows is not None:
                 rows[targets] = rows[sources]
                 continue
             stride = tensor_at(tensor).nb[1]
@@ -180,7 +184,7 @@ class PagedGraph:
 
     def _on_build(self, _: Any, context: int, graph: int, data: Any) -> None:
         data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
-        nodes = ggml.nodes(graph)
+        nodes, self._standing = ggml.nodes(graph), None
         if not nodes:  # llama.cpp is measuring how much room in the graph this sampler needs
             for _ in range(_ROOM):
                 ggml.add_input(context, graph, ggml.F32, 1)
@@ -200,11 +204,15 @@ class PagedGraph:
         if layout is None or tokens != len(layout.tokens):  # a graph built only to reserve memory
             return
         slices, width, _ = layout.shape
-        self._mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
-        self._rows = ggml.add_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
+        self._mask = ggml.add_lasting_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
+        self._rows = (
+            ggml.add_lasting_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
+        )
         self._near_mask = self._mask
         if layout.near_mask is not None:
-            self._near_mask = ggml.add_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
+            self._near_mask = ggml.add_lasting_input(
+                context, graph, ggml.F16, width, tokens // slices, 1, slices
+            )
         for index, slides in zip(marks.attention, marks.sliding, strict=True):
             self._rewire(tensor_at(nodes[index]), layout, self._near_mask if slides else self._mask)
         self._extend(context, ggml.Splicer(graph, nodes), marks, layout)
@@ -280,7 +288,7 @@ class PagedGraph:
                 marks.projections.append(projection)
             elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(b"cache_"):
                 stores[node.src[1]] = index
-                self._pool.add(node.view_src)
+                self._pool[node.view_src] = ggml.host_rows(node.view_src)
                 cache = tensor_at(node.view_src)
                 self._buffer_types[int(cache.name.rpartition(b"l")[2])] = ggml.buffer_type(cache.buffer)
             if probes.LAYER_OUTPUT.fullmatch(node.name) and not node.view_src:
@@ -320,8 +328,6 @@ class PagedGraph:
             ggml.write(store, layout.write_cells)
         if self._positions:
             ggml.write(self._positions, layout.positions)
-        if layout.rows is not None:
-            ggml.write(self._rows, layout.rows)
         if layout.slots is not None:
             for sign, picks in self._picks.items():
                 slots = np.maximum(sign * layout.slots, 0)
@@ -334,9 +340,25 @@ class PagedGraph:
             ggml.write(self._outputs, np.array(layout.outputs or [len(layout.tokens) - 1], np.int32))
         if self.given is not None:
             ggml.write(self._given, self.given)
-        ggml.write(self._mask, layout.mask)
-        if layout.near_mask is not None:
-            ggml.write(self._near_mask, layout.near_mask)
+        patch = self._standing is layout.mask
+        for tensor, values in (
+            (self._rows, layout.rows),
+            (self._mask, layout.mask),
+            (self._near_mask, layout.near_mask),
+        ):
+            if values is not None and patch:
+                for low, high in layout.changed:
+                    ggml.write(tensor, values[low:high], low * values.itemsize)
+            elif values is not None:
+                ggml.write(tensor, values)
+        self._shown = layout.mask
+
+
+def _cells(stretches: list[tuple[int, int]]) -> slice | np.ndarray:
+    """An index for them; each is a first cell and a count."""
+    if len(stretches) == 1:
+        return slice(stretches[0][0], sum(stretches[0]))
+    return np.concatenate([np.arange(first, first + count) for first, count in stretches])
 
 
 def _row(tensor: int, row: int) -> Floats:

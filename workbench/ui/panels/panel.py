@@ -53,6 +53,10 @@ class Panel(QStackedWidget):
             IconButton(self.hub.theme, "image-outline", "Save as PNG or SVG…", self.save_picture)
         )
 
+    @property
+    def has_picture(self) -> bool:
+        return type(self).pictured is not Panel.pictured
+
     def pictured(self) -> QWidget | None:
         """What there is to save as a picture."""
         return None

@@ -2,11 +2,11 @@
 
 import asyncio
 import math
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QModelIndex
-from PySide6.QtWidgets import QLineEdit, QWidget
+from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
 from engine.protocol.values import Sampler
 from workbench.state.branches import Pieces, Token
@@ -19,7 +19,6 @@ from workbench.ui.inquiry import Inquiry, Remedy
 from workbench.ui.inspector import Reach
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
-from workbench.ui.panels.distribution.ranks import RankPlot
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.table import Table
@@ -36,6 +35,9 @@ from workbench.ui.widgets import (
     strip,
 )
 
+if TYPE_CHECKING:
+    from workbench.ui.panels.distribution.ranks import RankPlot
+
 _LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
 _OWN_PICK = "Picked by the inferlet's own code."
 
@@ -50,7 +52,7 @@ class DistributionPanel(Panel):
         self._finder: tuple[list[bytes], Finder] | None = None
         self._drawn: object = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
-        self.table, self.plot, self.sliders = RivalTable(hub.theme), RankPlot(), Sliders()
+        self.table, self.sliders, self._plot_place = RivalTable(hub.theme), Sliders(), QStackedWidget()
         self.combined = CombinedView(hub.theme)
         self.scope = choices("Which distribution", ("Combined", "Model alone"), self.refresh)
         self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
@@ -75,9 +77,9 @@ class DistributionPanel(Panel):
         heading.setStretch(0, 1)
         footing.setStretch(0, 1)
         self.set_content(
-            layout := column(heading, self.table, self.plot, self.combined, self.sliders, footing)
+            layout := column(heading, self.table, self._plot_place, self.combined, self.sliders, footing)
         )
-        for view in (self.table, self.plot, self.combined):
+        for view in (self.table, self._plot_place, self.combined):
             layout.setStretchFactor(view, 1)
         self.search.textChanged.connect(self.refresh)
         self.sliders.moved.connect(self.refresh)
@@ -85,12 +87,21 @@ class DistributionPanel(Panel):
             table.clicked.connect(partial(self._on_click, table))
             table.entered_row.connect(lambda row: self._explore(row.id))
 
+    @cached_property
+    def plot(self) -> "RankPlot":
+        from workbench.ui.panels.distribution.ranks import RankPlot
+
+        self._plot_place.addWidget(plot := RankPlot())
+        return plot
+
     @property
     def rivals(self) -> list[Rival]:
         return self.table.rows
 
     def pictured(self) -> QWidget:
-        return next((view for view in (self.combined, self.plot) if view.isVisible()), self.table)
+        if self._plot_place.isVisible():
+            return self._plot_place.currentWidget()
+        return self.combined if self.combined.isVisible() else self.table
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
@@ -193,7 +204,7 @@ class DistributionPanel(Panel):
         for tool in (self.previewing, self.plotting):
             tool.setEnabled(not combined)
         if combined:
-            for view in (self.table, self.plot, self.sliders):
+            for view in (self.table, self._plot_place, self.sliders):
                 view.hide()
 
     def _draw_combination(self, combination: Combination, pieces: Pieces, chosen: int, note: str) -> None:
@@ -261,7 +272,7 @@ class DistributionPanel(Panel):
             )
             self.plot.draw(ranking, token, sifting, self.hub.theme.colours)
         if not (self.plotting.isChecked() and self.whole.just_asked):
-            self.plot.setVisible(plotted)
+            self._plot_place.setVisible(plotted)
             self.table.setVisible(not plotted)
         self.sliders.setVisible(self.previewing.isChecked())
         self._show_notes(token, notes, ranking)

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QToolTip
 from workbench.state.branches import Token
 from workbench.state.rivals import Ranking, Sifting
 from workbench.state.spelling import label, percent
-from workbench.ui.pictures import plain_plot, style_axes
+from workbench.ui.charts import plain_plot, style_axes
 from workbench.ui.theme import GAP, Colours
 from workbench.ui.widgets import plain_tooltip
 

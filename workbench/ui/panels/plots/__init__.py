@@ -1,6 +1,7 @@
 """The curves of the selected run. Each has a chart of its own, since their scales have nothing in common."""
 
 import weakref
+from typing import TYPE_CHECKING
 
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QScrollArea, QWidget
@@ -10,9 +11,11 @@ from workbench.state.runs import RunState
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.panels.plots.chart import Chart
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import column, configure, single_shot
+
+if TYPE_CHECKING:
+    from workbench.ui.panels.plots.chart import Chart
 
 _NARROWEST = 70 * GAP  # of a chart beside another
 _LIVE_MS = 200  # between redraws while a run goes on
@@ -77,6 +80,8 @@ class PlotsPanel(Panel):
             return
         self._shape = count, columns
         while len(self.charts) < count:
+            from workbench.ui.panels.plots.chart import Chart
+
             self.charts.append(chart := Chart())
             chart.canvas.pointed.connect(self._point_at)
         for index, chart in enumerate(self.charts):

@@ -7,7 +7,7 @@ from PySide6.QtGui import QColor, QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.plots import Curve
-from workbench.ui.pictures import plain_plot, style_axes
+from workbench.ui.charts import plain_plot, style_axes
 from workbench.ui.theme import GAP, Colours
 from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, plain_tooltip, row
 

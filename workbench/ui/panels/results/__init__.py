@@ -2,8 +2,9 @@
 
 import asyncio
 import weakref
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from PySide6.QtWidgets import QLineEdit, QMenu, QSplitter, QWidget
 
@@ -15,7 +16,6 @@ from workbench.state.spelling import counted, one_line
 from workbench.ui.files import choose_target
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.panels.results.plot import SheetPlot
 from workbench.ui.panels.results.table import SheetTable
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import (
@@ -31,6 +31,9 @@ from workbench.ui.widgets import (
     single_shot,
     strip,
 )
+
+if TYPE_CHECKING:
+    from workbench.ui.panels.results.plot import SheetPlot
 
 _TYPING_PAUSE_MS = 150
 
@@ -49,7 +52,7 @@ class ResultsPanel(Panel):
         self._groups: tuple[str, ...] = ()
         self._shown = -1
         self._announced: weakref.WeakSet[RunState] = weakref.WeakSet()
-        self.table, self.plot = SheetTable(self.sheet), SheetPlot(self.sheet, hub.theme)
+        self.table = SheetTable(self.sheet)
         self.filter = configure(
             QLineEdit(),
             placeholderText="Filter: a word, or score>0.5",
@@ -73,14 +76,20 @@ class ResultsPanel(Panel):
         )
         self._halves = configure(QSplitter(), childrenCollapsible=False, handleWidth=1)
         self._halves.addWidget(self.table)
-        self._halves.addWidget(self.plot)
-        self._halves.setSizes([1100, 900])
         controls = strip(self.filter, self.scope, self.means, self.group_button, self.plot_button, spacing=1)
         self.set_content(layout := column(controls, self.notes, self._halves))
         layout.setStretch(2, 1)
         self.table.picked.connect(self._select)
         self.table.sort_changed.connect(self.refresh)
         hub.changed.connect(self._announce)
+
+    @cached_property
+    def plot(self) -> "SheetPlot":
+        from workbench.ui.panels.results.plot import SheetPlot
+
+        self._halves.addWidget(plot := SheetPlot(self.sheet, self.hub.theme))
+        self._halves.setSizes([1100, 900])
+        return plot
 
     def pictured(self) -> QWidget:
         return self.plot.figure if self.plot_button.isChecked() else self.table
@@ -104,7 +113,8 @@ class ResultsPanel(Panel):
         self.notes.setVisible(bool(notes := run.provenance.notes))
         self.notes.setText(one_line(notes))
         self.notes.setToolTip(plain_tooltip(notes))
-        self.plot.setVisible(self.plot_button.isChecked())
+        if self.plot_button.isChecked() or self._halves.count() > 1:
+            self.plot.setVisible(self.plot_button.isChecked())
         if self.plot_button.isChecked():
             self.plot.draw()
         self.show_content(self._describe(series if len(tops) > 1 else [run]))

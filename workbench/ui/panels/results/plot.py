@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QComboBox, QWidget
 from workbench.state.cells import brief, number_of, order_of
 from workbench.state.sheet import Sheet
 from workbench.state.spelling import one_line
-from workbench.ui.pictures import plain_plot, style_axes
+from workbench.ui.charts import plain_plot, style_axes
 from workbench.ui.theme import GAP, Theme
 from workbench.ui.widgets import ElidedLabel, choices, column, configure, plain_label, row, strip
 

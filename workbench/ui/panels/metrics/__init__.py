@@ -1,26 +1,22 @@
 """Rates, latencies and the use of the pool, overall and for each run."""
 
+from functools import cached_property
 from statistics import median
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-import pyqtgraph as pg
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.runs import RunState
 from workbench.state.spelling import duration, figure
 from workbench.traffic.activity import Tally
-from workbench.traffic.history import Second
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.pictures import plain_plot, style_axes
 from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP
 from workbench.ui.widgets import column
 
-_SECONDS = 120  # that the charts show
-_TITLES = ("Tokens a second", "Passes a batch", "Pages in use")
+if TYPE_CHECKING:
+    from workbench.ui.panels.metrics.charts import Charts
 
 
 class Figures(NamedTuple):
@@ -38,25 +34,12 @@ class Figures(NamedTuple):
         return self.tally.batch_mates / self.tally.passes if self.tally.passes else None
 
 
-def _series(seconds: list[Second], end: int) -> np.ndarray:
-    """A row for each chart, and a column for each of the last seconds."""
-    values = np.zeros((len(_TITLES), _SECONDS))
-    for second in seconds:
-        index = second.time - end + _SECONDS - 1
-        if index < _SECONDS:
-            values[2, max(index, 0) :] = second.pages_after
-        if 0 <= index < _SECONDS:
-            values[:, index] = second.picked, second.passes / max(second.batches, 1), second.pages
-    return values
-
-
 class MetricsPanel(Panel):
     title = "Metrics"
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._drawn: object = None
-        self._styled: object = None
         self.table: Table[Figures] = Table(
             hub.theme,
             self.title,
@@ -121,18 +104,16 @@ class MetricsPanel(Panel):
         )
         self.table.is_marked = lambda each: each.run is not None and each.run is hub.selection.run
         self.table.picked_row.connect(lambda each: hub.select(each.run) if each.run else None)
-        self.charts = pg.GraphicsLayoutWidget()
-        self.charts.setAccessibleName("Charts of the whole engine")
-        self.charts.setFixedHeight(36 * GAP)
-        self._plots = [plain_plot(self.charts.addPlot(row=0, col=index)) for index in range(len(_TITLES))]
-        self.lines = [pg.PlotCurveItem([0, 1], [0], stepMode="center") for _ in _TITLES]
-        for plot, line in zip(self._plots, self.lines, strict=True):
-            plot.addItem(line)
-            plot.showGrid(y=True, alpha=0.15)
-            plot.getAxis("left").setWidth(10 * GAP)
-            plot.getAxis("bottom").setTicks([[(-90, "90 s ago"), (-60, "60"), (-30, "30")]])
         self.add_picture_tool()
-        self.set_content(column(self.charts, self.table))
+        self._content = column(self.table)
+        self.set_content(self._content)
+
+    @cached_property
+    def charts(self) -> "Charts":
+        from workbench.ui.panels.metrics.charts import Charts
+
+        self._content.insertWidget(0, charts := Charts())
+        return charts
 
     def pictured(self) -> QWidget:
         charts: QWidget = self.charts
@@ -160,21 +141,7 @@ class MetricsPanel(Panel):
         end = int(self.hub.now) - bool(session.live)  # the present second is not yet whole
         if self._drawn != (drawn := (session, end, colours, bool(session.live) or traffic.edition)):
             self._drawn = drawn
-            self._restyle()
-            for plot, line, values in zip(
-                self._plots, self.lines, _series(seconds[-_SECONDS - 2 :], end), strict=True
-            ):
-                line.setData(np.arange(-_SECONDS, 1), values, stepMode="center")
-                plot.setRange(xRange=(-_SECONDS, 0), yRange=(0, 1.1 * max(values.max(), 1)), padding=0.01)
+            self.charts.draw(seconds, end, colours)
         capacity = sum(pool.info.pages for pool in traffic.pools.values())
         missed = f" · {session.missed:,} events were missed" * bool(session.missed)
         self.show_content(f"{used:,} of {capacity:,} pages in use{missed}")
-
-    def _restyle(self) -> None:
-        if self._styled != (colours := self.hub.theme.colours):
-            self._styled = colours
-            self.charts.setBackground(colours.base)
-            for plot, line, title in zip(self._plots, self.lines, _TITLES, strict=True):
-                style_axes(plot, colours)
-                plot.setTitle(title, color=colours.text, size=f"{self.font().pointSize()}pt")
-                line.setPen(pg.mkPen(colours.accent))

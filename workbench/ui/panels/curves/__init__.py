@@ -1,0 +1,112 @@
+"""Entropy, surprise and running perplexity along the selected token's context."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PySide6.QtWidgets import QWidget
+
+from workbench.state.curves import Curves
+from workbench.state.spelling import counted, figure, label
+from workbench.ui.hub import Hub
+from workbench.ui.panels.panel import Panel
+from workbench.ui.widgets import ElidedLabel, IconButton, column, single_shot, strip
+
+if TYPE_CHECKING:
+    from workbench.ui.panels.curves.canvas import Canvas
+
+_LIVE_MS = 300
+
+
+class CurvesPanel(Panel):
+    title = "Curves"
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self.curves, self.readout = Curves(), ElidedLabel()
+        self._known = range(0)  # from the first position that has a value
+        self._count = 0
+        self._zoom: range | None = None
+        self._drawn: object = None
+        self._rest = single_shot(self, _LIVE_MS, hub.touch)
+        self.tools.append(
+            IconButton(hub.theme, "arrow-expand-horizontal", "Show all (the wheel zooms)", self._show_all)
+        )
+        self.add_picture_tool()
+        self._content = column(strip(self.readout))
+        self.set_content(self._content)
+
+    @cached_property
+    def canvas(self) -> "Canvas":
+        from workbench.ui.panels.curves.canvas import Canvas
+
+        self._content.insertWidget(0, canvas := Canvas())
+        canvas.picked.connect(self._pick)
+        canvas.zoomed.connect(self._zoom_by)
+        return canvas
+
+    def pictured(self) -> QWidget:
+        return self.canvas
+
+    def refresh(self) -> None:
+        (run, token), curves, old = self.hub.selection, self.curves, self.curves.trail.tip
+        same_run = bool(old and old.branch.run is run)
+        if run and run.live and not token and same_run and self._rest.isActive():
+            return
+        if curves.follow(self.hub.tip):
+            self._rest.start()
+            known = (~np.isnan(curves.entropy)).nonzero()[0]
+            self._known = range(known[0], len(curves.entropy)) if len(known) else range(0)
+            self._count, self._drawn = int((~np.isnan(curves.surprise)).sum()), None
+            self._zoom = self._zoom if same_run else None
+        if not (run and self._known and (tip := curves.trail.tip)):
+            self.show_empty(
+                "Entropy, surprise and perplexity are drawn here, for the tokens that a run predicts."
+            )
+            return
+        self.show_content(
+            f"#{run.number} · context {tip.branch.number} · {counted(self._count, 'token')} with a probability"
+        )
+        if token and self._zoom and token.position not in self._zoom:
+            self._zoom = self._window(token.position - len(self._zoom) // 2, len(self._zoom))
+        if self._drawn != (drawn := (self._zoom, self.hub.theme.colours)):
+            self._drawn = drawn
+            self.canvas.restyle(self.hub.theme.colours)
+            self.canvas.draw(curves, self._zoom or self._known, self.hub.theme.run_colour(run.number))
+        shown = token if token and token in curves.trail else tip
+        for cursor in self.canvas.cursors:
+            cursor.setVisible(shown is token)
+            cursor.setPos(shown.position)
+        values = [
+            figure(each[shown.position]) for each in (curves.entropy, curves.surprise, curves.perplexity)
+        ]
+        facts = [
+            f"{name} {value}{unit}"
+            for name, value, unit in zip(
+                ("entropy", "surprise", "perplexity"), values, (" bits", " bits", ""), strict=True
+            )
+            if value
+        ]
+        self.readout.setText(" · ".join([f"{label(shown.piece)}   token {shown.position:,}", *facts]))
+
+    def _window(self, start: int, length: int) -> range | None:
+        start = min(max(start, self._known.start), self._known.stop - length)
+        return range(start, start + length) if length < len(self._known) else None
+
+    def _zoom_by(self, x: float, factor: float) -> None:
+        window = self._zoom or self._known
+        length = max(round(len(window) * factor), 8)
+        self._zoom = self._window(round(x - (x - window.start) * length / max(len(window), 1)), length)
+        token = self.hub.selection.token
+        if self._zoom and token and token.position not in self._zoom:
+            self._pick(min(max(token.position, self._zoom[0]), self._zoom[-1]))
+        self._rest.stop()
+        self.refresh()
+
+    def _show_all(self) -> None:
+        self._zoom = None
+        self.refresh()
+
+    def _pick(self, position: int) -> None:
+        if tokens := self.curves.trail.tokens:
+            self.hub.select_token(tokens[min(max(position, 0), len(tokens) - 1)])

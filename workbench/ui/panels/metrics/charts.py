@@ -1,0 +1,55 @@
+"""The whole engine's last two minutes."""
+
+import numpy as np
+import pyqtgraph as pg
+
+from workbench.traffic.history import Second
+from workbench.ui.charts import plain_plot, style_axes
+from workbench.ui.theme import GAP, Colours
+
+_SECONDS = 120
+_TITLES = ("Tokens a second", "Passes a batch", "Pages in use")
+
+
+def _series(seconds: list[Second], end: int) -> np.ndarray:
+    """A row for each chart, and a column for each of the last seconds."""
+    values = np.zeros((len(_TITLES), _SECONDS))
+    for second in seconds:
+        index = second.time - end + _SECONDS - 1
+        if index < _SECONDS:
+            values[2, max(index, 0) :] = second.pages_after
+        if 0 <= index < _SECONDS:
+            values[:, index] = second.picked, second.passes / max(second.batches, 1), second.pages
+    return values
+
+
+class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.setAccessibleName("Charts of the whole engine")
+        self.setFixedHeight(36 * GAP)
+        self._colours: Colours | None = None
+        self._plots = [plain_plot(self.addPlot(row=0, col=index)) for index in range(len(_TITLES))]
+        self.lines = [pg.PlotCurveItem([0, 1], [0], stepMode="center") for _ in _TITLES]
+        for plot, line in zip(self._plots, self.lines, strict=True):
+            plot.addItem(line)
+            plot.showGrid(y=True, alpha=0.15)
+            plot.getAxis("left").setWidth(10 * GAP)
+            plot.getAxis("bottom").setTicks([[(-90, "90 s ago"), (-60, "60"), (-30, "30")]])
+
+    def draw(self, seconds: list[Second], end: int, colours: Colours) -> None:
+        if self._colours != colours:
+            self._restyle(colours)
+        for plot, line, values in zip(
+            self._plots, self.lines, _series(seconds[-_SECONDS - 2 :], end), strict=True
+        ):
+            line.setData(np.arange(-_SECONDS, 1), values, stepMode="center")
+            plot.setRange(xRange=(-_SECONDS, 0), yRange=(0, 1.1 * max(values.max(), 1)), padding=0.01)
+
+    def _restyle(self, colours: Colours) -> None:
+        self._colours = colours
+        self.setBackground(colours.base)
+        for plot, line, title in zip(self._plots, self.lines, _TITLES, strict=True):
+            style_axes(plot, colours)
+            plot.setTitle(title, color=colours.text, size=f"{self.font().pointSize()}pt")
+            line.setPen(pg.mkPen(colours.accent))
