@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 
-from benchmarks import capture, consistency, crowd, debugger, racing, scrolling, serving, table, traffic
+from benchmarks import capture, consistency, crowd, debugger, growth, racing, scrolling, serving, table, traffic
 from benchmarks.product import Product
 from benchmarks.table.field import Field
 from engine.models.sources import parse_source, ready_file
 
 _RACES = {**table.ROWS, "components": crowd.components}
 _OTHERS: dict[str, Callable[..., bool]] = {
+    "growth": growth.measure,
     "idle": crowd.measure_idle,
     "capture": capture.measure,
     "debugger": debugger.measure,

@@ -68,11 +68,11 @@ class Idling(NamedTuple):
 
 
 class Product:
-    def __init__(self, model: str, threads: int | None) -> None:
+    def __init__(self, model: str, threads: int | None, kv_tokens: int = ModelOptions().kv_tokens) -> None:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._components: dict[Guest, Program] = {}
         self._client = EngineClient(self._batches.put, print)
-        self.model = self.ask(LoadModel(model, ModelOptions(threads=threads)))
+        self.model = self.ask(LoadModel(model, ModelOptions(kv_tokens, threads=threads)))
 
     def _program(self, guest: Guest) -> Program:
         if guest == "sdk":
@@ -130,6 +130,11 @@ class Product:
     def resident_bytes(self) -> int:
         return psutil.Process(self._client.pid).memory_info().rss
 
+    @property
+    def own_bytes(self) -> int:
+        """The engine's memory, without what it shares."""
+        return psutil.Process(self._client.pid).memory_full_info().uss
+
     def decode(self, count: int, seed: int) -> Decoding:
         seen = self.run(SAMPLING, ["--tokens", str(count)], seed)
         chosen = [event for event in seen if isinstance(event, events.TokenChosen)]
@@ -182,10 +187,10 @@ class Product:
     def idle(self, count: int, guest: Guest, seconds: float) -> Idling:
         engine = psutil.Process(self._client.pid)
         self.stop(self.start_crowd(1, guest))  # so that loading the program is not counted
-        before = engine.memory_full_info().uss
+        before = self.own_bytes
         runs = self.start_crowd(count, guest)
         time.sleep(0.5)
-        grown, used = engine.memory_full_info().uss - before, sum(engine.cpu_times()[:2])
+        grown, used = self.own_bytes - before, sum(engine.cpu_times()[:2])
         time.sleep(seconds)
         used = sum(engine.cpu_times()[:2]) - used
         self.stop(runs)

@@ -47,11 +47,15 @@ class Standing(NamedTuple):
         return [theirs / ours if self.target.speed else ours / theirs for ours, theirs in pairs]
 
     @property
+    def quartiles(self) -> list[float]:
+        return quantiles(self.ratios, method="inclusive")
+
+    @property
     def met(self) -> bool:
         return self.target.is_met(median(self.ratios))
 
     def __str__(self) -> str:
-        (low, ratio, high), (bound, speed) = quantiles(self.ratios, method="inclusive"), self.target
+        (low, ratio, high), (bound, speed) = self.quartiles, self.target
         goal = "none" if bound is None else f"{'at least' if speed else 'at most'} {bound:g}"
         cells = [self.work, self.rival, *(_spelled(median(each)) for each in (self.ours, self.theirs))]
         cells += [f"{ratio:.2f}x {'speed' if speed else 'time'}", f"{low:.2f} to {high:.2f}"]

@@ -8,11 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine.backend.steps import Steps
 from engine.resources.page_table import PageTable
 from engine.resources.pages import PagePool
 from engine.resources.pool import Exhausted
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import PAGE_SIZE, Chunk, Pass, Task
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Pass, Task, pages_for
 
 PAGES = 40
 
@@ -123,3 +124,60 @@ def test_an_exhausted_pool_gives_the_numbers():
     pool.allocate(3)
     with pytest.raises(Exhausted, match="2 more pages are needed, but only 1 of 4 are free"):
         pool.allocate(2)
+
+
+def test_low_priority_prefills_get_a_third_of_the_time_beside_urgent_decodes():
+    machine = Machine()
+    machine.extend(PageTable(machine.pool), [], 500)
+    machine.scheduler.set_priority(0, LEVELS["low"])
+    decoder, decoded, seconds = PageTable(machine.pool), [], {1: 0, 16: 0}
+    for _ in range(60):
+        machine.extend(decoder, decoded, 1)
+        size = None
+        while size != 1:
+            (size,) = machine.step()
+            seconds[size] += (took := 1 if size == 1 else 5)
+            machine.scheduler.note_seconds(took)
+    assert seconds == {1: 60, 16: 30}
+
+
+STEPS = st.tuples(st.sampled_from(["step"] * 6 + ["rewind", "hide", "jump", "swap", "join"]), st.integers(1, 70))
+
+
+@given(st.lists(STEPS, min_size=10, max_size=60), st.sampled_from([0, 5]))
+def test_a_patched_step_shows_each_token_what_it_may_see_and_reports_what_changed(actions, window):
+    positions, free = np.zeros(1 << 16, np.int32), itertools.count(1)
+    steps, device = Steps(window, positions), None
+    contexts = [{"pages": [], "positions": [], "hidden": ()}]
+    for action, count in actions:
+        first = contexts[0]
+        if action == "rewind":
+            del first["positions"][-count:]
+            first["pages"], first["hidden"] = first["pages"][: pages_for(len(first["positions"]))], ()
+        elif action == "hide" and len(first["positions"]) > 2:
+            first["hidden"] = ((0, 1 + count % (len(first["positions"]) - 1)),)
+        elif action == "swap":
+            contexts.reverse()
+        elif action == "join" and len(contexts) < 3:
+            contexts.append({"pages": [], "positions": [], "hidden": ()})
+        for _ in range(count % 7 + 1):
+            chunks = []
+            for own in contexts:
+                start = len(own["positions"])
+                own["pages"] += [next(free)] * (start % PAGE_SIZE == 0)
+                own["positions"].append(count if action == "jump" else own["positions"][-1] + 1 if start else 0)
+                inputs = np.array([7], np.int32), np.array(own["positions"][-1:], np.int32)
+                chunks.append(Chunk(np.array(own["pages"], np.int32), start, *inputs, hidden=own["hidden"]))
+            layout = steps.lay_out(chunks, 64)
+            arrays = np.array([layout.rows, layout.near_mask if window else layout.mask])
+            if device is None or device.shape != arrays.shape:
+                device = arrays
+            for low, high in layout.changed:
+                device[:, low:high] = arrays[:, low:high]
+            for own, rows, mask in zip(contexts, *device.reshape(2, len(contexts), -1), strict=True):
+                assert rows[mask == 0].tolist() == [
+                    own["pages"][slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
+                    for slot, position in enumerate(own["positions"])
+                    if not any(low <= slot < high for low, high in own["hidden"])
+                    and not (window and own["positions"][-1] - position >= window)
+                ]

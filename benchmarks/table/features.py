@@ -96,8 +96,9 @@ def speculation(field: Field) -> Iterator[Standing]:
     def lap(guess: bool, _: int) -> Lap:
         seen = field.product.run(source, [f"--prompt={_EDIT}", f"--guess={guess}"])
         chosen = draws(seen)
+        text = "".join(each.text for each in chosen).partition("```")[0]
         later = [each for each in chosen if each.pass_id != chosen[0].pass_id]
-        return Lap((later[-1].time - chosen[0].time) / len(later), [each.choice.token for each in chosen])
+        return Lap((later[-1].time - chosen[0].time) / len(later), text)
 
     plain = Rival("our plain decoding", {"": partial(lap, False)}, Target(1.3, True))
     yield from field.race("n-gram speculation, editing code", partial(lap, True), [plain], 9)

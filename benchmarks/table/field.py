@@ -109,9 +109,8 @@ class Field(ExitStack):
     def server(self, lap: Callable[[Server, int], Lap], target: Target, slots: int, length: int) -> Rival:
         settings = [f"-fa {flash}{unified}" for flash in ("on", "off") for unified in ("", " -kvu")[:slots]]
         servers = {}
-        for (
-            flags
-        ) in settings:  # idle slots keep their tokens, which is quicker than saving and restoring them
+        # Idle slots keep their tokens, which is quicker than saving and restoring them.
+        for flags in settings:
             server = Server(self.path, self.threads, slots, length, f"{flags} --no-cache-idle-slots")
             servers[f"`{flags}`"] = self.enter_context(closing(server))
         return Rival("llama-server", {name: partial(lap, each) for name, each in servers.items()}, target)

@@ -70,9 +70,12 @@ class Softmax:
         weights, total = self.at(1.0)
         if math.isnan(total):
             raise ArithmeticError(_NOT_NUMBERS)
-        terms = np.maximum(logits, _LOWEST)  # a token at minus infinity adds nothing
-        terms *= weights
-        self._describe(weights[top].tolist(), total, float(_sum(terms)))
+        leading, self._temperature = weights[top].tolist(), math.nan
+        with np.errstate(invalid="ignore"):
+            weights *= logits
+        if math.isnan(mean := float(_sum(weights))):  # a token at minus infinity
+            mean = float(_sum(np.fmin(weights, 0, weights)))
+        self._describe(leading, total, mean)
         return self
 
     def _describe(self, leading: list[float], total: float, mean: float) -> None:

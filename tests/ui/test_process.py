@@ -61,3 +61,27 @@ def test_a_display_that_does_not_answer_gets_a_message_not_an_abort(home, x_serv
     done = cli()
     assert done.returncode == 2
     assert f"The display {os.environ['DISPLAY']} does not answer" in done.stderr
+
+
+def test_the_window_opens_without_the_chart_library(home):
+    code = """
+import asyncio, sys, qasync
+from PySide6.QtWidgets import QApplication
+from engine.protocol.values import ModelOptions
+from workbench.ui.window import Window
+
+async def main():
+    window = Window([], [], ModelOptions())
+    window.show()
+    await asyncio.sleep(0.2)
+    print("pyqtgraph" in sys.modules)
+    window.quit()
+
+application = QApplication([])
+application.setQuitOnLastWindowClosed(False)
+asyncio.set_event_loop(loop := qasync.QEventLoop(application))
+loop.run_until_complete(main())
+"""
+    prepared = f"from workbench import display; display.prepare(){code}"
+    done = subprocess.run([sys.executable, "-c", prepared], capture_output=True, text=True, timeout=PATIENCE)
+    assert done.stdout == "False\n", done.stderr

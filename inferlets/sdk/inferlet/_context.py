@@ -75,7 +75,7 @@ class Context:
 
     @property
     def priority(self) -> Priority:
-        """Of its passes from now on, and its later forks'. A lower one gets only the room left in a batch."""
+        """Of its passes from now on, and its later forks'. A lower one gives way to higher ones."""
         return self._priority
 
     @priority.setter
