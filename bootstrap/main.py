@@ -20,6 +20,7 @@ _WITHOUT_WINDOW = (
     "users",
     "models",
     "doctor",
+    "desktop-entry",
     "rebuild",
     "-h",
     "--help",

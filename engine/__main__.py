@@ -9,8 +9,8 @@ from typing import IO, Any, NoReturn
 
 from engine.connection import Connection
 from engine.journal import Journal
-from engine.protocol.launcher import bind_children, claim_pipes
-from engine.service import Service
+from engine.protocol.launcher import ANY_VERSIONS, REFUSED, bind_children, claim_pipes
+from engine.protocol.versions import wrong_pins
 
 
 def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -21,6 +21,8 @@ def _crash(_: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 
 
 async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
+    from engine.service import Service  # it binds wasmtime's functions, so not before the check of versions
+
     asyncio.get_running_loop().set_exception_handler(_crash)
     journal = Journal()
     connection = Connection(incoming, outgoing, journal)
@@ -31,6 +33,9 @@ async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
 
 
 def main() -> None:
+    if ANY_VERSIONS not in sys.argv and (problem := wrong_pins()):
+        print(problem, file=sys.stderr)
+        sys.exit(REFUSED)
     incoming, outgoing = claim_pipes()
     bind_children()
     sys.setswitchinterval(0.001)

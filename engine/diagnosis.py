@@ -4,7 +4,6 @@ import asyncio
 import os
 import platform
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -24,19 +23,10 @@ from engine.models.library import model_folders
 from engine.protocol.errors import EngineError
 from engine.protocol.home import cache_dir, config_dir, data_dir
 from engine.protocol.values import Check, spelled_size
+from engine.protocol.versions import shell_command, versions
 
-_SHOWN = ("llama-cpp-python", "wasmtime", "torch", "huggingface-hub", "PySide6-Essentials")
 _BACKENDS = {"cuda": "CUDA", "metal": "Metal", "vulkan": "Vulkan", "hip": "HIP", "sycl": "SYCL"}
 _LITTLE_SPACE = 2 * 10**9  # the starter, its conversion and the sandbox's Python
-
-
-def _command(*words: str) -> str:
-    """As this system's shell takes it."""
-    if sys.platform == "win32":
-        return (
-            "`" + " ".join(f'"{word}"' if re.search(r"[\s<>&|^,;]", word) else word for word in words) + "`"
-        )
-    return f"`{shlex.join(words)}`"
 
 
 def _rebuild(backend: str | None = None) -> str:
@@ -46,30 +36,7 @@ def _rebuild(backend: str | None = None) -> str:
         start.append(backend)
         pip += ["-C", f"cmake.args=-DGGML_{backend.upper()}=ON"]
     pinned = next(each for each in metadata.requires("pie-workbench") or () if each.startswith("llama-cpp"))
-    return f"In a checkout, run {_command(*start)}; otherwise run {_command(*pip, pinned)}."
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
-
-
-def versions() -> Iterator[Check]:
-    yield Check("Pie Workbench", metadata.version("pie-workbench"))
-    yield Check("Python", f"{platform.python_version()} on {platform.platform()}")
-    for requirement in metadata.requires("pie-workbench") or ():
-        if ";" in requirement or not (match := re.match(r"([\w.-]+)(?:==([\w.]+))?", requirement)):
-            continue
-        package, pinned, found = match[1], match[2], _version(match[1])
-        fix = f"Run {_command(sys.executable, '-m', 'pip', 'install', requirement)}."
-        if not found:
-            yield Check(package, "not installed", fix)
-        elif pinned and found != pinned:
-            yield Check(package, f"{found}, but only {pinned} works", fix)
-        elif package.lower() in map(str.lower, _SHOWN):
-            yield Check(package, found)
+    return f"In a checkout, run {shell_command(*start)}; otherwise run {shell_command(*pip, pinned)}."
 
 
 def _nvidia_cards() -> list[str]:
@@ -150,7 +117,7 @@ def storage() -> Iterator[Check]:
         return
     for folder in folders:
         if folder.problem:
-            command = _command("pie-workbench", "models", "drop-folder", folder.path)
+            command = shell_command("pie-workbench", "models", "drop-folder", folder.path)
             drop = "" if folder.tool else f", or run {command}"
             yield Check("Model folder", f"{folder.path}: {folder.problem}", f"Make it readable{drop}.")
         elif folder.path != str(hub_cache.root()):

@@ -3,12 +3,16 @@
 import signal
 import sys
 
-from engine.backend.native import devices
 from engine.protocol.errors import EngineError
 from engine.protocol.values import spelled_size
+from engine.protocol.versions import wrong_pins
 
 
 def main(address: str, threads: int) -> str:
+    if problem := wrong_pins():
+        return f"pie-workbench: {problem}"
+    from engine.backend.native import devices
+
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for a call that never returns
     own = devices.own()
     offered = ", ".join(f"{device.name} ({spelled_size(device.free_bytes() or 0)})" for device in own)

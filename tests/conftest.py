@@ -16,6 +16,7 @@ SHARED_HOME = platformdirs.user_cache_path("pie-workbench-tests")
 os.environ["PIE_WORKBENCH_HOME"] = str(SHARED_HOME)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.register_profile("deep", settings.get_profile("seeded"), max_examples=5000)
 settings.load_profile("seeded")
 
 
@@ -39,6 +40,18 @@ def exact_gguf():
 @pytest.fixture(scope="session")
 def quantized_gguf():
     return _fetched(MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A model of four layers, in a folder that transformers can read too."""
+    from engine.models.convert import convert
+    from tests import tiny_models
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_models.save(folder, tiny_models.byte_level(), num_hidden_layers=4)
+    convert(folder, path := folder / "tiny.gguf", "tiny", "F32", lambda *_: None)
+    return path
 
 
 @pytest.fixture(scope="session")

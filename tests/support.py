@@ -122,6 +122,18 @@ class Engine:
         assert event, "the event did not come"
         return event
 
+    def has_ended(self, run, within):
+        def found():
+            return any(isinstance(event, events.RunEnded) and event.run == run for event in self.events)
+
+        with self._news:
+            return self._news.wait_for(found, within)
+
+    def take_events(self):
+        with self._news:
+            taken, self.events = self.events, []
+        return taken
+
     def launch(self, source, *arguments, seed=0):
         return self.ask(
             Launch(source if isinstance(source, Program) else program(source), list(arguments), seed)

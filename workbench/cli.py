@@ -6,6 +6,7 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
 from workbench import options as shared
 from workbench.options import add_engine_options, whole_number
@@ -128,6 +129,24 @@ def _doctor(arguments: list[str]) -> int:
     return doctor(shared.loads(options), shared.model_options(options))
 
 
+def _desktop_entry(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench desktop-entry",
+        description="Add this installation to your desktop's menu of applications, on Linux.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--remove", action="store_true", help="take it out again")
+    options = parser.parse_args(arguments)
+
+    from workbench import desktop
+
+    try:
+        print(f"Removed {desktop.remove()}" if options.remove else f"Wrote {desktop.add()}")
+    except EngineError as error:
+        parser.exit(2, f"pie-workbench: {error}\n")
+    return 0
+
+
 def _serve(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="pie-workbench serve",
@@ -234,7 +253,7 @@ def _window(arguments: list[str]) -> int:
         "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
         "       %(prog)s serve [options] | worker [options] | users ACTION\n"
         "       %(prog)s models list | pull M | remove M\n"
-        "       %(prog)s doctor",
+        "       %(prog)s doctor | desktop-entry",
         description="Open the window. The commands need none, and each has a --help of its own.",
         allow_abbrev=False,
     )
@@ -284,6 +303,7 @@ _COMMANDS = {
     "users": _users,
     "models": _models,
     "doctor": _doctor,
+    "desktop-entry": _desktop_entry,
 }
 
 

@@ -87,11 +87,13 @@ class Client(ABC):
 
 
 class EngineClient(Client):
-    """Starts an engine and talks to it."""
+    """Starts an engine and talks to it. `any_versions` is for finding out what is wrong with them."""
 
-    def __init__(self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None]) -> None:
+    def __init__(
+        self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None], any_versions: bool = False
+    ) -> None:
         super().__init__(on_events, on_death)
-        self._process = EngineProcess()
+        self._process = EngineProcess(any_versions)
         self.pid = self._process.pid
         self.kill = self._process.kill
         self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)

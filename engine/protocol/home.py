@@ -1,9 +1,11 @@
 """Where settings, caches and data live, and how they are written."""
 
+import glob
 import os
 import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
@@ -45,14 +47,27 @@ def _replace(draft: Path, path: Path) -> Path:
     return draft.replace(path)
 
 
+def _own_draft(path: Path) -> Path:
+    """It also clears away the drafts of that file whose writers were killed."""
+    stem = f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"  # a name may be as long as names can be
+    with suppress(OSError, ValueError):
+        for left in path.parent.glob(f"{glob.escape(stem)}.*.partial"):
+            import psutil
+
+            if not psutil.pid_exists(int(left.name.split(".")[-2])):
+                left.unlink()
+    return path.with_name(f"{stem}.{os.getpid()}.partial")
+
+
 @contextmanager
 def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
     """Yield a draft to write. It becomes `path` in one step, so no reader sees half a file."""
-    draft = draft or path.with_name(f".{path.name}.{os.getpid()}.partial")
+    draft = draft or _own_draft(path)
     try:
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
         _replace(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):  # or a read-only disk's complaint about this would hide the first
+            draft.unlink()

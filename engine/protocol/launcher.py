@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
+REFUSED = 78  # the exit code of an engine that will not start, and has said why
+ANY_VERSIONS = "--any-versions"
 _GRACE_SECONDS = 3
 _WINDOWS_CRASHES = {
     0xC0000005: "access violation",
@@ -22,13 +24,13 @@ _WINDOWS_CRASHES = {
 }
 
 
-def start_child(module: str, stderr: int) -> subprocess.Popen[bytes]:
+def start_child(module: str, *arguments: str, stderr: int) -> subprocess.Popen[bytes]:
     """Run one of our modules behind pipes. Ctrl+C stays with the parent."""
     flags = 0
     if sys.platform == "win32":
         flags = subprocess.CREATE_NO_WINDOW  # a hidden console in place of a session; its children share it
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module],  # -P: the user's folder may hold an engine.py
+        [sys.executable, "-P", "-m", module, *arguments],  # -P: the user's folder may hold an engine.py
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=stderr,
@@ -74,8 +76,8 @@ def spelled_exit(code: int) -> str:
 class EngineProcess:
     """The engine as a child. Its pipes are the only way in, and it exits when its input closes."""
 
-    def __init__(self) -> None:
-        self._process = start_child("engine", stderr=subprocess.PIPE)
+    def __init__(self, any_versions: bool = False) -> None:
+        self._process = start_child("engine", *[ANY_VERSIONS] * any_versions, stderr=subprocess.PIPE)
         self.pid = self._process.pid
         self.kill = self._process.kill
         self.input = cast(IO[bytes], self._process.stdin)
@@ -105,5 +107,6 @@ class EngineProcess:
                 os.killpg(self.pid, signal.SIGKILL)
         self._listener.join(1)
         self.output.close()
-        how = spelled_exit(self._process.returncode)
-        return "\n".join([f"The engine stopped unexpectedly ({how}).", *self._last_words])
+        code = self._process.returncode
+        how = "cannot start" if code == REFUSED else f"stopped unexpectedly ({spelled_exit(code)})"
+        return "\n".join([f"The engine {how}.", *self._last_words])

@@ -68,7 +68,7 @@ class Assistant:
             with self._lock:
                 if self._closed:
                     return Answer()
-                process = self._process = self._process or start_child("workbench.assist", subprocess.DEVNULL)
+                process = self._process = self._process or start_child("workbench.assist", stderr=subprocess.DEVNULL)
             assert process.stdin
             assert process.stdout
             process.stdin.write(request)

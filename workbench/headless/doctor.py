@@ -11,6 +11,7 @@ from engine.protocol.commands import Diagnose, Launch, ListModels, LoadModel
 from engine.protocol.errors import EngineDied, EngineError, with_advice
 from engine.protocol.events import Event, JobEnded, Progress, RunEnded, TokenChosen
 from engine.protocol.values import CONVERTED, STARTER_MODEL, Check, ModelOptions, Program
+from engine.protocol.versions import versions
 from workbench import display
 from workbench.headless.command import FAILED, exit_on_signal
 from workbench.headless.printer import Printer
@@ -39,7 +40,7 @@ def doctor(loads: list[LoadModel], options: ModelOptions) -> int:
         for event in events:
             news.put(event)
 
-    client = EngineClient(on_events, news.put)
+    client = EngineClient(on_events, news.put, any_versions=True)
     problems = 0
     try:
         for check in _checks(client, news, loads, options):
@@ -62,7 +63,7 @@ def _checks(
     try:
         yield from result_of(installation)
     except EngineError as error:
-        yield from screen
+        yield from (*versions(), *screen)
         yield Check("Engine", str(error), "Install Pie Workbench again; in a checkout, delete .venv first.")
         return
     yield from screen

@@ -2,17 +2,20 @@
 
 import asyncio
 import gc
+import logging
 import signal
 import socket
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import qasync
-from PySide6.QtCore import QSocketNotifier
+from PySide6.QtCore import QSocketNotifier, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
+from workbench import desktop, logbook
 from workbench.remote.places import Address, Target
 from workbench.ui.window import Window
 
@@ -36,6 +39,10 @@ class _Signals:
         self._on_signal()
 
 
+def _log_for_qt(kind: QtMsgType, _: object, text: str) -> None:
+    (logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning)("Qt: %s", text)
+
+
 def run_window(
     files: Sequence[str],
     loads: list[LoadModel],
@@ -43,8 +50,13 @@ def run_window(
     given: Collection[str] = (),
     place: Target | Address | None = None,
 ) -> int:
-    application = QApplication(["pie-workbench"])
+    logbook.begin()
+    logbook.log.info("Pie Workbench %s starts", metadata.version("pie-workbench"))
+    qInstallMessageHandler(_log_for_qt)
+    application = QApplication([desktop.NAME, "-name", desktop.NAME])  # by which X11 finds its desktop entry
     application.setApplicationName("Pie Workbench")
+    if desktop.entry_path().exists():
+        application.setDesktopFileName(desktop.NAME)  # and Wayland
     application.setQuitOnLastWindowClosed(False)
     with qasync.QEventLoop(application) as loop:
         asyncio.set_event_loop(loop)
@@ -57,4 +69,6 @@ def run_window(
         gc.freeze()
         gc.enable()
         loop.run_until_complete(closed.wait())
+    qInstallMessageHandler(None)  # Qt outlives the interpreter
+    logbook.log.info("The window has closed")
     return signals.status

@@ -1,13 +1,13 @@
 """Every command, once: for the menus, the tool bar, the keys and the palette."""
 
+import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
-from importlib import metadata
 from typing import TYPE_CHECKING, Any, get_args
 
 from PySide6.QtCore import QObject, QSize, Qt
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence
-from PySide6.QtWidgets import QMenu, QMessageBox, QSizePolicy, QWidget
+from PySide6.QtWidgets import QMenu, QSizePolicy, QWidget
 
 from engine.protocol.values import STARTER_MODEL
 from workbench.state.gallery import grouped_examples
@@ -15,6 +15,7 @@ from workbench.state.settings import ThemeName
 from workbench.state.templates import TEMPLATES
 from workbench.ui.debugger.menu import DebugMenu
 from workbench.ui.editor.tab import Tab
+from workbench.ui.help import Help
 from workbench.ui.layouts import LAYOUTS
 from workbench.ui.manager import ModelManager
 from workbench.ui.models import ModelPicker
@@ -24,8 +25,6 @@ from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
-from workbench.ui.theme import app_icon
-from workbench.ui.widgets import answer
 
 if TYPE_CHECKING:
     from workbench.ui.window import Window
@@ -52,7 +51,7 @@ class Commands(QObject):
         self._model_menu(menu("&Model"))
         self._server_menu(menu("&Server"))
         self._view_menu(menu("&View"))
-        self._add(menu("&Help"), "About Pie Workbench", self._about)
+        self._help_menu(menu("&Help"))
         self._tool_bar()
         for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
             signal.connect(self._refresh)
@@ -233,6 +232,15 @@ class Commands(QObject):
             action.setCheckable(True)
             action.setChecked(name == theme.name)
 
+    def _help_menu(self, menu: QMenu) -> None:
+        help_ = Help(self._hub, self._window)
+        self._add(menu, "Copy diagnostics", help_.copy_diagnostics)
+        self._add(menu, "Show the log", help_.show_log)
+        if sys.platform == "linux":
+            self._add(menu, "Add to the applications menu", help_.add_desktop_entry)
+        menu.addSeparator()
+        self._add(menu, "About Pie Workbench", help_.about)
+
     def _tool_bar(self) -> None:
         bar = self._window.addToolBar("Main")
         bar.setObjectName("Main")
@@ -296,9 +304,3 @@ class Commands(QObject):
             action.setEnabled(link.admin)
         self._refusal.setText(link.refusal("manage its models"))
         self._refusal.setVisible(not link.admin)
-
-    async def _about(self) -> None:
-        text = f"Pie Workbench {metadata.version('pie-workbench')}\nProgram LLM inference, and see inside it."
-        box = QMessageBox(QMessageBox.Icon.NoIcon, "About Pie Workbench", text, parent=self._window)
-        box.setIconPixmap(app_icon().pixmap(64))
-        await answer(box)

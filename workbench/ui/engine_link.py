@@ -13,6 +13,7 @@ from engine.protocol.client import Client, EngineClient
 from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineDied
 from engine.protocol.events import Event, RunStarted
+from workbench.logbook import log
 from workbench.remote.places import Target
 from workbench.state.summaries import Summaries
 from workbench.ui.hub import Hub, Notice
@@ -87,6 +88,7 @@ class EngineLink(QObject):
         else:
             self._client = EngineClient(on_events, on_death)
             self.listener.use(self._client)
+        log.info("%s", "Connecting to a server" if self.target else f"The engine is process {self.pid}")
         self._hub.notice_ended.emit("engine")
         self._hub.touch()
         self.started.emit()
@@ -191,6 +193,7 @@ class EngineLink(QObject):
         self._hub.touch()
 
     def _mourn(self, report: str) -> None:
+        log.error("%s", report)
         login, self._client, self.login = self.login, None, None
         if login and (login.trouble or report == RUNS_GO_ON):  # nobody has said that the runs have ended
             self._hub.session.disconnect()

@@ -22,6 +22,7 @@ from engine.protocol.values import (
     StoredModel,
     spelled_size,
 )
+from workbench.logbook import log
 from workbench.state.model_options import OptionsByModel, free_name
 from workbench.state.settings import Settings
 from workbench.state.spelling import counted
@@ -195,6 +196,7 @@ class Models(QObject):
                 model = await self._link.request(replace(load, options=options))
                 self.in_use[model.name], self._known[model.name] = options, model
                 named.append(LoadModel(load.source, alias=model.name))
+                log.info("Loaded %s: %s, on %s", model.source, model.description, model.device)
                 for name in self.in_use if load.replace else [model.name]:
                     self._hub.notice_ended.emit(f"model {name}")
                 if model.warning:

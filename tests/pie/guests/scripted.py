@@ -4,8 +4,9 @@ The second argument is JSON, whose keys become the script's globals.
 """
 
 import json
+import random  # noqa: F401  (scripts can import only what the build has seen)
 import textwrap
-import time  # noqa: F401  (scripts can import only what the build has seen)
+import time  # noqa: F401
 import traceback
 
 from componentize_py_types import Err
