@@ -1,0 +1,82 @@
+"""The real window, with a user who types, saves and runs without end. It prints what it has been promised."""
+
+import asyncio
+import itertools
+import json
+import os
+import random
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchmarks.window import in_window
+
+if TYPE_CHECKING:
+    from workbench.ui.editor.tab import Tab
+    from workbench.ui.hub import Notice
+    from workbench.ui.window import Window
+
+PROGRAM = """import inferlet
+
+async def main():
+    ctx = inferlet.Context()
+    ctx.fill("One, two")
+    await ctx.generate(60, 1.0)
+"""
+
+
+def _say(kind: str, subject: str) -> None:
+    os.write(1, json.dumps([kind, subject, time.time()]).encode() + b"\n")
+
+
+def _report(notice: "Notice") -> None:
+    if notice.error:
+        _say(f"{notice.topic} error", notice.text)
+
+
+async def _type(tabs: "list[Tab]", name: str, rng: random.Random) -> None:
+    for number in itertools.count():
+        (cursor := rng.choice(tabs).textCursor()).setPosition(0)
+        cursor.insertText(f"# {name}-{number}\n")
+        _say("typed", f"# {name}-{number}")
+        await asyncio.sleep(rng.uniform(0.02, 0.2))
+
+
+async def _save(window: "Window", tab: "Tab", rng: random.Random) -> None:
+    while True:
+        newest = tab.text.partition("\n")[0]
+        if await window.editors.save(tab):
+            _say("saved", newest)
+        await asyncio.sleep(rng.uniform(0, 0.3))
+
+
+async def _run(window: "Window") -> None:
+    known = {each.path for each in await window.hub.recordings.listing()}
+    while True:
+        if window.hub.session.engine == "ready" and not window.hub.session.live:
+            window.launcher.run()
+        await asyncio.sleep(0.1)
+        for contents in await window.hub.recordings.listing():
+            if contents.whole and contents.path not in known:
+                known.add(contents.path)
+                _say("recorded", str(contents.path))
+
+
+async def _work(path: Path, window: "Window") -> None:
+    editors, rng = window.editors, random.Random(path.stem)
+    window.hub.noticed.connect(_report)
+    for banner in window.banners.shown.values():
+        _report(banner.notice)
+    for old in [tab for tab in editors.tabs if tab.path and not tab.example]:
+        if not old.unsaved or await editors.save(old):
+            await editors.close_tab(old)
+    untitled = next((tab for tab in editors.tabs if not tab.path), None) or editors.new()
+    tab = await editors.open(path)
+    assert tab
+    await asyncio.gather(_type([untitled, tab], path.stem, rng), _save(window, tab, rng), _run(window))
+
+
+if __name__ == "__main__":
+    in_window(sys.argv[1], 1, partial(_work, Path(sys.argv[2])))
