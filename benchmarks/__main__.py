@@ -5,7 +5,18 @@ import sys
 from collections.abc import Callable
 from contextlib import closing
 
-from benchmarks import capture, consistency, crowd, debugger, growth, racing, scrolling, serving, table, traffic
+from benchmarks import (
+    capture,
+    consistency,
+    crowd,
+    debugger,
+    growth,
+    racing,
+    scrolling,
+    serving,
+    table,
+    traffic,
+)
 from benchmarks.product import Product
 from benchmarks.table.field import Field
 from engine.models.sources import parse_source, ready_file

@@ -6,8 +6,8 @@ from statistics import median, quantiles
 
 from benchmarks.product import SAMPLING, Product
 from engine.protocol import events
-from engine.protocol.commands import BranchOff, ReadScopes, Revisit, Stop
-from engine.protocol.debugging import Breakpoints, LineBreakpoint, ModelBreakpoint, Moment, Record
+from engine.protocol.commands import ReadScopes, Revisit, StartWhatIf, Stop
+from engine.protocol.debugging import Breakpoints, LineBreakpoint, ModelBreakpoint, Moment, TapedRun
 
 _DEBUG_TARGET, _BACK_TARGET = 1.03, 1 / 3
 _TURN, _TOKEN = 24, 500
@@ -86,7 +86,7 @@ def _return_trip(product: Product, source: bytes, flags: list[str], seed: int) -
     start = next(event for event in reversed(seen) if isinstance(event, events.RunStarted))
     own = [event for event in seen if event.run == start.run]
     token, tape = _picks(own)[_TOKEN - 1], [event.data for event in own if isinstance(event, events.Taped)]
-    record = Record(
+    record = TapedRun(
         start.run or 0, start.time, start.program, start.source, start.arguments, seed, None, tape
     )
     moment, began = Moment(token.moment or 0), time.perf_counter()
@@ -94,7 +94,7 @@ def _return_trip(product: Product, source: bytes, flags: list[str], seed: int) -
     if not product.ask(ReadScopes(visit.number, (visit.halt.task or 0, 0))).locals:
         raise RuntimeError("the visit shows no variables")
     visited = time.perf_counter()
-    branch = product.ask(BranchOff(record, moment))
+    branch = product.ask(StartWhatIf(record, moment))
     branched = time.perf_counter()
     product.ask(Stop(visit.number))
     product.stop([branch])

@@ -6,6 +6,7 @@ import faulthandler
 import random
 import sys
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
@@ -66,7 +67,10 @@ class _Usage(NamedTuple):
     @classmethod
     def of(cls, pid: int | None) -> "_Usage":
         process = psutil.Process(pid)
-        handles = process.num_handles() if sys.platform == "win32" else process.num_fds()
+        if sys.platform == "win32":
+            handles = process.num_handles()
+        else:
+            handles = process.num_fds()
         return cls(process.memory_info().rss / 1e6, process.num_threads(), handles)
 
     def __str__(self) -> str:
@@ -88,7 +92,11 @@ class _User:
         self.window, self.session, self.rng = window, window.hub.session, random.Random(seed)
         self.done, self.faults = Counter[str](), list[str]()
         window.hub.noticed.connect(self._watch)
-        sys.excepthook = lambda *error: (self.faults.append(repr(error[1])), sys.__excepthook__(*error))
+        sys.excepthook = self._note_exception
+
+    def _note_exception(self, _: object, error: BaseException, __: object) -> None:
+        self.faults.append(repr(error))
+        traceback.print_exception(error)
 
     def _watch(self, notice: "Notice") -> None:
         if notice.error and notice.topic in ("engine", "recorder", "autosave", "model"):
@@ -121,7 +129,9 @@ class _User:
             if run.controllable:
                 window.hub.message_entered.emit(run, "Hello")
         elif roll < 0.80:
-            self._press("explorations", "Inspect: Expand from the selected token", "Inspect: Score the prompt")
+            self._press(
+                "explorations", "Inspect: Expand from the selected token", "Inspect: Score the prompt"
+            )
         elif roll < 0.88:
             self._press("layouts", *(name for name in window.commands.actions if name.endswith("layout")))
         else:
@@ -177,13 +187,18 @@ async def _soak(models: list[str], minutes: float, seed: int, window: "Window") 
         if half % 2 == 0:
             samples.append(usages := [_Usage.of(None), _Usage.of(window.link.pid)])
             runs = max(run.number for run in user.session.runs)
-            print(f"| {(time.monotonic() - started) / 60:.1f} | {runs:,} | {usages[0]} | {usages[1]} |", flush=True)
+            print(
+                f"| {(time.monotonic() - started) / 60:.1f} | {runs:,} | {usages[0]} | {usages[1]} |",
+                flush=True,
+            )
     faulthandler.cancel_dump_traceback_later()
     for name, series in zip(("window", "engine"), zip(*samples, strict=True), strict=True):
         if not _levels_off(list(series)):
             user.faults.append(f"The {name} does not level off.")
     print("\n" + ", ".join(f"{count:,} {deed}" for deed, count in user.done.most_common()))
-    print("\n".join(f"{count} times: {fault}" for fault, count in Counter(user.faults).items()) or "No faults.")
+    print(
+        "\n".join(f"{count} times: {fault}" for fault, count in Counter(user.faults).items()) or "No faults."
+    )
     return not user.faults
 
 

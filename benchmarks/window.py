@@ -24,7 +24,10 @@ _T = TypeVar("_T")
 def scratch_home(parent: Path | None = None) -> Iterator[Path]:
     """So that the user's own settings, models and recordings stay as they are."""
     (runners := cache_dir() / "runners").mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent) as folder, mock.patch.dict(os.environ, PIE_WORKBENCH_HOME=folder):
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        mock.patch.dict(os.environ, PIE_WORKBENCH_HOME=folder),
+    ):
         cache_dir().mkdir()
         (cache_dir() / "runners").symlink_to(runners)
         yield Path(folder)

@@ -1,4 +1,4 @@
-"""The engine's process. `engine.protocol.launcher` starts it."""
+"""The engine's process. `engine.protocol.process` starts it."""
 
 import asyncio
 import gc
@@ -9,7 +9,7 @@ from typing import IO, Any, NoReturn
 
 from engine.connection import Connection
 from engine.journal import Journal
-from engine.protocol.launcher import ANY_VERSIONS, REFUSED, bind_children, claim_pipes
+from engine.protocol.process import ANY_VERSIONS, REFUSED, bind_children, claim_pipes
 from engine.protocol.versions import wrong_pins
 
 

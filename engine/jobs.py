@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from engine.protocol.errors import EngineError
 from engine.protocol.home import replacing
-from engine.protocol.launcher import claim_pipes, spelled_exit
+from engine.protocol.process import claim_pipes, spelled_exit
 
 _REPORT_SECONDS = 0.1
 _drafts: set[Path] = set()

@@ -101,8 +101,8 @@ class Service:
                 return await self._desk.launch(command, cause, sender)
             case commands.Revisit():
                 return await self._desk.revisit(command, cause, sender)
-            case commands.BranchOff():
-                return await self._desk.branch_off(command, cause, sender)
+            case commands.StartWhatIf():
+                return await self._desk.start_what_if(command, cause, sender)
             case commands.Stop(run):
                 self._desk.stop(run)
             case commands.SendMessage(run, text):

@@ -1,13 +1,16 @@
 """Each family, converted from a tiny model with random weights, against transformers."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from llama_cpp import Llama
 
 from engine.backend.backend import Backend
 from engine.backend.native import devices, ggml
+from engine.backend.native.weights import Weights
 from engine.models.convert import convert, read_config
 from engine.models.files import checked_gguf
 from engine.models.prepare import prepare
@@ -15,6 +18,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
 from tests import tiny_models
 from tests.reference import Reference
+from tests.sdk.test_chat import converse
 from tests.test_paging import assert_close, chunk, forward
 
 WINDOW = 9
@@ -186,4 +190,44 @@ def test_gpt2_with_its_own_weights_and_tokenizer():
     assert_close(ours, reference.logprobs(tokens), 2e-2)
     with pytest.raises(ValueError, match="0 to 1023"):
         backend.check_position(1024)
+    backend.close()
+
+
+@pytest.mark.parametrize("model", ["phi3"], indirect=True)
+@pytest.mark.parametrize("kv_tokens", [256, 2048])
+def test_under_longrope_the_bench_computes_the_same_model_as_the_pool(model, tmp_path, kv_tokens):
+    def add_factors(tensors):
+        for kind, factor in {"short": 1, "long": 8}.items():
+            tensors[f"rope_factors_{kind}.weight"] = np.full(32, factor, np.float32)
+
+    settings = {"rope.scaling.original_context_length": 1024}
+    tiny_models.rewrite(model[0], path := tmp_path / "long.gguf", "phi3", settings, add_factors)
+    backend = Backend(path, ModelOptions(kv_tokens, "f32", 1, 0))
+    ran = forward(backend, chunk([1], 0, X[:9]))
+    assert np.allclose(ran, model[1].logits(X[:9]), atol=1e-3) == (kv_tokens < 1024)
+    bench = backend.bench._room_for(SimpleNamespace(count=9)).decoder
+    assert_close(bench.forward([chunk([1], 0, X[:9])]), ran)
+    backend.close()
+
+
+@pytest.mark.parametrize("model", ["gemma2"], indirect=True)
+def test_a_pool_that_a_gpu_cannot_gather_from_is_read_as_a_window(model, monkeypatch):
+    monkeypatch.setattr(Weights, "on_own_gpu", property(lambda _: True, lambda *_: None), raising=False)
+    backend = Backend(model[0], ModelOptions(1024, "f32", 1, 0))
+    assert not backend._decoder._graph.has_row_lists
+    assert_close(forward(backend, chunk([60, 21, 40], 0, X[:37])), model[1].logits(X[:37]), model[3])
+    backend.close()
+
+
+def test_phi3s_special_tokens_swallow_the_whitespace_after_them_as_in_llama_cpp(tmp_path):
+    (vocabulary := tiny_models.sentencepiece()).add_special_tokens(["<|endoftext|>"])
+    tiny_models.save(tmp_path, vocabulary)
+    convert(tmp_path, path := tmp_path / "a.gguf", "phi-3", "F32", lambda *_: None)
+    template = "{% for m in messages %}</s>\n{{ m.content }}</s>\n{% endfor %}"
+    turns = [("user", " the other"), ("assistant", "her\n"), ("user", "fox")]
+    text = "".join(f"</s>\n{content}</s>\n" for _, content in turns)
+    expected = Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode(), special=True)
+    backend = Backend(path, ModelOptions(256, "f32", 1, 0, template))
+    assert converse(backend.chat, turns) == backend.chat.fill([], text) == expected
+    assert backend.tokenizer.decode(expected).count("\n") == 1
     backend.close()

@@ -77,3 +77,20 @@ def test_a_card_that_the_build_cannot_use_is_named(tmp_path, monkeypatch):
     assert backend.text == "llama.cpp, built for the CPU"
     assert gpu.text == "this build cannot use NVIDIA RTX 4090"
     assert re.search("Install the CUDA toolkit.*`python3 start.py rebuild cuda`.*-DGGML_CUDA=ON", gpu.fix)
+
+
+def test_another_version_of_a_pinned_library_is_refused_at_the_start(user, monkeypatch, tiny):
+    put(user / "site" / "wasmtime-1.0.dist-info" / "METADATA", "Name: wasmtime\nVersion: 1.0\n")
+    monkeypatch.setenv("PYTHONPATH", str(user / "site"), prepend=os.pathsep)
+    done = cli("run", "completion", "--model", tiny)
+    assert done.returncode == 1
+    assert re.search(r"cannot start.\nwasmtime is 1.0, but only .* pip install wasmtime==", done.stderr)
+
+
+def test_another_llama_cpp_on_the_library_path_is_not_loaded(tmp_path, monkeypatch, tiny):
+    for name in ("libggml.so.1", "libggml-base.so.1", "libggml-cpu.so.1", "libllama.so"):
+        put(tmp_path / name, "not a library")
+    for variable in ("LD_LIBRARY_PATH", "LLAMA_CPP_LIB_PATH"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    done = cli("run", "completion", "--model", tiny, "--", "--max-tokens=1")
+    assert done.returncode == 0, done.stderr

@@ -8,6 +8,7 @@ import pytest
 from engine.protocol import commands
 from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile, Program, Supplies
+from tests import tiny_models
 from tests.support import Engine, in_main
 
 pytestmark = pytest.mark.timeout(120)
@@ -24,9 +25,18 @@ def limit(name, most, far, words, body, past=None, slow=False):
 LIMITS = [
     limit("memory", 470 * MIB, 2000 * MIB, "512 MiB", "bytearray(n)", past=512 * MIB),
     limit("output", 31, 10**9, "32 MiB", "for _ in range(n): print('x' * 2**20)", past=32),
-    limit("text", TEXT, 25 * TEXT, "4,194,304", "inferlet.model().tokenize(' the' * (n // 4) + 'e' * (n % 4))", slow=True),
+    limit(
+        "text",
+        TEXT,
+        25 * TEXT,
+        "4,194,304",
+        "inferlet.model().tokenize(' the' * (n // 4) + 'e' * (n % 4))",
+        slow=True,
+    ),
     limit("broadcast", TEXT, 25 * TEXT, "4,194,304", "inferlet.broadcast('t', 'x' * n)"),
-    limit("stored value", TEXT, 25 * TEXT, "4,194,304", "inferlet.store['k'] = 'x' * n\ninferlet.store.clear()"),
+    limit(
+        "stored value", TEXT, 25 * TEXT, "4,194,304", "inferlet.store['k'] = 'x' * n\ninferlet.store.clear()"
+    ),
     limit("topic", 1024, 10**8, "1,024", "inferlet.subscribe('x' * n)"),
     limit("key", 1024, 10**8, "1,024", "inferlet.store['x' * n] = ''\ninferlet.store.clear()"),
     limit("export's name", 1024, 10**8, "1,024", CONTEXT + "ctx.export('x' * n)\ninferlet.release('x' * n)"),
@@ -34,13 +44,16 @@ LIMITS = [
     limit("span", 1024, 10**8, "1,024", "with inferlet.span('x' * n): pass"),
     limit("blob", 90 * MIB, 150 * MIB, "90 MiB", "inferlet.send_blob(bytes(n))", slow=True),
     limit("row", TEXT - 20, 25 * TEXT, "4,194,304", "inferlet.log(a='x' * n)", past=TEXT),
-    limit("row's depth", 32, 10**4, "nested", "row = 0\nfor _ in range(n - 1): row = [row]\ninferlet.log(a=row)"),
+    limit(
+        "row's depth", 32, 10**4, "nested", "row = 0\nfor _ in range(n - 1): row = [row]\ninferlet.log(a=row)"
+    ),
     limit(
         "expression",
         256,
         10**5,
         "256",
-        CONTEXT + "ctx.append(5)\nx = await ctx.logits()\nfor _ in range(n - 1): x = x.log_softmax()\nawait x.top()",
+        CONTEXT
+        + "ctx.append(5)\nx = await ctx.logits()\nfor _ in range(n - 1): x = x.log_softmax()\nawait x.top()",
     ),
     limit(
         "vector",
@@ -105,11 +118,19 @@ LIMITS = [
         """,
         slow=True,
     ),
-    limit("inputs", 32_768, 10**7, "32,768", "inferlet.Queue().forward([5] * n, inferlet.Page.allocate(2049))"),
+    limit(
+        "inputs", 32_768, 10**7, "32,768", "inferlet.Queue().forward([5] * n, inferlet.Page.allocate(2049))"
+    ),
     limit("outputs", 32_768, 10**6, "32,768", "inferlet.Queue().forward([5], sample=[0] * n)", slow=True),
     limit("rank", 64, 2**31, "64", "inferlet.Adapter(rank=n)"),
     limit("population", 65_536, 2**31, "65,536", "inferlet.Adapter(population=n)"),
-    limit("checkpoint's name", 64, 10**7, "64", "await inferlet.Adapter(rank=1).save('Ä' * (n // 2) + 'a' * (n % 2))"),
+    limit(
+        "checkpoint's name",
+        64,
+        10**7,
+        "64",
+        "await inferlet.Adapter(rank=1).save('Ä' * (n // 2) + 'a' * (n % 2))",
+    ),
     limit(
         "drafts",
         255,
@@ -152,7 +173,12 @@ def with_file(engine, size):
 @pytest.mark.parametrize(
     ("most", "far", "words", "command"),
     [
-        (4 * MIB, 100 * MIB, "4 MiB", lambda _, n: commands.Launch(Program("a.py", b"def main(): pass #".ljust(n)))),
+        (
+            4 * MIB,
+            100 * MIB,
+            "4 MiB",
+            lambda _, n: commands.Launch(Program("a.py", b"def main(): pass #".ljust(n))),
+        ),
         (TEXT, 25 * TEXT, "4,194,304", lambda engine, n: commands.SendMessage(waiting(engine), "x" * n)),
         pytest.param(64 * MIB, 500 * MIB, "64", with_file, marks=pytest.mark.slow),
         pytest.param(
@@ -175,3 +201,14 @@ def test_a_client_can_reach_a_limit_and_is_told_when_it_passes_it(capped, most, 
 def test_a_mailbox_takes_256_messages_and_then_makes_the_client_wait(capped):
     run = waiting(capped)
     assert [capped.ask(commands.SendMessage(run, "a")) for _ in range(258)] == [True] * 256 + [False] * 2
+
+
+@pytest.mark.parametrize("splitter", ["tekken", "smollm"])
+def test_a_word_of_any_length_is_tokenized(tiny, tmp_path, splitter):
+    tiny_models.rewrite(tiny, tmp_path / "a.gguf", settings={"tokenizer.ggml.pre": splitter})
+    with Engine(tmp_path / "a.gguf", kv_tokens=64, threads=1) as engine:
+        spelled = engine.do(r"""
+            model, words = inferlet.model(), [each * 60_000 for each in ("a", " ", "!", "1", "\n/")]
+            return [model.detokenize(model.tokenize(word)) == word for word in words]
+        """)
+    assert spelled.value == [True] * 5

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, scan_cache_dir
@@ -303,3 +304,15 @@ def test_downloaded_weights_go_with_their_last_conversion(user, hub, weights):
     assert [path.exists() for path in (*converted, hub_folder(user, "a/b"))] == [True, False, True]
     remove("a/b:Q8_0")
     assert [path.exists() for path in (*converted, hub_folder(user, "a/b"))] == [False] * 3
+
+
+def test_the_samples_of_a_receipt_and_of_added_folders_still_open(user):
+    samples = Path(__file__).with_name("samples")
+    put(user / "pie" / "config" / "model-folders.json", (samples / "model-folders-v1.json").read_bytes())
+    assert places.added_folders() == [Path("/models"), Path("/media/Загрузки")]
+
+    blob = (in_hub_cache(user, "a/b", {"b.gguf": b"GGUF"}) / "b.gguf").resolve()
+    os.utime(blob, ns=(0, 1_700_000_000 * 10**9))
+    receipt = (samples / "receipt-v1.json").read_text().replace("/blob", blob.as_posix())
+    put(user / "pie" / "data" / "downloads" / "models--a--b" / "0123456789abcdef.json", receipt)
+    assert (remove("a/b").freed, blob.exists()) == (4, False)

@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 import pytest
 
 from engine.protocol.home import replacing
-from engine.protocol.launcher import spelled_exit
+from engine.protocol.process import spelled_exit
 from workbench.recordings import library
 from workbench.recordings.format import sqlite_uri
 
@@ -64,7 +64,7 @@ def test_a_crash_on_windows_is_named():
 def test_libraries_cannot_reach_a_childs_pipes():
     child = """
 import os
-from engine.protocol.launcher import claim_pipes
+from engine.protocol.process import claim_pipes
 incoming, outgoing = claim_pipes()
 os.write(1, b"noise" + os.read(0, 9))
 outgoing.write(incoming.read())

@@ -141,7 +141,9 @@ def test_low_priority_prefills_get_a_third_of_the_time_beside_urgent_decodes():
     assert seconds == {1: 60, 16: 30}
 
 
-STEPS = st.tuples(st.sampled_from(["step"] * 6 + ["rewind", "hide", "jump", "swap", "join"]), st.integers(1, 70))
+STEPS = st.tuples(
+    st.sampled_from(["step"] * 6 + ["rewind", "hide", "jump", "swap", "join"]), st.integers(1, 70)
+)
 
 
 @given(st.lists(STEPS, min_size=10, max_size=60), st.sampled_from([0, 5]))
@@ -165,7 +167,9 @@ def test_a_patched_step_shows_each_token_what_it_may_see_and_reports_what_change
             for own in contexts:
                 start = len(own["positions"])
                 own["pages"] += [next(free)] * (start % PAGE_SIZE == 0)
-                own["positions"].append(count if action == "jump" else own["positions"][-1] + 1 if start else 0)
+                own["positions"].append(
+                    count if action == "jump" else own["positions"][-1] + 1 if start else 0
+                )
                 inputs = np.array([7], np.int32), np.array(own["positions"][-1:], np.int32)
                 chunks.append(Chunk(np.array(own["pages"], np.int32), start, *inputs, hidden=own["hidden"]))
             layout = steps.lay_out(chunks, 64)

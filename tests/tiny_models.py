@@ -69,13 +69,22 @@ def rewrite(source, target, architecture="llama", settings=None, change_tensors=
     """A GGUF file again, with other metadata or tensors."""
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, architecture, **options)
     own = reader.fields["general.architecture"].contents()
+    settings = {
+        key if key.startswith("tokenizer.") else f"{architecture}.{key}": value
+        for key, value in (settings or {}).items()
+    }
     for field in reader.fields.values():
-        if not field.name.startswith(("GGUF.", "general.architecture")):
+        if not field.name.startswith(("GGUF.", "general.architecture", *settings)):
             kinds = field.types[0], field.types[-1] if len(field.types) > 1 else None
             writer.add_key_value(field.name.replace(f"{own}.", f"{architecture}."), field.contents(), *kinds)
-    for key, value in (settings or {}).items():
-        add = {list: writer.add_array, int: writer.add_uint32, bool: writer.add_bool}[type(value)]
-        add(f"{architecture}.{key}", value)
+    for key, value in settings.items():
+        adders = {
+            list: writer.add_array,
+            int: writer.add_uint32,
+            bool: writer.add_bool,
+            str: writer.add_string,
+        }
+        adders[type(value)](key, value)
     change_tensors(tensors := {tensor.name: tensor.data for tensor in reader.tensors})
     for name, data in tensors.items():
         writer.add_tensor(name, data)

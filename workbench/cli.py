@@ -37,7 +37,7 @@ def _run(arguments: list[str]) -> int:
         help="a summary has no tokens, passes, pages or tapes, and stays small (default: full)",
     )
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stdout"
+        "--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stderr"
     )
     parser.add_argument("--overwrite", action="store_true", help="let --output replace a file")
     parser.add_argument(

@@ -44,7 +44,10 @@ def _trial(scene: "Scene", disk: disks.Disk | None, rng: random.Random) -> str:
         hit = [each.kill(aim) for each in victims]
         if aim == "engine" and scene.ends:
             wait_for(lambda: all(each.status is not None for each in victims), _EXIT_SECONDS * any(hit))
-            require(not any(each.status is None for each, own in zip(victims, hit, strict=True) if own), "it hangs")
+            require(
+                not any(each.status is None for each, own in zip(victims, hit, strict=True) if own),
+                "it hangs",
+            )
         elif aim == "engine":
             time.sleep(rng.uniform(0.2, 1))
     finally:
@@ -91,7 +94,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kills", description=__doc__)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--disk", choices=get_args(disks.Kind), default="ordinary")
-    parser.add_argument("--only", nargs="+", metavar="SCENE", help="editing, job, download, conversion or build")
+    parser.add_argument(
+        "--only", nargs="+", metavar="SCENE", help="editing, job, download, conversion or build"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.disk != "ordinary":
@@ -99,16 +104,26 @@ def main() -> int:
     from tests.local_hub import LocalHub
 
     choose_display()
-    with disks.mounted(options.disk) as disk, scratch_home(disk.root), tempfile.TemporaryDirectory() as models:
+    with (
+        disks.mounted(options.disk) as disk,
+        scratch_home(disk.root),
+        tempfile.TemporaryDirectory() as models,
+    ):
         hub, rng = LocalHub(), random.Random(options.seed)
-        os.environ.update(HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(disk.root / "hub"), HF_HUB_DISABLE_PROGRESS_BARS="1")
+        os.environ.update(
+            HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(disk.root / "hub"), HF_HUB_DISABLE_PROGRESS_BARS="1"
+        )
         from benchmarks.kills import scenes  # huggingface_hub reads those as it is imported
 
         stage = scenes.Stage(disk.root, disk.kind != "ordinary", *_models(Path(models)), rng, Counter())
         hub.repositories[scenes.REPOSITORY] = {"model-Q8_0.gguf": stage.large.read_bytes()}
         chosen = [scenes.SCENES[name](stage) for name in options.only or scenes.SCENES]
         each_share = options.count / sum(scene.share for scene in chosen)
-        print("| During | App killed | Engine killed | All killed | Ended before | Faults |\n" + "|---" * 6 + "|")
+        print(
+            "| During | App killed | Engine killed | All killed | Ended before | Faults |\n"
+            + "|---" * 6
+            + "|"
+        )
         faults = sum(_play(scene, max(round(scene.share * each_share), 1), disk, rng) for scene in chosen)
         hub.stop()
     print("\nPromised and found: " + "; ".join(f"{count:,} {what}" for what, count in stage.kept.items()))

@@ -127,12 +127,17 @@ class Editing(Scene):
         require(not trouble, trouble or "")
         texts = [path.read_text() for path in self.stage.root.glob(f"{self.name}*.py")]
         require(all(text.endswith(PROGRAM) for text in texts), "a source file is cut short")
-        lost = self._edits.difference(*(text.split("\n") for text in texts + [t.text or "" for t in settings.tabs]))
+        lost = self._edits.difference(
+            *(text.split("\n") for text in texts + [t.text or "" for t in settings.tabs])
+        )
         self._edits -= lost
         require(not lost, f"{len(lost)} edits are lost, such as {min(lost, default='')}")
         for path in {*library.folder().glob("*.pierec"), *self._recordings}:
             _check_recording(path, path in self._recordings)
-        self.stage.kept["edits"], self.stage.kept["window recordings"] = len(self._edits), len(self._recordings)
+        self.stage.kept["edits"], self.stage.kept["window recordings"] = (
+            len(self._edits),
+            len(self._recordings),
+        )
 
     def _note_promises(self, victim: Victim, stored: str) -> None:
         """A window that has said that it cannot keep unsaved text promises only what it has saved."""
@@ -175,7 +180,9 @@ class Job(Scene):
 
     def _written(self) -> list[dict[str, Any]]:
         with suppress(FileNotFoundError), self._table.open(newline="") as file:
-            return list(csv.DictReader(file, strict=True) if self._table.suffix == ".csv" else map(json.loads, file))
+            return list(
+                csv.DictReader(file, strict=True) if self._table.suffix == ".csv" else map(json.loads, file)
+            )
         return []
 
     def check(self) -> None:
@@ -206,7 +213,9 @@ class _Pull(Scene):
     source: str
 
     def start(self) -> list[Victim]:
-        return [Victim("workbench", "models", "pull", self.source) for _ in range(self.stage.rng.choice([1, 2]))]
+        return [
+            Victim("workbench", "models", "pull", self.source) for _ in range(self.stage.rng.choice([1, 2]))
+        ]
 
     def check(self) -> None:
         whole = self.stage.large.read_bytes()

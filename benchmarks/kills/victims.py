@@ -63,7 +63,7 @@ class Victim:
         with suppress(psutil.NoSuchProcess):
             self._family |= set(family := self._process.children(recursive=True))
             engines = [each for each in family if not _is_gone(each) and each.cmdline()[-1:] == ["engine"]]
-            targets = {"app": [self._process], "engine": engines, "all": [self._process, *family]}[aim]
+            targets = engines if aim == "engine" else [self._process, *(family if aim == "all" else ())]
             if targets and self.status is None:
                 if aim != "engine":
                     self.killed_at = time.time()

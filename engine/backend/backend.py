@@ -81,10 +81,12 @@ class Backend:
         self.options = options
         self.digest = sampled_digest(path)
         self._weights = weights
+        self.tokenizer = tokenizer = Tokenizer(weights)
         self.loras: dict[str, FileAdapter] = {}
         self._decoder, self._slots = self._workspace(self.pages, options.loras)
-        self.bench = Bench(self._workspace)
-        self.tokenizer = tokenizer = Tokenizer(weights)
+        # Under LongRoPE, a pool's size changes the model.
+        like = min(self.pages, pages_for(weights.short_rope) + 1) if weights.short_rope else None
+        self.bench = Bench(self._workspace, like)
         self._spellings = [
             tokenizer.decode([] if token is None else [token]) for token in (weights.bos, weights.eos)
         ]

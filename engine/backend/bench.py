@@ -24,8 +24,9 @@ class Workspace(NamedTuple):
 
 
 class Bench:
-    def __init__(self, open_workspace: Callable[[int], Workspace]) -> None:
-        self._open = open_workspace
+    def __init__(self, open_workspace: Callable[[int], Workspace], like: int | None = None) -> None:
+        """With `like`, its pool has at least that many pages, and more only where a recipe needs them."""
+        self._open, self._like = open_workspace, like
         self._space: Workspace | None = None
         self._pages = 0  # besides a last one, in which a single input runs again
         self._plan: Plan | None = None
@@ -107,6 +108,6 @@ class Bench:
         needed = pages_for(plan.count)
         if not self._space or needed > self._pages:
             self.close()
-            pages = max(needed + needed // 4, _FEWEST_PAGES)
+            pages = max(needed, self._like - 1) if self._like else max(needed + needed // 4, _FEWEST_PAGES)
             self._space, self._pages = self._open(pages + 1), pages
         return self._space

@@ -90,12 +90,12 @@ class Chat:
         chat, old = self._settled(chat, transcript.tokens)
         messages = (*chat.messages, self._message(chat.messages, role, content, calls))
         try:
-            rendered = self._template.render(messages, False, chat.arguments)
+            rendered = self._render(messages, False, chat.arguments)
         except ChatError:
             if role != "system":
                 raise
             # Some templates render nothing until a user has spoken. If that is all, the text comes then.
-            self._template.render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
+            self._render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
             rendered = old
         edit = self._locate(self._edit(transcript, old, rendered), content)
         return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
@@ -104,10 +104,15 @@ class Chat:
         self, chat: Conversation, transcript: Transcript, prefix: str = ""
     ) -> tuple[Conversation, Edit]:
         chat, old = self._settled(chat, transcript.tokens)
-        prefix = self._tokenizer.guard(prefix)
-        rendered = self._template.render(chat.messages, True, chat.arguments) + prefix
+        head = self._render(chat.messages, True, chat.arguments)
+        rendered = self._tokenizer.stripped(head + self._tokenizer.guard(prefix))
+        prefix = rendered[len(head) :]
         edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
+
+    def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
+        """Only text that becomes tokens, since edits count its bytes."""
+        return self._tokenizer.stripped(self._template.render(messages, is_open, arguments))
 
     def _message(
         self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
@@ -138,11 +143,7 @@ class Chat:
             return chat.rendered
         is_open = chat.answer is not None
         try:
-            text = (
-                self._template.render(chat.messages, is_open, chat.arguments)
-                if chat.messages or is_open
-                else ""
-            )
+            text = self._render(chat.messages, is_open, chat.arguments) if chat.messages or is_open else ""
         except ChatError:  # only a system message so far, whose text is still to come
             return ""
         return text + (chat.answer or "")
@@ -154,9 +155,7 @@ class Chat:
             earlier, role, head, tail = chat.messages, "assistant", text[: len(text) - len(chat.answer)], ""
         elif chat.missing:
             earlier, role = chat.messages[:-1], chat.messages[-1]["role"]
-            frame = self._template.render(
-                (*earlier, {"role": role, "content": _CONTENT}), False, chat.arguments
-            )
+            frame = self._render((*earlier, {"role": role, "content": _CONTENT}), False, chat.arguments)
             head, _, tail = frame.rpartition(_CONTENT)
         else:
             return chat, text

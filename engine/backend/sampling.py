@@ -8,8 +8,8 @@ import torch
 from engine.backend import stages
 from engine.backend.questions import Answers, Questions
 from engine.backend.shaping import Shaper
-from engine.backend.softmax import GREEDY_BELOW, Ids, Softmax
-from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
+from engine.backend.softmax import Ids, Softmax
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
 from engine.scheduler.work import Floats, Mask
 
 _LONG = 1024  # from this length on, torch sums up faster than NumPy

@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from engine.protocol.values import RECORDED, Distribution
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Distribution
 from engine.scheduler.work import Floats
 
 Ids = NDArray[np.intp]
 
-GREEDY_BELOW = 1e-5
 _GROUPS = 1024
 _LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"

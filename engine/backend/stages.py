@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.backend.shaping import Shaper
-from engine.backend.softmax import GREEDY_BELOW, Ids, Softmax
-from engine.protocol.values import RECORDED, Sampler, Shaped, Stage
+from engine.backend.softmax import Ids, Softmax
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
 from engine.scheduler.work import Floats, Mask
 
 _ROUNDING = 1e-4  # a logit that moved less was not penalised
@@ -23,7 +23,7 @@ class Left(NamedTuple):
     total: float
 
 
-class Record(NamedTuple):
+class ChoiceDetails(NamedTuple):
     """The last fields of a Choice."""
 
     sampler_probs: list[float]
@@ -34,14 +34,14 @@ class Record(NamedTuple):
 
 def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
-) -> Record:
+) -> ChoiceDetails:
     sampler, ids, weights, total = left
     own = model.distribution.ids
     if source is model and sampler.typical_p >= 1:  # those that are left are simply the likeliest
         leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
         gone = own[len(leading) :]
         chances = [weight / total for weight in leading] + [0.0] * len(gone)
-        return Record(chances, (), _filtered(source, sampler, gone), None)
+        return ChoiceDetails(chances, (), _filtered(source, sampler, gone), None)
 
     theirs = source.top[np.isfinite(source.logits[source.top])].tolist()
     listed = list(dict.fromkeys([*own, *theirs]))
@@ -67,7 +67,7 @@ def record(
             None if allowed is None else int(np.count_nonzero(allowed)),
         )
     removed |= _filtered(source, sampler, gone)
-    return Record([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
+    return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
 
 
 def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> list[int]:

@@ -16,6 +16,7 @@ class RawVocabulary(Protocol):
     @property
     def wants_bos(self) -> bool: ...
     def is_special(self, token: int) -> bool: ...
+    def swallows_space(self, token: int) -> bool: ...
     def ends_generation(self, token: int) -> bool: ...
     def pieces(self) -> list[bytes]: ...
     def tokenize(self, text: str) -> list[int]: ...
@@ -49,11 +50,17 @@ class Tokenizer:
         longest_first = sorted(self._spellings, key=len, reverse=True)
         self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._spelling_start = re.compile(f"(?={self._spelled.pattern}).", re.DOTALL)
+        swallowing = [re.escape(text) for text in longest_first if raw.swallows_space(self._spellings[text])]
+        self._swallowed = re.compile(rf"({'|'.join(swallowing)})\s+", re.ASCII) if swallowing else None
         self._adds_space = self.decode(raw.tokenize("a")) != "a"
 
     def guard(self, text: str) -> str:
         """Mark `text` so that `encode` finds no special token in it."""
         return self._spelling_start.sub(lambda match: match[0] + _GUARD, text)
+
+    def stripped(self, text: str) -> str:
+        """Without the whitespace that some special tokens, such as Phi-3's, swallow after them."""
+        return self._swallowed.sub(r"\1", text) if self._swallowed else text
 
     def spelling_start(self, text: str, index: int) -> int:
         """`index`, or the start of the special token whose spelling it would cut in two."""
@@ -77,7 +84,7 @@ class Tokenizer:
         SentencePiece puts a space before any text. `continues` leaves it out, for text that extends other text.
         """
         tokens: list[int] = []
-        for index, part in enumerate(self._spelled.split(text)):
+        for index, part in enumerate(self._spelled.split(self.stripped(text))):
             if index % 2:
                 tokens.append(self._spellings[part])
             elif part := unguarded(part):

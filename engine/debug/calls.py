@@ -1,6 +1,6 @@
 """What the debugger must know of each host call.
 
-A run that branches off makes its original's calls again, and their results must be the same. Any call for which that
+A what-if makes its original's calls again, and their results must be the same. Any call for which that
 is wrong has to be listed here. Names without a dot hold for every interface.
 """
 

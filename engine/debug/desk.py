@@ -18,8 +18,8 @@ from engine.protocol.debugging import (
     Breakpoints,
     Moment,
     Origin,
-    Record,
     Scopes,
+    TapedRun,
     TaskStack,
     Variable,
     Visit,
@@ -160,7 +160,7 @@ class Desk:
             self._debugger_of(child).set_breakpoints(_for(child, parent, parent.watcher.breakpoints))
 
     async def _open(
-        self, record: Record, moment: Moment | None, cause: int
+        self, record: TapedRun, moment: Moment | None, cause: int
     ) -> tuple[Startable, list[tape.Entry]]:
         try:
             entries = await asyncio.to_thread(tape.read, record.tape)
@@ -201,7 +201,7 @@ class Desk:
             self.stop(number)
             raise
 
-    async def branch_off(self, command: commands.BranchOff, cause: int, sender: Sender | None) -> int:
+    async def start_what_if(self, command: commands.StartWhatIf, cause: int, sender: Sender | None) -> int:
         record, moment, commons = command.record, command.moment, self._runs.commons
         program, entries = await self._open(record, moment, cause)
         for entry in entries[: moment.entry + 1]:

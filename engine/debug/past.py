@@ -11,7 +11,7 @@ from engine.debug.attendant import Arrival, Stuck
 from engine.debug.debugger import LINE_STEPS, Cause, Debugger
 from engine.debug.player import Diverged, Playback, TapeEnded
 from engine.protocol.commands import Resume
-from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Record, Visit
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, TapedRun, Visit
 from engine.protocol.errors import EngineError
 from engine.runtime import tape
 from engine.runtime.programs import Startable
@@ -68,7 +68,7 @@ class Past(Debugger):
     def __init__(
         self,
         number: int,
-        record: Record,
+        record: TapedRun,
         program: Startable,
         entries: list[tape.Entry],
         runs: Runs,

@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as TensorType
 from safetensors import SafetensorError, safe_open
 
 from engine.jobs import Report
-from engine.models.families import FAMILIES, Shape
+from engine.models.families import FAMILIES, Architecture
 from engine.models.files import LFS_POINTER, check_space
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
@@ -61,7 +61,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
         problem = f"its architecture is {kind!r}, and only {', '.join(FAMILIES)} convert"
     elif config.get("quantization_config"):
         problem = "its weights are already quantized"
-    elif unusual := Shape(config).problem:
+    elif unusual := Architecture(config).problem:
         problem = unusual
     elif not (folder / "tokenizer.json").exists():
         problem = "it has no tokenizer.json"
@@ -72,7 +72,7 @@ def read_config(folder: Path, name: str) -> dict[str, Any]:
 
 def convert(folder: Path, target: Path, name: str, quantization: str, report: Report) -> None:
     config = read_config(folder, name)
-    model = Shape(config)
+    model = Architecture(config)
     writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[model.architecture])
     writer.add_name(name)
     writer.add_file_type(_FILE_TYPES[quantization])
@@ -109,7 +109,7 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
         writer.close()
 
 
-def _list_tensors(folder: Path, model: Shape, wanted: TensorType, files: ExitStack) -> list[_Tensor]:
+def _list_tensors(folder: Path, model: Architecture, wanted: TensorType, files: ExitStack) -> list[_Tensor]:
     paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     if not paths:
         raise EngineError(f"{folder} holds no .safetensors weights.")
@@ -149,7 +149,7 @@ def _open_weights(path: Path) -> Any:
         raise EngineError(f"{path} is damaged or incomplete: {error}") from None
 
 
-def _values(tensor: _Tensor, model: Shape) -> np.ndarray:
+def _values(tensor: _Tensor, model: Architecture) -> np.ndarray:
     name, parts = tensor.name, [file.get_tensor(key) for file, key in tensor.parts]
     values: np.ndarray = (
         (torch.stack(parts) if len(tensor.shape) > parts[0].ndim else parts[0]).float().numpy()

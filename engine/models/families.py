@@ -52,7 +52,7 @@ _GPT2_NAMES = {
 _GEMMA_27B_LAYERS = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
 
 
-class Shape:
+class Architecture:
     """Its methods raise KeyError for a setting that is missing."""
 
     def __init__(self, config: Config) -> None:

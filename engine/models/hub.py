@@ -5,6 +5,7 @@ and leave the cache's links and references to the library.
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -69,6 +70,8 @@ def _explanation(source: Repository, error: Exception) -> str:
             status = error.response.status_code
             if status == 429 or status >= 500:
                 return f"Hugging Face cannot serve {source.id} just now (HTTP {status}). Try again later."
+            if status == 402:
+                return f"Hugging Face refused {source.id}: the account has used up its download allowance."
             advice = "Check HF_TOKEN." if status in (401, 403) else "Check the name."
             return f"Hugging Face refused {source.id} (HTTP {status}). {advice}"
         case errors.OfflineModeIsEnabled():
@@ -151,6 +154,7 @@ def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
                 tqdm_class=bar,
             )
             partial.seek(0)
+            os.fsync(partial.fileno())
             # Only a large file's ETag is its SHA-256.
             damaged = (
                 len(receipt.etag) == 64 and hashlib.file_digest(partial, "sha256").hexdigest() != receipt.etag

@@ -159,7 +159,10 @@ def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
 
 def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
     """The folder's entry, if it holds a whole language model of a kind that converts."""
-    from engine.models.families import FAMILIES, Shape  # imports gguf, which the engine's start does without
+    from engine.models.families import (  # imports gguf, which the engine's start does without
+        FAMILIES,
+        Architecture,
+    )
 
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         config = json.loads((folder / "config.json").read_bytes())
@@ -169,7 +172,7 @@ def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
         if (
             weights
             and config["model_type"] in FAMILIES
-            and not Shape(config).problem
+            and not Architecture(config).problem
             and all(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
             and not (config.get("quantization_config") or config.get("quantization"))  # the second is MLX's
             and (folder / "tokenizer.json").exists()

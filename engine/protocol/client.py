@@ -16,7 +16,7 @@ from engine.protocol import wire
 from engine.protocol.commands import Cancel, Command, Result, Subscribe
 from engine.protocol.errors import Cancelled, DoesNotFit, EngineDied, EngineError
 from engine.protocol.events import Event
-from engine.protocol.launcher import EngineProcess
+from engine.protocol.process import EngineProcess
 from engine.protocol.values import Sender
 
 
@@ -90,7 +90,10 @@ class EngineClient(Client):
     """Starts an engine and talks to it. `any_versions` is for finding out what is wrong with them."""
 
     def __init__(
-        self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None], any_versions: bool = False
+        self,
+        on_events: Callable[[list[Event]], None],
+        on_death: Callable[[str], None],
+        any_versions: bool = False,
     ) -> None:
         super().__init__(on_events, on_death)
         self._process = EngineProcess(any_versions)

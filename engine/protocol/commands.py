@@ -11,9 +11,9 @@ from engine.protocol.debugging import (
     HostCall,
     ModelBreakpoint,
     Moment,
-    Record,
     Scopes,
     Step,
+    TapedRun,
     TaskStack,
     Variable,
     Visit,
@@ -368,19 +368,19 @@ class Revisit(Command[Visit]):
     With `back`, it goes one such step less far. The engine keeps only a few visits; `Stop` ends one.
     """
 
-    record: Record
+    record: TapedRun
     moment: Moment | None = None
     back: Literal["line", "token"] | None = None
     breakpoints: Breakpoints = Breakpoints()
 
 
-class BranchOff(Command[int]):
+class StartWhatIf(Command[int]):
     """Start a run that repeats another up to a moment, and reply with its number once it is paused there.
 
     At a token's moment, that token is the halt's candidate. Cancelling stops the run.
     """
 
-    record: Record
+    record: TapedRun
     moment: Moment
     breakpoints: Breakpoints = Breakpoints()
     supplies: Supplies = Supplies()  # its files are on the tape

@@ -153,7 +153,7 @@ class HostCall(Struct, frozen=True):
     refused: bool = False
 
 
-class Record(Struct, frozen=True):
+class TapedRun(Struct, frozen=True):
     """All that it takes to replay a run: its `RunStarted`, and the `data` of its `Taped` events in order."""
 
     run: int

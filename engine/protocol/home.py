@@ -49,7 +49,9 @@ def _replace(draft: Path, path: Path) -> Path:
 
 def _own_draft(path: Path) -> Path:
     """It also clears away the drafts of that file whose writers were killed."""
-    stem = f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"  # a name may be as long as names can be
+    stem = (
+        f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"  # a name may be as long as names can be
+    )
     with suppress(OSError, ValueError):
         for left in path.parent.glob(f"{glob.escape(stem)}.*.partial"):
             import psutil

@@ -29,11 +29,14 @@ def decode_source(data: bytes) -> tuple[str, SourceForm]:
     encoding = _UTF16.get(bom, "utf-8") if bom else _declared_encoding(data)
     try:
         text = data[len(bom) :].decode(encoding)
+        text.encode()  # some codecs can spell half a surrogate pair
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(
             f"line {line} is not valid {encoding}; save the file as UTF-8 or add a coding line"
         ) from None
+    except UnicodeError:
+        raise ValueError(f"it is not valid {encoding}; save the file as UTF-8") from None
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so it is not a text file; save it as UTF-8")
     newline = "\r\n" if "\r\n" in text else "\r" if "\r" in text and "\n" not in text else "\n"

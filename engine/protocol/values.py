@@ -11,6 +11,7 @@ CONVERTED = "Pie Workbench"  # the place of the repositories that we have conver
 MAX_KV_TOKENS = 1 << 24
 MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
+GREEDY_BELOW = 1e-5  # a temperature
 MAX_FILES = 64 << 20  # bytes that one launch hands over
 MAX_THREADS = 512
 MAX_GPU_LAYERS = 9999
@@ -305,3 +306,8 @@ class Choice(Struct, frozen=True, gc=False):
     def ids(self) -> list[int]:
         """Every token that it names."""
         return [self.token, *self.distribution.ids, *(self.shaped.ids if self.shaped else ())]
+
+
+def check_text(text: str, what: str = "text", limit: int = MAX_MESSAGE) -> None:
+    if len(text) > limit:
+        raise ValueError(f"the {what} has {len(text):,} characters; the limit is {limit:,}")

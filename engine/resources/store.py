@@ -1,7 +1,7 @@
 """The key-value store that all runs share. It lasts as long as the engine."""
 
 from engine.protocol.events import StoreChanged
-from engine.protocol.values import MAX_MESSAGE
+from engine.protocol.values import check_text
 from engine.resources.pool import MAX_NAME, Exhausted
 
 MAX_KEYS = 262_144
@@ -23,9 +23,8 @@ class Store:
         return StoreChanged(key, value[:_SHOWN], len(value))
 
     def _set(self, key: str, value: str) -> None:
-        for what, text, limit in (("key", key, MAX_NAME), ("value", value, MAX_MESSAGE)):
-            if len(text) > limit:
-                raise ValueError(f"the {what} has {len(text):,} characters; the limit is {limit:,}")
+        check_text(key, "key", MAX_NAME)
+        check_text(value, "value")
         old = self.entries.get(key)
         size = self._size + len(value) + (len(key) if old is None else -len(old))
         if size > MAX_CHARACTERS or len(self.entries) + (old is None) > MAX_KEYS:

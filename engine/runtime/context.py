@@ -13,6 +13,7 @@ from engine.backend.chat import Conversation, Edit, ToolCall, Transcript
 from engine.backend.shaping import Shaper
 from engine.backend.template import ChatError
 from engine.protocol import events
+from engine.protocol.values import check_text
 from engine.resources.pool import Exhausted, Export
 from engine.runtime import tape
 from engine.runtime.model import ServedModel
@@ -20,13 +21,7 @@ from engine.runtime.run import Caller, Run
 from engine.runtime.sequence import Computed, Sequence, check_length
 from engine.scheduler.work import LogitRow
 
-MAX_TEXT = 4 << 20
 MAX_CONTEXTS = 4096
-
-
-def check_text(text: str) -> None:
-    if len(text) > MAX_TEXT:
-        raise ValueError(f"the text has {len(text):,} characters; the limit is {MAX_TEXT:,}")
 
 
 class _Earlier(NamedTuple):

@@ -16,10 +16,10 @@ from engine.backend.grammar import Impasse
 from engine.backend.shaping import Rules, Shaper
 from engine.protocol import events
 from engine.protocol.debugging import Candidate
-from engine.protocol.values import RECORDED, Choice, Distribution, Sampler
+from engine.protocol.values import RECORDED, Choice, Distribution, Sampler, check_text
 from engine.resources.pool import Exhausted
 from engine.runtime import tape
-from engine.runtime.context import Context, check_text
+from engine.runtime.context import Context
 from engine.runtime.held import Draw, favouring
 from engine.runtime.run import Caller
 from engine.runtime.sequence import check_length

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 from engine.journal import Journal
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Broadcast, Event, MessageDropped, SubscriptionChanged
-from engine.protocol.values import BUFFERED, MAX_MESSAGE
+from engine.protocol.values import BUFFERED, check_text
 from engine.resources.allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
 from engine.runtime import tape
@@ -29,8 +29,7 @@ def _check_topic(topic: str) -> None:
 
 def _check_message(topic: str, text: str) -> None:
     _check_topic(topic)
-    if len(text) > MAX_MESSAGE:
-        raise ValueError(f"the message has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
+    check_text(text, "message")
 
 
 class Subscription(Resource, Watched):

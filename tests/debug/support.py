@@ -1,7 +1,7 @@
 """Drives the engine's debugger as the window does."""
 
 from engine.protocol import commands, events
-from engine.protocol.debugging import Breakpoints, LineBreakpoint, ModelBreakpoint, Moment, Record
+from engine.protocol.debugging import Breakpoints, LineBreakpoint, ModelBreakpoint, Moment, TapedRun
 from engine.protocol.values import Program
 from tests.support import program
 
@@ -21,7 +21,7 @@ def record_of(engine, run):
     started = own[0]
     chunks = [event.data for event in own if isinstance(event, events.Taped)]
     fields = started.program, started.source, started.arguments, started.seed, started.component
-    return Record(run, started.time, *fields, chunks)
+    return TapedRun(run, started.time, *fields, chunks)
 
 
 def tokens_of(result):
@@ -68,7 +68,7 @@ class Live(Standing):
     @classmethod
     def branch(cls, engine, run, moment, *points):
         moment = Moment(moment) if isinstance(moment, int) else moment
-        number = engine.ask(commands.BranchOff(record_of(engine, run), moment, breakpoints(*points)))
+        number = engine.ask(commands.StartWhatIf(record_of(engine, run), moment, breakpoints(*points)))
         return cls(engine, number).paused()
 
     def halts(self):

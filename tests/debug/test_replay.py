@@ -204,7 +204,7 @@ def test_a_branch_that_needs_what_is_gone_says_so_and_the_past_still_shows(engin
 def test_a_branch_names_the_model_that_it_lacks(engine, bare):
     result = engine.do(OPENING + "await ctx.generate(1)")
     with pytest.raises(EngineError, match="needs its model, SmolLM2"):
-        bare.ask(commands.BranchOff(record_of(engine, result.events[0].run), Moment(last_moment(result))))
+        bare.ask(commands.StartWhatIf(record_of(engine, result.events[0].run), Moment(last_moment(result))))
 
 
 def test_a_replay_that_strays_stops_and_says_so(engine):

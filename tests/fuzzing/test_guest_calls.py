@@ -110,7 +110,9 @@ allocate.unexport_kv_pages(q, "e"), allocate.deallocate_kv_pages(q, [1, 2, 3])
 wait(core.receive()).get(), wait(q.synchronize()).get()
 return len(calls)
 """
-WITNESS = in_main("ctx = inferlet.Context()\nctx.extend(range(20, 60))\nreturn (await ctx.distribution()).probs")
+WITNESS = in_main(
+    "ctx = inferlet.Context()\nctx.extend(range(20, 60))\nreturn (await ctx.distribution()).probs"
+)
 BROOM = in_main("""
     for kind in ("pages", "embeddings", "adapters"):
         for name in inferlet.exports(kind):
@@ -152,9 +154,13 @@ def test_spoiled_and_repeated_calls_harm_only_their_own_run(tiny, home, world):
             print("seed", seed)
             failure = ended(engine, launch(seed, length)).failure
             failures.add(failure and failure.message)
-            assert not (failure and failure.kind in ("trap", "model") and failure.traceback), failure.traceback
+            assert not (failure and failure.kind in ("trap", "model") and failure.traceback), (
+                failure.traceback
+            )
             assert engine.run(BROOM).failure is None
-            wait_until(lambda: not any(used for used, _ in engine.ask(commands.ReadStatus()).pools["tiny"].values()))
+            wait_until(
+                lambda: not any(used for used, _ in engine.ask(commands.ReadStatus()).pools["tiny"].values())
+            )
             session.apply(engine.take_events())
             for run in session.runs[-3:]:
                 exports.as_json(run)

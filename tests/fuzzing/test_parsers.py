@@ -27,7 +27,9 @@ from workbench.recordings.format import RecordingError
 from workbench.remote import frames
 from workbench.state.launch_form import LaunchForm
 
-EDITS = st.lists(st.tuples(st.integers(0, 1 << 20), st.integers(0, 9), st.binary(max_size=9)), min_size=1, max_size=4)
+EDITS = st.lists(
+    st.tuples(st.integers(0, 1 << 20), st.integers(0, 9), st.binary(max_size=9)), min_size=1, max_size=4
+)
 
 
 def edited(data, edits, within=1 << 20):
@@ -50,7 +52,11 @@ def small(tiny):
 RUNS = st.lists(st.integers(0, 6) | st.just(2**32 - 1), max_size=6)
 
 
-@given(st.lists(RUNS, min_size=1, max_size=6), st.lists(st.booleans(), min_size=12, max_size=12), st.integers(0, 6))
+@given(
+    st.lists(RUNS, min_size=1, max_size=6),
+    st.lists(st.booleans(), min_size=12, max_size=12),
+    st.integers(0, 6),
+)
 def test_run_lengths_and_their_record_give_the_mask_that_they_spell(rows, known, start):
     size, known = start + len(rows), np.array(known[: start + len(rows)])
     expected = np.zeros((len(rows), size), bool)
@@ -101,25 +107,38 @@ def test_a_stream_that_is_cut_anywhere_gives_its_whole_frames_and_no_more(errors
 @given(st.lists(st.tuples(st.integers(0, 2), st.integers(-1, 1)), max_size=3))
 def test_pieces_join_into_the_frames_that_were_cut(sizes):
     sent = [bytes(range(251)) * 2100 for _ in sizes]
-    sent = [data[: max(1, count * frames.PIECE + more)] for data, (count, more) in zip(sent, sizes, strict=True)]
+    sent = [
+        data[: max(1, count * frames.PIECE + more)] for data, (count, more) in zip(sent, sizes, strict=True)
+    ]
     joiner = frames.Joiner()
     assert list(filter(None, (joiner.add(piece) for data in sent for piece in frames.pieces(data)))) == sent
 
 
 TYPES = st.recursive(
-    st.sampled_from(["int", "str", "float", "bool", "None", "inferlet.File", "dict", "A", "B", "...", "'A'", "1"])
+    st.sampled_from(
+        ["int", "str", "float", "bool", "None", "inferlet.File", "dict", "A", "B", "...", "'A'", "1"]
+    )
     | st.sampled_from(["Literal[1, 'a']", "Literal[()]", "Literal[None]", "Literal[[1]]", "Literal[1e999]"]),
     lambda inner: st.builds(
-        str.format, st.sampled_from(["list[{}]", "Optional[{}]", "{} | None", "{!r}", "list[{0}, {0}]"]), inner
+        str.format,
+        st.sampled_from(["list[{}]", "Optional[{}]", "{} | None", "{!r}", "list[{0}, {0}]"]),
+        inner,
     ),
     max_leaves=4,
 )
 VALUES = st.recursive(
-    st.sampled_from(["None", "True", "-1", "2**70", "1" * 30, "1e999", "1j", "b''", "'\\ud800'", "'田'", "A", "f()"]),
-    lambda inner: st.builds(str.format, st.sampled_from(["[{}]", "({},)", "{{{}}}", "-{}", "[{0}, 'a']"]), inner),
+    st.sampled_from(
+        ["None", "True", "-1", "2**70", "1" * 30, "1e999", "1j", "b''", "'\\ud800'", "'田'", "A", "f()"]
+    ),
+    lambda inner: st.builds(
+        str.format, st.sampled_from(["[{}]", "({},)", "{{{}}}", "-{}", "[{0}, 'a']"]), inner
+    ),
     max_leaves=3,
 )
-WORDS = st.sampled_from(["--a", "--no-a", "--a=", "--", "-", "1", "1,", "nan", "true", "a", "9" * 5000]) | st.text()
+WORDS = (
+    st.sampled_from(["--a", "--no-a", "--a=", "--", "-", "1", "1,", "nan", "true", "a", "9" * 5000])
+    | st.text()
+)
 
 
 def test_any_signature_and_arguments_give_a_form_or_a_reason(small):
@@ -139,8 +158,12 @@ def test_any_signature_and_arguments_give_a_form_or_a_reason(small):
 
 @given(
     st.sampled_from(["t.csv", "t.tsv", "t.json", "t.jsonl", "t.txt"]),
-    pieces_of(*',;\t"\r\n|a1 []{}:\\\0', '"a"', "sep=", "\ufeff", "null", "NaN", "9" * 5000, "[" * 2000).map(str.encode)
-    | st.builds(edited, st.sampled_from([CLEAN.encode(each) for each in ("utf-8", "utf-16", "utf-32")]), EDITS)
+    pieces_of(*',;\t"\r\n|a1 []{}:\\\0', '"a"', "sep=", "\ufeff", "null", "NaN", "9" * 5000, "[" * 2000).map(
+        str.encode
+    )
+    | st.builds(
+        edited, st.sampled_from([CLEAN.encode(each) for each in ("utf-8", "utf-16", "utf-32")]), EDITS
+    )
     | st.builds(edited, st.just(b'[{"a": 1, "b": [2]},\n{"a": "x"}]'), EDITS),
 )
 def test_any_file_is_rows_or_an_error_that_names_it(name, data):
@@ -151,11 +174,15 @@ def test_any_file_is_rows_or_an_error_that_names_it(name, data):
     assert name in str(rows) if isinstance(rows, ValueError) else all(isinstance(row, dict) for row in rows)
 
 
-CODINGS = sorted({*encodings.aliases.aliases.values(), "unicode_escape", "raw_unicode_escape", "idna", "undefined"})
+CODINGS = sorted(
+    {*encodings.aliases.aliases.values(), "unicode_escape", "raw_unicode_escape", "idna", "undefined"}
+)
 
 
 @given(
-    st.sampled_from([b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, *(f"# coding: {c}\n".encode() for c in CODINGS)]),
+    st.sampled_from(
+        [b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, *(f"# coding: {c}\n".encode() for c in CODINGS)]
+    ),
     pieces_of("\\ud800", "+2AA-", "\r", "\n", "x = 1", "é").map(str.encode) | st.binary(),
 )
 @example(b"# coding: unicode_escape\n", b"\\ud800")
@@ -201,7 +228,9 @@ def test_a_damaged_recording_opens_or_is_refused_by_name(tiny, tmp_path):
     record(engine.events, path := tmp_path / "a.pierec")
     sound = path.read_bytes()
 
-    @given(st.lists(st.tuples(st.integers(0, 1 << 20), st.sampled_from(ODD)), max_size=3), st.just([]) | EDITS)
+    @given(
+        st.lists(st.tuples(st.integers(0, 1 << 20), st.sampled_from(ODD)), max_size=3), st.just([]) | EDITS
+    )
     def check(changes, edits):
         path.write_bytes(sound)
         with closing(sqlite3.connect(path)) as file, file:
@@ -210,7 +239,9 @@ def test_a_damaged_recording_opens_or_is_refused_by_name(tiny, tmp_path):
                 owner, key = (found := list(places(batch)))[number * 7919 % len(found)]
                 with suppress(LookupError):
                     owner[key] = odd
-            file.execute("UPDATE batches SET events = ? WHERE number = 1", (zlib.compress(msgpack.packb(batch)),))
+            file.execute(
+                "UPDATE batches SET events = ? WHERE number = 1", (zlib.compress(msgpack.packb(batch)),)
+            )
         path.write_bytes(edited(path.read_bytes(), [(at, len(new), new) for at, _, new in edits]))
         try:
             outcome = state(replayed(path).session)

@@ -164,3 +164,26 @@ def test_blobs_that_outgrow_the_event_backlog_all_arrive_with_the_texts_between_
     options = ["--model", MODEL, *["--blob", tmp_path / "in"] * 5, "--save-blobs", tmp_path]
     assert cli("run", small.path, *options, "--", *arguments(script)).stdout.split() == [*"01234", "null"]
     assert [file.stat().st_size for file in tmp_path.glob("blob-*")] == [40 << 20] * 5
+
+
+@pytest.mark.parametrize("kind", ["stream", "future"])
+def test_an_import_that_takes_a_stream_ends_only_its_run(engine, kind):
+    guest = wasmtime.wat2wasm(f"""
+        (component
+            (type $carrier ({kind} u8))
+            (import "wasi:cli/stdout@0.3.0" (instance $host (export "write" (func (param "data" ({kind} u8))))))
+            (core func $write (canon lower (func $host "write")))
+            (core func $new (canon {kind}.new $carrier))
+            (core module $main
+                (import "host" "write" (func $write (param i32)))
+                (import "host" "new" (func $new (result i64)))
+                (memory (export "memory") 1)
+                (func (export "run") (result i32) call $new i32.wrap_i64 call $write i32.const 0))
+            (core instance $main (instantiate $main
+                (with "host" (instance (export "write" (func $write)) (export "new" (func $new))))))
+            (func $run (result (result (error string)))
+                (canon lift (core func $main "run") (memory (core memory $main "memory"))))
+            (instance $run (export "run" (func $run)))
+            (export "inferlet:core/run" (instance $run)))
+    """)
+    assert "wasi:cli/stdout@0.3.0" in engine.run(Program("a.wasm", bytes(guest))).failure.message

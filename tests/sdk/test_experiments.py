@@ -175,7 +175,7 @@ def test_a_branch_repeats_no_call_that_was_answered(lab):
     while "here" in past.visit.output:
         past = past.back()
     number = lab.ask(
-        commands.BranchOff(record_of(lab, result.events[0].run), past.halt.moment, supplies=host.supplies())
+        commands.StartWhatIf(record_of(lab, result.events[0].run), past.halt.moment, supplies=host.supplies())
     )
     assert Live(lab, number).paused().finish().value == [1, 4, 5]
 

@@ -2,12 +2,14 @@
 
 import signal
 import subprocess
+import threading
 import time
 
 import pytest
+from websockets.sync.server import serve
 
 from engine.protocol import commands, events
-from engine.protocol.debugging import Record
+from engine.protocol.debugging import TapedRun
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Recipe
 from engine.protocol.values import ModelOptions
@@ -67,7 +69,7 @@ def test_a_user_sees_and_touches_only_own_runs_and_no_files(host, tiny):
         started = ada.wait_for(events.RunStarted, run)
         tape = [each.data for each in ada.finish(run + 1).of(events.Taped)]
         source = ada.wait_for(events.RunStarted, run + 1).source
-        visit = ada.ask(commands.Revisit(Record(run + 1, 0, "test.py", source, [], 0, None, tape))).number
+        visit = ada.ask(commands.Revisit(TapedRun(run + 1, 0, "test.py", source, [], 0, None, tape))).number
 
         for command in (commands.Pause(run), commands.SendMessage(run, "x"), commands.ReadTasks(visit)):
             with pytest.raises(EngineError, match=r"is not running|has ended"):
@@ -236,3 +238,15 @@ def test_a_server_outlives_its_engine_and_tells_its_clients_when_it_ends(tiny):
             assert wait_until(lambda: client.death) == "The server is shutting down."
         assert server.process.wait(PATIENCE) == 0
         assert not engine.is_running()
+
+
+def test_a_web_server_that_redirects_is_named_for_it():
+    def redirect(connection, _):
+        response = connection.respond(302, "")
+        response.headers["Location"] = "/login"
+        return response
+
+    with serve(print, "127.0.0.1", 0, process_request=redirect) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        done = cli("run", "completion", "--connect", f"127.0.0.1:{server.socket.getsockname()[1]}")
+    assert (done.returncode, "it redirects elsewhere" in done.stderr) == (2, True)

@@ -43,7 +43,7 @@ def test_a_pass_says_what_it_waits_for(watched):
     assert f"waits for higher priority: pass {long} of #{run.number}" in found[3]
     assert found[4][0] == "waits for the batch in flight"
     assert [each[-1] for each in found.values()] == ["running"] * 4
-    assert [lane.name for lane in run.activity.lanes.values()] == [f"queue {n}" for n in (1, 2, 3, 4)]
+    assert [queue.name for queue in run.activity.queues.values()] == [f"queue {n}" for n in (1, 2, 3, 4)]
     assert run.activity.pending == 0
 
 
@@ -107,8 +107,8 @@ def test_a_component_shows_its_pages_its_queue_and_the_topic_that_it_waits_for(w
     run, pool = session.live[number], session.traffic.pools[NAME]
     assert list(run.activity.waits) == ["the topic 'wake'"]
     assert sorted(page.filled for page in pool.pages.values() if page.owner is run) == [0, 4, 16]
-    (lane,) = run.activity.lanes.values()
-    watched.ask(SetPriority(number, lane.id, "low"))
+    (queue,) = run.activity.queues.values()
+    watched.ask(SetPriority(number, queue.id, "low"))
     watched.ask(Publish("wake", ""))
     run = watched.viewed(watched.finish(number))
     assert [(each.priority, len(each.pages)) for each in run.passes] == [

@@ -30,7 +30,7 @@ CASES = {
         + BUSY
         + "while time.monotonic() < end:\n    await ctx.fork().generate(2)\n    await asyncio.sleep(0.2)",
     ),
-    "A guest that never yields": (
+    "An inferlet that never yields": (
         "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end:\n    sum(range(10000))",
         "import time\nend = time.monotonic() + 2\nwhile time.monotonic() < end:\n    sum(range(10000))\n    await asyncio.sleep(0.001)",
     ),

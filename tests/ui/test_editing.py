@@ -3,7 +3,7 @@ from pathlib import Path
 
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
 from PySide6.QtGui import QColor, QDropEvent, QTextCursor
-from PySide6.QtWidgets import QFileDialog, QMessageBox
+from PySide6.QtWidgets import QFileDialog, QMessageBox, QWidget
 
 from workbench.programs import examples
 from workbench.ui.panels.library import LibraryPanel
@@ -182,3 +182,31 @@ def test_two_windows_lose_none_of_each_others_text(open_window):
         user = open_window()
         user.wait(lambda user=user: [tab.text for tab in user.window.editors.tabs] == ["one", "two"])
         user.window.close()
+
+
+def test_backspace_takes_the_indent_of_a_line_that_begins_in_hebrew(open_window):
+    user = open_window()
+    user.editor.replace_text("    # שלום עולם")
+    (cursor := user.editor.textCursor()).setPosition(4)
+    user.editor.setTextCursor(cursor)
+    user.press(user.editor, Qt.Key.Key_Backspace)
+    assert user.editor.text == "# שלום עולם"
+
+
+def test_a_file_that_the_editor_would_alter_is_refused_with_the_line(open_window, tmp_path):
+    (tmp_path / "a.py").write_text("\nx = 'a\u2029b'\n", "utf-8")
+    text = open_window(files=[tmp_path / "a.py"]).banner("file").text.text()
+    assert text.endswith(r"line 2 holds a character that the editor cannot keep; write it as '\u2029'.")
+
+
+def test_switching_layouts_leaves_no_invisible_separator_over_the_panels(open_window):
+    user = open_window()
+    user.fill_laptop_screen()
+    counts = []
+    for _ in range(3):
+        for name in ("Inspect", "Traffic", "Debug", "Write"):
+            user.command(f"View: {name} layout")
+            user.qtbot.wait(20)
+        grips = user.window.findChildren(QWidget, "qt_qmainwindow_extended_splitter")
+        counts.append(sum(grip.isVisible() for grip in grips))
+    assert counts == [6] * 3  # the three sides, and one within each

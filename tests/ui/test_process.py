@@ -1,6 +1,9 @@
 """The window as a process of its own."""
 
+import configparser
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -85,3 +88,29 @@ loop.run_until_complete(main())
     prepared = f"from workbench import display; display.prepare(){code}"
     done = subprocess.run([sys.executable, "-c", prepared], capture_output=True, text=True, timeout=PATIENCE)
     assert done.stdout == "False\n", done.stderr
+
+
+def test_the_log_tells_of_the_start_the_engines_death_and_the_end(home):
+    def logged():
+        return "".join(path.read_text() for path in home.glob("data/logs/*.log"))
+
+    with subprocess.Popen(COMMAND) as process:
+        try:
+            psutil.Process(int(wait_until(lambda: re.search(r"is process (\d+)", logged()))[1])).kill()
+            wait_until(lambda: "ERROR The engine stopped unexpectedly" in logged())
+        finally:
+            process.terminate()
+    first, *_, last = logged().splitlines()
+    assert (first.endswith(" starts"), last.endswith("The window has closed")) == (True, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="desktop entries are Linux's")
+def test_a_desktop_entry_starts_this_installation_and_can_be_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert cli("desktop-entry").returncode == 0
+    (entry := configparser.RawConfigParser()).read(tmp_path / "applications" / "pie-workbench.desktop")
+    *command, files = shlex.split(entry["Desktop Entry"]["Exec"])
+    assert (files, subprocess.check_output([*command, "--version"]).split()[0]) == ("%F", b"pie-workbench")
+    assert next(tmp_path.rglob(entry["Desktop Entry"]["Icon"] + ".svg")).read_text().startswith("<svg")
+    assert cli("desktop-entry", "--remove").returncode == 0
+    assert not any(path.is_file() for path in tmp_path.rglob("*"))

@@ -239,3 +239,16 @@ def test_a_failure_takes_no_tab_from_someone_typing_and_a_click_reopens_its_file
     user.wait(lambda: user.window.editors.tabs == [notes])
     user.window.hub.select(run)
     assert (user.editor.name, user.editor.text, user.editor.marked_line) == ("completion.py", source, 4)
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_quitting_while_a_run_decodes_or_is_paused_leaves_no_process(open_window, paused):
+    user = open_window(MODEL)
+    run = user.start_run(ENDLESS)
+    user.wait(lambda: run.generated)
+    if paused:
+        user.command("Debug: Pause")
+        user.wait(lambda: run.stand)
+    engine = psutil.Process(user.window.link.pid)
+    user.command("File: Quit")
+    assert not (user.window.isVisible() or alive(engine))

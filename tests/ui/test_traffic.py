@@ -59,7 +59,7 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
     token = run.branches[2].tokens[2]
     user.click_token(token)
     record, view = hub.record, user.show(TimelinePanel).view
-    assert (record.lane.name, record.cached, user.editor.marked_line) == ("context 3", 24, 8)
+    assert (record.queue.name, record.cached, user.editor.marked_line) == ("context 3", 24, 8)
 
     user.click(view.viewport(), QPoint(20, int(view.point_of(run, 0).y())))
     assert [track.title for track in view.tracks] == [
@@ -68,14 +68,14 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
         *(f"context {n}" for n in (1, 2, 3)),
     ]
     user.press(view, Qt.Key.Key_F)
-    middle = view.point_of(record.lane, (record.batch.start + record.batch.end) / 2).toPoint()
+    middle = view.point_of(record.queue, (record.batch.start + record.batch.end) / 2).toPoint()
     user.click(view.viewport(), middle)
     assert (hub.selection.token, hub.record) == (token, record)
     covered = coverage(
-        run.activity.running.within(view.start, view.start + view.span, record.lane.id)[1], view.axis
+        run.activity.running.within(view.start, view.start + view.span, record.queue.id)[1], view.axis
     )
     assert covered.mean() == pytest.approx(
-        sum(each.seconds for each in run.passes if each.lane is record.lane) / view.span, abs=0.02
+        sum(each.seconds for each in run.passes if each.queue is record.queue) / view.span, abs=0.02
     )
     assert [span.name for _, _, span in run.activity.spans] == ["forks"]
     assert run.activity.guest.items
@@ -283,9 +283,9 @@ def test_arrows_lead_from_a_pass_to_those_that_waited_for_it_and_from_a_sender_t
     user.click(panel.fit_button)
     view, (first, second) = panel.view, run.passes
     needed, sent = view.arrows()
-    assert needed[0] == view.point_of(first.lane, first.batch.end)
+    assert needed[0] == view.point_of(first.queue, first.batch.end)
     assert (needed[1].x(), needed[1].y()) == pytest.approx(
-        view.point_of(second.lane, second.batch.start).toTuple(), abs=0.1
+        view.point_of(second.queue, second.batch.start).toTuple(), abs=0.1
     )
     assert (sent[0].y(), sent[2]) == (view.point_of(run, 0).y(), True)
     panel.filter.setText("nothing")

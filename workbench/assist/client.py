@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import msgspec
 
-from engine.protocol.launcher import start_child
+from engine.protocol.process import start_child
 from workbench.assist.messages import Answer, Question
 
 _PATIENCE_SECONDS = 30
@@ -68,7 +68,9 @@ class Assistant:
             with self._lock:
                 if self._closed:
                     return Answer()
-                process = self._process = self._process or start_child("workbench.assist", stderr=subprocess.DEVNULL)
+                process = self._process = self._process or start_child(
+                    "workbench.assist", stderr=subprocess.DEVNULL
+                )
             assert process.stdin
             assert process.stdout
             process.stdin.write(request)

@@ -103,6 +103,10 @@ class RemoteClient(Client):
                 self._converse()
             except (OSError, EOFError, WebSocketException) as error:
                 reason = _reason(error)
+            except ValueError as error:
+                if not isinstance(error.__cause__, InvalidStatus):
+                    raise
+                reason = "it redirects elsewhere"  # which websockets cannot follow on our own socket
             if self._link is None:
                 raise EngineError(f"Cannot connect to {self._target.url}: {reason}.")
             if not (self._link.trouble or self._closing.is_set()):

@@ -8,7 +8,7 @@ from engine.protocol.errors import EngineError
 from workbench.server.users import Identity
 
 _FOR_ALL = (
-    *(commands.Describe, commands.Launch, commands.Revisit, commands.BranchOff),
+    *(commands.Describe, commands.Launch, commands.Revisit, commands.StartWhatIf),
     *(commands.CheckBreakpoint, commands.ListHostCalls, commands.ReadVocabulary, commands.ReadAdapter),
     *(commands.ReadLogits, commands.ReadAttention, commands.ReadLens, commands.Score),
     # Any inferlet could do these as well.

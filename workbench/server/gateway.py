@@ -69,7 +69,7 @@ class Gateway:
         """For a client, who is allowed to."""
         if isinstance(command, commands.LoadModel | commands.UnloadModel):
             return await self.manage_models(command, sender)  # type: ignore[no-any-return]
-        if type(command) not in (commands.Launch, commands.BranchOff):
+        if type(command) not in (commands.Launch, commands.StartWhatIf):
             return await self.send(command, sender)
         self._check_room(sender.user)
         self._launching[sender.user] += 1

@@ -4,6 +4,7 @@ import difflib
 import functools
 import hashlib
 import os
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,11 @@ def load(path: Path) -> Stored:
             status = os.fstat(file.fileno())
             return Stored(digest=str(status.st_mtime_ns), component_size=status.st_size)
     data = read_source(path)
-    return Stored(*decode_source(data), _digest(data))
+    text, form = decode_source(data)
+    if odd := re.search("[\u2029\ufdd0\ufdd1]", text):  # Qt takes them for line ends
+        line = text.count("\n", 0, odd.start()) + 1
+        raise ValueError(f"line {line} holds a character that the editor cannot keep; write it as {odd[0]!a}")
+    return Stored(text, form, _digest(data))
 
 
 def save(path: Path, text: str, form: SourceForm, expected_digest: str | None) -> Stored:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.protocol.values import Choice, Distribution, Sampler, Stage
+from engine.protocol.values import GREEDY_BELOW, Choice, Distribution, Sampler, Stage
 from workbench.state.branches import Pieces, Token, logarithm
 from workbench.state.spelling import label
 
@@ -15,7 +15,6 @@ Values = NDArray[np.float64]
 Odds = tuple[float | None, Stage | None]  # a sampler's probability, and what removed the token
 
 MOST_MATCHES = 200
-_GREEDY_BELOW = 1e-5
 
 
 class Rival(NamedTuple):
@@ -129,7 +128,7 @@ class Sifting:
 
     def __init__(self, logprobs: Values, sampler: Sampler) -> None:
         self._ends: list[tuple[int, Stage]] = []  # how many each filter leaves
-        greedy = sampler.temperature < _GREEDY_BELOW
+        greedy = sampler.temperature < GREEDY_BELOW
         weights = np.ones(1) if greedy else np.exp((logprobs - logprobs[0]) / sampler.temperature)
         if greedy:
             self._ends.append((1, "greedy"))
@@ -176,7 +175,7 @@ class Preview:
             self._places = {token_id: place for place, token_id in enumerate(known.ids)}
             logprobs = np.array(list(map(logarithm, known.probs)))
             all_known = shaped and shaped.allowed == len(known.ids)
-            if not (all_known or 0 < sampler.top_k <= len(known.ids) or sampler.temperature < _GREEDY_BELOW):
+            if not (all_known or 0 < sampler.top_k <= len(known.ids) or sampler.temperature < GREEDY_BELOW):
                 self.known_mass = min(sum(known.probs), 1)
         self.sifting = Sifting(logprobs, sampler)
 

@@ -283,7 +283,7 @@ class RunState:
             event.time,
             branch.tip,
             trace,
-            traffic.lane(self, event.lane or event.queue, event.model, None if event.lane else branch),
+            traffic.queue(self, event.lane or event.queue, event.model, None if event.lane else branch),
             event.priority,
         )
         traffic.submit(record, event)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from engine.protocol import events
-from engine.protocol.debugging import MAX_TAPE, Moment, Record
+from engine.protocol.debugging import MAX_TAPE, Moment, TapedRun
 
 if TYPE_CHECKING:
     from workbench.state.runs import RunState
@@ -38,7 +38,7 @@ class Tape:
         self._chunks, self.count, self.size = [], 0, 0
         self.short = f"it made room for those of newer runs, which share {KEPT_BYTES >> 20} MiB"
 
-    def record(self, run: "RunState", moment: Moment | None) -> Record:
+    def record(self, run: "RunState", moment: Moment | None) -> TapedRun:
         """Enough to reach that moment. With None, all that there is. Raises NoTape."""
         if run.summary:
             raise NoTape(f"Run #{run.number} has no tape to replay: only a summary of it was kept.")
@@ -54,7 +54,7 @@ class Tape:
             )
             raise NoTape(f"Run #{run.number} has no tape to replay: {why}.")
         facts = run.program, run.source, run.arguments, run.seed, run.component
-        return Record(run.id, run.started, *facts, self._chunks[:])
+        return TapedRun(run.id, run.started, *facts, self._chunks[:])
 
 
 def trim(runs: "Iterable[RunState]", kept: int = KEPT_BYTES) -> int:

@@ -25,7 +25,7 @@ def waiting_for(what: str) -> str:
 
 
 @dataclass(eq=False, repr=False)
-class Lane:
+class QueueState:
     """A queue. A context of the SDK is one too, and then has its `branch`."""
 
     run: "RunState"
@@ -46,7 +46,7 @@ class Lane:
 class Command:
     """One other than a pass."""
 
-    lane: Lane
+    queue: QueueState
     name: str
     priority: Priority
     submitted: float
@@ -65,7 +65,7 @@ class PassRecord:
     submitted: float
     token: Token | None
     trace: Trace
-    lane: Lane
+    queue: QueueState
     priority: Priority
     pages: tuple[int, ...] = ()
     needs: "tuple[PassRecord, ...]" = ()  # those whose results it reads, if they had yet to run
@@ -128,8 +128,8 @@ class Tally:
 
 class Activity:
     def __init__(self) -> None:
-        self.lanes: dict[int, Lane] = {}
-        self.queues: list[Lane] = []  # those that are not contexts
+        self.queues: dict[int, QueueState] = {}
+        self.bare_queues: list[QueueState] = []  # those that are not contexts
         self.queued: Intervals[PassRecord] = Intervals()
         self.running: Intervals[PassRecord] = Intervals()
         self.dependent: Intervals[PassRecord] = Intervals()  # passes that waited for another queue's

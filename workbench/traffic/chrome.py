@@ -58,24 +58,26 @@ def _run(trace: _Trace, run: RunState) -> Iterator[Entry]:
     pid, activity = run.number, run.activity
     yield _name("process", f"#{run.number} {run.name or run.program}", pid)
     yield from (_name("thread", name, pid, tid) for tid, name in ((_GUEST, "guest"), (_MAIL, "messages")))
-    yield from (_name("thread", lane.name, pid, lane.id + _MAIL) for lane in list(activity.lanes.values()))
+    yield from (
+        _name("thread", queue.name, pid, queue.id + _MAIL) for queue in list(activity.queues.values())
+    )
     busy: dict[int, float] = {}
     for start, end, record in activity.running:
-        lane, facts = (
-            record.lane.id,
+        queue, facts = (
+            record.queue.id,
             {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line},
         )
-        if busy.get(lane) != end:  # passes of one queue may share a batch
+        if busy.get(queue) != end:  # passes of one queue may share a batch
             yield trace.slice(
                 record.name,
                 start,
                 end,
                 pid,
-                lane + _MAIL,
+                queue + _MAIL,
                 **facts,
                 token=record.token and label(record.token.piece),
             )
-        busy[lane] = end
+        busy[queue] = end
     yield from (trace.slice("guest", start, end, pid, _GUEST) for start, end, _ in activity.guest)
     for start, end, _ in activity.queued:
         yield from trace.overlapping("queued", "queued", start, end, pid)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from workbench.state.branches import Branch
 from workbench.state.spelling import counted
-from workbench.traffic.activity import MODULE, Lane, PassRecord
+from workbench.traffic.activity import MODULE, PassRecord, QueueState
 from workbench.traffic.messages import Message
 from workbench.traffic.pools import Page, Pool, run_of
 from workbench.traffic.scheduling import Scheduling
@@ -42,26 +42,28 @@ class Findings:
         self.edition = 0
         self._prefixes: dict[int, PassRecord] = {}  # who first computed each
         self._digests: dict[int, int] = {}  # of all up to the end of a prefill
-        self._forks: dict[tuple[Branch, int], list[Lane]] = {}
+        self._forks: dict[tuple[Branch, int], list[QueueState]] = {}
 
     def forget_engine(self) -> None:
         self._digests.clear()
 
     def end(self, run: "RunState") -> None:
-        self._forks = {key: lanes for key, lanes in self._forks.items() if key[0].run is not run}
+        self._forks = {key: queues for key, queues in self._forks.items() if key[0].run is not run}
 
     def submit(self, record: PassRecord) -> None:
-        lane = record.lane
+        queue = record.queue
         if record.size >= _PREFIX_STEP:
             self._check_prefix(record)
-        if lane.count == _SERIAL_PASSES and lane.branch and lane.branch.parent:
-            self._check_forks(lane, self._forks.setdefault((lane.branch.parent, lane.branch.inherited), []))
+        if queue.count == _SERIAL_PASSES and queue.branch and queue.branch.parent:
+            self._check_forks(
+                queue, self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
+            )
 
     def guest_ran(self, run: "RunState", unbroken: float, time: float) -> None:
         if unbroken >= _GREEDY_SECONDS:
             text = f"Its own code has run for {unbroken:.1f} s without waiting for anything."
             advice = "Its other tasks stand still meanwhile. Await asyncio.sleep(0) in long loops."
-            self._note(run, Finding("A guest that never yields", run, text, advice, time, time))
+            self._note(run, Finding("An inferlet that never yields", run, text, advice, time, time))
 
     def unheard(self, message: Message) -> None:
         if run := message.sender:
@@ -98,7 +100,7 @@ class Findings:
         self.edition += 1
 
     def _check_prefix(self, record: PassRecord) -> None:
-        event, after, run = record.trace.event, record.trace.after, record.lane.run
+        event, after, run = record.trace.event, record.trace.after, record.queue.run
         follows_end = (
             after and after.row == len(after.trace.inputs) - 1 and record.trace.depth == event.cached
         )
@@ -124,14 +126,14 @@ class Findings:
             if not slot % _PREFIX_STEP:
                 earlier = self._prefixes.get(digest)
                 if earlier and (
-                    _is_going(earlier.lane.run) or earlier.lane.run.lineage()[-1] is run.lineage()[-1]
+                    _is_going(earlier.queue.run) or earlier.queue.run.lineage()[-1] is run.lineage()[-1]
                 ):
                     repeated, first = slot - event.cached, earlier
                 else:
                     self._prefixes[digest] = record
         self._digests[record.id] = digest
-        if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.lane.run))):
-            text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.lane.run.number} has computed."
+        if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.queue.run))):
+            text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.queue.run.number} has computed."
             advice = "Compute them once, and fork() the context or export() it."
             self._note(
                 run,
@@ -139,21 +141,23 @@ class Findings:
                 adds=True,
             )
 
-    def _check_forks(self, lane: Lane, siblings: list[Lane]) -> None:
-        siblings.append(lane)
+    def _check_forks(self, queue: QueueState, siblings: list[QueueState]) -> None:
+        siblings.append(queue)
         recent = siblings[-_SERIAL_FORKS:]
         pairs = [(one.last, other.first) for one, other in itertools.pairwise(recent)]
         apart = all(
             last and first and last.batch and last.batch.end <= first.submitted for last, first in pairs
         )
-        if len(recent) == _SERIAL_FORKS and apart and lane.first and lane.branch and lane.branch.parent:
+        if len(recent) == _SERIAL_FORKS and apart and queue.first and queue.branch and queue.branch.parent:
             text = (
-                f"Each fork of context {lane.branch.parent.number} began only when the one before had ended."
+                f"Each fork of context {queue.branch.parent.number} began only when the one before had ended."
             )
             advice = "Await them together, with asyncio.gather, and they share batches."
             self._note(
-                lane.run,
-                Finding("Forks awaited one by one", lane.run, text, advice, lane.first, lane.first.submitted),
+                queue.run,
+                Finding(
+                    "Forks awaited one by one", queue.run, text, advice, queue.first, queue.first.submitted
+                ),
             )
 
     def _check_idle(self, now: float, pool: Pool, live: "list[RunState]") -> None:
@@ -162,14 +166,14 @@ class Findings:
             recent = itertools.takewhile(lambda each: each.submitted > lately, reversed(run.passes))
             pending = (
                 work
-                for lane in run.activity.lanes.values()
-                for work in lane.pending
+                for queue in run.activity.queues.values()
+                for work in queue.pending
                 if isinstance(work, PassRecord)
             )
             lists = {
                 id(each.pages): each.pages
                 for each in (*recent, *pending)
-                if each.lane.model == pool.info.name
+                if each.queue.model == pool.info.name
             }
             used.update(*lists.values())
         idle: dict[RunState, list[Page]] = defaultdict(list)

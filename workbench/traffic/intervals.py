@@ -19,20 +19,20 @@ class Intervals(Generic[_Item]):
     def __init__(self) -> None:
         self.items: list[_Item] = []
         self.forgotten = 0
-        self._starts, self._ends, self._lanes = array("d"), array("d"), array("q")
+        self._starts, self._ends, self._queues = array("d"), array("d"), array("q")
         self._longest = 0.0
 
     def __iter__(self) -> Iterator[tuple[float, float, _Item]]:
         return zip(self._starts[:], self._ends[:], self.items[:], strict=False)
 
-    def add(self, start: float, end: float, item: _Item, lane: int = 0) -> None:
+    def add(self, start: float, end: float, item: _Item, queue: int = 0) -> None:
         if len(self.items) >= KEPT:
-            for column in (self.items, self._starts, self._ends, self._lanes):
+            for column in (self.items, self._starts, self._ends, self._queues):
                 del column[: KEPT // 2]
             self.forgotten += KEPT // 2
         self._starts.append(start)
         self._ends.append(max(end, self._ends[-1]) if self.items else end)
-        self._lanes.append(lane)
+        self._queues.append(queue)
         self.items.append(item)
         self._longest = max(self._longest, end - start)
 
@@ -41,11 +41,11 @@ class Intervals(Generic[_Item]):
         end = bisect_right(self._ends, time)
         return self.items[max(end - count, 0) : end]
 
-    def within(self, low: float, high: float, lane: int = 0) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The indices of those that touch the range, and their starts and ends as two rows. Lane 0 is all."""
+    def within(self, low: float, high: float, queue: int = 0) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
+        """The indices of those that touch the range, and their starts and ends as two rows. Queue 0 is all."""
         part = slice(bisect_left(self._ends, low), bisect_right(self._ends, high + self._longest))
         times = np.array([self._starts[part], self._ends[part]], np.float64)
         wanted = times[0] <= high
-        if lane:
-            wanted &= np.array(self._lanes[part]) == lane
+        if queue:
+            wanted &= np.array(self._queues[part]) == queue
         return wanted.nonzero()[0] + part.start, times[:, wanted]

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from engine.protocol import events
 from engine.protocol.values import ModelInfo, ResourceKind
 from workbench.state.branches import Token
-from workbench.traffic.activity import Lane, PassRecord
+from workbench.traffic.activity import PassRecord, QueueState
 
 if TYPE_CHECKING:
     from workbench.state.runs import RunState
 
-    Holder = Lane | RunState | str  # a context; a run, by pointer; or an export's name
+    Holder = QueueState | RunState | str  # a context; a run, by pointer; or an export's name
 
 _HISTORY = 24
 
@@ -54,7 +54,7 @@ class Page:
 
 
 def run_of(holder: "Holder") -> "RunState | None":
-    return holder.run if isinstance(holder, Lane) else None if isinstance(holder, str) else holder
+    return holder.run if isinstance(holder, QueueState) else None if isinstance(holder, str) else holder
 
 
 class Pool:
@@ -71,13 +71,15 @@ class Pool:
             self.pages[number] = Page(number, [None] * self.info.page_size)
         return self.pages[number]
 
-    def set_pages(self, lane: Lane, keep: int, added: list[int] | tuple[int, ...], time: float) -> None:
+    def set_pages(
+        self, queue: QueueState, keep: int, added: list[int] | tuple[int, ...], time: float
+    ) -> None:
         """Of a context."""
-        for number in lane.pages[keep:]:
-            self._release(number, lane, time)
+        for number in queue.pages[keep:]:
+            self._release(number, queue, time)
         for number in added:
-            self._hold(number, lane, time)
-        lane.pages = (*lane.pages[:keep], *added)
+            self._hold(number, queue, time)
+        queue.pages = (*queue.pages[:keep], *added)
 
     def apply(self, event: events.ResourcesChanged, run: "RunState | None") -> None:
         kind, action, name = event.kind, event.action, event.name or ""
@@ -104,11 +106,11 @@ class Pool:
             if page is None or not slot % size:
                 page = self.page(record.pages[slot // size])
                 last = page.history[-1].record if page.history else None
-                if not (last and last.lane is record.lane):
-                    page.history.append(Happening(record.submitted, "written", record.lane.run, record))
+                if not (last and last.queue is record.queue):
+                    page.history.append(Happening(record.submitted, "written", record.queue.run, record))
             page.slots[slot % size] = record, row
             # A context writes only at its end, which a rewind may have moved back.
-            page.filled = slot % size + 1 if record.lane.branch else max(page.filled, slot % size + 1)
+            page.filled = slot % size + 1 if record.queue.branch else max(page.filled, slot % size + 1)
         self.edition += 1
 
     def copy(self, source: int, target: int, count: int, run: "RunState", time: float) -> None:

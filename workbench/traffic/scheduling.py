@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, get_args
 from engine.protocol import events
 from engine.protocol.examination import BULK
 from engine.protocol.values import Priority
-from workbench.traffic.activity import BatchRecord, Command, Lane, PassRecord
+from workbench.traffic.activity import BatchRecord, Command, PassRecord, QueueState
 from workbench.traffic.intervals import Intervals
 
 if TYPE_CHECKING:
@@ -39,8 +39,8 @@ class Scheduling:
         self.passes[record.id] = record
         self._begin(record)
 
-    def queue(self, event: events.CommandQueued, lane: Lane) -> None:
-        self._commands[event.seq] = command = Command(lane, event.name, event.priority, event.time)
+    def queue(self, event: events.CommandQueued, queue: QueueState) -> None:
+        self._commands[event.seq] = command = Command(queue, event.name, event.priority, event.time)
         self._begin(command)
 
     def end_command(self, event: events.CommandEnded) -> None:
@@ -61,13 +61,16 @@ class Scheduling:
         batch = BatchRecord(event.batch, event.model, start, event.time, parts, len(event.passes), tokens)
         self.batches.setdefault(event.model, Intervals()).add(start, event.time, batch)
         for record, size in parts:
-            activity, since = record.lane.run.activity, record.batch.end if record.batch else record.submitted
+            activity, since = (
+                record.queue.run.activity,
+                record.batch.end if record.batch else record.submitted,
+            )
             if start > since:
-                activity.queued.add(since, start, record, record.lane.id)
-            activity.running.add(start, event.time, record, record.lane.id)
+                activity.queued.add(since, start, record, record.queue.id)
+            activity.running.add(start, event.time, record, record.queue.id)
             if record.waited is None:
                 record.waited = max(start - since, 0)
-                if any(need.lane is not record.lane for need in record.needs):
+                if any(need.queue is not record.queue for need in record.needs):
                     activity.dependent.add(since, start, record)
             if size >= BULK:
                 record.trace.bulks += ((record.done, record.done + size),)
@@ -80,14 +83,14 @@ class Scheduling:
 
     def abandon(self, run: "RunState") -> None:
         """Its passes may still run for others, but are no longer its concern."""
-        for lane in run.activity.lanes.values():
-            for work in list(lane.pending):
+        for queue in run.activity.queues.values():
+            for work in list(queue.pending):
                 self._end(work)
                 if isinstance(work, PassRecord) and not self.is_running(work):
                     self.passes.pop(work.id, None)
 
     def is_running(self, work: Work) -> bool:
-        return work in self.in_flight.get(work.lane.model, (0, ()))[1]
+        return work in self.in_flight.get(work.queue.model, (0, ()))[1]
 
     def reason(self, work: Work) -> str:
         """Why it has not ended."""
@@ -95,27 +98,27 @@ class Scheduling:
             return "running"
         if self.paused:
             return "the engine is paused"
-        ahead = next(iter(work.lane.pending), work)
+        ahead = next(iter(work.queue.pending), work)
         for earlier in (*(work.needs if isinstance(work, PassRecord) else ()), ahead):
-            if earlier is not work and earlier in earlier.lane.pending:
-                other = f" of #{earlier.lane.run.number}" * (earlier.lane.run is not work.lane.run)
+            if earlier is not work and earlier in earlier.queue.pending:
+                other = f" of #{earlier.queue.run.number}" * (earlier.queue.run is not work.queue.run)
                 return f"waits for {earlier.name}{other}"
         flying = [
-            each for each in self.in_flight.get(work.lane.model, (0, []))[1] if each in each.lane.pending
+            each for each in self.in_flight.get(work.queue.model, (0, []))[1] if each in each.queue.pending
         ]
         top = max(flying, key=lambda each: _LEVELS.index(each.priority), default=work)
         if _LEVELS.index(top.priority) > _LEVELS.index(work.priority):
-            return f"waits for higher priority: {top.name} of #{top.lane.run.number}"
+            return f"waits for higher priority: {top.name} of #{top.queue.run.number}"
         return "waits for the batch in flight" if flying else "about to run"
 
     @staticmethod
     def _begin(work: Work) -> None:
-        work.lane.pending[work] = None
-        work.lane.priority = work.priority
-        work.lane.run.activity.pending += 1
+        work.queue.pending[work] = None
+        work.queue.priority = work.priority
+        work.queue.run.activity.pending += 1
 
     @staticmethod
     def _end(work: Work) -> None:
-        if work in work.lane.pending:
-            del work.lane.pending[work]
-            work.lane.run.activity.pending -= 1
+        if work in work.queue.pending:
+            del work.queue.pending[work]
+            work.queue.run.activity.pending -= 1

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.protocol import events
 from workbench.state.branches import Branch, Token
-from workbench.traffic.activity import MODULE, PAUSED, Lane, PassRecord, Span, Tally
+from workbench.traffic.activity import MODULE, PAUSED, PassRecord, QueueState, Span, Tally
 from workbench.traffic.findings import Findings
 from workbench.traffic.history import History
 from workbench.traffic.messages import Messages
@@ -98,21 +98,21 @@ class Traffic:
         self.findings.end(run)
         run.activity.end(time)
 
-    def lane(self, run: "RunState", number: int, model: str, branch: Branch | None = None) -> Lane:
-        lanes = run.activity.lanes
-        if number not in lanes:
-            name = f"context {branch.number}" if branch else f"queue {len(run.activity.queues) + 1}"
-            lanes[number] = Lane(run, number, name, model, branch)
+    def queue(self, run: "RunState", number: int, model: str, branch: Branch | None = None) -> QueueState:
+        queues = run.activity.queues
+        if number not in queues:
+            name = f"context {branch.number}" if branch else f"queue {len(run.activity.bare_queues) + 1}"
+            queues[number] = QueueState(run, number, name, model, branch)
             if not branch:
-                run.activity.queues.append(lanes[number])
-        return lanes[number]
+                run.activity.bare_queues.append(queues[number])
+        return queues[number]
 
     def submit(self, record: PassRecord, event: events.PassSubmitted) -> None:
-        lane, pool, tally = record.lane, self.pools.get(event.model), record.lane.run.activity.tally
+        queue, pool, tally = record.queue, self.pools.get(event.model), record.queue.run.activity.tally
         if event.pages:
-            lane.pages = (*lane.pages[: event.pages[0]], *event.pages[1])
-        record.pages, lane.first, lane.last = lane.pages, lane.first or record, record
-        lane.count += 1
+            queue.pages = (*queue.pages[: event.pages[0]], *event.pages[1])
+        record.pages, queue.first, queue.last = queue.pages, queue.first or record, record
+        queue.count += 1
         saved = _saved(record)
         for each in (tally, self.tally):
             each.saved += saved
@@ -134,20 +134,20 @@ class Traffic:
 
     def _open(self, event: events.ContextOpened, run: "RunState") -> None:
         """A context that the engine has only traced has no queue, and its parent no pages."""
-        parent, pool = run.activity.lanes.get(event.parent or 0), self.pools.get(event.model)
+        parent, pool = run.activity.queues.get(event.parent or 0), self.pools.get(event.model)
         if parent and pool:
-            lane = self.lane(run, event.context, event.model, run.branches[-1])
-            lane.priority = parent.priority
-            pool.set_pages(lane, 0, parent.pages, event.time)
+            queue = self.queue(run, event.context, event.model, run.branches[-1])
+            queue.priority = parent.priority
+            pool.set_pages(queue, 0, parent.pages, event.time)
 
     def _close(self, event: events.ContextClosed, run: "RunState") -> None:
-        if lane := run.activity.lanes.get(event.context):
-            lane.closed = True
+        if queue := run.activity.queues.get(event.context):
+            queue.closed = True
 
     def _change_pages(self, event: events.PagesChanged, run: "RunState") -> None:
         if pool := self.pools.get(event.model):
-            lane = self.lane(run, event.context, event.model, run.context(event.context))
-            pool.set_pages(lane, event.keep, event.added, event.time)
+            queue = self.queue(run, event.context, event.model, run.context(event.context))
+            pool.set_pages(queue, event.keep, event.added, event.time)
             pool.used = event.used
             self._note_pages(event.time)
 
@@ -169,7 +169,7 @@ class Traffic:
             run.activity.resumed = event.time
 
     def _queue(self, event: events.CommandQueued, run: "RunState") -> None:
-        self.scheduling.queue(event, self.lane(run, event.queue, event.model, run.context(event.queue)))
+        self.scheduling.queue(event, self.queue(run, event.queue, event.model, run.context(event.queue)))
         if pool := self.pools.get(event.model):
             for source, target, count in [event.copy] if event.copy else event.moves:
                 pool.copy(source, target, count, run, event.time)
@@ -177,9 +177,9 @@ class Traffic:
                     pool.page(target // pool.info.page_size).filled = target % pool.info.page_size + count
 
     def _change_priority(self, event: events.PriorityChanged, run: "RunState") -> None:
-        if lane := run.activity.lanes.get(event.queue):
-            lane.priority = event.priority
-            for work in lane.pending:
+        if queue := run.activity.queues.get(event.queue):
+            queue.priority = event.priority
+            for work in queue.pending:
                 work.priority = event.priority
 
     def _batch_ran(self, event: events.BatchRan, _: object) -> None:
@@ -187,7 +187,7 @@ class Traffic:
         second.batches += 1
         second.passes += batch.size
         for record, size in batch.passes:
-            for tally in (record.lane.run.activity.tally, self.tally):
+            for tally in (record.queue.run.activity.tally, self.tally):
                 tally.computed += size
                 tally.passes += 1
                 tally.batch_mates += batch.size

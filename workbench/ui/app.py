@@ -40,7 +40,9 @@ class _Signals:
 
 
 def _log_for_qt(kind: QtMsgType, _: object, text: str) -> None:
-    (logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning)("Qt: %s", text)
+    (logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning)(
+        "Qt: %s", text
+    )
 
 
 def run_window(

@@ -65,4 +65,6 @@ class Autosave(QObject):
         elif not error:
             self._hub.notice_ended.emit("autosave")
         self._failing = error is not None
+        if error:
+            self.soon()  # the disk may have room again before the next edit
         return error is None

@@ -18,7 +18,7 @@ from workbench.ui.editor.tab import Tab
 from workbench.ui.help import Help
 from workbench.ui.layouts import LAYOUTS
 from workbench.ui.manager import ModelManager
-from workbench.ui.models import ModelPicker
+from workbench.ui.model_picker import ModelPicker
 from workbench.ui.palette import Palette
 from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.playground import PlaygroundPanel

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+import shiboken6
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
 from PySide6.QtWidgets import QCheckBox, QComboBox, QLineEdit, QWidget
 
-from engine.protocol.values import Parameter
+from engine.protocol.values import MAX_MESSAGE, Parameter
 from workbench.state.launch_form import quoted
 from workbench.ui.files import choose_source, dragged_paths
 from workbench.ui.hub import Hub
@@ -20,7 +21,8 @@ def as_text(value: Any) -> str:
 
 
 def _line(text: str, hint: str, on_change: OnChange) -> QLineEdit:
-    line = QLineEdit(text, placeholderText=hint)
+    line = QLineEdit(placeholderText=hint, maxLength=MAX_MESSAGE)  # Qt's own limit would cut a long paste
+    line.setText(text)
     line.textChanged.connect(on_change)
     return line
 
@@ -65,7 +67,8 @@ class FileField(QWidget):
         event.accept()
 
     async def _pick(self) -> None:
-        if name := await choose_source(self, f"Choose a file for {self.accessibleName()}", self._filters):
+        name = await choose_source(self.window(), f"Choose a file for {self.accessibleName()}", self._filters)
+        if name and shiboken6.isValid(self):  # the form may have been rebuilt meanwhile
             self._take(name)
 
     def _take(self, path: str) -> None:

@@ -41,7 +41,9 @@ class Help(QObject):
         (form := QFormLayout(table := QWidget())).setContentsMargins(0, 0, 0, 0)
         form.setHorizontalSpacing(4 * GAP)
         for check in others:
-            (value := plain_label(check.text)).setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+            (value := plain_label(check.text)).setTextInteractionFlags(
+                Qt.TextInteractionFlag.TextSelectableByMouse
+            )
             form.addRow(plain_label(check.topic, "muted"), value)
         buttons = QDialogButtonBox(QDialogButtonBox.StandardButton.Close)
         buttons.buttons()[0].setIcon(QIcon())
@@ -55,12 +57,16 @@ class Help(QObject):
     async def copy_diagnostics(self) -> None:
         self._tell("Checking the installation…", waiting=True)
         checks = [*await self._installation(), *self._state()]
-        lines = [f"{each.topic}: {each.text}" + (f" PROBLEM. {each.fix}" if each.fix else "") for each in checks]
+        lines = [
+            f"{each.topic}: {each.text}" + (f" PROBLEM. {each.fix}" if each.fix else "") for each in checks
+        ]
         text = "\n".join([*lines, "", *await asyncio.to_thread(logbook.last_lines, _LOG_LINES)])
         if (home := Path.home()) != home.parent:
             text = text.replace(str(home), "~")
         QGuiApplication.clipboard().setText(text)
-        self._tell("The diagnostics are on the clipboard. They name files and models, so read them before you share them.")
+        self._tell(
+            "The diagnostics are on the clipboard. They name files and models, so read them before you share them."
+        )
 
     def show_log(self) -> None:
         if not (path := logbook.path()):

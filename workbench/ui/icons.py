@@ -15,10 +15,13 @@ _FILLED = 0.875  # of the height
 def _font() -> tuple[str, dict[str, str]]:
     """Its family, and each icon's code point."""
     package = find_spec("qtawesome")
-    assert package and package.origin
+    assert package
+    assert package.origin
     folder = Path(package.origin).with_name("fonts")
     font, names = (next(folder.glob(f"materialdesignicons6-*.{kind}")) for kind in ("ttf", "json"))
-    (family, *_) = QFontDatabase.applicationFontFamilies(QFontDatabase.addApplicationFontFromData(font.read_bytes()))
+    (family, *_) = QFontDatabase.applicationFontFamilies(
+        QFontDatabase.addApplicationFontFromData(font.read_bytes())
+    )
     return family, json.loads(names.read_bytes())
 
 

@@ -24,7 +24,7 @@ class _Side(NamedTuple):
     panels: dict[str, float]
     tabs: tuple[str, ...] = ()  # that share the place of the last panel
     wide: bool = False  # the bottom also takes the corner on the left
-    guests: tuple[str, ...] = ()  # that become its tabs when they open, as they have no room elsewhere
+    extras: tuple[str, ...] = ()  # that become its tabs when they open, as they have no room elsewhere
 
 
 _INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
@@ -51,21 +51,21 @@ LAYOUTS = {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
         _Area.BottomDockWidgetArea: _Side(
-            0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True, guests=("Results",)
+            0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True, extras=("Results",)
         ),
     },
     "Traffic": {
         _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
         _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
         _Area.BottomDockWidgetArea: _Side(
-            0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True, guests=("Results",)
+            0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True, extras=("Results",)
         ),
     },
     "Debug": {
         _Area.LeftDockWidgetArea: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
         _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
         _Area.BottomDockWidgetArea: _Side(
-            0.3, {"Console": 1}, (*_DEBUG, "Launch"), guests=("Plots", "Distribution", "Inferlets", "Results")
+            0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", "Results")
         ),
     },
 }
@@ -249,6 +249,9 @@ class Layouts(QObject):
         Before that, Qt leaves floating docks behind the window, and keeps pointers into the restored state
         that the next change frees.
         """
+        # restoreState leaves old separators' grips on top of the panels. Qt shows again those that it uses.
+        for grip in self._window.findChildren(QWidget, "qt_qmainwindow_extended_splitter"):
+            grip.hide()
         state = self._settings.docks.get(self._settings.layout)
         # A state leaves the panels that did not exist when it was saved as they are.
         newer = {title for title in self.docks if title.encode("utf-16-be") not in (state or b"")}
@@ -270,7 +273,7 @@ class Layouts(QObject):
             if (
                 host
                 and not host.isFloating()
-                and title in (*shown, *bottom.guests, *_INSPECTORS, *_TRAFFIC, *_DEBUG)
+                and title in (*shown, *bottom.extras, *_INSPECTORS, *_TRAFFIC, *_DEBUG)
             ):
                 window.tabifyDockWidget(host, dock)
             elif title in _FOOTERS:

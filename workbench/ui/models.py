@@ -1,47 +1,34 @@
-"""Choosing and loading the model."""
+"""Loading the models that the user wants."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from msgspec.structs import replace
-from PySide6.QtCore import QObject, Qt
-from PySide6.QtGui import QAction
-from PySide6.QtWidgets import QInputDialog, QMenu, QToolButton, QWidget
+from PySide6.QtCore import QObject
+from PySide6.QtWidgets import QWidget
 
 from engine.protocol.commands import ListHostCalls, ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
 from engine.protocol.values import (
-    CONVERTED,
     STARTER_DOWNLOAD_MB,
     STARTER_MODEL,
     ModelInfo,
     ModelOptions,
     StoredModel,
-    spelled_size,
 )
 from workbench.logbook import log
 from workbench.state.model_options import OptionsByModel, free_name
 from workbench.state.settings import Settings
 from workbench.state.spelling import counted
 from workbench.ui.engine_link import EngineLink
-from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub, Notice
-from workbench.ui.widgets import answer, configure, confirm, no_mnemonic, plain_tooltip
+from workbench.ui.widgets import confirm
 
 _RECENT = 8
-_PICKER_WIDTH = 230
-_STARTER_NAME = STARTER_MODEL.split("/")[1]
-
-
-def _short_name(source: str) -> str:
-    return Path(source).name or source
-
-
-def _label(model: StoredModel) -> str:
-    return f"{model.name} ({model.problem.split(':')[0] if model.problem else spelled_size(model.size)})"
+STARTER_NAME = STARTER_MODEL.split("/")[1]
 
 
 class Models(QObject):
@@ -229,7 +216,7 @@ class Models(QObject):
             for offer in (error.offers if isinstance(error, DoesNotFit) else ())
         )
         bare = not (offers or self._hub.session.models or self._link.target)
-        starter = (f"Use {_STARTER_NAME}", self._load_starter) if bare else None
+        starter = (f"Use {STARTER_NAME}", self._load_starter) if bare else None
         self._hub.noticed.emit(Notice("model", str(error), True, starter, offers=offers))
 
     def _load_offered(
@@ -262,7 +249,7 @@ class Models(QObject):
         self.load(STARTER_MODEL)
 
     def _offer_starter(self) -> None:
-        text = f"No model is loaded yet. Run fetches the starter, {_STARTER_NAME} ({self.starter_size})."
+        text = f"No model is loaded yet. Run fetches the starter, {STARTER_NAME} ({self.starter_size})."
         self._hub.noticed.emit(Notice("model", text, action=("Load it now", self._load_starter)))
 
     def _show_progress(self) -> None:
@@ -278,102 +265,3 @@ class Models(QObject):
             self._hub.noticed.emit(
                 Notice(topic, job.label + amount, False, cancel, (job.done, job.total), False)
             )
-
-
-class ModelPicker(QToolButton):
-    def __init__(self, hub: Hub, models: Models, parent: QWidget, manage: Callable[[], None]) -> None:
-        super().__init__(parent)
-        configure(self, objectName="picker", accessibleName="Model")
-        self._hub = hub
-        self._models = models
-        self._manage = manage
-        self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
-        self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
-        self.setFixedWidth(_PICKER_WIDTH)  # or Run would move from under the pointer as the text changes
-        self.setMenu(QMenu(self))
-        self.menu().aboutToShow.connect(self._fill_menu)
-        self.menu().aboutToShow.connect(partial(self._start, self._catch_up))
-        hub.changed.connect(self._refresh)
-        self._refresh()
-
-    async def choose_file(self) -> None:
-        if name := await choose_for_engine(self._hub, self, "Load a GGUF model", GGUF_FILES):
-            self._models.load(name)
-
-    async def choose_folder(self) -> None:
-        if name := await choose_for_engine(self._hub, self, "Load a Hugging Face model folder"):
-            self._models.load(name)
-
-    async def choose_repository(self) -> None:
-        dialog = QInputDialog(self)
-        dialog.setWindowTitle("Load from Hugging Face")
-        dialog.setLabelText("Repository, as owner/repo or owner/repo:QUANT (Q8_0, F16, F32, ...)")
-        if await answer(dialog) and (source := dialog.textValue().strip()):
-            self._models.load(source)
-
-    def _start(self, choose: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        self._hub.spawn(choose())
-
-    def _refresh(self) -> None:
-        loaded = self._hub.session.models.values()
-        admin = self._hub.link.admin
-        names = ", ".join(model.name for model in loaded)
-        text = "Loading…" if self._models.loading else names or ("Choose a model" if admin else "No model")
-        self.setText(
-            no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56))
-        )
-        self.setIcon(self._hub.theme.icon("cube-outline"))
-        self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))
-
-    async def _catch_up(self) -> None:
-        """With what other tools and the command line have fetched or deleted meanwhile."""
-        shown = self._models.stored
-        await self._models.search()
-        if self._models.stored != shown and self.menu().isVisible():
-            self._fill_menu()
-
-    def _add_entry(self, menu: QMenu, source: str, text: str) -> QAction:
-        action = menu.addAction(no_mnemonic(text), partial(self._models.load, source))
-        action.setCheckable(any(model.source == source for model in self._hub.session.models.values()))
-        action.setChecked(True)
-        return action
-
-    def _fill_menu(self) -> None:
-        menu, models = self.menu(), self._models
-        menu.clear()
-        for old in menu.findChildren(QMenu):
-            old.deleteLater()
-        if refusal := self._hub.link.refusal("manage its models"):
-            for loaded in self._hub.session.models.values():
-                self._add_entry(menu, loaded.source, loaded.name).setEnabled(False)
-            menu.addSeparator()
-            menu.addAction(refusal).setEnabled(False)
-            return
-        entries = {STARTER_MODEL: f"{_STARTER_NAME} (starter, {models.starter_size})"}
-        places: dict[str, list[StoredModel]] = {}
-        for model in models.stored:
-            places.setdefault(model.place, []).append(model)
-        for model in places.pop(CONVERTED, []):
-            entries.setdefault(model.source.removesuffix(":Q8_0"), _label(model))
-        served = [model.source for model in self._hub.session.models.values() if self._hub.link.target]
-        for source in (*models.recent, *served):
-            entries.setdefault(source, _short_name(source))
-        for source, text in entries.items():
-            self._add_entry(menu, source, text)
-        menu.addSeparator()
-        for place, found in places.items():
-            submenu = menu.addMenu(no_mnemonic(_short_name(place)))
-            submenu.setToolTipsVisible(True)
-            for model in found:
-                action = self._add_entry(submenu, model.source, _label(model))
-                action.setEnabled(not model.problem)
-                action.setToolTip(plain_tooltip(f"It is {model.problem}." if model.problem else model.source))
-        menu.addSeparator()
-        for text, choose in (
-            ("GGUF file…", self.choose_file),
-            ("Model folder…", self.choose_folder),
-            ("Hugging Face repository…", self.choose_repository),
-        ):
-            menu.addAction(text, partial(self._start, choose))
-        menu.addSeparator()
-        menu.addAction("Manage models…", self._manage)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from engine.runtime.context import check_text
+from engine.protocol.values import check_text
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Run
 from engine.runtime.sequence import MAX_TOKENS

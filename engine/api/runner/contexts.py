@@ -9,10 +9,10 @@ import msgspec
 from engine.api.runner.refusals import refusable
 from engine.backend.chat import Conversation, ToolCall
 from engine.backend.shaping import Rules
-from engine.protocol.values import Priority, Sampler
+from engine.protocol.values import Priority, Sampler, check_text
 from engine.resources.pool import Exhausted
 from engine.runtime import decoding
-from engine.runtime.context import Context, check_text
+from engine.runtime.context import Context
 from engine.runtime.run import Run
 from engine.runtime.views import Trial
 from engine.sandbox.interface import Interface

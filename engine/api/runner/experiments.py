@@ -7,7 +7,7 @@ import msgspec
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import Logged, RunProgress
-from engine.protocol.values import MAX_MESSAGE
+from engine.protocol.values import check_text
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
 
@@ -29,8 +29,7 @@ def _check(value: Any, depth: int = 0) -> None:
 @interface.function
 @refusable
 def log(run: Run, text: str, spans: list[tuple[int, int, int]], caller: RawCaller) -> None:
-    if len(text) > MAX_MESSAGE:
-        raise ValueError(f"the row has {len(text):,} characters; the limit is {MAX_MESSAGE:,}")
+    check_text(text, "row")
     try:
         _check(row := msgspec.json.decode(text, type=dict[str, Any]))
     except RecursionError:

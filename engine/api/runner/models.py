@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from engine.api.runner.refusals import refusable
-from engine.runtime.context import check_text
+from engine.protocol.values import check_text
 from engine.runtime.run import Run
 from engine.runtime.sequence import MAX_TOKENS
 from engine.sandbox.interface import Interface

@@ -56,7 +56,8 @@ class Decoder:
         self._weights = weights
         self._context = new_context(weights, cells_for(pages), kv_type, threads)
         self._memory: Any = llama.llama_get_memory(self._context)
-        self._graph = PagedGraph(self._context)
+        # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
+        self._graph = PagedGraph(self._context, may_gather=kv_type == "f16" or not weights.on_own_gpu)
         self._form: object = None  # of the graph in use
         self._causal = True
         self._window = weights.window

@@ -57,7 +57,8 @@ class _Landmarks:
 class PagedGraph:
     """While `layout` is None the graph is left as llama.cpp built it."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: Any, may_gather: bool) -> None:
+        self._may_gather = may_gather
         self.layout: Layout | None = None
         self.probe: probes.Probe | None = None
         self.scores: list[probes.Scores] = []  # what that has added to the graph
@@ -279,7 +280,7 @@ class PagedGraph:
                 if node.op_params[1]:  # max_bias
                     raise Unpageable("ALiBi attention")
                 marks.attention.append(index)
-                self.has_row_lists = bool(node.src[_ROWS])
+                self.has_row_lists = self._may_gather and bool(node.src[_ROWS])
                 parts = [tensor_at(node.src[source]).ne for source in (_QUERY, _KEYS, _VALUES)]
                 widths.add(tuple(part[0] * part[2] for part in parts))
                 self.head_size, self.heads = parts[0][0], parts[0][2]

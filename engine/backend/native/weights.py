@@ -1,6 +1,7 @@
 """A GGUF model in memory: its shape and its vocabulary."""
 
 import ctypes
+import itertools
 import os
 import weakref
 from collections import deque
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp.llama_cpp as llama
+import regex
 
 from engine.backend.native import devices, ggml
 from engine.protocol.errors import EngineError
@@ -17,6 +19,9 @@ _LOG_ERROR = 4
 # llama.cpp does not tell which kind of window a model has, so only those whose kind we know are served.
 _SOME_LAYERS_SLIDE = ("gemma2", "gemma3")
 _ALL_LAYERS_SLIDE = ("llama", "phi3")  # llama.cpp ignores their windows; we do not
+# llama.cpp splits text for these by hand. For others it may use std::regex, where a long word overflows the stack.
+_SPLIT_BY_HAND = ("gpt-2", "smollm", "llama-bpe", "qwen2")
+_WORD, _LONGEST_WORD = regex.compile(r"[\p{L}\p{M}]+|[^\p{L}\p{N}]+|\p{N}+"), 1000
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -43,6 +48,11 @@ def take_error() -> str:
 
 def failure(what: str, reason: str) -> EngineError:
     return (OutOfMemory if "alloc" in reason else EngineError)(f"{what}: {reason}")
+
+
+def _cuts(text: str) -> list[int]:
+    spans = (word.span() for word in _WORD.finditer(text))
+    return [cut for low, high in spans for cut in range(low + _LONGEST_WORD, high, _LONGEST_WORD)]
 
 
 def _open(
@@ -77,6 +87,7 @@ class Weights:
         """`on_progress` gets the fraction loaded, and returns False to give up."""
         self.path = path
         self.places = places = devices.find() if places is None else places
+        self.on_own_gpu = bool(places) and places[0] in devices.find()
         self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, places, on_progress)
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         self._vocab: Any = llama.llama_model_get_vocab(self.handle)
@@ -92,7 +103,16 @@ class Weights:
         self.all_layers_slide = self.architecture in _ALL_LAYERS_SLIDE
         own = self._setting("attention.sliding_window") if self.all_layers_slide else None
         self.window = int(llama.llama_model_n_swa(self.handle) if own is None else own or 0)  # 0: it has none
+        # A context of more cells than this gets LongRoPE's factors for long texts. 0: the model has none.
+        short = int(self._setting("rope.scaling.original_context_length") or 0)
+        self.short_rope = short and short * (
+            "rope_factors_long.weight" in ggml.tensor_sizes(os.fsencode(path))
+        )
         self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
+        self._kind = llama.llama_vocab_type(self._vocab)
+        self._splits_by_recursion = (
+            self._kind == llama.LLAMA_VOCAB_TYPE_BPE and self.pre_tokenizer not in _SPLIT_BY_HAND
+        )
         self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
         self.license = self._metadata("general.license")
         self.version = self._metadata("general.version")
@@ -159,6 +179,9 @@ class Weights:
     def is_special(self, token: int) -> bool:
         return bool(llama.llama_vocab_is_control(self._vocab, token))
 
+    def swallows_space(self, token: int) -> bool:
+        return bool(llama.llama_vocab_get_attr(self._vocab, token) & llama.LLAMA_TOKEN_ATTR_RSTRIP)
+
     def ends_generation(self, token: int) -> bool:
         return bool(llama.llama_vocab_is_eog(self._vocab, token))
 
@@ -170,10 +193,20 @@ class Weights:
             while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
                 buffer = ctypes.create_string_buffer(-size)
             pieces.append(buffer.raw[:size])
+        by_bytes = self._kind == llama.LLAMA_VOCAB_TYPE_SPM
+        if by_bytes and len({piece for piece in pieces if len(piece) == 1}) < 256:  # llama.cpp would abort
+            raise EngineError(
+                f"{self.path.name} has no tokens for single bytes, so it cannot spell every text."
+            )
         return pieces
 
     def tokenize(self, text: str) -> list[int]:
         """Plain text only: no BOS is added, and the spelling of a special token stays text."""
+        cuts = _cuts(text) if self._splits_by_recursion and len(text) > _LONGEST_WORD else []
+        parts = (text[low:high] for low, high in itertools.pairwise([0, *cuts, len(text)]))
+        return list(itertools.chain.from_iterable(map(self._tokenize, parts)))
+
+    def _tokenize(self, text: str) -> list[int]:
         data = text.encode()
         buffer = (llama.llama_token * (len(data) + 4))()  # a token per byte, and a leading space of three
         count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)

@@ -54,8 +54,33 @@ def _refused(name: str, reason: str) -> Import:
     return Import(name, trap, [], None)
 
 
+def _holds_stream(type_: Any) -> bool:
+    """wasmtime's C API aborts on such an argument, before it calls us."""
+    match type_:
+        case wit.FuncType():
+            parts: list[Any] = [each for _, each in type_.params]
+        case wit.ListType():
+            parts = [type_.element]
+        case wit.OptionType():
+            parts = [type_.payload]
+        case wit.ResultType():
+            parts = [type_.ok, type_.err]
+        case wit.TupleType():
+            parts = [*type_.elements]
+        case wit.RecordType():
+            parts = [each for _, each in type_.fields]
+        case wit.VariantType():
+            parts = [each for _, each in type_.cases]
+        case _:
+            return isinstance(type_, wit.StreamType | wit.FutureType)
+    return any(map(_holds_stream, parts))
+
+
 class Component:
-    """A linked component that can be started any number of times. Every import links; some trap if called."""
+    """A linked component that can be started any number of times.
+
+    Every import links, unless it takes a stream or a future; some trap if called.
+    """
 
     def __init__(self, precompiled: Path, interfaces: Iterable[Interface]) -> None:
         """`precompiled` is native code: it must come from our own `precompile`."""
@@ -91,7 +116,7 @@ class Component:
             capi.check(
                 capi.add_resource(instance.ptr(), label, len(label), host.ptr(), drop_resource, None, None)
             )
-        elif isinstance(member, wit.FuncType):
+        elif isinstance(member, wit.FuncType) and not _holds_stream(member):
             self._callbacks.append(
                 callback := capi.ASYNC_CALLBACK(self._import(interface, name, member).on_call)
             )

@@ -27,7 +27,7 @@ _LOGINS = (messages.Identification, messages.Signature, messages.InternalAuthent
 _RESOURCE_TYPES: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
 _UNSUPPORTED = {
     messages.LaunchInstanceFromRegistry: "This server has no registry. Upload the program, and launch it by its hash.",
-    messages.LaunchServerInstance: "This server runs no server inferlets: guests have no network.",
+    messages.LaunchServerInstance: "This server runs no server inferlets: inferlets have no network.",
     messages.AttachRemoteService: "This server takes no remote services. Its models come from its command line.",
 }
 

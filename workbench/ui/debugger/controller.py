@@ -152,7 +152,7 @@ class Debugger(QObject):
             if result.value and result.value.error:
                 raise EngineError(result.value.text)
 
-        self._branch_off(stand.run, stand.halt.moment, change if statement else None)
+        self._start_what_if(stand.run, stand.halt.moment, change if statement else None)
 
     def what_if(self, token: Token, rival: int, step: Step) -> None:
         """A new run that has another token in the place of this one."""
@@ -162,7 +162,7 @@ class Debugger(QObject):
                 await self._go_on(stand, commands.Resume(stand.number, step, force=rival))
 
         if token.moment is not None:
-            self._branch_off(token.branch.run, Moment(token.moment), force)
+            self._start_what_if(token.branch.run, Moment(token.moment), force)
 
     def _follow(self) -> None:
         hub, past = self._hub, self._past
@@ -256,7 +256,7 @@ class Debugger(QObject):
             if self._hub.session.engine == "ready":
                 self._hub.spawn(stop(past.number))
 
-    def _branch_off(self, run: RunState, moment: Moment, then: Work | None) -> None:
+    def _start_what_if(self, run: RunState, moment: Moment, then: Work | None) -> None:
         hub = self._hub
 
         async def branch() -> None:
@@ -267,7 +267,7 @@ class Debugger(QObject):
             supplies = await asyncio.to_thread(supply.host.supplies)
             with self._sources.expecting():
                 number = await hub.link.request(
-                    commands.BranchOff(record, moment, self.breakpoints.of_run(run), supplies)
+                    commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
                 )
             if not (new := hub.session.live.get(number)):
                 raise EngineError("The new run ended before it could be steered.")

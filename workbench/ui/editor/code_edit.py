@@ -54,6 +54,9 @@ class CodeEdit(QPlainTextEdit):
         self.setFont(code_font())
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setLineWrapMode(QPlainTextEdit.LineWrapMode.NoWrap)
+        option = self.document().defaultTextOption()
+        option.setTextDirection(Qt.LayoutDirection.LeftToRight)  # or Left means forward in a Hebrew line
+        self.document().setDefaultTextOption(option)
         self.setTabStopDistance(4 * self.fontMetrics().horizontalAdvance(" "))
         self.document().contentsChange.connect(lambda *_: self._follow_text())
         self.blockCountChanged.connect(self._fit_gutter)

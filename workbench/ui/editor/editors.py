@@ -192,7 +192,8 @@ class Editors(QWidget):
         tab.path = path
         self._hub.notice_ended.emit("file")
         self._remember(tab)
-        self._on_edit(tab)
+        if tab in self.tabs:  # it may have been closed meanwhile
+            self._on_edit(tab)
         self.current_changed.emit()
         return True
 

@@ -130,7 +130,7 @@ class PassesPanel(Panel):
         self.table.setColumnHidden(len(_COLUMNS) - 1, not any(branch.steered for branch in run.branches))
         if selection != self._shown:
             record = self.hub.record
-            if record and record.lane.run is run:
+            if record and record.queue.run is run:
                 self.table.selectRow(record.index)
             else:
                 self.table.clearSelection()

@@ -6,7 +6,7 @@ from engine.protocol.commands import SetPriority
 from engine.protocol.values import Priority
 from workbench.state.runs import RunState
 from workbench.state.spelling import counted, duration, label
-from workbench.traffic.activity import BatchRecord, Lane, PassRecord
+from workbench.traffic.activity import BatchRecord, PassRecord, QueueState
 from workbench.traffic.scheduling import Scheduling, Work
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     """A queue with its first command, one of its later commands, or a run without a queue."""
 
     run: RunState
-    lane: Lane | None
+    queue: QueueState | None
     work: Work | None
     state: str
     heads: bool = True
@@ -41,15 +41,15 @@ def _idle(run: RunState) -> str:
 def entries(runs: list[RunState], scheduling: Scheduling) -> list[Entry]:
     found = []
     for run in runs:
-        lanes = [lane for lane in run.activity.lanes.values() if lane.pending or not lane.closed]
-        found += [Entry(run, None, None, _idle(run))] * (not lanes)
-        for lane in lanes:
-            pending = [work for work, _ in zip(lane.pending, range(_MOST_COMMANDS), strict=False)]
+        queues = [queue for queue in run.activity.queues.values() if queue.pending or not queue.closed]
+        found += [Entry(run, None, None, _idle(run))] * (not queues)
+        for queue in queues:
+            pending = [work for work, _ in zip(queue.pending, range(_MOST_COMMANDS), strict=False)]
             found += [
-                Entry(run, lane, work, scheduling.reason(work), not index)
+                Entry(run, queue, work, scheduling.reason(work), not index)
                 for index, work in enumerate(pending)
             ]
-            found += [Entry(run, lane, None, _idle(run))] * (not pending)
+            found += [Entry(run, queue, None, _idle(run))] * (not pending)
     return found
 
 
@@ -82,23 +82,23 @@ class QueuesPanel(Panel):
                 Column(
                     "Queue",
                     "Each context is one",
-                    lambda each: each.lane.name if each.lane and each.heads else "",
+                    lambda each: each.queue.name if each.queue and each.heads else "",
                     11,
                     words=True,
                 ),
                 Column(
                     "Priority",
                     "",
-                    lambda each: each.lane.priority if each.lane and each.heads else "",
+                    lambda each: each.queue.priority if each.queue and each.heads else "",
                     6,
                     words=True,
                 ),
                 Column(
                     "Depth",
                     f"Its pending commands, of which the first {_MOST_COMMANDS} are listed",
-                    lambda each: f"{len(each.lane.pending):,}" if each.lane and each.heads else "",
+                    lambda each: f"{len(each.queue.pending):,}" if each.queue and each.heads else "",
                     4,
-                    lambda each: each.lane and len(each.lane.pending),
+                    lambda each: each.queue and len(each.queue.pending),
                 ),
                 Column("Command", "", _command, 26, words=True),
                 Column("State", "Why it waits", lambda each: each.state, 24, grows=True, words=True),
@@ -129,7 +129,7 @@ class QueuesPanel(Panel):
             theme,
             "Passes of the batch",
             [
-                run_column(theme, lambda part: part[0].lane.run),
+                run_column(theme, lambda part: part[0].queue.run),
                 count_column("Pass", "", lambda part: part[0].id),
                 count_column("Tokens", "Of that pass, in this batch", lambda part: part[1]),
                 Column("Inputs", "Of the whole pass", _inputs, 12, grows=True, words=True),
@@ -177,11 +177,11 @@ class QueuesPanel(Panel):
         entry = self._entry = next(
             (each for each in rows if self._entry and each[:2] == self._entry[:2]), None
         )
-        self.priority.setEnabled(bool(entry and entry.lane and entry.run.controllable))
+        self.priority.setEnabled(bool(entry and entry.queue and entry.run.controllable))
         self.stop_button.setEnabled(bool(entry and entry.run.controllable))
-        if entry and entry.lane and not self.priority.view().isVisible():
-            self.priority.setCurrentText(entry.lane.priority)
-        chosen = entry and f"#{entry.run.number}" + (f", {entry.lane.name}" if entry.lane else "")
+        if entry and entry.queue and not self.priority.view().isVisible():
+            self.priority.setCurrentText(entry.queue.priority)
+        chosen = entry and f"#{entry.run.number}" + (f", {entry.queue.name}" if entry.queue else "")
         self._chosen.setText(
             chosen or ("Click a queue to change its priority." if rows else "No run is going on.")
         )
@@ -194,10 +194,10 @@ class QueuesPanel(Panel):
 
     def _pick_pass(self, record: PassRecord, batch: BatchRecord | None) -> None:
         self._record, self._batch = record, batch
-        self.hub.select_evidence(record.lane.run, record)
+        self.hub.select_evidence(record.queue.run, record)
 
     def _set_priority(self) -> None:
-        if (entry := self._entry) and entry.lane:
+        if (entry := self._entry) and entry.queue:
             self.hub.command(
-                SetPriority(entry.run.id, entry.lane.id, _PRIORITIES[self.priority.currentIndex()])
+                SetPriority(entry.run.id, entry.queue.id, _PRIORITIES[self.priority.currentIndex()])
             )

@@ -98,7 +98,7 @@ class DistributionPanel(Panel):
     def rivals(self) -> list[Rival]:
         return self.table.rows
 
-    def pictured(self) -> QWidget:
+    def pictured(self) -> QWidget | None:
         if self._plot_place.isVisible():
             return self._plot_place.currentWidget()
         return self.combined if self.combined.isVisible() else self.table

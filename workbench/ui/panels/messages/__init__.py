@@ -3,7 +3,7 @@
 from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
 from engine.protocol.commands import Publish
-from engine.protocol.values import BUFFERED
+from engine.protocol.values import BUFFERED, MAX_MESSAGE
 from workbench.state.runs import RunState
 from workbench.state.spelling import counted, one_line
 from workbench.traffic.messages import KEPT_MESSAGES, Message, Topic
@@ -134,7 +134,7 @@ class MessagesPanel(Panel):
         self.topic = configure(
             QLineEdit(), placeholderText="Topic, if any", accessibleName="Topic", maximumWidth=36 * GAP
         )
-        self.text = configure(QLineEdit(), accessibleName="Message")
+        self.text = configure(QLineEdit(), accessibleName="Message", maxLength=MAX_MESSAGE)
         self.attach = IconButton(
             theme, "paperclip", "Send a file to the selected run", lambda: hub.spawn(self._send_file())
         )

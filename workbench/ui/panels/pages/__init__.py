@@ -3,7 +3,7 @@
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.spelling import counted, duration, label, one_line
-from workbench.traffic.activity import Lane, PassRecord
+from workbench.traffic.activity import PassRecord, QueueState
 from workbench.traffic.pools import Happening, Page, Pool
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import run_column, title_of
@@ -22,7 +22,7 @@ def _holders(page: Page) -> str:
         f"the export {one_line(each)[:40]!r}"
         if isinstance(each, str)
         else f"#{each.run.number} {each.name}"
-        if isinstance(each, Lane)
+        if isinstance(each, QueueState)
         else title_of(each)
         for each in list(page.holders)[:_MOST_HOLDERS]
     ]
@@ -109,9 +109,9 @@ class PagesPanel(Panel):
         if self._selection != (selection := (self.hub.selection, self.hub.focus)):
             self._selection, self.page = selection, self._selected_page(pools)
             if record:
-                self.model.setCurrentText(record.lane.model)
+                self.model.setCurrentText(record.queue.model)
         pool = pools[self.model.currentText()]
-        own = record if record and record.lane.model == pool.info.name else None
+        own = record if record and record.queue.model == pool.info.name else None
         page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
         self.map.show_pool(pool, page, own.pages if own else ())
         self.about.setText(
@@ -130,7 +130,7 @@ class PagesPanel(Panel):
         if isinstance(self.hub.focus, Page):
             return self.hub.focus
         if token and token.write and (record := token.branch.run.find_pass(token.write.trace.event.pass_id)):
-            pool = pools.get(record.lane.model)
+            pool = pools.get(record.queue.model)
             index = (record.cached + token.write.row) // pool.info.page_size if pool else len(record.pages)
             return pool.pages.get(record.pages[index]) if pool and index < len(record.pages) else None
         return None

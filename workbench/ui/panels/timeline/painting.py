@@ -63,7 +63,9 @@ def paint_track(
     own = theme.run_colour(track.run.number) if track.run else colours.muted
     names: list[tuple[str, float, float, QColor]] = []
     for kind, layer in track.layers.items():
-        indices, times = layer.within(axis.start, axis.start + axis.span, track.lane.id if track.lane else 0)
+        indices, times = layer.within(
+            axis.start, axis.start + axis.span, track.queue.id if track.queue else 0
+        )
         if going := [(since, now) for each, since, _ in unfinished if each == kind]:
             times = np.concatenate([times, np.transpose(going)], 1)
         if not times.size:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from workbench.state.runs import RunState
 from workbench.state.session import Session
 from workbench.state.spelling import counted, duration, label
-from workbench.traffic.activity import PAUSED, BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.activity import PAUSED, BatchRecord, PassRecord, QueueState, Span
 from workbench.traffic.calls import Call, asking
 from workbench.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
@@ -20,7 +20,7 @@ class Track(NamedTuple):
     title: str
     layers: dict[Kind, Intervals[Any]]
     run: RunState | None = None
-    lane: Lane | None = None
+    queue: QueueState | None = None
     model: str = ""
 
     def unfinished(self, session: Session) -> Iterator[tuple[Kind, float, Any]]:
@@ -31,13 +31,13 @@ class Track(NamedTuple):
                 yield "running", scheduling.in_flight[self.model][0], "The batch in flight"
             return
         activity = self.run.activity
-        for lane in [self.lane] if self.lane else activity.lanes.values() if activity.pending else ():
-            if work := next(iter(lane.pending), None):
+        for queue in [self.queue] if self.queue else activity.queues.values() if activity.pending else ():
+            if work := next(iter(queue.pending), None):
                 batch = work.batch if isinstance(work, PassRecord) else None
                 yield "queued", batch.end if batch else work.submitted, work
                 if scheduling.is_running(work):
-                    yield "running", scheduling.in_flight[lane.model][0], work
-        if not self.lane:
+                    yield "running", scheduling.in_flight[queue.model][0], work
+        if not self.queue:
             yield from (("paused", since, what) for what, since in activity.waits.items())
             yield from (("tool", call.event.time, call) for call in activity.open_calls.values())
             yield from (("span", since, span) for since, span in activity.open_spans.values())
@@ -66,7 +66,7 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
                 )
             )
             if run.number in unfolded:
-                tracks += (Track(lane.name, passes, run, lane) for lane in own.lanes.values())
+                tracks += (Track(queue.name, passes, run, queue) for queue in own.queues.values())
     return tracks
 
 
@@ -74,7 +74,7 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
     if isinstance(item, BatchRecord):
         return f"Batch {item.number}: {counted(item.size, 'pass')}, {counted(item.tokens, 'token')}, {duration(seconds)}"
     if isinstance(item, PassRecord):
-        facts = [item.lane.name, counted(item.size, "token"), f"{item.priority} priority"]
+        facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
         picked = (

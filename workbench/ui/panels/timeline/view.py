@@ -19,7 +19,7 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.runs import RunState
-from workbench.traffic.activity import BatchRecord, Lane, PassRecord, Span
+from workbench.traffic.activity import BatchRecord, PassRecord, QueueState, Span
 from workbench.traffic.calls import Call
 from workbench.traffic.messages import Message
 from workbench.ui.hub import Hub
@@ -49,7 +49,7 @@ class TimelineView(QAbstractScrollArea):
         self._hub = hub
         self._now = 0.0
         self._zoomed = False  # by the user, since following began
-        self._rows: dict[RunState | Lane | str, int] = {}
+        self._rows: dict[RunState | QueueState | str, int] = {}
         self._selection: object = None
         self._grip: tuple[QPoint, float, int] | None = None
         self.setFrameShape(QFrame.Shape.NoFrame)
@@ -63,7 +63,7 @@ class TimelineView(QAbstractScrollArea):
     def show_tracks(self, tracks: list[Track]) -> None:
         hub, bar = self._hub, self.verticalScrollBar()
         self.tracks, self._now = tracks, hub.now
-        self._rows = {track.lane or track.run or track.model: row for row, track in enumerate(tracks)}
+        self._rows = {track.queue or track.run or track.model: row for row, track in enumerate(tracks)}
         page = max((self.viewport().height() - TOP) // ROW, 1)
         bar.setRange(0, max(len(tracks) - page, 0))
         bar.setPageStep(page)
@@ -90,9 +90,9 @@ class TimelineView(QAbstractScrollArea):
         self.following, self._zoomed = self.following and bool(self._hub.shown.live), True
         self.changed.emit()
 
-    def point_of(self, owner: RunState | Lane | str, time: float) -> QPointF | None:
+    def point_of(self, owner: RunState | QueueState | str, time: float) -> QPointF | None:
         """A folded queue is in its run's row."""
-        row = self._rows.get(owner, self._rows.get(owner.run) if isinstance(owner, Lane) else None)
+        row = self._rows.get(owner, self._rows.get(owner.run) if isinstance(owner, QueueState) else None)
         return (
             None
             if row is None
@@ -104,7 +104,7 @@ class TimelineView(QAbstractScrollArea):
         low, high, selected = self.start, self.start + self.span, self._hub.record
         records = [selected] if selected else []
         for track in self._visible():
-            if track.run and not track.lane and track.run.activity.dependent.items:
+            if track.run and not track.queue and track.run.activity.dependent.items:
                 waiting = track.run.activity.dependent
                 records += (
                     waiting.items[index] for index in waiting.within(low, high)[0][: _MOST_ARROWS + 1]
@@ -113,8 +113,8 @@ class TimelineView(QAbstractScrollArea):
             for need in record.needs:
                 if need.batch and record.waited is not None:
                     yield (
-                        self.point_of(need.lane, need.batch.end),
-                        self.point_of(record.lane, record.submitted + record.waited),
+                        self.point_of(need.queue, need.batch.end),
+                        self.point_of(record.queue, record.submitted + record.waited),
                         False,
                     )
         log = self._hub.shown.traffic.messages.log
@@ -185,13 +185,13 @@ class TimelineView(QAbstractScrollArea):
         if isinstance(item, BatchRecord) and item.passes:
             item = item.passes[0][0]
         if isinstance(item, PassRecord):
-            self._hub.select_evidence(item.lane.run, item)
+            self._hub.select_evidence(item.queue.run, item)
         elif isinstance(item, Span) and item.site and track.run:
             self._hub.line_requested.emit(track.run, item.site.line)
         elif isinstance(item, Call) and item.event.site and track.run:
             self._hub.line_requested.emit(track.run, item.event.site.line)
         elif track.run:
-            self.unfolded ^= {track.run.number} if point.x() < LEFT and not track.lane else set()
+            self.unfolded ^= {track.run.number} if point.x() < LEFT and not track.queue else set()
             self._hub.select(track.run)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
@@ -257,7 +257,7 @@ class TimelineView(QAbstractScrollArea):
             self._show(run.started, run.ended or self._now)
         if (
             run
-            and (row := self._rows.get(record.lane if record and record.lane in self._rows else run))
+            and (row := self._rows.get(record.queue if record and record.queue in self._rows else run))
             is not None
         ):
             bar = self.verticalScrollBar()
@@ -274,7 +274,7 @@ class TimelineView(QAbstractScrollArea):
         found: list[tuple[Kind, Any, float]] = []
         for slack, (kind, layer) in itertools.product((0, 2), reversed(track.layers.items())):
             low, high = (self.axis.time(point.x() + side * slack) for side in (-1, 1))
-            indices, times = layer.within(low, high, track.lane.id if track.lane else 0)
+            indices, times = layer.within(low, high, track.queue.id if track.queue else 0)
             found += [
                 (kind, layer.items[index], end - start)
                 for index, (start, end) in zip(indices[:1], times.T.tolist(), strict=False)
@@ -293,9 +293,9 @@ class TimelineView(QAbstractScrollArea):
         theme, run = self._hub.theme, track.run
         if run and run is self._hub.selection.run:
             painter.fillRect(0, top, self.viewport().width(), ROW, ink(theme.colours.accent, 0.08))
-        mark = "" if track.lane or not run else "▾ " if run.number in self.unfolded else "▸ "
-        left = (7 if track.lane else 2) * GAP
-        painter.setPen(ink(theme.run_colour(run.number) if run and not track.lane else theme.colours.muted))
+        mark = "" if track.queue or not run else "▾ " if run.number in self.unfolded else "▸ "
+        left = (7 if track.queue else 2) * GAP
+        painter.setPen(ink(theme.run_colour(run.number) if run and not track.queue else theme.colours.muted))
         text = self.fontMetrics().elidedText(
             mark + track.title, Qt.TextElideMode.ElideRight, LEFT - left - GAP
         )
@@ -312,7 +312,7 @@ class TimelineView(QAbstractScrollArea):
                 paint_arrow(painter, start, end, ink(colours.text, 0.45 if is_message else 0.8), is_message)
         painter.setPen(QPen(ink(colours.text), 1.6))
         if record and (batch := record.batch):
-            for owner, since in ((record.lane, record.submitted), (batch.model, batch.start)):
+            for owner, since in ((record.queue, record.submitted), (batch.model, batch.start)):
                 if left := self.point_of(owner, since):
                     painter.drawRect(
                         QRectF(
