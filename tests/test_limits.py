@@ -59,7 +59,7 @@ LIMITS = [
         "vector",
         10**6,
         10**38,
-        "1,000,000",
+        "±1e+06",
         CONTEXT + "ctx.steer(0, inferlet.Vector([n] * 128))\nctx.append(5)\nawait ctx.distribution()",
     ),
     limit("subscriptions", 4096, 10**9, "4,096", "kept = [inferlet.subscribe('t') for _ in range(n)]"),
@@ -119,11 +119,11 @@ LIMITS = [
         slow=True,
     ),
     limit(
-        "inputs", 32_768, 10**7, "32,768", "inferlet.Queue().forward([5] * n, inferlet.Page.allocate(2049))"
+        "inputs", 32_768, 10**7, "32768", "inferlet.Queue().forward([5] * n, inferlet.Page.allocate(2049))"
     ),
-    limit("outputs", 32_768, 10**6, "32,768", "inferlet.Queue().forward([5], sample=[0] * n)", slow=True),
+    limit("outputs", 32_768, 10**6, "32768", "inferlet.Queue().forward([5], sample=[0] * n)", slow=True),
     limit("rank", 64, 2**31, "64", "inferlet.Adapter(rank=n)"),
-    limit("population", 65_536, 2**31, "65,536", "inferlet.Adapter(population=n)"),
+    limit("population", 65_536, 2**31, "65536", "inferlet.Adapter(population=n)"),
     limit(
         "checkpoint's name",
         64,

@@ -144,9 +144,9 @@ class Logits:
         places: dict[int, int] = {}
 
         def place(each: Logits, depth: int = 0) -> int:
-            if len(nodes) + depth >= _MOST_NODES:
-                raise ValueError(f"an expression can have {_MOST_NODES} operands and operations")
             if id(each) not in places:
+                if len(nodes) + depth >= _MOST_NODES:
+                    raise ValueError(f"an expression can have {_MOST_NODES} operands and operations")
                 operands = [place(operand, depth + 1) for operand in each._operands]
                 places[id(each)] = len(nodes)
                 nodes.append(each._node | dict(zip(("left", "right"), operands, strict=False)))

@@ -56,7 +56,9 @@ def log(**row: Any) -> None:
     spans: list[tuple[int, int, int]] = []
     try:
         text = _checks.text("the row", json.dumps(_plain(row, spans), ensure_ascii=False))
-    except (TypeError, RecursionError) as error:
+    except RecursionError:
+        raise TypeError("a row must have JSON values: it holds itself, or is nested too deep") from None
+    except TypeError as error:
         raise TypeError(f"a row must have JSON values: {error}") from None
     tasks = list(_lineage())
     used = dict(tasks[0].used) if tasks else {}

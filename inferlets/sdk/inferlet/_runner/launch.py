@@ -80,7 +80,11 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     linecache.cache[launch.program] = len(launch.source), None, lines, launch.program
     tree = compile(launch.source, launch.program, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
-    code = compile(tree, launch.program, "exec", dont_inherit=True)
+    try:
+        code = compile(tree, launch.program, "exec", dont_inherit=True)
+    except UnicodeEncodeError as error:
+        reason = f"a docstring holds the lone surrogate {ascii(error.object[error.start])}"
+        raise SyntaxError(reason, (launch.program, None, None, None)) from None
     entry, values, parameters = "main", {}, []
     if launch.entry:
         entry, values = launch.entry[0], json.loads(launch.entry[1])
