@@ -34,18 +34,16 @@ class BareLoop:
         llama.llama_free(self._context)
 
     def start(self, prompt: Sequence[int]) -> float:
-        """Begin every sequence anew. Returns the seconds in `llama_decode`."""
+        """Begin every sequence anew, with copies of one prefill. Returns the seconds in `llama_decode`."""
         memory = llama.llama_get_memory(self._context)
         assert memory
         llama.llama_memory_clear(memory, False)
         self.length, last = len(prompt), len(prompt) - 1
-        return sum(
-            self._decode(
-                [(token, at, sequence, at == last) for at, token in enumerate(prompt)][low : low + _BATCH]
-            )
-            for sequence in range(self._sequences)
-            for low in range(0, len(prompt), _BATCH)
-        )
+        inputs = [(token, at, 0, at == last) for at, token in enumerate(prompt)]
+        seconds = sum(self._decode(inputs[low : low + _BATCH]) for low in range(0, len(prompt), _BATCH))
+        for sequence in range(1, self._sequences):
+            llama.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+        return seconds
 
     def step(self, tokens: Sequence[int]) -> float:
         """Add the tokens to every sequence, one a batch. Returns the mean seconds of a batch."""

@@ -10,6 +10,7 @@ import torch
 from llama_cpp import Llama
 from transformers import AutoModelForCausalLM
 
+from benchmarks.peers.bare import BareLoop
 from benchmarks.peers.server import Server
 from benchmarks.racing import Lap, Rival, Standing, Target
 from benchmarks.table.field import DRAW, SERVER_TOP_P, TOP_P, Field, draws, timed
@@ -126,7 +127,13 @@ def best_of(field: Field) -> Iterator[Standing]:
         )
         return timed(lambda: sum(len(answer["tokens"]) for answer in ask()))
 
+    def bare(loop: BareLoop, number: int) -> Lap:
+        seconds = loop.start(prompt := field.prompt(_LONG, number))
+        seconds += loop.step(prompt[1:_TOKENS]) * (_TOKENS - 1)  # the first token needs no step
+        return Lap(seconds, _BEST_OF * (loop.length - _LONG + 1))
+
     rivals = [
+        field.bare(bare, Target(None, True), 768, _BEST_OF),
         field.bindings(bindings, Target(1.8, True)),
         field.server(server, Target(1, True), _BEST_OF, 768),
     ]

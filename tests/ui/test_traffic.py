@@ -209,6 +209,7 @@ def test_a_finding_leads_to_its_evidence(user):
     panel = user.show(FindingsPanel)
     assert cells(panel.table, "Finding") == ["A prefix computed twice"]
     assert "64 tokens" in panel.advice.text()
+    user.wait(lambda: user.window.layouts.docks["Findings"].windowTitle() == "Findings (1)")
     user.click(panel.evidence_button)
     assert user.window.hub.record is run.passes[1]
     user.wait(lambda: user.window.panel(TimelinePanel).on_screen)
@@ -222,7 +223,8 @@ def test_a_named_run_reopens_without_a_model_with_its_views_and_a_time_slider(us
     dialog.accept()
     user.wait(lambda: run.name)
     user.run(in_main("pass"))
-    shelf = user.show(RecordingsPanel)
+    user.command("File: Earlier runs")
+    shelf = user.window.panel(RecordingsPanel)
     user.wait(lambda: cells(shelf.table, "Runs") == ["completion.py", "<b>mine"])
     shelf.budget.setValue(0)
     user.click(shelf.budget_button)

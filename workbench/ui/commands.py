@@ -95,6 +95,7 @@ class Commands(QObject):
         for index, (name, text) in enumerate(TEMPLATES.items()):
             self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
         self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
+        self._add(menu, "Earlier runs", partial(self._hub.panel_requested.emit, "Recordings"))
         self._add(menu, "Open a recording…", partial(self._hub.recordings.choose, self._window))
         gallery = menu.addMenu("Open example")
         for name, paths in grouped_examples().items():

@@ -90,6 +90,7 @@ class _Dock(QDockWidget):
         layout.setStretch(1, 1)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)
+        panel.flagged.connect(lambda count: self.setWindowTitle(panel.title + f" ({count})" * bool(count)))
         self.setAttribute(Qt.WidgetAttribute.WA_ShowWithoutActivating)
         self.visibilityChanged.connect(
             lambda shown: shown and QTimer.singleShot(0, self, partial(self._appear, panel))

@@ -20,6 +20,7 @@ from workbench.ui.widgets import configure, plain_tooltip
 Index = QModelIndex | QPersistentModelIndex
 _Row = TypeVar("_Row")
 _ROOT = QModelIndex()
+_LEGIBLE = 8  # characters. Where room is short, a growing column shrinks no further
 _Align, _Role = Qt.AlignmentFlag, Qt.ItemDataRole
 
 
@@ -192,4 +193,5 @@ class Table(QTableView, Generic[_Row]):
         for index in range(len(self.columns)):
             self.setColumnHidden(index, index not in widths)
             if index in widths:
-                self.setColumnWidth(index, widths[index] + extra * (index in growing))
+                least = min(widths[index], _LEGIBLE * digit)
+                self.setColumnWidth(index, max(widths[index] + extra * (index in growing), least))

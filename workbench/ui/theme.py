@@ -103,10 +103,11 @@ QToolButton:hover, QPushButton:hover, QToolButton:focus, QPushButton:focus {{ bo
 QToolButton:checked {{ background: {selection}; }}
 QToolButton#primary, QPushButton#primary {{ background: {accent}; color: {on_accent}; font-weight: bold; }}
 QPushButton#primary:disabled, QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
-QLineEdit, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border}; border-radius: 4px; }}
-QLineEdit {{ padding: 3px; }}
-QDoubleSpinBox, QComboBox:editable {{ background-color: {window}; }}
-QLineEdit:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
+QLineEdit, QDoubleSpinBox, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border};
+    border-radius: 4px; }}
+QLineEdit, QDoubleSpinBox {{ padding: 3px; }}
+QComboBox:editable {{ background-color: {window}; }}
+QLineEdit:focus, QDoubleSpinBox:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
 QTreeView, QListView, QTableView, QScrollArea, QTabWidget::pane {{ border: none; }}
 QTreeView, QListView {{ outline: none; }}
 QTreeView::item, QListView::item {{ padding: 3px 2px; }}

@@ -195,6 +195,7 @@ def spinner(
 ) -> QDoubleSpinBox:
     """`zero` stands for the lowest value."""
     box = configure(QDoubleSpinBox(), accessibleName=name, toolTip=name, specialValueText=zero)
+    box.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)  # so that it looks like other fields
     box.setDecimals(2 * (step < 1))
     box.setRange(low, high)
     box.setSingleStep(step)

@@ -45,6 +45,7 @@ class FindingsPanel(Panel):
         timer = QTimer(self, interval=_REVIEW_MS)  # runs that are stuck send no events
         timer.timeout.connect(self._review)
         timer.start()
+        hub.changed.connect(lambda: self.flagged.emit(len(hub.shown.traffic.findings.found)))
 
     def refresh(self) -> None:
         found = list(self.hub.shown.traffic.findings.found.values())[::-1]

@@ -25,6 +25,7 @@ class Panel(QStackedWidget):
 
     title: ClassVar[str]
     wanted = Signal()  # it has something new to show, and asks to be opened
+    flagged = Signal(int)  # how many things on it deserve a look, for its tab to show
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()

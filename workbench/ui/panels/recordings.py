@@ -59,9 +59,12 @@ class RecordingsPanel(Panel):
                     lambda each: duration(each.end - each.start),
                     8,
                     lambda each: each.end - each.start,
+                    spare=1,
                 ),
-                count_column("Events", "", lambda each: each.events, 9, spare=1),
-                Column("Size", "", lambda each: f"{each.size / 1e6:,.2f} MB", 9, lambda each: each.size),
+                count_column("Events", "", lambda each: each.events, 9, spare=3),
+                Column(
+                    "Size", "", lambda each: f"{each.size / 1e6:,.2f} MB", 9, lambda each: each.size, spare=2
+                ),
                 Column("Kept", "Named and pinned ones are never pruned", _state, 12, words=True),
             ],
         )

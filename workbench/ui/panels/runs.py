@@ -1,5 +1,7 @@
 """The list of runs, newest first. Under each are those that it launched, in their order."""
 
+from functools import partial
+
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
@@ -71,7 +73,8 @@ class RunsPanel(Panel):
     def refresh(self) -> None:
         runs = self.hub.runs
         if not runs:
-            self.show_empty("Press Run (F5), and each run is listed here.")
+            earlier = "Earlier runs", partial(self.hub.panel_requested.emit, "Recordings")
+            self.show_empty("Press Run (F5), and each run is listed here.", action=earlier)
             return
         self.tree.blockSignals(True)
         for run in self._items.keys() - set(runs):
@@ -118,7 +121,9 @@ class RunsPanel(Panel):
     ) -> None:
         theme, numbers = self.hub.theme, ", ".join(f"#{other.number}" for other in offshoots)
         item.setText(0, f"#{run.number} {run.name or _name(run, original)}" + f" → {numbers}" * bool(numbers))
-        icon = "pin" if run.pinned else "record-rec" if run.session.recording else _ICONS[run.status]
+        icon = (
+            "pin" if run.pinned else "record-circle-outline" if run.session.recording else _ICONS[run.status]
+        )
         item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
         item.setText(1, _state(run))
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
