@@ -251,4 +251,5 @@ def test_quitting_while_a_run_decodes_or_is_paused_leaves_no_process(open_window
         user.wait(lambda: run.stand)
     engine = psutil.Process(user.window.link.pid)
     user.command("File: Quit")
-    assert not (user.window.isVisible() or alive(engine))
+    assert not user.window.isVisible()
+    assert not alive(engine)

@@ -83,7 +83,7 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     try:
         code = compile(tree, launch.program, "exec", dont_inherit=True)
     except UnicodeEncodeError as error:
-        reason = f"a docstring holds the lone surrogate {ascii(error.object[error.start])}"
+        reason = f"a docstring holds the lone surrogate {error.object[error.start]!a}"
         raise SyntaxError(reason, (launch.program, None, None, None)) from None
     entry, values, parameters = "main", {}, []
     if launch.entry:
