@@ -20,7 +20,7 @@ from engine.protocol import events
 from engine.protocol.commands import Launch
 from engine.protocol.values import Program
 
-_FACTOR, _TARGET, _TURN, _ROUNDS = 10, 1.10, 32, 40
+_FACTOR, _TARGET, _TURN, _ROUNDS = 10, 1.10, 12, 15
 _STREAM = b"""
 import inferlet
 
@@ -69,7 +69,7 @@ def _waiting(product: Product, source: bytes, size: str, count: int = 1) -> list
 
 def _streams(product: Product, count: int = 1, length: int = 16) -> Pace:
     runs = _waiting(product, _STREAM, f"--length={length}", count)
-    return lambda: product.advance(runs, _TURN if count > 1 else 4 * _TURN).seconds_per_batch / count
+    return lambda: product.advance(runs, _TURN if count > 1 else 10 * _TURN).seconds_per_batch / count
 
 
 def _context(product: Product, length: int, stack: ExitStack) -> Pace:

@@ -132,8 +132,9 @@ class Product:
 
     @property
     def own_bytes(self) -> int:
-        """The engine's memory, without what it shares."""
-        return psutil.Process(self._client.pid).memory_full_info().uss
+        """The engine's memory, on Linux without the pages of files, which come and go."""
+        memory = psutil.Process(self._client.pid).memory_info()
+        return memory.rss - int(getattr(memory, "shared", 0))
 
     def decode(self, count: int, seed: int) -> Decoding:
         seen = self.run(SAMPLING, ["--tokens", str(count)], seed)
@@ -162,12 +163,15 @@ class Product:
                     left.discard(event.run or 0)
         return seen
 
-    def advance(self, runs: list[int], tokens: int) -> Crowd:
-        """Timed from when the last run has its first token until the first run has its last."""
+    def take_turn(self, runs: list[int], tokens: int) -> list[events.Event]:
         for request in [self._client.request(SendMessage(run, str(tokens))) for run in runs]:
             request.result()
+        return self.until(events.RunWaiting, runs)
+
+    def advance(self, runs: list[int], tokens: int) -> Crowd:
+        """A turn, timed from when the last run has its first token until the first run has its last."""
         own: dict[int | None, list[events.Event]] = {run: [] for run in runs}
-        seen = self.until(events.RunWaiting, runs)
+        seen = self.take_turn(runs, tokens)
         for event in seen:
             own.get(event.run, []).append(event)
         chosen = [[e.time for e in each if isinstance(e, events.TokenChosen)] for each in own.values()]

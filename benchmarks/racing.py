@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
 HEADER = "| Work | Against | Ours | Theirs | Ratio | Middle half | Target |\n|---|---|---|---|---|---|---|"
-_TRIALS = 3  # the first warms up
+_TRIALS = 2  # the first warms up
 
 
 class Lap(NamedTuple):

@@ -90,6 +90,16 @@ def test_ragged_batch(backend, reference, x, sizes):
     )
 
 
+def test_steps_after_a_larger_ragged_batch_keep_their_masks(exact_gguf, reference, x):
+    """llama.cpp's own row lists are longer for two tokens than for nine, and only a fresh context shows it."""
+    backend = Backend(exact_gguf, ModelOptions(256, "f32", gpu_layers=0))
+    forward(backend, chunk([9], 0, x[:8], outputs=[7]))
+    forward(backend, chunk([16], 0, x[:8], outputs=[7]), chunk([9], 8, [x[8]]))
+    steps = [forward(backend, chunk([16], at, [x[at]]), chunk([9], at + 1, [x[at + 1]])) for at in (8, 9)]
+    backend.close()
+    assert_close(np.concatenate(steps), reference.logits(x[:11])[[8, 9, 9, 10]])
+
+
 def test_a_pass_has_its_own_mask_and_positions(backend, reference, x):
     forward(backend, chunk([11, 70], 0, x[:20], outputs=[]))
     visible = np.tri(24, dtype=bool)

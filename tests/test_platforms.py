@@ -1,15 +1,18 @@
 """What macOS and Windows rely on, as far as any system can check it."""
 
+import os
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path, PureWindowsPath
 
+import psutil
 import pytest
 
 from engine.protocol.home import replacing
 from engine.protocol.process import spelled_exit
+from tests.support import Engine, wait_until
 from workbench.recordings import library
 from workbench.recordings.format import sqlite_uri
 
@@ -106,3 +109,16 @@ def test_each_ggml_function_is_asked_of_the_library_that_defines_it():
     lines = subprocess.check_output([sys.executable, "-c", BINDINGS], text=True).splitlines()
     assert "ggml_init libggml-base libggml-base" in lines
     assert [line for line in lines if line.split()[1] != line.split()[2]] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="needs libgomp and two cores")
+def test_threads_that_must_share_a_core_get_an_idle_team_for_as_long(tiny):
+    body = "ctx = inferlet.Context(); ctx.append(5); return (await ctx.generate(12, 0, allowed=range(20, 99))).ids"
+    with Engine(tiny, kv_tokens=64, threads=2) as engine:
+        process, expected = psutil.Process(engine.client.pid), engine.do(body).value
+        usual = process.threads()
+        for thread in usual:
+            os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
+        assert engine.do(body).value == expected
+        assert process.num_threads() >= len(usual) + 2
+        wait_until(lambda: process.num_threads() <= len(usual))

@@ -1,5 +1,7 @@
 """Work that needs no program: single streams, a long prompt and many streams at once."""
 
+import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -47,6 +49,15 @@ def one_stream(field: Field) -> Iterator[Standing]:
         finally:
             field.product.ask(Stop(spinner))
 
+    def contested(number: int) -> Lap:
+        rivals = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(field.threads)]
+        try:
+            return ours(GENERATE, number)
+        finally:
+            for each in rivals:
+                each.kill()
+                each.wait()
+
     def theirs(bare: BareLoop, number: int) -> Lap:
         tokens = field.prompt(_SHORT + _TOKENS, number)
         bare.start(tokens[:_SHORT])
@@ -55,9 +66,9 @@ def one_stream(field: Field) -> Iterator[Standing]:
     bare = field.bare(theirs, Target(1.10), 256)
     yield from field.race("One stream, top-p, `generate`", partial(ours, GENERATE), [bare], 24)
     yield from field.race("One stream, top-p, `stream`", partial(ours, _STREAM), [bare], 24)
-    yield from field.race(
-        "One stream beside an endless loop", crowded, [bare._replace(target=Target(None))], 6
-    )
+    alone = [bare._replace(name="bare and alone", target=Target(None))]
+    yield from field.race("One stream beside an endless guest", crowded, alone, 6)
+    yield from field.race("One stream beside a busy program for each thread", contested, alone, 6)
 
 
 def prefill(field: Field) -> Iterator[Standing]:
@@ -84,6 +95,7 @@ def batches(field: Field) -> Iterator[Standing]:
 def crowd(field: Field, work: str, count: int, guest: Guest, target: float) -> Iterator[Standing]:
     """The sides take short turns, since a machine's speed drifts within seconds."""
     runs = field.product.start_crowd(count, guest)
+    field.product.take_turn(runs, 1)  # the prompts
 
     def ours(_: int) -> Lap:
         seconds, drawn = field.product.advance(runs, _TURN)

@@ -13,6 +13,7 @@ from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, addends, cells_of,
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
+from engine.backend.native.spinning import SpinGuard
 from engine.backend.native.weights import Weights, failure, take_error
 from engine.backend.steps import Steps
 from engine.protocol.errors import EngineError
@@ -55,6 +56,7 @@ class Decoder:
             raise EngineError(f"{weights.path.name} is {kind}, which paged KV does not support.")
         self._weights = weights
         self._context = new_context(weights, cells_for(pages), kv_type, threads)
+        self._spin_guard = SpinGuard(threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
         self._graph = PagedGraph(self._context, may_gather=kv_type == "f16" or not weights.on_own_gpu)
@@ -224,6 +226,7 @@ class Decoder:
             self._sequences[:count] = 0
         status = llama.llama_decode(self._context, batch)
         llama.llama_synchronize(self._context)
+        self._spin_guard.review()
         for sequence in range(1 + (len(outputs) > 1)):  # forgets llama.cpp's bookkeeping, not the data
             llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         if status:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import itertools
+import math
 from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -124,6 +125,16 @@ def add_lasting_input(context: int, graph: int, kind: int, *shape: int) -> int:
     """It keeps its values from one run of the graph to the next, since an output's memory is never reused."""
     _set_output(tensor := add_input(context, graph, kind, *shape))
     return tensor
+
+
+def keep_allocated(context: int, graph: int, tensor: int) -> None:
+    """For an input that llama.cpp still fills, though no node reads it any more.
+
+    ggml reuses an earlier graph's allocation if all nodes and their sources fit it. It would not notice
+    that such an input has grown, and filling it would overwrite its neighbours. So it gets a view.
+    """
+    columns, *others = tensor_at(tensor).ne
+    expand(graph, reshape_2d(context, tensor, columns, math.prod(others)))
 
 
 def new_matrix(context: int, columns: int, rows: int) -> int:

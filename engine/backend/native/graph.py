@@ -32,7 +32,7 @@ _KNOWN_INPUTS = (
     "self_kq_mask",
 )
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
-_OUR_TENSORS = 16
+_OUR_TENSORS = 20
 _ROOM = 2040  # the tensors that we can have llama.cpp set aside; it measures them in a graph of 2,048
 
 
@@ -214,9 +214,14 @@ class PagedGraph:
             self._near_mask = ggml.add_lasting_input(
                 context, graph, ggml.F16, width, tokens // slices, 1, slices
             )
+        replaced: dict[int, None] = {}
         for index, slides in zip(marks.attention, marks.sliding, strict=True):
-            self._rewire(tensor_at(nodes[index]), layout, self._near_mask if slides else self._mask)
+            node = tensor_at(nodes[index])
+            replaced |= dict.fromkeys((node.src[_MASK], node.src[_ROWS]))
+            self._rewire(node, layout, self._near_mask if slides else self._mask)
         self._extend(context, ggml.Splicer(graph, nodes), marks, layout)
+        for tensor in filter(None, replaced):
+            ggml.keep_allocated(context, graph, tensor)
 
     def _extend(self, context: int, splicer: ggml.Splicer, marks: _Landmarks, layout: Layout) -> None:
         """With adapters, steering, taps and a probe."""
