@@ -15,13 +15,17 @@ def average(numbers):
     return total / len(numbers)"""
 
 
-def look_up(tokens: list[int], length: int = 6, rivals: int = 2) -> list[list[int]]:
-    """What followed the last few tokens when they came up before."""
-    for n in (3, 2):
-        ends = range(len(tokens) - 1, n - 1, -1)
-        if found := [end for end in ends if tokens[end - n : end] == tokens[-n:]]:
-            return [tokens[end : end + length] for end in found[:rivals]]
-    return []
+def look_up(tokens: list[int], longest: int = 15, rivals: int = 2) -> list[list[int]]:
+    """What followed the last tokens when they came up before.
+
+    A wrong guess costs time, so a longer match earns a longer guess.
+    """
+    ends, guesses = list(range(len(tokens))), []
+    for n in range(1, longest):
+        ends = [end for end in ends if end >= n and tokens[end - n] == tokens[-n]]
+        if ends and n > 1:
+            guesses = [tokens[end : end + n + 1] for end in ends[-rivals:]]
+    return guesses
 
 
 async def main(prompt: str = PROMPT, max_tokens: int = 64) -> str:
