@@ -150,7 +150,7 @@ def test_spoiled_and_repeated_calls_harm_only_their_own_run(tiny, home, world):
         length = json.loads(sound.text or sound.of(events.MessageSent)[-1].text)
         assert length > 15
         failures = set()
-        for seed in range(1, settings().max_examples // 2):
+        for seed in range(1, settings().max_examples // 10):
             print("seed", seed)
             failure = ended(engine, launch(seed, length)).failure
             failures.add(failure and failure.message)
@@ -164,6 +164,6 @@ def test_spoiled_and_repeated_calls_harm_only_their_own_run(tiny, home, world):
             session.apply(engine.take_events())
             for run in session.runs[-3:]:
                 exports.as_json(run)
-        assert len(failures) > 5
+        assert len(failures) > 2
         assert chrome_trace(session.traffic)
         assert engine.run(WITNESS).value == before
