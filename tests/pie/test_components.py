@@ -186,4 +186,4 @@ def test_an_import_that_takes_a_stream_ends_only_its_run(engine, kind):
             (instance $run (export "run" (func $run)))
             (export "inferlet:core/run" (instance $run)))
     """)
-    assert "wasi:cli/stdout@0.3.0" in engine.run(Program("a.wasm", bytes(guest))).failure.message
+    assert "stdout@0.3.0#write; streams" in engine.run(Program("a.wasm", bytes(guest))).failure.message

@@ -234,6 +234,9 @@ def _reason(report: str) -> str:
     cause = report.strip().splitlines()[-1].strip().split("wasm trap: ")[-1]
     if "handle limit exceeded" in cause:
         return TOO_MANY_HANDLES
+    if "implementation is missing" in cause:  # the report names the interface, and then the function
+        name = "#".join(report.split("`")[1::2])
+        return f"the inferlet imports {name}; streams and futures are not supported"
     if "fuel allocated for hostcalls" in cause:
         return "the inferlet passed too much to one call; the limit is about 3 million list items or 128 MiB of text"
     return f"the inferlet crashed in the sandbox: {cause}"
