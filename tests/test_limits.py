@@ -18,7 +18,7 @@ CONTEXT = "ctx = inferlet.Context()\n"
 
 def limit(name, most, far, words, body, past=None, slow=False):
     """`body` uses the amount `n`. `past` is for a limit that is not exact to one."""
-    marks = [pytest.mark.slow] * slow
+    marks = [pytest.mark.slow, pytest.mark.timeout(900)] * slow
     return pytest.param(most, [past or most + 1, far], words, body, id=name, marks=marks)
 
 

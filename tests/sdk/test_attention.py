@@ -237,10 +237,10 @@ def test_a_contexts_priority_orders_its_passes(engine, x):
             await ctx.fork().distribution()
             return order.append(ctx.priority)
         order = []
-        await asyncio.gather(*map(ask, ["low", "normal", "high"]))
+        await asyncio.gather(*map(ask, ["high", "low", "normal", "high"]))  # the first keeps the model busy
         return order
     """)
-    assert result.value == ["high", "normal", "low"]
+    assert result.value == ["high", "high", "normal", "low"]
 
 
 def test_hidden_text_stays_hidden_when_its_turn_is_closed(engine, reference):

@@ -235,9 +235,9 @@ def test_compacting_changes_no_logits_and_spares_forks(lab, seed):
     session = Session()
     session.apply(lab.events[: lab.events.index(result.of(events.PassSubmitted)[-1]) + 1])
     run = session.runs[-1]
-    (lane,) = (lane for lane in run.activity.lanes.values() if lane.branch is run.branches[0])
+    (queue,) = (each for each in run.activity.queues.values() if each.branch is run.branches[0])
     held = [
-        token.position for page in lane.pages for token in session.traffic.pools["main"].page(page).tokens
+        token.position for page in queue.pages for token in session.traffic.pools["main"].page(page).tokens
     ]
     assert held == visible[-1].nonzero()[0].tolist()
     reckoning = Reckoning.of_input("main", run.branches[0].tip)
