@@ -15,7 +15,9 @@ def average(numbers):
     return total / len(numbers)"""
 
 
-def look_up(tokens: list[int], longest: int = 15, rivals: int = 2) -> list[list[int]]:
+def look_up(
+    tokens: list[int], longest: int = 15, rivals: int = 2
+) -> list[list[int]]:
     """What followed the last tokens when they came up before.
 
     A wrong guess costs time, so a longer match earns a longer guess.

@@ -58,7 +58,7 @@ LIMITS = [
     limit(
         "vector",
         10**6,
-        10**38,
+        10**29,
         "±1e+06",
         CONTEXT + "ctx.steer(0, inferlet.Vector([n] * 128))\nctx.append(5)\nawait ctx.distribution()",
     ),

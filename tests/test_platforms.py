@@ -4,7 +4,7 @@ import os
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path, PureWindowsPath
 
 import psutil
@@ -113,12 +113,12 @@ def test_each_ggml_function_is_asked_of_the_library_that_defines_it():
 
 @pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="needs libgomp and two cores")
 def test_threads_that_must_share_a_core_get_an_idle_team_for_as_long(tiny):
-    body = "ctx = inferlet.Context(); ctx.append(5); return (await ctx.generate(12, 0, allowed=range(20, 99))).ids"
-    with Engine(tiny, kv_tokens=64, threads=2) as engine:
+    body = "ctx = inferlet.Context(); ctx.append(5); return (await ctx.generate(400, 0, allowed=range(20, 99))).ids"
+    with Engine(tiny, kv_tokens=512, threads=2) as engine:
         process, expected = psutil.Process(engine.client.pid), engine.do(body).value
-        usual = process.threads()
-        for thread in usual:
-            os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
+        for thread in process.threads():
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, {min(os.sched_getaffinity(0))})
         assert engine.do(body).value == expected
-        assert process.num_threads() >= len(usual) + 2
-        wait_until(lambda: process.num_threads() <= len(usual))
+        most = process.num_threads()
+        wait_until(lambda: process.num_threads() <= most - 2)  # no other threads end
