@@ -88,6 +88,8 @@ class PagedGraph:
         self._standing: np.ndarray | None = None  # the same, for the decode under way
         self._stores: list[int] = []
         self._near_mask = 0
+        self._wiring: object = None  # of the last graph
+        self._marked = False
         self._positions = self._rows = self._mask = self._logits = self._hidden = self._total = 0
 
         # llama.cpp keeps pointers to the name and the table, so both live as long as this object.
@@ -222,6 +224,19 @@ class PagedGraph:
         self._extend(context, ggml.Splicer(graph, nodes), marks, layout)
         for tensor in filter(None, replaced):
             ggml.keep_allocated(context, graph, tensor)
+        self._mark_rewiring(context, graph, layout)
+
+    def _mark_rewiring(self, context: int, graph: int, layout: Layout) -> None:
+        """ggml gives a graph the last one's allocation if it has as many tensors and they fit.
+
+        But they may live longer in one that is wired otherwise. So each new wiring gains or loses a leaf.
+        """
+        all_out = len(layout.tokens) == (len(layout.outputs) or 1)  # decides which picks the last layer reads
+        banks = [(self.banks[sign], all_out) for sign in layout.banks]
+        if (wiring := (banks, [*layout.steering], layout.taps, self.probe)) != self._wiring:
+            self._wiring, self._marked = wiring, not self._marked
+        if self._marked:
+            ggml.add_input(context, graph, ggml.F32, 1)
 
     def _extend(self, context: int, splicer: ggml.Splicer, marks: _Landmarks, layout: Layout) -> None:
         """With adapters, steering, taps and a probe."""
