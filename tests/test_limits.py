@@ -68,7 +68,7 @@ LIMITS = [
         262_144,
         10**9,
         "262,144",
-        "try:\n    for i in range(n): inferlet.store[str(i)] = ''\nfinally:\n    for key in list(inferlet.store): del inferlet.store[key]",
+        "try:\n    for i in range(n): inferlet.store[str(i)] = ''\nfinally:\n    inferlet.store.clear()",
         slow=True,
     ),
     limit(

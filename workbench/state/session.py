@@ -185,6 +185,7 @@ class Session:
         spare = (unit for unit in units.values() if not any(map(self._needs, unit)))
         for run in next(spare, []) if len(units) >= KEPT_RUNS else []:
             self.runs.remove(run)
+            self.traffic.forget_run(run)
 
     def _needs(self, run: RunState) -> bool:
         return bool(run.live or run.name or run.pinned or (self.recording and run.results.rows))

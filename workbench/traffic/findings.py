@@ -47,6 +47,11 @@ class Findings:
     def forget_engine(self) -> None:
         self._digests.clear()
 
+    def forget_runs(self, runs: "set[RunState]") -> None:
+        self.found = {key: each for key, each in self.found.items() if each.run not in runs}
+        self._prefixes = {key: each for key, each in self._prefixes.items() if each.queue.run not in runs}
+        self.edition += 1
+
     def end(self, run: "RunState") -> None:
         self._forks = {key: queues for key, queues in self._forks.items() if key[0].run is not run}
 
@@ -181,7 +186,7 @@ class Findings:
             if (
                 page.holders
                 and page.number not in used
-                and page.history[-1].time < lately
+                and (not page.history or page.history[-1].time < lately)
                 and not page.exported
             ):
                 idle[run_of(next(iter(page.holders))) or live[0]].append(page)

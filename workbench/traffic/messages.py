@@ -66,6 +66,10 @@ class Messages:
         self.topics, self.store, self.store_overflowed = {}, {}, False
         self.store_edition += 1
 
+    def forget_runs(self, runs: "set[RunState]") -> None:
+        kept = (each for each in self.log if each.sender not in runs and runs.isdisjoint(each.receivers))
+        self.log = deque(kept, KEPT_MESSAGES)
+
     def mail(self, event: events.Event, run: "RunState") -> None:
         match event:
             case events.MessageSent(text):

@@ -71,6 +71,14 @@ class Pool:
             self.pages[number] = Page(number, [None] * self.info.page_size)
         return self.pages[number]
 
+    def forget_runs(self, runs: "set[RunState]") -> None:
+        """A page that is held keeps what they wrote into it."""
+        for page in self.pages.values():
+            page.history = deque((each for each in page.history if each.run not in runs), _HISTORY)
+            if not page.holders and any(slot and slot[0].queue.run in runs for slot in page.slots):
+                page.slots, page.filled = [None] * len(page.slots), 0
+        self.edition += 1
+
     def set_pages(
         self, queue: QueueState, keep: int, added: list[int] | tuple[int, ...], time: float
     ) -> None:

@@ -31,6 +31,17 @@ class Scheduling:
             table.clear()
         self.paused = False
 
+    def forget_runs(self, runs: "set[RunState]") -> None:
+        """Their batches stay, with their sizes."""
+        self.passes = {key: each for key, each in self.passes.items() if each.queue.run not in runs}
+        self._commands = {key: each for key, each in self._commands.items() if each.queue.run not in runs}
+        low = min(run.started for run in runs)
+        high = max(run.ended or run.started for run in runs)
+        for track in self.batches.values():
+            for index in track.within(low, high)[0]:
+                parts = track.items[index].passes
+                parts[:] = [part for part in parts if part[0].queue.run not in runs]
+
     def submit(self, record: PassRecord) -> None:
         trace = record.trace
         writes = (*(last for last, _ in trace.spans), *trace.vectors)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _REVIEW_SECONDS = 1.0
 _KEPT_FIRSTS = 1000
+_SWEPT_TOGETHER = 16  # runs, since a sweep reads every page and message
 # All of a guest waits for an import. If that finds nothing, only the guest's next act shows that it is over.
 _AFTER_IMPORT = {
     *(events.ModuleRead, events.ModuleWanted, events.ToolCalled, events.Output, events.MessageSent),
@@ -35,6 +36,7 @@ class Traffic:
         self.edition = 0
         self._live = live
         self._reviewed = 0.0
+        self._unlisted: set[RunState] = set()
         self._of_runs: dict[type, Callable[[Any, RunState], None]] = {
             events.ContextOpened: self._open,
             events.ContextClosed: self._close,
@@ -92,6 +94,15 @@ class Traffic:
             part.forget_engine()
         self.pools.clear()
         self.edition += 1
+
+    def forget_run(self, run: "RunState") -> None:
+        """It has left the list. One pass of its would keep all of it alive, and all that shared its batches."""
+        self._unlisted.add(run)
+        if len(self._unlisted) >= _SWEPT_TOGETHER:
+            for part in (self.scheduling, self.messages, self.findings, *self.pools.values()):
+                part.forget_runs(self._unlisted)
+            self._unlisted.clear()
+            self.edition += 1
 
     def end(self, run: "RunState", time: float) -> None:
         self.scheduling.abandon(run)

@@ -121,6 +121,11 @@ class _Store(MutableMapping[str, str]):
     def __len__(self) -> int:
         return len(messages.store_keys())
 
+    def clear(self) -> None:
+        """Remove every key."""
+        for key in self:  # the inherited method would list the keys again for each one
+            _host.call(messages.store_set, key, None)
+
 
 store: MutableMapping[str, str] = _Store()
 """Strings that all runs share, for as long as the engine lasts."""
