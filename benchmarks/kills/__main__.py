@@ -36,7 +36,8 @@ def _trial(scene: "Scene", disk: disks.Disk | None, rng: random.Random) -> str:
         return any(each.status is not None for each in victims)
 
     try:
-        require(early or wait_for(lambda: over() or scene.has_begun(), _PATIENCE), "it hangs at its start")
+        begun = early or wait_for(lambda: over() or scene.has_begun(), _PATIENCE)
+        require(begun, f"it hangs at its start, after {[each.said[-3:] for each in victims]}")
         if disk and filled_after:
             time.sleep(filled_after)
             disk.spoil(spare)

@@ -104,6 +104,29 @@ def test_saving_an_example_makes_a_copy(open_window, tmp_path, monkeypatch):
     assert examples()["completion"].read_text() == original
 
 
+def test_a_crash_right_after_a_save_does_not_bring_older_text_back(open_window, tmp_path, home):
+    path, settings = tmp_path / "mine.py", home / "config" / "window.json"
+    path.write_text("saved\n")
+    user = open_window(files=[path])
+    user.qtbot.keyClicks(user.editor, "first ")
+    user.wait(lambda: settings.exists() and "first saved" in settings.read_text())
+    user.qtbot.keyClicks(user.editor, "second ")
+    user.command("File: Save")
+    user.command("File: Save")
+    user.wait(lambda: "second" in path.read_text())
+    at_the_crash = settings.read_bytes()
+    user.qtbot.wait(100)
+    assert not user.window.findChild(QMessageBox)
+    user.window.close()
+    settings.write_bytes(at_the_crash)
+
+    user = open_window()
+    assert (user.editor.text, user.editor.unsaved) == ("first second saved\n", False)
+    user.editor.replace_text("third")
+    user.command("File: Save")
+    user.wait(lambda: path.read_text() == "third")
+
+
 def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone(open_window, tmp_path, home):
     path = tmp_path / "mine.py"
     path.write_text("saved\n")

@@ -24,7 +24,7 @@ class Autosave(QObject):
         self._failing = False
         self._disk = ThreadPoolExecutor(1, "settings")  # one thread, so that writes stay in order
         self._timer = QTimer(self, singleShot=True, interval=_INTERVAL_MS)
-        self._timer.timeout.connect(lambda: hub.spawn(self._save()))
+        self._timer.timeout.connect(lambda: hub.spawn(self.save()))
 
     def soon(self) -> None:
         if not self._timer.isActive():  # not restarted: steady typing must not put it off for ever
@@ -41,7 +41,7 @@ class Autosave(QObject):
         self._disk.shutdown()
         self._store.close()
 
-    async def _save(self) -> None:
+    async def save(self) -> None:
         self._report(await asyncio.wrap_future(self._write()))
 
     def _write(self) -> Future[OSError | None]:

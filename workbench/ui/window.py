@@ -77,7 +77,7 @@ class Window(QMainWindow):
         hub.recordings = Recordings(hub)
         hub.hosts = Hosts(hub, self)
         self.banners = Banners(hub)
-        self.editors = Editors(hub)
+        self.editors = Editors(hub, lambda: self._autosave.save())
         self.link = hub.link = EngineLink(hub, place if isinstance(place, Target) else None)
         self.servers = Servers(hub, self)
         self.setStatusBar(StatusBar(hub))

@@ -1,6 +1,7 @@
 """The tabs: opening, saving, closing and restoring them."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,9 +41,11 @@ class Editors(QWidget):
     edited = Signal()
     breakpoints_changed = Signal()
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, keep_unsaved: Callable[[], Awaitable[None]]) -> None:
         super().__init__()
         self._hub = hub
+        self._keep_unsaved = keep_unsaved
+        self._saving = asyncio.Lock()
         self._tabs = configure(QTabWidget(), documentMode=True, movable=True, accessibleName="Open files")
         self._tabs.tabBar().setDrawBase(False)
         self._pages = QStackedWidget()
@@ -99,11 +102,11 @@ class Editors(QWidget):
         if tab.path is None or tab.example:
             return await self.save_as(tab)
         try:
-            return await self._write(tab, tab.path, tab.stored.digest)
+            return await self._write(tab, tab.path, overwrite=False)
         except ChangedOnDisk:
             question = f"{tab.name} has changed on disk since it was opened. Save over that change?"
             choice = await self._ask(question, _Button.Save | _Button.Cancel, _Button.Cancel)
-            return choice == _Button.Save and await self._write(tab, tab.path, None)
+            return choice == _Button.Save and await self._write(tab, tab.path, overwrite=True)
 
     async def save_as(self, tab: Tab) -> bool:
         own = tab.path if tab.path and not tab.example else Path.cwd() / f"my_{tab.name}"
@@ -112,7 +115,7 @@ class Editors(QWidget):
         dialog.setDefaultSuffix("py")
         dialog.selectFile(own.name)
         return bool(await answer(dialog)) and await self._write(
-            tab, Path(dialog.selectedFiles()[0]).resolve(), None
+            tab, Path(dialog.selectedFiles()[0]).resolve(), overwrite=True
         )
 
     async def close_tab(self, tab: Tab) -> None:
@@ -140,7 +143,7 @@ class Editors(QWidget):
                     stored = await asyncio.to_thread(documents.load, path)
             except (OSError, ValueError):
                 pass  # the file has gone, but unsaved text must not go with it
-            if entry.text is not None:
+            if entry.text is not None and not (stored.digest and entry.text == stored.text):
                 path, stored = (path, stored) if stored.component_size is None else (None, Stored())
                 tab = self._add(path, replace(stored, digest=entry.digest))
                 tab.replace_text(entry.text)
@@ -176,11 +179,13 @@ class Editors(QWidget):
         tab.setFocus()
         return tab
 
-    async def _write(self, tab: Tab, path: Path, expected_digest: str | None) -> bool:
+    async def _write(self, tab: Tab, path: Path, overwrite: bool) -> bool:
+        text = tab.text
         try:
-            tab.stored = await asyncio.to_thread(
-                documents.save, path, tab.text, tab.stored.form, expected_digest
-            )
+            async with self._saving:
+                await self._keep_unsaved()  # or a crash would bring back text that is older than the file's
+                expected = None if overwrite else tab.stored.digest
+                tab.stored = await asyncio.to_thread(documents.save, path, text, tab.stored.form, expected)
         except (OSError, ValueError) as error:
             self._hub.complain(
                 "file", f"Cannot save {path}: {_reason(error)}. Your text is still in the editor."
