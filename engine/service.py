@@ -15,6 +15,7 @@ from engine.debug.desk import Desk
 from engine.diagnosis import diagnose
 from engine.jobs import Report
 from engine.journal import Journal
+from engine.memory import give_back
 from engine.models import facts, manager
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
@@ -222,4 +223,4 @@ class Service:
         model.close()
         self._journal.emit(events.ModelUnloaded(model.name, cause=cause))
         # The weights go with their last reference, and ended runs hold theirs in cycles.
-        asyncio.get_running_loop().call_later(_COLLECT_SECONDS, gc.collect)
+        asyncio.get_running_loop().call_later(_COLLECT_SECONDS, give_back)
