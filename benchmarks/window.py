@@ -38,7 +38,9 @@ def choose_display() -> None:
         os.environ.update(QT_QPA_PLATFORM="offscreen", QT_LOGGING_RULES="default.warning=false")
 
 
-def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]") -> _T:
+def in_window(
+    model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]", needs_model: bool = True
+) -> _T:
     choose_display()
     if problem := display.prepare():
         raise RuntimeError(problem)
@@ -53,7 +55,7 @@ def in_window(model: str, threads: int, work: "Callable[[Window], Awaitable[_T]]
         window.show()
         try:
             await asyncio.sleep(0.5)
-            if not await window.models.ensure():
+            if not await window.models.ensure() and needs_model:
                 raise RuntimeError(f"{model} did not load")
             window.showNormal()
             window.resize(1366, 768)

@@ -142,7 +142,8 @@ class Editing(Scene):
     def _note_promises(self, victim: Victim, stored: str) -> None:
         """A window that has said that it cannot keep unsaved text promises only what it has saved."""
         errors = {kind: text for kind, text, _ in victim.said if kind.endswith(" error")}
-        require("bug error" not in errors, errors.get("bug error", ""))
+        for kind in ("bug error", "model error"):
+            require(kind not in errors, errors.get(kind, ""))
         require(victim.status == -9, f"the window ended by itself:\n{victim.complaints}")
         warned = self.stage.troubled and "autosave error" in errors
         for kind, subject, moment in victim.said:

@@ -79,4 +79,5 @@ async def _work(path: Path, window: "Window") -> None:
 
 
 if __name__ == "__main__":
-    in_window(sys.argv[1], 1, partial(_work, Path(sys.argv[2])))
+    # Its engine may be killed while the model loads.
+    in_window(sys.argv[1], 1, partial(_work, Path(sys.argv[2])), needs_model=False)
