@@ -55,5 +55,6 @@ def take(text: str, parameters: list[Parameter], values: dict[str, Any]) -> None
 
     arguments.replace_files(parameters, values, find)
     _tools.given[:] = given["tools"]
-    if names := set(given["modules"]) - sys.stdlib_module_names - sys.modules.keys():
+    # Subtracting the keys would touch each of them, and so copy its page of the snapshot.
+    if names := {name for name in set(given["modules"]) - sys.stdlib_module_names if name not in sys.modules}:
         sys.meta_path.insert(0, _Siblings(names))
