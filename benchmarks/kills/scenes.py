@@ -152,6 +152,11 @@ class Editing(Scene):
             elif kind == "saved":
                 require(subject in stored.split("\n"), f"the saved line {subject} is lost")
                 self.stage.kept["saves"] += 1
+                if subject.startswith("#"):
+                    self._edits.add(subject)
+            elif kind == "asked":
+                require("has changed on disk" in subject, f"it asks: {subject}")
+                self.stage.kept["texts that came back with a question"] += 1
             elif kind == "recorded":
                 self._recordings.add(Path(subject))
 

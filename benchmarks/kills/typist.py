@@ -64,14 +64,28 @@ async def _run(window: "Window") -> None:
                 _say("recorded", str(contents.path))
 
 
+async def _agree(window: "Window") -> None:
+    """To saving over a file. A kill in the middle of a save can leave it newer than the text's digest."""
+    from PySide6.QtWidgets import QMessageBox
+
+    while True:
+        for box in window.findChildren(QMessageBox):
+            if box.isVisible():
+                _say("asked", box.text())
+                box.button(QMessageBox.StandardButton.Save).click()
+        await asyncio.sleep(0.2)
+
+
 async def _work(path: Path, window: "Window") -> None:
     editors, rng = window.editors, random.Random(path.stem)
     window.hub.noticed.connect(_report)
     for banner in window.banners.shown.values():
         _report(banner.notice)
+    agreeing = asyncio.ensure_future(_agree(window))
     for old in [tab for tab in editors.tabs if tab.path and not tab.example]:
         if not old.unsaved or await editors.save(old):
             await editors.close_tab(old)
+    agreeing.cancel()
     untitled = next((tab for tab in editors.tabs if not tab.path), None) or editors.new()
     tab = await editors.open(path)
     assert tab
