@@ -105,7 +105,8 @@ QToolButton#primary, QPushButton#primary {{ background: {accent}; color: {on_acc
 QPushButton#primary:disabled, QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
 QLineEdit, QDoubleSpinBox, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border};
     border-radius: 4px; }}
-QLineEdit, QDoubleSpinBox {{ padding: 3px; }}
+QLineEdit {{ padding: 3px; }}
+QDoubleSpinBox {{ padding: 1px 3px; }}
 QComboBox:editable {{ background-color: {window}; }}
 QLineEdit:focus, QDoubleSpinBox:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
 QTreeView, QListView, QTableView, QScrollArea, QTabWidget::pane {{ border: none; }}
