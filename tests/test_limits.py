@@ -121,7 +121,7 @@ LIMITS = [
     limit(
         "inputs", 32_768, 10**7, "32768", "inferlet.Queue().forward([5] * n, inferlet.Page.allocate(2049))"
     ),
-    limit("outputs", 32_768, 10**6, "32768", "inferlet.Queue().forward([5], sample=[0] * n)", slow=True),
+    limit("outputs", 32_768, 10**6, "32,768", "inferlet.Queue().forward([5], sample=[0] * n)"),
     limit("rank", 64, 2**31, "64", "inferlet.Adapter(rank=n)"),
     limit("population", 65_536, 2**31, "65536", "inferlet.Adapter(population=n)"),
     limit(

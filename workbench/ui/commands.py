@@ -151,8 +151,8 @@ class Commands(QObject):
         recordings = self._hub.recordings
         marks = [
             self._add(menu, "Run again", self._run_again, "Ctrl+R"),
-            self._add(menu, "Copy as command", launcher.reruns.copy_command),
-            self._add(menu, "Copy its sweep as command", partial(launcher.reruns.copy_command, True)),
+            self._add(menu, "Copy as command", launcher.repeater.copy_command),
+            self._add(menu, "Copy its sweep as command", partial(launcher.repeater.copy_command, True)),
             self._add(menu, "Name this run…", partial(recordings.ask_name, self._window), "F2"),
             self._add(menu, "Notes on this run…", partial(recordings.ask_notes, self._window), "Shift+F2"),
             self._add(menu, "Pin or unpin this run", recordings.toggle_pin),

@@ -58,7 +58,7 @@ class Hub(QObject):
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
     source_requested = Signal(str)  # open it in a new tab
     stop_requested = Signal(RunState)
-    rerun_requested = Signal(RunState, bool)  # and whether a summary will do
+    repeat_requested = Signal(RunState, bool)  # and whether a summary will do
     panel_requested = Signal(str)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun

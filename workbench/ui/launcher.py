@@ -29,7 +29,7 @@ from workbench.ui.hub import Hub
 from workbench.ui.launches import Launches, Order
 from workbench.ui.models import Models
 from workbench.ui.panels.launch import LaunchPanel
-from workbench.ui.reruns import Reruns
+from workbench.ui.repeater import Repeater
 from workbench.ui.sources import Sources
 from workbench.ui.widgets import single_shot
 
@@ -55,7 +55,7 @@ class Launcher(QObject):
         self._sources = sources
         self._form = form
         self.launches = Launches(hub, sources)
-        self.reruns = Reruns(hub, editors, models, sources, self.launches)
+        self.repeater = Repeater(hub, editors, models, sources, self.launches)
         self._starting: asyncio.Task[None] | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
@@ -64,7 +64,7 @@ class Launcher(QObject):
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
         link.switched.connect(self._end_sweeps)
-        hub.rerun_requested.connect(self.run_again)
+        hub.repeat_requested.connect(self.run_again)
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 
@@ -88,7 +88,7 @@ class Launcher(QObject):
             self._begin(partial(self._run, tab, debug))
 
     def run_again(self, run: RunState, summary: bool) -> None:
-        self._begin(partial(self.reruns.run_again, run, summary))
+        self._begin(partial(self.repeater.run_again, run, summary))
 
     def stop(self) -> None:
         """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.

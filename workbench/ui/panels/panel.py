@@ -115,7 +115,7 @@ class Panel(QStackedWidget):
         if (run := self.hub.selection.run) and self.title in _IN_DETAIL and run.summary:
             self.show_empty(
                 f"Only a summary of #{run.number} is kept: its rows, output and plots, but no tokens or passes.",
-                action=("Run again in full", partial(self.hub.rerun_requested.emit, run, False)),
+                action=("Run again in full", partial(self.hub.repeat_requested.emit, run, False)),
             )
         else:
             self.refresh()

@@ -25,7 +25,7 @@ def _launched(run: RunState) -> RunState:
     return top
 
 
-class Reruns:
+class Repeater:
     def __init__(
         self, hub: Hub, window: QWidget, models: Models, sources: Sources, launches: Launches
     ) -> None:
