@@ -75,8 +75,9 @@ class ModelInfo(Struct, frozen=True):
     description: str
     device: str
     threads: int
-    pages: int
-    page_size: int
+    # Viewers allocate by these two, which may come from a damaged recording.
+    pages: Annotated[int, Meta(ge=0, le=MAX_KV_TOKENS)]
+    page_size: Annotated[int, Meta(ge=1, le=1024)]
     trained_context: int
     digest: str = ""  # of its size and of samples from all over its file
     warning: str | None = None  # what was asked for and could not be given

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from engine.models.header import read_header
 from engine.protocol import commands, events, wire
@@ -250,3 +251,14 @@ def test_a_damaged_recording_opens_or_is_refused_by_name(tiny, tmp_path):
         assert isinstance(outcome, tuple) or str(path) in outcome
 
     check()
+
+
+@pytest.mark.parametrize("field", ["page_size", "pages"])
+def test_a_recording_cannot_make_its_reader_allocate_without_bound(tiny, tmp_path, field):
+    with Engine(tiny, kv_tokens=64, threads=1) as engine:
+        engine.do("pass")
+    loaded = engine.wait_for(events.ModelLoaded)
+    loaded.model = replace(loaded.model, **{field: 2**31})
+    record(engine.events, path := tmp_path / "a.pierec")
+    with pytest.raises(RecordingError, match=rf"a\.pierec.*{field}"):
+        replayed(path)

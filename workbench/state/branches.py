@@ -119,7 +119,7 @@ class Token:
     @property
     def probability(self) -> float | None:
         """The model's own, where it is known."""
-        return None if (logprob := self.logprob) is None else math.exp(logprob)
+        return None if (logprob := self.logprob) is None else math.exp(min(logprob, 0))
 
     @property
     def latency(self) -> float | None:

@@ -86,7 +86,7 @@ def description(token: Token) -> str:
     lines += [steered_at(token.steering).capitalize()] if token.steering else []
     if combination := token.combination:
         choice = combination.choice
-        odds = f": {percent(math.exp(choice.logprob))}" if choice else ""
+        odds = f": {percent(math.exp(min(choice.logprob, 0)))}" if choice else ""
         lines += [
             f"Picked from {combination.formula}{odds}",
             *["The model alone:"] * bool(token.distribution),
