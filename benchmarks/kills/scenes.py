@@ -4,6 +4,7 @@ import csv
 import hashlib
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -131,7 +132,9 @@ class Editing(Scene):
             *(text.split("\n") for text in texts + [t.text or "" for t in settings.tabs])
         )
         self._edits -= lost
-        require(not lost, f"{len(lost)} edits are lost, such as {min(lost, default='')}")
+        typed = ((line, each.killed_at - moment) for each in self.victims for _, line, moment in each.said)
+        oldest = max((age for line, age in typed if line in lost), default=math.inf)
+        require(not lost, f"{len(lost)} edits are lost, up to {oldest:.1f} s old")
         for path in {*library.folder().glob("*.pierec"), *self._recordings}:
             _check_recording(path, path in self._recordings)
         self.stage.kept["edits"], self.stage.kept["window recordings"] = (

@@ -9,7 +9,7 @@ from PySide6.QtCore import QObject, QTimer
 from workbench.state.settings import SettingsStore, encode_settings
 from workbench.ui.hub import Hub
 
-_INTERVAL_MS = 1000
+_INTERVAL_MS = 500
 
 
 class Autosave(QObject):
