@@ -99,8 +99,10 @@ class Traffic:
         """It has left the list. One pass of its would keep all of it alive, and all that shared its batches."""
         self._unlisted.add(run)
         if len(self._unlisted) >= _SWEPT_TOGETHER:
-            for part in (self.scheduling, self.messages, self.findings, *self.pools.values()):
+            for part in (self.scheduling, self.messages, self.findings):
                 part.forget_runs(self._unlisted)
+            for pool in self.pools.values():
+                pool.forget_runs(self._unlisted)
             self._unlisted.clear()
             self.edition += 1
 
