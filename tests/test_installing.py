@@ -194,6 +194,7 @@ ON_CPU, ON_CUDA = "-DGGML_METAL=OFF cpu\n", "-DGGML_CUDA=ON cuda\n"
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_chosen_backend_is_installed_with_its_torch_and_kept_until_the_next_rebuild(tiny):
     assert tiny("serve").stdout == ON_CUDA
     assert tiny("rebuild", "cpu").returncode == 0
@@ -207,6 +208,7 @@ def test_a_chosen_backend_is_installed_with_its_torch_and_kept_until_the_next_re
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
     assert tiny("rebuild", "cpu").returncode == 0
     hidden = tiny.cuda_torch.rename(tiny.folder / "hidden")

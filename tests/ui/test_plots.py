@@ -109,6 +109,7 @@ def test_the_panel_opens_once_for_a_run_and_takes_no_focus(
     assert dock.isVisible()
 
 
+@pytest.mark.slow
 def test_two_thousand_frames_leave_nothing_behind(open_window):
     user = open_window()
     user.wait(lambda: user.editor)
