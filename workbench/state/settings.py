@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -123,17 +124,17 @@ class SettingsStore:
         self._locks: dict[Path, BaseFileLock] = {}
 
     def load(self) -> tuple[Settings, str | None]:
-        try:
+        with suppress(OSError):  # saving will fail too, and say so
             self._main.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            others = (self._main.with_suffix(f".{number}.json") for number in itertools.count(2))
-            self._path = next(filter(self._claim, itertools.chain([self._main], others)))
-            left = [path for path in sorted(self._main.parent.glob("window.*.json")) if self._claim(path)]
-        except OSError:  # saving will fail too, and say so
-            left = []
+            numbers = itertools.count(2)
+            while not self._claim(self._path):
+                self._path = self._main.with_suffix(f".{next(numbers)}.json")
+            for path in self._main.parent.glob("window.*.json"):
+                self._claim(path)
         settings, note = _read(self._main)
         if self._path != self._main:
             settings.tabs, settings.current_tab = [], 0  # the first window is showing them
-        for path in left:
+        for path in sorted({self._path, *self._locks} - {self._main}):  # all that `write` will replace
             settings.tabs += [tab for tab in _read(path)[0].tabs if tab.text is not None]
         return settings, note
 
