@@ -134,7 +134,7 @@ class Editing(Scene):
         self._edits -= lost
         typed = ((line, each.killed_at - moment) for each in self.victims for _, line, moment in each.said)
         oldest = max((age for line, age in typed if line in lost), default=math.inf)
-        require(not lost, f"{len(lost)} edits are lost, up to {oldest:.1f} s old")
+        require(not lost, f"{len(lost)} edits are lost, up to {oldest:.1f} s old: {sorted(lost)[:5]}")
         for path in {*library.folder().glob("*.pierec"), *self._recordings}:
             _check_recording(path, path in self._recordings)
         self.stage.kept["edits"], self.stage.kept["window recordings"] = (
@@ -160,6 +160,9 @@ class Editing(Scene):
             elif kind == "asked":
                 require("has changed on disk" in subject, f"it asks: {subject}")
                 self.stage.kept["texts that came back with a question"] += 1
+            elif kind.startswith("outdated"):  # a full disk may take a save, but not the unsaved text
+                require(self.stage.troubled and kind == "outdated", f"{subject} came back {kind}")
+                self.stage.kept["texts older than their file, each with a warning"] += 1
             elif kind == "recorded":
                 self._recordings.add(Path(subject))
 

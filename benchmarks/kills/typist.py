@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.window import in_window
+from workbench.state import documents
 
 if TYPE_CHECKING:
     from workbench.ui.editor.tab import Tab
@@ -83,6 +84,10 @@ async def _work(path: Path, window: "Window") -> None:
         _report(banner.notice)
     agreeing = asyncio.ensure_future(_agree(window))
     for old in [tab for tab in editors.tabs if tab.path and not tab.example]:
+        assert old.path
+        if old.unsaved and set(old.text.split("\n")) < set(old.path.read_text().split("\n")):
+            _say("outdated" if "restored" in window.banners.shown else "outdated silently", old.name)
+            old.take(documents.load(old.path))
         if not old.unsaved or await editors.save(old):
             await editors.close_tab(old)
     agreeing.cancel()

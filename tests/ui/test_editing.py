@@ -207,6 +207,40 @@ def test_two_windows_lose_none_of_each_others_text(open_window):
         user.window.close()
 
 
+def test_a_window_that_cannot_make_its_lock_loses_nobodys_text(open_window, home):
+    first, second = open_window(), open_window()
+    second.editor.replace_text("two")
+    second.window.close()
+    first.editor.replace_text("one")
+    lock = home / "config" / "window.2.lock"
+    lock.unlink(missing_ok=True)
+    lock.mkdir()
+    third = open_window()
+    assert third.editor.text == "two"
+    third.window.editors.new("three")
+    first.window.close()
+    third.window.close()
+    lock.rmdir()
+    user = open_window()
+    user.wait(lambda: [tab.text for tab in user.window.editors.tabs] == ["one", "two", "three"])
+
+
+def test_unsaved_text_comes_back_with_a_warning_if_its_file_has_been_written_since(open_window, tmp_path):
+    path = tmp_path / "mine.py"
+    path.write_text("saved\n")
+    user = open_window(files=[path])
+    user.qtbot.keyClicks(user.editor, "un")
+    user.window.close()
+    user = open_window()
+    user.wait(lambda: user.editor and user.editor.text == "unsaved\n")
+    assert "restored" not in user.window.banners.shown
+    user.window.close()
+    path.write_text("newer\n")
+    user = open_window()
+    assert "mine.py" in user.banner("restored").text.text()
+    assert (user.editor.text, path.read_text()) == ("unsaved\n", "newer\n")
+
+
 def test_backspace_takes_the_indent_of_a_line_that_begins_in_hebrew(open_window):
     user = open_window()
     user.editor.replace_text("    # שלום עולם")

@@ -15,7 +15,7 @@ from workbench.state.settings import SavedTab
 from workbench.state.templates import TEMPLATES
 from workbench.ui.editor.find_bar import FindBar
 from workbench.ui.editor.tab import Tab
-from workbench.ui.hub import Hub
+from workbench.ui.hub import Hub, Notice
 from workbench.ui.widgets import (
     IconButton,
     answer,
@@ -134,6 +134,7 @@ class Editors(QWidget):
         self.edited.emit()
 
     async def restore(self, saved: list[SavedTab], current: int) -> None:
+        overtaken = []
         for entry in saved:
             path = Path(entry.path) if entry.path else examples().get(entry.example or "")
             stored = Stored()
@@ -147,6 +148,8 @@ class Editors(QWidget):
                 path, stored = (path, stored) if stored.component_size is None else (None, Stored())
                 tab = self._add(path, replace(stored, digest=entry.digest))
                 tab.replace_text(entry.text)
+                if stored.digest and stored.digest != entry.digest:
+                    overtaken.append(tab.name)
             elif stored.digest:
                 tab = self._add(path, stored)
             else:
@@ -154,6 +157,9 @@ class Editors(QWidget):
             tab.spots.restore(entry.breakpoints)
         self.breakpoints_changed.emit()
         self._tabs.setCurrentIndex(current)
+        if overtaken:
+            text = f"The unsaved text of {', '.join(overtaken)} may be older than what is now on disk."
+            self._hub.noticed.emit(Notice("restored", f"{text} Compare them before you save."))
 
     async def reload_changed(self) -> None:
         """Take over what other programs have written, in tabs without edits of their own."""
