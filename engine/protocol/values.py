@@ -263,6 +263,10 @@ class Distribution(Struct, frozen=True, gc=False):
     entropy: float
     log_total: float | None = None  # a token's logit is this plus the logarithm of its probability
 
+    def __post_init__(self) -> None:
+        if len(self.ids) != len(self.probs):
+            raise ValueError("a distribution needs a probability for each token")
+
 
 class Operand(Struct, frozen=True, gc=False):
     """Logits that went into a formula: what follows the first `length` tokens of a context.
@@ -287,6 +291,10 @@ class Shaped(Struct, frozen=True, gc=False):
     logprobs: list[float]  # the model's own
     sampler_probs: list[float]
     allowed: int | None  # how many tokens the constraint left
+
+    def __post_init__(self) -> None:
+        if not len(self.ids) == len(self.probs) == len(self.logprobs) == len(self.sampler_probs):
+            raise ValueError("a shaped distribution needs each value for each token")
 
 
 class Choice(Struct, frozen=True, gc=False):

@@ -1,6 +1,7 @@
 """Whatever a parser is given, it gives the right value or its own kind of error."""
 
 import codecs
+import copy
 import encodings.aliases
 import io
 import itertools
@@ -239,7 +240,7 @@ def test_a_damaged_recording_opens_or_is_refused_by_name(tiny, tmp_path):
             for number, odd in changes:
                 owner, key = (found := list(places(batch)))[number * 7919 % len(found)]
                 with suppress(LookupError):
-                    owner[key] = odd
+                    owner[key] = copy.copy(odd)
             file.execute(
                 "UPDATE batches SET events = ? WHERE number = 1", (zlib.compress(msgpack.packb(batch)),)
             )
@@ -261,4 +262,13 @@ def test_a_recording_cannot_make_its_reader_allocate_without_bound(tiny, tmp_pat
     loaded.model = replace(loaded.model, **{field: 2**31})
     record(engine.events, path := tmp_path / "a.pierec")
     with pytest.raises(RecordingError, match=rf"a\.pierec.*{field}"):
+        replayed(path)
+
+
+def test_a_recorded_distribution_that_lacks_probabilities_is_refused(tiny, tmp_path):
+    with Engine(tiny, kv_tokens=64, threads=1) as engine:
+        result = engine.do("ctx = inferlet.Context()\nctx.fill('a')\nawait ctx.generate(1)")
+    result.of(events.TokenChosen)[0].choice.distribution.probs.pop()
+    record(engine.events, path := tmp_path / "a.pierec")
+    with pytest.raises(RecordingError, match=r"a\.pierec.*a probability for each token"):
         replayed(path)
