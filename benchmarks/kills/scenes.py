@@ -244,7 +244,9 @@ class Download(_Pull):
     name, share, seconds, source = "download", 14, 0.3, REPOSITORY
 
     def has_begun(self) -> bool:
-        return any(hub_cache.root().rglob("*.resume"))
+        with suppress(FileNotFoundError):  # a temporary folder has gone meanwhile
+            return any(hub_cache.root().rglob("*.resume"))
+        return False
 
 
 class Conversion(_Pull):
