@@ -41,6 +41,8 @@ def component():
 @pytest.fixture(scope="session")
 def old_client():
     """Runs the body of a coroutine with `client`, of release 0.1.0, whose dependencies conflict with ours."""
+    if sys.version_info >= (3, 14):
+        pytest.skip("the blake3 that it pins has no wheel for this Python")
     folder = SHARED_HOME / f"pie-client-0.1.0-{sys.implementation.cache_tag}"
     SHARED_HOME.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"), tempfile.TemporaryDirectory(dir=SHARED_HOME) as drafts:

@@ -241,6 +241,7 @@ async def test_without_authentication_no_login_is_needed(server):
         assert await story(await launch(client, "print('hi')")) == [("Stdout", "hi\n"), ("Completed", "")]
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Pie's tool expects an event loop to exist")
 def test_the_command_line_tool_submits_lists_attaches_and_aborts(server, tmp_path):
     config = f'host = "127.0.0.1"\nport = {server.port}\nusername = "di"\nenable_auth = false\n'
     (tmp_path / "cli_config.toml").write_text(config)
@@ -250,8 +251,10 @@ def test_the_command_line_tool_submits_lists_attaches_and_aborts(server, tmp_pat
     def tool(*words):
         command = [sys.executable, "-m", "pie_client_cli", *words]
         environment = {**os.environ, "PIE_CLI_HOME": str(tmp_path), "PYTHONUTF8": "1"}
-        options = {"capture_output": True, "encoding": "utf-8", "timeout": PATIENCE, "check": True}
-        return subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, **options).stdout
+        options = {"capture_output": True, "encoding": "utf-8", "timeout": PATIENCE}
+        done = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, check=False, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     tool("ping")
     assert re.search(r"\] hi\n.*Completed: Di", tool("submit", "--path", greets, "--", "--name", "Di"))
