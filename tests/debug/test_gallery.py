@@ -32,9 +32,9 @@ def crowd(quantized_gguf):
         numbers = {name: engine.launch(*launch, seed=1) for name, launch in launches.items()}
         for name in ("chat", "messaging"):
             engine.ask(commands.SendMessage(numbers[name], "Hello"))
-        for number in numbers.values():
-            engine.ask(commands.CloseInput(number))
-            engine.ask(commands.CloseInput(number, blobs=True))
+        for number in numbers.values():  # not `ask`: a short one may have ended already
+            engine.client.request(commands.CloseInput(number))
+            engine.client.request(commands.CloseInput(number, blobs=True))
         for number in numbers.values():
             engine.finish(number)
         started = [event for event in engine.events if isinstance(event, events.RunStarted)]
