@@ -119,7 +119,7 @@ class Token:
     @property
     def probability(self) -> float | None:
         """The model's own, where it is known."""
-        return None if (logprob := self.logprob) is None else math.exp(min(logprob, 0))
+        return None if (logprob := self.logprob) is None else probability_of(logprob)
 
     @property
     def latency(self) -> float | None:
@@ -146,6 +146,11 @@ class Token:
             bound = logarithm(self.distribution.probs[-1]) if self.distribution else 0
             self.total += bound if logprob is None else logprob
             self.bounded |= logprob is None
+
+
+def probability_of(logprob: float) -> float:
+    """At most 1, since a damaged recording may hold a value that would overflow."""
+    return math.exp(min(logprob, 0))
 
 
 def logarithm(probability: float) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.protocol.values import GREEDY_BELOW, Choice, Distribution, Sampler, Stage
-from workbench.state.branches import Pieces, Token, logarithm
+from workbench.state.branches import Pieces, Token, logarithm, probability_of
 from workbench.state.spelling import label
 
 Values = NDArray[np.float64]
@@ -57,9 +57,8 @@ def rivals_in(
         # A recorded probability of 0 may only have been too small for single precision.
         logit = None if total is None or (logprob == -math.inf and cumulative) else total + logprob
         odds = chances.get(token_id), stages.get(token_id)
-        return Rival(
-            token_id, pieces[token_id], math.exp(min(logprob, 0)), rank, logit, cumulative, *odds, rescored
-        )
+        probability = probability_of(logprob)
+        return Rival(token_id, pieces[token_id], probability, rank, logit, cumulative, *odds, rescored)
 
     leading = zip(distribution.ids, distribution.probs, itertools.accumulate(distribution.probs), strict=True)
     found = [rival(each, logarithm(p), rank, min(mass, 1)) for rank, (each, p, mass) in enumerate(leading, 1)]
@@ -85,7 +84,7 @@ class Ranking:
     def rival(self, token_id: int) -> Rival:
         place = self.places.item(token_id)
         values = self.logits.item(place), self.cumulative.item(place)
-        probability = math.exp(min(self.logprobs.item(place), 0))
+        probability = probability_of(self.logprobs.item(place))
         return Rival(token_id, self.pieces[token_id], probability, place + 1, *values, recomputed=True)
 
     def deviation(self, token: Token) -> float | None:

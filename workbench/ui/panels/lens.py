@@ -1,6 +1,5 @@
 """The logit lens: what each layer would have predicted in the place of the selected token."""
 
-import math
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QWidget
 
 from engine.protocol.values import Choice
-from workbench.state.branches import Token
+from workbench.state.branches import Token, probability_of
 from workbench.state.spelling import bits, figure, label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry
@@ -44,10 +43,10 @@ class LensPanel(Panel):
             Column(
                 "This token",
                 "The layer's probability for the selected token",
-                lambda row: percent(math.exp(row.choice.logprob)),
+                lambda row: percent(probability_of(row.choice.logprob)),
                 9,
                 lambda row: row.choice.logprob,
-                lambda row: (math.exp(row.choice.logprob), tint(hub.theme.colours.likely, 0.6)),
+                lambda row: (probability_of(row.choice.logprob), tint(hub.theme.colours.likely, 0.6)),
             ),
             Column(
                 "Rank",

@@ -1,13 +1,12 @@
 """How one token is measured, drawn and described."""
 
 import functools
-import math
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
-from workbench.state.branches import Kind, Token
+from workbench.state.branches import Kind, Token, probability_of
 from workbench.state.spelling import bits, completed, label, percent, spell
 from workbench.ui.theme import GAP, Theme, code_font, ink, tint
 
@@ -86,7 +85,7 @@ def description(token: Token) -> str:
     lines += [steered_at(token.steering).capitalize()] if token.steering else []
     if combination := token.combination:
         choice = combination.choice
-        odds = f": {percent(math.exp(min(choice.logprob, 0)))}" if choice else ""
+        odds = f": {percent(probability_of(choice.logprob))}" if choice else ""
         lines += [
             f"Picked from {combination.formula}{odds}",
             *["The model alone:"] * bool(token.distribution),

@@ -8,7 +8,7 @@ from statistics import fmean
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
-from workbench.state.branches import Token
+from workbench.state.branches import Token, probability_of
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.trail import Trail
 from workbench.ui.files import GGUF_FILES, choose_for_engine
@@ -40,7 +40,7 @@ def _best(side: int, entry: Row) -> str:
 
 
 def _chance(side: int, entry: Row) -> float:
-    return math.exp(entry[1].logprobs[side])
+    return probability_of(entry[1].logprobs[side])
 
 
 _COLUMNS: list[Column[Row]] = [
