@@ -219,6 +219,12 @@ def _run(program: object, model: Path, *arguments: object) -> Victim:
     return Victim("workbench", "run", program, "--model", model, "--threads=1", "--kv-tokens=256", *arguments)
 
 
+def _holds(folder: Path, pattern: str) -> bool:
+    with suppress(FileNotFoundError):  # a temporary folder has gone meanwhile
+        return any(folder.rglob(pattern))
+    return False
+
+
 class _Pull(Scene):
     """Half the time, two pull the same model. The next pull must end in the very same file."""
 
@@ -244,9 +250,7 @@ class Download(_Pull):
     name, share, seconds, source = "download", 14, 0.3, REPOSITORY
 
     def has_begun(self) -> bool:
-        with suppress(FileNotFoundError):  # a temporary folder has gone meanwhile
-            return any(hub_cache.root().rglob("*.resume"))
-        return False
+        return _holds(hub_cache.root(), "*.resume")
 
 
 class Conversion(_Pull):
@@ -256,7 +260,7 @@ class Conversion(_Pull):
         self.source = str(self.stage.folder)
 
     def has_begun(self) -> bool:
-        return any(converted_dir().rglob("*.lock"))
+        return _holds(converted_dir(), "*.lock")
 
 
 class Build(Scene):

@@ -85,9 +85,10 @@ async def _work(path: Path, window: "Window") -> None:
     agreeing = asyncio.ensure_future(_agree(window))
     for old in [tab for tab in editors.tabs if tab.path and not tab.example]:
         assert old.path
-        if old.unsaved and set(old.text.split("\n")) < set(old.path.read_text().split("\n")):
+        stored = documents.load(old.path)
+        if old.unsaved and set(old.text.split("\n")) < set(stored.text.split("\n")):
             _say("outdated" if "restored" in window.banners.shown else "outdated silently", old.name)
-            old.take(documents.load(old.path))
+            old.take(stored)
         if not old.unsaved or await editors.save(old):
             await editors.close_tab(old)
     agreeing.cancel()
