@@ -10,33 +10,29 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 import msgspec
 import psutil
 
-from engine.jobs import job_main, run_job
+from engine.backend.build import gpu_backends, rebuild_command
+from engine.backend.miniature import TYPES, miniature
+from engine.jobs import JobDied, job_main, run_job
 from engine.models import hub_cache
 from engine.models.files import free_space
 from engine.models.library import model_folders
+from engine.protocol.crashes import activity
 from engine.protocol.errors import EngineError
 from engine.protocol.home import cache_dir, config_dir, data_dir
 from engine.protocol.values import Check, spelled_size
 from engine.protocol.versions import shell_command, versions
+from engine.runtime.safe_mode import Record, kernels_folder
 
-_BACKENDS = {"cuda": "CUDA", "metal": "Metal", "vulkan": "Vulkan", "hip": "HIP", "sycl": "SYCL"}
 _LITTLE_SPACE = 2 * 10**9  # the starter, its conversion and the sandbox's Python
 
 
 def _rebuild(backend: str | None = None) -> str:
-    start = ["python" if sys.platform == "win32" else "python3", "start.py", "rebuild"]
-    pip = ["pip", "install", "--force-reinstall", "--no-deps", "--no-cache-dir"]
-    if backend:
-        start.append(backend)
-        pip += ["-C", f"cmake.args=-DGGML_{backend.upper()}=ON"]
-    pinned = next(each for each in metadata.requires("pie-workbench") or () if each.startswith("llama-cpp"))
-    return f"In a checkout, run {shell_command(*start)}; otherwise run {shell_command(*pip, pinned)}."
+    return f"Run {rebuild_command(backend)}."
 
 
 def _nvidia_cards() -> list[str]:
@@ -48,16 +44,10 @@ def _nvidia_cards() -> list[str]:
     return []
 
 
-def _built_for() -> list[str]:
-    """Every build ships all the backends' headers, but only its own libraries."""
-    files = {file.name for file in metadata.files("llama-cpp-python") or () if file.suffix != ".h"}
-    return [name for key, name in _BACKENDS.items() if any(f"ggml-{key}." in file for file in files)]
-
-
 def hardware() -> Iterator[Check]:
     from engine.backend.native import devices
 
-    backends, gpus = _built_for(), [device.name for device in devices.find()]
+    backends, gpus = gpu_backends(), [device.name for device in devices.find()]
     yield Check("Backend", f"llama.cpp, built for {' and '.join(backends) or 'the CPU'}")
     memory = psutil.virtual_memory()
     yield Check(
@@ -77,6 +67,24 @@ def hardware() -> Iterator[Check]:
         yield Check("GPU", "this build cannot use Apple's GPU", _rebuild("metal"))
     else:
         yield Check("GPU", "none")
+
+
+def kernels() -> Iterator[Check]:
+    from engine.backend.kernel_check import check_kernels
+
+    if (mode := Record().mode).given_up:
+        yield Check("Kernels", f"since a crash, models load without {mode.given_up}", mode.remedy)
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # the cache may be unusable
+        passed = activity("multiplying quantized weights")(lambda: check_kernels(Path(scratch)))
+    yield Check("Kernels", f"{', '.join(TYPES)} multiply correctly on {passed}")
+
+
+def write_miniature() -> str:
+    try:
+        return str(miniature(kernels_folder()))
+    except OSError as error:
+        raise EngineError(f"Cannot write the built-in test model: {error}") from None
 
 
 def _size(folder: Path) -> int:
@@ -124,16 +132,32 @@ def storage() -> Iterator[Check]:
             yield Check("Model folder", f"{folder.path} ({folder.tool or 'added'})")
 
 
+async def _in_job(part: str) -> list[Check]:
+    return msgspec.json.decode(await run_job(__name__, [part], lambda *_, **__: None), type=list[Check])
+
+
+async def _native() -> list[Check]:
+    try:
+        found = await _in_job("hardware")
+    except EngineError as error:
+        raised = (
+            isinstance(error, JobDied) and not error.death.crashed
+        )  # then the last line has the exception
+        reason = str(error).splitlines()[-1 if raised else 0]
+        return [Check("Backend", f"llama.cpp does not load: {reason}", _rebuild())]
+    try:
+        return found + await _in_job("kernels")
+    except EngineError as error:
+        text = error.death.report("llama.cpp") if isinstance(error, JobDied) else str(error)
+        return [*found, Check("Kernels", " ".join(text.splitlines()), _rebuild())]
+
+
 async def diagnose() -> list[Check]:
     """The engine's side."""
-    try:
-        found = await run_job("engine.diagnosis", [], lambda *_, **__: None)
-        devices = msgspec.json.decode(found, type=list[Check])
-    except EngineError as error:
-        lines = str(error).splitlines()
-        devices = [Check("Backend", f"llama.cpp does not load: {lines[-1]}", _rebuild())]
-    return await asyncio.to_thread(lambda: [*versions(), *devices, *storage()])
+    native = await _native()
+    return await asyncio.to_thread(lambda: [*versions(), *native, *storage()])
 
 
 if __name__ == "__main__":
-    job_main(lambda _: msgspec.json.encode(list(hardware())).decode())
+    _part = {"hardware": hardware, "kernels": kernels}[sys.argv[1]]
+    job_main(lambda _: msgspec.json.encode(list(_part())).decode())

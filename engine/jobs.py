@@ -1,4 +1,4 @@
-"""Long work in a process of its own: downloads, conversions and the runner's build.
+"""Long work in a process of its own: downloads, conversions, trial loads and the runner's build.
 
 A process can be cancelled at any point, holds no GIL of ours and gives all its memory back.
 `run_job` is the engine's side and `job_main` the child's; they speak JSON lines.
@@ -19,9 +19,10 @@ from typing import IO, NoReturn, Protocol
 import psutil
 from filelock import FileLock
 
+from engine.protocol.crashes import STDERR_LINES, Death, examine
 from engine.protocol.errors import EngineError
 from engine.protocol.home import replacing
-from engine.protocol.process import claim_pipes, spelled_exit
+from engine.protocol.process import claim_pipes
 
 _REPORT_SECONDS = 0.1
 _drafts: set[Path] = set()
@@ -31,6 +32,14 @@ class Report(Protocol):
     def __call__(
         self, label: str, done: int = 0, total: int | None = None, in_bytes: bool = False
     ) -> None: ...
+
+
+class JobDied(EngineError):
+    """The job's process ended without a result."""
+
+    def __init__(self, module: str, death: Death) -> None:
+        super().__init__(death.report(f"The job {module}"))
+        self.death = death
 
 
 async def run_job(module: str, arguments: list[str], report: Report) -> str:
@@ -50,8 +59,8 @@ async def run_job(module: str, arguments: list[str], report: Report) -> str:
             if kind == "error":
                 raise EngineError(payload)
             report(*payload)
-        details = (await complaints).decode(errors="replace").strip()[-2000:]
-        raise EngineError(f"{module} ended with {spelled_exit(await process.wait())}.\n{details}".strip())
+        stderr = (await complaints).decode(errors="replace").splitlines()[-STDERR_LINES:]
+        raise JobDied(module, examine(await process.wait(), stderr))
     finally:
         await _end(process)
 

@@ -12,7 +12,7 @@ from typing import Any
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
 from engine.connection import Connection
 from engine.debug.desk import Desk
-from engine.diagnosis import diagnose
+from engine.diagnosis import diagnose, write_miniature
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.memory import give_back
@@ -81,6 +81,8 @@ class Service:
                     return str(await manager.pull(source, report))
             case commands.Diagnose():
                 return await diagnose()
+            case commands.WriteMiniature():
+                return await asyncio.to_thread(write_miniature)
             case commands.ReadStatus():
                 pools = {
                     name: {kind: (pool.used, pool.capacity) for kind, pool in model.pools.items()}

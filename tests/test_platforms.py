@@ -10,8 +10,8 @@ from pathlib import Path, PureWindowsPath
 import psutil
 import pytest
 
+from engine.protocol.crashes import spelled_exit
 from engine.protocol.home import replacing
-from engine.protocol.process import spelled_exit
 from tests.support import Engine, wait_until
 from workbench.recordings import library
 from workbench.recordings.format import sqlite_uri

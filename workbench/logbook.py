@@ -10,16 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from engine.protocol.home import data_dir
+from engine.protocol.home import new_log
 
-_KEPT_FILES, _MOST_BYTES, _LONGEST_ENTRY = 20, 2 << 20, 8000
+_MOST_BYTES, _LONGEST_ENTRY = 2 << 20, 8000
 
 log = logging.getLogger("workbench")
 log.addHandler(logging.NullHandler())
-
-
-def folder() -> Path:
-    return data_dir() / "logs"
 
 
 class _File(logging.FileHandler):
@@ -41,14 +37,9 @@ class _File(logging.FileHandler):
 def begin() -> None:
     """From now on, warnings, uncaught exceptions and a native crash go to the file too, if there can be one."""
     try:
-        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-        path = folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        file = _File(path, encoding="utf-8", errors="backslashreplace")
+        file = _File(new_log(), encoding="utf-8", errors="backslashreplace")
     except OSError:
         return
-    for old in sorted(folder().glob("*.log"))[:-_KEPT_FILES]:
-        with suppress(OSError):
-            old.unlink()
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(file)

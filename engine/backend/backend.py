@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 
 from engine.backend import arithmetic, sampling
@@ -21,13 +20,14 @@ from engine.backend.lora import Base, read_lora
 from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import OutOfMemory, Weights
+from engine.backend.options import thread_count, usable_cores
 from engine.backend.slots import AdapterSlots
 from engine.backend.softmax import Surveyor
 from engine.backend.splitting import split_pattern
 from engine.backend.template import ChatError, ChatTemplate
 from engine.backend.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions, Prompt
+from engine.protocol.values import LoraFile, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
 gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
@@ -46,14 +46,6 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def usable_cores() -> int:
-    """Physical cores, or fewer if this process is confined to fewer."""
-    process = psutil.Process()
-    allowed = len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else 0
-    physical = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    return min(physical, allowed or physical)
-
-
 class Backend:
     describe = staticmethod(sampling.describe)
     sample = staticmethod(sampling.sample)
@@ -62,15 +54,15 @@ class Backend:
     combine = staticmethod(arithmetic.answer)
 
     def __init__(
-        self, path: Path, options: ModelOptions, on_progress: Callable[[float], bool] = lambda _: True
+        self,
+        path: Path,
+        options: ModelOptions,
+        on_progress: Callable[[float], bool] = lambda _: True,
+        extra_buffers: bool = True,
     ) -> None:
-        if not 1 <= options.kv_tokens <= MAX_KV_TOKENS:
-            raise EngineError(f"--kv-tokens must be from 1 to {MAX_KV_TOKENS:,}, not {options.kv_tokens:,}.")
-        if options.threads is not None and not 1 <= options.threads <= MAX_THREADS:
-            raise EngineError(f"--threads must be from 1 to {MAX_THREADS}, not {options.threads}.")
         torch.set_num_threads(1)  # a row is too small to share out, and the cores are ggml's
-        weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options))
-        self.threads = options.threads or usable_cores()
+        weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers)
+        self.threads = thread_count(options)
         self.pages = pages_for(options.kv_tokens)
         self.description = weights.description
         self.device = weights.device

@@ -86,7 +86,11 @@ class SetFolder(Command[str]):
 
 
 class Diagnose(Command[list[Check]]):
-    """Check the versions, the backend, the devices and the folders."""
+    """Check the versions, the backend, the devices, the kernels and the folders."""
+
+
+class WriteMiniature(Command[str]):
+    """Write the built-in model with random quantized weights, and reply with its path."""
 
 
 class ReadStatus(Command[Status]):

@@ -1,17 +1,21 @@
 """Where settings, caches and data live, and how they are written."""
 
 import glob
+import itertools
 import os
 import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import platformdirs
 
 _APP = "pie-workbench"
+_KEPT_LOGS = 20
 _RETRY_SECONDS = (0.01, 0.05, 0.2, 0.5)
+_log_numbers = itertools.count(1)
 
 
 def _folder(name: str, usual: Path) -> Path:
@@ -29,6 +33,21 @@ def config_dir() -> Path:
 
 def data_dir() -> Path:
     return _folder("data", platformdirs.user_data_path(_APP, appauthor=False))
+
+
+def logs_dir() -> Path:
+    return data_dir() / "logs"
+
+
+def new_log(suffix: str = "") -> Path:
+    """Creates an empty log file, and deletes the oldest logs that have the same suffix."""
+    logs_dir().mkdir(parents=True, exist_ok=True, mode=0o700)
+    path = logs_dir() / f"{datetime.now():%Y%m%d-%H%M%S}-{os.getpid()}-{next(_log_numbers)}{suffix}.log"
+    path.touch()
+    for old in sorted(logs_dir().glob(f"*[0-9]{suffix}.log"))[:-_KEPT_LOGS]:
+        with suppress(OSError):
+            old.unlink()
+    return path
 
 
 def in_use(error: OSError) -> bool:

@@ -1,6 +1,7 @@
 """Starting and stopping the engine's process, on every system."""
 
 import ctypes
+import faulthandler
 import os
 import signal
 import struct
@@ -12,16 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
+from engine.protocol.crashes import STDERR_LINES, examine
+
 REFUSED = 78  # the exit code of an engine that will not start, and has said why
 ANY_VERSIONS = "--any-versions"
 _GRACE_SECONDS = 3
-_WINDOWS_CRASHES = {
-    0xC0000005: "access violation",
-    0xC000001D: "illegal instruction",
-    0xC00000FD: "stack overflow",
-    0xC0000135: "a DLL is missing",
-    0xC0000409: "aborted",
-}
 
 
 def start_child(module: str, *arguments: str, stderr: int) -> subprocess.Popen[bytes]:
@@ -41,15 +37,16 @@ def start_child(module: str, *arguments: str, stderr: int) -> subprocess.Popen[b
 
 
 def claim_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """The child's side: take stdin and stdout away from libraries.
+    """The child's side: take stdin and stdout away from libraries, and have a native crash reported on stderr.
 
-    What they print must not reach the parent as data. On Windows, a DLL that is being loaded looks at stdin,
+    What libraries print must not reach the parent as data. On Windows, a DLL that is being loaded looks at stdin,
     and hangs while another thread reads it.
     """
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)
+    faulthandler.enable()
     return incoming, outgoing
 
 
@@ -65,14 +62,6 @@ def bind_children() -> None:
         kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))  # -1 is this process
 
 
-def spelled_exit(code: int) -> str:
-    if code < 0:
-        return f"signal {-code}, {signal.strsignal(-code)}"
-    if code in _WINDOWS_CRASHES:
-        return f"exception 0x{code:X}, {_WINDOWS_CRASHES[code]}"
-    return f"exception 0x{code:X}" if code >= 0xC0000000 else f"exit code {code}"
-
-
 class EngineProcess:
     """The engine as a child. Its pipes are the only way in, and it exits when its input closes."""
 
@@ -82,14 +71,14 @@ class EngineProcess:
         self.kill = self._process.kill
         self.input = cast(IO[bytes], self._process.stdin)
         self.output = cast(IO[bytes], self._process.stdout)
-        self._last_words: deque[str] = deque(maxlen=30)
+        self._stderr: deque[str] = deque(maxlen=STDERR_LINES)
         self._listener = threading.Thread(target=self._listen, name="engine stderr", daemon=True)
         self._listener.start()
 
     def _listen(self) -> None:
         with cast(IO[bytes], self._process.stderr) as stream:
             for line in stream:
-                self._last_words.append(line.decode(errors="replace").rstrip())
+                self._stderr.append(line.decode(errors="replace").rstrip())
 
     def wait(self) -> None:
         """Wait for an exit that is already under way, and force it if it does not come."""
@@ -107,6 +96,7 @@ class EngineProcess:
                 os.killpg(self.pid, signal.SIGKILL)
         self._listener.join(1)
         self.output.close()
-        code = self._process.returncode
-        how = "cannot start" if code == REFUSED else f"stopped unexpectedly ({spelled_exit(code)})"
-        return "\n".join([f"The engine {how}.", *self._last_words])
+        death = examine(self._process.returncode, list(self._stderr))
+        if death.code == REFUSED:
+            return "\n".join(["The engine cannot start.", *death.last_words])
+        return death.report("The engine")

@@ -1,24 +1,27 @@
 """From what the user typed to a backend, without blocking the loop."""
 
 import asyncio
-import os
+import importlib
 import threading
-from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from engine.backend.digest import sampled_digest
+from engine.backend.options import check_options
 from engine.jobs import Report
-from engine.models.facts import facts_of
-from engine.models.files import parts_of
 from engine.models.manager import pull
 from engine.models.sources import parse_source
-from engine.protocol.errors import DoesNotFit, EngineError
+from engine.protocol.crashes import activity
+from engine.protocol.errors import DoesNotFit
 from engine.protocol.values import MAX_GPU_LAYERS, ModelOptions
-from engine.runtime.fitting import Needs, Room, fit, refusal
+from engine.runtime.fitting import refusal
+from engine.runtime.safe_mode import Record, SafeMode
 from engine.runtime.thread import ModelThread
-from engine.scheduler.work import BATCH_TOKENS, cells_for, pages_for
+from engine.runtime.trial_load import find_mode, options_in
 
 if TYPE_CHECKING:
     from engine.backend.backend import Backend  # it imports torch, which only loading a model should do
@@ -31,40 +34,27 @@ class Loaded(NamedTuple):
 
     def close(self) -> None:
         """The memory goes back after the batch in flight."""
-        self.thread.post(self.backend.close)
+        self.thread.post(partial(activity(f"unloading {self.name}"), self.backend.close))
         self.thread.end()
 
 
-def _needs(name: str, path: Path, options: ModelOptions) -> Needs | None:
-    from engine.backend.native.ggml import tensor_sizes
-
-    try:
-        facts = facts_of(name, path, options, False)
-    except EngineError:  # the load will tell what is wrong with the file, if anything
-        return None
-    tensors = ChainMap(*(tensor_sizes(os.fsencode(part)) for part in parts_of(path)))
-    cell = facts.pool / facts.layers / cells_for(pages_for(options.kv_tokens))
-    return Needs(
-        Needs.by_layer(tensors, facts.layers), cell, facts.working, 4 * BATCH_TOKENS * facts.vocabulary
-    )
-
-
 def _open(
-    name: str, path: Path, options: ModelOptions, whole: bool, on_progress: Callable[[float], bool]
+    name: str,
+    path: Path,
+    options: ModelOptions,
+    mode: SafeMode,
+    whole: bool,
+    on_progress: Callable[[float], bool],
 ) -> "Backend":
     from engine.backend.backend import Backend
-    from engine.backend.native import devices
     from engine.backend.native.weights import OutOfMemory
+    from engine.runtime.placing import place
 
-    found = devices.find_for(options)
-    rooms = [Room(device.name, free) for device in found if (free := device.free_bytes()) is not None]
-    needs, warning = _needs(name, path, options) if found else None, None
-    if needs and len(rooms) == len(found):
-        options, warning = fit(name, needs, rooms, options)
-        if warning and whole:
-            raise DoesNotFit(warning, [])
+    options, warning, needs = place(name, path, options_in(mode, options))
+    if warning and whole:
+        raise DoesNotFit(warning, [])
     try:
-        backend = Backend(path, options, on_progress)
+        backend = Backend(path, options, on_progress, mode.extra_buffers)
     except OutOfMemory as error:
         if not needs:
             raise
@@ -74,19 +64,16 @@ def _open(
     return backend
 
 
-async def load_backend(text: str, options: ModelOptions, report: Report, whole: bool = False) -> Loaded:
-    """With `whole`, nothing gives way to make it fit."""
-    path = await pull(text, report)
-    source = await asyncio.to_thread(parse_source, text)
-    report(f"Loading {source.name}")
-    thread = ModelThread(f"model {source.name}")
+async def _open_on(
+    thread: ModelThread, name: str, path: Path, options: ModelOptions, mode: SafeMode, whole: bool
+) -> "Backend":
     abandoned = threading.Event()
     loading: Future[Backend] = Future()
     loading.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            loading.set_result(_open(source.name, path, options, whole, lambda _: not abandoned.is_set()))
+            loading.set_result(_open(name, path, options, mode, whole, lambda _: not abandoned.is_set()))
         except Exception as error:
             loading.set_exception(error)
 
@@ -94,11 +81,54 @@ async def load_backend(text: str, options: ModelOptions, report: Report, whole: 
         if not loading.exception():  # it was too late to give up
             loading.result().close()
 
-    thread.post(load)
+    thread.post(partial(activity(f"loading {name}"), load))
     try:
-        return Loaded(source.name, await asyncio.wrap_future(loading), thread)
+        return await asyncio.wrap_future(loading)
     except BaseException:
         abandoned.set()
         thread.post(discard)
+        raise
+
+
+def _import_torch() -> None:
+    with suppress(Exception):  # the load imports it again, and reports the error
+        importlib.import_module("torch")
+
+
+def _trial_key(path: Path, options: ModelOptions) -> str:
+    """A trial of the same file, with the same kernels, has the same key."""
+    device = "workers" if options.workers else "cpu" if options.gpu_layers == 0 else "any"
+    return f"{sampled_digest(path)[:16]}-{options.kv_type}-{device}"
+
+
+async def load_backend(text: str, options: ModelOptions, report: Report, whole: bool = False) -> Loaded:
+    """With `whole`, nothing gives way to make it fit."""
+    check_options(options)
+    path = await pull(text, report)
+    name, key, record = await asyncio.to_thread(
+        lambda: (parse_source(text).name, _trial_key(path, options), Record())
+    )
+    report(f"Loading {name}")
+    thread = ModelThread(name)
+    try:
+        if known := record.read(key):
+            mode, notice = known, None
+            record.forget(key)  # if this load crashes after all, the next one gets a trial again
+        else:
+            thread.post(
+                partial(activity(f"loading {name}"), _import_torch)
+            )  # it takes longer than most trials
+            mode, notice = await find_mode(name, path, options, record.mode, report)
+        loaded = Loaded(name, await _open_on(thread, name, path, options, mode, whole), thread)
+    except BaseException:
         thread.end()
         raise
+    record.write(key, mode)
+    if notice:
+        record.mode = mode
+    elif options.gpu_layers and options_in(mode, options).gpu_layers == 0:
+        notice = (
+            f"GPU layers were asked for, but this build of llama.cpp has crashed on the GPU. {mode.remedy}"
+        )
+    loaded.backend.warning = " ".join(filter(None, [loaded.backend.warning, notice])) or None
+    return loaded

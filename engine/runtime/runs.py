@@ -123,7 +123,8 @@ class Runs:
         if run.watcher:
             run.watcher.adopt(fiber)
         self.brake.apply(run)
-        self.fibers.start(fiber, lambda: on_end(fiber) if on_end else self._returned(run, fiber))
+        name = f"the guest of run {run.id}"  # not the file's name, since every user of a server sees a crash
+        self.fibers.start(fiber, name, lambda: on_end(fiber) if on_end else self._returned(run, fiber))
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
         program = await self.commons.programs.prepare(source, cause)
@@ -131,7 +132,7 @@ class Runs:
             return Description(component=program.info)
         run = Run(self.commons, source.name, program, arguments, 0, describe_only=True)
         fiber, ended = program.component.start(program.entry, run, MEMORY_LIMIT), asyncio.Event()
-        self.fibers.start(fiber, ended.set)
+        self.fibers.start(fiber, "a guest to read its parameters", ended.set)
         try:
             await ended.wait()
         finally:

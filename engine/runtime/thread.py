@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from engine.protocol.crashes import activity
 from engine.protocol.errors import EngineError
 
 _T = TypeVar("_T")
@@ -23,7 +24,8 @@ class ModelThread:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        self._decoding = activity(f"decoding with {name}")  # a job that does something else says so itself
+        self._thread = threading.Thread(target=self._work, name=f"model {name}", daemon=True)
         self._thread.start()
 
     def post(self, job: Callable[[], object]) -> None:
@@ -56,4 +58,4 @@ class ModelThread:
 
     def _work(self) -> None:
         while job := self._jobs.get():
-            job()
+            self._decoding(job)

@@ -5,7 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple
 
+from engine.protocol.crashes import Activity, activity
 from engine.sandbox.native.component import preempt
 from engine.sandbox.native.fiber import Fiber, State
 
@@ -16,6 +18,11 @@ _FREE_SLICES = 2  # a guest that computes for longer without waiting goes to the
 _REST_SECONDS = 0.024
 _TURN_SECONDS = 0.02
 _GLANCE_SECONDS = 0.03
+
+
+class _Guest(NamedTuple):
+    activity: Activity
+    on_end: Callable[[], None]
 
 
 class _Watchdog:
@@ -31,12 +38,12 @@ class _Watchdog:
         self._alarm = threading.Event()
         threading.Thread(target=self._watch, name="epoch", daemon=True).start()
 
-    def run(self, fiber: Fiber, known_busy: bool) -> State:
+    def run(self, fiber: Fiber, during: Activity, known_busy: bool) -> State:
         self._started, self._active = time.perf_counter(), True
         if known_busy or self._asleep:
             self._alarm.set()
         try:
-            return fiber.resume()
+            return during(fiber.resume)
         finally:
             self._started = None
 
@@ -60,7 +67,7 @@ class Fibers:
         self._watchdog = _Watchdog()
         self._cores_taken = cores_taken
         self._loop = asyncio.get_running_loop()
-        self._on_end: dict[Fiber, Callable[[], None]] = {}
+        self._guests: dict[Fiber, _Guest] = {}
         self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
         self._slow: deque[Fiber] = deque()
         self._next_turn: asyncio.Handle | None = None
@@ -76,14 +83,15 @@ class Fibers:
         self._next_turn = self._loop.call_soon(self.settle) if self._ready else None
         return not self._ready
 
-    def start(self, fiber: Fiber, on_end: Callable[[], None]) -> None:
-        self._on_end[fiber] = on_end
+    def start(self, fiber: Fiber, name: str, on_end: Callable[[], None]) -> None:
+        """`name` stands for the guest in the report of a native crash."""
+        self._guests[fiber] = _Guest(activity(f"running {name}"), on_end)
         fiber.on_wake = self._wake
         self._wake(fiber)
 
     def kill(self, fiber: Fiber) -> None:
         """End a fiber without calling its `on_end`."""
-        self._on_end.pop(fiber, None)
+        self._guests.pop(fiber, None)
         fiber.close()
 
     def _wake(self, fiber: Fiber, slices: int = 0) -> None:
@@ -104,10 +112,10 @@ class Fibers:
         if fiber.ended or fiber.sits_out():
             return
         started = time.perf_counter()
-        state = self._watchdog.run(fiber, known_busy=slices > 0)
+        state = self._watchdog.run(fiber, self._guests[fiber].activity, known_busy=slices > 0)
         fiber.on_turn(time.perf_counter() - started, state is State.PREEMPTED)
         if state is State.ENDED:
-            self._on_end.pop(fiber)()
+            self._guests.pop(fiber).on_end()
         elif state is State.PREEMPTED and slices < _FREE_SLICES:
             self._wake(fiber, slices + 1)
         elif state is State.PREEMPTED:

@@ -4,13 +4,14 @@ import queue
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from engine.protocol.client import EngineClient
-from engine.protocol.commands import Diagnose, Launch, ListModels, LoadModel
+from engine.protocol.commands import Diagnose, InspectModel, Launch, ListModels, LoadModel, WriteMiniature
 from engine.protocol.errors import EngineDied, EngineError, with_advice
 from engine.protocol.events import Event, JobEnded, Progress, RunEnded, TokenChosen
-from engine.protocol.values import CONVERTED, STARTER_MODEL, Check, ModelOptions, Program
+from engine.protocol.values import CONVERTED, Check, ModelOptions, Program
 from engine.protocol.versions import versions
 from workbench import display
 from workbench.headless.command import FAILED, exit_on_signal
@@ -28,6 +29,7 @@ async def main():
     return await ctx.generate(8, 0)
 """
 _TOPIC_WIDTH = 20
+_UNQUANTIZED = (None, "F32", "F16", "BF16")
 
 
 def doctor(loads: list[LoadModel], options: ModelOptions) -> int:
@@ -78,35 +80,46 @@ def _checks(
 
 
 def _display() -> Iterator[Check]:
+    if display.no_display():  # then Qt's libraries do not matter
+        yield Check("Display", "none: the commands work here, and the window needs a desktop")
+        return
     if missing := display.missing_libraries(Path(sys.prefix) / display.SUPPLIED_FOLDER, on_screen=True):
         files = ", ".join(library.file for library in missing)
         yield Check("Display libraries", f"Qt needs {files}", f"Run `{display.install_command(missing)}`.")
         return
     yield Check("Display libraries", "all found" if sys.platform == "linux" else "Qt brings its own")
-    if display.no_display():
-        yield Check("Display", "none: the commands work here, and the window needs a desktop")
-    elif problem := display.prepare():
+    if problem := display.prepare():
         yield Check("Display", "the window cannot open", problem)
     else:
         yield Check("Display", "the window can open")
+
+
+def _smallest_quantized(client: EngineClient, options: ModelOptions) -> str | None:
+    """Of the models that load without a conversion. Quantized weights take other kernels than F32 ones."""
+    ready = [
+        each for each in result_of(client.request(ListModels())) if not (each.problem or each.unconverted)
+    ]
+    for model in sorted(ready, key=lambda model: (model.place != CONVERTED, model.size)):
+        with suppress(EngineError):
+            if (
+                result_of(client.request(InspectModel(model.source, options))).quantization
+                not in _UNQUANTIZED
+            ):
+                return model.source
+    return None
 
 
 def _trial(
     client: EngineClient, news: queue.SimpleQueue[Event | str], loads: list[LoadModel], options: ModelOptions
 ) -> Iterator[Check]:
     """Downloads nothing unless told to."""
-    if not loads:
-        usable = [model for model in result_of(client.request(ListModels())) if not model.problem]
-        if not usable:
-            fix = f"Run `pie-workbench models pull {STARTER_MODEL}`, or give `--model M`."
-            yield Check("Model", "there is none to test with", fix)
-            return
-        quickest = min(usable, key=lambda model: (model.unconverted, model.place != CONVERTED, model.size))
-        loads = [LoadModel(quickest.source, options)]
+    if not loads and (source := _smallest_quantized(client, options)):
+        loads = [LoadModel(source, options)]
     try:
-        for load in loads:
+        for load in loads or [LoadModel(result_of(client.request(WriteMiniature())), options)]:
             model = result_of(client.request(load))
-            yield Check("Model", f"{model.source}: {model.description}, on {model.device}")
+            name = model.source if loads else "built in, with random weights"
+            yield Check("Model", f"{name}: {model.description}, on {model.device}")
     except EngineDied:
         raise
     except EngineError as error:
@@ -116,10 +129,10 @@ def _trial(
             "Give another with `--model M`; `pie-workbench models list` shows yours.",
         )
         return
-    yield _generate(client, news)
+    yield _generate(client, news, show_text=bool(loads))
 
 
-def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str]) -> Check:
+def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str], show_text: bool) -> Check:
     fix = "Mend the problems above. If there are none, delete the cache folder: the sandbox is then built again."
     try:
         result_of(client.request(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0)))
@@ -134,5 +147,5 @@ def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str]) -> Che
         tokens += isinstance(event, TokenChosen)
     if event.failure:
         return Check("Test run", event.failure.message, fix)
-    text = _PROMPT + (event.value or "")
-    return Check("Test run", f"{counted(tokens, 'token')}: {text!r}")
+    text = f": {_PROMPT + (event.value or '')!r}" if show_text else ""
+    return Check("Test run", counted(tokens, "token") + text)

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QDialog, QDialogButtonBox, QFormLayout, QLabel, QW
 
 from engine.protocol.commands import Diagnose
 from engine.protocol.errors import EngineError
+from engine.protocol.home import logs_dir
 from engine.protocol.values import Check
 from engine.protocol.versions import versions
 from workbench import desktop, logbook
@@ -70,7 +71,7 @@ class Help(QObject):
 
     def show_log(self) -> None:
         if not (path := logbook.path()):
-            self._hub.complain("help", f"There is no log: {logbook.folder()} cannot be written.")
+            self._hub.complain("help", f"There is no log: {logs_dir()} cannot be written.")
         else:
             self._tell(f"The log is {path}")
             QDesktopServices.openUrl(QUrl.fromLocalFile(path))

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ import llama_cpp.llama_cpp as llama
 import regex
 
 from engine.backend.native import devices, ggml
+from engine.protocol.crashes import LIBRARY_ERROR
 from engine.protocol.errors import EngineError
 
 _LOG_ERROR = 4
@@ -29,6 +31,7 @@ _errors: deque[str] = deque(maxlen=8)
 def _log(level: int, text: bytes, _: Any) -> None:
     if level == _LOG_ERROR:
         _errors.append(text.decode(errors="replace").strip())
+        print(LIBRARY_ERROR + _errors[-1], file=sys.stderr, flush=True)  # llama.cpp may be about to abort
 
 
 llama.llama_log_set(_log, ctypes.c_void_p())
@@ -56,11 +59,16 @@ def _cuts(text: str) -> list[int]:
 
 
 def _open(
-    path: Path, gpu_layers: int, places: Sequence[devices.Device], on_progress: Callable[[float], bool]
+    path: Path,
+    gpu_layers: int,
+    places: Sequence[devices.Device],
+    extra_buffers: bool,
+    on_progress: Callable[[float], bool],
 ) -> Any:
     _errors.clear()
     options = llama.llama_model_default_params()
     options.n_gpu_layers = gpu_layers
+    options.use_extra_bufts = extra_buffers
     options.devices = ctypes.cast(devices.handles(places), ctypes.c_void_p)
     options.progress_callback = llama.llama_progress_callback(lambda fraction, _: on_progress(fraction))
     handle = llama.llama_model_load_from_file(os.fsencode(path), options)
@@ -83,12 +91,18 @@ class Weights:
         gpu_layers: int | None = None,
         on_progress: Callable[[float], bool] = lambda _: True,
         places: Sequence[devices.Device] | None = None,
+        extra_buffers: bool = True,
     ) -> None:
-        """`on_progress` gets the fraction loaded, and returns False to give up."""
+        """`on_progress` gets the fraction loaded, and returns False to give up.
+
+        With `extra_buffers`, ggml repacks the CPU's weights for its fastest kernels, such as those for AMX.
+        """
         self.path = path
         self.places = places = devices.find() if places is None else places
         self.on_own_gpu = bool(places) and places[0] in devices.find()
-        self.handle = _open(path, -1 if gpu_layers is None else gpu_layers, places, on_progress)
+        self.handle = _open(
+            path, -1 if gpu_layers is None else gpu_layers, places, extra_buffers, on_progress
+        )
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         self._vocab: Any = llama.llama_model_get_vocab(self.handle)
         self.device = ", ".join(dict.fromkeys(place.name for place in places)) or "CPU"

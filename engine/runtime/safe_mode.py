@@ -1,0 +1,75 @@
+"""What the engine does without, because it crashes in this build of llama.cpp, and the record of that.
+
+The record is a folder in the cache, named after the build. So a new build starts with everything on.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from engine.backend.build import build_id, rebuild_command
+from engine.protocol.home import cache_dir, replacing
+
+_WHOLE_BUILD = "build"
+
+
+class SafeMode(Struct, frozen=True):
+    extra_buffers: bool = True  # ggml's buffer types that repack weights for AMX and other fast CPU kernels
+    gpu: bool = True
+
+    def and_safer(self) -> list["SafeMode"]:
+        """This mode, and those that give up more. The GPU is the last thing to go."""
+        return [
+            SafeMode(extra_buffers, gpu)
+            for gpu in dict.fromkeys([self.gpu, False])
+            for extra_buffers in dict.fromkeys([self.extra_buffers, False])
+        ]
+
+    @property
+    def given_up(self) -> str:
+        """Empty if nothing is."""
+        parts = {
+            "the GPU": self.gpu,
+            "llama.cpp's fast CPU kernels (AMX, repacked weights)": self.extra_buffers,
+        }
+        return " and ".join(name for name, kept in parts.items() if not kept)
+
+    @property
+    def remedy(self) -> str:
+        return f"To get the speed back, {'' if self.gpu else 'update the GPU driver and '}run {rebuild_command()}."
+
+
+def kernels_folder() -> Path:
+    return cache_dir() / "kernels"
+
+
+class Record:
+    """Holds the mode in which new models start, and for each model that has loaded, the mode that it took."""
+
+    def __init__(self) -> None:
+        self._folder = kernels_folder() / build_id()
+
+    @property
+    def mode(self) -> SafeMode:
+        return self.read(_WHOLE_BUILD) or SafeMode()
+
+    @mode.setter
+    def mode(self, mode: SafeMode) -> None:
+        self.write(_WHOLE_BUILD, mode)
+
+    def read(self, key: str) -> SafeMode | None:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode((self._folder / key).read_bytes(), type=SafeMode)
+        return None
+
+    def write(self, key: str, mode: SafeMode) -> None:
+        with suppress(OSError):  # without a record, the next load only takes longer
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with replacing(self._folder / key) as draft:
+                draft.write_bytes(msgspec.json.encode(mode))
+
+    def forget(self, key: str) -> None:
+        with suppress(OSError):
+            (self._folder / key).unlink()
