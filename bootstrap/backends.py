@@ -16,6 +16,7 @@ CHOICES = ("cpu", "cuda", "metal")
 
 
 class Backend(NamedTuple):
+    key: str  # one of CHOICES
     name: str
     reason: str
     cmake: str
@@ -23,19 +24,19 @@ class Backend(NamedTuple):
 
 
 def _cpu(reason: str) -> Backend:
-    return Backend("the CPU", reason, "-DGGML_METAL=OFF")
+    return Backend("cpu", "the CPU", reason, "-DPIE_METAL=OFF")  # llama.cmake reads it
 
 
 def _cuda(reason: str, nvcc: str) -> Backend:
-    return Backend("CUDA", reason, "-DGGML_CUDA=ON", nvcc)
+    return Backend("cuda", "CUDA", reason, "-DGGML_CUDA=ON", nvcc)
 
 
 def _metal(reason: str) -> Backend:
-    return Backend("Metal", reason, "-DGGML_METAL=ON")
+    return Backend("metal", "Metal", reason, "-DGGML_METAL=ON")
 
 
 def _has_nvidia_gpu() -> bool:
-    return "GPU " in output_of(["nvidia-smi", "-L"])
+    return "GPU " in (output_of(["nvidia-smi", "-L"]) or "")
 
 
 def _nvcc() -> str | None:
@@ -44,7 +45,7 @@ def _nvcc() -> str | None:
 
 
 def cuda_release(backend: Backend) -> tuple[int, int] | None:
-    found = re.search(r"release (\d+)\.(\d+)", output_of([backend.nvcc, "--version"]))
+    found = re.search(r"release (\d+)\.(\d+)", output_of([backend.nvcc, "--version"]) or "")
     return (int(found[1]), int(found[2])) if found else None
 
 

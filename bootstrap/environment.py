@@ -3,170 +3,144 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import shutil
-import sys
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from bootstrap import backends, llama, torch_builds
+from bootstrap import backends, llama, stamps
 from bootstrap.backends import Backend
-from bootstrap.shell import SetupError, run, say, show
+from bootstrap.installer import Installer
+from bootstrap.progress import spelled_time
+from bootstrap.shell import START, SetupError, say
 
-_BACKEND_STEPS = ("torch", "llama")
-
-
-def _try_lock(descriptor: int) -> bool:
-    """The lock lasts until the file is closed."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    return True
+_PROOF_VERSION = (
+    1  # raise it when the kernel check learns of a new fault, and every installation is checked again
+)
 
 
-def _read(path: Path) -> str | None:
-    return path.read_text("utf-8") if path.exists() else None
-
-
-def _write(path: Path, text: str | None) -> None:
-    if text is None:
-        path.unlink(missing_ok=True)
-    else:
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text, "utf-8")
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 class Environment:
     def __init__(self, root: Path) -> None:
-        self.root = root
-        self.folder = root / ".venv"
-        self.python = self.folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+        self._installer = installer = Installer(root)
+        self.root, self.folder, self.python = root, installer.folder, installer.python
         self._choice = self.folder / "backend"
-        self._constraints = root / "constraints.txt"
-        self._torch = re.findall(r"^torch==\S+", self._constraints.read_text("utf-8"), re.MULTILINE)[0]
-        project = str(root).encode() + (root / "pyproject.toml").read_bytes() + self._constraints.read_bytes()
-        digest = hashlib.sha256(project).hexdigest()
-        # A step is done again when what it was done for has changed.
-        self._recipes: dict[str, str] = {
-            "venv": "1",
-            "torch": self._torch,
-            "llama": llama.REQUIREMENT,
-            "app": digest,
-            "test": digest,
-        }
 
     def pending(self, testing: bool) -> list[str]:
-        steps = [step for step in self._recipes if testing or step != "test"]
-        if not self.python.exists() or not self._is_done("venv"):
-            return steps
-        return [step for step in steps if not self._is_done(step)]
+        recipes = {step: recipe for step, recipe in self._recipes().items() if testing or step != "test"}
+        due = [step for step, recipe in recipes.items() if stamps.read(self._stamp(step)) != recipe]
+        return due if self.python.exists() and "venv" not in due else list(recipes)
 
     def backend(self) -> Backend:
         """The one that `rebuild` was given, or else the best."""
-        choice = _read(self._choice)
-        return backends.choose(choice if choice in backends.CHOICES else None)
+        return backends.choose(self._chosen())
 
     def install(self, testing: bool) -> None:
-        with self._locked():
+        """If the installed llama.cpp turns out to be faulty, this returns early and leaves its step pending."""
+        with stamps.locked(self.folder):
             self._do(self.pending(testing))  # another start may have done some while we waited
 
     def rebuild(self, choice: str | None, backend: Backend) -> None:
-        """Nothing changes until the new build has loaded. If interrupted after that, the next start goes on."""
-        with self._locked():
-            changes = {self._choice: choice, **{self._stamp(step): None for step in _BACKEND_STEPS}}
-            before = {path: _read(path) for path in changes}
+        """Nothing changes until the new build is proven. If interrupted after that, the next start goes on."""
+        with stamps.locked(self.folder):
+            changes = {self._choice: choice, self._stamp("torch"): None, self._stamp("llama"): None}
+            before = {path: stamps.read(path) for path in changes}
             working = "venv" not in self.pending(False) and self._stamp("app").exists()
             try:
-                if working:
-                    llama.proven_wheel(self.python, backend)
+                if working and "app" in self.pending(False):
+                    self._do(["app"])  # the proof needs today's libraries
+                wheel = self._installer.proven_wheel(backend) if working else None
                 for path, text in changes.items():
-                    _write(path, text)
-                if working:
-                    self._do(_BACKEND_STEPS)
+                    stamps.write(path, text)
+                if wheel:
+                    self._do(["torch"])
+                    self._install_llama(wheel)
             except SetupError as error:  # pip takes back an install that fails
                 for path, text in before.items():
-                    _write(path, text)
+                    stamps.write(path, text)
                 raise SetupError(f"{error}\nThe installation keeps its former backend.") from None
-            self._do(self.pending(False))
+            self._do(self.pending(False), may_fall_back=False)
 
-    def _do(self, steps: Iterable[str]) -> None:
-        for step in steps:
-            self._forget_half_installed()
-            if not self._install(step):
-                raise SetupError("Installing failed; the cause is above. The same command goes on from here.")
-            _write(self._stamp(step), self._recipes[step])
+    def _recipes(self) -> dict[str, str]:
+        """The steps, in order. A step is done again when its recipe has changed."""
+        files = (self.root / "pyproject.toml", self._installer.constraints)
+        project = hashlib.sha256(str(self.root).encode() + b"".join(file.read_bytes() for file in files))
+        libraries = [
+            file for site in self._installer.site_packages() for file in site.glob("llama_cpp/lib/*")
+        ]
+        installed = sorted((file.name, file.stat().st_mtime_ns) for file in libraries)
+        return {
+            "venv": "1",
+            "torch": self._installer.torch,
+            "app": project.hexdigest(),
+            "llama": llama.REQUIREMENT,
+            "proof": _digest(_PROOF_VERSION, llama.processor(), installed),
+            "test": project.hexdigest(),
+        }
+
+    def _chosen(self) -> str | None:
+        choice = stamps.read(self._choice)
+        return choice if choice in backends.CHOICES else None
 
     def _stamp(self, step: str) -> Path:
         return self.folder / "steps" / step
 
-    def _is_done(self, step: str) -> bool:
-        return _read(self._stamp(step)) == self._recipes[step]
+    def _finish(self, step: str) -> None:
+        stamps.write(self._stamp(step), self._recipes()[step])
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        self.folder.mkdir(exist_ok=True)
-        with (self.folder / "lock").open("ab") as lock:
-            if not _try_lock(lock.fileno()):
-                say("Waiting for another start.py to finish installing.")
-                while not _try_lock(lock.fileno()):
-                    time.sleep(0.5)
-            yield
-
-    def _forget_half_installed(self) -> None:
-        """pip writes INSTALLER last, yet would take a package without it for installed."""
-        for pattern in ("lib/*/site-packages/*.dist-info", "Lib/site-packages/*.dist-info"):
-            for record in self.folder.glob(pattern):
-                if not (record / "INSTALLER").exists():
-                    shutil.rmtree(record)
-
-    def _install(self, step: str) -> bool:
-        if step == "venv":
-            say(f"Making a virtual environment in {self.folder}.")
-            shutil.rmtree(self._stamp(step).parent, ignore_errors=True)
-            for link in self.folder.glob("bin/python*"):  # they may point to a Python that has gone
-                link.unlink()
-            return run([sys.executable, "-m", "venv", self.folder])
-        if step == "torch":
-            return self._install_torch(self.backend())
-        if step == "llama":
+    def _do(self, steps: list[str], may_fall_back: bool = True) -> None:
+        installer, started, compilation = self._installer, time.monotonic(), None
+        if "llama" in steps:
             backend = self.backend()
-            say(f"Installing llama-cpp-python for {backend.name}: {backend.reason}.")
-            wheel = llama.cached_wheel(backend) or llama.build_wheel(self.python, backend)
-            return self._pip("--force-reinstall", "--no-deps", wheel)
-        say("Installing the test tools." if step == "test" else "Installing Pie Workbench and its libraries.")
-        return self._pip("-e", f"{self.root}{'[test]' * (step == 'test')}")
+            say(f"Setting up for {backend.name}: {backend.reason}.")
+        if "venv" in steps:
+            shutil.rmtree(self._stamp("venv").parent, ignore_errors=True)
+            installer.make_venv()
+            self._finish("venv")
+        with ExitStack() as stack:
+            if "llama" in steps and not llama.cached_wheel(backend):
+                say("llama.cpp compiles in the background. That takes some minutes, once.")
+                compilation = stack.enter_context(installer.start_compiling(backend))
+            if "torch" in steps:
+                installer.install_torch(self.backend())
+                self._finish("torch")
+            if "app" in steps:
+                installer.install_app()
+                self._finish("app")
+            if "llama" in steps:
+                self._install_llama(self._wheel(backend, compilation, may_fall_back and not self._chosen()))
+            elif "proof" in steps and not self._installed_build_works():
+                return
+        if "test" in steps:
+            installer.install_test_tools()
+            self._finish("test")
+        if "llama" in steps:
+            say(f"The set-up took {spelled_time(time.monotonic() - started)}.")
 
-    def _install_torch(self, backend: Backend) -> bool:
-        say("Installing torch.")
-        builds = torch_builds.builds(self._torch, backend)
-        if any(self._pip(*arguments, optional=True) for arguments in builds.preferred):
-            return True
-        if builds.preferred:
-            say(builds.drawback)
-        return self._pip(builds.usual)
+    def _wheel(self, backend: Backend, compilation: llama.Compilation | None, may_fall_back: bool) -> Path:
+        try:
+            return self._installer.proven_wheel(backend, compilation)
+        except SetupError as error:
+            if backend.key == "cpu" or not may_fall_back:
+                raise
+            say(str(error))
+        say(f"Going on with the CPU. To try {backend.name} again, run `{START} rebuild {backend.key}`.")
+        return self._installer.proven_wheel(backends.choose("cpu"))
 
-    def _pip(self, *arguments: object, optional: bool = False) -> bool:
-        def on_line(line: str) -> None:
-            if not (optional and line.startswith(("ERROR", "WARNING"))):
-                show(line)
+    def _install_llama(self, proven_wheel: Path) -> None:
+        self._installer.install_wheel(proven_wheel)
+        self._finish("proof")
+        self._finish("llama")
 
-        command = [
-            self.python,
-            "-m",
-            "pip",
-            "install",
-            "--disable-pip-version-check",
-            "-c",
-            self._constraints,
-        ]
-        return run([*command, *arguments], on_line)
+    def _installed_build_works(self) -> bool:
+        try:
+            self._installer.prove_installed()
+        except SetupError as error:
+            say(f"{error}\nIt will be replaced by a new build.")
+            stamps.write(self._stamp("llama"), None)
+            return False
+        self._finish("proof")
+        return True

@@ -1,4 +1,4 @@
-"""Builds llama-cpp-python for this machine, once, and keeps the wheel outside the checkout."""
+"""Builds llama-cpp-python for this machine, proves the build, and keeps the wheel outside the checkout."""
 
 from __future__ import annotations
 
@@ -8,29 +8,35 @@ import platform
 import re
 import sys
 import tempfile
+import venv
 import zipfile
-from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from bootstrap.backends import Backend
-from bootstrap.shell import SetupError, run, say
+from bootstrap.progress import Step
+from bootstrap.shell import Command, SetupError, clear_log
 
 REQUIREMENT = "llama-cpp-python==0.3.38"
+CMAKE_INCLUDE = f"CMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).resolve().with_suffix('.cmake').as_posix()}"
 
 
 def cmake_arguments(backend: Backend) -> str:
     return f"{backend.cmake} -DGGML_RPC=ON -DLLAVA_BUILD=OFF {os.environ.get('CMAKE_ARGS', '')}".strip()
 
 
-def build_key(backend: Backend) -> str:
-    """pip's own cache ignores the build options, and the build is tuned to this processor."""
+def processor() -> list[str]:
+    """The build is tuned to these features."""
     cpuinfo = Path("/proc/cpuinfo")
-    features = (
-        re.findall(r"^(?:flags|Features).*", cpuinfo.read_text("utf-8"), re.MULTILINE)
-        if cpuinfo.exists()
-        else []
-    )
-    recipe = [REQUIREMENT, cmake_arguments(backend), sys.platform, platform.machine(), features[:1]]
+    text = cpuinfo.read_text("utf-8") if cpuinfo.exists() else ""
+    return [sys.platform, platform.machine(), *re.findall(r"^(?:flags|Features).*", text, re.MULTILINE)[:1]]
+
+
+def build_key(backend: Backend) -> str:
+    """pip's own cache would ignore the build options and the processor."""
+    changes = re.sub(r"#.*", "", Path(__file__).with_suffix(".cmake").read_text("utf-8")).split()
+    recipe = [REQUIREMENT, cmake_arguments(backend), changes, processor()]
     return hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]
 
 
@@ -43,55 +49,56 @@ def cached_wheel(backend: Backend) -> Path | None:
     return next(_wheel_folder(backend).glob("*.whl"), None)
 
 
-def build_wheel(python: Path, backend: Backend) -> Path:
-    say("Compiling llama.cpp. This takes some minutes, once.")
-    folder = _wheel_folder(backend)
-    folder.mkdir(parents=True, exist_ok=True)
-    log: deque[str] = deque(maxlen=40)
+class Compilation:
+    """A context manager. It compiles in the background, so that the other libraries can download meanwhile."""
 
-    def on_line(line: str) -> None:
-        log.append(line[:400])
-        if step := re.match(r"\s*\[ *(\d+/\d+|\d+%)\]", line):
-            print(
-                f"  compiling {step[1]}",
-                end="\r" if sys.stderr.isatty() else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
-
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        trim = Path(scratch) / "trim.cmake"
-        trim.write_text("set(LLAMA_BUILD_COMMON OFF)\n")  # a third of the build, and only its tools use it
-        environment = {"CMAKE_ARGS": cmake_arguments(backend)}
-        environment["SKBUILD_CMAKE_DEFINE"] = f"CMAKE_PROJECT_llama.cpp_INCLUDE={trim.as_posix()}"
+    def __init__(self, python: Path, backend: Backend, log: Path) -> None:
+        self.backend = backend
+        folder = _wheel_folder(backend)
+        folder.mkdir(parents=True, exist_ok=True)
+        clear_log(log)
+        self._scratch = tempfile.TemporaryDirectory(dir=folder)
+        bare = Path(self._scratch.name) / "venv"  # this pip must not read what the other is still installing
+        venv.create(bare, symlinks=sys.platform != "win32")
+        variables = {"CMAKE_ARGS": cmake_arguments(backend), "SKBUILD_CMAKE_DEFINE": CMAKE_INCLUDE}
         if backend.nvcc:
-            environment["CUDACXX"] = backend.nvcc
-        options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python", "-w", scratch]
-        if not run([python, "-m", "pip", "wheel", *options, REQUIREMENT], on_line, environment):
-            raise SetupError("\n".join(["llama.cpp did not compile. The end of its log:", *log]))
-        wheel = next(Path(scratch).glob("*.whl"))
-        return wheel.replace(folder / wheel.name)
+            variables["CUDACXX"] = backend.nvcc
+        pip = [python, "-m", "pip", "--python", bare, "--disable-pip-version-check"]
+        options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python"]
+        self._command = Command(
+            [*pip, "wheel", *options, "-w", self._scratch.name, REQUIREMENT], log, variables
+        )
+
+    def __enter__(self) -> Compilation:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._command.stop()
+        self._scratch.cleanup()
+
+    def wheel(self, step: Step) -> Path:
+        """Waits for the compiler, and moves the wheel into the cache."""
+        if not step.wait(self._command).succeeded:
+            raise self._command.failure(f"llama.cpp did not compile for {self.backend.name}.")
+        wheel = next(Path(self._scratch.name).glob("*.whl"))
+        return wheel.replace(_wheel_folder(self.backend) / wheel.name)
 
 
-def _load_error(python: Path, wheel: Path) -> str | None:
-    log = ["it crashed"]
+@contextmanager
+def unpacked(wheel: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=wheel.parent) as scratch:  # /tmp may forbid running code
         try:
             with zipfile.ZipFile(wheel) as packed:
                 packed.extractall(scratch)
         except zipfile.BadZipFile:
-            return f"{wheel} is damaged"
-        loads = run([python, "-P", "-c", "import llama_cpp"], log.append, {"PYTHONPATH": scratch})
-    return None if loads else log[-1]
+            raise SetupError(f"{wheel} is damaged.") from None
+        yield Path(scratch)
 
 
-def proven_wheel(python: Path, backend: Backend) -> Path:
-    """One that `python` can load. A cached one may be for a CUDA toolkit that has since been replaced."""
-    if wheel := cached_wheel(backend):
-        if not (error := _load_error(python, wheel)):
-            return wheel
-        say(f"The cached build does not load: {error}")
-    wheel = build_wheel(python, backend)
-    if error := _load_error(python, wheel):
-        raise SetupError(f"llama.cpp compiled, but does not load: {error}")
-    return wheel
+def prove(python: Path, step: Step, package_folder: Path | None = None) -> None:
+    """Raises SetupError unless the build in `package_folder`, or else the installed one, computes correctly."""
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [python, "-P", "-X", "faulthandler", "-m", "engine.backend.kernel_check", scratch]
+        command = step.run(words, {"PYTHONPATH": str(package_folder or "")})
+    if not command.succeeded:
+        raise command.failure("This build of llama.cpp fails to multiply quantized weights.")

@@ -12,6 +12,7 @@ from pathlib import Path
 from bootstrap import backends, llama, prerequisites
 from bootstrap.environment import Environment
 from bootstrap.shell import START, SetupError, say
+from workbench import display
 
 _WITHOUT_WINDOW = (
     "run",
@@ -30,10 +31,14 @@ _WITHOUT_WINDOW = (
 
 def _can_install(environment: Environment, command: str, backend: backends.Backend | None) -> bool:
     """`backend` is given if llama.cpp is to be installed."""
+    needs_venv = "venv" in environment.pending(False)
+    needs_compiler = backend is not None and not llama.cached_wheel(backend)
+    if backend and (refusal := prerequisites.refusal(needs_compiler)):
+        raise SetupError(refusal)
     problems = prerequisites.problems(
         environment.folder,
-        needs_venv="venv" in environment.pending(False),
-        needs_compiler=backend is not None and not llama.cached_wheel(backend),
+        needs_venv,
+        needs_compiler,
         needs_qt=command not in _WITHOUT_WINDOW,
         on_screen=command not in (*_WITHOUT_WINDOW, "test"),
     )
@@ -43,11 +48,15 @@ def _can_install(environment: Environment, command: str, backend: backends.Backe
 
 
 def _prepare(environment: Environment, command: str) -> bool:
-    pending = environment.pending(command == "test")
-    if not _can_install(environment, command, environment.backend() if "llama" in pending else None):
-        return False
-    if pending:
+    while True:  # a step may find that an earlier one has to be done again
+        pending = environment.pending(command == "test")
+        if not _can_install(environment, command, environment.backend() if "llama" in pending else None):
+            return False
+        if not pending:
+            break
         environment.install(command == "test")
+    if command == "doctor" and not display.no_display():  # it reports those that are still missing
+        prerequisites.supply_libraries(environment.folder, on_screen=True)
     return True
 
 

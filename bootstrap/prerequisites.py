@@ -8,14 +8,54 @@ import platform
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
-from bootstrap.shell import run, say
+from bootstrap.shell import output_of, say
 from workbench import display
 
+_OLDEST_MACOS = 14
+_FILE_SYSTEM_KEY = r"SYSTEM\CurrentControlSet\Control\FileSystem"
 
-def _ignore(_: str) -> None:
-    pass
+
+def _mac_refusal() -> str | None:
+    if platform.machine() != "arm64":
+        if (output_of(["sysctl", "-n", "sysctl.proc_translated"]) or "").strip() == "1":
+            return (
+                "This Python is built for Intel and runs under Rosetta, and torch has no wheel for that. "
+                "Install a Python for Apple silicon (arm64), and start with that."
+            )
+        return "Intel Macs are not supported: torch and cryptography have no wheels for them at our versions."
+    version = platform.mac_ver()[0]
+    if version and int(version.split(".")[0]) < _OLDEST_MACOS:
+        return (
+            f"macOS {_OLDEST_MACOS} or newer is needed, and this is {version}: "
+            "torch and PySide6 have no wheels for it at our versions."
+        )
+    return None
+
+
+def _has_long_paths() -> bool:
+    if sys.platform == "win32":
+        import winreg
+
+        with suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _FILE_SYSTEM_KEY) as key:
+            return bool(winreg.QueryValueEx(key, "LongPathsEnabled")[0])
+        return False
+    return True
+
+
+def refusal(needs_compiler: bool) -> str | None:
+    """Why installing cannot work on this system, whatever packages it gets."""
+    if sys.platform == "darwin":
+        return _mac_refusal()
+    if needs_compiler and not _has_long_paths():
+        return (
+            "llama.cpp's source has paths of more than 260 characters, and Windows has long paths turned off. "
+            "Run this as an administrator, and then start again from a new terminal:\n"
+            f"  reg add HKLM\\{_FILE_SYSTEM_KEY} /v LongPathsEnabled /t REG_DWORD /d 1 /f"
+        )
+    return None
 
 
 def _has_compiler() -> bool:
@@ -24,7 +64,7 @@ def _has_compiler() -> bool:
         tools = "Microsoft Visual Studio/*/*/VC/Tools/MSVC"  # Visual Studio may be there without C++
         return bool(shutil.which("cl")) or any(any(root.glob(tools)) for root in roots)
     if sys.platform == "darwin":
-        return run(["xcode-select", "-p"], _ignore)
+        return output_of(["xcode-select", "-p"]) is not None
     chosen = os.environ.get("CXX", "").split()[:1]
     return any(map(shutil.which, chosen or ["c++", "g++", "clang++"]))
 
@@ -34,10 +74,10 @@ def _supply(libraries: list[display.Library], folder: Path) -> None:
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         return
     packages = [library.apt for library in libraries]
-    say(f"Fetching {', '.join(packages)} for Qt.")
+    say(f"Fetching {len(packages)} of the system's libraries for Qt, into .venv.")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if not run(["apt-get", "download", *packages], _ignore, folder=name):
+        if output_of(["apt-get", "download", *packages], name) is None:
             # The system's package lists are missing or stale, so use lists of our own.
             (scratch / "lists" / "partial").mkdir(parents=True)
             private = [
@@ -47,10 +87,10 @@ def _supply(libraries: list[display.Library], folder: Path) -> None:
                 "-o",
                 f"Dir::Cache={scratch}",
             ]
-            run([*private, "update"], _ignore)
-            run([*private, "download", *packages], _ignore, folder=name)
+            output_of([*private, "update"])
+            output_of([*private, "download", *packages], name)
         for package in scratch.glob("*.deb"):
-            run(["dpkg-deb", "-x", package, scratch / "root"], _ignore)
+            output_of(["dpkg-deb", "-x", package, scratch / "root"])
         folder.mkdir(parents=True, exist_ok=True)
         for library in libraries:
             for file in (scratch / "root").rglob(library.file):
@@ -58,7 +98,8 @@ def _supply(libraries: list[display.Library], folder: Path) -> None:
                 draft.replace(folder / library.file)
 
 
-def _missing_libraries(venv: Path, on_screen: bool) -> list[display.Library]:
+def supply_libraries(venv: Path, on_screen: bool) -> list[display.Library]:
+    """Fetches those of Qt's libraries that it can, and returns those that are still missing."""
     folder = venv / display.SUPPLIED_FOLDER
     if small := [library for library in display.missing_libraries(folder, on_screen) if library.small]:
         _supply(small, folder)
@@ -74,7 +115,7 @@ def problems(
         found.append(f"Python 3.11 or newer is needed (but not 3.14.0); this is {platform.python_version()}.")
     no_venv = needs_venv and importlib.util.find_spec("ensurepip") is None
     no_compiler = needs_compiler and not _has_compiler()
-    libraries = _missing_libraries(venv, on_screen) if needs_qt else []
+    libraries = supply_libraries(venv, on_screen) if needs_qt else []
     if on_screen and (problem := display.no_display()):
         found.append(problem)
     if no_venv:

@@ -22,7 +22,7 @@ class Builds(NamedTuple):
 def builds(requirement: str, backend: Backend, system: str = sys.platform) -> Builds:
     """PyPI's build is for CUDA 13 on Linux, and for no CUDA elsewhere."""
     from_pypi = requirement.replace("==", "===")  # `==` is also met by any variant, such as an installed +cpu
-    if backend.name == "CUDA":
+    if backend.key == "cuda":
         release = cuda_release(backend) or (13, 0)
         if system == "linux" and release >= (13, 0):
             return Builds([], "", from_pypi)

@@ -45,7 +45,7 @@ def _compile(scratch: Path, backend: backends.Backend) -> Path:
     )
     with tarfile.open(next(scratch.glob("*.tar.gz"))) as archive:
         archive.extractall(scratch, filter="data")
-    options = shlex.split(f"{llama.cmake_arguments(backend)} {_OPTIONS}")
+    options = [*shlex.split(f"{llama.cmake_arguments(backend)} {_OPTIONS}"), f"-D{llama.CMAKE_INCLUDE}"]
     run("cmake", "-S", next(scratch.glob("*/vendor/llama.cpp")), "-B", "build", *options)
     run("cmake", "--build", "build", "--target", "llama-server", "--parallel", os.cpu_count())
     return scratch / "build" / "bin"
