@@ -53,7 +53,7 @@ class Installer:
 
     def install_app(self) -> None:
         """All but llama-cpp-python, which pip would compile with its own options."""
-        with self._step("app", "Installing Pie Workbench and its libraries") as step:
+        with self._step("app", "Installing the other libraries") as step:
             self._pip(step, "--no-deps", "-e", self.root)
             needed = _requirements(self.site_packages(), "pie_workbench")
             self._pip(step, *(each for each in needed if each != llama.REQUIREMENT))

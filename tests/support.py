@@ -15,6 +15,7 @@ from engine.protocol import events
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Launch, LoadModel
 from engine.protocol.values import ModelOptions, Program
+from workbench.hosting import Host
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT_MODEL = f"{MODEL}:F32"
@@ -162,3 +163,19 @@ class Engine:
             for event in reversed(self.events)
             if isinstance(event, events.PagesChanged) or getattr(event, "kind", None) == "pages"
         )
+
+
+class Hosting(Engine):
+    host = Host()
+
+    def _on_events(self, batch):
+        super()._on_events(batch)
+        self.host.answer(batch, lambda answer: self.client.request(answer))
+
+    def start(self, host, source, *arguments, files=()):
+        self.host = host
+        source = program(source) if isinstance(source, str) else source
+        return self.ask(Launch(source, list(arguments), 1, supplies=host.supplies(files)))
+
+    def hosted(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))

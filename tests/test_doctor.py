@@ -13,6 +13,14 @@ from tests.conftest import SHARED_HOME
 from tests.model_stores import move_home, put
 from tests.support import cli
 
+RUNNERS = SHARED_HOME / "cache" / "runners"
+
+
+def link(path, target):
+    RUNNERS.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True)
+    path.symlink_to(target)
+
 
 @pytest.fixture
 def user(tmp_path, monkeypatch):
@@ -28,14 +36,20 @@ def problems(report):
     }
 
 
+def test_a_fresh_installation_has_no_problem_and_is_tested_with_quantized_weights(user, tiny, monkeypatch):
+    link(user / ".lmstudio" / "models" / "f32.gguf", tiny)
+    for name in ("QT_QPA_PLATFORM", "DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
+    link(user / "pie" / "cache" / "runners", RUNNERS)
+    report = cli("doctor", "--threads", 1).stdout
+    assert problems(report).keys() <= {"GPU", "Cache", "Downloads"}  # these depend on the machine
+    assert re.search(r"ok +Kernels +Q8_0, Q4_0, Q4_K, Q6_K multiply correctly", report)
+    assert re.search(r"ok +Model +built in, with random weights: .*Q4_K.*\nok +Test run +8 tokens\n", report)
+
+
 def test_it_reports_the_installation_and_runs_a_model_that_it_found(user, quantized_gguf):
-    (SHARED_HOME / "cache" / "runners").mkdir(parents=True, exist_ok=True)
-    for link, target in {
-        user / "pie" / "cache" / "runners": SHARED_HOME / "cache" / "runners",
-        user / ".lmstudio" / "models" / "small.gguf": quantized_gguf,
-    }.items():
-        link.parent.mkdir(parents=True)
-        link.symlink_to(target)
+    link(user / "pie" / "cache" / "runners", RUNNERS)
+    link(user / ".lmstudio" / "models" / "small.gguf", quantized_gguf)
     done = cli("doctor", "--threads", 1)
     for topic in ("Backend", "CPU", "wasmtime", "Display libraries", "Settings", "Model folder"):
         assert f"ok      {topic} " in done.stdout
@@ -58,10 +72,10 @@ def test_each_problem_comes_with_its_fix(user, monkeypatch):
     assert done.returncode == 1
     for topic, (text, fix) in {
         "wasmtime": ("1.0, but only", "pip install wasmtime=="),
-        "Backend": ("libcudart.so.12", "start.py rebuild`"),
+        "Backend": ("libcudart.so.12", "rebuild`"),
         "Cache": ("cannot be written", "PIE_WORKBENCH_HOME"),
         "Model folder": ("gone", "drop-folder"),
-        "Model": ("none to test with", "models pull"),
+        "Model": ("Cannot write the built-in test model", "--model M"),
     }.items():
         assert text in found[topic][0]
         assert fix in found[topic][1]
@@ -76,7 +90,9 @@ def test_a_card_that_the_build_cannot_use_is_named(tmp_path, monkeypatch):
         pytest.skip("this is a GPU build")
     assert backend.text == "llama.cpp, built for the CPU"
     assert gpu.text == "this build cannot use NVIDIA RTX 4090"
-    assert re.search("Install the CUDA toolkit.*`python3 start.py rebuild cuda`.*-DGGML_CUDA=ON", gpu.fix)
+    assert re.search("Install the CUDA toolkit.*`python3 .*start.py'? rebuild cuda`", gpu.fix)
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))  # as in an installation by pip
+    assert re.search("pip install --force-reinstall.*-DGGML_CUDA=ON", list(diagnosis.hardware())[-1].fix)
 
 
 def test_another_version_of_a_pinned_library_is_refused_at_the_start(user, monkeypatch, tiny):

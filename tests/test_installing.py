@@ -1,6 +1,6 @@
 """start.py, and the package as pip installs it."""
 
-import os
+import platform
 import re
 import shutil
 import signal
@@ -8,14 +8,15 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
+import types
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
-from bootstrap import backends, llama, prerequisites, torch_builds
-from tests import tiny_packages
-from tests.support import MODEL
+from bootstrap import backends, environment, llama, main, prerequisites, torch_builds
+from tests.support import MODEL, wait_until
 from workbench import display
 
 ROOT = Path(__file__).parents[1]
@@ -108,6 +109,38 @@ def test_all_that_is_missing_is_listed_before_anything_is_installed(checkout, tm
     assert not (checkout / ".venv").exists()
 
 
+@pytest.mark.parametrize(
+    ("system", "machine", "setting", "words"),
+    [
+        ("darwin", "x86_64", "15.1", "Intel Macs are not supported"),
+        ("darwin", "arm64", "13.6.1", "macOS 14 or newer is needed, and this is 13.6.1"),
+        ("darwin", "arm64", "14.0", "C++ compiler"),
+        ("win32", "AMD64", 0, "/v LongPathsEnabled /t REG_DWORD /d 1"),
+        ("win32", "AMD64", 1, "C++ compiler"),
+    ],
+)
+def test_a_system_that_cannot_work_is_refused_first(tmp_path, monkeypatch, capsys, system, machine, setting, words):
+    """Those that can work get as far as the search for a compiler."""
+    for file in ("pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / file, tmp_path)
+    registry = types.SimpleNamespace(
+        HKEY_LOCAL_MACHINE=None, OpenKey=lambda *_: nullcontext(), QueryValueEx=lambda *_: (setting, 4)
+    )
+    with monkeypatch.context() as patch:
+        for name in ("PATH", "XDG_CACHE_HOME"):
+            patch.setenv(name, str(tmp_path))
+        patch.setattr(main, "Environment", lambda _: environment.Environment(tmp_path))
+        patch.setattr(signal, "signal", lambda *_: None)
+        patch.setattr(shutil, "which", lambda *_, **__: None)
+        patch.setattr(platform, "machine", lambda: machine)
+        patch.setattr(platform, "mac_ver", lambda: (setting, (), machine))
+        patch.setitem(sys.modules, "winreg", registry)
+        patch.setattr(sys, "platform", system)
+        assert main.main(["run"]) == 2
+    assert words in capsys.readouterr().err
+    assert not (tmp_path / ".venv").exists()
+
+
 @linux_only
 def test_libraries_matter_only_for_qt_and_share_one_command_with_the_compiler(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -134,100 +167,6 @@ def test_cuda_needs_both_a_gpu_and_its_toolkit(tmp_path, monkeypatch, tools, exp
 
 @linux_only
 @pytest.mark.parametrize(
-    ("backend", "tools", "words"),
-    [
-        ("metal", [], "only on macOS"),
-        ("cuda", ["nvidia-smi"], "Install the CUDA toolkit"),
-        ("cuda", ["nvcc"], "Install NVIDIA's driver"),
-        ("vulkan", [], "invalid choice"),
-        ("cpu", [], "C++ compiler"),
-    ],
-)
-def test_a_backend_that_cannot_work_is_refused_before_anything_changes(tiny, backend, tools, words):
-    done = tiny("rebuild", backend, tools=tools)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert words in done.stderr
-    assert not (tiny.root / ".venv").exists()
-
-
-class TinyCheckout:
-    """The real start.py and pip, with an application that prints which llama.cpp and torch it has."""
-
-    def __init__(self, folder):
-        self.folder, self.root, self.index = folder, folder / "a checkout", folder / "index"
-        shutil.copytree(ROOT / "bootstrap", self.root / "bootstrap")
-        (self.root / "workbench").mkdir()
-        for file in ("start.py", "constraints.txt", "workbench/__init__.py", "workbench/display.py"):
-            shutil.copy(ROOT / file, self.root / file)
-        (self.root / "workbench" / "__main__.py").write_text(
-            "import llama_cpp, torch; print(llama_cpp.OPTIONS.split()[0], torch.BUILD)"
-        )
-        tiny_packages.project(self.root)
-        self.index.mkdir()
-        self.version = llama.REQUIREMENT.split("==")[1]
-        tiny_packages.source_archive(self.index, f"llama_cpp_python-{self.version}")
-        torch = re.search(r"^torch==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
-        tiny_packages.wheel(self.index, "torch", f"{torch}+cpu", {"torch.py": "BUILD = 'cpu'"})
-        name = tiny_packages.wheel(self.index, "torch", torch, {"torch.py": "BUILD = 'cuda'"})
-        self.cuda_torch = self.index / name
-
-    def __call__(self, *arguments, tools=("c++", "nvcc", "nvidia-smi"), build=""):
-        environment = {
-            "PATH": str(put_tools(self.folder / "-".join(["bin", *tools]), tools)),
-            "HOME": str(self.folder),
-            "CUDA_HOME": str(self.folder),
-            "PIP_CONFIG_FILE": os.devnull,
-            "PIP_NO_INDEX": "1",
-            "PIP_FIND_LINKS": str(self.index),
-            "LLAMA_VERSION": self.version,
-            "BUILD": build,
-        }
-        return run(sys.executable, "start.py", *arguments, cwd=self.root, env=environment)
-
-
-@pytest.fixture
-def tiny(tmp_path):
-    return TinyCheckout(tmp_path)
-
-
-ON_CPU, ON_CUDA = "-DGGML_METAL=OFF cpu\n", "-DGGML_CUDA=ON cuda\n"
-
-
-@linux_only
-@pytest.mark.slow
-def test_a_chosen_backend_is_installed_with_its_torch_and_kept_until_the_next_rebuild(tiny):
-    assert tiny("serve").stdout == ON_CUDA
-    assert tiny("rebuild", "cpu").returncode == 0
-    later = tiny("worker")
-    assert (later.stdout, later.stderr) == (ON_CPU, "")
-    shutil.rmtree(tiny.root / ".venv" / "steps")  # all is installed again, as after an upgrade of Python
-    assert tiny("users").stdout == ON_CPU
-    detected = tiny("rebuild", tools=["nvcc", "nvidia-smi"])  # the wheel is cached, so it needs no compiler
-    assert (detected.returncode, "Compiling" in detected.stderr) == (0, False)
-    assert tiny("run").stdout == ON_CUDA
-
-
-@linux_only
-@pytest.mark.slow
-def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
-    assert tiny("rebuild", "cpu").returncode == 0
-    hidden = tiny.cuda_torch.rename(tiny.folder / "hidden")
-    for build, words in {
-        "fails": "unsupported architecture",
-        "does not load": "compiled, but does not load: OSError: libcudart",
-        "": "Installing failed",  # the cached wheel that does not load is built again, but torch is missing
-    }.items():
-        failed, later = tiny("rebuild", "cuda", build=build), tiny("run")
-        assert failed.returncode == 2
-        assert words in failed.stderr
-        assert (later.stdout, later.stderr) == (ON_CPU, "")
-    hidden.rename(tiny.cuda_torch)
-    assert tiny("rebuild", "cuda").returncode == 0
-    assert tiny("run").stdout == ON_CUDA
-
-
-@linux_only
-@pytest.mark.parametrize(
     ("system", "release", "tag"),
     [
         ("linux", "12.4", "cu126"),
@@ -237,7 +176,7 @@ def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
     ],
 )
 def test_where_pypis_torch_does_not_match_the_toolkit_pytorchs_is_asked_for(tmp_path, system, release, tag):
-    backend = backends.Backend("CUDA", "", "", str(put_tools(tmp_path, ["nvcc"], release) / "nvcc"))
+    backend = backends.Backend("cuda", "CUDA", "", "", str(put_tools(tmp_path, ["nvcc"], release) / "nvcc"))
     (arguments,) = torch_builds.builds("torch==2.0", backend, system).preferred
     assert {f"https://download.pytorch.org/whl/{tag}", f"torch==2.0+{tag}"} <= set(arguments)
 
@@ -253,7 +192,9 @@ def test_start_py_builds_the_version_that_the_project_needs():
 def test_an_interrupted_install_resumes_and_a_second_start_is_silent(checkout, quantized_gguf):
     command = [sys.executable, "start.py", *PARIS]
     with subprocess.Popen(command, cwd=checkout, stderr=subprocess.PIPE, text=True) as first:
-        next(line for line in first.stderr if "Installing collected packages" in line and "wasmtime" in line)
+        next(line for line in first.stderr if "Installing torch" in line)
+        log = checkout / ".venv" / "logs" / "app.log"
+        wait_until(lambda: log.exists() and re.search("Installing collected packages.*wasmtime", log.read_text()))
         first.send_signal(signal.SIGINT)
         assert first.wait() == 130
     second, third = (run(*command, cwd=checkout, stdin=subprocess.DEVNULL) for _ in range(2))

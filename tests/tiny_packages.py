@@ -9,12 +9,14 @@ import zipfile
 from pathlib import Path
 
 PYPROJECT = '[build-system]\nrequires = []\nbuild-backend = "tiny_packages"\nbackend-path = ["."]\n'
+CRASHING = "import ctypes\ndef multiply(): ctypes.string_at(0)"
 
 
-def wheel(folder, name, version, files):
+def wheel(folder, name, version, files, requires=()):
     path, record = Path(folder) / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     with zipfile.ZipFile(path, "w") as packed:
-        packed.writestr(f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
+        packed.writestr(f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
         packed.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         packed.writestr(f"{record}/RECORD", "")
         for file, text in files.items():
@@ -35,13 +37,16 @@ def source_archive(folder, name):
 
 
 def build_wheel(folder, *_, **__):
-    code = f"OPTIONS = {os.environ['CMAKE_ARGS']!r}"
-    if os.environ.get("BUILD") == "fails":
+    options, build = os.environ["CMAKE_ARGS"], os.environ.get("BUILD")
+    if build == "fails" or (build == "fails on CUDA" and "CUDA" in options):
         raise SystemExit("nvcc fatal: unsupported architecture")
-    if os.environ.get("BUILD") == "does not load":
-        code = "raise OSError('libcudart.so.13: cannot open shared object file')"
-    return wheel(folder, "llama_cpp_python", os.environ["LLAMA_VERSION"], {"llama_cpp.py": code})
+    code = {
+        "does not load": "raise OSError('libcudart.so.13: cannot open shared object file')",
+        "crashes": CRASHING,
+    }.get(build, f"import helper\nOPTIONS = {options!r}\ndef multiply(): pass")
+    return wheel(folder, "llama_cpp_python", os.environ["LLAMA_VERSION"], {"llama_cpp.py": code}, ["helper"])
 
 
 def build_editable(folder, *_, **__):
-    return wheel(folder, "pie_workbench", "1", {"checkout.pth": str(Path.cwd())})
+    requires = [f"llama-cpp-python=={os.environ['LLAMA_VERSION']}", "torch", "absent; extra == 'test'"]
+    return wheel(folder, "pie_workbench", "1", {"checkout.pth": str(Path.cwd())}, requires)

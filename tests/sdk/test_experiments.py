@@ -16,7 +16,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile
 from tests import tiny_models
 from tests.debug.support import Live, Past, record_of
-from tests.support import Engine, in_main, program
+from tests.support import Engine, Hosting, in_main, program
 from tests.test_gallery import replayed
 from workbench.hosting import Host, read_files
 from workbench.programs import examples, read_program
@@ -28,22 +28,6 @@ TEMPLATE = (
     "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{{ eos_token }}{% endfor %}"
     "{{ '[assistant] ' if add_generation_prompt }}"
 )
-
-
-class Hosting(Engine):
-    host = Host()
-
-    def _on_events(self, batch):
-        super()._on_events(batch)
-        self.host.answer(batch, lambda answer: self.client.request(answer))
-
-    def start(self, host, source, *arguments, files=()):
-        self.host = host
-        source = program(source) if isinstance(source, str) else source
-        return self.ask(commands.Launch(source, list(arguments), 1, supplies=host.supplies(files)))
-
-    def hosted(self, *arguments, **options):
-        return self.finish(self.start(*arguments, **options))
 
 
 @pytest.fixture(scope="module")

@@ -1,35 +1,29 @@
-"""Every example, recorded while all the others run. `tests/test_gallery.py` replays each when it has run alone."""
+"""Every example with small arguments, while all the others run. `test_gallery.py` checks what each one shows."""
 
 import pytest
 
 from engine.protocol import commands, events
 from tests.debug.support import Live, Past, tokens_of
-from tests.support import MODEL, Engine
+from tests.support import MODEL, Hosting
+from workbench.hosting import Host
 from workbench.programs import examples, read_program
+from workbench.tools import Toolbox
 
-pytestmark = [pytest.mark.debugger, pytest.mark.slow]
-
-SMALL = {"max_tokens": "4", "generations": "1", "population": "2", "max_steps": "1", "attempts": "1"}
+SMALL = {"max_tokens": "8", "generations": "1", "population": "2", "max_steps": "1", "attempts": "1"}
 
 
 @pytest.fixture(scope="module")
 def crowd(quantized_gguf):
     """An engine, and by example the runs that it led to."""
-    with Engine(MODEL, kv_tokens=32768) as engine:
+    host = Host(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
+    with Hosting(MODEL, kv_tokens=32768) as engine:
         launches = {}
         for name, path in examples().items():
             program = read_program(path)
             parameters = engine.ask(commands.Describe(program)).signature.parameters
-            launches[name] = (
-                program,
-                *(
-                    part
-                    for each in parameters
-                    if each.name in SMALL
-                    for part in (each.flag, SMALL[each.name])
-                ),
-            )
-        numbers = {name: engine.launch(*launch, seed=1) for name, launch in launches.items()}
+            small = [f"{each.flag}={SMALL[each.name]}" for each in parameters if each.name in SMALL]
+            launches[name] = program, *small
+        numbers = {name: engine.start(host, *launch) for name, launch in launches.items()}
         for name in ("chat", "messaging"):
             engine.ask(commands.SendMessage(numbers[name], "Hello"))
         for number in numbers.values():  # not `ask`: a short one may have ended already
@@ -48,18 +42,25 @@ def crowd(quantized_gguf):
 
 
 @pytest.mark.parametrize("name", examples())
+def test_it_uses_the_model_and_finishes_with_something_to_show(crowd, name):
+    own, *children = runs = crowd[1][name]
+    assert [result.failure for result in runs] == [None] * len(runs)
+    assert any(result.of(events.PassSubmitted) for result in (own, *children))
+    assert own.text or own.output or own.of(events.MessageSent)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", examples())
 def test_it_replays_to_the_same_output(crowd, name):
     engine, runs = crowd
     for result in runs[name]:
         visit, end = Past(engine, result.events[0].run).visit, result.events[-1]
-        if end.status == "failed":
-            assert visit.halt.text == end.failure.message
-        else:
-            assert (visit.halt.reason, visit.value) == ("end", end.value)
+        assert (visit.halt.reason, visit.value) == ("end", end.value)
         assert visit.output == result.output
 
 
-@pytest.mark.parametrize("name", [name for name in examples() if name != "tool_agent"])  # idle without tools
+@pytest.mark.slow
+@pytest.mark.parametrize("name", examples())
 def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
     engine, runs = crowd
     result = next(
