@@ -11,7 +11,7 @@ endif()
 function(pie_adjust_targets)
     # In GCC up to 13.2, _tile_loadconfig declares only 8 of its argument's 64 bytes as read. Dead store
     # elimination then drops the rest of ggml's tile configuration, and the first AMX instruction faults.
-    # llama.cpp has this as issue 20824. Other compilers do not have the fault, or these flags.
+    # llama.cpp tracks this as #20824. Other compilers do not have the fault, or these flags.
     if (CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
         set_property(SOURCE ggml/src/ggml-cpu/amx/mmq.cpp DIRECTORY ggml/src
                      APPEND PROPERTY COMPILE_OPTIONS -fno-tree-dse -fno-dse)

@@ -27,7 +27,7 @@ def add(ctx: inferlet.Context, node: Node) -> None:
 
 
 async def main(
-    question: str = "Question: What did we eat in Rome?\nAnswer:",
+    question: str = "Q: What did we eat in Rome?\nA: We ate",
     max_tokens: int = 16,
 ) -> str:
     ctx = inferlet.Context()

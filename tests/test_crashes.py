@@ -100,7 +100,10 @@ def test_a_faulty_gpu_is_given_up_and_the_cpus_kernels_are_kept(fault, model, mo
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
-        ("assertion", r"signal 6.* while loading modèle 1%\.\nops.cpp:42: GGML_ASSERT\(rows > 0\) failed\n.*-crash.log"),
+        (
+            "assertion",
+            r"signal 6.* while loading modèle 1%\.\nops.cpp:42: GGML_ASSERT\(rows > 0\) failed\n.*-crash.log",
+        ),
         ("killed", r"signal 9.*\n.*more memory than is free"),
     ],
 )
@@ -143,7 +146,7 @@ def test_a_crash_in_a_guest_names_its_run(fault):
             run = engine.launch(in_main("print('in', flush=True)\nwhile True: pass"))
             engine.wait_for(events.Output, run)
             os.kill(engine.client.pid, signal.SIGABRT)
-            if "while" in (report := wait_until(lambda: engine.death)):  # noqa: B023
+            if "while" in (report := wait_until(lambda: engine.death)):
                 break
     assert f"(signal 6, Aborted) while running the guest of run {run}.\n" in report
 
@@ -167,7 +170,9 @@ activity("waiting")(lambda: crash() or time.sleep(60))
     ("kind", "code", "words"),
     [("", 0, "multiply correctly"), ("repacked", -11, ""), ("wrong", 1, "wrong logits on the CPU")],
 )
-def test_the_check_that_proves_a_build_fails_on_a_crash_and_on_wrong_logits(fault, tmp_path, kind, code, words):
+def test_the_check_that_proves_a_build_fails_on_a_crash_and_on_wrong_logits(
+    fault, tmp_path, kind, code, words
+):
     fault(kind)
     command = [sys.executable, "-m", "engine.backend.kernel_check", tmp_path]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

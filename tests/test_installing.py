@@ -119,7 +119,9 @@ def test_all_that_is_missing_is_listed_before_anything_is_installed(checkout, tm
         ("win32", "AMD64", 1, "C++ compiler"),
     ],
 )
-def test_a_system_that_cannot_work_is_refused_first(tmp_path, monkeypatch, capsys, system, machine, setting, words):
+def test_a_system_that_cannot_work_is_refused_first(
+    tmp_path, monkeypatch, capsys, system, machine, setting, words
+):
     """Those that can work get as far as the search for a compiler."""
     for file in ("pyproject.toml", "constraints.txt"):
         shutil.copy(ROOT / file, tmp_path)
@@ -194,7 +196,9 @@ def test_an_interrupted_install_resumes_and_a_second_start_is_silent(checkout, q
     with subprocess.Popen(command, cwd=checkout, stderr=subprocess.PIPE, text=True) as first:
         next(line for line in first.stderr if "Installing torch" in line)
         log = checkout / ".venv" / "logs" / "app.log"
-        wait_until(lambda: log.exists() and re.search("Installing collected packages.*wasmtime", log.read_text()))
+        wait_until(
+            lambda: log.exists() and re.search("Installing collected packages.*wasmtime", log.read_text())
+        )
         first.send_signal(signal.SIGINT)
         assert first.wait() == 130
     second, third = (run(*command, cwd=checkout, stdin=subprocess.DEVNULL) for _ in range(2))

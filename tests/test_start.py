@@ -154,5 +154,3 @@ def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
     hidden.rename(tiny.cuda_torch)
     assert tiny("rebuild", "cuda").returncode == 0
     assert tiny("run").stdout == ON_CUDA
-
-

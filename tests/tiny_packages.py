@@ -16,7 +16,9 @@ def wheel(folder, name, version, files, requires=()):
     path, record = Path(folder) / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     with zipfile.ZipFile(path, "w") as packed:
         needs = "".join(f"Requires-Dist: {each}\n" for each in requires)
-        packed.writestr(f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+        packed.writestr(
+            f"{record}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+        )
         packed.writestr(f"{record}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         packed.writestr(f"{record}/RECORD", "")
         for file, text in files.items():

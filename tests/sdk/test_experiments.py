@@ -16,7 +16,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile
 from tests import tiny_models
 from tests.debug.support import Live, Past, record_of
-from tests.support import Engine, Hosting, in_main, program
+from tests.support import Hosting, in_main, program
 from tests.test_gallery import replayed
 from workbench.hosting import Host, read_files
 from workbench.programs import examples, read_program
