@@ -1,5 +1,7 @@
 """Pie Workbench: the command line, the window, and `Engine` for scripts."""
 
+from __future__ import annotations  # start.py imports this package on Python 3.8, to say what is missing
+
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
