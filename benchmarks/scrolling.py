@@ -65,16 +65,16 @@ async def _measure(rounds: int, window: "Window") -> dict[str, list[list[float]]
 
 
 async def _generate(window: "Window", count: int) -> RunState:
-    run = await window.hub.inspector.launch(Program("long.py", _PROGRAM), [f"--tokens={count}"])
+    run = await window.inspector.launch(Program("long.py", _PROGRAM), [f"--tokens={count}"])
     while run.live:
         await asyncio.sleep(0.5)
-    if run.generated != count:
-        raise RuntimeError(f"the run has {run.generated} tokens: {run.failure}")
+    if run.tree.generated != count:
+        raise RuntimeError(f"the run has {run.tree.generated} tokens: {run.failure}")
     return run
 
 
 def _select(window: "Window", run: RunState, share: float) -> None:
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     window.hub.select_token(tokens[int(share * len(tokens))])
 
 

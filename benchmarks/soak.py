@@ -153,7 +153,7 @@ class _User:
         """Stop everything, and see that every page has come back."""
         window = self.window
         await self.until(lambda: not window.launcher.starting)
-        window.hub.debugger.return_to_present()
+        window.debugger.return_to_present()
         await window.link.request(Launch(Program("broom.py", _BROOM)))
         while (await window.link.request(ReadStatus())).runs:
             await asyncio.sleep(0.5)

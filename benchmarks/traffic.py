@@ -132,8 +132,7 @@ async def _load(
             window.layouts.reveal(tab)
             ticks.clear()
             timer.start()
-            assert window.link._client
-            shown = await _turn(window.link._client, ours)
+            shown = await _turn(window.link.connection.client, ours)
             timer.stop()
             lags = [max(after - before - _TICK, 0) for before, after in itertools.pairwise(ticks)]
             results[tab].append((shown, await _turn(headless, theirs), lags))
@@ -176,7 +175,7 @@ async def _openings(paths: list[Path], rounds: int, window: "Window") -> list[li
     """For each round and file: the seconds until its tokens have been painted, and until all of it is read."""
     from workbench.ui.panels.tokens import TokensPanel
 
-    view, recordings = window.panel(TokensPanel).view, window.hub.recordings
+    view, recordings = window.panel(TokensPanel).view, window.recordings
     window.layouts.switch("Traffic")
 
     async def opening(path: Path, wholly: bool) -> tuple[float, float]:

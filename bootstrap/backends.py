@@ -80,6 +80,7 @@ def choose(choice: str | None) -> Backend:
         )
     if not _has_nvidia_gpu():
         raise SetupError(
-            f"CUDA needs an NVIDIA GPU, and `nvidia-smi -L` lists none. Install NVIDIA's driver. {instead}"
+            f"CUDA needs an NVIDIA GPU, and `nvidia-smi -L` lists none. "
+            f"If you have one, install NVIDIA's driver. {instead}"
         )
     return _cuda(reason, nvcc)

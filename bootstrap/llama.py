@@ -101,4 +101,6 @@ def prove(python: Path, step: Step, package_folder: Path | None = None) -> None:
         words = [python, "-P", "-X", "faulthandler", "-m", "engine.backend.kernel_check", scratch]
         command = step.run(words, {"PYTHONPATH": str(package_folder or "")})
     if not command.succeeded:
-        raise command.failure("This build of llama.cpp fails to multiply quantized weights.")
+        raise command.failure(
+            "This build of llama.cpp does not load, or fails to multiply quantized weights."
+        )

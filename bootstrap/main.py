@@ -81,6 +81,8 @@ def main(arguments: list[str]) -> int:
     try:
         if arguments[:1] == ["rebuild"]:
             return _rebuild(environment, arguments[1:])
+        if arguments[:1] in (["-h"], ["--help"]):
+            say(f"`{START} test` runs the tests, and `{START} rebuild` changes the backend.")
         if not _prepare(environment, arguments[0] if arguments else ""):
             return 2
     except KeyboardInterrupt:

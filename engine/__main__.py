@@ -8,7 +8,6 @@ import traceback
 from typing import IO, Any, NoReturn
 
 from engine.connection import Connection
-from engine.journal import Journal
 from engine.protocol.process import ANY_VERSIONS, REFUSED, bind_children, claim_pipes
 from engine.protocol.versions import wrong_pins
 
@@ -24,9 +23,8 @@ async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
     from engine.service import Service  # it binds wasmtime's functions, so not before the check of versions
 
     asyncio.get_running_loop().set_exception_handler(_crash)
-    journal = Journal()
-    connection = Connection(incoming, outgoing, journal)
-    service = Service(journal, connection)
+    connection = Connection(incoming, outgoing)
+    service = Service(connection)
     await connection.serve(service.handle)
     await service.close()
     os._exit(0)  # a model's thread may be in the middle of a batch, and nothing is left to save

@@ -1,4 +1,4 @@
-"""The engine's end of the pipes. Threads do the blocking, so a slow viewer never stalls the loop."""
+"""The engine's end of the pipes. Threads do the blocking, so a slow client never stalls the loop."""
 
 import asyncio
 import os
@@ -9,23 +9,23 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from msgspec import Raw, Struct
+from msgspec import Struct
 
-from engine.journal import Journal
 from engine.protocol import wire
+from engine.protocol.values import MAX_UNREAD
 
 
 class Connection:
-    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], journal: Journal) -> None:
+    """`on_behind` is told when the client has too much to read, and again when half of that has been read."""
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self.on_behind: Callable[[bool], None] = lambda _: None
         self._incoming = incoming
         self._outgoing = outgoing
-        self._journal = journal
         self._loop = asyncio.get_running_loop()
-        self._cursor: int | None = None
-        self._replies: list[wire.Reply] = []
         self._outbox: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
-        self._writing = False
-        journal.on_flush.append(self._pump)
+        self._unsent = 0  # These bytes are in the outbox, or are being written.
+        self._behind = False
 
     async def serve(self, on_request: Callable[[wire.Request], None]) -> None:
         """Pass on requests until the client has gone."""
@@ -42,27 +42,17 @@ class Connection:
         threading.Thread(target=self._write, name="replies", daemon=True).start()
         await gone.wait()
 
-    def subscribe(self, first: int) -> None:
-        self._cursor = first
-
-    def reply(self, reply: wire.Reply) -> None:
-        self._replies.append(reply)
-        self._journal.flush()
-        self._pump()
-
-    def _pump(self) -> None:
-        """Hand the writer what is due. While it is busy, events wait in the bounded backlog."""
-        if self._writing:
-            return
-        frames: list[Struct] = []
-        if self._cursor is not None:
-            batches, self._cursor = self._journal.read(self._cursor)
-            frames += [wire.EventBatch(Raw(batch)) for batch in batches]
-        frames += self._replies
-        self._replies = []
-        if frames and (rest := self._write_at_once(memoryview(b"".join(map(wire.framed, frames))))):
-            self._writing = True
+    def send(self, frame: Struct) -> None:
+        data = memoryview(wire.framed(frame))
+        if rest := data if self._unsent else self._write_at_once(data):
             self._outbox.put(rest)
+            self._count(len(rest))
+
+    def _count(self, change: int) -> None:
+        self._unsent += change
+        if self._behind != (self._unsent > (MAX_UNREAD // 2 if self._behind else MAX_UNREAD)):
+            self._behind = not self._behind
+            self.on_behind(self._behind)
 
     def _write_at_once(self, data: memoryview) -> memoryview:
         """Returns what the pipe has no room for. Waking the writer would take a core from the model."""
@@ -73,13 +63,9 @@ class Connection:
             os.set_blocking(pipe, True)
         return data
 
-    def _written(self) -> None:
-        self._writing = False
-        self._pump()
-
     def _write(self) -> None:
         with suppress(OSError):  # the client has gone, which the reader reports
             while True:
-                self._outgoing.write(self._outbox.get())
+                size = self._outgoing.write(self._outbox.get())
                 self._outgoing.flush()
-                self._loop.call_soon_threadsafe(self._written)
+                self._loop.call_soon_threadsafe(self._count, -size)

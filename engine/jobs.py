@@ -37,8 +37,8 @@ class Report(Protocol):
 class JobDied(EngineError):
     """The job's process ended without a result."""
 
-    def __init__(self, module: str, death: Death) -> None:
-        super().__init__(death.report(f"The job {module}"))
+    def __init__(self, death: Death) -> None:
+        super().__init__(death.report("A background process"))
         self.death = death
 
 
@@ -60,7 +60,7 @@ async def run_job(module: str, arguments: list[str], report: Report) -> str:
                 raise EngineError(payload)
             report(*payload)
         stderr = (await complaints).decode(errors="replace").splitlines()[-STDERR_LINES:]
-        raise JobDied(module, examine(await process.wait(), stderr))
+        raise JobDied(examine(await process.wait(), stderr))
     finally:
         await _end(process)
 

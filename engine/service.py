@@ -19,8 +19,8 @@ from engine.memory import give_back
 from engine.models import facts, manager
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
-from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, ModelInfo, Sender, Status
-from engine.runtime.ids import Ids
+from engine.protocol.values import ModelInfo, Sender, Status
+from engine.runtime.commons import Commons
 from engine.runtime.interventions import Interventions
 from engine.runtime.loading import load_backend
 from engine.runtime.model import ServedModel
@@ -31,15 +31,15 @@ _COLLECT_SECONDS = 0.5
 
 
 class Service:
-    def __init__(self, journal: Journal, connection: Connection) -> None:
-        self._journal = journal
+    def __init__(self, connection: Connection) -> None:
+        self._journal = journal = Journal(connection.send)
         self._connection = connection
-        self._ids = Ids()
-        self._models: dict[str, ServedModel] = {}
-        self._programs = Programs(FOR_RUNNER, FOR_COMPONENTS, self._job)
-        self._runs = Runs(self._programs, self._models, journal, self._ids)
-        self._interventions = Interventions(self._runs.commons)
+        self._engine = Commons(journal, Programs(FOR_RUNNER, FOR_COMPONENTS, self._job))
+        self._models = self._engine.models
+        self._runs = Runs(self._engine)
+        self._interventions = Interventions(self._engine)
         self._desk = Desk(self._runs, FOR_RUNNER, FOR_COMPONENTS)
+        connection.on_behind = self._runs.hold_all
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
@@ -54,21 +54,20 @@ class Service:
 
     async def close(self) -> None:
         """End the jobs' processes."""
-        tasks = [*self._requests.values(), *self._programs.tasks]
+        tasks = [*self._requests.values(), *self._engine.programs.tasks]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def _reply(self, number: int) -> None:
-        self._connection.reply(wire.reply_of(number, self._requests.pop(number)))
+        self._journal.flush()  # A reply comes after the events of its command.
+        self._connection.send(wire.reply_of(number, self._requests.pop(number)))
 
     async def _execute(self, command: commands.Command[Any], sender: Sender | None) -> Any:
         cause = self._journal.emit(
             events.CommandReceived(type(command).__name__, sender.connection if sender else None)
         )
         match command:
-            case commands.Subscribe(first):
-                self._connection.subscribe(first)
             case commands.Cancel(request):
                 if task := self._requests.get(request):
                     task.cancel()
@@ -88,7 +87,7 @@ class Service:
                     name: {kind: (pool.used, pool.capacity) for kind, pool in model.pools.items()}
                     for name, model in self._models.items()
                 }
-                return Status(list(self._runs.commons.runs), pools)
+                return Status(list(self._runs.live), pools)
             case commands.TouchWorkers():
                 await asyncio.gather(*(model.touch_workers() for model in self._models.values()))
             case commands.LoadModel():
@@ -108,16 +107,12 @@ class Service:
                 return await self._desk.start_what_if(command, cause, sender)
             case commands.Stop(run):
                 self._desk.stop(run)
-            case commands.SendMessage(run, text):
-                if len(text) > MAX_MESSAGE:
-                    raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
-                return self._runs.get(run).post(text, cause)
-            case commands.SendBlob(run, data):
-                if len(data) > MAX_BLOB:
-                    raise EngineError(f"A blob can have at most {MAX_BLOB >> 20} MiB.")
-                return self._runs.get(run).post(data, cause)
+            case commands.HoldRun(run, held):
+                self._runs.hold(self._runs.get(run), held)
+            case commands.SendMessage(run, content) | commands.SendBlob(run, content):
+                await self._runs.get(run).mail.post_in_turn(isinstance(content, bytes), content, cause)
             case commands.CloseInput(run, blobs):
-                self._runs.get(run).close_input(blobs)
+                await self._runs.get(run).mail.post_in_turn(blobs, None, cause)
             case commands.AnswerTool(run):
                 self._runs.get(run).asks.answer_tool(command)
             case commands.AnswerModule(run):
@@ -129,7 +124,7 @@ class Service:
             case commands.ReleaseExport(model, kind, name):
                 self._interventions.release(self._model(model), kind, name, cause)
             case commands.ReadStore(key):
-                return self._runs.commons.store.entries.get(key)
+                return self._engine.store.entries.get(key)
             case commands.WriteStore(key, value):
                 self._interventions.write_store(key, value, cause)
             case _:
@@ -196,7 +191,7 @@ class Service:
                 f"Two models are called {name}. Give one an alias: --model ALIAS={command.source}"
             )
         model = self._models[name] = ServedModel(
-            name, command.source, command.options, loaded, self._journal, self._ids, self._runs
+            name, command.source, command.options, loaded, self._journal, self._engine.ids, self._runs
         )
         self._journal.emit(events.ModelLoaded(model.info, cause=cause))
         return model.info

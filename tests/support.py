@@ -15,12 +15,27 @@ from engine.protocol import events
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Launch, LoadModel
 from engine.protocol.values import ModelOptions, Program
-from workbench.hosting import Host
+from workbench.client.environment import answer_calls
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT_MODEL = f"{MODEL}:F32"
 PATIENCE = int(os.environ.get("PATIENCE", 180))
 COMMAND = [sys.executable, "-P", "-m", "workbench"]
+# Its 300 rows come with 75 MB of other events.
+NOISY = """
+import asyncio, inferlet
+async def main(rows: int = 300):
+    print("ready")
+    await asyncio.sleep(1)
+    ctx = inferlet.Context()
+    for i in range(rows):
+        for _ in range(60):
+            inferlet.broadcast("noise", "x" * 4096)
+        if i % 100 == 0:
+            ctx.fill("a")
+            await ctx.distribution()
+        inferlet.log(i=i)
+"""
 
 
 def program(source):
@@ -40,6 +55,11 @@ def wait_until(condition):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def wait_until_idle(process):
+    """Until the process has used no CPU for longer than `NOISY` sleeps."""
+    wait_until(lambda: process.cpu_percent(1.5) < 1)
 
 
 def alive(process):
@@ -142,6 +162,9 @@ class Engine:
 
     def finish(self, run):
         self.wait_for(events.RunEnded, run)
+        return self.of_run(run)
+
+    def of_run(self, run):
         return Result([event for event in self.events if event.run == run])
 
     def run(self, source, *arguments, seed=0):
@@ -166,14 +189,12 @@ class Engine:
 
 
 class Hosting(Engine):
-    host = Host()
-
     def _on_events(self, batch):
         super()._on_events(batch)
-        self.host.answer(batch, lambda answer: self.client.request(answer))
+        answer_calls(batch, lambda answer: self.client.request(answer))
 
     def start(self, host, source, *arguments, files=()):
-        self.host = host
+        self.host = host  # It answers only while it is referenced.
         source = program(source) if isinstance(source, str) else source
         return self.ask(Launch(source, list(arguments), 1, supplies=host.supplies(files)))
 

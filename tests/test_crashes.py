@@ -126,6 +126,18 @@ def test_a_model_that_crashes_after_an_earlier_success_gets_a_trial_again(fault,
         assert "fast CPU kernels" in engine.ask(LoadModel(model, SMALL)).warning
 
 
+def test_a_library_that_does_not_load_is_not_blamed_on_the_model(fault, model, tmp_path, monkeypatch):
+    site = shutil.copytree(Path(llama_cpp.__file__).parent, tmp_path / "site" / "llama_cpp").parent
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+    for library in site.glob("llama_cpp/lib/libggml-cpu.so*"):
+        os.truncate(library, 100_000)
+    assert re.search(
+        r"while starting llama.cpp.\n.*\nRun `", cli("run", "completion", "--model", model).stderr
+    )
+    assert len(crash_logs(tmp_path)) == 1
+    assert re.findall(r"PROBLEM (\w+)", cli("doctor").stdout) == ["Backend"]
+
+
 def test_a_crash_in_a_decode_names_the_model_and_the_log_of_all_stacks(fault, model, tmp_path):
     with Engine(model, kv_tokens=256) as engine:
         fault("always")
@@ -148,7 +160,7 @@ def test_a_crash_in_a_guest_names_its_run(fault):
             os.kill(engine.client.pid, signal.SIGABRT)
             if "while" in (report := wait_until(lambda: engine.death)):
                 break
-    assert f"(signal 6, Aborted) while running the guest of run {run}.\n" in report
+    assert f"(signal 6, Aborted) while running the inferlet of run {run}.\n" in report
 
 
 def test_a_crash_in_one_of_ggmls_own_threads_names_every_activity(fault):

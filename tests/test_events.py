@@ -1,14 +1,4 @@
-import asyncio
-import threading
-import time
-
-import psutil
-
-from engine.journal import Journal
 from engine.protocol import events, wire
-from engine.protocol.client import EngineClient
-from engine.protocol.commands import Launch
-from tests.support import in_main, program, wait_until
 from workbench.state.session import Session
 from workbench.state.spelling import label
 
@@ -66,7 +56,7 @@ def test_the_folded_state_matches_what_the_guest_saw(engine, reference):
     result = engine.do(FORKS)
     session = Session()
     session.apply(wire.decode_events(wire.encode(engine.events[result.events[0].seq - 1 :])))
-    root, *forks = session.runs[0].branches
+    root, *forks = session.runs[0].tree.branches
     kept = [[token.id for token in root.tokens + fork.tokens if not token.rewound] for fork in forks]
     assert kept == result.value
     picked = forks[1].tokens[-1]
@@ -86,36 +76,3 @@ def test_spaces_line_ends_and_partial_characters_are_visible_and_distinct():
         "거",
         "∅",
     ]
-
-
-def test_a_viewer_subscribes_from_a_number_and_is_told_what_it_missed():
-    async def read(first):
-        journal = Journal(capacity=2500)
-        for _ in range(10):
-            journal.emit(events.Notice("x" * 500))
-            journal.emit(events.Notice("y" * 500))
-            journal.flush()
-        batches, following = journal.read(first)
-        assert following == 21
-        return [event for batch in batches for event in wire.decode_events(batch)]
-
-    assert [event.seq for event in asyncio.run(read(18))] == [18, 19, 20]
-    gap, *rest = asyncio.run(read(3))
-    assert (gap.first, gap.last, [event.seq for event in rest]) == (3, 16, [17, 18, 19, 20])
-
-
-def test_a_viewer_that_does_not_read_stalls_nothing(engine):
-    """The clock in the events shows that the run ended while nobody was reading."""
-    seen, reading = [], threading.Event()
-    client = EngineClient(lambda batch: (reading.wait(), seen.extend(batch)), print)
-    try:
-        client.request(Launch(program(in_main("for _ in range(100): print('x' * 9999)"))))
-        process = psutil.Process(client.pid)
-        wait_until(lambda: process.cpu_times().user > 0.2 and process.cpu_percent(1) == 0)
-        resumed = time.time()
-        reading.set()
-        wait_until(lambda: seen and isinstance(seen[-1], events.RunEnded))
-    finally:
-        client.close()
-    assert seen[-1].time < resumed
-    assert sum(len(event.text) for event in seen if isinstance(event, events.Output)) == 1_000_000

@@ -215,7 +215,7 @@ def test_graph_of_thought_merges_every_draft_into_one(quick):
     result = run(quick, "graph_of_thought", "--max-tokens", 12)
     branches = [
         b"".join(token.piece for token in branch.tokens).decode(errors="replace")
-        for branch in viewed(result).branches[1:]
+        for branch in viewed(result).tree.branches[1:]
     ]
     thoughts = re.findall(r"^- (.*?)\n(?=- |\Z)", result.output, re.MULTILINE | re.DOTALL)
     assert (len(branches), len(thoughts), thoughts[-1]) == (7, 7, result.text)

@@ -5,7 +5,7 @@ import pytest
 from engine.protocol import commands, events
 from tests.debug.support import Live, Past, tokens_of
 from tests.support import MODEL, Hosting
-from workbench.hosting import Host
+from workbench.client.environment import RunEnvironment
 from workbench.programs import examples, read_program
 from workbench.tools import Toolbox
 
@@ -15,7 +15,7 @@ SMALL = {"max_tokens": "8", "generations": "1", "population": "2", "max_steps": 
 @pytest.fixture(scope="module")
 def crowd(quantized_gguf):
     """An engine, and by example the runs that it led to."""
-    host = Host(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
+    host = RunEnvironment(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
     with Hosting(MODEL, kv_tokens=32768) as engine:
         launches = {}
         for name, path in examples().items():

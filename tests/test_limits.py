@@ -24,7 +24,7 @@ def limit(name, most, far, words, body, past=None, slow=False):
 
 LIMITS = [
     limit("memory", 470 * MIB, 2000 * MIB, "512 MiB", "bytearray(n)", past=512 * MIB),
-    limit("output", 31, 10**9, "32 MiB", "for _ in range(n): print('x' * 2**20)", past=32),
+    limit("value", 31 * MIB, 60 * MIB, "32 MiB", "return 'x' * n", past=32 * MIB),
     limit(
         "text",
         TEXT,
@@ -199,8 +199,13 @@ def test_a_client_can_reach_a_limit_and_is_told_when_it_passes_it(capped, most, 
 
 
 def test_a_mailbox_takes_256_messages_and_then_makes_the_client_wait(capped):
-    run = waiting(capped)
-    assert [capped.ask(commands.SendMessage(run, "a")) for _ in range(258)] == [True] * 256 + [False] * 2
+    body = "await inferlet.receive_blob()\nreturn [await inferlet.receive() for _ in range(300)]"
+    run = capped.launch(in_main(body))
+    sent = [capped.client.request(commands.SendMessage(run, str(n))) for n in range(300)]
+    capped.ask(commands.ReadStore(""))
+    assert [each.done() for each in sent] == [True] * 256 + [False] * 44
+    capped.ask(commands.SendBlob(run, b"go"))
+    assert capped.finish(run).value == list(map(str, range(300)))
 
 
 @pytest.mark.parametrize("splitter", ["tekken", "smollm"])

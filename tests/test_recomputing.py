@@ -11,9 +11,9 @@ from engine.protocol.examination import Recipe
 from tests.pie.support import CURRENT, FORMER, Guest, run_lengths
 from tests.support import EXACT_MODEL, MODEL, Engine
 from workbench.programs import examples, read_program
+from workbench.state.branches import Write
 from workbench.state.recipes import Reckoning, Unrepeatable
 from workbench.state.session import Session
-from workbench.state.traces import Write
 
 pytestmark = pytest.mark.inspector
 
@@ -41,7 +41,7 @@ def assert_repeats(engine, run, most=6):
     """The run's own distributions came by another road: its pages, its masks and its batches."""
     readings = {
         token.following.source: token.following.distribution
-        for branch in run.branches
+        for branch in run.tree.branches
         for token in branch.tokens
         if token.following
     }
@@ -85,13 +85,16 @@ def test_a_context_that_another_run_computed_with_hidden_text(engine, reference,
     """)
     visible = np.tri(16, dtype=bool)
     visible[8:, 2:5] = False
-    expected, tokens = reference.logits(x[:16], None, visible), viewed(exporter, importer).branches[0].tokens
+    expected, tokens = (
+        reference.logits(x[:16], None, visible),
+        viewed(exporter, importer).tree.branches[0].tokens,
+    )
     for index in (3, 10, 13, 15):
         assert logits(engine, Reckoning.of_input(NAME, tokens[index])) == pytest.approx(
             expected[index], abs=1e-3
         )
     with pytest.raises(Unrepeatable, match="no longer keeps"):
-        Reckoning.of_input(NAME, viewed(importer).branches[0].tokens[13])
+        Reckoning.of_input(NAME, viewed(importer).tree.branches[0].tokens[13])
 
 
 def test_an_adapter_is_as_it_was_then_though_it_has_been_trained_since(engine, reference, x):
@@ -113,7 +116,7 @@ def test_an_adapter_is_as_it_was_then_though_it_has_been_trained_since(engine, r
     """)
     run = viewed(result)
     assert_repeats(engine, run)
-    reckoning = Reckoning.of_input(NAME, run.branches[-1].tokens[-1])
+    reckoning = Reckoning.of_input(NAME, run.tree.branches[-1].tokens[-1])
     saved = safetensors.numpy.load(result.of(events.BlobSent)[0].data)
     with reference.adapted(saved, 4):
         expected = reference.attention(x[:6])[:, :, -1]
@@ -232,6 +235,6 @@ def test_quantized_weights_give_the_same_again_on_both_sides_of_a_long_prompt(qu
             f"ctx = inferlet.Context()\nctx.extend({x[:330]})\nawait ctx.generate(70, 0, logit_bias={{2: -99}})"
         )
         (session := Session()).apply(engine.events)
-        for token in session.runs[0].branches[0].tokens[330::23]:
+        for token in session.runs[0].tree.branches[0].tokens[330::23]:
             row, recorded = logits(engine, Reckoning.of_prediction(NAME, token)), token.distribution
             assert np.exp(row[recorded.ids] - recorded.log_total) == pytest.approx(recorded.probs, abs=1e-3)

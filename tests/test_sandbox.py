@@ -198,7 +198,7 @@ def test_stop_ends_a_long_prefill_within_a_chunk_and_a_long_context_gets_a_warni
         ("bytearray(600 << 20)", "memory limit of 512 MiB"),
         ("keep = []\nwhile True: keep.append(bytes(3000))", "memory limit of 512 MiB"),
         ("def f(): f()\nf()", "RecursionError"),
-        ("while True: print('x' * 60000)", "limit of 32 MiB on output"),
+        ("inferlet.send('x' * (33 << 20))", "the limit is 33,554,432"),
         ("return [inferlet.Context().generate()]", "is an `await` missing?"),
         ("input()", "use `await inferlet.receive()`"),
         ("raise SystemExit(3)", "SystemExit: 3"),

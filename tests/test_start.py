@@ -23,7 +23,7 @@ pytestmark = linux_only
     [
         ("metal", [], "only on macOS"),
         ("cuda", ["nvidia-smi"], "Install the CUDA toolkit"),
-        ("cuda", ["nvcc"], "Install NVIDIA's driver"),
+        ("cuda", ["nvcc"], "install NVIDIA's driver"),
         ("vulkan", [], "invalid choice"),
         ("cpu", [], "C++ compiler"),
     ],

@@ -13,7 +13,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.events import RunProgress
 from engine.protocol.values import Parameter, Signature
 from workbench import sweeps, tables
-from workbench.headless.progress import Meter
+from workbench.client.terminal import Meter
 
 SIGNATURE = Signature(
     parameters=[
@@ -135,10 +135,11 @@ def test_a_clash_of_names_loses_no_value():
 
 def test_a_log_gets_few_lines_of_progress_with_the_whole_sweeps_estimate(capsys):
     now = 0
-    meter = Meter(2, lambda: now)
+    meter = Meter(lambda: now)
+    meter.begin((0, 2))
     for now in range(1, 1001):
-        meter.note(RunProgress(now, 1000))
+        meter.note(RunProgress(now, 1000, time=now))
         meter.show()
     lines = capsys.readouterr().err.splitlines()
-    assert lines[0] == "setting 1 of 2, 10 of 1,000, 0%, about 33:10 left"
+    assert lines[0] == "setting 1 of 2 · 10 of 1,000 · about 33 min left · 0%"
     assert 10 < len(lines) < 40

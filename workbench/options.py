@@ -13,7 +13,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions
 from workbench.remote.places import Target
-from workbench.sweeps import Sweep, parse_sweep
+from workbench.sweeps import Axis, parse_sweep
 
 TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # not an option, which other users could read
 MAX_TOOL_SECONDS = 86_400
@@ -35,7 +35,7 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def sweep(text: str) -> Sweep:
+def sweep(text: str) -> Axis:
     try:
         return parse_sweep(text)
     except EngineError as error:

@@ -21,7 +21,7 @@ _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0"
 _WANTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "file": "a path"}
 
 
-class Sweep(NamedTuple):
+class Axis(NamedTuple):
     """A parameter's name, and its values as they were typed: `A,B,...`."""
 
     name: str
@@ -56,9 +56,9 @@ class Setting(NamedTuple):
         return ", ".join(f"{name}={value!r}" for name, value in self.values.items())
 
 
-def parse_sweep(text: str) -> Sweep:
+def parse_sweep(text: str) -> Axis:
     name, equals, values = text.partition("=")
-    sweep = Sweep(name.strip().removeprefix("--").replace("-", "_"), values)
+    sweep = Axis(name.strip().removeprefix("--").replace("-", "_"), values)
     if not (equals and sweep.name.isidentifier()):
         raise EngineError(f"A sweep is written NAME=A,B,..., not {text!r}.")
     sweep.words()
@@ -76,7 +76,7 @@ def find_parameter(signature: Signature | None, name: str) -> Parameter:
     return known[name]
 
 
-def settings(signature: Signature | None, sweeps: Iterable[Sweep], arguments: Sequence[str]) -> list[Setting]:
+def settings(signature: Signature | None, sweeps: Iterable[Axis], arguments: Sequence[str]) -> list[Setting]:
     """Like `cross`, for sweeps that were typed. Without any, there is one setting."""
     values: dict[str, list[Any]] = {}
     for sweep in sweeps:
@@ -189,7 +189,7 @@ def command_line(
     seed: int | None = None,
     models: Iterable[str] = (),
     tools: str | None = None,
-    sweeps: Iterable[Sweep] = (),
+    sweeps: Iterable[Axis] = (),
     options: Iterable[str] = (),
 ) -> str:
     """For this system's shell. `models` are `[ALIAS=]M`, and `options` are any other words for `run`."""

@@ -58,6 +58,7 @@ class Toolbox:
             else [(getattr(f, "__name__", ""), f) for f in functions]
         )
         self.definitions: list[Tool] = []
+        self.path: Path | None = None
         self._tools: dict[str, tuple[Function, type[msgspec.Struct]]] = {}
         for name, function in named:
             if not (callable(function) and str(name).isidentifier()) or name in self._tools:
@@ -86,7 +87,7 @@ class Toolbox:
             sys.path.append(folder)  # for its own imports; last, so that it shadows nothing of ours
         try:
             exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             lines = [
                 frame.lineno
                 for frame in traceback.extract_tb(error.__traceback__)
@@ -101,7 +102,9 @@ class Toolbox:
         names = vars(module).get("__all__", [key for key in own if not key.startswith("_")])
         if not names:
             raise EngineError(f"{path} defines no function that could be a tool.")
-        return cls({key: vars(module).get(key) for key in names})
+        toolbox = cls({key: vars(module).get(key) for key in names})
+        toolbox.path = path
+        return toolbox
 
     def call(self, name: str, arguments: str) -> Any:
         function, parameters = self._tools[name]

@@ -54,12 +54,12 @@ async def _save(window: "Window", tab: "Tab", rng: random.Random) -> None:
 
 
 async def _run(window: "Window") -> None:
-    known = {each.path for each in await window.hub.recordings.listing()}
+    known = {each.path for each in await window.recordings.listing()}
     while True:
         if window.hub.session.engine == "ready" and not window.hub.session.live:
             window.launcher.run()
         await asyncio.sleep(0.1)
-        for contents in await window.hub.recordings.listing():
+        for contents in await window.recordings.listing():
             if contents.whole and contents.path not in known:
                 known.add(contents.path)
                 _say("recorded", str(contents.path))

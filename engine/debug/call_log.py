@@ -4,7 +4,6 @@ import itertools
 from collections import deque
 from typing import Any
 
-from engine.debug.calls import INTERRUPTIBLE
 from engine.protocol.debugging import KEPT_CALLS, HostCall
 from engine.runtime.run import Run
 from engine.sandbox.interface import Refusal
@@ -49,7 +48,7 @@ def _spell_result(import_: Import, outcome: Any) -> str:
         return _spell(outcome.payload) if isinstance(outcome, Refusal) else str(outcome)[: 2 * _CHARACTERS]
     if import_.writer is None:
         return ""
-    if import_.label in INTERRUPTIBLE:  # it is JSON already
+    if import_.interruptible:  # it is JSON already
         return str(outcome[: 2 * _CHARACTERS]) + "…" * (len(outcome) > 2 * _CHARACTERS)
     return f"<{import_.makes}>" if import_.makes and outcome is not None else _spell(outcome)
 

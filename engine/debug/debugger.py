@@ -50,7 +50,7 @@ class Debugger:
     def adopt(self, fiber: Fiber) -> None:
         def on_turn(seconds: float, preempted: bool) -> None:
             if not self.guest.arrival:
-                self.run.note_turn(seconds, preempted)
+                self.run.events.note_turn(seconds, preempted)
             self.guest.note_turn(seconds)
 
         fiber.on_turn = on_turn

@@ -37,7 +37,7 @@ MAX_SOURCE = 100_000  # characters of an expression
 
 
 def _labels(interfaces: Iterable[Interface]) -> set[str]:
-    return {each.label(name) for each in interfaces for name in each.functions.keys() - each.untaped}
+    return {each.label(name) for each in interfaces for name, it in each.functions.items() if it.replay.taped}
 
 
 def _checked(source: str) -> str:
@@ -70,7 +70,7 @@ class Desk:
         debugger = self._debugger_of(run) if command.debug else None
         if debugger:
             debugger.begin(command.step)
-        self._runs.start(run, cause)
+        self._runs.start(run, cause, command.id)
         if debugger and command.debug:
             debugger.set_breakpoints(command.debug)
             if not debugger.is_python and command.step in LINE_STEPS:
@@ -97,7 +97,7 @@ class Desk:
                 self._find(number).set_breakpoints(breakpoints)
             case commands.SetBreakpoints(number, breakpoints):
                 top = self._runs.get(number)
-                for run in [run for run in self._runs.commons.runs.values() if top in run.lineage()]:
+                for run in top.family():
                     self._debugger_of(run).set_breakpoints(_for(run, top, breakpoints))
             case commands.Pause(number):
                 self._debugger_of(self._runs.get(number)).pause()
@@ -146,18 +146,18 @@ class Desk:
             if number not in self._visits:
                 raise EngineError("That visit to the past has ended.")
             return self._visits[number]
-        if not isinstance(debugger := self._runs.get(number).watcher, Debugger):
+        if not isinstance(debugger := self._runs.get(number).events.watcher, Debugger):
             raise EngineError(f"Run {number} is not being debugged.")
         return debugger
 
     def _debugger_of(self, run: Run) -> Present:
-        if isinstance(run.watcher, Present):
-            return run.watcher
+        if isinstance(run.events.watcher, Present):
+            return run.events.watcher
         return Present(run, self._runs, self._shunned[run.program.digest], self._all_calls)
 
     def _inherit(self, child: Run) -> None:
-        if (parent := child.parent) and isinstance(parent.watcher, Present):
-            self._debugger_of(child).set_breakpoints(_for(child, parent, parent.watcher.breakpoints))
+        if (parent := child.parent) and isinstance(parent.events.watcher, Present):
+            self._debugger_of(child).set_breakpoints(_for(child, parent, parent.events.watcher.breakpoints))
 
     async def _open(
         self, record: TapedRun, moment: Moment | None, cause: int
@@ -173,7 +173,7 @@ class Desk:
         digest = record.component.digest if record.component else None
         try:
             source = Program(record.program, record.source.encode("utf-8-sig"), digest)
-            program = await self._runs.commons.programs.prepare(source, cause)
+            program = await self._runs.engine.programs.prepare(source, cause)
         except EngineError as error:
             raise EngineError(f"{error} Open {record.program} first." if digest else str(error)) from None
         if header != tape.Header(tape.VERSION, program.build):
@@ -202,22 +202,22 @@ class Desk:
             raise
 
     async def start_what_if(self, command: commands.StartWhatIf, cause: int, sender: Sender | None) -> int:
-        record, moment, commons = command.record, command.moment, self._runs.commons
+        record, moment, engine = command.record, command.moment, self._runs.engine
         program, entries = await self._open(record, moment, cause)
         for entry in entries[: moment.entry + 1]:
             if isinstance(entry, tape.Witness) and entry.kind == "model":
-                if entry.name not in commons.models:
+                if entry.name not in engine.models:
                     raise EngineError(
                         f"To go on from there, the run needs its model, {entry.name}. Load that first."
                     )
-                if commons.models[entry.name].info.digest != entry.fingerprint:
+                if engine.models[entry.name].info.digest != entry.fingerprint:
                     raise EngineError(f"The model {entry.name} is not the same file as when the run used it.")
-        run = Run(commons, record.program, program, record.arguments, record.seed)
-        run.sender, run.supplies = sender, replace(command.supplies, files=[])
+        run = Run(self._runs, record.program, program, record.arguments, record.seed)
+        run.sender, run.asks.supplies = sender, replace(command.supplies, files=[])
         debugger = self._debugger_of(run)
         debugger.repeat(entries, moment)
         arrived = debugger.next_halt()
-        self._runs.start(run, cause, Origin(record.run, record.started, moment))
+        self._runs.start(run, cause, 0, Origin(record.run, record.started, moment))
         debugger.set_breakpoints(command.breakpoints)
         try:
             await arrived

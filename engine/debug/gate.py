@@ -4,13 +4,15 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, Protocol
 
-from engine.debug import calls
 from engine.debug.attendant import Attendant
 from engine.debug.call_log import CallLog
 from engine.debug.player import Playback, Player
+from engine.runtime.queue import Queue
 from engine.runtime.run import Run
+from engine.runtime.topics import Subscription
 from engine.sandbox.interface import Later, Trap
 from engine.sandbox.native.fiber import Fiber, Import
+from engine.sandbox.replay import Replay, Trait
 from engine.sandbox.wasi import Pollable
 
 _RESUME = "debugger.resume"
@@ -61,11 +63,11 @@ class Gate:
 
     def summon(self) -> None:
         self.wanted, fiber = True, self._run.fiber
-        label = fiber.blocked_in.label if fiber and fiber.blocked_in else ""
-        if fiber and not self.parked and (label == _RESUME or label in calls.INTERRUPTIBLE):
+        call = fiber.blocked_in if fiber else None
+        if fiber and call and not self.parked and (call.label == _RESUME or call.interruptible):
             import_, values, outcome = fiber.interrupt("")
             self.parked = Parked(
-                *(self._resumed if label == _RESUME and self._resumed else (import_, values)), outcome
+                *(self._resumed if call.label == _RESUME and self._resumed else (import_, values)), outcome
             )
 
     def close(self) -> None:
@@ -85,20 +87,19 @@ class Gate:
             self._enter(import_, values) if outcome is None else self._unless_wanted(import_, values, outcome)
         )
 
-    def _is_aside(self, label: str) -> bool:
-        return self._guest.aside or (self._guest.arrival is not None and label in calls.SLEEPS)
+    def _is_aside(self, import_: Import) -> bool:
+        return self._guest.aside or (self._guest.arrival is not None and Trait.SLEEPS in import_.traits)
 
     def _enter(self, import_: Import, values: list[Any]) -> Any:
         label, player = import_.label, self.player
         if own := self._own.get(label):
             return own(*values[1:])
         if not import_.taped:
-            return (
-                player.free(import_, values) if player and label in calls.FREES else import_.function(*values)
-            )
-        if self._is_aside(label):
+            frees = import_.replay is Replay.FREE
+            return player.free(import_, values) if player and frees else import_.function(*values)
+        if self._is_aside(import_):
             return _aside(import_, values)
-        waits = label in calls.INTERRUPTIBLE
+        waits = import_.interruptible
         if waits and self._guest.arrival:
             raise Trap("the inferlet waited for the engine while it stood in the debugger")
         if player:
@@ -124,11 +125,11 @@ class Gate:
     def _leave(self, import_: Import, values: list[Any], outcome: Any) -> None:
         if import_.label == _RESUME and self._resumed:
             import_, values = self._resumed
-        if self._is_aside(import_.label) or (import_.label in calls.INTERRUPTIBLE and outcome == ""):
+        if self._is_aside(import_) or (import_.interruptible and outcome == ""):
             return
         if not isinstance(self.player, Playback):
             self._run.tape.add_call(import_, values, outcome)
-        if import_.makes in ("queue", "subscription") and hasattr(outcome, "run"):
+        if isinstance(outcome, Queue | Subscription):
             self.made[self.position - 1] = outcome
         if import_.label == "runtime.get-launch":
             self.log.clear()  # of the interpreter's own start
@@ -138,13 +139,12 @@ class Gate:
 
 def _aside(import_: Import, values: list[Any]) -> Any:
     """The guest's debugger raises an exception in place of other calls, but a guest can go round it."""
-    label, verb = import_.label, calls.short(import_.label)
-    if label in calls.SLEEPS:  # its clock stands still, so a sleep would never end
-        if verb == "poll":
-            return list(range(len(values[1])))
-        return True if verb in ("block", "ready") else Pollable()
-    if verb in calls.PRINTS:
+    if Trait.SLEEPS in import_.traits:  # The guest's clock stands still, so a sleep would never end.
+        if import_.replay is not Replay.POLL:
+            return Pollable()
+        return list(range(len(values[1]))) if isinstance(values[1], list) else True
+    if Trait.PRINTS in import_.traits:
         return None
-    if verb in calls.HARMLESS or label.startswith("output-stream."):
+    if Trait.HARMLESS in import_.traits:
         return import_.function(*values)
-    raise Trap(f"the inferlet called {label} on the debugger's behalf")
+    raise Trap(f"the inferlet called {import_.label} on the debugger's behalf")

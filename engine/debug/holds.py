@@ -20,7 +20,7 @@ def quote(text: str) -> str:
 
 
 def note_intervention(run: Run, kind: Literal["token", "message", "variable"], text: str) -> None:
-    run.emit(events.Intervened(kind, text, run.tape.length))
+    run.events.emit(events.Intervened(kind, text, run.tape.length))
 
 
 class Holds:
@@ -45,8 +45,8 @@ class Holds:
     def halt_fields(self) -> dict[str, Any]:
         if isinstance(shown := self.shown, Draw):
             candidate = shown.candidate
-            self._run.spell_out(
-                self._run.model(candidate.model), (candidate.choice or candidate.distribution).ids
+            self._run.events.spell_out(
+                self._run.resources.model(candidate.model), (candidate.choice or candidate.distribution).ids
             )
             return {"candidate": candidate}
         return {"message": shown.message} if shown else {}
@@ -72,10 +72,10 @@ class Holds:
             try:
                 item.deliver(item.text if text is None else text)
             except Exhausted as error:
-                run.emit(events.Notice(f"A message that the debugger held is lost: {error}."))
+                run.events.emit(events.Notice(f"A message that the debugger held is lost: {error}."))
         elif item.is_wanted():
             if item.forced and item.token is not None:
-                spelled = run.model(item.candidate.model).tokenizer.decode([item.token])
+                spelled = run.resources.model(item.candidate.model).tokenizer.decode([item.token])
                 note_intervention(run, "token", f"The token {quote(spelled)} was forced.")
             run.tape.add(tape.Pick(item.lane, item.token, item.task, item.handle, item.forced))
             item.proceed(item)
@@ -97,14 +97,14 @@ class Holds:
     def _force(self, token: int) -> None:
         if not isinstance(draw := self.shown, Draw):
             raise EngineError("The run is not holding a token. Step by token first.")
-        model, differs = self._run.model(draw.candidate.model), token != draw.token
+        model, differs = self._run.resources.model(draw.candidate.model), token != draw.token
         try:
             model.backend.check_tokens([token])
             draw.replace(token)
         except ValueError as error:
             raise EngineError(f"That token cannot be forced: {error}.") from None
         draw.forced |= differs
-        self._run.spell_out(model, [token])
+        self._run.events.spell_out(model, [token])
 
     def _edit(self, text: str | None) -> None:
         if not (isinstance(letter := self.shown, Letter) and letter.message):

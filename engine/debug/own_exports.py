@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from engine.debug import calls
 from engine.resources.pool import MAX_NAME
 from engine.runtime.run import Run
 from engine.sandbox.native.fiber import Import
+from engine.sandbox.replay import Replay
 
 
 class OwnExports:
@@ -15,20 +15,20 @@ class OwnExports:
 
     def call(self, import_: Import, values: list[Any], repeating: bool) -> Any:
         """For any call that names or lists exports."""
-        verb = calls.short(import_.label)
-        if verb in calls.LISTINGS:
+        replay = import_.replay
+        if replay is Replay.LIST_EXPORTS:
             names = {alias: name for name, alias in self.aliases.items()}
             return list({names.get(name, name): count for name, count in import_.function(*values)}.items())
         index = max(index for index, value in enumerate(values) if isinstance(value, str))
         name = values[index]
-        if verb in calls.EXPORTS and repeating:
+        if replay is Replay.EXPORT and repeating:
             self.aliases.setdefault(
                 name,
-                f"{name[: MAX_NAME - 64]} (run {self._run.id} only, {next(self._run.commons.ids.aliases)})",
+                f"{name[: MAX_NAME - 64]} (run {self._run.id} only, {next(self._run.engine.ids.aliases)})",
             )
-        elif verb in calls.EXPORTS:
+        elif replay is Replay.EXPORT:
             self._withdraw(name)
-        elif verb in calls.RELEASES and (repeating or name in self.aliases):
+        elif replay is Replay.RELEASE and (repeating or name in self.aliases):
             return self._withdraw(name)
         return import_.function(*values[:index], self.aliases.get(name, name), *values[index + 1 :])
 
@@ -38,7 +38,7 @@ class OwnExports:
 
     def _withdraw(self, name: str) -> None:
         alias = self.aliases.pop(name, None)
-        for model in self._run.used_models:
+        for model in self._run.resources.models:
             for kind, pool in model.pools.items():
                 if alias in pool.exports:
-                    self._run.holdings_of(model, kind).withdraw(alias)
+                    self._run.resources.holdings(model, kind).withdraw(alias)

@@ -1,23 +1,24 @@
 """A visit: a replay that stands at a moment of a run's past."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from engine.debug import calls
 from engine.debug.attendant import Arrival, Stuck
 from engine.debug.debugger import LINE_STEPS, Cause, Debugger
 from engine.debug.player import Diverged, Playback, TapeEnded
 from engine.protocol.commands import Resume
-from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, TapedRun, Visit
+from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Step, TapedRun, Visit
 from engine.protocol.errors import EngineError
 from engine.runtime import tape
 from engine.runtime.programs import Startable
 from engine.runtime.run import Run
 from engine.runtime.runs import Runs, failure_of
 from engine.sandbox.native.fiber import Fiber
+from engine.sandbox.replay import Trait
 from engine.sandbox.wasi import Stream
 
 _SHOWN_OUTPUT = 200_000
@@ -34,23 +35,18 @@ class _Ghost(Run):
         self.output += data
 
 
-def _is_message(entry: tape.Entry) -> bool:
-    if not isinstance(entry, tape.Call) or entry.how != tape.RETURNED:
-        return False
-    return calls.short(str(entry.label)) in calls.SENDS or (
-        entry.label in calls.TAKES and entry.outcome is not None
-    )
+def _is_subject(entry: tape.Entry, step: Step, traits: Mapping[str, Trait]) -> bool:
+    """Says whether a step of that kind stops at the entry."""
+    if step == "message" and isinstance(entry, tape.Call) and entry.how == tape.RETURNED:
+        own = traits.get(str(entry.label), Trait.NONE)
+        return Trait.SENDS in own or (Trait.RECEIVES in own and entry.outcome is not None)
+    return (step, type(entry)) in (("token", tape.Pick), ("pass", tape.Submitted))
 
 
 _HAPPENED: dict[type, str] = {
     tape.Pick: "a token has been drawn",
     tape.Scored: "a token has been scored",
     tape.Submitted: "a pass has been submitted",
-}
-_SUBJECTS: dict[str, Callable[[tape.Entry], bool]] = {
-    "token": lambda entry: type(entry) is tape.Pick,
-    "pass": lambda entry: type(entry) is tape.Submitted,
-    "message": _is_message,
 }
 
 
@@ -63,7 +59,7 @@ def _horizon(entries: list[tape.Entry]) -> Moment:
 
 
 class Past(Debugger):
-    crowded, needs_guest = False, True
+    crowded, needs_guest, stopping = False, True, True
 
     def __init__(
         self,
@@ -74,9 +70,7 @@ class Past(Debugger):
         runs: Runs,
         shunned: set[str],
     ) -> None:
-        self._ghost = _Ghost(
-            runs.commons, record.program, program, record.arguments, record.seed, describe_only=True
-        )
+        self._ghost = _Ghost(runs, record.program, program, record.arguments, record.seed, live=False)
         super().__init__(self._ghost, runs, shunned)
         self._number = number
         self._entries = entries
@@ -116,7 +110,7 @@ class Past(Debugger):
         if halt.reason == "end" or not player:
             raise EngineError("The record ends here.")
         first = halt.moment.entry if halt.subject is None else halt.subject + 1
-        wanted = _SUBJECTS.get(move.step, lambda _: False)
+        wanted = partial(_is_subject, step=move.step, traits=self.run.program.component.traits)
         found = (index for index in range(first, len(self._entries)) if wanted(self._entries[index]))
         self._aim(next(map(Moment, found), self._horizon))
         if not self._horizon.place and (move.step in LINE_STEPS or move.to_line):
@@ -145,7 +139,7 @@ class Past(Debugger):
     def close(self) -> None:
         if fiber := self.run.fiber:
             self._runs.fibers.kill(fiber)
-        self.run.fiber = self.run.watcher = None
+        self.run.fiber = self.run.events.watcher = None
         self._shut(EngineError("That visit to the past has ended."))
 
     def offer(self, _: object) -> None:
@@ -172,7 +166,7 @@ class Past(Debugger):
         self.gate.player = Playback(self.run, self._entries)
         self.gate.parked, self.gate.wanted = None, self.is_python
         self.halt = self._cause = self._move = self._ended = None
-        self._seeking, self._ghost.output, self.run.watcher = True, bytearray(), self
+        self._seeking, self._ghost.output, self.run.events.watcher = True, bytearray(), self
         self._aim(goal)
         self.run.clock.stop("past", True)
         self._runs.instantiate(self.run, self._on_end)

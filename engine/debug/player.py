@@ -5,12 +5,12 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from engine.debug import calls
 from engine.protocol.debugging import Moment, Place
 from engine.runtime import tape
 from engine.runtime.run import Run
 from engine.sandbox.interface import Refusal, Trap
 from engine.sandbox.native.fiber import Import
+from engine.sandbox.replay import Replay
 
 
 class Diverged(Trap):
@@ -135,10 +135,10 @@ class Playback(Player):
         self.cursor = index + 1
         if self._made is None:
             self._run.clock.set(entry.clock or self._run.clock())
-            if calls.short(import_.label) in calls.LOCAL:
+            if import_.replay is Replay.LOCAL:
                 import_.function(*values)
         elif index in self._made:
             return self._made[index]
         if entry.how == tape.ENDED:
-            raise Trap(f"{calls.short(import_.label)}: {entry.outcome}")
+            raise Trap(f"{import_.label.rpartition('.')[2]}: {entry.outcome}")
         return Refusal(entry.outcome) if entry.how == tape.REFUSED else entry.outcome

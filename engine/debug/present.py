@@ -19,7 +19,6 @@ from engine.runtime import tape
 from engine.runtime.held import Draw, Letter
 from engine.runtime.run import Run
 from engine.runtime.runs import Runs
-from engine.sandbox.interface import Trap
 from engine.sandbox.native.fiber import Import
 
 _PAUSE = "debugger"
@@ -37,7 +36,7 @@ class Present(Debugger):
         self._timer: asyncio.Handle | None = None
         self._rerun: Rerun | None = None
         self._revived: Callable[[], None] | None = None
-        run.watcher = self
+        run.events.watcher = self
         if run.fiber:
             self.adopt(run.fiber)
         elif self.is_python:
@@ -46,6 +45,10 @@ class Present(Debugger):
     @property
     def crowded(self) -> bool:
         return self._holds.crowded
+
+    @property
+    def stopping(self) -> bool:
+        return self.is_python and self._cause is not None
 
     @property
     def needs_guest(self) -> bool:
@@ -78,7 +81,7 @@ class Present(Debugger):
         holds.intervene(move)
         self.halt = self._cause = None
         self._step, self._move = move.step, move
-        self.run.emit(events.RunResumed())
+        self.run.events.emit(events.RunResumed())
         self._hold(False)
         holds.release_shown(move)
         while holds.waiting and not self._cause:
@@ -207,7 +210,7 @@ class Present(Debugger):
 
     def _hold(self, on: bool) -> None:
         self.run.clock.stop(_PAUSE, on)
-        self.run.commons.brake.apply(self.run)
+        self._runs.apply_pauses(self.run)
         if self.run.fiber and not on:
             self.run.fiber.freeze(_PAUSE, False)
 
@@ -245,12 +248,7 @@ class Present(Debugger):
 
     def _heard(self, arrival: Arrival) -> None:
         if arrival.reason == "log":
-            try:
-                self.run.charge_output(len(arrival.text) + 1)
-            except Trap:
-                self.run.warn_once("log", "The output has reached its limit, so breakpoints log no more.")
-            else:
-                self.run.emit(events.BreakpointLogged(arrival.text, arrival.line))
+            self.run.events.emit(events.BreakpointLogged(arrival.text, arrival.line))
         elif arrival.reason and (arrival.reason != "exception" or self.breakpoints.exceptions):
             if self._cause and self._cause.reason == "pause":
                 self._cause = None
@@ -263,8 +261,8 @@ class Present(Debugger):
 
     def _publish(self, halt: Halt) -> None:
         self.run.tape.flush()
-        self.run.emit(events.RunPaused(halt))
-        self.run.commons.journal.flush()
+        self.run.events.emit(events.RunPaused(halt))
+        self.run.events.flush()
         self._settle(halt)
 
     async def _redo(self, edit: tape.Edit, arrival: Arrival) -> None:

@@ -7,9 +7,9 @@ take effect in the recorded order. Nothing that others could notice is done agai
 import asyncio
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from engine.debug import calls
 from engine.debug.holds import Holds
 from engine.debug.own_exports import OwnExports
 from engine.debug.player import Diverged, Player
@@ -19,10 +19,10 @@ from engine.resources.pool import Exhausted
 from engine.runtime import tape
 from engine.runtime.held import Draw
 from engine.runtime.run import Run
-from engine.runtime.shortages import Request
 from engine.runtime.topics import Subscription
 from engine.sandbox.interface import Later, Refusal, Trap
 from engine.sandbox.native.fiber import Import
+from engine.sandbox.replay import Replay
 
 _IDLE_SECONDS = 1
 _AHEAD = 128  # tokens that one pass computes before they are drawn
@@ -30,7 +30,7 @@ _DRAWING = {
     f"contexts.{verb}"
     for verb in ("sample", "sample-again", "unfinished-character", "shape", "distribution", "append")
 }
-_NAMING = calls.EXPORTS | calls.IMPORTS | calls.RELEASES
+_NAMING = Replay.EXPORT, Replay.IMPORT, Replay.RELEASE
 
 
 class Rerun(Player):
@@ -50,8 +50,7 @@ class Rerun(Player):
         self._passing = False  # the pick at the cursor is taking effect
         self._changed = asyncio.Event()
         self._started: Any = None  # a `sample-again` that is under way
-        self._stand_ins: dict[int, str] = {}  # tickets of calls that were not made
-        self._tool_calls: dict[int, list[Any]] = {}  # the arguments of those among them
+        self._stand_ins: dict[int, tuple[Replay, list[Any]]] = {}  # These calls were not made. By ticket.
         self._under_way: dict[int, list[tape.Arrived]] = {}  # messages that the original's debugger held
         self._expected: tape.Witness | None = None
         self._pick: int | None = None  # the entry of the draw to go live at
@@ -70,18 +69,20 @@ class Rerun(Player):
         for arrivals in self._under_way.values():
             for arrival in arrivals:
                 self._send_again(arrival)
-        for ticket, verb in self._stand_ins.items():
-            if ticket in self._run.tickets and verb == "start-run":
+        for ticket, (replay, values) in self._stand_ins.items():
+            if ticket not in self._run.tickets:
+                continue
+            if replay is Replay.LAUNCH:
                 raise Trap(
                     "a run that it had launched was still going at that moment, and cannot be repeated"
                 )
-            if ticket in self._run.tickets and verb == "call-tool":  # its answer came after that moment
-                _, name, arguments, caller = self._tool_calls[ticket]
+            if replay is Replay.TOOL:  # Its answer came after that moment.
+                _, name, arguments, caller = values
                 try:
                     self._run.asks.call_tool(name, arguments, self._run.caller(caller), ticket)
                 except ValueError as error:
                     self._run.tickets.resolve(ticket, ("null", str(error)))
-            elif ticket in self._run.tickets:
+            else:
                 self._run.tickets.resolve(ticket, None)  # there may be room by now
 
     def check(self, found: tape.Witness) -> None:
@@ -106,7 +107,7 @@ class Rerun(Player):
 
     def prepare(self, import_: Import, values: list[Any]) -> None:
         """The draw of a `sample-again` is on the tape before the call itself."""
-        if import_.label == "contexts.sample-again" and self._started is None:
+        if import_.replay is Replay.DRAW and self._started is None:
             later = (self.entries[index] for index in range(self.cursor, len(self.entries)))
             entry = next(
                 (each for each in later if type(each) is tape.Call and each.label == import_.label), None
@@ -116,10 +117,10 @@ class Rerun(Player):
 
     def live(self, import_: Import, values: list[Any]) -> Any:
         """Make a call of the present."""
-        if import_.label == "contexts.sample-again" and self._started is not None:
+        if import_.replay is Replay.DRAW and self._started is not None:
             started, self._started = self._started, None
             return started
-        if self.exports.aliases and calls.short(import_.label) in _NAMING | calls.LISTINGS:
+        if self.exports.aliases and import_.replay in (*_NAMING, Replay.LIST_EXPORTS):
             return self.exports.call(import_, values, repeating=False)
         return import_.function(*values)
 
@@ -131,7 +132,7 @@ class Rerun(Player):
         limits = [self.next_call, self._pick, self.goal and self.goal.after and self.goal.moment.entry]
         end = min(limit for limit in limits if limit)
         while self.cursor < end and not isinstance(entry := self.entries[self.cursor], tape.Edit):
-            if isinstance(entry, tape.Pick) and entry.lane > self._run.lanes:
+            if isinstance(entry, tape.Pick) and entry.lane > self._run.draw_requests:
                 break
             await self._advance(self.cursor + 1)
         import_.function(*values)
@@ -157,47 +158,49 @@ class Rerun(Player):
         return outcome
 
     async def _make(self, import_: Import, values: list[Any], recorded: Any) -> Any:
-        label, verb, tickets = import_.label, calls.short(import_.label), self._run.tickets
-        if verb in calls.OUTWARD or verb in calls.OUTDATED:
-            return recorded
-        if verb in ("await-room", "start-run", "call-tool"):
-            self._stand_ins[ticket := tickets.issue()] = verb
-            if verb == "call-tool":
-                self._tool_calls[ticket] = values
-        elif label == "runtime.wait":
-            for ticket, _ in json.loads(recorded)[1]:
-                if not self._stand_ins.pop(ticket, None):
-                    await self._until(lambda: tickets.is_ready(ticket))  # noqa: B023
-                tickets.cancel(ticket)
-        elif label == "contexts.sample-again":
-            if (started := self._started) is not None:
-                self._started = None
+        tickets = self._run.tickets
+        match import_.replay:
+            case Replay.SKIP | Replay.LIST_EXPORTS:
+                pass
+            case Replay.ROOM | Replay.LAUNCH | Replay.TOOL:
+                self._stand_ins[tickets.issue()] = import_.replay, values
+            case Replay.WAIT:
+                for ticket, _ in json.loads(recorded)[1]:
+                    if not self._stand_ins.pop(ticket, None):
+                        await self._until(partial(tickets.is_ready, ticket))
+                    tickets.cancel(ticket)
+            case Replay.DRAW:
+                started, self._started = self._started, None
                 await self._until(lambda: type(started) is not Later or started.done)
-        elif label in ("poll.poll", "pollable.block", "pollable.ready"):
-            polled = (
-                [values[1][index] for index in recorded]
-                if verb == "poll"
-                else []
-                if recorded is False
-                else values[1:]
-            )
-            await self._until(lambda: all(source is None or source.ready for source, _ in polled))
-        elif verb not in calls.GETTERS or recorded is not None:
-            if verb in calls.GETTERS:
+            case Replay.POLL if recorded is not False:
+                polled = [values[1][index] for index in recorded] if type(values[1]) is list else values[1:]
+                await self._until(lambda: all(source is None or source.ready for source, _ in polled))
+            case Replay.FETCH | Replay.FETCH_INEXACT if recorded is not None:
                 await self._until(lambda: bool(values[1].ready))
-            outcome = await self._perform(import_, [*values[:-1], None] if verb in calls.SAVES else values)
-            if import_.makes and (outcome is None) == (recorded is None):
-                return outcome
-            exact = import_.writer and verb not in calls.INEXACT and label not in calls.INEXACT
-            if exact and (import_.makes or not tape.is_same(outcome, recorded)):
-                raise Diverged(f"{label} gives another result than it did")
+                return await self._compare(import_, values, recorded)
+            case Replay.POLL | Replay.FETCH | Replay.FETCH_INEXACT:
+                pass  # Nothing was ready then.
+            case Replay.SAVE:
+                return await self._compare(import_, [*values[:-1], None], recorded)
+            case _:
+                return await self._compare(import_, values, recorded)
+        return recorded
+
+    async def _compare(self, import_: Import, values: list[Any], recorded: Any) -> Any:
+        """Makes the call, and checks its result against the recorded one."""
+        outcome = await self._perform(import_, values)
+        if import_.makes and (outcome is None) == (recorded is None):
+            return outcome
+        exact = import_.writer and import_.replay not in (Replay.INEXACT, Replay.FETCH_INEXACT)
+        if exact and (import_.makes or not tape.is_same(outcome, recorded)):
+            raise Diverged(f"{import_.label} gives another result than it did")
         return recorded
 
     async def _perform(self, import_: Import, values: list[Any]) -> Any:
-        run, verb = self._run, calls.short(import_.label)
+        run = self._run
         while True:
             try:
-                naming = verb in _NAMING
+                naming = import_.replay in _NAMING
                 return await Later.settled(
                     self.exports.call(import_, values, True) if naming else import_.function(*values)
                 )
@@ -205,8 +208,8 @@ class Rerun(Player):
                 reason = str(error)
             except Refusal as refusal:
                 problem, reason = refusal.payload or ("", "it is refused")
-                if problem == "shortfall" and run.shortfall:
-                    run.commons.shortages.wait(Request(run, *run.shortfall, run.waiter.wake))
+                if problem == "shortfall" and run.resources.shortfall:
+                    run.manager.wait_for_room(run, *run.resources.shortfall, run.waiter.wake)
                     await Later.settled(run.waiter.sleep())
                     continue
             raise Trap(f"{import_.label} cannot be repeated: {reason}")
@@ -223,7 +226,7 @@ class Rerun(Player):
                     for subscription in self._subscriptions(number):
                         subscription.receive(text, Charge(run.allowance, len(text)), None)
                 case tape.Arrived(box, content):
-                    run.receive(box == "blobs", content, run.cause or 0)
+                    run.mail.receive(box == "blobs", content, run.events.cause or 0)
                 case tape.Held(arrivals):
                     self._under_way[self.cursor] = arrivals
                 case tape.Passed(held):
@@ -236,17 +239,15 @@ class Rerun(Player):
 
     def _subscriptions(self, number: int) -> list[Subscription]:
         """None, if garbage has been collected sooner than in the original."""
-        return [each for each in self._run.subscriptions if each.number == number]
+        return [each for each in self._run.topics.subscriptions if each.number == number]
 
     def _send_again(self, arrival: tape.Arrived) -> None:
         run, box, content = self._run, arrival.box, arrival.content
         if isinstance(box, int):
             for subscription in self._subscriptions(box):
-                subscription.offer(content, Charge(run.allowance, len(content)), run.cause or 0)
-        elif content is None:
-            run.close_input(box == "blobs")
+                subscription.offer(content, Charge(run.allowance, len(content)), run.events.cause or 0)
         else:
-            run.post(content, run.cause or 0)
+            run.mail.post(box == "blobs", content, run.events.cause or 0)
 
     async def _pinned(self, pick: tape.Pick) -> Draw:
         await self._until(lambda: self._holds.first_draw(pick.lane) is not None)
@@ -268,5 +269,5 @@ class Rerun(Player):
             try:
                 await asyncio.wait_for(self._changed.wait(), _IDLE_SECONDS)
             except TimeoutError:
-                if not condition() and not any(run.id in model.owners for model in run.used_models):
+                if not condition() and not any(run.id in model.owners for model in run.resources.models):
                     raise Diverged("a result that it had does not come; the pool may be too full") from None

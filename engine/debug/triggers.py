@@ -10,6 +10,7 @@ import regex
 from engine.protocol import events
 from engine.protocol.debugging import Candidate, HeldMessage, ModelBreakpoint, Trigger
 from engine.protocol.values import Distribution
+from engine.runtime.context import Context
 from engine.runtime.held import chance_of
 from engine.runtime.model import ServedModel
 from engine.runtime.run import Run
@@ -58,7 +59,8 @@ class Triggers:
         self._run = run
         self._calls = calls
         self._set: dict[Trigger, list[Any]] = {}
-        self._texts = {each.id: (each.model, each.tokens.tolist()) for each in run.contexts.values()}
+        contexts = (each for each in run.handles.values() if isinstance(each, Context))
+        self._texts = {each.id: (each.model, each.tokens.tolist()) for each in contexts}
         self._read: dict[int, tuple[int, Distribution]] = {}  # by context: its length then, and what follows
         self._pages = 0
 
@@ -68,7 +70,9 @@ class Triggers:
             try:
                 parsed = parse(point, self._calls)
             except ValueError as error:
-                self._run.warn_once(repr(point), f"The {point.trigger} breakpoint is ignored: {error}.")
+                self._run.events.warn_once(
+                    repr(point), f"The {point.trigger} breakpoint is ignored: {error}."
+                )
             else:
                 self._set.setdefault(point.trigger, []).append(parsed)
 
@@ -79,7 +83,7 @@ class Triggers:
         if not self._set:
             return None
         if choice := candidate.choice:
-            model, tokens = self._run.commons.models[candidate.model], self._texts.get(candidate.context)
+            model, tokens = self._run.engine.models[candidate.model], self._texts.get(candidate.context)
             before = tokens[1][max(candidate.length - _TAIL, 0) : candidate.length] if tokens else []
             if reason := self._of_token(model, before, choice.token, math.exp(choice.logprob)):
                 return reason
@@ -110,7 +114,7 @@ class Triggers:
                 shared = (
                     texts[event.parent][1][: event.length] if event.parent in texts else [0] * event.length
                 )
-                texts[event.context] = self._run.commons.models[event.model], shared
+                texts[event.context] = self._run.engine.models[event.model], shared
                 if event.parent in self._read:
                     self._read[event.context] = self._read[event.parent]
             case events.ContextClosed():
@@ -119,7 +123,7 @@ class Triggers:
             case events.PagesChanged() | events.ResourcesChanged() if "pages" in self._set:
                 before, self._pages = (
                     self._pages,
-                    sum(len(self._run.holds(model.pool)) for model in self._run.used_models),
+                    sum(len(self._run.resources.held_in(model.pool)) for model in self._run.resources.models),
                 )
                 if any(before <= limit < self._pages for limit in self._set["pages"]):
                     return f"The run holds {self._pages:,} pages."

@@ -12,11 +12,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_download,
+    hf_hub_url,
+)
 from huggingface_hub.file_download import are_symlinks_supported, http_get
-from huggingface_hub.utils._auth import get_token
-from huggingface_hub.utils._headers import build_hf_headers
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from engine.jobs import Report
 from engine.models import hub_cache, receipts

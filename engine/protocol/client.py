@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 
 from engine.protocol import wire
-from engine.protocol.commands import Cancel, Command, Result, Subscribe
+from engine.protocol.commands import Cancel, Command, Result
 from engine.protocol.errors import Cancelled, DoesNotFit, EngineDied, EngineError
 from engine.protocol.events import Event
 from engine.protocol.process import EngineProcess
@@ -30,7 +30,7 @@ class Client(ABC):
     """Matches replies to requests, whatever carries them.
 
     The callbacks run on the client's reader thread. A reply comes after the events of its command.
-    `on_events` may block: the other side then keeps a backlog, and reports a gap if that overflows.
+    `on_events` may block: the runs then wait, once too many of their results are unread.
     """
 
     def __init__(self, on_events: Callable[[list[Event]], None], on_death: Callable[[str], None]) -> None:
@@ -39,7 +39,7 @@ class Client(ABC):
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
         self._pending: dict[int, _Pending] = {}
-        self._outbox: queue.SimpleQueue[wire.Request | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[wire.Request | wire.Received | None] = queue.SimpleQueue()
         self._death: EngineDied | None = None
         self._closing = threading.Event()
 
@@ -102,7 +102,6 @@ class EngineClient(Client):
         self._reader = threading.Thread(target=self._read, name="engine reader", daemon=True)
         self._reader.start()
         threading.Thread(target=self._write, name="engine writer", daemon=True).start()
-        self.request(Subscribe())
 
     def close(self) -> None:
         """Stop the engine and wait until it has gone."""

@@ -46,12 +46,6 @@ class Command(Struct, Generic[Result], tag=True):
     """The type argument is the type of the reply."""
 
 
-class Subscribe(Command[None]):
-    """Send events from number `first` on."""
-
-    first: int = 1
-
-
 class Cancel(Command[None]):
     """Abandon an earlier request, which then fails as cancelled."""
 
@@ -162,6 +156,15 @@ class Launch(Command[int]):
     debug: Breakpoints | None = None  # runs that it launches inherit them
     step: Step = "continue"  # with `debug`: how far it goes at first
     supplies: Supplies = Supplies()
+    id: int = 0  # The client picks this, and `RunStarted.launch` repeats it.
+    child_input: bool = True  # If this is false, the input of the runs under it is closed from their start.
+
+
+class HoldRun(Command[None]):
+    """A server stops a run and those under it while their owner is behind with reading their results."""
+
+    run: int
+    held: bool
 
 
 class Stop(Command[None]):
@@ -170,14 +173,14 @@ class Stop(Command[None]):
     run: int
 
 
-class SendMessage(Command[bool]):
-    """Replies False, and sends nothing, while the run's mailbox is full."""
+class SendMessage(Command[None]):
+    """The reply waits until the run's mailbox has room. Messages arrive in the order of their commands."""
 
     run: int
     text: str
 
 
-class SendBlob(Command[bool]):
+class SendBlob(Command[None]):
     """Like `SendMessage`."""
 
     run: int

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import quote, unquote
 
 from engine.protocol.home import new_log
+from engine.protocol.versions import versions
 
 STDERR_LINES = 5000  # how many a parent keeps: enough for the stacks of 100 threads
 LIBRARY_ERROR = "llama.cpp: "  # begins the lines of stderr that repeat llama.cpp's own errors
@@ -87,7 +88,8 @@ def examine(code: int, stderr: Sequence[str]) -> Death:
     death = Death(code, _cause(before), True, _activity_in("\n".join(dump)))
     with suppress(OSError):
         log = new_log("-crash")
-        log.write_text("\n".join([death.report("The process"), "", *stderr, ""]), "utf-8", "backslashreplace")
+        head = [death.report("The process"), "", *(f"{each.topic}: {each.text}" for each in versions()), ""]
+        log.write_text("\n".join([*head, *stderr, ""]), "utf-8", "backslashreplace")
         return death._replace(log=log)
     return death._replace(last_words=[*dump[:_SHOWN_LINES], *death.last_words])
 
@@ -102,8 +104,8 @@ def _cause(lines: Sequence[str]) -> list[str]:
 
 
 def _activity_in(dump: str) -> str | None:
-    """The crashed thread's activity. If that thread is one of a library's own, every activity is a suspect."""
+    """Returns the crashed thread's activity. If that thread has none, it returns those of all threads."""
     threads = re.findall(r"^((?:Current t|T)hread 0x.*(?:\n  .*)*)", dump, re.MULTILINE)
-    suspects = [thread for thread in threads if thread.startswith("Current")] or threads
-    innermost = (re.search(rf'File "{_ACTIVITY_FILE}", line \S+ in (.*)', thread) for thread in suspects)
-    return " or ".join(unquote(found[1]) for found in innermost if found) or None
+    innermost = {each: re.search(rf'File "{_ACTIVITY_FILE}", line \S+ in (.*)', each) for each in threads}
+    busy = {thread: unquote(found[1]) for thread, found in innermost.items() if found}
+    return " or ".join([busy[each] for each in busy if each.startswith("Current")] or busy.values()) or None

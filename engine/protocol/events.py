@@ -48,7 +48,10 @@ class EngineStarted(Event):
 
 
 class Gap(Event):
-    """Events `first` to `last` left the backlog before this viewer read them."""
+    """A server has dropped what live views would have shown of events `first` to `last`.
+
+    With a `run`, some rows of that run are missing too. Only an onlooker gets that, and never the run's owner.
+    """
 
     first: int
     last: int
@@ -96,6 +99,7 @@ class RunStarted(Event):
     connection: int | None = None
     files: list[FileInfo] = []
     tools: list[str] = []
+    launch: int = 0  # The client that launched the run picked this id.
 
 
 class RunWaiting(Event):
@@ -105,9 +109,9 @@ class RunWaiting(Event):
 
 
 class RunBlocked(Event):
-    """The run began, or ceased, to wait for a blob or for items of a pool."""
+    """The run began, or ceased, to wait for a blob, for items of a pool, or for its owner to read."""
 
-    on: Literal["blob"] | ResourceKind
+    on: Literal["blob", "reader"] | ResourceKind
     blocked: bool
 
 

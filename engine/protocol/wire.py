@@ -18,7 +18,7 @@ from engine.protocol.values import Offer, Sender
 _LENGTH = struct.Struct("<I")
 
 
-class Request(Struct):
+class Request(Struct, tag=True):
     id: int
     command: Raw
     sender: Sender | None = None
@@ -35,6 +35,12 @@ class Reply(Struct, tag=True):
 class EventBatch(Struct, tag=True):
     events: Raw
     resume: int = 0  # from a server: where to go on from after a lost connection
+
+
+class Received(Struct, tag=True):
+    """Tells a server that the client has taken in all the events before this number."""
+
+    position: int
 
 
 def failed(number: int, error: BaseException) -> Reply:
@@ -61,6 +67,7 @@ _AnyEvent: Any = _any_of(Event)
 
 encode = msgspec.msgpack.encode
 decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_from_client = msgspec.msgpack.Decoder(Request | Received).decode
 decode_command = msgspec.msgpack.Decoder(_any_of(Command)).decode
 decode_frame = msgspec.msgpack.Decoder(Reply | EventBatch).decode
 decode_events = msgspec.msgpack.Decoder(list[_AnyEvent]).decode

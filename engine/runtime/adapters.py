@@ -12,8 +12,9 @@ from engine.backend.adapter import Adapter, Geometry, Settings, Weights
 from engine.protocol.values import MAX_BLOB
 from engine.resources.allowance import Charge
 from engine.runtime.checkpoints import checkpoint_path
+from engine.runtime.pollables import Blob
 from engine.runtime.queue import Queue
-from engine.runtime.results import Blob, Result
+from engine.runtime.results import Result
 
 _CHECKPOINT_BYTES_PER_ENTRY = 20  # five arrays of F32
 
@@ -96,8 +97,10 @@ async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
     """Restore the checkpoint `data`; if that is empty, the one saved as `name`."""
     adapter, geometry = _find(queue, pointer)
     if not data:
-        data = await queue.run.commons.checkpoints.load(name)
-        queue.run.witness("checkpoint", name, await asyncio.to_thread(lambda: blake3(data).hexdigest(8)))
+        data = await queue.run.engine.checkpoints.load(name)
+        queue.run.events.witness(
+            "checkpoint", name, await asyncio.to_thread(lambda: blake3(data).hexdigest(8))
+        )
     weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
     _replace(queue, adapter, weights.settings, lambda: weights, len(data))
 
@@ -107,19 +110,22 @@ def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
     (adapter, geometry), run = _find(queue, pointer), queue.run
     path = None if name is None else checkpoint_path(name)
     blob = Blob(
-        run, b"", geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY
+        run.allowance,
+        b"",
+        geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY,
     )
     result: Result[Blob] = Result()
-    saved = run.commons.checkpoints.promise(path) if path else None
+    saved = run.engine.checkpoints.promise(path) if path else None
     if saved:
-        run.keep_until(saved)
+        run.unsaved.add(saved)
+        saved.add_done_callback(run.unsaved.discard)
 
     def encoded(data: bytes) -> None:
         blob.data = data
 
     def ended() -> None:
         if path and blob.data:
-            run.commons.checkpoints.save(path, blob.data).add_done_callback(
+            run.engine.checkpoints.save(path, blob.data).add_done_callback(
                 lambda write: over(write.exception())
             )
         else:

@@ -1,65 +1,46 @@
-"""Pausing the whole engine, and stepping it a batch at a time."""
+"""Pauses the whole engine, and steps it one batch at a time."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from engine.journal import Journal
 from engine.protocol.events import EnginePaused
 
-if TYPE_CHECKING:
-    from engine.runtime.model import ServedModel
-    from engine.runtime.run import Run
-
-_REASON = "engine"
-
 
 class Brake:
-    """For a step, guests run until a batch has formed, and then until they have taken in its results."""
+    """During a step, guests run until a batch has formed. They then run until they have taken in its results."""
 
-    def __init__(
-        self, journal: Journal, runs: Mapping[int, "Run"], models: Mapping[str, "ServedModel"]
-    ) -> None:
-        self.on = False
+    def __init__(self, journal: Journal, any_busy: Callable[[], bool], on_change: Callable[[], None]) -> None:
         self._journal = journal
-        self._runs = runs
-        self._models = models
-        self._steps = 0  # batches that may yet form
-        self._stepping = False
+        self._any_busy = any_busy
+        self._on_change = on_change
+        self._on = self._stepping = False
+        self._steps = 0  # So many batches may still form.
 
     @property
     def holds_batches(self) -> bool:
-        return self.on and not self._steps
+        return self._on and not self._steps
+
+    @property
+    def holds_guests(self) -> bool:
+        return self._on and not self._stepping
 
     def set(self, on: bool, cause: int) -> None:
-        if on != self.on:
+        if on != self._on:
             self._journal.emit(EnginePaused(on, cause=cause))
-        self.on, self._steps, self._stepping = on, 0, False
-        self._apply_to_all()
+        self._on, self._steps, self._stepping = on, 0, False
+        self._on_change()
 
     def step(self, cause: int) -> None:
-        if not self.on:
+        if not self._on:
             self.set(True, cause)
         self._steps, self._stepping = self._steps + 1, True
-        self._apply_to_all()
+        self._on_change()
 
     def note_batch(self) -> None:
         self._steps = max(self._steps - 1, 0)
 
     def note_rest(self) -> None:
-        """A model has formed no batch, although its guests have had their turn."""
-        if self._stepping and not self._steps and not any(model.busy for model in self._models.values()):
+        """A model calls this when it has formed no batch, although its guests have had their turn."""
+        if self._stepping and not self._steps and not self._any_busy():
             self._stepping = False
-            self._apply_to_all()
-
-    def apply(self, run: "Run") -> None:
-        still = self.on and not self._stepping
-        run.clock.stop(_REASON, still)
-        if run.fiber:
-            run.fiber.freeze(_REASON, still and not (run.watcher and run.watcher.needs_guest))
-
-    def _apply_to_all(self) -> None:
-        for run in self._runs.values():
-            self.apply(run)
-        if not self.holds_batches:
-            for model in self._models.values():
-                model.wake()
+            self._on_change()

@@ -17,7 +17,8 @@ from engine.runtime import tape
 from engine.runtime.context import Context
 from engine.runtime.held import Draw, favouring
 from engine.runtime.model import ServedModel
-from engine.runtime.run import Caller, Run
+from engine.runtime.run import Run
+from engine.runtime.run_events import Caller
 from engine.runtime.vectors import State, Terms, summed
 from engine.scheduler.work import PAGE_SIZE, Floats, LogitRow, Readout
 
@@ -44,33 +45,27 @@ def _charge(run: Run, model: ServedModel) -> Charge:
     return Charge(run.allowance, 4 * len(model.tokenizer.pieces))
 
 
-def _keep(run: Run, row: Row) -> int:
-    run.values[handle := next(run.handle_numbers)] = row
-    return handle
-
-
 def of_context(context: Context, caller: Caller) -> int:
     """Nothing waits for the pass until a question does, so those of several contexts share a batch."""
     charge, row = _charge(context.run, context.model), context.next_logits(caller)
-    return _keep(
-        context.run,
-        Row(context.model, row, charge, context.id, len(context.tokens), None, context.tokens[-1]),
+    return context.run.keep(
+        Row(context.model, row, charge, context.id, len(context.tokens), None, context.tokens[-1])
     )
 
 
 def of_vector(run: Run, model: ServedModel, terms: Terms) -> int:
-    values, origin = summed(run, terms, model), run.value(terms[0][0], State).origin
+    values, origin = summed(run, terms, model), run.lookup(terms[0][0], State).origin
     if not model.backend.layers:
         raise ValueError(f"the head of {model.name} cannot be reached: its graph is unusual")
     row = Row(model, LogitRow(0), _charge(run, model), state=values)
     if origin and len(terms) == 1 and terms[0][1] == 1:
         row.context, row.length, row.layer = origin
-    return _keep(run, row)
+    return run.keep(row)
 
 
 class Question:
     def __init__(self, run: Run, formula: Formula, caller: Caller) -> None:
-        self._rows = {node.left: run.value(node.left, Row) for node in formula.nodes if node.op == "row"}
+        self._rows = {node.left: run.lookup(node.left, Row) for node in formula.nodes if node.op == "row"}
         self._first = first = next(iter(self._rows.values()))
         for other in {each.model for each in self._rows.values()}:
             if other.backend.vocabulary_digest != first.model.backend.vocabulary_digest:
@@ -79,7 +74,7 @@ class Question:
             first.model.backend.check_tokens(ids)
         self._run, self._formula, self._caller = run, formula, caller
         self._unanswered = [True]  # two models' threads may come to it at once, and `pop` is atomic
-        self._lane = run.open_lane()
+        self._lane = run.next_draw_request()
         self.ticket = run.tickets.issue()
         waiting = [each for each in self._rows.values() if each.row.values is None] or [first]
         for model in {each.model for each in waiting if each.last_token is None}:
@@ -93,7 +88,7 @@ class Question:
         own = [each for each in self._rows.values() if each.model is model and each.state is not None]
         held = (
             each
-            for each in reversed(self._run.values.values())
+            for each in reversed(self._run.handles.values())
             if isinstance(each, Row) and each.model is model
         )
         others = itertools.islice((each for each in held if each.state is not None), PAGE_SIZE)
@@ -129,7 +124,7 @@ class Question:
             return
         if isinstance(answer, str) or not answer.distribution:
             run.tickets.resolve(self.ticket, answer if isinstance(answer, str) else [answer.value])
-        elif not run.watcher:
+        elif not run.events.watcher:
             run.tape.add(tape.Pick(self._lane, answer.choice.token if answer.choice else None, task))
             self._proceed(answer, answer.choice, None)
         else:
@@ -140,7 +135,9 @@ class Question:
             def proceed(draw: Draw) -> None:
                 self._proceed(answer, draw.candidate.choice, draw.token)
 
-            run.watcher.offer(Draw(self._lane, task, candidate, answer.logits, proceed, self._is_wanted))
+            run.events.watcher.offer(
+                Draw(self._lane, task, candidate, answer.logits, proceed, self._is_wanted)
+            )
 
     def _proceed(self, answer: "Answer", choice: Choice | None, forced: int | None) -> None:
         """Right after its entry on the tape."""
@@ -160,7 +157,7 @@ class Question:
         names, operands = {handle: _name(index) for index, handle in enumerate(self._rows)}, []
         for handle, each in self._rows.items():
             own, probs = answer.operands[handle]
-            self._run.spell_out(each.model, [*own.ids, *answer.distribution.ids])
+            self._run.events.spell_out(each.model, [*own.ids, *answer.distribution.ids])
             operands.append(
                 Operand(names[handle], each.model.name, each.context, each.length, each.layer, own, probs)
             )
@@ -171,16 +168,18 @@ class Question:
         run, caller, moment = self._run, self._caller, self._run.tape.length - 1
         formula, operands = self._explained(answer)
         for each, operand in zip(self._rows.values(), operands, strict=True):
-            run.spell_out(each.model, choice.ids if choice else ())
-            context = run.contexts.get(each.context or 0)
-            if context and context.tokens[each.length - 1 : each.length].tolist() == [each.last_token]:
+            run.events.spell_out(each.model, choice.ids if choice else ())
+            context = run.resources.contexts.get(each.context or 0)
+            if isinstance(context, Context) and context.tokens[each.length - 1 : each.length].tolist() == [
+                each.last_token
+            ]:
                 read = events.DistributionRead(
                     context.id, operand.distribution, each.row.pass_id, caller.site, each.length
                 )
                 read.row, read.moment = each.row.index, moment
                 context.emit(read, caller)
         if choice or len(self._formula.nodes) > 1 or self._first.last_token is None:
-            run.emit(
+            run.events.emit(
                 events.LogitsCombined(formula, answer.distribution, operands, choice, caller.site, moment),
                 caller,
             )

@@ -17,7 +17,8 @@ from engine.protocol.values import check_text
 from engine.resources.pool import Exhausted, Export
 from engine.runtime import tape
 from engine.runtime.model import ServedModel
-from engine.runtime.run import Caller, Run
+from engine.runtime.run import Run
+from engine.runtime.run_events import Caller
 from engine.runtime.sequence import Computed, Sequence, check_length
 from engine.scheduler.work import LogitRow
 
@@ -48,14 +49,18 @@ class Context(Sequence):
         self.sample_again: Callable[[list[float]], int] | None = None  # as its last draws were made
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
-        self.handle = next(run.handle_numbers)
-        run.contexts[self.id] = run.handles[self.handle] = self
+        self.handle = run.keep(self)
+        run.resources.contexts[self.id] = self
+
+    @classmethod
+    def of_handle(cls, run: Run, handle: int) -> "Context":
+        return run.lookup(handle, cls, "context")
 
     @classmethod
     def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
         if conversation.arguments.get("tools") and not model.backend.template.takes_tools:
             text = f"The chat template of {model.name} ignores tools, so the model will not see them."
-            run.warn_once(f"tools on {model.name}", text)
+            run.events.warn_once(f"tools on {model.name}", text)
         return cls._opened(run, model, _State(conversation), caller)
 
     @classmethod
@@ -64,8 +69,8 @@ class Context(Sequence):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
         context = cls._opened(run, model, state, caller)
         tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
-        run.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
-        run.spell_out(model, tokens)
+        run.events.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
+        run.events.spell_out(model, tokens)
         context.emit(
             events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length), caller
         )
@@ -105,10 +110,10 @@ class Context(Sequence):
         state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
         self.model.pool.export(name, Export(pages, None, state, len(self.tokens)))
-        self.run.holdings_of(self.model, "pages").note("exported", pages, name)
+        self.run.resources.holdings(self.model, "pages").note("exported", pages, name)
 
     def close(self) -> None:
-        del self.run.contexts[self.id], self.run.handles[self.handle]
+        del self.run.resources.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # it refers back to the context
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
@@ -142,7 +147,7 @@ class Context(Sequence):
         self._add(tokens, "appended", caller)
 
     def next_logits(self, caller: Caller) -> LogitRow:
-        if watcher := self.run.watcher:
+        if watcher := self.run.events.watcher:
             return self.logits_ahead(caller, partial(watcher.foresee, self.handle))
         return self.logits(caller)[0]
 
@@ -191,7 +196,7 @@ class Context(Sequence):
         if tokens:
             self.tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
-            self.run.spell_out(self.model, tokens)
+            self.run.events.spell_out(self.model, tokens)
             self.emit(
                 events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length),
                 caller,
@@ -204,5 +209,5 @@ class Context(Sequence):
 
 
 def _check_room(run: Run) -> None:
-    if len(run.contexts) >= MAX_CONTEXTS:
+    if len(run.resources.contexts) >= MAX_CONTEXTS:
         raise Exhausted(f"a run can have {MAX_CONTEXTS:,} contexts open at once; close those that are done")

@@ -21,7 +21,7 @@ from engine.resources.pool import Exhausted
 from engine.runtime import tape
 from engine.runtime.context import Context
 from engine.runtime.held import Draw, favouring
-from engine.runtime.run import Caller
+from engine.runtime.run_events import Caller
 from engine.runtime.sequence import check_length
 from engine.runtime.views import Trial
 from engine.scheduler.work import BATCH_TOKENS, Floats, LogitRow, Readout
@@ -40,11 +40,11 @@ class _Call:
         self._context = context
         self._caller = caller
         self._shaper = context.shaper if shaped else None
-        self._lane = context.run.open_lane()
+        self._lane = context.run.next_draw_request()
 
     def is_wanted(self) -> bool:
         run = self._context.run
-        return self.ticket in run.tickets and self._context.id in run.contexts
+        return self.ticket in run.tickets and self._context.id in run.resources.contexts
 
     def read(
         self,
@@ -62,7 +62,7 @@ class _Call:
     def offer(self, found: Choice | Distribution, row: LogitRow, proceed: Callable[[Any], None]) -> None:
         """Pass the run's debugger. `proceed` gets the choice that stands; for a distribution, any forced token."""
         context, task, choice = self._context, self._caller.task, found if isinstance(found, Choice) else None
-        if not (watcher := context.run.watcher):
+        if not (watcher := context.run.events.watcher):
             context.run.tape.add(
                 tape.Pick(self._lane, choice.token if choice else None, task, context.handle)
             )
@@ -88,7 +88,7 @@ class _Call:
         moment = context.run.tape.length - 1
         piece = context.model.tokenizer.pieces[choice.token]
         context.add_chosen(choice.token)
-        context.run.spell_out(context.model, choice.ids)
+        context.run.events.spell_out(context.model, choice.ids)
         text = piece.decode(errors="backslashreplace")
         context.emit(
             events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment), caller
@@ -100,7 +100,7 @@ class _Call:
         self._context.run.tickets.resolve(self.ticket, outcome)
 
     def _cancelled(self) -> None:
-        if self._context.id in self._context.run.contexts:
+        if self._context.id in self._context.run.resources.contexts:
             self._context.keep_trial(0, self._caller)
 
 
@@ -121,7 +121,7 @@ def distribution(context: Context, top_k: int, caller: Caller) -> int:
         recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy, whole.log_total)
 
         def proceed(forced: int | None) -> None:
-            context.run.spell_out(context.model, recorded.ids)
+            context.run.events.spell_out(context.model, recorded.ids)
             event = events.DistributionRead(context.id, recorded, row.pass_id, caller.site, row=row.index)
             event.moment = context.run.tape.length - 1
             context.emit(event, caller)
@@ -216,7 +216,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
             context.keep_trial(len(tokens) - 1, caller)
             call.resolve(call.chosen)
 
-    context.run.spell_out(context.model, tokens)
+    context.run.events.spell_out(context.model, tokens)
     rows, call = context.logits(caller, Trial.chain(tokens[:-1])), _Call(context, caller)
     for row, token in zip(rows, tokens, strict=True):
         call.read(row, partial(context.model.backend.score, token=token), accept, 0)
@@ -246,7 +246,7 @@ def verify(
         predictions[:] = predictions or [int(values.argmax()) for values in logits[1:]]
         choices: list[Choice | str] = []
         nodes = [-1, *path]
-        for uniform in uniforms[len(path) :][: 1 if context.run.watcher else None]:
+        for uniform in uniforms[len(path) :][: 1 if context.run.events.watcher else None]:
             choices.append(choice := draw(uniform, logits[nodes[-1] + 1]))
             if isinstance(choice, str) or (child := children.get((nodes[-1], choice.token))) is None:
                 break
@@ -291,7 +291,7 @@ def verify(
         context.keep_trial(min(in_place, max(len(call.chosen) - 1, 0)), caller)
         call.resolve((call.chosen, predictions) if call.chosen else impasse)
 
-    context.run.spell_out(context.model, trial.tokens)
+    context.run.events.spell_out(context.model, trial.tokens)
     rows, call = context.logits(caller, trial), _Call(context, caller, shaped)
     call.read(rows[-1], walk, accept)
     return call.ticket

@@ -14,7 +14,7 @@ from engine.resources.pages import Slots, spans
 from engine.runtime.model import Embedding
 from engine.runtime.outputs import Outputs, Request
 from engine.runtime.queue import Queue
-from engine.runtime.run import Caller
+from engine.runtime.run_events import Caller
 from engine.scheduler.work import (
     EMBEDDED,
     LEVELS,
@@ -103,7 +103,7 @@ class ForwardPass:
         (self._adapter,) = self.queue.holdings("adapters").items([pointer])
 
     def set_lora(self, name: str) -> None:
-        self._adapter, self._seed = self.queue.run.lora(self.queue.model, name), 0
+        self._adapter, self._seed = self.queue.run.resources.lora(self.queue.model, name), 0
 
     def set_seed(self, seed: int) -> None:
         if self._adapter is None:
@@ -137,7 +137,7 @@ class ForwardPass:
         if not count:
             return Outputs(queue, [], contents.charge)
         allowed = self._allowed()
-        holdings, tracer = queue.holdings("pages"), run.tracer_of(model)
+        holdings, tracer = queue.holdings("pages"), run.resources.tracer(model)
         pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
         try:
             inputs = self._inputs(pages, start, outputs)
@@ -252,7 +252,7 @@ class ForwardPass:
         if not model.pool.is_plain(pages, start) or model.pool.write_at(inputs.pages, start)[0]:
             return None
         after = model.pool.write_at(inputs.pages, start - 1)
-        return after if run.tracer_of(model).knows(after) else None
+        return after if run.resources.tracer(model).knows(after) else None
 
     def _sight(self, slots: Slots, start: int) -> tuple[Sight | None, list[int] | None]:
         written = slots["pass_id"] > 0  # any other slot may hold what the page's last owner left
@@ -263,7 +263,7 @@ class ForwardPass:
 
     def _submit(self, inputs: Chunk, pages: list[int], sight: Sight | None, cuts: list[int] | None) -> Pass:
         queue, contents = self.queue, self._contents
-        pass_id = next(queue.run.commons.ids.passes)
+        pass_id = next(queue.run.engine.ids.passes)
         rows = {index: LogitRow(pass_id, index, lasting=False) for index in inputs.outputs}
         for index, embedding in contents.hidden:
             rows[index].hidden = embedding.vector = rows[index].hidden or Vector(write=(pass_id, index))
@@ -281,5 +281,5 @@ class ForwardPass:
         )
         queue.submit(work, pages)
         queue.model.pool.note_write(inputs.pages, inputs.start, inputs.tokens, inputs.positions, pass_id)
-        queue.run.warn_of_length(queue.model, max(contents.positions) + 1)
+        queue.run.events.warn_of_length(queue.model, max(contents.positions) + 1)
         return work

@@ -96,6 +96,10 @@ class Watcher(Protocol):
         """It can hold no more letters."""
 
     @property
+    def stopping(self) -> bool:
+        """The guest is wanted in the debugger, so it must run even while its owner is behind."""
+
+    @property
     def needs_guest(self) -> bool:
         """The guest must run even while the engine is paused."""
 

@@ -1,7 +1,7 @@
 """What one run holds of one pool by pointer, and the exports that it makes and uses."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 from blake3 import blake3
@@ -9,26 +9,22 @@ from blake3 import blake3
 from engine.protocol.events import Action, ResourcesChanged
 from engine.resources.pages import PagePool
 from engine.resources.pointers import Pointers
-from engine.resources.pool import Exhausted, Export, Pool, Shortfall
+from engine.resources.pool import Export, Pool
 from engine.runtime.model import ServedModel
-from engine.runtime.shortages import Request
-from engine.sandbox.interface import Later
+from engine.runtime.run_events import RunEvents
 from engine.scheduler.work import PAGE_SIZE
-
-if TYPE_CHECKING:
-    from engine.runtime.run import Run
-
-_T = TypeVar("_T")
 
 
 class Holdings:
     """A call that raises has changed nothing."""
 
-    def __init__(self, run: "Run", model: ServedModel, pool: Pool) -> None:
+    def __init__(
+        self, run: RunEvents, model: ServedModel, pool: Pool, reuse: bool, on_hold: Callable[[Pool], None]
+    ) -> None:
         self.pool = pool
-        # When Python collects its garbage differs between a run and its replay.
-        self.pointers = Pointers(pool, reuse=run.program.info is not None)
-        self._run = run
+        self.pointers = Pointers(pool, reuse=reuse)
+        self._events = run
+        self._on_hold = on_hold
         self._model = model
 
     def items(self, pointers: list[int]) -> list[Any]:
@@ -44,7 +40,7 @@ class Holdings:
         """Items without pointers, for the caller to release."""
         numbers = self.pool.allocate(count)
         if numbers:
-            self._run.note_holding(self.pool)
+            self._on_hold(self.pool)
         return numbers
 
     def deallocate(self, pointers: list[int]) -> None:
@@ -66,7 +62,7 @@ class Holdings:
     def share(self, pointers: list[int], name: str, persistent: bool) -> None:
         """An export that leaves ownership alone, and replaces any of that name."""
         numbers = self.pointers.resolve(pointers)
-        self.pool.export(name, Export(numbers, None if persistent else self._run.id))
+        self.pool.export(name, Export(numbers, None if persistent else self._events.run))
         self.note("exported", numbers, name)
 
     def import_(self, name: str, chosen: list[int] | None = None) -> list[int]:
@@ -77,9 +73,9 @@ class Holdings:
             )
         numbers = numbers if chosen is None else numbers[: len(chosen)]
         self._check_room(len(numbers), chosen)
-        self._run.witness("export", name, fingerprint(self.pool, numbers))
+        self._events.witness("export", name, fingerprint(self.pool, numbers))
         self.pool.retain(numbers)
-        self._run.note_holding(self.pool)
+        self._on_hold(self.pool)
         return self._bind(numbers, chosen, name)
 
     def listing(self) -> list[tuple[str, int]]:
@@ -89,14 +85,16 @@ class Holdings:
         self.note("released", self.pool.withdraw(name), name)
 
     def close(self) -> None:
-        for name in [name for name, export in self.pool.exports.items() if export.lasts_for == self._run.id]:
+        for name in [
+            name for name, export in self.pool.exports.items() if export.lasts_for == self._events.run
+        ]:
             self.withdraw(name)
         self.deallocate(list(self.pointers.numbers))
 
     def note(self, action: Action, numbers: list[int], name: str | None = None) -> None:
         if numbers or name is not None:
             pool = self.pool
-            self._run.emit(ResourcesChanged(self._model.name, pool.kind, action, numbers, name, pool.used))
+            self._events.emit(ResourcesChanged(self._model.name, pool.kind, action, numbers, name, pool.used))
 
     def _check_room(self, count: int, chosen: list[int] | None) -> None:
         self.pointers.check_room(count)
@@ -120,23 +118,3 @@ def fingerprint(pool: Pool, numbers: list[int]) -> str:
         item.revision if pool.kind == "adapters" else item.vector and item.vector.name for item in items
     ]
     return blake3(repr(states).encode()).hexdigest(8)
-
-
-def patiently(run: "Run", attempt: Callable[[], _T]) -> _T | Later:
-    """Suspend the guest until `attempt` has no Shortfall."""
-    try:
-        return attempt()
-    except Shortfall as shortfall:
-        pool, count = shortfall.pool, shortfall.count
-        if count + len(run.holds(pool)) > pool.capacity:
-            raise
-
-    def answer(error: Exhausted | None) -> None:
-        try:
-            outcome: object = error or attempt()
-        except (ValueError, Exhausted) as failure:
-            outcome = failure
-        run.waiter.wake(outcome)
-
-    run.commons.shortages.wait(Request(run, pool, count, answer))
-    return run.waiter.sleep()

@@ -11,5 +11,4 @@ class Ids:
         self.models = itertools.count()
         self.holders = itertools.count()  # ranks runs by when they first held a pool's items
         self.batches = itertools.count(1)
-        self.subscriptions = itertools.count(1)
         self.aliases = itertools.count(1)

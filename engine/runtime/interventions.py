@@ -21,30 +21,30 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 class Interventions:
-    def __init__(self, commons: Commons) -> None:
-        self._commons = commons
+    def __init__(self, engine: Commons) -> None:
+        self._engine = engine
 
     def set_priority(self, run: Run, number: int, priority: Priority, cause: int) -> None:
-        if not (queue := run.contexts.get(number) or run.queues.get(number)):
+        if not (queue := run.resources.contexts.get(number) or run.resources.queues.get(number)):
             raise EngineError("That queue has been closed.")
         queue.priority = priority
         queue.model.set_priority(number, priority)
-        run.emit(PriorityChanged(number, priority), cause=cause)
+        run.events.emit(PriorityChanged(number, priority), cause=cause)
 
     def publish(self, topic: str, text: str, cause: int) -> None:
         with _refusing("publish that"):
-            self._commons.topics.publish(self._commons.journal, topic, text, cause)
+            self._engine.topics.publish(self._engine.journal, topic, text, cause)
 
     def release(self, model: ServedModel, kind: ResourceKind, name: str, cause: int) -> None:
         pool = model.pools[kind]
         with _refusing("release that"):
             numbers = pool.withdraw(name)
-        self._commons.journal.emit(
+        self._engine.journal.emit(
             ResourcesChanged(model.name, kind, "released", numbers, name, pool.used, cause=cause)
         )
 
     def write_store(self, key: str, value: str | None, cause: int) -> None:
         with _refusing("store that"):
-            event = self._commons.store.write(key, value)
+            event = self._engine.store.write(key, value)
         event.cause = cause
-        self._commons.journal.emit(event)
+        self._engine.journal.emit(event)

@@ -36,7 +36,7 @@ class Outputs(Result[bool]):
         self._charge = charge
         self._answers: dict[int, Answers] = {}
         self._left = 0
-        self._lane = queue.run.open_lane()
+        self._lane = queue.run.next_draw_request()
 
     def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
         """Each row is read as soon as it has been computed, so that a long pass never holds all its logits."""
@@ -60,7 +60,7 @@ class Outputs(Result[bool]):
         run, task = self._queue.run, places.caller.task
         slots = [(drawn, index) for drawn in answers.choices.values() for index in range(len(drawn))]
         choices: list[Choice | None] = [drawn[index] for drawn, index in slots] or [None]
-        if not run.watcher:
+        if not run.events.watcher:
             for choice in choices:
                 run.tape.add(tape.Pick(self._lane, choice.token if choice else None, task))
             self._take(row.index, places, answers, run.tape.length - len(choices))
@@ -80,7 +80,7 @@ class Outputs(Result[bool]):
         where = self._queue.model.name, *places.place_of(row.index), row.pass_id
         for choice in choices:
             candidate = Candidate(*where, answers.distribution, choice)
-            run.watcher.offer(Draw(self._lane, task, candidate, row.values, proceed))
+            run.events.watcher.offer(Draw(self._lane, task, candidate, row.values, proceed))
 
     def _take(self, index: int, places: Places, answers: Answers, moment: int) -> None:
         drawn = [choice for each in answers.choices.values() for choice in each]

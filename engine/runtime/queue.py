@@ -20,12 +20,12 @@ class Queue:
     def __init__(self, run: Run, model: ServedModel) -> None:
         self.run = run
         self.model = model
-        self.id = next(run.commons.ids.contexts)  # a context is a queue too
+        self.id = next(run.engine.ids.contexts)  # a context is a queue too
         self.priority: Priority = "normal"
         self._number = next(run.queue_numbers)
         self._last: Work | None = None
         self._pages: list[int] = []  # of its last pass
-        run.queues[self.id] = self
+        run.resources.queues[self.id] = self
 
     @cached_property
     def random(self) -> random.Random:
@@ -33,10 +33,10 @@ class Queue:
         return random.Random(f"queue {self._number} of {self.run.seed}")
 
     def holdings(self, kind: ResourceKind) -> Holdings:
-        return self.run.holdings_of(self.model, kind)
+        return self.run.resources.holdings(self.model, kind)
 
     def check_room(self, count: int = 1) -> None:
-        if self.run.pending + count > MAX_PENDING:
+        if self.run.resources.pending + count > MAX_PENDING:
             raise Exhausted(f"a run can have {MAX_PENDING:,} commands pending")
 
     def submit(self, work: Work, pages: list[int]) -> None:
@@ -44,14 +44,14 @@ class Queue:
         run, pool = self.run, self.model.pool
 
         def ended() -> None:
-            run.pending -= 1
+            run.resources.pending -= 1
             if self._last is work:
                 self._last = None
             if freed := pool.unpin(pages):
                 self.model.note_freed(freed)
 
         pool.pin(pages)
-        run.pending += 1
+        run.resources.pending += 1
         self._last = work
         work.on_end.append(ended)
         self.model.submit(work)

@@ -3,24 +3,33 @@
 import asyncio
 import secrets
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 from blake3 import blake3
 
-from engine.journal import Journal
 from engine.protocol.commands import Description, Launch
 from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
-from engine.protocol.events import RunEnded, RunStarted, Status
+from engine.protocol.events import RunBlocked, RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
-from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
-from engine.resources.pool import Exhausted
+from engine.protocol.values import (
+    MAX_FILES,
+    MAX_MESSAGE,
+    MAX_SEED,
+    MAX_VALUE,
+    Failure,
+    FileInfo,
+    Program,
+    check_text,
+)
+from engine.resources.pool import Exhausted, Pool
 from engine.runtime import tape
+from engine.runtime.brake import Brake
 from engine.runtime.commons import Commons
-from engine.runtime.ids import Ids
 from engine.runtime.model import ServedModel
-from engine.runtime.programs import Programs
-from engine.runtime.run import MEMORY_LIMIT, Run
+from engine.runtime.run import MEMORY_LIMIT, RoomAnswer, Run
+from engine.runtime.shortages import Request, Shortages
 from engine.sandbox.fibers import Fibers
 from engine.sandbox.interface import Resource, Trap
 from engine.sandbox.native.fiber import Fiber
@@ -44,39 +53,43 @@ def failure_of(run: Run, fiber: Fiber) -> Failure | None:
 
 
 class Runs:
-    def __init__(
-        self, programs: Programs, models: Mapping[str, ServedModel], journal: Journal, ids: Ids
-    ) -> None:
-        self.commons = Commons(journal, ids, models, programs, self)
-        self._live = self.commons.runs
-        self.brake = self.commons.brake
-        self.fibers = Fibers(self._cores_taken)
-        self.on_child: Callable[[Run], None] = lambda _: None  # before it starts
+    def __init__(self, engine: Commons) -> None:
+        self.engine = engine
+        self.live: dict[int, Run] = {}
+        models = engine.models.values()
+        self.brake = Brake(engine.journal, lambda: any(model.busy for model in models), self._apply_brake)
+        self.fibers = Fibers(lambda: any(model.busy and model.backend.takes_all_cores for model in models))
+        self.on_child: Callable[[Run], None] = lambda _: None  # It is called before the child starts.
+        self._shortages = Shortages(self.live, engine.models, self.fail)
+        self._client_behind = False
+        self._unread: set[Run] = set()  # These runs are waiting for their owner to read.
 
     def settle(self) -> bool:
         return self.fibers.settle()
 
     def is_live(self, owner: int) -> bool:
-        return owner in self._live
+        return owner in self.live
 
     def get(self, number: int) -> Run:
-        if number not in self._live:
+        if number not in self.live:
             raise EngineError(f"Run {number} is not running.")
-        return self._live[number]
+        return self.live[number]
 
     async def prepare(self, command: Launch, cause: int) -> Run:
         seed = secrets.randbelow(10**9) if command.seed is None else command.seed
         if not 0 <= seed <= MAX_SEED:
             raise EngineError(f"The seed must be from 0 to {MAX_SEED}, not {seed}.")
-        program = await self.commons.programs.prepare(command.program, cause)
+        program = await self.engine.programs.prepare(command.program, cause)
         if (size := sum(len(file.data) for file in command.supplies.files)) > MAX_FILES:
             raise EngineError(f"The files have {size >> 20} MiB; the limit is {MAX_FILES >> 20}.")
-        run = Run(self.commons, command.program.name, program, command.arguments, seed)
-        run.supplies = command.supplies
+        run = Run(self, command.program.name, program, command.arguments, seed)
+        run.asks.supplies, run.child_input = command.supplies, command.child_input
         return run
 
     def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
-        if parent.root.descendants >= MAX_DESCENDANTS:
+        """Returns a ticket of the parent's for the child's end. Cancelling the ticket stops the child."""
+        check_text(entry[1], "list of arguments", MAX_VALUE)
+        if len(parent.root.family()) > MAX_DESCENDANTS:
             raise Exhausted(f"a run can have {MAX_DESCENDANTS} others running under it at once")
         program, name = parent.program, parent.name
         if source is not None:
@@ -84,33 +97,34 @@ class Runs:
                 program._replace(source=decode_source(source.encode("utf-8-sig"))[0]),
                 "launched.py",
             )
-        parent.charge_output(len(program.source) + len(entry[1]))  # its RunStarted carries them
         ticket = parent.tickets.issue(lambda: asyncio.get_running_loop().call_soon(self.stop, child.id))
-        child = Run(self.commons, name, program, [], seed & MAX_SEED)
+        child = Run(self, name, program, [], seed & MAX_SEED)
         child.adopt(parent, entry, ticket)
         self.on_child(child)
-        self.start(child, parent.cause)
+        self.start(child, parent.events.cause)
+        for blobs in () if parent.root.child_input else (False, True):
+            child.mail.post(blobs, None, 0)
         return ticket
 
-    def start(self, run: Run, cause: int | None, origin: Origin | None = None) -> None:
+    def start(self, run: Run, cause: int | None, launch: int = 0, origin: Origin | None = None) -> None:
         program, parent = run.program, run.parent.id if run.parent else None
         entry = run.entry[0] if run.entry else "main"
         self.instantiate(run)
         started = RunStarted(
             run.name, program.source, run.arguments or [], run.seed, program.info, parent, entry
         )
-        started.debugged, started.origin = run.watcher is not None, origin
-        started.instance, started.user = run.uuid, run.user
+        started.debugged, started.origin = run.events.watcher is not None, origin
+        started.instance, started.user, started.launch = run.uuid, run.user, launch
         started.connection = run.sender.connection if run.sender else None
         started.files = [
             FileInfo(each.argument, len(each.data), blake3(each.data).hexdigest())
-            for each in run.supplies.files
+            for each in run.asks.supplies.files
         ]
-        started.tools = [tool.name for tool in run.supplies.tools]
-        run.cause = run.emit(started, cause=cause)
+        started.tools = [tool.name for tool in run.asks.supplies.tools]
+        run.events.cause = run.events.emit(started, cause=cause)
         run.tape.add(tape.Header(tape.VERSION, program.build))
-        run.fail = lambda reason: self._fail(run.id, Failure("trap", reason))
-        self._live[run.id] = run
+        self.live[run.id] = run
+        self.apply_pauses(run)
         if run.parent:
             run.parent.children[run] = None
 
@@ -119,20 +133,22 @@ class Runs:
         if run.fiber:
             self.fibers.kill(run.fiber)
         run.fiber = fiber = run.program.component.start(run.program.entry, run, MEMORY_LIMIT)
-        fiber.on_turn, fiber.on_result = run.note_turn, run.tape.add_call
-        if run.watcher:
-            run.watcher.adopt(fiber)
-        self.brake.apply(run)
-        name = f"the guest of run {run.id}"  # not the file's name, since every user of a server sees a crash
+        fiber.on_turn, fiber.on_result = run.events.note_turn, run.tape.add_call
+        if run.events.watcher:
+            run.events.watcher.adopt(fiber)
+        self.apply_pauses(run)
+        name = (
+            f"the inferlet of run {run.id}"  # not the file's name, since every user of a server sees a crash
+        )
         self.fibers.start(fiber, name, lambda: on_end(fiber) if on_end else self._returned(run, fiber))
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
-        program = await self.commons.programs.prepare(source, cause)
+        program = await self.engine.programs.prepare(source, cause)
         if program.info:
             return Description(component=program.info)
-        run = Run(self.commons, source.name, program, arguments, 0, describe_only=True)
+        run = Run(self, source.name, program, arguments, 0, live=False)
         fiber, ended = program.component.start(program.entry, run, MEMORY_LIMIT), asyncio.Event()
-        self.fibers.start(fiber, "a guest to read its parameters", ended.set)
+        self.fibers.start(fiber, "an inferlet to read its parameters", ended.set)
         try:
             await ended.wait()
         finally:
@@ -140,32 +156,59 @@ class Runs:
         return Description(run.report.signature, failure_of(run, fiber), files=run.report.files)
 
     def stop(self, number: int) -> None:
-        if number in self._live:
+        if number in self.live:
             self._end(number, "stopped", None)
 
     def fail_users_of(self, model: ServedModel, message: str) -> None:
-        for run in list(self._live.values()):
-            if model in run.used_models:
-                self._fail(run.id, Failure("model", message))
+        for run in list(self.live.values()):
+            if model in run.resources.models:
+                self.fail(run.id, Failure("model", message))
 
     def after_batch(self, owner: int, error: Exception | None) -> None:
         if error:
-            self._fail(owner, Failure("model", f"the model failed: {error}"))
-        elif owner in self._live:
-            self._live[owner].waiter.notify()
+            self.fail(owner, Failure("model", f"the model failed: {error}"))
+        elif owner in self.live:
+            self.live[owner].waiter.notify()
 
-    def _cores_taken(self) -> bool:
-        return any(model.busy and model.backend.takes_all_cores for model in self.commons.models.values())
+    def wait_for_room(self, run: Run, pool: Pool, count: int, answer: RoomAnswer) -> Callable[[], None]:
+        """Returns a function that withdraws the request."""
+        self._shortages.wait(request := Request(run, pool, count, answer))
+        return partial(self._shortages.withdraw, request)
 
-    def evict(self, number: int, reason: str) -> None:
-        self._fail(number, Failure("limit", reason))
+    def hold_all(self, held: bool) -> None:
+        self._client_behind = held
+        for run in self.live.values():
+            self.apply_pauses(run)
 
-    def _fail(self, number: int, failure: Failure) -> None:
-        if number in self._live:
+    def hold(self, top: Run, held: bool) -> None:
+        top.held = held
+        for run in top.family():
+            self.apply_pauses(run)
+
+    def apply_pauses(self, run: Run) -> None:
+        """A guest and its clock stand still while the engine is paused, or while its owner is behind."""
+        watcher, paused = run.events.watcher, self.brake.holds_guests
+        unread = run.id in self.live and (self._client_behind or run.root.held)
+        if unread != (run in self._unread):
+            self._unread ^= {run}
+            run.events.emit(RunBlocked("reader", unread))
+        run.clock.stop("engine", paused or unread)
+        if run.fiber:
+            run.fiber.freeze("engine", paused and not (watcher and watcher.needs_guest))
+            run.fiber.freeze("reader", unread and not (watcher and watcher.stopping))
+
+    def _apply_brake(self) -> None:
+        self.hold_all(self._client_behind)
+        if not self.brake.holds_batches:
+            for model in self.engine.models.values():
+                model.wake()
+
+    def fail(self, number: int, failure: Failure) -> None:
+        if number in self.live:
             self._end(number, "failed", failure)
 
     def _returned(self, run: Run, fiber: Fiber) -> None:
-        if run.id not in self._live:
+        if run.id not in self.live:
             return
         if unsaved := [future for future in run.unsaved if not future.done()]:
             unsaved[0].add_done_callback(lambda _: self._returned(run, fiber))
@@ -174,7 +217,7 @@ class Runs:
         self._end(run.id, "failed" if failure else "finished", failure)
 
     def _end(self, number: int, status: Status, failure: Failure | None) -> None:
-        fiber = (run := self._live.pop(number)).fiber
+        fiber = (run := self.live.pop(number)).fiber
         assert fiber
         self.fibers.kill(fiber)
         for child in list(run.children):
@@ -186,12 +229,14 @@ class Runs:
                 handle.dropped()
         fiber.handles.objects.clear()
         run.report.failure = failure
-        run.release()
+        self._unread.discard(run)
+        self._shortages.forget(run)
+        run.close()
         # A component sets its value along the way, and it counts only if all goes well.
         value = run.report.value if status == "finished" else None
-        run.emit(RunEnded(status, value, failure, value is not None and not run.report.is_text))
+        run.events.emit(RunEnded(status, value, failure, value is not None and not run.report.is_text))
         if (parent := run.parent) and run.ticket in parent.tickets:
             reason = failure.message if failure else "it was stopped" if status == "stopped" else None
             parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
             parent.waiter.notify()
-        self.commons.journal.flush()
+        self.engine.journal.flush()

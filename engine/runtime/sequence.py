@@ -14,7 +14,8 @@ from engine.resources.page_table import PageTable
 from engine.resources.pages import Spans, spans
 from engine.resources.pool import Exhausted, Pool
 from engine.runtime.model import ServedModel
-from engine.runtime.run import Caller, Run
+from engine.runtime.run import Run
+from engine.runtime.run_events import Caller
 from engine.runtime.submissions import submission
 from engine.runtime.views import Trial, View, joined, sight_of
 from engine.scheduler.work import (
@@ -66,7 +67,7 @@ class Sequence:
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
-        self.id = next(run.commons.ids.contexts)
+        self.id = next(run.engine.ids.contexts)
         self.run = run
         self.model = model
         self.tokens = source.tokens[:] if source else array("i")
@@ -86,7 +87,7 @@ class Sequence:
         self._attended: Attended | None = None
         if source:
             self._table.share(source.pages, self._slots_before(self._computed))
-            run.note_holding(model.pool)
+            run.resources.note_holding(model.pool)
 
     @property
     def hidden_end(self) -> int:
@@ -98,7 +99,7 @@ class Sequence:
 
     def emit(self, event: events.Event, caller: Caller) -> None:
         """Each event of a context is caused by the one before it."""
-        self.last_event = self.run.emit(event, caller, self.last_event)
+        self.last_event = self.run.events.emit(event, caller, self.last_event)
 
     def held_in(self, pool: Pool) -> list[int]:
         if pool is self.model.pool:
@@ -152,7 +153,7 @@ class Sequence:
         self._hold_adapter([] if number is None else [number])
 
     def set_lora(self, name: str, caller: Caller) -> None:
-        self._change_view(self._view._replace(adapter=(self.run.lora(self.model, name), 0)), caller)
+        self._change_view(self._view._replace(adapter=(self.run.resources.lora(self.model, name), 0)), caller)
         self._hold_adapter([])
 
     def set_steering(self, steering: Steering | None, caller: Caller) -> None:
@@ -354,7 +355,7 @@ class Sequence:
         model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
         after = table.last_write
         self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
-        self.run.warn_of_length(model, reach + 1)
+        self.run.events.warn_of_length(model, reach + 1)
 
         views: list[tuple[int, View]] = []
         for stop, view in self._past_views:
@@ -385,7 +386,7 @@ class Sequence:
             attention,
             hidden,
         )
-        pass_id = next(self.run.commons.ids.passes)
+        pass_id = next(self.run.engine.ids.passes)
         rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
         level = LEVELS[self.priority]
@@ -402,13 +403,13 @@ class Sequence:
         submitted = submission(work, model.name, self.id, after, self.priority, caller.site)
         if self._indices is not None:
             submitted.spans = self._spans_before(work, after)
-        submitted.trial, submitted.moment = self._trial, self.run.note_pass(caller)
+        submitted.trial, submitted.moment = self._trial, self.run.events.note_pass(caller)
         self.emit(submitted, caller)
         return rows
 
     def _grow(self, count: int, caller: Caller) -> None:
         if growth := self._table.grow(count):
-            self.run.note_holding(self.model.pool)
+            self.run.resources.note_holding(self.model.pool)
             self.note_pages(growth.keep, caller)
             if growth.copy:
                 self.model.submit(self.model.copying(*growth.copy, self.run.id, self.id, self.priority))

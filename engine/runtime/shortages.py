@@ -5,28 +5,29 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from engine.protocol.events import RunBlocked
-from engine.resources.pool import Exhausted, Pool
+from engine.protocol.values import Failure
+from engine.resources.pool import Exhausted, Pool, Shortfall
 from engine.runtime.model import ServedModel
-
-if TYPE_CHECKING:
-    from engine.runtime.run import Run
+from engine.runtime.run import RoomAnswer, Run
+from engine.sandbox.interface import Later
 
 # A run can come to a standstill in many ways, so while anyone waits we simply look again.
 _REVIEW_SECONDS = 0.05
 _NOTICE_SECONDS = 2
+_T = TypeVar("_T")
 
 
 @dataclass(eq=False)
 class Request:
     """`answer` gets None while `count` items are free, or else the reason why they never will be."""
 
-    run: "Run"
+    run: Run
     pool: Pool
     count: int
-    answer: Callable[[Exhausted | None], None]
+    answer: RoomAnswer
     since: float | None = None  # until the user has been told
 
 
@@ -34,7 +35,10 @@ class Shortages:
     """Runs that have held a pool's items for longer are served first, and fail last."""
 
     def __init__(
-        self, runs: Mapping[int, "Run"], models: Mapping[str, ServedModel], evict: Callable[[int, str], None]
+        self,
+        runs: Mapping[int, Run],
+        models: Mapping[str, ServedModel],
+        evict: Callable[[int, Failure], None],
     ) -> None:
         self._runs = runs
         self._models = models
@@ -56,7 +60,7 @@ class Shortages:
             del self._requests[request]
             self._count(request, -1)
 
-    def forget(self, run: "Run") -> None:
+    def forget(self, run: Run) -> None:
         for request in [request for request in self._requests if request.run is run]:
             self.withdraw(request)
 
@@ -64,7 +68,7 @@ class Shortages:
         key = request.run, request.pool
         self._counts[key] += step
         if self._counts[key] == max(step, 0):
-            request.run.emit(RunBlocked(request.pool.kind, step > 0))
+            request.run.events.emit(RunBlocked(request.pool.kind, step > 0))
         if not self._counts[key]:
             del self._counts[key]
 
@@ -100,7 +104,7 @@ class Shortages:
     def _tell(self, request: Request) -> None:
         pool = request.pool
         text = f"Waiting for others to free {pool.kind}: it needs {request.count}, and {pool.free} of {pool.capacity} are free."
-        request.run.warn_once(f"waiting for {pool.kind}", text)
+        request.run.events.warn_once(f"waiting for {pool.kind}", text)
 
     def _stuck(self) -> list[Request]:
         """The requests that no run's progress can ever help."""
@@ -116,16 +120,18 @@ class Shortages:
             if not run.waiter.asleep
             or run.clock.stopped
             or run.id in working
-            or (run not in asking and run.can_be_woken)
+            or (run not in asking and _can_be_woken(run))
         }
         pools = {request.pool for request in self._requests}
-        holders = {pool: [run for run in self._runs.values() if run.holds(pool)] for pool in pools}
+        holders = {
+            pool: [run for run in self._runs.values() if run.resources.held_in(pool)] for pool in pools
+        }
         while True:
             promising = {pool for pool in holders if pool.draining or not hopeful.isdisjoint(holders[pool])}
             more = {request.run for request in self._requests if request.pool in promising}
             more |= {run.parent for run in hopeful if run.parent and run.parent not in asking}
             if hopeful:  # one of them may broadcast
-                more |= {run for run in self._runs.values() if run.subscriptions and run not in asking}
+                more |= {run for run in self._runs.values() if run.topics.subscriptions and run not in asking}
             if more <= hopeful:
                 return [request for request in short if request.pool not in promising]
             hopeful |= more
@@ -135,7 +141,7 @@ class Shortages:
         kept = _exported(pool)
         for request in reversed(stuck):
             needed = kept.union(
-                *(run.holds(pool) for run in request.run.lineage())
+                *(run.resources.held_in(pool) for run in request.run.lineage())
             )  # their end would be its own
             if request.count > pool.capacity - len(needed):  # even if all others end
                 self._refuse(request)
@@ -143,20 +149,48 @@ class Shortages:
         ancestors = {run for request in stuck for run in request.run.lineage()} - {
             request.run for request in stuck
         }
-        holders = [run for run in self._runs.values() if run.holds(pool) - kept and run not in ancestors]
+        holders = [
+            run for run in self._runs.values() if run.resources.held_in(pool) - kept and run not in ancestors
+        ]
         youngest = max(holders, key=lambda run: _seniority(run, pool), default=stuck[-1].run)
         if own := [request for request in stuck if request.run is youngest]:
             self._refuse(own[-1])
             return
-        self._evict(
-            youngest.id,
-            f"no run could go on, and this one, with {len(youngest.holds(pool))} {pool.kind}, was the youngest "
-            f"holder. For run {stuck[0].run.id}, {pool.explain(stuck[0].count)}",
+        reason = (
+            f"no run could go on, and this one, with {len(youngest.resources.held_in(pool))} {pool.kind}, was the youngest "
+            f"holder. For run {stuck[0].run.id}, {pool.explain(stuck[0].count)}"
         )
+        self._evict(youngest.id, Failure("limit", reason))
 
 
-def _seniority(run: "Run", pool: Pool) -> float:
-    return run.holder_since.get(pool, math.inf)
+def patiently(run: Run, attempt: Callable[[], _T]) -> _T | Later:
+    """Suspend the guest until `attempt` has no Shortfall."""
+    try:
+        return attempt()
+    except Shortfall as shortfall:
+        pool, count = shortfall.pool, shortfall.count
+        if count + len(run.resources.held_in(pool)) > pool.capacity:
+            raise
+
+    def answer(error: Exhausted | None) -> None:
+        try:
+            outcome: object = error or attempt()
+        except (ValueError, Exhausted) as failure:
+            outcome = failure
+        run.waiter.wake(outcome)
+
+    run.manager.wait_for_room(run, pool, count, answer)
+    return run.waiter.sleep()
+
+
+def _can_be_woken(run: Run) -> bool:
+    """A timer, the client or the disk can wake a run."""
+    awaited = run.mail.texts.awaited or run.mail.blobs.awaited or run.asks.awaited
+    return run.waiter.timed or awaited or bool(run.unsaved)
+
+
+def _seniority(run: Run, pool: Pool) -> float:
+    return run.resources.holder_since.get(pool, math.inf)
 
 
 def _exported(pool: Pool) -> set[int]:

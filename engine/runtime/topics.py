@@ -1,8 +1,9 @@
 """Broadcasts between runs. Nothing is kept for later subscribers."""
 
+import itertools
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from engine.journal import Journal
 from engine.protocol.debugging import HeldMessage
@@ -12,11 +13,10 @@ from engine.resources.allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
 from engine.runtime import tape
 from engine.runtime.held import Letter
+from engine.runtime.run_events import Caller, RunEvents
 from engine.sandbox.interface import Resource
+from engine.sandbox.waiter import Waiter
 from engine.sandbox.wasi import Watched
-
-if TYPE_CHECKING:
-    from engine.runtime.run import Caller, Run
 
 MAX_SUBSCRIPTIONS = 4096
 _SHOWN = 4096  # characters of a message that its event carries
@@ -35,17 +35,15 @@ def _check_message(topic: str, text: str) -> None:
 class Subscription(Resource, Watched):
     hopeless = None  # a run that has yet to start may broadcast
 
-    def __init__(self, run: "Run", topic: str, peers: dict[str, dict["Subscription", None]]) -> None:
-        self.run = run
-        self.number = next(run.handle_numbers)
-        self.cancelled = False
+    def __init__(self, subscriber: "Subscriber", topics: "Topics", topic: str, number: int) -> None:
+        self.number = number  # The run's tape knows it by this number.
+        self.cancelled = self._awaited = False
+        self._subscriber, self._events = subscriber, subscriber.events
         self._listeners: list[Callable[[], None]] = []
-        self._topic = topic
-        self._peers = peers
+        self._topic, self._peers, self._id = topic, topics.subscriptions, next(topics.ids)
         self._messages: deque[tuple[str, Charge]] = deque()
-        peers.setdefault(topic, {})[self] = None
-        run.subscriptions.add(self)
-        self._id, self._awaited = next(run.commons.ids.subscriptions), False
+        self._peers.setdefault(topic, {})[self] = None
+        subscriber.subscriptions.add(self)
         self._tell("opened")
 
     @property
@@ -53,7 +51,7 @@ class Subscription(Resource, Watched):
         return bool(self._messages) or self.cancelled
 
     def offer(self, text: str, charge: Charge, cause: int) -> None:
-        run = self.run
+        run = self._events
         if not run.watcher:
             self.receive(text, charge, cause)
         elif run.watcher.crowded:
@@ -66,12 +64,12 @@ class Subscription(Resource, Watched):
         if len(self._messages) >= BUFFERED:
             self._overflow(cause)
         elif not self.cancelled:
-            self.run.tape.add(tape.Arrived(self.number, text))
+            self._events.tape.add(tape.Arrived(self.number, text))
             self._messages.append((text, charge))
             self._notify()
 
     def _overflow(self, cause: int | None) -> None:
-        self.run.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
+        self._events.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Call it once, when the subscription is ready."""
@@ -93,13 +91,13 @@ class Subscription(Resource, Watched):
             self._tell("awaited")
 
     def _tell(self, action: Literal["opened", "awaited", "left", "taken", "closed"]) -> None:
-        self.run.emit(SubscriptionChanged(self._id, self._topic, action))
+        self._events.emit(SubscriptionChanged(self._id, self._topic, action))
 
     def _notify(self) -> None:
         self._awaited = False
         while self._listeners:
             self._listeners.pop(0)()
-        self.run.waiter.notify()
+        self._subscriber.waiter.notify()
 
     def take(self) -> str | None:
         if not self._messages:
@@ -119,34 +117,47 @@ class Subscription(Resource, Watched):
 
     def dropped(self) -> None:
         self.cancel()
-        self.run.subscriptions.discard(self)
+        self._subscriber.subscriptions.discard(self)
         if self._messages:
-            self.run.emit(MessageDropped(self._topic, len(self._messages), "unread"))
+            self._events.emit(MessageDropped(self._topic, len(self._messages), "unread"))
             self._messages.clear()
+
+
+class Subscriber:
+    """One run's side of the topics."""
+
+    def __init__(self, topics: "Topics", run: RunEvents, waiter: Waiter) -> None:
+        self.subscriptions: set[Subscription] = set()
+        self.events, self.waiter, self._topics = run, waiter, topics
+
+    def subscribe(self, topic: str, number: int) -> Subscription:
+        _check_topic(topic)
+        if len(self.subscriptions) >= MAX_SUBSCRIPTIONS:
+            raise Exhausted(f"a run can have {MAX_SUBSCRIPTIONS:,} subscriptions")
+        return Subscription(self, self._topics, topic, number)
+
+    def broadcast(self, topic: str, text: str, allowance: Allowance, caller: Caller | None = None) -> None:
+        def deliver(text: str) -> None:
+            self._topics.offer(
+                lambda event, cause: self.events.emit(event, caller, cause), allowance, topic, text
+            )
+
+        _check_message(topic, text)
+        listening = self._topics.subscriptions.get(topic, ()) if self.events.watcher else ()
+        own = [tape.Arrived(each.number, text) for each in listening if each in self.subscriptions]
+        self.events.convey(
+            Letter(HeldMessage(False, topic, text), deliver, caller.task if caller else None, own)
+        )
+
+    def close(self) -> None:
+        for subscription in list(self.subscriptions):
+            subscription.dropped()
 
 
 class Topics:
     def __init__(self) -> None:
-        self._subscriptions: dict[str, dict[Subscription, None]] = {}
-
-    def subscribe(self, run: "Run", topic: str) -> Subscription:
-        _check_topic(topic)
-        if len(run.subscriptions) >= MAX_SUBSCRIPTIONS:
-            raise Exhausted(f"a run can have {MAX_SUBSCRIPTIONS:,} subscriptions")
-        return Subscription(run, topic, self._subscriptions)
-
-    def broadcast(self, run: "Run", topic: str, text: str, caller: "Caller | None" = None) -> None:
-        def deliver(text: str) -> None:
-            self._offer(lambda event, cause: run.emit(event, caller, cause), run.allowance, topic, text)
-
-        _check_message(topic, text)
-        if not run.watcher:
-            deliver(text)
-            return
-        own = [
-            tape.Arrived(each.number, text) for each in self._subscriptions.get(topic, ()) if each.run is run
-        ]
-        run.convey(Letter(HeldMessage(False, topic, text), deliver, caller.task if caller else None, own))
+        self.subscriptions: dict[str, dict[Subscription, None]] = {}
+        self.ids = itertools.count(1)
 
     def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
         """For a client."""
@@ -156,12 +167,12 @@ class Topics:
             return journal.emit(event)
 
         _check_message(topic, text)
-        self._offer(emit, Allowance(), topic, text)
+        self.offer(emit, Allowance(), topic, text)
 
-    def _offer(
+    def offer(
         self, emit: Callable[[Event, int | None], int], allowance: Allowance, topic: str, text: str
     ) -> None:
-        subscribers, charge = self._subscriptions.get(topic, {}), Charge(allowance, len(text))
+        subscribers, charge = self.subscriptions.get(topic, {}), Charge(allowance, len(text))
         cause = emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), None)
         for subscription in subscribers:
             subscription.offer(text, charge, cause)

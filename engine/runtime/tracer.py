@@ -6,17 +6,16 @@ tree by the write id of the slot that it follows, not by its text.
 
 import weakref
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from engine.protocol import events
 from engine.protocol.values import Choice, Distribution, Priority, WriteId
 from engine.resources.pages import Slots
+from engine.runtime.ids import Ids
 from engine.runtime.model import ServedModel
+from engine.runtime.run_events import Caller, RunEvents
 from engine.runtime.submissions import submission
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Pass
-
-if TYPE_CHECKING:
-    from engine.runtime.run import Caller, Run
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +66,7 @@ class Places(NamedTuple):
     tracer: "Tracer"
     event: events.PassSubmitted
     writes: list[_Write]
-    caller: "Caller"
+    caller: Caller
 
     def note(self, index: int, distribution: Distribution, choices: list[Choice], moment: int) -> None:
         self.tracer.note(self, index, distribution, choices, moment)
@@ -79,8 +78,9 @@ class Places(NamedTuple):
 
 
 class Tracer:
-    def __init__(self, run: "Run", model: ServedModel) -> None:
-        self._run = run
+    def __init__(self, run: RunEvents, model: ServedModel, ids: Ids) -> None:
+        self._events = run
+        self._ids = ids
         self._model = model
         self._writes: dict[WriteId, _Write] = {}
         self._prune_at = 1024
@@ -89,14 +89,14 @@ class Tracer:
         self._overwritten: set[_Node] = set()  # by the pass that is being followed
 
     def follow(
-        self, work: Pass, slots: Slots, follows: list[int] | None, priority: Priority, caller: "Caller"
+        self, work: Pass, slots: Slots, follows: list[int] | None, priority: Priority, caller: Caller
     ) -> Places:
         """`slots` are the pass's as they were before it. `follows` gives the slot that each input follows, unless
         that is always the one before it.
         """
         inputs, start = work.inputs, work.inputs.start
         tokens, pages = inputs.tokens.tolist(), inputs.pages.tolist()
-        self._run.spell_out(self._model, tokens)
+        self._events.spell_out(self._model, tokens)
         befores = follows or range(start - 1, start + len(tokens) - 1)
         anchors = {slot: self._anchor(slots, slot, pages, caller) for slot in befores if slot < start}
         chain = next(
@@ -122,12 +122,12 @@ class Tracer:
     def knows(self, write: WriteId) -> bool:
         return write in self._writes and not self._writes[write].node.rewound
 
-    def follow_step(self, work: Pass, after: WriteId, priority: Priority, caller: "Caller") -> Places:
+    def follow_step(self, work: Pass, after: WriteId, priority: Priority, caller: Caller) -> Places:
         """What `follow` does for one input in a fresh slot, after a write that it knows."""
         inputs, before = work.inputs, self._writes[after]
         token, node = inputs.tokens.item(), before.drawn
         if not (node and node.token == token and not node.written and not node.rewound):
-            self._run.spell_out(self._model, [token])
+            self._events.spell_out(self._model, [token])
             (node,) = self._repeated(before, [token], 1) or [self._add(before, token, None, caller)]
             self._flush(caller)
         node.written = node.resting = True
@@ -146,7 +146,7 @@ class Tracer:
             return
         node.read = True
         named = (choices[0] if choices else distribution).ids
-        self._run.spell_out(self._model, named + [choice.token for choice in choices[1:]])
+        self._events.spell_out(self._model, named + [choice.token for choice in choices[1:]])
         joins = bool(choices) and index == len(places.writes) - 1
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
@@ -172,11 +172,11 @@ class Tracer:
             self._emit(chosen.context, event_, caller)
 
     def _submitted(
-        self, work: Pass, cache: Slots | WriteId, writes: list[_Write], priority: Priority, caller: "Caller"
+        self, work: Pass, cache: Slots | WriteId, writes: list[_Write], priority: Priority, caller: Caller
     ) -> Places:
         last = writes[-1].node
         event = submission(work, self._model.name, last.context.id, cache, priority, caller.site)
-        event.moment = self._run.note_pass(caller)
+        event.moment = self._events.note_pass(caller)
         if len(writes) > 1 or last.length != event.position + 1:
             places = _places(writes)
             event.places = None if places == [(last.context.id, event.position, len(writes))] else places
@@ -184,7 +184,7 @@ class Tracer:
         self._prune()
         return Places(self, event, writes, caller)
 
-    def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: "Caller") -> _Write | None:
+    def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: Caller) -> _Write | None:
         """The write at `slot`. Slots that the run did not write, such as imported ones, are added first."""
         first, before = slot + 1, None
         while first and before is None:
@@ -192,7 +192,7 @@ class Tracer:
             if before is None or before.node.rewound:
                 first, before = first - 1, None
         new = [(index, *cached.item(index)[:4]) for index in range(first, slot + 1)]
-        self._run.spell_out(self._model, [token for _, token, _, pass_id, _ in new if pass_id])
+        self._events.spell_out(self._model, [token for _, token, _, pass_id, _ in new if pass_id])
         for index, token, _, pass_id, row in new:
             if pass_id:
                 node = self._add(before, token, "imported", caller)
@@ -224,9 +224,7 @@ class Tracer:
             return longest([before.drawn], 0, False)
         return longest(before.node.children(tokens[0]), 0, before.node.read)
 
-    def _add(
-        self, before: _Write | None, token: int, origin: events.Origin | None, caller: "Caller"
-    ) -> _Node:
+    def _add(self, before: _Write | None, token: int, origin: events.Origin | None, caller: Caller) -> _Node:
         node = self._grow(before, token, caller)
         origin = origin or ("appended" if before and before.node.read and token != EMBEDDED else "text")
         if self._adding is not node.context or node.context.origin != origin:
@@ -235,7 +233,7 @@ class Tracer:
         node.context.unsent.append(token)
         return node
 
-    def _grow(self, before: _Write | None, token: int, caller: "Caller") -> _Node:
+    def _grow(self, before: _Write | None, token: int, caller: Caller) -> _Node:
         if before is None:
             node = self._roots[token] = _Node(token, self._open(None, caller), 1)
             return node
@@ -243,7 +241,7 @@ class Tracer:
         if parent.next and (gone := self._abandoned(before)):
             self._flush(caller)
             self._emit(
-                parent.context, events.Rewound(parent.context.id, len(gone), self._run.tape.length), caller
+                parent.context, events.Rewound(parent.context.id, len(gone), self._events.tape.length), caller
             )
             for node in gone:
                 node.rewound = True
@@ -264,31 +262,29 @@ class Tracer:
                 node = node.next
         return gone
 
-    def _open(self, parent: _Node | None, caller: "Caller") -> _Context:
+    def _open(self, parent: _Node | None, caller: Caller) -> _Context:
         self._flush(caller)
-        context = _Context(
-            next(self._run.commons.ids.contexts), parent.context.last_event if parent else None
-        )
+        context = _Context(next(self._ids.contexts), parent.context.last_event if parent else None)
         origin, length = (parent.context.id, parent.length) if parent else (None, 0)
         self._emit(
             context, events.ContextOpened(context.id, self._model.name, origin, length, caller.site), caller
         )
         return context
 
-    def _flush(self, caller: "Caller") -> None:
+    def _flush(self, caller: Caller) -> None:
         if context := self._adding:
             self._adding = None
             self._emit(
                 context,
                 events.TokensAdded(
-                    context.id, context.unsent, context.origin, caller.site, None, self._run.tape.length
+                    context.id, context.unsent, context.origin, caller.site, None, self._events.tape.length
                 ),
                 caller,
             )
             context.unsent = []
 
-    def _emit(self, context: _Context, event: events.Event, caller: "Caller") -> None:
-        context.last_event = self._run.emit(event, caller, context.last_event)
+    def _emit(self, context: _Context, event: events.Event, caller: Caller) -> None:
+        context.last_event = self._events.emit(event, caller, context.last_event)
 
     def _prune(self) -> None:
         """Forget writes that are no longer where they were made. A copy of one then counts as imported."""

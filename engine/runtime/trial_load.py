@@ -5,12 +5,14 @@ If that process crashes, the next one tries a safer mode. A model is tried once 
 
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from engine.backend.build import rebuild_command
 from engine.jobs import JobDied, Report, job_main, run_job
 from engine.protocol.crashes import Death, activity, spelled_exit
 from engine.protocol.errors import EngineError
@@ -19,6 +21,7 @@ from engine.runtime.safe_mode import SafeMode, kernels_folder
 
 _PAGES = 2
 _SURVIVED, _NO_GPU_TO_GIVE_UP = "survived", "no GPU"
+_STARTING = "starting llama.cpp"
 
 
 class Verdict(NamedTuple):
@@ -38,14 +41,14 @@ async def find_mode(name: str, path: Path, options: ModelOptions, first: SafeMod
         gives_up_gpu = mode.gpu != first.gpu
         if gives_up_gpu and (options.gpu_layers == 0 or options.workers):
             break
-        if crash:
-            report(f"Loading {name} without {mode.given_up}")
         task = msgspec.json.encode([name, replace(options, chat_template=None, loras=()), mode, gives_up_gpu])
         try:
             if await run_job(__name__, [str(path), task.decode()], report) == _NO_GPU_TO_GIVE_UP:
                 break
         except JobDied as error:
             _refuse_if_out_of_memory(name, error.death)
+            if error.death.activity == _STARTING:  # No mode can help with that.
+                raise EngineError(f"{error.death.report('A trial load')}\nRun {rebuild_command()}.") from None
             if error.death.crashed:
                 crash = crash or error.death
                 continue
@@ -53,8 +56,8 @@ async def find_mode(name: str, path: Path, options: ModelOptions, first: SafeMod
         return Verdict(mode, _notice(mode, crash) if crash else None)
     assert crash
     raise EngineError(
-        f"{crash.report('llama.cpp')}\nIt also crashes in every safer mode. The file may be damaged. "
-        "`pie-workbench doctor` checks the build."
+        f"{crash.report('llama.cpp')}\nIt also crashes in every safer mode. "
+        "Either the model's file or the build of llama.cpp is damaged. The `doctor` command checks the build."
     )
 
 
@@ -75,7 +78,10 @@ def _notice(mode: SafeMode, crash: Death) -> str:
     )
 
 
-def _try(path: Path, name: str, options: ModelOptions, mode: SafeMode, needs_gpu: bool) -> str:
+def _try(
+    path: Path, report: Report, name: str, options: ModelOptions, mode: SafeMode, needs_gpu: bool
+) -> str:
+    activity(_STARTING)(lambda: import_module("engine.backend.native"))
     from engine.backend.kernel_check import multiply
     from engine.backend.miniature import miniature
     from engine.backend.native import devices
@@ -86,6 +92,8 @@ def _try(path: Path, name: str, options: ModelOptions, mode: SafeMode, needs_gpu
 
     if needs_gpu and not devices.find():
         return _NO_GPU_TO_GIVE_UP
+    if mode.given_up:
+        report(f"Loading {name} without {mode.given_up}")
     # The model may be wholly on a device today, and need the CPU's kernels when less memory is free.
     with suppress(EngineError, OSError):
         multiply(miniature(kernels_folder()), [], mode.extra_buffers)
@@ -100,4 +108,4 @@ def _try(path: Path, name: str, options: ModelOptions, mode: SafeMode, needs_gpu
 
 if __name__ == "__main__":
     _task = msgspec.json.decode(sys.argv[2], type=tuple[str, ModelOptions, SafeMode, bool])
-    job_main(lambda _: activity(f"loading {_task[0]}")(lambda: _try(Path(sys.argv[1]), *_task)))
+    job_main(lambda report: activity(f"loading {_task[0]}")(lambda: _try(Path(sys.argv[1]), report, *_task)))

@@ -10,7 +10,8 @@ import numpy as np
 from engine.resources.allowance import Charge
 from engine.runtime.context import Context
 from engine.runtime.model import ServedModel
-from engine.runtime.run import Caller, Run
+from engine.runtime.run import Run
+from engine.runtime.run_events import Caller
 from engine.scheduler.work import Floats, LogitRow, Readout, Steering
 
 MAX_ENTRY = 1e6  # far larger ones would overflow in a norm, and spoil the pool for others
@@ -67,7 +68,7 @@ def hidden(context: Context, layer: int, caller: Caller) -> int:
         return np.array(row.layers.values[layer])
 
     def accept(values: Floats) -> int:
-        run.values[handle] = State(model, values, charge, (context.id, length, layer))
+        run.handles[handle] = State(model, values, charge, (context.id, length, layer))
         return handle
 
     return _read(run, model, row, compute, accept)
@@ -96,14 +97,12 @@ def make(run: Run, model: ServedModel, data: bytes) -> int:
         raise ValueError(
             f"a vector of {model.name} has {model.backend.hidden_size} values, not {len(data) // 4}"
         )
-    state = State(model, np.frombuffer(data, "<f4"), _charge(run, model))
-    run.values[handle := next(run.handle_numbers)] = state
-    return handle
+    return run.keep(State(model, np.frombuffer(data, "<f4"), _charge(run, model)))
 
 
 def summed(run: Run, terms: Terms, model: ServedModel | None = None) -> Floats:
     """With a model, it must be fit to go into that one."""
-    states = [run.value(handle, State) for handle, _ in terms]
+    states = [run.lookup(handle, State) for handle, _ in terms]
     sizes = {len(state.values) for state in states} | ({model.backend.hidden_size} if model else set())
     if len(sizes) != 1 or not states:
         raise ValueError(
@@ -126,4 +125,4 @@ def steering(
     layers.pop(layer, None)
     if terms:
         layers[layer] = summed(run, terms, model)
-    return run.define_steering(Steering.of(layers)) if layers else None
+    return run.events.define_steering(Steering.of(layers)) if layers else None

@@ -9,7 +9,9 @@ success value, or a raised `Refusal`.
 import asyncio
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from engine.sandbox.replay import Replay, Trait
 
 HostFunction = Callable[..., Any]
 _F = TypeVar("_F", bound=HostFunction)
@@ -78,37 +80,54 @@ class Resource:
         raise NotImplementedError
 
 
+class Declaration(NamedTuple):
+    function: HostFunction
+    replay: Replay
+    traits: Trait
+
+
 class Interface:
-    """The functions of one WIT interface. Its name has no version: any version that a guest imports links."""
+    """The functions of one WIT interface. Its name has no version, so a guest may import any version of it."""
 
     def __init__(self, name: str, *parts: "Interface") -> None:
-        """It starts with the functions of `parts`."""
+        """The interface starts with the functions of `parts`."""
         self.name = name
-        self.functions: dict[str, HostFunction] = {}
-        self.signatures: dict[str, str] = {}  # where given, an import must have this type
-        self.untaped: set[str] = set()  # functions that tell a guest nothing, and so stay off its tape
-        for part in parts:
-            self.functions.update(part.functions)
+        self.functions: dict[str, Declaration] = {
+            key: each for part in parts for key, each in part.functions.items()
+        }
+        self.signatures: dict[str, str] = {}  # An import that is listed here must have this type.
 
     def label(self, function: str) -> str:
-        """How users see a function of it: `contexts.fork`, `forward-pass.execute` or `blob.new`."""
+        """Returns a function's name as users see it: `contexts.fork`, `forward-pass.execute` or `blob.new`."""
         kind, _, rest = function.rpartition("]")
         if not kind:
             return f"{self.name.rpartition('/')[2]}.{function}"
         return f"{rest}.new" if kind == "[constructor" else rest
 
-    def function(self, function: _F) -> _F:
-        self.functions[function.__name__.replace("_", "-")] = function
-        return function
+    def add(self, replay: Replay, traits: Trait = Trait.NONE, /, **functions: HostFunction) -> None:
+        """Every host function is declared here. An underscore in a name stands for WIT's hyphen."""
+        if not isinstance(replay, Replay):
+            raise TypeError(f"A host function of {self.name} must declare what replay does with it.")
+        for name, function in functions.items():
+            self.functions[name.replace("_", "-")] = Declaration(function, replay, traits)
 
-    def method(self, resource: str, *names: str) -> Callable[[_F], _F]:
-        def register(function: _F) -> _F:
-            self.functions.update({f"[method]{resource}.{name}": function for name in names})
+    def function(self, replay: Replay, traits: Trait = Trait.NONE, *, names: str = "") -> Callable[[_F], _F]:
+        """Decorates a host function. It is declared under its own name, or under each of `names`."""
+        self.add(replay)  # This refuses a bare `@interface.function`.
+
+        def declare(function: _F) -> _F:
+            self.add(replay, traits, **dict.fromkeys(names.split() or [function.__name__], function))
             return function
 
-        return register
+        return declare
 
-    def getters(self, resource: str, **getters: Callable[[Any], Any]) -> None:
-        """Methods that are functions of the resource alone."""
+    def method(self, names: str, replay: Replay, traits: Trait = Trait.NONE) -> Callable[[_F], _F]:
+        """Decorates a method of resources. Each of `names` looks like `blob.read`."""
+        return self.function(replay, traits, names=" ".join(f"[method]{name}" for name in names.split()))
+
+    def getters(
+        self, resource: str, replay: Replay, traits: Trait = Trait.NONE, /, **getters: Callable[[Any], Any]
+    ) -> None:
+        """Declares methods that are functions of the resource alone."""
         for name, getter in getters.items():
-            self.method(resource, name.replace("_", "-"))(lambda _, target, getter=getter: getter(target))
+            self.method(f"{resource}.{name}", replay, traits)(lambda _, target, get=getter: get(target))

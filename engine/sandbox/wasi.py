@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from engine.sandbox.interface import Interface, Refusal, Trap
+from engine.sandbox.replay import Replay, Trait
 from engine.sandbox.waiter import Waiter
 
 Stream = Literal["stdout", "stderr"]
@@ -56,12 +57,8 @@ class Pollable(NamedTuple):
 INTERFACES: list[Interface] = []
 
 
-def _interface(name: str, **functions: Any) -> Interface:
-    interface = Interface(f"wasi:{name}")
-    interface.functions.update({key.replace("_", "-"): function for key, function in functions.items()})
-    if name.startswith(("cli/", "filesystem/")):  # these are constants, which libc asks for on first use
-        interface.untaped.update(interface.functions)
-    INTERFACES.append(interface)
+def _interface(name: str) -> Interface:
+    INTERFACES.append(interface := Interface(f"wasi:{name}"))
     return interface
 
 
@@ -73,36 +70,38 @@ _poll = _interface("io/poll")
 _streams = _interface("io/streams")
 _exit = _interface("cli/exit")
 _random = _interface("random/random")
-_interface(
-    "cli/environment", get_environment=lambda _: [], get_arguments=lambda _: [], initial_cwd=lambda _: None
-)
-_interface("cli/stdin", get_stdin=lambda _: "stdin")
-_interface("cli/stdout", get_stdout=lambda _: "stdout")
-_interface("cli/stderr", get_stderr=lambda _: "stderr")
-_interface("cli/terminal-stdin", get_terminal_stdin=lambda _: None)
-_interface("cli/terminal-stdout", get_terminal_stdout=lambda _: None)
-_interface("cli/terminal-stderr", get_terminal_stderr=lambda _: None)
-_interface("clocks/wall-clock", now=lambda _: divmod(time.time_ns(), 10**9), resolution=lambda _: (0, 1))
-_interface(
-    "clocks/monotonic-clock",
-    now=lambda guest: guest.clock(),
-    resolution=lambda _: 1,
+_monotonic = _interface("clocks/monotonic-clock")
+for _clock, _now, _resolution in (
+    (_monotonic, lambda guest: guest.clock(), 1),
+    (_interface("clocks/wall-clock"), lambda _: divmod(time.time_ns(), 10**9), (0, 1)),
+):
+    _clock.add(Replay.SKIP, Trait.HARMLESS, now=_now, resolution=lambda _, value=_resolution: value)
+_monotonic.add(
+    Replay.REPEAT,
+    Trait.SLEEPS,
     subscribe_instant=lambda _, instant: Pollable(None, instant),
     subscribe_duration=lambda guest, duration: Pollable(None, guest.clock() + duration),
 )
-_interface("filesystem/preopens", get_directories=lambda _: [])
-_interface("filesystem/types", filesystem_error_code=lambda *_: None)
-_interface("sockets/instance-network", instance_network=lambda _: "network")
-_interface("sockets/ip-name-lookup", resolve_addresses=_denied)
-_interface("sockets/tcp-create-socket", create_tcp_socket=_denied)
-_interface("sockets/udp-create-socket", create_udp_socket=_denied)
+# These are constants. libc asks for them on first use, which can come at another time in a replay.
+_interface("cli/environment").add(
+    Replay.UNTAPED, get_environment=lambda _: [], get_arguments=lambda _: [], initial_cwd=lambda _: None
+)
+for _name in ("stdin", "stdout", "stderr"):
+    _interface(f"cli/{_name}").add(Replay.UNTAPED, **{f"get-{_name}": lambda _, name=_name: name})
+    _interface(f"cli/terminal-{_name}").add(Replay.UNTAPED, **{f"get-terminal-{_name}": lambda _: None})
+_interface("filesystem/preopens").add(Replay.UNTAPED, get_directories=lambda _: [])
+_interface("filesystem/types").add(Replay.UNTAPED, filesystem_error_code=lambda *_: None)
+_interface("sockets/instance-network").add(Replay.REPEAT, instance_network=lambda _: "network")
+_interface("sockets/ip-name-lookup").add(Replay.REPEAT, resolve_addresses=_denied)
+_interface("sockets/tcp-create-socket").add(Replay.REPEAT, create_tcp_socket=_denied)
+_interface("sockets/udp-create-socket").add(Replay.REPEAT, create_udp_socket=_denied)
 
 
 def _for_ever(reason: str | None) -> Trap:
     return Trap(f"the inferlet would wait for ever for {reason}")
 
 
-@_poll.function
+@_poll.function(Replay.POLL, Trait.SLEEPS)
 def poll(guest: Guest, pollables: list[Pollable]) -> Any:
     if not pollables:
         raise Trap("poll was called with nothing to wait for")
@@ -123,65 +122,66 @@ def poll(guest: Guest, pollables: list[Pollable]) -> Any:
     return guest.waiter.until(check, None if deadline is None else (deadline - guest.clock()) / 1e9 + 1e-6)
 
 
-@_poll.method("pollable", "block")
+@_poll.method("pollable.block", Replay.POLL, Trait.SLEEPS)
 def _block(guest: Guest, pollable: Pollable) -> Any:
     return poll(guest, [pollable])
 
 
-@_poll.method("pollable", "ready")
+@_poll.method("pollable.ready", Replay.POLL, Trait.SLEEPS)
 def _ready(guest: Guest, pollable: Pollable) -> bool:
     return pollable.is_ready(guest.clock())
 
 
-@_streams.method("output-stream", "write", "blocking-write-and-flush")
+@_streams.method("output-stream.write output-stream.blocking-write-and-flush", Replay.LOCAL, Trait.PRINTS)
 def _write(guest: Guest, stream: Stream, data: bytes) -> None:
     guest.write(stream, data)
 
 
-@_streams.method("output-stream", "write-zeroes", "blocking-write-zeroes-and-flush")
+@_streams.method("output-stream.write-zeroes", Replay.LOCAL, Trait.PRINTS)
+@_streams.method("output-stream.blocking-write-zeroes-and-flush", Replay.LOCAL, Trait.PRINTS)
 def _write_zeroes(guest: Guest, stream: Stream, count: int) -> None:
     if count > _WRITE_BYTES:
         raise Trap(f"the inferlet wrote {count:,} zeroes where {_WRITE_BYTES:,} were permitted")
     guest.write(stream, bytes(count))
 
 
-@_streams.method("output-stream", "check-write")
+@_streams.method("output-stream.check-write", Replay.REPEAT, Trait.HARMLESS)
 def _check_write(*_: Any) -> int:
     return _WRITE_BYTES
 
 
-@_streams.method("output-stream", "flush", "blocking-flush")
+@_streams.method("output-stream.flush output-stream.blocking-flush", Replay.REPEAT, Trait.HARMLESS)
 def _flush(*_: Any) -> None:
     """Nothing to do: a write is complete when it returns."""
 
 
-@_streams.method("output-stream", "subscribe")
-@_streams.method("input-stream", "subscribe")
+@_streams.method("output-stream.subscribe input-stream.subscribe", Replay.REPEAT, Trait.HARMLESS)
 def _subscribe(*_: Any) -> Pollable:
     return Pollable()
 
 
-@_streams.method("input-stream", "read", "blocking-read", "skip", "blocking-skip")
+@_streams.method("input-stream.read input-stream.blocking-read", Replay.REPEAT)
+@_streams.method("input-stream.skip input-stream.blocking-skip", Replay.REPEAT)
 def _read(*_: Any) -> NoReturn:
     raise Refusal(("closed", None))
 
 
-@_exit.function
+@_exit.function(Replay.UNTAPED)
 def exit(_: Guest, success: bool) -> NoReturn:
     raise Exit if success else Trap("the inferlet exited with an error status")
 
 
-@_exit.function
+@_exit.function(Replay.UNTAPED)
 def exit_with_code(_: Guest, code: int) -> NoReturn:
     raise Trap(f"the inferlet exited with status {code}") if code else Exit
 
 
-@_random.function
+@_random.function(Replay.INEXACT, Trait.HARMLESS)
 def get_random_u64(guest: Guest) -> int:
     return int.from_bytes(guest.random_bytes(8))
 
 
-@_random.function
+@_random.function(Replay.INEXACT, Trait.HARMLESS)
 def get_random_bytes(guest: Guest, count: int) -> bytes:
     if count > _MAX_RANDOM_BYTES:
         raise Trap(
@@ -190,7 +190,9 @@ def get_random_bytes(guest: Guest, count: int) -> bytes:
     return guest.random_bytes(count)
 
 
-_interface(
-    "random/insecure", get_insecure_random_bytes=get_random_bytes, get_insecure_random_u64=get_random_u64
+_interface("random/insecure").add(
+    Replay.INEXACT, get_insecure_random_bytes=get_random_bytes, get_insecure_random_u64=get_random_u64
 )
-_interface("random/insecure-seed", insecure_seed=lambda guest: struct.unpack("<2Q", guest.random_bytes(16)))
+_interface("random/insecure-seed").add(
+    Replay.INEXACT, insecure_seed=lambda guest: struct.unpack("<2Q", guest.random_bytes(16))
+)

@@ -153,7 +153,7 @@ def test_a_damaged_component_is_refused_with_exit_status_2(tmp_path, quantized_g
     assert "type mismatch" in result.stderr
 
 
-def test_blobs_that_outgrow_the_event_backlog_all_arrive_with_the_texts_between_them(small, tmp_path):
+def test_blobs_that_make_the_run_wait_for_its_reader_all_arrive_with_the_texts_between_them(small, tmp_path):
     (tmp_path / "in").write_bytes(bytes(40 << 20))
     script = """
         blobs = [wait(message.receive_blob()).get() for _ in range(5)]

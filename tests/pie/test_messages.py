@@ -125,7 +125,7 @@ def test_topics_and_the_store_are_shared_by_both_worlds(pie, old):
         ("common.Blob(b'abc').read(2, 2)", "blob.read: 2 bytes from offset 2 pass the end of a blob of 3"),
         ("common.Blob(b'abc').read(2**64 - 1, 2)", "pass the end"),
         ("common.Blob(bytes(4_000_000))", "the limit is about 3 million list items"),
-        ("while True: message.send('x' * 2**20)", "limit of 32 MiB on output and messages"),
+        ("message.send('x' * (2**25 + 1))", "the limit is 33,554,432"),
         ("message.broadcast('t', 'x' * (2**22 + 1))", "the limit is 4,194,304"),
         ("message.subscribe('t' * 1025)", "the limit is 1,024"),
         ("kept = [message.subscribe('t') for _ in range(4097)]", "4,096 subscriptions"),

@@ -30,7 +30,7 @@ def outline(run):
             each.inherited,
             [-t.id if t.rewound else t.id for t in each.tokens],
         )
-        for each in run.branches
+        for each in run.tree.branches
     ]
 
 
@@ -39,7 +39,7 @@ def test_tokens_drawn_by_the_engine_join_their_context_with_their_probabilities(
     run, _ = viewed(pie, DRAW + script, x=x)
     expected = x[:14] + reference.greedy(x[:14], 4)
     assert outline(run) == [(None, 0, expected)]
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     assert [token.origin for token in tokens] == ["text"] * 14 + ["generated"] * 4
     assert tokens[-1].probability == pytest.approx(reference.next_probs(expected[:-1]).max(), 1e-3)
     assert [(each.cached, each.size, each.token) for each in run.passes] == [
@@ -59,8 +59,8 @@ def test_a_guest_that_samples_for_itself_shows_its_choice_by_its_next_input(old,
         """,
         x=x,
     )
-    chosen, probs = run.branches[0].tokens[5], reference.next_probs(x[:5])
-    assert (chosen.id, chosen.origin, run.generated) == (probs.argsort()[-3], "appended", 1)
+    chosen, probs = run.tree.branches[0].tokens[5], reference.next_probs(x[:5])
+    assert (chosen.id, chosen.origin, run.tree.generated) == (probs.argsort()[-3], "appended", 1)
     assert chosen.probability == pytest.approx(probs[chosen.id], 1e-3)
 
 
@@ -101,7 +101,7 @@ def test_a_draft_tree_is_a_tree_and_scored_inputs_show_their_probabilities(pie, 
     """
     run, _ = viewed(pie, script, x=x)
     assert outline(run) == [(None, 0, x[:7]), (1, 6, [200])]
-    assert run.branches[0].tokens[6].distribution.probs[0] == pytest.approx(
+    assert run.tree.branches[0].tokens[6].distribution.probs[0] == pytest.approx(
         reference.next_probs(x[:6]).max(), 1e-3
     )
 
@@ -122,7 +122,7 @@ def test_imported_pages_and_embeddings_are_shown_as_what_they_are(pie, x):
         """,
     )
     assert outline(run) == [(None, 0, [*x[:9], 100, -1])]
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     assert ([token.origin for token in tokens[8:10]], tokens[10].piece.decode()) == (
         ["imported", "text"],
         "‹embedding›",

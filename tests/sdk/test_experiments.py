@@ -18,7 +18,7 @@ from tests import tiny_models
 from tests.debug.support import Live, Past, record_of
 from tests.support import Hosting, in_main, program
 from tests.test_gallery import replayed
-from workbench.hosting import Host, read_files
+from workbench.client.environment import RunEnvironment, read_files
 from workbench.programs import examples, read_program
 from workbench.tools import Toolbox
 
@@ -52,7 +52,7 @@ def test_files_are_those_that_the_user_named(lab, tmp_path):
     arguments = ["--one=田中.txt", "--more", "a, b.bin", "田中.txt"]
     wanted = lab.ask(commands.Describe(program(source), arguments)).files
     files = read_files([*wanted, "not named"], arguments, tmp_path)
-    result = replayed(lab, lab.hosted(Host(), source, *arguments, files=files))
+    result = replayed(lab, lab.hosted(RunEnvironment(), source, *arguments, files=files))
     names = ["田中.txt", "a, b.bin", "田中.txt"]
     assert result.value == [[[name, hashlib.md5(contents[name]).hexdigest()] for name in names], None]
     assert {each.argument: each.digest for each in result.events[0].files} == {
@@ -64,7 +64,7 @@ def test_files_are_those_that_the_user_named(lab, tmp_path):
     with pytest.raises(EngineError, match="Cannot read gone: No such file"):
         read_files(["gone"], ["gone"], tmp_path)
     with pytest.raises(EngineError, match="the limit is 64"):
-        lab.start(Host(), source, files=[InputFile("x", "x", bytes(65 << 20))])
+        lab.start(RunEnvironment(), source, files=[InputFile("x", "x", bytes(65 << 20))])
 
 
 def test_siblings_are_read_when_imported_and_shadow_nothing(lab, tmp_path):
@@ -81,7 +81,7 @@ def test_siblings_are_read_when_imported_and_shadow_nothing(lab, tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, "latin-1")
     body = "import fractions, importlib, json, helper\nreturn helper.VALUE, importlib.import_module('plain.leaf').VALUE"
-    result = replayed(lab, lab.hosted(Host(tmp_path), in_main(body)))
+    result = replayed(lab, lab.hosted(RunEnvironment(tmp_path), in_main(body)))
     assert result.value == [2, "é"]
     read = {each.name: each for each in result.of(events.ModuleRead)}
     assert list(read) == ["helper", "pack", "pack.inner", "plain", "plain.leaf"]
@@ -92,10 +92,13 @@ def test_siblings_are_read_when_imported_and_shadow_nothing(lab, tmp_path):
         ("import absent", "the modules beside it"),
         ("import helper; helper.fail()", 'File "helper.py", line 4, in fail\n    raise KeyError(7)'),
     ]:
-        assert reason in lab.hosted(Host(tmp_path), in_main(body)).failure.traceback
+        assert reason in lab.hosted(RunEnvironment(tmp_path), in_main(body)).failure.traceback
     (tmp_path / "pack/inner.py").write_text("VALUE = 5")
     again = in_main("import helper; return helper.VALUE")
-    assert [lab.hosted(Host(tmp_path, modules=known), again).value for known in (read, None)] == [2, 6]
+    assert [lab.hosted(RunEnvironment(tmp_path, modules=known), again).value for known in (read, None)] == [
+        2,
+        6,
+    ]
 
 
 def test_a_tools_exception_and_time_out_are_exceptions_and_hold_up_no_other_run(lab):
@@ -122,7 +125,7 @@ def test_a_tools_exception_and_time_out_are_exceptions_and_hold_up_no_other_run(
             attempt("add", a="x"), attempt("odd"), attempt("missing"),
         )
         """
-    result = replayed(lab, lab.hosted(Host(tools=box, tool_seconds=0.5), in_main(body)))
+    result = replayed(lab, lab.hosted(RunEnvironment(tools=box, tool_seconds=0.5), in_main(body)))
     total, unit, *errors = result.value
     assert (total, unit) == ({"sum": 11}, ["m"])
     reasons = [
@@ -135,7 +138,7 @@ def test_a_tools_exception_and_time_out_are_exceptions_and_hold_up_no_other_run(
     assert [reason in error for reason, error in zip(reasons, errors, strict=True)] == [True] * 5
     assert "given none" in lab.do("await inferlet.call('add', a=1)").failure.message
 
-    waiting = lab.start(Host(tools=box), in_main("return await inferlet.call('hang')"))
+    waiting = lab.start(RunEnvironment(tools=box), in_main("return await inferlet.call('hang')"))
     lab.wait_for(events.ToolCalled, waiting)
     assert lab.do("return 1").value == 1
     release.set()
@@ -144,7 +147,7 @@ def test_a_tools_exception_and_time_out_are_exceptions_and_hold_up_no_other_run(
 
 def test_a_branch_repeats_no_call_that_was_answered(lab):
     calls = []
-    host = Host(tools=Toolbox({"count": lambda: calls.append(0) or len(calls)}))
+    host = RunEnvironment(tools=Toolbox({"count": lambda: calls.append(0) or len(calls)}))
     body = """
         ctx = inferlet.Context()
         ctx.fill('a')
@@ -177,7 +180,7 @@ def test_the_template_gets_tool_definitions_and_tool_turns(lab):
         await ctx.distribution()
         return ctx.tokens, inferlet.tools()
         """
-    tokens, tools = lab.hosted(Host(tools=Toolbox([add])), in_main(body)).value
+    tokens, tools = lab.hosted(RunEnvironment(tools=Toolbox([add])), in_main(body)).value
     assert (tools[0]["function"]["description"], tools[0]["function"]["parameters"]["required"]) == (
         "Adds.",
         ["a"],
@@ -201,7 +204,7 @@ def test_even_a_random_model_makes_calls_that_fit_their_schemas(lab):
         return colour
 
     box = Toolbox([pick])
-    result = replayed(lab, lab.hosted(Host(tools=box), read_program(examples()["tool_agent"])))
+    result = replayed(lab, lab.hosted(RunEnvironment(tools=box), read_program(examples()["tool_agent"])))
     (call,) = result.of(events.ToolCalled)
     jsonschema.validate(json.loads(call.arguments), box.definitions[0].parameters)
     assert result.of(events.Logged)[0].row["result"] in ("red", "green")

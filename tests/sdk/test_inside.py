@@ -196,7 +196,7 @@ def test_hidden_states_their_logits_attention_and_steering(tmp_path, family, mon
 
         session = Session()  # the inspector can compute the steered context again
         session.apply(lab.events)
-        reckoning = Reckoning.of_input("main", session.runs[-1].branches[2].tip)
+        reckoning = Reckoning.of_input("main", session.runs[-1].tree.branches[2].tip)
         again = np.frombuffer(lab.ask(ReadLogits(reckoning.recipe, reckoning.input)), np.float32)
         close(log_softmax(again.copy()), found[-1], tolerance)
 
@@ -235,12 +235,12 @@ def test_compacting_changes_no_logits_and_spares_forks(lab, seed):
     session = Session()
     session.apply(lab.events[: lab.events.index(result.of(events.PassSubmitted)[-1]) + 1])
     run = session.runs[-1]
-    (queue,) = (each for each in run.activity.queues.values() if each.branch is run.branches[0])
+    (queue,) = (each for each in run.activity.queues.values() if each.branch is run.tree.branches[0])
     held = [
         token.position for page in queue.pages for token in session.traffic.pools["main"].page(page).tokens
     ]
     assert held == visible[-1].nonzero()[0].tolist()
-    reckoning = Reckoning.of_input("main", run.branches[0].tip)
+    reckoning = Reckoning.of_input("main", run.tree.branches[0].tip)
     again = np.frombuffer(lab.ask(ReadLogits(reckoning.recipe, reckoning.input)), np.float32)
     close(log_softmax(again.copy()), found[-1])
     assert lab.pages_used == 0

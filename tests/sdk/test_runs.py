@@ -66,11 +66,7 @@ def test_a_childs_failure_is_an_exception_and_cancelling_or_the_parents_end_stop
 
 
 def test_children_count_against_their_parents_limits(engine):
-    start = "import asyncio, inferlet\nasync def talk(): print('x' * (12 << 20))\nasync def idle(): await asyncio.Event().wait()\n"
-    failure = engine.run(
-        start + "async def main():\n    for _ in range(3): await inferlet.launch(talk)"
-    ).failure
-    assert "limit of 32 MiB on output" in failure.message
+    start = "import asyncio, inferlet\nasync def idle(): await asyncio.Event().wait()\n"
     failure = engine.run(
         start + "async def main(): return [inferlet.launch(idle) for _ in range(65)]"
     ).failure

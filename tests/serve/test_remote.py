@@ -121,8 +121,8 @@ def test_a_lost_connection_loses_no_event_and_repeats_no_request(host):
         wait_until(lambda: client.links[-1].trouble)
         unsent = client.client.request(commands.SendMessage(run, "second"))
         cable.plug()
-        assert unanswered.result(PATIENCE)
-        assert unsent.result(PATIENCE)
+        unanswered.result(PATIENCE)
+        unsent.result(PATIENCE)
         result = client.finish(run)
         assert result.events == host.finish(run).events
         assert [each.text for each in result.of(events.MessageReceived)] == ["first", "second"]
@@ -152,7 +152,7 @@ def test_after_too_long_an_absence_the_gap_is_marked_and_the_state_is_right(tiny
         assert list(session.models) == ["tiny", "second"]
         assert [run.status for run in session.runs] == ["finished"] * 6
         assert session.runs[0].value == "done"
-        assert session.runs[2].generated == 20
+        assert session.runs[2].tree.generated == 20
 
 
 def test_a_new_client_finds_its_live_runs_and_those_that_ended_unseen(host):
@@ -165,7 +165,9 @@ def test_a_new_client_finds_its_live_runs_and_those_that_ended_unseen(host):
         second.wait_for(events.RunWaiting, live)
         second.finish(unseen)
         runs = folded(second).runs
-        assert [(run.status, run.value, run.generated) for run in runs] == [
+        for _ in range(2):  # By the second reply, the server has heard what this client has received.
+            second.ask(commands.ReadStore(""))
+        assert [(run.status, run.value, run.tree.generated) for run in runs] == [
             ("finished", "unseen", 0),
             ("waiting", None, 20),
         ]

@@ -131,7 +131,7 @@ def test_a_flood_keeps_its_counts_and_only_so_much_of_the_rest(watched, monkeypa
                 inferlet.store[str(n % 3)] = str(n)
     """)
     )
-    seen = run.session.traffic.messages
+    seen = run.traffic.messages
     assert (seen.counts - before, seen.topics["flood"].sent) == ({"topic": 8000, "dropped": 8000}, 8000)
     assert len(seen.log) == messages.KEPT_MESSAGES < seen.logged
     assert max(len(each.text) for each in seen.log) <= 1001

@@ -42,7 +42,7 @@ CASES = {
 
 
 def titles(run):
-    return [each.title for each in run.session.traffic.findings.found.values() if each.run is run]
+    return [each.title for each in run.traffic.findings.found.values() if each.run is run]
 
 
 @pytest.mark.parametrize("title", CASES)

@@ -108,7 +108,7 @@ def test_a_reopened_recording_gives_the_state_of_the_live_run_at_any_moment(live
     asyncio.run(playback.seek(moment, lambda: None))
     (earlier := Session()).apply([event for event in lived if event.time <= moment])
     assert state(playback.session)[:4] == state(earlier)[:4]
-    assert (playback.session.runs[0].generated, playback.session.runs[0].controllable) == (4, False)
+    assert (playback.session.runs[0].tree.generated, playback.session.runs[0].controllable) == (4, False)
 
 
 def test_a_later_recording_starts_with_the_models_exports_and_store_that_stood(watched, lived, home):
@@ -184,7 +184,7 @@ def test_the_command_line_records_in_under_4_kb_a_token_and_replaces_only_a_reco
     assert cli("run", program, "--model", MODEL, "--seed", 7, "--record", path).returncode == 0
     session = replayed(path).session
     (run,), (model,) = session.runs, session.models.values()
-    assert (run.source, run.seed, run.generated, model.source, len(model.digest)) == (
+    assert (run.source, run.seed, run.tree.generated, model.source, len(model.digest)) == (
         program.read_text(),
         7,
         100,
@@ -205,7 +205,7 @@ def test_a_kill_leaves_a_recording_that_opens_up_to_its_last_whole_batch(tmp_pat
         process.kill()
     playback = replayed(path)
     assert (playback.contents.whole, playback.session.runs[0].status) == (False, "running")
-    assert playback.session.runs[0].generated > 20
+    assert playback.session.runs[0].tree.generated > 20
 
 
 def test_a_batch_that_was_half_written_is_taken_back(lived, tmp_path):
@@ -237,7 +237,7 @@ def test_the_run_survives_a_full_disk_and_what_fitted_opens(tmp_path):
     assert f"The recording {path} has been cut off" in errors
     playback = replayed(path)
     assert not playback.contents.whole
-    assert 0 < playback.session.runs[0].generated < 300
+    assert 0 < playback.session.runs[0].tree.generated < 300
 
 
 def sample_session(folder, version):
@@ -248,7 +248,7 @@ def sample_session(folder, version):
 
 def test_a_recording_of_format_2_still_opens(tmp_path):
     original, branch = sample_session(tmp_path, 2).runs
-    assert [(run.status, run.value, run.generated) for run in (original, branch)] == [
+    assert [(run.status, run.value, run.tree.generated) for run in (original, branch)] == [
         ("finished", "2", 2)
     ] * 2
     told = " ".join(entry.text for entry in original.transcript.since(0))
@@ -261,6 +261,6 @@ def test_a_recording_of_format_2_still_opens(tmp_path):
 def test_a_recording_of_format_1_still_opens(tmp_path):
     session = sample_session(tmp_path, 1)
     main, child = session.runs
-    assert (main.status, main.generated, main.name, child.entry) == ("finished", 10, "sample", "child")
+    assert (main.status, main.tree.generated, main.name, child.entry) == ("finished", 10, "sample", "child")
     assert [message.kind for message in session.traffic.messages.log] == ["topic", "blob"]
-    assert all(len(token.distribution.ids) == 32 for token in main.branches[1].tokens if token.choice)
+    assert all(len(token.distribution.ids) == 32 for token in main.tree.branches[1].tokens if token.choice)

@@ -167,7 +167,7 @@ def test_each_template_runs_and_ctrl_n_gives_the_first(open_window):
         if name == "Chat":
             user.wait(lambda run=run: run.status == "waiting")
             user.qtbot.keyClicks(user.console.input, "Hello\r")
-            user.wait(lambda run=run: run.generated)
+            user.wait(lambda run=run: run.tree.generated)
             user.qtbot.keyClicks(user.console.input, "bye\r")
         user.wait(lambda run=run: not run.live)
-        assert (run.status, run.generated > 0) == ("finished", True), name
+        assert (run.status, run.tree.generated > 0) == ("finished", True), name

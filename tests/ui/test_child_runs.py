@@ -54,7 +54,7 @@ def test_a_child_is_listed_under_its_parent_shares_its_tab_and_leaves_stop_to_it
     )
     notes = user.window.editors.new("notes")
     user.click(tree.viewport(), tree.visualItemRect(top.child(0).child(0)).center())
-    user.click_token(grandchild.branches[0].tokens[0])
+    user.click_token(grandchild.tree.branches[0].tokens[0])
     assert (user.editor, source.marked_line) == (source, 3)
     assert user.window.editors.tabs == [source, notes]
 
@@ -70,7 +70,7 @@ def test_children_stay_listed_when_their_parent_is_dropped(open_window):
     child = launch(user, 2, parent)
     launch(user, 3, child)
     end(user, parent)
-    for number in range(4, KEPT_RUNS + 2):
+    for number in range(4, KEPT_RUNS + 4):
         end(user, launch(user, number, None))
     tree = user.window.panel(RunsPanel).tree
     last = tree.topLevelItem(tree.topLevelItemCount() - 1)

@@ -20,9 +20,9 @@ def test_a_component_opens_runs_shows_its_distributions_and_is_never_overwritten
     user.wait(lambda: "import inferlet:core/forward" in user.editor.text)
     type_arguments(user, "'Once upon a' 6")
     run = user.run()
-    assert (run.status, run.generated) == ("finished", 6)
+    assert (run.status, run.tree.generated) == ("finished", 6)
     assert "⇒ Once upon a" in user.console.log.toPlainText()
-    user.click_token(token := run.branches[0].tokens[3])
+    user.click_token(token := run.tree.branches[0].tokens[3])
     assert user.window.panel(DistributionPanel).token is token
 
     text = user.editor.text

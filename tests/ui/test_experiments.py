@@ -17,7 +17,6 @@ from engine.protocol import events
 from tests.support import cli, in_main
 from tests.ui.conftest import text_of
 from workbench.programs import examples
-from workbench.state.progress import outlook
 from workbench.state.provenance import Provenance
 from workbench.state.session import KEPT_RUNS, Session
 from workbench.state.sheet import Sheet, View
@@ -103,7 +102,7 @@ def copied(user, command="Run: Copy as command"):
 
 def fold(session, rows, run=1):
     if run not in session.live:
-        session.apply([events.RunStarted("job.py", "", [], 1, run=run, time=100)])
+        session.apply([events.RunStarted("job.py", "", [], 1, launch=7, run=run, time=100)])
     session.apply([events.Logged(row, [], None, run=run) for row in rows])
     return session.live[run]
 
@@ -199,7 +198,7 @@ def test_a_sweep_outlives_a_failure_and_ends_in_a_table_that_its_recording_keeps
     user.wait(lambda: user.session.runs[0].pinned)
     user.save("Run: Save its recording as…", saved := tmp_path / "sweep.pierec")
     user.window.hub.open_requested.emit(saved)
-    old = user.wait(lambda: (run := user.window.hub.selection.run).session.recording and run)
+    old = user.wait(lambda: (run := user.window.hub.selection.run).recording and run)
     user.click(panel.means)
     user.click(header.viewport(), QPoint(header.sectionViewportPosition(2) + 12, 8))
     user.wait(lambda: shown(panel) == table)
@@ -260,7 +259,7 @@ def test_a_run_gets_its_file_modules_and_tools_and_repeats_as_it_was(on_either_e
 @pytest.mark.slow
 def test_a_what_if_gets_modules_and_tools_and_a_recording_s_tools_need_consent(user, project, tmp_path):
     first, hub = supplied_run(user, project), user.window.hub
-    hub.debugger.what_if(first.latest, first.latest.distribution.ids[1], "continue")
+    hub.debugger.what_if(first.tree.latest, first.tree.latest.distribution.ids[1], "continue")
     branch = user.wait(lambda: (run := hub.selection.run) is not first and run)
     user.wait(lambda: not branch.live)
     assert branch.value == first.value
@@ -293,13 +292,13 @@ def test_a_summary_keeps_rows_but_no_tokens_and_can_run_again_in_full(user):
     user.pick(form.level, "a summary")
     body = "ctx = inferlet.Context()\nctx.fill('Count: 1 2')\ninferlet.log(text=await ctx.generate(4, 0))"
     run = user.run(in_main(body))
-    assert (run.branches, run.passes, run.tape.size, run.generated) == ([], [], 0, 4)
+    assert (run.tree.branches, run.passes, run.tape.size, run.tree.generated) == ([], [], 0, 4)
     assert "Only a summary of #1" in tokens.placeholder.text()
     user.click(tokens.offer)
     full = user.wait(lambda: user.session.runs[1:])[0]
     finish(user)
     assert text_of(full.results.rows[0].tokens()) == run.results.rows[0].values["text"]
-    listing = user.window.hub.spawn(user.window.hub.recordings.listing())
+    listing = user.window.hub.spawn(user.window.recordings.listing())
     user.wait(listing.done)
     large, small = listing.result()
     assert small.events < 10 < 30 < large.events
@@ -312,9 +311,9 @@ def test_a_summary_can_be_paused_and_a_tools_file_that_hangs_can_be_stopped(user
     run = user.start_run(
         in_main("ctx = inferlet.Context()\nctx.fill('1 2')\nwhile True: await ctx.generate(2)")
     )
-    user.wait(lambda: run.generated)
+    user.wait(lambda: run.tree.generated)
     user.command("View: Debug layout")
-    user.window.hub.debugger.pause()
+    user.window.debugger.pause()
     user.wait(lambda: run.status == "paused")
     user.qtbot.wait(300)
     user.command("Run: Stop")
@@ -398,7 +397,7 @@ def test_a_sweep_that_logs_nothing_lists_what_it_returned_and_outlasts_the_limit
     session, sheet = Session(), Sheet()
     for n in range(1, KEPT_RUNS + 12):
         if n <= KEPT_RUNS + 10:
-            session.expected["job.py", 1, ()] = Provenance(series="s", setting={"n": n}, place=(n, 999))
+            session.expected[7] = Provenance(series="s", setting={"n": n}, place=(n, 999))
         fold(session, [], n)
         session.expected.clear()
         session.apply([events.RunEnded("finished", f'{{"n": {-n}}}', is_json=True, run=n)])
@@ -410,9 +409,9 @@ def test_the_estimate_counts_the_settings_to_come():
     session = Session()
     run = fold(session, [])
     session.apply([events.RunProgress(10, 40, run=1, time=120)])
-    assert outlook(run, 125) == ("10 of 40 · about 55 s left", 0.25)
+    assert run.outlook(125) == ("10 of 40 · about 55 s left", 0.25)
     run.provenance = Provenance(series="s", place=(0, 5))
-    assert outlook(run, 120) == ("setting 1 of 5 · 10 of 40 · about 6 min left", 0.05)  # 60 s + 4 x 80 s
+    assert run.outlook(120) == ("setting 1 of 5 · 10 of 40 · about 6 min left", 0.05)  # 60 s + 4 x 80 s
 
 
 @pytest.mark.slow

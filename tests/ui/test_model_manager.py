@@ -111,7 +111,7 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
         "import inferlet\nasync def main():\n    ctx = inferlet.Context()\n    ctx.user('Hi')\n"
         "    await ctx.generate(max_tokens=1)\n"
     )
-    assert b"".join(token.piece for token in run.branches[0].tokens).startswith(b"<s><b>Hi")
+    assert b"".join(token.piece for token in run.tree.branches[0].tokens).startswith(b"<s><b>Hi")
 
     manager.repository.setText("us/tiny")
     user.pick(manager.quantization, "F32")
@@ -195,7 +195,7 @@ def test_lora_files_are_named_kept_and_checked_at_the_next_load(open_window, fol
     body = "ctx = inferlet.Context()\n{}\nctx.fill('One, two')\nawait ctx.generate(4, 0)"
     plain, adapted = (user.run(in_main(body.format(line))) for line in ("", call))
     assert adapted.status == "finished"
-    assert text_of(adapted.branches[0].tokens) != text_of(plain.branches[0].tokens)
+    assert text_of(adapted.tree.branches[0].tokens) != text_of(plain.tree.branches[0].tokens)
     assert saved_settings(user) == {str(tiny): ModelSettings(loras=(LoraFile("pirate", str(peft)),))}
 
 

@@ -143,7 +143,7 @@ def test_a_run_and_its_child_plot_hide_and_constrain_through_the_real_engine(ope
     user.wait(user.window.layouts.docks["Plots"].isVisible)
     assert [list(values) for values in run.plots.curves["<b>reward</b>"].points()] == [[0, 1], [1, 4]]
     assert (user.session.runs[-1].parent, user.session.runs[-1].entry) == (run, "child")
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     assert [token.hidden for token in tokens[:3]] == [False, True, False]
     user.click_token(tokens[6])
     assert user.window.panel(DistributionPanel).rivals[0].stage == "grammar"

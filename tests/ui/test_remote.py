@@ -126,7 +126,7 @@ def test_a_gap_is_marked_a_user_is_told_what_is_not_allowed_and_leaving_ends_no_
         for _ in range(3):
             host.do("print('x' * 30_000)")
         regain(user, cable)
-        user.wait(lambda: ending.value == "meanwhile" and "missed" in user.console.log.toPlainText())
+        user.wait(lambda: ending.value == "meanwhile" and "not shown" in user.console.log.toPlainText())
 
         target = user.window.link.target
         user.command("Server: Use the built-in engine")
@@ -259,7 +259,7 @@ def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open
             )
             assert late.wait_for(events.ModelLoaded, None).model in user.session.models.values()
             user.click_item(tree, tree.topLevelItem(0))
-            user.click_token(run.latest)
+            user.click_token(run.tree.latest)
             assert user.editor.text == SCRIPT
             user.click_gutter("return answer")
             user.do("Attach to this run")

@@ -43,7 +43,7 @@ def test_load_edit_run_select_paris_and_find_its_probability_in_the_chart(open_w
     user.qtbot.keyClicks(user.editor, "The Eiffel Tower stands in the city of")
     run = user.run()
 
-    paris = next(token for token in run.branches[0].tokens if token.piece == b" Paris")
+    paris = next(token for token in run.tree.branches[0].tokens if token.piece == b" Paris")
     user.click_token(paris)
     assert window.hub.selection.token is paris
     chart = window.panel(DistributionPanel)
@@ -57,7 +57,7 @@ def test_load_edit_run_select_paris_and_find_its_probability_in_the_chart(open_w
     assert user.console.log.toPlainText().startswith("The Eiffel Tower stands in the city of Paris")
 
     user.press(window.panel(TokensPanel).view, Qt.Key.Key_Right)
-    assert chart.token is run.branches[0].tokens[paris.index + 1]
+    assert chart.token is run.tree.branches[0].tokens[paris.index + 1]
 
 
 def test_on_the_first_start_run_alone_fetches_the_starter(open_window, hub, home, tmp_path):
@@ -78,7 +78,7 @@ def test_on_the_first_start_run_alone_fetches_the_starter(open_window, hub, home
 def test_the_engine_dies_mid_run_and_the_window_recovers(open_window):
     user = open_window(MODEL)
     run = user.start_run(ENDLESS)
-    user.wait(lambda: run.generated > 3)
+    user.wait(lambda: run.tree.generated > 3)
     os.kill(user.window.link.pid, signal.SIGKILL)
 
     banner = user.banner("engine")
@@ -108,7 +108,7 @@ def test_a_token_leads_to_its_line_and_pass_under_gather_and_after_edits(open_wi
         )
     """)
     )
-    prompt, first, second = (branch.tokens[-1] for branch in run.branches)
+    prompt, first, second = (branch.tokens[-1] for branch in run.tree.branches)
     for token, line in ((prompt, 4), (first, 6), (second, 7)):
         user.click_token(token)
         assert user.editor.marked_line == line
@@ -150,8 +150,8 @@ def test_stop_ends_an_endless_loop_and_a_dialog_does_not_stop_a_stream(open_wind
     stream = user.start_run(ENDLESS)
     user.command("Model: Load from Hugging Face…")
     dialog = user.wait(lambda: user.window.findChild(QInputDialog))
-    seen = stream.generated
-    user.wait(lambda: stream.generated > seen + 5)
+    seen = stream.tree.generated
+    user.wait(lambda: stream.tree.generated > seen + 5)
     dialog.reject()
     for run in (stream, spinner):
         user.command("Run: Stop")
@@ -183,7 +183,7 @@ def test_the_form_feeds_main_and_the_console_feeds_receive_as_plain_text(open_wi
     user.wait(lambda: "Finished" in user.console.log.toPlainText())
     assert '⇒ [3, ["a b", "--c"], true, null, "<i>hi</i>"]' in user.console.log.toPlainText()
     assert run.seed == 42
-    token = run.branches[0].tokens[0]
+    token = run.tree.branches[0].tokens[0]
     assert user.hover(user.window.panel(TokensPanel).view, token).startswith(token.piece.decode() + " ")
 
 
@@ -245,7 +245,7 @@ def test_a_failure_takes_no_tab_from_someone_typing_and_a_click_reopens_its_file
 def test_quitting_while_a_run_decodes_or_is_paused_leaves_no_process(open_window, paused):
     user = open_window(MODEL)
     run = user.start_run(ENDLESS)
-    user.wait(lambda: run.generated)
+    user.wait(lambda: run.tree.generated)
     if paused:
         user.command("Debug: Pause")
         user.wait(lambda: run.stand)

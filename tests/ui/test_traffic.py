@@ -56,7 +56,7 @@ def waiting(user, source):
 
 def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
     run, hub = waiting(user, FORKS), user.window.hub
-    token = run.branches[2].tokens[2]
+    token = run.tree.branches[2].tokens[2]
     user.click_token(token)
     record, view = hub.record, user.show(TimelinePanel).view
     assert (record.queue.name, record.cached, user.editor.marked_line) == ("context 3", 24, 8)
@@ -101,19 +101,19 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
     user.click(pages.map.viewport(), pages.map.rect_of(record.pages[0]).center())
     assert text_of(pages.page.tokens).startswith("One two three")
     assert pages.about.text().endswith("Held by #1 context 1, #1 context 2, #1 context 3")
-    assert hub.selection.token is run.branches[0].tokens[0]
+    assert hub.selection.token is run.tree.branches[0].tokens[0]
     assert cells(pages.history, "History")[-2:] == [f"written from pass {prefill.id} on", "allocated"]
 
     metrics = user.show(MetricsPanel)
     assert [cells(metrics.table, title)[1] for title in ("Tokens", "Pages", "Saved")] == ["8", "4 / 4", "22"]
     gaps = [
         b.time - a.time
-        for branch in run.branches[1:]
+        for branch in run.tree.branches[1:]
         for a, b in zip(branch.tokens, branch.tokens[1:], strict=False)
     ]
     assert metrics.table.rows[1].tally.gap(0.5) == pytest.approx(sorted(gaps)[2], rel=0.03)
     assert metrics.table.rows[1].first == pytest.approx(
-        run.branches[1].tokens[0].time - prefill.submitted, abs=0.01
+        run.tree.branches[1].tokens[0].time - prefill.submitted, abs=0.01
     )
 
 
@@ -238,15 +238,15 @@ def test_a_named_run_reopens_without_a_model_with_its_views_and_a_time_slider(us
     again.fill_laptop_screen()
     old = again.wait(lambda: (each := hub.selection.run) and not each.live and each)
     assert (old.name, again.session.models, hub.settings.recording_budget) == ("<b>mine", {}, 0)
-    assert [text_of(branch.tokens) for branch in old.branches] == [
-        text_of(branch.tokens) for branch in run.branches
+    assert [text_of(branch.tokens) for branch in old.tree.branches] == [
+        text_of(branch.tokens) for branch in run.tree.branches
     ]
     hub.changed.emit()
-    again.click_token(token := old.branches[1].tokens[1])
+    again.click_token(token := old.tree.branches[1].tokens[1])
     assert again.editor.text == run.source
     assert len(again.show(PagesPanel).map.read) == 2
     assert [each.probability for each in again.show(DistributionPanel).rivals] == pytest.approx(
-        run.branches[1].tokens[1].distribution.probs
+        run.tree.branches[1].tokens[1].distribution.probs
     )
     lens = again.show(LensPanel)
     again.wait(lens.offer.isVisible)
@@ -256,15 +256,15 @@ def test_a_named_run_reopens_without_a_model_with_its_views_and_a_time_slider(us
     trace = json.loads(again.save("Export: Traffic as a Chrome trace…", tmp_path / "trace.json"))
     assert sum(each["name"].startswith("pass ") for each in trace["traceEvents"]) == len(run.passes)
 
-    contents, slider = hub.recordings.playback.contents, again.window.time_bar.slider
-    times = sorted(each.time for branch in old.branches for each in branch.tokens if each.choice)
+    contents, slider = hub.hub.playback.contents, again.window.time_bar.slider
+    times = sorted(each.time for branch in old.tree.branches for each in branch.tokens if each.choice)
     slider.setValue(
         round(slider.maximum() * (np.mean(times[3:5]) - contents.start) / (contents.end - contents.start))
     )
     earlier = again.wait(
         lambda: not hub.recordings.seeking and hub.selection.run is not old and hub.selection.run
     )
-    assert (earlier.number, earlier.generated, earlier.activity.pages) == (old.number, 4, 4)
+    assert (earlier.number, earlier.tree.generated, earlier.activity.pages) == (old.number, 4, 4)
     assert not again.window.commands.actions["Run: Stop"].isEnabled()
 
     (tmp_path / "bad.pierec").write_text("no")

@@ -1,37 +1,37 @@
 """`run`: loads the models, launches each setting, feeds it stdin and turns the ends into an exit status."""
 
+import asyncio
 import errno
 import os
 import signal
 import sys
-import threading
 from argparse import Namespace
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from engine.protocol.commands import Launch, LoadModel
+from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineDied, EngineError, NotConnected, with_advice
 from engine.protocol.events import Event, Logged, RunEnded
 from engine.protocol.values import MAX_MESSAGE, Failure, Signature
 from engine.protocol.wasm import is_wasm
-from workbench.headless.connection import STOP_SECONDS, Connection, Follower, Repeated, warn
-from workbench.headless.planning import Unfit, describe, module_folder, plan, returned
+from workbench.client.connection import Connection
+from workbench.client.environment import TOOL_SECONDS, RunEnvironment
+from workbench.client.planning import Step, Unfit, describe, module_folder, plan, returned
+from workbench.client.run_handle import Input, Repeated, RunHandle
+from workbench.client.sweep import Sweep
+from workbench.client.terminal import warn
 from workbench.headless.printer import Printer
-from workbench.headless.progress import Meter
 from workbench.headless.results import Results
-from workbench.headless.waiting import first_of, result_of
-from workbench.hosting import TOOL_SECONDS, Host
 from workbench.programs import find_program, find_tools, read_blob, read_program
 from workbench.recordings.format import annotate, unfit_target
 from workbench.recordings.recorder import Recorder
 from workbench.remote.places import Target
 from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted
-from workbench.sweeps import Setting, settings
-from workbench.tables import TableWriter, check_target, row_of_value
+from workbench.sweeps import settings
+from workbench.tables import TableWriter, check_target
 from workbench.tools import Toolbox
 
 FAILED, WRONG_CALL = 1, 2
@@ -65,7 +65,7 @@ class _Job:
         try:
             path = self._path = find_program(options.program)
             self._program = read_program(path)
-            self._blobs = [read_blob(file) for file in options.blob]
+            blobs = [read_blob(file) for file in options.blob]
             if options.save_blobs:
                 options.save_blobs.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -74,8 +74,8 @@ class _Job:
             raise EngineError(text if error.strerror else str(error)) from None
         self._check_targets()
         tools = Toolbox.from_file(find_tools(options.tools)) if options.tools else None
-        self._host = Host(module_folder(path), tools, options.tool_timeout or TOOL_SECONDS)
-        self._texts = Repeated(_lines()) if options.sweep else _lines()
+        self._environment = RunEnvironment(module_folder(path), tools, options.tool_timeout or TOOL_SECONDS)
+        self._input = Input(Repeated(_lines()) if options.sweep else _lines(), blobs)
         self._recorder = options.record and Recorder(
             warn, options.record, level=options.record_level or "full"
         )
@@ -83,12 +83,8 @@ class _Job:
         self._connection = Connection(server, self._take)
 
     def run(self, arguments: list[str], loads: list[LoadModel]) -> int:
-        program, client = self._program, self._connection.client
         try:
-            if arguments in (["--help"], ["-h"]) and not is_wasm(program.name, program.source):
-                self._printer.say(_usage(program.name, describe(client, program).signature), result=True)
-                return 0
-            return self._sweep(self._prepare(arguments, loads))
+            return asyncio.run(self._run(arguments, loads))
         except Unfit as error:
             self._printer.close()
             return self._status(error.failure)
@@ -109,44 +105,43 @@ class _Job:
             if recording and recording.resolve() == output.resolve():
                 raise EngineError("--output and --record need different files.")
 
-    def _prepare(self, arguments: list[str], loads: list[LoadModel]) -> list[tuple[Setting, Launch]]:
-        """Check every setting and load the models."""
-        client, program, sweeps = self._connection.client, self._program, self._options.sweep
-        checked: Future[list[tuple[Setting, Launch]]] = Future()
-
-        def check() -> None:
-            try:
-                chosen = settings(describe(client, program).signature if sweeps else None, sweeps, arguments)
-                launches = plan(client, program, chosen, self._host, self._options.seed)
-                checked.set_result(list(zip(chosen, launches, strict=True)))
-            except Exception as error:
-                checked.set_exception(error)
-
+    async def _run(self, arguments: list[str], loads: list[LoadModel]) -> int:
+        program = self._program
+        if arguments in (["--help"], ["-h"]) and not is_wasm(program.name, program.source):
+            signature = (await describe(self._connection, program)).signature
+            self._printer.say(_usage(program.name, signature), result=True)
+            return 0
         # Side by side, so that neither a typo nor a wrong model has to wait for the other's slow first start.
-        threading.Thread(target=check, name="check", daemon=True).start()
-        for load in loads:
-            loaded = client.request(load)
-            both: list[Future[Any]] = [checked, loaded]
-            first_of(both)
-            if loaded.done():
-                loaded.result()
-            result_of(checked)
-            result_of(loaded)
-        return result_of(checked)
+        steps, _ = await asyncio.gather(self._plan(arguments), self._load(loads))
+        return await self._sweep(steps)
 
-    def _sweep(self, planned: list[tuple[Setting, Launch]]) -> int:
+    async def _plan(self, arguments: list[str]) -> list[Step]:
+        connection, program, axes = self._connection, self._program, self._options.sweep
+        chosen = settings((await describe(connection, program)).signature if axes else None, axes, arguments)
+        return await plan(connection, program, chosen, self._environment, self._options.seed)
+
+    async def _load(self, loads: list[LoadModel]) -> None:
+        for load in loads:
+            await self._connection.request(load)
+
+    async def _sweep(self, steps: list[Step]) -> int:
         options, printer, results = self._options, self._printer, self._results
         table = results.table = options.output and TableWriter(options.output, options.overwrite)
-        printer.meter = Meter(len(planned))
+        sweep, statuses = Sweep(steps, self._start), []
         if self._recorder:
             self._recorder.hold(True)
-        statuses = []
         try:
-            for number, (setting, launch) in enumerate(planned, 1):
-                if options.sweep:
-                    printer.say(f"[{number}/{len(planned)}] {setting.label}")
-                self._last = number == len(planned)
-                statuses.append(self._launch(setting, launch, (number - 1, len(planned))))
+            async for _, end in sweep:
+                results.end(end.status, returned(end))
+                statuses.append(self._status(end.failure))
+            self._over = True
+        except asyncio.CancelledError:  # It comes from Ctrl+C or SIGTERM.
+            self._last = True
+            await sweep.stop_and_wait()
+            raise
+        except EngineError:
+            results.end("failed", None)
+            raise
         finally:
             printer.close()
             if self._recorder and self._over:
@@ -156,37 +151,26 @@ class _Job:
             if table:
                 written = f"Wrote {counted(table.count, 'row')} to {table.path}"
                 printer.say(written if table.count else f"There are no rows, and so there is no {table.path}")
-        if options.sweep and (failed := sum(map(bool, statuses))):
-            printer.error(f"{failed} of {counted(len(planned), 'setting')} failed.")
-            return FAILED
-        return statuses[0]
+        if not options.sweep:
+            return statuses[0]
+        if sweep.stopped:
+            printer.error(f"The sweep was stopped at setting {len(statuses)} of {len(steps)}.")
+        elif any(statuses):
+            printer.error(f"{sum(map(bool, statuses))} of {counted(len(steps), 'setting')} failed.")
+        return FAILED if sweep.stopped or any(statuses) else 0
 
-    def _launch(self, setting: Setting, launch: Launch, place: tuple[int, int]) -> int:
-        self._printer.swept = setting.values
-        self._results.begin(setting.values)
-        tally = self._results.tallies[-1]
-        follower = Follower(self._connection.client, self._host, self._texts, self._blobs)
-        try:
-            self._connection.launch(launch, follower)
-            self._annotate(follower.run or 0, setting, place)
-            end = result_of(follower.ended)
-        except (KeyboardInterrupt, SystemExit):
-            self._last = True
-            follower.stop(STOP_SECONDS)
-            raise
-        except EngineError as error:
-            tally.status = "failed"
-            if isinstance(error, EngineDied) or not self._options.sweep:
-                raise
-            end = RunEnded("failed", failure=Failure("limit", str(error)))  # a server has refused it
-            self._over = self._last
-            self._printer.meter.end_setting()
-        tally.status = end.status
-        if end.status == "finished" and not tally.rows:
-            self._results.add(row_of_value(returned(end)))
-        return FAILED if self._options.sweep and end.status == "stopped" else self._status(end.failure)
+    async def _start(self, step: Step) -> list[RunHandle]:
+        index, count = step.place or (0, 1)
+        if step.place:
+            self._printer.say(f"[{index + 1}/{count}] {step.setting.label}")
+        self._last, self._printer.swept = index + 1 == count, step.setting.values
+        self._printer.meter.begin(step.place)
+        self._results.begin(step.setting.values)
+        handle = await self._connection.launch(step.launch, self._input)
+        self._annotate(handle.run, step)
+        return [handle]
 
-    def _annotate(self, run: int, setting: Setting, place: tuple[int, int]) -> None:
+    def _annotate(self, run: int, step: Step) -> None:
         """So that the window shows a recorded sweep as one table."""
         options = self._options
         if self._recorder and options.sweep:
@@ -195,10 +179,10 @@ class _Job:
                 folder=str(Path.cwd()),
                 tools=options.tools and str(find_tools(options.tools).absolute()),
                 summary=options.record_level == "summary",
-                series=str(self._host.id),
+                series=str(self._environment.id),
                 sweeps=options.sweep,
-                setting=setting.values,
-                place=place,
+                setting=step.setting.values,
+                place=step.place,
             )
             self._recorder.call(lambda: annotate(options.record, run, provenance.encode()))
 
@@ -211,7 +195,7 @@ class _Job:
             if isinstance(event, Logged):
                 self._results.add(event.row)
         self._printer.show(batch)
-        self._over = self._last and any(isinstance(e, RunEnded) and self._printer.is_first(e) for e in batch)
+        self._over = self._last and not self._printer.running and any(isinstance(e, RunEnded) for e in batch)
 
     def _status(self, failure: Failure | None) -> int:
         if failure is None:

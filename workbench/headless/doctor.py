@@ -1,22 +1,22 @@
 """`pie-workbench doctor`: what is installed, whether it works, and the fix for what does not."""
 
-import queue
+import asyncio
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from engine.protocol.client import EngineClient
 from engine.protocol.commands import Diagnose, InspectModel, Launch, ListModels, LoadModel, WriteMiniature
 from engine.protocol.errors import EngineDied, EngineError, with_advice
-from engine.protocol.events import Event, JobEnded, Progress, RunEnded, TokenChosen
+from engine.protocol.events import Event, TokenChosen
 from engine.protocol.values import CONVERTED, Check, ModelOptions, Program
 from engine.protocol.versions import versions
 from workbench import display
+from workbench.client.connection import Connection
+from workbench.client.threads import result_of
 from workbench.headless.command import FAILED, exit_on_signal
 from workbench.headless.printer import Printer
-from workbench.headless.waiting import next_of, result_of
 from workbench.state.spelling import counted
 
 _PROMPT = "The capital of France is"
@@ -34,33 +34,25 @@ _UNQUANTIZED = (None, "F32", "F16", "BF16")
 
 def doctor(loads: list[LoadModel], options: ModelOptions) -> int:
     signal.signal(signal.SIGTERM, exit_on_signal)
-    printer = Printer(as_json=False, show_seed=False, blob_folder=None)
-    news: queue.SimpleQueue[Event | str] = queue.SimpleQueue()  # a text tells how the engine died
-
-    def on_events(events: list[Event]) -> None:
-        printer.show([event for event in events if isinstance(event, Progress | JobEnded)])
-        for event in events:
-            news.put(event)
-
-    client = EngineClient(on_events, news.put, any_versions=True)
+    printer = Printer()
+    connection = Connection(None, printer.show_loading, any_versions=True)
     problems = 0
     try:
-        for check in _checks(client, news, loads, options):
-            print(f"{'PROBLEM' if check.fix else 'ok':8}{check.topic:{_TOPIC_WIDTH}}{check.text}", flush=True)
+        for check in _checks(connection, loads, options):
+            text = check.text.replace("\n", "\n" + " " * (8 + _TOPIC_WIDTH))
+            print(f"{'PROBLEM' if check.fix else 'ok':8}{check.topic:{_TOPIC_WIDTH}}{text}", flush=True)
             if check.fix:
                 problems += 1
                 print(f"{'':8}{'  Fix':{_TOPIC_WIDTH}}{check.fix}", flush=True)
     finally:
-        client.close()
+        connection.close()
         printer.close()
     print(f"\n{counted(problems, 'problem') if problems else 'No problems'} found.")
     return FAILED if problems else 0
 
 
-def _checks(
-    client: EngineClient, news: queue.SimpleQueue[Event | str], loads: list[LoadModel], options: ModelOptions
-) -> Iterator[Check]:
-    installation = client.request(Diagnose())
+def _checks(connection: Connection, loads: list[LoadModel], options: ModelOptions) -> Iterator[Check]:
+    installation = connection.client.request(Diagnose())
     screen = list(_display())
     try:
         yield from result_of(installation)
@@ -69,8 +61,10 @@ def _checks(
         yield Check("Engine", str(error), "Install Pie Workbench again; in a checkout, delete .venv first.")
         return
     yield from screen
+    if any(check.text.startswith("llama.cpp does not load") for check in installation.result()):
+        return  # A test run would only blame the model.
     try:
-        yield from _trial(client, news, loads, options)
+        yield from _trial(connection, loads, options)
     except EngineDied as error:
         fix = (
             "Try `--gpu-layers 0` or another `--model`. If those fail too, run `start.py rebuild cpu` "
@@ -94,30 +88,23 @@ def _display() -> Iterator[Check]:
         yield Check("Display", "the window can open")
 
 
-def _smallest_quantized(client: EngineClient, options: ModelOptions) -> str | None:
+def _smallest_quantized(connection: Connection, options: ModelOptions) -> str | None:
     """Of the models that load without a conversion. Quantized weights take other kernels than F32 ones."""
-    ready = [
-        each for each in result_of(client.request(ListModels())) if not (each.problem or each.unconverted)
-    ]
+    ready = [each for each in connection.ask(ListModels()) if not (each.problem or each.unconverted)]
     for model in sorted(ready, key=lambda model: (model.place != CONVERTED, model.size)):
         with suppress(EngineError):
-            if (
-                result_of(client.request(InspectModel(model.source, options))).quantization
-                not in _UNQUANTIZED
-            ):
+            if connection.ask(InspectModel(model.source, options)).quantization not in _UNQUANTIZED:
                 return model.source
     return None
 
 
-def _trial(
-    client: EngineClient, news: queue.SimpleQueue[Event | str], loads: list[LoadModel], options: ModelOptions
-) -> Iterator[Check]:
+def _trial(connection: Connection, loads: list[LoadModel], options: ModelOptions) -> Iterator[Check]:
     """Downloads nothing unless told to."""
-    if not loads and (source := _smallest_quantized(client, options)):
+    if not loads and (source := _smallest_quantized(connection, options)):
         loads = [LoadModel(source, options)]
     try:
-        for load in loads or [LoadModel(result_of(client.request(WriteMiniature())), options)]:
-            model = result_of(client.request(load))
+        for load in loads or [LoadModel(connection.ask(WriteMiniature()), options)]:
+            model = result_of(connection.client.request(load))
             name = model.source if loads else "built in, with random weights"
             yield Check("Model", f"{name}: {model.description}, on {model.device}")
     except EngineDied:
@@ -126,26 +113,23 @@ def _trial(
         yield Check(
             "Model",
             with_advice(error),
-            "Give another with `--model M`; `pie-workbench models list` shows yours.",
+            "Give another with `--model M`; `models list` shows yours.",
         )
         return
-    yield _generate(client, news, show_text=bool(loads))
+    yield _generate(connection, show_text=bool(loads))
 
 
-def _generate(client: EngineClient, news: queue.SimpleQueue[Event | str], show_text: bool) -> Check:
+def _generate(connection: Connection, show_text: bool) -> Check:
     fix = "Mend the problems above. If there are none, delete the cache folder: the sandbox is then built again."
+    seen: list[Event] = []
     try:
-        result_of(client.request(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0)))
+        launch = connection.launch(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0), None, seen.append)
+        event = result_of(asyncio.run(launch).ended)
     except EngineDied:
         raise
     except EngineError as error:
         return Check("Test run", str(error), fix)
-    tokens = 0
-    while not isinstance(event := next_of(news), RunEnded):
-        if isinstance(event, str):
-            raise EngineDied(event)
-        tokens += isinstance(event, TokenChosen)
     if event.failure:
         return Check("Test run", event.failure.message, fix)
     text = f": {_PROMPT + (event.value or '')!r}" if show_text else ""
-    return Check("Test run", counted(tokens, "token") + text)
+    return Check("Test run", counted(sum(type(each) is TokenChosen for each in seen), "token") + text)

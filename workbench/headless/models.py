@@ -4,21 +4,20 @@ import signal
 import sys
 from collections.abc import Callable
 
-from engine.protocol.client import EngineClient
 from engine.protocol.commands import ListFolders, ListModels, PullModel, RemoveModel, SetFolder
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import STARTER_MODEL, ModelFolder, StoredModel, spelled_size
+from workbench.client.connection import Connection
 from workbench.headless.command import FAILED, WRONG_CALL, exit_on_signal
 from workbench.headless.printer import Printer
-from workbench.headless.waiting import result_of
 
 _WIDEST = 60  # a longer path shifts only its own row
 
 
 def manage(action: str, argument: str) -> int:
     signal.signal(signal.SIGTERM, exit_on_signal)
-    printer = Printer(as_json=False, show_seed=False, blob_folder=None)
-    client = EngineClient(printer.show, lambda _: None)
+    printer = Printer()
+    client = Connection(None, printer.show)
     try:
         lines = _ACTIONS[action](client, argument)
     except EngineError as error:
@@ -43,10 +42,10 @@ def _note(model: StoredModel) -> str:
     return "converted at its first load" if model.unconverted else ""
 
 
-def _list(client: EngineClient, _: str) -> list[str]:
-    models = result_of(client.request(ListModels()))
+def _list(client: Connection, _: str) -> list[str]:
+    models = client.ask(ListModels())
     try:
-        folders = result_of(client.request(ListFolders()))
+        folders = client.ask(ListFolders())
         warnings = [f"cannot read {folder.path}: {folder.problem}" for folder in folders if folder.problem]
     except EngineError as error:
         warnings = [str(error)]
@@ -63,30 +62,30 @@ def _list(client: EngineClient, _: str) -> list[str]:
     return _table([["MODEL", "SIZE", "PLACE", "NOTE" if any(row[3] for row in rows) else ""], *rows])
 
 
-def _pull(client: EngineClient, source: str) -> list[str]:
-    return [result_of(client.request(PullModel(source)))]
+def _pull(client: Connection, source: str) -> list[str]:
+    return [client.ask(PullModel(source))]
 
 
-def _remove(client: EngineClient, source: str) -> list[str]:
-    removal = result_of(client.request(RemoveModel(source)))
+def _remove(client: Connection, source: str) -> list[str]:
+    removal = client.ask(RemoveModel(source))
     left = [f"Kept what Pie Workbench did not store, in {removal.left}"] if removal.left else []
     return [f"Removed what was stored for {source}: {spelled_size(removal.freed or 0)}", *left]
 
 
-def _folders(client: EngineClient, _: str) -> list[str]:
-    folders: list[ModelFolder] = result_of(client.request(ListFolders()))
+def _folders(client: Connection, _: str) -> list[str]:
+    folders: list[ModelFolder] = client.ask(ListFolders())
     return _table([[folder.path, folder.tool or "added", folder.problem or ""] for folder in folders])
 
 
-def _add_folder(client: EngineClient, path: str) -> list[str]:
-    return [f"Models are now looked for in {result_of(client.request(SetFolder(path, True)))}"]
+def _add_folder(client: Connection, path: str) -> list[str]:
+    return [f"Models are now looked for in {client.ask(SetFolder(path, True))}"]
 
 
-def _drop_folder(client: EngineClient, path: str) -> list[str]:
-    return [f"Models are no longer looked for in {result_of(client.request(SetFolder(path, False)))}"]
+def _drop_folder(client: Connection, path: str) -> list[str]:
+    return [f"Models are no longer looked for in {client.ask(SetFolder(path, False))}"]
 
 
-_ACTIONS: dict[str, Callable[[EngineClient, str], list[str]]] = {
+_ACTIONS: dict[str, Callable[[Connection, str], list[str]]] = {
     "list": _list,
     "pull": _pull,
     "remove": _remove,

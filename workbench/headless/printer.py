@@ -10,20 +10,19 @@ import msgspec
 from engine.protocol import events
 from engine.protocol.home import replacing
 from engine.protocol.values import Failure
-from workbench.headless.progress import Jobs, Meter
+from workbench.client.terminal import Jobs, Meter, spelled_failure
 from workbench.state.blobs import blob_name
 from workbench.state.spelling import counted, dropped
 from workbench.tables import json_line, with_setting
 
 
-def spelled_failure(failure: Failure, program: str) -> str:
-    place = f"{program}, line {failure.site.line}" if failure.site else program
-    return failure.traceback.removesuffix("\n") or f"{place}: {failure.message}"
-
-
 class Printer:
     def __init__(
-        self, as_json: bool, show_seed: bool, blob_folder: Path | None, show_rows: bool = False
+        self,
+        as_json: bool = False,
+        show_seed: bool = False,
+        blob_folder: Path | None = None,
+        show_rows: bool = False,
     ) -> None:
         self.meter = Meter()
         self.swept: dict[str, Any] = {}  # the values that go before each row
@@ -35,17 +34,13 @@ class Printer:
         self._as_json = as_json
         self._show_seed = show_seed
         self._jobs = Jobs()
-        self._children: set[int | None] = set()
+        self.running: int | None = None  # This is the top-level run, while it is live.
         self._line_open = False
         self._screen_open = False  # the terminal's cursor is behind some text, which the meter would cover
         self._closed = False
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
-
-    def is_first(self, event: events.Event) -> bool:
-        """Whether it comes from the run that the user started, and not from one that this has launched."""
-        return event.run not in self._children
 
     def show(self, batch: list[events.Event]) -> None:
         if self._closed:
@@ -58,9 +53,20 @@ class Printer:
             self._tell(event)
             if not self._as_json:
                 self._print(event)
+            if isinstance(event, events.RunEnded) and event.run == self.running:
+                self.running = None
         self._out.flush()
         if not self._screen_open:
             self.meter.show()
+
+    def show_loading(self, batch: list[events.Event]) -> None:
+        self.show(
+            [
+                each
+                for each in batch
+                if isinstance(each, events.Progress | events.JobEnded | events.ModelLoaded)
+            ]
+        )
 
     def say(self, text: str, result: bool = False) -> None:
         """Whole lines: on stderr, or on stdout for a `result`, unless that has the events."""
@@ -76,15 +82,12 @@ class Printer:
                 self._jobs.update(event)
             case events.JobEnded():
                 self._jobs.end(event.cause)
-            case events.RunStarted(parent=int()):
-                self._children.add(event.run)
-            case events.RunStarted() if self._show_seed:
-                self._show_seed = False
-                self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
-            case events.RunProgress() if self.is_first(event):
+            case events.RunStarted(parent=None):
+                if self._show_seed:
+                    self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
+                self.running, self._show_seed = event.run, False
+            case events.RunProgress() | events.RunEnded() if event.run == self.running:
                 self.meter.note(event)
-            case events.RunEnded() if self.is_first(event):
-                self.meter.end_setting()
             case events.ModelLoaded() if event.model.warning:
                 self._write(sys.stderr, f"warning: {event.model.warning}\n")
             case events.Notice():
@@ -100,11 +103,6 @@ class Printer:
             case events.MessageDropped(topic=str()) if (event.topic, event.reason) not in self._drops:
                 self._drops.add((event.topic, event.reason))
                 self._write(sys.stderr, f"warning: {dropped(event)}\n")
-            case events.Gap():
-                self._write(
-                    sys.stderr,
-                    f"warning: output was read too slowly; events {event.first} to {event.last} are lost\n",
-                )
 
     def _save(self, folder: Path, data: bytes) -> Path:
         """Never over an earlier run's."""
@@ -118,7 +116,7 @@ class Printer:
         match event:
             case events.Output(stream, text):
                 self._write(self._out if stream == "stdout" else sys.stderr, text)
-            case events.RunEnded() | events.RunWaiting() if not self.is_first(event):
+            case events.RunEnded() | events.RunWaiting() if event.run != self.running:
                 pass
             case events.MessageSent(text) | events.RunEnded(value=str(text)):
                 self._write(self._out, "\n" * self._line_open + text + "\n")

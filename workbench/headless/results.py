@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from workbench.tables import Row, TableWriter, with_setting
+from workbench.tables import Row, TableWriter, row_of_value, with_setting
 
 _WIDEST = 40
 
@@ -44,6 +44,12 @@ class Results:
                     if self._numeric[name]:
                         tally.sums[name] = tally.sums.get(name, 0) + value
                         tally.counts[name] += 1
+
+    def end(self, status: str, value: Any) -> None:
+        """A finished run that has logged nothing gets a row for its value."""
+        self.tallies[-1].status = status
+        if status == "finished" and not self.tallies[-1].rows:
+            self.add(row_of_value(value))
 
     def close(self) -> None:
         """A file without rows goes, so that it does not stand in the next try's way."""

@@ -27,8 +27,6 @@ from workbench.server.limits import Limits
 from workbench.server.supervisor import Supervisor
 from workbench.state.spelling import counted
 
-_OF_LOADING = (events.Progress, events.JobEnded, events.ModelLoaded)
-
 
 def _complain(error: EngineError) -> int:
     print(f"pie-workbench: {with_advice(error)}", file=sys.stderr)
@@ -62,12 +60,12 @@ def serve(
 async def _serve(
     address: Address, limits: Limits, loads: list[LoadModel], workers: Sequence[str], patience: float
 ) -> None:
-    printer, gateway = Printer(as_json=False, show_seed=False, blob_folder=None), Gateway(limits)
+    printer, gateway = Printer(), Gateway(limits)
     front = Front(gateway, address)
 
     def show(batch: list[events.Event]) -> None:
         if not front.is_open:
-            printer.show([event for event in batch if isinstance(event, _OF_LOADING)])
+            printer.show_loading(batch)
 
     supervisor = Supervisor(gateway, loads, workers, patience, show)
 

@@ -1,4 +1,4 @@
-"""Writes events to recordings on a thread of its own, so that a slow or full disk holds up no run."""
+"""Writes events to recordings on a thread of its own. A slow disk makes runs wait, and a full one does not stop them."""
 
 import queue
 import sqlite3
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 _GATHER_SECONDS = 0.5  # of events in one transaction
 _BATCH_EVENTS = 2000  # so that a reader can show the first at once
-_MOST_WAITING = 600  # batches from the engine, which come 20 a second at most
+_MOST_WAITING = 100  # batches from the engine, which come 20 a second at most
 _SLACK = 4 << 20  # that a recording may grow by between two looks at the budget
 
 
@@ -46,7 +46,6 @@ class Recorder:
         self._target = target
         self._inbox: queue.SimpleQueue[list[events.Event] | Callable[[], object] | None] = queue.SimpleQueue()
         self._waiting = threading.Semaphore(_MOST_WAITING)
-        self._gap: events.Gap | None = None
         self._standing, self._live = Standing(), set[int | None]()
         self._writer: Writer | None = None
         self._path, self._limit = Path(), 0
@@ -57,15 +56,10 @@ class Recorder:
         self._thread.start()
 
     def feed(self, batch: list[events.Event]) -> None:
-        """Never blocks. What a disk is too slow for becomes a gap, apart from the starts and ends of runs."""
-        if batch and not self._waiting.acquire(blocking=False):
-            first, last = self._gap.first if self._gap else batch[0].seq, batch[-1]
-            self._gap = events.Gap(first, last.seq, seq=last.seq, time=last.time)
-            if landmarks := [each for each in batch if isinstance(each, events.RunStarted | events.RunEnded)]:
-                self._inbox.put(lambda: self._take(landmarks))
-        elif batch:
-            self._inbox.put([self._gap, *batch] if self._gap else batch)
-            self._gap = None
+        """Blocks while the disk is far behind."""
+        while batch and self._thread.is_alive():
+            if self._waiting.acquire(timeout=1):
+                return self._inbox.put(batch)
 
     def call(self, job: Callable[[], _T]) -> "Future[_T]":
         """Run it on the recorder's thread, once all that was fed is on disk."""

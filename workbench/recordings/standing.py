@@ -17,13 +17,15 @@ class Standing:
             case events.EngineStarted():
                 self._events = {"engine": event}
             case events.ModelLoaded():
-                self._events[event.model.name, None] = event
+                self._keep((event.model.name, None), event, True)
+            case events.EnginePaused():
+                self._keep("paused", event, True)
             case events.ModelUnloaded():
                 self._events = {
                     key: old
                     for key, old in self._events.items()
                     if not (isinstance(key, tuple) and key[0] == event.name)
-                }
+                } | {(event.name, None): event}
             case events.ResourcesChanged(action="exported" | "released"):
                 self._keep((event.model, event.kind, event.name), event, event.action == "exported")
             case events.StoreChanged():
@@ -33,7 +35,10 @@ class Standing:
         return [replace(old, run=None) for old in self._events.values()]
 
     def before(self, first: Event) -> list[Event]:
-        return [replace(old, time=first.time) for old in self.events()]
+        """Returns those that a recording needs, if it begins with `first`."""
+        return [
+            replace(old, time=first.time) for old in self.events() if type(old) is not events.ModelUnloaded
+        ]
 
     def _keep(self, key: Hashable, event: Event, stands: bool) -> None:
         self._events.pop(key, None)

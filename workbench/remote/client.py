@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
@@ -20,18 +20,12 @@ from engine.protocol.client import Client
 from engine.protocol.errors import EngineDied, EngineError, NotConnected
 from engine.protocol.events import Event
 from workbench.remote import frames, keys, private
-from workbench.remote.places import DEFAULT_PORT, Target
+from workbench.remote.places import DEFAULT_PORT, Link, Target
 from workbench.remote.tls import TlsSocket
 
 _OPEN_SECONDS, _PING_SECONDS, _PONG_SECONDS = 10, 5, 15
 _RETRY_SECONDS = (0.1, 0.5, 1, 2, 3)
 _CLOCK_TOLERANCE = 0.5
-
-
-class Link(NamedTuple):
-    user: str
-    admin: bool
-    trouble: str | None = None  # while the connection is lost
 
 
 def parsed(url: str) -> WebSocketURI:
@@ -140,6 +134,7 @@ class RemoteClient(Client):
                 ping_interval=_PING_SECONDS,
                 ping_timeout=_PONG_SECONDS,
                 close_timeout=1,
+                max_queue=None,  # Pongs then get through while `on_events` blocks. The server sends little ahead.
             )
             with opening as opened:
                 self._socket = opened
@@ -176,6 +171,8 @@ class RemoteClient(Client):
                 for event in batch if self._clock_offset else ():
                     event.time += self._clock_offset
                 self._on_events(batch)
+                if not self._closing.is_set():
+                    self._outbox.put(wire.Received(frame.resume))
             case frames.Challenge(data):
                 if not self._target.key:
                     raise EngineError(f"{self._target.url} wants a login: give a key or a token.")
@@ -190,7 +187,7 @@ class RemoteClient(Client):
             self._clock_offset = offset
         self._hello.session = welcome.session
         with self._lock:
-            self._outbox = outbox = queue.SimpleQueue[wire.Request | None]()
+            self._outbox = outbox = queue.SimpleQueue[wire.Request | wire.Received | None]()
             for pending in self._pending.values():
                 outbox.put(pending.request)
         threading.Thread(target=_write, args=(opened, outbox), name="server writer", daemon=True).start()
@@ -201,7 +198,9 @@ class RemoteClient(Client):
         self._on_link(link)
 
 
-def _write(opened: ClientConnection, outbox: "queue.SimpleQueue[wire.Request | None]") -> None:
+def _write(
+    opened: ClientConnection, outbox: "queue.SimpleQueue[wire.Request | wire.Received | None]"
+) -> None:
     with suppress(OSError, WebSocketException):  # that is the reader's news
         while request := outbox.get():
             for piece in frames.pieces(wire.encode(request)):

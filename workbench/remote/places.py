@@ -27,3 +27,11 @@ class Address(NamedTuple):
     auth: bool = False  # it is on anyway beyond loopback
     certificate: Path | None = None
     key: Path | None = None  # None: it is in the certificate's file
+
+
+class Link(NamedTuple):
+    """The state of a connection once the server has accepted the login."""
+
+    user: str
+    admin: bool
+    trouble: str | None = None  # It is set while the connection is lost.

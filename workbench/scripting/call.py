@@ -1,4 +1,4 @@
-"""Carries out one call of `Engine.start`, on a thread of its own, and fills in its `Run`."""
+"""Carries out one call of `Engine.start`, and fills in its `Run`."""
 
 import os
 import sys
@@ -7,14 +7,14 @@ from numbers import Integral, Real
 from typing import Any
 
 from engine.protocol import events
-from engine.protocol.commands import Launch
-from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, Signature
-from workbench.headless.connection import Connection, Follower, Repeated, warn
-from workbench.headless.planning import Unfit, describe, module_folder, plan, returned
-from workbench.headless.printer import spelled_failure
-from workbench.headless.progress import Meter
-from workbench.hosting import TOOL_SECONDS, Host
+from workbench.client.connection import Connection
+from workbench.client.environment import TOOL_SECONDS, RunEnvironment, load_tools
+from workbench.client.planning import Step, Unfit, describe, module_folder, plan, returned
+from workbench.client.run_handle import Input, Repeated, RunHandle
+from workbench.client.sweep import Sweep
+from workbench.client.terminal import Meter, spelled_failure, warn
 from workbench.options import MAX_TOOL_SECONDS
 from workbench.programs import find_program, find_tools, read_program
 from workbench.scripting.run import Run, RunFailed
@@ -35,14 +35,15 @@ class Call:
         self.run = Run()
         self._connection = connection
         self._show_progress = show_progress
-        self._texts: Iterable[Any] = iter(self.run._texts.get, None)
-        self._blobs: Iterable[Any] = iter(self.run._blobs.get, None)
+        self._input = Input(iter(self.run._texts.get, None), iter(self.run._blobs.get, None))
         self._meter = Meter()
+        self._sweeping = False
+        self._top: int | None = None
 
-    def work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
+    async def work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
         """`own` are the keywords of `Engine.start` itself that were given."""
         try:
-            self._work(arguments, values, own)
+            await self._work(arguments, values, own)
         except Unfit as unfit:
             text = spelled_failure(unfit.failure, self._program.name)
             error = EngineError(text) if unfit.failure.kind == "arguments" else RunFailed(text, self.run)
@@ -50,80 +51,81 @@ class Call:
         except Exception as error:
             self.run._end("failed", error=error)
 
-    def _work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
-        client, run = self._connection.client, self.run
-        signature = describe(client, self._program).signature
+    async def _work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
+        connection, run = self._connection, self.run
+        signature = (await describe(connection, self._program)).signature
         words = _words(signature, arguments, values, own)
         seed, seconds = own.get("seed"), own.get("tool_timeout", TOOL_SECONDS)
         if seed is not None and not _is_seed(seed):
             raise EngineError(f"seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
         if not (isinstance(seconds, Real) and 0 < float(seconds) <= MAX_TOOL_SECONDS):
             raise EngineError(f"tool_timeout must be above 0 and at most {MAX_TOOL_SECONDS:,} seconds.")
-        self._host = Host(self._folder, _toolbox(own.get("tools", ())), float(seconds))
+        self._environment = RunEnvironment(self._folder, await _toolbox(own.get("tools", ())), float(seconds))
         settings = cross(signature, _swept(own.get("sweep", {})), words)
-        launches = plan(client, self._program, settings, self._host, None if seed is None else int(seed))
-        run.seed, self._meter = launches[0].seed, Meter(len(launches))
-        if "sweep" not in own:
-            self._follow(run, launches[0])
+        steps = await plan(
+            connection, self._program, settings, self._environment, None if seed is None else int(seed)
+        )
+        run.seed, self._sweeping = steps[0].launch.seed, "sweep" in own
+        if self._sweeping:
+            self._input = Input(*(Repeated(iter(source)) for source in self._input))
+        run._runner = sweep = Sweep(steps, self._start)
+        sweep.stopped |= run._stopping
+        try:
+            async for _, end in sweep:
+                self._end(end)
+        except EngineError as error:
+            self._meter.clear()
+            self._current._end("failed", error=RunFailed(str(error), self._current))
+        if run.status != "running":
             return
-        self._texts, self._blobs = Repeated(iter(self._texts)), Repeated(iter(self._blobs))
-        for setting, launch in zip(settings, launches, strict=True):
-            if run._stopping:
-                break
-            run.runs.append(part := Run(run, setting.values))
-            if not self._follow(part, launch):
-                break
-        results = [part.value for part in run.runs]
+        results = [part.value for part in run.runs] if self._sweeping else None
         if failed := [part for part in run.runs if part.error]:
             text = f"{len(failed)} of {len(settings)} settings failed. With {failed[0].setting}:\n{failed[0].error}"
             run._end("failed", results, RunFailed(text, run))
         else:
-            run._end("stopped" if run._stopping else "finished", results)
+            run._end("stopped" if sweep.stopped else "finished", results)
 
-    def _follow(self, run: Run, launch: Launch) -> bool:
-        """False if the engine has died."""
+    @property
+    def _current(self) -> Run:
+        return self.run.runs[-1] if self._sweeping else self.run
 
-        def take(event: events.Event) -> None:
-            match event:
-                case events.Output("stdout", text):
-                    run._add("output", text)
-                case events.Output(_, text):
-                    self._meter.clear()
-                    sys.stderr.write(text)
-                case events.MessageSent(text):
-                    run._add("message", text)
-                case events.BlobSent(data):
-                    run._add("blob", data)
-                case events.Logged(row):
-                    run._add("row", with_setting(run.setting, row))
-                case events.Notice(text):
-                    self._meter.clear()
-                    warn(text)
-                case events.RunProgress() if self._show_progress and event.run == follower.run:
-                    self._meter.note(event)
-                    self._meter.show()
+    async def _start(self, step: Step) -> list[RunHandle]:
+        if self._sweeping:
+            self.run.runs.append(Run(self.run, step.setting.values))
+        self._meter.begin(step.place)
+        return [await self._connection.launch(step.launch, self._input, self._take)]
 
-        follower = Follower(self._connection.client, self._host, self._texts, self._blobs, take)
-        try:
-            self._connection.launch(launch, follower)
-            run._follower = self.run._follower = follower
-            if run._stopping or self.run._stopping:
-                follower.stop()
-            if self._show_progress:
-                self._meter.show()
-            end = follower.ended.result()
-        except EngineError as error:
-            self._meter.clear()
-            run._end("failed", error=RunFailed(str(error), run))
-            return not isinstance(error, EngineDied)
+    def _take(self, event: events.Event) -> None:
+        run = self._current
+        match event:
+            case events.RunStarted(parent=None):
+                self._top = event.run
+            case events.Output("stdout", text):
+                run._add("output", text)
+            case events.Output(_, text):
+                self._meter.clear()
+                sys.stderr.write(text)
+            case events.MessageSent(text):
+                run._add("message", text)
+            case events.BlobSent(data):
+                run._add("blob", data)
+            case events.Logged(row):
+                run._add("row", with_setting(run.setting, row))
+            case events.Notice(text):
+                self._meter.clear()
+                warn(text)
+        shown = events.RunStarted, events.RunProgress, events.RunEnded
+        if self._show_progress and isinstance(event, shown) and event.run == self._top:
+            self._meter.note(event)
+            self._meter.show()
+
+    def _end(self, end: events.RunEnded) -> None:
+        run, value = self._current, returned(end)
         self._meter.clear()
-        self._meter.end_setting()
-        value = returned(end)
-        if run is not self.run and end.status == "finished" and not run.rows:
+        if self._sweeping and end.status == "finished" and not run.rows:
             run._add("row", with_setting(run.setting, row_of_value(value)))
         failure = RunFailed(spelled_failure(end.failure, self._program.name), run) if end.failure else None
         run._end(end.status, value, failure)
-        return True
 
 
 def _is_seed(value: Any) -> bool:
@@ -163,7 +165,7 @@ def _swept(sweep: Any) -> dict[str, list[Any]]:
     return {name: list(values) for name, values in sweep.items()}
 
 
-def _toolbox(tools: Any) -> Toolbox:
+async def _toolbox(tools: Any) -> Toolbox:
     if isinstance(tools, str | os.PathLike):
-        return Toolbox.from_file(find_tools(os.fspath(tools)))
+        return await load_tools(find_tools(os.fspath(tools)))
     return Toolbox(tools if isinstance(tools, Iterable) else [tools])

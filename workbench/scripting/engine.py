@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -22,9 +21,9 @@ from engine.protocol.values import (
     LoraFile,
     ModelOptions,
 )
-from workbench.headless.connection import Connection, warn
-from workbench.headless.progress import Jobs
-from workbench.headless.waiting import result_of
+from workbench.client.connection import Connection
+from workbench.client.terminal import Jobs, warn
+from workbench.client.threads import in_thread
 from workbench.options import TOKEN_VARIABLE, aliased
 from workbench.remote.places import Target
 from workbench.scripting.call import Arguments, Call
@@ -89,10 +88,12 @@ class Engine:
         self.last_run: Run | None = None
         self._progress, jobs = progress, Jobs()
         self._connection = Connection(server, partial(_report, jobs if progress else None))
-        self._close = weakref.finalize(self, self._connection.close)
+        self._loop = loop = asyncio.SelectorEventLoop()
+        in_thread(self._loop.run_forever, "engine calls").add_done_callback(lambda _: loop.close())
+        self._close = weakref.finalize(self, _close, self._connection, self._loop)
         try:
             for command in commands:
-                result_of(self._connection.client.request(command))
+                self._connection.ask(command)
         except BaseException as error:
             self.close()
             if isinstance(error, DoesNotFit):
@@ -142,10 +143,9 @@ class Engine:
         own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout}
         given = {name: value for name, value in own.items() if value is not None}
         call = Call(self._connection, os.fspath(program), self._progress)
-        work = partial(
-            call.work, dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given
-        )
-        threading.Thread(target=self._carry_out, args=(work,), name="run", daemon=True).start()
+        work = call.work(dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given)
+        # The callback keeps this engine from being collected while the run is live.
+        asyncio.run_coroutine_threadsafe(work, self._loop).add_done_callback(lambda _: self)
         self.last_run = call.run
         return call.run
 
@@ -165,9 +165,14 @@ class Engine:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.close)
 
-    def _carry_out(self, work: Callable[[], None]) -> None:
-        """A method, so that an engine with a live run is not collected."""
-        work()
+
+def _close(connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
+    async def stop() -> None:
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        loop.stop()
+
+    connection.close()
+    asyncio.run_coroutine_threadsafe(stop(), loop)
 
 
 def _report(jobs: Jobs | None, batch: list[events.Event]) -> None:
@@ -179,8 +184,6 @@ def _report(jobs: Jobs | None, batch: list[events.Event]) -> None:
                 jobs.end(event.cause)
             case events.ModelLoaded():
                 warn(event.model.warning)
-            case events.Gap(first, last):
-                warn(f"events {first} to {last} are lost, and with them any rows and output of that time")
 
 
 def _whole(name: str, value: Any, low: int, high: int) -> int:

@@ -11,8 +11,9 @@ from typing import Any, Literal, Self
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE
-from workbench.headless.connection import STOP_SECONDS, Follower
-from workbench.headless.waiting import GLANCE_SECONDS
+from workbench.client.run_handle import STOP_SECONDS
+from workbench.client.sweep import Sweep
+from workbench.client.threads import GLANCE_SECONDS
 from workbench.state.spelling import counted
 
 Kind = Literal["output", "message", "blob", "row"]
@@ -47,7 +48,7 @@ class Run:
         self._texts: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._blobs: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._input_closed = self._stopping = False
-        self._follower: Follower | None = None
+        self._runner: Sweep | None = sweep._runner if sweep else None
 
     @property
     def output(self) -> str:
@@ -79,8 +80,8 @@ class Run:
     def stop(self) -> None:
         """Ask it to end. It never blocks."""
         self._stopping = True
-        if follower := self._follower:
-            follower.stop()
+        if runner := self._runner:
+            runner.stop()
 
     def wait(self, timeout: float | None = None) -> Self:
         """Until its end, and raise its `error`. After a TimeoutError, it goes on."""
@@ -183,5 +184,5 @@ class Run:
     def _end(self, status: Status, value: Any = None, error: Exception | None = None) -> None:
         self.close_input()
         with self._changing():
-            self.value, self.error, self._follower = value, error, None
+            self.value, self.error, self._runner = value, error, None
             self.status = status

@@ -20,7 +20,7 @@ _ON_A_RUN = (
     *(commands.ReadScopes, commands.ReadChildren, commands.Evaluate, commands.Execute),
     *(commands.AnswerTool, commands.AnswerModule),
 )
-_THE_SERVERS_OWN = (commands.Subscribe, commands.Cancel, commands.TouchWorkers)
+_THE_SERVERS_OWN = (commands.HoldRun, commands.Cancel, commands.TouchWorkers)
 
 
 def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int], bool]) -> bool:

@@ -1,109 +1,127 @@
-"""The latest events, for remote windows to read at their own pace, each with whom it concerns.
+"""The latest events, which remote windows read at their own pace. Each entry notes who may see it.
 
-What outlasts them are the landmarks: the few events without which a window would be wrong for good after a gap.
+Old entries are dropped. A few of them, the landmarks, are kept: without those, a window would stay wrong after a gap.
 """
 
+from bisect import bisect_left
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Raw
 
 from engine.protocol import events, wire
-from workbench.server.limits import MAX_TRANSFER
+from workbench.recordings.standing import Standing
 
 _ENDED_RUNS, _CAUSES = 1000, 4096
-_ENTRY_BYTES = 160  # besides its event's
+_ENTRY_BYTES = 160  # An entry costs this much besides its event.
 
-Scope = Literal["engine", "shared", "topic", "private"]
-_OF_THE_ENGINE = (
-    *(events.EngineStarted, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused, events.Gap),
-    *(events.BatchStarted, events.BatchRan, events.CommandEnded),  # numbers only
-)
+Scope = Literal["engine", "batch", "shared", "topic", "private"]
+_OF_THE_ENGINE = events.EngineStarted, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused
+_OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded  # These hold only numbers.
+
+
+class Reader(Protocol):
+    @property
+    def waiting(self) -> int:
+        """The bytes that wait for it."""
 
 
 @dataclass(eq=False)
-class Run:
+class ServedRun:
+    id: int
     user: str | None
     connection: int | None
-    start: int  # the position of its top-level run's start
-    told: bool = False  # no window is waiting to hear of its end
-    live: bool = True
+    start: int  # This is the `seq` of the start of its top-level run.
+    above: "ServedRun | None"  # This is that top-level run, unless it is the run itself.
+    reader: Reader | None = None  # A top-level run is held while its reader is far behind.
+    held: bool = False
+    released_row: int = 0  # This is the `seq` of the last row that is no longer kept for its owner.
     landmarks: dict[Hashable, "Entry"] = field(default_factory=dict)
+
+    @property
+    def top(self) -> "ServedRun":
+        return self.above or self
 
 
 class Entry(NamedTuple):
-    position: int
+    seq: int
     time: float
+    kind: type[events.Event]
     data: Raw
-    scope: Scope
-    run: Run | None
-    subject: str | int | None  # a topic; or the connection that asked
-    ends: bool  # it is its run's last
+    scope: Scope = "engine"
+    run: ServedRun | None = None
+    subject: str | int | None = None  # This is a topic, or the connection that sent a command.
+
+    @classmethod
+    def of(cls, event: events.Event, *audience: Any) -> "Entry":
+        return cls(event.seq, event.time, type(event), Raw(wire.encode(event)), *audience)
+
+
+def size_of(entries: Iterable[Entry]) -> int:
+    return sum(len(entry.data) + _ENTRY_BYTES for entry in entries)
+
+
+class Entries:
+    """A queue of entries, in the order of their `seq`."""
+
+    def __init__(self) -> None:
+        self.items: list[Entry] = []
+        self.waiting = 0
+
+    def add(self, entry: Entry) -> None:
+        self.items.append(entry)
+        self.waiting += len(entry.data) + _ENTRY_BYTES
+
+    def index(self, seq: int) -> int:
+        return bisect_left(self.items, seq, key=lambda entry: entry.seq)
+
+    def read(self, first: int, size: int) -> list[Entry]:
+        """Returns the entries from `first` on, until they have passed that size."""
+        start = end = self.index(first)
+        while size > 0 and end < len(self.items):
+            size -= len(self.items[end].data) + _ENTRY_BYTES
+            end += 1
+        return self.items[start:end]
+
+    def drop_before(self, seq: int) -> None:
+        self.waiting -= size_of(self.items[: (count := self.index(seq))])
+        del self.items[:count]
 
 
 class Backlog:
     def __init__(self, capacity: int) -> None:
-        self.end = 1  # the next position. It is an event's `seq`, unless the server has added events
-        self.live: dict[int | None, Run] = {}
-        self.listeners = Counter[tuple[str | None, str]]()  # by user and topic
+        self.end = 1  # This is the `seq` of the next event.
+        self.entries = Entries()
+        self.live: dict[int | None, ServedRun] = {}
+        self.ended: deque[ServedRun] = deque()
+        self.standing = Standing()
+        self.listeners = Counter[tuple[str | None, str]]()  # The keys are users and topics.
         self._capacity = capacity
-        self._batches: deque[list[Entry]] = deque()
-        self._size = 0
-        self._ended: deque[Run] = deque()
         self._ended_size = 0
-        self._landmarks: dict[Hashable, Entry] = {}
-        self._causes: OrderedDict[int | None, int | None] = OrderedDict()  # commands, and their connections
+        self._causes: OrderedDict[int | None, int | None] = OrderedDict()  # It maps commands to connections.
 
     @property
     def start(self) -> int:
-        return self._batches[0][0].position if self._batches else self.end
+        return self.entries.items[0].seq if self.entries.items else self.end
 
-    @property
-    def runs(self) -> list[Run]:
-        return [*self._ended, *self.live.values()]
-
-    def add(self, batch: list[events.Event], readers: Iterable[int]) -> None:
-        """`readers` are the positions of the connected ones, for whom there is room for a blob or two more."""
-        if batch:
-            self._batches.append(entries := [self._enter(event) for event in batch])
-            self._size += _size(entries)
-        needed = min(readers, default=self.end)
-        while len(self._batches) > 1:
-            extra = 2 * MAX_TRANSFER * (self._batches[0][-1].position >= needed)
-            if self._size <= self._capacity + extra:
-                break
-            self._size -= _size(self._batches.popleft())
-
-    def since(self, position: int) -> Iterator[list[Entry]]:
-        batches = []
-        for batch in reversed(self._batches):
-            if batch[-1].position < position:
-                break
-            batches.append(batch)
-        return ([entry for entry in batch if entry.position >= position] for batch in reversed(batches))
-
-    def landmarks(self, low: int, high: int) -> list[Entry]:
-        tables = [self._landmarks, *(run.landmarks for run in self.runs)]
-        return sorted(
-            (entry for table in tables for entry in table.values() if low <= entry.position < high),
-            key=lambda entry: entry.position,
-        )
-
-    def _enter(self, event: events.Event) -> Entry:
-        position = max(self.end, event.seq)
-        self.end = position + 1
+    def add(self, event: events.Event) -> Entry:
+        self.end = event.seq + 1
+        self.standing.note(event)
         if isinstance(event, events.RunStarted):
-            parent = self.live.get(event.parent)
-            self.live[event.run] = Run(event.user, event.connection, parent.start if parent else position)
+            top = parent.top if (parent := self.live.get(event.parent)) else None
+            start = top.start if top else event.seq
+            self.live[event.run] = ServedRun(event.run or 0, event.user, event.connection, start, top)
         run, (scope, subject) = self.live.get(event.run), self._audience(event)
-        ends = type(event) is events.RunEnded
-        entry = Entry(position, event.time, Raw(wire.encode(event)), scope, run, subject, ends)
-        self._mark_engine(event, entry)
+        self.entries.add(entry := Entry.of(event, scope, run, subject))
         if run:
-            self._mark_run(event, entry, run)
+            self._mark(event, entry, run)
         return entry
+
+    def trim(self) -> None:
+        if oldest := self.entries.read(0, self.entries.waiting - self._capacity):
+            self.entries.drop_before(oldest[-1].seq + 1)
 
     def _audience(self, event: events.Event) -> tuple[Scope, str | int | None]:
         match event:
@@ -122,36 +140,24 @@ class Backlog:
                 return "shared", None
             case events.Broadcast():
                 return "topic", event.topic
+        if isinstance(event, _OF_BATCHES):
+            return "batch", None
         return "engine" if isinstance(event, _OF_THE_ENGINE) else "private", None
 
-    def _mark_engine(self, event: events.Event, entry: Entry) -> None:
-        marks = self._landmarks
+    def _mark(self, event: events.Event, entry: Entry, run: ServedRun) -> None:
         match event:
-            case events.EngineStarted() | events.EnginePaused():
-                marks[type(event)] = entry
-            case events.ModelLoaded():
-                marks[event.model.name, None] = entry
-            case events.ModelUnloaded():
-                for key in [key for key in marks if isinstance(key, tuple) and key[0] == event.name]:
-                    del marks[key]
-                marks[event.name, None] = entry
-            case events.ResourcesChanged(action="exported"):
-                marks[event.model, event.kind, event.name] = entry._replace(run=None)
-            case events.ResourcesChanged(action="released"):
-                marks.pop((event.model, event.kind, event.name), None)
-            case events.StoreChanged(text=str()):
-                marks[None, event.key] = entry._replace(run=None)
-            case events.StoreChanged():
-                marks.pop((None, event.key), None)
-
-    def _mark_run(self, event: events.Event, entry: Entry, run: Run) -> None:
-        match event:
-            case events.RunStarted() | events.RunWaiting():
+            case events.RunStarted() | events.RunWaiting() | events.RunProgress():
                 run.landmarks[type(event)] = entry
+            case events.RunBlocked():
+                run.landmarks[event.on] = entry
+            case events.ToolCalled():
+                run.landmarks["call", event.call] = entry
+            case events.ToolReturned():
+                run.landmarks.pop(("call", event.call), None)
             case events.RunPaused() | events.RunResumed():
                 run.landmarks[events.RunPaused] = entry
             case events.Vocabulary():
-                run.landmarks["vocabulary", entry.position] = entry
+                run.landmarks["vocabulary", entry.seq] = entry
             case events.ContextOpened():
                 run.landmarks[event.context] = entry
             case events.ContextClosed():
@@ -161,14 +167,8 @@ class Backlog:
             case events.SubscriptionChanged(action="closed"):
                 self.listeners -= Counter([(run.user, event.topic)])
             case events.RunEnded():
-                run.live, run.landmarks = False, {0: run.landmarks[events.RunStarted], 1: entry}
-                self._ended.append(self.live.pop(event.run))
-                self._ended_size += _size(run.landmarks.values())
-                while len(self._ended) > _ENDED_RUNS or self._ended_size > self._capacity:
-                    oldest = self._ended.popleft()
-                    self._ended_size -= _size(oldest.landmarks.values())
-                    oldest.landmarks = {}
-
-
-def _size(entries: Iterable[Entry]) -> int:
-    return sum(len(entry.data) + _ENTRY_BYTES for entry in entries)
+                run.landmarks = {0: run.landmarks[events.RunStarted], 1: entry}
+                self.ended.append(self.live.pop(event.run))
+                self._ended_size += size_of(run.landmarks.values())
+                while len(self.ended) > _ENDED_RUNS or self._ended_size > self._capacity:
+                    self._ended_size -= size_of(self.ended.popleft().landmarks.values())

@@ -2,12 +2,11 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 
 from engine.protocol.client import Client
 from engine.protocol.events import Event
+from workbench.client.threads import Handoff
 from workbench.remote.places import Address
 from workbench.server.front import Front
 from workbench.server.gateway import Gateway
@@ -15,10 +14,11 @@ from workbench.server.limits import Limits
 
 
 class Embedded:
-    """Call it from any thread. It never blocks, except in `close`."""
+    """Call it from any thread. Its methods block only while its own thread is behind."""
 
     def __init__(self, address: Address, limits: Limits | None = None) -> None:
         self._loop = asyncio.SelectorEventLoop()  # the default under qasync would be Qt's
+        self._handoff = Handoff(self._loop)
         self._gateway = Gateway(limits or Limits())
         self.front = Front(self._gateway, address)
         self._thread = threading.Thread(target=self._work, name="server", daemon=True)
@@ -35,23 +35,20 @@ class Embedded:
         return asyncio.run_coroutine_threadsafe(open_front(), self._loop)
 
     def use(self, client: Client) -> None:
-        self._post(lambda: setattr(self._gateway, "client", client))
+        self._handoff.post(setattr, self._gateway, "client", client)
 
     def feed(self, batch: list[Event]) -> None:
         """All of the engine's events, each before the reply to its command is handled."""
-        self._post(lambda: self._gateway.feed(batch))
+        self._handoff.post(self._gateway.feed, batch)
 
     def lose_engine(self, report: str) -> None:
-        self._post(lambda: self._gateway.lose_engine(report))
+        self._handoff.post(self._gateway.lose_engine, report)
 
     def close(self, reason: str) -> None:
         asyncio.run_coroutine_threadsafe(self.front.close(reason), self._loop).result()
-        self._post(self._loop.stop)
+        self._handoff.close()
+        self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
-
-    def _post(self, call: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # it has been closed
-            self._loop.call_soon_threadsafe(call)
 
     def _work(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:

@@ -1,31 +1,28 @@
 """The engine as a server's connections share it."""
 
 import asyncio
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from typing import Any, Protocol
 
 from engine.protocol import commands, events
 from engine.protocol.client import Client
 from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineError
-from engine.protocol.values import Failure, Sender
-from workbench.server import log
-from workbench.server.backlog import Backlog
+from engine.protocol.values import MAX_UNREAD, Sender
+from workbench.server.backlog import Backlog, Entry
 from workbench.server.limits import Budget, Limits
 
 Send = Callable[[Command[Any], Sender | None], Awaitable[Any]]
 
 
-class Follower(Protocol):
-    @property
-    def positions(self) -> list[int]:
-        """Where in the backlog it is reading."""
+_REVIEW_SECONDS = 0.05
 
-    def take(self, batch: list[events.Event]) -> None: ...
 
+class Clients(Protocol):
+    """The clients of one protocol."""
+
+    def take(self, batch: list[events.Event], entries: list[Entry], /) -> None: ...
     def lose_engine(self, report: str) -> None: ...
 
 
@@ -36,7 +33,9 @@ class Gateway:
         self.limits = limits
         self.incoming = Budget(limits.incoming, "uploads and unread messages")
         self.backlog = Backlog(limits.backlog)
-        self.followers: list[Follower] = []
+        self.followers: list[Clients] = []
+        self.unread_of: Callable[[str | None], int] = lambda _: 0
+        self._review: asyncio.TimerHandle | None = None
         self.client: Client | None = None
         self.trouble: str | None = None  # why nothing can be launched
         self.manage_models: Send = self.send
@@ -49,11 +48,11 @@ class Gateway:
         return task
 
     def feed(self, batch: list[events.Event]) -> None:
-        self.backlog.add(batch, [at for follower in self.followers for at in follower.positions])
-        for follower in self.followers:
-            follower.take(batch)
-        if batch and isinstance(batch[0], events.Gap):
-            self.spawn(self._end_the_missed())
+        entries = [self.backlog.add(event) for event in batch]
+        for clients in self.followers:
+            clients.take(batch, entries)
+        self.backlog.trim()
+        self._hold_runs()
 
     def lose_engine(self, report: str) -> None:
         self.client, self.backlog = None, Backlog(self.limits.backlog)
@@ -91,17 +90,19 @@ class Gateway:
             raise EngineError(
                 f"Too many runs: this server allows {most} at once, and {max(most // 2, 1)} of them to one user."
             )
-
-    async def _end_the_missed(self) -> None:
-        log.warning("The server fell behind its engine, and missed some events.")
-        known = list(self.backlog.live)
-        with suppress(EngineError):
-            live = set((await self.send(commands.ReadStatus())).runs)
-            failure = Failure("model", "the server fell behind its engine, and missed the end of this run")
-            self.feed(
-                [
-                    events.RunEnded("failed", failure=failure, run=run, time=time.time())
-                    for run in known
-                    if run not in live and run in self.backlog.live
-                ]
+        if self.unread_of(user) > self.limits.outgoing // 2 or self.unread_of(None) > self.limits.outgoing:
+            raise EngineError(
+                "The server keeps too many results that nobody has read. Connect a window to read them."
             )
+
+    def _hold_runs(self) -> None:
+        """Holds each run whose reader is far behind, and lets it go on once half of that has been read."""
+        if self._review:
+            self._review.cancel()
+        for run in self.backlog.live.values():
+            held = bool(run.reader and run.reader.waiting > MAX_UNREAD // (2 if run.held else 1))
+            if held != run.held and self.client:
+                run.held = held
+                self.client.request(commands.HoldRun(run.id, held))
+        if any(run.held for run in self.backlog.live.values()):
+            self._review = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, self._hold_runs)

@@ -28,7 +28,9 @@ class Limits:
     programs: int = 8 << 30
     backlog: int = 64 << 20
     login: float = 30
-    stall: float = 30  # that a client may take to read one message, or a run with a full inbox
+    stall: float = (
+        30  # A run with a full inbox may take so long to read, and so may a client that is being closed.
+    )
     upload_pause: float = 60
     absence: float = 600  # after which a lost window's visits end, and the runs of a lost `run --connect`
 

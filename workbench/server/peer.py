@@ -70,7 +70,8 @@ class Peer:
 
     async def close(self, code: int = 1000, reason: str = "") -> None:
         """After what has been posted."""
-        await self.drained()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.drained(), self._limits.stall)
         self.open = False
         await self._connection.close(code, reason)
 
@@ -86,11 +87,8 @@ class Peer:
             while self._outbox:
                 messages, size = self._outbox.popleft()
                 for message in messages:
-                    async with asyncio.timeout(self._limits.stall):
-                        await self._connection.send(message)
+                    await self._connection.send(message)
                 self.waiting -= size
-        except TimeoutError:
-            self.drop("it does not read")
         except ConnectionClosed:
             self.drop()
         finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from engine.protocol.client import EngineClient
 from engine.protocol.errors import EngineError, with_advice
 from engine.protocol.events import Event
 from engine.protocol.values import Sender
+from workbench.client.threads import Handoff
 from workbench.server import log
 from workbench.server.gateway import Gateway
 from workbench.server.relay import Relay
@@ -66,6 +67,7 @@ class Supervisor:
         if self._watcher:
             self._watcher.cancel()
         if self._client:
+            self._handoff.close()
             self._client.close()
 
     async def _restore(self) -> None:
@@ -84,18 +86,14 @@ class Supervisor:
 
     def _start_engine(self) -> None:
         death = self._death = self._loop.create_future()
-        self._loss = None
-
-        def post(call: Callable[[Any], None], argument: object) -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(call, argument)
+        self._loss, self._handoff = None, Handoff(self._loop)
 
         def mourn(report: str) -> None:
             if not death.done():
                 death.set_result(self._loss or report)
 
         self._gateway.client = self._client = EngineClient(
-            lambda batch: post(self._feed, batch), lambda report: post(mourn, report)
+            partial(self._handoff.post, self._feed), partial(self._handoff.post, mourn)
         )
 
     def _feed(self, batch: list[Event]) -> None:

@@ -3,25 +3,26 @@
 import asyncio
 import secrets
 import time
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Raw, Struct
 
-from engine.protocol import commands, events, wire
+from engine.protocol import commands, wire
 from engine.protocol.debugging import Visit
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Sender
 from workbench.remote import frames
 from workbench.server import access
-from workbench.server.backlog import Entry, Run
+from workbench.server.feeds import OwnFeed, WindowFeed
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, MAX_TRANSFER, Refused
 from workbench.server.peer import Peer
 from workbench.server.users import Identity
 
 _KEPT_ANSWERS, _KEPT_ANSWER_BYTES = 512, 16 << 20
+_BYTES_AHEAD = 4 << 20  # No more events are sent while the client has yet to confirm this much.
 
 
 def post(peer: Peer, frame: Struct | bytes) -> None:
@@ -30,25 +31,32 @@ def post(peer: Peer, frame: Struct | bytes) -> None:
 
 
 class Viewer:
-    def __init__(self, gateway: Gateway, who: Identity, number: int, own_only: bool) -> None:
+    """`on_received` is told the position before which the client has taken in all events."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        who: Identity,
+        number: int,
+        feed: OwnFeed | WindowFeed,
+        on_received: Callable[["Viewer", int], None],
+    ) -> None:
         self.key = secrets.token_urlsafe(24)
-        self.who = who
+        self.who, self.number, self.feed = who, number, feed
         self.peer: Peer | None = None
-        self.position = 0  # the next that it needs
-        self.news = asyncio.Event()
+        self.farewell: str | None = None  # The engine is lost. The client is told this after the last events.
         self._gateway = gateway
-        self._backlog = backlog = gateway.backlog
+        self._backlog = gateway.backlog
         self._sender = Sender(who.name, number)
-        self._own_only = own_only
-        self._joined = backlog.end
-        # Of the runs from before its time: those that are live, and its own whose end no window has shown.
-        earlier = (run for run in backlog.runs if run.live or (run.user == who.name and not run.told))
-        self._earlier = {run.start for run in earlier if self._may_see(run)}
-        self._first = min(self._earlier, default=self._joined)
+        self._on_received = on_received
+        self._position = 0
+        self._unconfirmed: deque[tuple[int, int]] = (
+            deque()
+        )  # Each batch has the position after it, and its size.
         self._visits: set[int] = set()
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._answers: OrderedDict[int, bytes] = OrderedDict()
-        self._unsent: list[bytes] = []
+        self._unsent: deque[tuple[int, bytes]] = deque()  # Each reply waits for the events before a position.
         self._newest = 0  # request
         self._absence: asyncio.TimerHandle | None = None
 
@@ -57,13 +65,12 @@ class Viewer:
             self.peer.drop()
         if self._absence:
             self._absence.cancel()
-        self.peer, self.position, self._unsent = peer, position, []
+        self.peer, self._position, self._unsent, self._unconfirmed = peer, position, deque(), deque()
         post(peer, frames.Welcome(self.key, self.who.name, self.who.admin, time.time()))
-        writer = asyncio.create_task(self._write(peer))
+        self._confirm(position)
         try:
             await self._read(peer)
         finally:
-            writer.cancel()
             if self.peer is peer:
                 self.peer = None
                 self._absence = asyncio.get_running_loop().call_later(
@@ -72,8 +79,9 @@ class Viewer:
 
     def leave(self) -> None:
         """Give back what only it could use."""
-        own = [n for n, run in self._backlog.live.items() if self._own_only and n and self._may_see(run)]
-        if self._backlog is self._gateway.backlog:
+        tied = self._backlog.live.values() if isinstance(self.feed, OwnFeed) else ()
+        own = [run.id for run in tied if run.connection == self.number]
+        if not self.farewell:
             for number in (*self._visits, *own):
                 self._gateway.stop(number)
         for task in self._requests.values():
@@ -98,7 +106,7 @@ class Viewer:
                 if (frame := joiner.add(piece)) is not None:
                     budget.give(self.who.name, held)
                     held = 0
-                    self._take(wire.decode_request(frame))
+                    self._take(wire.decode_from_client(frame))
         except MALFORMED:
             raise Refused("A request was malformed.") from None
         except TimeoutError:
@@ -106,9 +114,12 @@ class Viewer:
         finally:
             budget.give(self.who.name, held)
 
-    def _take(self, request: wire.Request) -> None:
-        number = request.id
-        if number > self._newest:
+    def _take(self, request: wire.Request | wire.Received) -> None:
+        if isinstance(request, wire.Received):
+            self._confirm(request.position)
+        elif self.farewell:
+            pass  # Its numbers of runs would name those of the next engine.
+        elif (number := request.id) > self._newest:
             self._newest = number
             crowded = len(self._requests) >= self._gateway.limits.requests
             self._requests[number] = task = asyncio.create_task(self._execute(request.command, crowded))
@@ -157,64 +168,33 @@ class Viewer:
 
     def _send(self, reply: bytes) -> None:
         if self.peer:
-            self._unsent.append(reply)
-            self.news.set()
+            self._unsent.append((self._backlog.end, reply))
+            self.pump()
             if len(self._unsent) > 4 * self._gateway.limits.requests:
                 self.peer.drop("it does not read its answers")
 
-    async def _write(self, peer: Peer) -> None:
-        """A batch at a time, so that what a slow reader has yet to get stays in the backlog that all share."""
-        while peer.open:
-            self.news.clear()
-            replies, self._unsent, end = self._unsent, [], self._backlog.end
-            while self.position < end and peer.open:
-                self._post_events(peer)
-                await peer.drained()
-            for reply in replies:
-                post(peer, reply)
-            await peer.drained()
-            await self.news.wait()
+    def _confirm(self, position: int) -> None:
+        while self._unconfirmed and self._unconfirmed[0][0] <= position:
+            self._unconfirmed.popleft()
+        self._on_received(self, min(position, self._position))
+        self.pump()
 
-    def _post_events(self, peer: Peer) -> None:
-        backlog = self._backlog
-        wanted = max(self.position, self._first)
-        if self.position < (start := max(wanted, backlog.start)):
-            marks = self._visible(backlog.landmarks(self.position, start))
-            # Runs that began in the gap come before it, so that they are marked with it, and those that ended after.
-            data = [entry.data for entry in marks if not entry.ends]
-            if wanted < start:
-                gap = events.Gap(
-                    wanted, start - 1, seq=start - 1, time=marks[-1].time if marks else time.time()
-                )
-                data.append(Raw(wire.encode(gap)))
-            data += [entry.data for entry in marks if entry.ends]
-            self.position = start
-        else:
-            batch = next(backlog.since(start))
-            data, self.position = [entry.data for entry in self._visible(batch)], batch[-1].position + 1
-        if data:
-            post(peer, wire.EventBatch(Raw(wire.encode(data)), self.position))
-
-    def _visible(self, entries: Iterable[Entry]) -> list[Entry]:
-        visible = [entry for entry in entries if self._sees(entry)]
-        for entry in visible:
-            if entry.ends and entry.run and entry.run.user == self.who.name:
-                entry.run.told = True
-        return visible
-
-    def _sees(self, entry: Entry) -> bool:
-        run = entry.run
-        if entry.scope == "engine" or entry.subject == self._sender.connection:
-            return True
-        if run and self._may_see(run) and (run.start >= self._joined or run.start in self._earlier):
-            return True
-        if self._own_only:
-            return False
-        if entry.scope == "topic":
-            return self.who.admin or (self.who.name, entry.subject) in self._backlog.listeners
-        return entry.scope == "shared" or (self.who.admin and not run)
-
-    def _may_see(self, run: Run) -> bool:
-        if self._own_only:
-            return run.connection == self._sender.connection
-        return self.who.admin or run.user == self.who.name
+    def pump(self) -> None:
+        """Sends what is due, as far as the client keeps up."""
+        while (peer := self.peer) and peer.open:
+            if self._unsent and self._unsent[0][0] <= self._position:
+                post(peer, self._unsent.popleft()[1])
+            elif self._position >= self._backlog.end:
+                if self.farewell:
+                    post(peer, frames.Farewell(self.farewell))
+                    self._gateway.spawn(peer.close(1001))
+                    self.peer = None
+                return
+            elif sum(size for _, size in self._unconfirmed) > _BYTES_AHEAD:
+                return
+            else:
+                entries, self._position = self.feed.read(self._position)
+                if entries:
+                    data = wire.encode([entry.data for entry in entries])
+                    self._unconfirmed.append((self._position, len(data) + _BYTES_AHEAD // 1000))
+                    post(peer, wire.EventBatch(Raw(data), self._position))

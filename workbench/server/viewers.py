@@ -4,7 +4,9 @@ import msgspec
 
 from engine.protocol import events
 from workbench.remote import frames
+from workbench.server.backlog import Entries, Entry
 from workbench.server.door import Door
+from workbench.server.feeds import RESULTS, OwnFeed, Unread, WindowFeed
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
@@ -20,20 +22,59 @@ class Viewers:
         self._door = door
         self._protocol = frames.protocol()
         self._viewers: dict[str, Viewer] = {}
+        self._unread: Unread = {}
+        gateway.unread_of = self._unread_of
 
-    @property
-    def positions(self) -> list[int]:
-        return [viewer.position for viewer in self._viewers.values() if viewer.peer]
-
-    def take(self, _: list[events.Event]) -> None:
-        for viewer in self._viewers.values():
-            viewer.news.set()
+    def take(self, batch: list[events.Event], entries: list[Entry], /) -> None:
+        current = [viewer for viewer in self._viewers.values() if not viewer.farewell]
+        windows = {viewer.number for viewer in current if isinstance(viewer.feed, WindowFeed)}
+        for entry in entries:
+            if (run := entry.run) and entry.kind in RESULTS:
+                if entry.seq == run.start and run.connection in windows:
+                    run.reader = self._unread[run] = Entries()
+                if unread := self._unread.get(run.top):
+                    unread.add(entry)
+                elif entry.kind is events.Logged:
+                    run.top.released_row = entry.seq
+        for viewer in current:
+            if isinstance(viewer.feed, OwnFeed):
+                for event, entry in zip(batch, entries, strict=True):
+                    viewer.feed.take(event, entry)
+            viewer.pump()
 
     def lose_engine(self, report: str) -> None:
-        for viewer in list(self._viewers.values()):
-            self._forget(viewer)
-            if viewer.peer:
-                self._gateway.spawn(dismiss(viewer.peer, report))
+        self._unread = {}
+        for viewer in self._viewers.values():
+            viewer.farewell = viewer.farewell or report
+            viewer.pump()
+
+    def _unread_of(self, user: str | None) -> int:
+        """Returns the bytes that are kept for a user to read, or for all users."""
+        kept = [(run.user, entries) for run, entries in self._unread.items()]
+        kept += [
+            (each.who.name, each.feed.entries)
+            for each in self._viewers.values()
+            if isinstance(each.feed, OwnFeed)
+        ]
+        return sum(entries.waiting for owner, entries in kept if user in (None, owner))
+
+    def _release(self, viewer: Viewer, position: int) -> None:
+        """A window reads for the runs that it launched. It also reads for its user's others, while their window is away."""
+        if isinstance(viewer.feed, OwnFeed):
+            viewer.feed.entries.drop_before(position)
+            return
+        others = {each.number for each in self._viewers.values() if each.peer and each is not viewer}
+        for run, unread in [] if viewer.farewell else list(self._unread.items()):
+            if run.user == viewer.who.name and run.connection not in others:
+                rows = (
+                    entry.seq
+                    for entry in unread.items[: unread.index(position)]
+                    if entry.kind is events.Logged
+                )
+                run.released_row = max(rows, default=run.released_row)
+                unread.drop_before(position)
+                if not (unread.items or run.id in self._gateway.backlog.live):
+                    del self._unread[run]
 
     async def serve(self, peer: Peer, first: bytes) -> None:
         viewer = None
@@ -43,7 +84,8 @@ class Viewers:
             viewer = self._find(hello, who, peer.number)
             await viewer.serve(peer, hello.resume)
         except Refused as refusal:
-            await dismiss(peer, str(refusal))
+            post(peer, frames.Farewell(str(refusal)))
+            await peer.close(1001)
         finally:
             if viewer and not viewer.peer and peer.said_goodbye:
                 self._forget(viewer)
@@ -92,15 +134,12 @@ class Viewers:
         own = [viewer for viewer in absent if viewer.who.name == who.name]
         for old in (*own[:-_ABSENT], *absent[: -self._gateway.limits.connections]):
             self._forget(old)
-        viewer = Viewer(self._gateway, who, number, hello.own_only)
+        backlog = self._gateway.backlog
+        feed = OwnFeed(backlog, number) if hello.own_only else WindowFeed(backlog, self._unread, who, number)
+        viewer = Viewer(self._gateway, who, number, feed, self._release)
         self._viewers[viewer.key] = viewer
         return viewer
 
     def _forget(self, viewer: Viewer) -> None:
         if self._viewers.pop(viewer.key, None):
             viewer.leave()
-
-
-async def dismiss(peer: Peer, reason: str) -> None:
-    post(peer, frames.Farewell(reason))
-    await peer.close(1001)

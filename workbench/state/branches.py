@@ -3,16 +3,13 @@
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from engine.protocol import events
+from engine.protocol.events import PassSubmitted
 from engine.protocol.examination import WholeVocabulary
-from engine.protocol.values import Choice, Distribution, ModelInfo, Site
-from workbench.state.traces import Write
-
-if TYPE_CHECKING:
-    from workbench.state.combinations import Combination
-    from workbench.state.runs import RunState
+from engine.protocol.values import Choice, Distribution, ModelInfo, Operand, Site
+from workbench.state.run_info import RunInfo
 
 Origin = events.Origin | Literal["message", "generated", "scored", "draft"]
 Kind = Literal["prompt", "template", "generated", "forced"]
@@ -33,6 +30,70 @@ class Pieces:
         if token < 0:  # an input that is a vector
             return "‹embedding›".encode()
         return self.whole.pieces[token] if self.whole else f"#{token}".encode()  # unknown only after a gap
+
+
+class Write(NamedTuple):
+    """One input of a pass."""
+
+    trace: "Trace"
+    row: int
+
+    @property
+    def before(self) -> "Write | None":
+        """What the slot before its own held."""
+        return Write(self.trace, self.row - 1) if self.row else self.trace.after
+
+    @property
+    def depth(self) -> int:
+        """How many writes lead up to it, by way of `before`."""
+        return self.trace.depth + self.row
+
+    def sees(self, other: "Write") -> bool:
+        """For an earlier write of its own context."""
+        trace, event = self.trace, self.trace.event
+        if not (event.flips or event.spans) and event.cached == trace.depth:
+            return True
+        slot = event.cached + other.row if other.trace is trace else trace.slot_of(other)
+        return slot is not None and (slot > event.cached + self.row or not bisect_right(self.edges, slot) % 2)
+
+    @property
+    def edges(self) -> list[int]:
+        """Of the ranges of slots in which its mask is not the causal one."""
+        flips = self.trace.event.flips or []
+        found = bisect_right(flips, self.row, key=lambda change: change[0])
+        return flips[found - 1][1] if found else []
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True, repr=False)
+class Trace:
+    event: PassSubmitted
+    after: Write | None
+    spans: list[tuple[Write | None, int]]  # its cached slots: the last of each stretch, and its length
+    vectors: list[Write]
+    depth: int
+    whole: bool  # every pass that it names is known
+    inputs: "list[Token | None]"
+    bulks: tuple[tuple[int, int], ...] = ()  # the ranges of its rows that ran as large chunks
+    steering: tuple[list[int], bytes] | None = None  # as in a recipe
+    heir: "Branch | None" = None  # the last context that went on from it
+
+    @property
+    def steered(self) -> list[int]:
+        """The layers to whose output a vector was added."""
+        return self.steering[0] if self.steering else []
+
+    @property
+    def looks_ahead(self) -> bool:
+        event = self.event
+        return any(edges and edges[-1] > event.cached + row + 1 for row, edges in event.flips or ())
+
+    def slot_of(self, write: Write) -> int | None:
+        end = 0
+        for last, count in self.spans:
+            end += count
+            if last and 0 <= last.depth - write.depth < count:
+                return end - 1 - (last.depth - write.depth)
+        return None
 
 
 class Reading(NamedTuple):
@@ -161,7 +222,7 @@ def logarithm(probability: float) -> float:
 class Branch:
     """`tokens` only grows: rewound ones stay, marked. Those inherited from `parent` are not repeated."""
 
-    run: "RunState"
+    run: RunInfo
     number: int
     pieces: Pieces
     parent: "Branch | None"
@@ -254,3 +315,36 @@ class Branch:
             before.following = reading
         if (after := self.at(length)) and after.distribution is None:
             after.distribution, after.pass_id, after.source, _ = reading
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Combination:
+    """`branches` has each operand's context, if it has one."""
+
+    formula: str
+    distribution: Distribution
+    operands: list[Operand]
+    choice: Choice | None
+    branches: list[Branch | None]
+
+    @property
+    def is_plain(self) -> bool:
+        """It is just what one context predicts."""
+        first = self.operands[0]
+        return self.formula == first.name and first.context is not None and first.layer is None
+
+    def brief(self, index: int) -> str:
+        """What sets an operand apart from the others."""
+        operand, branch = self.operands[index], self.branches[index]
+        if operand.layer is not None:
+            return f"layer {operand.layer}"
+        if not branch:
+            return "vector"
+        return "output" if set(self.branches) == {branch} else f"context {branch.number}"
+
+    def source(self, index: int) -> str:
+        """What an operand is, in full."""
+        operand, branch = self.operands[index], self.branches[index]
+        layer = "" if operand.layer is None else f"layer {operand.layer} of "
+        what = f"{layer}context {branch.number} at token {operand.length}" if branch else "a vector"
+        return what + f" on {operand.model}" * any(each.model != operand.model for each in self.operands)

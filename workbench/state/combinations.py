@@ -1,12 +1,11 @@
 """Distributions that a guest has combined from several rows of logits, and the tokens that came of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from engine.protocol import events
-from engine.protocol.values import RECORDED, Choice, Distribution, Operand
-from workbench.state.branches import Branch, Pieces, Reading, Token
+from engine.protocol.values import RECORDED, Distribution
+from workbench.state.branches import Branch, Combination, Pieces, Reading, Token
 from workbench.state.rivals import Rival, rivals_in
 
 _OPERANDS_BEST = 3  # of each operand's likeliest tokens, those that are listed even if the result lacks them
@@ -29,53 +28,23 @@ class Contender(NamedTuple):
     operands: list[Share]
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Combination:
-    """`branches` has each operand's context, if it has one."""
-
-    formula: str
-    distribution: Distribution
-    operands: list[Operand]
-    choice: Choice | None
-    branches: list[Branch | None]
-
-    @property
-    def is_plain(self) -> bool:
-        """It is just what one context predicts."""
-        first = self.operands[0]
-        return self.formula == first.name and first.context is not None and first.layer is None
-
-    def brief(self, index: int) -> str:
-        """What sets an operand apart from the others."""
-        operand, branch = self.operands[index], self.branches[index]
-        if operand.layer is not None:
-            return f"layer {operand.layer}"
-        if not branch:
-            return "vector"
-        return "output" if set(self.branches) == {branch} else f"context {branch.number}"
-
-    def source(self, index: int) -> str:
-        """What an operand is, in full."""
-        operand, branch = self.operands[index], self.branches[index]
-        layer = "" if operand.layer is None else f"layer {operand.layer} of "
-        what = f"{layer}context {branch.number} at token {operand.length}" if branch else "a vector"
-        return what + f" on {operand.model}" * any(each.model != operand.model for each in self.operands)
-
-    def contenders(self, pieces: Pieces) -> list[Contender]:
-        """The result's likeliest tokens, and then those that an operand would have preferred."""
-        rivals = {rival.id: rival for rival in rivals_in(self.distribution, self.choice, pieces)}
-        best = [token for operand in self.operands for token in operand.distribution.ids[:_OPERANDS_BEST]]
-        combined = _shares(self.distribution, {token: rival.probability for token, rival in rivals.items()})
-        operands = [
-            _shares(operand.distribution, dict(zip(self.distribution.ids, operand.probs, strict=True)))
-            for operand in self.operands
-        ]
-        return [
-            Contender(
-                token, pieces[token], rivals.get(token), combined(token), [each(token) for each in operands]
-            )
-            for token in dict.fromkeys([*rivals, *best])
-        ]
+def contenders(combination: Combination, pieces: Pieces) -> list[Contender]:
+    """The result's likeliest tokens, and then those that an operand would have preferred."""
+    rivals = {rival.id: rival for rival in rivals_in(combination.distribution, combination.choice, pieces)}
+    best = [token for operand in combination.operands for token in operand.distribution.ids[:_OPERANDS_BEST]]
+    combined = _shares(
+        combination.distribution, {token: rival.probability for token, rival in rivals.items()}
+    )
+    operands = [
+        _shares(operand.distribution, dict(zip(combination.distribution.ids, operand.probs, strict=True)))
+        for operand in combination.operands
+    ]
+    return [
+        Contender(
+            token, pieces[token], rivals.get(token), combined(token), [each(token) for each in operands]
+        )
+        for token in dict.fromkeys([*rivals, *best])
+    ]
 
 
 def _shares(distribution: Distribution, more: dict[int, float]) -> Callable[[int], Share]:

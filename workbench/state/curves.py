@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.state.branches import Token
+from workbench.state.runs import RunState
 from workbench.state.trail import Trail
 
 Values = NDArray[np.float64]
@@ -20,7 +21,7 @@ class Curves:
     def follow(self, tip: Token | None) -> bool:
         """Says whether they have changed."""
         length, kept = len(self.trail.tokens), self.trail.follow(tip)
-        if self._scorings != (scorings := tip.branch.run.scorings if tip else 0):
+        if self._scorings != (scorings := RunState.of(tip.branch.run).tree.scorings if tip else 0):
             self._scorings, kept = scorings, 0
         if length == kept == len(self.trail.tokens):
             return False

@@ -51,7 +51,7 @@ def as_json(run: RunState) -> bytes:
     ]
     contexts = [
         {"context": branch.number, "model": branch.pieces.model and branch.pieces.model.name}
-        for branch in run.branches[:]
+        for branch in run.tree.branches[:]
     ]
     document = {"version": FORMAT_VERSION, "program": run.program, "seed": run.seed, "contexts": contexts}
     return msgspec.json.encode({**document, "tokens": tokens})
@@ -62,7 +62,9 @@ def _spelled(piece: bytes) -> list[str]:
 
 
 def _tokens(run: RunState) -> Iterator[tuple[Token, list[Any]]]:
-    tokens = [token for branch in (*run.branches, *run.drafts.values()) for token in branch.tokens[:]]
+    tokens = [
+        token for branch in (*run.tree.branches, *run.tree.drafts.values()) for token in branch.tokens[:]
+    ]
     numbers: dict[Token | None, int] = {token: number for number, token in enumerate(tokens, 1)}
     for token in tokens:
         place = [numbers[token], numbers.get(token.previous), token.branch.number, token.position]

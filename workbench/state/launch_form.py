@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from engine.protocol.values import Parameter, Signature
-from workbench.sweeps import Setting, Sweep, settings
+from workbench.sweeps import Axis, Setting, settings
 
 # A component declares no parameters, so its form is one command line.
 COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
@@ -25,8 +25,8 @@ class LaunchForm:
     tools: str = ""
     summary: bool = False
 
-    def sweeps(self, parameters: list[Parameter]) -> list[Sweep]:
-        return [Sweep(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]
+    def sweeps(self, parameters: list[Parameter]) -> list[Axis]:
+        return [Axis(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]
 
     def settings(self, parameters: list[Parameter]) -> list[Setting]:
         """Raises ValueError and EngineError."""

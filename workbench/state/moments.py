@@ -55,13 +55,13 @@ class Moments:
         later = (token for own, token in self._tokens.items() if moment is not None and own >= moment)
         return next(later, None)
 
-    def branch(self, value: ContextValue) -> Branch | None:
-        found = self._contexts.get(value.handle)
+    def branch_of(self, handle: int) -> Branch | None:
+        found = self._contexts.get(handle)
         return found[1] if found else None
 
     def tip(self, value: ContextValue, horizon: float) -> Token | None:
         """The last token that a context had then, even if it has been rewound since."""
-        branch = self.branch(value)
+        branch = self.branch_of(value.handle)
         while branch and value.tokens:
             for token in reversed(branch.tokens):
                 same = (token.position, token.id) == (value.length - 1, value.tokens[-1])

@@ -6,8 +6,6 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-LaunchKey = tuple[str, int, tuple[str, ...]]  # a program's name, a seed and arguments
-
 
 class Provenance(Struct, frozen=True, omit_defaults=True):
     path: str | None = None  # of the program's file

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from engine.protocol.examination import Recipe
-from workbench.state.branches import Token
-from workbench.state.traces import Trace, Write
+from workbench.state.branches import Token, Trace, Write
 
 _T = TypeVar("_T")
 Ranges = tuple[tuple[int, int], ...]  # of a recipe's inputs

@@ -9,12 +9,12 @@ from engine.protocol.errors import EngineError
 from engine.protocol.home import data_dir
 from engine.protocol.source import SourceForm, encode_source
 from engine.protocol.values import InputFile, ModelInfo, ModelOptions, Program
-from workbench.hosting import read_files
+from workbench.client.environment import read_files
 from workbench.programs import examples
 from workbench.state.documents import load
 from workbench.state.launch_form import quoted
 from workbench.state.runs import RunState
-from workbench.sweeps import Sweep, command_line
+from workbench.sweeps import Axis, command_line
 
 _UTF8 = SourceForm(bom=b"\xef\xbb\xbf")  # whatever its coding line says
 
@@ -91,10 +91,10 @@ def command_for(run: RunState, program: Path, server: list[str], whole_sweep: bo
         flag, _, value = word.partition("=")
         return f"{flag}={absolute(value)}" if value in files else absolute(word) if word in files else word
 
-    sweeps = [Sweep(*each) for each in facts.sweeps] if whole_sweep else []
+    sweeps = [Axis(*each) for each in facts.sweeps] if whole_sweep else []
     for index, sweep in enumerate(sweeps):
         if files & set(words := [word for word, _ in sweep.words()]):
-            sweeps[index] = Sweep(sweep.name, ",".join(quoted(absolute(word)) for word in words))
+            sweeps[index] = Axis(sweep.name, ",".join(quoted(absolute(word)) for word in words))
     swept = {"--" + sweep.name.replace("_", "-") for sweep in sweeps}
     example = next((name for name, path in examples().items() if path.resolve() == program), None)
     return command_line(

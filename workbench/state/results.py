@@ -1,23 +1,22 @@
-"""The rows that a run has logged, each with the tokens that produced it."""
+"""The rows of a top-level run and of all the runs under it. Each row knows the tokens that produced it."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from engine.protocol import events
-from workbench.state.branches import Branch, Token
+from workbench.client.planning import returned
+from workbench.state.branches import Token
+from workbench.state.contexts import TokenTree
+from workbench.state.run_info import RunInfo
 from workbench.tables import row_of_value
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 
 @dataclass(eq=False, slots=True)
 class Row:
-    run: "RunState"
+    run: RunInfo
     values: dict[str, Any]
-    stretches: tuple[tuple[int, Token], ...] = ()  # each one's first position, and its last token
+    stretches: tuple[tuple[int, Token], ...] = ()  # Each has its first position, and its last token.
+    seq: int = 0
 
     def tokens(self) -> list[Token]:
         found: dict[Token, None] = {}
@@ -32,31 +31,37 @@ class Row:
 
 
 class Results:
-    def __init__(self, run: "RunState") -> None:
+    def __init__(self, top: RunInfo) -> None:
         self.rows: list[Row] = []
-        self.contexts: dict[int, Branch] = {}  # by the guest's handles
-        self._run = run
+        self.incomplete = (
+            False  # Another window has read some of the rows, and the server no longer has them.
+        )
+        self.former: list[Row] = []  # The window got these from an earlier connection to the server.
+        self._top = top
         self._returned: list[Row] = []
 
     @property
     def shown(self) -> list[Row]:
-        """In a sweep, a run that has logged nothing has a row for what it returned."""
-        return self.rows or (self._returned if self._run.provenance.place else [])
+        """In a sweep, a run that has logged nothing has a row for its value."""
+        return self.rows or (self._returned if self._top.provenance.place else [])
 
-    def end(self, event: events.RunEnded) -> None:
-        if event.value is None or self.rows:
-            return
-        value = event.value
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value) if event.is_json else value
-        last = self._run.latest
-        self._returned = [Row(self._run, row_of_value(value), ((last.position, last),) if last else ())]
-
-    def add(self, event: events.Logged) -> None:
-        """Its tokens are found at once, as a context may be rewound later."""
+    def add(self, event: events.Logged, tree: TokenTree) -> None:
+        """The row's tokens are found at once, because a context may be rewound later."""
         stretches = []
         for handle, start, end in event.spans:
-            branch = self.contexts.get(handle)
+            branch = tree.moments.branch_of(handle)
             if branch and start < (end := min(end, branch.length)) and (last := branch.at(end - 1)):
                 stretches.append((start, last))
-        self.rows.append(Row(self._run, event.row, tuple(stretches)))
+        self.rows.append(Row(tree.run, event.row, tuple(stretches), event.seq))
+
+    def note_gap(self, gap: events.Gap) -> None:
+        self.rows += [
+            Row(self._top, row.values, (), row.seq) for row in self.former if gap.first <= row.seq <= gap.last
+        ]
+        self.incomplete |= not self.former or self.former[-1].seq < gap.last
+
+    def end(self, event: events.RunEnded, last: Token | None) -> None:
+        if event.status == "finished" and not self.rows:
+            self._returned = [
+                Row(self._top, row_of_value(returned(event)), ((last.position, last),) if last else ())
+            ]

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -14,15 +14,15 @@ from engine.protocol.values import Failure, ModelInfo
 from workbench.state import tapes
 from workbench.state.blobs import Blobs
 from workbench.state.branches import Token
-from workbench.state.provenance import LaunchKey, Provenance
+from workbench.state.provenance import Provenance
 from workbench.state.runs import RunState
-from workbench.state.summaries import Summaries, key_of
-from workbench.state.traces import Traces
+from workbench.state.summaries import Summaries
 from workbench.traffic.traffic import Traffic
 
-KEPT_RUNS = 200
+KEPT_RUNS = 200  # The list keeps so many top-level runs, and so many runs under them.
 _RATE_SECONDS = 1.0
 _BURST_SECONDS = 0.05  # tokens as close as this may be those of one batch
+_MISSED = "The window was cut off or fell behind here, so some tokens and passes are not shown."
 _OURS = {
     *(
         events.TokenChosen,
@@ -56,7 +56,8 @@ class Session:
         self.engine: Literal["starting", "ready", "dead"] = "starting"
         self.recording = recording
         self.summary = False  # the whole recording is at that level
-        self.expected: dict[LaunchKey, Provenance] = {}  # of launches whose replies have yet to come
+        self.expected: dict[int, Provenance] = {}  # The key is the id of a launch that is under way.
+        self.annotations: Mapping[int, str] = {}  # A recording has these. The key is a run's id.
         self._summaries = Summaries(self.expected)
         self.user: str | None = None  # as whom the window has logged in to a server
         self.models: dict[str, ModelInfo] = {}
@@ -67,8 +68,8 @@ class Session:
         self.blobs = blobs or Blobs()
         self.runs: list[RunState] = []
         self.live: dict[int, RunState] = {}  # by the engine's id
-        self.traces = Traces()
-        self.traffic = Traffic(self.runs, self.live)
+        self.traffic = Traffic(self.runs, self.live, self.models)
+        self._gap = events.Gap(0, -1)  # This is the latest one.
         counter = itertools.count(1)
         self.new_number = number or (lambda _: next(counter))  # for a run, given its id
         self._token_times: deque[float] = deque(maxlen=4096)
@@ -92,7 +93,7 @@ class Session:
         if isinstance(event, events.TokenChosen | events.DistributionRead):
             self._token_times.append(event.time)
             if isinstance(event, events.TokenChosen) and (run := self.live.get(event.run or 0)):
-                run.generated += event.choice.sampler is not None
+                run.tree.generated += event.choice.sampler is not None
         elif isinstance(event, events.PagesChanged | events.ResourcesChanged):
             pages = isinstance(event, events.PagesChanged) or event.kind == "pages"
             if pages and (pool := self.traffic.pools.get(event.model)):
@@ -105,7 +106,7 @@ class Session:
             case events.Taped():
                 self._taped += len(event.data)
                 if self._taped > tapes.KEPT_BYTES:
-                    self._taped = tapes.trim(self.runs, tapes.KEPT_BYTES)
+                    self._trim_tapes()
             case events.RunPaused():
                 self.halts += 1
             case events.BlobSent() if run:
@@ -124,12 +125,12 @@ class Session:
             case events.ModelUnloaded():
                 self.models.pop(event.name, None)
             case events.EngineStarted():
-                self.engine, self.traces = "ready", Traces()
-            case events.Gap():
-                self.missed += (lost := event.last - event.first + 1)
-                why = "was cut off or fell behind," if self.user else "fell behind"
+                self.engine = "ready"
+            case events.Gap(run=None):
+                self.missed += event.last - event.first + 1
+                self._gap = event
                 for owner in self.live.values():
-                    owner.transcript.add("notice", f"The window {why} and missed {lost:,} events here.")
+                    owner.transcript.add("notice", _MISSED)
 
     def engine_died(self, report: str) -> None:
         """What the runs produced stays."""
@@ -161,31 +162,58 @@ class Session:
         span = times[-1] - times[0] if times else 0.0
         return (len(times) - 1) / span if span > _BURST_SECONDS else len(times) / _RATE_SECONDS
 
+    def _trim_tapes(self) -> None:
+        """Drops the tapes of the oldest runs that have ended, until the rest fit."""
+        self._taped = sum(run.tape.size for run in self.runs)
+        for run in self.runs:
+            if self._taped > tapes.KEPT_BYTES and run.tape.size and not run.live:
+                self._taped -= run.tape.size
+                run.tape.drop()
+
     def _add_run(self, event: events.RunStarted) -> None:
         left = (old for old in self.runs if old.status == "disconnected" and old.instance == event.instance)
-        former = next(left, None)
-        run = RunState(former.number if former else self.new_number(event.run or 0), event, self)
+        former, parent = next(left, None), self.live.get(event.parent or 0)
+        number = former.number if former else self.new_number(event.run or 0)
+        self.live[event.run or 0] = run = RunState(number, event, parent, self.recording, self.traffic)
+        run.own = run.user == self.user or bool(self.recording)
+        run.debugged = event.debugged and (run.own or bool(parent and parent.debugged))
         if former:
-            run.name, run.pinned, former.successor = former.name, former.pinned, run
-            run.provenance, run.supply = replace(former.provenance, summary=False), former.supply
+            run.name, run.pinned, run.environment, former.successor = (
+                former.name,
+                former.pinned,
+                former.environment,
+                run,
+            )
+            run.provenance = replace(former.provenance, summary=False)
+            run.results.former = run.results.former if parent else former.results.rows
             self.runs.remove(former)
-        elif not (event.parent or event.origin):
-            run.provenance = self.expected.get(key_of(event), run.provenance)
-        self.live[run.id] = run
-        self._make_room()
+            former.series.remove(former)
+        elif self.recording:
+            run.provenance = Provenance.decode(self.annotations.get(run.id, "{}"))
+            run.provenance = replace(run.provenance, summary=run.provenance.summary or self.summary)
+        else:
+            run.provenance = self.expected.get(event.launch, run.provenance)
+        if series := run.provenance.series:
+            run.series = next(
+                (old.series for old in reversed(self.runs) if old.provenance.series == series), []
+            )
+            run.series.append(run)
+        if self._gap.first <= event.seq <= self._gap.last:
+            run.transcript.add("notice", _MISSED)
         self.runs.append(run)
+        self._make_room(children=parent is not None)
 
-    def _make_room(self) -> None:
-        """A sweep counts as one run, and goes whole: its table needs every setting."""
-        if len(self.runs) < KEPT_RUNS:
-            return
-        units: dict[object, list[RunState]] = {}
-        for run in self.runs:
-            units.setdefault(run.provenance.series if run.provenance.place else run, []).append(run)
-        spare = (unit for unit in units.values() if not any(map(self._needs, unit)))
-        for run in next(spare, []) if len(units) >= KEPT_RUNS else []:
+    def _make_room(self, children: bool) -> None:
+        """Children make room only for children. A series counts as one run, because its table needs all its runs."""
+        units = {id(run.series): run.series for run in self.runs if bool(run.parent) == children}
+        spare = (unit for unit in units.values() if not self._needs(unit))
+        for run in next(spare, []) if len(units) > KEPT_RUNS else []:
             self.runs.remove(run)
             self.traffic.forget_run(run)
 
-    def _needs(self, run: RunState) -> bool:
-        return bool(run.live or run.name or run.pinned or (self.recording and run.results.rows))
+    def _needs(self, series: list[RunState]) -> bool:
+        last = series[-1]
+        index, count = last.provenance.place or (0, 1)
+        sweeping = index + 1 < count and last.status in ("finished", "failed")
+        recorded = self.recording and not last.parent and any(run.results.shown for run in series)
+        return bool(sweeping or recorded or any(run.live or run.name or run.pinned for run in series))

@@ -4,26 +4,22 @@ from collections.abc import Mapping
 
 from engine.protocol import events
 from workbench.recordings.levels import in_summary
-from workbench.state.provenance import LaunchKey, Provenance
+from workbench.state.provenance import Provenance
 
 _PAUSES = events.RunPaused, events.RunResumed  # or nobody could let such a run go on
-
-
-def key_of(event: events.RunStarted) -> LaunchKey:
-    return event.program, event.seed, tuple(event.arguments)
 
 
 class Summaries:
     """Show it every event, in order and on one thread."""
 
-    def __init__(self, expected: Mapping[LaunchKey, Provenance]) -> None:
+    def __init__(self, expected: Mapping[int, Provenance]) -> None:
         self._expected = expected
         self._brief: set[int | None] = set()
         self._full: set[int | None] = set()
 
     def keeps(self, event: events.Event) -> bool:
         if isinstance(event, events.RunStarted):
-            launch = None if event.parent or event.origin else self._expected.get(key_of(event))
+            launch = self._expected.get(event.launch)
             brief = launch.summary if launch else event.parent in self._brief
             (self._brief if brief else self._full).add(event.run)
         elif isinstance(event, events.RunEnded):

@@ -1,13 +1,8 @@
 """What the engine gave each run, kept so that the run can be replayed."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
-
 from engine.protocol import events
 from engine.protocol.debugging import MAX_TAPE, Moment, TapedRun
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 
 KEPT_BYTES = 256 << 20  # for all the runs of a session
 
@@ -38,31 +33,20 @@ class Tape:
         self._chunks, self.count, self.size = [], 0, 0
         self.short = f"it made room for those of newer runs, which share {KEPT_BYTES >> 20} MiB"
 
-    def record(self, run: "RunState", moment: Moment | None) -> TapedRun:
+    def record(self, run: RunInfo, moment: Moment | None) -> TapedRun:
         """Enough to reach that moment. With None, all that there is. Raises NoTape."""
         if run.summary:
             raise NoTape(f"Run #{run.number} has no tape to replay: only a summary of it was kept.")
         if self.short and (not self._chunks or (moment and moment.entry > self.count)):
             what = "ends before that moment" if self._chunks else "is gone"
-            hint = " Its recording may still have it." * (not self._chunks and not run.session.recording)
+            hint = " Its recording may still have it." * (not self._chunks and not run.recording)
             raise NoTape(f"The tape of #{run.number} {what}: {self.short}.{hint}")
         if not self._chunks:
             why = (
                 "it was recorded before runs had tapes, or its recording is cut off"
-                if run.session.recording
+                if run.recording
                 else "it has not got that far"
             )
             raise NoTape(f"Run #{run.number} has no tape to replay: {why}.")
         facts = run.program, run.source, run.arguments, run.seed, run.component
         return TapedRun(run.id, run.started, *facts, self._chunks[:])
-
-
-def trim(runs: "Iterable[RunState]", kept: int = KEPT_BYTES) -> int:
-    """Drop the tapes of the oldest runs that have ended until the rest fit, and return their size."""
-    runs = list(runs)
-    size = sum(run.tape.size for run in runs)
-    for run in runs:
-        if size > kept and run.tape.size and not run.live:
-            size -= run.tape.size
-            run.tape.drop()
-    return size

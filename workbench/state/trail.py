@@ -34,6 +34,6 @@ class Trail:
             return tip.branch.stretch_end(tip) if tip.rewound else tip.branch.tip
         if run is None:
             return None
-        ends = [branch.tip for branch in run.branches] if tip is None else [tip.branch.tip]
-        ends.append(run.latest and run.latest.branch.tip)
+        ends = [branch.tip for branch in run.tree.branches] if tip is None else [tip.branch.tip]
+        ends.append(run.tree.latest and run.tree.latest.branch.tip)
         return max(filter(None, ends), key=lambda end: end.position, default=None)

@@ -97,8 +97,8 @@ class Tree:
 
 def _stretches(run: RunState) -> Iterator[tuple[_Slice, Token | None]]:
     """Each with the token that it follows. What an exploration has only repeated is left out."""
-    graft = run.graft
-    for branch in (*run.branches, *run.drafts.values()):
+    graft = run.tree.graft
+    for branch in (*run.tree.branches, *run.tree.drafts.values()):
         for low, high in itertools.pairwise([*branch.starts, len(branch.tokens)]):
             if graft and graft.anchor and graft.anchor.branch is branch and low <= graft.anchor.index < high:
                 low = graft.anchor.index + 1

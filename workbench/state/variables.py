@@ -17,14 +17,16 @@ _GLIMPSE = 14  # characters from the end of a context
 
 
 def text_of(run: RunState, value: ContextValue) -> str:
-    pieces = run.pieces(value.model)
+    pieces = run.tree.pieces(value.model)
     text = b"".join(pieces[each] for each in value.tokens).decode(errors="backslashreplace")
     return "…" * (value.length > len(value.tokens)) + text
 
 
 def rivals_of(run: RunState, value: DistributionValue) -> list[Rival]:
     """A distribution does not name its model, so it is the one whose tokens the run was told."""
-    pieces = max(run.vocabularies, key=lambda each: len(each.known.keys() & value.ids), default=Pieces())
+    pieces = max(
+        run.tree.vocabularies.values(), key=lambda each: len(each.known.keys() & value.ids), default=Pieces()
+    )
     return rivals_in(Distribution(value.ids, value.probs, value.entropy), None, pieces)
 
 

@@ -1,19 +1,19 @@
 """What one run does over time, and its queues."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from engine.protocol import events
 from engine.protocol.values import Priority, Site
-from workbench.state.branches import Branch, Token
-from workbench.state.traces import Trace
+from workbench.state.branches import Branch, Token, Trace
+from workbench.state.contexts import TokenTree
+from workbench.state.run_info import RunInfo
 from workbench.traffic.calls import Call
 from workbench.traffic.intervals import Intervals
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 _STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
 
@@ -28,7 +28,7 @@ def waiting_for(what: str) -> str:
 class QueueState:
     """A queue. A context of the SDK is one too, and then has its `branch`."""
 
-    run: "RunState"
+    run: "ActiveRun"
     id: int
     name: str
     model: str
@@ -179,3 +179,24 @@ class Activity:
             self.spans.add(start, time, span)
         self.open_spans.clear()
         self.unread = 0
+
+
+class ActiveRun(RunInfo):
+    """A run as the traffic sees it."""
+
+    def __init__(
+        self,
+        number: int,
+        started: events.RunStarted,
+        parent: Self | None,
+        recording: Path | None,
+        tree: TokenTree,
+    ) -> None:
+        super().__init__(number, started, parent, recording)
+        self.tree, self.activity = tree, Activity()
+        self.passes: list[PassRecord] = []
+        self.blobs_sent = 0
+
+    def find_pass(self, pass_id: int | None) -> PassRecord | None:
+        index = bisect_left(self.passes, pass_id or 0, key=lambda record: record.id)
+        return next((record for record in self.passes[index : index + 1] if record.id == pass_id), None)

@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from workbench.state.runs import RunState
 from workbench.state.spelling import label
-from workbench.traffic.activity import waiting_for
+from workbench.traffic.activity import ActiveRun, waiting_for
 from workbench.traffic.traffic import Traffic
 
 Entry = dict[str, Any]
@@ -54,7 +53,7 @@ def _name(what: str, name: str, pid: int, tid: int = 0) -> Entry:
     return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
 
 
-def _run(trace: _Trace, run: RunState) -> Iterator[Entry]:
+def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
     pid, activity = run.number, run.activity
     yield _name("process", f"#{run.number} {run.name or run.program}", pid)
     yield from (_name("thread", name, pid, tid) for tid, name in ((_GUEST, "guest"), (_MAIL, "messages")))

@@ -4,17 +4,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from workbench.state.branches import Branch
 from workbench.state.spelling import counted
-from workbench.traffic.activity import MODULE, PassRecord, QueueState
+from workbench.traffic.activity import MODULE, ActiveRun, PassRecord, QueueState
 from workbench.traffic.messages import Message
 from workbench.traffic.pools import Page, Pool, run_of
 from workbench.traffic.scheduling import Scheduling
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 Evidence = PassRecord | Page | Message | float  # the last is a moment
 
@@ -28,7 +24,7 @@ _GREEDY_SECONDS, _STUCK_SECONDS = 1.0, 2.0
 @dataclass(eq=False)
 class Finding:
     title: str
-    run: "RunState"
+    run: ActiveRun
     text: str
     advice: str
     evidence: Evidence
@@ -47,12 +43,12 @@ class Findings:
     def forget_engine(self) -> None:
         self._digests.clear()
 
-    def forget_runs(self, runs: "set[RunState]") -> None:
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
         self.found = {key: each for key, each in self.found.items() if each.run not in runs}
         self._prefixes = {key: each for key, each in self._prefixes.items() if each.queue.run not in runs}
         self.edition += 1
 
-    def end(self, run: "RunState") -> None:
+    def end(self, run: ActiveRun) -> None:
         self._forks = {key: queues for key, queues in self._forks.items() if key[0].run is not run}
 
     def submit(self, record: PassRecord) -> None:
@@ -64,7 +60,7 @@ class Findings:
                 queue, self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
             )
 
-    def guest_ran(self, run: "RunState", unbroken: float, time: float) -> None:
+    def guest_ran(self, run: ActiveRun, unbroken: float, time: float) -> None:
         if unbroken >= _GREEDY_SECONDS:
             text = f"Its own code has run for {unbroken:.1f} s without waiting for anything."
             advice = "Its other tasks stand still meanwhile. Await asyncio.sleep(0) in long loops."
@@ -80,13 +76,13 @@ class Findings:
                 adds=True,
             )
 
-    def woken(self, runs: "Iterable[RunState | None]") -> None:
+    def woken(self, runs: Iterable[ActiveRun | None]) -> None:
         for run in runs:
             if self.found.pop(("Runs waiting on each other", run), None):
                 self.edition += 1
 
     def review(
-        self, now: float, live: "list[RunState]", pools: Iterable[Pool], scheduling: Scheduling
+        self, now: float, live: list[ActiveRun], pools: Iterable[Pool], scheduling: Scheduling
     ) -> None:
         """For what shows only as time passes."""
         self._check_stuck(now, live)
@@ -130,9 +126,7 @@ class Findings:
             digest = hash((digest, token, conditions))
             if not slot % _PREFIX_STEP:
                 earlier = self._prefixes.get(digest)
-                if earlier and (
-                    _is_going(earlier.queue.run) or earlier.queue.run.lineage()[-1] is run.lineage()[-1]
-                ):
+                if earlier and (_is_going(earlier.queue.run) or earlier.queue.run.top is run.top):
                     repeated, first = slot - event.cached, earlier
                 else:
                     self._prefixes[digest] = record
@@ -165,7 +159,7 @@ class Findings:
                 ),
             )
 
-    def _check_idle(self, now: float, pool: Pool, live: "list[RunState]") -> None:
+    def _check_idle(self, now: float, pool: Pool, live: list[ActiveRun]) -> None:
         lately, used = now - _IDLE_SECONDS, set[int]()
         for run in live:
             recent = itertools.takewhile(lambda each: each.submitted > lately, reversed(run.passes))
@@ -181,7 +175,7 @@ class Findings:
                 if each.queue.model == pool.info.name
             }
             used.update(*lists.values())
-        idle: dict[RunState, list[Page]] = defaultdict(list)
+        idle: dict[ActiveRun, list[Page]] = defaultdict(list)
         for page in pool.pages.values():
             if (
                 page.holders
@@ -198,10 +192,10 @@ class Findings:
                 advice = "Close the contexts and pages that are done with, so that others can have them."
                 self._note(run, Finding("Pages held but long unused", run, text, advice, pages[0], now))
 
-    def _check_stuck(self, now: float, live: "list[RunState]") -> None:
-        families: dict[RunState, list[RunState]] = defaultdict(list)
+    def _check_stuck(self, now: float, live: list[ActiveRun]) -> None:
+        families: dict[ActiveRun, list[ActiveRun]] = defaultdict(list)
         for run in live:
-            families[run.lineage()[-1]].append(run)
+            families[run.top].append(run)
         for group in [*families.values(), live]:
             parents = {run.parent for run in group}
             stuck = {run: topics for run in group if (topics := _awaited_topics(run, now))}
@@ -221,23 +215,23 @@ class Findings:
                     self._note(run, Finding("Runs waiting on each other", run, text, advice, now, now))
 
 
-def _is_aside(run: "RunState") -> bool:
+def _is_aside(run: ActiveRun) -> bool:
     """It repeats another on purpose."""
-    return bool(run.graft or run.origin)
+    return bool(run.tree.graft or run.origin)
 
 
-def _is_going(run: "RunState") -> bool:
-    return run.live and not run.stand
+def _is_going(run: ActiveRun) -> bool:
+    return run.live and run.status != "paused"
 
 
-def _was_held_up(run: "RunState", since: float) -> bool:
+def _was_held_up(run: ActiveRun, since: float) -> bool:
     """By the debugger, or by its launcher."""
     activity = run.activity
     asking = activity.open_calls or MODULE in activity.waits
-    return bool(run.stand or asking or max(activity.resumed, activity.answered) > since)
+    return bool(run.status == "paused" or asking or max(activity.resumed, activity.answered) > since)
 
 
-def _awaited_topics(run: "RunState", now: float) -> str:
+def _awaited_topics(run: ActiveRun, now: float) -> str:
     """If they are all that it waits for, and it has for long."""
     waits = run.activity.waits
     stuck = all(

@@ -2,16 +2,14 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from engine.protocol import events
 from engine.protocol.values import BUFFERED
 from workbench.state.blobs import BlobKey
 from workbench.state.spelling import counted, dropped
+from workbench.traffic.activity import ActiveRun
 from workbench.traffic.calls import answering, asking
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 KEPT_MESSAGES, KEPT_TOPICS, KEPT_KEYS = 10_000, 1000, 10_000
 _KEPT_CHARACTERS, _KEPT_RECEIVERS = 1000, 64
@@ -25,8 +23,8 @@ class Message:
 
     time: float
     kind: Kind
-    sender: "RunState | None"
-    receivers: "tuple[RunState | None, ...]"
+    sender: ActiveRun | None
+    receivers: tuple[ActiveRun | None, ...]
     text: str
     topic: str | None = None
     blob: BlobKey | None = None
@@ -36,7 +34,7 @@ class Message:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Subscription:
-    run: "RunState"
+    run: ActiveRun
     level: int = 0
 
 
@@ -66,11 +64,11 @@ class Messages:
         self.topics, self.store, self.store_overflowed = {}, {}, False
         self.store_edition += 1
 
-    def forget_runs(self, runs: "set[RunState]") -> None:
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
         kept = (each for each in self.log if each.sender not in runs and runs.isdisjoint(each.receivers))
         self.log = deque(kept, KEPT_MESSAGES)
 
-    def mail(self, event: events.Event, run: "RunState") -> None:
+    def mail(self, event: events.Event, run: ActiveRun) -> None:
         match event:
             case events.MessageSent(text):
                 self._add(Message(event.time, "text", run, (None,), text))
@@ -92,17 +90,17 @@ class Messages:
                 else:
                     self._add(Message(event.time, "blob", None, (run,), counted(event.size, "byte")))
 
-    def call(self, event: events.ToolCalled, run: "RunState") -> None:
+    def call(self, event: events.ToolCalled, run: ActiveRun) -> None:
         run.activity.call(event)
         self._add(Message(event.time, "tool", run, (None,), asking(event)))
 
-    def answer(self, event: events.ToolReturned, run: "RunState") -> None:
+    def answer(self, event: events.ToolReturned, run: ActiveRun) -> None:
         if call := run.activity.open_calls.get(event.call):  # unknown only after a gap
             run.activity.end_call(event.call, text := answering(call.event, event), event.time)
             self._add(Message(event.time, "tool", None, (run,), text, failed=event.error is not None))
             self.counts["tool"] -= 1  # a call counts once
 
-    def broadcast(self, event: events.Broadcast, run: "RunState | None") -> Message:
+    def broadcast(self, event: events.Broadcast, run: ActiveRun | None) -> Message:
         topic, receivers = self._topic(event.topic), []
         topic.sent += 1
         for subscription in topic.subscriptions.values():
@@ -115,7 +113,7 @@ class Messages:
             Message(event.time, "topic", run, kept, event.text, topic.name, reached=len(receivers))
         )
 
-    def drop(self, event: events.MessageDropped, run: "RunState | None") -> Message:
+    def drop(self, event: events.MessageDropped, run: ActiveRun | None) -> Message:
         if event.topic is not None:
             self._topic(event.topic).dropped += event.count
         self.counts["dropped"] += event.count - 1
@@ -124,7 +122,7 @@ class Messages:
             Message(event.time, "dropped", sender, receivers, dropped(event), event.topic, reached=0)
         )
 
-    def subscribe(self, event: events.SubscriptionChanged, run: "RunState") -> None:
+    def subscribe(self, event: events.SubscriptionChanged, run: ActiveRun) -> None:
         subscriptions = self._topic(event.topic).subscriptions
         if event.action == "opened":
             subscriptions[event.subscription] = Subscription(run)

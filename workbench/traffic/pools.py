@@ -2,17 +2,14 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from engine.protocol import events
 from engine.protocol.values import ModelInfo, ResourceKind
 from workbench.state.branches import Token
-from workbench.traffic.activity import PassRecord, QueueState
+from workbench.traffic.activity import ActiveRun, PassRecord, QueueState
 
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
-
-    Holder = QueueState | RunState | str  # a context; a run, by pointer; or an export's name
+Holder = QueueState | ActiveRun | str  # a context; a run, by pointer; or an export's name
 
 _HISTORY = 24
 
@@ -20,25 +17,25 @@ _HISTORY = 24
 class Happening(NamedTuple):
     time: float
     what: str
-    run: "RunState | None"
+    run: ActiveRun | None
     record: PassRecord | None = None
 
 
 class Export(NamedTuple):
     numbers: list[int]
-    run: "RunState | None"
+    run: ActiveRun | None
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Page:
     number: int
     slots: list[tuple[PassRecord, int] | None]  # a pass and its row
-    holders: "Counter[Holder]" = field(default_factory=Counter)
+    holders: Counter[Holder] = field(default_factory=Counter)
     history: deque[Happening] = field(default_factory=lambda: deque(maxlen=_HISTORY))
     filled: int = 0
 
     @property
-    def owner(self) -> "RunState | None":
+    def owner(self) -> ActiveRun | None:
         """The run that has held it for longest."""
         return next(filter(None, map(run_of, self.holders)), None)
 
@@ -53,7 +50,7 @@ class Page:
         ]
 
 
-def run_of(holder: "Holder") -> "RunState | None":
+def run_of(holder: Holder) -> ActiveRun | None:
     return holder.run if isinstance(holder, QueueState) else None if isinstance(holder, str) else holder
 
 
@@ -63,7 +60,7 @@ class Pool:
         self.used = 0
         self.pages: dict[int, Page] = {}  # those that have ever been used
         self.exports: dict[tuple[ResourceKind, str], Export] = {}
-        self.adapters: dict[int, Counter[RunState | str]] = {}
+        self.adapters: dict[int, Counter[ActiveRun | str]] = {}
         self.edition = 0
 
     def page(self, number: int) -> Page:
@@ -71,7 +68,7 @@ class Pool:
             self.pages[number] = Page(number, [None] * self.info.page_size)
         return self.pages[number]
 
-    def forget_runs(self, runs: "set[RunState]") -> None:
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
         """A page that is held keeps what they wrote into it."""
         for page in self.pages.values():
             page.history = deque((each for each in page.history if each.run not in runs), _HISTORY)
@@ -89,7 +86,7 @@ class Pool:
             self._hold(number, queue, time)
         queue.pages = (*queue.pages[:keep], *added)
 
-    def apply(self, event: events.ResourcesChanged, run: "RunState | None") -> None:
+    def apply(self, event: events.ResourcesChanged, run: ActiveRun | None) -> None:
         kind, action, name = event.kind, event.action, event.name or ""
         if action in ("exported", "released") and (old := self.exports.pop((kind, name), None)):
             self._change(kind, old.numbers, name, -1, event.time)
@@ -121,7 +118,7 @@ class Pool:
             page.filled = slot % size + 1 if record.queue.branch else max(page.filled, slot % size + 1)
         self.edition += 1
 
-    def copy(self, source: int, target: int, count: int, run: "RunState", time: float) -> None:
+    def copy(self, source: int, target: int, count: int, run: ActiveRun, time: float) -> None:
         (origin, low), (number, offset) = (divmod(cell, self.info.page_size) for cell in (source, target))
         page = self.page(number)
         page.slots[offset : offset + count] = self.page(origin).slots[low : low + count]
@@ -130,7 +127,7 @@ class Pool:
         self.edition += 1
 
     def _change(
-        self, kind: ResourceKind, numbers: list[int], holder: "RunState | str", step: int, time: float
+        self, kind: ResourceKind, numbers: list[int], holder: ActiveRun | str, step: int, time: float
     ) -> None:
         for number in numbers:
             if kind == "pages":
@@ -142,7 +139,7 @@ class Pool:
                 if not self.adapters[number]:
                     del self.adapters[number]
 
-    def _hold(self, number: int, holder: "Holder", time: float) -> None:
+    def _hold(self, number: int, holder: Holder, time: float) -> None:
         page, run = self.page(number), run_of(holder)
         if not page.holders:
             page.slots, page.filled = [None] * len(page.slots), 0
@@ -156,7 +153,7 @@ class Pool:
         page.holders[holder] += 1
         self.edition += 1
 
-    def _release(self, number: int, holder: "Holder", time: float) -> None:
+    def _release(self, number: int, holder: Holder, time: float) -> None:
         page, run = self.page(number), run_of(holder)
         if holder not in page.holders:  # only after a gap
             return

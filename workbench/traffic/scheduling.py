@@ -1,15 +1,12 @@
 """Follows passes and other commands from their queues into batches, and says why each waits."""
 
-from typing import TYPE_CHECKING, get_args
+from typing import get_args
 
 from engine.protocol import events
 from engine.protocol.examination import BULK
 from engine.protocol.values import Priority
-from workbench.traffic.activity import BatchRecord, Command, PassRecord, QueueState
+from workbench.traffic.activity import ActiveRun, BatchRecord, Command, PassRecord, QueueState
 from workbench.traffic.intervals import Intervals
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 Work = PassRecord | Command
 _LEVELS = get_args(Priority)
@@ -31,7 +28,7 @@ class Scheduling:
             table.clear()
         self.paused = False
 
-    def forget_runs(self, runs: "set[RunState]") -> None:
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
         """Their batches stay, with their sizes."""
         self.passes = {key: each for key, each in self.passes.items() if each.queue.run not in runs}
         self._commands = {key: each for key, each in self._commands.items() if each.queue.run not in runs}
@@ -92,7 +89,7 @@ class Scheduling:
                 self._end(self.passes.pop(record.id))
         return batch
 
-    def abandon(self, run: "RunState") -> None:
+    def abandon(self, run: ActiveRun) -> None:
         """Its passes may still run for others, but are no longer its concern."""
         for queue in run.activity.queues.values():
             for work in list(queue.pending):

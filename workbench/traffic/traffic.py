@@ -1,19 +1,20 @@
 """Routes each event to the parts of the traffic that it concerns."""
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from engine.protocol import events
+from engine.protocol.values import ModelInfo
 from workbench.state.branches import Branch, Token
-from workbench.traffic.activity import MODULE, PAUSED, PassRecord, QueueState, Span, Tally
+from workbench.state.contexts import TokenTree
+from workbench.state.traces import Traces
+from workbench.traffic.activity import MODULE, PAUSED, ActiveRun, PassRecord, QueueState, Span, Tally
 from workbench.traffic.findings import Findings
 from workbench.traffic.history import History
 from workbench.traffic.messages import Messages
 from workbench.traffic.pools import Pool
 from workbench.traffic.scheduling import Scheduling
-
-if TYPE_CHECKING:
-    from workbench.state.runs import RunState
 
 _REVIEW_SECONDS = 1.0
 _KEPT_FIRSTS = 1000
@@ -27,8 +28,10 @@ _AFTER_IMPORT = {
 
 
 class Traffic:
-    def __init__(self, runs: "list[RunState]", live: "Mapping[int, RunState]") -> None:
-        self.runs = runs
+    def __init__(
+        self, runs: Sequence[ActiveRun], live: Mapping[int, ActiveRun], models: Mapping[str, ModelInfo]
+    ) -> None:
+        self.runs, self.models, self.traces = runs, models, Traces()
         self.scheduling, self.messages, self.findings = Scheduling(), Messages(), Findings()
         self.pools: dict[str, Pool] = {}
         self.tally, self.history = Tally(), History()
@@ -36,8 +39,9 @@ class Traffic:
         self.edition = 0
         self._live = live
         self._reviewed = 0.0
-        self._unlisted: set[RunState] = set()
-        self._of_runs: dict[type, Callable[[Any, RunState], None]] = {
+        self._unlisted: set[ActiveRun] = set()
+        self._of_runs: dict[type, Callable[[Any, ActiveRun], None]] = {
+            events.PassSubmitted: self._submit,
             events.ContextOpened: self._open,
             events.ContextClosed: self._close,
             events.PagesChanged: self._change_pages,
@@ -60,7 +64,7 @@ class Traffic:
                 self.messages.mail,
             ),
         }
-        self._of_any: dict[type, Callable[[Any, RunState | None], None]] = {
+        self._of_any: dict[type, Callable[[Any, ActiveRun | None], None]] = {
             events.BatchStarted: lambda event, _: self.scheduling.start(event),
             events.BatchRan: self._batch_ran,
             events.CommandEnded: lambda event, _: self.scheduling.end_command(event),
@@ -73,7 +77,7 @@ class Traffic:
             events.EnginePaused: self._pause_engine,
         }
 
-    def apply(self, event: events.Event, run: "RunState | None") -> None:
+    def apply(self, event: events.Event, run: ActiveRun | None) -> None:
         self.time = event.time
         self.edition += 1
         if run and MODULE in run.activity.waits and type(event) in _AFTER_IMPORT:
@@ -89,13 +93,17 @@ class Traffic:
             self._reviewed = now
             self.findings.review(now, list(self._live.values()), self.pools.values(), self.scheduling)
 
+    def new_tree(self, run: ActiveRun) -> TokenTree:
+        return TokenTree(run, self.models, self.traces, partial(self._pick, run))
+
     def forget_engine(self) -> None:
+        self.traces = Traces()
         for part in (self.scheduling, self.messages, self.findings):
             part.forget_engine()
         self.pools.clear()
         self.edition += 1
 
-    def forget_run(self, run: "RunState") -> None:
+    def forget_run(self, run: ActiveRun) -> None:
         """It has left the list. One pass of its would keep all of it alive, and all that shared its batches."""
         self._unlisted.add(run)
         if len(self._unlisted) >= _SWEPT_TOGETHER:
@@ -106,12 +114,12 @@ class Traffic:
             self._unlisted.clear()
             self.edition += 1
 
-    def end(self, run: "RunState", time: float) -> None:
+    def end(self, run: ActiveRun, time: float) -> None:
         self.scheduling.abandon(run)
         self.findings.end(run)
         run.activity.end(time)
 
-    def queue(self, run: "RunState", number: int, model: str, branch: Branch | None = None) -> QueueState:
+    def queue(self, run: ActiveRun, number: int, model: str, branch: Branch | None = None) -> QueueState:
         queues = run.activity.queues
         if number not in queues:
             name = f"context {branch.number}" if branch else f"queue {len(run.activity.bare_queues) + 1}"
@@ -120,8 +128,22 @@ class Traffic:
                 run.activity.bare_queues.append(queues[number])
         return queues[number]
 
-    def submit(self, record: PassRecord, event: events.PassSubmitted) -> None:
-        queue, pool, tally = record.queue, self.pools.get(event.model), record.queue.run.activity.tally
+    def _submit(self, event: events.PassSubmitted, run: ActiveRun) -> None:
+        if not (branch := run.tree.by_id.get(event.queue)):  # It is unknown only after a gap.
+            return
+        trace, pool, tally = run.tree.submit(event), self.pools.get(event.model), run.activity.tally
+        queue = self.queue(run, event.lane or event.queue, event.model, None if event.lane else branch)
+        facts = (
+            len(event.tokens),
+            event.cached,
+            event.site,
+            event.time,
+            branch.tip,
+            trace,
+            queue,
+            event.priority,
+        )
+        run.passes.append(record := PassRecord(event.pass_id, len(run.passes), branch, *facts))
         if event.pages:
             queue.pages = (*queue.pages[: event.pages[0]], *event.pages[1])
         record.pages, queue.first, queue.last = queue.pages, queue.first or record, record
@@ -134,8 +156,13 @@ class Traffic:
         self.scheduling.submit(record)
         self.findings.submit(record)
 
-    def pick(self, token: Token) -> None:
-        run, before = token.branch.run, token.previous
+    def _pick(self, run: ActiveRun, token: Token) -> None:
+        before = token.previous
+        token.delayed = bool(before and before.time < run.activity.resumed)
+        if record := run.find_pass(token.pass_id):
+            record.token = token
+        if token.origin == "scored":
+            return
         follows = before and before.source and before.kind != "prompt" and not token.delayed
         gap = token.time - before.time if before and follows else None
         first = not run.activity.tally.picked and run.passes
@@ -145,26 +172,26 @@ class Traffic:
                 tally.firsts = [*tally.firsts[-_KEPT_FIRSTS:], token.time - run.passes[0].submitted]
         self.history.at(token.time).picked += 1
 
-    def _open(self, event: events.ContextOpened, run: "RunState") -> None:
+    def _open(self, event: events.ContextOpened, run: ActiveRun) -> None:
         """A context that the engine has only traced has no queue, and its parent no pages."""
         parent, pool = run.activity.queues.get(event.parent or 0), self.pools.get(event.model)
         if parent and pool:
-            queue = self.queue(run, event.context, event.model, run.branches[-1])
+            queue = self.queue(run, event.context, event.model, run.tree.branches[-1])
             queue.priority = parent.priority
             pool.set_pages(queue, 0, parent.pages, event.time)
 
-    def _close(self, event: events.ContextClosed, run: "RunState") -> None:
+    def _close(self, event: events.ContextClosed, run: ActiveRun) -> None:
         if queue := run.activity.queues.get(event.context):
             queue.closed = True
 
-    def _change_pages(self, event: events.PagesChanged, run: "RunState") -> None:
+    def _change_pages(self, event: events.PagesChanged, run: ActiveRun) -> None:
         if pool := self.pools.get(event.model):
-            queue = self.queue(run, event.context, event.model, run.context(event.context))
+            queue = self.queue(run, event.context, event.model, run.tree.by_id.get(event.context))
             pool.set_pages(queue, event.keep, event.added, event.time)
             pool.used = event.used
             self._note_pages(event.time)
 
-    def _change_resources(self, event: events.ResourcesChanged, run: "RunState | None") -> None:
+    def _change_resources(self, event: events.ResourcesChanged, run: ActiveRun | None) -> None:
         if pool := self.pools.get(event.model):
             pool.apply(event, run)
             self._note_pages(event.time)
@@ -181,15 +208,17 @@ class Traffic:
         for run in self._live.values():
             run.activity.resumed = event.time
 
-    def _queue(self, event: events.CommandQueued, run: "RunState") -> None:
-        self.scheduling.queue(event, self.queue(run, event.queue, event.model, run.context(event.queue)))
+    def _queue(self, event: events.CommandQueued, run: ActiveRun) -> None:
+        self.scheduling.queue(
+            event, self.queue(run, event.queue, event.model, run.tree.by_id.get(event.queue))
+        )
         if pool := self.pools.get(event.model):
             for source, target, count in [event.copy] if event.copy else event.moves:
                 pool.copy(source, target, count, run, event.time)
                 if event.moves:  # they come in order, and the last one into a page ends what it holds
                     pool.page(target // pool.info.page_size).filled = target % pool.info.page_size + count
 
-    def _change_priority(self, event: events.PriorityChanged, run: "RunState") -> None:
+    def _change_priority(self, event: events.PriorityChanged, run: ActiveRun) -> None:
         if queue := run.activity.queues.get(event.queue):
             queue.priority = event.priority
             for work in queue.pending:
@@ -205,29 +234,30 @@ class Traffic:
                 tally.passes += 1
                 tally.batch_mates += batch.size
 
-    def _guest_ran(self, event: events.GuestRan, run: "RunState") -> None:
+    def _guest_ran(self, event: events.GuestRan, run: ActiveRun) -> None:
         run.activity.guest.add(event.time - event.seconds, event.time, None)
         self.findings.guest_ran(run, event.unbroken, event.time)
 
-    def _open_span(self, event: events.SpanOpened, run: "RunState") -> None:
+    def _open_span(self, event: events.SpanOpened, run: ActiveRun) -> None:
         run.activity.open_spans[event.seq] = event.time, Span(event.name, event.site)
 
-    def _close_span(self, event: events.SpanClosed, run: "RunState") -> None:
+    def _close_span(self, event: events.SpanClosed, run: ActiveRun) -> None:
         if opened := run.activity.open_spans.pop(event.cause or 0, None):
             run.activity.spans.add(opened[0], event.time, opened[1])
 
-    def _block(self, event: events.RunBlocked, run: "RunState") -> None:
-        run.activity.wait("a blob" if event.on == "blob" else f"free {event.on}", event.blocked, event.time)
+    def _block(self, event: events.RunBlocked, run: ActiveRun) -> None:
+        what = {"blob": "a blob", "reader": "its results to be read"}.get(event.on, f"free {event.on}")
+        run.activity.wait(what, event.blocked, event.time)
 
-    def _post(self, _: events.MailPosted, run: "RunState") -> None:
+    def _post(self, _: events.MailPosted, run: ActiveRun) -> None:
         run.activity.unread += 1
 
-    def _broadcast(self, event: events.Broadcast, run: "RunState | None") -> None:
+    def _broadcast(self, event: events.Broadcast, run: ActiveRun | None) -> None:
         message = self.messages.broadcast(event, run)
         if self.findings.found:
             self.findings.woken(message.receivers)
 
-    def _drop(self, event: events.MessageDropped, run: "RunState | None") -> None:
+    def _drop(self, event: events.MessageDropped, run: ActiveRun | None) -> None:
         message = self.messages.drop(event, run)
         if event.reason == "no subscriber":
             self.findings.unheard(message)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from PySide6.QtCore import QObject, QSize, Qt
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence
@@ -25,13 +25,11 @@ from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
-
-if TYPE_CHECKING:
-    from workbench.ui.window import Window
+from workbench.ui.parts import WindowParts
 
 
 class Commands(QObject):
-    def __init__(self, window: "Window") -> None:
+    def __init__(self, window: WindowParts) -> None:
         super().__init__(window)
         self._window = window
         self._hub = window.hub
@@ -41,7 +39,7 @@ class Commands(QObject):
         self.palette = Palette(window, self.actions)
         self._managers: dict[bool, ModelManager] = {}  # for a server or not; made when first opened
         self._need_admin: list[QAction] = []
-        self.picker = ModelPicker(window.hub, window.models, window, self._manage_models)
+        self.picker = ModelPicker(window.hub, window.link, window.models, window, self._manage_models)
         menu = window.menuBar().addMenu
         self._file_menu(menu("&File"))
         self._edit_menu(menu("&Edit"))
@@ -60,7 +58,7 @@ class Commands(QObject):
 
     @property
     def manager(self) -> ModelManager | None:
-        return self._managers.get(bool(self._hub.link.target))
+        return self._managers.get(bool(self._window.link.target))
 
     def hide_managers(self) -> None:
         for manager in self._managers.values():
@@ -96,7 +94,7 @@ class Commands(QObject):
             self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
         self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
         self._add(menu, "Earlier runs", partial(self._hub.panel_requested.emit, "Recordings"))
-        self._add(menu, "Open a recording…", partial(self._hub.recordings.choose, self._window))
+        self._add(menu, "Open a recording…", partial(self._window.recordings.choose, self._window))
         gallery = menu.addMenu("Open example")
         for name, paths in grouped_examples().items():
             group = gallery.addMenu(name)
@@ -117,7 +115,9 @@ class Commands(QObject):
             )
         self._need_run.append(
             self._add(
-                export, "Traffic as a Chrome trace…", partial(self._hub.recordings.export_trace, self._window)
+                export,
+                "Traffic as a Chrome trace…",
+                partial(self._window.recordings.export_trace, self._window),
             )
         )
         export.addSeparator()
@@ -148,7 +148,7 @@ class Commands(QObject):
         self._add(menu, "Stop", launcher.stop, "Shift+F5")
         self._add(menu, "Stop all", launcher.stop_all)
         menu.addSeparator()
-        recordings = self._hub.recordings
+        recordings = self._window.recordings
         marks = [
             self._add(menu, "Run again", self._run_again, "Ctrl+R"),
             self._add(menu, "Copy as command", launcher.repeater.copy_command),
@@ -187,8 +187,10 @@ class Commands(QObject):
         playground.focus()
 
     def _manage_models(self) -> None:
-        manager = self.manager or ModelManager(self._hub, self._window.models, self._window)
-        self._managers[bool(self._hub.link.target)] = manager
+        manager = self.manager or ModelManager(
+            self._hub, self._window.link, self._window.models, self._window
+        )
+        self._managers[bool(self._window.link.target)] = manager
         manager.bring_up()
 
     def _model_menu(self, menu: QMenu) -> None:
@@ -234,7 +236,7 @@ class Commands(QObject):
             action.setChecked(name == theme.name)
 
     def _help_menu(self, menu: QMenu) -> None:
-        help_ = Help(self._hub, self._window)
+        help_ = Help(self._hub, self._window.link, self._window)
         self._add(menu, "Copy diagnostics", help_.copy_diagnostics)
         self._add(menu, "Show the log", help_.show_log)
         if sys.platform == "linux":
@@ -274,7 +276,10 @@ class Commands(QObject):
         actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
         actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
         actions["Run: Stop"].setEnabled(
-            bool(window.launcher.stoppable) or sweeping or window.launcher.starting or self._hub.debugger.away
+            bool(window.launcher.stoppable)
+            or sweeping
+            or window.launcher.starting
+            or self._window.debugger.away
         )
         self._debug.refresh()
         actions["Run: Stop all"].setEnabled(bool(window.launcher.own) or sweeping)

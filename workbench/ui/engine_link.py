@@ -2,44 +2,25 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PySide6.QtCore import QObject, Signal
 
-from engine.protocol.client import Client, EngineClient
+from engine.protocol.client import EngineClient
 from engine.protocol.commands import Command, Result
-from engine.protocol.errors import EngineDied
+from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.events import Event, RunStarted
+from workbench.client.connection import Connection
+from workbench.client.threads import Handoff
 from workbench.logbook import log
-from workbench.remote.places import Target
+from workbench.recordings.recorder import Recorder
+from workbench.remote.places import Link, Target
 from workbench.state.summaries import Summaries
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.listener import RUNS_GO_ON, Listener
 
-if TYPE_CHECKING:
-    from workbench.remote.client import Link
-
-_BATCHES_AHEAD = 4
 _GOODBYE_SECONDS = 0.3
-
-
-class _Term:
-    """The time with one client. Whatever that client says once it is over is ignored."""
-
-    def __init__(self, summaries: Summaries) -> None:
-        self.over = False
-        self.summaries = summaries
-        self.feeding = threading.Lock()
-        # Holding the reader back leaves events in the engine's bounded backlog, not in our event queue.
-        self.room = threading.Semaphore(_BATCHES_AHEAD)
-
-    def end(self) -> None:
-        with self.feeding:
-            self.over = True
-        self.room.release(_BATCHES_AHEAD)
 
 
 class EngineLink(QObject):
@@ -47,20 +28,29 @@ class EngineLink(QObject):
     switched = Signal()  # to another engine, which has yet to start
     server_wanted = Signal()  # the user wants to choose one
 
-    def __init__(self, hub: Hub, target: Target | None = None) -> None:
+    def __init__(self, hub: Hub, recorder: Recorder, target: Target | None = None) -> None:
         super().__init__(hub)
         self.target = target  # None: the built-in engine
         self.login: Link | None = None  # once the server has let us in
         self.listener = Listener(hub)
         self._hub = hub
-        self._loop = asyncio.get_event_loop()
-        self._client: Client | None = None
-        self._term = _Term(Summaries({}))
+        self._recorder = recorder
+        self._connection: Connection | None = None
+        self._handoff = Handoff(asyncio.get_event_loop())  # Closing it silences the present connection.
+        self._feeding = threading.Lock()
         self._closed = False
+        hub.remote = bool(target)
 
     @property
     def pid(self) -> int | None:
-        return self._client.pid if isinstance(self._client, EngineClient) else None
+        client = self._connection and self._connection.client
+        return client.pid if isinstance(client, EngineClient) else None
+
+    @property
+    def connection(self) -> Connection:
+        if self._connection is None:
+            raise EngineDied("The server is not connected." if self.target else "The engine is not running.")
+        return self._connection
 
     @property
     def admin(self) -> bool:
@@ -75,19 +65,15 @@ class EngineLink(QObject):
 
     def start(self) -> None:
         """Start the engine or connect to it, unless that has been done."""
-        if self._client or self._closed:
+        if self._connection or self._closed:
             return
         self._hub.session.engine = "starting"
-        self._term = term = _Term(Summaries(self._hub.session.expected))
-        on_events, on_death = partial(self._on_events, term), partial(self._on_death, term)
-        if self.target:
-            from workbench.remote.client import RemoteClient
-
-            on_link = partial(self._post, term, self._note_link)
-            self._client = RemoteClient(self.target, on_events, on_death, on_link)
-        else:
-            self._client = EngineClient(on_events, on_death)
-            self.listener.use(self._client)
+        self._handoff = handoff = Handoff(asyncio.get_event_loop())
+        on_events = partial(self._on_events, handoff, Summaries(self._hub.session.expected))
+        on_death, on_link = partial(self._on_death, handoff), partial(handoff.post, self._note_link)
+        self._connection = Connection(self.target, on_events, on_death, on_link)
+        if not self.target:
+            self.listener.use(self._connection.client)
         log.info("%s", "Connecting to a server" if self.target else f"The engine is process {self.pid}")
         self._hub.notice_ended.emit("engine")
         self._hub.touch()
@@ -97,31 +83,35 @@ class EngineLink(QObject):
         """The built-in engine ends, with its runs. A server's runs go on."""
         hub = self._hub
         self._let_go()
-        hub.recordings.recorder.cut_off()
+        self._recorder.cut_off()
         if self.target:
             hub.session.disconnect()
         else:
             hub.session.engine_closed()
             hub.spawn(self.listener.stop())
             self.listener.lose_engine("The window that hosts the engine has turned to another.")
-        self.target, self.login, hub.session.user = target, None, None
+        self.target, self.login, hub.session.user, hub.remote = target, None, None, bool(target)
         self.switched.emit()
         hub.changed.emit()  # views let go of the old engine before the new one can answer
         self.start()
 
     async def request(self, command: Command[Result]) -> Result:
-        if self._client is None:
-            raise EngineDied("The server is not connected." if self.target else "The engine is not running.")
-        term = self._term
-        result = await asyncio.wrap_future(self._client.request(command))
-        if term.over:
+        handoff, result = self._handoff, await self.connection.request(command)
+        if handoff.closed:
             raise EngineDied("The window has left that engine.")
         return result
 
-    async def deliver(self, command: Command[bool]) -> None:
-        """A message or a blob, once the run's mailbox has room."""
-        while not await self.request(command):
-            await asyncio.sleep(0.1)
+    def command(self, command: Command[Any]) -> None:
+        """Sends a command whose effect will show in the events. A refusal is shown in a banner."""
+
+        async def send() -> None:
+            try:
+                await self.request(command)
+            except EngineError as error:
+                self._hub.complain("command", str(error))
+
+        self._hub.notice_ended.emit("command")
+        self._hub.spawn(send())
 
     def close(self) -> None:
         self._closed = True
@@ -130,42 +120,32 @@ class EngineLink(QObject):
             closing.join(_GOODBYE_SECONDS if self.target else None)
 
     def _let_go(self) -> threading.Thread | None:
-        self._term.end()
-        client, self._client = self._client, None
-        if not client:
+        with self._feeding:
+            self._handoff.close()
+        connection, self._connection = self._connection, None
+        if not connection:
             return None
-        closing = threading.Thread(target=client.close, name="engine closer", daemon=bool(self.target))
+        closing = threading.Thread(target=connection.close, name="engine closer", daemon=bool(self.target))
         closing.start()
         return closing
 
-    def _post(self, term: _Term, act: Callable[..., None], *arguments: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(lambda: None if term.over else act(*arguments))
-
-    def _on_events(self, term: _Term, events: list[Event]) -> None:
-        with term.feeding:
-            if term.over:
-                return
+    def _on_events(self, handoff: Handoff, summaries: Summaries, events: list[Event]) -> None:
+        with self._feeding:
+            if handoff.closed:
+                raise EngineDied("The window has left that engine.")
             if not self.target:
                 self.listener.feed(events)
-            self._hub.recordings.recorder.feed(list(filter(term.summaries.keeps, events)))
-            self._hub.hosts.answer(events, partial(self._post, term, self._send))
-        term.room.acquire()
-        self._post(term, self._fold, events)
+            self._recorder.feed(list(filter(summaries.keeps, events)))
+        handoff.post(self._fold, events)
 
-    def _send(self, command: Command[Any]) -> None:
-        if self._client:
-            self._client.request(command)
-
-    def _on_death(self, term: _Term, report: str) -> None:
-        with term.feeding:
-            if not term.over:
+    def _on_death(self, handoff: Handoff, report: str) -> None:
+        with self._feeding:
+            if not handoff.closed:
                 self.listener.lose_engine(report)
-                self._hub.recordings.recorder.cut_off()
-        self._post(term, self._mourn, report)
+                self._recorder.cut_off()
+        handoff.post(self._mourn, report)
 
     def _fold(self, events: list[Event]) -> None:
-        self._term.room.release()
         hub, halts = self._hub, self._hub.session.halts
         hub.session.apply(events)
         hub.touch()
@@ -182,7 +162,7 @@ class EngineLink(QObject):
         if run := next((run for run in tops if run.own or not self.target), None):
             self._hub.select(run)
 
-    def _note_link(self, link: "Link") -> None:
+    def _note_link(self, link: Link) -> None:
         self.login, self._hub.session.user = link, link.user
         if link.trouble:
             text = f"{link.trouble} Your runs go on there, and the window catches up once it is back."
@@ -194,7 +174,7 @@ class EngineLink(QObject):
 
     def _mourn(self, report: str) -> None:
         log.error("%s", report)
-        login, self._client, self.login = self.login, None, None
+        login, self._connection, self.login = self.login, None, None
         if login and (login.trouble or report == RUNS_GO_ON):  # nobody has said that the runs have ended
             self._hub.session.disconnect()
         else:

@@ -30,7 +30,7 @@ async def choose_folder(parent: QWidget, title: str) -> str | None:
 
 async def choose_for_engine(hub: Hub, parent: QWidget, title: str, filters: str | None = None) -> str | None:
     """A path on the engine's machine: of a file or, without `filters`, of a folder."""
-    if not hub.link.target:
+    if not hub.remote:
         return await (choose_source(parent, title, filters) if filters else choose_folder(parent, title))
     dialog = QInputDialog(parent)
     dialog.setWindowTitle(title)

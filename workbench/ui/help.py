@@ -15,6 +15,7 @@ from engine.protocol.values import Check
 from engine.protocol.versions import versions
 from workbench import desktop, logbook
 from workbench.logbook import log
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.theme import GAP, app_icon
 from workbench.ui.widgets import answer, column, plain_label, row
@@ -23,8 +24,9 @@ _LOG_LINES, _DIAGNOSIS_SECONDS = 80, 20
 
 
 class Help(QObject):
-    def __init__(self, hub: Hub, window: QWidget) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, window: QWidget) -> None:
         super().__init__(hub)
+        self._link = link
         self._hub, self._window = hub, window
         hub.noticed.connect(self._log_error)
 
@@ -89,14 +91,14 @@ class Help(QObject):
 
     async def _installation(self) -> list[Check]:
         """Without an engine that answers, only the versions."""
-        if not self._hub.link.target:
+        if not self._link.target:
             with suppress(EngineError, TimeoutError):
-                return await asyncio.wait_for(self._hub.link.request(Diagnose()), _DIAGNOSIS_SECONDS)
+                return await asyncio.wait_for(self._link.request(Diagnose()), _DIAGNOSIS_SECONDS)
         return await asyncio.to_thread(lambda: list(versions()))
 
     def _state(self) -> list[Check]:
         session, screen = self._hub.session, self._window.screen()
-        size, place = screen.size(), "on a server" if self._hub.link.target else "built in"
+        size, place = screen.size(), "on a server" if self._link.target else "built in"
         return [
             Check(
                 "Display",

@@ -7,13 +7,13 @@ import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from engine.protocol.commands import Command
-from engine.protocol.errors import EngineError
+from workbench.recordings.playback import Playback
 from workbench.state.branches import Token
+from workbench.state.run_info import RunInfo
 from workbench.state.runs import RunState
 from workbench.state.session import Selection, Session
 from workbench.state.settings import Settings
@@ -22,13 +22,6 @@ from workbench.traffic.activity import PassRecord
 from workbench.traffic.findings import Evidence
 from workbench.traffic.pools import Page
 from workbench.ui.theme import Theme
-
-if TYPE_CHECKING:
-    from workbench.ui.debugger.controller import Debugger
-    from workbench.ui.engine_link import EngineLink
-    from workbench.ui.hosts import Hosts
-    from workbench.ui.inspector import Inspector
-    from workbench.ui.recordings import Recordings
 
 Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
@@ -64,17 +57,12 @@ class Hub(QObject):
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
 
-    # The window sets these.
-    link: "EngineLink"
-    hosts: "Hosts"
-    inspector: "Inspector"
-    recordings: "Recordings"
-    debugger: "Debugger"
-
     def __init__(self, settings: Settings, parent: QObject) -> None:
         super().__init__(parent)
         self.settings = settings
         self.session = Session()
+        self.playback: Playback | None = None  # This is the recording that is open.
+        self.remote = False  # The engine is a server's.
         self.selection = Selection()
         self.focus: Evidence | None = None  # what was selected, if that was not a token
         self.marked: frozenset[Token] = frozenset()  # the tokens of the selected row of results
@@ -93,13 +81,13 @@ class Hub(QObject):
         if not self._frame.isActive():
             self._frame.start()
 
-    def select(self, run: RunState | None, token: Token | None = None, focus: Evidence | None = None) -> None:
-        self._select(Selection(run, token), focus, frozenset())
+    def select(self, run: RunInfo | None, token: Token | None = None, focus: Evidence | None = None) -> None:
+        self._select(Selection(RunState.of(run) if run else None, token), focus, frozenset())
 
     def select_tokens(self, tokens: list[Token]) -> None:
         """The moment is that of the first one that the model predicted."""
         first = next((token for token in tokens if token.distribution), tokens[0])
-        self._select(Selection(first.branch.run, first), None, frozenset(tokens))
+        self._select(Selection(RunState.of(first.branch.run), first), None, frozenset(tokens))
 
     def _select(self, selection: Selection, focus: Evidence | None, marked: frozenset[Token]) -> None:
         self.selection, self.focus, self.marked = selection, focus, marked
@@ -109,15 +97,13 @@ class Hub(QObject):
     def select_token(self, token: Token) -> None:
         self.select(token.branch.run, token)
 
-    def select_evidence(self, run: RunState | None, evidence: Evidence) -> None:
+    def select_evidence(self, run: RunInfo | None, evidence: Evidence) -> None:
         """With the token that goes best with it."""
         token = None
         if isinstance(evidence, PassRecord):
             token = evidence.token
         elif isinstance(evidence, Page):
-            token = next(
-                (each for each in evidence.tokens if each.branch.run in each.branch.run.session.runs), None
-            )
+            token = next((each for each in evidence.tokens if each.branch.run in self.runs), None)
         self.select(token.branch.run if token else run, token, evidence)
 
     @property
@@ -131,31 +117,19 @@ class Hub(QObject):
     @property
     def shown(self) -> Session:
         """The one whose traffic the panels show: a recording's, while one of its runs is selected."""
-        return self.selection.run.session if self.selection.run else self.session
+        run, playback = self.selection.run, self.playback
+        return playback.session if playback and run and run.recording else self.session
 
     @property
     def now(self) -> float:
         """The present of that session."""
-        if self.shown.recording and (playback := self.recordings.playback):
+        if self.shown.recording and (playback := self.playback):
             return playback.moment
         return time.time() if self.shown.live else self.shown.traffic.time
 
     @property
     def runs(self) -> list[RunState]:
-        playback = self.recordings.playback
-        return [*self.session.runs, *(playback.session.runs if playback else ())]
-
-    def command(self, command: Command[Any]) -> None:
-        """Send one whose effect will show in the events."""
-
-        async def send() -> None:
-            try:
-                await self.link.request(command)
-            except EngineError as error:
-                self.complain("command", str(error))
-
-        self.notice_ended.emit("command")
-        self.spawn(send())
+        return [*self.session.runs, *(self.playback.session.runs if self.playback else ())]
 
     @property
     def tip(self) -> Token | None:

@@ -14,9 +14,10 @@ from engine.protocol.errors import EngineError
 from engine.protocol.examination import Divergence, WholeVocabulary
 from engine.protocol.values import Choice, ModelInfo, Program
 from workbench.state.branches import Pieces, Token
+from workbench.state.contexts import Graft
 from workbench.state.recipes import Reckoning, Unrepeatable
 from workbench.state.rivals import Ranking
-from workbench.state.runs import Graft, RunState
+from workbench.state.runs import RunState
 from workbench.state.trail import Trail
 from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub, Notice
@@ -76,7 +77,7 @@ class Inspector:
 
     async def score(self, run: RunState) -> None:
         """Give the model's opinion to every token that has none."""
-        for branch in run.branches[:]:
+        for branch in run.tree.branches[:]:
             left = [
                 token for token in branch.tokens if token.logprob is None and token.previous and token.id >= 0
             ]
@@ -87,9 +88,7 @@ class Inspector:
                 for token, choice in zip(targets, choices, strict=True):
                     token.choice, token.distribution, token.rescored = choice, choice.distribution, True
                 left = [token for token in left[:-1] if token not in targets]
-                run.retotal()
-                run.scorings += 1
-                run.edition += 1
+                run.tree.note_scores()
                 self._hub.touch()
 
     async def contrast(self, tokens: list[Token], source: str) -> dict[Token, Divergence]:
@@ -136,10 +135,10 @@ class Inspector:
             arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
             run = await self.launch(Program("explore.py", source), arguments)
             assert token.previous
-            run.graft = Graft(token.previous)
+            run.tree.graft = Graft(token.previous)
             self._hub.explored.emit(run)
             for blob in blobs:
-                await self._link.deliver(commands.SendBlob(run.id, blob))
+                await self._link.request(commands.SendBlob(run.id, blob))
         except (Unavailable, Unrepeatable, EngineError) as problem:
             self._hub.noticed.emit(Notice("explore", str(problem), True, getattr(problem, "action", None)))
 

@@ -10,21 +10,24 @@ from pathlib import Path
 
 from PySide6.QtCore import QObject
 
-from engine.protocol.commands import Describe, SendBlob, SendMessage, Stop
+from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
 from engine.protocol.debugging import Step
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.events import ModuleRead
 from engine.protocol.values import Failure, Parameter, Program
+from workbench.client import planning
+from workbench.client.environment import RunEnvironment
 from workbench.programs import find_tools
 from workbench.state.documents import moved_line
 from workbench.state.launch_form import COMMAND_LINE
 from workbench.state.provenance import Provenance
 from workbench.state.runs import RunState
-from workbench.state.supply import Supply
-from workbench.sweeps import Setting, Sweep
+from workbench.sweeps import Axis, Setting
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
 from workbench.ui.engine_link import EngineLink
+from workbench.ui.hosts import Environments
 from workbench.ui.hub import Hub
 from workbench.ui.launches import Launches, Order
 from workbench.ui.models import Models
@@ -46,16 +49,15 @@ class Launcher(QObject):
         editors: Editors,
         sources: Sources,
         form: LaunchPanel,
+        launches: Launches,
+        debugger: Debugger,
+        environments: Environments,
     ) -> None:
         super().__init__(hub)
-        self._hub = hub
-        self._link = link
-        self._models = models
-        self._editors = editors
-        self._sources = sources
-        self._form = form
-        self.launches = Launches(hub, sources)
-        self.repeater = Repeater(hub, editors, models, sources, self.launches)
+        self._hub, self._link, self._models, self._editors = hub, link, models, editors
+        self._sources, self._form, self._debugger, self._environments = sources, form, debugger, environments
+        self.launches = launches
+        self.repeater = Repeater(hub, link, editors, models, sources, launches, environments)
         self._starting: asyncio.Task[None] | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
@@ -63,7 +65,6 @@ class Launcher(QObject):
         editors.edited.connect(pause.start)
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
-        link.switched.connect(self._end_sweeps)
         hub.repeat_requested.connect(self.run_again)
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
@@ -96,8 +97,8 @@ class Launcher(QObject):
         It also ends that run's sweep, and leaves its past. Another user's run stops only if it is the selected one.
         """
         live, selected = self.stoppable, self._hub.selection.run
-        if away := self._hub.debugger.away:
-            self._hub.debugger.return_to_present()
+        if away := self._debugger.away:
+            self._debugger.return_to_present()
         if self._starting and self.starting:
             self._starting.cancel()
         elif live and not (away and selected and not selected.controllable):
@@ -105,16 +106,16 @@ class Launcher(QObject):
                 tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
                 family = selected.lineage() if selected else []
                 selected = next((run for run in tops if run in family), tops[-1])
-            top = selected.lineage()[-1]
-            if sweep := self.launches.sweeps.get(top.provenance.series):
-                sweep.cancel()
-            self._hub.spawn(self._stop([run for run in top.series if run.live] if sweep else [selected]))
+            if sweep := self.launches.sweeps.get(selected.top.provenance.series):
+                sweep.stop()
+            else:
+                self._hub.spawn(self._stop([selected]))
         elif not live:
             self._end_sweeps()
 
     def _end_sweeps(self) -> None:
         for sweep in self.launches.sweeps.values():
-            sweep.cancel()
+            sweep.stop()
 
     def stop_all(self) -> None:
         self._end_sweeps()
@@ -128,7 +129,7 @@ class Launcher(QObject):
     async def _send(self, run: RunState, content: str | bytes) -> None:
         command = SendMessage(run.id, content) if isinstance(content, str) else SendBlob(run.id, content)
         try:
-            await self._link.deliver(command)
+            await self._link.request(command)
         except EngineError as error:
             what = repr(content) if isinstance(content, str) else "The file"
             run.transcript.add("notice", f"{what} was not delivered. {error}")
@@ -163,34 +164,37 @@ class Launcher(QObject):
         except EngineError as error:
             self._refuse(program, str(error))
             return
-        wanted: list[str] = []
-        if not broken:  # a broken program runs at once, to show its traceback
-            description = await self._link.request(Describe(program, settings[0].arguments))
-            if description.failure:
-                self._refuse(program, description.failure.message)
-                return
-            swept = {f"--{sweep.name.replace('_', '-')}" for sweep in sweeps}
-            fixed = [word.partition("=") for word in settings[0].arguments]
-            wanted = [word for flag, _, word in fixed if word in description.files and flag not in swept]
-        order = await self._order(tab, program, sweeps, bool(debug))
-        await self.launches.read(order, wanted, settings[0].arguments)
+        order, typed = await self._order(tab, sweeps, bool(debug)), self._form.seed.text()
+        seed = int(typed) if typed else secrets.randbelow(_RANDOM_SEEDS)
         if debug:
-            order.breakpoints, order.step = partial(hub.debugger.breakpoints.of, tab, source), debug
-        if not (broken or await model):
+            order.breakpoints, order.first_step = partial(self._debugger.breakpoints.of, tab, source), debug
+        if broken:  # It runs at once, to show its traceback.
+            launch = Launch(program, settings[0].arguments, seed, supplies=order.environment.supplies())
+            await self.launches.start(order, planning.Step(Setting({}, launch.arguments), launch))
+            return
+        folder = Path(order.provenance.folder)
+        try:
+            steps = await planning.plan(
+                self._link.connection, program, settings, order.environment, seed, folder
+            )
+        except planning.Unfit as error:
+            self._refuse(program, str(error))
+            return
+        if not await model:
             return
         if sweeps:
-            self.launches.sweep(order, settings)
+            self.launches.sweep(order, steps)
         else:
-            await self.launches.start(order, Setting({}, settings[0].arguments))
+            await self.launches.start(order, steps[0])
 
     def _refuse(self, program: Program, problem: str) -> None:
         self._form.show_problem(problem)
         if not self._form.on_screen:
             self._hub.complain("run", f"{program.name}: {problem}")
 
-    async def _order(self, tab: Tab, program: Program, sweeps: list[Sweep], debug: bool) -> Order:
+    async def _order(self, tab: Tab, sweeps: list[Axis], debug: bool) -> Order:
         """A module that is open in a tab counts as it is there, saved or not."""
-        entered, hosts, seed = tab.launch_form, self._hub.hosts, self._form.seed.text()
+        entered = tab.launch_form
         folder = tab.path.parent if tab.path else None
         start = folder if folder and not tab.example else Path.cwd()
         path = start / await asyncio.to_thread(find_tools, name) if (name := entered.tools.strip()) else None
@@ -206,14 +210,12 @@ class Launcher(QObject):
             summary=entered.summary and not debug,
             sweeps=list(sweeps),
         )
-        return Order(
-            program,
-            int(seed) if seed else secrets.randbelow(_RANDOM_SEEDS),
-            provenance,
-            hosts.add(Supply(folder, await hosts.load_tools(path) if path else None, path, unsaved)),
+        tools = await self._environments.load_tools(path) if path else None
+        environment, note = (
+            RunEnvironment(folder, tools, modules=unsaved),
             partial(self._sources.note, tab=tab),
-            int(self._form.copies.value()),
         )
+        return Order(provenance, environment, note, int(self._form.copies.value()))
 
     def _update_form(self) -> None:
         if self._describing:

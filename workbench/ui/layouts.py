@@ -1,8 +1,9 @@
 """The docks, and the arrangements of them."""
 
+import inspect
 from collections.abc import Set
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PySide6.QtCore import QByteArray, QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QCloseEvent, QPainter, QPaintEvent
@@ -121,11 +122,13 @@ class Layouts(QObject):
 
     changed = Signal()
 
-    def __init__(self, hub: Hub, window: QMainWindow) -> None:
+    def __init__(self, hub: Hub, window: QMainWindow, **services: Any) -> None:
+        """A panel gets those of the `services` that its constructor has a parameter for."""
         super().__init__(window)
         self._settings = hub.settings
         self._window = window
-        self.panels = {panel: panel(hub) for panel in PANELS}
+        needs = {kind: services.keys() & inspect.signature(kind.__init__).parameters for kind in PANELS}
+        self.panels = {kind: kind(hub, **{name: services[name] for name in needs[kind]}) for kind in PANELS}
         self.docks = {panel.title: _Dock(panel, window) for panel in self.panels.values()}
         for panel in self.panels.values():
             panel.wanted.connect(partial(self.reveal, panel.title))

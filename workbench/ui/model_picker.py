@@ -15,6 +15,7 @@ from engine.protocol.values import (
     StoredModel,
     spelled_size,
 )
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub
 from workbench.ui.models import STARTER_NAME, Models
@@ -32,8 +33,11 @@ def _label(model: StoredModel) -> str:
 
 
 class ModelPicker(QToolButton):
-    def __init__(self, hub: Hub, models: Models, parent: QWidget, manage: Callable[[], None]) -> None:
+    def __init__(
+        self, hub: Hub, link: EngineLink, models: Models, parent: QWidget, manage: Callable[[], None]
+    ) -> None:
         super().__init__(parent)
+        self._link = link
         configure(self, objectName="picker", accessibleName="Model")
         self._hub = hub
         self._models = models
@@ -67,7 +71,7 @@ class ModelPicker(QToolButton):
 
     def _refresh(self) -> None:
         loaded = self._hub.session.models.values()
-        admin = self._hub.link.admin
+        admin = self._link.admin
         names = ", ".join(model.name for model in loaded)
         text = "Loading…" if self._models.loading else names or ("Choose a model" if admin else "No model")
         self.setText(
@@ -94,7 +98,7 @@ class ModelPicker(QToolButton):
         menu.clear()
         for old in menu.findChildren(QMenu):
             old.deleteLater()
-        if refusal := self._hub.link.refusal("manage its models"):
+        if refusal := self._link.refusal("manage its models"):
             for loaded in self._hub.session.models.values():
                 self._add_entry(menu, loaded.source, loaded.name).setEnabled(False)
             menu.addSeparator()
@@ -106,7 +110,7 @@ class ModelPicker(QToolButton):
             places.setdefault(model.place, []).append(model)
         for model in places.pop(CONVERTED, []):
             entries.setdefault(model.source.removesuffix(":Q8_0"), _label(model))
-        served = [model.source for model in self._hub.session.models.values() if self._hub.link.target]
+        served = [model.source for model in self._hub.session.models.values() if self._link.target]
         for source in (*models.recent, *served):
             entries.setdefault(source, _short_name(source))
         for source, text in entries.items():

@@ -16,7 +16,6 @@ from workbench.recordings import format, library
 from workbench.recordings.format import SUFFIX, Contents, RecordingError
 from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
-from workbench.state.provenance import Provenance
 from workbench.state.runs import RunState
 from workbench.traffic.chrome import chrome_trace
 from workbench.ui.files import choose_source, choose_target, save
@@ -27,21 +26,11 @@ _T = TypeVar("_T")
 _LONGEST_NAME = 200
 
 
-def _restore(playback: Playback) -> None:
-    """What a recording holds beside its events."""
-    contents, blank = playback.contents, Provenance()
-    playback.session.summary = contents.level == "summary"
-    for run in playback.session.runs:
-        if run.id in contents.annotations and run.provenance == blank:
-            run.provenance = Provenance.decode(contents.annotations[run.id])
-
-
 class Recordings(QObject):
     shelved = Signal()  # the library has changed
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
-        self.playback: Playback | None = None
         self._hub = hub
         self._seeking: asyncio.Task[None] | None = None
         self._closed = False
@@ -85,7 +74,7 @@ class Recordings(QObject):
             self._hub.complain("recording", str(error))
             return
         self.dismiss()
-        self.playback = Playback(contents, self._hub.session)
+        self._hub.playback = Playback(contents, self._hub.session)
         if not contents.whole:
             text = f"{path.name} is cut off, or still being written. It shows the {contents.events:,} events up to there."
             self._hub.noticed.emit(Notice("recording", text))
@@ -97,7 +86,7 @@ class Recordings(QObject):
     def dismiss(self) -> None:
         if self._seeking:
             self._seeking.cancel()
-        self.playback = None
+        self._hub.playback = None
         self._hub.notice_ended.emit("recording")
         if self._hub.shown.recording:
             self._hub.select(None)
@@ -106,8 +95,8 @@ class Recordings(QObject):
     def seek(self, moment: float) -> None:
         if self._seeking:
             self._seeking.cancel()
-        if self.playback:
-            self._seeking = self._hub.spawn(self._seek(self.playback, moment))
+        if self._hub.playback:
+            self._seeking = self._hub.spawn(self._seek(self._hub.playback, moment))
             self._seeking.add_done_callback(lambda _: self._hub.touch())
 
     async def ask_name(self, parent: QWidget) -> None:
@@ -148,7 +137,7 @@ class Recordings(QObject):
         await self._change(mark)
 
     async def delete(self, contents: Contents) -> None:
-        if self.playback and self.playback.contents.path == contents.path:
+        if self._hub.playback and self._hub.playback.contents.path == contents.path:
             self.dismiss()
         if await self._change(partial(library.delete, contents.path)) is False:
             self._hub.complain("recording", "That recording is still being written.")
@@ -174,7 +163,7 @@ class Recordings(QObject):
             await save(self._hub, path, partial(chrome_trace, traffic))
 
     def _path_of(self, run: RunState) -> Path:
-        path = run.session.recording or self.recorder.paths.get((run.id, run.started))
+        path = run.recording or self.recorder.paths.get((run.id, run.started))
         if not (path and path.exists()):
             raise RecordingError(
                 f"Run #{run.number} has no recording: it was not recorded, or has been pruned."
@@ -189,8 +178,8 @@ class Recordings(QObject):
             return format.read_contents(path)
 
         contents = await self._change(mark)
-        if contents and self.playback and self.playback.session is run.session:
-            self.playback.contents = self.playback.contents._replace(
+        if contents and self._hub.playback and run.recording:
+            self._hub.playback.contents = self._hub.playback.contents._replace(
                 runs=contents.runs, annotations=contents.annotations
             )
         run.name, run.pinned = name, pinned
@@ -207,17 +196,18 @@ class Recordings(QObject):
 
     async def _seek(self, playback: Playback, moment: float) -> None:
         wanted = self._hub.selection.run
-        number = wanted.number if wanted and wanted.session.recording else None
+        number = wanted.number if wanted and wanted.recording else None
 
         def show() -> None:
             """Going back makes new runs, of which the same one is selected."""
             nonlocal wanted
             runs, selected = playback.session.runs, self._hub.selection.run
-            _restore(playback)
             if (
                 runs
                 and selected is wanted
-                and not (selected and selected.session is playback.session and selected.number == number)
+                and not (
+                    selected and selected.traffic is playback.session.traffic and selected.number == number
+                )
             ):
                 better = next((run for run in runs if run.number == number), runs[0])
                 if better is not selected:

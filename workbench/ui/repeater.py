@@ -6,10 +6,14 @@ from functools import partial
 from msgspec.structs import replace
 from PySide6.QtWidgets import QApplication, QWidget
 
+from engine.protocol.commands import Launch
 from engine.protocol.errors import EngineError
+from workbench.client.planning import Step
 from workbench.state import repeats
 from workbench.state.runs import RunState
 from workbench.sweeps import Setting
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hosts import Environments
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.launches import Launches, Order
 from workbench.ui.models import Models
@@ -19,7 +23,7 @@ from workbench.ui.widgets import confirm
 
 def _launched(run: RunState) -> RunState:
     """The run that the user started, at or above this one."""
-    top = run.lineage()[-1]
+    top = run.top
     if top.origin:
         raise EngineError(f"Run #{top.number} is a what-if, which its arguments alone do not repeat.")
     return top
@@ -27,9 +31,16 @@ def _launched(run: RunState) -> RunState:
 
 class Repeater:
     def __init__(
-        self, hub: Hub, window: QWidget, models: Models, sources: Sources, launches: Launches
+        self,
+        hub: Hub,
+        link: EngineLink,
+        window: QWidget,
+        models: Models,
+        sources: Sources,
+        launches: Launches,
+        environments: Environments,
     ) -> None:
-        self._hub, self._window = hub, window
+        self._hub, self._link, self._window, self._environments = hub, link, window, environments
         self._models, self._sources, self._launches = models, sources, launches
 
     async def run_again(self, run: RunState, summary: bool) -> None:
@@ -46,12 +57,13 @@ class Repeater:
             changes.append(f"It ran on {old}, and the engine now has {new}.")
         if not await self._agreed(changes, "Run anyway"):
             return
-        supply = await hub.hosts.like(run)
-        tools = supply.tools_path and str(supply.tools_path)
+        environment = await self._environments.like(run)
+        tools = environment.tools.path and str(environment.tools.path)
         facts = replace(run.provenance, notes="", sweeps=[], tools=tools, summary=summary)
-        note = partial(self._sources.share, original=run)
-        order = Order(repeats.program_of(run), run.seed, facts, supply, note, files=files)
-        await self._launches.start(order, Setting(run.setting, run.arguments))
+        supplies = await asyncio.to_thread(environment.supplies, files)
+        launch = Launch(repeats.program_of(run), run.arguments, run.seed, supplies=supplies)
+        order = Order(facts, environment, partial(self._sources.share, original=run))
+        await self._launches.start(order, Step(Setting(run.setting, run.arguments), launch))
 
     async def copy_command(self, whole_sweep: bool = False) -> None:
         hub = self._hub
@@ -76,7 +88,7 @@ class Repeater:
         hub.noticed.emit(Notice("run", text))
 
     def _server(self, run: RunState) -> list[str]:
-        if not (target := self._hub.link.target) or not run.user or run.session.recording:
+        if not (target := self._link.target) or not run.user or run.recording:
             return []
         named = {
             "--connect": target.url,

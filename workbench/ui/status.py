@@ -5,8 +5,8 @@ import time
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel, QProgressBar, QStatusBar
 
-from workbench.state.progress import outlook
 from workbench.state.spelling import counted
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import ElidedLabel, configure, plain_label, single_shot
@@ -16,8 +16,9 @@ _LINK_STATES = {"starting": "Connecting to", "ready": "Connected to", "dead": "N
 
 
 class StatusBar(QStatusBar):
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(sizeGripEnabled=False)
+        self._link = link
         self._hub = hub
         self._light = QLabel()
         self.summary = ElidedLabel("muted")
@@ -40,7 +41,7 @@ class StatusBar(QStatusBar):
         """Of the selected run, or else of the newest that reports any."""
         selected, now = self._hub.selection.run, time.time()
         runs = sorted(self._hub.session.live.values(), key=lambda run: (run is not selected, -run.number))
-        run, found = next(((run, found) for run in runs if (found := outlook(run, now))), (None, None))
+        run, found = next(((run, found) for run in runs if (found := run.outlook(now))), (None, None))
         self.progress.setText(f"#{run.number} · {found.text}" if run and found else "")
         self._bar.setVisible(bool(found and found.share is not None))
         if found:
@@ -51,7 +52,7 @@ class StatusBar(QStatusBar):
         self._show_progress()
         session, colours = self._hub.session, self._hub.theme.colours
         engine_paused = session.traffic.scheduling.paused
-        link = self._hub.link
+        link = self._link
         lost = bool(link.login and link.login.trouble)
         parts = ["Engine paused"] if engine_paused else [] if link.target else [_STATES[session.engine]]
         if link.target:

@@ -4,14 +4,16 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QSlider, QToolBar
 
 from workbench.ui.hub import Hub
+from workbench.ui.recordings import Recordings
 from workbench.ui.widgets import IconButton, configure, plain_label, plain_tooltip
 
 _STEPS = 2000
 
 
 class TimeBar(QToolBar):
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, recordings: Recordings) -> None:
         super().__init__()
+        self._recordings = recordings
         configure(self, objectName="Recording", movable=False)
         self.toggleViewAction().setVisible(False)
         self._hub = hub
@@ -25,7 +27,7 @@ class TimeBar(QToolBar):
             self.name,
             self.slider,
             self.place,
-            IconButton(hub.theme, "close", "Close the recording", hub.recordings.dismiss),
+            IconButton(hub.theme, "close", "Close the recording", recordings.dismiss),
         ):
             self.addWidget(widget)
         self.slider.valueChanged.connect(self._move)
@@ -33,12 +35,12 @@ class TimeBar(QToolBar):
         self.hide()
 
     def _move(self, step: int) -> None:
-        if playback := self._hub.recordings.playback:
+        if playback := self._hub.playback:
             start, end = playback.contents.start, playback.contents.end
-            self._hub.recordings.seek(end if step == _STEPS else start + (end - start) * step / _STEPS)
+            self._recordings.seek(end if step == _STEPS else start + (end - start) * step / _STEPS)
 
     def _refresh(self) -> None:
-        playback = self._hub.recordings.playback
+        playback = self._hub.playback
         self.setVisible(playback is not None)
         if not playback:
             return
@@ -52,7 +54,7 @@ class TimeBar(QToolBar):
                 f"Recording {self.fontMetrics().elidedText(contents.path.name, Qt.TextElideMode.ElideMiddle, 260)} "
             )
             self.name.setToolTip(plain_tooltip(str(contents.path)))
-        reading = " · reading…" * self._hub.recordings.seeking
+        reading = " · reading…" * self._recordings.seeking
         self.place.setText(
             f" {max(playback.moment - contents.start, 0):.2f} of {contents.end - contents.start:.2f} s{reading}"
         )

@@ -1,14 +1,11 @@
-"""The main window: puts the parts together, and starts and ends them."""
+"""The main window: starts and ends the parts, and opens the files that it is given."""
 
 import asyncio
 from collections.abc import Collection, Sequence
-from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
 
 from PySide6.QtCore import QByteArray, QEvent, QSize, Qt, Signal
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import QMainWindow, QWidget
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
@@ -18,41 +15,19 @@ from workbench.remote.places import Address, Target
 from workbench.state.model_options import OptionsByModel
 from workbench.state.settings import SettingsStore
 from workbench.ui.autosave import Autosave
-from workbench.ui.banners import Banners
 from workbench.ui.commands import Commands
-from workbench.ui.debugger.controller import Debugger
-from workbench.ui.debugger.hover import value_under
-from workbench.ui.debugger.marker import Marker
-from workbench.ui.debugger.strips import Strips
-from workbench.ui.editor.assistance import Assistance
-from workbench.ui.editor.editors import Editors
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import dragged_paths
-from workbench.ui.hosts import Hosts
-from workbench.ui.hub import Hub
-from workbench.ui.inspector import Inspector
-from workbench.ui.launcher import Launcher
-from workbench.ui.layouts import Layouts
-from workbench.ui.models import Models
-from workbench.ui.panels.launch import LaunchPanel
-from workbench.ui.panels.panel import Panel
-from workbench.ui.recordings import Recordings
-from workbench.ui.servers import Servers
-from workbench.ui.sources import Sources
-from workbench.ui.status import StatusBar
+from workbench.ui.parts import WindowParts
 from workbench.ui.theme import app_icon
-from workbench.ui.time_bar import TimeBar
-from workbench.ui.widgets import column
 
 _FIRST_SIZE = QSize(1500, 920)
-_P = TypeVar("_P", bound=Panel)
 
 
 def _is_model(path: Path) -> bool:
     return path.suffix.lower() in (".gguf", ".safetensors") or path.is_dir()
 
 
-class Window(QMainWindow):
+class Window(WindowParts):
     closed = Signal()
 
     def __init__(
@@ -64,38 +39,20 @@ class Window(QMainWindow):
         place: Target | Address | None = None,
     ) -> None:
         """`given` names the options that the command line spelled out."""
-        super().__init__()
         store = SettingsStore()
         settings, trouble = store.load()
+        by_model, server = (
+            OptionsByModel(settings, options, given),
+            place if isinstance(place, Target) else None,
+        )
+        super().__init__(settings, lambda: self._autosave.save(), loads, by_model, server)
         self.setWindowIcon(app_icon())
         self.setAcceptDrops(True)
         if not self.restoreGeometry(QByteArray(settings.geometry)):
             self.resize(_FIRST_SIZE.boundedTo(self.screen().availableSize()))
             if self.size() != _FIRST_SIZE:  # a small screen: leave it to the window manager to fit the frame
                 self.setWindowState(Qt.WindowState.WindowMaximized)
-        self.hub = hub = Hub(settings, self)
-        hub.recordings = Recordings(hub)
-        hub.hosts = Hosts(hub, self)
-        self.banners = Banners(hub)
-        self.editors = Editors(hub, lambda: self._autosave.save())
-        self.link = hub.link = EngineLink(hub, place if isinstance(place, Target) else None)
-        self.servers = Servers(hub, self)
-        self.setStatusBar(StatusBar(hub))
-        self.models = Models(hub, self.link, loads, OptionsByModel(settings, options, given))
-        hub.inspector = Inspector(hub, self.link, self.models)
-        sources = Sources(hub, self.editors)
-        hub.debugger = Debugger(hub, self.editors, sources)
-        self.marker = Marker(hub, self.editors, sources)
-        self.strips = Strips(hub, self.marker)
-        centre = QWidget()
-        centre.setLayout(layout := column(self.banners, self.editors, self.strips))
-        layout.setStretch(1, 1)
-        self.setCentralWidget(centre)
-        self.layouts = Layouts(hub, self)
-        self.assistance = Assistance(hub, self.editors, self, partial(value_under, hub, self.marker))
-        self.launcher = Launcher(hub, self.link, self.models, self.editors, sources, self.panel(LaunchPanel))
-        self.commands = Commands(self)
-        self.time_bar = TimeBar(hub)
+        hub, self.commands = self.hub, Commands(self)
         self.addToolBar(Qt.ToolBarArea.BottomToolBarArea, self.time_bar)
         self._autosave = Autosave(hub, store, self._collect_settings)
         self._restored = self._warned_of_loss = False
@@ -112,9 +69,6 @@ class Window(QMainWindow):
         if isinstance(place, Address):
             hub.spawn(self._listen(place))
 
-    def panel(self, kind: type[_P]) -> _P:
-        return cast(_P, self.layouts.panels[kind])
-
     async def open(self, path: Path) -> None:
         if await asyncio.to_thread(_is_model, path):
             if self.link.target:
@@ -123,7 +77,7 @@ class Window(QMainWindow):
             else:
                 self.models.load(str(path.absolute()))
         elif path.suffix.lower() == SUFFIX or await asyncio.to_thread(is_recording, path):
-            await self.hub.recordings.open(path)
+            await self.recordings.open(path)
         else:
             await self.editors.open(path)
 
@@ -199,5 +153,5 @@ class Window(QMainWindow):
         self.assistance.close()
         self.hub.close()
         self.link.close()
-        self.hub.recordings.close()
+        self.recordings.close()
         self.closed.emit()

@@ -6,42 +6,44 @@ from engine.api.pie.forward import on_pass
 from engine.backend.adapter import Settings
 from engine.runtime import adapters
 from engine.runtime.forward import ForwardPass
+from engine.runtime.pollables import Blob
 from engine.runtime.queue import Queue
-from engine.runtime.results import Blob, Result
+from engine.runtime.results import Result
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay
 
 _common = Interface("inferlet:adapter/common")
 _evolve = Interface("inferlet:zo/evolve")
 image = Interface("inferlet:image/image")  # without `embed-image`, which therefore traps
 INTERFACES = [_common, _evolve, image]
 
-_common.functions["set-adapter"] = on_pass(ForwardPass.set_adapter)
-_evolve.functions["set-adapter-seed"] = on_pass(ForwardPass.set_seed)
+_common.add(Replay.REPEAT, set_adapter=on_pass(ForwardPass.set_adapter))
+_evolve.add(Replay.REPEAT, set_adapter_seed=on_pass(ForwardPass.set_seed))
 
 
-@_common.function
+@_common.function(Replay.REPEAT)
 async def upload_adapter(_: Run, queue: Queue, pointer: int, name: str, blob: Blob) -> None:
     await adapters.upload(queue, pointer, name, blob.data)
 
 
-@_common.function
+@_common.function(Replay.SAVE)
 def download_adapter(_: Run, queue: Queue, pointer: int, name: str) -> Result[Blob]:
     return adapters.download(queue, pointer, name)
 
 
-@_evolve.function
+@_evolve.function(Replay.REPEAT)
 def initialize_adapter(_: Run, queue: Queue, pointer: int, *settings: Any) -> None:
     adapters.initialize(queue, pointer, Settings(*settings))
 
 
-@_evolve.function
+@_evolve.function(Replay.REPEAT)
 def update_adapter(
     _: Run, queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float
 ) -> None:
     adapters.update(queue, pointer, scores, seeds, max_sigma)
 
 
-@image.function
+@image.function(Replay.REPEAT)
 def calculate_embed_size(*_: Any) -> int:
     return 1024  # as in Pie, whatever the image

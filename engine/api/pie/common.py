@@ -3,12 +3,15 @@
 from typing import Any
 
 from engine.protocol.values import Priority, ResourceKind
-from engine.runtime.holdings import Holdings, patiently
+from engine.runtime.holdings import Holdings
 from engine.runtime.model import ServedModel
+from engine.runtime.pollables import Blob
 from engine.runtime.queue import Queue
-from engine.runtime.results import Blob, Result
+from engine.runtime.results import Result
 from engine.runtime.run import Run
+from engine.runtime.shortages import patiently
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable
 from engine.scheduler.work import PAGE_SIZE
 
@@ -17,51 +20,58 @@ MAX_READ = 32 << 20  # on its way to the guest, each byte takes 72
 _KINDS: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
 
 queues = Interface("what both worlds have of models and queues")
-for _result in ("synchronization-result", "debug-query-result"):
-    queues.getters(_result, pollable=Pollable, get=Result.get)
+for _result, _replay in (
+    ("synchronization-result", Replay.FETCH),
+    ("debug-query-result", Replay.FETCH_INEXACT),
+):
+    queues.getters(_result, Replay.REPEAT, pollable=Pollable)
+    queues.getters(_result, _replay, get=Result.get)
 queues.getters(
     "model",
+    Replay.REPEAT,
     get_name=lambda model: model.name,
     get_description=lambda model: model.info.description,
     get_traits=lambda _: TRAITS,
-    get_service_id=lambda model: model.number,
 )
-queues.getters("queue", get_service_id=lambda queue: queue.model.number, synchronize=Queue.synchronize)
-queues.method("model", "create-queue")(Queue)
+queues.getters("model", Replay.SKIP, get_service_id=lambda model: model.number)
+queues.getters("queue", Replay.SKIP, get_service_id=lambda queue: queue.model.number)
+queues.getters("queue", Replay.REPEAT, synchronize=Queue.synchronize)
+queues.method("model.create-queue", Replay.REPEAT)(Queue)
 
 
-@queues.method("model", "get-prompt-template")
+@queues.method("model.get-prompt-template", Replay.REPEAT)
 def _prompt_template(run: Run, model: ServedModel) -> str:
     template, problem = model.prompt_template
     if problem:
-        run.warn_once(
+        run.events.warn_once(
             f"template of {model.name}", f"Prompts for {model.name} use plain role names: {problem}."
         )
     return template
 
 
-@queues.method("queue", "set-priority")
+@queues.method("queue.set-priority", Replay.REPEAT)
 def _set_priority(_: Run, queue: Queue, priority: Priority) -> None:
     queue.priority = priority
 
 
-@queues.method("queue", "debug-query")
+@queues.method("queue.debug-query", Replay.REPEAT)
 def _debug_query(_: Run, __: Queue, query: str) -> Result[str]:
     return Result("pong" if query == "ping" else "unknown query")
 
 
 interface = Interface("inferlet:core/common", queues)
-interface.functions["[constructor]blob"] = Blob
-interface.getters("blob", size=lambda blob: len(blob.data))
-interface.getters("blob-result", pollable=Pollable)
+interface.function(Replay.REPEAT, names="[constructor]blob")(lambda run, data: Blob(run.allowance, data))
+interface.getters("blob", Replay.REPEAT, size=lambda blob: len(blob.data))
+interface.getters("blob-result", Replay.REPEAT, pollable=Pollable)
 interface.getters(
     "model",
+    Replay.REPEAT,
     get_kv_page_size=lambda _: PAGE_SIZE,
     get_stop_tokens=lambda model: [model.tokenizer.decode([token]) for token in model.tokenizer.stop_ids],
 )
 
 
-@interface.method("blob", "read")
+@interface.method("blob.read", Replay.INEXACT)
 def _read(_: Run, blob: Blob, offset: int, count: int) -> bytes:
     if offset + count > len(blob.data):
         raise ValueError(
@@ -72,9 +82,9 @@ def _read(_: Run, blob: Blob, offset: int, count: int) -> bytes:
     return blob.data[offset : offset + count]
 
 
-@interface.method("blob-result", "get")
+@interface.method("blob-result.get", Replay.FETCH)
 def _take_blob(run: Run, result: Result[Blob | bytes]) -> Blob | None:
-    return Blob(run, value) if isinstance(value := result.take(), bytes) else value
+    return Blob(run.allowance, value) if isinstance(value := result.take(), bytes) else value
 
 
 def _holdings(queue: Queue, resource_type: int) -> Holdings:
@@ -85,32 +95,32 @@ def _holdings(queue: Queue, resource_type: int) -> Holdings:
     return queue.holdings(_KINDS[resource_type])
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def allocate_resources(run: Run, queue: Queue, resource_type: int, count: int) -> Any:
     holdings = _holdings(queue, resource_type)
     return patiently(run, lambda: holdings.allocate(count))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def deallocate_resources(_: Run, queue: Queue, resource_type: int, pointers: list[int]) -> None:
     _holdings(queue, resource_type).deallocate(pointers)
 
 
-@interface.function
+@interface.function(Replay.EXPORT)
 def export_resources(_: Run, queue: Queue, resource_type: int, pointers: list[int], name: str) -> None:
     _holdings(queue, resource_type).export(pointers, name)
 
 
-@interface.function
+@interface.function(Replay.IMPORT)
 def import_resources(_: Run, queue: Queue, resource_type: int, name: str) -> list[int]:
     return _holdings(queue, resource_type).import_(name)
 
 
-@interface.function
+@interface.function(Replay.LIST_EXPORTS)
 def get_all_exported_resources(_: Run, queue: Queue, resource_type: int) -> list[tuple[str, int]]:
     return _holdings(queue, resource_type).listing()
 
 
-@interface.function
+@interface.function(Replay.RELEASE)
 def release_exported_resources(_: Run, queue: Queue, resource_type: int, name: str) -> None:
     _holdings(queue, resource_type).withdraw(name)

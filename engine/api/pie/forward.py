@@ -5,15 +5,16 @@ from typing import Any
 
 from engine.backend.questions import Top
 from engine.runtime.forward import ForwardPass, sampler_of
-from engine.runtime.holdings import patiently
 from engine.runtime.outputs import Outputs
 from engine.runtime.queue import Queue
 from engine.runtime.run import Run
+from engine.runtime.shortages import patiently
 from engine.sandbox.interface import HostFunction, Interface
+from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable
 
 interface = Interface("inferlet:core/forward")
-interface.getters("forward-pass-result", pollable=Pollable)
+interface.getters("forward-pass-result", Replay.REPEAT, pollable=Pollable)
 
 
 def on_pass(method: Callable[..., None]) -> HostFunction:
@@ -27,33 +28,34 @@ def _sampling(*filters: str) -> HostFunction:
     return want
 
 
-interface.functions |= {
-    "input-tokens": on_pass(ForwardPass.add_tokens),
-    "input-embeddings": on_pass(ForwardPass.add_embeddings),
-    "kv-cache": on_pass(ForwardPass.set_pages),
-    "attention-mask": on_pass(ForwardPass.set_mask),
-    "sampling-mask": on_pass(ForwardPass.set_allowed),
-    "output-embeddings": on_pass(ForwardPass.want_embeddings),
-    "output-distributions": on_pass(ForwardPass.want_distributions),
-    "output-tokens": _sampling(),
-    "output-tokens-top-k": _sampling("top_k"),
-    "output-tokens-top-p": _sampling("top_p"),
-    "output-tokens-min-p": _sampling("min_p"),
-    "output-tokens-top-k-top-p": _sampling("top_k", "top_p"),
-}
+interface.add(
+    Replay.REPEAT,
+    input_tokens=on_pass(ForwardPass.add_tokens),
+    input_embeddings=on_pass(ForwardPass.add_embeddings),
+    kv_cache=on_pass(ForwardPass.set_pages),
+    attention_mask=on_pass(ForwardPass.set_mask),
+    sampling_mask=on_pass(ForwardPass.set_allowed),
+    output_embeddings=on_pass(ForwardPass.want_embeddings),
+    output_distributions=on_pass(ForwardPass.want_distributions),
+    output_tokens=_sampling(),
+    output_tokens_top_k=_sampling("top_k"),
+    output_tokens_top_p=_sampling("top_p"),
+    output_tokens_min_p=_sampling("min_p"),
+    output_tokens_top_k_top_p=_sampling("top_k", "top_p"),
+)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def create_forward_pass(_: Run, queue: Queue) -> ForwardPass:
     return ForwardPass(queue)
 
 
-@interface.method("forward-pass", "execute")
+@interface.method("forward-pass.execute", Replay.REPEAT)
 def _execute(run: Run, target: ForwardPass) -> Any:
     return patiently(run, lambda: outputs if (outputs := target.execute()).wanted else None)
 
 
-@interface.method("forward-pass-result", "get-tokens")
+@interface.method("forward-pass-result.get-tokens", Replay.FETCH)
 def _take_tokens(_: Run, outputs: Outputs) -> list[int] | None:
     if not outputs.ready:
         return None
@@ -61,7 +63,7 @@ def _take_tokens(_: Run, outputs: Outputs) -> list[int] | None:
     return tokens
 
 
-@interface.method("forward-pass-result", "get-distributions")
+@interface.method("forward-pass-result.get-distributions", Replay.FETCH_INEXACT)
 def _take_distributions(_: Run, outputs: Outputs) -> list[Top] | None:
     if not outputs.ready:
         return None

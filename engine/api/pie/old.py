@@ -7,13 +7,14 @@ from engine.api.pie import adapters, common, messages, runtime, tokenizer
 from engine.backend.questions import Top
 from engine.protocol.values import ResourceKind
 from engine.runtime.forward import ForwardPass
-from engine.runtime.holdings import patiently
 from engine.runtime.model import Embed, ServedModel
 from engine.runtime.outputs import Outputs
 from engine.runtime.queue import Queue
 from engine.runtime.results import Result
 from engine.runtime.run import Run
+from engine.runtime.shortages import patiently
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable
 from engine.scheduler.work import PAGE_SIZE
 
@@ -28,27 +29,30 @@ _tokenize = Interface("pie:inferlet/tokenize", tokenizer.methods)
 INTERFACES = [_core, _allocate, _input_text, _input_image, _forward, _forward_text, _output_text, _tokenize]
 
 _core.getters(
-    "model", get_version=lambda model: model.backend.version, get_license=lambda model: model.backend.license
+    "model",
+    Replay.REPEAT,
+    get_version=lambda model: model.backend.version,
+    get_license=lambda model: model.backend.license,
 )
-_forward_text.getters(
-    "distribution-result",
-    pollable=Pollable,
-    get=lambda outputs: outputs.distributions if outputs.ready else None,
-)
-_output_text.getters("distribution-result", pollable=Pollable, get=Result.get)
+for _interface, _get in (
+    (_forward_text, lambda outputs: outputs.distributions if outputs.ready else None),
+    (_output_text, Result.get),
+):
+    _interface.getters("distribution-result", Replay.REPEAT, pollable=Pollable)
+    _interface.getters("distribution-result", Replay.FETCH_INEXACT, get=_get)
 
 
-@_core.function
+@_core.function(Replay.REPEAT)
 def get_version(_: Run) -> str:
     return "0.1.1"
 
 
-@_tokenize.function
+@_tokenize.function(Replay.REPEAT)
 def get_tokenizer(_: Run, queue: Queue) -> ServedModel:
     return queue.model
 
 
-@_allocate.function
+@_allocate.function(Replay.REPEAT)
 def get_kv_page_size(*_: Any) -> int:
     return PAGE_SIZE
 
@@ -58,50 +62,50 @@ def _deallocate(kind: ResourceKind, _: Run, queue: Queue, ids: list[int]) -> Non
     holdings.deallocate([each for each in dict.fromkeys(ids) if each in holdings.pointers.numbers])
 
 
-_allocate.functions["deallocate-kv-pages"] = partial(_deallocate, "pages")
-_allocate.functions["deallocate-embeds"] = partial(_deallocate, "embeds")
+_allocate.add(Replay.REPEAT, deallocate_kv_pages=partial(_deallocate, "pages"))
+_allocate.add(Replay.REPEAT, deallocate_embeds=partial(_deallocate, "embeds"))
 
 
-@_allocate.function
+@_allocate.function(Replay.REPEAT)
 def allocate_kv_pages(run: Run, queue: Queue, ids: list[int]) -> Any:
     return patiently(run, lambda: queue.holdings("pages").allocate(len(ids), ids))
 
 
-@_allocate.function
+@_allocate.function(Replay.REPEAT)
 def allocate_embeds(run: Run, queue: Queue, ids: list[int]) -> Any:
     ids = list(dict.fromkeys(ids))
     _deallocate("embeds", run, queue, ids)  # a live id is bound anew
     return patiently(run, lambda: queue.holdings("embeds").allocate(len(ids), ids))
 
 
-@_allocate.function
+@_allocate.function(Replay.REPEAT)
 def copy_kv_page(_: Run, queue: Queue, source: int, target: int, *offsets_and_size: int) -> None:
     queue.copy_slots(source, target, *offsets_and_size)
 
 
-@_allocate.function
+@_allocate.function(Replay.EXPORT)
 def export_kv_pages(_: Run, queue: Queue, ids: list[int], name: str, persistent: bool) -> None:
     queue.holdings("pages").share(ids, name, persistent)
 
 
-@_allocate.function
+@_allocate.function(Replay.RELEASE)
 def unexport_kv_pages(run: Run, queue: Queue, name: str) -> None:
     if (owner := queue.model.pool.exported(name).lasts_for) not in (None, run.id):
         raise ValueError(f"the export {name!r} is not persistent, and belongs to run {owner}")
     queue.holdings("pages").withdraw(name)
 
 
-@_allocate.function
+@_allocate.function(Replay.IMPORT)
 def import_kv_pages(_: Run, queue: Queue, ids: list[int], name: str) -> None:
     queue.holdings("pages").import_(name, ids)
 
 
-@_allocate.function
+@_allocate.function(Replay.LIST_EXPORTS)
 def get_all_exported_kv_pages(_: Run, queue: Queue) -> list[tuple[str, int]]:
     return queue.holdings("pages").listing()
 
 
-@_input_text.function
+@_input_text.function(Replay.REPEAT)
 def embed_text(_: Run, queue: Queue, ids: list[int], tokens: list[int], positions: list[int]) -> None:
     if not len(ids) == len(tokens) == len(positions):
         raise ValueError(
@@ -112,7 +116,7 @@ def embed_text(_: Run, queue: Queue, ids: list[int], tokens: list[int], position
         embed.input = token, position
 
 
-@_forward.function
+@_forward.function(Replay.REPEAT)
 def forward(
     run: Run,
     queue: Queue,
@@ -155,20 +159,20 @@ def forward(
     return patiently(run, submit)
 
 
-@_forward.function
+@_forward.function(Replay.REPEAT)
 def forward_with_adapter(run: Run, queue: Queue, name: str, last_length: int, *ids: list[int]) -> Any:
     if not (known := name in queue.model.backend.loras):
         text = f"{queue.model.name} has no LoRA called {name[:200]!r}, so the pass runs without one."
-        run.warn_once("unknown LoRA", text)
+        run.events.warn_once("unknown LoRA", text)
     return forward(run, queue, last_length, *ids, lora=name if known else None)
 
 
-@_forward.function
+@_forward.function(Replay.REPEAT)
 def get_all_adapters(_: Run, queue: Queue) -> list[str]:
     return list(queue.model.backend.loras)
 
 
-@_forward.function
+@_forward.function(Replay.REPEAT)
 def mask_kv_page(_: Run, queue: Queue, page: int, flags: list[bool]) -> None:
     (number,) = queue.holdings("pages").pointers.resolve([page])
     if len(flags) > PAGE_SIZE:
@@ -176,7 +180,7 @@ def mask_kv_page(_: Run, queue: Queue, page: int, flags: list[bool]) -> None:
     queue.model.pool.note_visible(number, flags)  # earlier passes have taken their masks already
 
 
-@_forward_text.function
+@_forward_text.function(Replay.REPEAT, names="forward-text forward-text-no-output")
 def forward_text(
     run: Run,
     queue: Queue,
@@ -195,10 +199,7 @@ def forward_text(
     return patiently(run, work.execute)
 
 
-_forward_text.functions["forward-text-no-output"] = forward_text
-
-
-@_output_text.function
+@_output_text.function(Replay.REPEAT)
 def get_next_token_distribution(_: Run, queue: Queue, ids: list[int]) -> Result[list[Top]]:
     embeds: list[Embed] = queue.holdings("embeds").items(ids)
     if blank := [number for number, embed in zip(ids, embeds, strict=True) if not embed.output]:

@@ -1,42 +1,44 @@
 """`inferlet:core/runtime` and `inferlet:core/kvs`: the run, the engine and its store."""
 
 from engine.api.pie.common import TRAITS
+from engine.protocol.values import MAX_VALUE, check_text
 from engine.runtime.model import ServedModel
 from engine.runtime.results import Result
-from engine.runtime.run import OUTPUT_LIMIT, Run
+from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay, Trait
 
 facts = Interface("what both worlds have of the runtime")
 
 
-@facts.function
+@facts.function(Replay.SKIP)
 def get_instance_id(run: Run) -> str:
     return run.uuid
 
 
-@facts.function
+@facts.function(Replay.REPEAT)
 def get_arguments(run: Run) -> list[str]:
     return run.arguments or []
 
 
-@facts.function
+@facts.function(Replay.REPEAT)
 def get_model(run: Run, name: str) -> ServedModel | None:
-    return run.model(name) if name in run.commons.models else None
+    return run.resources.model(name) if name in run.engine.models else None
 
 
-@facts.function
+@facts.function(Replay.SKIP)
 def get_all_models(run: Run) -> list[str]:
-    return list(run.commons.models)
+    return list(run.engine.models)
 
 
-@facts.function
+@facts.function(Replay.SKIP)
 def get_all_models_with_traits(run: Run, traits: list[str]) -> list[str]:
-    return list(run.commons.models) if set(traits) <= set(TRAITS) else []
+    return list(run.engine.models) if set(traits) <= set(TRAITS) else []
 
 
-@facts.function
+@facts.function(Replay.REPEAT)
 def debug_query(run: Run, query: str) -> Result[str]:
-    runs = [each for each in run.commons.runs.values() if run.user in (None, each.user)]
+    runs = [each for each in run.manager.live.values() if run.user in (None, each.user)]
     match query:
         case "ping":
             return Result("pong")
@@ -49,48 +51,47 @@ def debug_query(run: Run, query: str) -> Result[str]:
                 "\n".join(f"Instance ID: {each.uuid}, Program Hash: {each.program.digest}" for each in runs)
             )
         case "list_in_memory_programs":
-            return Result("\n".join(run.commons.programs.linked))
+            return Result("\n".join(run.engine.programs.linked))
     return Result(f"Unknown query: {query[:1024]}")
 
 
 interface = Interface("inferlet:core/runtime", facts)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def get_version(_: Run) -> str:
     return "0.2.0"
 
 
-@interface.function
+@interface.function(Replay.LOCAL)
 def set_return(run: Run, value: str) -> None:
-    if len(value) > OUTPUT_LIMIT:
-        raise ValueError(f"the value has {len(value):,} characters; the limit is {OUTPUT_LIMIT:,}")
+    check_text(value, "value", MAX_VALUE)
     run.report.value = value
 
 
 store = Interface("inferlet:core/kvs")
 
 
-@store.function
+@store.function(Replay.SKIP, Trait.HARMLESS)
 def store_get(run: Run, key: str) -> str | None:
-    return run.commons.store.entries.get(key)
+    return run.engine.store.entries.get(key)
 
 
-@store.function
+@store.function(Replay.SKIP)
 def store_set(run: Run, key: str, value: str) -> None:
-    run.emit(run.commons.store.write(key, value))
+    run.events.emit(run.engine.store.write(key, value))
 
 
-@store.function
+@store.function(Replay.SKIP)
 def store_delete(run: Run, key: str) -> None:
-    run.emit(run.commons.store.write(key, None))
+    run.events.emit(run.engine.store.write(key, None))
 
 
-@store.function
+@store.function(Replay.SKIP)
 def store_exists(run: Run, key: str) -> bool:
-    return key in run.commons.store.entries
+    return key in run.engine.store.entries
 
 
-@store.function
+@store.function(Replay.SKIP)
 def store_list_keys(run: Run) -> list[str]:
-    return list(run.commons.store.entries)
+    return list(run.engine.store.entries)

@@ -8,6 +8,7 @@ from engine.runtime.model import ServedModel
 from engine.runtime.run import Run
 from engine.runtime.sequence import MAX_TOKENS
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay, Trait
 
 _SHORT_TEXT = 256  # quicker to tokenize than to hand to a thread
 # Under these names, Pie gives the vocabulary in GPT-2's printable alphabet, and guests undo that.
@@ -18,14 +19,14 @@ _ALPHABET = {byte: 256 + index for index, byte in enumerate(_HIDDEN_BYTES)}
 methods = Interface("what both worlds have of tokenizers, which are simply their models")
 
 
-@methods.method("tokenizer", "tokenize")
+@methods.method("tokenizer.tokenize", Replay.REPEAT, Trait.HARMLESS)
 def _tokenize(_: Run, model: ServedModel, text: str) -> Any:
     check_text(text)
     encode = model.tokenizer.encode
     return encode(text) if len(text) <= _SHORT_TEXT else asyncio.to_thread(encode, text)
 
 
-@methods.method("tokenizer", "detokenize")
+@methods.method("tokenizer.detokenize", Replay.REPEAT, Trait.HARMLESS)
 def _detokenize(_: Run, model: ServedModel, tokens: list[int]) -> str:
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
@@ -33,7 +34,7 @@ def _detokenize(_: Run, model: ServedModel, tokens: list[int]) -> str:
     return model.tokenizer.decode(tokens)
 
 
-@methods.method("tokenizer", "get-vocabs")
+@methods.method("tokenizer.get-vocabs", Replay.REPEAT)
 def _vocabulary(_: Run, model: ServedModel) -> tuple[list[int], list[bytes]]:
     ids, pieces = model.tokenizer.vocabulary(special=False)
     if model.name.startswith(_SPELLED):
@@ -44,11 +45,12 @@ def _vocabulary(_: Run, model: ServedModel) -> tuple[list[int], list[bytes]]:
 interface = Interface("inferlet:core/tokenize", methods)
 interface.getters(
     "tokenizer",
+    Replay.REPEAT,
     get_split_regex=lambda model: model.backend.split_pattern,
     get_special_tokens=lambda model: model.tokenizer.vocabulary(special=True),
 )
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def get_tokenizer(_: Run, model: ServedModel) -> ServedModel:
     return model

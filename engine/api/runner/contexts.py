@@ -16,140 +16,145 @@ from engine.runtime.context import Context
 from engine.runtime.run import Run
 from engine.runtime.views import Trial
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay
 
 interface = Interface("workbench:runner/contexts")
-interface.untaped.add("close")  # when garbage is collected differs in a replay
 
 RawEdit = tuple[int, list[int]]  # how many tokens stay, and those that follow
 RawCaller = tuple[int, int]
 RawSampler = tuple[float, int, float, float, float]
 
 
-@interface.function
+_context = Context.of_handle
+
+
+@interface.function(Replay.REPEAT)
 @refusable
 def open(run: Run, model: str, template_arguments: str, caller: RawCaller) -> int:
     conversation = Conversation(dict(json.loads(template_arguments)))
-    return Context.open(run, run.model(model), conversation, run.caller(caller)).handle
+    return Context.open(run, run.resources.model(model), conversation, run.caller(caller)).handle
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def fork(run: Run, context: int, caller: RawCaller) -> int:
-    return run.context(context).fork(run.caller(caller)).handle
+    return _context(run, context).fork(run.caller(caller)).handle
 
 
-@interface.function
+@interface.function(Replay.FREE)
 def close(run: Run, contexts: list[int]) -> None:
     for context in contexts:
-        if context in run.handles:
-            run.context(context).close()
+        if isinstance(target := run.handles.get(context), Context):
+            target.close()
 
 
-@interface.function
+@interface.function(Replay.EXPORT)
 @refusable
 def export_as(run: Run, context: int, name: str, caller: RawCaller) -> None:
-    run.context(context).export(name, run.caller(caller))
+    _context(run, context).export(name, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.IMPORT)
 @refusable
 def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int, bool]:
-    context = Context.from_export(run, run.model(model), name, run.caller(caller))
+    context = Context.from_export(run, run.resources.model(model), name, run.caller(caller))
     return context.handle, context.awaits_answer
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def message(run: Run, context: int, role: str, text: str, calls: str, caller: RawCaller) -> RawEdit:
     check_text(calls)
     parsed = msgspec.json.decode(calls, type=list[ToolCall]) if calls else []
-    return (await run.context(context).add_message(role, text, parsed, run.caller(caller)))[:2]
+    return (await _context(run, context).add_message(role, text, parsed, run.caller(caller)))[:2]
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def open_answer(run: Run, context: int, prefix: str | None, caller: RawCaller) -> RawEdit:
-    return (await run.context(context).open_answer(prefix, run.caller(caller)))[:2]
+    return (await _context(run, context).open_answer(prefix, run.caller(caller)))[:2]
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def fill(run: Run, context: int, text: str, caller: RawCaller) -> RawEdit:
-    return (await run.context(context).fill(text, run.caller(caller)))[:2]
+    return (await _context(run, context).fill(text, run.caller(caller)))[:2]
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def append(run: Run, context: int, tokens: list[int], caller: RawCaller) -> None:
-    run.context(context).append(tokens, run.caller(caller))
+    _context(run, context).append(tokens, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def unfinished_character(run: Run, context: int) -> bytes:
-    return run.context(context).unfinished_character()
+    return _context(run, context).unfinished_character()
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def tail(run: Run, context: int, start: int) -> list[int]:
-    return run.context(context).tokens[start:].tolist()
+    return _context(run, context).tokens[start:].tolist()
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def truncate(run: Run, context: int, length: int, caller: RawCaller) -> bool:
-    target = run.context(context)
+    target = _context(run, context)
     target.truncate(length, run.caller(caller))
     return target.awaits_answer
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def tokenize_next(run: Run, context: int, text: str) -> list[int]:
-    return await run.context(context).tokenize_next(text)
+    return await _context(run, context).tokenize_next(text)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def set_hidden(run: Run, context: int, start: int, end: int, hidden: bool, caller: RawCaller) -> None:
-    run.context(context).set_hidden(start, end, hidden, run.caller(caller))
+    _context(run, context).set_hidden(start, end, hidden, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def drop_hidden(run: Run, context: int, caller: RawCaller) -> int:
-    return run.context(context).drop_hidden(run.caller(caller))
+    return _context(run, context).drop_hidden(run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def compact(run: Run, context: int, caller: RawCaller) -> int:
-    return run.context(context).compact(run.caller(caller))
+    return _context(run, context).compact(run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def set_adapter(run: Run, context: int, pointer: int | None, seed: int, caller: RawCaller) -> None:
-    target = run.context(context)
+    target = _context(run, context)
     number = (
-        None if pointer is None else run.holdings_of(target.model, "adapters").pointers.resolve([pointer])[0]
+        None
+        if pointer is None
+        else run.resources.holdings(target.model, "adapters").pointers.resolve([pointer])[0]
     )
     target.set_adapter(number, seed, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def set_lora(run: Run, context: int, name: str, caller: RawCaller) -> None:
-    run.context(context).set_lora(name, run.caller(caller))
+    _context(run, context).set_lora(name, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def set_priority(run: Run, context: int, priority: Priority) -> None:
-    run.context(context).priority = priority
+    _context(run, context).priority = priority
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def shape(run: Run, context: int, rules: str) -> None:
-    await decoding.shape(run.context(context), msgspec.json.decode(rules, type=Rules))
+    await decoding.shape(_context(run, context), msgspec.json.decode(rules, type=Rules))
 
 
 def checked_sampler(settings: RawSampler) -> Sampler:
@@ -166,26 +171,26 @@ def _checked(uniforms: list[float]) -> list[float]:
     return uniforms
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def sample(
     run: Run, context: int, settings: RawSampler, shaped: bool, uniforms: list[float], caller: RawCaller
 ) -> int:
     return decoding.sample(
-        run.context(context), checked_sampler(settings), shaped, _checked(uniforms), run.caller(caller)
+        _context(run, context), checked_sampler(settings), shaped, _checked(uniforms), run.caller(caller)
     )
 
 
-@interface.function
+@interface.function(Replay.DRAW)
 def sample_again(run: Run, context: int, uniform: float) -> Any:
-    again = run.context(context).sample_again
+    again = _context(run, context).sample_again
     try:
         return run.tickets.wait_for(again([uniform])) if again and 0 <= uniform < 1 else "null"
     except (ValueError, Exhausted):
         return "null"
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def verify(
     run: Run,
@@ -196,17 +201,17 @@ def verify(
     drafts: tuple[list[int], list[int]],
     caller: RawCaller,
 ) -> int:
-    target, sampler = run.context(context), checked_sampler(settings)
+    target, sampler = _context(run, context), checked_sampler(settings)
     return decoding.verify(target, sampler, shaped, _checked(uniforms), Trial(*drafts), run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def force(run: Run, context: int, tokens: list[int], caller: RawCaller) -> int:
-    return decoding.force(run.context(context), tokens, run.caller(caller))
+    return decoding.force(_context(run, context), tokens, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def distribution(run: Run, context: int, top_k: int, caller: RawCaller) -> int:
-    return decoding.distribution(run.context(context), top_k, run.caller(caller))
+    return decoding.distribution(_context(run, context), top_k, run.caller(caller))

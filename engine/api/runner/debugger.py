@@ -3,6 +3,7 @@
 from typing import Any, NoReturn
 
 from engine.sandbox.interface import Interface, Trap
+from engine.sandbox.replay import Replay
 
 interface = Interface("workbench:runner/debugger")
 
@@ -11,7 +12,6 @@ def _unattended(*_: Any) -> NoReturn:
     raise Trap("the inferlet called the debugger, but it is not being debugged")
 
 
-interface.functions = dict.fromkeys(("exchange", "resume", "set-aside", "risk"), _unattended)
-interface.functions["poll"] = lambda *_: False
-interface.untaped.update(interface.functions)
-interface.untaped.remove("resume")  # it ends a call that belongs on the tape
+interface.add(Replay.UNTAPED, exchange=_unattended, set_aside=_unattended, risk=_unattended)
+interface.add(Replay.UNTAPED, poll=lambda *_: False)
+interface.add(Replay.REPEAT, resume=_unattended)  # The tape gets the call that this one resumes.

@@ -10,6 +10,7 @@ from engine.protocol.events import Logged, RunProgress
 from engine.protocol.values import check_text
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay
 
 interface = Interface("workbench:runner/experiments")
 
@@ -26,7 +27,7 @@ def _check(value: Any, depth: int = 0) -> None:
         _check(inner, depth + 1)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def log(run: Run, text: str, spans: list[tuple[int, int, int]], caller: RawCaller) -> None:
     check_text(text, "row")
@@ -34,26 +35,22 @@ def log(run: Run, text: str, spans: list[tuple[int, int, int]], caller: RawCalle
         _check(row := msgspec.json.decode(text, type=dict[str, Any]))
     except RecursionError:
         raise ValueError(f"a row can be nested {_DEEPEST} deep") from None
-    run.charge_output(len(text) + 16)
     who = run.caller(caller)
-    run.emit(Logged(row, spans[:_MOST_SPANS], who.site), who)
+    run.events.emit(Logged(row, spans[:_MOST_SPANS], who.site), who)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def progress(run: Run, done: int, total: int | None) -> None:
-    run.charge_output(8)
-    run.emit(RunProgress(done, total))
+    run.events.emit(RunProgress(done, total))
 
 
-@interface.function
+@interface.function(Replay.TOOL)
 @refusable
 def call_tool(run: Run, name: str, arguments: str, caller: RawCaller) -> int:
-    ticket = run.asks.call_tool(name, arguments, run.caller(caller))
-    run.commons.journal.flush()  # the guest may have nothing else to do until the answer comes
-    return ticket
+    return run.asks.call_tool(name, arguments, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.SKIP)
 @refusable
 async def import_module(run: Run, name: str) -> tuple[str, str] | None:
     return await run.asks.import_module(name)

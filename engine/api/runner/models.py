@@ -8,37 +8,38 @@ from engine.protocol.values import check_text
 from engine.runtime.run import Run
 from engine.runtime.sequence import MAX_TOKENS
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay, Trait
 from engine.scheduler.work import PAGE_SIZE
 
 interface = Interface("workbench:runner/models")
 
 
-@interface.function
+@interface.function(Replay.SKIP, Trait.HARMLESS)
 def names(run: Run) -> list[str]:
-    return list(run.commons.models)
+    return list(run.engine.models)
 
 
-@interface.function
+@interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
 def find(run: Run, name: str | None) -> tuple[Any, ...]:
-    model = run.model(name)
+    model = run.resources.model(name)
     backend, tokenizer = model.backend, model.tokenizer
     shape = backend.layers, backend.heads, backend.hidden_size
     return model.name, PAGE_SIZE, len(tokenizer.pieces), tokenizer.stop_ids, list(backend.loras), shape
 
 
-@interface.function
+@interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
 async def tokenize(run: Run, model: str, text: str) -> list[int]:
     check_text(text)
-    return await asyncio.to_thread(run.model(model).tokenizer.encode, text)
+    return await asyncio.to_thread(run.resources.model(model).tokenizer.encode, text)
 
 
-@interface.function
+@interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
 def detokenize(run: Run, model: str, tokens: list[int]) -> str:
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
-    served = run.model(model)
+    served = run.resources.model(model)
     served.backend.check_tokens(tokens)
     return served.tokenizer.decode(tokens)

@@ -19,9 +19,9 @@ from engine.runtime.queue import Queue
 from engine.runtime.results import Result
 from engine.runtime.run import Run
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay, Trait
 
 interface = Interface("workbench:runner/queues")
-interface.untaped.add("free")  # when garbage is collected differs in a replay
 
 RawPool = tuple[str, ResourceKind]  # a model's name, and which of its pools
 
@@ -42,7 +42,7 @@ class _Pass(Struct):
 
 
 def _holdings(run: Run, pool: RawPool) -> Holdings:
-    return run.holdings_of(run.model(pool[0]), pool[1])
+    return run.resources.holdings(run.resources.model(pool[0]), pool[1])
 
 
 def _ticket(run: Run, result: Result[Any], outcome: Any = lambda: None) -> int:
@@ -51,25 +51,25 @@ def _ticket(run: Run, result: Result[Any], outcome: Any = lambda: None) -> int:
     return ticket
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def allocate(run: Run, pool: RawPool, count: int) -> list[int]:
     return _holdings(run, pool).allocate(count)
 
 
-@interface.function
+@interface.function(Replay.FREE)
 def free(run: Run, pool: RawPool, pointers: list[int]) -> None:
     holdings = _holdings(run, pool)
     holdings.deallocate([pointer for pointer in pointers if pointer in holdings.pointers.numbers])
 
 
-@interface.function
+@interface.function(Replay.EXPORT)
 @refusable
 def export_as(run: Run, pool: RawPool, pointers: list[int], name: str) -> None:
     _holdings(run, pool).share(pointers, name, persistent=True)
 
 
-@interface.function
+@interface.function(Replay.IMPORT)
 @refusable
 def from_export(run: Run, pool: RawPool, name: str) -> list[int]:
     holdings = _holdings(run, pool)
@@ -78,39 +78,39 @@ def from_export(run: Run, pool: RawPool, name: str) -> list[int]:
     return holdings.import_(name)
 
 
-@interface.function
+@interface.function(Replay.LIST_EXPORTS, Trait.HARMLESS)
 def exports(run: Run, pool: RawPool) -> list[tuple[str, int]]:
     return _holdings(run, pool).listing()
 
 
-@interface.function
+@interface.function(Replay.RELEASE)
 @refusable
 def release(run: Run, pool: RawPool, name: str) -> None:
     _holdings(run, pool).withdraw(name)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def open(run: Run, model: str) -> Queue:
-    return Queue(run, run.model(model))
+    return Queue(run, run.resources.model(model))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def set_priority(_: Run, queue: Queue, priority: Priority) -> None:
     queue.priority = priority
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def synchronize(run: Run, queue: Queue) -> int:
     return _ticket(run, queue.synchronize())
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def copy(_: Run, queue: Queue, *pages_offsets_and_count: int) -> None:
     queue.copy_slots(*pages_offsets_and_count)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     wanted, work = msgspec.json.decode(description, type=_Pass), ForwardPass(queue)
@@ -135,7 +135,7 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     return _ticket(run, done, lambda: (outputs.tokens, outputs.distributions, outputs.entropies))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def initialize_adapter(
     _: Run, queue: Queue, pointer: int, settings: tuple[int, float, int, float, float]
@@ -143,13 +143,13 @@ def initialize_adapter(
     adapters.initialize(queue, pointer, Settings(*settings))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def adapter_settings(_: Run, queue: Queue, pointer: int) -> tuple[Any, ...] | None:
     (adapter,) = queue.holdings("adapters").items([pointer])
     return astuple(adapter.settings) if adapter.settings else None
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def update_adapter(
     _: Run, queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float
@@ -157,14 +157,14 @@ def update_adapter(
     adapters.update(queue, pointer, scores, seeds, max_sigma)
 
 
-@interface.function
+@interface.function(Replay.SAVE)
 @refusable
 def save_adapter(run: Run, queue: Queue, pointer: int, name: str | None) -> int:
     result = adapters.download(queue, pointer, name)
     return _ticket(run, result, lambda: result.value and result.value.data)  # JSON makes it base64
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 async def load_adapter(_: Run, queue: Queue, pointer: int, name: str, data: str) -> None:
     await adapters.upload(queue, pointer, name, await asyncio.to_thread(base64.b64decode, data))

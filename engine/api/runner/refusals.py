@@ -20,7 +20,7 @@ _PROBLEMS: dict[type[Exception], str] = {
 
 def _refusal(run: Run, error: Exception) -> Refusal:
     if isinstance(error, Shortfall):
-        run.shortfall = error.pool, error.count
+        run.resources.shortfall = error.pool, error.count
     return Refusal((next(name for kind, name in _PROBLEMS.items() if isinstance(error, kind)), str(error)))
 
 

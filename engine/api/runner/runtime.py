@@ -9,99 +9,101 @@ from msgspec.structs import replace
 
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
-from engine.protocol.events import Plotted, SpanOpened
+from engine.protocol.events import Plotted
+from engine.protocol.values import MAX_VALUE
 from engine.resources.pool import MAX_NAME
 from engine.runtime.run import MEMORY_LIMIT, Report, Run
-from engine.runtime.shortages import Request
 from engine.sandbox.interface import Interface, Later, Trap
+from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Exit
 
 interface = Interface("workbench:runner/runtime")
 
 
-@interface.function
+@interface.function(Replay.SKIP)
 def get_launch(run: Run) -> tuple[Any, ...]:
-    supplies, run.supplies = run.supplies, replace(run.supplies, files=[])  # the tape has them from now on
+    supplies, run.asks.supplies = (
+        run.asks.supplies,
+        replace(run.asks.supplies, files=[]),
+    )  # the tape has them from now on
     given = msgspec.json.encode(supplies).decode() if supplies.host or supplies.files else ""
-    facts = run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, run.describe_only, run.entry
+    facts = run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, not run.id, run.entry
     return *facts, given
 
 
-@interface.function
+@interface.function(Replay.LOCAL)
 def intern_site(run: Run, file: str, line: int) -> int:
     return run.intern_site(file, line)
 
 
-@interface.function
+@interface.function(Replay.WAIT)
 def wait(run: Run, seconds: float | None) -> Any:
     return run.tickets.wait(seconds)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def cancel(run: Run, ticket: int) -> None:
     run.tickets.cancel(ticket)
 
 
-def _request(run: Run, answer: Callable[[str | None], None]) -> Request:
-    if run.shortfall is None:
+def _ask_for_room(run: Run, answer: Callable[[str | None], None]) -> Callable[[], None]:
+    if (shortfall := run.resources.shortfall) is None:
         raise Trap("the inferlet waited for a shortfall that it has not had")
-    return Request(run, *run.shortfall, lambda error: answer(None if error is None else str(error)))
+    return run.manager.wait_for_room(
+        run, *shortfall, lambda error: answer(None if error is None else str(error))
+    )
 
 
-@interface.function
+@interface.function(Replay.ROOM)
 def await_room(run: Run) -> int:
-    request = _request(run, lambda reason: run.tickets.resolve(ticket, reason))
-    ticket = run.tickets.issue(lambda: run.commons.shortages.withdraw(request))
-    run.commons.shortages.wait(request)
+    ticket = run.tickets.issue(lambda: withdraw())
+    withdraw = _ask_for_room(run, lambda reason: run.tickets.resolve(ticket, reason))
     return ticket
 
 
-@interface.function
+@interface.function(Replay.SKIP)
 def wait_for_room(run: Run) -> Later:
-    run.commons.shortages.wait(_request(run, run.waiter.wake))
+    _ask_for_room(run, run.waiter.wake)
     return run.waiter.sleep()
 
 
-@interface.function
+@interface.function(Replay.LAUNCH)
 @refusable
 async def start_run(run: Run, source: str | None, function: str, arguments: str, seed: int) -> int:
     """A coroutine, so that the new instance is not made on the caller's own stack."""
-    return run.commons.director.launch_child(run, source, (function, arguments), seed)
+    return run.manager.launch_child(run, source, (function, arguments), seed)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def plot(run: Run, name: str, x: float, y: float, caller: RawCaller) -> None:
     if not math.isfinite(x) or not math.isfinite(y):
         raise ValueError("a point must be finite")
     who = run.caller(caller)
-    run.emit(Plotted(_label(run, name), x, y, who.site), who)
+    run.events.emit(Plotted(_label(name), x, y, who.site), who)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def open_span(run: Run, name: str, caller: RawCaller) -> int:
-    who = run.caller(caller)
-    opened = run.emit(SpanOpened(_label(run, name), who.site), who)
-    run.spans[span := next(run.handle_numbers)] = name, who, opened
-    return span
+    return run.events.open_span(next(run.handle_numbers), _label(name), run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 def close_span(run: Run, span: int) -> None:
-    run.close_span(span)
+    run.events.close_span(span)
 
 
-def _label(run: Run, name: str) -> str:
+def _label(name: str) -> str:
     if len(name) > MAX_NAME:
         raise ValueError(f"name has {len(name):,} characters; the limit is {MAX_NAME:,}")
-    run.charge_output(len(name) + 16)
     return name
 
 
-@interface.function
+@interface.function(Replay.LOCAL)
 def finish(run: Run, report: str) -> NoReturn:
-    run.charge_output(len(report))
+    if len(report) > MAX_VALUE:
+        raise Trap(f"the inferlet's value passes the limit of {MAX_VALUE >> 20} MiB")
     try:
         run.report = msgspec.json.decode(report, type=Report)
     except msgspec.DecodeError as error:

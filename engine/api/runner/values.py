@@ -9,33 +9,35 @@ from engine.api.runner.contexts import RawCaller, checked_sampler
 from engine.api.runner.refusals import refusable
 from engine.backend.formulas import Formula
 from engine.runtime import combining, vectors
+from engine.runtime.context import Context
 from engine.runtime.run import Run
 from engine.runtime.vectors import Terms
 from engine.sandbox.interface import Interface
+from engine.sandbox.replay import Replay, Trait
 
 interface = Interface("workbench:runner/values")
-interface.untaped.add("free")  # when garbage is collected differs in a replay
 
 
-@interface.function
+@interface.function(Replay.FREE)
 def free(run: Run, handles: list[int]) -> None:
     for handle in handles:
-        run.values.pop(handle, None)
+        if not isinstance(run.handles.get(handle), Context):
+            run.handles.pop(handle, None)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def logits(run: Run, context: int, caller: RawCaller) -> int:
-    return combining.of_context(run.context(context), run.caller(caller))
+    return combining.of_context(Context.of_handle(run, context), run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def head(run: Run, model: str, terms: Terms) -> int:
-    return combining.of_vector(run, run.model(model), terms)
+    return combining.of_vector(run, run.resources.model(model), terms)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def ask(run: Run, text: str, caller: RawCaller) -> int:
     formula = msgspec.json.decode(text, type=Formula)
@@ -45,31 +47,31 @@ def ask(run: Run, text: str, caller: RawCaller) -> int:
     return combining.Question(run, formula, run.caller(caller)).ticket
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> int:
-    return vectors.hidden(run.context(context), layer, run.caller(caller))
+    return vectors.hidden(Context.of_handle(run, context), layer, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def attention(run: Run, context: int, layer: int | None, head: int | None, caller: RawCaller) -> int:
-    return vectors.attention(run.context(context), layer, head, run.caller(caller))
+    return vectors.attention(Context.of_handle(run, context), layer, head, run.caller(caller))
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def make_vector(run: Run, model: str, data: str) -> int:
-    return vectors.make(run, run.model(model), base64.b64decode(data))
+    return vectors.make(run, run.resources.model(model), base64.b64decode(data))
 
 
-@interface.function
+@interface.function(Replay.INEXACT, Trait.HARMLESS)
 @refusable
 def read_vector(run: Run, terms: Terms) -> str:
     return vectors.encoded(vectors.summed(run, terms))
 
 
-@interface.function
+@interface.function(Replay.INEXACT, Trait.HARMLESS)
 @refusable
 def dot(run: Run, left: Terms, right: Terms) -> float:
     one, other = (vectors.summed(run, terms).astype(np.float64) for terms in (left, right))
@@ -78,10 +80,10 @@ def dot(run: Run, left: Terms, right: Terms) -> float:
     return float(one @ other)
 
 
-@interface.function
+@interface.function(Replay.REPEAT)
 @refusable
 def steer(run: Run, context: int, layer: int, terms: Terms, caller: RawCaller) -> None:
-    target = run.context(context)
+    target = Context.of_handle(run, context)
     target.set_steering(
         vectors.steering(run, target.model, target.steering, layer, terms), run.caller(caller)
     )

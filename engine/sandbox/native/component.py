@@ -13,6 +13,7 @@ from wasmtime import component as wit
 from engine.sandbox.interface import Interface, Trap
 from engine.sandbox.native import capi, codecs
 from engine.sandbox.native.fiber import Entry, Fiber, Import, drop_resource
+from engine.sandbox.replay import Trait
 
 # Address space, not memory. CPython must meet its own recursion guard first, which it can recover from.
 _WASM_STACK = 32 << 20
@@ -90,6 +91,7 @@ class Component:
             raise UnusableComponent(str(error)) from None
         self._linker = wit.Linker(_engine())
         self._callbacks: list[Any] = []  # wasmtime holds only their addresses
+        self.traits: dict[str, Trait] = {}  # These are by the labels of the linked host functions.
         self._resources: list[Any] = []
         self._resource_names: list[str] = []
         self._writer = codecs.Writers(lambda resource: self._resources.index(resource) + 1)
@@ -137,13 +139,17 @@ class Component:
             return _refused(title, f"with {error}, which is not supported")
         parameters = tuple((each, self._resource_in(parameter)) for each, parameter in type_.params)
         plain = [index for index, (_, resource) in enumerate(parameters, 1) if not resource]
+        function, replay, traits = interface.functions[name]
+        self.traits[interface.label(name)] = traits
         return Import(
             title,
-            interface.functions[name],
+            function,
             readers,
             writer,
             interface.label(name),
-            name not in interface.untaped,
+            replay,
+            traits,
+            replay.taped,
             parameters,
             operator.itemgetter(*plain) if plain else None,
             self._resource_in(type_.result),

@@ -13,6 +13,7 @@ from wasmtime import component as wit
 from engine.sandbox.interface import HostFunction, Later, Refusal, Resource, Trap
 from engine.sandbox.native import capi
 from engine.sandbox.native.codecs import TOO_MANY_HANDLES, Handles, Reader, Writer
+from engine.sandbox.replay import Replay, Trait
 
 _fibers: dict[int, "Fiber"] = {}  # by the address of their store's context, which callbacks receive
 
@@ -29,10 +30,17 @@ class Import(NamedTuple):
     readers: list[Reader]
     writer: Writer | None
     label: str = ""  # as users see it, such as `contexts.fork`
-    taped: bool = False
+    replay: Replay = Replay.UNTAPED
+    traits: Trait = Trait.NONE
+    taped: bool = False  # It equals `replay.taped`, and is read on every call.
     parameters: tuple[tuple[str, str | None], ...] = ()  # their names; for a resource, also its type's
     plain: Callable[[list[Any]], Any] | None = None  # picks out the arguments that are not resources
     makes: str | None = None  # the type of resource in its result
+
+    @property
+    def interruptible(self) -> bool:
+        """A Python guest can leave this call to answer the debugger, and then come back to it."""
+        return self.replay in (Replay.WAIT, Replay.DRAW)
 
     def on_call(
         self, _data: int, store: int, _type: int, arguments: int, _count: int, result: int, *rest: int

@@ -292,14 +292,10 @@ async def test_a_run_that_leaves_too_much_unread_is_ended_with_the_reason(host, 
         assert await story(instance) == [("ServerError", "The instance has left 20 messages unread.")]
 
 
-@pytest.mark.parametrize(
-    ("limits", "reason"), [({"stall": 0.2}, "does not read"), ({"outgoing": 4 << 20}, "too slowly")]
-)
-async def test_a_client_that_never_reads_is_dropped_and_its_run_goes_on(
-    host, tighten, caplog, limits, reason
-):
+async def test_a_client_with_too_much_to_read_is_dropped_and_its_run_goes_on(host, tighten, caplog):
     body = "await inferlet.receive()\nfor _ in range(24): print('x' * 1_000_000)\nawait inferlet.receive()"
-    tighten(**limits)
+    reason = "too slowly"
+    tighten(outgoing=4 << 20)
     with Bare(host.url, reason, max_queue=1) as deaf:
         name = deaf.launch(in_main(body).encode())["message"]
         deaf.send("signal_instance", instance_id=name, message="")
@@ -308,15 +304,15 @@ async def test_a_client_that_never_reads_is_dropped_and_its_run_goes_on(
         assert await statuses(client) == {name: "Detached"}
 
 
-def test_a_window_that_never_reads_is_dropped(host, tighten, caplog):
-    tighten(stall=0.2)
-    with Bare(host.url, max_queue=1) as deaf:
-        deaf.send(frames.HELLO, protocol=frames.protocol(), user="deaf")
-        with Bare(host.url, "deaf") as script:
-            script.chunk(program := in_main("for _ in range(24): print('x' * 1_000_000)").encode())
-            script.receive()
-            assert script.ask("launch_instance", program_hash=digest(program), detached=True)["successful"]
-        wait_until(lambda: "does not read" in caplog.text)
+def test_an_attached_instance_waits_for_its_client_and_loses_no_output(host):
+    with Bare(host.url, "slow", max_queue=1) as slow:
+        slow.launch(in_main("for _ in range(150): print('x' * 999_999)").encode())
+        blocked = host.wait_until_event(lambda event: getattr(event, "on", None) == "reader")
+        assert not host.has_ended(blocked.run, 1)
+        size = 0
+        while (answer := slow.receive())["type"] == "streaming_output":
+            size += len(answer["output"]["Stdout"])
+    assert (size, answer["event"]) == (150_000_000, 1)
 
 
 def test_a_client_that_does_not_log_in_is_dropped():

@@ -16,7 +16,7 @@ class Debugging(User):
 
     def __init__(self, user):
         vars(self).update(vars(user))
-        self.hub, self.debugger = self.window.hub, self.window.hub.debugger
+        self.hub, self.debugger = self.window.hub, self.window.debugger
         self.variables, self.band = self.window.panel(VariablesPanel), self.window.strips.run
         self.fill_laptop_screen()
 

@@ -54,7 +54,7 @@ def test_break_on_entropy_force_a_token_ask_what_if_and_look_back_with_no_model(
 
     run = user.halt_after("F6").run
     panel = user.show(IntervenePanel)
-    assert run.branches[0].length == at  # the inferlet has yet to see it
+    assert run.tree.branches[0].length == at  # the inferlet has yet to see it
     assert math.isclose(float(panel.summary.text().split("· ")[-1].split()[0]), highest, abs_tol=0.02)
     assert [rival.id for rival in panel.table.rows[:3]] == reference.next_probs(greedy[:at]).argsort()[
         :-4:-1
@@ -63,14 +63,14 @@ def test_break_on_entropy_force_a_token_ask_what_if_and_look_back_with_no_model(
     user.finish(lambda: user.click_rival(2))
     steered = with_second_best(reference, greedy[:at], len(greedy))
     assert json.loads(run.value) == steered
-    forced = run.branches[0].tokens[at]
-    assert [token for token in run.branches[0].tokens if token.intervention] == [forced]
+    forced = run.tree.branches[0].tokens[at]
+    assert [token for token in run.tree.branches[0].tokens if token.intervention] == [forced]
     assert forced.intervention in user.hover(user.window.panel(TokensPanel).view, forced)
     assert f"✎ {forced.intervention}" in user.output()
 
     # What if an earlier or later token had been another? The program's own loop carries on.
     other = len(prompt) + (1 if at == len(prompt) else 0)
-    user.click_token(run.branches[0].tokens[other])
+    user.click_token(run.tree.branches[0].tokens[other])
     user.click_rival(2)
     user.wait(lambda: user.selected is not run)
     branch = user.finish(lambda: None)
@@ -79,9 +79,9 @@ def test_break_on_entropy_force_a_token_ask_what_if_and_look_back_with_no_model(
     assert [tree.topLevelItem(row).text(0) for row in range(2)] == ["#2 what-if of #1", "#1 untitled.py → #2"]
     user.output()
     user.click_button(user.console.kin, "Original #1")
-    assert user.hub.selection == (run, run.branches[0].tokens[other])
+    assert user.hub.selection == (run, run.tree.branches[0].tokens[other])
     user.click_button(user.console.kin, "What-if #2")
-    assert user.hub.selection == (branch, branch.branches[0].tokens[other])
+    assert user.hub.selection == (branch, branch.tree.branches[0].tokens[other])
 
     # A window with no model opens the recording.
     path = user.hub.recordings.recorder.paths[run.id, run.started]
@@ -90,7 +90,7 @@ def test_break_on_entropy_force_a_token_ask_what_if_and_look_back_with_no_model(
     later = Debugging(open_window(files=[path]))
     later.wait(lambda: later.selected and not later.selected.live)
     later.settle()
-    tokens = later.selected.branches[0].tokens
+    tokens = later.selected.tree.branches[0].tokens
     assert [token.position for token in tokens if token.intervention] == [at]
     assert "✎ " in later.output()
     later.click_token(last := tokens[-1])

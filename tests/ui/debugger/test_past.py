@@ -123,9 +123,9 @@ STRAY = in_main("""
 def test_steps_by_pass_and_message_and_a_past_that_cannot_be_repeated(user):
     user.write(STRAY)
     run = user.halt_after("Step by pass").run
-    assert (len(run.passes), run.generated) == (1, 0)
+    assert (len(run.passes), run.tree.generated) == (1, 0)
     assert user.halt_after("Step by message").halt.message.text == "rewound"
-    tokens, last = user.show(TokensPanel), run.branches[0].tokens[-1]
+    tokens, last = user.show(TokensPanel), run.tree.branches[0].tokens[-1]
     assert tokens.look(last).struck
     user.halt_after("Shift+F7")
     assert not tokens.look(last).struck

@@ -29,9 +29,9 @@ def leaves(nodes):
 
 def explored(user, panel):
     """The ends of the newest exploration."""
-    run = user.wait(lambda: (last := user.session.runs[-1]).graft and not last.live and last)
+    run = user.wait(lambda: (last := user.session.runs[-1]).tree.graft and not last.live and last)
     assert run.failure is None, run.failure.traceback
-    user.wait(lambda: panel.view.tree.node_of(run.latest) and "exploring" not in panel.detail.text())
+    user.wait(lambda: panel.view.tree.node_of(run.tree.latest) and "exploring" not in panel.detail.text())
     user.qtbot.wait(350)
     return [node.last for node in leaves(panel.view.tree.roots) if node.last.branch.run is run]
 
@@ -40,8 +40,8 @@ def test_beams_form_a_tree_with_their_log_probabilities_that_folds_zooms_and_sel
     run = user.run(examples()["beam_search"].read_text())
     panel = user.show(BranchesPanel)
     view, ends = panel.view, [node.last for node in leaves(panel.view.tree.roots)]
-    parents = {token.previous for branch in run.branches for token in branch.tokens}
-    assert set(ends) == {token for branch in run.branches for token in branch.tokens} - parents
+    parents = {token.previous for branch in run.tree.branches for token in branch.tokens}
+    assert set(ends) == {token for branch in run.tree.branches for token in branch.tokens} - parents
     for end in ends[::5]:
         ids = [token.id for token in lineage(end)]
         assert end.total == pytest.approx(
@@ -91,7 +91,7 @@ def test_rejected_drafts_hang_where_they_went_wrong(user, reference):
     assert sunday.probability == pytest.approx(expected, abs=1e-4)
     assert user.window.panel(DistributionPanel).token is sunday
     assert text_of(user.window.panel(TokensPanel).view.text.sections[0].tokens).endswith("Sunday")
-    assert run.generated == 4
+    assert run.tree.generated == 4
 
 
 def test_a_click_on_a_rival_explores_at_low_priority_and_leaves_the_original_alone(user, reference):
@@ -101,8 +101,13 @@ def test_a_click_on_a_rival_explores_at_low_priority_and_leaves_the_original_alo
         )
     )
     user.wait(lambda: run.status == "waiting")
-    before, tabs = [(each.id, each.rewound) for each in run.branches[0].tokens], len(user.window.editors.tabs)
-    token = next(each for each in run.branches[0].tokens if each.distribution)  # in the middle of a character
+    before, tabs = (
+        [(each.id, each.rewound) for each in run.tree.branches[0].tokens],
+        len(user.window.editors.tabs),
+    )
+    token = next(
+        each for each in run.tree.branches[0].tokens if each.distribution
+    )  # in the middle of a character
     user.click_token(token)
     table, panel = user.window.panel(DistributionPanel).table, user.window.panel(BranchesPanel)
     rival = table.rows[1]
@@ -112,7 +117,10 @@ def test_a_click_on_a_rival_explores_at_low_priority_and_leaves_the_original_alo
     prefix = [each.id for each in lineage(token.previous)] + [rival.id]
     assert [each.id for each in lineage(end)] == prefix + reference.greedy(prefix, 15)
     assert {record.trace.event.priority for record in end.branch.run.passes} == {"low"}
-    assert ([(each.id, each.rewound) for each in run.branches[0].tokens], run.status) == (before, "waiting")
+    assert ([(each.id, each.rewound) for each in run.tree.branches[0].tokens], run.status) == (
+        before,
+        "waiting",
+    )
     assert panel.view.tree.node_of(end).parent.last is token.previous
 
     user.click_token(end, panel.view)
@@ -125,7 +133,7 @@ def test_a_click_on_a_rival_explores_at_low_priority_and_leaves_the_original_alo
     user.click_token(lineage(end)[1])  # one that the exploration has only repeated
     user.click(panel.expand_button)
     user.wait(lambda: len(user.session.runs) == 3)
-    assert {lineage(each)[0].original for each in explored(user, panel)} == {run.branches[0].tokens[0]}
+    assert {lineage(each)[0].original for each in explored(user, panel)} == {run.tree.branches[0].tokens[0]}
 
 
 def test_expanding_takes_depth_width_and_mass_under_the_runs_mask_while_it_goes_on(user, reference):
@@ -139,8 +147,8 @@ def test_expanding_takes_depth_width_and_mass_under_the_runs_mask_while_it_goes_
             await ctx.fork().generate(40, temperature=0)
     """)
     )
-    user.wait(lambda: run.generated > 3)
-    panel, token = user.show(BranchesPanel), run.branches[0].tokens[12]
+    user.wait(lambda: run.tree.generated > 3)
+    panel, token = user.show(BranchesPanel), run.tree.branches[0].tokens[12]
     user.window.hub.select_token(token)
     for box, value in ((panel.depth_box, 2), (panel.width_box, 3), (panel.mass_box, 0.3)):
         box.setValue(value)
@@ -181,7 +189,7 @@ def test_an_exploration_has_the_adapter_and_the_embeddings_of_its_context(user):
             inputs = (await queue.forward(inputs, pages, start, sample=[-1], temperature=0, adapter=adapter, seed=5)).tokens
     """)
     )
-    panel, drawn = user.show(BranchesPanel), run.branches[0].tokens[-3:]
+    panel, drawn = user.show(BranchesPanel), run.tree.branches[0].tokens[-3:]
     user.click_token(drawn[0])
     panel.depth_box.setValue(3)
     panel.width_box.setValue(1)

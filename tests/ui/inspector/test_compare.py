@@ -75,7 +75,7 @@ def test_kl_and_agreement_under_two_models_are_transformers(user, reference, tmp
     user.wait(lambda: page.found or page.inquiry.problem)
     assert page.inquiry.problem is None
 
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     ids = [token.id for token in tokens]
     with torch.no_grad():
         ours, theirs = (

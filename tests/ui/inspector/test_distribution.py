@@ -21,7 +21,7 @@ def select_first_draw(user, options):
     run = user.run(
         in_main(f"ctx = inferlet.Context()\nctx.fill({PROMPT!r})\nawait ctx.generate(1, {options})")
     )
-    user.click_token(token := run.branches[0].tokens[5])
+    user.click_token(token := run.tree.branches[0].tokens[5])
     return user.window.panel(DistributionPanel), token
 
 
@@ -127,7 +127,7 @@ def test_a_pick_outside_the_record_says_so_until_it_has_been_computed(user, refe
             f"ctx = inferlet.Context()\nctx.fill({PROMPT!r})\nawait ctx.distribution()\nctx.append(40000)"
         )
     )
-    user.click_token(token := run.branches[0].tokens[-1])
+    user.click_token(token := run.tree.branches[0].tokens[-1])
     panel = user.window.panel(DistributionPanel)
     assert "not among the recorded" in panel.summary.text()
     assert token.bounded

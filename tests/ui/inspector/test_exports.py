@@ -46,7 +46,7 @@ class Page(HTMLParser):
 
 
 def test_tables_and_the_page_hold_every_token_as_text(user, reference, tmp_path):
-    tokens = user.run(PROGRAM).branches[0].tokens
+    tokens = user.run(PROGRAM).tree.branches[0].tokens
     ids = [token.id for token in tokens]
     probs = np.exp(reference.logprobs(ids))
 
@@ -106,7 +106,7 @@ def test_tables_and_the_page_hold_every_token_as_text(user, reference, tmp_path)
 
 
 def test_charts_are_saved_as_pixels_and_as_vectors(user, tmp_path):
-    user.click_token(user.run(PROGRAM).branches[0].tokens[-1])
+    user.click_token(user.run(PROGRAM).tree.branches[0].tokens[-1])
     for kind, label in ((CurvesPanel, "Surprise, bits"), (BranchesPanel, "="), (AttentionPanel, "script")):
         panel = user.show(kind)
         user.wait(panel.pictured().isVisible)

@@ -25,7 +25,7 @@ def test_the_curves_are_those_of_the_selected_fork_and_a_click_selects_its_token
         await asyncio.gather(ctx.fork().generate(9, seed=2), ctx.fork().generate(5, seed=3))
     """)
     )
-    panel, tokens = user.show(CurvesPanel), run.branches[0].tokens + run.branches[2].tokens
+    panel, tokens = user.show(CurvesPanel), run.tree.branches[0].tokens + run.tree.branches[2].tokens
     user.click_token(tokens[-2])
     ids = [token.id for token in tokens]
     logprobs = reference.logprobs(ids)[2:-1]
@@ -68,7 +68,7 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
         await ctx.generate(1, temperature=0)
     """)
     )
-    tokens = run.branches[0].tokens
+    tokens = run.tree.branches[0].tokens
     visible = np.tri(len(tokens), dtype=bool)
     visible[8:, 2:4] = False
     expected = reference.attention([token.id for token in tokens], None, visible)
@@ -95,7 +95,7 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
     weights = gaze_from(9)
     assert panel.weights == pytest.approx(weights[6].mean(0), abs=1e-4)
 
-    *prompt, answer = run.branches[1].tokens
+    *prompt, answer = run.tree.branches[1].tokens
     user.click_token(answer)
     lens, expected = user.show(LensPanel), reference.lens([token.id for token in prompt])[::-1]
     user.wait(lambda: lens.table.rows)

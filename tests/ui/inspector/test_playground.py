@@ -25,14 +25,14 @@ def test_a_prompt_and_its_inferlet_give_the_same_tokens_whatever_the_prompt_hold
     panel.prompt.setPlainText(prompt)
     panel.max_tokens.setValue(6)
     panel.seed.setValue(5)
-    tokens = generate(user, panel).branches[0].tokens
+    tokens = generate(user, panel).tree.branches[0].tokens
     assert text_of(token for token in tokens if token.kind == "prompt") == prompt
     user.click_token(tokens[-1])
     assert len(user.window.editors.tabs) == 1
 
     user.click(panel.open_button)
     assert len(user.window.editors.tabs) == 2
-    assert [token.id for token in user.run().branches[0].tokens] == [token.id for token in tokens]
+    assert [token.id for token in user.run().tree.branches[0].tokens] == [token.id for token in tokens]
 
 
 def test_a_chat_takes_in_each_answer_and_is_there_after_a_restart(user, open_window, reference):
@@ -51,7 +51,7 @@ def test_a_chat_takes_in_each_answer_and_is_there_after_a_restart(user, open_win
     user.wait(lambda: len(panel.turns) == 5)
     turns = [("user", question), ("assistant", answer), ("user", "Really?")]
     expected = reference.chat(*turns, prompt=True)
-    assert [token.id for token in user.session.runs[-1].branches[0].tokens if not token.rewound][
+    assert [token.id for token in user.session.runs[-1].tree.branches[0].tokens if not token.rewound][
         : len(expected)
     ] == expected
 

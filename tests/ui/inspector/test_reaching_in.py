@@ -74,7 +74,7 @@ def test_a_token_shows_the_combination_that_it_came_of(open_window, exact_gguf, 
     asked.append(await (await plain.logits()).log_softmax().sample(0))
 """)
     )
-    asked, plain, layered = (branch.tokens for branch in run.branches)
+    asked, plain, layered = (branch.tokens for branch in run.tree.branches)
     combined, u, c = guided(reference)
     best = np.argsort(-combined)[:3]
     for token, own in ((asked[4], c), (plain[3], u)):
@@ -131,7 +131,7 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
     """)
     )
     assert run.failure is None, run.failure.traceback
-    steered, compacted = (branch.tokens for branch in run.branches)
+    steered, compacted = (branch.tokens for branch in run.tree.branches)
     view = user.window.panel(TokensPanel).view
     assert ["Steered at layer 10" in user.hover(view, token) for token in steered] == [False] * 3 + [True] * 3
     assert "steered at layer 10" in selected(user, steered[-1]).detail.text()
@@ -156,9 +156,9 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
         expected = np.log(softmax(reference.head(states).astype(float), 1))[::-1, tokens[-1].id]
         assert [row.choice.logprob for row in lens.table.rows] == pytest.approx(expected, abs=5e-3)
         before = user.session.runs[-1]
-        user.window.hub.inspector.explore(tokens[-1], Reach(2), rival)
+        user.window.inspector.explore(tokens[-1], Reach(2), rival)
         found = user.wait(lambda: (last := user.session.runs[-1]) is not before and not last.live and last)
-        assert found.latest.probability == pytest.approx(after.max(), abs=1e-3)
+        assert found.tree.latest.probability == pytest.approx(after.max(), abs=1e-3)
 
     check(steered, np.tri(len(steered) + 1, dtype=bool), {10: [3.0, -3.0] * 288})
     visible = np.tri(len(compacted) + 1, dtype=bool)
@@ -192,12 +192,12 @@ def test_operands_on_two_models_show_at_the_draw_in_the_past_and_in_a_recording(
     user.write(in_main(GUIDED))
     user.break_when("entropy is above", "0.01")
     run = user.halt_after("F6").run
-    assert run.branches[0].length == 4
+    assert run.tree.branches[0].length == 4
     check(user)
     user.command("Debug: Remove all breakpoints")
     user.finish()
 
-    user.click_token(token := run.branches[0].tokens[4])
+    user.click_token(token := run.tree.branches[0].tokens[4])
     check(user)
     stand = user.halt_after(lambda: user.debugger.go_to_token(token))
     assert (stand.past, stand.halt.subject) == (True, token.moment)
@@ -208,5 +208,5 @@ def test_operands_on_two_models_show_at_the_draw_in_the_past_and_in_a_recording(
     user.window.quit()
     later = Debugging(open_window(files=[path]))
     later.wait(lambda: later.selected and not later.selected.live)
-    later.click_token(later.selected.branches[0].tokens[4])
+    later.click_token(later.selected.tree.branches[0].tokens[4])
     check(later)

@@ -34,7 +34,7 @@ def test_every_kind_of_token_looks_different_and_a_fork_shows_what_it_saw(user):
         ctx.rewind(1)
     """)
     )
-    panel, (tokens, forked) = user.window.panel(TokensPanel), (branch.tokens for branch in run.branches)
+    panel, (tokens, forked) = user.window.panel(TokensPanel), (branch.tokens for branch in run.tree.branches)
     assert text_of(token for token in tokens if token.kind == "prompt") == "user"
     assert text_of(token for token in tokens if token.kind == "template").endswith(
         "user\n<|im_end|>\n<|im_start|>assistant\n"
@@ -55,7 +55,7 @@ def test_colours_tooltips_and_keys_follow_the_models_probabilities(user, referen
     run = user.run(
         in_main("ctx = inferlet.Context()\nctx.fill('One, two, three,')\nawait ctx.generate(24, 0.7, seed=3)")
     )
-    panel, tokens = user.window.panel(TokensPanel), run.branches[0].tokens
+    panel, tokens = user.window.panel(TokensPanel), run.tree.branches[0].tokens
     logprobs = reference.logprobs([token.id for token in tokens])[5:-1]
     drawn, own = tokens[6:], logprobs[range(len(tokens) - 6), [token.id for token in tokens[6:]]]
     entropies, ranks = (
@@ -92,7 +92,7 @@ def test_colours_tooltips_and_keys_follow_the_models_probabilities(user, referen
 def test_finding_selecting_and_copying_cross_tokens_and_characters(user):
     text = "A 거북이 met a <b>Tortoise</b>.\nThe tortoise said שלום עולם 12 to it."
     run = user.run(in_main(f"inferlet.Context().fill({text!r})"))
-    panel, tokens = user.window.panel(TokensPanel), run.branches[0].tokens
+    panel, tokens = user.window.panel(TokensPanel), run.tree.branches[0].tokens
     view, selected = panel.view, lambda: user.window.hub.selection.token
 
     def copied():
@@ -145,7 +145,7 @@ def test_scoring_the_prompt_and_what_needs_a_model_that_has_gone(user, reference
             "ctx = inferlet.Context()\nctx.user('Is a whale a fish?')\nawait ctx.generate(2, 0)\nctx.fill(' Or so.')"
         )
     )
-    tokens, source = run.branches[0].tokens, next(iter(user.session.models.values())).source
+    tokens, source = run.tree.branches[0].tokens, next(iter(user.session.models.values())).source
     user.window.models.load(MODEL)
     user.wait(lambda: [model.source for model in user.session.models.values()] == [MODEL])
     user.click_token(tokens[5])

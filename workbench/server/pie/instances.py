@@ -1,13 +1,14 @@
 """The runs that Pie's clients have launched, and what of their events those clients get."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Awaitable
+from collections import deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from engine.protocol import commands, events
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_MESSAGE
+from workbench.client.router import Follower, Router
 from workbench.server import log
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Refused
@@ -16,19 +17,20 @@ from workbench.server.pie.kept import KeptOutput
 from workbench.server.pie.messages import LARGEST, Code, blob_messages, message
 
 _CODES = {"limit": Code.OUT_OF_RESOURCES, "model": Code.SERVER_ERROR}
-_FULL_SECONDS = 0.02  # between tries at a full mailbox
 _TOO_LONG = "is too long for a message of Pie's protocol, so it came as a blob of UTF-8"
 
 
-class Instance:
-    def __init__(self, gateway: Gateway, started: events.RunStarted) -> None:
-        self.id, self.run, self.user = started.instance, started.run or 0, started.user or ""
-        self.arguments = started.arguments
+class Instance(Follower):
+    def __init__(self, gateway: Gateway, on_end: Callable[["Instance"], None]) -> None:
+        super().__init__()
+        self.id = self.user = ""
+        self.arguments: list[str] = []
+        self._on_end = on_end
         self.peer: Peer | None = None
         self.streams = True  # its client takes output; dialect A's does not
         self.end: tuple[Code, str] | None = None
         self.unwanted = False  # it was terminated
-        self.early: list[events.Event] | None = []  # what happens before its client can listen
+        self._early: list[events.Event] | None = []  # These events came before its client could listen.
         self._gateway = gateway
         self._verdict: str | None = None  # why the server stops it
         self._kept = KeptOutput(gateway.limits.kept_output)
@@ -39,6 +41,20 @@ class Instance:
     def status(self) -> str:
         return "Finished" if self.end else "Attached" if self.peer else "Detached"
 
+    @property
+    def waiting(self) -> int:
+        """A detached instance never waits. It keeps only its latest output."""
+        return self.peer.waiting if self.peer else 0
+
+    def release(self) -> None:
+        """Passes on the events that it has kept to itself since its launch."""
+        early, self._early = self._early or [], None
+        for event in early:
+            self.take(event)
+
+    def fail(self, error: Exception) -> None:
+        self.finish(Code.SERVER_ERROR, str(error)[: LARGEST // 4])
+
     def attach(self, peer: Peer) -> None:
         self.peer = peer
         for stream, text in self._kept.take():
@@ -47,8 +63,14 @@ class Instance:
 
     def take(self, event: events.Event) -> None:
         match event:
+            case events.RunStarted(parent=None):
+                self.id, self.user, self.arguments = event.instance, event.user or "", event.arguments
+                if served := self._gateway.backlog.live.get(event.run):
+                    served.reader = self
             case _ if self.end:
                 pass
+            case _ if self._early is not None:
+                self._early.append(event)
             case events.Output(stream, text):
                 self.write(stream, text)
             case events.Notice(text):
@@ -75,6 +97,7 @@ class Instance:
         if not self.end:
             self.end = code, text
             self._tell_end()
+            self._on_end(self)
 
     def write(self, stream: str, text: str) -> None:
         if not self.streams:
@@ -126,8 +149,8 @@ class Instance:
                     if isinstance(item, str)
                     else commands.SendBlob(self.run, item)
                 )
-                while not self.end and not await self._gateway.send(command):
-                    await asyncio.sleep(_FULL_SECONDS)
+                if not self.end:
+                    await self._gateway.send(command)
             self._gateway.incoming.give(self.user, len(inbox.popleft()))
             if isinstance(item, str):
                 self._delivered.set()
@@ -147,34 +170,18 @@ class Instance:
 
 
 class Instances:
-    positions: list[int] = []  # noqa: RUF012  # they take events as they come
-
     def __init__(self, gateway: Gateway) -> None:
         self.by_id: dict[str, Instance] = {}
         self._gateway = gateway
-        self._by_run: dict[int | None, Instance] = {}  # also by the runs under them
-        self._launching = Counter[int | None]()  # by connection
-        self._unclaimed: dict[int, Instance] = {}
+        self._router = Router()
 
-    async def launch(self, connection: int, launching: Awaitable[int]) -> Instance:
-        """It keeps its events to itself until `release`."""
-        self._launching[connection] += 1
-        try:
-            run = await launching
-        finally:
-            self._launching -= Counter([connection])
-        if run not in self._unclaimed:
-            self._gateway.stop(run)
-            raise Refused("The server has lost track of the launch. Try again.")
-        instance = self._unclaimed.pop(run)
+    async def launch(self, start: Callable[[int], Awaitable[object]]) -> Instance:
+        """`start` gets the launch's id. The instance keeps its events to itself until its `release`."""
+        instance = Instance(self._gateway, self.settle)
+        with self._router.expecting(instance) as launch_id:
+            await start(launch_id)
         self.by_id[instance.id] = instance
         return instance
-
-    def release(self, instance: Instance) -> None:
-        early, instance.early = instance.early or [], None
-        for event in early:
-            instance.take(event)
-        self.settle(instance)
 
     def settle(self, instance: Instance) -> None:
         """Forget it, if it has ended and nobody will ask."""
@@ -186,39 +193,8 @@ class Instances:
         for old in (*own[:-most], *ended[: -4 * most]):
             self.by_id.pop(old.id, None)
 
-    def take(self, batch: list[events.Event]) -> None:
-        for event in batch:
-            if isinstance(event, events.RunStarted):
-                self._begin(event)
-            elif isinstance(event, events.Gap):
-                for each in set(self._by_run.values()):
-                    each.condemn("The server fell behind its engine, and lost a part of this run's output.")
-            elif instance := self._by_run.get(event.run):
-                if isinstance(event, events.RunEnded):
-                    del self._by_run[event.run]
-                if instance.early is None:
-                    instance.take(event)
-                    self.settle(instance)
-                else:
-                    instance.early.append(event)
+    def take(self, batch: list[events.Event], _: object) -> None:
+        self._router.take(batch)
 
     def lose_engine(self, report: str) -> None:
-        for instance in set(self._by_run.values()):
-            instance.finish(Code.SERVER_ERROR, report[: LARGEST // 4])
-            self.settle(instance)
-        self._by_run.clear()
-        self._unclaimed.clear()
-
-    def _begin(self, event: events.RunStarted) -> None:
-        run = event.run or 0
-        if parent := self._by_run.get(event.parent):
-            self._by_run[run] = parent
-            for blobs in (False, True):  # the input is the first run's alone
-                if self._gateway.client:
-                    self._gateway.client.request(commands.CloseInput(run, blobs))
-        elif event.parent is None and event.connection in self._launching:
-            self._by_run[run] = self._unclaimed[run] = Instance(self._gateway, event)
-        else:
-            return
-        if known := self._gateway.backlog.live.get(run):
-            known.told = True  # its client hears of its end, and no window need
+        self._router.fail(EngineError(report))

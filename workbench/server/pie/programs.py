@@ -56,13 +56,14 @@ class Programs:
         except OSError as error:
             raise Refused(f"The server cannot keep the program: {error.strerror}.") from None
 
-    async def launch(self, digest: str, arguments: list[str], sender: Sender) -> int:
+    async def launch(self, digest: str, arguments: list[str], sender: Sender, launch_id: int) -> int:
         if not (path := self.find(digest)):
             raise Refused(f"No program with the hash {digest[:80]!r} has been uploaded.")
         try:
             size = sum(map(len, arguments)) + (path.stat().st_size if path.suffix == ".py" else 0)
             with self._gateway.incoming.holding(sender.user, size):
-                return await self._gateway.request(Launch(await self._ready(path, sender), arguments), sender)
+                launch = Launch(await self._ready(path, sender), arguments, id=launch_id, child_input=False)
+                return await self._gateway.request(launch, sender)
         except OSError as error:
             raise Refused(f"The server cannot read the program: {error.strerror}.") from None
 

@@ -253,8 +253,8 @@ class Session:
         return digest
 
     async def _launch(self, request: messages.LaunchInstance, asked: Envelope) -> None:
-        launching = self._programs.launch(request.program_hash, request.arguments, self._sender)
-        instance = await self._instances.launch(self._peer.number, launching)
+        launching = partial(self._programs.launch, request.program_hash, request.arguments, self._sender)
+        instance = await self._instances.launch(launching)
         instance.streams = self._dialect_b or request.detached is not None
         self._answer(asked, True, instance.id)
         if not self._peer.open:
@@ -262,10 +262,10 @@ class Session:
         elif not request.detached:
             instance.attach(self._peer)
         if instance.streams:
-            self._instances.release(instance)
+            instance.release()
         else:  # release 0.1.0 discards a blob that it reads in one go with the answer
             catching_up = self._gateway.spawn(self._peer.caught_up())
-            catching_up.add_done_callback(lambda _: self._instances.release(instance))
+            catching_up.add_done_callback(lambda _: instance.release())
 
     def _owns(self, instance: Instance) -> bool:
         return instance.user == self._user and not instance.unwanted

@@ -11,17 +11,18 @@ from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Program
 from workbench.state.breakpoints import Rule
 from workbench.state.documents import moved_line
-from workbench.state.halts import Stand
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, Stand
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.sources import Sources, author_of
 
 
 class BreakpointBook(QObject):
-    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, editors: Editors, sources: Sources) -> None:
         super().__init__(hub)
+        self._link = link
         self.editors = editors
         self._hub = hub
         self._sources = sources
@@ -30,7 +31,7 @@ class BreakpointBook(QObject):
         editors.breakpoints_changed.connect(self.changed)
         editors.edited.connect(self._send)  # which lines the source that runs has may have changed
         sources.noted.connect(self._send)
-        hub.link.started.connect(self.changed)
+        link.started.connect(self.changed)
 
     @property
     def rules(self) -> list[Rule]:
@@ -54,7 +55,7 @@ class BreakpointBook(QObject):
     def attach(self, run: RunState) -> None:
         """From now on it stops at breakpoints, as do the runs under it."""
         if run.controllable and not run.debugged:
-            for other in run.session.live.values():
+            for other in self._hub.session.live.values():
                 other.debugged |= run in other.lineage()
             self.changed()
 
@@ -94,7 +95,7 @@ class BreakpointBook(QObject):
 
     async def _set(self, run: RunState, breakpoints: Breakpoints) -> None:
         try:
-            await self._hub.link.request(commands.SetBreakpoints(run.id, breakpoints))
+            await self._link.request(commands.SetBreakpoints(run.id, breakpoints))
         except EngineError as error:
             if run.live and not isinstance(error, EngineDied):
                 self._hub.complain("debug", str(error))
@@ -116,7 +117,7 @@ class BreakpointBook(QObject):
 
     async def _fault_of_rule(self, rule: Rule) -> str:
         try:
-            await self._hub.link.request(commands.CheckBreakpoint(rule.for_engine()))
+            await self._link.request(commands.CheckBreakpoint(rule.for_engine()))
         except EngineDied:
             raise
         except (EngineError, ValueError) as error:
@@ -126,5 +127,5 @@ class BreakpointBook(QObject):
     async def _fault_of_condition(self, condition: str) -> str:
         """The sandbox's Python reads it, as it may be newer than the window's."""
         program = Program("condition.py", f"({condition}\n)\nasync def main(): ...".encode(errors="replace"))
-        failure = (await self._hub.link.request(commands.Describe(program))).failure
+        failure = (await self._link.request(commands.Describe(program))).failure
         return f"The condition is broken: {failure.message}" if failure and failure.kind == "syntax" else ""

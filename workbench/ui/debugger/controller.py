@@ -12,14 +12,16 @@ from engine.protocol import commands
 from engine.protocol.debugging import Moment, Step, Visit
 from engine.protocol.errors import EngineDied, EngineError
 from workbench.state.branches import Token
-from workbench.state.halts import Stand
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, Stand
 from workbench.state.tapes import NoTape
 from workbench.ui.debugger.breakpoints import BreakpointBook
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.editor.editors import Editors
+from workbench.ui.engine_link import EngineLink
+from workbench.ui.hosts import Environments
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.inquiry import Unavailable
+from workbench.ui.inspector import Inspector
 from workbench.ui.sources import Sources
 
 Back = Literal["line", "token"]
@@ -40,10 +42,19 @@ class Debugger(QObject):
     wanted = Signal()  # the user has begun to debug, and needs the panels for it
     arrived = Signal(Stand)
 
-    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+    def __init__(
+        self,
+        hub: Hub,
+        link: EngineLink,
+        inspector: Inspector,
+        environments: Environments,
+        editors: Editors,
+        sources: Sources,
+    ) -> None:
         super().__init__(hub)
-        self.breakpoints = BreakpointBook(hub, editors, sources)
-        self.frames = Frames(hub)
+        self._link, self._inspector, self._environments = link, inspector, environments
+        self.breakpoints = BreakpointBook(hub, link, editors, sources)
+        self.frames = Frames(hub, link)
         self._hub = hub
         self._sources = sources
         self._past: Stand | None = None
@@ -90,7 +101,7 @@ class Debugger(QObject):
     def pause(self) -> None:
         if (run := self._hub.selection.run) and run.controllable:
             self.attach()
-            self._hub.command(commands.Pause(run.id))
+            self._link.command(commands.Pause(run.id))
 
     def resume(self, step: Step = "continue", **changes: Any) -> None:
         """`changes` are further fields of `Resume`."""
@@ -120,7 +131,7 @@ class Debugger(QObject):
 
     def go_to_token(self, token: Token | None) -> None:
         if token and token.moment is not None:
-            self.go_to(token.branch.run, Moment(token.moment), token)
+            self.go_to(RunState.of(token.branch.run), Moment(token.moment), token)
         elif token:
             why = "is a rejected draft" if token.origin == "draft" else "was recorded before runs had tapes"
             self._hub.complain("debug", f"There is no moment to go to: this token {why}.")
@@ -162,7 +173,7 @@ class Debugger(QObject):
                 await self._go_on(stand, commands.Resume(stand.number, step, force=rival))
 
         if token.moment is not None:
-            self._start_what_if(token.branch.run, Moment(token.moment), force)
+            self._start_what_if(RunState.of(token.branch.run), Moment(token.moment), force)
 
     def _follow(self) -> None:
         hub, past = self._hub, self._past
@@ -191,7 +202,7 @@ class Debugger(QObject):
         self._hub.notice_ended.emit("debug")
         self._hub.select(stand.run)
         try:
-            await self._hub.link.request(command)
+            await self._link.request(command)
         except EngineError as error:
             stand.left = False
             self._report(error)
@@ -209,7 +220,7 @@ class Debugger(QObject):
             self._hub.changed.emit()
 
         self.cancel()
-        self._hub.link.start()
+        self._link.start()
         self._hub.notice_ended.emit("debug")
         if not self.stand:
             self.wanted.emit()
@@ -225,12 +236,12 @@ class Debugger(QObject):
         self, run: RunState, moment: Moment | None, back: Back | None, token: Token | None = None
     ) -> None:
         record = run.tape.record(run, moment)
-        visit = await self._hub.link.request(commands.Revisit(record, moment, back))
+        visit = await self._link.request(commands.Revisit(record, moment, back))
         self._leave_past()
         self._arrive(run, visit, token)
 
     async def _replay_on(self, stand: Stand, command: commands.Resume) -> None:
-        request = self._hub.link.request
+        request = self._link.request
         try:
             await request(commands.SetBreakpoints(stand.number, self.breakpoints.of_run(stand.run)))
             visit = await request(command)
@@ -244,12 +255,12 @@ class Debugger(QObject):
     def _arrive(self, run: RunState, visit: Visit, token: Token | None = None) -> None:
         self._past, self._journey = Stand(run, visit.halt, visit), None
         if self._hub.selection.run is run:
-            self._hub.select(run, token or run.moments.token(visit.halt.subject))
+            self._hub.select(run, token or run.tree.moments.token(visit.halt.subject))
 
     def _leave_past(self) -> None:
         async def stop(number: int) -> None:
             with suppress(EngineError):  # the engine may have let it go already
-                await self._hub.link.request(commands.Stop(number))
+                await self._link.request(commands.Stop(number))
 
         if past := self._past:
             self._past = None
@@ -261,17 +272,17 @@ class Debugger(QObject):
 
         async def branch() -> None:
             record = run.tape.record(run, moment)
-            for model in filter(None, (each.model for each in run.vocabularies)):
-                hub.inspector.loaded(model)
-            supply = await hub.hosts.like(run)
-            supplies = await asyncio.to_thread(supply.host.supplies)
+            for model in filter(None, (each.model for each in run.tree.vocabularies.values())):
+                self._inspector.loaded(model)
+            environment = await self._environments.like(run)
+            supplies = await asyncio.to_thread(environment.supplies)
             with self._sources.expecting():
-                number = await hub.link.request(
+                number = await self._link.request(
                     commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
                 )
             if not (new := hub.session.live.get(number)):
                 raise EngineError("The new run ended before it could be steered.")
-            new.supply, new.tools = supply, run.tools
+            new.environment, new.tools = environment, run.tools
             self._sources.share(new, run)
             self._journey = None
             hub.select(new)

@@ -8,16 +8,17 @@ from typing import Any
 from engine.protocol import commands
 from engine.protocol.debugging import Executed, Frame, FrameId, TaskStack, Variable
 from engine.protocol.errors import EngineError
-from workbench.state.halts import Stand
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, Stand
 from workbench.state.variables import GLOBALS, LOCALS, WATCHES, Memory, Node, Path
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 
 
 class Frames:
     """All of it belongs to `stand`, and is gone as soon as that changes."""
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
+        self._link = link
         self.stand: Stand | None = None
         self.tasks: list[TaskStack] = []
         self.chosen: FrameId | None = None
@@ -89,7 +90,7 @@ class Frames:
         if not (stand := self.stand):
             raise EngineError("The run has moved on.")
         try:
-            return await self._hub.link.request(commands.Execute(stand.number, self.chosen, source))
+            return await self._link.request(commands.Execute(stand.number, self.chosen, source))
         finally:
             if stand is self.stand:
                 self.reload()
@@ -126,7 +127,7 @@ class Frames:
         self._hub.changed.emit()
 
     async def _read_tasks(self, stand: Stand) -> None:
-        self.tasks = await self._hub.link.request(commands.ReadTasks(stand.number))
+        self.tasks = await self._link.request(commands.ReadTasks(stand.number))
         # A task that only awaits the SDK, as one of `gather` does, has no frame of the program's.
         framed = sorted(
             (each for each in self.tasks if each.frames), key=lambda each: each.task != stand.halt.task
@@ -135,7 +136,7 @@ class Frames:
         await self._read_variables(stand)
 
     async def _read_variables(self, stand: Stand) -> None:
-        request, expressions = self._hub.link.request, self._hub.settings.watches[:]
+        request, expressions = self._link.request, self._hub.settings.watches[:]
         watches = self._section(WATCHES, [])
         watches.children = [Node((WATCHES, each), Variable(each, "", "…")) for each in expressions]
         sections = [watches] * bool(expressions)
@@ -172,7 +173,7 @@ class Frames:
 
     async def _read_page(self, stand: Stand, node: Node) -> bool:
         command = commands.ReadChildren(stand.number, node.variable.reference, len(node.children))
-        page = await self._hub.link.request(command)
+        page = await self._link.request(command)
         if len(node.children) == command.start:  # unless the same page came by another way meanwhile
             node.children += [self._node((*node.path, each.name), each) for each in page]
         return bool(page)

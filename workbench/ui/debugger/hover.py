@@ -6,17 +6,20 @@ from engine.protocol.commands import Evaluate
 from engine.protocol.errors import EngineError
 from workbench.state.documents import same_line
 from workbench.state.names import function_at, name_at
+from workbench.ui.debugger.frames import Frames
 from workbench.ui.debugger.marker import Marker
 from workbench.ui.editor.asking import text_before
 from workbench.ui.editor.code_edit import CodeEdit
-from workbench.ui.hub import Hub
+from workbench.ui.engine_link import EngineLink
 
 _DOCUMENTED = {"function", "builtin_function_or_method", "method", "module", "type"}  # a docstring says more
 
 
-async def value_under(hub: Hub, marker: Marker, tab: CodeEdit, cursor: QTextCursor) -> str:
+async def value_under(
+    link: EngineLink, frames: Frames, marker: Marker, tab: CodeEdit, cursor: QTextCursor
+) -> str:
     """It comes from a frame of the function that the name is in, never from another that has the same name."""
-    frames, column = hub.debugger.frames, len(text_before(cursor, QTextCursor.MoveOperation.StartOfBlock))
+    column = len(text_before(cursor, QTextCursor.MoveOperation.StartOfBlock))
     stand, name = frames.stand, name_at(cursor.block().text(), column)
     if not (stand and name and frames.chosen and marker.shows(tab, stand)):
         return ""
@@ -29,7 +32,7 @@ async def value_under(hub: Hub, marker: Marker, tab: CodeEdit, cursor: QTextCurs
         return ""
     frame = (task, min(depths, key=lambda depth: abs(depth - first))) if function else None
     try:
-        value = await hub.link.request(Evaluate(stand.number, frame, name))
+        value = await link.request(Evaluate(stand.number, frame, name))
     except EngineError:
         return ""
     if value.error or value.type in _DOCUMENTED or stand is not frames.stand:

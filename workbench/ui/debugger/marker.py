@@ -3,7 +3,8 @@
 from PySide6.QtCore import QObject
 
 from workbench.state.documents import same_line
-from workbench.state.halts import Stand
+from workbench.state.runs import Stand
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.gutter import Arrow
@@ -17,28 +18,29 @@ def code_at(source: str, line: int) -> str:
 
 
 class Marker(QObject):
-    def __init__(self, hub: Hub, editors: Editors, sources: Sources) -> None:
+    def __init__(self, hub: Hub, debugger: Debugger, editors: Editors, sources: Sources) -> None:
         super().__init__(hub)
+        self._debugger = debugger
         self._hub = hub
         self._editors = editors
         self._sources = sources
         self._revealed: object = None
         hub.changed.connect(self._draw)
         editors.edited.connect(self._draw)
-        editors.edited.connect(lambda: hub.touch() if hub.debugger.stand else None)
+        editors.edited.connect(lambda: hub.touch() if debugger.stand else None)
         editors.current_changed.connect(self._draw)
 
     @property
     def edited(self) -> bool:
         """The tab of the run that stands still no longer holds the source that runs."""
-        stand = self._hub.debugger.stand
+        stand = self._debugger.stand
         tab = self._sources.tab_of(stand.run) if stand and not stand.run.component else None
         return bool(stand and tab and tab.text != stand.run.source)
 
     @property
     def halt_line(self) -> int | None:
         """Where the line that the run stands at is in its tab by now."""
-        stand = self._hub.debugger.stand
+        stand = self._debugger.stand
         tab = self._sources.tab_of(stand.run) if stand else None
         return (
             same_line(stand.run.source, tab.text, stand.halt.line)
@@ -52,13 +54,13 @@ class Marker(QObject):
 
     def show_source(self) -> None:
         """As it runs, in a tab of its own."""
-        if stand := self._hub.debugger.stand:
+        if stand := self._debugger.stand:
             tab = next((tab for tab in self._editors.tabs if tab.text == stand.run.source), None)
             self._editors.show_tab(tab := tab or self._editors.new(stand.run.source))
             tab.show_arrow(self._arrow(tab), reveal=True)
 
     def _draw(self) -> None:
-        frames, run = self._hub.debugger.frames, self._hub.selection.run
+        frames, run = self._debugger.frames, self._hub.selection.run
         stand, place = frames.stand, (frames.stand, frames.chosen if frames.elsewhere else None, frames.line)
         moved, self._revealed = place != self._revealed, place
         current = self._editors.current
@@ -77,7 +79,7 @@ class Marker(QObject):
                 tab.gutter.update()
 
     def _arrow(self, tab: Tab) -> Arrow | None:
-        frames = self._hub.debugger.frames
+        frames = self._debugger.frames
         if not ((stand := frames.stand) and (line := frames.line) and self.shows(tab, stand)):
             return None
         source, text = stand.run.source, tab.text

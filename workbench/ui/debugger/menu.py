@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QAction, QKeySequence
@@ -14,10 +13,8 @@ from workbench.state.documents import same_line
 from workbench.ui.editor.tab import Tab
 from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
 from workbench.ui.panels.debug.variables import VariablesPanel
+from workbench.ui.parts import WindowParts
 from workbench.ui.widgets import plain_label
-
-if TYPE_CHECKING:
-    from workbench.ui.window import Window
 
 Add = Callable[[QMenu, str, Callable[[], object], str], QAction]
 
@@ -55,12 +52,12 @@ _BAR: list[list[str | tuple[str, str]]] = [
 
 
 class DebugMenu:
-    def __init__(self, window: "Window", menu: QMenu, add: Add, run_action: QAction) -> None:
+    def __init__(self, window: WindowParts, menu: QMenu, add: Add, run_action: QAction) -> None:
         self._window = window
         self._hub = hub = window.hub
         self._run_action = run_action
         self.actions: dict[str, QAction] = {}
-        debugger = hub.debugger
+        debugger = self._window.debugger
         groups: list[list[tuple[str, Callable[[], object], str]]] = [
             [
                 ("Debug", partial(self._launch, "continue"), "F6"),
@@ -93,9 +90,9 @@ class DebugMenu:
                 ("Add a watch…", window.panel(VariablesPanel).begin_watch, ""),
             ],
             [
-                ("Pause the engine", partial(hub.command, PauseEngine()), ""),
-                ("Run one batch", partial(hub.command, StepEngine()), ""),
-                ("Resume the engine", partial(hub.command, PauseEngine(False)), ""),
+                ("Pause the engine", partial(self._window.link.command, PauseEngine()), ""),
+                ("Run one batch", partial(self._window.link.command, StepEngine()), ""),
+                ("Resume the engine", partial(self._window.link.command, PauseEngine(False)), ""),
             ],
         ]
         menu.setToolTipsVisible(True)
@@ -121,7 +118,7 @@ class DebugMenu:
                     action.setIconText(word or name)
 
     def refresh(self) -> None:
-        hub, debugger, tab = self._hub, self._hub.debugger, self._window.editors.current
+        hub, debugger, tab = self._hub, self._window.debugger, self._window.editors.current
         (run, token), stand = hub.selection, debugger.stand
         source = bool(tab and not tab.is_component)
         going = bool(run and run.controllable and not run.stand)
@@ -156,8 +153,8 @@ class DebugMenu:
             "Resume the engine": engine_paused,
         }
         for name in ("Pause the engine", "Run one batch", "Resume the engine"):
-            enabled[name] &= hub.link.admin
-            self.actions[name].setToolTip(hub.link.refusal("pause or resume its whole engine"))
+            enabled[name] &= self._window.link.admin
+            self.actions[name].setToolTip(self._window.link.refusal("pause or resume its whole engine"))
         for name, on in enabled.items():
             self.actions[name].setEnabled(on)
         # Whoever has edited the program since, or turned to another, means Run.
@@ -194,15 +191,15 @@ class DebugMenu:
         self._window.launcher.run(step)
 
     def _step(self, step: Step) -> None:
-        if self._hub.debugger.stand:
-            self._hub.debugger.resume(step)
+        if self._window.debugger.stand:
+            self._window.debugger.resume(step)
         else:
             self._launch("into" if step == "over" else step)
 
     def _run_to_cursor(self) -> None:
-        if (stand := self._hub.debugger.stand) and (tab := self._window.editors.current):
+        if (stand := self._window.debugger.stand) and (tab := self._window.editors.current):
             if line := same_line(tab.text, stand.run.source, tab.cursor_line):
-                self._hub.debugger.resume(to_line=line)
+                self._window.debugger.resume(to_line=line)
             else:
                 self._hub.complain("debug", f"Line {tab.cursor_line} is newer than the source that runs.")
 

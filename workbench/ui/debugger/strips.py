@@ -4,9 +4,11 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from engine.protocol.commands import PauseEngine, StepEngine
-from workbench.state.halts import Stand
+from workbench.state.runs import Stand
 from workbench.state.spelling import counted, one_line
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.marker import Marker, code_at
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Action, Hub
 from workbench.ui.theme import GAP, tint
 from workbench.ui.widgets import ButtonRow, ElidedLabel, column, configure, plain_label, plain_tooltip, strip
@@ -46,8 +48,9 @@ class Band(QFrame):
 
 
 class Strips(QWidget):
-    def __init__(self, hub: Hub, marker: Marker) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, debugger: Debugger, marker: Marker) -> None:
         super().__init__()
+        self._link, self._debugger = link, debugger
         self._hub = hub
         self._marker = marker
         self.engine, self.run = Band(hub, "The paused engine"), Band(hub, "Where the run stands")
@@ -62,10 +65,10 @@ class Strips(QWidget):
             self.engine.hide()
             return
         pending = sum(run.activity.pending for run in hub.session.live.values())
-        refusal = hub.link.refusal("resume it")
+        refusal = self._link.refusal("resume it")
         actions: list[Action] = [
-            ("Run one batch", lambda: hub.command(StepEngine())),
-            ("Resume", lambda: hub.command(PauseEngine(False))),
+            ("Run one batch", lambda: self._link.command(StepEngine())),
+            ("Resume", lambda: self._link.command(PauseEngine(False))),
         ]
         self.engine.say(
             "cog-pause",
@@ -76,7 +79,7 @@ class Strips(QWidget):
         )
 
     def _show_run(self) -> None:
-        hub, debugger = self._hub, self._hub.debugger
+        hub, debugger = self._hub, self._debugger
         run, colours = hub.selection.run, hub.theme.colours
         other = next((each for each in debugger.paused if each is not run), None)
         show_other: list[Action] = [(f"Show #{other.number}", lambda: hub.select(other))] if other else []
@@ -98,7 +101,7 @@ class Strips(QWidget):
             self.run.hide()
 
     def _show_stand(self, stand: Stand, actions: list[Action]) -> None:
-        debugger, colours, halt = self._hub.debugger, self._hub.theme.colours, stand.halt
+        debugger, colours, halt = self._debugger, self._hub.theme.colours, stand.halt
         text, where = halt.text, f" at line {halt.line}" if halt.line else ""
         edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited
         if edited and halt.line and (now := self._marker.halt_line) != halt.line:

@@ -17,8 +17,8 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip
 
-from workbench.state.breakpoints import Spot, Spots
-from workbench.ui.editor.gutter import Arrow, Gutter
+from workbench.state.breakpoints import Spot
+from workbench.ui.editor.gutter import Arrow, Gutter, MarkedEdit
 from workbench.ui.editor.highlighting import Highlighter, qt_length
 from workbench.ui.editor.spot_editor import SpotEditor
 from workbench.ui.hub import Hub
@@ -35,7 +35,7 @@ def _indentation(line: str) -> str:
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-class CodeEdit(QPlainTextEdit):
+class CodeEdit(MarkedEdit):
     typed = Signal(str)  # a key has put this text in
     breakpoints_changed = Signal()
 
@@ -43,12 +43,9 @@ class CodeEdit(QPlainTextEdit):
         super().__init__()
         configure(self, accessibleName="Source code")
         self._theme = hub.theme
-        self._problem: tuple[QTextCursor, str] | None = None
-        self.spots = Spots()
-        self.unreached: set[int] = set()  # the lines of breakpoints that the source that runs does not have
-        self.arrow: Arrow | None = None
         self.gutter = Gutter(self, hub.theme)
-        self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
+        self.gutter.toggled.connect(self.toggle_breakpoint)
+        self.gutter.edit_wanted.connect(self.edit_breakpoint)
         self._matches: list[QTextCursor] = []
         self.highlighter = Highlighter(hub, self)
         self.setFont(code_font())
@@ -70,20 +67,8 @@ class CodeEdit(QPlainTextEdit):
         return self.document().toRawText().replace("\u2029", "\n")  # toPlainText loses no-break spaces
 
     @property
-    def marked_line(self) -> int | None:
-        return self._mark[0].blockNumber() + 1 if self._mark else None
-
-    @property
-    def marks_error(self) -> bool:
-        return bool(self._mark and self._mark[1])
-
-    @property
     def cursor_line(self) -> int:
         return self.textCursor().blockNumber() + 1
-
-    @property
-    def problem_line(self) -> int | None:
-        return self._problem[0].blockNumber() + 1 if self._problem else None
 
     def show_problem(self, line: int | None, message: str = "") -> None:
         """Underline a line. An error on a blank one, such as the last, goes to the code before it."""
@@ -94,12 +79,6 @@ class CodeEdit(QPlainTextEdit):
                 pass
             self._problem = cursor, message
         self._decorate()
-
-    def problem_at(self, y: int) -> str:
-        if not self._problem:
-            return ""
-        box = self.cursorRect(self._problem[0])
-        return self._problem[1] if box.top() <= y <= box.bottom() else ""
 
     def put_breakpoint(self, spot: Spot) -> None:
         self.spots.put(spot)
@@ -115,7 +94,9 @@ class CodeEdit(QPlainTextEdit):
     def edit_breakpoint(self, line: int) -> None:
         self._reveal(cursor := self._cursor_at(line))
         below = QPoint(0, self.cursorRect(cursor).bottom() + 2)
-        SpotEditor(self, line).open_at(self.viewport().mapToGlobal(below))
+        SpotEditor(self, line, self.put_breakpoint, self.toggle_breakpoint).open_at(
+            self.viewport().mapToGlobal(below)
+        )
 
     def show_arrow(self, arrow: Arrow | None, reveal: bool = False) -> None:
         if arrow != self.arrow:

@@ -1,17 +1,14 @@
 """The editor's margin: line numbers, breakpoints, syntax errors, and the arrow of a run that stands still."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from PySide6.QtCore import QEvent, QPoint, QPointF, QRectF, Qt
-from PySide6.QtGui import QColor, QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QPolygonF
-from PySide6.QtWidgets import QToolTip, QWidget
+from PySide6.QtCore import QEvent, QPoint, QPointF, QRectF, Qt, Signal
+from PySide6.QtGui import QColor, QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QPolygonF, QTextCursor
+from PySide6.QtWidgets import QPlainTextEdit, QToolTip, QWidget
 
-from workbench.state.breakpoints import Spot
+from workbench.state.breakpoints import Spot, Spots
 from workbench.ui.theme import GAP, Colours, Theme, tint
 from workbench.ui.widgets import configure, plain_tooltip
-
-if TYPE_CHECKING:
-    from workbench.ui.editor.code_edit import CodeEdit
 
 _RADIUS = 5.0
 _MARKS_X = 3 * GAP - 1
@@ -32,8 +29,41 @@ def _polygon(centre: QPointF, *corners: tuple[float, float]) -> QPolygonF:
     return QPolygonF([centre + QPointF(*corner) for corner in corners])
 
 
+class MarkedEdit(QPlainTextEdit):
+    """A text box with the marks that a gutter shows."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._problem: tuple[QTextCursor, str] | None = None
+        self.spots = Spots()
+        self.unreached: set[int] = set()  # the lines of breakpoints that the source that runs does not have
+        self.arrow: Arrow | None = None
+        self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
+
+    @property
+    def marked_line(self) -> int | None:
+        return self._mark[0].blockNumber() + 1 if self._mark else None
+
+    @property
+    def marks_error(self) -> bool:
+        return bool(self._mark and self._mark[1])
+
+    @property
+    def problem_line(self) -> int | None:
+        return self._problem[0].blockNumber() + 1 if self._problem else None
+
+    def problem_at(self, y: int) -> str:
+        if not self._problem:
+            return ""
+        box = self.cursorRect(self._problem[0])
+        return self._problem[1] if box.top() <= y <= box.bottom() else ""
+
+
 class Gutter(QWidget):
-    def __init__(self, editor: "CodeEdit", theme: Theme) -> None:
+    toggled = Signal(int)
+    edit_wanted = Signal(int)
+
+    def __init__(self, editor: MarkedEdit, theme: Theme) -> None:
         super().__init__()
         configure(self, accessibleName="Breakpoints and line numbers", mouseTracking=True)
         self._editor, self._theme = editor, theme
@@ -66,9 +96,9 @@ class Gutter(QWidget):
         if not (line := self.line_at(round(event.position().y()))) or self._editor.isReadOnly():
             return
         if event.button() == Qt.MouseButton.LeftButton:
-            self._editor.toggle_breakpoint(line)
+            self.toggled.emit(line)
         elif event.button() == Qt.MouseButton.RightButton:
-            self._editor.edit_breakpoint(line)
+            self.edit_wanted.emit(line)
 
     def paintEvent(self, _: QPaintEvent) -> None:
         editor = self._editor

@@ -1,17 +1,15 @@
 """The form for one breakpoint: its condition, hit count and log message."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QFormLayout, QFrame, QLineEdit, QPushButton
 
 from workbench.state.breakpoints import Spot
+from workbench.ui.editor.gutter import MarkedEdit
 from workbench.ui.theme import GAP, code_font
 from workbench.ui.widgets import column, configure, plain_label, row, spinner
-
-if TYPE_CHECKING:
-    from workbench.ui.editor.code_edit import CodeEdit
 
 _MOST_HITS = 10**9
 
@@ -23,11 +21,13 @@ def _field(name: str, example: str, text: str) -> QLineEdit:
 
 
 class SpotEditor(QFrame):
-    def __init__(self, editor: "CodeEdit", line: int) -> None:
+    def __init__(
+        self, editor: MarkedEdit, line: int, put: Callable[[Spot], None], toggle: Callable[[int], None]
+    ) -> None:
         super().__init__(editor, Qt.WindowType.Popup)
         configure(self, objectName="palette", accessibleName=f"Breakpoint on line {line}")
         self.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        self._editor, self._line = editor, line
+        self._line, self._put, self._toggle = line, put, toggle
         spot = editor.spots.by_line.get(line, Spot(line))
         self.condition = _field("Condition", "len(answer) > 3", spot.condition)
         self.hits = spinner("Only hits that meet the condition count", 1, _MOST_HITS, spot.hits)
@@ -64,9 +64,9 @@ class SpotEditor(QFrame):
         self.hits.interpretText()
         hits = int(self.hits.value())
         terms = self.condition.text().strip(), hits * (hits > 1), self.log.text()
-        self._editor.put_breakpoint(Spot(self._line, *terms))
+        self._put(Spot(self._line, *terms))
         self.close()
 
     def _remove(self) -> None:
-        self._editor.toggle_breakpoint(self._line)
+        self._toggle(self._line)
         self.close()

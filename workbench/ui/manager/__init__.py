@@ -20,6 +20,7 @@ from engine.protocol.commands import ListFolders, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelInfo, StoredModel, spelled_size
 from workbench.state.model_options import model_key
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import choose_for_engine, dragged_paths
 from workbench.ui.hub import Action, Hub, Notice
 from workbench.ui.manager.details import Details
@@ -47,11 +48,12 @@ def _entry_for(path: Path) -> StoredModel:
 
 
 class ModelManager(QDialog):
-    def __init__(self, hub: Hub, models: Models, parent: QWidget) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
-        self.setWindowTitle("Models on the server" if hub.link.target else "Models")
+        self._link = link
+        self.setWindowTitle("Models on the server" if link.target else "Models")
         self.resize(1240, 660)
-        self.setAcceptDrops(not hub.link.target)
+        self.setAcceptDrops(not link.target)
         self._hub, self._models = hub, models
         self._wanted: str | None = None  # the key of the chosen model
         self._chosen: StoredModel | None = None
@@ -59,10 +61,10 @@ class ModelManager(QDialog):
         self._steady = True  # False while the rows change
         self.table = self._make_table()
         self.empty = placeholder(
-            f"No models were found. Pull one below, {'' if hub.link.target else 'drop a file here, '}"
+            f"No models were found. Pull one below, {'' if link.target else 'drop a file here, '}"
             "or add a folder that holds some."
         )
-        self.details = Details(hub, models)
+        self.details = Details(hub, link, models)
         self.repository = configure(
             QLineEdit(),
             placeholderText="owner/repo on Hugging Face",
@@ -303,15 +305,13 @@ class ModelManager(QDialog):
 
     async def _search(self) -> str:
         if not await self._models.search():
-            remedy = (
-                "reconnect from the Server menu" if self._hub.link.target else "restart it from the Run menu"
-            )
+            remedy = "reconnect from the Server menu" if self._link.target else "restart it from the Run menu"
             raise EngineError(f"The engine could not list the models. If it has stopped, {remedy}.")
         return ""
 
     async def _survey(self) -> str:
         await self._search()
-        self.folders.show_folders(await self._hub.link.request(ListFolders()))
+        self.folders.show_folders(await self._link.request(ListFolders()))
         return ""
 
     def _load(self) -> None:
@@ -362,7 +362,7 @@ class ModelManager(QDialog):
         text = f"Delete what Pie Workbench downloaded and converted for {model.name}? Other files stay."
         if not await confirm(self, "Remove", text, "Remove"):
             return ""
-        removal = await self._hub.link.request(RemoveModel(model.source))
+        removal = await self._link.request(RemoveModel(model.source))
         recent = self._models.recent  # or the next start would fetch it again
         recent[:] = [source for source in recent if model_key(source) != model_key(model.source)]
         await self._search()
@@ -374,7 +374,7 @@ class ModelManager(QDialog):
         return await self._set_folder(path, True) if path else ""
 
     async def _set_folder(self, path: str, searched: bool) -> str:
-        path = await self._hub.link.request(SetFolder(path, searched))
+        path = await self._link.request(SetFolder(path, searched))
         await self._survey()
         if searched:
             return f"Models are now looked for in {path} too."

@@ -8,6 +8,7 @@ from engine.protocol.commands import InspectModel, RenderChat
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelFacts, ModelInfo, ModelOptions, StoredModel, spelled_size
 from workbench.state.spelling import counted
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.manager.form import OptionsForm
 from workbench.ui.manager.loras import LoraList
@@ -55,8 +56,9 @@ def _text_box(name: str) -> QPlainTextEdit:
 
 
 class Details(QWidget):
-    def __init__(self, hub: Hub, models: Models) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
         super().__init__()
+        self._link = link
         self._hub, self._models = hub, models
         self._model: StoredModel | None = None
         self._loaded: ModelInfo | None = None
@@ -191,7 +193,7 @@ class Details(QWidget):
                 None, "These are safetensors. Convert them to see the details, or load them at once."
             )
             return
-        request, options = self._hub.link.request, self._models.options.of(model.source)
+        request, options = self._link.request, self._models.options.of(model.source)
         try:
             self._show_facts(await request(InspectModel(model.source, options)))
         except EngineError as error:

@@ -71,7 +71,7 @@ class LoraList(QWidget):
         else:
             path = await choose_for_engine(self._hub, self, "Add a LoRA file", _FILTERS)
         if path:
-            self._change(with_lora(self.files, path, remote=bool(self._hub.link.target)))
+            self._change(with_lora(self.files, path, remote=self._hub.remote))
 
     def _remove(self) -> None:
         self._change(tuple(lora for lora in self.files if lora != self._chosen))

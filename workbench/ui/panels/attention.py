@@ -12,7 +12,7 @@ from workbench.state.branches import Token
 from workbench.state.spelling import counted, label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry
-from workbench.ui.inspector import Gaze
+from workbench.ui.inspector import Gaze, Inspector
 from workbench.ui.panels.panel import Panel
 from workbench.ui.text.chips import Look, Shade
 from workbench.ui.text.flow import Text
@@ -98,8 +98,9 @@ class _HeadMap(QWidget):
 class AttentionPanel(Panel):
     title = "Attention"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._inspector = inspector
         self.inquiry: Inquiry[Gaze] = Inquiry(hub)
         self.weights = np.zeros(0, np.float32)  # of the chosen heads, for each token of the text
         self._gaze: Gaze | None = None
@@ -140,7 +141,7 @@ class AttentionPanel(Panel):
             self.show_empty("Select a token to see which parts of the text the model looked at.")
             return
         predicting = self.query.currentIndex() == 1 and token.previous is not None
-        self.inquiry.ask((token, predicting), partial(self.hub.inspector.gaze, token, predicting))
+        self.inquiry.ask((token, predicting), partial(self._inspector.gaze, token, predicting))
         if (gaze := self.inquiry.answer) is None:
             self.show_wait(self.inquiry)
             return

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 from workbench.ui.table import Column
 from workbench.ui.theme import Theme
 
@@ -11,13 +11,13 @@ _Row = TypeVar("_Row")
 _BRIEF = 6  # characters, which have room only for a run's number
 
 
-def title_of(run: RunState) -> str:
+def title_of(run: RunInfo) -> str:
     return f"#{run.number} {run.name or (run.program if run.entry == 'main' else run.entry + '()')}"
 
 
 def run_column(
     theme: Theme,
-    run_of: Callable[[_Row], RunState | None],
+    run_of: Callable[[_Row], RunInfo | None],
     nobody: str = "",
     characters: int = 16,
     title: str = "Run",

@@ -10,9 +10,9 @@ from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCurs
 from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
 
 from engine.protocol.values import MAX_MESSAGE
-from workbench.state.halts import Stand, offshoots_of, original_of
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, Stand, offshoots_of, original_of
 from workbench.state.transcript import KEPT_CHARACTERS, Entry, Kind
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.files import choose_blob, save_blob
 from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.panel import Panel
@@ -78,8 +78,9 @@ class _Log(QPlainTextEdit):
 class ConsolePanel(Panel):
     title = "Console"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, debugger: Debugger) -> None:
         super().__init__(hub)
+        self._debugger = debugger
         self._run: RunState | None = None
         self._greeted: RunState | None = None
         self._past: Stand | None = None
@@ -103,12 +104,12 @@ class ConsolePanel(Panel):
             self.show_empty("What a run prints, sends and returns appears here.")
             return
         self.kin.show_actions(self._links(run))
-        self.log.setPlaceholderText("Nothing had been printed by then." * self.hub.debugger.away)
-        if (stand := self.hub.debugger.stand) and stand.past:
+        self.log.setPlaceholderText("Nothing had been printed by then." * self._debugger.away)
+        if (stand := self._debugger.stand) and stand.past:
             self._show_past(stand)
             return
         if self._past:
-            if self.hub.debugger.journey:
+            if self._debugger.journey:
                 return
             self._past = self._run = None
         transcript = run.transcript
@@ -119,7 +120,7 @@ class ConsolePanel(Panel):
             self._run, self._next = run, transcript.start
             self.log.clear()
             self.log.following = True
-        if self._next < transcript.end:
+        if self._next < transcript.count:
             self._append_new(run)
         waiting = run.controllable and not run.stand and "message" in run.awaited
         self.input.setEnabled(run.controllable)
@@ -155,11 +156,13 @@ class ConsolePanel(Panel):
         """To the run that it branches off from, and to the latest that branch off from it, each at that token."""
 
         def link(kind: str, other: RunState, moment: int | None) -> Action:
-            return f"{kind} #{other.number}", lambda: self.hub.select(other, other.moments.token_from(moment))
+            return f"{kind} #{other.number}", lambda: self.hub.select(
+                other, other.tree.moments.token_from(moment)
+            )
 
         runs = self.hub.runs
         links = [
-            link("What-if", other, other.moments.first_halt)
+            link("What-if", other, other.tree.moments.first_halt)
             for other in offshoots_of(run, runs)[-_MOST_LINKS:]
         ]
         if run.origin and (original := original_of(run, runs)):
@@ -194,7 +197,7 @@ class ConsolePanel(Panel):
         if not run.live:
             cursor.deletePreviousChar()
         cursor.endEditBlock()
-        self._next = run.transcript.end
+        self._next = run.transcript.count
         self.log.follow()
 
     def _send(self) -> None:

@@ -11,6 +11,7 @@ from workbench.state.branches import Token, probability_of
 from workbench.state.spelling import bits, figure, label, percent
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry
+from workbench.ui.inspector import Inspector
 from workbench.ui.panels.panel import Panel
 from workbench.ui.table import Column, Table
 from workbench.ui.theme import tint
@@ -28,8 +29,9 @@ class Layer(NamedTuple):
 class LensPanel(Panel):
     title = "Lens"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._inspector = inspector
         self.inquiry: Inquiry[list[Choice]] = Inquiry(hub)
         self._shown: object = None
         columns: list[Column[Layer]] = [
@@ -93,7 +95,7 @@ class LensPanel(Panel):
                 "Select a token to see what each layer of the model would have said in its place."
             )
             return
-        self.inquiry.ask(token, partial(self.hub.inspector.lens, token))
+        self.inquiry.ask(token, partial(self._inspector.lens, token))
         if (layers := self.inquiry.answer) is None:
             self.show_wait(self.inquiry)
             return

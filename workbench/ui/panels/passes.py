@@ -127,7 +127,7 @@ class PassesPanel(Panel):
         following = token is None and run.live and bar.value() == bar.maximum()
         self._selecting = True
         self._model.follow(run)
-        self.table.setColumnHidden(len(_COLUMNS) - 1, not any(branch.steered for branch in run.branches))
+        self.table.setColumnHidden(len(_COLUMNS) - 1, not any(branch.steered for branch in run.tree.branches))
         if selection != self._shown:
             record = self.hub.record
             if record and record.queue.run is run:

@@ -13,6 +13,7 @@ from workbench.state.playground import source_of
 from workbench.state.runs import RunState
 from workbench.state.settings import Role
 from workbench.ui.hub import Hub
+from workbench.ui.inspector import Inspector
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import (
@@ -35,7 +36,7 @@ def _answer_of(run: RunState) -> str:
     """As far as it got, if it was stopped."""
     drawn = (
         token.piece
-        for branch in run.branches
+        for branch in run.tree.branches
         for token in branch.tokens
         if token.origin == "generated" and not token.rewound
     )
@@ -65,8 +66,9 @@ class _Turn(QWidget):
 class PlaygroundPanel(Panel):
     title = "Playground"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._inspector = inspector
         self._play = play = hub.settings.playground
         self._answering: RunState | None = None  # the last run, until it ends
         self._chatting = False  # its answer joins the chat
@@ -153,8 +155,8 @@ class PlaygroundPanel(Panel):
         chat = self._play.chat
         self.run_button.setEnabled(False)
         try:
-            if await self.hub.inspector.models.ensure():
-                run = await self.hub.inspector.launch(Program("playground.py", source.encode()), [])
+            if await self._inspector.models.ensure():
+                run = await self._inspector.launch(Program("playground.py", source.encode()), [])
                 self._answering, self._chatting = run, chat
                 self.run_button.setText("Stop")
                 self.hub.select(run)

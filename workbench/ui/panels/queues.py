@@ -8,6 +8,7 @@ from workbench.state.runs import RunState
 from workbench.state.spelling import counted, duration, label
 from workbench.traffic.activity import BatchRecord, PassRecord, QueueState
 from workbench.traffic.scheduling import Scheduling, Work
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
@@ -31,7 +32,7 @@ class Entry(NamedTuple):
 def _idle(run: RunState) -> str:
     if run.stand:
         return "paused in the debugger"
-    if run.session.traffic.scheduling.paused:
+    if run.traffic.scheduling.paused:
         return "the engine is paused"
     if waits := run.activity.waits:
         return "blocked: waits for " + " and ".join(waits)
@@ -68,8 +69,9 @@ def _inputs(part: tuple[PassRecord, int]) -> str:
 class QueuesPanel(Panel):
     title = "Queues"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)
+        self._link = link
         self._entry: Entry | None = None
         self._batch: BatchRecord | None = None
         self._record: PassRecord | None = None
@@ -198,6 +200,6 @@ class QueuesPanel(Panel):
 
     def _set_priority(self) -> None:
         if (entry := self._entry) and entry.queue:
-            self.hub.command(
+            self._link.command(
                 SetPriority(entry.run.id, entry.queue.id, _PRIORITIES[self.priority.currentIndex()])
             )

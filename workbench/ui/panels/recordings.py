@@ -11,6 +11,7 @@ from workbench.state.spelling import counted, duration, one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column
 from workbench.ui.panels.panel import Panel
+from workbench.ui.recordings import Recordings
 from workbench.ui.table import Column, Table
 from workbench.ui.widgets import answer, button, column, plain_label, spinner, strip
 
@@ -35,8 +36,9 @@ def _state(contents: Contents) -> str:
 class RecordingsPanel(Panel):
     title = "Recordings"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, recordings: Recordings) -> None:
         super().__init__(hub)
+        self._recordings = recordings
         self.chosen: Contents | None = None
         self._stale = True
         self.table: Table[Contents] = Table(
@@ -82,7 +84,7 @@ class RecordingsPanel(Panel):
         )
         self.budget.setSuffix(" MB")
         self.budget_button = button(
-            "Apply", "", lambda: hub.spawn(hub.recordings.set_budget(int(self.budget.value())))
+            "Apply", "", lambda: hub.spawn(recordings.set_budget(int(self.budget.value())))
         )
         controls = strip(
             self.open_button,
@@ -97,7 +99,7 @@ class RecordingsPanel(Panel):
         self.table.picked_row.connect(self._choose)
         self.table.entered_row.connect(lambda _: self._open())
         self.table.doubleClicked.connect(lambda _: self._open())
-        hub.recordings.shelved.connect(self._spoil)
+        recordings.shelved.connect(self._spoil)
 
     def refresh(self) -> None:
         if self._stale:
@@ -119,7 +121,7 @@ class RecordingsPanel(Panel):
         )
 
     async def _list(self) -> None:
-        self.table.show_rows(await self.hub.recordings.listing())
+        self.table.show_rows(await self._recordings.listing())
         self.refresh()
 
     def _spoil(self) -> None:
@@ -133,11 +135,11 @@ class RecordingsPanel(Panel):
 
     def _open(self) -> None:
         if self.chosen:
-            self.hub.spawn(self.hub.recordings.open(self.chosen.path))
+            self.hub.spawn(self._recordings.open(self.chosen.path))
 
     def _pin(self) -> None:
         if chosen := self.chosen:
-            self.hub.spawn(self.hub.recordings.pin(chosen, not any(run.pinned for run in chosen.runs)))
+            self.hub.spawn(self._recordings.pin(chosen, not any(run.pinned for run in chosen.runs)))
 
     async def _delete(self) -> None:
         if chosen := self.chosen:
@@ -150,4 +152,4 @@ class RecordingsPanel(Panel):
                 self,
             )
             if await answer(box) == QMessageBox.StandardButton.Yes:
-                await self.hub.recordings.delete(chosen)
+                await self._recordings.delete(chosen)

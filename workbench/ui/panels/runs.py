@@ -7,8 +7,7 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from workbench.state.cells import brief
-from workbench.state.halts import offshoots_of, original_of
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, offshoots_of, original_of
 from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -45,7 +44,7 @@ def _state(run: RunState) -> str:
 
 
 def _names_user(run: RunState) -> bool:
-    return bool(run.user and (run.session.recording or not run.own))
+    return bool(run.user and (run.recording or not run.own))
 
 
 class RunsPanel(Panel):
@@ -121,9 +120,7 @@ class RunsPanel(Panel):
     ) -> None:
         theme, numbers = self.hub.theme, ", ".join(f"#{other.number}" for other in offshoots)
         item.setText(0, f"#{run.number} {run.name or _name(run, original)}" + f" → {numbers}" * bool(numbers))
-        icon = (
-            "pin" if run.pinned else "record-circle-outline" if run.session.recording else _ICONS[run.status]
-        )
+        icon = "pin" if run.pinned else "record-circle-outline" if run.recording else _ICONS[run.status]
         item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
         item.setText(1, _state(run))
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
@@ -135,7 +132,7 @@ class RunsPanel(Panel):
         why = f"\n{run.failure.message[:500]}" if run.failure else ""
         origin = f"\n{run.entry}(), launched by #{run.parent.number}" if run.parent else ""
         origin += f"\nLaunched by {run.user}" if run.user and not run.parent else ""
-        origin += f"\nFrom the recording {run.session.recording}" if run.session.recording else ""
+        origin += f"\nFrom the recording {run.recording}" if run.recording else ""
         origin += f"\nBranches off from #{original.number}" if original else ""
         origin += f"\nBranched into {numbers}" * bool(numbers)
         origin += "".join(f"\n{name} = {brief(value)}" for name, value in run.provenance.setting.items())

@@ -7,9 +7,10 @@ from PySide6.QtWidgets import QLineEdit
 from engine.protocol.commands import ReadStore, ReleaseExport, WriteStore
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ResourceKind
-from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.traffic.messages import KEPT_KEYS
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
@@ -28,14 +29,15 @@ class Holding(NamedTuple):
     kind: ResourceKind
     name: str | None
     numbers: list[int]
-    run: RunState | None
+    run: RunInfo | None
 
 
 class SharedPanel(Panel):
     title = "Shared"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)
+        self._link = link
         self._chosen: Holding | None = None
         self._listed: object = None
         self.holdings: Table[Holding] = Table(
@@ -79,9 +81,9 @@ class SharedPanel(Panel):
             clearButtonEnabled=True,
         )
         self.set_button = button(
-            "Set", "", lambda: hub.command(WriteStore(self.key.text(), exact_text(self.value)))
+            "Set", "", lambda: link.command(WriteStore(self.key.text(), exact_text(self.value)))
         )
-        self.delete_button = button("Delete", "", lambda: hub.command(WriteStore(self.key.text(), None)))
+        self.delete_button = button("Delete", "", lambda: link.command(WriteStore(self.key.text(), None)))
         left = column(self.holdings, hint := strip(self._hint, self.release_button))
         hint.setStretch(0, 1)
         right = column(
@@ -113,7 +115,7 @@ class SharedPanel(Panel):
                 rows += [
                     Holding(name, "adapters", None, [number], run)
                     for run in holders
-                    if isinstance(run, RunState)
+                    if isinstance(run, RunInfo)
                 ]
         self.holdings.show_rows(rows)
         self._chosen = chosen = self._chosen if self._chosen in rows else None
@@ -142,7 +144,7 @@ class SharedPanel(Panel):
 
     def _release(self) -> None:
         if (chosen := self._chosen) and chosen.name is not None:
-            self.hub.command(ReleaseExport(chosen.model, chosen.kind, chosen.name))
+            self._link.command(ReleaseExport(chosen.model, chosen.kind, chosen.name))
         elif chosen and chosen.run:
             self.hub.stop_requested.emit(chosen.run)
 
@@ -157,7 +159,7 @@ class SharedPanel(Panel):
             text = ""
         elif length > len(text) and not self.hub.shown.recording:
             try:
-                whole = await self.hub.link.request(ReadStore(key))
+                whole = await self._link.request(ReadStore(key))
                 text = whole or ""
             except EngineError as error:
                 self.hub.complain("command", str(error))

@@ -11,12 +11,13 @@ from PySide6.QtWidgets import QMenu
 
 from workbench.state import exports
 from workbench.state.branches import Token
-from workbench.state.halts import Stand
 from workbench.state.measures import MEASURES, Scale, scale_of
-from workbench.state.runs import RunState
+from workbench.state.runs import RunState, Stand
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.files import choose_target, save
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.inquiry import Inquiry
+from workbench.ui.inspector import Inspector
 from workbench.ui.panels.panel import Panel
 from workbench.ui.text.chips import Look, look_of, shade_of
 from workbench.ui.text.flow import Text
@@ -44,8 +45,9 @@ _TABLES = {
 class TokensPanel(Panel):
     title = "Tokens"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, debugger: Debugger, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._debugger, self._inspector = debugger, inspector
         self.view = TokenView(hub, self.title, self.look)
         self.search = SearchBar(hub, self.view)
         self.measure = choices("Colour by", MEASURES, self.refresh)
@@ -84,13 +86,13 @@ class TokensPanel(Panel):
         controls = row(self.measure, self.legend, self.score_button)
         controls.insertStretch(2)
         self.set_content(column(self.search, self.view, strip(column(controls, self.kinds, spacing=1))))
-        self.view.activated.connect(hub.debugger.go_to_token)
+        self.view.activated.connect(debugger.go_to_token)
         hub.changed.connect(self._report_scoring)
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
 
     def refresh(self) -> None:
-        run, stand = self.hub.selection.run, self.hub.debugger.stand
-        if not self.hub.debugger.journey:
+        run, stand = self.hub.selection.run, self._debugger.stand
+        if not self._debugger.journey:
             self._past = stand if stand and stand.past else None
         self.view.show_text(self._text(run) if run else Text(), live=bool(run and run.live))
         self.search.refresh()
@@ -106,12 +108,14 @@ class TokensPanel(Panel):
             self.legend.set_ends(self._scale.low, self._scale.high)
             tip = self._path.trail.tip if self.view.text is self._path else None
             what = (
-                f"context {tip.branch.number} of {len(run.branches)}"
+                f"context {tip.branch.number} of {len(run.tree.branches)}"
                 if tip
-                else f"{run.generated:,} generated"
+                else f"{run.tree.generated:,} generated"
             )
-            yours = any(each.kind == "token" for each in run.moments.interventions)
-            self.kinds.show_extras(yours, self._past is not None, any(each.steered for each in run.branches))
+            yours = any(each.kind == "token" for each in run.tree.moments.interventions)
+            self.kinds.show_extras(
+                yours, self._past is not None, any(each.steered for each in run.tree.branches)
+            )
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:
@@ -134,7 +138,7 @@ class TokensPanel(Panel):
         self._scoring.cancel()
         self.hub.notice_ended.emit("score")
         if run and not busy:
-            self._scoring.ask(run, partial(self.hub.inspector.score, run))
+            self._scoring.ask(run, partial(self._inspector.score, run))
         self._report_scoring()
 
     def export(self, name: str) -> None:
@@ -165,10 +169,10 @@ class TokensPanel(Panel):
 
     def _text(self, run: RunState) -> Text:
         token = self.hub.selection.token
-        scattered = len(run.branches) > _MANY_CONTEXTS and run.generated < 2 * len(
-            run.branches
+        scattered = len(run.tree.branches) > _MANY_CONTEXTS and run.tree.generated < 2 * len(
+            run.tree.branches
         )  # as beams are
-        self.one_path.setChecked(self._scopes.get(run, bool(run.graft) or scattered))
+        self.one_path.setChecked(self._scopes.get(run, bool(run.tree.graft) or scattered))
         if self.one_path.isChecked() or (token and token.origin == "draft"):
             self._path.follow(self.hub.tip)
             return self._path

@@ -10,6 +10,7 @@ from engine.protocol.errors import EngineError
 from workbench.remote.places import Address, Target
 from workbench.state.settings import SavedServer
 from workbench.state.spelling import counted
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.servers.dialogs import ConnectDialog, ListenDialog
 from workbench.ui.widgets import answer, confirm
@@ -36,37 +37,38 @@ async def _knock(target: Target) -> None:
 
 
 class Servers(QObject):
-    def __init__(self, hub: Hub, window: QWidget) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, window: QWidget) -> None:
         super().__init__(hub)
+        self._link = link
         self._hub, self._window = hub, window
         self._remembered: Target | None = None
-        hub.link.server_wanted.connect(lambda: hub.spawn(self.choose()))
+        link.server_wanted.connect(lambda: hub.spawn(self.choose()))
         hub.changed.connect(self._remember)
 
     async def choose(self) -> None:
         dialog = ConnectDialog(self._hub, self._window, _knock)
-        if (target := self._hub.link.target) and not self._hub.link.login:
+        if (target := self._link.target) and not self._link.login:
             dialog.show_server(SavedServer.of(target))
         if not await answer(dialog):
             return
         target = dialog.target
         if await self._may_leave():
-            self._hub.link.switch(target)
+            self._link.switch(target)
 
     async def accept_clients(self) -> None:
         self._hub.notice_ended.emit("listen")
-        await answer(ListenDialog(self._hub, self._window, self._hub.link.listener.listen))
+        await answer(ListenDialog(self._hub, self._window, self._link.listener.listen))
 
     async def listen(self, address: Address) -> None:
         """As the command line asks."""
         try:
-            await self._hub.link.listener.listen(address)
+            await self._link.listener.listen(address)
         except EngineError as error:
             action = "Accept clients…", lambda: self._hub.spawn(self.accept_clients())
             self._hub.noticed.emit(Notice("listen", str(error), True, action))
 
     async def _may_leave(self) -> bool:
-        link, live = self._hub.link, len(self._hub.session.live)
+        link, live = self._link, len(self._hub.session.live)
         if link.target or not (live or link.listener.url):
             return True
         losses = [f"stops its {counted(live, 'live run')}"] * bool(live)
@@ -75,7 +77,7 @@ class Servers(QObject):
         return await confirm(self._window, "Connect to a server", text, "Connect")
 
     def _remember(self) -> None:
-        link, recent = self._hub.link, self._hub.settings.servers
+        link, recent = self._link, self._hub.settings.servers
         if link.login and (target := link.target) and target is not self._remembered:
             self._remembered = target
             recent[:] = [SavedServer.of(target), *(each for each in recent if each.url != target.url)][

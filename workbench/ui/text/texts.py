@@ -23,7 +23,7 @@ class AllContexts(Text):
 
     def update(self) -> None:
         self.sections += (
-            Section(each.tokens, _heading(each)) for each in self.run.branches[len(self.sections) :]
+            Section(each.tokens, _heading(each)) for each in self.run.tree.branches[len(self.sections) :]
         )
 
     def locate(self, token: Token) -> Place | None:

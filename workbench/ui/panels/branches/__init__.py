@@ -11,7 +11,7 @@ from workbench.state.runs import RunState
 from workbench.state.spelling import counted, label, percent
 from workbench.state.tree import Tree
 from workbench.ui.hub import Hub, Notice
-from workbench.ui.inspector import MOST_EXPLORED, Reach
+from workbench.ui.inspector import MOST_EXPLORED, Inspector, Reach
 from workbench.ui.panels.branches.view import TreeView
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP
@@ -36,8 +36,9 @@ _RIVALS, _LONGEST_LABEL = 5, 12
 class BranchesPanel(Panel):
     title = "Branches"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._inspector = inspector
         self.view = TreeView(hub)
         self._grown: tuple[RunState, list[int]] | None = None
         self._rivals: list[Rival] = []
@@ -78,7 +79,7 @@ class BranchesPanel(Panel):
 
     def expand(self) -> None:
         if token := self.hub.selection.token:
-            self.hub.inspector.explore(
+            self._inspector.explore(
                 token, Reach(int(self.depth_box.value()), int(self.width_box.value()), self.mass_box.value())
             )
 
@@ -86,9 +87,11 @@ class BranchesPanel(Panel):
         run, token = self.hub.selection
         root = run and run.explored
         runs = (
-            [root, *(each for each in self.hub.runs if each.graft and each.explored is root)] if root else []
+            [root, *(each for each in self.hub.runs if each.tree.graft and each.explored is root)]
+            if root
+            else []
         )
-        if root and (grown := (root, [each.edition for each in runs])) != self._grown:
+        if root and (grown := (root, [each.tree.edition for each in runs])) != self._grown:
             other = not self._grown or self._grown[0] is not root
             if other or not self._rest.isActive() or (token and not self.view.tree.node_of(token.original)):
                 self._grown = grown
@@ -121,7 +124,7 @@ class BranchesPanel(Panel):
             return
         if run.failure:
             self.hub.noticed.emit(Notice("explore", f"The exploration failed: {run.failure.message}", True))
-        elif run.graft and (node := self.view.tree.node_of(run.graft.stock)):
+        elif run.tree.graft and (node := self.view.tree.node_of(run.tree.graft.stock)):
             if grown := [child for child in node.children if child.first.branch.run is run]:
                 self.view.reveal(grown[0].first, below=True)
             elif run.live or self._rest.isActive():
@@ -150,4 +153,4 @@ class BranchesPanel(Panel):
 
     def _explore_rival(self, index: int) -> None:
         if token := self.hub.selection.token:
-            self.hub.inspector.explore(token, Reach(), self._rivals[index].id)
+            self._inspector.explore(token, Reach(), self._rivals[index].id)

@@ -19,6 +19,7 @@ from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.branches import Token
 from workbench.state.measures import probability_level
+from workbench.state.runs import RunState
 from workbench.state.spelling import figure
 from workbench.state.tree import Node, Tree
 from workbench.ui.hub import Hub
@@ -252,7 +253,7 @@ class TreeView(QAbstractScrollArea):
 
     def _paint_node(self, painter: QPainter, placed: Placed) -> None:
         theme, node, run = self._hub.theme, placed.node, placed.node.first.branch.run
-        ink = QColor(theme.run_colour(run.number) if run.graft else theme.colours.muted)
+        ink = QColor(theme.run_colour(run.number) if RunState.of(run).tree.graft else theme.colours.muted)
         for cell, left, width in placed.cells:
             box = self._box(placed.row, left, width)
             if isinstance(cell, str):

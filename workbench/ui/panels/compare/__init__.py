@@ -2,7 +2,9 @@
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
+from workbench.ui.inspector import Inspector
 from workbench.ui.panels.compare.models import TwoModels
 from workbench.ui.panels.compare.runs import TwoRuns
 from workbench.ui.panels.panel import Panel
@@ -12,9 +14,9 @@ from workbench.ui.widgets import choices, column
 class ComparePanel(Panel):
     title = "Compare"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, inspector: Inspector) -> None:
         super().__init__(hub)
-        self.runs, self.models = TwoRuns(hub), TwoModels(hub)
+        self.runs, self.models = TwoRuns(hub), TwoModels(hub, link, inspector)
         self.mode = choices("What to compare", ("Two runs", "Two models"), self.refresh)
         self._pages = QStackedWidget()
         self._pages.addWidget(self.runs)

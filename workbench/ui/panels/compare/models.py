@@ -11,9 +11,11 @@ from engine.protocol.examination import Divergence
 from workbench.state.branches import Token, probability_of
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.trail import Trail
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import GGUF_FILES, choose_for_engine
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry, Remedy
+from workbench.ui.inspector import Inspector
 from workbench.ui.table import Column, Table
 from workbench.ui.text.chips import Look, shade_of
 from workbench.ui.text.flow import Text
@@ -88,8 +90,9 @@ _COLUMNS: list[Column[Row]] = [
 
 
 class TwoModels(QWidget):
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, inspector: Inspector) -> None:
         super().__init__()
+        self._link, self._inspector = link, inspector
         configure(self, accessibleName="Two models")
         self._hub = hub
         self.inquiry: Inquiry[dict[Token, Divergence]] = Inquiry(hub)
@@ -140,7 +143,7 @@ class TwoModels(QWidget):
                 Text(trail.tokens),
                 f"#{tip.branch.run.number} under {model and model.description} and {Path(source).name}",
             )
-            self.inquiry.ask(tip, partial(self._hub.inspector.contrast, trail.tokens, source))
+            self.inquiry.ask(tip, partial(self._inspector.contrast, trail.tokens, source))
         self._hub.touch()
 
     def refresh(self) -> str:
@@ -153,7 +156,7 @@ class TwoModels(QWidget):
         self.table.viewport().update()
         self.start_button.setText("Cancel" if inquiry.busy else "Compare")
         self.remedy.refresh()
-        refusal = self._hub.link.refusal("load a second model")
+        refusal = self._link.refusal("load a second model")
         for control in (self.source, self.browse, self.start_button):
             control.setEnabled(not refusal)
         state = str(problem) if problem else "Comparing…" if inquiry.busy else self._summary()
@@ -171,7 +174,7 @@ class TwoModels(QWidget):
         )
 
     def _list_sources(self) -> None:
-        models, typed = self._hub.inspector.models, self.source.currentText()
+        models, typed = self._inspector.models, self.source.currentText()
         known = list(dict.fromkeys([*(model.source for model in models.stored), *models.recent]))
         if known != self._listed:
             self._listed = known

@@ -40,14 +40,14 @@ class _Side:
             self.listed = runs
             self.picker.clear()
             self.picker.addItems([f"#{run.number} {run.program}" for run in runs])
-        count = len(self.run.branches) if self.run else 0
+        count = len(self.run.tree.branches) if self.run else 0
         if count != self.context.count():
             self.context.clear()
             self.context.addItems([f"context {number}" for number in range(1, count + 1)])
         self.context.setVisible(count > 1)
         self.picker.setCurrentIndex(runs.index(self.run) if self.run and self.run in runs else -1)
         tip, index = self.trail.tip, self.context.currentIndex()
-        if not (self.run and index >= 0 and self.run.branches[index].tip is tip):
+        if not (self.run and index >= 0 and self.run.tree.branches[index].tip is tip):
             self.context.setCurrentIndex(tip.branch.number - 1 if tip else -1)
 
     def _pick(self) -> None:
@@ -56,7 +56,7 @@ class _Side:
 
     def _pick_context(self) -> None:
         if self.run:
-            self.token = self.run.branches[self.context.currentIndex()].tip
+            self.token = self.run.tree.branches[self.context.currentIndex()].tip
             self.trail.follow(self.token)
             self._hub.touch()
 
@@ -103,7 +103,7 @@ class TwoRuns(QWidget):
             self.left.view.reveal(self.left.view.flow.first_row(number))
 
     def refresh(self) -> str:
-        runs = [run for run in reversed(self._hub.runs) if run.branches]
+        runs = [run for run in reversed(self._hub.runs) if run.tree.branches]
         self._follow_selection(runs)
         for side in self._sides:
             side.update(runs)
@@ -138,7 +138,7 @@ class TwoRuns(QWidget):
         if not self.right.run:
             self.right.run = next((other for other in runs if other is not self.left.run), self.left.run)
             if self.right.run and self.right.run is self.left.run:
-                self.right.token = self.right.run.branches[-1].tip
+                self.right.token = self.right.run.tree.branches[-1].tip
 
     def _summarize(self) -> None:
         number = self._divergence

@@ -12,7 +12,9 @@ from engine.protocol.debugging import Trigger
 from engine.protocol.errors import EngineError
 from workbench.state.breakpoints import TRIGGERS, Rule, Spot
 from workbench.state.spelling import counted, one_line
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.tab import Tab
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.theme import GAP, code_font
@@ -34,9 +36,10 @@ _Check = Qt.CheckState
 class BreakpointsPanel(Panel):
     title = "Breakpoints"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, debugger: Debugger) -> None:
         super().__init__(hub)
-        self._book = hub.debugger.breakpoints
+        self._link = link
+        self._book = debugger.breakpoints
         self._entries: list[Entry] = []
         self._drawn: object = None
         self._editing: Rule | None = None
@@ -146,9 +149,7 @@ class BreakpointsPanel(Panel):
     async def _list_calls(self) -> None:
         tab = self._book.editors.current
         with suppress(EngineError):  # a name can still be typed
-            self._calls.setStringList(
-                await self.hub.link.request(ListHostCalls(bool(tab and tab.is_component)))
-            )
+            self._calls.setStringList(await self._link.request(ListHostCalls(bool(tab and tab.is_component))))
             if self.value.isVisible() and not self.value.text():
                 self.value.setFocus()
                 self._completer.setCompletionPrefix("")

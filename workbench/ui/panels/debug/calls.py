@@ -12,10 +12,13 @@ from engine.protocol.errors import EngineError
 from workbench.state.runs import RunState
 from workbench.state.spelling import counted, one_line
 from workbench.state.tapes import NoTape
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry, Unavailable
 from workbench.ui.panels.debug.standing import when
 from workbench.ui.panels.panel import Panel
+from workbench.ui.recordings import Recordings
 from workbench.ui.table import Column, Table
 from workbench.ui.theme import GAP
 from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_tooltip, strip
@@ -38,8 +41,9 @@ def _whole(call: HostCall) -> str:
 class CallsPanel(Panel):
     title = "Host calls"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, debugger: Debugger, recordings: Recordings) -> None:
         super().__init__(hub)
+        self._link, self._debugger, self._recordings = link, debugger, recordings
         self.calls: list[HostCall] = []
         self._inquiry: Inquiry[list[HostCall]] = Inquiry(hub)
         self._of: object = None  # whose calls those are
@@ -95,7 +99,7 @@ class CallsPanel(Panel):
         self.table.doubleClicked.connect(lambda _: self._go())
 
     def refresh(self) -> None:
-        debugger, run = self.hub.debugger, self.hub.selection.run
+        debugger, run = self._debugger, self.hub.selection.run
         stand = debugger.stand
         past = stand if stand and stand.past else None
         if not run or debugger.journey or (run.controllable and not (run.debugged or past)):
@@ -107,10 +111,10 @@ class CallsPanel(Panel):
         if self._of != (of := (past or run, run.controllable)):
             self._of, self.calls, self._chosen, self._following = of, [], None, True
         if past:
-            self._inquiry.ask(past, partial(self.hub.link.request, commands.ReadCalls(past.number)))
+            self._inquiry.ask(past, partial(self._link.request, commands.ReadCalls(past.number)))
         elif run.controllable:
             self._inquiry.ask((run, stand or self._polls), partial(self._read_new, run, bool(stand)))
-        elif not self.hub.recordings.seeking:
+        elif not self._recordings.seeking:
             self._inquiry.ask((run, run.tape.count), partial(self._replay, run))
         if self._inquiry.answer is not None:
             self.calls = self._inquiry.answer
@@ -144,12 +148,12 @@ class CallsPanel(Panel):
             await asyncio.sleep(_POLL_SECONDS)
         first = self.calls[-1].entry if self.calls else 0
         known = [each for each in self.calls if each.entry < first]
-        new = await self.hub.link.request(commands.ReadCalls(run.id, first))
+        new = await self._link.request(commands.ReadCalls(run.id, first))
         self.hub.touch()  # for the next poll
         return [*known, *new][-KEPT_CALLS:]
 
     async def _replay(self, run: RunState) -> list[HostCall]:
-        request = self.hub.link.request
+        request = self._link.request
         try:
             visit = await request(commands.Revisit(run.tape.record(run, None)))
         except NoTape as error:
@@ -171,4 +175,4 @@ class CallsPanel(Panel):
 
     def _go(self) -> None:
         if self._chosen and (run := self.hub.selection.run):
-            self.hub.debugger.go_to(run, Moment(self._chosen.entry))
+            self._debugger.go_to(run, Moment(self._chosen.entry))

@@ -7,6 +7,7 @@ from PySide6.QtGui import QColor, QKeyEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit
 
 from engine.protocol.errors import EngineError
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
 from workbench.ui.panels.debug.standing import StandingPanel, when
 from workbench.ui.theme import code_font
@@ -54,8 +55,8 @@ class EvaluatePanel(StandingPanel):
     title = "Evaluate"
     subject = "A Python console in the chosen frame appears"
 
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
+    def __init__(self, hub: Hub, debugger: Debugger) -> None:
+        super().__init__(hub, debugger)
         self._entries: list[tuple[str, str]] = []  # a text, and the name of its colour
         self._place: object = None
         self.log = configure(QPlainTextEdit(), readOnly=True, undoRedoEnabled=False, accessibleName="Results")
@@ -69,7 +70,7 @@ class EvaluatePanel(StandingPanel):
         hub.theme.changed.connect(self._draw)
 
     def refresh(self) -> None:
-        frames = self.hub.debugger.frames
+        frames = self._debugger.frames
         stand = frames.stand if frames.stand and frames.stand.halt.inspectable else None
         if self._place != (stand, frames.chosen):
             self.remedy.show_actions(())
@@ -86,13 +87,13 @@ class EvaluatePanel(StandingPanel):
         self.show_content(self._where() if stand else "")
 
     def _where(self) -> str:
-        frames = self.hub.debugger.frames
+        frames = self._debugger.frames
         assert frames.stand
         frame = frames.frame
         return when(frames.stand) + (f" · {frame.function}, line {frame.line}" if frame else "")
 
     async def _execute(self, source: str) -> None:
-        debugger, frames = self.hub.debugger, self.hub.debugger.frames
+        debugger, frames = self._debugger, self._debugger.frames
         if not (frames.stand and frames.stand.halt.inspectable):
             self.input.setPlainText(source)
             self._add("There is no frame to run it in. Pause a run, or go to a token.", "error")

@@ -6,11 +6,13 @@ from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
 from engine.protocol.debugging import Candidate, HeldMessage, Step
 from engine.protocol.errors import EngineError
 from workbench.state.branches import Pieces, Token
-from workbench.state.halts import Stand
 from workbench.state.rivals import Rival, recorded, rivals_in, token_named
+from workbench.state.runs import Stand
 from workbench.state.spelling import bits, label
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub, Notice
 from workbench.ui.inquiry import Unavailable
+from workbench.ui.inspector import Inspector
 from workbench.ui.panels.debug.standing import StandingPanel, when
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.theme import GAP, code_font
@@ -40,15 +42,16 @@ def _was_picked(token: Token) -> bool:
 def _place(stand: Stand) -> str:
     if not (candidate := stand.halt.candidate):
         return "message"
-    branch = stand.run.context(candidate.context)
+    branch = stand.run.tree.by_id.get(candidate.context)
     return f"token {candidate.length}" + (f" of context {branch.number}" if branch else "")
 
 
 class IntervenePanel(StandingPanel):
     title = "Intervene"
 
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
+    def __init__(self, hub: Hub, debugger: Debugger, inspector: Inspector) -> None:
+        super().__init__(hub, debugger)
+        self._inspector = inspector
         self._shown: Stand | Token | None = None
         self._pieces = Pieces()
         self.summary = ElidedLabel()
@@ -76,7 +79,7 @@ class IntervenePanel(StandingPanel):
         self.other.returnPressed.connect(lambda: hub.spawn(self._force_named(self.other.text())))
 
     def refresh(self) -> None:
-        stand, (run, token) = self.hub.debugger.stand, self.hub.selection
+        stand, (run, token) = self._debugger.stand, self.hub.selection
         if stand and (stand.halt.candidate or stand.halt.message):
             if self._shown is not stand and stand.halt.candidate:
                 self._show_candidate(stand, stand.halt.candidate)
@@ -98,7 +101,7 @@ class IntervenePanel(StandingPanel):
                 )
 
     def _show_candidate(self, stand: Stand, candidate: Candidate) -> None:
-        self._pieces, choice = stand.run.pieces(candidate.model), candidate.choice
+        self._pieces, choice = stand.run.tree.pieces(candidate.model), candidate.choice
         drawn = f"Drew “{label(self._pieces[choice.token])}”" if choice else "The inferlet will pick"
         self._show_chart(
             f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy",
@@ -147,7 +150,7 @@ class IntervenePanel(StandingPanel):
             self._force(self.table.rows[index.row()].id)
 
     def _force(self, token_id: int) -> None:
-        debugger = self.hub.debugger
+        debugger = self._debugger
         if isinstance(self._shown, Token):
             if not debugger.journey:  # the second half of a double click
                 debugger.what_if(self._shown, token_id, self._then("token"))
@@ -157,7 +160,7 @@ class IntervenePanel(StandingPanel):
     async def _force_named(self, name: str) -> None:
         shown = self._shown
         try:
-            token_id = token_named(name, (await self.hub.inspector.vocabulary(self._pieces)).pieces)
+            token_id = token_named(name, (await self._inspector.vocabulary(self._pieces)).pieces)
         except (Unavailable, EngineError, ValueError) as error:
             self.hub.noticed.emit(Notice("debug", str(error), True, getattr(error, "action", None)))
             return
@@ -165,10 +168,10 @@ class IntervenePanel(StandingPanel):
             self._force(token_id)
 
     def _deliver(self) -> None:
-        if self._shown is self.hub.debugger.stand:
+        if self._shown is self._debugger.stand:
             edited = exact_text(self.message) if self.message.document().isModified() else None
-            self.hub.debugger.resume(self._then("message"), message=edited)
+            self._debugger.resume(self._then("message"), message=edited)
 
     def _drop(self) -> None:
-        if self._shown is self.hub.debugger.stand:
-            self.hub.debugger.resume(self._then("message"), drop=True)
+        if self._shown is self._debugger.stand:
+            self._debugger.resume(self._then("message"), drop=True)

@@ -6,6 +6,7 @@ from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from engine.protocol.debugging import FrameId, TaskStack
 from workbench.state.spelling import counted, one_line
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.marker import code_at
 from workbench.ui.hub import Hub
 from workbench.ui.panels.debug.standing import StandingPanel, when
@@ -20,8 +21,8 @@ class StackPanel(StandingPanel):
     title = "Stack"
     subject = "Tasks and their frames appear"
 
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
+    def __init__(self, hub: Hub, debugger: Debugger) -> None:
+        super().__init__(hub, debugger)
         self.items: dict[FrameId, QTreeWidgetItem] = {}
         self._tasks: dict[int, TaskStack] = {}  # by their rows
         self._drawn: object = None
@@ -43,7 +44,7 @@ class StackPanel(StandingPanel):
     def refresh(self) -> None:
         if not (stand := self.inspectable()):
             return
-        frames = self.hub.debugger.frames
+        frames = self._debugger.frames
         if not frames.tasks:
             if not self.hold_still():
                 self.show_empty("Reading the tasks…" if frames.reading else "No task is left.", when(stand))
@@ -63,7 +64,7 @@ class StackPanel(StandingPanel):
         self.show_content(f"{when(stand)} · {counted(len(frames.tasks), 'task')}{cut}")
 
     def _add(self, task: TaskStack, unfolded: bool) -> None:
-        theme, stand = self.hub.theme, self.hub.debugger.frames.stand
+        theme, stand = self.hub.theme, self._debugger.frames.stand
         assert stand
         state = f"awaits {one_line(task.awaits)}" if task.awaits else "running"
         self._tasks[self.tree.topLevelItemCount()] = task
@@ -87,7 +88,7 @@ class StackPanel(StandingPanel):
         top.setExpanded(unfolded)
 
     def _on_pick(self) -> None:
-        frames, item = self.hub.debugger.frames, self.tree.currentItem()
+        frames, item = self._debugger.frames, self.tree.currentItem()
         if not (item and frames.stand and frames.tasks):
             return
         top = item.parent() or item

@@ -2,7 +2,9 @@
 
 from functools import partial
 
-from workbench.state.halts import Stand
+from workbench.state.runs import Stand
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 
 
@@ -14,9 +16,13 @@ def when(stand: Stand) -> str:
 class StandingPanel(Panel):
     subject = ""  # what it shows, as the start of a sentence
 
+    def __init__(self, hub: Hub, debugger: Debugger) -> None:
+        super().__init__(hub)
+        self._debugger = debugger
+
     def inspectable(self) -> Stand | None:
         """The stand that it can show. Without one, the panel says why."""
-        debugger, (run, token) = self.hub.debugger, self.hub.selection
+        debugger, (run, token) = self._debugger, self.hub.selection
         stand = debugger.frames.stand
         if stand and stand.halt.inspectable and not debugger.frames.problem:
             return stand
@@ -50,6 +56,6 @@ class StandingPanel(Panel):
 
     def hold_still(self) -> bool:
         """For the blink that a step takes, what it showed stays, with no claim to a moment."""
-        if held := self.hub.debugger.settling and bool(self.currentIndex()):
+        if held := self._debugger.settling and bool(self.currentIndex()):
             self.detail.setText("…")
         return held

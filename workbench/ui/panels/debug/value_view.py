@@ -7,7 +7,7 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit, QWidget
 
 from engine.protocol.debugging import ContextValue, Variable
 from workbench.state.branches import Token
-from workbench.state.halts import Stand
+from workbench.state.runs import RunState, Stand
 from workbench.state.spelling import bits, counted
 from workbench.state.variables import rivals_of, text_of
 from workbench.ui.hub import Hub
@@ -81,9 +81,9 @@ class ValueView(QWidget):
             self._hub.select_token(self._tip)
 
     def _show_context(self, stand: Stand, value: ContextValue) -> None:
-        moments, self._model = stand.run.moments, value.model
+        moments, self._model = stand.run.tree.moments, value.model
         self._tip, self.pages = moments.tip(value, stand.horizon), moments.pages(value, stand.horizon)
-        branch = moments.branch(value)
+        branch = moments.branch_of(value.handle)
         pages = f"page{'s' * (len(self.pages) > 1)} {_ranges(self.pages)}" if self.pages else "no pages"
         facts = [f"Context {branch.number}"] if branch else []
         self.summary.setText(
@@ -94,6 +94,6 @@ class ValueView(QWidget):
 
     def _show_pages(self) -> None:
         if tip := self._tip:
-            pool = tip.branch.run.session.traffic.pools.get(self._model)
+            pool = RunState.of(tip.branch.run).traffic.pools.get(self._model)
             self._hub.select(tip.branch.run, tip, pool.pages.get(self.pages[-1]) if pool else None)
             self._hub.panel_requested.emit("Pages")

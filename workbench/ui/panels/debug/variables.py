@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QApplication, QLineEdit, QMenu
 
 from engine.protocol.errors import EngineError
 from workbench.state.variables import WATCHES, Node
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.debug.standing import StandingPanel, when
 from workbench.ui.panels.debug.value_view import ValueView
@@ -36,9 +37,9 @@ class VariablesPanel(StandingPanel):
     title = "Variables"
     subject = "Variables appear"
 
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
-        self._frames = hub.debugger.frames
+    def __init__(self, hub: Hub, debugger: Debugger) -> None:
+        super().__init__(hub, debugger)
+        self._frames = debugger.frames
         self._drawn: object = None
         self.tree, self.value = VariableTree(hub.theme, self._frames), ValueView(hub)
         self.watch = configure(
@@ -61,7 +62,7 @@ class VariablesPanel(StandingPanel):
         self.tree.rewritten.connect(self._rewrite)
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.tree.customContextMenuRequested.connect(self._offer_menu)
-        hub.debugger.arrived.connect(lambda _: self._say(""))
+        debugger.arrived.connect(lambda _: self._say(""))
         self._say("")
 
     def refresh(self) -> None:
@@ -112,7 +113,7 @@ class VariablesPanel(StandingPanel):
             self._say(str(error))
             return
         if result.needs_present:
-            offer = "Continue live with this change", partial(self.hub.debugger.continue_live, statement)
+            offer = "Continue live with this change", partial(self._debugger.continue_live, statement)
             self._say("The past cannot be changed, but a new run can go on from here.", offer)
         else:
             self._say(result.value.text if result.value and result.value.error else "")

@@ -9,14 +9,14 @@ from PySide6.QtCore import QModelIndex
 from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
 from engine.protocol.values import Sampler
-from workbench.state.branches import Pieces, Token
-from workbench.state.combinations import Combination
-from workbench.state.halts import Stand
+from workbench.state.branches import Combination, Pieces, Token
 from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
+from workbench.state.runs import Stand
 from workbench.state.spelling import bits, counted, label, percent
+from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
 from workbench.ui.inquiry import Inquiry, Remedy
-from workbench.ui.inspector import Reach
+from workbench.ui.inspector import Inspector, Reach
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.sliders import Sliders
@@ -45,8 +45,9 @@ _OWN_PICK = "Picked by the inferlet's own code."
 class DistributionPanel(Panel):
     title = "Distribution"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, debugger: Debugger, inspector: Inspector) -> None:
         super().__init__(hub)
+        self._debugger, self._inspector = debugger, inspector
         self.token: Token | None = None
         self.whole: Inquiry[tuple[Ranking, Finder]] = Inquiry(hub)
         self._finder: tuple[list[bytes], Finder] | None = None
@@ -105,15 +106,10 @@ class DistributionPanel(Panel):
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
-        if (
-            (stand := self.hub.debugger.stand)
-            and stand.run is run
-            and not selected
-            and self._show_held(stand)
-        ):
+        if (stand := self._debugger.stand) and stand.run is run and not selected and self._show_held(stand):
             return
         token, following = (
-            selected or (run.latest if run else None),
+            selected or (run.tree.latest if run else None),
             bool(run and run.status == "running" and not selected),
         )
         if following and token is not self.token and self._rest.isActive():
@@ -182,7 +178,7 @@ class DistributionPanel(Panel):
         """If it is paused at a combination, which no token has come of yet."""
         if not ((held := stand.halt.candidate) and held.operands):
             return False
-        branches = [stand.run.context(each.context or 0) for each in held.operands]
+        branches = [stand.run.tree.by_id.get(each.context or 0) for each in held.operands]
         combination = Combination(held.formula, held.distribution, held.operands, held.choice, branches)
         if combination.is_plain:
             return False
@@ -193,7 +189,7 @@ class DistributionPanel(Panel):
             self.show_content("paused at the draw")
             chosen = held.choice.token if held.choice else -1
             note = "" if held.choice else "The inferlet will pick."
-            self._draw_combination(combination, stand.run.pieces(held.model), chosen, note)
+            self._draw_combination(combination, stand.run.tree.pieces(held.model), chosen, note)
         return True
 
     def _arrange(self, combined: bool, both: bool) -> None:
@@ -221,7 +217,7 @@ class DistributionPanel(Panel):
         self.remedy.refresh()
 
     async def _fetch(self, token: Token) -> tuple[Ranking, Finder]:
-        ranking = await self.hub.inspector.ranking(token)
+        ranking = await self._inspector.ranking(token)
         if not self._finder or self._finder[0] is not ranking.pieces:
             self._finder = ranking.pieces, await asyncio.to_thread(Finder, ranking.pieces)
         return ranking, self._finder[1]
@@ -314,7 +310,7 @@ class DistributionPanel(Panel):
 
     def _explore(self, rival: int) -> None:
         if self.token:
-            self.hub.inspector.explore(self.token, Reach(), rival)
+            self._inspector.explore(self.token, Reach(), rival)
 
 
 def _describe_preview(preview: Preview) -> str:

@@ -6,8 +6,8 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.branches import Pieces
-from workbench.state.combinations import Combination, Contender, Share
+from workbench.state.branches import Combination, Pieces
+from workbench.state.combinations import Contender, Share, contenders
 from workbench.state.spelling import label, percent
 from workbench.ui.panels.distribution.columns import chance
 from workbench.ui.table import Column, Table
@@ -92,7 +92,7 @@ class CombinedView(QWidget):
             )
         table.model().headerDataChanged.emit(Qt.Orientation.Horizontal, 0, len(table.columns) - 1)
         table.leave_out("", *["Sampler"] * (not combination.choice))
-        table.show_rows(combination.contenders(pieces))
+        table.show_rows(contenders(combination, pieces))
 
     def _operand(self, index: int) -> Column[Contender]:
         share = partial(_operands_share, index)

@@ -4,9 +4,10 @@ from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
 from engine.protocol.commands import Publish
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
-from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.traffic.messages import KEPT_MESSAGES, Message, Topic
+from workbench.ui.engine_link import EngineLink
 from workbench.ui.files import choose_blob, save_blob
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column
@@ -26,7 +27,7 @@ _KINDS = {
 }
 
 
-def _name(run: RunState | None) -> str:
+def _name(run: RunInfo | None) -> str:
     return f"#{run.number}" if run else "you"
 
 
@@ -61,14 +62,15 @@ def _subscribers(topic: Topic) -> str:
 class MessagesPanel(Panel):
     title = "Messages"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)
+        self._link = link
         self._listed: object = None
         self._focus: object = None
         self._origin = 0.0
         theme = hub.theme
 
-        def colour(run: RunState | None) -> str | None:
+        def colour(run: RunInfo | None) -> str | None:
             return theme.run_colour(run.number) if run else None
 
         self.log: Table[Message] = Table(
@@ -217,7 +219,7 @@ class MessagesPanel(Panel):
 
     def _send(self) -> None:
         if topic := self.topic.text():
-            self.hub.command(Publish(topic, self.text.text()))
+            self._link.command(Publish(topic, self.text.text()))
         elif (run := self.hub.selection.run) and run.controllable:
             self.hub.message_entered.emit(run, self.text.text())
         self.text.clear()

@@ -4,7 +4,7 @@ from PySide6.QtCore import QPoint, QRect, Qt, Signal
 from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame
 
-from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 from workbench.state.spelling import one_line
 from workbench.traffic.messages import Message
 from workbench.ui.hub import Hub
@@ -38,7 +38,7 @@ class Diagram(QAbstractScrollArea):
         bar = self.verticalScrollBar()
         return self._messages[bar.value() : bar.value() + bar.pageStep() + 1]
 
-    def lifelines(self) -> dict[RunState | None, int]:
+    def lifelines(self) -> dict[RunInfo | None, int]:
         runs = {run for each in self.visible() for run in (each.sender, *each.receivers) if run}
         step = min(max((self.viewport().width() - _WIDEST) // max(len(runs), 1), _NARROWEST), _WIDEST)
         return {
@@ -73,7 +73,7 @@ class Diagram(QAbstractScrollArea):
             self.picked.emit(visible[index])
 
     def _paint_message(
-        self, painter: QPainter, message: Message, lines: dict[RunState | None, int], top: int
+        self, painter: QPainter, message: Message, lines: dict[RunInfo | None, int], top: int
     ) -> None:
         theme, y, width = self._hub.theme, top + self._row - GAP, self.viewport().width()
         if message is self._hub.focus:

@@ -2,6 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
+from workbench.state.runs import RunState
 from workbench.state.spelling import counted, duration, label, one_line
 from workbench.traffic.activity import PassRecord, QueueState
 from workbench.traffic.pools import Happening, Page, Pool
@@ -129,7 +130,11 @@ class PagesPanel(Panel):
         token = self.hub.selection.token
         if isinstance(self.hub.focus, Page):
             return self.hub.focus
-        if token and token.write and (record := token.branch.run.find_pass(token.write.trace.event.pass_id)):
+        if (
+            token
+            and token.write
+            and (record := RunState.of(token.branch.run).find_pass(token.write.trace.event.pass_id))
+        ):
             pool = pools.get(record.queue.model)
             index = (record.cached + token.write.row) // pool.info.page_size if pool else len(record.pages)
             return pool.pages.get(record.pages[index]) if pool and index < len(record.pages) else None

@@ -6,7 +6,7 @@ from PySide6.QtCore import QRect, Qt
 from PySide6.QtGui import QImage, QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.traces import Write
+from workbench.state.branches import Write
 from workbench.traffic.activity import PassRecord
 from workbench.ui.theme import GAP, Theme, ink
 from workbench.ui.widgets import configure

@@ -36,11 +36,12 @@ if TYPE_CHECKING:
     from workbench.ui.panels.results.plot import SheetPlot
 
 _TYPING_PAUSE_MS = 150
+_INCOMPLETE = "Some rows are missing here: they went to the client that launched the run. "
 
 
 def _subject(run: RunState) -> RunState:
     """It stands for the whole table, whichever of its rows is selected."""
-    return run.explored.lineage()[-1]
+    return run.explored.top
 
 
 class ResultsPanel(Panel):
@@ -97,27 +98,27 @@ class ResultsPanel(Panel):
     def refresh(self) -> None:
         sheet, run = self.sheet, self.hub.selection.run and _subject(self.hub.selection.run)
         series = run.series if run else []
-        tops = {run} if run and self.scope.currentIndex() else set(series)
-        runs = [each for each in run.session.runs if each.lineage()[-1] in tops] if run else []
+        runs = [run] if run and self.scope.currentIndex() else series
         text = sheet.view.filter if self._typing.isActive() else self.filter.text()
         sheet.update(runs, View(text, self._groups, *self.table.sort))
         if self._shown != sheet.edition:
             self._shown = sheet.edition
             self.table.catch_up()
-        if not (run and any(each.results.shown for each in (*runs, *series))):
+        if not (run and any(each.results.shown or each.results.incomplete for each in series)):
             self.show_empty("A run that calls inferlet.log(**row) fills a table here, and so does a sweep.")
             return
         self.scope.setVisible(len(series) > 1)
         self.means.setVisible(bool(sheet.swept))
         self.means.setChecked(set(sheet.groups) == set(sheet.swept))
-        self.notes.setVisible(bool(notes := run.provenance.notes))
+        notes = _INCOMPLETE * any(each.results.incomplete for each in runs) + run.provenance.notes
+        self.notes.setVisible(bool(notes))
         self.notes.setText(one_line(notes))
         self.notes.setToolTip(plain_tooltip(notes))
         if self.plot_button.isChecked() or self._halves.count() > 1:
             self.plot.setVisible(self.plot_button.isChecked())
         if self.plot_button.isChecked():
             self.plot.draw()
-        self.show_content(self._describe(series if len(tops) > 1 else [run]))
+        self.show_content(self._describe(runs))
 
     def export(self) -> None:
         self.refresh()  # it may be hidden
@@ -143,7 +144,7 @@ class ResultsPanel(Panel):
     def _announce(self) -> None:
         """Once for each run or sweep, so that a user who closes the panel is not overruled."""
         run = self.hub.selection.run
-        if run and run not in self._announced and any(each.results.shown for each in run.series):
+        if run and (run := run.top) not in self._announced and any(each.results.shown for each in run.series):
             if self._announced.isdisjoint(run.series):
                 self.wanted.emit()
             self._announced.add(run)

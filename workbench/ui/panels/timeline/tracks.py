@@ -48,7 +48,7 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
     batches = session.traffic.scheduling.batches
     models = dict.fromkeys([*batches, *session.traffic.scheduling.in_flight])
     tracks = [Track(name, {"running": batches.get(name, Intervals())}, model=name) for name in models]
-    for run in sorted(session.runs, key=lambda run: (-run.lineage()[-1].number, run.number)):
+    for run in sorted(session.runs, key=lambda run: (-run.top.number, run.number)):
         if wanted.casefold() in title_of(run).casefold():
             own = run.activity
             passes: dict[Kind, Intervals[Any]] = {"queued": own.queued, "running": own.running}

@@ -18,7 +18,7 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
-from workbench.state.runs import RunState
+from workbench.state.run_info import RunInfo
 from workbench.traffic.activity import BatchRecord, PassRecord, QueueState, Span
 from workbench.traffic.calls import Call
 from workbench.traffic.messages import Message
@@ -49,7 +49,7 @@ class TimelineView(QAbstractScrollArea):
         self._hub = hub
         self._now = 0.0
         self._zoomed = False  # by the user, since following began
-        self._rows: dict[RunState | QueueState | str, int] = {}
+        self._rows: dict[RunInfo | QueueState | str, int] = {}
         self._selection: object = None
         self._grip: tuple[QPoint, float, int] | None = None
         self.setFrameShape(QFrame.Shape.NoFrame)
@@ -90,7 +90,7 @@ class TimelineView(QAbstractScrollArea):
         self.following, self._zoomed = self.following and bool(self._hub.shown.live), True
         self.changed.emit()
 
-    def point_of(self, owner: RunState | QueueState | str, time: float) -> QPointF | None:
+    def point_of(self, owner: RunInfo | QueueState | str, time: float) -> QPointF | None:
         """A folded queue is in its run's row."""
         row = self._rows.get(owner, self._rows.get(owner.run) if isinstance(owner, QueueState) else None)
         return (

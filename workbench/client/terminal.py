@@ -1,6 +1,5 @@
-"""Progress on stderr: of downloads and loads, and of runs."""
+"""What the command line and scripts show on stderr: warnings, failures, and the progress of loads and runs."""
 
-import math
 import shutil
 import sys
 import threading
@@ -11,8 +10,20 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from engine.protocol import events
+from engine.protocol.values import Failure
+from workbench.client import progress
 
 _LINE_SECONDS = 10  # at least, between two lines of a log; or a tenth of the time so far
+
+
+def warn(text: str | None) -> None:
+    if text:
+        print(f"warning: {text}", file=sys.stderr)
+
+
+def spelled_failure(failure: Failure, program: str) -> str:
+    place = f"{program}, line {failure.site.line}" if failure.site else program
+    return failure.traceback.removesuffix("\n") or f"{place}: {failure.message}"
 
 
 class Jobs:
@@ -54,49 +65,37 @@ class Jobs:
             self._bars.stop()
 
 
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(math.ceil(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
-
-
 class Meter:
     """How far a run or a sweep has come: a line that changes on a terminal, and sparse lines anywhere else."""
 
-    def __init__(self, settings: int = 1, now: Callable[[], float] = time.monotonic) -> None:
-        self._settings = settings
+    def __init__(self, now: Callable[[], float] = time.time) -> None:
         self._now = now
         self._began = self._told = now()
-        self._finished = 0
-        self._step: events.RunProgress | None = None
+        self._progress: progress.Progress | None = None
+        self._place: progress.Place | None = None
+        self._earlier: list[float] = []
         self._width = 0
         self._news = False
         self._lock = threading.RLock()
 
-    def note(self, step: events.RunProgress) -> None:
-        if self._step and step.done < self._step.done and self._settings == 1:
-            self._began = self._now()  # another count has begun
-        self._step, self._news = step, True
+    def begin(self, place: progress.Place | None) -> None:
+        self._progress, self._place, self._news = progress.Progress(self._now()), place, True
 
-    def end_setting(self) -> None:
-        self._finished, self._step, self._news = self._finished + 1, None, True
-
-    def text(self) -> str:
-        parts, share = [], float(self._finished)
-        if self._settings > 1:
-            parts.append(f"setting {self._finished + 1:,} of {self._settings:,}")
-        if step := self._step:
-            parts.append(f"{step.done:,} of {step.total:,}" if step.total else f"{step.done:,} done")
-            share += min(step.done / step.total, 1) if step.total else 0
-        if share := share / self._settings:
-            left = (self._now() - self._began) * (1 - share) / share
-            parts += [f"{int(100 * share)}%", f"about {_clock(left)} left"]
-        return ", ".join(parts)
+    def note(self, event: events.Event) -> None:
+        """Takes the events of the top-level run."""
+        if self._progress and isinstance(event, events.RunProgress):
+            self._progress.note(event)
+            self._news = True
+        elif self._progress and isinstance(event, events.RunEnded):
+            self._earlier += [self._now() - self._progress.started] * (event.status == "finished")
+            self._progress = None
 
     def show(self) -> None:
-        if self._finished >= self._settings or not (text := self.text()):
+        now, run = self._now(), self._progress
+        if not (outlook := run and run.outlook(now, self._place, self._earlier)):
             return
+        text = outlook.text + (f" · {int(100 * outlook.share)}%" if outlook.share else "")
         with self._lock:
-            now = self._now()
             if sys.stderr.isatty():
                 if self._news or not self._width:
                     text = text[: shutil.get_terminal_size().columns - 1]

@@ -1,0 +1,148 @@
+"""What a run's owner supplies: the files that the run is handed, the modules beside it, and the user's tools."""
+
+import asyncio
+import errno
+import inspect
+import math
+import os
+import secrets
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from engine.protocol import events
+from engine.protocol.commands import AnswerModule, AnswerTool, Command
+from engine.protocol.errors import EngineError
+from engine.protocol.source import decode_source
+from engine.protocol.values import MAX_FILES, InputFile, Supplies
+from workbench.client.threads import GLANCE_SECONDS, in_thread
+from workbench.programs import read_source
+from workbench.tools import Toolbox
+
+TOOL_SECONDS = 60.0
+_MOST_MODULES = 10_000
+
+_ENVIRONMENTS: "weakref.WeakValueDictionary[int, RunEnvironment]" = weakref.WeakValueDictionary()
+
+
+def read_files(wanted: Iterable[str], arguments: list[str], folder: Path | None = None) -> list[InputFile]:
+    """`wanted` is a description's `files`. Only what the user has named is read."""
+    named = {*arguments, *(word.partition("=")[2] for word in arguments)}
+    files, room = [], MAX_FILES
+    for word in dict.fromkeys(word for word in wanted if word in named):
+        path = (folder or Path()) / Path(word).expanduser()
+        try:
+            with path.open("rb") as file:
+                data = file.read(room + 1)
+            if (room := room - len(data)) < 0:
+                raise OSError(errno.EFBIG, f"a run's files can have {MAX_FILES >> 20} MiB together")
+        except (OSError, ValueError) as error:
+            raise EngineError(f"Cannot read {word}: {getattr(error, 'strerror', None) or error}.") from None
+        files.append(InputFile(word, path.name, data))
+    return files
+
+
+async def load_tools(path: Path) -> Toolbox:
+    """Runs the file on a thread of its own, because the file may never end."""
+    return await asyncio.wrap_future(in_thread(partial(Toolbox.from_file, path), "tools"))
+
+
+def answer_calls(batch: Iterable[events.Event], send: Callable[[Command[Any]], object]) -> None:
+    """Answers the calls that are meant for an environment of this process. `send` is called on other threads."""
+    for event in batch:
+        if isinstance(event, events.ModuleWanted | events.ToolCalled):
+            if (environment := _ENVIRONMENTS.get(event.host)) and (answer := environment.answer(event)):
+                answer.add_done_callback(lambda done: send(done.result()))
+        elif isinstance(event, events.ToolReturned):
+            for reference in _ENVIRONMENTS.valuerefs():
+                if environment := reference():
+                    environment.unconfirmed.pop((event.run, event.cause), None)
+
+
+class RunEnvironment:
+    """Serves one or more launches of a program, and the runs under them, for as long as it is referenced."""
+
+    def __init__(
+        self,
+        folder: Path | None = None,
+        tools: Toolbox | None = None,
+        tool_seconds: float = TOOL_SECONDS,
+        modules: Mapping[str, events.ModuleRead] | None = None,
+    ) -> None:
+        """The given `modules` take precedence over the folder's."""
+        self.id = secrets.randbits(53) or 1
+        self.folder = folder
+        self.tools = tools or Toolbox()
+        self.modules = dict(modules or {})
+        self.unconfirmed: dict[tuple[int | None, int | None], Future[AnswerTool]] = {}
+        self._tool_seconds = tool_seconds
+        self._newest_call = 0
+        _ENVIRONMENTS[self.id] = self
+
+    def supplies(self, files: Iterable[InputFile] = ()) -> Supplies:
+        """It lists the folder, and reads nothing in it."""
+        names = {name.partition(".")[0] for name in list(self.modules)}
+        with suppress(OSError):
+            entries = list(os.scandir(self.folder)) if self.folder else []
+            names.update(
+                each.name.removesuffix(".py")
+                for each in entries
+                if each.name.endswith(".py") or each.is_dir()
+            )
+        listed = sorted(filter(str.isidentifier, names))[:_MOST_MODULES]
+        return Supplies(self.id, list(files), listed, self.tools.definitions)
+
+    def answer(self, event: events.ModuleWanted | events.ToolCalled) -> Future[Any] | None:
+        """A new connection to a server repeats old events. A tool is still called only once for each."""
+        if isinstance(event, events.ModuleWanted):
+            return in_thread(partial(self._import, event), "module")
+        if event.seq > self._newest_call:
+            self._newest_call = event.seq
+            self.unconfirmed[event.run, event.seq] = in_thread(partial(self._call, event), "tool timer")
+        return self.unconfirmed.get((event.run, event.seq))
+
+    def _import(self, event: events.ModuleWanted) -> AnswerModule:
+        answer, parts = AnswerModule(event.run or 0, event.call), event.name.split(".")
+        if known := self.modules.get(event.name):
+            answer.file, answer.source = known.file, known.source
+        elif self.folder and all(map(str.isidentifier, parts)):
+            stem = "/".join(parts)
+            try:
+                files = (
+                    file for file in (f"{stem}/__init__.py", f"{stem}.py") if (self.folder / file).is_file()
+                )
+                if file := next(files, None):
+                    answer.file, answer.source = file, decode_source(read_source(self.folder / file))[0]
+                    # An edit during a sweep must not reach its later runs.
+                    self.modules[event.name] = events.ModuleRead(event.name, file, answer.source)
+                elif (self.folder / stem).is_dir():
+                    answer.file = f"{stem}/"
+            except (OSError, ValueError) as error:
+                answer.error = str(getattr(error, "strerror", None) or error)
+        return answer
+
+    def _call(self, event: events.ToolCalled) -> AnswerTool:
+        """A tool that takes too long cannot be stopped, so it runs on a thread that is then left behind."""
+
+        def work() -> str:
+            result = self.tools.call(event.name, event.arguments)
+            return self.tools.encode(asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result)
+
+        outcome, answer = in_thread(work, f"tool {event.name}"), AnswerTool(event.run or 0, event.call)
+        # The time is counted in short waits, so that it does not run out while this process is suspended.
+        waits = math.ceil(self._tool_seconds / GLANCE_SECONDS)
+        if not any(wait([outcome], self._tool_seconds / waits).done for _ in range(waits)):
+            answer.error = f"it did not return within {self._tool_seconds:g} s"
+        elif error := outcome.exception():
+            answer.error = f"{type(error).__name__}: {error}".encode(errors="replace").decode()
+        else:
+            answer.value = outcome.result()
+        return answer
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable

@@ -1,0 +1,142 @@
+"""Chooses the events that each remote client gets, and keeps a run's results until its owner has read them."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from engine.protocol import events
+from workbench.server.backlog import Backlog, Entries, Entry, ServedRun
+from workbench.server.users import Identity
+
+_BATCH_BYTES = 1 << 20
+RESULTS = {
+    *(events.RunStarted, events.RunEnded, events.Output, events.Logged, events.Plotted, events.Notice),
+    *(events.MessageSent, events.MessageReceived, events.BlobSent, events.BlobReceived),
+    *(
+        events.ToolCalled,
+        events.ToolReturned,
+        events.ModuleWanted,
+        events.ModuleRead,
+        events.BreakpointLogged,
+    ),
+}
+
+# These are the unread results of the top-level runs that windows have launched. They outlast the window.
+Unread = dict[ServedRun, Entries]
+
+
+class OwnFeed:
+    """For `run --connect` and `Engine.connect`. It has all the events of the client's own runs, with no gap."""
+
+    def __init__(self, backlog: Backlog, connection: int) -> None:
+        self.entries = Entries()
+        self._backlog, self._connection = backlog, connection
+        self._passes: dict[
+            int | None, dict[int, int]
+        ] = {}  # By run and pass, the tokens that have yet to run.
+        self._commands: set[int | None] = set()
+        for event in backlog.standing.events():
+            if not isinstance(event, events.ResourcesChanged | events.StoreChanged):
+                self.entries.add(Entry.of(event))
+
+    def take(self, event: events.Event, entry: Entry) -> None:
+        if entry.run and entry.run.connection == self._connection:
+            entry.run.top.reader = self.entries
+            match event:
+                case events.PassSubmitted():
+                    self._passes.setdefault(event.run, {})[event.pass_id] = len(event.tokens)
+                case events.CommandQueued():
+                    self._commands.add(event.seq)
+                case events.RunEnded():
+                    self._passes.pop(event.run, None)
+        elif not (entry.scope == "engine" or entry.subject == self._connection or self._is_own_batch(event)):
+            return
+        self.entries.add(entry)
+
+    def read(self, position: int) -> tuple[list[Entry], int]:
+        """Returns the next entries, and the position to read from after them."""
+        entries = self.entries.read(position, _BATCH_BYTES)
+        return entries, entries[-1].seq + 1 if entries else self._backlog.end
+
+    def _is_own_batch(self, event: events.Event) -> bool:
+        """The batches of others are left out. They would pile up without a bound while this client is behind."""
+        if isinstance(event, events.CommandEnded) and event.cause in self._commands:
+            self._commands.remove(event.cause)
+            return True
+        if not isinstance(event, events.BatchStarted | events.BatchRan):
+            return False
+        own = [
+            (left, key, size) for left in self._passes.values() for key, size in event.passes if key in left
+        ]
+        if isinstance(event, events.BatchStarted):
+            return bool(own) or not self._commands.isdisjoint(event.commands)
+        for left, key, size in own:
+            left[key] -= size
+            if left[key] <= 0:
+                del left[key]
+        return bool(own)
+
+
+class WindowFeed:
+    """For a window. It reads the shared backlog. Where that has moved on, it gets the landmarks and the results."""
+
+    def __init__(self, backlog: Backlog, unread: Unread, who: Identity, connection: int) -> None:
+        self._backlog, self._unread, self._who, self._connection = backlog, unread, who, connection
+        self._joined = backlog.end
+        # It also gets some runs from before its time: the live ones, and its user's own with unread results.
+        earlier = [*backlog.live.values(), *(run for run in unread if run.user == who.name)]
+        self._earlier = {run.start for run in earlier if who.admin or run.user == who.name}
+        self._first = min(self._earlier, default=self._joined)
+        self._open: set[ServedRun] = set()  # The window has got the starts of these, but not their ends.
+
+    def read(self, position: int) -> tuple[list[Entry], int]:
+        """Returns the next entries, and the position to read from after them."""
+        if position < (start := max(self._first, self._backlog.start)):
+            entries, position = self._bridge(position, start)
+        else:
+            found = self._backlog.entries.read(position, _BATCH_BYTES)
+            entries, position = list(filter(self._sees, found)), found[-1].seq + 1
+        for entry in entries:
+            if entry.run and entry.kind in (events.RunStarted, events.RunEnded):
+                (self._open.add if entry.kind is events.RunStarted else self._open.discard)(entry.run)
+        return entries, position
+
+    def _bridge(self, low: int, high: int) -> tuple[list[Entry], int]:
+        """Returns what is left of the events from `low` up to `high`, or of the first of them."""
+        backlog, kept = self._backlog, Entries()
+        runs = [run for run in {*backlog.live.values(), *backlog.ended, *self._open} if self._sees_run(run)]
+        results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
+        sources: list[Iterable[Entry]] = [
+            (Entry.of(event) for event in backlog.standing.events() if low <= event.seq < high),
+            *(run.landmarks.values() for run in runs),
+            *(entries.read(low, _BATCH_BYTES) for entries in results),
+        ]
+        found = {entry.seq: entry for source in sources for entry in source if low <= entry.seq < high}
+        for seq in sorted(found):
+            kept.add(found[seq])
+        entries = kept.read(low, _BATCH_BYTES)
+        end = high if kept.waiting < _BATCH_BYTES else entries[-1].seq + 1
+        if (first := max(low, self._first)) < end:
+            lost = [
+                (run.id, run.released_row) for run in runs if first <= run.released_row and run.start < end
+            ]
+            for run, last in [(None, end - 1), *((run, min(last, end - 1)) for run, last in lost)]:
+                index = bisect_left(entries, last + 1 if run else first, key=lambda entry: entry.seq)
+                near = entries[max(index - 1, 0)].time if entries else time.time()
+                entries.insert(
+                    index, Entry.of(events.Gap(first, last, seq=last if run else first, time=near, run=run))
+                )
+        return entries, end
+
+    def _sees_run(self, run: ServedRun) -> bool:
+        allowed = self._who.admin or run.user == self._who.name
+        return allowed and (run.start >= self._joined or run.start in self._earlier)
+
+    def _sees(self, entry: Entry) -> bool:
+        if entry.scope in ("engine", "batch", "shared") or entry.subject == self._connection:
+            return True
+        if entry.run and self._sees_run(entry.run):
+            return True
+        if entry.scope == "topic":
+            return self._who.admin or (self._who.name, entry.subject) in self._backlog.listeners
+        return self._who.admin and not entry.run
