@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from benchmarks.product import Product
-from engine.backend import softmax
 from engine.backend.backend import Backend
+from engine.backend.sampling import softmax
 from engine.protocol import events, wire
 from engine.protocol.values import RECORDED, ModelOptions, Sampler
 from engine.scheduler.work import Batch, Chunk, Floats, LogitRow, pages_for

@@ -16,7 +16,7 @@ from benchmarks.product import Product
 from benchmarks.racing import SETTLE_SECONDS
 from engine.protocol import events
 from engine.protocol.values import InputFile, Supplies
-from workbench.programs import examples, read_program
+from workbench.client.programs import examples, read_program
 
 _SHARE = 0.5
 _WHOLE, _CUT_OFF = (8, 192), (16, 64)  # questions, and the most tokens of an answer

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from benchmarks.window import in_window, scratch_home
 from engine.protocol.values import Program
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
 
 if TYPE_CHECKING:
-    from workbench.ui.window import Window
+    from workbench.ui.shell.window import Window
 
 _SHORT, _LONG, _TARGET, _STEPS = 1000, 100_000, 2.0, 20
 _PROGRAM = b"""

@@ -20,11 +20,11 @@ from engine.models.prepare import prepare
 from engine.models.sources import parse_source, ready_file
 from engine.protocol.commands import Launch, ReadStatus
 from engine.protocol.values import Program
-from workbench.programs import examples
+from workbench.client.programs import examples
 
 if TYPE_CHECKING:
-    from workbench.ui.hub import Notice
-    from workbench.ui.window import Window
+    from workbench.ui.hub import Alert
+    from workbench.ui.shell.window import Window
 
 _PERIODS, _PATIENCE, _MOST_LIVE = 12, 180, 6
 _MOST_GROWTH, _SPARE_HANDLES = 1.10, 4
@@ -98,7 +98,7 @@ class _User:
         self.faults.append(repr(error))
         traceback.print_exception(error)
 
-    def _watch(self, notice: "Notice") -> None:
+    def _watch(self, notice: "Alert") -> None:
         if notice.error and notice.topic in ("engine", "recorder", "autosave", "model"):
             self.faults.append(notice.text)
 

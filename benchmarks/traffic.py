@@ -18,7 +18,7 @@ from workbench.recordings.format import read_contents
 from workbench.recordings.recorder import Recorder
 
 if TYPE_CHECKING:
-    from workbench.ui.window import Window
+    from workbench.ui.shell.window import Window
 
 _RUNS, _TALKERS, _TURN_SECONDS, _TICK = 32, 8, 4.0, 0.01
 _MOST_LAG, _LEAST_THROUGHPUT, _MOST_BYTES, _MOST_OPENING = 0.05, 0.80, 4000, 3.0

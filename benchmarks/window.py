@@ -15,7 +15,7 @@ from engine.protocol.values import ModelOptions
 from workbench import display
 
 if TYPE_CHECKING:
-    from workbench.ui.window import Window
+    from workbench.ui.shell.window import Window
 
 _T = TypeVar("_T")
 
@@ -47,7 +47,7 @@ def in_window(
     import qasync
     from PySide6.QtWidgets import QApplication
 
-    from workbench.ui.window import Window
+    from workbench.ui.shell.window import Window
 
     async def run() -> _T:
         options = ModelOptions(threads=threads)

@@ -69,7 +69,7 @@ def _has_compiler() -> bool:
     return any(map(shutil.which, chosen or ["c++", "g++", "clang++"]))
 
 
-def _supply(libraries: list[display.Library], folder: Path) -> None:
+def _supply(libraries: list[display.SystemLibrary], folder: Path) -> None:
     """Unpack Debian's packages into `folder`, which needs no root."""
     if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
         return
@@ -98,7 +98,7 @@ def _supply(libraries: list[display.Library], folder: Path) -> None:
                 draft.replace(folder / library.file)
 
 
-def supply_libraries(venv: Path, on_screen: bool) -> list[display.Library]:
+def supply_libraries(venv: Path, on_screen: bool) -> list[display.SystemLibrary]:
     """Fetches those of Qt's libraries that it can, and returns those that are still missing."""
     folder = venv / display.SUPPLIED_FOLDER
     if small := [library for library in display.missing_libraries(folder, on_screen) if library.small]:

@@ -7,7 +7,7 @@ import sys
 import traceback
 from typing import IO, Any, NoReturn
 
-from engine.connection import Connection
+from engine.pipes import Pipes
 from engine.protocol.process import ANY_VERSIONS, REFUSED, bind_children, claim_pipes
 from engine.protocol.versions import wrong_pins
 
@@ -23,7 +23,7 @@ async def _serve(incoming: IO[bytes], outgoing: IO[bytes]) -> NoReturn:
     from engine.service import Service  # it binds wasmtime's functions, so not before the check of versions
 
     asyncio.get_running_loop().set_exception_handler(_crash)
-    connection = Connection(incoming, outgoing)
+    connection = Pipes(incoming, outgoing)
     service = Service(connection)
     await connection.serve(service.handle)
     await service.close()

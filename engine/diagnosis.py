@@ -18,7 +18,7 @@ import psutil
 from engine.backend.build import gpu_backends, rebuild_command
 from engine.backend.miniature import TYPES, miniature
 from engine.jobs import JobDied, job_main, run_job
-from engine.models import hub_cache
+from engine.models import hf_cache
 from engine.models.files import free_space
 from engine.models.library import model_folders
 from engine.protocol.crashes import activity
@@ -26,7 +26,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.home import cache_dir, config_dir, data_dir
 from engine.protocol.values import Check, spelled_size
 from engine.protocol.versions import shell_command, versions
-from engine.runtime.safe_mode import Record, kernels_folder
+from engine.runtime.serving.safe_mode import Record, kernels_folder
 
 _LITTLE_SPACE = 2 * 10**9  # the starter, its conversion and the sandbox's Python
 
@@ -117,7 +117,7 @@ def storage() -> Iterator[Check]:
     yield _store("Settings", config_dir(), "PIE_WORKBENCH_HOME")
     yield _store("Data", data_dir(), "PIE_WORKBENCH_HOME")
     yield _store("Cache", cache_dir(), "PIE_WORKBENCH_HOME", _LITTLE_SPACE)
-    yield _store("Downloads", hub_cache.root(), "HF_HUB_CACHE", _LITTLE_SPACE)
+    yield _store("Downloads", hf_cache.root(), "HF_HUB_CACHE", _LITTLE_SPACE)
     try:
         folders = model_folders()
     except EngineError as error:
@@ -128,7 +128,7 @@ def storage() -> Iterator[Check]:
             command = shell_command("pie-workbench", "models", "drop-folder", folder.path)
             drop = "" if folder.tool else f", or run {command}"
             yield Check("Model folder", f"{folder.path}: {folder.problem}", f"Make it readable{drop}.")
-        elif folder.path != str(hub_cache.root()):
+        elif folder.path != str(hf_cache.root()):
             yield Check("Model folder", f"{folder.path} ({folder.tool or 'added'})")
 
 

@@ -10,35 +10,35 @@ from importlib import metadata
 from typing import Any
 
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
-from engine.connection import Connection
-from engine.debug.desk import Desk
+from engine.debug.commands import DebugCommands
 from engine.diagnosis import diagnose, write_miniature
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.memory import give_back
 from engine.models import facts, manager
+from engine.pipes import Pipes
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
 from engine.protocol.values import ModelInfo, Sender, Status
-from engine.runtime.commons import Commons
-from engine.runtime.interventions import Interventions
-from engine.runtime.loading import load_backend
-from engine.runtime.model import ServedModel
-from engine.runtime.programs import Programs
-from engine.runtime.runs import Runs
+from engine.runtime.runs.client_actions import ClientActions
+from engine.runtime.runs.manager import RunManager
+from engine.runtime.serving.loading import load_backend
+from engine.runtime.serving.served_model import ServedModel
+from engine.runtime.shared.engine_state import EngineState
+from engine.runtime.shared.programs import Programs
 
 _COLLECT_SECONDS = 0.5
 
 
 class Service:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Pipes) -> None:
         self._journal = journal = Journal(connection.send)
         self._connection = connection
-        self._engine = Commons(journal, Programs(FOR_RUNNER, FOR_COMPONENTS, self._job))
+        self._engine = EngineState(journal, Programs(FOR_RUNNER, FOR_COMPONENTS, self._job))
         self._models = self._engine.models
-        self._runs = Runs(self._engine)
-        self._interventions = Interventions(self._engine)
-        self._desk = Desk(self._runs, FOR_RUNNER, FOR_COMPONENTS)
+        self._runs = RunManager(self._engine)
+        self._interventions = ClientActions(self._engine)
+        self._debug = DebugCommands(self._runs, FOR_RUNNER, FOR_COMPONENTS)
         connection.on_behind = self._runs.hold_all
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._started = journal.emit(
@@ -100,13 +100,13 @@ class Service:
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():
-                return await self._desk.launch(command, cause, sender)
+                return await self._debug.launch(command, cause, sender)
             case commands.Revisit():
-                return await self._desk.revisit(command, cause, sender)
+                return await self._debug.revisit(command, cause, sender)
             case commands.StartWhatIf():
-                return await self._desk.start_what_if(command, cause, sender)
+                return await self._debug.start_what_if(command, cause, sender)
             case commands.Stop(run):
-                self._desk.stop(run)
+                self._debug.stop(run)
             case commands.HoldRun(run, held):
                 self._runs.hold(self._runs.get(run), held)
             case commands.SendMessage(run, content) | commands.SendBlob(run, content):
@@ -114,9 +114,9 @@ class Service:
             case commands.CloseInput(run, blobs):
                 await self._runs.get(run).mail.post_in_turn(blobs, None, cause)
             case commands.AnswerTool(run):
-                self._runs.get(run).asks.answer_tool(command)
+                self._runs.get(run).launcher.answer_tool(command)
             case commands.AnswerModule(run):
-                self._runs.get(run).asks.answer_module(command)
+                self._runs.get(run).launcher.answer_module(command)
             case commands.SetPriority(run, queue, priority):
                 self._interventions.set_priority(self._runs.get(run), queue, priority, cause)
             case commands.Publish(topic, text):
@@ -134,24 +134,26 @@ class Service:
     async def _examine(self, command: commands.Command[Any], cause: int) -> Any:
         match command:
             case commands.ReadVocabulary(model):
-                return self._model(model).examiner.vocabulary()
+                return self._model(model).recomputer.vocabulary()
             case commands.RenderChat(model, turns, template):
                 return await asyncio.to_thread(self._model(model).backend.render_chat, turns, template)
             case commands.ReadAdapter(model, revision):
-                return await self._model(model).examiner.adapter(revision)
+                return await self._model(model).recomputer.adapter(revision)
             case commands.ReadLogits(recipe, index):
-                return await self._model(recipe.model).examiner.logits(recipe, index)
+                return await self._model(recipe.model).recomputer.logits(recipe, index)
             case commands.ReadAttention(recipe, index):
-                return await self._model(recipe.model).examiner.attention(recipe, index)
+                return await self._model(recipe.model).recomputer.attention(recipe, index)
             case commands.ReadLens(recipe, index, token):
-                return await self._model(recipe.model).examiner.lens(recipe, index, token)
+                return await self._model(recipe.model).recomputer.lens(recipe, index, token)
             case commands.Score(recipe, targets):
-                return await self._model(recipe.model).examiner.score(recipe, targets)
+                return await self._model(recipe.model).recomputer.score(recipe, targets)
             case commands.Contrast(recipe, targets, source):
                 with self._job(cause, cancellable=False) as report:
-                    return await self._model(recipe.model).examiner.contrast(recipe, targets, source, report)
+                    return await self._model(recipe.model).recomputer.contrast(
+                        recipe, targets, source, report
+                    )
             case _:
-                return await self._desk.execute(command, cause)
+                return await self._debug.execute(command, cause)
 
     def _model(self, model: str) -> ServedModel:
         if model not in self._models:

@@ -8,6 +8,7 @@ import textwrap
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -17,6 +18,8 @@ from engine.protocol.commands import Launch, LoadModel
 from engine.protocol.values import ModelOptions, Program
 from workbench.client.environment import answer_calls
 
+ROOT = Path(__file__).parents[1]
+SAMPLES = ROOT / "tests" / "samples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXACT_MODEL = f"{MODEL}:F32"
 PATIENCE = int(os.environ.get("PATIENCE", 180))

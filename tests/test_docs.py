@@ -6,7 +6,7 @@ import pytest
 
 from engine.protocol import events
 from engine.protocol.commands import SendMessage
-from workbench.programs import examples
+from workbench.client.programs import examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from workbench.state import documents
-from workbench.state.settings import Settings, SettingsStore
+from workbench.state.workspace import documents
+from workbench.state.workspace.settings import Settings, SettingsStore
 
 TEXT = "x = 'é'\n\ty = 2\n"
 

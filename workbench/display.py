@@ -13,7 +13,7 @@ from typing import NamedTuple
 SUPPLIED_FOLDER = "qt-libraries"  # in the virtual environment
 
 
-class Library(NamedTuple):
+class SystemLibrary(NamedTuple):
     """`small` libraries have no data files, so a copy outside the system's folders works."""
 
     file: str
@@ -24,20 +24,20 @@ class Library(NamedTuple):
 
 # Each comes after those it needs.
 _ALWAYS = (
-    Library("libglib-2.0.so.0", "libglib2.0-0", "glib2", small=False),
-    Library("libdbus-1.so.3", "libdbus-1-3", "dbus", small=False),
-    Library("libfontconfig.so.1", "libfontconfig1", "fontconfig", small=False),
-    Library("libX11.so.6", "libx11-6", "libx11", small=False),
-    Library("libxkbcommon.so.0", "libxkbcommon0", "libxkbcommon", small=False),
-    Library("libGLdispatch.so.0", "libglvnd0", "libglvnd"),
-    Library("libGLX.so.0", "libglx0", "libglvnd"),
-    Library("libGL.so.1", "libgl1", "libglvnd"),
-    Library("libEGL.so.1", "libegl1", "libglvnd"),
+    SystemLibrary("libglib-2.0.so.0", "libglib2.0-0", "glib2", small=False),
+    SystemLibrary("libdbus-1.so.3", "libdbus-1-3", "dbus", small=False),
+    SystemLibrary("libfontconfig.so.1", "libfontconfig1", "fontconfig", small=False),
+    SystemLibrary("libX11.so.6", "libx11-6", "libx11", small=False),
+    SystemLibrary("libxkbcommon.so.0", "libxkbcommon0", "libxkbcommon", small=False),
+    SystemLibrary("libGLdispatch.so.0", "libglvnd0", "libglvnd"),
+    SystemLibrary("libGLX.so.0", "libglx0", "libglvnd"),
+    SystemLibrary("libGL.so.1", "libgl1", "libglvnd"),
+    SystemLibrary("libEGL.so.1", "libegl1", "libglvnd"),
 )
 _X11 = (
-    Library("libX11-xcb.so.1", "libx11-xcb1", "libx11"),
+    SystemLibrary("libX11-xcb.so.1", "libx11-xcb1", "libx11"),
     *(
-        Library(f"libxcb-{name}.so.{version}", f"libxcb-{name}{version}", "libxcb")
+        SystemLibrary(f"libxcb-{name}.so.{version}", f"libxcb-{name}{version}", "libxcb")
         for name, version in (
             ("randr", 0),
             ("render", 0),
@@ -48,13 +48,13 @@ _X11 = (
             ("xkb", 1),
         )
     ),
-    Library("libxcb-util.so.1", "libxcb-util1", "xcb-util"),
-    Library("libxcb-icccm.so.4", "libxcb-icccm4", "xcb-util-wm"),
-    Library("libxcb-image.so.0", "libxcb-image0", "xcb-util-image"),
-    Library("libxcb-keysyms.so.1", "libxcb-keysyms1", "xcb-util-keysyms"),
-    Library("libxcb-render-util.so.0", "libxcb-render-util0", "xcb-util-renderutil"),
-    Library("libxcb-cursor.so.0", "libxcb-cursor0", "xcb-util-cursor"),
-    Library("libxkbcommon-x11.so.0", "libxkbcommon-x11-0", "libxkbcommon-x11"),
+    SystemLibrary("libxcb-util.so.1", "libxcb-util1", "xcb-util"),
+    SystemLibrary("libxcb-icccm.so.4", "libxcb-icccm4", "xcb-util-wm"),
+    SystemLibrary("libxcb-image.so.0", "libxcb-image0", "xcb-util-image"),
+    SystemLibrary("libxcb-keysyms.so.1", "libxcb-keysyms1", "xcb-util-keysyms"),
+    SystemLibrary("libxcb-render-util.so.0", "libxcb-render-util0", "xcb-util-renderutil"),
+    SystemLibrary("libxcb-cursor.so.0", "libxcb-cursor0", "xcb-util-cursor"),
+    SystemLibrary("libxkbcommon-x11.so.0", "libxkbcommon-x11-0", "libxkbcommon-x11"),
 )
 
 
@@ -72,7 +72,7 @@ def no_display() -> str | None:
     return None
 
 
-def missing_libraries(supplied: Path, on_screen: bool) -> list[Library]:
+def missing_libraries(supplied: Path, on_screen: bool) -> list[SystemLibrary]:
     """Loads what Qt needs, from the system or else from `supplied`, and returns what neither has."""
     if sys.platform != "linux":
         return []
@@ -81,7 +81,7 @@ def missing_libraries(supplied: Path, on_screen: bool) -> list[Library]:
     return [library for library in (_ALWAYS + _X11 if x11 else _ALWAYS) if not _load(library, supplied)]
 
 
-def _load(library: Library, supplied: Path) -> bool:
+def _load(library: SystemLibrary, supplied: Path) -> bool:
     for place in (library.file, str(supplied / library.file)):
         with suppress(OSError):
             ctypes.CDLL(place)  # once loaded, it satisfies Qt's request for that name
@@ -89,7 +89,7 @@ def _load(library: Library, supplied: Path) -> bool:
     return False
 
 
-def install_command(libraries: list[Library], compiler: bool = False, venv: bool = False) -> str:
+def install_command(libraries: list[SystemLibrary], compiler: bool = False, venv: bool = False) -> str:
     """One command for this system's package manager."""
     if shutil.which("dnf"):
         command, names = "dnf install", [f"'{library.file}()(64bit)'" for library in libraries]

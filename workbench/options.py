@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions
+from workbench.client.settings import Axis, parse_sweep
 from workbench.remote.places import Target
-from workbench.sweeps import Axis, parse_sweep
 
 TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # not an option, which other users could read
 MAX_TOOL_SECONDS = 86_400

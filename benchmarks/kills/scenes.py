@@ -19,15 +19,15 @@ import safetensors.numpy
 
 from benchmarks.kills.typist import PROGRAM
 from benchmarks.kills.victims import Victim, require
-from engine.models import hub_cache
+from engine.models import hf_cache
 from engine.models.prepare import prepare
 from engine.models.sources import converted_dir, parse_source, ready_file
 from engine.protocol.home import cache_dir
-from engine.runtime.checkpoints import checkpoint_path
+from engine.runtime.shared.checkpoints import checkpoint_path
 from engine.sandbox.runner import runner_path
 from workbench.recordings import library
 from workbench.recordings.format import RecordingError, read_batch, read_contents
-from workbench.state.settings import SettingsStore
+from workbench.state.workspace.settings import SettingsStore
 
 REPOSITORY = "made-up/model"
 _GRACE_SECONDS = 2
@@ -237,12 +237,12 @@ class _Pull(Scene):
 
     def check(self) -> None:
         whole = self.stage.large.read_bytes()
-        for path in (*hub_cache.root().rglob("*.gguf"), *converted_dir().rglob("*.gguf")):
+        for path in (*hf_cache.root().rglob("*.gguf"), *converted_dir().rglob("*.gguf")):
             require(path.read_bytes() == whole, f"{path.name} passes for whole")
         path = ready_file(parse_source(self.source)) or prepare(self.source, lambda *_, **__: None)
         require(path.read_bytes() == whole, "the next pull gives another file")
         self.stage.kept["models"] += 1
-        for folder in (hub_cache.root(), converted_dir()):
+        for folder in (hf_cache.root(), converted_dir()):
             shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -250,7 +250,7 @@ class Download(_Pull):
     name, share, seconds, source = "download", 14, 0.3, REPOSITORY
 
     def has_begun(self) -> bool:
-        return _holds(hub_cache.root(), "*.resume")
+        return _holds(hf_cache.root(), "*.resume")
 
 
 class Conversion(_Pull):

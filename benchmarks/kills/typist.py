@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.window import in_window
-from workbench.state import documents
+from workbench.state.workspace import documents
 
 if TYPE_CHECKING:
     from workbench.ui.editor.tab import Tab
-    from workbench.ui.hub import Notice
-    from workbench.ui.window import Window
+    from workbench.ui.hub import Alert
+    from workbench.ui.shell.window import Window
 
 PROGRAM = """import inferlet
 
@@ -32,7 +32,7 @@ def _say(kind: str, subject: str) -> None:
     os.write(1, json.dumps([kind, subject, time.time()]).encode() + b"\n")
 
 
-def _report(notice: "Notice") -> None:
+def _report(notice: "Alert") -> None:
     if notice.error:
         _say(f"{notice.topic} error", notice.text)
 

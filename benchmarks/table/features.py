@@ -9,7 +9,7 @@ from benchmarks.table.field import DRAW, Field, draws, per_token
 from engine.protocol import events
 from engine.protocol.commands import Launch, Stop
 from engine.protocol.values import Program
-from workbench.programs import examples
+from workbench.client.programs import examples
 
 _EDIT = """Add type hints to this function:
 

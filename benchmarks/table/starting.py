@@ -35,7 +35,7 @@ def show(window, show=QMainWindow.show):
 
 QMainWindow.show = show
 """
-_OURS = "from workbench.cli import main; main()"
+_OURS = "from workbench.cli.main import main; main()"
 _EMPTY = "import pyqtgraph; app = QApplication([]); window = QMainWindow(); window.resize(1366, 768); window.show(); app.exec()"
 
 

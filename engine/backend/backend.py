@@ -10,22 +10,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engine.backend import arithmetic, sampling
-from engine.backend.adapter import Adapter, FileAdapter
-from engine.backend.bench import Bench, Workspace
-from engine.backend.chat import Chat, Conversation, Transcript
+from engine.backend.adapter_slots import AdapterSlots
+from engine.backend.adapters.adapter import Adapter, FileAdapter
+from engine.backend.adapters.lora import Base, read_lora
 from engine.backend.digest import sampled_digest
-from engine.backend.grammar import Grammars
-from engine.backend.lora import Base, read_lora
 from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import OutOfMemory, Weights
 from engine.backend.options import thread_count, usable_cores
-from engine.backend.slots import AdapterSlots
-from engine.backend.softmax import Surveyor
-from engine.backend.splitting import split_pattern
-from engine.backend.template import ChatError, ChatTemplate
-from engine.backend.tokenizer import Tokenizer
+from engine.backend.recompute import Bench, Workspace
+from engine.backend.sampling import arithmetic, sampler
+from engine.backend.sampling.softmax import Surveyor
+from engine.backend.text.chat import Chat, ChatTokens, Conversation
+from engine.backend.text.grammar import Grammars
+from engine.backend.text.splitting import split_pattern
+from engine.backend.text.template import ChatError, ChatTemplate
+from engine.backend.text.tokenizer import Tokenizer
 from engine.protocol.errors import EngineError
 from engine.protocol.values import LoraFile, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
@@ -47,10 +47,10 @@ class Outcome(NamedTuple):
 
 
 class Backend:
-    describe = staticmethod(sampling.describe)
-    sample = staticmethod(sampling.sample)
-    score = staticmethod(sampling.score)
-    answer = staticmethod(sampling.answer)
+    describe = staticmethod(sampler.describe)
+    sample = staticmethod(sampler.sample)
+    score = staticmethod(sampler.score)
+    answer = staticmethod(sampler.answer)
     combine = staticmethod(arithmetic.answer)
 
     def __init__(
@@ -140,10 +140,10 @@ class Backend:
         try:
             for role, text in turns:
                 conversation, edit = chat.add_message(
-                    conversation, Transcript(tokens, bytes(len(tokens))), role, text
+                    conversation, ChatTokens(tokens, bytes(len(tokens))), role, text
                 )
                 tokens[edit.keep :] = edit.added
-            _, edit = chat.open_answer(conversation, Transcript(tokens, bytes(len(tokens))))
+            _, edit = chat.open_answer(conversation, ChatTokens(tokens, bytes(len(tokens))))
         except ChatError as error:
             reason = str(error).removesuffix("; use fill() for raw text")
             raise EngineError(f"The chat cannot be rendered: {reason}") from None

@@ -5,7 +5,7 @@ from collections import deque
 from typing import Any
 
 from engine.protocol.debugging import KEPT_CALLS, HostCall
-from engine.runtime.run import Run
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Refusal
 from engine.sandbox.native.fiber import Import
 from engine.sandbox.wasi import Exit

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from engine.debug.attendant import Arrival, Attendant, Stuck
-from engine.debug.gate import Gate
+from engine.debug.guest_channel import Arrival, GuestChannel, Stuck
+from engine.debug.interceptor import Interceptor
 from engine.protocol.commands import Resume
 from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Reason
 from engine.protocol.errors import EngineError
-from engine.runtime import tape
-from engine.runtime.run import Run
-from engine.runtime.runs import Runs
+from engine.runtime.reporting import tape
+from engine.runtime.runs.manager import RunManager
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Trap
 from engine.sandbox.native.fiber import Fiber, Import
 
@@ -26,15 +26,15 @@ class Cause(NamedTuple):
     task: int | None = None
 
 
-class Debugger:
-    def __init__(self, run: Run, runs: Runs, shunned: set[str]) -> None:
+class BaseDebugger:
+    def __init__(self, run: Run, runs: RunManager, shunned: set[str]) -> None:
         """`shunned` names the code that has left a guest stuck. No guest runs it again."""
         self.run = run
         self.breakpoints = Breakpoints()
         self.halt: Halt | None = None
         self.turn = asyncio.Lock()  # for one command at a time
-        self.guest = Attendant(self._arrived, self._stuck)
-        self.gate = Gate(run, self.guest, self)
+        self.guest = GuestChannel(self._arrived, self._stuck)
+        self.interceptor = Interceptor(run, self.guest, self)
         self._runs = runs
         self._shunned = shunned
         self._cause: Cause | None = None  # from when it is to stop until it goes on
@@ -54,12 +54,12 @@ class Debugger:
             self.guest.note_turn(seconds)
 
         fiber.on_turn = on_turn
-        self.gate.adopt(fiber)
+        self.interceptor.adopt(fiber)
 
     def set_breakpoints(self, breakpoints: Breakpoints) -> None:
         self.breakpoints = breakpoints
         if self.is_python and not self.guest.arrival:
-            self.gate.summon()
+            self.interceptor.summon()
 
     def next_halt(self) -> asyncio.Future[Halt]:
         """It fails if the run ends first."""
@@ -131,7 +131,7 @@ class Debugger:
         task.add_done_callback(done)
 
     def _arrived(self, arrival: Arrival) -> None:
-        self.gate.wanted = False
+        self.interceptor.wanted = False
         if arrival.reason:
             self._heard(arrival)
         self._spawn(self._attend(arrival))
@@ -139,7 +139,7 @@ class Debugger:
     async def _attend(self, arrival: Arrival) -> None:
         """Keep the player's appointments here, then halt or send the guest on."""
         while (
-            (player := self.gate.player)
+            (player := self.interceptor.player)
             and not self._cause
             and (due := player.due(arrival.place, arrival.tick))
         ):
@@ -168,8 +168,8 @@ class Debugger:
         self.guest.arrival = Arrival(arrival.place, tick, None, "", arrival.line)
 
     def _dismiss(self, **more: Any) -> None:
-        move, self._move, player = self._move, None, self.gate.player
-        self.gate.wanted = False
+        move, self._move, player = self._move, None, self.interceptor.player
+        self.interceptor.wanted = False
         self.guest.dismiss(
             lines=self.breakpoints.lines,
             move=move and (move.step, move.frame, move.to_line),
@@ -198,7 +198,7 @@ class Debugger:
         self._revive(self.guest.arrival or Arrival("line", tick, "problem", f"{name} did not return.", 0))
 
     def _shut(self, error: EngineError) -> None:
-        self.gate.close()
+        self.interceptor.close()
         self.guest.lose(error)
         for task in self._tasks:
             task.cancel()

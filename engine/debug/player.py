@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from engine.protocol.debugging import Moment, Place
-from engine.runtime import tape
-from engine.runtime.run import Run
+from engine.runtime.reporting import tape
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Refusal, Trap
 from engine.sandbox.native.fiber import Import
 from engine.sandbox.replay import Replay
@@ -122,7 +122,7 @@ class Player:
         return entry
 
 
-class Playback(Player):
+class VisitPlayer(Player):
     """It needs no model, and has no effect."""
 
     def __init__(self, run: Run, entries: list[tape.Entry], made: Mapping[int, Any] | None = None) -> None:

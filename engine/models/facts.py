@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from engine.models import hub_cache
+from engine.models import hf_cache
 from engine.models.files import checked_gguf, parts_of
-from engine.models.header import Header, read_header
+from engine.models.header import GgufHeader, read_header
 from engine.models.sources import Repository, parse_source, ready_file
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KV_VALUE_BYTES, ModelFacts, ModelOptions
@@ -21,7 +21,7 @@ def inspect(text: str, options: ModelOptions, first: bool) -> ModelFacts:
         source = parse_source(text)
         path = ready_file(source)
         if not path and isinstance(source, Repository):
-            path = hub_cache.downloaded_gguf(source)
+            path = hf_cache.downloaded_gguf(source)
         if not path:
             raise EngineError(f"{text} has no GGUF file yet. Pull it first.")
         return facts_of(source.name, checked_gguf(path), options, first)
@@ -62,7 +62,7 @@ def facts_of(name: str, path: Path, options: ModelOptions, first: bool) -> Model
     )
 
 
-def _quantization(header: Header) -> str | None:
+def _quantization(header: GgufHeader) -> str | None:
     from gguf import LlamaFileType  # the engine's start does without it
 
     names = {kind.value: kind.name.split("_", 1)[-1] for kind in LlamaFileType}

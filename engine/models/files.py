@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from engine.models.header import Header, read_header
+from engine.models.header import GgufHeader, read_header
 from engine.models.ollama import ONLY_OLLAMA
 from engine.models.sources import SPLIT_PART, lora_as_model
 from engine.protocol.errors import EngineError
@@ -48,7 +48,7 @@ def checked_gguf(path: Path) -> Path:
     return parts[0]
 
 
-def _check_kind(path: Path, header: Header) -> None:
+def _check_kind(path: Path, header: GgufHeader) -> None:
     if header.values.get("general.type") == "adapter":
         raise lora_as_model(path)
     if header.architecture == "clip":

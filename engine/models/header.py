@@ -12,7 +12,7 @@ _LONGEST_TEXT = 1 << 20
 _OLLAMAS_ARCHITECTURES = ("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite")
 
 
-class Header(NamedTuple):
+class GgufHeader(NamedTuple):
     tensors: int
     values: dict[str, Any]  # an array is its length, in a tuple
     has_vision_tensors: bool
@@ -83,7 +83,7 @@ class _Reader:
         self._file.seek(length, os.SEEK_CUR)
 
 
-def read_header(path: Path, whole: bool = False) -> Header | None:
+def read_header(path: Path, whole: bool = False) -> GgufHeader | None:
     """None if the file is unreadable, damaged or no GGUF. `whole` goes on through the tokenizer's keys."""
     try:
         with path.open("rb") as file:
@@ -92,7 +92,7 @@ def read_header(path: Path, whole: bool = False) -> Header | None:
         return None
 
 
-def _read(reader: _Reader, whole: bool) -> Header | None:
+def _read(reader: _Reader, whole: bool) -> GgufHeader | None:
     if reader.number("I") not in (2, 3):
         return None
     tensors, keys = reader.number("Q"), reader.number("Q")
@@ -105,4 +105,4 @@ def _read(reader: _Reader, whole: bool) -> Header | None:
             break
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))
-    return Header(tensors, values, sees and any(n.startswith("v.") for n in reader.tensor_names(tensors)))
+    return GgufHeader(tensors, values, sees and any(n.startswith("v.") for n in reader.tensor_names(tensors)))

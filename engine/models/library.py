@@ -11,7 +11,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.models import hub_cache, ollama, places
+from engine.models import hf_cache, ollama, places
 from engine.models.files import parts_of
 from engine.models.header import read_header
 from engine.models.sources import Folder, GgufFile, Repository, converted_dir
@@ -24,7 +24,7 @@ _QUANTIZATION = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*)(?=
 
 def _tools_folders() -> list[tuple[str, Path]]:
     return [
-        (_HUGGING_FACE, hub_cache.root()),
+        (_HUGGING_FACE, hf_cache.root()),
         *((_LM_STUDIO, folder) for folder in places.lm_studio_folders()),
         *((_OLLAMA, folder) for folder in places.ollama_folders()),
     ]
@@ -86,25 +86,25 @@ def _other_conversions(listed: set[Path]) -> Iterator[StoredModel]:
 
 
 def _in_hub_cache(converted: set[str]) -> Iterator[StoredModel]:
-    for folder in sorted(hub_cache.root().glob("models--*--*")):
+    for folder in sorted(hf_cache.root().glob("models--*--*")):
         with suppress(OSError):
-            source = hub_cache.repository_of(folder)
+            source = hf_cache.repository_of(folder)
             yield from _ggufs_of(source)
-            if source.id not in converted and (weights := hub_cache.downloaded_weights(source)):
+            if source.id not in converted and (weights := hf_cache.downloaded_weights(source)):
                 # By its name, the repository would mean its GGUF file.
-                text = str(weights) if hub_cache.downloaded_gguf(source) else source.id
+                text = str(weights) if hf_cache.downloaded_gguf(source) else source.id
                 yield from (replace(model, source=text) for model in _safetensors(weights, _HUGGING_FACE))
 
 
 def _ggufs_of(source: Repository) -> Iterator[StoredModel]:
     newest: dict[str, Path] = {}
-    for snapshot in hub_cache.snapshots(source):
-        for name in hub_cache.models_among(hub_cache.files_in(snapshot)):
+    for snapshot in hf_cache.snapshots(source):
+        for name in hf_cache.models_among(hf_cache.files_in(snapshot)):
             newest.setdefault(name, snapshot / name)
     for name, file in newest.items():
         for model in _gguf(file, _HUGGING_FACE):
             named = [word.upper() for word in _QUANTIZATION.findall(name)]
-            if named and hub_cache.downloaded_gguf(Repository(source.id, named[-1])) == file:
+            if named and hf_cache.downloaded_gguf(Repository(source.id, named[-1])) == file:
                 yield replace(model, source=f"{source.id}:{named[-1]}")
             else:
                 yield model

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from engine.jobs import Report, building, job_main
-from engine.models import hub
+from engine.models import download
 from engine.models.sources import (
     CONVERTIBLE,
     PEFT_FILES,
@@ -24,30 +24,32 @@ def prepare(text: str, report: Report) -> Path:
     if isinstance(source, Folder):
         _check_quantization(source)
         return _converted(source, source.path, report)
-    if downloaded := hub.downloaded_gguf(source):
+    if downloaded := download.downloaded_gguf(source):
         return downloaded
     try:
-        files = hub.list_files(source, report)
+        files = download.list_files(source, report)
     except EngineError:
-        if not (folder := hub.downloaded_weights(source)):
+        if not (folder := download.downloaded_weights(source)):
             raise
         _check_quantization(source)
         return _converted(source, folder, report)  # offline, but another quantization needs no download
-    if parts := hub.gguf_parts(source, files):
-        return hub.download(source, parts, report) / parts[0]
+    if parts := download.gguf_parts(source, files):
+        return download.download(source, parts, report) / parts[0]
     if PEFT_FILES[0] in files and "config.json" not in files:
         raise lora_as_model(source.id)
     weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
     if not weights:
-        raise hub.no_match(source, files)
+        raise download.no_match(source, files)
     _check_quantization(source)
 
     from engine.models.convert import DESCRIPTION_FILES, read_config
 
     # The small files come first, so that a model we cannot convert costs no large download.
-    read_config(hub.download(source, [name for name in files if name in DESCRIPTION_FILES], report), text)
+    read_config(
+        download.download(source, [name for name in files if name in DESCRIPTION_FILES], report), text
+    )
     preferred = [name for name in weights if name.startswith("model")]  # some ship their weights twice
-    return _converted(source, hub.download(source, preferred or weights, report), report)
+    return _converted(source, download.download(source, preferred or weights, report), report)
 
 
 def _check_quantization(source: Folder | Repository) -> None:

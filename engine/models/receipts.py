@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from filelock import BaseFileLock, FileLock
 
-from engine.models import hub_cache
+from engine.models import hf_cache
 from engine.models.sources import Repository
 from engine.protocol.home import data_dir, replacing
 
@@ -38,7 +38,7 @@ class Receipt(msgspec.Struct):
 
 
 def _folder(source: Repository) -> Path:
-    return data_dir() / "downloads" / hub_cache.folder_of(source).name
+    return data_dir() / "downloads" / hf_cache.folder_of(source).name
 
 
 def _path(source: Repository, receipt: Receipt) -> Path:
@@ -47,7 +47,7 @@ def _path(source: Repository, receipt: Receipt) -> Path:
 
 def lock(source: Repository, etag: str) -> BaseFileLock:
     """The one that huggingface_hub takes for this file."""
-    folder = hub_cache.root() / ".locks" / hub_cache.folder_of(source).name
+    folder = hf_cache.root() / ".locks" / hf_cache.folder_of(source).name
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / f"{etag}.lock")
 
@@ -68,6 +68,6 @@ def kept(source: Repository) -> Iterator[Receipt]:
     for path in sorted(_folder(source).glob("*.json")):
         with suppress(OSError, ValueError):
             receipt = msgspec.json.decode(path.read_bytes(), type=Receipt)
-            inside = Path(receipt.file).is_relative_to(hub_cache.folder_of(source))
+            inside = Path(receipt.file).is_relative_to(hf_cache.folder_of(source))
             if receipt.version == FORMAT_VERSION and inside:
                 yield receipt

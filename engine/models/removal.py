@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from engine.models import hub_cache, ollama, receipts
+from engine.models import hf_cache, ollama, receipts
 from engine.models.files import parts_of
 from engine.models.sources import Folder, Repository, converted_dir, parse_source
 from engine.protocol.errors import EngineError
@@ -55,33 +55,33 @@ def _delete(files: list[Path]) -> int | None:
 def _file(path: Path) -> Removal:
     if path.resolve().is_relative_to(converted_dir().resolve()) and not path.is_symlink():
         return Removal(_delete([path]), None)
-    if path.is_relative_to(hub_cache.root()):
-        folder, *rest = path.relative_to(hub_cache.root()).parts
+    if path.is_relative_to(hf_cache.root()):
+        folder, *rest = path.relative_to(hf_cache.root()).parts
         names = {"/".join([*rest[2:-1], part.name]) for part in parts_of(path)}
-        if (freed := _delete_downloads(hub_cache.repository_of(Path(folder)), names)) is not None:
+        if (freed := _delete_downloads(hf_cache.repository_of(Path(folder)), names)) is not None:
             return Removal(freed, None)
     return Removal(None, str(path))
 
 
 def _repository(source: Repository) -> Removal:
-    present = {name for snapshot in hub_cache.snapshots(source) for name in hub_cache.files_in(snapshot)}
+    present = {name for snapshot in hf_cache.snapshots(source) for name in hf_cache.files_in(snapshot)}
     names = present | {receipt.name for receipt in receipts.kept(source)}
     conversions = _conversions(source)
     if source.quantization:
         others = set(_conversions(Repository(source.id, None))) - set(conversions)
         # The safetensors go with the last conversion that was made from them.
         weights = {name for name in names if not name.lower().endswith(".gguf")}
-        names = set(hub_cache.gguf_parts(source, names)) | (weights if conversions and not others else set())
+        names = set(hf_cache.gguf_parts(source, names)) | (weights if conversions and not others else set())
     amounts = [size for size in (_delete_downloads(source, names), _delete(conversions)) if size is not None]
-    left = any(names.intersection(hub_cache.files_in(snapshot)) for snapshot in hub_cache.snapshots(source))
-    return Removal(sum(amounts) if amounts else None, str(hub_cache.folder_of(source)) if left else None)
+    left = any(names.intersection(hf_cache.files_in(snapshot)) for snapshot in hf_cache.snapshots(source))
+    return Removal(sum(amounts) if amounts else None, str(hf_cache.folder_of(source)) if left else None)
 
 
 def _delete_downloads(source: Repository, names: set[str]) -> int | None:
     links = {
         snapshot / name: name
-        for snapshot in hub_cache.snapshots(source)
-        for name in hub_cache.files_in(snapshot)
+        for snapshot in hf_cache.snapshots(source)
+        for name in hf_cache.files_in(snapshot)
     }
     doomed: list[Path] = []
     settled = []
@@ -101,7 +101,7 @@ def _delete_downloads(source: Repository, names: set[str]) -> int | None:
         for receipt in settled:
             receipts.discard(source, receipt)
     if freed is not None:
-        _prune(hub_cache.folder_of(source))
+        _prune(hf_cache.folder_of(source))
     return freed
 
 

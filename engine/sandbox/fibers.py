@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from engine.protocol.crashes import Activity, activity
 from engine.sandbox.native.component import preempt
-from engine.sandbox.native.fiber import Fiber, State
+from engine.sandbox.native.fiber import Fiber, FiberState
 
 SLICE_SECONDS = 0.003
 _FREE_SLICES = 2  # a guest that computes for longer without waiting goes to the slow lane
@@ -38,7 +38,7 @@ class _Watchdog:
         self._alarm = threading.Event()
         threading.Thread(target=self._watch, name="epoch", daemon=True).start()
 
-    def run(self, fiber: Fiber, during: Activity, known_busy: bool) -> State:
+    def run(self, fiber: Fiber, during: Activity, known_busy: bool) -> FiberState:
         self._started, self._active = time.perf_counter(), True
         if known_busy or self._asleep:
             self._alarm.set()
@@ -113,11 +113,11 @@ class Fibers:
             return
         started = time.perf_counter()
         state = self._watchdog.run(fiber, self._guests[fiber].activity, known_busy=slices > 0)
-        fiber.on_turn(time.perf_counter() - started, state is State.PREEMPTED)
-        if state is State.ENDED:
+        fiber.on_turn(time.perf_counter() - started, state is FiberState.PREEMPTED)
+        if state is FiberState.ENDED:
             self._guests.pop(fiber).on_end()
-        elif state is State.PREEMPTED and slices < _FREE_SLICES:
+        elif state is FiberState.PREEMPTED and slices < _FREE_SLICES:
             self._wake(fiber, slices + 1)
-        elif state is State.PREEMPTED:
+        elif state is FiberState.PREEMPTED:
             self._slow.append(fiber)
             self._plan_slow_turn()

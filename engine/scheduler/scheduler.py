@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from engine.scheduler.order import Order
+from engine.scheduler.dependencies import Dependencies
 from engine.scheduler.work import BATCH_TOKENS, Batch, Pass, Readout, Task, Work
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
@@ -20,7 +20,7 @@ class Scheduler:
         self._credit = 0.0  # the seconds that prefills of a lower priority may take
         self._earning = 0.0  # what each second of the batch in flight adds to that
         self._waiting: list[Work] = []
-        self._order = Order()
+        self._order = Dependencies()
         self._ordered = 0  # how many of the waiting it knows. Work that waits alone needs no order
         self._readouts: list[Readout] = []
         self._turn = 0
@@ -51,7 +51,7 @@ class Scheduler:
         for work in self._waiting:
             if work.queue == queue:
                 work.priority = priority
-        self._order, self._ordered = Order(), 0  # so that what they wait for is as urgent
+        self._order, self._ordered = Dependencies(), 0  # so that what they wait for is as urgent
 
     def abandon(self, owner: int, is_held: Callable[[Hashable], bool]) -> list[Work]:
         """An owner has gone. Drop, and return, those of its commands whose effects nobody can see."""
@@ -68,13 +68,13 @@ class Scheduler:
                 kept.append(work)
             else:
                 dropped.append(work)
-        self._waiting, self._order, self._ordered = kept[::-1], Order(), 0
+        self._waiting, self._order, self._ordered = kept[::-1], Dependencies(), 0
         return dropped
 
     def clear(self) -> list[Work]:
         """Drop, and return, all that waits."""
         dropped = self._waiting
-        self._waiting, self._readouts, self._order, self._ordered = [], [], Order(), 0
+        self._waiting, self._readouts, self._order, self._ordered = [], [], Dependencies(), 0
         return dropped
 
     def note_seconds(self, seconds: float) -> None:

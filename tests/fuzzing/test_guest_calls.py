@@ -7,11 +7,11 @@ import pytest
 from hypothesis import settings
 
 from engine.protocol import commands, events
-from tests.pie.support import CURRENT, FORMER, Guest
+from tests.engine.api.pie.support import CURRENT, FORMER, Guest
 from tests.support import Engine, in_main, wait_until
-from workbench.state import exports
-from workbench.state.session import Session
-from workbench.traffic.chrome import chrome_trace
+from workbench.state.analysis import exports
+from workbench.state.session.session import Session
+from workbench.state.traffic.chrome import chrome_trace
 
 MEDDLER = Path(__file__).with_name("meddler.py").read_text("utf-8")
 SDK = """

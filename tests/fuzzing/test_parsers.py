@@ -21,13 +21,13 @@ from engine.protocol import commands, events, wire
 from engine.protocol.source import decode_source, encode_source
 from engine.protocol.wasm import check_component
 from engine.resources import masks
-from tests.pie.support import CURRENT, Guest
-from tests.sdk.test_tables import CLEAN, read
+from tests.engine.api.pie.support import CURRENT, Guest
+from tests.inferlets.sdk.test_tables import CLEAN, read
 from tests.support import Engine, program
-from tests.traffic.test_recordings import BUSY, record, replayed, state
+from tests.workbench.state.test_recordings import BUSY, record, replayed, state
 from workbench.recordings.format import RecordingError
 from workbench.remote import frames
-from workbench.state.launch_form import LaunchForm
+from workbench.state.workspace.launch_form import LaunchForm
 
 EDITS = st.lists(
     st.tuples(st.integers(0, 1 << 20), st.integers(0, 9), st.binary(max_size=9)), min_size=1, max_size=4

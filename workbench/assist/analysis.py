@@ -10,7 +10,7 @@ from typing import Any
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
-from workbench.assist.messages import Answer, Help, Name, Question
+from workbench.assist.messages import Answer, Name, Question, SignatureHelp
 from workbench.assist.sandbox import script, sdk_exports
 
 _Kind = inspect.Parameter
@@ -87,16 +87,16 @@ def _unexported(completion: Any) -> bool:
     return completion.name not in sdk_exports() and completion.parent().type == "module"
 
 
-def _help(definition: Any) -> Help:
+def _help(definition: Any) -> SignatureHelp:
     name = definition.name.removesuffix("=")
     if definition.type == "keyword":
-        return Help("", "")
+        return SignatureHelp("", "")
     if definition.type == "module":
-        return Help(f"module {name}", definition.docstring(raw=True))
+        return SignatureHelp(f"module {name}", definition.docstring(raw=True))
     if definition.type in ("function", "class") and (signatures := definition.get_signatures()):
-        return Help(_signature(signatures[0]).signature, definition.docstring(raw=True))
+        return SignatureHelp(_signature(signatures[0]).signature, definition.docstring(raw=True))
     if definition.type == "param" and ":" in definition.description:
-        return Help(_spaced(definition.description.removeprefix("param ")), "")
+        return SignatureHelp(_spaced(definition.description.removeprefix("param ")), "")
     values = definition.infer()
     if definition.type == "property":
         hint = definition.get_type_hint().rpartition(" -> ")[2]
@@ -105,14 +105,14 @@ def _help(definition: Any) -> Help:
     doc = definition.docstring(raw=True)
     if not doc and len(values) == 1 and not values[0].in_builtin_module():
         doc = values[0].docstring(raw=True)
-    return Help(f"{name}: {hint}" if hint else name, doc)
+    return SignatureHelp(f"{name}: {hint}" if hint else name, doc)
 
 
 def _spaced(parameter: str) -> str:
     return re.sub(r"^(\w+: [^=]*?) ?= ?", r"\1 = ", parameter)
 
 
-def _signature(signature: Any, current: int | None = None) -> Help:
+def _signature(signature: Any, current: int | None = None) -> SignatureHelp:
     """What must be awaited reads `async`, whether it is written so or returns a coroutine."""
     result = signature.to_string().partition(") -> ")[2]
     awaitable = _AWAITABLE.fullmatch(result)
@@ -130,4 +130,6 @@ def _signature(signature: Any, current: int | None = None) -> Help:
         if index == current:
             marked = start, len(text)
     result = awaitable[1] if awaitable else result
-    return Help(f"{text}) -> {result}" if result else f"{text})", signature.docstring(raw=True), marked)
+    return SignatureHelp(
+        f"{text}) -> {result}" if result else f"{text})", signature.docstring(raw=True), marked
+    )

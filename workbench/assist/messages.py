@@ -21,7 +21,7 @@ class Name(Struct, frozen=True):
     kind: str
 
 
-class Help(Struct, frozen=True):
+class SignatureHelp(Struct, frozen=True):
     """`marked` is the start and end, within `signature`, of the parameter that is being typed."""
 
     signature: str
@@ -31,4 +31,4 @@ class Help(Struct, frozen=True):
 
 class Answer(Struct, frozen=True):
     names: list[Name] = []
-    help: Help | None = None
+    help: SignatureHelp | None = None

@@ -19,9 +19,9 @@ from engine.protocol.commands import AnswerModule, AnswerTool, Command
 from engine.protocol.errors import EngineError
 from engine.protocol.source import decode_source
 from engine.protocol.values import MAX_FILES, InputFile, Supplies
+from workbench.client.programs import read_source
 from workbench.client.threads import GLANCE_SECONDS, in_thread
-from workbench.programs import read_source
-from workbench.tools import Toolbox
+from workbench.client.tools import Toolbox
 
 TOOL_SECONDS = 60.0
 _MOST_MODULES = 10_000

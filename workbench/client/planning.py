@@ -17,13 +17,13 @@ from engine.protocol.events import RunEnded
 from engine.protocol.values import MAX_FILES, Failure, InputFile, Program
 from workbench.client.connection import Connection
 from workbench.client.environment import RunEnvironment, read_files
+from workbench.client.programs import examples
 from workbench.client.progress import Place
+from workbench.client.settings import Setting
 from workbench.client.threads import in_thread
-from workbench.programs import examples
-from workbench.sweeps import Setting
 
 
-class Step(NamedTuple):
+class PlannedRun(NamedTuple):
     """One setting that is ready to be launched. It has a `place` only in a sweep."""
 
     setting: Setting
@@ -61,7 +61,7 @@ async def plan(
     environment: RunEnvironment,
     seed: int | None,
     folder: Path | None = None,
-) -> list[Step]:
+) -> list[PlannedRun]:
     """All the steps have one seed, and each file is read once. Relative paths begin in `folder`."""
     seed = secrets.randbelow(10**9) if seed is None else seed
     steps, known = [], dict[str, list[InputFile]]()
@@ -75,7 +75,7 @@ async def plan(
         if sum(len(file.data) for file in files) > MAX_FILES:
             raise EngineError(f"A run's files can have {MAX_FILES >> 20} MiB together.")
         launch = Launch(program, setting.arguments, seed, supplies=replace(supplies, files=files))
-        steps.append(Step(setting, launch, (index, len(settings)) if setting.values else None))
+        steps.append(PlannedRun(setting, launch, (index, len(settings)) if setting.values else None))
     return steps
 
 

@@ -21,7 +21,7 @@ def _roughly(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-class Progress:
+class RunPace:
     """The progress of one run."""
 
     def __init__(self, started: float) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.events import RunEnded
 from engine.protocol.values import Failure
-from workbench.client.planning import Step
+from workbench.client.planning import PlannedRun
 from workbench.client.run_handle import STOP_SECONDS, RunHandle
 
 
@@ -19,7 +19,7 @@ class Sweep:
     """
 
     def __init__(
-        self, steps: Sequence[Step], start: Callable[[Step], Awaitable[Sequence[RunHandle]]]
+        self, steps: Sequence[PlannedRun], start: Callable[[PlannedRun], Awaitable[Sequence[RunHandle]]]
     ) -> None:
         self.stopped = False
         self._steps = steps
@@ -38,12 +38,12 @@ class Sweep:
         with suppress(TimeoutError, EngineError, OSError):
             await asyncio.wait_for(asyncio.gather(*(handle.wait() for handle in self._live)), STOP_SECONDS)
 
-    async def __aiter__(self) -> AsyncIterator[tuple[Step, RunEnded]]:
+    async def __aiter__(self) -> AsyncIterator[tuple[PlannedRun, RunEnded]]:
         for step in self._steps:
             if not self.stopped:
                 yield step, await self._run(step)
 
-    async def _run(self, step: Step) -> RunEnded:
+    async def _run(self, step: PlannedRun) -> RunEnded:
         try:
             self._live = await self._start(step)
         except EngineError as error:

@@ -71,7 +71,7 @@ class Meter:
     def __init__(self, now: Callable[[], float] = time.time) -> None:
         self._now = now
         self._began = self._told = now()
-        self._progress: progress.Progress | None = None
+        self._progress: progress.RunPace | None = None
         self._place: progress.Place | None = None
         self._earlier: list[float] = []
         self._width = 0
@@ -79,7 +79,7 @@ class Meter:
         self._lock = threading.RLock()
 
     def begin(self, place: progress.Place | None) -> None:
-        self._progress, self._place, self._news = progress.Progress(self._now()), place, True
+        self._progress, self._place, self._news = progress.RunPace(self._now()), place, True
 
     def note(self, event: events.Event) -> None:
         """Takes the events of the top-level run."""

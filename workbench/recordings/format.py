@@ -13,7 +13,7 @@ from urllib.parse import quote
 import msgspec
 
 from engine.protocol import events, wire
-from workbench.recordings.levels import Level
+from workbench.state.levels import Level
 
 SUFFIX = ".pierec"
 FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events

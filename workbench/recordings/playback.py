@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from engine.protocol import events
 from workbench.recordings.format import Contents, RecordingError, read_batch
-from workbench.state.session import Session
+from workbench.state.session.session import Session
 
 _STRETCH = 250  # events between two looks at the clock
 _BUSY_SECONDS = 0.015  # for which it holds up the event loop

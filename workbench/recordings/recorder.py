@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 from engine.protocol import events
 from workbench.recordings import library
 from workbench.recordings.format import Writer
-from workbench.recordings.levels import Level, in_summary, summarized
-from workbench.recordings.standing import Standing
+from workbench.recordings.snapshot import Snapshot
+from workbench.state.levels import Level, in_summary, summarized
 
 _T = TypeVar("_T")
 
@@ -46,7 +46,7 @@ class Recorder:
         self._target = target
         self._inbox: queue.SimpleQueue[list[events.Event] | Callable[[], object] | None] = queue.SimpleQueue()
         self._waiting = threading.Semaphore(_MOST_WAITING)
-        self._standing, self._live = Standing(), set[int | None]()
+        self._snapshot, self._live = Snapshot(), set[int | None]()
         self._writer: Writer | None = None
         self._path, self._limit = Path(), 0
         self._lock: Any = None
@@ -59,7 +59,8 @@ class Recorder:
         """Blocks while the disk is far behind."""
         while batch and self._thread.is_alive():
             if self._waiting.acquire(timeout=1):
-                return self._inbox.put(batch)
+                self._inbox.put(batch)
+                return
 
     def call(self, job: Callable[[], _T]) -> "Future[_T]":
         """Run it on the recorder's thread, once all that was fed is on disk."""
@@ -121,7 +122,7 @@ class Recorder:
                 self._live.add(event.run)
                 if self._writer:
                     self.paths[event.run, event.time] = self._path
-            self._standing.note(event)
+            self._snapshot.note(event)
             if self._writer and (self._writer.level == "full" or in_summary(event)):
                 self._unwritten.append(event)
             if isinstance(event, events.RunEnded) and event.run in self._live:
@@ -139,8 +140,8 @@ class Recorder:
             if not self._target:
                 self._lock = library.lock_of(self._path)
                 self._lock.acquire()
-            self._writer, standing = Writer(self._path, self.level), self._standing.before(first)
-            self._unwritten = standing if self._writer.level == "full" else summarized(standing)
+            self._writer, snapshot = Writer(self._path, self.level), self._snapshot.before(first)
+            self._unwritten = snapshot if self._writer.level == "full" else summarized(snapshot)
         except (OSError, sqlite3.Error) as error:
             self._give_up(f"This run is not being recorded: {_reason(error)}.")
 

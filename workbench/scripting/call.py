@@ -11,21 +11,21 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, Signature
 from workbench.client.connection import Connection
 from workbench.client.environment import TOOL_SECONDS, RunEnvironment, load_tools
-from workbench.client.planning import Step, Unfit, describe, module_folder, plan, returned
+from workbench.client.planning import PlannedRun, Unfit, describe, module_folder, plan, returned
+from workbench.client.programs import find_program, find_tools, read_program
 from workbench.client.run_handle import Input, Repeated, RunHandle
+from workbench.client.settings import as_arguments, cross, find_parameter, typed
 from workbench.client.sweep import Sweep
 from workbench.client.terminal import Meter, spelled_failure, warn
+from workbench.client.tools import Toolbox
 from workbench.options import MAX_TOOL_SECONDS
-from workbench.programs import find_program, find_tools, read_program
 from workbench.scripting.run import Run, RunFailed
-from workbench.sweeps import as_arguments, cross, find_parameter, typed
 from workbench.tables import row_of_value, with_setting
-from workbench.tools import Toolbox
 
 Arguments = Mapping[str, Any] | Sequence[str]
 
 
-class Call:
+class StartCall:
     def __init__(self, connection: Connection, name: str, show_progress: bool) -> None:
         try:
             path = find_program(name)
@@ -89,7 +89,7 @@ class Call:
     def _current(self) -> Run:
         return self.run.runs[-1] if self._sweeping else self.run
 
-    async def _start(self, step: Step) -> list[RunHandle]:
+    async def _start(self, step: PlannedRun) -> list[RunHandle]:
         if self._sweeping:
             self.run.runs.append(Run(self.run, step.setting.values))
         self._meter.begin(step.place)

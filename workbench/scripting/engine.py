@@ -24,11 +24,11 @@ from engine.protocol.values import (
 from workbench.client.connection import Connection
 from workbench.client.terminal import Jobs, warn
 from workbench.client.threads import in_thread
+from workbench.client.tools import Function
 from workbench.options import TOKEN_VARIABLE, aliased
 from workbench.remote.places import Target
-from workbench.scripting.call import Arguments, Call
+from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
-from workbench.tools import Function
 
 Place = str | os.PathLike[str]
 Tools = Place | Iterable[Function] | Mapping[str, Function]
@@ -142,7 +142,7 @@ class Engine:
             raise EngineError("The engine was closed.")
         own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout}
         given = {name: value for name, value in own.items() if value is not None}
-        call = Call(self._connection, os.fspath(program), self._progress)
+        call = StartCall(self._connection, os.fspath(program), self._progress)
         work = call.work(dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given)
         # The callback keeps this engine from being collected while the run is live.
         asyncio.run_coroutine_threadsafe(work, self._loop).add_done_callback(lambda _: self)

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from msgspec import Raw
 
 from engine.protocol import events, wire
-from workbench.recordings.standing import Standing
+from workbench.recordings.snapshot import Snapshot
 
 _ENDED_RUNS, _CAUSES = 1000, 4096
 _ENTRY_BYTES = 160  # An entry costs this much besides its event.
@@ -96,7 +96,7 @@ class Backlog:
         self.entries = Entries()
         self.live: dict[int | None, ServedRun] = {}
         self.ended: deque[ServedRun] = deque()
-        self.standing = Standing()
+        self.snapshot = Snapshot()
         self.listeners = Counter[tuple[str | None, str]]()  # The keys are users and topics.
         self._capacity = capacity
         self._ended_size = 0
@@ -108,7 +108,7 @@ class Backlog:
 
     def add(self, event: events.Event) -> Entry:
         self.end = event.seq + 1
-        self.standing.note(event)
+        self.snapshot.note(event)
         if isinstance(event, events.RunStarted):
             top = parent.top if (parent := self.live.get(event.parent)) else None
             start = top.start if top else event.seq

@@ -35,7 +35,7 @@ class OwnFeed:
             int | None, dict[int, int]
         ] = {}  # By run and pass, the tokens that have yet to run.
         self._commands: set[int | None] = set()
-        for event in backlog.standing.events():
+        for event in backlog.snapshot.events():
             if not isinstance(event, events.ResourcesChanged | events.StoreChanged):
                 self.entries.add(Entry.of(event))
 
@@ -107,7 +107,7 @@ class WindowFeed:
         runs = [run for run in {*backlog.live.values(), *backlog.ended, *self._open} if self._sees_run(run)]
         results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
         sources: list[Iterable[Entry]] = [
-            (Entry.of(event) for event in backlog.standing.events() if low <= event.seq < high),
+            (Entry.of(event) for event in backlog.snapshot.events() if low <= event.seq < high),
             *(run.landmarks.values() for run in runs),
             *(entries.read(low, _BATCH_BYTES) for entries in results),
         ]

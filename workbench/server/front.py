@@ -18,14 +18,14 @@ from engine.protocol.errors import EngineError
 from workbench.remote import frames, private
 from workbench.remote.places import Address
 from workbench.server import log, users
-from workbench.server.door import Door
+from workbench.server.auth import Auth
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MAX_FRAME
 from workbench.server.peer import Peer, keep_alive
 from workbench.server.pie.instances import Instances
 from workbench.server.pie.messages import envelope
-from workbench.server.pie.programs import Programs
-from workbench.server.pie.session import Session
+from workbench.server.pie.programs import ProgramStore
+from workbench.server.pie.session import PieSession
 from workbench.server.viewers import Viewers
 
 _SWEEP_SECONDS, _LAST_WORDS_SECONDS = 1, 2
@@ -48,14 +48,14 @@ class Front:
     def __init__(self, gateway: Gateway, address: Address) -> None:
         self.url = ""
         self.secret_path = Path()
-        self.door = Door(address.auth)
+        self.auth = Auth(address.auth)
         self.peers: set[Peer] = set()
         self._gateway = gateway
         self._address = address
-        self._viewers, self._instances = Viewers(gateway, self.door), Instances(gateway)
-        self._programs = Programs(gateway)
+        self._viewers, self._instances = Viewers(gateway, self.auth), Instances(gateway)
+        self._programs = ProgramStore(gateway)
         gateway.followers += [self._viewers, self._instances]
-        self._sessions: dict[Peer, Session] = {}
+        self._sessions: dict[Peer, PieSession] = {}
         self._numbers = itertools.count(1)
         self._by_host = Counter[str]()
         self._server: Server | None = None
@@ -91,8 +91,8 @@ class Front:
                 address.host, address.port, type=socket.SOCK_STREAM
             )
             host = str(min(found)[4][0])  # IPv4 first
-            self.door.locked |= not private.is_loopback(host)
-            if self.door.locked and not users.read():
+            self.auth.locked |= not private.is_loopback(host)
+            if self.auth.locked and not users.read():
                 why = "Authentication is on" if address.auth else f"{address.host} needs authentication"
                 raise EngineError(f"{why}, and there are no users yet. Add one: pie-workbench users add NAME")
             self._server = await serve(
@@ -123,7 +123,7 @@ class Front:
         assert self._server
         try:
             await self._server.start_serving()
-            private.write(self.secret_path, self.door.secret.encode())
+            private.write(self.secret_path, self.auth.secret.encode())
         except OSError as error:
             raise EngineError(f"Cannot open {self.url}: {error}") from None
         self._sweeper = asyncio.create_task(self._sweep())
@@ -159,7 +159,7 @@ class Front:
         self.peers.add(peer := Peer(connection, next(self._numbers), self._gateway.limits))
 
         def check_login() -> None:
-            if self.door.locked and not peer.identity:
+            if self.auth.locked and not peer.identity:
                 peer.drop("it has not logged in")
 
         late = asyncio.get_running_loop().call_later(self._gateway.limits.login, check_login)
@@ -168,8 +168,8 @@ class Front:
             if isinstance(first, bytes) and envelope(first).type == frames.HELLO:
                 await self._viewers.serve(peer, first)
             else:
-                self._sessions[peer] = Session(
-                    peer, self._gateway, self.door, self._instances, self._programs
+                self._sessions[peer] = PieSession(
+                    peer, self._gateway, self.auth, self._instances, self._programs
                 )
                 await self._sessions[peer].serve(first)
         except ConnectionClosed:

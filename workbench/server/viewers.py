@@ -4,8 +4,8 @@ import msgspec
 
 from engine.protocol import events
 from workbench.remote import frames
+from workbench.server.auth import Auth
 from workbench.server.backlog import Entries, Entry
-from workbench.server.door import Door
 from workbench.server.feeds import RESULTS, OwnFeed, Unread, WindowFeed
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, Refused
@@ -17,9 +17,9 @@ _ABSENT = 64  # viewers of one user that are kept without a connection
 
 
 class Viewers:
-    def __init__(self, gateway: Gateway, door: Door) -> None:
+    def __init__(self, gateway: Gateway, auth: Auth) -> None:
         self._gateway = gateway
-        self._door = door
+        self._auth = auth
         self._protocol = frames.protocol()
         self._viewers: dict[str, Viewer] = {}
         self._unread: Unread = {}
@@ -103,17 +103,17 @@ class Viewers:
         return hello
 
     async def _log_in(self, peer: Peer, hello: frames.Hello) -> Identity:
-        door = self._door
+        auth = self._auth
         if hello.token:
             try:
-                return await door.by_token(hello.token)
+                return await auth.by_token(hello.token)
             except Refused:
-                if door.locked:
+                if auth.locked:
                     raise
-        if not door.locked:
-            return door.unchecked(hello.user)
+        if not auth.locked:
+            return auth.unchecked(hello.user)
         try:
-            challenge = await door.challenge(hello.user)
+            challenge = await auth.challenge(hello.user)
         except Refused as refusal:
             raise Refused(
                 f"The server wants a login, with a user and a key or with a token. {refusal}"
@@ -121,7 +121,7 @@ class Viewers:
         post(peer, frames.Challenge(challenge))
         signature = await peer.receive()
         signed = signature if isinstance(signature, bytes) else b""
-        return await door.by_signature(hello.user, signed, frames.SIGNED_PREFIX + challenge)
+        return await auth.by_signature(hello.user, signed, frames.SIGNED_PREFIX + challenge)
 
     def _find(self, hello: frames.Hello, who: Identity, number: int) -> Viewer:
         if hello.session:

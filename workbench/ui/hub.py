@@ -12,16 +12,16 @@ from typing import Any
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from workbench.recordings.playback import Playback
-from workbench.state.branches import Token
+from workbench.state.analysis.trail import Trail
 from workbench.state.run_info import RunInfo
-from workbench.state.runs import RunState
-from workbench.state.session import Selection, Session
-from workbench.state.settings import Settings
-from workbench.state.trail import Trail
-from workbench.traffic.activity import PassRecord
-from workbench.traffic.findings import Evidence
-from workbench.traffic.pools import Page
-from workbench.ui.theme import Theme
+from workbench.state.session.run_state import RunState
+from workbench.state.session.session import Selection, Session
+from workbench.state.tokens.branches import Token
+from workbench.state.traffic.activity import PassRecord
+from workbench.state.traffic.findings import Evidence
+from workbench.state.traffic.pools import Page
+from workbench.state.workspace.settings import Settings
+from workbench.ui.style.theme import Theme
 
 Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
@@ -30,7 +30,7 @@ _FRAME_MS, _SLOWEST_FRAME_MS, _CPU_SHARE = 50, 1000, 0.06
 
 
 @dataclass(frozen=True)
-class Notice:
+class Alert:
     """A banner above the editor. A newer one on the same topic replaces it."""
 
     topic: str
@@ -45,7 +45,7 @@ class Notice:
 class Hub(QObject):
     changed = Signal()  # the session or the selection, at a capped rate
     selected = Signal(Selection)
-    noticed = Signal(Notice)
+    noticed = Signal(Alert)
     notice_ended = Signal(str)
     open_requested = Signal(Path)
     line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
@@ -138,7 +138,7 @@ class Hub(QObject):
         return self._trail.tip
 
     def complain(self, topic: str, text: str) -> None:
-        self.noticed.emit(Notice(topic, text, error=True))
+        self.noticed.emit(Alert(topic, text, error=True))
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task that ends with the window at the latest."""

@@ -3,13 +3,13 @@
 from typing import Any
 
 from engine.api.pie.forward import on_pass
-from engine.backend.adapter import Settings
-from engine.runtime import adapters
-from engine.runtime.forward import ForwardPass
-from engine.runtime.pollables import Blob
-from engine.runtime.queue import Queue
-from engine.runtime.results import Result
-from engine.runtime.run import Run
+from engine.backend.adapters.adapter import AdapterSettings
+from engine.runtime.pending_result import Result
+from engine.runtime.queues import adapters
+from engine.runtime.queues.forward_pass import ForwardPass
+from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.pollables import Blob
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 
@@ -34,7 +34,7 @@ def download_adapter(_: Run, queue: Queue, pointer: int, name: str) -> Result[Bl
 
 @_evolve.function(Replay.REPEAT)
 def initialize_adapter(_: Run, queue: Queue, pointer: int, *settings: Any) -> None:
-    adapters.initialize(queue, pointer, Settings(*settings))
+    adapters.initialize(queue, pointer, AdapterSettings(*settings))
 
 
 @_evolve.function(Replay.REPEAT)

@@ -3,13 +3,13 @@
 from typing import Any
 
 from engine.protocol.values import Priority, ResourceKind
-from engine.runtime.holdings import Holdings
-from engine.runtime.model import ServedModel
-from engine.runtime.pollables import Blob
-from engine.runtime.queue import Queue
-from engine.runtime.results import Result
-from engine.runtime.run import Run
-from engine.runtime.shortages import patiently
+from engine.runtime.pending_result import Result
+from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.pollables import Blob
+from engine.runtime.runs.run import Run
+from engine.runtime.runs.shortages import patiently
+from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable

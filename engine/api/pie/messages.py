@@ -1,8 +1,8 @@
 """`inferlet:core/message`: texts and blobs to and from the client, and topics."""
 
-from engine.runtime.pollables import Blob, Claim
-from engine.runtime.run import Run
-from engine.runtime.topics import Subscription
+from engine.runtime.runs.pollables import Blob, Claim
+from engine.runtime.runs.run import Run
+from engine.runtime.shared.topics import Subscription
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 from engine.sandbox.wasi import Pollable

@@ -4,15 +4,15 @@ from functools import partial
 from typing import Any
 
 from engine.api.pie import adapters, common, messages, runtime, tokenizer
-from engine.backend.questions import Top
+from engine.backend.sampling.questions import Top
 from engine.protocol.values import ResourceKind
-from engine.runtime.forward import ForwardPass
-from engine.runtime.model import Embed, ServedModel
-from engine.runtime.outputs import Outputs
-from engine.runtime.queue import Queue
-from engine.runtime.results import Result
-from engine.runtime.run import Run
-from engine.runtime.shortages import patiently
+from engine.runtime.pending_result import Result
+from engine.runtime.queues.forward_pass import ForwardPass
+from engine.runtime.queues.outputs import Outputs
+from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.run import Run
+from engine.runtime.runs.shortages import patiently
+from engine.runtime.serving.served_model import Embed, ServedModel
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable

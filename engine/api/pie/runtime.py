@@ -2,9 +2,9 @@
 
 from engine.api.pie.common import TRAITS
 from engine.protocol.values import MAX_VALUE, check_text
-from engine.runtime.model import ServedModel
-from engine.runtime.results import Result
-from engine.runtime.run import Run
+from engine.runtime.pending_result import Result
+from engine.runtime.runs.run import Run
+from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 

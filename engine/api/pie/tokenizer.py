@@ -4,9 +4,9 @@ import asyncio
 from typing import Any
 
 from engine.protocol.values import check_text
-from engine.runtime.model import ServedModel
-from engine.runtime.run import Run
-from engine.runtime.sequence import MAX_TOKENS
+from engine.runtime.contexts.sequence import MAX_TOKENS
+from engine.runtime.runs.run import Run
+from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from engine.api.runner.refusals import refusable
-from engine.backend.chat import Conversation, ToolCall
-from engine.backend.shaping import Rules
+from engine.backend.sampling.shaping import Rules
+from engine.backend.text.chat import Conversation, ToolCall
 from engine.protocol.values import Priority, Sampler, check_text
 from engine.resources.pool import Exhausted
-from engine.runtime import decoding
-from engine.runtime.context import Context
-from engine.runtime.run import Run
-from engine.runtime.views import Trial
+from engine.runtime.contexts import decoding
+from engine.runtime.contexts.context import Context
+from engine.runtime.contexts.visibility import Trial
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 

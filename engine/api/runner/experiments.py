@@ -8,7 +8,7 @@ from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import Logged, RunProgress
 from engine.protocol.values import check_text
-from engine.runtime.run import Run
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 
@@ -47,10 +47,10 @@ def progress(run: Run, done: int, total: int | None) -> None:
 @interface.function(Replay.TOOL)
 @refusable
 def call_tool(run: Run, name: str, arguments: str, caller: RawCaller) -> int:
-    return run.asks.call_tool(name, arguments, run.caller(caller))
+    return run.launcher.call_tool(name, arguments, run.caller(caller))
 
 
 @interface.function(Replay.SKIP)
 @refusable
 async def import_module(run: Run, name: str) -> tuple[str, str] | None:
-    return await run.asks.import_module(name)
+    return await run.launcher.import_module(name)

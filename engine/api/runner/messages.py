@@ -5,8 +5,8 @@ import base64
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import BlobReceived, MessageReceived
-from engine.runtime.run import Run
-from engine.runtime.topics import Subscription
+from engine.runtime.runs.run import Run
+from engine.runtime.shared.topics import Subscription
 from engine.sandbox.interface import Interface, Refusal
 from engine.sandbox.replay import Replay, Trait
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from engine.api.runner.refusals import refusable
 from engine.protocol.values import check_text
-from engine.runtime.run import Run
-from engine.runtime.sequence import MAX_TOKENS
+from engine.runtime.contexts.sequence import MAX_TOKENS
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 from engine.scheduler.work import PAGE_SIZE

@@ -10,14 +10,15 @@ from msgspec import Struct
 
 from engine.api.runner.contexts import RawCaller, RawSampler, checked_sampler
 from engine.api.runner.refusals import refusable
-from engine.backend.adapter import Settings
+from engine.backend.adapters.adapter import AdapterSettings
 from engine.protocol.values import Priority, ResourceKind
-from engine.runtime import adapters, vectors
-from engine.runtime.forward import ForwardPass
-from engine.runtime.holdings import Holdings
-from engine.runtime.queue import Queue
-from engine.runtime.results import Result
-from engine.runtime.run import Run
+from engine.runtime.contexts import vectors
+from engine.runtime.pending_result import Result
+from engine.runtime.queues import adapters
+from engine.runtime.queues.forward_pass import ForwardPass
+from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 
@@ -140,7 +141,7 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
 def initialize_adapter(
     _: Run, queue: Queue, pointer: int, settings: tuple[int, float, int, float, float]
 ) -> None:
-    adapters.initialize(queue, pointer, Settings(*settings))
+    adapters.initialize(queue, pointer, AdapterSettings(*settings))
 
 
 @interface.function(Replay.REPEAT)

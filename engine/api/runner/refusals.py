@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from engine.backend.template import ChatError
+from engine.backend.text.template import ChatError
 from engine.resources.pool import Exhausted, Shortfall
-from engine.runtime.run import Run
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import HostFunction, Refusal
 
 _PROBLEMS: dict[type[Exception], str] = {

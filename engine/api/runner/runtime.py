@@ -12,7 +12,7 @@ from engine.api.runner.refusals import refusable
 from engine.protocol.events import Plotted
 from engine.protocol.values import MAX_VALUE
 from engine.resources.pool import MAX_NAME
-from engine.runtime.run import MEMORY_LIMIT, Report, Run
+from engine.runtime.runs.run import MEMORY_LIMIT, FinalReport, Run
 from engine.sandbox.interface import Interface, Later, Trap
 from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Exit
@@ -22,9 +22,9 @@ interface = Interface("workbench:runner/runtime")
 
 @interface.function(Replay.SKIP)
 def get_launch(run: Run) -> tuple[Any, ...]:
-    supplies, run.asks.supplies = (
-        run.asks.supplies,
-        replace(run.asks.supplies, files=[]),
+    supplies, run.launcher.supplies = (
+        run.launcher.supplies,
+        replace(run.launcher.supplies, files=[]),
     )  # the tape has them from now on
     given = msgspec.json.encode(supplies).decode() if supplies.host or supplies.files else ""
     facts = run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, not run.id, run.entry
@@ -105,7 +105,7 @@ def finish(run: Run, report: str) -> NoReturn:
     if len(report) > MAX_VALUE:
         raise Trap(f"the inferlet's value passes the limit of {MAX_VALUE >> 20} MiB")
     try:
-        run.report = msgspec.json.decode(report, type=Report)
+        run.report = msgspec.json.decode(report, type=FinalReport)
     except msgspec.DecodeError as error:
         raise Trap(f"the inferlet's final report is malformed: {error}") from None
     raise Exit

@@ -7,11 +7,11 @@ import numpy as np
 
 from engine.api.runner.contexts import RawCaller, checked_sampler
 from engine.api.runner.refusals import refusable
-from engine.backend.formulas import Formula
-from engine.runtime import combining, vectors
-from engine.runtime.context import Context
-from engine.runtime.run import Run
-from engine.runtime.vectors import Terms
+from engine.backend.sampling.formulas import Formula
+from engine.runtime.contexts import logit_queries, vectors
+from engine.runtime.contexts.context import Context
+from engine.runtime.contexts.vectors import Terms
+from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 
@@ -28,13 +28,13 @@ def free(run: Run, handles: list[int]) -> None:
 @interface.function(Replay.REPEAT)
 @refusable
 def logits(run: Run, context: int, caller: RawCaller) -> int:
-    return combining.of_context(Context.of_handle(run, context), run.caller(caller))
+    return logit_queries.of_context(Context.of_handle(run, context), run.caller(caller))
 
 
 @interface.function(Replay.REPEAT)
 @refusable
 def head(run: Run, model: str, terms: Terms) -> int:
-    return combining.of_vector(run, run.resources.model(model), terms)
+    return logit_queries.of_vector(run, run.resources.model(model), terms)
 
 
 @interface.function(Replay.REPEAT)
@@ -44,7 +44,7 @@ def ask(run: Run, text: str, caller: RawCaller) -> int:
     formula.sampler = checked_sampler(msgspec.structs.astuple(formula.sampler)[:5])
     if formula.sampler.top_k < 0 or (formula.question == "sample" and formula.number == 1):
         raise ValueError("the draw is out of range")
-    return combining.Question(run, formula, run.caller(caller)).ticket
+    return logit_queries.LogitQuery(run, formula, run.caller(caller)).ticket
 
 
 @interface.function(Replay.REPEAT)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.adapter import Geometry, Matrices, Target
+from engine.backend.adapters.adapter import Geometry, Matrices, Target
 from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
 

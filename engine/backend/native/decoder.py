@@ -8,14 +8,14 @@ import llama_cpp.llama_cpp as llama
 import numpy as np
 import psutil
 
-from engine.backend.adapter import Matrices, Target
+from engine.backend.adapters.adapter import Matrices, Target
+from engine.backend.decode_steps import Steps
 from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, addends, cells_of, lay_out, within_window
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.probes import Probe
 from engine.backend.native.spinning import SpinGuard
 from engine.backend.native.weights import Weights, failure, take_error
-from engine.backend.steps import Steps
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KV_VALUE_BYTES, KvType
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for

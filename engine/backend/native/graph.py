@@ -13,7 +13,7 @@ from typing import Any
 import llama_cpp.llama_cpp as llama
 import numpy as np
 
-from engine.backend.adapter import Geometry, Target
+from engine.backend.adapters.adapter import Geometry, Target
 from engine.backend.layout import Layout
 from engine.backend.native import bank, ggml, probes, residual
 from engine.backend.native.bank import Bank, Picks, Projection, geometry_of

@@ -12,7 +12,7 @@ from wasmtime import component as wit
 
 from engine.sandbox.interface import Interface, Trap
 from engine.sandbox.native import capi, codecs
-from engine.sandbox.native.fiber import Entry, Fiber, Import, drop_resource
+from engine.sandbox.native.fiber import EntryPoint, Fiber, Import, drop_resource
 from engine.sandbox.replay import Trait
 
 # Address space, not memory. CPython must meet its own recursion guard first, which it can recover from.
@@ -164,7 +164,7 @@ class Component:
     def _spell(self, type_: Any) -> str:
         return codecs.spell(type_, self._resource_name)
 
-    def entry(self, interface: str | None, signature: str) -> Entry:
+    def entry(self, interface: str | None, signature: str) -> EntryPoint:
         """Its function `run`, in one of its exported interfaces or at the top."""
         exports = self._component.type.exports(_engine())
         if interface:
@@ -177,9 +177,9 @@ class Component:
             "run", self._component.get_export_index(interface) if interface else None
         )
         assert index
-        return Entry(index, None if function.result is None else codecs.reader(function.result))
+        return EntryPoint(index, None if function.result is None else codecs.reader(function.result))
 
-    def start(self, entry: Entry, guest: Any, memory_limit: int) -> Fiber:
+    def start(self, entry: EntryPoint, guest: Any, memory_limit: int) -> Fiber:
         """`guest` is the first argument of every host function that this instance calls."""
         store = wasmtime.Store(_engine())
         store.set_limits(memory_limit, _TABLE_ENTRIES, _INSTANCES, _TABLES, MAX_MEMORIES)

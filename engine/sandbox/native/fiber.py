@@ -18,7 +18,7 @@ from engine.sandbox.replay import Replay, Trait
 _fibers: dict[int, "Fiber"] = {}  # by the address of their store's context, which callbacks receive
 
 
-class State(enum.Enum):
+class FiberState(enum.Enum):
     BLOCKED = enum.auto()  # in a host call; `on_wake` is called when it can go on
     PREEMPTED = enum.auto()
     ENDED = enum.auto()
@@ -55,7 +55,7 @@ class Import(NamedTuple):
 _ANSWERED = Import("", lambda: None, [], None)  # stands for a call whose result the guest has yet to read
 
 
-class Entry(NamedTuple):
+class EntryPoint(NamedTuple):
     """The function that starts a component."""
 
     export: wit.ExportIndex
@@ -88,7 +88,12 @@ class Fiber:
     """
 
     def __init__(
-        self, store: wasmtime.Store, linker: wit.Linker, component: wit.Component, entry: Entry, guest: Any
+        self,
+        store: wasmtime.Store,
+        linker: wit.Linker,
+        component: wit.Component,
+        entry: EntryPoint,
+        guest: Any,
     ) -> None:
         self.guest = guest
         self.error: BaseException | None = None
@@ -155,7 +160,7 @@ class Fiber:
             self.on_wake(self)
         return import_, values, own
 
-    def resume(self) -> State:
+    def resume(self) -> FiberState:
         """Run until the guest blocks, is pre-empted or ends."""
         while capi.future_poll(self._future):
             try:
@@ -167,14 +172,14 @@ class Fiber:
             self._call_entry()
         else:
             if not self.error:
-                return State.BLOCKED if self._call else State.PREEMPTED
+                return FiberState.BLOCKED if self._call else FiberState.PREEMPTED
         if self.error:
             self.failed_call = self._call[0].name if self._call else None
         elif self._entry.result:
             self.result = self._entry.result(self.handles, ctypes.addressof(self._returned))
             capi.value_delete(self._returned)
         self.close()
-        return State.ENDED
+        return FiberState.ENDED
 
     def _call_entry(self) -> None:
         capi.future_delete(self._future)

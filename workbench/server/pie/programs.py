@@ -25,7 +25,7 @@ def _read(path: Path) -> Program:
     return Program(_name(path), path.read_bytes())
 
 
-class Programs:
+class ProgramStore:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         self._saving, self._compiling = asyncio.Lock(), asyncio.Lock()

@@ -12,14 +12,14 @@ from engine.protocol import commands
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ResourceKind, Sender
 from workbench.server import log
-from workbench.server.door import ANONYMOUS, Door
+from workbench.server.auth import ANONYMOUS, Auth
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
 from workbench.server.pie import messages
 from workbench.server.pie.instances import Instance, Instances
 from workbench.server.pie.messages import Envelope, message
-from workbench.server.pie.programs import Programs
+from workbench.server.pie.programs import ProgramStore
 from workbench.server.pie.uploads import Upload
 
 _UNLOCKED = "Authenticated (Engine disabled authentication)"  # clients take any other text for a challenge
@@ -32,13 +32,13 @@ _UNSUPPORTED = {
 }
 
 
-class Session:
+class PieSession:
     def __init__(
-        self, peer: Peer, gateway: Gateway, door: Door, instances: Instances, programs: Programs
+        self, peer: Peer, gateway: Gateway, auth: Auth, instances: Instances, programs: ProgramStore
     ) -> None:
         self._peer = peer
         self._gateway = gateway
-        self._door = door
+        self._auth = auth
         self._instances = instances
         self._programs = programs
         self._dialect_b = False
@@ -86,7 +86,7 @@ class Session:
                 raise Refused(f"The request is malformed: {str(error)[:200]}") from None
             if isinstance(request, _LOGINS):
                 self._answer(asked, True, await self._log_in(request))
-            elif self._door.locked and not self._peer.identity:
+            elif self._auth.locked and not self._peer.identity:
                 raise Refused("Log in first: this server requires authentication.")
             elif (result := await self._execute(request, asked)) is not None:
                 self._answer(asked, True, result)
@@ -115,7 +115,7 @@ class Session:
         self._peer.post([data], len(data))
 
     async def _log_in(self, request: messages.Request) -> str:
-        peer, door = self._peer, self._door
+        peer, auth = self._peer, self._auth
         if peer.identity:
             return (
                 peer.identity.name if isinstance(request, messages.Authenticate) else "Already authenticated"
@@ -124,25 +124,25 @@ class Session:
         match request:
             case messages.Authenticate(token):
                 try:
-                    peer.identity = await door.by_token(token)
+                    peer.identity = await auth.by_token(token)
                 except Refused:
-                    if door.locked:
+                    if auth.locked:
                         raise
                 return self._user
             case messages.InternalAuthenticate(token):
-                peer.identity = await door.by_secret(token)
-            case messages.Identification(name) if not door.locked:
-                peer.identity = door.unchecked(name)
+                peer.identity = await auth.by_secret(token)
+            case messages.Identification(name) if not auth.locked:
+                peer.identity = auth.unchecked(name)
                 return _UNLOCKED
             case messages.Identification(name):
-                self._challenge = name, await door.challenge(name)
+                self._challenge = name, await auth.challenge(name)
                 return base64.b64encode(self._challenge[1]).decode()
             case messages.Signature(text) if self._challenge:
                 try:
                     signature = base64.b64decode(text, validate=True)
                 except ValueError:
                     raise Refused("The signature is not in base64.") from None
-                peer.identity = await door.by_signature(self._challenge[0], signature, self._challenge[1])
+                peer.identity = await auth.by_signature(self._challenge[0], signature, self._challenge[1])
             case _:
                 raise Refused("A signature must follow an identification.")
         return "Authenticated"

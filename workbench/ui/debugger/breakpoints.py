@@ -9,14 +9,14 @@ from engine.protocol import commands
 from engine.protocol.debugging import Breakpoints
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Program
-from workbench.state.breakpoints import Rule
-from workbench.state.documents import moved_line
-from workbench.state.runs import RunState, Stand
+from workbench.state.session.run_state import HaltedRun, RunState
+from workbench.state.workspace.breakpoints import Rule
+from workbench.state.workspace.documents import moved_line
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
-from workbench.ui.sources import Sources, author_of
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.sources import Sources, author_of
 
 
 class BreakpointBook(QObject):
@@ -71,10 +71,10 @@ class BreakpointBook(QObject):
                 tab.toggle_breakpoint(line)
         self.changed()
 
-    def blame(self, stand: Stand) -> None:
+    def blame(self, halted: HaltedRun) -> None:
         """Show a breakpoint that failed as broken, in its place."""
-        tab, halt = self._sources.tab_of(stand.run), stand.halt
-        if not (tab and halt.line and (line := moved_line(stand.run.source, tab.text, halt.line))):
+        tab, halt = self._sources.tab_of(halted.run), halted.halt
+        if not (tab and halt.line and (line := moved_line(halted.run.source, tab.text, halt.line))):
             return
         # One on a line without code has moved down to this one. Other problems are a pattern's or a `repr`'s.
         above = [each for each, spot in tab.spots.by_line.items() if each <= line and spot.terms]

@@ -11,18 +11,18 @@ from PySide6.QtCore import QObject, QTimer, Signal
 from engine.protocol import commands
 from engine.protocol.debugging import Moment, Step, Visit
 from engine.protocol.errors import EngineDied, EngineError
-from workbench.state.branches import Token
-from workbench.state.runs import RunState, Stand
-from workbench.state.tapes import NoTape
+from workbench.state.session.run_state import HaltedRun, RunState
+from workbench.state.session.tapes import NoTape
+from workbench.state.tokens.branches import Token
 from workbench.ui.debugger.breakpoints import BreakpointBook
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.editor.editors import Editors
-from workbench.ui.engine_link import EngineLink
-from workbench.ui.hosts import Environments
-from workbench.ui.hub import Hub, Notice
-from workbench.ui.inquiry import Unavailable
-from workbench.ui.inspector import Inspector
-from workbench.ui.sources import Sources
+from workbench.ui.hub import Alert, Hub
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.environments import Environments
+from workbench.ui.services.inquiry import Unavailable
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.services.sources import Sources
 
 Back = Literal["line", "token"]
 Work = Callable[[], Coroutine[Any, Any, None]]
@@ -30,7 +30,7 @@ Work = Callable[[], Coroutine[Any, Any, None]]
 _SETTLING_MS = 350
 
 
-class Journey(NamedTuple):
+class Seek(NamedTuple):
     """A replay that is on its way."""
 
     run: RunState
@@ -40,7 +40,7 @@ class Journey(NamedTuple):
 
 class Debugger(QObject):
     wanted = Signal()  # the user has begun to debug, and needs the panels for it
-    arrived = Signal(Stand)
+    arrived = Signal(HaltedRun)
 
     def __init__(
         self,
@@ -57,31 +57,31 @@ class Debugger(QObject):
         self.frames = Frames(hub, link)
         self._hub = hub
         self._sources = sources
-        self._past: Stand | None = None
-        self._journey: Journey | None = None
-        self._heard: set[Stand] = set()
+        self._past: HaltedRun | None = None
+        self._seeking: Seek | None = None
+        self._heard: set[HaltedRun] = set()
         self._settling = QTimer(self, singleShot=True, interval=_SETTLING_MS)
         self._settling.timeout.connect(hub.changed)
         hub.changed.connect(self._follow)
 
     @property
-    def stand(self) -> Stand | None:
+    def halted(self) -> HaltedRun | None:
         """Where the selected run is being looked at."""
         run = self._hub.selection.run
-        if not run or self.journey:
+        if not run or self.seeking:
             return None
         if self._past and self._past.run is run:
             return self._past
-        return run.stand if run.controllable and run.stand and not run.stand.left else None
+        return run.halted if run.controllable and run.halted and not run.halted.left else None
 
     @property
-    def journey(self) -> Journey | None:
-        return self._journey if self._journey and self._journey.run is self._hub.selection.run else None
+    def seeking(self) -> Seek | None:
+        return self._seeking if self._seeking and self._seeking.run is self._hub.selection.run else None
 
     @property
     def away(self) -> bool:
         """The selected run is shown in its past, or on the way there."""
-        return bool(self.journey or (self.stand and self.stand.past))
+        return bool(self.seeking or (self.halted and self.halted.past))
 
     @property
     def settling(self) -> bool:
@@ -91,7 +91,7 @@ class Debugger(QObject):
     @property
     def paused(self) -> list[RunState]:
         """Without those that another user is debugging."""
-        return [run for run in self._hub.session.live.values() if run.stand and (run.own or run.debugged)]
+        return [run for run in self._hub.session.live.values() if run.halted and (run.own or run.debugged)]
 
     def attach(self) -> None:
         if run := self._hub.selection.run:
@@ -105,14 +105,14 @@ class Debugger(QObject):
 
     def resume(self, step: Step = "continue", **changes: Any) -> None:
         """`changes` are further fields of `Resume`."""
-        if not (stand := self.stand):
+        if not (halted := self.halted):
             return
-        frame = self.frames.chosen if self.frames.stand is stand and self.frames.elsewhere else None
-        command = commands.Resume(stand.number, step, frame, **changes)
-        if stand.past:
-            self._travel(stand.run, "Replaying", partial(self._replay_on, stand, command))
+        frame = self.frames.chosen if self.frames.halted is halted and self.frames.elsewhere else None
+        command = commands.Resume(halted.number, step, frame, **changes)
+        if halted.past:
+            self._travel(halted.run, "Replaying", partial(self._replay_on, halted, command))
         else:
-            self._hub.spawn(self._go_on(stand, command))
+            self._hub.spawn(self._go_on(halted, command))
 
     def step_back(self, by: Back) -> None:
         """From where it stands, or else from its end."""
@@ -120,7 +120,7 @@ class Debugger(QObject):
             self._travel(
                 run,
                 "Going back",
-                partial(self._visit, run, self.stand.halt.moment if self.stand else None, by),
+                partial(self._visit, run, self.halted.halt.moment if self.halted else None, by),
             )
 
     def go_to(self, run: RunState, moment: Moment | None, token: Token | None = None) -> None:
@@ -144,14 +144,14 @@ class Debugger(QObject):
         self._hub.select(self._hub.selection.run)
 
     def cancel(self) -> None:
-        if self._journey:
-            self._journey.task.cancel()
-            self._journey = None
+        if self._seeking:
+            self._seeking.task.cancel()
+            self._seeking = None
             self._hub.touch()
 
     def continue_live(self, statement: str = "") -> None:
         """A new run takes over at this moment of the past, in which the statement then runs."""
-        if not ((stand := self.stand) and stand.past):
+        if not ((halted := self.halted) and halted.past):
             return
         frame = self.frames.chosen
 
@@ -163,14 +163,14 @@ class Debugger(QObject):
             if result.value and result.value.error:
                 raise EngineError(result.value.text)
 
-        self._start_what_if(stand.run, stand.halt.moment, change if statement else None)
+        self._start_what_if(halted.run, halted.halt.moment, change if statement else None)
 
     def what_if(self, token: Token, rival: int, step: Step) -> None:
         """A new run that has another token in the place of this one."""
 
         async def force() -> None:
-            if stand := self.stand:
-                await self._go_on(stand, commands.Resume(stand.number, step, force=rival))
+            if halted := self.halted:
+                await self._go_on(halted, commands.Resume(halted.number, step, force=rival))
 
         if token.moment is not None:
             self._start_what_if(RunState.of(token.branch.run), Moment(token.moment), force)
@@ -182,29 +182,29 @@ class Debugger(QObject):
         if self._sources.expected:
             return
         # While the selected run may be about to end a step, others that have paused wait for their turn.
-        if self.stand or not (self.settling and (run := hub.selection.run) and run.live):
-            stands = {run.stand for run in self.paused if run.stand}
-            news, self._heard = stands - self._heard, stands
-            if news and not (self.stand or self.journey):
+        if self.halted or not (self.settling and (run := hub.selection.run) and run.live):
+            halted_runs = {run.halted for run in self.paused if run.halted}
+            news, self._heard = halted_runs - self._heard, halted_runs
+            if news and not (self.halted or self.seeking):
                 hub.select(min((each.run for each in news), key=lambda run: run.number))
-        if (stand := self.stand) is not self.frames.stand:
-            self.frames.follow(stand)
+        if (halted := self.halted) is not self.frames.halted:
+            self.frames.follow(halted)
             self._settling.start()
-            if stand:
-                if stand.halt.reason == "problem":
-                    self.breakpoints.blame(stand)
-                self.arrived.emit(stand)
+            if halted:
+                if halted.halt.reason == "problem":
+                    self.breakpoints.blame(halted)
+                self.arrived.emit(halted)
 
-    async def _go_on(self, stand: Stand, command: commands.Resume) -> None:
-        if stand.left:
+    async def _go_on(self, halted: HaltedRun, command: commands.Resume) -> None:
+        if halted.left:
             return
-        stand.left = True
+        halted.left = True
         self._hub.notice_ended.emit("debug")
-        self._hub.select(stand.run)
+        self._hub.select(halted.run)
         try:
             await self._link.request(command)
         except EngineError as error:
-            stand.left = False
+            halted.left = False
             self._report(error)
 
     def _travel(self, run: RunState, text: str, work: Work) -> None:
@@ -214,22 +214,22 @@ class Debugger(QObject):
             except (EngineError, NoTape, Unavailable) as error:
                 self._report(error)
             finally:
-                if self._journey and self._journey.task is asyncio.current_task():
-                    self._journey = None
+                if self._seeking and self._seeking.task is asyncio.current_task():
+                    self._seeking = None
                     self._hub.touch()
             self._hub.changed.emit()
 
         self.cancel()
         self._link.start()
         self._hub.notice_ended.emit("debug")
-        if not self.stand:
+        if not self.halted:
             self.wanted.emit()
-        self._journey = Journey(run, text, self._hub.spawn(travel()))
+        self._seeking = Seek(run, text, self._hub.spawn(travel()))
         self._hub.changed.emit()
 
     def _report(self, error: Exception) -> None:
         if not isinstance(error, EngineDied):
-            self._hub.noticed.emit(Notice("debug", str(error), True, getattr(error, "action", None)))
+            self._hub.noticed.emit(Alert("debug", str(error), True, getattr(error, "action", None)))
         self._hub.touch()
 
     async def _visit(
@@ -240,20 +240,20 @@ class Debugger(QObject):
         self._leave_past()
         self._arrive(run, visit, token)
 
-    async def _replay_on(self, stand: Stand, command: commands.Resume) -> None:
+    async def _replay_on(self, halted: HaltedRun, command: commands.Resume) -> None:
         request = self._link.request
         try:
-            await request(commands.SetBreakpoints(stand.number, self.breakpoints.of_run(stand.run)))
+            await request(commands.SetBreakpoints(halted.number, self.breakpoints.of_run(halted.run)))
             visit = await request(command)
         except BaseException:
-            if self._past is stand:  # it has moved, to who knows where
+            if self._past is halted:  # it has moved, to who knows where
                 self._leave_past()
             raise
         assert visit
-        self._arrive(stand.run, visit)
+        self._arrive(halted.run, visit)
 
     def _arrive(self, run: RunState, visit: Visit, token: Token | None = None) -> None:
-        self._past, self._journey = Stand(run, visit.halt, visit), None
+        self._past, self._seeking = HaltedRun(run, visit.halt, visit), None
         if self._hub.selection.run is run:
             self._hub.select(run, token or run.tree.moments.token(visit.halt.subject))
 
@@ -284,7 +284,7 @@ class Debugger(QObject):
                 raise EngineError("The new run ended before it could be steered.")
             new.environment, new.tools = environment, run.tools
             self._sources.share(new, run)
-            self._journey = None
+            self._seeking = None
             hub.select(new)
             if then:
                 await then()

@@ -8,10 +8,10 @@ from typing import Any
 from engine.protocol import commands
 from engine.protocol.debugging import Executed, Frame, FrameId, TaskStack, Variable
 from engine.protocol.errors import EngineError
-from workbench.state.runs import RunState, Stand
-from workbench.state.variables import GLOBALS, LOCALS, WATCHES, Memory, Node, Path
-from workbench.ui.engine_link import EngineLink
+from workbench.state.analysis.variables import GLOBALS, LOCALS, WATCHES, Memory, Path, VariableNode
+from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.ui.hub import Hub
+from workbench.ui.services.engine_link import EngineLink
 
 
 class Frames:
@@ -19,10 +19,10 @@ class Frames:
 
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         self._link = link
-        self.stand: Stand | None = None
+        self.halted: HaltedRun | None = None
         self.tasks: list[TaskStack] = []
         self.chosen: FrameId | None = None
-        self.sections: list[Node] = []
+        self.sections: list[VariableNode] = []
         self.opened: dict[Path, int] = {(WATCHES,): 0, (LOCALS,): 0}  # with how many children were read
         self.problem = ""
         self.edition = 0
@@ -30,7 +30,7 @@ class Frames:
         self._own: FrameId | None = None  # that the halt concerns
         self._memories: weakref.WeakKeyDictionary[RunState, Memory] = weakref.WeakKeyDictionary()
         self._work: set[asyncio.Task[None]] = set()
-        self._reading: set[Node] = set()
+        self._reading: set[VariableNode] = set()
 
     @property
     def frame(self) -> Frame | None:
@@ -52,16 +52,16 @@ class Frames:
 
     @property
     def line(self) -> int | None:
-        own = self.stand.halt.line if self.stand and not self.elsewhere else None
+        own = self.halted.halt.line if self.halted and not self.elsewhere else None
         return own or (self.frame.line if self.frame else None)
 
-    def follow(self, stand: Stand | None) -> None:
-        if stand is not self.stand:
-            self.stand, self.tasks, self.chosen, self._own, self.sections = stand, [], None, None, []
+    def follow(self, halted: HaltedRun | None) -> None:
+        if halted is not self.halted:
+            self.halted, self.tasks, self.chosen, self._own, self.sections = halted, [], None, None, []
             self._restart()
-            if stand and stand.halt.inspectable:
-                self._memories.setdefault(stand.run, Memory()).advance()
-                self._start(self._read_tasks(stand))
+            if halted and halted.halt.inspectable:
+                self._memories.setdefault(halted.run, Memory()).advance()
+                self._start(self._read_tasks(halted))
 
     def choose(self, frame: FrameId) -> None:
         if frame != self.chosen:
@@ -70,29 +70,29 @@ class Frames:
             self._hub.changed.emit()
 
     def reload(self) -> None:
-        if self.stand and self.stand.halt.inspectable:
+        if self.halted and self.halted.halt.inspectable:
             self._restart()
-            self._start(self._read_variables(self.stand) if self.tasks else self._read_tasks(self.stand))
+            self._start(self._read_variables(self.halted) if self.tasks else self._read_tasks(self.halted))
 
-    def open(self, node: Node, more: bool = False) -> None:
+    def open(self, node: VariableNode, more: bool = False) -> None:
         self.opened.setdefault(node.path, 0)
-        if self.stand and node.unread and (more or not node.children) and node not in self._reading:
+        if self.halted and node.unread and (more or not node.children) and node not in self._reading:
             self._reading.add(node)
-            self._start(self._read_more(self.stand, node))
-        elif self.stand and any(each.path in self.opened and not each.children for each in node.children):
-            self._start(self._reopen(self.stand, node.children))
+            self._start(self._read_more(self.halted, node))
+        elif self.halted and any(each.path in self.opened and not each.children for each in node.children):
+            self._start(self._reopen(self.halted, node.children))
 
-    def close(self, node: Node) -> None:
+    def close(self, node: VariableNode) -> None:
         self.opened.pop(node.path, None)
 
     async def execute(self, source: str) -> Executed:
         """In the chosen frame. Raises EngineError."""
-        if not (stand := self.stand):
+        if not (halted := self.halted):
             raise EngineError("The run has moved on.")
         try:
-            return await self._link.request(commands.Execute(stand.number, self.chosen, source))
+            return await self._link.request(commands.Execute(halted.number, self.chosen, source))
         finally:
-            if stand is self.stand:
+            if halted is self.halted:
                 self.reload()
 
     async def ready(self) -> None:
@@ -126,65 +126,65 @@ class Frames:
         self.edition += 1
         self._hub.changed.emit()
 
-    async def _read_tasks(self, stand: Stand) -> None:
-        self.tasks = await self._link.request(commands.ReadTasks(stand.number))
+    async def _read_tasks(self, halted: HaltedRun) -> None:
+        self.tasks = await self._link.request(commands.ReadTasks(halted.number))
         # A task that only awaits the SDK, as one of `gather` does, has no frame of the program's.
         framed = sorted(
-            (each for each in self.tasks if each.frames), key=lambda each: each.task != stand.halt.task
+            (each for each in self.tasks if each.frames), key=lambda each: each.task != halted.halt.task
         )
         self.chosen = self._own = (framed[0].task, 0) if framed else None
-        await self._read_variables(stand)
+        await self._read_variables(halted)
 
-    async def _read_variables(self, stand: Stand) -> None:
+    async def _read_variables(self, halted: HaltedRun) -> None:
         request, expressions = self._link.request, self._hub.settings.watches[:]
         watches = self._section(WATCHES, [])
-        watches.children = [Node((WATCHES, each), Variable(each, "", "…")) for each in expressions]
+        watches.children = [VariableNode((WATCHES, each), Variable(each, "", "…")) for each in expressions]
         sections = [watches] * bool(expressions)
         if self.chosen:
-            scopes = await request(commands.ReadScopes(stand.number, self.chosen))
+            scopes = await request(commands.ReadScopes(halted.number, self.chosen))
             sections += [self._section(LOCALS, scopes.locals), self._section(GLOBALS, scopes.globals)]
-        await self._reopen(stand, sections)
+        await self._reopen(halted, sections)
         self.sections = sections
         slow = asyncio.get_running_loop().call_later(0.2, self._publish)  # a watch may take its time
         try:
             for index, expression in enumerate(expressions):
-                value = await request(commands.Evaluate(stand.number, self.chosen, expression))
+                value = await request(commands.Evaluate(halted.number, self.chosen, expression))
                 watches.children[index] = node = self._node((WATCHES, expression), value)
-                await self._reopen(stand, [node])
+                await self._reopen(halted, [node])
         finally:
             slow.cancel()
 
-    async def _reopen(self, stand: Stand, nodes: list[Node]) -> None:
+    async def _reopen(self, halted: HaltedRun, nodes: list[VariableNode]) -> None:
         """Read what was open under these names before."""
         for node in nodes:
             if node.path in self.opened:
                 while node.unread and len(node.children) < max(self.opened.get(node.path, 0), 1):
-                    if not await self._read_page(stand, node):
+                    if not await self._read_page(halted, node):
                         break
-                await self._reopen(stand, node.children)
+                await self._reopen(halted, node.children)
 
-    async def _read_more(self, stand: Stand, node: Node) -> None:
+    async def _read_more(self, halted: HaltedRun, node: VariableNode) -> None:
         known = len(node.children)
-        await self._read_page(stand, node)
+        await self._read_page(halted, node)
         self._reading.discard(node)
         if node.path in self.opened:
             self.opened[node.path] = len(node.children)
-        await self._reopen(stand, node.children[known:])
+        await self._reopen(halted, node.children[known:])
 
-    async def _read_page(self, stand: Stand, node: Node) -> bool:
-        command = commands.ReadChildren(stand.number, node.variable.reference, len(node.children))
+    async def _read_page(self, halted: HaltedRun, node: VariableNode) -> bool:
+        command = commands.ReadChildren(halted.number, node.variable.reference, len(node.children))
         page = await self._link.request(command)
         if len(node.children) == command.start:  # unless the same page came by another way meanwhile
             node.children += [self._node((*node.path, each.name), each) for each in page]
         return bool(page)
 
-    def _section(self, name: str, variables: list[Variable]) -> Node:
+    def _section(self, name: str, variables: list[Variable]) -> VariableNode:
         children = [self._node((name, each.name), each) for each in variables]
-        return Node((name,), Variable(name, "", ""), children=children)
+        return VariableNode((name,), Variable(name, "", ""), children=children)
 
-    def _node(self, path: Path, variable: Variable) -> Node:
-        assert self.stand
+    def _node(self, path: Path, variable: Variable) -> VariableNode:
+        assert self.halted
         frame: Hashable = None
         if self.chosen and self.frame and path[0] != GLOBALS:
             frame = self.chosen[0], len(self.stack) - self.chosen[1], self.frame.function
-        return self._memories.setdefault(self.stand.run, Memory()).node(frame, path, variable)
+        return self._memories.setdefault(self.halted.run, Memory()).node(frame, path, variable)

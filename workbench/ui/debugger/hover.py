@@ -4,13 +4,13 @@ from PySide6.QtGui import QTextCursor
 
 from engine.protocol.commands import Evaluate
 from engine.protocol.errors import EngineError
-from workbench.state.documents import same_line
-from workbench.state.names import function_at, name_at
+from workbench.state.workspace.documents import same_line
+from workbench.state.workspace.names import function_at, name_at
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.debugger.marker import Marker
 from workbench.ui.editor.asking import text_before
 from workbench.ui.editor.code_edit import CodeEdit
-from workbench.ui.engine_link import EngineLink
+from workbench.ui.services.engine_link import EngineLink
 
 _DOCUMENTED = {"function", "builtin_function_or_method", "method", "module", "type"}  # a docstring says more
 
@@ -20,10 +20,10 @@ async def value_under(
 ) -> str:
     """It comes from a frame of the function that the name is in, never from another that has the same name."""
     column = len(text_before(cursor, QTextCursor.MoveOperation.StartOfBlock))
-    stand, name = frames.stand, name_at(cursor.block().text(), column)
-    if not (stand and name and frames.chosen and marker.shows(tab, stand)):
+    halted, name = frames.halted, name_at(cursor.block().text(), column)
+    if not (halted and name and frames.chosen and marker.shows(tab, halted)):
         return ""
-    source = stand.run.source
+    source = halted.run.source
     if not (line := same_line(tab.text, source, cursor.blockNumber() + 1)):
         return ""
     function, (task, first) = function_at(source, line), frames.chosen
@@ -32,9 +32,9 @@ async def value_under(
         return ""
     frame = (task, min(depths, key=lambda depth: abs(depth - first))) if function else None
     try:
-        value = await link.request(Evaluate(stand.number, frame, name))
+        value = await link.request(Evaluate(halted.number, frame, name))
     except EngineError:
         return ""
-    if value.error or value.type in _DOCUMENTED or stand is not frames.stand:
+    if value.error or value.type in _DOCUMENTED or halted is not frames.halted:
         return ""
-    return f"{name} = {value.text}\n{value.type}" + ", in the past" * stand.past
+    return f"{name} = {value.text}\n{value.type}" + ", in the past" * halted.past

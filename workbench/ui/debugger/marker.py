@@ -2,15 +2,15 @@
 
 from PySide6.QtCore import QObject
 
-from workbench.state.documents import same_line
-from workbench.state.runs import Stand
+from workbench.state.session.run_state import HaltedRun
+from workbench.state.workspace.documents import same_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.gutter import Arrow
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
-from workbench.ui.sources import Sources
+from workbench.ui.services.sources import Sources
 
 
 def code_at(source: str, line: int) -> str:
@@ -27,47 +27,50 @@ class Marker(QObject):
         self._revealed: object = None
         hub.changed.connect(self._draw)
         editors.edited.connect(self._draw)
-        editors.edited.connect(lambda: hub.touch() if debugger.stand else None)
+        editors.edited.connect(lambda: hub.touch() if debugger.halted else None)
         editors.current_changed.connect(self._draw)
 
     @property
     def edited(self) -> bool:
         """The tab of the run that stands still no longer holds the source that runs."""
-        stand = self._debugger.stand
-        tab = self._sources.tab_of(stand.run) if stand and not stand.run.component else None
-        return bool(stand and tab and tab.text != stand.run.source)
+        halted = self._debugger.halted
+        tab = self._sources.tab_of(halted.run) if halted and not halted.run.component else None
+        return bool(halted and tab and tab.text != halted.run.source)
 
     @property
     def halt_line(self) -> int | None:
         """Where the line that the run stands at is in its tab by now."""
-        stand = self._debugger.stand
-        tab = self._sources.tab_of(stand.run) if stand else None
+        halted = self._debugger.halted
+        tab = self._sources.tab_of(halted.run) if halted else None
         return (
-            same_line(stand.run.source, tab.text, stand.halt.line)
-            if stand and stand.halt.line and tab
+            same_line(halted.run.source, tab.text, halted.halt.line)
+            if halted and halted.halt.line and tab
             else None
         )
 
-    def shows(self, tab: CodeEdit, stand: Stand) -> bool:
-        run = stand.run
+    def shows(self, tab: CodeEdit, halted: HaltedRun) -> bool:
+        run = halted.run
         return not run.component and (tab is self._sources.tab_of(run) or tab.text == run.source)
 
     def show_source(self) -> None:
         """As it runs, in a tab of its own."""
-        if stand := self._debugger.stand:
-            tab = next((tab for tab in self._editors.tabs if tab.text == stand.run.source), None)
-            self._editors.show_tab(tab := tab or self._editors.new(stand.run.source))
+        if halted := self._debugger.halted:
+            tab = next((tab for tab in self._editors.tabs if tab.text == halted.run.source), None)
+            self._editors.show_tab(tab := tab or self._editors.new(halted.run.source))
             tab.show_arrow(self._arrow(tab), reveal=True)
 
     def _draw(self) -> None:
         frames, run = self._debugger.frames, self._hub.selection.run
-        stand, place = frames.stand, (frames.stand, frames.chosen if frames.elsewhere else None, frames.line)
+        halted, place = (
+            frames.halted,
+            (frames.halted, frames.chosen if frames.elsewhere else None, frames.line),
+        )
         moved, self._revealed = place != self._revealed, place
         current = self._editors.current
-        if moved and stand and frames.line and not (stand.run.component or stand.run.built_in):
-            on_copy = current and current.text == stand.run.source and self._sources.tab_of(stand.run)
+        if moved and halted and frames.line and not (halted.run.component or halted.run.built_in):
+            on_copy = current and current.text == halted.run.source and self._sources.tab_of(halted.run)
             if not on_copy:
-                self._sources.reveal(stand.run)
+                self._sources.reveal(halted.run)
         own = self._sources.tab_of(run) if run and run.controllable and run.debugged else None
         for tab in self._editors.tabs:
             tab.show_arrow(self._arrow(tab), reveal=moved)
@@ -80,10 +83,10 @@ class Marker(QObject):
 
     def _arrow(self, tab: Tab) -> Arrow | None:
         frames = self._debugger.frames
-        if not ((stand := frames.stand) and (line := frames.line) and self.shows(tab, stand)):
+        if not ((halted := frames.halted) and (line := frames.line) and self.shows(tab, halted)):
             return None
-        source, text = stand.run.source, tab.text
+        source, text = halted.run.source, tab.text
         if not (shown := same_line(source, text, line)):
             return None
         code = code_at(source, line)
-        return Arrow(shown, stand.past, not frames.elsewhere, code * (code != code_at(text, shown)))
+        return Arrow(shown, halted.past, not frames.elsewhere, code * (code != code_at(text, shown)))

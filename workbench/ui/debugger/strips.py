@@ -4,14 +4,22 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from engine.protocol.commands import PauseEngine, StepEngine
-from workbench.state.runs import Stand
+from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import counted, one_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.marker import Marker, code_at
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Action, Hub
-from workbench.ui.theme import GAP, tint
-from workbench.ui.widgets import ButtonRow, ElidedLabel, column, configure, plain_label, plain_tooltip, strip
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.style.theme import GAP, tint
+from workbench.ui.widgets.basic import (
+    ButtonRow,
+    ElidedLabel,
+    column,
+    configure,
+    plain_label,
+    plain_tooltip,
+    strip,
+)
 
 
 class Band(QFrame):
@@ -83,13 +91,13 @@ class Strips(QWidget):
         run, colours = hub.selection.run, hub.theme.colours
         other = next((each for each in debugger.paused if each is not run), None)
         show_other: list[Action] = [(f"Show #{other.number}", lambda: hub.select(other))] if other else []
-        if stand := debugger.stand:
-            self._show_stand(stand, show_other)
-        elif debugger.settling and self.run.isVisible() and run and (run.live or debugger.journey):
+        if halted := debugger.halted:
+            self._show_stand(halted, show_other)
+        elif debugger.settling and self.run.isVisible() and run and (run.live or debugger.seeking):
             return
-        elif journey := debugger.journey:
-            heading = f"{journey.text}…"
-            text = f"#{journey.run.number} is being replayed from its tape."
+        elif seeking := debugger.seeking:
+            heading = f"{seeking.text}…"
+            text = f"#{seeking.run.number} is being replayed from its tape."
             self.run.say("history", colours.past, heading, text, ("Cancel", debugger.cancel))
         elif run and run.controllable and run.debugged:
             text = f"#{other.number} is paused." if other else "It stops at the next breakpoint."
@@ -100,19 +108,19 @@ class Strips(QWidget):
         else:
             self.run.hide()
 
-    def _show_stand(self, stand: Stand, actions: list[Action]) -> None:
-        debugger, colours, halt = self._debugger, self._hub.theme.colours, stand.halt
+    def _show_stand(self, halted: HaltedRun, actions: list[Action]) -> None:
+        debugger, colours, halt = self._debugger, self._hub.theme.colours, halted.halt
         text, where = halt.text, f" at line {halt.line}" if halt.line else ""
         edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited
         if edited and halt.line and (now := self._marker.halt_line) != halt.line:
             where += f", now {now}" if now else ", now deleted"
-            text = text if now else f"{code_at(stand.run.source, halt.line)}  ·  {text}"
-        if stand.past:
-            actions = [("Continue live", debugger.continue_live)] * stand.can_branch
+            text = text if now else f"{code_at(halted.run.source, halt.line)}  ·  {text}"
+        if halted.past:
+            actions = [("Continue live", debugger.continue_live)] * halted.can_branch
             actions.append(("Present", debugger.return_to_present))
-            heading = f"The past of #{stand.run.number}{where}"
+            heading = f"The past of #{halted.run.number}{where}"
             self.run.say("history", colours.past, heading, text, *edited, *actions)
         else:
             failed = halt.reason in ("exception", "problem")
             icon, colour = ("alert-circle", colours.error) if failed else ("pause-circle", colours.paused)
-            self.run.say(icon, colour, f"#{stand.run.number} is paused{where}", text, *edited, *actions)
+            self.run.say(icon, colour, f"#{halted.run.number} is paused{where}", text, *edited, *actions)

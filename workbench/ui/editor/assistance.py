@@ -15,7 +15,7 @@ from workbench.ui.editor.completer import Completer
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.popups import Card, help_markup
 from workbench.ui.hub import Hub
-from workbench.ui.widgets import plain_tooltip, single_shot
+from workbench.ui.widgets.basic import plain_tooltip, single_shot
 
 _Type = QEvent.Type
 _HINT_PAUSE_MS = 60

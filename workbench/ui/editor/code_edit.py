@@ -17,13 +17,13 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip
 
-from workbench.state.breakpoints import Spot
+from workbench.state.workspace.breakpoints import Spot
 from workbench.ui.editor.gutter import Arrow, Gutter, MarkedEdit
 from workbench.ui.editor.highlighting import Highlighter, qt_length
 from workbench.ui.editor.spot_editor import SpotEditor
 from workbench.ui.hub import Hub
-from workbench.ui.theme import GAP, code_font, tint
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.ui.style.theme import GAP, code_font, tint
+from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _Move = QTextCursor.MoveOperation
 _KEEP = QTextCursor.MoveMode.KeepAnchor

@@ -8,15 +8,15 @@ from pathlib import Path
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QFileDialog, QMessageBox, QStackedWidget, QTabBar, QTabWidget, QWidget
 
-from workbench.programs import examples
-from workbench.state import documents
-from workbench.state.documents import ChangedOnDisk, Stored
-from workbench.state.settings import SavedTab
-from workbench.state.templates import TEMPLATES
+from workbench.client.programs import examples
+from workbench.state.workspace import documents
+from workbench.state.workspace.documents import ChangedOnDisk, Stored
+from workbench.state.workspace.settings import SavedTab
+from workbench.state.workspace.templates import TEMPLATES
 from workbench.ui.editor.find_bar import FindBar
 from workbench.ui.editor.tab import Tab
-from workbench.ui.hub import Hub, Notice
-from workbench.ui.widgets import (
+from workbench.ui.hub import Alert, Hub
+from workbench.ui.widgets.basic import (
     IconButton,
     answer,
     column,
@@ -159,7 +159,7 @@ class Editors(QWidget):
         self._tabs.setCurrentIndex(current)
         if overtaken:
             text = f"The unsaved text of {', '.join(overtaken)} may be older than what is now on disk."
-            self._hub.noticed.emit(Notice("restored", f"{text} Compare them before you save."))
+            self._hub.noticed.emit(Alert("restored", f"{text} Compare them before you save."))
 
     async def reload_changed(self) -> None:
         """Take over what other programs have written, in tabs without edits of their own."""

@@ -8,8 +8,8 @@ from PySide6.QtGui import QKeyEvent, QTextCursor, QTextDocument
 from PySide6.QtWidgets import QLineEdit, QPushButton, QToolButton, QWidget
 
 from workbench.ui.editor.code_edit import CodeEdit
-from workbench.ui.theme import Theme
-from workbench.ui.widgets import IconButton, configure, plain_label, row
+from workbench.ui.style.theme import Theme
+from workbench.ui.widgets.basic import IconButton, configure, plain_label, row
 
 _MOST_SHOWN = 1000
 

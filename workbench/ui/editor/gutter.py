@@ -6,9 +6,9 @@ from PySide6.QtCore import QEvent, QPoint, QPointF, QRectF, Qt, Signal
 from PySide6.QtGui import QColor, QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QPolygonF, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit, QToolTip, QWidget
 
-from workbench.state.breakpoints import Spot, Spots
-from workbench.ui.theme import GAP, Colours, Theme, tint
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.state.workspace.breakpoints import Spot, Spots
+from workbench.ui.style.theme import GAP, Colours, Theme, tint
+from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _RADIUS = 5.0
 _MARKS_X = 3 * GAP - 1

@@ -8,7 +8,7 @@ from PySide6.QtGui import QColor, QSyntaxHighlighter
 from PySide6.QtWidgets import QPlainTextEdit
 
 from workbench.ui.hub import Hub
-from workbench.ui.widgets import single_shot
+from workbench.ui.widgets.basic import single_shot
 
 Span = tuple[int, int, str]  # start and length in UTF-16 units, and the name of a theme colour
 

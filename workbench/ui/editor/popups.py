@@ -9,9 +9,9 @@ import re
 from PySide6.QtCore import QPoint, QRect, QSize, Qt
 from PySide6.QtWidgets import QLabel, QListWidget, QListWidgetItem, QWidget
 
-from workbench.assist.messages import Help, Name
-from workbench.ui.theme import GAP, Theme, code_font
-from workbench.ui.widgets import configure
+from workbench.assist.messages import Name, SignatureHelp
+from workbench.ui.style.theme import GAP, Theme, code_font
+from workbench.ui.widgets.basic import configure
 
 _ROWS = 9
 _MOST_NAMES = 300
@@ -30,7 +30,7 @@ def _unbroken(code: str) -> str:
     return re.sub(r"(?<!,) ", "&nbsp;", html.escape(code)).replace("|", "|\u2060")
 
 
-def help_markup(found: Help, theme: Theme, brief: bool = False) -> str:
+def help_markup(found: SignatureHelp, theme: Theme, brief: bool = False) -> str:
     """Both texts come from the user's source, so all of them is escaped. `brief` keeps one paragraph."""
     signature, (start, end) = found.signature, found.marked
     before, marked, after = map(_unbroken, (signature[:start], signature[start:end], signature[end:]))
@@ -61,22 +61,22 @@ class Card(QLabel):
         self.setTextFormat(Qt.TextFormat.RichText)
         self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
         self._theme = theme
-        self.help: Help | None = None
+        self.help: SignatureHelp | None = None
         self.hide()
 
-    def show_above(self, found: Help, line: QRect, right: int) -> None:
+    def show_above(self, found: SignatureHelp, line: QRect, right: int) -> None:
         """It ends before `right` if it can, and goes below the line rather than cover it."""
         self._fill(found, 160 * GAP, brief=True)
         top = line.top() - self.height() - 1
         self._show_at(QPoint(min(line.left(), right - self.width()), top if top >= 0 else line.bottom() + 2))
 
-    def show_beside(self, found: Help, names: QRect, upward: bool) -> None:
+    def show_beside(self, found: SignatureHelp, names: QRect, upward: bool) -> None:
         self._fill(found, 110 * GAP)
         fits = names.right() + self.width() < self.window().width()
         left = names.right() if fits else names.left() - self.width() + 1
         self._show_at(QPoint(left, names.bottom() + 1 - self.height() if upward else names.top()))
 
-    def _fill(self, found: Help, widest: int, brief: bool = False) -> None:
+    def _fill(self, found: SignatureHelp, widest: int, brief: bool = False) -> None:
         self.help = found
         self.setText(help_markup(found, self._theme, brief))
         self.setWordWrap(False)

@@ -6,10 +6,10 @@ from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QFormLayout, QFrame, QLineEdit, QPushButton
 
-from workbench.state.breakpoints import Spot
+from workbench.state.workspace.breakpoints import Spot
 from workbench.ui.editor.gutter import MarkedEdit
-from workbench.ui.theme import GAP, code_font
-from workbench.ui.widgets import column, configure, plain_label, row, spinner
+from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.widgets.basic import column, configure, plain_label, row, spinner
 
 _MOST_HITS = 10**9
 

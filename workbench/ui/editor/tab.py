@@ -5,10 +5,10 @@ from pathlib import Path
 
 from engine.protocol.source import SourceForm, encode_source
 from engine.protocol.values import ComponentInfo, Program
-from workbench.programs import examples, read_program
-from workbench.state.documents import Stored
-from workbench.state.launch_form import LaunchForm
-from workbench.state.settings import SavedTab
+from workbench.client.programs import examples, read_program
+from workbench.state.workspace.documents import Stored
+from workbench.state.workspace.launch_form import LaunchForm
+from workbench.state.workspace.settings import SavedTab
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.component import outline
 from workbench.ui.hub import Hub

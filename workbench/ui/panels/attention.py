@@ -8,18 +8,27 @@ from PySide6.QtCore import QEvent, QPointF, QRectF, Qt, Signal
 from PySide6.QtGui import QColor, QHelpEvent, QMouseEvent, QPainter, QPaintEvent, QPen
 from PySide6.QtWidgets import QToolTip, QWidget
 
-from workbench.state.branches import Token
 from workbench.state.spelling import counted, label, percent
+from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry
-from workbench.ui.inspector import Gaze, Inspector
 from workbench.ui.panels.panel import Panel
+from workbench.ui.services.inquiry import Inquiry
+from workbench.ui.services.inspector import AttentionMap, Inspector
+from workbench.ui.style.theme import GAP, Theme, tint
 from workbench.ui.text.chips import Look, Shade
 from workbench.ui.text.flow import Text
 from workbench.ui.text.legend import ScaleLegend
 from workbench.ui.text.view import TokenView
-from workbench.ui.theme import GAP, Theme, tint
-from workbench.ui.widgets import ElidedLabel, choices, column, configure, plain_label, row, spinner, strip
+from workbench.ui.widgets.basic import (
+    ElidedLabel,
+    choices,
+    column,
+    configure,
+    plain_label,
+    row,
+    spinner,
+    strip,
+)
 
 _QUERIES = ("From this token", "While predicting it")
 _LEFT, _TOP = 6 * GAP, 4 * GAP  # of the map, for its labels
@@ -101,9 +110,9 @@ class AttentionPanel(Panel):
     def __init__(self, hub: Hub, inspector: Inspector) -> None:
         super().__init__(hub)
         self._inspector = inspector
-        self.inquiry: Inquiry[Gaze] = Inquiry(hub)
+        self.inquiry: Inquiry[AttentionMap] = Inquiry(hub)
         self.weights = np.zeros(0, np.float32)  # of the chosen heads, for each token of the text
-        self._gaze: Gaze | None = None
+        self._gaze: AttentionMap | None = None
         self._top = 1.0
         self.view = TokenView(hub, "Attention over the text", self._look)
         self.view.describe = lambda token: (
@@ -141,19 +150,19 @@ class AttentionPanel(Panel):
             self.show_empty("Select a token to see which parts of the text the model looked at.")
             return
         predicting = self.query.currentIndex() == 1 and token.previous is not None
-        self.inquiry.ask((token, predicting), partial(self._inspector.gaze, token, predicting))
-        if (gaze := self.inquiry.answer) is None:
+        self.inquiry.ask((token, predicting), partial(self._inspector.attention_map, token, predicting))
+        if (attention_map := self.inquiry.answer) is None:
             self.show_wait(self.inquiry)
             return
         self.show_content(
-            f"from “{label(gaze.query.piece)}” over {counted(len(gaze.tokens), 'token')} · computed again"
+            f"from “{label(attention_map.query.piece)}” over {counted(len(attention_map.tokens), 'token')} · computed again"
         )
-        if gaze is not self._gaze:
-            self._gaze, self.weights = gaze, gaze.weights[0, 0]
-            self.view.show_text(Text(gaze.tokens))
+        if attention_map is not self._gaze:
+            self._gaze, self.weights = attention_map, attention_map.weights[0, 0]
+            self.view.show_text(Text(attention_map.tokens))
             self.view.reveal(self.view.flow.rows - 1)
-            self.layer.setMaximum(gaze.weights.shape[0])
-            self.head.setMaximum(gaze.weights.shape[1])
+            self.layer.setMaximum(attention_map.weights.shape[0])
+            self.head.setMaximum(attention_map.weights.shape[1])
             self._weigh()
             self._map_weights_on(None)
 
@@ -162,20 +171,22 @@ class AttentionPanel(Panel):
         self.head.setValue(head)
 
     def _weigh(self) -> None:
-        if gaze := self._gaze:
+        if attention_map := self._gaze:
             self.map.chosen = chosen = int(self.layer.value()), int(self.head.value())
             layers, heads = (slice(each - 1, each) if each else slice(None) for each in chosen)
-            self.weights = gaze.weights[layers, heads].mean((0, 1))
+            self.weights = attention_map.weights[layers, heads].mean((0, 1))
             self._top = float(self.weights[1:].max(initial=0)) or 1.0
             self._legend.set_ends("0", percent(self._top))
             self.view.viewport().update()
             self.map.update()
 
     def _map_weights_on(self, token: Token | None) -> None:
-        if gaze := self._gaze:
+        if attention_map := self._gaze:
             place = token and self.view.text.locate(token)
             self.map.values = (
-                gaze.weights[..., place[1]] if place else gaze.weights[..., 1:].max(2, initial=0)
+                attention_map.weights[..., place[1]]
+                if place
+                else attention_map.weights[..., 1:].max(2, initial=0)
             )
             what = f"weight on {label(token.piece)}" if token else "highest weight past the first token"
             self._caption.setText(f"The map has layers up and heads across, and shows each head's {what}")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from workbench.state.run_info import RunInfo
-from workbench.ui.table import Column
-from workbench.ui.theme import Theme
+from workbench.ui.style.theme import Theme
+from workbench.ui.widgets.table import Column
 
 _Row = TypeVar("_Row")
 _BRIEF = 6  # characters, which have room only for a run's number

@@ -10,14 +10,14 @@ from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCurs
 from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
 
 from engine.protocol.values import MAX_MESSAGE
-from workbench.state.runs import RunState, Stand, offshoots_of, original_of
-from workbench.state.transcript import KEPT_CHARACTERS, Entry, Kind
+from workbench.state.session.run_state import HaltedRun, RunState, offshoots_of, original_of
+from workbench.state.session.transcript import KEPT_CHARACTERS, ConsoleEntry, Kind
 from workbench.ui.debugger.controller import Debugger
-from workbench.ui.files import choose_blob, save_blob
 from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import code_font
-from workbench.ui.widgets import ButtonRow, IconButton, column, configure, row
+from workbench.ui.style.theme import code_font
+from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, row
+from workbench.ui.widgets.files import choose_blob, save_blob
 
 # A prefix, so that colour is not the only signal, and the name of a theme colour.
 _LOOKS: dict[Kind, tuple[str, str]] = {
@@ -83,7 +83,7 @@ class ConsolePanel(Panel):
         self._debugger = debugger
         self._run: RunState | None = None
         self._greeted: RunState | None = None
-        self._past: Stand | None = None
+        self._past: HaltedRun | None = None
         self._next = 0
         self.log = _Log()
         self.input = configure(QLineEdit(), accessibleName="Message to the run", maxLength=MAX_MESSAGE)
@@ -105,11 +105,11 @@ class ConsolePanel(Panel):
             return
         self.kin.show_actions(self._links(run))
         self.log.setPlaceholderText("Nothing had been printed by then." * self._debugger.away)
-        if (stand := self._debugger.stand) and stand.past:
-            self._show_past(stand)
+        if (halted := self._debugger.halted) and halted.past:
+            self._show_past(halted)
             return
         if self._past:
-            if self._debugger.journey:
+            if self._debugger.seeking:
                 return
             self._past = self._run = None
         transcript = run.transcript
@@ -122,7 +122,7 @@ class ConsolePanel(Panel):
             self.log.following = True
         if self._next < transcript.count:
             self._append_new(run)
-        waiting = run.controllable and not run.stand and "message" in run.awaited
+        waiting = run.controllable and not run.halted and "message" in run.awaited
         self.input.setEnabled(run.controllable)
         self.attach.setEnabled(run.controllable)
         self.input.setPlaceholderText(_invitation(run))
@@ -132,10 +132,10 @@ class ConsolePanel(Panel):
             self._greeted = run
             self.input.setFocus()
 
-    def _show_past(self, stand: Stand) -> None:
-        assert stand.visit
-        if stand is not self._past:
-            self._past, self._run, visit = stand, stand.run, stand.visit
+    def _show_past(self, halted: HaltedRun) -> None:
+        assert halted.visit
+        if halted is not self._past:
+            self._past, self._run, visit = halted, halted.run, halted.visit
             ending = (
                 f"⇒ {visit.value}"
                 if visit.value is not None
@@ -150,7 +150,7 @@ class ConsolePanel(Panel):
         self.input.setEnabled(False)
         self.attach.setEnabled(False)
         self.input.setPlaceholderText("This is the past")
-        self.show_content(f"past of #{stand.run.number} · what it had printed by then")
+        self.show_content(f"past of #{halted.run.number} · what it had printed by then")
 
     def _links(self, run: RunState) -> list[Action]:
         """To the run that it branches off from, and to the latest that branch off from it, each at that token."""
@@ -224,7 +224,7 @@ def _invitation(run: RunState) -> str:
         return "The run has ended"
     if not run.controllable:
         return "This is a recording"
-    if run.stand:
+    if run.halted:
         return "The run is paused; a message waits for it"
     if "message" in run.awaited:
         return "The run is waiting: type a message and press Enter"
@@ -244,7 +244,9 @@ def _link(look: QTextCharFormat, target: str) -> QTextCharFormat:
     return link
 
 
-def _insert_blobs(cursor: QTextCursor, prefix: str, entries: Iterable[Entry], look: QTextCharFormat) -> None:
+def _insert_blobs(
+    cursor: QTextCursor, prefix: str, entries: Iterable[ConsoleEntry], look: QTextCharFormat
+) -> None:
     for entry in entries:
         cursor.insertText("\n" * (not cursor.atBlockStart()) + f"{prefix}{entry.text}  ", look)
         cursor.insertText("Save…", _link(look, f"blob {entry.blob}"))

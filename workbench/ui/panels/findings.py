@@ -5,15 +5,15 @@ import time
 from PySide6.QtCore import QTimer
 
 from workbench.state.spelling import counted
-from workbench.traffic.activity import PassRecord
-from workbench.traffic.findings import Finding
-from workbench.traffic.messages import Message
-from workbench.traffic.pools import Page
+from workbench.state.traffic.activity import PassRecord
+from workbench.state.traffic.findings import Finding
+from workbench.state.traffic.messages import Message
+from workbench.state.traffic.pools import Page
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.widgets import button, column, plain_label, strip
+from workbench.ui.widgets.basic import button, column, plain_label, strip
+from workbench.ui.widgets.table import Column, Table
 
 _REVIEW_MS = 1000
 _PANELS = {PassRecord: "Timeline", Page: "Pages", Message: "Messages"}

@@ -9,14 +9,14 @@ from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
-from workbench.state.launch_form import COMMAND_LINE, LaunchForm
 from workbench.state.spelling import counted
-from workbench.ui.fields import FileField, as_text, first_sweep, sweep_field, value_field
-from workbench.ui.hosts import PYTHON_FILES
+from workbench.state.workspace.launch_form import COMMAND_LINE, LaunchForm
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import IconButton, choices, column, configure, plain_label, row, spinner
+from workbench.ui.services.environments import PYTHON_FILES
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import IconButton, choices, column, configure, plain_label, row, spinner
+from workbench.ui.widgets.fields import FileField, as_text, first_sweep, sweep_field, value_field
 
 MOST_COPIES = 128
 LEVELS = "everything", "a summary"

@@ -7,20 +7,20 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QWidget
 
 from engine.protocol.values import Choice
-from workbench.state.branches import Token, probability_of
 from workbench.state.spelling import bits, figure, label, percent
+from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry
-from workbench.ui.inspector import Inspector
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import tint
-from workbench.ui.widgets import column
+from workbench.ui.services.inquiry import Inquiry
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.style.theme import tint
+from workbench.ui.widgets.basic import column
+from workbench.ui.widgets.table import Column, Table
 
 _PLACES = ("1st", "2nd", "3rd", "4th", "5th")
 
 
-class Layer(NamedTuple):
+class LensRow(NamedTuple):
     number: int
     choice: Choice
     token: Token
@@ -34,7 +34,7 @@ class LensPanel(Panel):
         self._inspector = inspector
         self.inquiry: Inquiry[list[Choice]] = Inquiry(hub)
         self._shown: object = None
-        columns: list[Column[Layer]] = [
+        columns: list[Column[LensRow]] = [
             Column(
                 "Layer",
                 "Its output goes through the final norm and head",
@@ -102,19 +102,19 @@ class LensPanel(Panel):
         if layers is not self._shown:
             self._shown = layers
             self.table.show_rows(
-                [Layer(number, choice, token) for number, choice in enumerate(layers, 1)][::-1]
+                [LensRow(number, choice, token) for number, choice in enumerate(layers, 1)][::-1]
             )
         first = 1 + max((number for number, choice in enumerate(layers, 1) if choice.rank > 1), default=0)
         lead = f"leads from layer {first} on" if first <= len(layers) else f"ends at rank {layers[-1].rank:,}"
         self.show_content(f"{label(token.piece)} {lead} · computed again")
 
     @staticmethod
-    def _prediction(place: int, row: Layer) -> str:
+    def _prediction(place: int, row: LensRow) -> str:
         top = row.choice.distribution
         name = label(row.token.branch.pieces[top.ids[place]])
         return f"{percent(top.probs[place]):>6} {name}{' ✓' * (top.ids[place] == row.token.id)}"
 
-    def _bar(self, place: int, row: Layer) -> tuple[float, QColor]:
+    def _bar(self, place: int, row: LensRow) -> tuple[float, QColor]:
         top, colours = row.choice.distribution, self.hub.theme.colours
         return top.probs[place], tint(colours.likely, 0.45) if top.ids[place] == row.token.id else tint(
             colours.muted, 0.25

@@ -8,11 +8,11 @@ from PySide6.QtCore import QEvent, QObject, QPoint, Qt
 from PySide6.QtGui import QColor, QKeyEvent
 from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem
 
-from workbench.state.gallery import grouped_examples, read_docstring, search
+from workbench.state.workspace.gallery import grouped_examples, read_docstring, search
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure, plain_tooltip
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import column, configure, plain_tooltip
 
 _PATH = Qt.ItemDataRole.UserRole
 _MINE = "My files"

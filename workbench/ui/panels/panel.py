@@ -8,9 +8,9 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QPushButton, QStackedWidget, QWidget
 
 from workbench.ui.hub import Action, Hub
-from workbench.ui.inquiry import Inquiry
-from workbench.ui.pictures import save_picture
-from workbench.ui.widgets import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
+from workbench.ui.services.inquiry import Inquiry
+from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
+from workbench.ui.widgets.pictures import save_picture
 
 _MOST_DEMANDED = QSize(440, 110)
 # The panels that show what a summary leaves out.

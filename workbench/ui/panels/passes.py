@@ -6,13 +6,13 @@ from typing import Any
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, Qt
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label
-from workbench.traffic.activity import PassRecord
+from workbench.state.traffic.activity import PassRecord
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import column, configure
 
 Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()

@@ -9,14 +9,14 @@ from PySide6.QtWidgets import QFormLayout, QPlainTextEdit, QPushButton, QScrollA
 
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Program
-from workbench.state.playground import source_of
-from workbench.state.runs import RunState
-from workbench.state.settings import Role
+from workbench.state.session.run_state import RunState
+from workbench.state.workspace.playground import source_of
+from workbench.state.workspace.settings import Role
 from workbench.ui.hub import Hub
-from workbench.ui.inspector import Inspector
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import (
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import (
     IconButton,
     TextField,
     button,

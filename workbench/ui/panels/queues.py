@@ -4,22 +4,22 @@ from typing import NamedTuple, get_args
 
 from engine.protocol.commands import SetPriority
 from engine.protocol.values import Priority
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label
-from workbench.traffic.activity import BatchRecord, PassRecord, QueueState
-from workbench.traffic.scheduling import Scheduling, Work
-from workbench.ui.engine_link import EngineLink
+from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState
+from workbench.state.traffic.scheduling import Scheduling, Work
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.widgets import ElidedLabel, button, choices, column, row, strip
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.widgets.basic import ElidedLabel, button, choices, column, row, strip
+from workbench.ui.widgets.table import Column, Table
 
 _PRIORITIES: tuple[Priority, ...] = get_args(Priority)
 _MOST_COMMANDS, _MOST_BATCHES = 8, 500  # shown for one queue; shown in all
 
 
-class Entry(NamedTuple):
+class QueueLine(NamedTuple):
     """A queue with its first command, one of its later commands, or a run without a queue."""
 
     run: RunState
@@ -30,7 +30,7 @@ class Entry(NamedTuple):
 
 
 def _idle(run: RunState) -> str:
-    if run.stand:
+    if run.halted:
         return "paused in the debugger"
     if run.traffic.scheduling.paused:
         return "the engine is paused"
@@ -39,22 +39,22 @@ def _idle(run: RunState) -> str:
     return "idle" if run.activity.pending else "idle: its own code runs, sleeps or awaits another run"
 
 
-def entries(runs: list[RunState], scheduling: Scheduling) -> list[Entry]:
+def entries(runs: list[RunState], scheduling: Scheduling) -> list[QueueLine]:
     found = []
     for run in runs:
         queues = [queue for queue in run.activity.queues.values() if queue.pending or not queue.closed]
-        found += [Entry(run, None, None, _idle(run))] * (not queues)
+        found += [QueueLine(run, None, None, _idle(run))] * (not queues)
         for queue in queues:
             pending = [work for work, _ in zip(queue.pending, range(_MOST_COMMANDS), strict=False)]
             found += [
-                Entry(run, queue, work, scheduling.reason(work), not index)
+                QueueLine(run, queue, work, scheduling.reason(work), not index)
                 for index, work in enumerate(pending)
             ]
-            found += [Entry(run, queue, None, _idle(run))] * (not pending)
+            found += [QueueLine(run, queue, None, _idle(run))] * (not pending)
     return found
 
 
-def _command(entry: Entry) -> str:
+def _command(entry: QueueLine) -> str:
     work = entry.work
     if not isinstance(work, PassRecord):
         return work.name if work else ""
@@ -72,11 +72,11 @@ class QueuesPanel(Panel):
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)
         self._link = link
-        self._entry: Entry | None = None
+        self._entry: QueueLine | None = None
         self._batch: BatchRecord | None = None
         self._record: PassRecord | None = None
         theme = hub.theme
-        self.queues: Table[Entry] = Table(
+        self.queues: Table[QueueLine] = Table(
             theme,
             "Queues",
             [
@@ -190,7 +190,7 @@ class QueuesPanel(Panel):
         pending = sum(run.activity.pending for run in session.live.values())
         self.show_content(f"{counted(len(session.live), 'run')} · {counted(pending, 'command')} pending")
 
-    def _pick(self, entry: Entry) -> None:
+    def _pick(self, entry: QueueLine) -> None:
         self._entry = entry
         self.hub.select(entry.run)
 

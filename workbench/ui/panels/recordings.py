@@ -11,9 +11,9 @@ from workbench.state.spelling import counted, duration, one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.recordings import Recordings
-from workbench.ui.table import Column, Table
-from workbench.ui.widgets import answer, button, column, plain_label, spinner, strip
+from workbench.ui.services.recordings import Recordings
+from workbench.ui.widgets.basic import answer, button, column, plain_label, spinner, strip
+from workbench.ui.widgets.table import Column, Table
 
 
 def _runs(contents: Contents) -> str:

@@ -6,13 +6,13 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
-from workbench.state.cells import brief
-from workbench.state.runs import RunState, offshoots_of, original_of
+from workbench.state.analysis.cells import brief
+from workbench.state.session.run_state import RunState, offshoots_of, original_of
 from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure, plain_tooltip
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import column, configure, plain_tooltip
 
 _USER = 2  # the column
 _USER_WIDTH = 16 * GAP

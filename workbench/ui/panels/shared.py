@@ -9,13 +9,22 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import ResourceKind
 from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
-from workbench.traffic.messages import KEPT_KEYS
-from workbench.ui.engine_link import EngineLink
+from workbench.state.traffic.messages import KEPT_KEYS
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.widgets import TextField, button, column, configure, exact_text, plain_label, row, strip
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.widgets.basic import (
+    TextField,
+    button,
+    column,
+    configure,
+    exact_text,
+    plain_label,
+    row,
+    strip,
+)
+from workbench.ui.widgets.table import Column, Table
 
 Stored = tuple[str, tuple[str, int]]  # a key, the start of its value, and its length
 

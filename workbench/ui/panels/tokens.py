@@ -9,16 +9,15 @@ from PySide6.QtCore import QEvent, Qt
 from PySide6.QtGui import QKeyEvent, QKeySequence
 from PySide6.QtWidgets import QMenu
 
-from workbench.state import exports
-from workbench.state.branches import Token
-from workbench.state.measures import MEASURES, Scale, scale_of
-from workbench.state.runs import RunState, Stand
+from workbench.state.analysis import exports
+from workbench.state.analysis.measures import MEASURES, Scale, scale_of
+from workbench.state.session.run_state import HaltedRun, RunState
+from workbench.state.tokens.branches import Token
 from workbench.ui.debugger.controller import Debugger
-from workbench.ui.files import choose_target, save
-from workbench.ui.hub import Hub, Notice
-from workbench.ui.inquiry import Inquiry
-from workbench.ui.inspector import Inspector
+from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.panel import Panel
+from workbench.ui.services.inquiry import Inquiry
+from workbench.ui.services.inspector import Inspector
 from workbench.ui.text.chips import Look, look_of, shade_of
 from workbench.ui.text.flow import Text
 from workbench.ui.text.legend import KindLegend, ScaleLegend
@@ -26,7 +25,8 @@ from workbench.ui.text.page import page
 from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
 from workbench.ui.text.view import TokenView
-from workbench.ui.widgets import IconButton, button, choices, column, row, strip
+from workbench.ui.widgets.basic import IconButton, button, choices, column, row, strip
+from workbench.ui.widgets.files import choose_target, save
 
 EXPORTS = {
     "Tokens as CSV…": "tokens.csv",
@@ -65,7 +65,7 @@ class TokensPanel(Panel):
         )
         self._scoring: Inquiry[None] = Inquiry(hub)
         self._scale: Scale | None = None
-        self._past: Stand | None = None
+        self._past: HaltedRun | None = None
         self._contexts: AllContexts | None = None
         self._path = OnePath()
         self._scopes: weakref.WeakKeyDictionary[RunState, bool] = weakref.WeakKeyDictionary()
@@ -91,9 +91,9 @@ class TokensPanel(Panel):
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
 
     def refresh(self) -> None:
-        run, stand = self.hub.selection.run, self._debugger.stand
-        if not self._debugger.journey:
-            self._past = stand if stand and stand.past else None
+        run, halted = self.hub.selection.run, self._debugger.halted
+        if not self._debugger.seeking:
+            self._past = halted if halted and halted.past else None
         self.view.show_text(self._text(run) if run else Text(), live=bool(run and run.live))
         self.search.refresh()
         if run is None:
@@ -184,7 +184,7 @@ class TokensPanel(Panel):
         self.score_button.setText("Stop scoring" if self._scoring.busy else "Score the prompt")
         if problem := self._scoring.problem:
             self._scoring.cancel()
-            self.hub.noticed.emit(Notice("score", str(problem), True, problem.action))
+            self.hub.noticed.emit(Alert("score", str(problem), True, problem.action))
 
     async def _export(self, run: RunState, name: str) -> None:
         suffix, make = Path(name).suffix, partial(_TABLES[name], run) if name in _TABLES else self._page(run)

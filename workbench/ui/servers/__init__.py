@@ -8,12 +8,12 @@ from PySide6.QtWidgets import QWidget
 
 from engine.protocol.errors import EngineError
 from workbench.remote.places import Address, Target
-from workbench.state.settings import SavedServer
 from workbench.state.spelling import counted
-from workbench.ui.engine_link import EngineLink
-from workbench.ui.hub import Hub, Notice
+from workbench.state.workspace.settings import SavedServer
+from workbench.ui.hub import Alert, Hub
 from workbench.ui.servers.dialogs import ConnectDialog, ListenDialog
-from workbench.ui.widgets import answer, confirm
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.widgets.basic import answer, confirm
 
 _RECENT = 8
 
@@ -65,7 +65,7 @@ class Servers(QObject):
             await self._link.listener.listen(address)
         except EngineError as error:
             action = "Accept clients…", lambda: self._hub.spawn(self.accept_clients())
-            self._hub.noticed.emit(Notice("listen", str(error), True, action))
+            self._hub.noticed.emit(Alert("listen", str(error), True, action))
 
     async def _may_leave(self) -> bool:
         link, live = self._link, len(self._hub.session.live)

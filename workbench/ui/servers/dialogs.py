@@ -17,11 +17,11 @@ from PySide6.QtWidgets import (
 
 from engine.protocol.errors import EngineError
 from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address, Target
-from workbench.state.settings import SavedServer
-from workbench.ui.files import choose_source
+from workbench.state.workspace.settings import SavedServer
 from workbench.ui.hub import Hub
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import IconButton, column, configure, plain_label, row, spinner
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import IconButton, column, configure, plain_label, row, spinner
+from workbench.ui.widgets.files import choose_source
 
 
 def _field(name: str, hint: str) -> QLineEdit:

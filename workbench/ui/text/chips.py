@@ -6,9 +6,9 @@ from typing import NamedTuple
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
-from workbench.state.branches import Kind, Token, probability_of
 from workbench.state.spelling import bits, completed, label, percent, spell
-from workbench.ui.theme import GAP, Theme, code_font, ink, tint
+from workbench.state.tokens.branches import Kind, Token, probability_of
+from workbench.ui.style.theme import GAP, Theme, code_font, ink, tint
 
 Stretches = tuple[tuple[str, bool], ...]  # text, and whether it is a mark that stands for something else
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 
-from workbench.state.branches import Token
+from workbench.state.tokens.branches import Token
 
 Measure = Callable[[Token], int]
 Place = tuple[int, int]  # a section, and a token in it

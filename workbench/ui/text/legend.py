@@ -6,9 +6,9 @@ from PySide6.QtCore import QRect, QSize
 from PySide6.QtGui import QColor, QLinearGradient, QPainter, QPaintEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
+from workbench.ui.style.theme import GAP, Theme, code_font
 from workbench.ui.text.chips import Chips, Look, shade_of
-from workbench.ui.theme import GAP, Theme, code_font
-from workbench.ui.widgets import configure, plain_label, row
+from workbench.ui.widgets.basic import configure, plain_label, row
 
 
 class _Gradient(QWidget):

@@ -5,12 +5,12 @@ from html import escape
 
 from PySide6.QtGui import QColor
 
-from workbench.state.branches import Token
-from workbench.state.measures import Scale
-from workbench.state.runs import RunState
+from workbench.state.analysis.measures import Scale
+from workbench.state.session.run_state import RunState
+from workbench.state.tokens.branches import Token
+from workbench.ui.style.theme import Colours
 from workbench.ui.text.chips import Look, description, stretches
 from workbench.ui.text.flow import Section
-from workbench.ui.theme import Colours
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">

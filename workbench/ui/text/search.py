@@ -12,7 +12,7 @@ from PySide6.QtWidgets import QLineEdit, QWidget
 from workbench.ui.hub import Hub
 from workbench.ui.text.flow import Place, Text
 from workbench.ui.text.view import TokenView
-from workbench.ui.widgets import IconButton, configure, plain_label, row, single_shot
+from workbench.ui.widgets.basic import IconButton, configure, plain_label, row, single_shot
 
 _MOST_MATCHES = 5000
 _LIVE_MS = 500  # between searches while the text grows

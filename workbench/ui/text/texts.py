@@ -1,9 +1,9 @@
 """The two ways to read a run: every context's own tokens, or all that one context holds."""
 
-from workbench.state.branches import Branch, Token
-from workbench.state.runs import RunState
+from workbench.state.analysis.trail import Trail
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted
-from workbench.state.trail import Trail
+from workbench.state.tokens.branches import Branch, Token
 from workbench.ui.text.flow import Place, Section, Text
 
 

@@ -5,17 +5,17 @@ from functools import partial
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.branches import Token
-from workbench.state.rivals import Rival, recorded
-from workbench.state.runs import RunState
+from workbench.state.analysis.fork_tree import Tree
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label, percent
-from workbench.state.tree import Tree
-from workbench.ui.hub import Hub, Notice
-from workbench.ui.inspector import MOST_EXPLORED, Inspector, Reach
+from workbench.state.tokens.branches import Token
+from workbench.state.tokens.rivals import Rival, recorded
+from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.branches.view import TreeView
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import (
+from workbench.ui.services.inspector import MOST_EXPLORED, Inspector, Reach
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
     button,
@@ -123,7 +123,7 @@ class BranchesPanel(Panel):
         if not (run := self._awaited):
             return
         if run.failure:
-            self.hub.noticed.emit(Notice("explore", f"The exploration failed: {run.failure.message}", True))
+            self.hub.noticed.emit(Alert("explore", f"The exploration failed: {run.failure.message}", True))
         elif run.tree.graft and (node := self.view.tree.node_of(run.tree.graft.stock)):
             if grown := [child for child in node.children if child.first.branch.run is run]:
                 self.view.reveal(grown[0].first, below=True)

@@ -4,10 +4,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from workbench.state.branches import Token
+from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.spelling import figure
-from workbench.state.tree import Node, Tree
-from workbench.ui.theme import GAP
+from workbench.state.tokens.branches import Token
+from workbench.ui.style.theme import GAP
 
 MARGIN, HANDLE, LINK = 2 * GAP, 3 * GAP, 4 * GAP
 _HEAD, _TAIL, _LEAF = 4, 5, 18  # how many tokens a long node keeps
@@ -57,7 +57,7 @@ def _tag(node: Node) -> str:
     return f"#{run.number}" if node.parent and node.parent.last.branch.run is not run else ""
 
 
-class Layout:
+class TreeLayout:
     def __init__(
         self, tree: Tree, folded: set[Token], selected: Token | None, measure: Callable[[Token | str], int]
     ) -> None:

@@ -17,16 +17,16 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
-from workbench.state.branches import Token
-from workbench.state.measures import probability_level
-from workbench.state.runs import RunState
+from workbench.state.analysis.fork_tree import Node, Tree
+from workbench.state.analysis.measures import probability_level
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
-from workbench.state.tree import Node, Tree
+from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
-from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Layout, Placed
+from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
+from workbench.ui.style.theme import GAP, tint
 from workbench.ui.text.chips import Chips, description, look_of, shade_of, stretches
-from workbench.ui.theme import GAP, tint
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _ZOOMS = 0.25, 2.5
 _Key = Qt.Key
@@ -49,7 +49,7 @@ class TreeView(QAbstractScrollArea):
         self._selected: Token | None = None
         self._opened: Token | None = None  # the token that its long node is opened round
         self._grip: QPoint | None = None
-        self.layout_ = Layout(self.tree, self._folded, None, self._measure)
+        self.layout_ = TreeLayout(self.tree, self._folded, None, self._measure)
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         for bar in (self.horizontalScrollBar(), self.verticalScrollBar()):
@@ -193,7 +193,7 @@ class TreeView(QAbstractScrollArea):
         return self._text_width(cell) if isinstance(cell, str) else self._chips.measure(cell)
 
     def _arrange(self) -> None:
-        self.layout_ = Layout(self.tree, self._folded, self._opened, self._measure)
+        self.layout_ = TreeLayout(self.tree, self._folded, self._opened, self._measure)
         self._fit_bars()
 
     def _fit_bars(self) -> None:

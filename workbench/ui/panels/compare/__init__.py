@@ -2,13 +2,13 @@
 
 from PySide6.QtWidgets import QStackedWidget, QWidget
 
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
-from workbench.ui.inspector import Inspector
 from workbench.ui.panels.compare.models import TwoModels
 from workbench.ui.panels.compare.runs import TwoRuns
 from workbench.ui.panels.panel import Panel
-from workbench.ui.widgets import choices, column
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.widgets.basic import choices, column
 
 
 class ComparePanel(Panel):

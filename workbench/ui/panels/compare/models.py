@@ -8,20 +8,18 @@ from statistics import fmean
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
-from workbench.state.branches import Token, probability_of
+from workbench.state.analysis.trail import Trail
 from workbench.state.spelling import bits, counted, figure, label, percent
-from workbench.state.trail import Trail
-from workbench.ui.engine_link import EngineLink
-from workbench.ui.files import GGUF_FILES, choose_for_engine
+from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry, Remedy
-from workbench.ui.inspector import Inspector
-from workbench.ui.table import Column, Table
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.inquiry import Inquiry, Remedy
+from workbench.ui.services.inspector import Inspector
 from workbench.ui.text.chips import Look, shade_of
 from workbench.ui.text.flow import Text
 from workbench.ui.text.legend import ScaleLegend
 from workbench.ui.text.view import TokenView
-from workbench.ui.widgets import (
+from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
     button,
@@ -31,6 +29,8 @@ from workbench.ui.widgets import (
     row,
     strip,
 )
+from workbench.ui.widgets.files import GGUF_FILES, choose_for_engine
+from workbench.ui.widgets.table import Column, Table
 
 Row = tuple[Token, Divergence]
 

@@ -5,18 +5,27 @@ import asyncio
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from workbench.state.alignment import Block, align
-from workbench.state.branches import Token
-from workbench.state.measures import probability_level
-from workbench.state.runs import RunState
+from workbench.state.analysis.alignment import Block, align
+from workbench.state.analysis.measures import probability_level
+from workbench.state.analysis.trail import Trail
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label
-from workbench.state.trail import Trail
+from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry
+from workbench.ui.services.inquiry import Inquiry
 from workbench.ui.text.chips import Look, look_of, shade_of
 from workbench.ui.text.flow import Text
 from workbench.ui.text.view import TokenView
-from workbench.ui.widgets import ElidedLabel, button, choices, column, configure, row, single_shot, strip
+from workbench.ui.widgets.basic import (
+    ElidedLabel,
+    button,
+    choices,
+    column,
+    configure,
+    row,
+    single_shot,
+    strip,
+)
 
 _LIVE_MS = 500
 

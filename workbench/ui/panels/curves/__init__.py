@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.curves import Curves
+from workbench.state.analysis.curves import Curves
 from workbench.state.spelling import counted, figure, label
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.widgets import ElidedLabel, IconButton, column, single_shot, strip
+from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, single_shot, strip
 
 if TYPE_CHECKING:
     from workbench.ui.panels.curves.canvas import Canvas

@@ -5,9 +5,9 @@ import pyqtgraph as pg
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QMouseEvent, QWheelEvent
 
-from workbench.state.curves import Curves, thinned
-from workbench.ui.charts import plain_plot, style_axes
-from workbench.ui.theme import GAP, Colours, tint
+from workbench.state.analysis.curves import Curves, thinned
+from workbench.ui.style.theme import GAP, Colours, tint
+from workbench.ui.widgets.charts import plain_plot, style_axes
 
 _NAMES = ("Entropy, bits", "Surprise, bits", "Running perplexity")
 _MOST_POINTS, _MOST_DOTS = 1000, 150

@@ -10,15 +10,15 @@ from PySide6.QtWidgets import QCheckBox, QCompleter, QLineEdit, QTreeWidget, QTr
 from engine.protocol.commands import ListHostCalls
 from engine.protocol.debugging import Trigger
 from engine.protocol.errors import EngineError
-from workbench.state.breakpoints import TRIGGERS, Rule, Spot
 from workbench.state.spelling import counted, one_line
+from workbench.state.workspace.breakpoints import TRIGGERS, Rule, Spot
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.tab import Tab
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP, code_font
-from workbench.ui.widgets import (
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.widgets.basic import (
     IconButton,
     button,
     choices,

@@ -9,19 +9,19 @@ from PySide6.QtWidgets import QLineEdit
 from engine.protocol import commands
 from engine.protocol.debugging import KEPT_CALLS, HostCall, Moment
 from engine.protocol.errors import EngineError
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
+from workbench.state.session.tapes import NoTape
 from workbench.state.spelling import counted, one_line
-from workbench.state.tapes import NoTape
 from workbench.ui.debugger.controller import Debugger
-from workbench.ui.engine_link import EngineLink
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry, Unavailable
-from workbench.ui.panels.debug.standing import when
+from workbench.ui.panels.debug.halted import when
 from workbench.ui.panels.panel import Panel
-from workbench.ui.recordings import Recordings
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_tooltip, strip
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.inquiry import Inquiry, Unavailable
+from workbench.ui.services.recordings import Recordings
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import ElidedLabel, button, column, configure, plain_tooltip, strip
+from workbench.ui.widgets.table import Column, Table
 
 _POLL_SECONDS = 0.5
 
@@ -100,25 +100,25 @@ class CallsPanel(Panel):
 
     def refresh(self) -> None:
         debugger, run = self._debugger, self.hub.selection.run
-        stand = debugger.stand
-        past = stand if stand and stand.past else None
-        if not run or debugger.journey or (run.controllable and not (run.debugged or past)):
+        halted = debugger.halted
+        past = halted if halted and halted.past else None
+        if not run or debugger.seeking or (run.controllable and not (run.debugged or past)):
             self._inquiry.cancel()
-            offer = ("Attach the debugger", debugger.attach) if run and not debugger.journey else None
+            offer = ("Attach the debugger", debugger.attach) if run and not debugger.seeking else None
             text = "The calls of a run that is debugged or has ended appear here."
-            self.show_empty(f"{debugger.journey.text}…" if debugger.journey else text, action=offer)
+            self.show_empty(f"{debugger.seeking.text}…" if debugger.seeking else text, action=offer)
             return
         if self._of != (of := (past or run, run.controllable)):
             self._of, self.calls, self._chosen, self._following = of, [], None, True
         if past:
             self._inquiry.ask(past, partial(self._link.request, commands.ReadCalls(past.number)))
         elif run.controllable:
-            self._inquiry.ask((run, stand or self._polls), partial(self._read_new, run, bool(stand)))
+            self._inquiry.ask((run, halted or self._polls), partial(self._read_new, run, bool(halted)))
         elif not self._recordings.seeking:
             self._inquiry.ask((run, run.tape.count), partial(self._replay, run))
         if self._inquiry.answer is not None:
             self.calls = self._inquiry.answer
-            self._polls += run.controllable and not stand
+            self._polls += run.controllable and not halted
         if problem := self._inquiry.problem:
             self.show_empty(str(problem))
         elif not self.calls:
@@ -131,7 +131,7 @@ class CallsPanel(Panel):
             self._draw()
             cut = "the latest " * (len(self.calls) >= KEPT_CALLS)
             self.show_content(
-                f"{when(stand) if stand else f'#{run.number}'} · {cut}{counted(len(self.calls), 'call')}"
+                f"{when(halted) if halted else f'#{run.number}'} · {cut}{counted(len(self.calls), 'call')}"
             )
 
     def _draw(self) -> None:

@@ -9,9 +9,9 @@ from PySide6.QtWidgets import QFrame, QPlainTextEdit
 from engine.protocol.errors import EngineError
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
-from workbench.ui.panels.debug.standing import StandingPanel, when
-from workbench.ui.theme import code_font
-from workbench.ui.widgets import ButtonRow, IconButton, TextField, column, configure, exact_text, row
+from workbench.ui.panels.debug.halted import HaltedPanel, when
+from workbench.ui.style.theme import code_font
+from workbench.ui.widgets.basic import ButtonRow, IconButton, TextField, column, configure, exact_text, row
 
 _KEPT_ENTRIES = 400
 _Key = Qt.Key
@@ -51,7 +51,7 @@ class _Prompt(TextField):
             self.moveCursor(QTextCursor.MoveOperation.End)
 
 
-class EvaluatePanel(StandingPanel):
+class EvaluatePanel(HaltedPanel):
     title = "Evaluate"
     subject = "A Python console in the chosen frame appears"
 
@@ -71,34 +71,34 @@ class EvaluatePanel(StandingPanel):
 
     def refresh(self) -> None:
         frames = self._debugger.frames
-        stand = frames.stand if frames.stand and frames.stand.halt.inspectable else None
-        if self._place != (stand, frames.chosen):
+        halted = frames.halted if frames.halted and frames.halted.halt.inspectable else None
+        if self._place != (halted, frames.chosen):
             self.remedy.show_actions(())
         if not (self._entries or self.inspectable()):
             return
         # It keeps the focus and its text while the run moves.
         self.input.setPlaceholderText(
             "The run is not paused in Python"
-            if not stand
+            if not halted
             else "An expression, as it was then"
-            if stand.past
+            if halted.past
             else "An expression or a statement. Shift+Enter breaks the line"
         )
-        self.show_content(self._where() if stand else "")
+        self.show_content(self._where() if halted else "")
 
     def _where(self) -> str:
         frames = self._debugger.frames
-        assert frames.stand
+        assert frames.halted
         frame = frames.frame
-        return when(frames.stand) + (f" · {frame.function}, line {frame.line}" if frame else "")
+        return when(frames.halted) + (f" · {frame.function}, line {frame.line}" if frame else "")
 
     async def _execute(self, source: str) -> None:
         debugger, frames = self._debugger, self._debugger.frames
-        if not (frames.stand and frames.stand.halt.inspectable):
+        if not (frames.halted and frames.halted.halt.inspectable):
             self.input.setPlainText(source)
             self._add("There is no frame to run it in. Pause a run, or go to a token.", "error")
             return
-        if self._place != (place := (frames.stand, frames.chosen)):
+        if self._place != (place := (frames.halted, frames.chosen)):
             self._place = place
             self._add(self._where().replace(" now", "", 1), "muted")
         self._add(">>> " + source.replace("\n", "\n... "), "accent")

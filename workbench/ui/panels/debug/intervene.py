@@ -5,18 +5,18 @@ from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
 
 from engine.protocol.debugging import Candidate, HeldMessage, Step
 from engine.protocol.errors import EngineError
-from workbench.state.branches import Pieces, Token
-from workbench.state.rivals import Rival, recorded, rivals_in, token_named
-from workbench.state.runs import Stand
+from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, label
+from workbench.state.tokens.branches import Pieces, Token
+from workbench.state.tokens.rivals import Rival, recorded, rivals_in, token_named
 from workbench.ui.debugger.controller import Debugger
-from workbench.ui.hub import Hub, Notice
-from workbench.ui.inquiry import Unavailable
-from workbench.ui.inspector import Inspector
-from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.hub import Alert, Hub
+from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.panels.distribution.columns import RivalTable
-from workbench.ui.theme import GAP, code_font
-from workbench.ui.widgets import (
+from workbench.ui.services.inquiry import Unavailable
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.widgets.basic import (
     ElidedLabel,
     button,
     column,
@@ -39,20 +39,20 @@ def _was_picked(token: Token) -> bool:
     return picked and token.source is not None and token.moment is not None
 
 
-def _place(stand: Stand) -> str:
-    if not (candidate := stand.halt.candidate):
+def _place(halted: HaltedRun) -> str:
+    if not (candidate := halted.halt.candidate):
         return "message"
-    branch = stand.run.tree.by_id.get(candidate.context)
+    branch = halted.run.tree.by_id.get(candidate.context)
     return f"token {candidate.length}" + (f" of context {branch.number}" if branch else "")
 
 
-class IntervenePanel(StandingPanel):
+class IntervenePanel(HaltedPanel):
     title = "Intervene"
 
     def __init__(self, hub: Hub, debugger: Debugger, inspector: Inspector) -> None:
         super().__init__(hub, debugger)
         self._inspector = inspector
-        self._shown: Stand | Token | None = None
+        self._shown: HaltedRun | Token | None = None
         self._pieces = Pieces()
         self.summary = ElidedLabel()
         self.table = RivalTable(hub.theme, "force it")
@@ -79,14 +79,14 @@ class IntervenePanel(StandingPanel):
         self.other.returnPressed.connect(lambda: hub.spawn(self._force_named(self.other.text())))
 
     def refresh(self) -> None:
-        stand, (run, token) = self._debugger.stand, self.hub.selection
-        if stand and (stand.halt.candidate or stand.halt.message):
-            if self._shown is not stand and stand.halt.candidate:
-                self._show_candidate(stand, stand.halt.candidate)
-            elif self._shown is not stand and stand.halt.message:
-                self._show_message(stand.halt.message)
-            self._shown = stand
-            self.show_content(f"{when(stand)} · {_place(stand)}")
+        halted, (run, token) = self._debugger.halted, self.hub.selection
+        if halted and (halted.halt.candidate or halted.halt.message):
+            if self._shown is not halted and halted.halt.candidate:
+                self._show_candidate(halted, halted.halt.candidate)
+            elif self._shown is not halted and halted.halt.message:
+                self._show_message(halted.halt.message)
+            self._shown = halted
+            self.show_content(f"{when(halted)} · {_place(halted)}")
         elif token and _was_picked(token):
             if self._shown is not token:
                 self._shown = token
@@ -94,14 +94,14 @@ class IntervenePanel(StandingPanel):
             self.show_content(f"what if · token {token.position} of #{token.branch.run.number}")
         else:
             self._shown = None
-            if stand or not (run and run.live and self.hold_still()):
+            if halted or not (run and run.live and self.hold_still()):
                 self.show_empty(
                     "A held token or message appears here, for you to change. Step by token (F7), or select a "
                     "generated token to ask what would have come of another."
                 )
 
-    def _show_candidate(self, stand: Stand, candidate: Candidate) -> None:
-        self._pieces, choice = stand.run.tree.pieces(candidate.model), candidate.choice
+    def _show_candidate(self, halted: HaltedRun, candidate: Candidate) -> None:
+        self._pieces, choice = halted.run.tree.pieces(candidate.model), candidate.choice
         drawn = f"Drew “{label(self._pieces[choice.token])}”" if choice else "The inferlet will pick"
         self._show_chart(
             f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy",
@@ -152,9 +152,9 @@ class IntervenePanel(StandingPanel):
     def _force(self, token_id: int) -> None:
         debugger = self._debugger
         if isinstance(self._shown, Token):
-            if not debugger.journey:  # the second half of a double click
+            if not debugger.seeking:  # the second half of a double click
                 debugger.what_if(self._shown, token_id, self._then("token"))
-        elif self._shown and self._shown is debugger.stand:
+        elif self._shown and self._shown is debugger.halted:
             debugger.resume(self._then("token"), force=token_id)
 
     async def _force_named(self, name: str) -> None:
@@ -162,16 +162,16 @@ class IntervenePanel(StandingPanel):
         try:
             token_id = token_named(name, (await self._inspector.vocabulary(self._pieces)).pieces)
         except (Unavailable, EngineError, ValueError) as error:
-            self.hub.noticed.emit(Notice("debug", str(error), True, getattr(error, "action", None)))
+            self.hub.noticed.emit(Alert("debug", str(error), True, getattr(error, "action", None)))
             return
         if shown is self._shown:
             self._force(token_id)
 
     def _deliver(self) -> None:
-        if self._shown is self._debugger.stand:
+        if self._shown is self._debugger.halted:
             edited = exact_text(self.message) if self.message.document().isModified() else None
             self._debugger.resume(self._then("message"), message=edited)
 
     def _drop(self) -> None:
-        if self._shown is self._debugger.stand:
+        if self._shown is self._debugger.halted:
             self._debugger.resume(self._then("message"), drop=True)

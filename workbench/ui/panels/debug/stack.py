@@ -9,15 +9,15 @@ from workbench.state.spelling import counted, one_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.marker import code_at
 from workbench.ui.hub import Hub
-from workbench.ui.panels.debug.standing import StandingPanel, when
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure, plain_tooltip
+from workbench.ui.panels.debug.halted import HaltedPanel, when
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import column, configure, plain_tooltip
 
 _MOST_TASKS, _MOST_FRAMES = 500, 200
 _ALL_OPEN = 4  # with more tasks, only the chosen one is unfolded
 
 
-class StackPanel(StandingPanel):
+class StackPanel(HaltedPanel):
     title = "Stack"
     subject = "Tasks and their frames appear"
 
@@ -42,15 +42,15 @@ class StackPanel(StandingPanel):
         self.set_content(column(self.tree, margin=1))
 
     def refresh(self) -> None:
-        if not (stand := self.inspectable()):
+        if not (halted := self.inspectable()):
             return
         frames = self._debugger.frames
         if not frames.tasks:
             if not self.hold_still():
-                self.show_empty("Reading the tasks…" if frames.reading else "No task is left.", when(stand))
+                self.show_empty("Reading the tasks…" if frames.reading else "No task is left.", when(halted))
             return
         self.tree.blockSignals(True)
-        if self._drawn != (drawn := (stand, id(frames.tasks), self.hub.theme.colours)):
+        if self._drawn != (drawn := (halted, id(frames.tasks), self.hub.theme.colours)):
             self._drawn, self.items, self._tasks = drawn, {}, {}
             self.tree.clear()
             own = frames.chosen[0] if frames.chosen else None
@@ -61,20 +61,20 @@ class StackPanel(StandingPanel):
                 self.tree.setCurrentItem(self.items[frames.chosen])
         self.tree.blockSignals(False)
         cut = f", the first {_MOST_TASKS}" * (len(frames.tasks) > _MOST_TASKS)
-        self.show_content(f"{when(stand)} · {counted(len(frames.tasks), 'task')}{cut}")
+        self.show_content(f"{when(halted)} · {counted(len(frames.tasks), 'task')}{cut}")
 
     def _add(self, task: TaskStack, unfolded: bool) -> None:
-        theme, stand = self.hub.theme, self._debugger.frames.stand
-        assert stand
+        theme, halted = self.hub.theme, self._debugger.frames.halted
+        assert halted
         state = f"awaits {one_line(task.awaits)}" if task.awaits else "running"
         self._tasks[self.tree.topLevelItemCount()] = task
         top = QTreeWidgetItem(self.tree, [f"{task.task}  {one_line(task.name)} · {state}"])
         top.setFirstColumnSpanned(True)
         made = f"\nMade at line {task.line}" * bool(task.line)
         top.setToolTip(0, plain_tooltip(f"Task {task.task}, {task.name}\n{state}{made}"))
-        if task.task == stand.halt.task:
-            colour = theme.colours.past if stand.past else theme.colours.paused
-            top.setIcon(0, theme.icon("history" if stand.past else "pause-circle", colour))
+        if task.task == halted.halt.task:
+            colour = theme.colours.past if halted.past else theme.colours.paused
+            top.setIcon(0, theme.icon("history" if halted.past else "pause-circle", colour))
         else:
             top.setIcon(0, theme.icon("timer-sand"))
             top.setForeground(0, QColor(theme.colours.muted))
@@ -82,18 +82,18 @@ class StackPanel(StandingPanel):
             item = self.items[task.task, depth] = QTreeWidgetItem(top, [frame.function, f"line {frame.line}"])
             item.setForeground(1, QColor(theme.colours.muted))
             item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-            item.setToolTip(0, plain_tooltip(code_at(stand.run.source, frame.line)))
+            item.setToolTip(0, plain_tooltip(code_at(halted.run.source, frame.line)))
         if len(task.frames) > _MOST_FRAMES:
             QTreeWidgetItem(top, [f"and {len(task.frames) - _MOST_FRAMES:,} more"]).setDisabled(True)
         top.setExpanded(unfolded)
 
     def _on_pick(self) -> None:
         frames, item = self._debugger.frames, self.tree.currentItem()
-        if not (item and frames.stand and frames.tasks):
+        if not (item and frames.halted and frames.tasks):
             return
         top = item.parent() or item
         task = self._tasks[self.tree.indexOfTopLevelItem(top)]
         if task.frames:
             frames.choose((task.task, max(top.indexOfChild(item), 0)))
         elif task.line:
-            self.hub.line_requested.emit(frames.stand.run, task.line)
+            self.hub.line_requested.emit(frames.halted.run, task.line)

@@ -6,14 +6,14 @@ from PySide6.QtGui import QResizeEvent, QTextCursor
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QWidget
 
 from engine.protocol.debugging import ContextValue, Variable
-from workbench.state.branches import Token
-from workbench.state.runs import RunState, Stand
+from workbench.state.analysis.variables import rivals_of, text_of
+from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.spelling import bits, counted
-from workbench.state.variables import rivals_of, text_of
+from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.panels.distribution.columns import RivalTable
-from workbench.ui.theme import GAP, code_font
-from workbench.ui.widgets import ElidedLabel, button, column, configure, plain_tooltip, strip
+from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.widgets.basic import ElidedLabel, button, column, configure, plain_tooltip, strip
 
 _LONG = 24  # characters. The tree has room for less
 
@@ -53,18 +53,18 @@ class ValueView(QWidget):
             view.setMinimumHeight(8 * GAP)
         self.hide()
 
-    def show_value(self, stand: Stand, variable: Variable | None) -> None:
+    def show_value(self, halted: HaltedRun, variable: Variable | None) -> None:
         self._tip, self.pages = None, []
         if not (variable and (variable.context or variable.distribution or len(variable.text) > _LONG)):
             self.hide()
             return
         if variable.context:
-            self._show_context(stand, variable.context)
+            self._show_context(halted, variable.context)
         elif value := variable.distribution:
             self.summary.setText(
                 f"{counted(len(value.ids), 'token')} · {bits(value.entropy):.2f} bits of entropy"
             )
-            self.chart.show_rivals(rivals_of(stand.run, value), -1, False)
+            self.chart.show_rivals(rivals_of(halted.run, value), -1, False)
         else:
             size = f" · {counted(variable.children, 'item')}" * bool(variable.children)
             self.summary.setText((variable.type or "No value") + size)
@@ -80,16 +80,16 @@ class ValueView(QWidget):
         if self._tip:
             self._hub.select_token(self._tip)
 
-    def _show_context(self, stand: Stand, value: ContextValue) -> None:
-        moments, self._model = stand.run.tree.moments, value.model
-        self._tip, self.pages = moments.tip(value, stand.horizon), moments.pages(value, stand.horizon)
+    def _show_context(self, halted: HaltedRun, value: ContextValue) -> None:
+        moments, self._model = halted.run.tree.moments, value.model
+        self._tip, self.pages = moments.tip(value, halted.horizon), moments.pages(value, halted.horizon)
         branch = moments.branch_of(value.handle)
         pages = f"page{'s' * (len(self.pages) > 1)} {_ranges(self.pages)}" if self.pages else "no pages"
         facts = [f"Context {branch.number}"] if branch else []
         self.summary.setText(
             " · ".join([*facts, counted(value.length, "token"), "closed" if value.closed else pages])
         )
-        self.text.setPlainText(text_of(stand.run, value))
+        self.text.setPlainText(text_of(halted.run, value))
         self.text.moveCursor(QTextCursor.MoveOperation.End)
 
     def _show_pages(self) -> None:

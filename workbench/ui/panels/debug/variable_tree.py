@@ -12,24 +12,24 @@ from PySide6.QtWidgets import (
 )
 
 from engine.protocol.debugging import MAX_CHILDREN
+from workbench.state.analysis.variables import WATCHES, Path, VariableNode, glimpse
 from workbench.state.spelling import one_line
-from workbench.state.variables import WATCHES, Node, Path, glimpse
 from workbench.ui.debugger.frames import Frames
-from workbench.ui.table import Index
-from workbench.ui.theme import GAP, Theme, code_font, tint
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.ui.style.theme import GAP, Theme, code_font, tint
+from workbench.ui.widgets.basic import configure, plain_tooltip
+from workbench.ui.widgets.table import Index
 
 _NAME_SHARE = 0.45  # at most
 
 
-def is_watch(node: Node) -> bool:
+def is_watch(node: VariableNode) -> bool:
     return node.path[:-1] == (WATCHES,)
 
 
-class Row(QTreeWidgetItem):
+class VariableItem(QTreeWidgetItem):
     """With `more`, it stands for the children of its node that have not been read."""
 
-    def __init__(self, node: Node, more: bool = False) -> None:
+    def __init__(self, node: VariableNode, more: bool = False) -> None:
         super().__init__()
         self.node, self.more = node, more
 
@@ -42,26 +42,26 @@ class _Editing(QStyledItemDelegate):
         self._tree = tree
 
     def setEditorData(self, editor: QWidget, index: Index) -> None:
-        if isinstance(editor, QLineEdit) and isinstance(row := self._tree.itemFromIndex(index), Row):
+        if isinstance(editor, QLineEdit) and isinstance(row := self._tree.itemFromIndex(index), VariableItem):
             editor.setStyleSheet("padding: 0; border-radius: 0")
             editor.setText(row.node.variable.text if index.column() else row.node.variable.name)
 
     def setModelData(self, editor: QWidget, _: QAbstractItemModel, index: Index) -> None:
         row = self._tree.itemFromIndex(index)
-        if isinstance(editor, QLineEdit) and editor.isModified() and isinstance(row, Row):
+        if isinstance(editor, QLineEdit) and editor.isModified() and isinstance(row, VariableItem):
             editor.setModified(False)
             (self._tree.assigned if index.column() else self._tree.rewritten).emit(row.node, editor.text())
 
 
 class VariableTree(QTreeWidget):
-    assigned = Signal(Node, str)
-    rewritten = Signal(Node, str)  # a watch; to nothing, if it is to go
-    picked = Signal(Node)  # by the user
+    assigned = Signal(VariableNode, str)
+    rewritten = Signal(VariableNode, str)  # a watch; to nothing, if it is to go
+    picked = Signal(VariableNode)  # by the user
 
     def __init__(self, theme: Theme, frames: Frames) -> None:
         super().__init__()
         configure(self, columnCount=2, headerHidden=True, uniformRowHeights=True, accessibleName="Variables")
-        self.rows: dict[Path, Row] = {}
+        self.rows: dict[Path, VariableItem] = {}
         self._theme, self._frames = theme, frames
         self._edition = 0  # of the frames, when it was drawn
         self._font, self._bold = code_font(), code_font()
@@ -81,9 +81,9 @@ class VariableTree(QTreeWidget):
         self.itemDoubleClicked.connect(self._activate)
 
     @property
-    def node(self) -> Node | None:
+    def node(self) -> VariableNode | None:
         row = self.currentItem()
-        return row.node if isinstance(row, Row) and not row.more else None
+        return row.node if isinstance(row, VariableItem) and not row.more else None
 
     def draw(self) -> None:
         """The cursor and the scroll position stay."""
@@ -106,7 +106,7 @@ class VariableTree(QTreeWidget):
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         row, editing = self.currentItem(), self.state() == QAbstractItemView.State.EditingState
-        if not isinstance(row, Row) or editing:
+        if not isinstance(row, VariableItem) or editing:
             super().keyPressEvent(event)
         elif event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             (self._on_click if row.more else self._activate)(row)
@@ -126,17 +126,17 @@ class VariableTree(QTreeWidget):
             0, min(self.sizeHintForColumn(0) + GAP, int(_NAME_SHARE * self.viewport().width()))
         )
 
-    def _open(self, row: Row) -> None:
+    def _open(self, row: VariableItem) -> None:
         if self._edition == self._frames.edition:  # or else its reference may mean another value by now
             self._frames.open(row.node, row.more)
 
-    def _on_click(self, row: Row) -> None:
+    def _on_click(self, row: VariableItem) -> None:
         if row.more:
             self._open(row)
         else:
             self.picked.emit(row.node)
 
-    def _activate(self, row: Row) -> None:
+    def _activate(self, row: VariableItem) -> None:
         if row.more:
             return
         if row.node.variable.target or is_watch(row.node):
@@ -144,9 +144,9 @@ class VariableTree(QTreeWidget):
         else:
             row.setExpanded(not row.isExpanded())
 
-    def _add(self, parent: QTreeWidgetItem, node: Node) -> None:
+    def _add(self, parent: QTreeWidgetItem, node: VariableNode) -> None:
         colours, variable = self._theme.colours, node.variable
-        parent.addChild(row := Row(node))
+        parent.addChild(row := VariableItem(node))
         self.rows[node.path] = row
         row.setText(0, one_line(variable.name))
         if len(node.path) == 1:
@@ -159,7 +159,7 @@ class VariableTree(QTreeWidget):
         for child in node.children:
             self._add(row, child)
         if node.unread and node.children:
-            row.addChild(more := Row(node, more=True))
+            row.addChild(more := VariableItem(node, more=True))
             more.setText(0, f"Show {min(node.unread, MAX_CHILDREN)} more of the {node.unread:,} left")
             more.setForeground(0, QColor(colours.accent))
             more.setFirstColumnSpanned(True)
@@ -167,18 +167,18 @@ class VariableTree(QTreeWidget):
             row.setChildIndicatorPolicy(QTreeWidgetItem.ChildIndicatorPolicy.ShowIndicator)
         row.setExpanded(node.path in self._frames.opened)
 
-    def _dress(self, row: Row) -> None:
+    def _dress(self, row: VariableItem) -> None:
         colours, node, variable = self._theme.colours, row.node, row.node.variable
         row.setFlags(row.flags() | Qt.ItemFlag.ItemIsEditable)
-        stand = self._frames.stand
-        assert stand
-        row.setText(1, glimpse(stand.run, variable))
+        halted = self._frames.halted
+        assert halted
+        row.setText(1, glimpse(halted.run, variable))
         row.setFont(0, self._font)
         row.setFont(1, self._bold if node.changed else self._font)
         if variable.error:
             row.setForeground(1, QColor(colours.error))
         elif node.changed:
-            row.setBackground(1, tint(colours.past if stand.past else colours.paused, 0.2))
+            row.setBackground(1, tint(colours.past if halted.past else colours.paused, 0.2))
         facts = [f"{variable.name}: {variable.type}" if variable.type else variable.name, variable.text]
         facts += ["Changed since the last halt."] * node.changed
         for column in (0, 1):

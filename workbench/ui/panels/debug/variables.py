@@ -7,14 +7,14 @@ from PySide6.QtGui import QFocusEvent, QKeyEvent
 from PySide6.QtWidgets import QApplication, QLineEdit, QMenu
 
 from engine.protocol.errors import EngineError
-from workbench.state.variables import WATCHES, Node
+from workbench.state.analysis.variables import WATCHES, VariableNode
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Action, Hub
-from workbench.ui.panels.debug.standing import StandingPanel, when
+from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.panels.debug.value_view import ValueView
 from workbench.ui.panels.debug.variable_tree import VariableTree, is_watch
-from workbench.ui.theme import code_font
-from workbench.ui.widgets import ButtonRow, IconButton, column, configure, plain_label
+from workbench.ui.style.theme import code_font
+from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, plain_label
 
 
 class _PassingField(QLineEdit):
@@ -33,7 +33,7 @@ class _PassingField(QLineEdit):
             self.hide()
 
 
-class VariablesPanel(StandingPanel):
+class VariablesPanel(HaltedPanel):
     title = "Variables"
     subject = "Variables appear"
 
@@ -66,7 +66,7 @@ class VariablesPanel(StandingPanel):
         self._say("")
 
     def refresh(self) -> None:
-        if not (stand := self.inspectable()):
+        if not (halted := self.inspectable()):
             return
         frames = self._frames
         if not frames.sections:
@@ -74,13 +74,13 @@ class VariablesPanel(StandingPanel):
                 text = (
                     "Reading the variables…" if frames.reading else "No frame of the program is active here."
                 )
-                self.show_empty(text, when(stand))
+                self.show_empty(text, when(halted))
             return
         if self._drawn != (drawn := (frames.edition, self.hub.theme.colours)):
             self._drawn = drawn
             self.tree.draw()
             self._show_value()
-        self.show_content(when(stand) + (f" · {frames.frame.function}" if frames.frame else ""))
+        self.show_content(when(halted) + (f" · {frames.frame.function}" if frames.frame else ""))
 
     def begin_watch(self) -> None:
         self.hub.panel_requested.emit(self.title)
@@ -99,13 +99,13 @@ class VariablesPanel(StandingPanel):
         self.watch.clear()
         self.watch.hide()
 
-    def _rewrite(self, node: Node, expression: str) -> None:
+    def _rewrite(self, node: VariableNode, expression: str) -> None:
         watches = self.hub.settings.watches
         changed = (expression.strip() if each == node.path[-1] else each for each in watches)
         watches[:] = dict.fromkeys(filter(None, changed))
         self._frames.reload()
 
-    async def _assign(self, node: Node, expression: str) -> None:
+    async def _assign(self, node: VariableNode, expression: str) -> None:
         statement = f"{node.variable.target} = {expression}"
         try:
             result = await self._frames.execute(statement)
@@ -125,8 +125,8 @@ class VariablesPanel(StandingPanel):
         self.remedy.show_actions(actions)
 
     def _show_value(self) -> None:
-        if stand := self._frames.stand:
-            self.value.show_value(stand, self.tree.node.variable if self.tree.node else None)
+        if halted := self._frames.halted:
+            self.value.show_value(halted, self.tree.node.variable if self.tree.node else None)
 
     def _offer_menu(self, point: QPoint) -> None:
         menu, node = QMenu(self), self.tree.node

@@ -9,21 +9,20 @@ from PySide6.QtCore import QModelIndex
 from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
 
 from engine.protocol.values import Sampler
-from workbench.state.branches import Combination, Pieces, Token
-from workbench.state.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
-from workbench.state.runs import Stand
+from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
+from workbench.state.tokens.branches import Combination, Pieces, Token
+from workbench.state.tokens.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
-from workbench.ui.inquiry import Inquiry, Remedy
-from workbench.ui.inspector import Inspector, Reach
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Table
+from workbench.ui.services.inquiry import Inquiry, Remedy
+from workbench.ui.services.inspector import Inspector, Reach
 from workbench.ui.text.chips import steered_at
-from workbench.ui.widgets import (
+from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
     choices,
@@ -34,6 +33,7 @@ from workbench.ui.widgets import (
     single_shot,
     strip,
 )
+from workbench.ui.widgets.table import Table
 
 if TYPE_CHECKING:
     from workbench.ui.panels.distribution.ranks import RankPlot
@@ -106,7 +106,12 @@ class DistributionPanel(Panel):
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
-        if (stand := self._debugger.stand) and stand.run is run and not selected and self._show_held(stand):
+        if (
+            (halted := self._debugger.halted)
+            and halted.run is run
+            and not selected
+            and self._show_held(halted)
+        ):
             return
         token, following = (
             selected or (run.tree.latest if run else None),
@@ -174,22 +179,22 @@ class DistributionPanel(Panel):
         if moved:
             self.table.reveal_marked()
 
-    def _show_held(self, stand: Stand) -> bool:
+    def _show_held(self, halted: HaltedRun) -> bool:
         """If it is paused at a combination, which no token has come of yet."""
-        if not ((held := stand.halt.candidate) and held.operands):
+        if not ((held := halted.halt.candidate) and held.operands):
             return False
-        branches = [stand.run.tree.by_id.get(each.context or 0) for each in held.operands]
+        branches = [halted.run.tree.by_id.get(each.context or 0) for each in held.operands]
         combination = Combination(held.formula, held.distribution, held.operands, held.choice, branches)
         if combination.is_plain:
             return False
-        if self._drawn is not stand:
-            self._drawn, self.token = stand, None
+        if self._drawn is not halted:
+            self._drawn, self.token = halted, None
             self.whole.cancel()
             self._arrange(True, False)
             self.show_content("paused at the draw")
             chosen = held.choice.token if held.choice else -1
             note = "" if held.choice else "The inferlet will pick."
-            self._draw_combination(combination, stand.run.tree.pieces(held.model), chosen, note)
+            self._draw_combination(combination, halted.run.tree.pieces(held.model), chosen, note)
         return True
 
     def _arrange(self, combined: bool, both: bool) -> None:

@@ -5,10 +5,10 @@ from functools import partial
 from PySide6.QtCore import QModelIndex, Qt
 from PySide6.QtGui import QColor
 
-from workbench.state.rivals import Rival
 from workbench.state.spelling import figure, label, percent
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import Theme, tint
+from workbench.state.tokens.rivals import Rival
+from workbench.ui.style.theme import Theme, tint
+from workbench.ui.widgets.table import Column, Table
 
 
 def chance(rival: Rival) -> str:

@@ -6,13 +6,13 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.branches import Combination, Pieces
-from workbench.state.combinations import Contender, Share, contenders
 from workbench.state.spelling import label, percent
+from workbench.state.tokens.branches import Combination, Pieces
+from workbench.state.tokens.combinations import Contender, Share, contenders
 from workbench.ui.panels.distribution.columns import chance
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP, Theme, code_font, tint
-from workbench.ui.widgets import column, plain_label, plain_tooltip
+from workbench.ui.style.theme import GAP, Theme, code_font, tint
+from workbench.ui.widgets.basic import column, plain_label, plain_tooltip
+from workbench.ui.widgets.table import Column, Table
 
 _MOST_OPERANDS, _OWN_COLUMNS = 12, 4
 

@@ -6,12 +6,12 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QToolTip
 
-from workbench.state.branches import Token
-from workbench.state.rivals import Ranking, Sifting
 from workbench.state.spelling import label, percent
-from workbench.ui.charts import plain_plot, style_axes
-from workbench.ui.theme import GAP, Colours
-from workbench.ui.widgets import plain_tooltip
+from workbench.state.tokens.branches import Token
+from workbench.state.tokens.rivals import Ranking, Sifting
+from workbench.ui.style.theme import GAP, Colours
+from workbench.ui.widgets.basic import plain_tooltip
+from workbench.ui.widgets.charts import plain_plot, style_axes
 
 _POINTS = 600  # the curve only falls, so ranks spread evenly along the axis show all of it
 _RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")

@@ -7,8 +7,8 @@ from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QGridLayout, QSlider, QWidget
 
 from engine.protocol.values import Sampler
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import configure, plain_label
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import configure, plain_label
 
 # For each setting: its name, the slider's steps in one unit, and the last step.
 _SETTINGS = {

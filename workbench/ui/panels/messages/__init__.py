@@ -6,16 +6,16 @@ from engine.protocol.commands import Publish
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
 from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
-from workbench.traffic.messages import KEPT_MESSAGES, Message, Topic
-from workbench.ui.engine_link import EngineLink
-from workbench.ui.files import choose_blob, save_blob
+from workbench.state.traffic.messages import KEPT_MESSAGES, Message, Topic
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column
 from workbench.ui.panels.messages.diagram import Diagram
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP, tint
-from workbench.ui.widgets import IconButton, button, choices, column, configure, row, strip
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.style.theme import GAP, tint
+from workbench.ui.widgets.basic import IconButton, button, choices, column, configure, row, strip
+from workbench.ui.widgets.files import choose_blob, save_blob
+from workbench.ui.widgets.table import Column, Table
 
 _KINDS = {
     "All kinds": None,

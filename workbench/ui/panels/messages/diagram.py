@@ -6,10 +6,10 @@ from PySide6.QtWidgets import QAbstractScrollArea, QFrame
 
 from workbench.state.run_info import RunInfo
 from workbench.state.spelling import one_line
-from workbench.traffic.messages import Message
+from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
-from workbench.ui.theme import GAP, ink
-from workbench.ui.widgets import configure
+from workbench.ui.style.theme import GAP, ink
+from workbench.ui.widgets.basic import configure
 
 _WIDEST, _NARROWEST = 40 * GAP, 2 * GAP  # between lifelines
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import duration, figure
-from workbench.traffic.activity import Tally
+from workbench.state.traffic.activity import Tally
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.widgets import column
+from workbench.ui.widgets.basic import column
+from workbench.ui.widgets.table import Column, Table
 
 if TYPE_CHECKING:
     from workbench.ui.panels.metrics.charts import Charts

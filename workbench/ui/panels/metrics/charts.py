@@ -3,9 +3,9 @@
 import numpy as np
 import pyqtgraph as pg
 
-from workbench.traffic.history import Second
-from workbench.ui.charts import plain_plot, style_axes
-from workbench.ui.theme import GAP, Colours
+from workbench.state.traffic.history import Second
+from workbench.ui.style.theme import GAP, Colours
+from workbench.ui.widgets.charts import plain_plot, style_axes
 
 _SECONDS = 120
 _TITLES = ("Tokens a second", "Passes a batch", "Pages in use")

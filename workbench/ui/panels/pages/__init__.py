@@ -2,18 +2,18 @@
 
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.runs import RunState
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label, one_line
-from workbench.traffic.activity import PassRecord, QueueState
-from workbench.traffic.pools import Happening, Page, Pool
+from workbench.state.traffic.activity import PassRecord, QueueState
+from workbench.state.traffic.pools import Happening, Page, PoolState
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import run_column, title_of
 from workbench.ui.panels.pages.grid import PoolMap
 from workbench.ui.panels.pages.mask import MaskPicture
 from workbench.ui.panels.panel import Panel
-from workbench.ui.table import Column, Table
-from workbench.ui.theme import GAP, code_font
-from workbench.ui.widgets import ElidedLabel, choices, column, plain_label, row, strip
+from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.widgets.basic import ElidedLabel, choices, column, plain_label, row, strip
+from workbench.ui.widgets.table import Column, Table
 
 _MOST_HOLDERS, _MOST_PAGES = 6, 12
 
@@ -126,7 +126,7 @@ class PagesPanel(Panel):
         self.picture.show_pass(own)
         self.show_content(f"{pool.info.name} · {pool.used:,} of {pool.info.pages:,} pages in use")
 
-    def _selected_page(self, pools: dict[str, Pool]) -> Page | None:
+    def _selected_page(self, pools: dict[str, PoolState]) -> Page | None:
         token = self.hub.selection.token
         if isinstance(self.hub.focus, Page):
             return self.hub.focus

@@ -4,9 +4,9 @@ from PySide6.QtCore import QPoint, QRect, Qt, Signal
 from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame
 
-from workbench.traffic.pools import Page, Pool
-from workbench.ui.theme import GAP, Theme, ink
-from workbench.ui.widgets import configure
+from workbench.state.traffic.pools import Page, PoolState
+from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.widgets.basic import configure
 
 _CELL, _MARGIN = 4 * GAP, 2 * GAP
 
@@ -18,7 +18,7 @@ class PoolMap(QAbstractScrollArea):
         super().__init__()
         configure(self, accessibleName="Map of the pool")
         self._theme = theme
-        self._pool: Pool | None = None
+        self._pool: PoolState | None = None
         self._selected: Page | None = None
         self.read: set[int] = set()
         self._drawn: object = None
@@ -29,7 +29,7 @@ class PoolMap(QAbstractScrollArea):
     def _columns(self) -> int:
         return max((self.viewport().width() - _MARGIN) // _CELL, 1)
 
-    def show_pool(self, pool: Pool, selected: Page | None, read: tuple[int, ...]) -> None:
+    def show_pool(self, pool: PoolState, selected: Page | None, read: tuple[int, ...]) -> None:
         if self._drawn != (drawn := (pool, pool.edition, selected, read, self._theme.colours)):
             moved = selected is not self._selected
             self._drawn, self._pool, self._selected, self.read = drawn, pool, selected, set(read)

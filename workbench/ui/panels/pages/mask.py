@@ -6,10 +6,10 @@ from PySide6.QtCore import QRect, Qt
 from PySide6.QtGui import QImage, QPainter, QPaintEvent
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.branches import Write
-from workbench.traffic.activity import PassRecord
-from workbench.ui.theme import GAP, Theme, ink
-from workbench.ui.widgets import configure
+from workbench.state.tokens.branches import Write
+from workbench.state.traffic.activity import PassRecord
+from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.widgets.basic import configure
 
 _MOST = 512  # rows, and columns. A larger mask is sampled
 

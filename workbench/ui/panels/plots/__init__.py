@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QScrollArea, QWidget
 
-from workbench.state.plots import MOST_CURVES
-from workbench.state.runs import RunState
+from workbench.state.session.plots import MOST_CURVES
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import column, configure, single_shot
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import column, configure, single_shot
 
 if TYPE_CHECKING:
     from workbench.ui.panels.plots.chart import Chart

@@ -6,10 +6,10 @@ from PySide6.QtCore import QEvent, Qt, Signal
 from PySide6.QtGui import QColor, QMouseEvent, QWheelEvent
 from PySide6.QtWidgets import QWidget
 
-from workbench.state.plots import Curve
-from workbench.ui.charts import plain_plot, style_axes
-from workbench.ui.theme import GAP, Colours
-from workbench.ui.widgets import ElidedLabel, column, configure, plain_label, plain_tooltip, row
+from workbench.state.session.plots import Curve
+from workbench.ui.style.theme import GAP, Colours
+from workbench.ui.widgets.basic import ElidedLabel, column, configure, plain_label, plain_tooltip, row
+from workbench.ui.widgets.charts import plain_plot, style_axes
 
 _MOST_DOTS = 40  # a longer curve is a bare line
 

@@ -10,15 +10,14 @@ from PySide6.QtWidgets import QLineEdit, QMenu, QSplitter, QWidget
 
 from engine.protocol.errors import EngineError
 from workbench import tables
-from workbench.state.runs import RunState
-from workbench.state.sheet import Line, Sheet, View
+from workbench.state.analysis.sheet import Line, Sheet, View
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, one_line
-from workbench.ui.files import choose_target
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.results.table import SheetTable
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import (
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
     button,
@@ -31,6 +30,7 @@ from workbench.ui.widgets import (
     single_shot,
     strip,
 )
+from workbench.ui.widgets.files import choose_target
 
 if TYPE_CHECKING:
     from workbench.ui.panels.results.plot import SheetPlot

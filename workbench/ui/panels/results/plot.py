@@ -6,12 +6,12 @@ from collections import defaultdict
 import pyqtgraph as pg
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from workbench.state.cells import brief, number_of, order_of
-from workbench.state.sheet import Sheet
+from workbench.state.analysis.cells import brief, number_of, order_of
+from workbench.state.analysis.sheet import Sheet
 from workbench.state.spelling import one_line
-from workbench.ui.charts import plain_plot, style_axes
-from workbench.ui.theme import GAP, Theme
-from workbench.ui.widgets import ElidedLabel, choices, column, configure, plain_label, row, strip
+from workbench.ui.style.theme import GAP, Theme
+from workbench.ui.widgets.basic import ElidedLabel, choices, column, configure, plain_label, row, strip
+from workbench.ui.widgets.charts import plain_plot, style_axes
 
 _MOST_POINTS, _MOST_TICKS = 2000, 12
 _SYMBOLS = {"o": "●", "s": "■", "t1": "▲", "d": "◆", "t": "▼", "star": "★"}  # colour is never the only signal

@@ -5,12 +5,12 @@ from typing import Any
 from PySide6.QtCore import QAbstractTableModel, QItemSelectionModel, QModelIndex, Qt, Signal
 from PySide6.QtWidgets import QAbstractItemView, QTableView
 
-from workbench.state.cells import brief, text_of
-from workbench.state.sheet import Line, Sheet
+from workbench.state.analysis.cells import brief, text_of
+from workbench.state.analysis.sheet import Line, Sheet
 from workbench.state.spelling import one_line
-from workbench.ui.table import Index
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import configure, plain_tooltip
+from workbench.ui.widgets.table import Index
 
 _ROOT = QModelIndex()
 _Align, _Role = Qt.AlignmentFlag, Qt.ItemDataRole

@@ -8,8 +8,8 @@ from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.timeline.key import Key
 from workbench.ui.panels.timeline.tracks import tracks_of
 from workbench.ui.panels.timeline.view import TimelineView
-from workbench.ui.theme import GAP
-from workbench.ui.widgets import button, column, configure, strip
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import button, column, configure, strip
 
 
 class TimelinePanel(Panel):

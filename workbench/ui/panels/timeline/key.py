@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 from PySide6.QtGui import QPainter, QPaintEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
-from workbench.ui.theme import GAP, Theme, ink
-from workbench.ui.widgets import configure
+from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.widgets.basic import configure
 
 Kind = Literal["running", "queued", "guest", "span", "paused", "tool"]
 

@@ -7,18 +7,18 @@ import numpy as np
 from PySide6.QtCore import QLineF, QPointF, QRect, Qt
 from PySide6.QtGui import QColor, QImage, QPainter, QPen
 
-from workbench.state.session import Session
+from workbench.state.session.session import Session
 from workbench.state.spelling import one_line
-from workbench.traffic.activity import waiting_for
+from workbench.state.traffic.activity import waiting_for
 from workbench.ui.panels.timeline.key import ROW, STYLES
 from workbench.ui.panels.timeline.tracks import Track
-from workbench.ui.theme import GAP, Theme, ink
+from workbench.ui.style.theme import GAP, Theme, ink
 
 LEFT, TOP = 42 * GAP, 5 * GAP  # the widths of the titles, and the height of the axis
 _MOST_NAMED = 40
 
 
-class Axis(NamedTuple):
+class TimeAxis(NamedTuple):
     start: float
     span: float
     width: int
@@ -30,7 +30,7 @@ class Axis(NamedTuple):
         return self.start + (x - LEFT) * self.span / self.width
 
 
-def coverage(times: np.ndarray, axis: Axis) -> np.ndarray:
+def coverage(times: np.ndarray, axis: TimeAxis) -> np.ndarray:
     """Which pixels some interval touches. Wide ones end a pixel early, so that neighbours stay apart."""
     lows, highs = (
         np.floor((times - axis.start) * (axis.width / axis.span)).clip(-9, axis.width + 9).astype(int)
@@ -41,7 +41,7 @@ def coverage(times: np.ndarray, axis: Axis) -> np.ndarray:
     return covered
 
 
-def paint_axis(painter: QPainter, axis: Axis, origin: float, height: int, theme: Theme) -> None:
+def paint_axis(painter: QPainter, axis: TimeAxis, origin: float, height: int, theme: Theme) -> None:
     rough = axis.span * 24 * GAP / axis.width
     unit = 10 ** math.floor(math.log10(rough))
     step = unit * next(factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
@@ -57,7 +57,7 @@ def paint_axis(painter: QPainter, axis: Axis, origin: float, height: int, theme:
 
 
 def paint_track(
-    painter: QPainter, track: Track, top: int, axis: Axis, session: Session, now: float, theme: Theme
+    painter: QPainter, track: Track, top: int, axis: TimeAxis, session: Session, now: float, theme: Theme
 ) -> None:
     colours, unfinished = theme.colours, list(track.unfinished(session))
     own = theme.run_colour(track.run.number) if track.run else colours.muted

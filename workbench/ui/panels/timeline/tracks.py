@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from workbench.state.runs import RunState
-from workbench.state.session import Session
+from workbench.state.session.run_state import RunState
+from workbench.state.session.session import Session
 from workbench.state.spelling import counted, duration, label
-from workbench.traffic.activity import PAUSED, BatchRecord, PassRecord, QueueState, Span
-from workbench.traffic.calls import Call, asking
-from workbench.traffic.intervals import Intervals
+from workbench.state.traffic.activity import PAUSED, BatchRecord, PassRecord, QueueState, Span
+from workbench.state.traffic.calls import ToolCallRecord, asking
+from workbench.state.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
 from workbench.ui.panels.timeline.key import Kind
 from workbench.ui.text.chips import steered_at
@@ -83,7 +83,7 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
             else ""
         )
         return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
-    if isinstance(item, Call):
+    if isinstance(item, ToolCallRecord):
         return f"{asking(item.event)}\n{item.answer or f'Under way for {duration(seconds)}'}"
     if isinstance(item, Span):
         return f"{item.name}: {duration(seconds)}"

@@ -19,15 +19,15 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.run_info import RunInfo
-from workbench.traffic.activity import BatchRecord, PassRecord, QueueState, Span
-from workbench.traffic.calls import Call
-from workbench.traffic.messages import Message
+from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState, Span
+from workbench.state.traffic.calls import ToolCallRecord
+from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
 from workbench.ui.panels.timeline.key import ROW, STYLES, Kind
-from workbench.ui.panels.timeline.painting import LEFT, TOP, Axis, paint_arrow, paint_axis, paint_track
+from workbench.ui.panels.timeline.painting import LEFT, TOP, TimeAxis, paint_arrow, paint_axis, paint_track
 from workbench.ui.panels.timeline.tracks import Track, describe
-from workbench.ui.theme import GAP, ink
-from workbench.ui.widgets import configure, plain_tooltip
+from workbench.ui.style.theme import GAP, ink
+from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _SPANS = 1e-4, 1e6  # seconds across
 _FOLLOWED_SECONDS = 10.0
@@ -57,8 +57,8 @@ class TimelineView(QAbstractScrollArea):
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
 
     @property
-    def axis(self) -> Axis:
-        return Axis(self.start, self.span, max(self.viewport().width() - LEFT, 1))
+    def axis(self) -> TimeAxis:
+        return TimeAxis(self.start, self.span, max(self.viewport().width() - LEFT, 1))
 
     def show_tracks(self, tracks: list[Track]) -> None:
         hub, bar = self._hub, self.verticalScrollBar()
@@ -188,7 +188,7 @@ class TimelineView(QAbstractScrollArea):
             self._hub.select_evidence(item.queue.run, item)
         elif isinstance(item, Span) and item.site and track.run:
             self._hub.line_requested.emit(track.run, item.site.line)
-        elif isinstance(item, Call) and item.event.site and track.run:
+        elif isinstance(item, ToolCallRecord) and item.event.site and track.run:
             self._hub.line_requested.emit(track.run, item.event.site.line)
         elif track.run:
             self.unfolded ^= {track.run.number} if point.x() < LEFT and not track.queue else set()

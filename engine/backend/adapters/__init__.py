@@ -1,0 +1,1 @@
+"""LoRA adapters: their weights, their training, and their files."""

@@ -1,0 +1,115 @@
+"""Computes passes again, in a pool of its own, so that looking into the model takes no pages from runs.
+
+Use it on the model's thread only. The pool keeps the last recipe, and the next computes only what differs.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backend.adapter_slots import AdapterSlots
+from engine.backend.adapters.adapter import AdapterWeights, Lora
+from engine.backend.native.decoder import Decoder
+from engine.backend.native.probes import Probe
+from engine.backend.recompute_plan import Plan
+from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Vector, pages_for
+
+_FEWEST_PAGES = 32
+
+
+class Workspace(NamedTuple):
+    decoder: Decoder
+    slots: AdapterSlots
+
+
+class Bench:
+    def __init__(self, open_workspace: Callable[[int], Workspace], like: int | None = None) -> None:
+        """With `like`, its pool has at least that many pages, and more only where a recipe needs them."""
+        self._open, self._like = open_workspace, like
+        self._space: Workspace | None = None
+        self._pages = 0  # besides a last one, in which a single input runs again
+        self._plan: Plan | None = None
+        self._done = 0  # how many of its inputs the pool holds
+        self._hidden: dict[int, Vector] = {}
+
+    def close(self) -> None:
+        """It can be used again."""
+        if self._space:
+            self._space.decoder.close()
+        self._space, self._pages, self._plan = None, 0, None
+
+    def compute(
+        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], end: int, wanted: list[int]
+    ) -> Iterator[tuple[list[int], Floats]]:
+        """Run the inputs up to `end`, a chunk at each step. A step gives some of `wanted`, and their logits."""
+        space, sources, rows = self._room_for(plan), set(plan.sources.values()), set(wanted)
+        shared = min(plan.shared_with(self._plan), self._done) if self._plan else 0
+        first = plan.cut_before(min(wanted, default=plan.count))
+        low = plan.cut_before(min(shared, first, *(sources - self._hidden.keys())))
+        if low >= end:
+            return  # the pool may hold more than this plan, which the next may need
+        self._plan, self._done = plan, low
+        self._hidden = {index: vector for index, vector in self._hidden.items() if index < low}
+        while low < end:
+            high = plan.chunk_end(low, first if low < first < end else end)
+            outputs = [index for index in range(low, high) if index in rows or index in sources]
+            chunk = self._chunk(plan, low, high)._replace(outputs=tuple(index - low for index in outputs))
+            logits = space.decoder.forward([chunk], self._slots(plan, adapters, low))
+            for row, index in enumerate(outputs):
+                if index in sources:
+                    self._hidden[index] = Vector(space.decoder.hidden(row))
+            self._done = low = high
+            kept = [row for row, index in enumerate(outputs) if index in rows]
+            yield [outputs[row] for row in kept], logits[kept]
+
+    def examine(
+        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], index: int, probe: Probe | None
+    ) -> tuple[list[int], Floats]:
+        """Run a computed input again. Gives the inputs that it sees, and its logits or what the probe finds."""
+        assert self._space
+        decoder, end = self._space.decoder, plan.cut_after(index)
+        pages = np.array([*range(1, pages_for(end) + 1), self._pages + 1], np.int32)
+        start = (len(pages) - 1) * PAGE_SIZE
+        mask = plan.mask(index, index + 1, start + 1)  # it sees the keys that it wrote the first time
+        chunk = self._chunk(plan, index, index + 1)._replace(
+            pages=pages, start=start, mask=mask, outputs=(0,)
+        )
+        seen, slots = mask[0].nonzero()[0], self._slots(plan, adapters, index)
+        if probe is None:
+            return seen.tolist(), decoder.forward([chunk], slots)[0].copy()
+        if probe == "lens":
+            return seen.tolist(), decoder.lens(chunk, slots)
+        return seen.tolist(), np.ascontiguousarray(decoder.attend(chunk, slots)[1][..., seen])
+
+    def _chunk(self, plan: Plan, low: int, high: int) -> Chunk:
+        pages = np.arange(1, pages_for(high) + 1, dtype=np.int32)
+        vectors = (
+            [self._hidden[plan.sources[index]] for index in range(low, high)] if low in plan.sources else None
+        )
+        return Chunk(
+            pages,
+            low,
+            plan.tokens[low:high],
+            plan.positions[low:high],
+            plan.mask(low, high, high),
+            (),
+            vectors,
+            steering=plan.steering(low),
+        )
+
+    def _slots(
+        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], index: int
+    ) -> list[int] | None:
+        if not (adapter := plan.adapter(index)):
+            return None
+        assert self._space
+        return self._space.slots.assign([(adapters[adapter[0]], adapter[1])])
+
+    def _room_for(self, plan: Plan) -> Workspace:
+        needed = pages_for(plan.count)
+        if not self._space or needed > self._pages:
+            self.close()
+            pages = max(needed, self._like - 1) if self._like else max(needed + needed // 4, _FEWEST_PAGES)
+            self._space, self._pages = self._open(pages + 1), pages
+        return self._space

@@ -1,0 +1,74 @@
+"""An expression over rows of logits, as a guest sends it. Apart from `arithmetic`, which imports torch."""
+
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+from msgspec import Struct
+
+from engine.protocol.values import Sampler
+
+MAX_NODES = 256
+_LONGEST = 300  # characters of its spelling
+
+
+class Term(Struct):
+    """`left` and `right` are earlier nodes. For a row, `left` is its handle."""
+
+    op: Literal["row", "add", "sub", "mul", "log_softmax", "keep", "ban"]
+    left: int
+    right: int = 0
+    factor: float = 1.0
+    ids: list[int] = []
+
+
+class Formula(Struct):
+    nodes: list[Term]
+    root: int
+    question: Literal["top", "sample", "logprob", "entropy", "above", "kl", "js"]
+    other: int = 0  # the node that a divergence is from
+    count: int = 0
+    number: float = 0.0  # a uniform one to draw with, or a share of the highest probability
+    ids: list[int] = []
+    sampler: Sampler = Sampler()
+
+    def __post_init__(self) -> None:
+        if len(self.nodes) > MAX_NODES:
+            raise ValueError(f"an expression can have {MAX_NODES} operands and operations")
+        links = [
+            (at, to)
+            for at, node in enumerate(self.nodes)
+            if node.op != "row"
+            for to in (node.left, node.right)
+        ]
+        links += [(len(self.nodes), self.root), (len(self.nodes), self.other)]
+        if not (all(0 <= to < at for at, to in links) and 0 <= self.number <= 1 and self.count >= 0):
+            raise ValueError("the expression is malformed")
+        if not all(math.isfinite(node.factor) for node in self.nodes):
+            raise ValueError("a factor must be finite")
+
+    def spelled(self, names: Mapping[int, str]) -> str:
+        """`names` are those of the rows."""
+        texts: list[str] = []
+
+        def tight(index: int) -> str:
+            return f"({texts[index]})" if self.nodes[index].op in ("add", "sub") else texts[index]
+
+        for node in self.nodes:
+            match node.op:
+                case "row":
+                    text = names[node.left]
+                case "add":
+                    text = f"{texts[node.left]} + {texts[node.right]}"
+                case "sub":
+                    text = f"{texts[node.left]} - {tight(node.right)}"
+                case "mul":
+                    text = f"{node.factor:g} * {tight(node.left)}"
+                case "log_softmax":
+                    text = f"log_softmax({texts[node.left]})"
+                case _:
+                    text = (
+                        f"{node.op}({texts[node.left]}, {len(node.ids):,} token{'s' * (len(node.ids) != 1)})"
+                    )
+            texts.append(text if len(text) <= _LONGEST else text[:_LONGEST] + "…")
+        return texts[self.root]

@@ -1,0 +1,141 @@
+"""Distributions and draws from one row of logits, or from its softmax if the batch has worked that out."""
+
+import math
+
+import numpy as np
+import torch
+
+from engine.backend.sampling import stages
+from engine.backend.sampling.questions import Answers, Questions
+from engine.backend.sampling.shaping import Shaper
+from engine.backend.sampling.softmax import Ids, Softmax
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
+from engine.scheduler.work import Floats, Mask
+
+_LONG = 1024  # from this length on, torch sums up faster than NumPy
+_CERTAIN = np.ones(1, np.float32)
+
+
+def describe(logits: Floats | Softmax, top_k: int) -> Distribution:
+    return Softmax.of(logits, top_k).distribution
+
+
+def score(logits: Floats | Softmax, token: int) -> Choice:
+    """The model's opinion of a token that was given rather than drawn."""
+    model = Softmax.of(logits)
+    return Choice(token, model.logprob(token), model.rank(token), model.distribution)
+
+
+def sample(
+    logits: Floats | Softmax, sampler: Sampler, uniform: float, shaper: Shaper | None = None
+) -> Choice:
+    """Draw a token. `uniform`, in [0, 1), is all the randomness there is."""
+    model = Softmax.of(logits)
+    if shaper is None:
+        return _choose(model, model, None, sampler, [uniform])[0]
+    assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
+    shaped, allowed = shaper.apply(logits)
+    (choice,) = _choose(model, Softmax.of(shaped), allowed, sampler, [uniform], shaper)
+    shaper.consume(choice.token)
+    return choice
+
+
+def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None) -> Answers:
+    """All that a pass asks of one row, with one softmax for each setting."""
+    model = Softmax.of(logits)
+    source = model if allowed is None else Softmax.of(np.where(allowed, model.logits, -np.inf))
+    choices = {
+        sampler: _choose(model, source, allowed, sampler, uniforms)
+        for sampler, uniforms in questions.draws.items()
+    }
+    tops = {}
+    for temperature, count in questions.tops:
+        ids = source.best(count)
+        if temperature < GREEDY_BELOW:
+            tops[temperature, count] = ids.tolist(), [float(not index) for index in range(len(ids))]
+        else:
+            weights, total = source.at(temperature)
+            tops[temperature, count] = ids.tolist(), (weights[ids] / total).tolist()
+    return Answers(model.distribution, choices, tops)
+
+
+def _choose(
+    model: Softmax,
+    source: Softmax,
+    allowed: Mask | None,
+    sampler: Sampler,
+    uniforms: list[float],
+    shaper: Shaper | None = None,
+) -> list[Choice]:
+    """Draw from `source`, which is `model` after any bias, penalties and mask, and report the draws as `model` sees them."""
+    ids: Ids | None
+    if sampler.temperature < GREEDY_BELOW:
+        ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
+    else:
+        probs, mass = source.at(sampler.temperature)
+        ids = _survivors(source, probs, mass, sampler)
+        if sampler.typical_p < 1:
+            ids = _typical(probs, ids, sampler.typical_p)
+        weights = probs if ids is None else probs[ids]
+        indices, total = _draw(weights, uniforms)
+    record = stages.record(model, source, stages.Left(sampler, ids, weights, total), allowed, shaper)
+    choices = []
+    for index in indices:
+        token, chance = index if ids is None else ids.item(index), weights.item(index) / total
+        choices.append(
+            Choice(
+                token, model.logprob(token), model.rank(token), model.distribution, sampler, chance, *record
+            )
+        )
+    return choices
+
+
+def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) -> Ids | None:
+    """The ids that pass top-k, top-p and min-p, likeliest first; None if no filter is on."""
+    size = len(probs)
+    count = min(sampler.top_k or size, size)
+    if count == size and sampler.top_p >= 1 and sampler.min_p <= 0:
+        return None
+    top = source.top
+
+    def best(k: int) -> Ids:
+        return top[:k] if k <= len(top) else source.best(k)
+
+    if count < size:
+        top = best(count)
+        mass = float(probs[top].sum())
+    if sampler.min_p > 0:
+        count = min(count, int(np.count_nonzero(probs >= sampler.min_p * probs[top[0]])))
+    if sampler.top_p >= 1:
+        return best(count)
+    # Sorting the whole vocabulary is slow, so look further only when the mass falls short.
+    tried = min(RECORDED, count)
+    while True:
+        ids = best(tried)
+        reached = int(probs[ids].cumsum(dtype=np.float64).searchsorted(sampler.top_p * mass)) + 1
+        if reached <= tried or tried == count:
+            return ids[:reached]
+        tried = min(tried * 12, count)
+
+
+def _typical(probs: Floats, ids: Ids | None, mass: float) -> Ids:
+    """Those whose surprise is nearest to the entropy, until they have `mass` of what is left."""
+    ids = probs.nonzero()[0] if ids is None else ids[probs[ids] > 0]
+    shares = probs[ids] / probs[ids].sum(dtype=np.float64)
+    surprises = -np.log(shares)
+    order = np.abs(surprises - (shares * surprises).sum()).argsort()
+    kept: Ids = ids[order[: shares[order].cumsum().searchsorted(mass) + 1]]
+    return kept
+
+
+def _draw(weights: Floats, uniforms: list[float]) -> tuple[list[int], float]:
+    """For each uniform, an index in proportion to its weight; and the sum of the weights."""
+    if len(weights) > _LONG:
+        cumulative = torch.from_numpy(weights).cumsum(0, dtype=torch.float64).numpy()
+    else:
+        cumulative = weights.cumsum(dtype=np.float64)
+    total = float(cumulative[-1])
+    highest = math.nextafter(total, 0)
+    return [
+        int(cumulative.searchsorted(min(uniform * total, highest), "right")) for uniform in uniforms
+    ], total

@@ -1,0 +1,99 @@
+"""What happens to logits before the temperature: bias and penalties, then a mask or a grammar."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import Struct
+
+from engine.backend.text.grammar import Impasse, Kind, Matcher
+from engine.scheduler.work import Floats, Mask
+
+_LARGEST = 1e30  # far from overflowing single precision, whatever comes next
+
+
+class Rules(Struct, frozen=True):
+    bias: dict[int, float] = {}
+    banned: list[int] = []
+    allowed: list[int] | None = None
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    grammar: tuple[Kind, str] | None = None
+
+    @property
+    def constraint(self) -> str | None:
+        return (
+            self.grammar[0] if self.grammar else "mask" if self.banned or self.allowed is not None else None
+        )
+
+
+class Shaper:
+    """For one generation. It is used a token at a time, and never by two threads at once."""
+
+    def __init__(self, rules: Rules, size: int, context: Iterable[int], matcher: Matcher | None) -> None:
+        self.rules = rules
+        self._matcher = matcher
+        self._seen = set(context) if rules.repetition_penalty != 1 else set()
+        self._counts: Counter[int] = Counter()  # of this generation's own tokens
+        self._allowed: Mask | None = None
+        self._latest: int | None = None  # it counts only at the next draw, so that it can be replaced
+        self._choice: Mask | None = None  # what was allowed in its place
+        if rules.banned or rules.allowed is not None:
+            self._allowed = np.full(size, rules.allowed is None)
+            self._allowed[rules.allowed or []] = True
+            self._allowed[rules.banned] = False
+
+    def apply(self, logits: Floats) -> tuple[Floats, Mask | None]:
+        """The logits after the rules, and which tokens are allowed. Raises Impasse."""
+        self._count_latest()
+        shaped = self._changed(logits)
+        allowed = self._matcher.allowed() if self._matcher else self._allowed
+        if allowed is None:
+            return shaped, None
+        if self._allowed is not None:
+            allowed = allowed & self._allowed
+        if not allowed.any():
+            raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
+        self._choice = allowed
+        return np.where(allowed, shaped, -np.inf), allowed
+
+    def _changed(self, logits: Floats) -> Floats:
+        rules = self.rules
+        if not (
+            rules.bias or rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty != 1
+        ):
+            return logits
+        shaped = logits.copy()
+
+        def change(tokens: Iterable[int], factor: float, amounts: object) -> None:
+            ids = np.fromiter(tokens, np.intp)
+            old = shaped[ids].astype(np.float64)
+            new = np.where(old > 0, old / factor, old * factor) + np.asarray(amounts)
+            shaped[ids] = np.where(np.isfinite(old), new.clip(-_LARGEST, _LARGEST), old)
+
+        with np.errstate(all="ignore"):
+            change(rules.bias, 1, list(rules.bias.values()))
+            if rules.repetition_penalty != 1:
+                change(self._seen, rules.repetition_penalty, 0)
+            counts = np.fromiter(self._counts.values(), np.float64)
+            change(self._counts, 1, -(counts * rules.frequency_penalty + rules.presence_penalty))
+        return shaped
+
+    def lists_out(self, token: int) -> bool:
+        """Whether it is barred whatever the grammar says."""
+        return self._allowed is not None and not self._allowed[token]
+
+    def consume(self, token: int) -> None:
+        """The token for the last `apply`. A second call replaces it. Raises ValueError."""
+        if self._choice is not None and not self._choice[token]:
+            raise ValueError(f"the generation's {self.rules.constraint} does not allow that token here")
+        self._latest = token
+
+    def _count_latest(self) -> None:
+        token, self._latest = self._latest, None
+        if token is not None:
+            self._seen.add(token)
+            self._counts[token] += 1
+            if self._matcher:
+                self._matcher.consume(token)

@@ -1,0 +1,121 @@
+"""What a draw leaves on record: the sampler's odds for the likeliest tokens, and the stage that removed each."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from engine.backend.sampling.shaping import Shaper
+from engine.backend.sampling.softmax import Ids, Softmax
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
+from engine.scheduler.work import Floats, Mask
+
+_ROUNDING = 1e-4  # a logit that moved less was not penalised
+
+
+class Left(NamedTuple):
+    """What the filters left to draw from. `ids` is None for every token."""
+
+    sampler: Sampler
+    ids: Ids | None
+    weights: Floats
+    total: float
+
+
+class ChoiceDetails(NamedTuple):
+    """The last fields of a Choice."""
+
+    sampler_probs: list[float]
+    masked: tuple[int, ...]
+    removed: dict[Stage, list[int]]
+    shaped: Shaped | None
+
+
+def record(
+    model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
+) -> ChoiceDetails:
+    sampler, ids, weights, total = left
+    own = model.distribution.ids
+    if source is model and sampler.typical_p >= 1:  # those that are left are simply the likeliest
+        leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
+        gone = own[len(leading) :]
+        chances = [weight / total for weight in leading] + [0.0] * len(gone)
+        return ChoiceDetails(chances, (), _filtered(source, sampler, gone), None)
+
+    theirs = source.top[np.isfinite(source.logits[source.top])].tolist()
+    listed = list(dict.fromkeys([*own, *theirs]))
+    if ids is None:
+        odds = dict(zip(listed, (weights[listed] / total).tolist(), strict=True))
+    else:
+        found = np.isin(ids, listed)
+        odds = dict(zip(ids[found].tolist(), (weights[found] / total).tolist(), strict=True))
+    barred = [] if allowed is None else model.top[~allowed[model.top]].tolist()
+    removed: dict[Stage, list[int]] = {}
+    for token in barred:
+        removed.setdefault("grammar" if shaper and not shaper.lists_out(token) else "mask", []).append(token)
+    gone = [token for token in listed if token not in odds and token not in barred]
+    if shaper and ids is not None and (penalised := _penalised(model, source, ids, gone)):
+        removed["penalty"], gone = penalised, [token for token in gone if token not in penalised]
+    shaped = None
+    if source is not model:
+        shaped = Shaped(
+            theirs,
+            source.distribution.probs[: len(theirs)],
+            list(map(model.logprob, theirs)),
+            [odds.get(token, 0.0) for token in theirs],
+            None if allowed is None else int(np.count_nonzero(allowed)),
+        )
+    removed |= _filtered(source, sampler, gone)
+    return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
+
+
+def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> list[int]:
+    """Those that were lowered, and that would otherwise have stood among the tokens that are left."""
+    before, after = model.logits[gone] + model.peak, source.logits[gone] + source.peak
+    lowest = source.logits[left].min() + source.peak
+    return list(itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest)))
+
+
+@functools.lru_cache(256)
+def _filters(sampler: Sampler) -> list[Stage]:
+    """Those that are on, in their order."""
+    switches: dict[Stage, bool] = {
+        "top-k": sampler.top_k > 0,
+        "top-p": sampler.top_p < 1,
+        "min-p": sampler.min_p > 0,
+        "typical-p": sampler.typical_p < 1,
+    }
+    return (
+        ["greedy"] if sampler.temperature < GREEDY_BELOW else [stage for stage, on in switches.items() if on]
+    )
+
+
+def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage, list[int]]:
+    """Sorts tokens that did not pass by the first filter that removed them."""
+    if not gone:
+        return {}
+    *earlier, last = _filters(sampler)
+    if not earlier:
+        return {last: gone}
+    probs, mass = source.at(sampler.temperature)
+    if sampler.top_k:
+        mass = float(probs[source.best(sampler.top_k)].sum())
+    leading = probs[source.top].tolist()
+    places = dict(
+        zip(source.distribution.ids, enumerate(itertools.accumulate([0.0, *leading])), strict=False)
+    )
+    removed: dict[Stage, list[int]] = {}
+    for token in gone:
+        if token in places:
+            rank, ahead = places[token]
+        else:
+            above = probs[source.logits > source.logits[token]]
+            rank, ahead = len(above), float(above.sum())
+        fails = {
+            "top-k": rank >= sampler.top_k,
+            "top-p": rank > 0 and ahead >= sampler.top_p * mass,
+            "min-p": probs.item(token) < sampler.min_p * leading[0],
+        }
+        removed.setdefault(next((stage for stage in earlier if fails[stage]), last), []).append(token)
+    return removed

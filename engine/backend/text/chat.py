@@ -1,0 +1,234 @@
+"""Keeps a context's tokens in step with its conversation, a message at a time.
+
+Each message renders the conversation again. Only the difference from the last rendering touches the
+context, so KV is kept between turns, and a template that rewrites earlier turns rewinds no further than
+it must. Tokens that the model picked stay as it picked them.
+"""
+
+import itertools
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypedDict
+
+from engine.backend.text.template import ChatError, ChatTemplate, Message
+from engine.backend.text.tokenizer import Tokenizer, unguarded, without_last_bytes
+
+MAX_MESSAGES = 4096
+
+_CONTENT = "\ufdd0"  # a noncharacter that stands for a message, to find what the template puts round it
+
+
+class ToolCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    messages: tuple[Message, ...] = ()
+    rendered: str | None = ""  # what the template has put into the context; None: render it again
+    answer: str | None = None  # how the assistant's open turn began; None while no turn is open
+    end: int = 0  # the token at which the template's text ends
+    missing: tuple[int, ...] = ()  # what a rewind has taken off that text
+
+    def answer_due(self, tokens: Sequence[int]) -> bool:
+        """After a rewind into a message, new tokens go on with that message, until it is whole again."""
+        whole = not self.missing or tuple(tokens[self.end :]) == self.missing
+        return whole and self.awaits_answer
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self.answer is None and bool(self.messages) and self.messages[-1]["role"] in ("user", "tool")
+
+    def rewound(self, tokens: Sequence[int], length: int) -> "Conversation":
+        if length >= self.end:
+            return self
+        return replace(self, end=length, missing=(*tokens[length : self.end], *self.missing))
+
+
+class ChatTokens(NamedTuple):
+    """A context's tokens. `picked` is 1 for each that was drawn or appended rather than tokenized."""
+
+    tokens: Sequence[int]
+    picked: Sequence[int]
+
+
+class TokenEdit(NamedTuple):
+    keep: int
+    added: list[int]
+    content: tuple[int, int] | None = None  # where among those the message's own text is
+
+    @property
+    def length(self) -> int:
+        return self.keep + len(self.added)
+
+
+class Chat:
+    """Pure functions of their arguments, safe to call from any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+
+    def fill(self, tokens: Sequence[int], text: str) -> list[int]:
+        """The tokens that add raw `text` to `tokens`."""
+        return self._encode(text, tokens[-1] if tokens else None)
+
+    def add_message(
+        self,
+        chat: Conversation,
+        transcript: ChatTokens,
+        role: str,
+        content: str,
+        calls: Sequence[ToolCall] = (),
+    ) -> tuple[Conversation, TokenEdit]:
+        if len(chat.messages) >= MAX_MESSAGES:
+            raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
+        chat, old = self._settled(chat, transcript.tokens)
+        messages = (*chat.messages, self._message(chat.messages, role, content, calls))
+        try:
+            rendered = self._render(messages, False, chat.arguments)
+        except ChatError:
+            if role != "system":
+                raise
+            # Some templates render nothing until a user has spoken. If that is all, the text comes then.
+            self._render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
+            rendered = old
+        edit = self._locate(self._edit(transcript, old, rendered), content)
+        return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
+
+    def open_answer(
+        self, chat: Conversation, transcript: ChatTokens, prefix: str = ""
+    ) -> tuple[Conversation, TokenEdit]:
+        chat, old = self._settled(chat, transcript.tokens)
+        head = self._render(chat.messages, True, chat.arguments)
+        rendered = self._tokenizer.stripped(head + self._tokenizer.guard(prefix))
+        prefix = rendered[len(head) :]
+        edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
+        return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
+
+    def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
+        """Only text that becomes tokens, since edits count its bytes."""
+        return self._tokenizer.stripped(self._template.render(messages, is_open, arguments))
+
+    def _message(
+        self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
+    ) -> Message:
+        """As transformers has it. A tool's turn answers the first call before it that has no answer yet."""
+        message: dict[str, Any] = {"role": role, "content": self._tokenizer.guard(content)}
+        if calls:
+            message["tool_calls"] = [
+                # Mistral's template wants ids of nine letters and digits.
+                {"id": f"c{len(earlier):04}{index:04}", "type": "function", "function": self._guarded(call)}
+                for index, call in enumerate(calls)
+            ]
+        answers = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "tool", reversed(earlier)))
+        asked = earlier[-answers - 1].get("tool_calls", ()) if answers < len(earlier) else ()
+        if role == "tool" and answers < len(asked):
+            message |= {"tool_call_id": asked[answers]["id"], "name": asked[answers]["function"]["name"]}
+        return message
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._guarded, value))
+        return self._tokenizer.guard(value) if isinstance(value, str) else value
+
+    def _rendered(self, chat: Conversation) -> str:
+        if chat.rendered is not None:
+            return chat.rendered
+        is_open = chat.answer is not None
+        try:
+            text = self._render(chat.messages, is_open, chat.arguments) if chat.messages or is_open else ""
+        except ChatError:  # only a system message so far, whose text is still to come
+            return ""
+        return text + (chat.answer or "")
+
+    def _settled(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
+        """Read an open or rewound last message back from the tokens. Also returns the text that they hold."""
+        text = self._rendered(chat)
+        if chat.answer is not None:
+            earlier, role, head, tail = chat.messages, "assistant", text[: len(text) - len(chat.answer)], ""
+        elif chat.missing:
+            earlier, role = chat.messages[:-1], chat.messages[-1]["role"]
+            frame = self._render((*earlier, {"role": role, "content": _CONTENT}), False, chat.arguments)
+            head, _, tail = frame.rpartition(_CONTENT)
+        else:
+            return chat, text
+        pairs = itertools.pairwise([*tokens[chat.end - 1 : chat.end], *chat.missing])
+        lost = sum(self._tokenizer.text_size(token, previous) for previous, token in pairs)
+        text = without_last_bytes(text, lost) + self._text(tokens, chat.end)
+        if not text.startswith(head):  # too little of the message is left to be one
+            return Conversation(chat.arguments, earlier), text
+        # The template writes the end of the turn itself, also where a hand-written loop has appended it.
+        stops = [self._tokenizer.decode([token]) for token in self._tokenizer.stop_ids]
+        endings = [*(tail[:size] for size in range(len(tail), 0, -1)), *stops, ""]
+        body = text[len(head) :]
+        content = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
+        return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
+
+    def _text(self, tokens: Sequence[int], start: int) -> str:
+        """Of the tokens from `start` on, without the spaces that SentencePiece adds, as `_cut` counts it."""
+        tokenizer, parts = self._tokenizer, []
+        previous = tokens[start - 1] if start else None
+        for special, group in itertools.groupby(tokens[start:], tokenizer.special.__contains__):
+            first, *rest = group
+            added = len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous)
+            text = tokenizer.decode([first, *rest])[added:]
+            parts.append(text if special else tokenizer.guard(text))
+            previous = rest[-1] if rest else first
+        return "".join(parts)
+
+    def _edit(self, transcript: ChatTokens, old: str, new: str) -> TokenEdit:
+        """Change the end of the tokens as `new` changes the end of `old`."""
+        tokenizer, tokens = self._tokenizer, transcript.tokens
+        common = len(old) if new.startswith(old) else len(os.path.commonprefix([old, new]))  # noqa: RUF071
+        common = min(tokenizer.spelling_start(text, common) for text in (old, new))
+        keep, kept_text = self._cut(transcript, len(unguarded(old[common:]).encode()))
+        addition = new[common:]
+        if tokens and not old and tokenizer.leading_bos is not None:  # raw text came first, and has the BOS
+            addition = addition.removeprefix(tokenizer.decode([tokenizer.leading_bos]))
+        added = self._encode(tokenizer.guard(kept_text) + addition, tokens[keep - 1] if keep else None)
+        same = 0
+        while same < len(added) and keep + same < len(tokens) and added[same] == tokens[keep + same]:
+            same += 1
+        return TokenEdit(keep + same, added[same:])
+
+    def _locate(self, edit: TokenEdit, content: str) -> TokenEdit:
+        tokenizer, wanted = self._tokenizer, content.strip().encode()  # templates may trim it
+        pieces = [b"\xff" if token in tokenizer.special else tokenizer.pieces[token] for token in edit.added]
+        if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
+            return edit
+        ends = list(itertools.accumulate(map(len, pieces)))
+        return edit._replace(content=(bisect_right(ends, start), bisect_left(ends, start + len(wanted)) + 1))
+
+    def _cut(self, transcript: ChatTokens, outdated: int) -> tuple[int, str]:
+        """Take off the last `outdated` bytes, and the plain text before them, which may merge with new text.
+
+        Returns how many tokens are left, and the text to write again.
+        """
+        tokenizer, (tokens, picked) = self._tokenizer, transcript
+        keep, removed = len(tokens), 0
+        while keep:
+            last = tokens[keep - 1]
+            mid_character = outdated and keep < len(tokens) and tokenizer.continues_character(tokens[keep])
+            if removed >= outdated and not mid_character and (last in tokenizer.special or picked[keep - 1]):
+                break
+            keep -= 1
+            removed += tokenizer.text_size(last, tokens[keep - 1] if keep else None)
+        data = tokenizer.to_bytes(tokens[keep:])
+        if keep < len(tokens):  # leave out a space that SentencePiece added
+            first, previous = tokens[keep], tokens[keep - 1] if keep else None
+            data = data[len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous) :]
+        return keep, data[: max(removed - outdated, 0)].decode(errors="replace")
+
+    def _encode(self, text: str, previous: int | None) -> list[int]:
+        tokenizer = self._tokenizer
+        tokens = tokenizer.encode(text, continues=previous is not None and previous not in tokenizer.special)
+        if previous is None and tokenizer.leading_bos is not None and tokens[:1] != [tokenizer.leading_bos]:
+            tokens.insert(0, tokenizer.leading_bos)
+        return tokens

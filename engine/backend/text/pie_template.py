@@ -1,0 +1,111 @@
+"""A chat template for Pie's guests, who render one message at a time and append the text.
+
+Stock templates see the whole conversation and use much of Python. So we render a few probes with the
+model's own, read off what it puts round each role, and write that as plain Jinja, which MiniJinja accepts.
+"""
+
+import json
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+from engine.backend.text.template import ChatError, ChatTemplate
+
+_MARK = "\ufdd0"  # a noncharacter that stands for a message's text
+# MiniJinja has no `tojson` by default.
+_JSON = (
+    "{% macro json(v) %}"
+    r"""{% if v is string %}"{{ v | replace('\\', '\\\\') | replace('"', '\\"') | replace('\n', '\\n') """
+    r"""| replace('\r', '\\r') | replace('\t', '\\t') }}"{% elif v is none %}null"""
+    "{% elif v is boolean or v is number %}{{ v | string | lower }}"
+    '{% elif v is mapping %}{{ "{" }}{% for key in v %}{{ json(key) }}: {{ json(v[key]) }}'
+    "{% if not loop.last %}, {% endif %}{% endfor %}}"
+    "{% else %}[{% for item in v %}{{ json(item) }}{% if not loop.last %}, {% endif %}{% endfor %}]"
+    "{% endif %}{% endmacro %}"
+)
+_TOOL_CALLS = (
+    "{% for call in message.tool_calls or [] %}{% if message.content or not loop.first %}\n{% endif %}"
+    '<tool_call>\n{"name": {{ json(call.name) }}, "arguments": '
+    "{{ call.arguments if call.arguments is string else json(call.arguments) }}}\n</tool_call>{% endfor %}"
+)
+
+
+class _Frame(NamedTuple):
+    opening: str  # at the start of a context
+    before: str  # anywhere else
+    after: str
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+class _Prober:
+    def __init__(self, template: ChatTemplate, bos: str) -> None:
+        self._template = template
+        self._bos = bos
+
+    def gaps(self, *roles: str, prompt: bool = False) -> list[str]:
+        """The template's own text before, between and after these messages."""
+        text = self._template.render([{"role": role, "content": _MARK} for role in roles], prompt, {})
+        gaps = (text if text.startswith(self._bos) else self._bos + text).split(_MARK)
+        if len(gaps) != len(roles) + 1:
+            raise ChatError("the model's chat template does not show each message once")
+        return gaps
+
+    def trims(self) -> bool:
+        return f" {_MARK} " not in self._template.render(
+            [{"role": "user", "content": f" {_MARK} "}], False, {}
+        )
+
+    def frames(self) -> tuple[dict[str, _Frame], str]:
+        """Each role's frame, and the text that opens an answer."""
+        opening, to_answer, to_user, user_after = self.gaps("user", "assistant", "user")
+        answer_after = os.path.commonprefix([self.gaps("user", "assistant")[-1], to_user])  # noqa: RUF071
+        user = _Frame(opening, to_user[len(answer_after) :], user_after)
+        preamble = opening.removesuffix(user.before) if opening.endswith(user.before) else self._bos
+        answer_before = to_answer.removeprefix(user_after)
+        # A role that the template refuses, or folds into another message, speaks as the user.
+        frames = dict.fromkeys(("user", "system", "tool"), user)
+        frames["assistant"] = _Frame(preamble + answer_before, answer_before, answer_after)
+        with suppress(ChatError):
+            first, to_user, _ = self.gaps("system", "user")
+            if to_user.endswith(user.before):
+                after = to_user.removesuffix(user.before)
+                frames["system"] = _Frame(first, first.removeprefix(self._bos), after)
+                frames["system"] = _Frame(first, self._later("system", answer_after)[0], after)
+        with suppress(ChatError):
+            before, after = self._later("tool", answer_after)
+            frames["tool"] = _Frame(preamble + before, before, after)
+        return frames, self.gaps("user", prompt=True)[-1].removeprefix(user_after)
+
+    def _later(self, role: str, answer_after: str) -> tuple[str, str]:
+        *_, before, after = self.gaps("user", "assistant", role)
+        return before.removeprefix(answer_after), after
+
+
+def appending_template(template: ChatTemplate, bos: str) -> str:
+    """`bos` is the text that every context must start with. Raises ChatError."""
+    prober = _Prober(template, bos)
+    frames, prompt = prober.frames()
+    return _source(frames, prompt, " | trim" * prober.trims())
+
+
+def plain_template(bos: str) -> str:
+    """For a model without a template of its own."""
+    roles = ("user", "system", "tool", "assistant")
+    frames = {role: _Frame(f"{bos}{role.title()}: ", f"{role.title()}: ", "\n") for role in roles}
+    return _source(frames, "Assistant:", "")
+
+
+def _source(frames: dict[str, _Frame], prompt: str, content_filter: str) -> str:
+    table = ", ".join(f'"{role}": [{", ".join(map(_literal, frame))}]' for role, frame in frames.items())
+    return (
+        f"{_JSON}{{% set frames = {{{table}}} %}}"
+        "{% for message in messages %}"
+        '{% set frame = frames[message.role] or frames["user"] %}'
+        "{{ frame[0] if begin_of_sequence and loop.first else frame[1] }}"
+        f'{{{{ (message.content or ""){content_filter} }}}}{_TOOL_CALLS}{{{{ frame[2] }}}}'
+        "{% endfor %}"
+        f"{{% if add_generation_prompt %}}{{{{ {_literal(prompt)} }}}}{{% endif %}}"
+    )

@@ -1,0 +1,190 @@
+"""Downloads from Hugging Face, into its usual cache.
+
+huggingface_hub starts an interrupted file afresh. So we fetch the bytes into a file that outlives the try,
+and leave the cache's links and references to the library.
+"""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_token,
+    hf_hub_download,
+    hf_hub_url,
+)
+from huggingface_hub.file_download import are_symlinks_supported, http_get
+from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
+
+from engine.jobs import Report
+from engine.models import hf_cache, receipts
+from engine.models.files import check_space
+from engine.models.hf_cache import downloaded_gguf, downloaded_weights, gguf_parts
+from engine.models.receipts import Receipt
+from engine.models.sources import Repository
+from engine.protocol.errors import EngineError
+
+__all__ = ["download", "downloaded_gguf", "downloaded_weights", "gguf_parts", "list_files", "no_match"]
+
+
+class _Missing(NamedTuple):
+    receipt: Receipt
+    size: int
+    link: Path
+
+    @property
+    def fetched(self) -> int:
+        partial = self.receipt.partial
+        return partial.stat().st_size if partial.exists() else 0
+
+
+@contextmanager
+def _explained(source: Repository) -> Iterator[None]:
+    try:
+        yield
+    except EngineError:
+        raise
+    except Exception as error:  # which errors a lost network raises depends on the hub's HTTP library
+        raise EngineError(_explanation(source, error)) from None
+
+
+def _explanation(source: Repository, error: Exception) -> str:
+    match error:
+        case errors.GatedRepoError():
+            page = f"{constants.ENDPOINT}/{source.id}"
+            if get_token():
+                return f"{source.id} is gated, and your token has no access to it. Ask for access at {page}."
+            return f"{source.id} is gated. Accept its terms at {page} and set HF_TOKEN."
+        case errors.RepositoryNotFoundError():
+            return (
+                f"Model not found: {source.id} is neither a local path nor a repository on Hugging Face. "
+                + (
+                    "If it is private, your token has no access."
+                    if get_token()
+                    else "A private one needs HF_TOKEN."
+                )
+            )
+        case errors.HfHubHTTPError():
+            status = error.response.status_code
+            if status == 429 or status >= 500:
+                return f"Hugging Face cannot serve {source.id} just now (HTTP {status}). Try again later."
+            if status == 402:
+                return f"Hugging Face refused {source.id}: the account has used up its download allowance."
+            advice = "Check HF_TOKEN." if status in (401, 403) else "Check the name."
+            return f"Hugging Face refused {source.id} (HTTP {status}). {advice}"
+        case errors.OfflineModeIsEnabled():
+            return f"{source.id} has not been downloaded, and HF_HUB_OFFLINE forbids it."
+        case errors.HFValidationError():
+            return f"Model not found: {source.id} is neither a local path nor a valid name of a repository."
+        case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError):
+            return f"Cannot store {source.id} in {error.filename or hf_cache.root()}: {error.strerror}."
+    return (
+        f"Could not reach Hugging Face for {source.id} ({error}). "
+        "Check the network and try again; a download goes on where it stopped."
+    )
+
+
+def list_files(source: Repository, report: Report) -> list[str]:
+    report(f"Looking up {source.id}")
+    with _explained(source):
+        info = HfApi().model_info(source.id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return sorted(file.rfilename for file in info.siblings or ())
+
+
+def no_match(source: Repository, files: list[str]) -> EngineError:
+    if models := hf_cache.models_among(files):
+        wanted = source.quantization or "Q8_0 or Q4_K_M"
+        return EngineError(
+            f"{source.id} has no {wanted} file. Name one of these with :QUANT: {', '.join(models)}"
+        )
+    return EngineError(f"{source.id} holds neither GGUF nor safetensors weights.")
+
+
+def download(source: Repository, names: list[str], report: Report) -> Path:
+    """Fetch files and return the folder that holds them."""
+    folder = Path()
+    with _explained(source):
+        missing = {name: file for name in names if (file := _look_up(source, name))}
+        needed = sum(file.size - file.fetched for file in missing.values())
+        check_space(hf_cache.root(), needed, f"Downloading {source.id}", "HF_HOME")
+        for number, name in enumerate(names, 1):
+            count = f" ({number} of {len(names)})" if len(names) > 1 else ""
+            bar = _bar(f"Downloading {source.name}{count}", report)
+            # Only Xet serves the very largest files, and it cannot resume.
+            if name in missing and 0 < missing[name].size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
+                _fetch(source, missing[name], bar)
+            folder = Path(hf_hub_download(source.id, name, tqdm_class=bar)).parents[name.count("/")]
+    return folder
+
+
+def _look_up(source: Repository, name: str) -> _Missing | None:
+    """None if the cache has the file, or if the server's answer is one for the library to judge."""
+    found = get_hf_file_metadata(hf_hub_url(source.id, name), retry_on_errors=False)
+    etag, commit = found.etag or "", found.commit_hash or ""
+    if not all(re.fullmatch(r"[\w-]+", key) for key in (etag, commit)) or found.size is None:
+        return None
+    folder = hf_cache.folder_of(source)
+    blob, link = folder / "blobs" / etag, folder / "snapshots" / commit / name
+    if blob.exists() or link.exists() or ".." in link.parts or not link.is_relative_to(folder):
+        return None
+    file = blob if are_symlinks_supported(hf_cache.root()) else link
+    return _Missing(Receipt(receipts.FORMAT_VERSION, name, etag, str(file)), found.size, link)
+
+
+def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
+    receipt, file = missing.receipt, Path(missing.receipt.file)
+    with receipts.lock(source, receipt.etag):
+        if file.exists():  # another process was quicker
+            return
+        for folder in (file.parent, missing.link.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        receipts.keep(source, receipt)
+        if missing.fetched > missing.size:
+            receipt.partial.unlink()
+        receipt.partial.touch()
+        with receipt.partial.open("rb+") as partial:
+            http_get(
+                hf_hub_url(source.id, receipt.name),
+                partial,
+                resume_size=partial.seek(0, 2),
+                headers=build_hf_headers(),
+                expected_size=missing.size,
+                tqdm_class=bar,
+            )
+            partial.seek(0)
+            os.fsync(partial.fileno())
+            # Only a large file's ETag is its SHA-256.
+            damaged = (
+                len(receipt.etag) == 64 and hashlib.file_digest(partial, "sha256").hexdigest() != receipt.etag
+            )
+        if damaged:
+            receipt.partial.unlink()
+            raise EngineError(f"{receipt.name} of {source.id} arrived damaged, and was deleted. Try again.")
+        receipt.modified = receipt.partial.stat().st_mtime_ns
+        receipts.keep(source, receipt)
+        receipt.partial.replace(file)
+
+
+def _bar(label: str, report: Report) -> type[tqdm]:
+    furthest = 0  # Xet keeps two bars for a file: bytes received and bytes written
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+            self._size = int(self.total) if self.total else None
+
+        def update(self, n: float | None = 1) -> None:
+            nonlocal furthest
+            self.n += n or 0
+            furthest = max(furthest, int(self.n))
+            report(label, min(furthest, self._size or furthest), self._size, in_bytes=True)
+
+    return Bar

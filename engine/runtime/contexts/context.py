@@ -1,0 +1,213 @@
+"""A sequence of tokens that may also be a conversation."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from blake3 import blake3
+
+from engine.backend.sampling.shaping import Shaper
+from engine.backend.text.chat import ChatTokens, Conversation, TokenEdit, ToolCall
+from engine.backend.text.template import ChatError
+from engine.protocol import events
+from engine.protocol.values import check_text
+from engine.resources.pool import Exhausted, Export
+from engine.runtime.contexts.sequence import Computed, Sequence, check_length
+from engine.runtime.reporting import tape
+from engine.runtime.reporting.run_events import Caller
+from engine.runtime.runs.run import Run
+from engine.runtime.serving.served_model import ServedModel
+from engine.scheduler.work import LogitRow
+
+MAX_CONTEXTS = 4096
+
+
+class _Earlier(NamedTuple):
+    """The conversation as it was at `length` tokens, for rewinding. A linked list, which forks share."""
+
+    length: int
+    conversation: Conversation
+    earlier: "_Earlier | None"
+
+
+class _State(NamedTuple):
+    """What a fork or an import starts from."""
+
+    conversation: Conversation
+    computed: Computed | None = None
+    picked: bytes = b""
+    earlier: _Earlier | None = None
+
+
+class Context(Sequence):
+    def __init__(self, run: Run, model: ServedModel, state: _State) -> None:
+        super().__init__(run, model, state.computed)
+        self.shaper: Shaper | None = None  # of the generation under way
+        self.sample_again: Callable[[list[float]], int] | None = None  # as its last draws were made
+        self._conversation, self._earlier = state.conversation, state.earlier
+        self._picked = bytearray(state.picked)
+        self.handle = run.keep(self)
+        run.resources.contexts[self.id] = self
+
+    @classmethod
+    def of_handle(cls, run: Run, handle: int) -> "Context":
+        return run.lookup(handle, cls, "context")
+
+    @classmethod
+    def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
+        if conversation.arguments.get("tools") and not model.backend.template.takes_tools:
+            text = f"The chat template of {model.name} ignores tools, so the model will not see them."
+            run.events.warn_once(f"tools on {model.name}", text)
+        return cls._opened(run, model, _State(conversation), caller)
+
+    @classmethod
+    def from_export(cls, run: Run, model: ServedModel, name: str, caller: Caller) -> "Context":
+        if not isinstance(state := model.pool.exported(name).state, _State):
+            raise ValueError(f"the export {name!r} holds bare pages, not a context")
+        context = cls._opened(run, model, state, caller)
+        tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
+        run.events.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
+        run.events.spell_out(model, tokens)
+        context.emit(
+            events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length), caller
+        )
+        context.note_pages(0, caller)
+        for start, end in hidden:
+            context.emit(events.VisibilityChanged(context.id, start, end, True), caller)
+        return context
+
+    @classmethod
+    def _opened(cls, run: Run, model: ServedModel, state: _State, caller: Caller) -> "Context":
+        _check_room(run)
+        context = cls(run, model, state)
+        context.emit(
+            events.ContextOpened(context.id, model.name, None, 0, caller.site, context.handle), caller
+        )
+        return context
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self._conversation.awaits_answer
+
+    def fork(self, caller: Caller) -> "Context":
+        _check_room(self.run)
+        twin = Context(self.run, self.model, self._state(self.computed(caller)))
+        twin.inherit(self)
+        twin.emit(
+            events.ContextOpened(
+                twin.id, self.model.name, self.id, len(self.tokens), caller.site, twin.handle
+            ),
+            caller,
+        )
+        return twin
+
+    def export(self, name: str, caller: Caller) -> None:
+        """It replaces an export of that name. Since the name shares the pages, nobody writes to them."""
+        computed = self.computed(caller)
+        state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
+        pages = computed.pages.tolist()
+        self.model.pool.export(name, Export(pages, None, state, len(self.tokens)))
+        self.run.resources.holdings(self.model, "pages").note("exported", pages, name)
+
+    def close(self) -> None:
+        del self.run.resources.contexts[self.id], self.run.handles[self.handle]
+        self.sample_again = None  # it refers back to the context
+        self.release()
+        self.emit(events.ContextClosed(self.id), Caller())
+
+    async def add_message(self, role: str, text: str, calls: list[ToolCall], caller: Caller) -> TokenEdit:
+        check_text(text)
+        return await self._converse(caller, self.model.backend.chat.add_message, role, text, calls)
+
+    async def open_answer(self, prefix: str | None, caller: Caller) -> TokenEdit:
+        if prefix is None and not self._conversation.answer_due(self.tokens):
+            return TokenEdit(len(self.tokens), [])
+        check_text(prefix or "")
+        return await self._converse(caller, self.model.backend.chat.open_answer, prefix or "")
+
+    async def tokenize_next(self, text: str) -> list[int]:
+        check_text(text)
+        return await asyncio.to_thread(self.model.backend.chat.fill, self.tokens[-1:], text)
+
+    async def fill(self, text: str, caller: Caller) -> TokenEdit:
+        tokens = await self.tokenize_next(text)
+        edit = TokenEdit(len(self.tokens), tokens)
+        check_length(edit.length)
+        self._add(tokens, "text", caller)
+        return edit
+
+    def append(self, tokens: list[int], caller: Caller) -> None:
+        self.model.backend.check_tokens(tokens)
+        check_length(len(self.tokens) + len(tokens))
+        if len(tokens) == 1:
+            self.run.tape.add(tape.Appended(self.handle, tokens[0]))
+        self._add(tokens, "appended", caller)
+
+    def next_logits(self, caller: Caller) -> LogitRow:
+        if debugger := self.run.events.debugger:
+            return self.logits_ahead(caller, partial(debugger.foresee, self.handle))
+        return self.logits(caller)[0]
+
+    def add_chosen(self, token: int) -> None:
+        """The caller tells viewers."""
+        self.tokens.append(token)
+        self._picked.append(True)
+
+    def truncate(self, length: int, caller: Caller) -> None:
+        if length >= len(self.tokens):
+            return
+        while self._earlier and self._earlier.length >= length:
+            _, self._conversation, self._earlier = self._earlier
+        self._conversation = self._conversation.rewound(self.tokens, length)
+        self._rewind(length, caller)
+
+    def unfinished_character(self) -> bytes:
+        decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+        decoder.decode(self.model.tokenizer.to_bytes(self.tokens[-3:]))
+        return decoder.getstate()[0]
+
+    def _state(self, computed: Computed) -> _State:
+        return _State(self._conversation, computed, bytes(self._picked), self._earlier)
+
+    async def _converse(
+        self, caller: Caller, step: Callable[..., tuple[Conversation, TokenEdit]], *arguments: object
+    ) -> TokenEdit:
+        picked, hidden_end = self._picked[:], self.hidden_end
+        picked[:hidden_end] = b"\1" * hidden_end  # tokenized anew, hidden text would come back in sight
+        transcript = ChatTokens(self.tokens[:], picked)
+        conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
+        check_length(edit.length)
+        if edit.keep < hidden_end:
+            raise ChatError("the model's chat template rewrites earlier text, of which some is hidden")
+        # Without its text, which would take memory in proportion to the square of the chat's length.
+        self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
+        self._conversation = conversation
+        if edit.keep < len(self.tokens):
+            self._rewind(edit.keep, caller)
+        self._add(edit.added, "template", caller, edit.content)
+        return edit
+
+    def _add(
+        self, tokens: list[int], origin: events.Origin, caller: Caller, content: tuple[int, int] | None = None
+    ) -> None:
+        if tokens:
+            self.tokens.extend(tokens)
+            self._picked += bytes([origin == "appended"]) * len(tokens)
+            self.run.events.spell_out(self.model, tokens)
+            self.emit(
+                events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length),
+                caller,
+            )
+
+    def _rewind(self, length: int, caller: Caller) -> None:
+        self.emit(events.Rewound(self.id, len(self.tokens) - length, self.run.tape.length), caller)
+        del self._picked[length:]
+        self.cut(length, caller)
+
+
+def _check_room(run: Run) -> None:
+    if len(run.resources.contexts) >= MAX_CONTEXTS:
+        raise Exhausted(f"a run can have {MAX_CONTEXTS:,} contexts open at once; close those that are done")

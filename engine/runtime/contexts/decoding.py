@@ -1,0 +1,297 @@
+"""Reading a context's logits: distributions, draws, scores, and the checking of drafts.
+
+Each function returns a ticket. `runner.wit` gives the form of its outcome.
+"""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from engine.backend.sampling.shaping import Rules, Shaper
+from engine.backend.text.grammar import Impasse
+from engine.protocol import events
+from engine.protocol.debugging import Candidate
+from engine.protocol.values import RECORDED, Choice, Distribution, Sampler, check_text
+from engine.resources.pool import Exhausted
+from engine.runtime.contexts.context import Context
+from engine.runtime.contexts.sequence import check_length
+from engine.runtime.contexts.visibility import Trial
+from engine.runtime.reporting import tape
+from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
+from engine.runtime.reporting.run_events import Caller
+from engine.scheduler.work import BATCH_TOKENS, Floats, LogitRow, Readout
+
+MAX_DRAFTS = BATCH_TOKENS - 1
+
+_Draw = Callable[[float, Floats], Choice | str]
+
+
+class _Call:
+    """One request of the guest's, which may add tokens to its context."""
+
+    def __init__(self, context: Context, caller: Caller, shaped: bool = False) -> None:
+        self.chosen: list[tuple[int, float, str]] = []
+        self.ticket = context.run.tickets.issue(self._cancelled)
+        self._context = context
+        self._caller = caller
+        self._shaper = context.shaper if shaped else None
+        self._draw_id = context.run.next_draw_request()
+
+    def is_wanted(self) -> bool:
+        run = self._context.run
+        return self.ticket in run.tickets and self._context.id in run.resources.contexts
+
+    def read(
+        self,
+        row: LogitRow,
+        compute: Callable[[Floats], Any],
+        accept: Callable[[Any, LogitRow], None],
+        temperature: float | None = None,
+    ) -> None:
+        def deliver(result: Any) -> None:
+            if self.is_wanted():
+                accept(result, row)
+
+        self._context.model.submit(Readout(self._context.run.id, row, compute, deliver, temperature))
+
+    def offer(self, found: Choice | Distribution, row: LogitRow, proceed: Callable[[Any], None]) -> None:
+        """Pass the run's debugger. `proceed` gets the choice that stands; for a distribution, any forced token."""
+        context, task, choice = self._context, self._caller.task, found if isinstance(found, Choice) else None
+        if not (debugger := context.run.events.debugger):
+            context.run.tape.add(
+                tape.Pick(self._draw_id, choice.token if choice else None, task, context.handle)
+            )
+            proceed(choice)
+            return
+        top = found.distribution if isinstance(found, Choice) else found
+        draw = PendingDraw(
+            self._draw_id,
+            task,
+            Candidate(context.model.name, context.id, len(context.tokens), row.pass_id, top, choice),
+            row.values,
+            lambda draw: proceed(draw.candidate.choice or draw.token),
+            self.is_wanted,
+            context.handle,
+        )
+        if self._shaper:
+            draw.on_replace = self._shaper.consume
+        debugger.offer(draw)
+
+    def add(self, choice: Choice, row: LogitRow) -> None:
+        """Right after its entry on the tape."""
+        context, caller = self._context, self._caller
+        moment = context.run.tape.length - 1
+        piece = context.model.tokenizer.pieces[choice.token]
+        context.add_chosen(choice.token)
+        context.run.events.spell_out(context.model, choice.ids)
+        text = piece.decode(errors="backslashreplace")
+        context.emit(
+            events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment), caller
+        )
+        logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
+        self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
+
+    def resolve(self, outcome: Any) -> None:
+        self._context.run.tickets.resolve(self.ticket, outcome)
+
+    def _cancelled(self) -> None:
+        if self._context.id in self._context.run.resources.contexts:
+            self._context.keep_trial(0, self._caller)
+
+
+async def shape(context: Context, rules: Rules) -> None:
+    """Set the rules for the draws that follow."""
+    backend = context.model.backend
+    for tokens in (list(rules.bias), rules.banned, rules.allowed or []):
+        backend.check_tokens(tokens)
+    if not rules.repetition_penalty > 0:
+        raise ValueError("repetition_penalty must be above 0")
+    check_text(rules.grammar[1] if rules.grammar else "")
+    matcher = await asyncio.to_thread(backend.grammars.matcher, *rules.grammar) if rules.grammar else None
+    context.shaper = Shaper(rules, len(backend.tokenizer.pieces), context.tokens, matcher)
+
+
+def distribution(context: Context, top_k: int, caller: Caller) -> int:
+    def accept(whole: Distribution, row: LogitRow) -> None:
+        recorded = Distribution(whole.ids[:RECORDED], whole.probs[:RECORDED], whole.entropy, whole.log_total)
+
+        def proceed(forced: int | None) -> None:
+            context.run.events.spell_out(context.model, recorded.ids)
+            event = events.DistributionRead(context.id, recorded, row.pass_id, caller.site, row=row.index)
+            event.moment = context.run.tape.length - 1
+            context.emit(event, caller)
+            call.resolve((*favouring(forced, whole.ids[:top_k], whole.probs[:top_k]), whole.entropy))
+
+        call.offer(recorded, row, proceed)
+
+    row, call = context.next_logits(caller), _Call(context, caller)
+    call.read(
+        row,
+        partial(context.model.backend.describe, top_k=max(top_k, RECORDED)),
+        accept,
+        0 if top_k <= RECORDED else None,
+    )
+    return call.ticket
+
+
+def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
+    """On the model's thread, it gives a choice, or the reason why there can be none."""
+    sample, shaper = context.model.backend.sample, context.shaper if shaped else None
+    if shaper:
+        rules = shaper.rules
+        sampler = msgspec.structs.replace(
+            sampler,
+            repetition_penalty=rules.repetition_penalty,
+            frequency_penalty=rules.frequency_penalty,
+            presence_penalty=rules.presence_penalty,
+            biased=len(rules.bias),
+            constraint=rules.constraint,
+        )
+
+    def draw(uniform: float, logits: Floats) -> Choice | str:
+        try:
+            return sample(logits, sampler, uniform, shaper)
+        except Impasse as error:
+            return str(error)
+
+    return draw
+
+
+def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
+    """Add a token for each number. Doing several here spares the guest a turn for each."""
+    draw, temperature = _drawing(context, sampler, shaped), None if shaped else sampler.temperature
+    context.sample_again = partial(_sample, context, draw, temperature, shaped, caller)
+    return context.sample_again(uniforms)
+
+
+def _sample(
+    context: Context,
+    draw: _Draw,
+    temperature: float | None,
+    shaped: bool,
+    caller: Caller,
+    uniforms: list[float],
+) -> int:
+    stop_ids = context.model.tokenizer.stop_ids
+
+    def accept(choice: Choice | str, row: LogitRow) -> None:
+        if isinstance(choice, str):
+            call.resolve(call.chosen or choice)
+        else:
+            call.offer(choice, row, partial(proceed, row))
+
+    def proceed(row: LogitRow, choice: Choice) -> None:
+        call.add(choice, row)
+        if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
+            with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
+                call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
+                return
+        call.resolve(call.chosen)
+
+    def next_row() -> LogitRow:
+        check_length(len(context.tokens) + 1)
+        return context.next_logits(caller)
+
+    row, call = next_row(), _Call(context, caller, shaped)
+    call.read(row, partial(draw, uniforms[0]), accept, temperature)
+    return call.ticket
+
+
+def force(context: Context, tokens: list[int], caller: Caller) -> int:
+    """Add given tokens, with the model's opinion of each from one pass."""
+    context.model.backend.check_tokens(tokens)
+    check_length(len(context.tokens) + len(tokens))
+    if not tokens:
+        raise ValueError("there are no tokens to score")
+
+    def accept(choice: Choice, row: LogitRow) -> None:
+        context.run.tape.add(tape.Scored(caller.task))
+        call.add(choice, row)
+        if len(call.chosen) == len(tokens):
+            context.keep_trial(len(tokens) - 1, caller)
+            call.resolve(call.chosen)
+
+    context.run.events.spell_out(context.model, tokens)
+    rows, call = context.logits(caller, Trial.chain(tokens[:-1])), _Call(context, caller)
+    for row, token in zip(rows, tokens, strict=True):
+        call.read(row, partial(context.model.backend.score, token=token), accept, 0)
+    return call.ticket
+
+
+def verify(
+    context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], trial: Trial, caller: Caller
+) -> int:
+    """Like `sample`, in one pass, for as long as each draw is among the drafts. So drafts change no draw."""
+    context.model.backend.check_tokens(list(trial.tokens))
+    check_length(len(context.tokens) + len(uniforms))
+    if not len(trial.tokens) == len(trial.parents) <= MAX_DRAFTS:
+        raise ValueError(f"the drafts have {len(trial.tokens)} tokens; the limit is {MAX_DRAFTS}")
+    if not all(-1 <= parent < index for index, parent in enumerate(trial.parents)):
+        raise ValueError("a draft must come after its parent")
+    draw, stop_ids = _drawing(context, sampler, shaped), context.model.tokenizer.stop_ids
+    children = {pair: index for index, pair in enumerate(zip(trial.parents, trial.tokens, strict=True))}
+
+    path: list[int] = []  # the drafts that have been drawn
+    announced: list[int] | None = None
+    predictions: list[int] = []
+
+    def walk(_: Floats) -> tuple[list[Choice | str], list[int]]:
+        """A debugger may change a draw, so with one, this makes only the next."""
+        logits = [row.values for row in rows if row.values is not None]
+        predictions[:] = predictions or [int(values.argmax()) for values in logits[1:]]
+        choices: list[Choice | str] = []
+        nodes = [-1, *path]
+        for uniform in uniforms[len(path) :][: 1 if context.run.events.debugger else None]:
+            choices.append(choice := draw(uniform, logits[nodes[-1] + 1]))
+            if isinstance(choice, str) or (child := children.get((nodes[-1], choice.token))) is None:
+                break
+            nodes.append(child)
+            if choice.token in stop_ids:
+                break
+        return choices, nodes[1:]
+
+    def announce(accepted: list[int]) -> None:
+        nonlocal announced
+        if accepted != announced:
+            announced, tree = accepted, ([*trial.tokens], [*trial.parents])
+            context.emit(events.DraftsChecked(context.id, rows[-1].pass_id, *tree, accepted), caller)
+
+    def accept(result: tuple[list[Choice | str], list[int]], _: LogitRow) -> None:
+        if announced is None:
+            announce(result[1])
+        offer(result[0])
+
+    def offer(choices: list[Choice | str]) -> None:
+        row = rows[path[-1] + 1 if path else 0]
+        if isinstance(first := choices[0], str):
+            finish(first)
+        else:
+            call.offer(first, row, partial(proceed, row, first, choices[1:]))
+
+    def proceed(row: LogitRow, drawn: Choice, rest: list[Choice | str], choice: Choice) -> None:
+        call.add(choice, row)
+        if (child := children.get((path[-1] if path else -1, choice.token))) is not None:
+            path.append(child)
+        if child is None or choice.token in stop_ids or len(call.chosen) == len(uniforms):
+            finish(None)
+        elif rest and choice is drawn:
+            offer(rest)
+        else:
+            call.read(rows[-1], walk, accept)
+
+    def finish(impasse: str | None) -> None:
+        announce(path)
+        # Only the first draft lies in the right slots. Tokens from any other run again with the next pass.
+        in_place = next((depth for depth, node in enumerate(path) if node != depth), len(path))
+        context.keep_trial(min(in_place, max(len(call.chosen) - 1, 0)), caller)
+        call.resolve((call.chosen, predictions) if call.chosen else impasse)
+
+    context.run.events.spell_out(context.model, trial.tokens)
+    rows, call = context.logits(caller, trial), _Call(context, caller, shaped)
+    call.read(rows[-1], walk, accept)
+    return call.ticket

@@ -1,0 +1,191 @@
+"""Rows of logits that a guest holds, and its questions about expressions over them."""
+
+import itertools
+import string
+import sys
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from engine.backend.sampling.formulas import Formula
+from engine.protocol import events
+from engine.protocol.debugging import Candidate
+from engine.protocol.values import Choice, Operand
+from engine.resources.allowance import Charge
+from engine.runtime.contexts.context import Context
+from engine.runtime.contexts.vectors import HiddenState, Terms, summed
+from engine.runtime.reporting import tape
+from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
+from engine.runtime.reporting.run_events import Caller
+from engine.runtime.runs.run import Run
+from engine.runtime.serving.served_model import ServedModel
+from engine.scheduler.work import PAGE_SIZE, Floats, LogitRow, Readout
+
+if TYPE_CHECKING:
+    from engine.backend.sampling.arithmetic import Evaluated
+
+# A readout of this row is due at once, and so never shares a batch with passes.
+_AT_ONCE = LogitRow(0, due=True, values=np.zeros(0, np.float32))
+
+
+@dataclass(eq=False, slots=True)
+class HeldLogits:
+    model: ServedModel
+    row: LogitRow
+    charge: Charge
+    context: int | None = None
+    length: int = 0
+    layer: int | None = None
+    last_token: int | None = None  # None: it comes from a vector
+    state: Floats | None = None  # that vector, until it has been sent to the model
+
+
+def _charge(run: Run, model: ServedModel) -> Charge:
+    return Charge(run.allowance, 4 * len(model.tokenizer.pieces))
+
+
+def of_context(context: Context, caller: Caller) -> int:
+    """Nothing waits for the pass until a question does, so those of several contexts share a batch."""
+    charge, row = _charge(context.run, context.model), context.next_logits(caller)
+    return context.run.keep(
+        HeldLogits(context.model, row, charge, context.id, len(context.tokens), None, context.tokens[-1])
+    )
+
+
+def of_vector(run: Run, model: ServedModel, terms: Terms) -> int:
+    values, origin = summed(run, terms, model), run.lookup(terms[0][0], HiddenState).origin
+    if not model.backend.layers:
+        raise ValueError(f"the head of {model.name} cannot be reached: its graph is unusual")
+    row = HeldLogits(model, LogitRow(0), _charge(run, model), state=values)
+    if origin and len(terms) == 1 and terms[0][1] == 1:
+        row.context, row.length, row.layer = origin
+    return run.keep(row)
+
+
+class LogitQuery:
+    def __init__(self, run: Run, formula: Formula, caller: Caller) -> None:
+        self._rows = {
+            node.left: run.lookup(node.left, HeldLogits) for node in formula.nodes if node.op == "row"
+        }
+        self._first = first = next(iter(self._rows.values()))
+        for other in {each.model for each in self._rows.values()}:
+            if other.backend.vocabulary_digest != first.model.backend.vocabulary_digest:
+                raise ValueError(f"{first.model.name} and {other.name} have different vocabularies")
+        for ids in (formula.ids, *(node.ids for node in formula.nodes)):
+            first.model.backend.check_tokens(ids)
+        self._run, self._formula, self._caller = run, formula, caller
+        self._unanswered = [True]  # two models' threads may come to it at once, and `pop` is atomic
+        self._draw_id = run.next_draw_request()
+        self.ticket = run.tickets.issue()
+        waiting = [each for each in self._rows.values() if each.row.values is None] or [first]
+        for model in {each.model for each in waiting if each.last_token is None}:
+            self._send_vectors(model)
+        for each in waiting:
+            row = _AT_ONCE if each.last_token is None else each.row
+            each.model.submit(Readout(run.id, row, self._attempt, self._accept))
+
+    def _send_vectors(self, model: ServedModel) -> None:
+        """Others that the run holds come along, since several rows cost the head little more than one."""
+        own = [each for each in self._rows.values() if each.model is model and each.state is not None]
+        held = (
+            each
+            for each in reversed(self._run.handles.values())
+            if isinstance(each, HeldLogits) and each.model is model
+        )
+        others = itertools.islice((each for each in held if each.state is not None), PAGE_SIZE)
+        if not own:
+            return
+        rows = list(dict.fromkeys([*own, *others]))
+        states = np.array([each.state for each in rows])
+        for each in rows:
+            each.state = None
+
+        def compute(_: Floats) -> None:
+            for each, logits in zip(rows, model.backend.head(states), strict=True):
+                each.row.values = logits
+
+        model.submit(Readout(self._run.id, _AT_ONCE, compute, lambda _: None))
+
+    def _attempt(self, _: Floats) -> "Evaluated | str | None":
+        """On a model's thread. It answers once all rows are there."""
+        rows = {handle: each.row.values for handle, each in self._rows.items() if each.row.values is not None}
+        try:
+            if len(rows) < len(self._rows) or not self._unanswered.pop():
+                return None
+        except IndexError:
+            return None
+        return self._first.model.backend.combine(self._formula, rows)
+
+    def _is_wanted(self) -> bool:
+        return self.ticket in self._run.tickets
+
+    def _accept(self, answer: "Evaluated | str | None") -> None:
+        run, task = self._run, self._caller.task
+        if answer is None or not self._is_wanted():
+            return
+        if isinstance(answer, str) or not answer.distribution:
+            run.tickets.resolve(self.ticket, answer if isinstance(answer, str) else [answer.value])
+        elif not run.events.debugger:
+            run.tape.add(tape.Pick(self._draw_id, answer.choice.token if answer.choice else None, task))
+            self._proceed(answer, answer.choice, None)
+        else:
+            at = next((each for each in self._rows.values() if each.last_token is not None), self._first)
+            place = at.model.name, at.context or 0, at.length, at.row.pass_id
+            candidate = Candidate(*place, answer.distribution, answer.choice, *self._explained(answer))
+
+            def proceed(draw: PendingDraw) -> None:
+                self._proceed(answer, draw.candidate.choice, draw.token)
+
+            run.events.debugger.offer(
+                PendingDraw(self._draw_id, task, candidate, answer.logits, proceed, self._is_wanted)
+            )
+
+    def _proceed(self, answer: "Evaluated", choice: Choice | None, forced: int | None) -> None:
+        """Right after its entry on the tape."""
+        self._tell(answer, choice)
+        if choice:
+            value: Any = choice.token
+        elif self._formula.question == "top":
+            value = *favouring(forced, answer.value.ids, answer.value.probs), answer.value.entropy
+        else:
+            value = [
+                each if each >= -sys.float_info.max else None for each in answer.value
+            ]  # JSON has no infinity
+        self._run.tickets.resolve(self.ticket, [value])
+
+    def _explained(self, answer: "Evaluated") -> tuple[str, list[Operand]]:
+        assert answer.distribution
+        names, operands = {handle: _name(index) for index, handle in enumerate(self._rows)}, []
+        for handle, each in self._rows.items():
+            own, probs = answer.operands[handle]
+            self._run.events.spell_out(each.model, [*own.ids, *answer.distribution.ids])
+            operands.append(
+                Operand(names[handle], each.model.name, each.context, each.length, each.layer, own, probs)
+            )
+        return self._formula.spelled(names), operands
+
+    def _tell(self, answer: "Evaluated", choice: Choice | None) -> None:
+        assert answer.distribution
+        run, caller, moment = self._run, self._caller, self._run.tape.length - 1
+        formula, operands = self._explained(answer)
+        for each, operand in zip(self._rows.values(), operands, strict=True):
+            run.events.spell_out(each.model, choice.ids if choice else ())
+            context = run.resources.contexts.get(each.context or 0)
+            if isinstance(context, Context) and context.tokens[each.length - 1 : each.length].tolist() == [
+                each.last_token
+            ]:
+                read = events.DistributionRead(
+                    context.id, operand.distribution, each.row.pass_id, caller.site, each.length
+                )
+                read.row, read.moment = each.row.index, moment
+                context.emit(read, caller)
+        if choice or len(self._formula.nodes) > 1 or self._first.last_token is None:
+            run.events.emit(
+                events.LogitsCombined(formula, answer.distribution, operands, choice, caller.site, moment),
+                caller,
+            )
+
+
+def _name(index: int) -> str:
+    return string.ascii_lowercase[index % 26] + str(index // 26 or "")

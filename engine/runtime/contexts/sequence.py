@@ -1,0 +1,419 @@
+"""A sequence of tokens and their KV. Tokens are run only when logits or a fork need them."""
+
+from array import array
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from engine.protocol import events
+from engine.protocol.values import Priority, WriteId
+from engine.resources.page_table import PageTable
+from engine.resources.pages import Spans, spans
+from engine.resources.pool import Exhausted, Pool
+from engine.runtime.contexts.visibility import Trial, Visibility, joined, sight_of
+from engine.runtime.reporting.pass_events import submission
+from engine.runtime.reporting.run_events import Caller
+from engine.runtime.runs.run import Run
+from engine.runtime.serving.served_model import ServedModel
+from engine.scheduler.work import (
+    LEVELS,
+    PAGE_SIZE,
+    Chunk,
+    Ints,
+    LogitRow,
+    Mask,
+    Pass,
+    Ranges,
+    Steering,
+    Vector,
+)
+
+MAX_TOKENS = 1 << 20
+MAX_RANGES = 4096
+
+_NO_TRIAL = Trial()
+_EMPTY = "the context is empty; add a message or fill in some text first"
+
+
+def check_length(length: int) -> None:
+    if length > MAX_TOKENS:
+        raise ValueError(f"the context would have {length:,} tokens; the limit is {MAX_TOKENS:,}")
+
+
+class Computed(NamedTuple):
+    """A sequence with nothing pending. It holds none of its pages."""
+
+    tokens: "array[int]"
+    pages: Ints
+    indices: Ints | None
+    view: Visibility
+
+
+class Attended(NamedTuple):
+    row: LogitRow
+    weights: Vector
+    indices: Ints  # the token in each of their slots
+
+
+class Sequence:
+    """Also a queue: its passes take effect in order.
+
+    A token is computed under the view that held when it was added. A prediction is made under the present
+    one, for which the last token runs again if need be. Whatever needs pages may raise Shortfall, and can
+    then be tried again.
+    """
+
+    def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
+        self.id = next(run.engine.ids.contexts)
+        self.run = run
+        self.model = model
+        self.tokens = source.tokens[:] if source else array("i")
+        self.priority: Priority = "normal"
+        self.last_event: int | None = None
+        self._table = PageTable(model.pool)
+        self._computed = len(self.tokens)  # the rest are pending
+        # Once pages have been dropped: the token in each slot, for those before `_indexed`. All later ones have one.
+        self._indices, self._indexed = source.indices if source else None, self._computed
+        self._spans: tuple[WriteId, Spans] | None = None  # of its slots, while that write is the last
+        self._view = source.view if source else Visibility()
+        self._past_views: list[tuple[int, Visibility]] = []  # each for the pending tokens up to an index
+        self._trial = 0  # slots at the table's end that hold none of the tokens
+        self._ahead: deque[tuple[int, LogitRow]] | None = None  # those slots' tokens, and what follows each
+        self._adapter_number: list[int] = []  # what it holds of the adapter pool
+        self._taps = False  # once a hidden state has been read, predictions keep theirs
+        self._attended: Attended | None = None
+        if source:
+            self._table.share(source.pages, self._slots_before(self._computed))
+            run.resources.note_holding(model.pool)
+
+    @property
+    def hidden_end(self) -> int:
+        return self._view.hidden[-1][1] if self._view.hidden else 0
+
+    @property
+    def steering(self) -> Steering | None:
+        return self._view.steering
+
+    def emit(self, event: events.Event, caller: Caller) -> None:
+        """Each event of a context is caused by the one before it."""
+        self.last_event = self.run.events.emit(event, caller, self.last_event)
+
+    def held_in(self, pool: Pool) -> list[int]:
+        if pool is self.model.pool:
+            return list(self._table.pages.tolist())
+        return self._adapter_number if pool is self.model.pools["adapters"] else []
+
+    def computed(self, caller: Caller) -> Computed:
+        """Submit what is pending, so that it is computed once for all who share it."""
+        self._flush(len(self.tokens), caller)
+        indices = None if self._indices is None else self._slot_indices(self._computed)
+        return Computed(self.tokens[:], self._table.pages, indices, self._view)
+
+    def inherit(self, parent: "Sequence") -> None:
+        self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
+        self._hold_adapter(parent._adapter_number)
+
+    def note_pages(self, keep: int, caller: Caller) -> None:
+        model, added = self.model, self._table.pages[keep:].tolist()
+        moment = self.run.tape.length
+        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used, moment), caller)
+
+    def cut(self, length: int, caller: Caller) -> None:
+        self._drop_slots(length, caller)
+        del self.tokens[length:]
+        self._view = self._view.clipped(length)
+        self._limit_past_views(length)
+
+    def release(self) -> None:
+        self._drop_slots(0, Caller())
+        self._hold_adapter([])
+
+    def set_hidden(self, start: int, end: int, hidden: bool, caller: Caller) -> None:
+        if not start <= end <= len(self.tokens):
+            raise ValueError(f"tokens {start} to {end} are not a range of the context's {len(self.tokens)}")
+        stop = max(min(end, self._computed), start)
+        if not hidden and self._slots_before(stop) - self._slots_before(start) < stop - start:
+            raise ValueError(f"some of tokens {start} to {end} have been dropped")
+        view = self._view.with_range(start, end, hidden)
+        if len(view.hidden) > MAX_RANGES:
+            raise ValueError(f"a context can have {MAX_RANGES:,} separate hidden ranges")
+        changes = self._view.changes_to(view)
+        self._change_view(view, caller)
+        for low, high in changes:
+            self.emit(events.VisibilityChanged(self.id, low, high, hidden), caller)
+
+    def set_adapter(self, number: int | None, seed: int, caller: Caller) -> None:
+        adapter = None if number is None else self.model.pools["adapters"].items[number]
+        if adapter and not adapter.settings:
+            raise ValueError("the adapter has not been initialized")
+        self._change_view(self._view._replace(adapter=adapter and (adapter, seed)), caller)
+        self._hold_adapter([] if number is None else [number])
+
+    def set_lora(self, name: str, caller: Caller) -> None:
+        self._change_view(self._view._replace(adapter=(self.run.resources.lora(self.model, name), 0)), caller)
+        self._hold_adapter([])
+
+    def set_steering(self, steering: Steering | None, caller: Caller) -> None:
+        self._change_view(self._view._replace(steering=steering), caller)
+
+    def compact(self, caller: Caller) -> int:
+        """Give back the slots of all hidden tokens, and say how many pages fewer it holds."""
+        kept, before = self._settle_hidden(self._slots_seen, caller), len(self._table.pages)
+        if not kept.all():
+            indices = self._slot_indices(self._computed)
+            keep, moves = self._table.compact(kept)
+            self._reindex(indices[kept])
+            if keep < before:
+                self.note_pages(keep, caller)
+            if moves:
+                self.model.submit(self.model.moving(moves, self.run.id, self.id, self.priority))
+        return before - len(self._table.pages)
+
+    def drop_hidden(self, caller: Caller) -> int:
+        """Give back the full pages whose tokens are all hidden, and say how many."""
+        kept = self._settle_hidden(self._pages_seen, caller)
+        indices = self._slot_indices(self._computed)
+        if not kept.all():
+            self._table.keep(kept)
+            self._reindex(indices[kept.repeat(PAGE_SIZE)[: len(indices)]])
+            self.note_pages(int(kept.argmin()), caller)
+        return len(kept) - len(self._table.pages)
+
+    def logits(self, caller: Caller, trial: Trial = _NO_TRIAL) -> list[LogitRow]:
+        """What follows the last token, and then each token of `trial`, which `keep_trial` must end."""
+        if not (length := len(self.tokens)):
+            raise ValueError(_EMPTY)
+        if self._trial:
+            self.keep_trial(0, caller)
+        if self._computed == length:
+            if row := self._cached_row():
+                return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
+            self._drop_slots(length - 1, caller)
+        if self._past_views:
+            self._limit_past_views(length - 1)
+            others = [end for end, view in self._past_views if view.wiring != self._view.wiring]
+            self._flush(max(others, default=0), caller)
+        return self._submit(length, caller, trial)
+
+    def tapped(self, caller: Caller) -> LogitRow:
+        """What follows the last token, with its `layers`."""
+        self._taps = True
+        return self.logits(caller)[0]
+
+    def attended(self, caller: Caller) -> Attended:
+        """Where the last token looks. It runs in a pass of its own, again if need be."""
+        if not (length := len(self.tokens)):
+            raise ValueError(_EMPTY)
+        self.keep_trial(0, caller)
+        if not (self._attended and self._computed == length and self._attended.row is self._cached_row()):
+            self._drop_slots(length - 1, caller)
+            self._limit_past_views(length - 1)
+            self._flush(length - 1, caller)
+            indices, weights = self._slot_indices(length), Vector()
+            self._attended = Attended(self._submit(length, caller, _NO_TRIAL, weights)[0], weights, indices)
+        return self._attended
+
+    def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
+        """What follows the last token. One pass serves for as long as the tokens come as foreseen."""
+        ahead = self._ahead
+        if ahead and self._computed == len(self.tokens) - 1 and ahead[0][0] == self.tokens[-1]:
+            self._trial -= 1
+            self._note_computed(len(self.tokens))
+            return ahead.popleft()[1]
+        if coming := foresee():
+            with suppress(Exhausted, ValueError):
+                row, *later = self.logits(caller, Trial.chain(coming))
+                self._ahead = deque(zip(coming, later, strict=True))
+                return row
+        return self.logits(caller)[0]
+
+    def keep_trial(self, count: int, caller: Caller) -> None:
+        """The trial's first `count` tokens have become the next of the context. The others' slots go back."""
+        count = min(count, self._trial, len(self.tokens) - self._computed)
+        self._trial = 0
+        self._note_computed(self._computed + count)
+        self._drop_slots(self._computed, caller)
+
+    def _settle_hidden(self, seen: Callable[[Visibility], Mask], caller: Caller) -> Mask:
+        """Compute what still needs the hidden tokens, and give what is `seen` from then on."""
+        self._flush(len(self.tokens) - 1, caller)
+        if self._past_views and (seen(self._past_views[0][1]) & ~seen(self._view)).any():
+            self._flush(len(self.tokens), caller)  # the last token was added while it could see them
+        return seen(self._view)
+
+    def _slots_seen(self, view: Visibility) -> Mask:
+        return view.visible(self._slot_indices(self._computed))
+
+    def _pages_seen(self, view: Visibility) -> Mask:
+        """A partly filled one counts in any case."""
+        full, seen = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
+        seen[:full] = self._slots_seen(view)[: full * PAGE_SIZE].reshape(-1, PAGE_SIZE).any(1)
+        return seen
+
+    def _cached_row(self) -> LogitRow | None:
+        if self._slots_before(self._computed - 1) == self._slots_before(self._computed):
+            return None  # its page has been dropped
+        write = self._table.last_write
+        row = self.model.logits.get(write) if write else None
+        return (
+            row
+            if row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
+            else None
+        )
+
+    def _change_view(self, view: Visibility, caller: Caller) -> None:
+        if len(self._past_views) >= MAX_RANGES // 16:  # or they could fill the engine's memory
+            self._flush(len(self.tokens) - 1, caller)
+        if view != self._view and len(self.tokens) > (
+            self._past_views[-1][0] if self._past_views else self._computed
+        ):
+            self._past_views.append((len(self.tokens), self._view))
+        self._view, self._ahead = view, None
+
+    def _limit_past_views(self, length: int) -> None:
+        starts = [self._computed, *(end for end, _ in self._past_views)]
+        pairs = zip(starts, self._past_views, strict=False)
+        self._past_views = [(min(end, length), view) for start, (end, view) in pairs if start < length]
+
+    def _hold_adapter(self, numbers: list[int]) -> None:
+        pool = self.model.pools["adapters"]
+        pool.retain(numbers)
+        pool.release(self._adapter_number)
+        self._adapter_number = numbers
+
+    def _slots_before(self, index: int) -> int:
+        if self._indices is None:
+            return index
+        if index >= self._indexed:
+            return len(self._indices) + index - self._indexed
+        return int(self._indices.searchsorted(index))
+
+    def _reindex(self, indices: Ints) -> None:
+        self._indices, self._indexed, self._spans = indices, self._computed, None
+
+    def _hidden_slots(self, view: Visibility, end: int) -> Ranges:
+        """Those before slot `end`."""
+        return joined(
+            (self._slots_before(low), min(self._slots_before(high), end)) for low, high in view.hidden
+        )
+
+    def _spans_before(self, work: Pass, after: WriteId | None) -> Spans:
+        """For the event of a pass that follows dropped pages."""
+        inputs = work.inputs
+        if self._spans and self._spans[0] == after:
+            found = self._spans[1]
+        else:
+            found = spans(self.model.pool.slots(inputs.pages, inputs.start))
+        last = work.id, len(inputs.tokens) - 1
+        self._spans = last, found and [*found[:-1], (*last, found[-1][2] + len(inputs.tokens))]
+        return found
+
+    def _slot_indices(self, end: int) -> Ints:
+        """The token in each slot, once those up to `end` have been computed."""
+        if self._indices is None:
+            return np.arange(end, dtype=np.int32)
+        return np.concatenate([self._indices, np.arange(self._indexed, end, dtype=np.int32)])
+
+    def _note_computed(self, end: int) -> None:
+        self._computed = end
+        while self._past_views and self._past_views[0][0] <= end:
+            del self._past_views[0]
+
+    def _drop_slots(self, length: int, caller: Caller) -> None:
+        self._computed, self._trial, self._ahead = min(self._computed, length), 0, None
+        slots = self._slots_before(self._computed)
+        if self._indices is not None and self._computed < self._indexed:
+            self._reindex(self._indices[:slots])
+        if self._table.truncate(slots):
+            self.note_pages(len(self._table.pages), caller)
+
+    def _flush(self, end: int, caller: Caller) -> None:
+        """Submit the pending tokens up to `end`, in a pass for each adapter and steering that they were added under."""
+        self.keep_trial(0, caller)
+        while self._computed < end:
+            views, stop = [*self._past_views, (end, self._view)], 0
+            for stop_of_view, view in views:
+                if view.wiring != views[0][1].wiring:
+                    break
+                stop = stop_of_view
+            self._submit(min(stop, end), caller, _NO_TRIAL)
+
+    def _submit(
+        self, end: int, caller: Caller, trial: Trial, attention: Vector | None = None
+    ) -> list[LogitRow]:
+        """One pass. Returns the rows of its last own token, if it has any, and of the trial's."""
+        model, table, first, start = self.model, self._table, self._computed, self._table.length
+        tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
+        own = len(tokens)
+        if trial.tokens:
+            tokens += trial.tokens
+            positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
+        model.backend.check_tokens(tokens)  # the rest of what `check` asks for holds by construction
+        model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
+        after = table.last_write
+        self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
+        self.run.events.warn_of_length(model, reach + 1)
+
+        views: list[tuple[int, Visibility]] = []
+        for stop, view in self._past_views:
+            views.append((stop - first, view))
+            if stop >= end:
+                break
+        else:
+            views.append((len(tokens), self._view))
+        masked = any(view.hidden for _, view in views) or not trial.is_chain
+        view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
+        sight, hidden = None, cast(Ranges, ())
+        if masked and len(tokens) == 1 and not attention:
+            hidden = self._hidden_slots(view, start)
+        elif masked:
+            sight = sight_of(self._slot_indices(end), start, views, trial)
+        taps = self._taps and not trial.tokens
+        inputs = Chunk(
+            table.pages,
+            start,
+            np.array(tokens, np.int32),
+            positions,
+            None,
+            outputs,
+            None,
+            view.adapter,
+            view.steering,
+            taps,
+            attention,
+            hidden,
+        )
+        pass_id = next(self.run.engine.ids.passes)
+        rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
+        reads = view.adapter[:1] if view.adapter else ()
+        level = LEVELS[self.priority]
+        work = Pass(
+            pass_id, inputs, rows, sight, owner=self.run.id, queue=self.id, priority=level, reads=reads
+        )
+        model.submit(work)
+        model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
+        if own:
+            rows[0].conditions = _conditions(view)
+            model.logits.put((pass_id, own - 1), rows[0])
+        self._note_computed(end)
+        self._trial = len(trial.tokens)
+        submitted = submission(work, model.name, self.id, after, self.priority, caller.site)
+        if self._indices is not None:
+            submitted.spans = self._spans_before(work, after)
+        submitted.trial, submitted.moment = self._trial, self.run.events.note_pass(caller)
+        self.emit(submitted, caller)
+        return rows
+
+    def _grow(self, count: int, caller: Caller) -> None:
+        if growth := self._table.grow(count):
+            self.run.resources.note_holding(self.model.pool)
+            self.note_pages(growth.keep, caller)
+            if growth.copy:
+                self.model.submit(self.model.copying(*growth.copy, self.run.id, self.id, self.priority))
+
+
+def _conditions(view: Visibility) -> object:
+    return view, view.adapter and view.adapter[0].revision

@@ -1,0 +1,151 @@
+"""The commands that create, train, save and restore adapters. Each is checked here, and runs in its queue."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from functools import partial
+
+from blake3 import blake3
+
+from engine.backend.adapters import checkpoint
+from engine.backend.adapters.adapter import Adapter, AdapterSettings, AdapterWeights, Geometry
+from engine.protocol.values import MAX_BLOB
+from engine.resources.allowance import Charge
+from engine.runtime.pending_result import Result
+from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.pollables import Blob
+from engine.runtime.shared.checkpoints import checkpoint_path
+
+_CHECKPOINT_BYTES_PER_ENTRY = 20  # five arrays of F32
+
+
+def _find(queue: Queue, pointer: int) -> tuple[Adapter, Geometry]:
+    (adapter,) = queue.holdings("adapters").items([pointer])
+    if (geometry := queue.model.backend.geometry) is None:
+        raise ValueError(f"{queue.model.name} takes no adapters: its layers differ in their Q, K and V")
+    queue.check_room(geometry.layers)
+    return adapter, geometry
+
+
+def _settings(adapter: Adapter) -> AdapterSettings:
+    if adapter.settings is None:
+        raise ValueError("the adapter has not been initialized")
+    return adapter.settings
+
+
+def _weights(adapter: Adapter) -> AdapterWeights:
+    if adapter.weights is None:
+        raise RuntimeError("the command that was to initialize an adapter has failed")
+    return adapter.weights
+
+
+def _replace(
+    queue: Queue, adapter: Adapter, settings: AdapterSettings, make: Callable[[], AdapterWeights], size: int
+) -> None:
+    def compute() -> AdapterWeights:
+        adapter.weights = make()
+        return adapter.weights.snapshot()
+
+    charge = Charge(queue.run.allowance, size)
+    task = queue.task(
+        compute,
+        deliver=partial(queue.model.revisions.keep, adapter.revise()),
+        name="set an adapter",
+        writes=[adapter],
+    )
+    task.on_end.append(lambda: charge)
+    adapter.settings = settings
+    queue.submit(task, [])
+
+
+def initialize(queue: Queue, pointer: int, settings: AdapterSettings) -> None:
+    adapter, geometry = _find(queue, pointer)
+    if (size := geometry.layers * geometry.size(settings.rank) * _CHECKPOINT_BYTES_PER_ENTRY) > MAX_BLOB:
+        raise ValueError(
+            f"an adapter of rank {settings.rank} for this model takes {size >> 20} MiB; the limit is {MAX_BLOB >> 20}"
+        )
+    _replace(
+        queue,
+        adapter,
+        settings,
+        partial(AdapterWeights.initial, geometry, settings, queue.random.getrandbits(64)),
+        0,
+    )
+
+
+def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float) -> None:
+    adapter, geometry = _find(queue, pointer)
+    parents = _settings(adapter).parents(scores, seeds)
+    if math.isnan(max_sigma):
+        raise ValueError("max-sigma is not a number")
+    charge = Charge(queue.run.allowance, 64 * len(parents))
+    keep, last = partial(queue.model.revisions.keep, adapter.revise()), geometry.layers - 1
+
+    def evolve(layer: int) -> AdapterWeights | None:
+        _weights(adapter).evolve(layer, parents, max_sigma)
+        return _weights(adapter).snapshot() if layer == last else None
+
+    for layer in range(geometry.layers):  # a command for each, so that others' passes can run in between
+        queue.submit(
+            task := queue.task(partial(evolve, layer), name="update an adapter", writes=[adapter]), []
+        )
+        task.on_end.append(lambda: charge)
+    task.deliver = keep
+
+
+async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
+    """Restore the checkpoint `data`; if that is empty, the one saved as `name`."""
+    adapter, geometry = _find(queue, pointer)
+    if not data:
+        data = await queue.run.engine.checkpoints.load(name)
+        queue.run.events.witness(
+            "checkpoint", name, await asyncio.to_thread(lambda: blake3(data).hexdigest(8))
+        )
+    weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
+    _replace(queue, adapter, weights.settings, lambda: weights, len(data))
+
+
+def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
+    """With a name, the result is ready once the checkpoint is on disk. If it cannot be saved, the run fails."""
+    (adapter, geometry), run = _find(queue, pointer), queue.run
+    path = None if name is None else checkpoint_path(name)
+    blob = Blob(
+        run.allowance,
+        b"",
+        geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY,
+    )
+    result: Result[Blob] = Result()
+    saved = run.engine.checkpoints.promise(path) if path else None
+    if saved:
+        run.unsaved.add(saved)
+        saved.add_done_callback(run.unsaved.discard)
+
+    def encoded(data: bytes) -> None:
+        blob.data = data
+
+    def ended() -> None:
+        if path and blob.data:
+            run.engine.checkpoints.save(path, blob.data).add_done_callback(
+                lambda write: over(write.exception())
+            )
+        else:
+            over(None)
+
+    def over(error: BaseException | None) -> None:
+        if error:
+            run.fail(f"cannot save the checkpoint {path}: {getattr(error, 'strerror', None) or error}")
+        if saved:
+            saved.set_result(None)
+        if blob.data:  # or else the command has failed, and so has the run
+            result.resolve(blob)
+            run.waiter.notify()
+
+    def encode() -> bytes:
+        return checkpoint.encode(_weights(adapter), geometry)
+
+    task = queue.task(
+        encode, name="save an adapter", deliver=encoded, reads=[adapter], lasting=path is not None
+    )
+    task.on_end.append(ended)
+    queue.submit(task, [])
+    return result

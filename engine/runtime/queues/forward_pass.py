@@ -1,0 +1,285 @@
+"""A forward pass as a guest puts it together, and its validation and submission."""
+
+import functools
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from engine.backend.adapters.adapter import Adapter, FileAdapter
+from engine.protocol.values import Sampler, WriteId
+from engine.resources import masks
+from engine.resources.allowance import Charge
+from engine.resources.pages import Slots, spans
+from engine.runtime.queues.outputs import OutputRequest, Outputs
+from engine.runtime.queues.queue import Queue
+from engine.runtime.reporting.run_events import Caller
+from engine.runtime.serving.served_model import Embedding
+from engine.scheduler.work import (
+    EMBEDDED,
+    LEVELS,
+    PAGE_SIZE,
+    Chunk,
+    Ints,
+    LogitRow,
+    Mask,
+    Pass,
+    Sight,
+    Steering,
+    Vector,
+    pages_for,
+)
+
+MAX_INPUTS = 32_768
+MAX_OUTPUTS = 32_768
+MAX_TOP_K = 64
+DEFAULT_TOP_K = 32
+_ENTRY_BYTES = 64  # roughly what the engine needs for each number of a pass
+_RESULT_BYTES = 4096
+
+
+@dataclass(slots=True)
+class _Contents:
+    """What executing a pass takes out of it."""
+
+    charge: Charge
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    embedded: dict[int, Embedding] = field(default_factory=dict)  # by input
+    pages: list[int] = field(default_factory=list)  # pointers
+    mask: list[list[int]] = field(default_factory=list)
+    allowed: list[int] = field(default_factory=list)
+    requests: list[OutputRequest] = field(default_factory=list)
+    hidden: list[tuple[int, Embedding]] = field(default_factory=list)
+
+
+@functools.lru_cache(256)
+def sampler_of(temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Sampler:
+    """Values past their range mean what its end does."""
+    for name, value in (("temperature", temperature), ("top-p", top_p), ("min-p", min_p)):
+        if not math.isfinite(value):
+            raise ValueError(f"{name} must be a finite number, not {value}")
+    # Guests send single precision. Seven digits give back the 0.95 that they wrote.
+    temperature, top_p, min_p = (float(f"{max(value, 0):.7g}") for value in (temperature, top_p, min_p))
+    return Sampler(temperature, top_k, min(top_p, 1), min(min_p, 1))
+
+
+class ForwardPass:
+    """Each method raises ValueError for what it can see to be wrong; `execute` checks the rest."""
+
+    def __init__(self, queue: Queue, by_position: bool = False) -> None:
+        self.queue = queue
+        self._priority = queue.priority
+        self._by_position = by_position
+        self._last_length = 0
+        self._adapter: Adapter | FileAdapter | None = None
+        self._seed = 0
+        self.steering: Steering | None = None
+        self._contents = _Contents(Charge(queue.run.allowance))
+
+    def add_tokens(self, tokens: list[int], positions: list[int]) -> None:
+        self.queue.model.backend.check_tokens(tokens)
+        self._add_inputs(tokens, positions)
+
+    def add_embeddings(self, pointers: list[int], positions: list[int]) -> None:
+        embeddings, first = self._embeddings(pointers), len(self._contents.tokens)
+        self._add_inputs([EMBEDDED] * len(pointers), positions)
+        self._contents.embedded.update(enumerate(embeddings, first))
+
+    def set_pages(self, pointers: list[int], last_length: int) -> None:
+        self.queue.holdings("pages").pointers.resolve(pointers)
+        self._charge(len(pointers))
+        self._contents.pages, self._last_length = pointers, last_length
+
+    def set_mask(self, rows: list[list[int]]) -> None:
+        self._charge(len(rows) + sum(map(len, rows)))
+        self._contents.mask = rows
+
+    def set_allowed(self, runs: list[int]) -> None:
+        self._charge(len(runs))
+        self._contents.allowed = runs
+
+    def set_adapter(self, pointer: int) -> None:
+        (self._adapter,) = self.queue.holdings("adapters").items([pointer])
+
+    def set_lora(self, name: str) -> None:
+        self._adapter, self._seed = self.queue.run.resources.lora(self.queue.model, name), 0
+
+    def set_seed(self, seed: int) -> None:
+        if self._adapter is None:
+            raise ValueError("the pass has no adapter yet; set one before its seed")
+        self._seed = seed
+
+    def want_tokens(self, indices: list[int], sampler: Sampler) -> None:
+        self._add_outputs(len(indices))
+        self._contents.requests += [OutputRequest(index, sampler, None) for index in indices]
+
+    def want_distributions(self, indices: list[int], temperature: float, top_k: int | None) -> None:
+        sampler, count = sampler_of(temperature), DEFAULT_TOP_K if top_k is None else min(top_k, MAX_TOP_K)
+        self._add_outputs(len(indices))
+        self._contents.requests += [OutputRequest(index, sampler, count) for index in indices]
+
+    def want_embeddings(self, pointers: list[int], indices: list[int]) -> None:
+        if len(pointers) != len(indices):
+            raise ValueError(f"there are {len(pointers)} embeddings for {len(indices)} indices")
+        embeddings = self._embeddings(pointers)
+        self._add_outputs(len(indices))
+        self._contents.hidden += zip(indices, embeddings, strict=True)
+
+    def execute(self, caller: Caller = Caller()) -> Outputs:  # noqa: B008
+        """Submit it, and empty it but for its adapter, seed and last length.
+
+        A pass without pages borrows some, so it may raise Shortfall. Nothing has changed then.
+        """
+        queue, contents = self.queue, self._contents
+        run, model, count = queue.run, queue.model, len(contents.tokens)
+        outputs = self._check()
+        if not count:
+            return Outputs(queue, [], contents.charge)
+        allowed = self._allowed()
+        holdings, tracer = queue.holdings("pages"), run.resources.tracer(model)
+        pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
+        try:
+            inputs = self._inputs(pages, start, outputs)
+            if after := self._step(inputs, pages):
+                work = self._submit(inputs, pages, None, None)
+                places, plain = tracer.follow_step(work, after, self._priority, caller), True
+            else:
+                slots = model.pool.slots(inputs.pages, start + count)
+                slots["position"][start:], slots["visible"][start:] = inputs.positions, True
+                sight, cuts = self._sight(slots, start)
+                follows = masks.predecessors(sight, slots["position"], start) if sight else None
+                work = self._submit(inputs, pages, sight, cuts)
+                if not contents.pages:
+                    holdings.note("allocated", pages)
+                places = tracer.follow(work, slots, follows, self._priority, caller)
+                plain = not (sight or spans(slots[:start]))
+        finally:
+            if not contents.pages:
+                holdings.pool.release(pages)  # the pass has pinned them, so they come back when it ends
+        if plain:
+            model.pool.note_plain(pages, start + count)
+        self._contents = _Contents(Charge(run.allowance))
+        work.on_end.append(lambda: contents.charge)  # the run pays for it until then
+        places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)  # it has yet to be sent
+        result = Outputs(queue, contents.requests, contents.charge)
+        result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
+        return result
+
+    def _charge(self, entries: int) -> None:
+        self._contents.charge.add(entries * _ENTRY_BYTES)
+
+    def _embeddings(self, pointers: list[int]) -> list[Embedding]:
+        if not self.queue.model.backend.has_embeddings:
+            raise ValueError(f"the hidden states of {self.queue.model.name} cannot be read or fed back")
+        return self.queue.holdings("embeddings").items(pointers)
+
+    def _add_inputs(self, tokens: list[int], positions: list[int]) -> None:
+        contents = self._contents
+        if len(tokens) != len(positions):
+            raise ValueError(f"there are {len(positions)} positions for {len(tokens)} inputs")
+        if (total := len(contents.tokens) + len(tokens)) > MAX_INPUTS:
+            raise ValueError(f"the pass would have {total:,} inputs; the limit is {MAX_INPUTS:,}")
+        self.queue.model.backend.check_position(max(positions, default=0))
+        self._charge(len(tokens))
+        contents.tokens += tokens
+        contents.positions += positions
+
+    def _add_outputs(self, count: int) -> None:
+        if (total := len(self._contents.requests) + len(self._contents.hidden) + count) > MAX_OUTPUTS:
+            raise ValueError(f"the pass would have {total:,} outputs; the limit is {MAX_OUTPUTS:,}")
+        self._contents.charge.add(count * _RESULT_BYTES)
+
+    def _check(self) -> list[int]:
+        """Returns the inputs that have outputs."""
+        contents, count = self._contents, len(self._contents.tokens)
+        outputs = sorted(
+            {request.input for request in contents.requests} | {index for index, _ in contents.hidden}
+        )
+        if outputs and outputs[-1] >= count:
+            raise ValueError(f"output index {outputs[-1]} is past the pass's {count} inputs")
+        if len(contents.mask) not in (0, count):
+            raise ValueError(f"the mask has {len(contents.mask)} rows for {count} inputs")
+        if blank := [index for index, embedding in contents.embedded.items() if not embedding.vector]:
+            raise ValueError(f"input {blank[0]} is an embedding that no pass has written")
+        if isinstance(self._adapter, Adapter) and not self._adapter.settings:
+            raise ValueError("the pass's adapter has not been initialized")
+        self.queue.check_room()
+        return outputs
+
+    def _allowed(self) -> Mask | None:
+        if not self._contents.allowed:
+            return None
+        allowed = masks.expand(self._contents.allowed, len(self.queue.model.tokenizer.pieces), True)
+        if not allowed.any():
+            raise ValueError("the sampling mask forbids every token")
+        return allowed
+
+    def _cache(self) -> tuple[list[int], int]:
+        """The pages, and how many slots come before the inputs."""
+        pages, count = (
+            self.queue.holdings("pages").pointers.resolve(self._contents.pages),
+            len(self._contents.tokens),
+        )
+        if not 1 <= self._last_length <= PAGE_SIZE:
+            raise ValueError(f"the last page's length must be from 1 to {PAGE_SIZE}, not {self._last_length}")
+        if (length := (len(pages) - 1) * PAGE_SIZE + self._last_length) < count:
+            raise ValueError(f"the pages have {length} slots in use, too few for the pass's {count} inputs")
+        if len(set(pages)) < len(pages):
+            raise ValueError("the pass lists one page twice")
+        return pages, length - count
+
+    def _inputs(self, pages: list[int], start: int, outputs: list[int]) -> Chunk:
+        contents, vectors = self._contents, None
+        if contents.embedded:
+            found = map(contents.embedded.get, range(len(contents.tokens)))
+            vectors = [embedding.vector if embedding else None for embedding in found]
+        arrays: list[Ints] = [
+            np.array(values, np.int32) for values in (pages, contents.tokens, contents.positions)
+        ]
+        adapter = (self._adapter, self._seed) if self._adapter else None
+        inputs = Chunk(
+            arrays[0], start, arrays[1], arrays[2], None, tuple(outputs), vectors, adapter, self.steering
+        )
+        self.queue.model.backend.check(inputs)
+        return inputs
+
+    def _step(self, inputs: Chunk, pages: list[int]) -> WriteId | None:
+        """The write before it, if it is the usual step of a decode: one causal input that extends plain pages."""
+        run, model, start, mask = self.queue.run, self.queue.model, inputs.start, self._contents.mask
+        if len(inputs.tokens) > 1 or self._by_position or (mask and not (mask[0] and mask[0][0] > start)):
+            return None
+        if not model.pool.is_plain(pages, start) or model.pool.write_at(inputs.pages, start)[0]:
+            return None
+        after = model.pool.write_at(inputs.pages, start - 1)
+        return after if run.resources.tracer(model).knows(after) else None
+
+    def _sight(self, slots: Slots, start: int) -> tuple[Sight | None, list[int] | None]:
+        written = slots["pass_id"] > 0  # any other slot may hold what the page's last owner left
+        written[start:] = True
+        if self._by_position:
+            return masks.by_position(slots["position"], start, written & slots["visible"])
+        return masks.by_runs(self._contents.mask, start, written), None
+
+    def _submit(self, inputs: Chunk, pages: list[int], sight: Sight | None, cuts: list[int] | None) -> Pass:
+        queue, contents = self.queue, self._contents
+        pass_id = next(queue.run.engine.ids.passes)
+        rows = {index: LogitRow(pass_id, index, lasting=False) for index in inputs.outputs}
+        for index, embedding in contents.hidden:
+            rows[index].hidden = embedding.vector = rows[index].hidden or Vector(write=(pass_id, index))
+        work = Pass(
+            pass_id,
+            inputs,
+            list(rows.values()),
+            sight,
+            cuts,
+            owner=queue.run.id,
+            queue=queue.id,
+            priority=LEVELS[self._priority],
+            reads=[*contents.embedded.values(), *filter(None, [self._adapter])],
+            writes=[embedding for _, embedding in contents.hidden],
+        )
+        queue.submit(work, pages)
+        queue.model.pool.note_write(inputs.pages, inputs.start, inputs.tokens, inputs.positions, pass_id)
+        queue.run.events.warn_of_length(queue.model, max(contents.positions) + 1)
+        return work

@@ -1,0 +1,102 @@
+"""The tokens and distributions that a pass was asked for."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
+
+from engine.backend.sampling.questions import Answers, Questions, Top
+from engine.protocol.debugging import Candidate
+from engine.protocol.values import Choice, Sampler
+from engine.resources.allowance import Charge
+from engine.runtime.pending_result import Result
+from engine.runtime.queues.queue import Queue
+from engine.runtime.reporting import tape
+from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
+from engine.runtime.reporting.tracer import Places
+from engine.scheduler.work import LogitRow, Mask, Readout
+
+
+class OutputRequest(NamedTuple):
+    input: int
+    sampler: Sampler
+    top_k: int | None  # set for a distribution, which takes only the sampler's temperature
+
+
+class Outputs(Result[bool]):
+    """Once ready, `tokens` and `distributions` are in the order that they were asked for."""
+
+    def __init__(self, queue: Queue, requests: list[OutputRequest], charge: Charge) -> None:
+        super().__init__(None if requests else True)
+        self.wanted = bool(requests)
+        self.tokens: list[int] = []
+        self.distributions: list[Top] = []
+        self.entropies: list[float] = []  # the model's own, for each distribution
+        self._queue = queue
+        self._requests = requests
+        self._charge = charge
+        self._answers: dict[int, Answers] = {}
+        self._left = 0
+        self._draw_id = queue.run.next_draw_request()
+
+    def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
+        """Each row is read as soon as it has been computed, so that a long pass never holds all its logits."""
+        queue = self._queue
+        asked: dict[int, Questions] = {}
+        for index, sampler, top_k in self._requests:
+            questions = asked.setdefault(index, Questions({}, set()))
+            if top_k is None:
+                questions.draws.setdefault(sampler, []).append(queue.random.random())
+            else:
+                questions.tops.add((sampler.temperature, top_k))
+        self._left = len(asked)
+        for index, questions in sorted(asked.items()):
+            compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
+            temperature = next(iter(questions.draws)).temperature if questions.draws else 1.0
+            deliver = partial(self._offer, rows[index], places)
+            queue.model.submit(Readout(queue.run.id, rows[index], compute, deliver, temperature))
+
+    def _offer(self, row: LogitRow, places: Places, answers: Answers) -> None:
+        """Each draw passes the run's debugger. A row without any does so as a distribution."""
+        run, task = self._queue.run, places.caller.task
+        slots = [(drawn, index) for drawn in answers.choices.values() for index in range(len(drawn))]
+        choices: list[Choice | None] = [drawn[index] for drawn, index in slots] or [None]
+        if not run.events.debugger:
+            for choice in choices:
+                run.tape.add(tape.Pick(self._draw_id, choice.token if choice else None, task))
+            self._take(row.index, places, answers, run.tape.length - len(choices))
+            return
+        moments: list[int] = []
+
+        def proceed(draw: PendingDraw) -> None:
+            if choice := draw.candidate.choice:
+                drawn, index = slots[len(moments)]
+                drawn[index] = choice
+            else:
+                answers.tops.update({key: favouring(draw.token, *top) for key, top in answers.tops.items()})
+            moments.append(run.tape.length - 1)
+            if len(moments) == len(choices):
+                self._take(row.index, places, answers, moments[0])
+
+        where = self._queue.model.name, *places.place_of(row.index), row.pass_id
+        for choice in choices:
+            candidate = Candidate(*where, answers.distribution, choice)
+            run.events.debugger.offer(PendingDraw(self._draw_id, task, candidate, row.values, proceed))
+
+    def _take(self, index: int, places: Places, answers: Answers, moment: int) -> None:
+        drawn = [choice for each in answers.choices.values() for choice in each]
+        places.note(index, answers.distribution, drawn, moment)
+        self._answers[index] = answers
+        for choices in answers.choices.values():
+            choices.reverse()
+        self._left -= 1
+        if self._left:
+            return
+        for index, sampler, top_k in self._requests:
+            model, unused, tops = self._answers[index]
+            if top_k is None:
+                self.tokens.append(unused[sampler].pop().token)
+            else:
+                self.distributions.append(tops[sampler.temperature, top_k])
+                self.entropies.append(model.entropy)
+        self._answers.clear()
+        self.resolve(True)

@@ -1,0 +1,120 @@
+"""What one run holds of one pool by pointer, and the exports that it makes and uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from blake3 import blake3
+
+from engine.protocol.events import Action, ResourcesChanged
+from engine.resources.pages import PagePool
+from engine.resources.pointers import Pointers
+from engine.resources.pool import Export, Pool
+from engine.runtime.reporting.run_events import RunEvents
+from engine.runtime.serving.served_model import ServedModel
+from engine.scheduler.work import PAGE_SIZE
+
+
+class Holdings:
+    """A call that raises has changed nothing."""
+
+    def __init__(
+        self, run: RunEvents, model: ServedModel, pool: Pool, reuse: bool, on_hold: Callable[[Pool], None]
+    ) -> None:
+        self.pool = pool
+        self.pointers = Pointers(pool, reuse=reuse)
+        self._events = run
+        self._on_hold = on_hold
+        self._model = model
+
+    def items(self, pointers: list[int]) -> list[Any]:
+        return [self.pool.items[number] for number in self.pointers.resolve(pointers)]
+
+    def allocate(self, count: int, chosen: list[int] | None = None) -> list[int]:
+        """Returns the pointers: `chosen`, or else the smallest free ones. Raises Shortfall."""
+        if count <= self.pool.capacity:  # or else the pool's refusal says more
+            self._check_room(count, chosen)
+        return self._bind(self.take(count), chosen, None)
+
+    def take(self, count: int) -> list[int]:
+        """Items without pointers, for the caller to release."""
+        numbers = self.pool.allocate(count)
+        if numbers:
+            self._on_hold(self.pool)
+        return numbers
+
+    def deallocate(self, pointers: list[int]) -> None:
+        self.note("deallocated", self.pointers.unbind(pointers))
+
+    def export(self, pointers: list[int], name: str) -> None:
+        """The name becomes the owner. The pointers stay usable."""
+        numbers = self.pointers.resolve(pointers)
+        if name in self.pool.exports:
+            raise ValueError(f"an export of {self.pool.kind} is already called {name!r}")
+        if foreign := set(pointers) - self.pointers.owned:
+            raise ValueError(
+                f"pointer {min(foreign)} is imported or already exported, so it is not the run's own"
+            )
+        self.pool.export(name, Export(numbers))
+        self.pointers.owned.difference_update(pointers)
+        self.note("exported", numbers, name)
+
+    def share(self, pointers: list[int], name: str, persistent: bool) -> None:
+        """An export that leaves ownership alone, and replaces any of that name."""
+        numbers = self.pointers.resolve(pointers)
+        self.pool.export(name, Export(numbers, None if persistent else self._events.run))
+        self.note("exported", numbers, name)
+
+    def import_(self, name: str, chosen: list[int] | None = None) -> list[int]:
+        numbers = self.pool.exported(name).numbers
+        if chosen is not None and len(chosen) > len(numbers):
+            raise ValueError(
+                f"there are {len(chosen)} ids for the {len(numbers)} {self.pool.kind} of {name!r}"
+            )
+        numbers = numbers if chosen is None else numbers[: len(chosen)]
+        self._check_room(len(numbers), chosen)
+        self._events.witness("export", name, fingerprint(self.pool, numbers))
+        self.pool.retain(numbers)
+        self._on_hold(self.pool)
+        return self._bind(numbers, chosen, name)
+
+    def listing(self) -> list[tuple[str, int]]:
+        return [(name, len(export.numbers)) for name, export in self.pool.exports.items()]
+
+    def withdraw(self, name: str) -> None:
+        self.note("released", self.pool.withdraw(name), name)
+
+    def close(self) -> None:
+        for name in [
+            name for name, export in self.pool.exports.items() if export.lasts_for == self._events.run
+        ]:
+            self.withdraw(name)
+        self.deallocate(list(self.pointers.numbers))
+
+    def note(self, action: Action, numbers: list[int], name: str | None = None) -> None:
+        if numbers or name is not None:
+            pool = self.pool
+            self._events.emit(ResourcesChanged(self._model.name, pool.kind, action, numbers, name, pool.used))
+
+    def _check_room(self, count: int, chosen: list[int] | None) -> None:
+        self.pointers.check_room(count)
+        self.pointers.check_unbound(chosen or [])
+
+    def _bind(self, numbers: list[int], chosen: list[int] | None, name: str | None) -> list[int]:
+        pointers = self.pointers.issue(len(numbers)) if chosen is None else chosen
+        self.pointers.bind(pointers, numbers, owned=name is None)
+        self.note("allocated" if name is None else "imported", numbers, name)
+        return pointers
+
+
+def fingerprint(pool: Pool, numbers: list[int]) -> str:
+    """Of what some items hold. Pages count as the same wherever they were computed."""
+    if isinstance(pool, PagePool):
+        slots = pool.slots(np.array(numbers, np.int32), len(numbers) * PAGE_SIZE)
+        written = slots[slots["pass_id"] > 0]
+        return blake3(written["token"].tobytes() + written["position"].tobytes()).hexdigest(8)
+    items = [pool.items[number] for number in numbers]
+    states = [
+        item.revision if pool.kind == "adapters" else item.vector and item.vector.name for item in items
+    ]
+    return blake3(repr(states).encode()).hexdigest(8)

@@ -1,0 +1,177 @@
+"""One instance of an inferlet. It ties the run's parts together, and is the first argument of every host function."""
+
+import asyncio
+import itertools
+import os
+import random
+import uuid
+from collections.abc import Callable
+from functools import cached_property
+from typing import Protocol, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.protocol.values import Failure, Sender, Signature, Site
+from engine.resources.allowance import Allowance
+from engine.resources.pool import Exhausted, Pool
+from engine.runtime.reporting.clock import Clock
+from engine.runtime.reporting.run_events import Caller, RunEvents
+from engine.runtime.runs.launcher_calls import LauncherCalls
+from engine.runtime.runs.mail import RunMail
+from engine.runtime.runs.resources import RunResources
+from engine.runtime.runs.tickets import Tickets
+from engine.runtime.shared.engine_state import EngineState
+from engine.runtime.shared.programs import LinkedProgram
+from engine.runtime.shared.topics import Subscriber
+from engine.sandbox.interface import Trap
+from engine.sandbox.native.fiber import Fiber
+from engine.sandbox.waiter import Waiter
+from engine.sandbox.wasi import Stream
+
+MEMORY_LIMIT = 512 << 20
+_MAX_SITES, _MAX_FILE_NAME = 100_000, 1024
+_T = TypeVar("_T")
+
+RoomAnswer = Callable[[Exhausted | None], None]
+
+
+class FinalReport(Struct):
+    """What the Python runner says when it ends."""
+
+    value: str | None = None
+    is_text: bool = True  # Otherwise the value is JSON.
+    signature: Signature | None = None
+    failure: Failure | None = None
+    files: list[str] = []
+
+
+class Manager(Protocol):
+    """What a run needs of `RunManager`, which starts and ends all runs."""
+
+    engine: EngineState
+    live: "dict[int, Run]"
+
+    def launch_child(self, parent: "Run", source: str | None, entry: tuple[str, str], seed: int) -> int: ...
+    def wait_for_room(self, run: "Run", pool: Pool, count: int, answer: RoomAnswer) -> Callable[[], None]: ...
+    def fail(self, number: int, failure: Failure) -> None: ...
+
+
+class Run:
+    def __init__(
+        self,
+        manager: Manager,
+        name: str,
+        program: LinkedProgram,
+        arguments: list[str] | None,
+        seed: int,
+        live: bool = True,
+    ) -> None:
+        """A run that is not `live` has the id 0, and has no effect. It reads a signature, or replays a tape."""
+        self.manager, self.engine = manager, manager.engine
+        self.id = next(self.engine.ids.runs) if live else 0
+        self.name, self.program, self.arguments, self.seed = name, program, arguments, seed
+        self.sender: Sender | None = None
+        self.report = FinalReport()
+
+        self.root = self  # This is the top-level run, whose limits this one shares.
+        self.parent: Run | None = None
+        self.children: dict[Run, None] = {}  # It lists only the live ones.
+        self.entry: tuple[str, str] | None = (
+            None  # A child starts with this function and these JSON arguments.
+        )
+        self.ticket = 0  # The parent waits for this ticket.
+        self.child_input = True  # The client may send messages to the runs under this one.
+        self.held = False  # A server has said that the owner is behind with this run's results.
+
+        self.fiber: Fiber | None = None
+        self.waiter = Waiter()
+        self.clock = Clock(self.waiter)
+        self.tickets = Tickets(self.waiter, self.clock)
+        self.allowance = Allowance()
+        self.events = RunEvents(self.engine.journal, self.id, self.clock)
+        self.tape = self.events.tape
+        self.mail = RunMail(self.events, self.waiter)
+        self.topics = Subscriber(self.engine.topics, self.events, self.waiter)
+        self.launcher = LauncherCalls(self.events, self.tickets, self.waiter)
+        # Python collects its garbage at other times in a replay, so a Python guest's pointers are never reused.
+        self.resources = RunResources(self.engine, self.events, reuse_pointers=program.info is not None)
+        self.unsaved: set[asyncio.Future[None]] = set()  # The run does not end until these are on disk.
+
+        # Numbers that reach the guest or its tape count within the run, so that a replay gets the same ones.
+        self.handles: dict[
+            int, object
+        ] = {}  # These are the contexts, logits and vectors that the guest holds.
+        self.handle_numbers, self.queue_numbers = itertools.count(1), itertools.count()
+        self.draw_requests = 0
+        self._sites: list[Site | None] = [None]
+
+    def adopt(self, parent: "Run", entry: tuple[str, str], ticket: int) -> None:
+        """Makes this run a child. Call it before the run starts."""
+        self.parent, self.entry, self.ticket = parent, entry, ticket
+        self.root, self.allowance, self.sender = parent.root, parent.allowance, parent.sender
+        self.launcher.supplies = replace(parent.launcher.supplies, files=[])
+
+    def lineage(self) -> list["Run"]:
+        """Returns this run, then its parent, and so on."""
+        return [self, *self.parent.lineage()] if self.parent else [self]
+
+    def family(self) -> list["Run"]:
+        """Returns this run and all the live runs under it."""
+        return [self, *(run for child in self.children for run in child.family())]
+
+    @property
+    def user(self) -> str | None:
+        return self.sender.user if self.sender else None
+
+    @cached_property
+    def uuid(self) -> str:
+        return str(uuid.uuid4())
+
+    @cached_property
+    def _random(self) -> random.Random:
+        return random.Random(f"guest of {self.seed}")
+
+    def random_bytes(self, count: int) -> bytes:
+        """A component has no other way to learn the seed. The Python runner seeds `random` itself."""
+        return self._random.randbytes(count) if self.program.info else os.urandom(count)
+
+    def write(self, stream: Stream, data: bytes) -> None:
+        self.events.write(stream, data)
+
+    def fail(self, reason: str) -> None:
+        """Ends the run. Never call this from one of its own host calls."""
+        self.manager.fail(self.id, Failure("trap", reason))
+
+    def next_draw_request(self) -> int:
+        """Numbers one request of the guest. The tape ties that request's draws to it by this number."""
+        self.draw_requests += 1
+        return self.draw_requests
+
+    def keep(self, value: object) -> int:
+        """Returns a new handle for the value."""
+        self.handles[handle := next(self.handle_numbers)] = value
+        return handle
+
+    def lookup(self, handle: int, kind: type[_T], word: str = "value") -> _T:
+        if not isinstance(value := self.handles.get(handle), kind):
+            raise Trap(f"the inferlet used {word} {handle}, which it does not hold")
+        return value
+
+    def intern_site(self, file: str, line: int) -> int:
+        if len(self._sites) > _MAX_SITES:
+            return 0
+        self._sites.append(Site(file[:_MAX_FILE_NAME], line))
+        return len(self._sites) - 1
+
+    def caller(self, raw: tuple[int, int]) -> Caller:
+        site, task = raw
+        return Caller(self._sites[site] if site < len(self._sites) else None, task or None)
+
+    def close(self) -> None:
+        """Gives back all that the run holds."""
+        for part in (self.events, self.resources, self.topics, self.mail):
+            part.close()
+        self.handles.clear()
+        self.fiber = None
+        self.tape.flush()

@@ -1,0 +1,198 @@
+"""Requests that wait for a pool, and what happens when they would wait for ever."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+from engine.protocol.events import RunBlocked
+from engine.protocol.values import Failure
+from engine.resources.pool import Exhausted, Pool, Shortfall
+from engine.runtime.runs.run import RoomAnswer, Run
+from engine.runtime.serving.served_model import ServedModel
+from engine.sandbox.interface import Later
+
+# A run can come to a standstill in many ways, so while anyone waits we simply look again.
+_REVIEW_SECONDS = 0.05
+_NOTICE_SECONDS = 2
+_T = TypeVar("_T")
+
+
+@dataclass(eq=False)
+class RoomRequest:
+    """`answer` gets None while `count` items are free, or else the reason why they never will be."""
+
+    run: Run
+    pool: Pool
+    count: int
+    answer: RoomAnswer
+    since: float | None = None  # until the user has been told
+
+
+class Shortages:
+    """Runs that have held a pool's items for longer are served first, and fail last."""
+
+    def __init__(
+        self,
+        runs: Mapping[int, Run],
+        models: Mapping[str, ServedModel],
+        evict: Callable[[int, Failure], None],
+    ) -> None:
+        self._runs = runs
+        self._models = models
+        self._evict = evict
+        self._requests: dict[RoomRequest, None] = {}
+        self._counts: Counter[tuple[Run, Pool]] = Counter()
+        self._loop = asyncio.get_running_loop()
+        self._next: asyncio.TimerHandle | None = None
+
+    def wait(self, request: RoomRequest) -> None:
+        request.since = self._loop.time()
+        request.pool.on_free = self._review_soon
+        self._requests[request] = None
+        self._count(request, 1)
+        self._review_soon()
+
+    def withdraw(self, request: RoomRequest) -> None:
+        if request in self._requests:
+            del self._requests[request]
+            self._count(request, -1)
+
+    def forget(self, run: Run) -> None:
+        for request in [request for request in self._requests if request.run is run]:
+            self.withdraw(request)
+
+    def _count(self, request: RoomRequest, step: int) -> None:
+        key = request.run, request.pool
+        self._counts[key] += step
+        if self._counts[key] == max(step, 0):
+            request.run.events.emit(RunBlocked(request.pool.kind, step > 0))
+        if not self._counts[key]:
+            del self._counts[key]
+
+    def _review_soon(self, seconds: float = 0) -> None:
+        if self._next:
+            self._next.cancel()
+        self._next = self._loop.call_later(seconds, self._review) if self._requests else None
+
+    def _review(self) -> None:
+        free = {request.pool: request.pool.free for request in self._requests}
+        waiting = len(self._requests)
+        for request in sorted(self._requests, key=lambda request: _seniority(request.run, request.pool)):
+            if request.count <= free[request.pool]:
+                free[request.pool] -= request.count
+                self._answer(request, None)
+            elif request.count > request.pool.capacity:
+                self._refuse(request)
+            elif request.since is not None and self._loop.time() > request.since + _NOTICE_SECONDS:
+                request.since = None
+                self._tell(request)
+        if len(self._requests) == waiting and (stuck := self._stuck()):  # an answer changes the picture
+            self._break([request for request in stuck if request.pool is stuck[0].pool])
+        self._review_soon(_REVIEW_SECONDS)
+
+    def _answer(self, request: RoomRequest, error: Exhausted | None) -> None:
+        self.withdraw(request)
+        request.answer(error)
+        request.run.waiter.notify()
+
+    def _refuse(self, request: RoomRequest) -> None:
+        self._answer(request, Exhausted(request.pool.explain(request.count)))
+
+    def _tell(self, request: RoomRequest) -> None:
+        pool = request.pool
+        text = f"Waiting for others to free {pool.kind}: it needs {request.count}, and {pool.free} of {pool.capacity} are free."
+        request.run.events.warn_once(f"waiting for {pool.kind}", text)
+
+    def _stuck(self) -> list[RoomRequest]:
+        """The requests that no run's progress can ever help."""
+        # One that would fit is waiting for a run that was served before it to take its share.
+        if not (short := [request for request in self._requests if request.count > request.pool.free]):
+            return []
+        asking = {request.run for request in self._requests}
+        working = set().union(*(model.owners for model in self._models.values()))
+        # A paused run keeps its pages. A timer or a client may wake a run. For one that asks, that does not count: it would ask on.
+        hopeful = {
+            run
+            for run in self._runs.values()
+            if not run.waiter.asleep
+            or run.clock.stopped
+            or run.id in working
+            or (run not in asking and _can_be_woken(run))
+        }
+        pools = {request.pool for request in self._requests}
+        holders = {
+            pool: [run for run in self._runs.values() if run.resources.held_in(pool)] for pool in pools
+        }
+        while True:
+            promising = {pool for pool in holders if pool.draining or not hopeful.isdisjoint(holders[pool])}
+            more = {request.run for request in self._requests if request.pool in promising}
+            more |= {run.parent for run in hopeful if run.parent and run.parent not in asking}
+            if hopeful:  # one of them may broadcast
+                more |= {run for run in self._runs.values() if run.topics.subscriptions and run not in asking}
+            if more <= hopeful:
+                return [request for request in short if request.pool not in promising]
+            hopeful |= more
+
+    def _break(self, stuck: list[RoomRequest]) -> None:
+        pool = stuck[0].pool
+        kept = _exported(pool)
+        for request in reversed(stuck):
+            needed = kept.union(
+                *(run.resources.held_in(pool) for run in request.run.lineage())
+            )  # their end would be its own
+            if request.count > pool.capacity - len(needed):  # even if all others end
+                self._refuse(request)
+                return
+        ancestors = {run for request in stuck for run in request.run.lineage()} - {
+            request.run for request in stuck
+        }
+        holders = [
+            run for run in self._runs.values() if run.resources.held_in(pool) - kept and run not in ancestors
+        ]
+        youngest = max(holders, key=lambda run: _seniority(run, pool), default=stuck[-1].run)
+        if own := [request for request in stuck if request.run is youngest]:
+            self._refuse(own[-1])
+            return
+        reason = (
+            f"no run could go on, and this one, with {len(youngest.resources.held_in(pool))} {pool.kind}, was the youngest "
+            f"holder. For run {stuck[0].run.id}, {pool.explain(stuck[0].count)}"
+        )
+        self._evict(youngest.id, Failure("limit", reason))
+
+
+def patiently(run: Run, attempt: Callable[[], _T]) -> _T | Later:
+    """Suspend the guest until `attempt` has no Shortfall."""
+    try:
+        return attempt()
+    except Shortfall as shortfall:
+        pool, count = shortfall.pool, shortfall.count
+        if count + len(run.resources.held_in(pool)) > pool.capacity:
+            raise
+
+    def answer(error: Exhausted | None) -> None:
+        try:
+            outcome: object = error or attempt()
+        except (ValueError, Exhausted) as failure:
+            outcome = failure
+        run.waiter.wake(outcome)
+
+    run.manager.wait_for_room(run, pool, count, answer)
+    return run.waiter.sleep()
+
+
+def _can_be_woken(run: Run) -> bool:
+    """A timer, the client or the disk can wake a run."""
+    awaited = run.mail.texts.awaited or run.mail.blobs.awaited or run.launcher.awaited
+    return run.waiter.timed or awaited or bool(run.unsaved)
+
+
+def _seniority(run: Run, pool: Pool) -> float:
+    return run.resources.holder_since.get(pool, math.inf)
+
+
+def _exported(pool: Pool) -> set[int]:
+    """What no run's end can free."""
+    return {number for export in pool.exports.values() if not export.lasts_for for number in export.numbers}

@@ -1,0 +1,134 @@
+"""From what the user typed to a backend, without blocking the loop."""
+
+import asyncio
+import importlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.backend.digest import sampled_digest
+from engine.backend.options import check_options
+from engine.jobs import Report
+from engine.models.manager import pull
+from engine.models.sources import parse_source
+from engine.protocol.crashes import activity
+from engine.protocol.errors import DoesNotFit
+from engine.protocol.values import MAX_GPU_LAYERS, ModelOptions
+from engine.runtime.serving.fitting import refusal
+from engine.runtime.serving.model_thread import ModelThread
+from engine.runtime.serving.safe_mode import Record, SafeMode
+from engine.runtime.serving.trial_load import find_mode, options_in
+
+if TYPE_CHECKING:
+    from engine.backend.backend import Backend  # it imports torch, which only loading a model should do
+
+
+class Loaded(NamedTuple):
+    name: str
+    backend: "Backend"
+    thread: ModelThread
+
+    def close(self) -> None:
+        """The memory goes back after the batch in flight."""
+        self.thread.post(partial(activity(f"unloading {self.name}"), self.backend.close))
+        self.thread.end()
+
+
+def _open(
+    name: str,
+    path: Path,
+    options: ModelOptions,
+    mode: SafeMode,
+    whole: bool,
+    on_progress: Callable[[float], bool],
+) -> "Backend":
+    from engine.backend.backend import Backend
+    from engine.backend.native.weights import OutOfMemory
+    from engine.runtime.serving.placement import place
+
+    options, warning, needs = place(name, path, options_in(mode, options))
+    if warning and whole:
+        raise DoesNotFit(warning, [])
+    try:
+        backend = Backend(path, options, on_progress, mode.extra_buffers)
+    except OutOfMemory as error:
+        if not needs:
+            raise
+        layers = min(options.gpu_layers or MAX_GPU_LAYERS, len(needs.layers))
+        raise refusal(f"{error}.", options, layers * 3 // 4, options.kv_tokens // 2) from None
+    backend.warning = backend.warning or warning
+    return backend
+
+
+async def _open_on(
+    thread: ModelThread, name: str, path: Path, options: ModelOptions, mode: SafeMode, whole: bool
+) -> "Backend":
+    abandoned = threading.Event()
+    loading: Future[Backend] = Future()
+    loading.set_running_or_notify_cancel()
+
+    def load() -> None:
+        try:
+            loading.set_result(_open(name, path, options, mode, whole, lambda _: not abandoned.is_set()))
+        except Exception as error:
+            loading.set_exception(error)
+
+    def discard() -> None:
+        if not loading.exception():  # it was too late to give up
+            loading.result().close()
+
+    thread.post(partial(activity(f"loading {name}"), load))
+    try:
+        return await asyncio.wrap_future(loading)
+    except BaseException:
+        abandoned.set()
+        thread.post(discard)
+        raise
+
+
+def _import_torch() -> None:
+    with suppress(Exception):  # the load imports it again, and reports the error
+        importlib.import_module("torch")
+
+
+def _trial_key(path: Path, options: ModelOptions) -> str:
+    """A trial of the same file, with the same kernels, has the same key."""
+    device = "workers" if options.workers else "cpu" if options.gpu_layers == 0 else "any"
+    return f"{sampled_digest(path)[:16]}-{options.kv_type}-{device}"
+
+
+async def load_backend(text: str, options: ModelOptions, report: Report, whole: bool = False) -> Loaded:
+    """With `whole`, nothing gives way to make it fit."""
+    check_options(options)
+    path = await pull(text, report)
+    name, key, record = await asyncio.to_thread(
+        lambda: (parse_source(text).name, _trial_key(path, options), Record())
+    )
+    report(f"Loading {name}")
+    thread = ModelThread(name)
+    try:
+        if known := record.read(key):
+            mode, notice = known, None
+            record.forget(key)  # if this load crashes after all, the next one gets a trial again
+        else:
+            thread.post(
+                partial(activity(f"loading {name}"), _import_torch)
+            )  # it takes longer than most trials
+            mode, notice = await find_mode(name, path, options, record.mode, report)
+        loaded = Loaded(name, await _open_on(thread, name, path, options, mode, whole), thread)
+    except BaseException:
+        thread.end()
+        raise
+    record.write(key, mode)
+    if notice:
+        record.mode = mode
+    elif options.gpu_layers and options_in(mode, options).gpu_layers == 0:
+        notice = (
+            f"GPU layers were asked for, but this build of llama.cpp has crashed on the GPU. {mode.remedy}"
+        )
+    loaded.backend.warning = " ".join(filter(None, [loaded.backend.warning, notice])) or None
+    return loaded

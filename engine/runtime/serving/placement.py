@@ -1,0 +1,42 @@
+"""Applies `fitting` to a model file and to this machine's devices. It loads llama.cpp, but not torch."""
+
+import os
+from collections import ChainMap
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.backend.native import devices
+from engine.backend.native.ggml import tensor_sizes
+from engine.models.facts import facts_of
+from engine.models.files import parts_of
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelOptions
+from engine.runtime.serving.fitting import Needs, Room, fit
+from engine.scheduler.work import BATCH_TOKENS, cells_for, pages_for
+
+
+class Placement(NamedTuple):
+    options: ModelOptions  # to load with
+    warning: str | None  # what gave way to make the model fit
+    needs: Needs | None  # None on the CPU, and if the file's header does not tell
+
+
+def _needs(name: str, path: Path, options: ModelOptions) -> Needs | None:
+    try:
+        facts = facts_of(name, path, options, False)
+    except EngineError:  # the load will tell what is wrong with the file, if anything
+        return None
+    tensors = ChainMap(*(tensor_sizes(os.fsencode(part)) for part in parts_of(path)))
+    cell = facts.pool / facts.layers / cells_for(pages_for(options.kv_tokens))
+    return Needs(
+        Needs.by_layer(tensors, facts.layers), cell, facts.working, 4 * BATCH_TOKENS * facts.vocabulary
+    )
+
+
+def place(name: str, path: Path, options: ModelOptions) -> Placement:
+    found = devices.find_for(options)
+    rooms = [Room(device.name, free) for device in found if (free := device.free_bytes()) is not None]
+    needs = _needs(name, path, options) if found else None
+    if needs and len(rooms) == len(found):
+        return Placement(*fit(name, needs, rooms, options), needs)
+    return Placement(options, None, needs)

@@ -1,0 +1,276 @@
+"""A model in service: its pool, its scheduler and the thread that runs its batches."""
+
+import asyncio
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Protocol
+
+from msgspec.structs import replace
+
+from engine.backend.adapters.adapter import Adapter
+from engine.backend.sampling.questions import Top
+from engine.backend.text.pie_template import appending_template, plain_template
+from engine.backend.text.template import ChatError
+from engine.journal import Journal
+from engine.protocol.events import BatchRan, BatchStarted, CommandEnded, CommandQueued, ResourcesChanged
+from engine.protocol.values import ModelInfo, ModelOptions, Priority, ResourceKind
+from engine.resources.logits import LogitCache
+from engine.resources.pages import PagePool
+from engine.resources.pool import Pool
+from engine.runtime.ids import Ids
+from engine.runtime.pending_result import Result
+from engine.runtime.serving.adapter_revisions import Revisions
+from engine.runtime.serving.engine_pause import EnginePause
+from engine.runtime.serving.loading import Loaded
+from engine.runtime.serving.recomputer import Recomputer
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Readout, Task, Vector, Work
+
+if TYPE_CHECKING:
+    from engine.backend.backend import Outcome
+
+EMBEDDINGS, ADAPTERS, EMBEDS = 4096, 48, 50_000
+_GATHER_SECONDS = 0.05  # the longest that a batch waits for woken guests to submit again
+
+
+@dataclass(eq=False, slots=True)
+class Embedding:
+    vector: Vector | None = None  # of the last pass that was submitted to write it
+
+
+@dataclass(eq=False, slots=True)
+class Embed:
+    """Pie 0.1.1's kind: an input for a pass, or the distribution that a pass gave."""
+
+    input: tuple[int, int] | None = None  # token, position
+    output: Result[Top] | None = None
+
+
+class Owners(Protocol):
+    """The runs whose work a model carries out."""
+
+    @property
+    def pause(self) -> EnginePause: ...
+
+    def settle(self) -> bool:
+        """Let woken guests run, and say whether all have."""
+
+    def is_live(self, owner: int) -> bool: ...
+
+    def after_batch(self, owner: int, error: Exception | None) -> None: ...
+
+
+class ServedModel:
+    def __init__(
+        self,
+        name: str,
+        source: str,
+        options: ModelOptions,
+        loaded: Loaded,
+        journal: Journal,
+        ids: Ids,
+        owners: Owners,
+    ) -> None:
+        self.name = name
+        self.number = next(ids.models)
+        self.backend = backend = loaded.backend
+        self.tokenizer = backend.tokenizer
+        self.info = ModelInfo(
+            name,
+            source,
+            backend.description,
+            backend.device,
+            backend.threads,
+            backend.pages,
+            PAGE_SIZE,
+            backend.trained_context,
+            backend.digest,
+            backend.warning,
+            tuple((name, lora.revision) for name, lora in backend.loras.items()),
+            replace(options, workers=(), relays=()),
+        )
+        self.pool = PagePool(backend.pages)
+        others = [
+            Pool("embeddings", EMBEDDINGS, Embedding),
+            Pool("adapters", ADAPTERS, Adapter),
+            Pool("embeds", EMBEDS, Embed),
+        ]
+        self.pools: dict[ResourceKind, Pool] = {pool.kind: pool for pool in (self.pool, *others)}
+        self.logits = LogitCache(len(backend.tokenizer.pieces))
+        self.revisions = Revisions(lora.weights for lora in backend.loras.values())
+        self.recomputer = Recomputer(loaded, self.revisions, backend.pages * PAGE_SIZE)
+        self.busy = False  # a batch is in flight or about to form
+        self._journal = journal
+        self._ids = ids
+        self._owners = owners
+        self._pause = owners.pause
+        self._scheduler = Scheduler()
+        self._in_flight = Batch()
+        self._parts: list[tuple[int, int]] = []  # its passes, and how many tokens of each
+        self._loaded = loaded
+        self._loop = asyncio.get_running_loop()
+        self._thread = loaded.thread
+
+    @property
+    def owners(self) -> set[int]:
+        """The runs that have work here."""
+        return self._scheduler.owners | self._in_flight.owners
+
+    @cached_property
+    def prompt_template(self) -> tuple[str, str | None]:
+        """For Pie's guests; and why it is not the model's own, if it is not."""
+        bos = self.tokenizer.decode(
+            [] if self.tokenizer.leading_bos is None else [self.tokenizer.leading_bos]
+        )
+        try:
+            return appending_template(self.backend.template, bos), None
+        except ChatError as error:
+            return plain_template(bos), str(error).split(";")[0]
+
+    def copying(
+        self, source: int, target: int, count: int, owner: int, queue: int, priority: Priority
+    ) -> Task:
+        """A command that copies slots from one cell on to another."""
+        return Task(
+            partial(self.backend.copy, source, target, count),
+            name="copy slots",
+            copy=(source, target, count),
+            quick=True,
+            owner=owner,
+            queue=queue,
+            priority=LEVELS[priority],
+            reads=[source // PAGE_SIZE],
+            writes=[target // PAGE_SIZE],
+        )
+
+    def moving(self, moves: list[tuple[int, int, int]], owner: int, queue: int, priority: Priority) -> Task:
+        return Task(
+            partial(self.backend.move, moves),
+            name="compact slots",
+            moves=moves,
+            quick=True,
+            owner=owner,
+            queue=queue,
+            priority=LEVELS[priority],
+            reads=list({source // PAGE_SIZE for source, _, _ in moves}),
+            writes=list({target // PAGE_SIZE for _, target, _ in moves}),
+        )
+
+    def note_freed(self, pages: list[int]) -> None:
+        """The last command that needed them has ended. Its run may have ended before it."""
+        self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
+
+    def submit(self, work: Work | Readout) -> None:
+        if type(work) is Task:
+            self._announce(work)
+        self._scheduler.submit(work)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self.busy:
+            self.busy = True
+            self._loop.call_soon(self._dispatch, time.perf_counter() + _GATHER_SECONDS)
+
+    def set_priority(self, queue: int, priority: Priority) -> None:
+        self._scheduler.set_priority(queue, LEVELS[priority])
+
+    def abandon(self, owner: int) -> None:
+        """A run has ended and given back what it held. Its commands still run if anyone could tell."""
+
+        def is_held(key: Hashable) -> bool:
+            if isinstance(key, int):
+                return self.pool.holders(key) > 0
+            return key in self.pools["adapters" if isinstance(key, Adapter) else "embeddings"].items.values()
+
+        for work in self._scheduler.abandon(owner, is_held):
+            _end(work)
+
+    def close(self) -> None:
+        for work in self._scheduler.clear():
+            _end(work)
+        self.recomputer.close()
+        self._loaded.close()
+
+    async def touch_workers(self) -> None:
+        if self.backend.options.workers:
+            await self._thread.call(self.backend.touch_devices)
+
+    async def wait_closed(self) -> None:
+        await self._thread.wait_ended()
+
+    def _announce(self, task: Task) -> None:
+        emit, priority = self._journal.emit, list(LEVELS)[task.priority]
+        task.event = event = emit(
+            CommandQueued(self.name, task.queue, task.name, priority, task.copy, task.moves, run=task.owner)
+        )
+        task.on_end.append(lambda: emit(CommandEnded(cause=event)))
+
+    def _dispatch(self, deadline: float) -> None:
+        # Forming a batch while guests are still waking would split the load into two half batches.
+        if not self._owners.settle() and time.perf_counter() < deadline:
+            self._loop.call_soon(self._dispatch, deadline)
+        elif self._scheduler.idle or (self._pause.holds_batches and not self._scheduler.only_reads_next):
+            self.busy = False
+            self._journal.pace(0)
+            self._pause.note_rest()
+        else:
+            self._in_flight = batch = self._scheduler.next_batch()
+            self._parts = [
+                (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
+            ]
+            if batch.passes or batch.tasks:
+                self._pause.note_batch()
+                self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
+            self._thread.post(partial(self._run, batch))
+
+    def _run(self, batch: Batch) -> None:
+        """The only method that runs on the model's thread."""
+        try:
+            outcome = self.backend.run(batch)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._failed, batch, error)
+        else:
+            self._loop.call_soon_threadsafe(self._finished, batch, outcome)
+
+    def _failed(self, batch: Batch, error: Exception) -> None:
+        for work in batch.passes:
+            self.pool.undo_write(work.inputs.pages, work.inputs.start, work.id)
+        self._conclude(batch, dict.fromkeys(batch.owners, error))
+
+    def _finished(self, batch: Batch, outcome: "Outcome") -> None:
+        self._journal.flush_ahead(outcome.seconds)
+        if batch.passes:
+            self._journal.emit(BatchRan(next(self._ids.batches), self.name, self._parts, outcome.seconds))
+        errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
+        for index, error in outcome.errors.items():
+            failed = batch.passes[index]
+            errors[failed.owner] = error
+            self.pool.undo_write(failed.inputs.pages, failed.inputs.start, failed.id)
+        computed: list[Task | Readout] = [*batch.tasks, *batch.readouts]
+        for work, result in zip(computed, outcome.results, strict=True):
+            if not isinstance(result, Exception):
+                errors.setdefault(work.owner, None)
+                if isinstance(work, Task) or self._owners.is_live(work.owner):
+                    work.deliver(result)
+            elif not errors.get(work.owner):
+                errors[work.owner] = result
+        self._scheduler.note_seconds(outcome.seconds)
+        self._journal.pace(outcome.seconds)
+        self._conclude(batch, errors)
+
+    def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:
+        self._in_flight = Batch()
+        for work in (*batch.tasks, *batch.passes):
+            if work.sent:
+                _end(work)
+        for owner, error in errors.items():
+            self._owners.after_batch(owner, error)
+        self._dispatch(time.perf_counter() + _GATHER_SECONDS)
+
+
+def _end(work: Work) -> None:
+    for callback in work.on_end:
+        callback()
+    work.on_end.clear()

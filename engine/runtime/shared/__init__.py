@@ -1,0 +1,1 @@
+"""What all runs share: programs, topics, checkpoints and the loaded models."""

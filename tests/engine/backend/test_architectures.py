@@ -1,0 +1,233 @@
+"""Each family, converted from a tiny model with random weights, against transformers."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from llama_cpp import Llama
+
+from engine.backend.backend import Backend
+from engine.backend.native import devices, ggml
+from engine.backend.native.weights import Weights
+from engine.models.convert import convert, read_config
+from engine.models.files import checked_gguf
+from engine.models.prepare import prepare
+from engine.protocol.errors import EngineError
+from engine.protocol.values import ModelOptions
+from tests import tiny_models
+from tests.engine.backend.test_paging import assert_close, chunk, forward
+from tests.inferlets.sdk.test_chat import converse
+from tests.reference import Reference
+
+WINDOW = 9
+SQUARE = {"hidden_size": 256, "head_dim": None}  # for the families whose heads share out the hidden state
+GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 100, "num_hidden_layers": 3}
+IDS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+FAMILIES = {
+    "llama": (tiny_models.byte_level, SQUARE),
+    "mistral": (tiny_models.sentencepiece, {"sliding_window": WINDOW}),
+    "qwen2": (tiny_models.qwen, SQUARE),
+    "qwen3": (tiny_models.qwen, {"tie_word_embeddings": True}),
+    "qwen3_moe": (
+        tiny_models.qwen,
+        {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    ),
+    "gemma2": (tiny_models.sentencepiece, GEMMA | {"attn_logit_softcapping": 5.0}),
+    "gemma3_text": (
+        tiny_models.sentencepiece,
+        GEMMA | {"layer_types": ["full_attention", "sliding_attention", "full_attention"]},
+    ),
+    "phi3": (tiny_models.sentencepiece, SQUARE | {"sliding_window": WINDOW}),
+    "gpt2": (tiny_models.byte_level, SQUARE | {"intermediate_size": None, "num_key_value_heads": None}),
+}
+TEXT = "the other fox saw 12345 towns,  né 中"
+X = np.random.default_rng(0).integers(3, 280, 99).tolist()
+
+
+def tolerance_of(family):
+    """On the CPU, ggml looks GELU up in a table of half-precision numbers."""
+    return 5e-3 if family.startswith(("gemma", "gpt2")) else 1e-3
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    family, folder = request.param, tmp_path_factory.mktemp("family")
+    make_tokenizer, config = FAMILIES[family]
+    tokenizer = tiny_models.save(folder, make_tokenizer(), family, **IDS, **config)
+    convert(folder, path := folder / "model.gguf", "tiny", "F32", lambda *_: None)
+    return path, Reference(folder), tokenizer, tolerance_of(family)
+
+
+@pytest.fixture(
+    params=[
+        "row lists",
+        "dense fallback",
+        "device",
+        "partly on a device",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ]
+)
+def backend(request, model, monkeypatch):
+    place, layers = (
+        request.param,
+        {"device": None, "partly on a device": 2, "gpu": None}.get(request.param, 0),
+    )
+    if place == "gpu" and not devices.find():
+        pytest.skip("there is no GPU, or llama.cpp was built without it")
+    if place == "dense fallback":
+        monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
+    workers = (request.getfixturevalue("device"),) if "device" in place else ()
+    backend = Backend(model[0], ModelOptions(1024, "f32", 1, layers, workers=workers))
+    on_host = {bool(ggml._is_host(ggml.tensor_at(each).buffer)) for each in backend._decoder._graph._pool}
+    assert on_host == {0: {True}, 2: {True, False}, None: {False}}[layers]
+    yield backend
+    backend.close()
+    vars(backend).clear()  # its tokenizer holds the weights, and pytest holds it
+
+
+def test_forks_masks_and_windows(model, backend, request):
+    _, reference, tokenizer, tolerance = model
+    if request.node.get_closest_marker("gpu"):  # its attention works in half precision
+        tolerance = 0.1
+    assert backend.chat.fill([], TEXT) == tokenizer(TEXT).input_ids
+    with torch.no_grad():  # with the model's own masks
+        plain = reference.model(torch.tensor([X[:37]])).logits[0].numpy()
+    assert_close(forward(backend, chunk([60, 21, 40], 0, X[:37])), plain, tolerance)
+
+    backend.copy(40 * 16, 33 * 16, 5)
+    left, right = X[40:43], X[50:51]
+    forks = forward(backend, chunk([60, 21, 40], 37, left), chunk([60, 21, 33], 37, right))
+    assert_close(
+        forks, np.concatenate([reference.logits(X[:37] + tail)[37:] for tail in (left, right)]), tolerance
+    )
+
+    tokens, visible = X[:37] + right + X[60:64], np.tri(42, dtype=bool)
+    visible[38:, 2:12] = visible[38:, 35] = visible[40, 39] = False
+    positions = [*range(38), 38, 39, 39, 45]
+    masked = forward(backend, chunk([60, 21, 33], 38, tokens[38:], positions[38:], visible[38:]))
+    assert_close(masked, reference.logits(tokens, positions, visible)[38:], tolerance)
+
+
+def test_attention_and_a_quantized_pool(model):
+    path, reference, _, tolerance = model
+    for kv_type in ("f32", "q8_0"):
+        backend = Backend(path, ModelOptions(kv_tokens=256, kv_type=kv_type, threads=1, gpu_layers=0))
+        forward(backend, chunk([1, 2], 0, X[:20], outputs=[]))
+        last = chunk([1, 2], 20, X[20:21])
+        if kv_type == "f32":
+            weights = backend._decoder.attend(last, None)[1]
+            assert_close(weights, reference.attention(X[:21])[:, :, -1], tolerance)
+        else:
+            expected = reference.logits(X[:21])[20:]
+            # The rounding can send a token to another expert.
+            share = 0.15 if "moe" in reference.model.config.model_type else 0.03
+            assert_close(forward(backend, last), expected, share * np.ptp(expected))
+        backend.close()
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "qwen2", "use_sliding_window": True}, "its use_sliding_window is True"),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": False}, "its norm_topk_prob is False"),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "yarn"}}, "its rope scaling is 'yarn'"),
+        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "its rope scaling is 'longrope'"),
+        ({"model_type": "gpt2", "activation_function": "relu"}, "its activation is 'relu'"),
+    ],
+)
+def test_a_variant_that_would_run_wrongly_is_not_converted(tmp_path, config, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(EngineError, match=reason):
+        read_config(tmp_path, "it")
+
+
+@pytest.mark.parametrize("model", ["llama"], indirect=True)
+def test_a_split_file_loads_from_its_second_part(model, tmp_path):
+    tiny_models.rewrite(model[0], tmp_path / "split.gguf", split_max_tensors=8)
+    _, second, _ = sorted(tmp_path.glob("*.gguf"))
+    backend = Backend(checked_gguf(second), ModelOptions(256, "f32", 1, 0))
+    assert_close(forward(backend, chunk([1], 0, X[:9])), model[1].logits(X[:9]))
+    backend.close()
+
+
+@pytest.mark.parametrize(
+    ("model", "architecture", "settings", "reason"),
+    [
+        ("llama", "refact", {}, "ALiBi"),
+        ("llama", "llama", {"attention.causal": False}, "an encoder model"),
+        (
+            "llama",
+            "llama4",
+            {
+                "expert_count": 1,
+                "expert_used_count": 1,
+                "expert_feed_forward_length": 160,
+                "interleave_moe_layer_step": 9,
+            },
+            "chunked attention",
+        ),
+        ("qwen2", "qwen2vl", {"rope.dimension_sections": [8, 12, 12, 0]}, "M-RoPE"),
+    ],
+    indirect=["model"],
+)
+def test_a_graph_that_pages_cannot_serve_is_refused_by_name(model, tmp_path, architecture, settings, reason):
+    tiny_models.rewrite(model[0], tmp_path / "other.gguf", architecture, settings)
+    with pytest.raises(EngineError, match=reason):
+        Backend(tmp_path / "other.gguf", ModelOptions(256, "f16", 1, 0))
+
+
+@pytest.mark.slow
+def test_gpt2_with_its_own_weights_and_tokenizer():
+    name = "openai-community/gpt2"
+    reference = Reference(name)
+    backend = Backend(prepare(f"{name}:F32", lambda *_, **__: None), ModelOptions(256, "f32"))
+    text = "It's 1984:  the café's\tclock   struck 13 — 거북이!\n\nWhy?"
+    tokens = reference.encode(text)
+    assert backend.chat.fill([], text) == tokens
+    ours = torch.log_softmax(torch.from_numpy(forward(backend, chunk([9, 2, 5], 0, tokens))), 1).numpy()
+    assert_close(ours, reference.logprobs(tokens), 2e-2)
+    with pytest.raises(ValueError, match="0 to 1023"):
+        backend.check_position(1024)
+    backend.close()
+
+
+@pytest.mark.parametrize("model", ["phi3"], indirect=True)
+@pytest.mark.parametrize("kv_tokens", [256, 2048])
+def test_under_longrope_the_bench_computes_the_same_model_as_the_pool(model, tmp_path, kv_tokens):
+    def add_factors(tensors):
+        for kind, factor in {"short": 1, "long": 8}.items():
+            tensors[f"rope_factors_{kind}.weight"] = np.full(32, factor, np.float32)
+
+    settings = {"rope.scaling.original_context_length": 1024}
+    tiny_models.rewrite(model[0], path := tmp_path / "long.gguf", "phi3", settings, add_factors)
+    backend = Backend(path, ModelOptions(kv_tokens, "f32", 1, 0))
+    ran = forward(backend, chunk([1], 0, X[:9]))
+    assert np.allclose(ran, model[1].logits(X[:9]), atol=1e-3) == (kv_tokens < 1024)
+    bench = backend.bench._room_for(SimpleNamespace(count=9)).decoder
+    assert_close(bench.forward([chunk([1], 0, X[:9])]), ran)
+    backend.close()
+
+
+@pytest.mark.parametrize("model", ["gemma2"], indirect=True)
+def test_a_pool_that_a_gpu_cannot_gather_from_is_read_as_a_window(model, monkeypatch):
+    monkeypatch.setattr(Weights, "on_own_gpu", property(lambda _: True, lambda *_: None), raising=False)
+    backend = Backend(model[0], ModelOptions(1024, "f32", 1, 0))
+    assert not backend._decoder._graph.has_row_lists
+    assert_close(forward(backend, chunk([60, 21, 40], 0, X[:37])), model[1].logits(X[:37]), model[3])
+    backend.close()
+
+
+def test_phi3s_special_tokens_swallow_the_whitespace_after_them_as_in_llama_cpp(tmp_path):
+    (vocabulary := tiny_models.sentencepiece()).add_special_tokens(["<|endoftext|>"])
+    tiny_models.save(tmp_path, vocabulary)
+    convert(tmp_path, path := tmp_path / "a.gguf", "phi-3", "F32", lambda *_: None)
+    template = "{% for m in messages %}</s>\n{{ m.content }}</s>\n{% endfor %}"
+    turns = [("user", " the other"), ("assistant", "her\n"), ("user", "fox")]
+    text = "".join(f"</s>\n{content}</s>\n" for _, content in turns)
+    expected = Llama(str(path), vocab_only=True, verbose=False).tokenize(text.encode(), special=True)
+    backend = Backend(path, ModelOptions(256, "f32", 1, 0, template))
+    assert converse(backend.chat, turns) == backend.chat.fill([], text) == expected
+    assert backend.tokenizer.decode(expected).count("\n") == 1
+    backend.close()

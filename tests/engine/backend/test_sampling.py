@@ -1,0 +1,126 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from engine.backend.sampling import sampler
+from engine.backend.sampling.softmax import Surveyor
+from engine.protocol.values import Sampler
+
+LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (Sampler(0), {1: 1}),
+        (Sampler(), {0: 0.1, 1: 0.4, 2: 0.2, 3: 0.3}),
+        (Sampler(0.5), {0: 1 / 30, 1: 16 / 30, 2: 4 / 30, 3: 9 / 30}),
+        (Sampler(top_k=2), {1: 4 / 7, 3: 3 / 7}),
+        (Sampler(top_p=0.75), {1: 4 / 9, 3: 3 / 9, 2: 2 / 9}),
+        (Sampler(top_p=0), {1: 1}),
+        (Sampler(min_p=0.6), {1: 4 / 7, 3: 3 / 7}),
+        (Sampler(top_k=3, top_p=0.75), {1: 4 / 7, 3: 3 / 7}),  # 7/9 of what top-k left is enough
+        (Sampler(0.5, min_p=0.5), {1: 16 / 25, 3: 9 / 25}),
+    ],
+    ids=str,
+)
+def test_draws_follow_the_hand_calculation(sampler, expected):
+    choices = [sampler.sample(LOGITS, sampler, (n + 0.5) / 1000) for n in range(1000)]
+    shares = {token: count / 1000 for token, count in Counter(choice.token for choice in choices).items()}
+    assert shares == pytest.approx(expected, abs=0.002)
+    assert choices[0].sampler_probs == pytest.approx(
+        [expected.get(token, 0) for token in (1, 3, 2, 0)], abs=1e-6
+    )
+
+
+def test_greedy_still_records_the_models_own_probabilities():
+    choice = sampler.sample(LOGITS, Sampler(0), 0.9)
+    assert choice.distribution.ids == [1, 3, 2, 0]
+    assert choice.distribution.probs == pytest.approx([0.4, 0.3, 0.2, 0.1], abs=1e-6)
+    assert choice.distribution.entropy == pytest.approx(1.27985, abs=1e-5)
+    assert (choice.logprob, choice.rank) == (pytest.approx(math.log(0.4), abs=1e-6), 1)
+
+
+@given(
+    seed=st.integers(0, 999),
+    size=st.sampled_from([50, 1500, 20011]),
+    temperature=st.floats(0.2, 2),
+    top_k=st.sampled_from([0, 1, 40, 700]),
+    top_p=st.sampled_from([1, 0.3, 0.9]),
+    min_p=st.sampled_from([0, 0.01, 0.3]),
+    uniform=st.floats(0, 1, exclude_max=True),
+)
+def test_filters_agree_with_transformers(seed, size, temperature, top_k, top_p, min_p, uniform):
+    logits = (3 * np.random.default_rng(seed).normal(size=size)).astype(np.float32)
+    scores = torch.from_numpy(logits).double()[None]
+    model = scores[0].log_softmax(0)
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size)]
+    for warper in [*warpers, TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)]:
+        scores = warper(None, scores)
+    expected = scores[0].softmax(0)
+
+    choice = sampler.sample(logits, Sampler(temperature, top_k, top_p, min_p), uniform)
+
+    assert choice.sampler_prob == pytest.approx(float(expected[choice.token]), rel=1e-3)
+    assert choice.distribution.ids == model.topk(32).indices.tolist()
+    assert choice.sampler_probs == pytest.approx(
+        expected[choice.distribution.ids].tolist(), rel=1e-3, abs=1e-12
+    )
+    assert choice.logprob == pytest.approx(float(model[choice.token]), abs=1e-4)
+    assert choice.rank == int((model > model[choice.token]).sum()) + 1
+
+
+def test_a_device_that_torch_cannot_use_is_passed_over():
+    surveyor = Surveyor(2048, threads=1)
+    surveyor.consider(torch.device("cuda", 99))
+    assert surveyor.device.type == "cpu"
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [2048, 20011])
+def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu):
+    surveyor = Surveyor(size, threads=2)
+    if on_gpu:
+        surveyor.device = torch.accelerator.current_accelerator(True) or pytest.skip("torch has no GPU")
+    rows = (3 * np.random.default_rng(size).normal(size=(5, size))).astype(np.float32)
+    rows[1, -1] += 30  # past the last whole group
+    temperatures = [1, 0.5, 0.8, 2, 0.8]
+    found = surveyor.survey(rows, temperatures)
+    for row, softmax, temperature in zip(torch.from_numpy(rows).double(), found, temperatures, strict=True):
+        choice = sampler.sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
+        expected = TopPLogitsWarper(0.9)(None, row[None] / temperature)[0].softmax(0)
+        assert choice.distribution.ids == row.topk(32).indices.tolist()
+        assert choice.distribution.probs == pytest.approx(row.softmax(0).topk(32).values.tolist(), rel=1e-4)
+        assert choice.distribution.entropy == pytest.approx(
+            float(torch.special.entr(row.softmax(0)).sum()), abs=1e-4
+        )
+        assert choice.sampler_prob == pytest.approx(float(expected[choice.token]), rel=1e-3)
+
+
+def test_a_shared_softmax_leaves_rows_that_are_not_finite_to_be_done_alone():
+    rows = np.zeros((3, 2048), np.float32)
+    rows[1, 5] = -np.inf
+    assert [bool(each) for each in Surveyor(2048, 1).survey(rows, [1, 1, 1])] == [True, False, True]
+    rows[1, 5] = np.nan
+    assert Surveyor(2048, 1).survey(rows, [1, 1, 1])[1] is None
+
+
+def test_a_token_at_minus_infinity_is_never_drawn():
+    logits = np.array([-np.inf, 0, 0, -np.inf], np.float32)
+    choices = [sampler.sample(logits, Sampler(0.7), uniform) for uniform in (0, math.nextafter(1, 0))]
+    assert [choice.token for choice in choices] == [1, 2]
+    assert choices[0].distribution.entropy == pytest.approx(math.log(2))
+
+
+@pytest.mark.parametrize("size", [4, 5000])
+def test_logits_that_are_not_numbers_are_an_error(size):
+    logits = np.zeros(size, np.float32)
+    logits[2] = np.nan
+    with pytest.raises(ArithmeticError, match="not numbers"):
+        sampler.sample(logits, Sampler(), 0.5)

@@ -1,0 +1,158 @@
+"""Tables as people save them give the rows of a clean file, or a message that names the line."""
+
+import csv
+import importlib.util
+import io
+import json
+import random
+
+import pytest
+
+from engine.protocol.commands import Launch
+from engine.protocol.values import InputFile, Supplies
+from tests.support import ROOT, Engine, program
+
+_spec = importlib.util.spec_from_file_location("tables", ROOT / "inferlets/sdk/inferlet/_tables.py")
+tables = importlib.util.module_from_spec(_spec)
+_spec.loader.exec_module(tables)
+
+CLEAN = 'question,answer\n"Größe, in m?",1.5\n"two\nlines",\n'
+ROWS = [{"question": "Größe, in m?", "answer": "1.5"}, {"question": "two\nlines", "answer": ""}]
+SEMICOLONS = 'question;answer\nGröße, in m?;1.5\n"two\nlines";\n'
+
+
+def read(content, name="t.csv"):
+    return tables.rows(name, tables.decode(name, content if isinstance(content, bytes) else content.encode()))
+
+
+SAVED = {
+    **{each: CLEAN.encode(each) for each in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "semicolons": SEMICOLONS,
+    "tabs": SEMICOLONS.replace(";", "\t"),
+    "sep": "sep=|\r\n" + SEMICOLONS.replace(";", "|"),
+    "blank rows": "\n,\n" + CLEAN.replace("1.5\n", "1.5\n\n , \n") + "\n\n",
+    "title": "Quiz of March\n" + CLEAN,
+    "padded title": "Quiz,\n" + CLEAN,
+    "titles and a gap": "Quiz\nby Ann\n\n" + CLEAN,
+    "title with a comma": "Quiz, March\n" + SEMICOLONS,
+    "empty columns": ',question,,answer,,\n,"Größe, in m?",,1.5,,\n,"two\nlines",,,,\n',
+    "spaces after commas": 'question, answer\n"Größe, in m?", "1.5"\n"two\nlines", \n',
+    "spaces around names": CLEAN.replace("question,answer", " question , answer "),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_gives_the_same_rows_however_it_was_saved(how):
+    assert read(SAVED[how], "Quiz.CSV") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("t.csv", "a;b\n1,5;2,5\n007;3\n", [{"a": "1,5", "b": "2,5"}, {"a": "007", "b": "3"}]),
+        ("t.csv", 'prompt\n"Yes, or no"\n', [{"prompt": "Yes, or no"}]),
+        ("t.csv", "prompt\nYes, or no\na; b\n", [{"prompt": "Yes, or no"}, {"prompt": "a; b"}]),
+        ("t.csv", "prompt,,\nHello,,\n", [{"prompt": "Hello"}]),
+        ("t.csv", ",text\n0,Hello\n", [{"": "0", "text": "Hello"}]),
+        ("t.csv", 'a,b\n5" nail,x\u2028y\n', [{"a": '5" nail', "b": "x\u2028y"}]),
+        ("t.csv", "a,b\n", []),
+        ("t.csv", "", []),
+        ("t.tsv", "a,b\tc\n1,2\t3\n", [{"a,b": "1,2", "c": "3"}]),
+        ("t.json", ' [{"a": 1},\n{"b": [null]}] ', [{"a": 1}, {"b": [None]}]),
+        ("t.json", '{"a": 1}\n{"a": 2}\n', [{"a": 1}, {"a": 2}]),
+        ("t.JSONL", '{"a": "x\u2028y\x85"}\r\n\r\n{"a": 2}', [{"a": "x\u2028y\x85"}, {"a": 2}]),
+    ],
+)
+def test_cells_keep_their_text(name, text, expected):
+    assert read(text, name) == expected
+
+
+def test_a_cell_can_be_larger_than_the_csv_modules_limit_which_stays_as_it_was():
+    limit = csv.field_size_limit()
+    assert read(f"a,b\n{'x' * 2 * limit},1\n") == [{"a": "x" * 2 * limit, "b": "1"}]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("t.csv", 'a,b\n"1\n1",2\n3,4,5\n', "line 4: it has 3 cells, but the header on line 1 has 2"),
+        ("t.csv", "a;b\n1,5;2\n3,5\n", "line 3: it has 1 cell,"),
+        ("t.csv", "Quiz of March\na;b\n1;2\n3\n", "line 4: it has 1 cell,"),
+        ("t.csv", 'a,b\n1,2\n"3,4\n5,6\n', "line 3: a quote opens a cell and is never closed"),
+        ("t.csv", 'a,"b\n1,2\n', "line 1: a quote opens"),
+        ("t.csv", 'a,b\n"1,2\n"3",4\n', "line 2: a quote opens a cell and closes on line 3"),
+        ("t.csv", "\na,b,a\n1,2,3\n", "line 2: two columns are named 'a'"),
+        ("t.csv", "a,,c\n1,,3\n1,2,3\n", "line 1: column 2 has no name, but has a value on line 3"),
+        ("t.csv", "a;b,c\n1;2,5\n", "line 1: commas and semicolons each divide"),
+        ("t.csv", "colours\nred,green\nblue,pink\n", "line 1: 'colours' may be a title"),
+        ("t.csv", "my prompts\nYes, or no\nHi, you\n", "line 1: 'my prompts' may be a title"),
+        ("t.csv", "Quiz, March\na,b\n1,2\n", "line 1: it may be the header, or a title"),
+        ("t.csv", "Quiz of March\nprompt\nHello\n", "line 1: it may be the header of one column"),
+        ("t.csv", "a,b\r\n1,é\r\n".encode("cp1252"), "line 2: the bytes e9 are not UTF-8.*'é'"),
+        ("t.csv", "a,b\n1,2".encode("utf-16")[:-1], "line 2: .* not UTF-16"),
+        ("t.csv", b"a,b\n1,\0\n", "line 2: it has a zero byte"),
+        ("t.csv", b"PK\x03\x04\x14\0", "xlsx.*Save it as CSV"),
+        ("t.txt", "a,b\n", "does not end in .csv"),
+        ("t.json", '[{"a": 1},\n 2]', "line 2: item 2 is a number"),
+        ("t.json", '{"data": [{"a": 1}]}', r"line 1: it holds an object.*\['data'\]"),
+        ("t.json", '[{"a": 1},\n{"a": }]', "line 2: it is not JSON at column 7"),
+        ("t.json", '[{"a": 1}\n{"a": 2}]', "line 2: a comma"),
+        ("t.json", '[{"a": 1}]\n[]', "line 2: there is more"),
+        ("t.jsonl", '{"a": 1}\n\n[1]\n', "line 3: it holds a list"),
+        ("t.jsonl", '{"a": 1}\n{"a": 1, "a": 2}\n', "line 2: an object has the key 'a' twice"),
+        ("t.jsonl", '{"a": 1}\n{"a": "cut', "line 2: it is not JSON"),
+    ],
+)
+def test_what_is_broken_or_has_two_readings_is_refused(name, content, message):
+    with pytest.raises(ValueError, match=f"^{name}.*{message}"):
+        read(content, name)
+
+
+def test_random_tables_come_back_whole_in_any_dialect():
+    rng = random.Random(10)
+    parts = ["a", "Zoë", "漢", "1", "2,5", " ", ",", ";", "\t", '"', "\n", "\u2028", "?"]
+    for _ in range(1500):
+        names = rng.sample(["id", "question", "right answer", "größe"], rng.randint(2, 4))
+        cells = [
+            ["".join(rng.choices(parts, k=rng.randint(0, 4))) for _ in names]
+            for _ in range(rng.randint(1, 5))
+        ]
+        cells = [["x" + row[0], *row[1:]] for row in cells]
+        out, padding = io.StringIO(), [""] * rng.randint(0, 2)
+        quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        writer = csv.writer(out, delimiter=rng.choice(",;\t"), quoting=quoting, lineterminator="\n")
+        for row in [["Results of March"]] * rng.randint(0, 1) + [names, *cells]:
+            writer.writerows([row + padding] + [[]] * rng.randint(0, 1))
+        text = out.getvalue().replace("\n", rng.choice(["\n", "\r\n"]))
+        data = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]))
+        assert read(data) == [dict(zip(names, row, strict=True)) for row in cells], text
+
+
+def test_an_inferlet_gets_the_rows_and_the_messages():
+    source = """
+        import inferlet
+        async def main(files: list[inferlet.File]):
+            found = []
+            for file in files:
+                try:
+                    found.append(file.rows())
+                except ValueError as error:
+                    found.append(str(error))
+            return found
+    """
+    contents = {
+        "a.csv": ("Quiz, March\n" + SEMICOLONS).replace("\n", "\r\n").encode("utf-16"),
+        "b.csv": CLEAN.encode("utf-32"),
+        "c.json": json.dumps(ROWS).encode("utf-16-be"),
+        "d.csv": b"prompt\nHello\n",
+        "e.csv": CLEAN.encode("cp1252"),
+    }
+    supplies = Supplies(files=[InputFile(name, name, data) for name, data in contents.items()])
+    with Engine() as engine:
+        result = engine.finish(engine.ask(Launch(program(source), ["--files", *contents], supplies=supplies)))
+    *found, message = result.value
+    assert found == [ROWS, ROWS, ROWS, [{"prompt": "Hello"}]]
+    assert message.startswith("e.csv, line 2: the bytes f6 are not UTF-8. In Windows-1252 they are 'ö'")

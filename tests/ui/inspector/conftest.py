@@ -1,8 +1,0 @@
-import pytest
-
-from tests.ui.conftest import inspecting
-
-
-@pytest.fixture
-def user(on_either_engine):
-    return inspecting(on_either_engine)

@@ -1,0 +1,71 @@
+"""The debugger's bookkeeping, which needs no window."""
+
+import math
+
+import pytest
+
+from engine.protocol import events
+from engine.protocol.debugging import LineBreakpoint, Moment
+from workbench.state.session.session import Session
+from workbench.state.session.tapes import NoTape
+from workbench.state.workspace.breakpoints import Rule, Spot, Spots
+from workbench.state.workspace.names import function_at, name_at
+
+pytestmark = pytest.mark.debugger
+
+
+@pytest.mark.parametrize(
+    ("edited", "lines"),
+    [
+        ("new\na\nb\nc\nd", [3, 5]),
+        ("a\nb\n\nc\nd", [2, 5]),
+        ("a\n# b\n# c\n# d", [2, 4]),
+        ("a\nc\nd", [3]),
+        ("a\nbcd", [2]),
+        ("a\n# why\nb + 1\nc\nd", [3, 5]),
+    ],
+)
+def test_breakpoints_stay_with_their_lines(edited, lines):
+    spots = Spots()
+    spots.follow("a\nb\nc\nd")
+    spots.put(Spot(2))
+    spots.put(Spot(4))
+    spots.follow(edited)
+    assert [spot.line for spot in spots.listed()] == lines
+
+
+def test_a_saved_breakpoint_finds_its_code_in_a_file_that_has_changed_and_one_that_is_off_is_not_sent():
+    spots = Spots()
+    spots.follow("new\na\n  b\nc")
+    spots.restore([Spot(2, "x", code="b"), Spot(1, enabled=False, code="a"), Spot(9, code="gone")])
+    assert sorted(spots.by_line) == [2, 3]
+    assert spots.for_source("a\n  b\nc") == [LineBreakpoint(2, "x")]
+
+
+def test_the_engine_gets_nats_and_fractions():
+    assert float(Rule("entropy", "1 bit").for_engine().value) == pytest.approx(math.log(2))
+    assert float(Rule("probability", "12.5%").for_engine().value) == 0.125
+
+
+def test_a_tape_with_a_hole_or_none_at_all_says_so():
+    session = Session(recording="old.pierec")
+    session.apply([events.RunStarted("a.py", "", [], 0, run=number) for number in (1, 2)])
+    session.apply(
+        [events.Taped(first, 5, data, run=1) for first, data in ((0, b"a"), (10, b"c"), (15, b"d"))]
+    )
+    holed, old = session.runs
+    assert holed.tape.record(holed, Moment(5)).tape == [b"a"]
+    with pytest.raises(NoTape, match="ends before that moment: the window missed a part"):
+        holed.tape.record(holed, Moment(6))
+    with pytest.raises(NoTape, match="recorded before runs had tapes"):
+        old.tape.record(old, None)
+
+
+def test_hovering_reads_names_but_never_calls_or_prose():
+    line = 'x = ctx.model.name + run().size + "ctx"  # ctx'
+    found = [
+        name_at(line, line.index(part) + 1) for part in ("ctx", "model", "size", 'ctx"', " ctx.", "# ctx")
+    ]
+    assert found == ["ctx", "ctx.model", "", "", "ctx", ""]
+    source = "a = 1\ndef f(\n    b,\n):\n    def g():\n        c\n    d\ne"
+    assert [function_at(source, line) for line in (1, 3, 6, 7, 8)] == [None, 2, 5, 2, None]

@@ -1,0 +1,316 @@
+"""`pie-workbench`: reads the command line, then opens the window or carries out a command."""
+
+import argparse
+import gc
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from engine.protocol.errors import EngineError
+from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
+from workbench import options as shared
+from workbench.options import add_engine_options, whole_number
+from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address
+
+
+def _run(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench run",
+        usage="%(prog)s PROGRAM [options] [-- ARGS]",
+        description="Run an inferlet. Its output, messages and return value go to stdout; lines on stdin "
+        "feed receive(). ARGS are the parameters of its main(), which `-- --help` lists, or a component's arguments.",
+        epilog="Exit status: 0 on success, 1 if the inferlet or a setting failed, 2 if the call or the model was wrong.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "program", metavar="PROGRAM", help="a .py file, a .wasm component or an example's name"
+    )
+    parser.add_argument("--seed", type=whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
+    parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
+    parser.add_argument(
+        "--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window"
+    )
+    parser.add_argument(
+        "--record-level",
+        type=str.lower,
+        choices=["summary", "full"],
+        help="a summary has no tokens, passes, pages or tapes, and stays small (default: full)",
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stderr"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="let --output replace a file")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        type=shared.sweep,
+        metavar="NAME=A,B,...",
+        help="run once for each value of a parameter; repeat for the cross product",
+    )
+    parser.add_argument(
+        "--tools", metavar="FILE", help="a Python file whose functions the inferlet may call, or `example`"
+    )
+    parser.add_argument(
+        "--tool-timeout", type=shared.seconds, metavar="SECONDS", help="for each call (default: 60)"
+    )
+    parser.add_argument(
+        "--blob",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="send a file to the inferlet as a blob; repeat for more",
+    )
+    parser.add_argument(
+        "--save-blobs", type=Path, metavar="DIR", help="save the blobs that the inferlet sends"
+    )
+    add_engine_options(parser, STARTER_MODEL)
+    shared.add_connection_options(parser)
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options, extra = parser.parse_known_args(arguments[:split])
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)} (an inferlet's own arguments go after --)")
+
+    if options.overwrite and not options.output:
+        parser.error("--overwrite needs --output")
+    if options.record_level and not options.record:
+        parser.error("--record-level needs --record")
+    if options.tool_timeout and not options.tools:
+        parser.error("--tool-timeout needs --tools")
+    server = shared.target(parser, options)
+
+    from workbench.cli.run import run
+
+    return run(
+        options, arguments[split + 1 :], server, [] if server else shared.loads(options, [STARTER_MODEL])
+    )
+
+
+def _models(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench models",
+        description="Manage the models on this machine. M is a GGUF file, a Hugging Face folder or owner/repo[:QUANT].",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(argument="")
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for action, argument, text in (
+        ("list", None, "show our models, Hugging Face's, LM Studio's, Ollama's and those in added folders"),
+        ("pull", "M", "download and convert M, and print the path of its GGUF file"),
+        ("remove", "M", "delete what Pie Workbench downloaded and converted for M, and nothing else"),
+        ("folders", None, "show the folders in which models are looked for"),
+        ("add-folder", "DIR", "look for models in DIR too"),
+        ("drop-folder", "DIR", "stop looking in DIR; its files stay"),
+    ):
+        command = actions.add_parser(action, help=text, description=text)
+        if argument:
+            command.add_argument("argument", metavar=argument)
+    options = parser.parse_args(arguments)
+
+    from workbench.cli.models import manage
+
+    return manage(options.action, options.argument)
+
+
+def _doctor(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench doctor",
+        description="Check the installation, run a few tokens, and give the fix for each problem.",
+        epilog="Exit status: 0 if all is well, 1 if there is a problem.",
+        allow_abbrev=False,
+    )
+    add_engine_options(parser, "a small one that is on this machine")
+    parser.set_defaults(kv_tokens=256)
+    options = parser.parse_args(arguments)
+
+    from workbench.cli.doctor import doctor
+
+    return doctor(shared.loads(options), shared.model_options(options))
+
+
+def _desktop_entry(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench desktop-entry",
+        description="Add this installation to your desktop's menu of applications, on Linux.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--remove", action="store_true", help="take it out again")
+    options = parser.parse_args(arguments)
+
+    from workbench import desktop
+
+    try:
+        print(f"Removed {desktop.remove()}" if options.remove else f"Wrote {desktop.add()}")
+    except EngineError as error:
+        parser.exit(2, f"pie-workbench: {error}\n")
+    return 0
+
+
+def _serve(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench serve",
+        description="Serve an engine to Pie's clients, to windows and to `run --connect`.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--host",
+        default=LOOPBACK,
+        metavar="H",
+        help="any but loopback requires logins (default: %(default)s)",
+    )
+    add(
+        "--port",
+        type=shared.port,
+        default=DEFAULT_PORT,
+        metavar="P",
+        help="0 takes a free one (default: %(default)s)",
+    )
+    add("--auth", action="store_true", help="require logins on loopback too; see `pie-workbench users`")
+    add("--tls-cert", type=Path, metavar="FILE", help="serve wss:// with this certificate chain, in PEM")
+    add("--tls-key", type=Path, metavar="FILE", help="its key, if that is not in the same file")
+    for name in ("connections", "runs"):
+        text = "at once; half of that for one client (default: %(default)s)"
+        add(f"--max-{name}", type=whole_number(2, 16384), default=512, metavar="N", help=text)
+    add(
+        "--rpc",
+        type=shared.workers,
+        default=[],
+        metavar="HOST:PORT,...",
+        help="spread the first model over workers",
+    )
+    text = "after which a silent worker counts as lost (default: %(default)s)"
+    add("--rpc-timeout", type=whole_number(1, 86400), default=120, metavar="SECONDS", help=text)
+    add_engine_options(parser, STARTER_MODEL)
+    options = parser.parse_args(arguments)
+    if options.tls_key and not options.tls_cert:
+        parser.error("--tls-key needs --tls-cert")
+    if options.rpc and options.gpu_layers == 0:
+        parser.error("with --gpu-layers 0, the workers of --rpc would get nothing")
+
+    from workbench.cli.serve import serve
+    from workbench.server.limits import Limits
+
+    address = Address(options.host, options.port, options.auth, options.tls_cert, options.tls_key)
+    limits = Limits(options.max_connections, options.max_runs)
+    return serve(address, limits, shared.loads(options, [STARTER_MODEL]), options.rpc, options.rpc_timeout)
+
+
+def _worker(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench worker",
+        description="Lend this machine's GPUs, or else its CPU, to one `serve --rpc`. "
+        "The protocol has no authentication, so reach it through a tunnel.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--host", default=LOOPBACK, metavar="H", help="default: %(default)s")
+    parser.add_argument(
+        "--port", type=whole_number(1, 65535), default=50052, metavar="P", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: one per core"
+    )
+    options = parser.parse_args(arguments)
+
+    from workbench.cli.serve import worker
+
+    return worker(options.host, options.port, options.threads)
+
+
+def _users(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench users",
+        description="Manage who may log in to this account's servers. Changes hold at once.",
+        allow_abbrev=False,
+    )
+    parser.set_defaults(name="", key=[], admin=False, days=0)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    actions.add_parser("list", help="show the users")
+    add = actions.add_parser("add", help="add a user, or give one more keys or rights")
+    remove = actions.add_parser("remove", help="remove a user, with all keys and tokens")
+    token = actions.add_parser("token", help="print a token with which a user can log in")
+    for each in (add, remove, token):
+        each.add_argument("name", metavar="NAME")
+    add.add_argument(
+        "--key", type=Path, action="append", default=[], metavar="FILE", help="a public key; repeat for more"
+    )
+    add.add_argument("--admin", action="store_true", help="may manage models, read paths and see all runs")
+    token.add_argument(
+        "--days", type=whole_number(1, 3650), default=30, metavar="N", help="default: %(default)s"
+    )
+    options = parser.parse_args(arguments)
+
+    from workbench.cli.serve import manage_users
+
+    return manage_users(options.action, options.name, options.key, options.admin, options.days)
+
+
+def _window(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="pie-workbench",
+        usage="%(prog)s [FILE...] [options]\n"
+        "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
+        "       %(prog)s serve [options] | worker [options] | users ACTION\n"
+        "       %(prog)s models list | pull M | remove M\n"
+        "       %(prog)s doctor | desktop-entry",
+        description="Open the window. The commands need none, and each has a --help of its own.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "files", nargs="*", metavar="FILE", help="an inferlet, a model or a recording to open"
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}"
+    )
+    add_engine_options(parser, "the last one used")
+    shared.add_connection_options(parser)
+    parser.add_argument(
+        "--listen",
+        type=shared.host_and_port,
+        metavar="[HOST:]PORT",
+        help="let clients use the window's engine",
+    )
+    parser.add_argument("--auth", action="store_true", help="require them to log in, on loopback too")
+    options = parser.parse_intermixed_args(arguments)
+    if options.lora and not options.model:
+        parser.error("--lora needs a --model; the model manager keeps LoRAs for the last one used")
+    target = shared.target(parser, options)
+    if options.listen and target:
+        parser.error("--listen is for the window's own engine, so it does not go with --connect")
+    if options.auth and not options.listen:
+        parser.error("--auth needs --listen")
+    listen = options.listen and Address(options.listen[0] or LOOPBACK, options.listen[1], options.auth)
+
+    from workbench import display
+
+    if problem := display.prepare():
+        print(f"pie-workbench: {problem}", file=sys.stderr)
+        return 2
+
+    gc.disable()  # until the window is up: nearly all that is made before then stays
+    from workbench.ui.shell.app import run_window
+
+    model_options = shared.model_options(options, None)
+    given = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
+    return run_window(options.files, shared.loads(options), model_options, given, target or listen)
+
+
+_COMMANDS = {
+    "run": _run,
+    "serve": _serve,
+    "worker": _worker,
+    "users": _users,
+    "models": _models,
+    "doctor": _doctor,
+    "desktop-entry": _desktop_entry,
+}
+
+
+def main() -> int:
+    arguments = sys.argv[1:]
+    try:
+        command = _COMMANDS.get(arguments[0]) if arguments else None
+        return command(arguments[1:]) if command else _window(arguments)
+    except KeyboardInterrupt:
+        return 130

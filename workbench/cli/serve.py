@@ -1,0 +1,130 @@
+"""`serve`, `worker` and `users`."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from engine.protocol import events
+from engine.protocol.commands import LoadModel
+from engine.protocol.errors import EngineError, with_advice
+from workbench.cli.printer import Printer
+from workbench.cli.run import WRONG_CALL
+from workbench.remote import private
+from workbench.remote.places import Address
+from workbench.server import log, users
+from workbench.server.front import Front
+from workbench.server.gateway import Gateway
+from workbench.server.limits import Limits
+from workbench.server.supervisor import Supervisor
+from workbench.state.spelling import counted
+
+
+def _complain(error: EngineError) -> int:
+    print(f"pie-workbench: {with_advice(error)}", file=sys.stderr)
+    return WRONG_CALL
+
+
+def _allow_open_files(count: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (max(soft, count if hard < 0 else min(count, hard)), hard)
+            )
+
+
+def serve(
+    address: Address, limits: Limits, loads: list[LoadModel], workers: Sequence[str], patience: float
+) -> int:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    log.setLevel(logging.INFO)
+    _allow_open_files(2 * limits.connections + 512)
+    try:
+        asyncio.run(_serve(address, limits, loads, workers, patience))
+    except EngineError as error:
+        return _complain(error)
+    return 0
+
+
+async def _serve(
+    address: Address, limits: Limits, loads: list[LoadModel], workers: Sequence[str], patience: float
+) -> None:
+    printer, gateway = Printer(), Gateway(limits)
+    front = Front(gateway, address)
+
+    def show(batch: list[events.Event]) -> None:
+        if not front.is_open:
+            printer.show_loading(batch)
+
+    supervisor = Supervisor(gateway, loads, workers, patience, show)
+
+    async def work() -> None:
+        await front.bind()
+        await supervisor.start()
+        printer.close()
+        await front.open()
+        print(f"Serving on {front.url}", flush=True)
+        login = "Clients must log in." if front.auth.locked else "Authentication is off."
+        log.info("%s The administrator's secret is in %s", login, front.secret_path)
+        await supervisor.keep_running()
+
+    task, loop = asyncio.create_task(work()), asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+    try:
+        await asyncio.wait([task])
+    finally:
+        printer.close()
+        await front.close("The server is shutting down.")
+        await asyncio.to_thread(supervisor.close)
+    if not task.cancelled():
+        task.result()
+
+
+def worker(host: str, port: int, threads: int | None) -> int:
+    try:
+        address = socket.gethostbyname(host)  # llama.cpp listens on IPv4 alone
+    except (OSError, UnicodeError) as error:
+        return _complain(EngineError(f"Cannot listen on {host}: {error}"))
+    if not private.is_loopback(address):
+        print(
+            "warning: llama.cpp's RPC protocol has no authentication. "
+            f"Whoever can reach port {port} can run code on this machine.",
+            file=sys.stderr,
+        )
+    threads = threads or psutil.cpu_count(logical=False) or 1
+    command = [sys.executable, "-P", "-m", "engine.worker", f"{address}:{port}", str(threads)]
+    if sys.platform != "win32":
+        os.execv(command[0], command)
+    return subprocess.call(command)
+
+
+def manage_users(action: str, name: str, key_files: list[Path], admin: bool, days: int) -> int:
+    try:
+        if action == "add":
+            print(_described(name, users.add(name, key_files, admin)))
+        elif action == "remove":
+            users.remove(name)
+            print(f"{name} has been removed, with all keys and tokens.")
+        elif action == "token":
+            print(users.token(name, days))
+        else:
+            print("\n".join(_described(*each) for each in users.read().items()) or "There are no users.")
+    except EngineError as error:
+        return _complain(error)
+    return 0
+
+
+def _described(name: str, user: users.User) -> str:
+    return f"{name}: {'administrator' if user.admin else 'user'}, {counted(len(user.keys), 'key')}"

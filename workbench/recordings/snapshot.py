@@ -1,0 +1,46 @@
+"""The events that a late reader needs from before its time: the engine's start, models, exports and the store."""
+
+from collections.abc import Hashable
+
+from msgspec.structs import replace
+
+from engine.protocol import events
+from engine.protocol.events import Event
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._events: dict[Hashable, Event] = {}
+
+    def note(self, event: Event) -> None:
+        match event:
+            case events.EngineStarted():
+                self._events = {"engine": event}
+            case events.ModelLoaded():
+                self._keep((event.model.name, None), event, True)
+            case events.EnginePaused():
+                self._keep("paused", event, True)
+            case events.ModelUnloaded():
+                self._events = {
+                    key: old
+                    for key, old in self._events.items()
+                    if not (isinstance(key, tuple) and key[0] == event.name)
+                } | {(event.name, None): event}
+            case events.ResourcesChanged(action="exported" | "released"):
+                self._keep((event.model, event.kind, event.name), event, event.action == "exported")
+            case events.StoreChanged():
+                self._keep((None, event.key), event, event.text is not None)
+
+    def events(self) -> list[Event]:
+        return [replace(old, run=None) for old in self._events.values()]
+
+    def before(self, first: Event) -> list[Event]:
+        """Returns those that a recording needs, if it begins with `first`."""
+        return [
+            replace(old, time=first.time) for old in self.events() if type(old) is not events.ModelUnloaded
+        ]
+
+    def _keep(self, key: Hashable, event: Event, stands: bool) -> None:
+        self._events.pop(key, None)
+        if stands:
+            self._events[key] = event

@@ -1,0 +1,60 @@
+"""The logins that both protocols share."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import TypeVar
+
+from engine.protocol.errors import EngineError
+from workbench.server import log, users
+from workbench.server.limits import Refused
+from workbench.server.users import Identity
+
+ANONYMOUS = Identity("anonymous")
+_T = TypeVar("_T")
+
+
+class Auth:
+    """Without authentication, anybody gets in under any name, but only the secret makes an administrator."""
+
+    def __init__(self, locked: bool) -> None:
+        self.locked = locked
+        self.secret = secrets.token_urlsafe(48)
+
+    @staticmethod
+    def unchecked(name: str) -> Identity:
+        return Identity(name[:64]) if name and name != users.INTERNAL else ANONYMOUS
+
+    def is_secret(self, text: str) -> bool:
+        return secrets.compare_digest(text.encode(), self.secret.encode())
+
+    async def by_secret(self, text: str) -> Identity:
+        if self.is_secret(text):
+            return Identity(users.INTERNAL, admin=True)
+        await asyncio.sleep(1 + secrets.randbelow(2000) / 1000)
+        raise Refused("That is not this server's secret.")
+
+    async def by_token(self, text: str) -> Identity:
+        if self.is_secret(text):
+            return Identity(users.INTERNAL, admin=True)
+        if identity := await _looking(lambda: users.by_token(text)):
+            return identity
+        raise Refused("The token is wrong or has expired, or its user has been removed.")
+
+    async def challenge(self, name: str) -> bytes:
+        if name not in await _looking(users.read):
+            raise Refused(f"There is no user {name[:64]!r}.")
+        return secrets.token_bytes(48)
+
+    async def by_signature(self, name: str, signature: bytes, data: bytes) -> Identity:
+        if identity := await _looking(lambda: users.by_signature(name, signature, data)):
+            return identity
+        raise Refused(f"The signature fits none of the keys of {name!r}.")
+
+
+async def _looking(look: Callable[[], _T]) -> _T:
+    try:
+        return await asyncio.to_thread(look)
+    except EngineError as error:
+        log.error("%s", error)
+        raise Refused("The server cannot read its list of users.") from None

@@ -1,0 +1,1 @@
+"""What the panels derive from a session: tables, curves, recipes and exports."""

@@ -1,0 +1,69 @@
+"""What tokens can be coloured by."""
+
+import itertools
+import math
+from collections.abc import Callable
+from statistics import median
+from typing import NamedTuple
+
+from workbench.state.session.run_state import RunState
+from workbench.state.spelling import bits
+from workbench.state.tokens.branches import Token
+
+MEASURES = ("Probability", "Entropy", "Rank", "Latency")
+UNCERTAIN_BELOW = 0.5
+
+_MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # the last is a multiple of the usual latency
+
+
+class Scale(NamedTuple):
+    """`level` runs from 0, for what is worth a look, to 1. It is None where the value is unknown."""
+
+    name: str
+    low: str
+    high: str
+    level: Callable[[Token], float | None]
+
+
+def is_uncertain(token: Token) -> bool:
+    return bool(token.distribution) and (token.probability or 0) < UNCERTAIN_BELOW
+
+
+def scale_of(measure: str, run: RunState) -> Scale:
+    if measure == "Entropy":
+        return Scale(measure, f"{_MOST_BITS}+ bits", "0", _entropy)
+    if measure == "Rank":
+        return Scale(measure, f"{_WORST_RANK}+", "1", _rank)
+    if measure == "Latency":
+        quick = _usual_milliseconds(run)
+
+        def latency(token: Token) -> float | None:
+            seconds = token.latency
+            return None if seconds is None else _falling(math.log(max(seconds * 1e3 / quick, 1), _SLOWEST))
+
+        return Scale(measure, f"{quick * _SLOWEST:,}+ ms", f"{quick:,} ms", latency)
+    return Scale(measure, "0", "1", probability_level)
+
+
+def _falling(share: float) -> float:
+    return 1 - min(share, 1)
+
+
+def probability_level(token: Token) -> float | None:
+    """One that is not among the recorded tokens has less than a thirty-second."""
+    return (token.probability or 0.0) if token.distribution else None
+
+
+def _entropy(token: Token) -> float | None:
+    return _falling(bits(token.distribution.entropy) / _MOST_BITS) if token.distribution else None
+
+
+def _rank(token: Token) -> float | None:
+    return _falling(math.log(token.rank or _WORST_RANK, _WORST_RANK)) if token.distribution else None
+
+
+def _usual_milliseconds(run: RunState) -> int:
+    """A power of two, so that the scale holds still while a run goes on."""
+    tokens = (record.token for record in itertools.islice(reversed(run.passes), 200))
+    latencies = [token.latency for token in tokens if token and token.latency]
+    return 1 << int(math.log2(max(median(latencies or [0]) * 1e3, 1)))

@@ -1,0 +1,176 @@
+"""Works out, from the traces of passes, how to compute a token again."""
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from engine.protocol.examination import Recipe
+from workbench.state.tokens.branches import Token, Trace, Write
+
+_T = TypeVar("_T")
+Ranges = tuple[tuple[int, int], ...]  # of a recipe's inputs
+
+
+class Unrepeatable(Exception):
+    """The message says why."""
+
+
+class RecipeBuilder:
+    """A recipe for `input`, which is `start` or else the last of the `unrun` tokens that follow it.
+
+    It only reads the session, and may take a while: make it on another thread.
+    """
+
+    def __init__(self, model: str, start: Write | None, unrun: list[Token], short: bool = False) -> None:
+        """A `short` recipe ends with its input, and may round differently for it."""
+        self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
+        self._start = start
+        self._bases: dict[Trace, int] = {}  # where each pass's inputs begin
+        self._counts = _needed(start)
+        if short and start and not start.trace.looks_ahead:
+            self._counts[start.trace] = start.row + 1
+        self._chains: dict[Trace, Ranges] = {}  # the writes that lead up to each pass
+        for trace in sorted(self._counts, key=lambda trace: trace.event.pass_id):
+            self._add(trace)
+        self.input, self.unseen, self.adapter, self.position = -1, [], None, -1
+        if start:
+            event, self.input = start.trace.event, self._bases[start.trace] + start.row
+            self.unseen = _odd([*self._edges(start), self.input + 1, len(recipe.tokens)])  # by a next token
+            self.adapter, self.position = event.adapter, recipe.positions[self.input]
+        self._unrun = {token: index for index, token in enumerate(unrun, len(recipe.tokens))}
+        if unrun:
+            _change(recipe.flips, len(recipe.tokens), self.unseen, [])
+            recipe.tokens.extend(token.id for token in unrun)
+            recipe.positions.extend(range(self.position + 1, self.position + 1 + len(unrun)))
+            self.input, self.position = len(recipe.tokens) - 1, recipe.positions[-1]
+
+    @classmethod
+    def of_input(cls, model: str, token: Token) -> "RecipeBuilder":
+        """A token that never ran is taken to follow the last one that did, and to see what that one saw."""
+        unrun: list[Token] = []
+        start, at = token.write, token
+        while not start:
+            unrun.append(at)
+            if not at.previous:
+                break
+            start, at = at.source or at.previous.write, at.previous
+        return cls(model, start, unrun[::-1])
+
+    @classmethod
+    def of_prediction(cls, model: str, token: Token) -> "RecipeBuilder":
+        """For the input that a token follows."""
+        if token.source:
+            return cls(model, token.source, [])
+        if not token.previous:
+            raise Unrepeatable("Nothing comes before the first token, so the model has no prediction of it.")
+        return cls.of_input(model, token.previous)
+
+    def shortened(self) -> "RecipeBuilder":
+        """Without the rest of its input's chunk."""
+        return RecipeBuilder(self.recipe.model, self._start, list(self._unrun), short=True)
+
+    def predictor(self, token: Token) -> int | None:
+        """The input that it follows, if the recipe has that."""
+        for write in (token.source, token.previous.write if token.previous else None):
+            if (index := self._index(write)) is not None:
+                return index
+        return self._unrun.get(token.previous) if token.previous else None
+
+    def tokens(self, preferred: Iterable[Token]) -> list[Token | None]:
+        """One for each input. An imported token stands in two runs: `preferred` says which to give."""
+        found = [token for trace in self._bases for token in trace.inputs[: self._counts[trace]]]
+        for token in preferred:
+            if token.origin == "imported" and (index := self._index(token.write)) is not None:
+                found[index] = token
+        return [*found, *self._unrun]
+
+    def _index(self, write: Write | None) -> int | None:
+        known = write and write.row < self._counts.get(write.trace, 0)
+        return self._bases[write.trace] + write.row if write and known else None
+
+    def _add(self, trace: Trace) -> None:
+        recipe, event, count = self.recipe, trace.event, self._counts[trace]
+        base = self._bases[trace] = len(recipe.tokens)
+        self._chains[trace] = self._chain(trace.after)
+        recipe.tokens.extend(event.tokens[:count])
+        recipe.positions.extend(
+            event.positions[:count] if event.positions else range(event.position, event.position + count)
+        )
+        recipe.bulks.extend((base + low, base + high) for low, high in trace.bulks if high <= count)
+        _change(recipe.adapters, base, event.adapter, None)
+        _change(recipe.steering, base, trace.steering, None)
+        for row in sorted({0, *(row for row, _ in event.flips or () if row < count)}):
+            _change(recipe.flips, base + row, self._edges(Write(trace, row)), [])
+        if trace.vectors:
+            rows = (row for row, token in enumerate(event.tokens[:count]) if token < 0)
+            pairs = zip(rows, trace.vectors, strict=False)
+            recipe.vectors.extend(
+                (base + row, self._bases[source.trace] + source.row) for row, source in pairs
+            )
+
+    def _chain(self, write: Write | None) -> Ranges:
+        if not write:
+            return ()
+        earlier, low = self._chains[write.trace], self._bases[write.trace]
+        high = low + write.row + 1
+        return (
+            (*earlier[:-1], (earlier[-1][0], high))
+            if earlier and earlier[-1][1] == low
+            else (*earlier, (low, high))
+        )
+
+    def _edges(self, write: Write) -> list[int]:
+        """Its mask, over the recipe's inputs rather than over slots."""
+        edges, base, cached = write.edges, self._bases[write.trace], write.trace.event.cached
+        unseen, reached = [], 0
+        for low, high in sorted(self._seen_in_cache(write.trace, edges)):
+            unseen += [reached, low] * (low > reached)
+            reached = max(reached, high)
+        return _odd([*unseen, reached, base, *(max(edge, cached) - cached + base for edge in edges)])
+
+    def _seen_in_cache(self, trace: Trace, edges: list[int]) -> Iterator[tuple[int, int]]:
+        end = 0
+        for last, count in trace.spans:
+            first, end = end, end + count
+            slot = end  # the stretch is the end of the chain, so walk back
+            for low, high in reversed(self._chain(last)):
+                start, shift = max(slot - (high - low), first), high - slot
+                passed = bisect_right(edges, start)
+                bounds = [start, *edges[passed : bisect_left(edges, slot)], slot]
+                for left, right in itertools.islice(itertools.pairwise(bounds), passed % 2, None, 2):
+                    yield left + shift, right + shift
+                if (slot := start) == first:
+                    break
+
+
+def _needed(start: Write | None) -> dict[Trace, int]:
+    """How many of each pass's inputs lead up to it."""
+    counts: dict[Trace, int] = {}
+    pending = [start] if start else []
+    while pending:
+        trace, row = pending.pop()
+        if trace not in counts:
+            if not trace.whole:
+                raise Unrepeatable(
+                    "This token depends on passes that the window has missed, or no longer keeps."
+                )
+            if trace.event.flips is None:
+                raise Unrepeatable(f"The mask of pass {trace.event.pass_id} was too intricate to record.")
+            pending += [*filter(None, (last for last, _ in trace.spans)), *trace.vectors]
+            counts[trace] = len(trace.inputs) if trace.looks_ahead else 0
+        counts[trace] = max(
+            counts[trace], next((high for low, high in trace.bulks if low <= row < high), row + 1)
+        )
+    return counts
+
+
+def _odd(edges: list[int]) -> list[int]:
+    """Two edges in one place cancel."""
+    return sorted(edge for edge, count in Counter(edges).items() if count % 2)
+
+
+def _change(changes: list[tuple[int, _T]], start: int, value: _T, initial: _T) -> None:
+    if value != (changes[-1][1] if changes else initial):
+        changes.append((start, value))

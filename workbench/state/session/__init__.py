@@ -1,0 +1,1 @@
+"""The runs that the window knows, which are folded from events."""

@@ -1,0 +1,174 @@
+"""One run as the window knows it. It passes each of the run's events to the part that keeps such events."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from engine.protocol import events
+from engine.protocol.debugging import Halt, Visit
+from workbench.client.environment import RunEnvironment
+from workbench.client.progress import Outlook, RunPace
+from workbench.state.run_info import RunInfo
+from workbench.state.session.plots import Plots
+from workbench.state.session.results import Results
+from workbench.state.session.tapes import KeptTape
+from workbench.state.session.transcript import Transcript
+from workbench.state.spelling import counted
+from workbench.state.tokens.branches import Token
+from workbench.state.traffic.activity import ActiveRun
+from workbench.state.traffic.calls import answering, asking
+from workbench.state.traffic.traffic import Traffic
+
+_TRAFFIC_ONLY = {events.SubscriptionChanged, events.GuestRan, events.StoreChanged}
+
+
+class RunState(ActiveRun):
+    def __init__(
+        self,
+        number: int,
+        started: events.RunStarted,
+        parent: "RunState | None",
+        recording: Path | None,
+        traffic: Traffic,
+    ) -> None:
+        super().__init__(number, started, parent, recording, traffic.new_tree(self))
+        self.traffic = traffic
+        self.models = list(traffic.models.values())  # These were loaded when it began.
+        self.modules: dict[str, events.ModuleRead] = {}  # They include those of the runs under it.
+        self.environment: RunEnvironment | None = None  # It is set if this window has launched the run.
+        self.own = True  # It is false for another user's run on a server.
+        self.debugged = False  # This window has debugged it from its start, or has attached to it.
+        self.built_in = False  # The window wrote its program.
+        self.successor: RunState | None = None  # This is the same run, as a later connection has brought it.
+        self.halted: HaltedRun | None = None  # It is set while the run is paused.
+        self.tape, self.transcript, self.plots = KeptTape(), Transcript(), Plots()
+        self.results: Results = parent.results if parent else Results(self)
+        self.progress = RunPace(started.time)
+        self.awaited: set[str] = set()  # It holds "message", "blob", "reader", or a kind of resource.
+
+    @staticmethod
+    def of(run: RunInfo) -> "RunState":
+        assert isinstance(run, RunState)
+        return run
+
+    @property
+    def explored(self) -> "RunState":
+        """The run that this one is an exploration of, or else this one."""
+        return self.of(graft.stock.branch.run).explored if (graft := self.tree.graft) else self
+
+    def outlook(self, now: float) -> Outlook | None:
+        earlier = [run.ended - run.started for run in self.series if run.ended and run.status == "finished"]
+        return self.progress.outlook(now, self.provenance.place, earlier, self.status == "paused")
+
+    def apply(self, event: events.Event) -> None:
+        if type(event) in _TRAFFIC_ONLY or self.tree.apply(event):
+            return
+        self.transcript.apply(event)
+        match event:
+            case events.Taped():
+                self.tape.add(event)
+            case events.Logged():
+                self.results.add(event, self.tree)
+            case events.Gap():
+                self.results.note_gap(event)
+            case events.RunProgress():
+                self.progress.note(event)
+            case events.Plotted():
+                self.plots.add(event.name, event.x, event.y)
+            case events.ModuleRead():
+                for run in self.lineage():
+                    run.modules.setdefault(event.name, event)
+            case events.ToolCalled():
+                self.transcript.add("tool", asking(event))
+            case events.ToolReturned() if call := self.activity.open_calls.get(event.call):
+                self.transcript.add(
+                    "tool" if event.error is None else "tool error", answering(call.event, event)
+                )
+            case events.BlobSent():
+                self.blobs_sent += 1
+                self.transcript.add("blob", f"a blob of {counted(len(event.data), 'byte')}", self.blobs_sent)
+            case events.RunWaiting():
+                self._await("message", event.waiting)
+            case events.RunBlocked():
+                self._await(event.on, event.blocked)
+            case events.RunPaused():
+                self.halted, self.status = HaltedRun(self, event.halt), "paused"
+                self.tree.moments.first_halt = self.tree.moments.first_halt or event.halt.moment.entry
+            case events.RunResumed():
+                self.halted = None
+                self._await("debugger", False)
+            case events.Intervened():
+                self.tree.moments.intervene(event)
+            case events.RunEnded():
+                self.end(event)
+
+    def end(self, event: events.RunEnded) -> None:
+        self.status, self.failure, self.ended = event.status, event.failure, event.time
+        self.value, self.halted = event.value, None
+        self.traffic.end(self, event.time)
+        if not self.parent:
+            self.results.end(event, self.tree.latest)
+        rows, tokens = 0 if self.parent else len(self.results.rows), self.tree.generated
+        counts = f" · {counted(tokens, 'token')}" * bool(tokens or not self.summary)
+        counts += f" · {counted(rows, 'row')}" * bool(rows)
+        self.transcript.end(event, f"after {event.time - self.started:.1f} s{counts} · seed {self.seed}")
+
+    def disconnect(self, time: float) -> None:
+        """The window hears no more of this run."""
+        self.status, self.ended, self.halted = "disconnected", time, None
+        self.traffic.end(self, time)
+        self.transcript.add("status", "The window has left the server here. The run may be going on there.")
+
+    def _await(self, what: str, waiting: bool) -> None:
+        (self.awaited.add if waiting else self.awaited.discard)(what)
+        self.status = "paused" if self.halted else "waiting" if self.awaited else "running"
+
+
+@dataclass(eq=False)
+class HaltedRun:
+    """With a `visit`, it is a replay that stands there, and the run itself may be anywhere."""
+
+    run: RunState
+    halt: Halt
+    visit: Visit | None = None
+    left: bool = False  # it has been told to go on
+
+    @property
+    def past(self) -> bool:
+        return self.visit is not None
+
+    @property
+    def number(self) -> int:
+        """By which the engine knows it."""
+        return self.visit.number if self.visit else self.run.id
+
+    @property
+    def horizon(self) -> float:
+        """What has a `moment` below this has happened."""
+        return self.halt.moment.entry if self.past else math.inf
+
+    @property
+    def can_branch(self) -> bool:
+        """A new run can take over here."""
+        return self.past and (self.halt.reason != "end" or self.halt.inspectable)
+
+    def has(self, token: Token) -> bool:
+        """Whether that token had come by then, or was just being picked."""
+        return (token.joined or 0) < self.horizon or token.moment == self.halt.subject
+
+
+def original_of(run: RunState, runs: Iterable[RunState]) -> RunState | None:
+    """The run that it branches off from. That may be in a recording, or no longer be kept."""
+    if not (origin := run.origin):
+        return None
+    alike = [other for other in runs if (other.id, other.started) == (origin.run, origin.started)]
+    return min(alike, key=lambda other: other.traffic is not run.traffic, default=None)
+
+
+def offshoots_of(run: RunState, runs: Iterable[RunState]) -> list[RunState]:
+    return [
+        other
+        for other in runs
+        if other.origin and (other.origin.run, other.origin.started) == (run.id, run.started)
+    ]

@@ -1,0 +1,219 @@
+"""Everything that the window knows of the engine, folded from its events."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from engine.protocol import events
+from engine.protocol.values import Failure, ModelInfo
+from workbench.state.blobs import Blobs
+from workbench.state.provenance import Provenance
+from workbench.state.session import tapes
+from workbench.state.session.run_state import RunState
+from workbench.state.session.summaries import Summaries
+from workbench.state.tokens.branches import Token
+from workbench.state.traffic.traffic import Traffic
+
+KEPT_RUNS = 200  # The list keeps so many top-level runs, and so many runs under them.
+_RATE_SECONDS = 1.0
+_BURST_SECONDS = 0.05  # tokens as close as this may be those of one batch
+_MISSED = "The window was cut off or fell behind here, so some tokens and passes are not shown."
+_OURS = {
+    *(
+        events.TokenChosen,
+        events.DistributionRead,
+        events.BlobSent,
+        events.RunStarted,
+        events.RunEnded,
+        events.Gap,
+    ),
+    *(events.Progress, events.JobEnded, events.ModelLoaded, events.ModelUnloaded, events.EngineStarted),
+    *(events.Taped, events.RunPaused),
+}
+
+
+class Selection(NamedTuple):
+    """The moment that every panel shows. Without a token, panels follow the run as it goes."""
+
+    run: RunState | None = None
+    token: Token | None = None
+
+
+class Session:
+    """Of the window's engine, or of one `recording`."""
+
+    def __init__(
+        self,
+        number: Callable[[int], int] | None = None,
+        blobs: Blobs | None = None,
+        recording: Path | None = None,
+    ) -> None:
+        self.engine: Literal["starting", "ready", "dead"] = "starting"
+        self.recording = recording
+        self.summary = False  # the whole recording is at that level
+        self.expected: dict[int, Provenance] = {}  # The key is the id of a launch that is under way.
+        self.annotations: Mapping[int, str] = {}  # A recording has these. The key is a run's id.
+        self._summaries = Summaries(self.expected)
+        self.user: str | None = None  # as whom the window has logged in to a server
+        self.models: dict[str, ModelInfo] = {}
+        self.missed = 0  # events
+        self.loads = 0  # counts the models that have been loaded
+        self.halts = 0  # and the times that a run has paused
+        self.jobs: dict[int | None, events.Progress] = {}
+        self.blobs = blobs or Blobs()
+        self.runs: list[RunState] = []
+        self.live: dict[int, RunState] = {}  # by the engine's id
+        self.traffic = Traffic(self.runs, self.live, self.models)
+        self._gap = events.Gap(0, -1)  # This is the latest one.
+        counter = itertools.count(1)
+        self.new_number = number or (lambda _: next(counter))  # for a run, given its id
+        self._token_times: deque[float] = deque(maxlen=4096)
+        self._taped = 0  # at least the bytes of all tapes
+
+    def apply(self, batch: Iterable[events.Event]) -> None:
+        live, traffic = self.live, self.traffic
+        for event in batch:
+            if not self._summaries.keeps(event):
+                self._count(event)
+                continue
+            traffic.review(event.time)
+            if run := live.get(event.run or 0):
+                run.apply(event)
+            traffic.apply(event, run)
+            if type(event) in _OURS:
+                self._apply(event, run)
+
+    def _count(self, event: events.Event) -> None:
+        """What a summary leaves out still shows in the status bar."""
+        if isinstance(event, events.TokenChosen | events.DistributionRead):
+            self._token_times.append(event.time)
+            if isinstance(event, events.TokenChosen) and (run := self.live.get(event.run or 0)):
+                run.tree.generated += event.choice.sampler is not None
+        elif isinstance(event, events.PagesChanged | events.ResourcesChanged):
+            pages = isinstance(event, events.PagesChanged) or event.kind == "pages"
+            if pages and (pool := self.traffic.pools.get(event.model)):
+                pool.used = event.used
+
+    def _apply(self, event: events.Event, run: RunState | None) -> None:
+        match event:
+            case events.TokenChosen() | events.DistributionRead():
+                self._token_times.append(event.time)
+            case events.Taped():
+                self._taped += len(event.data)
+                if self._taped > tapes.KEPT_BYTES:
+                    self._trim_tapes()
+            case events.RunPaused():
+                self.halts += 1
+            case events.BlobSent() if run:
+                self.blobs.add((run.number, run.blobs_sent), event.data)
+            case events.RunStarted():
+                self._add_run(event)
+            case events.RunEnded():
+                self.live.pop(event.run or 0, None)
+            case events.Progress():
+                self.jobs[event.cause] = event
+            case events.JobEnded():
+                self.jobs.pop(event.cause, None)
+            case events.ModelLoaded():
+                self.models[event.model.name] = event.model
+                self.loads += 1
+            case events.ModelUnloaded():
+                self.models.pop(event.name, None)
+            case events.EngineStarted():
+                self.engine = "ready"
+            case events.Gap(run=None):
+                self.missed += event.last - event.first + 1
+                self._gap = event
+                for owner in self.live.values():
+                    owner.transcript.add("notice", _MISSED)
+
+    def engine_died(self, report: str) -> None:
+        """What the runs produced stays."""
+        for run in self.live.values():
+            run.end(events.RunEnded("failed", failure=Failure("trap", report), time=time.time()))
+        self._forget_engine()
+
+    def engine_closed(self) -> None:
+        for run in self.live.values():
+            run.end(events.RunEnded("stopped", time=time.time()))
+        self._forget_engine()
+
+    def disconnect(self) -> None:
+        """From a server, whose runs may go on."""
+        for run in self.live.values():
+            run.disconnect(time.time())
+        self._forget_engine()
+
+    def _forget_engine(self) -> None:
+        self.engine, self._summaries = "dead", Summaries(self.expected)
+        for table in (self.live, self.models, self.jobs):
+            table.clear()
+        self.traffic.forget_engine()
+
+    def tokens_per_second(self, now: float) -> float:
+        times = self._token_times
+        while times and times[0] < now - _RATE_SECONDS:
+            times.popleft()
+        span = times[-1] - times[0] if times else 0.0
+        return (len(times) - 1) / span if span > _BURST_SECONDS else len(times) / _RATE_SECONDS
+
+    def _trim_tapes(self) -> None:
+        """Drops the tapes of the oldest runs that have ended, until the rest fit."""
+        self._taped = sum(run.tape.size for run in self.runs)
+        for run in self.runs:
+            if self._taped > tapes.KEPT_BYTES and run.tape.size and not run.live:
+                self._taped -= run.tape.size
+                run.tape.drop()
+
+    def _add_run(self, event: events.RunStarted) -> None:
+        left = (old for old in self.runs if old.status == "disconnected" and old.instance == event.instance)
+        former, parent = next(left, None), self.live.get(event.parent or 0)
+        number = former.number if former else self.new_number(event.run or 0)
+        self.live[event.run or 0] = run = RunState(number, event, parent, self.recording, self.traffic)
+        run.own = run.user == self.user or bool(self.recording)
+        run.debugged = event.debugged and (run.own or bool(parent and parent.debugged))
+        if former:
+            run.name, run.pinned, run.environment, former.successor = (
+                former.name,
+                former.pinned,
+                former.environment,
+                run,
+            )
+            run.provenance = replace(former.provenance, summary=False)
+            run.results.former = run.results.former if parent else former.results.rows
+            self.runs.remove(former)
+            former.series.remove(former)
+        elif self.recording:
+            run.provenance = Provenance.decode(self.annotations.get(run.id, "{}"))
+            run.provenance = replace(run.provenance, summary=run.provenance.summary or self.summary)
+        else:
+            run.provenance = self.expected.get(event.launch, run.provenance)
+        if series := run.provenance.series:
+            run.series = next(
+                (old.series for old in reversed(self.runs) if old.provenance.series == series), []
+            )
+            run.series.append(run)
+        if self._gap.first <= event.seq <= self._gap.last:
+            run.transcript.add("notice", _MISSED)
+        self.runs.append(run)
+        self._make_room(children=parent is not None)
+
+    def _make_room(self, children: bool) -> None:
+        """Children make room only for children. A series counts as one run, because its table needs all its runs."""
+        units = {id(run.series): run.series for run in self.runs if bool(run.parent) == children}
+        spare = (unit for unit in units.values() if not self._needs(unit))
+        for run in next(spare, []) if len(units) > KEPT_RUNS else []:
+            self.runs.remove(run)
+            self.traffic.forget_run(run)
+
+    def _needs(self, series: list[RunState]) -> bool:
+        last = series[-1]
+        index, count = last.provenance.place or (0, 1)
+        sweeping = index + 1 < count and last.status in ("finished", "failed")
+        recorded = self.recording and not last.parent and any(run.results.shown for run in series)
+        return bool(sweeping or recorded or any(run.live or run.name or run.pinned for run in series))

@@ -1,0 +1,112 @@
+"""Distributions that a guest has combined from several rows of logits, and the tokens that came of them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from engine.protocol import events
+from engine.protocol.values import RECORDED, Distribution
+from workbench.state.tokens.branches import Branch, Combination, Pieces, Reading, Token
+from workbench.state.tokens.rivals import Rival, rivals_in
+
+_OPERANDS_BEST = 3  # of each operand's likeliest tokens, those that are listed even if the result lacks them
+
+
+class Share(NamedTuple):
+    """A probability, or a bound above one that was not recorded."""
+
+    value: float
+    exact: bool = True
+
+
+class Contender(NamedTuple):
+    """`rival` is its place in the result, if that was recorded."""
+
+    id: int
+    piece: bytes
+    rival: Rival | None
+    combined: Share
+    operands: list[Share]
+
+
+def contenders(combination: Combination, pieces: Pieces) -> list[Contender]:
+    """The result's likeliest tokens, and then those that an operand would have preferred."""
+    rivals = {rival.id: rival for rival in rivals_in(combination.distribution, combination.choice, pieces)}
+    best = [token for operand in combination.operands for token in operand.distribution.ids[:_OPERANDS_BEST]]
+    combined = _shares(
+        combination.distribution, {token: rival.probability for token, rival in rivals.items()}
+    )
+    operands = [
+        _shares(operand.distribution, dict(zip(combination.distribution.ids, operand.probs, strict=True)))
+        for operand in combination.operands
+    ]
+    return [
+        Contender(
+            token, pieces[token], rivals.get(token), combined(token), [each(token) for each in operands]
+        )
+        for token in dict.fromkeys([*rivals, *best])
+    ]
+
+
+def _shares(distribution: Distribution, more: dict[int, float]) -> Callable[[int], Share]:
+    known = dict(zip(distribution.ids, distribution.probs, strict=True)) | more
+    rest = Share(distribution.probs[-1], False) if len(distribution.ids) >= RECORDED else Share(0.0)
+    return lambda token: Share(known[token]) if token in known else rest
+
+
+class _Offer(NamedTuple):
+    """A combination that a token may yet come of, with what was read of each context for it."""
+
+    combination: Combination
+    readings: dict[tuple[Branch, Token], Reading]  # by the context, and its last token then
+    moment: int | None
+
+
+class Combinations:
+    """The guest appends a token itself, so only its place and its id tell which combination it came of."""
+
+    def __init__(self) -> None:
+        self._reads: list[tuple[events.DistributionRead, Reading]] = []  # those of the latest moment
+        self._after: dict[Token, dict[int | None, _Offer]] = {}  # by the token that was drawn, if any
+        self._drawn: dict[int | None, _Offer] = {}  # by task, until that asks for another pass
+
+    def read(self, event: events.DistributionRead, reading: Reading, tip: Token | None) -> None:
+        """A guest that picks for itself is taken to pick from what it has read last."""
+        if tip in self._after:
+            self._after[tip].pop(None, None)
+        if self._reads and self._reads[0][0].moment != event.moment:
+            self._reads.clear()
+        self._reads.append((event, reading))
+
+    def combine(self, event: events.LogitsCombined, branches: list[Branch | None]) -> None:
+        combination = Combination(event.formula, event.distribution, event.operands, event.choice, branches)
+        offer = _Offer(combination, {}, event.moment)
+        for operand, branch in zip(event.operands, branches, strict=True):
+            if branch and (tip := branch.at(operand.length - 1)):
+                self._after.setdefault(tip, {})[event.choice.token if event.choice else None] = offer
+                for read, reading in self._reads:
+                    if (read.context, read.distribution) == (operand.context, operand.distribution):
+                        offer.readings[branch, tip] = reading
+        if event.choice:
+            self._drawn[event.task] = offer
+
+    def go_on(self, task: int | None) -> None:
+        self._drawn.pop(task, None)
+
+    def claim(self, token: Token, event: events.TokensAdded) -> None:
+        """For a token that the guest has just appended."""
+        if not (before := token.previous) or not (offer := self._offer(token, before, event)):
+            return
+        combination, choice = offer.combination, offer.combination.choice
+        inherited = (reading for (_, tip), reading in offer.readings.items() if tip is before)
+        if reading := offer.readings.get((token.branch, before)) or next(inherited, None):
+            token.note_pick(reading, choice if combination.is_plain else None)
+        if not combination.is_plain:
+            token.combination, token.kind, token.moment = combination, "generated", offer.moment
+
+    def _offer(self, token: Token, before: Token, event: events.TokensAdded) -> _Offer | None:
+        offers = self._after.get(before, {})
+        # A context that is no operand can get the token too, but only straight from the draw.
+        fresh = self._drawn.get(event.task) if len(event.tokens) == 1 else None
+        if fresh and fresh.combination.choice and fresh.combination.choice.token == token.id:
+            return fresh if fresh.combination is not before.combination else None
+        return offers.get(token.id) or offers.get(None)

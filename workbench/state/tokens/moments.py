@@ -1,0 +1,86 @@
+"""Ties a run's tokens, contexts and pages to the places on its tape, and notes where the user intervened."""
+
+from typing import NamedTuple
+
+from engine.protocol import events
+from engine.protocol.debugging import ContextValue
+from workbench.state.tokens.branches import Branch, Token
+
+
+class _PageChange(NamedTuple):
+    moment: int
+    keep: int
+    added: list[int]
+
+
+class Moments:
+    def __init__(self) -> None:
+        self.interventions: list[events.Intervened] = []
+        self.first_halt: int | None = None  # in a run that branches off, that is where
+        self._forced: dict[int, str] = {}  # by the moment of a token that is yet to come
+        self._tokens: dict[int, Token] = {}
+        self._contexts: dict[int, tuple[int, Branch]] = {}  # by handle
+        self._changes: dict[int, list[_PageChange]] = {}  # by context
+        self._inherited: dict[int, tuple[int, int]] = {}  # a fork's parent, and the changes that it had had
+
+    def open(self, event: events.ContextOpened, branch: Branch) -> None:
+        self._contexts[event.handle] = event.context, branch
+        if event.parent:
+            self._inherited[event.context] = event.parent, len(self._changes.get(event.parent, ()))
+
+    def change_pages(self, event: events.PagesChanged) -> None:
+        change = _PageChange(event.moment or 0, event.keep, event.added)
+        self._changes.setdefault(event.context, []).append(change)
+
+    def intervene(self, event: events.Intervened) -> None:
+        self.interventions.append(event)
+        if event.kind == "token":
+            self._forced[event.moment] = event.text
+
+    def place(self, token: Token, joined: int | None) -> None:
+        """For a token that has just joined its context."""
+        token.joined = joined
+        if token.moment is None:
+            token.moment = joined
+        if token.moment is not None and (token.distribution or token.combination):
+            self._tokens.setdefault(token.moment, token)
+            token.intervention = self._forced.pop(token.moment, "")
+
+    def token(self, moment: int | None) -> Token | None:
+        """The one that was picked at that moment."""
+        return None if moment is None else self._tokens.get(moment)
+
+    def token_from(self, moment: int | None) -> Token | None:
+        """The first that was picked at that moment or after it."""
+        later = (token for own, token in self._tokens.items() if moment is not None and own >= moment)
+        return next(later, None)
+
+    def branch_of(self, handle: int) -> Branch | None:
+        found = self._contexts.get(handle)
+        return found[1] if found else None
+
+    def tip(self, value: ContextValue, horizon: float) -> Token | None:
+        """The last token that a context had then, even if it has been rewound since."""
+        branch = self.branch_of(value.handle)
+        while branch and value.tokens:
+            for token in reversed(branch.tokens):
+                same = (token.position, token.id) == (value.length - 1, value.tokens[-1])
+                if same and (token.joined or 0) < horizon:
+                    return token
+            branch = branch.parent
+        return None
+
+    def pages(self, value: ContextValue, horizon: float) -> list[int]:
+        """Those that a context held then."""
+        if value.closed or value.handle not in self._contexts:
+            return []
+        context = self._contexts[value.handle][0]
+        stretches = [[each for each in self._changes.get(context, ()) if each.moment < horizon]]
+        while context in self._inherited:
+            context, count = self._inherited[context]
+            stretches.append(self._changes.get(context, [])[:count])
+        pages: list[int] = []
+        for stretch in reversed(stretches):
+            for change in stretch:
+                pages[change.keep :] = change.added
+        return pages

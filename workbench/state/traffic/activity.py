@@ -1,0 +1,202 @@
+"""What one run does over time, and its queues."""
+
+import math
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from engine.protocol import events
+from engine.protocol.values import Priority, Site
+from workbench.state.run_info import RunInfo
+from workbench.state.tokens.branches import Branch, Token, Trace
+from workbench.state.tokens.token_tree import TokenTree
+from workbench.state.traffic.calls import ToolCallRecord
+from workbench.state.traffic.intervals import Intervals
+
+_STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
+
+PAUSED, MODULE = "the debugger", "a module"  # among the things that a run waits for
+
+
+def waiting_for(what: str) -> str:
+    return "paused" if what == PAUSED else f"waits for {what}"
+
+
+@dataclass(eq=False, repr=False)
+class QueueState:
+    """A queue. A context of the SDK is one too, and then has its `branch`."""
+
+    run: "ActiveRun"
+    id: int
+    name: str
+    model: str
+    branch: Branch | None
+    priority: Priority = "normal"
+    pages: tuple[int, ...] = ()
+    pending: "dict[PassRecord | CommandRecord, None]" = field(default_factory=dict)
+    closed: bool = False
+    count: int = 0  # of its passes
+    first: "PassRecord | None" = None
+    last: "PassRecord | None" = None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class CommandRecord:
+    """One other than a pass."""
+
+    queue: QueueState
+    name: str
+    priority: Priority
+    submitted: float
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class PassRecord:
+    """`token` is the one picked from its logits, or else its last input."""
+
+    id: int
+    index: int
+    branch: Branch
+    size: int
+    cached: int
+    site: Site | None
+    submitted: float
+    token: Token | None
+    trace: Trace
+    queue: QueueState
+    priority: Priority
+    pages: tuple[int, ...] = ()
+    needs: "tuple[PassRecord, ...]" = ()  # those whose results it reads, if they had yet to run
+    done: int = 0
+    batch: "BatchRecord | None" = None  # the last one that it ran in
+    waited: float | None = None
+    seconds: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return f"pass {self.id}"
+
+
+class BatchRecord(NamedTuple):
+    number: int
+    model: str
+    start: float
+    end: float
+    passes: list[tuple[PassRecord, int]]  # with how many tokens of each
+    size: int  # in passes, also those of runs that the viewer does not know
+    tokens: int
+
+
+class Span(NamedTuple):
+    name: str
+    site: Site | None
+
+
+class Tally:
+    """Exact counts for a run, or for all."""
+
+    def __init__(self) -> None:
+        self.picked = self.computed = self.saved = self.passes = self.batch_mates = 0
+        self.first_pick = self.last_pick = 0.0
+        self.firsts: list[float] = []  # each run's time to its first token
+        self._gaps: Counter[int] = Counter()
+
+    def note_pick(self, time: float, gap: float | None) -> None:
+        self.picked += 1
+        self.first_pick, self.last_pick = self.first_pick or time, time
+        if gap:
+            self._gaps[round(_STEPS_PER_DOUBLING * math.log2(max(gap, 1e-6)))] += 1
+
+    @property
+    def rate(self) -> float | None:
+        return (
+            (self.picked - 1) / (self.last_pick - self.first_pick)
+            if self.last_pick > self.first_pick
+            else None
+        )
+
+    def gap(self, share: float) -> float | None:
+        """A quantile of the time between a context's tokens, to about 2%."""
+        left = share * self._gaps.total()
+        for step in sorted(self._gaps):
+            if (left := left - self._gaps[step]) <= 0:
+                return float(2 ** (step / _STEPS_PER_DOUBLING))
+        return None
+
+
+class RunActivity:
+    def __init__(self) -> None:
+        self.queues: dict[int, QueueState] = {}
+        self.bare_queues: list[QueueState] = []  # those that are not contexts
+        self.queued: Intervals[PassRecord] = Intervals()
+        self.running: Intervals[PassRecord] = Intervals()
+        self.dependent: Intervals[PassRecord] = Intervals()  # passes that waited for another queue's
+        self.guest: Intervals[None] = Intervals()
+        self.spans: Intervals[Span] = Intervals()
+        self.pauses: Intervals[str] = Intervals()
+        self.calls: Intervals[ToolCallRecord] = Intervals()
+        self.open_calls: dict[int, ToolCallRecord] = {}
+        self.answered = 0.0  # when its launcher last gave it a result or a module
+        self.open_spans: dict[int, tuple[float, Span]] = {}
+        self.waits: dict[str, float] = {}  # what it waits for, such as "a message", and since when
+        self.resumed = 0.0  # when it, or the whole engine, last went on after a pause
+        self.pending = 0
+        self.unread = 0  # texts and blobs in its mailbox
+        self.pages = self.most_pages = 0
+        self.tally = Tally()
+
+    def wait(self, what: str, waiting: bool, time: float) -> None:
+        if waiting:
+            self.waits.setdefault(what, time)
+        elif what in self.waits:
+            self.pauses.add(self.waits.pop(what), time, what)
+            self.resumed = time if what == PAUSED else self.resumed
+
+    def call(self, event: events.ToolCalled) -> ToolCallRecord:
+        self.open_calls[event.call] = call = ToolCallRecord(event)
+        self.wait(call.awaited, True, event.time)
+        return call
+
+    def end_call(self, number: int, answer: str, time: float) -> None:
+        call = self.open_calls.pop(number)
+        call.answer, self.answered = answer, time
+        self.calls.add(call.event.time, time, call)
+        self.wait(call.awaited, any(each.awaited == call.awaited for each in self.open_calls.values()), time)
+
+    def end_import(self, time: float) -> None:
+        if MODULE in self.waits:
+            self.wait(MODULE, False, time)
+            self.answered = time
+
+    def end(self, time: float) -> None:
+        for number in list(self.open_calls):
+            self.end_call(number, "The run ended before it returned.", time)
+        for what in list(self.waits):
+            self.wait(what, False, time)
+        for start, span in self.open_spans.values():
+            self.spans.add(start, time, span)
+        self.open_spans.clear()
+        self.unread = 0
+
+
+class ActiveRun(RunInfo):
+    """A run as the traffic sees it."""
+
+    def __init__(
+        self,
+        number: int,
+        started: events.RunStarted,
+        parent: Self | None,
+        recording: Path | None,
+        tree: TokenTree,
+    ) -> None:
+        super().__init__(number, started, parent, recording)
+        self.tree, self.activity = tree, RunActivity()
+        self.passes: list[PassRecord] = []
+        self.blobs_sent = 0
+
+    def find_pass(self, pass_id: int | None) -> PassRecord | None:
+        index = bisect_left(self.passes, pass_id or 0, key=lambda record: record.id)
+        return next((record for record in self.passes[index : index + 1] if record.id == pass_id), None)

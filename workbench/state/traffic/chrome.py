@@ -1,0 +1,120 @@
+"""The traffic in Chrome's trace format, which Perfetto opens."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from workbench.state.spelling import label
+from workbench.state.traffic.activity import ActiveRun, waiting_for
+from workbench.state.traffic.traffic import Traffic
+
+Entry = dict[str, Any]
+
+_ENGINE, _GUEST, _MAIL = 0, 0, 1  # a process, and two threads of each run
+
+
+class _Trace:
+    def __init__(self, origin: float) -> None:
+        self.origin = origin
+        self._ids = itertools.count(1)
+
+    def at(self, phase: str, name: str, time: float, pid: int, tid: int, **more: Any) -> Entry:
+        return {
+            "ph": phase,
+            "name": name,
+            "ts": round((time - self.origin) * 1e6, 1),
+            "pid": pid,
+            "tid": tid,
+            **more,
+        }
+
+    def slice(self, name: str, start: float, end: float, pid: int, tid: int, **args: Any) -> Entry:
+        return self.at("X", name, start, pid, tid, dur=round((end - start) * 1e6, 1), args=args)
+
+    def overlapping(self, kind: str, name: str, start: float, end: float, pid: int) -> list[Entry]:
+        """Slices of one thread must nest, and these need not."""
+        number = {"local": hex(next(self._ids))}
+        return [
+            self.at(phase, name, time, pid, _GUEST, cat=kind, id2=number)
+            for phase, time in (("b", start), ("e", end))
+        ]
+
+    def arrow(self, name: str, time: float, sender: int, receiver: int) -> list[Entry]:
+        flow = {"cat": "message", "id": next(self._ids)}
+        return [
+            self.at("s", name, time, sender, _MAIL, **flow),
+            self.at("f", name, time, receiver, _MAIL, bp="e", **flow),
+        ]
+
+
+def _name(what: str, name: str, pid: int, tid: int = 0) -> Entry:
+    return {"ph": "M", "name": f"{what}_name", "pid": pid, "tid": tid, "args": {"name": name}}
+
+
+def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
+    pid, activity = run.number, run.activity
+    yield _name("process", f"#{run.number} {run.name or run.program}", pid)
+    yield from (_name("thread", name, pid, tid) for tid, name in ((_GUEST, "guest"), (_MAIL, "messages")))
+    yield from (
+        _name("thread", queue.name, pid, queue.id + _MAIL) for queue in list(activity.queues.values())
+    )
+    busy: dict[int, float] = {}
+    for start, end, record in activity.running:
+        queue, facts = (
+            record.queue.id,
+            {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line},
+        )
+        if busy.get(queue) != end:  # passes of one queue may share a batch
+            yield trace.slice(
+                record.name,
+                start,
+                end,
+                pid,
+                queue + _MAIL,
+                **facts,
+                token=record.token and label(record.token.piece),
+            )
+        busy[queue] = end
+    yield from (trace.slice("guest", start, end, pid, _GUEST) for start, end, _ in activity.guest)
+    for start, end, _ in activity.queued:
+        yield from trace.overlapping("queued", "queued", start, end, pid)
+    for start, end, span in activity.spans:
+        yield from trace.overlapping("span", span.name, start, end, pid)
+    for start, end, call in activity.calls:
+        yield from trace.overlapping("tool", call.event.name, start, end, pid)
+    for start, end, what in activity.pauses:
+        yield from trace.overlapping("pause", waiting_for(what), start, end, pid)
+
+
+def chrome_trace(traffic: Traffic) -> bytes:
+    """Of all that the traffic keeps. It may run on another thread."""
+    runs = traffic.runs[:]
+    trace = _Trace(min((run.started for run in runs), default=0))
+    entries = [_name("process", "engine", _ENGINE), _name("thread", "client", _ENGINE, _MAIL)]
+    for tid, (model, batches) in enumerate(list(traffic.scheduling.batches.items()), _MAIL + 1):
+        entries.append(_name("thread", model, _ENGINE, tid))
+        entries += (
+            trace.slice(
+                f"batch {each.number}", start, end, _ENGINE, tid, passes=each.size, tokens=each.tokens
+            )
+            for start, end, each in batches
+        )
+    for run in runs:
+        entries += _run(trace, run)
+    for message in list(traffic.messages.log):
+        sender, *receivers = (run.number if run else _ENGINE for run in (message.sender, *message.receivers))
+        name = message.kind if message.topic is None else f"{message.kind} {message.topic}"
+        entries += (
+            trace.slice(name, message.time, message.time, pid, _MAIL, text=message.text)
+            for pid in {sender, *receivers}
+        )
+        for receiver in set(receivers) - {sender}:
+            entries += trace.arrow(name, message.time, sender, receiver)
+    for second in list(traffic.history.seconds):
+        for name, value in (("tokens a second", second.picked), ("pages", second.pages)):
+            entries.append(
+                trace.at("C", name, max(second.time, trace.origin), _ENGINE, 0, args={"value": value})
+            )
+    return msgspec.json.encode({"traceEvents": entries, "displayTimeUnit": "ms"})

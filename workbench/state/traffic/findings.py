@@ -1,0 +1,241 @@
+"""Looks for the usual ways in which inferlets waste time or get stuck. docs/traffic.md gives the rules."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from workbench.state.spelling import counted
+from workbench.state.tokens.branches import Branch
+from workbench.state.traffic.activity import MODULE, ActiveRun, PassRecord, QueueState
+from workbench.state.traffic.messages import Message
+from workbench.state.traffic.pools import Page, PoolState, run_of
+from workbench.state.traffic.scheduling import Scheduling
+
+Evidence = PassRecord | Page | Message | float  # the last is a moment
+
+KEPT_FINDINGS, _KEPT_PREFIXES = 500, 50_000
+_PREFIX_STEP, _PREFIX_TOKENS = 16, 48
+_SERIAL_FORKS, _SERIAL_PASSES = 3, 4
+_IDLE_PAGES, _IDLE_SECONDS, _IDLE_BATCHES = 4, 5.0, 5
+_GREEDY_SECONDS, _STUCK_SECONDS = 1.0, 2.0
+
+
+@dataclass(eq=False)
+class Finding:
+    title: str
+    run: ActiveRun
+    text: str
+    advice: str
+    evidence: Evidence
+    time: float
+    count: int = 1
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.found: dict[Hashable, Finding] = {}
+        self.edition = 0
+        self._prefixes: dict[int, PassRecord] = {}  # who first computed each
+        self._digests: dict[int, int] = {}  # of all up to the end of a prefill
+        self._forks: dict[tuple[Branch, int], list[QueueState]] = {}
+
+    def forget_engine(self) -> None:
+        self._digests.clear()
+
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
+        self.found = {key: each for key, each in self.found.items() if each.run not in runs}
+        self._prefixes = {key: each for key, each in self._prefixes.items() if each.queue.run not in runs}
+        self.edition += 1
+
+    def end(self, run: ActiveRun) -> None:
+        self._forks = {key: queues for key, queues in self._forks.items() if key[0].run is not run}
+
+    def submit(self, record: PassRecord) -> None:
+        queue = record.queue
+        if record.size >= _PREFIX_STEP:
+            self._check_prefix(record)
+        if queue.count == _SERIAL_PASSES and queue.branch and queue.branch.parent:
+            self._check_forks(
+                queue, self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
+            )
+
+    def guest_ran(self, run: ActiveRun, unbroken: float, time: float) -> None:
+        if unbroken >= _GREEDY_SECONDS:
+            text = f"Its own code has run for {unbroken:.1f} s without waiting for anything."
+            advice = "Its other tasks stand still meanwhile. Await asyncio.sleep(0) in long loops."
+            self._note(run, Finding("An inferlet that never yields", run, text, advice, time, time))
+
+    def unheard(self, message: Message) -> None:
+        if run := message.sender:
+            text = f"Nobody subscribed to {message.topic!r} when it was sent."
+            advice = "Nothing is kept for later subscribers. Subscribe first, or use the store."
+            self._note(
+                (run, message.topic),
+                Finding("A broadcast that nobody heard", run, text, advice, message, message.time),
+                adds=True,
+            )
+
+    def woken(self, runs: Iterable[ActiveRun | None]) -> None:
+        for run in runs:
+            if self.found.pop(("Runs waiting on each other", run), None):
+                self.edition += 1
+
+    def review(
+        self, now: float, live: list[ActiveRun], pools: Iterable[PoolState], scheduling: Scheduling
+    ) -> None:
+        """For what shows only as time passes."""
+        self._check_stuck(now, live)
+        for pool in pools:
+            batches = scheduling.batches.get(pool.info.name)
+            if batches and len(batches.within(now - _IDLE_SECONDS, now)[0]) >= _IDLE_BATCHES:
+                self._check_idle(now, pool, live)
+
+    def _note(self, key: Hashable, finding: Finding, adds: bool = False) -> None:
+        if old := self.found.get((finding.title, key)):
+            old.text, old.count = finding.text, old.count + adds
+        else:
+            if len(self.found) >= KEPT_FINDINGS:
+                del self.found[next(iter(self.found))]
+            self.found[finding.title, key] = finding
+        self.edition += 1
+
+    def _check_prefix(self, record: PassRecord) -> None:
+        event, after, run = record.trace.event, record.trace.after, record.queue.run
+        follows_end = (
+            after and after.row == len(after.trace.inputs) - 1 and record.trace.depth == event.cached
+        )
+        digest = (
+            self._digests.get(after.trace.event.pass_id)
+            if after and follows_end
+            else None
+            if event.cached
+            else 0
+        )
+        if digest is None or event.flips != [] or event.spans or event.positions or event.vectors:
+            return
+        if len(self._digests) + len(self._prefixes) > _KEPT_PREFIXES:
+            self._digests.clear()
+            self._prefixes.clear()
+        repeated, first, conditions = (
+            0,
+            None,
+            (event.model, event.adapter, event.steering, event.position - event.cached),
+        )
+        for slot, token in enumerate(event.tokens, event.cached + 1):
+            digest = hash((digest, token, conditions))
+            if not slot % _PREFIX_STEP:
+                earlier = self._prefixes.get(digest)
+                if earlier and (_is_going(earlier.queue.run) or earlier.queue.run.top is run.top):
+                    repeated, first = slot - event.cached, earlier
+                else:
+                    self._prefixes[digest] = record
+        self._digests[record.id] = digest
+        if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.queue.run))):
+            text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.queue.run.number} has computed."
+            advice = "Compute them once, and fork() the context or export() it."
+            self._note(
+                run,
+                Finding("A prefix computed twice", run, text, advice, record, record.submitted),
+                adds=True,
+            )
+
+    def _check_forks(self, queue: QueueState, siblings: list[QueueState]) -> None:
+        siblings.append(queue)
+        recent = siblings[-_SERIAL_FORKS:]
+        pairs = [(one.last, other.first) for one, other in itertools.pairwise(recent)]
+        apart = all(
+            last and first and last.batch and last.batch.end <= first.submitted for last, first in pairs
+        )
+        if len(recent) == _SERIAL_FORKS and apart and queue.first and queue.branch and queue.branch.parent:
+            text = (
+                f"Each fork of context {queue.branch.parent.number} began only when the one before had ended."
+            )
+            advice = "Await them together, with asyncio.gather, and they share batches."
+            self._note(
+                queue.run,
+                Finding(
+                    "Forks awaited one by one", queue.run, text, advice, queue.first, queue.first.submitted
+                ),
+            )
+
+    def _check_idle(self, now: float, pool: PoolState, live: list[ActiveRun]) -> None:
+        lately, used = now - _IDLE_SECONDS, set[int]()
+        for run in live:
+            recent = itertools.takewhile(lambda each: each.submitted > lately, reversed(run.passes))
+            pending = (
+                work
+                for queue in run.activity.queues.values()
+                for work in queue.pending
+                if isinstance(work, PassRecord)
+            )
+            lists = {
+                id(each.pages): each.pages
+                for each in (*recent, *pending)
+                if each.queue.model == pool.info.name
+            }
+            used.update(*lists.values())
+        idle: dict[ActiveRun, list[Page]] = defaultdict(list)
+        for page in pool.pages.values():
+            if (
+                page.holders
+                and page.number not in used
+                and (not page.history or page.history[-1].time < lately)
+                and not page.exported
+            ):
+                idle[run_of(next(iter(page.holders))) or live[0]].append(page)
+        for run, pages in idle.items():
+            if len(pages) >= _IDLE_PAGES and not any(
+                _was_held_up(each, lately) for each in live if run in each.lineage()
+            ):
+                text = f"No pass has read {counted(len(pages), 'page')} of its for {_IDLE_SECONDS:g} s, while the model was at work."
+                advice = "Close the contexts and pages that are done with, so that others can have them."
+                self._note(run, Finding("Pages held but long unused", run, text, advice, pages[0], now))
+
+    def _check_stuck(self, now: float, live: list[ActiveRun]) -> None:
+        families: dict[ActiveRun, list[ActiveRun]] = defaultdict(list)
+        for run in live:
+            families[run.top].append(run)
+        for group in [*families.values(), live]:
+            parents = {run.parent for run in group}
+            stuck = {run: topics for run in group if (topics := _awaited_topics(run, now))}
+            idle = all(
+                run in stuck or (run in parents and not run.activity.pending and not run.activity.waits)
+                for run in group
+            )
+            if idle and len(set(stuck.values())) > 1:
+                text = (
+                    "; ".join(f"#{run.number} waits for {topics}" for run, topics in list(stuck.items())[:4])
+                    + "."
+                )
+                advice = (
+                    "None of them can go on until another broadcasts. Publish under Messages, or stop them."
+                )
+                for run in stuck:
+                    self._note(run, Finding("Runs waiting on each other", run, text, advice, now, now))
+
+
+def _is_aside(run: ActiveRun) -> bool:
+    """It repeats another on purpose."""
+    return bool(run.tree.graft or run.origin)
+
+
+def _is_going(run: ActiveRun) -> bool:
+    return run.live and run.status != "paused"
+
+
+def _was_held_up(run: ActiveRun, since: float) -> bool:
+    """By the debugger, or by its launcher."""
+    activity = run.activity
+    asking = activity.open_calls or MODULE in activity.waits
+    return bool(run.status == "paused" or asking or max(activity.resumed, activity.answered) > since)
+
+
+def _awaited_topics(run: ActiveRun, now: float) -> str:
+    """If they are all that it waits for, and it has for long."""
+    waits = run.activity.waits
+    stuck = all(
+        what.startswith("the topic") and since < now - _STUCK_SECONDS for what, since in waits.items()
+    )
+    busy = run.activity.pending or _was_held_up(run, now - _STUCK_SECONDS)
+    return " and ".join(sorted(waits)) if stuck and not busy else ""

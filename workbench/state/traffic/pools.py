@@ -1,0 +1,166 @@
+"""One model's pages, with what each holds and who holds it, and its exports and adapters."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.protocol import events
+from engine.protocol.values import ModelInfo, ResourceKind
+from workbench.state.tokens.branches import Token
+from workbench.state.traffic.activity import ActiveRun, PassRecord, QueueState
+
+Holder = QueueState | ActiveRun | str  # a context; a run, by pointer; or an export's name
+
+_HISTORY = 24
+
+
+class Happening(NamedTuple):
+    time: float
+    what: str
+    run: ActiveRun | None
+    record: PassRecord | None = None
+
+
+class ExportState(NamedTuple):
+    numbers: list[int]
+    run: ActiveRun | None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Page:
+    number: int
+    slots: list[tuple[PassRecord, int] | None]  # a pass and its row
+    holders: Counter[Holder] = field(default_factory=Counter)
+    history: deque[Happening] = field(default_factory=lambda: deque(maxlen=_HISTORY))
+    filled: int = 0
+
+    @property
+    def owner(self) -> ActiveRun | None:
+        """The run that has held it for longest."""
+        return next(filter(None, map(run_of, self.holders)), None)
+
+    @property
+    def exported(self) -> bool:
+        return any(isinstance(holder, str) for holder in self.holders)
+
+    @property
+    def tokens(self) -> list[Token]:
+        return [
+            token for slot in self.slots[: self.filled] if slot and (token := slot[0].trace.inputs[slot[1]])
+        ]
+
+
+def run_of(holder: Holder) -> ActiveRun | None:
+    return holder.run if isinstance(holder, QueueState) else None if isinstance(holder, str) else holder
+
+
+class PoolState:
+    def __init__(self, info: ModelInfo) -> None:
+        self.info = info
+        self.used = 0
+        self.pages: dict[int, Page] = {}  # those that have ever been used
+        self.exports: dict[tuple[ResourceKind, str], ExportState] = {}
+        self.adapters: dict[int, Counter[ActiveRun | str]] = {}
+        self.edition = 0
+
+    def page(self, number: int) -> Page:
+        if number not in self.pages:
+            self.pages[number] = Page(number, [None] * self.info.page_size)
+        return self.pages[number]
+
+    def forget_runs(self, runs: set[ActiveRun]) -> None:
+        """A page that is held keeps what they wrote into it."""
+        for page in self.pages.values():
+            page.history = deque((each for each in page.history if each.run not in runs), _HISTORY)
+            if not page.holders and any(slot and slot[0].queue.run in runs for slot in page.slots):
+                page.slots, page.filled = [None] * len(page.slots), 0
+        self.edition += 1
+
+    def set_pages(
+        self, queue: QueueState, keep: int, added: list[int] | tuple[int, ...], time: float
+    ) -> None:
+        """Of a context."""
+        for number in queue.pages[keep:]:
+            self._release(number, queue, time)
+        for number in added:
+            self._hold(number, queue, time)
+        queue.pages = (*queue.pages[:keep], *added)
+
+    def apply(self, event: events.ResourcesChanged, run: ActiveRun | None) -> None:
+        kind, action, name = event.kind, event.action, event.name or ""
+        if action in ("exported", "released") and (old := self.exports.pop((kind, name), None)):
+            self._change(kind, old.numbers, name, -1, event.time)
+        if action == "exported":
+            self.exports[kind, name] = ExportState(event.numbers, run)
+            self._change(kind, event.numbers, name, 1, event.time)
+        elif action == "freed":  # borrowed pages have no other end
+            for number in event.numbers:
+                for holder in list(self.page(number).holders.elements()):
+                    self._release(number, holder, event.time)
+        elif run and action != "released":
+            self._change(kind, event.numbers, run, -1 if action == "deallocated" else 1, event.time)
+        if kind == "pages":
+            self.used = event.used
+        self.edition += 1
+
+    def write(self, record: PassRecord) -> None:
+        size, page = self.info.page_size, None
+        for row, slot in enumerate(
+            range(record.cached, min(record.cached + record.size, len(record.pages) * size))
+        ):
+            if page is None or not slot % size:
+                page = self.page(record.pages[slot // size])
+                last = page.history[-1].record if page.history else None
+                if not (last and last.queue is record.queue):
+                    page.history.append(Happening(record.submitted, "written", record.queue.run, record))
+            page.slots[slot % size] = record, row
+            # A context writes only at its end, which a rewind may have moved back.
+            page.filled = slot % size + 1 if record.queue.branch else max(page.filled, slot % size + 1)
+        self.edition += 1
+
+    def copy(self, source: int, target: int, count: int, run: ActiveRun, time: float) -> None:
+        (origin, low), (number, offset) = (divmod(cell, self.info.page_size) for cell in (source, target))
+        page = self.page(number)
+        page.slots[offset : offset + count] = self.page(origin).slots[low : low + count]
+        page.filled = max(page.filled, offset + count)
+        page.history.append(Happening(time, f"{count} slots copied from page {origin}", run))
+        self.edition += 1
+
+    def _change(
+        self, kind: ResourceKind, numbers: list[int], holder: ActiveRun | str, step: int, time: float
+    ) -> None:
+        for number in numbers:
+            if kind == "pages":
+                (self._hold if step > 0 else self._release)(number, holder, time)
+            elif kind == "adapters":
+                holders = self.adapters.setdefault(number, Counter())
+                holders[holder] += step
+                self.adapters[number] = +holders
+                if not self.adapters[number]:
+                    del self.adapters[number]
+
+    def _hold(self, number: int, holder: Holder, time: float) -> None:
+        page, run = self.page(number), run_of(holder)
+        if not page.holders:
+            page.slots, page.filled = [None] * len(page.slots), 0
+        if run and run not in map(run_of, page.holders):
+            run.activity.pages += 1
+            run.activity.most_pages = max(run.activity.most_pages, run.activity.pages)
+        what = "allocated" if not page.holders else "shared"
+        page.history.append(
+            Happening(time, f"exported as {holder!r}" if isinstance(holder, str) else what, run)
+        )
+        page.holders[holder] += 1
+        self.edition += 1
+
+    def _release(self, number: int, holder: Holder, time: float) -> None:
+        page, run = self.page(number), run_of(holder)
+        if holder not in page.holders:  # only after a gap
+            return
+        page.holders[holder] -= 1
+        if not page.holders[holder]:
+            del page.holders[holder]
+        if run and run not in map(run_of, page.holders):
+            run.activity.pages -= 1
+        page.history.append(Happening(time, "let go" if page.holders else "freed", run))
+        self.edition += 1

@@ -1,0 +1,127 @@
+"""Breakpoints as the user sets them: on the lines of a text that changes, and on what the model does."""
+
+import math
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from engine.protocol.debugging import LineBreakpoint, ModelBreakpoint, Trigger
+from workbench.state.workspace.documents import moved_line, same_line
+
+
+class Spot(Struct, frozen=True, omit_defaults=True):
+    """A breakpoint on a line. `code` finds the line again if the file changes while the window is closed."""
+
+    line: int
+    condition: str = ""
+    hits: int = 0
+    log: str = ""
+    enabled: bool = True
+    code: str = ""
+
+    @property
+    def terms(self) -> str:
+        """What sets it apart from a plain one."""
+        terms = [f"if {self.condition}"] * bool(self.condition) + [f"from hit {self.hits}"] * (self.hits > 1)
+        return ", ".join(terms + [f"logs {self.log}"] * bool(self.log))
+
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    """A breakpoint on the model. Its `value` is as typed, so an entropy is in bits."""
+
+    trigger: Trigger
+    value: str
+    enabled: bool = True
+
+    def for_engine(self) -> ModelBreakpoint:
+        """Raises ValueError. The engine checks the rest."""
+        if self.trigger == "entropy":
+            bits = _number(self.value.strip().removesuffix("bits").removesuffix("bit"))
+            if not 0 <= bits < math.inf:
+                raise ValueError(f"{self.value!r} is not an entropy: give a number of bits, such as 3.")
+            return ModelBreakpoint("entropy", repr(bits * math.log(2)))
+        if self.trigger == "probability" and self.value.strip().endswith("%"):
+            percent = _number(self.value.strip()[:-1])
+            if not 0 <= percent <= 100:
+                raise ValueError(f"{self.value!r} is not a probability: give one from 0% to 100%.")
+            return ModelBreakpoint("probability", repr(percent / 100))
+        return ModelBreakpoint(self.trigger, self.value)
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+class Wording(NamedTuple):
+    phrase: str  # follows "Break when"
+    example: str
+
+
+TRIGGERS: dict[Trigger, Wording] = {
+    "text": Wording("the text matches", r"a regular expression: \d{4}"),
+    "token": Wording("the token drawn is", "its text, or # and its id"),
+    "entropy": Wording("entropy is above", "bits: 3"),
+    "probability": Wording("probability is below", "of the chosen token: 0.1 or 10%"),
+    "message": Wording("a message matches", "a regular expression"),
+    "topic": Wording("a topic matches", "a regular expression"),
+    "pages": Wording("pages are more than", "a count"),
+    "call": Wording("the host call is", "its name"),
+}
+
+
+class Spots:
+    """Those of one text. They stay with their lines as it is edited, and go with a line that is deleted."""
+
+    def __init__(self) -> None:
+        self.by_line: dict[int, Spot] = {}
+        self.problems: dict[int, str] = {}  # by line, until that breakpoint is changed
+        self._text = ""
+
+    def follow(self, text: str) -> bool:
+        """Whether any has moved."""
+        old, self._text = self._text, text
+        moves = {line: moved_line(old, text, line) for line in self.by_line}
+        if all(line == new for line, new in moves.items()):
+            return False
+        kept = [(line, new) for line, new in sorted(moves.items(), reverse=True) if new]
+        self.by_line = {new: structs.replace(self.by_line[line], line=new) for line, new in kept}
+        self.problems = {new: self.problems[line] for line, new in kept if line in self.problems}
+        return True
+
+    def put(self, spot: Spot) -> None:
+        self.by_line[spot.line] = spot
+        self.problems.pop(spot.line, None)
+
+    def remove(self, line: int) -> None:
+        self.by_line.pop(line, None)
+        self.problems.pop(line, None)
+
+    def listed(self) -> list[Spot]:
+        """In order, each with its code."""
+        lines = self._text.split("\n") if self.by_line else []
+        return [
+            structs.replace(spot, code=lines[line - 1].strip()) for line, spot in sorted(self.by_line.items())
+        ]
+
+    def restore(self, saved: list[Spot]) -> None:
+        lines = [line.strip() for line in self._text.split("\n")] if saved else []
+        for spot in saved:
+            alike = [number for number, code in enumerate(lines, 1) if code == spot.code]
+            line = min(alike, key=lambda number: abs(number - spot.line), default=spot.line)
+            if 1 <= line <= len(lines):
+                self.put(structs.replace(spot, line=line))
+
+    def for_source(self, source: str) -> list[LineBreakpoint]:
+        """For a run of an earlier state of the text, which lacks the lines that are newer."""
+        places = ((same_line(self._text, source, line), spot) for line, spot in sorted(self.by_line.items()))
+        return [
+            LineBreakpoint(line, spot.condition, spot.hits, spot.log)
+            for line, spot in places
+            if line and spot.enabled
+        ]
+
+    def missing_from(self, source: str) -> set[int]:
+        return {line for line in self.by_line if same_line(self._text, source, line) is None}

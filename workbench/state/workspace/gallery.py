@@ -1,0 +1,54 @@
+"""The examples by group, and finding one."""
+
+import ast
+import inspect
+import tokenize
+from pathlib import Path
+
+from inferlets import GALLERY
+from workbench.client.programs import examples
+
+Groups = dict[str, list[Path]]
+
+
+def grouped_examples() -> Groups:
+    left = examples()
+    groups = {group: [left.pop(name) for name in names if name in left] for group, names in GALLERY.items()}
+    groups.setdefault("Other", []).extend(left.values())
+    return {group: paths for group, paths in groups.items() if paths}
+
+
+def read_docstring(path: Path) -> str:
+    """Only the first token is read: the rest may be in a newer Python than ours."""
+    try:
+        with path.open("rb") as file:
+            skipped = tokenize.ENCODING, tokenize.COMMENT, tokenize.NL
+            first = next(token for token in tokenize.tokenize(file.readline) if token.type not in skipped)
+        return inspect.cleandoc(str(ast.literal_eval(first.string))) if first.type == tokenize.STRING else ""
+    except (OSError, ValueError, SyntaxError, tokenize.TokenError):
+        return ""
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().replace("_", " ").replace("-", " ").split()
+
+
+def search(groups: Groups, docstrings: dict[Path, str], query: str) -> Groups:
+    """What has every word of `query`. A match by name comes before one by group, and that before the rest."""
+    wanted = _words(query)
+
+    def rank(group: str, path: Path) -> int | None:
+        text = ""
+        for place, more in enumerate((path.name, group, docstrings.get(path, "")), 1):
+            text += " ".join(_words(more)) + " "
+            if all(word in text for word in wanted):
+                return 0 if _words(path.stem) == wanted else place
+        return None
+
+    ranked = [(rank(group, path), group, path) for group, paths in groups.items() for path in paths]
+    found: Groups = {}
+    for _, group, path in sorted(
+        (each for each in ranked if each[0] is not None), key=lambda each: each[0] or 0
+    ):
+        found.setdefault(group, []).append(path)
+    return found

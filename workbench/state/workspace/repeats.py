@@ -1,0 +1,107 @@
+"""What it takes to repeat a run: its files and sources as they were, and a command. These read the disk."""
+
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+
+from blake3 import blake3
+
+from engine.protocol.errors import EngineError
+from engine.protocol.home import data_dir
+from engine.protocol.source import SourceForm, encode_source
+from engine.protocol.values import InputFile, ModelInfo, ModelOptions, Program
+from workbench.client.environment import read_files
+from workbench.client.programs import examples
+from workbench.client.settings import Axis, command_line
+from workbench.state.session.run_state import RunState
+from workbench.state.workspace.documents import load
+from workbench.state.workspace.launch_form import quoted
+
+_UTF8 = SourceForm(bom=b"\xef\xbb\xbf")  # whatever its coding line says
+
+
+def program_of(run: RunState) -> Program:
+    """The engine keeps the components that it has compiled."""
+    if run.component:
+        return Program(run.program, b"", run.component.digest)
+    return Program(run.program, encode_source(run.source, _UTF8))
+
+
+def files_of(run: RunState) -> tuple[list[InputFile], list[str], list[str]]:
+    """The files as they are now, and a sentence for each that has changed, and for each that is gone."""
+    files, changed, gone = [], [], []
+    for old in run.files:
+        try:
+            (file,) = read_files([old.argument], [old.argument], Path(run.provenance.folder))
+        except EngineError as error:
+            gone.append(str(error))
+            continue
+        files.append(file)
+        if blake3(file.data).hexdigest() != old.digest:
+            changed.append(f"{old.argument} has changed since run #{run.number} read it.")
+    return files, changed, gone
+
+
+def _holds(path: Path, text: str) -> bool:
+    try:
+        return load(path).text == text
+    except (OSError, ValueError):
+        return False
+
+
+def place_sources(run: RunState) -> tuple[Path, bool]:
+    """Where its program is, and whether that is a copy, as its own files differ by now. Raises OSError."""
+    path = Path(run.provenance.path) if run.provenance.path else None
+    if run.component:
+        return path or Path(run.program), False
+    modules = {each.file: each.source for each in run.modules.values() if each.file.endswith(".py")}
+    if path and all(
+        _holds(path.parent / name, text) for name, text in {path.name: run.source, **modules}.items()
+    ):
+        return path, False
+    sources = {**modules, (name := f"{Path(run.program).stem}.py"): run.source}
+    folder = data_dir() / "sources" / blake3(repr(sorted(sources.items())).encode()).hexdigest()[:12]
+    for file, text in sources.items():
+        # A recording may name any file, and a module's name has only identifiers.
+        if file == name or all(map(str.isidentifier, PurePosixPath(file.removesuffix(".py")).parts)):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(encode_source(text, _UTF8))
+    return folder / name, True
+
+
+def _engine_words(models: Iterable[ModelInfo]) -> list[str]:
+    words, usual, models = [], ModelOptions(), list(models)
+    for model in models:
+        words += ["--model", f"{model.name}={model.source}" if len(models) > 1 else model.source]
+        for lora in model.options.loras:
+            words += ["--lora", f"{lora.name}={lora.path}"]
+    for name in ("kv_tokens", "kv_type", "gpu_layers") if models else ():
+        if (value := getattr(models[0].options, name)) != getattr(usual, name):
+            words += ["--" + name.replace("_", "-"), str(value)]
+    return words
+
+
+def command_for(run: RunState, program: Path, server: list[str], whole_sweep: bool) -> str:
+    """It works in any folder. With the words that name a `server`, the models are that one's."""
+    facts, files = run.provenance, {each.argument for each in run.files}
+
+    def absolute(word: str) -> str:
+        return str(Path(facts.folder) / Path(word).expanduser())
+
+    def settled(word: str) -> str:
+        flag, _, value = word.partition("=")
+        return f"{flag}={absolute(value)}" if value in files else absolute(word) if word in files else word
+
+    sweeps = [Axis(*each) for each in facts.sweeps] if whole_sweep else []
+    for index, sweep in enumerate(sweeps):
+        if files & set(words := [word for word, _ in sweep.words()]):
+            sweeps[index] = Axis(sweep.name, ",".join(quoted(absolute(word)) for word in words))
+    swept = {"--" + sweep.name.replace("_", "-") for sweep in sweeps}
+    example = next((name for name, path in examples().items() if path.resolve() == program), None)
+    return command_line(
+        example or str(program),
+        [settled(word) for word in run.arguments if word.partition("=")[0] not in swept],
+        seed=run.seed,
+        tools=facts.tools,
+        sweeps=sweeps,
+        options=server or _engine_words(run.models),
+    )

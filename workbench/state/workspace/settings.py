@@ -1,0 +1,161 @@
+"""What the window remembers between starts, unsaved text included. docs/window.md gives the format."""
+
+import itertools
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
+from msgspec import Meta, Struct, field
+
+from engine.protocol.home import config_dir, replacing
+from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
+from workbench.remote.places import Target
+from workbench.state.workspace.breakpoints import Rule, Spot
+
+FORMAT_VERSION = 1
+
+ThemeName = Literal["system", "light", "dark"]
+Role = Literal["system", "user", "assistant"]
+
+
+class SavedTab(Struct):
+    """A tab shows a file, an example or neither. `text` is there only while it is unsaved."""
+
+    path: str | None = None
+    example: str | None = None
+    text: str | None = None
+    digest: str = ""  # of the file that the edits began from
+    breakpoints: list[Spot] = []
+
+
+class Play(Struct):
+    """What the playground holds."""
+
+    chat: bool = False
+    text: str = "The capital of France is"
+    turns: list[tuple[Role, str]] = field(default_factory=lambda: [("user", "Why is the sky blue?")])
+    max_tokens: int = 48
+    temperature: float = 0.8
+    top_p: float = 0.95
+    seed: int = 0  # 0: another each time
+
+
+class ModelSettings(Struct, frozen=True, omit_defaults=True):
+    """How one model is loaded. None leaves the engine's default."""
+
+    kv_tokens: Annotated[int, Meta(ge=1, le=MAX_KV_TOKENS)] | None = None
+    kv_type: KvType | None = None
+    threads: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
+    gpu_layers: Annotated[int, Meta(ge=0, le=MAX_GPU_LAYERS)] | None = None
+    chat_template: str | None = None
+    loras: tuple[LoraFile, ...] | None = None
+
+
+class SavedServer(Struct, omit_defaults=True):
+    """Never its token."""
+
+    url: str
+    user: str | None = None
+    key: str | None = None
+    authority: str | None = None
+
+    @classmethod
+    def of(cls, target: Target) -> "SavedServer":
+        key, authority = (
+            str(path.expanduser().absolute()) if path else None for path in (target.key, target.authority)
+        )
+        return cls(target.url, target.user, key, authority)
+
+
+class Settings(Struct):
+    version: int = FORMAT_VERSION
+    theme: ThemeName = "system"
+    geometry: bytes = b""
+    layout: str = "Write"
+    docks: dict[str, bytes] = {}  # by layout
+    models: list[str] = []  # the last one used comes first
+    model_settings: dict[str, ModelSettings] = {}  # by `model_key`
+    files: list[str] = []
+    open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
+    tabs: list[SavedTab] = []
+    current_tab: int = 0
+    recording_budget: int = 1024  # megabytes; 0 records nothing
+    playground: Play = field(default_factory=Play)
+    model_breakpoints: list[Rule] = []
+    break_on_exceptions: bool = True
+    watches: list[str] = []
+    servers: list[SavedServer] = []  # the last one used comes first
+
+
+def _read(path: Path) -> tuple[Settings, str | None]:
+    """Returns a note for the user too, if the file was unusable. Such a file is kept under another name."""
+    try:
+        settings = msgspec.json.decode(path.read_bytes(), type=Settings)
+        if settings.version == FORMAT_VERSION:
+            return settings, None
+        problem = f"are in format {settings.version}, which this release does not know"
+    except (FileNotFoundError, NotADirectoryError):
+        return Settings(), None
+    except (OSError, ValueError) as error:
+        problem = f"could not be read ({error})"
+    try:
+        path = path.rename(path.with_name(f"window-{time.strftime('%Y%m%d-%H%M%S')}.json"))
+    except OSError as error:
+        problem += f" and could not be moved aside ({error.strerror})"
+    return Settings(), f"Your settings {problem}, so the window starts afresh. The file is {path}."
+
+
+def encode_settings(settings: Settings) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(settings))
+
+
+class SettingsStore:
+    """Each open window has a file to itself, so that none overwrites another's unsaved text.
+
+    The first has `window.json`, and others `window.2.json` and so on. A window that starts takes over the
+    unsaved text of those that have closed.
+    """
+
+    def __init__(self) -> None:
+        self._main = self._path = config_dir() / "window.json"
+        self._locks: dict[Path, BaseFileLock] = {}
+
+    def load(self) -> tuple[Settings, str | None]:
+        with suppress(OSError):  # saving will fail too, and say so
+            self._main.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            numbers = itertools.count(2)
+            while not self._claim(self._path):
+                self._path = self._main.with_suffix(f".{next(numbers)}.json")
+            for path in self._main.parent.glob("window.*.json"):
+                self._claim(path)
+        settings, note = _read(self._main)
+        if self._path != self._main:
+            settings.tabs, settings.current_tab = [], 0  # the first window is showing them
+        for path in sorted({self._path, *self._locks} - {self._main}):  # all that `write` will replace
+            settings.tabs += [tab for tab in _read(path)[0].tabs if tab.text is not None]
+        return settings, note
+
+    def write(self, data: bytes) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        with replacing(self._path) as draft:
+            draft.write_bytes(data)
+        for path in self._locks.keys() - {self._path}:  # their text is safe in ours now
+            path.unlink(missing_ok=True)
+            self._locks.pop(path).release()
+
+    def close(self) -> None:
+        while self._locks:
+            self._locks.popitem()[1].release()
+
+    def _claim(self, path: Path) -> bool:
+        if path not in self._locks:
+            lock = FileLock(path.with_suffix(".lock"), thread_local=False)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                return False
+            self._locks[path] = lock
+        return True

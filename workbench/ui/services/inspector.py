@@ -1,0 +1,175 @@
+"""Asks the engine what a recording does not hold, by having it run passes again."""
+
+import asyncio
+from functools import partial
+from importlib import resources
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.protocol import commands
+from engine.protocol.errors import EngineError
+from engine.protocol.examination import Divergence, WholeVocabulary
+from engine.protocol.values import Choice, ModelInfo, Program
+from workbench.state.analysis.recipes import RecipeBuilder, Unrepeatable
+from workbench.state.analysis.trail import Trail
+from workbench.state.session.run_state import RunState
+from workbench.state.tokens.branches import Pieces, Token
+from workbench.state.tokens.rivals import Ranking
+from workbench.state.tokens.token_tree import Graft
+from workbench.ui.hub import Alert, Hub
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.inquiry import Unavailable
+from workbench.ui.services.models import Models
+
+MOST_EXPLORED = 256
+_LONG_STEP, _SHORT_STEP = 256, 8  # a low-priority pass joins others' decoding only if it is short
+
+
+class Reach(NamedTuple):
+    """How far to explore: levels, and at each token the most rivals and the mass that is enough."""
+
+    depth: int = 16
+    width: int = 1
+    mass: float = 1.0
+
+
+class AttentionMap(NamedTuple):
+    """The attention of `query`, by layer, head and then each of `tokens`."""
+
+    query: Token
+    tokens: list[Token]
+    weights: NDArray[np.float32]
+
+
+class Inspector:
+    """Its questions raise Unavailable, Unrepeatable or EngineError."""
+
+    def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
+        self.models = models
+        self._hub = hub
+        self._link = link
+        self._vocabularies: dict[ModelInfo, WholeVocabulary] = {}
+
+    async def ranking(self, token: Token) -> Ranking:
+        builder = await self._build_recipe(token)
+        logits = await self._link.request(commands.ReadLogits(builder.recipe, builder.input))
+        assert token.branch.pieces.whole
+        return await asyncio.to_thread(Ranking, logits, token.branch.pieces.whole.pieces)
+
+    async def lens(self, token: Token) -> list[Choice]:
+        if token.id < 0:
+            raise Unavailable("This input is an embedding, which no layer predicts.")
+        builder = await self._build_recipe(token)
+        return await self._link.request(commands.ReadLens(builder.recipe, builder.input, token.id))
+
+    async def attention_map(self, token: Token, predicting: bool) -> AttentionMap:
+        """From the token itself, or from the input whose output it was."""
+        builder = await self._build_recipe(token, predicting)
+        found = await self._link.request(commands.ReadAttention(builder.recipe, builder.input))
+        (trail := Trail()).follow(token)
+        inputs = builder.tokens(trail.tokens)
+        shown = {each: column for column, index in enumerate(found.inputs) if (each := inputs[index])}
+        weights = np.frombuffer(found.weights, np.float32).reshape(found.layers, found.heads, -1)
+        return AttentionMap(inputs[builder.input] or token, list(shown), weights[..., list(shown.values())])
+
+    async def score(self, run: RunState) -> None:
+        """Give the model's opinion to every token that has none."""
+        for branch in run.tree.branches[:]:
+            left = [
+                token for token in branch.tokens if token.logprob is None and token.previous and token.id >= 0
+            ]
+            while left:
+                builder = await self._build_recipe(left[-1])
+                targets = _targets(builder, left)
+                choices = await self._link.request(commands.Score(builder.recipe, list(targets.values())))
+                for token, choice in zip(targets, choices, strict=True):
+                    token.choice, token.distribution, token.rescored = choice, choice.distribution, True
+                left = [token for token in left[:-1] if token not in targets]
+                run.tree.note_scores()
+                self._hub.touch()
+
+    async def contrast(self, tokens: list[Token], source: str) -> dict[Token, Divergence]:
+        builder = await self._build_recipe(tokens[-1])
+        targets = _targets(builder, tokens)
+        found = await self._link.request(commands.Contrast(builder.recipe, list(targets.values()), source))
+        return dict(zip(targets, found, strict=True))
+
+    def explore(self, token: Token, reach: Reach, rival: int | None = None) -> None:
+        """Grow a tree in the place of a token, from one rival or from the likeliest."""
+        self._hub.spawn(self._explore(token.original, reach, rival))
+
+    async def launch(self, program: Program, arguments: list[str]) -> RunState:
+        """For a program that the window has written."""
+        number = await self._link.request(commands.Launch(program, arguments))
+        run = next(run for run in reversed(self._hub.session.runs) if run.id == number)
+        run.built_in = True
+        return run
+
+    async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:
+        self._hub.notice_ended.emit("explore")
+        try:
+            builder = await asyncio.to_thread((await self._build_recipe(token)).shortened)
+            recipe = builder.recipe
+            if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
+                raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
+            model = self._hub.session.models.get(recipe.model)
+            loras = dict(model.loras if model else ())
+            revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter} - set(loras.values()))
+            given = {"recipe": recipe, "unseen": builder.unseen, "revisions": revisions, "loras": loras}
+            blobs = [msgspec.json.encode(given)]
+            blobs += [
+                await self._link.request(commands.ReadAdapter(recipe.model, each)) for each in revisions
+            ]
+            most = min(sum(reach.width**level for level in range(1, reach.depth + 1)), MOST_EXPLORED)
+            busy = any(run.status == "running" for run in self._hub.session.live.values())
+            values = {
+                **reach._asdict(),
+                "most": most,
+                "step": _SHORT_STEP if busy else _LONG_STEP,
+                "rival": rival,
+            }
+            source = await asyncio.to_thread((resources.files("inferlets") / "_explore.py").read_bytes)
+            arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
+            run = await self.launch(Program("explore.py", source), arguments)
+            assert token.previous
+            run.tree.graft = Graft(token.previous)
+            self._hub.explored.emit(run)
+            for blob in blobs:
+                await self._link.request(commands.SendBlob(run.id, blob))
+        except (Unavailable, Unrepeatable, EngineError) as problem:
+            self._hub.noticed.emit(Alert("explore", str(problem), True, getattr(problem, "action", None)))
+
+    async def _build_recipe(self, token: Token, predicting: bool = True) -> RecipeBuilder:
+        """Also makes the whole vocabulary known, since answers may name any token."""
+        model = self.loaded(token.branch.pieces.model)
+        await self.vocabulary(token.branch.pieces)
+        return await asyncio.to_thread(
+            RecipeBuilder.of_prediction if predicting else RecipeBuilder.of_input, model.name, token
+        )
+
+    async def vocabulary(self, pieces: Pieces) -> WholeVocabulary:
+        model = self.loaded(pieces.model)
+        if model not in self._vocabularies:
+            self._vocabularies[model] = await self._link.request(commands.ReadVocabulary(model.name))
+        pieces.whole = self._vocabularies[model]
+        return pieces.whole
+
+    def loaded(self, wanted: ModelInfo | None) -> ModelInfo:
+        if wanted is None:
+            raise Unavailable("The window has missed which model this run used.")
+        for model in self._hub.session.models.values():
+            if model.digest == wanted.digest:
+                return model
+        action = f"Load {wanted.name}", partial(self.models.load, wanted.source)
+        text = f"This needs {wanted.name}, which is not loaded."
+        if refusal := self._link.refusal("load it"):
+            raise Unavailable(f"{text} {refusal}")
+        raise Unavailable(text, action)
+
+
+def _targets(builder: RecipeBuilder, tokens: list[Token]) -> dict[Token, tuple[int, int]]:
+    inputs = zip(tokens, map(builder.predictor, tokens), strict=True)
+    return {token: (index, token.id) for token, index in inputs if index is not None and token.id >= 0}

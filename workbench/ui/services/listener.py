@@ -1,0 +1,88 @@
+"""Lets clients use the built-in engine, across its restarts."""
+
+import asyncio
+import threading
+from typing import TYPE_CHECKING
+
+from engine.protocol.client import Client
+from engine.protocol.events import Event
+from workbench.recordings.snapshot import Snapshot
+from workbench.remote.places import Address
+from workbench.ui.hub import Hub
+
+if TYPE_CHECKING:
+    from workbench.server.embedded import Embedded
+
+RUNS_GO_ON = "The window that hosts the engine accepts no more clients."
+
+
+def _embedded(address: Address) -> "Embedded":
+    from workbench.server.embedded import Embedded
+
+    return Embedded(address)
+
+
+class Listener:
+    """`feed` and `lose_engine` come from the engine's reader thread."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.url = ""  # while it listens
+        self._hub = hub
+        self._lock = threading.Lock()
+        self._snapshot = Snapshot()
+        self._client: Client | None = None
+        self._server: Embedded | None = None
+
+    @property
+    def locked(self) -> bool:
+        """Clients must log in."""
+        return bool(self._server and self._server.front.auth.locked)
+
+    async def listen(self, address: Address) -> None:
+        """Raises EngineError."""
+        server = await asyncio.to_thread(_embedded, address)
+        await self.stop()
+        with self._lock:
+            self._server = server
+            server.feed(self._snapshot.events())
+            if self._client:
+                server.use(self._client)
+        try:
+            self.url = await asyncio.wrap_future(server.open())
+        except BaseException:
+            await self.stop()
+            raise
+        self._hub.touch()
+
+    async def stop(self) -> None:
+        if server := self._detach():
+            self._hub.touch()
+            await asyncio.to_thread(server.close, RUNS_GO_ON)
+
+    def close(self) -> None:
+        if server := self._detach():
+            server.close("The window that hosts the engine has closed.")
+
+    def use(self, client: Client) -> None:
+        with self._lock:
+            self._client = client
+            if self._server:
+                self._server.use(client)
+
+    def feed(self, batch: list[Event]) -> None:
+        with self._lock:
+            for event in batch:
+                self._snapshot.note(event)
+            if self._server:
+                self._server.feed(batch)
+
+    def lose_engine(self, report: str) -> None:
+        with self._lock:
+            self._client, self._snapshot = None, Snapshot()
+            if self._server:
+                self._server.lose_engine(report)
+
+    def _detach(self) -> "Embedded | None":
+        with self._lock:
+            server, self._server, self.url = self._server, None, ""
+        return server

@@ -1,0 +1,227 @@
+"""The window's recorder, the recording that is open, and what the user can do with recordings."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec.structs import replace
+from PySide6.QtCore import QObject, Signal
+from PySide6.QtWidgets import QInputDialog, QWidget
+
+from engine.protocol.home import replacing
+from workbench.recordings import format, library
+from workbench.recordings.format import SUFFIX, Contents, RecordingError
+from workbench.recordings.playback import Playback
+from workbench.recordings.recorder import Recorder
+from workbench.state.session.run_state import RunState
+from workbench.state.traffic.chrome import chrome_trace
+from workbench.ui.hub import Alert, Hub
+from workbench.ui.widgets.basic import answer
+from workbench.ui.widgets.files import choose_source, choose_target, save
+
+_T = TypeVar("_T")
+_LONGEST_NAME = 200
+
+
+class Recordings(QObject):
+    shelved = Signal()  # the library has changed
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._hub = hub
+        self._seeking: asyncio.Task[None] | None = None
+        self._closed = False
+        loop = asyncio.get_event_loop()
+
+        def on_news(problem: str | None) -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                if not self._closed:
+                    loop.call_soon_threadsafe(self._hear, problem)
+
+        self.recorder = Recorder(on_news, budget=hub.settings.recording_budget * 10**6)
+
+    @property
+    def seeking(self) -> bool:
+        return bool(self._seeking and not self._seeking.done())
+
+    def close(self) -> None:
+        self._closed = True
+        self.recorder.close()
+
+    async def listing(self) -> list[Contents]:
+        return await asyncio.wrap_future(self.recorder.call(self.recorder.library.listing))
+
+    async def set_budget(self, megabytes: int) -> None:
+        self._hub.settings.recording_budget, self.recorder.budget = megabytes, megabytes * 10**6
+        if megabytes:
+            await self._change(partial(self.recorder.library.prune, self.recorder.budget))
+        self._hub.touch()
+
+    async def choose(self, parent: QWidget) -> None:
+        if name := await choose_source(parent, "Open a recording", f"Recordings (*{SUFFIX});;All files (*)"):
+            await self.open(Path(name))
+
+    async def open(self, path: Path) -> None:
+        self._hub.notice_ended.emit("recording")
+        try:
+            contents = await asyncio.to_thread(format.read_contents, path)
+            if not contents.runs:
+                raise RecordingError(f"{path} was cut off before its first run.")
+        except RecordingError as error:
+            self._hub.complain("recording", str(error))
+            return
+        self.dismiss()
+        self._hub.playback = Playback(contents, self._hub.session)
+        if not contents.whole:
+            text = f"{path.name} is cut off, or still being written. It shows the {contents.events:,} events up to there."
+            self._hub.noticed.emit(Alert("recording", text))
+        elif contents.level == "summary":
+            text = f"{path.name} is a summary. It has rows, output and plots, but no tokens or passes."
+            self._hub.noticed.emit(Alert("recording", text))
+        self.seek(contents.end)
+
+    def dismiss(self) -> None:
+        if self._seeking:
+            self._seeking.cancel()
+        self._hub.playback = None
+        self._hub.notice_ended.emit("recording")
+        if self._hub.shown.recording:
+            self._hub.select(None)
+        self._hub.touch()
+
+    def seek(self, moment: float) -> None:
+        if self._seeking:
+            self._seeking.cancel()
+        if self._hub.playback:
+            self._seeking = self._hub.spawn(self._seek(self._hub.playback, moment))
+            self._seeking.add_done_callback(lambda _: self._hub.touch())
+
+    async def ask_name(self, parent: QWidget) -> None:
+        if run := self._hub.selection.run:
+            dialog = QInputDialog(parent)
+            dialog.setWindowTitle(f"Name run #{run.number}")
+            dialog.setLabelText("A run with a name keeps its recording for good.")
+            dialog.setTextValue(run.name)
+            if await answer(dialog):
+                await self._mark(run, dialog.textValue().strip()[:_LONGEST_NAME], run.pinned)
+
+    async def ask_notes(self, parent: QWidget) -> None:
+        if run := self._hub.selection.run:
+            dialog = QInputDialog(parent)
+            dialog.setOption(QInputDialog.InputDialogOption.UsePlainTextEditForTextInput)
+            dialog.setWindowTitle(f"Notes on run #{run.number}")
+            dialog.setLabelText("They are kept in its recording, which is then never pruned.")
+            dialog.setTextValue(run.provenance.notes)
+            if await answer(dialog):
+                run.provenance = replace(run.provenance, notes=dialog.textValue().strip())
+                await self._mark(run, run.name, run.pinned or bool(run.provenance.notes and not run.name))
+
+    def annotate(self, run: RunState) -> None:
+        """Quietly: the recorder has said so if the run is not being recorded."""
+        text = run.provenance.encode()
+        self.recorder.call(lambda: format.annotate(self._path_of(run), run.id, text))
+
+    async def toggle_pin(self) -> None:
+        if run := self._hub.selection.run:
+            await self._mark(run, run.name, not run.pinned)
+
+    async def pin(self, contents: Contents, pinned: bool) -> None:
+        def mark() -> None:
+            for each in contents.runs[: 1 if pinned else None]:
+                format.mark(contents.path, each.run, each.name, pinned)
+            self.recorder.library.forget(contents.path)
+
+        await self._change(mark)
+
+    async def delete(self, contents: Contents) -> None:
+        if self._hub.playback and self._hub.playback.contents.path == contents.path:
+            self.dismiss()
+        if await self._change(partial(library.delete, contents.path)) is False:
+            self._hub.complain("recording", "That recording is still being written.")
+
+    async def save_copy(self, parent: QWidget) -> None:
+        if (run := self._hub.selection.run) and (
+            target := await choose_target(
+                parent, "Save the recording", Path(run.program).stem + SUFFIX, f"Recordings (*{SUFFIX})"
+            )
+        ):
+
+            def copy() -> None:
+                with replacing(target.resolve()) as draft:
+                    format.copy(self._path_of(run), draft)
+
+            await self._change(copy)
+
+    async def export_trace(self, parent: QWidget) -> None:
+        traffic = self._hub.shown.traffic
+        if path := await choose_target(
+            parent, "Export a trace for Perfetto", "trace.json", "Chrome trace (*.json)"
+        ):
+            await save(self._hub, path, partial(chrome_trace, traffic))
+
+    def _path_of(self, run: RunState) -> Path:
+        path = run.recording or self.recorder.paths.get((run.id, run.started))
+        if not (path and path.exists()):
+            raise RecordingError(
+                f"Run #{run.number} has no recording: it was not recorded, or has been pruned."
+            )
+        return path
+
+    async def _mark(self, run: RunState, name: str, pinned: bool) -> None:
+        def mark() -> Contents:
+            format.mark(path := self._path_of(run), run.id, name, pinned)
+            format.annotate(path, run.id, run.provenance.encode())
+            self.recorder.library.forget(path)
+            return format.read_contents(path)
+
+        contents = await self._change(mark)
+        if contents and self._hub.playback and run.recording:
+            self._hub.playback.contents = self._hub.playback.contents._replace(
+                runs=contents.runs, annotations=contents.annotations
+            )
+        run.name, run.pinned = name, pinned
+        self._hub.touch()
+
+    async def _change(self, job: Callable[[], _T]) -> _T | None:
+        try:
+            return await asyncio.wrap_future(self.recorder.call(job))
+        except (RecordingError, OSError) as error:
+            self._hub.complain("recording", str(error))
+            return None
+        finally:
+            self.shelved.emit()
+
+    async def _seek(self, playback: Playback, moment: float) -> None:
+        wanted = self._hub.selection.run
+        number = wanted.number if wanted and wanted.recording else None
+
+        def show() -> None:
+            """Going back makes new runs, of which the same one is selected."""
+            nonlocal wanted
+            runs, selected = playback.session.runs, self._hub.selection.run
+            if (
+                runs
+                and selected is wanted
+                and not (
+                    selected and selected.traffic is playback.session.traffic and selected.number == number
+                )
+            ):
+                better = next((run for run in runs if run.number == number), runs[0])
+                if better is not selected:
+                    self._hub.select(wanted := better)
+            self._hub.touch()
+
+        try:
+            await playback.seek(moment, show)
+        except RecordingError as error:
+            self._hub.complain("recording", f"{error} What came before is shown.")
+        show()
+
+    def _hear(self, problem: str | None) -> None:
+        if not self._closed:
+            if problem:
+                self._hub.complain("recorder", problem)
+            self.shelved.emit()

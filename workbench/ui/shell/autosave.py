@@ -1,0 +1,70 @@
+"""Writes the settings, with any unsaved text, soon after they change."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from PySide6.QtCore import QObject, QTimer
+
+from workbench.state.workspace.settings import SettingsStore, encode_settings
+from workbench.ui.hub import Hub
+
+_INTERVAL_MS = 500
+
+
+class Autosave(QObject):
+    """`collect` brings `hub.settings` up to date."""
+
+    def __init__(self, hub: Hub, store: SettingsStore, collect: Callable[[], None]) -> None:
+        super().__init__(hub)
+        self._hub = hub
+        self._store = store
+        self._collect = collect
+        self._written = b""
+        self._failing = False
+        self._disk = ThreadPoolExecutor(1, "settings")  # one thread, so that writes stay in order
+        self._timer = QTimer(self, singleShot=True, interval=_INTERVAL_MS)
+        self._timer.timeout.connect(lambda: hub.spawn(self.save()))
+
+    def soon(self) -> None:
+        if not self._timer.isActive():  # not restarted: steady typing must not put it off for ever
+            self._timer.start()
+
+    def now(self) -> bool:
+        """Save before returning, and say whether that worked."""
+        self._timer.stop()
+        return self._report(self._write().result())
+
+    def close(self) -> None:
+        self._timer.stop()
+        self._timer.blockSignals(True)
+        self._disk.shutdown()
+        self._store.close()
+
+    async def save(self) -> None:
+        self._report(await asyncio.wrap_future(self._write()))
+
+    def _write(self) -> Future[OSError | None]:
+        self._collect()
+        return self._disk.submit(self._write_if_new, encode_settings(self._hub.settings))
+
+    def _write_if_new(self, data: bytes) -> OSError | None:
+        if data != self._written:
+            try:
+                self._store.write(data)
+            except OSError as error:
+                return error
+            self._written = data
+        return None
+
+    def _report(self, error: OSError | None) -> bool:
+        if error and not self._failing:
+            self._hub.complain(
+                "autosave", f"Settings and unsaved text cannot be kept for the next start: {error}"
+            )
+        elif not error:
+            self._hub.notice_ended.emit("autosave")
+        self._failing = error is not None
+        if error:
+            self.soon()  # the disk may have room again before the next edit
+        return error is None

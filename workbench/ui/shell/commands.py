@@ -1,0 +1,312 @@
+"""Every command, once: for the menus, the tool bar, the keys and the palette."""
+
+import sys
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, get_args
+
+from PySide6.QtCore import QObject, QSize, Qt
+from PySide6.QtGui import QAction, QActionGroup, QKeySequence
+from PySide6.QtWidgets import QMenu, QSizePolicy, QWidget
+
+from engine.protocol.values import STARTER_MODEL
+from workbench.state.workspace.gallery import grouped_examples
+from workbench.state.workspace.settings import ThemeName
+from workbench.state.workspace.templates import TEMPLATES
+from workbench.ui.editor.tab import Tab
+from workbench.ui.model_manager import ModelManager
+from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.playground import PlaygroundPanel
+from workbench.ui.panels.results import ResultsPanel
+from workbench.ui.panels.runs import RunsPanel
+from workbench.ui.panels.tokens import EXPORTS, TokensPanel
+from workbench.ui.shell.debug_menu import DebugMenu
+from workbench.ui.shell.help import Help
+from workbench.ui.shell.layouts import LAYOUTS
+from workbench.ui.shell.model_picker import ModelPicker
+from workbench.ui.shell.palette import Palette
+from workbench.ui.shell.parts import WindowParts
+
+
+class Commands(QObject):
+    def __init__(self, window: WindowParts) -> None:
+        super().__init__(window)
+        self._window = window
+        self._hub = window.hub
+        self.actions: dict[str, QAction] = {}  # by their names in the palette, such as "File: Save"
+        self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
+        self._need_run: list[QAction] = []
+        self.palette = Palette(window, self.actions)
+        self._managers: dict[bool, ModelManager] = {}  # for a server or not; made when first opened
+        self._need_admin: list[QAction] = []
+        self.picker = ModelPicker(window.hub, window.link, window.models, window, self._manage_models)
+        menu = window.menuBar().addMenu
+        self._file_menu(menu("&File"))
+        self._edit_menu(menu("&Edit"))
+        self._run_menu(menu("&Run"))
+        self._debug = DebugMenu(window, menu("&Debug"), self._add, self.actions["Run: Run"])
+        self._inspect_menu(menu("&Inspect"))
+        self._model_menu(menu("&Model"))
+        self._server_menu(menu("&Server"))
+        self._view_menu(menu("&View"))
+        self._help_menu(menu("&Help"))
+        self._tool_bar()
+        for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
+            signal.connect(self._refresh)
+        window.link.switched.connect(self.hide_managers)
+        self._refresh()
+
+    @property
+    def manager(self) -> ModelManager | None:
+        return self._managers.get(bool(self._window.link.target))
+
+    def hide_managers(self) -> None:
+        for manager in self._managers.values():
+            manager.hide()
+
+    def _add(
+        self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "", under: QMenu | None = None
+    ) -> QAction:
+        def trigger() -> None:
+            if isinstance(result := act(), Coroutine):
+                self._hub.spawn(result)
+
+        action = QAction(text, self, shortcut=QKeySequence(keys))
+        action.triggered.connect(trigger)
+        return self._list(menu, action, under)
+
+    def _list(self, menu: QMenu, action: QAction, under: QMenu | None = None) -> QAction:
+        """The palette names it after its menu, or after the menu that it is `under`."""
+        menu.addAction(action)
+        self.actions[f"{(under or menu).title().replace('&', '')}: {action.text()}"] = action
+        return action
+
+    def _add_for_tab(
+        self, menu: QMenu, text: str, act: Callable[[Tab], Any], keys: str, source: bool = True
+    ) -> None:
+        editors = self._window.editors
+        self._need_tab[self._add(menu, text, lambda: editors.current and act(editors.current), keys)] = source
+
+    def _file_menu(self, menu: QMenu) -> None:
+        editors = self._window.editors
+        templates = menu.addMenu("New")
+        for index, (name, text) in enumerate(TEMPLATES.items()):
+            self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
+        self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
+        self._add(menu, "Earlier runs", partial(self._hub.panel_requested.emit, "Recordings"))
+        self._add(menu, "Open a recording…", partial(self._window.recordings.choose, self._window))
+        gallery = menu.addMenu("Open example")
+        for name, paths in grouped_examples().items():
+            group = gallery.addMenu(name)
+            for path in paths:
+                self._add(group, path.name, partial(editors.open, path), under=gallery)
+        menu.addSeparator()
+        self._add_for_tab(menu, "Save", editors.save, "Ctrl+S")
+        self._add_for_tab(menu, "Save as…", editors.save_as, "Ctrl+Shift+S")
+        self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W", source=False)
+        menu.addSeparator()
+        export = menu.addMenu("Export")
+        self._need_run.append(
+            self._add(export, "Results as CSV or JSON Lines…", self._window.panel(ResultsPanel).export)
+        )
+        for name in EXPORTS:
+            self._need_run.append(
+                self._add(export, name, partial(self._window.panel(TokensPanel).export, name))
+            )
+        self._need_run.append(
+            self._add(
+                export,
+                "Traffic as a Chrome trace…",
+                partial(self._window.recordings.export_trace, self._window),
+            )
+        )
+        export.addSeparator()
+        for panel in self._window.layouts.panels.values():
+            if panel.has_picture:
+                self._need_run.append(self._add(export, f"{panel.title} as PNG or SVG…", panel.save_picture))
+        menu.addSeparator()
+        self._add(menu, "Quit", self._window.close, "Ctrl+Q")
+
+    def _edit_menu(self, menu: QMenu) -> None:
+        bar = self._window.editors.find_bar
+        self._add_for_tab(menu, "Undo", Tab.undo, "Ctrl+Z")
+        self._add_for_tab(menu, "Redo", Tab.redo, "Ctrl+Shift+Z")
+        menu.addSeparator()
+        self._add_for_tab(menu, "Find", lambda _: bar.open(), "Ctrl+F")
+        self._add_for_tab(menu, "Find next", lambda _: bar.step(), "F3")
+        self._add_for_tab(menu, "Find previous", lambda _: bar.step(backward=True), "Shift+F3")
+        self._add_for_tab(menu, "Replace", lambda _: bar.open(replacing=True), "Ctrl+H")
+        menu.addSeparator()
+        self._add_for_tab(menu, "Toggle comment", Tab.toggle_comment, "Ctrl+/")
+        assistance = self._window.assistance
+        self._add_for_tab(menu, "Complete name", assistance.completer.open, "Ctrl+Space")
+        self._add_for_tab(menu, "Show signature", lambda _: assistance.show_hint(), "Ctrl+Shift+Space")
+
+    def _run_menu(self, menu: QMenu) -> None:
+        launcher = self._window.launcher
+        self._add(menu, "Run", launcher.run).setShortcuts([QKeySequence("F5"), QKeySequence("Ctrl+F5")])
+        self._add(menu, "Stop", launcher.stop, "Shift+F5")
+        self._add(menu, "Stop all", launcher.stop_all)
+        menu.addSeparator()
+        recordings = self._window.recordings
+        marks = [
+            self._add(menu, "Run again", self._run_again, "Ctrl+R"),
+            self._add(menu, "Copy as command", launcher.repeater.copy_command),
+            self._add(menu, "Copy its sweep as command", partial(launcher.repeater.copy_command, True)),
+            self._add(menu, "Name this run…", partial(recordings.ask_name, self._window), "F2"),
+            self._add(menu, "Notes on this run…", partial(recordings.ask_notes, self._window), "Shift+F2"),
+            self._add(menu, "Pin or unpin this run", recordings.toggle_pin),
+            self._add(menu, "Save its recording as…", partial(recordings.save_copy, self._window)),
+        ]
+        self._need_run += marks
+        self._window.panel(RunsPanel).tree.addActions(marks)
+        menu.addSeparator()
+        self._add(menu, "Restart engine", self._window.link.start)
+
+    def _run_again(self) -> None:
+        if run := self._hub.selection.run:
+            self._window.launcher.run_again(run, run.summary)
+
+    def _inspect_menu(self, menu: QMenu) -> None:
+        tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
+        self._add(menu, "Playground", self._open_playground, "Ctrl+G")
+        menu.addSeparator()
+        self._need_run += [
+            self._add(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8"),
+            self._add(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8"),
+            self._add(menu, "Find in the tokens", tokens.search.open),
+            self._add(menu, "Score the prompt", self._hub.score_requested.emit),
+            self._add(menu, "Expand from the selected token", branches.expand),
+        ]
+
+    def _open_playground(self) -> None:
+        layouts, playground = self._window.layouts, self._window.panel(PlaygroundPanel)
+        if layouts.docks[playground.title].isHidden():
+            layouts.switch("Inspect")
+        layouts.reveal(playground.title)
+        playground.focus()
+
+    def _manage_models(self) -> None:
+        manager = self.manager or ModelManager(
+            self._hub, self._window.link, self._window.models, self._window
+        )
+        self._managers[bool(self._window.link.target)] = manager
+        manager.bring_up()
+
+    def _model_menu(self, menu: QMenu) -> None:
+        self._add(menu, "Manage models…", self._manage_models)
+        menu.addSeparator()
+        self._add(menu, "Load the starter model", partial(self._window.models.load, STARTER_MODEL))
+        self._add(menu, "Load a GGUF file…", self.picker.choose_file)
+        self._add(menu, "Load a model folder…", self.picker.choose_folder)
+        self._add(menu, "Load from Hugging Face…", self.picker.choose_repository)
+        self._need_admin = menu.actions()
+        self._add(menu, "Cancel loading", self._window.models.cancel)
+        menu.addSeparator()
+        self._refusal = menu.addAction("")
+        self._refusal.setEnabled(False)
+
+    def _server_menu(self, menu: QMenu) -> None:
+        servers, link = self._window.servers, self._window.link
+        self._add(menu, "Connect to a server…", servers.choose)
+        self._add(menu, "Reconnect", link.start)
+        self._add(menu, "Use the built-in engine", partial(link.switch, None))
+        menu.addSeparator()
+        self._add(menu, "Accept clients…", servers.accept_clients)
+        self._add(menu, "Stop accepting clients", link.listener.stop)
+
+    def _view_menu(self, menu: QMenu) -> None:
+        layouts, theme = self._window.layouts, self._hub.theme
+        self._add(menu, "Command palette", self.palette.open, "Ctrl+Shift+P")
+        menu.addSeparator()
+        group = QActionGroup(self)
+        for number, name in enumerate(LAYOUTS, 1):
+            action = self._add(menu, f"{name} layout", partial(layouts.switch, name), f"Ctrl+{number}")
+            action.setIconText(name)
+            group.addAction(action).setCheckable(True)
+        self._add(menu, "Reset this layout", layouts.reset)
+        menu.addSeparator()
+        for dock in layouts.docks.values():
+            self._list(menu, dock.toggleViewAction())
+        menu.addSeparator()
+        themes, group = menu.addMenu("Theme"), QActionGroup(self)
+        for name in get_args(ThemeName):
+            action = group.addAction(self._add(themes, name.capitalize(), partial(theme.choose, name)))
+            action.setCheckable(True)
+            action.setChecked(name == theme.name)
+
+    def _help_menu(self, menu: QMenu) -> None:
+        help_ = Help(self._hub, self._window.link, self._window)
+        self._add(menu, "Copy diagnostics", help_.copy_diagnostics)
+        self._add(menu, "Show the log", help_.show_log)
+        if sys.platform == "linux":
+            self._add(menu, "Add to the applications menu", help_.add_desktop_entry)
+        menu.addSeparator()
+        self._add(menu, "About Pie Workbench", help_.about)
+
+    def _tool_bar(self) -> None:
+        bar = self._window.addToolBar("Main")
+        bar.setObjectName("Main")
+        bar.setMovable(False)
+        bar.setIconSize(QSize(16, 16))
+        bar.toggleViewAction().setVisible(False)
+        bar.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
+        bar.addWidget(self.picker)
+        bar.addActions([self.actions[name] for name in ("Run: Run", "Debug: Debug", "Run: Stop")])
+        self._debug.fill(bar)
+        self.run_button = bar.widgetForAction(self.actions["Run: Run"])
+        self.run_button.setObjectName("primary")
+        spacer = QWidget()
+        spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
+        bar.addWidget(spacer)
+        bar.addActions([self.actions[f"View: {name} layout"] for name in LAYOUTS])
+        for action in bar.actions():
+            keys = action.shortcut().toString()
+            action.setToolTip(action.text() + f" ({keys})" * bool(keys))
+
+    def _refresh(self) -> None:
+        window, actions, theme = self._window, self.actions, self._hub.theme
+        tab = window.editors.current
+        has_tab = tab is not None
+        for action, source in self._need_tab.items():
+            action.setEnabled(tab is not None and not (source and tab.is_component))
+        for action in self._need_run:
+            action.setEnabled(self._hub.selection.run is not None)
+        run, sweeping = self._hub.selection.run, bool(window.launcher.launches.sweeps)
+        actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
+        actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
+        actions["Run: Stop"].setEnabled(
+            bool(window.launcher.stoppable)
+            or sweeping
+            or window.launcher.starting
+            or self._window.debugger.away
+        )
+        self._debug.refresh()
+        actions["Run: Stop all"].setEnabled(bool(window.launcher.own) or sweeping)
+        self._refresh_engine()
+        actions["Model: Cancel loading"].setEnabled(window.models.loading)
+        actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)
+        for name, icon in (
+            ("Run", theme.icon("play", theme.colours.on_accent)),
+            ("Stop", theme.icon("stop", theme.colours.error)),
+        ):
+            action = actions[f"Run: {name}"]
+            if action.icon().cacheKey() != icon.cacheKey():
+                action.setIcon(icon)
+                action.setIconVisibleInMenu(False)
+
+    def _refresh_engine(self) -> None:
+        link, dead = self._window.link, self._hub.session.engine == "dead"
+        remote, listening = bool(link.target), bool(link.listener.url)
+        for name, enabled in {
+            "Run: Restart engine": dead and not remote,
+            "Server: Reconnect": dead and remote,
+            "Server: Use the built-in engine": remote,
+            "Server: Accept clients…": not (remote or listening),
+            "Server: Stop accepting clients": listening,
+        }.items():
+            self.actions[name].setEnabled(enabled)
+        for action in self._need_admin:
+            action.setEnabled(link.admin)
+        self._refusal.setText(link.refusal("manage its models"))
+        self._refusal.setVisible(not link.admin)

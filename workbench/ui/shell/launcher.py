@@ -1,0 +1,262 @@
+"""From the editor to a run: the launch form, Run, Debug and Stop."""
+
+import asyncio
+import secrets
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from PySide6.QtCore import QObject
+
+from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
+from engine.protocol.debugging import Step
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.events import ModuleRead
+from engine.protocol.values import Failure, Parameter, Program
+from workbench.client import planning
+from workbench.client.environment import RunEnvironment
+from workbench.client.programs import find_tools
+from workbench.client.settings import Axis, Setting
+from workbench.state.provenance import Provenance
+from workbench.state.session.run_state import RunState
+from workbench.state.workspace.documents import moved_line
+from workbench.state.workspace.launch_form import COMMAND_LINE
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.editor.editors import Editors
+from workbench.ui.editor.tab import Tab
+from workbench.ui.hub import Hub
+from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.environments import Environments
+from workbench.ui.services.launches import Launches, Order
+from workbench.ui.services.models import Models
+from workbench.ui.services.repeater import Repeater
+from workbench.ui.services.sources import Sources
+from workbench.ui.widgets.basic import single_shot
+
+_TYPING_PAUSE_MS = 400
+_RANDOM_SEEDS = 10**9
+
+
+class Launcher(QObject):
+    def __init__(
+        self,
+        hub: Hub,
+        link: EngineLink,
+        models: Models,
+        editors: Editors,
+        sources: Sources,
+        form: LaunchPanel,
+        launches: Launches,
+        debugger: Debugger,
+        environments: Environments,
+    ) -> None:
+        super().__init__(hub)
+        self._hub, self._link, self._models, self._editors = hub, link, models, editors
+        self._sources, self._form, self._debugger, self._environments = sources, form, debugger, environments
+        self.launches = launches
+        self.repeater = Repeater(hub, link, editors, models, sources, launches, environments)
+        self._starting: asyncio.Task[None] | None = None
+        self._describing: asyncio.Task[None] | None = None
+        self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
+        pause = single_shot(editors, _TYPING_PAUSE_MS, self._update_form)
+        editors.edited.connect(pause.start)
+        editors.current_changed.connect(self._update_form)
+        link.started.connect(self._update_form)
+        hub.repeat_requested.connect(self.run_again)
+        hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
+        hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
+
+    @property
+    def starting(self) -> bool:
+        """Run was pressed, but the run has not begun: it may be waiting for its model."""
+        return bool(self._starting and not self._starting.done())
+
+    @property
+    def own(self) -> list[RunState]:
+        """The live runs that are not another user's."""
+        return [run for run in self._hub.session.live.values() if run.own]
+
+    @property
+    def stoppable(self) -> list[RunState]:
+        return [run for run in self._hub.session.live.values() if run.own or run is self._hub.selection.run]
+
+    def run(self, debug: Step | None = None) -> None:
+        """With `debug`, under the debugger, which lets it go that far at first."""
+        if tab := self._editors.current:
+            self._begin(partial(self._run, tab, debug))
+
+    def run_again(self, run: RunState, summary: bool) -> None:
+        self._begin(partial(self.repeater.run_again, run, summary))
+
+    def stop(self) -> None:
+        """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.
+
+        It also ends that run's sweep, and leaves its past. Another user's run stops only if it is the selected one.
+        """
+        live, selected = self.stoppable, self._hub.selection.run
+        if away := self._debugger.away:
+            self._debugger.return_to_present()
+        if self._starting and self.starting:
+            self._starting.cancel()
+        elif live and not (away and selected and not selected.controllable):
+            if not (selected and selected.controllable):
+                tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
+                family = selected.lineage() if selected else []
+                selected = next((run for run in tops if run in family), tops[-1])
+            if sweep := self.launches.sweeps.get(selected.top.provenance.series):
+                sweep.stop()
+            else:
+                self._hub.spawn(self._stop([selected]))
+        elif not live:
+            self._end_sweeps()
+
+    def _end_sweeps(self) -> None:
+        for sweep in self.launches.sweeps.values():
+            sweep.stop()
+
+    def stop_all(self) -> None:
+        self._end_sweeps()
+        self._hub.spawn(self._stop(self.own))
+
+    async def _stop(self, runs: list[RunState]) -> None:
+        with suppress(EngineDied):
+            for run in runs:
+                await self._link.request(Stop(run.id))
+
+    async def _send(self, run: RunState, content: str | bytes) -> None:
+        command = SendMessage(run.id, content) if isinstance(content, str) else SendBlob(run.id, content)
+        try:
+            await self._link.request(command)
+        except EngineError as error:
+            what = repr(content) if isinstance(content, str) else "The file"
+            run.transcript.add("notice", f"{what} was not delivered. {error}")
+            self._hub.touch()
+
+    def _begin(self, work: Callable[[], Awaitable[None]]) -> None:
+        async def attempt() -> None:
+            self._link.start()
+            for topic in ("run", "sweep"):
+                self._hub.notice_ended.emit(topic)
+            try:
+                await work()
+            except EngineDied:
+                return
+            except (EngineError, ValueError) as error:
+                self._hub.complain("run", str(error))
+
+        if not self.starting:
+            self._starting = self._hub.spawn(attempt())
+            self._starting.add_done_callback(lambda _: self._hub.touch())
+            self._hub.touch()
+
+    async def _run(self, tab: Tab, debug: Step | None) -> None:
+        hub, source, program = self._hub, tab.text, await tab.program()
+        # The first start fetches the model while the sandbox is being built.
+        model = hub.spawn(self._models.ensure())
+        broken = await self._describe(tab, program)
+        parameters = self._parameters.get(tab, [])
+        sweeps = [] if broken else tab.launch_form.sweeps(parameters)
+        try:
+            settings = tab.launch_form.settings(parameters)
+        except EngineError as error:
+            self._refuse(program, str(error))
+            return
+        order, typed = await self._order(tab, sweeps, bool(debug)), self._form.seed.text()
+        seed = int(typed) if typed else secrets.randbelow(_RANDOM_SEEDS)
+        if debug:
+            order.breakpoints, order.first_step = partial(self._debugger.breakpoints.of, tab, source), debug
+        if broken:  # It runs at once, to show its traceback.
+            launch = Launch(program, settings[0].arguments, seed, supplies=order.environment.supplies())
+            await self.launches.start(order, planning.PlannedRun(Setting({}, launch.arguments), launch))
+            return
+        folder = Path(order.provenance.folder)
+        try:
+            steps = await planning.plan(
+                self._link.connection, program, settings, order.environment, seed, folder
+            )
+        except planning.Unfit as error:
+            self._refuse(program, str(error))
+            return
+        if not await model:
+            return
+        if sweeps:
+            self.launches.sweep(order, steps)
+        else:
+            await self.launches.start(order, steps[0])
+
+    def _refuse(self, program: Program, problem: str) -> None:
+        self._form.show_problem(problem)
+        if not self._form.on_screen:
+            self._hub.complain("run", f"{program.name}: {problem}")
+
+    async def _order(self, tab: Tab, sweeps: list[Axis], debug: bool) -> Order:
+        """A module that is open in a tab counts as it is there, saved or not."""
+        entered = tab.launch_form
+        folder = tab.path.parent if tab.path else None
+        start = folder if folder and not tab.example else Path.cwd()
+        path = start / await asyncio.to_thread(find_tools, name) if (name := entered.tools.strip()) else None
+        unsaved = {
+            other.path.stem: ModuleRead(other.path.stem, other.path.name, other.text)
+            for other in self._editors.tabs
+            if other.path and other.unsaved and (other.path.parent, other.path.suffix) == (folder, ".py")
+        }
+        provenance = Provenance(
+            str(tab.path) if tab.path else None,
+            str(start),
+            str(path) if path else None,
+            summary=entered.summary and not debug,
+            sweeps=list(sweeps),
+        )
+        tools = await self._environments.load_tools(path) if path else None
+        environment, note = (
+            RunEnvironment(folder, tools, modules=unsaved),
+            partial(self._sources.note, tab=tab),
+        )
+        return Order(provenance, environment, note, int(self._form.copies.value()))
+
+    def _update_form(self) -> None:
+        if self._describing:
+            self._describing.cancel()
+        if (tab := self._editors.current) is None:
+            self._form.clear()
+            return
+        if tab.is_component:
+            self._parameters[tab] = COMMAND_LINE
+        if tab in self._parameters:
+            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_form)
+        else:
+            self._form.clear("The parameters of main() appear here once the engine has read them.")
+        self._describing = self._hub.spawn(self._describe_quietly(tab))
+
+    async def _describe_quietly(self, tab: Tab) -> None:
+        with suppress(EngineError, ValueError):  # Run reports these
+            await self._describe(tab, await tab.program())
+
+    async def _describe(self, tab: Tab, program: Program) -> Failure | None:
+        """While the text is broken, the form keeps the last parameters that it had."""
+        text = tab.text
+        try:
+            description = await self._link.request(Describe(program))
+        except EngineError as error:
+            if tab.is_component and tab in self._editors.tabs and not isinstance(error, EngineDied):
+                tab.show_component(str(error))
+            raise
+        if description.component and tab in self._editors.tabs:
+            tab.show_component(description.component)
+        failure = description.failure
+        if tab in self._editors.tabs:
+            if failure and failure.kind == "syntax" and failure.site:
+                line = min(failure.site.line, text.count("\n") + 1)
+                tab.show_problem(moved_line(text, tab.text, line), failure.message)
+            else:
+                tab.show_problem(None)
+        if description.signature:
+            self._parameters[tab] = description.signature.parameters
+        if tab is self._editors.current:
+            self._form.show_parameters(tab.name, self._parameters.get(tab, []), tab.launch_form)
+            place = f"Line {failure.site.line}: " if failure and failure.site else ""
+            self._form.show_problem(place + failure.message if failure else "")
+        return failure

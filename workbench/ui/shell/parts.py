@@ -1,0 +1,79 @@
+"""Builds the window's services and views, and gives each the others that it needs."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar, cast
+
+from PySide6.QtWidgets import QMainWindow, QWidget
+
+from engine.protocol.commands import LoadModel
+from workbench.remote.places import Target
+from workbench.state.workspace.model_options import OptionsByModel
+from workbench.state.workspace.settings import Settings
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.debugger.hover import value_under
+from workbench.ui.debugger.marker import Marker
+from workbench.ui.debugger.strips import Strips
+from workbench.ui.editor.assistance import Assistance
+from workbench.ui.editor.editors import Editors
+from workbench.ui.hub import Hub
+from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.panels.panel import Panel
+from workbench.ui.servers import Servers
+from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.environments import Environments
+from workbench.ui.services.inspector import Inspector
+from workbench.ui.services.launches import Launches
+from workbench.ui.services.models import Models
+from workbench.ui.services.recordings import Recordings
+from workbench.ui.services.sources import Sources
+from workbench.ui.shell.banners import Banners
+from workbench.ui.shell.launcher import Launcher
+from workbench.ui.shell.layouts import Layouts
+from workbench.ui.shell.status import StatusBar
+from workbench.ui.shell.time_bar import TimeBar
+from workbench.ui.widgets.basic import column
+
+_P = TypeVar("_P", bound=Panel)
+
+
+class WindowParts(QMainWindow):
+    def __init__(
+        self,
+        settings: Settings,
+        save: Callable[[], Awaitable[None]],
+        loads: list[LoadModel],
+        options: OptionsByModel,
+        server: Target | None,
+    ) -> None:
+        super().__init__()
+        self.hub = hub = Hub(settings, self)
+        self.recordings = recordings = Recordings(hub)
+        self.banners, self.editors = Banners(hub), Editors(hub, save)
+        self.link = link = EngineLink(hub, recordings.recorder, server)
+        self.servers = Servers(hub, link, self)
+        self.setStatusBar(StatusBar(hub, link))
+        self.models = Models(hub, link, loads, options)
+        self.inspector = inspector = Inspector(hub, link, self.models)
+        sources, environments = Sources(hub, self.editors), Environments(hub, self)
+        self.debugger = debugger = Debugger(hub, link, inspector, environments, self.editors, sources)
+        self.marker = Marker(hub, debugger, self.editors, sources)
+        self.strips = Strips(hub, link, debugger, self.marker)
+        centre = QWidget()
+        centre.setLayout(layout := column(self.banners, self.editors, self.strips))
+        layout.setStretch(1, 1)
+        self.setCentralWidget(centre)
+        self.layouts = Layouts(
+            hub, self, link=link, inspector=inspector, debugger=debugger, recordings=recordings
+        )
+        self.assistance = Assistance(
+            hub, self.editors, self, partial(value_under, link, debugger.frames, self.marker)
+        )
+        form, launches = self.panel(LaunchPanel), Launches(hub, link, recordings, sources)
+        self.launcher = Launcher(
+            hub, link, self.models, self.editors, sources, form, launches, debugger, environments
+        )
+        self.time_bar = TimeBar(hub, recordings)
+
+    def panel(self, kind: type[_P]) -> _P:
+        return cast(_P, self.layouts.panels[kind])

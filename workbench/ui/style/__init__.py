@@ -1,0 +1,1 @@
+"""The colours, spacing and icons."""

@@ -1,0 +1,241 @@
+"""Small pieces that panels share. Those that show text keep it plain, wherever Qt would guess rich text."""
+
+import asyncio
+import html
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from PySide6.QtCore import QSize, Qt, QTimer
+from PySide6.QtGui import QIcon, QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtWidgets import (
+    QBoxLayout,
+    QComboBox,
+    QDialog,
+    QDoubleSpinBox,
+    QLabel,
+    QMessageBox,
+    QPlainTextEdit,
+    QSizePolicy,
+    QToolButton,
+    QWidget,
+)
+
+from workbench.ui.style.theme import GAP, Theme
+
+_W = TypeVar("_W", bound=QWidget)
+
+
+def configure(widget: _W, **properties: object) -> _W:
+    """Set Qt properties by name. Constructors take them too, but their type stubs omit the inherited ones."""
+    for name, value in properties.items():
+        if not widget.setProperty(name, value):
+            raise AttributeError(f"{type(widget).__name__} has no property {name} that takes {value!r}")
+    return widget
+
+
+def plain_label(text: str = "", role: str = "", wrap: bool = False) -> QLabel:
+    label = configure(QLabel(text), objectName=role, wordWrap=wrap)
+    label.setTextFormat(Qt.TextFormat.PlainText)
+    return label
+
+
+def plain_tooltip(text: str) -> str:
+    return f"<p style='white-space:pre-wrap'>{html.escape(text)}</p>" if text else ""
+
+
+def no_mnemonic(text: str) -> str:
+    """For tabs, menus and buttons, which would take `&` for a shortcut."""
+    return text.replace("&", "&&")
+
+
+def _box(
+    direction: QBoxLayout.Direction, items: tuple[QWidget | QBoxLayout, ...], margin: int, spacing: int
+) -> QBoxLayout:
+    layout = QBoxLayout(direction)
+    layout.setContentsMargins(*[margin * GAP] * 4)
+    layout.setSpacing(spacing * GAP)
+    for item in items:
+        if isinstance(item, QWidget):
+            layout.addWidget(item)
+        else:
+            layout.addLayout(item)
+    return layout
+
+
+def row(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 2) -> QBoxLayout:
+    return _box(QBoxLayout.Direction.LeftToRight, items, margin, spacing)
+
+
+def strip(*items: QWidget | QBoxLayout, spacing: int = 2) -> QBoxLayout:
+    """A row of controls above or below a view."""
+    layout = row(*items, spacing=spacing)
+    layout.setContentsMargins(2 * GAP, GAP, 2 * GAP, GAP)
+    return layout
+
+
+def column(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 0) -> QBoxLayout:
+    return _box(QBoxLayout.Direction.TopToBottom, items, margin, spacing)
+
+
+def single_shot(parent: QWidget, milliseconds: int, action: Callable[[], object]) -> QTimer:
+    timer = QTimer(parent, singleShot=True, interval=milliseconds)
+    timer.timeout.connect(action)
+    return timer
+
+
+async def answer(dialog: QDialog) -> int:
+    """Show a dialog and wait for its result, while the event loop goes on."""
+    results: asyncio.Queue[int] = asyncio.Queue()
+    dialog.finished.connect(lambda result: results.put_nowait(result))
+    dialog.open()
+    try:
+        return await results.get()
+    finally:
+        dialog.deleteLater()
+
+
+async def confirm(parent: QWidget, title: str, text: str, verb: str) -> bool:
+    buttons = QMessageBox.StandardButton
+    box = QMessageBox(QMessageBox.Icon.NoIcon, title, "", buttons.Yes | buttons.Cancel, parent)
+    box.setTextFormat(Qt.TextFormat.PlainText)
+    box.setText(text)
+    box.button(buttons.Yes).setText(verb)
+    box.setDefaultButton(buttons.Cancel)
+    for each in box.buttons():
+        each.setIcon(QIcon())
+    return await answer(box) == buttons.Yes
+
+
+class ElidedLabel(QLabel):
+    """One line of plain text that gives way when space is short."""
+
+    def __init__(self, role: str = "") -> None:
+        super().__init__()
+        configure(self, objectName=role)
+        self.setTextFormat(Qt.TextFormat.PlainText)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        text = self.fontMetrics().elidedText(self.text(), Qt.TextElideMode.ElideRight, self.width())
+        with QPainter(self) as painter:
+            painter.drawText(self.rect(), self.alignment(), text)
+
+
+class IconButton(QToolButton):
+    def __init__(
+        self, theme: Theme, icon: str, name: str, action: Callable[[], object], checkable: bool = False
+    ) -> None:
+        super().__init__()
+        configure(self, objectName="bare", toolTip=name, accessibleName=name, iconSize=QSize(14, 14))
+        self._theme, self._icon = theme, icon
+        self.setCheckable(checkable)
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.clicked.connect(lambda: action())
+        theme.changed.connect(self._restyle)
+        self._restyle()
+
+    def _restyle(self) -> None:
+        self.setIcon(self._theme.icon(self._icon))
+
+
+def button(text: str, tip: str, action: Callable[[], object], checkable: bool = False) -> QToolButton:
+    made = configure(QToolButton(), objectName="small", text=text, toolTip=tip, checkable=checkable)
+    made.clicked.connect(lambda: action())
+    return made
+
+
+class ButtonRow(QWidget):
+    """Small buttons that come and go. It hides while it has none."""
+
+    def __init__(self, leading: bool = False) -> None:
+        """`leading` puts them at the left, and under each other where the row is too narrow."""
+        super().__init__()
+        self._leading = leading
+        self.buttons: list[QToolButton] = []
+        self._acts: list[Callable[[], object]] = []
+        self._layout = row(spacing=1)
+        self._layout.addStretch()
+        self.setLayout(self._layout)
+        self.hide()
+
+    def show_actions(self, actions: Sequence[tuple[str, Callable[[], object]]]) -> None:
+        self._acts = [act for _, act in actions]
+        for index in range(len(self.buttons), len(actions)):
+            self.buttons.append(button("", "", partial(self._act, index)))
+            self._layout.insertWidget(
+                index if self._leading else -1, self.buttons[-1], 0, Qt.AlignmentFlag.AlignLeft
+            )
+        for index, each in enumerate(self.buttons):
+            each.setText(no_mnemonic(actions[index][0]) if index < len(actions) else "")
+            each.setVisible(index < len(actions))
+        self.setVisible(bool(actions))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        needed = sum(each.sizeHint().width() + GAP for each in self.buttons if not each.isHidden()) - GAP
+        ways = QBoxLayout.Direction
+        self._layout.setDirection(
+            ways.TopToBottom if self._leading and needed > self.width() else ways.LeftToRight
+        )
+
+    def _act(self, index: int) -> None:
+        self._acts[index]()
+
+
+def choices(name: str, items: Iterable[str], action: Callable[[], object]) -> QComboBox:
+    combo = configure(QComboBox(), accessibleName=name, toolTip=name)
+    combo.addItems(list(items))
+    combo.activated.connect(lambda _: action())
+    return combo
+
+
+def spinner(
+    name: str, low: float, high: float, value: float, step: float = 1, zero: str = ""
+) -> QDoubleSpinBox:
+    """`zero` stands for the lowest value."""
+    box = configure(QDoubleSpinBox(), accessibleName=name, toolTip=name, specialValueText=zero)
+    box.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)  # so that it looks like other fields
+    box.setDecimals(2 * (step < 1))
+    box.setRange(low, high)
+    box.setSingleStep(step)
+    box.setValue(value)
+    return box
+
+
+def placeholder(text: str = "") -> QLabel:
+    """What an empty view shows: a line on what will appear there."""
+    label = plain_label(text, "placeholder", wrap=True)
+    label.setAlignment(Qt.AlignmentFlag.AlignCenter)
+    label.setMargin(4 * GAP)
+    return label
+
+
+class TextField(QPlainTextEdit):
+    """Grows with its text, up to a few lines."""
+
+    def __init__(self, most_lines: int = 4) -> None:
+        super().__init__()
+        self._most_lines = most_lines
+        configure(self, objectName="field", tabChangesFocus=True)
+        self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
+        self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.textChanged.connect(self._fit)
+        self._fit()
+
+    def sizeHint(self) -> QSize:
+        return QSize(30 * GAP, self.height())
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        self._fit()
+
+    def _fit(self) -> None:
+        self.blockBoundingRect(self.document().firstBlock())  # lays it out; until then it counts as one line
+        lines = min(max(int(self.document().size().height()), 1), self._most_lines)
+        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
+
+
+def exact_text(field: QPlainTextEdit) -> str:
+    """`toPlainText` would turn no-break spaces into plain ones."""
+    return field.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n")
