@@ -33,6 +33,15 @@ def test_every_link_leads_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], name
 
 
+def test_the_developers_pages_name_every_folder_and_only_paths_that_exist():
+    text = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("architecture.md", "extending.md"))
+    named = set(re.findall(r"`([\w/]+(?:/|\.py))`", text))
+    places = [ROOT, ROOT / "engine", ROOT / "workbench", ROOT / "engine" / "backend"]
+    assert [name for name in named if not any((place / name).exists() for place in places)] == []
+    folders = {file.parent for top in ("engine", "workbench") for file in ROOT.glob(f"{top}/*/__init__.py")}
+    assert [each for each in folders if not any(name.startswith(f"{each.name}/") for name in named)] == []
+
+
 def test_every_event_is_in_the_manual():
     manual = (ROOT / "docs" / "events.md").read_text("utf-8")
     names = [kind.__struct_config__.tag for kind in events.Event.__subclasses__()]

@@ -12,7 +12,7 @@ import pytest
 
 import workbench
 from engine.protocol import events
-from workbench.cli import main
+from workbench.cli import main as cli
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,7 +49,7 @@ def package(name, folder, names):
 
 def flags(capsys, *command):
     with mock.patch.object(sys, "argv", ["pie-workbench", *command, "--help"]), pytest.raises(SystemExit):
-        main.main()
+        cli.main()
     text = capsys.readouterr().out
     words = re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.M) + re.findall(r"^    ([a-z][\w-]+)", text, re.M)
     return [" ".join(["pie-workbench", *command, word]) for word in words]
@@ -75,7 +75,7 @@ def test_nothing_public_has_gone_and_nothing_has_become_public_unlisted(capsys):
             "inferlet", sdk, ast.literal_eval(ast.parse((sdk / "__init__.py").read_bytes()).body[-1].value)
         ),
         *package("workbench", ROOT / "workbench" / "scripting", workbench.__all__),
-        *(line for command in ([], *([name] for name in main._COMMANDS)) for line in flags(capsys, *command)),
+        *(line for command in ([], *([name] for name in cli._COMMANDS)) for line in flags(capsys, *command)),
         *(line for kind in events.Event.__subclasses__() for line in fields(kind)),
         *map(wit, (ROOT / "engine" / "api" / "wit").glob("pie-*/**/*.wit")),
     }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from engine.backend import adapter_slots
 from engine.backend.adapters.adapter import Adapter, AdapterSettings, AdapterWeights
 from engine.backend.backend import Backend
 from engine.models.convert import convert

@@ -8,6 +8,7 @@ from engine.protocol import events
 from engine.protocol.commands import CloseInput, SendMessage, Stop
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Program, Site
+from engine.sandbox.interface import Interface
 from tests.support import MODEL, Engine, in_main
 
 
@@ -240,3 +241,10 @@ def test_asyncio_run_works_in_a_plain_main_and_is_explained_elsewhere(engine):
 def test_tasks_that_fail_alike_are_reported_once(engine):
     body = "async def fail(): raise KeyError(len('abc'))\nasync with asyncio.TaskGroup() as g:\n    for _ in range(5): g.create_task(fail())"
     assert engine.do(body).failure.traceback.count("KeyError: 3") == 1
+
+
+def test_a_host_function_that_does_not_say_what_replay_does_with_it_is_refused():
+    with pytest.raises(TypeError, match="must declare what replay does"):
+
+        @Interface("test:api/mail").function
+        def send_mail(run): ...
