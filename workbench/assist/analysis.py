@@ -130,6 +130,5 @@ def _signature(signature: Any, current: int | None = None) -> SignatureHelp:
         if index == current:
             marked = start, len(text)
     result = awaitable[1] if awaitable else result
-    return SignatureHelp(
-        f"{text}) -> {result}" if result else f"{text})", signature.docstring(raw=True), marked
-    )
+    text += f") -> {result}" if result else ")"
+    return SignatureHelp(text, signature.docstring(raw=True), marked)

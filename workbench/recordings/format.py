@@ -60,7 +60,7 @@ class Contents(NamedTuple):
 
 
 class Writer:
-    """It replaces any file at `path`. Each batch is a transaction, so a kill or a full disk loses only the last.
+    """Replaces any file at `path`. Each batch is a transaction, so a kill or a full disk loses only the last.
 
     Raises OSError and sqlite3.Error.
     """
@@ -94,24 +94,14 @@ class Writer:
             for event in batch:
                 if isinstance(event, events.RunStarted):
                     arguments = msgspec.json.encode(event.arguments).decode()
-                    values = (
-                        event.run,
-                        event.parent,
-                        event.program,
-                        event.source,
-                        arguments,
-                        event.seed,
-                        event.time,
-                    )
+                    launch = event.program, event.source, arguments, event.seed
+                    values = event.run, event.parent, *launch, event.time
                     file.execute("INSERT INTO runs VALUES (?, ?, ?, ?, ?, ?, ?, NULL, '', 0)", values)
                 elif isinstance(event, events.RunEnded):
                     file.execute("UPDATE runs SET status = ? WHERE run = ?", (event.status, event.run))
                 elif isinstance(event, events.ModelLoaded):
-                    model = event.model
-                    file.execute(
-                        "REPLACE INTO models VALUES (?, ?, ?, ?)",
-                        (model.digest, model.name, model.source, model.description),
-                    )
+                    model = event.model.digest, event.model.name, event.model.source, event.model.description
+                    file.execute("REPLACE INTO models VALUES (?, ?, ?, ?)", model)
         self._total = total
 
     def close(self, whole: bool) -> None:
@@ -148,13 +138,11 @@ def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
             )
         # A kill in the middle of a batch leaves a journal, and only a writer can take that batch back.
         mode = "rw" if writing or (_journal(path).exists() and os.access(path, os.W_OK)) else "ro"
-        with closing(
-            sqlite3.connect(f"{sqlite_uri(path.absolute())}?mode={mode}", uri=True, check_same_thread=False)
-        ) as database:
+        uri = f"{sqlite_uri(path.absolute())}?mode={mode}"
+        with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as database:
             database.execute("PRAGMA trusted_schema = OFF")
-            schema = {
-                sql for (sql,) in database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
-            }
+            rows = database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
+            schema = {sql for (sql,) in rows}
             if schema != {f"CREATE TABLE {name} ({columns})" for name, columns in _TABLES.items()}:
                 raise sqlite3.DatabaseError("its tables are not a recording's")
             yield database
@@ -188,12 +176,9 @@ def read_contents(path: Path) -> Contents:
     with _opened(path) as file:
         facts = dict(file.execute("SELECT key, value FROM facts"))
         runs = file.execute(f"SELECT {', '.join(RecordedRun._fields)} FROM runs").fetchall()
-        last = file.execute("SELECT end, total FROM batches ORDER BY number DESC LIMIT 1").fetchone() or (
-            0.0,
-            0,
-        )
+        last = file.execute("SELECT end, total FROM batches ORDER BY number DESC LIMIT 1").fetchone()
         listed = msgspec.convert(runs, list[RecordedRun])
-        end, total = msgspec.convert(last, tuple[float, int])
+        end, total = msgspec.convert(last or (0.0, 0), tuple[float, int])
         return Contents(
             path,
             path.stat().st_size,

@@ -60,7 +60,7 @@ class Library:
         self._known.pop(path, None)
 
     def prune(self, budget: int) -> int:
-        """Delete the oldest until the rest fit, and say how many bytes are left over. Kept ones do not count."""
+        """Deletes the oldest until the rest fit, and returns the bytes to spare. Kept ones do not count."""
         listing = [each for each in self.listing() if not each.kept]
         room = budget - sum(each.size for each in listing)
         for contents in reversed(listing):

@@ -44,10 +44,8 @@ class Playback:
 
     def _restart(self) -> None:
         self.session = Session(self._number, self._host.blobs, self.contents.path)
-        self.session.summary, self.session.annotations = (
-            self.contents.level == "summary",
-            self.contents.annotations,
-        )
+        self.session.summary = self.contents.level == "summary"
+        self.session.annotations = self.contents.annotations
         self._batch: list[events.Event] = []
         self._read = self._done = 0
 

@@ -1,4 +1,4 @@
-"""Writes events to recordings on a thread of its own. A slow disk makes runs wait, and a full one does not stop them."""
+"""Records events on a thread of its own. A slow disk makes runs wait, but a full one does not stop them."""
 
 import queue
 import sqlite3
@@ -14,7 +14,7 @@ from engine.protocol import events
 from workbench.recordings import library
 from workbench.recordings.format import Writer
 from workbench.recordings.snapshot import Snapshot
-from workbench.state.levels import Level, in_summary, summarized
+from workbench.state.levels import Level, in_summary
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ _SLACK = 4 << 20  # that a recording may grow by between two looks at the budget
 class Recorder:
     """A recording lasts from when a run starts until none is left, so runs that overlap share one.
 
-    With a `target`, it goes there. Without, into the library, within `budget` bytes. `on_news` is called on the
+    It goes to `target`, or else into the library, within `budget` bytes. `on_news` is called on the
     recorder's thread, with what went wrong or with None. A new `level` holds from the next recording on.
     """
 
@@ -141,7 +141,7 @@ class Recorder:
                 self._lock = library.lock_of(self._path)
                 self._lock.acquire()
             self._writer, snapshot = Writer(self._path, self.level), self._snapshot.before(first)
-            self._unwritten = snapshot if self._writer.level == "full" else summarized(snapshot)
+            self._unwritten = [each for each in snapshot if self._writer.level == "full" or in_summary(each)]
         except (OSError, sqlite3.Error) as error:
             self._give_up(f"This run is not being recorded: {_reason(error)}.")
 

@@ -1,4 +1,4 @@
-"""The events that a late reader needs from before its time: the engine's start, models, exports and the store."""
+"""Keeps the past events that a late reader needs: the engine's start, models, exports and the store."""
 
 from collections.abc import Hashable
 
@@ -35,12 +35,11 @@ class Snapshot:
         return [replace(old, run=None) for old in self._events.values()]
 
     def before(self, first: Event) -> list[Event]:
-        """Returns those that a recording needs, if it begins with `first`."""
-        return [
-            replace(old, time=first.time) for old in self.events() if type(old) is not events.ModelUnloaded
-        ]
+        """Returns the events that must open a recording whose own first event is `first`."""
+        needed = (old for old in self.events() if type(old) is not events.ModelUnloaded)
+        return [replace(old, time=first.time) for old in needed]
 
-    def _keep(self, key: Hashable, event: Event, stands: bool) -> None:
+    def _keep(self, key: Hashable, event: Event, in_force: bool) -> None:
         self._events.pop(key, None)
-        if stands:
+        if in_force:
             self._events[key] = event

@@ -1,1 +1,1 @@
-"""What the window shows and remembers, free of Qt."""
+"""Holds what the window shows and remembers. Nothing here imports Qt."""

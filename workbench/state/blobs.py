@@ -1,10 +1,10 @@
-"""The latest blobs that runs have sent, kept so that the user can save them."""
+"""Keeps the latest blobs that runs have sent, so that the user can save them."""
 
 from collections import OrderedDict
 
 KEPT_BYTES = 512 << 20
 
-BlobKey = tuple[int, int]  # the run's number, and the blob's within it, from 1
+BlobKey = tuple[int, int]  # A key is the run's number and the blob's number in that run, from 1.
 
 
 class Blobs:
@@ -20,6 +20,6 @@ class Blobs:
 
 
 def blob_name(number: int, data: bytes) -> str:
-    """A file name for it. Adapter checkpoints are safetensors: a length, then a JSON header."""
+    """Returns a blob's file name. An adapter checkpoint is safetensors: a length, then a JSON header."""
     is_checkpoint = data.startswith(b'{"__metadata__"', 8)
     return f"blob-{number}.{'safetensors' if is_checkpoint else 'bin'}"

@@ -1,35 +1,22 @@
-"""How much of the event stream is kept."""
+"""Defines the two levels at which events are kept: in full, or as a summary."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 from engine.protocol import events
 
 Level = Literal["full", "summary"]
 
-_SUMMARY = frozenset(
-    {
-        *(events.EngineStarted, events.Gap, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused),
-        *(events.Progress, events.JobEnded, events.Notice),
-        *(events.RunStarted, events.RunWaiting, events.RunBlocked, events.RunProgress, events.RunEnded),
-        *(events.Output, events.Logged, events.Plotted, events.BreakpointLogged),
-        *(events.MessageSent, events.MessageReceived, events.MailPosted, events.MessageDropped),
-        *(events.BlobSent, events.BlobReceived, events.Broadcast, events.SubscriptionChanged),
-        *(
-            events.ToolCalled,
-            events.ToolReturned,
-            events.ModuleWanted,
-            events.ModuleRead,
-            events.StoreChanged,
-        ),
-    }
-)
+_SUMMARY = {
+    *(events.EngineStarted, events.Gap, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused),
+    *(events.Progress, events.JobEnded, events.Notice),
+    *(events.RunStarted, events.RunWaiting, events.RunBlocked, events.RunProgress, events.RunEnded),
+    *(events.Output, events.Logged, events.Plotted, events.BreakpointLogged),
+    *(events.MessageSent, events.MessageReceived, events.MailPosted, events.MessageDropped),
+    *(events.BlobSent, events.BlobReceived, events.Broadcast, events.SubscriptionChanged),
+    *(events.ToolCalled, events.ToolReturned, events.ModuleWanted, events.ModuleRead, events.StoreChanged),
+}
 
 
 def in_summary(event: events.Event) -> bool:
-    """What runs said and did, but not their tokens, passes, pages, pauses or tapes."""
+    """A summary keeps what runs said and did, but not their tokens, passes, pages, pauses or tapes."""
     return type(event) in _SUMMARY
-
-
-def summarized(batch: Iterable[events.Event]) -> list[events.Event]:
-    return [event for event in batch if type(event) in _SUMMARY]

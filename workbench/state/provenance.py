@@ -1,4 +1,4 @@
-"""What the window knows of a run beyond its events. It is kept with the run's recording, as JSON."""
+"""Holds the facts about a launch that events lack. They are stored as JSON in the run's recording."""
 
 import json
 from typing import Any
@@ -8,23 +8,23 @@ from msgspec import Struct
 
 
 class Provenance(Struct, frozen=True, omit_defaults=True):
-    path: str | None = None  # of the program's file
-    folder: str = ""  # in which the relative paths among its arguments begin
-    tools: str | None = None  # the path of the tools file
-    summary: bool = False  # its tokens, passes and pages are not kept
-    series: str = ""  # what the runs of a sweep, or copies, have in common
-    sweeps: list[tuple[str, str]] = []  # each parameter, and its values as they were typed
-    setting: dict[str, Any] = {}  # its own swept values
-    place: tuple[int, int] | None = None  # which setting of how many, from 0
+    path: str | None = None  # This is the program's file.
+    folder: str = ""  # Relative paths among the run's arguments start from this folder.
+    tools: str | None = None  # This is the path of the tools file.
+    summary: bool = False  # If set, the run's tokens, passes and pages are not kept.
+    series: str = ""  # The runs of one sweep, or copies of one run, share this id.
+    sweeps: list[tuple[str, str]] = []  # Each is a parameter and its values as they were typed.
+    setting: dict[str, Any] = {}  # These are this run's values of the swept parameters.
+    place: tuple[int, int] | None = None  # This is the setting's index, from 0, and the number of settings.
     notes: str = ""
 
     def encode(self) -> str:
-        """msgspec would turn a swept infinity into null."""
+        """Encodes with `json`, because msgspec would turn a swept infinity into null."""
         return json.dumps(msgspec.to_builtins(self))
 
     @classmethod
     def decode(cls, text: str) -> "Provenance":
-        """A recording whose annotation is damaged still opens."""
+        """Returns the defaults if the text is damaged, so that the recording still opens."""
         try:
             return msgspec.convert(json.loads(text), cls)
         except (ValueError, msgspec.ValidationError, RecursionError):

@@ -1,4 +1,4 @@
-"""What identifies a run: how it was launched, its place among other runs, and its status."""
+"""Describes a run: how it was launched, its place among other runs, and its status."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -38,7 +38,7 @@ class RunInfo:
 
     @property
     def controllable(self) -> bool:
-        """It is live now, and not only at the shown moment of a recording."""
+        """Whether the run is live in the engine, and not only at the shown moment of a recording."""
         return self.live and not self.recording
 
     @property
@@ -48,7 +48,7 @@ class RunInfo:
 
     @property
     def summary(self) -> bool:
-        """Its tokens, passes, pages and tape were not kept."""
+        """Whether only a summary of the run is kept, without its tokens, passes, pages and tape."""
         return self.top.provenance.summary
 
     @property

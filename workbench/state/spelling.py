@@ -1,4 +1,4 @@
-"""How tokens are written, so that nothing in them is invisible."""
+"""Formats tokens and numbers for display. Invisible characters in tokens get visible marks."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ _UNSEEN = {"Cc", "Cf", "Cn", "Zl", "Zp", "Zs"}
 
 @functools.lru_cache(maxsize=16384)
 def spell(piece: bytes) -> tuple[tuple[str, bool], ...]:
-    """Stretches of text, each flagged if it is a mark that stands for something else."""
+    """Splits a token into stretches of text. A flag is set on the marks for invisible characters."""
     characters = map(_visible, piece.decode(errors="surrogateescape"))
     groups = itertools.groupby(characters, key=lambda each: (each[1], each[1] and each[0][0] == "‹"))
     stretches = tuple(("".join(text for text, _ in group), mark) for (mark, _), group in groups)
@@ -21,7 +21,7 @@ def spell(piece: bytes) -> tuple[tuple[str, bool], ...]:
 
 
 def completed(earlier: bytes, piece: bytes) -> str:
-    """The character whose last bytes begin `piece`, if `earlier` ends with its first ones."""
+    """Returns the character whose first bytes end `earlier` and whose last bytes begin `piece`, if any."""
     for count in range(1, 4):
         if earlier[-count : len(earlier) - count + 1] >= b"\xc0":
             character = (earlier[-count:] + piece).decode(errors="replace")[0]
@@ -36,7 +36,7 @@ def label(piece: bytes) -> str:
 def _visible(character: str) -> tuple[str, bool]:
     if character in _MARKS:
         return _MARKS[character], True
-    if "\udc80" <= character <= "\udcff":  # a byte of a character that spans tokens
+    if "\udc80" <= character <= "\udcff":  # This is one byte of a character that spans tokens.
         return f"‹{ord(character) - 0xDC00:02X}›", True
     if unicodedata.category(character) in _UNSEEN:
         return f"‹U+{ord(character):04X}›", True

@@ -1,1 +1,1 @@
-"""What the panels derive from a session: tables, curves, recipes and exports."""
+"""Derives from a session what the panels show: tables, curves, recipes and exports."""

@@ -1,12 +1,12 @@
-"""Lines up two texts, so that what they share stands side by side."""
+"""Aligns two token sequences, so that their common parts can be shown side by side."""
 
 from difflib import SequenceMatcher
 from typing import NamedTuple
 
 from workbench.state.tokens.branches import Token
 
-MOST_ALIGNED = 4000  # tokens after the first divergence. difflib takes quadratic time
-_SHORTEST_MATCH = 3  # shorter ones are chance
+MOST_ALIGNED = 4000  # difflib takes quadratic time, so only this many tokens past the common start align.
+_SHORTEST_MATCH = 3  # Shorter matches are taken to be coincidence.
 
 
 class Block(NamedTuple):
@@ -16,7 +16,7 @@ class Block(NamedTuple):
 
 
 def align(left: list[Token], right: list[Token]) -> list[Block]:
-    """Tokens are compared by their bytes, so the two may come from different models."""
+    """Compares tokens by their bytes, so that the two sequences may come from different models."""
     ours, theirs = [token.piece for token in left], [token.piece for token in right]
     pairs = enumerate(zip(ours, theirs, strict=False))
     shared = next((index for index, (one, other) in pairs if one != other), min(len(ours), len(theirs)))
@@ -25,9 +25,7 @@ def align(left: list[Token], right: list[Token]) -> list[Block]:
     matches = [(shared + a, shared + b, size) for a, b, size in found if size >= _SHORTEST_MATCH]
     blocks, at, other_at = [], 0, 0
     for a, b, size in [(0, 0, shared), *matches, (len(left), len(right), 0)]:
-        blocks += [
-            Block(False, left[at:a], right[other_at:b]),
-            Block(True, left[a : a + size], right[b : b + size]),
-        ]
+        blocks.append(Block(False, left[at:a], right[other_at:b]))
+        blocks.append(Block(True, left[a : a + size], right[b : b + size]))
         at, other_at = a + size, b + size
     return [block for block in blocks if block.left or block.right]

@@ -1,4 +1,4 @@
-"""How the values of results read, compare and are searched."""
+"""Formats, orders and filters the cells of the results table."""
 
 import json
 import math
@@ -20,14 +20,14 @@ def text_of(value: Any) -> str:
 
 
 def brief(value: Any) -> str:
-    """Floats have five significant digits, or all that come before the point."""
+    """Returns a cell's short text. A float keeps five significant digits, or all before its point."""
     if isinstance(value, float):
         return f"{value:.0f}" if 1e5 <= abs(value) < 1e15 else f"{value:.5g}"
     return text_of(value)
 
 
 def number_of(value: Any) -> float | None:
-    """True counts as 1. So does "1", as every cell of a CSV file is text."""
+    """Returns a cell's finite number. True counts as 1, and so does "1", because CSV cells are text."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
@@ -36,7 +36,7 @@ def number_of(value: Any) -> float | None:
 
 
 def order_of(value: Any) -> tuple[int, float | str]:
-    """Numbers come first, then text, then empty cells."""
+    """Returns a sort key that puts numbers first, then text, then empty cells."""
     if (number := number_of(value)) is not None:
         return 0, number
     return (1, text.casefold()) if (text := text_of(value)) else (2, "")
@@ -57,7 +57,7 @@ def _search(word: str) -> Test:
 
 
 def parse_filter(text: str, columns: Collection[str]) -> list[Test]:
-    """Each term compares a column, as `score>0.5` does, or else is looked for in every cell."""
+    """Returns a test for each term. A term such as `score>0.5` compares a column; others search cells."""
     tests = []
     for term in _TERM.finditer(text):
         name, word = term[1] or term[2], term[4] or term[5] or ""

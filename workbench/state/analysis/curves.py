@@ -1,4 +1,4 @@
-"""Entropy, surprise and running perplexity along one path."""
+"""Computes entropy, surprise and running perplexity along one path of tokens."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,24 +11,22 @@ Values = NDArray[np.float64]
 
 
 class Curves:
-    """Each is indexed by position, and NaN where the value is not known."""
+    """Each curve is indexed by token position, and holds NaN where the value is not known."""
 
     def __init__(self) -> None:
         self.trail = Trail()
-        self.entropy = self.surprise = self.perplexity = np.empty(0)  # the first two in bits
+        self.entropy = self.surprise = self.perplexity = np.empty(0)  # Entropy and surprise are in bits.
         self._scorings = 0
 
     def follow(self, tip: Token | None) -> bool:
-        """Says whether they have changed."""
+        """Updates the curves for the path that ends at `tip`, and returns whether they have changed."""
         length, kept = len(self.trail.tokens), self.trail.follow(tip)
         if self._scorings != (scorings := RunState.of(tip.branch.run).tree.scorings if tip else 0):
             self._scorings, kept = scorings, 0
         if length == kept == len(self.trail.tokens):
             return False
-        new = [
-            (token.distribution and token.distribution.entropy, token.logprob)
-            for token in self.trail.tokens[kept:]
-        ]
+        added = self.trail.tokens[kept:]
+        new = [(token.distribution and token.distribution.entropy, token.logprob) for token in added]
         entropy, logprob = np.array(new, np.float64).reshape(-1, 2).T / np.log(2)
         self.entropy = np.concatenate([self.entropy[:kept], entropy])
         self.surprise = np.concatenate([self.surprise[:kept], 0 - logprob])
@@ -39,7 +37,7 @@ class Curves:
 
 
 def thinned(values: Values, low: int, high: int, most: int) -> tuple[Values, Values]:
-    """Positions and values from `low` up to `high`. Of too many, each stretch keeps its extremes."""
+    """Returns positions and values from `low` up to `high`. Above `most`, only local extremes are kept."""
     part = np.where(np.isinf(values[low:high]), np.nan, values[low:high])
     if len(part) <= most:
         return np.arange(low, low + len(part), dtype=np.float64), part

@@ -1,4 +1,4 @@
-"""A run's tokens and distributions as CSV and JSON. docs/inspector.md gives the fields."""
+"""Exports a run's tokens and distributions as CSV and JSON. docs/inspector.md gives the fields."""
 
 import csv
 import io
@@ -38,14 +38,12 @@ def distributions_csv(run: RunState) -> bytes:
 
 
 def as_json(run: RunState) -> bytes:
-    """JSON has no infinity, so the logarithm of 0 is null."""
+    """Returns the run as JSON. The logarithm of 0 is written as null, because JSON has no infinity."""
     tokens = [
         {
             **dict(zip(_TOKEN_FIELDS, values, strict=True)),
             "sampler": token.choice and token.choice.sampler,
-            "distribution": [
-                dict(zip(_RIVAL_FIELDS, _rival(rival), strict=True)) for rival in recorded(token)
-            ],
+            "distribution": [dict(zip(_RIVAL_FIELDS, _rival(each), strict=True)) for each in recorded(token)],
         }
         for token, values in _tokens(run)
     ]
@@ -62,39 +60,25 @@ def _spelled(piece: bytes) -> list[str]:
 
 
 def _tokens(run: RunState) -> Iterator[tuple[Token, list[Any]]]:
-    tokens = [
-        token for branch in (*run.tree.branches, *run.tree.drafts.values()) for token in branch.tokens[:]
-    ]
+    tokens = [token for branch in run.tree.all_branches() for token in branch.tokens[:]]
     numbers: dict[Token | None, int] = {token: number for number, token in enumerate(tokens, 1)}
     for token in tokens:
         place = [numbers[token], numbers.get(token.previous), token.branch.number, token.position]
         kind = ["draft" if token.origin == "draft" else token.kind, token.hidden, token.rewound]
         entropy, latency = token.distribution and bits(token.distribution.entropy), token.latency
-        odds = [
-            token.probability,
-            token.logprob,
-            token.rank,
-            entropy,
-            token.choice and token.choice.sampler_prob,
-        ]
+        chance = token.choice and token.choice.sampler_prob
+        odds = [token.probability, token.logprob, token.rank, entropy, chance]
         origin = [latency and latency * 1e3, token.site and token.site.line, token.pass_id, token.rescored]
         yield token, [*place, token.id, *_spelled(token.piece), *kind, *odds, *origin]
 
 
 def _rival(rival: Rival) -> list[Any]:
-    return [
-        rival.rank,
-        rival.id,
-        *_spelled(rival.piece),
-        rival.logit,
-        rival.probability,
-        rival.chance,
-        rival.stage,
-    ]
+    odds = [rival.logit, rival.probability, rival.chance]
+    return [rival.rank, rival.id, *_spelled(rival.piece), *odds, rival.stage]
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet takes text that starts with an apostrophe as it is, and never as a formula."""
+    """Formats a CSV cell. A leading apostrophe stops a spreadsheet from reading text as a formula."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
@@ -111,4 +95,4 @@ def _csv(fields: Iterable[str], rows: Iterable[list[Any]]) -> bytes:
     writer = csv.writer(text)
     writer.writerow(fields)
     writer.writerows(map(_cell, row) for row in rows)
-    return text.getvalue().replace("\0", "\\x00").encode("utf-8-sig")  # Excel needs the mark
+    return text.getvalue().replace("\0", "\\x00").encode("utf-8-sig")  # Excel needs the byte order mark.

@@ -1,4 +1,4 @@
-"""The tokens of a run, its rejected drafts and its explorations, as a tree of stretches without a fork."""
+"""Arranges the tokens of runs and their rejected drafts as a tree whose nodes contain no fork."""
 
 import itertools
 from bisect import bisect_right
@@ -22,7 +22,7 @@ class Node:
     slices: list[_Slice]
     parent: "Node | None" = None
     children: "list[Node]" = field(default_factory=list)
-    reach: int = 0  # the most tokens from its first to a leaf
+    reach: int = 0  # This counts the tokens on the longest path from the node's start to a leaf.
     leaves: int = 1
 
     @property
@@ -46,7 +46,7 @@ class Node:
 
 
 class Tree:
-    """It takes time by the number of forks, not of tokens."""
+    """The time to build the tree grows with the number of forks, not with the number of tokens."""
 
     def __init__(self, runs: list[RunState]) -> None:
         self.roots: list[Node] = []
@@ -60,12 +60,10 @@ class Tree:
         children: dict[Token | None, list[_Slice]] = defaultdict(list)
         for (branch, low, high), parent in stretches:
             own = ordered.get(branch, [])
-            for left, right in itertools.pairwise(
-                [low, *own[bisect_right(own, low) : bisect_right(own, high - 1)], high]
-            ):
-                children[parent if left == low else branch.tokens[left - 1]].append(
-                    _Slice(branch, left, right)
-                )
+            inner_cuts = own[bisect_right(own, low) : bisect_right(own, high - 1)]
+            for left, right in itertools.pairwise([low, *inner_cuts, high]):
+                previous = parent if left == low else branch.tokens[left - 1]
+                children[previous].append(_Slice(branch, left, right))
         self._grow(children)
 
     def node_of(self, token: Token) -> Node | None:
@@ -76,7 +74,7 @@ class Tree:
     def _grow(self, children: dict[Token | None, list[_Slice]]) -> None:
         self.roots = [Node([part]) for part in children[None]]
         nodes = self.roots[:]
-        for node in nodes:  # it grows as we go, parents first
+        for node in nodes:  # The loop appends children to the list, so parents come first.
             while (
                 len(next_ := children.get(node.last, [])) == 1 and next_[0].branch.run is node.last.branch.run
             ):
@@ -96,17 +94,15 @@ class Tree:
 
 
 def _stretches(run: RunState) -> Iterator[tuple[_Slice, Token | None]]:
-    """Each with the token that it follows. What an exploration has only repeated is left out."""
+    """Yields each unbroken slice with the token before it. Tokens that an exploration repeats are omitted."""
     graft = run.tree.graft
-    for branch in (*run.tree.branches, *run.tree.drafts.values()):
+    for branch in run.tree.all_branches():
         for low, high in itertools.pairwise([*branch.starts, len(branch.tokens)]):
             if graft and graft.anchor and graft.anchor.branch is branch and low <= graft.anchor.index < high:
                 low = graft.anchor.index + 1
-            if low < high and not (
-                graft and (branch.tokens[low].repeats or branch.tokens[low].kind != "generated")
-            ):
-                previous = branch.tokens[low].previous
-                yield (
-                    _Slice(branch, low, high),
-                    graft.stock if graft and previous is graft.anchor else previous,
-                )
+            if low >= high:
+                continue
+            first = branch.tokens[low]
+            if not (graft and (first.repeats or first.kind != "generated")):
+                previous = graft.stock if graft and first.previous is graft.anchor else first.previous
+                yield _Slice(branch, low, high), previous

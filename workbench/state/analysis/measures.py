@@ -1,4 +1,4 @@
-"""What tokens can be coloured by."""
+"""Defines the measures by which tokens can be coloured."""
 
 import itertools
 import math
@@ -13,11 +13,11 @@ from workbench.state.tokens.branches import Token
 MEASURES = ("Probability", "Entropy", "Rank", "Latency")
 UNCERTAIN_BELOW = 0.5
 
-_MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # the last is a multiple of the usual latency
+_MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # `_SLOWEST` is a multiple of the usual latency.
 
 
 class Scale(NamedTuple):
-    """`level` runs from 0, for what is worth a look, to 1. It is None where the value is unknown."""
+    """`level` maps a token to a value from 0 (worth a look) to 1, or to None if the measure is unknown."""
 
     name: str
     low: str
@@ -50,7 +50,7 @@ def _falling(share: float) -> float:
 
 
 def probability_level(token: Token) -> float | None:
-    """One that is not among the recorded tokens has less than a thirty-second."""
+    """Returns the probability. A token outside the 32 recorded ones has under 1/32, and counts as 0."""
     return (token.probability or 0.0) if token.distribution else None
 
 
@@ -63,7 +63,7 @@ def _rank(token: Token) -> float | None:
 
 
 def _usual_milliseconds(run: RunState) -> int:
-    """A power of two, so that the scale holds still while a run goes on."""
+    """Returns the median latency, rounded down to a power of two so that the scale is steady in a run."""
     tokens = (record.token for record in itertools.islice(reversed(run.passes), 200))
     latencies = [token.latency for token in tokens if token and token.latency]
     return 1 << int(math.log2(max(median(latencies or [0]) * 1e3, 1)))

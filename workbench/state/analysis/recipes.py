@@ -10,34 +10,35 @@ from engine.protocol.examination import Recipe
 from workbench.state.tokens.branches import Token, Trace, Write
 
 _T = TypeVar("_T")
-Ranges = tuple[tuple[int, int], ...]  # of a recipe's inputs
+Ranges = tuple[tuple[int, int], ...]  # Each is a range of a recipe's inputs.
 
 
 class Unrepeatable(Exception):
-    """The message says why."""
+    """A token cannot be computed again. The message says why."""
 
 
 class RecipeBuilder:
-    """A recipe for `input`, which is `start` or else the last of the `unrun` tokens that follow it.
+    """Builds the recipe for one `input`: `start`, or the last of the `unrun` tokens that follow `start`.
 
-    It only reads the session, and may take a while: make it on another thread.
+    Building only reads the session and may take a while, so do it on another thread.
     """
 
     def __init__(self, model: str, start: Write | None, unrun: list[Token], short: bool = False) -> None:
-        """A `short` recipe ends with its input, and may round differently for it."""
+        """A `short` recipe omits the rest of its input's chunk, so its result may round differently."""
         self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
         self._start = start
-        self._bases: dict[Trace, int] = {}  # where each pass's inputs begin
+        self._bases: dict[Trace, int] = {}  # This is the index of each pass's first input.
         self._counts = _needed(start)
         if short and start and not start.trace.looks_ahead:
             self._counts[start.trace] = start.row + 1
-        self._chains: dict[Trace, Ranges] = {}  # the writes that lead up to each pass
+        self._chains: dict[Trace, Ranges] = {}  # These are the inputs that lead up to each pass.
         for trace in sorted(self._counts, key=lambda trace: trace.event.pass_id):
             self._add(trace)
         self.input, self.unseen, self.adapter, self.position = -1, [], None, -1
         if start:
             event, self.input = start.trace.event, self._bases[start.trace] + start.row
-            self.unseen = _odd([*self._edges(start), self.input + 1, len(recipe.tokens)])  # by a next token
+            # A token that followed the input would not see the ranges with these edges.
+            self.unseen = _odd([*self._edges(start), self.input + 1, len(recipe.tokens)])
             self.adapter, self.position = event.adapter, recipe.positions[self.input]
         self._unrun = {token: index for index, token in enumerate(unrun, len(recipe.tokens))}
         if unrun:
@@ -48,7 +49,7 @@ class RecipeBuilder:
 
     @classmethod
     def of_input(cls, model: str, token: Token) -> "RecipeBuilder":
-        """A token that never ran is taken to follow the last one that did, and to see what that one saw."""
+        """Builds a token's recipe. If it never ran, it continues the last input that did, with its mask."""
         unrun: list[Token] = []
         start, at = token.write, token
         while not start:
@@ -60,7 +61,7 @@ class RecipeBuilder:
 
     @classmethod
     def of_prediction(cls, model: str, token: Token) -> "RecipeBuilder":
-        """For the input that a token follows."""
+        """Builds the recipe for the input whose logits predict `token`."""
         if token.source:
             return cls(model, token.source, [])
         if not token.previous:
@@ -68,18 +69,18 @@ class RecipeBuilder:
         return cls.of_input(model, token.previous)
 
     def shortened(self) -> "RecipeBuilder":
-        """Without the rest of its input's chunk."""
+        """Builds the same recipe without the rest of its input's chunk."""
         return RecipeBuilder(self.recipe.model, self._start, list(self._unrun), short=True)
 
     def predictor(self, token: Token) -> int | None:
-        """The input that it follows, if the recipe has that."""
+        """Returns the index of the input that predicts `token`, if the recipe has that input."""
         for write in (token.source, token.previous.write if token.previous else None):
             if (index := self._index(write)) is not None:
                 return index
         return self._unrun.get(token.previous) if token.previous else None
 
     def tokens(self, preferred: Iterable[Token]) -> list[Token | None]:
-        """One for each input. An imported token stands in two runs: `preferred` says which to give."""
+        """Returns each input's token. An imported token exists in two runs; one in `preferred` wins."""
         found = [token for trace in self._bases for token in trace.inputs[: self._counts[trace]]]
         for token in preferred:
             if token.origin == "imported" and (index := self._index(token.write)) is not None:
@@ -95,9 +96,8 @@ class RecipeBuilder:
         base = self._bases[trace] = len(recipe.tokens)
         self._chains[trace] = self._chain(trace.after)
         recipe.tokens.extend(event.tokens[:count])
-        recipe.positions.extend(
-            event.positions[:count] if event.positions else range(event.position, event.position + count)
-        )
+        positions = event.positions or range(event.position, event.position + count)
+        recipe.positions.extend(positions[:count])
         recipe.bulks.extend((base + low, base + high) for low, high in trace.bulks if high <= count)
         _change(recipe.adapters, base, event.adapter, None)
         _change(recipe.steering, base, trace.steering, None)
@@ -105,24 +105,20 @@ class RecipeBuilder:
             _change(recipe.flips, base + row, self._edges(Write(trace, row)), [])
         if trace.vectors:
             rows = (row for row, token in enumerate(event.tokens[:count]) if token < 0)
-            pairs = zip(rows, trace.vectors, strict=False)
-            recipe.vectors.extend(
-                (base + row, self._bases[source.trace] + source.row) for row, source in pairs
-            )
+            for row, source in zip(rows, trace.vectors, strict=False):
+                recipe.vectors.append((base + row, self._bases[source.trace] + source.row))
 
     def _chain(self, write: Write | None) -> Ranges:
         if not write:
             return ()
         earlier, low = self._chains[write.trace], self._bases[write.trace]
         high = low + write.row + 1
-        return (
-            (*earlier[:-1], (earlier[-1][0], high))
-            if earlier and earlier[-1][1] == low
-            else (*earlier, (low, high))
-        )
+        if earlier and earlier[-1][1] == low:
+            return (*earlier[:-1], (earlier[-1][0], high))
+        return (*earlier, (low, high))
 
     def _edges(self, write: Write) -> list[int]:
-        """Its mask, over the recipe's inputs rather than over slots."""
+        """Returns the edges of a write's mask, as indices of the recipe's inputs instead of slots."""
         edges, base, cached = write.edges, self._bases[write.trace], write.trace.event.cached
         unseen, reached = [], 0
         for low, high in sorted(self._seen_in_cache(write.trace, edges)):
@@ -134,7 +130,7 @@ class RecipeBuilder:
         end = 0
         for last, count in trace.spans:
             first, end = end, end + count
-            slot = end  # the stretch is the end of the chain, so walk back
+            slot = end  # The span is the last part of the chain, so the loop walks backwards.
             for low, high in reversed(self._chain(last)):
                 start, shift = max(slot - (high - low), first), high - slot
                 passed = bisect_right(edges, start)
@@ -146,7 +142,7 @@ class RecipeBuilder:
 
 
 def _needed(start: Write | None) -> dict[Trace, int]:
-    """How many of each pass's inputs lead up to it."""
+    """Returns, for each pass that `start` depends on, how many of its inputs are needed."""
     counts: dict[Trace, int] = {}
     pending = [start] if start else []
     while pending:
@@ -160,14 +156,13 @@ def _needed(start: Write | None) -> dict[Trace, int]:
                 raise Unrepeatable(f"The mask of pass {trace.event.pass_id} was too intricate to record.")
             pending += [*filter(None, (last for last, _ in trace.spans)), *trace.vectors]
             counts[trace] = len(trace.inputs) if trace.looks_ahead else 0
-        counts[trace] = max(
-            counts[trace], next((high for low, high in trace.bulks if low <= row < high), row + 1)
-        )
+        chunk_end = next((high for low, high in trace.bulks if low <= row < high), row + 1)
+        counts[trace] = max(counts[trace], chunk_end)
     return counts
 
 
 def _odd(edges: list[int]) -> list[int]:
-    """Two edges in one place cancel."""
+    """Returns the edges in order. Two edges at the same index cancel each other."""
     return sorted(edge for edge, count in Counter(edges).items() if count % 2)
 
 

@@ -1,4 +1,4 @@
-"""The rows of some runs as one table: filtered, grouped and sorted. An update costs only what is new."""
+"""Filters, groups and sorts the rows of some runs as one table. An update handles only the new rows."""
 
 from bisect import insort
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from workbench.state.session.results import Row
 from workbench.state.session.run_state import RunState
 from workbench.tables import with_setting
 
-_MOST_INSERTED = 500  # more are quicker to sort in
+_MOST_INSERTED = 500  # For more new lines than this, sorting is quicker than inserting each.
 
 
 class View(NamedTuple):
@@ -23,7 +23,7 @@ class View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Line:
-    """A row with its run's swept values or, with its first row, a group."""
+    """A line shows a row with its run's swept values, or a group. For a group, `row` is the first row."""
 
     values: dict[str, Any]
     row: Row
@@ -48,16 +48,16 @@ def _unused(name: str, taken: Sequence[str]) -> str:
 class Sheet:
     def __init__(self) -> None:
         self.view = View()
-        self.lines: list[Line] = []  # as they are shown
-        self.columns: list[str] = []  # likewise
+        self.lines: list[Line] = []  # The lines and columns are in the order in which they are shown.
+        self.columns: list[str] = []
         self.edition = 0
         self._clear()
 
     def _clear(self) -> None:
-        self.names: dict[str, None] = {}  # of all the rows' columns
+        self.names: dict[str, None] = {}  # These are the column names of all rows.
         self.swept: dict[str, None] = {}
-        self.wordy: set[str] = set()  # the columns that hold more than numbers
-        self._amounts: set[str] = set()  # and those that hold more than true and false
+        self.wordy: set[str] = set()  # These columns hold some value that is not a number.
+        self._amounts: set[str] = set()  # These columns hold some number other than true and false.
         self.matched = 0
         self._all: list[Line] = []
         self._taken: dict[RunState, tuple[int, dict[str, Any]]] = {}
@@ -115,7 +115,7 @@ class Sheet:
         return lines
 
     def _key(self, line: Line) -> tuple[int, float | str]:
-        """Empty cells come last either way."""
+        """Returns a sort key that puts empty cells last in both directions."""
         rank, value = order_of(line.values.get(self.view.sort or ""))
         return -1 if rank == 2 and self.view.descending else rank, value
 
@@ -132,7 +132,7 @@ class Sheet:
             self.lines = rising[::step]
 
     def _group(self, new: list[Line], by: list[str]) -> None:
-        """A mean leaves out the cells that are empty. Rates, such as an accuracy, come first."""
+        """Adds lines to their groups. Means skip empty cells. Rates, such as an accuracy, come first."""
         averaged = [name for name in self.names if name not in (*by, *self.swept, *self.wordy)]
         averaged.sort(key=lambda name: name in self._amounts)
         for line in new:

@@ -1,4 +1,4 @@
-"""One path through a run's tree of tokens, from its first token on."""
+"""Tracks one path through a run's tree of tokens, from the first token to a tip."""
 
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
@@ -16,7 +16,7 @@ class Trail:
         return self.tokens[-1] if self.tokens else None
 
     def follow(self, tip: Token | None) -> int:
-        """End at `tip`, and say how many tokens have stayed. It takes time only for those that change."""
+        """Makes the path end at `tip`, and returns how many tokens stayed. Only changed tokens cost time."""
         new = []
         while tip and tip not in self:
             new.append(tip)
@@ -26,7 +26,7 @@ class Trail:
         return kept
 
     def tip_for(self, run: RunState | None, token: Token | None) -> Token | None:
-        """Where a path that shows this selection ends. It stays on the present one for as long as it can."""
+        """Returns the tip of a path that shows this selection. It prefers to keep the current path."""
         tip = self.tip if self.tip and self.tip.branch.run is run else None
         if token:
             if not (tip and token in self) or (tip.rewound and not token.rewound):

@@ -1,4 +1,4 @@
-"""The tree of a frame's variables: what is open in it, and what has changed since the run last stood still."""
+"""Builds the tree of a frame's variables, and marks those that changed since the run's last pause."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from workbench.state.spelling import label, one_line, percent
 from workbench.state.tokens.branches import Pieces
 from workbench.state.tokens.rivals import Rival, rivals_in
 
-Path = tuple[str, ...]  # the section, and the names down from it
+Path = tuple[str, ...]  # A path is a section, followed by the names that lead down from it.
 
 WATCHES, LOCALS, GLOBALS = "Watches", "Locals", "Globals"
-_GLIMPSE = 14  # characters from the end of a context
+_GLIMPSE = 14  # A context's preview shows this many of its last characters.
 
 
 def text_of(run: RunState, value: ContextValue) -> str:
@@ -23,7 +23,7 @@ def text_of(run: RunState, value: ContextValue) -> str:
 
 
 def rivals_of(run: RunState, value: DistributionValue) -> list[Rival]:
-    """A distribution does not name its model, so it is the one whose tokens the run was told."""
+    """Returns a distribution's tokens. It names no model, so the best-matching vocabulary is used."""
     pieces = max(
         run.tree.vocabularies.values(), key=lambda each: len(each.known.keys() & value.ids), default=Pieces()
     )
@@ -31,7 +31,7 @@ def rivals_of(run: RunState, value: DistributionValue) -> list[Rival]:
 
 
 def glimpse(run: RunState, variable: Variable) -> str:
-    """For one line of the tree. Tokens show as text, where a `repr` has only their number or their ids."""
+    """Returns a one-line preview. It shows tokens as text, where a `repr` has only a count or ids."""
     if variable.context:
         text = text_of(run, variable.context)
         return f"Context “{'…' * (len(text) > _GLIMPSE)}{one_line(text[-_GLIMPSE:])}”"
@@ -45,7 +45,7 @@ class VariableNode:
     path: Path
     variable: Variable
     changed: bool = False
-    children: "list[VariableNode]" = field(default_factory=list)  # those that have been read
+    children: "list[VariableNode]" = field(default_factory=list)  # Only these have been read so far.
 
     @property
     def unread(self) -> int:
@@ -53,7 +53,7 @@ class VariableNode:
 
 
 class Memory:
-    """The values that each frame showed. They are compared as text, which is all that the window has."""
+    """Remembers the values that each frame showed. It compares their text, since the window has no more."""
 
     def __init__(self) -> None:
         self._before: dict[Hashable, dict[Path, object]] = {}
@@ -69,5 +69,5 @@ class Memory:
         before = self._before.get(frame)
         if before is None:
             return VariableNode(path, variable)
-        fresh = path[:-1] == (LOCALS,)  # a child or a watch that is new may only have been out of sight
+        fresh = path[:-1] == (LOCALS,)  # A new child or watch may have existed before without being shown.
         return VariableNode(path, variable, before[path] != look if path in before else fresh)

@@ -1,1 +1,1 @@
-"""The runs that the window knows, which are folded from events."""
+"""Folds the engine's events into the runs that the window knows."""

@@ -1,34 +1,34 @@
-"""The curves that a run has plotted, in bounded memory."""
+"""Keeps the curves that a run has plotted, in bounded memory."""
 
 import math
 from array import array
 from collections.abc import Sequence
 
-MOST_POINTS = 2048  # a curve; more than a chart has pixels
-MOST_CURVES = 24  # a run
+MOST_POINTS = 2048  # This limit is per curve, and exceeds a chart's width in pixels.
+MOST_CURVES = 24  # This limit is per run.
 _LONGEST_NAME = 200
-_LARGEST = 1e150  # beyond this, the arithmetic of an axis overflows
+_LARGEST = 1e150  # Larger values overflow the arithmetic of an axis.
 
 Point = tuple[float, float]
 
 
 def _extremes(points: Sequence[Point]) -> list[Point]:
-    """The lowest and the highest, in the order in which they came."""
+    """Returns the lowest and the highest point, in their original order."""
     by_height = sorted(range(len(points)), key=lambda index: points[index][1])
     return [points[index] for index in sorted({by_height[0], by_height[-1]})]
 
 
 class Curve:
-    """Once it is long, each stretch keeps only its lowest and its highest point, so no spike is lost."""
+    """A long curve keeps only the lowest and the highest point of each stretch, so no spike is lost."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.count = 0
-        self.skipped = 0  # points that cannot be drawn, such as NaN
-        self._ends: list[Point] = []  # the first point and the last
-        self._kept = array("d")  # x and y in turn; two points for each full stretch
+        self.skipped = 0  # This counts the points that cannot be drawn, such as NaN.
+        self._ends: list[Point] = []  # These are the first point and the last.
+        self._kept = array("d")  # It holds x and y in turn, and two points for each full stretch.
         self._stretch = 2
-        self._open: list[Point] = []  # the extremes of the stretch that is not full yet
+        self._open: list[Point] = []  # These are the extremes of the stretch that is not full yet.
 
     def add(self, x: float, y: float) -> None:
         if not all(math.isfinite(value) and abs(value) < _LARGEST for value in (x, y)):
@@ -64,7 +64,7 @@ class Curve:
 class Plots:
     def __init__(self) -> None:
         self.curves: dict[str, Curve] = {}
-        self.overflowed = False  # some curves are not kept
+        self.overflowed = False  # It is set once a curve has been refused.
 
     def add(self, name: str, x: float, y: float) -> None:
         name = name[:_LONGEST_NAME]

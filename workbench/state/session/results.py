@@ -1,4 +1,4 @@
-"""The rows of a top-level run and of all the runs under it. Each row knows the tokens that produced it."""
+"""Collects the rows that a top-level run and the runs under it log, with the tokens behind each row."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,16 +33,14 @@ class Row:
 class Results:
     def __init__(self, top: RunInfo) -> None:
         self.rows: list[Row] = []
-        self.incomplete = (
-            False  # Another window has read some of the rows, and the server no longer has them.
-        )
+        self.incomplete = False  # Another window has read some rows, and the server has dropped them.
         self.former: list[Row] = []  # The window got these from an earlier connection to the server.
         self._top = top
         self._returned: list[Row] = []
 
     @property
     def shown(self) -> list[Row]:
-        """In a sweep, a run that has logged nothing has a row for its value."""
+        """The rows to show. In a sweep, a run that logged nothing gets one row for its return value."""
         return self.rows or (self._returned if self._top.provenance.place else [])
 
     def add(self, event: events.Logged, tree: TokenTree) -> None:
@@ -55,13 +53,11 @@ class Results:
         self.rows.append(Row(tree.run, event.row, tuple(stretches), event.seq))
 
     def note_gap(self, gap: events.Gap) -> None:
-        self.rows += [
-            Row(self._top, row.values, (), row.seq) for row in self.former if gap.first <= row.seq <= gap.last
-        ]
+        missed = (row for row in self.former if gap.first <= row.seq <= gap.last)
+        self.rows += [Row(self._top, row.values, (), row.seq) for row in missed]
         self.incomplete |= not self.former or self.former[-1].seq < gap.last
 
     def end(self, event: events.RunEnded, last: Token | None) -> None:
         if event.status == "finished" and not self.rows:
-            self._returned = [
-                Row(self._top, row_of_value(returned(event)), ((last.position, last),) if last else ())
-            ]
+            stretches = ((last.position, last),) if last else ()
+            self._returned = [Row(self._top, row_of_value(returned(event)), stretches)]

@@ -1,4 +1,4 @@
-"""One run as the window knows it. It passes each of the run's events to the part that keeps such events."""
+"""Holds one run's state, and passes each of the run's events to the part that keeps such events."""
 
 import math
 from collections.abc import Iterable
@@ -54,7 +54,7 @@ class RunState(ActiveRun):
 
     @property
     def explored(self) -> "RunState":
-        """The run that this one is an exploration of, or else this one."""
+        """The run that this exploration grew from, or this run if it is not an exploration."""
         return self.of(graft.stock.branch.run).explored if (graft := self.tree.graft) else self
 
     def outlook(self, now: float) -> Outlook | None:
@@ -82,9 +82,8 @@ class RunState(ActiveRun):
             case events.ToolCalled():
                 self.transcript.add("tool", asking(event))
             case events.ToolReturned() if call := self.activity.open_calls.get(event.call):
-                self.transcript.add(
-                    "tool" if event.error is None else "tool error", answering(call.event, event)
-                )
+                text = answering(call.event, event)
+                self.transcript.add("tool" if event.error is None else "tool error", text)
             case events.BlobSent():
                 self.blobs_sent += 1
                 self.transcript.add("blob", f"a blob of {counted(len(event.data), 'byte')}", self.blobs_sent)
@@ -115,7 +114,7 @@ class RunState(ActiveRun):
         self.transcript.end(event, f"after {event.time - self.started:.1f} s{counts} · seed {self.seed}")
 
     def disconnect(self, time: float) -> None:
-        """The window hears no more of this run."""
+        """Ends the run in the window, which has left the server. The run may continue there."""
         self.status, self.ended, self.halted = "disconnected", time, None
         self.traffic.end(self, time)
         self.transcript.add("status", "The window has left the server here. The run may be going on there.")
@@ -127,12 +126,12 @@ class RunState(ActiveRun):
 
 @dataclass(eq=False)
 class HaltedRun:
-    """With a `visit`, it is a replay that stands there, and the run itself may be anywhere."""
+    """A paused run. With a `visit`, a replay is paused instead, and the run itself may be in any state."""
 
     run: RunState
     halt: Halt
     visit: Visit | None = None
-    left: bool = False  # it has been told to go on
+    left: bool = False  # It is set once the run has been told to continue.
 
     @property
     def past(self) -> bool:
@@ -140,26 +139,26 @@ class HaltedRun:
 
     @property
     def number(self) -> int:
-        """By which the engine knows it."""
+        """The id by which the engine knows the paused run or replay."""
         return self.visit.number if self.visit else self.run.id
 
     @property
     def horizon(self) -> float:
-        """What has a `moment` below this has happened."""
+        """An event has happened by this pause if its `moment` is below this value."""
         return self.halt.moment.entry if self.past else math.inf
 
     @property
     def can_branch(self) -> bool:
-        """A new run can take over here."""
+        """Whether a what-if can start from this pause."""
         return self.past and (self.halt.reason != "end" or self.halt.inspectable)
 
     def has(self, token: Token) -> bool:
-        """Whether that token had come by then, or was just being picked."""
+        """Returns whether the token was in its context, or was just being picked, at this pause."""
         return (token.joined or 0) < self.horizon or token.moment == self.halt.subject
 
 
 def original_of(run: RunState, runs: Iterable[RunState]) -> RunState | None:
-    """The run that it branches off from. That may be in a recording, or no longer be kept."""
+    """Returns the run that a what-if branches off from, if that is still kept. It may be in a recording."""
     if not (origin := run.origin):
         return None
     alike = [other for other in runs if (other.id, other.started) == (origin.run, origin.started)]
@@ -167,8 +166,6 @@ def original_of(run: RunState, runs: Iterable[RunState]) -> RunState | None:
 
 
 def offshoots_of(run: RunState, runs: Iterable[RunState]) -> list[RunState]:
-    return [
-        other
-        for other in runs
-        if other.origin and (other.origin.run, other.origin.started) == (run.id, run.started)
-    ]
+    """Returns the what-ifs that branch off from `run`."""
+    identity = run.id, run.started
+    return [other for other in runs if other.origin and (other.origin.run, other.origin.started) == identity]

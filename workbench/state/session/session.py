@@ -1,4 +1,4 @@
-"""Everything that the window knows of the engine, folded from its events."""
+"""Folds the engine's events into everything that the window knows of the engine."""
 
 import itertools
 import time
@@ -21,19 +21,12 @@ from workbench.state.traffic.traffic import Traffic
 
 KEPT_RUNS = 200  # The list keeps so many top-level runs, and so many runs under them.
 _RATE_SECONDS = 1.0
-_BURST_SECONDS = 0.05  # tokens as close as this may be those of one batch
+_BURST_SECONDS = 0.05  # Tokens that arrive this close together may come from one batch.
 _MISSED = "The window was cut off or fell behind here, so some tokens and passes are not shown."
 _OURS = {
-    *(
-        events.TokenChosen,
-        events.DistributionRead,
-        events.BlobSent,
-        events.RunStarted,
-        events.RunEnded,
-        events.Gap,
-    ),
+    *(events.TokenChosen, events.DistributionRead, events.BlobSent, events.Taped, events.Gap),
+    *(events.RunStarted, events.RunPaused, events.RunEnded),
     *(events.Progress, events.JobEnded, events.ModelLoaded, events.ModelUnloaded, events.EngineStarted),
-    *(events.Taped, events.RunPaused),
 }
 
 
@@ -45,7 +38,7 @@ class Selection(NamedTuple):
 
 
 class Session:
-    """Of the window's engine, or of one `recording`."""
+    """The state of the window's engine, or of one `recording`."""
 
     def __init__(
         self,
@@ -55,25 +48,25 @@ class Session:
     ) -> None:
         self.engine: Literal["starting", "ready", "dead"] = "starting"
         self.recording = recording
-        self.summary = False  # the whole recording is at that level
+        self.summary = False  # It is set if the whole recording is a summary.
         self.expected: dict[int, Provenance] = {}  # The key is the id of a launch that is under way.
         self.annotations: Mapping[int, str] = {}  # A recording has these. The key is a run's id.
         self._summaries = Summaries(self.expected)
-        self.user: str | None = None  # as whom the window has logged in to a server
+        self.user: str | None = None  # The window has logged in to a server under this name.
         self.models: dict[str, ModelInfo] = {}
-        self.missed = 0  # events
-        self.loads = 0  # counts the models that have been loaded
-        self.halts = 0  # and the times that a run has paused
+        self.missed = 0  # This counts the events that were lost in gaps.
+        self.loads = 0  # This counts the times that a model was loaded.
+        self.halts = 0  # This counts the times that a run has paused.
         self.jobs: dict[int | None, events.Progress] = {}
         self.blobs = blobs or Blobs()
         self.runs: list[RunState] = []
-        self.live: dict[int, RunState] = {}  # by the engine's id
+        self.live: dict[int, RunState] = {}  # The key is the engine's id of the run.
         self.traffic = Traffic(self.runs, self.live, self.models)
         self._gap = events.Gap(0, -1)  # This is the latest one.
         counter = itertools.count(1)
-        self.new_number = number or (lambda _: next(counter))  # for a run, given its id
+        self.new_number = number or (lambda _: next(counter))  # It maps a run's id to its number.
         self._token_times: deque[float] = deque(maxlen=4096)
-        self._taped = 0  # at least the bytes of all tapes
+        self._taped = 0  # This is an upper bound on the bytes of all tapes.
 
     def apply(self, batch: Iterable[events.Event]) -> None:
         live, traffic = self.live, self.traffic
@@ -89,7 +82,7 @@ class Session:
                 self._apply(event, run)
 
     def _count(self, event: events.Event) -> None:
-        """What a summary leaves out still shows in the status bar."""
+        """Updates the status bar's figures from an event that a summary leaves out."""
         if isinstance(event, events.TokenChosen | events.DistributionRead):
             self._token_times.append(event.time)
             if isinstance(event, events.TokenChosen) and (run := self.live.get(event.run or 0)):
@@ -133,7 +126,7 @@ class Session:
                     owner.transcript.add("notice", _MISSED)
 
     def engine_died(self, report: str) -> None:
-        """What the runs produced stays."""
+        """Fails the live runs, and keeps what they have produced."""
         for run in self.live.values():
             run.end(events.RunEnded("failed", failure=Failure("trap", report), time=time.time()))
         self._forget_engine()
@@ -144,7 +137,7 @@ class Session:
         self._forget_engine()
 
     def disconnect(self) -> None:
-        """From a server, whose runs may go on."""
+        """Notes that the window has left a server, whose runs may continue."""
         for run in self.live.values():
             run.disconnect(time.time())
         self._forget_engine()
@@ -178,12 +171,8 @@ class Session:
         run.own = run.user == self.user or bool(self.recording)
         run.debugged = event.debugged and (run.own or bool(parent and parent.debugged))
         if former:
-            run.name, run.pinned, run.environment, former.successor = (
-                former.name,
-                former.pinned,
-                former.environment,
-                run,
-            )
+            run.name, run.pinned, run.environment = former.name, former.pinned, former.environment
+            former.successor = run
             run.provenance = replace(former.provenance, summary=False)
             run.results.former = run.results.former if parent else former.results.rows
             self.runs.remove(former)
@@ -194,9 +183,8 @@ class Session:
         else:
             run.provenance = self.expected.get(event.launch, run.provenance)
         if series := run.provenance.series:
-            run.series = next(
-                (old.series for old in reversed(self.runs) if old.provenance.series == series), []
-            )
+            earlier = (old.series for old in reversed(self.runs) if old.provenance.series == series)
+            run.series = next(earlier, [])
             run.series.append(run)
         if self._gap.first <= event.seq <= self._gap.last:
             run.transcript.add("notice", _MISSED)
@@ -204,7 +192,10 @@ class Session:
         self._make_room(children=parent is not None)
 
     def _make_room(self, children: bool) -> None:
-        """Children make room only for children. A series counts as one run, because its table needs all its runs."""
+        """Drops the oldest spare run if there are too many. Child runs and top-level runs count apart.
+
+        A series counts as one run, because its table needs all of its runs.
+        """
         units = {id(run.series): run.series for run in self.runs if bool(run.parent) == children}
         spare = (unit for unit in units.values() if not self._needs(unit))
         for run in next(spare, []) if len(units) > KEPT_RUNS else []:

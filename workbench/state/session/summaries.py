@@ -1,4 +1,4 @@
-"""The summary level, run by run: a long job can go on beside runs that are kept in full."""
+"""Applies the summary level per run, so that a long job can run beside runs that are kept in full."""
 
 from collections.abc import Mapping
 
@@ -6,11 +6,11 @@ from engine.protocol import events
 from workbench.state.levels import in_summary
 from workbench.state.provenance import Provenance
 
-_PAUSES = events.RunPaused, events.RunResumed  # or nobody could let such a run go on
+_PAUSES = events.RunPaused, events.RunResumed  # Without these, nobody could resume a summarized run.
 
 
 class Summaries:
-    """Show it every event, in order and on one thread."""
+    """Decides which events to keep. Call `keeps` with every event, in order and on one thread."""
 
     def __init__(self, expected: Mapping[int, Provenance]) -> None:
         self._expected = expected
@@ -25,6 +25,6 @@ class Summaries:
         elif isinstance(event, events.RunEnded):
             self._brief.discard(event.run)
             self._full.discard(event.run)
-        elif self._brief and (event.run in self._brief or not self._full):  # batches belong to no run
+        elif self._brief and (event.run in self._brief or not self._full):  # Batches belong to no run.
             return in_summary(event) or isinstance(event, _PAUSES)
         return True

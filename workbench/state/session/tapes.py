@@ -1,20 +1,20 @@
-"""What the engine gave each run, kept so that the run can be replayed."""
+"""Keeps each run's tape, which lists what the engine gave the run, so that it can be replayed."""
 
 from engine.protocol import events
 from engine.protocol.debugging import MAX_TAPE, Moment, TapedRun
 from workbench.state.run_info import RunInfo
 
-KEPT_BYTES = 256 << 20  # for all the runs of a session
+KEPT_BYTES = 256 << 20  # All the runs of a session share this limit.
 
 
 class NoTape(Exception):
-    """Why a run cannot be replayed that far, as a sentence."""
+    """A run cannot be replayed that far. The message says why, as a sentence."""
 
 
 class KeptTape:
     def __init__(self) -> None:
-        self.count = self.size = 0  # entries, and bytes
-        self.short = ""  # why it ends before the run does
+        self.count = self.size = 0  # `count` is in entries, and `size` in bytes.
+        self.short = ""  # If the tape ends before the run does, this says why.
         self._chunks: list[bytes] = []
 
     def add(self, event: events.Taped) -> None:
@@ -34,7 +34,7 @@ class KeptTape:
         self.short = f"it made room for those of newer runs, which share {KEPT_BYTES >> 20} MiB"
 
     def record(self, run: RunInfo, moment: Moment | None) -> TapedRun:
-        """Enough to reach that moment. With None, all that there is. Raises NoTape."""
+        """Returns the tape for a replay up to `moment`, or to its end if that is None. Raises NoTape."""
         if run.summary:
             raise NoTape(f"Run #{run.number} has no tape to replay: only a summary of it was kept.")
         if self.short and (not self._chunks or (moment and moment.entry > self.count)):
@@ -42,11 +42,9 @@ class KeptTape:
             hint = " Its recording may still have it." * (not self._chunks and not run.recording)
             raise NoTape(f"The tape of #{run.number} {what}: {self.short}.{hint}")
         if not self._chunks:
-            why = (
-                "it was recorded before runs had tapes, or its recording is cut off"
-                if run.recording
-                else "it has not got that far"
-            )
+            why = "it has not got that far"
+            if run.recording:
+                why = "it was recorded before runs had tapes, or its recording is cut off"
             raise NoTape(f"Run #{run.number} has no tape to replay: {why}.")
         facts = run.program, run.source, run.arguments, run.seed, run.component
         return TapedRun(run.id, run.started, *facts, self._chunks[:])

@@ -1,4 +1,4 @@
-"""What a run's console shows."""
+"""Keeps the text that a run's console shows."""
 
 import itertools
 from collections import deque
@@ -9,28 +9,15 @@ from workbench.state.spelling import counted, dropped
 
 KEPT_CHARACTERS = 200_000
 
-Kind = Literal[
-    "stdout",
-    "stderr",
-    "sent",
-    "received",
-    "blob",
-    "broadcast",
-    "notice",
-    "value",
-    "error",
-    "status",
-    "logged",
-    "intervention",
-    "tool",
-    "tool error",
-]
+_MessageKind = Literal["sent", "received", "blob", "broadcast", "tool", "tool error"]
+_EndKind = Literal["value", "error", "status"]
+Kind = Literal["stdout", "stderr", "notice", "logged", "intervention", _MessageKind, _EndKind]
 
 
 class ConsoleEntry(NamedTuple):
     kind: Kind
     text: str
-    blob: int | None = None  # its number in the run
+    blob: int | None = None  # This is the blob's number within the run.
 
 
 class Transcript:

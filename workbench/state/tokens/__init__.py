@@ -1,1 +1,1 @@
-"""The tree of a run's tokens, which is folded from events."""
+"""Folds events into the tree of a run's tokens."""

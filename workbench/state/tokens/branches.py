@@ -1,4 +1,4 @@
-"""The tokens of one context, in the order they came."""
+"""Defines tokens, the branch that holds a context's tokens, and the traces of the passes that ran them."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -17,7 +17,7 @@ Kind = Literal["prompt", "template", "generated", "forced"]
 
 @dataclass
 class Pieces:
-    """As much of a model's vocabulary as one run has mentioned, until the window has fetched the rest."""
+    """The bytes of the tokens that one run has mentioned. `whole` has all tokens, once it is fetched."""
 
     model: ModelInfo | None = None
     known: dict[int, bytes] = field(default_factory=dict)
@@ -27,9 +27,10 @@ class Pieces:
     def __getitem__(self, token: int) -> bytes:
         if (piece := self.known.get(token)) is not None:
             return piece
-        if token < 0:  # an input that is a vector
+        if token < 0:  # A negative id marks an input that is a vector.
             return "‹embedding›".encode()
-        return self.whole.pieces[token] if self.whole else f"#{token}".encode()  # unknown only after a gap
+        # A token is unknown only after a gap.
+        return self.whole.pieces[token] if self.whole else f"#{token}".encode()
 
 
 class Write(NamedTuple):
@@ -40,16 +41,16 @@ class Write(NamedTuple):
 
     @property
     def before(self) -> "Write | None":
-        """What the slot before its own held."""
+        """The write in the KV slot before this one's."""
         return Write(self.trace, self.row - 1) if self.row else self.trace.after
 
     @property
     def depth(self) -> int:
-        """How many writes lead up to it, by way of `before`."""
+        """The number of writes that lead up to this one through `before`."""
         return self.trace.depth + self.row
 
     def sees(self, other: "Write") -> bool:
-        """For an earlier write of its own context."""
+        """Returns whether this input attends to `other`, which is an earlier write of the same context."""
         trace, event = self.trace, self.trace.event
         if not (event.flips or event.spans) and event.cached == trace.depth:
             return True
@@ -58,7 +59,7 @@ class Write(NamedTuple):
 
     @property
     def edges(self) -> list[int]:
-        """Of the ranges of slots in which its mask is not the causal one."""
+        """The edges of the slot ranges in which this input's mask differs from the causal mask."""
         flips = self.trace.event.flips or []
         found = bisect_right(flips, self.row, key=lambda change: change[0])
         return flips[found - 1][1] if found else []
@@ -68,14 +69,14 @@ class Write(NamedTuple):
 class Trace:
     event: PassSubmitted
     after: Write | None
-    spans: list[tuple[Write | None, int]]  # its cached slots: the last of each stretch, and its length
+    spans: list[tuple[Write | None, int]]  # Each stretch of cached slots has its last write and length.
     vectors: list[Write]
     depth: int
-    whole: bool  # every pass that it names is known
+    whole: bool  # It is set if every pass that the event refers to is known.
     inputs: "list[Token | None]"
-    bulks: tuple[tuple[int, int], ...] = ()  # the ranges of its rows that ran as large chunks
-    steering: tuple[list[int], bytes] | None = None  # as in a recipe
-    heir: "Branch | None" = None  # the last context that went on from it
+    bulks: tuple[tuple[int, int], ...] = ()  # These ranges of rows ran as large chunks.
+    steering: tuple[list[int], bytes] | None = None  # It holds the layers and their vectors.
+    heir: "Branch | None" = None  # This is the last context that continued from the pass.
 
     @property
     def steered(self) -> list[int]:
@@ -97,7 +98,7 @@ class Trace:
 
 
 class Reading(NamedTuple):
-    """A distribution, and the input whose logits it is."""
+    """A distribution, with the input whose logits gave it."""
 
     distribution: Distribution
     pass_id: int
@@ -107,12 +108,12 @@ class Reading(NamedTuple):
 
 @dataclass(eq=False, slots=True, repr=False)
 class Token:
-    """`pass_id` is the pass whose logits it was picked from, or else the one that took it in."""
+    """`pass_id` is the pass whose logits the token was picked from, or else the pass that took it in."""
 
     id: int
     branch: "Branch"
-    index: int  # in `branch.tokens`
-    position: int  # in the context
+    index: int  # This is its index in `branch.tokens`.
+    position: int  # This is its position in the context.
     origin: Origin
     site: Site | None
     previous: "Token | None"
@@ -120,21 +121,21 @@ class Token:
     kind: Kind = "prompt"
     distribution: Distribution | None = None
     choice: Choice | None = None
-    combination: "Combination | None" = None  # if it was picked from that, and not from `distribution`
-    rescored: bool = False  # its choice was computed later, by the window
+    combination: "Combination | None" = None  # If set, it was picked from this instead of `distribution`.
+    rescored: bool = False  # It is set if the window computed `choice` afterwards.
     pass_id: int | None = None
     rewound: bool = False
-    following: Reading | None = None  # what the guest last read after it
-    write: Write | None = None  # where it was an input
-    source: Write | None = None  # the input whose logits it was picked from
-    total: float = 0.0  # the log-probability of the predicted tokens up to here
-    bounded: bool = False  # `total` is only an upper bound
-    repeats: "Token | None" = None  # in an exploration: the token of the run that is explored
-    moment: int | None = None  # on the tape: where it was picked, or else added
-    joined: int | None = None  # and where its context got it
-    left: int | None = None  # and where that rewound it
-    intervention: str = ""  # what the user did, if they forced it
-    delayed: bool = False  # its run was paused since the token before it
+    following: Reading | None = None  # This is the guest's last reading of what follows the token.
+    write: Write | None = None  # This is where a pass took the token as an input.
+    source: Write | None = None  # The token was picked from this input's logits.
+    total: float = 0.0  # This is the log-probability of the predicted tokens up to here.
+    bounded: bool = False  # If set, `total` is only an upper bound.
+    repeats: "Token | None" = None  # In an exploration, this is the same token in the explored run.
+    moment: int | None = None  # This is the tape index at which it was picked, or else added.
+    joined: int | None = None  # This is the tape index at which it joined its context.
+    left: int | None = None  # This is the tape index at which its context rewound it.
+    intervention: str = ""  # If the user forced the token, this says how.
+    delayed: bool = False  # It is set if the run paused between the previous token and this one.
 
     def __repr__(self) -> str:
         return f"<Token {self.position} {self.piece!r}>"
@@ -157,13 +158,13 @@ class Token:
 
     @property
     def steering(self) -> list[int]:
-        """The layers that had a vector added, in the pass that it was picked from or else that took it in."""
+        """The layers that were steered in the pass that predicted the token, or else that took it in."""
         write = self.source if self.source and self.kind in ("generated", "forced") else self.write
         return write.trace.steered if write else []
 
     @property
     def rank(self) -> int | None:
-        """Under the model, from 1, where it is known."""
+        """The token's rank under the model, from 1, if it is known."""
         if self.choice:
             return self.choice.rank
         ids = self.distribution.ids if self.distribution else []
@@ -179,12 +180,12 @@ class Token:
 
     @property
     def probability(self) -> float | None:
-        """The model's own, where it is known."""
+        """The token's probability under the model, if it is known."""
         return None if (logprob := self.logprob) is None else probability_of(logprob)
 
     @property
     def latency(self) -> float | None:
-        """Seconds since its context last grew, if it was picked."""
+        """The seconds between the context's previous growth and this token, if the token was picked."""
         if not self.source or self.kind == "prompt" or self.origin == "draft" or self.delayed:
             return None
         return self.time - max(self.previous.time if self.previous else 0, self.branch.opened)
@@ -197,7 +198,7 @@ class Token:
         self.add_up()
 
     def add_up(self) -> None:
-        """Work out `total` from that of the token before it."""
+        """Computes `total` from that of the previous token."""
         before = self.previous
         self.total, self.bounded = (before.total, before.bounded) if before else (0.0, False)
         if self.repeats:
@@ -210,7 +211,7 @@ class Token:
 
 
 def probability_of(logprob: float) -> float:
-    """At most 1, since a damaged recording may hold a value that would overflow."""
+    """Returns at most 1, because a damaged recording may hold a value that would overflow."""
     return math.exp(min(logprob, 0))
 
 
@@ -220,7 +221,7 @@ def logarithm(probability: float) -> float:
 
 @dataclass(eq=False, repr=False)
 class Branch:
-    """`tokens` only grows: rewound ones stay, marked. Those inherited from `parent` are not repeated."""
+    """One context's own tokens, without those inherited from `parent`. Rewound tokens stay, marked."""
 
     run: RunInfo
     number: int
@@ -230,13 +231,13 @@ class Branch:
     site: Site | None
     opened: float
     tokens: list[Token] = field(default_factory=list)
-    starts: list[int] = field(default_factory=list)  # of those that do not follow the one before them
-    tip: Token | None = None  # its last token, which may be inherited
+    starts: list[int] = field(default_factory=list)  # These indices in `tokens` each start a new stretch.
+    tip: Token | None = None  # This is the context's last token, which may be inherited.
     last_write: Write | None = None
     has_run: bool = False
-    steered: bool = False  # some pass of its was
+    steered: bool = False  # It is set if any of the context's passes was steered.
     _kept: list[Token] = field(default_factory=list)
-    _hidden: list[int] | None = None  # the edges of ranges. None: only its passes' masks tell
+    _hidden: list[int] | None = None  # These are the hidden ranges' edges. If None, the passes' masks tell.
 
     def __post_init__(self) -> None:
         if self.parent:
@@ -254,7 +255,7 @@ class Branch:
     def sprout(
         self, previous: Token | None, token_id: int, origin: Origin, site: Site | None, time: float
     ) -> Token:
-        """A token that the context need not keep."""
+        """Creates a token after `previous`, without making it part of the context."""
         position = previous.position + 1 if previous else 0
         token = Token(token_id, self, len(self.tokens), position, origin, site, previous, time)
         if previous:
@@ -292,7 +293,7 @@ class Branch:
         return token
 
     def stretch_end(self, token: Token) -> Token:
-        """The last of the tokens that followed one of its own without a rewind."""
+        """Returns the last token that followed `token`, one of this branch's own, without a rewind."""
         following = bisect_right(self.starts, token.index)
         return self.tokens[self.starts[following] - 1 if following < len(self.starts) else -1]
 
@@ -300,7 +301,7 @@ class Branch:
         self._hidden = sorted({*(self._hidden or ())} ^ {start, end})
 
     def hides(self, token: Token) -> bool:
-        """Whether a token of this context, inherited or not, is out of sight of what comes next."""
+        """Returns whether a token of this context, inherited or not, is hidden from the next input."""
         if self._hidden is not None:
             return bool(bisect_right(self._hidden, token.position) % 2)
         last = self.last_write
@@ -309,7 +310,7 @@ class Branch:
         return not last.sees(token.write)
 
     def note_read(self, length: int | None, reading: Reading) -> None:
-        """The guest read what follows the first `length` tokens."""
+        """Notes that the guest read the distribution that follows the first `length` tokens."""
         length = self.length if length is None else length
         if before := self.at(length - 1):
             before.following = reading
@@ -319,7 +320,7 @@ class Branch:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Combination:
-    """`branches` has each operand's context, if it has one."""
+    """A distribution that the guest computed by a formula. `branches` has each operand's context, if any."""
 
     formula: str
     distribution: Distribution
@@ -329,12 +330,12 @@ class Combination:
 
     @property
     def is_plain(self) -> bool:
-        """It is just what one context predicts."""
+        """Whether the result is simply one context's prediction."""
         first = self.operands[0]
         return self.formula == first.name and first.context is not None and first.layer is None
 
     def brief(self, index: int) -> str:
-        """What sets an operand apart from the others."""
+        """Returns a short label that tells an operand from the others."""
         operand, branch = self.operands[index], self.branches[index]
         if operand.layer is not None:
             return f"layer {operand.layer}"
@@ -343,7 +344,7 @@ class Combination:
         return "output" if set(self.branches) == {branch} else f"context {branch.number}"
 
     def source(self, index: int) -> str:
-        """What an operand is, in full."""
+        """Returns a full description of an operand."""
         operand, branch = self.operands[index], self.branches[index]
         layer = "" if operand.layer is None else f"layer {operand.layer} of "
         what = f"{layer}context {branch.number} at token {operand.length}" if branch else "a vector"

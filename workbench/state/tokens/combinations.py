@@ -1,4 +1,4 @@
-"""Distributions that a guest has combined from several rows of logits, and the tokens that came of them."""
+"""Tracks the distributions that a guest combines from logits, and the tokens picked from them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,18 +8,18 @@ from engine.protocol.values import RECORDED, Distribution
 from workbench.state.tokens.branches import Branch, Combination, Pieces, Reading, Token
 from workbench.state.tokens.rivals import Rival, rivals_in
 
-_OPERANDS_BEST = 3  # of each operand's likeliest tokens, those that are listed even if the result lacks them
+_OPERANDS_BEST = 3  # This many of each operand's top tokens are listed, even if the result lacks them.
 
 
 class Share(NamedTuple):
-    """A probability, or a bound above one that was not recorded."""
+    """A probability. If it is not `exact`, it was not recorded and `value` is an upper bound."""
 
     value: float
     exact: bool = True
 
 
 class Contender(NamedTuple):
-    """`rival` is its place in the result, if that was recorded."""
+    """A token's probability in the result and in each operand. `rival` is set if the result recorded it."""
 
     id: int
     piece: bytes
@@ -29,20 +29,17 @@ class Contender(NamedTuple):
 
 
 def contenders(combination: Combination, pieces: Pieces) -> list[Contender]:
-    """The result's likeliest tokens, and then those that an operand would have preferred."""
+    """Returns the result's likeliest tokens, and then those that an operand would have preferred."""
     rivals = {rival.id: rival for rival in rivals_in(combination.distribution, combination.choice, pieces)}
     best = [token for operand in combination.operands for token in operand.distribution.ids[:_OPERANDS_BEST]]
-    combined = _shares(
-        combination.distribution, {token: rival.probability for token, rival in rivals.items()}
-    )
-    operands = [
-        _shares(operand.distribution, dict(zip(combination.distribution.ids, operand.probs, strict=True)))
+    result = combination.distribution
+    combined = _shares(result, {token: rival.probability for token, rival in rivals.items()})
+    shares = [
+        _shares(operand.distribution, dict(zip(result.ids, operand.probs, strict=True)))
         for operand in combination.operands
     ]
     return [
-        Contender(
-            token, pieces[token], rivals.get(token), combined(token), [each(token) for each in operands]
-        )
+        Contender(token, pieces[token], rivals.get(token), combined(token), [each(token) for each in shares])
         for token in dict.fromkeys([*rivals, *best])
     ]
 
@@ -54,23 +51,24 @@ def _shares(distribution: Distribution, more: dict[int, float]) -> Callable[[int
 
 
 class _Offer(NamedTuple):
-    """A combination that a token may yet come of, with what was read of each context for it."""
+    """A combination from which a token may still be appended, with the readings of its operands."""
 
     combination: Combination
-    readings: dict[tuple[Branch, Token], Reading]  # by the context, and its last token then
+    readings: dict[tuple[Branch, Token], Reading]  # The key is a context and its last token at the time.
     moment: int | None
 
 
 class Combinations:
-    """The guest appends a token itself, so only its place and its id tell which combination it came of."""
+    """Matches an appended token to its combination by place and id, since no event links the two."""
 
     def __init__(self) -> None:
-        self._reads: list[tuple[events.DistributionRead, Reading]] = []  # those of the latest moment
-        self._after: dict[Token, dict[int | None, _Offer]] = {}  # by the token that was drawn, if any
-        self._drawn: dict[int | None, _Offer] = {}  # by task, until that asks for another pass
+        self._reads: list[tuple[events.DistributionRead, Reading]] = []  # All are of the latest moment.
+        # The keys are an operand's last token, and then the id of the drawn token, if any.
+        self._after: dict[Token, dict[int | None, _Offer]] = {}
+        self._drawn: dict[int | None, _Offer] = {}  # This is each task's draw, until it submits another pass.
 
     def read(self, event: events.DistributionRead, reading: Reading, tip: Token | None) -> None:
-        """A guest that picks for itself is taken to pick from what it has read last."""
+        """Notes a reading. A guest that picks by itself is assumed to pick from its latest reading."""
         if tip in self._after:
             self._after[tip].pop(None, None)
         if self._reads and self._reads[0][0].moment != event.moment:
@@ -93,7 +91,7 @@ class Combinations:
         self._drawn.pop(task, None)
 
     def claim(self, token: Token, event: events.TokensAdded) -> None:
-        """For a token that the guest has just appended."""
+        """Links a token that the guest has just appended to the combination that it came from, if any."""
         if not (before := token.previous) or not (offer := self._offer(token, before, event)):
             return
         combination, choice = offer.combination, offer.combination.choice

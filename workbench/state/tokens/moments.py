@@ -16,12 +16,13 @@ class _PageChange(NamedTuple):
 class Moments:
     def __init__(self) -> None:
         self.interventions: list[events.Intervened] = []
-        self.first_halt: int | None = None  # in a run that branches off, that is where
-        self._forced: dict[int, str] = {}  # by the moment of a token that is yet to come
+        self.first_halt: int | None = None  # In a what-if, this is the moment at which it branches off.
+        self._forced: dict[int, str] = {}  # The key is the moment of a forced token that is yet to come.
         self._tokens: dict[int, Token] = {}
-        self._contexts: dict[int, tuple[int, Branch]] = {}  # by handle
-        self._changes: dict[int, list[_PageChange]] = {}  # by context
-        self._inherited: dict[int, tuple[int, int]] = {}  # a fork's parent, and the changes that it had had
+        self._contexts: dict[int, tuple[int, Branch]] = {}  # The key is the guest's handle.
+        self._changes: dict[int, list[_PageChange]] = {}  # The key is the context's id.
+        # For each fork, this holds its parent and how many page changes the parent had had by then.
+        self._inherited: dict[int, tuple[int, int]] = {}
 
     def open(self, event: events.ContextOpened, branch: Branch) -> None:
         self._contexts[event.handle] = event.context, branch
@@ -38,7 +39,7 @@ class Moments:
             self._forced[event.moment] = event.text
 
     def place(self, token: Token, joined: int | None) -> None:
-        """For a token that has just joined its context."""
+        """Notes the moments of a token that has just joined its context."""
         token.joined = joined
         if token.moment is None:
             token.moment = joined
@@ -47,11 +48,11 @@ class Moments:
             token.intervention = self._forced.pop(token.moment, "")
 
     def token(self, moment: int | None) -> Token | None:
-        """The one that was picked at that moment."""
+        """Returns the token that was picked at that moment."""
         return None if moment is None else self._tokens.get(moment)
 
     def token_from(self, moment: int | None) -> Token | None:
-        """The first that was picked at that moment or after it."""
+        """Returns the first token that was picked at that moment or after it."""
         later = (token for own, token in self._tokens.items() if moment is not None and own >= moment)
         return next(later, None)
 
@@ -60,7 +61,7 @@ class Moments:
         return found[1] if found else None
 
     def tip(self, value: ContextValue, horizon: float) -> Token | None:
-        """The last token that a context had then, even if it has been rewound since."""
+        """Returns a context's last token before `horizon`, even if that has been rewound since."""
         branch = self.branch_of(value.handle)
         while branch and value.tokens:
             for token in reversed(branch.tokens):
@@ -71,7 +72,7 @@ class Moments:
         return None
 
     def pages(self, value: ContextValue, horizon: float) -> list[int]:
-        """Those that a context held then."""
+        """Returns the pages that a context held just before `horizon`."""
         if value.closed or value.handle not in self._contexts:
             return []
         context = self._contexts[value.handle][0]

@@ -1,4 +1,4 @@
-"""The tokens that could have stood in one place: as recorded, from the whole vocabulary, or under other settings."""
+"""Lists the alternatives to a token: as recorded, from the whole vocabulary, or under other settings."""
 
 import itertools
 import math
@@ -12,13 +12,13 @@ from workbench.state.spelling import label
 from workbench.state.tokens.branches import Pieces, Token, logarithm, probability_of
 
 Values = NDArray[np.float64]
-Odds = tuple[float | None, Stage | None]  # a sampler's probability, and what removed the token
+Odds = tuple[float | None, Stage | None]  # These are the sampler's probability and the removing stage.
 
 MOST_MATCHES = 200
 
 
 class Rival(NamedTuple):
-    """None stands for a value that is not known."""
+    """One candidate for a position. None marks a value that is not known."""
 
     id: int
     piece: bytes
@@ -26,7 +26,7 @@ class Rival(NamedTuple):
     rank: int | None
     logit: float | None
     cumulative: float | None
-    chance: float | None = None  # the sampler's probability
+    chance: float | None = None  # This is the probability under the sampler.
     stage: Stage | None = None
     recomputed: bool = False
 
@@ -40,7 +40,7 @@ def recorded(token: Token) -> list[Rival]:
 def rivals_in(
     distribution: Distribution, choice: Choice | None, pieces: Pieces, rescored: bool = False
 ) -> list[Rival]:
-    """The model's likeliest tokens; then the sampler's, and the chosen one, if they are not among those."""
+    """Returns the model's likeliest tokens, then any others that the sampler favoured or chose."""
     total = distribution.log_total
     chances: dict[int, float | None] = {}
     stages: dict[int, Stage] = {}
@@ -75,7 +75,7 @@ class Ranking:
         values = np.frombuffer(logits, np.float32).astype(np.float64)
         self.pieces = pieces
         self.ids = np.argsort(-values, kind="stable")
-        self.places = np.argsort(self.ids)  # by id
+        self.places = np.argsort(self.ids)  # This maps a token's id to its index in the arrays.
         self.logits: Values = values[self.ids]
         shifted = self.logits - self.logits[0]
         self.logprobs: Values = shifted - np.log(np.exp(shifted).sum())
@@ -88,7 +88,7 @@ class Ranking:
         return Rival(token_id, self.pieces[token_id], probability, place + 1, *values, recomputed=True)
 
     def deviation(self, token: Token) -> float | None:
-        """The largest difference from a probability that was recorded."""
+        """Returns the largest difference between a recorded probability and the recomputed one."""
         if not (distribution := token.distribution) or token.rescored:
             return None
         return float(np.abs(np.exp(self.logprobs[self.places[distribution.ids]]) - distribution.probs).max())
@@ -101,7 +101,7 @@ class Finder:
         self._texts = [label(piece).casefold() for piece in pieces]
 
     def find(self, query: str, ranking: Ranking) -> tuple[list[int], int]:
-        """The best matches, and how many there are. Whole words come first, and then the likeliest."""
+        """Returns the best matches and the count of all. Whole words come first, then the likeliest."""
         wanted = label(query.encode(errors="replace")).casefold()
         ids = [token_id for token_id, text in enumerate(self._texts) if wanted in text]
         places, whole = ranking.places.tolist(), (wanted, "·" + wanted)
@@ -113,7 +113,7 @@ class Finder:
 
 
 def token_named(name: str, pieces: list[bytes]) -> int:
-    """By `#id`, by its exact text, or as the window writes it. Raises ValueError."""
+    """Returns the id of a token, given as `#id`, exact text or displayed text. Raises ValueError."""
     if name[:1] == "#" and name[1:].isdecimal() and len(name) < 10:
         if int(name[1:]) >= len(pieces):
             raise ValueError(f"There is no token {name}: the vocabulary has {len(pieces):,}.")
@@ -125,10 +125,10 @@ def token_named(name: str, pieces: list[bytes]) -> int:
 
 
 class Sifting:
-    """What a sampler's temperature and filters make of log-probabilities that are in falling order."""
+    """Applies a sampler's temperature and filters to log-probabilities that are in falling order."""
 
     def __init__(self, logprobs: Values, sampler: Sampler) -> None:
-        self._ends: list[tuple[int, Stage]] = []  # how many each filter leaves
+        self._ends: list[tuple[int, Stage]] = []  # This lists how many tokens each filter leaves.
         greedy = sampler.temperature < GREEDY_BELOW
         weights = np.ones(1) if greedy else np.exp((logprobs - logprobs[0]) / sampler.temperature)
         if greedy:
@@ -161,13 +161,13 @@ class Sifting:
 
 
 class Preview:
-    """Other settings, applied to all that is known of one distribution. Penalties and constraints stay as they were."""
+    """Applies other sampler settings to what is known of a distribution. Penalties and constraints stay."""
 
     def __init__(self, token: Token, ranking: Ranking | None, sampler: Sampler) -> None:
         shaped = token.choice and token.choice.shaped
         self._ranking = None if shaped else ranking
         self._places: dict[int, int] = {}
-        self.known_mass = None  # of the tokens that it rests on, unless those are all that count
+        self.known_mass = None  # If the preview is approximate, this is the mass of the known tokens.
         if self._ranking:
             logprobs = self._ranking.logprobs
         else:
@@ -192,14 +192,11 @@ def describe(sampler: Sampler) -> str:
     off = Sampler()
 
     def changed(*names: str) -> list[str]:
-        values = [
-            (name, getattr(sampler, name)) for name in names if getattr(sampler, name) != getattr(off, name)
-        ]
+        values = [(name, value) for name in names if (value := getattr(sampler, name)) != getattr(off, name)]
         return [f"{name.removesuffix('_penalty').replace('_', '-')} {value:g}" for name, value in values]
 
-    parts = ["bias"] * bool(sampler.biased) + changed(
-        "repetition_penalty", "frequency_penalty", "presence_penalty"
-    )
+    penalties = changed("repetition_penalty", "frequency_penalty", "presence_penalty")
+    parts = ["bias"] * bool(sampler.biased) + penalties
     parts += [sampler.constraint.replace("_", " ")] if sampler.constraint else []
     if not sampler.temperature:
         return ", ".join([*parts, "greedy"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from engine.protocol import events
 from engine.protocol.values import ModelInfo
 from workbench.state.run_info import RunInfo
-from workbench.state.tokens.branches import Branch, Pieces, Reading, Token, Trace, Write
+from workbench.state.tokens.branches import Branch, Origin, Pieces, Reading, Token, Trace, Write
 from workbench.state.tokens.combinations import Combinations
 from workbench.state.tokens.moments import Moments
 from workbench.state.tokens.traces import Traces
@@ -14,22 +14,18 @@ from workbench.state.tokens.traces import Traces
 
 @dataclass(eq=False)
 class Graft:
-    """Where an exploration grows from: a token of another run, and the `anchor` that repeats it in its own."""
+    """Ties an exploration to the explored run's token, `stock`. `anchor` is the exploration's copy of it."""
 
     stock: Token
     anchor: Token | None = None
 
     def settle(self, anchor: Token | None) -> None:
-        """The tokens that it has repeated take on the looks and values of their originals."""
+        """Gives the tokens that the exploration has repeated the kinds and values of their originals."""
         self.anchor = own = anchor
         other: Token | None = self.stock
         while own and other and own.id == other.id:
-            own.repeats, own.kind, own.total, own.bounded = (
-                other.original,
-                other.kind,
-                other.total,
-                other.bounded,
-            )
+            own.repeats, own.kind = other.original, other.kind
+            own.total, own.bounded = other.total, other.bounded
             own.distribution, own.choice, own.rescored = other.distribution, other.choice, other.rescored
             own, other = own.previous, other.previous
 
@@ -53,7 +49,7 @@ class TokenTree:
         self.scorings = 0  # It counts those changes that gave old tokens new values.
         self._models, self._traces, self._on_pick = models, traces, on_pick
         self._steerings: dict[int, tuple[list[int], bytes]] = {}
-        self._checked: dict[Branch, events.DraftsChecked] = {}  # by its last pass
+        self._checked: dict[Branch, events.DraftsChecked] = {}  # Each is from a context's last pass.
         self._combinations = Combinations()
 
     def pieces(self, model: str) -> Pieces:
@@ -61,9 +57,12 @@ class TokenTree:
             self.vocabularies[model] = Pieces(self._models.get(model))
         return self.vocabularies[model]
 
+    def all_branches(self) -> list[Branch]:
+        return [*self.branches, *self.drafts.values()]
+
     def note_scores(self) -> None:
         """Call this when the probabilities of some old tokens have become known."""
-        tokens = (token for branch in (*self.branches, *self.drafts.values()) for token in branch.tokens)
+        tokens = (token for branch in self.all_branches() for token in branch.tokens)
         for token in sorted(tokens, key=lambda token: token.position):
             token.add_up()
         self.scorings += 1
@@ -91,22 +90,17 @@ class TokenTree:
                 self.pieces(event.model).known.update(zip(event.ids, event.pieces, strict=True))
                 self.pieces(event.model).special.update(event.special)
             case events.ContextOpened():
-                parent, number, pieces = (
-                    self.by_id.get(event.parent or 0),
-                    len(self.branches) + 1,
-                    self.pieces(event.model),
-                )
-                self.branches.append(
-                    Branch(self.run, number, pieces, parent, event.length, event.site, event.time)
-                )
-                self.by_id[event.context] = self.branches[-1]
-                self.moments.open(event, self.branches[-1])
+                parent, number = self.by_id.get(event.parent or 0), len(self.branches) + 1
+                pieces = self.pieces(event.model)
+                branch = Branch(self.run, number, pieces, parent, event.length, event.site, event.time)
+                self.branches.append(branch)
+                self.by_id[event.context] = branch
+                self.moments.open(event, branch)
             case events.SteeringDefined():
                 self._steerings[event.name] = event.layers, event.data
             case events.LogitsCombined():
-                self._combinations.combine(
-                    event, [self.by_id.get(each.context or 0) for each in event.operands]
-                )
+                branches = [self.by_id.get(each.context or 0) for each in event.operands]
+                self._combinations.combine(event, branches)
             case _:
                 return False
         return True
@@ -123,9 +117,8 @@ class TokenTree:
             case events.TokensAdded():
                 content = range(*event.content or (0,))
                 for index, token_id in enumerate(event.tokens):
-                    token = branch.add(
-                        token_id, "message" if index in content else event.origin, event.site, event.time
-                    )
+                    origin: Origin = "message" if index in content else event.origin
+                    token = branch.add(token_id, origin, event.site, event.time)
                     if event.origin == "appended":
                         self._combinations.claim(token, event)
                     self.moments.place(token, event.moment)
@@ -150,9 +143,8 @@ class TokenTree:
         self._checked.pop(self.by_id[event.queue], None)
         self._combinations.go_on(event.task)
         self.by_id[event.queue].steered |= event.steering is not None
-        for context, first, count in event.places or [
-            (event.queue, event.position, len(event.tokens) - event.trial)
-        ]:
+        places = event.places or [(event.queue, event.position, len(event.tokens) - event.trial)]
+        for context, first, count in places:
             if (branch := self.by_id.get(context)) and (token := branch.at(first + count - 1)) and count:
                 branch.last_write = Write(trace, row + count - 1)
                 for offset in reversed(range(count)):
@@ -172,7 +164,7 @@ class TokenTree:
 
     @staticmethod
     def _trace_imports(trace: Trace) -> None:
-        """Imported tokens were the inputs of another run's passes."""
+        """Links imported tokens to their writes, which were inputs of another run's passes."""
         token, write = trace.inputs[0] and trace.inputs[0].previous, trace.after
         while token and not token.write and write and write.trace.event.tokens[write.row] == token.id:
             token.write = write
@@ -183,7 +175,7 @@ class TokenTree:
         source = self._traces.write(event.pass_id, event.row)
         reading = Reading(choice.distribution, event.pass_id, source, event.moment)
         branch.note_read(None, reading)
-        if before and reading.source and not reading.source.trace.inputs[event.row]:  # it ran on trial
+        if before and reading.source and not reading.source.trace.inputs[event.row]:  # It was a trial input.
             self._bind(before, reading.source, False)
         token = branch.add(choice.token, "generated" if choice.sampler else "scored", event.site, event.time)
         token.note_pick(reading, choice)
@@ -193,7 +185,7 @@ class TokenTree:
             self._add_rejected(checked, token)
 
     def _add_rejected(self, checked: events.DraftsChecked, chosen: Token) -> None:
-        """The drafts that began in its place with another token."""
+        """Adds the drafts that proposed another token in place of `chosen`, and their continuations."""
         branch = chosen.branch
         if not (checked.tokens and (start := self._traces.write(checked.pass_id, 0))):
             return
@@ -207,8 +199,7 @@ class TokenTree:
                     self.drafts[branch] = Branch(
                         self.run, branch.number, branch.pieces, None, 0, branch.site, branch.opened
                     )
-                made[index] = draft = self.drafts[branch].sprout(
-                    made[parent], token_id, "draft", chosen.site, chosen.time
-                )
+                draft = self.drafts[branch].sprout(made[parent], token_id, "draft", chosen.site, chosen.time)
                 draft.rewound = True
+                made[index] = draft
                 self._bind(draft, Write(start.trace, first_row + index), True)

@@ -1,4 +1,4 @@
-"""What each pass took in and could see, linked to the passes that it depends on, also those of other runs."""
+"""Records what each pass took in and could see, and links it to the passes of any run that it needs."""
 
 import weakref
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from workbench.state.tokens.branches import Trace, Write
 
 
 class Traces:
-    """Those of one engine. Each lasts for as long as a run, or a pass that depends on it, is kept."""
+    """The traces of one engine. Each lives as long as its run, or a pass that depends on it, is kept."""
 
     def __init__(self) -> None:
         self._traces: weakref.WeakValueDictionary[int, Trace] = weakref.WeakValueDictionary()

@@ -1,1 +1,1 @@
-"""Queues, pages, messages and their times, folded from events. Free of Qt."""
+"""Folds events into queues, pages, messages and their timings."""

@@ -1,4 +1,4 @@
-"""What one run does over time, and its queues."""
+"""Records one run's queues, passes and waits over time."""
 
 import math
 from bisect import bisect_left
@@ -15,9 +15,9 @@ from workbench.state.tokens.token_tree import TokenTree
 from workbench.state.traffic.calls import ToolCallRecord
 from workbench.state.traffic.intervals import Intervals
 
-_STEPS_PER_DOUBLING = 16  # of the histogram of times between tokens
+_STEPS_PER_DOUBLING = 16  # This is the resolution of the histogram of times between tokens.
 
-PAUSED, MODULE = "the debugger", "a module"  # among the things that a run waits for
+PAUSED, MODULE = "the debugger", "a module"  # These are two of the things that a run can wait for.
 
 
 def waiting_for(what: str) -> str:
@@ -37,14 +37,14 @@ class QueueState:
     pages: tuple[int, ...] = ()
     pending: "dict[PassRecord | CommandRecord, None]" = field(default_factory=dict)
     closed: bool = False
-    count: int = 0  # of its passes
+    count: int = 0  # This counts the queue's passes.
     first: "PassRecord | None" = None
     last: "PassRecord | None" = None
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class CommandRecord:
-    """One other than a pass."""
+    """A queued command other than a pass."""
 
     queue: QueueState
     name: str
@@ -54,7 +54,7 @@ class CommandRecord:
 
 @dataclass(eq=False, slots=True, repr=False)
 class PassRecord:
-    """`token` is the one picked from its logits, or else its last input."""
+    """`token` is the token that was picked from the pass's logits, or else the pass's last input."""
 
     id: int
     index: int
@@ -68,9 +68,9 @@ class PassRecord:
     queue: QueueState
     priority: Priority
     pages: tuple[int, ...] = ()
-    needs: "tuple[PassRecord, ...]" = ()  # those whose results it reads, if they had yet to run
+    needs: "tuple[PassRecord, ...]" = ()  # It reads the results of these passes, which had not yet run.
     done: int = 0
-    batch: "BatchRecord | None" = None  # the last one that it ran in
+    batch: "BatchRecord | None" = None  # This is the last batch that the pass ran in.
     waited: float | None = None
     seconds: float = 0.0
 
@@ -84,8 +84,8 @@ class BatchRecord(NamedTuple):
     model: str
     start: float
     end: float
-    passes: list[tuple[PassRecord, int]]  # with how many tokens of each
-    size: int  # in passes, also those of runs that the viewer does not know
+    passes: list[tuple[PassRecord, int]]  # Each pass comes with its number of tokens in this batch.
+    size: int  # This counts all its passes, including those of runs that this client does not know.
     tokens: int
 
 
@@ -95,12 +95,12 @@ class Span(NamedTuple):
 
 
 class Tally:
-    """Exact counts for a run, or for all."""
+    """Exact counts for one run, or for all runs."""
 
     def __init__(self) -> None:
         self.picked = self.computed = self.saved = self.passes = self.batch_mates = 0
         self.first_pick = self.last_pick = 0.0
-        self.firsts: list[float] = []  # each run's time to its first token
+        self.firsts: list[float] = []  # These are the runs' times to their first token.
         self._gaps: Counter[int] = Counter()
 
     def note_pick(self, time: float, gap: float | None) -> None:
@@ -111,14 +111,11 @@ class Tally:
 
     @property
     def rate(self) -> float | None:
-        return (
-            (self.picked - 1) / (self.last_pick - self.first_pick)
-            if self.last_pick > self.first_pick
-            else None
-        )
+        seconds = self.last_pick - self.first_pick
+        return (self.picked - 1) / seconds if seconds > 0 else None
 
     def gap(self, share: float) -> float | None:
-        """A quantile of the time between a context's tokens, to about 2%."""
+        """Returns a quantile of the time between a context's tokens, accurate to about 2%."""
         left = share * self._gaps.total()
         for step in sorted(self._gaps):
             if (left := left - self._gaps[step]) <= 0:
@@ -129,21 +126,21 @@ class Tally:
 class RunActivity:
     def __init__(self) -> None:
         self.queues: dict[int, QueueState] = {}
-        self.bare_queues: list[QueueState] = []  # those that are not contexts
+        self.bare_queues: list[QueueState] = []  # These queues are not contexts.
         self.queued: Intervals[PassRecord] = Intervals()
         self.running: Intervals[PassRecord] = Intervals()
-        self.dependent: Intervals[PassRecord] = Intervals()  # passes that waited for another queue's
+        self.dependent: Intervals[PassRecord] = Intervals()  # These passes waited for another queue.
         self.guest: Intervals[None] = Intervals()
         self.spans: Intervals[Span] = Intervals()
         self.pauses: Intervals[str] = Intervals()
         self.calls: Intervals[ToolCallRecord] = Intervals()
         self.open_calls: dict[int, ToolCallRecord] = {}
-        self.answered = 0.0  # when its launcher last gave it a result or a module
+        self.answered = 0.0  # The launcher last gave the run a result or a module at this time.
         self.open_spans: dict[int, tuple[float, Span]] = {}
-        self.waits: dict[str, float] = {}  # what it waits for, such as "a message", and since when
-        self.resumed = 0.0  # when it, or the whole engine, last went on after a pause
+        self.waits: dict[str, float] = {}  # This maps what it awaits, such as "a message", to the start time.
+        self.resumed = 0.0  # The run, or the whole engine, last resumed at this time.
         self.pending = 0
-        self.unread = 0  # texts and blobs in its mailbox
+        self.unread = 0  # This counts the texts and blobs in the run's mailbox.
         self.pages = self.most_pages = 0
         self.tally = Tally()
 

@@ -1,4 +1,4 @@
-"""The traffic in Chrome's trace format, which Perfetto opens."""
+"""Exports the traffic in Chrome's trace format, which Perfetto opens."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from workbench.state.traffic.traffic import Traffic
 
 Entry = dict[str, Any]
 
-_ENGINE, _GUEST, _MAIL = 0, 0, 1  # a process, and two threads of each run
+_ENGINE, _GUEST, _MAIL = 0, 0, 1  # These are the engine's process id and each run's two thread ids.
 
 
 class _Trace:
@@ -21,25 +21,17 @@ class _Trace:
         self._ids = itertools.count(1)
 
     def at(self, phase: str, name: str, time: float, pid: int, tid: int, **more: Any) -> Entry:
-        return {
-            "ph": phase,
-            "name": name,
-            "ts": round((time - self.origin) * 1e6, 1),
-            "pid": pid,
-            "tid": tid,
-            **more,
-        }
+        microseconds = round((time - self.origin) * 1e6, 1)
+        return {"ph": phase, "name": name, "ts": microseconds, "pid": pid, "tid": tid, **more}
 
     def slice(self, name: str, start: float, end: float, pid: int, tid: int, **args: Any) -> Entry:
         return self.at("X", name, start, pid, tid, dur=round((end - start) * 1e6, 1), args=args)
 
     def overlapping(self, kind: str, name: str, start: float, end: float, pid: int) -> list[Entry]:
-        """Slices of one thread must nest, and these need not."""
+        """Returns an async begin and end. Unlike the slices of a thread, such pairs need not nest."""
         number = {"local": hex(next(self._ids))}
-        return [
-            self.at(phase, name, time, pid, _GUEST, cat=kind, id2=number)
-            for phase, time in (("b", start), ("e", end))
-        ]
+        ends = ("b", start), ("e", end)
+        return [self.at(phase, name, time, pid, _GUEST, cat=kind, id2=number) for phase, time in ends]
 
     def arrow(self, name: str, time: float, sender: int, receiver: int) -> list[Entry]:
         flow = {"cat": "message", "id": next(self._ids)}
@@ -57,26 +49,16 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
     pid, activity = run.number, run.activity
     yield _name("process", f"#{run.number} {run.name or run.program}", pid)
     yield from (_name("thread", name, pid, tid) for tid, name in ((_GUEST, "guest"), (_MAIL, "messages")))
-    yield from (
-        _name("thread", queue.name, pid, queue.id + _MAIL) for queue in list(activity.queues.values())
-    )
+    for queue in list(activity.queues.values()):
+        yield _name("thread", queue.name, pid, queue.id + _MAIL)
     busy: dict[int, float] = {}
     for start, end, record in activity.running:
-        queue, facts = (
-            record.queue.id,
-            {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line},
-        )
-        if busy.get(queue) != end:  # passes of one queue may share a batch
-            yield trace.slice(
-                record.name,
-                start,
-                end,
-                pid,
-                queue + _MAIL,
-                **facts,
-                token=record.token and label(record.token.piece),
-            )
-        busy[queue] = end
+        tid = record.queue.id + _MAIL
+        if busy.get(tid) != end:  # Passes of one queue may share a batch, which gets one slice.
+            facts = {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line}
+            token = record.token and label(record.token.piece)
+            yield trace.slice(record.name, start, end, pid, tid, **facts, token=token)
+        busy[tid] = end
     yield from (trace.slice("guest", start, end, pid, _GUEST) for start, end, _ in activity.guest)
     for start, end, _ in activity.queued:
         yield from trace.overlapping("queued", "queued", start, end, pid)
@@ -89,32 +71,26 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
 
 
 def chrome_trace(traffic: Traffic) -> bytes:
-    """Of all that the traffic keeps. It may run on another thread."""
+    """Returns a trace of all that the traffic keeps. It may be called on another thread."""
     runs = traffic.runs[:]
     trace = _Trace(min((run.started for run in runs), default=0))
     entries = [_name("process", "engine", _ENGINE), _name("thread", "client", _ENGINE, _MAIL)]
     for tid, (model, batches) in enumerate(list(traffic.scheduling.batches.items()), _MAIL + 1):
         entries.append(_name("thread", model, _ENGINE, tid))
-        entries += (
-            trace.slice(
-                f"batch {each.number}", start, end, _ENGINE, tid, passes=each.size, tokens=each.tokens
-            )
-            for start, end, each in batches
-        )
+        for start, end, each in batches:
+            name = f"batch {each.number}"
+            entries.append(trace.slice(name, start, end, _ENGINE, tid, passes=each.size, tokens=each.tokens))
     for run in runs:
         entries += _run(trace, run)
     for message in list(traffic.messages.log):
         sender, *receivers = (run.number if run else _ENGINE for run in (message.sender, *message.receivers))
         name = message.kind if message.topic is None else f"{message.kind} {message.topic}"
-        entries += (
-            trace.slice(name, message.time, message.time, pid, _MAIL, text=message.text)
-            for pid in {sender, *receivers}
-        )
+        for pid in {sender, *receivers}:
+            entries.append(trace.slice(name, message.time, message.time, pid, _MAIL, text=message.text))
         for receiver in set(receivers) - {sender}:
             entries += trace.arrow(name, message.time, sender, receiver)
     for second in list(traffic.history.seconds):
+        time = max(second.time, trace.origin)
         for name, value in (("tokens a second", second.picked), ("pages", second.pages)):
-            entries.append(
-                trace.at("C", name, max(second.time, trace.origin), _ENGINE, 0, args={"value": value})
-            )
+            entries.append(trace.at("C", name, time, _ENGINE, 0, args={"value": value}))
     return msgspec.json.encode({"traceEvents": entries, "displayTimeUnit": "ms"})

@@ -12,7 +12,7 @@ from workbench.state.traffic.messages import Message
 from workbench.state.traffic.pools import Page, PoolState, run_of
 from workbench.state.traffic.scheduling import Scheduling
 
-Evidence = PassRecord | Page | Message | float  # the last is a moment
+Evidence = PassRecord | Page | Message | float  # A float is a time.
 
 KEPT_FINDINGS, _KEPT_PREFIXES = 500, 50_000
 _PREFIX_STEP, _PREFIX_TOKENS = 16, 48
@@ -36,8 +36,8 @@ class Findings:
     def __init__(self) -> None:
         self.found: dict[Hashable, Finding] = {}
         self.edition = 0
-        self._prefixes: dict[int, PassRecord] = {}  # who first computed each
-        self._digests: dict[int, int] = {}  # of all up to the end of a prefill
+        self._prefixes: dict[int, PassRecord] = {}  # This maps a prefix's hash to the pass that computed it.
+        self._digests: dict[int, int] = {}  # This maps a prefill to the hash of all tokens up to its end.
         self._forks: dict[tuple[Branch, int], list[QueueState]] = {}
 
     def forget_engine(self) -> None:
@@ -56,9 +56,8 @@ class Findings:
         if record.size >= _PREFIX_STEP:
             self._check_prefix(record)
         if queue.count == _SERIAL_PASSES and queue.branch and queue.branch.parent:
-            self._check_forks(
-                queue, self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
-            )
+            siblings = self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
+            self._check_forks(queue, siblings)
 
     def guest_ran(self, run: ActiveRun, unbroken: float, time: float) -> None:
         if unbroken >= _GREEDY_SECONDS:
@@ -70,11 +69,8 @@ class Findings:
         if run := message.sender:
             text = f"Nobody subscribed to {message.topic!r} when it was sent."
             advice = "Nothing is kept for later subscribers. Subscribe first, or use the store."
-            self._note(
-                (run, message.topic),
-                Finding("A broadcast that nobody heard", run, text, advice, message, message.time),
-                adds=True,
-            )
+            finding = Finding("A broadcast that nobody heard", run, text, advice, message, message.time)
+            self._note((run, message.topic), finding, adds=True)
 
     def woken(self, runs: Iterable[ActiveRun | None]) -> None:
         for run in runs:
@@ -84,7 +80,7 @@ class Findings:
     def review(
         self, now: float, live: list[ActiveRun], pools: Iterable[PoolState], scheduling: Scheduling
     ) -> None:
-        """For what shows only as time passes."""
+        """Looks for the problems that show only as time passes."""
         self._check_stuck(now, live)
         for pool in pools:
             batches = scheduling.batches.get(pool.info.name)
@@ -102,26 +98,16 @@ class Findings:
 
     def _check_prefix(self, record: PassRecord) -> None:
         event, after, run = record.trace.event, record.trace.after, record.queue.run
-        follows_end = (
-            after and after.row == len(after.trace.inputs) - 1 and record.trace.depth == event.cached
-        )
-        digest = (
-            self._digests.get(after.trace.event.pass_id)
-            if after and follows_end
-            else None
-            if event.cached
-            else 0
-        )
+        digest = None if event.cached else 0
+        if after and after.row == len(after.trace.inputs) - 1 and record.trace.depth == event.cached:
+            digest = self._digests.get(after.trace.event.pass_id)
         if digest is None or event.flips != [] or event.spans or event.positions or event.vectors:
             return
         if len(self._digests) + len(self._prefixes) > _KEPT_PREFIXES:
             self._digests.clear()
             self._prefixes.clear()
-        repeated, first, conditions = (
-            0,
-            None,
-            (event.model, event.adapter, event.steering, event.position - event.cached),
-        )
+        repeated, first = 0, None
+        conditions = event.model, event.adapter, event.steering, event.position - event.cached
         for slot, token in enumerate(event.tokens, event.cached + 1):
             digest = hash((digest, token, conditions))
             if not slot % _PREFIX_STEP:
@@ -134,60 +120,38 @@ class Findings:
         if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.queue.run))):
             text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.queue.run.number} has computed."
             advice = "Compute them once, and fork() the context or export() it."
-            self._note(
-                run,
-                Finding("A prefix computed twice", run, text, advice, record, record.submitted),
-                adds=True,
-            )
+            finding = Finding("A prefix computed twice", run, text, advice, record, record.submitted)
+            self._note(run, finding, adds=True)
 
     def _check_forks(self, queue: QueueState, siblings: list[QueueState]) -> None:
         siblings.append(queue)
         recent = siblings[-_SERIAL_FORKS:]
-        pairs = [(one.last, other.first) for one, other in itertools.pairwise(recent)]
         apart = all(
-            last and first and last.batch and last.batch.end <= first.submitted for last, first in pairs
+            one.last and other.first and one.last.batch and one.last.batch.end <= other.first.submitted
+            for one, other in itertools.pairwise(recent)
         )
-        if len(recent) == _SERIAL_FORKS and apart and queue.first and queue.branch and queue.branch.parent:
-            text = (
-                f"Each fork of context {queue.branch.parent.number} began only when the one before had ended."
-            )
+        run, first, parent = queue.run, queue.first, queue.branch and queue.branch.parent
+        if len(recent) == _SERIAL_FORKS and apart and first and parent:
+            text = f"Each fork of context {parent.number} began only when the one before had ended."
             advice = "Await them together, with asyncio.gather, and they share batches."
-            self._note(
-                queue.run,
-                Finding(
-                    "Forks awaited one by one", queue.run, text, advice, queue.first, queue.first.submitted
-                ),
-            )
+            self._note(run, Finding("Forks awaited one by one", run, text, advice, first, first.submitted))
 
     def _check_idle(self, now: float, pool: PoolState, live: list[ActiveRun]) -> None:
         lately, used = now - _IDLE_SECONDS, set[int]()
         for run in live:
             recent = itertools.takewhile(lambda each: each.submitted > lately, reversed(run.passes))
-            pending = (
-                work
-                for queue in run.activity.queues.values()
-                for work in queue.pending
-                if isinstance(work, PassRecord)
-            )
-            lists = {
-                id(each.pages): each.pages
-                for each in (*recent, *pending)
-                if each.queue.model == pool.info.name
-            }
+            pending = (work for queue in run.activity.queues.values() for work in queue.pending)
+            passes = (*recent, *(work for work in pending if isinstance(work, PassRecord)))
+            lists = {id(each.pages): each.pages for each in passes if each.queue.model == pool.info.name}
             used.update(*lists.values())
         idle: dict[ActiveRun, list[Page]] = defaultdict(list)
         for page in pool.pages.values():
-            if (
-                page.holders
-                and page.number not in used
-                and (not page.history or page.history[-1].time < lately)
-                and not page.exported
-            ):
+            untouched = not page.history or page.history[-1].time < lately
+            if page.holders and page.number not in used and untouched and not page.exported:
                 idle[run_of(next(iter(page.holders))) or live[0]].append(page)
         for run, pages in idle.items():
-            if len(pages) >= _IDLE_PAGES and not any(
-                _was_held_up(each, lately) for each in live if run in each.lineage()
-            ):
+            family = (each for each in live if run in each.lineage())
+            if len(pages) >= _IDLE_PAGES and not any(_was_held_up(each, lately) for each in family):
                 text = f"No pass has read {counted(len(pages), 'page')} of its for {_IDLE_SECONDS:g} s, while the model was at work."
                 advice = "Close the contexts and pages that are done with, so that others can have them."
                 self._note(run, Finding("Pages held but long unused", run, text, advice, pages[0], now))
@@ -204,10 +168,8 @@ class Findings:
                 for run in group
             )
             if idle and len(set(stuck.values())) > 1:
-                text = (
-                    "; ".join(f"#{run.number} waits for {topics}" for run, topics in list(stuck.items())[:4])
-                    + "."
-                )
+                waits = [f"#{run.number} waits for {topics}" for run, topics in list(stuck.items())[:4]]
+                text = "; ".join(waits) + "."
                 advice = (
                     "None of them can go on until another broadcasts. Publish under Messages, or stop them."
                 )
@@ -216,7 +178,7 @@ class Findings:
 
 
 def _is_aside(run: ActiveRun) -> bool:
-    """It repeats another on purpose."""
+    """Returns whether the run repeats another on purpose, as an exploration or a what-if does."""
     return bool(run.tree.graft or run.origin)
 
 
@@ -225,17 +187,15 @@ def _is_going(run: ActiveRun) -> bool:
 
 
 def _was_held_up(run: ActiveRun, since: float) -> bool:
-    """By the debugger, or by its launcher."""
+    """Returns whether the run has waited for the debugger or for its launcher since that time."""
     activity = run.activity
     asking = activity.open_calls or MODULE in activity.waits
     return bool(run.status == "paused" or asking or max(activity.resumed, activity.answered) > since)
 
 
 def _awaited_topics(run: ActiveRun, now: float) -> str:
-    """If they are all that it waits for, and it has for long."""
-    waits = run.activity.waits
-    stuck = all(
-        what.startswith("the topic") and since < now - _STUCK_SECONDS for what, since in waits.items()
-    )
-    busy = run.activity.pending or _was_held_up(run, now - _STUCK_SECONDS)
+    """Names the topics that the run awaits, if it has long been waiting for them and for nothing else."""
+    waits, lately = run.activity.waits, now - _STUCK_SECONDS
+    stuck = all(what.startswith("the topic") and since < lately for what, since in waits.items())
+    busy = run.activity.pending or _was_held_up(run, lately)
     return " and ".join(sorted(waits)) if stuck and not busy else ""

@@ -1,4 +1,4 @@
-"""The whole engine's figures, second by second."""
+"""Keeps the whole engine's figures, second by second."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ class Second:
     picked: int = 0
     batches: int = 0
     passes: int = 0
-    pages: int = 0  # the most in use
+    pages: int = 0  # This is the most that were in use during the second.
     pages_after: int = 0
 
 

@@ -1,4 +1,4 @@
-"""Stretches of time, kept so that a view can ask for a range of them."""
+"""Stores intervals of time, so that a view can ask for those in a range."""
 
 from array import array
 from bisect import bisect_left, bisect_right
@@ -14,7 +14,7 @@ _Item = TypeVar("_Item")
 
 
 class Intervals(Generic[_Item]):
-    """They come in the order that they end. Past KEPT, the older half goes."""
+    """Intervals must be added in the order of their ends. At KEPT of them, the older half is dropped."""
 
     def __init__(self) -> None:
         self.items: list[_Item] = []
@@ -37,12 +37,12 @@ class Intervals(Generic[_Item]):
         self._longest = max(self._longest, end - start)
 
     def until(self, time: float, count: int) -> list[_Item]:
-        """The last that had ended by then."""
+        """Returns the last `count` items that had ended by `time`."""
         end = bisect_right(self._ends, time)
         return self.items[max(end - count, 0) : end]
 
     def within(self, low: float, high: float, queue: int = 0) -> tuple[NDArray[np.intp], NDArray[np.float64]]:
-        """The indices of those that touch the range, and their starts and ends as two rows. Queue 0 is all."""
+        """Returns the indices of intervals in the range, and rows of starts and ends. Queue 0 means all."""
         part = slice(bisect_left(self._ends, low), bisect_right(self._ends, high + self._longest))
         times = np.array([self._starts[part], self._ends[part]], np.float64)
         wanted = times[0] <= high

@@ -1,4 +1,4 @@
-"""Texts, blobs, tool calls and broadcasts, the subscriptions that they go to, and the store."""
+"""Tracks texts, blobs, tool calls, broadcasts, subscriptions and the store."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -9,17 +9,17 @@ from engine.protocol.values import BUFFERED
 from workbench.state.blobs import BlobKey
 from workbench.state.spelling import counted, dropped
 from workbench.state.traffic.activity import ActiveRun
-from workbench.state.traffic.calls import answering, asking
+from workbench.state.traffic.calls import abridged, answering, asking
 
 KEPT_MESSAGES, KEPT_TOPICS, KEPT_KEYS = 10_000, 1000, 10_000
-_KEPT_CHARACTERS, _KEPT_RECEIVERS = 1000, 64
+_KEPT_RECEIVERS = 64
 
 Kind = Literal["text", "blob", "topic", "dropped", "tool"]
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class Message:
-    """None stands for the client."""
+    """A sender or receiver of None is the client."""
 
     time: float
     kind: Kind
@@ -28,8 +28,8 @@ class Message:
     text: str
     topic: str | None = None
     blob: BlobKey | None = None
-    reached: int = 1  # how many got it
-    failed: bool = False  # it is the error of a tool
+    reached: int = 1  # This counts all the receivers.
+    failed: bool = False  # It is set if the message is a tool's error.
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -53,10 +53,10 @@ def awaiting(topic: str) -> str:
 class Messages:
     def __init__(self) -> None:
         self.log: deque[Message] = deque(maxlen=KEPT_MESSAGES)
-        self.counts: Counter[Kind] = Counter()  # of all, kept or not
+        self.counts: Counter[Kind] = Counter()  # These include the messages that have left the log.
         self.logged = 0
         self.topics: dict[str, Topic] = {}
-        self.store: dict[str, tuple[str, int]] = {}  # the start of each value, and its length
+        self.store: dict[str, tuple[str, int]] = {}  # It holds each value's start and full length.
         self.store_overflowed = False
         self.store_edition = 0
 
@@ -73,16 +73,8 @@ class Messages:
             case events.MessageSent(text):
                 self._add(Message(event.time, "text", run, (None,), text))
             case events.BlobSent(data):
-                self._add(
-                    Message(
-                        event.time,
-                        "blob",
-                        run,
-                        (None,),
-                        counted(len(data), "byte"),
-                        blob=(run.number, run.blobs_sent),
-                    )
-                )
+                size, key = counted(len(data), "byte"), (run.number, run.blobs_sent)
+                self._add(Message(event.time, "blob", run, (None,), size, blob=key))
             case events.MessageReceived() | events.BlobReceived():
                 run.activity.unread = max(run.activity.unread - 1, 0)
                 if isinstance(event, events.MessageReceived):
@@ -95,10 +87,10 @@ class Messages:
         self._add(Message(event.time, "tool", run, (None,), asking(event)))
 
     def answer(self, event: events.ToolReturned, run: ActiveRun) -> None:
-        if call := run.activity.open_calls.get(event.call):  # unknown only after a gap
+        if call := run.activity.open_calls.get(event.call):  # It is unknown only after a gap.
             run.activity.end_call(event.call, text := answering(call.event, event), event.time)
             self._add(Message(event.time, "tool", None, (run,), text, failed=event.error is not None))
-            self.counts["tool"] -= 1  # a call counts once
+            self.counts["tool"] -= 1  # A call and its answer count as one.
 
     def broadcast(self, event: events.Broadcast, run: ActiveRun | None) -> Message:
         topic, receivers = self._topic(event.topic), []
@@ -109,18 +101,16 @@ class Messages:
                 receivers.append(subscription.run)
                 subscription.run.activity.wait(awaiting(topic.name), False, event.time)
         kept = tuple(receivers[:_KEPT_RECEIVERS])
-        return self._add(
-            Message(event.time, "topic", run, kept, event.text, topic.name, reached=len(receivers))
-        )
+        message = Message(event.time, "topic", run, kept, event.text, topic.name, reached=len(receivers))
+        return self._add(message)
 
     def drop(self, event: events.MessageDropped, run: ActiveRun | None) -> Message:
         if event.topic is not None:
             self._topic(event.topic).dropped += event.count
         self.counts["dropped"] += event.count - 1
         sender, receivers = (run, ()) if event.reason == "no subscriber" else (None, (run,))
-        return self._add(
-            Message(event.time, "dropped", sender, receivers, dropped(event), event.topic, reached=0)
-        )
+        message = Message(event.time, "dropped", sender, receivers, dropped(event), event.topic, reached=0)
+        return self._add(message)
 
     def subscribe(self, event: events.SubscriptionChanged, run: ActiveRun) -> None:
         subscriptions = self._topic(event.topic).subscriptions
@@ -152,8 +142,7 @@ class Messages:
         return self.topics[name]
 
     def _add(self, message: Message) -> Message:
-        if len(message.text) > _KEPT_CHARACTERS:
-            message.text = message.text[:_KEPT_CHARACTERS] + "…"
+        message.text = abridged(message.text)
         self.log.append(message)
         self.counts[message.kind] += 1
         self.logged += 1

@@ -1,6 +1,7 @@
-"""One model's pages, with what each holds and who holds it, and its exports and adapters."""
+"""Tracks one model's pages, with their contents and holders, and its exports and adapters."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from engine.protocol.values import ModelInfo, ResourceKind
 from workbench.state.tokens.branches import Token
 from workbench.state.traffic.activity import ActiveRun, PassRecord, QueueState
 
-Holder = QueueState | ActiveRun | str  # a context; a run, by pointer; or an export's name
+Holder = QueueState | ActiveRun | str  # A holder is a context, a run with a pointer, or an export's name.
 
 _HISTORY = 24
 
@@ -29,14 +30,14 @@ class ExportState(NamedTuple):
 @dataclass(eq=False, slots=True, repr=False)
 class Page:
     number: int
-    slots: list[tuple[PassRecord, int] | None]  # a pass and its row
+    slots: list[tuple[PassRecord, int] | None]  # Each written slot has its pass and row.
     holders: Counter[Holder] = field(default_factory=Counter)
     history: deque[Happening] = field(default_factory=lambda: deque(maxlen=_HISTORY))
     filled: int = 0
 
     @property
     def owner(self) -> ActiveRun | None:
-        """The run that has held it for longest."""
+        """The run that has held the page for longest."""
         return next(filter(None, map(run_of, self.holders)), None)
 
     @property
@@ -45,9 +46,8 @@ class Page:
 
     @property
     def tokens(self) -> list[Token]:
-        return [
-            token for slot in self.slots[: self.filled] if slot and (token := slot[0].trace.inputs[slot[1]])
-        ]
+        written = filter(None, self.slots[: self.filled])
+        return [token for record, row in written if (token := record.trace.inputs[row])]
 
 
 def run_of(holder: Holder) -> ActiveRun | None:
@@ -58,7 +58,7 @@ class PoolState:
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
         self.used = 0
-        self.pages: dict[int, Page] = {}  # those that have ever been used
+        self.pages: dict[int, Page] = {}  # Only pages that have ever been used are here.
         self.exports: dict[tuple[ResourceKind, str], ExportState] = {}
         self.adapters: dict[int, Counter[ActiveRun | str]] = {}
         self.edition = 0
@@ -69,17 +69,15 @@ class PoolState:
         return self.pages[number]
 
     def forget_runs(self, runs: set[ActiveRun]) -> None:
-        """A page that is held keeps what they wrote into it."""
+        """Drops the references to these runs, except in the slots of pages that are still held."""
         for page in self.pages.values():
             page.history = deque((each for each in page.history if each.run not in runs), _HISTORY)
             if not page.holders and any(slot and slot[0].queue.run in runs for slot in page.slots):
                 page.slots, page.filled = [None] * len(page.slots), 0
         self.edition += 1
 
-    def set_pages(
-        self, queue: QueueState, keep: int, added: list[int] | tuple[int, ...], time: float
-    ) -> None:
-        """Of a context."""
+    def set_pages(self, queue: QueueState, keep: int, added: Sequence[int], time: float) -> None:
+        """Keeps a context's first `keep` pages, releases the rest, and appends `added`."""
         for number in queue.pages[keep:]:
             self._release(number, queue, time)
         for number in added:
@@ -93,7 +91,7 @@ class PoolState:
         if action == "exported":
             self.exports[kind, name] = ExportState(event.numbers, run)
             self._change(kind, event.numbers, name, 1, event.time)
-        elif action == "freed":  # borrowed pages have no other end
+        elif action == "freed":  # No other event releases borrowed pages.
             for number in event.numbers:
                 for holder in list(self.page(number).holders.elements()):
                     self._release(number, holder, event.time)
@@ -105,9 +103,8 @@ class PoolState:
 
     def write(self, record: PassRecord) -> None:
         size, page = self.info.page_size, None
-        for row, slot in enumerate(
-            range(record.cached, min(record.cached + record.size, len(record.pages) * size))
-        ):
+        end = min(record.cached + record.size, len(record.pages) * size)
+        for row, slot in enumerate(range(record.cached, end)):
             if page is None or not slot % size:
                 page = self.page(record.pages[slot // size])
                 last = page.history[-1].record if page.history else None
@@ -146,16 +143,15 @@ class PoolState:
         if run and run not in map(run_of, page.holders):
             run.activity.pages += 1
             run.activity.most_pages = max(run.activity.most_pages, run.activity.pages)
-        what = "allocated" if not page.holders else "shared"
-        page.history.append(
-            Happening(time, f"exported as {holder!r}" if isinstance(holder, str) else what, run)
-        )
+        what = "shared" if page.holders else "allocated"
+        what = f"exported as {holder!r}" if isinstance(holder, str) else what
+        page.history.append(Happening(time, what, run))
         page.holders[holder] += 1
         self.edition += 1
 
     def _release(self, number: int, holder: Holder, time: float) -> None:
         page, run = self.page(number), run_of(holder)
-        if holder not in page.holders:  # only after a gap
+        if holder not in page.holders:  # This happens only after a gap.
             return
         page.holders[holder] -= 1
         if not page.holders[holder]:

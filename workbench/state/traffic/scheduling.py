@@ -15,9 +15,9 @@ _LEVELS = get_args(Priority)
 class Scheduling:
     def __init__(self) -> None:
         self.batches: dict[str, Intervals[BatchRecord]] = {}
-        self.in_flight: dict[str, tuple[float, list[Work]]] = {}  # by model: since when, and what
-        self.passes: dict[int, PassRecord] = {}  # that have yet to end
-        self.paused = False  # the whole engine
+        self.in_flight: dict[str, tuple[float, list[Work]]] = {}  # Each model's batch has its start and work.
+        self.passes: dict[int, PassRecord] = {}  # These passes have not ended yet.
+        self.paused = False  # It is set while the whole engine is paused.
         self._commands: dict[int | None, CommandRecord] = {}
 
     def forget_engine(self) -> None:
@@ -29,7 +29,7 @@ class Scheduling:
         self.paused = False
 
     def forget_runs(self, runs: set[ActiveRun]) -> None:
-        """Their batches stay, with their sizes."""
+        """Drops the work of these runs. The batches that it ran in stay, and keep their sizes."""
         self.passes = {key: each for key, each in self.passes.items() if each.queue.run not in runs}
         self._commands = {key: each for key, each in self._commands.items() if each.queue.run not in runs}
         low = min(run.started for run in runs)
@@ -56,10 +56,8 @@ class Scheduling:
             self._end(command)
 
     def start(self, event: events.BatchStarted) -> None:
-        work = [
-            *(self.passes.get(number) for number, _ in event.passes),
-            *map(self._commands.get, event.commands),
-        ]
+        passes = (self.passes.get(number) for number, _ in event.passes)
+        work = [*passes, *map(self._commands.get, event.commands)]
         self.in_flight[event.model] = event.time, [each for each in work if each]
 
     def ran(self, event: events.BatchRan) -> BatchRecord:
@@ -69,10 +67,8 @@ class Scheduling:
         batch = BatchRecord(event.batch, event.model, start, event.time, parts, len(event.passes), tokens)
         self.batches.setdefault(event.model, Intervals()).add(start, event.time, batch)
         for record, size in parts:
-            activity, since = (
-                record.queue.run.activity,
-                record.batch.end if record.batch else record.submitted,
-            )
+            activity = record.queue.run.activity
+            since = record.batch.end if record.batch else record.submitted
             if start > since:
                 activity.queued.add(since, start, record, record.queue.id)
             activity.running.add(start, event.time, record, record.queue.id)
@@ -90,7 +86,7 @@ class Scheduling:
         return batch
 
     def abandon(self, run: ActiveRun) -> None:
-        """Its passes may still run for others, but are no longer its concern."""
+        """Ends a run's pending work, although its passes may still be computed for other runs."""
         for queue in run.activity.queues.values():
             for work in list(queue.pending):
                 self._end(work)
@@ -101,7 +97,7 @@ class Scheduling:
         return work in self.in_flight.get(work.queue.model, (0, ()))[1]
 
     def reason(self, work: Work) -> str:
-        """Why it has not ended."""
+        """Returns why the work has not ended yet."""
         if self.is_running(work):
             return "running"
         if self.paused:
@@ -111,9 +107,8 @@ class Scheduling:
             if earlier is not work and earlier in earlier.queue.pending:
                 other = f" of #{earlier.queue.run.number}" * (earlier.queue.run is not work.queue.run)
                 return f"waits for {earlier.name}{other}"
-        flying = [
-            each for each in self.in_flight.get(work.queue.model, (0, []))[1] if each in each.queue.pending
-        ]
+        _, batch = self.in_flight.get(work.queue.model, (0, []))
+        flying = [each for each in batch if each in each.queue.pending]
         top = max(flying, key=lambda each: _LEVELS.index(each.priority), default=work)
         if _LEVELS.index(top.priority) > _LEVELS.index(work.priority):
             return f"waits for higher priority: {top.name} of #{top.queue.run.number}"

@@ -18,8 +18,8 @@ from workbench.state.traffic.scheduling import Scheduling
 
 _REVIEW_SECONDS = 1.0
 _KEPT_FIRSTS = 1000
-_SWEPT_TOGETHER = 16  # runs, since a sweep reads every page and message
-# All of a guest waits for an import. If that finds nothing, only the guest's next act shows that it is over.
+_SWEPT_TOGETHER = 16  # Runs are purged in groups, because a purge reads every page and message.
+# An import blocks the whole guest. If no module is found, only the guest's next event shows the wait's end.
 _AFTER_IMPORT = {
     *(events.ModuleRead, events.ModuleWanted, events.ToolCalled, events.Output, events.MessageSent),
     *(events.ContextOpened, events.PassSubmitted, events.RunWaiting, events.SubscriptionChanged),
@@ -35,7 +35,7 @@ class Traffic:
         self.scheduling, self.messages, self.findings = Scheduling(), Messages(), Findings()
         self.pools: dict[str, PoolState] = {}
         self.tally, self.history = Tally(), History()
-        self.time = 0.0  # of the last event
+        self.time = 0.0  # This is the time of the last event.
         self.edition = 0
         self._live = live
         self._reviewed = 0.0
@@ -72,9 +72,7 @@ class Traffic:
             events.Broadcast: self._broadcast,
             events.MessageDropped: self._drop,
             events.StoreChanged: lambda event, _: self.messages.write_store(event),
-            events.ModelLoaded: lambda event, _: self.pools.update(
-                {event.model.name: PoolState(event.model)}
-            ),
+            events.ModelLoaded: self._load,
             events.ModelUnloaded: self._unload,
             events.EnginePaused: self._pause_engine,
         }
@@ -90,7 +88,7 @@ class Traffic:
             own(event, run)
 
     def review(self, now: float) -> None:
-        """Call before each event, and now and then while there are none."""
+        """Updates the findings. Call it before each event, and periodically while there are no events."""
         if now >= self._reviewed + _REVIEW_SECONDS and self._live and not self.scheduling.paused:
             self._reviewed = now
             self.findings.review(now, list(self._live.values()), self.pools.values(), self.scheduling)
@@ -106,7 +104,7 @@ class Traffic:
         self.edition += 1
 
     def forget_run(self, run: ActiveRun) -> None:
-        """It has left the list. One pass of its would keep all of it alive, and all that shared its batches."""
+        """Purges an unlisted run. One leftover pass would keep it and all runs of its batches in memory."""
         self._unlisted.add(run)
         if len(self._unlisted) >= _SWEPT_TOGETHER:
             for part in (self.scheduling, self.messages, self.findings):
@@ -135,17 +133,9 @@ class Traffic:
             return
         trace, pool, tally = run.tree.submit(event), self.pools.get(event.model), run.activity.tally
         queue = self.queue(run, event.lane or event.queue, event.model, None if event.lane else branch)
-        facts = (
-            len(event.tokens),
-            event.cached,
-            event.site,
-            event.time,
-            branch.tip,
-            trace,
-            queue,
-            event.priority,
-        )
-        run.passes.append(record := PassRecord(event.pass_id, len(run.passes), branch, *facts))
+        facts = len(event.tokens), event.cached, event.site, event.time, branch.tip
+        record = PassRecord(event.pass_id, len(run.passes), branch, *facts, trace, queue, event.priority)
+        run.passes.append(record)
         if event.pages:
             queue.pages = (*queue.pages[: event.pages[0]], *event.pages[1])
         record.pages, queue.first, queue.last = queue.pages, queue.first or record, record
@@ -175,7 +165,7 @@ class Traffic:
         self.history.at(token.time).picked += 1
 
     def _open(self, event: events.ContextOpened, run: ActiveRun) -> None:
-        """A context that the engine has only traced has no queue, and its parent no pages."""
+        """Gives a fork its parent's pages. A context that the engine only traces has no queue or pages."""
         parent, pool = run.activity.queues.get(event.parent or 0), self.pools.get(event.model)
         if parent and pool:
             queue = self.queue(run, event.context, event.model, run.tree.branches[-1])
@@ -201,6 +191,9 @@ class Traffic:
     def _note_pages(self, time: float) -> None:
         self.history.note_pages(time, sum(pool.used for pool in self.pools.values()))
 
+    def _load(self, event: events.ModelLoaded, _: object) -> None:
+        self.pools[event.model.name] = PoolState(event.model)
+
     def _unload(self, event: events.ModelUnloaded, _: object) -> None:
         self.pools.pop(event.name, None)
         self._note_pages(event.time)
@@ -211,13 +204,12 @@ class Traffic:
             run.activity.resumed = event.time
 
     def _queue(self, event: events.CommandQueued, run: ActiveRun) -> None:
-        self.scheduling.queue(
-            event, self.queue(run, event.queue, event.model, run.tree.by_id.get(event.queue))
-        )
+        queue = self.queue(run, event.queue, event.model, run.tree.by_id.get(event.queue))
+        self.scheduling.queue(event, queue)
         if pool := self.pools.get(event.model):
             for source, target, count in [event.copy] if event.copy else event.moves:
                 pool.copy(source, target, count, run, event.time)
-                if event.moves:  # they come in order, and the last one into a page ends what it holds
+                if event.moves:  # Moves come in order, so the last one into a page sets its fill.
                     pool.page(target // pool.info.page_size).filled = target % pool.info.page_size + count
 
     def _change_priority(self, event: events.PriorityChanged, run: ActiveRun) -> None:
@@ -266,7 +258,7 @@ class Traffic:
 
 
 def _saved(record: PassRecord) -> int:
-    """The cached tokens that it shares: another context has gone on from them, or another run has computed them."""
+    """Counts a pass's cached tokens, if another context continued from them or another run computed them."""
     after, branch = record.trace.after, record.branch
     new, branch.has_run = not branch.has_run, True
     if not after:

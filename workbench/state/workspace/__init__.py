@@ -1,1 +1,1 @@
-"""What the user is working on: documents, breakpoints, launch forms and settings."""
+"""Holds what the user is working on: documents, breakpoints, launch forms and settings."""

@@ -1,4 +1,4 @@
-"""Breakpoints as the user sets them: on the lines of a text that changes, and on what the model does."""
+"""Holds the user's breakpoints: those on the lines of a changing text, and those on the model."""
 
 import math
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class Spot(Struct, frozen=True, omit_defaults=True):
 
     @property
     def terms(self) -> str:
-        """What sets it apart from a plain one."""
+        """The breakpoint's condition, hit count and log message, as text."""
         terms = [f"if {self.condition}"] * bool(self.condition) + [f"from hit {self.hits}"] * (self.hits > 1)
         return ", ".join(terms + [f"logs {self.log}"] * bool(self.log))
 
@@ -34,7 +34,7 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     enabled: bool = True
 
     def for_engine(self) -> ModelBreakpoint:
-        """Raises ValueError. The engine checks the rest."""
+        """Converts the value's unit. Raises ValueError for a bad number; the engine checks the rest."""
         if self.trigger == "entropy":
             bits = _number(self.value.strip().removesuffix("bits").removesuffix("bit"))
             if not 0 <= bits < math.inf:
@@ -56,7 +56,7 @@ def _number(text: str) -> float:
 
 
 class Wording(NamedTuple):
-    phrase: str  # follows "Break when"
+    phrase: str  # The phrase follows "Break when".
     example: str
 
 
@@ -73,15 +73,15 @@ TRIGGERS: dict[Trigger, Wording] = {
 
 
 class Spots:
-    """Those of one text. They stay with their lines as it is edited, and go with a line that is deleted."""
+    """The line breakpoints of one text. Each follows its line through edits, and is deleted with it."""
 
     def __init__(self) -> None:
         self.by_line: dict[int, Spot] = {}
-        self.problems: dict[int, str] = {}  # by line, until that breakpoint is changed
+        self.problems: dict[int, str] = {}  # A line's problem stays until its breakpoint is changed.
         self._text = ""
 
     def follow(self, text: str) -> bool:
-        """Whether any has moved."""
+        """Moves the breakpoints to their lines in the new text, and returns whether any has moved."""
         old, self._text = self._text, text
         moves = {line: moved_line(old, text, line) for line in self.by_line}
         if all(line == new for line, new in moves.items()):
@@ -100,11 +100,10 @@ class Spots:
         self.problems.pop(line, None)
 
     def listed(self) -> list[Spot]:
-        """In order, each with its code."""
+        """Returns the breakpoints in line order, each with the code of its line."""
         lines = self._text.split("\n") if self.by_line else []
-        return [
-            structs.replace(spot, code=lines[line - 1].strip()) for line, spot in sorted(self.by_line.items())
-        ]
+        spots = sorted(self.by_line.items())
+        return [structs.replace(spot, code=lines[line - 1].strip()) for line, spot in spots]
 
     def restore(self, saved: list[Spot]) -> None:
         lines = [line.strip() for line in self._text.split("\n")] if saved else []
@@ -115,7 +114,7 @@ class Spots:
                 self.put(structs.replace(spot, line=line))
 
     def for_source(self, source: str) -> list[LineBreakpoint]:
-        """For a run of an earlier state of the text, which lacks the lines that are newer."""
+        """Returns the enabled breakpoints whose lines exist in `source`, an earlier version of the text."""
         places = ((same_line(self._text, source, line), spot) for line, spot in sorted(self.by_line.items()))
         return [
             LineBreakpoint(line, spot.condition, spot.hits, spot.log)

@@ -1,4 +1,4 @@
-"""Source files in the editor: reading them, and saving without losing anything."""
+"""Loads and safely saves the editor's source files, and follows lines through edits."""
 
 import difflib
 import functools
@@ -14,7 +14,7 @@ from engine.protocol.source import SourceForm, decode_source, encode_source
 from engine.protocol.wasm import MAGIC, is_wasm
 from workbench.client.programs import read_source
 
-_MOST_COMPARED, _LONGEST_COMPARED = 20, 200  # lines and characters, where a stretch was rewritten
+_MOST_COMPARED, _LONGEST_COMPARED = 20, 200  # These limit the lines and characters compared in a rewrite.
 
 
 class ChangedOnDisk(Exception):
@@ -27,30 +27,30 @@ def _digest(data: bytes) -> str:
 
 @dataclass(frozen=True)
 class Stored:
-    """A file as we last saw it."""
+    """A file as it was last loaded or saved."""
 
     text: str = ""
     form: SourceForm = field(default_factory=SourceForm)
     digest: str = ""
-    component_size: int | None = None  # set if it is WebAssembly, which has no text
+    component_size: int | None = None  # It is set for a WebAssembly file, which has no text.
 
 
 def load(path: Path) -> Stored:
-    """Raises OSError, or ValueError if it is not source code."""
+    """Reads a file. Raises OSError, or ValueError if the file is not source code."""
     with path.open("rb") as file:
         if is_wasm(path.name, file.read(len(MAGIC))):
             status = os.fstat(file.fileno())
             return Stored(digest=str(status.st_mtime_ns), component_size=status.st_size)
     data = read_source(path)
     text, form = decode_source(data)
-    if odd := re.search("[\u2029\ufdd0\ufdd1]", text):  # Qt takes them for line ends
+    if odd := re.search("[\u2029\ufdd0\ufdd1]", text):  # Qt treats these characters as line ends.
         line = text.count("\n", 0, odd.start()) + 1
         raise ValueError(f"line {line} holds a character that the editor cannot keep; write it as {odd[0]!a}")
     return Stored(text, form, _digest(data))
 
 
 def save(path: Path, text: str, form: SourceForm, expected_digest: str | None) -> Stored:
-    """Replace the file in one step, keeping its form, its permissions and any link to it."""
+    """Replaces the file in one step, keeping its form, its permissions and any link to it."""
     data, target = encode_source(text, form), path.resolve()
     exists = target.exists()
     if exists and not os.access(target, os.W_OK):
@@ -65,7 +65,7 @@ def save(path: Path, text: str, form: SourceForm, expected_digest: str | None) -
 
 
 def moved_line(old: str, new: str, line: int) -> int | None:
-    """Where `line` of `old` is in `new`, or None if it has been deleted."""
+    """Returns where `line` of `old` is in `new`, or None if it has been deleted."""
     if old == new:
         return line
     for old_start, old_end, new_start, new_end in _stretches(old, new):
@@ -84,14 +84,14 @@ def moved_line(old: str, new: str, line: int) -> int | None:
 
 
 def same_line(old: str, new: str, line: int) -> int | None:
-    """Like `moved_line`, but a line that is gone does not pass for an edited neighbour."""
+    """Works like `moved_line`, but never mistakes an edited neighbour for a line that was deleted."""
     moved = moved_line(old, new, line)
     return moved if moved and moved_line(new, old, moved) == line else None
 
 
 @functools.lru_cache(maxsize=4)
 def _stretches(old: str, new: str) -> list[tuple[int, int, int, int]]:
-    """Ranges of lines that correspond. Breakpoints ask at every key, so only the middle that differs is compared."""
+    """Returns corresponding line ranges. It runs at every keystroke, so it diffs only the changed middle."""
     before, after = old.split("\n"), new.split("\n")
     head = _common(before, after)
     tail = _common(before[head:][::-1], after[head:][::-1])

@@ -1,4 +1,4 @@
-"""The examples by group, and finding one."""
+"""Groups and searches the example inferlets."""
 
 import ast
 import inspect
@@ -19,7 +19,7 @@ def grouped_examples() -> Groups:
 
 
 def read_docstring(path: Path) -> str:
-    """Only the first token is read: the rest may be in a newer Python than ours."""
+    """Reads only the file's first token, because the rest may need a newer Python than this one."""
     try:
         with path.open("rb") as file:
             skipped = tokenize.ENCODING, tokenize.COMMENT, tokenize.NL
@@ -34,7 +34,7 @@ def _words(text: str) -> list[str]:
 
 
 def search(groups: Groups, docstrings: dict[Path, str], query: str) -> Groups:
-    """What has every word of `query`. A match by name comes before one by group, and that before the rest."""
+    """Returns the examples with every word of `query`. Matches rank by name, then group, then docstring."""
     wanted = _words(query)
 
     def rank(group: str, path: Path) -> int | None:
@@ -46,9 +46,8 @@ def search(groups: Groups, docstrings: dict[Path, str], query: str) -> Groups:
         return None
 
     ranked = [(rank(group, path), group, path) for group, paths in groups.items() for path in paths]
+    matches = [(place, group, path) for place, group, path in ranked if place is not None]
     found: Groups = {}
-    for _, group, path in sorted(
-        (each for each in ranked if each[0] is not None), key=lambda each: each[0] or 0
-    ):
+    for _, group, path in sorted(matches, key=lambda match: match[0]):
         found.setdefault(group, []).append(path)
     return found

@@ -1,4 +1,4 @@
-"""What the user has entered in the launch form, and the settings that it stands for."""
+"""Holds what the user has entered in the launch form, and turns it into launch settings."""
 
 import shlex
 from dataclasses import dataclass, field
@@ -11,16 +11,16 @@ COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --nam
 
 
 def quoted(word: str) -> str:
-    """As one value of a sweep."""
+    """Quotes a word, if needed, so that a sweep reads it as one value."""
     plain = word and word == word.strip() and not set(word) & set(",\"'\n")
     return word if plain else '"' + word.replace('"', '""') + '"'
 
 
 @dataclass(eq=False)
 class LaunchForm:
-    """It is never stored, so no start of the window runs a tools file that was chosen in another."""
+    """The form is never saved, so a new window cannot run a tools file that was chosen in an earlier one."""
 
-    values: dict[str, str] = field(default_factory=dict)  # of the fields that the user has changed
+    values: dict[str, str] = field(default_factory=dict)  # Only fields that the user changed are here.
     swept: dict[str, str] = field(default_factory=dict)
     tools: str = ""
     summary: bool = False
@@ -29,13 +29,12 @@ class LaunchForm:
         return [Axis(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]
 
     def settings(self, parameters: list[Parameter]) -> list[Setting]:
-        """Raises ValueError and EngineError."""
-        return settings(
-            Signature(parameters=parameters), self.sweeps(parameters), self._arguments(parameters)
-        )
+        """Returns one setting for each run to launch. Raises ValueError and EngineError."""
+        signature = Signature(parameters=parameters)
+        return settings(signature, self.sweeps(parameters), self._arguments(parameters))
 
     def _arguments(self, parameters: list[Parameter]) -> list[str]:
-        """Flags for the fields that the user changed. The others follow the defaults in the source."""
+        """Returns flags for the fields that the user changed. The others follow the source's defaults."""
         if parameters is COMMAND_LINE:
             try:
                 return shlex.split(self.values.get("arguments", ""))

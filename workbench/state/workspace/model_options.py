@@ -1,4 +1,4 @@
-"""The options that a model is loaded with: the command line's, or else its own settings, or else the defaults."""
+"""Chooses a model's load options. Flags override the model's saved settings, which override defaults."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +13,7 @@ _DEFAULTS = asdict(ModelOptions())
 
 
 def model_key(source: str) -> str:
-    """The same for the usual spellings of one model."""
+    """Returns a key that is the same for the usual spellings of one model."""
     source = source.removesuffix(":Q8_0")
     is_path = source.startswith(".") or source.lower().endswith(".gguf")
     return str(Path(source).absolute()) if is_path else source
@@ -25,7 +25,7 @@ def free_name(name: str, taken: Collection[str]) -> str:
 
 
 def with_lora(loras: tuple[LoraFile, ...], path: str, remote: bool = False) -> tuple[LoraFile, ...]:
-    """Each file once, and under a name of its own. A `remote` path stays as it was typed."""
+    """Adds a LoRA file under a unique name, unless it is listed. A `remote` path stays as it was typed."""
     new = replace(LoraFile.at(path.lstrip("~")), path=path) if remote else LoraFile.at(path)
     if any(lora.path == new.path for lora in loras):
         return loras
@@ -36,7 +36,7 @@ class OptionsByModel:
     def __init__(self, settings: Settings, flags: ModelOptions, given: Collection[str]) -> None:
         """`given` names the flags that count even where they repeat a default."""
         self._saved = settings.model_settings
-        self._overruled: dict[str, dict[str, Any]] = {}  # by model, what takes the place of flags
+        self._overruled: dict[str, dict[str, Any]] = {}  # For each model, these values override the flags.
         self._given: dict[str, tuple[LoraFile, ...]] = {}
         self.fixed = {
             name: value for name, value in asdict(flags).items() if name in given or value != _DEFAULTS[name]
@@ -50,18 +50,18 @@ class OptionsByModel:
         return ModelOptions(**chosen | self.fixed | self._overruled.get(key, {}))
 
     def give_loras(self, source: str, loras: tuple[LoraFile, ...]) -> None:
-        """From the command line. They come before those of its settings, and are not kept."""
+        """Sets the command line's LoRA files. They precede the model's saved ones, and are not saved."""
         self._given[model_key(source)] = loras
 
     def accept(self, source: str, refused: ModelOptions, offered: ModelOptions) -> None:
-        """What an offer changes becomes the model's setting or, against a flag, holds until the window closes."""
+        """Saves the options that an offer changes. One that overrides a flag lasts only for this window."""
         changes = {name: value for name, value in asdict(offered).items() if value != getattr(refused, name)}
         self.keep(source, replace(self.of(source), **changes))
         overruled = self._overruled.setdefault(model_key(source), {})
         overruled.update({name: value for name, value in changes.items() if name in self.fixed})
 
     def keep(self, source: str, options: ModelOptions) -> None:
-        """What the command line has fixed is not kept."""
+        """Saves a model's options, except for those that the command line has fixed."""
         key = model_key(source)
         given = self._given.get(key, ())
         options = replace(options, loras=tuple(lora for lora in options.loras if lora not in given))

@@ -1,4 +1,4 @@
-"""Which name the pointer is on, and in which function. It reads no syntax tree, as the text may be broken."""
+"""Finds the name under the pointer and its function, without parsing, because the text may be broken."""
 
 import keyword
 import re
@@ -9,7 +9,7 @@ _DEFINITION = re.compile(r"\s*(async\s+)?def\s")
 
 
 def name_at(line: str, column: int) -> str:
-    """With the names before it, as in `ctx.tokens`. It never holds a call, so reading it runs none."""
+    """Returns the dotted name up to the word at `column`. It has no call, so evaluating it runs none."""
     code = _PROSE.sub(lambda found: " " * len(found[0]), line)
     for chain in _CHAIN.finditer(code):
         if chain.start() <= column <= chain.end():
@@ -20,11 +20,11 @@ def name_at(line: str, column: int) -> str:
 
 
 def function_at(source: str, line: int) -> int | None:
-    """The line that begins the innermost function around this one."""
+    """Returns the first line of the innermost function around `line`."""
     depth = None
     for number, text in reversed(list(enumerate(source.split("\n")[:line], 1))):
         code = text.lstrip()
-        if not code or code[0] in "#)":  # a bracket may close a signature of several lines
+        if not code or code[0] in "#)":  # A bracket may close a signature of several lines.
             continue
         if depth is None or len(text) - len(code) < depth:
             depth = len(text) - len(code)

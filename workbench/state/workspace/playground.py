@@ -1,4 +1,4 @@
-"""The inferlet that the playground runs."""
+"""Writes the source of the inferlet that the playground runs."""
 
 from workbench.state.workspace.settings import Play
 

@@ -1,4 +1,4 @@
-"""What it takes to repeat a run: its files and sources as they were, and a command. These read the disk."""
+"""Gathers the files, sources and command line that repeat a run. These functions access the disk."""
 
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -16,18 +16,18 @@ from workbench.state.session.run_state import RunState
 from workbench.state.workspace.documents import load
 from workbench.state.workspace.launch_form import quoted
 
-_UTF8 = SourceForm(bom=b"\xef\xbb\xbf")  # whatever its coding line says
+_UTF8 = SourceForm(bom=b"\xef\xbb\xbf")  # The byte order mark overrides any coding line in the source.
 
 
 def program_of(run: RunState) -> Program:
-    """The engine keeps the components that it has compiled."""
+    """Returns the run's program. A component needs only its digest, since the engine keeps it compiled."""
     if run.component:
         return Program(run.program, b"", run.component.digest)
     return Program(run.program, encode_source(run.source, _UTF8))
 
 
 def files_of(run: RunState) -> tuple[list[InputFile], list[str], list[str]]:
-    """The files as they are now, and a sentence for each that has changed, and for each that is gone."""
+    """Reads the run's files again. Also returns a sentence for each changed file, and each missing one."""
     files, changed, gone = [], [], []
     for old in run.files:
         try:
@@ -49,7 +49,7 @@ def _holds(path: Path, text: str) -> bool:
 
 
 def place_sources(run: RunState) -> tuple[Path, bool]:
-    """Where its program is, and whether that is a copy, as its own files differ by now. Raises OSError."""
+    """Returns the program's path, and whether it is a copy of since-changed sources. Raises OSError."""
     path = Path(run.provenance.path) if run.provenance.path else None
     if run.component:
         return path or Path(run.program), False
@@ -61,7 +61,7 @@ def place_sources(run: RunState) -> tuple[Path, bool]:
     sources = {**modules, (name := f"{Path(run.program).stem}.py"): run.source}
     folder = data_dir() / "sources" / blake3(repr(sorted(sources.items())).encode()).hexdigest()[:12]
     for file, text in sources.items():
-        # A recording may name any file, and a module's name has only identifiers.
+        # A recording could name any path, so only paths that consist of identifiers are written.
         if file == name or all(map(str.isidentifier, PurePosixPath(file.removesuffix(".py")).parts)):
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes(encode_source(text, _UTF8))
@@ -81,7 +81,7 @@ def _engine_words(models: Iterable[ModelInfo]) -> list[str]:
 
 
 def command_for(run: RunState, program: Path, server: list[str], whole_sweep: bool) -> str:
-    """It works in any folder. With the words that name a `server`, the models are that one's."""
+    """Returns a command that repeats the run from any folder. The `server` flags replace the model flags."""
     facts, files = run.provenance, {each.argument for each in run.files}
 
     def absolute(word: str) -> str:

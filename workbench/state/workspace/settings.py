@@ -1,4 +1,4 @@
-"""What the window remembers between starts, unsaved text included. docs/window.md gives the format."""
+"""Stores the window's settings and unsaved text between starts. docs/window.md gives the format."""
 
 import itertools
 import time
@@ -27,7 +27,7 @@ class SavedTab(Struct):
     path: str | None = None
     example: str | None = None
     text: str | None = None
-    digest: str = ""  # of the file that the edits began from
+    digest: str = ""  # This is the digest of the file that the edits began from.
     breakpoints: list[Spot] = []
 
 
@@ -40,7 +40,7 @@ class Play(Struct):
     max_tokens: int = 48
     temperature: float = 0.8
     top_p: float = 0.95
-    seed: int = 0  # 0: another each time
+    seed: int = 0  # With 0, each run gets a new seed.
 
 
 class ModelSettings(Struct, frozen=True, omit_defaults=True):
@@ -55,7 +55,7 @@ class ModelSettings(Struct, frozen=True, omit_defaults=True):
 
 
 class SavedServer(Struct, omit_defaults=True):
-    """Never its token."""
+    """A server that the window has connected to. Its token is never saved."""
 
     url: str
     user: str | None = None
@@ -64,9 +64,8 @@ class SavedServer(Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, target: Target) -> "SavedServer":
-        key, authority = (
-            str(path.expanduser().absolute()) if path else None for path in (target.key, target.authority)
-        )
+        paths = target.key, target.authority
+        key, authority = (str(path.expanduser().absolute()) if path else None for path in paths)
         return cls(target.url, target.user, key, authority)
 
 
@@ -75,23 +74,24 @@ class Settings(Struct):
     theme: ThemeName = "system"
     geometry: bytes = b""
     layout: str = "Write"
-    docks: dict[str, bytes] = {}  # by layout
-    models: list[str] = []  # the last one used comes first
-    model_settings: dict[str, ModelSettings] = {}  # by `model_key`
+    docks: dict[str, bytes] = {}  # The key is a layout's name.
+    models: list[str] = []  # The most recently used model comes first.
+    model_settings: dict[str, ModelSettings] = {}  # The keys come from `model_key`.
     files: list[str] = []
-    open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])  # under Inferlets
+    # These groups are expanded in the Inferlets panel.
+    open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])
     tabs: list[SavedTab] = []
     current_tab: int = 0
-    recording_budget: int = 1024  # megabytes; 0 records nothing
+    recording_budget: int = 1024  # It is in megabytes. With 0, nothing is recorded.
     playground: Play = field(default_factory=Play)
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []
-    servers: list[SavedServer] = []  # the last one used comes first
+    servers: list[SavedServer] = []  # The most recently used server comes first.
 
 
 def _read(path: Path) -> tuple[Settings, str | None]:
-    """Returns a note for the user too, if the file was unusable. Such a file is kept under another name."""
+    """Returns the settings, and a note for the user if the file was unusable. Such a file is renamed."""
     try:
         settings = msgspec.json.decode(path.read_bytes(), type=Settings)
         if settings.version == FORMAT_VERSION:
@@ -124,7 +124,7 @@ class SettingsStore:
         self._locks: dict[Path, BaseFileLock] = {}
 
     def load(self) -> tuple[Settings, str | None]:
-        with suppress(OSError):  # saving will fail too, and say so
+        with suppress(OSError):  # Saving will fail too, and will report the error.
             self._main.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             numbers = itertools.count(2)
             while not self._claim(self._path):
@@ -133,8 +133,8 @@ class SettingsStore:
                 self._claim(path)
         settings, note = _read(self._main)
         if self._path != self._main:
-            settings.tabs, settings.current_tab = [], 0  # the first window is showing them
-        for path in sorted({self._path, *self._locks} - {self._main}):  # all that `write` will replace
+            settings.tabs, settings.current_tab = [], 0  # The first window is showing those tabs.
+        for path in sorted({self._path, *self._locks} - {self._main}):  # `write` will replace all of these.
             settings.tabs += [tab for tab in _read(path)[0].tabs if tab.text is not None]
         return settings, note
 
@@ -142,7 +142,7 @@ class SettingsStore:
         self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with replacing(self._path) as draft:
             draft.write_bytes(data)
-        for path in self._locks.keys() - {self._path}:  # their text is safe in ours now
+        for path in self._locks.keys() - {self._path}:  # This window's file now holds their text.
             path.unlink(missing_ok=True)
             self._locks.pop(path).release()
 

@@ -1,4 +1,4 @@
-"""What File > New starts from. The first is the simplest."""
+"""Holds the templates of File > New. The first is the simplest."""
 
 TEMPLATES = {
     "Question and answer": """import inferlet
