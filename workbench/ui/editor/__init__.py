@@ -1,1 +1,1 @@
-"""The tabbed source editor."""
+"""Holds the tabbed source editor."""

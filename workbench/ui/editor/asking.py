@@ -1,4 +1,4 @@
-"""Questions to the assistant, of which only the latest matters."""
+"""Sends questions to the code assistant. A new question cancels the one before it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

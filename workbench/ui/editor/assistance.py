@@ -1,4 +1,4 @@
-"""Help while writing, for whichever tab is showing: completion, the signature hint and values or docstrings on hover."""
+"""Adds completion, signature hints, and values or docstrings on hover to the current editor tab."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial

@@ -1,4 +1,4 @@
-"""A text box for Python: marked lines, breakpoints, syntax errors, and keys that know about indentation."""
+"""Edits Python source, with marked lines, breakpoints, syntax errors and automatic indentation."""
 
 import re
 from collections.abc import Callable
@@ -94,9 +94,8 @@ class CodeEdit(MarkedEdit):
     def edit_breakpoint(self, line: int) -> None:
         self._reveal(cursor := self._cursor_at(line))
         below = QPoint(0, self.cursorRect(cursor).bottom() + 2)
-        SpotEditor(self, line, self.put_breakpoint, self.toggle_breakpoint).open_at(
-            self.viewport().mapToGlobal(below)
-        )
+        form = SpotEditor(self, line, self.put_breakpoint, self.toggle_breakpoint)
+        form.open_at(self.viewport().mapToGlobal(below))
 
     def show_arrow(self, arrow: Arrow | None, reveal: bool = False) -> None:
         if arrow != self.arrow:
@@ -207,9 +206,8 @@ class CodeEdit(MarkedEdit):
             box = self.cursorRect(cursor).translated(6 * GAP, 0)
             with QPainter(self.viewport()) as painter:
                 painter.setPen(QColor(self._theme.colours.muted))
-                painter.drawText(
-                    box.left(), box.top() + self.fontMetrics().ascent(), f"runs as: {self.arrow.runs}"
-                )
+                baseline = box.top() + self.fontMetrics().ascent()
+                painter.drawText(box.left(), baseline, f"runs as: {self.arrow.runs}")
 
     def _follow_text(self) -> None:
         if self.spots.follow(self.text):
@@ -235,10 +233,8 @@ class CodeEdit(MarkedEdit):
         """Rewrite the lines that the selection touches, as one step."""
         cursor, document = self.textCursor(), self.document()
         selected = cursor.hasSelection()
-        first, last = (
-            document.findBlock(cursor.selectionStart()),
-            document.findBlock(cursor.selectionEnd() - selected),
-        )
+        first = document.findBlock(cursor.selectionStart())
+        last = document.findBlock(cursor.selectionEnd() - selected)
         start, end = first.position(), last.position() + last.length() - 1
         from_end = end - cursor.position()
         cursor.setPosition(start)
@@ -266,9 +262,8 @@ class CodeEdit(MarkedEdit):
             colour = tint(arrow.colour(colours), 0.24 if arrow.innermost else 0.12)
             shades.append((self._cursor_at(arrow.line), colour, True))
         if self._mark and not (arrow and arrow.line == self.marked_line):
-            shades.append(
-                (self._mark[0], tint(colours.error if self._mark[1] else colours.accent, 0.2), True)
-            )
+            cursor, error = self._mark
+            shades.append((cursor, tint(colours.error if error else colours.accent, 0.2), True))
         shades += [(match, tint(colours.unlikely, 0.3), False) for match in self._matches]
         selections = []
         for cursor, colour, whole_line in shades:

@@ -1,4 +1,4 @@
-"""Completion of the word at the cursor. Names are fetched once for a word, and narrowed as it grows."""
+"""Completes the word at the cursor. Names are fetched once for each word, and filtered as it grows."""
 
 import keyword
 import re
@@ -101,9 +101,8 @@ class Completer:
         if not self._word or self.list.isHidden() or modifiers:
             return False
         key, typed = event.key(), _typed(self._word.editor)
-        whole = not self._chosen and (
-            typed == self.list.current.removesuffix("=") or keyword.iskeyword(typed)
-        )
+        complete = typed == self.list.current.removesuffix("=") or keyword.iskeyword(typed)
+        whole = complete and not self._chosen
         if key in _STEPS:
             self._chosen = True
             self.list.step(_STEPS[key])

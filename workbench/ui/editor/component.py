@@ -1,4 +1,4 @@
-"""What the editor shows in place of a component's source."""
+"""Writes the outline that the editor shows for a WebAssembly component, which has no source."""
 
 import textwrap
 

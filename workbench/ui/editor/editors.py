@@ -1,4 +1,4 @@
-"""The tabs: opening, saving, closing and restoring them."""
+"""Opens, saves, closes and restores the editor's tabs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -62,9 +62,8 @@ class Editors(QWidget):
 
     @property
     def tabs(self) -> list[Tab]:
-        return [
-            tab for index in range(self._tabs.count()) if isinstance(tab := self._tabs.widget(index), Tab)
-        ]
+        widgets = map(self._tabs.widget, range(self._tabs.count()))
+        return [tab for tab in widgets if isinstance(tab, Tab)]
 
     def show_tab(self, tab: Tab) -> None:
         self._tabs.setCurrentWidget(tab)

@@ -1,4 +1,4 @@
-"""Find and replace."""
+"""Finds and replaces text in the current editor tab."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -27,21 +27,12 @@ class FindBar(QWidget):
             QToolButton(), text="Aa", checkable=True, toolTip="Match case", accessibleName="Match case"
         )
         self.replace_button, self.replace_all_button = QPushButton("Replace"), QPushButton("All")
-        self.setLayout(
-            row(
-                self.wanted,
-                self.count,
-                self._case,
-                IconButton(theme, "arrow-up", "Previous match", lambda: self.step(backward=True)),
-                IconButton(theme, "arrow-down", "Next match", self.step),
-                self.replacement,
-                self.replace_button,
-                self.replace_all_button,
-                IconButton(theme, "close", "Close", self.dismiss),
-                margin=1,
-                spacing=1,
-            )
-        )
+        earlier = IconButton(theme, "arrow-up", "Previous match", lambda: self.step(backward=True))
+        later = IconButton(theme, "arrow-down", "Next match", self.step)
+        close = IconButton(theme, "close", "Close", self.dismiss)
+        finding = self.wanted, self.count, self._case, earlier, later
+        replacing = self.replacement, self.replace_button, self.replace_all_button
+        self.setLayout(row(*finding, *replacing, close, margin=1, spacing=1))
         self.wanted.textChanged.connect(self._search_as_typed)
         self._case.toggled.connect(self._search_as_typed)
         self.replacement.returnPressed.connect(self._replace)
@@ -50,8 +41,7 @@ class FindBar(QWidget):
         self.hide()
 
     def attach(self, editor: CodeEdit | None) -> None:
-        editor = None if editor and editor.isReadOnly() else editor
-        self._editor = editor
+        self._editor = None if editor and editor.isReadOnly() else editor
         self.refresh()
 
     def open(self, replacing: bool = False) -> None:

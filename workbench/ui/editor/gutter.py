@@ -1,4 +1,4 @@
-"""The editor's margin: line numbers, breakpoints, syntax errors, and the arrow of a run that stands still."""
+"""Draws the editor's margin: line numbers, breakpoints, syntax errors, and the arrow of a halted run."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ _ARROW_ROOM = 4 * GAP
 class Arrow(NamedTuple):
     line: int
     past: bool
-    innermost: bool = True  # or else the line of a caller
+    innermost: bool = True  # False marks the line of a caller.
     runs: str = ""  # the code that is running there, if the line has been edited since
 
     def colour(self, colours: Colours) -> str:

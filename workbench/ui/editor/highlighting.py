@@ -1,4 +1,4 @@
-"""Python syntax colours. Whole documents are lexed, since a line alone cannot know that it is in a string."""
+"""Colours Python syntax. It lexes whole documents, since one line does not show whether it is in a string."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""What floats beside the cursor: the list of completions, and cards with a signature and a docstring.
+"""Draws the popups beside the cursor: the list of completions, and cards with a signature and docstring.
 
 They are children of the main window, not windows, so the editor keeps the focus on every desktop.
 """
@@ -48,10 +48,8 @@ def help_markup(found: SignatureHelp, theme: Theme, brief: bool = False) -> str:
 
 
 def _within(window: QWidget, box: QRect) -> QPoint:
-    return QPoint(
-        max(min(box.left(), window.width() - box.width()), 0),
-        max(min(box.top(), window.height() - box.height()), 0),
-    )
+    left, top = min(box.left(), window.width() - box.width()), min(box.top(), window.height() - box.height())
+    return QPoint(max(left, 0), max(top, 0))
 
 
 class Card(QLabel):

@@ -1,4 +1,4 @@
-"""The form for one breakpoint: its condition, hit count and log message."""
+"""Shows the form that edits one breakpoint's condition, hit count and log message."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""One open document."""
+"""Defines an editor tab, which holds one open document with its path and launch form."""
 
 import asyncio
 from pathlib import Path
@@ -65,7 +65,5 @@ class Tab(CodeEdit):
 
     def saved(self) -> SavedTab:
         path = None if self.example or not self.path else str(self.path)
-        keep_text = self.unsaved or not self.path
-        return SavedTab(
-            path, self.example, self.text if keep_text else None, self.stored.digest, self.spots.listed()
-        )
+        text = self.text if self.unsaved or not self.path else None
+        return SavedTab(path, self.example, text, self.stored.digest, self.spots.listed())

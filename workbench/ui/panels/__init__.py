@@ -1,4 +1,4 @@
-"""The dockable panels. A new one is a module, a line here, and a place in `layouts.py` if it wants one."""
+"""Lists the dockable panels. A new one needs a module, a line here, and perhaps a place in `layouts.py`."""
 
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.branches import BranchesPanel

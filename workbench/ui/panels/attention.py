@@ -1,4 +1,4 @@
-"""Where the selected token looked, by layer and head, over the text that it could see."""
+"""The Attention panel shows which tokens the selected token attended to, by layer and head."""
 
 import math
 from functools import partial
@@ -63,19 +63,16 @@ class _HeadMap(QWidget):
         colours, (layers, heads) = self._theme.colours, self.values.shape
         with QPainter(self) as painter:
             for (layer, head), value in np.ndenumerate(self.values):
-                painter.fillRect(
-                    self.cell(layer + 1, head + 1).toRect().adjusted(0, 0, -1, -1),
-                    _heat(self._theme, float(value)),
-                )
+                box = self.cell(layer + 1, head + 1).toRect().adjusted(0, 0, -1, -1)
+                painter.fillRect(box, _heat(self._theme, float(value)))
             font = self.font()
             font.setPointSizeF(0.8 * font.pointSizeF())
             painter.setFont(font)
             painter.setPen(QColor(colours.muted))
             one, centred = self.cell(1, 1), Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextDontClip
             for layer in range(layers, 0, -math.ceil(4 * GAP / max(one.height(), 1))):
-                painter.drawText(
-                    QRectF(0, self.cell(layer, 1).top(), _LEFT, one.height()), centred, str(layer)
-                )
+                beside = QRectF(0, self.cell(layer, 1).top(), _LEFT, one.height())
+                painter.drawText(beside, centred, str(layer))
             for head in range(1, heads + 1, math.ceil(4 * GAP / one.width())):
                 painter.drawText(QRectF(self.cell(1, head).left(), 0, one.width(), _TOP), centred, str(head))
             if any(self.chosen):
@@ -112,7 +109,7 @@ class AttentionPanel(Panel):
         self._inspector = inspector
         self.inquiry: Inquiry[AttentionMap] = Inquiry(hub)
         self.weights = np.zeros(0, np.float32)  # of the chosen heads, for each token of the text
-        self._gaze: AttentionMap | None = None
+        self._shown_map: AttentionMap | None = None
         self._top = 1.0
         self.view = TokenView(hub, "Attention over the text", self._look)
         self.view.describe = lambda token: (
@@ -123,14 +120,8 @@ class AttentionPanel(Panel):
         self.layer, self.head = (spinner(name, 0, 0, 0, zero="all") for name in ("Layer", "Head"))
         self._legend = ScaleLegend(partial(_heat, hub.theme))
         self._legend.setToolTip("The scale leaves out the first token, on which idle heads rest")
-        controls = strip(
-            self.query,
-            plain_label("Layer", "muted"),
-            self.layer,
-            plain_label("Head", "muted"),
-            self.head,
-            self._legend,
-        )
+        layer_label, head_label = plain_label("Layer", "muted"), plain_label("Head", "muted")
+        controls = strip(self.query, layer_label, self.layer, head_label, self.head, self._legend)
         controls.insertStretch(5)
         self._sheet = configure(QWidget(), objectName="sheet", accessibleName=self.title)
         self._sheet.setLayout(column(controls, row(self.map, self.view, spacing=0), strip(self._caption)))
@@ -154,11 +145,10 @@ class AttentionPanel(Panel):
         if (attention_map := self.inquiry.answer) is None:
             self.show_wait(self.inquiry)
             return
-        self.show_content(
-            f"from “{label(attention_map.query.piece)}” over {counted(len(attention_map.tokens), 'token')} · computed again"
-        )
-        if attention_map is not self._gaze:
-            self._gaze, self.weights = attention_map, attention_map.weights[0, 0]
+        tokens = counted(len(attention_map.tokens), "token")
+        self.show_content(f"from “{label(attention_map.query.piece)}” over {tokens} · computed again")
+        if attention_map is not self._shown_map:
+            self._shown_map, self.weights = attention_map, attention_map.weights[0, 0]
             self.view.show_text(Text(attention_map.tokens))
             self.view.reveal(self.view.flow.rows - 1)
             self.layer.setMaximum(attention_map.weights.shape[0])
@@ -171,7 +161,7 @@ class AttentionPanel(Panel):
         self.head.setValue(head)
 
     def _weigh(self) -> None:
-        if attention_map := self._gaze:
+        if attention_map := self._shown_map:
             self.map.chosen = chosen = int(self.layer.value()), int(self.head.value())
             layers, heads = (slice(each - 1, each) if each else slice(None) for each in chosen)
             self.weights = attention_map.weights[layers, heads].mean((0, 1))
@@ -181,13 +171,9 @@ class AttentionPanel(Panel):
             self.map.update()
 
     def _map_weights_on(self, token: Token | None) -> None:
-        if attention_map := self._gaze:
-            place = token and self.view.text.locate(token)
-            self.map.values = (
-                attention_map.weights[..., place[1]]
-                if place
-                else attention_map.weights[..., 1:].max(2, initial=0)
-            )
+        if attention_map := self._shown_map:
+            place, weights = token and self.view.text.locate(token), attention_map.weights
+            self.map.values = weights[..., place[1]] if place else weights[..., 1:].max(2, initial=0)
             what = f"weight on {label(token.piece)}" if token else "highest weight past the first token"
             self._caption.setText(f"The map has layers up and heads across, and shows each head's {what}")
             self.map.update()
@@ -199,8 +185,5 @@ class AttentionPanel(Panel):
     def _look(self, token: Token) -> Look:
         share = min(self._weight(token) / self._top, 1)
         colour = _heat(self.hub.theme, share)
-        return Look(
-            token.kind,
-            Shade(tint(colour, 1), 0.8 * colour.alphaF(), share if share > 0.05 else -1),
-            token.special,
-        )
+        shade = Shade(tint(colour, 1), 0.8 * colour.alphaF(), share if share > 0.05 else -1)
+        return Look(token.kind, shade, token.special)

@@ -1,7 +1,7 @@
-"""What the traffic's tables share."""
+"""Builds the kinds of table column that several panels use."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from workbench.state.run_info import RunInfo
 from workbench.ui.style.theme import Theme
@@ -23,19 +23,41 @@ def run_column(
     title: str = "Run",
     grows: bool = False,
 ) -> Column[_Row]:
-    """With the run's colour."""
+    """Returns a column that names each row's run, beside a mark in the run's colour."""
+
+    def text(row: _Row) -> str:
+        if not (run := run_of(row)):
+            return nobody
+        return title_of(run) if characters > _BRIEF else f"#{run.number}"
+
     return Column(
         title,
         "",
-        lambda row: (
-            (title_of(run) if characters > _BRIEF else f"#{run.number}") if (run := run_of(row)) else nobody
-        ),
+        text,
         characters,
         lambda row: run.number if (run := run_of(row)) else 0,
         grows=grows,
         words=True,
         colour=lambda row: theme.run_colour(run.number) if (run := run_of(row)) else None,
     )
+
+
+def text_column(
+    title: str, help: str, text: Callable[[_Row], str], characters: int, grows: bool = False
+) -> Column[_Row]:
+    return Column(title, help, text, characters, grows=grows, words=True)
+
+
+def number_column(
+    title: str,
+    help: str,
+    value: Callable[[_Row], Any],
+    spell: Callable[[Any], str],
+    characters: int,
+    spare: int = 0,
+) -> Column[_Row]:
+    """Returns a column that shows `spell(value(row))`, and sorts by the value itself."""
+    return Column(title, help, lambda row: spell(value(row)), characters, value, spare=spare)
 
 
 def count_column(

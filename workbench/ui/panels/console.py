@@ -1,4 +1,4 @@
-"""The selected run's output, and a line to send it messages."""
+"""The Console panel shows the selected run's output, and sends messages to the run."""
 
 import itertools
 import re
@@ -7,15 +7,15 @@ from collections.abc import Iterable
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCursor
-from PySide6.QtWidgets import QFrame, QLineEdit, QPlainTextEdit
+from PySide6.QtWidgets import QLineEdit, QPlainTextEdit
 
 from engine.protocol.values import MAX_MESSAGE
 from workbench.state.session.run_state import HaltedRun, RunState, offshoots_of, original_of
 from workbench.state.session.transcript import KEPT_CHARACTERS, ConsoleEntry, Kind
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Action, Hub
+from workbench.ui.panels.controls import style_as_output
 from workbench.ui.panels.panel import Panel
-from workbench.ui.style.theme import code_font
 from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, row
 from workbench.ui.widgets.files import choose_blob, save_blob
 
@@ -47,9 +47,7 @@ class _Log(QPlainTextEdit):
 
     def __init__(self) -> None:
         super().__init__()
-        configure(self, readOnly=True, undoRedoEnabled=False, accessibleName="Output")
-        self.setFont(code_font())
-        self.setFrameShape(QFrame.Shape.NoFrame)
+        style_as_output(self, "Output")
         self.setMouseTracking(True)
         self.following = True  # stay at the end, until the user scrolls away from it
         self.verticalScrollBar().rangeChanged.connect(self.follow)
@@ -136,13 +134,9 @@ class ConsolePanel(Panel):
         assert halted.visit
         if halted is not self._past:
             self._past, self._run, visit = halted, halted.run, halted.visit
-            ending = (
-                f"⇒ {visit.value}"
-                if visit.value is not None
-                else visit.failure.message
-                if visit.failure
-                else ""
-            )
+            ending = visit.failure.message if visit.failure else ""
+            if visit.value is not None:
+                ending = f"⇒ {visit.value}"
             self.log.clear()
             self.log.following = True
             text = visit.output + "\n" * bool(ending and visit.output[-1:] not in "\n") + ending
@@ -153,7 +147,7 @@ class ConsolePanel(Panel):
         self.show_content(f"past of #{halted.run.number} · what it had printed by then")
 
     def _links(self, run: RunState) -> list[Action]:
-        """To the run that it branches off from, and to the latest that branch off from it, each at that token."""
+        """Returns links to the run's original and its latest what-ifs, each at the token where they part."""
 
         def link(kind: str, other: RunState, moment: int | None) -> Action:
             return f"{kind} #{other.number}", lambda: self.hub.select(
@@ -161,10 +155,8 @@ class ConsolePanel(Panel):
             )
 
         runs = self.hub.runs
-        links = [
-            link("What-if", other, other.tree.moments.first_halt)
-            for other in offshoots_of(run, runs)[-_MOST_LINKS:]
-        ]
+        what_ifs = offshoots_of(run, runs)[-_MOST_LINKS:]
+        links = [link("What-if", other, other.tree.moments.first_halt) for other in what_ifs]
         if run.origin and (original := original_of(run, runs)):
             links.insert(0, link("Original", original, run.origin.moment.entry))
         return links
@@ -187,9 +179,8 @@ class ConsolePanel(Panel):
             if kind in _STREAMS:
                 text = "".join(entry.text for entry in group)
             else:
-                text = "\n" * (not cursor.atBlockStart()) + "".join(
-                    f"{prefix}{entry.text}\n" for entry in group
-                )
+                lines = "".join(f"{prefix}{entry.text}\n" for entry in group)
+                text = "\n" * (not cursor.atBlockStart()) + lines
             if kind in ("error", "stderr"):
                 _insert_with_links(cursor, text, look, run.program)
             else:

@@ -1,4 +1,4 @@
-"""Faults that the traffic gives away, each with its evidence."""
+"""The Findings panel lists likely faults, such as repeated work or stuck runs, each with its evidence."""
 
 import time
 
@@ -10,7 +10,7 @@ from workbench.state.traffic.findings import Finding
 from workbench.state.traffic.messages import Message
 from workbench.state.traffic.pools import Page
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.columns import count_column, run_column, text_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.widgets.basic import button, column, plain_label, strip
 from workbench.ui.widgets.table import Column, Table
@@ -25,16 +25,13 @@ class FindingsPanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.chosen: Finding | None = None
-        self.table: Table[Finding] = Table(
-            hub.theme,
-            self.title,
-            [
-                run_column(hub.theme, lambda each: each.run),
-                Column("Finding", "", lambda each: each.title, 29, words=True),
-                count_column("Times", "", lambda each: each.count, 4),
-                Column("What was seen", "", lambda each: each.text, 20, grows=True, words=True),
-            ],
-        )
+        columns: list[Column[Finding]] = [
+            run_column(hub.theme, lambda each: each.run),
+            text_column("Finding", "", lambda each: each.title, 29),
+            count_column("Times", "", lambda each: each.count, 4),
+            text_column("What was seen", "", lambda each: each.text, 20, grows=True),
+        ]
+        self.table = Table(hub.theme, self.title, columns)
         self.table.is_marked = lambda each: each is self.chosen
         self.advice = plain_label(wrap=True)
         self.evidence_button = button("Show the evidence", "", self.show_evidence)

@@ -1,4 +1,4 @@
-"""The launch form: a field for each parameter of the current inferlet's `main`."""
+"""The Launch panel is a form with a field for each parameter of the current inferlet's `main`."""
 
 import itertools
 from functools import partial

@@ -1,4 +1,4 @@
-"""The logit lens: what each layer would have predicted in the place of the selected token."""
+"""The Lens panel shows the logit lens: what each layer would have predicted at the selected token."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from engine.protocol.values import Choice
 from workbench.state.spelling import bits, figure, label, percent
 from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import count_column, number_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inquiry import Inquiry
 from workbench.ui.services.inspector import Inspector
@@ -26,6 +27,10 @@ class LensRow(NamedTuple):
     token: Token
 
 
+def _entropy(row: LensRow) -> float:
+    return bits(row.choice.distribution.entropy)
+
+
 class LensPanel(Panel):
     title = "Lens"
 
@@ -35,12 +40,8 @@ class LensPanel(Panel):
         self.inquiry: Inquiry[list[Choice]] = Inquiry(hub)
         self._shown: object = None
         columns: list[Column[LensRow]] = [
-            Column(
-                "Layer",
-                "Its output goes through the final norm and head",
-                lambda row: str(row.number),
-                3,
-                lambda row: row.number,
+            number_column(
+                "Layer", "Its output goes through the final norm and head", lambda row: row.number, str, 3
             ),
             Column(
                 "This token",
@@ -50,37 +51,14 @@ class LensPanel(Panel):
                 lambda row: row.choice.logprob,
                 lambda row: (probability_of(row.choice.logprob), tint(hub.theme.colours.likely, 0.6)),
             ),
-            Column(
-                "Rank",
-                "Of the selected token",
-                lambda row: f"{row.choice.rank:,}",
-                6,
-                lambda row: row.choice.rank,
-            ),
-            Column(
-                "Entropy",
-                "In bits",
-                lambda row: figure(bits(row.choice.distribution.entropy)),
-                5,
-                lambda row: row.choice.distribution.entropy,
-                spare=2,
-            ),
+            count_column("Rank", "Of the selected token", lambda row: row.choice.rank),
+            number_column("Entropy", "In bits", _entropy, figure, 5, spare=2),
         ]
+        tip = "The layer's likeliest tokens"
         for place, title in enumerate(_PLACES):
             text, bar = partial(self._prediction, place), partial(self._bar, place)
-            columns.append(
-                Column(
-                    title,
-                    "The layer's likeliest tokens",
-                    text,
-                    16,
-                    None,
-                    bar,
-                    True,
-                    True,
-                    2 * place - 1 if place else 0,
-                )
-            )
+            spare = max(2 * place - 1, 0)
+            columns.append(Column(title, tip, text, 16, bar=bar, grows=True, words=True, spare=spare))
         self.table = Table(hub.theme, "Logit lens", columns)
         self.add_picture_tool()
         self.set_content(column(self.table))
@@ -101,9 +79,8 @@ class LensPanel(Panel):
             return
         if layers is not self._shown:
             self._shown = layers
-            self.table.show_rows(
-                [LensRow(number, choice, token) for number, choice in enumerate(layers, 1)][::-1]
-            )
+            rows = [LensRow(number, choice, token) for number, choice in enumerate(layers, 1)]
+            self.table.show_rows(rows[::-1])
         first = 1 + max((number for number, choice in enumerate(layers, 1) if choice.rank > 1), default=0)
         lead = f"leads from layer {first} on" if first <= len(layers) else f"ends at rank {layers[-1].rank:,}"
         self.show_content(f"{label(token.piece)} {lead} · computed again")
@@ -116,6 +93,5 @@ class LensPanel(Panel):
 
     def _bar(self, place: int, row: LensRow) -> tuple[float, QColor]:
         top, colours = row.choice.distribution, self.hub.theme.colours
-        return top.probs[place], tint(colours.likely, 0.45) if top.ids[place] == row.token.id else tint(
-            colours.muted, 0.25
-        )
+        colour = tint(colours.likely, 0.45) if top.ids[place] == row.token.id else tint(colours.muted, 0.25)
+        return top.probs[place], colour

@@ -1,4 +1,4 @@
-"""The user's own files, and the gallery of examples."""
+"""The Inferlets panel lists the user's own files and the gallery of examples."""
 
 import asyncio
 from collections.abc import Callable
@@ -6,10 +6,11 @@ from pathlib import Path
 
 from PySide6.QtCore import QEvent, QObject, QPoint, Qt
 from PySide6.QtGui import QColor, QKeyEvent
-from PySide6.QtWidgets import QLineEdit, QMenu, QTreeWidget, QTreeWidgetItem
+from PySide6.QtWidgets import QMenu, QTreeWidget, QTreeWidgetItem
 
 from workbench.state.workspace.gallery import grouped_examples, read_docstring, search
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import column, configure, plain_tooltip
@@ -26,12 +27,7 @@ class LibraryPanel(Panel):
         self._examples = grouped_examples()
         self._docstrings: dict[Path, str] = {}
         self._shown: object = None
-        self.query = configure(
-            QLineEdit(),
-            placeholderText="Find an inferlet",
-            accessibleName="Search inferlets",
-            clearButtonEnabled=True,
-        )
+        self.query = filter_field("Find an inferlet", "Search inferlets")
         self.tree = configure(
             QTreeWidget(),
             headerHidden=True,

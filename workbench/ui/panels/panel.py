@@ -1,4 +1,4 @@
-"""What every panel has: a title, a line of detail beside it, and a message while it is empty."""
+"""Defines the base class of all panels: a title, a line of detail, and a message for when it is empty."""
 
 from functools import partial
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, configur
 from workbench.ui.widgets.pictures import save_picture
 
 _MOST_DEMANDED = QSize(440, 110)
-# The panels that show what a summary leaves out.
+# These panels show tokens or passes, which a run that is kept as a summary does not have.
 _IN_DETAIL = {
     *("Tokens", "Distribution", "Curves", "Branches", "Attention", "Lens", "Compare"),
     *("Timeline", "Queues", "Passes", "Host calls"),
@@ -21,11 +21,11 @@ _IN_DETAIL = {
 
 
 class Panel(QStackedWidget):
-    """A thin view of the hub. `refresh` runs after the session or the selection changed, if it is visible."""
+    """A view of the hub. `refresh` runs after the session or selection changes, if the panel is on screen."""
 
     title: ClassVar[str]
-    wanted = Signal()  # it has something new to show, and asks to be opened
-    flagged = Signal(int)  # how many things on it deserve a look, for its tab to show
+    wanted = Signal()  # The panel has something new to show, and asks to be opened.
+    flagged = Signal(int)  # This many items deserve a look. The panel's tab shows the number.
 
     def __init__(self, hub: Hub) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class Panel(QStackedWidget):
         self.offer = QPushButton()
         self.offer.clicked.connect(lambda: self._action and self._action[1]())
         self._action: Action | None = None
-        self.tools: list[QWidget] = []  # for its title bar; they show with its content
+        self.tools: list[QWidget] = []  # These sit in the title bar, and hide while the panel is empty.
         layout = column(self.placeholder, self.offer)
         layout.setAlignment(self.offer, Qt.AlignmentFlag.AlignHCenter)
         layout.insertStretch(0)
@@ -50,16 +50,15 @@ class Panel(QStackedWidget):
         self.addWidget(content)
 
     def add_picture_tool(self) -> None:
-        self.tools.append(
-            IconButton(self.hub.theme, "image-outline", "Save as PNG or SVG…", self.save_picture)
-        )
+        tool = IconButton(self.hub.theme, "image-outline", "Save as PNG or SVG…", self.save_picture)
+        self.tools.append(tool)
 
     @property
     def has_picture(self) -> bool:
         return type(self).pictured is not Panel.pictured
 
     def pictured(self) -> QWidget | None:
-        """What there is to save as a picture."""
+        """Returns the widget to save as a picture. Only panels that override this have a picture."""
         return None
 
     def save_picture(self) -> None:
@@ -79,7 +78,7 @@ class Panel(QStackedWidget):
         self._show(0, detail)
 
     def show_wait(self, inquiry: Inquiry[Any]) -> None:
-        """For one without an answer."""
+        """Shows why an inquiry has no answer: it has failed, or it is still being computed."""
         if inquiry.problem:
             self.show_empty(str(inquiry.problem), action=inquiry.problem.action)
         elif inquiry.just_asked and self.currentIndex():
@@ -94,16 +93,16 @@ class Panel(QStackedWidget):
             tool.setVisible(bool(page))
 
     def refresh(self) -> None:
-        """Catch up with the hub."""
+        """Updates the panel from the hub's session and selection."""
 
     @property
     def on_screen(self) -> bool:
-        """Qt keeps a dock whose tab is behind another visible, and moves it out of the window."""
+        """Whether the user sees the panel. Qt calls a dock behind another tab visible, but moves it away."""
         dock = self.parentWidget()
         return self.isVisible() and (not dock or dock.isWindow() or dock.geometry().right() >= 0)
 
     def minimumSizeHint(self) -> QSize:
-        """Qt would keep room for all that a panel can show, at its neighbours' cost."""
+        """Caps the minimum size, or Qt would take room from the neighbours for all that a panel can show."""
         return super().minimumSizeHint().boundedTo(_MOST_DEMANDED)
 
     def showEvent(self, _: QShowEvent) -> None:

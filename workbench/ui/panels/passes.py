@@ -1,9 +1,9 @@
-"""The selected run's forward passes, and the batches that they ran in."""
+"""The Passes panel lists the selected run's forward passes, and the batches that they ran in."""
 
 from collections.abc import Callable
 from typing import Any
 
-from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, Qt
+from PySide6.QtCore import QAbstractTableModel, QModelIndex, Qt
 from PySide6.QtWidgets import QAbstractItemView, QHeaderView, QTableView
 
 from workbench.state.session.run_state import RunState
@@ -13,8 +13,8 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import column, configure
+from workbench.ui.widgets.table import Index
 
-Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()
 
 
@@ -23,11 +23,8 @@ def _milliseconds(seconds: float | None) -> str:
 
 
 def _picked(record: PassRecord) -> str:
-    return (
-        label(record.token.piece)
-        if record.token and record.token.distribution and record.token.pass_id == record.id
-        else ""
-    )
+    token = record.token
+    return label(token.piece) if token and token.distribution and token.pass_id == record.id else ""
 
 
 _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [

@@ -1,11 +1,11 @@
-"""Type a prompt or a chat, and inspect the answer without writing code."""
+"""The Playground panel generates from a typed prompt or chat, so that the user need not write code."""
 
 from collections.abc import Callable
 from typing import get_args
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence, QShortcut
-from PySide6.QtWidgets import QFormLayout, QPlainTextEdit, QPushButton, QScrollArea, QStackedWidget, QWidget
+from PySide6.QtWidgets import QFormLayout, QPlainTextEdit, QPushButton, QScrollArea, QWidget
 
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Program
@@ -13,6 +13,7 @@ from workbench.state.session.run_state import RunState
 from workbench.state.workspace.playground import source_of
 from workbench.state.workspace.settings import Role
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import stacked
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.style.theme import GAP
@@ -52,14 +53,8 @@ class _Turn(QWidget):
         self.role.setCurrentText(role)
         self.field = configure(TextField(most_lines=40), accessibleName="Message", plainText=text)
         self.field.textChanged.connect(changed)
-        self.setLayout(
-            layout := row(
-                self.role,
-                self.field,
-                IconButton(hub.theme, "close", "Remove", lambda: remove(self)),
-                spacing=1,
-            )
-        )
+        remove_button = IconButton(hub.theme, "close", "Remove", lambda: remove(self))
+        self.setLayout(layout := row(self.role, self.field, remove_button, spacing=1))
         layout.setAlignment(self.role, Qt.AlignmentFlag.AlignTop)
 
 
@@ -75,13 +70,8 @@ class PlaygroundPanel(Panel):
         self.turns: list[_Turn] = []
         self.mode = choices("Raw text, or a chat in the model's template", ("Text", "Chat"), self._store)
         self.mode.setCurrentIndex(play.chat)
-        self.prompt = configure(
-            QPlainTextEdit(),
-            objectName="field",
-            accessibleName="Prompt",
-            tabChangesFocus=True,
-            plainText=play.text,
-        )
+        self.prompt = configure(QPlainTextEdit(play.text), objectName="field", accessibleName="Prompt")
+        self.prompt.setTabChangesFocus(True)
         self.prompt.setPlaceholderText("Text for the model to continue")
         more = button("Add a message", "", lambda: self._add("user", "").field.setFocus())
         self._chat = column(more, spacing=1)
@@ -95,9 +85,7 @@ class PlaygroundPanel(Panel):
         bar.rangeChanged.connect(
             lambda _, end: bar.setValue(end) if self.turns and self.turns[-1].field.hasFocus() else None
         )
-        self._pages = QStackedWidget()
-        self._pages.addWidget(self.prompt)
-        self._pages.addWidget(scroller)
+        self._pages = stacked(self.prompt, scroller)
         self.max_tokens = spinner("Tokens", 1, 32768, play.max_tokens)
         self.temperature = spinner("Temperature", 0, 5, play.temperature, 0.1)
         self.top_p = spinner("Top-p", 0.01, 1, play.top_p, 0.05)

@@ -1,5 +1,6 @@
-"""What waits in each queue and why, and what each batch held."""
+"""The Queues panel shows what waits in each queue and why, and which passes each batch held."""
 
+from itertools import islice
 from typing import NamedTuple, get_args
 
 from engine.protocol.commands import SetPriority
@@ -9,7 +10,7 @@ from workbench.state.spelling import counted, duration, label
 from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState
 from workbench.state.traffic.scheduling import Scheduling, Work
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.columns import count_column, run_column, text_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.widgets.basic import ElidedLabel, button, choices, column, row, strip
@@ -28,6 +29,11 @@ class QueueLine(NamedTuple):
     state: str
     heads: bool = True
 
+    @property
+    def headed(self) -> QueueState | None:
+        """The queue, if this is the first of its lines."""
+        return self.queue if self.heads else None
+
 
 def _idle(run: RunState) -> str:
     if run.halted:
@@ -45,11 +51,9 @@ def entries(runs: list[RunState], scheduling: Scheduling) -> list[QueueLine]:
         queues = [queue for queue in run.activity.queues.values() if queue.pending or not queue.closed]
         found += [QueueLine(run, None, None, _idle(run))] * (not queues)
         for queue in queues:
-            pending = [work for work, _ in zip(queue.pending, range(_MOST_COMMANDS), strict=False)]
-            found += [
-                QueueLine(run, queue, work, scheduling.reason(work), not index)
-                for index, work in enumerate(pending)
-            ]
+            pending = list(islice(queue.pending, _MOST_COMMANDS))
+            for index, work in enumerate(pending):
+                found.append(QueueLine(run, queue, work, scheduling.reason(work), not index))
             found += [QueueLine(run, queue, None, _idle(run))] * (not pending)
     return found
 
@@ -66,6 +70,36 @@ def _inputs(part: tuple[PassRecord, int]) -> str:
     return "".join(label(record.branch.pieces[token]) for token in record.trace.event.tokens[:40])
 
 
+_QUEUE_COLUMNS: list[Column[QueueLine]] = [
+    text_column("Queue", "Each context is one", lambda each: each.headed.name if each.headed else "", 11),
+    text_column("Priority", "", lambda each: each.headed.priority if each.headed else "", 6),
+    Column(
+        "Depth",
+        f"Its pending commands, of which the first {_MOST_COMMANDS} are listed",
+        lambda each: f"{len(each.headed.pending):,}" if each.headed else "",
+        4,
+        lambda each: each.queue and len(each.queue.pending),
+    ),
+    text_column("Command", "", _command, 26),
+    text_column("State", "Why it waits", lambda each: each.state, 24, grows=True),
+]
+_BATCH_COLUMNS: list[Column[BatchRecord]] = [
+    count_column(
+        "Batch", f"The latest {_MOST_BATCHES}, or those up to the selected one", lambda each: each.number
+    ),
+    count_column("Passes", "", lambda each: each.size),
+    count_column("Tokens", "", lambda each: each.tokens),
+    Column(
+        "Took",
+        "",
+        lambda each: duration(each.end - each.start),
+        8,
+        lambda each: each.end - each.start,
+        grows=True,
+    ),
+]
+
+
 class QueuesPanel(Panel):
     title = "Queues"
 
@@ -76,67 +110,16 @@ class QueuesPanel(Panel):
         self._batch: BatchRecord | None = None
         self._record: PassRecord | None = None
         theme = hub.theme
-        self.queues: Table[QueueLine] = Table(
-            theme,
-            "Queues",
-            [
-                run_column(theme, lambda each: each.run if each.heads else None),
-                Column(
-                    "Queue",
-                    "Each context is one",
-                    lambda each: each.queue.name if each.queue and each.heads else "",
-                    11,
-                    words=True,
-                ),
-                Column(
-                    "Priority",
-                    "",
-                    lambda each: each.queue.priority if each.queue and each.heads else "",
-                    6,
-                    words=True,
-                ),
-                Column(
-                    "Depth",
-                    f"Its pending commands, of which the first {_MOST_COMMANDS} are listed",
-                    lambda each: f"{len(each.queue.pending):,}" if each.queue and each.heads else "",
-                    4,
-                    lambda each: each.queue and len(each.queue.pending),
-                ),
-                Column("Command", "", _command, 26, words=True),
-                Column("State", "Why it waits", lambda each: each.state, 24, grows=True, words=True),
-            ],
-        )
-        self.batches: Table[BatchRecord] = Table(
-            theme,
-            "Batches",
-            [
-                count_column(
-                    "Batch",
-                    f"The latest {_MOST_BATCHES}, or those up to the selected one",
-                    lambda each: each.number,
-                ),
-                count_column("Passes", "", lambda each: each.size),
-                count_column("Tokens", "", lambda each: each.tokens),
-                Column(
-                    "Took",
-                    "",
-                    lambda each: duration(each.end - each.start),
-                    8,
-                    lambda each: each.end - each.start,
-                    grows=True,
-                ),
-            ],
-        )
-        self.passes: Table[tuple[PassRecord, int]] = Table(
-            theme,
-            "Passes of the batch",
-            [
-                run_column(theme, lambda part: part[0].queue.run),
-                count_column("Pass", "", lambda part: part[0].id),
-                count_column("Tokens", "Of that pass, in this batch", lambda part: part[1]),
-                Column("Inputs", "Of the whole pass", _inputs, 12, grows=True, words=True),
-            ],
-        )
+        runs: Column[QueueLine] = run_column(theme, lambda each: each.run if each.heads else None)
+        self.queues = Table(theme, "Queues", [runs, *_QUEUE_COLUMNS])
+        self.batches = Table(theme, "Batches", _BATCH_COLUMNS)
+        pass_columns: list[Column[tuple[PassRecord, int]]] = [
+            run_column(theme, lambda part: part[0].queue.run),
+            count_column("Pass", "", lambda part: part[0].id),
+            count_column("Tokens", "Of that pass, in this batch", lambda part: part[1]),
+            text_column("Inputs", "Of the whole pass", _inputs, 12, grows=True),
+        ]
+        self.passes = Table(theme, "Passes of the batch", pass_columns)
         self.queues.is_marked = lambda each: bool(self._entry and each[:2] == self._entry[:2])
         self.queues.is_faint = lambda each: each.state.startswith("idle")
         self.batches.is_marked = lambda each: each is self._batch
@@ -176,17 +159,14 @@ class QueuesPanel(Panel):
         self._batch = self._batch if self._record else next(iter(latest), None)
         self.batches.show_rows(latest)
         self.passes.show_rows(self._batch.passes if self._batch else [])
-        entry = self._entry = next(
-            (each for each in rows if self._entry and each[:2] == self._entry[:2]), None
-        )
+        entry = self._entry = next(filter(self.queues.is_marked, rows), None)
         self.priority.setEnabled(bool(entry and entry.queue and entry.run.controllable))
         self.stop_button.setEnabled(bool(entry and entry.run.controllable))
         if entry and entry.queue and not self.priority.view().isVisible():
             self.priority.setCurrentText(entry.queue.priority)
         chosen = entry and f"#{entry.run.number}" + (f", {entry.queue.name}" if entry.queue else "")
-        self._chosen.setText(
-            chosen or ("Click a queue to change its priority." if rows else "No run is going on.")
-        )
+        hint = "Click a queue to change its priority." if rows else "No run is going on."
+        self._chosen.setText(chosen or hint)
         pending = sum(run.activity.pending for run in session.live.values())
         self.show_content(f"{counted(len(session.live), 'run')} · {counted(pending, 'command')} pending")
 
@@ -200,6 +180,5 @@ class QueuesPanel(Panel):
 
     def _set_priority(self) -> None:
         if (entry := self._entry) and entry.queue:
-            self._link.command(
-                SetPriority(entry.run.id, entry.queue.id, _PRIORITIES[self.priority.currentIndex()])
-            )
+            priority = _PRIORITIES[self.priority.currentIndex()]
+            self._link.command(SetPriority(entry.run.id, entry.queue.id, priority))

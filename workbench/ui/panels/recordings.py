@@ -1,4 +1,4 @@
-"""The window's own recordings, and the room that they may take."""
+"""The Recordings panel lists the window's recordings, and sets how much disk space they may take."""
 
 import time
 from itertools import islice
@@ -9,7 +9,7 @@ from workbench.recordings.format import Contents
 from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted, duration, one_line
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column
+from workbench.ui.panels.columns import count_column, number_column, text_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.recordings import Recordings
 from workbench.ui.widgets.basic import answer, button, column, plain_label, spinner, strip
@@ -33,6 +33,20 @@ def _state(contents: Contents) -> str:
     return ", ".join(filter(None, [kept, "summary" * summary, "unfinished" * (not contents.whole)]))
 
 
+def _started(contents: Contents) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(contents.start))
+
+
+_COLUMNS: list[Column[Contents]] = [
+    text_column("Started", "", _started, 19),
+    text_column("Runs", "Runs that overlap in time share a recording", _runs, 16, grows=True),
+    number_column("Lasts", "", lambda each: each.end - each.start, duration, 8, spare=1),
+    count_column("Events", "", lambda each: each.events, 9, spare=3),
+    number_column("Size", "", lambda each: each.size / 1e6, "{:,.2f} MB".format, 9, spare=2),
+    text_column("Kept", "Named and pinned ones are never pruned", _state, 12),
+]
+
+
 class RecordingsPanel(Panel):
     title = "Recordings"
 
@@ -41,59 +55,19 @@ class RecordingsPanel(Panel):
         self._recordings = recordings
         self.chosen: Contents | None = None
         self._stale = True
-        self.table: Table[Contents] = Table(
-            hub.theme,
-            self.title,
-            [
-                Column(
-                    "Started",
-                    "",
-                    lambda each: time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(each.start)),
-                    19,
-                    words=True,
-                ),
-                Column(
-                    "Runs", "Runs that overlap in time share a recording", _runs, 16, grows=True, words=True
-                ),
-                Column(
-                    "Lasts",
-                    "",
-                    lambda each: duration(each.end - each.start),
-                    8,
-                    lambda each: each.end - each.start,
-                    spare=1,
-                ),
-                count_column("Events", "", lambda each: each.events, 9, spare=3),
-                Column(
-                    "Size", "", lambda each: f"{each.size / 1e6:,.2f} MB", 9, lambda each: each.size, spare=2
-                ),
-                Column("Kept", "Named and pinned ones are never pruned", _state, 12, words=True),
-            ],
-        )
+        self.table = Table(hub.theme, self.title, _COLUMNS)
         self.table.is_marked = lambda each: bool(self.chosen and each.path == self.chosen.path)
         self.open_button = button("Open", "", self._open)
         self.pin_button = button("Pin", "A pinned recording is never pruned", self._pin)
         self.delete_button = button("Delete", "", lambda: hub.spawn(self._delete()))
-        self.budget = spinner(
-            "Past this, the oldest recordings go, but never named or pinned ones",
-            0,
-            1_000_000,
-            hub.settings.recording_budget,
-            100,
-            "off",
-        )
+        tip = "Past this, the oldest recordings go, but never named or pinned ones"
+        self.budget = spinner(tip, 0, 1_000_000, hub.settings.recording_budget, step=100, zero="off")
         self.budget.setSuffix(" MB")
         self.budget_button = button(
             "Apply", "", lambda: hub.spawn(recordings.set_budget(int(self.budget.value())))
         )
-        controls = strip(
-            self.open_button,
-            self.pin_button,
-            self.delete_button,
-            plain_label("Disk budget", "muted"),
-            self.budget,
-            self.budget_button,
-        )
+        buttons = self.open_button, self.pin_button, self.delete_button
+        controls = strip(*buttons, plain_label("Disk budget", "muted"), self.budget, self.budget_button)
         controls.insertStretch(3)
         self.set_content(column(self.table, controls))
         self.table.picked_row.connect(self._choose)
@@ -106,19 +80,15 @@ class RecordingsPanel(Panel):
             self._stale = False
             self.hub.spawn(self._list())
         rows = self.table.rows
-        self.chosen = chosen = next(
-            (each for each in rows if self.chosen and each.path == self.chosen.path), None
-        )
+        self.chosen = chosen = next(filter(self.table.is_marked, rows), None)
         for each in (self.open_button, self.pin_button, self.delete_button):
             each.setEnabled(chosen is not None)
         self.pin_button.setText("Unpin" if chosen and any(run.pinned for run in chosen.runs) else "Pin")
         loose, kept = (sum(each.size for each in rows if each.kept == flag) / 1e6 for flag in (False, True))
         budget = self.hub.settings.recording_budget
         use = f"{loose:,.1f} of {budget:,} MB" if budget else "recording is off"
-        self.show_content(
-            f"{counted(len(rows), 'recording')} · {use}"
-            + f", and {kept:,.1f} MB named or pinned" * bool(kept)
-        )
+        use += f", and {kept:,.1f} MB named or pinned" * bool(kept)
+        self.show_content(f"{counted(len(rows), 'recording')} · {use}")
 
     async def _list(self) -> None:
         self.table.show_rows(await self._recordings.listing())
@@ -144,12 +114,7 @@ class RecordingsPanel(Panel):
     async def _delete(self) -> None:
         if chosen := self.chosen:
             buttons = QMessageBox.StandardButton.Yes | QMessageBox.StandardButton.Cancel
-            box = QMessageBox(
-                QMessageBox.Icon.Question,
-                "Delete the recording",
-                "Delete this recording for good?",
-                buttons,
-                self,
-            )
+            title, question = "Delete the recording", "Delete this recording for good?"
+            box = QMessageBox(QMessageBox.Icon.Question, title, question, buttons, self)
             if await answer(box) == QMessageBox.StandardButton.Yes:
                 await self._recordings.delete(chosen)

@@ -1,4 +1,4 @@
-"""The list of runs, newest first. Under each are those that it launched, in their order."""
+"""The Runs panel lists the runs, newest first. Under each are the runs that it launched, in launch order."""
 
 from functools import partial
 
@@ -83,9 +83,8 @@ class RunsPanel(Panel):
             if run not in self._items:
                 self._add(run)
             kin = original_of(run, runs), offshoots_of(run, offshoots)
-            if self._drawn.get(run) != (
-                look := (_state(run), run.name, run.pinned, run.provenance, kin, self.hub.theme.colours)
-            ):
+            look = _state(run), run.name, run.pinned, run.provenance, kin, self.hub.theme.colours
+            if self._drawn.get(run) != look:
                 self._drawn[run] = look
                 self._draw(run, self._items[run], *kin)
         self.tree.setColumnHidden(_USER, not any(map(_names_user, runs)))

@@ -1,4 +1,4 @@
-"""What outlives runs: exports, adapters and the store."""
+"""The Shared panel lists exports, adapters and the key-value store, which runs share."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.state.traffic.messages import KEPT_KEYS
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.columns import count_column, run_column, text_column
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.widgets.basic import (
@@ -41,6 +42,17 @@ class Holding(NamedTuple):
     run: RunInfo | None
 
 
+def _name(holding: Holding) -> str:
+    return f"(adapter {holding.numbers[0]})" if holding.name is None else one_line(holding.name)
+
+
+_STORE_COLUMNS: list[Column[Stored]] = [
+    text_column("Key in the store", "", lambda each: one_line(each[0]), 16),
+    text_column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True),
+    count_column("Length", "In characters", lambda each: each[1][1]),
+]
+
+
 class SharedPanel(Panel):
     title = "Shared"
 
@@ -49,33 +61,15 @@ class SharedPanel(Panel):
         self._link = link
         self._chosen: Holding | None = None
         self._listed: object = None
-        self.holdings: Table[Holding] = Table(
-            hub.theme,
-            "Exports and adapters",
-            [
-                Column(
-                    "Export",
-                    "",
-                    lambda each: f"(adapter {each.numbers[0]})" if each.name is None else one_line(each.name),
-                    12,
-                    grows=True,
-                    words=True,
-                ),
-                Column("Kind", "", lambda each: each.kind, 10, words=True),
-                count_column("Size", "", lambda each: len(each.numbers), 4),
-                run_column(hub.theme, lambda each: each.run, characters=14, title="From"),
-                Column("Model", "", lambda each: each.model, 16, words=True, spare=1),
-            ],
-        )
-        self.store: Table[Stored] = Table(
-            hub.theme,
-            "The store",
-            [
-                Column("Key in the store", "", lambda each: one_line(each[0]), 16, words=True),
-                Column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True, words=True),
-                count_column("Length", "In characters", lambda each: each[1][1]),
-            ],
-        )
+        columns: list[Column[Holding]] = [
+            text_column("Export", "", _name, 12, grows=True),
+            text_column("Kind", "", lambda each: each.kind, 10),
+            count_column("Size", "", lambda each: len(each.numbers), 4),
+            run_column(hub.theme, lambda each: each.run, characters=14, title="From"),
+            Column("Model", "", lambda each: each.model, 16, words=True, spare=1),
+        ]
+        self.holdings = Table(hub.theme, "Exports and adapters", columns)
+        self.store = Table(hub.theme, "The store", _STORE_COLUMNS)
         self.holdings.is_marked = lambda each: each == self._chosen
         self.release_button = button(
             "Release", "Those who have imported it keep what they have", self._release
@@ -83,12 +77,7 @@ class SharedPanel(Panel):
         self._hint = plain_label(role="muted", wrap=True)
         self.key = configure(QLineEdit(), placeholderText="Key", accessibleName="Key")
         self.value = configure(TextField(), placeholderText="Value", accessibleName="Value")
-        self.filter = configure(
-            QLineEdit(),
-            placeholderText="Filter the keys",
-            accessibleName="Filter the keys",
-            clearButtonEnabled=True,
-        )
+        self.filter = filter_field("Filter the keys")
         self.set_button = button(
             "Set", "", lambda: link.command(WriteStore(self.key.text(), exact_text(self.value)))
         )
@@ -111,11 +100,8 @@ class SharedPanel(Panel):
 
     def refresh(self) -> None:
         session = self.hub.shown
-        messages, rows, live = (
-            session.traffic.messages,
-            [],
-            not session.recording and session.engine == "ready",
-        )
+        messages, rows = session.traffic.messages, []
+        live = not session.recording and session.engine == "ready"
         for name, pool in session.traffic.pools.items():
             rows += [
                 Holding(name, kind, key, each.numbers, each.run) for (kind, key), each in pool.exports.items()
@@ -131,21 +117,16 @@ class SharedPanel(Panel):
         self.release_button.setEnabled(live and bool(chosen and (chosen.name is not None or chosen.run)))
         self.release_button.setText("Stop its run" if chosen and chosen.name is None else "Release")
         self._hint.setText("" if rows else "Exports, and the adapters that runs hold, are listed here.")
-        if self._listed != (
-            listed := (messages, messages.store_edition, wanted := self.filter.text().casefold())
-        ):
+        wanted = self.filter.text().casefold()
+        if self._listed != (listed := (messages, messages.store_edition, wanted)):
             self._listed = listed
             self.store.show_rows([entry for entry in messages.store.items() if wanted in entry[0].casefold()])
         for widget in (self.key, self.value, self.set_button, self.delete_button):
             widget.setEnabled(live)
-        keys = (
-            f"the first {KEPT_KEYS:,} keys"
-            if messages.store_overflowed
-            else counted(len(messages.store), "key")
-        )
-        self.show_content(
-            f"{counted(sum(each.name is not None for each in rows), 'export')} · {keys} in the store"
-        )
+        exports = counted(sum(each.name is not None for each in rows), "export")
+        overflowed = messages.store_overflowed
+        keys = f"the first {KEPT_KEYS:,} keys" if overflowed else counted(len(messages.store), "key")
+        self.show_content(f"{exports} · {keys} in the store")
 
     def _choose(self, holding: Holding) -> None:
         self._chosen = holding

@@ -1,4 +1,4 @@
-"""The selected run's text as the model saw it, token by token, as it streams."""
+"""The Tokens panel streams the selected run's text token by token, as the model saw it."""
 
 import weakref
 from collections.abc import Callable
@@ -107,15 +107,12 @@ class TokensPanel(Panel):
             self._scale = scale_of(self.measure.currentText(), run)
             self.legend.set_ends(self._scale.low, self._scale.high)
             tip = self._path.trail.tip if self.view.text is self._path else None
-            what = (
-                f"context {tip.branch.number} of {len(run.tree.branches)}"
-                if tip
-                else f"{run.tree.generated:,} generated"
-            )
+            what = f"{run.tree.generated:,} generated"
+            if tip:
+                what = f"context {tip.branch.number} of {len(run.tree.branches)}"
             yours = any(each.kind == "token" for each in run.tree.moments.interventions)
-            self.kinds.show_extras(
-                yours, self._past is not None, any(each.steered for each in run.tree.branches)
-            )
+            steered = any(each.steered for each in run.tree.branches)
+            self.kinds.show_extras(yours, self._past is not None, steered)
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:
@@ -150,13 +147,10 @@ class TokensPanel(Panel):
         if isinstance(event, QKeyEvent) and (
             event.matches(QKeySequence.StandardKey.Find) or event.key() == Qt.Key.Key_F3
         ):
-            if (
-                event.type() == QEvent.Type.KeyPress
-                and event.key() == Qt.Key.Key_F3
-                and not self.search.isHidden()
-            ):
+            pressed = event.type() == QEvent.Type.KeyPress
+            if pressed and event.key() == Qt.Key.Key_F3 and not self.search.isHidden():
                 self.search.step(backward=bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
-            elif event.type() == QEvent.Type.KeyPress:
+            elif pressed:
                 self.search.open()
             event.accept()
             return True
@@ -168,10 +162,8 @@ class TokensPanel(Panel):
         self.refresh()
 
     def _text(self, run: RunState) -> Text:
-        token = self.hub.selection.token
-        scattered = len(run.tree.branches) > _MANY_CONTEXTS and run.tree.generated < 2 * len(
-            run.tree.branches
-        )  # as beams are
+        token, contexts = self.hub.selection.token, len(run.tree.branches)
+        scattered = contexts > _MANY_CONTEXTS and run.tree.generated < 2 * contexts  # as beams are
         self.one_path.setChecked(self._scopes.get(run, bool(run.tree.graft) or scattered))
         if self.one_path.isChecked() or (token and token.origin == "draft"):
             self._path.follow(self.hub.tip)
@@ -195,11 +187,8 @@ class TokensPanel(Panel):
     def _page(self, run: RunState) -> Callable[[], bytes]:
         theme, scale, text = self.hub.theme, scale_of(self.measure.currentText(), run), AllContexts(run)
         text.update()
-        return partial(
-            page,
-            run,
-            text.sections,
-            lambda token: look_of(token, shade_of(theme, scale.level(token))),
-            scale,
-            theme.colours,
-        )
+
+        def look(token: Token) -> Look:
+            return look_of(token, shade_of(theme, scale.level(token)))
+
+        return partial(page, run, text.sections, look, scale, theme.colours)

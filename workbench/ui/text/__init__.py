@@ -1,1 +1,1 @@
-"""Tokens as running text, for every panel that shows them."""
+"""Shows tokens as running text, for every panel that needs it."""

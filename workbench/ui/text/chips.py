@@ -1,4 +1,4 @@
-"""How one token is measured, drawn and described."""
+"""Measures, draws and describes one token."""
 
 import functools
 from typing import NamedTuple
@@ -78,18 +78,15 @@ def description(token: Token) -> str:
     """With its rivals."""
     forced = ", forced by the constraint" * (token.kind == "forced" and token.origin == "generated")
     removed = ", then removed" * (token.rewound and token.origin != "draft")
-    lines = [
-        f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{', now hidden' * token.hidden}{removed}"
-    ]
+    hidden = ", now hidden" * token.hidden
+    lines = [f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{hidden}{removed}"]
     lines += [token.intervention] * bool(token.intervention)
     lines += [steered_at(token.steering).capitalize()] if token.steering else []
     if combination := token.combination:
         choice = combination.choice
         odds = f": {percent(probability_of(choice.logprob))}" if choice else ""
-        lines += [
-            f"Picked from {combination.formula}{odds}",
-            *["The model alone:"] * bool(token.distribution),
-        ]
+        lines.append(f"Picked from {combination.formula}{odds}")
+        lines += ["The model alone:"] * bool(token.distribution)
     if distribution := token.distribution:
         rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
         if (probability := token.probability) is not None and token.id not in dict(rivals):
@@ -132,9 +129,8 @@ class Chips:
         elif shade := look.shade:
             painter.fillRect(box, tint(shade.colour, 0.1 if look.struck else shade.opacity))
             if shade.bar >= 0:
-                painter.fillRect(
-                    QRectF(box.left(), box.bottom() - 1, max(box.width() * shade.bar, 1), 2), shade.colour
-                )
+                bar = QRectF(box.left(), box.bottom() - 1, max(box.width() * shade.bar, 1), 2)
+                painter.fillRect(bar, shade.colour)
         elif look.kind != "template":
             painter.fillRect(box, ink(colours.muted, 0.1))
         letters = colours.keyword if look.special or look.kind == "template" else colours.text

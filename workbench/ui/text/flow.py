@@ -1,4 +1,4 @@
-"""Wraps tokens into rows. Tokens mostly join the end of a section, so each is placed once for a width."""
+"""Wraps tokens into rows. New tokens mostly join a section's end, so each is placed only once per width."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
@@ -45,9 +45,8 @@ class Section:
         number -= bool(self.heading)
         if not 0 <= number < len(self.starts):
             return range(0)
-        return range(
-            self.starts[number], self.starts[number + 1] if number + 1 < len(self.starts) else self.placed
-        )
+        end = self.starts[number + 1] if number + 1 < len(self.starts) else self.placed
+        return range(self.starts[number], end)
 
 
 class Text:

@@ -1,4 +1,4 @@
-"""What the colours and styles of tokens mean."""
+"""Draws the legends that explain the colours and styles of tokens."""
 
 from collections.abc import Callable
 

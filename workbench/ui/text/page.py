@@ -1,4 +1,4 @@
-"""A run's coloured text as one HTML file that needs no other."""
+"""Exports a run's coloured text as one self-contained HTML file."""
 
 from collections.abc import Callable
 from html import escape

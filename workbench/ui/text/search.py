@@ -1,4 +1,4 @@
-"""Finds text across the borders of tokens."""
+"""Finds text in a token view, even where a match spans several tokens."""
 
 import itertools
 import re
@@ -23,10 +23,8 @@ def _matches(text: Text, wanted: str) -> Iterator[tuple[Place, Place]]:
     pattern = re.compile(re.escape(wanted), re.IGNORECASE)
     for number, section in enumerate(text.sections):
         pieces = [token.piece for token in section.tokens]
-        whole, ends = (
-            b"".join(pieces).decode(errors="surrogateescape"),
-            list(itertools.accumulate(map(len, pieces))),
-        )
+        whole = b"".join(pieces).decode(errors="surrogateescape")
+        ends = list(itertools.accumulate(map(len, pieces)))
         seen = size = 0
         for match in pattern.finditer(whole):
             start = size + len(whole[seen : match.start()].encode(errors="surrogateescape"))
@@ -79,13 +77,11 @@ class SearchBar(QWidget):
         view, wanted = self._view, "" if self.isHidden() else self.wanted.text()
         sections = view.text.sections if wanted else []
         ends = [section.tokens[-1] for section in sections if section.tokens]
-        if self._searched != (searched := (wanted, view.text, ends)) and not (
-            wanted and self._rest.isActive()
-        ):
+        resting = wanted and self._rest.isActive()
+        if self._searched != (searched := (wanted, view.text, ends)) and not resting:
             self._searched = searched
-            view.matches = (
-                list(itertools.islice(_matches(view.text, wanted), _MOST_MATCHES)) if wanted else []
-            )
+            found = itertools.islice(_matches(view.text, wanted), _MOST_MATCHES)
+            view.matches = list(found) if wanted else []
             view.viewport().update()
             if wanted:
                 self._rest.start()

@@ -1,4 +1,4 @@
-"""The two ways to read a run: every context's own tokens, or all that one context holds."""
+"""Presents a run as text in two ways: each context's own tokens, or all the tokens of one context."""
 
 from workbench.state.analysis.trail import Trail
 from workbench.state.session.run_state import RunState

@@ -1,4 +1,4 @@
-"""Draws the visible rows of a text, and selects by mouse and keys."""
+"""Draws the visible rows of a text, and lets the user select tokens with the mouse and the keys."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -54,9 +54,8 @@ class TokenView(QAbstractScrollArea):
         self._row_height = self._chips.height + 3
         self.flow = Flow(Text(), 0, self._chips.measure)
         self._selected: Token | None = None
-        self._range: tuple[Token, Token] | None = (
-            None  # where it began, and the selected token at its other end
-        )
+        # A selected range is the token where it began, and the selected token at its other end.
+        self._range: tuple[Token, Token] | None = None
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # or it would change the wrap
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
@@ -118,9 +117,8 @@ class TokenView(QAbstractScrollArea):
             for number, section in enumerate(self.text.sections[first : last + 1], first)
         ]
         joint = b"\n" if self.text.sections[first].heading else b""
-        return joint.join(b"".join(token.piece for token in part) for part in parts if part).decode(
-            errors="backslashreplace"
-        )
+        data = joint.join(b"".join(token.piece for token in part) for part in parts if part)
+        return data.decode(errors="backslashreplace")
 
     def rect_of(self, token: Token) -> QRect:
         """In the viewport."""
@@ -129,15 +127,10 @@ class TokenView(QAbstractScrollArea):
         return next(span.box for span in self._spans(self.flow.row_of(place)) if span.place == place)
 
     def token_at(self, point: QPoint) -> Token | None:
-        spans = self._spans(self.verticalScrollBar().value() + point.y() // self._row_height)
-        return next(
-            (
-                self.flow.token(each.place)
-                for each in spans
-                if each.box.left() <= point.x() <= each.box.right()
-            ),
-            None,
-        )
+        for span in self._spans(self.verticalScrollBar().value() + point.y() // self._row_height):
+            if span.box.left() <= point.x() <= span.box.right():
+                return self.flow.token(span.place)
+        return None
 
     def paintEvent(self, _: QPaintEvent) -> None:
         first, colours = self.verticalScrollBar().value(), self._hub.theme.colours
@@ -145,9 +138,8 @@ class TokenView(QAbstractScrollArea):
         with QPainter(self.viewport()) as painter:
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             painter.fillRect(self.viewport().rect(), QColor(colours.base))
-            for row in range(
-                first, min(first + self.viewport().height() // self._row_height + 1, self.flow.rows)
-            ):
+            end = min(first + self.viewport().height() // self._row_height + 1, self.flow.rows)
+            for row in range(first, end):
                 self._paint_behind(painter, row)
                 for place, box, parts in self._spans(row):
                     found = bisect_right(self.matches, place, key=lambda match: match[0])
@@ -174,9 +166,8 @@ class TokenView(QAbstractScrollArea):
 
     def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
         self.mousePressEvent(event)
-        if event.button() == Qt.MouseButton.LeftButton and (
-            token := self.token_at(event.position().toPoint())
-        ):
+        point = event.position().toPoint()
+        if event.button() == Qt.MouseButton.LeftButton and (token := self.token_at(point)):
             self.activated.emit(token)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
@@ -185,11 +176,9 @@ class TokenView(QAbstractScrollArea):
             self.hovered.emit(self.token_at(point))
             return
         row = self.verticalScrollBar().value() + point.y() // self._row_height
-        if self.place and (place := self._nearest(min(max(row, 0), self.flow.rows - 1), point.x())) not in (
-            None,
-            self.place,
-        ):
-            self._move(place or self.place, extend=True)
+        row = min(max(row, 0), self.flow.rows - 1)
+        if self.place and (place := self._nearest(row, point.x())) and place != self.place:
+            self._move(place, extend=True)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         key, shift = event.key(), bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier)
@@ -261,11 +250,8 @@ class TokenView(QAbstractScrollArea):
         left, top = _MARGIN, (row - self.verticalScrollBar().value()) * self._row_height + 2
         for offset, turned in visual_order(spelled):
             parts, width = spelled[offset], self._chips.width(spelled[offset])
-            yield _Span(
-                (number, indices[offset]),
-                QRect(left, top, width, self._chips.height),
-                parts[:: -1 if turned else 1],
-            )
+            box = QRect(left, top, width, self._chips.height)
+            yield _Span((number, indices[offset]), box, parts[:: -1 if turned else 1])
             left += width
 
     def _paint_behind(self, painter: QPainter, row: int) -> None:

@@ -1,4 +1,4 @@
-"""The tree of a run's forks, rewinds, rejected drafts and explorations."""
+"""The Branches panel shows a run's forks, rewinds, rejected drafts and explorations as a tree."""
 
 from functools import partial
 
@@ -52,15 +52,13 @@ class BranchesPanel(Panel):
         self.expand_button = button(
             "Expand", f"Grow up to {MOST_EXPLORED} tokens in the place of the selected one", self.expand
         )
-        labelled = [
-            (plain_label(name, "muted"), box)
-            for name, box in (("Depth", self.depth_box), ("Width", self.width_box), ("Mass", self.mass_box))
-        ]
-        reach = row(
-            *(widget for pair in labelled for widget in pair), self.expand_button, key := ElidedLabel("muted")
-        )
+        reach = row()
+        for name, box in (("Depth", self.depth_box), ("Width", self.width_box), ("Mass", self.mass_box)):
+            reach.addWidget(plain_label(name, "muted"))
+            reach.addWidget(box)
+        reach.addWidget(self.expand_button)
+        reach.addWidget(key := ElidedLabel("muted"), 1)
         key.setText("  Numbers are cumulative log-probabilities")
-        reach.setStretch(reach.count() - 1, 1)
         self._instead = plain_label("Explore instead", "muted")
         rivals = row(self._instead, *self.rival_buttons, self._lead, spacing=1)
         rivals.setStretch(rivals.count() - 1, 1)
@@ -79,18 +77,14 @@ class BranchesPanel(Panel):
 
     def expand(self) -> None:
         if token := self.hub.selection.token:
-            self._inspector.explore(
-                token, Reach(int(self.depth_box.value()), int(self.width_box.value()), self.mass_box.value())
-            )
+            reach = Reach(int(self.depth_box.value()), int(self.width_box.value()), self.mass_box.value())
+            self._inspector.explore(token, reach)
 
     def refresh(self) -> None:
         run, token = self.hub.selection
         root = run and run.explored
-        runs = (
-            [root, *(each for each in self.hub.runs if each.tree.graft and each.explored is root)]
-            if root
-            else []
-        )
+        grafts = (each for each in self.hub.runs if each.tree.graft and each.explored is root)
+        runs = [root, *grafts] if root else []
         if root and (grown := (root, [each.tree.edition for each in runs])) != self._grown:
             other = not self._grown or self._grown[0] is not root
             if other or not self._rest.isActive() or (token and not self.view.tree.node_of(token.original)):
@@ -104,10 +98,8 @@ class BranchesPanel(Panel):
             )
             return
         ends = sum(node.leaves for node in self.view.tree.roots)
-        self.show_content(
-            f"#{root.number} {root.program} · {counted(ends, 'end')}"
-            + " · exploring…" * any(each.live for each in runs[1:])
-        )
+        exploring = " · exploring…" * any(each.live for each in runs[1:])
+        self.show_content(f"#{root.number} {root.program} · {counted(ends, 'end')}{exploring}")
         self.view.follow_selection()
         self._show_rivals(token)
 
@@ -140,11 +132,8 @@ class BranchesPanel(Panel):
         self.expand_button.setEnabled(bool(token and token.previous))
         for each, rival in zip(self.rival_buttons, self._rivals, strict=False):
             name = label(rival.piece)
-            each.setText(
-                no_mnemonic(
-                    f"{name[:_LONGEST_LABEL]}{'…' * (len(name) > _LONGEST_LABEL)} {percent(rival.probability)}"
-                )
-            )
+            short = name[:_LONGEST_LABEL] + "…" * (len(name) > _LONGEST_LABEL)
+            each.setText(no_mnemonic(f"{short} {percent(rival.probability)}"))
             each.setToolTip(plain_tooltip(f"Go on from {name} with the likeliest tokens"))
         room = self.width() - self._instead.sizeHint().width() - 6 * GAP
         for index, each in enumerate(self.rival_buttons):  # a squeezed button would cut its percentage

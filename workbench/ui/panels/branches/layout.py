@@ -1,4 +1,4 @@
-"""Where the nodes of a tree go. A node's first child goes on in its row, and the others as high as they fit."""
+"""Lays out a tree. A node's first child continues its row, and the other children go as high as they fit."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -74,9 +74,8 @@ class TreeLayout:
             if parent:
                 parent.children.append(placed)
             is_folded, left = bool(node.children) and node.last in folded, placed.left
-            for cell in filter(
-                None, [_tag(node), *_shown(node, selected if node is own else None), _remark(node, is_folded)]
-            ):
+            tokens = _shown(node, selected if node is own else None)
+            for cell in filter(None, [_tag(node), *tokens, _remark(node, is_folded)]):
                 placed.cells.append((cell, left, width := measure(cell)))
                 left += width
             placed.right = left + 2
@@ -98,18 +97,14 @@ class TreeLayout:
             else:
                 reached = bisect_left(outline, (placed.end + LINK, 0))
                 placed.row = outline[reached - 1][1] + 1 if reached else 0
-                outline[bisect_left(outline, (placed.left - LINK, 0)) : reached] = [
-                    (placed.left - LINK, placed.row)
-                ]
+                edge = placed.left - LINK
+                outline[bisect_left(outline, (edge, 0)) : reached] = [(edge, placed.row)]
             self.rows += [[]] * (placed.row == len(self.rows))
             self.rows[placed.row].append(placed)
 
     def cell_of(self, tree: Tree, token: Token) -> tuple[int, int, int] | None:
         """Its row, left edge and width, if it is shown."""
         node = tree.node_of(token)
-        placed = self.placed.get(node) if node else None
-        return (
-            next(((placed.row, *cell[1:]) for cell in placed.cells if cell[0] is token), None)
-            if placed
-            else None
-        )
+        if not (node and (placed := self.placed.get(node))):
+            return None
+        return next(((placed.row, *cell[1:]) for cell in placed.cells if cell[0] is token), None)

@@ -1,4 +1,4 @@
-"""Draws the visible part of a tree of tokens; zooms, folds and selects."""
+"""Draws the visible part of a tree of tokens, and lets the user zoom, fold and select."""
 
 import functools
 
@@ -77,12 +77,8 @@ class TreeView(QAbstractScrollArea):
             self._arrange()
         if box := self.rect_of(token):
             view = self.viewport().rect()
-            room = box.adjusted(
-                -view.width() // 6,
-                -GAP,
-                view.width() // (2 if below else 3),
-                view.height() // 2 if below else GAP,
-            )
+            right, bottom = (view.width() // 2, view.height() // 2) if below else (view.width() // 3, GAP)
+            room = box.adjusted(-view.width() // 6, -GAP, right, bottom)
             shift = QPoint(
                 min(room.left(), 0) or max(room.right() - view.right(), 0),
                 min(room.top(), 0) or max(room.bottom() - view.bottom(), 0),
@@ -156,9 +152,8 @@ class TreeView(QAbstractScrollArea):
         elif key == _Key.Key_Space and node:
             self.toggle(node)
         elif key in (_Key.Key_Left, _Key.Key_Right, _Key.Key_Up, _Key.Key_Down) and self.tree.roots:
-            self._hub.select_token(
-                self._neighbour(token, node, key) if token and node else self.tree.roots[0].first
-            )
+            target = self._neighbour(token, node, key) if token and node else self.tree.roots[0].first
+            self._hub.select_token(target)
         else:
             super().keyPressEvent(event)
 
@@ -177,15 +172,13 @@ class TreeView(QAbstractScrollArea):
 
     def _neighbour(self, token: Token, node: Node, key: int) -> Token:
         offset = token.position - node.first.position
+        if key == _Key.Key_Left and offset:
+            return node.tokens(offset - 1, offset)[0]
         if key == _Key.Key_Left:
-            return (
-                node.tokens(offset - 1, offset)[0] if offset else node.parent.last if node.parent else token
-            )
+            return node.parent.last if node.parent else token
         if key == _Key.Key_Right:
-            return next(
-                iter(node.tokens(offset + 1, offset + 2) or [child.first for child in node.children[:1]]),
-                token,
-            )
+            following = node.tokens(offset + 1, offset + 2) or [child.first for child in node.children[:1]]
+            return following[0] if following else token
         siblings = node.parent.children if node.parent else self.tree.roots
         return siblings[(siblings.index(node) + (1 if key == _Key.Key_Down else -1)) % len(siblings)].first
 
@@ -199,9 +192,8 @@ class TreeView(QAbstractScrollArea):
     def _fit_bars(self) -> None:
         sizes = self.layout_.width, len(self.layout_.rows) * self._row_height + MARGIN
         rooms = self.viewport().width(), self.viewport().height()
-        for bar, size, room in zip(
-            (self.horizontalScrollBar(), self.verticalScrollBar()), sizes, rooms, strict=True
-        ):
+        bars = self.horizontalScrollBar(), self.verticalScrollBar()
+        for bar, size, room in zip(bars, sizes, rooms, strict=True):
             bar.setRange(0, max(round(size * self.zoom) - room, 0))
             bar.setPageStep(room)
         self.viewport().update()
@@ -240,12 +232,8 @@ class TreeView(QAbstractScrollArea):
     def _paint_links(self, painter: QPainter, fork: Placed, rows: range) -> None:
         theme, trunk = self._hub.theme, fork.right + HANDLE + LINK // 2
         painter.setPen(QPen(tint(theme.colours.muted, 0.7), 1.2))
-        painter.drawLine(
-            trunk,
-            self._middle(max(fork.row, rows.start - 1)),
-            trunk,
-            self._middle(min(fork.children[-1].row, rows.stop)),
-        )
+        first, last = max(fork.row, rows.start - 1), min(fork.children[-1].row, rows.stop)
+        painter.drawLine(trunk, self._middle(first), trunk, self._middle(last))
         painter.drawLine(trunk - LINK // 2, self._middle(fork.row), trunk, self._middle(fork.row))
         for child in fork.children:
             if child.row in rows:

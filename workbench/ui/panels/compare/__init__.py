@@ -1,10 +1,11 @@
-"""Two runs side by side, or one text under two models."""
+"""The Compare panel shows two runs side by side, or one text under two models."""
 
-from PySide6.QtWidgets import QStackedWidget, QWidget
+from PySide6.QtWidgets import QWidget
 
 from workbench.ui.hub import Hub
 from workbench.ui.panels.compare.models import TwoModels
 from workbench.ui.panels.compare.runs import TwoRuns
+from workbench.ui.panels.controls import stacked
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.inspector import Inspector
@@ -18,9 +19,7 @@ class ComparePanel(Panel):
         super().__init__(hub)
         self.runs, self.models = TwoRuns(hub), TwoModels(hub, link, inspector)
         self.mode = choices("What to compare", ("Two runs", "Two models"), self.refresh)
-        self._pages = QStackedWidget()
-        self._pages.addWidget(self.runs)
-        self._pages.addWidget(self.models)
+        self._pages = stacked(self.runs, self.models)
         self.tools.append(self.mode)
         self.add_picture_tool()
         self.set_content(column(self._pages))

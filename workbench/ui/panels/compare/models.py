@@ -1,4 +1,4 @@
-"""One text under two models with one vocabulary: the KL divergence at each token, and where their favourites differ."""
+"""Compares two models of one vocabulary on one text, by KL divergence and by each one's top token."""
 
 import math
 from functools import partial
@@ -12,6 +12,7 @@ from workbench.state.analysis.trail import Trail
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import number_column, text_column
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.inquiry import Inquiry, Remedy
 from workbench.ui.services.inspector import Inspector
@@ -45,47 +46,23 @@ def _chance(side: int, entry: Row) -> float:
     return probability_of(entry[1].logprobs[side])
 
 
+def _favourites(entry: Row) -> str:
+    return "=" if len(set(entry[1].best)) == 1 else f"{_best(0, entry)} ≠ {_best(1, entry)}"
+
+
+def _kl(nats: float) -> str:
+    return figure(bits(nats), 4)
+
+
 _COLUMNS: list[Column[Row]] = [
-    Column(
-        "At",
-        "The token's position",
-        lambda each: str(each[0].position),
-        4,
-        lambda each: each[0].position,
-        spare=3,
+    number_column("At", "The token's position", lambda each: each[0].position, str, 4, spare=3),
+    text_column("Token", "Of the text", lambda each: label(each[0].piece), 9, grows=True),
+    number_column("KL", "KL(run's model ‖ other), in bits", lambda each: each[1].kl, _kl, 7),
+    number_column(
+        "Ours", "The token's probability under the run's model", partial(_chance, 0), percent, 6, spare=1
     ),
-    Column("Token", "Of the text", lambda each: label(each[0].piece), 9, grows=True, words=True),
-    Column(
-        "KL",
-        "KL(run's model ‖ other), in bits",
-        lambda each: figure(bits(each[1].kl), 4),
-        7,
-        lambda each: each[1].kl,
-    ),
-    Column(
-        "Ours",
-        "The token's probability under the run's model",
-        lambda each: percent(_chance(0, each)),
-        6,
-        partial(_chance, 0),
-        spare=1,
-    ),
-    Column(
-        "Other",
-        "And under the other model",
-        lambda each: percent(_chance(1, each)),
-        6,
-        partial(_chance, 1),
-        spare=1,
-    ),
-    Column(
-        "Top-1",
-        "= where both have the same favourite",
-        lambda each: "=" if len(set(each[1].best)) == 1 else f"{_best(0, each)} ≠ {_best(1, each)}",
-        10,
-        grows=True,
-        words=True,
-    ),
+    number_column("Other", "And under the other model", partial(_chance, 1), percent, 6, spare=1),
+    text_column("Top-1", "= where both have the same favourite", _favourites, 10, grows=True),
 ]
 
 
@@ -121,10 +98,8 @@ class TwoModels(QWidget):
         key = ElidedLabel("muted")
         key.setText("Line on top: top-1 differs")
         heading = strip(plain_label("Other model", "muted"), self.source, browse, self.start_button)
-        halves, footing = (
-            row(column(self.view, strip(legend, key)), self.table, spacing=0),
-            strip(self.summary, self.remedy),
-        )
+        halves = row(column(self.view, strip(legend, key)), self.table, spacing=0)
+        footing = strip(self.summary, self.remedy)
         heading.setStretch(1, 1)
         footing.setStretch(0, 1)
         halves.setStretch(0, 1)
@@ -139,10 +114,8 @@ class TwoModels(QWidget):
         if tip and source and not busy:
             (trail := Trail()).follow(tip)
             model = tip.branch.pieces.model
-            self._asked = (
-                Text(trail.tokens),
-                f"#{tip.branch.run.number} under {model and model.description} and {Path(source).name}",
-            )
+            names = f"#{tip.branch.run.number} under {model and model.description} and {Path(source).name}"
+            self._asked = Text(trail.tokens), names
             self.inquiry.ask(tip, partial(self._inspector.contrast, trail.tokens, source))
         self._hub.touch()
 
@@ -201,4 +174,4 @@ class TwoModels(QWidget):
             f"{name}: {percent(_chance(side, entry))}, favours {_best(side, entry)}"
             for side, name in enumerate(("Ours", "Other"))
         ]
-        return "\n".join([f"{label(token.piece)}   KL {figure(bits(found.kl), 4)} bits", *sides])
+        return "\n".join([f"{label(token.piece)}   KL {_kl(found.kl)} bits", *sides])

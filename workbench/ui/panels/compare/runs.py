@@ -1,4 +1,4 @@
-"""Two contexts side by side, with what they share lined up."""
+"""Shows two contexts side by side, with their common tokens aligned."""
 
 import asyncio
 
@@ -90,10 +90,8 @@ class TwoRuns(QWidget):
         )
         footing = strip(self.summary, self.jump_button)
         footing.setStretch(0, 1)
-        halves = row(
-            *(column(strip(side.picker, side.context, spacing=1), side.view) for side in self._sides),
-            spacing=0,
-        )
+        panes = (column(strip(side.picker, side.context, spacing=1), side.view) for side in self._sides)
+        halves = row(*panes, spacing=0)
         halves.setStretch(0, 1)
         halves.setStretch(1, 1)
         self.setLayout(column(halves, footing))

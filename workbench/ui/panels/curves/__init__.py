@@ -1,4 +1,4 @@
-"""Entropy, surprise and running perplexity along the selected token's context."""
+"""The Curves panel plots entropy, surprise and running perplexity along the selected token's context."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -77,15 +77,14 @@ class CurvesPanel(Panel):
         for cursor in self.canvas.cursors:
             cursor.setVisible(shown is token)
             cursor.setPos(shown.position)
-        values = [
-            figure(each[shown.position]) for each in (curves.entropy, curves.surprise, curves.perplexity)
-        ]
         facts = [
-            f"{name} {value}{unit}"
-            for name, value, unit in zip(
-                ("entropy", "surprise", "perplexity"), values, (" bits", " bits", ""), strict=True
+            template.format(value)
+            for template, curve in (
+                ("entropy {} bits", curves.entropy),
+                ("surprise {} bits", curves.surprise),
+                ("perplexity {}", curves.perplexity),
             )
-            if value
+            if (value := figure(curve[shown.position]))
         ]
         self.readout.setText(" · ".join([f"{label(shown.piece)}   token {shown.position:,}", *facts]))
 

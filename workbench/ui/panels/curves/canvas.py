@@ -1,4 +1,4 @@
-"""Three curves over one axis of positions."""
+"""Draws the entropy, surprise and perplexity curves over one axis of token positions."""
 
 import numpy as np
 import pyqtgraph as pg
@@ -62,9 +62,8 @@ class Canvas(pg.GraphicsLayoutWidget):  # type: ignore[misc]
             )
 
     def x_of(self, event: QMouseEvent | QWheelEvent) -> float:
-        return float(
-            self.plots[0].getViewBox().mapSceneToView(self.mapToScene(event.position().toPoint())).x()
-        )
+        point = self.mapToScene(event.position().toPoint())
+        return float(self.plots[0].getViewBox().mapSceneToView(point).x())
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
         self.picked.emit(round(self.x_of(event)))

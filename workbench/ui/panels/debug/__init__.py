@@ -1,1 +1,1 @@
-"""The debugger's panels."""
+"""Holds the debugger's panels."""

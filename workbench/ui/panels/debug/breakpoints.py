@@ -1,4 +1,4 @@
-"""Every breakpoint: those on the lines of the open files, and those on what the model does."""
+"""The Breakpoints panel lists and edits breakpoints, both on source lines and on what the model does."""
 
 from contextlib import suppress
 
@@ -119,11 +119,8 @@ class BreakpointsPanel(Panel):
             return f"When {TRIGGERS[entry.trigger].phrase}", entry.value + unit, self._book.problem_of(entry)
         tab, spot = entry
         newer = "This line is newer than the source that runs." * (spot.line in tab.unreached)
-        return (
-            f"{tab.name}, line {spot.line}",
-            spot.terms or spot.code,
-            tab.spots.problems.get(spot.line, newer),
-        )
+        problem = tab.spots.problems.get(spot.line, newer)
+        return f"{tab.name}, line {spot.line}", spot.terms or spot.code, problem
 
     def _draw(self, enabled: bool, where: str, what: str, problem: str) -> None:
         theme = self.hub.theme
@@ -193,10 +190,8 @@ class BreakpointsPanel(Panel):
             self.tree.setFocus()
 
     def _switch(self, item: QTreeWidgetItem) -> None:
-        entry, enabled = (
-            self._entries[self.tree.indexOfTopLevelItem(item)],
-            item.checkState(0) == _Check.Checked,
-        )
+        entry = self._entries[self.tree.indexOfTopLevelItem(item)]
+        enabled = item.checkState(0) == _Check.Checked
         if isinstance(entry, Rule):
             rules = self._book.rules
             rules[:] = [structs.replace(each, enabled=enabled) if each == entry else each for each in rules]

@@ -1,10 +1,8 @@
-"""The calls that a run has made of the engine, with their arguments and results."""
+"""The Host calls panel lists a run's calls to the engine, with their arguments and results."""
 
 import asyncio
 from contextlib import suppress
 from functools import partial
-
-from PySide6.QtWidgets import QLineEdit
 
 from engine.protocol import commands
 from engine.protocol.debugging import KEPT_CALLS, HostCall, Moment
@@ -14,16 +12,22 @@ from workbench.state.session.tapes import NoTape
 from workbench.state.spelling import counted, one_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
+from workbench.ui.panels.columns import text_column
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.debug.halted import when
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.inquiry import Inquiry, Unavailable
 from workbench.ui.services.recordings import Recordings
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import ElidedLabel, button, column, configure, plain_tooltip, strip
+from workbench.ui.widgets.basic import ElidedLabel, button, column, plain_tooltip, strip
 from workbench.ui.widgets.table import Column, Table
 
 _POLL_SECONDS = 0.5
+
+
+def _seconds(call: HostCall) -> str:
+    return f"{call.seconds:.3f}"
 
 
 def _result(call: HostCall) -> str:
@@ -36,6 +40,15 @@ def _call(call: HostCall) -> str:
 
 def _whole(call: HostCall) -> str:
     return _call(call) + f" → {_result(call)}" * bool(call.result)
+
+
+_COLUMNS: list[Column[HostCall]] = [
+    Column("Time", "Seconds on the run's own clock", _seconds, 6, lambda each: each.entry, spare=1),
+    text_column("Call", "With its arguments", lambda each: one_line(_call(each)), 44, grows=True),
+    text_column(
+        "Result", "✕ marks a call that was refused", lambda each: one_line(_result(each)), 10, grows=True
+    ),
+]
 
 
 class CallsPanel(Panel):
@@ -51,41 +64,10 @@ class CallsPanel(Panel):
         self._drawn: object = None
         self._polls = 0
         self._following = True  # stay at the end, until the user scrolls away from it
-        self.table: Table[HostCall] = Table(
-            hub.theme,
-            self.title,
-            [
-                Column(
-                    "Time",
-                    "Seconds on the run's own clock",
-                    lambda each: f"{each.seconds:.3f}",
-                    6,
-                    lambda each: each.entry,
-                    spare=1,
-                ),
-                Column(
-                    "Call",
-                    "With its arguments",
-                    lambda each: one_line(_call(each)),
-                    44,
-                    grows=True,
-                    words=True,
-                ),
-                Column(
-                    "Result",
-                    "✕ marks a call that was refused",
-                    lambda each: one_line(_result(each)),
-                    10,
-                    grows=True,
-                    words=True,
-                ),
-            ],
-        )
+        self.table = Table(hub.theme, self.title, _COLUMNS)
         self.table.describe = _whole
         self.table.is_marked = lambda each: each is self._chosen
-        self.filter = configure(
-            QLineEdit(), placeholderText="Filter", accessibleName="Filter the calls", clearButtonEnabled=True
-        )
+        self.filter = filter_field("Filter", "Filter the calls")
         self.filter.setFixedWidth(32 * GAP)
         self.chosen = ElidedLabel("muted")
         self.go_button = button("Go to it", "Replay the run up to this call", self._go)
@@ -122,17 +104,13 @@ class CallsPanel(Panel):
         if problem := self._inquiry.problem:
             self.show_empty(str(problem))
         elif not self.calls:
-            self.show_empty(
-                "Reading the calls…"
-                if self._inquiry.answer is None and not run.controllable
-                else "No calls so far."
-            )
+            reading = self._inquiry.answer is None and not run.controllable
+            self.show_empty("Reading the calls…" if reading else "No calls so far.")
         else:
             self._draw()
             cut = "the latest " * (len(self.calls) >= KEPT_CALLS)
-            self.show_content(
-                f"{when(halted) if halted else f'#{run.number}'} · {cut}{counted(len(self.calls), 'call')}"
-            )
+            subject = when(halted) if halted else f"#{run.number}"
+            self.show_content(f"{subject} · {cut}{counted(len(self.calls), 'call')}")
 
     def _draw(self) -> None:
         wanted = self.filter.text().casefold()

@@ -1,14 +1,15 @@
-"""A Python console in the chosen frame."""
+"""The Evaluate panel is a Python console in the chosen stack frame."""
 
 from functools import partial
 
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QColor, QKeyEvent, QTextCharFormat, QTextCursor
-from PySide6.QtWidgets import QFrame, QPlainTextEdit
+from PySide6.QtWidgets import QPlainTextEdit
 
 from engine.protocol.errors import EngineError
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import style_as_output
 from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.style.theme import code_font
 from workbench.ui.widgets.basic import ButtonRow, IconButton, TextField, column, configure, exact_text, row
@@ -59,9 +60,8 @@ class EvaluatePanel(HaltedPanel):
         super().__init__(hub, debugger)
         self._entries: list[tuple[str, str]] = []  # a text, and the name of its colour
         self._place: object = None
-        self.log = configure(QPlainTextEdit(), readOnly=True, undoRedoEnabled=False, accessibleName="Results")
-        self.log.setFont(code_font())
-        self.log.setFrameShape(QFrame.Shape.NoFrame)
+        self.log = QPlainTextEdit()
+        style_as_output(self.log, "Results")
         self.input, self.remedy = _Prompt(), ButtonRow()
         self.tools.append(IconButton(hub.theme, "eraser", "Clear", self._clear))
         self.set_content(column(self.log, footing := row(self.input, self.remedy), margin=1, spacing=1))

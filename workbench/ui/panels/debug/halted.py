@@ -1,4 +1,4 @@
-"""What the panels that look into a halted run share."""
+"""Defines the base class of the panels that inspect a halted run."""
 
 from functools import partial
 
@@ -9,19 +9,19 @@ from workbench.ui.panels.panel import Panel
 
 
 def when(halted: HaltedRun) -> str:
-    """Every panel's detail begins with this, so that the past is never taken for the present."""
+    """Returns the start of a debugger panel's detail line, which tells a replayed moment from a live one."""
     return f"past of #{halted.run.number}" if halted.past else f"#{halted.run.number} now"
 
 
 class HaltedPanel(Panel):
-    subject = ""  # what it shows, as the start of a sentence
+    subject = ""  # This starts the sentence that the empty panel shows, as in "Variables appear".
 
     def __init__(self, hub: Hub, debugger: Debugger) -> None:
         super().__init__(hub)
         self._debugger = debugger
 
     def inspectable(self) -> HaltedRun | None:
-        """The stand that it can show. Without one, the panel says why."""
+        """Returns the halted run if its frames can be inspected. If not, the panel shows the reason."""
         debugger, (run, token) = self._debugger, self.hub.selection
         halted = debugger.frames.halted
         if halted and halted.halt.inspectable and not debugger.frames.problem:
@@ -55,7 +55,7 @@ class HaltedPanel(Panel):
         return None
 
     def hold_still(self) -> bool:
-        """For the blink that a step takes, what it showed stays, with no claim to a moment."""
+        """Keeps the old content during a short step, without its detail line. Returns whether it did."""
         if held := self._debugger.settling and bool(self.currentIndex()):
             self.detail.setText("…")
         return held

@@ -1,4 +1,4 @@
-"""Where the user changes a run's course: another token than the one drawn, or another message."""
+"""The Intervene panel lets the user force another token than the one drawn, or edit or drop a message."""
 
 from PySide6.QtCore import QModelIndex
 from PySide6.QtWidgets import QCheckBox, QLineEdit, QPlainTextEdit, QWidget
@@ -67,13 +67,13 @@ class IntervenePanel(HaltedPanel):
         self.message.setFont(code_font())
         self.deliver_button = button("Let it through", "With the text as it is here", self._deliver)
         self.drop_button = button("Drop it", "Go on as if there had been no message", self._drop)
-        self._letter = QWidget()
-        self._letter.setLayout(strip(self.message))
+        self._message_pane = QWidget()
+        self._message_pane.setLayout(strip(self.message))
         heading = strip(self.summary, self.other)
         footing = strip(self.advice, self.stepping, self.drop_button, self.deliver_button)
         for layout in (heading, footing):
             layout.setStretch(0, 1)
-        self.set_content(column(heading, self.table, self._letter, footing))
+        self.set_content(column(heading, self.table, self._message_pane, footing))
         self.table.clicked.connect(self._on_click)
         self.table.entered_row.connect(lambda rival: self._force(rival.id))
         self.other.returnPressed.connect(lambda: hub.spawn(self._force_named(self.other.text())))
@@ -103,23 +103,16 @@ class IntervenePanel(HaltedPanel):
     def _show_candidate(self, halted: HaltedRun, candidate: Candidate) -> None:
         self._pieces, choice = halted.run.tree.pieces(candidate.model), candidate.choice
         drawn = f"Drew “{label(self._pieces[choice.token])}”" if choice else "The inferlet will pick"
-        self._show_chart(
-            f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy",
-            rivals_in(candidate.distribution, choice, self._pieces),
-            choice.token if choice else -1,
-            bool(choice and choice.sampler),
-        )
+        summary = f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy"
+        rivals = rivals_in(candidate.distribution, choice, self._pieces)
+        self._show_chart(summary, rivals, choice.token if choice else -1, bool(choice and choice.sampler))
         self.advice.setText("Click a token to force it.")
 
     def _show_past(self, token: Token) -> None:
         assert token.distribution
         self._pieces = token.branch.pieces
-        self._show_chart(
-            f"Was “{label(token.piece)}” · {bits(token.distribution.entropy):.2f} bits of entropy",
-            recorded(token),
-            token.id,
-            bool(token.choice and token.choice.sampler),
-        )
+        summary = f"Was “{label(token.piece)}” · {bits(token.distribution.entropy):.2f} bits of entropy"
+        self._show_chart(summary, recorded(token), token.id, bool(token.choice and token.choice.sampler))
         self.advice.setText("What if? Click a token for a new run.")
 
     def _show_chart(self, summary: str, rivals: list[Rival], chosen: int, sampled: bool) -> None:
@@ -137,7 +130,7 @@ class IntervenePanel(HaltedPanel):
         self.summary.setText(summary)
         self.summary.setToolTip(plain_tooltip(summary))
         self.other.clear()
-        for widget in (self._letter, self.deliver_button, self.drop_button):
+        for widget in (self._message_pane, self.deliver_button, self.drop_button):
             widget.setVisible(for_message)
         for widget in (self.table, self.other):
             widget.setVisible(not for_message)

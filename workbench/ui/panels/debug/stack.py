@@ -1,4 +1,4 @@
-"""The tasks of a run that stands still, what each awaits, and its frames."""
+"""The Stack panel lists a halted run's tasks, with what each awaits and its frames."""
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
@@ -27,12 +27,9 @@ class StackPanel(HaltedPanel):
         self._tasks: dict[int, TaskStack] = {}  # by their rows
         self._drawn: object = None
         self.tree = configure(
-            QTreeWidget(),
-            columnCount=2,
-            headerHidden=True,
-            uniformRowHeights=True,
-            accessibleName="Tasks and frames",
+            QTreeWidget(), columnCount=2, headerHidden=True, accessibleName="Tasks and frames"
         )
+        self.tree.setUniformRowHeights(True)
         self.tree.setIndentation(3 * GAP)
         self.tree.setObjectName("dense")
         self.tree.header().setStretchLastSection(False)

@@ -1,4 +1,4 @@
-"""A closer look at one variable: a context's text, tokens and pages, a distribution's chart, or a long text."""
+"""Shows one variable in detail: a context's text and pages, a distribution's chart, or a long text."""
 
 import itertools
 
@@ -11,8 +11,9 @@ from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.spelling import bits, counted
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import style_as_output
 from workbench.ui.panels.distribution.columns import RivalTable
-from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import ElidedLabel, button, column, configure, plain_tooltip, strip
 
 _LONG = 24  # characters. The tree has room for less
@@ -41,9 +42,8 @@ class ValueView(QWidget):
         self._model = ""
         self.summary = ElidedLabel()
         self.pages_button = button("Pages", "Show its pages in the pool", self._show_pages)
-        self.text = configure(_Text(), readOnly=True, accessibleName="The whole value")
-        self.text.setFont(code_font())
-        self.text.setFrameShape(QFrame.Shape.NoFrame)
+        self.text = _Text()
+        style_as_output(self.text, "The whole value")
         self.chart = RivalTable(hub.theme, "")
         heading = strip(self.summary, self.pages_button, spacing=1)
         heading.setStretch(0, 1)
@@ -86,9 +86,8 @@ class ValueView(QWidget):
         branch = moments.branch_of(value.handle)
         pages = f"page{'s' * (len(self.pages) > 1)} {_ranges(self.pages)}" if self.pages else "no pages"
         facts = [f"Context {branch.number}"] if branch else []
-        self.summary.setText(
-            " · ".join([*facts, counted(value.length, "token"), "closed" if value.closed else pages])
-        )
+        facts += [counted(value.length, "token"), "closed" if value.closed else pages]
+        self.summary.setText(" · ".join(facts))
         self.text.setPlainText(text_of(halted.run, value))
         self.text.moveCursor(QTextCursor.MoveOperation.End)
 

@@ -1,4 +1,4 @@
-"""Draws a frame's variables, and tells what the user wants of them."""
+"""Draws a frame's variables as a tree, and signals when the user picks or edits one."""
 
 from PySide6.QtCore import QAbstractItemModel, Qt, Signal
 from PySide6.QtGui import QColor, QKeyEvent, QResizeEvent
@@ -122,9 +122,8 @@ class VariableTree(QTreeWidget):
         self._fit()
 
     def _fit(self) -> None:
-        self.setColumnWidth(
-            0, min(self.sizeHintForColumn(0) + GAP, int(_NAME_SHARE * self.viewport().width()))
-        )
+        widest = int(_NAME_SHARE * self.viewport().width())
+        self.setColumnWidth(0, min(self.sizeHintForColumn(0) + GAP, widest))
 
     def _open(self, row: VariableItem) -> None:
         if self._edition == self._frames.edition:  # or else its reference may mean another value by now

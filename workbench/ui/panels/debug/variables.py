@@ -1,4 +1,4 @@
-"""The variables of the chosen frame, and the watches."""
+"""The Variables panel shows the chosen frame's variables and the watch expressions."""
 
 from functools import partial
 
@@ -42,12 +42,8 @@ class VariablesPanel(HaltedPanel):
         self._frames = debugger.frames
         self._drawn: object = None
         self.tree, self.value = VariableTree(hub.theme, self._frames), ValueView(hub)
-        self.watch = configure(
-            _PassingField(),
-            placeholderText="An expression to watch",
-            accessibleName="New watch",
-            visible=False,
-        )
+        self.watch = configure(_PassingField(), accessibleName="New watch", visible=False)
+        self.watch.setPlaceholderText("An expression to watch")
         self.watch.setFont(code_font())
         self.note, self.remedy = plain_label(role="error", wrap=True), ButtonRow()
         self.tools.append(IconButton(hub.theme, "eye-plus-outline", "Add a watch", self.begin_watch))

@@ -1,4 +1,4 @@
-"""What the model thought could come at the selected token, and what the sampler made of it."""
+"""The Distribution panel shows the model's and the sampler's probabilities at the selected token."""
 
 import asyncio
 import math
@@ -6,15 +6,16 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QModelIndex
-from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
+from PySide6.QtWidgets import QStackedWidget, QWidget
 
 from engine.protocol.values import Sampler
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.state.tokens.branches import Combination, Pieces, Token
-from workbench.state.tokens.rivals import Finder, Preview, Ranking, Rival, Sifting, describe, recorded
+from workbench.state.tokens.rivals import Finder, Preview, Ranking, Rival, describe, recorded
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.sliders import Sliders
@@ -27,7 +28,6 @@ from workbench.ui.widgets.basic import (
     IconButton,
     choices,
     column,
-    configure,
     plain_label,
     plain_tooltip,
     single_shot,
@@ -58,12 +58,7 @@ class DistributionPanel(Panel):
         self.scope = choices("Which distribution", ("Combined", "Model alone"), self.refresh)
         self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
         self.remedy = Remedy(self.whole)
-        self.search = configure(
-            QLineEdit(),
-            placeholderText="Find any token",
-            accessibleName="Find any token",
-            clearButtonEnabled=True,
-        )
+        self.search = filter_field("Find any token")
         self.search.setToolTip("Search the whole vocabulary, by text or as #id")
         self.search.setFixedWidth(120)
         self.previewing = IconButton(
@@ -77,9 +72,8 @@ class DistributionPanel(Panel):
         heading, footing = strip(self.summary, self.search, self.scope), strip(self.note, self.remedy)
         heading.setStretch(0, 1)
         footing.setStretch(0, 1)
-        self.set_content(
-            layout := column(heading, self.table, self._plot_place, self.combined, self.sliders, footing)
-        )
+        layout = column(heading, self.table, self._plot_place, self.combined, self.sliders, footing)
+        self.set_content(layout)
         for view in (self.table, self._plot_place, self.combined):
             layout.setStretchFactor(view, 1)
         self.search.textChanged.connect(self.refresh)
@@ -106,17 +100,11 @@ class DistributionPanel(Panel):
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
-        if (
-            (halted := self._debugger.halted)
-            and halted.run is run
-            and not selected
-            and self._show_held(halted)
-        ):
+        halted = self._debugger.halted
+        if halted and halted.run is run and not selected and self._show_held(halted):
             return
-        token, following = (
-            selected or (run.tree.latest if run else None),
-            bool(run and run.status == "running" and not selected),
-        )
+        token = selected or (run.tree.latest if run else None)
+        following = bool(run and run.status == "running" and not selected)
         if following and token is not self.token and self._rest.isActive():
             return
         modes = self.search.text(), self.previewing.isChecked(), self.plotting.isChecked()
@@ -131,17 +119,8 @@ class DistributionPanel(Panel):
             self._rest.start()
             self.sliders.start_from((token and token.choice and token.choice.sampler) or Sampler())
         whole = self.whole.answer, self.whole.problem, self.whole.just_asked
-        drawn = (
-            token,
-            token and token.choice,
-            following,
-            selected,
-            modes,
-            combination,
-            whole,
-            self.sliders.sampler,
-            self.hub.theme.colours,
-        )
+        subject = token, token and token.choice, following, selected, combination
+        drawn = subject, modes, whole, self.sliders.sampler, self.hub.theme.colours
         if drawn == self._drawn:
             return
         self._drawn, moved, self.token = drawn, token is not self.token, token
@@ -158,21 +137,12 @@ class DistributionPanel(Panel):
             return
         if not token.distribution:
             self.table.show_rows([])
-            why = (
-                "follows a rejected draft, so its odds were not read."
-                if token.origin == "draft"
-                else "was given to the model, and nothing was predicted here."
-            )
-            offer = (
-                ("Score the prompt", self.hub.score_requested.emit)
-                if token.previous and token.origin != "draft"
-                else None
-            )
-            self.show_empty(
-                f"“{label(token.piece)}” {why}",
-                place,
-                offer,
-            )
+            if token.origin == "draft":
+                why, offer = "follows a rejected draft, so its odds were not read.", None
+            else:
+                why = "was given to the model, and nothing was predicted here."
+                offer = ("Score the prompt", self.hub.score_requested.emit) if token.previous else None
+            self.show_empty(f"“{label(token.piece)}” {why}", place, offer)
             return
         self.show_content(place + " · latest" * (not selected))
         self._draw(token)
@@ -230,10 +200,7 @@ class DistributionPanel(Panel):
     def _draw(self, token: Token) -> None:
         ranking, finder = self.whole.answer or (None, None)
         sampler, query = token.choice and token.choice.sampler, self.search.text()
-        rivals, notes = (
-            recorded(token),
-            [_provenance(token)],
-        )
+        rivals, notes = recorded(token), [_provenance(token)]
         known = {rival.id: rival for rival in rivals}
         actual = Preview(token, ranking, sampler) if sampler and ranking else None
 
@@ -247,18 +214,13 @@ class DistributionPanel(Panel):
         if ranking and finder and query:
             ids, count = finder.find(query, ranking)
             rivals = list(map(looked_up, ids))
-            notes = [
-                f"{counted(count, 'token')} of {len(ranking.ids):,} match"
-                + (f"; the first {len(ids)}." if count > len(ids) else ".")
-            ]
+            ending = f"; the first {len(ids)}." if count > len(ids) else "."
+            notes = [f"{counted(count, 'token')} of {len(ranking.ids):,} match{ending}"]
         elif ranking:
             rivals = list(map(looked_up, dict.fromkeys([*known, token.id])))
         elif query:
-            rivals = [
-                rival
-                for rival in rivals
-                if label(query.encode(errors="replace")).casefold() in label(rival.piece).casefold()
-            ]
+            wanted = label(query.encode(errors="replace")).casefold()
+            rivals = [rival for rival in rivals if wanted in label(rival.piece).casefold()]
             notes = ["Searched only the recorded tokens."]
         shown = actual
         if self.previewing.isChecked():
@@ -268,9 +230,7 @@ class DistributionPanel(Panel):
         self._show_rivals(token, rivals, bool(sampler or self.previewing.isChecked()))
         plotted = bool(ranking and self.plotting.isChecked() and not query)
         if ranking and plotted:
-            sifting: Sifting | None = (
-                shown.sifting if shown and not (token.choice and token.choice.shaped) else None
-            )
+            sifting = shown.sifting if shown and not (token.choice and token.choice.shaped) else None
             self.plot.draw(ranking, token, sifting, self.hub.theme.colours)
         if not (self.plotting.isChecked() and self.whole.just_asked):
             self._plot_place.setVisible(plotted)
@@ -302,11 +262,8 @@ class DistributionPanel(Panel):
         elif (self.search.text() or self.plotting.isChecked()) and not ranking:
             notes.append("Select a token for the whole vocabulary.")
         self.note.setText(" ".join(notes))
-        self.note.setToolTip(
-            plain_tooltip(
-                "Logits move slightly with the shape of a batch, so values marked ≈ may differ from the run's."
-            )
-        )
+        tip = "Logits move slightly with the shape of a batch, so values marked ≈ may differ from the run's."
+        self.note.setToolTip(plain_tooltip(tip))
         self.remedy.refresh()
 
     def _on_click(self, table: Table[Any], index: QModelIndex) -> None:

@@ -1,4 +1,4 @@
-"""The table of a token's rivals, with a bar for the model and one for the sampler."""
+"""Lists the candidates for a token in a table, with bars for the model's and the sampler's probability."""
 
 from functools import partial
 
@@ -7,12 +7,17 @@ from PySide6.QtGui import QColor
 
 from workbench.state.spelling import figure, label, percent
 from workbench.state.tokens.rivals import Rival
+from workbench.ui.panels.columns import number_column
 from workbench.ui.style.theme import Theme, tint
 from workbench.ui.widgets.table import Column, Table
 
 
 def chance(rival: Rival) -> str:
     return f"✕ {rival.stage}" if rival.stage else "?" if rival.chance is None else percent(rival.chance)
+
+
+def _rank(rank: int | None) -> str:
+    return f"{rank:,}" if rank else "?"
 
 
 def _describe(verb: str, rival: Rival) -> str:
@@ -28,20 +33,13 @@ class RivalTable(Table[Rival]):
         self.chosen = -1
         self._theme = theme
         columns: list[Column[Rival]] = [
-            Column(
-                "Rank",
-                "Under the model",
-                lambda r: f"{r.rank:,}" if r.rank else "?",
-                6,
-                lambda r: r.rank,
-                spare=1,
-            ),
+            number_column("Rank", "Under the model", lambda r: r.rank, _rank, 6, spare=1),
             Column(
                 "Token", f"Click one to {verb}" * bool(verb), self._name, 14, lambda r: r.piece, words=True
             ),
-            Column("Id", "In the vocabulary", lambda r: str(r.id), 6, lambda r: r.id, spare=4),
+            number_column("Id", "In the vocabulary", lambda r: r.id, str, 6, spare=4),
             Column("Bytes", "In hexadecimal", lambda r: r.piece.hex(), 8, words=True, spare=5),
-            Column("Logit", "The model's output", lambda r: figure(r.logit), 6, lambda r: r.logit, spare=3),
+            number_column("Logit", "The model's output", lambda r: r.logit, figure, 6, spare=3),
             Column(
                 "Model",
                 "The model's own probability. ≈ marks one that was computed again",

@@ -1,4 +1,4 @@
-"""A distribution that the inferlet has combined, beside its operands."""
+"""Shows a distribution that the inferlet has combined from others, beside those operands."""
 
 from functools import partial
 
@@ -80,9 +80,8 @@ class CombinedView(QWidget):
             for index, operand in enumerate(combination.operands)
         ]
         self.formula.setText(combination.formula)
-        self.key.setText(
-            " · ".join(self._names[:_MOST_OPERANDS] + ["…"] * (len(self._names) > _MOST_OPERANDS))
-        )
+        listed = self._names[:_MOST_OPERANDS] + ["…"] * (len(self._names) > _MOST_OPERANDS)
+        self.key.setText(" · ".join(listed))
         self.key.setToolTip(plain_tooltip("\n".join(self._names)))
         table.columns[_OWN_COLUMNS:] = map(self._operand, range(_MOST_OPERANDS))
         for index, operand in enumerate(combination.operands[:_MOST_OPERANDS]):
@@ -116,9 +115,8 @@ class CombinedView(QWidget):
 
     def _describe(self, row: Contender) -> str:
         shares = zip(["combined", *self._names], [row.combined, *row.operands], strict=True)
-        return "\n".join(
-            [f"{label(row.piece)}   id {row.id}", *(f"{_share(p)}\t{name}" for name, p in shares)]
-        )
+        lines = (f"{_share(share)}\t{name}" for name, share in shares)
+        return "\n".join([f"{label(row.piece)}   id {row.id}", *lines])
 
 
 def _operands_share(index: int, row: Contender) -> Share:

@@ -1,4 +1,4 @@
-"""The whole vocabulary by rank, on logarithmic axes."""
+"""Plots the probabilities of the whole vocabulary by rank, on logarithmic axes."""
 
 import numpy as np
 import pyqtgraph as pg
@@ -32,11 +32,8 @@ class RankPlot(pg.PlotWidget):  # type: ignore[misc]
         plot = plain_plot(self.getPlotItem())
         plot.showGrid(True, True, 0.15)
         plot.layout.setContentsMargins(0, GAP, 3 * GAP, 0)
-        self.model_line, self.sampler_line, self.marker = (
-            pg.PlotCurveItem(),
-            pg.PlotCurveItem(),
-            pg.ScatterPlotItem(size=9),
-        )
+        self.model_line, self.sampler_line = pg.PlotCurveItem(), pg.PlotCurveItem()
+        self.marker = pg.ScatterPlotItem(size=9)
         self._legend = pg.LegendItem(offset=(-GAP, GAP), verSpacing=-2 * GAP)
         self._legend.setParentItem(plot.getViewBox())
         for item in (self.model_line, self.sampler_line, self.marker):
@@ -63,12 +60,10 @@ class RankPlot(pg.PlotWidget):  # type: ignore[misc]
         self._legend.addItem(self.marker, "this token")
         lowest = int(np.floor(y.min()))
         powers = range(0, lowest - 1, min(lowest // 6, -1))
-        self.getAxis("left").setTicks(
-            [[(power, f"10{str(power).translate(_RAISED)}" if power else "1") for power in powers]]
-        )
-        self.getAxis("bottom").setTicks(
-            [[(power, f"{10**power:,}" if power else "rank 1") for power in range(7)]]
-        )
+        left = [(power, f"10{str(power).translate(_RAISED)}" if power else "1") for power in powers]
+        bottom = [(power, f"{10**power:,}" if power else "rank 1") for power in range(7)]
+        self.getAxis("left").setTicks([left])
+        self.getAxis("bottom").setTicks([bottom])
         self.setRange(xRange=(-0.2, np.log10(len(logs))), yRange=(lowest, 0), padding=0.04)
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:

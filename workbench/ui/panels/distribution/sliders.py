@@ -1,9 +1,9 @@
-"""Sampler settings to try on a recorded distribution."""
+"""Offers sliders that preview other sampler settings on a recorded distribution."""
 
 from functools import partial
 
 import msgspec
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import QSignalBlocker, Qt, Signal
 from PySide6.QtWidgets import QGridLayout, QSlider, QWidget
 
 from engine.protocol.values import Sampler
@@ -46,24 +46,19 @@ class Sliders(QWidget):
         if recorded != self._recorded:
             self._recorded = self.sampler = recorded
             for name, (_, steps, _) in _SETTINGS.items():
-                self.sliders[name].blockSignals(True)
-                self.sliders[name].setValue(
-                    min(round(getattr(recorded, name) * steps), self.sliders[name].maximum())
-                )
-                self.sliders[name].blockSignals(False)
+                with QSignalBlocker(slider := self.sliders[name]):
+                    slider.setValue(min(round(getattr(recorded, name) * steps), slider.maximum()))
             self._label()
 
     def _move(self, name: str, position: int) -> None:
         steps = _SETTINGS[name][1]
-        self.sampler = msgspec.structs.replace(
-            self.sampler, **{name: position / steps if steps > 1 else position}
-        )
+        value = position / steps if steps > 1 else position
+        self.sampler = msgspec.structs.replace(self.sampler, **{name: value})
         self._label()
         self.moved.emit()
 
     def _label(self) -> None:
         for name, shown in self._values.items():
             value = getattr(self.sampler, name)
-            shown.setText(
-                "off" if name != "temperature" and value == getattr(Sampler(), name) else f"{value:g}"
-            )
+            off = name != "temperature" and value == getattr(Sampler(), name)
+            shown.setText("off" if off else f"{value:g}")

@@ -1,6 +1,6 @@
-"""Texts, blobs, tool calls and broadcasts, as a log or a sequence diagram, with the topics and a way to send."""
+"""The Messages panel shows texts, blobs, tool calls, broadcasts and topics, and lets the user send."""
 
-from PySide6.QtWidgets import QLineEdit, QStackedWidget, QWidget
+from PySide6.QtWidgets import QLineEdit, QWidget
 
 from engine.protocol.commands import Publish
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
@@ -8,7 +8,8 @@ from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.state.traffic.messages import KEPT_MESSAGES, Message, Topic
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column
+from workbench.ui.panels.columns import count_column, number_column, text_column
+from workbench.ui.panels.controls import filter_field, stacked
 from workbench.ui.panels.messages.diagram import Diagram
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
@@ -52,10 +53,8 @@ def _fullest(topic: Topic) -> int:
 
 
 def _subscribers(topic: Topic) -> str:
-    lines = [
-        f"#{each.run.number}: {each.level} of {BUFFERED} buffered"
-        for each in list(topic.subscriptions.values())[:30]
-    ]
+    subscriptions = list(topic.subscriptions.values())[:30]
+    lines = [f"#{each.run.number}: {each.level} of {BUFFERED} buffered" for each in subscriptions]
     return "\n".join([topic.name, *lines])
 
 
@@ -73,66 +72,39 @@ class MessagesPanel(Panel):
         def colour(run: RunInfo | None) -> str | None:
             return theme.run_colour(run.number) if run else None
 
-        self.log: Table[Message] = Table(
-            theme,
-            "Log of messages",
-            [
-                Column(
-                    "Time",
-                    "Seconds since the first run began",
-                    lambda each: f"{each.time - self._origin:,.3f}",
-                    8,
-                    lambda each: each.time,
-                ),
-                Column("From", "", _sender, 5, words=True, colour=lambda each: colour(each.sender)),
-                Column("To", "", _receivers, 8, words=True),
-                Column(
-                    "Kind",
-                    "Or its topic",
-                    _kind,
-                    13,
-                    words=True,
-                ),
-                Column("Message", "", lambda each: one_line(each.text), 16, grows=True, words=True),
-            ],
-        )
+        def elapsed(time: float) -> str:
+            return f"{time - self._origin:,.3f}"
+
+        log_columns: list[Column[Message]] = [
+            number_column("Time", "Seconds since the first run began", lambda each: each.time, elapsed, 8),
+            Column("From", "", _sender, 5, words=True, colour=lambda each: colour(each.sender)),
+            text_column("To", "", _receivers, 8),
+            text_column("Kind", "Or its topic", _kind, 13),
+            text_column("Message", "", lambda each: one_line(each.text), 16, grows=True),
+        ]
+        self.log = Table(theme, "Log of messages", log_columns)
         self.log.is_marked = lambda each: each is hub.focus
         self.log.is_faint = lambda each: each.kind == "dropped"
         self.log.describe = lambda each: each.text
         self.diagram = Diagram(hub)
-        self.topics: Table[Topic] = Table(
-            theme,
-            "Topics",
-            [
-                Column(
-                    "Topic",
-                    "Point at one for its subscribers",
-                    lambda each: one_line(each.name),
-                    7,
-                    grows=True,
-                    words=True,
-                ),
-                count_column("Subs", "Subscribers", lambda each: len(each.subscriptions), 3),
-                count_column("Buffer", f"The fullest, of {BUFFERED}", _fullest, 3)._replace(
-                    bar=lambda each: (_fullest(each) / BUFFERED, tint(theme.colours.warning, 0.4))
-                ),
-                count_column("Sent", "", lambda each: each.sent),
-                count_column("Lost", "", lambda each: each.dropped, 4),
-            ],
-        )
+        topic_columns: list[Column[Topic]] = [
+            text_column(
+                "Topic", "Point at one for its subscribers", lambda each: one_line(each.name), 7, grows=True
+            ),
+            count_column("Subs", "Subscribers", lambda each: len(each.subscriptions), 3),
+            count_column("Buffer", f"The fullest, of {BUFFERED}", _fullest, 3)._replace(
+                bar=lambda each: (_fullest(each) / BUFFERED, tint(theme.colours.warning, 0.4))
+            ),
+            count_column("Sent", "", lambda each: each.sent),
+            count_column("Lost", "", lambda each: each.dropped, 4),
+        ]
+        self.topics = Table(theme, "Topics", topic_columns)
         self.topics.describe = _subscribers
         self.topics.setFixedWidth(82 * GAP)
-        self.filter = configure(
-            QLineEdit(),
-            placeholderText="Filter by text, topic or #run",
-            accessibleName="Filter",
-            clearButtonEnabled=True,
-        )
+        self.filter = filter_field("Filter by text, topic or #run", "Filter")
         self.kind = choices("Which messages", _KINDS, self.refresh)
         self.mode = choices("How to show them", ("Log", "Diagram"), self.refresh)
-        self._views = QStackedWidget()
-        self._views.addWidget(self.log)
-        self._views.addWidget(self.diagram)
+        self._views = stacked(self.log, self.diagram)
         self.topic = configure(
             QLineEdit(), placeholderText="Topic, if any", accessibleName="Topic", maximumWidth=36 * GAP
         )
@@ -142,19 +114,11 @@ class MessagesPanel(Panel):
         )
         self.save_button = button("Save blob…", "The selected one", self._save)
         self.add_picture_tool()
-        self.set_content(
-            column(
-                strip(self.filter, self.kind, self.mode),
-                row(self._views, self.topics),
-                strip(self.topic, self.text, self.attach, self.save_button),
-            )
-        )
-        for signal in (self.log.picked_row, self.diagram.picked):
-            signal.connect(
-                lambda each: hub.select_evidence(
-                    each.sender or next(filter(None, each.receivers), hub.selection.run), each
-                )
-            )
+        heading = strip(self.filter, self.kind, self.mode)
+        footing = strip(self.topic, self.text, self.attach, self.save_button)
+        self.set_content(column(heading, row(self._views, self.topics), footing))
+        self.log.picked_row.connect(self._select)
+        self.diagram.picked.connect(self._select)
         self.topics.picked_row.connect(lambda each: self.topic.setText(each.name))
         for field in (self.filter, self.topic):
             field.textChanged.connect(self.refresh)
@@ -167,23 +131,17 @@ class MessagesPanel(Panel):
         session, run, focus = self.hub.shown, self.hub.selection.run, self.hub.focus
         messages, bar = session.traffic.messages, self.log.verticalScrollBar()
         self._origin = session.runs[0].started if session.runs else 0
-        wanted = (
-            self.filter.text().casefold(),
-            _KINDS[self.kind.currentText()],
-            self.mode.currentIndex(),
-            messages,
-        )
+        text, kind = self.filter.text().casefold(), _KINDS[self.kind.currentText()]
+        wanted = text, kind, self.mode.currentIndex(), messages
         view_bar = self.diagram.verticalScrollBar() if self.mode.currentIndex() else bar
         same = isinstance(self._listed, tuple) and self._listed[0] == wanted
         following = not same or view_bar.value() == view_bar.maximum()
         # A full log moves under a reader who has scrolled up, so it holds still for them.
         if self._listed != (wanted, messages.logged) and (following or messages.logged <= KEPT_MESSAGES):
             self._listed = wanted, messages.logged
-            rows = (
-                [each for each in messages.log if _matches(each, *wanted[:2])]
-                if any(wanted[:2])
-                else list(messages.log)
-            )
+            rows = list(messages.log)
+            if text or kind:
+                rows = [each for each in rows if _matches(each, text, kind)]
             self.log.show_rows(rows)
             self.diagram.show_messages(rows)
             if following:
@@ -201,13 +159,12 @@ class MessagesPanel(Panel):
         self.topic.setEnabled(live)
         self.attach.setEnabled(reachable)
         unread = f", which has {run.activity.unread} unread" if run and run.activity.unread else ""
-        target = (
-            f"Publish to {self.topic.text()}"
-            if self.topic.text()
-            else f"Send to #{run.number}{unread}"
-            if run and reachable
-            else "Select a live run, or name a topic"
-        )
+        if self.topic.text():
+            target = f"Publish to {self.topic.text()}"
+        elif run and reachable:
+            target = f"Send to #{run.number}{unread}"
+        else:
+            target = "Select a live run, or name a topic"
         self.text.setPlaceholderText(target)
         self.save_button.setEnabled(isinstance(focus, Message) and focus.blob is not None)
         counts = messages.counts
@@ -216,6 +173,10 @@ class MessagesPanel(Panel):
         self.show_content(
             f"{counted(counts['text'], 'text')} · {counted(counts['blob'], 'blob')} · {counted(counts['topic'], 'broadcast')} · {counts['dropped']:,} dropped{calls}{kept}"
         )
+
+    def _select(self, message: Message) -> None:
+        run = message.sender or next(filter(None, message.receivers), self.hub.selection.run)
+        self.hub.select_evidence(run, message)
 
     def _send(self) -> None:
         if topic := self.topic.text():

@@ -1,4 +1,4 @@
-"""Messages as arrows between the lifelines of the client and the runs."""
+"""Draws messages as a sequence diagram, with arrows between the lifelines of the client and the runs."""
 
 from PySide6.QtCore import QPoint, QRect, Qt, Signal
 from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
@@ -41,10 +41,8 @@ class Diagram(QAbstractScrollArea):
     def lifelines(self) -> dict[RunInfo | None, int]:
         runs = {run for each in self.visible() for run in (each.sender, *each.receivers) if run}
         step = min(max((self.viewport().width() - _WIDEST) // max(len(runs), 1), _NARROWEST), _WIDEST)
-        return {
-            run: 6 * GAP + index * step
-            for index, run in enumerate([None, *sorted(runs, key=lambda run: run.number)])
-        }
+        ordered = [None, *sorted(runs, key=lambda run: run.number)]
+        return {run: 6 * GAP + index * step for index, run in enumerate(ordered)}
 
     def paintEvent(self, _: QPaintEvent) -> None:
         theme, lines, view = self._hub.theme, self.lifelines(), self.viewport().rect()
@@ -56,11 +54,8 @@ class Diagram(QAbstractScrollArea):
                 painter.fillRect(x, self._row, 1, view.height(), ink(colour, 0.5))
                 if x > named + 8 * GAP:
                     painter.setPen(ink(colour))
-                    painter.drawText(
-                        QRect((named := x) - 40, 0, 80, self._row),
-                        Qt.AlignmentFlag.AlignCenter,
-                        f"#{run.number}" if run else "you",
-                    )
+                    named, name = x, f"#{run.number}" if run else "you"
+                    painter.drawText(QRect(x - 40, 0, 80, self._row), Qt.AlignmentFlag.AlignCenter, name)
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             for index, message in enumerate(self.visible(), 1):
                 self._paint_message(painter, message, lines, index * self._row)
@@ -81,16 +76,10 @@ class Diagram(QAbstractScrollArea):
         lost = message.kind == "dropped"
         ends = [lines[run] for run in message.receivers]
         start = ends[0] if lost and ends else lines[message.sender]
-        colour = ink(
-            theme.colours.error
-            if lost or message.failed
-            else theme.run_colour(message.sender.number)
-            if message.sender
-            else theme.colours.text
-        )
-        painter.setPen(
-            QPen(colour, 1.2, Qt.PenStyle.DashLine if message.kind == "topic" else Qt.PenStyle.SolidLine)
-        )
+        failed, broadcast = lost or message.failed, message.kind == "topic"
+        own = theme.run_colour(message.sender.number) if message.sender else theme.colours.text
+        colour = ink(theme.colours.error if failed else own)
+        painter.setPen(QPen(colour, 1.2, Qt.PenStyle.DashLine if broadcast else Qt.PenStyle.SolidLine))
         painter.setBrush(colour)
         left = min([start, *ends])
         painter.drawLine(left, y, max([start, *ends]), y)
@@ -99,12 +88,7 @@ class Diagram(QAbstractScrollArea):
         for end in set(ends) - {start}:
             back = -6 if end > start else 6
             painter.drawPolygon([QPoint(end, y), QPoint(end + back, y - 3), QPoint(end + back, y + 3)])
-        text = "✕ " * (lost or message.failed) + one_line(
-            f"{message.topic}: {message.text}" if message.kind == "topic" else message.text
-        )
-        painter.setPen(colour if lost or message.failed else ink(theme.colours.text))
-        painter.drawText(
-            left + 2 * GAP,
-            y - GAP,
-            self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, width - left - 3 * GAP),
-        )
+        text = "✕ " * failed + one_line(f"{message.topic}: {message.text}" if broadcast else message.text)
+        text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideRight, width - left - 3 * GAP)
+        painter.setPen(colour if failed else ink(theme.colours.text))
+        painter.drawText(left + 2 * GAP, y - GAP, text)

@@ -1,6 +1,6 @@
-"""Rates, latencies and the use of the pool, overall and for each run."""
+"""The Metrics panel shows token rates, latencies and the use of the KV pool, overall and for each run."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +10,7 @@ from workbench.state.session.run_state import RunState
 from workbench.state.spelling import duration, figure
 from workbench.state.traffic.activity import Tally
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, run_column
+from workbench.ui.panels.columns import count_column, number_column, run_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.widgets.basic import column
 from workbench.ui.widgets.table import Column, Table
@@ -34,74 +34,50 @@ class Figures(NamedTuple):
         return self.tally.batch_mates / self.tally.passes if self.tally.passes else None
 
 
+_tenths = partial(figure, places=1)
+_COLUMNS: list[Column[Figures]] = [
+    count_column("Tokens", "Generated", lambda each: each.tally.picked),
+    number_column("Tokens/s", "From its first token to its last", lambda each: each.tally.rate, _tenths, 6),
+    number_column(
+        "First token",
+        "After its first pass was submitted; for all runs, the median",
+        lambda each: each.first,
+        duration,
+        8,
+    ),
+    number_column(
+        "Between", "The median time between a context's tokens", lambda each: each.tally.gap(0.5), duration, 8
+    ),
+    number_column("99%", "And its 99th percentile", lambda each: each.tally.gap(0.99), duration, 8, spare=1),
+    number_column(
+        "Batch",
+        "The mean number of passes in the batches that it ran in",
+        lambda each: each.batch,
+        _tenths,
+        5,
+    ),
+    Column(
+        "Pages",
+        "Now, and at most",
+        lambda each: f"{each.pages:,} / {each.most_pages:,}",
+        9,
+        lambda each: each.most_pages,
+    ),
+    count_column("Computed", "Tokens that went through the model", lambda each: each.tally.computed, spare=2),
+    count_column(
+        "Saved", "Tokens that forks and imports did not have to compute again", lambda each: each.tally.saved
+    ),
+]
+
+
 class MetricsPanel(Panel):
     title = "Metrics"
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self._drawn: object = None
-        self.table: Table[Figures] = Table(
-            hub.theme,
-            self.title,
-            [
-                run_column(hub.theme, lambda each: each.run, "All runs", grows=True),
-                count_column("Tokens", "Generated", lambda each: each.tally.picked),
-                Column(
-                    "Tokens/s",
-                    "From its first token to its last",
-                    lambda each: figure(each.tally.rate, 1),
-                    6,
-                    lambda each: each.tally.rate,
-                ),
-                Column(
-                    "First token",
-                    "After its first pass was submitted; for all runs, the median",
-                    lambda each: duration(each.first),
-                    8,
-                    lambda each: each.first,
-                ),
-                Column(
-                    "Between",
-                    "The median time between a context's tokens",
-                    lambda each: duration(each.tally.gap(0.5)),
-                    8,
-                    lambda each: each.tally.gap(0.5),
-                ),
-                Column(
-                    "99%",
-                    "And its 99th percentile",
-                    lambda each: duration(each.tally.gap(0.99)),
-                    8,
-                    lambda each: each.tally.gap(0.99),
-                    spare=1,
-                ),
-                Column(
-                    "Batch",
-                    "The mean number of passes in the batches that it ran in",
-                    lambda each: figure(each.batch, 1),
-                    5,
-                    lambda each: each.batch,
-                ),
-                Column(
-                    "Pages",
-                    "Now, and at most",
-                    lambda each: f"{each.pages:,} / {each.most_pages:,}",
-                    9,
-                    lambda each: each.most_pages,
-                ),
-                count_column(
-                    "Computed",
-                    "Tokens that went through the model",
-                    lambda each: each.tally.computed,
-                    spare=2,
-                ),
-                count_column(
-                    "Saved",
-                    "Tokens that forks and imports did not have to compute again",
-                    lambda each: each.tally.saved,
-                ),
-            ],
-        )
+        runs: Column[Figures] = run_column(hub.theme, lambda each: each.run, "All runs", grows=True)
+        self.table = Table(hub.theme, self.title, [runs, *_COLUMNS])
         self.table.is_marked = lambda each: each.run is not None and each.run is hub.selection.run
         self.table.picked_row.connect(lambda each: hub.select(each.run) if each.run else None)
         self.add_picture_tool()
@@ -128,16 +104,10 @@ class MetricsPanel(Panel):
             )
             return
         seconds, used = list(traffic.history.seconds), sum(pool.used for pool in traffic.pools.values())
-        overall = Figures(None, traffic.tally, used, traffic.history.most_pages)
-        self.table.show_rows(
-            [
-                overall,
-                *(
-                    Figures(run, run.activity.tally, run.activity.pages, run.activity.most_pages)
-                    for run in reversed(session.runs)
-                ),
-            ]
-        )
+        rows = [Figures(None, traffic.tally, used, traffic.history.most_pages)]
+        for run in reversed(session.runs):
+            rows.append(Figures(run, run.activity.tally, run.activity.pages, run.activity.most_pages))
+        self.table.show_rows(rows)
         end = int(self.hub.now) - bool(session.live)  # the present second is not yet whole
         if self._drawn != (drawn := (session, end, colours, bool(session.live) or traffic.edition)):
             self._drawn = drawn

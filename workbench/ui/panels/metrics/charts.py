@@ -1,4 +1,4 @@
-"""The whole engine's last two minutes."""
+"""Charts the engine's token rate, batch size and pages in use over the last two minutes."""
 
 import numpy as np
 import pyqtgraph as pg
@@ -40,9 +40,8 @@ class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
     def draw(self, seconds: list[Second], end: int, colours: Colours) -> None:
         if self._colours != colours:
             self._restyle(colours)
-        for plot, line, values in zip(
-            self._plots, self.lines, _series(seconds[-_SECONDS - 2 :], end), strict=True
-        ):
+        series = _series(seconds[-_SECONDS - 2 :], end)
+        for plot, line, values in zip(self._plots, self.lines, series, strict=True):
             line.setData(np.arange(-_SECONDS, 1), values, stepMode="center")
             plot.setRange(xRange=(-_SECONDS, 0), yRange=(0, 1.1 * max(values.max(), 1)), padding=0.01)
 

@@ -1,13 +1,14 @@
-"""A map of the KV pool, with what the selected page holds and what the selected pass could see."""
+"""The Pages panel maps the KV pool, and shows the selected page's tokens and the selected pass's mask."""
 
 from PySide6.QtWidgets import QWidget
 
+from workbench.state.run_info import RunInfo
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label, one_line
 from workbench.state.traffic.activity import PassRecord, QueueState
 from workbench.state.traffic.pools import Happening, Page, PoolState
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import run_column, title_of
+from workbench.ui.panels.columns import run_column, text_column, title_of
 from workbench.ui.panels.pages.grid import PoolMap
 from workbench.ui.panels.pages.mask import MaskPicture
 from workbench.ui.panels.panel import Panel
@@ -18,15 +19,14 @@ from workbench.ui.widgets.table import Column, Table
 _MOST_HOLDERS, _MOST_PAGES = 6, 12
 
 
+def _holder(holder: str | QueueState | RunInfo) -> str:
+    if isinstance(holder, str):
+        return f"the export {one_line(holder)[:40]!r}"
+    return f"#{holder.run.number} {holder.name}" if isinstance(holder, QueueState) else title_of(holder)
+
+
 def _holders(page: Page) -> str:
-    names = [
-        f"the export {one_line(each)[:40]!r}"
-        if isinstance(each, str)
-        else f"#{each.run.number} {each.name}"
-        if isinstance(each, QueueState)
-        else title_of(each)
-        for each in list(page.holders)[:_MOST_HOLDERS]
-    ]
+    names = [_holder(each) for each in list(page.holders)[:_MOST_HOLDERS]]
     more = f" and {len(page.holders) - len(names)} more" * (len(page.holders) > len(names))
     return f"Held by {', '.join(names)}{more}" if names else "Free now"
 
@@ -45,6 +45,10 @@ def _pages(record: PassRecord) -> str:
     return f"Pass {record.id} reads {counted(len(record.pages), 'page')}: {shown}"
 
 
+def _happening(happening: Happening) -> str:
+    return one_line(happening.what) + (f" from pass {happening.record.id} on" if happening.record else "")
+
+
 class PagesPanel(Panel):
     title = "Pages"
 
@@ -57,38 +61,21 @@ class PagesPanel(Panel):
         self.about, self.reads = plain_label(wrap=True), plain_label(wrap=True)
         self.text = plain_label(wrap=True)
         self.text.setFont(code_font())
-        self.history: Table[Happening] = Table(
-            hub.theme,
-            "The page's history",
-            [
-                Column(
-                    "Ago", "", lambda each: duration(max(hub.now - each.time, 0)), 8, lambda each: each.time
-                ),
-                run_column(hub.theme, lambda each: each.run, characters=4),
-                Column(
-                    "History",
-                    "",
-                    lambda each: (
-                        one_line(each.what) + (f" from pass {each.record.id} on" if each.record else "")
-                    ),
-                    12,
-                    grows=True,
-                    words=True,
-                ),
-            ],
-        )
+        columns: list[Column[Happening]] = [
+            Column("Ago", "", lambda each: duration(max(hub.now - each.time, 0)), 8, lambda each: each.time),
+            run_column(hub.theme, lambda each: each.run, characters=4),
+            text_column("History", "", _happening, 12, grows=True),
+        ]
+        self.history = Table(hub.theme, "The page's history", columns)
         self.history.picked_row.connect(
             lambda each: hub.select_evidence(each.run, each.record) if each.record else None
         )
         key = ElidedLabel("muted")
         key.setText("Filled to its tokens · dot: shared · corner: exported · frame: the pass reads it")
+        summary = strip(column(self.about, self.text))
         self._side = QWidget()
         self._side.setFixedWidth(92 * GAP)
-        self._side.setLayout(
-            side := column(
-                strip(column(self.about, self.text)), self.history, strip(self.reads), strip(self.picture)
-            )
-        )
+        self._side.setLayout(side := column(summary, self.history, strip(self.reads), strip(self.picture)))
         side.setStretch(1, 1)
         side.setStretch(3, 1)
         self.add_picture_tool()
@@ -130,12 +117,10 @@ class PagesPanel(Panel):
         token = self.hub.selection.token
         if isinstance(self.hub.focus, Page):
             return self.hub.focus
-        if (
-            token
-            and token.write
-            and (record := RunState.of(token.branch.run).find_pass(token.write.trace.event.pass_id))
-        ):
-            pool = pools.get(record.queue.model)
-            index = (record.cached + token.write.row) // pool.info.page_size if pool else len(record.pages)
-            return pool.pages.get(record.pages[index]) if pool and index < len(record.pages) else None
-        return None
+        if not (token and token.write):
+            return None
+        record = RunState.of(token.branch.run).find_pass(token.write.trace.event.pass_id)
+        if not (record and (pool := pools.get(record.queue.model))):
+            return None
+        index = (record.cached + token.write.row) // pool.info.page_size
+        return pool.pages.get(record.pages[index]) if index < len(record.pages) else None

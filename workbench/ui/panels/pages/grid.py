@@ -1,4 +1,4 @@
-"""The pool as a grid of pages."""
+"""Draws the KV pool as a grid of pages."""
 
 from PySide6.QtCore import QPoint, QRect, Qt, Signal
 from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
@@ -40,12 +40,8 @@ class PoolMap(QAbstractScrollArea):
 
     def rect_of(self, number: int) -> QRect:
         row, column = divmod(number - 1, self._columns)
-        return QRect(
-            _MARGIN + column * _CELL,
-            2 + (row - self.verticalScrollBar().value()) * _CELL,
-            _CELL - 3,
-            _CELL - 3,
-        )
+        top = 2 + (row - self.verticalScrollBar().value()) * _CELL
+        return QRect(_MARGIN + column * _CELL, top, _CELL - 3, _CELL - 3)
 
     def paintEvent(self, _: QPaintEvent) -> None:
         colours, pool = self._theme.colours, self._pool
@@ -65,9 +61,8 @@ class PoolMap(QAbstractScrollArea):
             painter.drawRects(free)
             painter.setBrush(Qt.BrushStyle.NoBrush)
             painter.setPen(ink(colours.text))
-            painter.drawRects(
-                [self.rect_of(number).adjusted(-1, -1, 0, 0) for number in self.read if first <= number < end]
-            )
+            read = (self.rect_of(number) for number in self.read if first <= number < end)
+            painter.drawRects([box.adjusted(-1, -1, 0, 0) for box in read])
             if self._selected:
                 painter.setPen(QPen(ink(colours.accent), 3))
                 painter.drawRect(self.rect_of(self._selected.number).adjusted(-2, -2, 1, 1))
@@ -97,10 +92,8 @@ class PoolMap(QAbstractScrollArea):
             self.picked.emit(self._pool.page(number))
 
     def _fit(self) -> None:
-        rows, page = (
-            -(-self._pool.info.pages // self._columns) if self._pool else 0,
-            self.viewport().height() // _CELL,
-        )
+        rows = -(-self._pool.info.pages // self._columns) if self._pool else 0
+        page = self.viewport().height() // _CELL
         self.verticalScrollBar().setRange(0, max(rows - page, 0))
         self.verticalScrollBar().setPageStep(page)
 
@@ -108,15 +101,12 @@ class PoolMap(QAbstractScrollArea):
         colours, box, owner = self._theme.colours, self.rect_of(page.number), page.owner
         colour = self._theme.run_colour(owner.number) if owner else colours.muted
         painter.fillRect(box, ink(colour, 0.3))
-        painter.fillRect(
-            box.adjusted(0, box.height() - round(box.height() * page.filled / len(page.slots)), 0, 0),
-            ink(colour),
-        )
+        empty = box.height() - round(box.height() * page.filled / len(page.slots))
+        painter.fillRect(box.adjusted(0, empty, 0, 0), ink(colour))
         painter.setPen(Qt.PenStyle.NoPen)
         if len(page.holders) > 1:
-            painter.fillRect(
-                QRect(box.center() - QPoint(2, 2), box.center() + QPoint(2, 2)), ink(colours.base)
-            )
+            dot = QRect(box.center() - QPoint(2, 2), box.center() + QPoint(2, 2))
+            painter.fillRect(dot, ink(colours.base))
         if page.exported:
             painter.setBrush(ink(colours.text))
             corner = box.topRight() + QPoint(1, 0)

@@ -1,4 +1,4 @@
-"""A pass's attention mask as a picture: a row for each input, and a column for each slot."""
+"""Draws a pass's attention mask, with a row for each input token and a column for each KV slot."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,15 +44,13 @@ class MaskPicture(QWidget):
         colours, (rows, slots), line = self._theme.colours, self.seen.shape, self.fontMetrics().height()
         with QPainter(self) as painter:
             painter.setPen(ink(colours.muted))
-            caption = f"Mask: {record.size:,} × {record.cached + record.size:,} slots; filled ones are seen"
             if record.trace.event.flips is None:
-                painter.drawText(
-                    self.rect(), Qt.AlignmentFlag.AlignTop, "Its mask was too intricate to record."
-                )
+                caption = "Its mask was too intricate to record."
+                painter.drawText(self.rect(), Qt.AlignmentFlag.AlignTop, caption)
                 return
+            caption = f"Mask: {record.size:,} × {record.cached + record.size:,} slots; filled ones are seen"
             painter.drawText(self.rect(), Qt.AlignmentFlag.AlignTop, caption)
-            pixels = np.where(
-                self.seen, np.uint32(ink(colours.likely).rgba()), np.uint32(ink(colours.border).rgba())
-            )
+            seen, unseen = np.uint32(ink(colours.likely).rgba()), np.uint32(ink(colours.border).rgba())
+            pixels = np.where(self.seen, seen, unseen)
             box = QRect(0, line + GAP, self.width(), min(self.height() - line - GAP, 5 * GAP * rows))
             painter.drawImage(box, QImage(pixels.data, slots, rows, QImage.Format.Format_ARGB32))

@@ -1,4 +1,4 @@
-"""The curves of the selected run. Each has a chart of its own, since their scales have nothing in common."""
+"""The Plots panel draws the selected run's curves. Each has its own chart, since their scales differ."""
 
 import weakref
 from typing import TYPE_CHECKING

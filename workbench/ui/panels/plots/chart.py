@@ -1,4 +1,4 @@
-"""One curve on axes of its own, under a legend with its name and value."""
+"""Draws one curve on its own axes, under a legend with its name and value."""
 
 import numpy as np
 import pyqtgraph as pg

@@ -1,4 +1,4 @@
-"""The rows that the selected run has logged, or all the runs of its sweep."""
+"""The Results panel shows the rows that the selected run, or its whole sweep, has logged."""
 
 import asyncio
 import weakref
@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PySide6.QtWidgets import QLineEdit, QMenu, QSplitter, QWidget
+from PySide6.QtWidgets import QMenu, QSplitter, QWidget
 
 from engine.protocol.errors import EngineError
 from workbench import tables
@@ -14,6 +14,7 @@ from workbench.state.analysis.sheet import Line, Sheet, View
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, one_line
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.results.table import SheetTable
 from workbench.ui.style.theme import GAP
@@ -54,12 +55,7 @@ class ResultsPanel(Panel):
         self._shown = -1
         self._announced: weakref.WeakSet[RunState] = weakref.WeakSet()
         self.table = SheetTable(self.sheet)
-        self.filter = configure(
-            QLineEdit(),
-            placeholderText="Filter: a word, or score>0.5",
-            accessibleName="Filter the rows",
-            clearButtonEnabled=True,
-        )
+        self.filter = filter_field("Filter: a word, or score>0.5", "Filter the rows")
         self._typing = single_shot(self, _TYPING_PAUSE_MS, self.refresh)
         self.filter.textChanged.connect(lambda: self._typing.start())
         self.scope = choices("Whose rows", ("Whole sweep", "This run"), self.refresh)

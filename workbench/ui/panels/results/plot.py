@@ -1,4 +1,4 @@
-"""One column of a sheet against another, with a series for each value of a third."""
+"""Plots one column of the results against another, with a series for each value of a third."""
 
 import math
 from collections import defaultdict
@@ -80,21 +80,11 @@ class SheetPlot(QWidget):
             if index >= len(names):
                 item.setData([], [])
                 continue
-            colour, (xs, ys) = (
-                self._theme.run_colour(index + 1),
-                zip(*sorted(points[names[index]]), strict=True),
-            )
+            colour = self._theme.run_colour(index + 1)
+            xs, ys = zip(*sorted(points[names[index]]), strict=True)
             pen = pg.mkPen(colour, width=1.5) if len(set(xs)) == len(xs) < 300 else None
-            item.setData(
-                xs,
-                ys,
-                pen=pen,
-                symbol=symbol,
-                symbolSize=7,
-                symbolPen=None,
-                symbolBrush=colour,
-                antialias=True,
-            )
+            markers = {"symbol": symbol, "symbolSize": 7, "symbolPen": None, "symbolBrush": colour}
+            item.setData(xs, ys, pen=pen, antialias=True, **markers)
             key.setText(f"{_SYMBOLS[symbol]} {one_line(names[index])[:16]}")
             key.setStyleSheet(f"color: {colour}")
         caption = f"{up} by {across}" + f", for each {split}" * (split is not None)

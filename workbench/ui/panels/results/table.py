@@ -1,4 +1,4 @@
-"""A sheet as a table. It reads only the cells that are in view."""
+"""Shows a sheet of results as a table. It reads only the cells that are in view."""
 
 from typing import Any
 
@@ -62,9 +62,8 @@ class _Model(QAbstractTableModel):
         if role == _Role.DisplayRole:
             return one_line(brief(value))
         if role == _Role.TextAlignmentRole:
-            return _Align.AlignVCenter | (
-                _Align.AlignLeft if column in self._sheet.wordy else _Align.AlignRight
-            )
+            side = _Align.AlignLeft if column in self._sheet.wordy else _Align.AlignRight
+            return _Align.AlignVCenter | side
         return plain_tooltip(text_of(value)[:_LONGEST_TIP]) if role == _Role.ToolTipRole else None
 
 

@@ -1,9 +1,10 @@
-"""Batches, passes, guest time, spans and pauses over time."""
+"""The Timeline panel shows batches, passes, guest time, spans and pauses along a time axis."""
 
-from PySide6.QtWidgets import QLineEdit, QWidget
+from PySide6.QtWidgets import QWidget
 
 from workbench.state.spelling import duration
 from workbench.ui.hub import Hub
+from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.timeline.key import Key
 from workbench.ui.panels.timeline.tracks import tracks_of
@@ -18,13 +19,7 @@ class TimelinePanel(Panel):
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
         self.view = TimelineView(hub)
-        self.filter = configure(
-            QLineEdit(),
-            placeholderText="Filter runs",
-            accessibleName="Filter runs",
-            clearButtonEnabled=True,
-            maximumWidth=36 * GAP,
-        )
+        self.filter = configure(filter_field("Filter runs"), maximumWidth=36 * GAP)
         self.follow_button = button(
             "Follow",
             "Keep the present in view",
@@ -37,11 +32,8 @@ class TimelinePanel(Panel):
             self.view.fit,
         )
         self.add_picture_tool()
-        self.set_content(
-            column(
-                self.view, controls := strip(Key(hub.theme), self.filter, self.follow_button, self.fit_button)
-            )
-        )
+        controls = strip(Key(hub.theme), self.filter, self.follow_button, self.fit_button)
+        self.set_content(column(self.view, controls))
         controls.setStretch(0, 1)
         self.filter.textChanged.connect(self.refresh)
         self.view.changed.connect(self.refresh)
@@ -58,20 +50,15 @@ class TimelinePanel(Panel):
             return
         view.show_tracks(tracks_of(session, view.unfolded, self.filter.text()))
         self.follow_button.setChecked(view.following)
-        facts = [f"{duration(view.span)} across"]
+        facts, tracks = [f"{duration(view.span)} across"], session.traffic.scheduling.batches.values()
         if view.measured:
             low, high = sorted(view.measured)
-            batches = [
-                track.items[index]
-                for track in session.traffic.scheduling.batches.values()
-                for index in track.within(low, high)[0]
-            ]
+            batches = [track.items[index] for track in tracks for index in track.within(low, high)[0]]
             batches = [each for each in batches if each.end <= high]
+            tokens = sum(each.tokens for each in batches)
             facts = [
-                f"Measured {duration(high - low)}: {len(batches):,} batches ended, with {sum(each.tokens for each in batches):,} tokens"
+                f"Measured {duration(high - low)}: {len(batches):,} batches ended, with {tokens:,} tokens"
             ]
-        facts += ["the oldest times are no longer kept"] * any(
-            each.forgotten for each in session.traffic.scheduling.batches.values()
-        )
+        facts += ["the oldest times are no longer kept"] * any(track.forgotten for track in tracks)
         facts += ["only some arrows are drawn"] * view.crowded
         self.show_content(" · ".join(facts))

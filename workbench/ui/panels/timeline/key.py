@@ -1,4 +1,4 @@
-"""How each kind of time is drawn."""
+"""Defines how the timeline draws each kind of interval, and draws the legend for them."""
 
 from typing import Literal, NamedTuple
 
@@ -44,12 +44,7 @@ class Key(QWidget):
         with QPainter(self) as painter:
             painter.setPen(ink(colours.muted))
             for name, style in STYLES.items():
-                painter.fillRect(
-                    left,
-                    top + style.top,
-                    4 * GAP,
-                    style.height,
-                    ink(getattr(colours, style.colour or "accent"), style.opacity),
-                )
+                colour = ink(getattr(colours, style.colour or "accent"), style.opacity)
+                painter.fillRect(left, top + style.top, 4 * GAP, style.height, colour)
                 painter.drawText(left + 5 * GAP, top + ROW - GAP - 1, name)
                 left += 8 * GAP + self.fontMetrics().horizontalAdvance(name)

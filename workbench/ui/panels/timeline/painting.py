@@ -1,4 +1,4 @@
-"""Draws tracks. Each layer is one image a pixel high, so the cost hardly grows with what lies on it."""
+"""Draws the timeline's tracks. Each layer is one image a pixel high, so more intervals cost little more."""
 
 import math
 from typing import NamedTuple
@@ -32,9 +32,8 @@ class TimeAxis(NamedTuple):
 
 def coverage(times: np.ndarray, axis: TimeAxis) -> np.ndarray:
     """Which pixels some interval touches. Wide ones end a pixel early, so that neighbours stay apart."""
-    lows, highs = (
-        np.floor((times - axis.start) * (axis.width / axis.span)).clip(-9, axis.width + 9).astype(int)
-    )
+    pixels = np.floor((times - axis.start) * (axis.width / axis.span))
+    lows, highs = pixels.clip(-9, axis.width + 9).astype(int)
     highs = np.maximum(highs - (highs - lows > 3), lows + 1)
     counts = [np.bincount(each.clip(0, axis.width), minlength=axis.width + 1) for each in (lows, highs)]
     covered: np.ndarray = (counts[0] - counts[1]).cumsum()[: axis.width] > 0
@@ -46,14 +45,13 @@ def paint_axis(painter: QPainter, axis: TimeAxis, origin: float, height: int, th
     unit = 10 ** math.floor(math.log10(rough))
     step = unit * next(factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     painter.setPen(ink(theme.colours.muted))
-    for index in range(
-        math.ceil((axis.start - origin) / step), math.floor((axis.start + axis.span - origin) / step) + 1
-    ):
+    decimals = max(-math.floor(math.log10(step)), 0)
+    first = math.ceil((axis.start - origin) / step)
+    last = math.floor((axis.start + axis.span - origin) / step)
+    for index in range(first, last + 1):
         x = round(axis.x(origin + index * step))
         painter.fillRect(x, GAP, 1, height, ink(theme.colours.border, 0.7))
-        painter.drawText(
-            x + GAP, TOP - GAP - 1, f"{index * step:,.{max(-math.floor(math.log10(step)), 0)}f} s"
-        )
+        painter.drawText(x + GAP, TOP - GAP - 1, f"{index * step:,.{decimals}f} s")
 
 
 def paint_track(
@@ -62,10 +60,9 @@ def paint_track(
     colours, unfinished = theme.colours, list(track.unfinished(session))
     own = theme.run_colour(track.run.number) if track.run else colours.muted
     names: list[tuple[str, float, float, QColor]] = []
+    queue_id = track.queue.id if track.queue else 0
     for kind, layer in track.layers.items():
-        indices, times = layer.within(
-            axis.start, axis.start + axis.span, track.queue.id if track.queue else 0
-        )
+        indices, times = layer.within(axis.start, axis.start + axis.span, queue_id)
         if going := [(since, now) for each, since, _ in unfinished if each == kind]:
             times = np.concatenate([times, np.transpose(going)], 1)
         if not times.size:
@@ -73,15 +70,11 @@ def paint_track(
         style = STYLES[kind]
         colour = ink(getattr(colours, style.colour) if style.colour else own, style.opacity)
         pixels = coverage(times, axis) * np.uint32(colour.rgba())
-        painter.drawImage(
-            QRect(LEFT, top + style.top, axis.width, style.height),
-            QImage(pixels.data, axis.width, 1, QImage.Format.Format_ARGB32),
-        )
+        image = QImage(pixels.data, axis.width, 1, QImage.Format.Format_ARGB32)
+        painter.drawImage(QRect(LEFT, top + style.top, axis.width, style.height), image)
         if kind in ("span", "paused") and times.shape[1] <= _MOST_NAMED:
-            items = [
-                *(layer.items[index] for index in indices),
-                *(item for each, _, item in unfinished if each == kind),
-            ]
+            items = [layer.items[index] for index in indices]
+            items += [item for each, _, item in unfinished if each == kind]
             for item, (start, end) in zip(items, times.T.tolist(), strict=True):
                 text = item.name if kind == "span" else waiting_for(item)
                 names.append((text, max(axis.x(start), LEFT), axis.x(end), colour))

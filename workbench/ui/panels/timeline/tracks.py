@@ -1,4 +1,4 @@
-"""The rows of the timeline, and what lies on each."""
+"""Builds the timeline's rows, and describes the intervals on them for tooltips."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -52,19 +52,9 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
         if wanted.casefold() in title_of(run).casefold():
             own = run.activity
             passes: dict[Kind, Intervals[Any]] = {"queued": own.queued, "running": own.running}
-            tracks.append(
-                Track(
-                    title_of(run),
-                    {
-                        "paused": own.pauses,
-                        "tool": own.calls,
-                        **passes,
-                        "span": own.spans,
-                        "guest": own.guest,
-                    },
-                    run,
-                )
-            )
+            layers: dict[Kind, Intervals[Any]] = {"paused": own.pauses, "tool": own.calls, **passes}
+            layers |= {"span": own.spans, "guest": own.guest}
+            tracks.append(Track(title_of(run), layers, run))
             if run.number in unfolded:
                 tracks += (Track(queue.name, passes, run, queue) for queue in own.queues.values())
     return tracks
@@ -77,23 +67,17 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
         facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
-        picked = (
-            f"\nGave {label(item.token.piece)}"
-            if item.token and item.token.source and item.token.pass_id == item.id
-            else ""
-        )
+        token = item.token
+        picked = f"\nGave {label(token.piece)}" if token and token.source and token.pass_id == item.id else ""
         return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
     if isinstance(item, ToolCallRecord):
         return f"{asking(item.event)}\n{item.answer or f'Under way for {duration(seconds)}'}"
     if isinstance(item, Span):
         return f"{item.name}: {duration(seconds)}"
-    what = (
-        "The inferlet's own code"
-        if kind == "guest"
-        else "Paused"
-        if item is PAUSED
-        else f"Waits for {item}"
-        if kind == "paused"
-        else getattr(item, "name", item)
-    )
+    if kind == "guest":
+        what = "The inferlet's own code"
+    elif item is PAUSED:
+        what = "Paused"
+    else:
+        what = f"Waits for {item}" if kind == "paused" else getattr(item, "name", item)
     return f"{what}: {duration(seconds)}"

@@ -1,4 +1,4 @@
-"""The timeline's canvas: zooming, panning, measuring and selecting."""
+"""Draws the timeline's canvas, and lets the user zoom, pan, measure and select."""
 
 import itertools
 from bisect import bisect_left, bisect_right
@@ -93,11 +93,9 @@ class TimelineView(QAbstractScrollArea):
     def point_of(self, owner: RunInfo | QueueState | str, time: float) -> QPointF | None:
         """A folded queue is in its run's row."""
         row = self._rows.get(owner, self._rows.get(owner.run) if isinstance(owner, QueueState) else None)
-        return (
-            None
-            if row is None
-            else QPointF(self.axis.x(time), TOP + (row - self.verticalScrollBar().value() + 0.5) * ROW)
-        )
+        if row is None:
+            return None
+        return QPointF(self.axis.x(time), TOP + (row - self.verticalScrollBar().value() + 0.5) * ROW)
 
     def arrows(self) -> Iterator[tuple[QPointF | None, QPointF | None, bool]]:
         """Those of dependencies, the selected pass's first; then those of messages, which are flagged."""
@@ -106,17 +104,13 @@ class TimelineView(QAbstractScrollArea):
         for track in self._visible():
             if track.run and not track.queue and track.run.activity.dependent.items:
                 waiting = track.run.activity.dependent
-                records += (
-                    waiting.items[index] for index in waiting.within(low, high)[0][: _MOST_ARROWS + 1]
-                )
+                indices = waiting.within(low, high)[0][: _MOST_ARROWS + 1]
+                records += (waiting.items[index] for index in indices)
         for record in records:
             for need in record.needs:
                 if need.batch and record.waited is not None:
-                    yield (
-                        self.point_of(need.queue, need.batch.end),
-                        self.point_of(record.queue, record.submitted + record.waited),
-                        False,
-                    )
+                    start = self.point_of(need.queue, need.batch.end)
+                    yield start, self.point_of(record.queue, record.submitted + record.waited), False
         log = self._hub.shown.traffic.messages.log
         first, end = bisect_left(log, low, key=_time), bisect_right(log, high, key=_time)
         for message in (log[index] for index in reversed(range(first, end))):
@@ -174,12 +168,8 @@ class TimelineView(QAbstractScrollArea):
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         point, grip, self._grip = event.position().toPoint(), self._grip, None
-        if (
-            self.measured
-            or not grip
-            or (point - grip[0]).manhattanLength() > GAP
-            or not (track := self._track_at(point))
-        ):
+        clicked = grip and (point - grip[0]).manhattanLength() <= GAP
+        if self.measured or not clicked or not (track := self._track_at(point)):
             return
         _, item, _ = self._item_at(point) or (None, None, None)
         if isinstance(item, BatchRecord) and item.passes:
@@ -236,30 +226,24 @@ class TimelineView(QAbstractScrollArea):
         self.following, self.start = False, self.start + share * self.span
         self.changed.emit()
 
+    def _focused_time(self) -> object:
+        """Returns the selected message's time, or else the selected evidence, which may itself be a time."""
+        focus = self._hub.focus
+        return focus.time if isinstance(focus, Message) else focus
+
     def _reveal(self) -> None:
-        record, focus, run = self._hub.record, self._hub.focus, self._hub.selection.run
-        moment = (
-            record.batch.start
-            if record and record.batch
-            else focus.time
-            if isinstance(focus, Message)
-            else focus
-        )
+        record, run = self._hub.record, self._hub.selection.run
+        moment = record.batch.start if record and record.batch else self._focused_time()
         if isinstance(moment, float):
             self.following = False
             if not self.start <= moment <= self.start + self.span:
                 self.start = moment - self.span / 2
-        elif (
-            run
-            and not self.following
-            and not (run.started < self.start + self.span and self.start < (run.ended or self._now))
-        ):
-            self._show(run.started, run.ended or self._now)
-        if (
-            run
-            and (row := self._rows.get(record.queue if record and record.queue in self._rows else run))
-            is not None
-        ):
+        elif run and not self.following:
+            end = run.ended or self._now
+            if not (run.started < self.start + self.span and self.start < end):
+                self._show(run.started, end)
+        queue = record.queue if record and record.queue in self._rows else None
+        if run and (row := self._rows.get(queue or run)) is not None:
             bar = self.verticalScrollBar()
             bar.setValue(min(max(bar.value(), row - bar.pageStep() + 1), row))
 
@@ -314,14 +298,9 @@ class TimelineView(QAbstractScrollArea):
         if record and (batch := record.batch):
             for owner, since in ((record.queue, record.submitted), (batch.model, batch.start)):
                 if left := self.point_of(owner, since):
-                    painter.drawRect(
-                        QRectF(
-                            left.x() - 1, left.y() - ROW / 2 + 1, axis.x(batch.end) - left.x() + 1, ROW - 2
-                        )
-                    )
-        if isinstance(
-            moment := self._hub.focus.time if isinstance(self._hub.focus, Message) else self._hub.focus, float
-        ):
+                    width = axis.x(batch.end) - left.x() + 1
+                    painter.drawRect(QRectF(left.x() - 1, left.y() - ROW / 2 + 1, width, ROW - 2))
+        if isinstance(moment := self._focused_time(), float):
             painter.fillRect(QRect(round(axis.x(moment)), 0, 1, self.height()), ink(colours.accent))
         if self.measured:
             low, high = map(axis.x, sorted(self.measured))
