@@ -1,1 +1,1 @@
-"""Breakpoints, stepping and replay."""
+"""Debugs runs with breakpoints, stepping and replay."""

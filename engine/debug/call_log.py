@@ -1,4 +1,4 @@
-"""A guest's latest host calls, as text."""
+"""Keeps a guest's latest host calls, and formats them as text."""
 
 import itertools
 from collections import deque
@@ -48,13 +48,13 @@ def _spell_result(import_: Import, outcome: Any) -> str:
         return _spell(outcome.payload) if isinstance(outcome, Refusal) else str(outcome)[: 2 * _CHARACTERS]
     if import_.writer is None:
         return ""
-    if import_.interruptible:  # it is JSON already
+    if import_.interruptible:  # Such a call's result is JSON already.
         return str(outcome[: 2 * _CHARACTERS]) + "…" * (len(outcome) > 2 * _CHARACTERS)
     return f"<{import_.makes}>" if import_.makes and outcome is not None else _spell(outcome)
 
 
 class CallLog:
-    """Most calls are never looked at, so small ones are spelled out only on demand."""
+    """Most calls are never looked at, so small ones are formatted only on demand."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -62,9 +62,8 @@ class CallLog:
 
     def add(self, entry: int, import_: Import, values: list[Any], outcome: Any) -> None:
         raw = entry, self._run.clock(), import_, values, outcome
-        self._calls.append(
-            (entry, raw if _is_small(values[1:]) and _is_small(outcome) else self._spelled(raw))
-        )
+        is_small = _is_small(values[1:]) and _is_small(outcome)
+        self._calls.append((entry, raw if is_small else self._spelled(raw)))
 
     def since(self, first: int) -> list[HostCall]:
         wanted = list(itertools.takewhile(lambda pair: pair[0] >= first, reversed(self._calls)))

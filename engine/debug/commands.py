@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,18 +13,8 @@ from engine.debug import model_breakpoints
 from engine.debug.debugger import LINE_STEPS, BaseDebugger
 from engine.debug.live import LiveDebugger
 from engine.debug.replay import ReplayDebugger
-from engine.protocol import commands
-from engine.protocol.debugging import (
-    MAX_CHILDREN,
-    Breakpoints,
-    Moment,
-    Origin,
-    Scopes,
-    TapedRun,
-    TaskStack,
-    Variable,
-    Visit,
-)
+from engine.protocol import commands, debugging
+from engine.protocol.debugging import Breakpoints, Moment, Origin, TapedRun, Visit
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Program, Sender
 from engine.runtime.reporting import tape
@@ -32,8 +23,9 @@ from engine.runtime.runs.run import Run
 from engine.runtime.shared.programs import LinkedProgram
 from engine.sandbox.interface import Interface
 
-MAX_VISITS = 4  # for each client
-MAX_SOURCE = 100_000  # characters of an expression
+MAX_VISITS = 4  # Each client can have this many.
+MAX_SOURCE = 100_000  # An expression can have this many characters.
+_UNSTOPPABLE = {"runtime.get-launch", "runtime.finish", "debugger.resume", "experiments.import-module"}
 
 
 def _labels(interfaces: Iterable[Interface]) -> set[str]:
@@ -46,22 +38,37 @@ def _checked(source: str) -> str:
     return source
 
 
+async def _converse(debugger: BaseDebugger, command: commands.Command[Any]) -> Any:
+    """Carries out a command that talks to the guest. A debugger takes one such command at a time."""
+    async with debugger.turn:
+        match command:
+            case commands.Resume():
+                return await debugger.resume(command)
+            case commands.ReadTasks():
+                return await debugger.ask(list[debugging.TaskStack], "tasks")
+            case commands.ReadScopes(_, frame):
+                return await debugger.ask(debugging.Scopes, "scopes", frame=frame)
+            case commands.ReadChildren(_, reference, start):
+                ask = partial(debugger.ask, list[debugging.Variable], "children")
+                return await ask(reference=reference, start=max(start, 0), count=debugging.MAX_CHILDREN)
+            case commands.Evaluate(_, where, code):
+                return await debugger.ask(debugging.Variable, "evaluate", frame=where, source=_checked(code))
+            case commands.Execute(_, where, code):
+                return await debugger.execute(where, _checked(code))
+
+
 class DebugCommands:
     def __init__(
         self, runs: RunManager, for_runner: Iterable[Interface], for_components: Iterable[Interface]
     ) -> None:
         self._runs = runs
         own = _labels(each for each in for_runner if not each.name.startswith("wasi:"))
-        # By whether the guest is a component. A Python guest can stop only at calls that the SDK makes for it.
-        self._calls = {
-            False: own
-            - {"runtime.get-launch", "runtime.finish", "debugger.resume", "experiments.import-module"},
-            True: _labels(for_components),
-        }
+        # The key says whether the guest is a component. Python stops only at calls that the SDK makes for it.
+        self._calls = {False: own - _UNSTOPPABLE, True: _labels(for_components)}
         self._all_calls = self._calls[False] | self._calls[True]
         self._visits: dict[int, ReplayDebugger] = {}
         self._numbers = itertools.count(-1, -1)
-        self._shunned: defaultdict[str, set[str]] = defaultdict(set)  # by program
+        self._shunned: defaultdict[str, set[str]] = defaultdict(set)  # The key is a program's digest.
         runs.on_child = self._inherit
 
     async def launch(self, command: commands.Launch, cause: int, sender: Sender | None) -> int:
@@ -88,9 +95,8 @@ class DebugCommands:
                 try:
                     model_breakpoints.parse(point, self._all_calls)
                 except ValueError as error:
-                    raise EngineError(
-                        f"{str(error)[0].upper()}{str(error)[1:]}{'.' * (str(error)[-1] != '?')}"
-                    ) from None
+                    text = str(error)
+                    raise EngineError(f"{text[0].upper()}{text[1:]}{'.' * (text[-1] != '?')}") from None
             case commands.ListHostCalls(component):
                 return sorted(self._calls[component])
             case commands.SetBreakpoints(number, breakpoints) if number < 0:
@@ -107,39 +113,18 @@ class DebugCommands:
                 self._runs.pause.set(paused, cause)
             case commands.StepEngine():
                 self._runs.pause.step(cause)
+            case (
+                commands.Resume(number)
+                | commands.ReadTasks(number)
+                | commands.ReadScopes(number)
+                | commands.ReadChildren(number)
+                | commands.Evaluate(number)
+                | commands.Execute(number)
+            ):  # The guest will answer even if the command is cancelled, so the exchange is shielded.
+                return await asyncio.shield(_converse(self._find(number), command))
             case _:
-                return await self._converse(command)
+                raise NotImplementedError(type(command).__name__)
         return None
-
-    def _converse(self, command: commands.Command[Any]) -> Awaitable[Any]:
-        def in_turn(number: int, act: Callable[[BaseDebugger], Awaitable[Any]]) -> Awaitable[Any]:
-            async def take_turn(debugger: BaseDebugger) -> Any:
-                async with debugger.turn:
-                    return await act(debugger)
-
-            return asyncio.shield(take_turn(self._find(number)))  # the guest will answer in any case
-
-        match command:
-            case commands.Resume(number):
-                return in_turn(number, lambda it: it.resume(command))
-            case commands.ReadTasks(number):
-                return in_turn(number, lambda it: it.ask(list[TaskStack], "tasks"))
-            case commands.ReadScopes(number, frame):
-                return in_turn(number, lambda it: it.ask(Scopes, "scopes", frame=frame))
-            case commands.ReadChildren(number, reference, start):
-                fields: dict[str, Any] = {
-                    "reference": reference,
-                    "start": max(start, 0),
-                    "count": MAX_CHILDREN,
-                }
-                return in_turn(number, lambda it: it.ask(list[Variable], "children", **fields))
-            case commands.Evaluate(number, where, source):
-                return in_turn(
-                    number, lambda it: it.ask(Variable, "evaluate", frame=where, source=_checked(source))
-                )
-            case commands.Execute(number, where, source):
-                return in_turn(number, lambda it: it.execute(where, _checked(source)))
-        raise NotImplementedError(type(command).__name__)
 
     def _find(self, number: int) -> BaseDebugger:
         if number < 0:
@@ -206,12 +191,11 @@ class DebugCommands:
         program, entries = await self._open(record, moment, cause)
         for entry in entries[: moment.entry + 1]:
             if isinstance(entry, tape.Witness) and entry.kind == "model":
-                if entry.name not in engine.models:
-                    raise EngineError(
-                        f"To go on from there, the run needs its model, {entry.name}. Load that first."
-                    )
-                if engine.models[entry.name].info.digest != entry.fingerprint:
-                    raise EngineError(f"The model {entry.name} is not the same file as when the run used it.")
+                if (name := entry.name) not in engine.models:
+                    text = f"To go on from there, the run needs its model, {name}. Load that first."
+                    raise EngineError(text)
+                if engine.models[name].info.digest != entry.fingerprint:
+                    raise EngineError(f"The model {name} is not the same file as when the run used it.")
         run = Run(self._runs, record.program, program, record.arguments, record.seed)
         run.sender, run.launcher.supplies = sender, replace(command.supplies, files=[])
         debugger = self._debugger_of(run)
@@ -228,5 +212,5 @@ class DebugCommands:
 
 
 def _for(run: Run, owner: Run, breakpoints: Breakpoints) -> Breakpoints:
-    """Lines mean nothing in another source."""
+    """Returns `owner`'s breakpoints for `run`. Line breakpoints are left out if its source differs."""
     return breakpoints if run.program.source == owner.program.source else replace(breakpoints, lines=[])

@@ -1,4 +1,4 @@
-"""What debugging a run and visiting its past have in common: bringing the guest to a halt, and asking it."""
+"""Halts a guest and asks it questions. The debuggers of live runs and of replays both build on this."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -28,18 +28,18 @@ class Cause(NamedTuple):
 
 class BaseDebugger:
     def __init__(self, run: Run, runs: RunManager, shunned: set[str]) -> None:
-        """`shunned` names the code that has left a guest stuck. No guest runs it again."""
+        """`shunned` names the code that once left a guest stuck in the debugger. It is not run again."""
         self.run = run
         self.breakpoints = Breakpoints()
         self.halt: Halt | None = None
-        self.turn = asyncio.Lock()  # for one command at a time
+        self.turn = asyncio.Lock()  # This lets one command at a time talk to the guest.
         self.guest = GuestChannel(self._arrived, self._stuck)
         self.interceptor = Interceptor(run, self.guest, self)
         self._runs = runs
         self._shunned = shunned
-        self._cause: Cause | None = None  # from when it is to stop until it goes on
-        self._move: Resume | None = None  # for the guest's next orders
-        self._seeking = False  # breakpoints do not stop it
+        self._cause: Cause | None = None  # It is set from the decision to stop until the guest goes on.
+        self._move: Resume | None = None  # The guest gets this step when it is next sent on.
+        self._seeking = False  # The guest is being replayed to a moment, so breakpoints do not stop it.
         self._halted: asyncio.Future[Halt] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -62,7 +62,7 @@ class BaseDebugger:
             self.interceptor.summon()
 
     def next_halt(self) -> asyncio.Future[Halt]:
-        """It fails if the run ends first."""
+        """Returns a future for the next halt. The future fails if the run ends first."""
         self._halted = self._halted or asyncio.get_running_loop().create_future()
         return asyncio.shield(self._halted)
 
@@ -97,18 +97,18 @@ class BaseDebugger:
         raise NotImplementedError
 
     def _reached(self) -> None:
-        """The player's goal."""
+        """Is called when the player has reached its goal."""
         raise NotImplementedError
 
     def _heard(self, arrival: Arrival) -> None:
-        """The guest has come for a reason of its own."""
+        """Is called when the guest enters the debugger for a reason of its own, such as a breakpoint."""
         raise NotImplementedError
 
     async def _announce(self, cause: Cause, arrival: Arrival) -> None:
         raise NotImplementedError
 
     def _revive(self, arrival: Arrival) -> None:
-        """Replace the guest with one that is replayed to where it stood."""
+        """Replaces a stuck guest with a new one that is replayed to where the old one stood."""
         raise NotImplementedError
 
     def _fail(self, reason: str) -> None:
@@ -123,9 +123,8 @@ class BaseDebugger:
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()) and not isinstance(error, Stuck):
-                self._fail(
-                    str(error) if isinstance(error, Trap | EngineError) else f"the debugger failed: {error!r}"
-                )
+                expected = isinstance(error, Trap | EngineError)
+                self._fail(str(error) if expected else f"the debugger failed: {error!r}")
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)
@@ -137,7 +136,7 @@ class BaseDebugger:
         self._spawn(self._attend(arrival))
 
     async def _attend(self, arrival: Arrival) -> None:
-        """Keep the player's appointments here, then halt or send the guest on."""
+        """Handles the player's appointments that are due here. Then it halts the guest or sends it on."""
         while (
             (player := self.interceptor.player)
             and not self._cause
@@ -158,12 +157,11 @@ class BaseDebugger:
         if edit.source is None:
             await self._rebase(arrival)
         else:
-            await self.guest.ask(
-                Executed, "execute", True, changing=True, frame=edit.frame, source=edit.source
-            )
+            frame, source = edit.frame, edit.source
+            await self.guest.ask(Executed, "execute", True, changing=True, frame=frame, source=source)
 
     async def _rebase(self, arrival: Arrival) -> None:
-        """Where a debugger joined a run, nobody had counted its lines. From there they count from a fixed number."""
+        """Restarts the count of lines at a fixed number. Nobody counted them before the debugger attached."""
         tick = await self.guest.ask(int, "rebase")
         self.guest.arrival = Arrival(arrival.place, tick, None, "", arrival.line)
 
@@ -190,7 +188,7 @@ class BaseDebugger:
             halted.set_result(outcome)
         elif halted and isinstance(outcome, EngineError):
             halted.set_exception(outcome)
-            halted.exception()  # whoever waited may have been cancelled
+            halted.exception()  # This marks the error as seen, since its waiter may have been cancelled.
 
     def _stuck(self) -> None:
         name, tick = self.guest.risk

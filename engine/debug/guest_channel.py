@@ -1,4 +1,4 @@
-"""The engine's end of the conversation with a Python guest's own debugger, `inferlet/_debugger`."""
+"""Talks to the debugger inside a Python guest, `inferlet/_debugger`."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from engine.protocol.debugging import Place
 from engine.protocol.errors import EngineError
 from engine.sandbox.interface import Later, Trap
 
-STUCK_SECONDS = 3  # of the guest's own time. It stops endless Python itself, but cannot stop native code
+STUCK_SECONDS = 3  # This is the guest's own time. It can stop endless Python itself, but not native code.
 
 _T = TypeVar("_T")
 
 
 class Arrival(Struct, frozen=True):
-    """Where the guest stands. Without a `reason`, it has come because it was asked to."""
+    """Where the guest has stopped. Without a `reason`, it stopped because the engine asked it to."""
 
     place: Place
     tick: int
@@ -37,10 +37,10 @@ class Stuck(Exception):
 
 class GuestChannel:
     def __init__(self, on_arrival: Callable[[Arrival], None], on_stuck: Callable[[], None]) -> None:
-        self.arrival: Arrival | None = None  # while the guest is here
-        self.aside = False  # its calls are the debugger's
-        self.attached = False  # it has been here, so it counts its lines and polls
-        self.risk = "", 0  # what it last said might never return, and at which tick
+        self.arrival: Arrival | None = None  # It is set while the guest is in the debugger.
+        self.aside = False  # The guest's calls are made for the debugger, and are no part of the run.
+        self.attached = False  # The guest has been in the debugger, so it counts its lines and polls.
+        self.risk = "", 0  # The guest last warned that this code, at this tick, might never return.
         self._on_arrival = on_arrival
         self._on_stuck = on_stuck
         self._request: Later | None = None
@@ -75,7 +75,7 @@ class GuestChannel:
                 self._on_stuck()
 
     async def ask(self, kind: type[_T], op: str, taped: bool = False, **fields: Any) -> _T:
-        """With `taped`, what the guest does meanwhile is part of the run. Never cancel this."""
+        """Asks the guest. With `taped`, what it does meanwhile is part of the run. Never cancel this."""
         self._answer = answer = asyncio.get_running_loop().create_future()
         self._send(op, fields, aside=not taped)
         try:
@@ -91,7 +91,7 @@ class GuestChannel:
         self._send("go", orders, aside=False)
 
     def lose(self, error: Exception) -> None:
-        """The guest is gone."""
+        """Forgets a guest that is gone. An open question fails with `error`."""
         answer, self._answer, self._request, self.arrival = self._answer, None, None, None
         self.aside, self._spent = False, 0
         if answer:

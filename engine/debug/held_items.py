@@ -1,4 +1,4 @@
-"""The draws and messages that a paused run has yet to get or to send, and what the user can do to them."""
+"""Holds a paused run's pending draws and messages, and lets the user change them."""
 
 from collections import deque
 from typing import Any, Literal
@@ -12,7 +12,9 @@ from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw, PendingMail
 from engine.runtime.runs.run import Run
 
-_MOST_HELD = 256  # letters; and draws that keep their logits
+_MOST_HELD = 256  # With this many items waiting, no more messages are taken, and draws lose their logits.
+
+HeldItem = PendingDraw | PendingMail
 
 
 def quote(text: str) -> str:
@@ -25,36 +27,33 @@ def note_intervention(run: Run, kind: Literal["token", "message", "variable"], t
 
 class HeldItems:
     def __init__(self, run: Run) -> None:
-        self.shown: PendingDraw | PendingMail | None = None  # that the run has stopped for
-        self.waiting: deque[PendingDraw | PendingMail] = deque()  # behind it
+        self.shown: HeldItem | None = None  # The run has stopped for this item.
+        self.waiting: deque[HeldItem] = deque()  # These items came after it.
         self._run = run
 
     @property
     def crowded(self) -> bool:
         return len(self.waiting) >= _MOST_HELD
 
-    def show(self, item: PendingDraw | PendingMail) -> None:
+    def show(self, item: HeldItem) -> None:
         self.shown = self._kept(item)
 
-    def add(self, item: PendingDraw | PendingMail) -> None:
+    def add(self, item: HeldItem) -> None:
         self.waiting.append(self._kept(item))
 
     def first_draw(self, draw_id: int) -> PendingDraw | None:
-        return next(
-            (item for item in self.waiting if isinstance(item, PendingDraw) and item.draw_id == draw_id), None
-        )
+        draws = (item for item in self.waiting if isinstance(item, PendingDraw))
+        return next((draw for draw in draws if draw.draw_id == draw_id), None)
 
     def halt_fields(self) -> dict[str, Any]:
         if isinstance(shown := self.shown, PendingDraw):
-            candidate = shown.candidate
-            self._run.events.spell_out(
-                self._run.resources.model(candidate.model), (candidate.choice or candidate.distribution).ids
-            )
+            candidate, model = shown.candidate, self._run.resources.model(shown.candidate.model)
+            self._run.events.spell_out(model, (candidate.choice or candidate.distribution).ids)
             return {"candidate": candidate}
         return {"message": shown.message} if shown else {}
 
     def intervene(self, move: Resume) -> None:
-        """Raises EngineError, and has changed nothing then."""
+        """Applies the user's change to the shown item. If it raises EngineError, nothing has changed."""
         if move.force is not None:
             self._force(move.force)
         if move.drop or move.message is not None:
@@ -67,7 +66,7 @@ class HeldItems:
         elif shown:
             self.release(shown, move.message)
 
-    def release(self, item: PendingDraw | PendingMail, text: str | None = None, notify: bool = True) -> None:
+    def release(self, item: HeldItem, text: str | None = None, notify: bool = True) -> None:
         run = self._run
         if isinstance(item, PendingMail):
             self._let_go(item)
@@ -84,7 +83,7 @@ class HeldItems:
             if notify:
                 run.waiter.notify()
 
-    def _kept(self, item: PendingDraw | PendingMail) -> PendingDraw | PendingMail:
+    def _kept(self, item: HeldItem) -> HeldItem:
         if isinstance(item, PendingDraw) and item.logits is not None and item.logits.base is not None:
             item.logits = None if self.crowded else item.logits.copy()
         elif isinstance(item, PendingMail) and item.arrivals and item.entry is None:
@@ -92,9 +91,9 @@ class HeldItems:
             self._run.tape.add(tape.Held(list(item.arrivals)))
         return item
 
-    def _let_go(self, letter: PendingMail) -> None:
-        if letter.entry is not None:
-            self._run.tape.add(tape.Passed(letter.entry))
+    def _let_go(self, mail: PendingMail) -> None:
+        if mail.entry is not None:
+            self._run.tape.add(tape.Passed(mail.entry))
 
     def _force(self, token: int) -> None:
         if not isinstance(draw := self.shown, PendingDraw):
@@ -109,11 +108,11 @@ class HeldItems:
         self._run.events.spell_out(model, [token])
 
     def _edit(self, text: str | None) -> None:
-        if not (isinstance(letter := self.shown, PendingMail) and letter.message):
+        if not (isinstance(mail := self.shown, PendingMail) and mail.message):
             raise EngineError("The run is not holding a message. Step by message first.")
         if len(text or "") > MAX_MESSAGE:
             raise EngineError(f"A message can have at most {MAX_MESSAGE:,} characters.")
-        if text != letter.text:
-            what = f"The {'incoming' if letter.message.incoming else 'outgoing'} message {quote(letter.text)}"
+        if text != mail.text:
+            what = f"The {'incoming' if mail.message.incoming else 'outgoing'} message {quote(mail.text)}"
             fate = "dropped" if text is None else f"changed to {quote(text)}"
             note_intervention(self._run, "message", f"{what} was {fate}.")

@@ -1,4 +1,4 @@
-"""Stands between a debugged guest and the host functions."""
+"""Intercepts a debugged guest's host calls, to log, interrupt or replay them."""
 
 import weakref
 from collections.abc import Awaitable, Callable
@@ -20,27 +20,28 @@ _RESUME = "debugger.resume"
 
 class Owner(Protocol):
     def perform(self, import_: Import, values: list[Any]) -> Any:
-        """Make a call of the present."""
+        """Makes a live call, as opposed to a replayed one."""
 
     def component_due(self) -> Awaitable[None]:
-        """Done once the component may go on."""
+        """Returns an awaitable that is done once the component may go on."""
 
 
 class Parked(NamedTuple):
-    """A call that the guest has left to answer the debugger."""
+    """A call that was interrupted so that the guest can answer the debugger."""
 
     import_: Import
     values: list[Any]
-    outcome: Any  # None: it has yet to be made
+    outcome: Any  # It is None if the call has yet to be made.
 
 
 class Interceptor:
     def __init__(self, run: Run, guest: GuestChannel, owner: Owner) -> None:
         self.player: Player | None = None
-        self.wanted = False  # a Python guest should come as soon as it can
+        self.wanted = False  # A Python guest should enter the debugger as soon as it can.
         self.parked: Parked | None = None
         self.log = CallLog(run)
-        self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by their entries
+        # These are the queues and subscriptions that calls have made. The key is the call's tape index.
+        self.made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._run = run
         self._guest = guest
         self._owner = owner
@@ -55,7 +56,7 @@ class Interceptor:
 
     @property
     def position(self) -> int:
-        """On the run's tape."""
+        """The index of the guest's next entry on the run's tape."""
         return self.player.cursor if isinstance(self.player, VisitPlayer) else self._run.tape.length
 
     def adopt(self, fiber: Fiber) -> None:
@@ -66,9 +67,9 @@ class Interceptor:
         call = fiber.blocked_in if fiber else None
         if fiber and call and not self.parked and (call.label == _RESUME or call.interruptible):
             import_, values, outcome = fiber.interrupt("")
-            self.parked = Parked(
-                *(self._resumed if call.label == _RESUME and self._resumed else (import_, values)), outcome
-            )
+            if call.label == _RESUME and self._resumed:
+                import_, values = self._resumed
+            self.parked = Parked(import_, values, outcome)
 
     def close(self) -> None:
         if self.parked and type(self.parked.outcome) is Later:
@@ -83,9 +84,9 @@ class Interceptor:
             raise Trap("the inferlet resumed a call that it had not left")
         (import_, values, outcome), self.parked = self.parked, None
         self._resumed = import_, values
-        return (
-            self._enter(import_, values) if outcome is None else self._unless_wanted(import_, values, outcome)
-        )
+        if outcome is None:
+            return self._enter(import_, values)
+        return self._unless_wanted(import_, values, outcome)
 
     def _is_aside(self, import_: Import) -> bool:
         return self._guest.aside or (self._guest.arrival is not None and Trait.SLEEPS in import_.traits)
@@ -132,13 +133,13 @@ class Interceptor:
         if isinstance(outcome, Queue | Subscription):
             self.made[self.position - 1] = outcome
         if import_.label == "runtime.get-launch":
-            self.log.clear()  # of the interpreter's own start
-        if import_.label != "runtime.intern-site":  # other calls show the lines that it numbers
+            self.log.clear()  # The earlier calls were only the interpreter's own start.
+        if import_.label != "runtime.intern-site":  # Other calls show the lines that this one numbers.
             self.log.add(self.position - 1, import_, values, outcome)
 
 
 def _aside(import_: Import, values: list[Any]) -> Any:
-    """The guest's debugger raises an exception in place of other calls, but a guest can go round it."""
+    """Answers a call made for the debugger. The SDK refuses the harmful ones, but a guest can bypass it."""
     if Trait.SLEEPS in import_.traits:  # The guest's clock stands still, so a sleep would never end.
         if import_.replay is not Replay.POLL:
             return Pollable()

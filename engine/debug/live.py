@@ -1,4 +1,4 @@
-"""The debugger of a live run: it pauses the run, and lets it go on."""
+"""Debugs a live run: pauses it, steps it and lets it go on."""
 
 import asyncio
 from collections.abc import Callable, Collection
@@ -7,7 +7,7 @@ from typing import Any
 from engine.debug.call_log import spell_arguments
 from engine.debug.debugger import LINE_STEPS, BaseDebugger, Cause
 from engine.debug.guest_channel import STUCK_SECONDS, Arrival, Stuck
-from engine.debug.held_items import HeldItems, note_intervention, quote
+from engine.debug.held_items import HeldItem, HeldItems, note_intervention, quote
 from engine.debug.model_breakpoints import ModelBreakpoints, TooSlow
 from engine.debug.player import VisitPlayer
 from engine.debug.what_if import WhatIfPlayer
@@ -22,11 +22,11 @@ from engine.runtime.runs.run import Run
 from engine.sandbox.native.fiber import Import
 
 _PAUSE = "debugger"
-_PATIENCE_SECONDS = 1  # for a Python guest to come to a place where it can be asked
+_PATIENCE_SECONDS = 1  # A Python guest has this long to reach a place where it can answer questions.
 
 
 class LiveDebugger(BaseDebugger):
-    """While the run is paused, all that would reach it or leave it waits in order."""
+    """While the run is paused, the draws and messages that would reach or leave it wait in order."""
 
     def __init__(self, run: Run, runs: RunManager, shunned: set[str], host_calls: Collection[str]) -> None:
         super().__init__(run, runs, shunned)
@@ -55,20 +55,19 @@ class LiveDebugger(BaseDebugger):
         return self.is_python and not self._seeking and (self._cause is not None or self._step in LINE_STEPS)
 
     def begin(self, step: Step) -> None:
-        """Before the run starts."""
+        """Sets the first step. Call this before the run starts."""
         self._step, self._move = step, Resume(0, step)
 
     def repeat(self, entries: list[tape.Entry], moment: Moment) -> None:
-        """Likewise."""
-        self.interceptor.player = self._what_if = WhatIfPlayer(
-            self.run, entries, moment, self._holds, self._go_live
-        )
+        """Makes the run a what-if that repeats a tape up to `moment`. Call this before the run starts."""
+        self._what_if = WhatIfPlayer(self.run, entries, moment, self._holds, self._go_live)
+        self.interceptor.player = self._what_if
         self._seeking = True
         self.run.clock.stop(_PAUSE, True)
 
     def set_breakpoints(self, breakpoints: Breakpoints) -> None:
         self._triggers.set(breakpoints.model)
-        if self._seeking:  # it gets them when it has arrived
+        if self._seeking:  # The guest gets them when it has caught up.
             self.breakpoints = breakpoints
         else:
             super().set_breakpoints(breakpoints)
@@ -99,44 +98,38 @@ class LiveDebugger(BaseDebugger):
             self._note_edit(tape.Edit(self.standing().moment, frame, source))
         return await self.ask(Executed, "execute", changing, changing=changing, frame=frame, source=source)
 
-    def offer(self, item: PendingDraw | PendingMail) -> None:
+    def offer(self, item: HeldItem) -> None:
         outgoing = isinstance(item, PendingMail) and item.message is not None and not item.message.incoming
-        if outgoing and self.halt:  # the console has sent it
+        if outgoing and self.halt:  # Code in the debugger's console has sent it.
             self._holds.release(item)
         elif self._cause or self._seeking:
             self._holds.add(item)
         else:
             self._admit(item, inline=True)
         if outgoing and self._cause and self.is_python and not self.guest.attached:
-            self._halt_soon()  # nothing else would keep it from ending
+            self._halt_soon()  # Nothing else would keep the guest from ending.
         if self._what_if and self._seeking:
             self._what_if.notify()
 
     def foresee(self, handle: int) -> list[int]:
-        return (
-            self._what_if.foresee(handle)
-            if self._what_if and self._what_if is self.interceptor.player
-            else []
-        )
+        player = self.interceptor.player
+        return player.foresee(handle) if isinstance(player, WhatIfPlayer) else []
 
     def observe(self, event: events.Event) -> None:
-        self._check(lambda: self._triggers.of_event(event), event.task)
+        self._check(lambda: self._triggers.of_event(event), event.task, None)
         if self._step == "pass" and isinstance(event, events.PassSubmitted):
             count = len(event.tokens)
             text = f"Pass {event.pass_id} has been submitted, with {count:,} input{'s' * (count > 1)}."
             self._stop_for(Cause("step", text, event.task))
 
     def witness(self, witness: tape.Witness) -> None:
-        if self._what_if and self._what_if is self.interceptor.player:
-            self._what_if.check(witness)
+        if isinstance(player := self.interceptor.player, WhatIfPlayer):
+            player.check(witness)
 
     def perform(self, import_: Import, values: list[Any]) -> Any:
         if self._triggers.is_call(import_.label):
-            self._stop_for(
-                Cause(
-                    "breakpoint", f"It calls {import_.label}({spell_arguments(self.run, import_, values)})."
-                )
-            )
+            arguments = spell_arguments(self.run, import_, values)
+            self._stop_for(Cause("breakpoint", f"It calls {import_.label}({arguments})."))
         return self._what_if.live(import_, values) if self._what_if else import_.function(*values)
 
     def close(self) -> None:
@@ -145,18 +138,15 @@ class LiveDebugger(BaseDebugger):
         if self._what_if:
             self._what_if.exports.close()
         self._holds.waiting.clear()
-        failure = self.run.report.failure
-        self._shut(
-            EngineError(f"Run {self.run.id} has ended" + (f": {failure.message}." if failure else "."))
-        )
+        reason = f": {failure.message}" if (failure := self.run.report.failure) else ""
+        self._shut(EngineError(f"Run {self.run.id} has ended{reason}."))
 
     def _go_live(self, draw: PendingDraw | None = None) -> None:
         assert self._what_if
         self._what_if.finish()
         self.interceptor.player, self._seeking = None, False
-        self._stop_for(
-            Cause("step", "The run has caught up with its original.", draw.task if draw else None), draw
-        )
+        cause = Cause("step", "The run has caught up with its original.", draw.task if draw else None)
+        self._stop_for(cause, draw)
 
     async def component_due(self) -> None:
         if (what_if := self._what_if) and what_if.goal:
@@ -170,7 +160,7 @@ class LiveDebugger(BaseDebugger):
         else:
             self._go_live()
 
-    def _admit(self, item: PendingDraw | PendingMail, inline: bool = False) -> None:
+    def _admit(self, item: HeldItem, inline: bool = False) -> None:
         if isinstance(item, PendingDraw) and item.is_wanted():
             self._check(lambda: self._triggers.of_candidate(item.candidate), item.task, item)
             if self._step == "token":
@@ -179,32 +169,23 @@ class LiveDebugger(BaseDebugger):
         elif isinstance(item, PendingMail) and (message := item.message):
             self._check(lambda: self._triggers.of_message(message), item.task, item)
             if self._step == "message":
-                self._stop_for(
-                    Cause(
-                        "step", f"A message is {'arriving' if message.incoming else 'leaving'}.", item.task
-                    ),
-                    item,
-                )
+                what = f"A message is {'arriving' if message.incoming else 'leaving'}."
+                self._stop_for(Cause("step", what, item.task), item)
         if self._holds.shown is item:
             return
-        if inline and isinstance(item, PendingMail):  # its sender can still be refused
+        if inline and isinstance(item, PendingMail):  # An error can still reach the message's sender.
             item.deliver(item.text)
         else:
-            self._holds.release(item, notify=not inline)  # a batch does that, once for all its draws
+            self._holds.release(item, notify=not inline)  # A batch notifies once, for all of its draws.
 
-    def _check(
-        self,
-        trigger: Callable[[], str | None],
-        task: int | None,
-        item: PendingDraw | PendingMail | None = None,
-    ) -> None:
+    def _check(self, trigger: Callable[[], str | None], task: int | None, item: HeldItem | None) -> None:
         try:
             if reason := trigger():
                 self._stop_for(Cause("breakpoint", reason, task), item)
         except TooSlow as error:
             self._stop_for(Cause("problem", str(error), task), item)
 
-    def _stop_for(self, cause: Cause, item: PendingDraw | PendingMail | None = None) -> None:
+    def _stop_for(self, cause: Cause, item: HeldItem | None = None) -> None:
         if self._cause or self._seeking:
             return
         self._cause = cause
@@ -224,7 +205,7 @@ class LiveDebugger(BaseDebugger):
             self.run.fiber.freeze(_PAUSE, False)
 
     def _halt_soon(self) -> None:
-        """Wherever the guest is. A call that it is making gets onto the tape first."""
+        """Halts the guest wherever it is. A call that it is making gets onto the tape first."""
         if self._timer:
             self._timer.cancel()
         if self.run.fiber:
@@ -295,7 +276,7 @@ class LiveDebugger(BaseDebugger):
         cause, parked, resources = self._cause, interceptor.parked, run.fiber.handles.objects
 
         def revived() -> None:
-            resources.clear()  # until now, it has kept `gate.made` alive
+            resources.clear()  # Until here, this has kept the objects in `interceptor.made` alive.
             interceptor.parked, self._cause = parked, cause
             self._stop_for(Cause("problem", arrival.text))
 

@@ -1,4 +1,4 @@
-"""Breakpoints at the level of the model. Each check gives the reason to stop, if there is one."""
+"""Checks breakpoints on tokens, messages, pages and host calls. A check returns any reason to stop."""
 
 import difflib
 import math
@@ -16,18 +16,18 @@ from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
 
 MAX_PATTERN = 1000
-MAX_REPEAT = 1000  # the compiler unrolls a counted repeat
-_MATCH_SECONDS = 0.1  # patterns run on the thread of all guests
-_TAIL = 256  # tokens that a pattern can look back
+MAX_REPEAT = 1000  # The regex compiler unrolls a counted repeat.
+_MATCH_SECONDS = 0.1  # Patterns run on the thread that all guests share.
+_TAIL = 256  # A pattern can look back this many tokens.
 _RANGES = {"entropy": math.inf, "probability": 1.0, "pages": math.inf}
 
 
 class TooSlow(Exception):
-    """A pattern has been given up. The text says which."""
+    """A pattern took too long and has been switched off. The text says which."""
 
 
 def parse(point: ModelBreakpoint, calls: Collection[str]) -> Any:
-    """Raises ValueError."""
+    """Returns the breakpoint's value as a number, a text or a pattern. Raises ValueError if it is invalid."""
     trigger, value = point.trigger, point.value
     if not value or len(value) > MAX_PATTERN:
         raise ValueError(f"it needs a value of 1 to {MAX_PATTERN:,} characters")
@@ -61,7 +61,8 @@ class ModelBreakpoints:
         self._set: dict[Trigger, list[Any]] = {}
         contexts = (each for each in run.handles.values() if isinstance(each, Context))
         self._texts = {each.id: (each.model, each.tokens.tolist()) for each in contexts}
-        self._read: dict[int, tuple[int, Distribution]] = {}  # by context: its length then, and what follows
+        # For each context, this has its length at the last read, and the distribution that was read.
+        self._read: dict[int, tuple[int, Distribution]] = {}
         self._pages = 0
 
     def set(self, points: list[ModelBreakpoint]) -> None:
@@ -70,9 +71,8 @@ class ModelBreakpoints:
             try:
                 parsed = parse(point, self._calls)
             except ValueError as error:
-                self._run.events.warn_once(
-                    repr(point), f"The {point.trigger} breakpoint is ignored: {error}."
-                )
+                text = f"The {point.trigger} breakpoint is ignored: {error}."
+                self._run.events.warn_once(repr(point), text)
             else:
                 self._set.setdefault(point.trigger, []).append(parsed)
 
@@ -99,7 +99,7 @@ class ModelBreakpoints:
         return pattern and f"The message matches {pattern}."
 
     def of_event(self, event: events.Event) -> str | None:
-        """It must see all of the run's events, since it follows the contexts by them."""
+        """Checks an event. It must see all of the run's events, since it follows the contexts by them."""
         texts = self._texts
         match event:
             case events.TokenChosen() if event.context in texts:
@@ -111,9 +111,8 @@ class ModelBreakpoints:
             case events.Rewound() if event.context in texts:
                 del texts[event.context][1][-event.count :]
             case events.ContextOpened():
-                shared = (
-                    texts[event.parent][1][: event.length] if event.parent in texts else [0] * event.length
-                )
+                length = event.length
+                shared = texts[event.parent][1][:length] if event.parent in texts else [0] * length
                 texts[event.context] = self._run.engine.models[event.model], shared
                 if event.parent in self._read:
                     self._read[event.context] = self._read[event.parent]
@@ -121,16 +120,14 @@ class ModelBreakpoints:
                 texts.pop(event.context, None)
                 self._read.pop(event.context, None)
             case events.PagesChanged() | events.ResourcesChanged() if "pages" in self._set:
-                before, self._pages = (
-                    self._pages,
-                    sum(len(self._run.resources.held_in(model.pool)) for model in self._run.resources.models),
-                )
+                before, resources = self._pages, self._run.resources
+                self._pages = sum(len(resources.held_in(model.pool)) for model in resources.models)
                 if any(before <= limit < self._pages for limit in self._set["pages"]):
                     return f"The run holds {self._pages:,} pages."
         return None
 
     def _of_added(self, event: events.TokensAdded) -> str | None:
-        """A guest that picks for itself shows its choice only now."""
+        """Checks appended tokens. A guest that samples for itself shows its choice only by appending it."""
         model, tokens = self._texts[event.context]
         length, (read_at, distribution) = len(tokens), self._read.get(event.context, (-1, None))
         tokens += event.tokens

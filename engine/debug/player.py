@@ -1,4 +1,4 @@
-"""Feeds a guest from a tape, and notices when it strays."""
+"""Feeds a guest from a tape, and notices when the guest diverges from it."""
 
 from bisect import bisect_left
 from collections import deque
@@ -23,10 +23,10 @@ class TapeEnded(Trap):
 
 
 class Appointment(NamedTuple):
-    """A moment at which the guest must stand still: the goal, or for an `edit`."""
+    """A moment at which the guest must stop. It is the replay's goal, or the place of an `edit`."""
 
     moment: Moment
-    after: int  # the cursor is this far once the last call before it has been served
+    after: int  # The cursor is here once the last call before the moment has been served.
     edit: tape.Edit | None = None
 
 
@@ -45,18 +45,18 @@ class Player:
 
     @property
     def ticks(self) -> list[int]:
-        """Those of the next appointments that only the guest can notice."""
+        """The ticks of the next appointments that are at a line, which only the guest can notice."""
         nearest = [self._edits[0] if self._edits else None, self.goal]
         return [each.moment.tick for each in nearest if each and each.moment.place == "line"]
 
     @property
     def next_call(self) -> int:
-        """Its entry, or the tape's length."""
+        """The index of the next call's entry, or the tape's length if no call is left."""
         index = bisect_left(self._calls, self.cursor)
         return self._calls[index] if index < len(self._calls) else len(self.entries)
 
     def aim(self, moment: Moment | None) -> None:
-        """A moment without a place is the first at which the guest can stop once that entry is due."""
+        """Sets the goal. A moment without a place means the first possible stop once its entry is due."""
         if moment and moment.place is None and self._run.program.info:
             moment = Moment(moment.entry + (type(self.at(moment.entry)) is tape.Call), "wait")
         self.goal = self._appointment(moment) if moment else None
@@ -66,16 +66,13 @@ class Player:
 
     def due(self, place: Place, tick: int = 0) -> Appointment | None:
         edit, goal = self._edits[0] if self._edits else None, self.goal
-        if (
-            goal
-            and self._is_due(goal, place, tick)
-            and not (edit and edit.moment.entry < goal.moment.entry and self._is_due(edit, place, tick))
-        ):
-            return goal
+        if goal and self._is_due(goal, place, tick):
+            edit_first = edit and edit.moment.entry < goal.moment.entry and self._is_due(edit, place, tick)
+            return edit if edit_first else goal
         return edit if edit and self._is_due(edit, place, tick) else None
 
     async def keep(self, appointment: Appointment) -> None:
-        """Go through what happened between the last call and the appointment."""
+        """Goes through the entries between the last call and the appointment, and removes the latter."""
         await self._advance(appointment.moment.entry)
         if appointment.edit:
             self._edits.popleft()
@@ -84,13 +81,13 @@ class Player:
             self.goal = None
 
     def prepare(self, import_: Import, values: list[Any]) -> None:
-        """The guest has made a call, which it may leave for an appointment and make again."""
+        """Is called before `call`. The guest may leave the call for an appointment, and make it again."""
 
     def call(self, import_: Import, values: list[Any]) -> Any:
         raise NotImplementedError
 
     def free(self, import_: Import, values: list[Any]) -> Any:
-        """For a call that gives something back, and is not on the tape."""
+        """Handles a call that frees something. Such calls are not on the tape."""
 
     async def _advance(self, end: int) -> None:
         self.cursor = max(self.cursor, end)
@@ -108,7 +105,7 @@ class Player:
         return place == moment.place and (place != "line" or tick == moment.tick)
 
     def _recorded(self, import_: Import, values: list[Any]) -> tape.Call:
-        """The entry for a call, which must be the next that the run made."""
+        """Returns the entry for a call. The call must be the next one that the original run made."""
         index, label, goal = self.next_call, import_.label, self.goal
         missed = self._edits and self._edits[0].moment.entry < index
         if missed or (goal and goal.moment.place and goal.after and goal.moment.entry <= index):
@@ -123,10 +120,10 @@ class Player:
 
 
 class VisitPlayer(Player):
-    """It needs no model, and has no effect."""
+    """Answers each call from the tape. It needs no model, and has no effect."""
 
     def __init__(self, run: Run, entries: list[tape.Entry], made: Mapping[int, Any] | None = None) -> None:
-        """With `made`, the resources by the entries of their calls, the run is live and only its guest is new."""
+        """With `made`, the run is live and only its guest is new. It maps tape indices to resources."""
         super().__init__(run, entries)
         self._made = made
 

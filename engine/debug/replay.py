@@ -1,4 +1,4 @@
-"""A visit: a replay that stands at a moment of a run's past."""
+"""Carries out a visit: a replay that stops at a moment of a run's past."""
 
 import asyncio
 from collections.abc import Mapping
@@ -22,13 +22,13 @@ from engine.sandbox.replay import Trait
 from engine.sandbox.wasi import Stream
 
 _SHOWN_OUTPUT = 200_000
-_NEAR_TICKS = 20_000  # noting where each line ran is slow, so the first look back goes only this far
+_NEAR_TICKS = 20_000  # Noting where each line ran is slow, so the first look back goes only this far.
 
 
 class _Ghost(Run):
-    """It has no number, and tells nobody anything."""
+    """The run of a replay. It has the id 0, and emits no events."""
 
-    output: bytearray  # its end
+    output: bytearray  # This is the end of what the guest has printed.
 
     def write(self, stream: Stream, data: bytes) -> None:
         del self.output[:-_SHOWN_OUTPUT]
@@ -51,11 +51,11 @@ _HAPPENED: dict[type, str] = {
 
 
 def _horizon(entries: list[tape.Entry]) -> Moment:
-    """As far as the run is known to have come."""
+    """Returns the last moment that the run is known to have reached."""
     last = next((each for each in reversed(entries) if isinstance(each, tape.Call | tape.Stood)), None)
-    return (
-        Moment(len(entries), last.place, last.tick) if isinstance(last, tape.Stood) else Moment(len(entries))
-    )
+    if isinstance(last, tape.Stood):
+        return Moment(len(entries), last.place, last.tick)
+    return Moment(len(entries))
 
 
 class ReplayDebugger(BaseDebugger):
@@ -76,12 +76,12 @@ class ReplayDebugger(BaseDebugger):
         self._entries = entries
         self._goal = self._horizon = _horizon(entries)
         self._subject: int | None = None
-        self._scout: int | None = None  # the tick from which the guest notes where its lines run
+        self._scout: int | None = None  # From this tick on, the guest notes where its lines run.
         self._ended: Fiber | None = None
-        self._leave: asyncio.Future[None] | None = None  # for a component that stands still
+        self._leave: asyncio.Future[None] | None = None  # A halted component waits for this.
 
     async def go_to(self, moment: Moment | None) -> Visit:
-        """From the start."""
+        """Replays the run from its start up to the moment."""
         self._restart(moment or self._horizon)
         return self._visit(await self.next_halt())
 
@@ -93,7 +93,7 @@ class ReplayDebugger(BaseDebugger):
         return await self.go_to(Moment(index))
 
     async def go_back_a_line(self, moment: Moment | None) -> Visit:
-        """To the line that the same task ran before, in the same call or in one that led to it."""
+        """Goes to the line that the same task ran before, in the same call or in one that led to it."""
         if not self.is_python:
             raise EngineError("A component has no lines. Step back by token.")
         for self._scout in dict.fromkeys((max(moment.tick - _NEAR_TICKS, 0) if moment else 0, 0)):
@@ -114,7 +114,7 @@ class ReplayDebugger(BaseDebugger):
         found = (index for index in range(first, len(self._entries)) if wanted(self._entries[index]))
         self._aim(next(map(Moment, found), self._horizon))
         if not self._horizon.place and (move.step in LINE_STEPS or move.to_line):
-            player.aim(None)  # it may run on for as long as it needs nothing from the engine
+            player.aim(None)  # The guest may run on for as long as it needs nothing from the engine.
         self.halt, self._cause, self._move, self._seeking = None, None, move, False
         halted = self.next_halt()
         if self.guest.arrival:
@@ -130,7 +130,7 @@ class ReplayDebugger(BaseDebugger):
         executed = await self.ask(Executed, "execute", changing=False, frame=frame, source=source)
         if kind == "harmless":
             return executed
-        await self.go_to(self.standing().moment)  # the call may have changed something
+        await self.go_to(self.standing().moment)  # The call may have changed the guest's state.
         return replace(executed, value=executed.value and replace(executed.value, children=0, reference=0))
 
     def set_breakpoints(self, breakpoints: Breakpoints) -> None:
@@ -143,7 +143,7 @@ class ReplayDebugger(BaseDebugger):
         self._shut(EngineError("That visit to the past has ended."))
 
     def offer(self, _: object) -> None:
-        """Nothing comes to a ghost, and nothing happens to it."""
+        """Does nothing, since no draws, messages or events reach a replay."""
 
     observe = witness = offer
 
@@ -175,15 +175,9 @@ class ReplayDebugger(BaseDebugger):
         assert self.interceptor.player
         self._goal, self._subject = goal, None
         last = self._entries[-1]
-        if (
-            goal.entry == len(self._entries)
-            and not goal.place
-            and isinstance(last, tape.Call)
-            and (last.how == tape.ENDED or not self.is_python)
-        ):
-            self.interceptor.player.aim(None)
-        else:
-            self.interceptor.player.aim(goal)
+        runs_out = isinstance(last, tape.Call) and (last.how == tape.ENDED or not self.is_python)
+        is_end = goal.entry == len(self._entries) and not goal.place
+        self.interceptor.player.aim(None if is_end and runs_out else goal)
 
     def _reached(self) -> None:
         goal = self._goal
@@ -198,9 +192,8 @@ class ReplayDebugger(BaseDebugger):
                 what = "a distribution is ready"
             elif isinstance(entry, tape.Call):
                 what = f"it calls {entry.label}"
-            self._cause = Cause(
-                "past", f"This is the past{f': {what}' if what else ''}.", getattr(entry, "task", None)
-            )
+            text = f"This is the past: {what}." if what else "This is the past."
+            self._cause = Cause("past", text, getattr(entry, "task", None))
 
     def _heard(self, arrival: Arrival) -> None:
         if arrival.reason and arrival.reason != "log":
@@ -218,11 +211,10 @@ class ReplayDebugger(BaseDebugger):
     def _on_end(self, fiber: Fiber) -> None:
         player, self._ended = self.interceptor.player, fiber
         assert player
+        missed_goal = self._seeking and self._goal.place in ("line", "call", "exception")
         if isinstance(fiber.error, Diverged):
             self._fail(str(fiber.error))
-        elif player.next_call < len(self._entries) or (
-            self._seeking and self._goal.place in ("line", "call", "exception")
-        ):
+        elif player.next_call < len(self._entries) or missed_goal:
             failure = failure_of(self.run, fiber)
             self._fail(str(Diverged("the program ended early" + (f": {failure.message}" if failure else ""))))
         else:
@@ -237,13 +229,8 @@ class ReplayDebugger(BaseDebugger):
         return replace(visit, value=None if failure else self.run.report.value, failure=failure)
 
     def _revive(self, arrival: Arrival) -> None:
-        moment = (
-            self.halt.moment
-            if self.halt
-            else self._goal
-            if self._seeking
-            else Moment(0, "line", arrival.tick)
-        )
+        target = self._goal if self._seeking else Moment(0, "line", arrival.tick)
+        moment = self.halt.moment if self.halt else target
         asyncio.get_running_loop().call_soon(lambda: self._restart(moment) if self.run.fiber else None)
 
     def _fail(self, reason: str) -> None:

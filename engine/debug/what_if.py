@@ -1,7 +1,7 @@
 """Makes a tape's calls again for real, so that the engine ends up as it was and the run can go on live.
 
-The guest gets the recorded results. Draws are pinned to the recorded tokens, and they and the incoming messages
-take effect in the recorded order. Nothing that others could notice is done again.
+The guest gets the recorded results. Draws are pinned to the recorded tokens. Draws and incoming messages take
+effect in the recorded order. Nothing that other runs or clients could notice is done again.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from engine.sandbox.native.fiber import Import
 from engine.sandbox.replay import Replay
 
 _IDLE_SECONDS = 1
-_AHEAD = 128  # tokens that one pass computes before they are drawn
+_AHEAD = 128  # One pass computes this many tokens before they are drawn.
 _DRAWING = {
     f"contexts.{verb}"
     for verb in ("sample", "sample-again", "unfinished-character", "shape", "distribution", "append")
@@ -47,13 +47,13 @@ class WhatIfPlayer(Player):
         self._holds = holds
         self._go_live = go_live
         self._end = moment.entry
-        self._passing = False  # the pick at the cursor is taking effect
+        self._passing = False  # The draw at the cursor is taking effect.
         self._changed = asyncio.Event()
-        self._started: Any = None  # a `sample-again` that is under way
-        self._stand_ins: dict[int, tuple[Replay, list[Any]]] = {}  # These calls were not made. By ticket.
-        self._under_way: dict[int, list[tape.Arrived]] = {}  # messages that the original's debugger held
+        self._started: Any = None  # This is the outcome of a `sample-again` that is under way.
+        self._stand_ins: dict[int, tuple[Replay, list[Any]]] = {}  # These calls were skipped, by ticket.
+        self._under_way: dict[int, list[tape.Arrived]] = {}  # The original's debugger held these messages.
         self._expected: tape.Witness | None = None
-        self._pick: int | None = None  # the entry of the draw to go live at
+        self._pick: int | None = None  # The run goes live at the draw with this tape index.
         run.waiter.on_change = self.notify
         if moment.place in (None, "wait") and type(self.at(moment.entry)) is tape.Pick:
             self._pick = moment.entry
@@ -64,7 +64,7 @@ class WhatIfPlayer(Player):
         self._changed.set()
 
     def finish(self) -> None:
-        """The run goes live."""
+        """Makes the run live: it resends held messages, and settles the calls that were skipped."""
         self._run.waiter.on_change = None
         for arrivals in self._under_way.values():
             for arrival in arrivals:
@@ -73,9 +73,8 @@ class WhatIfPlayer(Player):
             if ticket not in self._run.tickets:
                 continue
             if replay is Replay.LAUNCH:
-                raise Trap(
-                    "a run that it had launched was still going at that moment, and cannot be repeated"
-                )
+                reason = "a run that it had launched was still going at that moment, and cannot be repeated"
+                raise Trap(reason)
             if replay is Replay.TOOL:  # Its answer came after that moment.
                 _, name, arguments, caller = values
                 try:
@@ -83,7 +82,7 @@ class WhatIfPlayer(Player):
                 except ValueError as error:
                     self._run.tickets.resolve(ticket, ("null", str(error)))
             else:
-                self._run.tickets.resolve(ticket, None)  # there may be room by now
+                self._run.tickets.resolve(ticket, None)  # There may be room by this time.
 
     def check(self, found: tape.Witness) -> None:
         wanted = self._expected
@@ -93,7 +92,7 @@ class WhatIfPlayer(Player):
             raise Trap(f"the {found.kind} {found.name!r} has changed since the run used it")
 
     def foresee(self, handle: int) -> list[int]:
-        """Up to a call that may change a context in another way."""
+        """Returns a context's recorded next tokens, up to a call that may change a context otherwise."""
         tokens: list[int] = []
         for index in range(self.cursor + self._passing, self._end):
             match self.entries[index]:
@@ -106,17 +105,16 @@ class WhatIfPlayer(Player):
         return tokens
 
     def prepare(self, import_: Import, values: list[Any]) -> None:
-        """The draw of a `sample-again` is on the tape before the call itself."""
+        """Starts a `sample-again` early, since its draw is on the tape before the call itself."""
         if import_.replay is Replay.DRAW and self._started is None:
             later = (self.entries[index] for index in range(self.cursor, len(self.entries)))
-            entry = next(
-                (each for each in later if type(each) is tape.Call and each.label == import_.label), None
-            )
+            calls = (each for each in later if type(each) is tape.Call and each.label == import_.label)
+            entry = next(calls, None)
             if not (isinstance(entry, tape.Call) and entry.outcome == "null"):
                 self._started = import_.function(*values)
 
     def live(self, import_: Import, values: list[Any]) -> Any:
-        """Make a call of the present."""
+        """Makes a live call, as opposed to a repeated one."""
         if import_.replay is Replay.DRAW and self._started is not None:
             started, self._started = self._started, None
             return started
@@ -128,7 +126,7 @@ class WhatIfPlayer(Player):
         return Later.of(self._repeat(import_, values))
 
     async def free(self, import_: Import, values: list[Any]) -> None:
-        """The last draws of a context may still be due."""
+        """Frees something after the draws that are still due, since they may need the freed context."""
         limits = [self.next_call, self._pick, self.goal and self.goal.after and self.goal.moment.entry]
         end = min(limit for limit in limits if limit)
         while self.cursor < end and not isinstance(entry := self.entries[self.cursor], tape.Edit):
@@ -148,11 +146,8 @@ class WhatIfPlayer(Player):
         await self._advance(index)
         if entry.how == tape.ENDED:
             raise Trap("the run had ended by that moment")
-        outcome = (
-            Refusal(entry.outcome)
-            if entry.how == tape.REFUSED
-            else await self._make(import_, values, entry.outcome)
-        )
+        refused = entry.how == tape.REFUSED
+        outcome = Refusal(entry.outcome) if refused else await self._make(import_, values, entry.outcome)
         self.cursor = index + 1
         self._run.clock.set(entry.clock or self._run.clock())
         return outcome
@@ -200,10 +195,9 @@ class WhatIfPlayer(Player):
         run = self._run
         while True:
             try:
-                naming = import_.replay in _NAMING
-                return await Later.settled(
-                    self.exports.call(import_, values, True) if naming else import_.function(*values)
-                )
+                if import_.replay in _NAMING:
+                    return await Later.settled(self.exports.call(import_, values, repeating=True))
+                return await Later.settled(import_.function(*values))
             except (ValueError, Exhausted) as error:
                 reason = str(error)
             except Refusal as refusal:
@@ -238,7 +232,7 @@ class WhatIfPlayer(Player):
             self.cursor += 1
 
     def _subscriptions(self, number: int) -> list[Subscription]:
-        """None, if garbage has been collected sooner than in the original."""
+        """Returns the subscription with that number, in a list. It is empty if that was collected early."""
         return [each for each in self._run.topics.subscriptions if each.number == number]
 
     def _send_again(self, arrival: tape.Arrived) -> None:

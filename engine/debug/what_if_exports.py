@@ -1,4 +1,4 @@
-"""Exports that a run made while it repeated another. They go under other names, and end with it."""
+"""Keeps the exports that a what-if makes while it repeats a run. They get aliases, and end with it."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ class WhatIfExports:
         self._run = run
 
     def call(self, import_: Import, values: list[Any], repeating: bool) -> Any:
-        """For any call that names or lists exports."""
+        """Makes a call that names or lists exports, and translates between names and aliases."""
         replay = import_.replay
         if replay is Replay.LIST_EXPORTS:
             names = {alias: name for name, alias in self.aliases.items()}
@@ -22,10 +22,8 @@ class WhatIfExports:
         index = max(index for index, value in enumerate(values) if isinstance(value, str))
         name = values[index]
         if replay is Replay.EXPORT and repeating:
-            self.aliases.setdefault(
-                name,
-                f"{name[: MAX_NAME - 64]} (run {self._run.id} only, {next(self._run.engine.ids.aliases)})",
-            )
+            suffix = f"(run {self._run.id} only, {next(self._run.engine.ids.aliases)})"
+            self.aliases.setdefault(name, f"{name[: MAX_NAME - 64]} {suffix}")
         elif replay is Replay.EXPORT:
             self._withdraw(name)
         elif replay is Replay.RELEASE and (repeating or name in self.aliases):

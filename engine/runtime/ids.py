@@ -1,4 +1,4 @@
-"""Numbers for the things that events name. None is ever used twice by one engine."""
+"""Hands out the ids that events use. One engine never uses an id twice."""
 
 import itertools
 
@@ -9,6 +9,6 @@ class Ids:
         self.contexts = itertools.count(1)
         self.passes = itertools.count(1)
         self.models = itertools.count()
-        self.holders = itertools.count()  # ranks runs by when they first held a pool's items
+        self.holders = itertools.count()  # This ranks runs by when they first held a pool's items.
         self.batches = itertools.count(1)
         self.aliases = itertools.count(1)

@@ -8,7 +8,7 @@ _T = TypeVar("_T")
 
 
 class Result(Generic[_T]):
-    """Whoever resolves it also sees to it that the guest's waiter is notified."""
+    """Whoever resolves a result must also notify the guest's waiter."""
 
     hopeless: str | None = None
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from engine.api.pie.forward import on_pass
+from engine.api.pie.forward import without_run
 from engine.backend.adapters.adapter import AdapterSettings
-from engine.runtime.pending_result import Result
 from engine.runtime.queues import adapters
 from engine.runtime.queues.forward_pass import ForwardPass
 from engine.runtime.queues.queue import Queue
@@ -18,8 +17,11 @@ _evolve = Interface("inferlet:zo/evolve")
 image = Interface("inferlet:image/image")  # without `embed-image`, which therefore traps
 INTERFACES = [_common, _evolve, image]
 
-_common.add(Replay.REPEAT, set_adapter=on_pass(ForwardPass.set_adapter))
-_evolve.add(Replay.REPEAT, set_adapter_seed=on_pass(ForwardPass.set_seed))
+_common.add(Replay.REPEAT, set_adapter=without_run(ForwardPass.set_adapter))
+_common.add(Replay.SAVE, download_adapter=without_run(adapters.download))
+_evolve.add(Replay.REPEAT, set_adapter_seed=without_run(ForwardPass.set_seed))
+_evolve.add(Replay.REPEAT, update_adapter=without_run(adapters.update))
+image.add(Replay.REPEAT, calculate_embed_size=lambda *_: 1024)  # As in Pie, the image makes no difference.
 
 
 @_common.function(Replay.REPEAT)
@@ -27,23 +29,6 @@ async def upload_adapter(_: Run, queue: Queue, pointer: int, name: str, blob: Bl
     await adapters.upload(queue, pointer, name, blob.data)
 
 
-@_common.function(Replay.SAVE)
-def download_adapter(_: Run, queue: Queue, pointer: int, name: str) -> Result[Blob]:
-    return adapters.download(queue, pointer, name)
-
-
 @_evolve.function(Replay.REPEAT)
 def initialize_adapter(_: Run, queue: Queue, pointer: int, *settings: Any) -> None:
     adapters.initialize(queue, pointer, AdapterSettings(*settings))
-
-
-@_evolve.function(Replay.REPEAT)
-def update_adapter(
-    _: Run, queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float
-) -> None:
-    adapters.update(queue, pointer, scores, seeds, max_sigma)
-
-
-@image.function(Replay.REPEAT)
-def calculate_embed_size(*_: Any) -> int:
-    return 1024  # as in Pie, whatever the image

@@ -20,12 +20,10 @@ MAX_READ = 32 << 20  # on its way to the guest, each byte takes 72
 _KINDS: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
 
 queues = Interface("what both worlds have of models and queues")
-for _result, _replay in (
-    ("synchronization-result", Replay.FETCH),
-    ("debug-query-result", Replay.FETCH_INEXACT),
-):
-    queues.getters(_result, Replay.REPEAT, pollable=Pollable)
-    queues.getters(_result, _replay, get=Result.get)
+queues.getters("synchronization-result", Replay.REPEAT, pollable=Pollable)
+queues.getters("synchronization-result", Replay.FETCH, get=Result.get)
+queues.getters("debug-query-result", Replay.REPEAT, pollable=Pollable)
+queues.getters("debug-query-result", Replay.FETCH_INEXACT, get=Result.get)
 queues.getters(
     "model",
     Replay.REPEAT,
@@ -43,9 +41,8 @@ queues.method("model.create-queue", Replay.REPEAT)(Queue)
 def _prompt_template(run: Run, model: ServedModel) -> str:
     template, problem = model.prompt_template
     if problem:
-        run.events.warn_once(
-            f"template of {model.name}", f"Prompts for {model.name} use plain role names: {problem}."
-        )
+        text = f"Prompts for {model.name} use plain role names: {problem}."
+        run.events.warn_once(f"template of {model.name}", text)
     return template
 
 
@@ -73,10 +70,8 @@ interface.getters(
 
 @interface.method("blob.read", Replay.INEXACT)
 def _read(_: Run, blob: Blob, offset: int, count: int) -> bytes:
-    if offset + count > len(blob.data):
-        raise ValueError(
-            f"{count:,} bytes from offset {offset:,} pass the end of a blob of {len(blob.data):,}"
-        )
+    if offset + count > (size := len(blob.data)):
+        raise ValueError(f"{count:,} bytes from offset {offset:,} pass the end of a blob of {size:,}")
     if count > MAX_READ:
         raise ValueError(f"{count:,} bytes are more than the limit of {MAX_READ >> 20} MiB a call")
     return blob.data[offset : offset + count]

@@ -17,8 +17,8 @@ interface = Interface("inferlet:core/forward")
 interface.getters("forward-pass-result", Replay.REPEAT, pollable=Pollable)
 
 
-def on_pass(method: Callable[..., None]) -> HostFunction:
-    return lambda _, *arguments: method(*arguments)
+def without_run(function: Callable[..., Any]) -> HostFunction:
+    return lambda _, *arguments: function(*arguments)
 
 
 def _sampling(*filters: str) -> HostFunction:
@@ -30,13 +30,13 @@ def _sampling(*filters: str) -> HostFunction:
 
 interface.add(
     Replay.REPEAT,
-    input_tokens=on_pass(ForwardPass.add_tokens),
-    input_embeddings=on_pass(ForwardPass.add_embeddings),
-    kv_cache=on_pass(ForwardPass.set_pages),
-    attention_mask=on_pass(ForwardPass.set_mask),
-    sampling_mask=on_pass(ForwardPass.set_allowed),
-    output_embeddings=on_pass(ForwardPass.want_embeddings),
-    output_distributions=on_pass(ForwardPass.want_distributions),
+    input_tokens=without_run(ForwardPass.add_tokens),
+    input_embeddings=without_run(ForwardPass.add_embeddings),
+    kv_cache=without_run(ForwardPass.set_pages),
+    attention_mask=without_run(ForwardPass.set_mask),
+    sampling_mask=without_run(ForwardPass.set_allowed),
+    output_embeddings=without_run(ForwardPass.want_embeddings),
+    output_distributions=without_run(ForwardPass.want_distributions),
     output_tokens=_sampling(),
     output_tokens_top_k=_sampling("top_k"),
     output_tokens_top_p=_sampling("top_p"),

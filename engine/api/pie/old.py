@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from engine.api.pie import adapters, common, messages, runtime, tokenizer
+from engine.api.pie.forward import without_run
 from engine.backend.sampling.questions import Top
 from engine.protocol.values import ResourceKind
 from engine.runtime.pending_result import Result
@@ -12,7 +13,7 @@ from engine.runtime.queues.outputs import Outputs
 from engine.runtime.queues.queue import Queue
 from engine.runtime.runs.run import Run
 from engine.runtime.runs.shortages import patiently
-from engine.runtime.serving.served_model import Embed, ServedModel
+from engine.runtime.serving.served_model import Embed
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable
@@ -28,33 +29,25 @@ _output_text = Interface("pie:inferlet/output-text")
 _tokenize = Interface("pie:inferlet/tokenize", tokenizer.methods)
 INTERFACES = [_core, _allocate, _input_text, _input_image, _forward, _forward_text, _output_text, _tokenize]
 
+
+def _distributions(outputs: Outputs) -> list[Top] | None:
+    return outputs.distributions if outputs.ready else None
+
+
 _core.getters(
     "model",
     Replay.REPEAT,
     get_version=lambda model: model.backend.version,
     get_license=lambda model: model.backend.license,
 )
-for _interface, _get in (
-    (_forward_text, lambda outputs: outputs.distributions if outputs.ready else None),
-    (_output_text, Result.get),
-):
-    _interface.getters("distribution-result", Replay.REPEAT, pollable=Pollable)
-    _interface.getters("distribution-result", Replay.FETCH_INEXACT, get=_get)
-
-
-@_core.function(Replay.REPEAT)
-def get_version(_: Run) -> str:
-    return "0.1.1"
-
-
-@_tokenize.function(Replay.REPEAT)
-def get_tokenizer(_: Run, queue: Queue) -> ServedModel:
-    return queue.model
-
-
-@_allocate.function(Replay.REPEAT)
-def get_kv_page_size(*_: Any) -> int:
-    return PAGE_SIZE
+_core.add(Replay.REPEAT, get_version=lambda _: "0.1.1")
+_tokenize.add(Replay.REPEAT, get_tokenizer=lambda _, queue: queue.model)
+_allocate.add(Replay.REPEAT, get_kv_page_size=lambda *_: PAGE_SIZE)
+_allocate.add(Replay.REPEAT, copy_kv_page=without_run(Queue.copy_slots))
+_forward_text.getters("distribution-result", Replay.REPEAT, pollable=Pollable)
+_forward_text.getters("distribution-result", Replay.FETCH_INEXACT, get=_distributions)
+_output_text.getters("distribution-result", Replay.REPEAT, pollable=Pollable)
+_output_text.getters("distribution-result", Replay.FETCH_INEXACT, get=Result.get)
 
 
 def _deallocate(kind: ResourceKind, _: Run, queue: Queue, ids: list[int]) -> None:
@@ -76,11 +69,6 @@ def allocate_embeds(run: Run, queue: Queue, ids: list[int]) -> Any:
     ids = list(dict.fromkeys(ids))
     _deallocate("embeds", run, queue, ids)  # a live id is bound anew
     return patiently(run, lambda: queue.holdings("embeds").allocate(len(ids), ids))
-
-
-@_allocate.function(Replay.REPEAT)
-def copy_kv_page(_: Run, queue: Queue, source: int, target: int, *offsets_and_size: int) -> None:
-    queue.copy_slots(source, target, *offsets_and_size)
 
 
 @_allocate.function(Replay.EXPORT)

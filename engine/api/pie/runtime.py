@@ -47,20 +47,15 @@ def debug_query(run: Run, query: str) -> Result[str]:
         case "get_server_instance_count":
             return Result("0")  # HTTP inferlets are refused
         case "list_running_instances":
-            return Result(
-                "\n".join(f"Instance ID: {each.uuid}, Program Hash: {each.program.digest}" for each in runs)
-            )
+            lines = (f"Instance ID: {each.uuid}, Program Hash: {each.program.digest}" for each in runs)
+            return Result("\n".join(lines))
         case "list_in_memory_programs":
             return Result("\n".join(run.engine.programs.linked))
     return Result(f"Unknown query: {query[:1024]}")
 
 
 interface = Interface("inferlet:core/runtime", facts)
-
-
-@interface.function(Replay.REPEAT)
-def get_version(_: Run) -> str:
-    return "0.2.0"
+interface.add(Replay.REPEAT, get_version=lambda _: "0.2.0")
 
 
 @interface.function(Replay.LOCAL)

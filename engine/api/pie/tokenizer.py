@@ -49,8 +49,4 @@ interface.getters(
     get_split_regex=lambda model: model.backend.split_pattern,
     get_special_tokens=lambda model: model.tokenizer.vocabulary(special=True),
 )
-
-
-@interface.function(Replay.REPEAT)
-def get_tokenizer(_: Run, model: ServedModel) -> ServedModel:
-    return model
+interface.add(Replay.REPEAT, get_tokenizer=lambda _, model: model)

@@ -132,11 +132,9 @@ def compact(run: Run, context: int, caller: RawCaller) -> int:
 @refusable
 def set_adapter(run: Run, context: int, pointer: int | None, seed: int, caller: RawCaller) -> None:
     target = _context(run, context)
-    number = (
-        None
-        if pointer is None
-        else run.resources.holdings(target.model, "adapters").pointers.resolve([pointer])[0]
-    )
+    number = None
+    if pointer is not None:
+        (number,) = run.resources.holdings(target.model, "adapters").pointers.resolve([pointer])
     target.set_adapter(number, seed, run.caller(caller))
 
 
@@ -176,9 +174,8 @@ def _checked(uniforms: list[float]) -> list[float]:
 def sample(
     run: Run, context: int, settings: RawSampler, shaped: bool, uniforms: list[float], caller: RawCaller
 ) -> int:
-    return decoding.sample(
-        _context(run, context), checked_sampler(settings), shaped, _checked(uniforms), run.caller(caller)
-    )
+    target, sampler = _context(run, context), checked_sampler(settings)
+    return decoding.sample(target, sampler, shaped, _checked(uniforms), run.caller(caller))
 
 
 @interface.function(Replay.DRAW)

@@ -1,10 +1,12 @@
 """`workbench:runner/messages`: texts and blobs between a run and its client; topics; the store."""
 
 import base64
+from typing import Any
 
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import BlobReceived, MessageReceived
+from engine.runtime.runs.mailbox import Mailbox
 from engine.runtime.runs.run import Run
 from engine.runtime.shared.topics import Subscription
 from engine.sandbox.interface import Interface, Refusal
@@ -23,15 +25,21 @@ def send_blob(run: Run, data: str, caller: RawCaller) -> None:
     run.mail.send_blob(base64.b64decode(data), run.caller(caller))
 
 
-@interface.function(Replay.REPEAT)
-def await_mail(run: Run, blobs: bool) -> int:
+def _ticket_for_arrival(run: Run, source: Mailbox[Any] | Subscription) -> int:
     def arrived() -> None:
         run.tickets.resolve(ticket, None)
 
-    mailbox = run.mail.mailbox(blobs)
-    ticket = run.tickets.issue(lambda: mailbox.forget(arrived))
-    mailbox.listen(arrived)
+    ticket = run.tickets.issue(lambda: source.forget(arrived))
+    source.listen(arrived)
     return ticket
+
+
+interface.add(Replay.REPEAT, await_broadcast=_ticket_for_arrival)
+
+
+@interface.function(Replay.REPEAT)
+def await_mail(run: Run, blobs: bool) -> int:
+    return _ticket_for_arrival(run, run.mail.mailbox(blobs))
 
 
 @interface.function(Replay.REPEAT, Trait.RECEIVES)
@@ -42,9 +50,8 @@ def take(run: Run, blobs: bool, caller: RawCaller) -> str | None:
             raise Refusal(None)
         return None
     content, cause = mail
-    run.events.emit(
-        BlobReceived(len(content)) if blobs else MessageReceived(content), run.caller(caller), cause
-    )
+    event = BlobReceived(len(content)) if blobs else MessageReceived(content)
+    run.events.emit(event, run.caller(caller), cause)
     return base64.b64encode(content).decode() if blobs else str(content)
 
 
@@ -58,16 +65,6 @@ def broadcast(run: Run, topic: str, text: str, caller: RawCaller) -> None:
 @refusable
 def subscribe(run: Run, topic: str) -> Subscription:
     return run.topics.subscribe(topic, next(run.handle_numbers))
-
-
-@interface.function(Replay.REPEAT)
-def await_broadcast(run: Run, subscription: Subscription) -> int:
-    def arrived() -> None:
-        run.tickets.resolve(ticket, None)
-
-    ticket = run.tickets.issue(lambda: subscription.forget(arrived))
-    subscription.listen(arrived)
-    return ticket
 
 
 @interface.function(Replay.REPEAT, Trait.RECEIVES)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import Plotted
-from engine.protocol.values import MAX_VALUE
+from engine.protocol.values import MAX_VALUE, check_text
 from engine.resources.pool import MAX_NAME
 from engine.runtime.runs.run import MEMORY_LIMIT, FinalReport, Run
 from engine.sandbox.interface import Interface, Later, Trap
@@ -18,22 +18,16 @@ from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Exit
 
 interface = Interface("workbench:runner/runtime")
+interface.add(Replay.LOCAL, intern_site=Run.intern_site)
 
 
 @interface.function(Replay.SKIP)
 def get_launch(run: Run) -> tuple[Any, ...]:
-    supplies, run.launcher.supplies = (
-        run.launcher.supplies,
-        replace(run.launcher.supplies, files=[]),
-    )  # the tape has them from now on
+    supplies = run.launcher.supplies
+    run.launcher.supplies = replace(supplies, files=[])  # The tape has the files from here on.
     given = msgspec.json.encode(supplies).decode() if supplies.host or supplies.files else ""
     facts = run.name, run.program.source, run.arguments, run.seed, MEMORY_LIMIT, not run.id, run.entry
     return *facts, given
-
-
-@interface.function(Replay.LOCAL)
-def intern_site(run: Run, file: str, line: int) -> int:
-    return run.intern_site(file, line)
 
 
 @interface.function(Replay.WAIT)
@@ -71,6 +65,7 @@ def wait_for_room(run: Run) -> Later:
 @refusable
 async def start_run(run: Run, source: str | None, function: str, arguments: str, seed: int) -> int:
     """A coroutine, so that the new instance is not made on the caller's own stack."""
+    check_text(arguments, "list of arguments", MAX_VALUE)
     return run.manager.launch_child(run, source, (function, arguments), seed)
 
 

@@ -84,6 +84,5 @@ def dot(run: Run, left: Terms, right: Terms) -> float:
 @refusable
 def steer(run: Run, context: int, layer: int, terms: Terms, caller: RawCaller) -> None:
     target = Context.of_handle(run, context)
-    target.set_steering(
-        vectors.steering(run, target.model, target.steering, layer, terms), run.caller(caller)
-    )
+    steering = vectors.steering(run, target.model, target.steering, layer, terms)
+    target.set_steering(steering, run.caller(caller))

@@ -1,4 +1,4 @@
-"""A sequence of tokens that may also be a conversation."""
+"""Defines a context: a sequence of tokens that may also be a conversation."""
 
 import asyncio
 import codecs
@@ -26,7 +26,7 @@ MAX_CONTEXTS = 4096
 
 
 class _Earlier(NamedTuple):
-    """The conversation as it was at `length` tokens, for rewinding. A linked list, which forks share."""
+    """The conversation as it was at `length` tokens. Rewinding walks this linked list, and forks share it."""
 
     length: int
     conversation: Conversation
@@ -45,8 +45,8 @@ class _State(NamedTuple):
 class Context(Sequence):
     def __init__(self, run: Run, model: ServedModel, state: _State) -> None:
         super().__init__(run, model, state.computed)
-        self.shaper: Shaper | None = None  # of the generation under way
-        self.sample_again: Callable[[list[float]], int] | None = None  # as its last draws were made
+        self.shaper: Shaper | None = None  # It holds the rules of the current generation.
+        self.sample_again: Callable[[list[float]], int] | None = None  # It repeats the last `sample`.
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
         self.handle = run.keep(self)
@@ -71,9 +71,8 @@ class Context(Sequence):
         tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
         run.events.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
         run.events.spell_out(model, tokens)
-        context.emit(
-            events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length), caller
-        )
+        added = events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length)
+        context.emit(added, caller)
         context.note_pages(0, caller)
         for start, end in hidden:
             context.emit(events.VisibilityChanged(context.id, start, end, True), caller)
@@ -83,9 +82,8 @@ class Context(Sequence):
     def _opened(cls, run: Run, model: ServedModel, state: _State, caller: Caller) -> "Context":
         _check_room(run)
         context = cls(run, model, state)
-        context.emit(
-            events.ContextOpened(context.id, model.name, None, 0, caller.site, context.handle), caller
-        )
+        opened = events.ContextOpened(context.id, model.name, None, 0, caller.site, context.handle)
+        context.emit(opened, caller)
         return context
 
     @property
@@ -94,18 +92,14 @@ class Context(Sequence):
 
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)
-        twin = Context(self.run, self.model, self._state(self.computed(caller)))
+        twin, length = Context(self.run, self.model, self._state(self.computed(caller))), len(self.tokens)
         twin.inherit(self)
-        twin.emit(
-            events.ContextOpened(
-                twin.id, self.model.name, self.id, len(self.tokens), caller.site, twin.handle
-            ),
-            caller,
-        )
+        opened = events.ContextOpened(twin.id, self.model.name, self.id, length, caller.site, twin.handle)
+        twin.emit(opened, caller)
         return twin
 
     def export(self, name: str, caller: Caller) -> None:
-        """It replaces an export of that name. Since the name shares the pages, nobody writes to them."""
+        """Replaces any export of that name. The export shares the pages, so nobody writes to them."""
         computed = self.computed(caller)
         state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
@@ -114,7 +108,7 @@ class Context(Sequence):
 
     def close(self) -> None:
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
-        self.sample_again = None  # it refers back to the context
+        self.sample_again = None  # The function refers back to the context, which makes a cycle.
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 
@@ -152,7 +146,7 @@ class Context(Sequence):
         return self.logits(caller)[0]
 
     def add_chosen(self, token: int) -> None:
-        """The caller tells viewers."""
+        """Adds a drawn or scored token. The caller must emit its event."""
         self.tokens.append(token)
         self._picked.append(True)
 
@@ -176,13 +170,13 @@ class Context(Sequence):
         self, caller: Caller, step: Callable[..., tuple[Conversation, TokenEdit]], *arguments: object
     ) -> TokenEdit:
         picked, hidden_end = self._picked[:], self.hidden_end
-        picked[:hidden_end] = b"\1" * hidden_end  # tokenized anew, hidden text would come back in sight
+        picked[:hidden_end] = b"\1" * hidden_end  # Hidden text would be visible again if it were retokenized.
         transcript = ChatTokens(self.tokens[:], picked)
         conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
         check_length(edit.length)
         if edit.keep < hidden_end:
             raise ChatError("the model's chat template rewrites earlier text, of which some is hidden")
-        # Without its text, which would take memory in proportion to the square of the chat's length.
+        # The rendered text is left out, since keeping each version would take quadratic memory.
         self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
         self._conversation = conversation
         if edit.keep < len(self.tokens):
@@ -197,10 +191,8 @@ class Context(Sequence):
             self.tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
             self.run.events.spell_out(self.model, tokens)
-            self.emit(
-                events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length),
-                caller,
-            )
+            added = events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length)
+            self.emit(added, caller)
 
     def _rewind(self, length: int, caller: Caller) -> None:
         self.emit(events.Rewound(self.id, len(self.tokens) - length, self.run.tape.length), caller)

@@ -1,6 +1,6 @@
-"""Reading a context's logits: distributions, draws, scores, and the checking of drafts.
+"""Reads a context's logits to give distributions, draw tokens, score tokens and verify drafts.
 
-Each function returns a ticket. `runner.wit` gives the form of its outcome.
+Each of these functions returns a ticket. `runner.wit` gives the form of the ticket's outcome.
 """
 
 import asyncio
@@ -60,40 +60,38 @@ class _Call:
         self._context.model.submit(Readout(self._context.run.id, row, compute, deliver, temperature))
 
     def offer(self, found: Choice | Distribution, row: LogitRow, proceed: Callable[[Any], None]) -> None:
-        """Pass the run's debugger. `proceed` gets the choice that stands; for a distribution, any forced token."""
+        """Passes a draw or a distribution through the run's debugger, if it has one, and onto the tape.
+
+        `proceed` gets the final choice. For a distribution, it gets the token that the user forced, or None.
+        """
         context, task, choice = self._context, self._caller.task, found if isinstance(found, Choice) else None
-        if not (debugger := context.run.events.debugger):
-            context.run.tape.add(
-                tape.Pick(self._draw_id, choice.token if choice else None, task, context.handle)
-            )
+        run, handle = context.run, context.handle
+        if not (debugger := run.events.debugger):
+            run.tape.add(tape.Pick(self._draw_id, choice.token if choice else None, task, handle))
             proceed(choice)
             return
+
+        def release(draw: PendingDraw) -> None:
+            proceed(draw.candidate.choice or draw.token)
+
         top = found.distribution if isinstance(found, Choice) else found
-        draw = PendingDraw(
-            self._draw_id,
-            task,
-            Candidate(context.model.name, context.id, len(context.tokens), row.pass_id, top, choice),
-            row.values,
-            lambda draw: proceed(draw.candidate.choice or draw.token),
-            self.is_wanted,
-            context.handle,
-        )
+        candidate = Candidate(context.model.name, context.id, len(context.tokens), row.pass_id, top, choice)
+        draw = PendingDraw(self._draw_id, task, candidate, row.values, release, self.is_wanted, handle)
         if self._shaper:
             draw.on_replace = self._shaper.consume
         debugger.offer(draw)
 
     def add(self, choice: Choice, row: LogitRow) -> None:
-        """Right after its entry on the tape."""
+        """Adds the token to the context. Call this right after the token's entry is put on the tape."""
         context, caller = self._context, self._caller
         moment = context.run.tape.length - 1
         piece = context.model.tokenizer.pieces[choice.token]
         context.add_chosen(choice.token)
         context.run.events.spell_out(context.model, choice.ids)
         text = piece.decode(errors="backslashreplace")
-        context.emit(
-            events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment), caller
-        )
-        logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity
+        event = events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment)
+        context.emit(event, caller)
+        logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity.
         self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
 
     def resolve(self, outcome: Any) -> None:
@@ -105,7 +103,7 @@ class _Call:
 
 
 async def shape(context: Context, rules: Rules) -> None:
-    """Set the rules for the draws that follow."""
+    """Sets the rules for the draws that follow."""
     backend = context.model.backend
     for tokens in (list(rules.bias), rules.banned, rules.allowed or []):
         backend.check_tokens(tokens)
@@ -130,17 +128,13 @@ def distribution(context: Context, top_k: int, caller: Caller) -> int:
         call.offer(recorded, row, proceed)
 
     row, call = context.next_logits(caller), _Call(context, caller)
-    call.read(
-        row,
-        partial(context.model.backend.describe, top_k=max(top_k, RECORDED)),
-        accept,
-        0 if top_k <= RECORDED else None,
-    )
+    describe = partial(context.model.backend.describe, top_k=max(top_k, RECORDED))
+    call.read(row, describe, accept, 0 if top_k <= RECORDED else None)
     return call.ticket
 
 
 def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
-    """On the model's thread, it gives a choice, or the reason why there can be none."""
+    """Returns a function for the model's thread. That gives a choice, or the reason why there is none."""
     sample, shaper = context.model.backend.sample, context.shaper if shaped else None
     if shaper:
         rules = shaper.rules
@@ -163,47 +157,39 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
 
 
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
-    """Add a token for each number. Doing several here spares the guest a turn for each."""
+    """Draws a token for each of `uniforms`. Drawing several in one call saves the guest a turn for each."""
     draw, temperature = _drawing(context, sampler, shaped), None if shaped else sampler.temperature
-    context.sample_again = partial(_sample, context, draw, temperature, shaped, caller)
-    return context.sample_again(uniforms)
-
-
-def _sample(
-    context: Context,
-    draw: _Draw,
-    temperature: float | None,
-    shaped: bool,
-    caller: Caller,
-    uniforms: list[float],
-) -> int:
     stop_ids = context.model.tokenizer.stop_ids
-
-    def accept(choice: Choice | str, row: LogitRow) -> None:
-        if isinstance(choice, str):
-            call.resolve(call.chosen or choice)
-        else:
-            call.offer(choice, row, partial(proceed, row))
-
-    def proceed(row: LogitRow, choice: Choice) -> None:
-        call.add(choice, row)
-        if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
-            with suppress(ValueError, Exhausted):  # the guest's next call is refused for the same reason
-                call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
-                return
-        call.resolve(call.chosen)
 
     def next_row() -> LogitRow:
         check_length(len(context.tokens) + 1)
         return context.next_logits(caller)
 
-    row, call = next_row(), _Call(context, caller, shaped)
-    call.read(row, partial(draw, uniforms[0]), accept, temperature)
-    return call.ticket
+    def start(uniforms: list[float]) -> int:
+        def accept(choice: Choice | str, row: LogitRow) -> None:
+            if isinstance(choice, str):
+                call.resolve(call.chosen or choice)
+            else:
+                call.offer(choice, row, partial(proceed, row))
+
+        def proceed(row: LogitRow, choice: Choice) -> None:
+            call.add(choice, row)
+            if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
+                with suppress(ValueError, Exhausted):  # The guest's next call is refused for the same reason.
+                    call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
+                    return
+            call.resolve(call.chosen)
+
+        row, call = next_row(), _Call(context, caller, shaped)
+        call.read(row, partial(draw, uniforms[0]), accept, temperature)
+        return call.ticket
+
+    context.sample_again = start
+    return start(uniforms)
 
 
 def force(context: Context, tokens: list[int], caller: Caller) -> int:
-    """Add given tokens, with the model's opinion of each from one pass."""
+    """Adds the given tokens, and scores them all with one pass."""
     context.model.backend.check_tokens(tokens)
     check_length(len(context.tokens) + len(tokens))
     if not tokens:
@@ -226,7 +212,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
 def verify(
     context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], trial: Trial, caller: Caller
 ) -> int:
-    """Like `sample`, in one pass, for as long as each draw is among the drafts. So drafts change no draw."""
+    """Draws as `sample` does, from one pass, while each draw is among the drafts. Drafts change no draw."""
     context.model.backend.check_tokens(list(trial.tokens))
     check_length(len(context.tokens) + len(uniforms))
     if not len(trial.tokens) == len(trial.parents) <= MAX_DRAFTS:
@@ -236,12 +222,12 @@ def verify(
     draw, stop_ids = _drawing(context, sampler, shaped), context.model.tokenizer.stop_ids
     children = {pair: index for index, pair in enumerate(zip(trial.parents, trial.tokens, strict=True))}
 
-    path: list[int] = []  # the drafts that have been drawn
+    path: list[int] = []  # These are the indices of the drafts that have been drawn.
     announced: list[int] | None = None
     predictions: list[int] = []
 
     def walk(_: Floats) -> tuple[list[Choice | str], list[int]]:
-        """A debugger may change a draw, so with one, this makes only the next."""
+        """Draws along the tree of drafts. With a debugger, which may change a draw, it draws only once."""
         logits = [row.values for row in rows if row.values is not None]
         predictions[:] = predictions or [int(values.argmax()) for values in logits[1:]]
         choices: list[Choice | str] = []
@@ -286,7 +272,7 @@ def verify(
 
     def finish(impasse: str | None) -> None:
         announce(path)
-        # Only the first draft lies in the right slots. Tokens from any other run again with the next pass.
+        # Only the first draft is in the right slots. Tokens of any other draft run again in the next pass.
         in_place = next((depth for depth, node in enumerate(path) if node != depth), len(path))
         context.keep_trial(min(in_place, max(len(call.chosen) - 1, 0)), caller)
         call.resolve((call.chosen, predictions) if call.chosen else impasse)

@@ -1,8 +1,9 @@
-"""Rows of logits that a guest holds, and its questions about expressions over them."""
+"""Keeps the rows of logits that a guest holds, and answers its queries about expressions over them."""
 
 import itertools
 import string
 import sys
+import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +38,8 @@ class HeldLogits:
     context: int | None = None
     length: int = 0
     layer: int | None = None
-    last_token: int | None = None  # None: it comes from a vector
-    state: Floats | None = None  # that vector, until it has been sent to the model
+    last_token: int | None = None  # It is None if the row comes from a vector.
+    state: Floats | None = None  # This is that vector, until it has been sent to the model.
 
 
 def _charge(run: Run, model: ServedModel) -> Charge:
@@ -46,7 +47,7 @@ def _charge(run: Run, model: ServedModel) -> Charge:
 
 
 def of_context(context: Context, caller: Caller) -> int:
-    """Nothing waits for the pass until a question does, so those of several contexts share a batch."""
+    """Returns a handle without waiting for the pass, so that several contexts' passes can share a batch."""
     charge, row = _charge(context.run, context.model), context.next_logits(caller)
     return context.run.keep(
         HeldLogits(context.model, row, charge, context.id, len(context.tokens), None, context.tokens[-1])
@@ -75,7 +76,7 @@ class LogitQuery:
         for ids in (formula.ids, *(node.ids for node in formula.nodes)):
             first.model.backend.check_tokens(ids)
         self._run, self._formula, self._caller = run, formula, caller
-        self._unanswered = [True]  # two models' threads may come to it at once, and `pop` is atomic
+        self._answered = threading.Lock()  # Two models' threads may try to answer. The first takes this.
         self._draw_id = run.next_draw_request()
         self.ticket = run.tickets.issue()
         waiting = [each for each in self._rows.values() if each.row.values is None] or [first]
@@ -86,17 +87,13 @@ class LogitQuery:
             each.model.submit(Readout(run.id, row, self._attempt, self._accept))
 
     def _send_vectors(self, model: ServedModel) -> None:
-        """Others that the run holds come along, since several rows cost the head little more than one."""
+        """Turns vectors into logits. The run's other vectors come along, since more rows cost little."""
         own = [each for each in self._rows.values() if each.model is model and each.state is not None]
-        held = (
-            each
-            for each in reversed(self._run.handles.values())
-            if isinstance(each, HeldLogits) and each.model is model
-        )
-        others = itertools.islice((each for each in held if each.state is not None), PAGE_SIZE)
+        held = (each for each in reversed(self._run.handles.values()) if isinstance(each, HeldLogits))
+        unsent = (each for each in held if each.model is model and each.state is not None)
         if not own:
             return
-        rows = list(dict.fromkeys([*own, *others]))
+        rows = list(dict.fromkeys([*own, *itertools.islice(unsent, PAGE_SIZE)]))
         states = np.array([each.state for each in rows])
         for each in rows:
             each.state = None
@@ -108,12 +105,9 @@ class LogitQuery:
         model.submit(Readout(self._run.id, _AT_ONCE, compute, lambda _: None))
 
     def _attempt(self, _: Floats) -> "Evaluated | str | None":
-        """On a model's thread. It answers once all rows are there."""
+        """Evaluates the formula on a model's thread. Only the first call that finds all rows does so."""
         rows = {handle: each.row.values for handle, each in self._rows.items() if each.row.values is not None}
-        try:
-            if len(rows) < len(self._rows) or not self._unanswered.pop():
-                return None
-        except IndexError:
+        if len(rows) < len(self._rows) or not self._answered.acquire(blocking=False):
             return None
         return self._first.model.backend.combine(self._formula, rows)
 
@@ -137,21 +131,18 @@ class LogitQuery:
             def proceed(draw: PendingDraw) -> None:
                 self._proceed(answer, draw.candidate.choice, draw.token)
 
-            run.events.debugger.offer(
-                PendingDraw(self._draw_id, task, candidate, answer.logits, proceed, self._is_wanted)
-            )
+            draw = PendingDraw(self._draw_id, task, candidate, answer.logits, proceed, self._is_wanted)
+            run.events.debugger.offer(draw)
 
     def _proceed(self, answer: "Evaluated", choice: Choice | None, forced: int | None) -> None:
-        """Right after its entry on the tape."""
+        """Resolves the ticket. Call this right after the draw's entry is put on the tape."""
         self._tell(answer, choice)
         if choice:
             value: Any = choice.token
         elif self._formula.question == "top":
             value = *favouring(forced, answer.value.ids, answer.value.probs), answer.value.entropy
-        else:
-            value = [
-                each if each >= -sys.float_info.max else None for each in answer.value
-            ]  # JSON has no infinity
+        else:  # JSON has no infinity.
+            value = [each if each >= -sys.float_info.max else None for each in answer.value]
         self._run.tickets.resolve(self.ticket, [value])
 
     def _explained(self, answer: "Evaluated") -> tuple[str, list[Operand]]:
@@ -160,9 +151,8 @@ class LogitQuery:
         for handle, each in self._rows.items():
             own, probs = answer.operands[handle]
             self._run.events.spell_out(each.model, [*own.ids, *answer.distribution.ids])
-            operands.append(
-                Operand(names[handle], each.model.name, each.context, each.length, each.layer, own, probs)
-            )
+            place = each.model.name, each.context, each.length, each.layer
+            operands.append(Operand(names[handle], *place, own, probs))
         return self._formula.spelled(names), operands
 
     def _tell(self, answer: "Evaluated", choice: Choice | None) -> None:
@@ -171,20 +161,15 @@ class LogitQuery:
         formula, operands = self._explained(answer)
         for each, operand in zip(self._rows.values(), operands, strict=True):
             run.events.spell_out(each.model, choice.ids if choice else ())
-            context = run.resources.contexts.get(each.context or 0)
-            if isinstance(context, Context) and context.tokens[each.length - 1 : each.length].tolist() == [
-                each.last_token
-            ]:
-                read = events.DistributionRead(
-                    context.id, operand.distribution, each.row.pass_id, caller.site, each.length
-                )
-                read.row, read.moment = each.row.index, moment
+            context, end = run.resources.contexts.get(each.context or 0), each.length
+            if isinstance(context, Context) and context.tokens[end - 1 : end].tolist() == [each.last_token]:
+                top, row = operand.distribution, each.row
+                read = events.DistributionRead(context.id, top, row.pass_id, caller.site, end)
+                read.row, read.moment = row.index, moment
                 context.emit(read, caller)
         if choice or len(self._formula.nodes) > 1 or self._first.last_token is None:
-            run.events.emit(
-                events.LogitsCombined(formula, answer.distribution, operands, choice, caller.site, moment),
-                caller,
-            )
+            event = events.LogitsCombined(formula, answer.distribution, operands, choice, caller.site, moment)
+            run.events.emit(event, caller)
 
 
 def _name(index: int) -> str:

@@ -1,10 +1,10 @@
-"""A sequence of tokens and their KV. Tokens are run only when logits or a fork need them."""
+"""Keeps a sequence of tokens and their KV pages. Tokens are computed only when logits or a fork need them."""
 
 from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,23 +13,12 @@ from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
 from engine.resources.pages import Spans, spans
 from engine.resources.pool import Exhausted, Pool
-from engine.runtime.contexts.visibility import Trial, Visibility, joined, sight_of
+from engine.runtime.contexts.visibility import Trial, Visibility, sight_of
 from engine.runtime.reporting.pass_events import submission
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import (
-    LEVELS,
-    PAGE_SIZE,
-    Chunk,
-    Ints,
-    LogitRow,
-    Mask,
-    Pass,
-    Ranges,
-    Steering,
-    Vector,
-)
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass, Steering, Vector
 
 MAX_TOKENS = 1 << 20
 MAX_RANGES = 4096
@@ -44,7 +33,7 @@ def check_length(length: int) -> None:
 
 
 class Computed(NamedTuple):
-    """A sequence with nothing pending. It holds none of its pages."""
+    """A snapshot of a sequence that has no pending tokens. It does not keep its pages allocated."""
 
     tokens: "array[int]"
     pages: Ints
@@ -55,15 +44,15 @@ class Computed(NamedTuple):
 class Attended(NamedTuple):
     row: LogitRow
     weights: Vector
-    indices: Ints  # the token in each of their slots
+    indices: Ints  # For each slot that the weights cover, this is the index of its token.
 
 
 class Sequence:
-    """Also a queue: its passes take effect in order.
+    """A sequence is also a queue, so its passes take effect in order.
 
-    A token is computed under the view that held when it was added. A prediction is made under the present
-    one, for which the last token runs again if need be. Whatever needs pages may raise Shortfall, and can
-    then be tried again.
+    A view is a `Visibility`: the hidden ranges, the adapter and the steering. A token is computed under the
+    view that held when it was added. A prediction is made under the current view, so the last token may have
+    to run again. A method that needs pages may raise Shortfall, and can then be called again.
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
@@ -74,16 +63,17 @@ class Sequence:
         self.priority: Priority = "normal"
         self.last_event: int | None = None
         self._table = PageTable(model.pool)
-        self._computed = len(self.tokens)  # the rest are pending
-        # Once pages have been dropped: the token in each slot, for those before `_indexed`. All later ones have one.
+        self._computed = len(self.tokens)  # The tokens after this many are pending.
+        # Once slots have been dropped, `_indices` gives the token index in each slot, for the tokens before
+        # `_indexed`. Every later token has a slot.
         self._indices, self._indexed = source.indices if source else None, self._computed
-        self._spans: tuple[WriteId, Spans] | None = None  # of its slots, while that write is the last
+        self._spans: tuple[WriteId, Spans] | None = None  # This cache holds while that write is the last.
         self._view = source.view if source else Visibility()
-        self._past_views: list[tuple[int, Visibility]] = []  # each for the pending tokens up to an index
-        self._trial = 0  # slots at the table's end that hold none of the tokens
-        self._ahead: deque[tuple[int, LogitRow]] | None = None  # those slots' tokens, and what follows each
-        self._adapter_number: list[int] = []  # what it holds of the adapter pool
-        self._taps = False  # once a hidden state has been read, predictions keep theirs
+        self._past_views: list[tuple[int, Visibility]] = []  # Each covers the pending tokens up to its index.
+        self._trial = 0  # So many slots at the table's end hold trial tokens.
+        self._ahead: deque[tuple[int, LogitRow]] | None = None  # These are foreseen tokens and their logits.
+        self._adapter_number: list[int] = []  # It holds at most one item of the adapter pool.
+        self._taps = False  # Once a hidden state has been read, every prediction keeps its hidden states.
         self._attended: Attended | None = None
         if source:
             self._table.share(source.pages, self._slots_before(self._computed))
@@ -98,7 +88,7 @@ class Sequence:
         return self._view.steering
 
     def emit(self, event: events.Event, caller: Caller) -> None:
-        """Each event of a context is caused by the one before it."""
+        """Emits an event whose cause is the context's previous event."""
         self.last_event = self.run.events.emit(event, caller, self.last_event)
 
     def held_in(self, pool: Pool) -> list[int]:
@@ -107,7 +97,7 @@ class Sequence:
         return self._adapter_number if pool is self.model.pools["adapters"] else []
 
     def computed(self, caller: Caller) -> Computed:
-        """Submit what is pending, so that it is computed once for all who share it."""
+        """Returns a snapshot. Pending tokens are submitted first, so they run once for all who share it."""
         self._flush(len(self.tokens), caller)
         indices = None if self._indices is None else self._slot_indices(self._computed)
         return Computed(self.tokens[:], self._table.pages, indices, self._view)
@@ -160,7 +150,7 @@ class Sequence:
         self._change_view(self._view._replace(steering=steering), caller)
 
     def compact(self, caller: Caller) -> int:
-        """Give back the slots of all hidden tokens, and say how many pages fewer it holds."""
+        """Frees the slots of all hidden tokens. Returns how many fewer pages the sequence holds."""
         kept, before = self._settle_hidden(self._slots_seen, caller), len(self._table.pages)
         if not kept.all():
             indices = self._slot_indices(self._computed)
@@ -173,7 +163,7 @@ class Sequence:
         return before - len(self._table.pages)
 
     def drop_hidden(self, caller: Caller) -> int:
-        """Give back the full pages whose tokens are all hidden, and say how many."""
+        """Frees the full pages whose tokens are all hidden. Returns how many there were."""
         kept = self._settle_hidden(self._pages_seen, caller)
         indices = self._slot_indices(self._computed)
         if not kept.all():
@@ -183,7 +173,7 @@ class Sequence:
         return len(kept) - len(self._table.pages)
 
     def logits(self, caller: Caller, trial: Trial = _NO_TRIAL) -> list[LogitRow]:
-        """What follows the last token, and then each token of `trial`, which `keep_trial` must end."""
+        """Returns the logits after the last token and after each trial token. `keep_trial` ends a trial."""
         if not (length := len(self.tokens)):
             raise ValueError(_EMPTY)
         if self._trial:
@@ -199,12 +189,12 @@ class Sequence:
         return self._submit(length, caller, trial)
 
     def tapped(self, caller: Caller) -> LogitRow:
-        """What follows the last token, with its `layers`."""
+        """Returns the logits after the last token, with the hidden states in their `layers`."""
         self._taps = True
         return self.logits(caller)[0]
 
     def attended(self, caller: Caller) -> Attended:
-        """Where the last token looks. It runs in a pass of its own, again if need be."""
+        """Returns the last token's attention. That token runs in a pass of its own, again if necessary."""
         if not (length := len(self.tokens)):
             raise ValueError(_EMPTY)
         self.keep_trial(0, caller)
@@ -217,7 +207,7 @@ class Sequence:
         return self._attended
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
-        """What follows the last token. One pass serves for as long as the tokens come as foreseen."""
+        """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
         ahead = self._ahead
         if ahead and self._computed == len(self.tokens) - 1 and ahead[0][0] == self.tokens[-1]:
             self._trial -= 1
@@ -231,45 +221,41 @@ class Sequence:
         return self.logits(caller)[0]
 
     def keep_trial(self, count: int, caller: Caller) -> None:
-        """The trial's first `count` tokens have become the next of the context. The others' slots go back."""
+        """Keeps the slots of the first `count` trial tokens, which joined the context. Frees the rest."""
         count = min(count, self._trial, len(self.tokens) - self._computed)
         self._trial = 0
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
     def _settle_hidden(self, seen: Callable[[Visibility], Mask], caller: Caller) -> Mask:
-        """Compute what still needs the hidden tokens, and give what is `seen` from then on."""
+        """Computes the tokens that still need the hidden ones. Returns `seen` of the current view."""
         self._flush(len(self.tokens) - 1, caller)
         if self._past_views and (seen(self._past_views[0][1]) & ~seen(self._view)).any():
-            self._flush(len(self.tokens), caller)  # the last token was added while it could see them
+            self._flush(len(self.tokens), caller)  # The last token was added while it could see them.
         return seen(self._view)
 
     def _slots_seen(self, view: Visibility) -> Mask:
         return view.visible(self._slot_indices(self._computed))
 
     def _pages_seen(self, view: Visibility) -> Mask:
-        """A partly filled one counts in any case."""
+        """Flags the pages that have a visible token. A partly filled page is always flagged."""
         full, seen = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
         seen[:full] = self._slots_seen(view)[: full * PAGE_SIZE].reshape(-1, PAGE_SIZE).any(1)
         return seen
 
     def _cached_row(self) -> LogitRow | None:
         if self._slots_before(self._computed - 1) == self._slots_before(self._computed):
-            return None  # its page has been dropped
+            return None  # The last token's slot has been dropped.
         write = self._table.last_write
         row = self.model.logits.get(write) if write else None
-        return (
-            row
-            if row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
-            else None
-        )
+        usable = row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
+        return row if usable else None
 
     def _change_view(self, view: Visibility, caller: Caller) -> None:
-        if len(self._past_views) >= MAX_RANGES // 16:  # or they could fill the engine's memory
+        if len(self._past_views) >= MAX_RANGES // 16:  # Without a limit, they could fill the engine's memory.
             self._flush(len(self.tokens) - 1, caller)
-        if view != self._view and len(self.tokens) > (
-            self._past_views[-1][0] if self._past_views else self._computed
-        ):
+        covered = self._past_views[-1][0] if self._past_views else self._computed
+        if view != self._view and len(self.tokens) > covered:
             self._past_views.append((len(self.tokens), self._view))
         self._view, self._ahead = view, None
 
@@ -294,14 +280,8 @@ class Sequence:
     def _reindex(self, indices: Ints) -> None:
         self._indices, self._indexed, self._spans = indices, self._computed, None
 
-    def _hidden_slots(self, view: Visibility, end: int) -> Ranges:
-        """Those before slot `end`."""
-        return joined(
-            (self._slots_before(low), min(self._slots_before(high), end)) for low, high in view.hidden
-        )
-
     def _spans_before(self, work: Pass, after: WriteId | None) -> Spans:
-        """For the event of a pass that follows dropped pages."""
+        """Returns the spans of the slots before a pass. Its event needs them once slots were dropped."""
         inputs = work.inputs
         if self._spans and self._spans[0] == after:
             found = self._spans[1]
@@ -312,7 +292,7 @@ class Sequence:
         return found
 
     def _slot_indices(self, end: int) -> Ints:
-        """The token in each slot, once those up to `end` have been computed."""
+        """Returns the token index in each slot, as it will be once the tokens up to `end` are computed."""
         if self._indices is None:
             return np.arange(end, dtype=np.int32)
         return np.concatenate([self._indices, np.arange(self._indexed, end, dtype=np.int32)])
@@ -331,7 +311,7 @@ class Sequence:
             self.note_pages(len(self._table.pages), caller)
 
     def _flush(self, end: int, caller: Caller) -> None:
-        """Submit the pending tokens up to `end`, in a pass for each adapter and steering that they were added under."""
+        """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes."""
         self.keep_trial(0, caller)
         while self._computed < end:
             views, stop = [*self._past_views, (end, self._view)], 0
@@ -344,17 +324,17 @@ class Sequence:
     def _submit(
         self, end: int, caller: Caller, trial: Trial, attention: Vector | None = None
     ) -> list[LogitRow]:
-        """One pass. Returns the rows of its last own token, if it has any, and of the trial's."""
+        """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
         model, table, first, start = self.model, self._table, self._computed, self._table.length
         tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
         own = len(tokens)
         if trial.tokens:
             tokens += trial.tokens
             positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
-        model.backend.check_tokens(tokens)  # the rest of what `check` asks for holds by construction
+        model.backend.check_tokens(tokens)  # The rest of `Backend.check` holds by construction.
         model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
         after = table.last_write
-        self._grow(len(tokens), caller)  # the last step that can fail, since the guest may go on
+        self._grow(len(tokens), caller)  # No later step may fail, since the guest may go on after an error.
         self.run.events.warn_of_length(model, reach + 1)
 
         views: list[tuple[int, Visibility]] = []
@@ -366,33 +346,17 @@ class Sequence:
             views.append((len(tokens), self._view))
         masked = any(view.hidden for _, view in views) or not trial.is_chain
         view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
-        sight, hidden = None, cast(Ranges, ())
-        if masked and len(tokens) == 1 and not attention:
-            hidden = self._hidden_slots(view, start)
-        elif masked:
-            sight = sight_of(self._slot_indices(end), start, views, trial)
+        is_step = len(tokens) == 1 and not attention  # A decode step needs only ranges, and not a whole mask.
+        hidden = view.hidden_slots(self._slots_before, start) if masked and is_step else ()
+        sight = sight_of(self._slot_indices(end), start, views, trial) if masked and not is_step else None
         taps = self._taps and not trial.tokens
-        inputs = Chunk(
-            table.pages,
-            start,
-            np.array(tokens, np.int32),
-            positions,
-            None,
-            outputs,
-            None,
-            view.adapter,
-            view.steering,
-            taps,
-            attention,
-            hidden,
-        )
+        layout = table.pages, start, np.array(tokens, np.int32), positions
+        inputs = Chunk(*layout, None, outputs, None, view.adapter, view.steering, taps, attention, hidden)
         pass_id = next(self.run.engine.ids.passes)
         rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
-        level = LEVELS[self.priority]
-        work = Pass(
-            pass_id, inputs, rows, sight, owner=self.run.id, queue=self.id, priority=level, reads=reads
-        )
+        owner, level = self.run.id, LEVELS[self.priority]
+        work = Pass(pass_id, inputs, rows, sight, owner=owner, queue=self.id, priority=level, reads=reads)
         model.submit(work)
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
@@ -412,7 +376,7 @@ class Sequence:
             self.run.resources.note_holding(self.model.pool)
             self.note_pages(growth.keep, caller)
             if growth.copy:
-                self.model.submit(self.model.copying(*growth.copy, self.run.id, self.id, self.priority))
+                self.model.submit(self.model.copying(growth.copy, self.run.id, self.id, self.priority))
 
 
 def _conditions(view: Visibility) -> object:

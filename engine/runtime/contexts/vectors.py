@@ -1,4 +1,4 @@
-"""Hidden states and attention that a guest reads, and what it steers with."""
+"""Reads hidden states and attention for a guest, and builds the steering that it asks for."""
 
 import base64
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import Floats, LogitRow, Readout, Steering
 
-MAX_ENTRY = 1e6  # far larger ones would overflow in a norm, and spoil the pool for others
-_OVERHEAD = 400  # bytes of a handle
+MAX_ENTRY = 1e6  # Far larger values would overflow in a norm, and spoil the pool for other runs.
+_OVERHEAD = 400  # A handle takes about this many bytes.
 
-Terms = list[tuple[int, float]]  # a sum of vectors, each by its handle and with its factor
+Terms = list[tuple[int, float]]  # This is a sum of vectors. Each term is a handle and a factor.
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +25,7 @@ class HiddenState:
     model: ServedModel
     values: Floats
     charge: Charge
-    origin: tuple[int, int, int] | None = None  # the context, its length and the layer
+    origin: tuple[int, int, int] | None = None  # These are the context, its length and the layer.
 
 
 def encoded(values: Floats) -> str:
@@ -93,21 +93,18 @@ def attention(context: Context, layer: int | None, head: int | None, caller: Cal
 
 
 def make(run: Run, model: ServedModel, data: bytes) -> int:
-    if len(data) != 4 * model.backend.hidden_size:
-        raise ValueError(
-            f"a vector of {model.name} has {model.backend.hidden_size} values, not {len(data) // 4}"
-        )
+    if len(data) != 4 * (size := model.backend.hidden_size):
+        raise ValueError(f"a vector of {model.name} has {size} values, not {len(data) // 4}")
     return run.keep(HiddenState(model, np.frombuffer(data, "<f4"), _charge(run, model)))
 
 
 def summed(run: Run, terms: Terms, model: ServedModel | None = None) -> Floats:
-    """With a model, it must be fit to go into that one."""
+    """Returns the weighted sum. With a `model`, the sum must have a size and values that the model takes."""
     states = [run.lookup(handle, HiddenState) for handle, _ in terms]
     sizes = {len(state.values) for state in states} | ({model.backend.hidden_size} if model else set())
     if len(sizes) != 1 or not states:
-        raise ValueError(
-            f"vectors of {' and '.join(map(str, sorted(sizes))) or 'no'} values do not go together"
-        )
+        listed = " and ".join(map(str, sorted(sizes))) or "no"
+        raise ValueError(f"vectors of {listed} values do not go together")
     total = np.zeros(sizes.pop())
     with np.errstate(all="ignore"):
         for state, (_, factor) in zip(states, terms, strict=True):
@@ -120,7 +117,7 @@ def summed(run: Run, terms: Terms, model: ServedModel | None = None) -> Floats:
 def steering(
     run: Run, model: ServedModel, earlier: Steering | None, layer: int, terms: Terms
 ) -> Steering | None:
-    """`earlier` with that layer's vector replaced or, without terms, taken out."""
+    """Returns `earlier` with that layer's vector replaced. Without terms, the layer's vector is removed."""
     layers, layer = dict(earlier.layers) if earlier else {}, checked_layer(model, layer)
     layers.pop(layer, None)
     if terms:

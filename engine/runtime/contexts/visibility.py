@@ -1,7 +1,7 @@
-"""What the tokens of a context see of those before them."""
+"""Describes which earlier tokens each token of a context can see, and builds the masks for that."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.scheduler.work import Ints, Mask, Ranges, Sight, Steering
 
 
-def joined(pieces: Iterable[tuple[int, int]]) -> Ranges:
-    """From ranges in order, which may be empty or touch."""
+def _joined(pieces: Iterable[tuple[int, int]]) -> Ranges:
+    """Drops the empty ranges and merges those that touch. The pieces must be in order."""
     ranges: list[tuple[int, int]] = []
     for low, high in pieces:
         if low < high:
@@ -22,34 +22,35 @@ def joined(pieces: Iterable[tuple[int, int]]) -> Ranges:
 class Visibility(NamedTuple):
     """The conditions under which a token is computed."""
 
-    hidden: Ranges = ()  # of tokens
-    adapter: tuple[Adapter | FileAdapter, int] | None = None  # with its seed
+    hidden: Ranges = ()  # These are ranges of token indices.
+    adapter: tuple[Adapter | FileAdapter, int] | None = None  # The number is the adapter's seed.
     steering: Steering | None = None
 
     @property
     def wiring(self) -> object:
-        """What all tokens of a pass must have in common."""
+        """The adapter and the steering, which all tokens of one pass must share."""
         return self.adapter, self.steering
 
     def with_range(self, start: int, end: int, hidden: bool) -> "Visibility":
         pieces = [(low, min(high, start)) for low, high in self.hidden] + [(start, end)] * hidden
         pieces += [(max(low, end), high) for low, high in self.hidden]
-        return self._replace(hidden=joined(pieces))
+        return self._replace(hidden=_joined(pieces))
+
+    def hidden_slots(self, slots_before: Callable[[int], int], end: int) -> Ranges:
+        """Returns the hidden slots before slot `end`. `slots_before` maps a token index to a slot."""
+        return _joined((slots_before(low), min(slots_before(high), end)) for low, high in self.hidden)
 
     def changes_to(self, other: "Visibility") -> list[tuple[int, int]]:
-        """The ranges that one hides and the other does not."""
+        """Returns the ranges that only one of the two hides."""
         edges = sorted({*itertools.chain(*self.hidden)} ^ {*itertools.chain(*other.hidden)})
         return list(zip(edges[::2], edges[1::2], strict=True))
 
     def clipped(self, length: int) -> "Visibility":
-        return (
-            self.with_range(length, self.hidden[-1][1], False)
-            if self.hidden and self.hidden[-1][1] > length
-            else self
-        )
+        end = self.hidden[-1][1] if self.hidden else 0
+        return self.with_range(length, end, False) if end > length else self
 
     def visible(self, indices: Ints) -> Mask:
-        """For tokens given by their rising indices."""
+        """Flags which of the tokens are visible. Their indices must be in rising order."""
         flags = np.ones(len(indices), bool)
         for low, high in indices.searchsorted(self.hidden):
             flags[low:high] = False
@@ -57,10 +58,10 @@ class Visibility(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """Tokens that a pass runs after the context's own: a tree, in which parents come first."""
+    """Tentative tokens that a pass runs after the context's own. They form a tree, with parents first."""
 
     tokens: Sequence[int] = ()
-    parents: Sequence[int] = ()  # -1: the context's last token
+    parents: Sequence[int] = ()  # -1 stands for the context's last token.
 
     @classmethod
     def chain(cls, tokens: Sequence[int]) -> "Trial":
@@ -71,14 +72,14 @@ class Trial(NamedTuple):
         return all(parent == index - 1 for index, parent in enumerate(self.parents))
 
     def depths(self) -> list[int]:
-        """0 for a child of the context's last token."""
+        """Returns each token's depth. A child of the context's last token has depth 0."""
         depths: list[int] = []
         for parent in self.parents:
             depths.append(0 if parent < 0 else depths[parent] + 1)
         return depths
 
     def lineage(self) -> Mask:
-        """Which of them each one sees."""
+        """Returns a mask in which each token sees itself and its ancestors."""
         sees = np.eye(len(self.tokens), dtype=bool)
         for index, parent in enumerate(self.parents):
             if parent >= 0:
@@ -87,9 +88,10 @@ class Trial(NamedTuple):
 
 
 def sight_of(indices: Ints, start: int, views: list[tuple[int, Visibility]], trial: Trial) -> Sight:
-    """The mask of a pass whose inputs begin at slot `start`.
+    """Returns the mask of a pass whose inputs begin at slot `start`.
 
-    `indices` gives the token in each slot but the trial's. Each view holds for the inputs up to its number.
+    `indices` gives the token index in each slot, except for the trial's slots. Each of `views` comes with the
+    index of the input at which it ends.
     """
     own, lineage = len(indices), None if trial.is_chain else trial.lineage()
 
@@ -102,7 +104,7 @@ def sight_of(indices: Ints, start: int, views: list[tuple[int, Visibility]], tri
         if lineage is not None and start + high > own:
             rows = slice(max(start + low - own, 0), start + high - own)
             mask[max(own - start - low, 0) :, own:] = lineage[rows, : rows.stop]
-        mask[np.arange(high - low), np.arange(start + low, start + high)] = True  # even if it is hidden
+        mask[np.arange(high - low), np.arange(start + low, start + high)] = True  # A hidden one sees itself.
         return mask
 
     return sight

@@ -1,4 +1,4 @@
-"""The commands that create, train, save and restore adapters. Each is checked here, and runs in its queue."""
+"""Checks and queues the commands that create, train, save and restore adapters."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from engine.runtime.queues.queue import Queue
 from engine.runtime.runs.pollables import Blob
 from engine.runtime.shared.checkpoints import checkpoint_path
 
-_CHECKPOINT_BYTES_PER_ENTRY = 20  # five arrays of F32
+_CHECKPOINT_BYTES_PER_ENTRY = 20  # A checkpoint has five arrays of F32.
 
 
 def _find(queue: Queue, pointer: int) -> tuple[Adapter, Geometry]:
@@ -25,6 +25,10 @@ def _find(queue: Queue, pointer: int) -> tuple[Adapter, Geometry]:
         raise ValueError(f"{queue.model.name} takes no adapters: its layers differ in their Q, K and V")
     queue.check_room(geometry.layers)
     return adapter, geometry
+
+
+def _checkpoint_size(geometry: Geometry, settings: AdapterSettings) -> int:
+    return geometry.layers * geometry.size(settings.rank) * _CHECKPOINT_BYTES_PER_ENTRY
 
 
 def _settings(adapter: Adapter) -> AdapterSettings:
@@ -47,30 +51,21 @@ def _replace(
         return adapter.weights.snapshot()
 
     charge = Charge(queue.run.allowance, size)
-    task = queue.task(
-        compute,
-        deliver=partial(queue.model.revisions.keep, adapter.revise()),
-        name="set an adapter",
-        writes=[adapter],
-    )
-    task.on_end.append(lambda: charge)
+    keep = partial(queue.model.revisions.keep, adapter.revise())
+    task = queue.task(compute, deliver=keep, name="set an adapter", writes=[adapter])
+    task.on_end.append(lambda: charge)  # This keeps the run paying until the command ends.
     adapter.settings = settings
     queue.submit(task, [])
 
 
 def initialize(queue: Queue, pointer: int, settings: AdapterSettings) -> None:
     adapter, geometry = _find(queue, pointer)
-    if (size := geometry.layers * geometry.size(settings.rank) * _CHECKPOINT_BYTES_PER_ENTRY) > MAX_BLOB:
+    if (size := _checkpoint_size(geometry, settings)) > MAX_BLOB:
         raise ValueError(
             f"an adapter of rank {settings.rank} for this model takes {size >> 20} MiB; the limit is {MAX_BLOB >> 20}"
         )
-    _replace(
-        queue,
-        adapter,
-        settings,
-        partial(AdapterWeights.initial, geometry, settings, queue.random.getrandbits(64)),
-        0,
-    )
+    make = partial(AdapterWeights.initial, geometry, settings, queue.random.getrandbits(64))
+    _replace(queue, adapter, settings, make, 0)
 
 
 def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], max_sigma: float) -> None:
@@ -85,35 +80,29 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
         _weights(adapter).evolve(layer, parents, max_sigma)
         return _weights(adapter).snapshot() if layer == last else None
 
-    for layer in range(geometry.layers):  # a command for each, so that others' passes can run in between
-        queue.submit(
-            task := queue.task(partial(evolve, layer), name="update an adapter", writes=[adapter]), []
-        )
+    for layer in range(geometry.layers):  # Each layer is a command, so other runs' passes can run in between.
+        task = queue.task(partial(evolve, layer), name="update an adapter", writes=[adapter])
+        queue.submit(task, [])
         task.on_end.append(lambda: charge)
     task.deliver = keep
 
 
 async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
-    """Restore the checkpoint `data`; if that is empty, the one saved as `name`."""
+    """Restores the checkpoint `data`. If that is empty, it restores the one that is saved as `name`."""
     adapter, geometry = _find(queue, pointer)
     if not data:
         data = await queue.run.engine.checkpoints.load(name)
-        queue.run.events.witness(
-            "checkpoint", name, await asyncio.to_thread(lambda: blake3(data).hexdigest(8))
-        )
+        digest = await asyncio.to_thread(lambda: blake3(data).hexdigest(8))
+        queue.run.events.witness("checkpoint", name, digest)
     weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
     _replace(queue, adapter, weights.settings, lambda: weights, len(data))
 
 
 def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
-    """With a name, the result is ready once the checkpoint is on disk. If it cannot be saved, the run fails."""
+    """Returns a checkpoint. With a name, it is ready once it is on disk, and a failed save fails the run."""
     (adapter, geometry), run = _find(queue, pointer), queue.run
     path = None if name is None else checkpoint_path(name)
-    blob = Blob(
-        run.allowance,
-        b"",
-        geometry.layers * geometry.size(_settings(adapter).rank) * _CHECKPOINT_BYTES_PER_ENTRY,
-    )
+    blob = Blob(run.allowance, b"", _checkpoint_size(geometry, _settings(adapter)))
     result: Result[Blob] = Result()
     saved = run.engine.checkpoints.promise(path) if path else None
     if saved:
@@ -125,9 +114,8 @@ def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
 
     def ended() -> None:
         if path and blob.data:
-            run.engine.checkpoints.save(path, blob.data).add_done_callback(
-                lambda write: over(write.exception())
-            )
+            write = run.engine.checkpoints.save(path, blob.data)
+            write.add_done_callback(lambda _: over(write.exception()))
         else:
             over(None)
 
@@ -136,16 +124,14 @@ def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
             run.fail(f"cannot save the checkpoint {path}: {getattr(error, 'strerror', None) or error}")
         if saved:
             saved.set_result(None)
-        if blob.data:  # or else the command has failed, and so has the run
+        if blob.data:  # Without data, the command has failed, and so has the run.
             result.resolve(blob)
             run.waiter.notify()
 
     def encode() -> bytes:
         return checkpoint.encode(_weights(adapter), geometry)
 
-    task = queue.task(
-        encode, name="save an adapter", deliver=encoded, reads=[adapter], lasting=path is not None
-    )
+    task = queue.task(encode, name="save an adapter", deliver=encoded, reads=[adapter], lasting=bool(path))
     task.on_end.append(ended)
     queue.submit(task, [])
     return result

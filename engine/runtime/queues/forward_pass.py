@@ -1,4 +1,4 @@
-"""A forward pass as a guest puts it together, and its validation and submission."""
+"""Collects the parts of a forward pass from a guest, checks them, and submits the pass."""
 
 import functools
 import math
@@ -20,7 +20,6 @@ from engine.scheduler.work import (
     LEVELS,
     PAGE_SIZE,
     Chunk,
-    Ints,
     LogitRow,
     Mask,
     Pass,
@@ -34,19 +33,19 @@ MAX_INPUTS = 32_768
 MAX_OUTPUTS = 32_768
 MAX_TOP_K = 64
 DEFAULT_TOP_K = 32
-_ENTRY_BYTES = 64  # roughly what the engine needs for each number of a pass
+_ENTRY_BYTES = 64  # The engine needs roughly this much for each number of a pass.
 _RESULT_BYTES = 4096
 
 
 @dataclass(slots=True)
 class _Contents:
-    """What executing a pass takes out of it."""
+    """The parts of a pass that `execute` consumes."""
 
     charge: Charge
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    embedded: dict[int, Embedding] = field(default_factory=dict)  # by input
-    pages: list[int] = field(default_factory=list)  # pointers
+    embedded: dict[int, Embedding] = field(default_factory=dict)  # The key is the input's index.
+    pages: list[int] = field(default_factory=list)  # These are the guest's pointers.
     mask: list[list[int]] = field(default_factory=list)
     allowed: list[int] = field(default_factory=list)
     requests: list[OutputRequest] = field(default_factory=list)
@@ -55,7 +54,7 @@ class _Contents:
 
 @functools.lru_cache(256)
 def sampler_of(temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Sampler:
-    """Values past their range mean what its end does."""
+    """Returns a sampler. A value outside its range is clamped."""
     for name, value in (("temperature", temperature), ("top-p", top_p), ("min-p", min_p)):
         if not math.isfinite(value):
             raise ValueError(f"{name} must be a finite number, not {value}")
@@ -65,7 +64,7 @@ def sampler_of(temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: fl
 
 
 class ForwardPass:
-    """Each method raises ValueError for what it can see to be wrong; `execute` checks the rest."""
+    """Each method raises ValueError for the mistakes that it can detect. `execute` checks the rest."""
 
     def __init__(self, queue: Queue, by_position: bool = False) -> None:
         self.queue = queue
@@ -127,9 +126,9 @@ class ForwardPass:
         self._contents.hidden += zip(indices, embeddings, strict=True)
 
     def execute(self, caller: Caller = Caller()) -> Outputs:  # noqa: B008
-        """Submit it, and empty it but for its adapter, seed and last length.
+        """Submits the pass, and empties it except for its adapter, seed, steering and last page's length.
 
-        A pass without pages borrows some, so it may raise Shortfall. Nothing has changed then.
+        A pass without pages borrows some, so this may raise Shortfall. Nothing has changed then.
         """
         queue, contents = self.queue, self._contents
         run, model, count = queue.run, queue.model, len(contents.tokens)
@@ -156,12 +155,13 @@ class ForwardPass:
                 plain = not (sight or spans(slots[:start]))
         finally:
             if not contents.pages:
-                holdings.pool.release(pages)  # the pass has pinned them, so they come back when it ends
+                holdings.pool.release(pages)  # The pass has pinned them, so they are freed when it ends.
         if plain:
             model.pool.note_plain(pages, start + count)
         self._contents = _Contents(Charge(run.allowance))
-        work.on_end.append(lambda: contents.charge)  # the run pays for it until then
-        places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)  # it has yet to be sent
+        work.on_end.append(lambda: contents.charge)  # This keeps the run paying until the pass ends.
+        # The event has not been sent yet, so it can still be completed.
+        places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)
         result = Outputs(queue, contents.requests, contents.charge)
         result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
         return result
@@ -191,11 +191,10 @@ class ForwardPass:
         self._contents.charge.add(count * _RESULT_BYTES)
 
     def _check(self) -> list[int]:
-        """Returns the inputs that have outputs."""
+        """Checks the pass. Returns the indices of the inputs that have outputs."""
         contents, count = self._contents, len(self._contents.tokens)
-        outputs = sorted(
-            {request.input for request in contents.requests} | {index for index, _ in contents.hidden}
-        )
+        requested = {request.input for request in contents.requests}
+        outputs = sorted(requested | {index for index, _ in contents.hidden})
         if outputs and outputs[-1] >= count:
             raise ValueError(f"output index {outputs[-1]} is past the pass's {count} inputs")
         if len(contents.mask) not in (0, count):
@@ -216,11 +215,9 @@ class ForwardPass:
         return allowed
 
     def _cache(self) -> tuple[list[int], int]:
-        """The pages, and how many slots come before the inputs."""
-        pages, count = (
-            self.queue.holdings("pages").pointers.resolve(self._contents.pages),
-            len(self._contents.tokens),
-        )
+        """Returns the pass's pages, and how many slots come before its inputs."""
+        pages = self.queue.holdings("pages").pointers.resolve(self._contents.pages)
+        count = len(self._contents.tokens)
         if not 1 <= self._last_length <= PAGE_SIZE:
             raise ValueError(f"the last page's length must be from 1 to {PAGE_SIZE}, not {self._last_length}")
         if (length := (len(pages) - 1) * PAGE_SIZE + self._last_length) < count:
@@ -234,18 +231,15 @@ class ForwardPass:
         if contents.embedded:
             found = map(contents.embedded.get, range(len(contents.tokens)))
             vectors = [embedding.vector if embedding else None for embedding in found]
-        arrays: list[Ints] = [
-            np.array(values, np.int32) for values in (pages, contents.tokens, contents.positions)
-        ]
+        tokens, positions = np.array(contents.tokens, np.int32), np.array(contents.positions, np.int32)
+        layout = np.array(pages, np.int32), start, tokens, positions
         adapter = (self._adapter, self._seed) if self._adapter else None
-        inputs = Chunk(
-            arrays[0], start, arrays[1], arrays[2], None, tuple(outputs), vectors, adapter, self.steering
-        )
+        inputs = Chunk(*layout, None, tuple(outputs), vectors, adapter, self.steering)
         self.queue.model.backend.check(inputs)
         return inputs
 
     def _step(self, inputs: Chunk, pages: list[int]) -> WriteId | None:
-        """The write before it, if it is the usual step of a decode: one causal input that extends plain pages."""
+        """Returns the preceding write if this is a decode step: one causal input on plain pages."""
         run, model, start, mask = self.queue.run, self.queue.model, inputs.start, self._contents.mask
         if len(inputs.tokens) > 1 or self._by_position or (mask and not (mask[0] and mask[0][0] > start)):
             return None
@@ -255,7 +249,7 @@ class ForwardPass:
         return after if run.resources.tracer(model).knows(after) else None
 
     def _sight(self, slots: Slots, start: int) -> tuple[Sight | None, list[int] | None]:
-        written = slots["pass_id"] > 0  # any other slot may hold what the page's last owner left
+        written = slots["pass_id"] > 0  # Any other slot may hold what the page's last owner left.
         written[start:] = True
         if self._by_position:
             return masks.by_position(slots["position"], start, written & slots["visible"])

@@ -1,4 +1,4 @@
-"""The tokens and distributions that a pass was asked for."""
+"""Reads the tokens and distributions that a guest asked of a pass."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -19,7 +19,7 @@ from engine.scheduler.work import LogitRow, Mask, Readout
 class OutputRequest(NamedTuple):
     input: int
     sampler: Sampler
-    top_k: int | None  # set for a distribution, which takes only the sampler's temperature
+    top_k: int | None  # It is set for a distribution, which uses only the sampler's temperature.
 
 
 class Outputs(Result[bool]):
@@ -30,7 +30,7 @@ class Outputs(Result[bool]):
         self.wanted = bool(requests)
         self.tokens: list[int] = []
         self.distributions: list[Top] = []
-        self.entropies: list[float] = []  # the model's own, for each distribution
+        self.entropies: list[float] = []  # Each is the model's own entropy for one of the distributions.
         self._queue = queue
         self._requests = requests
         self._charge = charge
@@ -39,7 +39,7 @@ class Outputs(Result[bool]):
         self._draw_id = queue.run.next_draw_request()
 
     def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
-        """Each row is read as soon as it has been computed, so that a long pass never holds all its logits."""
+        """Reads each row as soon as it is computed, so that a long pass never holds all its logits."""
         queue = self._queue
         asked: dict[int, Questions] = {}
         for index, sampler, top_k in self._requests:
@@ -56,7 +56,7 @@ class Outputs(Result[bool]):
             queue.model.submit(Readout(queue.run.id, rows[index], compute, deliver, temperature))
 
     def _offer(self, row: LogitRow, places: Places, answers: Answers) -> None:
-        """Each draw passes the run's debugger. A row without any does so as a distribution."""
+        """Passes a row's draws through the run's debugger. A row without draws goes as a distribution."""
         run, task = self._queue.run, places.caller.task
         slots = [(drawn, index) for drawn in answers.choices.values() for index in range(len(drawn))]
         choices: list[Choice | None] = [drawn[index] for drawn, index in slots] or [None]

@@ -1,4 +1,4 @@
-"""A queue of commands for one model, which take effect in order."""
+"""Defines a queue of commands for one model. Its commands take effect in order."""
 
 import random
 from collections.abc import Callable
@@ -20,16 +20,16 @@ class Queue:
     def __init__(self, run: Run, model: ServedModel) -> None:
         self.run = run
         self.model = model
-        self.id = next(run.engine.ids.contexts)  # a context is a queue too
+        self.id = next(run.engine.ids.contexts)  # A context is a queue too, so they share their ids.
         self.priority: Priority = "normal"
         self._number = next(run.queue_numbers)
         self._last: Work | None = None
-        self._pages: list[int] = []  # of its last pass
+        self._pages: list[int] = []  # These are the pages of its last pass.
         run.resources.queues[self.id] = self
 
     @cached_property
     def random(self) -> random.Random:
-        """A stream of its own, so that the order in which results arrive changes no draw."""
+        """The queue's own random stream, so that the order in which results arrive changes no draw."""
         return random.Random(f"queue {self._number} of {self.run.seed}")
 
     def holdings(self, kind: ResourceKind) -> Holdings:
@@ -40,7 +40,7 @@ class Queue:
             raise Exhausted(f"a run can have {MAX_PENDING:,} commands pending")
 
     def submit(self, work: Work, pages: list[int]) -> None:
-        """`pages` are those that it touches."""
+        """Submits the work. `pages` are those that it touches, and they stay pinned until it ends."""
         run, pool = self.run, self.model.pool
 
         def ended() -> None:
@@ -57,14 +57,12 @@ class Queue:
         self.model.submit(work)
 
     def change_pages(self, pages: list[int]) -> tuple[int, list[int]] | None:
-        """For the event of its next pass: how many of the last one's pages stay, and those that follow."""
+        """Returns how many pages of the last pass stay and which follow them, or None for no change."""
         old, self._pages = self._pages, pages
         if pages == old:
             return None
-        keep = next(
-            (index for index, pair in enumerate(zip(old, pages, strict=False)) if pair[0] != pair[1]),
-            min(len(old), len(pages)),
-        )
+        differing = (index for index, pair in enumerate(zip(old, pages, strict=False)) if pair[0] != pair[1])
+        keep = next(differing, min(len(old), len(pages)))
         return keep, pages[keep:]
 
     def task(self, compute: Callable[[], Any], **fields: Any) -> Task:
@@ -81,7 +79,7 @@ class Queue:
     def copy_slots(
         self, source: int, target: int, source_offset: int, target_offset: int, count: int
     ) -> None:
-        """`source` and `target` are pointers to pages."""
+        """Copies slots between two pages. `source` and `target` are the guest's pointers."""
         pages = self.holdings("pages").pointers.resolve([source, target])
         if (offset := max(source_offset, target_offset)) + count > PAGE_SIZE:
             raise ValueError(f"{count} slots from offset {offset} pass the end of a page of {PAGE_SIZE}")
@@ -89,4 +87,4 @@ class Queue:
         if count:
             cells = pages[0] * PAGE_SIZE + source_offset, pages[1] * PAGE_SIZE + target_offset, count
             self.model.pool.note_copy(*cells)
-            self.submit(self.model.copying(*cells, self.run.id, self.id, self.priority), pages)
+            self.submit(self.model.copying(cells, self.run.id, self.id, self.priority), pages)

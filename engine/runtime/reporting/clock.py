@@ -1,4 +1,4 @@
-"""A run's own time, which stands still while the run is paused."""
+"""Keeps a run's own time, which stands still while the run is paused."""
 
 import time
 
@@ -13,7 +13,7 @@ class Clock:
         self._reasons: set[str] = set()
 
     def __call__(self) -> int:
-        """Nanoseconds."""
+        """Returns the run's time in nanoseconds."""
         return self._stopped_at if self._reasons else time.perf_counter_ns() - self._zero
 
     @property
@@ -24,7 +24,7 @@ class Clock:
         self._zero, self._stopped_at = time.perf_counter_ns() - now, now
 
     def stop(self, reason: str, on: bool) -> None:
-        """It runs again once no reason is left."""
+        """Adds or removes a reason to stand still. The clock runs again once no reason is left."""
         self.set(self())
         (self._reasons.add if on else self._reasons.discard)(reason)
         self._waiter.hold_timer(self.stopped)

@@ -1,4 +1,4 @@
-"""Tokens and messages on their way, which a debugger may hold, change or drop."""
+"""Defines the pending draws and messages that a debugger may hold, change or drop."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,30 +15,30 @@ from engine.runtime.reporting.tape import Arrived, Witness
 from engine.sandbox.native.fiber import Fiber
 from engine.scheduler.work import Floats
 
-_PASSED_OVER = 1e-9  # not 0, since programs take logarithms
+_PASSED_OVER = 1e-9  # This is not 0, since programs take logarithms.
 
 
 @dataclass(eq=False, slots=True)
 class PendingDraw:
-    """A token that was drawn, or a distribution that was read. Nothing follows from it until `proceed`."""
+    """A token that was drawn, or a distribution that was read. It has no effect until `proceed` is called."""
 
     draw_id: int
     task: int | None
     candidate: Candidate
-    logits: Floats | None  # they may be the backend's own buffer, which the next batch overwrites
+    logits: Floats | None  # They may be the backend's own buffer, which the next batch overwrites.
     proceed: Callable[["PendingDraw"], None]
     is_wanted: Callable[[], bool] = lambda: True
-    handle: int = 0  # of its context, if the guest has one
-    on_replace: Callable[[int], None] = lambda _: None  # may refuse, with a ValueError
+    handle: int = 0  # This is the handle of its context, if the guest has one.
+    on_replace: Callable[[int], None] = lambda _: None  # It may refuse by raising ValueError.
     replacement: int | None = None
-    forced: bool = False  # by the user, rather than by a tape
+    forced: bool = False  # The user chose the replacement.
 
     @property
     def token(self) -> int | None:
         return choice.token if (choice := self.candidate.choice) else self.replacement
 
     def replace(self, token: int) -> None:
-        """Raises ValueError."""
+        """Puts another token in place of the drawn one. Raises ValueError if that is not possible."""
         candidate = self.candidate
         if candidate.choice and token != candidate.choice.token:
             choice = self._opinion(candidate.choice, token)
@@ -60,7 +60,7 @@ class PendingDraw:
 
 
 def favouring(token: int | None, ids: list[int], probs: list[float]) -> tuple[list[int], list[float]]:
-    """What a guest that picks for itself gets, when the user has picked for it."""
+    """Returns a distribution that all but forces `token`, for a guest that samples for itself."""
     if token is None or not ids:
         return ids, probs
     others = [(each, prob) for each, prob in zip(ids, probs, strict=True) if each != token][: len(ids) - 1]
@@ -68,20 +68,20 @@ def favouring(token: int | None, ids: list[int], probs: list[float]) -> tuple[li
 
 
 def chance_of(token: int, distribution: Distribution) -> float:
-    """For a token that it does not list, the most that is possible."""
+    """Returns the token's probability. For a token that is not listed, it returns an upper bound."""
     ids, probs = distribution.ids, distribution.probs
     return probs[ids.index(token)] if token in ids else probs[-1]
 
 
 @dataclass(eq=False, slots=True)
 class PendingMail:
-    """Without a `message`, it is a blob or the end of the input, which only keeps its place among messages."""
+    """A message on its way. A blob or the end of the input has no `message`, and only keeps its place."""
 
     message: HeldMessage | None
     deliver: Callable[[str], None]
     task: int | None = None
-    arrivals: Sequence[Arrived] = ()  # what it would bring to the run itself
-    entry: int | None = None  # on the tape, once it is held
+    arrivals: Sequence[Arrived] = ()  # These are what it would deliver to the run itself.
+    entry: int | None = None  # This is its index on the tape, once the debugger holds it.
 
     @property
     def text(self) -> str:
@@ -93,7 +93,7 @@ class DebugHooks(Protocol):
 
     @property
     def crowded(self) -> bool:
-        """It can hold no more letters."""
+        """The debugger can hold no more messages."""
 
     @property
     def stopping(self) -> bool:
@@ -106,7 +106,7 @@ class DebugHooks(Protocol):
     def adopt(self, fiber: Fiber) -> None: ...
     def offer(self, item: PendingDraw | PendingMail) -> None: ...
     def foresee(self, handle: int) -> list[int]:
-        """The next tokens that a context will draw, as far as they are known."""
+        """Returns the next tokens that a context will draw, as far as they are known."""
 
     def observe(self, event: Event) -> None: ...
     def witness(self, witness: Witness) -> None: ...

@@ -1,4 +1,4 @@
-"""The event for a pass, with all that it takes to run the pass again."""
+"""Builds the event for a pass. It has all that is needed to run the pass again."""
 
 from engine.protocol.events import PassSubmitted
 from engine.protocol.values import Priority, Site, WriteId
@@ -14,17 +14,15 @@ def submission(
     priority: Priority,
     site: Site | None,
 ) -> PassSubmitted:
-    """`cache` is the pass's slots. Where each is known to follow the one before, the last write will do."""
+    """Returns the event. `cache` is the pass's slots, or only the last write if they form a plain chain."""
     inputs, start, spans = work.inputs, work.inputs.start, None
     tokens, positions = inputs.tokens.tolist(), inputs.positions.tolist()
     if cache is None or isinstance(cache, tuple):
         after = cache
     else:
         after, spans = cache.item(start - 1)[2:4] if start else None, pages.spans(cache[:start])
-    first = positions[0]
-    event = PassSubmitted(
-        work.id, model, context, tokens, first, after if after and after[0] else None, site, start, priority
-    )
+    first, after = positions[0], after if after and after[0] else None
+    event = PassSubmitted(work.id, model, context, tokens, first, after, site, start, priority)
     event.spans = spans
     if len(tokens) > 1 and positions != list(range(first, first + len(tokens))):
         event.positions = positions

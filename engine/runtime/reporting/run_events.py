@@ -31,7 +31,7 @@ class Caller(NamedTuple):
 
 class RunEvents:
     def __init__(self, journal: Journal, run: int, clock: Clock) -> None:
-        """Run 0 emits nothing. It is a visit, or a guest that only reads its parameters."""
+        """Run 0 emits nothing. It is a replay, or a guest that only reads its parameters."""
         self.run = run
         self.cause: int | None = None  # This is the number of the run's RunStarted event.
         self.debugger: DebugHooks | None = None
@@ -60,7 +60,7 @@ class RunEvents:
         return seq
 
     def write(self, stream: Stream, data: bytes) -> None:
-        """Consecutive writes to one stream become one event."""
+        """Reports the guest's output. Consecutive writes to one stream become one event."""
         if stream != self._stream:
             self._send_output()
             self._stream = stream
@@ -68,12 +68,12 @@ class RunEvents:
             asyncio.get_running_loop().call_soon(self._send_output)
         self._unsent.append(self._decoders[stream].decode(data))
 
-    def convey(self, letter: PendingMail) -> None:
+    def convey(self, mail: PendingMail) -> None:
         """Delivers a message to or from the run, as soon as the run's debugger allows it."""
         if self.debugger:
-            self.debugger.offer(letter)
+            self.debugger.offer(mail)
         else:
-            letter.deliver(letter.text)
+            mail.deliver(mail.text)
 
     def witness(self, kind: Literal["model", "export", "checkpoint", "LoRA"], name: str, digest: str) -> None:
         """Notes on the tape something that a replay must find unchanged."""
@@ -104,7 +104,7 @@ class RunEvents:
             self.emit(events.Vocabulary(model.name, new, pieces, sorted(tokenizer.special.intersection(new))))
 
     def define_steering(self, steering: Steering) -> Steering:
-        """Sends its vectors. Call this before a pass names it."""
+        """Sends the steering's vectors. Call this before a pass names the steering."""
         if len(self._known_steerings) > _REMEMBERED_STEERINGS:
             self._known_steerings.clear()
         if steering.name not in self._known_steerings:

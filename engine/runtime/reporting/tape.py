@@ -1,6 +1,7 @@
-"""All that a guest got from outside, in order. A guest is deterministic otherwise, so this is enough to replay it.
+"""Records on a tape all that a guest got from outside, in order.
 
-The format is private. A tape is only ever replayed by the build that wrote it, which its header names.
+A guest is otherwise deterministic, so the tape is enough to replay it. The format is private. A tape is only
+ever replayed by the build that wrote it, which its header names.
 """
 
 import re
@@ -20,7 +21,7 @@ from engine.sandbox.native.fiber import Import
 VERSION = 1
 RETURNED, REFUSED, ENDED = range(3)
 
-_ADDRESS = re.compile(rb" at 0x[0-9a-f]+")  # in a `repr`. The debugger's own objects move the program's
+_ADDRESS = re.compile(rb" at 0x[0-9a-f]+")  # A `repr` has addresses, which a debugger's objects shift.
 
 
 class _Entry(Struct, array_like=True, gc=False):
@@ -33,70 +34,70 @@ class Header(_Entry, tag=0):
 
 
 class Call(_Entry, tag=1):
-    label: str | int  # after its first use, the number of labels before that
+    label: str | int  # After its first use, a label is written as its index among the labels.
     digest: int
-    clock: int  # 0 for a call without a result
+    clock: int  # This is 0 for a call without a result.
     how: int
     outcome: Any
 
 
 class Pick(_Entry, tag=2):
-    """A token was drawn, or a distribution read. A lane is one request of the guest's."""
+    """A token was drawn, or a distribution was read. `draw_id` numbers the guest's draw request."""
 
     draw_id: int
     token: int | None
     task: int | None
-    handle: int = 0  # of its context, if the guest has one
+    handle: int = 0  # This is the handle of its context, if the guest has one.
     forced: bool = False
 
 
 class Submitted(_Entry, tag=3):
-    """A pass."""
+    """A pass was submitted."""
 
     task: int | None
 
 
 class Scored(_Entry, tag=7):
-    """A token that the guest gave."""
+    """A token that the guest supplied was scored."""
 
     task: int | None
 
 
 class Appended(_Entry, tag=8):
-    """The one token that the next call adds to a context. With it, a branch can compute ahead."""
+    """The next call adds this one token to a context. Knowing that, a what-if can compute ahead."""
 
     handle: int
     token: int
 
 
 class Stood(_Entry, tag=9):
-    """The run was paused. Nothing else shows how far it has come since its last call."""
+    """The run was paused here. No other entry shows how far the guest has come since its last call."""
 
     place: Place
     tick: int
 
 
 class Arrived(_Entry, tag=4):
-    """A message. `box` is a subscription's number, or a mailbox. No content closes it."""
+    """A message arrived. `box` is a subscription's number, or names a mailbox."""
 
     box: int | Literal["texts", "blobs"]
-    content: Any  # a text, or bytes
+    content: Any  # This is a text or bytes. None closes the mailbox.
 
 
 class Held(_Entry, tag=10):
-    """The debugger holds a message that would come to these arrivals. A branch from here must still get them."""
+    """The debugger holds a message. A what-if that starts here must still deliver these arrivals."""
 
     arrivals: list[Arrived]
 
 
 class Passed(_Entry, tag=11):
-    """It has let go of the message of that entry."""
+    """The debugger has released or dropped the message of the `Held` entry with this index."""
 
     entry: int
 
 
 class Witness(_Entry, tag=5):
-    """Something that the run relied on, and that may change or go."""
+    """The run relied on something that may change or disappear."""
 
     kind: Literal["model", "export", "checkpoint", "LoRA"]
     name: str
@@ -104,7 +105,7 @@ class Witness(_Entry, tag=5):
 
 
 class Edit(_Entry, tag=6):
-    """Code that the user ran in the guest. Without any, the debugger attached here."""
+    """The user ran this code in the guest. Without a `source`, the debugger attached here."""
 
     moment: Moment
     frame: FrameId | None
@@ -121,20 +122,20 @@ _decode = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
 def digest(import_: Import, values: list[Any]) -> int:
-    """Of a call's arguments, by which a replay can tell that it has strayed."""
+    """Returns a checksum of a call's arguments, by which a replay can tell that it has diverged."""
     if import_.plain is None:
         return 0
     data = _encode(import_.plain(values))
-    return crc32(_ADDRESS.sub(b"", data) if data.find(b" at 0x") >= 0 else data)  # `in` is slower
+    return crc32(_ADDRESS.sub(b"", data) if data.find(b" at 0x") >= 0 else data)  # `in` would be slower.
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Of outcomes, whether or not they have been on a tape."""
+    """Says whether two outcomes are equal. Either may have been read from a tape."""
     return _encode(one) == _encode(other)
 
 
 def read(chunks: list[bytes]) -> list[Entry]:
-    """With every label spelled out. Raises ValueError."""
+    """Returns a tape's entries, with every label as text. Raises ValueError if the tape is damaged."""
     labels: list[str] = []
     try:
         entries: list[Entry] = [entry for chunk in chunks for entry in _decode(chunk)]
@@ -149,12 +150,12 @@ def read(chunks: list[bytes]) -> list[Entry]:
 
 
 class Tape:
-    """It is sent to viewers as it grows, and they keep it."""
+    """The tape is sent to clients as it grows, and they keep it."""
 
     def __init__(self, journal: Journal, emit: Callable[[Taped], object], clock: Callable[[], int]) -> None:
         self.length = 0
         self.cut = False
-        self.kept: list[bytes] | None = None  # its chunks, if someone here wants them too
+        self.kept: list[bytes] | None = None  # If this is a list, the engine keeps the chunks too.
         self._journal = journal
         self._emit = emit
         self._clock = clock
@@ -175,7 +176,7 @@ class Tape:
             self._send(self.length - 1, cut=True)
 
     def add_call(self, import_: Import, values: list[Any], outcome: Any) -> None:
-        """A component makes a dozen calls a token, most of which return nothing."""
+        """Records a host call. It must be fast: a component makes a dozen a token, most without a result."""
         how, name = RETURNED, import_.label
         if (label := self._labels.get(name)) is None:
             self._labels[name] = len(self._labels)
@@ -186,9 +187,9 @@ class Tape:
         elif import_.writer is None:
             outcome = None
         elif import_.makes:
-            outcome = [] if type(outcome) is list else 0  # the guest cannot tell one resource from another
+            outcome = [] if type(outcome) is list else 0  # The guest cannot tell one resource from another.
         checksum = digest(import_, values) if import_.plain and not self.cut else 0
-        clock = self._clock() if import_.writer else 0  # a guest learns the time only from results
+        clock = self._clock() if import_.writer else 0  # A guest learns the time only from results.
         self.add(Call(name if label is None else label, checksum, clock, how, outcome))
 
     def flush(self) -> None:
@@ -197,7 +198,7 @@ class Tape:
 
     def _send(self, end: int, cut: bool) -> None:
         first, self._sent, self.cut = self._sent, end, cut
-        chunk = b"\xdd" + (end - first).to_bytes(4) + self._data  # MessagePack's header of an array
+        chunk = b"\xdd" + (end - first).to_bytes(4) + self._data  # This is MessagePack's header of an array.
         self._room -= len(self._data)
         self._data = bytearray()
         if self.kept is not None:

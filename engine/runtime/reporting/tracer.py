@@ -1,4 +1,4 @@
-"""Finds the contexts behind a guest's bare passes, so that viewers see them like any other run's.
+"""Finds the contexts behind a guest's bare passes, so that clients can show them like any other run's.
 
 The tokens of a run form a tree, and a context is a path that only grows or is rewound. A pass joins the
 tree by the write id of the slot that it follows, not by its text.
@@ -22,7 +22,7 @@ from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Pass
 class _Context:
     id: int
     last_event: int | None = None
-    unsent: list[int] = field(default_factory=list)  # tokens for its next TokensAdded
+    unsent: list[int] = field(default_factory=list)  # These tokens go into its next TokensAdded.
     origin: events.Origin = "text"
 
 
@@ -30,11 +30,11 @@ class _Context:
 class _Node:
     token: int
     context: _Context
-    length: int  # of its context, up to and with it
-    next: "_Node | None" = None  # in the same context
+    length: int  # This is the context's length up to and including this token.
+    next: "_Node | None" = None  # This is the next token of the same context.
     forks: "list[_Node] | None" = None
-    written: bool = False  # rather than only drawn
-    resting: bool = False  # a pass ended here, or read what follows
+    written: bool = False  # The token is in a slot, and was not only drawn.
+    resting: bool = False  # A pass ended here, or asked for this token's logits.
     read: bool = False
     rewound: bool = False
 
@@ -46,11 +46,11 @@ class _Node:
 class _Write:
     node: _Node
     cell: int
-    drawn: _Node | None = None  # what the engine sampled from its logits
+    drawn: _Node | None = None  # The engine drew this token from the write's logits.
 
 
 def _places(writes: list[_Write]) -> list[tuple[int, int, int]]:
-    """Stretches of them that lie in one context, as (context, first index, count)."""
+    """Groups the writes into stretches that lie in one context, as (context, first index, count)."""
     places: list[tuple[int, int, int]] = []
     for write in writes:
         context, index, count = write.node.context.id, write.node.length - 1, 0
@@ -72,7 +72,7 @@ class Places(NamedTuple):
         self.tracer.note(self, index, distribution, choices, moment)
 
     def place_of(self, index: int) -> tuple[int, int]:
-        """The context of an input, and its length up to and with it."""
+        """Returns the context of an input, and that context's length up to and including the input."""
         node = self.writes[index].node
         return node.context.id, node.length
 
@@ -86,22 +86,23 @@ class Tracer:
         self._prune_at = 1024
         self._roots: weakref.WeakValueDictionary[int, _Node] = weakref.WeakValueDictionary()
         self._adding: _Context | None = None
-        self._overwritten: set[_Node] = set()  # by the pass that is being followed
+        self._overwritten: set[_Node] = set()  # The pass that is being followed overwrites these.
 
     def follow(
         self, work: Pass, slots: Slots, follows: list[int] | None, priority: Priority, caller: Caller
     ) -> Places:
-        """`slots` are the pass's as they were before it. `follows` gives the slot that each input follows, unless
-        that is always the one before it.
+        """Adds a pass's inputs to the tree, and emits its events.
+
+        `slots` are the pass's slots as they were before it. `follows` gives the slot that each input follows.
+        It is None if each input follows the slot right before it.
         """
         inputs, start = work.inputs, work.inputs.start
         tokens, pages = inputs.tokens.tolist(), inputs.pages.tolist()
         self._events.spell_out(self._model, tokens)
         befores = follows or range(start - 1, start + len(tokens) - 1)
         anchors = {slot: self._anchor(slots, slot, pages, caller) for slot in befores if slot < start}
-        chain = next(
-            (index for index, slot in enumerate(befores) if index and slot != start + index - 1), len(tokens)
-        )
+        breaks = (index for index, slot in enumerate(befores) if index and slot != start + index - 1)
+        chain = next(breaks, len(tokens))
         known = self._repeated(anchors[befores[0]], tokens[: min(chain, PAGE_SIZE + 1)], len(tokens))
         replaced = (self._writes.get(slot[2:4]) for slot in slots[start:].tolist())
         self._overwritten = {write.node for write in replaced if write}
@@ -123,7 +124,7 @@ class Tracer:
         return write in self._writes and not self._writes[write].node.rewound
 
     def follow_step(self, work: Pass, after: WriteId, priority: Priority, caller: Caller) -> Places:
-        """What `follow` does for one input in a fresh slot, after a write that it knows."""
+        """Is a fast `follow` for one input that goes into a fresh slot after a known write."""
         inputs, before = work.inputs, self._writes[after]
         token, node = inputs.tokens.item(), before.drawn
         if not (node and node.token == token and not node.written and not node.rewound):
@@ -131,16 +132,18 @@ class Tracer:
             (node,) = self._repeated(before, [token], 1) or [self._add(before, token, None, caller)]
             self._flush(caller)
         node.written = node.resting = True
-        write = self._writes[work.id, 0] = _Write(
-            node, inputs.pages.item(-1) * PAGE_SIZE + inputs.start % PAGE_SIZE
-        )
+        cell = inputs.pages.item(-1) * PAGE_SIZE + inputs.start % PAGE_SIZE
+        write = self._writes[work.id, 0] = _Write(node, cell)
         return self._submitted(work, after, [write], priority, caller)
 
     def note(
         self, places: Places, index: int, distribution: Distribution, choices: list[Choice], moment: int
     ) -> None:
-        """The first draw after a pass's last input joins the context, as the guest will most likely keep it."""
-        write, caller = places.writes[index], places.caller
+        """Emits the events for the logits of one input.
+
+        The first draw after a pass's last input joins the context, since the guest will most likely keep it.
+        """
+        write, caller, pass_id = places.writes[index], places.caller, places.event.pass_id
         node = write.node
         if node.rewound:
             return
@@ -150,26 +153,16 @@ class Tracer:
         joins = bool(choices) and index == len(places.writes) - 1
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
-            event = events.DistributionRead(
-                node.context.id,
-                distribution,
-                places.event.pass_id,
-                caller.site,
-                node.length,
-                drawn,
-                index,
-                moment,
-            )
-            self._emit(node.context, event, caller)
+            read = events.DistributionRead(node.context.id, distribution, pass_id, caller.site, node.length)
+            read.drawn, read.row, read.moment = drawn, index, moment
+            self._emit(node.context, read, caller)
         if joins:
             choice = choices[0]
             write.drawn = chosen = self._grow(write, choice.token, caller)
             chosen.resting = True
             text = self._model.tokenizer.pieces[choice.token].decode(errors="backslashreplace")
-            event_ = events.TokenChosen(
-                chosen.context.id, text, choice, places.event.pass_id, caller.site, index, moment
-            )
-            self._emit(chosen.context, event_, caller)
+            event = events.TokenChosen(chosen.context.id, text, choice, pass_id, caller.site, index, moment)
+            self._emit(chosen.context, event, caller)
 
     def _submitted(
         self, work: Pass, cache: Slots | WriteId, writes: list[_Write], priority: Priority, caller: Caller
@@ -185,7 +178,7 @@ class Tracer:
         return Places(self, event, writes, caller)
 
     def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: Caller) -> _Write | None:
-        """The write at `slot`. Slots that the run did not write, such as imported ones, are added first."""
+        """Returns the write at `slot`. It first adds slots that the run did not write, such as imports."""
         first, before = slot + 1, None
         while first and before is None:
             before = self._writes.get(cached.item(first - 1)[2:4])
@@ -201,9 +194,9 @@ class Tracer:
         return before
 
     def _repeated(self, before: _Write | None, tokens: list[int], total: int) -> list[_Node]:
-        """The first inputs, if the tree has them already.
+        """Returns the nodes of the first inputs, if the tree has them already.
 
-        That is the token just drawn, or the partly filled page that Pie's SDKs compute again after a fork.
+        They are the token just drawn, or the partly filled page that Pie's SDKs compute again after a fork.
         """
 
         def longest(candidates: list[_Node], index: int, after_read: bool) -> list[_Node]:
@@ -240,9 +233,8 @@ class Tracer:
         parent = before.node
         if parent.next and (gone := self._abandoned(before)):
             self._flush(caller)
-            self._emit(
-                parent.context, events.Rewound(parent.context.id, len(gone), self._events.tape.length), caller
-            )
+            rewound = events.Rewound(parent.context.id, len(gone), self._events.tape.length)
+            self._emit(parent.context, rewound, caller)
             for node in gone:
                 node.rewound = True
             parent.next = None
@@ -254,7 +246,7 @@ class Tracer:
         return node
 
     def _abandoned(self, before: _Write) -> list[_Node]:
-        """The rest of the context after `before`, if the guest has overwritten it or passed over its draw."""
+        """Returns the nodes after `before`, if the guest has overwritten them or has ignored that draw."""
         node, gone = before.node.next, []
         if node in self._overwritten or (node and node is before.drawn and not node.written):
             while node:
@@ -266,28 +258,22 @@ class Tracer:
         self._flush(caller)
         context = _Context(next(self._ids.contexts), parent.context.last_event if parent else None)
         origin, length = (parent.context.id, parent.length) if parent else (None, 0)
-        self._emit(
-            context, events.ContextOpened(context.id, self._model.name, origin, length, caller.site), caller
-        )
+        opened = events.ContextOpened(context.id, self._model.name, origin, length, caller.site)
+        self._emit(context, opened, caller)
         return context
 
     def _flush(self, caller: Caller) -> None:
         if context := self._adding:
-            self._adding = None
-            self._emit(
-                context,
-                events.TokensAdded(
-                    context.id, context.unsent, context.origin, caller.site, None, self._events.tape.length
-                ),
-                caller,
-            )
+            self._adding, moment = None, self._events.tape.length
+            added = events.TokensAdded(context.id, context.unsent, context.origin, caller.site, None, moment)
+            self._emit(context, added, caller)
             context.unsent = []
 
     def _emit(self, context: _Context, event: events.Event, caller: Caller) -> None:
         context.last_event = self._events.emit(event, caller, context.last_event)
 
     def _prune(self) -> None:
-        """Forget writes that are no longer where they were made. A copy of one then counts as imported."""
+        """Forgets the writes that have left their cells. A copy of such a write then counts as imported."""
         if len(self._writes) > self._prune_at:
             contains = self._model.pool.contains
             self._writes = {key: write for key, write in self._writes.items() if contains(write.cell, key)}

@@ -1,4 +1,4 @@
-"""What a client can do to the things that runs own or share."""
+"""Carries out a client's commands on the things that runs own or share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -39,9 +39,8 @@ class ClientActions:
         pool = model.pools[kind]
         with _refusing("release that"):
             numbers = pool.withdraw(name)
-        self._engine.journal.emit(
-            ResourcesChanged(model.name, kind, "released", numbers, name, pool.used, cause=cause)
-        )
+        event = ResourcesChanged(model.name, kind, "released", numbers, name, pool.used, cause=cause)
+        self._engine.journal.emit(event)
 
     def write_store(self, key: str, value: str | None, cause: int) -> None:
         with _refusing("store that"):

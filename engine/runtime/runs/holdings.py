@@ -1,4 +1,4 @@
-"""What one run holds of one pool by pointer, and the exports that it makes and uses."""
+"""Tracks the items of one pool that a run holds by pointer, and the exports that it makes and uses."""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,12 +32,12 @@ class Holdings:
 
     def allocate(self, count: int, chosen: list[int] | None = None) -> list[int]:
         """Returns the pointers: `chosen`, or else the smallest free ones. Raises Shortfall."""
-        if count <= self.pool.capacity:  # or else the pool's refusal says more
+        if count <= self.pool.capacity:  # For a larger count, the pool's own refusal says more.
             self._check_room(count, chosen)
         return self._bind(self.take(count), chosen, None)
 
     def take(self, count: int) -> list[int]:
-        """Items without pointers, for the caller to release."""
+        """Allocates items without pointers. The caller must release them."""
         numbers = self.pool.allocate(count)
         if numbers:
             self._on_hold(self.pool)
@@ -47,30 +47,27 @@ class Holdings:
         self.note("deallocated", self.pointers.unbind(pointers))
 
     def export(self, pointers: list[int], name: str) -> None:
-        """The name becomes the owner. The pointers stay usable."""
+        """Makes the export the owner of the items. The run's pointers stay usable."""
         numbers = self.pointers.resolve(pointers)
         if name in self.pool.exports:
             raise ValueError(f"an export of {self.pool.kind} is already called {name!r}")
         if foreign := set(pointers) - self.pointers.owned:
-            raise ValueError(
-                f"pointer {min(foreign)} is imported or already exported, so it is not the run's own"
-            )
+            first = min(foreign)
+            raise ValueError(f"pointer {first} is imported or already exported, so it is not the run's own")
         self.pool.export(name, Export(numbers))
         self.pointers.owned.difference_update(pointers)
         self.note("exported", numbers, name)
 
     def share(self, pointers: list[int], name: str, persistent: bool) -> None:
-        """An export that leaves ownership alone, and replaces any of that name."""
+        """Exports the items without a change of owner. It replaces any export of that name."""
         numbers = self.pointers.resolve(pointers)
         self.pool.export(name, Export(numbers, None if persistent else self._events.run))
         self.note("exported", numbers, name)
 
     def import_(self, name: str, chosen: list[int] | None = None) -> list[int]:
-        numbers = self.pool.exported(name).numbers
+        numbers, kind = self.pool.exported(name).numbers, self.pool.kind
         if chosen is not None and len(chosen) > len(numbers):
-            raise ValueError(
-                f"there are {len(chosen)} ids for the {len(numbers)} {self.pool.kind} of {name!r}"
-            )
+            raise ValueError(f"there are {len(chosen)} ids for the {len(numbers)} {kind} of {name!r}")
         numbers = numbers if chosen is None else numbers[: len(chosen)]
         self._check_room(len(numbers), chosen)
         self._events.witness("export", name, fingerprint(self.pool, numbers))
@@ -85,10 +82,9 @@ class Holdings:
         self.note("released", self.pool.withdraw(name), name)
 
     def close(self) -> None:
-        for name in [
-            name for name, export in self.pool.exports.items() if export.lasts_for == self._events.run
-        ]:
-            self.withdraw(name)
+        for name, export in list(self.pool.exports.items()):
+            if export.lasts_for == self._events.run:
+                self.withdraw(name)
         self.deallocate(list(self.pointers.numbers))
 
     def note(self, action: Action, numbers: list[int], name: str | None = None) -> None:
@@ -108,13 +104,11 @@ class Holdings:
 
 
 def fingerprint(pool: Pool, numbers: list[int]) -> str:
-    """Of what some items hold. Pages count as the same wherever they were computed."""
+    """Returns a hash of the items' contents. Equal pages hash alike, wherever they were computed."""
     if isinstance(pool, PagePool):
         slots = pool.slots(np.array(numbers, np.int32), len(numbers) * PAGE_SIZE)
         written = slots[slots["pass_id"] > 0]
         return blake3(written["token"].tobytes() + written["position"].tobytes()).hexdigest(8)
-    items = [pool.items[number] for number in numbers]
-    states = [
-        item.revision if pool.kind == "adapters" else item.vector and item.vector.name for item in items
-    ]
+    items, is_adapter = [pool.items[number] for number in numbers], pool.kind == "adapters"
+    states = [item.revision if is_adapter else item.vector and item.vector.name for item in items]
     return blake3(repr(states).encode()).hexdigest(8)

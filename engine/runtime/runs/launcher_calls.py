@@ -1,4 +1,4 @@
-"""What a run asks of whoever launched it: the results of tools, and the modules beside its program."""
+"""Asks the client that launched a run for the results of tools, and for the modules beside its program."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from engine.runtime.reporting.run_events import Caller, RunEvents
 from engine.runtime.runs.tickets import Tickets
 from engine.sandbox.waiter import Waiter
 
-MAX_CALLS = 256  # under way at once
+MAX_CALLS = 256  # So many tool calls can be under way at once.
 
 
 class LauncherCalls:
@@ -20,7 +20,7 @@ class LauncherCalls:
         self.supplies = Supplies()
         self._events, self._tickets, self._waiter = run, tickets, waiter
         self._numbers = itertools.count(1)
-        self._calls: dict[int, tuple[int, int, Caller]] = {}  # a ticket, and the event that asked
+        self._calls: dict[int, tuple[int, int, Caller]] = {}  # Each has its ticket and the event that asked.
         self._import: tuple[int, Callable[[commands.AnswerModule], None]] | None = None
 
     @property
@@ -32,17 +32,13 @@ class LauncherCalls:
         if name not in names:
             known = f"there are {', '.join(names)}" if names else "this run was given none; see --tools"
             raise ValueError(f"there is no tool {name[:80]!r}: {known}")
-        if len(arguments) > MAX_MESSAGE:
-            raise ValueError(
-                f"the arguments have {len(arguments):,} characters; the limit is {MAX_MESSAGE:,}"
-            )
+        if (size := len(arguments)) > MAX_MESSAGE:
+            raise ValueError(f"the arguments have {size:,} characters; the limit is {MAX_MESSAGE:,}")
         if len(self._calls) >= MAX_CALLS:
             raise Exhausted(f"a run can have {MAX_CALLS} tool calls under way")
         call, ticket = next(self._numbers), ticket or self._tickets.issue()
-        asked = self._events.emit(
-            events.ToolCalled(call, self.supplies.host, name, arguments, caller.site), caller
-        )
-        self._calls[call] = ticket, asked, caller
+        called = events.ToolCalled(call, self.supplies.host, name, arguments, caller.site)
+        self._calls[call] = ticket, self._events.emit(called, caller), caller
         self._events.flush()  # The guest may have nothing else to do until the answer comes.
         return ticket
 
@@ -54,12 +50,12 @@ class LauncherCalls:
         if len(value) > MAX_MESSAGE:
             value, error = "null", f"its result has {len(value):,} characters; the limit is {MAX_MESSAGE:,}"
         self._events.emit(events.ToolReturned(answer.call, value, error), caller, asked)
-        if ticket in self._tickets:  # or else the guest has given up
+        if ticket in self._tickets:  # Otherwise the guest has given up.
             self._tickets.resolve(ticket, (value, error))
             self._waiter.notify()
 
     async def import_module(self, name: str) -> tuple[str, str] | None:
-        """Its file and source. All of the guest waits."""
+        """Returns the module's file name and source. The whole guest waits for the answer."""
         if len(name) > MAX_NAME or name.partition(".")[0] not in self.supplies.modules:
             return None
         future: asyncio.Future[commands.AnswerModule] = asyncio.get_running_loop().create_future()

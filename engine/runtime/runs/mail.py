@@ -1,4 +1,4 @@
-"""The texts and blobs that pass between one run and its client."""
+"""Passes texts and blobs between one run and its client."""
 
 import asyncio
 from typing import Any
@@ -18,10 +18,8 @@ _RETRY_SECONDS = 0.01
 
 class RunMail:
     def __init__(self, run: RunEvents, waiter: Waiter) -> None:
-        self.texts: Mailbox[str] = Mailbox(MAX_MESSAGE, waiter, lambda on: run.emit(events.RunWaiting(on)))
-        self.blobs: Mailbox[bytes] = Mailbox(
-            MAX_BLOB, waiter, lambda on: run.emit(events.RunBlocked("blob", on))
-        )
+        self.texts = Mailbox[str](MAX_MESSAGE, waiter, lambda on: run.emit(events.RunWaiting(on)))
+        self.blobs = Mailbox[bytes](MAX_BLOB, waiter, lambda on: run.emit(events.RunBlocked("blob", on)))
         self._events = run
         self._turns = asyncio.Lock(), asyncio.Lock()  # These keep waiting texts, and waiting blobs, in order.
         self._ended = False
@@ -30,7 +28,7 @@ class RunMail:
         return self.blobs if blobs else self.texts
 
     async def post_in_turn(self, blobs: bool, content: str | bytes | None, cause: int) -> None:
-        """Posts for a client. It waits while the mailbox is full, or while the run's debugger holds too much."""
+        """Posts for a client. It waits while the mailbox is full or the run's debugger holds too much."""
         if content and len(content) > (MAX_BLOB if blobs else MAX_MESSAGE):
             limit = f"{MAX_BLOB >> 20} MiB" if blobs else f"{MAX_MESSAGE:,} characters"
             raise EngineError(f"A {'blob' if blobs else 'message'} can have at most {limit}.")
@@ -53,7 +51,7 @@ class RunMail:
         self._events.convey(PendingMail(message, deliver, None, [arrival]))
 
     def receive(self, blobs: bool, content: str | bytes | None, cause: int) -> None:
-        """Like `post`, but it bypasses the debugger."""
+        """Does what `post` does, but bypasses the debugger."""
         self._events.tape.add(tape.Arrived("blobs" if blobs else "texts", content))
         if content is None:
             self.mailbox(blobs).close()
@@ -66,9 +64,8 @@ class RunMail:
             self._events.emit(events.MessageSent(text), caller)
 
         check_text(text, "message", MAX_VALUE)
-        self._events.convey(
-            PendingMail(HeldMessage(False, None, text), deliver, caller.task if caller else None)
-        )
+        task = caller.task if caller else None
+        self._events.convey(PendingMail(HeldMessage(False, None, text), deliver, task))
 
     def send_blob(self, data: bytes, caller: Caller | None = None) -> None:
         self._events.emit(events.BlobSent(data), caller)

@@ -1,4 +1,4 @@
-"""Texts or blobs on their way from the client to a run."""
+"""Buffers the texts or blobs that a client has sent until the run takes them."""
 
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Mail(NamedTuple, Generic[Content]):
 
 class Mailbox(Generic[Content]):
     def __init__(self, room: int, waiter: Waiter, on_waiting: Callable[[bool], object]) -> None:
-        """It is full once what it holds has the size `room`."""
+        """The mailbox is full once its unread contents have a total length of `room`."""
         self.closed = False
         self.unread: deque[Mail[Content]] = deque()
         self._room = room
@@ -50,7 +50,7 @@ class Mailbox(Generic[Content]):
         return self.unread.popleft()
 
     def listen(self, listener: Callable[[], None]) -> None:
-        """Call it once there is something to take, or never will be. Listeners are served in order."""
+        """Calls `listener` once there is mail or the mailbox is closed. Listeners are called in order."""
         if self.unread or self.closed:
             listener()
             return

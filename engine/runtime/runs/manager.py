@@ -13,16 +13,7 @@ from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunBlocked, RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
-from engine.protocol.values import (
-    MAX_FILES,
-    MAX_MESSAGE,
-    MAX_SEED,
-    MAX_VALUE,
-    Failure,
-    FileInfo,
-    Program,
-    check_text,
-)
+from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
 from engine.resources.pool import Exhausted, Pool
 from engine.runtime.reporting import tape
 from engine.runtime.runs.run import MEMORY_LIMIT, RoomAnswer, Run
@@ -57,9 +48,7 @@ class RunManager:
         self.engine = engine
         self.live: dict[int, Run] = {}
         models = engine.models.values()
-        self.pause = EnginePause(
-            engine.journal, lambda: any(model.busy for model in models), self._apply_pause
-        )
+        self.pause = EnginePause(engine.journal, lambda: any(each.busy for each in models), self._apply_pause)
         self.fibers = Fibers(lambda: any(model.busy and model.backend.takes_all_cores for model in models))
         self.on_child: Callable[[Run], None] = lambda _: None  # It is called before the child starts.
         self._shortages = Shortages(self.live, engine.models, self.fail)
@@ -89,16 +78,13 @@ class RunManager:
         return run
 
     def launch_child(self, parent: Run, source: str | None, entry: tuple[str, str], seed: int) -> int:
-        """Returns a ticket of the parent's for the child's end. Cancelling the ticket stops the child."""
-        check_text(entry[1], "list of arguments", MAX_VALUE)
+        """Returns a ticket that the parent can await for the child's end. Cancelling it stops the child."""
         if len(parent.root.family()) > MAX_DESCENDANTS:
             raise Exhausted(f"a run can have {MAX_DESCENDANTS} others running under it at once")
         program, name = parent.program, parent.name
         if source is not None:
-            program, name = (
-                program._replace(source=decode_source(source.encode("utf-8-sig"))[0]),
-                "launched.py",
-            )
+            text = decode_source(source.encode("utf-8-sig"))[0]
+            program, name = program._replace(source=text), "launched.py"
         ticket = parent.tickets.issue(lambda: asyncio.get_running_loop().call_soon(self.stop, child.id))
         child = Run(self, name, program, [], seed & MAX_SEED)
         child.adopt(parent, entry, ticket)
@@ -110,18 +96,14 @@ class RunManager:
 
     def start(self, run: Run, cause: int | None, launch: int = 0, origin: Origin | None = None) -> None:
         program, parent = run.program, run.parent.id if run.parent else None
-        entry = run.entry[0] if run.entry else "main"
+        entry, arguments = run.entry[0] if run.entry else "main", run.arguments or []
         self.instantiate(run)
-        started = RunStarted(
-            run.name, program.source, run.arguments or [], run.seed, program.info, parent, entry
-        )
+        started = RunStarted(run.name, program.source, arguments, run.seed, program.info, parent, entry)
         started.debugged, started.origin = run.events.debugger is not None, origin
         started.instance, started.user, started.launch = run.uuid, run.user, launch
         started.connection = run.sender.connection if run.sender else None
-        started.files = [
-            FileInfo(each.argument, len(each.data), blake3(each.data).hexdigest())
-            for each in run.launcher.supplies.files
-        ]
+        files = run.launcher.supplies.files
+        started.files = [FileInfo(it.argument, len(it.data), blake3(it.data).hexdigest()) for it in files]
         started.tools = [tool.name for tool in run.launcher.supplies.tools]
         run.events.cause = run.events.emit(started, cause=cause)
         run.tape.add(tape.Header(tape.VERSION, program.build))
@@ -131,7 +113,7 @@ class RunManager:
             run.parent.children[run] = None
 
     def instantiate(self, run: Run, on_end: Callable[[Fiber], None] | None = None) -> None:
-        """Give a run its guest, or a new one. Its first turn comes later."""
+        """Gives a run its guest, or replaces the guest that it has. The guest's first turn comes later."""
         if run.fiber:
             self.fibers.kill(run.fiber)
         run.fiber = fiber = run.program.component.start(run.program.entry, run, MEMORY_LIMIT)
@@ -139,9 +121,7 @@ class RunManager:
         if run.events.debugger:
             run.events.debugger.adopt(fiber)
         self.apply_pauses(run)
-        name = (
-            f"the inferlet of run {run.id}"  # not the file's name, since every user of a server sees a crash
-        )
+        name = f"the inferlet of run {run.id}"  # A server's users all see a crash, so it names no file.
         self.fibers.start(fiber, name, lambda: on_end(fiber) if on_end else self._returned(run, fiber))
 
     async def describe(self, source: Program, arguments: list[str] | None, cause: int) -> Description:
@@ -234,7 +214,7 @@ class RunManager:
         self._unread.discard(run)
         self._shortages.forget(run)
         run.close()
-        # A component sets its value along the way, and it counts only if all goes well.
+        # A component may set its value at any time, but the value counts only if the run finishes.
         value = run.report.value if status == "finished" else None
         run.events.emit(RunEnded(status, value, failure, value is not None and not run.report.is_text))
         if (parent := run.parent) and run.ticket in parent.tickets:

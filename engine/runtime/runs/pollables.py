@@ -1,4 +1,4 @@
-"""The blobs that a component holds, and its claims on the next message or blob."""
+"""Defines the blobs that a component holds, and its claims on the next message or blob."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ class Blob:
 
 
 class Claim(Result[Any], Resource):
-    """On the next item of a mailbox."""
+    """A claim on the next item of a mailbox."""
 
     def __init__(self, run: RunEvents, mailbox: Mailbox[Any], what: str) -> None:
         super().__init__()
@@ -42,9 +42,7 @@ class Claim(Result[Any], Resource):
             self.hopeless = f"a {self._what}, since the input has ended"
             return
         content = mail.content
-        self._events.emit(
-            MessageReceived(content) if isinstance(content, str) else BlobReceived(len(content)),
-            cause=mail.cause,
-        )
+        event = MessageReceived(content) if isinstance(content, str) else BlobReceived(len(content))
+        self._events.emit(event, cause=mail.cause)
         self._unread = True
         self.resolve(content)

@@ -1,4 +1,4 @@
-"""The models that one run has used, and what it holds of their pools."""
+"""Tracks the models that one run has used, and what it holds of their pools."""
 
 import weakref
 from typing import Protocol
@@ -60,9 +60,8 @@ class RunResources:
 
     def holdings(self, model: ServedModel, kind: ResourceKind) -> Holdings:
         if (pool := model.pools[kind]) not in self._holdings:
-            self._holdings[pool] = Holdings(
-                self._events, model, pool, self._reuse_pointers, self.note_holding
-            )
+            holdings = Holdings(self._events, model, pool, self._reuse_pointers, self.note_holding)
+            self._holdings[pool] = holdings
         return self._holdings[pool]
 
     def tracer(self, model: ServedModel) -> Tracer:

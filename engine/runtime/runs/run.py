@@ -1,4 +1,4 @@
-"""One instance of an inferlet. It ties the run's parts together, and is the first argument of every host function."""
+"""Defines a run: one instance of an inferlet. It is the first argument of every host function."""
 
 import asyncio
 import itertools
@@ -67,7 +67,7 @@ class Run:
         seed: int,
         live: bool = True,
     ) -> None:
-        """A run that is not `live` has the id 0, and has no effect. It reads a signature, or replays a tape."""
+        """A run that is not `live` has the id 0 and no effect. It reads a signature, or replays a tape."""
         self.manager, self.engine = manager, manager.engine
         self.id = next(self.engine.ids.runs) if live else 0
         self.name, self.program, self.arguments, self.seed = name, program, arguments, seed
@@ -77,9 +77,7 @@ class Run:
         self.root = self  # This is the top-level run, whose limits this one shares.
         self.parent: Run | None = None
         self.children: dict[Run, None] = {}  # It lists only the live ones.
-        self.entry: tuple[str, str] | None = (
-            None  # A child starts with this function and these JSON arguments.
-        )
+        self.entry: tuple[str, str] | None = None  # A child starts with this function and JSON arguments.
         self.ticket = 0  # The parent waits for this ticket.
         self.child_input = True  # The client may send messages to the runs under this one.
         self.held = False  # A server has said that the owner is behind with this run's results.
@@ -94,14 +92,12 @@ class Run:
         self.mail = RunMail(self.events, self.waiter)
         self.topics = Subscriber(self.engine.topics, self.events, self.waiter)
         self.launcher = LauncherCalls(self.events, self.tickets, self.waiter)
-        # Python collects its garbage at other times in a replay, so a Python guest's pointers are never reused.
+        # Python collects garbage at other times in a replay, so a Python guest's pointers are never reused.
         self.resources = RunResources(self.engine, self.events, reuse_pointers=program.info is not None)
         self.unsaved: set[asyncio.Future[None]] = set()  # The run does not end until these are on disk.
 
         # Numbers that reach the guest or its tape count within the run, so that a replay gets the same ones.
-        self.handles: dict[
-            int, object
-        ] = {}  # These are the contexts, logits and vectors that the guest holds.
+        self.handles: dict[int, object] = {}  # The guest holds these contexts, logits and vectors.
         self.handle_numbers, self.queue_numbers = itertools.count(1), itertools.count()
         self.draw_requests = 0
         self._sites: list[Site | None] = [None]
@@ -133,7 +129,7 @@ class Run:
         return random.Random(f"guest of {self.seed}")
 
     def random_bytes(self, count: int) -> bytes:
-        """A component has no other way to learn the seed. The Python runner seeds `random` itself."""
+        """Returns seeded bytes to a component, which cannot learn the seed otherwise. Python seeds itself."""
         return self._random.randbytes(count) if self.program.info else os.urandom(count)
 
     def write(self, stream: Stream, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""Requests that wait for a pool, and what happens when they would wait for ever."""
+"""Serves the requests that wait for room in a pool, and breaks deadlocks between them."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from engine.runtime.runs.run import RoomAnswer, Run
 from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Later
 
-# A run can come to a standstill in many ways, so while anyone waits we simply look again.
+# A deadlock can arise in many ways, so the requests are reviewed at this interval while any of them waits.
 _REVIEW_SECONDS = 0.05
 _NOTICE_SECONDS = 2
 _T = TypeVar("_T")
@@ -22,27 +22,24 @@ _T = TypeVar("_T")
 
 @dataclass(eq=False)
 class RoomRequest:
-    """`answer` gets None while `count` items are free, or else the reason why they never will be."""
+    """`answer` is called with None when `count` items are free, or with the reason why they never will be."""
 
     run: Run
     pool: Pool
     count: int
     answer: RoomAnswer
-    since: float | None = None  # until the user has been told
+    since: float | None = None  # This is when the wait began. It is None once the user has been told.
 
 
 class Shortages:
     """Runs that have held a pool's items for longer are served first, and fail last."""
 
     def __init__(
-        self,
-        runs: Mapping[int, Run],
-        models: Mapping[str, ServedModel],
-        evict: Callable[[int, Failure], None],
+        self, runs: Mapping[int, Run], models: Mapping[str, ServedModel], fail: Callable[[int, Failure], None]
     ) -> None:
         self._runs = runs
         self._models = models
-        self._evict = evict
+        self._fail = fail
         self._requests: dict[RoomRequest, None] = {}
         self._counts: Counter[tuple[Run, Pool]] = Counter()
         self._loop = asyncio.get_running_loop()
@@ -89,7 +86,7 @@ class Shortages:
             elif request.since is not None and self._loop.time() > request.since + _NOTICE_SECONDS:
                 request.since = None
                 self._tell(request)
-        if len(self._requests) == waiting and (stuck := self._stuck()):  # an answer changes the picture
+        if len(self._requests) == waiting and (stuck := self._stuck()):  # An answer may end the deadlock.
             self._break([request for request in stuck if request.pool is stuck[0].pool])
         self._review_soon(_REVIEW_SECONDS)
 
@@ -107,13 +104,14 @@ class Shortages:
         request.run.events.warn_once(f"waiting for {pool.kind}", text)
 
     def _stuck(self) -> list[RoomRequest]:
-        """The requests that no run's progress can ever help."""
-        # One that would fit is waiting for a run that was served before it to take its share.
+        """Returns the requests that no run's progress can ever help."""
+        # A request that would fit is only waiting for a run that was served earlier to take its share.
         if not (short := [request for request in self._requests if request.count > request.pool.free]):
             return []
         asking = {request.run for request in self._requests}
         working = set().union(*(model.owners for model in self._models.values()))
-        # A paused run keeps its pages. A timer or a client may wake a run. For one that asks, that does not count: it would ask on.
+        # A hopeful run may still make progress, and so free items. A paused run is hopeful. So is one that a
+        # timer or a client may wake, unless it is asking for room itself, since it would go on asking.
         hopeful = {
             run
             for run in self._runs.values()
@@ -122,16 +120,14 @@ class Shortages:
             or run.id in working
             or (run not in asking and _can_be_woken(run))
         }
-        pools = {request.pool for request in self._requests}
-        holders = {
-            pool: [run for run in self._runs.values() if run.resources.held_in(pool)] for pool in pools
-        }
+        pools, runs = {request.pool for request in self._requests}, self._runs.values()
+        holders = {pool: [run for run in runs if run.resources.held_in(pool)] for pool in pools}
         while True:
             promising = {pool for pool in holders if pool.draining or not hopeful.isdisjoint(holders[pool])}
             more = {request.run for request in self._requests if request.pool in promising}
             more |= {run.parent for run in hopeful if run.parent and run.parent not in asking}
-            if hopeful:  # one of them may broadcast
-                more |= {run for run in self._runs.values() if run.topics.subscriptions and run not in asking}
+            if hopeful:  # A hopeful run may broadcast, which wakes subscribers.
+                more |= {run for run in runs if run.topics.subscriptions and run not in asking}
             if more <= hopeful:
                 return [request for request in short if request.pool not in promising]
             hopeful |= more
@@ -140,18 +136,14 @@ class Shortages:
         pool = stuck[0].pool
         kept = _exported(pool)
         for request in reversed(stuck):
-            needed = kept.union(
-                *(run.resources.held_in(pool) for run in request.run.lineage())
-            )  # their end would be its own
-            if request.count > pool.capacity - len(needed):  # even if all others end
+            # The request cannot get what its own run or an ancestor holds, since their end would end it too.
+            needed = kept.union(*(run.resources.held_in(pool) for run in request.run.lineage()))
+            if request.count > pool.capacity - len(needed):  # Ending all other runs would not free enough.
                 self._refuse(request)
                 return
-        ancestors = {run for request in stuck for run in request.run.lineage()} - {
-            request.run for request in stuck
-        }
-        holders = [
-            run for run in self._runs.values() if run.resources.held_in(pool) - kept and run not in ancestors
-        ]
+        asking, runs = {request.run for request in stuck}, self._runs.values()
+        ancestors = {ancestor for run in asking for ancestor in run.lineage()} - asking
+        holders = [run for run in runs if run.resources.held_in(pool) - kept and run not in ancestors]
         youngest = max(holders, key=lambda run: _seniority(run, pool), default=stuck[-1].run)
         if own := [request for request in stuck if request.run is youngest]:
             self._refuse(own[-1])
@@ -160,11 +152,11 @@ class Shortages:
             f"no run could go on, and this one, with {len(youngest.resources.held_in(pool))} {pool.kind}, was the youngest "
             f"holder. For run {stuck[0].run.id}, {pool.explain(stuck[0].count)}"
         )
-        self._evict(youngest.id, Failure("limit", reason))
+        self._fail(youngest.id, Failure("limit", reason))
 
 
 def patiently(run: Run, attempt: Callable[[], _T]) -> _T | Later:
-    """Suspend the guest until `attempt` has no Shortfall."""
+    """Calls `attempt`. If it raises Shortfall, the guest sleeps until there is room to try again."""
     try:
         return attempt()
     except Shortfall as shortfall:
@@ -194,5 +186,5 @@ def _seniority(run: Run, pool: Pool) -> float:
 
 
 def _exported(pool: Pool) -> set[int]:
-    """What no run's end can free."""
+    """Returns the items of persistent exports, which no run's end can free."""
     return {number for export in pool.exports.values() if not export.lasts_for for number in export.numbers}

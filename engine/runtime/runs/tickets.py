@@ -1,4 +1,4 @@
-"""Results that a guest has asked for and will collect on a later turn of its loop."""
+"""Tracks the results that a guest has asked for, and will collect on a later turn of its loop."""
 
 import itertools
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Tickets:
         return ticket
 
     def resolve(self, ticket: int, outcome: Any) -> None:
-        """The guest sees this once its waiter is notified, so that a whole batch reaches it in one turn."""
+        """Stores the outcome without notifying the waiter, so a whole batch reaches the guest in one turn."""
         del self._open[ticket]
         self._ready[ticket] = outcome
 
@@ -49,7 +49,7 @@ class Tickets:
         return self._waiter.until(self._turn, seconds)
 
     def wait_for(self, ticket: int) -> Any:
-        """Its outcome alone."""
+        """Suspends the guest until this ticket is ready, and returns only its outcome."""
         return self._waiter.sleep(
             lambda _: _encode(self._ready.pop(ticket)).decode() if ticket in self._ready else None
         )

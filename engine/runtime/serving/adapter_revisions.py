@@ -1,4 +1,4 @@
-"""The latest states of a model's adapters, so that passes can be run again after their adapter has moved on."""
+"""Keeps the latest states of a model's adapters, so that a pass can run again after its adapter changed."""
 
 from collections.abc import Iterable
 
@@ -15,7 +15,7 @@ def _size(weights: AdapterWeights) -> int:
 class Revisions:
     def __init__(self, files: Iterable[Lora]) -> None:
         self._files = {file.revision: file for file in files}
-        self._kept: dict[int, AdapterWeights] = {}  # the oldest first
+        self._kept: dict[int, AdapterWeights] = {}  # The oldest comes first.
         self._size = 0
 
     def __getitem__(self, revision: int) -> AdapterWeights | Lora:

@@ -7,7 +7,7 @@ from engine.protocol.events import EnginePaused
 
 
 class EnginePause:
-    """During a step, guests run until a batch has formed. They then run until they have taken in its results."""
+    """In a step, guests run until a batch has formed, and then until they have taken in its results."""
 
     def __init__(self, journal: Journal, any_busy: Callable[[], bool], on_change: Callable[[], None]) -> None:
         self._journal = journal

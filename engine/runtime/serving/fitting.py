@@ -12,8 +12,8 @@ from engine.protocol.errors import DoesNotFit
 from engine.protocol.values import ModelOptions, Offer, spelled_size
 from engine.scheduler.work import cells_for, pages_for
 
-_SMALLEST_POOL, _SMALLEST_OFFER = 4096, 256  # tokens; the first is the least that we choose unasked
-_MOST_SPARED = 1 << 30  # a tenth of a device's free memory, up to this, is left to its driver and to probes
+_SMALLEST_POOL, _SMALLEST_OFFER = 4096, 256  # These count tokens. The first is the least chosen unasked.
+_MOST_SPARED = 1 << 30  # A tenth of a device's free memory, up to this, is left to its driver and to probes.
 
 
 class Room(NamedTuple):
@@ -22,28 +22,26 @@ class Room(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """In bytes. As in llama.cpp, the output counts as the last layer, and has no share of the pool."""
+    """A model's memory needs in bytes. As in llama.cpp, the output is the last layer. It has no KV cells."""
 
     layers: list[int]
-    cell: float  # one token in one layer
-    working: int  # on each device
+    cell: float  # One token needs this much in one layer.
+    working: int  # Each device needs this much working memory.
     logits: int
 
     @staticmethod
     def by_layer(tensors: Mapping[str, int], blocks: int) -> list[int]:
-        """The input embeddings stay on the host, unless they are the output's weights too."""
-        layers = [0] * (blocks + 1)
+        """Returns each layer's size. Input embeddings stay on the host, unless the output shares them."""
+        layers, tied = [0] * (blocks + 1), "output.weight" not in tensors
         for name, size in tensors.items():
             if (block := re.match(r"blk\.(\d+)\.", name)) and int(block[1]) < blocks:
                 layers[int(block[1])] += size
-            elif name.startswith("output") or (
-                name == "token_embd.weight" and "output.weight" not in tensors
-            ):
+            elif name.startswith("output") or (tied and name == "token_embd.weight"):
                 layers[-1] += size
         return layers
 
     def on(self, rooms: Sequence[Room], count: int, kv_tokens: int) -> list[int]:
-        """For each device. llama.cpp deals the last `count` layers out in proportion to free memory."""
+        """Returns the bytes on each device. llama.cpp splits the last `count` layers by free memory."""
         pool = int(self.cell * cells_for(pages_for(kv_tokens)))
         sizes = [*(size + pool for size in self.layers[:-1]), self.layers[-1] + self.logits][-count:]
         borders = list(itertools.accumulate(max(room.free, 1) for room in rooms))
@@ -56,7 +54,7 @@ class Needs(NamedTuple):
 def fit(
     name: str, needs: Needs, rooms: Sequence[Room], options: ModelOptions
 ) -> tuple[ModelOptions, str | None]:
-    """The options to load with, and what was given up. Only what the user has left at its default gives way."""
+    """Returns the options to load with, and a warning of what was reduced. Only defaults are reduced."""
 
     def shortage(count: int, kv_tokens: int) -> str | None:
         for room, size in zip(rooms, needs.on(rooms, count, kv_tokens), strict=True):
@@ -75,15 +73,13 @@ def fit(
         if tokens == ModelOptions().kv_tokens and pool >= _SMALLEST_POOL:
             return replace(options, kv_tokens=pool), f"{reason} So its KV pool holds only {pool:,} tokens."
         if layers:
-            return (
-                replace(options, gpu_layers=layers),
-                f"{reason} So {total - layers} of its {total} layers run on the CPU, which is slower.",
-            )
+            warning = f"{reason} So {total - layers} of its {total} layers run on the CPU, which is slower."
+            return replace(options, gpu_layers=layers), warning
     raise refusal(reason, options, layers, pool)
 
 
 def refusal(reason: str, options: ModelOptions, layers: int, pool: int) -> DoesNotFit:
-    """It offers so many layers, and so many tokens, unless they are 0."""
+    """Returns an error that offers `layers` GPU layers and a pool of `pool` tokens, each unless it is 0."""
     offers = [
         Offer(f"a pool of {pool:,} tokens", f"--kv-tokens {pool}", replace(options, kv_tokens=pool)),
         Offer(f"{layers} GPU layers", f"--gpu-layers {layers}", replace(options, gpu_layers=layers)),

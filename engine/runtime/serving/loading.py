@@ -1,4 +1,4 @@
-"""From what the user typed to a backend, without blocking the loop."""
+"""Loads the model that the user named into a backend, without blocking the event loop."""
 
 import asyncio
 import importlib
@@ -24,7 +24,7 @@ from engine.runtime.serving.safe_mode import Record, SafeMode
 from engine.runtime.serving.trial_load import find_mode, options_in
 
 if TYPE_CHECKING:
-    from engine.backend.backend import Backend  # it imports torch, which only loading a model should do
+    from engine.backend.backend import Backend  # It imports torch, which only loading a model should do.
 
 
 class Loaded(NamedTuple):
@@ -33,7 +33,7 @@ class Loaded(NamedTuple):
     thread: ModelThread
 
     def close(self) -> None:
-        """The memory goes back after the batch in flight."""
+        """Frees the model's memory once the batch in flight has ended."""
         self.thread.post(partial(activity(f"unloading {self.name}"), self.backend.close))
         self.thread.end()
 
@@ -78,7 +78,7 @@ async def _open_on(
             loading.set_exception(error)
 
     def discard() -> None:
-        if not loading.exception():  # it was too late to give up
+        if not loading.exception():  # The load had finished before it could be abandoned.
             loading.result().close()
 
     thread.post(partial(activity(f"loading {name}"), load))
@@ -91,18 +91,18 @@ async def _open_on(
 
 
 def _import_torch() -> None:
-    with suppress(Exception):  # the load imports it again, and reports the error
+    with suppress(Exception):  # The load imports it again, and reports the error.
         importlib.import_module("torch")
 
 
 def _trial_key(path: Path, options: ModelOptions) -> str:
-    """A trial of the same file, with the same kernels, has the same key."""
+    """Returns a key that is the same for all trial loads of one file with the same kernels."""
     device = "workers" if options.workers else "cpu" if options.gpu_layers == 0 else "any"
     return f"{sampled_digest(path)[:16]}-{options.kv_type}-{device}"
 
 
 async def load_backend(text: str, options: ModelOptions, report: Report, whole: bool = False) -> Loaded:
-    """With `whole`, nothing gives way to make it fit."""
+    """Loads a model. With `whole`, it fails rather than shrink the pool or move layers to the CPU."""
     check_options(options)
     path = await pull(text, report)
     name, key, record = await asyncio.to_thread(
@@ -113,11 +113,10 @@ async def load_backend(text: str, options: ModelOptions, report: Report, whole: 
     try:
         if known := record.read(key):
             mode, notice = known, None
-            record.forget(key)  # if this load crashes after all, the next one gets a trial again
+            record.forget(key)  # If this load crashes after all, the next one gets a trial again.
         else:
-            thread.post(
-                partial(activity(f"loading {name}"), _import_torch)
-            )  # it takes longer than most trials
+            # Importing torch takes longer than most trials, so it starts alongside the trial.
+            thread.post(partial(activity(f"loading {name}"), _import_torch))
             mode, notice = await find_mode(name, path, options, record.mode, report)
         loaded = Loaded(name, await _open_on(thread, name, path, options, mode, whole), thread)
     except BaseException:
@@ -127,8 +126,7 @@ async def load_backend(text: str, options: ModelOptions, report: Report, whole: 
     if notice:
         record.mode = mode
     elif options.gpu_layers and options_in(mode, options).gpu_layers == 0:
-        notice = (
-            f"GPU layers were asked for, but this build of llama.cpp has crashed on the GPU. {mode.remedy}"
-        )
+        notice = "GPU layers were asked for, but this build of llama.cpp has crashed on the GPU. "
+        notice += mode.remedy
     loaded.backend.warning = " ".join(filter(None, [loaded.backend.warning, notice])) or None
     return loaded

@@ -1,4 +1,4 @@
-"""A model's own thread."""
+"""Runs all of one model's work on a thread of its own."""
 
 import asyncio
 import queue
@@ -24,16 +24,16 @@ class ModelThread:
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._ended = False
-        self._decoding = activity(f"decoding with {name}")  # a job that does something else says so itself
+        self._decoding = activity(f"decoding with {name}")  # A job that does other work names that itself.
         self._thread = threading.Thread(target=self._work, name=f"model {name}", daemon=True)
         self._thread.start()
 
     def post(self, job: Callable[[], object]) -> None:
-        """`job` must not raise."""
+        """Queues a job, which must not raise."""
         self._jobs.put(job)
 
     async def call(self, job: Callable[[], _T]) -> _T:
-        """It takes its turn between two batches."""
+        """Runs a job between two batches, and returns its result."""
         if self._ended:
             raise EngineError("The model has been unloaded.")
         future: Future[_T] = Future()
@@ -49,7 +49,7 @@ class ModelThread:
         return await asyncio.wrap_future(future)
 
     def end(self) -> None:
-        """After the jobs posted so far."""
+        """Ends the thread after the jobs that have been posted so far."""
         self._ended = True
         self._jobs.put(None)
 

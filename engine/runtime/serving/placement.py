@@ -16,21 +16,20 @@ from engine.scheduler.work import BATCH_TOKENS, cells_for, pages_for
 
 
 class Placement(NamedTuple):
-    options: ModelOptions  # to load with
-    warning: str | None  # what gave way to make the model fit
-    needs: Needs | None  # None on the CPU, and if the file's header does not tell
+    options: ModelOptions  # The model is loaded with these.
+    warning: str | None  # It says what was reduced to make the model fit.
+    needs: Needs | None  # It is None on the CPU, and if the file's header lacks the sizes.
 
 
 def _needs(name: str, path: Path, options: ModelOptions) -> Needs | None:
     try:
         facts = facts_of(name, path, options, False)
-    except EngineError:  # the load will tell what is wrong with the file, if anything
+    except EngineError:  # The load will report what is wrong with the file, if anything is.
         return None
     tensors = ChainMap(*(tensor_sizes(os.fsencode(part)) for part in parts_of(path)))
     cell = facts.pool / facts.layers / cells_for(pages_for(options.kv_tokens))
-    return Needs(
-        Needs.by_layer(tensors, facts.layers), cell, facts.working, 4 * BATCH_TOKENS * facts.vocabulary
-    )
+    logits = 4 * BATCH_TOKENS * facts.vocabulary
+    return Needs(Needs.by_layer(tensors, facts.layers), cell, facts.working, logits)
 
 
 def place(name: str, path: Path, options: ModelOptions) -> Placement:

@@ -1,4 +1,4 @@
-"""Answers questions about past passes by running them again, a chunk at a time between the runs' batches."""
+"""Answers questions about past passes by running them again, chunk by chunk between the runs' batches."""
 
 import asyncio
 from collections import defaultdict
@@ -24,18 +24,18 @@ from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Floats
 if TYPE_CHECKING:
     from engine.backend.native.probes import Probe
 
-_IDLE_SECONDS = 120  # after which the bench gives its memory back
+_IDLE_SECONDS = 120  # After this long without a question, the bench frees its memory.
 
-Targets = list[tuple[int, int]]  # an input, and a token that follows it
+Targets = list[tuple[int, int]]  # Each is an input's index, and a token that follows that input.
 
 
 class Recomputer:
-    """One question at a time, in the order they came."""
+    """It answers one question at a time, in the order in which they came."""
 
     def __init__(self, loaded: Loaded, revisions: Revisions, limit: int) -> None:
         self._name, self._backend, self._thread = loaded
         self._revisions = revisions
-        self._limit = limit  # on a recipe's inputs
+        self._limit = limit  # A recipe can have this many inputs.
         self._turn = asyncio.Lock()
         self._idle: asyncio.TimerHandle | None = None
 
@@ -109,7 +109,7 @@ class Recomputer:
         found: dict[tuple[int, int], Divergence] = {}
         asked = _by_input(targets)
         async with self._working(recipe, targets) as job, other._working(recipe, targets):
-            theirs = other._steps(*job, list(asked))  # from the first target on, both cut their chunks alike
+            theirs = other._steps(*job, list(asked))  # From the first target on, both models' chunks match.
             async for indices, rows in self._steps(*job, list(asked)):
                 _, other_rows = await anext(theirs)
                 for index, *pair in zip(indices, rows, other_rows, strict=True):
@@ -127,7 +127,7 @@ class Recomputer:
     async def _steps(
         self, plan: Plan, adapters: dict[int, AdapterWeights | Lora], wanted: list[int], end: int = 0
     ) -> AsyncIterator[tuple[list[int], Floats]]:
-        """Only those chunks that have wanted inputs."""
+        """Computes the plan chunk by chunk, and yields the indices and logits of the wanted inputs."""
         end = end or plan.cut_after(max(wanted, default=0))
         steps = await self._thread.call(lambda: self._backend.bench.compute(plan, adapters, end, wanted))
         while step := await self._thread.call(lambda: next(steps, None)):
@@ -160,11 +160,8 @@ class Recomputer:
             if not all(0 <= index < count for index, _ in targets):
                 raise ValueError("the recipe has no such input")
             for layer, values in (pair for each in plan.steerings if each for pair in each.layers.items()):
-                if (
-                    layer >= backend.layers
-                    or len(values) != backend.hidden_size
-                    or not np.isfinite(values).all()
-                ):
+                fits = layer < backend.layers and len(values) == backend.hidden_size
+                if not (fits and np.isfinite(values).all()):
                     raise ValueError("its steering does not fit this model")
             if recipe.vectors and not backend.has_embeddings:
                 raise ValueError("its hidden states cannot be fed back")
@@ -187,7 +184,7 @@ def _by_input(targets: Targets) -> dict[int, list[int]]:
 
 
 def _diverge(logits: np.ndarray, tokens: list[int]) -> list[Divergence]:
-    """From two rows."""
+    """Compares two rows of logits, and returns their divergence for each token."""
     logits -= logits.max(1, keepdims=True)
     ours, theirs = logits - np.log(np.exp(logits).sum(1, keepdims=True))
     possible = np.isfinite(ours)

@@ -1,6 +1,6 @@
-"""What the engine does without, because it crashes in this build of llama.cpp, and the record of that.
+"""Records the features that crash in this build of llama.cpp, so that the engine does without them.
 
-The record is a folder in the cache, named after the build. So a new build starts with everything on.
+The record is a folder in the cache that is named after the build. So a new build starts with everything on.
 """
 
 from contextlib import suppress
@@ -16,11 +16,11 @@ _WHOLE_BUILD = "build"
 
 
 class SafeMode(Struct, frozen=True):
-    extra_buffers: bool = True  # ggml's buffer types that repack weights for AMX and other fast CPU kernels
+    extra_buffers: bool = True  # These ggml buffers repack weights for AMX and other fast CPU kernels.
     gpu: bool = True
 
     def and_safer(self) -> list["SafeMode"]:
-        """This mode, and those that give up more. The GPU is the last thing to go."""
+        """Returns this mode, and then those that give up more. The GPU is given up last."""
         return [
             SafeMode(extra_buffers, gpu)
             for gpu in dict.fromkeys([self.gpu, False])
@@ -29,7 +29,7 @@ class SafeMode(Struct, frozen=True):
 
     @property
     def given_up(self) -> str:
-        """Empty if nothing is."""
+        """The features that this mode does without, in words. It is empty if there are none."""
         parts = {
             "the GPU": self.gpu,
             "llama.cpp's fast CPU kernels (AMX, repacked weights)": self.extra_buffers,
@@ -46,7 +46,7 @@ def kernels_folder() -> Path:
 
 
 class Record:
-    """Holds the mode in which new models start, and for each model that has loaded, the mode that it took."""
+    """Stores the mode in which new models start, and the mode in which each model has loaded."""
 
     def __init__(self) -> None:
         self._folder = kernels_folder() / build_id()
@@ -65,7 +65,7 @@ class Record:
         return None
 
     def write(self, key: str, mode: SafeMode) -> None:
-        with suppress(OSError):  # without a record, the next load only takes longer
+        with suppress(OSError):  # Without a record, the next load only takes longer.
             self._folder.mkdir(parents=True, exist_ok=True)
             with replacing(self._folder / key) as draft:
                 draft.write_bytes(msgspec.json.encode(mode))

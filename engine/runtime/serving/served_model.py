@@ -1,11 +1,11 @@
-"""A model in service: its pool, its scheduler and the thread that runs its batches."""
+"""Serves a loaded model: it owns the pools and the scheduler, and sends batches to the model's thread."""
 
 import asyncio
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec.structs import replace
 
@@ -32,19 +32,21 @@ if TYPE_CHECKING:
     from engine.backend.backend import Outcome
 
 EMBEDDINGS, ADAPTERS, EMBEDS = 4096, 48, 50_000
-_GATHER_SECONDS = 0.05  # the longest that a batch waits for woken guests to submit again
+_GATHER_SECONDS = 0.05  # A batch waits at most this long for woken guests to submit again.
+
+Move = tuple[int, int, int]  # This is a source cell, a target cell and a number of slots.
 
 
 @dataclass(eq=False, slots=True)
 class Embedding:
-    vector: Vector | None = None  # of the last pass that was submitted to write it
+    vector: Vector | None = None  # It belongs to the last submitted pass that writes this embedding.
 
 
 @dataclass(eq=False, slots=True)
 class Embed:
-    """Pie 0.1.1's kind: an input for a pass, or the distribution that a pass gave."""
+    """Pie 0.1.1's embedding. It holds an input for a pass, or the distribution that a pass gave."""
 
-    input: tuple[int, int] | None = None  # token, position
+    input: tuple[int, int] | None = None  # This is a token and its position.
     output: Result[Top] | None = None
 
 
@@ -55,7 +57,7 @@ class Owners(Protocol):
     def pause(self) -> EnginePause: ...
 
     def settle(self) -> bool:
-        """Let woken guests run, and say whether all have."""
+        """Lets woken guests run, and says whether all of them have."""
 
     def is_live(self, owner: int) -> bool: ...
 
@@ -101,14 +103,14 @@ class ServedModel:
         self.logits = LogitCache(len(backend.tokenizer.pieces))
         self.revisions = Revisions(lora.weights for lora in backend.loras.values())
         self.recomputer = Recomputer(loaded, self.revisions, backend.pages * PAGE_SIZE)
-        self.busy = False  # a batch is in flight or about to form
+        self.busy = False  # A batch is in flight or is about to form.
         self._journal = journal
         self._ids = ids
         self._owners = owners
         self._pause = owners.pause
         self._scheduler = Scheduler()
         self._in_flight = Batch()
-        self._parts: list[tuple[int, int]] = []  # its passes, and how many tokens of each
+        self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
         self._loaded = loaded
         self._loop = asyncio.get_running_loop()
         self._thread = loaded.thread
@@ -120,46 +122,24 @@ class ServedModel:
 
     @cached_property
     def prompt_template(self) -> tuple[str, str | None]:
-        """For Pie's guests; and why it is not the model's own, if it is not."""
-        bos = self.tokenizer.decode(
-            [] if self.tokenizer.leading_bos is None else [self.tokenizer.leading_bos]
-        )
+        """The template for Pie's guests. If it is not the model's own, it comes with the reason."""
+        leading = self.tokenizer.leading_bos
+        bos = self.tokenizer.decode([] if leading is None else [leading])
         try:
             return appending_template(self.backend.template, bos), None
         except ChatError as error:
             return plain_template(bos), str(error).split(";")[0]
 
-    def copying(
-        self, source: int, target: int, count: int, owner: int, queue: int, priority: Priority
-    ) -> Task:
-        """A command that copies slots from one cell on to another."""
-        return Task(
-            partial(self.backend.copy, source, target, count),
-            name="copy slots",
-            copy=(source, target, count),
-            quick=True,
-            owner=owner,
-            queue=queue,
-            priority=LEVELS[priority],
-            reads=[source // PAGE_SIZE],
-            writes=[target // PAGE_SIZE],
-        )
+    def copying(self, move: Move, owner: int, queue: int, priority: Priority) -> Task:
+        compute = partial(self.backend.copy, *move)
+        return _slot_task(compute, [move], priority, name="copy slots", copy=move, owner=owner, queue=queue)
 
-    def moving(self, moves: list[tuple[int, int, int]], owner: int, queue: int, priority: Priority) -> Task:
-        return Task(
-            partial(self.backend.move, moves),
-            name="compact slots",
-            moves=moves,
-            quick=True,
-            owner=owner,
-            queue=queue,
-            priority=LEVELS[priority],
-            reads=list({source // PAGE_SIZE for source, _, _ in moves}),
-            writes=list({target // PAGE_SIZE for _, target, _ in moves}),
-        )
+    def moving(self, moves: list[Move], owner: int, queue: int, priority: Priority) -> Task:
+        move = partial(self.backend.move, moves)
+        return _slot_task(move, moves, priority, name="compact slots", moves=moves, owner=owner, queue=queue)
 
     def note_freed(self, pages: list[int]) -> None:
-        """The last command that needed them has ended. Its run may have ended before it."""
+        """Reports pages that were freed when their last command ended. Their run may have ended earlier."""
         self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
 
     def submit(self, work: Work | Readout) -> None:
@@ -177,7 +157,7 @@ class ServedModel:
         self._scheduler.set_priority(queue, LEVELS[priority])
 
     def abandon(self, owner: int) -> None:
-        """A run has ended and given back what it held. Its commands still run if anyone could tell."""
+        """Drops the commands of an ended run, except those whose effect someone could still notice."""
 
         def is_held(key: Hashable) -> bool:
             if isinstance(key, int):
@@ -202,9 +182,9 @@ class ServedModel:
 
     def _announce(self, task: Task) -> None:
         emit, priority = self._journal.emit, list(LEVELS)[task.priority]
-        task.event = event = emit(
-            CommandQueued(self.name, task.queue, task.name, priority, task.copy, task.moves, run=task.owner)
-        )
+        queued = CommandQueued(self.name, task.queue, task.name, priority, task.copy, task.moves)
+        queued.run = task.owner
+        task.event = event = emit(queued)
         task.on_end.append(lambda: emit(CommandEnded(cause=event)))
 
     def _dispatch(self, deadline: float) -> None:
@@ -217,16 +197,15 @@ class ServedModel:
             self._pause.note_rest()
         else:
             self._in_flight = batch = self._scheduler.next_batch()
-            self._parts = [
-                (work.id, len(chunk.tokens)) for work, chunk in zip(batch.passes, batch.chunks, strict=True)
-            ]
+            chunks = zip(batch.passes, batch.chunks, strict=True)
+            self._parts = [(work.id, len(chunk.tokens)) for work, chunk in chunks]
             if batch.passes or batch.tasks:
                 self._pause.note_batch()
                 self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
             self._thread.post(partial(self._run, batch))
 
     def _run(self, batch: Batch) -> None:
-        """The only method that runs on the model's thread."""
+        """Runs a batch. This is the only method that runs on the model's thread."""
         try:
             outcome = self.backend.run(batch)
         except Exception as error:
@@ -268,6 +247,12 @@ class ServedModel:
         for owner, error in errors.items():
             self._owners.after_batch(owner, error)
         self._dispatch(time.perf_counter() + _GATHER_SECONDS)
+
+
+def _slot_task(compute: Callable[[], object], cells: list[Move], priority: Priority, **fields: Any) -> Task:
+    reads = list({source // PAGE_SIZE for source, _, _ in cells})
+    writes = list({target // PAGE_SIZE for _, target, _ in cells})
+    return Task(compute, quick=True, priority=LEVELS[priority], reads=reads, writes=writes, **fields)
 
 
 def _end(work: Work) -> None:

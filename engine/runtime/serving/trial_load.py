@@ -26,16 +26,16 @@ _STARTING = "starting llama.cpp"
 
 class Verdict(NamedTuple):
     mode: SafeMode
-    notice: str | None = None  # for the user, if the trial had to give something up
+    notice: str | None = None  # It tells the user what the trial had to give up.
 
 
 def options_in(mode: SafeMode, options: ModelOptions) -> ModelOptions:
-    """A worker's GPU is not ours to give up."""
+    """Returns the options as the mode allows them. Giving up the local GPU does not affect remote workers."""
     return options if mode.gpu or options.workers else replace(options, gpu_layers=0)
 
 
 async def find_mode(name: str, path: Path, options: ModelOptions, first: SafeMode, report: Report) -> Verdict:
-    """The fastest mode, from `first` on, in which loading does not crash. Raises EngineError if all do."""
+    """Returns the fastest mode, from `first` on, that loads without a crash. Raises EngineError if none."""
     crash: Death | None = None
     for mode in first.and_safer():
         gives_up_gpu = mode.gpu != first.gpu
@@ -52,7 +52,7 @@ async def find_mode(name: str, path: Path, options: ModelOptions, first: SafeMod
             if error.death.crashed:
                 crash = crash or error.death
                 continue
-            return Verdict(first)  # on a Python exception, which the real load will raise too
+            return Verdict(first)  # It was a Python exception, which the real load will raise too.
         return Verdict(mode, _notice(mode, crash) if crash else None)
     assert crash
     raise EngineError(
@@ -97,12 +97,12 @@ def _try(
     # The model may be wholly on a device today, and need the CPU's kernels when less memory is free.
     with suppress(EngineError, OSError):
         multiply(miniature(kernels_folder()), [], mode.extra_buffers)
-    if not options.workers:  # a worker serves one process at a time, and the engine may be that one
-        with suppress(EngineError, OSError):  # the real load reports these
+    if not options.workers:  # A worker serves one process at a time, and that may be the engine.
+        with suppress(EngineError, OSError):  # The real load reports these.
             options = place(name, path, options_in(mode, options)).options
             places = devices.find_for(options)
             weights = Weights(path, options.gpu_layers, places=places, extra_buffers=mode.extra_buffers)
-            Decoder(weights, _PAGES, options.kv_type, thread_count(options))  # it decodes, as a self-check
+            Decoder(weights, _PAGES, options.kv_type, thread_count(options))  # It decodes, as a self-check.
     return _SURVIVED
 
 

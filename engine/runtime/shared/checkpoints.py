@@ -1,4 +1,4 @@
-"""Adapter checkpoints that guests have saved by name. They outlive the engine."""
+"""Stores the adapter checkpoints that guests save by name. They outlive the engine."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ MAX_FOLDER_BYTES = 16 << 30
 
 
 def checkpoint_path(name: str) -> Path:
-    """Any name stays inside the folder, and apart from others where file names ignore case."""
+    """Returns a path inside the folder. Different names get different files, even where case is ignored."""
     if (size := len(name.encode())) > MAX_NAME_BYTES:
         raise ValueError(f"the checkpoint's name has {size:,} bytes; the limit is {MAX_NAME_BYTES}")
     safe = re.sub(rb"[^a-z0-9_.-]", lambda byte: b"%%%02X" % byte[0][0], name.encode()).decode()
@@ -22,11 +22,11 @@ def checkpoint_path(name: str) -> Path:
 
 class Checkpoints:
     def __init__(self) -> None:
-        self._disk = ThreadPoolExecutor(1, "checkpoints")  # one thread, so that saves stay in order
+        self._disk = ThreadPoolExecutor(1, "checkpoints")  # With one thread, saves stay in order.
         self._promised: dict[Path, asyncio.Future[None]] = {}
 
     def promise(self, path: Path) -> asyncio.Future[None]:
-        """Loads of `path` wait until the caller has resolved this."""
+        """Returns a future. Loads of `path` wait until the caller has resolved it."""
         future = self._promised[path] = asyncio.get_running_loop().create_future()
         future.add_done_callback(lambda _: self._promised.get(path) is future and self._promised.pop(path))
         return future
@@ -56,8 +56,7 @@ def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     others = sum(file.stat().st_size for file in path.parent.glob("*.safetensors") if file != path)
     if others + len(data) > MAX_FOLDER_BYTES:
-        raise OSError(
-            f"its folder would pass the limit of {MAX_FOLDER_BYTES >> 30} GiB; delete old checkpoints"
-        )
+        limit = MAX_FOLDER_BYTES >> 30
+        raise OSError(f"its folder would pass the limit of {limit} GiB; delete old checkpoints")
     with replacing(path) as draft:
         draft.write_bytes(data)

@@ -1,4 +1,4 @@
-"""What runs can be started from: the Python runner, and users' compiled components."""
+"""Prepares the programs that runs start from: the Python runner, and users' compiled components."""
 
 import asyncio
 from collections import OrderedDict
@@ -20,18 +20,18 @@ from engine.sandbox.native.component import Component, UnusableComponent
 from engine.sandbox.native.fiber import EntryPoint
 from engine.sandbox.runner import load_runner, runner_path
 
-_KEPT = 16  # linked components
+_KEPT = 16  # So many linked components are kept.
 _WORLDS: dict[str, World] = {"inferlet:core/run": "0.2", "pie:inferlet/run": "0.1.1", "pie:nbi/run": "0.1.1"}
 
-Job = Callable[[int | None, bool], AbstractContextManager[Report]]  # its cause, and whether it is cancellable
+Job = Callable[[int | None, bool], AbstractContextManager[Report]]  # It takes a cause and `cancellable`.
 
 
 class LinkedProgram(NamedTuple):
     component: Component
     entry: EntryPoint
     source: str = ""
-    info: ComponentInfo | None = None  # None for Python
-    build: str = ""  # of the runner. Each has a hash seed of its own, which decides the order of sets
+    info: ComponentInfo | None = None  # It is None for a Python program.
+    build: str = ""  # This names the runner's build, whose own hash seed decides the order of sets.
 
     @property
     def digest(self) -> str:
@@ -42,16 +42,16 @@ class Programs:
     def __init__(
         self, for_runner: Sequence[Interface], for_components: Sequence[Interface], job: Job
     ) -> None:
-        self.linked: OrderedDict[str, LinkedProgram] = OrderedDict()  # by digest, least recently used first
+        self.linked: OrderedDict[str, LinkedProgram] = OrderedDict()  # This is an LRU cache by digest.
         self._for_runner = for_runner
         self._for_components = for_components
         self._job = job
         self._runner: asyncio.Task[LinkedProgram] | None = None
-        self._compiling = asyncio.Lock()  # one at a time: a compiler takes every core
+        self._compiling = asyncio.Lock()  # Only one compiler runs at a time, since it takes every core.
 
     @property
     def tasks(self) -> list[asyncio.Task[LinkedProgram]]:
-        """Its work that belongs to no request."""
+        """The background work that belongs to no request."""
         return [self._runner] if self._runner else []
 
     async def prepare(self, program: Program, cause: int) -> LinkedProgram:
@@ -106,7 +106,7 @@ class Programs:
             return None
         try:
             component = Component(path, self._for_components)
-        except UnusableComponent:  # damaged, or compiled for another processor
+        except UnusableComponent:  # The file is damaged, or was compiled for another processor.
             path.unlink(missing_ok=True)
             return None
         compiler.mark_used(path)
@@ -129,23 +129,21 @@ def _startable(name: str, component: Component, digest: str) -> LinkedProgram:
         entry = component.entry(export, "() -> result<_, string>")
     except UnusableComponent as error:
         raise EngineError(f"Cannot run {name}: {error}. {SUPPORTED}") from None
-    return LinkedProgram(
-        component, entry, "", ComponentInfo(_WORLDS[export.split("@")[0]], digest, component.imports)
-    )
+    info = ComponentInfo(_WORLDS[export.split("@")[0]], digest, component.imports)
+    return LinkedProgram(component, entry, "", info)
 
 
 def _is_later_pie(component: Component) -> bool:
-    names = (*component.imports, *component.exports)
-    return any(
-        name.startswith("pie:") and not name.startswith(("pie:inferlet/", "pie:nbi/")) for name in names
-    ) or any(
-        name.startswith("pie:inferlet/") and "@" in name and not name.split("@")[1].startswith("0.1")
-        for name in names
-    )
+    for name in (*component.imports, *component.exports):
+        if name.startswith("pie:") and not name.startswith(("pie:inferlet/", "pie:nbi/")):
+            return True
+        if name.startswith("pie:inferlet/") and "@" in name and not name.split("@")[1].startswith("0.1"):
+            return True
+    return False
 
 
 def _identity(component: Component) -> str:
-    exports = [name for name in component.exports if name != "exports"]  # componentize-py's own
+    exports = [name for name in component.exports if name != "exports"]  # componentize-py adds that one.
     listed = f"it exports {', '.join(exports[:4]) or 'nothing'}"
     if _is_later_pie(component):
         return f"it is built for Pie 0.3 or later ({listed})"

@@ -1,8 +1,9 @@
-"""Broadcasts between runs. Nothing is kept for later subscribers."""
+"""Delivers broadcasts between runs. Nothing is kept for later subscribers."""
 
 import itertools
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 from engine.journal import Journal
@@ -19,7 +20,7 @@ from engine.sandbox.waiter import Waiter
 from engine.sandbox.wasi import Watched
 
 MAX_SUBSCRIPTIONS = 4096
-_SHOWN = 4096  # characters of a message that its event carries
+_SHOWN = 4096  # The event of a message carries this many of its characters.
 
 
 def _check_topic(topic: str) -> None:
@@ -33,7 +34,7 @@ def _check_message(topic: str, text: str) -> None:
 
 
 class Subscription(Resource, Watched):
-    hopeless = None  # a run that has yet to start may broadcast
+    hopeless = None  # Waiting is never hopeless, since a run that has yet to start may broadcast.
 
     def __init__(self, subscriber: "Subscriber", topics: "Topics", topic: str, number: int) -> None:
         self.number = number  # The run's tape knows it by this number.
@@ -72,7 +73,7 @@ class Subscription(Resource, Watched):
         self._events.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
 
     def listen(self, listener: Callable[[], None]) -> None:
-        """Call it once, when the subscription is ready."""
+        """Calls `listener` once, when the subscription is ready."""
         self._listeners.append(listener)
         if self.ready:
             self._notify()
@@ -106,7 +107,7 @@ class Subscription(Resource, Watched):
         return self._messages.popleft()[0]
 
     def cancel(self) -> None:
-        """What it has buffered can still be taken."""
+        """Stops receiving. The messages in the buffer can still be taken."""
         if not self.cancelled:
             self.cancelled = True
             self._tell("closed")
@@ -137,17 +138,15 @@ class Subscriber:
         return Subscription(self, self._topics, topic, number)
 
     def broadcast(self, topic: str, text: str, allowance: Allowance, caller: Caller | None = None) -> None:
-        def deliver(text: str) -> None:
-            self._topics.offer(
-                lambda event, cause: self.events.emit(event, caller, cause), allowance, topic, text
-            )
+        def emit(event: Event, cause: int | None) -> int:
+            return self.events.emit(event, caller, cause)
 
+        deliver = partial(self._topics.offer, emit, allowance, topic)
         _check_message(topic, text)
         listening = self._topics.subscriptions.get(topic, ()) if self.events.debugger else ()
         own = [tape.Arrived(each.number, text) for each in listening if each in self.subscriptions]
-        self.events.convey(
-            PendingMail(HeldMessage(False, topic, text), deliver, caller.task if caller else None, own)
-        )
+        task = caller.task if caller else None
+        self.events.convey(PendingMail(HeldMessage(False, topic, text), deliver, task, own))
 
     def close(self) -> None:
         for subscription in list(self.subscriptions):
@@ -160,7 +159,7 @@ class Topics:
         self.ids = itertools.count(1)
 
     def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
-        """For a client."""
+        """Broadcasts for a client."""
 
         def emit(event: Event, cause: int | None) -> int:
             event.cause = cause or command
