@@ -1,1 +1,1 @@
-"""The debugger: moving a run through the present and the past, and what the editor shows of that."""
+"""The window's debugger, which steps a run forwards and backwards and shows its place in the editor."""

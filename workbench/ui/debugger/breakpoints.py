@@ -1,4 +1,4 @@
-"""Keeps the breakpoints of the runs that are debugged in step with the editor and the Breakpoints panel."""
+"""Sends the breakpoints of the editor and the Breakpoints panel to the runs that are being debugged."""
 
 import weakref
 from contextlib import suppress
@@ -26,10 +26,10 @@ class BreakpointBook(QObject):
         self.editors = editors
         self._hub = hub
         self._sources = sources
-        self._checked: dict[tuple[str, str], str] = {}  # what is wrong with each rule or condition, or ""
+        self._checked: dict[tuple[str, str], str] = {}  # Each rule or condition has its problem, or "".
         self._sent: weakref.WeakKeyDictionary[RunState, Breakpoints] = weakref.WeakKeyDictionary()
         editors.breakpoints_changed.connect(self.changed)
-        editors.edited.connect(self._send)  # which lines the source that runs has may have changed
+        editors.edited.connect(self._send)  # An edit can change which lines the running source has.
         sources.noted.connect(self._send)
         link.started.connect(self.changed)
 
@@ -41,10 +41,10 @@ class BreakpointBook(QObject):
         return self._checked.get((rule.trigger, rule.value), "")
 
     def of(self, tab: Tab | None, source: str) -> Breakpoints:
-        """For a run of `source`, which came from that tab."""
+        """Returns the breakpoints for a run of `source`, which came from `tab`."""
         model = []
         for rule in self.rules:
-            with suppress(ValueError):  # the panel says why
+            with suppress(ValueError):  # The Breakpoints panel shows the error.
                 model += [rule.for_engine()] if rule.enabled and not self.problem_of(rule) else []
         lines = tab.spots.for_source(source) if tab else []
         return Breakpoints(lines, model, self._hub.settings.break_on_exceptions)
@@ -53,7 +53,7 @@ class BreakpointBook(QObject):
         return self.of(self._sources.tab_of(run), run.source)
 
     def attach(self, run: RunState) -> None:
-        """From now on it stops at breakpoints, as do the runs under it."""
+        """Makes a run and its descendants stop at breakpoints."""
         if run.controllable and not run.debugged:
             for other in self._hub.session.live.values():
                 other.debugged |= run in other.lineage()
@@ -72,18 +72,19 @@ class BreakpointBook(QObject):
         self.changed()
 
     def blame(self, halted: HaltedRun) -> None:
-        """Show a breakpoint that failed as broken, in its place."""
+        """Marks the breakpoint that caused this halt's problem as broken, in the editor's gutter."""
         tab, halt = self._sources.tab_of(halted.run), halted.halt
         if not (tab and halt.line and (line := moved_line(halted.run.source, tab.text, halt.line))):
             return
-        # One on a line without code has moved down to this one. Other problems are a pattern's or a `repr`'s.
+        # A breakpoint on a line without code takes effect further down, so it may be above the halt's line.
+        # A problem that names no breakpoint comes from a pattern or a `repr`.
         above = [each for each, spot in tab.spots.by_line.items() if each <= line and spot.terms]
         if above and "breakpoint" in halt.text:
             tab.spots.problems[max(above)] = halt.text
             tab.gutter.update()
 
     def _send(self) -> None:
-        """A command also reaches the runs under its own, so parents go first."""
+        """Sends the breakpoints that changed. A command also reaches descendants, so parents go first."""
         reached: set[RunState] = set()
         for run in self._hub.session.live.values() if not self._sources.expected else ():
             if run.debugged and (author_of(run) is run or not (run.parent and run.parent.debugged)):
@@ -101,7 +102,7 @@ class BreakpointBook(QObject):
                 self._hub.complain("debug", str(error))
 
     async def _check(self) -> None:
-        with suppress(EngineError):  # they are checked again when the engine starts
+        with suppress(EngineError):  # They are checked again when the engine starts.
             for rule in self.rules[:]:
                 if (key := (rule.trigger, rule.value)) not in self._checked:
                     self._checked[key] = await self._fault_of_rule(rule)
@@ -125,7 +126,7 @@ class BreakpointBook(QObject):
         return ""
 
     async def _fault_of_condition(self, condition: str) -> str:
-        """The sandbox's Python reads it, as it may be newer than the window's."""
+        """Returns any syntax error. The sandbox's Python checks it, as it may be newer than the window's."""
         program = Program("condition.py", f"({condition}\n)\nasync def main(): ...".encode(errors="replace"))
         failure = (await self._link.request(commands.Describe(program))).failure
         return f"The condition is broken: {failure.message}" if failure and failure.kind == "syntax" else ""

@@ -1,4 +1,4 @@
-"""Moves the selected run: on through the present, back into its past, and off from there as a new run."""
+"""Pauses and steps the selected run, replays its past, and starts what-if runs from there."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -31,7 +31,7 @@ _SETTLING_MS = 350
 
 
 class Seek(NamedTuple):
-    """A replay that is on its way."""
+    """A replay that has not reached its moment yet."""
 
     run: RunState
     text: str
@@ -39,7 +39,7 @@ class Seek(NamedTuple):
 
 
 class Debugger(QObject):
-    wanted = Signal()  # the user has begun to debug, and needs the panels for it
+    wanted = Signal()  # The user has begun to debug, and needs the debugger's panels.
     arrived = Signal(HaltedRun)
 
     def __init__(
@@ -66,7 +66,7 @@ class Debugger(QObject):
 
     @property
     def halted(self) -> HaltedRun | None:
-        """Where the selected run is being looked at."""
+        """The halt at which the selected run is shown, in the present or in its past."""
         run = self._hub.selection.run
         if not run or self.seeking:
             return None
@@ -80,17 +80,17 @@ class Debugger(QObject):
 
     @property
     def away(self) -> bool:
-        """The selected run is shown in its past, or on the way there."""
+        """Whether the selected run is shown in its past, or is being replayed to get there."""
         return bool(self.seeking or (self.halted and self.halted.past))
 
     @property
     def settling(self) -> bool:
-        """It has only just moved. Most steps end at once, so views hold still for that long."""
+        """Whether the run has only just moved. Most steps end at once, so views hold still meanwhile."""
         return self._settling.isActive()
 
     @property
     def paused(self) -> list[RunState]:
-        """Without those that another user is debugging."""
+        """The paused runs, except those that another user is debugging."""
         return [run for run in self._hub.session.live.values() if run.halted and (run.own or run.debugged)]
 
     def attach(self) -> None:
@@ -104,7 +104,7 @@ class Debugger(QObject):
             self._link.command(commands.Pause(run.id))
 
     def resume(self, step: Step = "continue", **changes: Any) -> None:
-        """`changes` are further fields of `Resume`."""
+        """Continues the halted run by one `step`. `changes` are further fields of the `Resume` command."""
         if not (halted := self.halted):
             return
         frame = self.frames.chosen if self.frames.halted is halted and self.frames.elsewhere else None
@@ -115,17 +115,14 @@ class Debugger(QObject):
             self._hub.spawn(self._go_on(halted, command))
 
     def step_back(self, by: Back) -> None:
-        """From where it stands, or else from its end."""
+        """Steps back from the selected run's halt, or from its end if it is not halted."""
         if run := self._hub.selection.run:
-            self._travel(
-                run,
-                "Going back",
-                partial(self._visit, run, self.halted.halt.moment if self.halted else None, by),
-            )
+            moment = self.halted.halt.moment if self.halted else None
+            self._travel(run, "Going back", partial(self._visit, run, moment, by))
 
     def go_to(self, run: RunState, moment: Moment | None, token: Token | None = None) -> None:
-        """With no moment, to its end."""
-        self._leave_past()  # if this fails, nothing must look like that moment
+        """Replays a run up to `moment`, or to its end if that is None."""
+        self._leave_past()  # If the replay fails, the old moment must not pass for the requested one.
         self._hub.select(run, token)
         self._travel(run, "Replaying", partial(self._visit, run, moment, None, token))
 
@@ -137,7 +134,7 @@ class Debugger(QObject):
             self._hub.complain("debug", f"There is no moment to go to: this token {why}.")
 
     def return_to_present(self) -> None:
-        """Also gives up a replay that is on its way."""
+        """Leaves the run's past, and cancels any replay that is under way."""
         self.cancel()
         self._leave_past()
         self._hub.notice_ended.emit("debug")
@@ -150,7 +147,7 @@ class Debugger(QObject):
             self._hub.touch()
 
     def continue_live(self, statement: str = "") -> None:
-        """A new run takes over at this moment of the past, in which the statement then runs."""
+        """Starts a new live run from the past moment that is shown, and executes `statement` in it."""
         if not ((halted := self.halted) and halted.past):
             return
         frame = self.frames.chosen
@@ -166,7 +163,7 @@ class Debugger(QObject):
         self._start_what_if(halted.run, halted.halt.moment, change if statement else None)
 
     def what_if(self, token: Token, rival: int, step: Step) -> None:
-        """A new run that has another token in the place of this one."""
+        """Starts a new run that has `rival` in the place of `token`."""
 
         async def force() -> None:
             if halted := self.halted:
@@ -181,7 +178,7 @@ class Debugger(QObject):
             self._leave_past()
         if self._sources.expected:
             return
-        # While the selected run may be about to end a step, others that have paused wait for their turn.
+        # While the selected run may be about to end a step, no other paused run takes the selection.
         if self.halted or not (self.settling and (run := hub.selection.run) and run.live):
             halted_runs = {run.halted for run in self.paused if run.halted}
             news, self._heard = halted_runs - self._heard, halted_runs
@@ -246,7 +243,7 @@ class Debugger(QObject):
             await request(commands.SetBreakpoints(halted.number, self.breakpoints.of_run(halted.run)))
             visit = await request(command)
         except BaseException:
-            if self._past is halted:  # it has moved, to who knows where
+            if self._past is halted:  # The replay has moved to an unknown moment.
                 self._leave_past()
             raise
         assert visit
@@ -259,7 +256,7 @@ class Debugger(QObject):
 
     def _leave_past(self) -> None:
         async def stop(number: int) -> None:
-            with suppress(EngineError):  # the engine may have let it go already
+            with suppress(EngineError):  # The engine may have dropped the replay already.
                 await self._link.request(commands.Stop(number))
 
         if past := self._past:
@@ -277,9 +274,8 @@ class Debugger(QObject):
             environment = await self._environments.like(run)
             supplies = await asyncio.to_thread(environment.supplies)
             with self._sources.expecting():
-                number = await self._link.request(
-                    commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
-                )
+                command = commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
+                number = await self._link.request(command)
             if not (new := hub.session.live.get(number)):
                 raise EngineError("The new run ended before it could be steered.")
             new.environment, new.tools = environment, run.tools

@@ -1,4 +1,4 @@
-"""What a run that stands still has inside: its tasks, the chosen frame, and that frame's variables and watches."""
+"""Reads the tasks of a halted run, and the variables and watches of the chosen frame."""
 
 import asyncio
 import weakref
@@ -15,7 +15,7 @@ from workbench.ui.services.engine_link import EngineLink
 
 
 class Frames:
-    """All of it belongs to `stand`, and is gone as soon as that changes."""
+    """The tasks and variables belong to `halted`, and are dropped as soon as that changes."""
 
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         self._link = link
@@ -23,11 +23,11 @@ class Frames:
         self.tasks: list[TaskStack] = []
         self.chosen: FrameId | None = None
         self.sections: list[VariableNode] = []
-        self.opened: dict[Path, int] = {(WATCHES,): 0, (LOCALS,): 0}  # with how many children were read
+        self.opened: dict[Path, int] = {(WATCHES,): 0, (LOCALS,): 0}  # Values count the children read.
         self.problem = ""
         self.edition = 0
         self._hub = hub
-        self._own: FrameId | None = None  # that the halt concerns
+        self._own: FrameId | None = None  # This is the frame that halted.
         self._memories: weakref.WeakKeyDictionary[RunState, Memory] = weakref.WeakKeyDictionary()
         self._work: set[asyncio.Task[None]] = set()
         self._reading: set[VariableNode] = set()
@@ -38,7 +38,7 @@ class Frames:
 
     @property
     def stack(self) -> list[Frame]:
-        """Of the chosen frame's task."""
+        """The stack of the task that the chosen frame belongs to."""
         return next((each.frames for each in self.tasks if self.chosen and each.task == self.chosen[0]), [])
 
     @property
@@ -47,7 +47,7 @@ class Frames:
 
     @property
     def elsewhere(self) -> bool:
-        """The user has chosen another frame than the halt's."""
+        """Whether the user has chosen a frame other than the one that halted."""
         return self.chosen != self._own
 
     @property
@@ -86,7 +86,7 @@ class Frames:
         self.opened.pop(node.path, None)
 
     async def execute(self, source: str) -> Executed:
-        """In the chosen frame. Raises EngineError."""
+        """Executes `source` in the chosen frame. Raises EngineError."""
         if not (halted := self.halted):
             raise EngineError("The run has moved on.")
         try:
@@ -115,7 +115,7 @@ class Frames:
             self._publish()
 
         def done(task: asyncio.Task[None]) -> None:
-            reading.close()  # it may never have begun
+            reading.close()  # The task may have been cancelled before the coroutine began.
             self._work.discard(task)
             self._hub.touch()
 
@@ -129,9 +129,8 @@ class Frames:
     async def _read_tasks(self, halted: HaltedRun) -> None:
         self.tasks = await self._link.request(commands.ReadTasks(halted.number))
         # A task that only awaits the SDK, as one of `gather` does, has no frame of the program's.
-        framed = sorted(
-            (each for each in self.tasks if each.frames), key=lambda each: each.task != halted.halt.task
-        )
+        framed = [each for each in self.tasks if each.frames]
+        framed.sort(key=lambda each: each.task != halted.halt.task)
         self.chosen = self._own = (framed[0].task, 0) if framed else None
         await self._read_variables(halted)
 
@@ -145,7 +144,7 @@ class Frames:
             sections += [self._section(LOCALS, scopes.locals), self._section(GLOBALS, scopes.globals)]
         await self._reopen(halted, sections)
         self.sections = sections
-        slow = asyncio.get_running_loop().call_later(0.2, self._publish)  # a watch may take its time
+        slow = asyncio.get_running_loop().call_later(0.2, self._publish)  # A watch can be slow.
         try:
             for index, expression in enumerate(expressions):
                 value = await request(commands.Evaluate(halted.number, self.chosen, expression))
@@ -155,7 +154,7 @@ class Frames:
             slow.cancel()
 
     async def _reopen(self, halted: HaltedRun, nodes: list[VariableNode]) -> None:
-        """Read what was open under these names before."""
+        """Reads the children of the nodes that were open under the same paths before."""
         for node in nodes:
             if node.path in self.opened:
                 while node.unread and len(node.children) < max(self.opened.get(node.path, 0), 1):
@@ -174,7 +173,7 @@ class Frames:
     async def _read_page(self, halted: HaltedRun, node: VariableNode) -> bool:
         command = commands.ReadChildren(halted.number, node.variable.reference, len(node.children))
         page = await self._link.request(command)
-        if len(node.children) == command.start:  # unless the same page came by another way meanwhile
+        if len(node.children) == command.start:  # Otherwise another task has added this page meanwhile.
             node.children += [self._node((*node.path, each.name), each) for each in page]
         return bool(page)
 

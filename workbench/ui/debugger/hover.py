@@ -1,4 +1,4 @@
-"""The value of the name under the pointer, while its run stands still."""
+"""Finds the value of the name under the pointer, while its run is halted."""
 
 from PySide6.QtGui import QTextCursor
 
@@ -12,13 +12,14 @@ from workbench.ui.editor.asking import text_before
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.services.engine_link import EngineLink
 
-_DOCUMENTED = {"function", "builtin_function_or_method", "method", "module", "type"}  # a docstring says more
+# For values of these types, the docstring says more than the value does.
+_DOCUMENTED = {"function", "builtin_function_or_method", "method", "module", "type"}
 
 
 async def value_under(
     link: EngineLink, frames: Frames, marker: Marker, tab: CodeEdit, cursor: QTextCursor
 ) -> str:
-    """It comes from a frame of the function that the name is in, never from another that has the same name."""
+    """Evaluates the name in a frame of the function that contains it, never in a namesake's frame."""
     column = len(text_before(cursor, QTextCursor.MoveOperation.StartOfBlock))
     halted, name = frames.halted, name_at(cursor.block().text(), column)
     if not (halted and name and frames.chosen and marker.shows(tab, halted)):

@@ -1,4 +1,4 @@
-"""The arrow in the editor. It stays true to the source that runs, whatever has been typed since."""
+"""Draws the editor's arrow at the halted line. It follows the running source through later edits."""
 
 from PySide6.QtCore import QObject
 
@@ -32,28 +32,26 @@ class Marker(QObject):
 
     @property
     def edited(self) -> bool:
-        """The tab of the run that stands still no longer holds the source that runs."""
+        """Whether the halted run's tab differs from the source that is running."""
         halted = self._debugger.halted
         tab = self._sources.tab_of(halted.run) if halted and not halted.run.component else None
         return bool(halted and tab and tab.text != halted.run.source)
 
     @property
     def halt_line(self) -> int | None:
-        """Where the line that the run stands at is in its tab by now."""
+        """The number that the halted line has in the run's tab, after any edits."""
         halted = self._debugger.halted
         tab = self._sources.tab_of(halted.run) if halted else None
-        return (
-            same_line(halted.run.source, tab.text, halted.halt.line)
-            if halted and halted.halt.line and tab
-            else None
-        )
+        if halted and halted.halt.line and tab:
+            return same_line(halted.run.source, tab.text, halted.halt.line)
+        return None
 
     def shows(self, tab: CodeEdit, halted: HaltedRun) -> bool:
         run = halted.run
         return not run.component and (tab is self._sources.tab_of(run) or tab.text == run.source)
 
     def show_source(self) -> None:
-        """As it runs, in a tab of its own."""
+        """Shows the source that is running, in a tab of its own."""
         if halted := self._debugger.halted:
             tab = next((tab for tab in self._editors.tabs if tab.text == halted.run.source), None)
             self._editors.show_tab(tab := tab or self._editors.new(halted.run.source))
@@ -61,10 +59,8 @@ class Marker(QObject):
 
     def _draw(self) -> None:
         frames, run = self._debugger.frames, self._hub.selection.run
-        halted, place = (
-            frames.halted,
-            (frames.halted, frames.chosen if frames.elsewhere else None, frames.line),
-        )
+        halted = frames.halted
+        place = halted, frames.chosen if frames.elsewhere else None, frames.line
         moved, self._revealed = place != self._revealed, place
         current = self._editors.current
         if moved and halted and frames.line and not (halted.run.component or halted.run.built_in):
@@ -74,9 +70,8 @@ class Marker(QObject):
         own = self._sources.tab_of(run) if run and run.controllable and run.debugged else None
         for tab in self._editors.tabs:
             tab.show_arrow(self._arrow(tab), reveal=moved)
-            unreached = (
-                tab.spots.missing_from(run.source) if run and tab is own and tab.spots.by_line else set()
-            )
+            applies = tab is own and tab.spots.by_line
+            unreached = tab.spots.missing_from(run.source) if run and applies else set()
             if unreached != tab.unreached:
                 tab.unreached = unreached
                 tab.gutter.update()

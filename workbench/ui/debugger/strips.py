@@ -1,4 +1,4 @@
-"""The bands below the editor that say where the selected run stands, and whether that is now or in the past."""
+"""The bands below the editor. They say where the selected run is halted, and whether the engine is paused."""
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QLabel, QWidget
@@ -18,12 +18,12 @@ from workbench.ui.widgets.basic import (
     configure,
     plain_label,
     plain_tooltip,
-    strip,
+    row,
 )
 
 
 class Band(QFrame):
-    """Two lines high whatever it says, so that the code above holds still."""
+    """A band is always two lines high, so that the code above it does not move."""
 
     def __init__(self, hub: Hub, name: str) -> None:
         super().__init__()
@@ -34,10 +34,9 @@ class Band(QFrame):
         self.heading, self.text, self.buttons = plain_label(), ElidedLabel(), ButtonRow()
         self.heading.setStyleSheet("font-weight: bold")
         self.heading.setMinimumSize(GAP, self.fontMetrics().height() + GAP + 2)
-        top = strip(self._icon, self.heading, self.buttons)
-        top.setStretch(1, 1)
+        top = row(self._icon, self.heading, self.buttons, grow=self.heading)
         top.setContentsMargins(2 * GAP, GAP - 1, 2 * GAP, 0)
-        below = strip(self.text)
+        below = row(self.text)
         below.setContentsMargins(4 * GAP + 16, 0, 2 * GAP, GAP)
         self.setLayout(column(top, below))
         self.hide()
@@ -58,9 +57,7 @@ class Band(QFrame):
 class Strips(QWidget):
     def __init__(self, hub: Hub, link: EngineLink, debugger: Debugger, marker: Marker) -> None:
         super().__init__()
-        self._link, self._debugger = link, debugger
-        self._hub = hub
-        self._marker = marker
+        self._hub, self._link, self._debugger, self._marker = hub, link, debugger, marker
         self.engine, self.run = Band(hub, "The paused engine"), Band(hub, "Where the run stands")
         self.setLayout(column(self.engine, self.run))
         self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
@@ -78,13 +75,9 @@ class Strips(QWidget):
             ("Run one batch", lambda: self._link.command(StepEngine())),
             ("Resume", lambda: self._link.command(PauseEngine(False))),
         ]
-        self.engine.say(
-            "cog-pause",
-            hub.theme.colours.paused,
-            "The engine is paused",
-            f"No batch and no inferlet runs. {counted(pending, 'command')} pending. {refusal}".rstrip(),
-            *(() if refusal else actions),
-        )
+        text = f"No batch and no inferlet runs. {counted(pending, 'command')} pending. {refusal}".rstrip()
+        offered = [] if refusal else actions
+        self.engine.say("cog-pause", hub.theme.colours.paused, "The engine is paused", text, *offered)
 
     def _show_run(self) -> None:
         hub, debugger = self._hub, self._debugger
@@ -92,7 +85,7 @@ class Strips(QWidget):
         other = next((each for each in debugger.paused if each is not run), None)
         show_other: list[Action] = [(f"Show #{other.number}", lambda: hub.select(other))] if other else []
         if halted := debugger.halted:
-            self._show_stand(halted, show_other)
+            self._show_halt(halted, show_other)
         elif debugger.settling and self.run.isVisible() and run and (run.live or debugger.seeking):
             return
         elif seeking := debugger.seeking:
@@ -108,7 +101,7 @@ class Strips(QWidget):
         else:
             self.run.hide()
 
-    def _show_stand(self, halted: HaltedRun, actions: list[Action]) -> None:
+    def _show_halt(self, halted: HaltedRun, actions: list[Action]) -> None:
         debugger, colours, halt = self._debugger, self._hub.theme.colours, halted.halt
         text, where = halt.text, f" at line {halt.line}" if halt.line else ""
         edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited

@@ -1,4 +1,4 @@
-"""The model manager: the models on the engine's machine, and fetching, deleting, loading and unloading them."""
+"""The model manager, which lists, fetches, deletes, loads and unloads the models on the engine's machine."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -7,14 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 from PySide6.QtGui import QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import (
-    QComboBox,
-    QDialog,
-    QLineEdit,
-    QProgressBar,
-    QPushButton,
-    QWidget,
-)
+from PySide6.QtWidgets import QComboBox, QDialog, QLineEdit, QProgressBar, QPushButton, QWidget
 
 from engine.protocol.commands import ListFolders, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
@@ -41,7 +34,7 @@ def _push(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
 
 
 def _entry_for(path: Path) -> StoredModel:
-    """Whether it is a model shows when its header is read."""
+    """Returns the row for a dropped path. Whether it is a model is found out when its header is read."""
     if path.is_dir():
         return StoredModel(str(path), 0, path.name, _ELSEWHERE, unconverted=(path / "config.json").exists())
     return StoredModel(str(path), 0, path.stem, _ELSEWHERE)
@@ -50,27 +43,22 @@ def _entry_for(path: Path) -> StoredModel:
 class ModelManager(QDialog):
     def __init__(self, hub: Hub, link: EngineLink, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
-        self._link = link
         self.setWindowTitle("Models on the server" if link.target else "Models")
         self.resize(1240, 660)
         self.setAcceptDrops(not link.target)
-        self._hub, self._models = hub, models
-        self._wanted: str | None = None  # the key of the chosen model
+        self._hub, self._link, self._models = hub, link, models
+        self._wanted: str | None = None  # This is the `model_key` of the chosen model.
         self._chosen: StoredModel | None = None
-        self._dropped: dict[str, StoredModel] = {}  # by source
-        self._steady = True  # False while the rows change
+        self._dropped: dict[str, StoredModel] = {}  # The key is the source.
+        self._steady = True  # It is False while the rows are being replaced.
         self.table = self._make_table()
         self.empty = placeholder(
             f"No models were found. Pull one below, {'' if link.target else 'drop a file here, '}"
             "or add a folder that holds some."
         )
         self.details = Details(hub, link, models)
-        self.repository = configure(
-            QLineEdit(),
-            placeholderText="owner/repo on Hugging Face",
-            accessibleName="Repository",
-            acceptDrops=False,
-        )
+        self.repository = QLineEdit(placeholderText="owner/repo on Hugging Face")
+        configure(self.repository, accessibleName="Repository", acceptDrops=False)
         self.repository.returnPressed.connect(self._pull_named)
         self.quantization = configure(QComboBox(), editable=True, accessibleName="Quantization")
         self.quantization.setToolTip(
@@ -115,43 +103,27 @@ class ModelManager(QDialog):
         self._do(self._take(dragged_paths(event)))
         event.accept()
 
-    async def _take(self, paths: list[Path]) -> str:
-        """List and choose them, so that they can be looked at and set up before they load."""
+    async def _take(self, paths: list[Path]) -> None:
+        """Lists and selects dropped paths, so that the user can inspect and set them up before loading."""
         for path in paths:
             self._dropped[str(path)] = await asyncio.to_thread(_entry_for, path)
             self._wanted = model_key(str(path))
-        return ""
 
     def _make_table(self) -> Table[StoredModel]:
-        table = Table[StoredModel](
-            self._hub.theme,
-            "Models",
-            [
-                Column("Model", "Its name", lambda model: model.name, 24, grows=True, words=True, ends=True),
-                Column(
-                    "Size",
-                    "On disk",
-                    lambda model: spelled_size(model.size) if model.size else "",
-                    7,
-                    lambda model: model.size,
-                ),
-                Column(
-                    "Place",
-                    "Where it was found",
-                    lambda model: Path(model.place).name or model.place,
-                    17,
-                    words=True,
-                    spare=1,
-                ),
-                Column(
-                    "State",
-                    "Runs use the default model unless they name another",
-                    self._state_of,
-                    11,
-                    words=True,
-                ),
-            ],
-        )
+        def size(model: StoredModel) -> str:
+            return spelled_size(model.size) if model.size else ""
+
+        def place(model: StoredModel) -> str:
+            return Path(model.place).name or model.place
+
+        state_help = "Runs use the default model unless they name another"
+        columns: list[Column[StoredModel]] = [
+            Column("Model", "Its name", lambda model: model.name, 24, grows=True, words=True, ends=True),
+            Column("Size", "On disk", size, 7, lambda model: model.size),
+            Column("Place", "Where it was found", place, 17, words=True, spare=1),
+            Column("State", state_help, self._state_of, 11, words=True),
+        ]
+        table = Table(self._hub.theme, "Models", columns)
         table.is_marked = lambda model: model == self._chosen
         table.is_faint = lambda model: bool(model.problem)
         table.describe = lambda model: model.source
@@ -160,45 +132,24 @@ class ModelManager(QDialog):
         return table
 
     def _arrange(self) -> None:
-        left = column(
-            self.table,
-            self.empty,
-            row(
-                self.repository,
-                plain_label("Quantization", "muted"),
-                self.quantization,
-                self.pull,
-                self.folders,
-            ),
-            spacing=2,
-        )
-        left.setStretchFactor(self.empty, 1)
+        label = plain_label("Quantization", "muted")
+        pulling = row(self.repository, label, self.quantization, self.pull, self.folders)
+        left = column(self.table, self.empty, pulling, spacing=2, grow=self.empty)
         actions = row(self.load, self.beside, self.reload, self.unload, self.convert)
         actions.addStretch()
         actions.addWidget(self.remove)
         self._right = QWidget()
-        self._right.setLayout(right := column(self.details, self.state, actions, spacing=2))
-        right.setStretch(0, 1)
+        self._right.setLayout(column(self.details, self.state, actions, spacing=2, grow=self.details))
         halves = row(left, self._right, spacing=4)
         halves.setStretch(0, 1)
         halves.setStretch(1, 1)
-        self.setLayout(
-            whole := column(
-                halves,
-                self.message,
-                self.offers,
-                row(self.job, self.progress, self.cancel),
-                margin=3,
-                spacing=2,
-            )
-        )
-        whole.setStretch(0, 1)
+        job = row(self.job, self.progress, self.cancel)
+        self.setLayout(column(halves, self.message, self.offers, job, margin=3, spacing=2, grow=halves))
 
     def _loaded_as(self, model: StoredModel | None) -> ModelInfo | None:
         key = model and model_key(model.source)
-        return next(
-            (each for each in self._hub.session.models.values() if model_key(each.source) == key), None
-        )
+        loaded = self._hub.session.models.values()
+        return next((each for each in loaded if model_key(each.source) == key), None)
 
     def _state_of(self, model: StoredModel) -> str:
         if loaded := self._loaded_as(model):
@@ -207,16 +158,15 @@ class ModelManager(QDialog):
         return "unusable" if model.problem else "unconverted" if model.unconverted else ""
 
     def _rows(self) -> list[StoredModel]:
-        """With those that were dropped here, or loaded from elsewhere."""
+        """Returns the stored models, and then those that were dropped here or loaded from elsewhere."""
         listed = {model_key(model.source) for model in self._models.stored}
-        loaded = [
-            StoredModel(each.source, 0, each.name, _ELSEWHERE) for each in self._hub.session.models.values()
-        ]
+        served = self._hub.session.models.values()
+        loaded = [StoredModel(each.source, 0, each.name, _ELSEWHERE) for each in served]
         others = {model_key(model.source): model for model in (*self._dropped.values(), *loaded)}
         return self._models.stored + [model for key, model in others.items() if key not in listed]
 
     def _follow_cursor(self) -> None:
-        """Only for the arrow keys: Qt also moves the cursor when the focus comes, or a row goes."""
+        """Follows only the arrow keys. Qt also moves the cursor on focus, or when a row is removed."""
         if self.table.hasFocus() and (index := self.table.currentIndex()).isValid() and self._steady:
             self._choose(self.table.rows[index.row()])
 
@@ -281,7 +231,7 @@ class ModelManager(QDialog):
         self.message.style().polish(self.message)
 
     def _echo(self, notice: Alert) -> None:
-        """The manager may hide the banner."""
+        """Repeats a model or engine error in this dialog, which may be covering the window's banner."""
         if notice.error and notice.topic in ("model", "engine"):
             self._say(notice.text, True, notice.offers)
 
@@ -289,8 +239,8 @@ class ModelManager(QDialog):
         if topic == "model":
             self._say("")
 
-    def _do(self, work: Coroutine[Any, Any, str]) -> None:
-        """`work` returns what to tell the user."""
+    def _do(self, work: Coroutine[Any, Any, str | None]) -> None:
+        """Runs `work` in the background, and shows the text that it returns or the error that it raises."""
 
         async def report() -> None:
             try:
@@ -303,16 +253,14 @@ class ModelManager(QDialog):
         self._say("")
         self._hub.spawn(report())
 
-    async def _search(self) -> str:
+    async def _search(self) -> None:
         if not await self._models.search():
             remedy = "reconnect from the Server menu" if self._link.target else "restart it from the Run menu"
             raise EngineError(f"The engine could not list the models. If it has stopped, {remedy}.")
-        return ""
 
-    async def _survey(self) -> str:
+    async def _survey(self) -> None:
         await self._search()
         self.folders.show_folders(await self._link.request(ListFolders()))
-        return ""
 
     def _load(self) -> None:
         if self._chosen:
@@ -323,15 +271,13 @@ class ModelManager(QDialog):
             facts = self.details.facts
             self._models.load_beside(self._chosen.source, facts.name if facts else self._chosen.name)
 
-    async def _reload(self) -> str:
+    async def _reload(self) -> None:
         if (loaded := self._loaded_as(self._chosen)) and await self._models.may_end_runs(self, "Reload"):
             self._models.reload(loaded.name)
-        return ""
 
-    async def _unload(self) -> str:
+    async def _unload(self) -> None:
         if (loaded := self._loaded_as(self._chosen)) and await self._models.may_end_runs(self, "Unload"):
             await self._models.unload(loaded.name)
-        return ""
 
     def _convert(self) -> None:
         if self._chosen:
@@ -342,9 +288,8 @@ class ModelManager(QDialog):
         if not name:
             self._say("Type a repository's name first, as owner/repo.", error=True)
         elif self.pull.isEnabled():
-            self._do(
-                self._pull(name if kind in ("", _AUTOMATIC) or ":" in name else f"{name}:{kind.upper()}")
-            )
+            source = name if kind in ("", _AUTOMATIC) or ":" in name else f"{name}:{kind.upper()}"
+            self._do(self._pull(source))
 
     async def _pull(self, source: str) -> str:
         before = self._models.stored
@@ -363,7 +308,7 @@ class ModelManager(QDialog):
         if not await confirm(self, "Remove", text, "Remove"):
             return ""
         removal = await self._link.request(RemoveModel(model.source))
-        recent = self._models.recent  # or the next start would fetch it again
+        recent = self._models.recent  # If the model stayed in this list, the next start would fetch it again.
         recent[:] = [source for source in recent if model_key(source) != model_key(model.source)]
         await self._search()
         left = f" What Pie Workbench did not store remains in {removal.left}." if removal.left else ""

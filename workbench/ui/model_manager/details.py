@@ -1,4 +1,4 @@
-"""One model: what its header says, its settings, its template and the prompt that this gives."""
+"""Shows one model: the facts in its header, its settings, its chat template and a sample prompt."""
 
 import asyncio
 
@@ -51,19 +51,18 @@ def _spelled(facts: ModelFacts) -> list[str]:
 def _text_box(name: str) -> QPlainTextEdit:
     box = configure(QPlainTextEdit(), objectName="field", accessibleName=name, tabChangesFocus=True)
     box.setFont(code_font())
-    box.setAcceptDrops(False)  # a dropped file is for the manager
+    box.setAcceptDrops(False)  # The model manager handles dropped files.
     return box
 
 
 class Details(QWidget):
     def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
         super().__init__()
-        self._link = link
-        self._hub, self._models = hub, models
+        self._hub, self._link, self._models = hub, link, models
         self._model: StoredModel | None = None
         self._loaded: ModelInfo | None = None
         self._loads = 0
-        self._options: ModelOptions | None = None  # those that the fields show
+        self._options: ModelOptions | None = None  # The fields show these options.
         self._reading: asyncio.Task[None] | None = None
         self._soon = single_shot(self, _PAUSE_MS, self._read_again)
         self.facts: ModelFacts | None = None
@@ -84,8 +83,7 @@ class Details(QWidget):
         self.template_note, self.prompt_note = ElidedLabel("muted"), plain_label(role="muted", wrap=True)
         self.restore = button("Use the file's", "Drop your template", self._restore_template)
         self.tabs = QTabWidget()
-        note = row(self.template_note, self.restore)
-        note.setStretch(0, 1)
+        note = row(self.template_note, self.restore, grow=self.template_note)
         for title, layout in (
             ("Chat template", column(self.template, note, spacing=1)),
             ("Sample prompt", column(self.prompt, self.prompt_note, spacing=1)),
@@ -93,16 +91,8 @@ class Details(QWidget):
             page = QWidget()
             page.setLayout(layout)
             self.tabs.addTab(page, title)
-        whole = column(
-            column(self.title, self.source),
-            self.problem,
-            self._sheet,
-            self.form,
-            self.loras,
-            self.tabs,
-            spacing=2,
-        )
-        whole.setStretchFactor(self.tabs, 1)
+        parts = column(self.title, self.source), self.problem, self._sheet, self.form, self.loras, self.tabs
+        whole = column(*parts, spacing=2, grow=self.tabs)
         whole.addStretch()
         self.setLayout(whole)
         for edited in (self.form.edited, self.loras.edited):
@@ -110,7 +100,7 @@ class Details(QWidget):
         self.template.textChanged.connect(self._template_edited)
 
     def show_model(self, model: StoredModel, loaded: ModelInfo | None) -> None:
-        loads = self._hub.session.loads  # the first changes every estimate
+        loads = self._hub.session.loads  # The first load of a model changes every memory estimate.
         options = self._models.options.of(model.source)
         if (model, loaded, loads, options) == (self._model, self._loaded, self._loads, self._options):
             return
@@ -189,9 +179,8 @@ class Details(QWidget):
             self._show_facts(None, f"It cannot be loaded: it is {model.problem}.")
             return
         if model.unconverted:
-            self._show_facts(
-                None, "These are safetensors. Convert them to see the details, or load them at once."
-            )
+            advice = "These are safetensors. Convert them to see the details, or load them at once."
+            self._show_facts(None, advice)
             return
         request, options = self._link.request, self._models.options.of(model.source)
         try:
@@ -203,10 +192,8 @@ class Details(QWidget):
         if self._loaded:
             try:
                 prompt = await request(RenderChat(self._loaded.name, SAMPLE_CHAT, options.chat_template))
-                text, note = (
-                    prompt.text,
-                    f"A chat of three turns under this template: {counted(prompt.tokens, 'token')}.",
-                )
+                text = prompt.text
+                note = f"A chat of three turns under this template: {counted(prompt.tokens, 'token')}."
             except EngineError as error:
                 note = str(error)
         self.prompt.setPlainText(text)

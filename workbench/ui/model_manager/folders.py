@@ -1,4 +1,4 @@
-"""The button whose menu lists the folders that are searched, and adds or drops one."""
+"""The Folders button. Its menu lists the folders that are searched for models, and adds or drops one."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -17,29 +17,22 @@ class OptionsForm(QWidget):
     def __init__(self, fixed: Collection[str]) -> None:
         """`fixed` names the options that the command line has set."""
         super().__init__()
-        self.kv_tokens = spinner(
-            "Tokens that the KV pool holds, for all runs together", 1, MAX_KV_TOKENS, 1, 1024
-        )
+        pool_help = "Tokens that the KV pool holds, for all runs together"
+        self.kv_tokens = spinner(pool_help, 1, MAX_KV_TOKENS, 1, 1024)
         self.kv_type = choices("Precision of the KV pool", get_args(KvType), self.edited.emit)
-        self.gpu_layers = spinner(
-            "Layers on the GPU, if there is one. A number that does not fit is refused",
-            -1,
-            MAX_GPU_LAYERS,
-            -1,
-            zero="as many as fit",
-        )
+        layers_help = "Layers on the GPU, if there is one. A number that does not fit is refused"
+        self.gpu_layers = spinner(layers_help, -1, MAX_GPU_LAYERS, -1, zero="as many as fit")
         self.threads = spinner("CPU threads", 0, MAX_THREADS, 0, zero="one per core")
         grid = QGridLayout(self)
         grid.setContentsMargins(0, 0, 0, 0)
         grid.setVerticalSpacing(GAP // 2)
-        for index, (name, title, field) in enumerate(
-            (
-                ("kv_tokens", "Pool size, tokens", self.kv_tokens),
-                ("kv_type", "KV type", self.kv_type),
-                ("gpu_layers", "GPU layers", self.gpu_layers),
-                ("threads", "Threads", self.threads),
-            )
-        ):
+        fields = (
+            ("kv_tokens", "Pool size, tokens", self.kv_tokens),
+            ("kv_type", "KV type", self.kv_type),
+            ("gpu_layers", "GPU layers", self.gpu_layers),
+            ("threads", "Threads", self.threads),
+        )
+        for index, (name, title, field) in enumerate(fields):
             if name in fixed:
                 title = f"--{name.replace('_', '-')}"
                 field.setEnabled(False)

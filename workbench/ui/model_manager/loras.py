@@ -1,4 +1,4 @@
-"""The LoRA files that are loaded with one model."""
+"""The editable list of the LoRA files that are loaded with one model."""
 
 import json
 
@@ -24,19 +24,16 @@ class LoraList(QWidget):
     edited = Signal()
 
     def __init__(self, hub: Hub, fixed: bool) -> None:
-        """`fixed` says that the command line has set them."""
+        """With `fixed`, the command line has set the files, and the list cannot be edited."""
         super().__init__()
         self.files: tuple[LoraFile, ...] = ()
         self._hub, self._fixed = hub, fixed
         self._title = ElidedLabel("muted")
-        self.table = Table[LoraFile](
-            hub.theme,
-            "LoRA files",
-            [
-                Column("In an inferlet", "How a context picks it", _call, 32, grows=True, words=True),
-                Column("Path", "Where it is", lambda lora: lora.path, 16, grows=True, words=True, ends=True),
-            ],
-        )
+        columns: list[Column[LoraFile]] = [
+            Column("In an inferlet", "How a context picks it", _call, 32, grows=True, words=True),
+            Column("Path", "Where it is", lambda lora: lora.path, 16, grows=True, words=True, ends=True),
+        ]
+        self.table = Table(hub.theme, "LoRA files", columns)
         self.table.describe = lambda lora: f"{_call(lora)}\n{lora.path}"
         self.table.is_marked = lambda lora: lora == self._chosen
         self.add_file = button("Add file…", "A LoRA in a GGUF file", lambda: hub.spawn(self._add(False)))
@@ -44,8 +41,7 @@ class LoraList(QWidget):
             "Add PEFT folder…", "A LoRA that PEFT saved", lambda: hub.spawn(self._add(True))
         )
         self.remove = button("Remove", "Take the marked one off the list. Its files stay", self._remove)
-        heading = row(self._title, self.add_file, self.add_folder, self.remove, spacing=1)
-        heading.setStretch(0, 1)
+        heading = row(self._title, self.add_file, self.add_folder, self.remove, spacing=1, grow=self._title)
         self.setLayout(column(heading, self.table, spacing=1))
         self.show_files(())
 
@@ -66,11 +62,8 @@ class LoraList(QWidget):
         return self.table.rows[max(self.table.currentIndex().row(), 0)]
 
     async def _add(self, folder: bool) -> None:
-        if folder:
-            path = await choose_for_engine(self._hub, self, "Add a PEFT folder")
-        else:
-            path = await choose_for_engine(self._hub, self, "Add a LoRA file", _FILTERS)
-        if path:
+        title, filters = ("Add a PEFT folder", None) if folder else ("Add a LoRA file", _FILTERS)
+        if path := await choose_for_engine(self._hub, self, title, filters):
             self._change(with_lora(self.files, path, remote=self._hub.remote))
 
     def _remove(self) -> None:

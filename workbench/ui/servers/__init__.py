@@ -1,4 +1,4 @@
-"""The Server menu: turning to a server's engine and back, and letting clients use the built-in one."""
+"""Carries out the Server menu's commands: connecting to a server, and accepting clients."""
 
 import asyncio
 from contextlib import suppress
@@ -18,14 +18,14 @@ from workbench.ui.widgets.basic import answer, confirm
 _RECENT = 8
 
 
-async def _knock(target: Target) -> None:
-    """Log in and leave again, so that a mistake in the form costs no run. Raises EngineError."""
+async def _try_login(target: Target) -> None:
+    """Logs in and leaves again, so that a mistake in the form does not end any run. Raises EngineError."""
     from workbench.remote.client import RemoteClient
 
     loop, reports = asyncio.get_running_loop(), asyncio.Queue[str | None]()
 
     def tell(report: str | None) -> None:
-        with suppress(RuntimeError):  # the loop has closed
+        with suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(reports.put_nowait, report)
 
     client = RemoteClient(target, lambda _: None, tell, lambda _: tell(None), own_only=True)
@@ -39,14 +39,13 @@ async def _knock(target: Target) -> None:
 class Servers(QObject):
     def __init__(self, hub: Hub, link: EngineLink, window: QWidget) -> None:
         super().__init__(hub)
-        self._link = link
-        self._hub, self._window = hub, window
+        self._hub, self._link, self._window = hub, link, window
         self._remembered: Target | None = None
         link.server_wanted.connect(lambda: hub.spawn(self.choose()))
         hub.changed.connect(self._remember)
 
     async def choose(self) -> None:
-        dialog = ConnectDialog(self._hub, self._window, _knock)
+        dialog = ConnectDialog(self._hub, self._window, _try_login)
         if (target := self._link.target) and not self._link.login:
             dialog.show_server(SavedServer.of(target))
         if not await answer(dialog):
@@ -60,7 +59,7 @@ class Servers(QObject):
         await answer(ListenDialog(self._hub, self._window, self._link.listener.listen))
 
     async def listen(self, address: Address) -> None:
-        """As the command line asks."""
+        """Accepts clients at an address from the command line. A failure is shown in a banner."""
         try:
             await self._link.listener.listen(address)
         except EngineError as error:
@@ -80,6 +79,5 @@ class Servers(QObject):
         link, recent = self._link, self._hub.settings.servers
         if link.login and (target := link.target) and target is not self._remembered:
             self._remembered = target
-            recent[:] = [SavedServer.of(target), *(each for each in recent if each.url != target.url)][
-                :_RECENT
-            ]
+            others = [each for each in recent if each.url != target.url]
+            recent[:] = [SavedServer.of(target), *others][:_RECENT]

@@ -1,26 +1,17 @@
-"""The forms for connecting to a server, and for being one."""
+"""The dialogs for connecting to a server and for accepting clients."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from PySide6.QtWidgets import (
-    QBoxLayout,
-    QCheckBox,
-    QComboBox,
-    QDialog,
-    QFormLayout,
-    QLineEdit,
-    QPushButton,
-    QWidget,
-)
+from PySide6.QtWidgets import QCheckBox, QComboBox, QDialog, QFormLayout, QLineEdit, QPushButton, QWidget
 
 from engine.protocol.errors import EngineError
 from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address, Target
 from workbench.state.workspace.settings import SavedServer
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import IconButton, column, configure, plain_label, row, spinner
+from workbench.ui.widgets.basic import IconButton, LayoutItem, column, configure, plain_label, row, spinner
 from workbench.ui.widgets.files import choose_source
 
 
@@ -37,7 +28,7 @@ def _path(field: QLineEdit) -> Path | None:
 
 
 class _Form(QDialog):
-    """Stays open, with the reason, until its attempt succeeds."""
+    """A dialog that stays open until its attempt succeeds, and shows why an attempt failed."""
 
     def __init__(
         self, hub: Hub, parent: QWidget, title: str, verb: str, attempt: Callable[[], Awaitable[None]]
@@ -62,7 +53,7 @@ class _Form(QDialog):
         whole.insertLayout(0, self._fields)
         self.setFixedWidth(120 * GAP)
 
-    def _add(self, title: str, field: QWidget | QBoxLayout) -> None:
+    def _add(self, title: str, field: LayoutItem) -> None:
         self._fields.addRow(plain_label(title, "muted"), field)
 
     def _begin(self) -> None:
@@ -113,13 +104,13 @@ class ConnectDialog(_Form):
         self.user.setText(server.user or "")
         self.key.setText(server.key or "")
         self.authority.setText(server.authority or "")
-        self.token.clear()  # it was meant for another server
+        self.token.clear()  # The token was meant for another server.
 
     def _recall(self, index: int) -> None:
         if recent := self._hub.settings.servers:
             self.show_server(recent[index])
 
-    def _browsable(self, field: QLineEdit, title: str) -> QBoxLayout:
+    def _browsable(self, field: QLineEdit, title: str) -> LayoutItem:
         async def browse() -> None:
             if name := await choose_source(self, title):
                 field.setText(name)

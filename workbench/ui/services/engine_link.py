@@ -1,4 +1,4 @@
-"""The window's engine, built in or a server's: starting it, folding its events, and recovering from its death."""
+"""Connects the window to the built-in engine or a server's, folds its events and recovers from its death."""
 
 import asyncio
 import threading
@@ -25,13 +25,13 @@ _GOODBYE_SECONDS = 0.3
 
 class EngineLink(QObject):
     started = Signal()
-    switched = Signal()  # to another engine, which has yet to start
-    server_wanted = Signal()  # the user wants to choose one
+    switched = Signal()  # The window has switched to another engine, which has not started yet.
+    server_wanted = Signal()  # The user wants to choose a server.
 
     def __init__(self, hub: Hub, recorder: Recorder, target: Target | None = None) -> None:
         super().__init__(hub)
-        self.target = target  # None: the built-in engine
-        self.login: Link | None = None  # once the server has let us in
+        self.target = target  # None means the built-in engine.
+        self.login: Link | None = None  # It is set once the server has accepted the login.
         self.listener = Listener(hub)
         self._hub = hub
         self._recorder = recorder
@@ -54,17 +54,17 @@ class EngineLink(QObject):
 
     @property
     def admin(self) -> bool:
-        """The user may manage the engine's models, name its files and pause it."""
+        """Whether the user may manage the engine's models, name its files and pause it."""
         return not self.target or bool(self.login and self.login.admin)
 
     def refusal(self, deed: str) -> str:
-        """Why the user may not do an administrator's deed, if so."""
+        """Returns why the user may not do something that needs an administrator, or "" if they may."""
         if self.admin:
             return ""
         return f"Only the server's administrator may {deed}." if self.login else "No server is connected."
 
     def start(self) -> None:
-        """Start the engine or connect to it, unless that has been done."""
+        """Starts the engine or connects to it, unless there is a connection already."""
         if self._connection or self._closed:
             return
         self._hub.session.engine = "starting"
@@ -80,7 +80,7 @@ class EngineLink(QObject):
         self.started.emit()
 
     def switch(self, target: Target | None) -> None:
-        """The built-in engine ends, with its runs. A server's runs go on."""
+        """Switches engines. Leaving the built-in engine ends its runs, whereas a server's runs go on."""
         hub = self._hub
         self._let_go()
         self._recorder.cut_off()
@@ -92,7 +92,7 @@ class EngineLink(QObject):
             self.listener.lose_engine("The window that hosts the engine has turned to another.")
         self.target, self.login, hub.session.user, hub.remote = target, None, None, bool(target)
         self.switched.emit()
-        hub.changed.emit()  # views let go of the old engine before the new one can answer
+        hub.changed.emit()  # Views must let go of the old engine before the new one can answer.
         self.start()
 
     async def request(self, command: Command[Result]) -> Result:
@@ -143,7 +143,7 @@ class EngineLink(QObject):
             if not handoff.closed:
                 self.listener.lose_engine(report)
                 self._recorder.cut_off()
-        handoff.post(self._mourn, report)
+        handoff.post(self._report_death, report)
 
     def _fold(self, events: list[Event]) -> None:
         hub, halts = self._hub, self._hub.session.halts
@@ -153,11 +153,11 @@ class EngineLink(QObject):
             hub.select(run.successor)
         elif not run and any(isinstance(each, RunStarted) and each.user for each in events):
             self._show_arrival()
-        if hub.session.halts != halts:  # someone is waiting for this, key in hand
+        if hub.session.halts != halts:  # A user who is stepping must not wait for the next frame.
             hub.changed.emit()
 
     def _show_arrival(self) -> None:
-        """A client's run on the built-in engine, or one of the user's own on a server."""
+        """Selects a client's newest run on the built-in engine, or the user's own newest run on a server."""
         tops = (run for run in reversed(self._hub.session.runs) if run.user and not run.parent)
         if run := next((run for run in tops if run.own or not self.target), None):
             self._hub.select(run)
@@ -172,23 +172,20 @@ class EngineLink(QObject):
             self._hub.notice_ended.emit("engine")
         self._hub.touch()
 
-    def _mourn(self, report: str) -> None:
+    def _report_death(self, report: str) -> None:
         log.error("%s", report)
         login, self._connection, self.login = self.login, None, None
-        if login and (login.trouble or report == RUNS_GO_ON):  # nobody has said that the runs have ended
+        if login and (login.trouble or report == RUNS_GO_ON):  # The runs may still be going on there.
             self._hub.session.disconnect()
         else:
             self._hub.session.engine_died(report)
         headline, *last_words = report.splitlines() or [""]
         if login or not self.target:
             headline += " Your text and earlier runs are safe."
-        offers = (
-            ("Connect to a server…", self.server_wanted.emit),
-            ("Use the built-in engine", partial(self.switch, None)),
-        )
+        connect = "Connect to a server…", self.server_wanted.emit
+        leave = "Use the built-in engine", partial(self.switch, None)
+        offers = (connect, leave) if self.target else ()
         action = "Reconnect" if self.target else "Restart engine", self.start
         text = "\n".join([headline, *last_words[-2:]])
-        self._hub.noticed.emit(
-            Alert("engine", text, True, action, closable=False, offers=offers if self.target else ())
-        )
+        self._hub.noticed.emit(Alert("engine", text, True, action, closable=False, offers=offers))
         self._hub.touch()

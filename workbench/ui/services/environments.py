@@ -31,7 +31,10 @@ class Environments:
             self._hub.notice_ended.emit("tools")
 
     async def like(self, run: RunState) -> RunEnvironment:
-        """Returns the modules and tools that a run had. A recording's folder is not read, and its tools need consent."""
+        """Returns the modules and tools that a run had.
+
+        For a recorded run, the program's folder is not read, and the tools load only if the user agrees.
+        """
         top = run.top
         if old := top.environment:
             return RunEnvironment(old.folder, old.tools, modules=old.modules | top.modules)
@@ -40,15 +43,11 @@ class Environments:
 
     async def _consent(self, run: RunState) -> Path:
         name, listed = run.provenance.tools, ", ".join(run.tools)[:200]
+        text = f"Run #{run.number} had the tools {listed}, from\n{name}\n\n"
+        text += "That file runs with your rights, outside the sandbox."
         if not name:
             name = await choose_source(self._window, f"Choose the file with the tools {listed}", PYTHON_FILES)
-        elif not await confirm(
-            self._window,
-            "Run the tools file?",
-            f"Run #{run.number} had the tools {listed}, from\n{name}\n\n"
-            "That file runs with your rights, outside the sandbox.",
-            "Run it",
-        ):
+        elif not await confirm(self._window, "Run the tools file?", text, "Run it"):
             name = None
         if not name:
             raise EngineError(f"Run #{run.number} cannot be repeated without its tools.")

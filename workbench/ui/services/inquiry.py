@@ -1,4 +1,4 @@
-"""One question at a time that a panel has for the model."""
+"""Runs a panel's question to the model in the background, one question at a time."""
 
 import asyncio
 import time
@@ -13,11 +13,11 @@ from workbench.ui.hub import Action, Hub
 from workbench.ui.widgets.basic import configure, no_mnemonic
 
 _T = TypeVar("_T")
-_PATIENCE = 0.3  # for so long, a panel may go on showing the last answer
+_PATIENCE = 0.3  # For this many seconds after a new question, a panel may keep showing the last answer.
 
 
 class Unavailable(Exception):
-    """Why a question has no answer, and perhaps a button that would help."""
+    """Says why a question has no answer. `action` is a button that would help, if there is one."""
 
     def __init__(self, text: str, action: Action | None = None) -> None:
         super().__init__(text)
@@ -42,7 +42,7 @@ class Inquiry(Generic[_T]):
         return self.busy and time.monotonic() - self._since < _PATIENCE
 
     def ask(self, key: object, work: Callable[[], Awaitable[_T]]) -> None:
-        """A new key replaces the question. One that failed is tried again when the loaded models have changed."""
+        """Starts `work` if `key` is new. A failed question is asked again once the loaded models change."""
         models = self._hub.session.loads, len(self._hub.session.models)
         if self._asked == (key, models) or (self.answer is not None and self._asked == (key,)):
             return
@@ -72,7 +72,7 @@ class Inquiry(Generic[_T]):
 
 
 class Remedy(QToolButton):
-    """Shows while an inquiry's problem has something that would help."""
+    """A button that offers the action of an inquiry's problem. It is hidden while there is none."""
 
     def __init__(self, inquiry: Inquiry[Any]) -> None:
         super().__init__()

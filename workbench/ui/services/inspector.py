@@ -1,4 +1,4 @@
-"""Asks the engine what a recording does not hold, by having it run passes again."""
+"""Has the engine repeat passes, to get what events do not hold: logits, attention, the lens and scores."""
 
 import asyncio
 from functools import partial
@@ -25,11 +25,11 @@ from workbench.ui.services.inquiry import Unavailable
 from workbench.ui.services.models import Models
 
 MOST_EXPLORED = 256
-_LONG_STEP, _SHORT_STEP = 256, 8  # a low-priority pass joins others' decoding only if it is short
+_LONG_STEP, _SHORT_STEP = 256, 8  # A low-priority pass joins other runs' decoding only if it is short.
 
 
 class Reach(NamedTuple):
-    """How far to explore: levels, and at each token the most rivals and the mass that is enough."""
+    """How far to explore: `depth` levels, with up to `width` rivals a token, or until they cover `mass`."""
 
     depth: int = 16
     width: int = 1
@@ -37,7 +37,7 @@ class Reach(NamedTuple):
 
 
 class AttentionMap(NamedTuple):
-    """The attention of `query`, by layer, head and then each of `tokens`."""
+    """The attention weights of `query`, indexed by layer, by head and by position in `tokens`."""
 
     query: Token
     tokens: list[Token]
@@ -45,7 +45,7 @@ class AttentionMap(NamedTuple):
 
 
 class Inspector:
-    """Its questions raise Unavailable, Unrepeatable or EngineError."""
+    """Its methods raise Unavailable, Unrepeatable or EngineError when they have no answer."""
 
     def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
         self.models = models
@@ -66,7 +66,7 @@ class Inspector:
         return await self._link.request(commands.ReadLens(builder.recipe, builder.input, token.id))
 
     async def attention_map(self, token: Token, predicting: bool) -> AttentionMap:
-        """From the token itself, or from the input whose output it was."""
+        """Returns the attention of the token or, with `predicting`, of the input that predicted it."""
         builder = await self._build_recipe(token, predicting)
         found = await self._link.request(commands.ReadAttention(builder.recipe, builder.input))
         (trail := Trail()).follow(token)
@@ -76,11 +76,9 @@ class Inspector:
         return AttentionMap(inputs[builder.input] or token, list(shown), weights[..., list(shown.values())])
 
     async def score(self, run: RunState) -> None:
-        """Give the model's opinion to every token that has none."""
+        """Computes the log-probability and the distribution of each token of the run that lacks them."""
         for branch in run.tree.branches[:]:
-            left = [
-                token for token in branch.tokens if token.logprob is None and token.previous and token.id >= 0
-            ]
+            left = [each for each in branch.tokens if each.logprob is None and each.previous and each.id >= 0]
             while left:
                 builder = await self._build_recipe(left[-1])
                 targets = _targets(builder, left)
@@ -98,11 +96,11 @@ class Inspector:
         return dict(zip(targets, found, strict=True))
 
     def explore(self, token: Token, reach: Reach, rival: int | None = None) -> None:
-        """Grow a tree in the place of a token, from one rival or from the likeliest."""
+        """Grows a tree of continuations in a token's place, from `rival` or from the likeliest rivals."""
         self._hub.spawn(self._explore(token.original, reach, rival))
 
     async def launch(self, program: Program, arguments: list[str]) -> RunState:
-        """For a program that the window has written."""
+        """Launches a program that the window itself supplies, and marks its run as built in."""
         number = await self._link.request(commands.Launch(program, arguments))
         run = next(run for run in reversed(self._hub.session.runs) if run.id == number)
         run.built_in = True
@@ -120,17 +118,12 @@ class Inspector:
             revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter} - set(loras.values()))
             given = {"recipe": recipe, "unseen": builder.unseen, "revisions": revisions, "loras": loras}
             blobs = [msgspec.json.encode(given)]
-            blobs += [
-                await self._link.request(commands.ReadAdapter(recipe.model, each)) for each in revisions
-            ]
+            for revision in revisions:
+                blobs.append(await self._link.request(commands.ReadAdapter(recipe.model, revision)))
             most = min(sum(reach.width**level for level in range(1, reach.depth + 1)), MOST_EXPLORED)
             busy = any(run.status == "running" for run in self._hub.session.live.values())
-            values = {
-                **reach._asdict(),
-                "most": most,
-                "step": _SHORT_STEP if busy else _LONG_STEP,
-                "rival": rival,
-            }
+            step = _SHORT_STEP if busy else _LONG_STEP
+            values = {**reach._asdict(), "most": most, "step": step, "rival": rival}
             source = await asyncio.to_thread((resources.files("inferlets") / "_explore.py").read_bytes)
             arguments = [f"--{name}={value}" for name, value in values.items() if value is not None]
             run = await self.launch(Program("explore.py", source), arguments)
@@ -143,12 +136,11 @@ class Inspector:
             self._hub.noticed.emit(Alert("explore", str(problem), True, getattr(problem, "action", None)))
 
     async def _build_recipe(self, token: Token, predicting: bool = True) -> RecipeBuilder:
-        """Also makes the whole vocabulary known, since answers may name any token."""
+        """Also loads the model's whole vocabulary, because an answer may name any token."""
         model = self.loaded(token.branch.pieces.model)
         await self.vocabulary(token.branch.pieces)
-        return await asyncio.to_thread(
-            RecipeBuilder.of_prediction if predicting else RecipeBuilder.of_input, model.name, token
-        )
+        build = RecipeBuilder.of_prediction if predicting else RecipeBuilder.of_input
+        return await asyncio.to_thread(build, model.name, token)
 
     async def vocabulary(self, pieces: Pieces) -> WholeVocabulary:
         model = self.loaded(pieces.model)

@@ -44,18 +44,13 @@ class Launches:
         link.switched.connect(self._abandon)
 
     async def start(self, order: Order, step: planning.PlannedRun) -> list[RunHandle]:
-        """The selection moves on with a sweep, unless the user is looking at something else."""
+        """Launches the runs of one setting. The selection follows a sweep, unless the user has moved it."""
         hub, handles = self._hub, list[RunHandle]()
         following = not order.shown or hub.selection == (order.shown, None)
         for seed in range(first := step.launch.seed or 0, first + order.copies):
             values = {"seed": seed} | step.setting.values if order.copies > 1 else step.setting.values
-            launch = replace(
-                step.launch,
-                seed=seed,
-                debug=order.breakpoints(),
-                step=order.first_step,
-                id=secrets.randbits(53),
-            )
+            breakpoints, launch_id = order.breakpoints(), secrets.randbits(53)
+            launch = replace(step.launch, seed=seed, debug=breakpoints, step=order.first_step, id=launch_id)
             series = order.series * bool(step.place or order.copies > 1)
             hub.session.expected[launch.id] = replace(
                 order.provenance, series=series, setting=values, place=step.place
@@ -93,7 +88,7 @@ class Launches:
             self._hub.complain("sweep", f"The sweep has lost its engine, after {done} of {count} settings.")
 
     def _abandon(self) -> None:
-        """The window has turned to another engine. The present runs of a server go on."""
+        """Ends the sweeps when the window switches engines. Runs that are live on a server go on."""
         for sweep in self.sweeps.values():
             sweep.stopped = True
 

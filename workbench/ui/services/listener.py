@@ -23,10 +23,10 @@ def _embedded(address: Address) -> "Embedded":
 
 
 class Listener:
-    """`feed` and `lose_engine` come from the engine's reader thread."""
+    """`feed` and `lose_engine` are called on the engine's reader thread."""
 
     def __init__(self, hub: Hub) -> None:
-        self.url = ""  # while it listens
+        self.url = ""  # It is empty unless the window is listening.
         self._hub = hub
         self._lock = threading.Lock()
         self._snapshot = Snapshot()
@@ -35,11 +35,11 @@ class Listener:
 
     @property
     def locked(self) -> bool:
-        """Clients must log in."""
+        """Whether clients must log in."""
         return bool(self._server and self._server.front.auth.locked)
 
     async def listen(self, address: Address) -> None:
-        """Raises EngineError."""
+        """Starts to accept clients at this address, in place of any earlier one. Raises EngineError."""
         server = await asyncio.to_thread(_embedded, address)
         await self.stop()
         with self._lock:

@@ -1,4 +1,4 @@
-"""Loading the models that the user wants."""
+"""Loads, unloads and downloads the models that the user asks for."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,13 +12,7 @@ from PySide6.QtWidgets import QWidget
 
 from engine.protocol.commands import ListHostCalls, ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
-from engine.protocol.values import (
-    STARTER_DOWNLOAD_MB,
-    STARTER_MODEL,
-    ModelInfo,
-    ModelOptions,
-    StoredModel,
-)
+from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelInfo, ModelOptions, StoredModel
 from workbench.logbook import log
 from workbench.state.spelling import counted
 from workbench.state.workspace.model_options import OptionsByModel, free_name
@@ -42,7 +36,7 @@ class Models(QObject):
         self.options = self._local_options = options
         for load in loads:
             options.give_loras(load.source, load.options.loras)
-        self.in_use: dict[str, ModelOptions] = {}  # by the names of loaded models
+        self.in_use: dict[str, ModelOptions] = {}  # These are the options of each loaded model, by name.
         self._known: dict[str, ModelInfo] = {}
         self._pulling: asyncio.Task[str] | None = None
         self._wanted = loads or [LoadModel(source) for source in hub.settings.models[:1]]
@@ -72,20 +66,20 @@ class Models(QObject):
         return "downloaded" if stored else f"{STARTER_DOWNLOAD_MB} MB download"
 
     def load(self, source: str) -> None:
-        """The current model stays if this one fails."""
+        """Loads a model in place of the loaded ones. They stay if the load fails."""
         self._link.start()
         loaded = [(model.source, self.in_use.get(name)) for name, model in self._hub.session.models.items()]
         if not self.loading and loaded == [(source, self.options.of(source))]:
-            return  # loading it again would only end its runs
+            return  # Loading it again would only end its runs.
         self._begin([LoadModel(source, replace=True)])
 
     def load_beside(self, source: str, name: str) -> None:
-        """Under another name, if its own is taken."""
+        """Loads a model in addition to the loaded ones. It gets another name if its own is taken."""
         self._link.start()
         self._begin([LoadModel(source, alias=free_name(name, self._hub.session.models))], beside=True)
 
     def reload(self, name: str) -> None:
-        """With its present settings. It stays as it is if that fails."""
+        """Loads a model again with its current settings. The model stays as it is if that fails."""
         self._begin([LoadModel(self._hub.session.models[name].source, alias=name, again=True)], beside=True)
 
     async def unload(self, name: str) -> None:
@@ -116,7 +110,7 @@ class Models(QObject):
             self._loading.cancel()
 
     async def ensure(self) -> bool:
-        """Wait for a model, fetching the starter if none was ever chosen. False if there is none."""
+        """Waits for a model and returns whether there is one. Fetches the starter if none was chosen."""
         self._link.start()
         if not self.loading and not self._hub.session.models:
             if self._link.target:
@@ -131,7 +125,7 @@ class Models(QObject):
 
     async def _server_has_one(self) -> bool:
         try:
-            await self._link.request(ListHostCalls(False))  # any reply comes after the news of its models
+            await self._link.request(ListHostCalls(False))  # The models' events come before any reply.
         except EngineError:
             return False
         if not self._hub.session.models:
@@ -140,7 +134,7 @@ class Models(QObject):
         return bool(self._hub.session.models)
 
     def _on_switch(self) -> None:
-        """This machine's settings and options are not for a server's models."""
+        """Forgets the last engine's models. A server's models do not use this machine's settings."""
         self.cancel_jobs()
         for topic in ("model", *(f"model {name}" for name in self.in_use)):
             self._hub.notice_ended.emit(topic)
@@ -149,7 +143,7 @@ class Models(QObject):
         self.options = OptionsByModel(Settings(), ModelOptions(), ()) if remote else self._local_options
 
     def _note_found(self) -> None:
-        """Their settings start as the options that the server has loaded them with."""
+        """Notes a server's new models. Their settings start as the options that they were loaded with."""
         for name, model in self._hub.session.models.items() if self._link.target and not self.loading else ():
             if self._known.get(name) != model:
                 self._known[name] = model
@@ -205,7 +199,7 @@ class Models(QObject):
         self._hub.spawn(self._list())
 
     async def may_end_runs(self, parent: QWidget, verb: str) -> bool:
-        """Asks if some are other users'."""
+        """Returns whether to go ahead. It asks the user first if other users have live runs."""
         others = sum(not run.own for run in self._hub.session.live.values())
         text = f"This changes the models for everybody, and can end {counted(others, 'run')} of other users."
         return not others or await confirm(parent, f"{verb} a model", text, verb)
@@ -227,14 +221,14 @@ class Models(QObject):
         self._begin(loads, beside)
 
     async def _remember(self) -> None:
-        """The default model, for the next start."""
+        """Stores the default model in the settings, for the next start."""
         source = self._wanted[0].source
         source = str(Path(source).absolute()) if await asyncio.to_thread(Path(source).exists) else source
         recent = self._hub.settings.models
         recent[:] = list(dict.fromkeys([source, *recent]))[:_RECENT]
 
     async def search(self) -> bool:
-        """Look for models again. False if the engine could not."""
+        """Lists the stored models again. Returns False if the engine could not."""
         try:
             self.stored = await self._link.request(ListModels())
         except EngineError:
@@ -259,9 +253,7 @@ class Models(QObject):
         self._shown_jobs = set(jobs)
         for topic, job in jobs.items():
             cancel = ("Cancel", self.cancel_jobs) if job.cancellable else None
-            amount = (
-                f": {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB" if job.in_bytes and job.total else ""
-            )
-            self._hub.noticed.emit(
-                Alert(topic, job.label + amount, False, cancel, (job.done, job.total), False)
-            )
+            text = job.label
+            if job.in_bytes and job.total:
+                text += f": {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB"
+            self._hub.noticed.emit(Alert(topic, text, False, cancel, (job.done, job.total), False))

@@ -1,4 +1,4 @@
-"""The window's recorder, the recording that is open, and what the user can do with recordings."""
+"""Owns the window's recorder and the open recording, and carries out the user's commands on recordings."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 from PySide6.QtCore import QObject, Signal
-from PySide6.QtWidgets import QInputDialog, QWidget
+from PySide6.QtWidgets import QWidget
 
 from engine.protocol.home import replacing
 from workbench.recordings import format, library
@@ -19,7 +19,7 @@ from workbench.recordings.recorder import Recorder
 from workbench.state.session.run_state import RunState
 from workbench.state.traffic.chrome import chrome_trace
 from workbench.ui.hub import Alert, Hub
-from workbench.ui.widgets.basic import answer
+from workbench.ui.widgets.basic import ask_text
 from workbench.ui.widgets.files import choose_source, choose_target, save
 
 _T = TypeVar("_T")
@@ -27,7 +27,7 @@ _LONGEST_NAME = 200
 
 
 class Recordings(QObject):
-    shelved = Signal()  # the library has changed
+    shelved = Signal()  # The library of recordings has changed.
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
@@ -37,7 +37,7 @@ class Recordings(QObject):
         loop = asyncio.get_event_loop()
 
         def on_news(problem: str | None) -> None:
-            with suppress(RuntimeError):  # the loop has closed
+            with suppress(RuntimeError):  # The loop has closed.
                 if not self._closed:
                     loop.call_soon_threadsafe(self._hear, problem)
 
@@ -101,26 +101,21 @@ class Recordings(QObject):
 
     async def ask_name(self, parent: QWidget) -> None:
         if run := self._hub.selection.run:
-            dialog = QInputDialog(parent)
-            dialog.setWindowTitle(f"Name run #{run.number}")
-            dialog.setLabelText("A run with a name keeps its recording for good.")
-            dialog.setTextValue(run.name)
-            if await answer(dialog):
-                await self._mark(run, dialog.textValue().strip()[:_LONGEST_NAME], run.pinned)
+            label = "A run with a name keeps its recording for good."
+            if (name := await ask_text(parent, f"Name run #{run.number}", label, run.name)) is not None:
+                await self._mark(run, name[:_LONGEST_NAME], run.pinned)
 
     async def ask_notes(self, parent: QWidget) -> None:
         if run := self._hub.selection.run:
-            dialog = QInputDialog(parent)
-            dialog.setOption(QInputDialog.InputDialogOption.UsePlainTextEditForTextInput)
-            dialog.setWindowTitle(f"Notes on run #{run.number}")
-            dialog.setLabelText("They are kept in its recording, which is then never pruned.")
-            dialog.setTextValue(run.provenance.notes)
-            if await answer(dialog):
-                run.provenance = replace(run.provenance, notes=dialog.textValue().strip())
+            title = f"Notes on run #{run.number}"
+            label = "They are kept in its recording, which is then never pruned."
+            notes = await ask_text(parent, title, label, run.provenance.notes, multiline=True)
+            if notes is not None:
+                run.provenance = replace(run.provenance, notes=notes)
                 await self._mark(run, run.name, run.pinned or bool(run.provenance.notes and not run.name))
 
     def annotate(self, run: RunState) -> None:
-        """Quietly: the recorder has said so if the run is not being recorded."""
+        """Stores the run's provenance in its recording. The recorder itself reports a missing recording."""
         text = run.provenance.encode()
         self.recorder.call(lambda: format.annotate(self._path_of(run), run.id, text))
 
@@ -143,11 +138,10 @@ class Recordings(QObject):
             self._hub.complain("recording", "That recording is still being written.")
 
     async def save_copy(self, parent: QWidget) -> None:
-        if (run := self._hub.selection.run) and (
-            target := await choose_target(
-                parent, "Save the recording", Path(run.program).stem + SUFFIX, f"Recordings (*{SUFFIX})"
-            )
-        ):
+        if not (run := self._hub.selection.run):
+            return
+        name = Path(run.program).stem + SUFFIX
+        if target := await choose_target(parent, "Save the recording", name, f"Recordings (*{SUFFIX})"):
 
             def copy() -> None:
                 with replacing(target.resolve()) as draft:
@@ -157,9 +151,8 @@ class Recordings(QObject):
 
     async def export_trace(self, parent: QWidget) -> None:
         traffic = self._hub.shown.traffic
-        if path := await choose_target(
-            parent, "Export a trace for Perfetto", "trace.json", "Chrome trace (*.json)"
-        ):
+        title = "Export a trace for Perfetto"
+        if path := await choose_target(parent, title, "trace.json", "Chrome trace (*.json)"):
             await save(self._hub, path, partial(chrome_trace, traffic))
 
     def _path_of(self, run: RunState) -> Path:
@@ -178,8 +171,8 @@ class Recordings(QObject):
             return format.read_contents(path)
 
         contents = await self._change(mark)
-        if contents and self._hub.playback and run.recording:
-            self._hub.playback.contents = self._hub.playback.contents._replace(
+        if contents and (playback := self._hub.playback) and run.recording:
+            playback.contents = playback.contents._replace(
                 runs=contents.runs, annotations=contents.annotations
             )
         run.name, run.pinned = name, pinned
@@ -199,16 +192,11 @@ class Recordings(QObject):
         number = wanted.number if wanted and wanted.recording else None
 
         def show() -> None:
-            """Going back makes new runs, of which the same one is selected."""
+            """Selects the run with the same number as before. Seeking backwards builds new run objects."""
             nonlocal wanted
             runs, selected = playback.session.runs, self._hub.selection.run
-            if (
-                runs
-                and selected is wanted
-                and not (
-                    selected and selected.traffic is playback.session.traffic and selected.number == number
-                )
-            ):
+            current = selected and selected.traffic is playback.session.traffic and selected.number == number
+            if runs and selected is wanted and not current:
                 better = next((run for run in runs if run.number == number), runs[0])
                 if better is not selected:
                     self._hub.select(wanted := better)

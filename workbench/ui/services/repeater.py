@@ -1,6 +1,7 @@
-"""Run again, and Copy as command."""
+"""Carries out the commands "Run again" and "Copy as command"."""
 
 import asyncio
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
@@ -22,29 +23,25 @@ from workbench.ui.widgets.basic import confirm
 
 
 def _launched(run: RunState) -> RunState:
-    """The run that the user started, at or above this one."""
+    """Returns the run that the user started: this one, or its top-level ancestor."""
     top = run.top
     if top.origin:
         raise EngineError(f"Run #{top.number} is a what-if, which its arguments alone do not repeat.")
     return top
 
 
+@dataclass(eq=False)
 class Repeater:
-    def __init__(
-        self,
-        hub: Hub,
-        link: EngineLink,
-        window: QWidget,
-        models: Models,
-        sources: Sources,
-        launches: Launches,
-        environments: Environments,
-    ) -> None:
-        self._hub, self._link, self._window, self._environments = hub, link, window, environments
-        self._models, self._sources, self._launches = models, sources, launches
+    _hub: Hub
+    _link: EngineLink
+    _window: QWidget
+    _models: Models
+    _sources: Sources
+    _launches: Launches
+    _environments: Environments
 
     async def run_again(self, run: RunState, summary: bool) -> None:
-        """Raises EngineError."""
+        """Launches the run again, after asking if its files or models have changed. Raises EngineError."""
         hub, run = self._hub, _launched(run)
         files, changes, gone = await asyncio.to_thread(repeats.files_of, run)
         if gone:
@@ -75,9 +72,8 @@ class Repeater:
             if not await self._agreed(changes + gone, "Copy anyway"):
                 return
             program, copied = await asyncio.to_thread(repeats.place_sources, run)
-            command = await asyncio.to_thread(
-                repeats.command_for, run, program, self._server(run), whole_sweep
-            )
+            server = self._server(run)
+            command = await asyncio.to_thread(repeats.command_for, run, program, server, whole_sweep)
         except (EngineError, OSError, ValueError) as error:
             hub.complain("run", str(error))
             return

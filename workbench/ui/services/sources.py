@@ -1,4 +1,4 @@
-"""From a run back to the editor: the tab that holds its program, and the source line of the selection."""
+"""Finds the editor tab that holds a run's program, and marks the source line of the selection."""
 
 import weakref
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ from workbench.ui.hub import Hub
 
 
 def author_of(run: RunState) -> RunState:
-    """Runs that launch each other from one source share the tab of the first."""
+    """Returns the topmost run of this run's lineage that has the same source. They share that run's tab."""
     return [other for other in run.lineage() if other.source == run.source][-1]
 
 
 class Sources(QObject):
-    noted = Signal()  # which tab a run came from
+    noted = Signal()  # A run has been tied to the tab that it came from.
 
     def __init__(self, hub: Hub, editors: Editors) -> None:
         super().__init__(hub)
-        self.expected = 0  # runs whose events may be here before the reply that tells whose they are
+        self.expected = 0  # This counts launches that await their reply. A run's events can arrive first.
         self._hub = hub
         self._editors = editors
         self._tabs: weakref.WeakKeyDictionary[RunState, Tab] = weakref.WeakKeyDictionary()
@@ -51,16 +51,14 @@ class Sources(QObject):
 
     def tab_of(self, run: RunState) -> Tab | None:
         tab, tabs = self._tabs.get(author_of(run)), self._editors.tabs
-        if not tab and run.user:  # a script or an earlier window has launched it
+        if not tab and run.user:  # A script or an earlier window launched the run.
             return next((other for other in tabs if other.text == run.source), None)
-        return (
-            tab
-            if tab in tabs
-            else next((other for other in tabs if tab and tab.path and other.path == tab.path), None)
-        )
+        if tab in tabs:
+            return tab
+        return next((other for other in tabs if tab and tab.path and other.path == tab.path), None)
 
     def reveal(self, run: RunState) -> Tab:
-        """Show the run's program, opening it again if its tab has been closed."""
+        """Shows the run's program, and opens it again if its tab has been closed."""
         run = author_of(run)
         closed = self._tabs.get(run)
         alike = (tab for tab in self._editors.tabs if not (closed or run.parent) and tab.text == run.source)
@@ -74,11 +72,11 @@ class Sources(QObject):
         return tab
 
     def _mark_selected_line(self, reveal: bool = False) -> None:
-        """Only the user's own act may `reveal` a tab: they could be typing in another."""
+        """Only a user's own action may `reveal` the tab, because they could be typing in another one."""
         run, token = self._hub.selection
         site = token.site if token else run.failure.site if run and run.failure else None
         if run and site and any(module.file == site.file for module in run.modules.values()):
-            site = None  # a line of another file
+            site = None  # The line is in an imported module, not in the program.
         if self._marked == (marked := (run, token, site)) and not reveal:
             return
         self._marked = marked

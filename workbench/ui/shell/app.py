@@ -40,9 +40,8 @@ class _Signals:
 
 
 def _log_for_qt(kind: QtMsgType, _: object, text: str) -> None:
-    (logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning)(
-        "Qt: %s", text
-    )
+    write = logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning
+    write("Qt: %s", text)
 
 
 def run_window(
@@ -55,10 +54,10 @@ def run_window(
     logbook.begin()
     logbook.log.info("Pie Workbench %s starts", metadata.version("pie-workbench"))
     qInstallMessageHandler(_log_for_qt)
-    application = QApplication([desktop.NAME, "-name", desktop.NAME])  # by which X11 finds its desktop entry
+    application = QApplication([desktop.NAME, "-name", desktop.NAME])  # X11 finds the desktop entry by it.
     application.setApplicationName("Pie Workbench")
     if desktop.entry_path().exists():
-        application.setDesktopFileName(desktop.NAME)  # and Wayland
+        application.setDesktopFileName(desktop.NAME)  # Wayland finds the desktop entry by this name.
     application.setQuitOnLastWindowClosed(False)
     with qasync.QEventLoop(application) as loop:
         asyncio.set_event_loop(loop)
@@ -71,6 +70,6 @@ def run_window(
         gc.freeze()
         gc.enable()
         loop.run_until_complete(closed.wait())
-    qInstallMessageHandler(None)  # Qt outlives the interpreter
+    qInstallMessageHandler(None)  # Qt outlives the interpreter, so it must not call Python again.
     logbook.log.info("The window has closed")
     return signals.status

@@ -13,7 +13,7 @@ _INTERVAL_MS = 500
 
 
 class Autosave(QObject):
-    """`collect` brings `hub.settings` up to date."""
+    """Before each write, it calls `collect`, which brings `hub.settings` up to date."""
 
     def __init__(self, hub: Hub, store: SettingsStore, collect: Callable[[], None]) -> None:
         super().__init__(hub)
@@ -22,16 +22,17 @@ class Autosave(QObject):
         self._collect = collect
         self._written = b""
         self._failing = False
-        self._disk = ThreadPoolExecutor(1, "settings")  # one thread, so that writes stay in order
+        self._disk = ThreadPoolExecutor(1, "settings")  # A single thread keeps the writes in order.
         self._timer = QTimer(self, singleShot=True, interval=_INTERVAL_MS)
         self._timer.timeout.connect(lambda: hub.spawn(self.save()))
 
     def soon(self) -> None:
-        if not self._timer.isActive():  # not restarted: steady typing must not put it off for ever
+        # Restarting the timer would let steady typing delay the save for ever.
+        if not self._timer.isActive():
             self._timer.start()
 
     def now(self) -> bool:
-        """Save before returning, and say whether that worked."""
+        """Saves at once, and returns whether that worked."""
         self._timer.stop()
         return self._report(self._write().result())
 
@@ -58,13 +59,12 @@ class Autosave(QObject):
         return None
 
     def _report(self, error: OSError | None) -> bool:
-        if error and not self._failing:
-            self._hub.complain(
-                "autosave", f"Settings and unsaved text cannot be kept for the next start: {error}"
-            )
-        elif not error:
+        if error:
+            if not self._failing:
+                text = f"Settings and unsaved text cannot be kept for the next start: {error}"
+                self._hub.complain("autosave", text)
+            self.soon()  # The disk may have room again before the next edit.
+        else:
             self._hub.notice_ended.emit("autosave")
         self._failing = error is not None
-        if error:
-            self.soon()  # the disk may have room again before the next edit
         return error is None

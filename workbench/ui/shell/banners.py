@@ -1,6 +1,5 @@
 """Notices above the editor: progress, errors and what to do about them."""
 
-from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QLabel, QProgressBar, QPushButton, QWidget
 
 from workbench.ui.hub import Alert, Hub
@@ -17,8 +16,7 @@ class Banner(QFrame):
         self.notice = notice
         self._theme = hub.theme
         self._icon = QLabel()
-        self.text = plain_label(wrap=True)
-        self.text.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.text = plain_label(wrap=True, selectable=True)
         self._bar = configure(QProgressBar(), textVisible=False, accessibleName="Progress")
         self._bar.setFixedWidth(40 * GAP)
         self.button = QPushButton()
@@ -26,10 +24,9 @@ class Banner(QFrame):
         self._close = IconButton(hub.theme, "close", "Dismiss", lambda: hub.notice_ended.emit(notice.topic))
         self.offers = ButtonRow(leading=True)
         for wide in (self.text, self.offers):
-            wide.setMinimumWidth(30 * GAP)  # or a long path or row would widen the window
+            wide.setMinimumWidth(30 * GAP)  # Otherwise a long path or row would widen the window.
         words = column(self.text, self.offers, spacing=1)
-        self.setLayout(layout := row(self._icon, words, self._bar, self.button, self._close, margin=2))
-        layout.setStretch(1, 1)
+        self.setLayout(row(self._icon, words, self._bar, self.button, self._close, margin=2, grow=words))
         hub.theme.changed.connect(self._restyle)
         self.show_notice(notice)
         self._restyle()
@@ -55,9 +52,8 @@ class Banner(QFrame):
 
     def _restyle(self) -> None:
         colours, error = self._theme.colours, self.notice.error
-        icon, colour = (
-            ("alert-circle-outline", colours.error) if error else ("information-outline", colours.accent)
-        )
+        icon = "alert-circle-outline" if error else "information-outline"
+        colour = colours.error if error else colours.accent
         self._icon.setPixmap(self._theme.icon(icon, colour).pixmap(18))
         background = tint(colour, 0.13)
         self.setStyleSheet(f"#banner {{ background: {background.name(background.NameFormat.HexArgb)}; }}")

@@ -1,4 +1,4 @@
-"""Every command, once: for the menus, the tool bar, the keys and the palette."""
+"""Defines each command once, for the menus, the tool bar, the shortcuts and the palette."""
 
 import sys
 from collections.abc import Callable, Coroutine
@@ -33,11 +33,11 @@ class Commands(QObject):
         super().__init__(window)
         self._window = window
         self._hub = window.hub
-        self.actions: dict[str, QAction] = {}  # by their names in the palette, such as "File: Save"
-        self._need_tab: dict[QAction, bool] = {}  # and whether they need its text
+        self.actions: dict[str, QAction] = {}  # The key is the name in the palette, such as "File: Save".
+        self._need_tab: dict[QAction, bool] = {}  # The value says whether the tab must hold source text.
         self._need_run: list[QAction] = []
         self.palette = Palette(window, self.actions)
-        self._managers: dict[bool, ModelManager] = {}  # for a server or not; made when first opened
+        self._managers: dict[bool, ModelManager] = {}  # The key is True for a server's model manager.
         self._need_admin: list[QAction] = []
         self.picker = ModelPicker(window.hub, window.link, window.models, window, self._manage_models)
         menu = window.menuBar().addMenu
@@ -76,7 +76,7 @@ class Commands(QObject):
         return self._list(menu, action, under)
 
     def _list(self, menu: QMenu, action: QAction, under: QMenu | None = None) -> QAction:
-        """The palette names it after its menu, or after the menu that it is `under`."""
+        """Adds an action to a menu and to the palette, where its prefix is the title of `under` or `menu`."""
         menu.addAction(action)
         self.actions[f"{(under or menu).title().replace('&', '')}: {action.text()}"] = action
         return action
@@ -87,14 +87,18 @@ class Commands(QObject):
         editors = self._window.editors
         self._need_tab[self._add(menu, text, lambda: editors.current and act(editors.current), keys)] = source
 
+    def _add_for_run(self, menu: QMenu, text: str, act: Callable[[], object], keys: str = "") -> QAction:
+        self._need_run.append(action := self._add(menu, text, act, keys))
+        return action
+
     def _file_menu(self, menu: QMenu) -> None:
-        editors = self._window.editors
+        window, editors = self._window, self._window.editors
         templates = menu.addMenu("New")
         for index, (name, text) in enumerate(TEMPLATES.items()):
             self._add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
         self._add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
         self._add(menu, "Earlier runs", partial(self._hub.panel_requested.emit, "Recordings"))
-        self._add(menu, "Open a recording…", partial(self._window.recordings.choose, self._window))
+        self._add(menu, "Open a recording…", partial(window.recordings.choose, window))
         gallery = menu.addMenu("Open example")
         for name, paths in grouped_examples().items():
             group = gallery.addMenu(name)
@@ -106,26 +110,17 @@ class Commands(QObject):
         self._add_for_tab(menu, "Close tab", editors.close_tab, "Ctrl+W", source=False)
         menu.addSeparator()
         export = menu.addMenu("Export")
-        self._need_run.append(
-            self._add(export, "Results as CSV or JSON Lines…", self._window.panel(ResultsPanel).export)
-        )
+        self._add_for_run(export, "Results as CSV or JSON Lines…", window.panel(ResultsPanel).export)
         for name in EXPORTS:
-            self._need_run.append(
-                self._add(export, name, partial(self._window.panel(TokensPanel).export, name))
-            )
-        self._need_run.append(
-            self._add(
-                export,
-                "Traffic as a Chrome trace…",
-                partial(self._window.recordings.export_trace, self._window),
-            )
-        )
+            self._add_for_run(export, name, partial(window.panel(TokensPanel).export, name))
+        export_trace = partial(window.recordings.export_trace, window)
+        self._add_for_run(export, "Traffic as a Chrome trace…", export_trace)
         export.addSeparator()
-        for panel in self._window.layouts.panels.values():
+        for panel in window.layouts.panels.values():
             if panel.has_picture:
-                self._need_run.append(self._add(export, f"{panel.title} as PNG or SVG…", panel.save_picture))
+                self._add_for_run(export, f"{panel.title} as PNG or SVG…", panel.save_picture)
         menu.addSeparator()
-        self._add(menu, "Quit", self._window.close, "Ctrl+Q")
+        self._add(menu, "Quit", window.close, "Ctrl+Q")
 
     def _edit_menu(self, menu: QMenu) -> None:
         bar = self._window.editors.find_bar
@@ -171,13 +166,11 @@ class Commands(QObject):
         tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
         self._add(menu, "Playground", self._open_playground, "Ctrl+G")
         menu.addSeparator()
-        self._need_run += [
-            self._add(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8"),
-            self._add(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8"),
-            self._add(menu, "Find in the tokens", tokens.search.open),
-            self._add(menu, "Score the prompt", self._hub.score_requested.emit),
-            self._add(menu, "Expand from the selected token", branches.expand),
-        ]
+        self._add_for_run(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8")
+        self._add_for_run(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8")
+        self._add_for_run(menu, "Find in the tokens", tokens.search.open)
+        self._add_for_run(menu, "Score the prompt", self._hub.score_requested.emit)
+        self._add_for_run(menu, "Expand from the selected token", branches.expand)
 
     def _open_playground(self) -> None:
         layouts, playground = self._window.layouts, self._window.panel(PlaygroundPanel)
@@ -187,10 +180,9 @@ class Commands(QObject):
         playground.focus()
 
     def _manage_models(self) -> None:
-        manager = self.manager or ModelManager(
-            self._hub, self._window.link, self._window.models, self._window
-        )
-        self._managers[bool(self._window.link.target)] = manager
+        window = self._window
+        manager = self.manager or ModelManager(self._hub, window.link, window.models, window)
+        self._managers[bool(window.link.target)] = manager
         manager.bring_up()
 
     def _model_menu(self, menu: QMenu) -> None:
@@ -266,23 +258,18 @@ class Commands(QObject):
 
     def _refresh(self) -> None:
         window, actions, theme = self._window, self.actions, self._hub.theme
-        tab = window.editors.current
-        has_tab = tab is not None
+        tab, run, launcher = window.editors.current, self._hub.selection.run, window.launcher
         for action, source in self._need_tab.items():
             action.setEnabled(tab is not None and not (source and tab.is_component))
         for action in self._need_run:
-            action.setEnabled(self._hub.selection.run is not None)
-        run, sweeping = self._hub.selection.run, bool(window.launcher.launches.sweeps)
+            action.setEnabled(run is not None)
+        sweeping = bool(launcher.launches.sweeps)
         actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
-        actions["Run: Run"].setEnabled(has_tab and not window.launcher.starting)
-        actions["Run: Stop"].setEnabled(
-            bool(window.launcher.stoppable)
-            or sweeping
-            or window.launcher.starting
-            or self._window.debugger.away
-        )
+        actions["Run: Run"].setEnabled(tab is not None and not launcher.starting)
+        can_stop = bool(launcher.stoppable) or sweeping or launcher.starting or window.debugger.away
+        actions["Run: Stop"].setEnabled(can_stop)
         self._debug.refresh()
-        actions["Run: Stop all"].setEnabled(bool(window.launcher.own) or sweeping)
+        actions["Run: Stop all"].setEnabled(bool(launcher.own) or sweeping)
         self._refresh_engine()
         actions["Model: Cancel loading"].setEnabled(window.models.loading)
         actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)
@@ -298,14 +285,11 @@ class Commands(QObject):
     def _refresh_engine(self) -> None:
         link, dead = self._window.link, self._hub.session.engine == "dead"
         remote, listening = bool(link.target), bool(link.listener.url)
-        for name, enabled in {
-            "Run: Restart engine": dead and not remote,
-            "Server: Reconnect": dead and remote,
-            "Server: Use the built-in engine": remote,
-            "Server: Accept clients…": not (remote or listening),
-            "Server: Stop accepting clients": listening,
-        }.items():
-            self.actions[name].setEnabled(enabled)
+        self.actions["Run: Restart engine"].setEnabled(dead and not remote)
+        self.actions["Server: Reconnect"].setEnabled(dead and remote)
+        self.actions["Server: Use the built-in engine"].setEnabled(remote)
+        self.actions["Server: Accept clients…"].setEnabled(not (remote or listening))
+        self.actions["Server: Stop accepting clients"].setEnabled(listening)
         for action in self._need_admin:
             action.setEnabled(link.admin)
         self._refusal.setText(link.refusal("manage its models"))

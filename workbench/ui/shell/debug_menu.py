@@ -28,7 +28,7 @@ _MODEL_STEPS: dict[str, tuple[Step, str]] = {
     "Step by pass": ("pass", ""),
     "Step by message": ("message", ""),
 }
-# Each command's icon, and the name of its colour.
+# Each command has an icon and the name of a theme colour.
 _ICONS = {
     "Debug": ("bug", "success"),
     "Continue": ("play-pause", "success"),
@@ -38,7 +38,7 @@ _ICONS = {
     "Step out": ("debug-step-out", "accent"),
     "Go to the selected token": ("history", "past"),
 }
-# A label, or a command with the word on its button.
+# These are the tool bar's groups. An entry is a label, or a command with its button's text ("" for an icon).
 _BAR: list[list[str | tuple[str, str]]] = [
     [("Continue", ""), ("Pause", ""), *((name, "") for name in _LINE_STEPS)],
     ["Next", *((name, name.split()[-1]) for name in _MODEL_STEPS)],
@@ -125,9 +125,8 @@ class DebugMenu:
         engine_paused = hub.session.traffic.scheduling.paused
         can_launch = bool(tab) and not self._window.launcher.starting
         moving = bool(debugger.seeking) or debugger.settling
-        fresh = can_launch and not (
-            halted or moving or (run and run.controllable)
-        )  # a step then starts a run
+        # With no run to move, a step command starts a new run.
+        fresh = can_launch and not (halted or moving or (run and run.controllable))
         onward = bool(halted and halted.halt.reason != "end")
         by_line = bool(onward and halted and not halted.run.component)
         backward = bool(run and not debugger.seeking and (halted or not run.controllable))
@@ -159,13 +158,10 @@ class DebugMenu:
             self.actions[name].setToolTip(self._window.link.refusal("pause or resume its whole engine"))
         for name, on in enabled.items():
             self.actions[name].setEnabled(on)
-        # Whoever has edited the program since, or turned to another, means Run.
-        replaying = (
-            halted
-            and onward
-            and tab
-            and (tab.is_component if run and run.component else tab.text == halted.run.source)
-        )
+        # In a run's past, F5 means Run if the user has since edited the program or turned to another one.
+        replaying = False
+        if halted and onward and tab:
+            replaying = tab.is_component if run and run.component else tab.text == halted.run.source
         # A second F5 that comes a little early must not start another run.
         early = debugger.seeking or (debugger.settling and (going or halted))
         self._give_f5(bool((halted and not halted.past) or replaying or early))
@@ -175,7 +171,7 @@ class DebugMenu:
                 self.actions[name].setIcon(icon)
 
     def _give_f5(self, continuing: bool) -> None:
-        """While Continue is disabled, its menu entry keeps the key too."""
+        """Gives F5 to Continue or to Run. A disabled Continue keeps showing the key in its menu entry."""
         own = self.actions["Continue"]
         own.setShortcut(QKeySequence("F5" if continuing or not own.isEnabled() else ""))
         keys = [QKeySequence(each) for each in ["F5"] * (not continuing) + ["Ctrl+F5"]]

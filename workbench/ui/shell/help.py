@@ -1,10 +1,10 @@
-"""What the Help menu does, and what of the window's life goes into the log."""
+"""Carries out the Help menu's commands, and writes the window's error banners to the log."""
 
 import asyncio
 from contextlib import suppress
 from pathlib import Path
 
-from PySide6.QtCore import QObject, Qt, QUrl
+from PySide6.QtCore import QObject, QUrl
 from PySide6.QtGui import QDesktopServices, QGuiApplication, QIcon
 from PySide6.QtWidgets import QDialog, QDialogButtonBox, QFormLayout, QLabel, QWidget
 
@@ -26,8 +26,7 @@ _LOG_LINES, _DIAGNOSIS_SECONDS = 80, 20
 class Help(QObject):
     def __init__(self, hub: Hub, link: EngineLink, window: QWidget) -> None:
         super().__init__(hub)
-        self._link = link
-        self._hub, self._window = hub, window
+        self._hub, self._link, self._window = hub, link, window
         hub.noticed.connect(self._log_error)
 
     def _log_error(self, notice: Alert) -> None:
@@ -44,25 +43,20 @@ class Help(QObject):
         (form := QFormLayout(table := QWidget())).setContentsMargins(0, 0, 0, 0)
         form.setHorizontalSpacing(4 * GAP)
         for check in others:
-            (value := plain_label(check.text)).setTextInteractionFlags(
-                Qt.TextInteractionFlag.TextSelectableByMouse
-            )
-            form.addRow(plain_label(check.topic, "muted"), value)
+            form.addRow(plain_label(check.topic, "muted"), plain_label(check.text, selectable=True))
         buttons = QDialogButtonBox(QDialogButtonBox.StandardButton.Close)
         buttons.buttons()[0].setIcon(QIcon())
         buttons.rejected.connect(dialog.reject)
         copy = buttons.addButton("Copy diagnostics", QDialogButtonBox.ButtonRole.ActionRole)
         copy.clicked.connect(lambda: self._hub.spawn(self.copy_diagnostics()))
-        (heading := row(icon, words, spacing=3)).setStretch(1, 1)
+        heading = row(icon, words, spacing=3, grow=words)
         dialog.setLayout(column(heading, table, buttons, margin=5, spacing=4))
         await answer(dialog)
 
     async def copy_diagnostics(self) -> None:
         self._tell("Checking the installation…", waiting=True)
         checks = [*await self._installation(), *self._state()]
-        lines = [
-            f"{each.topic}: {each.text}" + (f" PROBLEM. {each.fix}" if each.fix else "") for each in checks
-        ]
+        lines = [f"{each.topic}: {each.text}" + f" PROBLEM. {each.fix}" * bool(each.fix) for each in checks]
         text = "\n".join([*lines, "", *await asyncio.to_thread(logbook.last_lines, _LOG_LINES)])
         if (home := Path.home()) != home.parent:
             text = text.replace(str(home), "~")
@@ -90,7 +84,7 @@ class Help(QObject):
         self._hub.noticed.emit(Alert("help", text, progress=(0, None) if waiting else None))
 
     async def _installation(self) -> list[Check]:
-        """Without an engine that answers, only the versions."""
+        """Returns the built-in engine's checks of the installation, or else only the versions."""
         if not self._link.target:
             with suppress(EngineError, TimeoutError):
                 return await asyncio.wait_for(self._link.request(Diagnose()), _DIAGNOSIS_SECONDS)
@@ -99,11 +93,9 @@ class Help(QObject):
     def _state(self) -> list[Check]:
         session, screen = self._hub.session, self._window.screen()
         size, place = screen.size(), "on a server" if self._link.target else "built in"
+        resolution = f"{size.width()}x{size.height()} at {screen.devicePixelRatio():g}x"
         return [
-            Check(
-                "Display",
-                f"{QGuiApplication.platformName()}, {size.width()}x{size.height()} at {screen.devicePixelRatio():g}x",
-            ),
+            Check("Display", f"{QGuiApplication.platformName()}, {resolution}"),
             Check("Engine", f"{place}, {session.engine}; live runs: {len(session.live)}"),
             *(
                 Check("Model", f"{each.source}: {each.description}, on {each.device}, {each.pages:,} pages")

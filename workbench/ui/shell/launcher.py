@@ -1,4 +1,4 @@
-"""From the editor to a run: the launch form, Run, Debug and Stop."""
+"""Carries out Run, Debug and Stop for the program in the editor, and keeps the launch form up to date."""
 
 import asyncio
 import secrets
@@ -71,12 +71,12 @@ class Launcher(QObject):
 
     @property
     def starting(self) -> bool:
-        """Run was pressed, but the run has not begun: it may be waiting for its model."""
+        """Whether Run was pressed and the run has not begun yet. It may be waiting for its model."""
         return bool(self._starting and not self._starting.done())
 
     @property
     def own(self) -> list[RunState]:
-        """The live runs that are not another user's."""
+        """The live runs that do not belong to another user."""
         return [run for run in self._hub.session.live.values() if run.own]
 
     @property
@@ -84,7 +84,7 @@ class Launcher(QObject):
         return [run for run in self._hub.session.live.values() if run.own or run is self._hub.selection.run]
 
     def run(self, debug: Step | None = None) -> None:
-        """With `debug`, under the debugger, which lets it go that far at first."""
+        """Runs the current tab. With `debug`, the run starts under the debugger and takes that step first."""
         if tab := self._editors.current:
             self._begin(partial(self._run, tab, debug))
 
@@ -92,9 +92,10 @@ class Launcher(QObject):
         self._begin(partial(self.repeater.run_again, run, summary))
 
     def stop(self) -> None:
-        """Stops the selected run. If that has ended: the top-level run above it, or else the newest one.
+        """Stops the selected run and its sweep, and returns the debugger to the present.
 
-        It also ends that run's sweep, and leaves its past. Another user's run stops only if it is the selected one.
+        If the selected run has ended, this stops the live top-level run above it, or else the newest one.
+        Another user's run is stopped only if it is selected.
         """
         live, selected = self.stoppable, self._hub.selection.run
         if away := self._debugger.away:
@@ -168,15 +169,13 @@ class Launcher(QObject):
         seed = int(typed) if typed else secrets.randbelow(_RANDOM_SEEDS)
         if debug:
             order.breakpoints, order.first_step = partial(self._debugger.breakpoints.of, tab, source), debug
-        if broken:  # It runs at once, to show its traceback.
+        if broken:  # A broken program runs without waiting for the model, to show its traceback.
             launch = Launch(program, settings[0].arguments, seed, supplies=order.environment.supplies())
             await self.launches.start(order, planning.PlannedRun(Setting({}, launch.arguments), launch))
             return
-        folder = Path(order.provenance.folder)
+        folder, environment = Path(order.provenance.folder), order.environment
         try:
-            steps = await planning.plan(
-                self._link.connection, program, settings, order.environment, seed, folder
-            )
+            steps = await planning.plan(self._link.connection, program, settings, environment, seed, folder)
         except planning.Unfit as error:
             self._refuse(program, str(error))
             return
@@ -193,7 +192,7 @@ class Launcher(QObject):
             self._hub.complain("run", f"{program.name}: {problem}")
 
     async def _order(self, tab: Tab, sweeps: list[Axis], debug: bool) -> Order:
-        """A module that is open in a tab counts as it is there, saved or not."""
+        """Builds the order for a launch. A module that is open in a tab is taken from there, saved or not."""
         entered = tab.launch_form
         folder = tab.path.parent if tab.path else None
         start = folder if folder and not tab.example else Path.cwd()
@@ -211,11 +210,9 @@ class Launcher(QObject):
             sweeps=list(sweeps),
         )
         tools = await self._environments.load_tools(path) if path else None
-        environment, note = (
-            RunEnvironment(folder, tools, modules=unsaved),
-            partial(self._sources.note, tab=tab),
-        )
-        return Order(provenance, environment, note, int(self._form.copies.value()))
+        environment = RunEnvironment(folder, tools, modules=unsaved)
+        on_start = partial(self._sources.note, tab=tab)
+        return Order(provenance, environment, on_start, int(self._form.copies.value()))
 
     def _update_form(self) -> None:
         if self._describing:
@@ -232,11 +229,11 @@ class Launcher(QObject):
         self._describing = self._hub.spawn(self._describe_quietly(tab))
 
     async def _describe_quietly(self, tab: Tab) -> None:
-        with suppress(EngineError, ValueError):  # Run reports these
+        with suppress(EngineError, ValueError):  # Pressing Run reports these errors.
             await self._describe(tab, await tab.program())
 
     async def _describe(self, tab: Tab, program: Program) -> Failure | None:
-        """While the text is broken, the form keeps the last parameters that it had."""
+        """Has the engine read the parameters, and returns any failure. Broken text keeps the last ones."""
         text = tab.text
         try:
             description = await self._link.request(Describe(program))

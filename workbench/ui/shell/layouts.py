@@ -1,4 +1,4 @@
-"""The docks, and the arrangements of them."""
+"""Puts each panel in a dock, and arranges the docks in named layouts."""
 
 import inspect
 from collections.abc import Set
@@ -16,64 +16,53 @@ from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import IconButton, configure, plain_label, row
 
 _Area = Qt.DockWidgetArea
+_LEFT, _RIGHT, _BOTTOM = _Area.LeftDockWidgetArea, _Area.RightDockWidgetArea, _Area.BottomDockWidgetArea
 
 
 class _Side(NamedTuple):
-    """An edge of the window: the share of the window that it takes, and its panels with their shares of it."""
+    """The panels that a layout puts at one edge of the window."""
 
-    depth: float
-    panels: dict[str, float]
-    tabs: tuple[str, ...] = ()  # that share the place of the last panel
-    wide: bool = False  # the bottom also takes the corner on the left
-    extras: tuple[str, ...] = ()  # that become its tabs when they open, as they have no room elsewhere
+    depth: float  # The side takes this share of the window.
+    panels: dict[str, float]  # Each panel takes its share of the side's length.
+    tabs: tuple[str, ...] = ()  # These panels are tabs behind the last of `panels`.
+    wide: bool = False  # The bottom side also takes the left corner.
+    extras: tuple[str, ...] = ()  # These panels become tabs here when they open, for lack of room elsewhere.
 
 
-_INSPECTORS = ("Curves", "Branches", "Attention", "Lens", "Compare", "Playground")
-_TRAFFIC = (
-    "Timeline",
-    "Queues",
-    "Pages",
-    "Shared",
-    "Messages",
-    "Metrics",
-    "Findings",
-    "Passes",
-    "Recordings",
-)
+_INSPECTORS = ("Branches", "Attention", "Lens", "Compare", "Playground")
+_TRAFFIC = ("Queues", "Pages", "Shared", "Messages", "Metrics", "Findings", "Passes", "Recordings")
 _DEBUG = ("Evaluate", "Breakpoints", "Host calls")
+# In every layout, these panels open as tabs at the bottom.
+_BOTTOM_TABS = ("Curves", *_INSPECTORS, "Timeline", *_TRAFFIC, *_DEBUG)
 
 LAYOUTS = {
     "Write": {
-        _Area.LeftDockWidgetArea: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
-        _Area.RightDockWidgetArea: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
-        _Area.BottomDockWidgetArea: _Side(0.29, {"Launch": 0.39, "Console": 0.61}),
+        _LEFT: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
+        _RIGHT: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
+        _BOTTOM: _Side(0.29, {"Launch": 0.39, "Console": 0.61}),
     },
     "Inspect": {
-        _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
-        _Area.RightDockWidgetArea: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
-        _Area.BottomDockWidgetArea: _Side(
-            0.6, {"Curves": 1}, (*_INSPECTORS[1:], "Console"), wide=True, extras=("Results",)
-        ),
+        _LEFT: _Side(0.15, {"Runs": 1}),
+        _RIGHT: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
+        _BOTTOM: _Side(0.6, {"Curves": 1}, (*_INSPECTORS, "Console"), wide=True, extras=("Results",)),
     },
     "Traffic": {
-        _Area.LeftDockWidgetArea: _Side(0.15, {"Runs": 1}),
-        _Area.RightDockWidgetArea: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _Area.BottomDockWidgetArea: _Side(
-            0.64, {"Timeline": 1}, _TRAFFIC[1:], wide=True, extras=("Results",)
-        ),
+        _LEFT: _Side(0.15, {"Runs": 1}),
+        _RIGHT: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
+        _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=("Results",)),
     },
     "Debug": {
-        _Area.LeftDockWidgetArea: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
-        _Area.RightDockWidgetArea: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
-        _Area.BottomDockWidgetArea: _Side(
+        _LEFT: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
+        _RIGHT: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
+        _BOTTOM: _Side(
             0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", "Results")
         ),
     },
 }
 
-# Panels that open by themselves, below the others on the right, and the share of the height that they take.
+# These panels open by themselves, below the others on the right. Each takes its share of the window's height.
 _VISITORS = {"Plots": 0.35}
-# Those that need width open under the others at the bottom, which keep a share of their own.
+# These panels need width, so they open below the bottom panels, which keep `_ABOVE_FOOTER` of the height.
 _FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
 
 
@@ -86,9 +75,8 @@ class _Dock(QDockWidget):
         hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
         bar = QWidget()
         self.heading = plain_label(panel.title, "heading")
-        bar.setLayout(layout := row(self.heading, panel.detail, *panel.tools, hide))
+        bar.setLayout(layout := row(self.heading, panel.detail, *panel.tools, hide, grow=panel.detail))
         layout.setContentsMargins(2 * GAP, GAP, GAP, GAP)
-        layout.setStretch(1, 1)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)
         panel.flagged.connect(lambda count: self.setWindowTitle(panel.title + f" ({count})" * bool(count)))
@@ -100,10 +88,9 @@ class _Dock(QDockWidget):
 
     def _appear(self, panel: Panel) -> None:
         window = self.parentWidget()
-        tabbed = isinstance(window, QMainWindow) and any(
-            each.isVisible() for each in window.tabifiedDockWidgets(self)
-        )
-        self.heading.setVisible(self.isFloating() or not tabbed)  # its tab names it
+        siblings = window.tabifiedDockWidgets(self) if isinstance(window, QMainWindow) else []
+        tabbed = any(each.isVisible() for each in siblings)
+        self.heading.setVisible(self.isFloating() or not tabbed)  # A tab already shows the title.
         panel.refresh_if_on_screen()
 
     def closeEvent(self, event: QCloseEvent) -> None:
@@ -111,14 +98,14 @@ class _Dock(QDockWidget):
         super().closeEvent(event)
 
     def paintEvent(self, _: QPaintEvent) -> None:
-        if self.isFloating():  # with a title bar of our own, it has no frame
+        if self.isFloating():  # Qt draws no frame around a dock that has a custom title bar.
             with QPainter(self) as painter:
                 painter.setPen(self.palette().placeholderText().color())
                 painter.drawRect(self.rect().adjusted(0, 0, -1, -1))
 
 
 class Layouts(QObject):
-    """Each layout remembers how the user has rearranged it."""
+    """Builds the panels and switches between layouts. Each layout remembers how the user rearranged it."""
 
     changed = Signal()
 
@@ -139,7 +126,7 @@ class Layouts(QObject):
         hub.panel_requested.connect(self.reveal)
         window.setDockNestingEnabled(True)
         window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
-        window.setCorner(Qt.Corner.BottomRightCorner, _Area.RightDockWidgetArea)
+        window.setCorner(Qt.Corner.BottomRightCorner, _RIGHT)
         if self._settings.layout not in LAYOUTS:
             self._settings.layout = next(iter(LAYOUTS))
         self.reset()
@@ -151,7 +138,7 @@ class Layouts(QObject):
         self.changed.emit()
 
     def reveal(self, title: str) -> None:
-        """Open a panel where the user last had it, and leave the focus alone."""
+        """Opens a panel where the user last had it, without moving the focus."""
         dock = self.docks[title]
         if dock.isHidden():
             dock.show()
@@ -160,9 +147,9 @@ class Layouts(QObject):
         dock.raise_()
 
     def _make_room(self, title: str) -> None:
-        """Qt gives a dock that has never been shown as little as it can."""
+        """Enlarges a dock that has just opened. Qt makes a dock as small as it can when it first shows it."""
         window, dock = self._window, self.docks[title]
-        dock.raise_()  # it may be a tab behind another
+        dock.raise_()  # It may be a tab behind another.
         if dock.isHidden() or dock.isFloating():
             return
         if title in _FOOTERS:
@@ -175,13 +162,13 @@ class Layouts(QObject):
             if other is not dock
             and other.isVisible()
             and not other.isFloating()
-            and window.dockWidgetArea(other) == _Area.RightDockWidgetArea
+            and window.dockWidgetArea(other) == _RIGHT
         ]
         heights = [other.height() for other in others]
         if layout := window.layout():
             layout.activate()
         height = int(_VISITORS[title] * window.height())
-        if window.dockWidgetArea(dock) == _Area.RightDockWidgetArea and dock.height() < height:
+        if window.dockWidgetArea(dock) == _RIGHT and dock.height() < height:
             whole = max(sum(heights), 1)
             shrunk = [each * max(whole - height, 1) // whole + 1 for each in heights]
             window.resizeDocks([*others, dock], [*shrunk, height], Qt.Orientation.Vertical)
@@ -189,13 +176,13 @@ class Layouts(QObject):
             window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
 
     def _above(self, dock: _Dock) -> list[_Dock]:
-        """Those over it at the bottom of the window."""
+        """Returns the docks that lie above this one in the window's bottom area."""
         return [
             each
             for each in self.docks.values()
             if each.isVisible()
             and not (each.isFloating() or dock.isFloating())
-            and {*map(self._window.dockWidgetArea, (each, dock))} == {_Area.BottomDockWidgetArea}
+            and {*map(self._window.dockWidgetArea, (each, dock))} == {_BOTTOM}
             and each.x() >= 0
             and each.geometry().bottom() < dock.y()
         ]
@@ -209,12 +196,11 @@ class Layouts(QObject):
             window.resizeDocks([*above, dock], [*heights, height], Qt.Orientation.Vertical)
 
     def _give_room_back(self, dock: _Dock) -> None:
-        """To the editor. Qt would share it among the dock's neighbours."""
+        """Gives a closing dock's room to the editor. Qt would share it among the dock's neighbours."""
         if above := self._above(dock):
             heights = [each.height() for each in above]
-            QTimer.singleShot(
-                0, self, partial(self._window.resizeDocks, above, heights, Qt.Orientation.Vertical)
-            )
+            keep_heights = partial(self._window.resizeDocks, above, heights, Qt.Orientation.Vertical)
+            QTimer.singleShot(0, self, keep_heights)
 
     def remember(self) -> None:
         self._settings.docks[self._settings.layout] = bytes(self._window.saveState().data())
@@ -225,39 +211,33 @@ class Layouts(QObject):
             dock.setFloating(False)
             window.removeDockWidget(dock)
         wide = any(side.wide for side in sides.values())
-        window.setCorner(
-            Qt.Corner.BottomLeftCorner, _Area.BottomDockWidgetArea if wide else _Area.LeftDockWidgetArea
-        )
+        window.setCorner(Qt.Corner.BottomLeftCorner, _BOTTOM if wide else _LEFT)
         for area, side in sides.items():
             for title in side.panels:
                 window.addDockWidget(area, self.docks[title])
                 self.docks[title].show()
         self._place_rest(self.docks.keys() - {title for side in sides.values() for title in side.panels})
         if layout := window.layout():
-            layout.activate()  # sizes given before the docks have a place are ignored
+            layout.activate()  # Qt ignores sizes that are given before the docks have a place.
         for area, (depth, panels, *_) in sides.items():
             docks = [self.docks[title] for title in panels]
-            extents = [
-                (Qt.Orientation.Horizontal, window.width()),
-                (Qt.Orientation.Vertical, window.height()),
-            ]
-            (across, whole), (along, length) = (
-                extents[::-1] if area == _Area.BottomDockWidgetArea else extents
-            )
+            width = Qt.Orientation.Horizontal, window.width()
+            height = Qt.Orientation.Vertical, window.height()
+            (across, whole), (along, length) = (height, width) if area == _BOTTOM else (width, height)
             window.resizeDocks(docks, [int(share * length) for share in panels.values()], along)
             window.resizeDocks(docks, [int(depth * whole)] * len(docks), across)
 
     def arrange(self) -> None:
-        """Only for a window that is showing.
+        """Restores the saved arrangement of the current layout. The window must be showing already.
 
-        Before that, Qt leaves floating docks behind the window, and keeps pointers into the restored state
-        that the next change frees.
+        In a hidden window, Qt leaves floating docks behind the window. It also keeps pointers into the
+        restored state, which the next change frees.
         """
         # restoreState leaves old separators' grips on top of the panels. Qt shows again those that it uses.
         for grip in self._window.findChildren(QWidget, "qt_qmainwindow_extended_splitter"):
             grip.hide()
         state = self._settings.docks.get(self._settings.layout)
-        # A state leaves the panels that did not exist when it was saved as they are.
+        # restoreState does not move panels that are newer than the saved state, so they are placed here.
         newer = {title for title in self.docks if title.encode("utf-16-be") not in (state or b"")}
         for title in newer:
             self.docks[title].setFloating(False)
@@ -268,24 +248,18 @@ class Layouts(QObject):
             self.reset()
 
     def _place_rest(self, titles: Set[str]) -> None:
-        """Tabs of this layout show. Other panels are hidden, but have a place to go."""
-        window, bottom = self._window, LAYOUTS[self._settings.layout][_Area.BottomDockWidgetArea]
+        """Gives each of these panels a place. Only those that the layout lists at the bottom are shown."""
+        window, bottom = self._window, LAYOUTS[self._settings.layout][_BOTTOM]
         shown = [*bottom.panels, *bottom.tabs]
         host = next((self.docks[title] for title in reversed(shown) if title not in titles), None)
         for title in dict.fromkeys(title for title in (*shown, *self.docks) if title in titles):
             dock = self.docks[title]
-            if (
-                host
-                and not host.isFloating()
-                and title in (*shown, *bottom.extras, *_INSPECTORS, *_TRAFFIC, *_DEBUG)
-            ):
+            if host and not host.isFloating() and title in (*shown, *bottom.extras, *_BOTTOM_TABS):
                 window.tabifyDockWidget(host, dock)
             elif title in _FOOTERS:
-                window.addDockWidget(_Area.BottomDockWidgetArea, dock, Qt.Orientation.Vertical)
+                window.addDockWidget(_BOTTOM, dock, Qt.Orientation.Vertical)
             else:
-                window.addDockWidget(
-                    _Area.RightDockWidgetArea if title in _VISITORS else _Area.LeftDockWidgetArea, dock
-                )
+                window.addDockWidget(_RIGHT if title in _VISITORS else _LEFT, dock)
             dock.setVisible(title in shown)
         if host and titles:
             host.raise_()

@@ -7,18 +7,13 @@ from typing import Any
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QAction
-from PySide6.QtWidgets import QInputDialog, QMenu, QToolButton, QWidget
+from PySide6.QtWidgets import QMenu, QToolButton, QWidget
 
-from engine.protocol.values import (
-    CONVERTED,
-    STARTER_MODEL,
-    StoredModel,
-    spelled_size,
-)
+from engine.protocol.values import CONVERTED, STARTER_MODEL, StoredModel, spelled_size
 from workbench.ui.hub import Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.models import STARTER_NAME, Models
-from workbench.ui.widgets.basic import answer, configure, no_mnemonic, plain_tooltip
+from workbench.ui.widgets.basic import ask_text, configure, no_mnemonic, plain_tooltip
 from workbench.ui.widgets.files import GGUF_FILES, choose_for_engine
 
 _PICKER_WIDTH = 230
@@ -44,7 +39,7 @@ class ModelPicker(QToolButton):
         self._manage = manage
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
-        self.setFixedWidth(_PICKER_WIDTH)  # or Run would move from under the pointer as the text changes
+        self.setFixedWidth(_PICKER_WIDTH)  # Otherwise Run would move whenever this text changes.
         self.setMenu(QMenu(self))
         self.menu().aboutToShow.connect(self._fill_menu)
         self.menu().aboutToShow.connect(partial(self._start, self._catch_up))
@@ -60,10 +55,8 @@ class ModelPicker(QToolButton):
             self._models.load(name)
 
     async def choose_repository(self) -> None:
-        dialog = QInputDialog(self)
-        dialog.setWindowTitle("Load from Hugging Face")
-        dialog.setLabelText("Repository, as owner/repo or owner/repo:QUANT (Q8_0, F16, F32, ...)")
-        if await answer(dialog) and (source := dialog.textValue().strip()):
+        label = "Repository, as owner/repo or owner/repo:QUANT (Q8_0, F16, F32, ...)"
+        if source := await ask_text(self, "Load from Hugging Face", label):
             self._models.load(source)
 
     def _start(self, choose: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -74,14 +67,13 @@ class ModelPicker(QToolButton):
         admin = self._link.admin
         names = ", ".join(model.name for model in loaded)
         text = "Loading…" if self._models.loading else names or ("Choose a model" if admin else "No model")
-        self.setText(
-            no_mnemonic(self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56))
-        )
+        text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56)
+        self.setText(no_mnemonic(text))
         self.setIcon(self._hub.theme.icon("cube-outline"))
         self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))
 
     async def _catch_up(self) -> None:
-        """With what other tools and the command line have fetched or deleted meanwhile."""
+        """Updates the open menu with the models that other tools or the command line fetched or deleted."""
         shown = self._models.stored
         await self._models.search()
         if self._models.stored != shown and self.menu().isVisible():
@@ -124,11 +116,8 @@ class ModelPicker(QToolButton):
                 action.setEnabled(not model.problem)
                 action.setToolTip(plain_tooltip(f"It is {model.problem}." if model.problem else model.source))
         menu.addSeparator()
-        for text, choose in (
-            ("GGUF file…", self.choose_file),
-            ("Model folder…", self.choose_folder),
-            ("Hugging Face repository…", self.choose_repository),
-        ):
-            menu.addAction(text, partial(self._start, choose))
+        menu.addAction("GGUF file…", partial(self._start, self.choose_file))
+        menu.addAction("Model folder…", partial(self._start, self.choose_folder))
+        menu.addAction("Hugging Face repository…", partial(self._start, self.choose_repository))
         menu.addSeparator()
         menu.addAction("Manage models…", self._manage)

@@ -1,4 +1,4 @@
-"""The command palette: every command, found by typing."""
+"""The command palette, which finds any command by words of its name."""
 
 from PySide6.QtCore import QEvent, QObject, QPoint, Qt
 from PySide6.QtGui import QAction, QKeyEvent, QKeySequence
@@ -56,9 +56,8 @@ class Palette(QFrame):
         self.matches.clear()
         for name, action in self._commands.items():
             if action.isEnabled() and all(word in name.lower() for word in words):
-                item = QTreeWidgetItem(
-                    [name, action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)]
-                )
+                keys = action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)
+                item = QTreeWidgetItem([name, keys])
                 item.setForeground(1, self.palette().placeholderText())
                 self.matches.addTopLevelItem(item)
         self.matches.setCurrentIndex(self.matches.model().index(0, 0))

@@ -60,15 +60,13 @@ class WindowParts(QMainWindow):
         self.marker = Marker(hub, debugger, self.editors, sources)
         self.strips = Strips(hub, link, debugger, self.marker)
         centre = QWidget()
-        centre.setLayout(layout := column(self.banners, self.editors, self.strips))
-        layout.setStretch(1, 1)
+        centre.setLayout(column(self.banners, self.editors, self.strips, grow=self.editors))
         self.setCentralWidget(centre)
         self.layouts = Layouts(
             hub, self, link=link, inspector=inspector, debugger=debugger, recordings=recordings
         )
-        self.assistance = Assistance(
-            hub, self.editors, self, partial(value_under, link, debugger.frames, self.marker)
-        )
+        hover_value = partial(value_under, link, debugger.frames, self.marker)
+        self.assistance = Assistance(hub, self.editors, self, hover_value)
         form, launches = self.panel(LaunchPanel), Launches(hub, link, recordings, sources)
         self.launcher = Launcher(
             hub, link, self.models, self.editors, sources, form, launches, debugger, environments

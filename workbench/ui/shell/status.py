@@ -1,8 +1,7 @@
-"""The status bar."""
+"""The status bar, which shows the state of the engine, its models and the live runs."""
 
 import time
 
-from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel, QProgressBar, QStatusBar
 
 from workbench.state.spelling import counted
@@ -30,15 +29,14 @@ class StatusBar(QStatusBar):
         self._bar.setFixedWidth(25 * GAP)
         self.addPermanentWidget(self.progress)
         self.addPermanentWidget(self._bar)
-        self.listening = plain_label(role="muted")
-        self.listening.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.listening = plain_label(role="muted", selectable=True)
         self.addPermanentWidget(self.listening)
-        self._fade = single_shot(self, 500, self._refresh)  # the rate falls even when no event comes
+        self._fade = single_shot(self, 500, self._refresh)  # The token rate falls even when no event comes.
         hub.changed.connect(self._refresh)
         self._refresh()
 
     def _show_progress(self) -> None:
-        """Of the selected run, or else of the newest that reports any."""
+        """Shows the progress of the selected run, or else of the newest run that reports any."""
         selected, now = self._hub.selection.run, time.time()
         runs = sorted(self._hub.session.live.values(), key=lambda run: (run is not selected, -run.number))
         run, found = next(((run, found) for run in runs if (found := run.outlook(now))), (None, None))
@@ -57,13 +55,10 @@ class StatusBar(QStatusBar):
         parts = ["Engine paused"] if engine_paused else [] if link.target else [_STATES[session.engine]]
         if link.target:
             who = f" as {link.login.user}{' (administrator)' * link.login.admin}" if link.login else ""
-            parts.insert(
-                0, f"{'Reconnecting to' if lost else _LINK_STATES[session.engine]} {link.target.url}{who}"
-            )
-        listener = link.listener
-        self.listening.setText(
-            listener.url and f"Listening on {listener.url}{', with logins' * listener.locked}"
-        )
+            state = "Reconnecting to" if lost else _LINK_STATES[session.engine]
+            parts.insert(0, f"{state} {link.target.url}{who}")
+        url, logins = link.listener.url, ", with logins" * link.listener.locked
+        self.listening.setText(url and f"Listening on {url}{logins}")
         for model in session.models.values():
             parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
             parts.append(f"KV pages {session.traffic.pools[model.name].used} / {model.pages}")
@@ -76,8 +71,7 @@ class StatusBar(QStatusBar):
             parts.append(f"{rate:.0f} tokens/s")
             self._fade.start()
         self.summary.setText("  ·  ".join(parts))
-        colour = {"starting": colours.warning, "ready": colours.success, "dead": colours.error}[
-            "starting" if lost else session.engine
-        ]
+        lights = {"starting": colours.warning, "ready": colours.success, "dead": colours.error}
+        colour = lights["starting" if lost else session.engine]
         icon = self._hub.theme.icon(*(("pause", colours.paused) if engine_paused else ("circle", colour)))
         self._light.setPixmap(icon.pixmap(10))

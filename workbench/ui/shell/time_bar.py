@@ -1,4 +1,4 @@
-"""The slider of an open recording."""
+"""The bar whose slider moves through the time of an open recording."""
 
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QSlider, QToolBar
@@ -23,12 +23,8 @@ class TimeBar(QToolBar):
         self.slider = configure(
             QSlider(Qt.Orientation.Horizontal), maximum=_STEPS, pageStep=_STEPS // 20, accessibleName="Time"
         )
-        for widget in (
-            self.name,
-            self.slider,
-            self.place,
-            IconButton(hub.theme, "close", "Close the recording", recordings.dismiss),
-        ):
+        close = IconButton(hub.theme, "close", "Close the recording", recordings.dismiss)
+        for widget in (self.name, self.slider, self.place, close):
             self.addWidget(widget)
         self.slider.valueChanged.connect(self._move)
         hub.changed.connect(self._refresh)
@@ -50,11 +46,9 @@ class TimeBar(QToolBar):
             self.slider.blockSignals(True)
             self.slider.setValue(_STEPS)
             self.slider.blockSignals(False)
-            self.name.setText(
-                f"Recording {self.fontMetrics().elidedText(contents.path.name, Qt.TextElideMode.ElideMiddle, 260)} "
-            )
+            name = self.fontMetrics().elidedText(contents.path.name, Qt.TextElideMode.ElideMiddle, 260)
+            self.name.setText(f"Recording {name} ")
             self.name.setToolTip(plain_tooltip(str(contents.path)))
         reading = " · reading…" * self._recordings.seeking
-        self.place.setText(
-            f" {max(playback.moment - contents.start, 0):.2f} of {contents.end - contents.start:.2f} s{reading}"
-        )
+        elapsed = max(playback.moment - contents.start, 0)
+        self.place.setText(f" {elapsed:.2f} of {contents.end - contents.start:.2f} s{reading}")

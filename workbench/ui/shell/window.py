@@ -38,19 +38,17 @@ class Window(WindowParts):
         given: Collection[str] = (),
         place: Target | Address | None = None,
     ) -> None:
-        """`given` names the options that the command line spelled out."""
+        """`given` names the model options that were set on the command line."""
         store = SettingsStore()
         settings, trouble = store.load()
-        by_model, server = (
-            OptionsByModel(settings, options, given),
-            place if isinstance(place, Target) else None,
-        )
+        by_model = OptionsByModel(settings, options, given)
+        server = place if isinstance(place, Target) else None
         super().__init__(settings, lambda: self._autosave.save(), loads, by_model, server)
         self.setWindowIcon(app_icon())
         self.setAcceptDrops(True)
         if not self.restoreGeometry(QByteArray(settings.geometry)):
             self.resize(_FIRST_SIZE.boundedTo(self.screen().availableSize()))
-            if self.size() != _FIRST_SIZE:  # a small screen: leave it to the window manager to fit the frame
+            if self.size() != _FIRST_SIZE:  # On a small screen, the window manager fits the frame.
                 self.setWindowState(Qt.WindowState.WindowMaximized)
         hub, self.commands = self.hub, Commands(self)
         self.addToolBar(Qt.ToolBarArea.BottomToolBarArea, self.time_bar)
@@ -59,7 +57,7 @@ class Window(WindowParts):
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
             signal.connect(self._autosave.soon)
         self.editors.current_changed.connect(self._retitle)
-        self.layouts.changed.connect(hub.touch)  # a layout's state also shows or hides the time bar
+        self.layouts.changed.connect(hub.touch)  # Restoring a layout also shows or hides the time bar.
         hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
         hub.source_requested.connect(self.editors.new)
         self._retitle()
@@ -82,7 +80,7 @@ class Window(WindowParts):
             await self.editors.open(path)
 
     def quit(self) -> None:
-        """Close, even if unsaved text could not be stored."""
+        """Closes the window, even if unsaved text could not be stored."""
         self._warned_of_loss = True
         self.close()
 
@@ -99,22 +97,21 @@ class Window(WindowParts):
             await self.editors.open(examples()[FIRST_EXAMPLE])
 
     async def _listen(self, address: Address) -> None:
-        """The port opens once the models are there."""
+        """Starts to accept clients once the models have loaded."""
         await self.models.settled()
         if not self.link.target:
             await self.servers.listen(address)
 
     def _retitle(self) -> None:
         tab = self.editors.current
-        self.setWindowTitle(
-            f"{tab.name.replace('[*]', '[*][*]')} – Pie Workbench" if tab else "Pie Workbench"
-        )
+        title = f"{tab.name.replace('[*]', '[*][*]')} – Pie Workbench" if tab else "Pie Workbench"
+        self.setWindowTitle(title)
 
     def _collect_settings(self) -> None:
         settings, tabs = self.hub.settings, self.editors.tabs
         settings.theme = self.hub.theme.name
         settings.geometry = bytes(self.saveGeometry().data())
-        if self._restored:  # until then, the settings hold what the window has yet to show
+        if self._restored:  # Before that, the settings hold tabs and docks that are still to be restored.
             self.layouts.remember()
             settings.tabs = [tab.saved() for tab in tabs]
             settings.current_tab = tabs.index(self.editors.current) if self.editors.current else 0
@@ -135,16 +132,12 @@ class Window(WindowParts):
     def closeEvent(self, event: QCloseEvent) -> None:
         if not self.isVisible():
             return
-        # There is no "save changes?": unsaved text comes back at the next start. Unless it cannot be stored.
-        if (
-            not self._autosave.now()
-            and not self._warned_of_loss
-            and any(tab.unsaved for tab in self.editors.tabs)
-        ):
+        # Unsaved text comes back at the next start, so the user is warned only if it cannot be stored.
+        stored = self._autosave.now()
+        if not stored and not self._warned_of_loss and any(tab.unsaved for tab in self.editors.tabs):
             self._warned_of_loss = True
-            self.hub.complain(
-                "file", "Unsaved text would be lost. Save it, or close the window again to discard it."
-            )
+            warning = "Unsaved text would be lost. Save it, or close the window again to discard it."
+            self.hub.complain("file", warning)
             event.ignore()
             return
         self.hide()

@@ -1,4 +1,7 @@
-"""Material Design icons, from qtawesome's font. Importing that package would add a fifth to the window's start."""
+"""Draws Material Design icons from qtawesome's font.
+
+The package itself is not imported, because the window would then take a fifth longer to start.
+"""
 
 import functools
 import json
@@ -8,21 +11,19 @@ from pathlib import Path
 from PySide6.QtCore import QPoint, QRect, QSize, Qt
 from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QIconEngine, QPainter, QPixmap
 
-_FILLED = 0.875  # of the height
+_FILLED = 0.875  # A glyph fills this share of the icon's height.
 
 
 @functools.cache
 def _font() -> tuple[str, dict[str, str]]:
-    """Its family, and each icon's code point."""
+    """Loads the icon font. Returns its family, and each icon's code point by name."""
     package = find_spec("qtawesome")
     assert package
     assert package.origin
     folder = Path(package.origin).with_name("fonts")
     font, names = (next(folder.glob(f"materialdesignicons6-*.{kind}")) for kind in ("ttf", "json"))
-    (family, *_) = QFontDatabase.applicationFontFamilies(
-        QFontDatabase.addApplicationFontFromData(font.read_bytes())
-    )
-    return family, json.loads(names.read_bytes())
+    font_id = QFontDatabase.addApplicationFontFromData(font.read_bytes())
+    return QFontDatabase.applicationFontFamilies(font_id)[0], json.loads(names.read_bytes())
 
 
 class _Glyph(QIconEngine):

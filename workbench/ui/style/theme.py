@@ -1,4 +1,4 @@
-"""One palette, one spacing scale and one icon set, in light and dark."""
+"""The window's light and dark themes: colours, spacing, the style sheet and icons."""
 
 import functools
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QApplication
 from workbench.state.workspace.settings import ThemeName
 from workbench.ui.style.icons import glyph
 
-GAP = 4  # margins and spacings are multiples of this
+GAP = 4  # Margins and spacings are multiples of this many pixels.
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Colours:
     keyword: str
     string: str
     number: str
-    likely: str  # blue and orange stay apart for every kind of colour blindness
+    likely: str  # People with any kind of colour blindness can tell this blue from the orange of `unlikely`.
     middling: str
     unlikely: str
-    paused: str  # a run that stands still now
-    past: str  # and a moment that it has left behind
+    paused: str  # It marks a live run that is paused.
+    past: str  # It marks a moment in a run's past.
     runs: tuple[str, ...]
 
 
@@ -160,7 +160,7 @@ def tint(colour: str | QColor, opacity: float) -> QColor:
 
 @functools.cache
 def ink(colour: str, opacity: float = 1) -> QColor:
-    """Like `tint`, for loops that paint. The result is shared, and must stay as it is."""
+    """Returns a cached `tint`, for loops that paint. The colour is shared, so callers must not change it."""
     return tint(colour, opacity)
 
 
@@ -210,31 +210,28 @@ class Theme(QObject):
         return self.colours.runs[(number - 1) % len(self.colours.runs)]
 
     def probability_colour(self, probability: float) -> QColor:
-        """From orange for a surprise to blue for a certainty."""
+        """Returns a colour between orange, for an unlikely token, and blue, for a certain one."""
         colours = self.colours
         return _blend((colours.unlikely, colours.middling, colours.likely), round(probability, 2))
 
     def _apply(self) -> None:
         system_dark = QApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
-        self.colours = colours = (
-            DARK if self.name == "dark" or (self.name == "system" and system_dark) else LIGHT
-        )
+        dark = self.name == "dark" or (self.name == "system" and system_dark)
+        self.colours = colours = DARK if dark else LIGHT
         role = QPalette.ColorRole
+        text_roles = role.Text, role.WindowText, role.ButtonText
         palette = QPalette(QColor(colours.window))
         for roles, colour in (
             ((role.Base, role.ToolTipBase), colours.base),
             ((role.AlternateBase,), colours.window),
-            (
-                (role.Text, role.WindowText, role.ButtonText, role.ToolTipText, role.HighlightedText),
-                colours.text,
-            ),
+            ((*text_roles, role.ToolTipText, role.HighlightedText), colours.text),
             ((role.Highlight,), colours.selection),
             ((role.PlaceholderText,), colours.muted),
             ((role.Link, role.Accent), colours.accent),
         ):
             for each in roles:
                 palette.setColor(each, QColor(colour))
-        for each in (role.Text, role.WindowText, role.ButtonText):
+        for each in text_roles:
             palette.setColor(QPalette.ColorGroup.Disabled, each, tint(colours.muted, 0.6))
         application = QApplication.instance()
         assert isinstance(application, QApplication)

@@ -1,4 +1,4 @@
-"""Small pieces that panels share. Those that show text keep it plain, wherever Qt would guess rich text."""
+"""Small widgets and helpers that panels share. They show plain text, even where Qt would guess HTML."""
 
 import asyncio
 import html
@@ -13,6 +13,7 @@ from PySide6.QtWidgets import (
     QComboBox,
     QDialog,
     QDoubleSpinBox,
+    QInputDialog,
     QLabel,
     QMessageBox,
     QPlainTextEdit,
@@ -24,19 +25,23 @@ from PySide6.QtWidgets import (
 from workbench.ui.style.theme import GAP, Theme
 
 _W = TypeVar("_W", bound=QWidget)
+LayoutItem = QWidget | QBoxLayout
+_Direction = QBoxLayout.Direction
 
 
 def configure(widget: _W, **properties: object) -> _W:
-    """Set Qt properties by name. Constructors take them too, but their type stubs omit the inherited ones."""
+    """Sets Qt properties by name. Constructors take them too, but their stubs omit inherited ones."""
     for name, value in properties.items():
         if not widget.setProperty(name, value):
             raise AttributeError(f"{type(widget).__name__} has no property {name} that takes {value!r}")
     return widget
 
 
-def plain_label(text: str = "", role: str = "", wrap: bool = False) -> QLabel:
+def plain_label(text: str = "", role: str = "", wrap: bool = False, selectable: bool = False) -> QLabel:
     label = configure(QLabel(text), objectName=role, wordWrap=wrap)
     label.setTextFormat(Qt.TextFormat.PlainText)
+    if selectable:
+        label.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
     return label
 
 
@@ -45,37 +50,40 @@ def plain_tooltip(text: str) -> str:
 
 
 def no_mnemonic(text: str) -> str:
-    """For tabs, menus and buttons, which would take `&` for a shortcut."""
+    """Escapes `&`, which tabs, menus and buttons would take for a shortcut."""
     return text.replace("&", "&&")
 
 
 def _box(
-    direction: QBoxLayout.Direction, items: tuple[QWidget | QBoxLayout, ...], margin: int, spacing: int
+    direction: _Direction, items: tuple[LayoutItem, ...], margin: int, spacing: int, grow: LayoutItem | None
 ) -> QBoxLayout:
     layout = QBoxLayout(direction)
     layout.setContentsMargins(*[margin * GAP] * 4)
     layout.setSpacing(spacing * GAP)
     for item in items:
         if isinstance(item, QWidget):
-            layout.addWidget(item)
+            layout.addWidget(item, int(item is grow))
         else:
-            layout.addLayout(item)
+            layout.addLayout(item, int(item is grow))
     return layout
 
 
-def row(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 2) -> QBoxLayout:
-    return _box(QBoxLayout.Direction.LeftToRight, items, margin, spacing)
+def row(*items: LayoutItem, margin: int = 0, spacing: int = 2, grow: LayoutItem | None = None) -> QBoxLayout:
+    """Lays the items out from left to right. `grow` is the item that takes the spare room."""
+    return _box(_Direction.LeftToRight, items, margin, spacing, grow)
 
 
-def strip(*items: QWidget | QBoxLayout, spacing: int = 2) -> QBoxLayout:
-    """A row of controls above or below a view."""
+def strip(*items: LayoutItem, spacing: int = 2) -> QBoxLayout:
+    """Returns a row of controls, with the margins for a place above or below a view."""
     layout = row(*items, spacing=spacing)
     layout.setContentsMargins(2 * GAP, GAP, 2 * GAP, GAP)
     return layout
 
 
-def column(*items: QWidget | QBoxLayout, margin: int = 0, spacing: int = 0) -> QBoxLayout:
-    return _box(QBoxLayout.Direction.TopToBottom, items, margin, spacing)
+def column(
+    *items: LayoutItem, margin: int = 0, spacing: int = 0, grow: LayoutItem | None = None
+) -> QBoxLayout:
+    return _box(_Direction.TopToBottom, items, margin, spacing, grow)
 
 
 def single_shot(parent: QWidget, milliseconds: int, action: Callable[[], object]) -> QTimer:
@@ -85,7 +93,7 @@ def single_shot(parent: QWidget, milliseconds: int, action: Callable[[], object]
 
 
 async def answer(dialog: QDialog) -> int:
-    """Show a dialog and wait for its result, while the event loop goes on."""
+    """Shows a dialog and returns its result. The event loop keeps running meanwhile."""
     results: asyncio.Queue[int] = asyncio.Queue()
     dialog.finished.connect(lambda result: results.put_nowait(result))
     dialog.open()
@@ -107,8 +115,22 @@ async def confirm(parent: QWidget, title: str, text: str, verb: str) -> bool:
     return await answer(box) == buttons.Yes
 
 
+async def ask_text(
+    parent: QWidget, title: str, label: str, text: str = "", multiline: bool = False, width: int = 0
+) -> str | None:
+    """Returns the text that the user enters, stripped, or None if they cancel."""
+    dialog = QInputDialog(parent)
+    dialog.setOption(QInputDialog.InputDialogOption.UsePlainTextEditForTextInput, multiline)
+    dialog.setWindowTitle(title)
+    dialog.setLabelText(label)
+    dialog.setTextValue(text)
+    if width:
+        dialog.resize(width, dialog.sizeHint().height())
+    return dialog.textValue().strip() if await answer(dialog) else None
+
+
 class ElidedLabel(QLabel):
-    """One line of plain text that gives way when space is short."""
+    """One line of plain text, which is cut short with an ellipsis if it does not fit."""
 
     def __init__(self, role: str = "") -> None:
         super().__init__()
@@ -146,10 +168,10 @@ def button(text: str, tip: str, action: Callable[[], object], checkable: bool = 
 
 
 class ButtonRow(QWidget):
-    """Small buttons that come and go. It hides while it has none."""
+    """A changing row of small buttons. It is hidden while it has none."""
 
     def __init__(self, leading: bool = False) -> None:
-        """`leading` puts them at the left, and under each other where the row is too narrow."""
+        """`leading` aligns the buttons to the left, and stacks them if the row is too narrow."""
         super().__init__()
         self._leading = leading
         self.buttons: list[QToolButton] = []
@@ -163,9 +185,8 @@ class ButtonRow(QWidget):
         self._acts = [act for _, act in actions]
         for index in range(len(self.buttons), len(actions)):
             self.buttons.append(button("", "", partial(self._act, index)))
-            self._layout.insertWidget(
-                index if self._leading else -1, self.buttons[-1], 0, Qt.AlignmentFlag.AlignLeft
-            )
+            place = index if self._leading else -1
+            self._layout.insertWidget(place, self.buttons[-1], 0, Qt.AlignmentFlag.AlignLeft)
         for index, each in enumerate(self.buttons):
             each.setText(no_mnemonic(actions[index][0]) if index < len(actions) else "")
             each.setVisible(index < len(actions))
@@ -174,10 +195,8 @@ class ButtonRow(QWidget):
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         needed = sum(each.sizeHint().width() + GAP for each in self.buttons if not each.isHidden()) - GAP
-        ways = QBoxLayout.Direction
-        self._layout.setDirection(
-            ways.TopToBottom if self._leading and needed > self.width() else ways.LeftToRight
-        )
+        stacked = self._leading and needed > self.width()
+        self._layout.setDirection(_Direction.TopToBottom if stacked else _Direction.LeftToRight)
 
     def _act(self, index: int) -> None:
         self._acts[index]()
@@ -193,9 +212,9 @@ def choices(name: str, items: Iterable[str], action: Callable[[], object]) -> QC
 def spinner(
     name: str, low: float, high: float, value: float, step: float = 1, zero: str = ""
 ) -> QDoubleSpinBox:
-    """`zero` stands for the lowest value."""
+    """Returns a field for a number. It shows the text `zero`, if given, in place of the lowest value."""
     box = configure(QDoubleSpinBox(), accessibleName=name, toolTip=name, specialValueText=zero)
-    box.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)  # so that it looks like other fields
+    box.setButtonSymbols(QDoubleSpinBox.ButtonSymbols.NoButtons)  # It then looks like other fields.
     box.setDecimals(2 * (step < 1))
     box.setRange(low, high)
     box.setSingleStep(step)
@@ -204,7 +223,7 @@ def spinner(
 
 
 def placeholder(text: str = "") -> QLabel:
-    """What an empty view shows: a line on what will appear there."""
+    """Returns the label of an empty view, which says what will appear there."""
     label = plain_label(text, "placeholder", wrap=True)
     label.setAlignment(Qt.AlignmentFlag.AlignCenter)
     label.setMargin(4 * GAP)
@@ -212,7 +231,7 @@ def placeholder(text: str = "") -> QLabel:
 
 
 class TextField(QPlainTextEdit):
-    """Grows with its text, up to a few lines."""
+    """A text box that grows with its text, up to `most_lines` lines."""
 
     def __init__(self, most_lines: int = 4) -> None:
         super().__init__()
@@ -231,11 +250,12 @@ class TextField(QPlainTextEdit):
         self._fit()
 
     def _fit(self) -> None:
-        self.blockBoundingRect(self.document().firstBlock())  # lays it out; until then it counts as one line
+        # This call lays the block out. Until then, the block counts as one line.
+        self.blockBoundingRect(self.document().firstBlock())
         lines = min(max(int(self.document().size().height()), 1), self._most_lines)
         self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
 
 
 def exact_text(field: QPlainTextEdit) -> str:
-    """`toPlainText` would turn no-break spaces into plain ones."""
+    """Returns the field's text with its no-break spaces, which `toPlainText` would turn into plain ones."""
     return field.document().toRawText().replace("\u2029", "\n").replace("\u2028", "\n")

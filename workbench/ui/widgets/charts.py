@@ -1,6 +1,7 @@
 """The common style of charts.
 
-Panels import their charts when they first draw one, since pyqtgraph would add a third to the window's start.
+Panels import their charts only when they first draw one. Importing pyqtgraph at once would make the window
+take a third longer to start.
 """
 
 import pyqtgraph as pg

@@ -21,7 +21,7 @@ def as_text(value: Any) -> str:
 
 
 def _line(text: str, hint: str, on_change: OnChange) -> QLineEdit:
-    line = QLineEdit(placeholderText=hint, maxLength=MAX_MESSAGE)  # Qt's own limit would cut a long paste
+    line = QLineEdit(placeholderText=hint, maxLength=MAX_MESSAGE)  # Qt's default would cut a long paste.
     line.setText(text)
     line.textChanged.connect(on_change)
     return line
@@ -36,7 +36,7 @@ def _box(text: str, hint: str, on_change: OnChange) -> TextField:
 
 
 class FileField(QWidget):
-    """A path is typed, picked or dropped. With a `separator`, each is added to those before."""
+    """A field for a path that is typed, picked or dropped. With a `separator`, it collects several paths."""
 
     def __init__(
         self, hub: Hub, text: str, hint: str, on_change: OnChange, separator: str = "", filters: str = ""
@@ -68,7 +68,7 @@ class FileField(QWidget):
 
     async def _pick(self) -> None:
         name = await choose_source(self.window(), f"Choose a file for {self.accessibleName()}", self._filters)
-        if name and shiboken6.isValid(self):  # the form may have been rebuilt meanwhile
+        if name and shiboken6.isValid(self):  # The form may have been rebuilt while the dialog was open.
             self._take(name)
 
     def _take(self, path: str) -> None:
@@ -81,26 +81,22 @@ class FileField(QWidget):
 
 def sweep_field(hub: Hub, parameter: Parameter, text: str, on_change: OnChange) -> QWidget:
     hint = "values, with commas between"
-    field = (
-        FileField(hub, text, hint, on_change, ", ")
-        if parameter.kind == "file"
-        else _line(text, hint, on_change)
-    )
+    is_file = parameter.kind == "file"
+    field = FileField(hub, text, hint, on_change, ", ") if is_file else _line(text, hint, on_change)
     field.setToolTip('Values, with commas between. Quote a list, or a text that has commas: "8,16", "32,64"')
     return field
 
 
 def first_sweep(parameter: Parameter, text: str) -> str:
-    """All its choices, or else the value that it has."""
+    """Returns the text that a sweep field starts with: all the parameter's choices, or else its value."""
     if not parameter.many and (parameter.choices or parameter.kind == "bool"):
         return ", ".join(quoted(str(each)) for each in parameter.choices or [False, True])
     return text and quoted(text.replace("\n", ",") if parameter.many else text)
 
 
 def value_field(hub: Hub, parameter: Parameter, text: str, on_change: OnChange) -> QWidget:
-    unset = parameter.default_code or (
-        "required" if parameter.required else "None" if parameter.nullable else ""
-    )
+    without_default = "required" if parameter.required else "None" if parameter.nullable else ""
+    unset = parameter.default_code or without_default
     hint = ", ".join(filter(None, [unset, "one per line" * parameter.many]))
     definite = not (parameter.nullable or parameter.required or parameter.default_code)
     if parameter.kind == "file":

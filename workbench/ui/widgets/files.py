@@ -1,17 +1,17 @@
-"""Blobs and exports, to and from the user's files."""
+"""Dialogs for choosing files, and the reading and saving of blobs and exports."""
 
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
 from PySide6.QtGui import QDropEvent
-from PySide6.QtWidgets import QFileDialog, QInputDialog, QWidget
+from PySide6.QtWidgets import QFileDialog, QWidget
 
 from engine.protocol.home import replacing
 from workbench.client.programs import read_blob
 from workbench.state.blobs import BlobKey, blob_name
 from workbench.ui.hub import Hub
-from workbench.ui.widgets.basic import answer
+from workbench.ui.widgets.basic import answer, ask_text
 
 GGUF_FILES = "GGUF models (*.gguf *.GGUF);;All files (*)"
 
@@ -29,14 +29,11 @@ async def choose_folder(parent: QWidget, title: str) -> str | None:
 
 
 async def choose_for_engine(hub: Hub, parent: QWidget, title: str, filters: str | None = None) -> str | None:
-    """A path on the engine's machine: of a file or, without `filters`, of a folder."""
+    """Asks for a path on the engine's machine. It is a file's path, or a folder's without `filters`."""
     if not hub.remote:
         return await (choose_source(parent, title, filters) if filters else choose_folder(parent, title))
-    dialog = QInputDialog(parent)
-    dialog.setWindowTitle(title)
-    dialog.setLabelText(f"The {'file' if filters else 'folder'}'s full path on the server")
-    dialog.resize(480, dialog.sizeHint().height())
-    return dialog.textValue().strip() or None if await answer(dialog) else None
+    label = f"The {'file' if filters else 'folder'}'s full path on the server"
+    return await ask_text(parent, title, label, width=480) or None
 
 
 def dragged_paths(event: QDropEvent) -> list[Path]:
@@ -56,15 +53,17 @@ async def choose_blob(hub: Hub, parent: QWidget) -> bytes | None:
 async def save_blob(hub: Hub, parent: QWidget, key: BlobKey) -> None:
     if (data := hub.session.blobs.kept.get(key)) is None:
         hub.complain("file", "That blob is no longer kept: newer ones have taken its place.")
-        return
-    if path := await choose_target(parent, "Save the blob", blob_name(key[1], data)):
+    elif path := await choose_target(parent, "Save the blob", blob_name(key[1], data)):
         await save(hub, path, lambda: data)
 
 
 async def choose_target(
     parent: QWidget, title: str, name: str, filters: str = "", asks: bool = True
 ) -> Path | None:
-    """A name without a suffix gets that of the chosen filter. It `asks` before naming a file that exists."""
+    """Asks where to save. A name without a suffix gets the suffix of the chosen filter.
+
+    With `asks`, the user has to confirm the choice of a file that exists.
+    """
     dialog = QFileDialog(parent, title, filter=filters)
     dialog.setOption(QFileDialog.Option.DontConfirmOverwrite, not asks)
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
@@ -78,7 +77,7 @@ async def choose_target(
 
 
 async def save(hub: Hub, path: Path, make: Callable[[], bytes]) -> None:
-    """`make` runs on another thread."""
+    """Writes the bytes that `make` returns to `path`. `make` runs on another thread."""
 
     def write() -> None:
         with replacing(path.resolve()) as draft:

@@ -1,4 +1,4 @@
-"""Saving any view as a picture."""
+"""Saves any view as a PNG or SVG picture."""
 
 from PySide6.QtCore import QBuffer, QPoint, Qt
 from PySide6.QtGui import QImage, QPainter
@@ -44,9 +44,7 @@ def picture(widget: QWidget, svg: bool) -> bytes:
 
 
 async def save_picture(hub: Hub, widget: QWidget, name: str) -> None:
-    pictures = {
-        ".png": picture(widget, False),
-        ".svg": picture(widget, True),
-    }  # as it is now, before the dialog
+    # Both formats are drawn first, because the view may change while the dialog is open.
+    pictures = {".png": picture(widget, False), ".svg": picture(widget, True)}
     if path := await choose_target(widget, "Save as a picture", f"{name}.png", "PNG (*.png);;SVG (*.svg)"):
         await save(hub, path, lambda: pictures.get(path.suffix.lower(), pictures[".png"]))

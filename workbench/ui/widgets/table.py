@@ -5,14 +5,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, QRect, Qt, Signal
 from PySide6.QtGui import QColor, QFontMetrics, QKeyEvent, QPainter, QResizeEvent
-from PySide6.QtWidgets import (
-    QAbstractItemView,
-    QHeaderView,
-    QStyle,
-    QStyledItemDelegate,
-    QStyleOptionViewItem,
-    QTableView,
-)
+from PySide6.QtWidgets import QHeaderView, QStyle, QStyledItemDelegate, QStyleOptionViewItem, QTableView
 
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
 from workbench.ui.widgets.basic import configure, plain_tooltip
@@ -20,7 +13,7 @@ from workbench.ui.widgets.basic import configure, plain_tooltip
 Index = QModelIndex | QPersistentModelIndex
 _Row = TypeVar("_Row")
 _ROOT = QModelIndex()
-_LEGIBLE = 8  # characters. Where room is short, a growing column shrinks no further
+_LEGIBLE = 8  # When room is short, a growing column shrinks to no fewer characters than this.
 _Align, _Role = Qt.AlignmentFlag, Qt.ItemDataRole
 
 
@@ -28,14 +21,14 @@ class Column(NamedTuple, Generic[_Row]):
     title: str
     help: str
     text: Callable[[_Row], str]
-    characters: int  # the least that it takes
-    key: Callable[[_Row], Any] | None = None  # for sorting; None sorts last
+    characters: int  # This is the column's smallest width.
+    key: Callable[[_Row], Any] | None = None  # This is the sort key. Rows whose key is None come last.
     bar: Callable[[_Row], tuple[float, QColor] | None] | None = None
     grows: bool = False
-    words: bool = False  # rather than numbers
-    spare: int = 0  # where room is short, the highest goes first; 0 always stays
-    colour: Callable[[_Row], str | None] | None = None  # of a mark at its left
-    ends: bool = False  # a text that is too long loses its middle
+    words: bool = False  # Words are aligned to the left, and numbers to the right.
+    spare: int = 0  # When room is short, the highest value is hidden first. A column with 0 always stays.
+    colour: Callable[[_Row], str | None] | None = None  # It colours a mark at the cell's left edge.
+    ends: bool = False  # A text that is too long keeps both ends and loses its middle.
 
 
 class _Model(QAbstractTableModel):
@@ -55,9 +48,9 @@ class _Model(QAbstractTableModel):
         column = self._table.columns[section]
         if role == _Role.TextAlignmentRole:
             return _Align.AlignVCenter | (_Align.AlignLeft if column.words else _Align.AlignRight)
-        return (
-            column.title if role == _Role.DisplayRole else column.help if role == _Role.ToolTipRole else None
-        )
+        if role == _Role.DisplayRole:
+            return column.title
+        return column.help if role == _Role.ToolTipRole else None
 
     def data(self, index: Index, role: int = _Role.DisplayRole) -> Any:
         if role not in (_Role.DisplayRole, _Role.ToolTipRole):
@@ -82,28 +75,25 @@ class _Cells(QStyledItemDelegate):
             painter.fillRect(box, QColor(colours.selection))
         if column.bar and (bar := column.bar(row)) and bar[0] > 0:
             room = box.adjusted(GAP, 2, -GAP, -2)
-            painter.fillRect(
-                QRect(room.x(), room.y(), max(round(room.width() * min(bar[0], 1)), 1), room.height()), bar[1]
-            )
+            room.setWidth(max(round(room.width() * min(bar[0], 1)), 1))
+            painter.fillRect(room, bar[1])
         box = box.adjusted(6, 0, -6, 0)
         if column.colour and (colour := column.colour(row)):
-            painter.fillRect(
-                QRect(box.left() - GAP, box.top() + GAP, 3, box.height() - 2 * GAP), QColor(colour)
-            )
+            mark = QRect(box.left() - GAP, box.top() + GAP, 3, box.height() - 2 * GAP)
+            painter.fillRect(mark, QColor(colour))
             box.adjust(2, 0, 0, 0)
         painter.setFont(self._font)
         painter.setPen(QColor(colours.muted if table.is_faint(row) else colours.text))
         cut = Qt.TextElideMode.ElideMiddle if column.ends else Qt.TextElideMode.ElideRight
         text = self._metrics.elidedText(column.text(row), cut, box.width() + 1)
         side = _Align.AlignLeft if column.words else _Align.AlignRight
-        painter.drawText(
-            box, side | _Align.AlignVCenter | _Align.AlignAbsolute | Qt.TextFlag.TextSingleLine, text
-        )
+        flags = side | _Align.AlignVCenter | _Align.AlignAbsolute | Qt.TextFlag.TextSingleLine
+        painter.drawText(box, flags, text)
 
 
 class Table(QTableView, Generic[_Row]):
-    entered_row = Signal(object)  # Enter was pressed on it
-    picked_row = Signal(object)  # that, or it was clicked
+    entered_row = Signal(object)  # Enter was pressed on the row.
+    picked_row = Signal(object)  # The row was clicked, or Enter was pressed on it.
 
     def __init__(self, theme: Theme, name: str, columns: list[Column[_Row]]) -> None:
         super().__init__()
@@ -120,8 +110,8 @@ class Table(QTableView, Generic[_Row]):
         self._model = _Model(self)
         self.setModel(self._model)
         self.setItemDelegate(_Cells(self, theme))
-        self.setSelectionBehavior(QAbstractItemView.SelectionBehavior.SelectRows)
-        self.setSelectionMode(QAbstractItemView.SelectionMode.SingleSelection)
+        self.setSelectionBehavior(QTableView.SelectionBehavior.SelectRows)
+        self.setSelectionMode(QTableView.SelectionMode.SingleSelection)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.verticalHeader().hide()
         self.verticalHeader().setMinimumSectionSize(1)
@@ -144,7 +134,7 @@ class Table(QTableView, Generic[_Row]):
             known = [row for row in rows if key(row) is not None]
             known.sort(key=key, reverse=header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder)
             ordered = known + [row for row in rows if key(row) is None]
-        old, new = len(self.rows), len(ordered)  # the scroll position and the cursor stay
+        old, new = len(self.rows), len(ordered)  # A reset would lose the scroll position and the cursor.
         if new > old:
             self._model.beginInsertRows(_ROOT, old, new - 1)
             self.rows = ordered
@@ -158,13 +148,13 @@ class Table(QTableView, Generic[_Row]):
         self._fit()
 
     def leave_out(self, *titles: str) -> None:
-        """From the next rows on."""
+        """Hides the columns with these titles, from the next call of `show_rows` on."""
         self._left_out = set(titles)
 
     def reveal_marked(self) -> None:
         marked = next((index for index, row in enumerate(self.rows) if self.is_marked(row)), 0)
         page = self.viewport().height() // self.verticalHeader().defaultSectionSize()
-        self.verticalScrollBar().setValue(marked - page + 1)  # no further than it takes
+        self.verticalScrollBar().setValue(marked - page + 1)  # It scrolls just far enough to show the row.
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
@@ -178,10 +168,9 @@ class Table(QTableView, Generic[_Row]):
 
     def _fit(self) -> None:
         digit, room = QFontMetrics(code_font()).horizontalAdvance("0"), self.viewport().width()
+        width_of, padding = self.fontMetrics().horizontalAdvance, 3 * GAP + 1
         widths = {
-            index: max(column.characters * digit, self.fontMetrics().horizontalAdvance(column.title))
-            + 3 * GAP
-            + 1
+            index: max(column.characters * digit, width_of(column.title)) + padding
             for index, column in enumerate(self.columns)
             if column.title not in self._left_out
         }
