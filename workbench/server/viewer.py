@@ -31,7 +31,7 @@ def post(peer: Peer, frame: Struct | bytes) -> None:
 
 
 class Viewer:
-    """`on_received` is told the position before which the client has taken in all events."""
+    """`on_change` is called when the client has confirmed more events, and when it has left."""
 
     def __init__(
         self,
@@ -39,16 +39,18 @@ class Viewer:
         who: Identity,
         number: int,
         feed: OwnFeed | WindowFeed,
-        on_received: Callable[["Viewer", int], None],
+        on_change: Callable[["Viewer"], None],
     ) -> None:
         self.key = secrets.token_urlsafe(24)
         self.who, self.number, self.feed = who, number, feed
         self.peer: Peer | None = None
+        self.confirmed = 0  # The client has taken in all the events before this position.
+        self.left = False  # It has said goodbye, or has been without a connection for too long.
         self.farewell: str | None = None  # The engine is lost. The client is told this after the last events.
         self._gateway = gateway
         self._backlog = gateway.backlog
         self._sender = Sender(who.name, number)
-        self._on_received = on_received
+        self._on_change = on_change
         self._position = 0
         self._unconfirmed: deque[tuple[int, int]] = (
             deque()
@@ -66,6 +68,7 @@ class Viewer:
         if self._absence:
             self._absence.cancel()
         self.peer, self._position, self._unsent, self._unconfirmed = peer, position, deque(), deque()
+        self.left = False
         post(peer, frames.Welcome(self.key, self.who.name, self.who.admin, time.time()))
         self._confirm(position)
         try:
@@ -88,6 +91,8 @@ class Viewer:
             task.cancel()
         self._visits.clear()
         self._answers.clear()
+        self.left = True
+        self._on_change(self)
         if self._absence:
             self._absence.cancel()
 
@@ -176,7 +181,8 @@ class Viewer:
     def _confirm(self, position: int) -> None:
         while self._unconfirmed and self._unconfirmed[0][0] <= position:
             self._unconfirmed.popleft()
-        self._on_received(self, min(position, self._position))
+        self.confirmed = min(position, self._position)
+        self._on_change(self)
         self.pump()
 
     def pump(self) -> None:
@@ -189,6 +195,7 @@ class Viewer:
                     post(peer, frames.Farewell(self.farewell))
                     self._gateway.spawn(peer.close(1001))
                     self.peer = None
+                    self.leave()
                 return
             elif sum(size for _, size in self._unconfirmed) > _BYTES_AHEAD:
                 return

@@ -44,7 +44,8 @@ class Viewers:
 
     def lose_engine(self, report: str) -> None:
         self._unread = {}
-        for viewer in self._viewers.values():
+        self._viewers = {key: viewer for key, viewer in self._viewers.items() if not viewer.left}
+        for viewer in list(self._viewers.values()):
             viewer.farewell = viewer.farewell or report
             viewer.pump()
 
@@ -58,23 +59,27 @@ class Viewers:
         ]
         return sum(entries.waiting for owner, entries in kept if user in (None, owner))
 
-    def _release(self, viewer: Viewer, position: int) -> None:
-        """A window reads for the runs that it launched. It also reads for its user's others, while their window is away."""
-        if isinstance(viewer.feed, OwnFeed):
-            viewer.feed.entries.drop_before(position)
+    def _release(self, changed: Viewer) -> None:
+        """Drops what has been read. Once the window that launched a run has left, any window of its user reads for it."""
+        if changed.left and changed.farewell:
+            self._viewers.pop(changed.key, None)
+        if isinstance(changed.feed, OwnFeed):
+            changed.feed.entries.drop_before(changed.confirmed)
             return
-        others = {each.number for each in self._viewers.values() if each.peer and each is not viewer}
-        for run, unread in [] if viewer.farewell else list(self._unread.items()):
-            if run.user == viewer.who.name and run.connection not in others:
-                rows = (
-                    entry.seq
-                    for entry in unread.items[: unread.index(position)]
-                    if entry.kind is events.Logged
-                )
-                run.released_row = max(rows, default=run.released_row)
-                unread.drop_before(position)
-                if not (unread.items or run.id in self._gateway.backlog.live):
-                    del self._unread[run]
+        present = (each for each in self._viewers.values() if not (each.left or each.farewell))
+        windows = {each.number: each for each in present if isinstance(each.feed, WindowFeed)}
+        furthest = max(
+            (each.confirmed for each in windows.values() if each.who.name == changed.who.name), default=0
+        )
+        for run, unread in [pair for pair in self._unread.items() if pair[0].user == changed.who.name]:
+            position = owner.confirmed if (owner := windows.get(run.connection or 0)) else furthest
+            rows = (
+                entry.seq for entry in unread.items[: unread.index(position)] if entry.kind is events.Logged
+            )
+            run.released_row = max(rows, default=run.released_row)
+            unread.drop_before(position)
+            if not (unread.items or run.id in self._gateway.backlog.live):
+                del self._unread[run]
 
     async def serve(self, peer: Peer, first: bytes) -> None:
         viewer = None
@@ -134,6 +139,9 @@ class Viewers:
         own = [viewer for viewer in absent if viewer.who.name == who.name]
         for old in (*own[:-_ABSENT], *absent[: -self._gateway.limits.connections]):
             self._forget(old)
+        for old in absent:  # What lost scripts never read must not keep others from launching.
+            if old.left and self._unread_of(None) > self._gateway.limits.outgoing // 4:
+                self._forget(old)
         backlog = self._gateway.backlog
         feed = OwnFeed(backlog, number) if hello.own_only else WindowFeed(backlog, self._unread, who, number)
         viewer = Viewer(self._gateway, who, number, feed, self._release)

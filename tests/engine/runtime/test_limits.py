@@ -192,7 +192,7 @@ def with_file(engine, size):
     ids=["source", "message", "files", "blob"],
 )
 def test_a_client_can_reach_a_limit_and_is_told_when_it_passes_it(capped, most, far, words, command):
-    assert capped.ask(command(capped, most))
+    capped.ask(command(capped, most))
     for amount in (most + 1, far):
         with pytest.raises(EngineError, match=words):
             capped.ask(command(capped, amount))

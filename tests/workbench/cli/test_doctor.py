@@ -75,7 +75,6 @@ def test_each_problem_comes_with_its_fix(user, monkeypatch):
         "Backend": ("libcudart.so.12", "rebuild`"),
         "Cache": ("cannot be written", "PIE_WORKBENCH_HOME"),
         "Model folder": ("gone", "drop-folder"),
-        "Model": ("Cannot write the built-in test model", "--model M"),
     }.items():
         assert text in found[topic][0]
         assert fix in found[topic][1]

@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -183,7 +184,7 @@ def test_finished_rows_outlast_any_end(end, quantized_gguf):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs a pseudo-terminal")
 def test_a_terminal_shows_an_estimate_that_covers_no_output(server):
-    body = "inferlet.progress(1, 4)\nawait asyncio.sleep(0.3)\nprint('half', end='', flush=True)\n"
+    body = "await asyncio.sleep(1)\ninferlet.progress(1, 4)\nawait asyncio.sleep(0.3)\nprint('half', end='', flush=True)\n"
     Path("steps.py").write_text(in_main(body + "inferlet.progress(2, 4)\nawait asyncio.sleep(0.2)\nreturn 7"))
     ours, theirs = os.openpty()
     with subprocess.Popen([*COMMAND, "run", "steps.py", "--connect", server], stdout=theirs, stderr=theirs):
@@ -193,7 +194,7 @@ def test_a_terminal_shows_an_estimate_that_covers_no_output(server):
             while data := os.read(ours, 4096):
                 shown += data
     os.close(ours)
-    assert b"\r1 of 4, 25%, about 0:0" in shown
+    assert re.search(r"\r1 of 4 · about \d+ s left · 25%", shown.decode())
     assert shown.endswith(b"  \rhalf\r\n7\r\n")
 
 

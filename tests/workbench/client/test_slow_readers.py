@@ -12,10 +12,13 @@ import psutil
 import pytest
 
 from engine.protocol import events
+from engine.protocol.commands import SendMessage
 from engine.protocol.events import RunEnded
 from tests.support import COMMAND, NOISY, PATIENCE, in_main, wait_until, wait_until_idle
-from tests.workbench.server.support import Server, remote
+from tests.workbench.server.support import Cable, Hosted, Server, remote
+from workbench import Engine, RunFailed
 from workbench.recordings.format import read_batch
+from workbench.server.limits import Limits
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 
@@ -156,3 +159,32 @@ def test_a_run_whose_window_has_left_waits_and_the_next_window_gets_the_rest(ser
     with remote(server.url, user="ada") as second:
         rows = first.of_run(run).of(events.Logged) + second.finish(run).of(events.Logged)
     assert [event.row["i"] for event in rows] == list(range(900))
+
+
+def test_a_second_window_takes_over_a_held_run_only_when_the_first_has_left(tiny):
+    source = in_main("await inferlet.receive()\nfor i in range(600): inferlet.log(i=i, text='x' * 100_000)")
+    with Hosted(tiny, Limits(absence=4), kv_tokens=256, threads=1) as host, Cable(host.port) as cable:
+        with remote(cable.url, user="ada") as first, remote(host.url, user="ada") as second:
+            run = first.launch(source)
+            cable.pull()
+            second.ask(SendMessage(run, "go"))
+            second.wait_for(events.RunBlocked, run)
+            assert len(second.finish(run).of(events.Logged)) == 600
+
+
+def test_a_script_that_is_cut_off_gets_its_rows_before_it_hears_that_the_engine_has_died(tiny, tmp_path):
+    (tmp_path / "job.py").write_text(
+        in_main("print('up')\nawait inferlet.receive()\ninferlet.log(i=1)\nawait inferlet.receive()")
+    )
+    with Server("--model", tiny, "--kv-tokens", 256, "--threads", 1) as server, Cable(server.port) as cable:
+        with Engine.connect(cable.url) as engine, remote(server.url) as admin:
+            next(iter(run := engine.start(tmp_path / "job.py")))
+            cable.pull()
+            admin.ask(SendMessage(1, "go"))
+            admin.wait_for(events.Logged, 1)
+            server.engine.kill()
+            wait_until(lambda: admin.death)
+            cable.plug()
+            with pytest.raises(RunFailed, match="signal 9"):
+                run.wait(PATIENCE)
+    assert run.rows == [{"i": 1}]

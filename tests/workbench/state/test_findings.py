@@ -52,7 +52,8 @@ def test_only_the_guest_with_the_fault_is_reported_and_never_one_that_is_paused(
     watched.wait_for(events.RunPaused, paused)
     faulty, sound = (watched.viewed(watched.do(body)) for body in CASES[title])
     watched.ask(Stop(paused))
-    assert (titles(faulty), titles(sound), titles(sound.session.live[paused])) == ([title], [], [])
+    held = next(run for run in sound.traffic.runs if run.id == paused)
+    assert (titles(faulty), titles(sound), titles(held)) == ([title], [], [])
 
 
 def test_runs_that_wait_for_each_other_are_reported_until_one_is_woken(watched):

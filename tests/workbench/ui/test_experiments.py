@@ -259,7 +259,7 @@ def test_a_run_gets_its_file_modules_and_tools_and_repeats_as_it_was(on_either_e
 @pytest.mark.slow
 def test_a_what_if_gets_modules_and_tools_and_a_recording_s_tools_need_consent(user, project, tmp_path):
     first, hub = supplied_run(user, project), user.window.hub
-    hub.debugger.what_if(first.tree.latest, first.tree.latest.distribution.ids[1], "continue")
+    user.window.debugger.what_if(first.tree.latest, first.tree.latest.distribution.ids[1], "continue")
     branch = user.wait(lambda: (run := hub.selection.run) is not first and run)
     user.wait(lambda: not branch.live)
     assert branch.value == first.value
@@ -267,7 +267,7 @@ def test_a_what_if_gets_modules_and_tools_and_a_recording_s_tools_need_consent(u
     hub.select(first)
     user.save("Run: Save its recording as…", saved := tmp_path / "run.pierec")
     hub.open_requested.emit(saved)
-    user.wait(lambda: hub.shown.recording and not hub.recordings.seeking)
+    user.wait(lambda: hub.shown.recording and not user.window.recordings.seeking)
     (project / "helper.py").unlink()
     user.command("Run: Run again")
     assert str(project / "tools.py") in user.agree(QMessageBox.StandardButton.Cancel)

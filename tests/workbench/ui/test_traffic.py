@@ -256,13 +256,13 @@ def test_a_named_run_reopens_without_a_model_with_its_views_and_a_time_slider(us
     trace = json.loads(again.save("Export: Traffic as a Chrome trace…", tmp_path / "trace.json"))
     assert sum(each["name"].startswith("pass ") for each in trace["traceEvents"]) == len(run.passes)
 
-    contents, slider = hub.hub.playback.contents, again.window.time_bar.slider
+    contents, slider = hub.playback.contents, again.window.time_bar.slider
     times = sorted(each.time for branch in old.tree.branches for each in branch.tokens if each.choice)
     slider.setValue(
         round(slider.maximum() * (np.mean(times[3:5]) - contents.start) / (contents.end - contents.start))
     )
     earlier = again.wait(
-        lambda: not hub.recordings.seeking and hub.selection.run is not old and hub.selection.run
+        lambda: not again.window.recordings.seeking and hub.selection.run is not old and hub.selection.run
     )
     assert (earlier.number, earlier.tree.generated, earlier.activity.pages) == (old.number, 4, 4)
     assert not again.window.commands.actions["Run: Stop"].isEnabled()
@@ -304,18 +304,18 @@ def test_tool_calls_show_in_the_messages_the_timeline_and_the_console(open_windo
         await asyncio.gather(*calls, return_exceptions=True)
     """)
     user.wait(lambda: user.session.engine == "ready")
-    hub.command(Launch(program(source), [], supplies=supplies))
+    user.window.link.command(Launch(program(source), [], supplies=supplies))
     (run,) = user.wait(lambda: user.session.runs)
     user.wait(lambda: len(run.activity.open_calls) == 3)
     hub.select(run)
     oslo, atlantis, _ = run.activity.open_calls
     user.qtbot.wait(200)
-    hub.command(AnswerTool(run.id, atlantis, "null", "KeyError: no such city"))
-    hub.command(AnswerTool(run.id, oslo, '{"degrees": 4}', None))
+    user.window.link.command(AnswerTool(run.id, atlantis, "null", "KeyError: no such city"))
+    user.window.link.command(AnswerTool(run.id, oslo, '{"degrees": 4}', None))
     user.wait(lambda: len(run.activity.open_calls) == 1)
     hub.changed.emit()
     assert cells(user.show(QueuesPanel).queues, "State") == ["blocked: waits for the tool 'weather'"]
-    hub.command(Stop(run.id))
+    user.window.link.command(Stop(run.id))
     user.wait(lambda: not run.live)
 
     panel = user.show(MessagesPanel)

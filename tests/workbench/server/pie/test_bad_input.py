@@ -133,7 +133,10 @@ def test_any_command_of_our_own_gets_one_answer(host):
         @given(st.sampled_from(sorted(kinds)), st.lists(VALUES | st.integers(-2, 2), max_size=4))
         def check(kind, values):
             command = {"type": kind, **dict(zip(kinds[kind], values, strict=False))}
-            bare.socket.send(b"\0" + msgpack.packb({"id": (number := next(numbers)), "command": command}))
+            bare.socket.send(
+                b"\0"
+                + msgpack.packb({"type": "Request", "id": (number := next(numbers)), "command": command})
+            )
             reply = next_frame(bare, "Reply")
             assert reply["id"] == number
             assert "nternal error" not in (reply["error"] or "")
@@ -250,7 +253,10 @@ async def test_launches_past_the_limit_are_refused_until_a_run_ends(host):
 
 def test_of_a_burst_of_commands_only_those_past_the_limit_are_refused(host):
     with greeted(host.url) as bare:
-        requests = [{"id": number, "command": {"type": "ReadStore", "key": ""}} for number in range(1, 21)]
+        requests = [
+            {"type": "Request", "id": number, "command": {"type": "ReadStore", "key": ""}}
+            for number in range(1, 21)
+        ]
         wrapped = [
             Frame(Opcode.BINARY, b"\0" + msgpack.packb(each)).serialize(mask=True) for each in requests
         ]

@@ -84,7 +84,7 @@ def test_break_on_entropy_force_a_token_ask_what_if_and_look_back_with_no_model(
     assert user.hub.selection == (branch, branch.tree.branches[0].tokens[other])
 
     # A window with no model opens the recording.
-    path = user.hub.recordings.recorder.paths[run.id, run.started]
+    path = user.window.recordings.recorder.paths[run.id, run.started]
     user.hub.settings.models.clear()
     user.window.quit()
     later = Debugging(open_window(files=[path]))

@@ -203,7 +203,7 @@ def test_operands_on_two_models_show_at_the_draw_in_the_past_and_in_a_recording(
     assert (halted.past, halted.halt.subject) == (True, token.moment)
     check(user)
 
-    path = user.hub.recordings.recorder.paths[run.id, run.started]
+    path = user.window.recordings.recorder.paths[run.id, run.started]
     user.hub.settings.models.clear()
     user.window.quit()
     later = Debugging(open_window(files=[path]))
