@@ -1,1 +1,1 @@
-"""A loaded model: paged decoding, its tokenizer and chat template, and sampling."""
+"""Runs a loaded model: paged decoding, its tokenizer and chat template, and sampling."""

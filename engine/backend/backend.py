@@ -1,4 +1,4 @@
-"""One loaded model. Create it and run its batches on one thread; its tokenizer and chat work on any."""
+"""Runs one loaded model. Create it and run its batches on one thread. Its tokenizer and chat work on any."""
 
 import gc
 import itertools
@@ -30,19 +30,20 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import LoraFile, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
-gc.freeze()  # or every full collection would walk torch's objects, for a tenth of a second
+gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
 
-_MANY_ROWS = 4  # from here on, one softmax over all is quicker than one for each
+_MANY_ROWS = 4  # From this many rows on, one softmax over all of them is quicker than one for each.
 _NO_GPU = (
     "GPU layers were asked for, but llama.cpp finds no GPU, so the model runs on the CPU. "
     "`pie-workbench doctor` checks the build and the devices."
 )
 _LOST = "an earlier command, whose result this one needs, has failed"
+_Results = dict[Readout, Any]
 
 
 class Outcome(NamedTuple):
-    results: list[Any]  # of each task and then each readout; or its exception
-    errors: dict[int, Exception]  # by the index of a chunk that failed
+    results: list[Any]  # Each task and then each readout has its result here, or its exception.
+    errors: dict[int, Exception]  # The key is the index of a chunk that failed.
     seconds: float
 
 
@@ -60,7 +61,7 @@ class Backend:
         on_progress: Callable[[float], bool] = lambda _: True,
         extra_buffers: bool = True,
     ) -> None:
-        torch.set_num_threads(1)  # a row is too small to share out, and the cores are ggml's
+        torch.set_num_threads(1)  # One row is too small to split among threads, and ggml needs the cores.
         weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers)
         self.threads = thread_count(options)
         self.pages = pages_for(options.kv_tokens)
@@ -76,12 +77,11 @@ class Backend:
         self.tokenizer = tokenizer = Tokenizer(weights)
         self.loras: dict[str, FileAdapter] = {}
         self._decoder, self._slots = self._workspace(self.pages, options.loras)
-        # Under LongRoPE, a pool's size changes the model.
+        # Under LongRoPE the pool's size selects the rope factors, so the bench needs a pool of like size.
         like = min(self.pages, pages_for(weights.short_rope) + 1) if weights.short_rope else None
         self.bench = Bench(self._workspace, like)
-        self._spellings = [
-            tokenizer.decode([] if token is None else [token]) for token in (weights.bos, weights.eos)
-        ]
+        markers = [[] if token is None else [token] for token in (weights.bos, weights.eos)]
+        self._spellings = list(map(tokenizer.decode, markers))
         self._own_template = weights.chat_template
         self.template = self._template(options.chat_template)
         self.chat = Chat(tokenizer, self.template)
@@ -95,8 +95,7 @@ class Backend:
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
         self.has_attention = decoder.has_attention
-        self.has_embeddings = self._decoder.has_embeddings
-        self.geometry = self._decoder.geometry
+        self.has_embeddings, self.geometry = decoder.has_embeddings, decoder.geometry
 
     @cached_property
     def vocabulary_digest(self) -> int:
@@ -105,14 +104,14 @@ class Backend:
     def close(self) -> None:
         self.bench.close()
         self._decoder.close()
-        del self.bench, self._weights  # the bench refers back to this object
+        del self.bench, self._weights  # The bench refers back to this object, which makes a cycle.
 
     def touch_devices(self) -> None:
         for device in self._weights.places:
             device.free_bytes()
 
     def _workspace(self, pages: int, files: Sequence[LoraFile] = ()) -> Workspace:
-        """`files` join the LoRAs."""
+        """Opens a decoder with a pool of `pages`. It holds the LoRAs that were read before, and `files`."""
         decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads)
         widths = decoder.geometry.widths if decoder.geometry else ()
         weights, slots = self._weights, AdapterSlots(decoder)
@@ -134,14 +133,13 @@ class Backend:
         return ChatTemplate(override or self._own_template, *self._spellings)
 
     def render_chat(self, turns: list[tuple[str, str]], template: str | None) -> Prompt:
-        """By the steps that a context takes. Safe on any thread."""
+        """Renders a chat by the same steps that a context takes. It is safe to call on any thread."""
         chat, conversation = Chat(self.tokenizer, self._template(template)), Conversation()
         tokens: list[int] = []
         try:
             for role, text in turns:
-                conversation, edit = chat.add_message(
-                    conversation, ChatTokens(tokens, bytes(len(tokens))), role, text
-                )
+                transcript = ChatTokens(tokens, bytes(len(tokens)))
+                conversation, edit = chat.add_message(conversation, transcript, role, text)
                 tokens[edit.keep :] = edit.added
             _, edit = chat.open_answer(conversation, ChatTokens(tokens, bytes(len(tokens))))
         except ChatError as error:
@@ -161,12 +159,10 @@ class Backend:
             raise ValueError(f"position {position} is outside this model's range, 0 to {self._max_position}")
 
     def check(self, chunk: Chunk) -> None:
-        """Raise ValueError for a pass that would make ggml abort. Safe on any thread."""
+        """Raises ValueError for a pass that would make ggml abort. It is safe to call on any thread."""
         count, slots = len(chunk.tokens), chunk.start + len(chunk.tokens)
-        if not count or len(chunk.positions) != count:
-            raise ValueError(
-                f"a pass needs a position for each token, not {len(chunk.positions)} for {count}"
-            )
+        if (given := len(chunk.positions)) != count or not count:
+            raise ValueError(f"a pass needs a position for each token, not {given} for {count}")
         tokens = chunk.tokens.tolist()
         if chunk.vectors:
             pairs = zip(tokens, chunk.vectors, strict=True)
@@ -187,7 +183,7 @@ class Backend:
         started = time.perf_counter()
         results = [_attempt(task.compute) for task in batch.tasks]
         errors: dict[int, Exception] = {}
-        done: dict[Readout, Any] = {}
+        done: _Results = {}
         if any(chunk.adapter or chunk.vectors or chunk.attention for chunk in batch.chunks):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
@@ -200,7 +196,11 @@ class Backend:
         return Outcome(results, errors, time.perf_counter() - started)
 
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
-        """The indices of chunks that can share a decode: one kind of input, adapters that fit the bank, and no probe."""
+        """Yields the indices of chunks that can share one decode.
+
+        A group has only tokens or only vectors, and its adapters fit into the bank together.
+        A chunk that reads attention weights runs alone.
+        """
         kinds: dict[bool, list[int]] = {}
         for index, chunk in enumerate(chunks):
             lost = any(vector and vector.values is None for vector in chunk.vectors or ())
@@ -221,9 +221,8 @@ class Backend:
 
     def _run_group(self, batch: Batch, group: list[int], errors: dict[int, Exception]) -> None:
         chunks = [batch.chunks[index] for index in group]
-        variants = [
-            (chunk.adapter[0].weights, chunk.adapter[1]) if chunk.adapter else None for chunk in chunks
-        ]
+        adapters = [chunk.adapter for chunk in chunks]
+        variants = [(each[0].weights, each[1]) if each else None for each in adapters]
         try:
             slots = self._slots.assign(variants) if any(variants) else None
             if attention := chunks[0].attention:
@@ -235,11 +234,11 @@ class Backend:
             if len(group) == 1:
                 errors[group[0]] = error
                 return
-            for index in group:  # alone, so that only the pass at fault fails
+            for index in group:  # Each chunk runs again alone, so that only the pass at fault fails.
                 self._run_group(batch, [index], errors)
 
     def _store(self, rows: list[list[LogitRow]], logits: Floats, borrow: bool = False) -> list[LogitRow]:
-        """`borrow` says that no other decode comes before the batch's readouts."""
+        """Fills the rows. `borrow` spares copies; it is safe if no decode comes before the readouts."""
         stored = list(itertools.chain.from_iterable(rows))
         for index, row in enumerate(stored):
             row.values = logits[index] if borrow and not row.lasting else logits[index].copy()
@@ -249,12 +248,10 @@ class Backend:
                 row.layers.values = self._decoder.tapped(index)
         return stored
 
-    def _read_together(
-        self, readouts: list[Readout], rows: list[LogitRow], logits: Floats
-    ) -> dict[Readout, Any]:
-        """The results of those that can start from a softmax."""
+    def _read_together(self, readouts: list[Readout], rows: list[LogitRow], logits: Floats) -> _Results:
+        """Computes the softmax of many rows at once. Returns the results of the readouts that can use it."""
         readers = {readout.row: readout for readout in readouts if readout.temperature is not None}
-        done: dict[Readout, Any] = {}
+        done: _Results = {}
         if not (size := self._surveyor.capacity):
             return done
         for low in range(0, len(rows), size):
@@ -276,7 +273,7 @@ def _read(readout: Readout) -> Any:
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
-    """An exception is returned, since it must not fail the rest of the batch."""
+    """Returns the function's result or its exception, which must not fail the rest of the batch."""
     try:
         return function(*arguments)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Lays out batches of decode steps by changing the last one's layout, at a cost that no context's length affects."""
+"""Lays out a batch of decode steps by patching the last layout, so the cost does not grow with a context."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
 
 @dataclass(slots=True)
 class _Slice:
-    chunk: Chunk  # that it was last laid out for
-    far: int | None = 0  # how many of its first slots are out of the window; None if positions do not rise
+    chunk: Chunk  # The slice was last laid out for this chunk.
+    far: int | None = 0  # This many leading slots are outside the window. None means positions do not rise.
 
 
 class Steps:
-    """`positions` are those of the pool's cells, which only a model with a sliding `window` keeps."""
+    """Keeps the last layout. `positions` has each cell's position, if the model has a sliding `window`."""
 
     def __init__(self, window: int, positions: Ints) -> None:
         self._window, self._positions = window, positions

@@ -1,4 +1,4 @@
-"""Tells model files apart without reading all of them."""
+"""Hashes samples of a model file, which tells files apart without reading them whole."""
 
 from pathlib import Path
 

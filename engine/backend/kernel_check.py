@@ -1,4 +1,4 @@
-"""Checks that this build of llama.cpp multiplies quantized weights correctly. A faulty build may crash instead.
+"""Checks that this build of llama.cpp multiplies quantized weights correctly. A faulty one may crash.
 
 `start.py` runs this module on every build before it installs it. The argument is a folder for scratch files.
 """
@@ -16,13 +16,13 @@ from engine.backend.native.weights import Weights
 from engine.protocol.errors import EngineError
 from engine.scheduler.work import Chunk, Floats, pages_for
 
-_BATCH = 70  # ggml has other kernels for 64 tokens or more
+_BATCH = 70  # ggml uses other kernels for 64 tokens or more.
 _THREADS = 2
-_TOLERANCE = 0.05  # of the logits' range; sound kernels are off by 0.01, since they round activations
+_TOLERANCE = 0.05  # This is a share of the logits' range. Sound kernels round activations, so are 0.01 off.
 
 
 def multiply(path: Path, places: Sequence[devices.Device], extra_buffers: bool = True) -> Floats:
-    """The logits of a batch, and then of one more token. ggml has different kernels for the two."""
+    """Returns the logits of a batch and then of one more token. ggml has different kernels for the two."""
     weights = Weights(path, places=places, extra_buffers=extra_buffers)
     decoder = Decoder(weights, pages_for(_BATCH + 1), "f16", _THREADS)
     tokens = np.arange(_BATCH + 1, dtype=np.int32)
@@ -38,7 +38,7 @@ def multiply(path: Path, places: Sequence[devices.Device], extra_buffers: bool =
 
 
 def check_kernels(folder: Path) -> str:
-    """Returns the devices that passed. The expected logits are those of the F32 twin, on the CPU."""
+    """Returns the devices that passed. The expected logits come from the same model as F32, on the CPU."""
     expected = multiply(miniature(folder, quantized=False), [], extra_buffers=False)
     targets = {"the CPU": [], **{gpu.name: [gpu] for gpu in devices.find()[:1]}}
     for name, places in targets.items():

@@ -1,4 +1,4 @@
-"""Turns the chunks of a batch into the addressing that attention reads. A cell is a slot of the pool."""
+"""Turns the chunks of a batch into attention's row lists and masks. A cell is one KV slot of the pool."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,11 +14,11 @@ from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Ints
 GPU_STEP, CPU_STEP = 256, 64
 HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
 _OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
-TRAINED, FILES = 1, -1  # the banks of adapters
+TRAINED, FILES = 1, -1  # These signs tell the two banks of adapters apart.
 
 
 class Shape(NamedTuple):
-    """Tokens attend in `slices` equal groups, each to `width` columns."""
+    """The batch's tokens attend in `slices` equal groups. Each group attends to `width` columns."""
 
     slices: int
     width: int
@@ -30,29 +30,29 @@ class Layout(NamedTuple):
     tokens: Ints
     positions: Ints
     write_cells: NDArray[np.int64]
-    rows: Ints | None  # [slice, column]: a cell, or -1. Without it, column j is cell `first_cell + j`
+    # `rows[slice, column]` is a cell, or -1 for padding. Without rows, column j is cell `first_cell + j`.
+    rows: Ints | None
     mask: NDArray[np.uint16]  # [token, column]
     outputs: list[int]
-    slots: Ints | None = None  # for each token, its adapter's slot times the sign of its bank
-    near_mask: NDArray[np.uint16] | None = None  # for the layers that have a sliding window
-    steering: Mapping[int, Floats] = {}  # by layer: what is added to each token's row
-    taps: bool = False  # every layer's output is wanted, for the outputs
-    # If its rows and masks are flat, and the very arrays of an earlier layout: the ranges that have changed since.
+    slots: Ints | None = None  # Each token has its adapter's slot here, times the sign of that bank.
+    near_mask: NDArray[np.uint16] | None = None  # The layers with a sliding window use this mask.
+    steering: Mapping[int, Floats] = {}  # For a layer, this has the vector to add to each token's output.
+    taps: bool = False  # If this is true, every layer's output is kept for the tokens in `outputs`.
+    # A decode step reuses the flat rows and masks of an earlier layout. These ranges of them have changed.
     changed: Sequence[tuple[int, int]] = ()
 
     @property
     def banks(self) -> list[int]:
-        """The signs of those that it needs."""
-        return (
-            [] if self.slots is None else [sign for sign in (TRAINED, FILES) if (sign * self.slots > 0).any()]
-        )
+        """Returns the signs of the adapter banks that this layout uses."""
+        slots = self.slots
+        return [] if slots is None else [sign for sign in (TRAINED, FILES) if (sign * slots > 0).any()]
 
 
 def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
-    """`row_lists` says whether the device can gather cells; if not, attention spans a window of the pool."""
+    """`row_lists` says whether the device can gather cells. If not, attention spans a window of the pool."""
     cells = list(map(cells_of, chunks))
     counts = [len(chunk.tokens) for chunk in chunks]
-    columns: list[Any]  # for each chunk, where its slots lie in the mask
+    columns: list[Any]  # For each chunk, this says which columns of the mask are its slots.
     rows: Ints | None
     if not row_lists:
         first = min(int(own.min()) for own in cells) // step * step
@@ -61,7 +61,7 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
     elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
         rows = _row_lists(cells, step) if equal else _row_lists(cells, step).repeat(counts, axis=0)
         shape, columns = Shape(*rows.shape), [slice(len(own)) for own in cells]
-    else:  # ragged prefills: one slice over all their cells keeps the fast tiled kernel
+    else:  # For prefills of unequal length, one slice over all their cells keeps the fast tiled kernel.
         union = np.unique(np.concatenate(cells))
         rows = _row_lists([union], step)
         shape, columns = Shape(*rows.shape), [np.searchsorted(union, own) for own in cells]
@@ -73,19 +73,14 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
         mask[offset : offset + count, where] = _mask(chunk)
         outputs += [offset + index for index in chunk.outputs]
         offset += count
-    return Layout(
-        shape,
-        np.concatenate([chunk.tokens for chunk in chunks]),
-        np.concatenate([chunk.positions for chunk in chunks], dtype=np.int32),
-        np.concatenate([own[c.start :] for c, own in zip(chunks, cells, strict=True)], dtype=np.int64),
-        rows,
-        mask,
-        outputs,
-    )
+    tokens = np.concatenate([chunk.tokens for chunk in chunks])
+    positions = np.concatenate([chunk.positions for chunk in chunks], dtype=np.int32)
+    written = np.concatenate([own[c.start :] for c, own in zip(chunks, cells, strict=True)], dtype=np.int64)
+    return Layout(shape, tokens, positions, written, rows, mask, outputs)
 
 
 def addends(chunks: Sequence[Chunk], size: int) -> dict[int, Floats]:
-    """For a layout's `steering`."""
+    """Returns a layout's `steering`: for each steered layer, one vector for each token of the batch."""
     layers = sorted({layer for chunk in chunks if chunk.steering for layer in chunk.steering.layers})
     rows, low = np.zeros((len(layers), sum(len(chunk.tokens) for chunk in chunks), size), np.float32), 0
     for chunk in chunks:
@@ -100,7 +95,7 @@ def cells_of(chunk: Chunk) -> Ints:
 
 
 def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.uint16]:
-    """Its mask, without the cells whose `positions` lie `window` or more behind a token's."""
+    """Returns the layout's mask, changed to hide the cells that lie `window` or more behind each token."""
     slices, width, first = layout.shape
     seen = positions[None, first : first + width] if layout.rows is None else positions[layout.rows]
     behind = layout.positions.reshape(slices, -1, 1) - seen[:, None]

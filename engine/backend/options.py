@@ -7,7 +7,7 @@ from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions
 
 
 def usable_cores() -> int:
-    """Physical cores, or fewer if this process is confined to fewer."""
+    """Returns the number of physical cores, or fewer if this process is confined to fewer."""
     process = psutil.Process()
     allowed = len(process.cpu_affinity() or ()) if hasattr(process, "cpu_affinity") else 0
     physical = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1

@@ -1,6 +1,6 @@
-"""Computes passes again, in a pool of its own, so that looking into the model takes no pages from runs.
+"""Computes passes again in a separate pool, so that looking into the model takes no pages from runs.
 
-Use it on the model's thread only. The pool keeps the last recipe, and the next computes only what differs.
+Use it on the model's thread only. The pool keeps the last recipe, so the next one computes only what differs.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +16,8 @@ from engine.backend.recompute_plan import Plan
 from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Vector, pages_for
 
 _FEWEST_PAGES = 32
+_Adapters = Mapping[int, AdapterWeights | Lora]  # The key is an adapter's revision.
+_Finding = tuple[list[int], Floats]  # This pairs some inputs' indices with values computed for them.
 
 
 class Workspace(NamedTuple):
@@ -25,30 +27,28 @@ class Workspace(NamedTuple):
 
 class Bench:
     def __init__(self, open_workspace: Callable[[int], Workspace], like: int | None = None) -> None:
-        """With `like`, its pool has at least that many pages, and more only where a recipe needs them."""
+        """If `like` is given, the pool has that many pages, and more only when a recipe needs them."""
         self._open, self._like = open_workspace, like
         self._space: Workspace | None = None
-        self._pages = 0  # besides a last one, in which a single input runs again
+        self._pages = 0  # The pool has one more page than this, in which `examine` runs its input.
         self._plan: Plan | None = None
-        self._done = 0  # how many of its inputs the pool holds
+        self._done = 0  # The pool holds this many of the plan's inputs.
         self._hidden: dict[int, Vector] = {}
 
     def close(self) -> None:
-        """It can be used again."""
+        """Frees the pool. The next computation opens a new one."""
         if self._space:
             self._space.decoder.close()
         self._space, self._pages, self._plan = None, 0, None
 
-    def compute(
-        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], end: int, wanted: list[int]
-    ) -> Iterator[tuple[list[int], Floats]]:
-        """Run the inputs up to `end`, a chunk at each step. A step gives some of `wanted`, and their logits."""
+    def compute(self, plan: Plan, adapters: _Adapters, end: int, wanted: list[int]) -> Iterator[_Finding]:
+        """Runs the inputs up to `end`. After each chunk, it yields its `wanted` inputs and their logits."""
         space, sources, rows = self._room_for(plan), set(plan.sources.values()), set(wanted)
         shared = min(plan.shared_with(self._plan), self._done) if self._plan else 0
         first = plan.cut_before(min(wanted, default=plan.count))
         low = plan.cut_before(min(shared, first, *(sources - self._hidden.keys())))
         if low >= end:
-            return  # the pool may hold more than this plan, which the next may need
+            return  # `_plan` stays, because the pool may hold more than this plan and the next may need it.
         self._plan, self._done = plan, low
         self._hidden = {index: vector for index, vector in self._hidden.items() if index < low}
         while low < end:
@@ -63,18 +63,15 @@ class Bench:
             kept = [row for row, index in enumerate(outputs) if index in rows]
             yield [outputs[row] for row in kept], logits[kept]
 
-    def examine(
-        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], index: int, probe: Probe | None
-    ) -> tuple[list[int], Floats]:
-        """Run a computed input again. Gives the inputs that it sees, and its logits or what the probe finds."""
+    def examine(self, plan: Plan, adapters: _Adapters, index: int, probe: Probe | None) -> _Finding:
+        """Runs a computed input again. Returns the inputs that it sees, and its logits or probed values."""
         assert self._space
         decoder, end = self._space.decoder, plan.cut_after(index)
         pages = np.array([*range(1, pages_for(end) + 1), self._pages + 1], np.int32)
         start = (len(pages) - 1) * PAGE_SIZE
-        mask = plan.mask(index, index + 1, start + 1)  # it sees the keys that it wrote the first time
-        chunk = self._chunk(plan, index, index + 1)._replace(
-            pages=pages, start=start, mask=mask, outputs=(0,)
-        )
+        mask = plan.mask(index, index + 1, start + 1)  # The input sees the keys that it wrote the first time.
+        chunk = self._chunk(plan, index, index + 1)
+        chunk = chunk._replace(pages=pages, start=start, mask=mask, outputs=(0,))
         seen, slots = mask[0].nonzero()[0], self._slots(plan, adapters, index)
         if probe is None:
             return seen.tolist(), decoder.forward([chunk], slots)[0].copy()
@@ -84,23 +81,13 @@ class Bench:
 
     def _chunk(self, plan: Plan, low: int, high: int) -> Chunk:
         pages = np.arange(1, pages_for(high) + 1, dtype=np.int32)
-        vectors = (
-            [self._hidden[plan.sources[index]] for index in range(low, high)] if low in plan.sources else None
-        )
-        return Chunk(
-            pages,
-            low,
-            plan.tokens[low:high],
-            plan.positions[low:high],
-            plan.mask(low, high, high),
-            (),
-            vectors,
-            steering=plan.steering(low),
-        )
+        vectors = None
+        if low in plan.sources:
+            vectors = [self._hidden[plan.sources[index]] for index in range(low, high)]
+        tokens, positions, mask = plan.tokens[low:high], plan.positions[low:high], plan.mask(low, high, high)
+        return Chunk(pages, low, tokens, positions, mask, vectors=vectors, steering=plan.steering(low))
 
-    def _slots(
-        self, plan: Plan, adapters: Mapping[int, AdapterWeights | Lora], index: int
-    ) -> list[int] | None:
+    def _slots(self, plan: Plan, adapters: _Adapters, index: int) -> list[int] | None:
         if not (adapter := plan.adapter(index)):
             return None
         assert self._space

@@ -1,4 +1,4 @@
-"""A recipe, checked and ready to be cut into chunks."""
+"""Checks a recipe, and finds where its inputs can be cut into chunks."""
 
 import itertools
 from bisect import bisect_right
@@ -12,7 +12,7 @@ from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask, Steering
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
-    """For two lists of changes, each with the input at which it takes effect."""
+    """Returns the first input at which two lists of (input, change) differ, or `end` if they do not."""
     pairs = itertools.zip_longest(ours, theirs, fillvalue=(end, None))
     return next((min(one[0], other[0]) for one, other in pairs if one != other), end)
 
@@ -24,7 +24,7 @@ def _steering(layers: list[int], data: bytes) -> Steering:
 
 
 class Plan:
-    """Raises ValueError for a recipe that makes no sense."""
+    """A checked recipe. The constructor raises ValueError for a malformed one."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -41,7 +41,8 @@ class Plan:
         if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
             raise ValueError("each embedding of a recipe needs an earlier input as its source")
         self.steerings = [_steering(*each) if each else None for _, each in recipe.steering]
-        self._can_cut = np.ones(count + 1, bool)  # not in a bulk, or where an input sees later ones
+        # No chunk may end inside a bulk, or between an input and a later one that it sees.
+        self._can_cut = np.ones(count + 1, bool)
         self._bulks = dict(recipe.bulks)
         for start, end in recipe.bulks:
             self._can_cut[start + 1 : min(max(end, 0), count)] = False
@@ -51,11 +52,10 @@ class Plan:
             self._can_cut[start + 1 : max(edges, default=0)] = False
 
     def shared_with(self, other: "Plan") -> int:
-        """How many of the first inputs give the same keys and values in both."""
+        """Returns how many of the first inputs give the same keys and values in both plans."""
         count = min(self.count, other.count)
-        differs = (self.tokens[:count] != other.tokens[:count]) | (
-            self.positions[:count] != other.positions[:count]
-        )
+        differs = self.tokens[:count] != other.tokens[:count]
+        differs |= self.positions[:count] != other.positions[:count]
         ours, theirs = self.recipe, other.recipe
         shared = min(
             int(differs.argmax()) if differs.any() else count,
@@ -76,7 +76,10 @@ class Plan:
         return index + 1 + int(self._can_cut[index + 1 :].argmax())
 
     def chunk_end(self, low: int, end: int) -> int:
-        """A chunk has one adapter and steering, and is all tokens or all vectors whose sources have run."""
+        """Returns where the chunk that starts at `low` ends.
+
+        A chunk has one adapter and one steering. It is all tokens, or all vectors whose sources have run.
+        """
         adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
         while (
             high < min(low + BULK - 1, end)
@@ -87,9 +90,8 @@ class Plan:
             and self.sources.get(high, -1) < low
         ):
             high += 1
-        if (high := self.cut_after(high - 1)) - low > BATCH_TOKENS and (
-            high := self.cut_before(high - 1)
-        ) <= low:
+        high = self.cut_after(high - 1)
+        if high - low > BATCH_TOKENS and (high := self.cut_before(high - 1)) <= low:
             raise ValueError(f"more than {BATCH_TOKENS} inputs of a recipe see each other")
         return high
 

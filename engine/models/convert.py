@@ -1,4 +1,4 @@
-"""Safetensors to GGUF, a tensor at a time."""
+"""Converts safetensors to GGUF, one tensor at a time."""
 
 import json
 import math
@@ -54,7 +54,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """The model's configuration, if it is one that we can convert."""
+    """Returns the model's configuration. Raises EngineError if we cannot convert that model."""
     config = _read_json(folder / "config.json")
     kind = str(config.get("model_type", "unknown"))
     if kind not in FAMILIES:
@@ -124,9 +124,8 @@ def _list_tensors(folder: Path, model: Architecture, wanted: TensorType, files: 
                 continue
             name = names.get_name(_EXPERT.sub("", key), try_suffixes=(".weight", ".bias"))
             if name is None:
-                raise EngineError(
-                    f"{path} holds the tensor {key}, which a {model.config['model_type']} model does not have."
-                )
+                family = model.config["model_type"]
+                raise EngineError(f"{path} holds the tensor {key}, which a {family} model does not have.")
             found.setdefault(name, {})[int(expert[1]) if (expert := _EXPERT.search(key)) else -1] = file, key
     tensors = []
     for name, numbered in found.items():
@@ -151,9 +150,8 @@ def _open_weights(path: Path) -> Any:
 
 def _values(tensor: _Tensor, model: Architecture) -> np.ndarray:
     name, parts = tensor.name, [file.get_tensor(key) for file, key in tensor.parts]
-    values: np.ndarray = (
-        (torch.stack(parts) if len(tensor.shape) > parts[0].ndim else parts[0]).float().numpy()
-    )
+    joined = torch.stack(parts) if len(tensor.shape) > parts[0].ndim else parts[0]
+    values: np.ndarray = joined.float().numpy()
     if tensor.parts[0][1].endswith(_TRANSPOSED):
         return np.ascontiguousarray(values.T)
     if model.architecture is gguf.MODEL_ARCH.LLAMA and (".attn_q." in name or ".attn_k." in name):

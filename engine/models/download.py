@@ -1,7 +1,7 @@
 """Downloads from Hugging Face, into its usual cache.
 
-huggingface_hub starts an interrupted file afresh. So we fetch the bytes into a file that outlives the try,
-and leave the cache's links and references to the library.
+huggingface_hub restarts an interrupted file from its first byte. So we fetch the bytes into a file that
+survives an interruption, and leave the cache's links and references to the library.
 """
 
 import hashlib
@@ -12,27 +12,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import (
-    HfApi,
-    constants,
-    errors,
-    get_hf_file_metadata,
-    get_token,
-    hf_hub_download,
-    hf_hub_url,
-)
+import huggingface_hub as hf
+from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from engine.jobs import Report
 from engine.models import hf_cache, receipts
 from engine.models.files import check_space
-from engine.models.hf_cache import downloaded_gguf, downloaded_weights, gguf_parts
 from engine.models.receipts import Receipt
 from engine.models.sources import Repository
 from engine.protocol.errors import EngineError
-
-__all__ = ["download", "downloaded_gguf", "downloaded_weights", "gguf_parts", "list_files", "no_match"]
 
 
 class _Missing(NamedTuple):
@@ -52,7 +42,7 @@ def _explained(source: Repository) -> Iterator[None]:
         yield
     except EngineError:
         raise
-    except Exception as error:  # which errors a lost network raises depends on the hub's HTTP library
+    except Exception as error:  # The errors of a lost network depend on the hub's HTTP library.
         raise EngineError(_explanation(source, error)) from None
 
 
@@ -60,18 +50,14 @@ def _explanation(source: Repository, error: Exception) -> str:
     match error:
         case errors.GatedRepoError():
             page = f"{constants.ENDPOINT}/{source.id}"
-            if get_token():
+            if hf.get_token():
                 return f"{source.id} is gated, and your token has no access to it. Ask for access at {page}."
             return f"{source.id} is gated. Accept its terms at {page} and set HF_TOKEN."
         case errors.RepositoryNotFoundError():
-            return (
-                f"Model not found: {source.id} is neither a local path nor a repository on Hugging Face. "
-                + (
-                    "If it is private, your token has no access."
-                    if get_token()
-                    else "A private one needs HF_TOKEN."
-                )
-            )
+            missing = f"{source.id} is neither a local path nor a repository on Hugging Face."
+            if hf.get_token():
+                return f"Model not found: {missing} If it is private, your token has no access."
+            return f"Model not found: {missing} A private one needs HF_TOKEN."
         case errors.HfHubHTTPError():
             status = error.response.status_code
             if status == 429 or status >= 500:
@@ -95,21 +81,19 @@ def _explanation(source: Repository, error: Exception) -> str:
 def list_files(source: Repository, report: Report) -> list[str]:
     report(f"Looking up {source.id}")
     with _explained(source):
-        info = HfApi().model_info(source.id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        info = hf.HfApi().model_info(source.id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return sorted(file.rfilename for file in info.siblings or ())
 
 
 def no_match(source: Repository, files: list[str]) -> EngineError:
     if models := hf_cache.models_among(files):
-        wanted = source.quantization or "Q8_0 or Q4_K_M"
-        return EngineError(
-            f"{source.id} has no {wanted} file. Name one of these with :QUANT: {', '.join(models)}"
-        )
+        wanted, names = source.quantization or "Q8_0 or Q4_K_M", ", ".join(models)
+        return EngineError(f"{source.id} has no {wanted} file. Name one of these with :QUANT: {names}")
     return EngineError(f"{source.id} holds neither GGUF nor safetensors weights.")
 
 
 def download(source: Repository, names: list[str], report: Report) -> Path:
-    """Fetch files and return the folder that holds them."""
+    """Fetches the named files, and returns the folder that holds them."""
     folder = Path()
     with _explained(source):
         missing = {name: file for name in names if (file := _look_up(source, name))}
@@ -118,16 +102,16 @@ def download(source: Repository, names: list[str], report: Report) -> Path:
         for number, name in enumerate(names, 1):
             count = f" ({number} of {len(names)})" if len(names) > 1 else ""
             bar = _bar(f"Downloading {source.name}{count}", report)
-            # Only Xet serves the very largest files, and it cannot resume.
+            # Only Xet, the hub's own transfer protocol, serves the very largest files, and it cannot resume.
             if name in missing and 0 < missing[name].size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
                 _fetch(source, missing[name], bar)
-            folder = Path(hf_hub_download(source.id, name, tqdm_class=bar)).parents[name.count("/")]
+            folder = Path(hf.hf_hub_download(source.id, name, tqdm_class=bar)).parents[name.count("/")]
     return folder
 
 
 def _look_up(source: Repository, name: str) -> _Missing | None:
-    """None if the cache has the file, or if the server's answer is one for the library to judge."""
-    found = get_hf_file_metadata(hf_hub_url(source.id, name), retry_on_errors=False)
+    """Returns what to fetch. Returns None if the file is cached, or if the library must judge the answer."""
+    found = hf.get_hf_file_metadata(hf.hf_hub_url(source.id, name), retry_on_errors=False)
     etag, commit = found.etag or "", found.commit_hash or ""
     if not all(re.fullmatch(r"[\w-]+", key) for key in (etag, commit)) or found.size is None:
         return None
@@ -142,7 +126,7 @@ def _look_up(source: Repository, name: str) -> _Missing | None:
 def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
     receipt, file = missing.receipt, Path(missing.receipt.file)
     with receipts.lock(source, receipt.etag):
-        if file.exists():  # another process was quicker
+        if file.exists():  # Another process fetched it first.
             return
         for folder in (file.parent, missing.link.parent):
             folder.mkdir(parents=True, exist_ok=True)
@@ -152,7 +136,7 @@ def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
         receipt.partial.touch()
         with receipt.partial.open("rb+") as partial:
             http_get(
-                hf_hub_url(source.id, receipt.name),
+                hf.hf_hub_url(source.id, receipt.name),
                 partial,
                 resume_size=partial.seek(0, 2),
                 headers=build_hf_headers(),
@@ -161,10 +145,8 @@ def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
             )
             partial.seek(0)
             os.fsync(partial.fileno())
-            # Only a large file's ETag is its SHA-256.
-            damaged = (
-                len(receipt.etag) == 64 and hashlib.file_digest(partial, "sha256").hexdigest() != receipt.etag
-            )
+            is_hash = len(receipt.etag) == 64  # Only a large file's ETag is its SHA-256.
+            damaged = is_hash and hashlib.file_digest(partial, "sha256").hexdigest() != receipt.etag
         if damaged:
             receipt.partial.unlink()
             raise EngineError(f"{receipt.name} of {source.id} arrived damaged, and was deleted. Try again.")
@@ -174,7 +156,7 @@ def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
 
 
 def _bar(label: str, report: Report) -> type[tqdm]:
-    furthest = 0  # Xet keeps two bars for a file: bytes received and bytes written
+    furthest = 0  # Xet keeps two bars for a file, for bytes received and bytes written. We show the further.
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""What a model is, and how much memory it will take, from its header alone."""
+"""Describes a model, and estimates the memory that it will take, from its header alone."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""For each family of models that converts: how its Hugging Face configuration reads as GGUF metadata."""
+"""Translates the Hugging Face configuration of each family of models that we convert into GGUF metadata."""
 
 import math
 from typing import Any, NamedTuple
@@ -20,27 +20,19 @@ class Family(NamedTuple):
 
 
 _NO_WINDOW = {"use_sliding_window": False}
+_EXPERTS_IN_EVERY_LAYER = {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1}
+_CAUSAL_UNCAPPED = {"use_bidirectional_attention": False, "attn_logit_softcapping": None}
+_USUAL_SCALING = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False}
 FAMILIES = {
     "llama": Family(MODEL_ARCH.LLAMA, rope_types=("default", "linear", "llama3")),
     "mistral": Family(MODEL_ARCH.LLAMA),
     "qwen2": Family(MODEL_ARCH.QWEN2, requires=_NO_WINDOW),
     "qwen3": Family(MODEL_ARCH.QWEN3, requires=_NO_WINDOW),
-    "qwen3_moe": Family(
-        MODEL_ARCH.QWEN3MOE,
-        requires=_NO_WINDOW | {"norm_topk_prob": True, "mlp_only_layers": [], "decoder_sparse_step": 1},
-    ),
+    "qwen3_moe": Family(MODEL_ARCH.QWEN3MOE, requires=_NO_WINDOW | _EXPERTS_IN_EVERY_LAYER),
     "gemma2": Family(MODEL_ARCH.GEMMA2, _GELU),
-    "gemma3_text": Family(
-        MODEL_ARCH.GEMMA3,
-        _GELU,
-        requires={"use_bidirectional_attention": False, "attn_logit_softcapping": None},
-    ),
+    "gemma3_text": Family(MODEL_ARCH.GEMMA3, _GELU, requires=_CAUSAL_UNCAPPED),
     "phi3": Family(MODEL_ARCH.PHI3, rope_types=("default",)),
-    "gpt2": Family(
-        MODEL_ARCH.GPT2,
-        _GELU,
-        requires={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
-    ),
+    "gpt2": Family(MODEL_ARCH.GPT2, _GELU, requires=_USUAL_SCALING),
 }
 _GPT2_NAMES = {
     "n_embd": "hidden_size",
@@ -53,7 +45,7 @@ _GEMMA_27B_LAYERS = {MODEL_ARCH.GEMMA2: 46, MODEL_ARCH.GEMMA3: 62}
 
 
 class Architecture:
-    """Its methods raise KeyError for a setting that is missing."""
+    """One model's configuration. Its methods raise KeyError for a setting that is missing."""
 
     def __init__(self, config: Config) -> None:
         self.config = config | {new: config[old] for old, new in _GPT2_NAMES.items() if old in config}
@@ -63,7 +55,7 @@ class Architecture:
 
     @property
     def problem(self) -> str | None:
-        """Why llama.cpp would compute something else."""
+        """Returns why llama.cpp would compute this model wrongly, or None if it would not."""
         config, family = self.config, self.family
         activation = config.get("hidden_activation") or config.get("hidden_act") or family.activations[0]
         if activation not in family.activations:
@@ -72,9 +64,8 @@ class Architecture:
             return f"its rope scaling is {scaling!r}"
         if self.is_gemma and "sliding_attention" not in config.get("layer_types", ["sliding_attention"]):
             return "none of its layers has a sliding window"
-        if self.architecture is MODEL_ARCH.GEMMA2 and not all(
-            config.get(f"{part}_logit_softcapping") for part in ("attn", "final")
-        ):
+        capped = all(config.get(f"{part}_logit_softcapping") for part in ("attn", "final"))
+        if self.architecture is MODEL_ARCH.GEMMA2 and not capped:
             return "it does not cap its logits"
         wrong = (key for key, value in family.requires.items() if config.get(key) not in (None, value))
         return next((f"its {key} is {config[key]!r}" for key in wrong), None)
@@ -86,7 +77,7 @@ class Architecture:
 
     @property
     def query_factor(self) -> float:
-        """Gemma's scale for attention is a setting, which llama.cpp guesses. This makes up the difference."""
+        """Returns the factor that corrects llama.cpp's guess at Gemma's attention scale."""
         config, guess = self.config, self.head_size
         if config["num_hidden_layers"] == _GEMMA_27B_LAYERS[self.architecture]:
             guess = config["hidden_size"] // config["num_attention_heads"]
@@ -130,15 +121,12 @@ class Architecture:
             writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
 
     def _rope(self, layers: str = "full_attention") -> Config:
-        """From the layout of either transformers 4 or 5."""
+        """Returns the RoPE settings, from the layout of either transformers 4 or transformers 5."""
         config = self.config
         given = config.get("rope_parameters") or config.get("rope_scaling") or {}
         rope: Config = given.get(layers) or given
-        return {
-            "rope_theta": config.get("rope_theta", 10000),
-            "rope_type": rope.get("type", "default"),
-            **rope,
-        }
+        defaults = {"rope_theta": config.get("rope_theta", 10000), "rope_type": rope.get("type", "default")}
+        return defaults | rope
 
     def _write_rope(self, writer: gguf.GGUFWriter) -> None:
         rope = self._rope()

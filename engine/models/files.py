@@ -1,4 +1,4 @@
-"""Names what is wrong with a model file, or with the room for one, before it is tried."""
+"""Checks a model file before it is loaded, and the disk space before one is written."""
 
 import shutil
 from pathlib import Path
@@ -13,7 +13,7 @@ LFS_POINTER = b"version https://git-lfs"
 
 
 def parts_of(path: Path) -> list[Path]:
-    """All files of the model that `path` is, or is a part of."""
+    """Returns all the files of the model that `path` is, or is a part of."""
     if not (match := SPLIT_PART.search(path.name)):
         return [path]
     names = (SPLIT_PART.sub(f"-{n + 1:05}-of-{match[2]}", path.name) for n in range(int(match[2])))
@@ -21,7 +21,7 @@ def parts_of(path: Path) -> list[Path]:
 
 
 def free_space(folder: Path) -> int:
-    """The folder need not exist yet."""
+    """Returns the free bytes on the folder's disk. The folder need not exist yet."""
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
@@ -34,7 +34,7 @@ def check_space(folder: Path, needed: int, purpose: str, variable: str) -> None:
 
 
 def checked_gguf(path: Path) -> Path:
-    """The file to open for `path`, which for a split model is its first part."""
+    """Checks the model's files, and returns the one to open. For a split model, that is its first part."""
     parts = parts_of(path)
     for part in parts:
         if not part.exists():

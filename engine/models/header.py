@@ -1,4 +1,4 @@
-"""What a GGUF file says that it is. `gguf.GGUFReader` takes seconds over a vocabulary; this stops before it."""
+"""Reads a GGUF file's header. It stops before the vocabulary, over which `gguf.GGUFReader` takes seconds."""
 
 import os
 import struct
@@ -23,20 +23,20 @@ class GgufHeader(NamedTuple):
 
     @property
     def is_model(self) -> bool:
-        """Not an adapter, a projector, a control vector or an importance matrix."""
+        """Returns false for an adapter, a projector, a control vector or an importance matrix."""
         kind = self.values.get("general.type", "model")
         return kind == "model" and self.architecture not in ("", "clip", "controlvector")
 
     @property
     def ollama_only(self) -> str | None:
-        """Why llama.cpp cannot load it, if it is in one of Ollama's own layouts."""
+        """Returns why llama.cpp cannot load the file, if it is in one of Ollama's own layouts."""
         if self.architecture in _OLLAMAS_ARCHITECTURES:
             return f"its architecture is Ollama's own {self.architecture!r}"
         return "it holds the vision weights too" if self.has_vision_tensors else None
 
     @property
     def unpageable(self) -> str | None:
-        """As far as the header tells. Loading has the last word."""
+        """Returns the kind of model, if the header shows that it cannot be paged. Loading checks again."""
         name = self.architecture
         if "bert" in name or self.values.get(f"{name}.attention.causal") is False:
             return "an encoder model"
@@ -84,7 +84,7 @@ class _Reader:
 
 
 def read_header(path: Path, whole: bool = False) -> GgufHeader | None:
-    """None if the file is unreadable, damaged or no GGUF. `whole` goes on through the tokenizer's keys."""
+    """Returns None if the file is unreadable, damaged or no GGUF. `whole` also reads the tokenizer's keys."""
     try:
         with path.open("rb") as file:
             return _read(_Reader(file), whole) if file.read(4) == b"GGUF" else None

@@ -1,4 +1,4 @@
-"""What Hugging Face's cache holds, and which of a repository's files make a model. Needs no network."""
+"""Finds models in Hugging Face's cache, and picks a model's files from a repository. It needs no network."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ def folder_of(source: Repository) -> Path:
 
 
 def snapshots(source: Repository) -> list[Path]:
-    """The newest first."""
+    """Returns the repository's snapshot folders, the newest first."""
     return sorted((folder_of(source) / "snapshots").glob("*"), key=lambda folder: -folder.stat().st_mtime)
 
 
@@ -31,7 +31,7 @@ def models_among(files: Iterable[str]) -> list[str]:
 
 
 def gguf_parts(source: Repository, files: Iterable[str]) -> list[str]:
-    """The files of the quantization asked for. With none asked for: Q8_0, Q4_K_M or the only model."""
+    """Returns the files of the requested quantization. The default is Q8_0, Q4_K_M or the only model."""
     models: dict[str, list[str]] = {}
     for name in models_among(files):
         models.setdefault(SPLIT_PART.sub("", name), []).append(name)
@@ -51,7 +51,7 @@ def downloaded_weights(source: Repository) -> Path | None:
 
 
 def downloaded_gguf(source: Repository) -> Path | None:
-    """A whole model that an earlier download left, so that it loads without a network."""
+    """Returns a whole model that an earlier download left, so that it loads without a network."""
     for snapshot in snapshots(source):
         parts = gguf_parts(source, files_in(snapshot))
         split = SPLIT_PART.search(parts[0]) if parts else None

@@ -1,4 +1,4 @@
-"""The models on this machine, wherever they are. Nothing is copied, and only headers are read."""
+"""Lists the models on this machine, wherever they are. It copies nothing, and reads only headers."""
 
 import json
 import os
@@ -23,18 +23,17 @@ _QUANTIZATION = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*)(?=
 
 
 def _tools_folders() -> list[tuple[str, Path]]:
-    return [
-        (_HUGGING_FACE, hf_cache.root()),
-        *((_LM_STUDIO, folder) for folder in places.lm_studio_folders()),
-        *((_OLLAMA, folder) for folder in places.ollama_folders()),
-    ]
+    lm_studio = [(_LM_STUDIO, folder) for folder in places.lm_studio_folders()]
+    stores = [(_OLLAMA, folder) for folder in places.ollama_folders()]
+    return [(_HUGGING_FACE, hf_cache.root()), *lm_studio, *stores]
 
 
 def model_folders() -> list[ModelFolder]:
-    """Those of other tools that exist, and all that were added."""
+    """Returns the folders of other tools that exist, and all the folders that the user added."""
     folders = [ModelFolder(str(path), place, _unreadable(path)) for place, path in _tools_folders()]
     added = [ModelFolder(str(path), None, _unreadable(path)) for path in places.added_folders()]
-    return [folder for folder in folders if os.path.isdir(folder.path)] + added  # noqa: PTH112  (it never raises)
+    # Unlike `Path.is_dir`, `os.path.isdir` never raises.
+    return [folder for folder in folders if os.path.isdir(folder.path)] + added  # noqa: PTH112
 
 
 def _unreadable(folder: Path) -> str | None:
@@ -72,7 +71,7 @@ def _converted_repositories() -> Iterator[StoredModel]:
 
 
 def _other_conversions(listed: set[Path]) -> Iterator[StoredModel]:
-    """Of folders that are not listed, or that have changed since. One folder can have many, so each is dated."""
+    """Yields the conversions of folders that are unlisted or changed. Each is dated, as there can be many."""
     dated = []
     for file in set((converted_dir() / "folders").glob("*/*.gguf")) - listed:
         with suppress(OSError):
@@ -142,7 +141,7 @@ def _in_folder(folder: Path, place: str, seen: set[Path], depth: int = 0) -> Ite
 
 
 def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
-    """The file's entry, unless it is no model or a later part of one."""
+    """Yields the file's entry, unless the file is no model or is a later part of one."""
     parts = parts_of(file)
     header = read_header(file) if file == parts[0] else None
     if not header or not header.is_model or not (header.tensors or len(parts) > 1):
@@ -158,11 +157,8 @@ def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
 
 
 def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
-    """The folder's entry, if it holds a whole language model of a kind that converts."""
-    from engine.models.families import (  # imports gguf, which the engine's start does without
-        FAMILIES,
-        Architecture,
-    )
+    """Yields the folder's entry, if it holds a whole language model of a kind that we can convert."""
+    from engine.models.families import FAMILIES, Architecture  # It imports gguf, which would slow the start.
 
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         config = json.loads((folder / "config.json").read_bytes())

@@ -15,7 +15,7 @@ Housekeeping = commands.ListModels | commands.RemoveModel | commands.ListFolders
 
 
 async def pull(text: str, report: Report) -> Path:
-    """The model's GGUF file, downloaded and converted if need be."""
+    """Returns the model's GGUF file, downloaded and converted if need be."""
     try:
         path = await asyncio.to_thread(lambda: ready_file(parse_source(text)))
         path = path or Path(await run_job("engine.models.prepare", [text], report))

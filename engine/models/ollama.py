@@ -1,4 +1,4 @@
-"""Ollama's store: manifests that give names to blobs."""
+"""Reads Ollama's store, in which manifests give names to blobs."""
 
 import re
 from collections.abc import Iterator

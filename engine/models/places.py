@@ -1,4 +1,4 @@
-"""The folders in which models are looked for: other tools' own, and those that the user has added."""
+"""Lists the folders that are searched for models: those of other tools, and those that the user added."""
 
 import json
 import os
@@ -69,7 +69,7 @@ def added_folders() -> list[Path]:
 
 
 def usable_added_folders() -> list[Path]:
-    """An unusable file must not hide the other models. Listing the folders reports it."""
+    """Returns no folders if their file is unusable, so that the other models still show."""
     try:
         return added_folders()
     except EngineError:
@@ -108,8 +108,7 @@ def drop_folder(text: str) -> str:
     folder = _absolute(text)
     with _editing() as folders:
         if folder not in folders:
-            raise EngineError(
-                f"{folder} is not one of the added folders ({', '.join(map(str, folders)) or 'there are none'})."
-            )
+            others = ", ".join(map(str, folders)) or "there are none"
+            raise EngineError(f"{folder} is not one of the added folders ({others}).")
         folders.remove(folder)
     return str(folder)

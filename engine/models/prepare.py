@@ -4,39 +4,31 @@ import sys
 from pathlib import Path
 
 from engine.jobs import Report, building, job_main
-from engine.models import download
-from engine.models.sources import (
-    CONVERTIBLE,
-    PEFT_FILES,
-    Folder,
-    GgufFile,
-    Repository,
-    lora_as_model,
-    parse_source,
-)
+from engine.models import download, hf_cache, sources
+from engine.models.sources import CONVERTIBLE, PEFT_FILES, Folder, GgufFile, Repository
 from engine.protocol.errors import EngineError
 
 
 def prepare(text: str, report: Report) -> Path:
-    source = parse_source(text)
+    source = sources.parse_source(text)
     if isinstance(source, GgufFile):
         return source.path
     if isinstance(source, Folder):
         _check_quantization(source)
         return _converted(source, source.path, report)
-    if downloaded := download.downloaded_gguf(source):
+    if downloaded := hf_cache.downloaded_gguf(source):
         return downloaded
     try:
         files = download.list_files(source, report)
     except EngineError:
-        if not (folder := download.downloaded_weights(source)):
+        if not (folder := hf_cache.downloaded_weights(source)):
             raise
         _check_quantization(source)
         return _converted(source, folder, report)  # offline, but another quantization needs no download
-    if parts := download.gguf_parts(source, files):
+    if parts := hf_cache.gguf_parts(source, files):
         return download.download(source, parts, report) / parts[0]
     if PEFT_FILES[0] in files and "config.json" not in files:
-        raise lora_as_model(source.id)
+        raise sources.lora_as_model(source.id)
     weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
     if not weights:
         raise download.no_match(source, files)
@@ -45,9 +37,8 @@ def prepare(text: str, report: Report) -> Path:
     from engine.models.convert import DESCRIPTION_FILES, read_config
 
     # The small files come first, so that a model we cannot convert costs no large download.
-    read_config(
-        download.download(source, [name for name in files if name in DESCRIPTION_FILES], report), text
-    )
+    small = [name for name in files if name in DESCRIPTION_FILES]
+    read_config(download.download(source, small, report), text)
     preferred = [name for name in weights if name.startswith("model")]  # some ship their weights twice
     return _converted(source, download.download(source, preferred or weights, report), report)
 

@@ -1,4 +1,4 @@
-"""Which files in Hugging Face's cache we put there. Other tools share it, and theirs are not ours to delete."""
+"""Records which files in Hugging Face's cache we put there, so that we never delete another tool's."""
 
 import hashlib
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 
 
 class Receipt(msgspec.Struct):
-    """One to a file, so a damaged one costs only the right to delete that file."""
+    """The record of one download. Each has its own file, so a damaged one affects only that download."""
 
     version: int
     name: str  # in the repository
@@ -46,7 +46,7 @@ def _path(source: Repository, receipt: Receipt) -> Path:
 
 
 def lock(source: Repository, etag: str) -> BaseFileLock:
-    """The one that huggingface_hub takes for this file."""
+    """Returns the lock that huggingface_hub also takes for this file."""
     folder = hf_cache.root() / ".locks" / hf_cache.folder_of(source).name
     folder.mkdir(parents=True, exist_ok=True)
     return FileLock(folder / f"{etag}.lock")

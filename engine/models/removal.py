@@ -38,14 +38,14 @@ def remove(text: str) -> Removal:
 
 
 def _conversions(source: Folder | Repository) -> list[Path]:
-    """With what a killed conversion has left."""
+    """Returns the model's converted files, and the drafts that a killed conversion has left."""
     wanted = source.converted
     files = [file for file in wanted.parent.glob("*") if file.suffix in (".gguf", ".partial")]
     return [file for file in files if not source.quantization or file.stem == wanted.stem]
 
 
 def _delete(files: list[Path]) -> int | None:
-    """The bytes freed, or None if there was nothing to delete."""
+    """Returns the bytes freed, or None if there was nothing to delete."""
     freed = sum(file.lstat().st_size for file in files if not file.is_symlink())
     for file in files:
         file.unlink()
@@ -78,11 +78,8 @@ def _repository(source: Repository) -> Removal:
 
 
 def _delete_downloads(source: Repository, names: set[str]) -> int | None:
-    links = {
-        snapshot / name: name
-        for snapshot in hf_cache.snapshots(source)
-        for name in hf_cache.files_in(snapshot)
-    }
+    snapshots = hf_cache.snapshots(source)
+    links = {snapshot / name: name for snapshot in snapshots for name in hf_cache.files_in(snapshot)}
     doomed: list[Path] = []
     settled = []
     with ExitStack() as locks:
@@ -106,7 +103,7 @@ def _delete_downloads(source: Repository, names: set[str]) -> int | None:
 
 
 def _prune(folder: Path) -> None:
-    """A repository with only references left would look damaged to Hugging Face's tools."""
+    """Deletes a repository with only references left, which Hugging Face's tools would take as damaged."""
     held = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     if all(path.relative_to(folder).parts[0] in ("refs", ".no_exist") for path in held):
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What the user means by a model, and where its GGUF file is. Imports nothing heavy."""
+"""Parses the text by which a user names a model, and finds its GGUF file. It imports nothing heavy."""
 
 import hashlib
 import re
@@ -101,7 +101,7 @@ def parse_source(text: str) -> Source:
 
 
 def ready_file(source: Source) -> Path | None:
-    """The GGUF file, if it takes no download or conversion."""
+    """Returns the model's GGUF file, or None if that needs a download or a conversion first."""
     if isinstance(source, GgufFile):
         return source.path
     converted = source.converted

@@ -1,4 +1,4 @@
-"""A Hugging Face `tokenizer.json` as GGUF metadata."""
+"""Writes a Hugging Face `tokenizer.json` as GGUF metadata."""
 
 import json
 import re
@@ -9,6 +9,7 @@ from gguf import TokenType
 
 from engine.protocol.errors import EngineError
 
+_Json = dict[str, Any]
 _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -22,9 +23,7 @@ _PRE_TOKENIZERS = {
 }
 
 
-def write_vocabulary(
-    writer: gguf.GGUFWriter, tokenizer: dict[str, Any], settings: dict[str, Any], config: dict[str, Any]
-) -> None:
+def write_vocabulary(writer: gguf.GGUFWriter, tokenizer: _Json, settings: _Json, config: _Json) -> None:
     model = tokenizer["model"]
     if model.get("type", "BPE") != "BPE":
         raise EngineError(f"Cannot convert a {model['type']} tokenizer. Use a GGUF file of this model.")
@@ -47,22 +46,20 @@ def write_vocabulary(
         writer.add_chat_template(template)
 
 
-def _tokens(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[TokenType]]:
+def _tokens(tokenizer: _Json, size: int) -> tuple[list[str], list[TokenType]]:
     model = tokenizer["model"]
     known = {}
     for text, token in model["vocab"].items():
         is_byte = model.get("byte_fallback") and re.fullmatch("<0x[0-9A-F]{2}>", text)
         known[token] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     for added in tokenizer.get("added_tokens", ()):
-        known[added["id"]] = (
-            added["content"],
-            TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
-        )
+        kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        known[added["id"]] = added["content"], kind
     entries = [known.get(token, (f"[PAD{token}]", TokenType.UNUSED)) for token in range(size)]
     return [text for text, _ in entries], [kind for _, kind in entries]
 
 
-def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
+def _pre_tokenizer(tokenizer: _Json) -> str:
     root = tokenizer.get("pre_tokenizer") or {"type": "none"}
     steps = root.get("pretokenizers", [root])
     shape = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
@@ -78,7 +75,7 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
 
 
 def _write_sentencepiece(
-    writer: gguf.GGUFWriter, tokenizer: dict[str, Any], tokens: list[str], merges: list[list[str]]
+    writer: gguf.GGUFWriter, tokenizer: _Json, tokens: list[str], merges: list[list[str]]
 ) -> None:
     """llama.cpp merges the pair with the best score first, which is the order of the merge list."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -89,11 +86,7 @@ def _write_sentencepiece(
 
 
 def _write_special_tokens(
-    writer: gguf.GGUFWriter,
-    tokens: list[str],
-    tokenizer: dict[str, Any],
-    settings: dict[str, Any],
-    config: dict[str, Any],
+    writer: gguf.GGUFWriter, tokens: list[str], tokenizer: _Json, settings: _Json, config: _Json
 ) -> None:
     def ids(role: str) -> list[int]:
         named = settings.get(f"{role}_token")

@@ -87,7 +87,7 @@ class Client(ABC):
 
 
 class EngineClient(Client):
-    """Starts an engine and talks to it. `any_versions` is for finding out what is wrong with them."""
+    """Starts an engine and talks to it. `any_versions` lets it start with wrong libraries, for diagnosis."""
 
     def __init__(
         self,
@@ -111,7 +111,7 @@ class EngineClient(Client):
         self._reader.join(1)
 
     def _write(self) -> None:
-        with suppress(OSError), self._process.input as stream:  # a broken pipe is the reader's news
+        with suppress(OSError), self._process.input as stream:  # The reader thread reports a broken pipe.
             while request := self._outbox.get():
                 wire.write_frame(stream, request)
 

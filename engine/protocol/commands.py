@@ -123,7 +123,7 @@ class UnloadModel(Command[None]):
 
 
 class RenderChat(Command[Prompt]):
-    """What a context would hold when the answer to these roles and texts begins."""
+    """Replies with what a context would hold when the answer to these roles and texts begins."""
 
     model: str
     turns: list[tuple[str, str]]
@@ -188,7 +188,7 @@ class SendBlob(Command[None]):
 
 
 class CloseInput(Command[None]):
-    """No more messages, or no more blobs, will come. `receive()` raises EOFError once the mailbox is empty."""
+    """No more messages (or blobs) will come. `receive()` raises EOFError once the mailbox is empty."""
 
     run: int
     blobs: bool = False
@@ -249,7 +249,7 @@ class ReadAdapter(Command[bytes]):
 
 
 class ReadLogits(Command[bytes]):
-    """What follows one input of the recipe, as float32."""
+    """Replies with the logits that follow one input of the recipe, as float32."""
 
     recipe: Recipe
     input: int
@@ -276,7 +276,7 @@ class Score(Command[list[Choice]]):
 
 
 class Contrast(Command[list[Divergence]]):
-    """Like `Score`, under a second model too. That one is loaded for the purpose, and no run can use it."""
+    """Like `Score`, but also under a second model. That model is loaded for this alone; no run can use it."""
 
     recipe: Recipe
     targets: list[tuple[int, int]]
@@ -284,7 +284,7 @@ class Contrast(Command[list[Divergence]]):
 
 
 class CheckBreakpoint(Command[None]):
-    """Fails with the reason if it is broken. A run ignores such a one, with a notice."""
+    """Fails with the reason if the breakpoint is broken. A run ignores a broken one, with a notice."""
 
     breakpoint: ModelBreakpoint
 
@@ -296,14 +296,14 @@ class ListHostCalls(Command[list[str]]):
 
 
 class SetBreakpoints(Command[None]):
-    """For a visit, or for a run and those under it. Any run can be debugged from then on."""
+    """Sets the breakpoints of a visit, or of a run and those under it. Any run can then be debugged."""
 
     run: int
     breakpoints: Breakpoints
 
 
 class Pause(Command[None]):
-    """Of any run. `RunPaused` follows."""
+    """Pauses any run. A `RunPaused` event follows."""
 
     run: int
 
@@ -333,7 +333,7 @@ class ReadScopes(Command[Scopes]):
 
 
 class ReadChildren(Command[list[Variable]]):
-    """At most `MAX_CHILDREN`, from `start` on."""
+    """Replies with at most `MAX_CHILDREN` children of a variable, from `start` on."""
 
     run: int
     reference: int
@@ -363,7 +363,7 @@ class Execute(Command[Executed]):
 
 
 class ReadCalls(Command[list[HostCall]]):
-    """The latest `KEPT_CALLS` of a debugged run or a visit, from an entry of the tape on."""
+    """Replies with the latest `KEPT_CALLS` host calls of a debugged run or a visit, from entry `first` on."""
 
     run: int
     first: int = 0

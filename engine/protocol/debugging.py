@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from engine.protocol.values import Choice, ComponentInfo, Distribution, Failure, Operand
 
-MAX_TAPE = 24 << 20  # bytes a run. With its output, that is less than the journal's backlog
+MAX_TAPE = 24 << 20  # This many bytes for each run, plus its output, are less than the journal's backlog.
 MAX_CHILDREN = 100  # of a variable, in one reply
 KEPT_CALLS = 5000
 
@@ -27,7 +27,7 @@ class Moment(Struct, frozen=True):
 
 
 class LineBreakpoint(Struct, frozen=True):
-    """One on a line without code moves down to the next that has some."""
+    """A breakpoint at a line. On a line without code, it moves down to the next line that has some."""
 
     line: int
     condition: str = ""
@@ -74,9 +74,9 @@ class HeldMessage(Struct, frozen=True):
 
 
 class Halt(Struct, frozen=True):
-    """Why and where a run stands still. `text` says why, as a sentence for the user.
+    """Why and where a run is paused. `text` says why, as a sentence for the user.
 
-    `problem` is a breakpoint that is broken. `past` is a moment that was asked for, and `end` that of the tape.
+    The reason `problem` is a broken breakpoint, `past` a requested moment, and `end` the end of the tape.
     """
 
     reason: Reason

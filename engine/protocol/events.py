@@ -50,7 +50,7 @@ class EngineStarted(Event):
 class Gap(Event):
     """A server has dropped what live views would have shown of events `first` to `last`.
 
-    With a `run`, some rows of that run are missing too. Only an onlooker gets that, and never the run's owner.
+    With a `run`, some rows of that run are missing too. Only an onlooker gets that, never the run's owner.
     """
 
     first: int
@@ -143,7 +143,7 @@ class BreakpointLogged(Event):
 
 
 class Taped(Event):
-    """More of the run's tape: what the engine gave it, for replay. `data` is private, and has `count` entries.
+    """More of the run's tape: what the engine gave it, for replay. `data` is private and has `count` entries.
 
     An event's `moment` is a place on that tape. Once it is `cut`, the tape has reached its limit.
     """
@@ -243,7 +243,7 @@ class Plotted(Event):
 
 
 class Logged(Event):
-    """A row of the run's results. A span is a context's `handle`, and a range of its tokens as they were then."""
+    """A row of the run's results. A span is a context's `handle`, and a range of its tokens at that time."""
 
     row: dict[str, Any]
     spans: list[tuple[int, int, int]]
@@ -305,7 +305,7 @@ class Notice(Event):
 
 
 class Vocabulary(Event):
-    """The bytes of tokens that this run has not mentioned before, so that viewers need no model."""
+    """The bytes of tokens that this run has not mentioned before, so that clients need no model."""
 
     model: str
     ids: list[int]
@@ -363,7 +363,7 @@ class DistributionRead(Event):
 
 
 class LogitsCombined(Event):
-    """The softmax of a `formula` over the `operands`' names, and any draw from it. The guest appends that itself."""
+    """The softmax of a `formula` over the `operands`' names, and any draw, which the guest appends itself."""
 
     formula: str
     distribution: Distribution
@@ -449,9 +449,8 @@ class PassSubmitted(Event):
     flips: Flips | None = []  # None: the mask is too intricate to record
     adapter: tuple[int, int] | None = None  # its revision, and the seed
     vectors: list[WriteId] = []  # for each input that is an embedding, the input whose hidden state it is
-    places: list[tuple[int, int, int]] | None = (
-        None  # the inputs as (context, index, count), if not in `queue`
-    )
+    # If the inputs are not those of `queue`, this places them as (context, index, count).
+    places: list[tuple[int, int, int]] | None = None
     lane: int | None = None  # the queue, for a pass on pages that the guest manages itself
     pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
     moment: int | None = None

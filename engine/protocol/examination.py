@@ -1,4 +1,4 @@
-"""What it takes to compute a pass again, and what can be learnt by doing so. Private, like the commands."""
+"""Defines recipes, by which a pass is computed again, and the results. They are private, like commands."""
 
 from msgspec import Struct
 
@@ -17,9 +17,8 @@ class Recipe(Struct, frozen=True):
     adapters: list[tuple[int, tuple[int, int] | None]] = []  # from an input on: a revision and a seed
     vectors: list[tuple[int, int]] = []  # an input, and the earlier one whose hidden state it is
     bulks: list[tuple[int, int]] = []  # ranges of at least BULK inputs that ran as one chunk, and will again
-    steering: list[
-        tuple[int, tuple[list[int], bytes] | None]
-    ] = []  # from an input on: layers, and their vectors
+    # From each of these inputs on, the given layers get the given vectors.
+    steering: list[tuple[int, tuple[list[int], bytes] | None]] = []
 
 
 class WholeVocabulary(Struct, frozen=True):

@@ -67,10 +67,9 @@ def _replace(draft: Path, path: Path) -> Path:
 
 
 def _own_draft(path: Path) -> Path:
-    """It also clears away the drafts of that file whose writers were killed."""
-    stem = (
-        f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"  # a name may be as long as names can be
-    )
+    """Returns a draft's path for this process, and deletes the file's drafts whose writers were killed."""
+    # The name is shortened, because it may already be as long as the system allows.
+    stem = f".{path.name[:40]}.{zlib.crc32(os.fsencode(path.name)):08x}"
     with suppress(OSError, ValueError):
         for left in path.parent.glob(f"{glob.escape(stem)}.*.partial"):
             import psutil
@@ -90,5 +89,5 @@ def replacing(path: Path, draft: Path | None = None) -> Iterator[Path]:
             os.fsync(file.fileno())
         _replace(draft, path)
     finally:
-        with suppress(OSError):  # or a read-only disk's complaint about this would hide the first
+        with suppress(OSError):  # Otherwise a read-only disk's error here would hide the first error.
             draft.unlink()

@@ -37,10 +37,10 @@ def start_child(module: str, *arguments: str, stderr: int) -> subprocess.Popen[b
 
 
 def claim_pipes() -> tuple[IO[bytes], IO[bytes]]:
-    """The child's side: take stdin and stdout away from libraries, and have a native crash reported on stderr.
+    """In the child, takes stdin and stdout away from libraries, and has a native crash reported on stderr.
 
-    What libraries print must not reach the parent as data. On Windows, a DLL that is being loaded looks at stdin,
-    and hangs while another thread reads it.
+    What libraries print must not reach the parent as data. On Windows, a DLL that is being loaded looks at
+    stdin, and hangs while another thread reads it.
     """
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     with Path(os.devnull).open("rb") as nothing:

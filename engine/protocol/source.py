@@ -32,9 +32,8 @@ def decode_source(data: bytes) -> tuple[str, SourceForm]:
         text.encode()  # some codecs can spell half a surrogate pair
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(
-            f"line {line} is not valid {encoding}; save the file as UTF-8 or add a coding line"
-        ) from None
+        advice = "save the file as UTF-8 or add a coding line"
+        raise ValueError(f"line {line} is not valid {encoding}; {advice}") from None
     except UnicodeError:
         raise ValueError(f"it is not valid {encoding}; save the file as UTF-8") from None
     if "\0" in text:

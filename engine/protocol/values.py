@@ -77,7 +77,7 @@ class ModelInfo(Struct, frozen=True):
     description: str
     device: str
     threads: int
-    # Viewers allocate by these two, which may come from a damaged recording.
+    # Clients allocate memory by these two, and they may come from a damaged recording.
     pages: Annotated[int, Meta(ge=0, le=MAX_KV_TOKENS)]
     page_size: Annotated[int, Meta(ge=1, le=1024)]
     trained_context: int
@@ -185,7 +185,7 @@ class Tool(Struct, frozen=True):
 
 
 class Supplies(Struct, frozen=True):
-    """What the launcher gives a Python run. The run's questions name `host`, by which the launcher knows them."""
+    """What the launcher gives a Python run. The launcher recognises the run's requests by `host`."""
 
     host: int = 0
     files: list[InputFile] = []

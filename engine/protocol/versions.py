@@ -13,11 +13,10 @@ _SHOWN = ("torch", "huggingface-hub", "pyside6-essentials", "pyqtgraph", "websoc
 
 
 def shell_command(*words: str) -> str:
-    """In backquotes, as this system's shell takes it."""
+    """Returns the command in backquotes, quoted for this system's shell."""
     if sys.platform == "win32":
-        return (
-            "`" + " ".join(f'"{word}"' if re.search(r"[\s<>&|^,;]", word) else word for word in words) + "`"
-        )
+        quoted = [f'"{word}"' if re.search(r"[\s<>&|^,;]", word) else word for word in words]
+        return f"`{' '.join(quoted)}`"
     return f"`{shlex.join(words)}`"
 
 
@@ -47,5 +46,5 @@ def versions() -> Iterator[Check]:
 
 
 def wrong_pins() -> str:
-    """Empty if all is well. We read these libraries' C structures, so another version could corrupt memory."""
+    """Returns which pinned libraries are wrong. We read their C structures, so they could corrupt memory."""
     return "\n".join(f"{each.topic} is {each.text}. {each.fix}" for each in _libraries(True) if each.fix)

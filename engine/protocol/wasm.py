@@ -20,10 +20,9 @@ def check_component(data: bytes) -> None:
     if len(data) > MAX_COMPONENT_BYTES:
         raise ValueError(f"it is larger than the {MAX_COMPONENT_BYTES >> 20} MiB limit for components")
     if not MAGIC.startswith(data[:4]):
-        pointer = data.startswith(b"version https://git-lfs")
-        raise ValueError(
-            "it is a Git LFS pointer; run `git lfs pull`" if pointer else "it is not WebAssembly"
-        )
+        if data.startswith(b"version https://git-lfs"):
+            raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
+        raise ValueError("it is not WebAssembly")
     if len(data) >= 8 and data[6:8] != _COMPONENT_LAYER:
         raise ValueError(
             "it is a core WebAssembly module, not a component; in Rust, build for the target wasm32-wasip2"

@@ -10,7 +10,7 @@ _FEWEST_ROWS = 64
 
 
 class LogitCache:
-    """A miss is harmless: the context then runs its last token again."""
+    """Caches rows of logits. A miss is harmless, because the context then runs its last token again."""
 
     def __init__(self, vocabulary_size: int) -> None:
         self._capacity = max(_FEWEST_ROWS, _BUDGET_BYTES // (4 * vocabulary_size))

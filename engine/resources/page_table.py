@@ -33,7 +33,7 @@ class PageTable:
         self._pool.retain(pages.tolist())
 
     def keep(self, kept: Mask) -> None:
-        """Let go of the other pages, which must be full."""
+        """Releases the pages that are not `kept`. They must be full."""
         self._pool.release(self.pages[~kept].tolist())
         self.length -= PAGE_SIZE * (len(kept) - int(kept.sum()))
         self.pages = self.pages[kept]
@@ -48,14 +48,12 @@ class PageTable:
         written = np.unique(places[slots != places] // PAGE_SIZE).tolist()
         shared = [index for index in written if pool.holders(old.item(index)) > 1]
         pages[shared] = pool.allocate(len(shared)) if shared else []
-        sources, targets = (
-            own[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for own, at in ((old, slots), (pages, places))
-        )
+        sources = old[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
+        targets = pages[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
         starts = (np.diff(slots, prepend=-2) > 1) | (slots % PAGE_SIZE == 0) | (places % PAGE_SIZE == 0)
         borders = [*starts.nonzero()[0].tolist(), len(slots)]
-        moves = [
-            (sources.item(low), targets.item(low), high - low) for low, high in itertools.pairwise(borders)
-        ]
+        stretches = itertools.pairwise(borders)
+        moves = [(sources.item(low), targets.item(low), high - low) for low, high in stretches]
         moves = [move for move in moves if move[0] != move[1]]
         for move in moves:
             pool.note_copy(*move)

@@ -13,18 +13,10 @@ from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
 Slots = NDArray[Any]
 Spans = list[tuple[int, int, int]] | None
 
-# `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`. `before` is the packed id
-# of what the slot before it held when it was written, or -1.
-_SLOT = np.dtype(
-    [
-        ("token", "i4"),
-        ("position", "i4"),
-        ("pass_id", "i8"),
-        ("row", "i4"),
-        ("visible", "?"),
-        ("before", "i8"),
-    ]
-)
+# `pass_id` is 0 until the slot is written. Only masking by position looks at `visible`. `before` is the
+# packed write id that the previous slot held when this one was written, or -1.
+_FIELDS = {"token": "i4", "position": "i4", "pass_id": "i8", "row": "i4", "visible": "?", "before": "i8"}
+_SLOT = np.dtype(list(_FIELDS.items()))
 _ROW_BITS = 21
 
 
@@ -54,10 +46,9 @@ class PagePool(Pool):
         self._slots = np.zeros((capacity + 1, PAGE_SIZE), _SLOT)
         self._pins: dict[int, int] = {}
         self._clock = 0
-        self._changed = [0] * (capacity + 1)  # when each page's slots last did, on that clock
-        self._plain: dict[
-            int, tuple[list[int], int, int]
-        ] = {}  # by their last: pages, slots in use, and when
+        self._changed = [0] * (capacity + 1)  # This has the clock's value at each page's last change.
+        # For a last page, this has the arguments of `note_plain` and the clock's value at that call.
+        self._plain: dict[int, tuple[list[int], int, int]] = {}
 
     @property
     def draining(self) -> bool:
@@ -77,7 +68,7 @@ class PagePool(Pool):
             pins[page] = pins.get(page, 0) + 1
 
     def unpin(self, pages: list[int]) -> list[int]:
-        """Returns those that this made free."""
+        """Returns the pages that became free."""
         pins, freed = self._pins, []
         for page in pages:
             if pins[page] > 1:
@@ -88,13 +79,13 @@ class PagePool(Pool):
         return freed
 
     def note_plain(self, pages: list[int], length: int) -> None:
-        """Their first `length` slots have all been written, each after the one before."""
+        """Notes that the pages' first `length` slots have all been written, each after the one before."""
         if len(pages) > 1:
             self._plain.pop(pages[-2], None)
         self._plain[pages[-1]] = pages, length, self._clock
 
     def is_plain(self, pages: list[int], length: int) -> bool:
-        """Whether that is known to hold still. It spares the usual step of a decode a look at every slot."""
+        """Returns whether `note_plain` still holds. That spares a decode step a look at every slot."""
         pages = pages[: pages_for(length)]
         known = self._plain.get(pages[-1]) if pages else None
         if not known or known[:2] != (pages, length):
@@ -125,7 +116,7 @@ class PagePool(Pool):
         self._slots["visible"][page, : len(flags)] = flags
 
     def undo_write(self, pages: Ints, start: int, pass_id: int) -> None:
-        """A pass has failed. Counting its slots as unwritten hides what their page's last owner left there."""
+        """Marks a failed pass's slots as unwritten, which hides what the page's last owner left there."""
         written = pages[start // PAGE_SIZE :]
         self._change(written.tolist())
         slots = self._slots[written]
@@ -142,7 +133,7 @@ class PagePool(Pool):
         return self._slots.take(pages, 0).reshape(-1)[:count]
 
     def contains(self, cell: int, write: WriteId) -> bool:
-        """Whether someone can still read that write there."""
+        """Returns whether the cell still holds that write, in a page that someone holds."""
         return bool(self._holders[cell // PAGE_SIZE]) and self._slots.item(cell)[2:4] == write
 
     def _change(self, pages: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""One run's own numbers for the items of one pool."""
+"""Maps one run's own numbers, its pointers, to the items of one pool."""
 
 import heapq
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ class Pointers:
             raise Exhausted(f"a run can have {MAX_POINTERS:,} pointers to a model's {self.pool.kind}")
 
     def issue(self, count: int) -> list[int]:
-        """The smallest free pointers, to be bound."""
+        """Returns the smallest free pointers, which the caller then binds."""
         reused = [heapq.heappop(self._spare) for _ in range(min(count, len(self._spare)))]
         first, self._issued = self._issued, self._issued + count - len(reused)
         return [*reused, *range(first, self._issued)]
@@ -45,9 +45,8 @@ class Pointers:
         try:
             return [self.numbers[pointer] for pointer in pointers]
         except KeyError as error:
-            raise ValueError(
-                f"{error.args[0]} names none of the {self.pool.kind} that the run holds"
-            ) from None
+            unknown = error.args[0]
+            raise ValueError(f"{unknown} names none of the {self.pool.kind} that the run holds") from None
 
     def unbind(self, pointers: list[int]) -> list[int]:
         numbers = self.resolve(pointers)

@@ -1,4 +1,4 @@
-"""A fixed number of like things, counted by who holds them, and the names that they are exported under."""
+"""Defines a pool: a fixed number of reference-counted items, and the names they are exported under."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class Pool:
 
     @property
     def draining(self) -> bool:
-        """Whether items will come back with no run's doing."""
+        """Returns whether some items will become free without any run releasing them."""
         return False
 
     def explain(self, count: int) -> str:

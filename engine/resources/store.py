@@ -15,22 +15,17 @@ class Store:
         self._size = 0
 
     def write(self, key: str, value: str | None) -> StoreChanged:
-        """None deletes the key. The caller tells viewers."""
+        """Sets a key, or deletes it if `value` is None. Returns the event, which the caller emits."""
+        old = self.entries.get(key)
+        others = self._size - (0 if old is None else len(key) + len(old))
         if value is None:
-            self._delete(key)
+            self.entries.pop(key, None)
+            self._size = others
             return StoreChanged(key[:MAX_NAME], None, 0)
-        self._set(key, value)
-        return StoreChanged(key, value[:_SHOWN], len(value))
-
-    def _set(self, key: str, value: str) -> None:
         check_text(key, "key", MAX_NAME)
         check_text(value, "value")
-        old = self.entries.get(key)
-        size = self._size + len(value) + (len(key) if old is None else -len(old))
+        size = others + len(key) + len(value)
         if size > MAX_CHARACTERS or len(self.entries) + (old is None) > MAX_KEYS:
             raise Exhausted(f"the store is full: it holds {MAX_KEYS:,} keys or {MAX_CHARACTERS:,} characters")
         self.entries[key], self._size = value, size
-
-    def _delete(self, key: str) -> None:
-        if key in self.entries:
-            self._size -= len(key) + len(self.entries.pop(key))
+        return StoreChanged(key, value[:_SHOWN], len(value))

@@ -1,4 +1,4 @@
-"""Users' components as native code, compiled once and kept in the cache under their hash."""
+"""Compiles users' components to native code once, and keeps them in the cache under their hash."""
 
 import hashlib
 import os
@@ -23,7 +23,7 @@ def compiled_path(digest: str) -> Path:
 
 
 def mark_used(path: Path) -> None:
-    """The longest unused go first when the cache is full."""
+    """Notes a use of the file. When the cache is full, the files that were unused for longest go first."""
     with suppress(OSError):
         os.utime(path)
 

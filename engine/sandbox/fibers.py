@@ -12,9 +12,9 @@ from engine.sandbox.native.component import preempt
 from engine.sandbox.native.fiber import Fiber, FiberState
 
 SLICE_SECONDS = 0.003
-_FREE_SLICES = 2  # a guest that computes for longer without waiting goes to the slow lane
+_FREE_SLICES = 2  # A guest that computes for longer without waiting goes to the slow queue.
 # ggml's threads spin at barriers, so one displaced thread stalls them all. While a model has every
-# core, the slow lane therefore rests between slices.
+# core, the slow queue therefore rests between slices.
 _REST_SECONDS = 0.024
 _TURN_SECONDS = 0.02
 _GLANCE_SECONDS = 0.03
@@ -28,8 +28,8 @@ class _Guest(NamedTuple):
 class _Watchdog:
     """Pre-empts a guest that has run for a slice.
 
-    Waking a thread costs more than a guest's usual turn. So it only glances in now and then while guests are
-    active, is woken for one that is known to be busy, and sleeps while none runs.
+    Waking a thread costs more than a guest's usual turn. So this thread only checks now and then while guests
+    are active. It is woken for a guest that is known to be busy, and sleeps while no guest runs.
     """
 
     def __init__(self) -> None:

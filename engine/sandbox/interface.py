@@ -55,7 +55,7 @@ class Later:
 
     @staticmethod
     async def settled(outcome: Any) -> Any:
-        """The result of a host function, whichever way it gives it."""
+        """Returns a host function's result, whether that came as a value, a coroutine or a `Later`."""
         if type(outcome) is CoroutineType:
             return await outcome
         if type(outcome) is not Later:
@@ -87,18 +87,18 @@ class Declaration(NamedTuple):
 
 
 class Interface:
-    """The functions of one WIT interface. Its name has no version, so a guest may import any version of it."""
+    """The functions of one WIT interface. Its name has no version, so a guest may import any version."""
 
     def __init__(self, name: str, *parts: "Interface") -> None:
         """The interface starts with the functions of `parts`."""
         self.name = name
-        self.functions: dict[str, Declaration] = {
-            key: each for part in parts for key, each in part.functions.items()
-        }
+        self.functions: dict[str, Declaration] = {}
+        for part in parts:
+            self.functions |= part.functions
         self.signatures: dict[str, str] = {}  # An import that is listed here must have this type.
 
     def label(self, function: str) -> str:
-        """Returns a function's name as users see it: `contexts.fork`, `forward-pass.execute` or `blob.new`."""
+        """Returns the name that users see: `contexts.fork`, `forward-pass.execute` or `blob.new`."""
         kind, _, rest = function.rpartition("]")
         if not kind:
             return f"{self.name.rpartition('/')[2]}.{function}"

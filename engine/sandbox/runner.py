@@ -76,9 +76,8 @@ def _componentize(folder: Path) -> bytes:
         script()
         return output.read_bytes()
     except AssertionError as error:
-        raise EngineError(
-            f"Building the Python sandbox failed: {str(error).split('Stack backtrace')[0]}"
-        ) from None
+        reason = str(error).split("Stack backtrace")[0]
+        raise EngineError(f"Building the Python sandbox failed: {reason}") from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -12,7 +12,7 @@ _FUNCTION = re.compile(r"(?:([\w-]+): func|constructor)\((.*)\)( -> .*)?;")
 
 
 def read_signatures(sources: Iterable[str]) -> dict[str, dict[str, str]]:
-    """By interface and function. All the sources share their type aliases."""
+    """Returns the signatures by interface and function. All the sources share their type aliases."""
     texts = [re.sub(r"//.*", "", source) for source in sources]
     whole = "\n".join(texts)
     aliases = dict(re.findall(r"type ([\w-]+) = (.*);", whole))

@@ -6,7 +6,7 @@ from typing import Any
 
 from engine.sandbox.interface import Later
 
-# Gives the outcome, or None while there is none. Its argument says that the time is up.
+# A check returns the outcome, or None while there is none. Its argument says whether the time is up.
 Check = Callable[[bool], Any]
 
 
@@ -16,7 +16,7 @@ class Waiter:
     def __init__(self) -> None:
         self._sleep: tuple[Later, Check] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._seconds: float | None = None  # that the timer has left, while it is held
+        self._seconds: float | None = None  # The timer has this long left, while it is held.
         self._held = False
         self.on_change: Callable[[], None] | None = None
 
@@ -29,7 +29,7 @@ class Waiter:
         return self._timer is not None
 
     def until(self, check: Check, seconds: float | None = None) -> Any:
-        """The outcome, now or as a `Later`."""
+        """Returns the check's outcome if it has one already, and otherwise a `Later` for it."""
         if (outcome := check(seconds is not None and not seconds > 0)) is not None:
             return outcome
         if seconds is not None:
@@ -46,13 +46,13 @@ class Waiter:
             self._timer, self._seconds = loop.call_later(self._seconds, self.notify, True), None
 
     def sleep(self, check: Check = lambda _: None) -> Later:
-        """By default, only `wake` ends it."""
+        """Returns a `Later` that ends when the check has an outcome. Without a check, only `wake` ends it."""
         self._sleep = (later := Later()), check
         later.cancel = self._reset
         return later
 
     def notify(self, expired: bool = False) -> None:
-        """Something has changed."""
+        """Runs the check again, because something has changed."""
         if self._sleep and (outcome := self._sleep[1](expired)) is not None:
             self.wake(outcome)
         if self.on_change:

@@ -36,7 +36,7 @@ class Source(Protocol):
     def ready(self) -> bool: ...
     @property
     def hopeless(self) -> str | None:
-        """What it waits for, if that can never come."""
+        """Returns what the source waits for, if that can never come."""
 
 
 class Watched:
@@ -71,11 +71,10 @@ _streams = _interface("io/streams")
 _exit = _interface("cli/exit")
 _random = _interface("random/random")
 _monotonic = _interface("clocks/monotonic-clock")
-for _clock, _now, _resolution in (
-    (_monotonic, lambda guest: guest.clock(), 1),
-    (_interface("clocks/wall-clock"), lambda _: divmod(time.time_ns(), 10**9), (0, 1)),
-):
-    _clock.add(Replay.SKIP, Trait.HARMLESS, now=_now, resolution=lambda _, value=_resolution: value)
+_monotonic.add(Replay.SKIP, Trait.HARMLESS, now=lambda guest: guest.clock(), resolution=lambda _: 1)
+_interface("clocks/wall-clock").add(
+    Replay.SKIP, Trait.HARMLESS, now=lambda _: divmod(time.time_ns(), 10**9), resolution=lambda _: (0, 1)
+)
 _monotonic.add(
     Replay.REPEAT,
     Trait.SLEEPS,

@@ -1,1 +1,1 @@
-"""Queues, dependencies and batching. No tensor code."""
+"""Orders work by queue, dependency and priority, and forms batches. It has no tensor code."""

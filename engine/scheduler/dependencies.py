@@ -1,4 +1,4 @@
-"""Which waiting work must run before which."""
+"""Tracks which waiting work must run before which."""
 
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
@@ -7,14 +7,14 @@ import numpy as np
 
 from engine.scheduler.work import Work
 
-_TABLE = 1 << 14  # pages that share an entry only cost a closer look
+_TABLE = 1 << 14  # Pages are hashed into this many entries. A collision only costs an exact check.
 
 
 class _Links(NamedTuple):
     reads: list[Hashable]
     writes: Sequence[Hashable]
-    needs: list[Work]  # what must be over before it starts
-    ahead: list[Work]  # the work before it in its queue, if any, which may share its batch
+    needs: list[Work]  # This work must be over before it starts.
+    ahead: list[Work]  # This is the previous work in its queue, if any. The two may share a batch.
 
 
 def _entries(keys: Sequence[Hashable]) -> list[int]:
@@ -22,26 +22,26 @@ def _entries(keys: Sequence[Hashable]) -> list[int]:
 
 
 class Dependencies:
-    """Work sees every earlier write to what it touches and no later one, whatever its queue or priority.
+    """Makes work see every earlier write to what it touches and no later one, whatever its queue or priority.
 
-    A pass's history is listed page by page only once it meets a write, which a decode's hardly ever does. Until
-    then two tables stand in for the lists.
+    A pass's history is listed page by page only once a write overlaps it, which is rare for a decode step.
+    Until then, the hashed tables `_read` and `_writes` detect an overlap.
     """
 
     def __init__(self) -> None:
         self._links: dict[Work, _Links] = {}
         self._writer: dict[Hashable, Work] = {}
-        self._readers: dict[Hashable, set[Work]] = {}  # since the last write
-        self._last: dict[int, Work] = {}  # by queue
+        self._readers: dict[Hashable, set[Work]] = {}  # These have read a key since its last write.
+        self._last: dict[int, Work] = {}  # This has the latest work of each queue.
         self._unlisted: set[Work] = set()
-        self._read = np.zeros(_TABLE, bool)  # perhaps, by unlisted work
+        self._read = np.zeros(_TABLE, bool)  # True means that unlisted work may read such a page.
         self._writes = np.zeros(_TABLE, np.int32)
 
     def __contains__(self, work: Work) -> bool:
         return work in self._links
 
     def add(self, work: Work) -> None:
-        """Call in the order of submission."""
+        """Adds work. Call this in the order of submission."""
         (touched, writes), history = work.touches(), work.history
         reads, pages = list(touched), _entries(writes)
         if any(map(self._read.item, pages)):
@@ -64,7 +64,7 @@ class Dependencies:
         self._promote(work)
 
     def remove(self, work: Work) -> None:
-        """Call once all that it needs has been removed."""
+        """Removes work. Call this only after all that it needs has been removed."""
         reads, writes, _, _ = self._links.pop(work)
         for page in _entries(writes):
             self._writes[page] -= 1
@@ -105,7 +105,7 @@ class Dependencies:
         self._read.fill(False)
 
     def _promote(self, work: Work) -> None:
-        """What urgent work waits for is as urgent."""
+        """Raises the priority of everything that `work` waits for to that of `work`."""
         pending = [work]
         while pending:
             _, _, needs, ahead = self._links[pending.pop()]

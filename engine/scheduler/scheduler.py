@@ -7,21 +7,21 @@ from engine.scheduler.work import BATCH_TOKENS, Batch, Pass, Readout, Task, Work
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
-SHARED_PREFILL_TOKENS = 64  # the chunk while decodes are waiting
-# Decodes leave no room for prefills, so those of a lower priority get small batches of their own.
+SHARED_PREFILL_TOKENS = 64  # A prefill's chunk has at most this size while decodes are waiting.
+# A batch of decodes takes no prefills, so prefills of a lower priority get small batches of their own.
 YIELDED_TOKENS = 16
-_YIELDED_SHARE = 0.5  # of the time that the decodes take
+_YIELDED_SHARE = 0.5  # Those batches may take this share of the time that the decodes take.
 
 
 class Scheduler:
-    """One batch is in flight at a time: call `next_batch` again only when the last has finished."""
+    """Forms batches. Only one is in flight at a time, so call `next_batch` only when the last has ended."""
 
     def __init__(self) -> None:
-        self._credit = 0.0  # the seconds that prefills of a lower priority may take
-        self._earning = 0.0  # what each second of the batch in flight adds to that
+        self._credit = 0.0  # Prefills of a lower priority may take this many seconds.
+        self._earning = 0.0  # Each second of the batch in flight adds this much to the credit.
         self._waiting: list[Work] = []
         self._order = Dependencies()
-        self._ordered = 0  # how many of the waiting it knows. Work that waits alone needs no order
+        self._ordered = 0  # `_order` knows this many of the waiting. A lone pass needs no order.
         self._readouts: list[Readout] = []
         self._turn = 0
         self._prefilled_last = False
@@ -32,7 +32,7 @@ class Scheduler:
 
     @property
     def only_reads_next(self) -> bool:
-        """Readouts of cached rows go first and alone: their guests can then join the next real batch."""
+        """Returns whether cached rows have readouts. Those run first, so their guests can join a batch."""
         return any(readout.row.due for readout in self._readouts)
 
     @property
@@ -51,10 +51,10 @@ class Scheduler:
         for work in self._waiting:
             if work.queue == queue:
                 work.priority = priority
-        self._order, self._ordered = Dependencies(), 0  # so that what they wait for is as urgent
+        self._order, self._ordered = Dependencies(), 0  # A new order promotes what the work waits for.
 
     def abandon(self, owner: int, is_held: Callable[[Hashable], bool]) -> list[Work]:
-        """An owner has gone. Drop, and return, those of its commands whose effects nobody can see."""
+        """Drops and returns the work of an owner that has gone, unless someone can still see its effects."""
         self._readouts = [readout for readout in self._readouts if readout.owner != owner]
         if not any(work.owner == owner for work in self._waiting):
             return []
@@ -72,13 +72,13 @@ class Scheduler:
         return dropped
 
     def clear(self) -> list[Work]:
-        """Drop, and return, all that waits."""
+        """Drops all that waits, and returns the work among it."""
         dropped = self._waiting
         self._waiting, self._readouts, self._order, self._ordered = [], [], Dependencies(), 0
         return dropped
 
     def note_seconds(self, seconds: float) -> None:
-        """How long the last batch took."""
+        """Notes how long the last batch took."""
         self._credit += self._earning * seconds
 
     def next_batch(self) -> Batch:
@@ -109,7 +109,7 @@ class Scheduler:
             elif isinstance(work, Task) and ahead is None and work.quick:
                 work.sent = True
                 batch.tasks.append(work)
-                order.remove(work)  # it runs before this batch's passes, so it holds none of them up
+                order.remove(work)  # It runs before this batch's passes, so it holds none of them up.
             elif isinstance(work, Task) and ahead is None:
                 slow.append(work)
         top = max((work.priority for work in (*passes, *slow)), default=0)
@@ -124,7 +124,7 @@ class Scheduler:
         self._ordered = sum(not work.sent for work in self._waiting)
 
     def _fill(self, batch: Batch, ready: list[Pass]) -> None:
-        """The highest priority decides what kind of batch this is. Lower ones get the room that is left."""
+        """Fills the batch. The highest priority picks prefill or decode, and lower ones get the room left."""
         ready.sort(key=lambda work: (-work.priority, work.turn))
         leading = {
             work.remaining > SHORT_PASS
@@ -139,14 +139,14 @@ class Scheduler:
             prefill = self._credit > 0
             room, self._earning = (YIELDED_TOKENS, -1) if prefill else (room, _YIELDED_SHARE)
         for work in ready:
-            if (work.remaining > SHORT_PASS) != prefill or (
-                (ahead := self._order.ahead(work)) and not ahead.sent
-            ):
+            if (work.remaining > SHORT_PASS) != prefill:
+                continue
+            if (ahead := self._order.ahead(work)) and not ahead.sent:
                 continue
             if not (count := work.fit(room) or (0 if batch.passes else work.fit(BATCH_TOKENS))):
                 continue
             chunk, rows = work.advance(count)
-            work.turn = self._turn + 1  # behind all that is waiting, or arrives during this batch
+            work.turn = self._turn + 1  # It goes behind all work that waits or arrives during this batch.
             for row in rows:
                 row.due = True
             batch.passes.append(work)

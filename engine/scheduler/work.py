@@ -1,4 +1,4 @@
-"""The units of work that the scheduler orders and a backend carries out."""
+"""Defines the units of work that the scheduler orders and a backend carries out."""
 
 import random
 from bisect import bisect_left, bisect_right
@@ -14,14 +14,14 @@ from engine.protocol.values import Priority, WriteId
 
 PAGE_SIZE = 16
 BATCH_TOKENS = 256
-EMBEDDED = -1  # in place of a token id: this input is a vector
+EMBEDDED = -1  # In place of a token id, this says that the input is a vector.
 LEVELS: dict[Priority, int] = {name: level for level, name in enumerate(get_args(Priority))}
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
-Ranges = tuple[tuple[int, int], ...]  # in order and apart
-Sight = Callable[[int, int], Mask]  # the mask of a pass's inputs from `low` up to `high`
+Ranges = tuple[tuple[int, int], ...]  # The ranges are in order and do not overlap.
+Sight = Callable[[int, int], Mask]  # It returns the mask of a pass's inputs from `low` up to `high`.
 _NO_PAGES = np.empty(0, np.int32)
 
 
@@ -30,7 +30,7 @@ def pages_for(slots: int) -> int:
 
 
 def cells_for(pages: int) -> int:
-    """Of a pool, with page 0. llama.cpp cuts its batch down to the context's size, hence the lower bound."""
+    """Returns a pool's cells, page 0 included. llama.cpp caps a batch at that number, hence the minimum."""
     return max((pages + 1) * PAGE_SIZE, BATCH_TOKENS)
 
 
@@ -39,13 +39,13 @@ class Vector:
     """A hidden state. It is written once, by the pass that it is an output of."""
 
     values: Floats | None = None
-    write: WriteId = (0, 0)  # the input that it follows
-    name: int = field(default_factory=lambda: random.getrandbits(64))  # unlike `write`, no other engine's
+    write: WriteId = (0, 0)  # The vector is the output of this input.
+    name: int = field(default_factory=lambda: random.getrandbits(64))  # Unlike `write`, no engine shares it.
 
 
 @dataclass(frozen=True)
 class Steering:
-    """What is added to the outputs of some layers. Its name is a hash of that."""
+    """The vectors that are added to the outputs of some layers. `name` is a hash of them."""
 
     name: int
     layers: dict[int, Floats] = field(compare=False)
@@ -59,16 +59,16 @@ class Steering:
 
 @dataclass(eq=False, slots=True)
 class LogitRow:
-    """What follows one input. `due` turns true once a batch that fills `values` has formed."""
+    """The logits that follow one input. `due` turns true once the batch that fills `values` has formed."""
 
     pass_id: int
-    index: int = 0  # of that input
+    index: int = 0  # This is the input's index in its pass.
     due: bool = False
     values: Floats | None = None
-    hidden: Vector | None = None  # set if the hidden state is wanted too
-    lasting: bool = True  # or else only the readouts of its own batch need it
-    conditions: object = None  # in a cache: what else it depends on, besides its slot
-    layers: Vector | None = None  # set if every layer's output is wanted too
+    hidden: Vector | None = None  # This is set if the hidden state is wanted too.
+    lasting: bool = True  # If this is false, only the readouts of its own batch need the values.
+    conditions: object = None  # A cached row notes here what it depends on, besides its slot.
+    layers: Vector | None = None  # This is set if every layer's output is wanted too.
 
 
 class Chunk(NamedTuple):
@@ -84,33 +84,33 @@ class Chunk(NamedTuple):
     positions: Ints
     mask: Mask | None = None
     outputs: tuple[int, ...] = ()
-    vectors: Sequence[Vector | None] | None = None  # one for each input; set where the token is EMBEDDED
-    adapter: tuple[Any, int] | None = None  # with the seed of its perturbation
+    vectors: Sequence[Vector | None] | None = None  # Each EMBEDDED input has its vector here, by index.
+    adapter: tuple[Any, int] | None = None  # This is an adapter and the seed of its perturbation.
     steering: Steering | None = None
-    taps: bool = False  # its outputs' rows want their `layers`
-    attention: Vector | None = None  # for a single input: gets its weights, by layer, head and slot
-    hidden: Ranges = ()  # for a single input, in place of a mask: the earlier slots that it does not see
+    taps: bool = False  # If this is true, the outputs' rows want their `layers`.
+    attention: Vector | None = None  # This receives a single input's weights, by layer, head and slot.
+    hidden: Ranges = ()  # A single input needs no mask: these are the earlier slots that it does not see.
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Work:
-    """`reads` and `writes` name pages by number, and anything else by its object."""
+    """A command in a queue. `reads` and `writes` name pages by number, and anything else by its object."""
 
     owner: int
     queue: int
     priority: int = LEVELS["normal"]
     reads: Sequence[Hashable] = ()
     writes: Sequence[Hashable] = ()
-    on_end: list[Callable[[], object]] = field(default_factory=list)  # called once it has run or been dropped
-    sent: bool = False  # the last of it is in a batch
+    on_end: list[Callable[[], object]] = field(default_factory=list)  # They run when it ends or is dropped.
+    sent: bool = False  # This turns true once its last part is in a batch.
 
     def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
-        """All that it reads but its `history`, and all that it writes."""
+        """Returns all that it reads, except for its `history`, and all that it writes."""
         return self.reads, self.writes
 
     @property
     def history(self) -> Ints:
-        """The pages before those that it writes, which are as many as its context is long."""
+        """Returns the pages before those that it writes. Their number grows with the context's length."""
         return _NO_PAGES
 
 
@@ -120,11 +120,11 @@ class Pass(Work):
 
     id: int
     inputs: Chunk
-    rows: list[LogitRow]  # one for each of `inputs.outputs` that has yet to run
-    sight: Sight | None = None  # in place of `inputs.mask`, which could be huge
-    cuts: list[int] | None = None  # where a chunk may end, if inputs see later ones
+    rows: list[LogitRow]  # Each of `inputs.outputs` that has yet to run has a row here.
+    sight: Sight | None = None  # This replaces `inputs.mask`, which could be huge.
+    cuts: list[int] | None = None  # If inputs see later ones, a chunk may end only at these indices.
     done: int = 0
-    turn: int = 0  # among ready passes of one priority, the lowest goes first
+    turn: int = 0  # Among ready passes of one priority, the lowest turn goes first.
 
     @property
     def remaining(self) -> int:
@@ -138,7 +138,7 @@ class Pass(Work):
         return self.inputs.pages[: self.inputs.start // PAGE_SIZE]
 
     def fit(self, room: int) -> int:
-        """How many inputs, at most `room`, can run as the next chunk. A chunk is all tokens or all vectors."""
+        """Returns the next chunk's size, at most `room`. A chunk is all tokens or all vectors."""
         end = self.done + min(self.remaining, room)
         if self.inputs.vectors:
             embedded = self.inputs.tokens[self.done : end] == EMBEDDED
@@ -148,13 +148,14 @@ class Pass(Work):
         return end - self.done
 
     def advance(self, count: int) -> tuple[Chunk, list[LogitRow]]:
-        """Cut off the next `count` inputs, with the rows that they will fill."""
+        """Cuts off the next `count` inputs. Returns their chunk, and the rows that they will fill."""
         whole, low, high = self.inputs, self.done, self.done + count
         self.done, self.sent = high, high == len(whole.tokens)
         if count == len(whole.tokens) and not self.sight:
             return whole, self.rows
         wanted = whole.outputs[bisect_left(whole.outputs, low) : bisect_left(whole.outputs, high)]
-        rows, self.rows = self.rows[: len(wanted)], self.rows[len(wanted) :]  # or their logits would pile up
+        # The pass lets go of the rows that have run, or their logits would pile up.
+        rows, self.rows = self.rows[: len(wanted)], self.rows[len(wanted) :]
         chunk = Chunk(
             whole.pages[: pages_for(whole.start + high)],
             whole.start + low,
@@ -173,32 +174,32 @@ class Pass(Work):
 
 @dataclass(eq=False, slots=True)
 class Task(Work):
-    """Any other command. `compute` runs on the model's thread, and `deliver` gets its result."""
+    """A command other than a pass. `compute` runs on the model's thread, and `deliver` gets its result."""
 
     compute: Callable[[], Any]
     deliver: Callable[[Any], None] = lambda _: None
     name: str = ""
     copy: tuple[int, int, int] | None = None  # source cell, target cell, slots
-    moves: list[tuple[int, int, int]] = field(default_factory=list)  # several of those
-    event: int = 0  # that told viewers of it
-    quick: bool = False  # what depends on it may join its batch
-    lasting: bool = False  # its effect is outside the engine, so it runs even if nobody is left to see it
+    moves: list[tuple[int, int, int]] = field(default_factory=list)  # Each move has the form of `copy`.
+    event: int = 0  # This is the `seq` of its `CommandQueued` event.
+    quick: bool = False  # If this is true, work that depends on it may join its batch.
+    lasting: bool = False  # Its effect is outside the engine, so it runs even if its owner has gone.
 
 
 @dataclass(eq=False, slots=True)
 class Readout:
-    """The stage after a pass: `compute` runs on the model's thread and `deliver` gets its result."""
+    """Work on a row of logits. `compute` runs on the model's thread, and `deliver` gets its result."""
 
     owner: int
     row: LogitRow
     compute: Callable[[Any], Any]
     deliver: Callable[[Any], None]
-    temperature: float | None = None  # if set, `compute` may get the row's softmax, ready for that one
+    temperature: float | None = None  # If set, `compute` may get a softmax ready for this temperature.
 
 
 @dataclass(slots=True)
 class Batch:
-    """Carried out in this order: tasks, then all chunks at once, then readouts."""
+    """One step of the model. Its tasks run first, then all its chunks at once, and then its readouts."""
 
     tasks: list[Task] = field(default_factory=list)
     passes: list[Pass] = field(default_factory=list)

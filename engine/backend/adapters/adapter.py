@@ -1,4 +1,4 @@
-"""A LoRA on every layer's Q, K and V, trained by a diagonal CMA-ES with separate state for each layer.
+"""Trains a LoRA on every layer's Q, K and V by a diagonal CMA-ES, with separate state for each layer.
 
 A layer's parameters are one vector: the down matrix (hidden x 3 rank), then the up matrix (rank x the
 widths of Q, K and V), with Q and K in Hugging Face's order. docs/adapters.md gives the formulas.
@@ -23,23 +23,24 @@ _TINY = 1e-12
 _versions = itertools.count(1)
 
 Target = tuple[int, str]  # a layer, and GGUF's name for one of its matrices
-Matrices = dict[Target, tuple[Floats, Floats]]  # down (rank x inputs) and up (outputs x rank), with the scale
+# Each target has a down matrix (rank x inputs), and an up matrix (outputs x rank) that includes the scale.
+Matrices = dict[Target, tuple[Floats, Floats]]
 
 
 class Lora(NamedTuple):
-    """From a file. Its revision is a hash, and so the same in every engine."""
+    """A LoRA that was read from a file. Its revision is a hash, so it is the same in every engine."""
 
     matrices: Matrices
     revision: int
 
 
 def paired(up: Floats, head: int) -> Floats:
-    """For a graph that rotates neighbours, where Hugging Face rotates halves of a head."""
+    """Reorders each head's rows for a graph whose RoPE rotates neighbours. Hugging Face's rotates halves."""
     return up.reshape(-1, 2, head // 2, up.shape[1]).swapaxes(1, 2).reshape(up.shape)
 
 
 def fused(matrices: Matrices, targets: Collection[Target], widths: Sequence[int]) -> Matrices:
-    """Where one product gives Q, K and V, their matrices become blocks along its diagonal."""
+    """Joins Q, K and V into one block-diagonal LoRA, in layers that compute them with one product."""
     result = dict(matrices)
     for layer in {layer for layer, name in matrices.keys() - set(targets)}:
         parts = {n: result.pop(key) for n in range(3) if (key := (layer, f"attn_{'qkv'[n]}")) in result}
@@ -49,7 +50,7 @@ def fused(matrices: Matrices, targets: Collection[Target], widths: Sequence[int]
 
 
 class Geometry(NamedTuple):
-    """What a model asks of an adapter."""
+    """The sizes of a model that an adapter has to match."""
 
     layers: int
     hidden: int
@@ -59,7 +60,7 @@ class Geometry(NamedTuple):
         return rank * (3 * self.hidden + sum(self.widths))
 
     def split(self, vector: Floats) -> tuple[Floats, Floats]:
-        """The down and up matrices, as views."""
+        """Returns the down and up matrices, as views of a layer's parameter vector."""
         rank = len(vector) // self.size(1)
         border = 3 * rank * self.hidden
         return vector[:border].reshape(self.hidden, -1), vector[border:].reshape(rank, -1)
@@ -74,15 +75,11 @@ class AdapterSettings:
     initial_sigma: float
 
     def __post_init__(self) -> None:
+        size = self.population_size
         for name, value, valid, wanted in (
             ("rank", self.rank, 1 <= self.rank <= MAX_RANK, f"from 1 to {MAX_RANK}"),
             ("alpha", self.alpha, math.isfinite(self.alpha), "finite"),
-            (
-                "the population size",
-                self.population_size,
-                1 <= self.population_size <= MAX_POPULATION,
-                f"from 1 to {MAX_POPULATION:,}",
-            ),
+            ("the population size", size, 1 <= size <= MAX_POPULATION, f"from 1 to {MAX_POPULATION:,}"),
             ("the mu fraction", self.mu_fraction, 0 <= self.mu_fraction <= 1, "from 0 to 1"),
             ("sigma", self.initial_sigma, 0 <= self.initial_sigma < math.inf, "finite and at least 0"),
         ):
@@ -90,21 +87,20 @@ class AdapterSettings:
                 raise ValueError(f"{name} must be {wanted}, not {value}")
 
     def parents(self, scores: Sequence[float], seeds: Sequence[int]) -> list[int]:
-        """The seeds that an update follows, best first."""
+        """Returns the seeds with the best scores, best first. An update moves towards their noise."""
         if not len(scores) == len(seeds) == self.population_size:
-            raise ValueError(
-                f"there are {len(scores)} scores and {len(seeds)} seeds for a population of {self.population_size}"
-            )
+            given = f"{len(scores)} scores and {len(seeds)} seeds"
+            raise ValueError(f"there are {given} for a population of {self.population_size}")
         if any(map(math.isnan, scores)):
             raise ValueError("a score is not a number")
-        # In single precision, as guests send the fraction: 10 x 0.7 is then 7, and not a little less.
+        # Guests send the fraction in single precision. In that precision 10 x 0.7 is 7, not a little less.
         count = max(1, int(np.float32(self.population_size) * np.float32(self.mu_fraction)))
         return [seeds[index] for index in sorted(range(len(seeds)), key=lambda index: -scores[index])[:count]]
 
 
 class Layer(NamedTuple):
     mean: Floats
-    scale: Floats  # of each entry's noise
+    scale: Floats  # Each entry's noise is multiplied by this.
     sigma_path: Floats
     variance_path: Floats
     variance: Floats
@@ -112,7 +108,7 @@ class Layer(NamedTuple):
 
 
 def _noise(seed: int, layer: int, size: int) -> Floats:
-    """Every pair of a seed and a layer has a stream of its own. Seed 0 has no noise."""
+    """Returns the noise for one seed and layer. Every such pair has its own stream. Seed 0 gives zeros."""
     if not seed:
         return np.zeros(size, np.float32)
     source = np.random.SeedSequence(seed % 2**64, spawn_key=(layer,))
@@ -125,23 +121,23 @@ class AdapterWeights:
     def __init__(self, settings: AdapterSettings, layers: list[Layer]) -> None:
         self.settings = settings
         self.layers = layers
-        self.version = next(_versions)  # no other state of any adapter has had it
+        self.version = next(_versions)  # No other state of any adapter has this number.
 
     @classmethod
     def initial(cls, geometry: Geometry, settings: AdapterSettings, seed: int) -> "AdapterWeights":
         size, bound = geometry.size(settings.rank), 1 / math.sqrt(3 * settings.rank)
         random, sigma = np.random.default_rng(seed), settings.initial_sigma
-        zeros, ones = np.zeros(size, np.float32), np.ones(size, np.float32)  # shared: updates make new arrays
-        layers = [
-            Layer(zeros.copy(), sigma * ones, zeros, zeros, ones, sigma) for _ in range(geometry.layers)
-        ]
-        for layer in layers:
-            down, _ = geometry.split(layer.mean)
+        # The layers can share these arrays, because an update makes new ones.
+        zeros, ones = np.zeros(size, np.float32), np.ones(size, np.float32)
+        layers = []
+        for _ in range(geometry.layers):
+            down, _ = geometry.split(mean := zeros.copy())
             down[:] = random.uniform(-bound, bound, down.shape)
+            layers.append(Layer(mean, sigma * ones, zeros, zeros, ones, sigma))
         return cls(settings, layers)
 
     def snapshot(self) -> "AdapterWeights":
-        """It gives the same passes, but has forgotten its training."""
+        """Returns a copy that gives the same passes, but lacks the optimiser's paths and variances."""
         zeros = np.zeros_like(self.layers[0].mean)
         ones = zeros + 1
         layers = [
@@ -154,7 +150,7 @@ class AdapterWeights:
         return layer.mean + layer.scale * _noise(seed, index, len(layer.mean))
 
     def evolve(self, index: int, parents: list[int], max_sigma: float) -> None:
-        """One generation of one layer."""
+        """Updates one layer by one generation of CMA-ES."""
         mean, scale, sigma_path, variance_path, variance, sigma = self.layers[index]
         d = len(mean)
         weights = math.log(len(parents) + 0.5) - np.log(np.arange(1, len(parents) + 1))
@@ -167,18 +163,17 @@ class AdapterWeights:
         damping = 1 + c_sigma + 2 * max(0, math.sqrt(max(mu_eff - 1, 0) / (d + 1)) - 1)
         chi = math.sqrt(d) * (1 - 1 / (4 * d) + 1 / (21 * d * d))
 
-        first, second = np.zeros((2, d), np.float32)  # the weighted moments of the parents' noise
+        first, second = np.zeros((2, d), np.float32)  # These sum the weighted moments of the parents' noise.
         for weight, seed in zip(weights.tolist(), parents, strict=True):
             noise = _noise(seed, index, d)
             first += (weighted := weight * noise)
             second += weighted * noise
 
-        with np.errstate(all="ignore"):  # an overflow is reported below
+        with np.errstate(all="ignore"):  # An overflow is reported below.
             relative = scale / np.float64(sigma + _TINY)
             y = relative * first
-            sigma_path = (1 - c_sigma) * sigma_path + math.sqrt(c_sigma * (2 - c_sigma) * mu_eff) * y / (
-                np.sqrt(variance) + _TINY
-            )
+            gain = math.sqrt(c_sigma * (2 - c_sigma) * mu_eff)
+            sigma_path = (1 - c_sigma) * sigma_path + gain * y / (np.sqrt(variance) + _TINY)
             length = math.sqrt(np.square(sigma_path).sum())
             sigma = max(sigma * float(np.exp(c_sigma / damping * (length / chi - 1))), MIN_SIGMA)
             sigma = min(sigma, max_sigma) if max_sigma > 0 else sigma
@@ -196,7 +191,7 @@ class AdapterWeights:
 
 
 class Adapter:
-    """An item of the adapter pool. `settings` follows commands as they are submitted, `weights` as they run."""
+    """An item of the adapter pool. A command sets `settings` when submitted, and `weights` when it runs."""
 
     def __init__(self) -> None:
         self.settings: AdapterSettings | None = None
@@ -204,14 +199,14 @@ class Adapter:
         self.weights: AdapterWeights | None = None
 
     def revise(self) -> int:
-        """Name the state that a command is about to give it. At random, so that no other engine has that name."""
+        """Names the state that a command will create. The name is random, so no other engine has it."""
         self.revision = secrets.randbits(53)
         return self.revision
 
 
 @dataclass(eq=False)
 class FileAdapter:
-    """Stands in a pass where an `Adapter` would."""
+    """A LoRA file, in the form that lets a pass use it in place of an `Adapter`."""
 
     weights: Lora
 

@@ -1,4 +1,4 @@
-"""An adapter's whole state as safetensors. docs/adapters.md describes the format."""
+"""Saves and reads an adapter's whole state as safetensors. docs/adapters.md describes the format."""
 
 import json
 import struct
@@ -14,7 +14,7 @@ from engine.scheduler.work import Floats
 FORMAT = "pie-workbench-adapter"
 VERSION = 1
 
-# For each array of a Layer, the names of its down and up parts.
+# For each array of a Layer, this has the names of its down and up parts.
 _NAMES = (
     ("qkv_down_weight", "qkv_up_weight"),
     ("qkv_down_sigma", "qkv_up_sigma"),
@@ -37,7 +37,7 @@ def encode(weights: AdapterWeights, geometry: Geometry) -> bytes:
 
 
 def decode(data: bytes, geometry: Geometry) -> AdapterWeights:
-    """A ValueError says why `data` is not a checkpoint for this model."""
+    """Raises a ValueError that says why, if `data` is not a checkpoint for this model."""
     if data.startswith((b"PK\3\4", b"\x80\2\x8a")):
         raise ValueError("the checkpoint is a torch.save pickle, which is never opened; only safetensors is")
     try:

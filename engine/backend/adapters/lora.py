@@ -1,4 +1,4 @@
-"""Reads a LoRA from a PEFT folder or a GGUF file. One that we would apply wrongly is refused."""
+"""Reads a LoRA from a PEFT folder or a GGUF file. It refuses any LoRA that we would apply wrongly."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from engine.scheduler.work import Floats
 
 MAX_RANK = 1024
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
-# Settings of PEFT that change what a LoRA computes, without always leaving tensors that would tell.
+# These settings of PEFT change what a LoRA computes. Its tensors do not always show that they were used.
 _VARIANTS = {
     "use_dora": "DoRA",
     "use_qalora": "QALoRA",
@@ -41,10 +41,10 @@ class Base(NamedTuple):
 
 
 class _Part(NamedTuple):
-    module: str  # as the file calls it
-    name: str  # as GGUF does
+    module: str  # This is the file's own name for the matrix.
+    name: str  # This is GGUF's name for it.
     down: Floats
-    up: Floats  # with the scale
+    up: Floats  # The scale is already multiplied in.
 
 
 def read_lora(file: LoraFile, base: Base) -> Lora:
@@ -54,9 +54,8 @@ def read_lora(file: LoraFile, base: Base) -> Lora:
         with np.errstate(all="ignore"):
             matrices = _placed(list(parts), base)
     except OSError as error:
-        raise EngineError(
-            f"Cannot read the LoRA {error.filename or path}: {error.strerror or error}."
-        ) from None
+        place, reason = error.filename or path, error.strerror or error
+        raise EngineError(f"Cannot read the LoRA {place}: {reason}.") from None
     except (ValueError, SafetensorError) as error:
         raise EngineError(f"Cannot use the LoRA {path}: {error}.") from None
     except (LookupError, TypeError, ArithmeticError, re.error) as error:
@@ -144,9 +143,8 @@ def _placed(parts: list[_Part], base: Base) -> Matrices:
     shapes, matrices = dict(base.shapes), {}
     for (layer, name), (inputs, _) in base.shapes.items():
         if name == "attn_qkv":
-            shapes |= {
-                (layer, f"attn_{part}"): (inputs, n) for part, n in zip("qkv", base.widths, strict=False)
-            }
+            widths = zip("qkv", base.widths, strict=False)
+            shapes |= {(layer, f"attn_{part}"): (inputs, width) for part, width in widths}
     for part in parts:
         block = re.fullmatch(r"blk\.(\d+)\.(\w+)", part.name)
         if not block or (target := (int(block[1]), block[2])) not in shapes:
@@ -154,11 +152,8 @@ def _placed(parts: list[_Part], base: Base) -> Matrices:
                 f"it changes {part.module}, which is not among this model's attention and dense feed-forward matrices"
             )
         if (own := (part.down.shape[1], len(part.up))) != shapes[target]:
-            raise ValueError(
-                "it is for another model: its {} maps {} values to {}, not {} to {}".format(
-                    part.module, *own, *shapes[target]
-                )
-            )
+            mismatch = "its {} maps {} values to {}, not {} to {}".format(part.module, *own, *shapes[target])
+            raise ValueError(f"it is for another model: {mismatch}")
         if not (np.isfinite(part.down).all() and np.isfinite(part.up).all()):
             raise ValueError(f"{part.module} has values that are not finite")
         factor = base.query_factor if target[1] == "attn_q" else 1

@@ -1,4 +1,4 @@
-"""Expressions over rows of logits, and the questions that can be asked of them. Use it on a model's thread."""
+"""Evaluates expressions over rows of logits, and answers questions about them, on a model's thread."""
 
 import math
 from collections.abc import Mapping
@@ -17,9 +17,11 @@ from engine.scheduler.work import Floats
 class Evaluated(NamedTuple):
     value: Any
     logits: Floats
-    distribution: Distribution | None = None  # these only for a question that viewers are told of
+    # The remaining fields are set only for a question that is reported in an event.
+    distribution: Distribution | None = None
     choice: Choice | None = None
-    operands: Mapping[int, tuple[Distribution, list[float]]] = {}  # its own, and what it gives the result's
+    # Each operand has its own distribution, and its probabilities for the result's likeliest tokens.
+    operands: Mapping[int, tuple[Distribution, list[float]]] = {}
 
 
 def _log_softmax(logits: Floats) -> Floats:
@@ -27,7 +29,7 @@ def _log_softmax(logits: Floats) -> Floats:
 
 
 def _apply(node: Term, earlier: list[Floats], rows: Mapping[int, Floats]) -> Floats:
-    """A token that is out in any operand stays out, so that no infinities cancel or change their sign."""
+    """Computes one node. A token barred in any operand stays barred, so no infinities cancel or flip sign."""
     if node.op == "row":
         return rows[node.left]
     left = earlier[node.left]
@@ -42,16 +44,14 @@ def _apply(node: Term, earlier: list[Floats], rows: Mapping[int, Floats]) -> Flo
             out, result = left == -np.inf, left * np.float32(node.factor)
         case _:
             right = earlier[node.right]
-            out, result = (
-                (left == -np.inf) | (right == -np.inf),
-                left + right if node.op == "add" else left - right,
-            )
+            out = (left == -np.inf) | (right == -np.inf)
+            result = left + right if node.op == "add" else left - right
     result[out] = -np.inf
     return result
 
 
 def _divergence(own: Floats, other: Floats) -> float:
-    """Of log-probabilities."""
+    """Returns the KL divergence of `own` from `other`. Both hold log-probabilities."""
     possible = own > -np.inf
     weights = np.exp(own[possible], dtype=np.float64)
     return max(float(weights @ (own[possible] - other[possible])), 0.0)
@@ -64,7 +64,7 @@ def _possible(softmax: Softmax, count: int) -> Distribution:
 
 
 def answer(formula: Formula, rows: Mapping[int, Floats]) -> Evaluated | str:
-    """A text says why there is none."""
+    """Returns the answer to the formula's question, or a text that says why there is none."""
     values: list[Floats] = []
     with np.errstate(all="ignore"):
         for node in formula.nodes:
@@ -88,15 +88,14 @@ def _ask(formula: Formula, logits: Floats, other: Floats, rows: Mapping[int, Flo
     softmax = Softmax.of(logits, max(formula.count, RECORDED))
     if question == "entropy":
         return Evaluated(softmax.distribution.entropy, logits)
-    recorded, value, choice = _possible(softmax, RECORDED), None, None
+    value: object = None
+    recorded, choice = _possible(softmax, RECORDED), None
     if question == "sample":
         choice = sampler.sample(logits, formula.sampler, formula.number)
+    elif question == "top":
+        value = _possible(softmax, formula.count)
     else:
-        value = (
-            _possible(softmax, formula.count)
-            if question == "top"
-            else list(map(softmax.logprob, formula.ids))
-        )
+        value = list(map(softmax.logprob, formula.ids))
     operands = {}
     for handle, row in rows.items():
         operand = softmax if row is logits else Softmax.of(row)

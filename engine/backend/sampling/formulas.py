@@ -1,4 +1,4 @@
-"""An expression over rows of logits, as a guest sends it. Apart from `arithmetic`, which imports torch."""
+"""Defines the expressions over logits that a guest sends. Unlike `arithmetic`, it does not import torch."""
 
 import math
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from msgspec import Struct
 from engine.protocol.values import Sampler
 
 MAX_NODES = 256
-_LONGEST = 300  # characters of its spelling
+_LONGEST = 300  # A formula's text is cut off after this many characters.
 
 
 class Term(Struct):
-    """`left` and `right` are earlier nodes. For a row, `left` is its handle."""
+    """One node of an expression. `left` and `right` index earlier nodes. For a row, `left` is its handle."""
 
     op: Literal["row", "add", "sub", "mul", "log_softmax", "keep", "ban"]
     left: int
@@ -26,21 +26,17 @@ class Formula(Struct):
     nodes: list[Term]
     root: int
     question: Literal["top", "sample", "logprob", "entropy", "above", "kl", "js"]
-    other: int = 0  # the node that a divergence is from
+    other: int = 0  # A divergence compares the root with this node.
     count: int = 0
-    number: float = 0.0  # a uniform one to draw with, or a share of the highest probability
+    number: float = 0.0  # "sample" draws with this uniform number. For "above" it is a share of the peak.
     ids: list[int] = []
     sampler: Sampler = Sampler()
 
     def __post_init__(self) -> None:
         if len(self.nodes) > MAX_NODES:
             raise ValueError(f"an expression can have {MAX_NODES} operands and operations")
-        links = [
-            (at, to)
-            for at, node in enumerate(self.nodes)
-            if node.op != "row"
-            for to in (node.left, node.right)
-        ]
+        operations = [(at, node) for at, node in enumerate(self.nodes) if node.op != "row"]
+        links = [(at, to) for at, node in operations for to in (node.left, node.right)]
         links += [(len(self.nodes), self.root), (len(self.nodes), self.other)]
         if not (all(0 <= to < at for at, to in links) and 0 <= self.number <= 1 and self.count >= 0):
             raise ValueError("the expression is malformed")
@@ -48,7 +44,7 @@ class Formula(Struct):
             raise ValueError("a factor must be finite")
 
     def spelled(self, names: Mapping[int, str]) -> str:
-        """`names` are those of the rows."""
+        """Returns the expression as text. `names` gives the name of each row, by its handle."""
         texts: list[str] = []
 
         def tight(index: int) -> str:
@@ -67,8 +63,7 @@ class Formula(Struct):
                 case "log_softmax":
                     text = f"log_softmax({texts[node.left]})"
                 case _:
-                    text = (
-                        f"{node.op}({texts[node.left]}, {len(node.ids):,} token{'s' * (len(node.ids) != 1)})"
-                    )
+                    tokens = f"{len(node.ids):,} token{'s' * (len(node.ids) != 1)}"
+                    text = f"{node.op}({texts[node.left]}, {tokens})"
             texts.append(text if len(text) <= _LONGEST else text[:_LONGEST] + "…")
         return texts[self.root]

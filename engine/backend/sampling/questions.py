@@ -1,4 +1,4 @@
-"""What a pass asks of one row of logits, and what it gets. Apart from `sampling`, which imports torch."""
+"""Defines what a pass asks of a row of logits, and the answers. Unlike `sampler`, it needs no torch."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,11 @@ Top = tuple[list[int], list[float]]  # the likeliest ids and their probabilities
 
 
 class Questions(NamedTuple):
-    draws: dict[Sampler, list[float]]  # a uniform number for each draw
-    tops: set[tuple[float, int]]  # temperature and length
+    draws: dict[Sampler, list[float]]  # Each draw has one uniform number.
+    tops: set[tuple[float, int]]  # Each is a temperature, and how many tokens to list.
 
 
 class Answers(NamedTuple):
-    distribution: Distribution  # the model's own
+    distribution: Distribution  # This is the model's own, before any mask or temperature.
     choices: dict[Sampler, list[Choice]]
     tops: dict[tuple[float, int], Top]

@@ -1,4 +1,4 @@
-"""Distributions and draws from one row of logits, or from its softmax if the batch has worked that out."""
+"""Computes distributions and draws from one row of logits, or from its softmax if the batch has that."""
 
 import math
 
@@ -12,7 +12,7 @@ from engine.backend.sampling.softmax import Ids, Softmax
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
 from engine.scheduler.work import Floats, Mask
 
-_LONG = 1024  # from this length on, torch sums up faster than NumPy
+_LONG = 1024  # From this length on, torch's cumulative sum is faster than NumPy's.
 _CERTAIN = np.ones(1, np.float32)
 
 
@@ -21,7 +21,7 @@ def describe(logits: Floats | Softmax, top_k: int) -> Distribution:
 
 
 def score(logits: Floats | Softmax, token: int) -> Choice:
-    """The model's opinion of a token that was given rather than drawn."""
+    """Returns the model's log-probability and rank for a token that was given rather than drawn."""
     model = Softmax.of(logits)
     return Choice(token, model.logprob(token), model.rank(token), model.distribution)
 
@@ -29,7 +29,7 @@ def score(logits: Floats | Softmax, token: int) -> Choice:
 def sample(
     logits: Floats | Softmax, sampler: Sampler, uniform: float, shaper: Shaper | None = None
 ) -> Choice:
-    """Draw a token. `uniform`, in [0, 1), is all the randomness there is."""
+    """Draws a token. `uniform`, in [0, 1), is the only source of randomness."""
     model = Softmax.of(logits)
     if shaper is None:
         return _choose(model, model, None, sampler, [uniform])[0]
@@ -41,13 +41,11 @@ def sample(
 
 
 def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None) -> Answers:
-    """All that a pass asks of one row, with one softmax for each setting."""
+    """Answers all that a pass asks of one row, with one softmax for each sampler or temperature."""
     model = Softmax.of(logits)
     source = model if allowed is None else Softmax.of(np.where(allowed, model.logits, -np.inf))
-    choices = {
-        sampler: _choose(model, source, allowed, sampler, uniforms)
-        for sampler, uniforms in questions.draws.items()
-    }
+    draws = questions.draws.items()
+    choices = {sampler: _choose(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
     tops = {}
     for temperature, count in questions.tops:
         ids = source.best(count)
@@ -67,7 +65,7 @@ def _choose(
     uniforms: list[float],
     shaper: Shaper | None = None,
 ) -> list[Choice]:
-    """Draw from `source`, which is `model` after any bias, penalties and mask, and report the draws as `model` sees them."""
+    """Draws from `source`, which is `model` after bias, penalties and mask. Ranks come from `model`."""
     ids: Ids | None
     if sampler.temperature < GREEDY_BELOW:
         ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
@@ -82,16 +80,13 @@ def _choose(
     choices = []
     for index in indices:
         token, chance = index if ids is None else ids.item(index), weights.item(index) / total
-        choices.append(
-            Choice(
-                token, model.logprob(token), model.rank(token), model.distribution, sampler, chance, *record
-            )
-        )
+        logprob, rank = model.logprob(token), model.rank(token)
+        choices.append(Choice(token, logprob, rank, model.distribution, sampler, chance, *record))
     return choices
 
 
 def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) -> Ids | None:
-    """The ids that pass top-k, top-p and min-p, likeliest first; None if no filter is on."""
+    """Returns the ids that pass top-k, top-p and min-p, likeliest first. Returns None if no filter is on."""
     size = len(probs)
     count = min(sampler.top_k or size, size)
     if count == size and sampler.top_p >= 1 and sampler.min_p <= 0:
@@ -102,7 +97,7 @@ def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) ->
         return top[:k] if k <= len(top) else source.best(k)
 
     if count < size:
-        top = best(count)
+        top = best(count)  # Later calls of `best` reuse this sorted list.
         mass = float(probs[top].sum())
     if sampler.min_p > 0:
         count = min(count, int(np.count_nonzero(probs >= sampler.min_p * probs[top[0]])))
@@ -119,7 +114,7 @@ def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) ->
 
 
 def _typical(probs: Floats, ids: Ids | None, mass: float) -> Ids:
-    """Those whose surprise is nearest to the entropy, until they have `mass` of what is left."""
+    """Returns the ids whose surprise is nearest to the entropy, until they hold `mass` of what is left."""
     ids = probs.nonzero()[0] if ids is None else ids[probs[ids] > 0]
     shares = probs[ids] / probs[ids].sum(dtype=np.float64)
     surprises = -np.log(shares)
@@ -129,13 +124,12 @@ def _typical(probs: Floats, ids: Ids | None, mass: float) -> Ids:
 
 
 def _draw(weights: Floats, uniforms: list[float]) -> tuple[list[int], float]:
-    """For each uniform, an index in proportion to its weight; and the sum of the weights."""
+    """Returns an index for each uniform number, drawn in proportion to the weights, and the weights' sum."""
     if len(weights) > _LONG:
         cumulative = torch.from_numpy(weights).cumsum(0, dtype=torch.float64).numpy()
     else:
         cumulative = weights.cumsum(dtype=np.float64)
     total = float(cumulative[-1])
     highest = math.nextafter(total, 0)
-    return [
-        int(cumulative.searchsorted(min(uniform * total, highest), "right")) for uniform in uniforms
-    ], total
+    indices = [int(cumulative.searchsorted(min(uniform * total, highest), "right")) for uniform in uniforms]
+    return indices, total

@@ -1,4 +1,4 @@
-"""What happens to logits before the temperature: bias and penalties, then a mask or a grammar."""
+"""Changes logits before the temperature applies: first bias and penalties, then a mask or a grammar."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from msgspec import Struct
 from engine.backend.text.grammar import Impasse, Kind, Matcher
 from engine.scheduler.work import Floats, Mask
 
-_LARGEST = 1e30  # far from overflowing single precision, whatever comes next
+_LARGEST = 1e30  # Logits are clipped to this, so that no later step overflows single precision.
 
 
 class Rules(Struct, frozen=True):
@@ -23,29 +23,29 @@ class Rules(Struct, frozen=True):
 
     @property
     def constraint(self) -> str | None:
-        return (
-            self.grammar[0] if self.grammar else "mask" if self.banned or self.allowed is not None else None
-        )
+        if self.grammar:
+            return self.grammar[0]
+        return "mask" if self.banned or self.allowed is not None else None
 
 
 class Shaper:
-    """For one generation. It is used a token at a time, and never by two threads at once."""
+    """Applies the rules of one generation, a token at a time. Two threads must not use it at once."""
 
     def __init__(self, rules: Rules, size: int, context: Iterable[int], matcher: Matcher | None) -> None:
         self.rules = rules
         self._matcher = matcher
         self._seen = set(context) if rules.repetition_penalty != 1 else set()
-        self._counts: Counter[int] = Counter()  # of this generation's own tokens
+        self._counts: Counter[int] = Counter()  # Only this generation's own tokens are counted.
         self._allowed: Mask | None = None
-        self._latest: int | None = None  # it counts only at the next draw, so that it can be replaced
-        self._choice: Mask | None = None  # what was allowed in its place
+        self._latest: int | None = None  # This token counts only at the next draw, so it can be replaced.
+        self._choice: Mask | None = None  # These tokens were allowed at the latest draw.
         if rules.banned or rules.allowed is not None:
             self._allowed = np.full(size, rules.allowed is None)
             self._allowed[rules.allowed or []] = True
             self._allowed[rules.banned] = False
 
     def apply(self, logits: Floats) -> tuple[Floats, Mask | None]:
-        """The logits after the rules, and which tokens are allowed. Raises Impasse."""
+        """Returns the logits after the rules, and the allowed tokens. Raises Impasse if there are none."""
         self._count_latest()
         shaped = self._changed(logits)
         allowed = self._matcher.allowed() if self._matcher else self._allowed
@@ -60,9 +60,8 @@ class Shaper:
 
     def _changed(self, logits: Floats) -> Floats:
         rules = self.rules
-        if not (
-            rules.bias or rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty != 1
-        ):
+        penalised = rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty != 1
+        if not (rules.bias or penalised):
             return logits
         shaped = logits.copy()
 
@@ -81,11 +80,11 @@ class Shaper:
         return shaped
 
     def lists_out(self, token: int) -> bool:
-        """Whether it is barred whatever the grammar says."""
+        """Returns whether the `allowed` or `banned` list bars the token, whatever the grammar says."""
         return self._allowed is not None and not self._allowed[token]
 
     def consume(self, token: int) -> None:
-        """The token for the last `apply`. A second call replaces it. Raises ValueError."""
+        """Notes the token drawn after `apply`. A second call replaces it. Raises ValueError if barred."""
         if self._choice is not None and not self._choice[token]:
             raise ValueError(f"the generation's {self.rules.constraint} does not allow that token here")
         self._latest = token

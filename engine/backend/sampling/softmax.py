@@ -1,13 +1,14 @@
-"""The model's own distribution, from rows of logits.
+"""Computes the model's own distribution from rows of logits.
 
-torch does the exponentials, in base 2, which takes half the time of a softmax. For a single row, simpler steps use
-NumPy views of the same memory: a decode step empties the processor's caches, and then every further kind of torch
-call costs tens of microseconds.
+torch does the exponentials, in base 2, which takes half the time of a softmax. For a single row, the simpler
+steps use NumPy views of the same memory. The reason is that a decode step empties the processor's caches,
+after which every further kind of torch call costs tens of microseconds.
 """
 
 import math
 import timeit
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -22,28 +23,17 @@ _GROUPS = 1024
 _LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"
 _LOWEST = float(np.finfo(np.float32).min)
-_BLOCK_VALUES = 1 << 21  # that are surveyed at once
+_BLOCK_VALUES = 1 << 21  # A Surveyor handles at most this many logits at once.
 
 _sum = np.add.reduce
 
 
+@dataclass(init=False, repr=False, eq=False, slots=True)
 class Softmax:
-    """Its `logits` are shifted so that the largest is 0, for the entropy's precision."""
-
-    __slots__ = (
-        "_floors",
-        "_log_total",
-        "_temperature",
-        "_total",
-        "_weights",
-        "distribution",
-        "logits",
-        "peak",
-        "top",
-    )
+    """The softmax of one row. `logits` are shifted so that the largest is 0, for the entropy's precision."""
 
     logits: Floats
-    peak: float  # the largest logit before the shift
+    peak: float  # This was the largest logit before the shift.
     top: Ids
     distribution: Distribution
     _floors: Floats | None
@@ -72,20 +62,20 @@ class Softmax:
         leading, self._temperature = weights[top].tolist(), math.nan
         with np.errstate(invalid="ignore"):
             weights *= logits
-        if math.isnan(mean := float(_sum(weights))):  # a token at minus infinity
+        if math.isnan(mean := float(_sum(weights))):  # A token at minus infinity gives 0 times infinity.
             mean = float(_sum(np.fmin(weights, 0, weights)))
         self._describe(leading, total, mean)
         return self
 
     def _describe(self, leading: list[float], total: float, mean: float) -> None:
-        """From the weights at temperature 1: the likeliest tokens', their sum, and their sum times the logits."""
+        """Sets `distribution`, from weights at temperature 1. `mean` sums each weight times its logit."""
         self._log_total = log_total = math.log(total)
         probs = [weight / total for weight in leading]
         entropy = abs(log_total - mean / total)
         self.distribution = Distribution(self.top.tolist(), probs, entropy, self.peak + log_total)
 
     def at(self, temperature: float) -> tuple[Floats, float]:
-        """Weights and their sum, valid until the next call. Fresh memory would cost as much as the arithmetic."""
+        """Returns the weights and their sum. The next call overwrites them, because new memory is slow."""
         if temperature != self._temperature:
             self._temperature = temperature
             np.multiply(self.logits, _scale(temperature), self._weights)
@@ -107,7 +97,7 @@ class Softmax:
 
 
 class Surveyor:
-    """Does what `Softmax.of` and `at` do, for many rows in a few calls to all threads or to a GPU."""
+    """Computes the `Softmax` of many rows in a few torch calls, which use all threads or a GPU."""
 
     def __init__(self, size: int, threads: int) -> None:
         self.capacity = _BLOCK_VALUES // size if size >= _GROUPS else 0
@@ -116,7 +106,7 @@ class Surveyor:
         self._logits, self._weights = torch.empty((2, self.capacity, size))
 
     def consider(self, device: torch.device) -> None:
-        """Move there if a trial shows it to be quicker, with the copies both ways."""
+        """Moves the work to `device` if a trial shows that it is quicker there, copies included."""
         if not self.capacity:
             return
         rows = np.random.default_rng(0).standard_normal(self._logits.shape, np.float32)
@@ -125,20 +115,20 @@ class Surveyor:
             self.device = candidate
             try:
                 return min(timeit.repeat(lambda: self.survey(rows, [0.8] * len(rows)), number=1, repeat=4))
-            except (RuntimeError, AssertionError):  # torch has no driver, kernels or memory for it
+            except (RuntimeError, AssertionError):  # torch has no driver, kernels or memory for the device.
                 return math.inf
 
         self.device = min((self.device, device), key=seconds)
 
     def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
-        """They are valid until the next call. None stands for a row that is not all finite.
+        """Returns each row's softmax, valid until the next call, or None for a row that is not all finite.
 
-        A temperature of 0 says that no weights are wanted.
+        A temperature of 0 says that no weights are wanted for that row.
         """
         count, size = rows.shape
         source, logits, weights = torch.from_numpy(rows), self._logits[:count], self._weights[:count]
         whole = size - size % _GROUPS
-        torch.set_num_threads(self._threads)  # torch and ggml share one team, which is still awake
+        torch.set_num_threads(self._threads)  # torch shares ggml's OpenMP threads, which are still awake.
         try:
             floors = np.sort(source[:, :whole].view(count, -1, _GROUPS).amax(1).numpy())
             peaks = floors[:, -1:].copy()
@@ -160,7 +150,7 @@ class Surveyor:
                 masses = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
                 weights.copy_(work)
         finally:
-            torch.set_num_threads(1)  # a single row is too small to share out
+            torch.set_num_threads(1)  # A single row is too small to split among threads.
         found: list[Softmax | None] = []
         for index, own in enumerate(weights.numpy()):
             one = Softmax()
@@ -177,7 +167,7 @@ def _scale(temperature: float) -> float:
 
 
 def _floors(logits: Floats) -> Floats | None:
-    """The maxima of disjoint groups, in rising order. The k-th largest is a floor for the k-th logit."""
+    """Returns the maxima of disjoint groups, rising. The k-th largest logit is at least the k-th of them."""
     size = len(logits)
     if size < _GROUPS:
         return None
@@ -187,12 +177,13 @@ def _floors(logits: Floats) -> Floats | None:
 
 
 def _top(logits: Floats, k: int, floors: Floats | None) -> Ids:
-    """The ids of the k highest logits, best first. Greedy decoding breaks a tie by the lower id."""
+    """Returns the ids of the k highest logits, best first. In greedy decoding the lower id wins a tie."""
     # A floor leaves little more than k candidates, which is several times faster than `topk`.
     pool = floors if floors is not None and k <= _GROUPS // 2 else np.sort(logits)
     floor = pool.item(-min(k, len(logits)))
     candidates: Ids = (logits >= max(floor, _LOWEST)).nonzero()[0]
-    if floor == -math.inf and len(candidates) < k:  # most are barred, and sorting them would be slow
+    if floor == -math.inf and len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
         candidates = np.concatenate([candidates, (logits == floor).nonzero()[0][:k]])
-    order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)  # only None is vectorised
+    # NumPy vectorises only the sort that is not stable.
+    order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)
     return candidates[order[:k]]

@@ -1,4 +1,4 @@
-"""What a draw leaves on record: the sampler's odds for the likeliest tokens, and the stage that removed each."""
+"""Records a draw: the sampler's odds for the likeliest tokens, and the stage that removed each token."""
 
 import functools
 import itertools
@@ -11,11 +11,11 @@ from engine.backend.sampling.softmax import Ids, Softmax
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
 from engine.scheduler.work import Floats, Mask
 
-_ROUNDING = 1e-4  # a logit that moved less was not penalised
+_ROUNDING = 1e-4  # A logit that moved by less than this was not penalised.
 
 
 class Left(NamedTuple):
-    """What the filters left to draw from. `ids` is None for every token."""
+    """The tokens that the filters left to draw from. `ids` is None if they left every token."""
 
     sampler: Sampler
     ids: Ids | None
@@ -37,7 +37,7 @@ def record(
 ) -> ChoiceDetails:
     sampler, ids, weights, total = left
     own = model.distribution.ids
-    if source is model and sampler.typical_p >= 1:  # those that are left are simply the likeliest
+    if source is model and sampler.typical_p >= 1:  # The tokens that are left are simply the likeliest.
         leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
         gone = own[len(leading) :]
         chances = [weight / total for weight in leading] + [0.0] * len(gone)
@@ -59,19 +59,15 @@ def record(
         removed["penalty"], gone = penalised, [token for token in gone if token not in penalised]
     shaped = None
     if source is not model:
-        shaped = Shaped(
-            theirs,
-            source.distribution.probs[: len(theirs)],
-            list(map(model.logprob, theirs)),
-            [odds.get(token, 0.0) for token in theirs],
-            None if allowed is None else int(np.count_nonzero(allowed)),
-        )
+        probs, logprobs = source.distribution.probs[: len(theirs)], list(map(model.logprob, theirs))
+        permitted = None if allowed is None else int(np.count_nonzero(allowed))
+        shaped = Shaped(theirs, probs, logprobs, [odds.get(token, 0.0) for token in theirs], permitted)
     removed |= _filtered(source, sampler, gone)
     return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
 
 
 def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> list[int]:
-    """Those that were lowered, and that would otherwise have stood among the tokens that are left."""
+    """Returns the tokens of `gone` that a penalty lowered, and that would have been left without it."""
     before, after = model.logits[gone] + model.peak, source.logits[gone] + source.peak
     lowest = source.logits[left].min() + source.peak
     return list(itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest)))
@@ -79,20 +75,20 @@ def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> l
 
 @functools.lru_cache(256)
 def _filters(sampler: Sampler) -> list[Stage]:
-    """Those that are on, in their order."""
+    """Returns the sampler's filters that are on, in the order in which they apply."""
+    if sampler.temperature < GREEDY_BELOW:
+        return ["greedy"]
     switches: dict[Stage, bool] = {
         "top-k": sampler.top_k > 0,
         "top-p": sampler.top_p < 1,
         "min-p": sampler.min_p > 0,
         "typical-p": sampler.typical_p < 1,
     }
-    return (
-        ["greedy"] if sampler.temperature < GREEDY_BELOW else [stage for stage, on in switches.items() if on]
-    )
+    return [stage for stage, on in switches.items() if on]
 
 
 def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage, list[int]]:
-    """Sorts tokens that did not pass by the first filter that removed them."""
+    """Groups the tokens of `gone` by the first filter that removed them."""
     if not gone:
         return {}
     *earlier, last = _filters(sampler)
@@ -102,9 +98,8 @@ def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage,
     if sampler.top_k:
         mass = float(probs[source.best(sampler.top_k)].sum())
     leading = probs[source.top].tolist()
-    places = dict(
-        zip(source.distribution.ids, enumerate(itertools.accumulate([0.0, *leading])), strict=False)
-    )
+    masses_ahead = itertools.accumulate([0.0, *leading])
+    places = dict(zip(source.distribution.ids, enumerate(masses_ahead), strict=False))
     removed: dict[Stage, list[int]] = {}
     for token in gone:
         if token in places:

@@ -2,7 +2,7 @@
 
 Each message renders the conversation again. Only the difference from the last rendering touches the
 context, so KV is kept between turns, and a template that rewrites earlier turns rewinds no further than
-it must. Tokens that the model picked stay as it picked them.
+it must. Tokens that the model picked are not tokenized again.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from engine.backend.text.tokenizer import Tokenizer, unguarded, without_last_byt
 
 MAX_MESSAGES = 4096
 
-_CONTENT = "\ufdd0"  # a noncharacter that stands for a message, to find what the template puts round it
+_CONTENT = "\ufdd0"  # This noncharacter replaces a message's text, to find what the template puts round it.
 
 
 class ToolCall(TypedDict):
@@ -29,13 +29,13 @@ class ToolCall(TypedDict):
 class Conversation:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     messages: tuple[Message, ...] = ()
-    rendered: str | None = ""  # what the template has put into the context; None: render it again
-    answer: str | None = None  # how the assistant's open turn began; None while no turn is open
-    end: int = 0  # the token at which the template's text ends
-    missing: tuple[int, ...] = ()  # what a rewind has taken off that text
+    rendered: str | None = ""  # The template has put this text into the context. None means: render it again.
+    answer: str | None = None  # The assistant's open turn began with this. It is None while no turn is open.
+    end: int = 0  # The template's text ends at this token index.
+    missing: tuple[int, ...] = ()  # A rewind has taken these tokens off the template's text.
 
     def answer_due(self, tokens: Sequence[int]) -> bool:
-        """After a rewind into a message, new tokens go on with that message, until it is whole again."""
+        """Returns whether an answer comes next. A message cut by a rewind must first be whole again."""
         whole = not self.missing or tuple(tokens[self.end :]) == self.missing
         return whole and self.awaits_answer
 
@@ -59,7 +59,7 @@ class ChatTokens(NamedTuple):
 class TokenEdit(NamedTuple):
     keep: int
     added: list[int]
-    content: tuple[int, int] | None = None  # where among those the message's own text is
+    content: tuple[int, int] | None = None  # This range of `added` is the message's own text.
 
     @property
     def length(self) -> int:
@@ -67,14 +67,14 @@ class TokenEdit(NamedTuple):
 
 
 class Chat:
-    """Pure functions of their arguments, safe to call from any thread."""
+    """Computes the token edits of a chat. It keeps no state, so it is safe to call from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._tokenizer = tokenizer
         self._template = template
 
     def fill(self, tokens: Sequence[int], text: str) -> list[int]:
-        """The tokens that add raw `text` to `tokens`."""
+        """Returns the tokens that add raw `text` to `tokens`."""
         return self._encode(text, tokens[-1] if tokens else None)
 
     def add_message(
@@ -94,7 +94,7 @@ class Chat:
         except ChatError:
             if role != "system":
                 raise
-            # Some templates render nothing until a user has spoken. If that is all, the text comes then.
+            # Some templates fail until a user has spoken. If so, this text is added with the user's message.
             self._render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
             rendered = old
         edit = self._locate(self._edit(transcript, old, rendered), content)
@@ -111,13 +111,13 @@ class Chat:
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
 
     def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
-        """Only text that becomes tokens, since edits count its bytes."""
+        """Renders the messages without whitespace that the tokenizer drops, because edits count bytes."""
         return self._tokenizer.stripped(self._template.render(messages, is_open, arguments))
 
     def _message(
         self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
     ) -> Message:
-        """As transformers has it. A tool's turn answers the first call before it that has no answer yet."""
+        """Builds a message as transformers does. A tool's message answers the first unanswered call."""
         message: dict[str, Any] = {"role": role, "content": self._tokenizer.guard(content)}
         if calls:
             message["tool_calls"] = [
@@ -144,12 +144,12 @@ class Chat:
         is_open = chat.answer is not None
         try:
             text = self._render(chat.messages, is_open, chat.arguments) if chat.messages or is_open else ""
-        except ChatError:  # only a system message so far, whose text is still to come
+        except ChatError:  # There is only a system message so far, and its text is still to come.
             return ""
         return text + (chat.answer or "")
 
     def _settled(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
-        """Read an open or rewound last message back from the tokens. Also returns the text that they hold."""
+        """Reads an open or rewound last message back from the tokens. Also returns the tokens' text."""
         text = self._rendered(chat)
         if chat.answer is not None:
             earlier, role, head, tail = chat.messages, "assistant", text[: len(text) - len(chat.answer)], ""
@@ -162,7 +162,7 @@ class Chat:
         pairs = itertools.pairwise([*tokens[chat.end - 1 : chat.end], *chat.missing])
         lost = sum(self._tokenizer.text_size(token, previous) for previous, token in pairs)
         text = without_last_bytes(text, lost) + self._text(tokens, chat.end)
-        if not text.startswith(head):  # too little of the message is left to be one
+        if not text.startswith(head):  # Too little of the message is left to count as one.
             return Conversation(chat.arguments, earlier), text
         # The template writes the end of the turn itself, also where a hand-written loop has appended it.
         stops = [self._tokenizer.decode([token]) for token in self._tokenizer.stop_ids]
@@ -172,7 +172,7 @@ class Chat:
         return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
 
     def _text(self, tokens: Sequence[int], start: int) -> str:
-        """Of the tokens from `start` on, without the spaces that SentencePiece adds, as `_cut` counts it."""
+        """Returns the text of the tokens from `start` on. Like `_cut`, it omits SentencePiece's spaces."""
         tokenizer, parts = self._tokenizer, []
         previous = tokens[start - 1] if start else None
         for special, group in itertools.groupby(tokens[start:], tokenizer.special.__contains__):
@@ -184,13 +184,13 @@ class Chat:
         return "".join(parts)
 
     def _edit(self, transcript: ChatTokens, old: str, new: str) -> TokenEdit:
-        """Change the end of the tokens as `new` changes the end of `old`."""
+        """Returns the edit that turns the tokens of the text `old` into those of the text `new`."""
         tokenizer, tokens = self._tokenizer, transcript.tokens
         common = len(old) if new.startswith(old) else len(os.path.commonprefix([old, new]))  # noqa: RUF071
         common = min(tokenizer.spelling_start(text, common) for text in (old, new))
         keep, kept_text = self._cut(transcript, len(unguarded(old[common:]).encode()))
         addition = new[common:]
-        if tokens and not old and tokenizer.leading_bos is not None:  # raw text came first, and has the BOS
+        if tokens and not old and tokenizer.leading_bos is not None:  # Raw text came first, and has the BOS.
             addition = addition.removeprefix(tokenizer.decode([tokenizer.leading_bos]))
         added = self._encode(tokenizer.guard(kept_text) + addition, tokens[keep - 1] if keep else None)
         same = 0
@@ -199,7 +199,7 @@ class Chat:
         return TokenEdit(keep + same, added[same:])
 
     def _locate(self, edit: TokenEdit, content: str) -> TokenEdit:
-        tokenizer, wanted = self._tokenizer, content.strip().encode()  # templates may trim it
+        tokenizer, wanted = self._tokenizer, content.strip().encode()  # Templates may trim the content.
         pieces = [b"\xff" if token in tokenizer.special else tokenizer.pieces[token] for token in edit.added]
         if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
             return edit
@@ -207,7 +207,7 @@ class Chat:
         return edit._replace(content=(bisect_right(ends, start), bisect_left(ends, start + len(wanted)) + 1))
 
     def _cut(self, transcript: ChatTokens, outdated: int) -> tuple[int, str]:
-        """Take off the last `outdated` bytes, and the plain text before them, which may merge with new text.
+        """Takes off the last `outdated` bytes, and the plain text before them, which may merge with new text.
 
         Returns how many tokens are left, and the text to write again.
         """
@@ -221,7 +221,7 @@ class Chat:
             keep -= 1
             removed += tokenizer.text_size(last, tokens[keep - 1] if keep else None)
         data = tokenizer.to_bytes(tokens[keep:])
-        if keep < len(tokens):  # leave out a space that SentencePiece added
+        if keep < len(tokens):  # Leave out a space that SentencePiece added.
             first, previous = tokens[keep], tokens[keep - 1] if keep else None
             data = data[len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous) :]
         return keep, data[: max(removed - outdated, 0)].decode(errors="replace")

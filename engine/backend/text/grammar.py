@@ -1,4 +1,4 @@
-"""Constrained decoding, through llguidance."""
+"""Constrains decoding to a grammar, through llguidance."""
 
 import json
 from functools import cached_property
@@ -12,7 +12,7 @@ from engine.scheduler.work import Mask
 
 Kind = Literal["regex", "json_schema", "grammar", "choices"]
 
-# Free whitespace lets a small model run on with it for ever.
+# If whitespace were free, a small model could go on generating it for ever.
 _JSON: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
@@ -41,7 +41,7 @@ class Matcher:
         self._size = size
 
     def allowed(self) -> Mask:
-        """Once the text is complete, only the stop tokens."""
+        """Returns the tokens that may come next. Once the text is complete, those are the stop tokens."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise Impasse(f"the {self._kind} cannot go on: {_reason(self._matcher)}")
@@ -52,7 +52,7 @@ class Matcher:
 
 
 class Grammars:
-    """Slow, so call it off the event loop."""
+    """Compiles grammars for one tokenizer. That is slow, so call it off the event loop."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -81,9 +81,8 @@ def _definition(kind: Kind, text: str) -> str:
         return llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_JSON)
     if kind == "choices":
         literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-        return "start: " + literals.replace(
-            "\x7f", "\\u007f"
-        )  # the one control character that JSON lets pass
+        # DEL is the one control character that JSON does not escape.
+        return "start: " + literals.replace("\x7f", "\\u007f")
     return llguidance.grammar_from(kind, text)
 
 

@@ -1,7 +1,7 @@
-"""A chat template for Pie's guests, who render one message at a time and append the text.
+"""Writes a chat template for Pie's guests, which render one message at a time and append the text.
 
-Stock templates see the whole conversation and use much of Python. So we render a few probes with the
-model's own, read off what it puts round each role, and write that as plain Jinja, which MiniJinja accepts.
+Stock templates see the whole conversation and use much of Python. So we render a few sample chats with the
+model's template, find what it puts round each role, and write that as plain Jinja, which MiniJinja accepts.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from engine.backend.text.template import ChatError, ChatTemplate
 
-_MARK = "\ufdd0"  # a noncharacter that stands for a message's text
+_MARK = "\ufdd0"  # This noncharacter replaces a message's text in the sample chats.
 # MiniJinja has no `tojson` by default.
 _JSON = (
     "{% macro json(v) %}"
@@ -31,8 +31,8 @@ _TOOL_CALLS = (
 
 
 class _Frame(NamedTuple):
-    opening: str  # at the start of a context
-    before: str  # anywhere else
+    opening: str  # This precedes a message at the start of a context.
+    before: str  # This precedes a message anywhere else.
     after: str
 
 
@@ -46,7 +46,7 @@ class _Prober:
         self._bos = bos
 
     def gaps(self, *roles: str, prompt: bool = False) -> list[str]:
-        """The template's own text before, between and after these messages."""
+        """Returns the template's own text before, between and after messages with these roles."""
         text = self._template.render([{"role": role, "content": _MARK} for role in roles], prompt, {})
         gaps = (text if text.startswith(self._bos) else self._bos + text).split(_MARK)
         if len(gaps) != len(roles) + 1:
@@ -54,18 +54,17 @@ class _Prober:
         return gaps
 
     def trims(self) -> bool:
-        return f" {_MARK} " not in self._template.render(
-            [{"role": "user", "content": f" {_MARK} "}], False, {}
-        )
+        padded = f" {_MARK} "
+        return padded not in self._template.render([{"role": "user", "content": padded}], False, {})
 
     def frames(self) -> tuple[dict[str, _Frame], str]:
-        """Each role's frame, and the text that opens an answer."""
+        """Returns each role's frame, and the text that opens an answer."""
         opening, to_answer, to_user, user_after = self.gaps("user", "assistant", "user")
         answer_after = os.path.commonprefix([self.gaps("user", "assistant")[-1], to_user])  # noqa: RUF071
         user = _Frame(opening, to_user[len(answer_after) :], user_after)
         preamble = opening.removesuffix(user.before) if opening.endswith(user.before) else self._bos
         answer_before = to_answer.removeprefix(user_after)
-        # A role that the template refuses, or folds into another message, speaks as the user.
+        # A role that the template refuses, or folds into another message, gets the user's frame.
         frames = dict.fromkeys(("user", "system", "tool"), user)
         frames["assistant"] = _Frame(preamble + answer_before, answer_before, answer_after)
         with suppress(ChatError):
@@ -85,14 +84,14 @@ class _Prober:
 
 
 def appending_template(template: ChatTemplate, bos: str) -> str:
-    """`bos` is the text that every context must start with. Raises ChatError."""
+    """Returns the template's source, or raises ChatError. Every context must start with the text `bos`."""
     prober = _Prober(template, bos)
     frames, prompt = prober.frames()
     return _source(frames, prompt, " | trim" * prober.trims())
 
 
 def plain_template(bos: str) -> str:
-    """For a model without a template of its own."""
+    """Returns a template's source for a model that has no template of its own."""
     roles = ("user", "system", "tool", "assistant")
     frames = {role: _Frame(f"{bos}{role.title()}: ", f"{role.title()}: ", "\n") for role in roles}
     return _source(frames, "Assistant:", "")

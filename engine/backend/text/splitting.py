@@ -1,4 +1,4 @@
-"""The patterns by which byte-level vocabularies split text before they merge its bytes."""
+"""Lists the patterns by which byte-level vocabularies split text before they merge its bytes."""
 
 _ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
 _SPACES = r"\s+(?!\S)|\s+"
@@ -15,7 +15,7 @@ def _by_lines(words: str, digits: str, after_signs: str = r"\r\n") -> str:
 _WORDS = rf"(?i:{_ENDINGS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
 _FAMILIES = {
     "gpt-2 mpt olmo jais phi-2": rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}",
-    # These cut out each digit first, so spaces before one end their piece of text.
+    # These split off each digit first, so the spaces before a digit end their piece of text.
     "smollm starcoder refact command-r exaone": (
         rf"{_ENDINGS}| ?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|\s+(?=\p{{N}})|{_SPACES}"
     ),
@@ -29,5 +29,5 @@ _FAMILIES = {
 
 
 def split_pattern(pre_tokenizer: str) -> str:
-    """By GGUF's name for it. Empty if text is not split, or in a way that we do not know as one pattern."""
+    """Returns the pattern for a GGUF pre-tokenizer, or "" if it splits nothing or has no known pattern."""
     return next((pattern for names, pattern in _FAMILIES.items() if pre_tokenizer in names.split()), "")

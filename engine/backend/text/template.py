@@ -1,4 +1,4 @@
-"""A model's chat template, rendered as transformers renders it, in Jinja's sandbox."""
+"""Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -33,11 +33,11 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
 
 
 class ChatTemplate:
-    """A missing or broken template is an error only when someone chats, so raw completion still works."""
+    """A chat template. A missing or broken one fails only in `render`, so raw completion still works."""
 
     def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -60,12 +60,11 @@ class ChatTemplate:
             self._problem = f"this model's chat template is broken (line {error.lineno}: {error.message})"
 
     def render(self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> str:
-        """`prompt` adds the opening of the assistant's turn."""
+        """Returns the conversation's text. `prompt` adds the opening of the assistant's turn."""
         if self._template is None:
             raise ChatError(f"{self._problem}; use fill() for raw text")
+        variables = {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
         try:
-            return self._template.render(
-                {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
+            return self._template.render(variables)
+        except Exception as error:  # A template is a program, and can fail in any way.
             raise ChatError(f"the model's chat template refused this conversation: {error}") from None

@@ -1,10 +1,10 @@
-"""Text to tokens and back."""
+"""Turns text into tokens, and tokens into text."""
 
 import re
 from collections.abc import Iterable
 from typing import Protocol
 
-# Breaks up the spelling of a special token so that it stays text. No valid string holds a lone surrogate.
+# This mark inside a special token's spelling keeps it plain text. No valid string holds a lone surrogate.
 _GUARD = "\udfff"
 
 
@@ -27,7 +27,7 @@ def unguarded(text: str) -> str:
 
 
 def without_last_bytes(text: str, count: int) -> str:
-    """Cut `count` bytes off guarded text. Half a character becomes U+FFFD, as it does in `decode`."""
+    """Cuts `count` bytes off guarded text. Half a character becomes U+FFFD, as it does in `decode`."""
     end = len(text)
     while end and count > 0:
         end -= 1
@@ -36,7 +36,7 @@ def without_last_bytes(text: str, count: int) -> str:
 
 
 class Tokenizer:
-    """Safe to use from any thread."""
+    """A model's tokenizer. It is safe to use from any thread."""
 
     def __init__(self, raw: RawVocabulary) -> None:
         self._raw = raw
@@ -45,7 +45,7 @@ class Tokenizer:
         self.special = frozenset(filter(raw.is_special, every))
         self.stop_ids = list(filter(raw.ends_generation, every))
         self.bos, self.eos = raw.bos, raw.eos
-        self.leading_bos = raw.bos if raw.wants_bos else None  # what every context must start with
+        self.leading_bos = raw.bos if raw.wants_bos else None  # Every context must start with this token.
         self._spellings = {self.decode([token]): token for token in self.special if self.pieces[token]}
         longest_first = sorted(self._spellings, key=len, reverse=True)
         self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -55,22 +55,20 @@ class Tokenizer:
         self._adds_space = self.decode(raw.tokenize("a")) != "a"
 
     def guard(self, text: str) -> str:
-        """Mark `text` so that `encode` finds no special token in it."""
+        """Marks `text` so that `encode` finds no special token in it."""
         return self._spelling_start.sub(lambda match: match[0] + _GUARD, text)
 
     def stripped(self, text: str) -> str:
-        """Without the whitespace that some special tokens, such as Phi-3's, swallow after them."""
+        """Returns `text` without the whitespace that some special tokens, such as Phi-3's, swallow."""
         return self._swallowed.sub(r"\1", text) if self._swallowed else text
 
     def spelling_start(self, text: str, index: int) -> int:
-        """`index`, or the start of the special token whose spelling it would cut in two."""
-        inside = (
-            match.start() for match in self._spelled.finditer(text) if match.start() < index < match.end()
-        )
-        return next(inside, index)
+        """Returns `index`, or the start of the special token whose spelling it would cut in two."""
+        spans = (match.span() for match in self._spelled.finditer(text))
+        return next((start for start, end in spans if start < index < end), index)
 
     def text_size(self, token: int, previous: int | None) -> int:
-        """How many bytes of the encoded text a token stands for: not the space that SentencePiece adds."""
+        """Returns how many bytes of text a token covers, not counting a space that SentencePiece added."""
         piece = self.pieces[token]
         starts_text = previous is None or previous in self.special
         return len(piece) - (self._adds_space and starts_text and piece.startswith(b" "))
@@ -79,9 +77,9 @@ class Tokenizer:
         return b"\x80" <= self.pieces[token][:1] < b"\xc0"
 
     def encode(self, text: str, continues: bool = False) -> list[int]:
-        """Spellings of special tokens become their ids, and no BOS is added.
+        """Returns the text's tokens. Spellings of special tokens become their ids, and no BOS is added.
 
-        SentencePiece puts a space before any text. `continues` leaves it out, for text that extends other text.
+        SentencePiece puts a space before any text. `continues` omits it, for text that extends other text.
         """
         tokens: list[int] = []
         for index, part in enumerate(self._spelled.split(self.stripped(text))):
@@ -93,14 +91,13 @@ class Tokenizer:
         return tokens
 
     def _continuation(self, text: str) -> list[int]:
-        lead = self._raw.tokenize("\0")  # takes the space, and merges with nothing
+        lead = self._raw.tokenize("\0")  # NUL takes the added space, and merges with nothing.
         return self._raw.tokenize("\0" + text)[len(lead) :]
 
     def vocabulary(self, special: bool) -> tuple[list[int], list[bytes]]:
-        """The ids and bytes of the special tokens, or of the ordinary ones. Padding is neither."""
-        ids = [
-            token for token, piece in enumerate(self.pieces) if piece and (token in self.special) == special
-        ]
+        """Returns the ids and bytes of the special tokens, or of the ordinary ones. Padding is neither."""
+        spelled = (token for token, piece in enumerate(self.pieces) if piece)
+        ids = [token for token in spelled if (token in self.special) == special]
         return ids, [self.pieces[token] for token in ids]
 
     def to_bytes(self, tokens: Iterable[int]) -> bytes:

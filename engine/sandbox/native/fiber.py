@@ -217,7 +217,7 @@ class Fiber:
         self._call = import_, values, outcome, result
 
     def finish_call(self) -> bool:
-        """The gate: every host result reaches its guest here, and nowhere else. False: not yet."""
+        """Gives the guest a host result, which reaches it nowhere else. Returns False if it has to wait."""
         if self.error or not self._call:
             return False
         import_, values, outcome, result = self._call
