@@ -1,4 +1,4 @@
-"""An entry in the desktop's menu of applications, by freedesktop.org's specification."""
+"""Adds the application to the desktop's menu, as freedesktop.org specifies, or removes it."""
 
 import re
 import sys
@@ -22,13 +22,13 @@ def _icon_path() -> Path:
 
 
 def _quoted(word: str) -> str:
-    """An argument of Exec is escaped once as an argument, and again as a value."""
+    """Quotes an argument of `Exec`. It is escaped once as an argument, and again as a value."""
     argument = re.sub(r'["`$\\]', r"\\\g<0>", word)
     return '"' + argument.replace("\\", "\\\\").replace("\n", "\\n").replace("%", "%%") + '"'
 
 
 def add() -> Path:
-    """It starts this very installation."""
+    """Writes the icon, and an entry that starts this installation. Returns the entry's path."""
     if sys.platform != "linux":
         raise EngineError("A desktop entry can be made only on Linux.")
     lines = [

@@ -1,4 +1,4 @@
-"""Checks that Qt can start, because it aborts when it cannot. Standard library only: start.py uses it too."""
+"""Checks that Qt can start, because Qt aborts if not. start.py uses this, so it has no dependencies."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-SUPPLIED_FOLDER = "qt-libraries"  # in the virtual environment
+SUPPLIED_FOLDER = "qt-libraries"  # This folder lies in the virtual environment.
 
 
 class SystemLibrary(NamedTuple):
@@ -22,7 +22,7 @@ class SystemLibrary(NamedTuple):
     small: bool = True
 
 
-# Each comes after those it needs.
+# Each library is listed after those that it needs.
 _ALWAYS = (
     SystemLibrary("libglib-2.0.so.0", "libglib2.0-0", "glib2", small=False),
     SystemLibrary("libdbus-1.so.3", "libdbus-1-3", "dbus", small=False),
@@ -34,19 +34,12 @@ _ALWAYS = (
     SystemLibrary("libGL.so.1", "libgl1", "libglvnd"),
     SystemLibrary("libEGL.so.1", "libegl1", "libglvnd"),
 )
+_XCB_VERSIONS = {"randr": 0, "render": 0, "shape": 0, "shm": 0, "sync": 1, "xfixes": 0, "xkb": 1}
 _X11 = (
     SystemLibrary("libX11-xcb.so.1", "libx11-xcb1", "libx11"),
     *(
         SystemLibrary(f"libxcb-{name}.so.{version}", f"libxcb-{name}{version}", "libxcb")
-        for name, version in (
-            ("randr", 0),
-            ("render", 0),
-            ("shape", 0),
-            ("shm", 0),
-            ("sync", 1),
-            ("xfixes", 0),
-            ("xkb", 1),
-        )
+        for name, version in _XCB_VERSIONS.items()
     ),
     SystemLibrary("libxcb-util.so.1", "libxcb-util1", "xcb-util"),
     SystemLibrary("libxcb-icccm.so.4", "libxcb-icccm4", "xcb-util-wm"),
@@ -84,13 +77,13 @@ def missing_libraries(supplied: Path, on_screen: bool) -> list[SystemLibrary]:
 def _load(library: SystemLibrary, supplied: Path) -> bool:
     for place in (library.file, str(supplied / library.file)):
         with suppress(OSError):
-            ctypes.CDLL(place)  # once loaded, it satisfies Qt's request for that name
+            ctypes.CDLL(place)  # Once it is loaded, it satisfies Qt's request for that name.
             return True
     return False
 
 
 def install_command(libraries: list[SystemLibrary], compiler: bool = False, venv: bool = False) -> str:
-    """One command for this system's package manager."""
+    """Returns a command that installs these with this system's package manager."""
     if shutil.which("dnf"):
         command, names = "dnf install", [f"'{library.file}()(64bit)'" for library in libraries]
         names += ["gcc-c++", "make"] * compiler
@@ -106,19 +99,18 @@ def install_command(libraries: list[SystemLibrary], compiler: bool = False, venv
 def _x_server_answers() -> bool:
     xcb = ctypes.CDLL("libxcb.so.1")
     xcb.xcb_connect.restype = ctypes.c_void_p
-    # Left open on purpose: an X server resets itself when its only client leaves.
+    # The connection is left open, because an X server resets itself when its only client leaves.
     return not xcb.xcb_connection_has_error(ctypes.c_void_p(xcb.xcb_connect(None, None)))
 
 
 def prepare() -> str | None:
-    """Call before importing Qt. Returns what stands in the way, with its fix."""
+    """Returns why Qt cannot start, with the fix, or None if it can. Call this before importing Qt."""
     if problem := no_display():
         return problem
     if missing := missing_libraries(Path(sys.prefix) / SUPPLIED_FOLDER, on_screen=True):
         files = ", ".join(library.file for library in missing)
         return f"Qt needs {files}. To install what is missing:\n  {install_command(missing)}"
     if sys.platform == "linux" and _platform() == "xcb" and not _x_server_answers():
-        return (
-            f"The display {os.environ['DISPLAY']} does not answer. Check DISPLAY, or use the `run` command."
-        )
+        name = os.environ["DISPLAY"]
+        return f"The display {name} does not answer. Check DISPLAY, or use the `run` command."
     return None

@@ -1,4 +1,4 @@
-"""The window's log file. Each start has its own, so that two windows never write to one."""
+"""Writes the window's log. Each start has its own file, so that two windows never write to one."""
 
 import faulthandler
 import logging
@@ -25,17 +25,17 @@ class _File(logging.FileHandler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError):
-            # It starts over in place, since faulthandler holds its descriptor.
+            # A full file is emptied rather than replaced, because faulthandler holds its descriptor.
             if self.stream and os.fstat(self.stream.fileno()).st_size > _MOST_BYTES:
                 self.stream.truncate(0)
         super().emit(record)
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported where the user's own data cannot be written."""
+        """Ignores the error. A full disk is reported when the user's own data cannot be written."""
 
 
 def begin() -> None:
-    """From now on, warnings, uncaught exceptions and a native crash go to the file too, if there can be one."""
+    """Opens the log file, if possible. It also gets warnings, uncaught exceptions and native crashes."""
     try:
         file = _File(new_log(), encoding="utf-8", errors="backslashreplace")
     except OSError:
@@ -43,7 +43,7 @@ def begin() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     log.addHandler(file)
-    logging.getLogger().handlers += [file, logging.StreamHandler()]  # for libraries' warnings
+    logging.getLogger().handlers += [file, logging.StreamHandler()]  # These get the libraries' warnings.
     assert file.stream
     faulthandler.enable(file.stream)
     sys.excepthook = _uncaught

@@ -1,4 +1,4 @@
-"""The groups of options that several commands share."""
+"""Defines and reads the groups of options that several commands share."""
 
 import argparse
 import os
@@ -15,7 +15,7 @@ from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, L
 from workbench.client.settings import Axis, parse_sweep
 from workbench.remote.places import Target
 
-TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # not an option, which other users could read
+TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # A token is not an option, because other users could read that.
 MAX_TOOL_SECONDS = 86_400
 _DEFAULTS = ModelOptions()
 
@@ -27,6 +27,11 @@ def whole_number(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return convert
+
+
+def add_number(add: Callable[..., object], flag: str, low: int, high: int, text: str, **more: Any) -> None:
+    """Adds an option that takes a whole number. `add` is the `add_argument` of a parser or a group."""
+    add(flag, type=whole_number(low, high), help=text, **{"metavar": "N", **more})
 
 
 def seconds(text: str) -> float:
@@ -47,62 +52,33 @@ def aliased(text: str) -> tuple[str | None, str]:
     return (match[1], match[2]) if match else (None, text)
 
 
+def named_lora(name: str | None, path: str) -> LoraFile:
+    file = LoraFile.at(path)
+    return replace(file, name=name or file.name)
+
+
 class _AddLora(argparse.Action):
     def __call__(self, _: object, options: argparse.Namespace, text: Any, __: object = None) -> None:
-        name, path = aliased(text)
-        file = LoraFile.at(path)
-        options.lora = [
-            *options.lora,
-            (max(len(options.model) - 1, 0), replace(file, name=name or file.name)),
-        ]
+        options.lora = [*options.lora, (max(len(options.model) - 1, 0), named_lora(*aliased(text)))]
 
 
 def add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> None:
-    group = parser.add_argument_group("engine")
-    group.add_argument(
-        "--model",
-        action="append",
-        default=[],
-        metavar="[ALIAS=]M",
-        help=f"a GGUF file, a Hugging Face folder or owner/repo[:QUANT]; repeat for more (default: {default_model})",
-    )
-    group.add_argument(
-        "--lora",
-        action=_AddLora,
-        default=[],
-        metavar="[NAME=]PATH",
-        help="a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more",
-    )
-    group.add_argument(
-        "--kv-tokens",
-        type=whole_number(1, MAX_KV_TOKENS),
-        default=_DEFAULTS.kv_tokens,
-        metavar="N",
-        help="tokens that the KV pool holds (default: %(default)s)",
-    )
-    group.add_argument(
-        "--kv-type",
-        type=str.lower,
-        choices=["f16", "f32", "q8_0"],
-        default=_DEFAULTS.kv_type,
-        help="precision of the KV pool (default: %(default)s)",
-    )
-    group.add_argument(
-        "--threads",
-        type=whole_number(1, MAX_THREADS),
-        metavar="N",
-        help="CPU threads (default: one per core)",
-    )
-    group.add_argument(
-        "--gpu-layers",
-        type=whole_number(0, MAX_GPU_LAYERS),
-        metavar="N",
-        help="layers on the GPU (default: as many as fit)",
-    )
+    add = parser.add_argument_group("engine").add_argument
+    kinds = "a GGUF file, a Hugging Face folder or owner/repo[:QUANT]"
+    text = f"{kinds}; repeat for more (default: {default_model})"
+    add("--model", action="append", default=[], metavar="[ALIAS=]M", help=text)
+    text = "a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more"
+    add("--lora", action=_AddLora, default=[], metavar="[NAME=]PATH", help=text)
+    text = "tokens that the KV pool holds (default: %(default)s)"
+    add_number(add, "--kv-tokens", 1, MAX_KV_TOKENS, text, default=_DEFAULTS.kv_tokens)
+    text = "precision of the KV pool (default: %(default)s)"
+    add("--kv-type", type=str.lower, choices=["f16", "f32", "q8_0"], default=_DEFAULTS.kv_type, help=text)
+    add_number(add, "--threads", 1, MAX_THREADS, "CPU threads (default: one per core)")
+    add_number(add, "--gpu-layers", 0, MAX_GPU_LAYERS, "layers on the GPU (default: as many as fit)")
 
 
 def model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOptions:
-    """For the model of that index."""
+    """Returns the options for the `--model` with that index. With None, they include no LoRAs."""
     loras = tuple(file for owner, file in options.lora if owner == model)
     return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers, loras=loras)
 
@@ -117,7 +93,7 @@ def port(text: str) -> int:
 
 
 def host_and_port(text: str) -> tuple[str, int]:
-    """The host may be left out."""
+    """Parses `[HOST:]PORT`. A host that is left out becomes ""."""
     host, _, number = text.strip().rpartition(":")
     return host.strip("[]"), port(number)
 
@@ -130,9 +106,8 @@ def workers(text: str) -> list[str]:
 
 
 def add_connection_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "a remote engine", f"A token for the login is taken from {TOKEN_VARIABLE}."
-    )
+    text = f"A token for the login is taken from {TOKEN_VARIABLE}."
+    group = parser.add_argument_group("a remote engine", text)
     group.add_argument("--connect", metavar="URL", help="use the engine and the models of a server")
     group.add_argument("--user", metavar="NAME", help="default: the name of this account")
     group.add_argument("--key", type=Path, metavar="FILE", help="the user's private key")

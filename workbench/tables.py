@@ -1,4 +1,4 @@
-"""Rows of results as `.csv` or `.jsonl` files."""
+"""Writes rows of results to `.csv` or `.jsonl` files."""
 
 import csv
 import io
@@ -18,12 +18,13 @@ SUFFIXES = (".csv", ".jsonl")
 
 Row = Mapping[str, Any]
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are their wide forms
+# A spreadsheet takes such a text for a formula. The last four characters are the wide forms of =+-@.
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 
 
 def with_setting(swept: Row, row: Row) -> dict[str, Any]:
-    """The swept values, then the row's. A logged column that has a swept name becomes `NAME_logged`."""
+    """Puts the swept values before the row's. A logged column with a swept name becomes `NAME_logged`."""
     merged = dict(swept)
     for name, value in row.items():
         column = name
@@ -34,7 +35,7 @@ def with_setting(swept: Row, row: Row) -> dict[str, Any]:
 
 
 def row_of_value(value: Any) -> dict[str, Any]:
-    """For a run that has logged nothing: a dict's own entries, or else the column `value`."""
+    """Returns the row of a run that has logged nothing: a dict's entries, or else the column `value`."""
     return dict(value) if isinstance(value, dict) and value else {"value": value}
 
 
@@ -52,7 +53,7 @@ def check_target(path: Path, overwrite: bool = False) -> None:
 
 
 class TableWriter:
-    """A row is in the file when `write` returns. Raises EngineError for an unfit target, and OSError."""
+    """Each row is in the file when `write` returns. Raises EngineError for an unfit path, and OSError."""
 
     def __init__(self, path: Path, overwrite: bool = False) -> None:
         check_target(path, overwrite)
@@ -78,7 +79,7 @@ class TableWriter:
         try:
             while line:
                 line = line[self._file.write(line) :]
-        except OSError as error:  # a full disk leaves no half of a row
+        except OSError as error:  # A full disk must not leave half a row.
             self._file.truncate(self._file.seek(end))
             error.filename = str(self.path)
             raise
@@ -86,7 +87,7 @@ class TableWriter:
     def _widen(self, row: Row) -> None:
         columns = self._columns | dict.fromkeys(row)
         ending = b"," * (len(columns) - len(self._columns)) + b"\r\n"
-        self._file.close()  # Windows replaces no open file
+        self._file.close()  # Windows cannot replace an open file.
         try:
             with (
                 replacing(self.path.resolve()) as draft,
@@ -108,7 +109,7 @@ class TableWriter:
 
 
 def export(path: Path, rows: Iterable[Row], overwrite: bool = False, columns: Iterable[str] = ()) -> None:
-    """All at once, or not at all. In CSV, the `columns` come first."""
+    """Writes the whole table, or else nothing. In CSV, the `columns` come first."""
     check_target(path, overwrite)
     with replacing(path.resolve()) as draft, draft.open("wb") as file:
         if not _is_csv(path):
@@ -125,7 +126,7 @@ def _is_csv(path: Path) -> bool:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity, which a swept value can be."""
+    """Turns infinity and NaN into text. A swept value can be one of them, but JSON has neither."""
     if isinstance(value, list):
         return list(map(_finite, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""`pie-workbench doctor`: what is installed, whether it works, and the fix for what does not."""
+"""`pie-workbench doctor`: checks the installation, and gives the fix for each problem."""
 
 import asyncio
 import signal
@@ -74,7 +74,7 @@ def _checks(connection: Connection, loads: list[LoadModel], options: ModelOption
 
 
 def _display() -> Iterator[Check]:
-    if display.no_display():  # then Qt's libraries do not matter
+    if display.no_display():  # Without a display, Qt's libraries do not matter.
         yield Check("Display", "none: the commands work here, and the window needs a desktop")
         return
     if missing := display.missing_libraries(Path(sys.prefix) / display.SUPPLIED_FOLDER, on_screen=True):
@@ -89,7 +89,7 @@ def _display() -> Iterator[Check]:
 
 
 def _smallest_quantized(connection: Connection, options: ModelOptions) -> str | None:
-    """Of the models that load without a conversion. Quantized weights take other kernels than F32 ones."""
+    """Finds a quantized model that needs no conversion. Such weights use other kernels than F32 ones."""
     ready = [each for each in connection.ask(ListModels()) if not (each.problem or each.unconverted)]
     for model in sorted(ready, key=lambda model: (model.place != CONVERTED, model.size)):
         with suppress(EngineError):
@@ -99,22 +99,18 @@ def _smallest_quantized(connection: Connection, options: ModelOptions) -> str | 
 
 
 def _trial(connection: Connection, loads: list[LoadModel], options: ModelOptions) -> Iterator[Check]:
-    """Downloads nothing unless told to."""
+    """Loads a model and generates a few tokens. It downloads only a model that the user has named."""
     if not loads and (source := _smallest_quantized(connection, options)):
         loads = [LoadModel(source, options)]
     try:
         for load in loads or [LoadModel(connection.ask(WriteMiniature()), options)]:
-            model = result_of(connection.client.request(load))
+            model = connection.ask(load)
             name = model.source if loads else "built in, with random weights"
             yield Check("Model", f"{name}: {model.description}, on {model.device}")
     except EngineDied:
         raise
     except EngineError as error:
-        yield Check(
-            "Model",
-            with_advice(error),
-            "Give another with `--model M`; `models list` shows yours.",
-        )
+        yield Check("Model", with_advice(error), "Give another with `--model M`; `models list` shows yours.")
         return
     yield _generate(connection, show_text=bool(loads))
 

@@ -5,66 +5,44 @@ import gc
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
 from workbench import options as shared
-from workbench.options import add_engine_options, whole_number
+from workbench.options import add_engine_options, add_number
 from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address
 
 
+def _parser(command: str, description: str, **more: Any) -> argparse.ArgumentParser:
+    name = f"pie-workbench {command}".strip()
+    return argparse.ArgumentParser(name, description=description, allow_abbrev=False, **more)
+
+
 def _run(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench run",
+    parser = _parser(
+        "run",
+        "Run an inferlet. Its output, messages and return value go to stdout; lines on stdin feed receive(). "
+        "ARGS are the parameters of its main(), which `-- --help` lists, or a component's arguments.",
         usage="%(prog)s PROGRAM [options] [-- ARGS]",
-        description="Run an inferlet. Its output, messages and return value go to stdout; lines on stdin "
-        "feed receive(). ARGS are the parameters of its main(), which `-- --help` lists, or a component's arguments.",
         epilog="Exit status: 0 on success, 1 if the inferlet or a setting failed, 2 if the call or the model was wrong.",
-        allow_abbrev=False,
     )
-    parser.add_argument(
-        "program", metavar="PROGRAM", help="a .py file, a .wasm component or an example's name"
-    )
-    parser.add_argument("--seed", type=whole_number(0, MAX_SEED), metavar="N", help="default: a random one")
-    parser.add_argument("--json", action="store_true", help="print the event stream, one JSON object a line")
-    parser.add_argument(
-        "--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window"
-    )
-    parser.add_argument(
-        "--record-level",
-        type=str.lower,
-        choices=["summary", "full"],
-        help="a summary has no tokens, passes, pages or tapes, and stays small (default: full)",
-    )
-    parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stderr"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="let --output replace a file")
-    parser.add_argument(
-        "--sweep",
-        action="append",
-        default=[],
-        type=shared.sweep,
-        metavar="NAME=A,B,...",
-        help="run once for each value of a parameter; repeat for the cross product",
-    )
-    parser.add_argument(
-        "--tools", metavar="FILE", help="a Python file whose functions the inferlet may call, or `example`"
-    )
-    parser.add_argument(
-        "--tool-timeout", type=shared.seconds, metavar="SECONDS", help="for each call (default: 60)"
-    )
-    parser.add_argument(
-        "--blob",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="FILE",
-        help="send a file to the inferlet as a blob; repeat for more",
-    )
-    parser.add_argument(
-        "--save-blobs", type=Path, metavar="DIR", help="save the blobs that the inferlet sends"
-    )
+    add = parser.add_argument
+    add("program", metavar="PROGRAM", help="a .py file, a .wasm component or an example's name")
+    add_number(add, "--seed", 0, MAX_SEED, "default: a random one")
+    add("--json", action="store_true", help="print the event stream, one JSON object a line")
+    add("--record", type=Path, metavar="FILE", help="keep the run as a recording, for the window")
+    text = "a summary has no tokens, passes, pages or tapes, and stays small (default: full)"
+    add("--record-level", type=str.lower, choices=["summary", "full"], help=text)
+    add("--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stderr")
+    add("--overwrite", action="store_true", help="let --output replace a file")
+    text = "run once for each value of a parameter; repeat for the cross product"
+    add("--sweep", action="append", default=[], type=shared.sweep, metavar="NAME=A,B,...", help=text)
+    add("--tools", metavar="FILE", help="a Python file whose functions the inferlet may call, or `example`")
+    add("--tool-timeout", type=shared.seconds, metavar="SECONDS", help="for each call (default: 60)")
+    text = "send a file to the inferlet as a blob; repeat for more"
+    add("--blob", action="append", default=[], type=Path, metavar="FILE", help=text)
+    add("--save-blobs", type=Path, metavar="DIR", help="save the blobs that the inferlet sends")
     add_engine_options(parser, STARTER_MODEL)
     shared.add_connection_options(parser)
     split = arguments.index("--") if "--" in arguments else len(arguments)
@@ -82,17 +60,13 @@ def _run(arguments: list[str]) -> int:
 
     from workbench.cli.run import run
 
-    return run(
-        options, arguments[split + 1 :], server, [] if server else shared.loads(options, [STARTER_MODEL])
-    )
+    loads = [] if server else shared.loads(options, [STARTER_MODEL])
+    return run(options, arguments[split + 1 :], server, loads)
 
 
 def _models(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench models",
-        description="Manage the models on this machine. M is a GGUF file, a Hugging Face folder or owner/repo[:QUANT].",
-        allow_abbrev=False,
-    )
+    text = "Manage the models on this machine. M is a GGUF file, a Hugging Face folder or owner/repo[:QUANT]."
+    parser = _parser("models", text)
     parser.set_defaults(argument="")
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     for action, argument, text in (
@@ -114,12 +88,8 @@ def _models(arguments: list[str]) -> int:
 
 
 def _doctor(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench doctor",
-        description="Check the installation, run a few tokens, and give the fix for each problem.",
-        epilog="Exit status: 0 if all is well, 1 if there is a problem.",
-        allow_abbrev=False,
-    )
+    text = "Check the installation, run a few tokens, and give the fix for each problem."
+    parser = _parser("doctor", text, epilog="Exit status: 0 if all is well, 1 if there is a problem.")
     add_engine_options(parser, "a small one that is on this machine")
     parser.set_defaults(kv_tokens=256)
     options = parser.parse_args(arguments)
@@ -130,11 +100,8 @@ def _doctor(arguments: list[str]) -> int:
 
 
 def _desktop_entry(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench desktop-entry",
-        description="Add this installation to your desktop's menu of applications, on Linux.",
-        allow_abbrev=False,
-    )
+    text = "Add this installation to your desktop's menu of applications, on Linux."
+    parser = _parser("desktop-entry", text)
     parser.add_argument("--remove", action="store_true", help="take it out again")
     options = parser.parse_args(arguments)
 
@@ -148,40 +115,22 @@ def _desktop_entry(arguments: list[str]) -> int:
 
 
 def _serve(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench serve",
-        description="Serve an engine to Pie's clients, to windows and to `run --connect`.",
-        allow_abbrev=False,
-    )
+    parser = _parser("serve", "Serve an engine to Pie's clients, to windows and to `run --connect`.")
     add = parser.add_argument
-    add(
-        "--host",
-        default=LOOPBACK,
-        metavar="H",
-        help="any but loopback requires logins (default: %(default)s)",
-    )
-    add(
-        "--port",
-        type=shared.port,
-        default=DEFAULT_PORT,
-        metavar="P",
-        help="0 takes a free one (default: %(default)s)",
-    )
+    text = "any but loopback requires logins (default: %(default)s)"
+    add("--host", default=LOOPBACK, metavar="H", help=text)
+    text = "0 takes a free one (default: %(default)s)"
+    add("--port", type=shared.port, default=DEFAULT_PORT, metavar="P", help=text)
     add("--auth", action="store_true", help="require logins on loopback too; see `pie-workbench users`")
     add("--tls-cert", type=Path, metavar="FILE", help="serve wss:// with this certificate chain, in PEM")
     add("--tls-key", type=Path, metavar="FILE", help="its key, if that is not in the same file")
     for name in ("connections", "runs"):
         text = "at once; half of that for one client (default: %(default)s)"
-        add(f"--max-{name}", type=whole_number(2, 16384), default=512, metavar="N", help=text)
-    add(
-        "--rpc",
-        type=shared.workers,
-        default=[],
-        metavar="HOST:PORT,...",
-        help="spread the first model over workers",
-    )
+        add_number(add, f"--max-{name}", 2, 16384, text, default=512)
+    text = "spread the first model over workers"
+    add("--rpc", type=shared.workers, default=[], metavar="HOST:PORT,...", help=text)
     text = "after which a silent worker counts as lost (default: %(default)s)"
-    add("--rpc-timeout", type=whole_number(1, 86400), default=120, metavar="SECONDS", help=text)
+    add_number(add, "--rpc-timeout", 1, 86400, text, default=120, metavar="SECONDS")
     add_engine_options(parser, STARTER_MODEL)
     options = parser.parse_args(arguments)
     if options.tls_key and not options.tls_cert:
@@ -198,19 +147,15 @@ def _serve(arguments: list[str]) -> int:
 
 
 def _worker(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench worker",
-        description="Lend this machine's GPUs, or else its CPU, to one `serve --rpc`. "
+    parser = _parser(
+        "worker",
+        "Lend this machine's GPUs, or else its CPU, to one `serve --rpc`. "
         "The protocol has no authentication, so reach it through a tunnel.",
-        allow_abbrev=False,
     )
-    parser.add_argument("--host", default=LOOPBACK, metavar="H", help="default: %(default)s")
-    parser.add_argument(
-        "--port", type=whole_number(1, 65535), default=50052, metavar="P", help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--threads", type=whole_number(1, MAX_THREADS), metavar="N", help="default: one per core"
-    )
+    add = parser.add_argument
+    add("--host", default=LOOPBACK, metavar="H", help="default: %(default)s")
+    add_number(add, "--port", 1, 65535, "default: %(default)s", default=50052, metavar="P")
+    add_number(add, "--threads", 1, MAX_THREADS, "default: one per core")
     options = parser.parse_args(arguments)
 
     from workbench.cli.serve import worker
@@ -219,11 +164,7 @@ def _worker(arguments: list[str]) -> int:
 
 
 def _users(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench users",
-        description="Manage who may log in to this account's servers. Changes hold at once.",
-        allow_abbrev=False,
-    )
+    parser = _parser("users", "Manage who may log in to this account's servers. Changes hold at once.")
     parser.set_defaults(name="", key=[], admin=False, days=0)
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     actions.add_parser("list", help="show the users")
@@ -232,13 +173,10 @@ def _users(arguments: list[str]) -> int:
     token = actions.add_parser("token", help="print a token with which a user can log in")
     for each in (add, remove, token):
         each.add_argument("name", metavar="NAME")
-    add.add_argument(
-        "--key", type=Path, action="append", default=[], metavar="FILE", help="a public key; repeat for more"
-    )
+    text = "a public key; repeat for more"
+    add.add_argument("--key", type=Path, action="append", default=[], metavar="FILE", help=text)
     add.add_argument("--admin", action="store_true", help="may manage models, read paths and see all runs")
-    token.add_argument(
-        "--days", type=whole_number(1, 3650), default=30, metavar="N", help="default: %(default)s"
-    )
+    add_number(token.add_argument, "--days", 1, 3650, "default: %(default)s", default=30)
     options = parser.parse_args(arguments)
 
     from workbench.cli.serve import manage_users
@@ -247,31 +185,23 @@ def _users(arguments: list[str]) -> int:
 
 
 def _window(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pie-workbench",
+    parser = _parser(
+        "",
+        "Open the window. The commands need none, and each has a --help of its own.",
         usage="%(prog)s [FILE...] [options]\n"
         "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
         "       %(prog)s serve [options] | worker [options] | users ACTION\n"
         "       %(prog)s models list | pull M | remove M\n"
         "       %(prog)s doctor | desktop-entry",
-        description="Open the window. The commands need none, and each has a --help of its own.",
-        allow_abbrev=False,
     )
-    parser.add_argument(
-        "files", nargs="*", metavar="FILE", help="an inferlet, a model or a recording to open"
-    )
-    parser.add_argument(
-        "--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}"
-    )
+    add = parser.add_argument
+    add("files", nargs="*", metavar="FILE", help="an inferlet, a model or a recording to open")
+    add("--version", action="version", version=f"%(prog)s {metadata.version('pie-workbench')}")
     add_engine_options(parser, "the last one used")
     shared.add_connection_options(parser)
-    parser.add_argument(
-        "--listen",
-        type=shared.host_and_port,
-        metavar="[HOST:]PORT",
-        help="let clients use the window's engine",
-    )
-    parser.add_argument("--auth", action="store_true", help="require them to log in, on loopback too")
+    text = "let clients use the window's engine"
+    add("--listen", type=shared.host_and_port, metavar="[HOST:]PORT", help=text)
+    add("--auth", action="store_true", help="require them to log in, on loopback too")
     options = parser.parse_intermixed_args(arguments)
     if options.lora and not options.model:
         parser.error("--lora needs a --model; the model manager keeps LoRAs for the last one used")
@@ -288,7 +218,7 @@ def _window(arguments: list[str]) -> int:
         print(f"pie-workbench: {problem}", file=sys.stderr)
         return 2
 
-    gc.disable()  # until the window is up: nearly all that is made before then stays
+    gc.disable()  # It stays off until the window is up, because nearly all objects made by then live on.
     from workbench.ui.shell.app import run_window
 
     model_options = shared.model_options(options, None)

@@ -1,17 +1,17 @@
-"""`pie-workbench models`: listing, fetching and deleting models, and the folders that are searched."""
+"""`pie-workbench models`: lists, fetches and deletes models, and sets the folders that are searched."""
 
 import signal
 import sys
-from collections.abc import Callable
 
 from engine.protocol.commands import ListFolders, ListModels, PullModel, RemoveModel, SetFolder
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.values import STARTER_MODEL, ModelFolder, StoredModel, spelled_size
+from engine.protocol.values import STARTER_MODEL, StoredModel, spelled_size
 from workbench.cli.printer import Printer
 from workbench.cli.run import FAILED, WRONG_CALL, exit_on_signal
 from workbench.client.connection import Connection
+from workbench.client.terminal import warn
 
-_WIDEST = 60  # a longer path shifts only its own row
+_WIDEST = 60  # A cell that is longer than this shifts only its own row.
 
 
 def manage(action: str, argument: str) -> int:
@@ -19,7 +19,7 @@ def manage(action: str, argument: str) -> int:
     printer = Printer()
     client = Connection(None, printer.show)
     try:
-        lines = _ACTIONS[action](client, argument)
+        lines = _carry_out(client, action, argument)
     except EngineError as error:
         printer.error(str(error))
         return FAILED if isinstance(error, EngineDied) else WRONG_CALL
@@ -42,7 +42,7 @@ def _note(model: StoredModel) -> str:
     return "converted at its first load" if model.unconverted else ""
 
 
-def _list(client: Connection, _: str) -> list[str]:
+def _list(client: Connection) -> list[str]:
     models = client.ask(ListModels())
     try:
         folders = client.ask(ListFolders())
@@ -50,7 +50,7 @@ def _list(client: Connection, _: str) -> list[str]:
     except EngineError as error:
         warnings = [str(error)]
     for warning in warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        warn(warning)
     if not models:
         print(
             f"No models were found. `pie-workbench models pull {STARTER_MODEL}` fetches one, "
@@ -62,34 +62,20 @@ def _list(client: Connection, _: str) -> list[str]:
     return _table([["MODEL", "SIZE", "PLACE", "NOTE" if any(row[3] for row in rows) else ""], *rows])
 
 
-def _pull(client: Connection, source: str) -> list[str]:
-    return [client.ask(PullModel(source))]
-
-
-def _remove(client: Connection, source: str) -> list[str]:
-    removal = client.ask(RemoveModel(source))
-    left = [f"Kept what Pie Workbench did not store, in {removal.left}"] if removal.left else []
-    return [f"Removed what was stored for {source}: {spelled_size(removal.freed or 0)}", *left]
-
-
-def _folders(client: Connection, _: str) -> list[str]:
-    folders: list[ModelFolder] = client.ask(ListFolders())
-    return _table([[folder.path, folder.tool or "added", folder.problem or ""] for folder in folders])
-
-
-def _add_folder(client: Connection, path: str) -> list[str]:
-    return [f"Models are now looked for in {client.ask(SetFolder(path, True))}"]
-
-
-def _drop_folder(client: Connection, path: str) -> list[str]:
-    return [f"Models are no longer looked for in {client.ask(SetFolder(path, False))}"]
-
-
-_ACTIONS: dict[str, Callable[[Connection, str], list[str]]] = {
-    "list": _list,
-    "pull": _pull,
-    "remove": _remove,
-    "folders": _folders,
-    "add-folder": _add_folder,
-    "drop-folder": _drop_folder,
-}
+def _carry_out(client: Connection, action: str, argument: str) -> list[str]:
+    """Returns the lines to print."""
+    match action:
+        case "pull":
+            return [client.ask(PullModel(argument))]
+        case "remove":
+            removal = client.ask(RemoveModel(argument))
+            left = [f"Kept what Pie Workbench did not store, in {removal.left}"] if removal.left else []
+            return [f"Removed what was stored for {argument}: {spelled_size(removal.freed or 0)}", *left]
+        case "folders":
+            folders = client.ask(ListFolders())
+            return _table([[folder.path, folder.tool or "added", folder.problem or ""] for folder in folders])
+        case "add-folder":
+            return [f"Models are now looked for in {client.ask(SetFolder(argument, True))}"]
+        case "drop-folder":
+            return [f"Models are no longer looked for in {client.ask(SetFolder(argument, False))}"]
+    return _list(client)

@@ -1,4 +1,4 @@
-"""Events as terminal output: the inferlet's on stdout, everything else on stderr."""
+"""Prints events. The inferlet's output goes to stdout, and everything else to stderr."""
 
 import itertools
 import sys
@@ -25,7 +25,7 @@ class Printer:
         show_rows: bool = False,
     ) -> None:
         self.meter = Meter()
-        self.swept: dict[str, Any] = {}  # the values that go before each row
+        self.swept: dict[str, Any] = {}  # These values go before each row.
         self._show_rows = show_rows
         self._out = sys.stdout
         self._blob_folder = blob_folder
@@ -36,7 +36,7 @@ class Printer:
         self._jobs = Jobs()
         self.running: int | None = None  # This is the top-level run, while it is live.
         self._line_open = False
-        self._screen_open = False  # the terminal's cursor is behind some text, which the meter would cover
+        self._screen_open = False  # The terminal's cursor follows some text, which the meter would cover.
         self._closed = False
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
@@ -60,16 +60,11 @@ class Printer:
             self.meter.show()
 
     def show_loading(self, batch: list[events.Event]) -> None:
-        self.show(
-            [
-                each
-                for each in batch
-                if isinstance(each, events.Progress | events.JobEnded | events.ModelLoaded)
-            ]
-        )
+        loading = events.Progress, events.JobEnded, events.ModelLoaded
+        self.show([event for event in batch if isinstance(event, loading)])
 
     def say(self, text: str, result: bool = False) -> None:
-        """Whole lines: on stderr, or on stdout for a `result`, unless that has the events."""
+        """Prints whole lines on stderr. A `result` goes to stdout, unless that carries the JSON events."""
         if result and not self._as_json:
             self._write(self._out, "\n" * self._line_open + text + "\n")
             self._out.flush()
@@ -89,23 +84,24 @@ class Printer:
             case events.RunProgress() | events.RunEnded() if event.run == self.running:
                 self.meter.note(event)
             case events.ModelLoaded() if event.model.warning:
-                self._write(sys.stderr, f"warning: {event.model.warning}\n")
+                self._warn(event.model.warning)
             case events.Notice():
-                self._write(sys.stderr, f"warning: {event.text}\n")
+                self._warn(event.text)
             case events.BlobSent() if self._blob_folder:
                 self._write(sys.stderr, f"Saved {self._save(self._blob_folder, event.data)}\n")
             case events.BlobSent() if not self._as_json:
                 size = counted(len(event.data), "byte")
-                self._write(
-                    sys.stderr, f"warning: the inferlet sent a blob of {size}; --save-blobs DIR keeps it\n"
-                )
-            # Input left over is usual, as in `yes | ...`.
+                self._warn(f"the inferlet sent a blob of {size}; --save-blobs DIR keeps it")
+            # Only a topic's drops get a warning. Leftover input is usual, as in `yes | ...`.
             case events.MessageDropped(topic=str()) if (event.topic, event.reason) not in self._drops:
                 self._drops.add((event.topic, event.reason))
-                self._write(sys.stderr, f"warning: {dropped(event)}\n")
+                self._warn(dropped(event))
+
+    def _warn(self, text: str) -> None:
+        self._write(sys.stderr, f"warning: {text}\n")
 
     def _save(self, folder: Path, data: bytes) -> Path:
-        """Never over an earlier run's."""
+        """Saves a blob under the next free name, so that it replaces none of an earlier run."""
         paths = (folder / blob_name(number, data) for number in self._blob_numbers)
         path = next(path for path in paths if not path.exists())
         with replacing(path) as draft:
@@ -132,7 +128,7 @@ class Printer:
         if stream is self._out:
             self._line_open = not text.endswith("\n")
         else:
-            self._out.flush()  # keeps the order where both go to one terminal
+            self._out.flush()  # This keeps the order when both streams go to one terminal.
         stream.write(text)
         if stream is sys.stderr:
             stream.flush()

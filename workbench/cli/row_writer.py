@@ -1,4 +1,4 @@
-"""The rows of `run`: into the output file as they come, and into a sweep's summary."""
+"""Writes the rows of `run` to the output file as they come, and sums them up for a sweep's summary."""
 
 import threading
 from collections import Counter
@@ -20,12 +20,13 @@ class _Tally:
 
 
 class RowWriter:
-    """It keeps sums, and no rows."""
+    """Keeps only each setting's sums in memory, and no rows."""
 
     def __init__(self) -> None:
         self.table: TableWriter | None = None
         self.tallies: list[_Tally] = []
-        self._numeric: dict[str, bool] = {}  # by column: whether all its values are numbers or truths
+        # It tells for each column whether all its values are numbers or bools.
+        self._numeric: dict[str, bool] = {}
         self._lock = threading.Lock()
 
     def begin(self, swept: dict[str, Any]) -> None:
@@ -52,7 +53,7 @@ class RowWriter:
             self.add(row_of_value(value))
 
     def close(self) -> None:
-        """A file without rows goes, so that it does not stand in the next try's way."""
+        """Deletes the file if it has no rows, so that it is not in the way of the next try."""
         with self._lock:
             if table := self.table:
                 self.table = None
@@ -61,7 +62,7 @@ class RowWriter:
                     table.path.unlink(missing_ok=True)
 
     def summary(self) -> str:
-        """A line for each setting."""
+        """Returns a table with a line for each setting."""
         names = [name for name, numeric in list(self._numeric.items()) if numeric]
         troubled = any(tally.status != "finished" for tally in self.tallies)
         lines = [[*self.tallies[0].swept, "rows", *(f"mean {name}" for name in names), "status" * troubled]]

@@ -45,14 +45,15 @@ def run(options: Namespace, arguments: list[str], server: Target | None, loads: 
     signal.signal(signal.SIGTERM, exit_on_signal)
     printer = Printer(options.json, options.seed is None, options.save_blobs, show_rows=not options.output)
     try:
-        with redirect_stdout(sys.stderr):  # what tools print; the printer has the real one
+        # This redirects what tools print. The printer keeps the real stdout.
+        with redirect_stdout(sys.stderr):
             return _Job(options, printer, server).run(arguments, loads)
     except EngineError as error:
         printer.error(with_advice(error))
         return FAILED if isinstance(error, EngineDied) and not isinstance(error, NotConnected) else WRONG_CALL
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it exits
-        if error.errno not in (errno.EPIPE, errno.EINVAL):  # as after `| head`; the second is Windows's
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python complains again as it exits.
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # These follow `| head`. Windows gives EINVAL.
             printer.error(f"Cannot write {error.filename or 'the output'}: {error.strerror}.")
         return FAILED
     finally:
@@ -111,7 +112,7 @@ class _Job:
             signature = (await describe(self._connection, program)).signature
             self._printer.say(_usage(program.name, signature), result=True)
             return 0
-        # Side by side, so that neither a typo nor a wrong model has to wait for the other's slow first start.
+        # Both run at once, so that a typo or a wrong model is reported without waiting for the other step.
         steps, _ = await asyncio.gather(self._plan(arguments), self._load(loads))
         return await self._sweep(steps)
 
@@ -171,7 +172,7 @@ class _Job:
         return [handle]
 
     def _annotate(self, run: int, step: PlannedRun) -> None:
-        """So that the window shows a recorded sweep as one table."""
+        """Notes the run's place in the recording, so that the window shows the sweep as one table."""
         options = self._options
         if self._recorder and options.sweep:
             provenance = Provenance(
@@ -191,7 +192,7 @@ class _Job:
             return
         if self._recorder:
             self._recorder.feed(batch)
-        for event in batch:  # before anything is printed, which can block or fail
+        for event in batch:  # The rows are written first, because printing can block or fail.
             if isinstance(event, Logged):
                 self._results.add(event.row)
         self._printer.show(batch)
@@ -205,8 +206,8 @@ class _Job:
 
 
 def _lines() -> Iterator[str]:
-    """Of stdin. An inferlet that never asks must not eat the input of a shell loop around it."""
-    # A file object of its own: a daemon thread blocked in sys.stdin would upset the interpreter's exit.
+    """Reads stdin lazily, so that an inferlet that never asks leaves the input to a shell loop."""
+    # This opens its own file, because a daemon thread that blocks in sys.stdin upsets Python's exit.
     with suppress(OSError), open(0, encoding="utf-8-sig", errors="replace", closefd=False) as lines:
         for line in iter(lambda: lines.readline(MAX_MESSAGE + 2), ""):
             yield line.removesuffix("\n")
@@ -217,10 +218,7 @@ def _usage(name: str, signature: Signature | None) -> str:
     lines = [f"{name}: {signature.doc}".removesuffix(": "), ""]
     for parameter in signature.parameters:
         kind = "|".join(map(str, parameter.choices)) if parameter.choices else parameter.kind.upper()
-        default = (
-            "required"
-            if parameter.required
-            else f"default: {parameter.default_code or repr(parameter.default)}"
-        )
+        value = parameter.default_code or repr(parameter.default)
+        default = "required" if parameter.required else f"default: {value}"
         lines.append(f"  {parameter.flag} {kind}{'...' if parameter.many else ''}  ({default})")
     return "\n".join(lines).rstrip()

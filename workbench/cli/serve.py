@@ -1,4 +1,4 @@
-"""`serve`, `worker` and `users`."""
+"""Carries out the commands `serve`, `worker` and `users`."""
 
 import asyncio
 import logging
@@ -38,10 +38,9 @@ def _allow_open_files(count: int) -> None:
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = max(soft, count if hard < 0 else min(count, hard))
         with suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (max(soft, count if hard < 0 else min(count, hard)), hard)
-            )
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def serve(
@@ -94,7 +93,7 @@ async def _serve(
 
 def worker(host: str, port: int, threads: int | None) -> int:
     try:
-        address = socket.gethostbyname(host)  # llama.cpp listens on IPv4 alone
+        address = socket.gethostbyname(host)  # llama.cpp listens only on IPv4.
     except (OSError, UnicodeError) as error:
         return _complain(EngineError(f"Cannot listen on {host}: {error}"))
     if not private.is_loopback(address):

@@ -1,4 +1,4 @@
-"""Owns a run's life: it launches the run, follows it, and answers its calls for tools and modules. It has no Qt.
+"""Launches runs, follows them, and answers their calls for tools and modules.
 
-The command line, `Engine`, the window and the server are adapters on this package.
+The command line, `Engine`, the window and the server are adapters on this package. It has no Qt.
 """

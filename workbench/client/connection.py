@@ -1,4 +1,4 @@
-"""A connection to an engine, which is either a child process or a server's."""
+"""Connects to an engine, which is either a child process or a server's."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,8 +22,8 @@ _PATIENCE_SECONDS = 300  # A launcher without a window gives up a lost connectio
 class Connection:
     """The callbacks run on the client's reader thread. The async methods work on any event loop.
 
-    `on_events` sees each batch first, and may block. If it raises OSError or EngineDied, all the handles fail with that error.
-    With `on_link`, the connection is a window's: it sees all the user's runs on a server, and they outlive it.
+    `on_events` sees each batch first, and may block. If it raises OSError or EngineDied, all handles fail. A
+    window passes `on_link`. It then sees all its user's runs on a server, and they outlive the connection.
     """
 
     def __init__(
@@ -52,17 +52,14 @@ class Connection:
         self.client = RemoteClient(server, self._take, died, tell, not on_link, patience)
 
     def ask(self, command: Command[Result]) -> Result:
-        """Like `request`, for a thread without an event loop."""
+        """Sends a command and blocks until its reply. It is for a thread without an event loop."""
         return result_of(self.client.request(command))
 
     async def request(self, command: Command[Result]) -> Result:
         return await asyncio.wrap_future(self.client.request(command))
 
     async def launch(
-        self,
-        launch: Launch,
-        input: Input | None = None,
-        on_event: Callable[[Event], None] | None = None,
+        self, launch: Launch, input: Input | None = None, on_event: Callable[[Event], None] | None = None
     ) -> RunHandle:
         """Returns once the run has started. The runs under it get no `input`."""
         handle = RunHandle(self.client, input, on_event)

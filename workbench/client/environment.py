@@ -1,4 +1,4 @@
-"""What a run's owner supplies: the files that the run is handed, the modules beside it, and the user's tools."""
+"""Supplies a run with its input files, the modules beside its program, and the user's tools."""
 
 import asyncio
 import errno
@@ -30,7 +30,7 @@ _ENVIRONMENTS: "weakref.WeakValueDictionary[int, RunEnvironment]" = weakref.Weak
 
 
 def read_files(wanted: Iterable[str], arguments: list[str], folder: Path | None = None) -> list[InputFile]:
-    """`wanted` is a description's `files`. Only what the user has named is read."""
+    """Reads the files that a `Description` asks for, but only those that the user's arguments name."""
     named = {*arguments, *(word.partition("=")[2] for word in arguments)}
     files, room = [], MAX_FILES
     for word in dict.fromkeys(word for word in wanted if word in named):
@@ -52,7 +52,7 @@ async def load_tools(path: Path) -> Toolbox:
 
 
 def answer_calls(batch: Iterable[events.Event], send: Callable[[Command[Any]], object]) -> None:
-    """Answers the calls that are meant for an environment of this process. `send` is called on other threads."""
+    """Answers the calls that are meant for an environment of this process. `send` runs on any thread."""
     for event in batch:
         if isinstance(event, events.ModuleWanted | events.ToolCalled):
             if (environment := _ENVIRONMENTS.get(event.host)) and (answer := environment.answer(event)):
@@ -84,20 +84,17 @@ class RunEnvironment:
         _ENVIRONMENTS[self.id] = self
 
     def supplies(self, files: Iterable[InputFile] = ()) -> Supplies:
-        """It lists the folder, and reads nothing in it."""
+        """Returns what a launch needs. The folder's modules are only listed, and are read on demand."""
         names = {name.partition(".")[0] for name in list(self.modules)}
         with suppress(OSError):
             entries = list(os.scandir(self.folder)) if self.folder else []
-            names.update(
-                each.name.removesuffix(".py")
-                for each in entries
-                if each.name.endswith(".py") or each.is_dir()
-            )
+            modules = (each.name for each in entries if each.name.endswith(".py") or each.is_dir())
+            names.update(name.removesuffix(".py") for name in modules)
         listed = sorted(filter(str.isidentifier, names))[:_MOST_MODULES]
         return Supplies(self.id, list(files), listed, self.tools.definitions)
 
     def answer(self, event: events.ModuleWanted | events.ToolCalled) -> Future[Any] | None:
-        """A new connection to a server repeats old events. A tool is still called only once for each."""
+        """Starts to answer a call. A tool is called only once, even if a new connection repeats the event."""
         if isinstance(event, events.ModuleWanted):
             return in_thread(partial(self._import, event), "module")
         if event.seq > self._newest_call:
@@ -111,11 +108,9 @@ class RunEnvironment:
             answer.file, answer.source = known.file, known.source
         elif self.folder and all(map(str.isidentifier, parts)):
             stem = "/".join(parts)
+            candidates = f"{stem}/__init__.py", f"{stem}.py"
             try:
-                files = (
-                    file for file in (f"{stem}/__init__.py", f"{stem}.py") if (self.folder / file).is_file()
-                )
-                if file := next(files, None):
+                if file := next((each for each in candidates if (self.folder / each).is_file()), None):
                     answer.file, answer.source = file, decode_source(read_source(self.folder / file))[0]
                     # An edit during a sweep must not reach its later runs.
                     self.modules[event.name] = events.ModuleRead(event.name, file, answer.source)
@@ -126,7 +121,7 @@ class RunEnvironment:
         return answer
 
     def _call(self, event: events.ToolCalled) -> AnswerTool:
-        """A tool that takes too long cannot be stopped, so it runs on a thread that is then left behind."""
+        """Calls a tool on a thread of its own. It cannot be stopped, so a slow one is left behind."""
 
         def work() -> str:
             result = self.tools.call(event.name, event.arguments)

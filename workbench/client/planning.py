@@ -49,7 +49,7 @@ async def describe(
 
 
 def module_folder(path: Path) -> Path | None:
-    """An example has no modules beside it."""
+    """Returns the folder of a program's modules, or None for an example, which has none."""
     path = path.resolve()
     return None if any(path == each.resolve() for each in examples().values()) else path.parent
 
@@ -62,7 +62,7 @@ async def plan(
     seed: int | None,
     folder: Path | None = None,
 ) -> list[PlannedRun]:
-    """All the steps have one seed, and each file is read once. Relative paths begin in `folder`."""
+    """Plans a run for each setting, all with one seed. Each file is read once, relative to `folder`."""
     seed = secrets.randbelow(10**9) if seed is None else seed
     steps, known = [], dict[str, list[InputFile]]()
     supplies = await asyncio.to_thread(environment.supplies)
@@ -80,8 +80,8 @@ async def plan(
 
 
 def returned(event: RunEnded) -> Any:
-    """What `main` returned."""
+    """Decodes the value that `main` returned."""
     if event.is_json:
-        with suppress(ValueError, RecursionError):  # the text is the guest's
+        with suppress(ValueError, RecursionError):  # The guest wrote the text, so it may not be JSON.
             return json.loads(event.value or "null")
     return event.value

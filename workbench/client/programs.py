@@ -1,4 +1,4 @@
-"""The inferlets that a user can name: files, and the examples that ship with the application."""
+"""Finds and reads what a user can name: inferlets, the shipped examples, tools and blobs."""
 
 import errno
 from importlib import resources
@@ -17,7 +17,7 @@ def examples() -> dict[str, Path]:
 
 
 def find_program(name: str) -> Path:
-    """A file, or else an example. Raises FileNotFoundError with a message for the user."""
+    """Returns the file of that name, or else the example. Raises FileNotFoundError with a user's message."""
     path, known = Path(name).expanduser(), examples()
     if path.exists() and not path.is_dir():
         return path
@@ -28,7 +28,7 @@ def find_program(name: str) -> Path:
 
 
 def find_tools(name: str) -> Path:
-    """A file, or else the tools of that name that come with the gallery."""
+    """Returns the file of that name, or else the gallery's tools of that name."""
     shipped = Path(str(resources.files("inferlets"))) / "tools" / f"{name}.py"
     path = Path(name).expanduser()
     return shipped if name.isidentifier() and shipped.exists() and not path.is_file() else path

@@ -22,7 +22,7 @@ def _roughly(seconds: float) -> str:
 
 
 class RunPace:
-    """The progress of one run."""
+    """Estimates a run's end from its reports of progress."""
 
     def __init__(self, started: float) -> None:
         self.started = started
@@ -43,7 +43,7 @@ class RunPace:
     def outlook(
         self, now: float, place: Place | None, earlier: Sequence[float], paused: bool = False
     ) -> Outlook | None:
-        """`earlier` has the seconds that the sweep's finished settings took. The rest are expected to take as long."""
+        """`earlier` has the seconds that the sweep's finished settings took. It predicts the others."""
         parts, share, last = [], self.share, self._last
         left = None if self._due is None else max(self._due - now, 0)
         if place:

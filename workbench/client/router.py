@@ -31,7 +31,7 @@ class Router:
 
     @contextmanager
     def expecting(self, follower: Follower) -> Iterator[int]:
-        """Gives the id for the `Launch`. Stay inside until its reply, which comes after the run's first events."""
+        """Yields the id for the `Launch`. Stay inside until its reply, which follows the run's start."""
         self._expected[follower.launch_id] = follower
         try:
             yield follower.launch_id

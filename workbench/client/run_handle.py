@@ -17,7 +17,7 @@ from engine.protocol.values import MAX_MESSAGE
 from workbench.client.router import Follower
 from workbench.client.threads import in_thread
 
-STOP_SECONDS = 3  # An interrupted owner waits so long for a run's last rows.
+STOP_SECONDS = 3  # An interrupted owner waits this long for a run's last rows.
 
 
 class Input(NamedTuple):
@@ -54,9 +54,10 @@ class RunHandle(Follower):
     ) -> None:
         super().__init__()
         self.ended: Future[events.RunEnded] = Future()
-        self.ended.set_running_or_notify_cancel()  # So a waiter that is cancelled does not cancel it.
+        self.ended.set_running_or_notify_cancel()  # A cancelled waiter then cannot cancel it.
         self._client = client
         self._on_event = on_event
+        # The key tells whether the source holds blobs.
         self._unsent: dict[bool, Iterable[str | bytes]] = (
             {False: input.texts, True: input.blobs} if input else {}
         )

@@ -1,4 +1,4 @@
-"""Values as an inferlet's arguments, the settings of a sweep, and the command that repeats either."""
+"""Turns values into an inferlet's arguments, expands sweeps, and spells the command that repeats a run."""
 
 import difflib
 import itertools
@@ -31,7 +31,7 @@ class Axis(NamedTuple):
         return f"{self.name}={self.text}"
 
     def words(self) -> list[tuple[str, bool]]:
-        """Each value, and whether it was quoted. A quote within quotes is doubled."""
+        """Returns each value, and whether it was quoted. A quote within quotes is written twice."""
         words, place = [], 0
         while match := _VALUE.match(self.text, place):
             double, single, bare, comma = match.groups()
@@ -77,7 +77,7 @@ def find_parameter(signature: Signature | None, name: str) -> Parameter:
 
 
 def settings(signature: Signature | None, sweeps: Iterable[Axis], arguments: Sequence[str]) -> list[Setting]:
-    """Like `cross`, for sweeps that were typed. Without any, there is one setting."""
+    """Parses the user's sweeps and returns their cross product. Without any, there is one setting."""
     values: dict[str, list[Any]] = {}
     for sweep in sweeps:
         if sweep.name in values:
@@ -90,24 +90,22 @@ def settings(signature: Signature | None, sweeps: Iterable[Axis], arguments: Seq
 def cross(
     signature: Signature | None, values: Mapping[str, Sequence[Any]], arguments: Sequence[str]
 ) -> list[Setting]:
-    """The last name changes fastest. A swept value takes the place of any among the `arguments`."""
+    """Returns all combinations, with the last name changing fastest. Swept values override `arguments`."""
     parameters = [find_parameter(signature, name) for name in values]
     if not 0 < (count := math.prod(map(len, values.values()))) <= MAX_SETTINGS:
         raise EngineError(f"A sweep can have from 1 to {MAX_SETTINGS:,} settings, and this has {count:,}.")
     fixed = _without(parameters, arguments, signature) if signature else list(arguments)
     columns = [[typed(each, value) for value in values[each.name]] for each in parameters]
-    return [
-        Setting(
-            dict(zip(values, chosen, strict=True)),
-            [*fixed, *itertools.chain(*map(as_arguments, parameters, chosen))],
-        )
-        for chosen in itertools.product(*columns)
-    ]
+    product = []
+    for chosen in itertools.product(*columns):
+        swept = itertools.chain(*map(as_arguments, parameters, chosen))
+        product.append(Setting(dict(zip(values, chosen, strict=True)), [*fixed, *swept]))
+    return product
 
 
 def typed(parameter: Parameter, value: Any) -> Any:
-    """A Python value as `main` will get it, but a file as its path. Raises EngineError if it does not fit."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's, pandas's and torch's
+    """Returns a value as `main` will get it, but a file as its path. Raises EngineError if it is unfit."""
+    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy, pandas and torch have this method.
     if value is None and parameter.nullable:
         return None
     if not parameter.many:
@@ -118,7 +116,7 @@ def typed(parameter: Parameter, value: Any) -> Any:
 
 
 def as_arguments(parameter: Parameter, value: Any) -> list[str]:
-    """For a `typed` value. After `=`, a text can begin with `--`."""
+    """Spells a result of `typed` as arguments. It uses `=`, so that a text can begin with `--`."""
     if value is not None:
         items = value if parameter.many else [value]
         return [f"{parameter.flag}={item}" for item in items] or [parameter.flag]
@@ -150,7 +148,7 @@ def _item(parameter: Parameter, value: Any) -> Any:
 
 
 def _read(parameter: Parameter, word: str, quoted: bool) -> Any:
-    """What cannot be read stays text, for `typed` to refuse."""
+    """Parses one value of a sweep. What cannot be parsed stays text, which `typed` then refuses."""
 
     def item(text: str) -> Any:
         if parameter.choices is not None:
@@ -158,9 +156,7 @@ def _read(parameter: Parameter, word: str, quoted: bool) -> Any:
         if parameter.kind == "bool":
             return _TRUTH.get(text.lower(), text)
         try:
-            return (
-                int(text) if parameter.kind == "int" else float(text) if parameter.kind == "float" else text
-            )
+            return {"int": int, "float": float}.get(parameter.kind, str)(text)
         except ValueError:
             return text
 
@@ -192,7 +188,7 @@ def command_line(
     sweeps: Iterable[Axis] = (),
     options: Iterable[str] = (),
 ) -> str:
-    """For this system's shell. `models` are `[ALIAS=]M`, and `options` are any other words for `run`."""
+    """Spells a `run` command for this system's shell. Each model is `[ALIAS=]M`. `options` are appended."""
     words = ["pie-workbench", "run", f"./{program}" if program.startswith("-") else program]
     named = [*(("--model", each) for each in models), ("--seed", seed), ("--tools", tools)]
     for flag, value in (*named, *(("--sweep", each) for each in sweeps)):

@@ -1,4 +1,4 @@
-"""What the command line and scripts show on stderr: warnings, failures, and the progress of loads and runs."""
+"""Shows warnings, failures and progress on stderr, for the command line and for scripts."""
 
 import shutil
 import sys
@@ -13,7 +13,7 @@ from engine.protocol import events
 from engine.protocol.values import Failure
 from workbench.client import progress
 
-_LINE_SECONDS = 10  # at least, between two lines of a log; or a tenth of the time so far
+_LINE_SECONDS = 10  # Logged lines are at least this far apart, or a tenth of the time so far.
 
 
 def warn(text: str | None) -> None:
@@ -27,15 +27,11 @@ def spelled_failure(failure: Failure, program: str) -> str:
 
 
 class Jobs:
-    """Progress bars on a terminal, and a line for each step anywhere else."""
+    """Shows the engine's jobs as progress bars on a terminal, and as a line for each step elsewhere."""
 
     def __init__(self) -> None:
-        columns = (
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
-        )
+        label = TextColumn("{task.description}", markup=False)
+        columns = label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
         self._bars = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
         self._steps: dict[int | None, tuple[str, TaskID]] = {}
         self._quarters: dict[int | None, int] = {}
@@ -66,7 +62,7 @@ class Jobs:
 
 
 class Meter:
-    """How far a run or a sweep has come: a line that changes on a terminal, and sparse lines anywhere else."""
+    """Shows the progress of a run or sweep: as one changing line on a terminal, else as sparse lines."""
 
     def __init__(self, now: Callable[[], float] = time.time) -> None:
         self._now = now
@@ -106,7 +102,7 @@ class Meter:
                 self._told, self._news = now, False
 
     def clear(self) -> None:
-        """Before anything else is written."""
+        """Erases the meter's line. Call this before writing anything else."""
         with self._lock:
             if self._width:
                 print("\r" + " " * self._width + "\r", end="", file=sys.stderr, flush=True)

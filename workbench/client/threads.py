@@ -1,4 +1,4 @@
-"""Helpers for passing work between threads."""
+"""Passes work between threads."""
 
 import asyncio
 import threading
@@ -21,7 +21,7 @@ def result_of(future: Future[_T]) -> _T:
 
 
 def in_thread(work: Callable[[], _T], name: str) -> Future[_T]:
-    """Unlike an executor's thread, this one does not keep the process from exiting if the work never ends."""
+    """Runs `work` on a daemon thread. Unlike an executor's thread, it never keeps the process alive."""
     future: Future[_T] = Future()
 
     def attempt() -> None:
@@ -38,7 +38,7 @@ def in_thread(work: Callable[[], _T], name: str) -> Future[_T]:
 class Handoff:
     """Passes calls from a reader's thread to an event loop, in order.
 
-    The reader waits while the loop is a few calls behind. Unread events then stay in the engine, which holds its runs.
+    The reader waits while the loop is a few calls behind. The engine then keeps the events, and holds runs.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -1,4 +1,4 @@
-"""The user's own functions, as tools: their definitions, and calls whose arguments are checked against those."""
+"""Turns the user's functions into tools, and checks the arguments of each call."""
 
 import importlib.util
 import inspect
@@ -29,7 +29,7 @@ def _parameters(name: str, function: Function) -> type[msgspec.Struct]:
 
 
 def _inlined(schema: Any, definitions: Mapping[str, Any], depth: int = 0) -> Any:
-    """Without references, which chat templates cannot follow."""
+    """Replaces a schema's references with their targets, because chat templates cannot follow them."""
     if depth > 64:
         raise TypeError("a parameter's type refers to itself")
     if isinstance(schema, list):
@@ -43,7 +43,7 @@ def _inlined(schema: Any, definitions: Mapping[str, Any], depth: int = 0) -> Any
 
 
 def _convert(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # NumPy's and torch's
+    if hasattr(value, "tolist"):  # NumPy and torch have this method.
         return value.tolist()
     raise TypeError(f"its result holds a {type(value).__name__}, which is not JSON")
 
@@ -52,11 +52,11 @@ class Toolbox:
     """A tool's docstring is its description, and its annotations give its schema."""
 
     def __init__(self, functions: Mapping[str, Function] | Iterable[Function] = ()) -> None:
-        named = (
-            functions.items()
-            if isinstance(functions, Mapping)
-            else [(getattr(f, "__name__", ""), f) for f in functions]
-        )
+        named: Iterable[tuple[str, Function]]
+        if isinstance(functions, Mapping):
+            named = functions.items()
+        else:
+            named = [(getattr(each, "__name__", ""), each) for each in functions]
         self.definitions: list[Tool] = []
         self.path: Path | None = None
         self._tools: dict[str, tuple[Function, type[msgspec.Struct]]] = {}
@@ -68,41 +68,36 @@ class Toolbox:
             try:
                 parameters = _parameters(name, function)
                 (schema,), definitions = msgspec.json.schema_components([parameters], ref_template="{name}")
-                self.definitions.append(
-                    Tool(name, inspect.getdoc(function) or "", _inlined(schema, definitions))
-                )
+                description = inspect.getdoc(function) or ""
+                self.definitions.append(Tool(name, description, _inlined(schema, definitions)))
             except (TypeError, ValueError, NameError) as error:
                 raise EngineError(f"The parameters of the tool {name} must be JSON values: {error}") from None
             self._tools[name] = function, parameters
 
     @classmethod
     def from_file(cls, path: Path) -> "Toolbox":
-        """Run a Python file. Its tools are those in `__all__`, or else the public functions that it defines."""
+        """Runs a Python file. Its tools are the names in `__all__`, or else its own public functions."""
         name = f"_pie_tools_{path.stem}"
         loader = SourceFileLoader(name, str(path))
         spec = importlib.util.spec_from_loader(name, loader)
         assert spec
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         if (folder := str(path.absolute().parent)) not in sys.path:
-            sys.path.append(folder)  # for its own imports; last, so that it shadows nothing of ours
+            sys.path.append(folder)  # The file's imports need this. It comes last, to shadow nothing of ours.
         try:
             exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))
         except BaseException as error:
-            lines = [
-                frame.lineno
-                for frame in traceback.extract_tb(error.__traceback__)
-                if frame.filename == str(path)
-            ]
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(path)]
             reason = getattr(error, "strerror", None) if not lines else None
             place = f", line {lines[-1]}" if lines else ""
             raise EngineError(f"Cannot load the tools of {path}{place}: {reason or repr(error)}") from None
-        own = [
-            key for key, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == name
-        ]
-        names = vars(module).get("__all__", [key for key in own if not key.startswith("_")])
+        defined = vars(module)
+        own = [key for key, each in defined.items() if inspect.isfunction(each) and each.__module__ == name]
+        names = defined.get("__all__", [key for key in own if not key.startswith("_")])
         if not names:
             raise EngineError(f"{path} defines no function that could be a tool.")
-        toolbox = cls({key: vars(module).get(key) for key in names})
+        toolbox = cls({key: defined.get(key) for key in names})
         toolbox.path = path
         return toolbox
 

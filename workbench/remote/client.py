@@ -1,4 +1,4 @@
-"""The engine of a server, behind the same interface as a local one. It reconnects by itself."""
+"""Talks to a server's engine through the same interface as to a local one, and reconnects by itself."""
 
 import getpass
 import queue
@@ -27,18 +27,17 @@ _OPEN_SECONDS, _PING_SECONDS, _PONG_SECONDS = 10, 5, 15
 _RETRY_SECONDS = (0.1, 0.5, 1, 2, 3)
 _CLOCK_TOLERANCE = 0.5
 
+_Outbox = queue.SimpleQueue[wire.Request | wire.Received | None]
+
 
 def parsed(url: str) -> WebSocketURI:
-    """Without a scheme it is ws://, and then without a port the default one."""
-    whole = (
-        url if "://" in url else f"ws://{url}{'' if ':' in url.rpartition(']')[2] else f':{DEFAULT_PORT}'}"
-    )
+    """Parses a server's address. One without a scheme gets ws://, and the default port if it has none."""
+    port = "" if ":" in url.rpartition("]")[2] else f":{DEFAULT_PORT}"
     try:
-        return parse_uri(whole)
+        return parse_uri(url if "://" in url else f"ws://{url}{port}")
     except (InvalidURI, ValueError):
-        raise EngineError(
-            f"{url!r} is not a server's address, such as ws://localhost:{DEFAULT_PORT}."
-        ) from None
+        example = f"ws://localhost:{DEFAULT_PORT}"
+        raise EngineError(f"{url!r} is not a server's address, such as {example}.") from None
 
 
 def _reason(error: Exception) -> str:
@@ -100,7 +99,7 @@ class RemoteClient(Client):
             except ValueError as error:
                 if not isinstance(error.__cause__, InvalidStatus):
                     raise
-                reason = "it redirects elsewhere"  # which websockets cannot follow on our own socket
+                reason = "it redirects elsewhere"  # websockets cannot follow a redirect on our own socket.
             if self._link is None:
                 raise EngineError(f"Cannot connect to {self._target.url}: {reason}.")
             if not (self._link.trouble or self._closing.is_set()):
@@ -112,14 +111,11 @@ class RemoteClient(Client):
             tries += 1
 
     def _converse(self) -> None:
-        """It ends with an exception."""
+        """Connects, and handles frames until the connection ends. It always ends with an exception."""
         uri, authority = parsed(self._target.url), self._target.authority
         try:
-            context = (
-                ssl.create_default_context(cafile=authority and authority.expanduser())
-                if uri.secure
-                else None
-            )
+            trusted = authority.expanduser() if authority and uri.secure else None
+            context = ssl.create_default_context(cafile=trusted) if uri.secure else None
         except OSError as error:
             raise EngineError(f"Cannot read the certificate {authority}: {_reason(error)}.") from None
         with socket.create_connection((uri.host, uri.port), _OPEN_SECONDS) as plain:
@@ -134,7 +130,7 @@ class RemoteClient(Client):
                 ping_interval=_PING_SECONDS,
                 ping_timeout=_PONG_SECONDS,
                 close_timeout=1,
-                max_queue=None,  # Pongs then get through while `on_events` blocks. The server sends little ahead.
+                max_queue=None,  # Pongs then arrive while `on_events` blocks. The server sends little ahead.
             )
             with opening as opened:
                 self._socket = opened
@@ -144,12 +140,12 @@ class RemoteClient(Client):
                         self._take(frames.decode(data), opened)
                 finally:
                     self._outbox.put(None)
-                    opened.close(1000 if self._closing.is_set() else 1011)  # the first is a goodbye
+                    opened.close(1000 if self._closing.is_set() else 1011)  # The code 1000 says goodbye.
 
     def _token(self, address: str, port: int) -> str | None:
         target = self._target
         if not (target.token or target.key or target.user):
-            with suppress(OSError):  # a server of this account's
+            with suppress(OSError):  # A server of this account has left its secret in a file.
                 return private.secret_path(address, port).read_text("ascii").strip()
         return target.token
 
@@ -187,7 +183,7 @@ class RemoteClient(Client):
             self._clock_offset = offset
         self._hello.session = welcome.session
         with self._lock:
-            self._outbox = outbox = queue.SimpleQueue[wire.Request | wire.Received | None]()
+            self._outbox = outbox = _Outbox()
             for pending in self._pending.values():
                 outbox.put(pending.request)
         threading.Thread(target=_write, args=(opened, outbox), name="server writer", daemon=True).start()
@@ -198,10 +194,8 @@ class RemoteClient(Client):
         self._on_link(link)
 
 
-def _write(
-    opened: ClientConnection, outbox: "queue.SimpleQueue[wire.Request | wire.Received | None]"
-) -> None:
-    with suppress(OSError, WebSocketException):  # that is the reader's news
+def _write(opened: ClientConnection, outbox: _Outbox) -> None:
+    with suppress(OSError, WebSocketException):  # The reader thread reports a lost connection.
         while request := outbox.get():
             for piece in frames.pieces(wire.encode(request)):
                 opened.send(piece)

@@ -1,6 +1,6 @@
-"""What the workbench and a server say besides requests, replies and events. Private, like the commands.
+"""Defines the private frames that a client and a server exchange besides requests, replies and events.
 
-`Hello` is one WebSocket message. All that follows is cut into pieces, so that pings get through a large frame.
+`Hello` is one WebSocket message. Later frames are cut into pieces, so that pings pass during a large one.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from engine.protocol import commands, debugging, events, examination, values, wi
 
 HELLO = "workbench"
 PIECE = 256 << 10
-SIGNED_PREFIX = b"pie-workbench login\0"  # so that a server cannot have a key sign something for another use
+# This prefix keeps a server from having a key sign something for another use.
+SIGNED_PREFIX = b"pie-workbench login\0"
 _MORE, _LAST = b"\1", b"\0"
 
 
@@ -22,13 +23,13 @@ class Hello(Struct, tag=HELLO):
     protocol: str
     user: str
     token: str | None = None
-    own_only: bool = False  # it follows only the runs that it launches, and they end with it
-    session: str | None = None  # to go on with
+    own_only: bool = False  # The client follows only the runs that it launches, and they end with it.
+    session: str | None = None  # A client that reconnects names its session, and the position to resume from.
     resume: int = 0
 
 
 class Challenge(Struct, tag=True):
-    """The answer is the bare signature."""
+    """Asks the client to sign `data`. The answer is the bare signature."""
 
     data: bytes
 
@@ -41,7 +42,7 @@ class Welcome(Struct, tag=True):
 
 
 class Farewell(Struct, tag=True):
-    """Connecting again would not go on from here."""
+    """Ends the session for good, so the client must not reconnect."""
 
     reason: str
 
@@ -50,7 +51,7 @@ decode = msgspec.msgpack.Decoder(Challenge | Welcome | Farewell | wire.Reply | w
 
 
 def protocol() -> str:
-    """Both sides must have the same."""
+    """Returns the release and a hash of the protocol's structs. Both sides must have the same."""
     modules = (commands, debugging, events, examination, values, wire)
     shapes = {
         (name, kind.__struct_fields__)
@@ -68,11 +69,11 @@ def pieces(data: bytes) -> Iterator[bytes]:
 
 class Joiner:
     def __init__(self) -> None:
-        self.size = 0  # of the frame so far
+        self.size = 0  # This counts the bytes of the unfinished frame.
         self._pieces: list[bytes] = []
 
     def add(self, piece: bytes) -> bytes | None:
-        """Gives the frame that it completes."""
+        """Returns the whole frame if this piece is its last."""
         self._pieces.append(piece[1:])
         self.size += len(piece)
         if piece[:1] == _MORE:

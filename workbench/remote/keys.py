@@ -1,7 +1,8 @@
-"""The keys of Pie's protocol: Ed25519, RSA of 2,048 bits or more, and ECDSA on P-256 or P-384."""
+"""Signs and verifies with Pie's keys: Ed25519, RSA of 2,048 bits or more, and ECDSA on P-256 or P-384."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _LARGEST_FILE = 1 << 16
 
 
 def _scheme(public: Any) -> tuple[Any, ...]:
-    """The further arguments of `sign` and `verify`."""
+    """Returns the further arguments that `sign` and `verify` need for this kind of key."""
     if isinstance(public, ed25519.Ed25519PublicKey):
         return ()
     if isinstance(public, rsa.RSAPublicKey) and public.key_size >= 2048:
@@ -46,21 +47,15 @@ def _load(path: Path, kind: str, loaders: Sequence[Callable[[bytes], Any]]) -> A
 
 
 def read_public(path: Path) -> str:
-    """As a line of OpenSSH's."""
+    """Returns the public key in a file as a line in OpenSSH's format."""
     key = _load(path, "public", [serialization.load_ssh_public_key, serialization.load_pem_public_key])
     _scheme(key)
     return str(key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode())
 
 
 def sign(path: Path, data: bytes) -> bytes:
-    key = _load(
-        path,
-        "private",
-        [
-            lambda text: serialization.load_ssh_private_key(text, None),
-            lambda text: serialization.load_pem_private_key(text, None),
-        ],
-    )
+    loaders = serialization.load_ssh_private_key, serialization.load_pem_private_key
+    key = _load(path, "private", [partial(load, password=None) for load in loaders])
     return bytes(key.sign(data, *_scheme(key.public_key())))
 
 

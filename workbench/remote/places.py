@@ -1,4 +1,4 @@
-"""The two ends of a connection."""
+"""Describes where a client connects, where a server listens, and the state of their connection."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -7,26 +7,26 @@ LOOPBACK, DEFAULT_PORT = "127.0.0.1", 8080
 
 
 class Target(NamedTuple):
-    """A server, and how to get in."""
+    """A server's URL, and the credentials for logging in to it."""
 
     url: str
-    user: str | None = None  # None: the name of this account
+    user: str | None = None  # None means the name of this account.
     key: Path | None = None
     token: str | None = None
-    authority: Path | None = None  # a certificate to trust for wss://, in place of the system's
+    authority: Path | None = None  # wss:// trusts this certificate in place of the system's.
 
     def __repr__(self) -> str:
-        return f"Target({self.url!r})"  # never the token
+        return f"Target({self.url!r})"  # The token must not reach a log.
 
 
 class Address(NamedTuple):
-    """Where to listen, and for whom."""
+    """Where a server listens, and whether it requires logins and TLS."""
 
     host: str = LOOPBACK
-    port: int = DEFAULT_PORT  # 0: any free one
-    auth: bool = False  # it is on anyway beyond loopback
+    port: int = DEFAULT_PORT  # 0 takes any free port.
+    auth: bool = False  # Any address but loopback requires logins anyway.
     certificate: Path | None = None
-    key: Path | None = None  # None: it is in the certificate's file
+    key: Path | None = None  # None means that the key is in the certificate's file.
 
 
 class Link(NamedTuple):

@@ -1,4 +1,4 @@
-"""Files that only their owner can read, and among them the secret of each running server."""
+"""Writes files that only their owner can read, such as the secret of each running server."""
 
 import ipaddress
 import os
@@ -26,5 +26,5 @@ def is_loopback(address: str) -> bool:
 
 
 def secret_path(address: str, port: int) -> Path:
-    """By the very address, so that a client sends the secret to none but the server that wrote it."""
+    """The name holds the exact address, so that a client sends a secret only to the server that wrote it."""
     return folder() / f"{_LOOPBACK_OF.get(address, address).replace(':', '_')}-{port}.secret"

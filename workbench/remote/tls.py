@@ -1,4 +1,4 @@
-"""TLS for a connection that one thread reads while another writes.
+"""Provides TLS for a connection that one thread reads while another writes.
 
 OpenSSL does not allow that on an `SSLSocket`: a few in a thousand connections then hang as they open.
 """
@@ -28,18 +28,18 @@ class TlsSocket:
         return getattr(self._plain, name)
 
     def recv(self, size: int) -> bytes:
-        """All that has come, even past `size`, since the caller polls the plain socket before it asks again."""
+        """Returns all that has arrived, even past `size`, because the caller next polls the plain socket."""
         data = bytearray()
         while not data and self._fetch():
             with self._lock, suppress(ssl.SSLWantReadError):
                 while record := self._tls.read(size):
                     data += record
-                with suppress(OSError):  # the other side has ended, and the next poll must notice
+                with suppress(OSError):  # The other side has closed, and the next poll must notice that.
                     self._plain.shutdown(socket.SHUT_RDWR)
         return bytes(data)
 
     def sendall(self, data: bytes) -> None:
-        """From one thread at a time."""
+        """Only one thread at a time may call this."""
         with self._lock:
             self._tls.write(data)
             sealed = self._outgoing.read()

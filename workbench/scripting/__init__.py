@@ -1,4 +1,4 @@
-"""The engine for scripts and notebooks. docs/scripting.md gives the public names. Free of Qt."""
+"""Runs inferlets from scripts and notebooks, without Qt. docs/scripting.md lists the public names."""
 
 from engine.protocol.errors import EngineError
 from workbench.scripting.engine import Engine

@@ -41,7 +41,7 @@ class StartCall:
         self._top: int | None = None
 
     async def work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
-        """`own` are the keywords of `Engine.start` itself that were given."""
+        """Runs the call to its end. `own` has those of `Engine.start`'s own keywords that were given."""
         try:
             await self._work(arguments, values, own)
         except Unfit as unfit:
@@ -62,9 +62,8 @@ class StartCall:
             raise EngineError(f"tool_timeout must be above 0 and at most {MAX_TOOL_SECONDS:,} seconds.")
         self._environment = RunEnvironment(self._folder, await _toolbox(own.get("tools", ())), float(seconds))
         settings = cross(signature, _swept(own.get("sweep", {})), words)
-        steps = await plan(
-            connection, self._program, settings, self._environment, None if seed is None else int(seed)
-        )
+        seed = None if seed is None else int(seed)
+        steps = await plan(connection, self._program, settings, self._environment, seed)
         run.seed, self._sweeping = steps[0].launch.seed, "sweep" in own
         if self._sweeping:
             self._input = Input(*(Repeated(iter(source)) for source in self._input))
@@ -135,7 +134,10 @@ def _is_seed(value: Any) -> bool:
 def _words(
     signature: Signature | None, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]
 ) -> list[str]:
-    """It takes from `own` what is meant for a parameter of the same name. A seed serves both."""
+    """Returns the run's arguments.
+
+    A keyword moves from `own` to a parameter of `main` that has its name. A seed serves both purposes.
+    """
     if isinstance(arguments, Mapping):
         words, named = [], dict(arguments)
     elif isinstance(arguments, str | bytes) or not isinstance(arguments, Iterable):

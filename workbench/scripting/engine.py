@@ -1,4 +1,4 @@
-"""`Engine`: an engine's process or a server, and the calls that start runs on it."""
+"""Defines `Engine`, which starts an engine or connects to a server, and launches runs on it."""
 
 import asyncio
 import os
@@ -18,14 +18,13 @@ from engine.protocol.values import (
     MAX_THREADS,
     STARTER_MODEL,
     KvType,
-    LoraFile,
     ModelOptions,
 )
 from workbench.client.connection import Connection
 from workbench.client.terminal import Jobs, warn
 from workbench.client.threads import in_thread
 from workbench.client.tools import Function
-from workbench.options import TOKEN_VARIABLE, aliased
+from workbench.options import TOKEN_VARIABLE, aliased, named_lora
 from workbench.remote.places import Target
 from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
@@ -37,9 +36,9 @@ _DEFAULTS = ModelOptions()
 
 
 class Engine:
-    """Loads the models, each `[ALIAS=]M` as for `--model`, in a process of its own. `loras` are for the first.
+    """Loads models in a process of its own. Each is `[ALIAS=]M`, as for `--model`.
 
-    `last_run` is the latest run that was started, so that its rows can be had after Ctrl+C.
+    `loras` are for the first model. `last_run` is the latest run, whose rows can still be read after Ctrl+C.
     """
 
     def __init__(
@@ -61,7 +60,8 @@ class Engine:
             None if threads is None else _whole("threads", threads, 1, MAX_THREADS),
             None if gpu_layers is None else _whole("gpu_layers", gpu_layers, 0, MAX_GPU_LAYERS),
         )
-        files = tuple(map(_lora, [loras] if isinstance(loras, str | os.PathLike) else loras))
+        places = [loras] if isinstance(loras, str | os.PathLike) else loras
+        files = tuple(named_lora(*_named(place)) for place in places)
         named = enumerate(map(_named, models or [STARTER_MODEL]))
         loads = [LoadModel(source, options(loras=() if n else files), alias) for n, (alias, source) in named]
         self._open(None, loads, progress)
@@ -77,11 +77,11 @@ class Engine:
         ca: Place | None = None,
         progress: bool = True,
     ) -> Self:
-        """Use a server's engine and models. Files, modules and tools stay this machine's."""
+        """Uses a server's engine and models. Files, modules and tools still come from this machine."""
         token = token or (None if key else os.environ.get(TOKEN_VARIABLE, "").strip() or None)
         engine = cls.__new__(cls)
         server = Target(url, user, Path(key) if key else None, token, Path(ca) if ca else None)
-        engine._open(server, [ReadStore("")], progress)  # any reply proves the login
+        engine._open(server, [ReadStore("")], progress)  # Any reply shows that the login has worked.
         return engine
 
     def _open(self, server: Target | None, commands: Iterable[Command[Any]], progress: bool) -> None:
@@ -114,7 +114,7 @@ class Engine:
         tool_timeout: float | None = None,
         **values: Any,
     ) -> Run:
-        """Like `start`, but it gives the run no input and waits for its end. Raises RunFailed and EngineError."""
+        """Starts a run without input, as `start` does, and waits for it. Raises RunFailed and EngineError."""
         run = self.start(
             program, arguments, seed=seed, sweep=sweep, tools=tools, tool_timeout=tool_timeout, **values
         )
@@ -134,7 +134,7 @@ class Engine:
         tool_timeout: float | None = None,
         **values: Any,
     ) -> Run:
-        """Start a file or an example, and return at once. `values` are for the parameters of its `main`.
+        """Starts a file or an example, and returns at once. `values` are for the parameters of its `main`.
 
         `arguments` is a dict of more such values, or a list of words for a component.
         """
@@ -150,7 +150,7 @@ class Engine:
         return call.run
 
     def close(self) -> None:
-        """End the engine, or leave the server. Live runs fail."""
+        """Ends the engine, or leaves the server. Live runs fail."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -194,9 +194,3 @@ def _whole(name: str, value: Any, low: int, high: int) -> int:
 
 def _named(place: Place) -> tuple[str | None, str]:
     return aliased(place) if isinstance(place, str) else (None, os.fspath(place))
-
-
-def _lora(place: Place) -> LoraFile:
-    name, path = _named(place)
-    file = LoraFile.at(path)
-    return LoraFile(name or file.name, file.path)

@@ -1,4 +1,4 @@
-"""A run, or a sweep of them, as a script sees it."""
+"""Defines `Run`, a script's view of one run or of a whole sweep."""
 
 import asyncio
 import math
@@ -21,7 +21,7 @@ Status = Literal["running", "finished", "failed", "stopped"]
 
 
 class RunFailed(EngineError):
-    """The inferlet failed, or the engine died under it. `run` has all that came before."""
+    """The inferlet failed, or its engine died. `run` has all the results up to then."""
 
     def __init__(self, text: str, run: "Run | None" = None) -> None:
         super().__init__(text)
@@ -29,7 +29,7 @@ class RunFailed(EngineError):
 
 
 class Run:
-    """Iterate over it, with `for` or `async for`, to get `(kind, value)` as they come. `await` it, or `wait`."""
+    """`for` and `async for` give each `(kind, value)` as it comes. `await` and `wait` wait for the end."""
 
     def __init__(self, sweep: "Run | None" = None, setting: dict[str, Any] | None = None) -> None:
         self.status: Status = "running"
@@ -52,11 +52,11 @@ class Run:
 
     @property
     def output(self) -> str:
-        """What it has printed so far."""
+        """The text that the run has printed so far."""
         return "".join(text for kind, text in self._news if kind == "output")
 
     def send(self, message: str | bytes) -> None:
-        """A text for `receive()`, or bytes as a blob. It never blocks."""
+        """Sends a text for `receive()`, or bytes as a blob. It never blocks."""
         if not isinstance(message, str | bytes):
             raise TypeError(f"a message must be str or bytes, not {type(message).__name__}")
         if self._sweep:
@@ -66,25 +66,25 @@ class Run:
         if len(message) > (limit := MAX_MESSAGE if isinstance(message, str) else MAX_BLOB):
             raise EngineError(f"A message of that kind can have a length of {limit:,} at most.")
         if isinstance(message, str):
-            message.encode()  # a lone surrogate is refused here, and not lost on the way
+            message.encode()  # This refuses a lone surrogate, which would otherwise be lost on the way.
             self._texts.put(message)
         else:
             self._blobs.put(message)
 
     def close_input(self) -> None:
-        """Once it has read what was sent, the inferlet gets EOFError."""
+        """Ends the input. The inferlet gets EOFError once it has read what was sent."""
         self._input_closed = True
         self._texts.put(None)
         self._blobs.put(None)
 
     def stop(self) -> None:
-        """Ask it to end. It never blocks."""
+        """Asks the run to end. It never blocks."""
         self._stopping = True
         if runner := self._runner:
             runner.stop()
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Until its end, and raise its `error`. After a TimeoutError, it goes on."""
+        """Waits for the run's end, and raises its `error`, if any. After a TimeoutError, the run goes on."""
         if not self._wait_for(self._ended, timeout):
             raise TimeoutError(f"The run has not ended within {timeout} s.")
         return self._outcome()
@@ -149,7 +149,7 @@ class Run:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
-            with suppress(RuntimeError):  # the loop has been closed
+            with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(changed.set)
 
         self._wakers.add(wake)

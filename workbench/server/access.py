@@ -1,4 +1,4 @@
-"""What a remote window may ask for. A command that is not listed here is the administrator's alone."""
+"""Decides which commands a remote client may send. Any that is not listed here needs an administrator."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,13 +24,17 @@ _THE_SERVERS_OWN = (commands.HoldRun, commands.Cancel, commands.TouchWorkers)
 
 
 def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int], bool]) -> bool:
-    """False for stopping another's run, which must look like stopping one that has ended. Raises otherwise."""
+    """Raises EngineError for a forbidden command. Returns False for a `Stop` of another user's run.
+
+    That `Stop` is ignored, because it must look like one for a run that has ended.
+    """
     if isinstance(command, _THE_SERVERS_OWN):
         raise EngineError("That command is the server's own.")
     if who.admin or isinstance(command, _FOR_ALL):
         return True
     match command:
-        case commands.RenderChat(chat_template=None):  # a template of one's own would be code on the server
+        # A client's own template would run as code on the server.
+        case commands.RenderChat(chat_template=None):
             return True
         case commands.Stop(run):
             return owns(run)

@@ -1,4 +1,4 @@
-"""The logins that both protocols share."""
+"""Checks logins for both protocols."""
 
 import asyncio
 import secrets
@@ -34,12 +34,18 @@ class Auth:
         await asyncio.sleep(1 + secrets.randbelow(2000) / 1000)
         raise Refused("That is not this server's secret.")
 
-    async def by_token(self, text: str) -> Identity:
+    async def by_token(self, text: str) -> Identity | None:
+        """Returns None for a bad token if the server needs no login. Otherwise a bad token raises Refused."""
         if self.is_secret(text):
             return Identity(users.INTERNAL, admin=True)
-        if identity := await _looking(lambda: users.by_token(text)):
-            return identity
-        raise Refused("The token is wrong or has expired, or its user has been removed.")
+        try:
+            if identity := await _looking(lambda: users.by_token(text)):
+                return identity
+            raise Refused("The token is wrong or has expired, or its user has been removed.")
+        except Refused:
+            if self.locked:
+                raise
+            return None
 
     async def challenge(self, name: str) -> bytes:
         if name not in await _looking(users.read):

@@ -1,6 +1,6 @@
-"""The latest events, which remote windows read at their own pace. Each entry notes who may see it.
+"""Keeps the latest events, which remote windows read at their own pace, and notes who may see each.
 
-Old entries are dropped. A few of them, the landmarks, are kept: without those, a window would stay wrong after a gap.
+Old entries are dropped, except for a run's landmarks. A window needs those to be right again after a gap.
 """
 
 from bisect import bisect_left
@@ -25,7 +25,7 @@ _OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded  # These
 class Reader(Protocol):
     @property
     def waiting(self) -> int:
-        """The bytes that wait for it."""
+        """The number of bytes that the reader has yet to read."""
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class ServedRun:
     user: str | None
     connection: int | None
     start: int  # This is the `seq` of the start of its top-level run.
-    above: "ServedRun | None"  # This is that top-level run, unless it is the run itself.
+    above: "ServedRun | None"  # This is its top-level run, or None if it is one itself.
     reader: Reader | None = None  # A top-level run is held while its reader is far behind.
     held: bool = False
     released_row: int = 0  # This is the `seq` of the last row that is no longer kept for its owner.
@@ -78,7 +78,7 @@ class Entries:
         return bisect_left(self.items, seq, key=lambda entry: entry.seq)
 
     def read(self, first: int, size: int) -> list[Entry]:
-        """Returns the entries from `first` on, until they have passed that size."""
+        """Returns the entries from the `seq` `first` on, up to the one that reaches `size` bytes."""
         start = end = self.index(first)
         while size > 0 and end < len(self.items):
             size -= len(self.items[end].data) + _ENTRY_BYTES
@@ -131,7 +131,7 @@ class Backlog:
                     self._causes.popitem(last=False)
                 return "private", event.connection
             case events.Progress() | events.JobEnded():
-                if event.cause == 1:  # the sandbox's build, for which everybody waits
+                if event.cause == 1:  # This is the sandbox's build, for which everybody waits.
                     return "engine", None
                 if event.cause in self._causes:
                     self._causes.move_to_end(event.cause)

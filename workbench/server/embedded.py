@@ -1,4 +1,4 @@
-"""A front for an engine that somebody else owns, on a thread of its own."""
+"""Serves an engine that the window owns, on a thread of its own."""
 
 import asyncio
 import threading
@@ -14,10 +14,10 @@ from workbench.server.limits import Limits
 
 
 class Embedded:
-    """Call it from any thread. Its methods block only while its own thread is behind."""
+    """Any thread may call this. Its methods block only while the server's thread is behind."""
 
     def __init__(self, address: Address, limits: Limits | None = None) -> None:
-        self._loop = asyncio.SelectorEventLoop()  # the default under qasync would be Qt's
+        self._loop = asyncio.SelectorEventLoop()  # Under qasync, the default loop would be Qt's.
         self._handoff = Handoff(self._loop)
         self._gateway = Gateway(limits or Limits())
         self.front = Front(self._gateway, address)
@@ -25,7 +25,7 @@ class Embedded:
         self._thread.start()
 
     def open(self) -> Future[str]:
-        """Gives the URL, or an EngineError."""
+        """Opens the port. The future gives the URL, or raises EngineError."""
 
         async def open_front() -> str:
             await self.front.bind()
@@ -38,7 +38,7 @@ class Embedded:
         self._handoff.post(setattr, self._gateway, "client", client)
 
     def feed(self, batch: list[Event]) -> None:
-        """All of the engine's events, each before the reply to its command is handled."""
+        """Takes all of the engine's events. Each must come before the reply to its command is handled."""
         self._handoff.post(self._gateway.feed, batch)
 
     def lose_engine(self, report: str) -> None:

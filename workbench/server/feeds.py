@@ -1,4 +1,4 @@
-"""Chooses the events that each remote client gets, and keeps a run's results until its owner has read them."""
+"""Chooses the events that each remote client gets, and keeps results until their owner has read them."""
 
 import time
 from bisect import bisect_left
@@ -12,13 +12,8 @@ _BATCH_BYTES = 1 << 20
 RESULTS = {
     *(events.RunStarted, events.RunEnded, events.Output, events.Logged, events.Plotted, events.Notice),
     *(events.MessageSent, events.MessageReceived, events.BlobSent, events.BlobReceived),
-    *(
-        events.ToolCalled,
-        events.ToolReturned,
-        events.ModuleWanted,
-        events.ModuleRead,
-        events.BreakpointLogged,
-    ),
+    *(events.ToolCalled, events.ToolReturned, events.ModuleWanted, events.ModuleRead),
+    events.BreakpointLogged,
 }
 
 # These are the unread results of the top-level runs that windows have launched. They outlast the window.
@@ -26,14 +21,13 @@ Unread = dict[ServedRun, Entries]
 
 
 class OwnFeed:
-    """For `run --connect` and `Engine.connect`. It has all the events of the client's own runs, with no gap."""
+    """Keeps every event of a client's own runs, with no gap, for `run --connect` and `Engine.connect`."""
 
     def __init__(self, backlog: Backlog, connection: int) -> None:
         self.entries = Entries()
         self._backlog, self._connection = backlog, connection
-        self._passes: dict[
-            int | None, dict[int, int]
-        ] = {}  # By run and pass, the tokens that have yet to run.
+        # For each run and pass, this counts the tokens that have yet to run.
+        self._passes: dict[int | None, dict[int, int]] = {}
         self._commands: set[int | None] = set()
         for event in backlog.snapshot.events():
             if not isinstance(event, events.ResourcesChanged | events.StoreChanged):
@@ -59,15 +53,14 @@ class OwnFeed:
         return entries, entries[-1].seq + 1 if entries else self._backlog.end
 
     def _is_own_batch(self, event: events.Event) -> bool:
-        """The batches of others are left out. They would pile up without a bound while this client is behind."""
+        """Other clients' batches are left out, because they would pile up while this client is behind."""
         if isinstance(event, events.CommandEnded) and event.cause in self._commands:
             self._commands.remove(event.cause)
             return True
         if not isinstance(event, events.BatchStarted | events.BatchRan):
             return False
-        own = [
-            (left, key, size) for left in self._passes.values() for key, size in event.passes if key in left
-        ]
+        waiting = self._passes.values()
+        own = [(left, key, size) for left in waiting for key, size in event.passes if key in left]
         if isinstance(event, events.BatchStarted):
             return bool(own) or not self._commands.isdisjoint(event.commands)
         for left, key, size in own:
@@ -78,12 +71,12 @@ class OwnFeed:
 
 
 class WindowFeed:
-    """For a window. It reads the shared backlog. Where that has moved on, it gets the landmarks and the results."""
+    """Reads the shared backlog for a window. For dropped stretches, it gives landmarks and results."""
 
     def __init__(self, backlog: Backlog, unread: Unread, who: Identity, connection: int) -> None:
         self._backlog, self._unread, self._who, self._connection = backlog, unread, who, connection
         self._joined = backlog.end
-        # It also gets some runs from before its time: the live ones, and its user's own with unread results.
+        # The window also gets runs from before it joined: live ones, and its user's with unread results.
         earlier = [*backlog.live.values(), *(run for run in unread if run.user == who.name)]
         self._earlier = {run.start for run in earlier if who.admin or run.user == who.name}
         self._first = min(self._earlier, default=self._joined)
@@ -102,7 +95,7 @@ class WindowFeed:
         return entries, position
 
     def _bridge(self, low: int, high: int) -> tuple[list[Entry], int]:
-        """Returns what is left of the events from `low` up to `high`, or of the first of them."""
+        """Returns a batch of what remains of the dropped events from `low` up to `high`, and its end."""
         backlog, kept = self._backlog, Entries()
         runs = [run for run in {*backlog.live.values(), *backlog.ended, *self._open} if self._sees_run(run)]
         results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
@@ -117,15 +110,12 @@ class WindowFeed:
         entries = kept.read(low, _BATCH_BYTES)
         end = high if kept.waiting < _BATCH_BYTES else entries[-1].seq + 1
         if (first := max(low, self._first)) < end:
-            lost = [
-                (run.id, run.released_row) for run in runs if first <= run.released_row and run.start < end
-            ]
-            for run, last in [(None, end - 1), *((run, min(last, end - 1)) for run, last in lost)]:
+            lossy = [run for run in runs if first <= run.released_row and run.start < end]
+            for run, last in [(None, end - 1), *((run.id, min(run.released_row, end - 1)) for run in lossy)]:
                 index = bisect_left(entries, last + 1 if run else first, key=lambda entry: entry.seq)
                 near = entries[max(index - 1, 0)].time if entries else time.time()
-                entries.insert(
-                    index, Entry.of(events.Gap(first, last, seq=last if run else first, time=near, run=run))
-                )
+                gap = events.Gap(first, last, seq=last if run else first, time=near, run=run)
+                entries.insert(index, Entry.of(gap))
         return entries, end
 
     def _sees_run(self, run: ServedRun) -> bool:

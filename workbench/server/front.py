@@ -1,4 +1,4 @@
-"""Listens, keeps count of connections, and hands each to the protocol that it speaks."""
+"""Listens on the port, limits the connections, and hands each to the protocol that it speaks."""
 
 import asyncio
 import itertools
@@ -29,8 +29,9 @@ from workbench.server.pie.session import PieSession
 from workbench.server.viewers import Viewers
 
 _SWEEP_SECONDS, _LAST_WORDS_SECONDS = 1, 2
-_TURNED_AWAY = 64  # connections past the limit that get an answer; any more are cut off
-_MUTE = logging.Logger("websockets", logging.CRITICAL)  # its debug level would print tokens
+_TURNED_AWAY = 64  # This many connections past the limit get an answer. Any more are cut off.
+# The usual logger would print tokens at its debug level.
+_MUTE = logging.Logger("websockets", logging.CRITICAL)
 
 
 def _tls(address: Address) -> ssl.SSLContext | None:
@@ -66,7 +67,7 @@ class Front:
         return self._sweeper is not None
 
     async def bind(self) -> None:
-        """Take the port, without opening it."""
+        """Takes the port, but accepts no connections until `open`."""
         address, limits, by_host = self._address, self._gateway.limits, self._by_host
 
         class Counted(ServerConnection):
@@ -86,11 +87,10 @@ class Front:
                 if not by_host[self.host]:
                     del by_host[self.host]
 
+        loop = asyncio.get_running_loop()
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(
-                address.host, address.port, type=socket.SOCK_STREAM
-            )
-            host = str(min(found)[4][0])  # IPv4 first
+            found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+            host = str(min(found)[4][0])  # This prefers IPv4.
             self.auth.locked |= not private.is_loopback(host)
             if self.auth.locked and not users.read():
                 why = "Authentication is on" if address.auth else f"{address.host} needs authentication"
@@ -129,7 +129,7 @@ class Front:
         self._sweeper = asyncio.create_task(self._sweep())
 
     async def close(self, reason: str) -> None:
-        """Tell the clients, but wait for none that does not listen."""
+        """Tells the clients why the server closes, and waits only briefly for them to read it."""
         if not self._server:
             return
         if self._sweeper:
@@ -168,10 +168,9 @@ class Front:
             if isinstance(first, bytes) and envelope(first).type == frames.HELLO:
                 await self._viewers.serve(peer, first)
             else:
-                self._sessions[peer] = PieSession(
-                    peer, self._gateway, self.auth, self._instances, self._programs
-                )
-                await self._sessions[peer].serve(first)
+                session = PieSession(peer, self._gateway, self.auth, self._instances, self._programs)
+                self._sessions[peer] = session
+                await session.serve(first)
         except ConnectionClosed:
             pass
         except Exception:

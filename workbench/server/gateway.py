@@ -1,4 +1,4 @@
-"""The engine as a server's connections share it."""
+"""Shares one engine among a server's connections. It limits launches, and holds runs for slow readers."""
 
 import asyncio
 from collections import Counter
@@ -15,7 +15,6 @@ from workbench.server.limits import Budget, Limits
 
 Send = Callable[[Command[Any], Sender | None], Awaitable[Any]]
 
-
 _REVIEW_SECONDS = 0.05
 
 
@@ -27,7 +26,7 @@ class Clients(Protocol):
 
 
 class Gateway:
-    """Use it on the server's loop."""
+    """Use it only on the server's event loop."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
@@ -37,7 +36,7 @@ class Gateway:
         self.unread_of: Callable[[str | None], int] = lambda _: 0
         self._review: asyncio.TimerHandle | None = None
         self.client: Client | None = None
-        self.trouble: str | None = None  # why nothing can be launched
+        self.trouble: str | None = None  # It is set while nothing can be launched, and says why.
         self.manage_models: Send = self.send
         self._launching = Counter[str]()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -65,7 +64,7 @@ class Gateway:
         return await asyncio.wrap_future(self.client.request(command, sender))
 
     async def request(self, command: Command[Result], sender: Sender) -> Result:
-        """For a client, who is allowed to."""
+        """Carries out a client's command. The caller has checked that the client may send it."""
         if isinstance(command, commands.LoadModel | commands.UnloadModel):
             return await self.manage_models(command, sender)  # type: ignore[no-any-return]
         if type(command) not in (commands.Launch, commands.StartWhatIf):
@@ -86,10 +85,10 @@ class Gateway:
             raise EngineError(self.trouble)
         live, most = self.backlog.live.values(), self.limits.runs
         own = sum(run.user == user for run in live) + self._launching[user]
-        if own >= max(most // 2, 1) or len(live) + self._launching.total() >= most:
-            raise EngineError(
-                f"Too many runs: this server allows {most} at once, and {max(most // 2, 1)} of them to one user."
-            )
+        share = max(most // 2, 1)
+        if own >= share or len(live) + self._launching.total() >= most:
+            allowed = f"{most} at once, and {share} of them to one user"
+            raise EngineError(f"Too many runs: this server allows {allowed}.")
         if self.unread_of(user) > self.limits.outgoing // 2 or self.unread_of(None) > self.limits.outgoing:
             raise EngineError(
                 "The server keeps too many results that nobody has read. Connect a window to read them."

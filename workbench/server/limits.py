@@ -1,4 +1,4 @@
-"""What clients may ask of a server. docs/serving.md states the same."""
+"""Defines a server's limits, which docs/serving.md also states."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +9,8 @@ import msgspec
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE
 
 MAX_FRAME = MAX_MESSAGE + 4096
-MAX_TRANSFER = MAX_BLOB + (1 << 20)  # a blob or a component, with what comes around it
-MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)  # what decoding a client's bytes can raise
+MAX_TRANSFER = MAX_BLOB + (1 << 20)  # This fits a blob or a component, with the request around it.
+MALFORMED = (msgspec.DecodeError, ValueError, RecursionError)  # Decoding a client's bytes can raise these.
 
 
 @dataclass(frozen=True)
@@ -19,28 +19,26 @@ class Limits:
 
     connections: int = 512
     runs: int = 512
-    incoming: int = 2 << 30  # uploads under way, and what waits for runs to read it
-    outgoing: int = 2 << 30  # what waits for clients to read it
-    requests: int = 256  # unanswered ones of one connection
-    unread: int = 10_000  # messages, or blobs, that wait for one instance
-    kept_output: int = 1 << 20  # of each stream of a detached instance
-    finished: int = 256  # detached instances of one user that have ended
+    incoming: int = 2 << 30  # This bounds uploads under way, and messages that runs have yet to read.
+    outgoing: int = 2 << 30  # This bounds what clients have yet to read.
+    requests: int = 256  # One connection may have this many unanswered requests.
+    unread: int = 10_000  # This many texts, and as many blobs, may wait for one instance.
+    kept_output: int = 1 << 20  # A detached instance keeps this much of each stream.
+    finished: int = 256  # This many ended, detached instances are kept for one user.
     programs: int = 8 << 30
     backlog: int = 64 << 20
     login: float = 30
-    stall: float = (
-        30  # A run with a full inbox may take so long to read, and so may a client that is being closed.
-    )
+    stall: float = 30  # A run with a full inbox, or a client that is being closed, has this long to read.
     upload_pause: float = 60
-    absence: float = 600  # after which a lost window's visits end, and the runs of a lost `run --connect`
+    absence: float = 600  # After this, a lost window's visits and a lost script's runs are stopped.
 
 
 class Refused(Exception):
-    """The text is for the client."""
+    """The server refuses a request. The exception's text is sent to the client."""
 
 
 class Budget:
-    """Bytes that users share."""
+    """A number of bytes that all users share. One user may take half of them."""
 
     def __init__(self, size: int, purpose: str) -> None:
         self._size = size

@@ -1,4 +1,4 @@
-"""One client's connection. Whoever posts to it never waits for the client."""
+"""Wraps one client's connection. Messages are queued, so that a sender never waits for the client."""
 
 import asyncio
 import socket
@@ -14,13 +14,13 @@ from workbench.server import log
 from workbench.server.limits import Limits
 from workbench.server.users import Identity
 
-_ITEM_BYTES = 200  # what a waiting message costs besides its own
+_ITEM_BYTES = 200  # A waiting message costs this much besides its own bytes.
 _PONG_SECONDS = 2
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
 def keep_alive(connected: Any) -> None:
-    """Have the system notice a vanished peer within half a minute. A ping would also drop a busy script."""
+    """Makes the system notice a vanished peer within half a minute. A ping would also drop a busy script."""
     with suppress(OSError):
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for name, value in _KEEP_ALIVE.items():
@@ -32,7 +32,7 @@ class Peer:
     def __init__(self, connection: ServerConnection, number: int, limits: Limits) -> None:
         self.number = number
         self.identity: Identity | None = None
-        self.waiting = 0  # bytes
+        self.waiting = 0  # This counts the bytes that have yet to be sent.
         self.open = True
         self._connection = connection
         self._limits = limits
@@ -47,7 +47,7 @@ class Peer:
         return await self._connection.recv()
 
     def post(self, messages: Iterable[bytes], size: int) -> None:
-        """They are made as they are sent. `size` is what they hold on to until then."""
+        """Queues messages, which may be generated lazily. `size` is the memory that they hold until sent."""
         if not self.open:
             return
         self._outbox.append((messages, size + _ITEM_BYTES))
@@ -62,14 +62,14 @@ class Peer:
             await asyncio.wait([self._writer])
 
     async def caught_up(self) -> None:
-        """Wait, though not for long, until the client has read what has been posted."""
+        """Waits, for a short time at most, until the client has read what has been posted."""
         with suppress(TimeoutError, ConnectionClosed):
             async with asyncio.timeout(_PONG_SECONDS):
                 await self.drained()
                 await (await self._connection.ping())
 
     async def close(self, code: int = 1000, reason: str = "") -> None:
-        """After what has been posted."""
+        """Closes the connection once the posted messages have been sent, or the client has stalled."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self.drained(), self._limits.stall)
         self.open = False

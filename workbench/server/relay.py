@@ -1,6 +1,6 @@
-"""Carries the engine's traffic with its RPC workers, so as to know which one is lost.
+"""Carries the engine's traffic with its RPC workers, so that the server can name a worker that is lost.
 
-llama.cpp's client would abort without naming it, or wait for ever.
+llama.cpp's client would abort without naming the worker, or wait for ever.
 """
 
 import asyncio
@@ -19,22 +19,20 @@ _BLOCK = 1 << 20
 async def _connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     host, _, port = address.rpartition(":")
     try:
-        return await asyncio.wait_for(
-            asyncio.open_connection(host.strip("[]"), port, limit=_BLOCK), _CONNECT_SECONDS
-        )
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            return await asyncio.open_connection(host.strip("[]"), port, limit=_BLOCK)
     except (OSError, UnicodeError) as error:
-        reason = "it refuses the connection" if isinstance(error, ConnectionRefusedError) else str(error)
-        raise EngineError(
-            f"The RPC worker at {address} cannot be reached: {reason or 'it does not answer'}."
-        ) from None
+        refused = isinstance(error, ConnectionRefusedError)
+        reason = "it refuses the connection" if refused else str(error) or "it does not answer"
+        raise EngineError(f"The RPC worker at {address} cannot be reached: {reason}.") from None
 
 
 class Relay:
-    """The engine must exchange something with the workers more often than `patience`, also while it is idle."""
+    """The engine must talk to the workers at least once in `patience` seconds, even while it is idle."""
 
     def __init__(self, workers: Sequence[str], patience: float, on_loss: Callable[[str], None]) -> None:
         self.workers = tuple(workers)
-        self.addresses: tuple[str, ...] = ()  # for the engine, on loopback
+        self.addresses: tuple[str, ...] = ()  # The engine connects to these, on loopback.
         self._patience = patience
         self._on_loss = on_loss
         self._servers: list[asyncio.Server] = []
@@ -44,9 +42,8 @@ class Relay:
 
     async def open(self) -> None:
         for worker in self.workers:
-            self._servers.append(
-                await asyncio.start_server(partial(self._carry, worker), "127.0.0.1", 0, limit=_BLOCK)
-            )
+            carry = partial(self._carry, worker)
+            self._servers.append(await asyncio.start_server(carry, "127.0.0.1", 0, limit=_BLOCK))
         self.addresses = tuple(f"127.0.0.1:{server.sockets[0].getsockname()[1]}" for server in self._servers)
 
     async def probe(self) -> None:
@@ -73,7 +70,7 @@ class Relay:
             await asyncio.wait([asking, answering], return_when=asyncio.FIRST_COMPLETED)
             if answers.at_eof() or answers.exception() or remote.is_closing():
                 self._on_loss(f"The RPC worker at {worker} was lost.")
-        except asyncio.CancelledError:  # the server is ending, and `start_server` would report this
+        except asyncio.CancelledError:  # The server is ending. `start_server` would log this as an error.
             pass
         finally:
             self._connected -= 1

@@ -29,14 +29,14 @@ class Supervisor:
         patience: float,
         on_events: Callable[[list[Event]], None],
     ) -> None:
-        """The workers are for the first model. `patience` is how long one may be silent."""
+        """The workers are for the first model. `patience` is how many seconds one may be silent."""
         self._gateway = gateway
         self._loads = loads
         self._relay = Relay(workers, patience, self._lose_worker)
         self._interval = min(patience / 4, _TOUCH_SECONDS)
         self._on_events = on_events
         self._loop = asyncio.get_running_loop()
-        self._wanted: dict[str, commands.LoadModel] = {}  # by name, the default first
+        self._wanted: dict[str, commands.LoadModel] = {}  # The keys are names. The default model is first.
         self._missing: list[str] = []
         self._client: EngineClient | None = None
         self._death: asyncio.Future[str] = self._loop.create_future()
@@ -45,7 +45,7 @@ class Supervisor:
         gateway.manage_models = self._manage
 
     async def start(self) -> None:
-        """Until the models are loaded."""
+        """Starts the engine, and returns once the models are loaded."""
         await self._relay.open()
         self._watcher = asyncio.create_task(self._watch_workers())
         self._start_engine()
@@ -101,7 +101,7 @@ class Supervisor:
         self._on_events(batch)
 
     async def _manage(self, command: commands.Command[Any], sender: Sender | None) -> Any:
-        """Load or unload, and remember it for the next engine."""
+        """Loads or unloads a model, and remembers that for the next engine."""
         if not isinstance(command, commands.LoadModel):
             await self._gateway.send(command, sender)
             self._wanted.pop(getattr(command, "model", ""), None)
@@ -110,9 +110,8 @@ class Supervisor:
         spread = bool(relay.workers) and command.source == self._loads[0].source
         workers, relays = (relay.workers, relay.addresses) if spread else ((), ())
         load = replace(command, options=replace(command.options, workers=workers, relays=relays))
-        if spread and not any(
-            each.options.workers for name, each in self._wanted.items() if name not in self._missing
-        ):
+        loaded = (each for name, each in self._wanted.items() if name not in self._missing)
+        if spread and not any(each.options.workers for each in loaded):
             await relay.probe()
         try:
             model = await self._gateway.send(load, sender)

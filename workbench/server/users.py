@@ -1,4 +1,4 @@
-"""Who may log in. The file is read at each login, so changes need no restart."""
+"""Keeps the list of users who may log in. Its file is read at each login, so changes need no restart."""
 
 import re
 import secrets
@@ -17,14 +17,14 @@ from engine.protocol.errors import EngineError
 from workbench.remote import keys, private
 
 VERSION = 1
-INTERNAL = "internal"  # whoever knows the running server's secret
+INTERNAL = "internal"  # This is the name of whoever knows the running server's secret.
 _NAME = re.compile(r"[\w.@-]{1,64}")
 
 
 class User(Struct):
     admin: bool
-    keys: list[str]  # public ones, as OpenSSH writes them
-    secret: str  # signs this user's tokens, so that they end with the user
+    keys: list[str]  # These are public keys in OpenSSH's format.
+    secret: str  # It signs this user's tokens, so removing the user revokes them.
 
 
 class _File(Struct):
@@ -39,7 +39,7 @@ class _Version(Struct):
 class Identity(NamedTuple):
     name: str
     admin: bool = False
-    secret: str | None = None  # of a listed user
+    secret: str | None = None  # Only a listed user has one.
 
 
 def path() -> Path:
@@ -76,7 +76,7 @@ def _find(users: dict[str, User], name: str) -> User:
 
 
 def add(name: str, key_files: list[Path], admin: bool) -> User:
-    """A user who exists gains the keys, and the rights."""
+    """Adds a user. An existing user gains the keys, and with `admin` the rights."""
     if not _NAME.fullmatch(name) or name == INTERNAL:
         raise EngineError(f"A user's name has up to 64 letters, digits and ._@-, and is not {INTERNAL!r}.")
     lines = [keys.read_public(file) for file in key_files]

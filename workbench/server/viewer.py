@@ -1,4 +1,4 @@
-"""A remote window or `run --connect`. It outlasts its connections, and goes on where the last one broke off."""
+"""Serves one remote window or script. Its session outlasts a connection, and resumes on the next one."""
 
 import asyncio
 import secrets
@@ -52,14 +52,12 @@ class Viewer:
         self._sender = Sender(who.name, number)
         self._on_change = on_change
         self._position = 0
-        self._unconfirmed: deque[tuple[int, int]] = (
-            deque()
-        )  # Each batch has the position after it, and its size.
+        self._unconfirmed: deque[tuple[int, int]] = deque()  # Each batch has its end position and its size.
         self._visits: set[int] = set()
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._answers: OrderedDict[int, bytes] = OrderedDict()
         self._unsent: deque[tuple[int, bytes]] = deque()  # Each reply waits for the events before a position.
-        self._newest = 0  # request
+        self._newest = 0  # This is the highest id of a request so far.
         self._absence: asyncio.TimerHandle | None = None
 
     async def serve(self, peer: Peer, position: int) -> None:
@@ -76,12 +74,11 @@ class Viewer:
         finally:
             if self.peer is peer:
                 self.peer = None
-                self._absence = asyncio.get_running_loop().call_later(
-                    self._gateway.limits.absence, self.leave
-                )
+                patience = self._gateway.limits.absence
+                self._absence = asyncio.get_running_loop().call_later(patience, self.leave)
 
     def leave(self) -> None:
-        """Give back what only it could use."""
+        """Stops the client's visits and requests. A script's runs are stopped too, but not a window's."""
         tied = self._backlog.live.values() if isinstance(self.feed, OwnFeed) else ()
         own = [run.id for run in tied if run.connection == self.number]
         if not self.farewell:
@@ -100,10 +97,8 @@ class Viewer:
         joiner, budget, held = frames.Joiner(), self._gateway.incoming, 0
         try:
             while True:
-                if joiner.size:
-                    piece = await asyncio.wait_for(peer.receive(), self._gateway.limits.upload_pause)
-                else:
-                    piece = await peer.receive()
+                patience = self._gateway.limits.upload_pause if joiner.size else None
+                piece = await asyncio.wait_for(peer.receive(), patience)
                 if not isinstance(piece, bytes) or joiner.size + len(piece) > MAX_TRANSFER:
                     raise Refused("A request was not binary, or too large.")
                 budget.take(self.who.name, len(piece))
@@ -123,7 +118,7 @@ class Viewer:
         if isinstance(request, wire.Received):
             self._confirm(request.position)
         elif self.farewell:
-            pass  # Its numbers of runs would name those of the next engine.
+            pass  # The request's run numbers would name runs of the next engine.
         elif (number := request.id) > self._newest:
             self._newest = number
             crowded = len(self._requests) >= self._gateway.limits.requests

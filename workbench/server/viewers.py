@@ -1,4 +1,4 @@
-"""Lets remote windows in, and finds them again when they reconnect."""
+"""Logs in remote windows and scripts, resumes their sessions, and keeps the windows' unread results."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ from workbench.server.peer import Peer
 from workbench.server.users import Identity
 from workbench.server.viewer import Viewer, post
 
-_ABSENT = 64  # viewers of one user that are kept without a connection
+_ABSENT = 64  # This many sessions of one user are kept without a connection.
 
 
 class Viewers:
@@ -52,15 +52,12 @@ class Viewers:
     def _unread_of(self, user: str | None) -> int:
         """Returns the bytes that are kept for a user to read, or for all users."""
         kept = [(run.user, entries) for run, entries in self._unread.items()]
-        kept += [
-            (each.who.name, each.feed.entries)
-            for each in self._viewers.values()
-            if isinstance(each.feed, OwnFeed)
-        ]
+        feeds = [(each.who.name, each.feed) for each in self._viewers.values()]
+        kept += [(name, feed.entries) for name, feed in feeds if isinstance(feed, OwnFeed)]
         return sum(entries.waiting for owner, entries in kept if user in (None, owner))
 
     def _release(self, changed: Viewer) -> None:
-        """Drops what has been read. Once the window that launched a run has left, any window of its user reads for it."""
+        """Drops what has been read. Once a run's own window has left, any window of its user counts."""
         if changed.left and changed.farewell:
             self._viewers.pop(changed.key, None)
         if isinstance(changed.feed, OwnFeed):
@@ -68,14 +65,11 @@ class Viewers:
             return
         present = (each for each in self._viewers.values() if not (each.left or each.farewell))
         windows = {each.number: each for each in present if isinstance(each.feed, WindowFeed)}
-        furthest = max(
-            (each.confirmed for each in windows.values() if each.who.name == changed.who.name), default=0
-        )
-        for run, unread in [pair for pair in self._unread.items() if pair[0].user == changed.who.name]:
+        user = changed.who.name
+        furthest = max((each.confirmed for each in windows.values() if each.who.name == user), default=0)
+        for run, unread in [pair for pair in self._unread.items() if pair[0].user == user]:
             position = owner.confirmed if (owner := windows.get(run.connection or 0)) else furthest
-            rows = (
-                entry.seq for entry in unread.items[: unread.index(position)] if entry.kind is events.Logged
-            )
+            rows = (each.seq for each in unread.items[: unread.index(position)] if each.kind is events.Logged)
             run.released_row = max(rows, default=run.released_row)
             unread.drop_before(position)
             if not (unread.items or run.id in self._gateway.backlog.live):
@@ -109,12 +103,8 @@ class Viewers:
 
     async def _log_in(self, peer: Peer, hello: frames.Hello) -> Identity:
         auth = self._auth
-        if hello.token:
-            try:
-                return await auth.by_token(hello.token)
-            except Refused:
-                if auth.locked:
-                    raise
+        if hello.token and (identity := await auth.by_token(hello.token)):
+            return identity
         if not auth.locked:
             return auth.unchecked(hello.user)
         try:

@@ -1,11 +1,12 @@
-"""The runs that Pie's clients have launched, and what of their events those clients get."""
+"""Follows the runs that Pie's clients have launched, and turns their events into Pie's messages."""
 
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from engine.protocol import commands, events
+from engine.protocol import events
+from engine.protocol.commands import SendBlob, SendMessage
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_MESSAGE
 from workbench.client.router import Follower, Router
@@ -27,12 +28,12 @@ class Instance(Follower):
         self.arguments: list[str] = []
         self._on_end = on_end
         self.peer: Peer | None = None
-        self.streams = True  # its client takes output; dialect A's does not
+        self.streams = True  # Whether its client takes output. A client of dialect A does not.
         self.end: tuple[Code, str] | None = None
-        self.unwanted = False  # it was terminated
+        self.unwanted = False  # A client has terminated it.
         self._early: list[events.Event] | None = []  # These events came before its client could listen.
         self._gateway = gateway
-        self._verdict: str | None = None  # why the server stops it
+        self._verdict: str | None = None  # If the server stops the run, this says why.
         self._kept = KeptOutput(gateway.limits.kept_output)
         self._delivered = asyncio.Event()
         self._inboxes: dict[type, deque[str | bytes]] = {str: deque(), bytes: deque()}
@@ -47,7 +48,7 @@ class Instance(Follower):
         return self.peer.waiting if self.peer else 0
 
     def release(self) -> None:
-        """Passes on the events that it has kept to itself since its launch."""
+        """Passes on the events that were held back since the launch."""
         early, self._early = self._early or [], None
         for event in early:
             self.take(event)
@@ -85,11 +86,10 @@ class Instance(Follower):
             case events.RunEnded(failure=failure) if failure:
                 details = failure.traceback[-LARGEST // 4 :] or failure.message[: LARGEST // 4]
                 self.finish(_CODES.get(failure.kind, Code.EXCEPTION), details)
+            case events.RunEnded("stopped") if self._verdict:
+                self.finish(Code.SERVER_ERROR, self._verdict)
             case events.RunEnded("stopped"):
-                self.finish(
-                    Code.SERVER_ERROR if self._verdict else Code.ABORTED,
-                    self._verdict or "Signal termination",
-                )
+                self.finish(Code.ABORTED, "Signal termination")
             case events.RunEnded(value=value):
                 self.finish(Code.COMPLETED, value or "")
 
@@ -111,7 +111,7 @@ class Instance(Follower):
             self._kept.add(stream, text)
 
     async def signal(self, text: str) -> None:
-        """Holds up a client that is ahead of the run. It gets no answer, so a text that is lost ends the run."""
+        """Waits for room, and posts a text. A signal gets no answer, so losing one ends the run."""
         if self.end or self._verdict:
             return
         if len(self._inboxes[str]) >= self._gateway.limits.unread:
@@ -121,10 +121,12 @@ class Instance(Follower):
         try:
             self.post(text)
         except Refused as refusal:
-            self.condemn(str(refusal))
+            if not self._verdict:
+                self._verdict = str(refusal)
+                self._gateway.stop(self.run)
 
     def post(self, content: str | bytes) -> None:
-        """It waits here while the run's mailbox is full."""
+        """Queues a text or a blob. It stays in this inbox while the run's mailbox is full."""
         inbox, most = self._inboxes[type(content)], self._gateway.limits.unread
         if isinstance(content, str) and len(content) > MAX_MESSAGE:
             raise Refused(f"A message can have at most {MAX_MESSAGE:,} characters.")
@@ -135,20 +137,11 @@ class Instance(Follower):
         if len(inbox) == 1:
             self._gateway.spawn(self._deliver(inbox))
 
-    def condemn(self, reason: str) -> None:
-        if not self._verdict:
-            self._verdict = reason
-            self._gateway.stop(self.run)
-
     async def _deliver(self, inbox: deque[str | bytes]) -> None:
         while inbox:
             item = inbox[0]
-            with suppress(EngineError):  # the run has ended
-                command = (
-                    commands.SendMessage(self.run, item)
-                    if isinstance(item, str)
-                    else commands.SendBlob(self.run, item)
-                )
+            command = SendMessage(self.run, item) if isinstance(item, str) else SendBlob(self.run, item)
+            with suppress(EngineError):  # The run has ended.
                 if not self.end:
                     await self._gateway.send(command)
             self._gateway.incoming.give(self.user, len(inbox.popleft()))
@@ -160,7 +153,7 @@ class Instance(Follower):
             self._tell(Code.SERVER_ERROR, f"The run has completed, but its value {_TOO_LONG}.")
 
     def _tell(self, code: Code, text: str) -> bool:
-        """False if the text had to go as a blob."""
+        """Sends an event to the client. Returns False if the text was so long that it went as a blob."""
         if not self.peer:
             return True
         data = message("instance_event", instance_id=self.id, event=code, message=text)
@@ -176,7 +169,7 @@ class Instances:
         self._router = Router()
 
     async def launch(self, start: Callable[[int], Awaitable[object]]) -> Instance:
-        """`start` gets the launch's id. The instance keeps its events to itself until its `release`."""
+        """Calls `start` with the launch's id. The instance holds back its events until its `release`."""
         instance = Instance(self._gateway, self.settle)
         with self._router.expecting(instance) as launch_id:
             await start(launch_id)
@@ -184,10 +177,10 @@ class Instances:
         return instance
 
     def settle(self, instance: Instance) -> None:
-        """Forget it, if it has ended and nobody will ask."""
+        """Forgets an ended instance, unless a client may still attach to it to learn of its end."""
         if not (instance.end and self.by_id.pop(instance.id, None)) or instance.peer or instance.unwanted:
             return
-        self.by_id[instance.id] = instance  # last, so that those that ended first are forgotten first
+        self.by_id[instance.id] = instance  # It goes last, so that the first to end are forgotten first.
         ended = [each for each in self.by_id.values() if each.end]
         own, most = [each for each in ended if each.user == instance.user], self._gateway.limits.finished
         for old in (*own[:-most], *ended[: -4 * most]):

@@ -1,15 +1,15 @@
-"""The latest output of a detached instance."""
+"""Keeps the latest output of a detached instance."""
 
 import heapq
 from collections import Counter, defaultdict, deque
 
 _PIECE_BYTES = 4096
-_PIECES = 4096  # of one stream. Beyond that, small writes are joined, and lose their turn with the other's
+_PIECES = 4096  # Past this many pieces in a stream, small writes are joined, even across the other's.
 
 
 class KeptOutput:
     def __init__(self, most: int) -> None:
-        self._most = most  # bytes of each stream
+        self._most = most  # This many bytes of each stream are kept.
         self._streams = defaultdict[str, deque[tuple[int, str, bytes]]](deque)
         self._sizes = Counter[str]()
         self._turn = 0
@@ -30,7 +30,7 @@ class KeptOutput:
                 pieces.appendleft((turn, stream, oldest[excess:]))
 
     def take(self) -> list[tuple[str, str]]:
-        """Streams and texts in the order of writing. It is empty afterwards."""
+        """Removes and returns the streams and texts, in the order in which they were written."""
         pieces = heapq.merge(*self._streams.values())
         output = [(stream, data.decode(errors="ignore")) for _, stream, data in pieces]
         self._streams.clear()

@@ -1,4 +1,4 @@
-"""Pie's requests, and the shapes of what we send."""
+"""Decodes the requests of Pie's clients, and encodes the server's messages."""
 
 import functools
 import operator
@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from workbench.server.limits import MALFORMED
 
 CHUNK = 262_144
-LARGEST = (1 << 20) - 1024  # bytes of text in a message; Python clients hang up at 1 MiB
+LARGEST = (1 << 20) - 1024  # A message has this many bytes of text at most. Python clients hang up at 1 MiB.
 
 Count = Annotated[int, Meta(ge=0, lt=2**32)]
 
@@ -75,7 +75,7 @@ class UploadBlob(Request):
 class LaunchInstance(Request):
     program_hash: str
     arguments: list[str] = []
-    detached: bool | None = None  # None: dialect A
+    detached: bool | None = None  # Dialect A leaves this out.
 
 
 class LaunchInstanceFromRegistry(Request):
@@ -108,7 +108,7 @@ class TerminateInstance(Request):
 
 
 class Envelope(Struct):
-    """As much as it takes to answer a request, even a malformed one."""
+    """The fields that are needed to answer a request, even a malformed one."""
 
     type: str = ""
     corr_id: Count | None = None
@@ -131,7 +131,7 @@ def message(kind: str, **fields: object) -> bytes:
 
 
 def blob_messages(instance: str, data: bytes) -> Iterator[bytes]:
-    """With an empty chunk at the end, since the Python clients stop one short."""
+    """Cuts a blob into messages. The last chunk is empty, because the Python clients stop one short."""
     total, digest = max(-(-len(data) // CHUNK), 1) + 1, blake3(data).hexdigest()
     for index in range(total):
         chunk = data[index * CHUNK : (index + 1) * CHUNK]

@@ -1,4 +1,4 @@
-"""Uploaded programs, which all users share. They are kept by hash, as they came."""
+"""Stores and launches uploaded programs, which all users share. Each is kept unchanged, under its hash."""
 
 import asyncio
 import re
@@ -37,7 +37,7 @@ class ProgramStore:
         return next((path for path in paths if path.exists()), None)
 
     async def add(self, digest: str, data: bytes, sender: Sender) -> None:
-        """A component, or the source of a Python inferlet."""
+        """Checks and stores a component, or the source of a Python inferlet."""
         path = _folder() / f"{digest}{'.wasm' if data.startswith(MAGIC) else '.py'}"
         if self.find(digest):
             return
@@ -71,7 +71,8 @@ class ProgramStore:
         if path.suffix == ".py":
             return await asyncio.to_thread(_read, path)
         if not await self._is_compiled(program := Program(_name(path), b"", path.stem), sender):
-            async with self._compiling:  # or each of many launches would hold a copy of the file
+            # Without the lock, each of many launches would hold a copy of the file.
+            async with self._compiling:
                 if not await self._is_compiled(program, sender):
                     await self._gateway.request(Describe(await asyncio.to_thread(_read, path)), sender)
         return program
@@ -84,9 +85,8 @@ class ProgramStore:
 
     def _save(self, path: Path, data: bytes) -> None:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if len(data) + sum(file.stat().st_size for file in path.parent.iterdir()) > (
-            most := self._gateway.limits.programs
-        ):
+        most = self._gateway.limits.programs
+        if len(data) + sum(file.stat().st_size for file in path.parent.iterdir()) > most:
             raise Refused(f"The server's programs would pass its limit of {most >> 20:,} MiB.")
         with replacing(path) as draft:
             draft.write_bytes(data)

@@ -1,4 +1,4 @@
-"""One connection of a Pie client. Each request with a `corr_id` gets one answer."""
+"""Serves one connection of a Pie client. Each request with a `corr_id` gets one answer."""
 
 import asyncio
 import base64
@@ -22,7 +22,7 @@ from workbench.server.pie.messages import Envelope, message
 from workbench.server.pie.programs import ProgramStore
 from workbench.server.pie.uploads import Upload
 
-_UNLOCKED = "Authenticated (Engine disabled authentication)"  # clients take any other text for a challenge
+_UNLOCKED = "Authenticated (Engine disabled authentication)"  # Clients take any other text for a challenge.
 _LOGINS = (messages.Identification, messages.Signature, messages.InternalAuthenticate, messages.Authenticate)
 _RESOURCE_TYPES: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
 _UNSUPPORTED = {
@@ -42,7 +42,7 @@ class PieSession:
         self._instances = instances
         self._programs = programs
         self._dialect_b = False
-        self._challenge: tuple[str, bytes] | None = None  # to whom, and what
+        self._challenge: tuple[str, bytes] | None = None  # This is the user's name and the data to sign.
         self._uploads: dict[tuple[int | None, str], Upload] = {}
         self._unanswered: dict[asyncio.Task[None], Envelope] = {}
 
@@ -68,13 +68,13 @@ class PieSession:
                     self._detach(instance)
 
     def give_up(self, reason: str) -> None:
-        """Fail what is under way, since a client would wait for ever."""
+        """Fails the requests that are under way, because a client would wait for their answers for ever."""
         for task, asked in self._unanswered.items():
             if task.cancel():
                 self._answer(asked, False, reason)
 
     async def _take(self, data: bytes | str) -> bool:
-        """False ends the session."""
+        """Handles one message. Returns False if the session must end."""
         if isinstance(data, str):
             self._answer(Envelope(), False, "Messages must be binary MessagePack, not text.")
             return True
@@ -108,7 +108,7 @@ class PieSession:
         elif asked.type == "attach_instance":
             kind, fields = "instance_attach_result", {"successful": successful, "message": text}
         self._post(message(kind, corr_id=asked.corr_id, **fields))
-        if asked.type == "list_instances":  # it has failed, for which a client would wait for ever
+        if asked.type == "list_instances":  # A client waits for this list even after a failure.
             self._post(message("live_instances", corr_id=asked.corr_id, instances=[]))
 
     def _post(self, data: bytes) -> None:
@@ -116,18 +116,13 @@ class PieSession:
 
     async def _log_in(self, request: messages.Request) -> str:
         peer, auth = self._peer, self._auth
+        dialect_a = isinstance(request, messages.Authenticate)
         if peer.identity:
-            return (
-                peer.identity.name if isinstance(request, messages.Authenticate) else "Already authenticated"
-            )
-        self._dialect_b |= not isinstance(request, messages.Authenticate)
+            return peer.identity.name if dialect_a else "Already authenticated"
+        self._dialect_b |= not dialect_a
         match request:
             case messages.Authenticate(token):
-                try:
-                    peer.identity = await auth.by_token(token)
-                except Refused:
-                    if auth.locked:
-                        raise
+                peer.identity = await auth.by_token(token)
                 return self._user
             case messages.InternalAuthenticate(token):
                 peer.identity = await auth.by_secret(token)
@@ -148,7 +143,7 @@ class PieSession:
         return "Authenticated"
 
     async def _execute(self, request: messages.Request, asked: Envelope) -> str | None:
-        """None if the answer is another's business."""
+        """Returns the answer's text, or None if the request is answered elsewhere or needs no answer."""
         match request:
             case messages.Ping():
                 return "Pong"
@@ -183,7 +178,7 @@ class PieSession:
             raise Refused(f"A connection can have {most} launches and uploads under way.")
 
     def _later(self, asked: Envelope, work: Coroutine[Any, Any, str | None]) -> None:
-        """For what may take long. It goes on if the connection closes."""
+        """Does slow work in a task, and then answers. The work goes on if the connection closes."""
 
         async def answer() -> None:
             try:
@@ -197,7 +192,7 @@ class PieSession:
 
         self._unanswered[task := self._gateway.spawn(answer())] = asked
         task.add_done_callback(self._unanswered.pop)
-        task.add_done_callback(lambda _: work.close())  # it may have been given up before it began
+        task.add_done_callback(lambda _: work.close())  # The task may be cancelled before the work has begun.
 
     async def _query(self, subject: str, record: str) -> str:
         if subject == "program_exists":
@@ -241,9 +236,8 @@ class PieSession:
     def _abandon(self, key: tuple[int | None, str], asked: Envelope) -> None:
         (upload := self._uploads.pop(key)).discard()
         pause = self._gateway.limits.upload_pause
-        self._answer(
-            asked, False, upload.failure or f"The upload was given up after {pause:g} s without a chunk."
-        )
+        reason = upload.failure or f"The upload was given up after {pause:g} s without a chunk."
+        self._answer(asked, False, reason)
 
     async def _store(self, digest: str, data: bytes, upload: Upload) -> str:
         try:
@@ -263,7 +257,7 @@ class PieSession:
             instance.attach(self._peer)
         if instance.streams:
             instance.release()
-        else:  # release 0.1.0 discards a blob that it reads in one go with the answer
+        else:  # Release 0.1.0 discards a blob that it reads together with the answer.
             catching_up = self._gateway.spawn(self._peer.caught_up())
             catching_up.add_done_callback(lambda _: instance.release())
 
@@ -271,7 +265,7 @@ class PieSession:
         return instance.user == self._user and not instance.unwanted
 
     def _find(self, name: str) -> Instance | None:
-        """Another user's instance looks like none."""
+        """Returns the user's instance with that id. Another user's instance is treated as missing."""
         try:
             instance = self._instances.by_id.get(str(uuid.UUID(name)))
         except ValueError:
@@ -294,7 +288,7 @@ class PieSession:
 
     def _detach(self, instance: Instance) -> None:
         instance.peer = None
-        if not instance.streams:  # in dialect A, it ends with its connection
+        if not instance.streams:  # In dialect A, an instance ends with its connection.
             instance.unwanted = True
             self._gateway.stop(instance.run)
 
@@ -307,6 +301,6 @@ class PieSession:
 
 
 def _within(arguments: list[str], room: int) -> list[str]:
-    """Cut short if need be, so that the list fits one message."""
+    """Cuts the arguments short if necessary, so that the list of instances fits in one message."""
     text = "\0".join(arguments)
     return arguments if len(text) <= room else (text[:room] + "…").split("\0")

@@ -1,4 +1,4 @@
-"""Puts chunks together. A failure is told after the last one, since a client only starts to listen then."""
+"""Joins an upload's chunks. A failure is reported after the last one, because a client listens only then."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from engine.protocol.values import MAX_BLOB
 from workbench.server.limits import Budget, Refused
 from workbench.server.pie.messages import CHUNK, UploadBlob, UploadProgram
 
-_AFTER_FAILURE_SECONDS = 2  # for the next chunk of an upload that has failed
+_AFTER_FAILURE_SECONDS = 2  # A failed upload waits this long for its next chunk.
 
 
 class Upload:
@@ -28,7 +28,7 @@ class Upload:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, chunk: UploadProgram | UploadBlob) -> bytes | None:
-        """Gives the whole after the last chunk, or then raises."""
+        """Takes a chunk. After the last one, it returns the whole upload or raises Refused."""
         if self._timer:
             self._timer.cancel()
         if not self.failure:
