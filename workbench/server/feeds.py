@@ -97,7 +97,9 @@ class WindowFeed:
     def _bridge(self, low: int, high: int) -> tuple[list[Entry], int]:
         """Returns a batch of what remains of the dropped events from `low` up to `high`, and its end."""
         backlog, kept = self._backlog, Entries()
-        runs = [run for run in {*backlog.live.values(), *backlog.ended, *self._open} if self._sees_run(run)]
+        # The backlog forgets old runs, but their unread results are of no use without their starts.
+        known = {*backlog.live.values(), *backlog.ended, *self._open, *self._unread}
+        runs = list(filter(self._sees_run, known))
         results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
         sources: list[Iterable[Entry]] = [
             (Entry.of(event) for event in backlog.snapshot.events() if low <= event.seq < high),
