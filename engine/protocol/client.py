@@ -41,7 +41,7 @@ class Client(ABC):
         self._pending: dict[int, _Pending] = {}
         self._outbox: queue.SimpleQueue[wire.Request | wire.Received | None] = queue.SimpleQueue()
         self._death: EngineDied | None = None
-        self._closing = threading.Event()
+        self.closing = threading.Event()
 
     def request(self, command: Command[Result], sender: Sender | None = None) -> Future[Result]:
         """Send a command without blocking. Cancelling the future cancels the command."""
@@ -78,8 +78,8 @@ class Client(ABC):
 
     def _die(self, death: EngineDied) -> None:
         with self._lock:
-            self._death = EngineDied("The engine was closed.") if self._closing.is_set() else death
-        if not self._closing.is_set():
+            self._death = EngineDied("The engine was closed.") if self.closing.is_set() else death
+        if not self.closing.is_set():
             self._on_death(str(death))
         for _, future, _ in self._pending.values():
             if future.set_running_or_notify_cancel():
@@ -105,7 +105,7 @@ class EngineClient(Client):
 
     def close(self) -> None:
         """Stop the engine and wait until it has gone."""
-        self._closing.set()
+        self.closing.set()
         self._outbox.put(None)
         self._process.wait()
         self._reader.join(1)
@@ -120,7 +120,7 @@ class EngineClient(Client):
             frame = wire.decode_frame(data)
             if isinstance(frame, wire.Reply):
                 self._resolve(frame)
-            elif not self._closing.is_set():
+            elif not self.closing.is_set():
                 self._on_events(wire.decode_events(frame.events))
         self._outbox.put(None)
         self._die(EngineDied(self._process.bury()))

@@ -80,8 +80,10 @@ class Connection:
                 self._on_events(batch)
                 answer_calls(batch, lambda answer: self.client.request(answer))
                 self._router.take(batch)
-        except (OSError, EngineDied) as error:
+        except Exception as error:
             self._fail(error)
+            if not isinstance(error, OSError | EngineDied):
+                raise
 
     def _fail(self, error: Exception) -> None:
         self._error = self._error or error

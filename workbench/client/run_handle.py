@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 from engine.protocol import events
 from engine.protocol.client import Client
 from engine.protocol.commands import CloseInput, SendBlob, SendMessage, Stop
-from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_MESSAGE
+from engine.protocol.errors import EngineDied, EngineError
 from workbench.client.router import Follower
 from workbench.client.threads import in_thread
 
@@ -95,8 +94,8 @@ class RunHandle(Follower):
             command = SendMessage(self.run, item) if isinstance(item, str) else SendBlob(self.run, item)
             try:
                 self._client.request(command).result()
-            except EngineError as error:  # The item is too long, or else the run has ended.
-                if not blobs and len(item) > MAX_MESSAGE:
+            except EngineError as error:
+                if not (isinstance(error, EngineDied) or self.ended.done() or "not running" in str(error)):
                     print(f"pie-workbench: {error} No more input is read.", file=sys.stderr)
                 break
         self._client.request(CloseInput(self.run, blobs))

@@ -75,7 +75,7 @@ class RemoteClient(Client):
         threading.Thread(target=self._live, name="server reader", daemon=True).start()
 
     def close(self) -> None:
-        self._closing.set()
+        self.closing.set()
         if self._socket:
             self._socket.close()
 
@@ -91,7 +91,7 @@ class RemoteClient(Client):
 
     def _keep_connected(self) -> None:
         tries, lost = 0, 0.0
-        while not self._closing.is_set():
+        while not self.closing.is_set():
             try:
                 self._converse()
             except (OSError, EOFError, WebSocketException) as error:
@@ -102,12 +102,12 @@ class RemoteClient(Client):
                 reason = "it redirects elsewhere"  # websockets cannot follow a redirect on our own socket.
             if self._link is None:
                 raise EngineError(f"Cannot connect to {self._target.url}: {reason}.")
-            if not (self._link.trouble or self._closing.is_set()):
+            if not (self._link.trouble or self.closing.is_set()):
                 tries, lost = 0, time.monotonic()
                 self._set_link(self._link._replace(trouble=f"The connection to {self._target.url} is lost."))
             if self._patience is not None and time.monotonic() - lost > self._patience:
                 raise EngineError(f"The connection to {self._target.url} is lost: {reason}.")
-            self._closing.wait(_RETRY_SECONDS[min(tries, len(_RETRY_SECONDS) - 1)])
+            self.closing.wait(_RETRY_SECONDS[min(tries, len(_RETRY_SECONDS) - 1)])
             tries += 1
 
     def _converse(self) -> None:
@@ -140,7 +140,7 @@ class RemoteClient(Client):
                         self._take(frames.decode(data), opened)
                 finally:
                     self._outbox.put(None)
-                    opened.close(1000 if self._closing.is_set() else 1011)  # The code 1000 says goodbye.
+                    opened.close(1000 if self.closing.is_set() else 1011)  # The code 1000 says goodbye.
 
     def _token(self, address: str, port: int) -> str | None:
         target = self._target
@@ -151,7 +151,7 @@ class RemoteClient(Client):
 
     def _frames(self, opened: ClientConnection) -> Iterator[bytes]:
         joiner = frames.Joiner()
-        while not self._closing.is_set():
+        while not self.closing.is_set():
             greeted = self._link and not self._link.trouble
             piece = opened.recv(None if greeted else _OPEN_SECONDS, decode=False)
             if (frame := joiner.add(piece)) is not None:
@@ -167,7 +167,7 @@ class RemoteClient(Client):
                 for event in batch if self._clock_offset else ():
                     event.time += self._clock_offset
                 self._on_events(batch)
-                if not self._closing.is_set():
+                if not self.closing.is_set():
                     self._outbox.put(wire.Received(frame.resume))
             case frames.Challenge(data):
                 if not self._target.key:

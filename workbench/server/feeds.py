@@ -80,7 +80,9 @@ class WindowFeed:
         earlier = [*backlog.live.values(), *(run for run in unread if run.user == who.name)]
         self._earlier = {run.start for run in earlier if who.admin or run.user == who.name}
         self._first = min(self._earlier, default=self._joined)
-        self._open: set[ServedRun] = set()  # The window has got the starts of these, but not their ends.
+        # The window has yet to get the ends of these runs. It may need their starts after the backlog has
+        # forgotten them.
+        self._open = {entry.run for entries in unread.values() for entry in entries.items if entry.run}
 
     def read(self, position: int) -> tuple[list[Entry], int]:
         """Returns the next entries, and the position to read from after them."""
@@ -97,9 +99,7 @@ class WindowFeed:
     def _bridge(self, low: int, high: int) -> tuple[list[Entry], int]:
         """Returns a batch of what remains of the dropped events from `low` up to `high`, and its end."""
         backlog, kept = self._backlog, Entries()
-        # The backlog forgets old runs, but their unread results are of no use without their starts.
-        known = {*backlog.live.values(), *backlog.ended, *self._open, *self._unread}
-        runs = list(filter(self._sees_run, known))
+        runs = list(filter(self._sees_run, {*backlog.live.values(), *backlog.ended, *self._open}))
         results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
         sources: list[Iterable[Entry]] = [
             (Entry.of(event) for event in backlog.snapshot.events() if low <= event.seq < high),

@@ -58,6 +58,7 @@ class Viewer:
         self._answers: OrderedDict[int, bytes] = OrderedDict()
         self._unsent: deque[tuple[int, bytes]] = deque()  # Each reply waits for the events before a position.
         self._newest = 0  # This is the highest id of a request so far.
+        self._told: Peer | None = None  # This connection has been sent the farewell.
         self._absence: asyncio.TimerHandle | None = None
 
     async def serve(self, peer: Peer, position: int) -> None:
@@ -141,7 +142,8 @@ class Viewer:
         if not access.permits(command, self.who, self._owns):
             return None
         most, budget = self._gateway.limits.requests, self._gateway.incoming
-        if crowded:
+        # Refusing an answer or a stop would leave a run hanging, and the engine replies to them at once.
+        if crowded and not isinstance(command, commands.AnswerTool | commands.AnswerModule | commands.Stop):
             raise EngineError(f"A connection can have {most} requests under way.")
         try:
             with budget.holding(self.who.name, len(data)):
@@ -179,6 +181,8 @@ class Viewer:
         self.confirmed = min(position, self._position)
         self._on_change(self)
         self.pump()
+        if self.farewell and not self._unconfirmed and self._told is self.peer:
+            self.leave()
 
     def pump(self) -> None:
         """Sends what is due, as far as the client keeps up."""
@@ -186,11 +190,9 @@ class Viewer:
             if self._unsent and self._unsent[0][0] <= self._position:
                 post(peer, self._unsent.popleft()[1])
             elif self._position >= self._backlog.end:
-                if self.farewell:
-                    post(peer, frames.Farewell(self.farewell))
-                    self._gateway.spawn(peer.close(1001))
-                    self.peer = None
-                    self.leave()
+                if self.farewell and self._told is not peer:
+                    post(peer, frames.Farewell(self.farewell))  # The client then closes the connection.
+                    self._told = peer
                 return
             elif sum(size for _, size in self._unconfirmed) > _BYTES_AHEAD:
                 return

@@ -1,5 +1,7 @@
 """Logs in remote windows and scripts, resumes their sessions, and keeps the windows' unread results."""
 
+from collections import deque
+
 import msgspec
 
 from engine.protocol import events
@@ -23,6 +25,8 @@ class Viewers:
         self._protocol = frames.protocol()
         self._viewers: dict[str, Viewer] = {}
         self._unread: Unread = {}
+        # A launch can be under way when its client leaves. These connections were windows, or else scripts.
+        self._gone: deque[tuple[int, bool]] = deque(maxlen=gateway.limits.connections)
         gateway.unread_of = self._unread_of
 
     def take(self, batch: list[events.Event], entries: list[Entry], /) -> None:
@@ -30,8 +34,11 @@ class Viewers:
         windows = {viewer.number for viewer in current if isinstance(viewer.feed, WindowFeed)}
         for entry in entries:
             if (run := entry.run) and entry.kind in RESULTS:
-                if entry.seq == run.start and run.connection in windows:
-                    run.reader = self._unread[run] = Entries()
+                if entry.seq == run.start:
+                    if run.connection in windows or (run.connection, True) in self._gone:
+                        run.reader = self._unread[run] = Entries()
+                    elif (run.connection, False) in self._gone:
+                        self._gateway.stop(run.id)
                 if unread := self._unread.get(run.top):
                     unread.add(entry)
                 elif entry.kind is events.Logged:
@@ -140,4 +147,5 @@ class Viewers:
 
     def _forget(self, viewer: Viewer) -> None:
         if self._viewers.pop(viewer.key, None):
+            self._gone.append((viewer.number, isinstance(viewer.feed, WindowFeed)))
             viewer.leave()

@@ -36,6 +36,7 @@ class RunEvents:
         self.cause: int | None = None  # This is the number of the run's RunStarted event.
         self.debugger: DebugHooks | None = None
         self.tape = tape.Tape(journal, self.emit, clock)
+        self.unread = False  # The run is waiting for its owner to read its events.
         self.flush = journal.flush
         self._journal = journal
         self._known_tokens = defaultdict[int, set[int]](lambda: {EMBEDDED})  # The key is a model's number.

@@ -53,7 +53,6 @@ class RunManager:
         self.on_child: Callable[[Run], None] = lambda _: None  # It is called before the child starts.
         self._shortages = Shortages(self.live, engine.models, self.fail)
         self._client_behind = False
-        self._unread: set[Run] = set()  # These runs are waiting for their owner to read.
 
     def settle(self) -> bool:
         return self.fibers.settle()
@@ -171,8 +170,8 @@ class RunManager:
         """A guest and its clock stand still while the engine is paused, or while its owner is behind."""
         debugger, paused = run.events.debugger, self.pause.holds_guests
         unread = run.id in self.live and (self._client_behind or run.root.held)
-        if unread != (run in self._unread):
-            self._unread ^= {run}
+        if unread != run.events.unread:
+            run.events.unread = unread
             run.events.emit(RunBlocked("reader", unread))
         run.clock.stop("engine", paused or unread)
         if run.fiber:
@@ -211,7 +210,6 @@ class RunManager:
                 handle.dropped()
         fiber.handles.objects.clear()
         run.report.failure = failure
-        self._unread.discard(run)
         self._shortages.forget(run)
         run.close()
         # A component may set its value at any time, but the value counts only if the run finishes.

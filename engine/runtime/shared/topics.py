@@ -39,6 +39,7 @@ class Subscription(Resource, Watched):
     def __init__(self, subscriber: "Subscriber", topics: "Topics", topic: str, number: int) -> None:
         self.number = number  # The run's tape knows it by this number.
         self.cancelled = self._awaited = False
+        self._lost = 0
         self._subscriber, self._events = subscriber, subscriber.events
         self._listeners: list[Callable[[], None]] = []
         self._topic, self._peers, self._id = topic, topics.subscriptions, next(topics.ids)
@@ -70,7 +71,15 @@ class Subscription(Resource, Watched):
             self._notify()
 
     def _overflow(self, cause: int | None) -> None:
-        self._events.emit(MessageDropped(self._topic, 1, "buffer full"), cause=cause)
+        """While the run waits for its reader, its losses are added up. Their events would pile up unread."""
+        self._lost += 1
+        if not self._events.unread:
+            self._report_lost(cause)
+
+    def _report_lost(self, cause: int | None = None) -> None:
+        if lost := self._lost:
+            self._lost = 0
+            self._events.emit(MessageDropped(self._topic, lost, "buffer full"), cause=cause)
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Calls `listener` once, when the subscription is ready."""
@@ -92,6 +101,7 @@ class Subscription(Resource, Watched):
             self._tell("awaited")
 
     def _tell(self, action: Literal["opened", "awaited", "left", "taken", "closed"]) -> None:
+        self._report_lost()
         self._events.emit(SubscriptionChanged(self._id, self._topic, action))
 
     def _notify(self) -> None:

@@ -12,13 +12,15 @@ import psutil
 import pytest
 
 from engine.protocol import events
-from engine.protocol.commands import SendMessage
+from engine.protocol.commands import HoldRun, ReadStore, SendMessage, Stop
 from engine.protocol.events import RunEnded
+from engine.protocol.values import BUFFERED
 from tests.support import COMMAND, NOISY, PATIENCE, in_main, wait_until, wait_until_idle
 from tests.workbench.server.support import Cable, Hosted, Server, remote
 from workbench import Engine, RunFailed
 from workbench.recordings.format import read_batch
 from workbench.server.limits import Limits
+from workbench.state.session.session import Session
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
 
@@ -163,28 +165,70 @@ def test_a_run_whose_window_has_left_waits_and_the_next_window_gets_the_rest(ser
 
 def test_a_second_window_takes_over_a_held_run_only_when_the_first_has_left(tiny):
     source = in_main("await inferlet.receive()\nfor i in range(600): inferlet.log(i=i, text='x' * 100_000)")
-    with Hosted(tiny, Limits(absence=4), kv_tokens=256, threads=1) as host, Cable(host.port) as cable:
-        with remote(cable.url, user="ada") as first, remote(host.url, user="ada") as second:
-            run = first.launch(source)
-            cable.pull()
-            second.ask(SendMessage(run, "go"))
-            second.wait_for(events.RunBlocked, run)
-            assert len(second.finish(run).of(events.Logged)) == 600
+    with (
+        Hosted(tiny, Limits(absence=4), kv_tokens=256, threads=1) as host,
+        Cable(host.port) as cable,
+        remote(cable.url, user="ada") as first,
+        remote(host.url, user="ada") as second,
+    ):
+        run = first.launch(source)
+        cable.pull()
+        second.ask(SendMessage(run, "go"))
+        second.wait_for(events.RunBlocked, run)
+        assert len(second.finish(run).of(events.Logged)) == 600
 
 
 def test_a_script_that_is_cut_off_gets_its_rows_before_it_hears_that_the_engine_has_died(tiny, tmp_path):
     (tmp_path / "job.py").write_text(
         in_main("print('up')\nawait inferlet.receive()\ninferlet.log(i=1)\nawait inferlet.receive()")
     )
-    with Server("--model", tiny, "--kv-tokens", 256, "--threads", 1) as server, Cable(server.port) as cable:
-        with Engine.connect(cable.url) as engine, remote(server.url) as admin:
-            next(iter(run := engine.start(tmp_path / "job.py")))
-            cable.pull()
-            admin.ask(SendMessage(1, "go"))
-            admin.wait_for(events.Logged, 1)
-            server.engine.kill()
-            wait_until(lambda: admin.death)
-            cable.plug()
-            with pytest.raises(RunFailed, match="signal 9"):
-                run.wait(PATIENCE)
+    with (
+        Server("--model", tiny, "--kv-tokens", 256, "--threads", 1) as server,
+        Cable(server.port) as cable,
+        Engine.connect(cable.url) as engine,
+        remote(server.url) as admin,
+    ):
+        next(iter(run := engine.start(tmp_path / "job.py")))
+        cable.pull()
+        admin.ask(SendMessage(1, "go"))
+        admin.wait_for(events.Logged, 1)
+        server.engine.kill()
+        wait_until(lambda: admin.death)
+        cable.plug()
+        with pytest.raises(RunFailed, match="signal 9"):
+            run.wait(PATIENCE)
     assert run.rows == [{"i": 1}]
+
+
+def test_the_next_window_gets_the_rows_of_runs_that_the_backlog_has_forgotten(tiny):
+    source = """
+        import inferlet
+        async def child():
+            await inferlet.receive()
+            inferlet.log(i=1)
+        async def main():
+            await inferlet.launch(child)
+    """
+    with Hosted(tiny, Limits(backlog=5000), kv_tokens=256, threads=1) as host:
+        with remote(host.url, user="ada") as first:
+            run = first.launch(source)
+            first.wait_for(events.RunWaiting, run + 1)
+            for _ in range(2):  # By the second reply, the server has heard what this client has received.
+                first.ask(ReadStore(""))
+        host.ask(SendMessage(run + 1, "go"))
+        host.finish(run)
+        host.do("return 'x' * 10_000")
+        with remote(host.url, user="ada") as second:
+            second.finish(run)
+    (session := Session()).apply(second.events)
+    assert [row.values for row in session.runs[0].results.rows] == [{"i": 1}]
+
+
+def test_what_a_held_run_misses_of_a_topic_is_counted_in_one_event(engine):
+    run = engine.launch(in_main("news = inferlet.subscribe('news')\nawait inferlet.receive()"))
+    engine.wait_for(events.RunWaiting, run)
+    engine.ask(HoldRun(run, True))
+    engine.do(f"for _ in range({BUFFERED} + 500): inferlet.broadcast('news', '')")
+    engine.ask(Stop(run))
+    dropped = engine.finish(run).of(events.MessageDropped)
+    assert [(each.reason, each.count) for each in dropped] == [("buffer full", 500), ("unread", BUFFERED)]

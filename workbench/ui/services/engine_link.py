@@ -120,9 +120,11 @@ class EngineLink(QObject):
             closing.join(_GOODBYE_SECONDS if self.target else None)
 
     def _let_go(self) -> threading.Thread | None:
+        connection, self._connection = self._connection, None
+        if connection:  # A server must not be told that the events which are dropped here have been read.
+            connection.client.closing.set()
         with self._feeding:
             self._handoff.close()
-        connection, self._connection = self._connection, None
         if not connection:
             return None
         closing = threading.Thread(target=connection.close, name="engine closer", daemon=bool(self.target))
