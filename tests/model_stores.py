@@ -77,4 +77,9 @@ def in_hub_cache(home, repository, files):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Leaves out the records of trial loads."""
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and "kernels" not in path.parts
+    }

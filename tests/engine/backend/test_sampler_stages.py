@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from engine.backend.sampling import sampler
+from engine.backend.sampling.sampler import sample
 from engine.backend.sampling.shaping import Rules, Shaper
 from engine.protocol.values import Sampler
 from workbench.state.tokens.rivals import Sifting
@@ -32,7 +32,7 @@ def padded(chances):
 
 @pytest.mark.parametrize(("sampler", "chances", "removed"), CASES, ids=str)
 def test_the_record_names_the_first_filter_that_removed_each_token(sampler, chances, removed):
-    choice = sampler.sample(LOGITS, sampler, 0.5)
+    choice = sample(LOGITS, sampler, 0.5)
     assert (choice.sampler_probs, choice.removed) == (padded(chances), removed)
     assert np.log(choice.distribution.probs) + choice.distribution.log_total == pytest.approx(
         LOGITS, abs=1e-5
@@ -51,7 +51,7 @@ def test_the_preview_does_the_same(sampler, chances, removed):
 def test_a_penalty_is_blamed_only_for_a_token_that_would_otherwise_have_passed():
     # Halved or less, tokens 0 and 5 get 0.04 and 0.02. With 2 banned, top-k keeps 0.25 and 0.10.
     rules = Rules(bias={0: float(np.log(0.1)), 5: float(np.log(0.5))}, banned=[2])
-    choice = sampler.sample(LOGITS, Sampler(top_k=2), 0.5, Shaper(rules, 6, [], None))
+    choice = sample(LOGITS, Sampler(top_k=2), 0.5, Shaper(rules, 6, [], None))
     assert choice.removed == {"mask": [2], "penalty": [0], "top-k": [4, 5]}
     assert choice.sampler_probs == padded([0, 25 / 35, 0, 10 / 35])
     assert (choice.shaped.ids, choice.shaped.allowed) == ([1, 3, 4, 0, 5], 5)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.backend.sampling import sampler
+from engine.backend.sampling.sampler import sample
 from engine.backend.sampling.softmax import Surveyor
 from engine.protocol.values import Sampler
 
@@ -31,7 +31,7 @@ LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7
     ids=str,
 )
 def test_draws_follow_the_hand_calculation(sampler, expected):
-    choices = [sampler.sample(LOGITS, sampler, (n + 0.5) / 1000) for n in range(1000)]
+    choices = [sample(LOGITS, sampler, (n + 0.5) / 1000) for n in range(1000)]
     shares = {token: count / 1000 for token, count in Counter(choice.token for choice in choices).items()}
     assert shares == pytest.approx(expected, abs=0.002)
     assert choices[0].sampler_probs == pytest.approx(
@@ -40,7 +40,7 @@ def test_draws_follow_the_hand_calculation(sampler, expected):
 
 
 def test_greedy_still_records_the_models_own_probabilities():
-    choice = sampler.sample(LOGITS, Sampler(0), 0.9)
+    choice = sample(LOGITS, Sampler(0), 0.9)
     assert choice.distribution.ids == [1, 3, 2, 0]
     assert choice.distribution.probs == pytest.approx([0.4, 0.3, 0.2, 0.1], abs=1e-6)
     assert choice.distribution.entropy == pytest.approx(1.27985, abs=1e-5)
@@ -65,7 +65,7 @@ def test_filters_agree_with_transformers(seed, size, temperature, top_k, top_p, 
         scores = warper(None, scores)
     expected = scores[0].softmax(0)
 
-    choice = sampler.sample(logits, Sampler(temperature, top_k, top_p, min_p), uniform)
+    choice = sample(logits, Sampler(temperature, top_k, top_p, min_p), uniform)
 
     assert choice.sampler_prob == pytest.approx(float(expected[choice.token]), rel=1e-3)
     assert choice.distribution.ids == model.topk(32).indices.tolist()
@@ -93,7 +93,7 @@ def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu)
     temperatures = [1, 0.5, 0.8, 2, 0.8]
     found = surveyor.survey(rows, temperatures)
     for row, softmax, temperature in zip(torch.from_numpy(rows).double(), found, temperatures, strict=True):
-        choice = sampler.sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
+        choice = sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
         expected = TopPLogitsWarper(0.9)(None, row[None] / temperature)[0].softmax(0)
         assert choice.distribution.ids == row.topk(32).indices.tolist()
         assert choice.distribution.probs == pytest.approx(row.softmax(0).topk(32).values.tolist(), rel=1e-4)
@@ -113,7 +113,7 @@ def test_a_shared_softmax_leaves_rows_that_are_not_finite_to_be_done_alone():
 
 def test_a_token_at_minus_infinity_is_never_drawn():
     logits = np.array([-np.inf, 0, 0, -np.inf], np.float32)
-    choices = [sampler.sample(logits, Sampler(0.7), uniform) for uniform in (0, math.nextafter(1, 0))]
+    choices = [sample(logits, Sampler(0.7), uniform) for uniform in (0, math.nextafter(1, 0))]
     assert [choice.token for choice in choices] == [1, 2]
     assert choices[0].distribution.entropy == pytest.approx(math.log(2))
 
@@ -123,4 +123,4 @@ def test_logits_that_are_not_numbers_are_an_error(size):
     logits = np.zeros(size, np.float32)
     logits[2] = np.nan
     with pytest.raises(ArithmeticError, match="not numbers"):
-        sampler.sample(logits, Sampler(), 0.5)
+        sample(logits, Sampler(), 0.5)
