@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import psutil
 
 from benchmarks.window import in_window, scratch_home
-from engine.models.prepare import prepare
+from engine.models.fetch_and_convert import prepare
 from engine.models.sources import parse_source, ready_file
 from engine.protocol.commands import Launch, ReadStatus
 from engine.protocol.values import Program

@@ -19,7 +19,7 @@ from engine.backend.build import gpu_backends, rebuild_command
 from engine.backend.miniature import TYPES, miniature
 from engine.jobs import JobDied, job_main, run_job
 from engine.models import hf_cache
-from engine.models.files import free_space
+from engine.models.file_checks import free_space
 from engine.models.library import model_folders
 from engine.protocol.crashes import activity
 from engine.protocol.errors import EngineError

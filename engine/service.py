@@ -15,7 +15,7 @@ from engine.diagnosis import diagnose, write_miniature
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.memory import give_back
-from engine.models import facts, manager
+from engine.models import manager, memory_estimate
 from engine.pipes import Pipes
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
@@ -96,7 +96,7 @@ class Service:
                 self._unload(self._model(model), cause)
             case commands.InspectModel(source, options):
                 first = "engine.backend.backend" not in sys.modules
-                return await asyncio.to_thread(facts.inspect, source, options, first)
+                return await asyncio.to_thread(memory_estimate.inspect, source, options, first)
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():

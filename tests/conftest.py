@@ -4,7 +4,7 @@ import platformdirs
 import pytest
 from hypothesis import settings
 
-from engine.models.prepare import prepare
+from engine.models.fetch_and_convert import prepare
 from engine.models.sources import parse_source, ready_file
 from tests import mock_device
 from tests.local_hub import LocalHub

@@ -13,7 +13,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions
 from workbench.client.settings import Axis, parse_sweep
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 
 TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # A token is not an option, because other users could read that.
 MAX_TOOL_SECONDS = 86_400

@@ -20,7 +20,7 @@ import safetensors.numpy
 from benchmarks.kills.typist import PROGRAM
 from benchmarks.kills.victims import Victim, require
 from engine.models import hf_cache
-from engine.models.prepare import prepare
+from engine.models.fetch_and_convert import prepare
 from engine.models.sources import converted_dir, parse_source, ready_file
 from engine.protocol.home import cache_dir
 from engine.runtime.shared.checkpoints import checkpoint_path

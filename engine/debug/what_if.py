@@ -14,7 +14,7 @@ from engine.debug.held_items import HeldItems
 from engine.debug.player import Diverged, Player
 from engine.debug.what_if_exports import WhatIfExports
 from engine.protocol.debugging import Moment
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.resources.pool import Exhausted
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from engine.jobs import Report
 from engine.models.families import FAMILIES, Architecture
-from engine.models.files import LFS_POINTER, check_space
+from engine.models.file_checks import LFS_POINTER, check_space
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
 

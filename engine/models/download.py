@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-de
 
 from engine.jobs import Report
 from engine.models import hf_cache, receipts
-from engine.models.files import check_space
+from engine.models.file_checks import check_space
 from engine.models.receipts import Receipt
 from engine.models.sources import Repository
 from engine.protocol.errors import EngineError

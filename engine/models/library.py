@@ -11,8 +11,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.models import hf_cache, ollama, places
-from engine.models.files import parts_of
+from engine.models import hf_cache, ollama, search_folders
+from engine.models.file_checks import parts_of
 from engine.models.header import read_header
 from engine.models.sources import Folder, GgufFile, Repository, converted_dir
 from engine.protocol.values import CONVERTED, ModelFolder, StoredModel
@@ -23,15 +23,15 @@ _QUANTIZATION = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*)(?=
 
 
 def _tools_folders() -> list[tuple[str, Path]]:
-    lm_studio = [(_LM_STUDIO, folder) for folder in places.lm_studio_folders()]
-    stores = [(_OLLAMA, folder) for folder in places.ollama_folders()]
+    lm_studio = [(_LM_STUDIO, folder) for folder in search_folders.lm_studio_folders()]
+    stores = [(_OLLAMA, folder) for folder in search_folders.ollama_folders()]
     return [(_HUGGING_FACE, hf_cache.root()), *lm_studio, *stores]
 
 
 def model_folders() -> list[ModelFolder]:
     """Returns the folders of other tools that exist, and all the folders that the user added."""
     folders = [ModelFolder(str(path), place, _unreadable(path)) for place, path in _tools_folders()]
-    added = [ModelFolder(str(path), None, _unreadable(path)) for path in places.added_folders()]
+    added = [ModelFolder(str(path), None, _unreadable(path)) for path in search_folders.added_folders()]
     # Unlike `Path.is_dir`, `os.path.isdir` never raises.
     return [folder for folder in folders if os.path.isdir(folder.path)] + added  # noqa: PTH112
 
@@ -48,7 +48,10 @@ def stored_models() -> list[StoredModel]:
     converted = list(_converted_repositories())
     found = [*converted, *_in_hub_cache({model.source.rsplit(":", 1)[0] for model in converted})]
     seen: set[Path] = set()
-    for place, folder in [*_tools_folders(), *((str(path), path) for path in places.usable_added_folders())]:
+    for place, folder in [
+        *_tools_folders(),
+        *((str(path), path) for path in search_folders.usable_added_folders()),
+    ]:
         if place == _HUGGING_FACE:
             seen.add(Path(os.path.realpath(folder)))
             continue

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from engine.models.places import ollama_folders, usable_added_folders
+from engine.models.search_folders import ollama_folders, usable_added_folders
 from engine.protocol.errors import EngineError
 
 PREFIX = "ollama:"

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import Timeout
 
 from engine.models import hf_cache, ollama, receipts
-from engine.models.files import parts_of
+from engine.models.file_checks import parts_of
 from engine.models.sources import Folder, Repository, converted_dir, parse_source
 from engine.protocol.errors import EngineError
 from engine.protocol.home import in_use

@@ -11,7 +11,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
 from workbench import options as shared
 from workbench.options import add_engine_options, add_number
-from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address
+from workbench.remote.addresses import DEFAULT_PORT, LOOPBACK, Address
 
 
 def _parser(command: str, description: str, **more: Any) -> argparse.ArgumentParser:

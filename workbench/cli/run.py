@@ -29,7 +29,7 @@ from workbench.client.terminal import warn
 from workbench.client.tools import Toolbox
 from workbench.recordings.format import annotate, unfit_target
 from workbench.recordings.recorder import Recorder
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted
 from workbench.tables import TableWriter, check_target

@@ -18,13 +18,13 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError, with_advice
 from workbench.cli.printer import Printer
 from workbench.cli.run import WRONG_CALL
-from workbench.remote import private
-from workbench.remote.places import Address
+from workbench.remote import secret_files
+from workbench.remote.addresses import Address
 from workbench.server import log, users
-from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
 from workbench.server.supervisor import Supervisor
+from workbench.server.websocket_server import Front
 from workbench.state.spelling import counted
 
 
@@ -96,7 +96,7 @@ def worker(host: str, port: int, threads: int | None) -> int:
         address = socket.gethostbyname(host)  # llama.cpp listens only on IPv4.
     except (OSError, UnicodeError) as error:
         return _complain(EngineError(f"Cannot listen on {host}: {error}"))
-    if not private.is_loopback(address):
+    if not secret_files.is_loopback(address):
         print(
             "warning: llama.cpp's RPC protocol has no authentication. "
             f"Whoever can reach port {port} can run code on this machine.",

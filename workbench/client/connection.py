@@ -14,7 +14,7 @@ from workbench.client.router import Router
 from workbench.client.run_handle import Input, RunHandle
 from workbench.client.terminal import warn
 from workbench.client.threads import result_of
-from workbench.remote.places import Link, Target
+from workbench.remote.addresses import Link, Target
 
 _PATIENCE_SECONDS = 300  # A launcher without a window gives up a lost connection after this time.
 

@@ -19,8 +19,8 @@ from engine.protocol import wire
 from engine.protocol.client import Client
 from engine.protocol.errors import EngineDied, EngineError, NotConnected
 from engine.protocol.events import Event
-from workbench.remote import frames, keys, private
-from workbench.remote.places import DEFAULT_PORT, Link, Target
+from workbench.remote import frames, keys, secret_files
+from workbench.remote.addresses import DEFAULT_PORT, Link, Target
 from workbench.remote.tls import TlsSocket
 
 _OPEN_SECONDS, _PING_SECONDS, _PONG_SECONDS = 10, 5, 15
@@ -146,7 +146,7 @@ class RemoteClient(Client):
         target = self._target
         if not (target.token or target.key or target.user):
             with suppress(OSError):  # A server of this account has left its secret in a file.
-                return private.secret_path(address, port).read_text("ascii").strip()
+                return secret_files.secret_path(address, port).read_text("ascii").strip()
         return target.token
 
     def _frames(self, opened: ClientConnection) -> Iterator[bytes]:

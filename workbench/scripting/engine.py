@@ -25,7 +25,7 @@ from workbench.client.terminal import Jobs, warn
 from workbench.client.threads import in_thread
 from workbench.client.tools import Function
 from workbench.options import TOKEN_VARIABLE, aliased, named_lora
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
 

@@ -7,10 +7,10 @@ from concurrent.futures import Future
 from engine.protocol.client import Client
 from engine.protocol.events import Event
 from workbench.client.threads import Handoff
-from workbench.remote.places import Address
-from workbench.server.front import Front
+from workbench.remote.addresses import Address
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
+from workbench.server.websocket_server import Front
 
 
 class Embedded:

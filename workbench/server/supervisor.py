@@ -15,7 +15,7 @@ from engine.protocol.values import Sender
 from workbench.client.threads import Handoff
 from workbench.server import log
 from workbench.server.gateway import Gateway
-from workbench.server.relay import Relay
+from workbench.server.worker_relay import Relay
 
 _RETRY_SECONDS, _TOUCH_SECONDS = 2, 5
 

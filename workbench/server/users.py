@@ -14,7 +14,7 @@ from filelock import FileLock
 from msgspec import Struct
 
 from engine.protocol.errors import EngineError
-from workbench.remote import keys, private
+from workbench.remote import keys, secret_files
 
 VERSION = 1
 INTERNAL = "internal"  # This is the name of whoever knows the running server's secret.
@@ -43,7 +43,7 @@ class Identity(NamedTuple):
 
 
 def path() -> Path:
-    return private.folder() / "users.json"
+    return secret_files.folder() / "users.json"
 
 
 def read() -> dict[str, User]:
@@ -61,10 +61,10 @@ def read() -> dict[str, User]:
 @contextmanager
 def _editing() -> Iterator[dict[str, User]]:
     try:
-        private.folder().mkdir(0o700, parents=True, exist_ok=True)
+        secret_files.folder().mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(path().with_suffix(".lock")):
             yield (users := read())
-            private.write(path(), msgspec.json.format(msgspec.json.encode(_File(VERSION, users))))
+            secret_files.write(path(), msgspec.json.format(msgspec.json.encode(_File(VERSION, users))))
     except OSError as error:
         raise EngineError(f"Cannot write {path()}: {error.strerror}.") from None
 

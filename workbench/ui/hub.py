@@ -12,7 +12,7 @@ from typing import Any
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from workbench.recordings.playback import Playback
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.token_path import Trail
 from workbench.state.run_info import RunInfo
 from workbench.state.session.run_state import RunState
 from workbench.state.session.session import Selection, Session

@@ -5,10 +5,10 @@ from typing import Any
 from engine.protocol.values import Priority, ResourceKind
 from engine.runtime.pending_result import Result
 from engine.runtime.queues.queue import Queue
-from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.runs.pollables import Blob
+from engine.runtime.runs.pool_shortages import patiently
 from engine.runtime.runs.run import Run
-from engine.runtime.runs.shortages import patiently
 from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay

@@ -7,8 +7,8 @@ from engine.backend.sampling.questions import Top
 from engine.runtime.queues.forward_pass import ForwardPass, sampler_of
 from engine.runtime.queues.outputs import Outputs
 from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.pool_shortages import patiently
 from engine.runtime.runs.run import Run
-from engine.runtime.runs.shortages import patiently
 from engine.sandbox.interface import HostFunction, Interface
 from engine.sandbox.replay import Replay
 from engine.sandbox.wasi import Pollable

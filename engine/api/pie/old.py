@@ -11,8 +11,8 @@ from engine.runtime.pending_result import Result
 from engine.runtime.queues.forward_pass import ForwardPass
 from engine.runtime.queues.outputs import Outputs
 from engine.runtime.queues.queue import Queue
+from engine.runtime.runs.pool_shortages import patiently
 from engine.runtime.runs.run import Run
-from engine.runtime.runs.shortages import patiently
 from engine.runtime.serving.served_model import Embed
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay

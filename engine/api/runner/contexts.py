@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from engine.api.runner.refusals import refusable
-from engine.backend.sampling.shaping import Rules
+from engine.backend.sampling.penalties_and_masks import Rules
 from engine.backend.text.chat import Conversation, ToolCall
 from engine.protocol.values import Priority, Sampler, check_text
 from engine.resources.pool import Exhausted

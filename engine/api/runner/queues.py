@@ -17,7 +17,7 @@ from engine.runtime.pending_result import Result
 from engine.runtime.queues import adapters
 from engine.runtime.queues.forward_pass import ForwardPass
 from engine.runtime.queues.queue import Queue
-from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from engine.backend.sampling import stages
+from engine.backend.sampling import choice_record
+from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
-from engine.backend.sampling.shaping import Shaper
 from engine.backend.sampling.softmax import Ids, Softmax
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
 from engine.scheduler.work import Floats, Mask
@@ -76,7 +76,9 @@ def _choose(
             ids = _typical(probs, ids, sampler.typical_p)
         weights = probs if ids is None else probs[ids]
         indices, total = _draw(weights, uniforms)
-    record = stages.record(model, source, stages.Left(sampler, ids, weights, total), allowed, shaper)
+    record = choice_record.record(
+        model, source, choice_record.Left(sampler, ids, weights, total), allowed, shaper
+    )
     choices = []
     for index in indices:
         token, chance = index if ids is None else ids.item(index), weights.item(index) / total

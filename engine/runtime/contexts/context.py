@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from blake3 import blake3
 
-from engine.backend.sampling.shaping import Shaper
+from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.text.chat import ChatTokens, Conversation, TokenEdit, ToolCall
 from engine.backend.text.template import ChatError
 from engine.protocol import events

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from engine.backend.sampling.shaping import Rules, Shaper
+from engine.backend.sampling.penalties_and_masks import Rules, Shaper
 from engine.backend.text.grammar import Impasse
 from engine.protocol import events
 from engine.protocol.debugging import Candidate

@@ -13,7 +13,7 @@ from engine.backend.sampling.formulas import Formula
 from engine.protocol import events
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import Choice, Operand
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.runtime.contexts.context import Context
 from engine.runtime.contexts.vectors import HiddenState, Terms, summed
 from engine.runtime.reporting import tape

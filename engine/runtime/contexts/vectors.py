@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.runtime.contexts.context import Context
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run

@@ -10,7 +10,7 @@ from blake3 import blake3
 from engine.backend.adapters import checkpoint
 from engine.backend.adapters.adapter import Adapter, AdapterSettings, AdapterWeights, Geometry
 from engine.protocol.values import MAX_BLOB
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.runtime.pending_result import Result
 from engine.runtime.queues.queue import Queue
 from engine.runtime.runs.pollables import Blob

@@ -9,7 +9,7 @@ import numpy as np
 from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.protocol.values import Sampler, WriteId
 from engine.resources import masks
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.resources.pages import Slots, spans
 from engine.runtime.queues.outputs import OutputRequest, Outputs
 from engine.runtime.queues.queue import Queue

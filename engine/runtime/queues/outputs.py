@@ -7,7 +7,7 @@ from typing import NamedTuple
 from engine.backend.sampling.questions import Answers, Questions, Top
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import Choice, Sampler
-from engine.resources.allowance import Charge
+from engine.resources.memory_allowance import Charge
 from engine.runtime.pending_result import Result
 from engine.runtime.queues.queue import Queue
 from engine.runtime.reporting import tape

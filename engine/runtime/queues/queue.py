@@ -8,7 +8,7 @@ from typing import Any
 from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Exhausted
 from engine.runtime.pending_result import Result
-from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import LEVELS, PAGE_SIZE, Task, Work

@@ -16,8 +16,8 @@ from engine.protocol.source import decode_source
 from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
 from engine.resources.pool import Exhausted, Pool
 from engine.runtime.reporting import tape
+from engine.runtime.runs.pool_shortages import RoomRequest, Shortages
 from engine.runtime.runs.run import MEMORY_LIMIT, RoomAnswer, Run
-from engine.runtime.runs.shortages import RoomRequest, Shortages
 from engine.runtime.serving.engine_pause import EnginePause
 from engine.runtime.serving.served_model import ServedModel
 from engine.runtime.shared.engine_state import EngineState

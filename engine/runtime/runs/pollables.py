@@ -3,7 +3,7 @@
 from typing import Any
 
 from engine.protocol.events import BlobReceived, MessageDropped, MessageReceived
-from engine.resources.allowance import Allowance, Charge
+from engine.resources.memory_allowance import Allowance, Charge
 from engine.runtime.pending_result import Result
 from engine.runtime.reporting.run_events import RunEvents
 from engine.runtime.runs.mailbox import Mailbox

@@ -13,13 +13,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.protocol.values import Failure, Sender, Signature, Site
-from engine.resources.allowance import Allowance
+from engine.resources.memory_allowance import Allowance
 from engine.resources.pool import Exhausted, Pool
 from engine.runtime.reporting.clock import Clock
 from engine.runtime.reporting.run_events import Caller, RunEvents
 from engine.runtime.runs.launcher_calls import LauncherCalls
 from engine.runtime.runs.mail import RunMail
-from engine.runtime.runs.resources import RunResources
+from engine.runtime.runs.resource_use import RunResources
 from engine.runtime.runs.tickets import Tickets
 from engine.runtime.shared.engine_state import EngineState
 from engine.runtime.shared.programs import LinkedProgram

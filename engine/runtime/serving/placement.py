@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from engine.backend.native import devices
 from engine.backend.native.ggml import tensor_sizes
-from engine.models.facts import facts_of
-from engine.models.files import parts_of
+from engine.models.file_checks import parts_of
+from engine.models.memory_estimate import facts_of
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
 from engine.runtime.serving.fitting import Needs, Room, fit

@@ -10,7 +10,7 @@ from engine.journal import Journal
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Broadcast, Event, MessageDropped, SubscriptionChanged
 from engine.protocol.values import BUFFERED, check_text
-from engine.resources.allowance import Allowance, Charge
+from engine.resources.memory_allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingMail

@@ -12,8 +12,8 @@ from engine.backend.backend import Backend
 from engine.backend.native import devices, ggml
 from engine.backend.native.weights import Weights
 from engine.models.convert import convert, read_config
-from engine.models.files import checked_gguf
-from engine.models.prepare import prepare
+from engine.models.fetch_and_convert import prepare
+from engine.models.file_checks import checked_gguf
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
 from tests import tiny_models

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from engine.backend.sampling.penalties_and_masks import Rules, Shaper
 from engine.backend.sampling.sampler import sample
-from engine.backend.sampling.shaping import Rules, Shaper
 from engine.protocol.values import Sampler
 from workbench.state.tokens.rivals import Sifting
 

@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import constants, scan_cache_dir
 
 from engine.models import download as downloads
-from engine.models import places
+from engine.models import search_folders
+from engine.models.fetch_and_convert import prepare
 from engine.models.library import stored_models
-from engine.models.prepare import prepare
 from engine.models.removal import remove
 from engine.models.sources import Repository, converted_dir
 from engine.protocol import events
@@ -168,7 +168,7 @@ def test_old_conversions_of_one_folder_are_told_apart(user, small):
 
 def test_ollamas_usual_folder_is_searched_without_its_variable(user, monkeypatch):
     monkeypatch.delenv("OLLAMA_MODELS")
-    assert places.ollama_folders()[0] == user / ".ollama" / "models"
+    assert search_folders.ollama_folders()[0] == user / ".ollama" / "models"
 
 
 def test_the_command_line_pulls_lists_and_removes(user, hub, small):
@@ -197,19 +197,19 @@ def test_listing_imports_no_torch(user, weights):
 def test_added_folders_are_kept_and_an_unusable_file_is_not_overwritten(user):
     file = user / "pie" / "config" / "model-folders.json"
     for text in (str(user), f"{user}/pie/.."):
-        places.add_folder(text)
+        search_folders.add_folder(text)
     assert json.loads(file.read_text()) == {"version": 1, "folders": [str(user)]}
     with pytest.raises(EngineError, match="is not a folder"):
-        places.add_folder(str(file))
+        search_folders.add_folder(str(file))
     with pytest.raises(EngineError, match="not one of the added folders"):
-        places.drop_folder(str(file.parent))
-    places.drop_folder(str(user))
-    assert places.added_folders() == []
+        search_folders.drop_folder(str(file.parent))
+    search_folders.drop_folder(str(user))
+    assert search_folders.added_folders() == []
     for content, reason in {"{": "could not be read", '{"version": 2}': "format 2"}.items():
         file.write_text(content)
         with pytest.raises(EngineError, match=reason):
-            places.add_folder(str(user))
-        assert (file.read_text(), places.usable_added_folders()) == (content, [])
+            search_folders.add_folder(str(user))
+        assert (file.read_text(), search_folders.usable_added_folders()) == (content, [])
 
 
 def test_a_cancelled_download_goes_on_where_it_stopped(user, hub):
@@ -309,7 +309,7 @@ def test_downloaded_weights_go_with_their_last_conversion(user, hub, weights):
 def test_the_samples_of_a_receipt_and_of_added_folders_still_open(user):
     samples = SAMPLES
     put(user / "pie" / "config" / "model-folders.json", (samples / "model-folders-v1.json").read_bytes())
-    assert places.added_folders() == [Path("/models"), Path("/media/Загрузки")]
+    assert search_folders.added_folders() == [Path("/models"), Path("/media/Загрузки")]
 
     blob = (in_hub_cache(user, "a/b", {"b.gguf": b"GGUF"}) / "b.gguf").resolve()
     os.utime(blob, ns=(0, 1_700_000_000 * 10**9))

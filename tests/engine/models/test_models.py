@@ -10,7 +10,7 @@ from huggingface_hub import snapshot_download
 
 from engine.backend.backend import Backend
 from engine.backend.text.chat import ChatTokens, Conversation
-from engine.models.prepare import prepare
+from engine.models.fetch_and_convert import prepare
 from engine.protocol import events
 from engine.protocol.commands import ListModels, LoadModel
 from engine.protocol.errors import EngineError
@@ -231,7 +231,7 @@ def test_a_rewind_into_a_message_allows_for_sentencepieces_added_spaces(tmp_path
 
 
 def test_a_conversion_that_would_not_fit_on_the_disk_is_refused(folder, empty_home, monkeypatch):
-    monkeypatch.setattr("engine.models.files.free_space", lambda _: 1000)
+    monkeypatch.setattr("engine.models.file_checks.free_space", lambda _: 1000)
     with pytest.raises(EngineError, match="Converting tiny llama needs"):
         convert(folder)
     assert not list(empty_home.rglob("*.gguf*"))

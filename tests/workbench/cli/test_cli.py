@@ -134,7 +134,7 @@ def test_a_dead_engine_is_reported(script):
 
 
 def test_run_and_the_engines_start_import_nothing_heavy():
-    code = "import sys, workbench.cli.main, workbench.headless, engine.service; print(*sys.modules)"
+    code = "import sys, workbench.cli.main, workbench.cli.run, engine.service; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     assert "engine.service" in modules
     assert not {"torch", "llama_cpp", "PySide6"} & set(modules)

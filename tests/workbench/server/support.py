@@ -10,8 +10,8 @@ from functools import partial
 import psutil
 
 from tests.support import COMMAND, PATIENCE, Engine
+from workbench.remote.addresses import Address, Target
 from workbench.remote.client import RemoteClient
-from workbench.remote.places import Address, Target
 from workbench.server.embedded import Embedded
 
 

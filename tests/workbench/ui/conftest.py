@@ -13,7 +13,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from tests.support import PATIENCE, alive
 from tests.workbench.server.support import Server
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.shell.window import Window

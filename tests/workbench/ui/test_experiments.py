@@ -17,7 +17,7 @@ from engine.protocol import events
 from tests.support import cli, in_main
 from tests.workbench.ui.conftest import text_of
 from workbench.client.programs import examples
-from workbench.state.analysis.sheet import Sheet, View
+from workbench.state.analysis.results_table import Sheet, View
 from workbench.state.provenance import Provenance
 from workbench.state.session.session import KEPT_RUNS, Session
 from workbench.ui.panels.launch import LaunchPanel

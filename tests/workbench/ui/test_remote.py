@@ -22,8 +22,8 @@ from tests.workbench.ui.conftest import inspecting
 from tests.workbench.ui.debugger import test_source
 from tests.workbench.ui.debugger.conftest import Debugging
 from tests.workbench.ui.inspector import test_distribution
-from workbench.remote import private
-from workbench.remote.places import LOOPBACK, Address, Target
+from workbench.remote import secret_files
+from workbench.remote.addresses import LOOPBACK, Address, Target
 from workbench.server import users
 from workbench.server.limits import Limits
 from workbench.ui.panels.runs import RunsPanel
@@ -290,6 +290,6 @@ def test_listening_outlasts_the_engine_and_ends_when_asked(open_window, quantize
     user.command("Server: Stop accepting clients")
     assert "accepts no more clients" in guest.banner("engine").text.text()
     assert (run.status, hosted.live) == ("disconnected", True)
-    user.wait(lambda: not private.secret_path(LOOPBACK, port).exists())
+    user.wait(lambda: not secret_files.secret_path(LOOPBACK, port).exists())
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((LOOPBACK, port))

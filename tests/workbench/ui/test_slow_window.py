@@ -8,7 +8,7 @@ import psutil
 from engine.protocol import commands
 from tests.support import NOISY, wait_until, wait_until_idle
 from tests.workbench.server.support import Cable, Hosted
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.server.limits import Limits
 from workbench.state.session.session import KEPT_RUNS
 from workbench.ui.panels.results import ResultsPanel

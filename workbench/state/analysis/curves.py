@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
 

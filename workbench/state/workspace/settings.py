@@ -12,7 +12,7 @@ from msgspec import Meta, Struct, field
 
 from engine.protocol.home import config_dir, replacing
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.state.workspace.breakpoints import Rule, Spot
 
 FORMAT_VERSION = 1

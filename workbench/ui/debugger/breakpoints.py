@@ -16,7 +16,7 @@ from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 from workbench.ui.services.engine_link import EngineLink
-from workbench.ui.services.sources import Sources, author_of
+from workbench.ui.services.source_links import Sources, author_of
 
 
 class BreakpointBook(QObject):

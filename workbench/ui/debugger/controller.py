@@ -20,9 +20,9 @@ from workbench.ui.editor.editors import Editors
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
-from workbench.ui.services.inquiry import Unavailable
 from workbench.ui.services.inspector import Inspector
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.pending_query import Unavailable
+from workbench.ui.services.source_links import Sources
 
 Back = Literal["line", "token"]
 Work = Callable[[], Coroutine[Any, Any, None]]

@@ -5,10 +5,10 @@ from PySide6.QtGui import QTextCursor
 from engine.protocol.commands import Evaluate
 from engine.protocol.errors import EngineError
 from workbench.state.workspace.documents import same_line
-from workbench.state.workspace.names import function_at, name_at
+from workbench.state.workspace.name_at_cursor import function_at, name_at
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.debugger.marker import Marker
-from workbench.ui.editor.asking import text_before
+from workbench.ui.editor.assistant_requests import text_before
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.services.engine_link import EngineLink
 

@@ -10,7 +10,7 @@ from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.gutter import Arrow
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.source_links import Sources
 
 
 def code_at(source: str, line: int) -> str:

@@ -9,7 +9,7 @@ from PySide6.QtWidgets import QToolTip, QWidget
 
 from workbench.assist.client import Assistant
 from workbench.assist.messages import Answer, Question
-from workbench.ui.editor.asking import Asker, offset_of
+from workbench.ui.editor.assistant_requests import Asker, offset_of
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.completer import Completer
 from workbench.ui.editor.editors import Editors

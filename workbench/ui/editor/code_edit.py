@@ -18,9 +18,9 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QFrame, QPlainTextEdit, QTextEdit, QToolTip
 
 from workbench.state.workspace.breakpoints import Spot
+from workbench.ui.editor.breakpoint_form import SpotEditor
 from workbench.ui.editor.gutter import Arrow, Gutter, MarkedEdit
 from workbench.ui.editor.highlighting import Highlighter, qt_length
-from workbench.ui.editor.spot_editor import SpotEditor
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, code_font, tint
 from workbench.ui.widgets.basic import configure, plain_tooltip

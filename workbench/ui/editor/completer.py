@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QWidget
 
 from workbench.assist.client import Assistant
 from workbench.assist.messages import Answer, Name, Question
-from workbench.ui.editor.asking import Asker, offset_of, text_before
+from workbench.ui.editor.assistant_requests import Asker, offset_of, text_before
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.highlighting import qt_length
 from workbench.ui.editor.popups import Card, NameList

@@ -12,13 +12,13 @@ from workbench.state.spelling import counted, label, percent
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.services.inquiry import Inquiry
 from workbench.ui.services.inspector import AttentionMap, Inspector
+from workbench.ui.services.pending_query import Inquiry
 from workbench.ui.style.theme import GAP, Theme, tint
-from workbench.ui.text.chips import Look, Shade
-from workbench.ui.text.flow import Text
 from workbench.ui.text.legend import ScaleLegend
+from workbench.ui.text.token_painter import Look, Shade
 from workbench.ui.text.view import TokenView
+from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     choices,

@@ -12,8 +12,8 @@ from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, number_column
 from workbench.ui.panels.panel import Panel
-from workbench.ui.services.inquiry import Inquiry
 from workbench.ui.services.inspector import Inspector
+from workbench.ui.services.pending_query import Inquiry
 from workbench.ui.style.theme import tint
 from workbench.ui.widgets.basic import column
 from workbench.ui.widgets.table import Column, Table

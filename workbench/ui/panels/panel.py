@@ -8,7 +8,7 @@ from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QPushButton, QStackedWidget, QWidget
 
 from workbench.ui.hub import Action, Hub
-from workbench.ui.services.inquiry import Inquiry
+from workbench.ui.services.pending_query import Inquiry
 from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
 from workbench.ui.widgets.pictures import save_picture
 

@@ -6,7 +6,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
-from workbench.state.analysis.cells import brief
+from workbench.state.analysis.result_cells import brief
 from workbench.state.session.run_state import RunState, offshoots_of, original_of
 from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub

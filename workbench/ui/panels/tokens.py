@@ -10,21 +10,21 @@ from PySide6.QtGui import QKeyEvent, QKeySequence
 from PySide6.QtWidgets import QMenu
 
 from workbench.state.analysis import exports
-from workbench.state.analysis.measures import MEASURES, Scale, scale_of
+from workbench.state.analysis.colour_scales import MEASURES, Scale, scale_of
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.panel import Panel
-from workbench.ui.services.inquiry import Inquiry
 from workbench.ui.services.inspector import Inspector
-from workbench.ui.text.chips import Look, look_of, shade_of
-from workbench.ui.text.flow import Text
+from workbench.ui.services.pending_query import Inquiry
+from workbench.ui.text.html_export import page
 from workbench.ui.text.legend import KindLegend, ScaleLegend
-from workbench.ui.text.page import page
 from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
+from workbench.ui.text.token_painter import Look, look_of, shade_of
 from workbench.ui.text.view import TokenView
+from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import IconButton, button, choices, column, row, strip
 from workbench.ui.widgets.files import choose_target, save
 

@@ -7,7 +7,7 @@ from PySide6.QtCore import QObject
 from PySide6.QtWidgets import QWidget
 
 from engine.protocol.errors import EngineError
-from workbench.remote.places import Address, Target
+from workbench.remote.addresses import Address, Target
 from workbench.state.spelling import counted
 from workbench.state.workspace.settings import SavedServer
 from workbench.ui.hub import Alert, Hub

@@ -7,7 +7,7 @@ from pathlib import Path
 from PySide6.QtWidgets import QCheckBox, QComboBox, QDialog, QFormLayout, QLineEdit, QPushButton, QWidget
 
 from engine.protocol.errors import EngineError
-from workbench.remote.places import DEFAULT_PORT, LOOPBACK, Address, Target
+from workbench.remote.addresses import DEFAULT_PORT, LOOPBACK, Address, Target
 from workbench.state.workspace.settings import SavedServer
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP

@@ -13,9 +13,9 @@ from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.events import Event, RunStarted
 from workbench.client.connection import Connection
 from workbench.client.threads import Handoff
-from workbench.logbook import log
+from workbench.log_file import log
 from workbench.recordings.recorder import Recorder
-from workbench.remote.places import Link, Target
+from workbench.remote.addresses import Link, Target
 from workbench.state.session.summaries import Summaries
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.listener import RUNS_GO_ON, Listener

@@ -14,15 +14,15 @@ from engine.protocol.errors import EngineError
 from engine.protocol.examination import Divergence, WholeVocabulary
 from engine.protocol.values import Choice, ModelInfo, Program
 from workbench.state.analysis.recipes import RecipeBuilder, Unrepeatable
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Pieces, Token
 from workbench.state.tokens.rivals import Ranking
 from workbench.state.tokens.token_tree import Graft
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
-from workbench.ui.services.inquiry import Unavailable
 from workbench.ui.services.models import Models
+from workbench.ui.services.pending_query import Unavailable
 
 MOST_EXPLORED = 256
 _LONG_STEP, _SHORT_STEP = 256, 8  # A low-priority pass joins other runs' decoding only if it is short.

@@ -18,7 +18,7 @@ from workbench.state.session.run_state import RunState
 from workbench.ui.hub import Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.recordings import Recordings
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.source_links import Sources
 
 _LISTED_FAILURES = 3
 

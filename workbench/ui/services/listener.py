@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from engine.protocol.client import Client
 from engine.protocol.events import Event
 from workbench.recordings.snapshot import Snapshot
-from workbench.remote.places import Address
+from workbench.remote.addresses import Address
 from workbench.ui.hub import Hub
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from PySide6.QtWidgets import QWidget
 from engine.protocol.commands import ListHostCalls, ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
 from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelInfo, ModelOptions, StoredModel
-from workbench.logbook import log
+from workbench.log_file import log
 from workbench.state.spelling import counted
 from workbench.state.workspace.model_options import OptionsByModel, free_name
 from workbench.state.workspace.settings import Settings

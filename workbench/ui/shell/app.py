@@ -15,8 +15,8 @@ from PySide6.QtWidgets import QApplication
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
-from workbench import desktop, logbook
-from workbench.remote.places import Address, Target
+from workbench import desktop, log_file
+from workbench.remote.addresses import Address, Target
 from workbench.ui.shell.window import Window
 
 
@@ -40,7 +40,7 @@ class _Signals:
 
 
 def _log_for_qt(kind: QtMsgType, _: object, text: str) -> None:
-    write = logbook.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning
+    write = log_file.log.info if kind in (QtMsgType.QtDebugMsg, QtMsgType.QtInfoMsg) else logging.warning
     write("Qt: %s", text)
 
 
@@ -51,8 +51,8 @@ def run_window(
     given: Collection[str] = (),
     place: Target | Address | None = None,
 ) -> int:
-    logbook.begin()
-    logbook.log.info("Pie Workbench %s starts", metadata.version("pie-workbench"))
+    log_file.begin()
+    log_file.log.info("Pie Workbench %s starts", metadata.version("pie-workbench"))
     qInstallMessageHandler(_log_for_qt)
     application = QApplication([desktop.NAME, "-name", desktop.NAME])  # X11 finds the desktop entry by it.
     application.setApplicationName("Pie Workbench")
@@ -71,5 +71,5 @@ def run_window(
         gc.enable()
         loop.run_until_complete(closed.wait())
     qInstallMessageHandler(None)  # Qt outlives the interpreter, so it must not call Python again.
-    logbook.log.info("The window has closed")
+    log_file.log.info("The window has closed")
     return signals.status

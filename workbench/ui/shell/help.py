@@ -13,8 +13,8 @@ from engine.protocol.errors import EngineError
 from engine.protocol.home import logs_dir
 from engine.protocol.values import Check
 from engine.protocol.versions import versions
-from workbench import desktop, logbook
-from workbench.logbook import log
+from workbench import desktop, log_file
+from workbench.log_file import log
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.style.theme import GAP, app_icon
@@ -57,7 +57,7 @@ class Help(QObject):
         self._tell("Checking the installation…", waiting=True)
         checks = [*await self._installation(), *self._state()]
         lines = [f"{each.topic}: {each.text}" + f" PROBLEM. {each.fix}" * bool(each.fix) for each in checks]
-        text = "\n".join([*lines, "", *await asyncio.to_thread(logbook.last_lines, _LOG_LINES)])
+        text = "\n".join([*lines, "", *await asyncio.to_thread(log_file.last_lines, _LOG_LINES)])
         if (home := Path.home()) != home.parent:
             text = text.replace(str(home), "~")
         QGuiApplication.clipboard().setText(text)
@@ -66,7 +66,7 @@ class Help(QObject):
         )
 
     def show_log(self) -> None:
-        if not (path := logbook.path()):
+        if not (path := log_file.path()):
             self._hub.complain("help", f"There is no log: {logs_dir()} cannot be written.")
         else:
             self._tell(f"The log is {path}")

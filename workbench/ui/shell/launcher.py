@@ -32,8 +32,8 @@ from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
 from workbench.ui.services.launches import Launches, Order
 from workbench.ui.services.models import Models
-from workbench.ui.services.repeater import Repeater
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.run_again import Repeater
+from workbench.ui.services.source_links import Sources
 from workbench.ui.widgets.basic import single_shot
 
 _TYPING_PAUSE_MS = 400

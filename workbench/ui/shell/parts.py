@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from PySide6.QtWidgets import QMainWindow, QWidget
 
 from engine.protocol.commands import LoadModel
-from workbench.remote.places import Target
+from workbench.remote.addresses import Target
 from workbench.state.workspace.model_options import OptionsByModel
 from workbench.state.workspace.settings import Settings
 from workbench.ui.debugger.controller import Debugger
@@ -26,7 +26,7 @@ from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.launches import Launches
 from workbench.ui.services.models import Models
 from workbench.ui.services.recordings import Recordings
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.source_links import Sources
 from workbench.ui.shell.banners import Banners
 from workbench.ui.shell.launcher import Launcher
 from workbench.ui.shell.layouts import Layouts

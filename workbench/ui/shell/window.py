@@ -11,7 +11,7 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from workbench.client.programs import FIRST_EXAMPLE, examples
 from workbench.recordings.format import SUFFIX, is_recording
-from workbench.remote.places import Address, Target
+from workbench.remote.addresses import Address, Target
 from workbench.state.workspace.model_options import OptionsByModel
 from workbench.state.workspace.settings import SettingsStore
 from workbench.ui.shell.autosave import Autosave

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 
-from workbench.ui.text.chips import Stretches
+from workbench.ui.text.token_painter import Stretches
 
 _CLASSES = {"L": "L", "R": "R", "AL": "R", "EN": "digit", "AN": "digit"}
 

@@ -7,7 +7,7 @@ from PySide6.QtGui import QColor, QLinearGradient, QPainter, QPaintEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from workbench.ui.style.theme import GAP, Theme, code_font
-from workbench.ui.text.chips import Chips, Look, shade_of
+from workbench.ui.text.token_painter import Chips, Look, shade_of
 from workbench.ui.widgets.basic import configure, plain_label, row
 
 

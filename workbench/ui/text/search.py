@@ -10,8 +10,8 @@ from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from workbench.ui.hub import Hub
-from workbench.ui.text.flow import Place, Text
 from workbench.ui.text.view import TokenView
+from workbench.ui.text.wrapping import Place, Text
 from workbench.ui.widgets.basic import IconButton, configure, plain_label, row, single_shot
 
 _MOST_MATCHES = 5000

@@ -1,10 +1,10 @@
 """Presents a run as text in two ways: each context's own tokens, or all the tokens of one context."""
 
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted
 from workbench.state.tokens.branches import Branch, Token
-from workbench.ui.text.flow import Place, Section, Text
+from workbench.ui.text.wrapping import Place, Section, Text
 
 
 def _heading(branch: Branch) -> str:

@@ -17,14 +17,14 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QToolTip
 
-from workbench.state.analysis.measures import is_uncertain
+from workbench.state.analysis.colour_scales import is_uncertain
 from workbench.state.spelling import label
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, tint
-from workbench.ui.text.chips import Chips, Look, Stretches, description, stretches
 from workbench.ui.text.direction import visual_order
-from workbench.ui.text.flow import Flow, Place, Text
+from workbench.ui.text.token_painter import Chips, Look, Stretches, description, stretches
+from workbench.ui.text.wrapping import Flow, Place, Text
 from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _MARGIN = 2 * GAP

@@ -30,7 +30,7 @@ from tests.workbench.server.pie.support import (
 )
 from tests.workbench.server.support import Hosted, remote
 from workbench.remote import frames
-from workbench.remote.places import Address
+from workbench.remote.addresses import Address
 from workbench.server import users
 from workbench.server.embedded import Embedded
 from workbench.server.limits import MAX_FRAME, Limits

@@ -4,7 +4,7 @@ from PySide6.QtGui import QHelpEvent, QKeySequence, QTextDocumentFragment
 from PySide6.QtWidgets import QLineEdit, QToolTip
 
 from tests.workbench.ui.conftest import User
-from workbench.ui.editor.spot_editor import SpotEditor
+from workbench.ui.editor.breakpoint_form import SpotEditor
 from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
 from workbench.ui.panels.debug.evaluate import EvaluatePanel
 from workbench.ui.panels.debug.intervene import IntervenePanel

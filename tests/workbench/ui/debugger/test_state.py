@@ -9,7 +9,7 @@ from engine.protocol.debugging import LineBreakpoint, Moment
 from workbench.state.session.session import Session
 from workbench.state.session.tapes import NoTape
 from workbench.state.workspace.breakpoints import Rule, Spot, Spots
-from workbench.state.workspace.names import function_at, name_at
+from workbench.state.workspace.name_at_cursor import function_at, name_at
 
 pytestmark = pytest.mark.debugger
 

@@ -12,7 +12,7 @@ from tests.workbench.ui.conftest import text_of
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.lens import LensPanel
 from workbench.ui.panels.tokens import TokensPanel
-from workbench.ui.text.chips import stretches
+from workbench.ui.text.token_painter import stretches
 
 pytestmark = pytest.mark.inspector
 

@@ -17,15 +17,15 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
+from workbench.state.analysis.colour_scales import probability_level
 from workbench.state.analysis.fork_tree import Node, Tree
-from workbench.state.analysis.measures import probability_level
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
 from workbench.ui.style.theme import GAP, tint
-from workbench.ui.text.chips import Chips, description, look_of, shade_of, stretches
+from workbench.ui.text.token_painter import Chips, description, look_of, shade_of, stretches
 from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _ZOOMS = 0.25, 2.5

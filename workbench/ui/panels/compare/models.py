@@ -8,18 +8,18 @@ from statistics import fmean
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.token_path import Trail
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import number_column, text_column
 from workbench.ui.services.engine_link import EngineLink
-from workbench.ui.services.inquiry import Inquiry, Remedy
 from workbench.ui.services.inspector import Inspector
-from workbench.ui.text.chips import Look, shade_of
-from workbench.ui.text.flow import Text
+from workbench.ui.services.pending_query import Inquiry, Remedy
 from workbench.ui.text.legend import ScaleLegend
+from workbench.ui.text.token_painter import Look, shade_of
 from workbench.ui.text.view import TokenView
+from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,

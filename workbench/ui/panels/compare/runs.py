@@ -6,16 +6,16 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from workbench.state.analysis.alignment import Block, align
-from workbench.state.analysis.measures import probability_level
-from workbench.state.analysis.trail import Trail
+from workbench.state.analysis.colour_scales import probability_level
+from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
-from workbench.ui.services.inquiry import Inquiry
-from workbench.ui.text.chips import Look, look_of, shade_of
-from workbench.ui.text.flow import Text
+from workbench.ui.services.pending_query import Inquiry
+from workbench.ui.text.token_painter import Look, look_of, shade_of
 from workbench.ui.text.view import TokenView
+from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     button,

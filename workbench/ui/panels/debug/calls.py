@@ -17,7 +17,7 @@ from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.debug.halted import when
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
-from workbench.ui.services.inquiry import Inquiry, Unavailable
+from workbench.ui.services.pending_query import Inquiry, Unavailable
 from workbench.ui.services.recordings import Recordings
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import ElidedLabel, button, column, plain_tooltip, strip

@@ -13,8 +13,8 @@ from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.panels.distribution.columns import RivalTable
-from workbench.ui.services.inquiry import Unavailable
 from workbench.ui.services.inspector import Inspector
+from workbench.ui.services.pending_query import Unavailable
 from workbench.ui.style.theme import GAP, code_font
 from workbench.ui.widgets.basic import (
     ElidedLabel,

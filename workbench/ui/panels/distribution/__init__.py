@@ -20,9 +20,9 @@ from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
-from workbench.ui.services.inquiry import Inquiry, Remedy
 from workbench.ui.services.inspector import Inspector, Reach
-from workbench.ui.text.chips import steered_at
+from workbench.ui.services.pending_query import Inquiry, Remedy
+from workbench.ui.text.token_painter import steered_at
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,

@@ -10,7 +10,7 @@ from PySide6.QtWidgets import QMenu, QSplitter, QWidget
 
 from engine.protocol.errors import EngineError
 from workbench import tables
-from workbench.state.analysis.sheet import Line, Sheet, View
+from workbench.state.analysis.results_table import Line, Sheet, View
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, one_line
 from workbench.ui.hub import Hub

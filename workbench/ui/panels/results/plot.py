@@ -6,8 +6,8 @@ from collections import defaultdict
 import pyqtgraph as pg
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from workbench.state.analysis.cells import brief, number_of, order_of
-from workbench.state.analysis.sheet import Sheet
+from workbench.state.analysis.result_cells import brief, number_of, order_of
+from workbench.state.analysis.results_table import Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP, Theme
 from workbench.ui.widgets.basic import ElidedLabel, choices, column, configure, plain_label, row, strip

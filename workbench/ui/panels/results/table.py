@@ -5,8 +5,8 @@ from typing import Any
 from PySide6.QtCore import QAbstractTableModel, QItemSelectionModel, QModelIndex, Qt, Signal
 from PySide6.QtWidgets import QAbstractItemView, QTableView
 
-from workbench.state.analysis.cells import brief, text_of
-from workbench.state.analysis.sheet import Line, Sheet
+from workbench.state.analysis.result_cells import brief, text_of
+from workbench.state.analysis.results_table import Line, Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import configure, plain_tooltip

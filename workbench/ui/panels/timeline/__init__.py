@@ -6,7 +6,7 @@ from workbench.state.spelling import duration
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
-from workbench.ui.panels.timeline.key import Key
+from workbench.ui.panels.timeline.styles import Key
 from workbench.ui.panels.timeline.tracks import tracks_of
 from workbench.ui.panels.timeline.view import TimelineView
 from workbench.ui.style.theme import GAP

@@ -10,7 +10,7 @@ from PySide6.QtGui import QColor, QImage, QPainter, QPen
 from workbench.state.session.session import Session
 from workbench.state.spelling import one_line
 from workbench.state.traffic.activity import waiting_for
-from workbench.ui.panels.timeline.key import ROW, STYLES
+from workbench.ui.panels.timeline.styles import ROW, STYLES
 from workbench.ui.panels.timeline.tracks import Track
 from workbench.ui.style.theme import GAP, Theme, ink
 

@@ -10,8 +10,8 @@ from workbench.state.traffic.activity import PAUSED, BatchRecord, PassRecord, Qu
 from workbench.state.traffic.calls import ToolCallRecord, asking
 from workbench.state.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
-from workbench.ui.panels.timeline.key import Kind
-from workbench.ui.text.chips import steered_at
+from workbench.ui.panels.timeline.styles import Kind
+from workbench.ui.text.token_painter import steered_at
 
 
 class Track(NamedTuple):

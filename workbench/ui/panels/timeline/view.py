@@ -23,8 +23,8 @@ from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState
 from workbench.state.traffic.calls import ToolCallRecord
 from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
-from workbench.ui.panels.timeline.key import ROW, STYLES, Kind
 from workbench.ui.panels.timeline.painting import LEFT, TOP, TimeAxis, paint_arrow, paint_axis, paint_track
+from workbench.ui.panels.timeline.styles import ROW, STYLES, Kind
 from workbench.ui.panels.timeline.tracks import Track, describe
 from workbench.ui.style.theme import GAP, ink
 from workbench.ui.widgets.basic import configure, plain_tooltip

@@ -12,13 +12,13 @@ from engine.protocol.errors import EngineError
 from workbench.client.planning import PlannedRun
 from workbench.client.settings import Setting
 from workbench.state.session.run_state import RunState
-from workbench.state.workspace import repeats
+from workbench.state.workspace import reproduction
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
 from workbench.ui.services.launches import Launches, Order
 from workbench.ui.services.models import Models
-from workbench.ui.services.sources import Sources
+from workbench.ui.services.source_links import Sources
 from workbench.ui.widgets.basic import confirm
 
 
@@ -43,7 +43,7 @@ class Repeater:
     async def run_again(self, run: RunState, summary: bool) -> None:
         """Launches the run again, after asking if its files or models have changed. Raises EngineError."""
         hub, run = self._hub, _launched(run)
-        files, changes, gone = await asyncio.to_thread(repeats.files_of, run)
+        files, changes, gone = await asyncio.to_thread(reproduction.files_of, run)
         if gone:
             raise EngineError(f"Run #{run.number} cannot be repeated without its files. {' '.join(gone)}")
         if not await self._models.ensure():
@@ -58,7 +58,7 @@ class Repeater:
         tools = environment.tools.path and str(environment.tools.path)
         facts = replace(run.provenance, notes="", sweeps=[], tools=tools, summary=summary)
         supplies = await asyncio.to_thread(environment.supplies, files)
-        launch = Launch(repeats.program_of(run), run.arguments, run.seed, supplies=supplies)
+        launch = Launch(reproduction.program_of(run), run.arguments, run.seed, supplies=supplies)
         order = Order(facts, environment, partial(self._sources.share, original=run))
         await self._launches.start(order, PlannedRun(Setting(run.setting, run.arguments), launch))
 
@@ -68,12 +68,12 @@ class Repeater:
             return
         try:
             run = _launched(run)
-            _, changes, gone = await asyncio.to_thread(repeats.files_of, run)
+            _, changes, gone = await asyncio.to_thread(reproduction.files_of, run)
             if not await self._agreed(changes + gone, "Copy anyway"):
                 return
-            program, copied = await asyncio.to_thread(repeats.place_sources, run)
+            program, copied = await asyncio.to_thread(reproduction.place_sources, run)
             server = self._server(run)
-            command = await asyncio.to_thread(repeats.command_for, run, program, server, whole_sweep)
+            command = await asyncio.to_thread(reproduction.command_for, run, program, server, whole_sweep)
         except (EngineError, OSError, ValueError) as error:
             hub.complain("run", str(error))
             return

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from engine.models import hf_cache
-from engine.models.files import checked_gguf, parts_of
+from engine.models.file_checks import checked_gguf, parts_of
 from engine.models.header import GgufHeader, read_header
 from engine.models.sources import Repository, parse_source, ready_file
 from engine.protocol.errors import EngineError

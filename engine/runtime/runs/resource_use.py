@@ -8,7 +8,7 @@ from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Pool
 from engine.runtime.reporting.run_events import RunEvents
 from engine.runtime.reporting.tracer import Tracer
-from engine.runtime.runs.holdings import Holdings
+from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.serving.served_model import ServedModel
 from engine.runtime.shared.engine_state import EngineState
 

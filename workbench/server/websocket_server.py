@@ -15,8 +15,8 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
 from engine.protocol.errors import EngineError
-from workbench.remote import frames, private
-from workbench.remote.places import Address
+from workbench.remote import frames, secret_files
+from workbench.remote.addresses import Address
 from workbench.server import log, users
 from workbench.server.auth import Auth
 from workbench.server.gateway import Gateway
@@ -91,7 +91,7 @@ class Front:
         try:
             found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
             host = str(min(found)[4][0])  # This prefers IPv4.
-            self.auth.locked |= not private.is_loopback(host)
+            self.auth.locked |= not secret_files.is_loopback(host)
             if self.auth.locked and not users.read():
                 why = "Authentication is on" if address.auth else f"{address.host} needs authentication"
                 raise EngineError(f"{why}, and there are no users yet. Add one: pie-workbench users add NAME")
@@ -117,13 +117,13 @@ class Front:
             raise EngineError(f"Cannot listen on {address.host}, port {address.port}: {reason}.") from None
         port = next(iter(self._server.sockets)).getsockname()[1]
         self.url = f"ws{'s' if address.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
-        self.secret_path = private.secret_path(host, port)
+        self.secret_path = secret_files.secret_path(host, port)
 
     async def open(self) -> None:
         assert self._server
         try:
             await self._server.start_serving()
-            private.write(self.secret_path, self.auth.secret.encode())
+            secret_files.write(self.secret_path, self.auth.secret.encode())
         except OSError as error:
             raise EngineError(f"Cannot open {self.url}: {error}") from None
         self._sweeper = asyncio.create_task(self._sweep())

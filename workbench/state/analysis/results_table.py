@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from workbench.state.analysis.cells import Test, number_of, order_of, parse_filter, text_of
+from workbench.state.analysis.result_cells import Test, number_of, order_of, parse_filter, text_of
 from workbench.state.session.results import Row
 from workbench.state.session.run_state import RunState
 from workbench.tables import with_setting

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.sampling.shaping import Shaper
+from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.softmax import Ids, Softmax
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
 from engine.scheduler.work import Floats, Mask

@@ -5,12 +5,12 @@ from html import escape
 
 from PySide6.QtGui import QColor
 
-from workbench.state.analysis.measures import Scale
+from workbench.state.analysis.colour_scales import Scale
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
 from workbench.ui.style.theme import Colours
-from workbench.ui.text.chips import Look, description, stretches
-from workbench.ui.text.flow import Section
+from workbench.ui.text.token_painter import Look, description, stretches
+from workbench.ui.text.wrapping import Section
 
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
