@@ -199,6 +199,8 @@ def test_a_sweep_outlives_a_failure_and_ends_in_a_table_that_its_recording_keeps
     user.save("Run: Save its recording as…", saved := tmp_path / "sweep.pierec")
     user.window.hub.open_requested.emit(saved)
     old = user.wait(lambda: (run := user.window.hub.selection.run).recording and run)
+    user.wait(lambda: not user.window.recordings.seeking)
+    panel.refresh()
     user.click(panel.means)
     user.click(header.viewport(), QPoint(header.sectionViewportPosition(2) + 12, 8))
     user.wait(lambda: shown(panel) == table)
