@@ -71,6 +71,7 @@ class RemoteClient(Client):
         self._hello = frames.Hello(frames.protocol(), target.user or getpass.getuser(), own_only=own_only)
         self._link: Link | None = None
         self._socket: ClientConnection | None = None
+        self._writer: threading.Thread | None = None
         self._clock_offset = 0.0
         threading.Thread(target=self._live, name="server reader", daemon=True).start()
 
@@ -176,6 +177,9 @@ class RemoteClient(Client):
             case frames.Welcome():
                 self._begin(frame, opened)
             case frames.Farewell(reason):
+                self._outbox.put(None)
+                if self._writer:  # The server must hear what has been read, or it would send that again.
+                    self._writer.join(_OPEN_SECONDS)
                 raise EngineError(reason)
 
     def _begin(self, welcome: frames.Welcome, opened: ClientConnection) -> None:
@@ -186,7 +190,10 @@ class RemoteClient(Client):
             self._outbox = outbox = _Outbox()
             for pending in self._pending.values():
                 outbox.put(pending.request)
-        threading.Thread(target=_write, args=(opened, outbox), name="server writer", daemon=True).start()
+        self._writer = threading.Thread(
+            target=_write, args=(opened, outbox), name="server writer", daemon=True
+        )
+        self._writer.start()
         self._set_link(Link(welcome.user, welcome.admin))
 
     def _set_link(self, link: Link) -> None:

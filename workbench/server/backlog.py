@@ -98,6 +98,9 @@ class Backlog:
         self.ended: deque[ServedRun] = deque()
         self.snapshot = Snapshot()
         self.listeners = Counter[tuple[str | None, str]]()  # The keys are users and topics.
+        # These are the unread results of the top-level runs that windows have launched. They outlast the window.
+        self.unread: dict[ServedRun, Entries] = {}
+        self.death: str | None = None  # The engine is lost, for this reason.
         self._capacity = capacity
         self._ended_size = 0
         self._causes: OrderedDict[int | None, int | None] = OrderedDict()  # It maps commands to connections.
@@ -120,7 +123,7 @@ class Backlog:
         return entry
 
     def trim(self) -> None:
-        if oldest := self.entries.read(0, self.entries.waiting - self._capacity):
+        if oldest := self.entries.read(0, self.entries.waiting - (0 if self.death else self._capacity)):
             self.entries.drop_before(oldest[-1].seq + 1)
 
     def _audience(self, event: events.Event) -> tuple[Scope, str | int | None]:

@@ -16,9 +16,6 @@ RESULTS = {
     events.BreakpointLogged,
 }
 
-# These are the unread results of the top-level runs that windows have launched. They outlast the window.
-Unread = dict[ServedRun, Entries]
-
 
 class OwnFeed:
     """Keeps every event of a client's own runs, with no gap, for `run --connect` and `Engine.connect`."""
@@ -73,8 +70,8 @@ class OwnFeed:
 class WindowFeed:
     """Reads the shared backlog for a window. For dropped stretches, it gives landmarks and results."""
 
-    def __init__(self, backlog: Backlog, unread: Unread, who: Identity, connection: int) -> None:
-        self._backlog, self._unread, self._who, self._connection = backlog, unread, who, connection
+    def __init__(self, backlog: Backlog, who: Identity, connection: int) -> None:
+        self._backlog, self._who, self._connection, unread = backlog, who, connection, backlog.unread
         self._joined = backlog.end
         # The window also gets runs from before it joined: live ones, and its user's with unread results.
         earlier = [*backlog.live.values(), *(run for run in unread if run.user == who.name)]
@@ -100,7 +97,7 @@ class WindowFeed:
         """Returns a batch of what remains of the dropped events from `low` up to `high`, and its end."""
         backlog, kept = self._backlog, Entries()
         runs = list(filter(self._sees_run, {*backlog.live.values(), *backlog.ended, *self._open}))
-        results = [entries for run, entries in self._unread.items() if self._sees_run(run)]
+        results = [entries for run, entries in backlog.unread.items() if self._sees_run(run)]
         sources: list[Iterable[Entry]] = [
             (Entry.of(event) for event in backlog.snapshot.events() if low <= event.seq < high),
             *(run.landmarks.values() for run in runs),

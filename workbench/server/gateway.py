@@ -54,9 +54,11 @@ class Gateway:
         self._hold_runs()
 
     def lose_engine(self, report: str) -> None:
+        lost, self.backlog.death = self.backlog, report
         self.client, self.backlog = None, Backlog(self.limits.backlog)
         for follower in self.followers:
             follower.lose_engine(report)
+        lost.trim()
 
     async def send(self, command: Command[Result], sender: Sender | None = None) -> Result:
         if not self.client:

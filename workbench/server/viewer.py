@@ -15,6 +15,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import Sender
 from workbench.remote import frames
 from workbench.server import access
+from workbench.server.backlog import Backlog
 from workbench.server.feeds import OwnFeed, WindowFeed
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, MAX_TRANSFER, Refused
@@ -36,6 +37,7 @@ class Viewer:
     def __init__(
         self,
         gateway: Gateway,
+        backlog: Backlog,
         who: Identity,
         number: int,
         feed: OwnFeed | WindowFeed,
@@ -46,9 +48,8 @@ class Viewer:
         self.peer: Peer | None = None
         self.confirmed = 0  # The client has taken in all the events before this position.
         self.left = False  # It has said goodbye, or has been without a connection for too long.
-        self.farewell: str | None = None  # The engine is lost. The client is told this after the last events.
         self._gateway = gateway
-        self._backlog = gateway.backlog
+        self.backlog = backlog
         self._sender = Sender(who.name, number)
         self._on_change = on_change
         self._position = 0
@@ -80,9 +81,9 @@ class Viewer:
 
     def leave(self) -> None:
         """Stops the client's visits and requests. A script's runs are stopped too, but not a window's."""
-        tied = self._backlog.live.values() if isinstance(self.feed, OwnFeed) else ()
+        tied = self.backlog.live.values() if isinstance(self.feed, OwnFeed) else ()
         own = [run.id for run in tied if run.connection == self.number]
-        if not self.farewell:
+        if not self.backlog.death:
             for number in (*self._visits, *own):
                 self._gateway.stop(number)
         for task in self._requests.values():
@@ -118,7 +119,7 @@ class Viewer:
     def _take(self, request: wire.Request | wire.Received) -> None:
         if isinstance(request, wire.Received):
             self._confirm(request.position)
-        elif self.farewell:
+        elif self.backlog.death:
             pass  # The request's run numbers would name runs of the next engine.
         elif (number := request.id) > self._newest:
             self._newest = number
@@ -157,7 +158,7 @@ class Viewer:
         return result
 
     def _owns(self, number: int) -> bool:
-        run = self._backlog.live.get(number)
+        run = self.backlog.live.get(number)
         return number in self._visits or bool(run and run.user == self.who.name)
 
     def _answer(self, reply: wire.Reply) -> None:
@@ -170,7 +171,7 @@ class Viewer:
 
     def _send(self, reply: bytes) -> None:
         if self.peer:
-            self._unsent.append((self._backlog.end, reply))
+            self._unsent.append((self.backlog.end, reply))
             self.pump()
             if len(self._unsent) > 4 * self._gateway.limits.requests:
                 self.peer.drop("it does not read its answers")
@@ -181,7 +182,7 @@ class Viewer:
         self.confirmed = min(position, self._position)
         self._on_change(self)
         self.pump()
-        if self.farewell and not self._unconfirmed and self._told is self.peer:
+        if self.backlog.death and not self._unconfirmed and self._told is self.peer:
             self.leave()
 
     def pump(self) -> None:
@@ -189,9 +190,9 @@ class Viewer:
         while (peer := self.peer) and peer.open:
             if self._unsent and self._unsent[0][0] <= self._position:
                 post(peer, self._unsent.popleft()[1])
-            elif self._position >= self._backlog.end:
-                if self.farewell and self._told is not peer:
-                    post(peer, frames.Farewell(self.farewell))  # The client then closes the connection.
+            elif self._position >= self.backlog.end:
+                if self.backlog.death and self._told is not peer:
+                    post(peer, frames.Farewell(self.backlog.death))  # The client then closes the connection.
                     self._told = peer
                 return
             elif sum(size for _, size in self._unconfirmed) > _BYTES_AHEAD:

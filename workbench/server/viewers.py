@@ -7,8 +7,8 @@ import msgspec
 from engine.protocol import events
 from workbench.remote import frames
 from workbench.server.auth import Auth
-from workbench.server.backlog import Entries, Entry
-from workbench.server.feeds import RESULTS, OwnFeed, Unread, WindowFeed
+from workbench.server.backlog import Backlog, Entries, Entry
+from workbench.server.feeds import RESULTS, OwnFeed, WindowFeed
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
@@ -24,22 +24,23 @@ class Viewers:
         self._auth = auth
         self._protocol = frames.protocol()
         self._viewers: dict[str, Viewer] = {}
-        self._unread: Unread = {}
+        self._backlogs = [gateway.backlog]  # Those of lost engines stay while they have unread results.
         # A launch can be under way when its client leaves. These connections were windows, or else scripts.
         self._gone: deque[tuple[int, bool]] = deque(maxlen=gateway.limits.connections)
         gateway.unread_of = self._unread_of
 
     def take(self, batch: list[events.Event], entries: list[Entry], /) -> None:
-        current = [viewer for viewer in self._viewers.values() if not viewer.farewell]
+        current = [viewer for viewer in self._viewers.values() if not viewer.backlog.death]
+        kept = self._gateway.backlog.unread
         windows = {viewer.number for viewer in current if isinstance(viewer.feed, WindowFeed)}
         for entry in entries:
             if (run := entry.run) and entry.kind in RESULTS:
                 if entry.seq == run.start:
                     if run.connection in windows or (run.connection, True) in self._gone:
-                        run.reader = self._unread[run] = Entries()
+                        run.reader = kept[run] = Entries()
                     elif (run.connection, False) in self._gone:
                         self._gateway.stop(run.id)
-                if unread := self._unread.get(run.top):
+                if unread := kept.get(run.top):
                     unread.add(entry)
                 elif entry.kind is events.Logged:
                     run.top.released_row = entry.seq
@@ -50,37 +51,38 @@ class Viewers:
             viewer.pump()
 
     def lose_engine(self, report: str) -> None:
-        self._unread = {}
+        self._backlogs = [*(each for each in self._backlogs if each.unread), self._gateway.backlog]
         self._viewers = {key: viewer for key, viewer in self._viewers.items() if not viewer.left}
         for viewer in list(self._viewers.values()):
-            viewer.farewell = viewer.farewell or report
             viewer.pump()
 
     def _unread_of(self, user: str | None) -> int:
         """Returns the bytes that are kept for a user to read, or for all users."""
-        kept = [(run.user, entries) for run, entries in self._unread.items()]
+        kept = [(run.user, entries) for each in self._backlogs for run, entries in each.unread.items()]
         feeds = [(each.who.name, each.feed) for each in self._viewers.values()]
         kept += [(name, feed.entries) for name, feed in feeds if isinstance(feed, OwnFeed)]
         return sum(entries.waiting for owner, entries in kept if user in (None, owner))
 
     def _release(self, changed: Viewer) -> None:
         """Drops what has been read. Once a run's own window has left, any window of its user counts."""
-        if changed.left and changed.farewell:
+        backlog = changed.backlog
+        if changed.left and backlog.death:
             self._viewers.pop(changed.key, None)
         if isinstance(changed.feed, OwnFeed):
             changed.feed.entries.drop_before(changed.confirmed)
             return
-        present = (each for each in self._viewers.values() if not (each.left or each.farewell))
+        present = (each for each in self._viewers.values() if each.backlog is backlog and not each.left)
         windows = {each.number: each for each in present if isinstance(each.feed, WindowFeed)}
         user = changed.who.name
         furthest = max((each.confirmed for each in windows.values() if each.who.name == user), default=0)
-        for run, unread in [pair for pair in self._unread.items() if pair[0].user == user]:
-            position = owner.confirmed if (owner := windows.get(run.connection or 0)) else furthest
+        for run, unread in [pair for pair in backlog.unread.items() if pair[0].user == user]:
+            owner = None if backlog.death else windows.get(run.connection or 0)
+            position = owner.confirmed if owner else furthest
             rows = (each.seq for each in unread.items[: unread.index(position)] if each.kind is events.Logged)
             run.released_row = max(rows, default=run.released_row)
             unread.drop_before(position)
-            if not (unread.items or run.id in self._gateway.backlog.live):
-                del self._unread[run]
+            if not (unread.items or (run.id in backlog.live and not backlog.death)):
+                del backlog.unread[run]
 
     async def serve(self, peer: Peer, first: bytes) -> None:
         viewer = None
@@ -139,11 +141,18 @@ class Viewers:
         for old in absent:  # What lost scripts never read must not keep others from launching.
             if old.left and self._unread_of(None) > self._gateway.limits.outgoing // 4:
                 self._forget(old)
-        backlog = self._gateway.backlog
-        feed = OwnFeed(backlog, number) if hello.own_only else WindowFeed(backlog, self._unread, who, number)
-        viewer = Viewer(self._gateway, who, number, feed, self._release)
+        backlog = self._gateway.backlog if hello.own_only else self._backlog_for(who)
+        feed = OwnFeed(backlog, number) if hello.own_only else WindowFeed(backlog, who, number)
+        viewer = Viewer(self._gateway, backlog, who, number, feed, self._release)
         self._viewers[viewer.key] = viewer
         return viewer
+
+    def _backlog_for(self, who: Identity) -> Backlog:
+        """A new window first gets its user's unread results from a lost engine, and then hears of that loss."""
+        for backlog in self._backlogs:
+            if any(run.user == who.name and entries.items for run, entries in backlog.unread.items()):
+                return backlog
+        return self._gateway.backlog
 
     def _forget(self, viewer: Viewer) -> None:
         if self._viewers.pop(viewer.key, None):

@@ -200,6 +200,22 @@ def test_a_script_that_is_cut_off_gets_its_rows_before_it_hears_that_the_engine_
     assert run.rows == [{"i": 1}]
 
 
+def test_results_that_no_window_has_read_outlast_a_crash_of_the_engine(tiny):
+    with Server("--model", tiny, "--kv-tokens", 256, "--threads", 1) as server:
+        with remote(server.url, user="ada") as first:
+            run = first.launch(in_main("await inferlet.receive()\ninferlet.log(i=1)"))
+        with remote(server.url) as admin:
+            admin.ask(SendMessage(run, "go"))
+            admin.finish(run)
+        server.engine.kill()
+        wait_until(lambda: "The engine is back" in server.log)
+        with remote(server.url, user="ada") as second:
+            assert "signal 9" in wait_until(lambda: second.death)
+        assert [event.row for event in second.of_run(run).of(events.Logged)] == [{"i": 1}]
+        with remote(server.url, user="ada") as third:
+            assert third.do("return 1").value == 1
+
+
 def test_the_next_window_gets_the_rows_of_runs_that_the_backlog_has_forgotten(tiny):
     source = """
         import inferlet
