@@ -1,7 +1,9 @@
 """Self-consistency: sample several answers to each question, and take a vote.
 
-The file needs the columns `question` and `answer`. Sweep temperature and
-samples, then group the results by both: the mean of `correct` is the accuracy.
+The file needs the columns `question` and `answer`. An answer is a number, a
+letter from A to H, yes or no, or words that the reply must contain. Sweep
+temperature and samples, then group the results by both: the mean of `correct`
+is the accuracy.
 """
 
 import asyncio
@@ -15,12 +17,55 @@ SUMS = [
     {"question": f"What is {a} + {a * 7 % 10}?", "answer": a + a * 7 % 10}
     for a in range(1, 13)
 ]
-SYSTEM = "Work it out briefly, and end with the number."
+SYSTEM = "Work it out briefly, and end with the {}."
+NUMBER = r"(?<![\w.])-?\d+(?:,\d{3})*(?:\.\d+)?"
+OPTIONS = [r"\b[A-H]\b(?! [a-z]{3})", r"(?i)\b(?:yes|no|true|false)\b"]
+FILLERS = {"a", "an", "the", "is", "are", "was", "were", "it", "s", "so"}
 
 
-def last_number(text: object) -> float | None:
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", str(text).replace(",", ""))
-    return float(numbers[-1]) if numbers else None
+def conclusion(text: object) -> str:
+    """What follows the last "The answer is", or else the whole text."""
+    return re.split(r"(?i)answer is:?|answer:|####", str(text))[-1].strip()
+
+
+def words(text: str) -> list[str]:
+    found = re.findall(r"\w+", text.casefold())
+    return [word for word in found if word not in FILLERS] or found
+
+
+def is_number(answer: object) -> bool:
+    """A unit may follow it."""
+    return bool(re.fullmatch(rf"\W*{NUMBER}\W*[a-z]*\W*", conclusion(answer)))
+
+
+def grade(texts: list[str], question: str, answer: object) -> tuple[Any, bool]:
+    """The commonest answer, and whether it is right.
+
+    The vote knows the right answer's kind, but never its value.
+    """
+    right = conclusion(answer)
+    options = [each for each in OPTIONS if re.fullmatch(each, right.strip("()."))]
+
+    def ballot(text: str) -> Any:
+        if is_number(answer):
+            numbers = re.findall(NUMBER, text)
+            return float(numbers[-1].replace(",", "")) if numbers else None
+        if options:
+            found = re.search(options[0], conclusion(text))
+            return found and found[0].capitalize()
+        said = words(conclusion(text))
+        new = [word for word in said if word not in words(question)]
+        return " ".join(new or said) or None
+
+    votes = Counter(each for each in map(ballot, texts) if each is not None)
+    if not votes:
+        return None, False
+    vote = votes.most_common(1)[0][0]
+    if is_number(answer) or options:
+        return vote, vote == ballot(right)
+    winner = next(text for text in texts if ballot(text) == vote)
+    said = " ".join(words(conclusion(winner)))
+    return vote, f" {' '.join(words(right))} " in f" {said} "
 
 
 async def main(
@@ -29,8 +74,10 @@ async def main(
     temperature: float = 0.7,
     max_tokens: int = 48,
 ) -> dict[str, float]:
+    rows = questions.rows() if questions else SUMS
+    kind = "number" if all(is_number(row["answer"]) for row in rows) else "answer"
     base = inferlet.Context()
-    base.system(SYSTEM)  # computed once, for all questions
+    base.system(SYSTEM.format(kind))  # computed once, for all questions
 
     async def solve(row: dict[str, Any]) -> bool:
         with base.fork() as ctx:
@@ -42,9 +89,7 @@ async def main(
                     for _ in range(samples)
                 )
             )
-        votes = Counter(n for n in map(last_number, texts) if n is not None)
-        vote = votes.most_common(1)[0][0] if votes else None
-        correct = vote is not None and vote == last_number(row["answer"])
+        vote, correct = grade([*texts], str(row["question"]), row["answer"])
         inferlet.log(
             question=row["question"],
             answer=row["answer"],
@@ -53,5 +98,5 @@ async def main(
         )
         return correct
 
-    results = await inferlet.map(solve, questions.rows() if questions else SUMS, 16)
+    results = await inferlet.map(solve, rows, 16)
     return {"accuracy": sum(results) / max(len(results), 1)}

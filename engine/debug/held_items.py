@@ -21,8 +21,10 @@ def quote(text: str) -> str:
     return repr(text[:80]) + "…" * (len(text) > 80)
 
 
-def note_intervention(run: Run, kind: Literal["token", "message", "variable"], text: str) -> None:
-    run.events.emit(events.Intervened(kind, text, run.tape.length))
+def note_intervention(
+    run: Run, kind: Literal["token", "message", "variable"], text: str, token: int | None = None
+) -> None:
+    run.events.emit(events.Intervened(kind, text, run.tape.length, token))
 
 
 class HeldItems:
@@ -77,7 +79,8 @@ class HeldItems:
         elif item.is_wanted():
             if item.forced and item.token is not None:
                 spelled = run.resources.model(item.candidate.model).tokenizer.decode([item.token])
-                note_intervention(run, "token", f"The token {quote(spelled)} was forced.")
+                fate = "forced" if item.candidate.choice else "given all the probability in a distribution"
+                note_intervention(run, "token", f"The token {quote(spelled)} was {fate}.", item.token)
             run.tape.add(tape.Pick(item.draw_id, item.token, item.task, item.handle, item.forced))
             item.proceed(item)
             if notify:

@@ -135,6 +135,7 @@ class Intervened(Event):
     kind: Literal["token", "message", "variable"]
     text: str  # what was done, as a sentence
     moment: int
+    token: int | None = None  # the user's token; an inferlet that picks for itself may take another
 
 
 class BreakpointLogged(Event):
@@ -455,6 +456,7 @@ class PassSubmitted(Event):
     pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
     moment: int | None = None
     steering: int | None = None
+    aside: bool = False  # it repeats the last token for a prediction, and the context keeps the earlier KV
 
 
 class CommandQueued(Event):

@@ -8,6 +8,7 @@ from engine.runtime.queues import adapters
 from engine.runtime.queues.forward_pass import ForwardPass
 from engine.runtime.queues.queue import Queue
 from engine.runtime.runs.pollables import Blob
+from engine.runtime.runs.pool_shortages import patiently
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
@@ -20,7 +21,6 @@ INTERFACES = [_common, _evolve, image]
 _common.add(Replay.REPEAT, set_adapter=without_run(ForwardPass.set_adapter))
 _common.add(Replay.SAVE, download_adapter=without_run(adapters.download))
 _evolve.add(Replay.REPEAT, set_adapter_seed=without_run(ForwardPass.set_seed))
-_evolve.add(Replay.REPEAT, update_adapter=without_run(adapters.update))
 image.add(Replay.REPEAT, calculate_embed_size=lambda *_: 1024)  # As in Pie, the image makes no difference.
 
 
@@ -32,3 +32,8 @@ async def upload_adapter(_: Run, queue: Queue, pointer: int, name: str, blob: Bl
 @_evolve.function(Replay.REPEAT)
 def initialize_adapter(_: Run, queue: Queue, pointer: int, *settings: Any) -> None:
     adapters.initialize(queue, pointer, AdapterSettings(*settings))
+
+
+@_evolve.function(Replay.REPEAT)
+def update_adapter(run: Run, queue: Queue, *arguments: Any) -> Any:
+    return patiently(run, lambda: adapters.update(queue, *arguments))

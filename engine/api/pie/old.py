@@ -149,10 +149,7 @@ def forward(
 
 @_forward.function(Replay.REPEAT)
 def forward_with_adapter(run: Run, queue: Queue, name: str, last_length: int, *ids: list[int]) -> Any:
-    if not (known := name in queue.model.backend.loras):
-        text = f"{queue.model.name} has no LoRA called {name[:200]!r}, so the pass runs without one."
-        run.events.warn_once("unknown LoRA", text)
-    return forward(run, queue, last_length, *ids, lora=name if known else None)
+    return forward(run, queue, last_length, *ids, lora=name)
 
 
 @_forward.function(Replay.REPEAT)

@@ -2,23 +2,38 @@
 
 Stock templates see the whole conversation and use much of Python. So we render a few sample chats with the
 model's template, find what it puts round each role, and write that as plain Jinja, which MiniJinja accepts.
+
+The result has no string literal. Jinja reads those with a codec that it imports lazily, so the codec is missing
+from a build of Pie's Python SDK. That SDK would then silently use a prompt format of its own.
 """
 
-import json
 import os
+import re
 from contextlib import suppress
 from typing import NamedTuple
 
 from engine.backend.text.template import ChatError, ChatTemplate
 
 _MARK = "\ufdd0"  # This noncharacter replaces a message's text in the sample chats.
+_CONSTANTS = {
+    "quote": '"',
+    "backslash": "\\",
+    "lf": "\n",
+    "cr": "\r",
+    "tab": "\t",
+    "character": "%c",
+    **{f"escaped_{name}": f"\\{letter}" for name, letter in (("lf", "n"), ("cr", "r"), ("tab", "t"))},
+    "brace": "{ ",
+}
+# Jinja turns a carriage return in a template into a line feed. MiniJinja keeps it, but has no `%` for strings.
+_REPAIRS = "{% set cr = character % 13 if cr == lf else cr %}{% set brace = brace | trim %}"
 # MiniJinja has no `tojson` by default.
 _JSON = (
     "{% macro json(v) %}"
-    r"""{% if v is string %}"{{ v | replace('\\', '\\\\') | replace('"', '\\"') | replace('\n', '\\n') """
-    r"""| replace('\r', '\\r') | replace('\t', '\\t') }}"{% elif v is none %}null"""
+    '{% if v is string %}"{{ v | replace(backslash, backslash ~ backslash) | replace(quote, backslash ~ quote) '
+    '| replace(lf, escaped_lf) | replace(cr, escaped_cr) | replace(tab, escaped_tab) }}"{% elif v is none %}null'
     "{% elif v is boolean or v is number %}{{ v | string | lower }}"
-    '{% elif v is mapping %}{{ "{" }}{% for key in v %}{{ json(key) }}: {{ json(v[key]) }}'
+    "{% elif v is mapping %}{{ brace }}{% for key in v %}{{ json(key) }}: {{ json(v[key]) }}"
     "{% if not loop.last %}, {% endif %}{% endfor %}}"
     "{% else %}[{% for item in v %}{{ json(item) }}{% if not loop.last %}, {% endif %}{% endfor %}]"
     "{% endif %}{% endmacro %}"
@@ -37,7 +52,8 @@ class _Frame(NamedTuple):
 
 
 def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    """Returns the source that prints the text."""
+    return re.sub(r"[{\r]", lambda found: "{{ brace }}" if found[0] == "{" else "{{ cr }}", text)
 
 
 class _Prober:
@@ -98,13 +114,19 @@ def plain_template(bos: str) -> str:
 
 
 def _source(frames: dict[str, _Frame], prompt: str, content_filter: str) -> str:
-    table = ", ".join(f'"{role}": [{", ".join(map(_literal, frame))}]' for role, frame in frames.items())
+    constants = {**_CONSTANTS, **{f"{role}_role": role for role in frames}}
+    definitions = "".join(f"{{% set {name} %}}{text}{{% endset %}}" for name, text in constants.items())
+
+    def framed(frame: _Frame) -> str:
+        opening, before, after = map(_literal, frame)
+        start = f"{{% if begin_of_sequence and loop.first %}}{opening}{{% else %}}{before}{{% endif %}}"
+        return f"{start}{{{{ body }}}}{after}"
+
+    others = [role for role in frames if role != "user"]
+    cases = "{% el".join(f"if message.role == {role}_role %}}{framed(frames[role])}" for role in others)
     return (
-        f"{_JSON}{{% set frames = {{{table}}} %}}"
-        "{% for message in messages %}"
-        '{% set frame = frames[message.role] or frames["user"] %}'
-        "{{ frame[0] if begin_of_sequence and loop.first else frame[1] }}"
-        f'{{{{ (message.content or ""){content_filter} }}}}{_TOOL_CALLS}{{{{ frame[2] }}}}'
-        "{% endfor %}"
-        f"{{% if add_generation_prompt %}}{{{{ {_literal(prompt)} }}}}{{% endif %}}"
+        f"{definitions}{_REPAIRS}{_JSON}{{% for message in messages %}}{{% set body %}}"
+        f"{{% if message.content %}}{{{{ message.content{content_filter} }}}}{{% endif %}}{_TOOL_CALLS}"
+        f"{{% endset %}}{{% {cases}{{% else %}}{framed(frames['user'])}{{% endif %}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{_literal(prompt)}{{% endif %}}"
     )

@@ -17,7 +17,7 @@ from engine.resources.memory_allowance import Charge
 from engine.runtime.contexts.context import Context
 from engine.runtime.contexts.vectors import HiddenState, Terms, summed
 from engine.runtime.reporting import tape
-from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
+from engine.runtime.reporting.debug_hooks import PendingDraw, favouring, favouring_logprobs
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
@@ -141,8 +141,11 @@ class LogitQuery:
             value: Any = choice.token
         elif self._formula.question == "top":
             value = *favouring(forced, answer.value.ids, answer.value.probs), answer.value.entropy
-        else:  # JSON has no infinity.
-            value = [each if each >= -sys.float_info.max else None for each in answer.value]
+        else:
+            logprobs = favouring_logprobs(forced, self._formula.ids, answer.value)
+            value = [
+                each if each >= -sys.float_info.max else None for each in logprobs
+            ]  # JSON has no infinity.
         self._run.tickets.resolve(self.ticket, [value])
 
     def _explained(self, answer: "Evaluated") -> tuple[str, list[Operand]]:

@@ -4,10 +4,12 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
 
+from engine.backend.adapters.adapter import Adapter
 from engine.protocol import events
 from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
@@ -39,6 +41,7 @@ class Computed(NamedTuple):
     pages: Ints
     indices: Ints | None
     view: Visibility
+    plain: bool
 
 
 class Attended(NamedTuple):
@@ -51,8 +54,9 @@ class Sequence:
     """A sequence is also a queue, so its passes take effect in order.
 
     A view is a `Visibility`: the hidden ranges, the adapter and the steering. A token is computed under the
-    view that held when it was added. A prediction is made under the current view, so the last token may have
-    to run again. A method that needs pages may raise Shortfall, and can then be called again.
+    view that held when it was added, and it keeps that KV. A prediction is made under the current view. If
+    that is another one, the last token runs again *aside*, in a slot that is then thrown away. So no read
+    changes a later result. A method that needs pages may raise Shortfall, and can then be called again.
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
@@ -69,6 +73,8 @@ class Sequence:
         self._indices, self._indexed = source.indices if source else None, self._computed
         self._spans: tuple[WriteId, Spans] | None = None  # This cache holds while that write is the last.
         self._view = source.view if source else Visibility()
+        self._aside = False  # It is set on the short-lived copy that `_run_aside` makes.
+        self._plain = source.plain if source else True  # The view has never changed.
         self._past_views: list[tuple[int, Visibility]] = []  # Each covers the pending tokens up to its index.
         self._trial = 0  # So many slots at the table's end hold trial tokens.
         self._ahead: deque[tuple[int, LogitRow]] | None = None  # These are foreseen tokens and their logits.
@@ -100,13 +106,15 @@ class Sequence:
         """Returns a snapshot. Pending tokens are submitted first, so they run once for all who share it."""
         self._flush(len(self.tokens), caller)
         indices = None if self._indices is None else self._slot_indices(self._computed)
-        return Computed(self.tokens[:], self._table.pages, indices, self._view)
+        return Computed(self.tokens[:], self._table.pages, indices, self._view, self._plain)
 
     def inherit(self, parent: "Sequence") -> None:
         self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
         self._hold_adapter(parent._adapter_number)
 
     def note_pages(self, keep: int, caller: Caller) -> None:
+        if self._aside:
+            return
         model, added = self.model, self._table.pages[keep:].tolist()
         moment = self.run.tape.length
         self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used, moment), caller)
@@ -149,9 +157,17 @@ class Sequence:
     def set_steering(self, steering: Steering | None, caller: Caller) -> None:
         self._change_view(self._view._replace(steering=steering), caller)
 
+    def settle(self, adapter: Adapter, caller: Caller) -> None:
+        """Submits the pending tokens that use an adapter. Call this before the adapter changes."""
+        views = [*self._past_views, (len(self.tokens), self._view)]
+        ends = [end for end, view in views if view.adapter and view.adapter[0] is adapter]
+        if ends and self._computed < ends[-1]:
+            self._flush(ends[-1], caller)
+
     def compact(self, caller: Caller) -> int:
         """Frees the slots of all hidden tokens. Returns how many fewer pages the sequence holds."""
-        kept, before = self._settle_hidden(self._slots_seen, caller), len(self._table.pages)
+        self._flush(len(self.tokens), caller)
+        kept, before = self._slots_seen(), len(self._table.pages)
         if not kept.all():
             indices = self._slot_indices(self._computed)
             keep, moves = self._table.compact(kept)
@@ -164,7 +180,9 @@ class Sequence:
 
     def drop_hidden(self, caller: Caller) -> int:
         """Frees the full pages whose tokens are all hidden. Returns how many there were."""
-        kept = self._settle_hidden(self._pages_seen, caller)
+        self._flush(len(self.tokens), caller)
+        full, kept = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
+        kept[:full] = self._slots_seen()[: full * PAGE_SIZE].reshape(-1, PAGE_SIZE).any(1)
         indices = self._slot_indices(self._computed)
         if not kept.all():
             self._table.keep(kept)
@@ -178,15 +196,14 @@ class Sequence:
             raise ValueError(_EMPTY)
         if self._trial:
             self.keep_trial(0, caller)
-        if self._computed == length:
-            if row := self._cached_row():
-                return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
-            self._drop_slots(length - 1, caller)
-        if self._past_views:
-            self._limit_past_views(length - 1)
+        row = self._cached_row() if self._computed == length else None
+        if not row and self._reopen_last(caller):
             others = [end for end, view in self._past_views if view.wiring != self._view.wiring]
-            self._flush(max(others, default=0), caller)
-        return self._submit(length, caller, trial)
+            if others:
+                self._flush(others[-1], caller)
+            return self._submit(length, caller, trial)
+        row = row or self._run_aside(caller)
+        return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
 
     def tapped(self, caller: Caller) -> LogitRow:
         """Returns the logits after the last token, with the hidden states in their `layers`."""
@@ -199,11 +216,13 @@ class Sequence:
             raise ValueError(_EMPTY)
         self.keep_trial(0, caller)
         if not (self._attended and self._computed == length and self._attended.row is self._cached_row()):
-            self._drop_slots(length - 1, caller)
-            self._limit_past_views(length - 1)
-            self._flush(length - 1, caller)
-            indices, weights = self._slot_indices(length), Vector()
-            self._attended = Attended(self._submit(length, caller, _NO_TRIAL, weights)[0], weights, indices)
+            weights = Vector()
+            if self._reopen_last(caller):
+                self._flush(length - 1, caller)
+                row = self._submit(length, caller, _NO_TRIAL, weights)[0]
+            else:
+                row = self._run_aside(caller, weights)
+            self._attended = Attended(row, weights, self._indices_up_to_last())
         return self._attended
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
@@ -227,21 +246,42 @@ class Sequence:
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
-    def _settle_hidden(self, seen: Callable[[Visibility], Mask], caller: Caller) -> Mask:
-        """Computes the tokens that still need the hidden ones. Returns `seen` of the current view."""
-        self._flush(len(self.tokens) - 1, caller)
-        if self._past_views and (seen(self._past_views[0][1]) & ~seen(self._view)).any():
-            self._flush(len(self.tokens), caller)  # The last token was added while it could see them.
-        return seen(self._view)
+    def _slots_seen(self) -> Mask:
+        return self._view.visible(self._slot_indices(self._computed))
 
-    def _slots_seen(self, view: Visibility) -> Mask:
-        return view.visible(self._slot_indices(self._computed))
+    def _reopen_last(self, caller: Caller) -> bool:
+        """Makes the last token pending under the current view, unless that would change its KV."""
+        length = len(self.tokens)
+        if self._computed == length:
+            if self._plain:
+                self._drop_slots(length - 1, caller)
+            return self._plain
+        if self._past_views:
+            if self._past_views[-1][0] == length and self._past_views[-1][1] != self._view:
+                return False
+            self._limit_past_views(length - 1)
+        return True
 
-    def _pages_seen(self, view: Visibility) -> Mask:
-        """Flags the pages that have a visible token. A partly filled page is always flagged."""
-        full, seen = self._table.length // PAGE_SIZE, np.ones(len(self._table.pages), bool)
-        seen[:full] = self._slots_seen(view)[: full * PAGE_SIZE].reshape(-1, PAGE_SIZE).any(1)
-        return seen
+    def _run_aside(self, caller: Caller, attention: Vector | None = None) -> LogitRow:
+        """Runs the last token under the current view, on a copy of its page that is given back at once."""
+        self._flush(length := len(self.tokens), caller)
+        twin, table = copy(self), self._table
+        twin._aside, twin._table = True, PageTable(self.model.pool)
+        twin._table.share(table.pages, table.length)
+        try:
+            twin._drop_slots(length - 1, caller)
+            (row,) = twin._submit(length, caller, _NO_TRIAL, attention)
+        finally:
+            twin._table.truncate(0)
+        self.last_event = twin.last_event
+        if self._slots_before(length - 1) < table.length and (write := table.last_write):
+            self.model.logits.put(write, row)
+        return row
+
+    def _indices_up_to_last(self) -> Ints:
+        """Returns the token index in each slot before the last token's, and then that token's own index."""
+        last = len(self.tokens) - 1
+        return np.append(self._slot_indices(self._computed)[: self._slots_before(last)], np.int32(last))
 
     def _cached_row(self) -> LogitRow | None:
         if self._slots_before(self._computed - 1) == self._slots_before(self._computed):
@@ -257,6 +297,7 @@ class Sequence:
         covered = self._past_views[-1][0] if self._past_views else self._computed
         if view != self._view and len(self.tokens) > covered:
             self._past_views.append((len(self.tokens), self._view))
+        self._plain &= view == self._view
         self._view, self._ahead = view, None
 
     def _limit_past_views(self, length: int) -> None:
@@ -361,13 +402,15 @@ class Sequence:
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
             rows[0].conditions = _conditions(view)
-            model.logits.put((pass_id, own - 1), rows[0])
+            if not self._aside:
+                model.logits.put((pass_id, own - 1), rows[0])
         self._note_computed(end)
         self._trial = len(trial.tokens)
         submitted = submission(work, model.name, self.id, after, self.priority, caller.site)
         if self._indices is not None:
             submitted.spans = self._spans_before(work, after)
-        submitted.trial, submitted.moment = self._trial, self.run.events.note_pass(caller)
+        submitted.trial, submitted.aside = self._trial, self._aside
+        submitted.moment = self.run.events.note_pass(caller)
         self.emit(submitted, caller)
         return rows
 

@@ -13,6 +13,7 @@ from engine.protocol.values import MAX_BLOB
 from engine.resources.memory_allowance import Charge
 from engine.runtime.pending_result import Result
 from engine.runtime.queues.queue import Queue
+from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.pollables import Blob
 from engine.runtime.shared.checkpoints import checkpoint_path
 
@@ -73,6 +74,11 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
     parents = _settings(adapter).parents(scores, seeds)
     if math.isnan(max_sigma):
         raise ValueError("max-sigma is not a number")
+    for (
+        run
+    ) in queue.run.manager.live.values():  # Tokens that were added earlier must get the present weights.
+        for context in run.resources.contexts.values():
+            context.settle(adapter, Caller())
     charge = Charge(queue.run.allowance, 64 * len(parents))
     keep, last = partial(queue.model.revisions.keep, adapter.revise()), geometry.layers - 1
 

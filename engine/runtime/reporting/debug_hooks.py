@@ -67,6 +67,14 @@ def favouring(token: int | None, ids: list[int], probs: list[float]) -> tuple[li
     return [token, *(each for each, _ in others)], [1.0, *(prob * _PASSED_OVER for _, prob in others)]
 
 
+def favouring_logprobs(token: int | None, ids: list[int], logprobs: list[float]) -> list[float]:
+    """Returns the log-probabilities of `ids` in the distribution that `favouring` makes."""
+    if token is None:
+        return logprobs
+    pairs = zip(ids, logprobs, strict=True)
+    return [0.0 if each == token else logprob + math.log(_PASSED_OVER) for each, logprob in pairs]
+
+
 def chance_of(token: int, distribution: Distribution) -> float:
     """Returns the token's probability. For a token that is not listed, it returns an upper bound."""
     ids, probs = distribution.ids, distribution.probs

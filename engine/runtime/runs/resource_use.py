@@ -3,10 +3,10 @@
 import weakref
 from typing import Protocol
 
-from engine.backend.adapters.adapter import FileAdapter
+from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Pool
-from engine.runtime.reporting.run_events import RunEvents
+from engine.runtime.reporting.run_events import Caller, RunEvents
 from engine.runtime.reporting.tracer import Tracer
 from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.serving.served_model import ServedModel
@@ -20,6 +20,7 @@ class AnyQueue(Protocol):
 
 class OpenContext(AnyQueue, Protocol):
     def held_in(self, pool: Pool) -> list[int]: ...
+    def settle(self, adapter: Adapter, caller: Caller) -> None: ...
     def close(self) -> None: ...
 
 

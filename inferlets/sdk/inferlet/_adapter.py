@@ -87,7 +87,7 @@ class Adapter(Item):
         seeds = [checked_seed(seed) for seed in _checks.items("seeds", seeds)]
         scores = [_checks.score("a score", score) for score in _checks.items("scores", scores)]
         limit = 0.0 if max_sigma is None else _checks.real("max_sigma", max_sigma)
-        _host.call(queues.update_adapter, self._queue, self._own(), scores, seeds, limit)
+        _host.patiently(queues.update_adapter, self._queue, self._own(), scores, seeds, limit)
 
     def save(self, name: str | None = None) -> asyncio.Future[bytes]:
         """Its whole state, as safetensors. With a name, that is also kept on disk for `load`."""

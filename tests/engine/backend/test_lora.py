@@ -235,7 +235,7 @@ def test_the_former_world_lists_loras_and_runs_with_them(served, llama_folder):
         allocate.allocate_embeds(q, list(range(7)))
         input_text.embed_text(q, list(range(6)), x, list(range(6)))
         names, tops = forward.get_all_adapters(q), []
-        for name in [*names, "bard"]:
+        for name in names:
             forward.forward_with_adapter(q, name, 6, [0], list(range(6)), [6])
             tops += wait(output_text.get_next_token_distribution(q, [6])).get()
         return names, tops
@@ -243,9 +243,15 @@ def test_the_former_world_lists_loras_and_runs_with_them(served, llama_folder):
         x=X,
     )
     names, tops = old.value_of(result.events[0].run)
-    assert_tops(tops, [llama_folder[1][name].logits(X)[-1] for name in (*names, None)])
+    assert_tops(tops, [llama_folder[1][name].logits(X)[-1] for name in names])
     assert names == ["pirate", "poet"]
-    assert "no LoRA called 'bard'" in result.of(events.Notice)[0].text
+    assert "no LoRA called 'bard'; it has pirate, poet" in old.failure(
+        """
+        allocate.allocate_kv_pages(q, [0]), allocate.allocate_embeds(q, [0])
+        input_text.embed_text(q, [0], [5], [0])
+        forward.forward_with_adapter(q, "bard", 1, [0], [0], [])
+        """
+    )
 
 
 def test_a_lora_on_the_command_line_belongs_to_the_model_before_it(llama_folder, tmp_path):

@@ -26,7 +26,7 @@ class Scale(NamedTuple):
 
 
 def is_uncertain(token: Token) -> bool:
-    return bool(token.distribution) and (token.probability or 0) < UNCERTAIN_BELOW
+    return bool(token.odds.distribution) and (token.probability or 0) < UNCERTAIN_BELOW
 
 
 def scale_of(measure: str, run: RunState) -> Scale:
@@ -51,15 +51,16 @@ def _falling(share: float) -> float:
 
 def probability_level(token: Token) -> float | None:
     """Returns the probability. A token outside the 32 recorded ones has under 1/32, and counts as 0."""
-    return (token.probability or 0.0) if token.distribution else None
+    return (token.probability or 0.0) if token.odds.distribution else None
 
 
 def _entropy(token: Token) -> float | None:
-    return _falling(bits(token.distribution.entropy) / _MOST_BITS) if token.distribution else None
+    distribution = token.odds.distribution
+    return _falling(bits(distribution.entropy) / _MOST_BITS) if distribution else None
 
 
 def _rank(token: Token) -> float | None:
-    return _falling(math.log(token.rank or _WORST_RANK, _WORST_RANK)) if token.distribution else None
+    return _falling(math.log(token.rank or _WORST_RANK, _WORST_RANK)) if token.odds.distribution else None
 
 
 def _usual_milliseconds(run: RunState) -> int:

@@ -25,8 +25,8 @@ class Curves:
             self._scorings, kept = scorings, 0
         if length == kept == len(self.trail.tokens):
             return False
-        added = self.trail.tokens[kept:]
-        new = [(token.distribution and token.distribution.entropy, token.logprob) for token in added]
+        added = (token.odds for token in self.trail.tokens[kept:])
+        new = [(odds.distribution and odds.distribution.entropy, odds.logprob) for odds in added]
         entropy, logprob = np.array(new, np.float64).reshape(-1, 2).T / np.log(2)
         self.entropy = np.concatenate([self.entropy[:kept], entropy])
         self.surprise = np.concatenate([self.surprise[:kept], 0 - logprob])

@@ -13,13 +13,13 @@ from workbench.state.spelling import bits
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.rivals import Rival, recorded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _TOKEN_FIELDS = (
     *("token", "previous", "context", "position", "id", "text", "bytes", "kind", "hidden", "removed"),
     *("probability", "logprob", "rank", "entropy_bits", "sampler_probability", "latency_ms", "line", "pass"),
-    "recomputed",
+    *("recomputed", "formula", "model_probability"),
 )
 _RIVAL_FIELDS = ("rank", "id", "text", "bytes", "logit", "probability", "sampler_probability", "removed_by")
 
@@ -42,7 +42,7 @@ def as_json(run: RunState) -> bytes:
     tokens = [
         {
             **dict(zip(_TOKEN_FIELDS, values, strict=True)),
-            "sampler": token.choice and token.choice.sampler,
+            "sampler": (choice := token.odds.choice) and choice.sampler,
             "distribution": [dict(zip(_RIVAL_FIELDS, _rival(each), strict=True)) for each in recorded(token)],
         }
         for token, values in _tokens(run)
@@ -65,11 +65,12 @@ def _tokens(run: RunState) -> Iterator[tuple[Token, list[Any]]]:
     for token in tokens:
         place = [numbers[token], numbers.get(token.previous), token.branch.number, token.position]
         kind = ["draft" if token.origin == "draft" else token.kind, token.hidden, token.rewound]
-        entropy, latency = token.distribution and bits(token.distribution.entropy), token.latency
-        chance = token.choice and token.choice.sampler_prob
-        odds = [token.probability, token.logprob, token.rank, entropy, chance]
+        _, distribution, choice = token.odds
+        entropy, latency = distribution and bits(distribution.entropy), token.latency
+        odds = [token.probability, token.logprob, token.rank, entropy, choice and choice.sampler_prob]
         origin = [latency and latency * 1e3, token.site and token.site.line, token.pass_id, token.rescored]
-        yield token, [*place, token.id, *_spelled(token.piece), *kind, *odds, *origin]
+        alone = [token.combination and token.combination.formula, token.own.probability]
+        yield token, [*place, token.id, *_spelled(token.piece), *kind, *odds, *origin, *alone]
 
 
 def _rival(rival: Rival) -> list[Any]:

@@ -28,7 +28,10 @@ class RecipeBuilder:
         self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
         self._start = start
         self._bases: dict[Trace, int] = {}  # This is the index of each pass's first input.
-        self._counts = _needed(start)
+        # What follows an input that ran aside sees the same token's lasting write instead.
+        repeated = start.trace.inputs[0] if start and start.trace.event.aside else None
+        lasting = repeated.write if repeated else None
+        self._counts = _needed([start, lasting])
         if short and start and not start.trace.looks_ahead:
             self._counts[start.trace] = start.row + 1
         self._chains: dict[Trace, Ranges] = {}  # These are the inputs that lead up to each pass.
@@ -38,7 +41,10 @@ class RecipeBuilder:
         if start:
             event, self.input = start.trace.event, self._bases[start.trace] + start.row
             # A token that followed the input would not see the ranges with these edges.
-            self.unseen = _odd([*self._edges(start), self.input + 1, len(recipe.tokens)])
+            edges = [*self._edges(start), self.input + 1, len(recipe.tokens)]
+            if (index := self._index(lasting)) is not None:
+                edges += [index, index + 1, self.input, self.input + 1]
+            self.unseen = _odd(edges)
             self.adapter, self.position = event.adapter, recipe.positions[self.input]
         self._unrun = {token: index for index, token in enumerate(unrun, len(recipe.tokens))}
         if unrun:
@@ -141,10 +147,10 @@ class RecipeBuilder:
                     break
 
 
-def _needed(start: Write | None) -> dict[Trace, int]:
-    """Returns, for each pass that `start` depends on, how many of its inputs are needed."""
+def _needed(starts: list[Write | None]) -> dict[Trace, int]:
+    """Returns, for each pass that the writes depend on, how many of its inputs are needed."""
     counts: dict[Trace, int] = {}
-    pending = [start] if start else []
+    pending = list(filter(None, starts))
     while pending:
         trace, row = pending.pop()
         if trace not in counts:

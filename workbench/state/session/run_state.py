@@ -63,6 +63,8 @@ class RunState(ActiveRun):
 
     def apply(self, event: events.Event) -> None:
         if type(event) in _TRAFFIC_ONLY or self.tree.apply(event):
+            while self.tree.moments.remarks:
+                self.transcript.add("intervention", self.tree.moments.remarks.pop(0))
             return
         self.transcript.apply(event)
         match event:

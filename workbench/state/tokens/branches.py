@@ -106,6 +106,34 @@ class Reading(NamedTuple):
     moment: int | None = None
 
 
+class Odds(NamedTuple):
+    """A token's place in one distribution. A value is None if it was not recorded."""
+
+    token: int
+    distribution: Distribution | None
+    choice: Choice | None
+
+    @property
+    def rank(self) -> int | None:
+        """The rank, counted from 1."""
+        if self.choice:
+            return self.choice.rank
+        ids = self.distribution.ids if self.distribution else []
+        return ids.index(self.token) + 1 if self.token in ids else None
+
+    @property
+    def logprob(self) -> float | None:
+        if self.choice:
+            return self.choice.logprob
+        if self.distribution and (rank := self.rank):
+            return logarithm(self.distribution.probs[rank - 1])
+        return None
+
+    @property
+    def probability(self) -> float | None:
+        return None if (logprob := self.logprob) is None else probability_of(logprob)
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Token:
     """`pass_id` is the pass whose logits the token was picked from, or else the pass that took it in."""
@@ -134,7 +162,8 @@ class Token:
     moment: int | None = None  # This is the tape index at which it was picked, or else added.
     joined: int | None = None  # This is the tape index at which it joined its context.
     left: int | None = None  # This is the tape index at which its context rewound it.
-    intervention: str = ""  # If the user forced the token, this says how.
+    intervention: str = ""  # If the user intervened where the token was picked, this says what happened.
+    yours: bool = False  # It is the token that the user chose.
     delayed: bool = False  # It is set if the run paused between the previous token and this one.
 
     def __repr__(self) -> str:
@@ -163,25 +192,27 @@ class Token:
         return write.trace.steered if write else []
 
     @property
+    def own(self) -> "Odds":
+        """The token's odds under the model alone, in its own context."""
+        return Odds(self.id, self.distribution, self.choice)
+
+    @property
+    def odds(self) -> "Odds":
+        """The token's odds in the distribution that it was picked from."""
+        source = self.combination or self
+        return Odds(self.id, source.distribution, source.choice)
+
+    @property
     def rank(self) -> int | None:
-        """The token's rank under the model, from 1, if it is known."""
-        if self.choice:
-            return self.choice.rank
-        ids = self.distribution.ids if self.distribution else []
-        return ids.index(self.id) + 1 if self.id in ids else None
+        return self.odds.rank
 
     @property
     def logprob(self) -> float | None:
-        if self.choice:
-            return self.choice.logprob
-        if self.distribution and (rank := self.rank):
-            return logarithm(self.distribution.probs[rank - 1])
-        return None
+        return self.odds.logprob
 
     @property
     def probability(self) -> float | None:
-        """The token's probability under the model, if it is known."""
-        return None if (logprob := self.logprob) is None else probability_of(logprob)
+        return self.odds.probability
 
     @property
     def latency(self) -> float | None:
@@ -203,9 +234,11 @@ class Token:
         self.total, self.bounded = (before.total, before.bounded) if before else (0.0, False)
         if self.repeats:
             self.total, self.bounded = self.repeats.total, self.repeats.bounded
-        elif self.kind in ("generated", "forced") and (self.source or self.origin == "draft"):
-            logprob = self.logprob
-            bound = logarithm(self.distribution.probs[-1]) if self.distribution else 0
+        elif self.kind in ("generated", "forced") and (
+            self.source or self.combination or self.origin == "draft"
+        ):
+            odds = self.odds
+            logprob, bound = odds.logprob, logarithm(odds.distribution.probs[-1]) if odds.distribution else 0
             self.total += bound if logprob is None else logprob
             self.bounded |= logprob is None
 

@@ -100,6 +100,7 @@ class Combinations:
             token.note_pick(reading, choice if combination.is_plain else None)
         if not combination.is_plain:
             token.combination, token.kind, token.moment = combination, "generated", offer.moment
+            token.add_up()
 
     def _offer(self, token: Token, before: Token, event: events.TokensAdded) -> _Offer | None:
         offers = self._after.get(before, {})

@@ -15,9 +15,10 @@ class _PageChange(NamedTuple):
 
 class Moments:
     def __init__(self) -> None:
-        self.interventions: list[events.Intervened] = []
         self.first_halt: int | None = None  # In a what-if, this is the moment at which it branches off.
-        self._forced: dict[int, str] = {}  # The key is the moment of a forced token that is yet to come.
+        self.remarks: list[str] = []  # These sentences are yet to be shown in the console.
+        self.any_forced = False  # It is set once a token of the user's choice has joined a context.
+        self._forced: dict[int, events.Intervened] = {}  # The key is the moment of the draw.
         self._tokens: dict[int, Token] = {}
         self._contexts: dict[int, tuple[int, Branch]] = {}  # The key is the guest's handle.
         self._changes: dict[int, list[_PageChange]] = {}  # The key is the context's id.
@@ -34,9 +35,8 @@ class Moments:
         self._changes.setdefault(event.context, []).append(change)
 
     def intervene(self, event: events.Intervened) -> None:
-        self.interventions.append(event)
         if event.kind == "token":
-            self._forced[event.moment] = event.text
+            self._forced[event.moment] = event
 
     def place(self, token: Token, joined: int | None) -> None:
         """Notes the moments of a token that has just joined its context."""
@@ -45,7 +45,14 @@ class Moments:
             token.moment = joined
         if token.moment is not None and (token.distribution or token.combination):
             self._tokens.setdefault(token.moment, token)
-            token.intervention = self._forced.pop(token.moment, "")
+            if event := self._forced.get(token.moment):
+                token.yours = event.token in (None, token.id)
+                self.any_forced |= token.yours
+                token.intervention = event.text
+                if not token.yours:
+                    text = token.piece.decode(errors="backslashreplace")
+                    self.remarks.append(remark := f"The inferlet picked {text!r} by its own rule.")
+                    token.intervention += f" {remark}"
 
     def token(self, moment: int | None) -> Token | None:
         """Returns the token that was picked at that moment."""

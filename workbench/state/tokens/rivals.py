@@ -31,10 +31,11 @@ class Rival(NamedTuple):
     recomputed: bool = False
 
 
-def recorded(token: Token) -> list[Rival]:
-    if not token.distribution:
-        return []
-    return rivals_in(token.distribution, token.choice, token.branch.pieces, token.rescored)
+def recorded(token: Token, alone: bool = False) -> list[Rival]:
+    """Returns the rivals in the distribution that the token was picked from, or else under the model `alone`."""
+    _, distribution, choice = token.own if alone else token.odds
+    rescored = token.rescored and distribution is token.distribution
+    return rivals_in(distribution, choice, token.branch.pieces, rescored) if distribution else []
 
 
 def rivals_in(

@@ -25,7 +25,7 @@ class Graft:
         other: Token | None = self.stock
         while own and other and own.id == other.id:
             own.repeats, own.kind = other.original, other.kind
-            own.total, own.bounded = other.total, other.bounded
+            own.total, own.bounded, own.combination = other.total, other.bounded, other.combination
             own.distribution, own.choice, own.rescored = other.distribution, other.choice, other.rescored
             own, other = own.previous, other.previous
 
@@ -143,6 +143,9 @@ class TokenTree:
         self._checked.pop(self.by_id[event.queue], None)
         self._combinations.go_on(event.task)
         self.by_id[event.queue].steered |= event.steering is not None
+        if event.aside:
+            trace.inputs[0] = self.by_id[event.queue].at(event.position)
+            return trace
         places = event.places or [(event.queue, event.position, len(event.tokens) - event.trial)]
         for context, first, count in places:
             if (branch := self.by_id.get(context)) and (token := branch.at(first + count - 1)) and count:

@@ -102,6 +102,8 @@ class PoolState:
         self.edition += 1
 
     def write(self, record: PassRecord) -> None:
+        if record.trace.event.aside:
+            return
         size, page = self.info.page_size, None
         end = min(record.cached + record.size, len(record.pages) * size)
         for row, slot in enumerate(range(record.cached, end)):

@@ -110,9 +110,8 @@ class TokensPanel(Panel):
             what = f"{run.tree.generated:,} generated"
             if tip:
                 what = f"context {tip.branch.number} of {len(run.tree.branches)}"
-            yours = any(each.kind == "token" for each in run.tree.moments.interventions)
             steered = any(each.steered for each in run.tree.branches)
-            self.kinds.show_extras(yours, self._past is not None, steered)
+            self.kinds.show_extras(run.tree.moments.any_forced, self._past is not None, steered)
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:

@@ -78,7 +78,9 @@ class Inspector:
     async def score(self, run: RunState) -> None:
         """Computes the log-probability and the distribution of each token of the run that lacks them."""
         for branch in run.tree.branches[:]:
-            left = [each for each in branch.tokens if each.logprob is None and each.previous and each.id >= 0]
+            left = [
+                each for each in branch.tokens if each.own.logprob is None and each.previous and each.id >= 0
+            ]
             while left:
                 builder = await self._build_recipe(left[-1])
                 targets = _targets(builder, left)

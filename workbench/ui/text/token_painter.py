@@ -7,7 +7,7 @@ from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
 from workbench.state.spelling import bits, completed, label, percent, spell
-from workbench.state.tokens.branches import Kind, Token, probability_of
+from workbench.state.tokens.branches import Kind, Token
 from workbench.ui.style.theme import GAP, Theme, code_font, ink, tint
 
 Stretches = tuple[tuple[str, bool], ...]  # text, and whether it is a mark that stands for something else
@@ -53,7 +53,7 @@ def shade_of(theme: Theme, level: float | None) -> Shade | None:
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:
-    yours, steered = bool(token.intervention), bool(token.steering)
+    yours, steered = token.yours, bool(token.steering)
     return Look(token.kind, shade, token.special, token.rewound, token.hidden, yours=yours, steered=steered)
 
 
@@ -83,11 +83,10 @@ def description(token: Token) -> str:
     lines += [token.intervention] * bool(token.intervention)
     lines += [steered_at(token.steering).capitalize()] if token.steering else []
     if combination := token.combination:
-        choice = combination.choice
-        odds = f": {percent(probability_of(choice.logprob))}" if choice else ""
-        lines.append(f"Picked from {combination.formula}{odds}")
-        lines += ["The model alone:"] * bool(token.distribution)
-    if distribution := token.distribution:
+        alone = token.own.probability
+        lines += [f"The model alone gave it {percent(alone)}"] if alone is not None else []
+        lines.append(f"Picked from {combination.formula}:")
+    if distribution := token.odds.distribution:
         rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
         if (probability := token.probability) is not None and token.id not in dict(rivals):
             rivals.append((token.id, probability))
@@ -96,7 +95,7 @@ def description(token: Token) -> str:
         facts = [f"rank {token.rank:,}" if token.rank else f"rank over {len(distribution.ids)}"]
         facts += [f"entropy {bits(distribution.entropy):.2f} bits"]
         facts += [f"{latency * 1e3:,.1f} ms"] if (latency := token.latency) is not None else []
-        lines.append(" · ".join(facts + ["scored afterwards"] * token.rescored))
+        lines.append(" · ".join(facts + ["scored afterwards"] * (token.rescored and not combination)))
     return "\n".join(lines)
 
 

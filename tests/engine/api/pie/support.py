@@ -21,9 +21,9 @@ def arguments(script, **names):
 
 
 class Guest:
-    def __init__(self, engine, kind):
+    def __init__(self, engine, kind, folder=GUESTS):
         self.engine = engine
-        self.path = python_component(GUESTS, *kind)
+        self.path = python_component(folder, *kind)
         self.info = engine.ask(Describe(read_program(self.path))).component
 
     def launch(self, script, seed=0, **names):

@@ -1,8 +1,12 @@
 """Models, tokenizers and templates as Pie's guests see them, and that every function can be called."""
 
 import json
+import shutil
 import uuid
+from pathlib import Path
 
+import jinja2
+import markupsafe
 import minijinja
 import pytest
 import regex
@@ -16,7 +20,7 @@ from engine.protocol import events
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
 from tests import tiny_models
-from tests.engine.api.pie.support import CURRENT, Guest, assert_tops
+from tests.engine.api.pie.support import CURRENT, GUESTS, Guest, assert_tops
 from tests.reference import Reference
 from tests.support import MODEL, Engine
 
@@ -117,12 +121,41 @@ def test_other_styles_of_template_append_to_the_same_text(stock):
     assert "Be brief." in appended(template, [("system", "Be brief."), *CHAT])
 
 
-def test_tool_calls_are_rendered():
-    use = {"name": "add", "arguments": {"a": [1, 2.5, None, True], "b": 'x"\\\n'}}
+RENDERERS = [minijinja.render_str, lambda source, **values: jinja2.Template(source).render(values)]
+
+
+@pytest.mark.parametrize("render", RENDERERS, ids=["minijinja", "jinja"])
+def test_tool_calls_and_odd_characters_are_rendered(render):
+    use = {"name": "add", "arguments": {"a": [1, 2.5, None, True], "b": 'x"\\\r\n\t<{{'}}
     call = {"role": "assistant", "content": "", "tool_calls": [use]}
-    assert minijinja.render_str(plain_template("<s>"), messages=[call], begin_of_sequence=True) == (
-        f"<s>Assistant: <tool_call>\n{json.dumps(use)}\n</tool_call>\n"
+    assert render(plain_template(bos := "{{ {# {%\r\n{"), messages=[call], begin_of_sequence=True) == (
+        f"{bos}Assistant: <tool_call>\n{json.dumps(use)}\n</tool_call>\n"
     )
+
+
+def test_the_template_has_no_string_literal_for_which_jinja_needs_a_codec(pie):
+    tokens = jinja2.Environment().lex(pie("return model.get_prompt_template()"))
+    assert {"data", "string"} & {kind for _, kind, _ in tokens} == {"data"}
+
+
+@pytest.mark.slow
+def test_jinja_inside_a_python_component_renders_the_models_template(engine, reference, tmp_path):
+    """As in Pie's Python SDK, the build has only the modules that importing Jinja loads."""
+    folder = shutil.copytree(GUESTS, tmp_path / "guest")
+    for package in (jinja2, markupsafe):
+        source = Path(package.__file__).parent
+        shutil.copytree(source, folder / source.name, ignore=shutil.ignore_patterns("*.so", "*.pyd", "*.pyc"))
+    (folder / "templating.py").write_text("import jinja2\nfrom current import Run")
+    guest = Guest(engine, ("templating", *CURRENT[1:]), folder)
+    messages = [{"role": role, "content": content} for role, content in [("system", "Be brief."), *CHAT]]
+    render = """
+        import jinja2
+        template = jinja2.Template(source or model.get_prompt_template())
+        return template.render(messages=messages, add_generation_prompt=True, begin_of_sequence=True)
+        """
+    expected = reference.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert guest(render, messages=messages, source=None) == expected
+    assert guest.failure(render, messages=messages, source="{{ 'a literal' }}")
 
 
 def test_several_models_at_once_each_with_its_own_pools(tmp_path, exact_gguf, reference, x):

@@ -229,3 +229,27 @@ def test_a_paused_run_holds_up_no_other_and_its_messages_can_be_edited_or_droppe
     user.assign("n", "21")
     user.key("F5")
     user.wait(lambda: child.parent.value == "42")
+
+
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_what_if_says_which_token_a_program_that_picks_for_itself_took(user, reference, place):
+    run = user.run(
+        in_main(f"""
+        ctx = inferlet.Context()
+        ctx.fill({PROMPT!r})
+        ctx.append((await ctx.distribution()).ids[{place}])
+        return ctx.tokens[-1]
+    """)
+    )
+    first, second, third = reference.next_probs(reference.encode(PROMPT)).argsort()[:-4:-1].tolist()
+    user.show(IntervenePanel)
+    user.click_token(run.tree.branches[0].tip)
+    user.click_rival(2)
+    user.wait(lambda: user.selected is not run)
+    branch = user.finish(lambda: None)
+    token, panel = branch.tree.branches[0].tip, user.window.panel(TokensPanel)
+    assert json.loads(branch.value) == token.id == [second, first, third][place]
+    assert panel.look(token).yours == (token.id == second)
+    assert "was forced" not in (output := user.output())
+    remark = f"The inferlet picked {reference.tokenizer.decode(token.id)!r} by its own rule."
+    assert (remark in output, remark in user.hover(panel.view, token)) == (token.id != second,) * 2

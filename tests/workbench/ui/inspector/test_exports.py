@@ -67,7 +67,7 @@ def test_tables_and_the_page_hold_every_token_as_text(user, reference, tmp_path)
     assert not [row for row in rows + rivals if row["text"].lstrip().startswith(tuple("=+-@"))]
 
     document = json.loads(user.save("Export: Tokens and distributions as JSON…", tmp_path / "t.json"))
-    assert (document["version"], document["tokens"][0]["text"]) == (1, "=")
+    assert (document["version"], document["tokens"][0]["text"]) == (2, "=")
     assert [token["previous"] for token in document["tokens"][:2]] == [None, 1]
     last = document["tokens"][-1]
     assert [each["probability"] for each in last["distribution"]] == pytest.approx(

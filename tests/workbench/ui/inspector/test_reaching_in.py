@@ -1,11 +1,16 @@
 """Combined distributions, steering and compaction in the inspector, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 
-from tests.support import MODEL, in_main
+from tests.support import MODEL, SAMPLES, in_main
 from tests.workbench.ui.conftest import cells, inspecting
 from tests.workbench.ui.debugger.conftest import Debugging
+from workbench.state.analysis import exports
+from workbench.state.analysis.colour_scales import scale_of
+from workbench.state.analysis.curves import Curves
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.lens import LensPanel
@@ -93,6 +98,28 @@ def test_a_token_shows_the_combination_that_it_came_of(open_window, exact_gguf, 
         assert (panel.table.isVisible(), view.isVisible()) == (True, False)
         assert panel.rivals[0].probability == pytest.approx(own.max(), abs=1e-3)
         user.pick(panel.scope, "Combined")
+
+    drawn = asked[4]
+    assert abs(combined[drawn.id] - c[drawn.id]) > 0.01
+    assert scale_of("Probability", run).level(drawn) == pytest.approx(combined[drawn.id], abs=1e-3)
+    assert drawn.total == pytest.approx(np.log(combined[drawn.id]), abs=1e-2)
+    (curves := Curves()).follow(drawn)
+    assert curves.surprise[4] == pytest.approx(-np.log2(combined[drawn.id]), abs=1e-2)
+    assert curves.entropy[4] == pytest.approx(-combined @ np.log2(combined), abs=1e-2)
+    document = json.loads(exports.as_json(run))
+    exported = document["tokens"][4]
+    assert exported["formula"] == "a + 1.5 * (b - a)"
+    found = [
+        exported["probability"],
+        exported["model_probability"],
+        exported["distribution"][0]["probability"],
+    ]
+    assert found == pytest.approx([combined[drawn.id], c[drawn.id], combined.max()], abs=1e-3)
+    sample = json.loads((SAMPLES / f"export-v{document['version']}.json").read_bytes())
+    assert (sample.keys(), sample["tokens"][0].keys()) == (document.keys(), exported.keys())
+    assert f"The model alone gave it {c[drawn.id]:.1%}" in user.hover(
+        user.window.panel(TokensPanel).view, drawn
+    )
 
     selected(user, layered[4])
     early = softmax(reference.head(reference.layer_outputs(reference.encode(ASKED))[20, -1]))

@@ -109,10 +109,11 @@ class IntervenePanel(HaltedPanel):
         self.advice.setText("Click a token to force it.")
 
     def _show_past(self, token: Token) -> None:
-        assert token.distribution
+        _, distribution, choice = token.odds
+        assert distribution
         self._pieces = token.branch.pieces
-        summary = f"Was “{label(token.piece)}” · {bits(token.distribution.entropy):.2f} bits of entropy"
-        self._show_chart(summary, recorded(token), token.id, bool(token.choice and token.choice.sampler))
+        summary = f"Was “{label(token.piece)}” · {bits(distribution.entropy):.2f} bits of entropy"
+        self._show_chart(summary, recorded(token), token.id, bool(choice and choice.sampler))
         self.advice.setText("What if? Click a token for a new run.")
 
     def _show_chart(self, summary: str, rivals: list[Rival], chosen: int, sampled: bool) -> None:

@@ -200,7 +200,7 @@ class DistributionPanel(Panel):
     def _draw(self, token: Token) -> None:
         ranking, finder = self.whole.answer or (None, None)
         sampler, query = token.choice and token.choice.sampler, self.search.text()
-        rivals, notes = recorded(token), [_provenance(token)]
+        rivals, notes = recorded(token, alone=True), [_provenance(token)]
         known = {rival.id: rival for rival in rivals}
         actual = Preview(token, ranking, sampler) if sampler and ranking else None
 
@@ -240,7 +240,7 @@ class DistributionPanel(Panel):
 
     def _show_rivals(self, token: Token, rivals: list[Rival], sampled: bool) -> None:
         own = next((rival for rival in rivals if rival.id == token.id), None)
-        probability, rank = (own.probability, own.rank) if own else (token.probability, token.rank)
+        probability, rank = (own.probability, own.rank) if own else (token.own.probability, token.own.rank)
         entropy = f" · {bits(token.distribution.entropy):.2f} bits of entropy" if token.distribution else ""
         if probability is None or rank is None:
             self.summary.setText(f"{label(token.piece)} is not among the recorded tokens")
