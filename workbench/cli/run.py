@@ -27,7 +27,7 @@ from workbench.client.settings import settings
 from workbench.client.sweep import Sweep
 from workbench.client.terminal import warn
 from workbench.client.tools import Toolbox
-from workbench.recordings.format import annotate, unfit_target
+from workbench.recordings.format import RecordingError
 from workbench.recordings.recorder import Recorder
 from workbench.remote.addresses import Target
 from workbench.state.provenance import Provenance
@@ -77,9 +77,12 @@ class _Job:
         tools = Toolbox.from_file(find_tools(options.tools)) if options.tools else None
         self._environment = RunEnvironment(module_folder(path), tools, options.tool_timeout or TOOL_SECONDS)
         self._input = Input(Repeated(_lines()) if options.sweep else _lines(), blobs)
-        self._recorder = options.record and Recorder(
-            warn, options.record, level=options.record_level or "full"
-        )
+        try:
+            level = options.record_level or "full"
+            self._recorder = options.record and Recorder(warn, options.record, level=level)
+        except RecordingError as error:
+            raise EngineError(str(error)) from None
+        self._complete = False  # It is set once every run has finished.
         self._last = self._over = False
         self._connection = Connection(server, self._take)
 
@@ -93,12 +96,10 @@ class _Job:
             self._connection.close()
             self._results.close()
             if self._recorder:
-                self._recorder.close()
+                self._recorder.close(self._complete)
 
     def _check_targets(self) -> None:
         output, recording = self._options.output, self._options.record
-        if recording and (problem := unfit_target(recording)):
-            raise EngineError(problem)
         if output:
             check_target(output, overwrite=True)
             if output.exists() and not self._options.overwrite:
@@ -129,13 +130,11 @@ class _Job:
         options, printer, results = self._options, self._printer, self._results
         table = results.table = options.output and TableWriter(options.output, options.overwrite)
         sweep, statuses = Sweep(steps, self._start), []
-        if self._recorder:
-            self._recorder.hold(True)
         try:
             async for _, end in sweep:
                 results.end(end.status, returned(end))
                 statuses.append(self._status(end.failure))
-            self._over = True
+            self._over, self._complete = True, not (sweep.stopped or any(statuses))
         except asyncio.CancelledError:  # It comes from Ctrl+C or SIGTERM.
             self._last = True
             await sweep.stop_and_wait()
@@ -145,8 +144,6 @@ class _Job:
             raise
         finally:
             printer.close()
-            if self._recorder and self._over:
-                self._recorder.hold(False)
             if options.sweep and results.tallies:
                 printer.say("\n" + results.summary(), result=True)
             if table:
@@ -185,7 +182,7 @@ class _Job:
                 setting=step.setting.values,
                 place=step.place,
             )
-            self._recorder.call(lambda: annotate(options.record, run, provenance.encode()))
+            self._recorder.annotate(run, provenance.encode())
 
     def _take(self, batch: list[Event]) -> None:
         if self._over:

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from engine.protocol import events, wire
-from workbench.state.levels import Level
+from workbench.state.levels import Level, in_summary
+from workbench.state.provenance import Provenance
 
 SUFFIX = ".pierec"
 FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events
@@ -53,6 +55,7 @@ class Contents(NamedTuple):
     runs: list[RecordedRun]
     level: Level = "full"
     annotations: Mapping[int, str] = {}  # by run
+    reducing: bool = False  # It is a summary, but some of its token detail is still in the file.
 
     @property
     def kept(self) -> bool:
@@ -70,7 +73,6 @@ class Writer:
             old.unlink(missing_ok=True)
         path.touch(0o600)
         self.level = level
-        self._total = 0
         self._file = sqlite3.connect(path, check_same_thread=False)
         tables = "".join(f"CREATE TABLE {name} ({columns});" for name, columns in _TABLES.items())
         try:
@@ -86,11 +88,15 @@ class Writer:
             raise
 
     def add(self, batch: list[events.Event]) -> None:
-        data, total = zlib.compress(wire.encode(batch), 1), self._total + len(batch)
+        if not (batch := batch if self.level == "full" else list(filter(in_summary, batch))):
+            return
+        data = zlib.compress(wire.encode(batch), 1)
         with self._file as file:
-            file.execute(
-                "INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", (batch[0].time, batch[-1].time, total, data)
+            (total,) = file.execute("SELECT total FROM batches ORDER BY number DESC LIMIT 1").fetchone() or (
+                0,
             )
+            row = batch[0].time, batch[-1].time, total + len(batch), data
+            file.execute("INSERT INTO batches VALUES (NULL, ?, ?, ?, ?)", row)
             for event in batch:
                 if isinstance(event, events.RunStarted):
                     arguments = msgspec.json.encode(event.arguments).decode()
@@ -102,7 +108,6 @@ class Writer:
                 elif isinstance(event, events.ModelLoaded):
                     model = event.model.digest, event.model.name, event.model.source, event.model.description
                     file.execute("REPLACE INTO models VALUES (?, ?, ?, ?)", model)
-        self._total = total
 
     def close(self, whole: bool) -> None:
         with closing(self._file):
@@ -115,6 +120,23 @@ class Writer:
             file.execute("INSERT INTO facts VALUES (?, ?)", (key, value))
 
 
+def renumbered(event: events.Event, offset: int) -> events.Event:
+    """Adds `offset` to the ids of runs. Each engine counts from 1, but the runs of a recording must differ."""
+    if not (offset and event.run):
+        return event
+    if isinstance(event, events.RunStarted) and event.parent:
+        return replace(event, run=event.run + offset, parent=event.parent + offset)
+    return replace(event, run=event.run + offset)
+
+
+def settle_journal(path: Path) -> None:
+    """Call this before replacing a recording. SQLite would apply a leftover journal to the new file."""
+    if _journal(path).exists():
+        with suppress(RecordingError):
+            read_contents(path)  # This takes back the write that the journal belongs to.
+        _journal(path).unlink(missing_ok=True)
+
+
 def _journal(path: Path) -> Path:
     return path.with_name(path.name + "-journal")
 
@@ -125,7 +147,7 @@ def sqlite_uri(path: PurePath) -> str:
 
 
 @contextmanager
-def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
+def opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
     """SQLite sees only files whose header is ours, and runs none of their views or triggers."""
     try:
         with path.open("rb") as file:
@@ -154,15 +176,6 @@ def _opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
         raise RecordingError(f"{path} is damaged: {error}.") from None
 
 
-def unfit_target(path: Path) -> str | None:
-    """Why a recording must not be written there. It replaces only an empty file or an older recording."""
-    if not os.access(path.absolute().parent, os.W_OK):
-        return f"Cannot record to {path}: its folder is missing or cannot be written."
-    if path.exists() and (not path.is_file() or (path.stat().st_size and not is_recording(path))):
-        return f"Cannot record to {path}: it exists, and is not a recording."
-    return None
-
-
 def is_recording(path: Path) -> bool:
     """By its header, whatever its version."""
     with suppress(OSError), path.open("rb") as file:
@@ -173,12 +186,15 @@ def is_recording(path: Path) -> bool:
 
 def read_contents(path: Path) -> Contents:
     """It takes no longer for more events."""
-    with _opened(path) as file:
+    with opened(path) as file:
         facts = dict(file.execute("SELECT key, value FROM facts"))
         runs = file.execute(f"SELECT {', '.join(RecordedRun._fields)} FROM runs").fetchall()
         last = file.execute("SELECT end, total FROM batches ORDER BY number DESC LIMIT 1").fetchone()
         listed = msgspec.convert(runs, list[RecordedRun])
         end, total = msgspec.convert(last or (0.0, 0), tuple[float, int])
+        notes = {int(key[4:]): str(text) for key, text in facts.items() if str(key).startswith("run ")}
+        tops = (Provenance.decode(notes.get(run.run, "{}")) for run in listed if not run.parent)
+        summary = facts.get("level") == "summary" or (listed and all(top.summary for top in tops))
         return Contents(
             path,
             path.stat().st_size,
@@ -187,36 +203,50 @@ def read_contents(path: Path) -> Contents:
             end,
             total,
             listed,
-            "summary" if facts.get("level") == "summary" else "full",
-            {int(key[4:]): str(text) for key, text in facts.items() if str(key).startswith("run ")},
+            "summary" if summary else "full",
+            notes,
+            "reducing" in facts,
         )
 
 
 def read_batch(path: Path, number: int) -> list[events.Event] | None:
     """They count from 1. None is past the last."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if not (row := file.execute("SELECT events FROM batches WHERE number = ?", (number,)).fetchone()):
             return None
-        unpacker = zlib.decompressobj()
-        data = unpacker.decompress(row[0], _MOST_BATCH_BYTES)
-        if not unpacker.eof:
-            raise ValueError(f"batch {number} is cut short or too large")
-        batch: list[events.Event] = wire.decode_events(data)
+        batch: list[events.Event] = wire.decode_events(unpack(row[0]))
         return batch
 
 
+def read_batches(path: Path) -> Iterator[list[events.Event]]:
+    number = 1
+    while (batch := read_batch(path, number)) is not None:
+        yield batch
+        number += 1
+
+
+def unpack(packed: bytes) -> bytes:
+    """Decompresses a batch. Raises zlib.error and ValueError."""
+    unpacker = zlib.decompressobj()
+    data = unpacker.decompress(packed, _MOST_BATCH_BYTES)
+    if not unpacker.eof:
+        raise ValueError("a batch is cut short or too large")
+    return data
+
+
 def mark(path: Path, run: int, name: str, pinned: bool) -> None:
-    with _opened(path, writing=True) as file, file:
+    with opened(path, writing=True) as file, file:
         file.execute("UPDATE runs SET name = ?, pinned = ? WHERE run = ?", (name, pinned, run))
 
 
 def annotate(path: Path, run: int, text: str) -> None:
     """Keep what the window knows of a run beyond its events."""
-    with _opened(path, writing=True) as file, file:
+    with opened(path, writing=True) as file, file:
         file.execute("REPLACE INTO facts VALUES (?, ?)", (f"run {run}", text))
 
 
 def copy(path: Path, target: Path) -> None:
-    """Also of one that is being written."""
-    with _opened(path) as file, closing(sqlite3.connect(target)) as twin:
-        file.backup(twin)
+    """Copies a recording to a new file, even while it is being written. Erased text is not copied."""
+    target.touch(0o600)
+    with opened(path) as file:
+        file.execute("VACUUM INTO ?", (sqlite_uri(target.absolute()),))

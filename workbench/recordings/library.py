@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from filelock import BaseFileLock, FileLock, Timeout
-
 from engine.protocol.home import data_dir, in_use
+from workbench.recordings.claims import Claimed, claim
 from workbench.recordings.format import SUFFIX, Contents, RecordingError, read_contents
+from workbench.recordings.reduction import reduce_step
 
 
 def folder() -> Path:
@@ -20,24 +21,24 @@ def new_path() -> Path:
     return folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{SUFFIX}"
 
 
-def lock_of(path: Path) -> BaseFileLock:
-    """Its writer holds it, so that no window prunes it meanwhile."""
-    return FileLock(path.with_suffix(".lock"), thread_local=False, blocking=False)
-
-
 def delete(path: Path) -> bool:
     """False while it is being written or, on Windows, read."""
     try:
-        with lock_of(path):
+        with claim(path):
             for file in (path, path.with_name(path.name + "-journal")):
                 file.unlink(missing_ok=True)
+    except Claimed:
+        return False
     except OSError as error:
-        if isinstance(error, Timeout) or in_use(error):
+        if in_use(error):
             return False
         raise
-    with suppress(OSError):
-        path.with_suffix(".lock").unlink()
     return True
+
+
+def in_budget(contents: Contents) -> bool:
+    """Whether a recording counts towards the budget, which is for the token detail that may be dropped."""
+    return contents.level == "full" and not contents.kept
 
 
 class Library:
@@ -47,7 +48,7 @@ class Library:
         self._known: dict[Path, tuple[object, Contents]] = {}
 
     def listing(self) -> list[Contents]:
-        """The newest first. A file that cannot be read is not ours to list, or to prune."""
+        """The newest first. A file that cannot be read is not ours to list, or to reduce."""
         known, self._known = self._known, {}
         for path in folder().glob(f"*{SUFFIX}"):
             with suppress(OSError, RecordingError):
@@ -59,11 +60,28 @@ class Library:
     def forget(self, path: Path) -> None:
         self._known.pop(path, None)
 
-    def prune(self, budget: int) -> int:
-        """Deletes the oldest until the rest fit, and returns the bytes to spare. Kept ones do not count."""
-        listing = [each for each in self.listing() if not each.kept]
-        room = budget - sum(each.size for each in listing)
+    def reduce(self, budget: int, own: Path | None) -> Iterator[tuple[Contents, Exception | None]]:
+        """Turns the oldest recordings into summaries until the rest fit. The caller is writing `own`.
+
+        It yields after each short step, with the recording as it was and any error. The caller may stop there.
+        """
+        listing = self.listing()
+        room = budget - sum(each.size for each in listing if in_budget(each))
         for contents in reversed(listing):
-            if room < 0 and delete(contents.path):
+            if room < 0 and in_budget(contents):
                 room += contents.size
-        return room
+            elif not contents.reducing:
+                continue
+            state = "begun"
+            try:
+                while state == "begun":
+                    with nullcontext() if contents.path == own else claim(contents.path):
+                        state = reduce_step(contents.path)
+                    self.forget(contents.path)
+                    if state != "kept":
+                        yield contents, None
+            except Claimed:
+                pass  # The window that writes it reduces it, as that looks at the same budget.
+            except (OSError, RecordingError) as error:
+                if contents.path.exists():
+                    yield contents, error

@@ -4,31 +4,37 @@ import queue
 import sqlite3
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from engine.protocol import events
-from workbench.recordings import library
-from workbench.recordings.format import Writer
+from engine.protocol.values import Failure
+from workbench.recordings import format, library
+from workbench.recordings.claims import claim
+from workbench.recordings.format import Contents, Writer
 from workbench.recordings.snapshot import Snapshot
-from workbench.state.levels import Level, in_summary
+from workbench.recordings.target import Target
+from workbench.state.levels import Level
 
 _T = TypeVar("_T")
 
 _GATHER_SECONDS = 0.5  # of events in one transaction
 _BATCH_EVENTS = 2000  # so that a reader can show the first at once
 _MOST_WAITING = 100  # batches from the engine, which come 20 a second at most
-_SLACK = 4 << 20  # that a recording may grow by between two looks at the budget
+_SLACK = 4 << 20  # that a recording may grow by between two looks at a large budget
 
 
 class Recorder:
-    """A recording lasts from when a run starts until none is left, so runs that overlap share one.
+    """Records to `target` until it is closed, or else into the library, within `budget` bytes.
 
-    It goes to `target`, or else into the library, within `budget` bytes. `on_news` is called on the
-    recorder's thread, with what went wrong or with None. A new `level` holds from the next recording on.
+    A recording in the library lasts from when a run starts until none is left, so runs that overlap share one.
+    The callbacks are called on the recorder's thread. `on_news` gets a warning for the user, or None if the
+    library has changed. `on_reduced` gets each recording that has just become a summary.
     """
 
     def __init__(
@@ -37,21 +43,28 @@ class Recorder:
         target: Path | None = None,
         budget: int = 0,
         level: Level = "full",
+        on_reduced: Callable[[Contents], None] = lambda _: None,
     ) -> None:
+        """Raises RecordingError if `target` is no place for a recording, or another job records to it."""
         self.level = level
         self.budget = budget
         self.library = library.Library()
         self.paths: dict[tuple[int | None, float], Path] = {}  # by a run's id and start
-        self._on_news = on_news
-        self._target = target
+        self.ids: dict[tuple[int | None, float], int] = {}  # Likewise, this has a run's id in its recording.
+        self._on_news, self._on_reduced = on_news, on_reduced
+        self._target = Target(target) if target else None
         self._inbox: queue.SimpleQueue[list[events.Event] | Callable[[], object] | None] = queue.SimpleQueue()
         self._waiting = threading.Semaphore(_MOST_WAITING)
-        self._snapshot, self._live = Snapshot(), set[int | None]()
+        self._snapshot, self._live = Snapshot(), set[int]()
         self._writer: Writer | None = None
         self._path, self._limit = Path(), 0
-        self._lock: Any = None
+        self._claim = ExitStack()
         self._unwritten: list[events.Event] = []
         self._held = self._lost = False
+        self._offset = self._highest = 0  # The ids of a later engine's runs follow the highest id so far.
+        self._time = 0.0  # This is the time of the latest event.
+        self._reduction: Iterator[None] | None = None
+        self._look_again = False  # The budget is to be checked once no reduction is under way.
         self._thread = threading.Thread(target=self._work, name="recorder", daemon=True)
         self._thread.start()
 
@@ -77,21 +90,40 @@ class Recorder:
         self._inbox.put(attempt)
         return future
 
+    def annotate(self, run: int, text: str) -> None:
+        """Stores the provenance of a run of the present engine in the target."""
+        self.call(lambda: self._writer and format.annotate(self._path, run + self._offset, text))
+
     def hold(self, held: bool) -> None:
-        """While it is held, a recording outlasts its runs, so that one after another can share it."""
+        """While it is held, a recording outlasts its runs and its engine, so that a sweep can share it."""
 
         def change() -> None:
             self._held = held
-            if not (held or self._live):
-                self._finish(whole=True)
+            self._finish_if_idle()
 
         self._inbox.put(change)
 
-    def cut_off(self) -> None:
-        """The engine has died."""
-        self._inbox.put(lambda: self._finish(whole=False))
+    def set_budget(self, budget: int) -> None:
+        def change() -> None:
+            self.budget, self._look_again = budget, True
 
-    def close(self) -> None:
+        self._inbox.put(change)
+
+    def lose_engine(self, end: events.RunEnded | None) -> None:
+        """Ends each live run with `end`. With None, the runs go on elsewhere, and get no end here."""
+        self._inbox.put(lambda: self._end_runs(end))
+
+    def close(self, complete: bool = True) -> None:
+        """Records live runs as stopped. Only a `complete` job replaces an older recording at the target."""
+
+        def finish() -> None:
+            self._end_runs(events.RunEnded("stopped"))
+            whole = self._finish()
+            target, self._target = self._target, None
+            if target and (warning := target.close(complete and whole)):
+                self._on_news(warning)
+
+        self._inbox.put(finish)
         self._inbox.put(None)
         self._thread.join()
 
@@ -99,49 +131,71 @@ class Recorder:
         due = None
         while True:
             try:
-                item = self._inbox.get(timeout=due and max(due - time.monotonic(), 0))
+                wait = 0 if self._reduction or self._look_again else due and max(due - time.monotonic(), 0)
+                item = self._inbox.get(timeout=wait)
             except queue.Empty:
-                item = self._write
+                item = []
+            else:
+                if isinstance(item, list):
+                    self._waiting.release()
             if item is None:
-                self._finish(whole=False)
                 return
             if callable(item):
                 item()
             else:
                 self._take(item)
-                self._waiting.release()
-            if due and time.monotonic() >= due:
+            if overdue := due and time.monotonic() >= due:
                 self._write()
-            due = (due or time.monotonic() + _GATHER_SECONDS) if self._unwritten else None
+            if overdue or self._inbox.empty():
+                self._reduce_a_little()
+            due = (
+                (None if overdue else due) or time.monotonic() + _GATHER_SECONDS if self._unwritten else None
+            )
 
     def _take(self, batch: Iterable[events.Event]) -> None:
         for event in batch:
-            if isinstance(event, events.RunStarted):
-                if not (self._live or self._writer or self._lost):
-                    self._begin(event)
-                self._live.add(event.run)
-                if self._writer:
-                    self.paths[event.run, event.time] = self._path
+            if isinstance(event, events.EngineStarted):
+                self._end_runs(events.RunEnded("failed", failure=Failure("trap", "The engine was lost.")))
+                self._offset = self._highest
+            elif isinstance(event, events.RunStarted):
+                event = self._add_run(event)
+            self._time = event.time
             self._snapshot.note(event)
-            if self._writer and (self._writer.level == "full" or in_summary(event)):
-                self._unwritten.append(event)
+            if self._writer:
+                self._unwritten.append(format.renumbered(event, self._offset))
             if isinstance(event, events.RunEnded) and event.run in self._live:
                 self._live.remove(event.run)
-                if not (self._live or self._held):
-                    self._finish(whole=True)
+                self._finish_if_idle()
             if len(self._unwritten) >= _BATCH_EVENTS:
                 self._write()
+
+    def _add_run(self, event: events.RunStarted) -> events.RunStarted:
+        if not (self._live or self._writer or self._lost):
+            self._begin(event)
+        self._live.add(run := event.run or 0)
+        if not self._writer:
+            return event
+        self._highest = max(self._highest, run + self._offset)
+        self.paths[run, event.time], self.ids[run, event.time] = self._path, run + self._offset
+        if (origin := event.origin) and (original := self.ids.get((origin.run, origin.started))):
+            return replace(event, origin=replace(origin, run=original))
+        return event
+
+    def _end_runs(self, end: events.RunEnded | None) -> None:
+        if end:
+            now = max(self._time, time.time())
+            self._take([replace(end, run=run, time=now) for run in sorted(self._live, reverse=True)])
+        self._live.clear()
+        self._finish_if_idle()
 
     def _begin(self, first: events.Event) -> None:
         if not (self._target or self.budget):
             return
         try:
-            self._path, self._limit = self._target or library.new_path(), 0
+            self._path, self._limit = self._target.begin() if self._target else library.new_path(), 0
             if not self._target:
-                self._lock = library.lock_of(self._path)
-                self._lock.acquire()
-            self._writer, snapshot = Writer(self._path, self.level), self._snapshot.before(first)
-            self._unwritten = [each for each in snapshot if self._writer.level == "full" or in_summary(each)]
+                self._claim.enter_context(claim(self._path))
+            self._writer, self._unwritten = Writer(self._path, self.level), self._snapshot.before(first)
         except (OSError, sqlite3.Error) as error:
             self._give_up(f"This run is not being recorded: {_reason(error)}.")
 
@@ -152,37 +206,62 @@ class Recorder:
         try:
             self._writer.add(batch)
             if not self._target and (size := self._path.stat().st_size) > self._limit:
-                if (room := self.library.prune(self.budget)) < 0:
-                    self._give_up(
-                        "The recording has been cut off: it alone fills the budget. Raise that under Recordings."
-                    )
-                self._limit = size + min(room, _SLACK)
+                self._limit, self._look_again = size + min(self.budget // 20, _SLACK), True
                 self._on_news(None)
         except (OSError, sqlite3.Error) as error:
             self._give_up(f"The recording {self._path} has been cut off: {_reason(error)}. The run goes on.")
+
+    def _reduce_a_little(self) -> None:
+        """Does one short step, so that neither the runs nor a quit have to wait for a large recording."""
+        if self._look_again and not self._reduction:
+            self._look_again, self._reduction = False, self._reduce() if self.budget else None
+        if self._reduction:
+            try:
+                next(self._reduction)
+            except StopIteration:
+                self._reduction = None
+
+    def _reduce(self) -> Iterator[None]:
+        last = None
+        for contents, error in self.library.reduce(self.budget, self._path if self._writer else None):
+            if error:
+                self._on_news(f"A recording is past the disk budget, but cannot be reduced. {_reason(error)}")
+            elif contents is not last:
+                if self._writer and contents.path == self._path:
+                    self._writer.level = "summary"
+                if not contents.reducing:
+                    self._on_reduced(contents)
+            last = contents
+            yield
+        if last:
+            self._on_news(None)
 
     def _give_up(self, reason: str) -> None:
         self._release(whole=False)
         self._lost = True  # a later run of the same recording must not replace what was written
         self._on_news(reason)
 
-    def _finish(self, whole: bool) -> None:
-        self._write()
-        self._live.clear()
-        self._lost = False
-        if self._writer:
-            self._release(whole)
-            self._on_news(None)
+    def _finish_if_idle(self) -> None:
+        if not (self._live or self._held or self._target):
+            self._finish()
 
-    def _release(self, whole: bool) -> None:
-        writer, lock, self._writer, self._lock = self._writer, self._lock, None, None
-        with suppress(OSError, sqlite3.Error):  # it then counts as cut off
+    def _finish(self) -> bool:
+        """Returns whether there was a recording, and all of it is on disk."""
+        self._write()
+        self._lost, self._offset, self._highest = False, 0, 0
+        if not self._writer:
+            return False
+        whole, self._look_again = self._release(whole=True), True
+        self._on_news(None)
+        return whole
+
+    def _release(self, whole: bool) -> bool:
+        writer, self._writer = self._writer, None
+        with self._claim, suppress(OSError, sqlite3.Error):  # it then counts as cut off
             if writer:
                 writer.close(whole)
-        if lock:
-            lock.release()
-            with suppress(OSError):
-                Path(lock.lock_file).unlink()
+                return whole
+        return False
 
 
 def _reason(error: Exception) -> str:

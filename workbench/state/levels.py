@@ -15,6 +15,8 @@ _SUMMARY = {
     *(events.BlobSent, events.BlobReceived, events.Broadcast, events.SubscriptionChanged),
     *(events.ToolCalled, events.ToolReturned, events.ModuleWanted, events.ModuleRead, events.StoreChanged),
 }
+# These are the `type` fields of the events that a summary leaves out.
+DETAIL_TYPES = {kind.__struct_config__.tag for kind in events.Event.__subclasses__() if kind not in _SUMMARY}
 
 
 def in_summary(event: events.Event) -> bool:

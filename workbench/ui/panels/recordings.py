@@ -63,9 +63,7 @@ class RecordingsPanel(Panel):
         tip = "Past this, the oldest recordings go, but never named or pinned ones"
         self.budget = spinner(tip, 0, 1_000_000, hub.settings.recording_budget, step=100, zero="off")
         self.budget.setSuffix(" MB")
-        self.budget_button = button(
-            "Apply", "", lambda: hub.spawn(recordings.set_budget(int(self.budget.value())))
-        )
+        self.budget_button = button("Apply", "", lambda: recordings.set_budget(int(self.budget.value())))
         buttons = self.open_button, self.pin_button, self.delete_button
         controls = strip(*buttons, plain_label("Disk budget", "muted"), self.budget, self.budget_button)
         controls.insertStretch(3)

@@ -10,7 +10,8 @@ from PySide6.QtCore import QObject, Signal
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.events import Event, RunStarted
+from engine.protocol.events import Event, RunEnded, RunStarted
+from engine.protocol.values import Failure
 from workbench.client.connection import Connection
 from workbench.client.threads import Handoff
 from workbench.log_file import log
@@ -83,7 +84,6 @@ class EngineLink(QObject):
         """Switches engines. Leaving the built-in engine ends its runs, whereas a server's runs go on."""
         hub = self._hub
         self._let_go()
-        self._recorder.cut_off()
         if self.target:
             hub.session.disconnect()
         else:
@@ -100,6 +100,12 @@ class EngineLink(QObject):
         if handoff.closed:
             raise EngineDied("The window has left that engine.")
         return result
+
+    def restore(self, events: list[Event]) -> None:
+        """Records and folds the results of an earlier run, as if they came from the engine."""
+        self._recorder.feed(events)
+        self._hub.session.apply(events)
+        self._hub.touch()
 
     def command(self, command: Command[Any]) -> None:
         """Sends a command whose effect will show in the events. A refusal is shown in a banner."""
@@ -125,6 +131,7 @@ class EngineLink(QObject):
             connection.client.closing.set()
         with self._feeding:
             self._handoff.close()
+            self._recorder.lose_engine(None if self.target else RunEnded("stopped"))
         if not connection:
             return None
         closing = threading.Thread(target=connection.close, name="engine closer", daemon=bool(self.target))
@@ -144,7 +151,8 @@ class EngineLink(QObject):
         with self._feeding:
             if not handoff.closed:
                 self.listener.lose_engine(report)
-                self._recorder.cut_off()
+                failed = RunEnded("failed", failure=Failure("trap", report))
+                self._recorder.lose_engine(None if self._runs_go_on(report) else failed)
         handoff.post(self._report_death, report)
 
     def _fold(self, events: list[Event]) -> None:
@@ -174,10 +182,15 @@ class EngineLink(QObject):
             self._hub.notice_ended.emit("engine")
         self._hub.touch()
 
+    def _runs_go_on(self, report: str) -> bool:
+        """Whether only the connection is lost, so that the runs may still be going on on the server."""
+        return bool((login := self.login) and (login.trouble or report == RUNS_GO_ON))
+
     def _report_death(self, report: str) -> None:
         log.error("%s", report)
+        runs_go_on = self._runs_go_on(report)
         login, self._connection, self.login = self.login, None, None
-        if login and (login.trouble or report == RUNS_GO_ON):  # The runs may still be going on there.
+        if runs_go_on:
             self._hub.session.disconnect()
         else:
             self._hub.session.engine_died(report)

@@ -54,10 +54,9 @@ class Recordings(QObject):
     async def listing(self) -> list[Contents]:
         return await asyncio.wrap_future(self.recorder.call(self.recorder.library.listing))
 
-    async def set_budget(self, megabytes: int) -> None:
-        self._hub.settings.recording_budget, self.recorder.budget = megabytes, megabytes * 10**6
-        if megabytes:
-            await self._change(partial(self.recorder.library.prune, self.recorder.budget))
+    def set_budget(self, megabytes: int) -> None:
+        self._hub.settings.recording_budget = megabytes
+        self.recorder.set_budget(megabytes * 10**6)
         self._hub.touch()
 
     async def choose(self, parent: QWidget) -> None:

@@ -1,0 +1,52 @@
+"""The file that a job records to. An older recording stays there until the job is complete."""
+
+import itertools
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from workbench.recordings.claims import Claimed, claim
+from workbench.recordings.format import RecordingError, is_recording, settle_journal
+
+
+class Target:
+    def __init__(self, path: Path) -> None:
+        """Claims the file until `close`. Raises RecordingError if it must not or cannot be written."""
+        self._named = path  # Messages use the user's own spelling.
+        self._path = self._written = Path(os.path.realpath(path))
+        self._claims = ExitStack()
+        if not os.access(self._path.parent, os.W_OK):
+            raise RecordingError(f"Cannot record to {path}: its folder is missing or cannot be written.")
+        try:
+            if path.exists() and (not path.is_file() or (path.stat().st_size and not is_recording(path))):
+                raise RecordingError(f"Cannot record to {path}: it exists, and is not a recording.")
+            self._claims.enter_context(claim(self._path))
+        except OSError as error:
+            raise RecordingError(f"Cannot record to {path}: {error.strerror}.") from None
+
+    def begin(self) -> Path:
+        """Returns the file to write. Beside an older recording, that is the first free unfinished name."""
+        path = self._path
+        for number in itertools.count(1) if path.exists() and path.stat().st_size else ():
+            beside = path.with_name(f"{path.stem}.unfinished{f'-{number}' * (number > 1)}{path.suffix}")
+            if not os.path.lexists(beside):
+                with suppress(Claimed):
+                    self._claims.enter_context(claim(beside))
+                    self._written = beside
+                    break
+        return self._written
+
+    def close(self, complete: bool) -> str | None:
+        """Returns a sentence for the user if the new recording stays beside the older one."""
+        with self._claims:
+            if self._written == self._path or not self._written.exists():
+                return None
+            why = "this job or its recording is unfinished"
+            if complete:
+                try:
+                    settle_journal(self._path)
+                    self._written.replace(self._path)
+                    return None
+                except OSError as error:
+                    why = f"it cannot be replaced ({error.strerror})"
+            return f"{self._named} is unchanged, because {why}. The new recording is {self._written}"
