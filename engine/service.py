@@ -19,6 +19,8 @@ from engine.models import manager, memory_estimate
 from engine.pipes import Pipes
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
+from engine.protocol.examination import Recipe
+from engine.protocol.spaces import OWNER
 from engine.protocol.values import ModelInfo, Sender, Status
 from engine.runtime.runs.client_actions import ClientActions
 from engine.runtime.runs.manager import RunManager
@@ -41,6 +43,7 @@ class Service:
         self._debug = DebugCommands(self._runs, FOR_RUNNER, FOR_COMPONENTS)
         connection.on_behind = self._runs.hold_all
         self._requests: dict[int, asyncio.Task[Any]] = {}
+        self._spaces: set[str] = set()
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
         )
@@ -67,6 +70,8 @@ class Service:
         cause = self._journal.emit(
             events.CommandReceived(type(command).__name__, sender.connection if sender else None)
         )
+        self._spaces.add(own := sender.space if sender else OWNER)
+        space: str = own if (named := getattr(command, "space", None)) is None else named
         match command:
             case commands.Cancel(request):
                 if task := self._requests.get(request):
@@ -87,7 +92,7 @@ class Service:
                     name: {kind: (pool.used, pool.capacity) for kind, pool in model.pools.items()}
                     for name, model in self._models.items()
                 }
-                return Status(list(self._runs.live), pools)
+                return Status(list(self._runs.live), self._spaces - {OWNER}, pools)
             case commands.TouchWorkers():
                 await asyncio.gather(*(model.touch_workers() for model in self._models.values()))
             case commands.LoadModel():
@@ -119,17 +124,32 @@ class Service:
                 self._runs.get(run).launcher.answer_module(command)
             case commands.SetPriority(run, queue, priority):
                 self._interventions.set_priority(self._runs.get(run), queue, priority, cause)
+            case commands.ClearSpace():
+                for number in [run.id for run in self._runs.live.values() if run.space == space]:
+                    self._runs.stop(number)
+                self._interventions.clear(space, cause)
+                self._spaces.discard(space)
             case commands.Publish(topic, text):
-                self._interventions.publish(topic, text, cause)
+                self._interventions.publish(space, topic, text, cause)
             case commands.ReleaseExport(model, kind, name):
-                self._interventions.release(self._model(model), kind, name, cause)
+                self._interventions.release(space, self._model(model), kind, name, cause)
             case commands.ReadStore(key):
-                return self._engine.store.entries.get(key)
+                return self._engine.store.get(space, key)
             case commands.WriteStore(key, value):
-                self._interventions.write_store(key, value, cause)
+                self._interventions.write_store(space, key, value, cause)
             case _:
+                if sender and not sender.admin:
+                    self._check_adapters(command, own)
                 return await self._examine(command, cause)
         return None
+
+    def _check_adapters(self, command: commands.Command[Any], space: str) -> None:
+        """Refuses to read or compute with an adapter that no run of the space has held."""
+        if isinstance(command, commands.ReadAdapter):
+            self._model(command.model).revisions.check_reader(command.revision, space)
+        elif isinstance(recipe := getattr(command, "recipe", None), Recipe):
+            for revision in {adapter[0] for _, adapter in recipe.adapters if adapter}:
+                self._model(recipe.model).revisions.check_reader(revision, space)
 
     async def _examine(self, command: commands.Command[Any], cause: int) -> Any:
         match command:

@@ -35,8 +35,9 @@ class WhatIfExports:
             self._withdraw(name)
 
     def _withdraw(self, name: str) -> None:
-        alias = self.aliases.pop(name, None)
+        if (alias := self.aliases.pop(name, None)) is None:
+            return
         for model in self._run.resources.models:
-            for kind, pool in model.pools.items():
-                if alias in pool.exports:
-                    self._run.resources.holdings(model, kind).withdraw(alias)
+            for kind in model.pools:
+                if (holdings := self._run.resources.holdings(model, kind)).has_export(alias):
+                    holdings.withdraw(alias)

@@ -217,24 +217,36 @@ class SetPriority(Command[None]):
     priority: Priority
 
 
+class ClearSpace(Command[None]):
+    """Ends a removed user's runs, releases all the exports that they made, and deletes their private keys."""
+
+    space: str
+
+
 class Publish(Command[None]):
+    """Here and in the next three commands, the `space` None is the sender's own."""
+
     topic: str
     text: str
+    space: str | None = None
 
 
 class ReleaseExport(Command[None]):
     model: str
     kind: ResourceKind
     name: str
+    space: str | None = None
 
 
 class ReadStore(Command[str | None]):
     key: str
+    space: str | None = None
 
 
 class WriteStore(Command[None]):
     key: str
     value: str | None  # None deletes it
+    space: str | None = None
 
 
 class ReadVocabulary(Command[WholeVocabulary]):

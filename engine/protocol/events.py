@@ -100,6 +100,7 @@ class RunStarted(Event):
     files: list[FileInfo] = []
     tools: list[str] = []
     launch: int = 0  # The client that launched the run picked this id.
+    account: str | None = None  # On a server, the run belongs to this. Several can have the same `user`.
 
 
 class RunWaiting(Event):
@@ -192,6 +193,7 @@ class Broadcast(Event):
     text: str
     length: int
     subscribers: int
+    space: str = ""
 
 
 class MessageDropped(Event):
@@ -200,6 +202,7 @@ class MessageDropped(Event):
     topic: str | None
     count: int
     reason: Literal["no subscriber", "buffer full", "unread"]
+    space: str = ""
 
 
 class MailPosted(Event):
@@ -214,6 +217,7 @@ class SubscriptionChanged(Event):
     subscription: int
     topic: str
     action: Literal["opened", "awaited", "left", "taken", "closed"]
+    space: str = ""
 
 
 class StoreChanged(Event):
@@ -222,6 +226,7 @@ class StoreChanged(Event):
     key: str
     text: str | None
     length: int
+    space: str = ""
 
 
 class GuestRan(Event):
@@ -427,6 +432,7 @@ class ResourcesChanged(Event):
     numbers: list[int]
     name: str | None
     used: int
+    space: str = ""
 
 
 class PassSubmitted(Event):

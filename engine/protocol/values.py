@@ -92,10 +92,14 @@ class Sender(Struct, frozen=True):
 
     user: str
     connection: int
+    account: str  # The user's runs belong to this. Without a login, `user` is only a label.
+    space: str
+    admin: bool
 
 
 class Status(Struct, frozen=True):
     runs: list[int]  # the live ones
+    spaces: set[str]  # Clients have used these, and they have not been cleared since.
     pools: dict[str, dict[ResourceKind, tuple[int, int]]]  # by model: used, capacity
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from engine.protocol.spaces import Name
 from engine.protocol.values import ResourceKind
+from engine.resources.named import Named
 
 MAX_EXPORTS = 65_536
-MAX_EXPORTED = 1 << 22  # entries in all of a pool's exports
+MAX_EXPORTED = 1 << 22  # entries in all the exports that one space makes of a pool
 MAX_NAME = 1024
 
 
@@ -41,12 +43,11 @@ class Pool:
         self.kind = kind
         self.capacity = capacity
         self.items: dict[int, Any] = {}  # made anew at each allocation, so nothing old shows through
-        self.exports: dict[str, Export] = {}
+        self.exports = Named[Export](MAX_EXPORTS, MAX_EXPORTED)
         self.on_free: Callable[[], None] = lambda: None
         self._new = new
         self._free = list(range(capacity, 0, -1))
         self._holders = [0] * (capacity + 1)
-        self._exported = 0
 
     @property
     def free(self) -> int:
@@ -90,28 +91,27 @@ class Pool:
     def holders(self, number: int) -> int:
         return self._holders[number]
 
-    def export(self, name: str, export: Export) -> None:
+    def export(self, space: str, name: str, export: Export) -> None:
         """Replaces an export of that name."""
         if len(name) > MAX_NAME:
             raise ValueError(f"the name has {len(name):,} characters; the limit is {MAX_NAME:,}")
-        if len(self.exports) >= MAX_EXPORTS or self._exported + export.size > MAX_EXPORTED:
+        old = self.exports.get(space, name)
+        if not self.exports.put(space, name, export, export.size):
             raise Exhausted(
                 f"a model can have {MAX_EXPORTS:,} exports of {self.kind}, with {MAX_EXPORTED:,} entries in all"
             )
         self.retain(export.numbers)
-        if name in self.exports:
-            self.withdraw(name)
-        self.exports[name] = export
-        self._exported += export.size
+        if old:
+            self.release(old.numbers)
 
-    def exported(self, name: str) -> Export:
-        if name not in self.exports:
+    def exported(self, space: str, name: str) -> Export:
+        if not (export := self.exports.get(space, name)):
             raise ValueError(f"no export of {self.kind} is called {name[:MAX_NAME]!r}")
-        return self.exports[name]
+        return export
 
-    def withdraw(self, name: str) -> list[int]:
-        numbers = self.exported(name).numbers
-        self._exported -= self.exports.pop(name).size
+    def withdraw(self, space: str, name: str) -> list[int]:
+        numbers = self.exported(space, name).numbers
+        self.exports.remove(Name.used_in(space, name))
         self.release(numbers)
         return numbers
 

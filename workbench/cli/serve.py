@@ -115,7 +115,7 @@ def manage_users(action: str, name: str, key_files: list[Path], admin: bool, day
             print(_described(name, users.add(name, key_files, admin)))
         elif action == "remove":
             users.remove(name)
-            print(f"{name} has been removed, with all keys and tokens.")
+            print(f"{name} has been removed, with all keys and tokens. A running server now ends their runs.")
         elif action == "token":
             print(users.token(name, days))
         else:

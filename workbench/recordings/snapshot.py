@@ -27,9 +27,11 @@ class Snapshot:
                     if not (isinstance(key, tuple) and key[0] == event.name)
                 } | {(event.name, None): event}
             case events.ResourcesChanged(action="exported" | "released"):
-                self._keep((event.model, event.kind, event.name), event, event.action == "exported")
+                self._keep(
+                    (event.model, event.kind, event.name, event.space), event, event.action == "exported"
+                )
             case events.StoreChanged():
-                self._keep((None, event.key), event, event.text is not None)
+                self._keep((None, event.key, event.space), event, event.text is not None)
 
     def events(self) -> list[Event]:
         return [replace(old, run=None) for old in self._events.values()]

@@ -14,6 +14,7 @@ class Target(NamedTuple):
     key: Path | None = None
     token: str | None = None
     authority: Path | None = None  # wss:// trusts this certificate in place of the system's.
+    window: bool = False  # Without a login, a window still finds the runs of this account's earlier windows.
 
     def __repr__(self) -> str:
         return f"Target({self.url!r})"  # The token must not reach a log.

@@ -2,6 +2,7 @@
 
 import getpass
 import queue
+import secrets
 import socket
 import ssl
 import threading
@@ -121,7 +122,9 @@ class RemoteClient(Client):
             raise EngineError(f"Cannot read the certificate {authority}: {_reason(error)}.") from None
         with socket.create_connection((uri.host, uri.port), _OPEN_SECONDS) as plain:
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            hello = msgspec.structs.replace(self._hello, token=self._token(*plain.getpeername()[:2]))
+            address, port = plain.getpeername()[:2]
+            self._hello.claim = self._hello.claim or self._claim(address, port)
+            hello = msgspec.structs.replace(self._hello, token=self._token(address, port))
             host = f"[{uri.host}]" if ":" in uri.host else uri.host
             carrier: Any = TlsSocket(plain, context, uri.host) if context else plain
             opening = connect(
@@ -142,6 +145,11 @@ class RemoteClient(Client):
                 finally:
                     self._outbox.put(None)
                     opened.close(1000 if self.closing.is_set() else 1011)  # The code 1000 says goodbye.
+
+    def _claim(self, address: str, port: int) -> str:
+        if self._target.window:
+            return secret_files.window_claim(address, port, self._hello.user)
+        return secrets.token_urlsafe()
 
     def _token(self, address: str, port: int) -> str | None:
         target = self._target

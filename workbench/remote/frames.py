@@ -26,6 +26,7 @@ class Hello(Struct, tag=HELLO):
     own_only: bool = False  # The client follows only the runs that it launches, and they end with it.
     session: str | None = None  # A client that reconnects names its session, and the position to resume from.
     resume: int = 0
+    claim: str = ""  # Without a login, the client's runs belong to whoever presents this secret.
 
 
 class Challenge(Struct, tag=True):

@@ -5,14 +5,13 @@ from typing import Any
 
 from engine.protocol import commands
 from engine.protocol.errors import EngineError
+from engine.protocol.spaces import Name
 from workbench.server.users import Identity
 
 _FOR_ALL = (
     *(commands.Describe, commands.Launch, commands.Revisit, commands.StartWhatIf),
     *(commands.CheckBreakpoint, commands.ListHostCalls, commands.ReadVocabulary, commands.ReadAdapter),
     *(commands.ReadLogits, commands.ReadAttention, commands.ReadLens, commands.Score),
-    # Any inferlet could do these as well.
-    *(commands.Publish, commands.ReadStore, commands.WriteStore, commands.ReleaseExport),
 )
 _ON_A_RUN = (
     *(commands.Stop, commands.SendMessage, commands.SendBlob, commands.CloseInput, commands.SetPriority),
@@ -20,7 +19,7 @@ _ON_A_RUN = (
     *(commands.ReadScopes, commands.ReadChildren, commands.Evaluate, commands.Execute),
     *(commands.AnswerTool, commands.AnswerModule),
 )
-_THE_SERVERS_OWN = (commands.HoldRun, commands.Cancel, commands.TouchWorkers)
+_THE_SERVERS_OWN = (commands.HoldRun, commands.Cancel, commands.TouchWorkers, commands.ClearSpace)
 
 
 def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int], bool]) -> bool:
@@ -36,6 +35,15 @@ def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int],
         # A client's own template would run as code on the server.
         case commands.RenderChat(chat_template=None):
             return True
+        case (
+            commands.Publish(topic=name)
+            | commands.ReadStore(key=name)
+            | commands.WriteStore(key=name)
+            | commands.ReleaseExport(name=name)
+        ):
+            if command.space is None or Name(name, command.space).is_open_to(who.space):
+                return True
+            raise EngineError("Only the server's administrator may reach into another user's space.")
         case commands.Stop(run):
             return owns(run)
         case commands.PauseEngine() | commands.StepEngine():

@@ -5,13 +5,26 @@ import secrets
 from collections.abc import Callable
 from typing import TypeVar
 
+from blake3 import blake3
+
 from engine.protocol.errors import EngineError
 from workbench.server import log, users
 from workbench.server.limits import Refused
 from workbench.server.users import Identity
 
-ANONYMOUS = Identity("anonymous")
+_OWNER = Identity(users.INTERNAL, True, users.INTERNAL)
+_GUEST = "guest:"  # No listed user's name has a colon.
 _T = TypeVar("_T")
+
+
+def guest(name: str, claim: str) -> Identity:
+    """Returns a client that has not logged in. Its runs belong to whoever presents the same secret `claim`."""
+    account = _GUEST + blake3((claim or secrets.token_urlsafe()).encode()).hexdigest(16)
+    return Identity(name[:64] if name and name != users.INTERNAL else "anonymous", False, account)
+
+
+def is_guest(account: str) -> bool:
+    return account.startswith(_GUEST)
 
 
 class Auth:
@@ -21,23 +34,19 @@ class Auth:
         self.locked = locked
         self.secret = secrets.token_urlsafe(48)
 
-    @staticmethod
-    def unchecked(name: str) -> Identity:
-        return Identity(name[:64]) if name and name != users.INTERNAL else ANONYMOUS
-
     def is_secret(self, text: str) -> bool:
         return secrets.compare_digest(text.encode(), self.secret.encode())
 
     async def by_secret(self, text: str) -> Identity:
         if self.is_secret(text):
-            return Identity(users.INTERNAL, admin=True)
+            return _OWNER
         await asyncio.sleep(1 + secrets.randbelow(2000) / 1000)
         raise Refused("That is not this server's secret.")
 
     async def by_token(self, text: str) -> Identity | None:
         """Returns None for a bad token if the server needs no login. Otherwise a bad token raises Refused."""
         if self.is_secret(text):
-            return Identity(users.INTERNAL, admin=True)
+            return _OWNER
         try:
             if identity := await _looking(lambda: users.by_token(text)):
                 return identity

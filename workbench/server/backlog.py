@@ -12,12 +12,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 from msgspec import Raw
 
 from engine.protocol import events, wire
+from engine.protocol.spaces import Name
 from workbench.recordings.snapshot import Snapshot
 
 _ENDED_RUNS, _CAUSES = 1000, 4096
 _ENTRY_BYTES = 160  # An entry costs this much besides its event.
 
-Scope = Literal["engine", "batch", "shared", "topic", "private"]
+Scope = Literal["engine", "batch", "space", "topic", "private"]
 _OF_THE_ENGINE = events.EngineStarted, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused
 _OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded  # These hold only numbers.
 
@@ -32,6 +33,7 @@ class Reader(Protocol):
 class ServedRun:
     id: int
     user: str | None
+    account: str | None
     connection: int | None
     start: int  # This is the `seq` of the start of its top-level run.
     above: "ServedRun | None"  # This is its top-level run, or None if it is one itself.
@@ -52,11 +54,22 @@ class Entry(NamedTuple):
     data: Raw
     scope: Scope = "engine"
     run: ServedRun | None = None
-    subject: str | int | None = None  # This is a topic, or the connection that sent a command.
+    subject: Name | int | None = None  # This is a key, an export, a topic, or the connection of a command.
 
     @classmethod
     def of(cls, event: events.Event, *audience: Any) -> "Entry":
         return cls(event.seq, event.time, type(event), Raw(wire.encode(event)), *audience)
+
+
+def name_in(event: events.Event) -> Name | None:
+    """Returns the key or the export that an event changes."""
+    match event:
+        case (
+            events.StoreChanged(key=text)
+            | events.ResourcesChanged(action="exported" | "released", name=str(text))
+        ):
+            return Name(text, event.space)
+    return None
 
 
 def size_of(entries: Iterable[Entry]) -> int:
@@ -97,7 +110,7 @@ class Backlog:
         self.live: dict[int | None, ServedRun] = {}
         self.ended: deque[ServedRun] = deque()
         self.snapshot = Snapshot()
-        self.listeners = Counter[tuple[str | None, str]]()  # The keys are users and topics.
+        self.listeners = Counter[tuple[str | None, Name]]()  # The keys are accounts and topics.
         # These are the unread results of the top-level runs that windows have launched. They outlast the window.
         self.unread: dict[ServedRun, Entries] = {}
         self.death: str | None = None  # The engine is lost, for this reason.
@@ -115,7 +128,8 @@ class Backlog:
         if isinstance(event, events.RunStarted):
             top = parent.top if (parent := self.live.get(event.parent)) else None
             start = top.start if top else event.seq
-            self.live[event.run] = ServedRun(event.run or 0, event.user, event.connection, start, top)
+            sender = event.user, event.account, event.connection
+            self.live[event.run] = ServedRun(event.run or 0, *sender, start, top)
         run, (scope, subject) = self.live.get(event.run), self._audience(event)
         self.entries.add(entry := Entry.of(event, scope, run, subject))
         if run:
@@ -126,7 +140,7 @@ class Backlog:
         if oldest := self.entries.read(0, self.entries.waiting - (0 if self.death else self._capacity)):
             self.entries.drop_before(oldest[-1].seq + 1)
 
-    def _audience(self, event: events.Event) -> tuple[Scope, str | int | None]:
+    def _audience(self, event: events.Event) -> tuple[Scope, Name | int | None]:
         match event:
             case events.CommandReceived():
                 self._causes[event.seq] = event.connection
@@ -139,10 +153,12 @@ class Backlog:
                 if event.cause in self._causes:
                     self._causes.move_to_end(event.cause)
                 return "private", self._causes.get(event.cause)
-            case events.StoreChanged() | events.ResourcesChanged(action="exported" | "released" | "freed"):
-                return "shared", None
+            case events.ResourcesChanged(action="freed"):
+                return "batch", None
             case events.Broadcast():
-                return "topic", event.topic
+                return "topic", Name(event.topic, event.space)
+        if name := name_in(event):
+            return "space", name
         if isinstance(event, _OF_BATCHES):
             return "batch", None
         return "engine" if isinstance(event, _OF_THE_ENGINE) else "private", None
@@ -166,9 +182,9 @@ class Backlog:
             case events.ContextClosed():
                 run.landmarks.pop(event.context, None)
             case events.SubscriptionChanged(action="opened"):
-                self.listeners[run.user, event.topic] += 1
+                self.listeners[run.account, Name(event.topic, event.space)] += 1
             case events.SubscriptionChanged(action="closed"):
-                self.listeners -= Counter([(run.user, event.topic)])
+                self.listeners -= Counter([(run.account, Name(event.topic, event.space))])
             case events.RunEnded():
                 run.landmarks = {0: run.landmarks[events.RunStarted], 1: entry}
                 self.ended.append(self.live.pop(event.run))

@@ -5,7 +5,8 @@ from bisect import bisect_left
 from collections.abc import Iterable
 
 from engine.protocol import events
-from workbench.server.backlog import Backlog, Entries, Entry, ServedRun
+from engine.protocol.spaces import Name
+from workbench.server.backlog import Backlog, Entries, Entry, ServedRun, name_in
 from workbench.server.users import Identity
 
 _BATCH_BYTES = 1 << 20
@@ -74,8 +75,8 @@ class WindowFeed:
         self._backlog, self._who, self._connection, unread = backlog, who, connection, backlog.unread
         self._joined = backlog.end
         # The window also gets runs from before it joined: live ones, and its user's with unread results.
-        earlier = [*backlog.live.values(), *(run for run in unread if run.user == who.name)]
-        self._earlier = {run.start for run in earlier if who.admin or run.user == who.name}
+        earlier = [*backlog.live.values(), *(run for run in unread if run.account == who.account)]
+        self._earlier = {run.start for run in earlier if who.admin or run.account == who.account}
         self._first = min(self._earlier, default=self._joined)
         # The window has yet to get the ends of these runs. It may need their starts after the backlog has
         # forgotten them.
@@ -98,8 +99,9 @@ class WindowFeed:
         backlog, kept = self._backlog, Entries()
         runs = list(filter(self._sees_run, {*backlog.live.values(), *backlog.ended, *self._open}))
         results = [entries for run, entries in backlog.unread.items() if self._sees_run(run)]
+        lasting = (event for event in backlog.snapshot.events() if low <= event.seq < high)
         sources: list[Iterable[Entry]] = [
-            (Entry.of(event) for event in backlog.snapshot.events() if low <= event.seq < high),
+            (Entry.of(event) for event in lasting if not (name := name_in(event)) or self._sees_name(name)),
             *(run.landmarks.values() for run in runs),
             *(entries.read(low, _BATCH_BYTES) for entries in results),
         ]
@@ -118,14 +120,19 @@ class WindowFeed:
         return entries, end
 
     def _sees_run(self, run: ServedRun) -> bool:
-        allowed = self._who.admin or run.user == self._who.name
+        allowed = self._who.admin or run.account == self._who.account
         return allowed and (run.start >= self._joined or run.start in self._earlier)
 
+    def _sees_name(self, name: Name) -> bool:
+        return self._who.admin or name.is_open_to(self._who.space)
+
     def _sees(self, entry: Entry) -> bool:
-        if entry.scope in ("engine", "batch", "shared") or entry.subject == self._connection:
+        if entry.scope in ("engine", "batch") or entry.subject == self._connection:
             return True
         if entry.run and self._sees_run(entry.run):
             return True
-        if entry.scope == "topic":
-            return self._who.admin or (self._who.name, entry.subject) in self._backlog.listeners
+        if isinstance(name := entry.subject, Name):
+            if entry.scope == "space":
+                return self._sees_name(name)
+            return self._who.admin or (self._who.account, name) in self._backlog.listeners
         return self._who.admin and not entry.run

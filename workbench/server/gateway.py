@@ -23,6 +23,7 @@ class Clients(Protocol):
 
     def take(self, batch: list[events.Event], entries: list[Entry], /) -> None: ...
     def lose_engine(self, report: str) -> None: ...
+    def remove(self, account: str) -> None: ...
 
 
 class Gateway:
@@ -38,6 +39,7 @@ class Gateway:
         self.client: Client | None = None
         self.trouble: str | None = None  # It is set while nothing can be launched, and says why.
         self.manage_models: Send = self.send
+        self.spaces: set[str] = set()  # Users with these spaces may have left something on this server.
         self._launching = Counter[str]()
         self._tasks: set[asyncio.Task[Any]] = set()
 
@@ -77,10 +79,19 @@ class Gateway:
             return await self.send(command, sender)
         finally:
             self._launching -= Counter([sender.user])
+            self.spaces.add(sender.space)  # The user may have been removed while the launch was under way.
 
     def stop(self, run: int) -> None:
         if self.client:
             self.client.request(commands.Stop(run))
+
+    def remove_user(self, space: str) -> None:
+        """Ends a listed user's runs, and drops their exports, keys and unread results."""
+        self.spaces.discard(space)
+        for clients in self.followers:
+            clients.remove(space)  # A listed user's space is also their account.
+        if self.client:
+            self.client.request(commands.ClearSpace(space))
 
     def _check_room(self, user: str) -> None:
         if self.trouble:

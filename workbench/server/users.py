@@ -10,10 +10,13 @@ from typing import NamedTuple
 
 import jwt
 import msgspec
+from blake3 import blake3
 from filelock import FileLock
 from msgspec import Struct
 
 from engine.protocol.errors import EngineError
+from engine.protocol.spaces import OWNER, space_of
+from engine.protocol.values import Sender
 from workbench.remote import keys, secret_files
 
 VERSION = 1
@@ -38,8 +41,21 @@ class _Version(Struct):
 
 class Identity(NamedTuple):
     name: str
-    admin: bool = False
-    secret: str | None = None  # Only a listed user has one.
+    admin: bool
+    account: str  # Runs and unread results belong to this, and never to the name.
+    space: str = OWNER  # Only a listed user has another.
+
+    def sender(self, connection: int) -> Sender:
+        return Sender(self.name, connection, self.account, self.space, self.admin)
+
+
+def space(name: str, user: User) -> str:
+    """A user who is removed and added again has a new secret, and so a new space."""
+    return space_of(name, blake3(user.secret.encode(), derive_key_context="pie-workbench space").hexdigest(8))
+
+
+def _identity(name: str, user: User, admin: bool) -> Identity:
+    return Identity(name, admin, space(name, user), space(name, user))
 
 
 def path() -> Path:
@@ -106,11 +122,11 @@ def by_token(text: str) -> Identity | None:
         claims = jwt.decode(text, user.secret, ["HS256"], options={"require": ["exp", "role"]})
     except (jwt.PyJWTError, RecursionError):
         return None
-    return Identity(name, user.admin and claims["role"] == "Admin", user.secret)
+    return _identity(name, user, user.admin and claims["role"] == "Admin")
 
 
 def by_signature(name: str, signature: bytes, data: bytes) -> Identity | None:
     user = read().get(name)
     if user and any(keys.verifies(line, signature, data) for line in user.keys):
-        return Identity(name, user.admin, user.secret)
+        return _identity(name, user, user.admin)
     return None

@@ -12,7 +12,6 @@ from msgspec import Raw, Struct
 from engine.protocol import commands, wire
 from engine.protocol.debugging import Visit
 from engine.protocol.errors import EngineError
-from engine.protocol.values import Sender
 from workbench.remote import frames
 from workbench.server import access
 from workbench.server.backlog import Backlog
@@ -50,7 +49,7 @@ class Viewer:
         self.left = False  # It has said goodbye, or has been without a connection for too long.
         self._gateway = gateway
         self.backlog = backlog
-        self._sender = Sender(who.name, number)
+        self._sender = who.sender(number)
         self._on_change = on_change
         self._position = 0
         self._unconfirmed: deque[tuple[int, int]] = deque()  # Each batch has its end position and its size.
@@ -159,7 +158,7 @@ class Viewer:
 
     def _owns(self, number: int) -> bool:
         run = self.backlog.live.get(number)
-        return number in self._visits or bool(run and run.user == self.who.name)
+        return number in self._visits or bool(run and run.account == self.who.account)
 
     def _answer(self, reply: wire.Reply) -> None:
         self._answers[reply.id] = data = wire.encode(reply)

@@ -6,7 +6,7 @@ import msgspec
 
 from engine.protocol import events
 from workbench.remote import frames
-from workbench.server.auth import Auth
+from workbench.server.auth import Auth, guest
 from workbench.server.backlog import Backlog, Entries, Entry
 from workbench.server.feeds import RESULTS, OwnFeed, WindowFeed
 from workbench.server.gateway import Gateway
@@ -15,7 +15,7 @@ from workbench.server.peer import Peer
 from workbench.server.users import Identity
 from workbench.server.viewer import Viewer, post
 
-_ABSENT = 64  # This many sessions of one user are kept without a connection.
+_ABSENT = 64  # This many sessions of one account are kept without a connection.
 
 
 class Viewers:
@@ -56,6 +56,13 @@ class Viewers:
         for viewer in list(self._viewers.values()):
             viewer.pump()
 
+    def remove(self, account: str) -> None:
+        for viewer in [each for each in self._viewers.values() if each.who.account == account]:
+            self._forget(viewer)
+        for backlog in self._backlogs:
+            for run in [run for run in backlog.unread if run.account == account]:
+                del backlog.unread[run]
+
     def _unread_of(self, user: str | None) -> int:
         """Returns the bytes that are kept for a user to read, or for all users."""
         kept = [(run.user, entries) for each in self._backlogs for run, entries in each.unread.items()]
@@ -64,7 +71,7 @@ class Viewers:
         return sum(entries.waiting for owner, entries in kept if user in (None, owner))
 
     def _release(self, changed: Viewer) -> None:
-        """Drops what has been read. Once a run's own window has left, any window of its user counts."""
+        """Drops what has been read. Once a run's own window has left, any window of its account counts."""
         backlog = changed.backlog
         if changed.left and backlog.death:
             self._viewers.pop(changed.key, None)
@@ -73,9 +80,10 @@ class Viewers:
             return
         present = (each for each in self._viewers.values() if each.backlog is backlog and not each.left)
         windows = {each.number: each for each in present if isinstance(each.feed, WindowFeed)}
-        user = changed.who.name
-        furthest = max((each.confirmed for each in windows.values() if each.who.name == user), default=0)
-        for run, unread in [pair for pair in backlog.unread.items() if pair[0].user == user]:
+        account = changed.who.account
+        own = (each.confirmed for each in windows.values() if each.who.account == account)
+        furthest = max(own, default=0)
+        for run, unread in [pair for pair in backlog.unread.items() if pair[0].account == account]:
             owner = None if backlog.death else windows.get(run.connection or 0)
             position = owner.confirmed if owner else furthest
             rows = (each.seq for each in unread.items[: unread.index(position)] if each.kind is events.Logged)
@@ -115,7 +123,7 @@ class Viewers:
         if hello.token and (identity := await auth.by_token(hello.token)):
             return identity
         if not auth.locked:
-            return auth.unchecked(hello.user)
+            return guest(hello.user, hello.claim)
         try:
             challenge = await auth.challenge(hello.user)
         except Refused as refusal:
@@ -135,7 +143,7 @@ class Viewers:
                 )
             return viewer
         absent = [viewer for viewer in self._viewers.values() if not viewer.peer]
-        own = [viewer for viewer in absent if viewer.who.name == who.name]
+        own = [viewer for viewer in absent if viewer.who.account == who.account]
         for old in (*own[:-_ABSENT], *absent[: -self._gateway.limits.connections]):
             self._forget(old)
         for old in absent:  # What lost scripts never read must not keep others from launching.
@@ -150,7 +158,7 @@ class Viewers:
     def _backlog_for(self, who: Identity) -> Backlog:
         """A new window first gets its user's unread results from a lost engine, and then hears of that loss."""
         for backlog in self._backlogs:
-            if any(run.user == who.name and entries.items for run, entries in backlog.unread.items()):
+            if any(run.account == who.account and entries.items for run, entries in backlog.unread.items()):
                 return backlog
         return self._gateway.backlog
 

@@ -14,7 +14,9 @@ from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
+from engine.protocol.commands import ReadStatus
 from engine.protocol.errors import EngineError
+from engine.protocol.spaces import OWNER
 from workbench.remote import frames, secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
@@ -30,6 +32,7 @@ from workbench.server.viewers import Viewers
 
 _SWEEP_SECONDS, _LAST_WORDS_SECONDS = 1, 2
 _TURNED_AWAY = 64  # This many connections past the limit get an answer. Any more are cut off.
+_numbers = itertools.count(1)  # A window's engine outlasts its servers, so they all share one count.
 # The usual logger would print tokens at its debug level.
 _MUTE = logging.Logger("websockets", logging.CRITICAL)
 
@@ -57,7 +60,6 @@ class Front:
         self._programs = ProgramStore(gateway)
         gateway.followers += [self._viewers, self._instances]
         self._sessions: dict[Peer, PieSession] = {}
-        self._numbers = itertools.count(1)
         self._by_host = Counter[str]()
         self._server: Server | None = None
         self._sweeper: asyncio.Task[None] | None = None
@@ -127,6 +129,7 @@ class Front:
         except OSError as error:
             raise EngineError(f"Cannot open {self.url}: {error}") from None
         self._sweeper = asyncio.create_task(self._sweep())
+        self._gateway.spawn(self._find_earlier_users())
 
     async def close(self, reason: str) -> None:
         """Tells the clients why the server closes, and waits only briefly for them to read it."""
@@ -156,7 +159,7 @@ class Front:
         return None
 
     async def _handle(self, connection: ServerConnection) -> None:
-        self.peers.add(peer := Peer(connection, next(self._numbers), self._gateway.limits))
+        self.peers.add(peer := Peer(connection, next(_numbers), self._gateway.limits))
 
         def check_login() -> None:
             if self.auth.locked and not peer.identity:
@@ -180,16 +183,29 @@ class Front:
             self.peers.remove(peer)
             self._sessions.pop(peer, None)
             peer.open = False
+            if peer.identity:
+                self._gateway.spaces.add(peer.identity.space)
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             if sum(peer.waiting for peer in self.peers) > self._gateway.limits.outgoing:
                 max(self.peers, key=lambda peer: peer.waiting).drop("it reads too slowly")
-            if not (known := {peer: who for peer in self.peers if (who := peer.identity) and who.secret}):
-                continue
             with suppress(EngineError):
-                listed = await asyncio.to_thread(users.read)
-                for peer, who in known.items():
-                    if who.name not in listed or listed[who.name].secret != who.secret:
-                        peer.drop("its user has been removed")
+                await self._drop_removed_users()
+
+    async def _find_earlier_users(self) -> None:
+        """A window's engine may have served users before this server began."""
+        with suppress(EngineError):
+            self._gateway.spaces.update((await self._gateway.send(ReadStatus())).spaces)
+
+    async def _drop_removed_users(self) -> None:
+        spaces = self._gateway.spaces.union(peer.identity.space for peer in self.peers if peer.identity)
+        if not (spaces := spaces - {OWNER}):
+            return
+        listed = await asyncio.to_thread(users.read)
+        for space in spaces - {users.space(name, user) for name, user in listed.items()}:
+            for peer in self.peers:
+                if peer.identity and peer.identity.space == space:
+                    peer.drop("its user has been removed")
+            self._gateway.remove_user(space)

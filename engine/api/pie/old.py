@@ -78,7 +78,7 @@ def export_kv_pages(_: Run, queue: Queue, ids: list[int], name: str, persistent:
 
 @_allocate.function(Replay.RELEASE)
 def unexport_kv_pages(run: Run, queue: Queue, name: str) -> None:
-    if (owner := queue.model.pool.exported(name).lasts_for) not in (None, run.id):
+    if (owner := queue.holdings("pages").exported(name).lasts_for) not in (None, run.id):
         raise ValueError(f"the export {name!r} is not persistent, and belongs to run {owner}")
     queue.holdings("pages").withdraw(name)
 

@@ -38,7 +38,7 @@ def get_all_models_with_traits(run: Run, traits: list[str]) -> list[str]:
 
 @facts.function(Replay.REPEAT)
 def debug_query(run: Run, query: str) -> Result[str]:
-    runs = [each for each in run.manager.live.values() if run.user in (None, each.user)]
+    runs = [each for each in run.manager.live.values() if run.account in (None, each.account)]
     match query:
         case "ping":
             return Result("pong")
@@ -69,24 +69,24 @@ store = Interface("inferlet:core/kvs")
 
 @store.function(Replay.SKIP, Trait.HARMLESS)
 def store_get(run: Run, key: str) -> str | None:
-    return run.engine.store.entries.get(key)
+    return run.engine.store.get(run.space, key)
 
 
 @store.function(Replay.SKIP)
 def store_set(run: Run, key: str, value: str) -> None:
-    run.events.emit(run.engine.store.write(key, value))
+    run.events.emit(run.engine.store.write(run.space, key, value))
 
 
 @store.function(Replay.SKIP)
 def store_delete(run: Run, key: str) -> None:
-    run.events.emit(run.engine.store.write(key, None))
+    run.events.emit(run.engine.store.write(run.space, key, None))
 
 
 @store.function(Replay.SKIP)
 def store_exists(run: Run, key: str) -> bool:
-    return key in run.engine.store.entries
+    return run.engine.store.get(run.space, key) is not None
 
 
 @store.function(Replay.SKIP)
 def store_list_keys(run: Run) -> list[str]:
-    return list(run.engine.store.entries)
+    return list(run.engine.store.open_to(run.space))

@@ -74,15 +74,15 @@ def take_broadcast(_: Run, subscription: Subscription) -> str | None:
 
 @interface.function(Replay.SKIP, Trait.HARMLESS)
 def store_get(run: Run, key: str) -> str | None:
-    return run.engine.store.entries.get(key)
+    return run.engine.store.get(run.space, key)
 
 
 @interface.function(Replay.SKIP)
 @refusable
 def store_set(run: Run, key: str, value: str | None) -> None:
-    run.events.emit(run.engine.store.write(key, value))
+    run.events.emit(run.engine.store.write(run.space, key, value))
 
 
 @interface.function(Replay.SKIP, Trait.HARMLESS)
 def store_keys(run: Run) -> list[str]:
-    return list(run.engine.store.entries)
+    return list(run.engine.store.open_to(run.space))

@@ -74,7 +74,7 @@ def export_as(run: Run, pool: RawPool, pointers: list[int], name: str) -> None:
 @refusable
 def from_export(run: Run, pool: RawPool, name: str) -> list[int]:
     holdings = _holdings(run, pool)
-    if holdings.pool.exported(name).state:
+    if holdings.exported(name).state:
         raise ValueError(f"the export {name!r} is a context, which writing to its pages would spoil")
     return holdings.import_(name)
 

@@ -65,7 +65,7 @@ class Context(Sequence):
 
     @classmethod
     def from_export(cls, run: Run, model: ServedModel, name: str, caller: Caller) -> "Context":
-        if not isinstance(state := model.pool.exported(name).state, _State):
+        if not isinstance(state := model.pool.exported(run.space, name).state, _State):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
         context = cls._opened(run, model, state, caller)
         tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
@@ -103,8 +103,9 @@ class Context(Sequence):
         computed = self.computed(caller)
         state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
-        self.model.pool.export(name, Export(pages, None, state, len(self.tokens)))
-        self.run.resources.holdings(self.model, "pages").note("exported", pages, name)
+        self.run.resources.holdings(self.model, "pages").put(
+            name, Export(pages, None, state, len(self.tokens))
+        )
 
     def close(self) -> None:
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]

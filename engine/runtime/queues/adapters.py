@@ -52,7 +52,7 @@ def _replace(
         return adapter.weights.snapshot()
 
     charge = Charge(queue.run.allowance, size)
-    keep = partial(queue.model.revisions.keep, adapter.revise())
+    keep = partial(queue.model.revisions.keep, adapter, adapter.revise())
     task = queue.task(compute, deliver=keep, name="set an adapter", writes=[adapter])
     task.on_end.append(lambda: charge)  # This keeps the run paying until the command ends.
     adapter.settings = settings
@@ -80,7 +80,7 @@ def update(queue: Queue, pointer: int, scores: list[float], seeds: list[int], ma
         for context in run.resources.contexts.values():
             context.settle(adapter, Caller())
     charge = Charge(queue.run.allowance, 64 * len(parents))
-    keep, last = partial(queue.model.revisions.keep, adapter.revise()), geometry.layers - 1
+    keep, last = partial(queue.model.revisions.keep, adapter, adapter.revise()), geometry.layers - 1
 
     def evolve(layer: int) -> AdapterWeights | None:
         _weights(adapter).evolve(layer, parents, max_sigma)
@@ -97,7 +97,7 @@ async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
     """Restores the checkpoint `data`. If that is empty, it restores the one that is saved as `name`."""
     adapter, geometry = _find(queue, pointer)
     if not data:
-        data = await queue.run.engine.checkpoints.load(name)
+        data = await queue.run.engine.checkpoints.load(name, queue.run.space)
         digest = await asyncio.to_thread(lambda: blake3(data).hexdigest(8))
         queue.run.events.witness("checkpoint", name, digest)
     weights = await asyncio.to_thread(checkpoint.decode, data, geometry)
@@ -107,7 +107,7 @@ async def upload(queue: Queue, pointer: int, name: str, data: bytes) -> None:
 def download(queue: Queue, pointer: int, name: str | None) -> Result[Blob]:
     """Returns a checkpoint. With a name, it is ready once it is on disk, and a failed save fails the run."""
     (adapter, geometry), run = _find(queue, pointer), queue.run
-    path = None if name is None else checkpoint_path(name)
+    path = None if name is None else checkpoint_path(name, run.space)
     blob = Blob(run.allowance, b"", _checkpoint_size(geometry, _settings(adapter)))
     result: Result[Blob] = Result()
     saved = run.engine.checkpoints.promise(path) if path else None

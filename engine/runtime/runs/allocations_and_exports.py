@@ -7,6 +7,7 @@ import numpy as np
 from blake3 import blake3
 
 from engine.protocol.events import Action, ResourcesChanged
+from engine.protocol.spaces import OWNER, Name
 from engine.resources.pages import PagePool
 from engine.resources.pointers import Pointers
 from engine.resources.pool import Export, Pool
@@ -19,11 +20,18 @@ class Holdings:
     """A call that raises has changed nothing."""
 
     def __init__(
-        self, run: RunEvents, model: ServedModel, pool: Pool, reuse: bool, on_hold: Callable[[Pool], None]
+        self,
+        run: RunEvents,
+        space: str,
+        model: ServedModel,
+        pool: Pool,
+        reuse: bool,
+        on_hold: Callable[[Pool], None],
     ) -> None:
         self.pool = pool
         self.pointers = Pointers(pool, reuse=reuse)
         self._events = run
+        self._space = space
         self._on_hold = on_hold
         self._model = model
 
@@ -49,23 +57,31 @@ class Holdings:
     def export(self, pointers: list[int], name: str) -> None:
         """Makes the export the owner of the items. The run's pointers stay usable."""
         numbers = self.pointers.resolve(pointers)
-        if name in self.pool.exports:
+        if self.has_export(name):
             raise ValueError(f"an export of {self.pool.kind} is already called {name!r}")
         if foreign := set(pointers) - self.pointers.owned:
             first = min(foreign)
             raise ValueError(f"pointer {first} is imported or already exported, so it is not the run's own")
-        self.pool.export(name, Export(numbers))
+        self.put(name, Export(numbers))
         self.pointers.owned.difference_update(pointers)
-        self.note("exported", numbers, name)
 
     def share(self, pointers: list[int], name: str, persistent: bool) -> None:
         """Exports the items without a change of owner. It replaces any export of that name."""
         numbers = self.pointers.resolve(pointers)
-        self.pool.export(name, Export(numbers, None if persistent else self._events.run))
-        self.note("exported", numbers, name)
+        self.put(name, Export(numbers, None if persistent else self._events.run))
+
+    def put(self, name: str, export: Export) -> None:
+        self.pool.export(self._space, name, export)
+        self.note("exported", export.numbers, name)
+
+    def has_export(self, name: str) -> bool:
+        return self.pool.exports.get(self._space, name) is not None
+
+    def exported(self, name: str) -> Export:
+        return self.pool.exported(self._space, name)
 
     def import_(self, name: str, chosen: list[int] | None = None) -> list[int]:
-        numbers, kind = self.pool.exported(name).numbers, self.pool.kind
+        numbers, kind = self.exported(name).numbers, self.pool.kind
         if chosen is not None and len(chosen) > len(numbers):
             raise ValueError(f"there are {len(chosen)} ids for the {len(numbers)} {kind} of {name!r}")
         numbers = numbers if chosen is None else numbers[: len(chosen)]
@@ -76,21 +92,24 @@ class Holdings:
         return self._bind(numbers, chosen, name)
 
     def listing(self) -> list[tuple[str, int]]:
-        return [(name, len(export.numbers)) for name, export in self.pool.exports.items()]
+        return [
+            (name, len(export.numbers)) for name, export in self.pool.exports.open_to(self._space).items()
+        ]
 
     def withdraw(self, name: str) -> None:
-        self.note("released", self.pool.withdraw(name), name)
+        self.note("released", self.pool.withdraw(self._space, name), name)
 
     def close(self) -> None:
-        for name, export in list(self.pool.exports.items()):
+        for name, export in list(self.pool.exports.entries.items()):
             if export.lasts_for == self._events.run:
-                self.withdraw(name)
+                self.withdraw(name.text)
         self.deallocate(list(self.pointers.numbers))
 
     def note(self, action: Action, numbers: list[int], name: str | None = None) -> None:
         if numbers or name is not None:
-            pool = self.pool
-            self._events.emit(ResourcesChanged(self._model.name, pool.kind, action, numbers, name, pool.used))
+            pool, space = self.pool, OWNER if name is None else Name.used_in(self._space, name).space
+            event = ResourcesChanged(self._model.name, pool.kind, action, numbers, name, pool.used, space)
+            self._events.emit(event)
 
     def _check_room(self, count: int, chosen: list[int] | None) -> None:
         self.pointers.check_room(count)
@@ -99,6 +118,8 @@ class Holdings:
     def _bind(self, numbers: list[int], chosen: list[int] | None, name: str | None) -> list[int]:
         pointers = self.pointers.issue(len(numbers)) if chosen is None else chosen
         self.pointers.bind(pointers, numbers, owned=name is None)
+        for number in numbers if self.pool.kind == "adapters" else ():
+            self._model.revisions.admit(self.pool.items[number], self._space)
         self.note("allocated" if name is None else "imported", numbers, name)
         return pointers
 

@@ -99,8 +99,9 @@ class RunManager:
         self.instantiate(run)
         started = RunStarted(run.name, program.source, arguments, run.seed, program.info, parent, entry)
         started.debugged, started.origin = run.events.debugger is not None, origin
-        started.instance, started.user, started.launch = run.uuid, run.user, launch
-        started.connection = run.sender.connection if run.sender else None
+        started.instance, started.launch = run.uuid, launch
+        if sender := run.sender:
+            started.user, started.connection, started.account = sender.user, sender.connection, sender.account
         files = run.launcher.supplies.files
         started.files = [FileInfo(it.argument, len(it.data), blake3(it.data).hexdigest()) for it in files]
         started.tools = [tool.name for tool in run.launcher.supplies.tools]

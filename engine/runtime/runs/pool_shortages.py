@@ -187,4 +187,5 @@ def _seniority(run: Run, pool: Pool) -> float:
 
 def _exported(pool: Pool) -> set[int]:
     """Returns the items of persistent exports, which no run's end can free."""
-    return {number for export in pool.exports.values() if not export.lasts_for for number in export.numbers}
+    exports = pool.exports.entries.values()
+    return {number for export in exports if not export.lasts_for for number in export.numbers}

@@ -4,6 +4,7 @@ import weakref
 from typing import Protocol
 
 from engine.backend.adapters.adapter import Adapter, FileAdapter
+from engine.protocol.spaces import OWNER
 from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Pool
 from engine.runtime.reporting.run_events import Caller, RunEvents
@@ -26,6 +27,7 @@ class OpenContext(AnyQueue, Protocol):
 
 class RunResources:
     def __init__(self, engine: EngineState, events: RunEvents, reuse_pointers: bool) -> None:
+        self.space = OWNER
         self.models: set[ServedModel] = set()
         self.contexts: dict[int, OpenContext] = {}  # The key is the id that events use.
         self.queues: weakref.WeakValueDictionary[int, AnyQueue] = weakref.WeakValueDictionary()
@@ -61,7 +63,9 @@ class RunResources:
 
     def holdings(self, model: ServedModel, kind: ResourceKind) -> Holdings:
         if (pool := model.pools[kind]) not in self._holdings:
-            holdings = Holdings(self._events, model, pool, self._reuse_pointers, self.note_holding)
+            holdings = Holdings(
+                self._events, self.space, model, pool, self._reuse_pointers, self.note_holding
+            )
             self._holdings[pool] = holdings
         return self._holdings[pool]
 
@@ -79,7 +83,9 @@ class RunResources:
             return set()
         held = set(self._holdings[pool].pointers.numbers.values()) if pool in self._holdings else set()
         held.update(*(context.held_in(pool) for context in self.contexts.values()))
-        held.update(*(each.numbers for each in pool.exports.values() if each.lasts_for == self._events.run))
+        held.update(
+            *(each.numbers for each in pool.exports.entries.values() if each.lasts_for == self._events.run)
+        )
         return held
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.protocol.spaces import OWNER
 from engine.protocol.values import Failure, Sender, Signature, Site
 from engine.resources.memory_allowance import Allowance
 from engine.resources.pool import Exhausted, Pool
@@ -71,7 +72,7 @@ class Run:
         self.manager, self.engine = manager, manager.engine
         self.id = next(self.engine.ids.runs) if live else 0
         self.name, self.program, self.arguments, self.seed = name, program, arguments, seed
-        self.sender: Sender | None = None
+        self._sender: Sender | None = None
         self.report = FinalReport()
 
         self.root = self  # This is the top-level run, whose limits this one shares.
@@ -117,8 +118,22 @@ class Run:
         return [self, *(run for child in self.children for run in child.family())]
 
     @property
-    def user(self) -> str | None:
-        return self.sender.user if self.sender else None
+    def sender(self) -> Sender | None:
+        """The server's client that launched this run, or a run above it. Set it before the run starts."""
+        return self._sender
+
+    @sender.setter
+    def sender(self, sender: Sender | None) -> None:
+        self._sender = sender
+        self.resources.space = self.topics.space = self.space
+
+    @property
+    def space(self) -> str:
+        return self._sender.space if self._sender else OWNER
+
+    @property
+    def account(self) -> str | None:
+        return self._sender.account if self._sender else None
 
     @cached_property
     def uuid(self) -> str:

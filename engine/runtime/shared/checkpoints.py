@@ -6,18 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from engine.protocol.home import data_dir, replacing
+from engine.protocol.spaces import OWNER, SHARED
 from engine.protocol.values import MAX_BLOB
 
 MAX_NAME_BYTES = 64
 MAX_FOLDER_BYTES = 16 << 30
 
 
-def checkpoint_path(name: str) -> Path:
-    """Returns a path inside the folder. Different names get different files, even where case is ignored."""
+def checkpoint_path(name: str, space: str = OWNER) -> Path:
+    """Returns a path in the space's folder. Different names get different files, even where case is ignored."""
     if (size := len(name.encode())) > MAX_NAME_BYTES:
         raise ValueError(f"the checkpoint's name has {size:,} bytes; the limit is {MAX_NAME_BYTES}")
     safe = re.sub(rb"[^a-z0-9_.-]", lambda byte: b"%%%02X" % byte[0][0], name.encode()).decode()
-    return data_dir() / "adapters" / f"adapter_{safe}.safetensors"
+    folder, file = data_dir() / "adapters", f"adapter_{safe}.safetensors"
+    # A file in the owner's folder stays the owner's, even if its name looks like a shared one.
+    if name.startswith(SHARED) and not (space == OWNER and (folder / file).exists()):
+        return folder / "shared" / file
+    return folder / file if space == OWNER else folder / "users" / space / file
 
 
 class Checkpoints:
@@ -34,8 +39,8 @@ class Checkpoints:
     def save(self, path: Path, data: bytes) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._disk.submit(_write, path, data))
 
-    async def load(self, name: str) -> bytes:
-        path = checkpoint_path(name)
+    async def load(self, name: str, space: str) -> bytes:
+        path = checkpoint_path(name, space)
         if path in self._promised:
             await asyncio.wait([self._promised[path]])
         try:
@@ -53,7 +58,7 @@ def _read(path: Path) -> bytes:
 
 
 def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
     others = sum(file.stat().st_size for file in path.parent.glob("*.safetensors") if file != path)
     if others + len(data) > MAX_FOLDER_BYTES:
         limit = MAX_FOLDER_BYTES >> 30

@@ -9,6 +9,7 @@ from typing import Literal
 from engine.journal import Journal
 from engine.protocol.debugging import HeldMessage
 from engine.protocol.events import Broadcast, Event, MessageDropped, SubscriptionChanged
+from engine.protocol.spaces import OWNER, Name
 from engine.protocol.values import BUFFERED, check_text
 from engine.resources.memory_allowance import Allowance, Charge
 from engine.resources.pool import MAX_NAME, Exhausted
@@ -36,7 +37,7 @@ def _check_message(topic: str, text: str) -> None:
 class Subscription(Resource, Watched):
     hopeless = None  # Waiting is never hopeless, since a run that has yet to start may broadcast.
 
-    def __init__(self, subscriber: "Subscriber", topics: "Topics", topic: str, number: int) -> None:
+    def __init__(self, subscriber: "Subscriber", topics: "Topics", topic: Name, number: int) -> None:
         self.number = number  # The run's tape knows it by this number.
         self.cancelled = self._awaited = False
         self._lost = 0
@@ -59,7 +60,7 @@ class Subscription(Resource, Watched):
         elif run.debugger.crowded:
             self._overflow(cause)
         else:
-            message, arrival = HeldMessage(True, self._topic, text), tape.Arrived(self.number, text)
+            message, arrival = HeldMessage(True, self._topic.text, text), tape.Arrived(self.number, text)
             run.convey(PendingMail(message, lambda text: self.receive(text, charge, cause), None, [arrival]))
 
     def receive(self, text: str, charge: Charge, cause: int | None) -> None:
@@ -79,7 +80,9 @@ class Subscription(Resource, Watched):
     def _report_lost(self, cause: int | None = None) -> None:
         if lost := self._lost:
             self._lost = 0
-            self._events.emit(MessageDropped(self._topic, lost, "buffer full"), cause=cause)
+            self._events.emit(
+                MessageDropped(self._topic.text, lost, "buffer full", self._topic.space), cause=cause
+            )
 
     def listen(self, listener: Callable[[], None]) -> None:
         """Calls `listener` once, when the subscription is ready."""
@@ -102,7 +105,7 @@ class Subscription(Resource, Watched):
 
     def _tell(self, action: Literal["opened", "awaited", "left", "taken", "closed"]) -> None:
         self._report_lost()
-        self._events.emit(SubscriptionChanged(self._id, self._topic, action))
+        self._events.emit(SubscriptionChanged(self._id, self._topic.text, action, self._topic.space))
 
     def _notify(self) -> None:
         self._awaited = False
@@ -130,7 +133,8 @@ class Subscription(Resource, Watched):
         self.cancel()
         self._subscriber.subscriptions.discard(self)
         if self._messages:
-            self._events.emit(MessageDropped(self._topic, len(self._messages), "unread"))
+            topic = self._topic
+            self._events.emit(MessageDropped(topic.text, len(self._messages), "unread", topic.space))
             self._messages.clear()
 
 
@@ -138,6 +142,7 @@ class Subscriber:
     """One run's side of the topics."""
 
     def __init__(self, topics: "Topics", run: RunEvents, waiter: Waiter) -> None:
+        self.space = OWNER
         self.subscriptions: set[Subscription] = set()
         self.events, self.waiter, self._topics = run, waiter, topics
 
@@ -145,15 +150,16 @@ class Subscriber:
         _check_topic(topic)
         if len(self.subscriptions) >= MAX_SUBSCRIPTIONS:
             raise Exhausted(f"a run can have {MAX_SUBSCRIPTIONS:,} subscriptions")
-        return Subscription(self, self._topics, topic, number)
+        return Subscription(self, self._topics, Name.used_in(self.space, topic), number)
 
     def broadcast(self, topic: str, text: str, allowance: Allowance, caller: Caller | None = None) -> None:
         def emit(event: Event, cause: int | None) -> int:
             return self.events.emit(event, caller, cause)
 
-        deliver = partial(self._topics.offer, emit, allowance, topic)
+        name = Name.used_in(self.space, topic)
+        deliver = partial(self._topics.offer, emit, allowance, name)
         _check_message(topic, text)
-        listening = self._topics.subscriptions.get(topic, ()) if self.events.debugger else ()
+        listening = self._topics.subscriptions.get(name, ()) if self.events.debugger else ()
         own = [tape.Arrived(each.number, text) for each in listening if each in self.subscriptions]
         task = caller.task if caller else None
         self.events.convey(PendingMail(HeldMessage(False, topic, text), deliver, task, own))
@@ -165,25 +171,25 @@ class Subscriber:
 
 class Topics:
     def __init__(self) -> None:
-        self.subscriptions: dict[str, dict[Subscription, None]] = {}
+        self.subscriptions: dict[Name, dict[Subscription, None]] = {}
         self.ids = itertools.count(1)
 
-    def publish(self, journal: Journal, topic: str, text: str, command: int) -> None:
+    def publish(self, journal: Journal, topic: Name, text: str, command: int) -> None:
         """Broadcasts for a client."""
 
         def emit(event: Event, cause: int | None) -> int:
             event.cause = cause or command
             return journal.emit(event)
 
-        _check_message(topic, text)
+        _check_message(topic.text, text)
         self.offer(emit, Allowance(), topic, text)
 
     def offer(
-        self, emit: Callable[[Event, int | None], int], allowance: Allowance, topic: str, text: str
+        self, emit: Callable[[Event, int | None], int], allowance: Allowance, topic: Name, text: str
     ) -> None:
         subscribers, charge = self.subscriptions.get(topic, {}), Charge(allowance, len(text))
-        cause = emit(Broadcast(topic, text[:_SHOWN], len(text), len(subscribers)), None)
+        cause = emit(Broadcast(topic.text, text[:_SHOWN], len(text), len(subscribers), topic.space), None)
         for subscription in subscribers:
             subscription.offer(text, charge, cause)
         if not subscribers:
-            emit(MessageDropped(topic, 1, "no subscriber"), cause)
+            emit(MessageDropped(topic.text, 1, "no subscriber", topic.space), cause)

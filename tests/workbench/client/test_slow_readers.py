@@ -19,6 +19,7 @@ from tests.support import COMMAND, NOISY, PATIENCE, in_main, wait_until, wait_un
 from tests.workbench.server.support import Cable, Hosted, Server, remote
 from workbench import Engine, RunFailed
 from workbench.recordings.format import read_batch
+from workbench.server import users
 from workbench.server.limits import Limits
 from workbench.state.session.session import Session
 
@@ -151,25 +152,26 @@ def test_rows_that_stream_to_a_file_have_no_total(place, tmp_path):
 
 def test_a_run_whose_window_has_left_waits_and_the_next_window_gets_the_rest(server):
     source = in_main("await asyncio.sleep(1)\nfor i in range(900): inferlet.log(i=i, text='x' * 100_000)")
-    with remote(server.url, user="ada") as first:
+    with remote(server.url, user="ada", window=True) as first:
         run = first.launch(source)
     with remote(server.url) as admin:
         admin.wait_for(events.RunBlocked, run, lambda event: event.on == "reader")
         wait_until_idle(server.engine)
         assert not admin.has_ended(run, 0)
         admin.do("for _ in range(70): print('x' * 2**20)")  # The shared backlog moves on.
-    with remote(server.url, user="ada") as second:
+    with remote(server.url, user="ada", window=True) as second:
         rows = first.of_run(run).of(events.Logged) + second.finish(run).of(events.Logged)
     assert [event.row["i"] for event in rows] == list(range(900))
 
 
-def test_a_second_window_takes_over_a_held_run_only_when_the_first_has_left(tiny):
+def test_a_second_window_takes_over_a_held_run_only_when_the_first_has_left(tiny, home):
+    users.add("ada", [], False)
     source = in_main("await inferlet.receive()\nfor i in range(600): inferlet.log(i=i, text='x' * 100_000)")
     with (
         Hosted(tiny, Limits(absence=4), kv_tokens=256, threads=1) as host,
         Cable(host.port) as cable,
-        remote(cable.url, user="ada") as first,
-        remote(host.url, user="ada") as second,
+        remote(cable.url, token=users.token("ada", 1)) as first,
+        remote(host.url, token=users.token("ada", 1)) as second,
     ):
         run = first.launch(source)
         cable.pull()
@@ -202,17 +204,17 @@ def test_a_script_that_is_cut_off_gets_its_rows_before_it_hears_that_the_engine_
 
 def test_results_that_no_window_has_read_outlast_a_crash_of_the_engine(tiny):
     with Server("--model", tiny, "--kv-tokens", 256, "--threads", 1) as server:
-        with remote(server.url, user="ada") as first:
+        with remote(server.url, user="ada", window=True) as first:
             run = first.launch(in_main("await inferlet.receive()\ninferlet.log(i=1)"))
         with remote(server.url) as admin:
             admin.ask(SendMessage(run, "go"))
             admin.finish(run)
         server.engine.kill()
         wait_until(lambda: "The engine is back" in server.log)
-        with remote(server.url, user="ada") as second:
+        with remote(server.url, user="ada", window=True) as second:
             assert "signal 9" in wait_until(lambda: second.death)
         assert [event.row for event in second.of_run(run).of(events.Logged)] == [{"i": 1}]
-        with remote(server.url, user="ada") as third:
+        with remote(server.url, user="ada", window=True) as third:
             assert third.do("return 1").value == 1
 
 
@@ -226,7 +228,7 @@ def test_the_next_window_gets_the_rows_of_runs_that_the_backlog_has_forgotten(ti
             await inferlet.launch(child)
     """
     with Hosted(tiny, Limits(backlog=5000), kv_tokens=256, threads=1) as host:
-        with remote(host.url, user="ada") as first:
+        with remote(host.url, user="ada", window=True) as first:
             run = first.launch(source)
             first.wait_for(events.RunWaiting, run + 1)
             for _ in range(2):  # By the second reply, the server has heard what this client has received.
@@ -234,7 +236,7 @@ def test_the_next_window_gets_the_rows_of_runs_that_the_backlog_has_forgotten(ti
         host.ask(SendMessage(run + 1, "go"))
         host.finish(run)
         host.do("return 'x' * 10_000")
-        with remote(host.url, user="ada") as second:
+        with remote(host.url, user="ada", window=True) as second:
             second.finish(run)
     (session := Session()).apply(second.events)
     assert [row.values for row in session.runs[0].results.rows] == [{"i": 1}]

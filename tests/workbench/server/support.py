@@ -61,6 +61,12 @@ class Hosted(Engine):
         self.embedded.close("The test is over.")
         super().__exit__()
 
+    def serve_again(self, address):
+        earlier, self.embedded = self.embedded, Embedded(address)
+        earlier.close("The window listens elsewhere.")
+        self.embedded.use(self.client)
+        self.url = self.embedded.open().result(PATIENCE)
+
     def _on_events(self, batch):
         self.embedded.feed(batch)
         super()._on_events(batch)

@@ -17,6 +17,7 @@ from tests.mock_device import spare_port
 from tests.support import COMMAND, PATIENCE, cli, in_main, wait_until
 from tests.workbench.server.support import Cable, Hosted, Server, remote
 from workbench.remote import frames
+from workbench.server import users
 from workbench.server.limits import Limits
 from workbench.state.session.session import Session
 
@@ -129,11 +130,12 @@ def test_a_lost_connection_loses_no_event_and_repeats_no_request(host):
 
 
 def test_after_too_long_an_absence_the_gap_is_marked_and_the_state_is_right(tiny):
+    users.add("ada", [], False)
     with (
         Hosted(tiny, Limits(backlog=20_000), kv_tokens=1024, threads=1) as host,
         Cable(host.port) as cable,
-        remote(cable.url, user="ada") as client,
-        remote(host.url, user="ada") as other,
+        remote(cable.url, token=users.token("ada", 1)) as client,
+        remote(host.url, token=users.token("ada", 1)) as other,
     ):
         ending, lasting = waiting(client), waiting(client, GENERATES)
         cable.pull()
@@ -156,12 +158,12 @@ def test_after_too_long_an_absence_the_gap_is_marked_and_the_state_is_right(tiny
 
 
 def test_a_new_client_finds_its_live_runs_and_those_that_ended_unseen(host):
-    with remote(host.url, user="ada") as first:
+    with remote(host.url, user="ada", window=True) as first:
         first.do("return 'seen'")
         unseen, live = waiting(first), waiting(first, GENERATES)
     host.ask(commands.SendMessage(unseen, "unseen"))
     host.finish(unseen)
-    with remote(host.url, user="ada") as second:
+    with remote(host.url, user="ada", window=True) as second:
         second.wait_for(events.RunWaiting, live)
         second.finish(unseen)
         runs = folded(second).runs
@@ -171,7 +173,7 @@ def test_a_new_client_finds_its_live_runs_and_those_that_ended_unseen(host):
             ("finished", "unseen", 0),
             ("waiting", None, 20),
         ]
-    with remote(host.url, user="ada") as third:
+    with remote(host.url, user="ada", window=True) as third:
         third.wait_for(events.RunWaiting, live)
         assert [run.id for run in folded(third).runs] == [live]
 

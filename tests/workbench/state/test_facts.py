@@ -132,12 +132,12 @@ def test_a_flood_keeps_its_counts_and_only_so_much_of_the_rest(watched, monkeypa
     """)
     )
     seen = run.traffic.messages
-    assert (seen.counts - before, seen.topics["flood"].sent) == ({"topic": 8000, "dropped": 8000}, 8000)
+    assert (seen.counts - before, seen.topics["flood", ""].sent) == ({"topic": 8000, "dropped": 8000}, 8000)
     assert len(seen.log) == messages.KEPT_MESSAGES < seen.logged
     assert max(len(each.text) for each in seen.log) <= 1001
     assert len(run.activity.spans.items) <= 16
     assert len(run.activity.spans.items) + run.activity.spans.forgotten == 8000
-    assert seen.store["1"] == ("7999", 4)
+    assert seen.store["1", ""] == ("7999", 4)
     with pytest.raises(EngineError, match="the key has 2,000 characters"):
         watched.ask(WriteStore("k" * 2000, ""))
 

@@ -22,11 +22,14 @@ from tests.workbench.ui.conftest import inspecting
 from tests.workbench.ui.debugger import test_source
 from tests.workbench.ui.debugger.conftest import Debugging
 from tests.workbench.ui.inspector import test_distribution
+from tests.workbench.ui.test_traffic import cells
 from workbench.remote import secret_files
 from workbench.remote.addresses import LOOPBACK, Address, Target
 from workbench.server import users
 from workbench.server.limits import Limits
+from workbench.ui.panels.messages import MessagesPanel
 from workbench.ui.panels.runs import RunsPanel
+from workbench.ui.panels.shared import SharedPanel
 from workbench.ui.servers.dialogs import ConnectDialog, ListenDialog
 
 WAITS = in_main("return await inferlet.receive()")
@@ -273,6 +276,41 @@ def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open
             assert result.result() == "in Paris"
         finally:
             user.window.quit()  # or a failure would leave the script waiting
+
+
+def test_the_owners_window_keeps_apart_and_edits_the_spaces_of_its_users(open_window, tiny):
+    users.add("ada", [], admin=False)
+    user = open_window(tiny, place=Address(port=0, auth=True))
+    url = user.wait(lambda: user.window.link.listener.url)
+    body = """
+        inferlet.store["word"] = WORD
+        inferlet.export("page", inferlet.Page.allocate(1))
+        heard = await anext(inferlet.subscribe("news"))
+        return heard, inferlet.store["word"], list(inferlet.exports())
+    """
+    own = user.start_run(in_main(body.replace("WORD", "'mine'")))
+    shared, messages = user.show(SharedPanel), user.show(MessagesPanel)
+    user.wait(lambda: cells(messages.topics, "Topic") == ["news"])
+    with remote(url, token=users.token("ada", 1)) as ada:
+        run = ada.launch(in_main(body.replace("WORD", "'hers'")))
+        user.wait(lambda: cells(messages.topics, "Topic") == ["news", "(ada) news"])
+        user.show(SharedPanel)
+        user.wait(lambda: cells(shared.store, "Key in the store") == ["word", "(ada) word"])
+        assert cells(shared.holdings, "Export") == ["page", "(ada) page"]
+        user.click_row(shared.store, 1)
+        user.wait(lambda: shared.value.toPlainText() == "hers")
+        shared.value.setPlainText("edited")
+        user.click(shared.set_button)
+        user.click_row(shared.holdings, 1)
+        user.click(shared.release_button)
+        user.wait(lambda: cells(shared.holdings, "Export") == ["page"])
+        user.show(MessagesPanel)
+        for row, text in ((1, "for her"), (0, "for me")):
+            user.click_row(messages.topics, row)
+            user.qtbot.keyClicks(messages.text, f"{text}\r")
+        user.wait(lambda: own.value and ada.has_ended(run, 0))
+        assert ada.finish(run).value == ["for her", "edited", []]
+        assert json.loads(own.value) == ["for me", "mine", ["page"]]
 
 
 @pytest.mark.slow

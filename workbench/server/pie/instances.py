@@ -24,7 +24,7 @@ _TOO_LONG = "is too long for a message of Pie's protocol, so it came as a blob o
 class Instance(Follower):
     def __init__(self, gateway: Gateway, on_end: Callable[["Instance"], None]) -> None:
         super().__init__()
-        self.id = self.user = ""
+        self.id = self.user = self.account = ""
         self.arguments: list[str] = []
         self._on_end = on_end
         self.peer: Peer | None = None
@@ -66,6 +66,7 @@ class Instance(Follower):
         match event:
             case events.RunStarted(parent=None):
                 self.id, self.user, self.arguments = event.instance, event.user or "", event.arguments
+                self.account = event.account or ""
                 if served := self._gateway.backlog.live.get(event.run):
                     served.reader = self
             case _ if self.end:
@@ -182,12 +183,18 @@ class Instances:
             return
         self.by_id[instance.id] = instance  # It goes last, so that the first to end are forgotten first.
         ended = [each for each in self.by_id.values() if each.end]
-        own, most = [each for each in ended if each.user == instance.user], self._gateway.limits.finished
+        own, most = (
+            [each for each in ended if each.account == instance.account],
+            self._gateway.limits.finished,
+        )
         for old in (*own[:-most], *ended[: -4 * most]):
             self.by_id.pop(old.id, None)
 
     def take(self, batch: list[events.Event], _: object) -> None:
         self._router.take(batch)
+
+    def remove(self, account: str) -> None:
+        self.by_id = {key: each for key, each in self.by_id.items() if each.account != account}
 
     def lose_engine(self, report: str) -> None:
         self._router.fail(EngineError(report))

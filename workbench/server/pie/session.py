@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import secrets
 import uuid
 from collections.abc import Coroutine
 from functools import partial
@@ -12,7 +13,7 @@ from engine.protocol import commands
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ResourceKind, Sender
 from workbench.server import log
-from workbench.server.auth import ANONYMOUS, Auth
+from workbench.server.auth import Auth, guest, is_guest
 from workbench.server.gateway import Gateway
 from workbench.server.limits import MALFORMED, Refused
 from workbench.server.peer import Peer
@@ -21,6 +22,7 @@ from workbench.server.pie.instances import Instance, Instances
 from workbench.server.pie.messages import Envelope, message
 from workbench.server.pie.programs import ProgramStore
 from workbench.server.pie.uploads import Upload
+from workbench.server.users import Identity
 
 _UNLOCKED = "Authenticated (Engine disabled authentication)"  # Clients take any other text for a challenge.
 _LOGINS = (messages.Identification, messages.Signature, messages.InternalAuthenticate, messages.Authenticate)
@@ -42,17 +44,18 @@ class PieSession:
         self._instances = instances
         self._programs = programs
         self._dialect_b = False
+        self._claim = secrets.token_urlsafe()  # Without a login, this connection is an account of its own.
         self._challenge: tuple[str, bytes] | None = None  # This is the user's name and the data to sign.
         self._uploads: dict[tuple[int | None, str], Upload] = {}
         self._unanswered: dict[asyncio.Task[None], Envelope] = {}
 
     @property
-    def _user(self) -> str:
-        return (self._peer.identity or ANONYMOUS).name
+    def _who(self) -> Identity:
+        return self._peer.identity or guest("", self._claim)
 
     @property
     def _sender(self) -> Sender:
-        return Sender(self._user, self._peer.number)
+        return self._who.sender(self._peer.number)
 
     async def serve(self, data: bytes | str) -> None:
         try:
@@ -123,11 +126,11 @@ class PieSession:
         match request:
             case messages.Authenticate(token):
                 peer.identity = await auth.by_token(token)
-                return self._user
+                return self._who.name
             case messages.InternalAuthenticate(token):
                 peer.identity = await auth.by_secret(token)
             case messages.Identification(name) if not auth.locked:
-                peer.identity = auth.unchecked(name)
+                peer.identity = guest(name, self._claim)
                 return _UNLOCKED
             case messages.Identification(name):
                 self._challenge = name, await auth.challenge(name)
@@ -217,7 +220,12 @@ class PieSession:
             self._check_room()
             abandon, gateway = partial(self._abandon, key, asked), self._gateway
             self._uploads[key] = Upload(
-                chunk.total_chunks, key[1], self._user, gateway.incoming, gateway.limits.upload_pause, abandon
+                chunk.total_chunks,
+                key[1],
+                self._who.name,
+                gateway.incoming,
+                gateway.limits.upload_pause,
+                abandon,
             )
         try:
             if (data := self._uploads[key].add(chunk)) is None:
@@ -262,15 +270,19 @@ class PieSession:
             catching_up.add_done_callback(lambda _: instance.release())
 
     def _owns(self, instance: Instance) -> bool:
-        return instance.user == self._user and not instance.unwanted
+        return (
+            instance.account == self._who.account or instance.peer is self._peer
+        ) and not instance.unwanted
 
     def _find(self, name: str) -> Instance | None:
-        """Returns the user's instance with that id. Another user's instance is treated as missing."""
+        """Another user's instance is treated as missing. Without a login, to hold its id is proof enough."""
         try:
             instance = self._instances.by_id.get(str(uuid.UUID(name)))
         except ValueError:
             raise Refused(f"{name[:80]!r} is not an instance's id.") from None
-        return instance if instance and self._owns(instance) else None
+        if not instance or instance.unwanted:
+            return None
+        return instance if is_guest(instance.account) or self._owns(instance) else None
 
     def _attached(self, name: str) -> Instance:
         if not (instance := self._find(name)) or instance.peer is not self._peer:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from engine.protocol import events
+from engine.protocol.spaces import Name
 from engine.protocol.values import BUFFERED
 from workbench.state.blobs import BlobKey
 from workbench.state.spelling import counted, dropped
@@ -40,7 +41,7 @@ class SubscriptionState:
 
 @dataclass(eq=False, repr=False)
 class Topic:
-    name: str
+    name: Name
     subscriptions: dict[int, SubscriptionState] = field(default_factory=dict)
     sent: int = 0
     dropped: int = 0
@@ -55,8 +56,8 @@ class Messages:
         self.log: deque[Message] = deque(maxlen=KEPT_MESSAGES)
         self.counts: Counter[Kind] = Counter()  # These include the messages that have left the log.
         self.logged = 0
-        self.topics: dict[str, Topic] = {}
-        self.store: dict[str, tuple[str, int]] = {}  # It holds each value's start and full length.
+        self.topics: dict[Name, Topic] = {}
+        self.store: dict[Name, tuple[str, int]] = {}  # It holds each value's start and full length.
         self.store_overflowed = False
         self.store_edition = 0
 
@@ -93,27 +94,27 @@ class Messages:
             self.counts["tool"] -= 1  # A call and its answer count as one.
 
     def broadcast(self, event: events.Broadcast, run: ActiveRun | None) -> Message:
-        topic, receivers = self._topic(event.topic), []
+        topic, receivers = self._topic(Name(event.topic, event.space)), []
         topic.sent += 1
         for subscription in topic.subscriptions.values():
             if subscription.level < BUFFERED:
                 subscription.level += 1
                 receivers.append(subscription.run)
-                subscription.run.activity.wait(awaiting(topic.name), False, event.time)
+                subscription.run.activity.wait(awaiting(event.topic), False, event.time)
         kept = tuple(receivers[:_KEPT_RECEIVERS])
-        message = Message(event.time, "topic", run, kept, event.text, topic.name, reached=len(receivers))
+        message = Message(event.time, "topic", run, kept, event.text, event.topic, reached=len(receivers))
         return self._add(message)
 
     def drop(self, event: events.MessageDropped, run: ActiveRun | None) -> Message:
         if event.topic is not None:
-            self._topic(event.topic).dropped += event.count
+            self._topic(Name(event.topic, event.space)).dropped += event.count
         self.counts["dropped"] += event.count - 1
         sender, receivers = (run, ()) if event.reason == "no subscriber" else (None, (run,))
         message = Message(event.time, "dropped", sender, receivers, dropped(event), event.topic, reached=0)
         return self._add(message)
 
     def subscribe(self, event: events.SubscriptionChanged, run: ActiveRun) -> None:
-        subscriptions = self._topic(event.topic).subscriptions
+        subscriptions = self._topic(Name(event.topic, event.space)).subscriptions
         if event.action == "opened":
             subscriptions[event.subscription] = SubscriptionState(run)
         elif event.action == "taken":
@@ -126,14 +127,15 @@ class Messages:
 
     def write_store(self, event: events.StoreChanged) -> None:
         self.store_edition += 1
+        key = Name(event.key, event.space)
         if event.text is None:
-            self.store.pop(event.key, None)
-        elif len(self.store) < KEPT_KEYS or event.key in self.store:
-            self.store[event.key] = event.text, event.length
+            self.store.pop(key, None)
+        elif len(self.store) < KEPT_KEYS or key in self.store:
+            self.store[key] = event.text, event.length
         else:
             self.store_overflowed = True
 
-    def _topic(self, name: str) -> Topic:
+    def _topic(self, name: Name) -> Topic:
         if name not in self.topics:
             if len(self.topics) >= KEPT_TOPICS:
                 idle = next((old for old in self.topics.values() if not old.subscriptions), None)

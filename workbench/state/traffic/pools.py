@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from engine.protocol import events
+from engine.protocol.spaces import Name
 from engine.protocol.values import ModelInfo, ResourceKind
 from workbench.state.tokens.branches import Token
 from workbench.state.traffic.activity import ActiveRun, PassRecord, QueueState
@@ -59,7 +60,7 @@ class PoolState:
         self.info = info
         self.used = 0
         self.pages: dict[int, Page] = {}  # Only pages that have ever been used are here.
-        self.exports: dict[tuple[ResourceKind, str], ExportState] = {}
+        self.exports: dict[tuple[ResourceKind, Name], ExportState] = {}
         self.adapters: dict[int, Counter[ActiveRun | str]] = {}
         self.edition = 0
 
@@ -86,10 +87,11 @@ class PoolState:
 
     def apply(self, event: events.ResourcesChanged, run: ActiveRun | None) -> None:
         kind, action, name = event.kind, event.action, event.name or ""
-        if action in ("exported", "released") and (old := self.exports.pop((kind, name), None)):
+        key = kind, Name(name, event.space)
+        if action in ("exported", "released") and (old := self.exports.pop(key, None)):
             self._change(kind, old.numbers, name, -1, event.time)
         if action == "exported":
-            self.exports[kind, name] = ExportState(event.numbers, run)
+            self.exports[key] = ExportState(event.numbers, run)
             self._change(kind, event.numbers, name, 1, event.time)
         elif action == "freed":  # No other event releases borrowed pages.
             for number in event.numbers:

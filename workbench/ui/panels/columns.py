@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from engine.protocol.spaces import Name
 from workbench.state.run_info import RunInfo
+from workbench.state.spelling import one_line
 from workbench.ui.style.theme import Theme
 from workbench.ui.widgets.table import Column
 
@@ -13,6 +15,11 @@ _BRIEF = 6  # characters, which have room only for a run's number
 
 def title_of(run: RunInfo) -> str:
     return f"#{run.number} {run.name or (run.program if run.entry == 'main' else run.entry + '()')}"
+
+
+def spelled(name: Name, viewer: str | None) -> str:
+    """Spells a key, a topic or an export. One in another user's space follows that user's name."""
+    return one_line(name.text if name.user in ("", viewer) else f"({name.user}) {name.text}")
 
 
 def run_column(

@@ -6,12 +6,13 @@ from PySide6.QtWidgets import QLineEdit
 
 from engine.protocol.commands import ReadStore, ReleaseExport, WriteStore
 from engine.protocol.errors import EngineError
+from engine.protocol.spaces import Name
 from engine.protocol.values import ResourceKind
 from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.state.traffic.messages import KEPT_KEYS
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, run_column, text_column
+from workbench.ui.panels.columns import count_column, run_column, spelled, text_column
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
@@ -27,7 +28,7 @@ from workbench.ui.widgets.basic import (
 )
 from workbench.ui.widgets.table import Column, Table
 
-Stored = tuple[str, tuple[str, int]]  # a key, the start of its value, and its length
+Stored = tuple[Name, tuple[str, int]]  # a key, the start of its value, and its length
 
 _LONGEST_EDIT = 100_000
 
@@ -37,20 +38,13 @@ class Holding(NamedTuple):
 
     model: str
     kind: ResourceKind
-    name: str | None
+    name: Name | None
     numbers: list[int]
     run: RunInfo | None
 
 
-def _name(holding: Holding) -> str:
-    return f"(adapter {holding.numbers[0]})" if holding.name is None else one_line(holding.name)
-
-
-_STORE_COLUMNS: list[Column[Stored]] = [
-    text_column("Key in the store", "", lambda each: one_line(each[0]), 16),
-    text_column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True),
-    count_column("Length", "In characters", lambda each: each[1][1]),
-]
+def _name(holding: Holding, viewer: str | None) -> str:
+    return f"(adapter {holding.numbers[0]})" if holding.name is None else spelled(holding.name, viewer)
 
 
 class SharedPanel(Panel):
@@ -61,15 +55,21 @@ class SharedPanel(Panel):
         self._link = link
         self._chosen: Holding | None = None
         self._listed: object = None
+        self._space: str | None = None  # This is the space of the picked key, until its name is edited.
+        store_columns: list[Column[Stored]] = [
+            text_column("Key in the store", "", lambda each: spelled(each[0], hub.session.user), 16),
+            text_column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True),
+            count_column("Length", "In characters", lambda each: each[1][1]),
+        ]
         columns: list[Column[Holding]] = [
-            text_column("Export", "", _name, 12, grows=True),
+            text_column("Export", "", lambda each: _name(each, hub.session.user), 12, grows=True),
             text_column("Kind", "", lambda each: each.kind, 10),
             count_column("Size", "", lambda each: len(each.numbers), 4),
             run_column(hub.theme, lambda each: each.run, characters=14, title="From"),
             Column("Model", "", lambda each: each.model, 16, words=True, spare=1),
         ]
         self.holdings = Table(hub.theme, "Exports and adapters", columns)
-        self.store = Table(hub.theme, "The store", _STORE_COLUMNS)
+        self.store = Table(hub.theme, "The store", store_columns)
         self.holdings.is_marked = lambda each: each == self._chosen
         self.release_button = button(
             "Release", "Those who have imported it keep what they have", self._release
@@ -78,10 +78,8 @@ class SharedPanel(Panel):
         self.key = configure(QLineEdit(), placeholderText="Key", accessibleName="Key")
         self.value = configure(TextField(), placeholderText="Value", accessibleName="Value")
         self.filter = filter_field("Filter the keys")
-        self.set_button = button(
-            "Set", "", lambda: link.command(WriteStore(self.key.text(), exact_text(self.value)))
-        )
-        self.delete_button = button("Delete", "", lambda: link.command(WriteStore(self.key.text(), None)))
+        self.set_button = button("Set", "", lambda: self._write(exact_text(self.value)))
+        self.delete_button = button("Delete", "", lambda: self._write(None))
         left = column(self.holdings, hint := strip(self._hint, self.release_button))
         hint.setStretch(0, 1)
         right = column(
@@ -95,7 +93,8 @@ class SharedPanel(Panel):
         halves.setStretch(1, 1)
         self.holdings.picked_row.connect(self._choose)
         self.store.picked_row.connect(lambda each: hub.spawn(self._edit(each)))
-        self.store.is_marked = lambda each: each[0] == self.key.text()
+        self.store.is_marked = lambda each: each[0] == (self.key.text(), self._space)
+        self.key.textChanged.connect(lambda: setattr(self, "_space", None))
         self.filter.textChanged.connect(self.refresh)
 
     def refresh(self) -> None:
@@ -120,7 +119,8 @@ class SharedPanel(Panel):
         wanted = self.filter.text().casefold()
         if self._listed != (listed := (messages, messages.store_edition, wanted)):
             self._listed = listed
-            self.store.show_rows([entry for entry in messages.store.items() if wanted in entry[0].casefold()])
+            entries = messages.store.items()
+            self.store.show_rows([entry for entry in entries if wanted in entry[0].text.casefold()])
         for widget in (self.key, self.value, self.set_button, self.delete_button):
             widget.setEnabled(live)
         exports = counted(sum(each.name is not None for each in rows), "export")
@@ -134,9 +134,12 @@ class SharedPanel(Panel):
 
     def _release(self) -> None:
         if (chosen := self._chosen) and chosen.name is not None:
-            self._link.command(ReleaseExport(chosen.model, chosen.kind, chosen.name))
+            self._link.command(ReleaseExport(chosen.model, chosen.kind, *chosen.name))
         elif chosen and chosen.run:
             self.hub.stop_requested.emit(chosen.run)
+
+    def _write(self, value: str | None) -> None:
+        self._link.command(WriteStore(self.key.text(), value, self._space))
 
     async def _edit(self, entry: Stored) -> None:
         """Events carry only the start of a value, and setting that would lose the rest."""
@@ -149,11 +152,12 @@ class SharedPanel(Panel):
             text = ""
         elif length > len(text) and not self.hub.shown.recording:
             try:
-                whole = await self._link.request(ReadStore(key))
+                whole = await self._link.request(ReadStore(*key))
                 text = whole or ""
             except EngineError as error:
                 self.hub.complain("command", str(error))
                 return
-        self.key.setText(key)
+        self.key.setText(key.text)
+        self._space = key.space
         self.value.setPlainText(text)
         self.store.viewport().update()

@@ -72,7 +72,8 @@ class EngineLink(QObject):
         self._handoff = handoff = Handoff(asyncio.get_event_loop())
         on_events = partial(self._on_events, handoff, Summaries(self._hub.session.expected))
         on_death, on_link = partial(self._on_death, handoff), partial(handoff.post, self._note_link)
-        self._connection = Connection(self.target, on_events, on_death, on_link)
+        target = self.target and self.target._replace(window=True)
+        self._connection = Connection(target, on_events, on_death, on_link)
         if not self.target:
             self.listener.use(self._connection.client)
         log.info("%s", "Connecting to a server" if self.target else f"The engine is process {self.pid}")

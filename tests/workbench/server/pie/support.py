@@ -74,6 +74,17 @@ async def until_status(client, instance, status):
         await asyncio.sleep(0.02)
 
 
+async def attach_when_free(client, name):
+    """The server notices a closed connection a moment after its client does."""
+    while True:
+        try:
+            return await client.attach_instance(name)
+        except Exception as error:
+            if "already attached" not in str(error):
+                raise
+        await asyncio.sleep(0.02)
+
+
 class Bare:
     def __init__(self, url, user=None, **options):
         self._stack = contextlib.ExitStack()

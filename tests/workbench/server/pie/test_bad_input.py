@@ -19,9 +19,9 @@ from tests.workbench.server.pie.support import (
     CHUNK,
     WAITS,
     Bare,
+    attach_when_free,
     connected,
     digest,
-    heard,
     launch,
     statuses,
     story,
@@ -268,12 +268,9 @@ def test_of_a_burst_of_commands_only_those_past_the_limit_are_refused(host):
 
 async def test_the_finished_instances_that_are_kept_are_those_that_ended_last(host):
     async with connected(host.url, "forgetful") as client:
-        async with connected(host.url, "forgetful") as first:
-            oldest = await launch(
-                first, "with inferlet.subscribe('end') as topic:\n inferlet.send(''); await anext(topic)"
-            )
-            await heard(oldest)
-        await until_status(client, oldest, "Detached")
+        body = "with inferlet.subscribe('end') as topic:\n await anext(topic)"
+        oldest = await launch(client, body, detached=True)
+        host.wait_until_event(lambda event: getattr(event, "topic", None) == "end")
         for _ in range(3):
             await until_status(client, newest := await launch(client, "pass", detached=True), "Finished")
         host.ask(commands.Publish("end", ""))
@@ -307,7 +304,9 @@ async def test_a_client_with_too_much_to_read_is_dropped_and_its_run_goes_on(hos
         deaf.send("signal_instance", instance_id=name, message="")
         wait_until(lambda: reason in caplog.text)
     async with connected(host.url, reason) as client:
-        assert await statuses(client) == {name: "Detached"}
+        again = await attach_when_free(client, name)
+        await again.send("")
+        assert (await story(again))[-1] == ("Completed", "")
 
 
 def test_an_attached_instance_waits_for_its_client_and_loses_no_output(host):

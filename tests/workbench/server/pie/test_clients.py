@@ -10,6 +10,8 @@ import sys
 import uuid
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 from pie_client import PieClient
 
 from benchmarks.components import python_component
@@ -21,6 +23,7 @@ from tests.workbench.server.pie.support import (
     CHUNK,
     SMALL,
     WAITS,
+    attach_when_free,
     connected,
     digest,
     heard,
@@ -31,6 +34,7 @@ from tests.workbench.server.pie.support import (
     waiting,
 )
 from tests.workbench.server.support import Server, remote
+from workbench.server import users
 from workbench.server.pie.kept import KeptOutput
 
 ECHOES = """
@@ -91,16 +95,28 @@ async def test_an_instance_outlives_its_connection_and_is_attached_again(server)
     async with connected(server.url, "bo") as second:
         async with connected(server.url, "bo") as first:
             instance = await waiting(first)
-            assert await statuses(second) == {instance.instance_id: "Attached"}
+            assert await statuses(first) == {instance.instance_id: "Attached"}
             with pytest.raises(Exception, match="already attached"):
                 await second.attach_instance(instance.instance_id)
             await second.signal_instance(instance.instance_id, "ignored")
             with pytest.raises(Exception, match="not attached to this connection"):
                 await second.upload_blob(instance.instance_id, bytes(2 * CHUNK))
-        await until_status(second, instance, "Detached")
-        again = await second.attach_instance(instance.instance_id)
+        again = await attach_when_free(second, instance.instance_id)
+        assert await statuses(second) == {instance.instance_id: "Attached"}
         await again.send("back")
         assert await story(again) == [("Completed", "back")]
+
+
+async def test_without_a_login_a_name_lists_no_instance_and_no_run_can_find_its_id(server, component):
+    async with connected(server.url, "ada") as ada, connected(server.url, "ada") as stranger:
+        attached, detached = await waiting(ada), await launch(ada, WAITS, detached=True)
+        assert await statuses(stranger) == {}
+        script = "return wait(runtime.debug_query('list_running_instances')).get()"
+        ((_, seen),) = await story(own := await launch(stranger, component, *arguments(script)))
+        assert re.findall(r"Instance ID: ([\w-]+)", seen) == [own.instance_id]
+        assert await statuses(ada) == {attached.instance_id: "Attached", detached.instance_id: "Detached"}
+        await attached.terminate()
+        await detached.terminate()
 
 
 async def test_a_detached_instance_keeps_its_last_output_and_its_end_for_one_attachment(server):
@@ -142,13 +158,13 @@ async def test_terminating_tells_the_attached_connection_and_removes_the_instanc
     async with connected(server.url, "cy") as owner, connected(server.url, "cy") as other:
         attached, ended = await waiting(owner), await launch(owner, "pass", detached=True)
         busy = await launch(owner, component, *(given := arguments("while True: pass")), detached=True)
-        await until_status(other, ended, "Finished")
-        listed = {each.id: (each.status, each.arguments) for each in await other.list_instances()}
+        await until_status(owner, ended, "Finished")
+        listed = {each.id: (each.status, each.arguments) for each in await owner.list_instances()}
         assert listed[busy.instance_id] == ("Detached", list(given))
         await other.terminate_instance(attached.instance_id)
         await ended.terminate()
         await busy.terminate()
-        assert await statuses(other) == {}
+        assert await statuses(owner) == {}
         assert await story(attached) == [("Aborted", "Signal termination")]
         await other.terminate_instance(str(uuid.uuid4()))
 
@@ -242,11 +258,19 @@ async def test_without_authentication_no_login_is_needed(server):
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="Pie's tool expects an event loop to exist")
-def test_the_command_line_tool_submits_lists_attaches_and_aborts(server, tmp_path):
-    config = f'host = "127.0.0.1"\nport = {server.port}\nusername = "di"\nenable_auth = false\n'
-    (tmp_path / "cli_config.toml").write_text(config)
+def test_the_command_line_tool_submits_and_with_a_login_lists_attaches_and_aborts(server, tiny, tmp_path):
     (greets := tmp_path / "greets.py").write_text("async def main(name: str):\n print('hi')\n return name")
     (waits := tmp_path / "waits.py").write_bytes(WAITS)
+    key, private = Ed25519PrivateKey.generate(), tmp_path / "key"
+    private.write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+    private.chmod(0o600)
+    (tmp_path / "key.pub").write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
+    users.add("di", [tmp_path / "key.pub"], False)
+
+    def configure(port, login):
+        (tmp_path / "cli_config.toml").write_text(
+            f'host = "127.0.0.1"\nport = {port}\nusername = "di"\n{login}\n'
+        )
 
     def tool(*words):
         command = [sys.executable, "-m", "pie_client_cli", *words]
@@ -256,14 +280,17 @@ def test_the_command_line_tool_submits_lists_attaches_and_aborts(server, tmp_pat
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    configure(server.port, "enable_auth = false")
     tool("ping")
     assert re.search(r"\] hi\n.*Completed: Di", tool("submit", "--path", greets, "--", "--name", "Di"))
-    ending = tool("submit", "--detached", "--path", greets, "--", "--name", "Bo").split()[-1]
-    lasting = tool("submit", "--detached", "--path", waits).split()[-1]
-    assert {ending, lasting} <= set(tool("list", "--full").split())
-    assert "Completed: Bo" in tool("attach", ending[:8])
-    tool("abort", lasting[:8])
-    assert not {ending, lasting} & set(tool("list", "--full").split())
+    with Server("--model", tiny, "--auth", *SMALL) as locked:
+        configure(locked.port, f"enable_auth = true\nprivate_key_path = '{private}'")
+        ending = tool("submit", "--detached", "--path", greets, "--", "--name", "Bo").split()[-1]
+        lasting = tool("submit", "--detached", "--path", waits).split()[-1]
+        assert {ending, lasting} <= set(tool("list", "--full").split())
+        assert "Completed: Bo" in tool("attach", ending[:8])
+        tool("abort", lasting[:8])
+        assert not {ending, lasting} & set(tool("list", "--full").split())
 
 
 def test_the_old_client_uses_every_method(server, old_client):

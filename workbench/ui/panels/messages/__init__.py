@@ -8,7 +8,7 @@ from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.state.traffic.messages import KEPT_MESSAGES, Message, Topic
 from workbench.ui.hub import Hub
-from workbench.ui.panels.columns import count_column, number_column, text_column
+from workbench.ui.panels.columns import count_column, number_column, spelled, text_column
 from workbench.ui.panels.controls import filter_field, stacked
 from workbench.ui.panels.messages.diagram import Diagram
 from workbench.ui.panels.panel import Panel
@@ -55,7 +55,7 @@ def _fullest(topic: Topic) -> int:
 def _subscribers(topic: Topic) -> str:
     subscriptions = list(topic.subscriptions.values())[:30]
     lines = [f"#{each.run.number}: {each.level} of {BUFFERED} buffered" for each in subscriptions]
-    return "\n".join([topic.name, *lines])
+    return "\n".join([topic.name.text, *lines])
 
 
 class MessagesPanel(Panel):
@@ -67,6 +67,7 @@ class MessagesPanel(Panel):
         self._listed: object = None
         self._focus: object = None
         self._origin = 0.0
+        self._space: str | None = None  # This is the space of the picked topic, until its name is edited.
         theme = hub.theme
 
         def colour(run: RunInfo | None) -> str | None:
@@ -89,7 +90,11 @@ class MessagesPanel(Panel):
         self.diagram = Diagram(hub)
         topic_columns: list[Column[Topic]] = [
             text_column(
-                "Topic", "Point at one for its subscribers", lambda each: one_line(each.name), 7, grows=True
+                "Topic",
+                "Point at one for its subscribers",
+                lambda each: spelled(each.name, hub.session.user),
+                7,
+                grows=True,
             ),
             count_column("Subs", "Subscribers", lambda each: len(each.subscriptions), 3),
             count_column("Buffer", f"The fullest, of {BUFFERED}", _fullest, 3)._replace(
@@ -119,7 +124,8 @@ class MessagesPanel(Panel):
         self.set_content(column(heading, row(self._views, self.topics), footing))
         self.log.picked_row.connect(self._select)
         self.diagram.picked.connect(self._select)
-        self.topics.picked_row.connect(lambda each: self.topic.setText(each.name))
+        self.topics.picked_row.connect(self._pick_topic)
+        self.topic.textChanged.connect(lambda: setattr(self, "_space", None))
         for field in (self.filter, self.topic):
             field.textChanged.connect(self.refresh)
         self.text.returnPressed.connect(self._send)
@@ -178,9 +184,13 @@ class MessagesPanel(Panel):
         run = message.sender or next(filter(None, message.receivers), self.hub.selection.run)
         self.hub.select_evidence(run, message)
 
+    def _pick_topic(self, topic: Topic) -> None:
+        self.topic.setText(topic.name.text)
+        self._space = topic.name.space
+
     def _send(self) -> None:
         if topic := self.topic.text():
-            self._link.command(Publish(topic, self.text.text()))
+            self._link.command(Publish(topic, self.text.text(), self._space))
         elif (run := self.hub.selection.run) and run.controllable:
             self.hub.message_entered.emit(run, self.text.text())
         self.text.clear()
