@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from inferlet import _tables
+from inferlet import _checks, _tables
 
 
 class File:
@@ -19,11 +19,15 @@ class File:
 
     def text(self) -> str:
         """Decoded, without a BOM, and with `\\n` line ends."""
-        return _tables.decode(self.name, self._data).replace("\r\n", "\n").replace("\r", "\n")
+        return _tables.decode(self.name, self._data)
 
-    def rows(self) -> list[dict[str, Any]]:
-        """Of a CSV, TSV, JSON or JSON Lines file, in its order."""
-        return _tables.rows(self.name, _tables.decode(self.name, self._data))
+    def rows(self, header_line: int | None = None) -> list[dict[str, Any]]:
+        """Returns the rows of a CSV, TSV, JSON or JSON Lines file, in the file's order.
+
+        `header_line` says which line of a CSV or TSV file is the header. By default, titles are skipped.
+        """
+        line = None if header_line is None else _checks.integer("header_line", header_line, 1, 2**31 - 1)
+        return _tables.rows(self.name, self.text(), line)
 
     def bytes(self) -> bytes:
         """As it is."""

@@ -1,77 +1,46 @@
 """Text and tables, as people save them. docs/tables.md gives the rules."""
 
-import codecs
 import csv
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from inferlet._headers import Misfit, Record, check_titles, find_header, sample
+
 Row = dict[str, Any]
 
-_MARKS = {  # UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-_CONTAINERS = {
-    b"PK\x03\x04": "a workbook (.xlsx, .ods) or another ZIP archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook or another Office file",
-    b"\x1f\x8b": "compressed with gzip",
-    b"PAR1\x15": "a Parquet file",
-}
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs"}
-_NO_SEPARATOR = "\0"  # text has none
-_SAMPLE = 4096  # bytes that tell UTF-16 from other data
-_LINE = r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+"  # str.splitlines would also break at U+2028, within a value
-_NUMBER = r"[-+]?\d[\d.,]*"
+_NO_SEPARATOR = "\0"  # Text never holds this character.
+_SAVE_AS = (
+    "Code pages such as Windows-1252, workbooks (.xlsx) and archives are not read. Save it as UTF-8 text"
+)
 
 
 def decode(name: str, data: bytes) -> str:
-    for start, what in _CONTAINERS.items():
-        if data.startswith(start):
-            raise ValueError(f"{name} is not text: it is {what}. Save it as CSV UTF-8")
-    mark = next((mark for mark in _MARKS if data.startswith(mark)), b"")
-    encoding = _MARKS.get(mark) or _unmarked(data[:_SAMPLE])
     try:
-        text = str(memoryview(data)[len(mark) :], encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        before = str(error.object[: error.start], encoding)
-        bad = error.object[error.start : error.end]
-        problem = f"the bytes {bad.hex(' ')} are not {encoding.upper()}"
-        if encoding == "utf-8":
-            problem += (
-                f". In Windows-1252 they are {bad.decode('cp1252', 'replace')!r}, and in other code pages not"
-            )
-        raise _error(name, _line_at(before, len(before)), f"{problem}. Save the file as UTF-8") from None
+        before, bad = str(error.object[: error.start], error.encoding), error.object[error.start : error.end]
+        problem = f"the bytes {bad.hex(' ')} are not {error.encoding.upper()}"
+        raise _error(name, _line_at(before, len(before)), f"{problem}. {_SAVE_AS}") from None
     if (at := text.find("\0")) >= 0:
-        raise _error(name, _line_at(text, at), "it has a zero byte, so it is not text. Save it as UTF-8")
-    return text.lstrip("\ufeff")
+        raise _error(name, _line_at(text, at), f"it has a zero byte. {_SAVE_AS}")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _unmarked(sample: bytes) -> str:
-    """UTF-16 has a zero beside each ASCII character, and UTF-8 text has none."""
-    zeros = {"utf-16-le": sample[1::2].count(0), "utf-16-be": sample[::2].count(0)}
-    if zeros[encoding := max(zeros, key=zeros.__getitem__)] < 2:
-        return "utf-8"
-    has_lines = 0 < sample.count(b"\n") < 2 * str(sample, encoding, "replace").count("\n")
-    return encoding if has_lines or zeros[encoding] > len(sample) / 4 else "utf-8"
-
-
-def rows(name: str, text: str) -> list[Row]:
-    match name.rpartition(".")[2].lower():
-        case "csv":
-            return _table(name, text, ",")
-        case "tsv":
-            return _table(name, text, "\t")
-        case "json":
-            return _json(name, text)
-        case "jsonl" | "ndjson":
-            return (_json if re.match(r"\s*\[", text) else _json_lines)(name, text)
-    raise ValueError(f"{name} has no rows: its name does not end in .csv, .tsv, .json, .jsonl or .ndjson")
+def rows(name: str, text: str, header_line: int | None = None) -> list[Row]:
+    if text.startswith("```"):  # The table was copied from Markdown, with its fences.
+        text = re.sub(r"\A.*|(?<=\n)```\s*\Z", "", text)
+    suffix = name.rpartition(".")[2].lower()
+    if suffix in ("csv", "tsv"):
+        return _table(name, text, "," if suffix == "csv" else "\t", header_line)
+    if suffix in ("json", "jsonl", "ndjson"):
+        return _json(name, text, suffix != "json")
+    problem = "its name does not end in .csv, .tsv, .json, .jsonl or .ndjson"
+    raise ValueError(f"{name} has no rows: {problem}. Rename it, or read it with text()")
 
 
 def _error(name: str, line: int, problem: str) -> ValueError:
@@ -82,27 +51,17 @@ def _line_at(text: str, at: int) -> int:
     return 1 + text.count("\n", 0, at) + text.count("\r", 0, at) - text.count("\r\n", 0, at)
 
 
-def _lines(text: str) -> Iterator[str]:
-    """Each ends in `\\n`, so that the line ends within a cell do not depend on the system."""
-    return (line[0].rstrip("\r\n") + "\n" for line in re.finditer(_LINE, text))
-
-
 # JSON
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Row:
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"an object has the key {_repeated([key for key, _ in pairs])!r} twice")
+        raise ValueError(f"an object has the key {_repeated([key for key, _ in pairs])!r} twice. Rename one")
     return found
 
 
 def _repeated(names: list[str]) -> str | None:
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            return name
-        seen.add(name)
-    return None
+    return next((name for name, count in Counter(names).items() if count > 1), None)
 
 
 def _kind(value: Any) -> str:
@@ -110,159 +69,116 @@ def _kind(value: Any) -> str:
     return kinds.get(type(value)) or json.dumps(value)
 
 
-def _json(name: str, text: str) -> list[Row]:
-    """A list is read item by item, so that a problem with one has a line."""
-    decoder, blank = json.JSONDecoder(object_pairs_hook=_object), re.compile(r"\s*")
+def _json(name: str, text: str, by_lines: bool) -> list[Row]:
+    """Reads a list of objects, or objects in a row. It goes item by item, so that a problem has a line."""
+    decoder, blank = json.JSONDecoder(object_pairs_hook=_object), re.compile(r"[\s\ufeff]*")
 
-    def skip(at: int) -> int:
-        space = blank.match(text, at)
-        return space.end() if space else at
+    def skip(at: int) -> int:  # Files that were joined have a BOM each.
+        return space.end() if (space := blank.match(text, at)) else at
 
-    at, found = skip(0), list[Row]()
+    listed, found = text.startswith("[", at := skip(0)), list[Row]()
+    at = skip(at + listed)
     try:
-        if text.startswith("[", at):
-            at = skip(at + 1)
-            while not text.startswith("]", at):
-                item, end = decoder.raw_decode(text, at)
-                if not isinstance(item, dict):
-                    raise ValueError(f"item {len(found) + 1} is {_kind(item)}, but a row must be an object")
-                found.append(item)
-                if text.startswith(",", at := skip(end)):
-                    at = skip(at + 1)
-                elif not text.startswith("]", at):
-                    raise ValueError("a comma or ] must come next")
-            if (at := skip(at + 1)) < len(text):
-                raise ValueError("there is more after the end of the list")
-            return found
-        if at == len(text):
-            return []
-        value, end = decoder.raw_decode(text, at)
-        if skip(end) == len(text):
-            keys = [key for key in value if isinstance(value[key], list)] if isinstance(value, dict) else []
-            advice = f". For the list in it, use json.loads(file.text())[{keys[0]!r}]" if keys else ""
-            raise ValueError(f"it holds {_kind(value)}, but rows are a list of objects{advice}")
+        while not text.startswith("]", at) if listed else at < len(text):
+            item, end = decoder.raw_decode(text, at)
+            if not (listed or by_lines or found or skip(end) < len(text)):
+                keys = [key for key in item if isinstance(item[key], list)] if isinstance(item, dict) else []
+                advice = f"Use json.loads(file.text()){f'[{keys[0]!r}]' if keys else ''} instead"
+                raise ValueError(f"it holds {_kind(item)}, but rows are a list of objects. {advice}")
+            if not isinstance(item, dict):
+                raise ValueError(f"item {len(found) + 1} is {_kind(item)}. Make each row an object")
+            found.append(item)
+            if text.startswith(",", at := skip(end)):
+                at = skip(at + 1)
+            elif listed and not text.startswith("]", at):
+                raise ValueError("a comma or ] must come next")
+        if (at := skip(at + listed)) < len(text):
+            raise ValueError("there is more after the end of the list. Put all rows in one list")
     except json.JSONDecodeError as error:
-        raise _error(name, _line_at(text, error.pos), _syntax(error)) from None
+        problem = f"it is not JSON at column {error.colno}: {re.sub('( starting)? at$', '', error.msg)}"
+        advice = f"Correct the row that begins on line {_line_at(text, at)}"
+        raise _error(name, error.lineno, f"{problem}. {advice}") from None
     except (ValueError, RecursionError) as error:
         raise _error(name, _line_at(text, at), str(error)) from None
-    return _json_lines(name, text)  # several values: data sets often name those .json too
-
-
-def _json_lines(name: str, text: str) -> list[Row]:
-    decoder, found = json.JSONDecoder(object_pairs_hook=_object), list[Row]()
-    for number, line in enumerate(_lines(text), 1):
-        if not (line := line.lstrip("\ufeff")).isspace():  # files that were joined have a BOM each
-            try:
-                item = decoder.decode(line[:-1])
-            except json.JSONDecodeError as error:
-                raise _error(name, number, f"{_syntax(error)}. Each line must be one object") from None
-            except (ValueError, RecursionError) as error:
-                raise _error(name, number, str(error)) from None
-            if not isinstance(item, dict):
-                raise _error(name, number, f"it holds {_kind(item)}, but each line must be one object")
-            found.append(item)
     return found
 
 
-def _syntax(error: json.JSONDecodeError) -> str:
-    return (
-        f"it is not JSON at column {error.colno}: {error.msg.removesuffix(' at').removesuffix(' starting')}"
-    )
-
-
 # CSV and TSV
-
-
-class _Record(NamedTuple):
-    line: int
-    cells: list[str]
-
-    @property
-    def width(self) -> int:
-        """Without the empty cells at its end."""
-        return next((at for at in range(len(self.cells), 0, -1) if self.cells[at - 1].strip()), 0)
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
-
-    @property
-    def is_prose(self) -> bool:
-        """A space follows each separator, as in a sentence."""
-        return self.width > 1 and all(cell.startswith(" ") for cell in self.cells[1 : self.width])
-
-    @property
-    def has_values(self) -> bool:
-        """Numbers or sentences, which are seldom the names of columns."""
-        return any(re.fullmatch(_NUMBER, cell.strip()) or cell.endswith(tuple("?.!")) for cell in self.cells)
-
-
-class _Misfit(Exception):
-    """The text is no table with this separator. The arguments are the line and the reason."""
 
 
 class _Layout(NamedTuple):
     """How the text fares with one separator."""
 
     separator: str
-    header: _Record
-    misfit: _Misfit | None
+    header: Record
+    misfit: Misfit | None
 
 
-def _table(name: str, text: str, usual: str) -> list[Row]:
+def _table(name: str, text: str, usual: str, header_line: int | None) -> list[Row]:
     limit = csv.field_size_limit(max(len(text) + 1, csv.field_size_limit()))
     try:
-        separators = [each for each in _SEPARATORS if each in text]
+        separators, sure = [each for each in _SEPARATORS if each in text], header_line is not None
         if stated := re.match(r'"?sep=([^"\r\n])"?[,;\t]*(?=[\r\n]|$)', text, re.IGNORECASE):
             text, separators = text[stated.end() :], [stated[1]]
-        layouts = [layout for each in separators if (layout := _try(text, each))]
-        if not layouts:
-            return _column(text, separators)
-        separator, header, _ = _choose(layouts, usual)
-        return _tidied(_rows(_records(text, separator), header))
-    except _Misfit as misfit:
+        if header_line is not None:
+            above = header_line - 1
+            text = "".join(text.split("\n", above)[above:])
+            if not text.partition("\n")[0].strip():
+                raise Misfit(header_line, "it has no header. Correct header_line, which counts from 1")
+            text = "\n" * above + text
+        layouts = [layout for each in separators if (layout := _try(text, each, sure))]
+        separator, header, _ = _choose(layouts, usual) if layouts else _column(text, separators, sure)
+        found = list(_rows(_records(text, separator), header))
+    except Misfit as misfit:
         raise _error(name, *misfit.args) from None
     finally:
         csv.field_size_limit(limit)
+    if not any(row.get("", "").strip() for row in found):  # The first column is a margin, and not an index.
+        for row in found:
+            row.pop("", None)
+    return found
 
 
-def _records(text: str, separator: str) -> Iterator[_Record]:
+def _records(text: str, separator: str) -> Iterator[Record]:
     """Those that are not blank. A `separator` with a space after it takes the spaces with it."""
-    reader = csv.reader(
-        _lines(text), delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True
-    )
+    lines = (line[0] for line in re.finditer(r".*\n|.+", text))  # splitlines would also break at U+2028.
+    reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=len(separator) > 1, strict=True)
     line = 1
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
-                yield _Record(line, cells)
+                yield Record(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
         where = f" on line {reader.line_num}" * (reader.line_num > line)
         problem = "is never closed" if "end of data" in str(error) else f"closes{where} before the cell ends"
         advice = 'Put the whole cell in quotes, and write each quote in it as ""'
-        raise _Misfit(line, f"a quote opens a cell and {problem}. {advice}") from None
+        raise Misfit(line, f"a quote opens a cell and {problem}. {advice}") from None
 
 
-def _try(text: str, separator: str) -> _Layout | None:
-    """The header is the first line that fills two cells. None: the separator is only part of some cells."""
-    records, header, titles = _records(text, separator), None, list[_Record]()
+def _try(text: str, separator: str, sure: bool) -> _Layout | None:
+    """Returns None if the separator is only part of some cells. If `sure`, the first line is the header."""
+    records, header, titles = _records(text, separator), None, list[Record]()
     try:
         for record in records:
-            indexed = not record.cells[0].strip() and record.width == len(record.cells)  # as pandas writes it
-            if record.filled > 1 or indexed:
+            if record.is_divided:
                 header = record
                 break
             titles[1:] = [record]
-        if not header:
+        if not header or (titles and sure):
             return None
-        body = list(itertools.islice(records, 1))
-        _check_header(titles, header, body)
+        if not sure:
+            named = titles and titles[0].known > header.known and titles[0].cells[0].islower()
+            if (named and header.is_prose) or (header.is_note and _is_rare(text, separator)):
+                return None
+            below = sample(records)
+            check_titles(titles, header, below)
+            header = find_header([header, *(each for each in below if each.is_divided)])
         if header.is_prose and len(separator) == 1:
-            return _try(text, separator + " ")
-        for _ in _rows(itertools.chain(body, records), header):
+            return _try(text, separator + " ", sure)
+        for _ in _rows(_records(text, separator), header):
             pass
-    except _Misfit as misfit:
+    except Misfit as misfit:
         if not header or (titles and _is_rare(text, separator)):
             return None
         return _Layout(separator, header, misfit)
@@ -273,27 +189,8 @@ def _is_rare(text: str, separator: str) -> bool:
     """Most lines lack it."""
     try:
         return sum(1 if len(record.cells) > 1 else -1 for record in _records(text, separator)) < 0
-    except _Misfit:
+    except Misfit:
         return False
-
-
-def _check_header(titles: list[_Record], header: _Record, body: list[_Record]) -> None:
-    """What looks like a title may head one column whose cells hold separators, and the other way round."""
-    if titles:
-        title = titles[0].cells[titles[0].width - 1]
-        a_name = len(titles[0].cells) == len(title.split()) == 1 and header.line == titles[-1].line + 1
-        if a_name or not body or header.is_prose or header.has_values:
-            raise _Misfit(
-                titles[0].line,
-                f"{title[:40]!r} may be a title above a header on line {header.line}, or be the header itself. "
-                "Delete it if it is a title. If the table has one column, put its cells in quotes",
-            )
-    elif header.is_prose and body and body[0].filled > 1 and not (body[0].is_prose or body[0].has_values):
-        raise _Misfit(
-            header.line,
-            f"it may be the header, or a title above a header on line {body[0].line}. "
-            "Delete it if it is a title, or else the spaces before its names",
-        )
 
 
 def _choose(layouts: list[_Layout], usual: str) -> _Layout:
@@ -308,14 +205,14 @@ def _choose(layouts: list[_Layout], usual: str) -> _Layout:
     if len(rivals) > 1:
         both = " and ".join(_SEPARATORS[each] for each in rivals)
         advice = "Say which with a first line of sep= and that character"
-        raise _Misfit(fitting[0].header.line, f"{both} each divide every line evenly. {advice}")
+        raise Misfit(fitting[0].header.line, f"{both} each divide every line evenly. {advice}")
     return fitting[0]
 
 
-def _rows(records: Iterator[_Record], header: _Record) -> Iterator[Row]:
+def _rows(records: Iterator[Record], header: Record) -> Iterator[Row]:
     names = [cell.strip() for cell in header.cells[: header.width]]
     if twice := _repeated([name for name in names if name]):
-        raise _Misfit(header.line, f"two columns are named {twice[:40]!r}. Rename one")
+        raise Misfit(header.line, f"two columns are named {twice[:40]!r}. Rename one")
     kept = [(at, name) for at, name in enumerate(names) if name or not at]
     unnamed = [at for at, name in enumerate(names) if at and not name]
     for record in itertools.dropwhile(lambda record: record.line <= header.line, records):
@@ -323,7 +220,7 @@ def _rows(records: Iterator[_Record], header: _Record) -> Iterator[Row]:
         if (short := len(cells) < len(names)) or record.width > len(names):
             count = len(cells) if short else record.width
             advice = "Give empty cells their separators" if short else "Name every column"
-            raise _Misfit(
+            raise Misfit(
                 record.line,
                 f"it has {count} cell{'s' * (count > 1)}, but the header on line {header.line} has {len(names)}. "
                 f"{advice}, quote cells that hold a separator or a line end, and delete titles and notes",
@@ -331,37 +228,21 @@ def _rows(records: Iterator[_Record], header: _Record) -> Iterator[Row]:
         for at in unnamed:
             if cells[at].strip():
                 problem = f"column {at + 1} has no name, but has a value on line {record.line}"
-                raise _Misfit(header.line, f"{problem}. Name it, or delete it")
+                raise Misfit(header.line, f"{problem}. Name it, or delete it")
         yield {name: cells[at] for at, name in kept}
 
 
-def _tidied(table: Iterator[Row]) -> list[Row]:
-    """A first column without a name is an index, or else only a margin."""
-    found = list(table)
-    if not any(row.get("", "").strip() for row in found):
-        for row in found:
-            row.pop("", None)
-    return found
-
-
-def _column(text: str, separators: list[str]) -> list[Row]:
+def _column(text: str, separators: list[str], sure: bool) -> _Layout:
     """Each line is one cell, unless the header has empty columns beside it."""
     separator, misfits = _NO_SEPARATOR, []
     for each in separators:
         try:
             widths = [len(record.cells) for record in _records(text, each)]
-        except _Misfit as misfit:
+        except Misfit as misfit:
             misfits.append(misfit)
         else:
             separator = each if not widths or widths[0] > 1 else separator
     if misfits and separator == _NO_SEPARATOR:
         raise max(misfits, key=lambda misfit: misfit.args[0])
-    records: Iterator[_Record] = _records(text, separator)
-    if not (header := next(records, None)):
-        return []
-    if len(header.cells[header.width - 1].split()) > 1 and (second := next(records, None)):
-        if len(second.cells[second.width - 1].split()) == 1 and not second.has_values:
-            problem = f"it may be the header of one column, or a title above a header on line {second.line}"
-            raise _Misfit(header.line, f"{problem}. Delete it if it is a title, or else make it one word")
-        records = itertools.chain([second], records)
-    return _tidied(_rows(records, header))
+    first = sample(_records(text, separator)) or [Record(0, [])]
+    return _Layout(separator, first[0] if sure else find_header(first), None)
