@@ -150,6 +150,7 @@ class Editing(Scene):
         require(victim.status == -9, f"the window ended by itself:\n{victim.complaints}")
         warned = self.stage.troubled and "autosave error" in errors
         for kind, subject, moment in victim.said:
+            require(kind != "outdated", f"{subject} came back older than its file")
             if kind == "typed" and moment < victim.killed_at - _GRACE_SECONDS and not warned:
                 self._edits.add(subject)
             elif kind == "saved":
@@ -160,9 +161,6 @@ class Editing(Scene):
             elif kind == "asked":
                 require("has changed on disk" in subject, f"it asks: {subject}")
                 self.stage.kept["texts that came back with a question"] += 1
-            elif kind.startswith("outdated"):  # a full disk may take a save, but not the unsaved text
-                require(self.stage.troubled and kind == "outdated", f"{subject} came back {kind}")
-                self.stage.kept["texts older than their file, each with a warning"] += 1
             elif kind == "recorded":
                 self._recordings.add(Path(subject))
 

@@ -83,11 +83,16 @@ async def _work(path: Path, window: "Window") -> None:
     for banner in window.banners.shown.values():
         _report(banner.notice)
     agreeing = asyncio.ensure_future(_agree(window))
-    for old in [tab for tab in editors.tabs if tab.path and not tab.example]:
+    shown = [tab for tab in editors.tabs if tab.path and not tab.example]
+    whole = {tab.path for tab in shown if not tab.unsaved}
+    for old in shown:
         assert old.path
+        if old not in editors.tabs:  # A save closes the other tabs of its file.
+            continue
         stored = documents.load(old.path)
         if old.unsaved and set(old.text.split("\n")) < set(stored.text.split("\n")):
-            _say("outdated" if "restored" in window.banners.shown else "outdated silently", old.name)
+            if old.path not in whole:
+                _say("outdated", old.name)
             old.take(stored)
         if not old.unsaved or await editors.save(old):
             await editors.close_tab(old)

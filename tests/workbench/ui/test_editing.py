@@ -1,3 +1,4 @@
+import errno
 import shutil
 
 from PySide6.QtCore import QMimeData, QPointF, Qt, QUrl
@@ -6,6 +7,7 @@ from PySide6.QtWidgets import QFileDialog, QMessageBox, QWidget
 
 from tests.support import SAMPLES
 from workbench.client.programs import examples
+from workbench.state.workspace import settings
 from workbench.ui.panels.library import LibraryPanel
 from workbench.ui.style.theme import DARK, LIGHT
 
@@ -225,20 +227,61 @@ def test_a_window_that_cannot_make_its_lock_loses_nobodys_text(open_window, home
     user.wait(lambda: [tab.text for tab in user.window.editors.tabs] == ["one", "two", "three"])
 
 
-def test_unsaved_text_comes_back_with_a_warning_if_its_file_has_been_written_since(open_window, tmp_path):
+def texts_of(user):
+    return [(tab.text, tab.unsaved) for tab in user.window.editors.tabs]
+
+
+def test_unsaved_text_gets_a_second_tab_if_another_program_has_written_its_file(open_window, tmp_path):
     path = tmp_path / "mine.py"
     path.write_text("saved\n")
     user = open_window(files=[path])
     user.qtbot.keyClicks(user.editor, "un")
     user.window.close()
     user = open_window()
-    user.wait(lambda: user.editor and user.editor.text == "unsaved\n")
-    assert "restored" not in user.window.banners.shown
+    user.wait(lambda: texts_of(user) == [("unsaved\n", True)])
     user.window.close()
     path.write_text("newer\n")
+    for _ in range(2):
+        user = open_window()
+        user.wait(lambda user=user: texts_of(user) == [("newer\n", False), ("unsaved\n", True)])
+        assert user.editor.text == "newer\n"
+        user.window.close()
+    assert path.read_text() == "newer\n"
+
+
+def test_a_disk_that_takes_a_save_but_not_the_settings_brings_no_older_text_back(
+    open_window, tmp_path, home, monkeypatch
+):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path, stored = tmp_path / "mine.py", home / "config" / "window.json"
+    path.write_text("saved\n")
+    user = open_window(files=[path])
+    mine, editors = user.editor, user.window.editors
+    mine.replace_text("old draft\n")
+    discarded = editors.new("")
+    discarded.replace_text("unwanted")
+    editors.new("wanted")
+    user.wait(lambda: stored.exists() and '"wanted"' in stored.read_text())
+    with monkeypatch.context() as disk:
+        disk.setattr(settings, "replacing", full)
+        user.window.hub.spawn(editors.close_tab(discarded))
+        user.agree(QMessageBox.StandardButton.Discard)
+        editors.show_tab(mine)
+        mine.replace_text("new\n")
+        user.command("File: Save")
+        user.wait(lambda: not mine.unsaved)
+        user.window.quit()
+        assert ("old draft" in stored.read_text(), path.read_text()) == (True, "new\n")
+        user = open_window()
+        user.wait(lambda: texts_of(user) == [("new\n", False), ("wanted", True)])
+        assert "restored" not in user.window.banners.shown
+
+    user.window.editors.tabs[0].replace_text("next draft\n")  # The disk has room again.
+    user.window.close()
     user = open_window()
-    assert "mine.py" in user.banner("restored").text.text()
-    assert (user.editor.text, path.read_text()) == ("unsaved\n", "newer\n")
+    user.wait(lambda: texts_of(user) == [("next draft\n", True), ("wanted", True)])
 
 
 def test_backspace_takes_the_indent_of_a_line_that_begins_in_hebrew(open_window):

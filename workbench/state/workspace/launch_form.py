@@ -1,11 +1,15 @@
 """Holds what the user has entered in the launch form, and turns it into launch settings."""
 
 import shlex
-from dataclasses import dataclass, field
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from engine.protocol.values import Parameter, Signature
 from workbench.client.settings import Axis, Setting, settings
 
+MOST_COPIES = 128
+SEED_PATTERN = "^[0-9]{0,18}$"
 # A component declares no parameters, so its form is one command line.
 COMMAND_LINE = [Parameter("arguments", "str", default_code="as in a shell: --name 'two words'")]
 
@@ -16,14 +20,19 @@ def quoted(word: str) -> str:
     return word if plain else '"' + word.replace('"', '""') + '"'
 
 
-@dataclass(eq=False)
-class LaunchForm:
-    """The form is never saved, so a new window cannot run a tools file that was chosen in an earlier one."""
+class LaunchForm(Struct, eq=False, omit_defaults=True, dict=True):
+    """Everything in the form belongs to one program, and is kept in the settings."""
 
-    values: dict[str, str] = field(default_factory=dict)  # Only fields that the user changed are here.
-    swept: dict[str, str] = field(default_factory=dict)
+    values: dict[str, str] = {}  # Only fields that the user changed are here.
+    swept: dict[str, str] = {}
+    seed: Annotated[str, Meta(pattern=SEED_PATTERN)] = ""
+    copies: Annotated[int, Meta(ge=1, le=MOST_COPIES)] = 1
     tools: str = ""
     summary: bool = False
+    changed: float = 0  # This is the time of the user's last change, in seconds since 1970.
+
+    # This is not a field, so it is never stored. A new window must ask before it runs a stored tools file.
+    tools_approved = False
 
     def sweeps(self, parameters: list[Parameter]) -> list[Axis]:
         return [Axis(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]

@@ -1,6 +1,7 @@
 """Stores the window's settings and unsaved text between starts. docs/window.md gives the format."""
 
 import itertools
+import secrets
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -14,11 +15,17 @@ from engine.protocol.home import config_dir, replacing
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
 from workbench.remote.addresses import Target
 from workbench.state.workspace.breakpoints import Rule, Spot
+from workbench.state.workspace.launch_form import LaunchForm
 
 FORMAT_VERSION = 1
+_KEPT_FORMS = 200
 
 ThemeName = Literal["system", "light", "dark"]
 Role = Literal["system", "user", "assistant"]
+
+
+def new_tab_id() -> str:
+    return secrets.token_hex(8)
 
 
 class SavedTab(Struct):
@@ -29,6 +36,8 @@ class SavedTab(Struct):
     text: str | None = None
     digest: str = ""  # This is the digest of the file that the edits began from.
     breakpoints: list[Spot] = []
+    launch_form: LaunchForm | None = None  # Only an untitled tab keeps its form here.
+    id: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")] = field(default_factory=new_tab_id)
 
 
 class Play(Struct):
@@ -82,6 +91,7 @@ class Settings(Struct):
     open_groups: list[str] = field(default_factory=lambda: ["My files", "Basics"])
     tabs: list[SavedTab] = []
     current_tab: int = 0
+    launch_forms: dict[str, LaunchForm] = {}  # The key is a file's path or an example's name.
     recording_budget: int = 1024  # It is in megabytes. With 0, nothing is recorded.
     playground: Play = field(default_factory=Play)
     model_breakpoints: list[Rule] = []
@@ -116,12 +126,13 @@ class SettingsStore:
     """Each open window has a file to itself, so that none overwrites another's unsaved text.
 
     The first has `window.json`, and others `window.2.json` and so on. A window that starts takes over the
-    unsaved text of those that have closed.
+    unsaved text and the launch forms of those that have closed.
     """
 
     def __init__(self) -> None:
         self._main = self._path = config_dir() / "window.json"
         self._locks: dict[Path, BaseFileLock] = {}
+        self._marks: set[Path] = set()
 
     def load(self) -> tuple[Settings, str | None]:
         with suppress(OSError):  # Saving will fail too, and will report the error.
@@ -134,9 +145,26 @@ class SettingsStore:
         settings, note = _read(self._main)
         if self._path != self._main:
             settings.tabs, settings.current_tab = [], 0  # The first window is showing those tabs.
+        forms = list(settings.launch_forms.items())
         for path in sorted({self._path, *self._locks} - {self._main}):  # `write` will replace all of these.
-            settings.tabs += [tab for tab in _read(path)[0].tabs if tab.text is not None]
+            other = _read(path)[0]
+            settings.tabs += [tab for tab in other.tabs if tab.text is not None]
+            forms += other.launch_forms.items()
+        newest = dict(sorted(forms, key=lambda each: each[1].changed))
+        used = sorted((each for each in newest.items() if each[1].changed), key=lambda each: each[1].changed)
+        settings.launch_forms = dict(used[-_KEPT_FORMS:])
+        with suppress(OSError):
+            for tab in settings.tabs:
+                if (mark := self._mark(tab.id)).exists():
+                    tab.text = None
+                    self._marks.add(mark)
         return settings, note
+
+    def drop_text(self, tab_id: str) -> None:
+        """Marks a tab's stored text as obsolete. The mark is an empty file, which fits on a full disk."""
+        with suppress(OSError):
+            self._mark(tab_id).touch()
+            self._marks.add(self._mark(tab_id))
 
     def write(self, data: bytes) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -145,10 +173,16 @@ class SettingsStore:
         for path in self._locks.keys() - {self._path}:  # This window's file now holds their text.
             path.unlink(missing_ok=True)
             self._locks.pop(path).release()
+        for mark in list(self._marks):
+            mark.unlink(missing_ok=True)
+            self._marks.remove(mark)
 
     def close(self) -> None:
         while self._locks:
             self._locks.popitem()[1].release()
+
+    def _mark(self, tab_id: str) -> Path:
+        return self._main.with_name(f"tab-{tab_id}.obsolete")
 
     def _claim(self, path: Path) -> bool:
         if path not in self._locks:

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QFileDialog, QMessageBox, QStackedWidget, QTabBar,
 from workbench.client.programs import examples
 from workbench.state.workspace import documents
 from workbench.state.workspace.documents import ChangedOnDisk, Stored
+from workbench.state.workspace.launch_form import LaunchForm
 from workbench.state.workspace.settings import SavedTab
 from workbench.state.workspace.templates import TEMPLATES
 from workbench.ui.editor.find_bar import FindBar
@@ -40,6 +41,7 @@ class Editors(QWidget):
     current_changed = Signal()
     edited = Signal()
     breakpoints_changed = Signal()
+    text_superseded = Signal(str)  # The tab with this id was saved or closed, so its stored text is obsolete.
 
     def __init__(self, hub: Hub, keep_unsaved: Callable[[], Awaitable[None]]) -> None:
         super().__init__()
@@ -76,6 +78,7 @@ class Editors(QWidget):
         if text != tab.text and not tab.is_component:
             tab.replace_text(text)
         tab.spots.restore(closed.spots.listed())
+        self._give_form(tab, closed.launch_form)
         return tab
 
     async def open(self, path: Path) -> Tab | None:
@@ -129,12 +132,15 @@ class Editors(QWidget):
         tab.highlighter.stop()
         self._tabs.removeTab(self._tabs.indexOf(tab))
         tab.deleteLater()
+        self.text_superseded.emit(tab.id)
         self.breakpoints_changed.emit()
         self.edited.emit()
 
     async def restore(self, saved: list[SavedTab], current: int) -> None:
-        overtaken = []
-        for entry in saved:
+        """Brings the tabs back. Unsaved text never takes the place of a file that has been written since."""
+        shown, overtaken = None, []
+        clean = {(entry.path, entry.example) for entry in saved if entry.text is None}
+        for index, entry in enumerate(saved):
             path = Path(entry.path) if entry.path else examples().get(entry.example or "")
             stored = Stored()
             try:
@@ -145,20 +151,36 @@ class Editors(QWidget):
                 pass  # the file has gone, but unsaved text must not go with it
             if entry.text is not None and not (stored.digest and entry.text == stored.text):
                 path, stored = (path, stored) if stored.component_size is None else (None, Stored())
+                newer = None
+                if stored.digest not in ("", entry.digest) and (entry.path, entry.example) not in clean:
+                    overtaken.append((newer := self._add(path, stored)).name)
+                    newer.spots.restore(entry.breakpoints)
+                    clean.add((entry.path, entry.example))
                 tab = self._add(path, replace(stored, digest=entry.digest))
                 tab.replace_text(entry.text)
-                if stored.digest and stored.digest != entry.digest:
-                    overtaken.append(tab.name)
             elif stored.digest:
-                tab = self._add(path, stored)
+                tab = newer = self._add(path, stored)
             else:
                 continue
+            tab.id = entry.id
             tab.spots.restore(entry.breakpoints)
+            self._give_form(tab, entry.launch_form)
+            if index == current:
+                shown = newer or tab
         self.breakpoints_changed.emit()
-        self._tabs.setCurrentIndex(current)
+        if shown:
+            self.show_tab(shown)
         if overtaken:
-            text = f"The unsaved text of {', '.join(overtaken)} may be older than what is now on disk."
-            self._hub.noticed.emit(Alert("restored", f"{text} Compare them before you save."))
+            text = (
+                f"Changed on disk: {', '.join(overtaken)}. Your unsaved edits are in a second tab, marked ●."
+            )
+            self._hub.noticed.emit(Alert("restored", text))
+
+    def _give_form(self, tab: Tab, form: LaunchForm | None) -> None:
+        """An untitled tab has no path by which to find its launch form."""
+        if form and not tab.path:
+            tab.launch_form = form
+            self.current_changed.emit()
 
     async def reload_changed(self) -> None:
         """Take over what other programs have written, in tabs without edits of their own."""
@@ -196,10 +218,11 @@ class Editors(QWidget):
                 "file", f"Cannot save {path}: {_reason(error)}. Your text is still in the editor."
             )
             return False
+        self.text_superseded.emit(tab.id)
         for outdated in [other for other in self.tabs if other is not tab and other.path == path]:
             if not outdated.unsaved:
                 self._remove(outdated)
-        tab.path = path
+        tab.move(path)
         self._hub.notice_ended.emit("file")
         self._remember(tab)
         if tab in self.tabs:  # it may have been closed meanwhile

@@ -1,6 +1,7 @@
 """Defines an editor tab, which holds one open document with its path and launch form."""
 
 import asyncio
+import copy
 from pathlib import Path
 
 from engine.protocol.source import SourceForm, encode_source
@@ -8,7 +9,7 @@ from engine.protocol.values import ComponentInfo, Program
 from workbench.client.programs import examples, read_program
 from workbench.state.workspace.documents import Stored
 from workbench.state.workspace.launch_form import LaunchForm
-from workbench.state.workspace.settings import SavedTab
+from workbench.state.workspace.settings import SavedTab, new_tab_id
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.component import outline
 from workbench.ui.hub import Hub
@@ -21,9 +22,22 @@ class Tab(CodeEdit):
         super().__init__(hub)
         self.path = path
         self.stored = stored
-        self.launch_form = LaunchForm()
+        self.id = new_tab_id()
+        self._forms = hub.settings.launch_forms
+        self.launch_form = self._forms.setdefault(self._key, LaunchForm()) if path else LaunchForm()
         self.setPlainText(stored.text)
         self.show_component(None)
+
+    @property
+    def _key(self) -> str:
+        return self.example or str(self.path)
+
+    def move(self, path: Path) -> None:
+        """The text has been saved to `path`. A new file starts with a copy of the launch form."""
+        if path != self.path:
+            self.path, approved = path, self.launch_form.tools_approved
+            self.launch_form = self._forms[self._key] = copy.deepcopy(self.launch_form)
+            self.launch_form.tools_approved = approved
 
     @property
     def is_component(self) -> bool:
@@ -66,4 +80,5 @@ class Tab(CodeEdit):
     def saved(self) -> SavedTab:
         path = None if self.example or not self.path else str(self.path)
         text = self.text if self.unsaved or not self.path else None
-        return SavedTab(path, self.example, text, self.stored.digest, self.spots.listed())
+        form = None if self.path else self.launch_form
+        return SavedTab(path, self.example, text, self.stored.digest, self.spots.listed(), form, self.id)

@@ -1,7 +1,9 @@
 """The Launch panel is a form with a field for each parameter of the current inferlet's `main`."""
 
 import itertools
+import time
 from functools import partial
+from pathlib import Path
 
 from PySide6.QtCore import QRegularExpression, Qt
 from PySide6.QtGui import QRegularExpressionValidator
@@ -10,15 +12,23 @@ from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
 from workbench.state.spelling import counted
-from workbench.state.workspace.launch_form import COMMAND_LINE, LaunchForm
+from workbench.state.workspace.launch_form import COMMAND_LINE, MOST_COPIES, SEED_PATTERN, LaunchForm
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.environments import PYTHON_FILES
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import IconButton, choices, column, configure, plain_label, row, spinner
+from workbench.ui.widgets.basic import (
+    IconButton,
+    choices,
+    column,
+    configure,
+    confirm,
+    plain_label,
+    row,
+    spinner,
+)
 from workbench.ui.widgets.fields import FileField, as_text, first_sweep, sweep_field, value_field
 
-MOST_COPIES = 128
 LEVELS = "everything", "a summary"
 
 
@@ -34,9 +44,10 @@ class LaunchPanel(Panel):
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
         self.seed = configure(QLineEdit(), placeholderText="random", accessibleName="Seed of the run")
-        self.seed.setValidator(QRegularExpressionValidator(QRegularExpression("[0-9]{0,18}"), self))
+        self.seed.setValidator(QRegularExpressionValidator(QRegularExpression(SEED_PATTERN), self))
+        self.seed.textChanged.connect(partial(self._enter, "seed"))
         self.copies = spinner("Copies: how many runs to start, each with the next seed", 1, MOST_COPIES, 1)
-        self.copies.valueChanged.connect(self._count)
+        self.copies.valueChanged.connect(lambda value: self._enter("copies", int(value)))
         self.tools_file = FileField(hub, "", "none", self._choose_tools, filters=PYTHON_FILES)
         configure(
             self.tools_file,
@@ -86,11 +97,24 @@ class LaunchPanel(Panel):
             for parameter in parameters:
                 self._add(parameter)
             self._order_tabs()
+            self.show_problem("")
+            self.seed.setText(entered.seed)
+            self.copies.setValue(entered.copies)
             self.tools_file.show_path(entered.tools)
             self._form.setRowVisible(self.tools_file, parameters is not COMMAND_LINE)
             self.level.setCurrentIndex(entered.summary)
         self.show_content()
         self._count()
+
+    async def approve_tools(self, entered: LaunchForm, path: Path) -> None:
+        """Asks before the first use of a tools file that an earlier window chose. Raises ValueError on a no."""
+        text = f"The launch form has kept this tools file from an earlier start:\n{path}\n\n"
+        text += "That file runs with your rights, outside the sandbox."
+        if not (
+            entered.tools_approved or await confirm(self.window(), "Run the tools file?", text, "Run it")
+        ):
+            raise ValueError("Nothing was run. To run without tools, empty the tools field under Launch.")
+        entered.tools_approved = True
 
     def _add(self, parameter: Parameter) -> None:
         name, line = parameter.name, row(field := self._field(parameter), spacing=1)
@@ -118,7 +142,7 @@ class LaunchPanel(Panel):
             else:
                 entered.values[name] = text
             self.show_problem("")
-            self._count()
+            self._changed()
 
         if name in entered.swept:
             field = sweep_field(self.hub, parameter, entered.swept[name], on_change)
@@ -139,7 +163,7 @@ class LaunchPanel(Panel):
         self._order_tabs()
         self.fields[name].setFocus()
         self.show_problem("")
-        self._count()
+        self._changed()
 
     def _order_tabs(self) -> None:
         own = (
@@ -150,10 +174,11 @@ class LaunchPanel(Panel):
 
     def _count(self) -> None:
         """A sweep's size takes the place of the program's name."""
-        text = self._name
+        copies = self._entered.copies
+        text = f"{copies} copies of {self._name}" if copies > 1 else self._name
         if sweeps := self._entered.sweeps(self._parameters):
             try:
-                sizes, copies = [len(sweep.words()) for sweep in sweeps], int(self.copies.value())
+                sizes = [len(sweep.words()) for sweep in sweeps]
                 runs = counted(len(self._entered.settings(self._parameters)) * copies, "run")
                 sizes += [copies] * (copies > 1)
                 text = f"sweep of {' × '.join(map(str, sizes))} = {runs}" if sizes[1:] else f"sweep of {runs}"
@@ -161,8 +186,20 @@ class LaunchPanel(Panel):
                 text = str(error)
         self.detail.setText(text)
 
+    def _changed(self) -> None:
+        self._entered.changed = time.time()
+        self._count()
+        self.hub.touch()  # The settings are then saved.
+
+    def _enter(self, name: str, value: object) -> None:
+        """A field also reports a value that `show_parameters` has put there. That is no change."""
+        if getattr(self._entered, name) != value:
+            setattr(self._entered, name, value)
+            self._changed()
+
     def _choose_tools(self, text: str) -> None:
-        self._entered.tools = text
+        self._entered.tools_approved |= text != self._entered.tools
+        self._enter("tools", text)
 
     def _choose_level(self) -> None:
-        self._entered.summary = bool(self.level.currentIndex())
+        self._enter("summary", bool(self.level.currentIndex()))

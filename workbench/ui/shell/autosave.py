@@ -36,6 +36,10 @@ class Autosave(QObject):
         self._timer.stop()
         return self._report(self._write().result())
 
+    def drop_text(self, tab_id: str) -> None:
+        """Keeps a tab's stored text from coming back, even if no later write succeeds."""
+        self._disk.submit(self._drop_text, tab_id)
+
     def close(self) -> None:
         self._timer.stop()
         self._timer.blockSignals(True)
@@ -44,6 +48,10 @@ class Autosave(QObject):
 
     async def save(self) -> None:
         self._report(await asyncio.wrap_future(self._write()))
+
+    def _drop_text(self, tab_id: str) -> None:
+        self._store.drop_text(tab_id)
+        self._written = b""  # The next write removes the mark, so it must not be skipped.
 
     def _write(self) -> Future[OSError | None]:
         self._collect()

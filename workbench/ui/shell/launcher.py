@@ -165,7 +165,7 @@ class Launcher(QObject):
         except EngineError as error:
             self._refuse(program, str(error))
             return
-        order, typed = await self._order(tab, sweeps, bool(debug)), self._form.seed.text()
+        order, typed = await self._order(tab, sweeps, bool(debug)), tab.launch_form.seed
         seed = int(typed) if typed else secrets.randbelow(_RANDOM_SEEDS)
         if debug:
             order.breakpoints, order.first_step = partial(self._debugger.breakpoints.of, tab, source), debug
@@ -209,10 +209,12 @@ class Launcher(QObject):
             summary=entered.summary and not debug,
             sweeps=list(sweeps),
         )
+        if path:
+            await self._form.approve_tools(entered, path)
         tools = await self._environments.load_tools(path) if path else None
         environment = RunEnvironment(folder, tools, modules=unsaved)
         on_start = partial(self._sources.note, tab=tab)
-        return Order(provenance, environment, on_start, int(self._form.copies.value()))
+        return Order(provenance, environment, on_start, entered.copies)
 
     def _update_form(self) -> None:
         if self._describing:

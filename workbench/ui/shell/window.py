@@ -56,6 +56,7 @@ class Window(WindowParts):
         self._restored = self._warned_of_loss = False
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
             signal.connect(self._autosave.soon)
+        self.editors.text_superseded.connect(self._autosave.drop_text)
         self.editors.current_changed.connect(self._retitle)
         self.layouts.changed.connect(hub.touch)  # Restoring a layout also shows or hides the time bar.
         hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
