@@ -55,7 +55,7 @@ def found(client, name):
 
 
 def of(word):
-    return [word, word, len(word), len(word)]
+    return [word, f"<s>{word}", len(word), len(word)]
 
 
 def listed(client):

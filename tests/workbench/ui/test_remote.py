@@ -18,11 +18,10 @@ from engine.protocol.debugging import Breakpoints
 from engine.protocol.values import Program
 from tests.support import in_main
 from tests.workbench.server.support import Cable, Hosted, remote
-from tests.workbench.ui.conftest import inspecting
+from tests.workbench.ui.conftest import cells, inspecting
 from tests.workbench.ui.debugger import test_source
 from tests.workbench.ui.debugger.conftest import Debugging
 from tests.workbench.ui.inspector import test_distribution
-from tests.workbench.ui.test_traffic import cells
 from workbench.remote import secret_files
 from workbench.remote.addresses import LOOPBACK, Address, Target
 from workbench.server import users

@@ -94,7 +94,8 @@ class SharedPanel(Panel):
         self.holdings.picked_row.connect(self._choose)
         self.store.picked_row.connect(lambda each: hub.spawn(self._edit(each)))
         self.store.is_marked = lambda each: each[0] == (self.key.text(), self._space)
-        self.key.textChanged.connect(lambda: setattr(self, "_space", None))
+        for signal in (self.key.textChanged, link.switched):
+            signal.connect(lambda: setattr(self, "_space", None))
         self.filter.textChanged.connect(self.refresh)
 
     def refresh(self) -> None:

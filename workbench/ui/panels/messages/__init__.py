@@ -125,7 +125,8 @@ class MessagesPanel(Panel):
         self.log.picked_row.connect(self._select)
         self.diagram.picked.connect(self._select)
         self.topics.picked_row.connect(self._pick_topic)
-        self.topic.textChanged.connect(lambda: setattr(self, "_space", None))
+        for signal in (self.topic.textChanged, link.switched):
+            signal.connect(lambda: setattr(self, "_space", None))
         for field in (self.filter, self.topic):
             field.textChanged.connect(self.refresh)
         self.text.returnPressed.connect(self._send)
