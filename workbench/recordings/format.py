@@ -21,6 +21,7 @@ SUFFIX = ".pierec"
 FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events
 APPLICATION_ID = int.from_bytes(b"PIER")
 
+_PATIENCE_SECONDS = 120  # A write waits while the file is being copied, which can take long.
 _MOST_BATCH_BYTES = 400 << 20  # above the largest blob
 _TABLES = {
     "facts": "key TEXT PRIMARY KEY, value TEXT",
@@ -73,7 +74,7 @@ class Writer:
             old.unlink(missing_ok=True)
         path.touch(0o600)
         self.level = level
-        self._file = sqlite3.connect(path, check_same_thread=False)
+        self._file = sqlite3.connect(path, _PATIENCE_SECONDS, check_same_thread=False)
         tables = "".join(f"CREATE TABLE {name} ({columns});" for name, columns in _TABLES.items())
         try:
             self._file.executescript(
@@ -161,7 +162,7 @@ def opened(path: Path, writing: bool = False) -> Iterator[sqlite3.Connection]:
         # A kill in the middle of a batch leaves a journal, and only a writer can take that batch back.
         mode = "rw" if writing or (_journal(path).exists() and os.access(path, os.W_OK)) else "ro"
         uri = f"{sqlite_uri(path.absolute())}?mode={mode}"
-        with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as database:
+        with closing(sqlite3.connect(uri, _PATIENCE_SECONDS, uri=True, check_same_thread=False)) as database:
             database.execute("PRAGMA trusted_schema = OFF")
             rows = database.execute("SELECT sql FROM sqlite_master WHERE sql IS NOT NULL")
             schema = {sql for (sql,) in rows}

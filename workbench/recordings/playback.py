@@ -3,10 +3,12 @@
 import asyncio
 import time
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from engine.protocol import events
-from workbench.recordings.format import Contents, RecordingError, read_batch
+from workbench.recordings.format import Contents, RecordingError, read_batch, read_contents
+from workbench.recordings.imports import ImportedTraces
+from workbench.state.levels import in_summary
 from workbench.state.session.session import Session
 
 _STRETCH = 250  # events between two looks at the clock
@@ -25,6 +27,8 @@ class Playback:
     async def seek(self, moment: float, on_step: Callable[[], None]) -> None:
         """Going back starts a new session. Raises RecordingError, and keeps what came before the damage."""
         if moment < self.session.traffic.time:
+            level = (await asyncio.to_thread(read_contents, self.contents.path)).level
+            self.contents = self.contents._replace(level=level)  # It may have been reduced meanwhile.
             self._restart()
         rested = time.perf_counter()
         while await self._fetch():
@@ -40,6 +44,8 @@ class Playback:
                 await asyncio.sleep(0)
                 rested = time.perf_counter()
         self.moment = min(moment, self.contents.end)
+        if self.contents.whole and moment >= self.contents.end:
+            self._leave_runs()
         self.session.traffic.review(self.moment)
 
     def _restart(self) -> None:
@@ -48,6 +54,7 @@ class Playback:
         self.session.annotations = self.contents.annotations
         self._batch: list[events.Event] = []
         self._read = self._done = 0
+        self._imported = ImportedTraces()
 
     def _number(self, run: int) -> int:
         if run not in self._numbers:
@@ -61,9 +68,25 @@ class Playback:
             self._batch, self._done, self._read = batch, 0, self._read + 1
         return True
 
+    def _for_session(self, batch: list[events.Event]) -> Iterator[events.Event]:
+        """Yields the events that the session folds, and handles the others as their turns come."""
+        session = self.session
+        for event in filter(in_summary, batch) if session.summary else batch:
+            if isinstance(event, events.EngineStarted) and session.engine == "ready":
+                self._leave_runs()
+                session.engine_closed()
+                self._imported = ImportedTraces()
+            if not self._imported.take(event, session.traffic.traces):
+                yield event
+
+    def _leave_runs(self) -> None:
+        """The runs that have no end here went on on a server, which the window had left."""
+        while self.session.live:
+            self.session.live.popitem()[1].disconnect(self.session.traffic.time)
+
     def _fold(self, batch: list[events.Event]) -> None:
         try:
-            self.session.apply(batch)
+            self.session.apply(self._for_session(batch))
         except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, MemoryError) as error:
             raise RecordingError(
                 f"{self.contents.path} is damaged: its events make no sense ({error!r})."

@@ -92,7 +92,7 @@ class Recorder:
 
     def annotate(self, run: int, text: str) -> None:
         """Stores the provenance of a run of the present engine in the target."""
-        self.call(lambda: self._writer and format.annotate(self._path, run + self._offset, text))
+        self.call(lambda: format.annotate(self._path, run + self._offset, text) if self._writer else None)
 
     def hold(self, held: bool) -> None:
         """While it is held, a recording outlasts its runs and its engine, so that a sweep can share it."""

@@ -1,10 +1,10 @@
 """The file that a job records to. An older recording stays there until the job is complete."""
 
-import itertools
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from engine.protocol.home import names_beside
 from workbench.recordings.claims import Claimed, claim
 from workbench.recordings.format import RecordingError, is_recording, settle_journal
 
@@ -27,8 +27,7 @@ class Target:
     def begin(self) -> Path:
         """Returns the file to write. Beside an older recording, that is the first free unfinished name."""
         path = self._path
-        for number in itertools.count(1) if path.exists() and path.stat().st_size else ():
-            beside = path.with_name(f"{path.stem}.unfinished{f'-{number}' * (number > 1)}{path.suffix}")
+        for beside in names_beside(path, "unfinished") if path.exists() and path.stat().st_size else ():
             if not os.path.lexists(beside):
                 with suppress(Claimed):
                     self._claims.enter_context(claim(beside))

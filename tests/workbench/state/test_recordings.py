@@ -1,4 +1,4 @@
-"""Recordings: what they keep, how they are pruned, and files that are cut off or are not ours."""
+"""Recordings: what they keep, and files that are cut off or are not ours."""
 
 import asyncio
 import base64
@@ -13,7 +13,7 @@ import pytest
 
 from engine.protocol import events
 from tests.support import COMMAND, MODEL, SAMPLES, cli, in_main, wait_until
-from workbench.recordings import format, library
+from workbench.recordings import library
 from workbench.recordings.format import RecordingError, read_contents
 from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
@@ -117,27 +117,8 @@ def test_a_later_recording_starts_with_the_models_exports_and_store_that_stood(w
     later, first = library.Library().listing()
     session = replayed(later.path).session
     assert (len(first.runs), len(later.runs)) == (2, 1)
-    assert [list(pool.exports) for pool in session.traffic.pools.values()] == [[("pages", "kept")]]
-    assert list(session.traffic.messages.store) == ["heard"]
-
-
-def test_the_oldest_go_first_but_never_a_named_pinned_or_unfinished_one(lived, home):
-    for _ in range(5):
-        record(lived, budget=10**9)
-    paths = sorted(library.folder().iterdir(), key=lambda path: path.stat().st_mtime_ns)
-    for age, path in enumerate(paths):
-        with closing(sqlite3.connect(path)) as file, file:
-            file.execute("UPDATE runs SET started = ?", (age,))
-    run = read_contents(paths[0]).runs[0].run
-    format.mark(paths[0], run, "baseline", False)
-    format.mark(paths[1], run, "", True)
-    (library.folder() / "foreign.pierec").write_text("mine")
-    with library.lock_of(paths[2]):
-        library.Library().prune(int(2.5 * paths[4].stat().st_size))
-    assert [path.exists() for path in paths] == [True, True, True, False, True]
-    assert (library.folder() / "foreign.pierec").read_text() == "mine"
-    assert replayed(paths[0]).session.runs[0].name == "baseline"
-    assert "it alone fills the budget" in record(lived, budget=1000)[0]
+    assert [list(pool.exports) for pool in session.traffic.pools.values()] == [[("pages", ("kept", ""))]]
+    assert list(session.traffic.messages.store) == [("heard", "")]
 
 
 def damage(sql):

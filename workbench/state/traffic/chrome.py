@@ -1,7 +1,7 @@
 """Exports the traffic in Chrome's trace format, which Perfetto opens."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -70,26 +70,36 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
         yield from trace.overlapping("pause", waiting_for(what), start, end, pid)
 
 
-def chrome_trace(traffic: Traffic) -> bytes:
-    """Returns a trace of all that the traffic keeps. It may be called on another thread."""
-    runs = traffic.runs[:]
+def chrome_trace(traffic: Traffic, runs: Sequence[ActiveRun] | None = None) -> bytes:
+    """Returns a trace of `runs`, or of all. Any other run passes for the client, and only where it has sent
+    one of them a message. It may be called on another thread.
+    """
+    runs = traffic.runs[:] if runs is None else runs
+    pids: dict[ActiveRun | None, int] = {run: run.number for run in runs}
+    until = max((run.ended or traffic.time for run in runs), default=0)
     trace = _Trace(min((run.started for run in runs), default=0))
     entries = [_name("process", "engine", _ENGINE), _name("thread", "client", _ENGINE, _MAIL)]
     for tid, (model, batches) in enumerate(list(traffic.scheduling.batches.items()), _MAIL + 1):
-        entries.append(_name("thread", model, _ENGINE, tid))
-        for start, end, each in batches:
+        ours = [batch for batch in batches if any(record.queue.run in pids for record, _ in batch[2].passes)]
+        entries += [_name("thread", model, _ENGINE, tid)] * bool(ours)
+        for start, end, each in ours:
             name = f"batch {each.number}"
             entries.append(trace.slice(name, start, end, _ENGINE, tid, passes=each.size, tokens=each.tokens))
     for run in runs:
         entries += _run(trace, run)
     for message in list(traffic.messages.log):
-        sender, *receivers = (run.number if run else _ENGINE for run in (message.sender, *message.receivers))
+        if pids.keys().isdisjoint((message.sender, *message.receivers)):
+            continue
+        sender = pids.get(message.sender, _ENGINE)
+        receivers = [pids.get(run, _ENGINE) for run in message.receivers if run is None or run in pids]
         name = message.kind if message.topic is None else f"{message.kind} {message.topic}"
         for pid in {sender, *receivers}:
             entries.append(trace.slice(name, message.time, message.time, pid, _MAIL, text=message.text))
         for receiver in set(receivers) - {sender}:
             entries += trace.arrow(name, message.time, sender, receiver)
     for second in list(traffic.history.seconds):
+        if not trace.origin - 1 <= second.time <= until:
+            continue
         time = max(second.time, trace.origin)
         for name, value in (("tokens a second", second.picked), ("pages", second.pages)):
             entries.append(trace.at("C", name, time, _ENGINE, 0, args={"value": value}))

@@ -1,12 +1,11 @@
 """The Recordings panel lists the window's recordings, and sets how much disk space they may take."""
 
 import time
-from itertools import islice
 
 from PySide6.QtWidgets import QMessageBox
 
 from workbench.recordings.format import Contents
-from workbench.state.provenance import Provenance
+from workbench.recordings.library import in_budget
 from workbench.state.spelling import counted, duration, one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, number_column, text_column
@@ -26,9 +25,7 @@ def _runs(contents: Contents) -> str:
 
 
 def _state(contents: Contents) -> str:
-    summary = contents.level == "summary" or any(
-        Provenance.decode(text).summary for text in islice(contents.annotations.values(), 1)
-    )
+    summary = contents.level == "summary"
     kept = "pinned" if any(run.pinned for run in contents.runs) else "named" * contents.kept
     return ", ".join(filter(None, [kept, "summary" * summary, "unfinished" * (not contents.whole)]))
 
@@ -43,7 +40,7 @@ _COLUMNS: list[Column[Contents]] = [
     number_column("Lasts", "", lambda each: each.end - each.start, duration, 8, spare=1),
     count_column("Events", "", lambda each: each.events, 9, spare=3),
     number_column("Size", "", lambda each: each.size / 1e6, "{:,.2f} MB".format, 9, spare=2),
-    text_column("Kept", "Named and pinned ones are never pruned", _state, 12),
+    text_column("Kept", "Named and pinned ones never become summaries", _state, 12),
 ]
 
 
@@ -58,9 +55,9 @@ class RecordingsPanel(Panel):
         self.table = Table(hub.theme, self.title, _COLUMNS)
         self.table.is_marked = lambda each: bool(self.chosen and each.path == self.chosen.path)
         self.open_button = button("Open", "", self._open)
-        self.pin_button = button("Pin", "A pinned recording is never pruned", self._pin)
+        self.pin_button = button("Pin", "A pinned recording never becomes a summary", self._pin)
         self.delete_button = button("Delete", "", lambda: hub.spawn(self._delete()))
-        tip = "Past this, the oldest recordings go, but never named or pinned ones"
+        tip = "Past this, the oldest recordings become summaries, but never named or pinned ones"
         self.budget = spinner(tip, 0, 1_000_000, hub.settings.recording_budget, step=100, zero="off")
         self.budget.setSuffix(" MB")
         self.budget_button = button("Apply", "", lambda: recordings.set_budget(int(self.budget.value())))
@@ -82,10 +79,12 @@ class RecordingsPanel(Panel):
         for each in (self.open_button, self.pin_button, self.delete_button):
             each.setEnabled(chosen is not None)
         self.pin_button.setText("Unpin" if chosen and any(run.pinned for run in chosen.runs) else "Pin")
-        loose, kept = (sum(each.size for each in rows if each.kept == flag) / 1e6 for flag in (False, True))
+        loose, kept = (
+            sum(each.size for each in rows if in_budget(each) == flag) / 1e6 for flag in (True, False)
+        )
         budget = self.hub.settings.recording_budget
         use = f"{loose:,.1f} of {budget:,} MB" if budget else "recording is off"
-        use += f", and {kept:,.1f} MB named or pinned" * bool(kept)
+        use += f", and {kept:,.1f} MB named, pinned or summaries" * bool(kept)
         self.show_content(f"{counted(len(rows), 'recording')} · {use}")
 
     async def _list(self) -> None:

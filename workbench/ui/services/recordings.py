@@ -1,6 +1,7 @@
 """Owns the window's recorder and the open recording, and carries out the user's commands on recordings."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -11,16 +12,15 @@ from msgspec.structs import replace
 from PySide6.QtCore import QObject, Signal
 from PySide6.QtWidgets import QWidget
 
-from engine.protocol.home import replacing
 from workbench.recordings import format, library
 from workbench.recordings.format import SUFFIX, Contents, RecordingError
 from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
 from workbench.state.session.run_state import RunState
-from workbench.state.traffic.chrome import chrome_trace
+from workbench.state.spelling import counted, one_line
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.widgets.basic import ask_text
-from workbench.ui.widgets.files import choose_source, choose_target, save
+from workbench.ui.widgets.files import choose_source
 
 _T = TypeVar("_T")
 _LONGEST_NAME = 200
@@ -34,14 +34,16 @@ class Recordings(QObject):
         self._hub = hub
         self._seeking: asyncio.Task[None] | None = None
         self._closed = False
+        self._reduced = 0  # This counts the recordings that have become summaries since the window opened.
         loop = asyncio.get_event_loop()
 
-        def on_news(problem: str | None) -> None:
+        def post(hear: Callable[[_T], None], news: _T) -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 if not self._closed:
-                    loop.call_soon_threadsafe(self._hear, problem)
+                    loop.call_soon_threadsafe(hear, news)
 
-        self.recorder = Recorder(on_news, budget=hub.settings.recording_budget * 10**6)
+        on_news, on_reduced = partial(post, self._hear), partial(post, self._tell_reduced)
+        self.recorder = Recorder(on_news, budget=hub.settings.recording_budget * 10**6, on_reduced=on_reduced)
 
     @property
     def seeking(self) -> bool:
@@ -100,14 +102,14 @@ class Recordings(QObject):
 
     async def ask_name(self, parent: QWidget) -> None:
         if run := self._hub.selection.run:
-            label = "A run with a name keeps its recording for good."
+            label = "A run with a name keeps the tokens in its recording for good."
             if (name := await ask_text(parent, f"Name run #{run.number}", label, run.name)) is not None:
                 await self._mark(run, name[:_LONGEST_NAME], run.pinned)
 
     async def ask_notes(self, parent: QWidget) -> None:
         if run := self._hub.selection.run:
             title = f"Notes on run #{run.number}"
-            label = "They are kept in its recording, which is then never pruned."
+            label = "They are kept in its recording, which then keeps its tokens for good."
             notes = await ask_text(parent, title, label, run.provenance.notes, multiline=True)
             if notes is not None:
                 run.provenance = replace(run.provenance, notes=notes)
@@ -116,7 +118,7 @@ class Recordings(QObject):
     def annotate(self, run: RunState) -> None:
         """Stores the run's provenance in its recording. The recorder itself reports a missing recording."""
         text = run.provenance.encode()
-        self.recorder.call(lambda: format.annotate(self._path_of(run), run.id, text))
+        self.recorder.call(lambda: format.annotate(*self.place_of(run), text))
 
     async def toggle_pin(self) -> None:
         if run := self._hub.selection.run:
@@ -136,36 +138,21 @@ class Recordings(QObject):
         if await self._change(partial(library.delete, contents.path)) is False:
             self._hub.complain("recording", "That recording is still being written.")
 
-    async def save_copy(self, parent: QWidget) -> None:
-        if not (run := self._hub.selection.run):
-            return
-        name = Path(run.program).stem + SUFFIX
-        if target := await choose_target(parent, "Save the recording", name, f"Recordings (*{SUFFIX})"):
-
-            def copy() -> None:
-                with replacing(target.resolve()) as draft:
-                    format.copy(self._path_of(run), draft)
-
-            await self._change(copy)
-
-    async def export_trace(self, parent: QWidget) -> None:
-        traffic = self._hub.shown.traffic
-        title = "Export a trace for Perfetto"
-        if path := await choose_target(parent, title, "trace.json", "Chrome trace (*.json)"):
-            await save(self._hub, path, partial(chrome_trace, traffic))
-
-    def _path_of(self, run: RunState) -> Path:
-        path = run.recording or self.recorder.paths.get((run.id, run.started))
+    def place_of(self, run: RunState) -> tuple[Path, int]:
+        """Returns the run's recording, and its id there. Raises RecordingError."""
+        key = run.id, run.started
+        path = run.recording or self.recorder.paths.get(key)
         if not (path and path.exists()):
             raise RecordingError(
-                f"Run #{run.number} has no recording: it was not recorded, or has been pruned."
+                f"Run #{run.number} has no recording: it was not recorded, or that was deleted."
             )
-        return path
+        return path, run.id if run.recording else self.recorder.ids[key]
 
     async def _mark(self, run: RunState, name: str, pinned: bool) -> None:
         def mark() -> Contents:
-            format.mark(path := self._path_of(run), run.id, name, pinned)
-            format.annotate(path, run.id, run.provenance.encode())
+            path, number = self.place_of(run)
+            format.mark(path, number, name, pinned)
+            format.annotate(path, number, run.provenance.encode())
             self.recorder.library.forget(path)
             return format.read_contents(path)
 
@@ -206,6 +193,22 @@ class Recordings(QObject):
         except RecordingError as error:
             self._hub.complain("recording", f"{error} What came before is shown.")
         show()
+
+    def _tell_reduced(self, contents: Contents) -> None:
+        if self._closed:
+            return
+        self._reduced += 1
+        programs = one_line(", ".join(dict.fromkeys(run.program for run in contents.runs)))[:80]
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(contents.start))
+        others = f" So have {counted(self._reduced - 1, 'other')}." * (self._reduced > 2)
+        others += " So has one other." * (self._reduced == 2)
+        text = (
+            f"Past the disk budget, the recording of {programs} from {when} has become a summary.{others} "
+            "A summary has no tokens or passes. It keeps rows, output, values, sources and seeds."
+        )
+        show = "Show recordings", partial(self._hub.panel_requested.emit, "Recordings")
+        self._hub.noticed.emit(Alert("budget", text, action=show))
+        self.shelved.emit()
 
     def _hear(self, problem: str | None) -> None:
         if not self._closed:
