@@ -65,8 +65,8 @@ class SharedPanel(Panel):
             text_column("Export", "", lambda each: _name(each, hub.session.user), 12, grows=True),
             text_column("Kind", "", lambda each: each.kind, 10),
             count_column("Size", "", lambda each: len(each.numbers), 4),
-            run_column(hub.theme, lambda each: each.run, characters=14, title="From"),
-            Column("Model", "", lambda each: each.model, 16, words=True, spare=1),
+            run_column(hub.theme, lambda each: each.run, characters=14, title="From")._replace(spare=1),
+            Column("Model", "", lambda each: each.model, 16, words=True, spare=2),
         ]
         self.holdings = Table(hub.theme, "Exports and adapters", columns)
         self.store = Table(hub.theme, "The store", store_columns)
