@@ -15,7 +15,7 @@ from engine.debug.live import LiveDebugger
 from engine.debug.replay import ReplayDebugger
 from engine.protocol import commands, debugging
 from engine.protocol.debugging import Breakpoints, Moment, Origin, TapedRun, Visit
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineError, NoReplay
 from engine.protocol.values import Program, Sender
 from engine.runtime.reporting import tape
 from engine.runtime.runs.manager import RunManager
@@ -150,11 +150,11 @@ class DebugCommands:
         try:
             entries = await asyncio.to_thread(tape.read, record.tape)
         except ValueError as error:
-            raise EngineError(f"The run's tape is damaged, or of another release: {error}.") from None
+            raise NoReplay(f"The run's tape is damaged, or of another release: {error}.") from None
         if not (entries and isinstance(header := entries[0], tape.Header)):
-            raise EngineError("The run has no tape, so it cannot be replayed.")
+            raise NoReplay("The run has no tape, so it cannot be replayed.")
         if moment and not 0 <= moment.entry <= len(entries):
-            raise EngineError("The run's tape does not reach that far.")
+            raise NoReplay("The run's tape does not reach that far.")
         digest = record.component.digest if record.component else None
         try:
             source = Program(record.program, record.source.encode("utf-8-sig"), digest)
@@ -162,10 +162,7 @@ class DebugCommands:
         except EngineError as error:
             raise EngineError(f"{error} Open {record.program} first." if digest else str(error)) from None
         if header != tape.Header(tape.VERSION, program.build):
-            raise EngineError(
-                "The run cannot be replayed exactly, since it ran in another build of the sandbox. "
-                f"Run it again, with seed {record.seed}."
-            )
+            raise NoReplay("The run cannot be replayed, since it ran in the sandbox of another release.")
         return program, entries
 
     async def revisit(self, command: commands.Revisit, cause: int, sender: Sender | None) -> Visit:

@@ -14,7 +14,7 @@ from engine.debug.what_if import WhatIfPlayer
 from engine.protocol import events
 from engine.protocol.commands import Resume
 from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Step
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineError, NoReplay
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw, PendingMail
 from engine.runtime.runs.manager import RunManager
@@ -139,7 +139,9 @@ class LiveDebugger(BaseDebugger):
             self._what_if.exports.close()
         self._holds.waiting.clear()
         reason = f": {failure.message}" if (failure := self.run.report.failure) else ""
-        self._shut(EngineError(f"Run {self.run.id} has ended{reason}."))
+        self._shut(
+            (NoReplay if self._seeking and failure else EngineError)(f"Run {self.run.id} has ended{reason}.")
+        )
 
     def _go_live(self, draw: PendingDraw | None = None) -> None:
         assert self._what_if

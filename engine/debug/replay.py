@@ -12,7 +12,7 @@ from engine.debug.guest_channel import Arrival, Stuck
 from engine.debug.player import Diverged, TapeEnded, VisitPlayer
 from engine.protocol.commands import Resume
 from engine.protocol.debugging import Breakpoints, Executed, FrameId, Halt, Moment, Step, TapedRun, Visit
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineError, NoReplay
 from engine.runtime.reporting import tape
 from engine.runtime.runs.manager import RunManager, failure_of
 from engine.runtime.runs.run import Run
@@ -234,5 +234,5 @@ class ReplayDebugger(BaseDebugger):
         asyncio.get_running_loop().call_soon(lambda: self._restart(moment) if self.run.fiber else None)
 
     def _fail(self, reason: str) -> None:
-        self._settle(EngineError(f"The past cannot be shown: {reason}."))
+        self._settle(NoReplay(f"The past cannot be shown: {reason}."))
         self.close()

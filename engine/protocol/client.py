@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from engine.protocol import wire
 from engine.protocol.commands import Cancel, Command, Result
-from engine.protocol.errors import Cancelled, DoesNotFit, EngineDied, EngineError
+from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
 from engine.protocol.events import Event
 from engine.protocol.process import EngineProcess
 from engine.protocol.values import Sender
@@ -74,7 +74,7 @@ class Client(ABC):
         elif reply.offers:
             pending.future.set_exception(DoesNotFit(reply.error, reply.offers))
         else:
-            pending.future.set_exception((Cancelled if reply.cancelled else EngineError)(reply.error))
+            pending.future.set_exception(wire.ERROR_KINDS.get(reply.kind, EngineError)(reply.error))
 
     def _die(self, death: EngineDied) -> None:
         with self._lock:

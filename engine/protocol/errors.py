@@ -17,6 +17,10 @@ class NotConnected(EngineDied):
     """A server could not be reached, or did not let us in."""
 
 
+class NoReplay(EngineError):
+    """A run cannot be replayed from its tape. Running it again with its seed is the way out."""
+
+
 class Cancelled(EngineError):
     """The command was cancelled on request."""
 

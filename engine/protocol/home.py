@@ -50,6 +50,12 @@ def new_log(suffix: str = "") -> Path:
     return path
 
 
+def names_beside(path: Path, label: str) -> Iterator[Path]:
+    """Yields `NAME.label.EXT`, then `NAME.label-2.EXT`, and so on."""
+    for number in itertools.count(1):
+        yield path.with_name(f"{path.stem}.{label}{f'-{number}' * (number > 1)}{path.suffix}")
+
+
 def in_use(error: OSError) -> bool:
     """Whether Windows refused to replace or delete a file because it is open or mapped."""
     return getattr(error, "winerror", None) in (5, 32)  # access denied; sharing violation

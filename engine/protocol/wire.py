@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from engine.protocol.commands import Command
-from engine.protocol.errors import Cancelled, DoesNotFit, EngineError
+from engine.protocol.errors import Cancelled, DoesNotFit, EngineError, NoReplay
 from engine.protocol.events import Event
 from engine.protocol.values import Offer, Sender
 
@@ -24,11 +24,14 @@ class Request(Struct, tag=True):
     sender: Sender | None = None
 
 
+ERROR_KINDS = {"cancelled": Cancelled, "no replay": NoReplay}
+
+
 class Reply(Struct, tag=True):
     id: int
     value: Raw = Raw(msgspec.msgpack.encode(None))
     error: str | None = None
-    cancelled: bool = False
+    kind: str = ""  # of the error, if it is one of `ERROR_KINDS`
     offers: list[Offer] = []
 
 
@@ -45,7 +48,9 @@ class Received(Struct, tag=True):
 
 def failed(number: int, error: BaseException) -> Reply:
     if isinstance(error, CancelledError | Cancelled):
-        return Reply(number, error="Cancelled.", cancelled=True)
+        return Reply(number, error="Cancelled.", kind="cancelled")
+    if isinstance(error, NoReplay):
+        return Reply(number, error=str(error), kind="no replay")
     if not isinstance(error, EngineError):
         return Reply(number, error=f"Internal error.\n{''.join(traceback.format_exception(error))}")
     offers = error.offers if isinstance(error, DoesNotFit) else []

@@ -26,9 +26,15 @@ def _sources() -> dict[str, bytes]:
     return {**files, "runner.wit": (resources.files("engine") / "api" / "wit" / "runner.wit").read_bytes()}
 
 
+def sources_digest() -> str:
+    """Names what the guest's behaviour follows from. It is the same on every machine, and in every build."""
+    sources = sorted((name, data.replace(b"\r\n", b"\n")) for name, data in _sources().items())
+    return hashlib.sha256(repr([metadata.version("componentize-py"), sources]).encode()).hexdigest()[:32]
+
+
 def runner_path() -> Path:
-    versions = [metadata.version("wasmtime"), metadata.version("componentize-py"), platform.machine()]
-    key = hashlib.sha256(repr([versions, _sources()]).encode()).hexdigest()[:16]
+    facts = [sources_digest(), metadata.version("wasmtime"), platform.machine()]
+    key = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
     return cache_dir() / "runners" / f"{key}.cwasm"
 
 

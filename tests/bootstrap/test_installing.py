@@ -202,7 +202,7 @@ def test_an_interrupted_install_resumes_and_a_second_start_is_silent(checkout, q
         first.send_signal(signal.SIGINT)
         assert first.wait() == 130
     second, third = (run(*command, cwd=checkout, stdin=subprocess.DEVNULL) for _ in range(2))
-    assert "Installing Pie Workbench" in second.stderr
+    assert "Installing the other libraries" in second.stderr
     assert "Installing torch" not in second.stderr
     assert "start.py" not in third.stderr
     assert second.stdout == third.stdout == "Travel guide. The capital of France is Paris\n"

@@ -38,6 +38,11 @@ def _run(arguments: list[str]) -> int:
     add("--overwrite", action="store_true", help="let --output replace a file")
     text = "run once for each value of a parameter; repeat for the cross product"
     add("--sweep", action="append", default=[], type=shared.sweep, metavar="NAME=A,B,...", help=text)
+    add(
+        "--resume",
+        action="store_true",
+        help="go on with an interrupted sweep, and keep its finished settings",
+    )
     add("--tools", metavar="FILE", help="a Python file whose functions the inferlet may call, or `example`")
     add("--tool-timeout", type=shared.seconds, metavar="SECONDS", help="for each call (default: 60)")
     text = "send a file to the inferlet as a blob; repeat for more"
@@ -52,6 +57,8 @@ def _run(arguments: list[str]) -> int:
 
     if options.overwrite and not options.output:
         parser.error("--overwrite needs --output")
+    if options.resume and not options.sweep:
+        parser.error("--resume needs --sweep")
     if options.record_level and not options.record:
         parser.error("--record-level needs --record")
     if options.tool_timeout and not options.tools:

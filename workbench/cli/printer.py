@@ -1,7 +1,10 @@
 """Prints events. The inferlet's output goes to stdout, and everything else to stderr."""
 
 import itertools
+import os
+import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -38,13 +41,30 @@ class Printer:
         self._line_open = False
         self._screen_open = False  # The terminal's cursor follows some text, which the meter would cover.
         self._closed = False
+        self._showing: int | None = None  # This thread is in `show`.
+        self._streams = [1, 2]  # These file descriptors have not been abandoned.
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace", encoding=None if stream.isatty() else "utf-8")
 
     def show(self, batch: list[events.Event]) -> None:
-        if self._closed:
-            return
+        if not self._closed:
+            self._showing = threading.get_ident()
+            try:
+                self._show(batch)
+            finally:
+                self._showing = None
+
+    def abandon_stalled_stream(self) -> bool:
+        """Frees a `show` that waits for a reader, by discarding stdout, or else stderr. Returns whether it did."""
+        if sys.platform == "win32" or not (thread := self._showing) or not self._streams:
+            return False
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self._streams.pop(0))
+        signal.signal(signal.SIGURG, lambda *_: None)  # The write is interrupted, and Python tries it again.
+        signal.pthread_kill(thread, signal.SIGURG)
+        return True
+
+    def _show(self, batch: list[events.Event]) -> None:
         if self._as_json:
             if self._out.isatty():
                 self.meter.clear()

@@ -1,10 +1,17 @@
 """Writes the rows of `run` to the output file as they come, and sums them up for a sweep's summary."""
 
+import itertools
+import os
+import shutil
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from engine.protocol.home import names_beside
+from workbench.state.spelling import counted
 from workbench.tables import Row, TableWriter, row_of_value, with_setting
 
 _WIDEST = 40
@@ -24,10 +31,24 @@ class RowWriter:
 
     def __init__(self) -> None:
         self.table: TableWriter | None = None
+        self._target = Path()
         self.tallies: list[_Tally] = []
         # It tells for each column whether all its values are numbers or bools.
         self._numeric: dict[str, bool] = {}
         self._lock = threading.Lock()
+
+    def open(self, target: Path, earlier: str | None) -> str:
+        """Returns the file that gets the rows. While `target` holds an older table, that is one beside it.
+
+        A resumed sweep writes again the `earlier` file, which it wrote before. Raises OSError.
+        """
+        self._target = target
+        if earlier:
+            self.table = TableWriter(target if Path(earlier) == target.resolve() else Path(earlier), True)
+        else:
+            names = itertools.chain([target], names_beside(target, "unfinished"))
+            self.table = TableWriter(next(name for name in names if not name.exists()))
+        return str(self.table.path.resolve())
 
     def begin(self, swept: dict[str, Any]) -> None:
         self.tallies.append(_Tally(swept))
@@ -52,14 +73,27 @@ class RowWriter:
         if status == "finished" and not self.tallies[-1].rows:
             self.add(row_of_value(value))
 
-    def close(self) -> None:
-        """Deletes the file if it has no rows, so that it is not in the way of the next try."""
+    def close(self, complete: bool) -> str | None:
+        """Puts a complete job's table in its place, and says where the rows are. Raises OSError."""
         with self._lock:
-            if table := self.table:
-                self.table = None
-                table.close()
-                if not table.count:
-                    table.path.unlink(missing_ok=True)
+            if not (table := self.table):
+                return None
+            self.table, target, rows = None, self._target, counted(table.count, "row")
+            table.close()
+        if not table.count:  # An empty file would be in the way of the next try.
+            table.path.unlink(missing_ok=True)
+            fate = f"{target} is unchanged" if target.exists() else f"there is no {target}"
+            return f"There are no rows, and so {fate}"
+        if table.path == target:
+            return f"Wrote {rows} to {target}" + ". The job is unfinished." * (not complete)
+        if not complete:
+            return f"The job is unfinished, so {target} is unchanged. Wrote {rows} to {table.path}"
+        with suppress(FileNotFoundError):
+            shutil.copymode(target, table.path)
+        with table.path.open("rb+") as file:
+            os.fsync(file.fileno())
+        shutil.move(table.path, target.resolve())
+        return f"Wrote {rows} to {target}"
 
     def summary(self) -> str:
         """Returns a table with a line for each setting."""

@@ -6,14 +6,15 @@ import os
 import signal
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineDied, EngineError, NotConnected, with_advice
-from engine.protocol.events import Event, Logged, RunEnded
+from engine.protocol.events import Event, Logged, RunEnded, RunStarted
+from engine.protocol.home import names_beside
 from engine.protocol.values import MAX_MESSAGE, Failure, Signature
 from engine.protocol.wasm import is_wasm
 from workbench.cli.printer import Printer
@@ -22,9 +23,10 @@ from workbench.client.connection import Connection
 from workbench.client.environment import TOOL_SECONDS, RunEnvironment
 from workbench.client.planning import PlannedRun, Unfit, describe, module_folder, plan, returned
 from workbench.client.programs import find_program, find_tools, read_blob, read_program
+from workbench.client.resume_file import ResumeFile
 from workbench.client.run_handle import Input, Repeated, RunHandle
 from workbench.client.settings import settings
-from workbench.client.sweep import Sweep
+from workbench.client.sweep import NOTHING_TO_RESUME, Sweep, Watch
 from workbench.client.terminal import warn
 from workbench.client.tools import Toolbox
 from workbench.recordings.format import RecordingError
@@ -32,7 +34,7 @@ from workbench.recordings.recorder import Recorder
 from workbench.remote.addresses import Target
 from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted
-from workbench.tables import TableWriter, check_target
+from workbench.tables import check_target
 
 FAILED, WRONG_CALL = 1, 2
 
@@ -47,7 +49,7 @@ def run(options: Namespace, arguments: list[str], server: Target | None, loads: 
     try:
         # This redirects what tools print. The printer keeps the real stdout.
         with redirect_stdout(sys.stderr):
-            return _Job(options, printer, server).run(arguments, loads)
+            return _Job(options, printer, server, loads).run(arguments)
     except EngineError as error:
         printer.error(with_advice(error))
         return FAILED if isinstance(error, EngineDied) and not isinstance(error, NotConnected) else WRONG_CALL
@@ -61,8 +63,10 @@ def run(options: Namespace, arguments: list[str], server: Target | None, loads: 
 
 
 class _Job:
-    def __init__(self, options: Namespace, printer: Printer, server: Target | None) -> None:
-        self._options, self._printer, self._results = options, printer, RowWriter()
+    def __init__(
+        self, options: Namespace, printer: Printer, server: Target | None, loads: list[LoadModel]
+    ) -> None:
+        self._options, self._printer, self._loads, self._results = options, printer, loads, RowWriter()
         try:
             path = self._path = find_program(options.program)
             self._program = read_program(path)
@@ -78,99 +82,168 @@ class _Job:
         self._environment = RunEnvironment(module_folder(path), tools, options.tool_timeout or TOOL_SECONDS)
         self._input = Input(Repeated(_lines()) if options.sweep else _lines(), blobs)
         try:
-            level = options.record_level or "full"
-            self._recorder = options.record and Recorder(warn, options.record, level=level)
+            self._recorder = options.record and Recorder(
+                warn, self._recording(), level=options.record_level or "full"
+            )
         except RecordingError as error:
             raise EngineError(str(error)) from None
-        self._complete = False  # It is set once every run has finished.
+        self._sweep: Sweep | None = None
+        self._lost_output: OSError | None = None
         self._last = self._over = False
-        self._connection = Connection(server, self._take)
+        self._connection = Connection(server, self._take, self._lose_engine)
 
-    def run(self, arguments: list[str], loads: list[LoadModel]) -> int:
+    def run(self, arguments: list[str]) -> int:
         try:
-            return asyncio.run(self._run(arguments, loads))
+            return asyncio.run(self._run(arguments))
         except Unfit as error:
             self._printer.close()
             return self._status(error.failure)
         finally:
             self._connection.close()
-            self._results.close()
+            complete = bool(self._sweep and self._sweep.complete)
             if self._recorder:
-                self._recorder.close(self._complete)
+                self._recorder.close(complete)
+            self._close(complete)
+
+    def _close(self, complete: bool) -> None:
+        try:
+            if outcome := self._results.close(complete):
+                self._printer.say(outcome)
+        except OSError:
+            if self._sweep:
+                self._sweep.finished = 0  # The table can be written again from what a resume keeps.
+            raise
+        finally:
+            if self._sweep:
+                self._sweep.close()
+        for stale in ResumeFile.of(self._key()) if complete and self._options.output else ():
+            stale.delete()
+        if self._sweep and self._sweep.can_resume:
+            self._printer.say(
+                "To keep the finished settings and run the others, repeat the command with --resume."
+            )
 
     def _check_targets(self) -> None:
         output, recording = self._options.output, self._options.record
         if output:
             check_target(output, overwrite=True)
-            if output.exists() and not self._options.overwrite:
-                raise EngineError(f"{output} exists. Give another name, or --overwrite to replace it.")
+            if not self._options.resume:
+                self._check_overwriting()
             if recording and recording.resolve() == output.resolve():
                 raise EngineError("--output and --record need different files.")
 
-    async def _run(self, arguments: list[str], loads: list[LoadModel]) -> int:
+    def _check_overwriting(self) -> None:
+        if (output := self._options.output) and output.exists() and not self._options.overwrite:
+            why = ", and no interrupted sweep has written it" * self._options.resume
+            raise EngineError(f"{output} exists{why}. Give another name, or --overwrite to replace it.")
+
+    def _recording(self) -> Path:
+        """A resumed sweep leaves its first recording alone, since only that has the kept settings' tokens."""
+        path: Path = self._options.record
+        if self._options.resume and path.exists():
+            path = next(each for each in names_beside(path, "resumed") if not each.exists())
+            self._printer.say(f"Recording to {path}")
+        return path
+
+    def _key(self, steps: Iterable[PlannedRun] = ()) -> str:
+        """Names the sweep for a resume: by its output file, or else by its program and arguments."""
+        if output := self._options.output:
+            return str(output.resolve())
+        return repr(["run", str(self._path.resolve()), [step.setting.arguments for step in steps]])
+
+    async def _run(self, arguments: list[str]) -> int:
         program = self._program
         if arguments in (["--help"], ["-h"]) and not is_wasm(program.name, program.source):
             signature = (await describe(self._connection, program)).signature
             self._printer.say(_usage(program.name, signature), result=True)
             return 0
         # Both run at once, so that a typo or a wrong model is reported without waiting for the other step.
-        steps, _ = await asyncio.gather(self._plan(arguments), self._load(loads))
-        return await self._sweep(steps)
+        steps, _ = await asyncio.gather(self._plan(arguments), self._load())
+        options = self._options
+        self._sweep = sweep = Sweep(steps, self, self._environment, self._input)
+        if options.sweep:
+            await sweep.find_earlier(self._key(steps), self._connection, options.resume, options.seed)
+        if options.resume and not sweep.resumed:
+            self._check_overwriting()
+            warn(NOTHING_TO_RESUME)
+        table = options.output and self._results.open(options.output, sweep.file and sweep.file.header.table)
+        if options.sweep:
+            sweep.keep_progress(self._key(steps), table)
+        return await self._follow(sweep)
 
     async def _plan(self, arguments: list[str]) -> list[PlannedRun]:
         connection, program, axes = self._connection, self._program, self._options.sweep
         chosen = settings((await describe(connection, program)).signature if axes else None, axes, arguments)
         return await plan(connection, program, chosen, self._environment, self._options.seed)
 
-    async def _load(self, loads: list[LoadModel]) -> None:
-        for load in loads:
+    async def _load(self) -> None:
+        for load in self._loads:
             await self._connection.request(load)
 
-    async def _sweep(self, steps: list[PlannedRun]) -> int:
-        options, printer, results = self._options, self._printer, self._results
-        table = results.table = options.output and TableWriter(options.output, options.overwrite)
-        sweep, statuses = Sweep(steps, self._start), []
+    async def _follow(self, sweep: Sweep) -> int:
+        options, printer, results, statuses = self._options, self._printer, self._results, []
         try:
             async for _, end in sweep:
                 results.end(end.status, returned(end))
                 statuses.append(self._status(end.failure))
-            self._over, self._complete = True, not (sweep.stopped or any(statuses))
+            self._over = True
         except asyncio.CancelledError:  # It comes from Ctrl+C or SIGTERM.
             self._last = True
-            await sweep.stop_and_wait()
+            sweep.stop()
+            while not await sweep.drain() and printer.abandon_stalled_stream():
+                pass
+            if not sweep.drained:
+                warn("The engine has not confirmed the stop, so the run's last results may be missing.")
             raise
         except EngineError:
-            results.end("failed", None)
+            if not options.sweep:
+                results.end("failed", None)
             raise
         finally:
             printer.close()
-            if options.sweep and results.tallies:
+            if options.sweep and results.tallies and not self._lost_output:
                 printer.say("\n" + results.summary(), result=True)
-            if table:
-                written = f"Wrote {counted(table.count, 'row')} to {table.path}"
-                printer.say(written if table.count else f"There are no rows, and so there is no {table.path}")
+        if self._lost_output:
+            raise self._lost_output
         if not options.sweep:
             return statuses[0]
         if sweep.stopped:
-            printer.error(f"The sweep was stopped at setting {len(statuses)} of {len(steps)}.")
+            printer.error(f"The sweep was stopped at setting {len(statuses)} of {len(sweep.steps)}.")
         elif any(statuses):
-            printer.error(f"{sum(map(bool, statuses))} of {counted(len(steps), 'setting')} failed.")
+            printer.error(f"{sum(map(bool, statuses))} of {counted(len(sweep.steps), 'setting')} failed.")
         return FAILED if sweep.stopped or any(statuses) else 0
 
-    async def _start(self, step: PlannedRun) -> list[RunHandle]:
+    def begin(self, step: PlannedRun, kept: bool) -> None:
         index, count = step.place or (0, 1)
         if step.place:
-            self._printer.say(f"[{index + 1}/{count}] {step.setting.label}")
-        self._last, self._printer.swept = index + 1 == count, step.setting.values
-        self._printer.meter.begin(step.place)
+            self._printer.say(f"[{index + 1}/{count}] {step.setting.label}" + ": kept" * kept)
         self._results.begin(step.setting.values)
-        handle = await self._connection.launch(step.launch, self._input)
-        self._annotate(handle.run, step)
+        self._step, self._printer.swept = step, step.setting.values
+        self._last = len(self._results.tallies) == count
+        if not kept:
+            self._printer.meter.begin(step.place)
+
+    async def start(self, step: PlannedRun, watch: Watch) -> list[RunHandle]:
+        handle = await self._connection.launch(step.launch, self._input, [watch])
+        self._annotate(handle.run, False)
         return [handle]
 
-    def _annotate(self, run: int, step: PlannedRun) -> None:
+    def restore(self, batch: list[Event]) -> None:
+        self._keep(batch)
+        for event in batch:
+            if isinstance(event, RunStarted) and not event.parent:
+                self._annotate(event.run or 0, True)
+
+    async def renew(self) -> Connection:
+        self._printer.say("Waiting for a new engine.")
+        return await self._connection.renew(self._loads)
+
+    def warn(self, text: str) -> None:
+        warn(text)
+
+    def _annotate(self, run: int, kept: bool) -> None:
         """Notes the run's place in the recording, so that the window shows the sweep as one table."""
-        options = self._options
+        options, step = self._options, self._step
         if self._recorder and options.sweep:
             provenance = Provenance(
                 path=str(self._path.absolute()),
@@ -181,18 +254,33 @@ class _Job:
                 sweeps=options.sweep,
                 setting=step.setting.values,
                 place=step.place,
+                kept=kept,
             )
             self._recorder.annotate(run, provenance.encode())
+
+    def _lose_engine(self, report: str) -> None:
+        if self._recorder:
+            self._recorder.lose_engine(RunEnded("failed", failure=Failure("trap", report)))
+
+    def _keep(self, batch: list[Event]) -> None:
+        if self._recorder:
+            self._recorder.feed(batch)
+        for event in batch:
+            if isinstance(event, Logged):
+                self._results.add(event.row)
 
     def _take(self, batch: list[Event]) -> None:
         if self._over:
             return
-        if self._recorder:
-            self._recorder.feed(batch)
-        for event in batch:  # The rows are written first, because printing can block or fail.
-            if isinstance(event, Logged):
-                self._results.add(event.row)
-        self._printer.show(batch)
+        self._keep(batch)  # The rows are written first, because printing can block or fail.
+        try:
+            self._printer.show(batch)
+        except OSError as error:
+            if not self._sweep:
+                raise
+            self._lost_output = error  # The job stops, and the rows that are on their way still get written.
+            self._printer.close()
+            self._sweep.stop()
         self._over = self._last and not self._printer.running and any(isinstance(e, RunEnded) for e in batch)
 
     def _status(self, failure: Failure | None) -> int:

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from engine.protocol import events
 from engine.protocol.commands import AnswerModule, AnswerTool, Command
 from engine.protocol.errors import EngineError
@@ -102,9 +104,15 @@ class RunEnvironment:
             self.unconfirmed[event.run, event.seq] = in_thread(partial(self._call, event), "tool timer")
         return self.unconfirmed.get((event.run, event.seq))
 
-    def _import(self, event: events.ModuleWanted) -> AnswerModule:
-        answer, parts = AnswerModule(event.run or 0, event.call), event.name.split(".")
-        if known := self.modules.get(event.name):
+    def forget_engine(self) -> None:
+        """Call this before a launch on a new engine, whose events are numbered from 1 again."""
+        self._newest_call = 0
+        self.unconfirmed.clear()
+
+    def module(self, name: str) -> AnswerModule:
+        """Reads a module. Each is read once, so that an edit during a sweep does not reach its later runs."""
+        answer, parts = AnswerModule(0, 0), name.split(".")
+        if known := self.modules.get(name):
             answer.file, answer.source = known.file, known.source
         elif self.folder and all(map(str.isidentifier, parts)):
             stem = "/".join(parts)
@@ -112,13 +120,15 @@ class RunEnvironment:
             try:
                 if file := next((each for each in candidates if (self.folder / each).is_file()), None):
                     answer.file, answer.source = file, decode_source(read_source(self.folder / file))[0]
-                    # An edit during a sweep must not reach its later runs.
-                    self.modules[event.name] = events.ModuleRead(event.name, file, answer.source)
+                    self.modules[name] = events.ModuleRead(name, file, answer.source)
                 elif (self.folder / stem).is_dir():
                     answer.file = f"{stem}/"
             except (OSError, ValueError) as error:
                 answer.error = str(getattr(error, "strerror", None) or error)
         return answer
+
+    def _import(self, event: events.ModuleWanted) -> AnswerModule:
+        return replace(self.module(event.name), run=event.run or 0, call=event.call)
 
     def _call(self, event: events.ToolCalled) -> AnswerTool:
         """Calls a tool on a thread of its own. It cannot be stopped, so a slow one is left behind."""

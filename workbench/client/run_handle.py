@@ -31,31 +31,31 @@ class Repeated:
 
     def __init__(self, source: Iterator[Any]) -> None:
         self._source = source
-        self._kept: list[Any] = []
+        self.kept: list[Any] = []
         self._reading = threading.Lock()
 
     def __iter__(self) -> Iterator[Any]:
         for index in itertools.count():
-            if index == len(self._kept):
+            if index == len(self.kept):
                 with self._reading:
-                    if index == len(self._kept):
-                        self._kept += itertools.islice(self._source, 1)
-            if index == len(self._kept):
+                    if index == len(self.kept):
+                        self.kept += itertools.islice(self._source, 1)
+            if index == len(self.kept):
                 return
-            yield self._kept[index]
+            yield self.kept[index]
 
 
 class RunHandle(Follower):
-    """Without an `input`, the run's input stays open. `on_event` is called on the client's reader thread."""
+    """Without an `input`, the run's input stays open. The `watchers` are called on the client's reader thread."""
 
     def __init__(
-        self, client: Client, input: Input | None, on_event: Callable[[events.Event], None] | None
+        self, client: Client, input: Input | None, watchers: Iterable[Callable[[events.Event], None]]
     ) -> None:
         super().__init__()
         self.ended: Future[events.RunEnded] = Future()
         self.ended.set_running_or_notify_cancel()  # A cancelled waiter then cannot cancel it.
         self._client = client
-        self._on_event = on_event
+        self._watchers = list(watchers)
         # The key tells whether the source holds blobs.
         self._unsent: dict[bool, Iterable[str | bytes]] = (
             {False: input.texts, True: input.blobs} if input else {}
@@ -69,8 +69,8 @@ class RunHandle(Follower):
             self._client.request(Stop(self.run))
 
     def take(self, event: events.Event) -> None:
-        if self._on_event:
-            self._on_event(event)
+        for watch in self._watchers:
+            watch(event)
         match event:
             case _ if event.run != self.run:
                 pass

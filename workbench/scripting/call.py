@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from engine.protocol import events
+from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, Signature
 from workbench.client.connection import Connection
@@ -15,7 +16,7 @@ from workbench.client.planning import PlannedRun, Unfit, describe, module_folder
 from workbench.client.programs import find_program, find_tools, read_program
 from workbench.client.run_handle import Input, Repeated, RunHandle
 from workbench.client.settings import as_arguments, cross, find_parameter, typed
-from workbench.client.sweep import Sweep
+from workbench.client.sweep import NOTHING_TO_RESUME, Sweep, Watch
 from workbench.client.terminal import Meter, spelled_failure, warn
 from workbench.client.tools import Toolbox
 from workbench.options import MAX_TOOL_SECONDS
@@ -26,19 +27,22 @@ Arguments = Mapping[str, Any] | Sequence[str]
 
 
 class StartCall:
-    def __init__(self, connection: Connection, name: str, show_progress: bool) -> None:
+    def __init__(
+        self, connection: Connection, loads: list[LoadModel], name: str, show_progress: bool
+    ) -> None:
         try:
             path = find_program(name)
             self._program, self._folder = read_program(path), module_folder(path)
         except OSError as error:
             raise EngineError(f"Cannot read {name}: {error.strerror}." if error.strerror else error) from None
         self.run = Run()
-        self._connection = connection
+        self._connection, self._loads, self._path = connection, loads, path.resolve()
         self._show_progress = show_progress
         self._input = Input(iter(self.run._texts.get, None), iter(self.run._blobs.get, None))
         self._meter = Meter()
         self._sweeping = False
         self._top: int | None = None
+        self._places: dict[Run, tuple[int, int]] = {}
 
     async def work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
         """Runs the call to its end. `own` has those of `Engine.start`'s own keywords that were given."""
@@ -60,24 +64,36 @@ class StartCall:
             raise EngineError(f"seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
         if not (isinstance(seconds, Real) and 0 < float(seconds) <= MAX_TOOL_SECONDS):
             raise EngineError(f"tool_timeout must be above 0 and at most {MAX_TOOL_SECONDS:,} seconds.")
-        self._environment = RunEnvironment(self._folder, await _toolbox(own.get("tools", ())), float(seconds))
+        if own.get("resume") and "sweep" not in own:
+            raise EngineError("Only a sweep can be resumed.")
+        environment = RunEnvironment(self._folder, await _toolbox(own.get("tools", ())), float(seconds))
         settings = cross(signature, _swept(own.get("sweep", {})), words)
         seed = None if seed is None else int(seed)
-        steps = await plan(connection, self._program, settings, self._environment, seed)
-        run.seed, self._sweeping = steps[0].launch.seed, "sweep" in own
+        steps = await plan(connection, self._program, settings, environment, seed)
+        self._sweeping = "sweep" in own
         if self._sweeping:
             self._input = Input(*(Repeated(iter(source)) for source in self._input))
-        run._runner = sweep = Sweep(steps, self._start)
+        sweep = Sweep(steps, self, environment, self._input)
+        if steps[0].place:
+            key = repr([str(self._path), [each.arguments for each in settings]])
+            await sweep.find_earlier(key, connection, bool(own.get("resume")), seed)
+            if own.get("resume") and not sweep.resumed:
+                warn(NOTHING_TO_RESUME)
+            sweep.keep_progress(key)
+        run.seed, run._runner = sweep.steps[0].launch.seed, sweep
         sweep.stopped |= run._stopping
         try:
             async for _, end in sweep:
                 self._end(end)
         except EngineError as error:
             self._meter.clear()
-            self._current._end("failed", error=RunFailed(str(error), self._current))
+            run._end("failed", self._values(), RunFailed(str(error), run))
+            return
+        finally:
+            sweep.close()
         if run.status != "running":
             return
-        results = [part.value for part in run.runs] if self._sweeping else None
+        results = self._values()
         if failed := [part for part in run.runs if part.error]:
             text = f"{len(failed)} of {len(settings)} settings failed. With {failed[0].setting}:\n{failed[0].error}"
             run._end("failed", results, RunFailed(text, run))
@@ -88,11 +104,32 @@ class StartCall:
     def _current(self) -> Run:
         return self.run.runs[-1] if self._sweeping else self.run
 
-    async def _start(self, step: PlannedRun) -> list[RunHandle]:
+    def _values(self) -> list[Any] | None:
+        """Also puts a sweep's runs in the order of their settings, which a resume can have changed."""
+        self.run.runs.sort(key=self._places.__getitem__)
+        return [part.value for part in self.run.runs] if self._sweeping else None
+
+    def begin(self, step: PlannedRun, kept: bool) -> None:
         if self._sweeping:
-            self.run.runs.append(Run(self.run, step.setting.values))
-        self._meter.begin(step.place)
-        return [await self._connection.launch(step.launch, self._input, self._take)]
+            self.run.runs.append(part := Run(self.run, step.setting.values))
+            self._places[part] = step.place or (0, 1)
+        if not kept:
+            self._meter.begin(step.place)
+
+    async def start(self, step: PlannedRun, watch: Watch) -> list[RunHandle]:
+        return [await self._connection.launch(step.launch, self._input, [watch, self._take])]
+
+    def restore(self, batch: list[events.Event]) -> None:
+        for event in batch:
+            if not isinstance(event, events.Notice):
+                self._take(event)
+
+    async def renew(self) -> Connection:
+        return await self._connection.renew(self._loads)
+
+    def warn(self, text: str) -> None:
+        self._meter.clear()
+        warn(text)
 
     def _take(self, event: events.Event) -> None:
         run = self._current
@@ -111,8 +148,7 @@ class StartCall:
             case events.Logged(row):
                 run._add("row", with_setting(run.setting, row))
             case events.Notice(text):
-                self._meter.clear()
-                warn(text)
+                self.warn(text)
         shown = events.RunStarted, events.RunProgress, events.RunEnded
         if self._show_progress and isinstance(event, shown) and event.run == self._top:
             self._meter.note(event)

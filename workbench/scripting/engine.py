@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self, get_args
 
 from engine.protocol import events
-from engine.protocol.commands import Command, LoadModel, ReadStore
+from engine.protocol.commands import LoadModel, ReadStore
 from engine.protocol.errors import DoesNotFit, EngineError, with_advice
 from engine.protocol.values import (
     MAX_GPU_LAYERS,
@@ -81,19 +81,21 @@ class Engine:
         token = token or (None if key else os.environ.get(TOKEN_VARIABLE, "").strip() or None)
         engine = cls.__new__(cls)
         server = Target(url, user, Path(key) if key else None, token, Path(ca) if ca else None)
-        engine._open(server, [ReadStore("")], progress)  # Any reply shows that the login has worked.
+        engine._open(server, [], progress)
         return engine
 
-    def _open(self, server: Target | None, commands: Iterable[Command[Any]], progress: bool) -> None:
+    def _open(self, server: Target | None, loads: list[LoadModel], progress: bool) -> None:
         self.last_run: Run | None = None
+        self._loads = loads
         self._progress, jobs = progress, Jobs()
         self._connection = Connection(server, partial(_report, jobs if progress else None))
         self._loop = loop = asyncio.SelectorEventLoop()
         in_thread(self._loop.run_forever, "engine calls").add_done_callback(lambda _: loop.close())
         self._close = weakref.finalize(self, _close, self._connection, self._loop)
         try:
-            for command in commands:
-                self._connection.ask(command)
+            for load in loads:
+                self._connection.ask(load)
+            self._connection.ask(ReadStore(""))  # Any reply shows that a login has worked.
         except BaseException as error:
             self.close()
             if isinstance(error, DoesNotFit):
@@ -112,13 +114,18 @@ class Engine:
         sweep: Mapping[str, Iterable[Any]] | None = None,
         tools: Tools | None = None,
         tool_timeout: float | None = None,
+        resume: bool | None = None,
         **values: Any,
     ) -> Run:
         """Starts a run without input, as `start` does, and waits for it. Raises RunFailed and EngineError."""
-        run = self.start(
-            program, arguments, seed=seed, sweep=sweep, tools=tools, tool_timeout=tool_timeout, **values
-        )
-        with run:
+        own: Any = {
+            "seed": seed,
+            "sweep": sweep,
+            "tools": tools,
+            "tool_timeout": tool_timeout,
+            "resume": resume,
+        }
+        with self.start(program, arguments, **own, **values) as run:
             run.close_input()
             return run.wait()
 
@@ -132,6 +139,7 @@ class Engine:
         sweep: Mapping[str, Iterable[Any]] | None = None,
         tools: Tools | None = None,
         tool_timeout: float | None = None,
+        resume: bool | None = None,
         **values: Any,
     ) -> Run:
         """Starts a file or an example, and returns at once. `values` are for the parameters of its `main`.
@@ -140,9 +148,9 @@ class Engine:
         """
         if not self._close.alive:
             raise EngineError("The engine was closed.")
-        own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout}
+        own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout, "resume": resume}
         given = {name: value for name, value in own.items() if value is not None}
-        call = StartCall(self._connection, os.fspath(program), self._progress)
+        call = StartCall(self._connection, self._loads, os.fspath(program), self._progress)
         work = call.work(dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given)
         # The callback keeps this engine from being collected while the run is live.
         asyncio.run_coroutine_threadsafe(work, self._loop).add_done_callback(lambda _: self)

@@ -16,6 +16,7 @@ class Provenance(Struct, frozen=True, omit_defaults=True):
     sweeps: list[tuple[str, str]] = []  # Each is a parameter and its values as they were typed.
     setting: dict[str, Any] = {}  # These are this run's values of the swept parameters.
     place: tuple[int, int] | None = None  # This is the setting's index, from 0, and the number of settings.
+    kept: bool = False  # The run had finished before its sweep was resumed. Only its results are here.
     notes: str = ""
 
     def encode(self) -> str:

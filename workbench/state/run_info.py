@@ -25,7 +25,7 @@ class RunInfo:
         self.recording = recording
         self.provenance = Provenance()
         self.series: list[Self] = [self]  # The runs of a sweep, or copies, share this list.
-        self.name, self.pinned = "", False  # Either keeps the run's recording from being pruned.
+        self.name, self.pinned = "", False  # Either keeps the run's recording from becoming a summary.
         self.started = started.time
         self.ended: float | None = None
         self.status: Literal["running", "waiting", "paused", "disconnected"] | events.Status = "running"
@@ -49,7 +49,7 @@ class RunInfo:
     @property
     def summary(self) -> bool:
         """Whether only a summary of the run is kept, without its tokens, passes, pages and tape."""
-        return self.top.provenance.summary
+        return self.top.provenance.summary or self.top.provenance.kept
 
     @property
     def setting(self) -> dict[str, Any]:

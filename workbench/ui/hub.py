@@ -11,6 +11,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
+from workbench.client.sweep import Sweep
 from workbench.recordings.playback import Playback
 from workbench.state.analysis.token_path import Trail
 from workbench.state.run_info import RunInfo
@@ -52,6 +53,7 @@ class Hub(QObject):
     source_requested = Signal(str)  # open it in a new tab
     stop_requested = Signal(RunState)
     repeat_requested = Signal(RunState, bool)  # and whether a summary will do
+    resume_requested = Signal(RunState)  # go on with its sweep
     panel_requested = Signal(str)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
@@ -61,6 +63,7 @@ class Hub(QObject):
         super().__init__(parent)
         self.settings = settings
         self.session = Session()
+        self.sweeps: dict[str, Sweep] = {}  # These are under way. The key is their series.
         self.playback: Playback | None = None  # This is the recording that is open.
         self.remote = False  # The engine is a server's.
         self.selection = Selection()
@@ -136,6 +139,14 @@ class Hub(QObject):
         """The end of the path through the selected token: the one that panels with room for only one show."""
         self._trail.follow(self._trail.tip_for(*self.selection))
         return self._trail.tip
+
+    def can_resume(self, run: RunState) -> bool:
+        """Returns whether the run belongs to a sweep that has ended before all its settings had finished."""
+        facts, series = run.top.provenance, run.top.series
+        if not facts.place or facts.series in self.sweeps or any(each.controllable for each in series):
+            return False
+        begun = {each.provenance.place for each in series}
+        return len(begun) < facts.place[1] or any(each.status != "finished" for each in series)
 
     def complain(self, topic: str, text: str) -> None:
         self.noticed.emit(Alert(topic, text, error=True))

@@ -1,7 +1,7 @@
 """Records on a tape all that a guest got from outside, in order.
 
 A guest is otherwise deterministic, so the tape is enough to replay it. The format is private. A tape is only
-ever replayed by the build that wrote it, which its header names.
+ever replayed by a sandbox with the same sources, which its header names.
 """
 
 import re

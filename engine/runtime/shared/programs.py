@@ -18,7 +18,7 @@ from engine.sandbox import compiler
 from engine.sandbox.interface import Interface
 from engine.sandbox.native.component import Component, UnusableComponent
 from engine.sandbox.native.fiber import EntryPoint
-from engine.sandbox.runner import load_runner, runner_path
+from engine.sandbox.runner import load_runner, sources_digest
 
 _KEPT = 16  # So many linked components are kept.
 _WORLDS: dict[str, World] = {"inferlet:core/run": "0.2", "pie:inferlet/run": "0.1.1", "pie:nbi/run": "0.1.1"}
@@ -31,7 +31,7 @@ class LinkedProgram(NamedTuple):
     entry: EntryPoint
     source: str = ""
     info: ComponentInfo | None = None  # It is None for a Python program.
-    build: str = ""  # This names the runner's build, whose own hash seed decides the order of sets.
+    build: str = ""  # This is the digest of the runner's sources. Any build of them can replay a tape.
 
     @property
     def digest(self) -> str:
@@ -70,7 +70,7 @@ class Programs:
     async def _load_runner(self) -> LinkedProgram:
         with self._job(None, False) as report:
             runner = await load_runner(self._for_runner, report)
-        build = await asyncio.to_thread(lambda: blake3().update_mmap(runner_path()).hexdigest(16))
+        build = await asyncio.to_thread(sources_digest)
         return LinkedProgram(runner, runner.entry(None, "()"), build=build)
 
     async def _component(self, program: Program, cause: int) -> LinkedProgram:

@@ -7,7 +7,7 @@ import pytest
 
 from engine.protocol import commands, events
 from engine.protocol.debugging import MAX_TAPE, Moment
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineError, NoReplay
 from engine.protocol.values import Program
 from tests.engine.api.pie.support import CURRENT, FORMER, Guest, arguments
 from tests.engine.debug.support import Live, Past, record_of
@@ -212,10 +212,32 @@ def test_a_replay_that_strays_stops_and_says_so(engine):
     result = engine.do(
         "print([id(bytes(size)) for size in range(9, 900, 9)])\n" + OPENING + "await ctx.generate(1)"
     )
-    with pytest.raises(EngineError, match="left its record"):
+    with pytest.raises(NoReplay, match="left its record"):
         Past(engine, result.events[0].run, last_moment(result))
-    with pytest.raises(EngineError, match="left its record"):
+    with pytest.raises(NoReplay, match="left its record"):
         Live.branch(engine, result.events[0].run, last_moment(result))
+
+
+def test_another_build_of_the_sandbox_replays_a_tape(tiny, tmp_path, monkeypatch):
+    """Each build has a hash seed of its own."""
+    ordered = "print(*{f'word {n}' for n in range(20)})\n"
+    body = (
+        OPENING
+        + """
+print(await ctx.fork().generate(3, stop=["a", "b"], logit_bias={5: 1}), await ctx.generate(2, choices=["x", "y"]))
+inferlet.log(top=(await (2 * await ctx.logits()).top(2)).ids, score=await ctx.score("abc"))
+"""
+    )
+    with Engine(tiny, threads=1) as first:
+        plain, dependent = first.do(body), first.do(ordered + body)
+        records = [record_of(first, each.events[0].run) for each in (plain, dependent)]
+    monkeypatch.setenv("PIE_WORKBENCH_HOME", str(tmp_path))
+    with Engine(tiny, threads=1) as second:
+        visit = Past(second, records[0]).visit
+        assert (visit.halt.reason, visit.output) == ("end", plain.output)
+        assert second.ask(commands.StartWhatIf(records[0], Moment(last_moment(plain))))
+        with pytest.raises(NoReplay, match="left its record"):
+            Past(second, records[1])
 
 
 def test_a_damaged_foreign_or_cut_tape_is_refused_where_it_fails(engine):
@@ -234,9 +256,9 @@ def test_a_damaged_foreign_or_cut_tape_is_refused_where_it_fails(engine):
         (record.tape, last_moment(result), "does not reach"),
         ([record.tape[0][:-1]], None, "damaged"),
         ([], None, "no tape"),
-        ([msgspec.msgpack.encode(entries)], None, "another build"),
+        ([msgspec.msgpack.encode(entries)], None, "another release"),
     ):
-        with pytest.raises(EngineError, match=cause):
+        with pytest.raises(NoReplay, match=cause):
             Past(engine, msgspec.structs.replace(record, tape=tape), moment)
 
 

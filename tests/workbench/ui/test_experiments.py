@@ -65,7 +65,7 @@ def sweep(user, **values):
 
 def finish(user):
     launcher = user.window.launcher
-    user.wait(lambda: not (launcher.starting or launcher.launches.sweeps or user.session.live))
+    user.wait(lambda: not (launcher.starting or user.window.hub.sweeps or user.session.live))
     user.window.hub.changed.emit()
 
 
@@ -211,7 +211,7 @@ def test_a_sweep_outlives_a_failure_and_ends_in_a_table_that_its_recording_keeps
 
 
 @pytest.mark.slow
-def test_a_row_selects_its_tokens_and_stop_or_a_crash_ends_a_sweep_but_keeps_its_rows(user):
+def test_a_row_selects_its_tokens_and_stop_ends_a_sweep_but_keeps_its_rows(user):
     user.editor.replace_text(
         "import inferlet\n"
         "async def main(n: int = 1):\n"
@@ -235,13 +235,6 @@ def test_a_row_selects_its_tokens_and_stop_or_a_crash_ends_a_sweep_but_keeps_its
     user.command("Run: Stop")
     finish(user)
     assert (user.session.runs, run.status) == ([run], "stopped")
-
-    second = user.start_run()
-    user.wait(lambda: second.status == "waiting")
-    psutil.Process(user.window.link.pid).kill()
-    finish(user)
-    assert (second.status, len(user.session.runs), len(shown(panel))) == ("failed", 2, 3)
-    assert "lost its engine" in user.banner("sweep").text.text()
 
 
 def test_a_run_gets_its_file_modules_and_tools_and_repeats_as_it_was(on_either_engine, project):

@@ -58,7 +58,8 @@ class RunState(ActiveRun):
         return self.of(graft.stock.branch.run).explored if (graft := self.tree.graft) else self
 
     def outlook(self, now: float) -> Outlook | None:
-        earlier = [run.ended - run.started for run in self.series if run.ended and run.status == "finished"]
+        finished = (run for run in self.series if run.status == "finished" and not run.provenance.kept)
+        earlier = [run.ended - run.started for run in finished if run.ended]
         return self.progress.outlook(now, self.provenance.place, earlier, self.status == "paused")
 
     def apply(self, event: events.Event) -> None:

@@ -26,10 +26,10 @@ def program_of(run: RunState) -> Program:
     return Program(run.program, encode_source(run.source, _UTF8))
 
 
-def files_of(run: RunState) -> tuple[list[InputFile], list[str], list[str]]:
-    """Reads the run's files again. Also returns a sentence for each changed file, and each missing one."""
+def files_of(runs: Iterable[RunState]) -> tuple[list[InputFile], list[str], list[str]]:
+    """Reads the runs' files again. Also returns a sentence for each changed file, and each missing one."""
     files, changed, gone = [], [], []
-    for old in run.files:
+    for old, run in {old: run for run in runs for old in run.files}.items():
         try:
             (file,) = read_files([old.argument], [old.argument], Path(run.provenance.folder))
         except EngineError as error:
@@ -41,7 +41,7 @@ def files_of(run: RunState) -> tuple[list[InputFile], list[str], list[str]]:
     return files, changed, gone
 
 
-def _holds(path: Path, text: str) -> bool:
+def holds(path: Path, text: str) -> bool:
     try:
         return load(path).text == text
     except (OSError, ValueError):
@@ -55,7 +55,7 @@ def place_sources(run: RunState) -> tuple[Path, bool]:
         return path or Path(run.program), False
     modules = {each.file: each.source for each in run.modules.values() if each.file.endswith(".py")}
     if path and all(
-        _holds(path.parent / name, text) for name, text in {path.name: run.source, **modules}.items()
+        holds(path.parent / name, text) for name, text in {path.name: run.source, **modules}.items()
     ):
         return path, False
     sources = {**modules, (name := f"{Path(run.program).stem}.py"): run.source}

@@ -10,14 +10,14 @@ from PySide6.QtCore import QObject, QTimer, Signal
 
 from engine.protocol import commands
 from engine.protocol.debugging import Moment, Step, Visit
-from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.errors import EngineDied, EngineError, NoReplay
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.session.tapes import NoTape
 from workbench.state.tokens.branches import Token
 from workbench.ui.debugger.breakpoints import BreakpointBook
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.editor.editors import Editors
-from workbench.ui.hub import Alert, Hub
+from workbench.ui.hub import Action, Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
 from workbench.ui.services.inspector import Inspector
@@ -208,8 +208,16 @@ class Debugger(QObject):
         async def travel() -> None:
             try:
                 await work()
-            except (EngineError, NoTape, Unavailable) as error:
+            except Unavailable as error:
                 self._report(error)
+            except (EngineError, NoTape) as error:
+                again = (
+                    f"Run it again with seed {run.top.seed}",
+                    partial(self._hub.repeat_requested.emit, run, False),
+                )
+                self._report(
+                    error, again if isinstance(error, NoTape | NoReplay) and not run.top.origin else None
+                )
             finally:
                 if self._seeking and self._seeking.task is asyncio.current_task():
                     self._seeking = None
@@ -224,9 +232,9 @@ class Debugger(QObject):
         self._seeking = Seek(run, text, self._hub.spawn(travel()))
         self._hub.changed.emit()
 
-    def _report(self, error: Exception) -> None:
+    def _report(self, error: Exception, action: Action | None = None) -> None:
         if not isinstance(error, EngineDied):
-            self._hub.noticed.emit(Alert("debug", str(error), True, getattr(error, "action", None)))
+            self._hub.noticed.emit(Alert("debug", str(error), True, getattr(error, "action", action)))
         self._hub.touch()
 
     async def _visit(

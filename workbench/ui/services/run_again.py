@@ -1,18 +1,21 @@
-"""Carries out the commands "Run again" and "Copy as command"."""
+"""Carries out the commands "Run again", "Resume its sweep" and "Copy as command"."""
 
 import asyncio
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
-from PySide6.QtWidgets import QApplication, QWidget
+from PySide6.QtWidgets import QApplication
 
 from engine.protocol.commands import Launch
 from engine.protocol.errors import EngineError
-from workbench.client.planning import PlannedRun
-from workbench.client.settings import Setting
+from engine.protocol.values import InputFile
+from workbench.client.planning import PlannedRun, describe, plan
+from workbench.client.settings import Axis, Setting, settings
 from workbench.state.session.run_state import RunState
 from workbench.state.workspace import reproduction
+from workbench.ui.editor.editors import Editors
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
@@ -34,7 +37,7 @@ def _launched(run: RunState) -> RunState:
 class Repeater:
     _hub: Hub
     _link: EngineLink
-    _window: QWidget
+    _editors: Editors
     _models: Models
     _sources: Sources
     _launches: Launches
@@ -42,25 +45,62 @@ class Repeater:
 
     async def run_again(self, run: RunState, summary: bool) -> None:
         """Launches the run again, after asking if its files or models have changed. Raises EngineError."""
-        hub, run = self._hub, _launched(run)
-        files, changes, gone = await asyncio.to_thread(reproduction.files_of, run)
+        run = _launched(run)
+        if (files := await self._confirmed([run])) is not None:
+            order = await self._order(run, summary)
+            order.provenance = replace(order.provenance, sweeps=[])
+            supplies = await asyncio.to_thread(order.environment.supplies, files)
+            launch = Launch(reproduction.program_of(run), run.arguments, run.seed, supplies=supplies)
+            await self._launches.start(order, PlannedRun(Setting(run.setting, run.arguments), launch))
+
+    async def repeat_sweep(self, run: RunState, resume: bool) -> None:
+        """Runs the run's whole sweep again, or only the settings that have not finished. Raises EngineError."""
+        run, facts = _launched(run), run.top.provenance
+        if resume and (changed := await self._edited_source(run)):
+            raise EngineError(f"The sweep cannot be resumed: {changed} has changed. Run it from its start.")
+        if not (await self._models.ensure() if resume else await self._confirmed(run.series) is not None):
+            return
+        order, seeds = await self._order(run, facts.summary), {each.seed for each in run.series}
+        order.copies, connection, program = len(seeds), self._link.connection, reproduction.program_of(run)
+        for each in run.series:
+            order.environment.modules |= each.modules
+        signature = (await describe(connection, program)).signature
+        chosen = settings(signature, [Axis(*each) for each in facts.sweeps], run.arguments)
+        steps = await plan(connection, program, chosen, order.environment, min(seeds), Path(facts.folder))
+        await self._launches.sweep(order, steps, facts.series * resume)
+
+    async def _confirmed(self, runs: list[RunState]) -> list[InputFile] | None:
+        """Reads the runs' files again, and gets the models ready. It returns None if the user backs out."""
+        files, changes, gone = await asyncio.to_thread(reproduction.files_of, runs)
         if gone:
-            raise EngineError(f"Run #{run.number} cannot be repeated without its files. {' '.join(gone)}")
+            raise EngineError(f"Run #{runs[0].number} cannot be repeated without its files. {' '.join(gone)}")
         if not await self._models.ensure():
-            return
-        now = list(hub.session.models.values())
-        if run.models and [each.digest for each in run.models] != [each.digest for each in now]:
-            old, new = (" and ".join(each.description for each in models) for models in (run.models, now))
+            return None
+        then, now = runs[0].models, list(self._hub.session.models.values())
+        if then and [each.digest for each in then] != [each.digest for each in now]:
+            old, new = (" and ".join(each.description for each in models) for models in (then, now))
             changes.append(f"It ran on {old}, and the engine now has {new}.")
-        if not await self._agreed(changes, "Run anyway"):
-            return
+        return files if await self._agreed(changes, "Run anyway") else None
+
+    async def _order(self, run: RunState, summary: bool) -> Order:
         environment = await self._environments.like(run)
         tools = environment.tools.path and str(environment.tools.path)
-        facts = replace(run.provenance, notes="", sweeps=[], tools=tools, summary=summary)
-        supplies = await asyncio.to_thread(environment.supplies, files)
-        launch = Launch(reproduction.program_of(run), run.arguments, run.seed, supplies=supplies)
-        order = Order(facts, environment, partial(self._sources.share, original=run))
-        await self._launches.start(order, PlannedRun(Setting(run.setting, run.arguments), launch))
+        facts = replace(run.provenance, notes="", tools=tools, summary=summary)
+        return Order(facts, environment, partial(self._sources.share, original=run))
+
+    async def _edited_source(self, run: RunState) -> str | None:
+        """Names the program or a module of a sweep, if its tab or else its file now has another text."""
+        path, own = Path(run.provenance.path or run.program), self._sources.tab_of(run)
+        modules = [module for each in run.series for module in each.modules.values()]
+        sources = {path.parent / each.file: each.source for each in modules if each.file.endswith(".py")}
+        texts = {tab.path: tab.text for tab in self._editors.tabs} | ({path: own.text} if own else {})
+        for file, source in {path: run.source, **sources}.items():
+            if file in texts:
+                if texts[file] != source:
+                    return file.name
+            elif run.provenance.path and not await asyncio.to_thread(reproduction.holds, file, source):
+                return file.name
+        return None
 
     async def copy_command(self, whole_sweep: bool = False) -> None:
         hub = self._hub
@@ -68,7 +108,7 @@ class Repeater:
             return
         try:
             run = _launched(run)
-            _, changes, gone = await asyncio.to_thread(reproduction.files_of, run)
+            _, changes, gone = await asyncio.to_thread(reproduction.files_of, [run])
             if not await self._agreed(changes + gone, "Copy anyway"):
                 return
             program, copied = await asyncio.to_thread(reproduction.place_sources, run)
@@ -96,4 +136,4 @@ class Repeater:
 
     async def _agreed(self, changes: list[str], verb: str) -> bool:
         text = "\n".join([*changes, "", "The results may differ."])
-        return not changes or await confirm(self._window, "Not quite the same run", text, verb)
+        return not changes or await confirm(self._editors, "Not quite the same run", text, verb)

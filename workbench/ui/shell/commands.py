@@ -113,8 +113,8 @@ class Commands(QObject):
         self._add_for_run(export, "Results as CSV or JSON Lines…", window.panel(ResultsPanel).export)
         for name in EXPORTS:
             self._add_for_run(export, name, partial(window.panel(TokensPanel).export, name))
-        export_trace = partial(window.recordings.export_trace, window)
-        self._add_for_run(export, "Traffic as a Chrome trace…", export_trace)
+        self._add_for_run(export, "Traffic as a Chrome trace…", window.saver.export_trace)
+        self._add_for_run(export, "All runs' traffic as a Chrome trace…", window.saver.export_whole_trace)
         export.addSeparator()
         for panel in window.layouts.panels.values():
             if panel.has_picture:
@@ -146,21 +146,30 @@ class Commands(QObject):
         recordings = self._window.recordings
         marks = [
             self._add(menu, "Run again", self._run_again, "Ctrl+R"),
+            self._add(menu, "Run this setting again", partial(self._run_again, False)),
+            self._add(menu, "Resume its sweep", self._resume),
             self._add(menu, "Copy as command", launcher.repeater.copy_command),
             self._add(menu, "Copy its sweep as command", partial(launcher.repeater.copy_command, True)),
             self._add(menu, "Name this run…", partial(recordings.ask_name, self._window), "F2"),
             self._add(menu, "Notes on this run…", partial(recordings.ask_notes, self._window), "Shift+F2"),
             self._add(menu, "Pin or unpin this run", recordings.toggle_pin),
-            self._add(menu, "Save its recording as…", partial(recordings.save_copy, self._window)),
+            self._add(menu, "Save its recording as…", self._window.saver.save_run),
+            self._add(menu, "Save the whole recording as…", self._window.saver.save_whole),
         ]
         self._need_run += marks
         self._window.panel(RunsPanel).tree.addActions(marks)
         menu.addSeparator()
         self._add(menu, "Restart engine", self._window.link.start)
 
-    def _run_again(self) -> None:
+    def _run_again(self, whole_sweep: bool = True) -> None:
+        if (run := self._hub.selection.run) and whole_sweep and run.top.provenance.sweeps:
+            self._window.launcher.repeat_sweep(run)
+        elif run:
+            self._window.launcher.run_again(run, run.top.provenance.summary)
+
+    def _resume(self) -> None:
         if run := self._hub.selection.run:
-            self._window.launcher.run_again(run, run.summary)
+            self._hub.resume_requested.emit(run)
 
     def _inspect_menu(self, menu: QMenu) -> None:
         tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
@@ -263,8 +272,10 @@ class Commands(QObject):
             action.setEnabled(tab is not None and not (source and tab.is_component))
         for action in self._need_run:
             action.setEnabled(run is not None)
-        sweeping = bool(launcher.launches.sweeps)
+        sweeping = bool(self._hub.sweeps)
         actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
+        actions["Run: Run this setting again"].setEnabled(bool(run and run.top.provenance.sweeps))
+        actions["Run: Resume its sweep"].setEnabled(bool(run and self._hub.can_resume(run)))
         actions["Run: Run"].setEnabled(tab is not None and not launcher.starting)
         can_stop = bool(launcher.stoppable) or sweeping or launcher.starting or window.debugger.away
         actions["Run: Stop"].setEnabled(can_stop)

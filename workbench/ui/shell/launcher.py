@@ -66,6 +66,7 @@ class Launcher(QObject):
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
         hub.repeat_requested.connect(self.run_again)
+        hub.resume_requested.connect(partial(self.repeat_sweep, resume=True))
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
         hub.message_entered.connect(lambda run, content: hub.spawn(self._send(run, content)))
 
@@ -91,6 +92,9 @@ class Launcher(QObject):
     def run_again(self, run: RunState, summary: bool) -> None:
         self._begin(partial(self.repeater.run_again, run, summary))
 
+    def repeat_sweep(self, run: RunState, resume: bool = False) -> None:
+        self._begin(partial(self.repeater.repeat_sweep, run, resume))
+
     def stop(self) -> None:
         """Stops the selected run and its sweep, and returns the debugger to the present.
 
@@ -107,7 +111,7 @@ class Launcher(QObject):
                 tops = [run for run in live if not any(above.live for above in run.lineage()[1:])]
                 family = selected.lineage() if selected else []
                 selected = next((run for run in tops if run in family), tops[-1])
-            if sweep := self.launches.sweeps.get(selected.top.provenance.series):
+            if sweep := self._hub.sweeps.get(selected.top.provenance.series):
                 sweep.stop()
             else:
                 self._hub.spawn(self._stop([selected]))
@@ -115,7 +119,7 @@ class Launcher(QObject):
             self._end_sweeps()
 
     def _end_sweeps(self) -> None:
-        for sweep in self.launches.sweeps.values():
+        for sweep in self._hub.sweeps.values():
             sweep.stop()
 
     def stop_all(self) -> None:
@@ -182,7 +186,7 @@ class Launcher(QObject):
         if not await model:
             return
         if sweeps:
-            self.launches.sweep(order, steps)
+            await self.launches.sweep(order, steps)
         else:
             await self.launches.start(order, steps[0])
 

@@ -26,6 +26,7 @@ from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.launches import Launches
 from workbench.ui.services.models import Models
 from workbench.ui.services.recordings import Recordings
+from workbench.ui.services.saving import Saver
 from workbench.ui.services.source_links import Sources
 from workbench.ui.shell.banners import Banners
 from workbench.ui.shell.launcher import Launcher
@@ -49,6 +50,7 @@ class WindowParts(QMainWindow):
         super().__init__()
         self.hub = hub = Hub(settings, self)
         self.recordings = recordings = Recordings(hub)
+        self.saver = Saver(hub, recordings, self)
         self.banners, self.editors = Banners(hub), Editors(hub, save)
         self.link = link = EngineLink(hub, recordings.recorder, server)
         self.servers = Servers(hub, link, self)
@@ -67,7 +69,7 @@ class WindowParts(QMainWindow):
         )
         hover_value = partial(value_under, link, debugger.frames, self.marker)
         self.assistance = Assistance(hub, self.editors, self, hover_value)
-        form, launches = self.panel(LaunchPanel), Launches(hub, link, recordings, sources)
+        form, launches = self.panel(LaunchPanel), Launches(hub, link, self.models, recordings, sources)
         self.launcher = Launcher(
             hub, link, self.models, self.editors, sources, form, launches, debugger, environments
         )

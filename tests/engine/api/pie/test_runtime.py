@@ -252,6 +252,7 @@ return sorted(uncalled)
 
 
 def test_every_function_of_the_0_1_1_world(old):
+    """`forward-with-adapter` needs a LoRA file, so test_lora.py calls it."""
     result = old.run(f"""{WATCH}global q
 rt, store, talk, priorities, tokenizer = core, core, core, core.Priority, tokenize.get_tokenizer(q){SHARED}
 model.get_version(), model.get_license()
@@ -260,10 +261,13 @@ allocate.allocate_kv_pages(q, [7]), allocate.export_kv_pages(q, [7], "e", False)
 allocate.get_all_exported_kv_pages(q), allocate.unexport_kv_pages(q, "e"), allocate.copy_kv_page(q, 7, 8, 0, 1, 1)
 forward_text.forward_text_no_output(q, 1, [7], [1], [0], []), forward.mask_kv_page(q, 7, [True])
 wait(forward_text.forward_text(q, 1, [7], [1], [0], [], [0])).get(), by_position(q, [7], 1, [1], [0], 1)
-forward.forward_with_adapter(q, "none", 1, [7], [], []), input_image.calculate_embed_size(q, 1, 1)
+input_image.calculate_embed_size(q, 1, 1)
 allocate.deallocate_kv_pages(q, [7])
 return sorted(uncalled)
 """)
     assert result.failure is None, result.failure.message
-    assert result.of(events.MessageSent)[-1].text == '["input_image.embed_image"]'
+    assert (
+        result.of(events.MessageSent)[-1].text
+        == '["forward.forward_with_adapter", "input_image.embed_image"]'
+    )
     assert result.output == "0.1.1 16 [] ['input_text', 'tokenize', 'output_text']\n"

@@ -66,6 +66,7 @@ class ResultsPanel(Panel):
             "Group by…", "A line for each value, with its count and means", self._offer
         )
         self.plot_button = button("Plot", "Plot what the table shows", self.refresh, True)
+        self.resume = button("Resume", "Run the settings that have not finished", self._resume)
         self.notes = ElidedLabel("muted")
         self.notes.setIndent(2 * GAP)
         self.tools.append(
@@ -73,7 +74,9 @@ class ResultsPanel(Panel):
         )
         self._halves = configure(QSplitter(), childrenCollapsible=False, handleWidth=1)
         self._halves.addWidget(self.table)
-        controls = strip(self.filter, self.scope, self.means, self.group_button, self.plot_button, spacing=1)
+        controls = strip(
+            self.filter, self.scope, self.means, self.group_button, self.plot_button, self.resume, spacing=1
+        )
         self.set_content(layout := column(controls, self.notes, self._halves))
         layout.setStretch(2, 1)
         self.table.picked.connect(self._select)
@@ -103,6 +106,7 @@ class ResultsPanel(Panel):
         if not (run and any(each.results.shown or each.results.incomplete for each in series)):
             self.show_empty("A run that calls inferlet.log(**row) fills a table here, and so does a sweep.")
             return
+        self.resume.setVisible(self.hub.can_resume(run))
         self.scope.setVisible(len(series) > 1)
         self.means.setVisible(bool(sheet.swept))
         self.means.setChecked(set(sheet.groups) == set(sheet.swept))
@@ -151,6 +155,10 @@ class ResultsPanel(Panel):
             self.hub.select_tokens(tokens)
         else:
             self.hub.select(line.row.run)
+
+    def _resume(self) -> None:
+        if run := self.hub.selection.run:
+            self.hub.resume_requested.emit(_subject(run))
 
     def _group_by_setting(self) -> None:
         self._groups = tuple(self.sheet.swept) if self.means.isChecked() else ()
