@@ -8,7 +8,7 @@ from typing import NamedTuple
 _NUMBER = r"\W*\d[\W\dTZ]*"  # It also matches dates, times and amounts.
 _MISSING = r"(?i)\W*|n/?a|nan|null|none|unknown"
 _NOTE = (
-    r"(?i)#+ (?!of\b)[^\t]*$|\W*(source|note|title|date|author)s?:\s*\S[^\t:]*(:[^\t]+)?$"
+    r"(?i)#+ (?!of\b)[^\t]*$|\W*(source|note|title|date|author)s?: *[^\t]+$"
     r"|\W*(exported|generated|created|downloaded|printed|updated)(( on| at)?\W+\d[^\t]*$| (by|from|on) \w)"
 )
 _USUAL_NAME = (
@@ -78,6 +78,7 @@ def find_header(records: list[Record]) -> Record:
     first, cells = records[0], records[0].filled
     notes = next((at for at, record in enumerate(records) if not record.is_note), len(records) - 1)
     dated = sum(bool(re.search(r"\b\d{4}\b|:$", cell)) or _is_number(cell) for cell in cells) == 1
+    dated = dated and len(cells) < 4 and not _is_number(cells[0])
     titled = dated if len(cells) > 1 else any(" " in cell and not cell.islower() for cell in cells)
     titled = titled and not (notes or first.known or any(cell.endswith("?") for cell in cells))
     for at, record in list(enumerate(records))[notes or 1 : notes + 6]:
@@ -88,7 +89,8 @@ def find_header(records: list[Record]) -> Record:
         signs = titled + 2 * noted + known
         if at == (notes or 1) and not first.known:
             gap = bool(below) and record.line - records[at - 1].line > 1 == below[0].line - record.line
-            signs += _stands_out(record, below) + (gap and (names or len(cells) == 1))
+            amount = _is_number(record.filled[0]) and not re.fullmatch(r"\d{4}", record.filled[0])
+            signs += _stands_out(record, below) + (gap and (names or (len(cells) == 1 and not amount)))
             signs += 2 * (names and first.is_prose and not record.is_prose)
         if signs > 2 and (known or noted):
             return record
