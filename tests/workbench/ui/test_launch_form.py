@@ -27,6 +27,11 @@ def form_for(user, path):
     return form
 
 
+def press_run(user):
+    user.wait(user.window.commands.run_button.isEnabled)
+    user.command("Run: Run")
+
+
 def shown(form):
     fixed = form.seed.text(), form.copies.value(), form.tools_file.edit.text(), form.level.currentText()
     return form.fields["n"].text(), *fixed
@@ -52,7 +57,7 @@ def test_no_launch_value_carries_over_to_another_file(open_window, tiny, files):
     assert not (files[0].parent / "ran").exists()
 
     assert shown(form_for(user, files[0])) == entered
-    user.command("Run: Run")
+    press_run(user)
     user.window.editors.show_tab(user.window.editors.tabs[1])  # The launch is still being prepared.
     user.wait(lambda: len(user.session.runs) == 4 and not user.session.live)
     assert sorted((each.seed, each.value) for each in user.session.runs[1:]) == [
@@ -71,11 +76,11 @@ def test_values_outlast_the_tab_and_the_window_and_kept_tools_run_only_once_name
 
     user = open_window(tiny, files[:1])
     assert shown(form_for(user, files[0])) == entered
-    user.command("Run: Run")
+    press_run(user)
     assert str(files[0].with_name("tools.py")) in user.agree(QMessageBox.StandardButton.Cancel)
     assert "Nothing was run" in user.banner("run").text.text()
     assert (user.session.runs, files[0].with_name("ran").exists()) == ([], False)
-    user.command("Run: Run")
+    press_run(user)
     user.agree()
     user.wait(lambda: len(user.session.runs) == 3 and not user.session.live)
     assert ({run.value for run in user.session.runs}, files[0].with_name("ran").exists()) == ({"5"}, True)

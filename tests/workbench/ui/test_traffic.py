@@ -119,6 +119,7 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
 
 def test_copies_a_change_of_priority_and_stopping_from_the_queues(user):
     form = user.window.panel(LaunchPanel)
+    user.wait(lambda: form.fields)
     form.copies.setValue(3)
     form.seed.setText("10")
     user.start_run(

@@ -222,7 +222,7 @@ class Editors(QWidget):
         for outdated in [other for other in self.tabs if other is not tab and other.path == path]:
             if not outdated.unsaved:
                 self._remove(outdated)
-        tab.move(path)
+        tab.saved_to(path)
         self._hub.notice_ended.emit("file")
         self._remember(tab)
         if tab in self.tabs:  # it may have been closed meanwhile

@@ -32,7 +32,7 @@ class Tab(CodeEdit):
     def _key(self) -> str:
         return self.example or str(self.path)
 
-    def move(self, path: Path) -> None:
+    def saved_to(self, path: Path) -> None:
         """The text has been saved to `path`. A new file starts with a copy of the launch form."""
         if path != self.path:
             self.path, approved = path, self.launch_form.tools_approved
