@@ -1,9 +1,7 @@
 """Self-consistency: sample several answers to each question, and take a vote.
 
-The file needs the columns `question` and `answer`. An answer is a number, a
-letter from A to H, yes or no, or words that the reply must contain. Sweep
-temperature and samples, then group the results by both: the mean of `correct`
-is the accuracy.
+The file's columns are `question` and `answer`: a number, letter, yes/no or words.
+Sweep temperature and samples, then group by both: mean `correct` is the accuracy.
 """
 
 import asyncio

@@ -119,7 +119,9 @@ def _generate(connection: Connection, show_text: bool) -> Check:
     fix = "Mend the problems above. If there are none, delete the cache folder: the sandbox is then built again."
     seen: list[Event] = []
     try:
-        launch = connection.launch(Launch(Program("doctor.py", _PROGRAM.encode()), [], 0), None, seen.append)
+        launch = connection.launch(
+            Launch(Program("doctor.py", _PROGRAM.encode()), [], 0), None, [seen.append]
+        )
         event = result_of(asyncio.run(launch).ended)
     except EngineDied:
         raise

@@ -166,7 +166,9 @@ class _Job:
         if options.resume and not sweep.resumed:
             self._check_overwriting()
             warn(NOTHING_TO_RESUME)
-        table = options.output and self._results.open(options.output, sweep.file and sweep.file.header.table)
+        table = options.output and self._results.open(
+            options.output, sweep.file.header.table if sweep.file else None
+        )
         if options.sweep:
             sweep.keep_progress(self._key(steps), table)
         return await self._follow(sweep)

@@ -72,7 +72,7 @@ class Mirror:
 
     def drop(self):
         self.settled |= self.hidden
-        self.lines.append("ctx.drop_hidden()")
+        self.lines.append(self.random.choice(["ctx.drop_hidden()", "ctx.compact()"]))
 
     def rewind(self):
         length = max(len(self.tokens) - self.random.choice([1, 5, 17]), 1)
@@ -92,9 +92,9 @@ class Mirror:
 
     def ask(self):
         last = len(self.tokens) - 1
-        self.sees[last] = set(range(last)) - self.hidden | {last}
+        sees = [*self.sees[:last], set(range(last)) - self.hidden | {last}]
         self.expected.append(
-            (self.tokens[:], np.array([[slot in seen for slot in range(last + 1)] for seen in self.sees]))
+            (self.tokens[:], np.array([[slot in seen for slot in range(last + 1)] for seen in sees]))
         )
         self.lines.append("tops.append(await top(ctx))")
 

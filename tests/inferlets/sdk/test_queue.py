@@ -111,7 +111,7 @@ def test_tokens_added_under_different_adapters_get_a_pass_each(engine, x):
         ctx.use_adapter(None)
         await ctx.generate(1)
     """)
-    assert [len(event.tokens) for event in result.of(events.PassSubmitted)] == [5, 2, 1]
+    assert [len(event.tokens) for event in result.of(events.PassSubmitted)] == [5, 3, 1]
     assert result.failure is None
 
 

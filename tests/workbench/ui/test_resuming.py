@@ -106,16 +106,15 @@ def test_a_sweep_resumes_from_its_recording_unless_its_program_has_changed(open_
 
 
 @pytest.mark.debugger
-def test_a_run_of_an_earlier_release_is_offered_to_run_again_with_its_seed(
-    open_window, quantized_gguf, tmp_path
-):
+def test_a_run_of_an_earlier_release_is_offered_to_run_again_with_its_seed(open_window, tiny, tmp_path):
     (path := tmp_path / "old.pierec").write_bytes(
         zlib.decompress(base64.b64decode((SAMPLES / "recording-v2.b64").read_text()))
     )
-    user = open_window(quantized_gguf, files=[path])
+    user = open_window(tiny, files=[path])
     old = user.wait(lambda: (run := user.window.hub.selection.run) and not run.live and run)
     user.window.debugger.go_to(old, None)
     assert "another release" in user.banner("debug").text.text()
     take_offer(user, "debug", f"Run it again with seed {old.seed}")
+    assert "the engine now has" in user.agree()
     again = user.wait(lambda: user.session.runs)[0]
     assert (again.seed, again.source) == (old.seed, old.source)

@@ -29,7 +29,7 @@ def program_of(run: RunState) -> Program:
 def files_of(runs: Iterable[RunState]) -> tuple[list[InputFile], list[str], list[str]]:
     """Reads the runs' files again. Also returns a sentence for each changed file, and each missing one."""
     files, changed, gone = [], [], []
-    for old, run in {old: run for run in runs for old in run.files}.items():
+    for old, run in {file: each for each in runs for file in each.files}.items():
         try:
             (file,) = read_files([old.argument], [old.argument], Path(run.provenance.folder))
         except EngineError as error:

@@ -61,11 +61,12 @@ class SharedPanel(Panel):
             text_column("Value", "", lambda each: one_line(each[1][0]), 12, grows=True),
             count_column("Length", "In characters", lambda each: each[1][1]),
         ]
+        origin: Column[Holding] = run_column(hub.theme, lambda each: each.run, characters=14, title="From")
         columns: list[Column[Holding]] = [
             text_column("Export", "", lambda each: _name(each, hub.session.user), 12, grows=True),
             text_column("Kind", "", lambda each: each.kind, 10),
             count_column("Size", "", lambda each: len(each.numbers), 4),
-            run_column(hub.theme, lambda each: each.run, characters=14, title="From")._replace(spare=1),
+            origin._replace(spare=1),
             Column("Model", "", lambda each: each.model, 16, words=True, spare=2),
         ]
         self.holdings = Table(hub.theme, "Exports and adapters", columns)
