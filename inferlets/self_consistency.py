@@ -41,8 +41,11 @@ def grade(texts: list[str], question: str, answer: object) -> tuple[Any, bool]:
 
     The vote knows the right answer's kind, but never its value.
     """
-    right = conclusion(answer)
-    options = [each for each in OPTIONS if re.fullmatch(each, right.strip("()."))]
+    right, asked = conclusion(answer), words(question)
+    offered = re.findall(r"(\w+)(?= or\b)|(?<=\bor )(\w+)", " ".join(asked))
+    either = rf"(?i)\b(?:{'|'.join(map(''.join, offered))})\b"
+    patterns = [*OPTIONS, either] if offered else OPTIONS
+    options = [each for each in patterns if re.fullmatch(each, right.strip("()."))]
 
     def ballot(text: str) -> Any:
         if is_number(answer):
@@ -52,18 +55,18 @@ def grade(texts: list[str], question: str, answer: object) -> tuple[Any, bool]:
             found = re.search(options[0], conclusion(text))
             return found and found[0].capitalize()
         said = words(conclusion(text))
-        new = [word for word in said if word not in words(question)]
-        return " ".join(new or said) or None
+        return (
+            " ".join([word for word in said if word not in asked] or said) or None
+        )
 
-    votes = Counter(each for each in map(ballot, texts) if each is not None)
-    if not votes:
-        return None, False
-    vote = votes.most_common(1)[0][0]
-    if is_number(answer) or options:
-        return vote, vote == ballot(right)
-    winner = next(text for text in texts if ballot(text) == vote)
-    said = " ".join(words(conclusion(winner)))
-    return vote, f" {' '.join(words(right))} " in f" {said} "
+    def agrees(cast: Any, short: Any) -> bool:
+        """Words agree with fewer words that they contain."""
+        return f" {short} " in f" {cast} "
+
+    cast = [each for each in map(ballot, texts) if each is not None]
+    votes = Counter({each: sum(agrees(c, each) for c in cast) for each in cast})
+    vote = votes.most_common(1)[0][0] if votes else None
+    return vote, vote is not None and agrees(vote, ballot(right))
 
 
 async def main(

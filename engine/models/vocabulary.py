@@ -64,7 +64,7 @@ def _pre_tokenizer(tokenizer: _Json) -> str:
     steps = root.get("pretokenizers", [root])
     shape = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
     unusual = any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps)
-    # Qwen's composes accents first. llama.cpp does not, which matters only for text that is not composed.
+    # Qwen's composes accents first. llama.cpp does not, so `Tokenizer.normalized` does.
     tolerated = (None, {"type": "NFC"}) if _PRE_TOKENIZERS.get(shape) == "qwen2" else (None,)
     if shape not in _PRE_TOKENIZERS or unusual or (tokenizer.get("normalizer") or None) not in tolerated:
         raise EngineError(

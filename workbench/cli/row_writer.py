@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.protocol.home import names_beside
+from workbench.client.resume_file import ResumeFile, file_digest
+from workbench.client.terminal import warn
 from workbench.state.spelling import counted
 from workbench.tables import Row, TableWriter, row_of_value, with_setting
 
@@ -37,14 +39,21 @@ class RowWriter:
         self._numeric: dict[str, bool] = {}
         self._lock = threading.Lock()
 
-    def open(self, target: Path, earlier: str | None) -> str:
+    def open(self, target: Path, resumed: ResumeFile | None) -> str:
         """Returns the file that gets the rows. While `target` holds an older table, that is one beside it.
 
-        A resumed sweep writes again the `earlier` file, which it wrote before. Raises OSError.
+        A resumed sweep writes again the file that it wrote before. If that file may have been edited since, it
+        is first moved aside. Raises OSError.
         """
         self._target = target
-        if earlier:
-            self.table = TableWriter(target if Path(earlier) == target.resolve() else Path(earlier), True)
+        if resumed and resumed.header.table:
+            earlier = Path(resumed.header.table)
+            if earlier.exists() and file_digest(earlier) != resumed.table_digest:
+                aside = earlier.rename(
+                    next(each for each in names_beside(target, "interrupted") if not each.exists())
+                )
+                warn(f"{earlier.name} may have changed since the sweep wrote it, so it is kept as {aside}")
+            self.table = TableWriter(target if earlier == target.resolve() else earlier, True)
         else:
             names = itertools.chain([target], names_beside(target, "unfinished"))
             self.table = TableWriter(next(name for name in names if not name.exists()))

@@ -7,7 +7,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -29,6 +29,7 @@ from workbench.client.settings import settings
 from workbench.client.sweep import NOTHING_TO_RESUME, Sweep, Watch
 from workbench.client.terminal import warn
 from workbench.client.tools import Toolbox
+from workbench.recordings.claims import Claimed, claim
 from workbench.recordings.format import RecordingError
 from workbench.recordings.recorder import Recorder
 from workbench.remote.addresses import Target
@@ -48,7 +49,7 @@ def run(options: Namespace, arguments: list[str], server: Target | None, loads: 
     printer = Printer(options.json, options.seed is None, options.save_blobs, show_rows=not options.output)
     try:
         # This redirects what tools print. The printer keeps the real stdout.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), _claimed(options.output):
             return _Job(options, printer, server, loads).run(arguments)
     except EngineError as error:
         printer.error(with_advice(error))
@@ -60,6 +61,19 @@ def run(options: Namespace, arguments: list[str], server: Target | None, loads: 
         return FAILED
     finally:
         printer.close()
+
+
+@contextmanager
+def _claimed(output: Path | None) -> Iterator[None]:
+    """Keeps any other job from writing the same table."""
+    with ExitStack() as stack:
+        if output:
+            check_target(output, overwrite=True)
+            try:
+                stack.enter_context(claim(output.resolve()))
+            except Claimed:
+                raise EngineError(f"Another job is writing {output}. Give another name.") from None
+        yield
 
 
 class _Job:
@@ -81,9 +95,10 @@ class _Job:
         tools = Toolbox.from_file(find_tools(options.tools)) if options.tools else None
         self._environment = RunEnvironment(module_folder(path), tools, options.tool_timeout or TOOL_SECONDS)
         self._input = Input(Repeated(_lines()) if options.sweep else _lines(), blobs)
+        self._recorded = options.record and self._recording()
         try:
             self._recorder = options.record and Recorder(
-                warn, self._recording(), level=options.record_level or "full"
+                warn, self._recorded, level=options.record_level or "full"
             )
         except RecordingError as error:
             raise EngineError(str(error)) from None
@@ -115,6 +130,8 @@ class _Job:
             raise
         finally:
             if self._sweep:
+                if self._sweep.file and not self._sweep.complete:
+                    self._sweep.file.note_table()
                 self._sweep.close()
         for stale in ResumeFile.of(self._key()) if complete and self._options.output else ():
             stale.delete()
@@ -126,7 +143,6 @@ class _Job:
     def _check_targets(self) -> None:
         output, recording = self._options.output, self._options.record
         if output:
-            check_target(output, overwrite=True)
             if not self._options.resume:
                 self._check_overwriting()
             if recording and recording.resolve() == output.resolve():
@@ -134,7 +150,7 @@ class _Job:
 
     def _check_overwriting(self) -> None:
         if (output := self._options.output) and output.exists() and not self._options.overwrite:
-            why = ", and no interrupted sweep has written it" * self._options.resume
+            why = ", and no interrupted sweep with this seed has written it" * self._options.resume
             raise EngineError(f"{output} exists{why}. Give another name, or --overwrite to replace it.")
 
     def _recording(self) -> Path:
@@ -142,7 +158,6 @@ class _Job:
         path: Path = self._options.record
         if self._options.resume and path.exists():
             path = next(each for each in names_beside(path, "resumed") if not each.exists())
-            self._printer.say(f"Recording to {path}")
         return path
 
     def _key(self, steps: Iterable[PlannedRun] = ()) -> str:
@@ -166,9 +181,9 @@ class _Job:
         if options.resume and not sweep.resumed:
             self._check_overwriting()
             warn(NOTHING_TO_RESUME)
-        table = options.output and self._results.open(
-            options.output, sweep.file.header.table if sweep.file else None
-        )
+        if self._recorded != options.record:
+            self._printer.say(f"Recording to {self._recorded}")
+        table = options.output and self._results.open(options.output, sweep.file)
         if options.sweep:
             sweep.keep_progress(self._key(steps), table)
         return await self._follow(sweep)
@@ -237,7 +252,7 @@ class _Job:
                 self._annotate(event.run or 0, True)
 
     async def renew(self) -> Connection:
-        self._printer.say("Waiting for a new engine.")
+        self._printer.say("Trying to get an engine for the remaining settings.")
         return await self._connection.renew(self._loads)
 
     def warn(self, text: str) -> None:

@@ -1,7 +1,7 @@
 """Keeps the results of a sweep's finished settings on disk, so that an interrupted sweep can go on.
 
 The file has a JSON object on each line. A header comes first. Each finished setting follows, as its events and
-then a `Finished`. Whatever comes after the last `Finished` is ignored.
+then a `Finished`. A job that ends in order adds a `Closed`. Anything else at the end is ignored.
 """
 
 import itertools
@@ -55,7 +55,11 @@ class Finished(Struct, tag="finished"):
     ] = []  # These are the count and digest of the texts, and of the blobs, so far.
 
 
-_decode = msgspec.json.Decoder(Result | Finished).decode
+class Closed(Struct, tag="closed"):
+    table: str  # This is the digest of the header's table, as the job left it.
+
+
+_decode = msgspec.json.Decoder(Result | Finished | Closed).decode
 
 
 def _folder() -> Path:
@@ -73,6 +77,7 @@ class ResumeFile:
         self.path = path
         self.header = Header(0, {})
         self.finished: list[Finished] = []
+        self.table_digest = ""  # It is empty if the job was killed.
         self.modules: dict[str, str] = {}  # These are the sources that the finished settings imported.
         self._lock = FileLock(path.with_suffix(".lock"), thread_local=False, blocking=False)
         self._file: BinaryIO | None = None
@@ -113,6 +118,8 @@ class ResumeFile:
                     entry, offset = _decode(line), offset + len(line)
                     if isinstance(entry, events.ModuleRead):
                         modules[entry.name] = entry.source
+                    elif isinstance(entry, Closed):
+                        self.table_digest = entry.table
                     elif isinstance(entry, Finished):
                         self.finished.append(entry)
                         self._bounds.append(offset)
@@ -149,6 +156,13 @@ class ResumeFile:
         self.finished.append(finished)
         self._bounds.append(self._file.tell())
 
+    def note_table(self) -> None:
+        """Call this once the job has written its last row. A resume can then tell whether the table was edited."""
+        with suppress(OSError):
+            if self._file and (table := self.header.table):
+                self.begin_setting()
+                self._file.write(msgspec.json.encode(Closed(file_digest(Path(table)))) + b"\n")
+
     def close(self) -> None:
         file, self._file = self._file, None
         with suppress(OSError):
@@ -163,6 +177,10 @@ class ResumeFile:
             with self._lock:
                 self.path.unlink(missing_ok=True)
             self.path.with_suffix(".lock").unlink()
+
+
+def file_digest(path: Path) -> str:
+    return blake3().update_mmap(path).hexdigest(16)
 
 
 def digest(items: Iterable[object]) -> str:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelInfo
@@ -23,14 +22,12 @@ def conditions_of(
 ) -> dict[str, str]:
     """Returns a digest of each thing that a sweep's results depend on. It reads the tools file."""
     files = {file.argument: file.data for step in steps for file in step.launch.supplies.files}
-    program, tools, code = steps[0].launch.program, environment.tools, b""
-    with suppress(OSError):
-        code = tools.path.read_bytes() if tools.path else b""
+    program, tools = steps[0].launch.program, environment.tools
     return {
         "the program": digest([program.source.removeprefix(b"\xef\xbb\xbf"), program.digest]),
         "an argument or a swept value": digest(step.setting.arguments for step in steps),
         **{f"the file {name}": digest([data]) for name, data in files.items()},
-        "a tool": digest([tools.definitions, code]),
+        "a tool": digest([tools.definitions, tools.code()]),
         MODELS: models_digest(models),
     }
 

@@ -18,7 +18,7 @@ from workbench.client.resume_file import Finished, Header, ResumeFile
 from workbench.client.run_handle import STOP_SECONDS, Input, RunHandle
 from workbench.client.threads import in_thread
 
-NOTHING_TO_RESUME = "This sweep has not been interrupted before, so it runs from its start."
+NOTHING_TO_RESUME = "No interrupted sweep has these arguments and this seed, so this one runs from its start."
 
 Watch = Callable[[events.Event], None]
 
@@ -167,10 +167,10 @@ class Sweep:
         return end
 
     async def _renew(self, death: EngineDied) -> None:
-        lost = "The sweep has lost its engine, and cannot go on."
+        lost = "The sweep cannot go on."
         if self._shared:
             raise EngineDied(
-                f"{lost} A finished setting {self._shared}, which a new engine would lack."
+                f"{lost} Its engine is lost. A finished setting {self._shared}, which a new engine would lack."
             ) from death
         try:
             models = (await self._front.renew()).models.values()

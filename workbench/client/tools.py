@@ -4,8 +4,10 @@ import importlib.util
 import inspect
 import sys
 import traceback
+import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
@@ -48,6 +50,13 @@ def _convert(value: Any) -> Any:
     raise TypeError(f"its result holds a {type(value).__name__}, which is not JSON")
 
 
+def _instructions(value: Any) -> Any:
+    """Spells out a function's code, without its file and line numbers."""
+    if isinstance(value, types.CodeType):
+        return value.co_code, value.co_names, list(map(_instructions, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+
 class Toolbox:
     """A tool's docstring is its description, and its annotations give its schema."""
 
@@ -73,6 +82,14 @@ class Toolbox:
             except (TypeError, ValueError, NameError) as error:
                 raise EngineError(f"The parameters of the tool {name} must be JSON values: {error}") from None
             self._tools[name] = function, parameters
+
+    def code(self) -> list[Any]:
+        """Returns what changes when a tool is edited: its file's bytes, or else each function's instructions."""
+        if self.path:
+            with suppress(OSError):
+                return [self.path.read_bytes()]
+        functions = (inspect.unwrap(function) for function, _ in self._tools.values())
+        return [_instructions(getattr(function, "__code__", None)) for function in functions]
 
     @classmethod
     def from_file(cls, path: Path) -> "Toolbox":

@@ -1,4 +1,4 @@
-"""Lets only one process at a time write, reduce or delete a recording."""
+"""Lets only one process at a time write, reduce or delete a recording, or write a job's table."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

@@ -105,14 +105,14 @@ class Chat:
     ) -> tuple[Conversation, TokenEdit]:
         chat, old = self._settled(chat, transcript.tokens)
         head = self._render(chat.messages, True, chat.arguments)
-        rendered = self._tokenizer.stripped(head + self._tokenizer.guard(prefix))
+        rendered = self._tokenizer.normalized(head + self._tokenizer.guard(prefix))
         prefix = rendered[len(head) :]
         edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
 
     def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
         """Renders the messages without whitespace that the tokenizer drops, because edits count bytes."""
-        return self._tokenizer.stripped(self._template.render(messages, is_open, arguments))
+        return self._tokenizer.normalized(self._template.render(messages, is_open, arguments))
 
     def _message(
         self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]

@@ -1,11 +1,17 @@
 """Turns text into tokens, and tokens into text."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Protocol
 
 # This mark inside a special token's spelling keeps it plain text. No valid string holds a lone surrogate.
 _GUARD = "\udfff"
+_COMPOSING = {
+    "qwen2",
+    "qwen35",
+    "deepseek-r1-qwen",
+}  # Their own tokenizers apply NFC, and llama.cpp does not.
 
 
 class RawVocabulary(Protocol):
@@ -15,6 +21,8 @@ class RawVocabulary(Protocol):
     def eos(self) -> int | None: ...
     @property
     def wants_bos(self) -> bool: ...
+    @property
+    def pre_tokenizer(self) -> str: ...
     def is_special(self, token: int) -> bool: ...
     def swallows_space(self, token: int) -> bool: ...
     def ends_generation(self, token: int) -> bool: ...
@@ -58,9 +66,17 @@ class Tokenizer:
         """Marks `text` so that `encode` finds no special token in it."""
         return self._spelling_start.sub(lambda match: match[0] + _GUARD, text)
 
-    def stripped(self, text: str) -> str:
-        """Returns `text` without the whitespace that some special tokens, such as Phi-3's, swallow."""
-        return self._swallowed.sub(r"\1", text) if self._swallowed else text
+    def normalized(self, text: str) -> str:
+        """Returns `text` as the model's tokenizer reads it.
+
+        Some special tokens, such as Phi-3's, swallow the whitespace after them. Qwen's composes accents.
+        """
+        text = self._swallowed.sub(r"\1", text) if self._swallowed else text
+        if self._raw.pre_tokenizer not in _COMPOSING or unicodedata.is_normalized("NFC", text):
+            return text
+        parts = self._spelled.split(text)
+        parts[::2] = [self.guard(unicodedata.normalize("NFC", unguarded(part))) for part in parts[::2]]
+        return "".join(parts)
 
     def spelling_start(self, text: str, index: int) -> int:
         """Returns `index`, or the start of the special token whose spelling it would cut in two."""
@@ -76,13 +92,14 @@ class Tokenizer:
     def continues_character(self, token: int) -> bool:
         return b"\x80" <= self.pieces[token][:1] < b"\xc0"
 
-    def encode(self, text: str, continues: bool = False) -> list[int]:
+    def encode(self, text: str, continues: bool = False, verbatim: bool = False) -> list[int]:
         """Returns the text's tokens. Spellings of special tokens become their ids, and no BOS is added.
 
         SentencePiece puts a space before any text. `continues` omits it, for text that extends other text.
+        With `verbatim`, the text is not normalized, so the tokens spell exactly its bytes.
         """
         tokens: list[int] = []
-        for index, part in enumerate(self._spelled.split(self.stripped(text))):
+        for index, part in enumerate(self._spelled.split(text if verbatim else self.normalized(text))):
             if index % 2:
                 tokens.append(self._spellings[part])
             elif part := unguarded(part):

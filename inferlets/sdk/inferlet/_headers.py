@@ -64,8 +64,24 @@ def sample(records: Iterator[Record]) -> list[Record]:
     return found
 
 
+def without_footer(records: Iterator[Record]) -> Iterator[Record]:
+    """Leaves out notes of one cell at the end, if a blank line sets them off."""
+    footer, end = list[Record](), 0
+    for record in records:
+        if (footer or record.line > end + 1 > 1) and len(record.filled) == 1 and record.is_note:
+            footer.append(record)
+        else:
+            yield from (*footer, record)
+            footer, end = [], record.line + sum(cell.count("\n") for cell in record.cells)
+
+
 def check_titles(titles: list[Record], header: Record, below: list[Record]) -> None:
-    """Refuses a line of one cell that may head one column, whose cells hold separators."""
+    """Refuses a line of one cell that may be the header: of one column, or of columns that lack names."""
+    last = titles[-1] if titles else header
+    a_word = header.line == last.line + 1 and len(last.cells) > 1 and len(last.cells[0].split()) == 1
+    if a_word and not (header.known or last.is_note) and (last.known or not _are_names(header)):
+        problem = f"it may be a title above a header on line {header.line}, or a header that lacks names"
+        raise Misfit(last.line, f"{problem}. Delete it if it is a title. Otherwise, name every column")
     if titles and len((title := titles[0]).cells) == 1 and not title.is_note:
         a_name = len(title.cells[0].split()) == 1 and header.line == titles[-1].line + 1
         a_header = header.known > title.known or _stands_out(header, below)
@@ -77,7 +93,10 @@ def find_header(records: list[Record]) -> Record:
     """Returns the first record, unless signs point to a later one. Two signs raise a doubt; three decide."""
     first, cells = records[0], records[0].filled
     notes = next((at for at, record in enumerate(records) if not record.is_note), len(records) - 1)
-    dated = sum(bool(re.search(r"\b\d{4}\b|:$", cell)) or _is_number(cell) for cell in cells) == 1
+    dated = (
+        sum(bool(re.search(r"(?i)\b\d{4}\b|^v(ersion )?\d|:$", cell)) or _is_number(cell) for cell in cells)
+        == 1
+    )
     dated = dated and len(cells) < 4 and not _is_number(cells[0])
     titled = dated if len(cells) > 1 else any(" " in cell and not cell.islower() for cell in cells)
     titled = titled and not (notes or first.known or any(cell.endswith("?") for cell in cells))

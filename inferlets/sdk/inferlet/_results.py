@@ -38,7 +38,7 @@ def _plain(value: Any, spans: list[tuple[int, int, int]]) -> Any:
     if isinstance(value, str) and (span := getattr(value, "_span", None)):
         spans.append(span)
     if isinstance(value, float) and not math.isfinite(value):
-        return None
+        return str(value)  # As null, it would silently drop out of a mean.
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = vars(value)
     if isinstance(value, Mapping):

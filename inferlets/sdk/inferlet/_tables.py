@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from inferlet._headers import Misfit, Record, check_titles, find_header, sample
+from inferlet._headers import Misfit, Record, check_titles, find_header, sample, without_footer
 
 Row = dict[str, Any]
 
@@ -215,7 +215,7 @@ def _rows(records: Iterator[Record], header: Record) -> Iterator[Row]:
         raise Misfit(header.line, f"two columns are named {twice[:40]!r}. Rename one")
     kept = [(at, name) for at, name in enumerate(names) if name or not at]
     unnamed = [at for at, name in enumerate(names) if at and not name]
-    for record in itertools.dropwhile(lambda record: record.line <= header.line, records):
+    for record in itertools.dropwhile(lambda record: record.line <= header.line, without_footer(records)):
         cells = record.cells
         if (short := len(cells) < len(names)) or record.width > len(names):
             count = len(cells) if short else record.width

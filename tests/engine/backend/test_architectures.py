@@ -231,3 +231,16 @@ def test_phi3s_special_tokens_swallow_the_whitespace_after_them_as_in_llama_cpp(
     assert converse(backend.chat, turns) == backend.chat.fill([], text) == expected
     assert backend.tokenizer.decode(expected).count("\n") == 1
     backend.close()
+
+
+def test_qwens_vocabulary_composes_accents_as_its_own_tokenizer_does(tmp_path):
+    tiny_models.save(tmp_path, vocabulary := tiny_models.qwen(), "qwen2", **IDS, **SQUARE)
+    convert(tmp_path, path := tmp_path / "a.gguf", "qwen", "F32", lambda *_: None)
+    template = "{% for m in messages %}</s>{{ m.content }}</s>{% endfor %}"
+    turns = [("user", "ne\u0301 \u1100\u1161"), ("assistant", "\u0338e\u0301"), ("user", "fox")]
+    text = "".join(f"</s>{content}</s>" for _, content in turns)
+    backend = Backend(path, ModelOptions(256, "f32", 1, 0, template))
+    expected = vocabulary.encode(text, add_special_tokens=False).ids
+    assert converse(backend.chat, turns)[-len(expected) :] == backend.tokenizer.encode(text) == expected
+    assert "né 가" in backend.tokenizer.decode(expected)
+    backend.close()

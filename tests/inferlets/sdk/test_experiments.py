@@ -227,7 +227,7 @@ def test_rows_name_the_tokens_that_produced_them_and_map_reports_progress(lab):
     lengths = {each.handle: each.length for each in opened}
     *items, last = result.of(events.Logged)
     for each in items:
-        assert each.row["nothing"] is None
+        assert each.row["nothing"] == "nan"
         assert [(lengths[handle], start) for handle, start, _ in each.spans] == [
             (0, 0),
             *[(each.row["n"],) * 2] * 2,

@@ -180,6 +180,12 @@ def test_a_line_that_may_be_a_title_or_the_header_is_refused_with_advice_that_wo
     assert read(text, header_line=1)[0] == first_row
 
 
+def test_notes_below_a_table_are_skipped_only_after_a_blank_row_at_the_end():
+    assert read(CLEAN + ",\nSource: Ann,\nNote: a draft,\n") == ROWS
+    assert len(read(CLEAN + "Source: Ann,\n")) == 3
+    assert len(read(CLEAN + ",\nSource: Ann,\nWhy?,1\n")) == 4
+
+
 def test_the_header_can_be_named_by_its_line():
     assert read("Quiz,March\n\nx;y\n1;2\n", header_line=3) == [{"x": "1", "y": "2"}]
     with pytest.raises(ValueError, match="line 4: it has 1 cell, but the header on line 2 has 2"):
@@ -206,6 +212,13 @@ def test_a_cell_can_be_larger_than_the_csv_modules_limit_which_stays_as_it_was()
         ("t.csv", 'a,b\n"1,2\n"3",4\n', "line 2: a quote opens a cell and closes on line 3"),
         ("t.csv", "\na,b,a\n1,2,3\n", "line 2: two columns are named 'a'"),
         ("t.csv", "a,,c\n1,,3\n1,2,3\n", "line 1: column 2 has no name, but has a value on line 3"),
+        ("t.csv", "question,\nWhy?,yes\nHow?,no\n", "line 1: .* a header that lacks names"),
+        ("t.csv", "Frage,,\nWhy?,yes,1\nHow?,no,2\n", "line 1: .* a header that lacks names"),
+        (
+            "t.csv",
+            "Eval set,v2\nFrage,Antwort\nWie?,ja\nWo?,da\n",
+            "line 1: .* a title above a header on line 2",
+        ),
         ("t.csv", "a;b,c\n1;2,5\n", "line 1: commas and semicolons each divide"),
         (
             "t.csv",

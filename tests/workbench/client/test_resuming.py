@@ -85,7 +85,9 @@ def test_a_resumed_sweep_has_each_row_once_with_the_first_seed(server, how):
     assert sweep(engine).returncode == {"kill": -9, "interrupt": 130}[how]
     assert xs()[:2] == XS[:2]
 
+    before = Path("t.jsonl").read_bytes()
     resumed = sweep(engine, "--resume")
+    assert [path.read_bytes() for path in Path().glob("t.*.jsonl")] == [before] * (how == "kill")
     assert resumed.returncode == 0, resumed.stderr
     assert (xs(), Path("visits").read_text()) == (XS, "1223")
     assert len({row["luck"] for row in rows()[::2]}) == 1
@@ -113,6 +115,23 @@ def test_an_older_table_stays_until_the_job_is_complete(server):
     assert sweep(engine, "--resume").returncode == 0
     assert xs() == [*XS[2:], *XS[:2]]
     assert [xs(path) for path in Path().glob("*unfinished*")] == [["of another job"]]
+
+
+def test_an_edited_table_is_kept_and_a_second_job_cannot_write_the_same_one(server):
+    engine = "--connect", server.url
+    Path("trap2").write_text("fail")
+    assert sweep(engine).returncode == 1
+    Path("t.jsonl").write_text('{"x": "edited"}\n')
+    Path("slow.py").write_text("import inferlet\nasync def main(): print('on'); await inferlet.receive()")
+    command = [*COMMAND, "run", "slow.py", *engine, "--output", "t.jsonl", "--overwrite"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        assert first.stdout.readline() == b"on\n"
+        second = sweep(engine, "--overwrite")
+        assert (second.returncode, "Another job is writing t.jsonl" in second.stderr) == (2, True)
+        first.stdin.close()
+        assert first.wait() == 1
+    assert sweep(engine, "--resume").returncode == 0
+    assert (sorted(xs()), xs("t.interrupted.jsonl")) == (sorted(XS), ["edited"])
 
 
 @pytest.mark.parametrize("where", ["local", pytest.param("server", marks=pytest.mark.slow)])
@@ -157,7 +176,12 @@ def test_a_script_resumes_and_is_refused_after_any_change(tiny, tmp_path):
         ):
             run(other)
 
-        resumed = run(engine)
+        with pytest.raises(RunFailed):
+            run(engine, False, sweep={"k": [2]}, tools={"visit": lambda k: 1 / (k - 2)})
+        with pytest.raises(EngineError, match="a tool has changed"):
+            run(engine, sweep={"k": [2]}, tools={"visit": lambda k: 2 / (k + 2)})
+
+        resumed = run(engine, seed=seed)
         assert (resumed.value, resumed.seed, Path("visits").read_text()) == ([1, 2, 3], seed, "1232")
         assert [part.output for part in resumed.runs] == ["at 1\n", "at 2\n", "at 3\n"]
         assert sorted(row["x"] for row in resumed.rows) == sorted(XS)

@@ -40,6 +40,8 @@ def _name(run: RunState, original: RunState | None) -> str:
 def _state(run: RunState) -> str:
     if run.status == "running" and run.progress.share is not None:
         return f"{int(100 * run.progress.share)}%"
+    if run.provenance.kept:
+        return "kept"
     return f"{run.ended - run.started:.1f} s" if run.ended and run.status == "finished" else run.status
 
 
