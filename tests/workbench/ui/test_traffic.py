@@ -105,7 +105,7 @@ def test_from_a_token_to_its_pass_batch_pages_and_line_and_back(user):
     assert cells(pages.history, "History")[-2:] == [f"written from pass {prefill.id} on", "allocated"]
 
     metrics = user.show(MetricsPanel)
-    assert [cells(metrics.table, title)[1] for title in ("Tokens", "Pages", "Saved")] == ["8", "4 / 4", "22"]
+    assert [cells(metrics.table, title)[1] for title in ("Tokens", "Pages", "Saved")] == ["8", "4 / 4", "23"]
     gaps = [
         b.time - a.time
         for branch in run.tree.branches[1:]

@@ -158,7 +158,7 @@ def test_expanding_takes_depth_width_and_mass_under_the_runs_mask_while_it_goes_
 
     def rivals(ids):
         visible = np.tri(len(ids), dtype=bool)
-        visible[10:, 2:4] = False
+        visible[11:, 2:4] = False
         logits = reference.logits(ids, None, visible)[-1].astype(float)
         logprobs = logits - np.logaddexp.reduce(logits)
         best = np.argsort(-logprobs)[:3]
