@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 
 from benchmarks import (
+    burst,
     capture,
     consistency,
     crowd,
@@ -25,6 +26,7 @@ _RACES = {**table.ROWS, "components": crowd.components}
 _OTHERS: dict[str, Callable[..., bool]] = {
     "growth": growth.measure,
     "idle": crowd.measure_idle,
+    "burst": burst.measure,
     "capture": capture.measure,
     "debugger": debugger.measure,
     "scrolling": scrolling.measure,

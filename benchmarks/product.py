@@ -68,7 +68,7 @@ class Idling(NamedTuple):
 
 
 class Product:
-    def __init__(self, model: str, threads: int | None, kv_tokens: int = ModelOptions().kv_tokens) -> None:
+    def __init__(self, model: str, threads: int | None, kv_tokens: int | None = None) -> None:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._components: dict[Guest, Program] = {}
         self._client = EngineClient(self._batches.put, print)

@@ -19,7 +19,7 @@ class Journal:
     def __init__(self, send: Callable[[wire.EventBatch], None]) -> None:
         self._send = send
         self._epoch = time.time() - time.perf_counter()
-        self._seq = 0
+        self.seq = 0  # This is the number of the last event.
         self._wait = _FLUSH_SECONDS
         self._fresh: list[Event] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -27,13 +27,13 @@ class Journal:
 
     def emit(self, event: Event) -> int:
         """Gives the event its number and time, and returns the number."""
-        self._seq += 1
-        event.seq = self._seq
+        self.seq += 1
+        event.seq = self.seq
         event.time = self._epoch + time.perf_counter()
         self._fresh.append(event)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
-        return self._seq
+        return self.seq
 
     def before_flush(self, callback: Callable[[], None]) -> None:
         """The callback is called once, in time for its events to be sent with the next ones."""

@@ -25,6 +25,7 @@ from engine.protocol.values import ModelInfo, Sender, Status
 from engine.runtime.runs.client_actions import ClientActions
 from engine.runtime.runs.manager import RunManager
 from engine.runtime.serving.loading import load_backend
+from engine.runtime.serving.reclaimer import reclaim
 from engine.runtime.serving.served_model import ServedModel
 from engine.runtime.shared.engine_state import EngineState
 from engine.runtime.shared.programs import Programs
@@ -44,6 +45,7 @@ class Service:
         connection.on_behind = self._runs.hold_all
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._spaces: set[str] = set()
+        self._reclaiming = asyncio.create_task(reclaim(journal, self._models))
         self._started = journal.emit(
             events.EngineStarted(events.FORMAT_VERSION, metadata.version("pie-workbench"))
         )
@@ -57,7 +59,7 @@ class Service:
 
     async def close(self) -> None:
         """End the jobs' processes."""
-        tasks = [*self._requests.values(), *self._engine.programs.tasks]
+        tasks = [*self._requests.values(), *self._engine.programs.tasks, self._reclaiming]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

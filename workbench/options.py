@@ -69,8 +69,8 @@ def add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> N
     add("--model", action="append", default=[], metavar="[ALIAS=]M", help=text)
     text = "a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more"
     add("--lora", action=_AddLora, default=[], metavar="[NAME=]PATH", help=text)
-    text = "tokens that the KV pool holds (default: %(default)s)"
-    add_number(add, "--kv-tokens", 1, MAX_KV_TOKENS, text, default=_DEFAULTS.kv_tokens)
+    text = "tokens that the KV pool holds (default: by the model's context and the free memory)"
+    add_number(add, "--kv-tokens", 1, MAX_KV_TOKENS, text)
     text = "precision of the KV pool (default: %(default)s)"
     add("--kv-type", type=str.lower, choices=["f16", "f32", "q8_0"], default=_DEFAULTS.kv_type, help=text)
     add_number(add, "--threads", 1, MAX_THREADS, "CPU threads (default: one per core)")

@@ -17,7 +17,7 @@ from engine.backend.digest import sampled_digest
 from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import OutOfMemory, Weights
-from engine.backend.options import thread_count, usable_cores
+from engine.backend.options import pool_tokens, thread_count, usable_cores
 from engine.backend.recompute import Bench, Workspace
 from engine.backend.sampling import arithmetic, sampler
 from engine.backend.sampling.softmax import Surveyor
@@ -64,7 +64,7 @@ class Backend:
         torch.set_num_threads(1)  # One row is too small to split among threads, and ggml needs the cores.
         weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers)
         self.threads = thread_count(options)
-        self.pages = pages_for(options.kv_tokens)
+        self.pages = pages_for(pool_tokens(options))
         self.description = weights.description
         self.device = weights.device
         self.warning = _NO_GPU if options.gpu_layers and self.device == "CPU" else None
@@ -105,6 +105,10 @@ class Backend:
         self.bench.close()
         self._decoder.close()
         del self.bench, self._weights  # The bench refers back to this object, which makes a cycle.
+
+    def release_memory(self, pages: Sequence[int]) -> None:
+        """Gives the system the working memory, and the memory of `pages`, whose contents are lost."""
+        self._decoder.release_memory(pages)
 
     def touch_devices(self) -> None:
         for device in self._weights.places:

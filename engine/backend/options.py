@@ -3,7 +3,7 @@
 import psutil
 
 from engine.protocol.errors import EngineError
-from engine.protocol.values import MAX_KV_TOKENS, MAX_THREADS, ModelOptions
+from engine.protocol.values import BASE_KV_TOKENS, MAX_KV_TOKENS, MAX_THREADS, ModelOptions
 
 
 def usable_cores() -> int:
@@ -18,8 +18,13 @@ def thread_count(options: ModelOptions) -> int:
     return options.threads or usable_cores()
 
 
+def pool_tokens(options: ModelOptions) -> int:
+    """Returns the pool's size. A default that has not been fitted to the free memory is the base size."""
+    return options.kv_tokens or BASE_KV_TOKENS
+
+
 def check_options(options: ModelOptions) -> None:
-    if not 1 <= options.kv_tokens <= MAX_KV_TOKENS:
+    if options.kv_tokens is not None and not 1 <= options.kv_tokens <= MAX_KV_TOKENS:
         raise EngineError(f"--kv-tokens must be from 1 to {MAX_KV_TOKENS:,}, not {options.kv_tokens:,}.")
     if options.threads is not None and not 1 <= options.threads <= MAX_THREADS:
         raise EngineError(f"--threads must be from 1 to {MAX_THREADS}, not {options.threads}.")

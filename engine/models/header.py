@@ -16,6 +16,7 @@ class GgufHeader(NamedTuple):
     tensors: int
     values: dict[str, Any]  # an array is its length, in a tuple
     has_vision_tensors: bool
+    has_long_rope: bool  # Only a whole header tells this.
 
     @property
     def architecture(self) -> str:
@@ -105,4 +106,7 @@ def _read(reader: _Reader, whole: bool) -> GgufHeader | None:
             break
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))
-    return GgufHeader(tensors, values, sees and any(n.startswith("v.") for n in reader.tensor_names(tensors)))
+    scales = whole and any(key.endswith(".rope.scaling.original_context_length") for key in values)
+    names = list(reader.tensor_names(tensors)) if sees or scales else []
+    has_vision_tensors = sees and any(name.startswith("v.") for name in names)
+    return GgufHeader(tensors, values, has_vision_tensors, "rope_factors_long.weight" in names)

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from engine.memory import free_bytes
 from engine.models import hf_cache
+from engine.models.default_pool import default_tokens
 from engine.models.file_checks import checked_gguf, parts_of
 from engine.models.header import GgufHeader, read_header
 from engine.models.sources import Repository, parse_source, ready_file
@@ -30,6 +32,7 @@ def inspect(text: str, options: ModelOptions, first: bool) -> ModelFacts:
 
 
 def facts_of(name: str, path: Path, options: ModelOptions, first: bool) -> ModelFacts:
+    """A default pool gets the size that it would have on the CPU."""
     if not (header := read_header(path, whole=True)):
         raise EngineError(f"{path} is truncated or damaged. Download it again.")
 
@@ -41,9 +44,13 @@ def facts_of(name: str, path: Path, options: ModelOptions, first: bool) -> Model
         if not number(key):
             raise EngineError(f"{path} gives no single {key}, so its memory cannot be estimated.")
     layers, width, heads = number("block_count"), number("embedding_length"), number("attention.head_count")
-    head = sum(number(f"attention.{part}_length") or width // heads for part in ("key", "value"))
-    cells = cells_for(pages_for(options.kv_tokens))
-    values = cells * layers * (number("attention.head_count_kv") or heads) * head
+    head = sum(number(f"attention.{part}_length") or max(width // heads, 1) for part in ("key", "value"))
+    token_bytes = (
+        layers * (number("attention.head_count_kv") or heads) * head * KV_VALUE_BYTES[options.kv_type]
+    )
+    size, trained = sum(part.stat().st_size for part in parts_of(path)), number("context_length")
+    short_rope = number("rope.scaling.original_context_length") * header.has_long_rope
+    pool = options.kv_tokens or default_tokens(trained, short_rope, token_bytes, free_bytes() - size)
     tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
     vocabulary = tokens[0] if isinstance(tokens, tuple) else 0
     activations = 4 * BATCH_TOKENS * (4 * width + 3 * (number("feed_forward_length") or 4 * width))
@@ -52,13 +59,15 @@ def facts_of(name: str, path: Path, options: ModelOptions, first: bool) -> Model
         header.architecture,
         layers,
         _quantization(header),
-        number("context_length") or None,
+        trained or None,
         template if isinstance(template, str) else None,
-        size=sum(part.stat().st_size for part in parts_of(path)),
-        pool=int(values * KV_VALUE_BYTES[options.kv_type]),
+        size=size,
+        pool=int(cells_for(pages_for(pool)) * token_bytes),
         working=activations + vocabulary * _VOCABULARY_ENTRY,
         libraries=_LIBRARIES * first,
         vocabulary=vocabulary,
+        pool_tokens=pool,
+        short_rope=short_rope,
     )
 
 

@@ -9,6 +9,7 @@ STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STARTER_DOWNLOAD_MB = 724
 CONVERTED = "Pie Workbench"  # the place of the repositories that we have converted
 MAX_KV_TOKENS = 1 << 24
+BASE_KV_TOKENS = 16_384  # A default pool is smaller than this only on a GPU that has no room for it.
 MAX_MESSAGE = 4 << 20  # characters
 MAX_BLOB = 256 << 20
 MAX_VALUE = 32 << 20  # A run's value, or a message that it sends, can have so many characters.
@@ -53,7 +54,7 @@ class LoraFile(Struct, frozen=True):
 
 
 class ModelOptions(Struct, frozen=True):
-    kv_tokens: int = 16384
+    kv_tokens: int | None = None  # None: by the trained context and the free memory
     kv_type: KvType = "f16"
     threads: int | None = None  # None: one per physical core
     gpu_layers: int | None = None  # None: as many as fit
@@ -104,7 +105,7 @@ class Status(Struct, frozen=True):
 
 
 class ModelFacts(Struct, frozen=True):
-    """What a model's header says, and the bytes that it should take once it is loaded."""
+    """What a model's header says, and the bytes that it should take when its pool is full."""
 
     name: str
     architecture: str
@@ -117,6 +118,8 @@ class ModelFacts(Struct, frozen=True):
     working: int
     libraries: int  # 0 once any model has been loaded
     vocabulary: int  # how many tokens
+    pool_tokens: int  # `pool` is the size of this many
+    short_rope: int  # the longest text for LongRoPE's short factors; 0 without LongRoPE
 
     @property
     def memory(self) -> int:

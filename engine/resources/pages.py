@@ -54,6 +54,11 @@ class PagePool(Pool):
     def draining(self) -> bool:
         return not all(map(self.holders, self._pins))
 
+    @property
+    def blank(self) -> list[int]:
+        """The free pages that the prefix cache does not keep. Only work that still waits may need them."""
+        return self._free.copy()
+
     def explain(self, count: int) -> str:
         advice = "Raise" if count > self.capacity else "Give back pages that are no longer needed, or raise"
         return (

@@ -44,7 +44,7 @@ class Engine:
     def __init__(
         self,
         *models: Place,
-        kv_tokens: int = _DEFAULTS.kv_tokens,
+        kv_tokens: int | None = None,
         kv_type: KvType = _DEFAULTS.kv_type,
         threads: int | None = None,
         gpu_layers: int | None = None,
@@ -55,7 +55,7 @@ class Engine:
             raise EngineError(f"kv_type must be one of {', '.join(get_args(KvType))}, not {kv_type!r}.")
         options = partial(
             ModelOptions,
-            _whole("kv_tokens", kv_tokens, 1, MAX_KV_TOKENS),
+            None if kv_tokens is None else _whole("kv_tokens", kv_tokens, 1, MAX_KV_TOKENS),
             kv_type,
             None if threads is None else _whole("threads", threads, 1, MAX_THREADS),
             None if gpu_layers is None else _whole("gpu_layers", gpu_layers, 0, MAX_GPU_LAYERS),

@@ -13,6 +13,7 @@ from engine.backend.decode_steps import Steps
 from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, addends, cells_of, lay_out, within_window
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
+from engine.backend.native.host_memory import HostMemory
 from engine.backend.native.probes import Probe
 from engine.backend.native.spinning import SpinGuard
 from engine.backend.native.weights import Weights, failure, take_error
@@ -55,7 +56,9 @@ class Decoder:
         if kind := weights.unpageable:
             raise EngineError(f"{weights.path.name} is {kind}, which paged KV does not support.")
         self._weights = weights
-        self._context = new_context(weights, cells_for(pages), kv_type, threads)
+        self._host = HostMemory()
+        with self._host:
+            self._context = new_context(weights, cells_for(pages), kv_type, threads)
         self._spin_guard = SpinGuard(threads)
         self._memory: Any = llama.llama_get_memory(self._context)
         # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
@@ -191,6 +194,17 @@ class Decoder:
     def copy(self, source: int, target: int, count: int) -> None:
         self.move([(source, target, count)])
 
+    def release_memory(self, pages: Sequence[int]) -> None:
+        """Gives the system the working memory, and the memory of `pages`, whose contents are lost."""
+        marks = np.zeros(max(pages, default=0) + 2, bool)
+        marks[list(pages)] = True
+        stretches = (np.diff(marks).nonzero()[0].reshape(-1, 2) + 1) * PAGE_SIZE  # first and end cells
+        for tensor in map(ggml.tensor_at, self._graph.pool_tensors):
+            self._host.release(tensor.data, (stretches * tensor.nb[1]).tolist())
+        outputs = ctypes.cast(llama.llama_get_logits(self._context), ctypes.c_void_p)
+        self._host.release_scratch(outputs.value or 0)
+        self._form = None  # The mask and the row lists are gone, and a new graph writes them whole.
+
     def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
         self._form = None
         self._graph.open_bank(sign, ranks, slots)
@@ -224,7 +238,8 @@ class Decoder:
             self._positions[lead + 1 : count] -= 1
         else:
             self._sequences[:count] = 0
-        status = llama.llama_decode(self._context, batch)
+        with self._host:  # The working memory and the output buffer grow on demand.
+            status = llama.llama_decode(self._context, batch)
         llama.llama_synchronize(self._context)
         self._spin_guard.review()
         for sequence in range(1 + (len(outputs) > 1)):  # forgets llama.cpp's bookkeeping, not the data
@@ -250,7 +265,7 @@ class Decoder:
             (stock,) = self._decode(self._batch, tokens, [last]).copy()
         except Unpageable as feature:
             raise EngineError(f"{name} uses {feature}, which paged KV does not support.") from None
-        llama.llama_memory_clear(self._memory, True)  # page 0 must be zero again
+        self._graph.clear_cells(list(range(PAGE_SIZE)))  # Stock decoding has written to page 0.
         page, positions = np.array([1], np.int32), self._counting[: len(tokens)]
         self.forward([Chunk(page, 0, tokens[:last], positions[:last])])
         (paged,) = self.forward([Chunk(page, last, tokens[last:], positions[last:], outputs=(0,))])

@@ -156,6 +156,10 @@ class PagedGraph:
         """For a decode with adapters. An overflow that could spoil the pool reaches the last layer's attention."""
         return bool(np.isfinite(_row(self._total, 0)).all())
 
+    @property
+    def pool_tensors(self) -> list[int]:
+        return list(self._pool)
+
     def clear_cells(self, cells: list[int]) -> None:
         for tensor in self._pool:
             zeros = np.zeros(tensor_at(tensor).nb[1], np.uint8)

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from engine.backend.options import pool_tokens
+from engine.models.default_pool import default_tokens
 from engine.protocol.errors import DoesNotFit
-from engine.protocol.values import ModelOptions, Offer, spelled_size
+from engine.protocol.values import BASE_KV_TOKENS, ModelOptions, Offer, spelled_size
 from engine.scheduler.work import cells_for, pages_for
 
 _SMALLEST_POOL, _SMALLEST_OFFER = 4096, 256  # These count tokens. The first is the least chosen unasked.
@@ -28,6 +30,8 @@ class Needs(NamedTuple):
     cell: float  # One token needs this much in one layer.
     working: int  # Each device needs this much working memory.
     logits: int
+    trained_context: int = 0
+    short_rope: int = 0
 
     @staticmethod
     def by_layer(tensors: Mapping[str, int], blocks: int) -> list[int]:
@@ -52,9 +56,12 @@ class Needs(NamedTuple):
 
 
 def fit(
-    name: str, needs: Needs, rooms: Sequence[Room], options: ModelOptions
+    name: str, needs: Needs, rooms: Sequence[Room], options: ModelOptions, host_pool: int = BASE_KV_TOKENS
 ) -> tuple[ModelOptions, str | None]:
-    """Returns the options to load with, and a warning of what was reduced. Only defaults are reduced."""
+    """Returns the options to load with, and a warning of what was reduced. Only defaults are reduced.
+
+    `host_pool` is the size of a default pool on the CPU. It is the most if some layers stay there.
+    """
 
     def shortage(count: int, kv_tokens: int) -> str | None:
         for room, size in zip(rooms, needs.on(rooms, count, kv_tokens), strict=True):
@@ -62,19 +69,25 @@ def fit(
                 return f"{name} needs {spelled_size(size)} on {room.device}, which has {spelled_size(room.free)} free."
         return None
 
-    total, tokens = len(needs.layers), options.kv_tokens
+    total, tokens = len(needs.layers), pool_tokens(options)
     asked = min(options.gpu_layers or total, total)
     if not (reason := shortage(asked, tokens)):
-        return options, None
+        if options.kv_tokens is None and needs.cell:
+            free = sum(room.free for room in rooms) - sum(needs.on(rooms, asked, 0))
+            tokens = default_tokens(needs.trained_context, needs.short_rope, needs.cell * (total - 1), free)
+            tokens = tokens if asked == total else min(tokens, host_pool)
+            while shortage(asked, tokens):  # One of several devices may have less than its share.
+                tokens = max(tokens // 2, BASE_KV_TOKENS)
+        return replace(options, kv_tokens=tokens), None
     halves = [tokens >> shift for shift in range(1, (tokens // _SMALLEST_OFFER).bit_length())]
     pool = next((size for size in halves if not shortage(asked, size)), 0)
     layers = next((count for count in range(asked - 1, 1, -1) if not shortage(count, tokens)), 0)
     if options.gpu_layers is None:
-        if tokens == ModelOptions().kv_tokens and pool >= _SMALLEST_POOL:
+        if options.kv_tokens is None and pool >= _SMALLEST_POOL:
             return replace(options, kv_tokens=pool), f"{reason} So its KV pool holds only {pool:,} tokens."
         if layers:
             warning = f"{reason} So {total - layers} of its {total} layers run on the CPU, which is slower."
-            return replace(options, gpu_layers=layers), warning
+            return replace(options, kv_tokens=tokens, gpu_layers=layers), warning
     raise refusal(reason, options, layers, pool)
 
 

@@ -10,14 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec.structs import replace
+
 from engine.backend.digest import sampled_digest
-from engine.backend.options import check_options
+from engine.backend.options import check_options, pool_tokens
 from engine.jobs import Report
 from engine.models.manager import pull
 from engine.models.sources import parse_source
 from engine.protocol.crashes import activity
 from engine.protocol.errors import DoesNotFit
-from engine.protocol.values import MAX_GPU_LAYERS, ModelOptions
+from engine.protocol.values import BASE_KV_TOKENS, MAX_GPU_LAYERS, ModelOptions
 from engine.runtime.serving.fitting import refusal
 from engine.runtime.serving.model_thread import ModelThread
 from engine.runtime.serving.safe_mode import Record, SafeMode
@@ -50,16 +52,23 @@ def _open(
     from engine.backend.native.weights import OutOfMemory
     from engine.runtime.serving.placement import place
 
+    default_pool = options.kv_tokens is None
     options, warning, needs = place(name, path, options_in(mode, options))
     if warning and whole:
         raise DoesNotFit(warning, [])
+    backend = None
+    if default_pool and pool_tokens(options) > BASE_KV_TOKENS:
+        with suppress(OutOfMemory):  # A device, or the system, may grant less than it calls free.
+            backend = Backend(path, options, on_progress, mode.extra_buffers)
+        options = replace(options, kv_tokens=BASE_KV_TOKENS)
     try:
-        backend = Backend(path, options, on_progress, mode.extra_buffers)
+        backend = backend or Backend(path, options, on_progress, mode.extra_buffers)
     except OutOfMemory as error:
         if not needs:
             raise
         layers = min(options.gpu_layers or MAX_GPU_LAYERS, len(needs.layers))
-        raise refusal(f"{error}.", options, layers * 3 // 4, options.kv_tokens // 2) from None
+        offered = replace(options, kv_tokens=None) if default_pool else options
+        raise refusal(f"{error}.", offered, layers * 3 // 4, pool_tokens(options) // 2) from None
     backend.warning = backend.warning or warning
     return backend
 

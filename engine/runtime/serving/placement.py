@@ -5,12 +5,14 @@ from collections import ChainMap
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from engine.backend.native import devices
 from engine.backend.native.ggml import tensor_sizes
 from engine.models.file_checks import parts_of
 from engine.models.memory_estimate import facts_of
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelOptions
+from engine.protocol.values import ModelFacts, ModelOptions
 from engine.runtime.serving.fitting import Needs, Room, fit
 from engine.scheduler.work import BATCH_TOKENS, cells_for, pages_for
 
@@ -21,21 +23,23 @@ class Placement(NamedTuple):
     needs: Needs | None  # It is None on the CPU, and if the file's header lacks the sizes.
 
 
-def _needs(name: str, path: Path, options: ModelOptions) -> Needs | None:
-    try:
-        facts = facts_of(name, path, options, False)
-    except EngineError:  # The load will report what is wrong with the file, if anything is.
-        return None
+def _needs(path: Path, facts: ModelFacts) -> Needs:
     tensors = ChainMap(*(tensor_sizes(os.fsencode(part)) for part in parts_of(path)))
-    cell = facts.pool / facts.layers / cells_for(pages_for(options.kv_tokens))
-    logits = 4 * BATCH_TOKENS * facts.vocabulary
-    return Needs(Needs.by_layer(tensors, facts.layers), cell, facts.working, logits)
+    layers, logits = Needs.by_layer(tensors, facts.layers), 4 * BATCH_TOKENS * facts.vocabulary
+    cell = facts.pool / facts.layers / cells_for(pages_for(facts.pool_tokens))
+    return Needs(layers, cell, facts.working, logits, facts.trained_context or 0, facts.short_rope)
 
 
 def place(name: str, path: Path, options: ModelOptions) -> Placement:
     found = devices.find_for(options)
+    try:
+        facts = facts_of(name, path, options, False)
+    except EngineError:  # The load will report what is wrong with the file, if anything is.
+        return Placement(options, None, None)
+    if not found:
+        return Placement(replace(options, kv_tokens=facts.pool_tokens), None, None)
     rooms = [Room(device.name, free) for device in found if (free := device.free_bytes()) is not None]
-    needs = _needs(name, path, options) if found else None
-    if needs and len(rooms) == len(found):
-        return Placement(*fit(name, needs, rooms, options), needs)
-    return Placement(options, None, needs)
+    needs = _needs(path, facts)
+    if len(rooms) < len(found):
+        return Placement(options, None, needs)
+    return Placement(*fit(name, needs, rooms, options, facts.pool_tokens), needs)

@@ -173,6 +173,10 @@ class ServedModel:
         self.recomputer.close()
         self._loaded.close()
 
+    def release_memory(self) -> None:
+        pages = self.pool.blank if self._scheduler.idle else []  # The batch in flight ends first.
+        self._thread.post(partial(self.backend.release_memory, pages))
+
     async def touch_workers(self) -> None:
         if self.backend.options.workers:
             await self._thread.call(self.backend.touch_devices)

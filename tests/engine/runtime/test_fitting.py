@@ -29,10 +29,18 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def long_tiny(tiny, tmp_path_factory):
+    path = tmp_path_factory.mktemp("long") / "tiny.gguf"
+    tiny_models.rewrite(tiny, path, settings={"context_length": 131_072})
+    return str(path)
+
+
+@pytest.fixture(scope="module")
 def workers():
     """They outlive the engine, which aborts if it frees a model whose worker has gone."""
     kinds = {
         "small": {"free": 45 * MB},
+        "roomy": {"free": 600 * MB},
         "full": {"free": MB},
         "counting": {"free": 600 * MB, "counting": True},
         "liar": {"free": 10_000 * MB, "real": 200 * MB * (sys.platform == "linux")},
@@ -45,8 +53,8 @@ def workers():
 def load(tiny, workers):
     with Engine() as engine:
 
-        def load(options):
-            info = engine.ask(LoadModel(tiny, replace(options, threads=1), replace=True))
+        def load(options, model=tiny):
+            info = engine.ask(LoadModel(model, replace(options, threads=1), replace=True))
             return info, engine.do("ctx = inferlet.Context(); ctx.fill('One, two')\n" + ANSWER).value
 
         yield load
@@ -64,6 +72,20 @@ def test_the_default_pool_gives_way_first_and_then_the_layers(load, workers):
     info, answer = load(ModelOptions(16000, workers=workers["small"]))
     assert (info.device, info.pages * info.page_size, answer) == (f"{name}, 5 of 7 layers", 16000, expected)
     assert "2 of its 7 layers run on the CPU" in info.warning
+
+
+def test_a_default_pool_grows_on_a_device_with_room_and_a_chosen_one_does_not(load, workers, long_tiny):
+    # A token takes 6 layers x 2 heads x 64 values x K and V x 2 bytes. A quarter of 590 MB holds 48,014.
+    assert load(ModelOptions(workers=workers["roomy"]), long_tiny)[0].pages * 16 == 11 * 4096
+    assert load(ModelOptions(16384, workers=workers["roomy"]), long_tiny)[0].pages * 16 == 16384
+    info, _ = load(ModelOptions(16384, workers=workers["small"]))
+    assert (info.pages * 16, info.device.endswith("of 7 layers")) == (16384, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the worker's address space")
+def test_a_default_pool_that_cannot_be_allocated_falls_back_to_the_base_size(load, workers, long_tiny):
+    info, _ = load(ModelOptions(workers=workers["liar"]), long_tiny)
+    assert (info.device, info.pages * 16) == (f"worker {workers['liar'][0]}", 16384)
 
 
 def test_what_was_asked_for_is_not_changed_and_every_offer_loads(load, workers):

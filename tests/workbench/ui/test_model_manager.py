@@ -90,6 +90,8 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
         "F32",
     ]
     assert details.template.toPlainText() == tiny_models.TEMPLATE
+    assert details.form.kv_tokens.text() == "automatic"
+    assert "a full pool of 16,384 tokens" in details.values["Memory"].text()
     details.form.kv_tokens.setValue(496)
     user.pick(details.form.kv_type, "f32")
     details.form.gpu_layers.setValue(2)

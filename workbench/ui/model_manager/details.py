@@ -34,17 +34,17 @@ _PAUSE_MS = 150
 def _spelled(facts: ModelFacts) -> list[str]:
     parts = {
         "weights": facts.size,
-        "pool": facts.pool,
-        "working": facts.working,
+        f"a full pool of {counted(facts.pool_tokens, 'token')}": facts.pool,
+        "work": facts.working,
         "libraries": facts.libraries,
     }
-    shares = ", ".join(f"{name} {spelled_size(size)}" for name, size in parts.items() if size)
+    shares = ", ".join(f"{spelled_size(size)} for {name}" for name, size in parts.items() if size)
     return [
         f"{facts.architecture}, {counted(facts.layers, 'layer')}",
         spelled_size(facts.size),
         facts.quantization or "not stated",
         f"{facts.trained_context:,} tokens" if facts.trained_context else "not stated",
-        f"about {spelled_size(facts.memory)} ({shares})",
+        f"up to {spelled_size(facts.memory)} ({shares})",
     ]
 
 

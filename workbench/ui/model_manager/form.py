@@ -17,8 +17,10 @@ class OptionsForm(QWidget):
     def __init__(self, fixed: Collection[str]) -> None:
         """`fixed` names the options that the command line has set."""
         super().__init__()
-        pool_help = "Tokens that the KV pool holds, for all runs together"
-        self.kv_tokens = spinner(pool_help, 1, MAX_KV_TOKENS, 1, 1024)
+        pool_help = (
+            "Tokens that the KV pool holds, for all runs together. 0 chooses by the model and the memory"
+        )
+        self.kv_tokens = spinner(pool_help, 0, MAX_KV_TOKENS, 0, 1024, zero="automatic")
         self.kv_type = choices("Precision of the KV pool", get_args(KvType), self.edited.emit)
         layers_help = "Layers on the GPU, if there is one. A number that does not fit is refused"
         self.gpu_layers = spinner(layers_help, -1, MAX_GPU_LAYERS, -1, zero="as many as fit")
@@ -45,7 +47,7 @@ class OptionsForm(QWidget):
 
     def show_options(self, options: ModelOptions) -> None:
         self.blockSignals(True)
-        self.kv_tokens.setValue(options.kv_tokens)
+        self.kv_tokens.setValue(options.kv_tokens or 0)
         self.kv_type.setCurrentText(options.kv_type)
         self.gpu_layers.setValue(-1 if options.gpu_layers is None else options.gpu_layers)
         self.threads.setValue(options.threads or 0)
@@ -54,7 +56,7 @@ class OptionsForm(QWidget):
     def options(self, chat_template: str | None, loras: tuple[LoraFile, ...]) -> ModelOptions:
         layers = int(self.gpu_layers.value())
         return ModelOptions(
-            int(self.kv_tokens.value()),
+            int(self.kv_tokens.value()) or None,
             cast(KvType, self.kv_type.currentText()),
             int(self.threads.value()) or None,
             None if layers < 0 else layers,
