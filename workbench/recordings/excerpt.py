@@ -41,9 +41,10 @@ class _Sieve:
             Hashable, Event
         ] = {}  # These facts of the engine are kept once a run needs them.
         self._models: set[str] = set()
-        self._passes = set(imported)
+        self._passes: set[int] = set()
         self._commands: set[int | None] = set()
         self._pages: set[int] = set()
+        self._cached: set[tuple[str, int]] = set()  # The runs have put these pages in the prefix cache.
         self._exports: set[Hashable] = set()
         # For each topic in each space, this counts the unread messages of each subscription.
         self._unread: dict[tuple[str, str], dict[int, int]] = {}
@@ -65,6 +66,7 @@ class _Sieve:
                 self._live.discard(event.run)
             case events.PassSubmitted():
                 self._passes.add(event.pass_id)
+                self._cached.update((event.model, page) for page in event.reusable)
             case events.CommandQueued():
                 self._commands.add(event.seq)
             case events.PagesChanged():
@@ -107,6 +109,9 @@ class _Sieve:
                 return replace(event, run=None, task=None)
             case events.ResourcesChanged(action="freed") if self._live:
                 return replace(event, numbers=[page for page in event.numbers if page in self._pages])
+            case events.PrefixesForgotten() if self._live:
+                if pages := [page for page in event.pages if (event.model, page) in self._cached]:
+                    return replace(event, pages=pages, cause=None)
             case events.ResourcesChanged(model, kind, "released" | "exported", _, name):
                 if (key := (model, kind, event.space, name)) in self._exports:  # It ends an export of ours.
                     self._exports.remove(key)
@@ -117,7 +122,6 @@ class _Sieve:
         passes = [each for each in event.passes if each[0] in self._passes]
         if isinstance(event, events.BatchRan):
             return replace(event, passes=passes) if passes else None
-        passes = [each for each in passes if each[0] not in self._imported]
         commands = [each for each in event.commands if each in self._commands]
         return replace(event, passes=passes, commands=commands) if passes or commands else None
 

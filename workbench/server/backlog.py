@@ -153,7 +153,7 @@ class Backlog:
                 if event.cause in self._causes:
                     self._causes.move_to_end(event.cause)
                 return "private", self._causes.get(event.cause)
-            case events.ResourcesChanged(action="freed"):
+            case events.ResourcesChanged(action="freed") | events.PrefixesForgotten():
                 return "batch", None
             case events.Broadcast():
                 return "topic", Name(event.topic, event.space)

@@ -35,7 +35,7 @@ class OwnFeed:
         if entry.run and entry.run.connection == self._connection:
             entry.run.top.reader = self.entries
             match event:
-                case events.PassSubmitted():
+                case events.PassSubmitted(reused=False):
                     self._passes.setdefault(event.run, {})[event.pass_id] = len(event.tokens)
                 case events.CommandQueued():
                     self._commands.add(event.seq)

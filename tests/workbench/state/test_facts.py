@@ -171,5 +171,5 @@ def test_a_run_that_waits_for_pages_says_so_and_its_pause_is_kept(watched):
     began = watched.wait_for(events.RunBlocked, asker)
     assert list(watched.session().live[asker].activity.waits) == ["free pages"]
     watched.ask(Stop(holder))
-    ((start, _, what),) = watched.viewed(watched.finish(asker)).activity.pauses
+    ((start, _, what),) = watched.viewed(watched.finish(asker)).activity.page_waits
     assert (start, what) == (began.time, "free pages")

@@ -11,24 +11,34 @@ from tests.support import in_main, program
 
 LONG = "ctx = inferlet.Context()\nctx.fill('The harbour sent boats to the banks. ' * 9)\n"
 BUSY = "work = inferlet.Context()\nwork.fill('1, 2,')\nimport time\nend = time.monotonic() + 6.5\n"
+TWICE = """
+for n in range(2):
+    ctx = inferlet.Context()
+    ctx.extend(range(100, cut := 100 + n * {}))
+    ctx.extend(range(cut, 170))
+    await ctx.generate(1)
+"""
+IDLE = (
+    "await ctx.distribution()\n"
+    + BUSY
+    + "while time.monotonic() < end:\n    await {}.fork().generate(2)\n    await asyncio.sleep(0.2)"
+)
 
 CASES = {
     "A prefix computed twice": (
-        "for n in range(2):\n    ctx = inferlet.Context()\n    ctx.fill('The harbour sent boats to the banks. ' * 9 + str(n))\n    await ctx.generate(1)",
-        LONG + "for n in range(2):\n    fork = ctx.fork()\n    fork.fill(str(n))\n    await fork.generate(1)",
+        TWICE.format(35),  # Short fills take another kernel, so the prefix cache misses.
+        TWICE.format(0),
     ),
     "Forks awaited one by one": (
         LONG + "for fork in [ctx.fork() for _ in range(3)]:\n    await fork.generate(6, 0)",
         LONG + "await asyncio.gather(*(ctx.fork().generate(6, 0) for _ in range(3)))",
     ),
     "Pages held but long unused": (
+        LONG + "ctx.hide(1, 2)\n" + IDLE.format("work"),
+        # The engine can evict the idle plain context, and the other one is in use.
         LONG
-        + "await ctx.distribution()\n"
-        + BUSY
-        + "while time.monotonic() < end:\n    await work.fork().generate(2)\n    await asyncio.sleep(0.2)",
-        LONG
-        + BUSY
-        + "while time.monotonic() < end:\n    await ctx.fork().generate(2)\n    await asyncio.sleep(0.2)",
+        + "await (plain := ctx).distribution()\nctx = inferlet.Context()\nctx.extend(range(100, 170))\nctx.hide(1, 2)\n"
+        + IDLE.format("ctx"),
     ),
     "An inferlet that never yields": (
         "import time\nend = time.monotonic() + 4\nwhile time.monotonic() < end:\n    sum(range(10000))",

@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QInputDialog, QToolTip
 from engine.protocol.commands import AnswerTool, Launch, Stop
 from engine.protocol.values import Supplies, Tool
 from tests.support import MODEL, in_main, program
+from tests.workbench.state.test_findings import TWICE
 from tests.workbench.ui.conftest import cells, text_of
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.distribution import DistributionPanel
@@ -202,14 +203,11 @@ def test_messages_topics_blobs_exports_and_the_store(user, tmp_path):
 
 
 def test_a_finding_leads_to_its_evidence(user):
-    run = user.run(
-        in_main(
-            "for _ in range(2):\n    ctx = inferlet.Context()\n    ctx.extend(range(100, 170))\n    await ctx.generate(1)"
-        )
-    )
+    run = user.run(in_main(TWICE.format(35)))
     panel = user.show(FindingsPanel)
     assert cells(panel.table, "Finding") == ["A prefix computed twice"]
-    assert "64 tokens" in panel.advice.text()
+    assert "computes 64 tokens" in panel.advice.text()
+    assert "The prefix cache missed" in panel.advice.text()
     user.wait(lambda: user.window.layouts.docks["Findings"].windowTitle() == "Findings (1)")
     user.click(panel.evidence_button)
     assert user.window.hub.record is run.passes[1]

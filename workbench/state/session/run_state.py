@@ -45,7 +45,6 @@ class RunState(ActiveRun):
         self.tape, self.transcript, self.plots = KeptTape(), Transcript(), Plots()
         self.results: Results = parent.results if parent else Results(self)
         self.progress = RunPace(started.time)
-        self.awaited: set[str] = set()  # It holds "message", "blob", "reader", or a kind of resource.
 
     @staticmethod
     def of(run: RunInfo) -> "RunState":
@@ -91,15 +90,14 @@ class RunState(ActiveRun):
                 self.blobs_sent += 1
                 self.transcript.add("blob", f"a blob of {counted(len(event.data), 'byte')}", self.blobs_sent)
             case events.RunWaiting():
-                self._await("message", event.waiting)
-            case events.RunBlocked():
-                self._await(event.on, event.blocked)
+                self.note_wait("message", event.waiting)
+            case events.RunBlocked() if event.on != "pages":  # The traffic judges a wait for pages.
+                self.note_wait(event.on, event.blocked)
             case events.RunPaused():
                 self.halted, self.status = HaltedRun(self, event.halt), "paused"
                 self.tree.moments.first_halt = self.tree.moments.first_halt or event.halt.moment.entry
             case events.RunResumed():
-                self.halted = None
-                self._await("debugger", False)
+                self.halted, self.status = None, "waiting" if self.awaited else "running"
             case events.Intervened():
                 self.tree.moments.intervene(event)
             case events.RunEnded():
@@ -121,10 +119,6 @@ class RunState(ActiveRun):
         self.status, self.ended, self.halted = "disconnected", time, None
         self.traffic.end(self, time)
         self.transcript.add("status", "The window has left the server here. The run may be going on there.")
-
-    def _await(self, what: str, waiting: bool) -> None:
-        (self.awaited.add if waiting else self.awaited.discard)(what)
-        self.status = "paused" if self.halted else "waiting" if self.awaited else "running"
 
 
 @dataclass(eq=False)

@@ -87,10 +87,13 @@ class Session:
             self._token_times.append(event.time)
             if isinstance(event, events.TokenChosen) and (run := self.live.get(event.run or 0)):
                 run.tree.generated += event.choice.sampler is not None
-        elif isinstance(event, events.PagesChanged | events.ResourcesChanged):
-            pages = isinstance(event, events.PagesChanged) or event.kind == "pages"
-            if pages and (pool := self.traffic.pools.get(event.model)):
-                pool.used = event.used
+        elif isinstance(event, events.PagesChanged | events.ResourcesChanged | events.PassSubmitted):
+            if pool := self.traffic.pools.get(event.model):
+                pool.count(event)
+            if isinstance(event, events.PassSubmitted) and (run := self.live.get(event.run or 0)):
+                run.note_work(event.time)
+        elif isinstance(event, events.PrefixesForgotten):
+            self.traffic.apply(event, None)
 
     def _apply(self, event: events.Event, run: RunState | None) -> None:
         match event:

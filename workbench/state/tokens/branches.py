@@ -74,8 +74,8 @@ class Trace:
     depth: int
     whole: bool  # It is set if every pass that the event refers to is known.
     inputs: "list[Token | None]"
-    bulks: tuple[tuple[int, int], ...] = ()  # These ranges of rows ran as large chunks.
     steering: tuple[list[int], bytes] | None = None  # It holds the layers and their vectors.
+    plain: bool = False  # It is set if the pass's context was plain.
     heir: "Branch | None" = None  # This is the last context that continued from the pass.
 
     @property
@@ -151,6 +151,9 @@ class Token:
     choice: Choice | None = None
     combination: "Combination | None" = None  # If set, it was picked from this instead of `distribution`.
     rescored: bool = False  # It is set if the window computed `choice` afterwards.
+    exact: bool = False  # It is set if the run itself would have got the very same `choice`.
+    reused: bool = False  # It is set if the token's first KV came from the prefix cache.
+    miss: events.MissReason | None = None  # If the prefix cache failed at this token, this says why.
     pass_id: int | None = None
     rewound: bool = False
     following: Reading | None = None  # This is the guest's last reading of what follows the token.
@@ -269,12 +272,16 @@ class Branch:
     last_write: Write | None = None
     has_run: bool = False
     steered: bool = False  # It is set if any of the context's passes was steered.
+    plain: bool = True  # It is an SDK context that has never been hidden, steered or adapted.
+    reused: int = 0  # So many of its own tokens came from the prefix cache.
+    missed: Token | None = None  # This is the first of its own tokens at which the prefix cache failed.
     _kept: list[Token] = field(default_factory=list)
     _hidden: list[int] | None = None  # These are the hidden ranges' edges. If None, the passes' masks tell.
 
     def __post_init__(self) -> None:
         if self.parent:
             self.tip, self._hidden = self.parent.at(self.inherited - 1), self.parent._hidden
+            self.plain = self.parent.plain
 
     @property
     def length(self) -> int:
@@ -331,7 +338,20 @@ class Branch:
         return self.tokens[self.starts[following] - 1 if following < len(self.starts) else -1]
 
     def toggle_hidden(self, start: int, end: int) -> None:
-        self._hidden = sorted({*(self._hidden or ())} ^ {start, end})
+        self._hidden, self.plain = sorted({*(self._hidden or ())} ^ {start, end}), False
+
+    def note_pass(self, trace: Trace) -> None:
+        event = trace.event
+        self.steered |= event.steering is not None
+        altered = self.steered or event.adapter or event.lane or event.spans or event.vectors
+        masked = event.flips != [] and not event.trial  # A tree of drafts has a mask of its own.
+        self.plain &= not (altered or masked) and (not trace.after or trace.after.trace.plain)
+        trace.plain = self.plain
+
+    def note_miss(self, position: int, reason: events.MissReason) -> None:
+        """Ignores a token that has run before. Its miss only follows from an eviction of this context."""
+        if (token := self.at(position)) and not token.write:
+            token.miss, token.branch.missed = reason, token.branch.missed or token
 
     def hides(self, token: Token) -> bool:
         """Returns whether a token of this context, inherited or not, is hidden from the next input."""

@@ -28,18 +28,18 @@ class Rival(NamedTuple):
     cumulative: float | None
     chance: float | None = None  # This is the probability under the sampler.
     stage: Stage | None = None
-    recomputed: bool = False
+    approximate: bool = False  # It was computed again, and the run may have had a slightly different value.
 
 
 def recorded(token: Token, alone: bool = False) -> list[Rival]:
     """Returns the rivals in the distribution that the token was picked from, or else under the model `alone`."""
     _, distribution, choice = token.own if alone else token.odds
-    rescored = token.rescored and distribution is token.distribution
-    return rivals_in(distribution, choice, token.branch.pieces, rescored) if distribution else []
+    approximate = token.rescored and not token.exact and distribution is token.distribution
+    return rivals_in(distribution, choice, token.branch.pieces, approximate) if distribution else []
 
 
 def rivals_in(
-    distribution: Distribution, choice: Choice | None, pieces: Pieces, rescored: bool = False
+    distribution: Distribution, choice: Choice | None, pieces: Pieces, approximate: bool = False
 ) -> list[Rival]:
     """Returns the model's likeliest tokens, then any others that the sampler favoured or chose."""
     total = distribution.log_total
@@ -59,7 +59,7 @@ def rivals_in(
         logit = None if total is None or (logprob == -math.inf and cumulative) else total + logprob
         odds = chances.get(token_id), stages.get(token_id)
         probability = probability_of(logprob)
-        return Rival(token_id, pieces[token_id], probability, rank, logit, cumulative, *odds, rescored)
+        return Rival(token_id, pieces[token_id], probability, rank, logit, cumulative, *odds, approximate)
 
     leading = zip(distribution.ids, distribution.probs, itertools.accumulate(distribution.probs), strict=True)
     found = [rival(each, logarithm(p), rank, min(mass, 1)) for rank, (each, p, mass) in enumerate(leading, 1)]
@@ -75,6 +75,7 @@ class Ranking:
     def __init__(self, logits: bytes, pieces: list[bytes]) -> None:
         values = np.frombuffer(logits, np.float32).astype(np.float64)
         self.pieces = pieces
+        self.exact = False  # It is set if the run had the very same logits.
         self.ids = np.argsort(-values, kind="stable")
         self.places = np.argsort(self.ids)  # This maps a token's id to its index in the arrays.
         self.logits: Values = values[self.ids]
@@ -86,13 +87,19 @@ class Ranking:
         place = self.places.item(token_id)
         values = self.logits.item(place), self.cumulative.item(place)
         probability = probability_of(self.logprobs.item(place))
-        return Rival(token_id, self.pieces[token_id], probability, place + 1, *values, recomputed=True)
+        return Rival(
+            token_id, self.pieces[token_id], probability, place + 1, *values, approximate=not self.exact
+        )
 
     def deviation(self, token: Token) -> float | None:
         """Returns the largest difference between a recorded probability and the recomputed one."""
         if not (distribution := token.distribution) or token.rescored:
             return None
         return float(np.abs(np.exp(self.logprobs[self.places[distribution.ids]]) - distribution.probs).max())
+
+    def matches(self, record: Distribution) -> bool:
+        """Returns whether each recorded probability is the recomputed one, as far as single precision tells."""
+        return np.allclose(np.exp(self.logprobs[self.places[record.ids]]), record.probs, 1e-4, 1e-30)
 
 
 class Finder:

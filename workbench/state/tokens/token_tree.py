@@ -27,6 +27,7 @@ class Graft:
             own.repeats, own.kind = other.original, other.kind
             own.total, own.bounded, own.combination = other.total, other.bounded, other.combination
             own.distribution, own.choice, own.rescored = other.distribution, other.choice, other.rescored
+            own.exact = other.exact
             own, other = own.previous, other.previous
 
 
@@ -78,6 +79,7 @@ class TokenTree:
                 | events.Rewound()
                 | events.VisibilityChanged()
                 | events.DraftsChecked()
+                | events.PrefixMissed()
             ):
                 if branch := self.by_id.get(event.context):  # It is unknown only after a gap.
                     self._change(branch, event)
@@ -133,6 +135,8 @@ class TokenTree:
                     graft.settle(branch.at((event.length or branch.length) - 1))
             case events.DraftsChecked():
                 self._checked[branch] = event
+            case events.PrefixMissed():
+                branch.note_miss(event.position, event.reason)
             case events.Rewound():
                 branch.rewind(event.count, event.moment)
             case events.VisibilityChanged():
@@ -142,7 +146,7 @@ class TokenTree:
         trace, row = self._traces.add(event, self._steerings), 0
         self._checked.pop(self.by_id[event.queue], None)
         self._combinations.go_on(event.task)
-        self.by_id[event.queue].steered |= event.steering is not None
+        self.by_id[event.queue].note_pass(trace)
         if event.aside:
             trace.inputs[0] = self.by_id[event.queue].at(event.position)
             return trace
@@ -162,6 +166,9 @@ class TokenTree:
     def _bind(token: Token, write: Write, anew: bool) -> None:
         write.trace.inputs[write.row] = token
         token.pass_id = token.pass_id or write.trace.event.pass_id
+        if write.trace.event.reused and not token.write:
+            token.reused = True
+            token.branch.reused += 1
         if anew or not token.write:
             token.write = write
 

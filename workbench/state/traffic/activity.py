@@ -17,7 +17,10 @@ from workbench.state.traffic.intervals import Intervals
 
 _STEPS_PER_DOUBLING = 16  # This is the resolution of the histogram of times between tokens.
 
-PAUSED, MODULE = "the debugger", "a module"  # These are two of the things that a run can wait for.
+_STARVED_SECONDS = 1.0
+
+# These are some of the things that a run can wait for.
+PAUSED, MODULE, PAGES = "the debugger", "a module", "free pages"
 
 
 def waiting_for(what: str) -> str:
@@ -37,6 +40,7 @@ class QueueState:
     pages: tuple[int, ...] = ()
     pending: "dict[PassRecord | CommandRecord, None]" = field(default_factory=dict)
     closed: bool = False
+    evicted: bool = False  # It is set from an eviction until the queue's next pass.
     count: int = 0  # This counts the queue's passes.
     first: "PassRecord | None" = None
     last: "PassRecord | None" = None
@@ -78,6 +82,16 @@ class PassRecord:
     def name(self) -> str:
         return f"pass {self.id}"
 
+    @property
+    def reused(self) -> bool:
+        """Whether its KV came from the prefix cache. Such a pass is never pending, and is in no batch."""
+        return self.trace.event.reused
+
+    @property
+    def again(self) -> int:
+        """The number of inputs that it computes again, because its context was evicted."""
+        return 0 if self.reused else self.trace.event.again
+
 
 class BatchRecord(NamedTuple):
     number: int
@@ -94,11 +108,17 @@ class Span(NamedTuple):
     site: Site | None
 
 
+class Eviction(NamedTuple):
+    event: events.ContextEvicted
+    name: str  # It names the context.
+
+
 class Tally:
     """Exact counts for one run, or for all runs."""
 
     def __init__(self) -> None:
         self.picked = self.computed = self.saved = self.passes = self.batch_mates = 0
+        self.reused = self.again = 0  # These tokens are a part of `saved`, and a part of `computed`.
         self.first_pick = self.last_pick = 0.0
         self.firsts: list[float] = []  # These are the runs' times to their first token.
         self._gaps: Counter[int] = Counter()
@@ -129,6 +149,12 @@ class RunActivity:
         self.bare_queues: list[QueueState] = []  # These queues are not contexts.
         self.queued: Intervals[PassRecord] = Intervals()
         self.running: Intervals[PassRecord] = Intervals()
+        self.recomputing: Intervals[PassRecord] = Intervals()  # These intervals are in `running` too.
+        self.evictions: Intervals[Eviction] = Intervals()
+        self.page_waits: Intervals[str] = Intervals()  # Only some of the run's tasks may have waited.
+        self.evicted_pages = 0
+        self.worked = 0.0  # The run last submitted or ran a pass at this time.
+        self.lacked = 0.0  # The run last began to wait for pages at this time.
         self.dependent: Intervals[PassRecord] = Intervals()  # These passes waited for another queue.
         self.guest: Intervals[None] = Intervals()
         self.spans: Intervals[Span] = Intervals()
@@ -147,9 +173,14 @@ class RunActivity:
     def wait(self, what: str, waiting: bool, time: float) -> None:
         if waiting:
             self.waits.setdefault(what, time)
+            self.lacked = time if what == PAGES else self.lacked
         elif what in self.waits:
-            self.pauses.add(self.waits.pop(what), time, what)
+            (self.page_waits if what == PAGES else self.pauses).add(self.waits.pop(what), time, what)
             self.resumed = time if what == PAUSED else self.resumed
+
+    def is_starved(self, now: float) -> bool:
+        """Returns whether the run waits for pages, and none of its tasks gets on meanwhile."""
+        return PAGES in self.waits and not self.pending and self.worked < now - _STARVED_SECONDS
 
     def call(self, event: events.ToolCalled) -> ToolCallRecord:
         self.open_calls[event.call] = call = ToolCallRecord(event)
@@ -193,6 +224,17 @@ class ActiveRun(RunInfo):
         self.tree, self.activity = tree, RunActivity()
         self.passes: list[PassRecord] = []
         self.blobs_sent = 0
+        self.awaited: set[str] = set()  # It holds "message", "blob", "reader", or a kind of resource.
+
+    def note_wait(self, what: str, waiting: bool) -> None:
+        (self.awaited.add if waiting else self.awaited.discard)(what)
+        if self.status in ("running", "waiting"):
+            self.status = "waiting" if self.awaited else "running"
+
+    def note_work(self, time: float) -> None:
+        self.activity.worked = time
+        if "pages" in self.awaited:
+            self.note_wait("pages", False)
 
     def find_pass(self, pass_id: int | None) -> PassRecord | None:
         index = bisect_left(self.passes, pass_id or 0, key=lambda record: record.id)

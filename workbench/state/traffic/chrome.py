@@ -57,8 +57,16 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
         if busy.get(tid) != end:  # Passes of one queue may share a batch, which gets one slice.
             facts = {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line}
             token = record.token and label(record.token.piece)
-            yield trace.slice(record.name, start, end, pid, tid, **facts, token=token)
+            name = record.name + " (computes again)" * bool(record.again)
+            yield trace.slice(name, start, end, pid, tid, **facts, token=token, again=record.again)
         busy[tid] = end
+    for record in run.passes[:]:
+        if record.reused:
+            name, tid = f"{record.name} (reused)", record.queue.id + _MAIL
+            yield trace.at("i", name, record.submitted, pid, tid, s="t", args={"tokens": record.size})
+    for time, _, (event, _) in activity.evictions:
+        lost = {"tokens": event.tokens, "pages": event.pages}
+        yield trace.at("i", "evicted", time, pid, event.context + _MAIL, s="t", args=lost)
     yield from (trace.slice("guest", start, end, pid, _GUEST) for start, end, _ in activity.guest)
     for start, end, _ in activity.queued:
         yield from trace.overlapping("queued", "queued", start, end, pid)
@@ -66,7 +74,7 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
         yield from trace.overlapping("span", span.name, start, end, pid)
     for start, end, call in activity.calls:
         yield from trace.overlapping("tool", call.event.name, start, end, pid)
-    for start, end, what in activity.pauses:
+    for start, end, what in (*activity.pauses, *activity.page_waits):
         yield from trace.overlapping("pause", waiting_for(what), start, end, pid)
 
 

@@ -5,20 +5,25 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from workbench.state.spelling import counted
+from engine.protocol.events import MessageDropped
+from engine.protocol.values import BUFFERED
+from workbench.state.spelling import counted, dropped
 from workbench.state.tokens.branches import Branch
-from workbench.state.traffic.activity import MODULE, ActiveRun, PassRecord, QueueState
+from workbench.state.traffic.activity import MODULE, PAGES, ActiveRun, PassRecord, QueueState
+from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.messages import Message
-from workbench.state.traffic.pools import Page, PoolState, run_of
+from workbench.state.traffic.pools import Page, PoolState, is_evictable, run_of
 from workbench.state.traffic.scheduling import Scheduling
 
-Evidence = PassRecord | Page | Message | float  # A float is a time.
+Evidence = PassRecord | Page | Message | Shortage | float  # A float is a time.
 
 KEPT_FINDINGS, _KEPT_PREFIXES = 500, 50_000
 _PREFIX_STEP, _PREFIX_TOKENS = 16, 48
 _SERIAL_FORKS, _SERIAL_PASSES = 3, 4
 _IDLE_PAGES, _IDLE_SECONDS, _IDLE_BATCHES = 4, 5.0, 5
-_GREEDY_SECONDS, _STUCK_SECONDS = 1.0, 2.0
+_GREEDY_SECONDS, _STUCK_SECONDS, _SHORT_SECONDS = 1.0, 2.0, 2.0
+_EXHAUSTED = "the KV pool is exhausted"  # The engine says this in every refusal of pages.
+_MORE_ROOM = "Run fewer contexts at once, or load the model with a larger pool (--kv-tokens)."
 
 
 @dataclass(eq=False)
@@ -48,13 +53,40 @@ class Findings:
         self._prefixes = {key: each for key, each in self._prefixes.items() if each.queue.run not in runs}
         self.edition += 1
 
-    def end(self, run: ActiveRun) -> None:
+    def end(self, run: ActiveRun, time: float) -> None:
         self._forks = {key: queues for key, queues in self._forks.items() if key[0].run is not run}
+        if run.failure and _EXHAUSTED in run.failure.message:
+            text = "It failed, because the engine could not free the pages that it needed."
+            advice = (
+                "Load the model with a larger pool (--kv-tokens). The engine cannot take back exports, raw "
+                "pages, or the pages of contexts that are hidden, steered or adapted."
+            )
+            last = Shortage(max(run.activity.lacked, run.activity.worked) or time)
+            self._note(run, Finding("A short pool: a failed run", run, text, advice, last, time))
+
+    def evicted(self, run: ActiveRun, time: float) -> None:
+        pages = counted(run.activity.evicted_pages, "page")
+        text = f"Its contexts had to give up {pages}. Their tokens are computed again when they are needed."
+        finding = Finding("A short pool: evictions", run, text, _MORE_ROOM, Shortage(time), time)
+        self._note(run, finding, adds=1)
+
+    def dropped(self, run: ActiveRun, event: MessageDropped, message: Message) -> None:
+        advice = "The run ended, or closed its subscription, before it had read them."
+        if event.reason == "buffer full":
+            advice = f"A subscription keeps {BUFFERED} unread messages. Read them sooner, or send fewer."
+        key, count = (run, event.topic, event.reason), event.count
+        earlier = self.found.get(("Dropped messages", key))
+        text = dropped(MessageDropped(event.topic, count + (earlier.count if earlier else 0), event.reason))
+        self._note(
+            key, Finding("Dropped messages", run, text, advice, message, event.time, count), adds=count
+        )
 
     def submit(self, record: PassRecord) -> None:
         queue = record.queue
         if record.size >= _PREFIX_STEP:
             self._check_prefix(record)
+        if record.reused or queue.run.activity.lacked:  # A short pool makes forks take turns.
+            return
         if queue.count == _SERIAL_PASSES and queue.branch and queue.branch.parent:
             siblings = self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
             self._check_forks(queue, siblings)
@@ -70,7 +102,7 @@ class Findings:
             text = f"Nobody subscribed to {message.topic!r} when it was sent."
             advice = "Nothing is kept for later subscribers. Subscribe first, or use the store."
             finding = Finding("A broadcast that nobody heard", run, text, advice, message, message.time)
-            self._note((run, message.topic), finding, adds=True)
+            self._note((run, message.topic), finding, adds=1)
 
     def woken(self, runs: Iterable[ActiveRun | None]) -> None:
         for run in runs:
@@ -82,12 +114,14 @@ class Findings:
     ) -> None:
         """Looks for the problems that show only as time passes."""
         self._check_stuck(now, live)
+        for run in live:
+            self._check_page_wait(now, run)
         for pool in pools:
             batches = scheduling.batches.get(pool.info.name)
             if batches and len(batches.within(now - _IDLE_SECONDS, now)[0]) >= _IDLE_BATCHES:
                 self._check_idle(now, pool, live)
 
-    def _note(self, key: Hashable, finding: Finding, adds: bool = False) -> None:
+    def _note(self, key: Hashable, finding: Finding, adds: int = 0) -> None:
         if old := self.found.get((finding.title, key)):
             old.text, old.count = finding.text, old.count + adds
         else:
@@ -107,21 +141,39 @@ class Findings:
             self._digests.clear()
             self._prefixes.clear()
         repeated, first = 0, None
+        # The program cannot help it if the engine computes these again: evicted tokens, and a fork's shared ones.
+        excused = event.cached + max(event.again, record.branch.inherited - event.position, 0)
         conditions = event.model, event.adapter, event.steering, event.position - event.cached
         for slot, token in enumerate(event.tokens, event.cached + 1):
             digest = hash((digest, token, conditions))
-            if not slot % _PREFIX_STEP:
+            if not (slot % _PREFIX_STEP or record.reused):
                 earlier = self._prefixes.get(digest)
                 if earlier and (_is_going(earlier.queue.run) or earlier.queue.run.top is run.top):
-                    repeated, first = slot - event.cached, earlier
+                    repeated, first = slot - excused, earlier
                 else:
                     self._prefixes[digest] = record
         self._digests[record.id] = digest
         if first and repeated >= _PREFIX_TOKENS and not any(map(_is_aside, (run, first.queue.run))):
+            misses = {token.miss for token in record.trace.inputs if token}
+            if "evicted" in misses or run.user != first.queue.run.user:
+                return
             text = f"Pass {record.id} computes {repeated:,} tokens that pass {first.id} of #{first.queue.run.number} has computed."
-            advice = "Compute them once, and fork() the context or export() it."
+            why = "The prefix cache has no raw pages, scored text, or tokens after hiding, steering or an adapter."
+            if "kernel" in misses:
+                why = "The prefix cache missed, since only one added them in a fill or message of 64 tokens or more."
+            advice = f"{why} Compute them once, and fork() the context or export() it."
             finding = Finding("A prefix computed twice", run, text, advice, record, record.submitted)
-            self._note(run, finding, adds=True)
+            self._note(run, finding, adds=1)
+
+    def _check_page_wait(self, now: float, run: ActiveRun) -> None:
+        activity = run.activity
+        if PAGES not in activity.waits or run.status == "paused":
+            return
+        if (seconds := now - max(activity.waits[PAGES], activity.resumed)) >= _SHORT_SECONDS:
+            text = f"It has waited {seconds:,.0f} s for pages."
+            if not activity.is_starved(now):
+                text = f"Its tasks have taken turns for pages for {seconds:,.0f} s."
+            self._note(run, Finding("A short pool: a long wait", run, text, _MORE_ROOM, Shortage(now), now))
 
     def _check_forks(self, queue: QueueState, siblings: list[QueueState]) -> None:
         siblings.append(queue)
@@ -147,13 +199,22 @@ class Findings:
         idle: dict[ActiveRun, list[Page]] = defaultdict(list)
         for page in pool.pages.values():
             untouched = not page.history or page.history[-1].time < lately
-            if page.holders and page.number not in used and untouched and not page.exported:
-                idle[run_of(next(iter(page.holders))) or live[0]].append(page)
+            if (
+                untouched
+                and page.number not in used
+                and not page.exported
+                and not all(map(is_evictable, page.holders))
+            ):
+                keepers = (each for each in page.holders if not is_evictable(each))
+                idle[run_of(next(keepers)) or live[0]].append(page)
         for run, pages in idle.items():
             family = (each for each in live if run in each.lineage())
             if len(pages) >= _IDLE_PAGES and not any(_was_held_up(each, lately) for each in family):
                 text = f"No pass has read {counted(len(pages), 'page')} of its for {_IDLE_SECONDS:g} s, while the model was at work."
-                advice = "Close the contexts and pages that are done with, so that others can have them."
+                advice = (
+                    "The engine cannot take back raw pages, or those of a context that is hidden, steered or "
+                    "adapted. Close the ones that are done with, so that others can have them."
+                )
                 self._note(run, Finding("Pages held but long unused", run, text, advice, pages[0], now))
 
     def _check_stuck(self, now: float, live: list[ActiveRun]) -> None:

@@ -1,7 +1,7 @@
-"""Tracks one model's pages, with their contents and holders, and its exports and adapters."""
+"""Tracks one model's pages, with their contents and holders, and its prefix cache, exports and adapters."""
 
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from engine.protocol.spaces import Name
 from engine.protocol.values import ModelInfo, ResourceKind
 from workbench.state.tokens.branches import Token
 from workbench.state.traffic.activity import ActiveRun, PassRecord, QueueState
+from workbench.state.traffic.holdings import Holdings
 
 Holder = QueueState | ActiveRun | str  # A holder is a context, a run with a pointer, or an export's name.
 
@@ -55,11 +56,18 @@ def run_of(holder: Holder) -> ActiveRun | None:
     return holder.run if isinstance(holder, QueueState) else None if isinstance(holder, str) else holder
 
 
+def is_evictable(holder: Holder) -> bool:
+    """Returns whether the engine can take this holder's pages when others need them."""
+    return isinstance(holder, QueueState) and holder.branch is not None and holder.branch.plain
+
+
 class PoolState:
     def __init__(self, info: ModelInfo) -> None:
         self.info = info
         self.used = 0
         self.pages: dict[int, Page] = {}  # Only pages that have ever been used are here.
+        self.cached: set[int] = set()  # These pages are in the prefix cache, whether or not they are held.
+        self.holdings = Holdings()
         self.exports: dict[tuple[ResourceKind, Name], ExportState] = {}
         self.adapters: dict[int, Counter[ActiveRun | str]] = {}
         self.edition = 0
@@ -69,8 +77,38 @@ class PoolState:
             self.pages[number] = Page(number, [None] * self.info.page_size)
         return self.pages[number]
 
+    @property
+    def spare(self) -> int:
+        """The number of pages that only the prefix cache keeps. They count as free."""
+        unheld = sum(not self.page(number).holders for number in self.cached)
+        return min(unheld, self.info.pages - self.used)
+
+    def note_used(self, used: int, time: float) -> None:
+        self.used = used
+        self.holdings.used.set(time, used)
+
+    def count(self, event: events.PagesChanged | events.ResourcesChanged | events.PassSubmitted) -> None:
+        """Takes an event of a run that is kept as a summary, whose pages have no known holder or tokens."""
+        if isinstance(event, events.PassSubmitted):
+            self.cached.update(event.reusable)
+        elif isinstance(event, events.PagesChanged) or event.kind == "pages":
+            fresh = event.added if isinstance(event, events.PagesChanged) else event.numbers
+            if isinstance(event, events.PagesChanged) or event.action == "allocated":
+                for page in map(self.page, fresh):
+                    self._clear_if_unheld(page)
+            self.note_used(event.used, event.time)
+        self.edition += 1
+
+    def uncache(self, numbers: Iterable[int], time: float) -> None:
+        for number in self.cached.intersection(numbers):
+            self.cached.remove(number)
+            self.page(number).history.append(Happening(time, "left the prefix cache", None))
+        self.edition += 1
+
     def forget_runs(self, runs: set[ActiveRun]) -> None:
         """Drops the references to these runs, except in the slots of pages that are still held."""
+        for run in runs:
+            self.holdings.held.pop(run, None)
         for page in self.pages.values():
             page.history = deque((each for each in page.history if each.run not in runs), _HISTORY)
             if not page.holders and any(slot and slot[0].queue.run in runs for slot in page.slots):
@@ -100,28 +138,50 @@ class PoolState:
         elif run and action != "released":
             self._change(kind, event.numbers, run, -1 if action == "deallocated" else 1, event.time)
         if kind == "pages":
-            self.used = event.used
+            self.note_used(event.used, event.time)
         self.edition += 1
 
     def write(self, record: PassRecord) -> None:
         if record.trace.event.aside:
             return
+        (self._reuse if record.reused else self._fill)(record)
+        self.cached.update(record.trace.event.reusable)
+        self.edition += 1
+
+    def drop(self, record: PassRecord, time: float) -> None:
+        """Uncaches the pages that an ended run's pass has not filled, unless somebody still needs them."""
+        unfilled = record.pages[(record.cached + record.done) // self.info.page_size :]
+        self.uncache([number for number in unfilled if not self.page(number).holders], time)
+
+    def _reuse(self, record: PassRecord) -> None:
+        """Corrects the pages of a prefix hit. The event that handed them out did not tell it from an allocation."""
+        size = self.info.page_size
+        for index, number in enumerate(record.pages[record.cached // size :][: record.size // size]):
+            page = self.page(number)
+            if page.history:
+                page.history[-1] = Happening(record.submitted, "reused", record.queue.run, record)
+            if not page.filled:
+                page.slots, page.filled = [(record, index * size + row) for row in range(size)], size
+            self.cached.add(number)
+
+    def _fill(self, record: PassRecord) -> None:
         size, page = self.info.page_size, None
         end = min(record.cached + record.size, len(record.pages) * size)
         for row, slot in enumerate(range(record.cached, end)):
             if page is None or not slot % size:
                 page = self.page(record.pages[slot // size])
+                self.cached.discard(page.number)
                 last = page.history[-1].record if page.history else None
-                if not (last and last.queue is record.queue):
+                if not (last and last.queue is record.queue and not last.reused):
                     page.history.append(Happening(record.submitted, "written", record.queue.run, record))
             page.slots[slot % size] = record, row
             # A context writes only at its end, which a rewind may have moved back.
             page.filled = slot % size + 1 if record.queue.branch else max(page.filled, slot % size + 1)
-        self.edition += 1
 
     def copy(self, source: int, target: int, count: int, run: ActiveRun, time: float) -> None:
         (origin, low), (number, offset) = (divmod(cell, self.info.page_size) for cell in (source, target))
         page = self.page(number)
+        self.cached.discard(number)
         page.slots[offset : offset + count] = self.page(origin).slots[low : low + count]
         page.filled = max(page.filled, offset + count)
         page.history.append(Happening(time, f"{count} slots copied from page {origin}", run))
@@ -140,13 +200,23 @@ class PoolState:
                 if not self.adapters[number]:
                     del self.adapters[number]
 
-    def _hold(self, number: int, holder: Holder, time: float) -> None:
-        page, run = self.page(number), run_of(holder)
+    def _clear_if_unheld(self, page: Page) -> None:
         if not page.holders:
             page.slots, page.filled = [None] * len(page.slots), 0
-        if run and run not in map(run_of, page.holders):
-            run.activity.pages += 1
-            run.activity.most_pages = max(run.activity.most_pages, run.activity.pages)
+            self.cached.discard(page.number)
+
+    def _count_for(self, page: Page, run: ActiveRun | None, step: int, time: float) -> None:
+        """Counts a page for a run, or for the exports, unless they hold it in another way too."""
+        if run not in map(run_of, page.holders):
+            self.holdings.add(run, time, step)
+            if run:
+                run.activity.pages += step
+                run.activity.most_pages = max(run.activity.most_pages, run.activity.pages)
+
+    def _hold(self, number: int, holder: Holder, time: float) -> None:
+        page, run = self.page(number), run_of(holder)
+        self._clear_if_unheld(page)
+        self._count_for(page, run, 1, time)
         what = "shared" if page.holders else "allocated"
         what = f"exported as {holder!r}" if isinstance(holder, str) else what
         page.history.append(Happening(time, what, run))
@@ -160,7 +230,7 @@ class PoolState:
         page.holders[holder] -= 1
         if not page.holders[holder]:
             del page.holders[holder]
-        if run and run not in map(run_of, page.holders):
-            run.activity.pages -= 1
-        page.history.append(Happening(time, "let go" if page.holders else "freed", run))
+        self._count_for(page, run, -1, time)
+        what = "let go" if page.holders else "left to the prefix cache" if number in self.cached else "freed"
+        page.history.append(Happening(time, what, run))
         self.edition += 1

@@ -3,7 +3,6 @@
 from typing import get_args
 
 from engine.protocol import events
-from engine.protocol.examination import BULK
 from engine.protocol.values import Priority
 from workbench.state.traffic.activity import ActiveRun, BatchRecord, CommandRecord, PassRecord, QueueState
 from workbench.state.traffic.intervals import Intervals
@@ -72,12 +71,12 @@ class Scheduling:
             if start > since:
                 activity.queued.add(since, start, record, record.queue.id)
             activity.running.add(start, event.time, record, record.queue.id)
+            if record.done < record.again:
+                activity.recomputing.add(start, event.time, record, record.queue.id)
             if record.waited is None:
                 record.waited = max(start - since, 0)
                 if any(need.queue is not record.queue for need in record.needs):
                     activity.dependent.add(since, start, record)
-            if size >= BULK:
-                record.trace.bulks += ((record.done, record.done + size),)
             record.done += size
             record.seconds += event.seconds
             record.batch = batch
@@ -85,13 +84,16 @@ class Scheduling:
                 self._end(self.passes.pop(record.id))
         return batch
 
-    def abandon(self, run: ActiveRun) -> None:
-        """Ends a run's pending work, although its passes may still be computed for other runs."""
+    def abandon(self, run: ActiveRun) -> list[PassRecord]:
+        """Ends a run's pending work. Returns the passes that are dropped, unless other runs need them."""
+        dropped = []
         for queue in run.activity.queues.values():
             for work in list(queue.pending):
                 self._end(work)
                 if isinstance(work, PassRecord) and not self.is_running(work):
                     self.passes.pop(work.id, None)
+                    dropped.append(work)
+        return dropped
 
     def is_running(self, work: Work) -> bool:
         return work in self.in_flight.get(work.queue.model, (0, ()))[1]

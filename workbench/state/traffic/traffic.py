@@ -9,7 +9,16 @@ from engine.protocol.values import ModelInfo
 from workbench.state.tokens.branches import Branch, Token
 from workbench.state.tokens.token_tree import TokenTree
 from workbench.state.tokens.traces import Traces
-from workbench.state.traffic.activity import MODULE, PAUSED, ActiveRun, PassRecord, QueueState, Span, Tally
+from workbench.state.traffic.activity import (
+    MODULE,
+    PAUSED,
+    ActiveRun,
+    Eviction,
+    PassRecord,
+    QueueState,
+    Span,
+    Tally,
+)
 from workbench.state.traffic.findings import Findings
 from workbench.state.traffic.history import History
 from workbench.state.traffic.messages import Messages
@@ -45,6 +54,7 @@ class Traffic:
             events.ContextOpened: self._open,
             events.ContextClosed: self._close,
             events.PagesChanged: self._change_pages,
+            events.ContextEvicted: self._evict,
             events.CommandQueued: self._queue,
             events.PriorityChanged: self._change_priority,
             events.GuestRan: self._guest_ran,
@@ -69,6 +79,7 @@ class Traffic:
             events.BatchRan: self._batch_ran,
             events.CommandEnded: lambda event, _: self.scheduling.end_command(event),
             events.ResourcesChanged: self._change_resources,
+            events.PrefixesForgotten: self._forget_prefixes,
             events.Broadcast: self._broadcast,
             events.MessageDropped: self._drop,
             events.StoreChanged: lambda event, _: self.messages.write_store(event),
@@ -88,9 +99,11 @@ class Traffic:
             own(event, run)
 
     def review(self, now: float) -> None:
-        """Updates the findings. Call it before each event, and periodically while there are no events."""
+        """Updates what shows only as time passes. Call it before each event, and periodically without any."""
         if now >= self._reviewed + _REVIEW_SECONDS and self._live and not self.scheduling.paused:
             self._reviewed = now
+            for run in self._live.values():
+                run.note_wait("pages", run.activity.is_starved(now))
             self.findings.review(now, list(self._live.values()), self.pools.values(), self.scheduling)
 
     def new_tree(self, run: ActiveRun) -> TokenTree:
@@ -115,8 +128,10 @@ class Traffic:
             self.edition += 1
 
     def end(self, run: ActiveRun, time: float) -> None:
-        self.scheduling.abandon(run)
-        self.findings.end(run)
+        for record in self.scheduling.abandon(run):
+            if pool := self.pools.get(record.queue.model):
+                pool.drop(record, time)
+        self.findings.end(run, time)
         run.activity.end(time)
 
     def queue(self, run: ActiveRun, number: int, model: str, branch: Branch | None = None) -> QueueState:
@@ -133,20 +148,38 @@ class Traffic:
             return
         trace, pool, tally = run.tree.submit(event), self.pools.get(event.model), run.activity.tally
         queue = self.queue(run, event.lane or event.queue, event.model, None if event.lane else branch)
-        facts = len(event.tokens), event.cached, event.site, event.time, branch.tip
+        last = trace.inputs[-1] if event.reused and event.tokens else branch.tip
+        facts = len(event.tokens), event.cached, event.site, event.time, last
         record = PassRecord(event.pass_id, len(run.passes), branch, *facts, trace, queue, event.priority)
         run.passes.append(record)
         if event.pages:
             queue.pages = (*queue.pages[: event.pages[0]], *event.pages[1])
         record.pages, queue.first, queue.last = queue.pages, queue.first or record, record
-        queue.count += 1
-        saved = _saved(record)
+        queue.count, queue.evicted = queue.count + (not event.reused), False
+        run.note_work(event.time)
+        # What a context gets back after an eviction has been counted before.
+        saved, reused = _saved(record), (record.size - event.again) * event.reused
         for each in (tally, self.tally):
-            each.saved += saved
+            each.saved += saved + reused
+            each.reused += reused
+            each.again += record.again
         if pool:
             pool.write(record)
-        self.scheduling.submit(record)
+        if not event.reused:
+            self.scheduling.submit(record)
         self.findings.submit(record)
+
+    def _evict(self, event: events.ContextEvicted, run: ActiveRun) -> None:
+        if queue := run.activity.queues.get(event.context):  # A summary has no queues.
+            queue.evicted = True
+        eviction = Eviction(event, queue.name if queue else "a context")
+        run.activity.evictions.add(event.time, event.time, eviction, event.context)
+        run.activity.evicted_pages += event.pages
+        self.findings.evicted(run, event.time)
+
+    def _forget_prefixes(self, event: events.PrefixesForgotten, _: object) -> None:
+        if pool := self.pools.get(event.model):
+            pool.uncache(event.pages, event.time)
 
     def _pick(self, run: ActiveRun, token: Token) -> None:
         before = token.previous
@@ -180,7 +213,7 @@ class Traffic:
         if pool := self.pools.get(event.model):
             queue = self.queue(run, event.context, event.model, run.tree.by_id.get(event.context))
             pool.set_pages(queue, event.keep, event.added, event.time)
-            pool.used = event.used
+            pool.note_used(event.used, event.time)
             self._note_pages(event.time)
 
     def _change_resources(self, event: events.ResourcesChanged, run: ActiveRun | None) -> None:
@@ -223,6 +256,7 @@ class Traffic:
         second.batches += 1
         second.passes += batch.size
         for record, size in batch.passes:
+            record.queue.run.activity.worked = event.time
             for tally in (record.queue.run.activity.tally, self.tally):
                 tally.computed += size
                 tally.passes += 1
@@ -242,6 +276,8 @@ class Traffic:
     def _block(self, event: events.RunBlocked, run: ActiveRun) -> None:
         what = {"blob": "a blob", "reader": "its results to be read"}.get(event.on, f"free {event.on}")
         run.activity.wait(what, event.blocked, event.time)
+        if event.on == "pages":
+            run.note_wait("pages", run.activity.is_starved(event.time))
 
     def _post(self, _: events.MailPosted, run: ActiveRun) -> None:
         run.activity.unread += 1
@@ -255,6 +291,8 @@ class Traffic:
         message = self.messages.drop(event, run)
         if event.reason == "no subscriber":
             self.findings.unheard(message)
+        elif run:
+            self.findings.dropped(run, event, message)
 
 
 def _saved(record: PassRecord) -> int:

@@ -49,7 +49,7 @@ class FindingsPanel(Panel):
         self.table.show_rows(found)
         if not found:
             self.show_empty(
-                "Nothing so far. Work that is done twice, idle pages, lost broadcasts and stuck runs are reported here."
+                "Nothing so far. Work that is done twice, a short pool, idle pages, lost messages and stuck runs are reported here."
             )
             return
         self.chosen = chosen = self.chosen if self.chosen and self.chosen in found else found[0]

@@ -32,7 +32,17 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Context", "The context, as numbered under Tokens", lambda record: record.branch.number),
     ("Line", "The source line that asked for it", lambda record: record.site and record.site.line),
     ("Cached", "Tokens that it read from KV pages", lambda record: record.cached),
-    ("New", "Tokens that it computed", lambda record: record.size),
+    (
+        "Reused",
+        "Tokens that it took from the prefix cache, in no batch",
+        lambda record: record.size if record.reused else None,
+    ),
+    ("New", "Tokens that it computed", lambda record: 0 if record.reused else record.size),
+    (
+        "Again",
+        "New tokens that its context had computed before it was evicted",
+        lambda record: record.again or None,
+    ),
     (
         "Batch",
         "The batch that it ran in; for a long pass, the last",
@@ -124,7 +134,11 @@ class PassesPanel(Panel):
         following = token is None and run.live and bar.value() == bar.maximum()
         self._selecting = True
         self._model.follow(run)
-        self.table.setColumnHidden(len(_COLUMNS) - 1, not any(branch.steered for branch in run.tree.branches))
+        activity, steered = run.activity, any(branch.steered for branch in run.tree.branches)
+        reused = activity.tally.reused or activity.evicted_pages
+        rare = {"Reused": reused, "Again": activity.tally.again, "Steered": steered}
+        for index, (title, _, _) in enumerate(_COLUMNS):
+            self.table.setColumnHidden(index, not rare.get(title, True))
         if selection != self._shown:
             record = self.hub.record
             if record and record.queue.run is run:

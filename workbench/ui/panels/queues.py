@@ -7,7 +7,7 @@ from engine.protocol.commands import SetPriority
 from engine.protocol.values import Priority
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label
-from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState
+from workbench.state.traffic.activity import PAGES, BatchRecord, PassRecord, QueueState
 from workbench.state.traffic.scheduling import Scheduling, Work
 from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, run_column, text_column
@@ -40,6 +40,8 @@ def _idle(run: RunState) -> str:
         return "paused in the debugger"
     if run.traffic.scheduling.paused:
         return "the engine is paused"
+    if PAGES in run.activity.waits and "pages" not in run.awaited:
+        return "idle, or waits its turn for pages"
     if waits := run.activity.waits:
         return "blocked: waits for " + " and ".join(waits)
     return "idle" if run.activity.pending else "idle: its own code runs, sleeps or awaits another run"
@@ -54,7 +56,7 @@ def entries(runs: list[RunState], scheduling: Scheduling) -> list[QueueLine]:
             pending = list(islice(queue.pending, _MOST_COMMANDS))
             for index, work in enumerate(pending):
                 found.append(QueueLine(run, queue, work, scheduling.reason(work), not index))
-            found += [QueueLine(run, queue, None, _idle(run))] * (not pending)
+            found += [QueueLine(run, queue, None, _idle(run) + "; evicted" * queue.evicted)] * (not pending)
     return found
 
 
@@ -62,7 +64,8 @@ def _command(entry: QueueLine) -> str:
     work = entry.work
     if not isinstance(work, PassRecord):
         return work.name if work else ""
-    return f"{work.name}, " + (f"{work.done:,} of " if work.done else "") + counted(work.size, "token")
+    size = (f"{work.done:,} of " if 0 < work.done < work.size else "") + counted(work.size, "token")
+    return f"{work.name}, {size}" + f", {work.again:,} again" * bool(work.again)
 
 
 def _inputs(part: tuple[PassRecord, int]) -> str:

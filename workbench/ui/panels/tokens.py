@@ -13,6 +13,7 @@ from workbench.state.analysis import exports
 from workbench.state.analysis.colour_scales import MEASURES, Scale, scale_of
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
+from workbench.state.tokens.reuse import account_of, finds_empty_cache, nearest_lookup
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.panel import Panel
@@ -25,7 +26,7 @@ from workbench.ui.text.texts import AllContexts, OnePath
 from workbench.ui.text.token_painter import Look, look_of, shade_of
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Text
-from workbench.ui.widgets.basic import IconButton, button, choices, column, row, strip
+from workbench.ui.widgets.basic import IconButton, button, choices, column, plain_label, row, strip
 from workbench.ui.widgets.files import choose_target, save
 
 EXPORTS = {
@@ -53,6 +54,11 @@ class TokensPanel(Panel):
         self.measure = choices("Colour by", MEASURES, self.refresh)
         self.legend = ScaleLegend(hub.theme.probability_colour)
         self.kinds = KindLegend(hub.theme)
+        self.reuse = plain_label(role="muted", wrap=True)
+        self.miss_button = button(
+            "Show", "Select the token at which the prefix cache failed", self._show_miss
+        )
+        self._missed: Token | None = None
         self.score_button = button(
             "Score the prompt", "Colour the supplied text too, by running it again", self.score
         )
@@ -85,7 +91,8 @@ class TokensPanel(Panel):
         ]
         controls = row(self.measure, self.legend, self.score_button)
         controls.insertStretch(2)
-        self.set_content(column(self.search, self.view, strip(column(controls, self.kinds, spacing=1))))
+        footing = column(row(self.reuse, self.miss_button, grow=self.reuse), controls, self.kinds, spacing=1)
+        self.set_content(column(self.search, self.view, strip(footing), grow=self.view))
         self.view.activated.connect(debugger.go_to_token)
         hub.changed.connect(self._report_scoring)
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
@@ -111,7 +118,9 @@ class TokensPanel(Panel):
             if tip:
                 what = f"context {tip.branch.number} of {len(run.tree.branches)}"
             steered = any(each.steered for each in run.tree.branches)
-            self.kinds.show_extras(run.tree.moments.any_forced, self._past is not None, steered)
+            self._show_reuse()
+            cache = bool(run.activity.tally.reused), self._missed is not None
+            self.kinds.show_extras(run.tree.moments.any_forced, self._past is not None, steered, *cache)
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:
@@ -154,6 +163,19 @@ class TokensPanel(Panel):
             event.accept()
             return True
         return super().event(event)
+
+    def _show_reuse(self) -> None:
+        token = self.hub.selection.token or self.hub.tip
+        branch = nearest_lookup(token.branch if token else None)
+        missed = branch.missed if branch else None
+        self._missed = missed if missed and not finds_empty_cache(missed) else None
+        self.reuse.setText(account_of(branch) if branch else "")
+        self.reuse.setVisible(branch is not None)
+        self.miss_button.setVisible(self._missed is not None)
+
+    def _show_miss(self) -> None:
+        if self._missed:
+            self.hub.select_token(self._missed)
 
     def _choose_scope(self) -> None:
         if run := self.hub.selection.run:

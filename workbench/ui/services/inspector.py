@@ -57,7 +57,12 @@ class Inspector:
         builder = await self._build_recipe(token)
         logits = await self._link.request(commands.ReadLogits(builder.recipe, builder.input))
         assert token.branch.pieces.whole
-        return await asyncio.to_thread(Ranking, logits, token.branch.pieces.whole.pieces)
+        ranking = await asyncio.to_thread(Ranking, logits, token.branch.pieces.whole.pieces)
+        record = None if token.rescored else token.distribution
+        ranking.exact = self._is_exact(token, measured=bool(record)) and (
+            not record or ranking.matches(record)
+        )
+        return ranking
 
     async def lens(self, token: Token) -> list[Choice]:
         if token.id < 0:
@@ -87,6 +92,7 @@ class Inspector:
                 choices = await self._link.request(commands.Score(builder.recipe, list(targets.values())))
                 for token, choice in zip(targets, choices, strict=True):
                     token.choice, token.distribution, token.rescored = choice, choice.distribution, True
+                    token.exact = self._is_exact(token, measured=False)
                 left = [token for token in left[:-1] if token not in targets]
                 run.tree.note_scores()
                 self._hub.touch()
@@ -111,7 +117,7 @@ class Inspector:
     async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:
         self._hub.notice_ended.emit("explore")
         try:
-            builder = await asyncio.to_thread((await self._build_recipe(token)).shortened)
+            builder = await self._build_recipe(token)
             recipe = builder.recipe
             if any(edges and edges[-1] > first + 1 for first, edges in recipe.flips):
                 raise Unavailable("This context has inputs that see later ones, so it cannot be explored.")
@@ -136,6 +142,18 @@ class Inspector:
                 await self._link.request(commands.SendBlob(run.id, blob))
         except (Unavailable, Unrepeatable, EngineError) as problem:
             self._hub.noticed.emit(Alert("explore", str(problem), True, getattr(problem, "action", None)))
+
+    def _is_exact(self, token: Token, measured: bool) -> bool:
+        """Returns whether this engine should predict a token with the same bits as its run did.
+
+        A recording may come from another machine, so it counts only if the result is `measured` against it.
+        """
+        then = token.branch.pieces.model
+        now = self.loaded(then)
+        alike = then and then.exact and now.exact and then.options.kv_type == now.options.kv_type
+        write = token.source or (token.previous and token.previous.write)
+        plain = write.trace.plain if write else token.branch.plain
+        return bool(alike and plain and (measured or not token.branch.run.recording))
 
     async def _build_recipe(self, token: Token, predicting: bool = True) -> RecipeBuilder:
         """Also loads the model's whole vocabulary, because an answer may name any token."""

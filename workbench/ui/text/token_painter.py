@@ -8,6 +8,7 @@ from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, Q
 
 from workbench.state.spelling import bits, completed, label, percent, spell
 from workbench.state.tokens.branches import Kind, Token
+from workbench.state.tokens.reuse import finds_empty_cache, why_missed
 from workbench.ui.style.theme import GAP, Theme, code_font, ink, tint
 
 Stretches = tuple[tuple[str, bool], ...]  # text, and whether it is a mark that stands for something else
@@ -46,6 +47,8 @@ class Look(NamedTuple):
     yours: bool = False  # the user forced it
     steered: bool = False  # a vector was added to some layer
     ahead: bool = False  # it is yet to come, at the moment of the past that is shown
+    reused: bool = False  # its KV came from the prefix cache
+    departs: bool = False  # the prefix cache failed here
 
 
 def shade_of(theme: Theme, level: float | None) -> Shade | None:
@@ -53,8 +56,13 @@ def shade_of(theme: Theme, level: float | None) -> Shade | None:
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:
-    yours, steered = token.yours, bool(token.steering)
-    return Look(token.kind, shade, token.special, token.rewound, token.hidden, yours=yours, steered=steered)
+    return Look(
+        *(token.kind, shade, token.special, token.rewound, token.hidden),
+        yours=token.yours,
+        steered=bool(token.steering),
+        reused=token.reused,
+        departs=bool(token.miss) and not finds_empty_cache(token),
+    )
 
 
 def steered_at(layers: list[int]) -> str:
@@ -82,6 +90,8 @@ def description(token: Token) -> str:
     lines = [f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{hidden}{removed}"]
     lines += [token.intervention] * bool(token.intervention)
     lines += [steered_at(token.steering).capitalize()] if token.steering else []
+    lines += ["Reused from the prefix cache"] * token.reused
+    lines += [why_missed(token)] if token.miss else []
     if combination := token.combination:
         alone = token.own.probability
         lines += [f"The model alone gave it {percent(alone)}"] if alone is not None else []
@@ -144,6 +154,13 @@ class Chips:
             painter.fillRect(QRect(box.left(), box.center().y(), box.width(), 1), QColor(colours.muted))
         if look.flagged:
             painter.fillRect(QRect(box.left(), box.top(), box.width(), 2), QColor(colours.text))
+        if look.reused:
+            painter.fillRect(
+                QRect(box.left(), box.top(), box.width() + _PADDING, 2), ink(colours.success, 0.7)
+            )
+        if look.departs:
+            painter.fillRect(box, ink(colours.warning, 0.2))
+            painter.fillRect(QRect(box.left() - 1, box.top() - 1, 2, box.height() + 2), ink(colours.warning))
         if look.steered:
             painter.setPen(QPen(QColor(colours.keyword), 1, Qt.PenStyle.DashLine))
             painter.drawLine(box.topLeft(), box.topRight())

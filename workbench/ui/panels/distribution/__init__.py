@@ -40,6 +40,10 @@ if TYPE_CHECKING:
 
 _LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
 _OWN_PICK = "Picked by the inferlet's own code."
+_MAY_DIFFER = (
+    "Values marked ≈ may differ from the run's. They are exact only for a context that was never hidden, "
+    "steered or adapted, with Q8_0 or Q4_0 weights on the same CPU."
+)
 
 
 class DistributionPanel(Panel):
@@ -255,15 +259,16 @@ class DistributionPanel(Panel):
             notes.append(str(problem))
         elif self.whole.busy:
             notes.append("Running the pass again…")
+        elif ranking and ranking.exact and not token.rescored:
+            notes.append("Computed again, with the run's exact numbers.")
         elif ranking and (deviation := ranking.deviation(token)) is not None:
             notes.append(f"≈ Computed again; within {_rounded_up(deviation)} of the record.")
         elif token.rescored:
-            notes.append("≈ Computed afterwards.")
+            notes.append("≈ " * (not token.exact) + "Computed afterwards.")
         elif (self.search.text() or self.plotting.isChecked()) and not ranking:
             notes.append("Select a token for the whole vocabulary.")
         self.note.setText(" ".join(notes))
-        tip = "Logits move slightly with the shape of a batch, so values marked ≈ may differ from the run's."
-        self.note.setToolTip(plain_tooltip(tip))
+        self.note.setToolTip(plain_tooltip(_MAY_DIFFER) if notes[-1].startswith("≈") else "")
         self.remedy.refresh()
 
     def _on_click(self, table: Table[Any], index: QModelIndex) -> None:

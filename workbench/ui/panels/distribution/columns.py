@@ -42,8 +42,8 @@ class RivalTable(Table[Rival]):
             number_column("Logit", "The model's output", lambda r: r.logit, figure, 6, spare=3),
             Column(
                 "Model",
-                "The model's own probability. ≈ marks one that was computed again",
-                lambda r: "≈" * r.recomputed + percent(r.probability),
+                "The model's own probability. ≈ marks one that was computed again and may differ from the run's",
+                lambda r: "≈" * r.approximate + percent(r.probability),
                 8,
                 lambda r: r.probability,
                 self._model_bar,

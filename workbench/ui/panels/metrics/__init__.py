@@ -65,7 +65,10 @@ _COLUMNS: list[Column[Figures]] = [
     ),
     count_column("Computed", "Tokens that went through the model", lambda each: each.tally.computed, spare=2),
     count_column(
-        "Saved", "Tokens that forks and imports did not have to compute again", lambda each: each.tally.saved
+        "Again", "Tokens that were computed again after an eviction", lambda each: each.tally.again, spare=3
+    ),
+    count_column(
+        "Saved", "Tokens that came from forks, imports and the prefix cache", lambda each: each.tally.saved
     ),
 ]
 
@@ -107,6 +110,7 @@ class MetricsPanel(Panel):
         rows = [Figures(None, traffic.tally, used, traffic.history.most_pages)]
         for run in reversed(session.runs):
             rows.append(Figures(run, run.activity.tally, run.activity.pages, run.activity.most_pages))
+        self.table.leave_out(*["Again"] * (not traffic.tally.again))
         self.table.show_rows(rows)
         end = int(self.hub.now) - bool(session.live)  # the present second is not yet whole
         if self._drawn != (drawn := (session, end, colours, bool(session.live) or traffic.edition)):

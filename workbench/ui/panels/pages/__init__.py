@@ -2,6 +2,7 @@
 
 from PySide6.QtWidgets import QWidget
 
+from engine.protocol.commands import ForgetPrefixes
 from workbench.state.run_info import RunInfo
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label, one_line
@@ -12,11 +13,13 @@ from workbench.ui.panels.columns import run_column, text_column, title_of
 from workbench.ui.panels.pages.grid import PoolMap
 from workbench.ui.panels.pages.mask import MaskPicture
 from workbench.ui.panels.panel import Panel
+from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.style.theme import GAP, code_font
-from workbench.ui.widgets.basic import ElidedLabel, choices, column, plain_label, row, strip
+from workbench.ui.widgets.basic import button, choices, column, plain_label, row, strip
 from workbench.ui.widgets.table import Column, Table
 
 _MOST_HOLDERS, _MOST_PAGES = 6, 12
+_KEY = "Filled to its tokens · green ring: cached · dot: shared · corner: exported · frame: the pass reads it"
 
 
 def _holder(holder: str | QueueState | RunInfo) -> str:
@@ -25,10 +28,14 @@ def _holder(holder: str | QueueState | RunInfo) -> str:
     return f"#{holder.run.number} {holder.name}" if isinstance(holder, QueueState) else title_of(holder)
 
 
-def _holders(page: Page) -> str:
+def _holders(page: Page, cached: bool) -> str:
     names = [_holder(each) for each in list(page.holders)[:_MOST_HOLDERS]]
     more = f" and {len(page.holders) - len(names)} more" * (len(page.holders) > len(names))
-    return f"Held by {', '.join(names)}{more}" if names else "Free now"
+    if not names:
+        return (
+            "Cached: free, but kept for a prompt that begins with the same tokens" if cached else "Free now"
+        )
+    return f"Held by {', '.join(names)}{more}"
 
 
 def _text(page: Page) -> str:
@@ -42,17 +49,24 @@ def _text(page: Page) -> str:
 
 def _pages(record: PassRecord) -> str:
     shown = ", ".join(map(str, record.pages[:_MOST_PAGES])) + ", …" * (len(record.pages) > _MOST_PAGES)
-    return f"Pass {record.id} reads {counted(len(record.pages), 'page')}: {shown}"
+    what = (
+        f"After the reused pass {record.id}, its context has" if record.reused else f"Pass {record.id} reads"
+    )
+    return f"{what} {counted(len(record.pages), 'page')}: {shown}"
+
+
+def _by(record: PassRecord) -> str:
+    return f" as pass {record.id}" if record.reused else f" from pass {record.id} on"
 
 
 def _happening(happening: Happening) -> str:
-    return one_line(happening.what) + (f" from pass {happening.record.id} on" if happening.record else "")
+    return one_line(happening.what) + (_by(happening.record) if happening.record else "")
 
 
 class PagesPanel(Panel):
     title = "Pages"
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)
         self.page: Page | None = None
         self._selection: object = None
@@ -70,8 +84,14 @@ class PagesPanel(Panel):
         self.history.picked_row.connect(
             lambda each: hub.select_evidence(each.run, each.record) if each.record else None
         )
-        key = ElidedLabel("muted")
-        key.setText("Filled to its tokens · dot: shared · corner: exported · frame: the pass reads it")
+        key = plain_label(_KEY, "muted", wrap=True)
+        self.forget_button = button(
+            "Forget cached",
+            "Empty the prefix cache of every model, so that the next prompt is computed afresh",
+            lambda: link.command(ForgetPrefixes()),
+        )
+        footing = strip(key, self.forget_button)
+        footing.setStretch(0, 1)
         summary = strip(column(self.about, self.text))
         self._side = QWidget()
         self._side.setFixedWidth(92 * GAP)
@@ -79,7 +99,9 @@ class PagesPanel(Panel):
         side.setStretch(1, 1)
         side.setStretch(3, 1)
         self.add_picture_tool()
-        self.set_content(row(column(strip(self.model), self.map, strip(key)), self._side, spacing=0))
+        self.set_content(
+            row(column(strip(self.model), self.map, footing, grow=self.map), self._side, spacing=0)
+        )
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
 
     def pictured(self) -> QWidget:
@@ -103,7 +125,7 @@ class PagesPanel(Panel):
         page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
         self.map.show_pool(pool, page, own.pages if own else ())
         self.about.setText(
-            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{_holders(page)}"
+            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{_holders(page, page.number in pool.cached)}"
             if page
             else "Click a page for its tokens, holders and history."
         )
@@ -111,7 +133,9 @@ class PagesPanel(Panel):
         self.history.show_rows(list(page.history)[::-1] if page else [])
         self.reads.setText(_pages(own) if own else "Select a token or a pass for its pages and its mask.")
         self.picture.show_pass(own)
-        self.show_content(f"{pool.info.name} · {pool.used:,} of {pool.info.pages:,} pages in use")
+        self.forget_button.setVisible(not self.hub.shown.recording)
+        cached = f" · {spare:,} cached" if (spare := pool.spare) else ""
+        self.show_content(f"{pool.info.name} · {pool.used:,} of {pool.info.pages:,} pages in use{cached}")
 
     def _selected_page(self, pools: dict[str, PoolState]) -> Page | None:
         token = self.hub.selection.token

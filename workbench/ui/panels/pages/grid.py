@@ -49,17 +49,24 @@ class PoolMap(QAbstractScrollArea):
         end = first + (self.viewport().height() // _CELL + 1) * self._columns
         with QPainter(self.viewport()) as painter:
             painter.fillRect(self.viewport().rect(), ink(colours.base))
-            free = []
+            free, cached = [], []
             for number in range(first, min(end, pool.info.pages + 1)) if pool else ():
                 page = pool.pages.get(number) if pool else None
                 if page and page.holders:
                     self._paint_page(painter, page)
+                elif pool and number in pool.cached:
+                    cached.append(self.rect_of(number).adjusted(2, 2, -2, -2))
                 else:
                     free.append(self.rect_of(number))
             painter.setPen(Qt.PenStyle.NoPen)
             painter.setBrush(ink(colours.muted, 0.12))
             painter.drawRects(free)
             painter.setBrush(Qt.BrushStyle.NoBrush)
+            painter.setPen(QPen(ink(colours.success, 0.8), 2))
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            for box in cached:
+                painter.drawEllipse(box)
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
             painter.setPen(ink(colours.text))
             read = (self.rect_of(number) for number in self.read if first <= number < end)
             painter.drawRects([box.adjusted(-1, -1, 0, 0) for box in read])

@@ -3,14 +3,15 @@
 from PySide6.QtWidgets import QWidget
 
 from workbench.state.spelling import duration
+from workbench.state.traffic.holdings import Shortage
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.timeline.styles import Key
-from workbench.ui.panels.timeline.tracks import tracks_of
+from workbench.ui.panels.timeline.tracks import describe_holders, tracks_of
 from workbench.ui.panels.timeline.view import TimelineView
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import button, column, configure, strip
+from workbench.ui.widgets.basic import button, column, configure, plain_label, strip
 
 
 class TimelinePanel(Panel):
@@ -33,7 +34,8 @@ class TimelinePanel(Panel):
         )
         self.add_picture_tool()
         controls = strip(Key(hub.theme), self.filter, self.follow_button, self.fit_button)
-        self.set_content(column(self.view, controls))
+        self.holders = configure(plain_label(wrap=True), margin=2 * GAP)
+        self.set_content(column(self.view, self.holders, controls, grow=self.view))
         controls.setStretch(0, 1)
         self.filter.textChanged.connect(self.refresh)
         self.view.changed.connect(self.refresh)
@@ -49,6 +51,9 @@ class TimelinePanel(Panel):
             )
             return
         view.show_tracks(tracks_of(session, view.unfolded, self.filter.text()))
+        focus = self.hub.focus
+        self.holders.setText(describe_holders(session, focus) if isinstance(focus, Shortage) else "")
+        self.holders.setVisible(isinstance(focus, Shortage))
         self.follow_button.setChecked(view.following)
         facts, tracks = [f"{duration(view.span)} across"], session.traffic.scheduling.batches.values()
         if view.measured:

@@ -67,15 +67,19 @@ def paint_track(
             times = np.concatenate([times, np.transpose(going)], 1)
         if not times.size:
             continue
+        if kind == "evicted":  # An instant needs some width to be seen.
+            times = times + np.array([[-1.5], [1.5]]) * axis.span / axis.width
         style = STYLES[kind]
         colour = ink(getattr(colours, style.colour) if style.colour else own, style.opacity)
         pixels = coverage(times, axis) * np.uint32(colour.rgba())
         image = QImage(pixels.data, axis.width, 1, QImage.Format.Format_ARGB32)
         painter.drawImage(QRect(LEFT, top + style.top, axis.width, style.height), image)
-        if kind in ("span", "paused") and times.shape[1] <= _MOST_NAMED:
+        if kind in ("span", "paused", "no pages") and times.shape[1] <= _MOST_NAMED:
             items = [layer.items[index] for index in indices]
             items += [item for each, _, item in unfinished if each == kind]
             for item, (start, end) in zip(items, times.T.tolist(), strict=True):
+                if kind == "no pages" and track.layers["running"].within(start, end)[0].size > 1:
+                    continue  # The run's other tasks went on, and the name would hide them.
                 text = item.name if kind == "span" else waiting_for(item)
                 names.append((text, max(axis.x(start), LEFT), axis.x(end), colour))
     for text, left, right, colour in names:

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QSizePolicy, QWidget
 from workbench.ui.style.theme import GAP, Theme, ink
 from workbench.ui.widgets.basic import configure
 
-Kind = Literal["running", "queued", "guest", "span", "paused", "tool"]
+Kind = Literal["running", "queued", "guest", "span", "paused", "tool", "no pages", "evicted", "recomputed"]
 
 ROW = 5 * GAP
 
@@ -29,6 +29,9 @@ STYLES: dict[Kind, Style] = {
     "running": Style(3, 14, 0.9),
     "span": Style(0, 3, 0.9, "keyword"),
     "guest": Style(14, 5, 1, "text"),
+    "no pages": Style(17, 3, 0.9, "warning"),
+    "evicted": Style(0, 10, 1, "error"),
+    "recomputed": Style(7, 6, 0.9, "error"),
 }
 
 

@@ -6,12 +6,23 @@ from typing import Any, NamedTuple
 from workbench.state.session.run_state import RunState
 from workbench.state.session.session import Session
 from workbench.state.spelling import counted, duration, label
-from workbench.state.traffic.activity import PAUSED, BatchRecord, PassRecord, QueueState, Span
+from workbench.state.traffic.activity import (
+    PAGES,
+    PAUSED,
+    BatchRecord,
+    Eviction,
+    PassRecord,
+    QueueState,
+    Span,
+)
 from workbench.state.traffic.calls import ToolCallRecord, asking
+from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
 from workbench.ui.panels.timeline.styles import Kind
 from workbench.ui.text.token_painter import steered_at
+
+_MOST_HOLDERS = 8
 
 
 class Track(NamedTuple):
@@ -38,7 +49,8 @@ class Track(NamedTuple):
                 if scheduling.is_running(work):
                     yield "running", scheduling.in_flight[queue.model][0], work
         if not self.queue:
-            yield from (("paused", since, what) for what, since in activity.waits.items())
+            for what, since in activity.waits.items():
+                yield "no pages" if what == PAGES else "paused", since, what
             yield from (("tool", call.event.time, call) for call in activity.open_calls.values())
             yield from (("span", since, span) for since, span in activity.open_spans.values())
 
@@ -52,12 +64,32 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
         if wanted.casefold() in title_of(run).casefold():
             own = run.activity
             passes: dict[Kind, Intervals[Any]] = {"queued": own.queued, "running": own.running}
+            passes |= {"recomputed": own.recomputing, "evicted": own.evictions}
             layers: dict[Kind, Intervals[Any]] = {"paused": own.pauses, "tool": own.calls, **passes}
-            layers |= {"span": own.spans, "guest": own.guest}
+            layers |= {"span": own.spans, "guest": own.guest, "no pages": own.page_waits}
             tracks.append(Track(title_of(run), layers, run))
             if run.number in unfolded:
                 tracks += (Track(queue.name, passes, run, queue) for queue in own.queues.values())
     return tracks
+
+
+def describe_holders(session: Session, shortage: Shortage) -> str:
+    """Says who held the pages of each pool. Runs that share a page each count it."""
+    lines, time = [], shortage.time
+    for pool in session.traffic.pools.values():
+        if used := pool.holdings.used.at(time):
+            holders = pool.holdings.at(time)
+            parts = [f"{pages:,} by {title_of(run) if run else 'exports'}" for run, pages in holders]
+            if len(parts) > _MOST_HOLDERS:
+                parts[_MOST_HOLDERS:] = [f"fewer by each of {len(parts) - _MOST_HOLDERS:,} more"]
+            if (unknown := used - sum(pages for _, pages in holders)) > 0:
+                parts.append(f"{unknown:,} by runs whose pages the window does not follow")
+            lines.append(
+                f"{used:,} of {pool.info.pages:,} pages of {pool.info.name} were held: {', '.join(parts)}."
+            )
+    return f"At {time - session.runs[0].started:,.2f} s, " + (
+        " ".join(lines) or "no pages are known to have been held."
+    )
 
 
 def describe(kind: Kind, item: Any, seconds: float) -> str:
@@ -67,13 +99,19 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
         facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
-        token = item.token
+        facts += [f"{item.again:,} computed again after an eviction"] if item.again else []
+        token, kind = item.token, "running" if kind == "recomputed" else kind
         picked = f"\nGave {label(token.piece)}" if token and token.source and token.pass_id == item.id else ""
         return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
     if isinstance(item, ToolCallRecord):
         return f"{asking(item.event)}\n{item.answer or f'Under way for {duration(seconds)}'}"
     if isinstance(item, Span):
         return f"{item.name}: {duration(seconds)}"
+    if isinstance(item, Eviction):
+        lost = f"{counted(item.event.pages, 'page')} with {counted(item.event.tokens, 'token')}"
+        return f"The engine evicted {item.name}: {lost}\nClick to see who held the pages"
+    if kind == "no pages":
+        return f"One or more of its tasks wait for pages: {duration(seconds)}\nClick to see who held them"
     if kind == "guest":
         what = "The inferlet's own code"
     elif item is PAUSED:

@@ -19,8 +19,9 @@ from PySide6.QtGui import (
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
 from workbench.state.run_info import RunInfo
-from workbench.state.traffic.activity import BatchRecord, PassRecord, QueueState, Span
+from workbench.state.traffic.activity import BatchRecord, Eviction, PassRecord, QueueState, Span
 from workbench.state.traffic.calls import ToolCallRecord
+from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
 from workbench.ui.panels.timeline.painting import LEFT, TOP, TimeAxis, paint_arrow, paint_axis, paint_track
@@ -171,11 +172,15 @@ class TimelineView(QAbstractScrollArea):
         clicked = grip and (point - grip[0]).manhattanLength() <= GAP
         if self.measured or not clicked or not (track := self._track_at(point)):
             return
-        _, item, _ = self._item_at(point) or (None, None, None)
+        kind, item, _ = self._item_at(point) or (None, None, None)
         if isinstance(item, BatchRecord) and item.passes:
             item = item.passes[0][0]
         if isinstance(item, PassRecord):
             self._hub.select_evidence(item.queue.run, item)
+        elif isinstance(item, Eviction):
+            self._hub.select_evidence(track.run, Shortage(item.event.time))
+        elif kind == "no pages":
+            self._hub.select_evidence(track.run, Shortage(self.axis.time(point.x())))
         elif isinstance(item, Span) and item.site and track.run:
             self._hub.line_requested.emit(track.run, item.site.line)
         elif isinstance(item, ToolCallRecord) and item.event.site and track.run:
@@ -227,13 +232,14 @@ class TimelineView(QAbstractScrollArea):
         self.changed.emit()
 
     def _focused_time(self) -> object:
-        """Returns the selected message's time, or else the selected evidence, which may itself be a time."""
+        """Returns the time of the selected message or shortage, or else the evidence, which may be a time."""
         focus = self._hub.focus
-        return focus.time if isinstance(focus, Message) else focus
+        return focus.time if isinstance(focus, Message | Shortage) else focus
 
     def _reveal(self) -> None:
         record, run = self._hub.record, self._hub.selection.run
         moment = record.batch.start if record and record.batch else self._focused_time()
+        moment = record.submitted if record and record.reused else moment
         if isinstance(moment, float):
             self.following = False
             if not self.start <= moment <= self.start + self.span:
