@@ -13,6 +13,7 @@ from benchmarks import (
     debugger,
     growth,
     racing,
+    reuse,
     scrolling,
     serving,
     table,
@@ -36,6 +37,9 @@ _OTHERS: dict[str, Callable[..., bool]] = {
     "consistency": consistency.measure,
     "cut-off": consistency.measure_cut_off,
     "rows": consistency.measure_memory,
+    "prefix": reuse.measure_prefix,
+    "room": reuse.measure_room,
+    "rounding": reuse.measure_rounding,
 }
 
 

@@ -36,7 +36,7 @@ def _questions(count: int) -> list[tuple[str, int]]:
     ]
 
 
-def _job(product: Product, count: int, flags: list[str], seed: int) -> int:
+def job(product: Product, count: int, flags: list[str], seed: int) -> int:
     csv.writer(table := io.StringIO()).writerows([("question", "answer"), *_questions(count)])
     supplies = Supplies(files=[InputFile("q", "questions.csv", table.getvalue().encode())])
     return product.launch(
@@ -51,7 +51,7 @@ def _ours(
     flags = [f"--temperature={temperature}", f"--samples={samples}", f"--max-tokens={tokens}"]
     started = time.perf_counter()
     drawn = sum(
-        isinstance(each, events.TokenChosen) for each in product.follow(_job(product, count, flags, seed))
+        isinstance(each, events.TokenChosen) for each in product.follow(job(product, count, flags, seed))
     )
     return time.perf_counter() - started, drawn
 
@@ -96,7 +96,7 @@ def measure(product: Product, _: Path, rounds: int | None, __: int, work: tuple[
     )
     pairs = []
     list(
-        product.follow(_job(product, 1, ["--max-tokens=1"], 0))
+        product.follow(job(product, 1, ["--max-tokens=1"], 0))
     )  # the sandbox is ready before the clock starts
     for seed, setting in itertools.product(range(rounds), _SETTINGS):
         time.sleep(SETTLE_SECONDS)
@@ -124,7 +124,7 @@ measure_cut_off = partial(measure, work=_CUT_OFF)
 def measure_memory(product: Product, *_: object) -> bool:
     samples: list[tuple[int, int]] = []  # at each row
     pages = 0
-    for event in product.follow(_job(product, _ROWS, ["--samples=2", "--max-tokens=4"], 0)):
+    for event in product.follow(job(product, _ROWS, ["--samples=2", "--max-tokens=4"], 0)):
         if isinstance(event, events.PagesChanged):
             pages = event.used
         elif isinstance(event, events.Logged):

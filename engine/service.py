@@ -131,6 +131,8 @@ class Service:
                     self._runs.stop(number)
                 self._interventions.clear(space, cause)
                 self._spaces.discard(space)
+            case commands.ForgetPrefixes():
+                self._interventions.forget_prefixes(space, cause)
             case commands.Publish(topic, text):
                 self._interventions.publish(space, topic, text, cause)
             case commands.ReleaseExport(model, kind, name):

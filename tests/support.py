@@ -14,7 +14,7 @@ import psutil
 
 from engine.protocol import events
 from engine.protocol.client import EngineClient
-from engine.protocol.commands import Launch, LoadModel
+from engine.protocol.commands import ForgetPrefixes, Launch, LoadModel
 from engine.protocol.values import ModelOptions, Program
 from workbench.client.environment import answer_calls
 
@@ -105,6 +105,8 @@ class Result:
 
 
 class Engine:
+    reuses = False  # Otherwise a run's passes would depend on the tests before it.
+
     def __init__(self, model=None, connect=EngineClient, **options):
         self.events = []
         self.death = None
@@ -159,6 +161,8 @@ class Engine:
         return taken
 
     def launch(self, source, *arguments, seed=0):
+        if not self.reuses:
+            self.ask(ForgetPrefixes())
         return self.ask(
             Launch(source if isinstance(source, Program) else program(source), list(arguments), seed)
         )

@@ -16,6 +16,7 @@ from benchmarks.product import Product
 from benchmarks.racing import Lap, Rival, Side, Standing, Target, race
 from engine.backend.native.weights import Weights
 from engine.protocol import events
+from engine.protocol.commands import ForgetPrefixes
 
 TOP_P = {"temperature": 0.8, "top_p": 0.95}
 SERVER_TOP_P = {"samplers": ["temperature", "top_p"], "ignore_eos": True, **TOP_P}
@@ -74,6 +75,7 @@ class Field(ExitStack):
         return self._corpus[start : start + length]
 
     def run(self, source: bytes, number: int, prompt: list[int], *arguments: str) -> list[events.Event]:
+        self.product.ask(ForgetPrefixes())  # Two sides of a row can both be ours, with the same prompt.
         return self.product.run(source, [f"--prompt={','.join(map(str, prompt))}", *arguments], number)
 
     def race(self, work: str, ours: Side, rivals: list[Rival], rounds: int) -> Iterator[Standing]:

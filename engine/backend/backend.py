@@ -32,6 +32,7 @@ from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, Log
 
 gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
 
+_EXACT_TYPES = "Q8_0", "Q4_0"
 _MANY_ROWS = 4  # From this many rows on, one softmax over all of them is quicker than one for each.
 _NO_GPU = (
     "GPU layers were asked for, but llama.cpp finds no GPU, so the model runs on the CPU. "
@@ -94,7 +95,9 @@ class Backend:
         decoder = self._decoder
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
-        self.has_attention = decoder.has_attention
+        self.has_attention, self.picks_kernel = decoder.has_attention, decoder.picks_kernel
+        # With other weights, ggml's matrix products round differently for one column and for several.
+        self.exact = self.picks_kernel and self.description.endswith(_EXACT_TYPES) and decoder.rounds_alike()
         self.has_embeddings, self.geometry = decoder.has_embeddings, decoder.geometry
 
     @cached_property
@@ -188,7 +191,7 @@ class Backend:
         results = [_attempt(task.compute) for task in batch.tasks]
         errors: dict[int, Exception] = {}
         done: _Results = {}
-        if any(chunk.adapter or chunk.vectors or chunk.attention for chunk in batch.chunks):
+        if any(chunk.adapter or chunk.vectors or self._runs_alone(chunk) for chunk in batch.chunks):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
@@ -199,18 +202,20 @@ class Backend:
         results += [done[each] if each in done else _attempt(_read, each) for each in batch.readouts]
         return Outcome(results, errors, time.perf_counter() - started)
 
+    def _runs_alone(self, chunk: Chunk) -> bool:
+        return bool(chunk.attention) or (self.picks_kernel and chunk.is_tiled)
+
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
         """Yields the indices of chunks that can share one decode.
 
         A group has only tokens or only vectors, and its adapters fit into the bank together.
-        A chunk that reads attention weights runs alone.
         """
         kinds: dict[bool, list[int]] = {}
         for index, chunk in enumerate(chunks):
             lost = any(vector and vector.values is None for vector in chunk.vectors or ())
             if lost or (chunk.adapter and not chunk.adapter[0].weights):
                 errors[index] = RuntimeError(_LOST)
-            elif chunk.attention:
+            elif self._runs_alone(chunk):
                 yield [index]
             else:
                 kinds.setdefault(chunk.tokens[0] == EMBEDDED, []).append(index)

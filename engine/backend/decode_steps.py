@@ -25,7 +25,7 @@ class Steps:
 
     @staticmethod
     def fit(chunks: Sequence[Chunk]) -> bool:
-        return all(len(chunk.tokens) == 1 and chunk.mask is None for chunk in chunks)
+        return all(len(chunk.tokens) == 1 and chunk.mask is None and not chunk.tiled for chunk in chunks)
 
     def note_other_writes(self) -> None:
         if self._window:

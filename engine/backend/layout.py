@@ -1,5 +1,6 @@
 """Turns the chunks of a batch into attention's row lists and masks. A cell is one KV slot of the pool."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.scheduler.scheduler import SHORT_PASS
-from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Ints
+from engine.scheduler.work import PAGE_SIZE, TILE, Chunk, Floats, Ints
 
 # A steady width lets llama.cpp reuse its graph. GPU kernels need the larger step. On the CPU every head of
 # every token scans the padding too, so the smaller one saves about 2% of a wide batch.
@@ -23,6 +24,7 @@ class Shape(NamedTuple):
     slices: int
     width: int
     first_cell: int = 0
+    padding: int = 0  # So many empty queries follow the tokens, so that ggml takes its tiled kernel.
 
 
 class Layout(NamedTuple):
@@ -48,8 +50,12 @@ class Layout(NamedTuple):
         return [] if slots is None else [sign for sign in (TRAINED, FILES) if (sign * slots > 0).any()]
 
 
-def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
-    """`row_lists` says whether the device can gather cells. If not, attention spans a window of the pool."""
+def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int, picks_kernel: bool = False) -> Layout:
+    """`row_lists` says whether the device can gather cells. If not, attention spans a window of the pool.
+
+    With `picks_kernel`, each slice is one context in token order, and its size selects the kernel. A tiled
+    chunk gets its kernel only if it is alone.
+    """
     cells = list(map(cells_of, chunks))
     counts = [len(chunk.tokens) for chunk in chunks]
     columns: list[Any]  # For each chunk, this says which columns of the mask are its slots.
@@ -58,6 +64,12 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int) -> Layout:
         first = min(int(own.min()) for own in cells) // step * step
         shape = Shape(1, padded(max(int(own.max()) for own in cells) + 1 - first, step), first)
         rows, columns = None, [own - first for own in cells]
+    elif picks_kernel:
+        tiled, common = len(chunks) == 1 and chunks[0].is_tiled, math.gcd(*counts)
+        size = common if tiled else max(size for size in range(1, min(common + 1, TILE)) if not common % size)
+        rows = _row_lists(cells, step).repeat([count // size for count in counts], axis=0)
+        shape = Shape(len(rows), rows.shape[1], 0, max(TILE - size, 0) * tiled)
+        columns = [slice(len(own)) for own in cells]
     elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
         rows = _row_lists(cells, step) if equal else _row_lists(cells, step).repeat(counts, axis=0)
         shape, columns = Shape(*rows.shape), [slice(len(own)) for own in cells]
@@ -96,10 +108,17 @@ def cells_of(chunk: Chunk) -> Ints:
 
 def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.uint16]:
     """Returns the layout's mask, changed to hide the cells that lie `window` or more behind each token."""
-    slices, width, first = layout.shape
+    slices, width, first, _ = layout.shape
     seen = positions[None, first : first + width] if layout.rows is None else positions[layout.rows]
     behind = layout.positions.reshape(slices, -1, 1) - seen[:, None]
     return np.where(behind.reshape(layout.mask.shape) < window, layout.mask, HIDDEN)
+
+
+def with_padding(layout: Layout) -> Layout:
+    """Gives the masks a row for each empty query, which sees nothing."""
+    rows = (0, layout.shape.padding), (0, 0)
+    near = None if layout.near_mask is None else np.pad(layout.near_mask, rows, constant_values=HIDDEN)
+    return layout._replace(mask=np.pad(layout.mask, rows, constant_values=HIDDEN), near_mask=near)
 
 
 def padded(width: int, step: int) -> int:

@@ -85,7 +85,8 @@ class Bench:
         if low in plan.sources:
             vectors = [self._hidden[plan.sources[index]] for index in range(low, high)]
         tokens, positions, mask = plan.tokens[low:high], plan.positions[low:high], plan.mask(low, high, high)
-        return Chunk(pages, low, tokens, positions, mask, vectors=vectors, steering=plan.steering(low))
+        steering, tiled = plan.steering(low), bool(plan.tiled[low])
+        return Chunk(pages, low, tokens, positions, mask, vectors=vectors, steering=steering, tiled=tiled)
 
     def _slots(self, plan: Plan, adapters: _Adapters, index: int) -> list[int] | None:
         if not (adapter := plan.adapter(index)):

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.protocol.examination import BULK, Recipe
-from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, Mask, Steering
+from engine.protocol.examination import Recipe
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, TILE, Mask, Steering
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
@@ -31,7 +31,7 @@ class Plan:
         self.count = count = len(recipe.tokens)
         if not count or len(recipe.positions) != count:
             raise ValueError("a recipe needs inputs, and a position for each")
-        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.bulks, recipe.steering):
+        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.tiled, recipe.steering):
             starts = [start for start, _ in changes]
             if starts != sorted({start for start in starts if 0 <= start < count}):
                 raise ValueError("a recipe's changes must be in the order of its inputs")
@@ -41,11 +41,11 @@ class Plan:
         if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
             raise ValueError("each embedding of a recipe needs an earlier input as its source")
         self.steerings = [_steering(*each) if each else None for _, each in recipe.steering]
-        # No chunk may end inside a bulk, or between an input and a later one that it sees.
+        self.tiled = np.zeros(count, bool)
+        for start, end in recipe.tiled:
+            self.tiled[start : max(end, 0)] = True
+        # No chunk may end between an input and a later one that it sees.
         self._can_cut = np.ones(count + 1, bool)
-        self._bulks = dict(recipe.bulks)
-        for start, end in recipe.bulks:
-            self._can_cut[start + 1 : min(max(end, 0), count)] = False
         for start, edges in recipe.flips:
             if len(edges) % 2 or edges != sorted({edge for edge in edges if 0 <= edge <= count}):
                 raise ValueError("a recipe's mask must have rising pairs of edges")
@@ -56,13 +56,13 @@ class Plan:
         count = min(self.count, other.count)
         differs = self.tokens[:count] != other.tokens[:count]
         differs |= self.positions[:count] != other.positions[:count]
+        differs |= self.tiled[:count] != other.tiled[:count]
         ours, theirs = self.recipe, other.recipe
         shared = min(
             int(differs.argmax()) if differs.any() else count,
             _first_change(ours.flips, theirs.flips, count),
             _first_change(ours.adapters, theirs.adapters, count),
             _first_change(ours.steering, theirs.steering, count),
-            _first_change(ours.bulks, theirs.bulks, count),
             _first_change(ours.vectors, theirs.vectors, count),
         )
         while not (self._can_cut[shared] and other._can_cut[shared]):
@@ -78,12 +78,12 @@ class Plan:
     def chunk_end(self, low: int, end: int) -> int:
         """Returns where the chunk that starts at `low` ends.
 
-        A chunk has one adapter and one steering. It is all tokens, or all vectors whose sources have run.
+        A chunk has one kernel, one adapter and one steering. It is all tokens, or all vectors whose sources have run.
         """
         adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
         while (
-            high < min(low + BULK - 1, end)
-            and high not in self._bulks
+            high < min(low + TILE, end)
+            and self.tiled[high] == self.tiled[low]
             and self.adapter(high) == adapter
             and self.steering(high) == self.steering(low)
             and (high in self.sources) == embedded

@@ -203,7 +203,7 @@ class WhatIfPlayer(Player):
             except Refusal as refusal:
                 problem, reason = refusal.payload or ("", "it is refused")
                 if problem == "shortfall" and run.resources.shortfall:
-                    run.manager.wait_for_room(run, *run.resources.shortfall, run.waiter.wake)
+                    run.manager.wait_for_room(run, run.resources.shortfall, run.waiter.wake)
                     await Later.settled(run.waiter.sleep())
                     continue
             raise Trap(f"{import_.label} cannot be repeated: {reason}")

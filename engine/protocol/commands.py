@@ -223,6 +223,10 @@ class ClearSpace(Command[None]):
     space: str
 
 
+class ForgetPrefixes(Command[None]):
+    """Empties the sender's part of every model's prefix cache."""
+
+
 class Publish(Command[None]):
     """Here and in the next three commands, the `space` None is the sender's own."""
 

@@ -26,6 +26,7 @@ FORMAT_VERSION = 1
 Origin = Literal["template", "text", "appended", "imported"]
 Action = Literal["allocated", "deallocated", "exported", "imported", "released", "freed"]
 Status = Literal["finished", "failed", "stopped"]
+MissReason = Literal["token", "kernel", "evicted", "new"]
 
 
 def _snake_case(name: str) -> str:
@@ -423,6 +424,29 @@ class PagesChanged(Event):
     moment: int | None = None
 
 
+class PrefixMissed(Event):
+    """A context's tokens depart from the nearest cached prefix at `position`, so their page is computed."""
+
+    context: int
+    position: int
+    reason: MissReason
+
+
+class PrefixesForgotten(Event):
+    """These pages are no longer in the prefix cache."""
+
+    model: str
+    pages: list[int]
+
+
+class ContextEvicted(Event):
+    """The engine has taken a context's pages for others. It computes the `tokens` again when they are needed."""
+
+    context: int
+    tokens: int
+    pages: int
+
+
 class ResourcesChanged(Event):
     """Items changed hands other than through a context. `used` counts the whole pool."""
 
@@ -463,6 +487,10 @@ class PassSubmitted(Event):
     moment: int | None = None
     steering: int | None = None
     aside: bool = False  # it repeats the last token for a prediction, and the context keeps the earlier KV
+    tiled: list[tuple[int, int]] = []  # these ranges of inputs take the tiled attention kernel
+    reused: bool = False  # its KV comes from the prefix cache, so it is in no batch
+    again: int = 0  # how many of its first inputs the context had computed before it was evicted
+    reusable: list[int] = []  # the pages that later contexts can reuse from now on
 
 
 class CommandQueued(Event):

@@ -4,8 +4,6 @@ from msgspec import Struct
 
 from engine.protocol.values import Flips
 
-BULK = 64  # from so many inputs on, attention uses another kernel, which rounds differently
-
 
 class Recipe(Struct, frozen=True):
     """Inputs with all that they depend on, as one long pass over empty pages."""
@@ -16,7 +14,7 @@ class Recipe(Struct, frozen=True):
     flips: Flips = []
     adapters: list[tuple[int, tuple[int, int] | None]] = []  # from an input on: a revision and a seed
     vectors: list[tuple[int, int]] = []  # an input, and the earlier one whose hidden state it is
-    bulks: list[tuple[int, int]] = []  # ranges of at least BULK inputs that ran as one chunk, and will again
+    tiled: list[tuple[int, int]] = []  # ranges of inputs that take the tiled attention kernel
     # From each of these inputs on, the given layers get the given vectors.
     steering: list[tuple[int, tuple[list[int], bytes] | None]] = []
 

@@ -85,6 +85,7 @@ class ModelInfo(Struct, frozen=True):
     digest: str = ""  # of its size and of samples from all over its file
     warning: str | None = None  # what was asked for and could not be given
     loras: tuple[tuple[str, int], ...] = ()  # each one's name, and the revision by which passes refer to it
+    exact: bool = False  # its logits do not depend on how passes are batched
     options: ModelOptions = ModelOptions()  # as they were asked for, but without workers
 
 

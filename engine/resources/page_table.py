@@ -27,10 +27,26 @@ class PageTable:
     def last_write(self) -> WriteId | None:
         return self._pool.write_at(self.pages, self.length - 1) if self.length else None
 
+    @property
+    def shared_end(self) -> int:
+        """The last page, if it is partly filled and others hold it too. Otherwise 0."""
+        page = self.pages.item(-1) if self.length % PAGE_SIZE else 0
+        return page if page and self._pool.holders(page) > 1 else 0
+
     def share(self, pages: Ints, length: int) -> None:
         """Start from the pages of another table."""
         self.pages, self.length = pages, length
         self._pool.retain(pages.tolist())
+
+    def reuse(self, cached: list[int]) -> None:
+        """Adds pages of the prefix cache. The table must end with a full page."""
+        self._pool.reuse(cached)
+        self.pages = np.concatenate([self.pages, np.array(cached, np.int32)])
+        self.length = len(self.pages) * PAGE_SIZE
+
+    def lacks(self, count: int) -> int:
+        """Returns how many free pages `grow` would take."""
+        return pages_for(self.length + count) - len(self.pages) + bool(self.shared_end)
 
     def keep(self, kept: Mask) -> None:
         """Releases the pages that are not `kept`. They must be full."""
@@ -64,7 +80,7 @@ class PageTable:
     def grow(self, count: int) -> Growth | None:
         """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages."""
         filled = self.length % PAGE_SIZE
-        shared = filled > 0 and self._pool.holders(self.pages.item(-1)) > 1
+        shared = bool(self.shared_end)
         keep = len(self.pages) - shared
         needed = pages_for(self.length + count) - keep
         growth = None

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from engine.protocol.values import WriteId
 from engine.resources.pool import Pool
+from engine.resources.prefixes import PrefixCache
 from engine.scheduler.work import PAGE_SIZE, Ints, pages_for
 
 Slots = NDArray[Any]
@@ -20,13 +21,17 @@ _SLOT = np.dtype(list(_FIELDS.items()))
 _ROW_BITS = 21
 
 
+def packed(slots: Slots) -> NDArray[np.int64]:
+    """Returns the slots' write ids, in the form of their field `before`."""
+    return np.asarray((slots["pass_id"] << _ROW_BITS) + slots["row"])
+
+
 def spans(slots: Slots) -> Spans:
     """Cuts slots into stretches in which each was written after the one before; None if there is just one.
 
     Each is the write id of its last slot, and its length. Pass 0 stands for slots that were never written.
     """
-    packed = (slots["pass_id"][:-1] << _ROW_BITS) + slots["row"][:-1]
-    if not len(ends := (slots["before"][1:] != packed).nonzero()[0]):
+    if not len(ends := (slots["before"][1:] != packed(slots[:-1])).nonzero()[0]):
         return None
     lasts = [-1, *ends.tolist(), len(slots) - 1]
     pairs = itertools.pairwise(lasts)
@@ -39,16 +44,51 @@ class PagePool(Pool):
     Slots are noted when a command is submitted, an order that the scheduler upholds. For the same reason
     a page could be recycled while work on it still waits. Commands pin their pages all the same, unless
     they belong to a context, so that the page's next owner need not queue behind them.
+
+    A page in the prefix cache counts as free while nobody holds it. It is the last to be handed out.
     """
 
     def __init__(self, capacity: int) -> None:
         super().__init__("pages", capacity)
         self._slots = np.zeros((capacity + 1, PAGE_SIZE), _SLOT)
+        self.prefixes = PrefixCache()
+        self.of_exported_contexts: set[int] = (
+            set()
+        )  # A guest can import these as bare pages, and write to them.
         self._pins: dict[int, int] = {}
-        self._clock = 0
+        self.clock = 0
         self._changed = [0] * (capacity + 1)  # This has the clock's value at each page's last change.
         # For a last page, this has the arguments of `note_plain` and the clock's value at that call.
         self._plain: dict[int, tuple[list[int], int, int]] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free) + len(self.prefixes.unheld)
+
+    def allocate(self, count: int) -> list[int]:
+        if len(self._free) < count <= self.free:
+            self._free[:0] = [self.prefixes.evict() for _ in range(count - len(self._free))]
+        return super().allocate(count)
+
+    def reuse(self, pages: list[int]) -> None:
+        """Holds pages of the prefix cache."""
+        self.retain(pages)
+        for page in pages:
+            self.prefixes.unheld.pop(page, None)
+
+    def forget(self, pages: list[int]) -> None:
+        """Takes pages out of the prefix cache."""
+        for page in pages:
+            if page in self.prefixes.entries:
+                self._free += [page] * (page in self.prefixes.unheld)
+                self.prefixes.remove(page)
+
+    def is_only_held(self, page: int, count: int) -> bool:
+        """Returns whether the page becomes free when so many holders release it."""
+        return self._holders[page] == count and page not in self._pins
+
+    def is_unchanged(self, pages: list[int], clock: int) -> bool:
+        return max(map(self._changed.__getitem__, pages), default=0) <= clock
 
     @property
     def draining(self) -> bool:
@@ -87,7 +127,7 @@ class PagePool(Pool):
         """Notes that the pages' first `length` slots have all been written, each after the one before."""
         if len(pages) > 1:
             self._plain.pop(pages[-2], None)
-        self._plain[pages[-1]] = pages, length, self._clock
+        self._plain[pages[-1]] = pages, length, self.clock
 
     def is_plain(self, pages: list[int], length: int) -> bool:
         """Returns whether `note_plain` still holds. That spares a decode step a look at every slot."""
@@ -95,7 +135,7 @@ class PagePool(Pool):
         known = self._plain.get(pages[-1]) if pages else None
         if not known or known[:2] != (pages, length):
             return False
-        return max(map(self._changed.__getitem__, pages)) <= known[2]
+        return self.is_unchanged(pages, known[2])
 
     def note_write(self, pages: Ints, start: int, tokens: Ints, positions: Ints, pass_id: int) -> None:
         self._change(pages[start // PAGE_SIZE :].tolist())
@@ -142,13 +182,23 @@ class PagePool(Pool):
         return bool(self._holders[cell // PAGE_SIZE]) and self._slots.item(cell)[2:4] == write
 
     def _change(self, pages: list[int]) -> None:
-        self._clock += 1
+        self.clock += 1
         for page in pages:
-            self._changed[page] = self._clock
+            self._changed[page] = self.clock
+        self.forget(pages)
 
     def _open(self, numbers: list[int]) -> None:
         self._change(numbers)
         self._slots[numbers] = 0
+        self.of_exported_contexts.difference_update(numbers)
+
+    def _give_back(self, numbers: list[int]) -> None:
+        """A context's last page is evicted from the cache first, since the earlier ones serve more prompts."""
+        cached = [page for page in reversed(numbers) if page in self.prefixes.entries]
+        self.prefixes.unheld.update(dict.fromkeys(cached))
+        super()._give_back([page for page in numbers if page not in self.prefixes.entries])
+        if cached:
+            self.on_free()
 
     def _close(self, numbers: list[int]) -> None:
         self._give_back([page for page in numbers if page not in self._pins])

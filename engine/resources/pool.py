@@ -19,8 +19,10 @@ class Exhausted(Exception):
 class Shortfall(Exhausted):
     """A pool has too few free items for now."""
 
-    def __init__(self, pool: "Pool", count: int) -> None:
+    def __init__(self, pool: "Pool", count: int, claim: Callable[[], Any] | None = None) -> None:
+        """A context gives a `claim`, which tells the evictor what it needs at the time of the call."""
         super().__init__(pool.explain(count))
+        self.claim = claim
         self.pool = pool
         self.count = count
 
@@ -55,7 +57,7 @@ class Pool:
 
     @property
     def used(self) -> int:
-        return self.capacity - len(self._free)
+        return self.capacity - self.free
 
     @property
     def draining(self) -> bool:

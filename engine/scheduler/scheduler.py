@@ -11,6 +11,7 @@ SHARED_PREFILL_TOKENS = 64  # A prefill's chunk has at most this size while deco
 # A batch of decodes takes no prefills, so prefills of a lower priority get small batches of their own.
 YIELDED_TOKENS = 16
 _YIELDED_SHARE = 0.5  # Those batches may take this share of the time that the decodes take.
+_USUAL_DECODE_SECONDS, _USUAL_PREFILL_SECONDS = 0.01, 0.05
 
 
 class Scheduler:
@@ -38,6 +39,10 @@ class Scheduler:
     @property
     def owners(self) -> set[int]:
         return {work.owner for work in self._waiting} | {readout.owner for readout in self._readouts}
+
+    @property
+    def queues(self) -> set[int]:
+        return {work.queue for work in self._waiting}
 
     def submit(self, work: Work | Readout) -> None:
         if isinstance(work, Readout):
@@ -77,8 +82,10 @@ class Scheduler:
         self._waiting, self._readouts, self._order, self._ordered = [], [], Dependencies(), 0
         return dropped
 
-    def note_seconds(self, seconds: float) -> None:
-        """Notes how long the last batch took."""
+    def note_batch(self, seconds: float, alone: bool) -> None:
+        """Notes how long the last batch took. A run that is `alone` must get the same batches at any speed."""
+        if alone:
+            seconds = _USUAL_PREFILL_SECONDS if self._earning < 0 else _USUAL_DECODE_SECONDS
         self._credit += self._earning * seconds
 
     def next_batch(self) -> Batch:

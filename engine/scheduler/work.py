@@ -14,6 +14,9 @@ from engine.protocol.values import Priority, WriteId
 
 PAGE_SIZE = 16
 BATCH_TOKENS = 256
+# ggml's CPU attention has two kernels, which round differently. It takes the tiled one for this many queries or
+# more, and the vector one otherwise. We choose for each token instead, so that batching changes no result.
+TILE = 64
 EMBEDDED = -1  # In place of a token id, this says that the input is a vector.
 LEVELS: dict[Priority, int] = {name: level for level, name in enumerate(get_args(Priority))}
 
@@ -90,6 +93,11 @@ class Chunk(NamedTuple):
     taps: bool = False  # If this is true, the outputs' rows want their `layers`.
     attention: Vector | None = None  # This receives a single input's weights, by layer, head and slot.
     hidden: Ranges = ()  # A single input needs no mask: these are the earlier slots that it does not see.
+    tiled: bool | None = None  # This says which kernel it takes. None leaves that to its length.
+
+    @property
+    def is_tiled(self) -> bool:
+        return len(self.tokens) >= TILE if self.tiled is None else self.tiled
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -123,6 +131,7 @@ class Pass(Work):
     rows: list[LogitRow]  # Each of `inputs.outputs` that has yet to run has a row here.
     sight: Sight | None = None  # This replaces `inputs.mask`, which could be huge.
     cuts: list[int] | None = None  # If inputs see later ones, a chunk may end only at these indices.
+    tiled: Ranges = ()  # These inputs take the tiled kernel.
     done: int = 0
     turn: int = 0  # Among ready passes of one priority, the lowest turn goes first.
 
@@ -138,8 +147,10 @@ class Pass(Work):
         return self.inputs.pages[: self.inputs.start // PAGE_SIZE]
 
     def fit(self, room: int) -> int:
-        """Returns the next chunk's size, at most `room`. A chunk is all tokens or all vectors."""
+        """Returns the next chunk's size, at most `room`. A chunk has one kernel, and is all tokens or all vectors."""
         end = self.done + min(self.remaining, room)
+        if self.tiled:
+            end = min([end, *(edge for each in self.tiled for edge in each if edge > self.done)])
         if self.inputs.vectors:
             embedded = self.inputs.tokens[self.done : end] == EMBEDDED
             end = self.done + (int((embedded != embedded[0]).argmax()) or len(embedded))
@@ -151,8 +162,9 @@ class Pass(Work):
         """Cuts off the next `count` inputs. Returns their chunk, and the rows that they will fill."""
         whole, low, high = self.inputs, self.done, self.done + count
         self.done, self.sent = high, high == len(whole.tokens)
+        tiled = any(start <= low < end for start, end in self.tiled) if self.tiled else False
         if count == len(whole.tokens) and not self.sight:
-            return whole, self.rows
+            return whole if whole.is_tiled == tiled else whole._replace(tiled=tiled), self.rows
         wanted = whole.outputs[bisect_left(whole.outputs, low) : bisect_left(whole.outputs, high)]
         # The pass lets go of the rows that have run, or their logits would pile up.
         rows, self.rows = self.rows[: len(wanted)], self.rows[len(wanted) :]
@@ -168,6 +180,7 @@ class Pass(Work):
             whole.steering,
             whole.taps,
             whole.attention,
+            tiled=tiled,
         )
         return chunk, rows
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from engine.protocol.values import check_text
-from engine.runtime.contexts.sequence import MAX_TOKENS
+from engine.runtime.contexts.paged_tokens import MAX_TOKENS
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Interface

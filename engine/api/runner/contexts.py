@@ -172,9 +172,16 @@ def _checked(uniforms: list[float]) -> list[float]:
 @interface.function(Replay.REPEAT)
 @refusable
 def sample(
-    run: Run, context: int, settings: RawSampler, shaped: bool, uniforms: list[float], caller: RawCaller
+    run: Run,
+    context: int,
+    settings: RawSampler,
+    shaped: bool,
+    uniforms: list[float],
+    expected: int,
+    caller: RawCaller,
 ) -> int:
     target, sampler = _context(run, context), checked_sampler(settings)
+    target.goal = len(target.tokens) + expected
     return decoding.sample(target, sampler, shaped, _checked(uniforms), run.caller(caller))
 
 

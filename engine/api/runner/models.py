@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.api.runner.refusals import refusable
 from engine.protocol.values import check_text
-from engine.runtime.contexts.sequence import MAX_TOKENS
+from engine.runtime.contexts.paged_tokens import MAX_TOKENS
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait

@@ -20,7 +20,7 @@ _PROBLEMS: dict[type[Exception], str] = {
 
 def _refusal(run: Run, error: Exception) -> Refusal:
     if isinstance(error, Shortfall):
-        run.resources.shortfall = error.pool, error.count
+        run.resources.shortfall = error.with_traceback(None)
     return Refusal((next(name for kind, name in _PROBLEMS.items() if isinstance(error, kind)), str(error)))
 
 

@@ -44,7 +44,7 @@ def _ask_for_room(run: Run, answer: Callable[[str | None], None]) -> Callable[[]
     if (shortfall := run.resources.shortfall) is None:
         raise Trap("the inferlet waited for a shortfall that it has not had")
     return run.manager.wait_for_room(
-        run, *shortfall, lambda error: answer(None if error is None else str(error))
+        run, shortfall, lambda error: answer(None if error is None else str(error))
     )
 
 

@@ -10,7 +10,16 @@ import psutil
 
 from engine.backend.adapters.adapter import Matrices, Target
 from engine.backend.decode_steps import Steps
-from engine.backend.layout import CPU_STEP, GPU_STEP, Layout, addends, cells_of, lay_out, within_window
+from engine.backend.layout import (
+    CPU_STEP,
+    GPU_STEP,
+    Layout,
+    addends,
+    cells_of,
+    lay_out,
+    with_padding,
+    within_window,
+)
 from engine.backend.native import ggml
 from engine.backend.native.graph import PagedGraph, Unpageable
 from engine.backend.native.host_memory import HostMemory
@@ -103,6 +112,18 @@ class Decoder:
         self.layers, self.heads = self._graph.layers, self._graph.heads
         self.hidden_size, self.has_attention = self._graph.hidden_size or 0, self._graph.has_attention
 
+    @property
+    def picks_kernel(self) -> bool:
+        """Whether each token's attention kernel can be chosen."""
+        return self._weights.device == "CPU" and self._graph.has_row_lists
+
+    def rounds_alike(self) -> bool:
+        """Returns whether a few tokens get the same logits in one batch and alone. It overwrites page 1."""
+        page, inputs = np.array([1], np.int32), self._counting[:8]
+        together = self.forward([Chunk(page, 0, inputs, inputs, outputs=tuple(range(8)))])[-1].copy()
+        (alone,) = self.forward([Chunk(page, 7, inputs[7:], inputs[7:], outputs=(0,))])
+        return bool((together == alone).all())
+
     def close(self) -> None:
         llama.llama_free(self._context)
         self._graph.close()
@@ -139,17 +160,17 @@ class Decoder:
         if self._graph.has_row_lists and Steps.fit(chunks):
             return self._steps.lay_out(chunks, step)
         self._steps.note_other_writes()
-        layout = lay_out(chunks, self._graph.has_row_lists, step)
-        if not self._window:
-            return layout
-        self._cell_positions[layout.write_cells] = layout.positions
-        return layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
+        layout = lay_out(chunks, self._graph.has_row_lists, step, self.picks_kernel)
+        if self._window:
+            self._cell_positions[layout.write_cells] = layout.positions
+            layout = layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
+        return with_padding(layout) if layout.shape.padding else layout
 
     def attend(self, chunk: Chunk, slots: list[int] | None) -> tuple[Floats, Floats]:
         """For a single input: what `forward` gives, and its attention by layer, head and slot."""
         if not self.has_attention:
             raise self._unusual("attention")
-        logits, graph = self._probe(chunk, slots, "attention"), self._graph
+        logits, graph = self._probe(chunk._replace(tiled=False), slots, "attention"), self._graph
         hidden = np.zeros(chunk.start + 1, bool) if chunk.mask is None else ~chunk.mask[0]
         far = hidden
         if self._window:

@@ -128,6 +128,7 @@ class PagedGraph:
             self.layers if layout.taps else len(layout.steering)
         )
         needed += sum(bank.TENSORS_PER_TARGET * len(self.banks[sign].pairs) for sign in layout.banks)
+        needed += len(self.sliding) * bool(layout.shape.padding)
         if self.probe:
             needed += probes.TENSORS_PER_LAYER * len(self.sliding) + probes.TENSORS_OF_HEAD
         if needed > self._spare:
@@ -210,22 +211,23 @@ class PagedGraph:
         layout = self.layout
         if layout is None or tokens != len(layout.tokens):  # a graph built only to reserve memory
             return
-        slices, width, _ = layout.shape
-        self._mask = ggml.add_lasting_input(context, graph, ggml.F16, width, tokens // slices, 1, slices)
+        slices, width, _, padding = layout.shape
+        mask_shape = width, tokens // slices + padding, 1, slices
+        self._near_mask = self._mask = ggml.add_lasting_input(context, graph, ggml.F16, *mask_shape)
         self._rows = (
             ggml.add_lasting_input(context, graph, ggml.I32, width, slices) if self.has_row_lists else 0
         )
-        self._near_mask = self._mask
         if layout.near_mask is not None:
-            self._near_mask = ggml.add_lasting_input(
-                context, graph, ggml.F16, width, tokens // slices, 1, slices
-            )
+            self._near_mask = ggml.add_lasting_input(context, graph, ggml.F16, *mask_shape)
+        splicer = ggml.Splicer(graph, nodes)
         replaced: dict[int, None] = {}
         for index, slides in zip(marks.attention, marks.sliding, strict=True):
             node = tensor_at(nodes[index])
             replaced |= dict.fromkeys((node.src[_MASK], node.src[_ROWS]))
             self._rewire(node, layout, self._near_mask if slides else self._mask)
-        self._extend(context, ggml.Splicer(graph, nodes), marks, layout)
+            if padding:
+                _pad_queries(context, splicer, index, padding)
+        self._extend(context, splicer, marks, layout)
         for tensor in filter(None, replaced):
             ggml.keep_allocated(context, graph, tensor)
         self._mark_rewiring(context, graph, layout)
@@ -237,7 +239,9 @@ class PagedGraph:
         """
         all_out = len(layout.tokens) == (len(layout.outputs) or 1)  # decides which picks the last layer reads
         banks = [(self.banks[sign], all_out) for sign in layout.banks]
-        if (wiring := (banks, [*layout.steering], layout.taps, self.probe)) != self._wiring:
+        if (
+            wiring := (banks, [*layout.steering], layout.taps, self.probe, layout.shape.padding)
+        ) != self._wiring:
             self._wiring, self._marked = wiring, not self._marked
         if self._marked:
             ggml.add_input(context, graph, ggml.F32, 1)
@@ -275,7 +279,7 @@ class PagedGraph:
 
     def _rewire(self, node: ggml.Tensor, layout: Layout, mask: int) -> None:
         """Shapes and offsets may change only here: some backends cache a graph once it has run."""
-        slices, width, first_cell = layout.shape
+        slices, width, first_cell, _ = layout.shape
         for source in (_KEYS, _VALUES):
             view = tensor_at(node.src[source])
             if view.op == ggml.op("CPY"):  # an F32 pool: skip llama.cpp's cast to F16
@@ -377,6 +381,15 @@ class PagedGraph:
             elif values is not None:
                 ggml.write(tensor, values)
         self._shown = layout.mask
+
+
+def _pad_queries(context: int, splicer: ggml.Splicer, index: int, count: int) -> None:
+    """Adds empty queries to an attention node. What follows it reads only the first rows of its result."""
+    node = tensor_at(splicer.nodes[index])
+    splicer.put_before(index, queries := ggml.pad(context, node.src[_QUERY], 0, count, 0, 0))
+    node.src[_QUERY] = queries
+    node.ne[2] += count
+    node.nb[3] = node.nb[2] * node.ne[2]
 
 
 def _cells(stretches: list[tuple[int, int]]) -> slice | np.ndarray:

@@ -142,12 +142,12 @@ class Surveyor:
             scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
             work = weights if self.device.type == "cpu" else torch.empty_like(scores)
             leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).tolist()
-            totals, means = work.sum(1).tolist(), work.mul_(scores).sum(1).tolist()
+            totals, means = _row_sums(work), _row_sums(work.mul_(scores))
             masses = totals
             if drawn := max(temperatures) >= GREEDY_BELOW:
                 scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
                 factors = torch.from_numpy(scales).to(self.device)
-                masses = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
+                masses = _row_sums(torch.mul(scores, factors, out=work).exp2_())
                 weights.copy_(work)
         finally:
             torch.set_num_threads(1)  # A single row is too small to split among threads.
@@ -160,6 +160,11 @@ class Surveyor:
             one._describe(leading[index], totals[index], means[index])
             found.append(None if math.isnan(means[index]) else one)
         return found
+
+
+def _row_sums(rows: torch.Tensor) -> list[float]:
+    """On the CPU, it adds in the same order as for a single row, so that a batch changes no probability."""
+    return list((_sum(rows.numpy(), 1) if rows.device.type == "cpu" else rows.sum(1)).tolist())
 
 
 def _scale(temperature: float) -> float:

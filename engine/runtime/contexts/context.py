@@ -15,7 +15,8 @@ from engine.backend.text.template import ChatError
 from engine.protocol import events
 from engine.protocol.values import check_text
 from engine.resources.pool import Exhausted, Export
-from engine.runtime.contexts.sequence import Computed, Sequence, check_length
+from engine.runtime.contexts.paged_tokens import Computed
+from engine.runtime.contexts.sequence import Sequence, check_length
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
@@ -40,6 +41,7 @@ class _State(NamedTuple):
     computed: Computed | None = None
     picked: bytes = b""
     earlier: _Earlier | None = None
+    clock: int = 0  # This is the pool's clock at that time.
 
 
 class Context(Sequence):
@@ -67,6 +69,10 @@ class Context(Sequence):
     def from_export(cls, run: Run, model: ServedModel, name: str, caller: Caller) -> "Context":
         if not isinstance(state := model.pool.exported(run.space, name).state, _State):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
+        if (computed := state.computed) and not model.pool.is_unchanged(computed.pages.tolist(), state.clock):
+            state = state._replace(
+                computed=computed._replace(plain_end=0)
+            )  # A guest has written to its pages.
         context = cls._opened(run, model, state, caller)
         tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
         run.events.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
@@ -92,7 +98,10 @@ class Context(Sequence):
 
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)
-        twin, length = Context(self.run, self.model, self._state(self.computed(caller))), len(self.tokens)
+        twin, length = (
+            Context(self.run, self.model, self._state(self.computed(caller, True))),
+            len(self.tokens),
+        )
         twin.inherit(self)
         opened = events.ContextOpened(twin.id, self.model.name, self.id, length, caller.site, twin.handle)
         twin.emit(opened, caller)
@@ -103,6 +112,7 @@ class Context(Sequence):
         computed = self.computed(caller)
         state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
+        self.model.pool.of_exported_contexts.update(pages)
         self.run.resources.holdings(self.model, "pages").put(
             name, Export(pages, None, state, len(self.tokens))
         )
@@ -115,7 +125,14 @@ class Context(Sequence):
 
     async def add_message(self, role: str, text: str, calls: list[ToolCall], caller: Caller) -> TokenEdit:
         check_text(text)
-        return await self._converse(caller, self.model.backend.chat.add_message, role, text, calls)
+        edit = await self._converse(caller, self.model.backend.chat.add_message, role, text, calls)
+        # An answer takes the kernel that it would have been generated with, and so gets the same KV.
+        if edit.content and role != "assistant":
+            start, end = edit.content
+            if not edit.keep:
+                self.mark_tiled(0, start)  # A template may put long definitions of tools first.
+            self.mark_tiled(edit.keep + start, edit.keep + end)
+        return edit
 
     async def open_answer(self, prefix: str | None, caller: Caller) -> TokenEdit:
         if prefix is None and not self._conversation.answer_due(self.tokens):
@@ -132,6 +149,7 @@ class Context(Sequence):
         edit = TokenEdit(len(self.tokens), tokens)
         check_length(edit.length)
         self._add(tokens, "text", caller)
+        self.mark_tiled(edit.keep, edit.length)
         return edit
 
     def append(self, tokens: list[int], caller: Caller) -> None:
@@ -140,6 +158,7 @@ class Context(Sequence):
         if len(tokens) == 1:
             self.run.tape.add(tape.Appended(self.handle, tokens[0]))
         self._add(tokens, "appended", caller)
+        self.mark_tiled(len(self.tokens) - len(tokens), len(self.tokens))
 
     def next_logits(self, caller: Caller) -> LogitRow:
         if debugger := self.run.events.debugger:
@@ -165,7 +184,7 @@ class Context(Sequence):
         return decoder.getstate()[0]
 
     def _state(self, computed: Computed) -> _State:
-        return _State(self._conversation, computed, bytes(self._picked), self._earlier)
+        return _State(self._conversation, computed, bytes(self._picked), self._earlier, self.model.pool.clock)
 
     async def _converse(
         self, caller: Caller, step: Callable[..., tuple[Conversation, TokenEdit]], *arguments: object

@@ -24,7 +24,7 @@ from engine.runtime.contexts.visibility import Trial
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
 from engine.runtime.reporting.run_events import Caller
-from engine.scheduler.work import BATCH_TOKENS, Floats, LogitRow, Readout
+from engine.scheduler.work import BATCH_TOKENS, TILE, Floats, LogitRow, Readout
 
 MAX_DRAFTS = BATCH_TOKENS - 1
 
@@ -203,7 +203,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
             call.resolve(call.chosen)
 
     context.run.events.spell_out(context.model, tokens)
-    rows, call = context.logits(caller, Trial.chain(tokens[:-1])), _Call(context, caller)
+    rows, call = context.logits(caller, Trial.chain(tokens[:-1], len(tokens) >= TILE)), _Call(context, caller)
     for row, token in zip(rows, tokens, strict=True):
         call.read(row, partial(context.model.backend.score, token=token), accept, 0)
     return call.ticket

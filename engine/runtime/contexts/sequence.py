@@ -1,6 +1,5 @@
-"""Keeps a sequence of tokens and their KV pages. Tokens are computed only when logits or a fork need them."""
+"""Submits the passes of a sequence of tokens. Tokens are computed only when logits or a fork need them."""
 
-from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,18 +10,26 @@ import numpy as np
 
 from engine.backend.adapters.adapter import Adapter
 from engine.protocol import events
-from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
-from engine.resources.pages import Spans, spans
-from engine.resources.pool import Exhausted, Pool
+from engine.resources.pool import Exhausted, Pool, Shortfall
+from engine.runtime.contexts.paged_tokens import MAX_TOKENS, Computed, PagedTokens
 from engine.runtime.contexts.visibility import Trial, Visibility, sight_of
 from engine.runtime.reporting.pass_events import submission
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Chunk, Ints, LogitRow, Mask, Pass, Steering, Vector
+from engine.scheduler.work import (
+    LEVELS,
+    PAGE_SIZE,
+    Chunk,
+    Ints,
+    LogitRow,
+    Mask,
+    Pass,
+    Steering,
+    Vector,
+)
 
-MAX_TOKENS = 1 << 20
 MAX_RANGES = 4096
 
 _NO_TRIAL = Trial()
@@ -34,23 +41,14 @@ def check_length(length: int) -> None:
         raise ValueError(f"the context would have {length:,} tokens; the limit is {MAX_TOKENS:,}")
 
 
-class Computed(NamedTuple):
-    """A snapshot of a sequence that has no pending tokens. It does not keep its pages allocated."""
-
-    tokens: "array[int]"
-    pages: Ints
-    indices: Ints | None
-    view: Visibility
-    plain: bool
-
-
 class Attended(NamedTuple):
     row: LogitRow
     weights: Vector
     indices: Ints  # For each slot that the weights cover, this is the index of its token.
+    state: object  # The weights hold while the sequence is in this state.
 
 
-class Sequence:
+class Sequence(PagedTokens):
     """A sequence is also a queue, so its passes take effect in order.
 
     A view is a `Visibility`: the hidden ranges, the adapter and the steering. A token is computed under the
@@ -60,30 +58,13 @@ class Sequence:
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
-        self.id = next(run.engine.ids.contexts)
-        self.run = run
-        self.model = model
-        self.tokens = source.tokens[:] if source else array("i")
-        self.priority: Priority = "normal"
-        self.last_event: int | None = None
-        self._table = PageTable(model.pool)
-        self._computed = len(self.tokens)  # The tokens after this many are pending.
-        # Once slots have been dropped, `_indices` gives the token index in each slot, for the tokens before
-        # `_indexed`. Every later token has a slot.
-        self._indices, self._indexed = source.indices if source else None, self._computed
-        self._spans: tuple[WriteId, Spans] | None = None  # This cache holds while that write is the last.
+        super().__init__(run, model, source)
         self._view = source.view if source else Visibility()
-        self._aside = False  # It is set on the short-lived copy that `_run_aside` makes.
-        self._plain = source.plain if source else True  # The view has never changed.
         self._past_views: list[tuple[int, Visibility]] = []  # Each covers the pending tokens up to its index.
-        self._trial = 0  # So many slots at the table's end hold trial tokens.
         self._ahead: deque[tuple[int, LogitRow]] | None = None  # These are foreseen tokens and their logits.
         self._adapter_number: list[int] = []  # It holds at most one item of the adapter pool.
         self._taps = False  # Once a hidden state has been read, every prediction keeps its hidden states.
         self._attended: Attended | None = None
-        if source:
-            self._table.share(source.pages, self._slots_before(self._computed))
-            run.resources.note_holding(model.pool)
 
     @property
     def hidden_end(self) -> int:
@@ -93,41 +74,41 @@ class Sequence:
     def steering(self) -> Steering | None:
         return self._view.steering
 
-    def emit(self, event: events.Event, caller: Caller) -> None:
-        """Emits an event whose cause is the context's previous event."""
-        self.last_event = self.run.events.emit(event, caller, self.last_event)
-
     def held_in(self, pool: Pool) -> list[int]:
+        """Returns the items that the engine cannot take back."""
         if pool is self.model.pool:
-            return list(self._table.pages.tolist())
+            return [] if self.plain else list(self._table.pages.tolist())
         return self._adapter_number if pool is self.model.pools["adapters"] else []
 
-    def computed(self, caller: Caller) -> Computed:
-        """Returns a snapshot. Pending tokens are submitted first, so they run once for all who share it."""
-        self._flush(len(self.tokens), caller)
+    def computed(self, caller: Caller, if_room: bool = False) -> Computed:
+        """Returns a snapshot. Pending tokens are submitted first, so they run once for all who share it.
+
+        With `if_room`, a plain sequence does not wait for pages. The prefix cache then does the sharing.
+        """
+        with suppress(*[Shortfall] * (if_room and self.plain)):
+            self._flush(len(self.tokens), caller)
         indices = None if self._indices is None else self._slot_indices(self._computed)
-        return Computed(self.tokens[:], self._table.pages, indices, self._view, self._plain)
+        facts = self._view, self._plain_end, self._prefix.copy(), self._computed
+        return Computed(self.tokens[:], self._table.pages, indices, *facts)
 
     def inherit(self, parent: "Sequence") -> None:
         self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
         self._hold_adapter(parent._adapter_number)
 
-    def note_pages(self, keep: int, caller: Caller) -> None:
-        if self._aside:
-            return
-        model, added = self.model, self._table.pages[keep:].tolist()
-        moment = self.run.tape.length
-        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used, moment), caller)
-
     def cut(self, length: int, caller: Caller) -> None:
         self._drop_slots(length, caller)
         del self.tokens[length:]
+        self._prefix.cut_tokens(length)
+        self._evicted = min(self._evicted, length)
+        if not self.plain:
+            self._plain_end = min(self._plain_end, length)
         self._view = self._view.clipped(length)
         self._limit_past_views(length)
 
     def release(self) -> None:
         self._drop_slots(0, Caller())
         self._hold_adapter([])
+        del self.tokens[:]  # A request for room may still ask what it needs.
 
     def set_hidden(self, start: int, end: int, hidden: bool, caller: Caller) -> None:
         if not start <= end <= len(self.tokens):
@@ -215,14 +196,15 @@ class Sequence:
         if not (length := len(self.tokens)):
             raise ValueError(_EMPTY)
         self.keep_trial(0, caller)
-        if not (self._attended and self._computed == length and self._attended.row is self._cached_row()):
+        if not (self._attended and self._computed == length and self._attended.state == self._state_now()):
             weights = Vector()
-            if self._reopen_last(caller):
+            # The weights come from the vector kernel, whose results must not replace the tiled one's.
+            if not self._prefix.tiled_within(length - 1, length) and self._reopen_last(caller):
                 self._flush(length - 1, caller)
                 row = self._submit(length, caller, _NO_TRIAL, weights)[0]
             else:
                 row = self._run_aside(caller, weights)
-            self._attended = Attended(row, weights, self._indices_up_to_last())
+            self._attended = Attended(row, weights, self._indices_up_to_last(), self._state_now())
         return self._attended
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
@@ -246,6 +228,9 @@ class Sequence:
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
+    def _state_now(self) -> object:
+        return len(self.tokens), self._table.last_write, _conditions(self._view)
+
     def _slots_seen(self) -> Mask:
         return self._view.visible(self._slot_indices(self._computed))
 
@@ -253,9 +238,9 @@ class Sequence:
         """Makes the last token pending under the current view, unless that would change its KV."""
         length = len(self.tokens)
         if self._computed == length:
-            if self._plain:
+            if self.plain:
                 self._drop_slots(length - 1, caller)
-            return self._plain
+            return self.plain
         if self._past_views:
             if self._past_views[-1][0] == length and self._past_views[-1][1] != self._view:
                 return False
@@ -267,6 +252,7 @@ class Sequence:
         self._flush(length := len(self.tokens), caller)
         twin, table = copy(self), self._table
         twin._aside, twin._table = True, PageTable(self.model.pool)
+        twin._prefix = self._prefix.copy()
         twin._table.share(table.pages, table.length)
         try:
             twin._drop_slots(length - 1, caller)
@@ -274,19 +260,14 @@ class Sequence:
         finally:
             twin._table.truncate(0)
         self.last_event = twin.last_event
-        if self._slots_before(length - 1) < table.length and (write := table.last_write):
+        if not attention and self._slots_before(length - 1) < table.length and (write := self._last_write):
             self.model.logits.put(write, row)
         return row
-
-    def _indices_up_to_last(self) -> Ints:
-        """Returns the token index in each slot before the last token's, and then that token's own index."""
-        last = len(self.tokens) - 1
-        return np.append(self._slot_indices(self._computed)[: self._slots_before(last)], np.int32(last))
 
     def _cached_row(self) -> LogitRow | None:
         if self._slots_before(self._computed - 1) == self._slots_before(self._computed):
             return None  # The last token's slot has been dropped.
-        write = self._table.last_write
+        write = self._last_write
         row = self.model.logits.get(write) if write else None
         usable = row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
         return row if usable else None
@@ -297,7 +278,9 @@ class Sequence:
         covered = self._past_views[-1][0] if self._past_views else self._computed
         if view != self._view and len(self.tokens) > covered:
             self._past_views.append((len(self.tokens), self._view))
-        self._plain &= view == self._view
+        if view != self._view and self.plain:
+            self._plain_end = len(self.tokens)
+            self.model.evictor.contexts.pop(self.id, None)
         self._view, self._ahead = view, None
 
     def _limit_past_views(self, length: int) -> None:
@@ -311,45 +294,14 @@ class Sequence:
         pool.release(self._adapter_number)
         self._adapter_number = numbers
 
-    def _slots_before(self, index: int) -> int:
-        if self._indices is None:
-            return index
-        if index >= self._indexed:
-            return len(self._indices) + index - self._indexed
-        return int(self._indices.searchsorted(index))
-
-    def _reindex(self, indices: Ints) -> None:
-        self._indices, self._indexed, self._spans = indices, self._computed, None
-
-    def _spans_before(self, work: Pass, after: WriteId | None) -> Spans:
-        """Returns the spans of the slots before a pass. Its event needs them once slots were dropped."""
-        inputs = work.inputs
-        if self._spans and self._spans[0] == after:
-            found = self._spans[1]
-        else:
-            found = spans(self.model.pool.slots(inputs.pages, inputs.start))
-        last = work.id, len(inputs.tokens) - 1
-        self._spans = last, found and [*found[:-1], (*last, found[-1][2] + len(inputs.tokens))]
-        return found
-
-    def _slot_indices(self, end: int) -> Ints:
-        """Returns the token index in each slot, as it will be once the tokens up to `end` are computed."""
-        if self._indices is None:
-            return np.arange(end, dtype=np.int32)
-        return np.concatenate([self._indices, np.arange(self._indexed, end, dtype=np.int32)])
-
     def _note_computed(self, end: int) -> None:
         self._computed = end
         while self._past_views and self._past_views[0][0] <= end:
             del self._past_views[0]
 
     def _drop_slots(self, length: int, caller: Caller) -> None:
-        self._computed, self._trial, self._ahead = min(self._computed, length), 0, None
-        slots = self._slots_before(self._computed)
-        if self._indices is not None and self._computed < self._indexed:
-            self._reindex(self._indices[:slots])
-        if self._table.truncate(slots):
-            self.note_pages(len(self._table.pages), caller)
+        self._ahead = None
+        super()._drop_slots(length, caller)
 
     def _flush(self, end: int, caller: Caller) -> None:
         """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes."""
@@ -366,6 +318,7 @@ class Sequence:
         self, end: int, caller: Caller, trial: Trial, attention: Vector | None = None
     ) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
+        self._make_room(end, len(trial.tokens), caller)
         model, table, first, start = self.model, self._table, self._computed, self._table.length
         tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
         own = len(tokens)
@@ -374,7 +327,7 @@ class Sequence:
             positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
         model.backend.check_tokens(tokens)  # The rest of `Backend.check` holds by construction.
         model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
-        after = table.last_write
+        after = self._last_write
         self._grow(len(tokens), caller)  # No later step may fail, since the guest may go on after an error.
         self.run.events.warn_of_length(model, reach + 1)
 
@@ -397,7 +350,11 @@ class Sequence:
         rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
         reads = view.adapter[:1] if view.adapter else ()
         owner, level = self.run.id, LEVELS[self.priority]
-        work = Pass(pass_id, inputs, rows, sight, owner=owner, queue=self.id, priority=level, reads=reads)
+        tiled = () if attention else self._prefix.tiled_within(first, end)
+        tiled += ((own, len(tokens)),) * (trial.tiled and model.backend.picks_kernel)
+        work = Pass(
+            pass_id, inputs, rows, sight, None, tiled, owner=owner, queue=self.id, priority=level, reads=reads
+        )
         model.submit(work)
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
@@ -410,16 +367,8 @@ class Sequence:
         if self._indices is not None:
             submitted.spans = self._spans_before(work, after)
         submitted.trial, submitted.aside = self._trial, self._aside
-        submitted.moment = self.run.events.note_pass(caller)
-        self.emit(submitted, caller)
+        self._announce(submitted, caller)
         return rows
-
-    def _grow(self, count: int, caller: Caller) -> None:
-        if growth := self._table.grow(count):
-            self.run.resources.note_holding(self.model.pool)
-            self.note_pages(growth.keep, caller)
-            if growth.copy:
-                self.model.submit(self.model.copying(growth.copy, self.run.id, self.id, self.priority))
 
 
 def _conditions(view: Visibility) -> object:

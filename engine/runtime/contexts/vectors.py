@@ -81,7 +81,7 @@ def attention(context: Context, layer: int | None, head: int | None, caller: Cal
     layers = slice(None) if layer is None else [checked_layer(model, layer)]
     if head is not None and not 0 <= head < model.backend.heads:
         raise ValueError(f"{model.name} has heads 0 to {model.backend.heads - 1}, and not {head}")
-    (row, weights, indices), length = context.attended(caller), len(context.tokens)
+    (row, weights, indices, _), length = context.attended(caller), len(context.tokens)
 
     def compute() -> str:
         assert weights.values is not None

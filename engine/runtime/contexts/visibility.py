@@ -62,10 +62,11 @@ class Trial(NamedTuple):
 
     tokens: Sequence[int] = ()
     parents: Sequence[int] = ()  # -1 stands for the context's last token.
+    tiled: bool = False  # They take the tiled attention kernel.
 
     @classmethod
-    def chain(cls, tokens: Sequence[int]) -> "Trial":
-        return cls(tokens, range(-1, len(tokens) - 1))
+    def chain(cls, tokens: Sequence[int], tiled: bool = False) -> "Trial":
+        return cls(tokens, range(-1, len(tokens) - 1), tiled)
 
     @property
     def is_chain(self) -> bool:

@@ -140,6 +140,7 @@ class ForwardPass:
         pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
         try:
             inputs = self._inputs(pages, start, outputs)
+            model.before_bare_write(pages[start // PAGE_SIZE :])
             if after := self._step(inputs, pages):
                 work = self._submit(inputs, pages, None, None)
                 places, plain = tracer.follow_step(work, after, self._priority, caller), True
@@ -267,6 +268,7 @@ class ForwardPass:
             list(rows.values()),
             sight,
             cuts,
+            ((0, len(inputs.tokens)),) * inputs.is_tiled,
             owner=queue.run.id,
             queue=queue.id,
             priority=LEVELS[self._priority],

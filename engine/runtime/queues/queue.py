@@ -86,5 +86,6 @@ class Queue:
         self.check_room()
         if count:
             cells = pages[0] * PAGE_SIZE + source_offset, pages[1] * PAGE_SIZE + target_offset, count
+            self.model.before_bare_write(pages[1:])
             self.model.pool.note_copy(*cells)
             self.submit(self.model.copying(cells, self.run.id, self.id, self.priority), pages)

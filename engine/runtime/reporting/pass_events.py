@@ -23,7 +23,7 @@ def submission(
         after, spans = cache.item(start - 1)[2:4] if start else None, pages.spans(cache[:start])
     first, after = positions[0], after if after and after[0] else None
     event = PassSubmitted(work.id, model, context, tokens, first, after, site, start, priority)
-    event.spans = spans
+    event.spans, event.tiled = spans, list(work.tiled)
     if len(tokens) > 1 and positions != list(range(first, first + len(tokens))):
         event.positions = positions
     if work.sight:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 import traceback
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +15,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.events import RunBlocked, RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
 from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
-from engine.resources.pool import Exhausted, Pool
+from engine.resources.pool import Exhausted, Shortfall
 from engine.runtime.reporting import tape
 from engine.runtime.runs.pool_shortages import RoomRequest, Shortages
 from engine.runtime.runs.run import MEMORY_LIMIT, RoomAnswer, Run
@@ -43,6 +44,9 @@ def failure_of(run: Run, fiber: Fiber) -> Failure | None:
     return Failure("trap", f"{call} failed: {error!r}", "".join(traceback.format_exception(error)))
 
 
+_PATIENCE_SECONDS = 2
+
+
 class RunManager:
     def __init__(self, engine: EngineState) -> None:
         self.engine = engine
@@ -53,9 +57,29 @@ class RunManager:
         self.on_child: Callable[[Run], None] = lambda _: None  # It is called before the child starts.
         self._shortages = Shortages(self.live, engine.models, self.fail)
         self._client_behind = False
+        self._restless = 0  # This run does not wait for its results, so batches no longer wait for it.
 
     def settle(self) -> bool:
         return self.fibers.settle()
+
+    def has_lone_run(self) -> bool:
+        return len(self.live) == 1
+
+    def await_lone_guest(self, since: float) -> bool:
+        if not self.has_lone_run():
+            return False
+        (run,) = self.live.values()
+        if run.waiter.asleep or run.clock.stopped or run.events.debugger or run.id == self._restless:
+            return False
+        if time.perf_counter() > since + _PATIENCE_SECONDS:  # It may be polling for the very result.
+            self._restless = run.id
+        return True
+
+    def fail_holders(self, model: ServedModel, pages: list[int], error: Exception) -> None:
+        for run in list(self.live.values()):
+            contexts = (each for each in run.resources.contexts.values() if each.model is model)
+            if any(not set(pages).isdisjoint(each.pages.tolist()) for each in contexts):
+                self.after_batch(run.id, error)
 
     def is_live(self, owner: int) -> bool:
         return owner in self.live
@@ -152,9 +176,11 @@ class RunManager:
         elif owner in self.live:
             self.live[owner].waiter.notify()
 
-    def wait_for_room(self, run: Run, pool: Pool, count: int, answer: RoomAnswer) -> Callable[[], None]:
+    def wait_for_room(self, run: Run, shortfall: Shortfall, answer: RoomAnswer) -> Callable[[], None]:
         """Returns a function that withdraws the request."""
-        self._shortages.wait(request := RoomRequest(run, pool, count, answer))
+        self._shortages.wait(
+            request := RoomRequest(run, shortfall.pool, shortfall.count, answer, shortfall.claim)
+        )
         return partial(self._shortages.withdraw, request)
 
     def hold_all(self, held: bool) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,12 +11,15 @@ from engine.protocol.events import RunBlocked
 from engine.protocol.values import Failure
 from engine.resources.pool import Exhausted, Pool, Shortfall
 from engine.runtime.runs.run import RoomAnswer, Run
+from engine.runtime.serving.eviction import Claim
 from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.interface import Later
+from engine.scheduler.work import LEVELS
 
 # A deadlock can arise in many ways, so the requests are reviewed at this interval while any of them waits.
 _REVIEW_SECONDS = 0.05
 _NOTICE_SECONDS = 2
+_YOUNGEST = 1 << 62  # Bare pages have no context, whose id would tell their age.
 _T = TypeVar("_T")
 
 
@@ -28,6 +31,9 @@ class RoomRequest:
     pool: Pool
     count: int
     answer: RoomAnswer
+    claim: Callable[[], Claim] | None = None  # A context gives this. Its needs change if it is evicted.
+    keeps: Collection[int] = ()
+    hopeless: bool = True  # Evicting all plain contexts would not make room.
     since: float | None = None  # This is when the wait began. It is None once the user has been told.
 
 
@@ -75,20 +81,40 @@ class Shortages:
         self._next = self._loop.call_later(seconds, self._review) if self._requests else None
 
     def _review(self) -> None:
-        free = {request.pool: request.pool.free for request in self._requests}
-        waiting = len(self._requests)
+        promised, waiting = Counter[Pool](), len(self._requests)
+        queued: set[tuple[Run, Pool]] = set()  # An earlier request of these only waits for its turn.
         for request in sorted(self._requests, key=lambda request: _seniority(request.run, request.pool)):
-            if request.count <= free[request.pool]:
-                free[request.pool] -= request.count
+            pool = request.pool
+            if request not in self._requests or (request.claim and (request.run, pool) in queued):
+                request.hopeless = False
+            elif self._secure(request, promised[pool]):
+                promised[pool] += request.count
                 self._answer(request, None)
-            elif request.count > request.pool.capacity:
+            elif request.count + len(request.keeps) > pool.capacity:
                 self._refuse(request)
+            elif not request.hopeless:
+                queued.add((request.run, pool))
             elif request.since is not None and self._loop.time() > request.since + _NOTICE_SECONDS:
                 request.since = None
                 self._tell(request)
         if len(self._requests) == waiting and (stuck := self._stuck()):  # An answer may end the deadlock.
             self._break([request for request in stuck if request.pool is stuck[0].pool])
         self._review_soon(_REVIEW_SECONDS)
+
+    def _secure(self, request: RoomRequest, promised: int) -> bool:
+        """Returns whether there is room for the request. For pages, it evicts plain contexts if that helps."""
+        model = next((each for each in self._models.values() if each.pool is request.pool), None)
+        if not model:
+            request.hopeless = request.count > request.pool.free
+            return request.count + promised <= request.pool.free
+        bare = Claim(request.run.id, LEVELS["normal"], _YOUNGEST, request.count)
+        claim = request.claim() if request.claim else bare
+        request.count, request.keeps = claim.pages, claim.keeps
+        if model.evictor.secure(claim, promised, all_idle=not (model.busy or promised)):
+            model.note_active(claim.queue)
+            return True
+        request.hopeless = not model.evictor.could_secure(claim)
+        return False
 
     def _answer(self, request: RoomRequest, error: Exhausted | None) -> None:
         self.withdraw(request)
@@ -106,7 +132,7 @@ class Shortages:
     def _stuck(self) -> list[RoomRequest]:
         """Returns the requests that no run's progress can ever help."""
         # A request that would fit is only waiting for a run that was served earlier to take its share.
-        if not (short := [request for request in self._requests if request.count > request.pool.free]):
+        if not (short := [request for request in self._requests if request.hopeless]):
             return []
         asking = {request.run for request in self._requests}
         working = set().union(*(model.owners for model in self._models.values()))
@@ -137,7 +163,9 @@ class Shortages:
         kept = _exported(pool)
         for request in reversed(stuck):
             # The request cannot get what its own run or an ancestor holds, since their end would end it too.
-            needed = kept.union(*(run.resources.held_in(pool) for run in request.run.lineage()))
+            needed = kept.union(
+                request.keeps, *(run.resources.held_in(pool) for run in request.run.lineage())
+            )
             if request.count > pool.capacity - len(needed):  # Ending all other runs would not free enough.
                 self._refuse(request)
                 return
@@ -159,9 +187,9 @@ def patiently(run: Run, attempt: Callable[[], _T]) -> _T | Later:
     """Calls `attempt`. If it raises Shortfall, the guest sleeps until there is room to try again."""
     try:
         return attempt()
-    except Shortfall as shortfall:
-        pool, count = shortfall.pool, shortfall.count
-        if count + len(run.resources.held_in(pool)) > pool.capacity:
+    except Shortfall as error:
+        shortfall = error
+        if error.count + len(run.resources.held_in(error.pool)) > error.pool.capacity:
             raise
 
     def answer(error: Exhausted | None) -> None:
@@ -171,7 +199,7 @@ def patiently(run: Run, attempt: Callable[[], _T]) -> _T | Later:
             outcome = failure
         run.waiter.wake(outcome)
 
-    run.manager.wait_for_room(run, pool, count, answer)
+    run.manager.wait_for_room(run, shortfall, answer)
     return run.waiter.sleep()
 
 

@@ -6,12 +6,13 @@ from typing import Protocol
 from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import Priority, ResourceKind
-from engine.resources.pool import Pool
+from engine.resources.pool import Pool, Shortfall
 from engine.runtime.reporting.run_events import Caller, RunEvents
 from engine.runtime.reporting.tracer import Tracer
 from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.serving.served_model import ServedModel
 from engine.runtime.shared.engine_state import EngineState
+from engine.scheduler.work import Ints
 
 
 class AnyQueue(Protocol):
@@ -20,6 +21,8 @@ class AnyQueue(Protocol):
 
 
 class OpenContext(AnyQueue, Protocol):
+    @property
+    def pages(self) -> Ints: ...
     def held_in(self, pool: Pool) -> list[int]: ...
     def settle(self, adapter: Adapter, caller: Caller) -> None: ...
     def close(self) -> None: ...
@@ -33,7 +36,7 @@ class RunResources:
         self.queues: weakref.WeakValueDictionary[int, AnyQueue] = weakref.WeakValueDictionary()
         self.pending = 0  # This counts the commands in its queues.
         self.holder_since: dict[Pool, int] = {}
-        self.shortfall: tuple[Pool, int] | None = None  # This is what its last refused call lacked.
+        self.shortfall: Shortfall | None = None  # This is what its last refused call lacked.
         self._engine = engine
         self._events = events
         self._reuse_pointers = reuse_pointers

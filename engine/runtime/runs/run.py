@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import Failure, Sender, Signature, Site
 from engine.resources.memory_allowance import Allowance
-from engine.resources.pool import Exhausted, Pool
+from engine.resources.pool import Exhausted, Shortfall
 from engine.runtime.reporting.clock import Clock
 from engine.runtime.reporting.run_events import Caller, RunEvents
 from engine.runtime.runs.launcher_calls import LauncherCalls
@@ -54,7 +54,7 @@ class Manager(Protocol):
     live: "dict[int, Run]"
 
     def launch_child(self, parent: "Run", source: str | None, entry: tuple[str, str], seed: int) -> int: ...
-    def wait_for_room(self, run: "Run", pool: Pool, count: int, answer: RoomAnswer) -> Callable[[], None]: ...
+    def wait_for_room(self, run: "Run", shortfall: Shortfall, answer: RoomAnswer) -> Callable[[], None]: ...
     def fail(self, number: int, failure: Failure) -> None: ...
 
 

@@ -54,9 +54,6 @@ class Recomputer:
         return await asyncio.to_thread(checkpoint.encode, weights, geometry)
 
     async def logits(self, recipe: Recipe, index: int) -> bytes:
-        if any(start <= index < end for start, end in recipe.bulks):
-            async with self._working(recipe, [(index, 0)]) as job:
-                return b"".join([rows.tobytes() async for _, rows in self._steps(*job, [index])])
         return (await self._examine(recipe, index, None))[1].tobytes()
 
     async def attention(self, recipe: Recipe, index: int) -> Attention:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,16 +24,18 @@ from engine.runtime.ids import Ids
 from engine.runtime.pending_result import Result
 from engine.runtime.serving.adapter_revisions import Revisions
 from engine.runtime.serving.engine_pause import EnginePause
+from engine.runtime.serving.eviction import Evictor
 from engine.runtime.serving.loading import Loaded
 from engine.runtime.serving.recomputer import Recomputer
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Readout, Task, Vector, Work
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Pass, Readout, Task, Vector, Work
 
 if TYPE_CHECKING:
     from engine.backend.backend import Outcome
 
 EMBEDDINGS, ADAPTERS, EMBEDS = 4096, 48, 50_000
 _GATHER_SECONDS = 0.05  # A batch waits at most this long for woken guests to submit again.
+_GLANCE_SECONDS = 0.0005
 
 Move = tuple[int, int, int]  # This is a source cell, a target cell and a number of slots.
 
@@ -59,7 +62,12 @@ class Owners(Protocol):
     def settle(self) -> bool:
         """Lets woken guests run, and says whether all of them have."""
 
+    def has_lone_run(self) -> bool: ...
+    def await_lone_guest(self, since: float) -> bool:
+        """Returns whether the only live run is still at work, and a batch that has waited `since` should wait on."""
+
     def is_live(self, owner: int) -> bool: ...
+    def fail_holders(self, model: "ServedModel", pages: list[int], error: Exception) -> None: ...
 
     def after_batch(self, owner: int, error: Exception | None) -> None: ...
 
@@ -91,6 +99,7 @@ class ServedModel:
             backend.digest,
             backend.warning,
             tuple((name, lora.revision) for name, lora in backend.loras.items()),
+            backend.exact,
             replace(options, workers=(), relays=()),
         )
         self.pool = PagePool(backend.pages)
@@ -100,6 +109,7 @@ class ServedModel:
             Pool("embeds", EMBEDS, Embed),
         ]
         self.pools: dict[ResourceKind, Pool] = {pool.kind: pool for pool in (self.pool, *others)}
+        self.evictor = Evictor(self.pool, lambda: self._scheduler.queues.union(*self._recent))
         self.logits = LogitCache(len(backend.tokenizer.pieces))
         self.revisions = Revisions(lora.weights for lora in backend.loras.values())
         self.recomputer = Recomputer(loaded, self.revisions, backend.pages * PAGE_SIZE)
@@ -110,6 +120,7 @@ class ServedModel:
         self._pause = owners.pause
         self._scheduler = Scheduler()
         self._in_flight = Batch()
+        self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
         self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
         self._loaded = loaded
         self._loop = asyncio.get_running_loop()
@@ -148,6 +159,15 @@ class ServedModel:
         self._scheduler.submit(work)
         self.wake()
 
+    def note_active(self, queue: int) -> None:
+        """Counts a context as active although it has yet to submit its pass."""
+        self._recent[-1].append(queue)
+
+    def before_bare_write(self, pages: list[int]) -> None:
+        """A guest's own write must not reach contexts that got an exported page from the prefix cache."""
+        if exposed := self.pool.of_exported_contexts.intersection(pages):
+            self.evictor.evict_holders(exposed)
+
     def wake(self) -> None:
         if not self.busy:
             self.busy = True
@@ -165,6 +185,8 @@ class ServedModel:
             return key in self.pools["adapters" if isinstance(key, Adapter) else "embeddings"].items.values()
 
         for work in self._scheduler.abandon(owner, is_held):
+            if isinstance(work, Pass):
+                self.pool.forget(work.inputs.pages[(work.inputs.start + work.done) // PAGE_SIZE :].tolist())
             _end(work)
 
     def close(self) -> None:
@@ -195,6 +217,9 @@ class ServedModel:
         # Forming a batch while guests are still waking would split the load into two half batches.
         if not self._owners.settle() and time.perf_counter() < deadline:
             self._loop.call_soon(self._dispatch, deadline)
+        elif not (self.backend.exact or self._scheduler.idle) and self._owners.await_lone_guest(deadline):
+            # Batches then follow from the program alone, and not from its speed, so its seed repeats it.
+            self._loop.call_later(_GLANCE_SECONDS, self._dispatch, deadline)
         elif self._scheduler.idle or (self._pause.holds_batches and not self._scheduler.only_reads_next):
             self.busy = False
             self._journal.pace(0)
@@ -203,6 +228,8 @@ class ServedModel:
             self._in_flight = batch = self._scheduler.next_batch()
             chunks = zip(batch.passes, batch.chunks, strict=True)
             self._parts = [(work.id, len(chunk.tokens)) for work, chunk in chunks]
+            if batch.passes:
+                self._recent.append([work.queue for work in batch.passes])
             if batch.passes or batch.tasks:
                 self._pause.note_batch()
                 self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
@@ -219,8 +246,17 @@ class ServedModel:
 
     def _failed(self, batch: Batch, error: Exception) -> None:
         for work in batch.passes:
-            self.pool.undo_write(work.inputs.pages, work.inputs.start, work.id)
+            self._undo(work, error)
         self._conclude(batch, dict.fromkeys(batch.owners, error))
+
+    def _undo(self, work: Pass, error: Exception) -> None:
+        """Other runs may already have taken the failed pass's pages from the prefix cache."""
+        written = work.inputs.pages[work.inputs.start // PAGE_SIZE :].tolist()
+        cached = [page for page in written if page in self.pool.prefixes.entries]
+        self.pool.undo_write(work.inputs.pages, work.inputs.start, work.id)
+        if cached:
+            self._owners.fail_holders(self, cached, error)
+            self.pool.forget(list(self.pool.prefixes.entries))
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         self._journal.flush_ahead(outcome.seconds)
@@ -230,7 +266,7 @@ class ServedModel:
         for index, error in outcome.errors.items():
             failed = batch.passes[index]
             errors[failed.owner] = error
-            self.pool.undo_write(failed.inputs.pages, failed.inputs.start, failed.id)
+            self._undo(failed, error)
         computed: list[Task | Readout] = [*batch.tasks, *batch.readouts]
         for work, result in zip(computed, outcome.results, strict=True):
             if not isinstance(result, Exception):
@@ -239,7 +275,7 @@ class ServedModel:
                     work.deliver(result)
             elif not errors.get(work.owner):
                 errors[work.owner] = result
-        self._scheduler.note_seconds(outcome.seconds)
+        self._scheduler.note_batch(outcome.seconds, not self.backend.exact and self._owners.has_lone_run())
         self._journal.pace(outcome.seconds)
         self._conclude(batch, errors)
 

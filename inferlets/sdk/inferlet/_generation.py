@@ -5,7 +5,7 @@ from typing import Literal
 
 from wit_world.imports import contexts
 
-from inferlet import _drafts, _host, _loop, _sites
+from inferlet import _checks, _drafts, _host, _loop, _sites
 from inferlet._options import Options
 from inferlet._random import Stream
 from inferlet._sequence import Caller, Sequence
@@ -89,8 +89,9 @@ class Generator:
 
     async def _sample(self, uniforms: list[float], keep_unseen: bool, caller: Caller) -> Chosen:
         sequence, options = self._sequence, self._options
+        left = min(options.max_tokens - len(self._ids), _checks.U32)
         ticket = await sequence.ticket(
-            contexts.sample, options.sampler, bool(options.rules), uniforms, caller
+            contexts.sample, options.sampler, bool(options.rules), uniforms, left, caller
         )
         chosen: Chosen = await sequence.growth(ticket, caller, keep_unseen)
         return chosen

@@ -137,7 +137,7 @@ def test_low_priority_prefills_get_a_third_of_the_time_beside_urgent_decodes():
         while size != 1:
             (size,) = machine.step()
             seconds[size] += (took := 1 if size == 1 else 5)
-            machine.scheduler.note_seconds(took)
+            machine.scheduler.note_batch(took, False)
     assert seconds == {1: 60, 16: 30}
 
 
