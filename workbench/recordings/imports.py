@@ -7,7 +7,6 @@ run, and only as far as the importer got their tokens.
 from collections.abc import Iterator
 
 from engine.protocol.events import BatchRan, DistributionRead, Event, PassSubmitted, TokenChosen
-from engine.protocol.examination import BULK
 from engine.protocol.values import WriteId
 from workbench.state.tokens.branches import Trace
 from workbench.state.tokens.traces import Traces
@@ -53,6 +52,7 @@ class ImportFinder:
                     flips=flips,
                     adapter=old.adapter,
                     vectors=old.vectors,
+                    tiled=[(low, min(high, count)) for low, high in old.tiled if low < count],
                     seq=old.seq,
                     time=old.time,
                 )
@@ -80,18 +80,12 @@ class ImportedTraces:
 
     def __init__(self) -> None:
         self._traces: dict[int, Trace] = {}
-        self._done: dict[int, int] = {}  # So many of a pass's tokens have run.
 
     def take(self, event: Event, traces: Traces) -> bool:
         """Returns whether the event concerns nothing but such passes."""
         if isinstance(event, PassSubmitted) and event.run is None:
-            self._traces[event.pass_id], self._done[event.pass_id] = traces.add(event, {}), 0
+            self._traces[event.pass_id] = traces.add(event, {})
             return True
         if not (self._traces and isinstance(event, BatchRan)):
             return False
-        for number, size in event.passes:
-            if trace := self._traces.get(number):
-                low, high = self._done[number], min(self._done[number] + size, len(trace.inputs))
-                trace.bulks += ((low, high),) * (high - low >= BULK)
-                self._done[number] = high
         return all(number in self._traces for number, _ in event.passes)

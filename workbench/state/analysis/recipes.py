@@ -23,17 +23,13 @@ class RecipeBuilder:
     Building only reads the session and may take a while, so do it on another thread.
     """
 
-    def __init__(self, model: str, start: Write | None, unrun: list[Token], short: bool = False) -> None:
-        """A `short` recipe omits the rest of its input's chunk, so its result may round differently."""
+    def __init__(self, model: str, start: Write | None, unrun: list[Token]) -> None:
         self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
-        self._start = start
         self._bases: dict[Trace, int] = {}  # This is the index of each pass's first input.
         # What follows an input that ran aside sees the same token's lasting write instead.
         repeated = start.trace.inputs[0] if start and start.trace.event.aside else None
         lasting = repeated.write if repeated else None
         self._counts = _needed([start, lasting])
-        if short and start and not start.trace.looks_ahead:
-            self._counts[start.trace] = start.row + 1
         self._chains: dict[Trace, Ranges] = {}  # These are the inputs that lead up to each pass.
         for trace in sorted(self._counts, key=lambda trace: trace.event.pass_id):
             self._add(trace)
@@ -74,10 +70,6 @@ class RecipeBuilder:
             raise Unrepeatable("Nothing comes before the first token, so the model has no prediction of it.")
         return cls.of_input(model, token.previous)
 
-    def shortened(self) -> "RecipeBuilder":
-        """Builds the same recipe without the rest of its input's chunk."""
-        return RecipeBuilder(self.recipe.model, self._start, list(self._unrun), short=True)
-
     def predictor(self, token: Token) -> int | None:
         """Returns the index of the input that predicts `token`, if the recipe has that input."""
         for write in (token.source, token.previous.write if token.previous else None):
@@ -104,7 +96,7 @@ class RecipeBuilder:
         recipe.tokens.extend(event.tokens[:count])
         positions = event.positions or range(event.position, event.position + count)
         recipe.positions.extend(positions[:count])
-        recipe.bulks.extend((base + low, base + high) for low, high in trace.bulks if high <= count)
+        recipe.tiled.extend((base + low, base + min(high, count)) for low, high in event.tiled if low < count)
         _change(recipe.adapters, base, event.adapter, None)
         _change(recipe.steering, base, trace.steering, None)
         for row in sorted({0, *(row for row, _ in event.flips or () if row < count)}):
@@ -162,8 +154,7 @@ def _needed(starts: list[Write | None]) -> dict[Trace, int]:
                 raise Unrepeatable(f"The mask of pass {trace.event.pass_id} was too intricate to record.")
             pending += [*filter(None, (last for last, _ in trace.spans)), *trace.vectors]
             counts[trace] = len(trace.inputs) if trace.looks_ahead else 0
-        chunk_end = next((high for low, high in trace.bulks if low <= row < high), row + 1)
-        counts[trace] = max(counts[trace], chunk_end)
+        counts[trace] = max(counts[trace], row + 1)
     return counts
 
 
