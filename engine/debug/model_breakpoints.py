@@ -121,7 +121,7 @@ class ModelBreakpoints:
                 self._read.pop(event.context, None)
             case events.PagesChanged() | events.ResourcesChanged() if "pages" in self._set:
                 before, resources = self._pages, self._run.resources
-                self._pages = sum(len(resources.held_in(model.pool)) for model in resources.models)
+                self._pages = sum(len(resources.pages_in(model)) for model in resources.models)
                 if any(before <= limit < self._pages for limit in self._set["pages"]):
                     return f"The run holds {self._pages:,} pages."
         return None

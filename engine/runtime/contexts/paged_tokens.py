@@ -230,7 +230,10 @@ class PagedTokens:
         self._announce(event, caller)
 
     def _grow(self, count: int, caller: Caller) -> None:
+        oldest = next(iter(self.model.pool.prefixes.unheld), None) if self._aside else None
         if growth := self._table.grow(count):
+            if oldest and oldest in self.pages[growth.keep :]:  # No other event names the page of an aside.
+                self.model.forget([oldest])
             self.run.resources.note_holding(self.model.pool)
             self.note_pages(growth.keep, caller)
             if growth.copy:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from engine.protocol.errors import EngineError
-from engine.protocol.events import PrefixesForgotten, PriorityChanged, ResourcesChanged
+from engine.protocol.events import PriorityChanged, ResourcesChanged
 from engine.protocol.spaces import Name
 from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Exhausted
@@ -53,8 +53,7 @@ class ClientActions:
     def forget_prefixes(self, space: str, cause: int) -> None:
         for model in self._engine.models.values():
             if pages := [page for page, entry in model.pool.prefixes.entries.items() if entry.space == space]:
-                model.pool.forget(pages)
-                self._engine.journal.emit(PrefixesForgotten(model.name, pages, cause=cause))
+                model.forget(pages, cause)
 
     def clear(self, space: str, cause: int) -> None:
         """Releases the exports that a space has made, and deletes its keys. Shared keys stay."""

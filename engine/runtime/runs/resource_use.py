@@ -91,6 +91,11 @@ class RunResources:
         )
         return held
 
+    def pages_in(self, model: ServedModel) -> set[int]:
+        """Returns all its pages of a model, with those that the engine could take back."""
+        own = (each.pages.tolist() for each in self.contexts.values() if each.model is model)
+        return self.held_in(model.pool).union(*own)
+
     def close(self) -> None:
         for context in list(self.contexts.values()):
             context.close()

@@ -15,7 +15,14 @@ from engine.backend.sampling.questions import Top
 from engine.backend.text.pie_template import appending_template, plain_template
 from engine.backend.text.template import ChatError
 from engine.journal import Journal
-from engine.protocol.events import BatchRan, BatchStarted, CommandEnded, CommandQueued, ResourcesChanged
+from engine.protocol.events import (
+    BatchRan,
+    BatchStarted,
+    CommandEnded,
+    CommandQueued,
+    PrefixesForgotten,
+    ResourcesChanged,
+)
 from engine.protocol.values import ModelInfo, ModelOptions, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
@@ -153,6 +160,11 @@ class ServedModel:
         """Reports pages that were freed when their last command ended. Their run may have ended earlier."""
         self._journal.emit(ResourcesChanged(self.name, "pages", "freed", pages, None, self.pool.used))
 
+    def forget(self, pages: list[int], cause: int | None = None) -> None:
+        """Takes pages out of the prefix cache, and tells the clients."""
+        self.pool.forget(pages)
+        self._journal.emit(PrefixesForgotten(self.name, pages, cause=cause))
+
     def submit(self, work: Work | Readout) -> None:
         if type(work) is Task:
             self._announce(work)
@@ -256,7 +268,7 @@ class ServedModel:
         self.pool.undo_write(work.inputs.pages, work.inputs.start, work.id)
         if cached:
             self._owners.fail_holders(self, cached, error)
-            self.pool.forget(list(self.pool.prefixes.entries))
+            self.forget([*cached, *self.pool.prefixes.entries])
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         self._journal.flush_ahead(outcome.seconds)

@@ -233,10 +233,10 @@ def test_a_contexts_priority_orders_its_passes(engine, x):
         async def ask(priority):
             ctx = inferlet.Context()
             ctx.priority = priority
-            ctx.extend({x[:256]})
+            ctx.extend([next(firsts), *{x[:255]}])  # No prompt can reuse another.
             await ctx.fork().distribution()
             return order.append(ctx.priority)
-        order = []
+        order, firsts = [], iter(range(100, 104))
         await asyncio.gather(*map(ask, ["high", "low", "normal", "high"]))  # the first keeps the model busy
         return order
     """)
