@@ -57,8 +57,8 @@ def _check_kind(path: Path, header: GgufHeader) -> None:
         raise EngineError(
             f"{path} is {ONLY_OLLAMA}: {header.ollama_only}. Use a GGUF file of this model from Hugging Face."
         )
-    if header.unpageable:
-        raise EngineError(f"{path} is {header.unpageable}, which cannot run on a paged KV cache.")
+    if header.problem:
+        raise EngineError(f"{path} is {header.problem}.")
 
 
 def _what_else(path: Path, head: bytes) -> str:

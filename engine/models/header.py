@@ -6,21 +6,46 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from engine.models.architectures import HYBRIDS, REFUSED, SERVED
+from engine.models.ollama import ONLY_OLLAMA
+from engine.protocol.features import HYBRID_LACKS, Feature
+
+MOST_LAYERS = 512  # llama.cpp's limit
+
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _LONGEST_TEXT = 1 << 20
-_OLLAMAS_ARCHITECTURES = ("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite")
+_OLLAMAS_ARCHITECTURES = (
+    *("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite"),
+    *("olmo3", "glmocr", "nemotron_h_omni"),
+)
 
 
 class GgufHeader(NamedTuple):
     tensors: int
-    values: dict[str, Any]  # an array is its length, in a tuple
+    values: dict[str, Any]  # A short array of numbers is a list. Any other array is its length, in a tuple.
     has_vision_tensors: bool
     has_long_rope: bool  # Only a whole header tells this.
 
     @property
     def architecture(self) -> str:
         return str(self.values.get("general.architecture", ""))
+
+    def setting(self, key: str) -> Any:
+        """Returns the value of one of the architecture's keys, such as "block_count", or None."""
+        return self.values.get(f"{self.architecture}.{key}")
+
+    def number(self, key: str) -> int:
+        """Returns a positive whole setting, or 0. For a setting that differs by layer, it is the largest."""
+        value = self.setting(key)
+        values = value if isinstance(value, list) else [value]
+        return max([0, *(each for each in values if isinstance(each, int))])
+
+    def per_layer(self, key: str, layers: int) -> list[int]:
+        """Returns a setting for each layer. A single value holds for all, and a missing one is 0."""
+        if not isinstance(value := self.setting(key), list):
+            return [self.number(key)] * layers
+        return [max(each, 0) if isinstance(each, int) else 0 for each in [*value, *[0] * layers][:layers]]
 
     @property
     def is_model(self) -> bool:
@@ -36,20 +61,31 @@ class GgufHeader(NamedTuple):
         return "it holds the vision weights too" if self.has_vision_tensors else None
 
     @property
-    def unpageable(self) -> str | None:
-        """Returns the kind of model, if the header shows that it cannot be paged. Loading checks again."""
+    def problem(self) -> str | None:
+        """Returns why the model cannot be loaded, in words that go on from "it is". Loading checks again."""
         name = self.architecture
-        if "bert" in name or self.values.get(f"{name}.attention.causal") is False:
-            return "an encoder model"
-        if any(key.startswith((f"{name}.ssm.", f"{name}.wkv.", f"{name}.shortconv.")) for key in self.values):
-            return "a recurrent or hybrid model"
+        if not self.is_model:
+            return "not a language model"
+        if self.ollama_only:
+            return f"{ONLY_OLLAMA}: {self.ollama_only}"
+        if name not in SERVED:
+            return REFUSED.get(
+                name, f"of the architecture {name!r}, which this release's llama.cpp does not know"
+            )
+        if self.setting("attention.causal") is False:
+            return REFUSED["bert"]
         return None
+
+    @property
+    def lacks(self) -> tuple[Feature, ...]:
+        """Returns what the header shows that the model cannot do. Its graph may show more, once it is loaded."""
+        return HYBRID_LACKS if self.architecture in HYBRIDS else ()
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, size: int) -> None:
         self._file = file
-        self._size = os.fstat(file.fileno()).st_size
+        self._size = size
 
     def number(self, code: str) -> Any:
         return struct.unpack(f"<{code}", self._file.read(struct.calcsize(f"<{code}")))[0]
@@ -69,6 +105,8 @@ class _Reader:
         if kind == _STRING:
             for _ in range(count):
                 self._skip(self.number("Q"))
+        elif count <= MOST_LAYERS:
+            return [self.number(_NUMBERS[kind]) for _ in range(count)]
         else:
             self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
         return (count,)
@@ -88,8 +126,19 @@ def read_header(path: Path, whole: bool = False) -> GgufHeader | None:
     """Returns None if the file is unreadable, damaged or no GGUF. `whole` also reads the tokenizer's keys."""
     try:
         with path.open("rb") as file:
-            return _read(_Reader(file), whole) if file.read(4) == b"GGUF" else None
-    except (OSError, ValueError, KeyError, struct.error):
+            return parse_header(file, os.fstat(file.fileno()).st_size, whole)
+    except OSError:
+        return None
+
+
+def parse_header(stream: BinaryIO, size: int, whole: bool = False) -> GgufHeader | None:
+    """Reads from the start of a buffered, seekable stream of `size` bytes. Returns None if it is damaged or no GGUF.
+
+    An OSError of the stream is passed on. Without `whole`, the first few kilobytes are usually enough.
+    """
+    try:
+        return _read(_Reader(stream, size), whole) if stream.read(4) == b"GGUF" else None
+    except (ValueError, KeyError, struct.error):
         return None
 
 

@@ -151,10 +151,8 @@ def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
         return
     with suppress(OSError):
         sizes = [part.stat().st_size for part in parts if part.exists()]
-        problem = header.unpageable
-        if header.ollama_only:
-            problem = f"{ollama.ONLY_OLLAMA}: {header.ollama_only}"
-        elif len(sizes) < len(parts):
+        problem = header.problem
+        if not problem and len(sizes) < len(parts):
             problem = f"incomplete: it has {len(sizes)} of its {len(parts)} parts"
         yield StoredModel(str(file), sum(sizes), GgufFile(file).name, place, problem)
 

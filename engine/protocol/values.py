@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from engine.protocol.features import Feature
+
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 STARTER_DOWNLOAD_MB = 724
 CONVERTED = "Pie Workbench"  # the place of the repositories that we have converted
@@ -87,6 +89,9 @@ class ModelInfo(Struct, frozen=True):
     loras: tuple[tuple[str, int], ...] = ()  # each one's name, and the revision by which passes refer to it
     exact: bool = False  # its logits do not depend on how passes are batched
     options: ModelOptions = ModelOptions()  # as they were asked for, but without workers
+    lacks: tuple[Feature, ...] = ()  # what it cannot do
+    states: Annotated[int, Meta(ge=0, le=256)] = 0  # A hybrid model has slots for so many recurrent states.
+    state_bytes: int = 0  # Each has this size.
 
 
 class Sender(Struct, frozen=True):
@@ -121,10 +126,18 @@ class ModelFacts(Struct, frozen=True):
     vocabulary: int  # how many tokens
     pool_tokens: int  # `pool` is the size of this many
     short_rope: int  # the longest text for LongRoPE's short factors; 0 without LongRoPE
+    lacks: tuple[Feature, ...] = ()  # The header shows that the model cannot do these.
+    states: int = 0  # A hybrid model gets slots for so many recurrent states.
+    state_bytes: int = 0  # Each has this size.
+
+    @property
+    def state_memory(self) -> int:
+        """The size of all recurrent states. There is one more than there are slots, and it stays zero."""
+        return (self.states + 1) * self.state_bytes
 
     @property
     def memory(self) -> int:
-        return self.size + self.pool + self.working + self.libraries
+        return self.size + self.pool + self.state_memory + self.working + self.libraries
 
 
 class Prompt(Struct, frozen=True):

@@ -206,7 +206,7 @@ def test_a_damaged_header_of_a_model_or_a_component_is_read_or_refused(tiny, tmp
     def check(edits, whole):
         path.write_bytes(edited(model, edits, 900))
         if header := read_header(path, whole):
-            assert (header.is_model, header.ollama_only, header.unpageable)[0] in (True, False)
+            assert (header.is_model, header.problem, header.lacks)[0] in (True, False)
         with suppress(ValueError):
             check_component(edited(b"\0asm\r\0\1\0\0\2ab\1\x81\0c", edits))
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from engine.backend.options import pool_tokens
+from engine.models.cache_shape import CacheShape
 from engine.models.default_pool import default_tokens
 from engine.protocol.errors import DoesNotFit
 from engine.protocol.values import BASE_KV_TOKENS, ModelOptions, Offer, spelled_size
-from engine.scheduler.work import cells_for, pages_for
 
 _SMALLEST_POOL, _SMALLEST_OFFER = 4096, 256  # These count tokens. The first is the least chosen unasked.
 _MOST_SPARED = 1 << 30  # A tenth of a device's free memory, up to this, is left to its driver and to probes.
@@ -27,7 +27,7 @@ class Needs(NamedTuple):
     """A model's memory needs in bytes. As in llama.cpp, the output is the last layer. It has no KV cells."""
 
     layers: list[int]
-    cell: float  # One token needs this much in one layer.
+    cache: CacheShape
     working: int  # Each device needs this much working memory.
     logits: int
     trained_context: int = 0
@@ -46,8 +46,8 @@ class Needs(NamedTuple):
 
     def on(self, rooms: Sequence[Room], count: int, kv_tokens: int) -> list[int]:
         """Returns the bytes on each device. llama.cpp splits the last `count` layers by free memory."""
-        pool = int(self.cell * cells_for(pages_for(kv_tokens)))
-        sizes = [*(size + pool for size in self.layers[:-1]), self.layers[-1] + self.logits][-count:]
+        extras = [*self.cache.by_layer(kv_tokens), self.logits]
+        sizes = [size + extra for size, extra in zip(self.layers, extras, strict=True)][-count:]
         borders = list(itertools.accumulate(max(room.free, 1) for room in rooms))
         shares = [0] * len(rooms)
         for index, size in enumerate(sizes):
@@ -72,9 +72,14 @@ def fit(
     total, tokens = len(needs.layers), pool_tokens(options)
     asked = min(options.gpu_layers or total, total)
     if not (reason := shortage(asked, tokens)):
-        if options.kv_tokens is None and needs.cell:
-            free = sum(room.free for room in rooms) - sum(needs.on(rooms, asked, 0))
-            tokens = default_tokens(needs.trained_context, needs.short_rope, needs.cell * (total - 1), free)
+        if options.kv_tokens is None:
+            free = (
+                sum(room.free for room in rooms)
+                - sum(needs.layers[-asked:])
+                - needs.logits
+                - needs.working * len(rooms)
+            )
+            tokens = default_tokens(needs.trained_context, needs.short_rope, needs.cache.total, free)
             tokens = tokens if asked == total else min(tokens, host_pool)
             while shortage(asked, tokens):  # One of several devices may have less than its share.
                 tokens = max(tokens // 2, BASE_KV_TOKENS)

@@ -53,16 +53,19 @@ def _open(
     from engine.runtime.serving.placement import place
 
     default_pool = options.kv_tokens is None
-    options, warning, needs = place(name, path, options_in(mode, options))
+    options, warning, needs, state_bytes = place(name, path, options_in(mode, options))
     if warning and whole:
         raise DoesNotFit(warning, [])
     backend = None
+    load = partial(
+        Backend, on_progress=on_progress, extra_buffers=mode.extra_buffers, state_bytes=state_bytes
+    )
     if default_pool and pool_tokens(options) > BASE_KV_TOKENS:
         with suppress(OutOfMemory):  # A device, or the system, may grant less than it calls free.
-            backend = Backend(path, options, on_progress, mode.extra_buffers)
+            backend = load(path, options)
         options = replace(options, kv_tokens=BASE_KV_TOKENS)
     try:
-        backend = backend or Backend(path, options, on_progress, mode.extra_buffers)
+        backend = backend or load(path, options)
     except OutOfMemory as error:
         if not needs:
             raise

@@ -30,7 +30,7 @@ GB = 10**9
 def test_the_default_follows_the_context_within_a_quarter_of_the_free_memory(
     trained, short_rope, token_bytes, free, expected
 ):
-    assert default_tokens(trained, short_rope, token_bytes, free) == expected
+    assert default_tokens(trained, short_rope, lambda tokens: tokens * token_bytes, free) == expected
 
 
 def test_the_limits_of_a_container_are_read_from_its_groups(tmp_path):

@@ -144,7 +144,7 @@ def test_what_is_no_model_is_left_out_and_what_cannot_load_says_why(user, tmp_pa
             "text": None,
             "half": "incomplete",
             "embed": "an encoder model",
-            "hybrid": "a recurrent or hybrid model",
+            "hybrid": None,
             **dict.fromkeys(only_ollama, "in a layout that only Ollama can load"),
         }
         assert listed["big"].size == 2 * len(small)

@@ -110,7 +110,7 @@ def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gg
     stub(tmp_path / "lora.gguf", "llama", "adapter")
     stub(tmp_path / "mmproj.gguf", "clip")
     stub(tmp_path / "novel.gguf", "unheard-of")
-    stub(tmp_path / "hybrid.gguf", "jamba", **{"ssm.state_size": 16})
+    stub(tmp_path / "recurrent.gguf", "mamba", **{"ssm.state_size": 16})
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         put(tmp_path / "peft" / name, "{}")
     shutil.copytree(folder, tmp_path / "clone")
@@ -131,8 +131,8 @@ def test_each_wrong_model_is_named_for_what_it_is(engine, tmp_path, quantized_gg
         "peft/adapter_config.json": "LoRA adapter",
         "peft/adapter_model.safetensors": "LoRA adapter",
         "mmproj.gguf": "multimodal projector",
-        "hybrid.gguf": "is a recurrent or hybrid model",
-        "novel.gguf": "unknown model architecture",
+        "recurrent.gguf": "is a purely recurrent model",
+        "novel.gguf": "'unheard-of', which this release's llama.cpp does not know",
         ".": "has no config.json",
         "bert": "its architecture is 'bert'",
         "bert:Q4_K_M": "choose Q8_0, F16, F32",

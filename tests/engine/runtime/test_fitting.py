@@ -7,6 +7,7 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from engine.models.cache_shape import CacheShape
 from engine.models.convert import convert
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import DoesNotFit, with_advice
@@ -116,7 +117,7 @@ def test_a_device_that_has_less_than_it_claims(load, workers):
 
 
 def test_each_of_several_devices_must_hold_its_share():
-    needs = Needs([10 * MB, 10 * MB, 10 * MB, 50 * MB], 0, 0, 0)
+    needs = Needs([10 * MB, 10 * MB, 10 * MB, 50 * MB], CacheShape([0] * 3, [0] * 3), 0, 0)
     rooms = [Room("a", 50 * MB), Room("b", 50 * MB)]  # together they have enough
     with pytest.raises(DoesNotFit, match="needs 65 MB on b"):
         fit("it", needs, rooms, ModelOptions(gpu_layers=4))

@@ -1,0 +1,24 @@
+"""Names what some models cannot do, and words the refusals."""
+
+from typing import Literal
+
+Feature = Literal["masks", "positions", "splicing", "layers", "attention", "embeddings", "adapters"]
+
+# A model with recurrent layers lacks these.
+HYBRID_LACKS: tuple[Feature, ...] = ("masks", "positions", "splicing")
+
+_RECURRENT = "its recurrent layers read every token once, in order"
+_UNUSUAL = "its graph is unusual"
+_REFUSALS: dict[Feature, tuple[str, str]] = {
+    "masks": ("hide tokens, or take a mask or a tree of drafts", _RECURRENT),
+    "positions": ("take positions other than 0, 1, 2 and so on", _RECURRENT),
+    "splicing": ("go on from pages that were not written one after the other", _RECURRENT),
+    "layers": ("read or steer its layers", _UNUSUAL),
+    "attention": ("show its attention", _UNUSUAL),
+    "embeddings": ("read hidden states as embeddings, or feed them back", _UNUSUAL),
+    "adapters": ("train adapters", "its layers differ in their Q, K and V"),
+}
+
+
+def refusal(model: str, feature: Feature) -> str:
+    return "{} cannot {}: {}".format(model, *_REFUSALS[feature])
