@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from engine.backend.adapter_slots import AdapterSlots
 from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.backend.adapters.lora import Base, read_lora
 from engine.backend.digest import sampled_digest
@@ -18,7 +17,7 @@ from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import OutOfMemory, Weights
 from engine.backend.options import pool_tokens, thread_count, usable_cores
-from engine.backend.recompute import Bench, Workspace
+from engine.backend.recompute import Bench
 from engine.backend.sampling import arithmetic, sampler
 from engine.backend.sampling.softmax import Surveyor
 from engine.backend.text.chat import Chat, ChatTokens, Conversation
@@ -26,7 +25,9 @@ from engine.backend.text.grammar import Grammars
 from engine.backend.text.splitting import split_pattern
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.tokenizer import Tokenizer
+from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
+from engine.protocol.features import HYBRID_LACKS, Feature
 from engine.protocol.values import LoraFile, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
@@ -46,6 +47,8 @@ class Outcome(NamedTuple):
     results: list[Any]  # Each task and then each readout has its result here, or its exception.
     errors: dict[int, Exception]  # The key is the index of a chunk that failed.
     seconds: float
+    replayed: int = 0  # So many tokens ran again, to rebuild recurrent states.
+    state_pages: list[int] | None = None  # A hybrid model lists the page of each of its states here.
 
 
 class Backend:
@@ -61,7 +64,9 @@ class Backend:
         options: ModelOptions,
         on_progress: Callable[[float], bool] = lambda _: True,
         extra_buffers: bool = True,
+        state_bytes: int = 0,
     ) -> None:
+        self._state_bytes = state_bytes
         torch.set_num_threads(1)  # One row is too small to split among threads, and ggml needs the cores.
         weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers)
         self.threads = thread_count(options)
@@ -77,7 +82,8 @@ class Backend:
         self._weights = weights
         self.tokenizer = tokenizer = Tokenizer(weights)
         self.loras: dict[str, FileAdapter] = {}
-        self._decoder, self._slots = self._workspace(self.pages, options.loras)
+        self._space = self._workspace(self.pages, options.loras)
+        self._decoder = self._space.decoder
         # Under LongRoPE the pool's size selects the rope factors, so the bench needs a pool of like size.
         like = min(self.pages, pages_for(weights.short_rope) + 1) if weights.short_rope else None
         self.bench = Bench(self._workspace, like)
@@ -95,10 +101,15 @@ class Backend:
         decoder = self._decoder
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
-        self.has_attention, self.picks_kernel = decoder.has_attention, decoder.picks_kernel
+        self.attention_layers, self.picks_kernel = decoder.attention_layers, decoder.picks_kernel
+        self.states, self.state_bytes = decoder.states.slots if decoder.states else 0, decoder.state_bytes
         # With other weights, ggml's matrix products round differently for one column and for several.
         self.exact = self.picks_kernel and self.description.endswith(_EXACT_TYPES) and decoder.rounds_alike()
-        self.has_embeddings, self.geometry = decoder.has_embeddings, decoder.geometry
+        self.geometry = decoder.geometry
+        has: dict[Feature, object] = dict.fromkeys(HYBRID_LACKS, not self.states)
+        has |= {"layers": self.layers, "attention": decoder.has_attention}
+        has |= {"embeddings": decoder.has_embeddings, "adapters": self.geometry}
+        self.lacks = tuple(feature for feature, present in has.items() if not present)
 
     @cached_property
     def vocabulary_digest(self) -> int:
@@ -108,6 +119,10 @@ class Backend:
         self.bench.close()
         self._decoder.close()
         del self.bench, self._weights  # The bench refers back to this object, which makes a cycle.
+
+    @property
+    def state_pages(self) -> list[int] | None:
+        return self._decoder.states.pages if self._decoder.states else None
 
     def release_memory(self, pages: Sequence[int]) -> None:
         """Gives the system the working memory, and the memory of `pages`, whose contents are lost."""
@@ -119,22 +134,22 @@ class Backend:
 
     def _workspace(self, pages: int, files: Sequence[LoraFile] = ()) -> Workspace:
         """Opens a decoder with a pool of `pages`. It holds the LoRAs that were read before, and `files`."""
-        decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads)
+        decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads, self._state_bytes)
         widths = decoder.geometry.widths if decoder.geometry else ()
-        weights, slots = self._weights, AdapterSlots(decoder)
+        weights, space = self._weights, Workspace(decoder)
         base = Base(weights.architecture, decoder.shapes, widths, decoder.paired_head, weights.query_factor)
         try:
             for file in files:
                 if file.name in self.loras:
                     raise EngineError(f"Two LoRAs are called {file.name}. Name one: --lora NAME={file.path}")
                 self.loras[file.name] = FileAdapter(read_lora(file, base))
-            slots.hold([each.weights for each in self.loras.values()])
+            space.adapters.hold([each.weights for each in self.loras.values()])
         except (EngineError, MemoryError) as error:
             decoder.close()
             raise (
                 error if isinstance(error, EngineError) else OutOfMemory(f"Cannot hold the LoRAs: {error}")
             ) from None
-        return Workspace(decoder, slots)
+        return space
 
     def _template(self, override: str | None) -> ChatTemplate:
         return ChatTemplate(override or self._own_template, *self._spellings)
@@ -191,16 +206,28 @@ class Backend:
         results = [_attempt(task.compute) for task in batch.tasks]
         errors: dict[int, Exception] = {}
         done: _Results = {}
-        if any(chunk.adapter or chunk.vectors or self._runs_alone(chunk) for chunk in batch.chunks):
+        states = self._decoder.states
+        replayed = states.replayed if states else 0
+        kinds = len(set(map(self._kind, batch.chunks))) if states else 1
+        if kinds > 1 or any(
+            chunk.adapter or chunk.vectors or self._runs_alone(chunk) for chunk in batch.chunks
+        ):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
+            if states:
+                self._space.prepare(batch.chunks, [None] * len(batch.chunks))
             logits = self._decoder.forward(batch.chunks)
             rows = self._store(batch.rows, logits, borrow=True)
             if len(rows) >= _MANY_ROWS:
                 done = self._read_together(batch.readouts, rows, logits)
         results += [done[each] if each in done else _attempt(_read, each) for each in batch.readouts]
-        return Outcome(results, errors, time.perf_counter() - started)
+        replayed = states.replayed - replayed if states else 0
+        return Outcome(results, errors, time.perf_counter() - started, replayed, self.state_pages)
+
+    def _kind(self, chunk: Chunk) -> object:
+        """Only chunks of one kind can share a decode. Recurrent layers take chunks of one length."""
+        return chunk.tokens[0] == EMBEDDED, self.states and (len(chunk.tokens), bool(chunk.outputs))
 
     def _runs_alone(self, chunk: Chunk) -> bool:
         return bool(chunk.attention) or (self.picks_kernel and chunk.is_tiled)
@@ -208,9 +235,9 @@ class Backend:
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
         """Yields the indices of chunks that can share one decode.
 
-        A group has only tokens or only vectors, and its adapters fit into the bank together.
+        A group has chunks of one kind, and its adapters fit into the bank together.
         """
-        kinds: dict[bool, list[int]] = {}
+        kinds: dict[object, list[int]] = {}
         for index, chunk in enumerate(chunks):
             lost = any(vector and vector.values is None for vector in chunk.vectors or ())
             if lost or (chunk.adapter and not chunk.adapter[0].weights):
@@ -218,12 +245,12 @@ class Backend:
             elif self._runs_alone(chunk):
                 yield [index]
             else:
-                kinds.setdefault(chunk.tokens[0] == EMBEDDED, []).append(index)
+                kinds.setdefault(self._kind(chunk), []).append(index)
         for indices in kinds.values():
             adapters = [chunks[index].adapter for index in indices]
             trained = list(dict.fromkeys(each for each in adapters if each and isinstance(each[0], Adapter)))
             ranks = [adapter.weights.settings.rank for adapter, _ in trained]
-            size = self._slots.capacity(max(ranks)) if ranks else 1
+            size = self._space.adapters.capacity(max(ranks)) if ranks else 1
             groups: dict[object, int] = {variant: place // size for place, variant in enumerate(trained)}
             for group in range(max(groups.values(), default=0) + 1):
                 yield [index for index in indices if groups.get(chunks[index].adapter, 0) == group]
@@ -233,7 +260,7 @@ class Backend:
         adapters = [chunk.adapter for chunk in chunks]
         variants = [(each[0].weights, each[1]) if each else None for each in adapters]
         try:
-            slots = self._slots.assign(variants) if any(variants) else None
+            slots = self._space.prepare(chunks, variants)
             if attention := chunks[0].attention:
                 logits, attention.values = self._decoder.attend(chunks[0], slots)
             else:

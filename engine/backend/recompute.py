@@ -4,25 +4,18 @@ Use it on the model's thread only. The pool keeps the last recipe, so the next o
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
-from engine.backend.adapter_slots import AdapterSlots
 from engine.backend.adapters.adapter import AdapterWeights, Lora
-from engine.backend.native.decoder import Decoder
 from engine.backend.native.probes import Probe
 from engine.backend.recompute_plan import Plan
+from engine.backend.workspace import Workspace
 from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Vector, pages_for
 
 _FEWEST_PAGES = 32
 _Adapters = Mapping[int, AdapterWeights | Lora]  # The key is an adapter's revision.
 _Finding = tuple[list[int], Floats]  # This pairs some inputs' indices with values computed for them.
-
-
-class Workspace(NamedTuple):
-    decoder: Decoder
-    slots: AdapterSlots
 
 
 class Bench:
@@ -55,7 +48,7 @@ class Bench:
             high = plan.chunk_end(low, first if low < first < end else end)
             outputs = [index for index in range(low, high) if index in rows or index in sources]
             chunk = self._chunk(plan, low, high)._replace(outputs=tuple(index - low for index in outputs))
-            logits = space.decoder.forward([chunk], self._slots(plan, adapters, low))
+            logits = space.decoder.forward([chunk], self._prepare(chunk, plan, adapters, low))
             for row, index in enumerate(outputs):
                 if index in sources:
                     self._hidden[index] = Vector(space.decoder.hidden(row))
@@ -67,12 +60,15 @@ class Bench:
         """Runs a computed input again. Returns the inputs that it sees, and its logits or probed values."""
         assert self._space
         decoder, end = self._space.decoder, plan.cut_after(index)
-        pages = np.array([*range(1, pages_for(end) + 1), self._pages + 1], np.int32)
-        start = (len(pages) - 1) * PAGE_SIZE
-        mask = plan.mask(index, index + 1, start + 1)  # The input sees the keys that it wrote the first time.
-        chunk = self._chunk(plan, index, index + 1)
-        chunk = chunk._replace(pages=pages, start=start, mask=mask, outputs=(0,))
-        seen, slots = mask[0].nonzero()[0], self._slots(plan, adapters, index)
+        chunk = self._chunk(plan, index, index + 1)._replace(outputs=(0,))
+        if decoder.states:  # A hybrid model's inputs see no later ones, and their states go by their slots.
+            chunk = chunk._replace(again=True)
+        else:  # The input runs in the spare page, and sees the keys that it wrote the first time.
+            pages = np.array([*range(1, pages_for(end) + 1), self._pages + 1], np.int32)
+            start = (len(pages) - 1) * PAGE_SIZE
+            chunk = chunk._replace(pages=pages, start=start, mask=plan.mask(index, index + 1, start + 1))
+        assert chunk.mask is not None
+        seen, slots = chunk.mask[0].nonzero()[0], self._prepare(chunk, plan, adapters, index)
         if probe is None:
             return seen.tolist(), decoder.forward([chunk], slots)[0].copy()
         if probe == "lens":
@@ -88,11 +84,10 @@ class Bench:
         steering, tiled = plan.steering(low), bool(plan.tiled[low])
         return Chunk(pages, low, tokens, positions, mask, vectors=vectors, steering=steering, tiled=tiled)
 
-    def _slots(self, plan: Plan, adapters: _Adapters, index: int) -> list[int] | None:
-        if not (adapter := plan.adapter(index)):
-            return None
+    def _prepare(self, chunk: Chunk, plan: Plan, adapters: _Adapters, index: int) -> list[int] | None:
         assert self._space
-        return self._space.slots.assign([(adapters[adapter[0]], adapter[1])])
+        adapter = plan.adapter(index)
+        return self._space.prepare([chunk], [(adapters[adapter[0]], adapter[1]) if adapter else None])
 
     def _room_for(self, plan: Plan) -> Workspace:
         needed = pages_for(plan.count)

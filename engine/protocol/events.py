@@ -530,3 +530,11 @@ class BatchRan(Event):
     model: str
     passes: list[tuple[int, int]]
     seconds: float
+    replayed: int = 0  # So many earlier tokens ran again, to rebuild a hybrid model's recurrent states.
+
+
+class StatesChanged(Event):
+    """A hybrid model now keeps these recurrent states. Each is listed as the page that its last token went to."""
+
+    model: str
+    pages: list[int]

@@ -27,7 +27,7 @@ class WholeVocabulary(Struct, frozen=True):
 class Attention(Struct, frozen=True):
     """`weights` are float32, by layer, head and then each of the `inputs` that the query sees."""
 
-    layers: int
+    layers: list[int]  # These have attention.
     heads: int
     inputs: list[int]
     weights: bytes

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 
 from engine.scheduler.dependencies import Dependencies
-from engine.scheduler.work import BATCH_TOKENS, Batch, Pass, Readout, Task, Work
+from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Batch, Pass, Readout, Task, Work
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
@@ -12,12 +12,16 @@ SHARED_PREFILL_TOKENS = 64  # A prefill's chunk has at most this size while deco
 YIELDED_TOKENS = 16
 _YIELDED_SHARE = 0.5  # Those batches may take this share of the time that the decodes take.
 _USUAL_DECODE_SECONDS, _USUAL_PREFILL_SECONDS = 0.01, 0.05
+_TENURE = 256  # Where seats are limited, a queue keeps its seat for so many decodes while others wait.
 
 
 class Scheduler:
     """Forms batches. Only one is in flight at a time, so call `next_batch` only when the last has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, seats: int = 0) -> None:
+        """A hybrid model has `seats`, the most passes in a batch. Queues that took turns would lose their states."""
+        self._seats = seats
+        self._seated: dict[int, int] = {}  # These queues were in the last decode, and in so many in a row.
         self._credit = 0.0  # Prefills of a lower priority may take this many seconds.
         self._earning = 0.0  # Each second of the batch in flight adds this much to the credit.
         self._waiting: list[Work] = []
@@ -50,6 +54,10 @@ class Scheduler:
             return
         if isinstance(work, Pass):
             work.turn = self._turn
+            if self._seats and work.remaining > 3 * PAGE_SIZE:
+                # The next prompt or a rewind is likely to go on from one of the last whole pages.
+                end = work.inputs.start + work.remaining - SHORT_PASS - 1
+                work.checkpoint = end - end % PAGE_SIZE - work.inputs.start
         self._waiting.append(work)
 
     def set_priority(self, queue: int, priority: int) -> None:
@@ -132,7 +140,7 @@ class Scheduler:
 
     def _fill(self, batch: Batch, ready: list[Pass]) -> None:
         """Fills the batch. The highest priority picks prefill or decode, and lower ones get the room left."""
-        ready.sort(key=lambda work: (-work.priority, work.turn))
+        ready.sort(key=lambda work: (-work.priority, work.queue not in self._seated, work.turn))
         leading = {
             work.remaining > SHORT_PASS
             for work in ready
@@ -159,5 +167,8 @@ class Scheduler:
             batch.passes.append(work)
             batch.chunks.append(chunk)
             batch.rows.append(rows)
-            if (room := room - count) <= 0:
+            if (room := room - count) <= 0 or len(batch.passes) == self._seats:
                 break
+        if self._seats and not prefill:
+            tenures = {work.queue: self._seated.get(work.queue, 0) + 1 for work in batch.passes}
+            self._seated = {queue: count for queue, count in tenures.items() if count < _TENURE}

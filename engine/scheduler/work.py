@@ -25,6 +25,9 @@ Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 Ranges = tuple[tuple[int, int], ...]  # The ranges are in order and do not overlap.
 Sight = Callable[[int, int], Mask]  # It returns the mask of a pass's inputs from `low` up to `high`.
+_PAGES_PER_STATE = 16
+_FEWEST_STATES, _MOST_STATES = 8, 255  # llama.cpp has at most 256 rows, and one stays zero.
+_STATE_BUDGET, _STATE_BUDGET_PER_PAGE = 2 << 30, 1 << 20  # The states may take the larger of these, in bytes.
 _NO_PAGES = np.empty(0, np.int32)
 
 
@@ -35,6 +38,17 @@ def pages_for(slots: int) -> int:
 def cells_for(pages: int) -> int:
     """Returns a pool's cells, page 0 included. llama.cpp caps a batch at that number, hence the minimum."""
     return max((pages + 1) * PAGE_SIZE, BATCH_TOKENS)
+
+
+def states_for(pages: int, state_bytes: int) -> int:
+    """Returns how many recurrent states a hybrid model keeps beside a pool of pages."""
+    affordable = max(_STATE_BUDGET, pages * _STATE_BUDGET_PER_PAGE) // max(state_bytes, 1)
+    return min(max(min(pages // _PAGES_PER_STATE, affordable), _FEWEST_STATES), _MOST_STATES)
+
+
+def seats_for(states: int) -> int:
+    """Returns how many passes of a hybrid model can share a batch. Each reads one state and writes another."""
+    return states // 2
 
 
 @dataclass(eq=False, slots=True)
@@ -94,6 +108,7 @@ class Chunk(NamedTuple):
     attention: Vector | None = None  # This receives a single input's weights, by layer, head and slot.
     hidden: Ranges = ()  # A single input needs no mask: these are the earlier slots that it does not see.
     tiled: bool | None = None  # This says which kernel it takes. None leaves that to its length.
+    again: bool = False  # If this is true, its slots hold their keys and values already, and keep them.
 
     @property
     def is_tiled(self) -> bool:
@@ -132,6 +147,7 @@ class Pass(Work):
     sight: Sight | None = None  # This replaces `inputs.mask`, which could be huge.
     cuts: list[int] | None = None  # If inputs see later ones, a chunk may end only at these indices.
     tiled: Ranges = ()  # These inputs take the tiled kernel.
+    checkpoint: int = 0  # A chunk must end after so many inputs, to leave a recurrent state there.
     done: int = 0
     turn: int = 0  # Among ready passes of one priority, the lowest turn goes first.
 
@@ -149,6 +165,8 @@ class Pass(Work):
     def fit(self, room: int) -> int:
         """Returns the next chunk's size, at most `room`. A chunk has one kernel, and is all tokens or all vectors."""
         end = self.done + min(self.remaining, room)
+        if self.done < self.checkpoint:
+            end = min(end, self.checkpoint)
         if self.tiled:
             end = min([end, *(edge for each in self.tiled for edge in each if edge > self.done)])
         if self.inputs.vectors:

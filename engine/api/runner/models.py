@@ -1,9 +1,10 @@
 """`workbench:runner/models`: looking up models, and their tokenizers."""
 
 import asyncio
-from typing import Any
+from typing import Any, get_args
 
 from engine.api.runner.refusals import refusable
+from engine.protocol.features import Feature
 from engine.protocol.values import check_text
 from engine.runtime.contexts.paged_tokens import MAX_TOKENS
 from engine.runtime.runs.run import Run
@@ -25,7 +26,9 @@ def find(run: Run, name: str | None) -> tuple[Any, ...]:
     model = run.resources.model(name)
     backend, tokenizer = model.backend, model.tokenizer
     shape = backend.layers, backend.heads, backend.hidden_size
-    return model.name, PAGE_SIZE, len(tokenizer.pieces), tokenizer.stop_ids, list(backend.loras), shape
+    features = [(feature, feature not in backend.lacks) for feature in get_args(Feature)]
+    vocabulary = len(tokenizer.pieces), tokenizer.stop_ids
+    return model.name, PAGE_SIZE, *vocabulary, list(backend.loras), shape, backend.attention_layers, features
 
 
 @interface.function(Replay.REPEAT, Trait.HARMLESS)

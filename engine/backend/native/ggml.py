@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -219,6 +220,30 @@ def host_rows(tensor: int) -> np.ndarray | None:
         return None
     memory = (c_char * (found.nb[1] * found.ne[1])).from_address(found.data)
     return np.ndarray((found.ne[1], found.nb[1]), np.uint8, memoryview(memory))
+
+
+def copy_rows(tensors: Mapping[int, np.ndarray | None], moves: Sequence[tuple[int, int, int]]) -> None:
+    """Copies rows within each tensor, which comes with its `host_rows`.
+
+    A move is a source, a target and a count. No source may be an earlier move's target.
+    """
+    sources, targets = (_index([(move[end], move[2]) for move in moves]) for end in (0, 1))
+    for tensor, rows in tensors.items():
+        if rows is not None:
+            rows[targets] = rows[sources]
+            continue
+        stride = tensor_at(tensor).nb[1]
+        for source, target, count in moves:
+            buffer = np.empty(count * stride, np.uint8)
+            read(tensor, buffer, source * stride)
+            write(tensor, buffer, target * stride)
+
+
+def _index(stretches: list[tuple[int, int]]) -> slice | np.ndarray:
+    """Returns an index for stretches of rows. Each is a first row and a count."""
+    if len(stretches) == 1:
+        return slice(stretches[0][0], sum(stretches[0]))
+    return np.concatenate([np.arange(first, first + count) for first, count in stretches])
 
 
 def borrow(tensor: int, rows: int) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from engine.backend.adapters.adapter import Geometry, Target
 from engine.backend.layout import Layout
-from engine.backend.native import bank, ggml, probes, residual
+from engine.backend.native import bank, ggml, probes, recurrent, residual
 from engine.backend.native.bank import Bank, Picks, Projection, geometry_of
 from engine.backend.native.ggml import tensor_at
 from engine.scheduler.work import Floats
@@ -30,6 +30,7 @@ _KNOWN_INPUTS = (
     "out_ids",
     "attn_inp_k",
     "self_kq_mask",
+    recurrent.SOURCES,
 )
 _QUERY, _KEYS, _VALUES, _MASK, _ROWS = 0, 1, 2, 3, 5  # sources of a flash-attention node
 _OUR_TENSORS = 20
@@ -48,6 +49,8 @@ class _Landmarks:
     sliding: list[bool] = field(default_factory=list)  # for each of those: whether a window would apply
     stores: list[int] = field(default_factory=list)  # one node for each distinct list of cells to write
     positions: tuple[int, int] | None = None  # node, source
+    state_sources: tuple[int, int] | None = None  # node, source
+    clearing: list[int] = field(default_factory=list)  # These nodes clear a recurrent state.
     logits: int = -1
     hidden: int | None = None  # the output of the final norm
     layers: list[int] = field(default_factory=list)  # their outputs
@@ -57,8 +60,12 @@ class _Landmarks:
 class PagedGraph:
     """While `layout` is None the graph is left as llama.cpp built it."""
 
-    def __init__(self, context: Any, may_gather: bool) -> None:
-        self._may_gather = may_gather
+    def __init__(self, context: Any, may_gather: bool, layers: int, chains: int) -> None:
+        """llama.cpp calls the build hook `chains` times: once for each output that a sequence may have."""
+        self._may_gather, self._depth, self._chains = may_gather, layers, chains
+        self._last_chain = f"logits_seq_0_{chains - 1}".encode()
+        self.recurrent = recurrent.RecurrentCache()
+        self.attention_layers: list[int] = []
         self.layout: Layout | None = None
         self.probe: probes.Probe | None = None
         self.scores: list[probes.Scores] = []  # what that has added to the graph
@@ -170,16 +177,7 @@ class PagedGraph:
     def move_cells(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source, a target and a count. No source may be an earlier one's target."""
         # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
-        sources, targets = (_cells([(move[end], move[2]) for move in moves]) for end in (0, 1))
-        for tensor, rows in self._pool.items():
-            if rows is not None:
-                rows[targets] = rows[sources]
-                continue
-            stride = tensor_at(tensor).nb[1]
-            for source, target, count in moves:
-                buffer = np.empty(count * stride, np.uint8)
-                ggml.read(tensor, buffer, source * stride)
-                ggml.write(tensor, buffer, target * stride)
+        ggml.copy_rows(self._pool, moves)
 
     def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:
@@ -191,12 +189,15 @@ class PagedGraph:
         return guarded
 
     def _on_build(self, _: Any, context: int, graph: int, data: Any) -> None:
+        chain = tensor_at(data.contents.logits).name
         data.contents.logits = None  # we sample nothing here, so llama.cpp adds no nodes for us
-        nodes, self._standing = ggml.nodes(graph), None
-        if not nodes:  # llama.cpp is measuring how much room in the graph this sampler needs
-            for _ in range(_ROOM):
+        if not ggml.node_count(graph):  # llama.cpp is measuring how much room in the graph each chain needs
+            for _ in range(_ROOM // self._chains + 2):
                 ggml.add_input(context, graph, ggml.F32, 1)
             return
+        if chain != self._last_chain:
+            return
+        nodes, self._standing = ggml.nodes(graph), None
         if not (marks := self._landmarks.get(len(nodes))):
             marks, self._spare = self._survey(nodes), ggml.spare_tensors(context, graph)
         self._logits = nodes[marks.logits]
@@ -206,11 +207,12 @@ class PagedGraph:
             tensor_at(nodes[marks.positions[0]]).src[marks.positions[1]] if marks.positions else 0
         )
         tokens = tensor_at(self._stores[0]).ne[0]
-        if self._positions and tensor_at(self._positions).ne[0] != tokens:
-            raise Unpageable("multi-axis positions (M-RoPE)")
         layout = self.layout
         if layout is None or tokens != len(layout.tokens):  # a graph built only to reserve memory
             return
+        if marks.state_sources:
+            sources = tensor_at(nodes[marks.state_sources[0]]).src[marks.state_sources[1]]
+            self.recurrent.rewire([nodes[index] for index in marks.clearing], sources)
         slices, width, _, padding = layout.shape
         mask_shape = width, tokens // slices + padding, 1, slices
         self._near_mask = self._mask = ggml.add_lasting_input(context, graph, ggml.F16, *mask_shape)
@@ -301,13 +303,15 @@ class PagedGraph:
         marks = _Landmarks()
         stores: dict[int, int] = {}
         inputs: dict[int, str] = {}
-        widths = set()
+        widths, attention_layers = set(), []
+        marks.clearing = self.recurrent.survey(nodes)
         for index, address in enumerate(nodes):
             node = tensor_at(address)
             if node.op == ggml.op("FLASH_ATTN_EXT"):
                 if node.op_params[1]:  # max_bias
                     raise Unpageable("ALiBi attention")
                 marks.attention.append(index)
+                attention_layers.append(len(marks.layers))
                 self.has_row_lists = self._may_gather and bool(node.src[_ROWS])
                 parts = [tensor_at(node.src[source]).ne for source in (_QUERY, _KEYS, _VALUES)]
                 widths.add(tuple(part[0] * part[2] for part in parts))
@@ -331,6 +335,8 @@ class PagedGraph:
                     inputs[source] = tensor_at(source).name.decode()
                     if inputs[source] == "inp_pos":
                         marks.positions = index, slot
+                    elif inputs[source] == recurrent.SOURCES:
+                        marks.state_sources = index, slot
         if not marks.attention or not stores or marks.logits < 0:
             raise Unpageable("a graph without cached flash attention")
         for source, name in inputs.items():
@@ -339,9 +345,13 @@ class PagedGraph:
         # Both kinds of layer call their mask the same. That of the sliding ones is made second, so lies higher.
         masks = [tensor_at(nodes[index]).src[_MASK] for index in marks.attention]
         self.sliding = marks.sliding = [mask == max(masks) for mask in masks]
-        self.layers = (
-            len(marks.layers) if len(marks.layers) == len(marks.attention) and self.hidden_size else 0
-        )
+        self.layers = self._depth if len(marks.layers) == self._depth and self.hidden_size else 0
+        self.attention_layers = attention_layers if self.layers else list(range(len(attention_layers)))
+        for cache in map(tensor_at, self.recurrent.tensors):
+            self._buffer_types[int(cache.name.rpartition(b"l")[2])] = ggml.buffer_type(cache.buffer)
+        for layer in range(1, self._depth):  # A layer without a cache of its own goes with the one before it.
+            if layer - 1 in self._buffer_types:
+                self._buffer_types.setdefault(layer, self._buffer_types[layer - 1])
         marks.stores = list(stores.values())
         marks.projections = [each for each in marks.projections if each.target[0] in self._buffer_types]
         self.projections = {each.target: each for each in marks.projections}
@@ -356,7 +366,14 @@ class PagedGraph:
         for store in self._stores:
             ggml.write(store, layout.write_cells)
         if self._positions:
-            ggml.write(self._positions, layout.positions)
+            positions = layout.positions
+            if tensor_at(self._positions).ne[0] > len(
+                positions
+            ):  # M-RoPE has four axes, and text uses three.
+                positions = np.concatenate([positions, positions, positions, 0 * positions])
+            ggml.write(self._positions, positions)
+        if self.recurrent.tensors:
+            self.recurrent.write_sources()
         if layout.slots is not None:
             for sign, picks in self._picks.items():
                 slots = np.maximum(sign * layout.slots, 0)
@@ -390,13 +407,6 @@ def _pad_queries(context: int, splicer: ggml.Splicer, index: int, count: int) ->
     node.src[_QUERY] = queries
     node.ne[2] += count
     node.nb[3] = node.nb[2] * node.ne[2]
-
-
-def _cells(stretches: list[tuple[int, int]]) -> slice | np.ndarray:
-    """An index for them; each is a first cell and a count."""
-    if len(stretches) == 1:
-        return slice(stretches[0][0], sum(stretches[0]))
-    return np.concatenate([np.arange(first, first + count) for first, count in stretches])
 
 
 def _row(tensor: int, row: int) -> Floats:

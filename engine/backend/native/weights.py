@@ -112,6 +112,8 @@ class Weights:
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.rotates_neighbours = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_NORM
+        self.is_hybrid = bool(llama.llama_model_is_hybrid(self.handle))
+        self.layers = llama.llama_model_n_layer(self.handle)
         self.input_size = llama.llama_model_n_embd_inp(self.handle)
         self.architecture = self._metadata("general.architecture")
         self.all_layers_slide = self.architecture in _ALL_LAYERS_SLIDE
@@ -145,10 +147,8 @@ class Weights:
     @property
     def unpageable(self) -> str | None:
         """What kind of model this is, if it is one that pages cannot serve."""
-        if llama.llama_model_is_hybrid(self.handle):
-            return "a hybrid model"
         if llama.llama_model_is_recurrent(self.handle):
-            return "a recurrent model"
+            return "a purely recurrent model"
         if llama.llama_model_is_diffusion(self.handle):
             return "a diffusion model"
         if llama.llama_model_has_encoder(self.handle) or self._setting("attention.causal") == "false":

@@ -56,8 +56,7 @@ def of_context(context: Context, caller: Caller) -> int:
 
 def of_vector(run: Run, model: ServedModel, terms: Terms) -> int:
     values, origin = summed(run, terms, model), run.lookup(terms[0][0], HiddenState).origin
-    if not model.backend.layers:
-        raise ValueError(f"the head of {model.name} cannot be reached: its graph is unusual")
+    model.require("layers")
     row = HeldLogits(model, LogitRow(0), _charge(run, model), state=values)
     if origin and len(terms) == 1 and terms[0][1] == 1:
         row.context, row.length, row.layer = origin

@@ -113,6 +113,8 @@ class Sequence(PagedTokens):
     def set_hidden(self, start: int, end: int, hidden: bool, caller: Caller) -> None:
         if not start <= end <= len(self.tokens):
             raise ValueError(f"tokens {start} to {end} are not a range of the context's {len(self.tokens)}")
+        if hidden and start < end:
+            self.model.require("masks")
         stop = max(min(end, self._computed), start)
         if not hidden and self._slots_before(stop) - self._slots_before(start) < stop - start:
             raise ValueError(f"some of tokens {start} to {end} have been dropped")
@@ -175,6 +177,8 @@ class Sequence(PagedTokens):
         """Returns the logits after the last token and after each trial token. `keep_trial` ends a trial."""
         if not (length := len(self.tokens)):
             raise ValueError(_EMPTY)
+        if trial.tokens and not trial.is_chain:
+            self.model.require("masks")
         if self._trial:
             self.keep_trial(0, caller)
         row = self._cached_row() if self._computed == length else None

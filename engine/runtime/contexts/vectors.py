@@ -33,8 +33,8 @@ def encoded(values: Floats) -> str:
 
 
 def checked_layer(model: ServedModel, layer: int) -> int:
-    if not (count := model.backend.layers):
-        raise ValueError(f"the layers of {model.name} cannot be reached: its graph is unusual")
+    model.require("layers")
+    count = model.backend.layers
     if not -count <= layer < count:
         raise ValueError(f"{model.name} has layers 0 to {count - 1}, or -{count} to -1, and not {layer}")
     return layer % count
@@ -76,9 +76,13 @@ def hidden(context: Context, layer: int, caller: Caller) -> int:
 
 def attention(context: Context, layer: int | None, head: int | None, caller: Caller) -> int:
     model = context.model
-    if not model.backend.has_attention:
-        raise ValueError(f"the attention of {model.name} cannot be read: its graph is unusual")
-    layers = slice(None) if layer is None else [checked_layer(model, layer)]
+    model.require("attention")
+    having, layers = model.backend.attention_layers, slice(None)
+    if layer is not None:
+        if (layer := checked_layer(model, layer)) not in having:
+            listed = ", ".join(map(str, having))
+            raise ValueError(f"layer {layer} of {model.name} has no attention; these layers have: {listed}")
+        layers = slice(having.index(layer), having.index(layer) + 1)
     if head is not None and not 0 <= head < model.backend.heads:
         raise ValueError(f"{model.name} has heads 0 to {model.backend.heads - 1}, and not {head}")
     (row, weights, indices, _), length = context.attended(caller), len(context.tokens)

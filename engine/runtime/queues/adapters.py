@@ -22,8 +22,9 @@ _CHECKPOINT_BYTES_PER_ENTRY = 20  # A checkpoint has five arrays of F32.
 
 def _find(queue: Queue, pointer: int) -> tuple[Adapter, Geometry]:
     (adapter,) = queue.holdings("adapters").items([pointer])
-    if (geometry := queue.model.backend.geometry) is None:
-        raise ValueError(f"{queue.model.name} takes no adapters: its layers differ in their Q, K and V")
+    queue.model.require("adapters")
+    geometry = queue.model.backend.geometry
+    assert geometry
     queue.check_room(geometry.layers)
     return adapter, geometry
 

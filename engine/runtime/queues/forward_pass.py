@@ -10,7 +10,7 @@ from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.protocol.values import Sampler, WriteId
 from engine.resources import masks
 from engine.resources.memory_allowance import Charge
-from engine.resources.pages import Slots, spans
+from engine.resources.pages import Slots, packed, spans
 from engine.runtime.queues.outputs import OutputRequest, Outputs
 from engine.runtime.queues.queue import Queue
 from engine.runtime.reporting.run_events import Caller
@@ -148,6 +148,8 @@ class ForwardPass:
                 slots = model.pool.slots(inputs.pages, start + count)
                 slots["position"][start:], slots["visible"][start:] = inputs.positions, True
                 sight, cuts = self._sight(slots, start)
+                if model.backend.states:
+                    self._check_continues(inputs, slots, sight)
                 follows = masks.predecessors(sight, slots["position"], start) if sight else None
                 work = self._submit(inputs, pages, sight, cuts)
                 if not contents.pages:
@@ -171,8 +173,7 @@ class ForwardPass:
         self._contents.charge.add(entries * _ENTRY_BYTES)
 
     def _embeddings(self, pointers: list[int]) -> list[Embedding]:
-        if not self.queue.model.backend.has_embeddings:
-            raise ValueError(f"the hidden states of {self.queue.model.name} cannot be read or fed back")
+        self.queue.model.require("embeddings")
         return self.queue.holdings("embeddings").items(pointers)
 
     def _add_inputs(self, tokens: list[int], positions: list[int]) -> None:
@@ -237,6 +238,8 @@ class ForwardPass:
         adapter = (self._adapter, self._seed) if self._adapter else None
         inputs = Chunk(*layout, None, tuple(outputs), vectors, adapter, self.steering)
         self.queue.model.backend.check(inputs)
+        if self.queue.model.backend.states and contents.positions != list(range(start, start + len(tokens))):
+            self.queue.model.require("positions")
         return inputs
 
     def _step(self, inputs: Chunk, pages: list[int]) -> WriteId | None:
@@ -248,6 +251,21 @@ class ForwardPass:
             return None
         after = model.pool.write_at(inputs.pages, start - 1)
         return after if run.resources.tracer(model).knows(after) else None
+
+    def _check_continues(self, inputs: Chunk, slots: Slots, sight: Sight | None) -> None:
+        """Refuses a pass that does not simply go on from its pages, as recurrent layers need."""
+        model, before = self.queue.model, slots[: inputs.start]
+        # A context may have joined equal pages from the prefix cache, which its export then holds.
+        joined = np.isin(inputs.pages, list(model.pool.of_exported_contexts)).repeat(PAGE_SIZE)[
+            1 : inputs.start
+        ]
+        linked = joined | (before["before"][1:] == packed(before[:-1]))
+        if not (
+            linked.all() and before["pass_id"].all() and (before["position"] == range(len(before))).all()
+        ):
+            model.require("splicing")
+        if sight:
+            model.require("masks")
 
     def _sight(self, slots: Slots, start: int) -> tuple[Sight | None, list[int] | None]:
         written = slots["pass_id"] > 0  # Any other slot may hold what the page's last owner left.

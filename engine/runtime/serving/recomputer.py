@@ -16,6 +16,7 @@ from engine.backend.recompute_plan import Plan
 from engine.jobs import Report
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Attention, Divergence, Recipe, WholeVocabulary
+from engine.protocol.features import Feature, refusal
 from engine.protocol.values import Choice, ModelOptions
 from engine.runtime.serving.adapter_revisions import Revisions
 from engine.runtime.serving.loading import Loaded, load_backend
@@ -58,7 +59,7 @@ class Recomputer:
 
     async def attention(self, recipe: Recipe, index: int) -> Attention:
         seen, weights = await self._examine(recipe, index, "attention")
-        return Attention(len(weights), len(weights[0]), seen, weights.tobytes())
+        return Attention(self._backend.attention_layers, len(weights[0]), seen, weights.tobytes())
 
     async def lens(self, recipe: Recipe, index: int, token: int) -> list[Choice]:
         async with self._checking():
@@ -160,8 +161,10 @@ class Recomputer:
                 fits = layer < backend.layers and len(values) == backend.hidden_size
                 if not (fits and np.isfinite(values).all()):
                     raise ValueError("its steering does not fit this model")
-            if recipe.vectors and not backend.has_embeddings:
-                raise ValueError("its hidden states cannot be fed back")
+            needs: dict[Feature, object] = {"embeddings": recipe.vectors, "masks": recipe.flips}
+            needs["positions"] = recipe.positions != list(range(count))
+            if feature := next((each for each in backend.lacks if needs.get(each)), None):
+                raise EngineError(f"{refusal(self._name, feature)}.")
             adapters = {adapter[0]: self._revisions[adapter[0]] for _, adapter in recipe.adapters if adapter}
             self.close()
             try:

@@ -22,7 +22,9 @@ from engine.protocol.events import (
     CommandQueued,
     PrefixesForgotten,
     ResourcesChanged,
+    StatesChanged,
 )
+from engine.protocol.features import Feature, refusal
 from engine.protocol.values import ModelInfo, ModelOptions, Priority, ResourceKind
 from engine.resources.logits import LogitCache
 from engine.resources.pages import PagePool
@@ -35,7 +37,7 @@ from engine.runtime.serving.eviction import Evictor
 from engine.runtime.serving.loading import Loaded
 from engine.runtime.serving.recomputer import Recomputer
 from engine.scheduler.scheduler import Scheduler
-from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Pass, Readout, Task, Vector, Work
+from engine.scheduler.work import LEVELS, PAGE_SIZE, Batch, Pass, Readout, Task, Vector, Work, seats_for
 
 if TYPE_CHECKING:
     from engine.backend.backend import Outcome
@@ -108,6 +110,9 @@ class ServedModel:
             tuple((name, lora.revision) for name, lora in backend.loras.items()),
             backend.exact,
             replace(options, workers=(), relays=()),
+            backend.lacks,
+            backend.states,
+            backend.state_bytes,
         )
         self.pool = PagePool(backend.pages)
         others = [
@@ -125,7 +130,8 @@ class ServedModel:
         self._ids = ids
         self._owners = owners
         self._pause = owners.pause
-        self._scheduler = Scheduler()
+        self._scheduler = Scheduler(seats_for(backend.states))
+        self._state_pages: list[int] | None = None
         self._in_flight = Batch()
         self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
         self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
@@ -147,6 +153,10 @@ class ServedModel:
             return appending_template(self.backend.template, bos), None
         except ChatError as error:
             return plain_template(bos), str(error).split(";")[0]
+
+    def require(self, feature: Feature) -> None:
+        if feature in self.info.lacks:
+            raise ValueError(refusal(self.name, feature))
 
     def copying(self, move: Move, owner: int, queue: int, priority: Priority) -> Task:
         compute = partial(self.backend.copy, *move)
@@ -209,7 +219,17 @@ class ServedModel:
 
     def release_memory(self) -> None:
         pages = self.pool.blank if self._scheduler.idle else []  # The batch in flight ends first.
-        self._thread.post(partial(self.backend.release_memory, pages))
+
+        def release() -> None:
+            self.backend.release_memory(pages)
+            self._loop.call_soon_threadsafe(self._note_states, self.backend.state_pages)
+
+        self._thread.post(release)
+
+    def _note_states(self, pages: list[int] | None) -> None:
+        if pages is not None and pages != self._state_pages:
+            self._state_pages = pages
+            self._journal.emit(StatesChanged(self.name, pages))
 
     async def touch_workers(self) -> None:
         if self.backend.options.workers:
@@ -273,7 +293,9 @@ class ServedModel:
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         self._journal.flush_ahead(outcome.seconds)
         if batch.passes:
-            self._journal.emit(BatchRan(next(self._ids.batches), self.name, self._parts, outcome.seconds))
+            number = next(self._ids.batches)
+            self._journal.emit(BatchRan(number, self.name, self._parts, outcome.seconds, outcome.replayed))
+            self._note_states(outcome.state_pages)
         errors: dict[int, Exception | None] = {work.owner: None for work in batch.passes if work.on_end}
         for index, error in outcome.errors.items():
             failed = batch.passes[index]

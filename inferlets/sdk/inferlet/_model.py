@@ -34,6 +34,8 @@ class Model:
         self.layers, self.heads, self.hidden_size = found.shape
         self._stop_ids = frozenset(found.stop_ids)
         self._loras = tuple(found.loras)
+        self._attention_layers = tuple(found.attention_layers)
+        self._features = dict(found.features)
 
     def __repr__(self) -> str:
         return f"<Model {self.name}>"
@@ -50,6 +52,17 @@ class Model:
     def adapters(self) -> list[str]:
         """The names of the LoRA files that it was loaded with, for `Context.use_adapter`."""
         return list(self._loras)
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """The layers that have attention. A hybrid model's other layers are recurrent."""
+        return list(self._attention_layers)
+
+    def supports(self, feature: str) -> bool:
+        """Whether it has "masks", "positions", "splicing", "layers", "attention", "embeddings" or "adapters"."""
+        if _checks.text("feature", feature) not in self._features:
+            raise ValueError(f"feature must be one of {', '.join(self._features)}, not {feature!r}")
+        return self._features[feature]
 
     def tokenize(self, text: str) -> list[int]:
         """Adds no BOS. The spelling of a special token becomes that token."""

@@ -77,7 +77,7 @@ class Inspector:
         (trail := Trail()).follow(token)
         inputs = builder.tokens(trail.tokens)
         shown = {each: column for column, index in enumerate(found.inputs) if (each := inputs[index])}
-        weights = np.frombuffer(found.weights, np.float32).reshape(found.layers, found.heads, -1)
+        weights = np.frombuffer(found.weights, np.float32).reshape(len(found.layers), found.heads, -1)
         return AttentionMap(inputs[builder.input] or token, list(shown), weights[..., list(shown.values())])
 
     async def score(self, run: RunState) -> None:
