@@ -1,7 +1,6 @@
 """A GGUF model in memory: its shape and its vocabulary."""
 
 import ctypes
-import itertools
 import os
 import sys
 import weakref
@@ -11,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import llama_cpp.llama_cpp as llama
-import regex
 
 from engine.backend.native import devices, ggml
+from engine.backend.native.vocabulary import Vocabulary
 from engine.protocol.crashes import LIBRARY_ERROR
 from engine.protocol.errors import EngineError
 
@@ -21,9 +20,6 @@ _LOG_ERROR = 4
 # llama.cpp does not tell which kind of window a model has, so only those whose kind we know are served.
 _SOME_LAYERS_SLIDE = ("gemma2", "gemma3")
 _ALL_LAYERS_SLIDE = ("llama", "phi3")  # llama.cpp ignores their windows; we do not
-# llama.cpp splits text for these by hand. For others it may use std::regex, where a long word overflows the stack.
-_SPLIT_BY_HAND = ("gpt-2", "smollm", "llama-bpe", "qwen2")
-_WORD, _LONGEST_WORD = regex.compile(r"[\p{L}\p{M}]+|[^\p{L}\p{N}]+|\p{N}+"), 1000
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -53,11 +49,6 @@ def failure(what: str, reason: str) -> EngineError:
     return (OutOfMemory if "alloc" in reason else EngineError)(f"{what}: {reason}")
 
 
-def _cuts(text: str) -> list[int]:
-    spans = (word.span() for word in _WORD.finditer(text))
-    return [cut for low, high in spans for cut in range(low + _LONGEST_WORD, high, _LONGEST_WORD)]
-
-
 def _open(
     path: Path,
     gpu_layers: int,
@@ -82,7 +73,7 @@ def _open(
     raise failure(f"Cannot load {path}", reason)
 
 
-class Weights:
+class Weights(Vocabulary):
     """Freed with its last reference, so a tokenizer call on another thread can never outlive it."""
 
     def __init__(
@@ -97,18 +88,16 @@ class Weights:
 
         With `extra_buffers`, ggml repacks the CPU's weights for its fastest kernels, such as those for AMX.
         """
-        self.path = path
         self.places = places = devices.find() if places is None else places
         self.on_own_gpu = bool(places) and places[0] in devices.find()
         self.handle = _open(
             path, -1 if gpu_layers is None else gpu_layers, places, extra_buffers, on_progress
         )
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
-        self._vocab: Any = llama.llama_model_get_vocab(self.handle)
+        super().__init__(self.handle, path)
         self.device = ", ".join(dict.fromkeys(place.name for place in places)) or "CPU"
         if places and gpu_layers and gpu_layers < (layers := llama.llama_model_n_layer(self.handle) + 1):
             self.device += f", {gpu_layers} of {layers} layers"
-        self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.rotates_neighbours = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_NORM
@@ -123,11 +112,6 @@ class Weights:
         short = int(self._setting("rope.scaling.original_context_length") or 0)
         self.short_rope = short and short * (
             "rope_factors_long.weight" in ggml.tensor_sizes(os.fsencode(path))
-        )
-        self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
-        self._kind = llama.llama_vocab_type(self._vocab)
-        self._splits_by_recursion = (
-            self._kind == llama.LLAMA_VOCAB_TYPE_BPE and self.pre_tokenizer not in _SPLIT_BY_HAND
         )
         self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
         self.license = self._metadata("general.license")
@@ -165,66 +149,5 @@ class Weights:
         heads: int = llama.llama_model_n_head_kv(self.handle) * llama.llama_model_n_layer(self.handle)
         return heads * sum(sizes)
 
-    def _metadata(self, key: str) -> str:
-        buffer = ctypes.create_string_buffer(256)
-        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
-
     def _setting(self, key: str) -> str:
         return self._metadata(f"{self.architecture}.{key}")
-
-    @property
-    def chat_template(self) -> str | None:
-        template = llama.llama_model_chat_template(self.handle, None)
-        return template.decode(errors="replace") if template else None
-
-    @property
-    def bos(self) -> int | None:
-        return token if (token := llama.llama_vocab_bos(self._vocab)) >= 0 else None
-
-    @property
-    def eos(self) -> int | None:
-        return token if (token := llama.llama_vocab_eos(self._vocab)) >= 0 else None
-
-    @property
-    def wants_bos(self) -> bool:
-        return bool(llama.llama_vocab_get_add_bos(self._vocab))
-
-    def is_special(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_control(self._vocab, token))
-
-    def swallows_space(self, token: int) -> bool:
-        return bool(llama.llama_vocab_get_attr(self._vocab, token) & llama.LLAMA_TOKEN_ATTR_RSTRIP)
-
-    def ends_generation(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_eog(self._vocab, token))
-
-    def pieces(self) -> list[bytes]:
-        """The bytes of every token, with special ones spelled out."""
-        buffer = ctypes.create_string_buffer(256)
-        pieces = []
-        for token in range(self.vocabulary_size):
-            while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
-                buffer = ctypes.create_string_buffer(-size)
-            pieces.append(buffer.raw[:size])
-        by_bytes = self._kind == llama.LLAMA_VOCAB_TYPE_SPM
-        if by_bytes and len({piece for piece in pieces if len(piece) == 1}) < 256:  # llama.cpp would abort
-            raise EngineError(
-                f"{self.path.name} has no tokens for single bytes, so it cannot spell every text."
-            )
-        return pieces
-
-    def tokenize(self, text: str) -> list[int]:
-        """Plain text only: no BOS is added, and the spelling of a special token stays text."""
-        cuts = _cuts(text) if self._splits_by_recursion and len(text) > _LONGEST_WORD else []
-        parts = (text[low:high] for low, high in itertools.pairwise([0, *cuts, len(text)]))
-        return list(itertools.chain.from_iterable(map(self._tokenize, parts)))
-
-    def _tokenize(self, text: str) -> list[int]:
-        data = text.encode()
-        buffer = (llama.llama_token * (len(data) + 4))()  # a token per byte, and a leading space of three
-        count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
-        if count < 0:
-            buffer = (llama.llama_token * -count)()
-            count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
-        return list(buffer[:count])

@@ -1,0 +1,95 @@
+"""Reads a loaded model's tokens and chat template, and has llama.cpp tokenize plain text."""
+
+import ctypes
+import itertools
+from pathlib import Path
+from typing import Any
+
+import llama_cpp.llama_cpp as llama
+import regex
+
+from engine.protocol.errors import EngineError
+
+# llama.cpp splits text for these by hand. For others it may use std::regex, where a long word overflows the stack.
+_SPLIT_BY_HAND = ("gpt-2", "smollm", "llama-bpe", "qwen2")
+_WORD, _LONGEST_WORD = regex.compile(r"[\p{L}\p{M}]+|[^\p{L}\p{N}]+|\p{N}+"), 1000
+
+
+def _cuts(text: str) -> list[int]:
+    spans = (word.span() for word in _WORD.finditer(text))
+    return [cut for low, high in spans for cut in range(low + _LONGEST_WORD, high, _LONGEST_WORD)]
+
+
+class Vocabulary:
+    """The part of `Weights` that deals with text. It does not own `handle`."""
+
+    def __init__(self, handle: Any, path: Path) -> None:
+        self.handle, self.path = handle, path
+        self._vocab: Any = llama.llama_model_get_vocab(handle)
+        self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
+        self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
+        self._kind = llama.llama_vocab_type(self._vocab)
+        self._splits_by_recursion = (
+            self._kind == llama.LLAMA_VOCAB_TYPE_BPE and self.pre_tokenizer not in _SPLIT_BY_HAND
+        )
+
+    def _metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+    @property
+    def chat_template(self) -> str | None:
+        template = llama.llama_model_chat_template(self.handle, None)
+        return template.decode(errors="replace") if template else None
+
+    @property
+    def bos(self) -> int | None:
+        return token if (token := llama.llama_vocab_bos(self._vocab)) >= 0 else None
+
+    @property
+    def eos(self) -> int | None:
+        return token if (token := llama.llama_vocab_eos(self._vocab)) >= 0 else None
+
+    @property
+    def wants_bos(self) -> bool:
+        return bool(llama.llama_vocab_get_add_bos(self._vocab))
+
+    def is_special(self, token: int) -> bool:
+        return bool(llama.llama_vocab_is_control(self._vocab, token))
+
+    def swallows_space(self, token: int) -> bool:
+        return bool(llama.llama_vocab_get_attr(self._vocab, token) & llama.LLAMA_TOKEN_ATTR_RSTRIP)
+
+    def ends_generation(self, token: int) -> bool:
+        return bool(llama.llama_vocab_is_eog(self._vocab, token))
+
+    def pieces(self) -> list[bytes]:
+        """The bytes of every token, with special ones spelled out."""
+        buffer = ctypes.create_string_buffer(256)
+        pieces = []
+        for token in range(self.vocabulary_size):
+            while (size := llama.llama_token_to_piece(self._vocab, token, buffer, len(buffer), 0, True)) < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            pieces.append(buffer.raw[:size])
+        by_bytes = self._kind == llama.LLAMA_VOCAB_TYPE_SPM
+        if by_bytes and len({piece for piece in pieces if len(piece) == 1}) < 256:  # llama.cpp would abort
+            raise EngineError(
+                f"{self.path.name} has no tokens for single bytes, so it cannot spell every text."
+            )
+        return pieces
+
+    def tokenize(self, text: str) -> list[int]:
+        """Plain text only: no BOS is added, and the spelling of a special token stays text."""
+        cuts = _cuts(text) if self._splits_by_recursion and len(text) > _LONGEST_WORD else []
+        parts = (text[low:high] for low, high in itertools.pairwise([0, *cuts, len(text)]))
+        return list(itertools.chain.from_iterable(map(self._tokenize, parts)))
+
+    def _tokenize(self, text: str) -> list[int]:
+        data = text.encode()
+        buffer = (llama.llama_token * (len(data) + 4))()  # a token per byte, and a leading space of three
+        count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
+        if count < 0:
+            buffer = (llama.llama_token * -count)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), buffer, len(buffer), False, False)
+        return list(buffer[:count])
