@@ -7,6 +7,7 @@ A process can be cancelled at any point, holds no GIL of ours and gives all its 
 import asyncio
 import json
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -25,6 +26,7 @@ from engine.protocol.home import replacing
 from engine.protocol.process import claim_pipes
 
 _REPORT_SECONDS = 0.1
+_LONGEST_LINE = 1 << 28  # A result is one line.
 _drafts: set[Path] = set()
 
 
@@ -46,7 +48,15 @@ async def run_job(module: str, arguments: list[str], report: Report) -> str:
     """Run `module`, which calls `job_main`, and return its result."""
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", module, *arguments, stdin=pipe, stdout=pipe, stderr=pipe
+        sys.executable,
+        "-P",
+        "-m",
+        module,
+        *arguments,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        limit=_LONGEST_LINE,
     )
     assert process.stdout
     assert process.stderr
@@ -108,14 +118,32 @@ def _watch_parent(incoming: IO[bytes]) -> None:
 
 
 def _abandon() -> NoReturn:
+    children = psutil.Process().children(recursive=True)  # They may be writing to our drafts.
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
+    psutil.wait_procs(children, 0.1)
     # huggingface_hub gives each try at a download a new name, so it would never use or remove ours.
     opened = [Path(file.path) for file in psutil.Process().open_files()]
     if sys.platform == "win32":
         os.closerange(3, 256)  # an open file cannot be deleted
     for draft in [*_drafts, *(path for path in opened if path.suffix == ".incomplete")]:
         with suppress(OSError):
-            draft.unlink()
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
     os._exit(1)
+
+
+@contextmanager
+def scratch_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder, which is deleted afterwards, or when the job is cancelled."""
+    shutil.rmtree(path, ignore_errors=True)  # A kill may have left it.
+    path.mkdir()
+    _drafts.add(path)
+    try:
+        yield path
+    finally:
+        _drafts.discard(path)
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Small models with random weights, saved as Hugging Face saves them."""
 
+import json
+
 import gguf
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
@@ -46,12 +48,31 @@ def sentencepiece():
     return tokenizer
 
 
-def save(folder, tokenizer, family="llama", **config):
-    """Returns the tokenizer. The weights are bfloat16 and sharded, and the vocabulary is padded."""
+def gemma4():
+    """It has SentencePiece's marks and bytes, but no added space, and 320 tokens."""
+    description = json.loads(sentencepiece().to_str())
+    vocabulary = description["model"]["vocab"]
+    for text in ["\n", *(f"<unused{n}>" for n in range(319 - len(vocabulary)))]:
+        vocabulary[text] = len(vocabulary)
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer):
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
     wrapped.chat_template = TEMPLATE
     wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def save(folder, tokenizer, family="llama", **config):
+    """Returns the tokenizer. The weights are bfloat16 and sharded, and the vocabulary is padded."""
+    wrapped = save_tokenizer(folder, tokenizer)
     torch.manual_seed(0)
     shape = {"hidden_size": 128, "intermediate_size": 160, "num_hidden_layers": 2, "num_attention_heads": 4}
     shape |= {"vocab_size": 320, "num_key_value_heads": 2, "head_dim": 64, "initializer_range": 0.1}

@@ -1,6 +1,5 @@
-"""Converts safetensors to GGUF, one tensor at a time."""
+"""Our own converter from safetensors to GGUF. It reads one tensor at a time."""
 
-import json
 import math
 import re
 from contextlib import ExitStack
@@ -11,21 +10,14 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as TensorType
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from engine.jobs import Report
-from engine.models.families import FAMILIES, Architecture
-from engine.models.file_checks import LFS_POINTER, check_space
+from engine.models.families import Architecture
+from engine.models.file_checks import check_space
+from engine.models.saved_model import read_config, weight_files
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
-
-DESCRIPTION_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.jinja",
-)
 
 _FILE_TYPES = {
     "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -46,30 +38,6 @@ class _Tensor(NamedTuple):
     type: TensorType
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise EngineError(f"{path} is damaged: {error}") from None
-
-
-def read_config(folder: Path, name: str) -> dict[str, Any]:
-    """Returns the model's configuration. Raises EngineError if we cannot convert that model."""
-    config = _read_json(folder / "config.json")
-    kind = str(config.get("model_type", "unknown"))
-    if kind not in FAMILIES:
-        problem = f"its architecture is {kind!r}, and only {', '.join(FAMILIES)} convert"
-    elif config.get("quantization_config"):
-        problem = "its weights are already quantized"
-    elif unusual := Architecture(config).problem:
-        problem = unusual
-    elif not (folder / "tokenizer.json").exists():
-        problem = "it has no tokenizer.json"
-    else:
-        return config
-    raise EngineError(f"Cannot convert {name}: {problem}. Use a GGUF file of this model.")
-
-
 def convert(folder: Path, target: Path, name: str, quantization: str, report: Report) -> None:
     config = read_config(folder, name)
     model = Architecture(config)
@@ -79,11 +47,7 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     try:
         model.write(writer)
-        settings = _read_json(folder / "tokenizer_config.json")
-        if (template := folder / "chat_template.jinja").exists():
-            settings["chat_template"] = template.read_text(encoding="utf-8")
-        generation = _read_json(folder / "generation_config.json")
-        write_vocabulary(writer, _read_json(folder / "tokenizer.json"), settings, config | generation)
+        write_vocabulary(writer, folder, config)
     except KeyError as error:
         raise EngineError(f"Cannot convert {name}: its configuration lacks {error}.") from None
 
@@ -110,15 +74,10 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
 
 
 def _list_tensors(folder: Path, model: Architecture, wanted: TensorType, files: ExitStack) -> list[_Tensor]:
-    paths = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
-    if not paths:
-        raise EngineError(f"{folder} holds no .safetensors weights.")
-    if (shard := re.search(r"-of-(\d+)$", paths[0].stem)) and len(paths) < int(shard[1]):
-        raise EngineError(f"{folder} holds only {len(paths)} of the model's {int(shard[1])} weight files.")
     names = gguf.get_tensor_name_map(model.architecture, model.config["num_hidden_layers"])
     found: dict[str, dict[int, tuple[Any, str]]] = {}
-    for path in paths:
-        file = files.enter_context(_open_weights(path))
+    for path in weight_files(folder):
+        file = files.enter_context(safe_open(path, "pt"))
         for key in file.offset_keys():
             if key.endswith(_BUFFERS):
                 continue
@@ -136,16 +95,6 @@ def _list_tensors(folder: Path, model: Architecture, wanted: TensorType, files: 
         kind = TensorType.F32 if exact else wanted if whole_blocks else TensorType.F16
         tensors.append(_Tensor(parts, name, shape if -1 in numbered else (len(parts), *shape), kind))
     return tensors
-
-
-def _open_weights(path: Path) -> Any:
-    try:
-        return safe_open(path, "pt")
-    except SafetensorError as error:
-        with path.open("rb") as file:
-            if file.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise EngineError(f"{path} is a Git LFS pointer; run `git lfs pull` in its folder.") from None
-        raise EngineError(f"{path} is damaged or incomplete: {error}") from None
 
 
 def _values(tensor: _Tensor, model: Architecture) -> np.ndarray:

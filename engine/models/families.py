@@ -17,6 +17,7 @@ class Family(NamedTuple):
     activations: tuple[str, ...] = ("silu",)
     rope_types: tuple[str, ...] = ("default", "linear")
     requires: Config = {}  # noqa: RUF012  # settings that llama.cpp's graph has built in
+    further_rope_types: tuple[str, ...] = ("yarn",)  # These need llama.cpp's converter.
 
 
 _NO_WINDOW = {"use_sliding_window": False}
@@ -31,7 +32,7 @@ FAMILIES = {
     "qwen3_moe": Family(MODEL_ARCH.QWEN3MOE, requires=_NO_WINDOW | _EXPERTS_IN_EVERY_LAYER),
     "gemma2": Family(MODEL_ARCH.GEMMA2, _GELU),
     "gemma3_text": Family(MODEL_ARCH.GEMMA3, _GELU, requires=_CAUSAL_UNCAPPED),
-    "phi3": Family(MODEL_ARCH.PHI3, rope_types=("default",)),
+    "phi3": Family(MODEL_ARCH.PHI3, rope_types=("default",), further_rope_types=("longrope", "su")),
     "gpt2": Family(MODEL_ARCH.GPT2, _GELU, requires=_USUAL_SCALING),
 }
 _GPT2_NAMES = {
@@ -60,7 +61,7 @@ class Architecture:
         activation = config.get("hidden_activation") or config.get("hidden_act") or family.activations[0]
         if activation not in family.activations:
             return f"its activation is {activation!r}, not {family.activations[0]!r}"
-        if (scaling := self._rope()["rope_type"]) not in family.rope_types:
+        if (scaling := self._rope()["rope_type"]) not in family.rope_types + family.further_rope_types:
             return f"its rope scaling is {scaling!r}"
         if self.is_gemma and "sliding_attention" not in config.get("layer_types", ["sliding_attention"]):
             return "none of its layers has a sliding window"
@@ -69,6 +70,11 @@ class Architecture:
             return "it does not cap its logits"
         wrong = (key for key, value in family.requires.items() if config.get(key) not in (None, value))
         return next((f"its {key} is {config[key]!r}" for key in wrong), None)
+
+    @property
+    def has_plain_rope(self) -> bool:
+        """Returns whether `write` knows the model's rope scaling."""
+        return self._rope()["rope_type"] in self.family.rope_types
 
     @property
     def head_size(self) -> int:

@@ -1,10 +1,12 @@
 """The job that turns a repository or a folder into a GGUF file."""
 
+import asyncio
 import sys
 from pathlib import Path
 
-from engine.jobs import Report, building, job_main
-from engine.models import download, hf_cache, sources
+from engine.jobs import Report, building, job_main, run_job
+from engine.models import choice, download, hf_cache, hub_api, sources
+from engine.models.llama_converter import archive
 from engine.models.sources import CONVERTIBLE, PEFT_FILES, Folder, GgufFile, Repository
 from engine.protocol.errors import EngineError
 
@@ -16,29 +18,30 @@ def prepare(text: str, report: Report) -> Path:
     if isinstance(source, Folder):
         _check_quantization(source)
         return _converted(source, source.path, report)
-    if downloaded := hf_cache.downloaded_gguf(source):
+    if downloaded := choice.downloaded_gguf(source):
         return downloaded
     try:
-        files = download.list_files(source, report)
+        files = hub_api.list_files(source, report)
     except EngineError:
         if not (folder := hf_cache.downloaded_weights(source)):
             raise
         _check_quantization(source)
         return _converted(source, folder, report)  # offline, but another quantization needs no download
-    if parts := hf_cache.gguf_parts(source, files):
+    if parts := choice.gguf_to_download(source, files, report):
         return download.download(source, parts, report) / parts[0]
     if PEFT_FILES[0] in files and "config.json" not in files:
         raise sources.lora_as_model(source.id)
     weights = [name for name in files if name.endswith(".safetensors") and "/" not in name]
     if not weights:
-        raise download.no_match(source, files)
+        raise choice.no_match(source, files)
     _check_quantization(source)
 
-    from engine.models.convert import DESCRIPTION_FILES, read_config
+    from engine.models.saved_model import DESCRIPTION_FILES  # imports gguf, as a plain download need not
 
     # The small files come first, so that a model we cannot convert costs no large download.
     small = [name for name in files if name in DESCRIPTION_FILES]
-    read_config(download.download(source, small, report), text)
+    if not _is_ours(folder := download.download(source, small, report), text):
+        _run_llama_converter(f"Checking {source.name}", [folder, text], report)
     preferred = [name for name in weights if name.startswith("model")]  # some ship their weights twice
     return _converted(source, download.download(source, preferred or weights, report), report)
 
@@ -52,14 +55,37 @@ def _check_quantization(source: Folder | Repository) -> None:
 
 
 def _converted(source: Folder | Repository, folder: Path, report: Report) -> Path:
-    report(f"Converting {source.name}")
-    from engine.models.convert import convert  # imports torch, which a plain download does not need
+    from engine.models.saved_model import weight_files
 
-    target = source.converted
+    target, name, quantization = source.converted, source.name, source.quantization or "Q8_0"
+    report(label := f"Converting {name}")
     with building(target) as draft:
-        if draft:
-            convert(folder, draft, source.name, source.quantization or "Q8_0", report)
+        if draft and _is_ours(folder, name):
+            from engine.models.convert import convert  # imports torch
+
+            convert(folder, draft, name, quantization, report)
+        elif draft:
+            weight_files(folder)  # A damaged model is not worth fetching the converter for.
+            _run_llama_converter(label, [folder, name, draft, quantization], report)
     return target
+
+
+def _is_ours(folder: Path, name: str) -> bool:
+    """Returns whether our own converter takes the model. Raises EngineError if llama.cpp's would not either."""
+    from engine.models.families import FAMILIES, Architecture
+    from engine.models.saved_model import read_config
+    from engine.models.vocabulary import has_known_vocabulary
+
+    config = read_config(folder, name)
+    if str(config.get("model_type")) not in FAMILIES or config.get("quantization_config"):
+        return False
+    return Architecture(config).has_plain_rope and has_known_vocabulary(folder)
+
+
+def _run_llama_converter(label: str, arguments: list[object], report: Report) -> None:
+    words = [str(word) for word in (archive.installed(report), *arguments)]
+    report(label)
+    asyncio.run(run_job("engine.models.llama_converter.job", words, report))
 
 
 if __name__ == "__main__":

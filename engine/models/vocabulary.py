@@ -2,11 +2,13 @@
 
 import json
 import re
+from pathlib import Path
 from typing import Any
 
 import gguf
 from gguf import TokenType
 
+from engine.models.saved_model import read_json
 from engine.protocol.errors import EngineError
 
 _Json = dict[str, Any]
@@ -14,32 +16,48 @@ _LLAMA3_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35_SPLIT = (
+    _LLAMA3_SPLIT.replace("{1,3}", "")
+    .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+    .replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+)
 # llama.cpp knows pre-tokenizers by name. A wrong guess would split text wrongly and silently.
 _PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_LLAMA3_SPLIT, "ByteLevel"): "llama-bpe",
     (_LLAMA3_SPLIT.replace("{1,3}", ""), "ByteLevel"): "qwen2",
+    (_QWEN35_SPLIT, "ByteLevel"): "qwen35",
 }
 
 
-def write_vocabulary(writer: gguf.GGUFWriter, tokenizer: _Json, settings: _Json, config: _Json) -> None:
-    model = tokenizer["model"]
-    if model.get("type", "BPE") != "BPE":
-        raise EngineError(f"Cannot convert a {model['type']} tokenizer. Use a GGUF file of this model.")
+def has_known_vocabulary(folder: Path) -> bool:
+    try:
+        _pre_tokenizer(read_json(folder / "tokenizer.json"))
+    except (EngineError, KeyError):
+        return False
+    return True
+
+
+def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: _Json) -> None:
+    tokenizer, settings = read_json(folder / "tokenizer.json"), read_json(folder / "tokenizer_config.json")
+    model, pre_tokenizer = tokenizer["model"], _pre_tokenizer(tokenizer)
     tokens, types = _tokens(tokenizer, config["vocab_size"])
     merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    if model.get("byte_fallback"):
-        _write_sentencepiece(writer, tokenizer, tokens, merges)
+    if pre_tokenizer is None:
+        _write_sentencepiece(writer, _space_prefix(tokenizer, settings, config), tokens, merges)
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
+        writer.add_tokenizer_pre(pre_tokenizer)
         writer.add_token_merges([" ".join(pair) for pair in merges])
-    _write_special_tokens(writer, tokens, tokenizer, settings, config)
+    generation = read_json(folder / "generation_config.json")
+    _write_special_tokens(writer, tokens, tokenizer, settings, config | generation)
 
-    template = settings.get("chat_template")
+    template = (read_json(folder / "chat_template.json") | settings).get("chat_template")
+    if (file := folder / "chat_template.jinja").exists():
+        template = file.read_text(encoding="utf-8")
     if isinstance(template, list):
         template = next((named["template"] for named in template if named["name"] == "default"), None)
     if template:
@@ -59,13 +77,19 @@ def _tokens(tokenizer: _Json, size: int) -> tuple[list[str], list[TokenType]]:
     return [text for text, _ in entries], [kind for _, kind in entries]
 
 
-def _pre_tokenizer(tokenizer: _Json) -> str:
+def _pre_tokenizer(tokenizer: _Json) -> str | None:
+    """Returns llama.cpp's name for the way that the tokenizer splits text, or None for SentencePiece."""
+    model = tokenizer["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise EngineError(f"Cannot convert a {model['type']} tokenizer. Use a GGUF file of this model.")
+    if model.get("byte_fallback"):
+        return None
     root = tokenizer.get("pre_tokenizer") or {"type": "none"}
     steps = root.get("pretokenizers", [root])
     shape = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in steps)
     unusual = any(step.get("add_prefix_space") or step.get("individual_digits") is False for step in steps)
     # Qwen's composes accents first. llama.cpp does not, so `Tokenizer.normalized` does.
-    tolerated = (None, {"type": "NFC"}) if _PRE_TOKENIZERS.get(shape) == "qwen2" else (None,)
+    tolerated = (None, {"type": "NFC"}) if _PRE_TOKENIZERS.get(shape) in ("qwen2", "qwen35") else (None,)
     if shape not in _PRE_TOKENIZERS or unusual or (tokenizer.get("normalizer") or None) not in tolerated:
         raise EngineError(
             f"Cannot convert this tokenizer: its way of splitting text ({' + '.join(shape)}) is not one "
@@ -74,15 +98,31 @@ def _pre_tokenizer(tokenizer: _Json) -> str:
     return _PRE_TOKENIZERS[shape]
 
 
+def _space_prefix(tokenizer: _Json, settings: _Json, config: _Json) -> str:
+    """Returns the form of SentencePiece's leading space, as `engine.backend.text.tokenizer` names it, or ""."""
+    if config["model_type"] == "llama" and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        # transformers builds this class from its settings, and ignores the rules in tokenizer.json.
+        return (
+            ""
+            if settings.get("add_prefix_space") is False
+            else "always"
+            if settings.get("legacy")
+            else "first"
+        )
+    rules = json.dumps([tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")])
+    forms = {'"Prepend"': "legacy", '"always"': "always", '"first"': "first"}
+    return next((form for mark, form in forms.items() if mark in rules), "")
+
+
 def _write_sentencepiece(
-    writer: gguf.GGUFWriter, tokenizer: _Json, tokens: list[str], merges: list[list[str]]
+    writer: gguf.GGUFWriter, prefix: str, tokens: list[str], merges: list[list[str]]
 ) -> None:
     """llama.cpp merges the pair with the best score first, which is the order of the merge list."""
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
     writer.add_tokenizer_model("llama")
     writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-    rules = json.dumps([tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")])
-    writer.add_add_space_prefix(any(mark in rules for mark in ('"Prepend"', '"first"', '"always"')))
+    writer.add_add_space_prefix(bool(prefix))
+    writer.add_string("workbench.space_prefix", prefix)
 
 
 def _write_special_tokens(
@@ -107,3 +147,5 @@ def _write_special_tokens(
     prepended = '"single": [{"SpecialToken"' in processor
     writer.add_add_bos_token(bool(bos) and bool(prepended or settings.get("add_bos_token")))
     writer.add_add_eos_token(False)
+    swallowing = [str(added["id"]) for added in tokenizer.get("added_tokens", ()) if added.get("rstrip")]
+    writer.add_string("workbench.swallowing_tokens", " ".join(swallowing))
