@@ -18,6 +18,7 @@ def move_home(monkeypatch, home):
         monkeypatch.delenv(name, raising=False)
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(home))
+    monkeypatch.setenv("LOCALAPPDATA", str(home / "AppData" / "Local"))
     monkeypatch.setenv("PIE_WORKBENCH_HOME", str(home / "pie"))
     monkeypatch.setenv("OLLAMA_MODELS", str(home / "ollama"))  # or a system-wide Ollama would show
     return home
@@ -45,6 +46,15 @@ def stub(path, architecture="llama", kind=None, tensor="weight", **numbers):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def header_bytes(folder, architecture="llama", **more):
+    """Returns a stub whose header has enough for a memory estimate. Its recurrent layers count in a hybrid."""
+    numbers = {"block_count": 4, "embedding_length": 64, "attention.head_count": 2, "context_length": 512}
+    numbers |= {"ssm.state_size": 16, "ssm.inner_size": 64, "ssm.conv_kernel": 4}
+    return stub(
+        folder / "stub.gguf", architecture, **{"tensor": "blk.0.weight"} | numbers | more
+    ).read_bytes()
 
 
 def in_ollama(store, name, **layers):

@@ -14,11 +14,26 @@ MOST_LAYERS = 512  # llama.cpp's limit
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_LONGEST_TEXT = 1 << 20
+_LONGEST_TEXT, _BLOCK = 1 << 20, 1 << 14
+_LENGTH = struct.Struct("<Q")
+_FEW_TENSORS = 128  # A draft head has fewer than this.
 _OLLAMAS_ARCHITECTURES = (
     *("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite"),
     *("olmo3", "glmocr", "nemotron_h_omni"),
 )
+# The number of a well-known vocabulary's merges tells it apart, and so tells its pre-tokenizer.
+_SPLITTERS = {
+    280_147: "llama-bpe",
+    151_387: "qwen2",
+    253_333: "command-r",
+    64_784: "falcon",
+    50_000: "gpt-2",
+    31_757: "deepseek-coder",
+    99_757: "deepseek-llm",
+    50_009: "mpt",
+    48_891: "refact",
+    48_872: "starcoder",
+}
 
 
 class GgufHeader(NamedTuple):
@@ -26,6 +41,7 @@ class GgufHeader(NamedTuple):
     values: dict[str, Any]  # A short array of numbers is a list. Any other array is its length, in a tuple.
     has_vision_tensors: bool
     has_long_rope: bool  # Only a whole header tells this.
+    is_draft_head: bool = False  # It has its model's architecture and settings, but none of its layers.
 
     @property
     def architecture(self) -> str:
@@ -61,6 +77,20 @@ class GgufHeader(NamedTuple):
         return "it holds the vision weights too" if self.has_vision_tensors else None
 
     @property
+    def names_no_splitter(self) -> bool:
+        """Returns whether a byte-level vocabulary lacks its pre-tokenizer. Only a whole header tells this.
+
+        llama.cpp would then split text in a way that no model was trained with.
+        """
+        splitter = self.values.get("tokenizer.ggml.pre") or "default"
+        return self.values.get("tokenizer.ggml.model") == "gpt2" and splitter == "default"
+
+    @property
+    def likely_splitter(self) -> str | None:
+        merges = self.values.get("tokenizer.ggml.merges")
+        return _SPLITTERS.get(merges[0]) if isinstance(merges, tuple) else None
+
+    @property
     def problem(self) -> str | None:
         """Returns why the model cannot be loaded, in words that go on from "it is". Loading checks again."""
         name = self.architecture
@@ -68,12 +98,19 @@ class GgufHeader(NamedTuple):
             return "not a language model"
         if self.ollama_only:
             return f"{ONLY_OLLAMA}: {self.ollama_only}"
+        if self.is_draft_head:
+            return REFUSED["eagle3"]
         if name not in SERVED:
             return REFUSED.get(
                 name, f"of the architecture {name!r}, which this release's llama.cpp does not know"
             )
         if self.setting("attention.causal") is False:
             return REFUSED["bert"]
+        if self.names_no_splitter and not self.likely_splitter:
+            return (
+                "a file that does not name its pre-tokenizer, so its tokens would be wrong. "
+                "Use a newer GGUF file of this model, or its safetensors"
+            )
         return None
 
     @property
@@ -103,8 +140,7 @@ class _Reader:
             return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
         kind, count = self.number("I"), self.number("Q")
         if kind == _STRING:
-            for _ in range(count):
-                self._skip(self.number("Q"))
+            self._skip_texts(count)
         elif count <= MOST_LAYERS:
             return [self.number(_NUMBERS[kind]) for _ in range(count)]
         else:
@@ -115,6 +151,16 @@ class _Reader:
         for _ in range(count):
             yield self.text()
             self._skip(8 * self.number("I") + 12)  # its shape, type and offset
+
+    def _skip_texts(self, count: int) -> None:
+        """Walks through blocks, because a vocabulary has too many texts for a read and a seek each."""
+        block, at, length_at = b"", 0, _LENGTH.unpack_from
+        for _ in range(count):
+            if at + 8 > len(block):
+                self._skip(at - len(block))
+                block, at = self._file.read(_BLOCK), 0
+            at += 8 + length_at(block, at)[0]
+        self._skip(at - len(block))
 
     def _skip(self, length: int) -> None:
         if length > self._size:
@@ -147,15 +193,21 @@ def _read(reader: _Reader, whole: bool) -> GgufHeader | None:
         return None
     tensors, keys = reader.number("Q"), reader.number("Q")
     values: dict[str, Any] = {}
-    sees = False
+    sees = drafts = False
     for _ in range(keys):
         if not (key := reader.text()):
             return None
-        if key.startswith("tokenizer.") and "general.architecture" in values and not (sees or whole):
+        if (
+            key.startswith("tokenizer.")
+            and "general.architecture" in values
+            and not (sees or drafts or whole)
+        ):
             break
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))
+        drafts = drafts or (key.endswith(".nextn_predict_layers") and 0 < tensors < _FEW_TENSORS)
     scales = whole and any(key.endswith(".rope.scaling.original_context_length") for key in values)
-    names = list(reader.tensor_names(tensors)) if sees or scales else []
+    names = list(reader.tensor_names(tensors)) if sees or scales or drafts else []
     has_vision_tensors = sees and any(name.startswith("v.") for name in names)
-    return GgufHeader(tensors, values, has_vision_tensors, "rope_factors_long.weight" in names)
+    is_head = drafts and not values.get("split.count") and not any(n.startswith("blk.0.") for n in names)
+    return GgufHeader(tensors, values, has_vision_tensors, "rope_factors_long.weight" in names, is_head)

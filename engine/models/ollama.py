@@ -13,8 +13,10 @@ from engine.protocol.errors import EngineError
 
 PREFIX = "ollama:"
 ONLY_OLLAMA = "in a layout that only Ollama can load"
+ADVICE = "Use a GGUF file of this model from Hugging Face."
 
 _REGISTRY = "registry.ollama.ai/"
+_NO_TEMPLATE = "{{ .Prompt }}"  # Ollama gives this to a model that cannot chat.
 
 
 class _Layer(msgspec.Struct, rename="camel"):
@@ -27,11 +29,19 @@ class _Manifest(msgspec.Struct):
     layers: list[_Layer]
 
 
+class ChatLayers(NamedTuple):
+    """What a model's Modelfile says of chats."""
+
+    template: str = ""  # It is in Go's template language.
+    system: str = ""
+
+
 class OllamaModel(NamedTuple):
     name: str  # as `ollama list` shows it
     blob: Path
     size: int
     problem: str | None
+    blobs: dict[str, Path]  # by the kind of layer
 
 
 def models_in(store: Path) -> Iterator[OllamaModel]:
@@ -48,18 +58,22 @@ def _read(store: Path, manifest: Path) -> OllamaModel | None:
     layers: dict[str, list[_Layer]] = {}
     for layer in msgspec.json.decode(manifest.read_bytes(), type=_Manifest).layers:
         layers.setdefault(layer.media_type.removeprefix("application/vnd.ollama.image."), []).append(layer)
-    weights = layers.get("model") or layers.get("tensor")
-    if not weights or not re.fullmatch(r"sha256[:-][0-9a-f]{64}", weights[0].digest):
+    blobs = {
+        kind: store / "blobs" / first.digest.replace(":", "-")
+        for kind, (first, *_) in layers.items()
+        if re.fullmatch(r"sha256[:-][0-9a-f]{64}", first.digest)
+    }
+    if (kind := "model" if "model" in layers else "tensor") not in blobs:
         return None
-    blob = store / "blobs" / weights[0].digest.replace(":", "-")
+    weights, blob = layers[kind], blobs[kind]
     problem = None
-    if "model" not in layers or len(weights) > 1:
+    if kind != "model" or len(weights) > 1:
         problem = f"{ONLY_OLLAMA}: its weights are spread over several blobs"
     elif "adapter" in layers:
         problem = f"{ONLY_OLLAMA}: it is a base model and an adapter"
     elif not blob.is_file():
         problem = f"incomplete: its weights are gone, and `ollama pull {name}` fetches them"
-    return OllamaModel(name, blob, sum(layer.size for layer in weights), problem)
+    return OllamaModel(name, blob, sum(layer.size for layer in weights), problem, blobs)
 
 
 def find(name: str) -> OllamaModel:
@@ -72,3 +86,23 @@ def find(name: str) -> OllamaModel:
             return model
     others = ", ".join(model.name for model in known) or "none; OLLAMA_MODELS names its folder"
     raise EngineError(f"Model not found: Ollama has no {wanted}. It has {others}.")
+
+
+def is_named(text: str) -> bool:
+    """Returns whether the text by which a user names a model is one of Ollama's names."""
+    return text.startswith(PREFIX) and not Path(text).exists()
+
+
+def chat_layers(text: str) -> ChatLayers:
+    """Returns empty layers for a model that is not Ollama's."""
+    if not is_named(text):
+        return ChatLayers()
+    model = find(text.removeprefix(PREFIX))
+    try:
+        template, system = (
+            model.blobs[kind].read_bytes().decode() if kind in model.blobs else ""
+            for kind in ChatLayers._fields
+        )
+    except (OSError, ValueError) as error:
+        raise EngineError(f"{text} is incomplete ({error}). `ollama pull {model.name}` mends it.") from None
+    return ChatLayers("" if template.strip() == _NO_TEMPLATE else template, system)

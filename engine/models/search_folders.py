@@ -2,9 +2,10 @@
 
 import json
 import os
+import sqlite3
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -44,10 +45,25 @@ def lm_studio_folders() -> list[Path]:
 
 
 def ollama_folders() -> list[Path]:
-    if chosen := os.environ.get("OLLAMA_MODELS"):
-        return [Path(chosen).expanduser().absolute()]
     services = _OLLAMA_SERVICES if sys.platform == "linux" else ()
-    return [Path.home() / ".ollama" / "models", *map(Path, services)]
+    folders = [Path.home() / ".ollama" / "models", *map(Path, services)]
+    if chosen := os.environ.get("OLLAMA_MODELS"):
+        folders = [Path(chosen).expanduser().absolute()]
+    return list(dict.fromkeys([*_ollama_app_folder(), *folders]))
+
+
+def _ollama_app_folder() -> list[Path]:
+    """Returns the folder that the user has chosen in the settings of Ollama's app, if any."""
+    app = {
+        "win32": Path(os.environ.get("LOCALAPPDATA") or Path.home() / "AppData" / "Local") / "Ollama",
+        "darwin": Path.home() / "Library" / "Application Support" / "Ollama",
+    }.get(sys.platform, Path.home() / ".ollama")
+    with suppress(sqlite3.Error, ValueError, TypeError):
+        address = f"{(app / 'db.sqlite').as_uri()}?mode=ro"
+        with closing(sqlite3.connect(address, timeout=1, uri=True)) as database:
+            chosen = Path(database.execute("SELECT models FROM settings").fetchone()[0])
+        return [chosen] if chosen.is_absolute() else []
+    return []
 
 
 def _file() -> Path:

@@ -38,3 +38,7 @@ def with_advice(error: EngineError) -> str:
     if not isinstance(error, DoesNotFit):
         return str(error)
     return f"{error} Try {', or '.join(f'{offer.label} ({offer.flag})' for offer in error.offers)}."
+
+
+class Mismatch(EngineError):
+    """A model's file has other tensors or keys than llama.cpp expects of its architecture."""

@@ -6,7 +6,6 @@ from typing import Any
 
 import llama_cpp.llama_cpp as llama
 import numpy as np
-import psutil
 
 from engine.backend.adapters.adapter import Matrices, Target
 from engine.backend.decode_steps import Steps
@@ -28,7 +27,7 @@ from engine.backend.native.spinning import SpinGuard
 from engine.backend.native.weights import Weights, failure, take_error
 from engine.backend.states import States
 from engine.protocol.errors import EngineError
-from engine.protocol.values import KV_VALUE_BYTES, KvType
+from engine.protocol.values import KvType
 from engine.scheduler.work import (
     BATCH_TOKENS,
     EMBEDDED,
@@ -46,13 +45,7 @@ _SELF_CHECK_TOLERANCE = 0.05  # of the logits' range; wrong addressing is off by
 
 def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int, states: int = 0) -> Any:
     """Returns a llama.cpp context whose cache is one flat array of cells. A hybrid model has `states` too."""
-    kind, value_bytes = _KV_TYPES[kv_type], KV_VALUE_BYTES[kv_type]
-    needed, memory = cells * weights.values_per_token * value_bytes, psutil.virtual_memory().total
-    if needed > memory and weights.device == "CPU":
-        raise EngineError(
-            f"A KV pool of that size needs {needed / 1e9:,.1f} GB, and this machine has {memory / 1e9:.1f} GB. "
-            "Lower --kv-tokens."
-        )
+    kind = _KV_TYPES[kv_type]
     options = llama.llama_context_default_params()
     options.n_ctx = cells
     options.n_batch = options.n_ubatch = BATCH_TOKENS

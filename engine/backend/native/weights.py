@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 import weakref
 from collections import deque
@@ -14,9 +15,12 @@ import llama_cpp.llama_cpp as llama
 from engine.backend.native import devices, ggml
 from engine.backend.native.vocabulary import Vocabulary
 from engine.protocol.crashes import LIBRARY_ERROR
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineError, Mismatch
+from engine.protocol.values import Mends
 
 _LOG_ERROR = 4
+_TEMPLATE = "tokenizer.chat_template"  # It is too long for an override, and llama.cpp does not need it.
+_MISMATCH = re.compile(r"missing tensor|not found|wrong (number of tensors|shape|type|array length)")
 # llama.cpp does not tell which kind of window a model has, so only those whose kind we know are served.
 _SOME_LAYERS_SLIDE = ("gemma2", "gemma3")
 _ALL_LAYERS_SLIDE = ("llama", "phi3")  # llama.cpp ignores their windows; we do not
@@ -49,17 +53,33 @@ def failure(what: str, reason: str) -> EngineError:
     return (OutOfMemory if "alloc" in reason else EngineError)(f"{what}: {reason}")
 
 
+def _overrides(mends: Mends) -> Any:
+    """Returns llama.cpp's list of replaced metadata. An entry of zeros ends it."""
+    entries = (llama.llama_model_kv_override * (len(mends) + 1))()
+    for entry, (key, value) in zip(entries, mends.items(), strict=False):
+        entry.key = key.encode()
+        if isinstance(value, bool):
+            entry.tag, entry.value.val_bool = llama.LLAMA_KV_OVERRIDE_TYPE_BOOL, value
+        elif isinstance(value, str):
+            entry.tag, entry.value.val_str = llama.LLAMA_KV_OVERRIDE_TYPE_STR, value.encode()
+        else:
+            entry.tag, entry.value.val_f64 = llama.LLAMA_KV_OVERRIDE_TYPE_FLOAT, value
+    return entries
+
+
 def _open(
     path: Path,
     gpu_layers: int,
     places: Sequence[devices.Device],
     extra_buffers: bool,
     on_progress: Callable[[float], bool],
+    mends: Mends,
 ) -> Any:
     _errors.clear()
     options = llama.llama_model_default_params()
     options.n_gpu_layers = gpu_layers
     options.use_extra_bufts = extra_buffers
+    options.kv_overrides = _overrides({key: value for key, value in mends.items() if key != _TEMPLATE})
     options.devices = ctypes.cast(devices.handles(places), ctypes.c_void_p)
     options.progress_callback = llama.llama_progress_callback(lambda fraction, _: on_progress(fraction))
     handle = llama.llama_model_load_from_file(os.fsencode(path), options)
@@ -70,6 +90,8 @@ def _open(
         raise EngineError(f"{path} is truncated or damaged ({reason}). Download it again.")
     if "not within the file bounds" in reason:
         raise EngineError(f"{path} is truncated: its weights end early. Download it again.")
+    if _MISMATCH.search(reason):
+        raise Mismatch(f"Cannot load {path}: {reason}")
     raise failure(f"Cannot load {path}", reason)
 
 
@@ -83,6 +105,7 @@ class Weights(Vocabulary):
         on_progress: Callable[[float], bool] = lambda _: True,
         places: Sequence[devices.Device] | None = None,
         extra_buffers: bool = True,
+        mends: Mends | None = None,
     ) -> None:
         """`on_progress` gets the fraction loaded, and returns False to give up.
 
@@ -90,8 +113,9 @@ class Weights(Vocabulary):
         """
         self.places = places = devices.find() if places is None else places
         self.on_own_gpu = bool(places) and places[0] in devices.find()
+        self._mends = mends or {}
         self.handle = _open(
-            path, -1 if gpu_layers is None else gpu_layers, places, extra_buffers, on_progress
+            path, -1 if gpu_layers is None else gpu_layers, places, extra_buffers, on_progress, self._mends
         )
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         super().__init__(self.handle, path)
@@ -114,6 +138,11 @@ class Weights(Vocabulary):
             "rope_factors_long.weight" in ggml.tensor_sizes(os.fsencode(path))
         )
         self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
+        scales = (name for name in ggml.tensor_sizes(os.fsencode(path)) if name.startswith("blk."))
+        self.is_rescaled = bool(self._metadata("prism.hadamard.version")) or any(
+            name.endswith(("attn_q.scale", "attn_output.scale", "ffn_up.scale", "ssm_out.scale"))
+            for name in scales
+        )
         self.license = self._metadata("general.license")
         self.version = self._metadata("general.version")
 
@@ -141,13 +170,8 @@ class Weights(Vocabulary):
             return f"a {self.architecture} model with chunked attention, or with a sliding window that we have not checked"
         return None
 
-    @property
-    def values_per_token(self) -> int:
-        """How many numbers one token takes in the KV pool."""
-        usual = llama.llama_model_n_embd(self.handle) // llama.llama_model_n_head(self.handle)
-        sizes = [int(self._setting(f"attention.{part}_length") or usual) for part in ("key", "value")]
-        heads: int = llama.llama_model_n_head_kv(self.handle) * llama.llama_model_n_layer(self.handle)
-        return heads * sum(sizes)
+    def _metadata(self, key: str) -> str:
+        return str(self._mends[key]) if key in self._mends else super()._metadata(key)
 
     def _setting(self, key: str) -> str:
         return self._metadata(f"{self.architecture}.{key}")

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from engine.backend.digest import sampled_digest
 from engine.backend.options import check_options, pool_tokens
 from engine.jobs import Report
+from engine.models import ollama
 from engine.models.manager import pull
 from engine.models.sources import parse_source
 from engine.protocol.crashes import activity
-from engine.protocol.errors import DoesNotFit
+from engine.protocol.errors import DoesNotFit, EngineError, Mismatch
 from engine.protocol.values import BASE_KV_TOKENS, MAX_GPU_LAYERS, ModelOptions
 from engine.runtime.serving.fitting import refusal
 from engine.runtime.serving.model_thread import ModelThread
@@ -43,6 +44,7 @@ class Loaded(NamedTuple):
 def _open(
     name: str,
     path: Path,
+    chat: ollama.ChatLayers,
     options: ModelOptions,
     mode: SafeMode,
     whole: bool,
@@ -53,12 +55,16 @@ def _open(
     from engine.runtime.serving.placement import place
 
     default_pool = options.kv_tokens is None
-    options, warning, needs, state_bytes = place(name, path, options_in(mode, options))
+    options, warning, needs, state_bytes, mends = place(name, path, options_in(mode, options), chat)
     if warning and whole:
         raise DoesNotFit(warning, [])
     backend = None
     load = partial(
-        Backend, on_progress=on_progress, extra_buffers=mode.extra_buffers, state_bytes=state_bytes
+        Backend,
+        on_progress=on_progress,
+        extra_buffers=mode.extra_buffers,
+        state_bytes=state_bytes,
+        mends=mends,
     )
     if default_pool and pool_tokens(options) > BASE_KV_TOKENS:
         with suppress(OutOfMemory):  # A device, or the system, may grant less than it calls free.
@@ -76,16 +82,15 @@ def _open(
     return backend
 
 
-async def _open_on(
-    thread: ModelThread, name: str, path: Path, options: ModelOptions, mode: SafeMode, whole: bool
-) -> "Backend":
+async def _open_on(thread: ModelThread, name: str, open_backend: Callable[..., "Backend"]) -> "Backend":
+    """`open_backend` gets a function to report its progress to, which returns False to give up."""
     abandoned = threading.Event()
     loading: Future[Backend] = Future()
     loading.set_running_or_notify_cancel()
 
     def load() -> None:
         try:
-            loading.set_result(_open(name, path, options, mode, whole, lambda _: not abandoned.is_set()))
+            loading.set_result(open_backend(lambda _: not abandoned.is_set()))
         except Exception as error:
             loading.set_exception(error)
 
@@ -117,8 +122,8 @@ async def load_backend(text: str, options: ModelOptions, report: Report, whole: 
     """Loads a model. With `whole`, it fails rather than shrink the pool or move layers to the CPU."""
     check_options(options)
     path = await pull(text, report)
-    name, key, record = await asyncio.to_thread(
-        lambda: (parse_source(text).name, _trial_key(path, options), Record())
+    name, chat, key, record = await asyncio.to_thread(
+        lambda: (parse_source(text).name, ollama.chat_layers(text), _trial_key(path, options), Record())
     )
     report(f"Loading {name}")
     thread = ModelThread(name)
@@ -130,9 +135,12 @@ async def load_backend(text: str, options: ModelOptions, report: Report, whole: 
             # Importing torch takes longer than most trials, so it starts alongside the trial.
             thread.post(partial(activity(f"loading {name}"), _import_torch))
             mode, notice = await find_mode(name, path, options, record.mode, report)
-        loaded = Loaded(name, await _open_on(thread, name, path, options, mode, whole), thread)
-    except BaseException:
+        open_backend = partial(_open, name, path, chat, options, mode, whole)
+        loaded = Loaded(name, await _open_on(thread, name, open_backend), thread)
+    except BaseException as error:
         thread.end()
+        if isinstance(error, Mismatch) and ollama.is_named(text):
+            raise EngineError(f"{error}. {text} is {ollama.ONLY_OLLAMA}. {ollama.ADVICE}") from None
         raise
     record.write(key, mode)
     if notice:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from engine.backend.build import rebuild_command
 from engine.jobs import JobDied, Report, job_main, run_job
+from engine.models.ollama import ChatLayers
 from engine.protocol.crashes import Death, activity, spelled_exit
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
@@ -99,9 +100,11 @@ def _try(
         multiply(miniature(kernels_folder()), [], mode.extra_buffers)
     if not options.workers:  # A worker serves one process at a time, and that may be the engine.
         with suppress(EngineError, OSError):  # The real load reports these.
-            options = place(name, path, options_in(mode, options)).options
+            options, *_, mends = place(name, path, options_in(mode, options), ChatLayers())
             places = devices.find_for(options)
-            weights = Weights(path, options.gpu_layers, places=places, extra_buffers=mode.extra_buffers)
+            weights = Weights(
+                path, options.gpu_layers, places=places, extra_buffers=mode.extra_buffers, mends=mends
+            )
             Decoder(weights, _PAGES, options.kv_type, thread_count(options))  # It decodes, as a self-check.
     return _SURVIVED
 
