@@ -64,8 +64,8 @@ FAMILIES = {
         "sliding_window": WINDOW,
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
-        "rope_parameters": _YARN
-        | {"factor": 32.0, "original_max_position_embeddings": 128, "truncate": False},
+        # The published models also say `"truncate": False`, which llama.cpp ignores.
+        "rope_parameters": _YARN | {"factor": 32.0, "original_max_position_embeddings": 128},
     },
     "ministral3": {
         "num_hidden_layers": 2,
