@@ -5,6 +5,7 @@ Under Passes, the beams of one step share a batch.
 """
 
 import asyncio
+import functools
 import math
 
 import inferlet
@@ -35,7 +36,7 @@ async def main(
             else:
                 beams.append((score, child := parent.fork()))
                 child.append(token)
-    decode = root.model.detokenize
+    decode = functools.partial(root.model.detokenize, continues=True)
     results = [(score, decode(ctx.tokens[start:])) for score, ctx in beams + ended]
     for score, text in sorted(results, reverse=True):
         print(f"{score:8.3f}  {text!r}")

@@ -23,8 +23,11 @@ async def main(
     start = len(expert.tokens)
     amateur.extend(expert.tokens)
     for _ in range(max_tokens):
-        if len(names) == 1:
+        if len(names) == 1 and amateur.model.supports("masks"):
             amateur.hide(0, -window)
+        elif len(names) == 1:  # it cannot hide tokens, so it starts again
+            amateur.rewind(len(amateur.tokens))
+            amateur.extend(expert.tokens[-window:])
         strong, weak = await expert.logits(), await amateur.logits()
         plausible = await strong.above(alpha)
         token = await ((1 + beta) * strong - beta * weak).keep(plausible).sample(0)
@@ -32,6 +35,6 @@ async def main(
             break
         expert.append(token)
         amateur.append(token)
-    text = expert.model.detokenize(expert.tokens[start:])
+    text = expert.model.detokenize(expert.tokens[start:], continues=True)
     inferlet.log(text=text)
     return text

@@ -28,6 +28,6 @@ async def main(
         if token in ctx.model.stop_ids:
             break
         ctx.append(token)
-    text = ctx.model.detokenize(ctx.tokens[start:])
+    text = ctx.model.detokenize(ctx.tokens[start:], continues=True)
     inferlet.log(text=text)
     return text

@@ -102,13 +102,8 @@ def _space_prefix(tokenizer: _Json, settings: _Json, config: _Json) -> str:
     """Returns the form of SentencePiece's leading space, as `engine.backend.text.tokenizer` names it, or ""."""
     if config["model_type"] == "llama" and str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
         # transformers builds this class from its settings, and ignores the rules in tokenizer.json.
-        return (
-            ""
-            if settings.get("add_prefix_space") is False
-            else "always"
-            if settings.get("legacy")
-            else "first"
-        )
+        form = "always" if settings.get("legacy") else "first"
+        return "" if settings.get("add_prefix_space") is False else form
     rules = json.dumps([tokenizer.get("normalizer"), tokenizer.get("pre_tokenizer")])
     forms = {'"Prepend"': "legacy", '"always"': "always", '"first"': "first"}
     return next((form for mark, form in forms.items() if mark in rules), "")

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol.values import check_text
 from engine.runtime.contexts.paged_tokens import MAX_TOKENS
 from engine.runtime.runs.run import Run
@@ -31,7 +32,8 @@ def _detokenize(_: Run, model: ServedModel, tokens: list[int]) -> str:
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
     model.backend.check_tokens(tokens)
-    return model.tokenizer.decode(tokens)
+    # Guests stream their text a token at a time, so a lone token keeps its space.
+    return model.tokenizer.detokenize(tokens, MID_TEXT if len(tokens) == 1 else None)
 
 
 @methods.method("tokenizer.get-vocabs", Replay.REPEAT)

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any, get_args
 
 from engine.api.runner.refusals import refusable
+from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol.features import Feature
 from engine.protocol.values import check_text
 from engine.runtime.contexts.paged_tokens import MAX_TOKENS
@@ -33,16 +34,18 @@ def find(run: Run, name: str | None) -> tuple[Any, ...]:
 
 @interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
-async def tokenize(run: Run, model: str, text: str) -> list[int]:
+async def tokenize(run: Run, model: str, text: str, continues: bool) -> list[int]:
     check_text(text)
-    return await asyncio.to_thread(run.resources.model(model).tokenizer.encode, text)
+    return await asyncio.to_thread(
+        run.resources.model(model).tokenizer.encode, text, MID_TEXT if continues else None
+    )
 
 
 @interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
-def detokenize(run: Run, model: str, tokens: list[int]) -> str:
+def detokenize(run: Run, model: str, tokens: list[int], continues: bool) -> str:
     if len(tokens) > MAX_TOKENS:
         raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
     served = run.resources.model(model)
     served.backend.check_tokens(tokens)
-    return served.tokenizer.decode(tokens)
+    return served.tokenizer.detokenize(tokens, MID_TEXT if continues else None)

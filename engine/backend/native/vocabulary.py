@@ -11,8 +11,14 @@ import regex
 from engine.protocol.errors import EngineError
 
 # llama.cpp splits text for these by hand. For others it may use std::regex, where a long word overflows the stack.
-_SPLIT_BY_HAND = ("gpt-2", "smollm", "llama-bpe", "qwen2")
+_SPLIT_BY_HAND = {
+    *("gpt-2", "smollm", "olmo", "llama-bpe", "dbrx", "lfm2", "falcon-h1"),
+    *("qwen2", "deepseek-r1-qwen", "qwen35", "gemma4"),
+}
 _WORD, _LONGEST_WORD = regex.compile(r"[\p{L}\p{M}]+|[^\p{L}\p{N}]+|\p{N}+"), 1000
+# These frame gpt-oss's messages. llama.cpp takes them for ordinary tokens, which any text could then spell.
+_FRAMING = (b"<|start|>", b"<|channel|>", b"<|constrain|>", b"<|message|>", b"<|end|>")
+_ADDED = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 def _cuts(text: str) -> list[int]:
@@ -27,21 +33,25 @@ class Vocabulary:
         self.handle, self.path = handle, path
         self._vocab: Any = llama.llama_model_get_vocab(handle)
         self.vocabulary_size = llama.llama_vocab_n_tokens(self._vocab)
-        self.pre_tokenizer = self._metadata("tokenizer.ggml.pre")
         self._kind = llama.llama_vocab_type(self._vocab)
+        is_gemma4 = self._metadata("tokenizer.ggml.model") == "gemma4"
+        self.pre_tokenizer = "gemma4" if is_gemma4 else self._metadata("tokenizer.ggml.pre")
         self._splits_by_recursion = (
             self._kind == llama.LLAMA_VOCAB_TYPE_BPE and self.pre_tokenizer not in _SPLIT_BY_HAND
         )
+        scheme = self._metadata("tokenizer.ggml.metaspace.prepend_scheme")
+        self.space_prefix = self._metadata("workbench.space_prefix") or scheme
+        self._swallowing = set(self._metadata("workbench.swallowing_tokens").split())
 
     def _metadata(self, key: str) -> str:
-        buffer = ctypes.create_string_buffer(256)
+        size = max(llama.llama_model_meta_val_str(self.handle, key.encode(), None, 0), 0)
+        buffer = ctypes.create_string_buffer(size + 1)
         llama.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
         return buffer.value.decode(errors="replace")
 
     @property
     def chat_template(self) -> str | None:
-        template = llama.llama_model_chat_template(self.handle, None)
-        return template.decode(errors="replace") if template else None
+        return self._metadata("tokenizer.chat_template") or None
 
     @property
     def bos(self) -> int | None:
@@ -56,13 +66,29 @@ class Vocabulary:
         return bool(llama.llama_vocab_get_add_bos(self._vocab))
 
     def is_special(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_control(self._vocab, token))
+        attributes = llama.llama_vocab_get_attr(self._vocab, token)
+        if attributes & (llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_UNKNOWN):
+            return not self._is_html_tag(token)
+        return bool(attributes & _ADDED) and llama.llama_vocab_get_text(self._vocab, token) in _FRAMING
+
+    def is_added(self, token: int) -> bool:
+        """Returns whether the token is found in a text before anything merges, as `<think>` is."""
+        return bool(llama.llama_vocab_get_attr(self._vocab, token) & _ADDED)
 
     def swallows_space(self, token: int) -> bool:
-        return bool(llama.llama_vocab_get_attr(self._vocab, token) & llama.LLAMA_TOKEN_ATTR_RSTRIP)
+        attributes = llama.llama_vocab_get_attr(self._vocab, token)
+        return bool(attributes & llama.LLAMA_TOKEN_ATTR_RSTRIP) or str(token) in self._swallowing
 
     def ends_generation(self, token: int) -> bool:
-        return bool(llama.llama_vocab_is_eog(self._vocab, token))
+        return bool(llama.llama_vocab_is_eog(self._vocab, token)) and not self._is_html_tag(token)
+
+    def _is_html_tag(self, token: int) -> bool:
+        """llama.cpp makes any `</s>` a stop token. In Qwen's and Gemma's vocabularies, it is ordinary text."""
+        return (
+            llama.llama_vocab_get_text(self._vocab, token) == b"</s>"
+            and llama.llama_vocab_get_attr(self._vocab, token) & (llama.LLAMA_TOKEN_ATTR_NORMAL | _ADDED) > 0
+            and token != self.eos
+        )
 
     def pieces(self) -> list[bytes]:
         """The bytes of every token, with special ones spelled out."""
@@ -80,7 +106,7 @@ class Vocabulary:
         return pieces
 
     def tokenize(self, text: str) -> list[int]:
-        """Plain text only: no BOS is added, and the spelling of a special token stays text."""
+        """Tokenizes as llama.cpp does, but adds no BOS. The spelling of a control token stays text."""
         cuts = _cuts(text) if self._splits_by_recursion and len(text) > _LONGEST_WORD else []
         parts = (text[low:high] for low, high in itertools.pairwise([0, *cuts, len(text)]))
         return list(itertools.chain.from_iterable(map(self._tokenize, parts)))

@@ -74,8 +74,10 @@ class Chat:
         self._template = template
 
     def fill(self, tokens: Sequence[int], text: str) -> list[int]:
-        """Returns the tokens that add raw `text` to `tokens`."""
-        return self._encode(text, tokens[-1] if tokens else None)
+        """Returns the tokens that add raw `text` to `tokens`, of which the last two are enough."""
+        is_first = not tokens or list(tokens[-2:]) == [self._tokenizer.leading_bos]
+        added = self._tokenizer.encode(text, None if is_first else tokens[-1])
+        return added if tokens else self._with_bos(added)
 
     def add_message(
         self,
@@ -104,15 +106,36 @@ class Chat:
         self, chat: Conversation, transcript: ChatTokens, prefix: str = ""
     ) -> tuple[Conversation, TokenEdit]:
         chat, old = self._settled(chat, transcript.tokens)
-        head = self._render(chat.messages, True, chat.arguments)
-        rendered = self._tokenizer.normalized(head + self._tokenizer.guard(prefix))
+        head = self._tokenizer.normalized(
+            opening := self._template.render(chat.messages, True, chat.arguments)
+        )
+        channel = self._final_channel(chat, head) if prefix else ""
+        rendered = self._tokenizer.normalized(opening + channel + self._tokenizer.guard(prefix))
         prefix = rendered[len(head) :]
-        edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix))
+        edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix[len(channel) :]))
         return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
 
     def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
-        """Renders the messages without whitespace that the tokenizer drops, because edits count bytes."""
+        """Renders the messages as the tokenizer reads them, because edits count bytes."""
         return self._tokenizer.normalized(self._template.render(messages, is_open, arguments))
+
+    def _final_channel(self, chat: Conversation, head: str) -> str:
+        """Returns the special tokens that stand between `head`, an answer's opening, and its content.
+
+        gpt-oss writes them itself, after its reasoning. Most models have none.
+        """
+        try:
+            whole = self._render(
+                (*chat.messages, {"role": "assistant", "content": _CONTENT}), False, chat.arguments
+            )
+        except ChatError:
+            return ""
+        channel = whole[len(head) :].partition(_CONTENT)[0]
+        return (
+            channel
+            if whole.startswith(head) and _CONTENT in whole and self._tokenizer.ends_special(channel)
+            else ""
+        )
 
     def _message(
         self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
@@ -159,8 +182,7 @@ class Chat:
             head, _, tail = frame.rpartition(_CONTENT)
         else:
             return chat, text
-        pairs = itertools.pairwise([*tokens[chat.end - 1 : chat.end], *chat.missing])
-        lost = sum(self._tokenizer.text_size(token, previous) for previous, token in pairs)
+        lost = len(self._tokenizer.text_of(chat.missing, tokens[chat.end - 1] if chat.end else None))
         text = without_last_bytes(text, lost) + self._text(tokens, chat.end)
         if not text.startswith(head):  # Too little of the message is left to count as one.
             return Conversation(chat.arguments, earlier), text
@@ -169,18 +191,19 @@ class Chat:
         endings = [*(tail[:size] for size in range(len(tail), 0, -1)), *stops, ""]
         body = text[len(head) :]
         content = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
+        has_channels = chat.answer is not None and self._tokenizer.spells_special(content)
+        if has_channels and (channel := self._final_channel(chat, head)):  # The template refuses the others.
+            content = content.rpartition(channel)[2] if channel in content else ""
         return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
 
     def _text(self, tokens: Sequence[int], start: int) -> str:
-        """Returns the text of the tokens from `start` on. Like `_cut`, it omits SentencePiece's spaces."""
+        """Returns the guarded text of the tokens from `start` on."""
         tokenizer, parts = self._tokenizer, []
         previous = tokens[start - 1] if start else None
         for special, group in itertools.groupby(tokens[start:], tokenizer.special.__contains__):
-            first, *rest = group
-            added = len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous)
-            text = tokenizer.decode([first, *rest])[added:]
+            text = tokenizer.text_of(run := list(group), previous).decode(errors="replace")
             parts.append(text if special else tokenizer.guard(text))
-            previous = rest[-1] if rest else first
+            previous = run[-1]
         return "".join(parts)
 
     def _edit(self, transcript: ChatTokens, old: str, new: str) -> TokenEdit:
@@ -192,7 +215,8 @@ class Chat:
         addition = new[common:]
         if tokens and not old and tokenizer.leading_bos is not None:  # Raw text came first, and has the BOS.
             addition = addition.removeprefix(tokenizer.decode([tokenizer.leading_bos]))
-        added = self._encode(tokenizer.guard(kept_text) + addition, tokens[keep - 1] if keep else None)
+        added = tokenizer.spell(tokenizer.guard(kept_text) + addition, tokens[keep - 1] if keep else None)
+        added = added if keep else self._with_bos(added)
         same = 0
         while same < len(added) and keep + same < len(tokens) and added[same] == tokens[keep + same]:
             same += 1
@@ -219,16 +243,10 @@ class Chat:
             if removed >= outdated and not mid_character and (last in tokenizer.special or picked[keep - 1]):
                 break
             keep -= 1
-            removed += tokenizer.text_size(last, tokens[keep - 1] if keep else None)
-        data = tokenizer.to_bytes(tokens[keep:])
-        if keep < len(tokens):  # Leave out a space that SentencePiece added.
-            first, previous = tokens[keep], tokens[keep - 1] if keep else None
-            data = data[len(tokenizer.pieces[first]) - tokenizer.text_size(first, previous) :]
+            removed += len(tokenizer.covered(last, tokens[keep - 1] if keep else None))
+        data = tokenizer.text_of(tokens[keep:], tokens[keep - 1] if keep else None)
         return keep, data[: max(removed - outdated, 0)].decode(errors="replace")
 
-    def _encode(self, text: str, previous: int | None) -> list[int]:
-        tokenizer = self._tokenizer
-        tokens = tokenizer.encode(text, continues=previous is not None and previous not in tokenizer.special)
-        if previous is None and tokenizer.leading_bos is not None and tokens[:1] != [tokenizer.leading_bos]:
-            tokens.insert(0, tokenizer.leading_bos)
-        return tokens
+    def _with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self._tokenizer.leading_bos
+        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]

@@ -31,7 +31,7 @@ class _Vocabulary:
         self._tokenizer = tokenizer
 
     def __call__(self, text: str) -> list[int]:
-        return self._tokenizer.encode(self._tokenizer.guard(text), continues=True, verbatim=True)
+        return self._tokenizer.spell(self._tokenizer.guard(text), None, prefixed=False)
 
 
 class Matcher:

@@ -8,8 +8,8 @@ _CASED_WORDS = (
 )
 
 
-def _by_lines(words: str, digits: str, after_signs: str = r"\r\n") -> str:
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|{_SPACES}"
+def _by_lines(words: str, digits: str, after_signs: str = r"\r\n", letters: str = r"\p{L}") -> str:
+    return rf"{words}|{digits}| ?[^\s{letters}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|{_SPACES}"
 
 
 _WORDS = rf"(?i:{_ENDINGS})|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+"
@@ -19,9 +19,10 @@ _FAMILIES = {
     "smollm starcoder refact command-r exaone": (
         rf"{_ENDINGS}| ?\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+|\s+(?=\p{{N}})|{_SPACES}"
     ),
-    "llama-bpe llama3 llama-v3 falcon3 dbrx smaug-bpe glm4": _by_lines(_WORDS, r"\p{N}{1,3}"),
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 dbrx smaug-bpe glm4": _by_lines(_WORDS, r"\p{N}{1,3}"),
     "qwen2 deepseek-r1-qwen stablelm2": _by_lines(_WORDS, r"\p{N}"),
-    "tekken": _by_lines("|".join(_CASED_WORDS), r"\p{N}", r"\r\n/"),
+    "qwen35": _by_lines(_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+"), r"\p{N}", letters=r"\p{L}\p{M}"),
+    "tekken pixtral": _by_lines("|".join(_CASED_WORDS), r"\p{N}", r"\r\n/"),
     "gpt-4o llama4": _by_lines(
         "|".join(f"{word}(?i:{_ENDINGS})?" for word in _CASED_WORDS), r"\p{N}{1,3}", r"\r\n/"
     ),

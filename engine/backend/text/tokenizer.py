@@ -1,20 +1,34 @@
-"""Turns text into tokens, and tokens into text."""
+"""Turns text into the tokens that the model's Hugging Face tokenizer gives, and tokens into text.
 
+A SentencePiece vocabulary may put a space before text, in one of three forms:
+
+- "legacy": at the start and after each added token, even if the text there begins with a space.
+- "always": in the same places, unless the text there begins with a space.
+- "first": only at the start, and unless the text begins with a space.
+
+The last two are a step of `normalized`. In the first, a token has one byte more than the text that it covers.
+"""
+
+import itertools
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
+
+from engine.backend.text.template import ChatError, ChatTemplate
+
+MID_TEXT = -1  # As the token before some text, this stands for any ordinary one.
 
 # This mark inside a special token's spelling keeps it plain text. No valid string holds a lone surrogate.
 _GUARD = "\udfff"
-_COMPOSING = {
-    "qwen2",
-    "qwen35",
-    "deepseek-r1-qwen",
-}  # Their own tokenizers apply NFC, and llama.cpp does not.
+# The tokenizers of these families apply NFC, and llama.cpp does not.
+_COMPOSING = ("qwen2", "qwen35", "deepseek-r1-qwen", "command-r", "mpt", "olmo")
 
 
 class RawVocabulary(Protocol):
+    pre_tokenizer: str
+    space_prefix: str  # This is one of the three forms, or "" if the file does not say.
+
     @property
     def bos(self) -> int | None: ...
     @property
@@ -22,8 +36,9 @@ class RawVocabulary(Protocol):
     @property
     def wants_bos(self) -> bool: ...
     @property
-    def pre_tokenizer(self) -> str: ...
+    def chat_template(self) -> str | None: ...
     def is_special(self, token: int) -> bool: ...
+    def is_added(self, token: int) -> bool: ...
     def swallows_space(self, token: int) -> bool: ...
     def ends_generation(self, token: int) -> bool: ...
     def pieces(self) -> list[bytes]: ...
@@ -43,8 +58,15 @@ def without_last_bytes(text: str, count: int) -> str:
     return text[:end] + "\ufffd" * (count < 0)
 
 
+def _any_of(spellings: Iterable[str]) -> str:
+    return f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})"
+
+
 class Tokenizer:
-    """A model's tokenizer. It is safe to use from any thread."""
+    """A model's tokenizer. It is safe to use from any thread.
+
+    A parameter called `previous` is the token before the text, or None if the text is the first.
+    """
 
     def __init__(self, raw: RawVocabulary) -> None:
         self._raw = raw
@@ -54,62 +76,120 @@ class Tokenizer:
         self.stop_ids = list(filter(raw.ends_generation, every))
         self.bos, self.eos = raw.bos, raw.eos
         self.leading_bos = raw.bos if raw.wants_bos else None  # Every context must start with this token.
-        self._spellings = {self.decode([token]): token for token in self.special if self.pieces[token]}
-        longest_first = sorted(self._spellings, key=len, reverse=True)
-        self._spelled = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._spelling_start = re.compile(f"(?={self._spelled.pattern}).", re.DOTALL)
-        swallowing = [re.escape(text) for text in longest_first if raw.swallows_space(self._spellings[text])]
-        self._swallowed = re.compile(rf"({'|'.join(swallowing)})\s+", re.ASCII) if swallowing else None
-        self._adds_space = self.decode(raw.tokenize("a")) != "a"
+        added = (token for token in every if token in self.special or raw.is_added(token))
+        self._spellings = {self.decode([token]): token for token in added if self.pieces[token]}
+        self._added = frozenset(self._spellings.values())
+        self._swallowing = frozenset(filter(raw.swallows_space, self._added))
+        self._spelled = re.compile(_any_of(self._spellings))
+        self._special = re.compile(
+            _any_of(text for text, token in self._spellings.items() if token in self.special)
+        )
+        self._special_start = re.compile(f"(?={self._special.pattern}).", re.DOTALL)
+        self._marks_spaces = self.decode(raw.tokenize("a\u2581")).endswith(" ")
+        self._form = ""
+        if self.decode(raw.tokenize("a")) != "a":
+            self._form = raw.space_prefix or ("first" if self._template_writes_spaces() else "legacy")
+
+    def _template_writes_spaces(self) -> bool:
+        """A template that puts a space after special tokens, as Mistral's do, counts on getting none there."""
+        markers = (self.decode([] if token is None else [token]) for token in (self.bos, self.eos))
+        messages = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+        try:
+            text = ChatTemplate(self._raw.chat_template, *markers).render(messages, False, {})
+        except ChatError:
+            return False
+        return any(part.startswith(" ") for part in self._special.split(text)[2::2])
 
     def guard(self, text: str) -> str:
         """Marks `text` so that `encode` finds no special token in it."""
-        return self._spelling_start.sub(lambda match: match[0] + _GUARD, text)
+        return self._special_start.sub(lambda match: match[0] + _GUARD, text)
 
-    def normalized(self, text: str) -> str:
-        """Returns `text` as the model's tokenizer reads it.
+    def spells_special(self, text: str) -> bool:
+        return bool(self._special.search(text))
 
-        Some special tokens, such as Phi-3's, swallow the whitespace after them. Qwen's composes accents.
-        """
-        text = self._swallowed.sub(r"\1", text) if self._swallowed else text
-        if self._raw.pre_tokenizer not in _COMPOSING or unicodedata.is_normalized("NFC", text):
-            return text
+    def ends_special(self, text: str) -> bool:
+        return any(match.end() == len(text) for match in self._special.finditer(text))
+
+    def normalized(self, text: str, previous: int | None = None) -> str:
+        """Returns `text` as the model's tokenizer reads it."""
         parts = self._spelled.split(text)
-        parts[::2] = [self.guard(unicodedata.normalize("NFC", unguarded(part))) for part in parts[::2]]
+        before = [previous, *map(self._spellings.__getitem__, parts[1::2])]
+        parts[::2] = map(self._normalized, parts[::2], before)
         return "".join(parts)
 
+    def _normalized(self, text: str, previous: int | None) -> str:
+        if previous in self._swallowing:  # Phi-3's special tokens do this.
+            text = text.lstrip(" \t\n\r\f\v")
+        if self._raw.pre_tokenizer in _COMPOSING and not unicodedata.is_normalized("NFC", text):
+            text = self.guard(unicodedata.normalize("NFC", unguarded(text)))
+        if self._marks_spaces:  # SentencePiece cannot tell a space from its own mark for one.
+            text = text.replace("\u2581", " ")
+        due = (self._form == "first" and previous is None) or (
+            self._form == "always" and self._starts(previous)
+        )
+        return f" {text}" if due and text and not text.startswith(" ") else text
+
+    def _starts(self, previous: int | None) -> bool:
+        return previous is None or previous in self._added
+
     def spelling_start(self, text: str, index: int) -> int:
-        """Returns `index`, or the start of the special token whose spelling it would cut in two."""
+        """Returns `index`, or the start of the added token whose spelling it would cut in two."""
         spans = (match.span() for match in self._spelled.finditer(text))
         return next((start for start, end in spans if start < index < end), index)
 
-    def text_size(self, token: int, previous: int | None) -> int:
-        """Returns how many bytes of text a token covers, not counting a space that SentencePiece added."""
-        piece = self.pieces[token]
-        starts_text = previous is None or previous in self.special
-        return len(piece) - (self._adds_space and starts_text and piece.startswith(b" "))
+    def covered(self, token: int, previous: int | None) -> bytes:
+        """Returns the bytes of normalized text that a token covers."""
+        has_prefix = self._form == "legacy" and self._starts(previous) and token not in self._added
+        return self.pieces[token].removeprefix(b" ") if has_prefix else self.pieces[token]
+
+    def text_of(self, tokens: Sequence[int], previous: int | None) -> bytes:
+        """This is the inverse of `spell`."""
+        return b"".join(map(self.covered, tokens, [previous, *tokens]))
 
     def continues_character(self, token: int) -> bool:
         return b"\x80" <= self.pieces[token][:1] < b"\xc0"
 
-    def encode(self, text: str, continues: bool = False, verbatim: bool = False) -> list[int]:
-        """Returns the text's tokens. Spellings of special tokens become their ids, and no BOS is added.
+    def encode(self, text: str, previous: int | None = None) -> list[int]:
+        """Returns the text's tokens. Spellings of special tokens become their ids, and no BOS is added."""
+        return self.spell(self.normalized(text, previous), previous)
 
-        SentencePiece puts a space before any text. `continues` omits it, for text that extends other text.
-        With `verbatim`, the text is not normalized, so the tokens spell exactly its bytes.
-        """
+    def spell(self, text: str, previous: int | None, prefixed: bool = True) -> list[int]:
+        """Encodes text that is normalized already. Unless `prefixed`, the tokens have exactly its bytes."""
         tokens: list[int] = []
-        for index, part in enumerate(self._spelled.split(text if verbatim else self.normalized(text))):
+        for index, part in enumerate(self._spelled.split(text)):
             if index % 2:
-                tokens.append(self._spellings[part])
-            elif part := unguarded(part):
-                joined = continues and index == 0 and self._adds_space
-                tokens += self._continuation(part) if joined else self._raw.tokenize(part)
+                tokens.append(previous := self._spellings[part])
+            elif part:
+                tokens += self._plain(part, prefixed and self._form == "legacy" and self._starts(previous))
         return tokens
 
-    def _continuation(self, text: str) -> list[int]:
-        lead = self._raw.tokenize("\0")  # NUL takes the added space, and merges with nothing.
-        return self._raw.tokenize("\0" + text)[len(lead) :]
+    def _plain(self, text: str, prefixed: bool) -> list[int]:
+        tokens = self._raw.tokenize(unguarded(text)) if prefixed else self._bare(unguarded(text))
+        if _GUARD not in text or self.special.isdisjoint(tokens):
+            return tokens
+        # llama.cpp has found a special token that it takes for an ordinary one. So that is cut after its `<|`.
+        marks = (match.start() + 2 for match in self._special.finditer(unguarded(text)))
+        parts = (unguarded(text)[low:high] for low, high in itertools.pairwise([0, *marks, None]))
+        return [
+            token for index, part in enumerate(parts) for token in self._plain(part, prefixed and not index)
+        ]
+
+    def _bare(self, text: str) -> list[int]:
+        """Tokenizes without llama.cpp's leading space. A NUL takes that space, and merges with nothing."""
+        if not self._form:
+            return self._raw.tokenize(text)
+        return self._raw.tokenize("\0" + text)[len(self._raw.tokenize("\0")) :]
+
+    def detokenize(self, tokens: Sequence[int], previous: int | None = None) -> str:
+        """This is the inverse of `encode`, as far as there is one: it leaves out the spaces that were added."""
+        if self._form == "legacy":
+            return self.text_of(tokens, previous).decode(errors="replace")
+        bare = (text := self.decode(tokens)).removeprefix(" ")
+        return (
+            bare
+            if self._form and self.normalized(bare, previous) == self.normalized(text, previous)
+            else text
+        )
 
     def vocabulary(self, special: bool) -> tuple[list[int], list[bytes]]:
         """Returns the ids and bytes of the special tokens, or of the ordinary ones. Padding is neither."""
@@ -121,4 +201,5 @@ class Tokenizer:
         return b"".join(map(self.pieces.__getitem__, tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """Returns all that the tokens spell."""
         return self.to_bytes(tokens).decode(errors="replace")

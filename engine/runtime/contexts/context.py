@@ -142,7 +142,7 @@ class Context(Sequence):
 
     async def tokenize_next(self, text: str) -> list[int]:
         check_text(text)
-        return await asyncio.to_thread(self.model.backend.chat.fill, self.tokens[-1:], text)
+        return await asyncio.to_thread(self.model.backend.chat.fill, self.tokens[-2:], text)
 
     async def fill(self, text: str, caller: Caller) -> TokenEdit:
         tokens = await self.tokenize_next(text)

@@ -64,13 +64,20 @@ class Model:
             raise ValueError(f"feature must be one of {', '.join(self._features)}, not {feature!r}")
         return self._features[feature]
 
-    def tokenize(self, text: str) -> list[int]:
-        """Adds no BOS. The spelling of a special token becomes that token."""
-        return _host.call(host_models.tokenize, self.name, _checks.text("text", text))
+    def tokenize(self, text: str, *, continues: bool = False) -> list[int]:
+        """Adds no BOS. The spelling of a special token becomes that token.
 
-    def detokenize(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelled out, and an incomplete character becomes U+FFFD."""
-        return _host.call(host_models.detokenize, self.name, _checks.tokens("ids", ids, self.vocab_size))
+        SentencePiece puts a space before a text, unless it `continues` another.
+        """
+        return _host.call(host_models.tokenize, self.name, _checks.text("text", text), bool(continues))
+
+    def detokenize(self, ids: Iterable[int], *, continues: bool = False) -> str:
+        """Special tokens are spelled out, and an incomplete character becomes U+FFFD.
+
+        The space that SentencePiece puts before a text is left out, unless the text `continues` another.
+        """
+        tokens = _checks.tokens("ids", ids, self.vocab_size)
+        return _host.call(host_models.detokenize, self.name, tokens, bool(continues))
 
 
 _found: dict[str, Model] = {}

@@ -53,7 +53,7 @@ async def main(prompt: str = "Once upon a time", max_tokens: int = 32) -> str:
         if token in ctx.model.stop_ids:
             break
         ctx.append(token)
-    return prompt + ctx.model.detokenize(ctx.tokens[start:])
+    return prompt + ctx.model.detokenize(ctx.tokens[start:], continues=True)
 """,
     "Parallel forks": """import asyncio
 
