@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from engine.backend.adapters.adapter import Adapter, FileAdapter
-from engine.backend.adapters.lora import Base, read_lora
+from engine.backend.adapters.lora import read_lora
+from engine.backend.adapters.peft_layout import Base
 from engine.backend.digest import sampled_digest
 from engine.backend.native import devices
 from engine.backend.native.decoder import Decoder
@@ -28,7 +29,7 @@ from engine.backend.text.tokenizer import Tokenizer
 from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
 from engine.protocol.features import HYBRID_LACKS, Feature
-from engine.protocol.values import LoraFile, ModelOptions, Prompt
+from engine.protocol.values import LoraFile, Mends, ModelOptions, Prompt
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
 
 gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
@@ -65,10 +66,13 @@ class Backend:
         on_progress: Callable[[float], bool] = lambda _: True,
         extra_buffers: bool = True,
         state_bytes: int = 0,
+        mends: Mends | None = None,
     ) -> None:
         self._state_bytes = state_bytes
         torch.set_num_threads(1)  # One row is too small to split among threads, and ggml needs the cores.
-        weights = Weights(path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers)
+        weights = Weights(
+            path, options.gpu_layers, on_progress, devices.find_for(options), extra_buffers, mends
+        )
         self.threads = thread_count(options)
         self.pages = pages_for(pool_tokens(options))
         self.description = weights.description
@@ -84,9 +88,7 @@ class Backend:
         self.loras: dict[str, FileAdapter] = {}
         self._space = self._workspace(self.pages, options.loras)
         self._decoder = self._space.decoder
-        # Under LongRoPE the pool's size selects the rope factors, so the bench needs a pool of like size.
-        like = min(self.pages, pages_for(weights.short_rope) + 1) if weights.short_rope else None
-        self.bench = Bench(self._workspace, like)
+        self.bench = Bench(self._workspace)
         markers = [[] if token is None else [token] for token in (weights.bos, weights.eos)]
         self._spellings = list(map(tokenizer.decode, markers))
         self._own_template = weights.chat_template
@@ -106,6 +108,7 @@ class Backend:
         # With other weights, ggml's matrix products round differently for one column and for several.
         self.exact = self.picks_kernel and self.description.endswith(_EXACT_TYPES) and decoder.rounds_alike()
         self.geometry = decoder.geometry
+        self.original_length = decoder.long_rope.original if decoder.long_rope else 0
         has: dict[Feature, object] = dict.fromkeys(HYBRID_LACKS, not self.states)
         has |= {"layers": self.layers, "attention": decoder.has_attention}
         has |= {"embeddings": decoder.has_embeddings, "adapters": self.geometry}
@@ -137,7 +140,15 @@ class Backend:
         decoder = Decoder(self._weights, pages, self.options.kv_type, self.threads, self._state_bytes)
         widths = decoder.geometry.widths if decoder.geometry else ()
         weights, space = self._weights, Workspace(decoder)
-        base = Base(weights.architecture, decoder.shapes, widths, decoder.paired_head, weights.query_factor)
+        facts = (
+            decoder.shapes,
+            widths,
+            decoder.heads,
+            decoder.paired_head,
+            weights.query_factor,
+            weights.is_rescaled,
+        )
+        base = Base(weights.architecture, *facts)
         try:
             for file in files:
                 if file.name in self.loras:
@@ -208,14 +219,15 @@ class Backend:
         done: _Results = {}
         states = self._decoder.states
         replayed = states.replayed if states else 0
-        kinds = len(set(map(self._kind, batch.chunks))) if states else 1
+        replays = bool(states or self.original_length)
+        kinds = len(set(map(self._kind, batch.chunks))) if replays else 1
         if kinds > 1 or any(
             chunk.adapter or chunk.vectors or self._runs_alone(chunk) for chunk in batch.chunks
         ):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
-            if states:
+            if replays:
                 self._space.prepare(batch.chunks, [None] * len(batch.chunks))
             logits = self._decoder.forward(batch.chunks)
             rows = self._store(batch.rows, logits, borrow=True)
@@ -227,7 +239,8 @@ class Backend:
 
     def _kind(self, chunk: Chunk) -> object:
         """Only chunks of one kind can share a decode. Recurrent layers take chunks of one length."""
-        return chunk.tokens[0] == EMBEDDED, self.states and (len(chunk.tokens), bool(chunk.outputs))
+        long = (rope := self._decoder.long_rope) and rope.is_long(chunk)
+        return chunk.tokens[0] == EMBEDDED, long, self.states and (len(chunk.tokens), bool(chunk.outputs))
 
     def _runs_alone(self, chunk: Chunk) -> bool:
         return bool(chunk.attention) or (self.picks_kernel and chunk.is_tiled)

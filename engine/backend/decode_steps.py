@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.backend.layout import HIDDEN, Layout, Shape, cells_of, padded
+from engine.backend.layout import HIDDEN, Layout, Shape, Window, cells_of, padded
 from engine.scheduler.work import PAGE_SIZE, Chunk, Ints
 
 
@@ -16,9 +16,9 @@ class _Slice:
 
 
 class Steps:
-    """Keeps the last layout. `positions` has each cell's position, if the model has a sliding `window`."""
+    """Keeps the last layout. `positions` has each cell's position, if the model has a `window`."""
 
-    def __init__(self, window: int, positions: Ints) -> None:
+    def __init__(self, window: Window | None, positions: Ints) -> None:
         self._window, self._positions = window, positions
         self._slices: list[_Slice | None] = []
         self._resize(Shape(0, 0))
@@ -83,9 +83,10 @@ class Steps:
         own.chunk, column = chunk, first + chunk.start
         self._rows[column], self._mask[column] = cell, 0
         changed.append((column, column + 1))
-        if self._near_mask is not None and own.far is not None:
+        if self._window and self._near_mask is not None and own.far is not None:
             self._near_mask[column], low = 0, first + own.far
-            while self._positions[self._rows[first + own.far]] <= chunk.positions.item() - self._window:
+            start = self._window.start(chunk.positions.item())
+            while self._positions[self._rows[first + own.far]] < start:
                 self._near_mask[first + own.far] = HIDDEN
                 own.far += 1
             if first + own.far > low:
@@ -99,9 +100,9 @@ class Steps:
         for low, high in chunk.hidden:
             mask[low:high] = HIDDEN
         self._slices[index] = own = _Slice(chunk)
-        if self._near_mask is not None:
+        if self._window and self._near_mask is not None:
             positions = self._positions[cells]
-            far = chunk.positions.item() - positions >= self._window
+            far = positions < self._window.start(chunk.positions.item())
             self._near_mask[part] = mask
             self._near_mask[part][: len(cells)][far] = HIDDEN
             own.far = int(far.sum()) if (positions[1:] >= positions[:-1]).all() else None

@@ -27,6 +27,17 @@ class Shape(NamedTuple):
     padding: int = 0  # So many empty queries follow the tokens, so that ggml takes its tiled kernel.
 
 
+class Window(NamedTuple):
+    """A query sees the last `size` positions. If it is `chunked`, it sees back to a multiple of that size."""
+
+    size: int
+    chunked: bool = False
+
+    def start(self, positions: Any) -> Any:
+        """Returns the first position that a query at each of these positions sees."""
+        return positions - (positions % self.size if self.chunked else self.size - 1)
+
+
 class Layout(NamedTuple):
     shape: Shape
     tokens: Ints
@@ -42,6 +53,14 @@ class Layout(NamedTuple):
     taps: bool = False  # If this is true, every layer's output is kept for the tokens in `outputs`.
     # A decode step reuses the flat rows and masks of an earlier layout. These ranges of them have changed.
     changed: Sequence[tuple[int, int]] = ()
+    temperatures: Floats | None = None  # Some models scale each token's queries by its entry here.
+    factors: Floats | None = None  # These are LongRoPE's.
+
+    @property
+    def serves_outputs(self) -> bool:
+        """Returns whether `of_outputs` would change neither the queries nor their kernel."""
+        count, shape = len(self.tokens), self.shape
+        return count == (len(self.outputs) or 1) and count // shape.slices + shape.padding < TILE
 
     @property
     def banks(self) -> list[int]:
@@ -106,12 +125,38 @@ def cells_of(chunk: Chunk) -> Ints:
     return (chunk.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: chunk.start + len(chunk.tokens)]
 
 
-def within_window(layout: Layout, positions: Ints, window: int) -> NDArray[np.uint16]:
-    """Returns the layout's mask, changed to hide the cells that lie `window` or more behind each token."""
+def with_distances(layout: Layout, positions: Ints, window: Window | None, alibi: bool) -> Layout:
+    """Applies ALiBi's biases to the mask, and makes the mask of the window. `positions` has each cell's."""
     slices, width, first, _ = layout.shape
-    seen = positions[None, first : first + width] if layout.rows is None else positions[layout.rows]
-    behind = layout.positions.reshape(slices, -1, 1) - seen[:, None]
-    return np.where(behind.reshape(layout.mask.shape) < window, layout.mask, HIDDEN)
+    keys = (positions[None, first : first + width] if layout.rows is None else positions[layout.rows])[
+        :, None
+    ]
+    queries, mask = layout.positions.reshape(slices, -1, 1), layout.mask
+    if alibi:
+        with np.errstate(
+            over="ignore"
+        ):  # As in llama.cpp, a key that is too far for half precision is hidden.
+            biases = (-np.abs(queries - keys)).astype(np.float16).view(np.uint16)
+        mask = np.where(mask == HIDDEN, HIDDEN, biases.reshape(mask.shape))
+    near = np.where((keys >= window.start(queries)).reshape(mask.shape), mask, HIDDEN) if window else None
+    return layout._replace(mask=mask, near_mask=near)
+
+
+def of_outputs(layout: Layout) -> Layout:
+    """Returns the attention of the tokens with outputs, for layers that store no KV and so skip the others.
+
+    Each of those tokens is a slice of its own, so it takes the same kernel in every batch.
+    """
+    slices, width, first, _ = layout.shape
+    picked = np.array(layout.outputs or [len(layout.tokens) - 1])
+    rows, near = layout.rows, layout.near_mask
+    return layout._replace(
+        shape=Shape(1 if rows is None else len(picked), width, first),
+        tokens=layout.tokens[picked],
+        rows=None if rows is None else rows.reshape(slices, width)[picked // (len(layout.tokens) // slices)],
+        mask=layout.mask.reshape(-1, width)[picked],
+        near_mask=None if near is None else near.reshape(-1, width)[picked],
+    )
 
 
 def with_padding(layout: Layout) -> Layout:

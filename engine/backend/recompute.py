@@ -19,9 +19,8 @@ _Finding = tuple[list[int], Floats]  # This pairs some inputs' indices with valu
 
 
 class Bench:
-    def __init__(self, open_workspace: Callable[[int], Workspace], like: int | None = None) -> None:
-        """If `like` is given, the pool has that many pages, and more only when a recipe needs them."""
-        self._open, self._like = open_workspace, like
+    def __init__(self, open_workspace: Callable[[int], Workspace]) -> None:
+        self._open = open_workspace
         self._space: Workspace | None = None
         self._pages = 0  # The pool has one more page than this, in which `examine` runs its input.
         self._plan: Plan | None = None
@@ -44,8 +43,11 @@ class Bench:
             return  # `_plan` stays, because the pool may hold more than this plan and the next may need it.
         self._plan, self._done = plan, low
         self._hidden = {index: vector for index, vector in self._hidden.items() if index < low}
+        stops = [first, end]
+        if rope := space.decoder.long_rope:  # The inputs before this one keep LongRoPE's short factors.
+            stops.append(int((plan.positions >= rope.original).argmax()))
         while low < end:
-            high = plan.chunk_end(low, first if low < first < end else end)
+            high = plan.chunk_end(low, min(stop for stop in stops if stop > low))
             outputs = [index for index in range(low, high) if index in rows or index in sources]
             chunk = self._chunk(plan, low, high)._replace(outputs=tuple(index - low for index in outputs))
             logits = space.decoder.forward([chunk], self._prepare(chunk, plan, adapters, low))
@@ -93,6 +95,6 @@ class Bench:
         needed = pages_for(plan.count)
         if not self._space or needed > self._pages:
             self.close()
-            pages = max(needed, self._like - 1) if self._like else max(needed + needed // 4, _FEWEST_PAGES)
+            pages = max(needed + needed // 4, _FEWEST_PAGES)
             self._space, self._pages = self._open(pages + 1), pages
         return self._space

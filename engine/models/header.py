@@ -40,7 +40,6 @@ class GgufHeader(NamedTuple):
     tensors: int
     values: dict[str, Any]  # A short array of numbers is a list. Any other array is its length, in a tuple.
     has_vision_tensors: bool
-    has_long_rope: bool  # Only a whole header tells this.
     is_draft_head: bool = False  # It has its model's architecture and settings, but none of its layers.
 
     @property
@@ -206,8 +205,7 @@ def _read(reader: _Reader, whole: bool) -> GgufHeader | None:
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))
         drafts = drafts or (key.endswith(".nextn_predict_layers") and 0 < tensors < _FEW_TENSORS)
-    scales = whole and any(key.endswith(".rope.scaling.original_context_length") for key in values)
-    names = list(reader.tensor_names(tensors)) if sees or scales or drafts else []
+    names = list(reader.tensor_names(tensors)) if sees or drafts else []
     has_vision_tensors = sees and any(name.startswith("v.") for name in names)
     is_head = drafts and not values.get("split.count") and not any(n.startswith("blk.0.") for n in names)
-    return GgufHeader(tensors, values, has_vision_tensors, "rope_factors_long.weight" in names, is_head)
+    return GgufHeader(tensors, values, has_vision_tensors, is_head)

@@ -3,12 +3,10 @@
 from pathlib import Path
 
 from engine.memory import free_bytes
-from engine.models import hf_cache
 from engine.models.cache_shape import cache_shape
 from engine.models.default_pool import default_tokens
-from engine.models.file_checks import checked_gguf, parts_of
-from engine.models.header import GgufHeader, read_header
-from engine.models.sources import Repository, parse_source, ready_file
+from engine.models.file_checks import parts_of
+from engine.models.header import MOST_LAYERS, GgufHeader, read_header
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelFacts, ModelOptions
 from engine.scheduler.work import BATCH_TOKENS
@@ -18,24 +16,12 @@ _LIBRARIES = 225_000_000
 _VOCABULARY_ENTRY = 200
 
 
-def inspect(text: str, options: ModelOptions, first: bool) -> ModelFacts:
-    """`first` says that the engine has yet to import what every model needs."""
-    try:
-        source = parse_source(text)
-        path = ready_file(source)
-        if not path and isinstance(source, Repository):
-            path = hf_cache.downloaded_gguf(source)
-        if not path:
-            raise EngineError(f"{text} has no GGUF file yet. Pull it first.")
-        return facts_from(source.name, *header_and_size(checked_gguf(path)), options, first)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise EngineError(f"Cannot read {text}: {error}") from None
-
-
 def header_and_size(path: Path) -> tuple[GgufHeader, int]:
-    """Returns a model's whole header, and the size of all its files."""
+    """Returns a model's whole header, and the size of all its files. Refuses a model that cannot be loaded."""
     if not (header := read_header(path, whole=True)):
         raise EngineError(f"{path} is truncated or damaged. Download it again.")
+    if header.problem:
+        raise EngineError(f"{path} is {header.problem}.")
     return header, sum(part.stat().st_size for part in parts_of(path))
 
 
@@ -47,14 +33,13 @@ def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, 
     number = header.number
     for key in ("block_count", "embedding_length", "attention.head_count"):
         if not number(key):
-            raise EngineError(f"{name} gives no {key}, so its memory cannot be estimated.")
+            raise EngineError(f"{name} gives no {key}. Its file is damaged, or is no language model.")
     cache, width, trained = (
         cache_shape(header, options.kv_type),
         number("embedding_length"),
         number("context_length"),
     )
-    short_rope = number("rope.scaling.original_context_length") * header.has_long_rope
-    pool = options.kv_tokens or default_tokens(trained, short_rope, cache.total, free_bytes() - size)
+    pool = options.kv_tokens or default_tokens(trained, cache.total, free_bytes() - size)
     slots = cache.slots(pool)
     tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
     vocabulary = tokens[0] if isinstance(tokens, tuple) else number("vocab_size")
@@ -62,7 +47,7 @@ def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, 
     return ModelFacts(
         name,
         header.architecture,
-        number("block_count") - number("nextn_predict_layers"),
+        max(min(number("block_count"), MOST_LAYERS) - number("nextn_predict_layers"), 0),
         _quantization(header),
         trained or None,
         template if isinstance(template, str) else None,
@@ -72,7 +57,6 @@ def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, 
         libraries=_LIBRARIES * first,
         vocabulary=vocabulary,
         pool_tokens=pool,
-        short_rope=short_rope,
         lacks=header.lacks,
         states=slots,
         state_bytes=cache.state_bytes,

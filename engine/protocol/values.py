@@ -26,6 +26,7 @@ RECORDED = 32  # how many of the likeliest tokens an event keeps
 
 KvType = Literal["f16", "f32", "q8_0"]
 KV_VALUE_BYTES: dict[KvType, float] = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32}
+Mends = dict[str, bool | float | str]  # A model is loaded with these values in place of its file's metadata.
 Priority = Literal["low", "normal", "high"]
 ResourceKind = Literal["pages", "embeddings", "adapters", "embeds"]  # embeds belong to Pie 0.1.1
 Stage = Literal["penalty", "mask", "grammar", "greedy", "top-k", "top-p", "min-p", "typical-p"]
@@ -125,7 +126,6 @@ class ModelFacts(Struct, frozen=True):
     libraries: int  # 0 once any model has been loaded
     vocabulary: int  # how many tokens
     pool_tokens: int  # `pool` is the size of this many
-    short_rope: int  # the longest text for LongRoPE's short factors; 0 without LongRoPE
     lacks: tuple[Feature, ...] = ()  # The header shows that the model cannot do these.
     states: int = 0  # A hybrid model gets slots for so many recurrent states.
     state_bytes: int = 0  # Each has this size.
@@ -154,6 +154,7 @@ class StoredModel(Struct, frozen=True):
     place: str  # a tool's name, or a folder that the user added
     problem: str | None = None  # goes on from "it is"
     unconverted: bool = False
+    aliases: tuple[str, ...] = ()  # These other sources stand for the same file.
 
 
 class ModelFolder(Struct, frozen=True):

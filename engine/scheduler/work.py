@@ -109,6 +109,9 @@ class Chunk(NamedTuple):
     hidden: Ranges = ()  # A single input needs no mask: these are the earlier slots that it does not see.
     tiled: bool | None = None  # This says which kernel it takes. None leaves that to its length.
     again: bool = False  # If this is true, its slots hold their keys and values already, and keep them.
+    long: bool | None = (
+        None  # This says whether it takes LongRoPE's long factors. None leaves that to its positions.
+    )
 
     @property
     def is_tiled(self) -> bool:
@@ -148,6 +151,7 @@ class Pass(Work):
     cuts: list[int] | None = None  # If inputs see later ones, a chunk may end only at these indices.
     tiled: Ranges = ()  # These inputs take the tiled kernel.
     checkpoint: int = 0  # A chunk must end after so many inputs, to leave a recurrent state there.
+    long_from: int | None = None  # The inputs from this one on take LongRoPE's long factors.
     done: int = 0
     turn: int = 0  # Among ready passes of one priority, the lowest turn goes first.
 
@@ -162,11 +166,22 @@ class Pass(Work):
     def history(self) -> Ints:
         return self.inputs.pages[: self.inputs.start // PAGE_SIZE]
 
+    def choose_factors(self, original: int) -> None:
+        """Under LongRoPE, an output within the `original` length is that of a short text.
+
+        If the pass goes past that length, the inputs after its last such output take the long factors at once.
+        """
+        if (far := self.inputs.positions >= original).any():
+            short = bisect_left(self.inputs.outputs, int(far.argmax()))
+            self.long_from = self.inputs.outputs[short - 1] + 1 if short and not self.cuts else 0
+
     def fit(self, room: int) -> int:
         """Returns the next chunk's size, at most `room`. A chunk has one kernel, and is all tokens or all vectors."""
         end = self.done + min(self.remaining, room)
         if self.done < self.checkpoint:
             end = min(end, self.checkpoint)
+        if self.long_from and self.done < self.long_from:
+            end = min(end, self.long_from)
         if self.tiled:
             end = min([end, *(edge for each in self.tiled for edge in each if edge > self.done)])
         if self.inputs.vectors:
@@ -199,6 +214,7 @@ class Pass(Work):
             whole.taps,
             whole.attention,
             tiled=tiled,
+            long=None if self.long_from is None else low >= self.long_from,
         )
         return chunk, rows
 

@@ -1,10 +1,7 @@
 """Runs chunks through a model whose KV cache is our pool of pages."""
 
-import ctypes
 from collections.abc import Sequence
-from typing import Any
 
-import llama_cpp.llama_cpp as llama
 import numpy as np
 
 from engine.backend.adapters.adapter import Matrices, Target
@@ -13,52 +10,23 @@ from engine.backend.layout import (
     CPU_STEP,
     GPU_STEP,
     Layout,
+    Window,
     addends,
     cells_of,
     lay_out,
+    with_distances,
     with_padding,
-    within_window,
 )
-from engine.backend.native import ggml
-from engine.backend.native.graph import PagedGraph, Unpageable
-from engine.backend.native.host_memory import HostMemory
+from engine.backend.long_rope import LongRope
+from engine.backend.native import ggml, self_check
+from engine.backend.native.llama_context import LlamaContext
 from engine.backend.native.probes import Probe
-from engine.backend.native.spinning import SpinGuard
-from engine.backend.native.weights import Weights, failure, take_error
+from engine.backend.native.survey import Unpageable
+from engine.backend.native.weights import Weights
 from engine.backend.states import States
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KvType
-from engine.scheduler.work import (
-    BATCH_TOKENS,
-    EMBEDDED,
-    PAGE_SIZE,
-    Chunk,
-    Floats,
-    Ints,
-    cells_for,
-    states_for,
-)
-
-_KV_TYPES = {"f32": ggml.F32, "f16": ggml.F16, "q8_0": ggml.Q8_0}
-_SELF_CHECK_TOLERANCE = 0.05  # of the logits' range; wrong addressing is off by far more
-
-
-def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int, states: int = 0) -> Any:
-    """Returns a llama.cpp context whose cache is one flat array of cells. A hybrid model has `states` too."""
-    kind = _KV_TYPES[kv_type]
-    options = llama.llama_context_default_params()
-    options.n_ctx = cells
-    options.n_batch = options.n_ubatch = BATCH_TOKENS
-    options.n_seq_max = states + 1 if states else 2
-    options.n_outputs_max_per_seq = BATCH_TOKENS if states else 1
-    options.n_threads = options.n_threads_batch = threads
-    options.type_k = options.type_v = kind
-    options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-    options.kv_unified = options.swa_full = options.no_perf = True
-    context = llama.llama_init_from_model(weights.handle, options)
-    if not context:
-        raise failure(f"Cannot create a {kv_type} KV pool for {weights.path.name}", take_error())
-    return context
+from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for, states_for
 
 
 class Decoder:
@@ -71,62 +39,52 @@ class Decoder:
         if kind := weights.unpageable:
             raise EngineError(f"{weights.path.name} is {kind}, which paged KV does not support.")
         self._weights = weights
-        self._host = HostMemory()
         slots = states_for(pages, state_bytes) * weights.is_hybrid
         self._spare_cell = (pages + 1) * PAGE_SIZE  # A replay's keys and values go here, and are never read.
-        with self._host:
-            self._context = new_context(
-                weights, cells := cells_for(pages + bool(slots)), kv_type, threads, slots
-            )
-        self._spin_guard = SpinGuard(threads)
-        self._memory: Any = llama.llama_get_memory(self._context)
-        # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
-        may_gather = kv_type == "f16" or not weights.on_own_gpu
-        self._graph = PagedGraph(self._context, may_gather, weights.layers, BATCH_TOKENS if slots else 1)
-        self.states = States(slots, cells, self._graph.recurrent.copy) if slots else None
-        self._form: object = None  # of the graph in use
-        self._toggle = 0
-        self._window = weights.window
-        self._cell_positions = np.zeros(llama.llama_n_ctx(self._context) if weights.window else 0, np.int32)
-        self._steps = Steps(self._window, self._cell_positions)
-
-        self._tokens, self._positions, self._sequences = np.zeros((3, BATCH_TOKENS), np.int32)
-        self._wanted = np.zeros(BATCH_TOKENS, np.int8)
-        self._counting = np.arange(BATCH_TOKENS, dtype=np.int32)
-        self._ones = np.ones(BATCH_TOKENS, np.int32)
-        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(BATCH_TOKENS, dtype=np.uint64)
-        self._batch = llama.llama_batch()  # it points into the arrays above
-        for name, array in (
-            ("token", self._tokens),
-            ("pos", self._positions),
-            ("n_seq_id", self._ones),
-            ("seq_id", self._sequence_lists),
-            ("logits", self._wanted),
-        ):
-            setattr(self._batch, name, ctypes.cast(array.ctypes.data, type(getattr(self._batch, name))))
-        self._vectors = np.zeros((BATCH_TOKENS, weights.input_size), np.float32)
-        self._vector_batch = llama.llama_batch.from_buffer_copy(self._batch)
-        self._vector_batch.token = None  # type: ignore[assignment]
-        self._vector_batch.embd = self._vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
-        try:
-            self._self_check()
-        except BaseException:
-            self.close()
-            raise
-        self.geometry = self._graph.geometry
-        self.shapes = {
-            target: (each.inputs, each.outputs) for target, each in self._graph.projections.items()
-        }
-        self.paired_head = self._graph.head_size if weights.rotates_neighbours else None
-        self.has_embeddings = self._graph.hidden_size == weights.input_size
-        self.hidden = self._graph.hidden  # of the last `forward`, for the same rows as its logits
-        self.tapped = self._graph.tapped
-        self.layers, self.heads = self._graph.layers, self._graph.heads
-        self.attention_layers, self.state_bytes = (
-            self._graph.attention_layers,
-            self._graph.recurrent.row_bytes,
+        self._context = LlamaContext(
+            weights, cells := cells_for(pages + bool(slots)), kv_type, threads, slots
         )
-        self.hidden_size, self.has_attention = self._graph.hidden_size or 0, self._graph.has_attention
+        self._graph = graph = self._context.graph
+        self.states = States(slots, cells, graph.recurrent.copy) if slots else None
+        self.long_rope: LongRope | None = None
+        try:
+            self._fit_and_check(cells)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Unpageable):
+                raise EngineError(
+                    f"{weights.path.name} uses {error}, which paged KV does not support."
+                ) from None
+            raise
+        anatomy = graph.anatomy
+        self.geometry = anatomy.geometry
+        self.shapes = {target: (each.inputs, each.outputs) for target, each in anatomy.projections.items()}
+        self.paired_head = anatomy.head_size if weights.rotates_neighbours else None
+        self.has_embeddings = anatomy.hidden_size == weights.input_size
+        self.hidden = graph.hidden  # of the last `forward`, for the same rows as its logits
+        self.tapped = graph.tapped
+        self.layers, self.heads, self.hidden_size = anatomy.layers, anatomy.heads, anatomy.hidden_size
+        self.attention_layers, self.has_attention = anatomy.attention_layers, anatomy.has_attention
+        self.state_bytes = graph.recurrent.row_bytes
+
+    def _fit_and_check(self, cells: int) -> None:
+        check, graph = self_check.SelfCheck(self._context, self._weights), self._graph
+        self._use_window(check.window)
+        if original := graph.anatomy.original_length:
+            self.long_rope = LongRope(original, *self._weights.rope_factors(), cells)
+        check.compare(self._forward_new)
+        if self.states:
+            self.states.forget(self_check.PAGES)
+        if self._weights.ignored_window and not check.window:
+            graph.sliding = [True] * len(graph.sliding)
+            self._use_window(Window(self._weights.ignored_window))
+            self._context.discard_graph()
+
+    def _use_window(self, window: Window | None) -> None:
+        self._window, self._alibi = window, self._graph.anatomy.has_alibi
+        # A mask that depends on distances needs the position of each cell.
+        self._cell_positions = np.zeros(self._context.cells if window or self._alibi else 0, np.int32)
+        self._steps = Steps(window, self._cell_positions)
 
     @property
     def picks_kernel(self) -> bool:
@@ -135,23 +93,25 @@ class Decoder:
 
     def rounds_alike(self) -> bool:
         """Returns whether a few tokens get the same logits in one batch and alone. It overwrites page 1."""
-        return bool(
-            np.array_equal(self._last_logits(self._counting[:8], 0), self._last_logits(self._counting[:8], 7))
-        )
+        tokens = np.arange(8, dtype=np.int32)
+        return bool(np.array_equal(self._last_logits(tokens, 0), self._last_logits(tokens, 7)))
 
     def _last_logits(self, tokens: Ints, cut: int) -> Floats:
         """Runs a page's worth of tokens in page 1. The first `cut` of them form a chunk of their own."""
-        page, positions = np.array([1], np.int32), self._counting[: len(tokens)]
+        page, positions = np.array([1], np.int32), np.arange(len(tokens), dtype=np.int32)
         last = Chunk(page, cut, tokens[cut:], positions[cut:], outputs=tuple(range(len(tokens) - cut)))
         for chunk in [Chunk(page, 0, tokens[:cut], positions[:cut]), last][not cut :]:
-            if self.states:
-                self.states.note_inputs([chunk], [None])
-            logits = self.forward([chunk])
+            logits = self._forward_new([chunk])
         return np.array(logits[-1])
 
+    def _forward_new(self, chunks: Sequence[Chunk]) -> Floats:
+        """Runs chunks that go on from the last ones, and so need no replay."""
+        if self.states:
+            self.states.note_inputs(chunks, [None] * len(chunks))
+        return self.forward(chunks)
+
     def close(self) -> None:
-        llama.llama_free(self._context)
-        self._graph.close()
+        self._context.close()
         del self._weights
 
     def forward(self, chunks: Sequence[Chunk], slots: list[int] | None = None) -> Floats:
@@ -159,10 +119,15 @@ class Decoder:
 
         The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter, as in a `Layout`.
         A hybrid model's chunks must be equally long, and must all have outputs or all have none.
-        Raises OverflowError if one of those made a value infinite.
+        Under LongRoPE, all chunks must take the same factors.
+        Raises OverflowError if an adapter made a value infinite.
         """
         step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
         layout = self._lay_out(chunks, step)
+        if self._graph.anatomy.has_temperatures:
+            layout = layout._replace(temperatures=self._context.temperatures(layout.positions))
+        if self.long_rope:
+            layout = layout._replace(factors=self.long_rope.factors(chunks[0]))
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
         if any(chunk.steering or chunk.taps for chunk in chunks):
@@ -172,14 +137,13 @@ class Decoder:
             self._graph.given = np.resize(cells_of(chunks[0]), layout.shape.width).astype(np.int32)
         if chunks[0].again:
             layout = layout._replace(write_cells=np.full_like(layout.write_cells, self._spare_cell))
-        self._prepare(layout)
+        self._context.prepare(layout)
         states = None if self._graph.probe == "head" else self.states  # The head reads and writes no state.
         self._graph.recurrent.sources = states.begin(chunks) if states else [0]
-        batch = self._batch
+        vectors = None
         if chunks[0].vectors and chunks[0].tokens[0] == EMBEDDED:
             vectors = [vector.values for chunk in chunks for vector in chunk.vectors or () if vector]
-            self._vectors[: len(vectors)], batch = vectors, self._vector_batch
-        logits = self._decode(batch, layout.tokens, layout.outputs, len(chunks))
+        logits = self._context.decode(layout, len(chunks), vectors)
         if slots and not self._graph.stayed_finite():
             # Left in the pool, they would spoil every pass that shares a kernel's tile with them.
             self._graph.clear_cells(layout.write_cells.tolist())
@@ -189,13 +153,14 @@ class Decoder:
         return logits
 
     def _lay_out(self, chunks: Sequence[Chunk], step: int) -> Layout:
-        if self._graph.has_row_lists and Steps.fit(chunks):
+        # With ALiBi, a step changes every entry of its mask.
+        if self._graph.has_row_lists and not self._alibi and Steps.fit(chunks):
             return self._steps.lay_out(chunks, step)
         self._steps.note_other_writes()
         layout = lay_out(chunks, self._graph.has_row_lists, step, self.picks_kernel)
-        if self._window:
+        if len(self._cell_positions):
             self._cell_positions[layout.write_cells] = layout.positions
-            layout = layout._replace(near_mask=within_window(layout, self._cell_positions, self._window))
+            layout = with_distances(layout, self._cell_positions, self._window, self._alibi)
         return with_padding(layout) if layout.shape.padding else layout
 
     def attend(self, chunk: Chunk, slots: list[int] | None) -> tuple[Floats, Floats]:
@@ -203,15 +168,18 @@ class Decoder:
         if not self.has_attention:
             raise self._unusual("attention")
         logits, graph = self._probe(chunk._replace(tiled=False), slots, "attention"), self._graph
-        hidden = np.zeros(chunk.start + 1, bool) if chunk.mask is None else ~chunk.mask[0]
-        far = hidden
-        if self._window:
-            far = hidden | (chunk.positions[0] - self._cell_positions[cells_of(chunk)] >= self._window)
+        assert graph.layout
+        layout, cells = graph.layout, cells_of(chunk)
+        columns = cells - layout.shape.first_cell if layout.rows is None else slice(len(cells))
+        masks = layout.mask, layout.mask if layout.near_mask is None else layout.near_mask
+        biases = [mask.ravel()[columns].view(np.float16) for mask in masks]
         pairs = zip(graph.scores, graph.sliding, strict=True)
-        return logits, np.stack([layer.weights(far if slides else hidden) for layer, slides in pairs])
+        return logits, np.stack([layer.weights(biases[slides]) for layer, slides in pairs])
 
     def lens(self, chunk: Chunk, slots: list[int] | None) -> Floats:
         """For a single input: each layer's logits."""
+        if not self.layers:
+            raise self._unusual("lens")
         self._probe(chunk, slots, "lens")
         if not (lens := self._graph.lens):
             raise self._unusual("lens")
@@ -240,10 +208,11 @@ class Decoder:
     def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source cell, a target cell and a count."""
         self._graph.move_cells(moves)
-        if self.states:
-            self.states.move(moves)
+        for record in (self.states, self.long_rope):
+            if record:
+                record.move(moves)
         self._steps.note_other_writes()
-        for source, target, count in moves if self._window else ():
+        for source, target, count in moves if len(self._cell_positions) else ():
             self._cell_positions[target : target + count] = self._cell_positions[source : source + count]
 
     def copy(self, source: int, target: int, count: int) -> None:
@@ -251,85 +220,21 @@ class Decoder:
 
     def release_memory(self, pages: Sequence[int]) -> None:
         """Gives the system the working memory, and the memory of `pages`, whose contents are lost."""
-        marks = np.zeros(max(pages, default=0) + 2, bool)
+        marks, host = np.zeros(max(pages, default=0) + 2, bool), self._context.host
         marks[list(pages)] = True
         stretches = (np.diff(marks).nonzero()[0].reshape(-1, 2) + 1) * PAGE_SIZE  # first and end cells
         for tensor in map(ggml.tensor_at, self._graph.pool_tensors):
-            self._host.release(tensor.data, (stretches * tensor.nb[1]).tolist())
+            host.release(tensor.data, (stretches * tensor.nb[1]).tolist())
         rows = self.states.forget(pages) if self.states else []
         for tensor in map(ggml.tensor_at, self._graph.recurrent.tensors):
-            self._host.release(tensor.data, [(row * tensor.nb[1], (row + 1) * tensor.nb[1]) for row in rows])
-        outputs = ctypes.cast(llama.llama_get_logits(self._context), ctypes.c_void_p)
-        self._host.release_scratch(outputs.value or 0)
-        self._form = None  # The mask and the row lists are gone, and a new graph writes them whole.
+            host.release(tensor.data, [(row * tensor.nb[1], (row + 1) * tensor.nb[1]) for row in rows])
+        if self.long_rope:
+            self.long_rope.forget(pages)
+        self._context.release_scratch()
 
     def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
-        self._form = None
+        self._context.discard_graph()
         self._graph.open_bank(sign, ranks, slots)
 
     def fill_bank(self, sign: int, slot: int, matrices: Matrices) -> None:
         self._graph.banks[sign].fill(slot, matrices)
-
-    def _prepare(self, layout: Layout) -> None:
-        self._graph.use(layout)
-        if (
-            form := (layout.shape, layout.banks, self._graph.probe, *layout.steering, layout.taps)
-        ) != self._form:
-            self._graph.check_room(layout)
-            # llama.cpp reuses a graph unless its own parameters change. This one matters only to draft heads.
-            self._form, self._toggle = form, 1 - self._toggle
-            llama.llama_set_nextn_layer_offset(self._context, self._toggle)
-
-    def _decode(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int], chunks: int = 1) -> Floats:
-        # The input hook fires only if sequence 0 has an output. Each sequence must have consecutive positions.
-        count = batch.n_tokens = len(tokens)
-        self._tokens[:count] = tokens
-        self._wanted[:count] = 0
-        if self.states:  # Each chunk is a sequence, since it has a state of its own.
-            sequences, lead = chunks, count // chunks - 1
-            np.divmod(
-                self._counting[:count], count // chunks, self._sequences[:count], self._positions[:count]
-            )
-        else:  # Sequence 0 may have just one output. If there are more, all other tokens are sequence 1.
-            sequences, lead = 1 + (len(outputs) > 1), outputs[0] if outputs else count - 1
-            self._positions[:count] = self._counting[:count]
-            self._sequences[:count] = sequences - 1
-            if sequences > 1:
-                self._sequences[lead] = 0
-                self._positions[lead + 1 : count] -= 1
-        self._wanted[outputs or lead] = 1
-        with self._host:  # The working memory and the output buffer grow on demand.
-            status = llama.llama_decode(self._context, batch)
-        llama.llama_synchronize(self._context)
-        self._spin_guard.review()
-        for sequence in range(sequences):  # forgets llama.cpp's bookkeeping, not the data
-            llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
-        if status:
-            raise RuntimeError(f"llama_decode returned {status}: {take_error()}")
-        self._graph.check()
-        if sequences > 1 and outputs:  # llama.cpp has fetched these already, since sequence 1 has no sampler
-            shape = len(outputs), self._weights.vocabulary_size
-            return np.ctypeslib.as_array(llama.llama_get_logits(self._context), shape)
-        return self._graph.logits(len(outputs))
-
-    def _self_check(self) -> None:
-        """Decode a few tokens the stock way and the paged way, and refuse the model if they differ."""
-        name = self._weights.path.name
-        tokens = np.array(self._weights.tokenize("One, two, three, four")[:PAGE_SIZE], np.int32)
-        if self._weights.all_layers_slide and self._window:  # stock decoding would look past it
-            tokens = tokens[: max(self._window, 2)]
-        last = len(tokens) - 1
-        try:
-            if not self._graph.attached:
-                raise Unpageable("a device without sampler hooks")
-            (stock,) = self._decode(self._batch, tokens, [last]).copy()
-        except Unpageable as feature:
-            raise EngineError(f"{name} uses {feature}, which paged KV does not support.") from None
-        self._graph.clear_cells(list(range(PAGE_SIZE)))  # Stock decoding has written to page 0.
-        paged = self._last_logits(tokens, last)
-        finite = np.isfinite(stock)
-        if not finite.any() or np.isnan(stock).any():
-            raise EngineError(f"{name} gives logits that are not numbers; the file is probably damaged.")
-        error = np.abs(stock[finite] - paged[finite]).max()
-        if not error <= _SELF_CHECK_TOLERANCE * np.ptp(stock[finite]):
-            raise EngineError(f"{name} failed the paging self-check: its logits are off by {error:.3g}.")

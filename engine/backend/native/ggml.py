@@ -14,6 +14,7 @@ from llama_cpp._ggml import libggml as libggml
 from llama_cpp._ggml import libggml_base_path
 
 F32, F16, Q8_0, I32 = 0, 1, 8, 26
+_NUMPY_TYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
 FLAG_INPUT, FLAG_COMPUTE = 1, 16
 
 _libbase = load_shared_library("ggml-base", libggml_base_path)
@@ -68,6 +69,8 @@ concat = bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 mul_mat_id = bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
 reshape_2d = bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
 reshape_3d = bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
+cont_3d = bind("ggml_cont_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
+is_contiguous = bind("ggml_is_contiguous", c_bool, c_void_p)
 expand = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
 node_count = bind("ggml_graph_n_nodes", c_int, c_void_p)
 _tensor_overhead = bind("ggml_tensor_overhead", c_size_t)
@@ -90,6 +93,9 @@ _gguf_free = bind("gguf_free", None, c_void_p)
 _gguf_tensors = bind("gguf_get_n_tensors", c_int64, c_void_p)
 _gguf_tensor_name = bind("gguf_get_tensor_name", c_char_p, c_void_p, c_int64)
 _gguf_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
+_gguf_find_tensor = bind("gguf_find_tensor", c_int64, c_void_p, c_char_p)
+_gguf_tensor_offset = bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
+_gguf_data_offset = bind("gguf_get_data_offset", c_size_t, c_void_p)
 _WEIGHTS_USAGE = 1
 
 
@@ -162,6 +168,19 @@ def become(node: Tensor, operation: str, *sources: int) -> None:
     node.op_params[:] = [0] * len(node.op_params)
 
 
+def is_lasting(tensor: int | None) -> bool:
+    """Returns whether a tensor of a graph that is being built has memory of its own, as weights and caches do."""
+    return bool(tensor and tensor_at(tensor).buffer)
+
+
+def switch_off(nodes: list[int]) -> None:
+    """Keeps the nodes from being computed. Their memory is still planned."""
+    for node in map(tensor_at, nodes):
+        node.flags &= ~FLAG_COMPUTE
+        if node.op == op("MUL_MAT_ID"):  # A GPU would be sent the experts that its uncomputed source names.
+            node.op = op("NONE")
+
+
 class Splicer:
     """Adds nodes in the middle of a graph. Indices are those of `nodes`, from before any was added."""
 
@@ -213,6 +232,13 @@ def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     _get(tensor, _address(values), offset, values.nbytes)
 
 
+def values(tensor: int) -> np.ndarray:
+    """Returns a copy of a contiguous tensor, as a matrix of its rows."""
+    found = tensor_at(tensor)
+    read(tensor, copy := np.empty((math.prod(found.ne[1:]), found.ne[0]), _NUMPY_TYPES[found.type]))
+    return copy
+
+
 def host_rows(tensor: int) -> np.ndarray | None:
     """A matrix's own memory, as rows of bytes, unless it is a device's."""
     found = tensor_at(tensor)
@@ -256,6 +282,17 @@ def borrow(tensor: int, rows: int) -> np.ndarray:
     if rows:
         read(tensor, values)
     return values
+
+
+def stored_floats(path: bytes, name: str) -> np.ndarray | None:
+    """Reads an F32 tensor from a GGUF file, if the file has it."""
+    found = None
+    if header := _gguf_open(path, _GgufOptions(True, None)):
+        if (index := _gguf_find_tensor(header, name.encode())) >= 0:
+            offset = _gguf_data_offset(header) + _gguf_tensor_offset(header, index)
+            found = np.fromfile(path, np.float32, _gguf_tensor_size(header, index) // 4, offset=offset)
+        _gguf_free(header)
+    return found
 
 
 def tensor_sizes(path: bytes) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -10,13 +9,12 @@ from numpy.typing import NDArray
 
 from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
+from engine.backend.native.survey import KEYS, QUERY, SINKS
 from engine.scheduler.work import Floats
 
 Probe = Literal["attention", "lens", "head"]  # the last runs only what follows the layers
 
 TENSORS_PER_LAYER, TENSORS_OF_HEAD = 4, 16  # what a probe adds to a graph, at most
-_QUERY, _KEYS, SINKS = 0, 1, 4  # sources of a flash-attention node
-LAYER_OUTPUT = re.compile(rb"l_out-\d+")
 _ROW_WISE = ("RMS_NORM", "NORM", "MUL", "ADD", "MUL_MAT", "SCALE", "UNARY")
 
 
@@ -26,39 +24,44 @@ class Scores(NamedTuple):
     tensor: int
     scale: float
     cap: float
+    alibi: float  # This is the exponent of ALiBi's smallest slope, or 0.
+    sinks: Floats | float  # Each head has one more score, whose weight goes to no key.
 
-    def weights(self, hidden: NDArray[np.bool_]) -> Floats:
-        """By head and key. Those that are `hidden` get none."""
-        width, _, heads, _ = tensor_at(self.tensor).ne
-        products = np.empty((heads, width), np.float32)
-        ggml.read(self.tensor, products)
-        scores = products[:, : len(hidden)] * self.scale
+    def weights(self, mask: NDArray[np.float16]) -> Floats:
+        """Returns the weights by head and key. With sinks, a head's weights add up to less than 1."""
+        scores = ggml.values(self.tensor)[:, : len(mask)] * self.scale
         if self.cap:
             scores = self.cap * np.tanh(scores / self.cap)
-        scores[:, hidden] = -np.inf
-        weights: Floats = np.exp(scores - scores.max(1, keepdims=True))
-        weights /= weights.sum(1, keepdims=True)
+        scores += _slopes(len(scores), self.alibi)[:, None] * mask
+        top = np.maximum(scores.max(1, keepdims=True), self.sinks)
+        weights: Floats = np.exp(scores - top)
+        weights /= weights.sum(1, keepdims=True) + np.exp(self.sinks - top)
         return weights
+
+
+def _slopes(heads: int, alibi: float) -> np.ndarray:
+    """Returns each head's factor for the mask. Heads past a power of two get the slopes in between."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
+    return np.exp2(-alibi * steps / whole)
 
 
 def add_scores(context: int, graph: int, attention: list[int], cells: int) -> list[Scores]:
     """Flash attention never stores its weights, so the products are computed again, for the input `cells`."""
     found = []
     for node in map(tensor_at, attention):
-        scale, _, cap = (ctypes.c_float * 3).from_buffer(node.op_params)
-        view = tensor_at(node.src[_KEYS])
+        scale, alibi, cap = (ctypes.c_float * 3).from_buffer(node.op_params)
+        view = tensor_at(node.src[KEYS])
         keys = ggml.get_rows(context, view.view_src, cells)
         keys = ggml.reshape_3d(context, keys, view.ne[0], view.ne[2], tensor_at(cells).ne[0])
-        product = ggml.mul_mat(context, ggml.permute(context, keys, 0, 2, 1, 3), node.src[_QUERY])
-        found.append(Scores(ggml.add_output(graph, product), scale, cap))
+        product = ggml.mul_mat(context, ggml.permute(context, keys, 0, 2, 1, 3), node.src[QUERY])
+        sinks = ggml.values(node.src[SINKS]).T if node.src[SINKS] else -np.inf
+        found.append(Scores(ggml.add_output(graph, product), scale, cap, alibi, sinks))
     return found
 
 
-def add_lens(context: int, graph: int, nodes: list[int], logits: int) -> int:
+def add_lens(context: int, graph: int, layers: list[int], logits: int) -> int:
     """Repeat all that follows the last layer, on every layer's output. Gives the tensor, or 0 if it cannot."""
-    layers = [node for node in nodes if LAYER_OUTPUT.fullmatch(tensor_at(node).name)]
-    if not layers:
-        return 0
     stack = functools.reduce(lambda left, right: ggml.concat(context, left, right, 1), layers)
     allowed = set(map(ggml.op, _ROW_WISE))
 

@@ -10,7 +10,12 @@ from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
 
 SOURCES = "rs_s_copy"  # This input lists the row that each sequence reads.
-_CACHES = b"cache_r_l", b"cache_s_l"
+
+
+def clearing_nodes(nodes: list[int]) -> list[int]:
+    """Returns the indices of the nodes that clear a row. Names would not do, since some models rename the cache."""
+    pairs = enumerate(map(tensor_at, nodes))
+    return [index for index, node in pairs if node.op == ggml.op("FILL") and ggml.is_lasting(node.view_src)]
 
 
 class RecurrentCache:
@@ -26,11 +31,9 @@ class RecurrentCache:
 
     def survey(self, nodes: list[int]) -> list[int]:
         """Finds the cache's tensors. Returns the indices of the nodes that clear a row."""
-        clearing = []
-        for index, node in enumerate(map(tensor_at, nodes)):
-            if node.view_src and tensor_at(node.view_src).name.startswith(_CACHES):
-                self.tensors[node.view_src] = ggml.host_rows(node.view_src)
-                clearing += [index] * (node.op == ggml.op("FILL"))
+        clearing = clearing_nodes(nodes)
+        for tensor in (tensor_at(nodes[index]).view_src for index in clearing):
+            self.tensors[tensor] = ggml.host_rows(tensor)
         return clearing
 
     def rewire(self, clearing: list[int], sources: int) -> None:

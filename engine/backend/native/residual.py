@@ -30,7 +30,6 @@ def cut_off(context: int, graph: int, nodes: list[int], index: int) -> int:
     """Compute only what follows that node. Gives the input that takes its place."""
     node = tensor_at(nodes[index])
     states = ggml.add_input(context, graph, ggml.F32, node.ne[0], node.ne[1])
-    for earlier in nodes[:index]:
-        tensor_at(earlier).flags &= ~ggml.FLAG_COMPUTE
+    ggml.switch_off(nodes[:index])
     ggml.become(node, "CONT", states)
     return states

@@ -17,13 +17,13 @@ from engine.backend.native.vocabulary import Vocabulary
 from engine.protocol.crashes import LIBRARY_ERROR
 from engine.protocol.errors import EngineError, Mismatch
 from engine.protocol.values import Mends
+from engine.scheduler.work import Floats
 
 _LOG_ERROR = 4
 _TEMPLATE = "tokenizer.chat_template"  # It is too long for an override, and llama.cpp does not need it.
 _MISMATCH = re.compile(r"missing tensor|not found|wrong (number of tensors|shape|type|array length)")
-# llama.cpp does not tell which kind of window a model has, so only those whose kind we know are served.
-_SOME_LAYERS_SLIDE = ("gemma2", "gemma3")
-_ALL_LAYERS_SLIDE = ("llama", "phi3")  # llama.cpp ignores their windows; we do not
+_IGNORED_WINDOWS = "llama", "phi3"  # llama.cpp ignores the windows of these, and transformers does not.
+_FIRST_PART = re.compile(r"00001(?=-of-(\d{5})\.gguf$)")
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -129,14 +129,9 @@ class Weights(Vocabulary):
         self.layers = llama.llama_model_n_layer(self.handle)
         self.input_size = llama.llama_model_n_embd_inp(self.handle)
         self.architecture = self._metadata("general.architecture")
-        self.all_layers_slide = self.architecture in _ALL_LAYERS_SLIDE
-        own = self._setting("attention.sliding_window") if self.all_layers_slide else None
-        self.window = int(llama.llama_model_n_swa(self.handle) if own is None else own or 0)  # 0: it has none
-        # A context of more cells than this gets LongRoPE's factors for long texts. 0: the model has none.
-        short = int(self._setting("rope.scaling.original_context_length") or 0)
-        self.short_rope = short and short * (
-            "rope_factors_long.weight" in ggml.tensor_sizes(os.fsencode(path))
-        )
+        self.window = max(llama.llama_model_n_swa(self.handle), 0)  # The graph may have no use for it.
+        stated = self._setting("attention.sliding_window") if self.architecture in _IGNORED_WINDOWS else 0
+        self.ignored_window = min(int(stated or 0), 2**31 - 1)  # We apply this one to all layers.
         self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
         scales = (name for name in ggml.tensor_sizes(os.fsencode(path)) if name.startswith("blk."))
         self.is_rescaled = bool(self._metadata("prism.hadamard.version")) or any(
@@ -166,9 +161,23 @@ class Weights(Vocabulary):
             return "a diffusion model"
         if llama.llama_model_has_encoder(self.handle) or self._setting("attention.causal") == "false":
             return "an encoder model"
-        if self.window and self.architecture not in (*_SOME_LAYERS_SLIDE, *_ALL_LAYERS_SLIDE):
-            return f"a {self.architecture} model with chunked attention, or with a sliding window that we have not checked"
+        # With more than one sequence, llama.cpp builds MiniMax M3's graph without its indexer.
+        if int(self._setting("attention.indexer.top_k") or 0):
+            return "a model with sparse attention"
         return None
+
+    def rope_factors(self) -> tuple[Floats, Floats]:
+        """Returns LongRoPE's short and long factors. A graph holds only one of them, so the file is read."""
+        split, path = _FIRST_PART.search(str(self.path)), str(self.path)
+        parts = [_FIRST_PART.sub(f"{part + 1:05}", path) for part in range(int(split[1]) if split else 1)]
+
+        def read(name: str) -> Floats:
+            for part in parts:
+                if (values := ggml.stored_floats(os.fsencode(part), name)) is not None:
+                    return values
+            raise EngineError(f"{self.path.name} uses LongRoPE, but lacks the tensor {name}.")
+
+        return read("rope_factors_short.weight"), read("rope_factors_long.weight")
 
     def _metadata(self, key: str) -> str:
         return str(self._mends[key]) if key in self._mends else super()._metadata(key)

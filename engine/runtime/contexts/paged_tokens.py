@@ -10,6 +10,7 @@ from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
 from engine.resources.pages import Spans, spans
 from engine.resources.pool import Shortfall
+from engine.resources.prefixes import ROOT
 from engine.runtime.contexts.reuse import Prefix
 from engine.runtime.contexts.visibility import Visibility
 from engine.runtime.reporting.run_events import Caller
@@ -20,6 +21,7 @@ from engine.scheduler.work import LEVELS, PAGE_SIZE, TILE, Ints, Pass, pages_for
 
 MAX_TOKENS = 1 << 20
 _ALL = MAX_TOKENS + 1
+_LONG_ROOT = b"long"  # Pages with LongRoPE's long factors have keys of their own in the prefix cache.
 
 
 class Computed(NamedTuple):
@@ -96,6 +98,17 @@ class PagedTokens:
         self._evicted = max(self._evicted, self._computed)
         self.emit(events.ContextEvicted(self.id, self._computed, len(self.pages)), Caller())
         self._drop_slots(0, Caller())
+
+    def _follow_length(self, caller: Caller) -> None:
+        """Starts on other pages when the text's length calls for LongRoPE's other factors.
+
+        The backend would compute the pages again in place, and then back again for each shorter text that shares them.
+        """
+        root = _LONG_ROOT if 0 < self.model.backend.original_length < len(self.tokens) else ROOT
+        if root != self._prefix.root and self.plain:
+            self._evicted = max(self._evicted, self._computed)
+            self._drop_slots(0, caller)
+            self._prefix.root, self._prefix.keys = root, []
 
     @property
     def _last_write(self) -> WriteId | None:

@@ -22,9 +22,10 @@ class Prefix:
     # The slots of reused pages name the passes that first wrote them, which may be another run's. Events must
     # name the reusing pass instead. Each entry has that pass's first token, its end and its id.
     reused: list[tuple[int, int, int]] = field(default_factory=list)
+    root: bytes = ROOT  # The first page's key follows from this.
 
     def copy(self) -> "Prefix":
-        return Prefix(self.tiled[:], self.keys[:], self.offered, self.reused[:])
+        return Prefix(self.tiled[:], self.keys[:], self.offered, self.reused[:], self.root)
 
     def mark_tiled(self, start: int, end: int) -> None:
         self.tiled += bytes(start - len(self.tiled)) + b"\1" * (end - start)
@@ -54,12 +55,12 @@ class Prefix:
         return Content(tokens[part].tolist(), bytes(self.tiled[part]).ljust(PAGE_SIZE, b"\0"))
 
     def key(self, tokens: "array[int]", index: int) -> bytes:
-        """Returns the key of the page with that index. The index -1 gives ROOT."""
+        """Returns the key of the page with that index. The index -1 gives the root."""
         while len(self.keys) <= index:
             self.keys.append(
-                key_of(self.keys[-1] if self.keys else ROOT, self.content(tokens, len(self.keys)))
+                key_of(self.keys[-1] if self.keys else self.root, self.content(tokens, len(self.keys)))
             )
-        return self.keys[index] if index >= 0 else ROOT
+        return self.keys[index] if index >= 0 else self.root
 
     def find(self, tokens: "array[int]", cache: PrefixCache, space: str, indices: range) -> list[int]:
         """Returns the cached pages for these indices, up to the first that is missing."""

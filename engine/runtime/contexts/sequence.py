@@ -181,6 +181,7 @@ class Sequence(PagedTokens):
             self.model.require("masks")
         if self._trial:
             self.keep_trial(0, caller)
+        self._follow_length(caller)
         row = self._cached_row() if self._computed == length else None
         if not row and self._reopen_last(caller):
             others = [end for end, view in self._past_views if view.wiring != self._view.wiring]
@@ -200,6 +201,7 @@ class Sequence(PagedTokens):
         if not (length := len(self.tokens)):
             raise ValueError(_EMPTY)
         self.keep_trial(0, caller)
+        self._follow_length(caller)
         if not (self._attended and self._computed == length and self._attended.state == self._state_now()):
             weights = Vector()
             # The weights come from the vector kernel, whose results must not replace the tiled one's.
@@ -310,6 +312,7 @@ class Sequence(PagedTokens):
     def _flush(self, end: int, caller: Caller) -> None:
         """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes."""
         self.keep_trial(0, caller)
+        self._follow_length(caller)
         while self._computed < end:
             views, stop = [*self._past_views, (end, self._view)], 0
             for stop_of_view, view in views:

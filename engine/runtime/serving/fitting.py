@@ -31,7 +31,6 @@ class Needs(NamedTuple):
     working: int  # Each device needs this much working memory.
     logits: int
     trained_context: int = 0
-    short_rope: int = 0
 
     @staticmethod
     def by_layer(tensors: Mapping[str, int], blocks: int) -> list[int]:
@@ -79,7 +78,7 @@ def fit(
                 - needs.logits
                 - needs.working * len(rooms)
             )
-            tokens = default_tokens(needs.trained_context, needs.short_rope, needs.cache.total, free)
+            tokens = default_tokens(needs.trained_context, needs.cache.total, free)
             tokens = tokens if asked == total else min(tokens, host_pool)
             while shortage(asked, tokens):  # One of several devices may have less than its share.
                 tokens = max(tokens // 2, BASE_KV_TOKENS)

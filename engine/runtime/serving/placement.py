@@ -33,7 +33,7 @@ def _needs(path: Path, facts: ModelFacts, cache: CacheShape) -> Needs:
     tensors = ChainMap(*(tensor_sizes(os.fsencode(part)) for part in parts_of(path)))
     layers, logits = Needs.by_layer(tensors, len(cache.cells)), 4 * BATCH_TOKENS * facts.vocabulary
     layers[facts.layers : -1] = [0] * (len(cache.cells) - facts.layers)  # A draft head is not loaded.
-    return Needs(layers, cache, facts.working, logits, facts.trained_context or 0, facts.short_rope)
+    return Needs(layers, cache, facts.working, logits, facts.trained_context or 0)
 
 
 def _check_host(facts: ModelFacts) -> None:

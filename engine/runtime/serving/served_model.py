@@ -178,6 +178,8 @@ class ServedModel:
     def submit(self, work: Work | Readout) -> None:
         if type(work) is Task:
             self._announce(work)
+        elif self.backend.original_length and type(work) is Pass:
+            work.choose_factors(self.backend.original_length)
         self._scheduler.submit(work)
         self.wake()
 

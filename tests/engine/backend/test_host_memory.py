@@ -34,12 +34,12 @@ def decoder(tiny, request):
     backend = Backend(tiny, ModelOptions(400_000, request.param, 1, 0))
     yield backend._decoder
     backend.close()
-    assert not backend._decoder._host.mappings
+    assert not backend._decoder._context.host.mappings
 
 
 @linux
 def test_a_pool_is_resident_only_where_it_is_in_use(decoder):
-    mappings = decoder._host.mappings.values()
+    mappings = decoder._context.host.mappings.values()
     pool = max(mappings, key=lambda each: each.end - each.start)
     loaded, pages = resident(pool), list(range(9000, 9013))
     assert loaded < (pool.end - pool.start) / 10  # This leaves room for a huge page in each tensor.

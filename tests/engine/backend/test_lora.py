@@ -7,10 +7,11 @@ import shutil
 import llama_cpp.llama_cpp as llama
 import numpy as np
 import pytest
+import torch
 
 from engine.backend.adapters.adapter import Adapter, AdapterSettings, AdapterWeights
 from engine.backend.backend import Backend
-from engine.backend.native.decoder import new_context
+from engine.backend.native.llama_context import new_context
 from engine.models.convert import convert
 from engine.protocol import events
 from engine.protocol.commands import LoadModel, ReadLogits
@@ -18,7 +19,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.examination import Recipe
 from engine.protocol.values import LoraFile, ModelOptions
 from engine.scheduler.work import Batch, LogitRow, Steering, Vector
-from tests import tiny_models
+from tests import tiny_families, tiny_models
 from tests.engine.api.pie.support import FORMER, Guest, assert_tops
 from tests.engine.backend.test_adapter_bank import fuse
 from tests.engine.backend.test_architectures import FAMILIES, IDS, tolerance_of
@@ -261,3 +262,52 @@ def test_a_lora_on_the_command_line_belongs_to_the_model_before_it(llama_folder,
     flags = ["--lora", folder / "poet", "--model", f"a={model}", "--model", f"b={model}"]
     done = cli("run", program, *flags, "--lora", f"arr={folder / 'pirate'}")
     assert json.loads(done.stdout) == [["poet"], ["arr"]]
+
+
+@pytest.mark.parametrize("family", tiny_families.FAMILIES)
+def test_the_newer_families_take_a_lora_on_their_attention_and_recurrent_layers(tmp_path, family):
+    folder, path = tiny_families.saved(family)
+    ends = [
+        "q_proj",
+        "k_proj",
+        "v_proj",
+        "o_proj",
+        "in_proj",
+        "out_proj",
+        "qkv",
+        "_z",
+        "_a",
+        "_b",
+        "w1",
+        "w2",
+        "w3",
+        "up_proj",
+        "down_proj",
+        "put_linear",
+    ]
+    linear = (name for name, each in Reference(folder).model.named_modules() if type(each) is torch.nn.Linear)
+    refused = "mamba.out_proj", "mixer.out_proj"  # by PEFT itself
+    targets = [name for name in linear if name.endswith(tuple(ends)) and not name.endswith(refused)]
+    with torch.no_grad():
+        model = save_peft(folder, tmp_path / "own", size=0.05, target_modules=targets).model
+        expected = model(torch.tensor([X])).logits[0].numpy()
+    backend = Backend(path, options(tmp_path / "own"))
+    ours = forward(backend, adapted(backend, 1, "own"), adapted(backend, 2, None))
+    assert_close(ours[: len(X)], expected, 0.02)
+    assert np.abs(ours[len(X) :] - expected).max() > 0.2
+    backend.close()
+
+
+def test_a_model_whose_products_are_scaled_takes_no_lora(llama_folder, tmp_path):
+    def add_scale(tensors):
+        tensors["blk.0.attn_q.scale"] = np.array([2], np.float32)
+
+    tiny_models.rewrite(llama_folder[0] / "model.gguf", tmp_path / "a.gguf", change_tensors=add_scale)
+    with pytest.raises(EngineError, match="scaled or rotated"):
+        Backend(tmp_path / "a.gguf", options(llama_folder[0] / "pirate"))
+
+
+def test_a_peft_folder_is_refused_where_the_order_of_q_and_k_is_unknown(llama_folder, tmp_path):
+    tiny_models.rewrite(llama_folder[0] / "model.gguf", tmp_path / "a.gguf", "ernie4_5")
+    with pytest.raises(EngineError, match=r"orders the rows of .*convert_lora_to_gguf"):
+        Backend(tmp_path / "a.gguf", options(llama_folder[0] / "pirate"))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from engine.backend.backend import Backend
-from engine.backend.native.decoder import new_context
+from engine.backend.native.llama_context import new_context
 from engine.protocol.values import ModelOptions
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.work import Batch, Chunk, LogitRow, Pass, pages_for

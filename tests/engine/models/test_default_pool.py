@@ -1,6 +1,5 @@
 """The size of a pool that the user has not chosen."""
 
-import numpy as np
 import pytest
 
 from engine.memory import group_limits
@@ -14,23 +13,22 @@ GB = 10**9
 
 
 @pytest.mark.parametrize(
-    ("trained", "short_rope", "token_bytes", "free", "expected"),
+    ("trained", "token_bytes", "free", "expected"),
     [
-        (8192, 0, 23_040, 22 * GB, 32_768),  # SmolLM2-135M gets four contexts.
-        (131_072, 0, 131_072, 17 * GB, 28_672),  # A quarter holds 32,425 tokens of Llama 3.1 8B.
-        (131_072, 0, 131_072, 2 * GB, 16_384),
-        (131_072, 0, 131_072, -GB, 16_384),
-        (1024, 0, 36_864, 22 * GB, 16_384),
-        (0, 0, 36_864, 22 * GB, 16_384),
-        (131_072, 4096, 1000, 22 * GB, 524_288),
-        (131_072, 32_768, 1000, 22 * GB, 32_736),
-        (2**31, 0, 1, 22 * GB, 2**24),
+        (8192, 23_040, 22 * GB, 32_768),  # SmolLM2-135M gets four contexts.
+        (131_072, 131_072, 17 * GB, 28_672),  # A quarter holds 32,425 tokens of Llama 3.1 8B.
+        (131_072, 131_072, 2 * GB, 16_384),
+        (131_072, 131_072, -GB, 16_384),
+        (1024, 36_864, 22 * GB, 16_384),
+        (0, 36_864, 22 * GB, 16_384),
+        (131_072, 1000, 22 * GB, 524_288),
+        (2**31, 1, 22 * GB, 2**24),
     ],
 )
 def test_the_default_follows_the_context_within_a_quarter_of_the_free_memory(
-    trained, short_rope, token_bytes, free, expected
+    trained, token_bytes, free, expected
 ):
-    assert default_tokens(trained, short_rope, lambda tokens: tokens * token_bytes, free) == expected
+    assert default_tokens(trained, lambda tokens: tokens * token_bytes, free) == expected
 
 
 def test_the_limits_of_a_container_are_read_from_its_groups(tmp_path):
@@ -76,24 +74,3 @@ def test_30000_tokens_fit_with_default_options(idle, tiny, tmp_path, program, ex
     assert (info.pages * 16, facts.pool_tokens, info.options.kv_tokens) == (131_072, 131_072, None)
     assert idle.do(program).value == expected
     assert idle.ask(LoadModel(str(path), ModelOptions(4096), replace=True)).pages * 16 == 4096
-
-
-def test_the_default_keeps_the_short_factors_of_longrope_if_the_base_size_has_them(idle, tiny, tmp_path):
-    def top(long_factor):
-        def add_factors(tensors):
-            for kind, factor in {"short": 1, "long": long_factor}.items():
-                tensors[f"rope_factors_{kind}.weight"] = np.full(32, factor, np.float32)
-
-        settings = {"context_length": 131_072, "rope.scaling.original_context_length": 32_768}
-        settings["rope.scaling.type"] = "longrope"
-        path = tmp_path / f"rope{long_factor}.gguf"
-        tiny_models.rewrite(tiny, path, settings=settings, change_tensors=add_factors)
-        scoring = "c = inferlet.Context(); c.fill('One'); return (await c.score(', two, three'))[-1]"
-        found = []
-        for tokens in (None, 40_000):
-            idle.ask(LoadModel(str(path), ModelOptions(tokens, threads=1, gpu_layers=0), replace=True))
-            found.append(idle.do(scoring).value)
-        return found
-
-    (default, large), (short, _) = top(8), top(1)
-    assert default == short != large

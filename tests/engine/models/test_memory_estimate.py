@@ -34,7 +34,7 @@ QWEN_TOKEN, QWEN_STATE = 8 * 4 * 512 * 2, 24 * 4 * (3 * 8192 + 32 * 128 * 128)
 
 def header_of(architecture, settings):
     values = {f"{architecture}.{key}": value for key, value in settings.items()}
-    return GgufHeader(1, values | {"general.architecture": architecture}, False, False)
+    return GgufHeader(1, values | {"general.architecture": architecture}, False)
 
 
 @contextmanager
@@ -83,6 +83,13 @@ def test_layers_with_different_head_counts_in_a_quantized_pool(tmp_path):
 
     tiny_models.rewrite(source, tmp_path / "a.gguf", "gemma4", settings, halve_full_layers)
     check(tmp_path / "a.gguf", "q8_0")
+
+
+def test_a_draft_head_has_no_cache(tmp_path):
+    settings = {"block_count": 5, "nextn_predict_layers": 1}
+    settings["attention.recurrent_layers"] = [True, False, True, False, False]
+    tiny_models.rewrite(tiny_families.saved("qwen3_5_text")[1], tmp_path / "a.gguf", "qwen35", settings)
+    assert check(tmp_path / "a.gguf").layers == 4
 
 
 def test_latent_attention_stores_only_keys():
