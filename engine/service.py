@@ -15,7 +15,7 @@ from engine.diagnosis import diagnose, write_miniature
 from engine.jobs import Report
 from engine.journal import Journal
 from engine.memory import give_back
-from engine.models import manager, memory_estimate
+from engine.models import manager
 from engine.pipes import Pipes
 from engine.protocol import commands, events, wire
 from engine.protocol.errors import DoesNotFit, EngineError
@@ -78,9 +78,7 @@ class Service:
             case commands.Cancel(request):
                 if task := self._requests.get(request):
                     task.cancel()
-            case (
-                commands.ListModels() | commands.RemoveModel() | commands.ListFolders() | commands.SetFolder()
-            ):
+            case _ if isinstance(command, manager.Housekeeping):
                 return await manager.execute(command)
             case commands.PullModel(source):
                 with self._job(cause, cancellable=True) as report:
@@ -103,7 +101,7 @@ class Service:
                 self._unload(self._model(model), cause)
             case commands.InspectModel(source, options):
                 first = "engine.backend.backend" not in sys.modules
-                return await asyncio.to_thread(memory_estimate.inspect, source, options, first)
+                return await asyncio.to_thread(manager.inspect, source, options, first)
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
             case commands.Launch():

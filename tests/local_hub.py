@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "a" * 40
 
@@ -13,7 +15,13 @@ class LocalHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repositories = {}
+        self.repositories = {}  # A key such as "owner/repo@branch" holds another revision.
+        self.cards = {}  # what the hub knows of a repository, such as its downloads
+        self.sizes = {}  # by a file's name: the size that a listing claims
+        self.peeked = 0  # bytes that were sent for ranges with an end, which are no downloads
+        self.asked = threading.Event()
+        self.answer = threading.Event()  # Every request waits for this.
+        self.answer.set()
         self.downloads = []
         self.offsets = []  # at which each download began
         self.gated = {}  # a repository's one good token
@@ -27,6 +35,7 @@ class LocalHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def stop(self):
+        self.answer.set()
         self.finish_downloads.set()
         self.shutdown()
         self.server_close()
@@ -37,17 +46,28 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        repository, _, name = (
-            self.path.split("?")[0].removeprefix("/api/models")[1:].partition("/resolve/main/")
-        )
-        files = self.server.repositories.get(repository)
-        hub = self.server
+        hub, url = self.server, urlsplit(self.path)
+        hub.asked.set()
+        hub.answer.wait()
         if hub.status:
             return self._answer(hub.status, b"{}", {})
-        if files is None:
+        if url.path == "/api/models":
+            return self._search(parse_qs(url.query))
+        route = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/([^/]+))?/?(.*)", url.path
+        )
+        repository, revision, name = (unquote(part or "") for part in route.groups())
+        if repository not in hub.repositories:
             return self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+        main = revision in ("", "main", COMMIT)
+        self.commit = COMMIT if main else hashlib.sha1(revision.encode()).hexdigest()
+        if (files := hub.repositories.get(repository if main else f"{repository}@{revision}")) is None:
+            return self._answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if not name:
-            listing = {"id": repository, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            siblings = [{"rfilename": name} for name in files]
+            for each in siblings if "blobs" in url.query else ():
+                each["size"] = hub.sizes.get(each["rfilename"], len(files[each["rfilename"]]))
+            listing = self._card(repository) | {"sha": self.commit, "siblings": siblings}
             return self._answer(200, json.dumps(listing).encode(), {})
         if repository in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repository]}":
             return self._answer(
@@ -57,12 +77,33 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def _card(self, repository):
+        hub = self.server
+        tags = sorted(
+            {name.rsplit(".")[-1] for name in hub.repositories[repository]} & {"gguf", "safetensors"}
+        )
+        card = {"id": repository, "tags": tags, "downloads": 0, "gated": repository in hub.gated and "manual"}
+        return card | hub.cards.get(repository, {})
+
+    def _search(self, query):
+        words = query["search"][0].lower().split()
+        names = [name for name in self.server.repositories if "@" not in name]
+        cards = [self._card(name) for name in names if all(word in name.lower() for word in words)]
+        cards.sort(key=lambda card: -card[query["sort"][0]])
+        asked = [{key: card[key] for key in ("id", *query["expand"]) if key in card} for card in cards]
+        return self._answer(200, json.dumps(asked[: int(query["limit"][0])]).encode(), {})
+
     def _file(self, name, data):
         hub = self.server
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": self.commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         if self.command == "HEAD":
             return self._answer(200, data, headers | {"X-Linked-Size": hub.claimed_size or len(data)})
-        start = 0 if hub.ignore_ranges else int(self.headers.get("Range", "bytes=0-")[6:-1])
+        first, last = self.headers.get("Range", "bytes=0-")[6:].split("-")
+        start = 0 if hub.ignore_ranges else int(first)
+        if last:
+            body = data if hub.ignore_ranges else data[start : int(last) + 1]
+            hub.peeked += len(body)
+            return self._answer(200 if hub.ignore_ranges else 206, body, headers)
         hub.downloads.append(name)
         hub.offsets.append(start)
         if start:
@@ -75,10 +116,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, str(value))
-        self.end_headers()
         body = body[:end]
-        if self.command == "GET":
-            with suppress(OSError):
+        with suppress(OSError):
+            self.end_headers()
+            if self.command == "GET":
                 self.wfile.write(body[: 24 << 20])
                 if len(body) > 24 << 20:
                     self.server.finish_downloads.wait()

@@ -11,12 +11,14 @@ from msgspec.structs import replace
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
+from engine.protocol.hub_names import usual_name
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, LoraFile, ModelOptions
 from workbench.client.settings import Axis, parse_sweep
 from workbench.remote.addresses import Target
 
 TOKEN_VARIABLE = "PIE_WORKBENCH_TOKEN"  # A token is not an option, because other users could read that.
 MAX_TOOL_SECONDS = 86_400
+MODEL_KINDS = "a GGUF file, a Hugging Face folder, owner/repo[:QUANT] or a URL on Hugging Face"
 _DEFAULTS = ModelOptions()
 
 
@@ -64,8 +66,7 @@ class _AddLora(argparse.Action):
 
 def add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> None:
     add = parser.add_argument_group("engine").add_argument
-    kinds = "a GGUF file, a Hugging Face folder or owner/repo[:QUANT]"
-    text = f"{kinds}; repeat for more (default: {default_model})"
+    text = f"{MODEL_KINDS}; repeat for more (default: {default_model})"
     add("--model", action="append", default=[], metavar="[ALIAS=]M", help=text)
     text = "a PEFT folder or a GGUF LoRA, for the --model before it or else the first; repeat for more"
     add("--lora", action=_AddLora, default=[], metavar="[NAME=]PATH", help=text)
@@ -85,7 +86,10 @@ def model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOp
 
 def loads(options: argparse.Namespace, default: Sequence[str] = ()) -> list[LoadModel]:
     named = map(aliased, options.model or default)
-    return [LoadModel(source, model_options(options, n), alias) for n, (alias, source) in enumerate(named)]
+    return [
+        LoadModel(usual_name(source), model_options(options, n), alias)
+        for n, (alias, source) in enumerate(named)
+    ]
 
 
 def port(text: str) -> int:

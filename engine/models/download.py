@@ -7,19 +7,19 @@ survives an interruption, and leave the cache's links and references to the libr
 import hashlib
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub as hf
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.file_download import are_symlinks_supported, http_get
 from huggingface_hub.utils import build_hf_headers, tqdm  # type: ignore[attr-defined]
 
 from engine.jobs import Report
 from engine.models import hf_cache, receipts
 from engine.models.file_checks import check_space
+from engine.models.gguf_names import quantization_of
+from engine.models.hub_api import explained, url_of
 from engine.models.receipts import Receipt
 from engine.models.sources import Repository
 from engine.protocol.errors import EngineError
@@ -36,82 +36,28 @@ class _Missing(NamedTuple):
         return partial.stat().st_size if partial.exists() else 0
 
 
-@contextmanager
-def _explained(source: Repository) -> Iterator[None]:
-    try:
-        yield
-    except EngineError:
-        raise
-    except Exception as error:  # The errors of a lost network depend on the hub's HTTP library.
-        raise EngineError(_explanation(source, error)) from None
-
-
-def _explanation(source: Repository, error: Exception) -> str:
-    match error:
-        case errors.GatedRepoError():
-            page = f"{constants.ENDPOINT}/{source.id}"
-            if hf.get_token():
-                return f"{source.id} is gated, and your token has no access to it. Ask for access at {page}."
-            return f"{source.id} is gated. Accept its terms at {page} and set HF_TOKEN."
-        case errors.RepositoryNotFoundError():
-            missing = f"{source.id} is neither a local path nor a repository on Hugging Face."
-            if hf.get_token():
-                return f"Model not found: {missing} If it is private, your token has no access."
-            return f"Model not found: {missing} A private one needs HF_TOKEN."
-        case errors.HfHubHTTPError():
-            status = error.response.status_code
-            if status == 429 or status >= 500:
-                return f"Hugging Face cannot serve {source.id} just now (HTTP {status}). Try again later."
-            if status == 402:
-                return f"Hugging Face refused {source.id}: the account has used up its download allowance."
-            advice = "Check HF_TOKEN." if status in (401, 403) else "Check the name."
-            return f"Hugging Face refused {source.id} (HTTP {status}). {advice}"
-        case errors.OfflineModeIsEnabled():
-            return f"{source.id} has not been downloaded, and HF_HUB_OFFLINE forbids it."
-        case errors.HFValidationError():
-            return f"Model not found: {source.id} is neither a local path nor a valid name of a repository."
-        case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError):
-            return f"Cannot store {source.id} in {error.filename or hf_cache.root()}: {error.strerror}."
-    return (
-        f"Could not reach Hugging Face for {source.id} ({error}). "
-        "Check the network and try again; a download goes on where it stopped."
-    )
-
-
-def list_files(source: Repository, report: Report) -> list[str]:
-    report(f"Looking up {source.id}")
-    with _explained(source):
-        info = hf.HfApi().model_info(source.id, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-        return sorted(file.rfilename for file in info.siblings or ())
-
-
-def no_match(source: Repository, files: list[str]) -> EngineError:
-    if models := hf_cache.models_among(files):
-        wanted, names = source.quantization or "Q8_0 or Q4_K_M", ", ".join(models)
-        return EngineError(f"{source.id} has no {wanted} file. Name one of these with :QUANT: {names}")
-    return EngineError(f"{source.id} holds neither GGUF nor safetensors weights.")
-
-
 def download(source: Repository, names: list[str], report: Report) -> Path:
     """Fetches the named files, and returns the folder that holds them."""
     folder = Path()
-    with _explained(source):
+    with explained(source):
         missing = {name: file for name in names if (file := _look_up(source, name))}
         needed = sum(file.size - file.fetched for file in missing.values())
         check_space(hf_cache.root(), needed, f"Downloading {source.id}", "HF_HOME")
         for number, name in enumerate(names, 1):
             count = f" ({number} of {len(names)})" if len(names) > 1 else ""
-            bar = _bar(f"Downloading {source.name}{count}", report)
+            title = ":".join(filter(None, [source.name, quantization_of(name)]))
+            bar = _bar(f"Downloading {title}{count}", report)
             # Only Xet, the hub's own transfer protocol, serves the very largest files, and it cannot resume.
             if name in missing and 0 < missing[name].size <= constants.MAX_HTTP_DOWNLOAD_SIZE:
                 _fetch(source, missing[name], bar)
-            folder = Path(hf.hf_hub_download(source.id, name, tqdm_class=bar)).parents[name.count("/")]
+            path = hf.hf_hub_download(source.id, name, revision=source.revision, tqdm_class=bar)
+            folder = Path(path).parents[name.count("/")]
     return folder
 
 
 def _look_up(source: Repository, name: str) -> _Missing | None:
     """Returns what to fetch. Returns None if the file is cached, or if the library must judge the answer."""
-    found = hf.get_hf_file_metadata(hf.hf_hub_url(source.id, name), retry_on_errors=False)
+    found = hf.get_hf_file_metadata(url_of(source, name), retry_on_errors=False)
     etag, commit = found.etag or "", found.commit_hash or ""
     if not all(re.fullmatch(r"[\w-]+", key) for key in (etag, commit)) or found.size is None:
         return None
@@ -136,7 +82,7 @@ def _fetch(source: Repository, missing: _Missing, bar: type[tqdm]) -> None:
         receipt.partial.touch()
         with receipt.partial.open("rb+") as partial:
             http_get(
-                hf.hf_hub_url(source.id, receipt.name),
+                url_of(source, receipt.name),
                 partial,
                 resume_size=partial.seek(0, 2),
                 headers=build_hf_headers(),

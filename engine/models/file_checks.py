@@ -1,10 +1,12 @@
 """Checks a model file before it is loaded, and the disk space before one is written."""
 
+import re
 import shutil
 from pathlib import Path
 
+from engine.models import ollama
+from engine.models.architectures import REFUSED
 from engine.models.header import GgufHeader, read_header
-from engine.models.ollama import ONLY_OLLAMA
 from engine.models.sources import SPLIT_PART, lora_as_model
 from engine.protocol.errors import EngineError
 from engine.protocol.values import spelled_size
@@ -35,6 +37,8 @@ def check_space(folder: Path, needed: int, purpose: str, variable: str) -> None:
 
 def checked_gguf(path: Path) -> Path:
     """Checks the model's files, and returns the one to open. For a split model, that is its first part."""
+    if pieces := pieces_to_join(path.name):
+        raise EngineError(f"{path} {pieces}.")
     parts = parts_of(path)
     for part in parts:
         if not part.exists():
@@ -43,20 +47,47 @@ def checked_gguf(path: Path) -> Path:
             head = file.read(len(LFS_POINTER))
         if not head.startswith(b"GGUF"):
             raise EngineError(f"{part} {_what_else(part, head)}.")
-    if header := read_header(parts[0]):
-        _check_kind(path, header)
+    # The keys of a split model come after the vocabulary. They matter only if its name does not show it.
+    if header := read_header(parts[0], whole=len(parts) == 1):
+        _check_split(path, header, len(parts))
+        check_kind(path, header)
     return parts[0]
 
 
-def _check_kind(path: Path, header: GgufHeader) -> None:
+def pieces_to_join(name: str) -> str | None:
+    """Returns advice for a piece of a file that was cut at any byte, which is not how GGUF splits a model."""
+    if re.search(r"\.gguf[.-](part\d+of\d+|split-[a-z])$", name, re.IGNORECASE):
+        return (
+            "is one piece of a GGUF file. Download all its pieces, join them with `cat`, and give that file"
+        )
+    return None
+
+
+def _check_split(path: Path, header: GgufHeader, named: int) -> None:
+    count = header.values.get("split.count")
+    if isinstance(count, int) and count > named == 1:
+        raise EngineError(
+            f"{path} begins as one of a model's {count} parts, so it was renamed, or the parts were joined with "
+            f"`cat`. Give the parts as they were, from NAME-00001-of-{count:05}.gguf on: they load without joining."
+        )
+
+
+def companion_in(header: GgufHeader) -> str | None:
+    """Returns what a file is, if its header shows that it only goes with a model."""
+    if header.architecture == "clip":
+        return "a multimodal projector (mmproj)"
+    if header.values.get("general.type") == "imatrix":
+        return "an importance matrix"
+    return "a draft head" if header.problem == REFUSED["eagle3"] else None
+
+
+def check_kind(path: Path | str, header: GgufHeader) -> None:
     if header.values.get("general.type") == "adapter":
         raise lora_as_model(path)
-    if header.architecture == "clip":
-        raise EngineError(f"{path} is a multimodal projector (mmproj), not a language model.")
+    if kind := companion_in(header):
+        raise EngineError(f"{path} is {kind}, not a language model.")
     if header.ollama_only:
-        raise EngineError(
-            f"{path} is {ONLY_OLLAMA}: {header.ollama_only}. Use a GGUF file of this model from Hugging Face."
-        )
+        raise EngineError(f"{path} is {header.problem}. {ollama.ADVICE}")
     if header.problem:
         raise EngineError(f"{path} is {header.problem}.")
 

@@ -1,12 +1,10 @@
-"""Finds models in Hugging Face's cache, and picks a model's files from a repository. It needs no network."""
+"""Finds the files of a repository in Hugging Face's cache. It needs no network."""
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from huggingface_hub import constants
 
-from engine.models.sources import SPLIT_PART, Repository
+from engine.models.sources import Repository
 
 
 def root() -> Path:
@@ -22,24 +20,28 @@ def snapshots(source: Repository) -> list[Path]:
     return sorted((folder_of(source) / "snapshots").glob("*"), key=lambda folder: -folder.stat().st_mtime)
 
 
+def _commits(source: Repository) -> dict[str, str]:
+    refs = folder_of(source) / "refs"
+    return {name: (refs / name).read_text("utf-8", "replace").strip() for name in files_in(refs)}
+
+
+def revisions(source: Repository) -> list[str]:
+    """Returns the branches, tags and commits that have been downloaded from, other than the main branch."""
+    return [name for name in _commits(source) if name != "main"] + [each.name for each in snapshots(source)]
+
+
+def snapshots_of_revision(source: Repository) -> list[Path]:
+    """The main branch has every snapshot but those that belong only to another branch or to a tag."""
+    commits = _commits(source)
+    if source.revision:
+        commit = commits.get(source.revision, source.revision)
+        return [folder for folder in snapshots(source) if folder.name == commit]
+    others = set(commits.values()) - {commits.get("main")}
+    return [folder for folder in snapshots(source) if folder.name not in others]
+
+
 def repository_of(folder: Path) -> Repository:
-    return Repository(folder.name.removeprefix("models--").replace("--", "/"), None)
-
-
-def models_among(files: Iterable[str]) -> list[str]:
-    return sorted(name for name in files if name.lower().endswith(".gguf") and "mmproj" not in name.lower())
-
-
-def gguf_parts(source: Repository, files: Iterable[str]) -> list[str]:
-    """Returns the files of the requested quantization. The default is Q8_0, Q4_K_M or the only model."""
-    models: dict[str, list[str]] = {}
-    for name in models_among(files):
-        models.setdefault(SPLIT_PART.sub("", name), []).append(name)
-    for quantization in [source.quantization] if source.quantization else ["Q8_0", "Q4_K_M"]:
-        for name, parts in models.items():
-            if re.search(rf"(^|[-._/]){quantization}[-./]", name, re.IGNORECASE):
-                return parts
-    return next(iter(models.values())) if len(models) == 1 and not source.quantization else []
+    return Repository(folder.name.removeprefix("models--").replace("--", "/"))
 
 
 def files_in(snapshot: Path) -> list[str]:
@@ -47,14 +49,5 @@ def files_in(snapshot: Path) -> list[str]:
 
 
 def downloaded_weights(source: Repository) -> Path | None:
-    return next((folder for folder in snapshots(source) if any(folder.glob("*.safetensors"))), None)
-
-
-def downloaded_gguf(source: Repository) -> Path | None:
-    """Returns a whole model that an earlier download left, so that it loads without a network."""
-    for snapshot in snapshots(source):
-        parts = gguf_parts(source, files_in(snapshot))
-        split = SPLIT_PART.search(parts[0]) if parts else None
-        if len(parts) == (int(split[2]) if split else 1):
-            return snapshot / parts[0]
-    return None
+    folders = [] if source.path else snapshots_of_revision(source)
+    return next((folder for folder in folders if any(folder.glob("*.safetensors"))), None)

@@ -2,24 +2,25 @@
 
 import json
 import os
-import re
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from engine.models import hf_cache, ollama, search_folders
-from engine.models.file_checks import parts_of
+from engine.models.choice import downloaded_gguf
+from engine.models.file_checks import companion_in, parts_of
+from engine.models.gguf_names import models_among, quantization_of
 from engine.models.header import read_header
 from engine.models.sources import Folder, GgufFile, Repository, converted_dir
 from engine.protocol.values import CONVERTED, ModelFolder, StoredModel
 
 _HUGGING_FACE, _LM_STUDIO, _OLLAMA = "Hugging Face", "LM Studio", "Ollama"
 _DEEPEST = 6  # levels of folders, should the user add a whole disk
-_QUANTIZATION = re.compile(r"(?:^|[-._/])((?:[IT]?Q\d|B?F(?:16|32)|MXFP4)\w*)(?=[-./])", re.IGNORECASE)
 
 
 def _tools_folders() -> list[tuple[str, Path]]:
@@ -94,22 +95,27 @@ def _in_hub_cache(converted: set[str]) -> Iterator[StoredModel]:
             yield from _ggufs_of(source)
             if source.id not in converted and (weights := hf_cache.downloaded_weights(source)):
                 # By its name, the repository would mean its GGUF file.
-                text = str(weights) if hf_cache.downloaded_gguf(source) else source.id
+                text = str(weights) if downloaded_gguf(source) else str(source)
                 yield from (replace(model, source=text) for model in _safetensors(weights, _HUGGING_FACE))
 
 
 def _ggufs_of(source: Repository) -> Iterator[StoredModel]:
-    newest: dict[str, Path] = {}
+    newest: dict[tuple[str, str], Path] = {}
+    main = hf_cache.snapshots_of_revision(source)
     for snapshot in hf_cache.snapshots(source):
-        for name in hf_cache.models_among(hf_cache.files_in(snapshot)):
-            newest.setdefault(name, snapshot / name)
-    for name, file in newest.items():
+        for name, *_ in models_among(hf_cache.files_in(snapshot)):
+            newest.setdefault((name, "" if snapshot in main else snapshot.name), snapshot / name)
+    meaning, revisions = cache(downloaded_gguf), [None, *hf_cache.revisions(source)]
+    for (name, _), file in newest.items():
+        word = quantization_of(name)
+        # Settings are kept under the first name, which has no "UD-" unless it needs one.
+        words = [word.removeprefix("UD-"), word] if word else []
+        short = [Repository(source.id, each) for each in words]
+        others = [Repository(source.id, None, path, each) for path in (name, None) for each in revisions]
+        names = [each for each in dict.fromkeys(short + others) if meaning(each) == file]
+        first = str(names.pop(0) if names and names[0] in short else file)
         for model in _gguf(file, _HUGGING_FACE):
-            named = [word.upper() for word in _QUANTIZATION.findall(name)]
-            if named and hf_cache.downloaded_gguf(Repository(source.id, named[-1])) == file:
-                yield replace(model, source=f"{source.id}:{named[-1]}")
-            else:
-                yield model
+            yield replace(model, source=first, aliases=tuple(map(str, names)))
 
 
 def _in_ollama(store: Path, place: str) -> Iterator[StoredModel]:
@@ -147,7 +153,7 @@ def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
     """Yields the file's entry, unless the file is no model or is a later part of one."""
     parts = parts_of(file)
     header = read_header(file) if file == parts[0] else None
-    if not header or not header.is_model or not (header.tensors or len(parts) > 1):
+    if not header or not header.is_model or companion_in(header) or not (header.tensors or len(parts) > 1):
         return
     with suppress(OSError):
         sizes = [part.stat().st_size for part in parts if part.exists()]
@@ -159,20 +165,14 @@ def _gguf(file: Path, place: str) -> Iterator[StoredModel]:
 
 def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
     """Yields the folder's entry, if it holds a whole language model of a kind that we can convert."""
-    from engine.models.families import FAMILIES, Architecture  # It imports gguf, which would slow the start.
+    from engine.models import saved_model  # It imports gguf, which would slow the start.
 
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         config = json.loads((folder / "config.json").read_bytes())
         weights = list(folder.glob("*.safetensors"))
         if (index := folder / "model.safetensors.index.json").exists():
             weights = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
-        if (
-            weights
-            and config["model_type"] in FAMILIES
-            and not Architecture(config).problem
-            and all(name.endswith(("CausalLM", "LMHeadModel")) for name in config.get("architectures") or ())
-            and not (config.get("quantization_config") or config.get("quantization"))  # the second is MLX's
-            and (folder / "tokenizer.json").exists()
-        ):
+        generates = saved_model.generates_text(config) or not config.get("architectures")
+        if weights and generates and not saved_model.problem_of(folder, config):
             size = sum(file.stat().st_size for file in weights)
             yield StoredModel(str(folder), size, Folder(folder, None).name, place, unconverted=True)

@@ -8,6 +8,7 @@ from filelock import Timeout
 
 from engine.models import hf_cache, ollama, receipts
 from engine.models.file_checks import parts_of
+from engine.models.gguf_names import candidates
 from engine.models.sources import Folder, Repository, converted_dir, parse_source
 from engine.protocol.errors import EngineError
 from engine.protocol.home import in_use
@@ -58,28 +59,40 @@ def _file(path: Path) -> Removal:
     if path.is_relative_to(hf_cache.root()):
         folder, *rest = path.relative_to(hf_cache.root()).parts
         names = {"/".join([*rest[2:-1], part.name]) for part in parts_of(path)}
-        if (freed := _delete_downloads(hf_cache.repository_of(Path(folder)), names)) is not None:
+        source = Repository(hf_cache.repository_of(Path(folder)).id, path="/".join(rest[2:]))
+        if not any(map(path.is_relative_to, _covered(source))):
+            source = Repository(source.id, revision="".join(rest[1:2]))
+        if (freed := _delete_downloads(source, names)) is not None:
             return Removal(freed, None)
     return Removal(None, str(path))
 
 
 def _repository(source: Repository) -> Removal:
-    present = {name for snapshot in hf_cache.snapshots(source) for name in hf_cache.files_in(snapshot)}
+    present = {name for snapshot in _covered(source) for name in hf_cache.files_in(snapshot)}
     names = present | {receipt.name for receipt in receipts.kept(source)}
-    conversions = _conversions(source)
-    if source.quantization:
-        others = set(_conversions(Repository(source.id, None))) - set(conversions)
+    conversions = [] if source.path else _conversions(source)
+    if source.quantization or source.path:
+        others = set(_conversions(Repository(source.id, revision=source.revision))) - set(conversions)
         # The safetensors go with the last conversion that was made from them.
         weights = {name for name in names if not name.lower().endswith(".gguf")}
-        names = set(hf_cache.gguf_parts(source, names)) | (weights if conversions and not others else set())
+        parts = next(iter(candidates(source, names)), [])
+        names = set(parts) | (weights if conversions and not others else set())
     amounts = [size for size in (_delete_downloads(source, names), _delete(conversions)) if size is not None]
-    left = any(names.intersection(hf_cache.files_in(snapshot)) for snapshot in hf_cache.snapshots(source))
+    left = any(names.intersection(hf_cache.files_in(snapshot)) for snapshot in _covered(source))
     return Removal(sum(amounts) if amounts else None, str(hf_cache.folder_of(source)) if left else None)
 
 
+def _covered(source: Repository) -> list[Path]:
+    """A repository's name alone covers all its revisions."""
+    whole = source == Repository(source.id)
+    return hf_cache.snapshots(source) if whole else hf_cache.snapshots_of_revision(source)
+
+
 def _delete_downloads(source: Repository, names: set[str]) -> int | None:
-    snapshots = hf_cache.snapshots(source)
-    links = {snapshot / name: name for snapshot in snapshots for name in hf_cache.files_in(snapshot)}
+    links = [
+        snapshot / name for snapshot in hf_cache.snapshots(source) for name in hf_cache.files_in(snapshot)
+    ]
+    unwanted = {snapshot / name for snapshot in _covered(source) for name in names}
     doomed: list[Path] = []
     settled = []
     with ExitStack() as locks:
@@ -88,8 +101,8 @@ def _delete_downloads(source: Repository, names: set[str]) -> int | None:
             file = Path(receipt.file)
             users = [link for link in links if link.resolve() == file.resolve()]
             if receipt.holds:
-                doomed += [link for link in users if links[link] in names]
-            if all(links[link] in names for link in users) and (users or receipt.name in names):
+                doomed += [link for link in users if link in unwanted]
+            if unwanted.issuperset(users) and (users or receipt.name in names):
                 settled.append(receipt)
                 doomed += [file] * receipt.holds + [receipt.partial] * receipt.partial.exists()
         for etag in {receipt.etag for receipt in settled}:

@@ -1,6 +1,7 @@
 """Parses the text by which a user names a model, and finds its GGUF file. It imports nothing heavy."""
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,13 @@ from pathlib import Path
 from engine.models import ollama
 from engine.protocol.errors import EngineError
 from engine.protocol.home import cache_dir
+from engine.protocol.hub_names import QUANTIZATION, HubName
 
 CONVERTIBLE = ("Q8_0", "F16", "F32")
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 PEFT_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_QUANTIZATION = re.compile(r"(.+):(\w+)", re.ASCII)
+_QUANTIZED = re.compile(rf"(.+):({QUANTIZATION})", re.ASCII)
 
 
 def converted_dir() -> Path:
@@ -50,18 +51,14 @@ class Folder:
         return converted_dir() / "folders" / key / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
 
 
-@dataclass(frozen=True)
-class Repository:
-    id: str
-    quantization: str | None
-
+class Repository(HubName):
     @property
     def name(self) -> str:
         return self.id.split("/")[1]
 
     @property
     def converted(self) -> Path:
-        return converted_dir() / "hub" / self.id / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
+        return converted_dir() / "hub" / self.base / f"{self.name}-{self.quantization or 'Q8_0'}.gguf"
 
 
 Source = GgufFile | Folder | Repository
@@ -74,12 +71,14 @@ def lora_as_model(name: object) -> EngineError:
 
 
 def parse_source(text: str) -> Source:
-    if text.startswith(ollama.PREFIX) and not Path(text).exists():
+    if ollama.is_named(text):
         model = ollama.find(text.removeprefix(ollama.PREFIX))
         return GgufFile(model.blob, model.name.rsplit("/", 1)[-1].removesuffix(":latest").replace(":", "-"))
     base, quantization = text, None
-    if not Path(text).expanduser().exists() and (match := _QUANTIZATION.fullmatch(text)):
+    if not _exists(text) and (match := _QUANTIZED.fullmatch(text)):
         base, quantization = match[1], match[2].upper()
+    if not _exists(base) and (repository := Repository.parse(text)):
+        return repository
     path = Path(base).expanduser().absolute()
     if base and path.is_dir():
         if not (path / "config.json").exists():
@@ -93,16 +92,21 @@ def parse_source(text: str) -> Source:
         if quantization:
             raise EngineError(f"{base} is a file and cannot be quantized again; leave out :{quantization}.")
         return GgufFile(path)
-    if _REPOSITORY.fullmatch(base) and not base.lower().endswith(".gguf"):
-        return Repository(base, quantization)
     raise EngineError(
-        f"Model not found: {text}. Give a GGUF file, a Hugging Face folder or owner/repo[:QUANT]."
+        f"Model not found: {text}. Give a GGUF file, a Hugging Face folder, owner/repo[:QUANT] or its URL."
     )
+
+
+def _exists(text: str) -> bool:
+    # Unlike `Path.exists`, this does not raise for a URL that is too long for a file's name.
+    return os.path.exists(Path(text).expanduser())  # noqa: PTH110
 
 
 def ready_file(source: Source) -> Path | None:
     """Returns the model's GGUF file, or None if that needs a download or a conversion first."""
     if isinstance(source, GgufFile):
         return source.path
+    if isinstance(source, Repository) and source.path:
+        return None
     converted = source.converted
     return converted if converted.exists() else None

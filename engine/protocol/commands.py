@@ -19,6 +19,7 @@ from engine.protocol.debugging import (
     Visit,
 )
 from engine.protocol.examination import Attention, Divergence, Recipe, WholeVocabulary
+from engine.protocol.hub_values import HubListing, HubRepository
 from engine.protocol.values import (
     Check,
     Choice,
@@ -54,6 +55,18 @@ class Cancel(Command[None]):
 
 class ListModels(Command[list[StoredModel]]):
     pass
+
+
+class SearchHub(Command[list[HubRepository]]):
+    """Search Hugging Face for language models. A repository's name or address finds only that one."""
+
+    text: str
+
+
+class ListRepository(Command[HubListing]):
+    """List the models of a repository on Hugging Face, and judge each by its header."""
+
+    source: str
 
 
 class PullModel(Command[str]):

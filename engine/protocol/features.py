@@ -20,5 +20,10 @@ _REFUSALS: dict[Feature, tuple[str, str]] = {
 }
 
 
+def spelled_lacks(lacks: tuple[Feature, ...]) -> list[str]:
+    """Returns, for each feature, words that go on from "it cannot"."""
+    return [_REFUSALS[feature][0] for feature in lacks]
+
+
 def refusal(model: str, feature: Feature) -> str:
     return "{} cannot {}: {}".format(model, *_REFUSALS[feature])

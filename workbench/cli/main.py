@@ -72,12 +72,13 @@ def _run(arguments: list[str]) -> int:
 
 
 def _models(arguments: list[str]) -> int:
-    text = "Manage the models on this machine. M is a GGUF file, a Hugging Face folder or owner/repo[:QUANT]."
-    parser = _parser("models", text)
+    parser = _parser("models", f"Find and manage models. M is {shared.MODEL_KINDS}.")
     parser.set_defaults(argument="")
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
     for action, argument, text in (
         ("list", None, "show our models, Hugging Face's, LM Studio's, Ollama's and those in added folders"),
+        ("search", "WORDS", "search Hugging Face for language models"),
+        ("files", "REPO", "show a repository's models, and whether each fits and loads"),
         ("pull", "M", "download and convert M, and print the path of its GGUF file"),
         ("remove", "M", "delete what Pie Workbench downloaded and converted for M, and nothing else"),
         ("folders", None, "show the folders in which models are looked for"),
@@ -86,12 +87,12 @@ def _models(arguments: list[str]) -> int:
     ):
         command = actions.add_parser(action, help=text, description=text)
         if argument:
-            command.add_argument("argument", metavar=argument)
+            command.add_argument("argument", metavar=argument, nargs="+" if argument == "WORDS" else 1)
     options = parser.parse_args(arguments)
 
     from workbench.cli.models import manage
 
-    return manage(options.action, options.argument)
+    return manage(options.action, " ".join(options.argument))
 
 
 def _doctor(arguments: list[str]) -> int:
@@ -198,7 +199,7 @@ def _window(arguments: list[str]) -> int:
         usage="%(prog)s [FILE...] [options]\n"
         "       %(prog)s run PROGRAM [options] [-- ARGS]\n"
         "       %(prog)s serve [options] | worker [options] | users ACTION\n"
-        "       %(prog)s models list | pull M | remove M\n"
+        "       %(prog)s models list | search WORDS | files REPO | pull M | remove M\n"
         "       %(prog)s doctor | desktop-entry",
     )
     add = parser.add_argument

@@ -1,10 +1,20 @@
-"""`pie-workbench models`: lists, fetches and deletes models, and sets the folders that are searched."""
+"""`pie-workbench models`: finds, lists, fetches and deletes models, and sets the folders that are searched."""
 
 import signal
 import sys
 
-from engine.protocol.commands import ListFolders, ListModels, PullModel, RemoveModel, SetFolder
+from engine.protocol.commands import (
+    ListFolders,
+    ListModels,
+    ListRepository,
+    PullModel,
+    RemoveModel,
+    SearchHub,
+    SetFolder,
+)
 from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.features import spelled_lacks
+from engine.protocol.hub_values import HubModel
 from engine.protocol.values import STARTER_MODEL, StoredModel, spelled_size
 from workbench.cli.printer import Printer
 from workbench.cli.run import FAILED, WRONG_CALL, exit_on_signal
@@ -62,9 +72,38 @@ def _list(client: Connection) -> list[str]:
     return _table([["MODEL", "SIZE", "PLACE", "NOTE" if any(row[3] for row in rows) else ""], *rows])
 
 
+def _search(client: Connection, words: str) -> list[str]:
+    if not (found := client.ask(SearchHub(words))):
+        print(f"No language model on Hugging Face has {words!r} in its name.", file=sys.stderr)
+        return []
+    rows = [[each.id, f"{each.downloads:,}", each.kind] for each in found]
+    return _table([["REPOSITORY", "DOWNLOADS", "FILES"], *rows])
+
+
+def _files(client: Connection, source: str) -> list[str]:
+    def cells(model: HubModel) -> list[str]:
+        lacks = model.facts.lacks if model.facts else ()
+        notes = [
+            "The name that you gave means this one." * (model.source == listing.meant),
+            model.problem or "It is converted from safetensors." * (not model.file),
+            f"It cannot {'; '.join(spelled_lacks(lacks))}." * bool(lacks),
+        ]
+        memory = "" if model.problem else spelled_size(model.memory)
+        name = f"{listing.repository}:{model.name}"
+        return [name, spelled_size(model.size), memory, model.verdict, " ".join(filter(None, notes))]
+
+    listing = client.ask(ListRepository(source))
+    warn(listing.problem)
+    return _table([["MODEL", "SIZE", "MEMORY", "STATE", "NOTE"], *map(cells, listing.models)])
+
+
 def _carry_out(client: Connection, action: str, argument: str) -> list[str]:
     """Returns the lines to print."""
     match action:
+        case "search":
+            return _search(client, argument)
+        case "files":
+            return _files(client, argument)
         case "pull":
             return [client.ask(PullModel(argument))]
         case "remove":

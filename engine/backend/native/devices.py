@@ -28,9 +28,14 @@ class Device(NamedTuple):
 
     def free_bytes(self) -> int | None:
         """None if it does not tell."""
+        free, total = self.memory()
+        return free if total else None
+
+    def memory(self) -> tuple[int, int]:
+        """Returns its free bytes, and all its bytes."""
         free, total = c_size_t(), c_size_t()
         _memory(self.handle, ctypes.byref(free), ctypes.byref(total))
-        return free.value if total.value else None
+        return free.value, total.value
 
 
 def _local(kind: int) -> list[Device]:
@@ -53,6 +58,11 @@ def _of_worker(address: str, relay: str) -> list[Device]:
 def find() -> list[Device]:
     """This machine's GPUs."""
     return _local(_DISCRETE) or _local(_INTEGRATED)
+
+
+def discrete_bytes() -> int:
+    """Returns all the memory of the GPUs that do not share the host's."""
+    return sum(device.memory()[1] for device in _local(_DISCRETE))
 
 
 def find_for(options: ModelOptions) -> list[Device]:

@@ -23,7 +23,7 @@ from engine.protocol.commands import ListModels, LoadModel, PullModel, RemoveMod
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
 from tests import tiny_models
-from tests.model_stores import contents, hub_folder, in_hub_cache, in_ollama, move_home, put, stub
+from tests.model_stores import contents, hub_folder, in_hub_cache, in_ollama, put, stub
 from tests.support import SAMPLES, Engine, cli, wait_until
 
 LIBRARY = "registry.ollama.ai/library"
@@ -32,21 +32,6 @@ CHUNK = 10 << 20  # what huggingface_hub writes at a time
 
 def quiet(*_, **__):
     pass
-
-
-@pytest.fixture
-def user(tmp_path, monkeypatch, hub):
-    """An empty home, and the local hub: for engines, and for downloads in this process."""
-    home = move_home(monkeypatch, tmp_path / "user")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / ".cache" / "huggingface" / "hub"))
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-    )
-    return home
 
 
 @pytest.fixture(scope="module")

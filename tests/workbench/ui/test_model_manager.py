@@ -85,13 +85,13 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
     user.wait(lambda: "gives no single block_count" in details.problem.text())
     choose(folder / "tiny.gguf")
     user.wait(lambda: details.facts)
-    assert [details.values[name].text() for name in ("Architecture", "Quantization")] == [
+    assert [details.sheet.values[name].text() for name in ("Architecture", "Quantization")] == [
         "llama, 2 layers",
         "F32",
     ]
     assert details.template.toPlainText() == tiny_models.TEMPLATE
     assert details.form.kv_tokens.text() == "automatic"
-    assert "a full pool of 16,384 tokens" in details.values["Memory"].text()
+    assert "a full pool of 16,384 tokens" in details.sheet.values["Memory"].text()
     details.form.kv_tokens.setValue(496)
     user.pick(details.form.kv_type, "f32")
     details.form.gpu_layers.setValue(2)
@@ -115,9 +115,12 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
     )
     assert b"".join(token.piece for token in run.tree.branches[0].tokens).startswith(b"<s><b>Hi")
 
-    manager.repository.setText("us/tiny")
-    user.pick(manager.quantization, "F32")
-    press(manager.pull)
+    manager.tabs.setCurrentWidget(manager.search)
+    manager.search.field.setText("us/tiny")
+    press(manager.search.start)
+    press(manager.search.download)
+    user.wait(lambda: manager.message.text() == "us/tiny:F32 is ready to load.")
+    manager.tabs.setCurrentIndex(0)
     user.wait(lambda: details.source.text() == "us/tiny:F32" and details.facts)
     press(manager.beside)
     user.wait(lambda: list(loaded) == ["tiny", "tiny-2"])

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from engine.protocol.values import LoraFile, ModelOptions
+from engine.protocol.hub_names import is_hub_name, usual_name
+from engine.protocol.values import LoraFile, ModelOptions, StoredModel
 from workbench.state.workspace.settings import ModelSettings, Settings
 
 _DEFAULTS = asdict(ModelOptions())
@@ -14,9 +15,13 @@ _DEFAULTS = asdict(ModelOptions())
 
 def model_key(source: str) -> str:
     """Returns a key that is the same for the usual spellings of one model."""
-    source = source.removesuffix(":Q8_0")
-    is_path = source.startswith(".") or source.lower().endswith(".gguf")
+    source = usual_name(source).removesuffix(":Q8_0")
+    is_path = source.startswith(".") or (source.lower().endswith(".gguf") and not is_hub_name(source))
     return str(Path(source).absolute()) if is_path else source
+
+
+def is_named(model: StoredModel, source: str) -> bool:
+    return model_key(source) in map(model_key, (model.source, *model.aliases))
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

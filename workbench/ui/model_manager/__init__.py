@@ -1,36 +1,30 @@
-"""The model manager, which lists, fetches, deletes, loads and unloads the models on the engine's machine."""
+"""The model manager, which finds, fetches, deletes, loads and unloads the models on the engine's machine."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
-from PySide6.QtGui import QDragEnterEvent, QDropEvent
-from PySide6.QtWidgets import QComboBox, QDialog, QLineEdit, QProgressBar, QPushButton, QWidget
+from PySide6.QtGui import QDragEnterEvent, QDropEvent, QHideEvent
+from PySide6.QtWidgets import QDialog, QProgressBar, QTabWidget, QWidget
 
 from engine.protocol.commands import ListFolders, RemoveModel, SetFolder
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelInfo, StoredModel, spelled_size
-from workbench.state.workspace.model_options import model_key
+from workbench.state.workspace.model_options import is_named, model_key
 from workbench.ui.hub import Action, Alert, Hub
 from workbench.ui.model_manager.details import Details
 from workbench.ui.model_manager.folders import FoldersButton
+from workbench.ui.model_manager.search_page import SearchPage
 from workbench.ui.services.engine_link import EngineLink
-from workbench.ui.services.models import Models
-from workbench.ui.widgets.basic import ButtonRow, column, configure, confirm, placeholder, plain_label, row
+from workbench.ui.services.models import Models, spelled_job
+from workbench.ui.style.theme import GAP
+from workbench.ui.widgets.basic import ButtonRow, column, confirm, placeholder, plain_label, push, row
 from workbench.ui.widgets.files import choose_for_engine, dragged_paths
 from workbench.ui.widgets.table import Column, Table
 
-_AUTOMATIC = "default"
 _ELSEWHERE = "Elsewhere"
-_QUANTIZATIONS = (_AUTOMATIC, "Q8_0", "F16", "F32", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
-
-
-def _push(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
-    made = configure(QPushButton(text), toolTip=tip, autoDefault=False)
-    made.clicked.connect(lambda: action())
-    return made
 
 
 def _entry_for(path: Path) -> StoredModel:
@@ -40,50 +34,52 @@ def _entry_for(path: Path) -> StoredModel:
     return StoredModel(str(path), 0, path.stem, _ELSEWHERE)
 
 
+def _as_loaded(model: StoredModel, loaded: list[StoredModel]) -> StoredModel:
+    """Settings are kept by source. So a model that was loaded by an alias has that source until it is unloaded."""
+    source = next((each.source for each in loaded if is_named(model, each.source)), model.source)
+    if model_key(source) == model_key(model.source):
+        return model
+    return replace(model, source=source, aliases=(model.source, *model.aliases))
+
+
 class ModelManager(QDialog):
     def __init__(self, hub: Hub, link: EngineLink, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Models on the server" if link.target else "Models")
-        self.resize(1240, 660)
+        self.resize(1240, 700)
         self.setAcceptDrops(not link.target)
         self._hub, self._link, self._models = hub, link, models
-        self._wanted: str | None = None  # This is the `model_key` of the chosen model.
+        self._wanted: str | None = None  # This is a source of the chosen model.
         self._chosen: StoredModel | None = None
         self._dropped: dict[str, StoredModel] = {}  # The key is the source.
-        self._steady = True  # It is False while the rows are being replaced.
         self.table = self._make_table()
         self.empty = placeholder(
-            f"No models were found. Pull one below, {'' if link.target else 'drop a file here, '}"
+            f"No models were found. Find one on the Hugging Face tab, {'' if link.target else 'drop a file here, '}"
             "or add a folder that holds some."
         )
         self.details = Details(hub, link, models)
-        self.repository = QLineEdit(placeholderText="owner/repo on Hugging Face")
-        configure(self.repository, accessibleName="Repository", acceptDrops=False)
-        self.repository.returnPressed.connect(self._pull_named)
-        self.quantization = configure(QComboBox(), editable=True, accessibleName="Quantization")
-        self.quantization.setToolTip(
-            "Safetensors convert to Q8_0, F16 or F32. For GGUF files, type any that the repository has."
-        )
-        self.quantization.addItems(_QUANTIZATIONS)
-        self.pull = _push("Pull", "Download and convert it, without loading it", self._pull_named)
+        self.search = SearchPage(hub, link, models)
+        self.search.download_requested.connect(lambda source: self._do(self._pull(source)))
+        self.search.load_requested.connect(lambda source: self._do(self._pull_and_load(source)))
+        self.tabs = QTabWidget()
         self.folders = FoldersButton()
         self.folders.add_requested.connect(lambda: self._do(self._add_folder()))
         self.folders.drop_requested.connect(lambda path: self._do(self._set_folder(path, False)))
-        self.load = _push("Load", "In place of the loaded models, whose runs end", self._load)
+        self.load = push("Load", "In place of the loaded models, whose runs end", self._load)
         self.load.setObjectName("primary")
-        self.beside = _push("Load beside", "Keep the loaded models too", self._load_beside)
-        self.reload = _push(
+        self.beside = push("Load beside", "Keep the loaded models too", self._load_beside)
+        self.reload = push(
             "Reload", "Apply the changed settings. Its runs end", lambda: self._do(self._reload())
         )
-        self.unload = _push("Unload", "Give its memory back. Its runs end", lambda: self._do(self._unload()))
-        self.convert = _push("Convert", "Make its GGUF file, without loading it", self._convert)
-        self.remove = _push(
+        self.unload = push("Unload", "Give its memory back. Its runs end", lambda: self._do(self._unload()))
+        self.convert = push("Convert", "Make its GGUF file, without loading it", self._convert)
+        self.remove = push(
             "Remove…", "Delete what Pie Workbench stored for it", lambda: self._do(self._remove())
         )
         self.state = plain_label(wrap=True)
         self.message, self.offers = plain_label(wrap=True), ButtonRow(leading=True)
         self.job, self.progress = plain_label(), QProgressBar(textVisible=False)
-        self.cancel = _push("Cancel", "Stop the download or the load", models.cancel_jobs)
+        self.cancel = push("Cancel", "Stop the download or the load", models.cancel_jobs)
         self._arrange()
         hub.changed.connect(self._refresh)
         hub.noticed.connect(self._echo)
@@ -96,6 +92,11 @@ class ModelManager(QDialog):
         self._refresh()
         self._do(self._survey())
 
+    def hideEvent(self, event: QHideEvent) -> None:
+        if not event.spontaneous():
+            self.search.cancel()
+        super().hideEvent(event)
+
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         event.setAccepted(bool(dragged_paths(event)))
 
@@ -107,7 +108,8 @@ class ModelManager(QDialog):
         """Lists and selects dropped paths, so that the user can inspect and set them up before loading."""
         for path in paths:
             self._dropped[str(path)] = await asyncio.to_thread(_entry_for, path)
-            self._wanted = model_key(str(path))
+            self._wanted = str(path)
+        self.tabs.setCurrentIndex(0)
 
     def _make_table(self) -> Table[StoredModel]:
         def size(model: StoredModel) -> str:
@@ -128,13 +130,13 @@ class ModelManager(QDialog):
         table.is_faint = lambda model: bool(model.problem)
         table.describe = lambda model: model.source
         table.picked_row.connect(self._choose)
-        table.selectionModel().currentRowChanged.connect(self._follow_cursor)
+        table.moved_to_row.connect(self._choose)
         return table
 
     def _arrange(self) -> None:
-        label = plain_label("Quantization", "muted")
-        pulling = row(self.repository, label, self.quantization, self.pull, self.folders)
-        left = column(self.table, self.empty, pulling, spacing=2, grow=self.empty)
+        folders = row(self.folders)
+        folders.addStretch()
+        left = column(self.table, self.empty, folders, spacing=2, grow=self.empty)
         actions = row(self.load, self.beside, self.reload, self.unload, self.convert)
         actions.addStretch()
         actions.addWidget(self.remove)
@@ -144,7 +146,14 @@ class ModelManager(QDialog):
         halves.setStretch(0, 1)
         halves.setStretch(1, 1)
         job = row(self.job, self.progress, self.cancel)
-        self.setLayout(column(halves, self.message, self.offers, job, margin=3, spacing=2, grow=halves))
+        stored = QWidget()
+        stored.setLayout(halves)
+        here = "On the server" if self._link.target else "On this machine"
+        for title, page in ((here, stored), ("Hugging Face", self.search)):
+            page.setContentsMargins(0, 2 * GAP, 0, 0)
+            self.tabs.addTab(page, title)
+        self.tabs.currentChanged.connect(lambda index: index and self.search.setFocus())
+        self.setLayout(column(self.tabs, self.message, self.offers, job, margin=3, spacing=2, grow=self.tabs))
 
     def _loaded_as(self, model: StoredModel | None) -> ModelInfo | None:
         key = model and model_key(model.source)
@@ -159,40 +168,32 @@ class ModelManager(QDialog):
 
     def _rows(self) -> list[StoredModel]:
         """Returns the stored models, and then those that were dropped here or loaded from elsewhere."""
-        listed = {model_key(model.source) for model in self._models.stored}
         served = self._hub.session.models.values()
         loaded = [StoredModel(each.source, 0, each.name, _ELSEWHERE) for each in served]
         others = {model_key(model.source): model for model in (*self._dropped.values(), *loaded)}
-        return self._models.stored + [model for key, model in others.items() if key not in listed]
-
-    def _follow_cursor(self) -> None:
-        """Follows only the arrow keys. Qt also moves the cursor on focus, or when a row is removed."""
-        if self.table.hasFocus() and (index := self.table.currentIndex()).isValid() and self._steady:
-            self._choose(self.table.rows[index.row()])
+        rows = [_as_loaded(model, loaded) for model in self._models.stored]
+        return rows + [model for model in others.values() if not self._models.stored_as(model.source)]
 
     def _choose(self, model: StoredModel) -> None:
-        self._wanted = model_key(model.source)
+        self._wanted = model.source
         self._refresh()
 
     def _refresh(self) -> None:
         if not self.isVisible():
             return
         models, session, table = self._models, self._hub.session, self.table
-        self._steady = False
         table.show_rows(self._rows())
         rows = table.rows
-        wanted = [model for model in rows if model_key(model.source) == self._wanted]
+        wanted = [model for model in rows if self._wanted and is_named(model, self._wanted)]
         self._chosen = chosen = next(iter([*wanted, *filter(self._loaded_as, rows), *rows]), None)
         if chosen:
-            self._wanted = self._wanted or model_key(chosen.source)
-            if table.currentIndex().row() != rows.index(chosen):
-                table.setCurrentIndex(table.model().index(rows.index(chosen), 0))
-        self._steady = True
+            self._wanted = self._wanted or chosen.source
+            table.put_cursor(chosen)
         table.setVisible(bool(rows))
         self.empty.setVisible(not rows)
         self._right.setVisible(bool(rows))
         busy = models.loading or models.pulling
-        self.pull.setEnabled(not busy)
+        self.search.refresh()
         self._show_job(busy)
         if not chosen:
             return
@@ -218,7 +219,7 @@ class ModelManager(QDialog):
         job = next((job for job in self._hub.session.jobs.values() if job.cancellable), None)
         for widget in (self.job, self.progress, self.cancel):
             widget.setVisible(busy)
-        self.job.setText(job.label if job else "Starting")
+        self.job.setText(spelled_job(job) if job else "Starting")
         self.progress.setMaximum(1000 if job and job.total else 0)
         self.progress.setValue(1000 * job.done // job.total if job and job.total else 0)
 
@@ -283,23 +284,19 @@ class ModelManager(QDialog):
         if self._chosen:
             self._do(self._pull(self._chosen.source))
 
-    def _pull_named(self) -> None:
-        name, kind = self.repository.text().strip(), self.quantization.currentText().strip()
-        if not name:
-            self._say("Type a repository's name first, as owner/repo.", error=True)
-        elif self.pull.isEnabled():
-            source = name if kind in ("", _AUTOMATIC) or ":" in name else f"{name}:{kind.upper()}"
-            self._do(self._pull(source))
-
     async def _pull(self, source: str) -> str:
-        before = self._models.stored
         await self._models.pull(source)
         await self._search()
-        new = next((model.source for model in self._models.stored if model not in before), source)
         if dropped := self._dropped.get(source):
-            self._dropped[source], new = replace(dropped, unconverted=False), source
-        self._wanted = model_key(new)
-        return f"{source} is ready to load."
+            self._dropped[source] = replace(dropped, unconverted=False)
+        stored = self._models.stored_as(source)
+        self._wanted = stored.source if stored else source
+        return f"{self._wanted} is ready to load."
+
+    async def _pull_and_load(self, source: str) -> None:
+        await self._pull(source)
+        self.tabs.setCurrentIndex(0)
+        self._models.load(self._wanted or source)
 
     async def _remove(self) -> str:
         if not (model := self._chosen):
@@ -309,7 +306,7 @@ class ModelManager(QDialog):
             return ""
         removal = await self._link.request(RemoveModel(model.source))
         recent = self._models.recent  # If the model stayed in this list, the next start would fetch it again.
-        recent[:] = [source for source in recent if model_key(source) != model_key(model.source)]
+        recent[:] = [source for source in recent if not is_named(model, source)]
         await self._search()
         left = f" What Pie Workbench did not store remains in {removal.left}." if removal.left else ""
         return f"Removed {spelled_size(removal.freed or 0)} for {model.name}.{left}"

@@ -2,18 +2,19 @@
 
 import asyncio
 
-from PySide6.QtWidgets import QFormLayout, QPlainTextEdit, QTabWidget, QWidget
+from PySide6.QtWidgets import QPlainTextEdit, QTabWidget, QWidget
 
 from engine.protocol.commands import InspectModel, RenderChat
 from engine.protocol.errors import EngineError
-from engine.protocol.values import ModelFacts, ModelInfo, ModelOptions, StoredModel, spelled_size
+from engine.protocol.values import ModelFacts, ModelInfo, ModelOptions, StoredModel
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
 from workbench.ui.model_manager.form import OptionsForm
 from workbench.ui.model_manager.loras import LoraList
+from workbench.ui.model_manager.sheet import Sheet
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.models import Models
-from workbench.ui.style.theme import GAP, code_font
+from workbench.ui.style.theme import code_font
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     button,
@@ -27,25 +28,7 @@ from workbench.ui.widgets.basic import (
 )
 
 SAMPLE_CHAT = [("user", "Hello!"), ("assistant", "Hello. How can I help?"), ("user", "Why is the sky blue?")]
-_FACTS = ("Architecture", "Size", "Quantization", "Trained context", "Memory")
 _PAUSE_MS = 150
-
-
-def _spelled(facts: ModelFacts) -> list[str]:
-    parts = {
-        "weights": facts.size,
-        f"a full pool of {counted(facts.pool_tokens, 'token')}": facts.pool,
-        "work": facts.working,
-        "libraries": facts.libraries,
-    }
-    shares = ", ".join(f"{spelled_size(size)} for {name}" for name, size in parts.items() if size)
-    return [
-        f"{facts.architecture}, {counted(facts.layers, 'layer')}",
-        spelled_size(facts.size),
-        facts.quantization or "not stated",
-        f"{facts.trained_context:,} tokens" if facts.trained_context else "not stated",
-        f"up to {spelled_size(facts.memory)} ({shares})",
-    ]
 
 
 def _text_box(name: str) -> QPlainTextEdit:
@@ -68,14 +51,7 @@ class Details(QWidget):
         self.facts: ModelFacts | None = None
         self.title, self.source = ElidedLabel("heading"), ElidedLabel("muted")
         self.problem = plain_label(wrap=True)
-        self.values = {name: plain_label(wrap=True) for name in _FACTS}
-        self._sheet = QWidget()
-        sheet = QFormLayout(self._sheet)
-        sheet.setContentsMargins(0, 0, 0, 0)
-        sheet.setVerticalSpacing(GAP)
-        sheet.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
-        for name, value in self.values.items():
-            sheet.addRow(plain_label(name, "muted"), value)
+        self.sheet = Sheet()
         self.form = OptionsForm(models.options.fixed)
         self.loras = LoraList(hub, "loras" in models.options.fixed)
         self.template, self.prompt = _text_box("Chat template"), _text_box("Sample prompt")
@@ -91,7 +67,7 @@ class Details(QWidget):
             page = QWidget()
             page.setLayout(layout)
             self.tabs.addTab(page, title)
-        parts = column(self.title, self.source), self.problem, self._sheet, self.form, self.loras, self.tabs
+        parts = column(self.title, self.source), self.problem, self.sheet, self.form, self.loras, self.tabs
         whole = column(*parts, spacing=2, grow=self.tabs)
         whole.addStretch()
         self.setLayout(whole)
@@ -157,15 +133,12 @@ class Details(QWidget):
         fresh, self.facts = self.facts is None, facts
         self.problem.setText(problem)
         self.problem.setVisible(bool(problem))
-        self._sheet.setVisible(facts is not None)
+        self.sheet.show_facts(facts, self._loaded.lacks if self._loaded else ())
         self.tabs.setVisible(facts is not None)
         for fields in (self.form, self.loras):
             fields.setVisible(bool(self._model and not self._model.problem))
-        if facts:
-            for label, text in zip(self.values.values(), _spelled(facts), strict=True):
-                label.setText(text)
-            if fresh:
-                self._fill_template()
+        if facts and fresh:
+            self._fill_template()
         self._hub.touch()
 
     def _read_again(self) -> None:

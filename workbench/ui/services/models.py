@@ -12,10 +12,12 @@ from PySide6.QtWidgets import QWidget
 
 from engine.protocol.commands import ListHostCalls, ListModels, LoadModel, PullModel, UnloadModel
 from engine.protocol.errors import DoesNotFit, EngineDied, EngineError
+from engine.protocol.events import Progress
+from engine.protocol.hub_names import usual_name
 from engine.protocol.values import STARTER_DOWNLOAD_MB, STARTER_MODEL, ModelInfo, ModelOptions, StoredModel
 from workbench.log_file import log
 from workbench.state.spelling import counted
-from workbench.state.workspace.model_options import OptionsByModel, free_name
+from workbench.state.workspace.model_options import OptionsByModel, free_name, is_named
 from workbench.state.workspace.settings import Settings
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
@@ -23,6 +25,12 @@ from workbench.ui.widgets.basic import confirm
 
 _RECENT = 8
 STARTER_NAME = STARTER_MODEL.split("/")[1]
+
+
+def spelled_job(job: Progress) -> str:
+    if job.in_bytes and job.total:
+        return f"{job.label}: {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB"
+    return job.label
 
 
 class Models(QObject):
@@ -65,9 +73,14 @@ class Models(QObject):
         stored = any(model.source.removesuffix(":Q8_0") == STARTER_MODEL for model in self.stored)
         return "downloaded" if stored else f"{STARTER_DOWNLOAD_MB} MB download"
 
+    def stored_as(self, source: str) -> StoredModel | None:
+        """Returns the stored model that a name stands for."""
+        return next((model for model in self.stored if is_named(model, source)), None)
+
     def load(self, source: str) -> None:
         """Loads a model in place of the loaded ones. They stay if the load fails."""
         self._link.start()
+        source = usual_name(source)
         loaded = [(model.source, self.in_use.get(name)) for name, model in self._hub.session.models.items()]
         if not self.loading and loaded == [(source, self.options.of(source))]:
             return  # Loading it again would only end its runs.
@@ -253,7 +266,6 @@ class Models(QObject):
         self._shown_jobs = set(jobs)
         for topic, job in jobs.items():
             cancel = ("Cancel", self.cancel_jobs) if job.cancellable else None
-            text = job.label
-            if job.in_bytes and job.total:
-                text += f": {job.done / 1e6:,.0f} of {job.total / 1e6:,.0f} MB"
-            self._hub.noticed.emit(Alert(topic, text, False, cancel, (job.done, job.total), False))
+            self._hub.noticed.emit(
+                Alert(topic, spelled_job(job), False, cancel, (job.done, job.total), False)
+            )

@@ -55,7 +55,7 @@ class ModelPicker(QToolButton):
             self._models.load(name)
 
     async def choose_repository(self) -> None:
-        label = "Repository, as owner/repo or owner/repo:QUANT (Q8_0, F16, F32, ...)"
+        label = "owner/repo, owner/repo:QUANT, or the URL of a repository or a file"
         if source := await ask_text(self, "Load from Hugging Face", label):
             self._models.load(source)
 

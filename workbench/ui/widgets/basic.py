@@ -17,6 +17,7 @@ from PySide6.QtWidgets import (
     QLabel,
     QMessageBox,
     QPlainTextEdit,
+    QPushButton,
     QSizePolicy,
     QToolButton,
     QWidget,
@@ -163,6 +164,13 @@ class IconButton(QToolButton):
 
 def button(text: str, tip: str, action: Callable[[], object], checkable: bool = False) -> QToolButton:
     made = configure(QToolButton(), objectName="small", text=text, toolTip=tip, checkable=checkable)
+    made.clicked.connect(lambda: action())
+    return made
+
+
+def push(text: str, tip: str, action: Callable[[], object]) -> QPushButton:
+    """Returns a dialog's button, which Enter in a field does not press."""
+    made = configure(QPushButton(text), toolTip=tip, autoDefault=False)
     made.clicked.connect(lambda: action())
     return made
 

@@ -94,6 +94,7 @@ class _Cells(QStyledItemDelegate):
 class Table(QTableView, Generic[_Row]):
     entered_row = Signal(object)  # Enter was pressed on the row.
     picked_row = Signal(object)  # The row was clicked, or Enter was pressed on it.
+    moved_to_row = Signal(object)  # A key moved the cursor to the row.
 
     def __init__(self, theme: Theme, name: str, columns: list[Column[_Row]]) -> None:
         super().__init__()
@@ -151,6 +152,10 @@ class Table(QTableView, Generic[_Row]):
         """Hides the columns with these titles, from the next call of `show_rows` on."""
         self._left_out = set(titles)
 
+    def put_cursor(self, row: _Row) -> None:
+        if self.currentIndex().row() != (place := self.rows.index(row)):
+            self.setCurrentIndex(self._model.index(place, 0))
+
     def reveal_marked(self) -> None:
         marked = next((index for index, row in enumerate(self.rows) if self.is_marked(row)), 0)
         page = self.viewport().height() // self.verticalHeader().defaultSectionSize()
@@ -164,7 +169,10 @@ class Table(QTableView, Generic[_Row]):
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and self.currentIndex().isValid():
             self.entered_row.emit(self.rows[self.currentIndex().row()])
         else:
+            before = self.currentIndex().row()
             super().keyPressEvent(event)
+            if (now := self.currentIndex().row()) not in (before, -1):
+                self.moved_to_row.emit(self.rows[now])
 
     def _fit(self) -> None:
         digit, room = QFontMetrics(code_font()).horizontalAdvance("0"), self.viewport().width()
