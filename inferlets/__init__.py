@@ -25,3 +25,14 @@ GALLERY = {
     "Agents": ["react", "codeact", "swarm", "tool_agent"],
     "Training": ["evolution"],
 }
+
+# These examples cannot run without some features, which are named as `Model.supports` takes them.
+NEEDS = {
+    "steering": ["layers"],
+    "dola": ["layers"],
+    "sliding_window": ["masks", "positions", "splicing"],
+    "attention_sink": ["masks"],
+    "hierarchical_mask": ["masks"],
+    "heavy_hitters": ["attention", "masks"],
+    "evolution": ["adapters"],
+}

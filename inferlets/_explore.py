@@ -3,6 +3,7 @@
 The first blob is that context, as the window has worked it out. A checkpoint follows for each trained adapter in it.
 """
 
+import asyncio
 import base64
 import json
 from array import array
@@ -11,11 +12,14 @@ from typing import Any, NamedTuple
 
 import inferlet
 
+Grown = tuple[inferlet.Distribution, list[inferlet.Page]]
+
 
 class Node(NamedTuple):
     token: int
     lineage: list[int]  # the slots of the explored tokens that it follows
     probability: float  # of all of those and itself
+    pages: list[inferlet.Page]  # where those slots are
 
 
 def at(changes: list[Any], index: int, initial: Any) -> Any:
@@ -57,7 +61,8 @@ async def main(
     }
     adapters |= {revision: name for name, revision in given["loras"].items()}
     queue, count = inferlet.Queue(model, "low"), len(recipe["tokens"])
-    pages = inferlet.Page.allocate(-(-(count + most) // model.page_size), model)
+    masked, page_size = model.supports("masks"), model.page_size
+    pages = inferlet.Page.allocate(-(-(count + most * masked) // page_size), model)
 
     def adapted(index: int) -> dict[str, Any]:
         revision, seed = at(recipe["adapters"], index, None) or (None, 0)
@@ -108,10 +113,40 @@ async def main(
         await last
     ).distributions  # also for a rival, so that it shows as picked from that
     first = likeliest(top, width, mass) if rival is None else [(rival, 1.0)]
-    level, used = (
-        [Node(token, [], probability) for token, probability in first],
-        count,
-    )
+    level = [Node(token, [], probability, pages) for token, probability in first]
+    used = count
+
+    async def as_tree(nodes: list[Node], position: int) -> list[Grown]:
+        """Runs the nodes in one pass. A mask shows each of them only its own lineage."""
+        mask = [
+            sight(given["unseen"], count) + [False] * (used - count + len(nodes))
+            for _ in nodes
+        ]
+        for slot, (node, row) in enumerate(zip(nodes, mask, strict=True), used):
+            for seen in (*node.lineage, slot):
+                row[seen] = True
+        output = await queue.forward(
+            [node.token for node in nodes],
+            pages,
+            used,
+            positions=[position] * len(nodes),
+            mask=[row[: slot + 1] for slot, row in enumerate(mask, used)],
+            distributions=range(len(nodes)),
+            **adapted(count - 1),
+        )
+        return [(top, pages) for top in output.distributions]
+
+    async def as_fork(node: Node, position: int) -> Grown:
+        """Without masks, each node runs on a copy of its parent's last page."""
+        whole, rest = divmod(position, page_size)
+        own = [*node.pages[:whole], *inferlet.Page.allocate(1, model)]
+        if rest:
+            queue.copy(node.pages[whole], own[whole], rest)
+        output = await queue.forward(
+            [node.token], own, position, distributions=[0], **adapted(count - 1)
+        )
+        return output.distributions[0], own
+
     for reach in range(1, depth + 1):
         # Each level gets its share of the tokens, and spends it on the likeliest paths.
         level = sorted(level, key=lambda node: -node.probability)[
@@ -120,36 +155,25 @@ async def main(
         children = []
         for low in range(0, len(level), step):
             nodes = level[low : low + step]
-            mask = [
-                sight(given["unseen"], count)
-                + [False] * (used - count + len(nodes))
-                for _ in nodes
-            ]
-            for slot, (node, row) in enumerate(zip(nodes, mask, strict=True), used):
-                for seen in (*node.lineage, slot):
-                    row[seen] = True
-            output = await queue.forward(
-                [node.token for node in nodes],
-                pages,
-                used,
-                positions=[recipe["positions"][-1] + reach] * len(nodes),
-                mask=[row[: slot + 1] for slot, row in enumerate(mask, used)],
-                distributions=range(len(nodes)),
-                **adapted(count - 1),
+            position = recipe["positions"][-1] + reach
+            grown = await (
+                as_tree(nodes, position)
+                if masked
+                else asyncio.gather(*(as_fork(node, position) for node in nodes))
             )
-            for slot, (node, top) in enumerate(
-                zip(nodes, output.distributions, strict=True), used
+            for slot, (node, (top, own)) in enumerate(
+                zip(nodes, grown, strict=True), used
             ):
-                for token, probability in likeliest(top, width, mass) * (
-                    node.token not in model.stop_ids
-                ):
-                    children.append(
-                        Node(
-                            token,
-                            [*node.lineage, slot],
-                            node.probability * probability,
-                        )
+                children += [
+                    Node(
+                        token,
+                        [*node.lineage, slot],
+                        node.probability * probability,
+                        own,
                     )
+                    for token, probability in likeliest(top, width, mass)
+                    if node.token not in model.stop_ids
+                ]
             used += len(nodes)
         level = children
     return f"Explored {used - count} tokens."

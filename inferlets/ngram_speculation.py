@@ -4,6 +4,8 @@ The text is the same as without guesses. Under Passes, one pass now
 yields several tokens wherever the answer quotes the prompt.
 """
 
+from functools import partial
+
 import inferlet
 
 PROMPT = """Add type hints to this function:
@@ -33,4 +35,6 @@ def look_up(
 async def main(prompt: str = PROMPT, max_tokens: int = 64) -> str:
     ctx = inferlet.Context()
     ctx.user(prompt)
-    return await ctx.generate(max_tokens, temperature=0, drafter=look_up)
+    rivals = 2 if ctx.model.supports("masks") else 1  # rivals form a masked tree
+    drafter = partial(look_up, rivals=rivals)
+    return await ctx.generate(max_tokens, temperature=0, drafter=drafter)

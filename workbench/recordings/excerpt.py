@@ -45,6 +45,7 @@ class _Sieve:
         self._commands: set[int | None] = set()
         self._pages: set[int] = set()
         self._cached: set[tuple[str, int]] = set()  # The runs have put these pages in the prefix cache.
+        self._states: dict[str, list[int]] = {}  # For each model, the runs' pages in which a state ends.
         self._exports: set[Hashable] = set()
         # For each topic in each space, this counts the unread messages of each subscription.
         self._unread: dict[tuple[str, str], dict[int, int]] = {}
@@ -109,6 +110,11 @@ class _Sieve:
                 return replace(event, run=None, task=None)
             case events.ResourcesChanged(action="freed") if self._live:
                 return replace(event, numbers=[page for page in event.numbers if page in self._pages])
+            case events.StatesChanged() if self._live:
+                pages = [page for page in event.pages if page in self._pages]
+                if pages != self._states.get(event.model, []):
+                    self._states[event.model] = pages
+                    return replace(event, pages=pages)
             case events.PrefixesForgotten() if self._live:
                 if pages := [page for page in event.pages if (event.model, page) in self._cached]:
                     return replace(event, pages=pages, cause=None)

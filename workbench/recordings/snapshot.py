@@ -1,4 +1,4 @@
-"""Keeps the past events that a late reader needs: the engine's start, models, exports and the store."""
+"""Keeps the past events that a late reader needs: the engine's start, models, states, exports and the store."""
 
 from collections.abc import Hashable
 
@@ -18,6 +18,8 @@ class Snapshot:
                 self._events = {"engine": event}
             case events.ModelLoaded():
                 self._keep((event.model.name, None), event, True)
+            case events.StatesChanged():
+                self._keep((event.model, "states"), event, True)
             case events.EnginePaused():
                 self._keep("paused", event, True)
             case events.ModelUnloaded():

@@ -20,7 +20,8 @@ _ENTRY_BYTES = 160  # An entry costs this much besides its event.
 
 Scope = Literal["engine", "batch", "space", "topic", "private"]
 _OF_THE_ENGINE = events.EngineStarted, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused
-_OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded  # These hold only numbers.
+# These hold only numbers.
+_OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded, events.StatesChanged
 
 
 class Reader(Protocol):

@@ -27,6 +27,7 @@ class OwnFeed:
         # For each run and pass, this counts the tokens that have yet to run.
         self._passes: dict[int | None, dict[int, int]] = {}
         self._commands: set[int | None] = set()
+        self._ran_last = False  # The latest batch had one of this client's passes.
         for event in backlog.snapshot.events():
             if not isinstance(event, events.ResourcesChanged | events.StoreChanged):
                 self.entries.add(Entry.of(event))
@@ -55,6 +56,8 @@ class OwnFeed:
         if isinstance(event, events.CommandEnded) and event.cause in self._commands:
             self._commands.remove(event.cause)
             return True
+        if isinstance(event, events.StatesChanged):
+            return self._ran_last
         if not isinstance(event, events.BatchStarted | events.BatchRan):
             return False
         waiting = self._passes.values()
@@ -65,7 +68,8 @@ class OwnFeed:
             left[key] -= size
             if left[key] <= 0:
                 del left[key]
-        return bool(own)
+        self._ran_last = bool(own)
+        return self._ran_last
 
 
 class WindowFeed:

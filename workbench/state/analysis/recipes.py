@@ -28,7 +28,9 @@ class RecipeBuilder:
         self._bases: dict[Trace, int] = {}  # This is the index of each pass's first input.
         # What follows an input that ran aside sees the same token's lasting write instead.
         repeated = start.trace.inputs[0] if start and start.trace.event.aside else None
-        lasting = repeated.write if repeated else None
+        # Only a mask can put both writes into one recipe.
+        info = repeated.branch.pieces.model if repeated else None
+        lasting = repeated.write if repeated and not (info and "masks" in info.lacks) else None
         self._counts = _needed([start, lasting])
         self._chains: dict[Trace, Ranges] = {}  # These are the inputs that lead up to each pass.
         for trace in sorted(self._counts, key=lambda trace: trace.event.pass_id):

@@ -92,7 +92,7 @@ class Session:
                 pool.count(event)
             if isinstance(event, events.PassSubmitted) and (run := self.live.get(event.run or 0)):
                 run.note_work(event.time)
-        elif isinstance(event, events.PrefixesForgotten):
+        elif isinstance(event, events.PrefixesForgotten | events.StatesChanged):
             self.traffic.apply(event, None)
 
     def _apply(self, event: events.Event, run: RunState | None) -> None:

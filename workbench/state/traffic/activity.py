@@ -77,6 +77,7 @@ class PassRecord:
     batch: "BatchRecord | None" = None  # This is the last batch that the pass ran in.
     waited: float | None = None
     seconds: float = 0.0
+    replayed: int = 0  # Its batches have replayed so many tokens, for this pass or for others.
 
     @property
     def name(self) -> str:
@@ -101,6 +102,7 @@ class BatchRecord(NamedTuple):
     passes: list[tuple[PassRecord, int]]  # Each pass comes with its number of tokens in this batch.
     size: int  # This counts all its passes, including those of runs that this client does not know.
     tokens: int
+    replayed: int  # A hybrid model ran so many earlier tokens again, to rebuild recurrent states.
 
 
 class Span(NamedTuple):
@@ -119,6 +121,7 @@ class Tally:
     def __init__(self) -> None:
         self.picked = self.computed = self.saved = self.passes = self.batch_mates = 0
         self.reused = self.again = 0  # These tokens are a part of `saved`, and a part of `computed`.
+        self.batch_tokens = self.replayed = 0  # These count whole batches, with other runs' passes.
         self.first_pick = self.last_pick = 0.0
         self.firsts: list[float] = []  # These are the runs' times to their first token.
         self._gaps: Counter[int] = Counter()

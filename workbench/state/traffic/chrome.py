@@ -58,7 +58,9 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
             facts = {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line}
             token = record.token and label(record.token.piece)
             name = record.name + " (computes again)" * bool(record.again)
-            yield trace.slice(name, start, end, pid, tid, **facts, token=token, again=record.again)
+            yield trace.slice(
+                name, start, end, pid, tid, **facts, token=token, again=record.again, replayed=record.replayed
+            )
         busy[tid] = end
     for record in run.passes[:]:
         if record.reused:
@@ -91,8 +93,9 @@ def chrome_trace(traffic: Traffic, runs: Sequence[ActiveRun] | None = None) -> b
         ours = [batch for batch in batches if any(record.queue.run in pids for record, _ in batch[2].passes)]
         entries += [_name("thread", model, _ENGINE, tid)] * bool(ours)
         for start, end, each in ours:
-            name = f"batch {each.number}"
-            entries.append(trace.slice(name, start, end, _ENGINE, tid, passes=each.size, tokens=each.tokens))
+            name = f"batch {each.number}" + " (replays)" * bool(each.replayed)
+            counts = {"passes": each.size, "tokens": each.tokens, "replayed": each.replayed}
+            entries.append(trace.slice(name, start, end, _ENGINE, tid, **counts))
     for run in runs:
         entries += _run(trace, run)
     for message in list(traffic.messages.log):

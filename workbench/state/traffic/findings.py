@@ -21,6 +21,7 @@ KEPT_FINDINGS, _KEPT_PREFIXES = 500, 50_000
 _PREFIX_STEP, _PREFIX_TOKENS = 16, 48
 _SERIAL_FORKS, _SERIAL_PASSES = 3, 4
 _IDLE_PAGES, _IDLE_SECONDS, _IDLE_BATCHES = 4, 5.0, 5
+_REPLAYED_TOKENS, _REPLAYED_SHARE = 512, 1 / 3
 _GREEDY_SECONDS, _STUCK_SECONDS, _SHORT_SECONDS = 1.0, 2.0, 2.0
 _EXHAUSTED = "the KV pool is exhausted"  # The engine says this in every refusal of pages.
 _MORE_ROOM = "Run fewer contexts at once, or load the model with a larger pool (--kv-tokens)."
@@ -69,6 +70,21 @@ class Findings:
         text = f"Its contexts had to give up {pages}. Their tokens are computed again when they are needed."
         finding = Finding("A short pool: evictions", run, text, _MORE_ROOM, Shortage(time), time)
         self._note(run, finding, adds=1)
+
+    def replayed(self, record: PassRecord, time: float) -> None:
+        run, title = record.queue.run, "Replays take much of the work"
+        tally = run.activity.tally
+        share = tally.replayed / (tally.replayed + tally.batch_tokens)
+        if (tally.replayed >= _REPLAYED_TOKENS and share >= _REPLAYED_SHARE) or (title, run) in self.found:
+            text = (
+                f"Its batches ran {tally.replayed:,} earlier tokens again to rebuild recurrent states. "
+                f"That is {share:.0%} of their tokens."
+            )
+            advice = (
+                "A hybrid model replays from the last checkpoint after a rewind, and when its state slots run short. "
+                "Rewind less often, keep fewer contexts going at once, or get more slots with a larger pool (--kv-tokens)."
+            )
+            self._note(run, Finding(title, run, text, advice, record, time))
 
     def dropped(self, run: ActiveRun, event: MessageDropped, message: Message) -> None:
         advice = "The run ended, or closed its subscription, before it had read them."

@@ -1,4 +1,4 @@
-"""Tracks one model's pages, with their contents and holders, and its prefix cache, exports and adapters."""
+"""Tracks one model's pages, with their contents and holders, and its prefix cache, states and exports."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
@@ -67,6 +67,7 @@ class PoolState:
         self.used = 0
         self.pages: dict[int, Page] = {}  # Only pages that have ever been used are here.
         self.cached: set[int] = set()  # These pages are in the prefix cache, whether or not they are held.
+        self.states: Counter[int] = Counter()  # This counts the recurrent states that end in each page.
         self.holdings = Holdings()
         self.exports: dict[tuple[ResourceKind, Name], ExportState] = {}
         self.adapters: dict[int, Counter[ActiveRun | str]] = {}
@@ -86,6 +87,10 @@ class PoolState:
     def note_used(self, used: int, time: float) -> None:
         self.used = used
         self.holdings.used.set(time, used)
+
+    def keep_states(self, pages: Iterable[int]) -> None:
+        self.states = Counter(pages)
+        self.edition += 1
 
     def count(self, event: events.PagesChanged | events.ResourcesChanged | events.PassSubmitted) -> None:
         """Takes an event of a run that is kept as a summary, whose pages have no known holder or tokens."""

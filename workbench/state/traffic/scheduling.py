@@ -63,7 +63,9 @@ class Scheduling:
         self.in_flight.pop(event.model, None)
         parts = [(self.passes[number], size) for number, size in event.passes if number in self.passes]
         start, tokens = event.time - event.seconds, sum(size for _, size in event.passes)
-        batch = BatchRecord(event.batch, event.model, start, event.time, parts, len(event.passes), tokens)
+        batch = BatchRecord(
+            event.batch, event.model, start, event.time, parts, len(event.passes), tokens, event.replayed
+        )
         self.batches.setdefault(event.model, Intervals()).add(start, event.time, batch)
         for record, size in parts:
             activity = record.queue.run.activity
@@ -71,7 +73,7 @@ class Scheduling:
             if start > since:
                 activity.queued.add(since, start, record, record.queue.id)
             activity.running.add(start, event.time, record, record.queue.id)
-            if record.done < record.again:
+            if record.done < record.again or event.replayed:
                 activity.recomputing.add(start, event.time, record, record.queue.id)
             if record.waited is None:
                 record.waited = max(start - since, 0)
@@ -79,6 +81,7 @@ class Scheduling:
                     activity.dependent.add(since, start, record)
             record.done += size
             record.seconds += event.seconds
+            record.replayed += event.replayed
             record.batch = batch
             if record.done >= record.size:
                 self._end(self.passes.pop(record.id))

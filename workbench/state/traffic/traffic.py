@@ -80,6 +80,7 @@ class Traffic:
             events.CommandEnded: lambda event, _: self.scheduling.end_command(event),
             events.ResourcesChanged: self._change_resources,
             events.PrefixesForgotten: self._forget_prefixes,
+            events.StatesChanged: self._change_states,
             events.Broadcast: self._broadcast,
             events.MessageDropped: self._drop,
             events.StoreChanged: lambda event, _: self.messages.write_store(event),
@@ -181,6 +182,10 @@ class Traffic:
         if pool := self.pools.get(event.model):
             pool.uncache(event.pages, event.time)
 
+    def _change_states(self, event: events.StatesChanged, _: object) -> None:
+        if pool := self.pools.get(event.model):
+            pool.keep_states(event.pages)
+
     def _pick(self, run: ActiveRun, token: Token) -> None:
         before = token.previous
         token.delayed = bool(before and before.time < run.activity.resumed)
@@ -261,6 +266,12 @@ class Traffic:
                 tally.computed += size
                 tally.passes += 1
                 tally.batch_mates += batch.size
+        runs = {record.queue.run: record for record, _ in batch.passes}
+        for tally in (self.tally, *(run.activity.tally for run in runs)):
+            tally.batch_tokens += batch.tokens
+            tally.replayed += batch.replayed
+        for record in runs.values() if batch.replayed else ():
+            self.findings.replayed(record, event.time)
 
     def _guest_ran(self, event: events.GuestRan, run: ActiveRun) -> None:
         run.activity.guest.add(event.time - event.seconds, event.time, None)

@@ -1,11 +1,14 @@
-"""Groups and searches the example inferlets."""
+"""Groups and searches the example inferlets, and says which of them a model cannot run."""
 
 import ast
 import inspect
 import tokenize
+from collections.abc import Mapping
 from pathlib import Path
 
-from inferlets import GALLERY
+from engine.protocol.features import refusal
+from engine.protocol.values import ModelInfo
+from inferlets import GALLERY, NEEDS
 from workbench.client.programs import examples
 
 Groups = dict[str, list[Path]]
@@ -16,6 +19,18 @@ def grouped_examples() -> Groups:
     groups = {group: [left.pop(name) for name in names if name in left] for group, names in GALLERY.items()}
     groups.setdefault("Other", []).extend(left.values())
     return {group: paths for group, paths in groups.items() if paths}
+
+
+def obstacles(models: Mapping[str, ModelInfo]) -> dict[str, str]:
+    """Returns the reason for each example that the first model cannot run. The examples use that model."""
+    if not (model := next(iter(models.values()), None)):
+        return {}
+    lacking = {name: [each for each in model.lacks if each in needs] for name, needs in NEEDS.items()}
+    return {
+        name: f"This example will fail. {refusal(model.name, found[0])}."
+        for name, found in lacking.items()
+        if found
+    }
 
 
 def read_docstring(path: Path) -> str:

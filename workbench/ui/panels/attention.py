@@ -40,9 +40,9 @@ def _heat(theme: Theme, share: float) -> QColor:
 
 
 class _HeadMap(QWidget):
-    """A cell for each head of each layer. The labels along its edges pick a whole layer or head."""
+    """A cell for each head of each layer that has attention. The labels along its edges pick a whole layer or head."""
 
-    picked = Signal(int, int)  # layer and head, from 1; 0 is all
+    picked = Signal(int, int)  # These are a row and a head, counted from 1. 0 is all.
 
     def __init__(self, theme: Theme) -> None:
         super().__init__()
@@ -50,6 +50,7 @@ class _HeadMap(QWidget):
         self.setFixedWidth(48 * GAP)
         self._theme = theme
         self.values = np.zeros((1, 1), np.float32)
+        self.numbers = [1]  # Each row shows the layer with this number.
         self.chosen = self._pressed = 0, 0
 
     def cell(self, layer: int, head: int) -> QRectF:
@@ -72,7 +73,7 @@ class _HeadMap(QWidget):
             one, centred = self.cell(1, 1), Qt.AlignmentFlag.AlignCenter | Qt.TextFlag.TextDontClip
             for layer in range(layers, 0, -math.ceil(4 * GAP / max(one.height(), 1))):
                 beside = QRectF(0, self.cell(layer, 1).top(), _LEFT, one.height())
-                painter.drawText(beside, centred, str(layer))
+                painter.drawText(beside, centred, str(self.numbers[layer - 1]))
             for head in range(1, heads + 1, math.ceil(4 * GAP / one.width())):
                 painter.drawText(QRectF(self.cell(1, head).left(), 0, one.width(), _TOP), centred, str(head))
             if any(self.chosen):
@@ -91,7 +92,8 @@ class _HeadMap(QWidget):
     def event(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent) and all(place := self._place(QPointF(event.pos()))):
             value = percent(self.values.item(place[0] - 1, place[1] - 1))
-            QToolTip.showText(event.globalPos(), f"Layer {place[0]}, head {place[1]}: {value}", self)
+            text = f"Layer {self.numbers[place[0] - 1]}, head {place[1]}: {value}"
+            QToolTip.showText(event.globalPos(), text, self)
             return True
         return super().event(event)
 
@@ -117,7 +119,7 @@ class AttentionPanel(Panel):
         )
         self.map, self._caption = _HeadMap(hub.theme), ElidedLabel("muted")
         self.query = choices("Whose attention", _QUERIES, self.refresh)
-        self.layer, self.head = (spinner(name, 0, 0, 0, zero="all") for name in ("Layer", "Head"))
+        self.layer, self.head = choices("Layer", ["all"], self._weigh), spinner("Head", 0, 0, 0, zero="all")
         self._legend = ScaleLegend(partial(_heat, hub.theme))
         self._legend.setToolTip("The scale leaves out the first token, on which idle heads rest")
         layer_label, head_label = plain_label("Layer", "muted"), plain_label("Head", "muted")
@@ -129,8 +131,7 @@ class AttentionPanel(Panel):
         self.set_content(column(self._sheet))
         self.map.picked.connect(self._pick)
         self.view.hovered.connect(self._map_weights_on)
-        for box in (self.layer, self.head):
-            box.valueChanged.connect(lambda _: self._weigh())
+        self.head.valueChanged.connect(lambda _: self._weigh())
 
     def pictured(self) -> QWidget:
         return self._sheet
@@ -151,18 +152,25 @@ class AttentionPanel(Panel):
             self._shown_map, self.weights = attention_map, attention_map.weights[0, 0]
             self.view.show_text(Text(attention_map.tokens))
             self.view.reveal(self.view.flow.rows - 1)
-            self.layer.setMaximum(attention_map.weights.shape[0])
+            self._offer_layers([layer + 1 for layer in attention_map.layers])
             self.head.setMaximum(attention_map.weights.shape[1])
             self._weigh()
             self._map_weights_on(None)
 
-    def _pick(self, layer: int, head: int) -> None:
-        self.layer.setValue(layer)
+    def _offer_layers(self, numbers: list[int]) -> None:
+        chosen, self.map.numbers = self.layer.currentText(), numbers
+        self.layer.clear()
+        self.layer.addItems(["all", *map(str, numbers)])
+        self.layer.setCurrentText(chosen)
+
+    def _pick(self, row: int, head: int) -> None:
+        self.layer.setCurrentIndex(row)
         self.head.setValue(head)
+        self._weigh()
 
     def _weigh(self) -> None:
         if attention_map := self._shown_map:
-            self.map.chosen = chosen = int(self.layer.value()), int(self.head.value())
+            self.map.chosen = chosen = self.layer.currentIndex(), int(self.head.value())
             layers, heads = (slice(each - 1, each) if each else slice(None) for each in chosen)
             self.weights = attention_map.weights[layers, heads].mean((0, 1))
             self._top = float(self.weights[1:].max(initial=0)) or 1.0
@@ -175,7 +183,9 @@ class AttentionPanel(Panel):
             place, weights = token and self.view.text.locate(token), attention_map.weights
             self.map.values = weights[..., place[1]] if place else weights[..., 1:].max(2, initial=0)
             what = f"weight on {label(token.piece)}" if token else "highest weight past the first token"
-            self._caption.setText(f"The map has layers up and heads across, and shows each head's {what}")
+            model = attention_map.query.branch.pieces.model
+            layers = "the attention layers" if model and model.states else "layers"
+            self._caption.setText(f"The map has {layers} up and heads across, and shows each head's {what}")
             self.map.update()
 
     def _weight(self, token: Token) -> float:

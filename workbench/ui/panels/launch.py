@@ -12,6 +12,7 @@ from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
 from workbench.state.spelling import counted
+from workbench.state.workspace.gallery import obstacles
 from workbench.state.workspace.launch_form import COMMAND_LINE, MOST_COPIES, SEED_PATTERN, LaunchForm
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -43,6 +44,10 @@ class LaunchPanel(Panel):
         self.problem = plain_label(role="error", wrap=True)
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
+        self._example: str | None = None
+        self.obstacle = plain_label(role="error", wrap=True)
+        self.obstacle.setMargin(2 * GAP)
+        self.obstacle.hide()
         self.seed = configure(QLineEdit(), placeholderText="random", accessibleName="Seed of the run")
         self.seed.setValidator(QRegularExpressionValidator(QRegularExpression(SEED_PATTERN), self))
         self.seed.textChanged.connect(partial(self._enter, "seed"))
@@ -75,12 +80,21 @@ class LaunchPanel(Panel):
             self._form.addRow(plain_label(name, "muted"), field)
         scroller = QScrollArea(widgetResizable=True)
         scroller.setWidget(sheet)
-        self.set_content(column(self.problem, scroller))
+        self.set_content(column(self.obstacle, self.problem, scroller))
         self.clear()
 
     def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
         self._entered, self.fields = LaunchForm(), {}
         self.show_empty(text)
+
+    def show_example(self, name: str | None) -> None:
+        """Takes the name of the example that is open and unchanged, if there is one."""
+        self._example = name
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.obstacle.setText(text := obstacles(self.hub.session.models).get(self._example or "", ""))
+        self.obstacle.setVisible(bool(text))
 
     def show_problem(self, text: str) -> None:
         self.problem.setText(text)

@@ -8,7 +8,7 @@ from PySide6.QtCore import QEvent, QObject, QPoint, Qt
 from PySide6.QtGui import QColor, QKeyEvent
 from PySide6.QtWidgets import QMenu, QTreeWidget, QTreeWidgetItem
 
-from workbench.state.workspace.gallery import grouped_examples, read_docstring, search
+from workbench.state.workspace.gallery import grouped_examples, obstacles, read_docstring, search
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
@@ -26,6 +26,7 @@ class LibraryPanel(Panel):
         super().__init__(hub)
         self._examples = grouped_examples()
         self._docstrings: dict[Path, str] = {}
+        self._obstacles: dict[str, str] = {}
         self._shown: object = None
         self.query = filter_field("Find an inferlet", "Search inferlets")
         self.tree = configure(
@@ -50,7 +51,9 @@ class LibraryPanel(Panel):
 
     def refresh(self) -> None:
         settings, query = self.hub.settings, self.query.text().strip()
-        if self._shown == (look := (settings.files[:], self.hub.theme.colours, query, len(self._docstrings))):
+        self._obstacles = obstacles(self.hub.session.models)
+        look = settings.files[:], self.hub.theme.colours, query, len(self._docstrings), self._obstacles
+        if self._shown == look:
             return
         self._shown = look
         # The user's files come first, where no number of examples pushes them out of sight.
@@ -97,10 +100,12 @@ class LibraryPanel(Panel):
         group = self._note(name)
         self.tree.addTopLevelItem(group)
         for path in paths:
-            item = QTreeWidgetItem(group, [path.name])
+            obstacle = self._obstacles.get(path.stem) if name != _MINE else None
+            group.addChild(item := self._note(path.name) if obstacle else QTreeWidgetItem([path.name]))
             item.setData(0, _PATH, str(path))
-            item.setIcon(0, self.hub.theme.icon("file-code-outline"))
-            item.setToolTip(0, plain_tooltip(self._docstrings.get(path) or str(path)))
+            item.setIcon(0, self.hub.theme.icon("cancel" if obstacle else "file-code-outline"))
+            about = self._docstrings.get(path) or str(path)
+            item.setToolTip(0, plain_tooltip(f"{obstacle}\n\n{about}" if obstacle else about))
         if not paths:
             group.addChild(self._note("Open or drop a .py or .wasm"))
         group.setExpanded(expanded)

@@ -49,6 +49,11 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
         lambda record: record.batch and record.batch.number,
     ),
     ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch and record.batch.size),
+    (
+        "Batch replay",
+        "Earlier tokens that its batches ran again, to rebuild the recurrent states of all their passes",
+        lambda record: record.replayed or None,
+    ),
     ("Queued", "Time from submission to its first batch", lambda record: _milliseconds(record.waited)),
     ("Ran", "Time of its batches, sampling included", lambda record: _milliseconds(record.seconds or None)),
     ("Token", "The token picked from its logits", _picked),
@@ -137,6 +142,7 @@ class PassesPanel(Panel):
         activity, steered = run.activity, any(branch.steered for branch in run.tree.branches)
         reused = activity.tally.reused or activity.evicted_pages
         rare = {"Reused": reused, "Again": activity.tally.again, "Steered": steered}
+        rare["Batch replay"] = activity.tally.replayed
         for index, (title, _, _) in enumerate(_COLUMNS):
             self.table.setColumnHidden(index, not rare.get(title, True))
         if selection != self._shown:

@@ -92,6 +92,9 @@ _BATCH_COLUMNS: list[Column[BatchRecord]] = [
     ),
     count_column("Passes", "", lambda each: each.size),
     count_column("Tokens", "", lambda each: each.tokens),
+    count_column(
+        "Replayed", "Earlier tokens that ran again, to rebuild recurrent states", lambda each: each.replayed
+    ),
     Column(
         "Took",
         "",
@@ -160,6 +163,7 @@ class QueuesPanel(Panel):
         latest = [each for track in scheduling.batches.values() for each in track.until(end, _MOST_BATCHES)]
         latest.sort(key=lambda each: -each.number)
         self._batch = self._batch if self._record else next(iter(latest), None)
+        self.batches.leave_out(*["Replayed"] * (not session.traffic.tally.replayed))
         self.batches.show_rows(latest)
         self.passes.show_rows(self._batch.passes if self._batch else [])
         entry = self._entry = next(filter(self.queues.is_marked, rows), None)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from engine.protocol import commands
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Divergence, WholeVocabulary
+from engine.protocol.features import Feature, refusal
 from engine.protocol.values import Choice, ModelInfo, Program
 from workbench.state.analysis.recipes import RecipeBuilder, Unrepeatable
 from workbench.state.analysis.token_path import Trail
@@ -37,9 +38,10 @@ class Reach(NamedTuple):
 
 
 class AttentionMap(NamedTuple):
-    """The attention weights of `query`, indexed by layer, by head and by position in `tokens`."""
+    """The attention weights of `query`, indexed by place in `layers`, by head and by place in `tokens`."""
 
     query: Token
+    layers: list[int]
     tokens: list[Token]
     weights: NDArray[np.float32]
 
@@ -67,18 +69,22 @@ class Inspector:
     async def lens(self, token: Token) -> list[Choice]:
         if token.id < 0:
             raise Unavailable("This input is an embedding, which no layer predicts.")
+        _require(token, "layers")
         builder = await self._build_recipe(token)
         return await self._link.request(commands.ReadLens(builder.recipe, builder.input, token.id))
 
     async def attention_map(self, token: Token, predicting: bool) -> AttentionMap:
         """Returns the attention of the token or, with `predicting`, of the input that predicted it."""
+        _require(token, "attention")
         builder = await self._build_recipe(token, predicting)
         found = await self._link.request(commands.ReadAttention(builder.recipe, builder.input))
         (trail := Trail()).follow(token)
         inputs = builder.tokens(trail.tokens)
         shown = {each: column for column, index in enumerate(found.inputs) if (each := inputs[index])}
         weights = np.frombuffer(found.weights, np.float32).reshape(len(found.layers), found.heads, -1)
-        return AttentionMap(inputs[builder.input] or token, list(shown), weights[..., list(shown.values())])
+        return AttentionMap(
+            inputs[builder.input] or token, found.layers, list(shown), weights[..., list(shown.values())]
+        )
 
     async def score(self, run: RunState) -> None:
         """Computes the log-probability and the distribution of each token of the run that lacks them."""
@@ -177,9 +183,14 @@ class Inspector:
                 return model
         action = f"Load {wanted.name}", partial(self.models.load, wanted.source)
         text = f"This needs {wanted.name}, which is not loaded."
-        if refusal := self._link.refusal("load it"):
-            raise Unavailable(f"{text} {refusal}")
+        if reason := self._link.refusal("load it"):
+            raise Unavailable(f"{text} {reason}")
         raise Unavailable(text, action)
+
+
+def _require(token: Token, feature: Feature) -> None:
+    if (model := token.branch.pieces.model) and feature in model.lacks:
+        raise Unavailable(f"{refusal(model.name, feature)}.")
 
 
 def _targets(builder: RecipeBuilder, tokens: list[Token]) -> dict[Token, tuple[int, int]]:

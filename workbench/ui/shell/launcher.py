@@ -226,6 +226,7 @@ class Launcher(QObject):
         if (tab := self._editors.current) is None:
             self._form.clear()
             return
+        self._form.show_example(None if tab.unsaved else tab.example)
         if tab.is_component:
             self._parameters[tab] = COMMAND_LINE
         if tab in self._parameters:

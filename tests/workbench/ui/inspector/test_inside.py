@@ -86,7 +86,7 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
         assert np.abs(panel.inquiry.answer.weights - weights).max() < 1e-4
         assert panel.weights == pytest.approx(weights.mean((0, 1)), abs=1e-4)
     user.click(panel.map, panel.map.cell(7, 3).center().toPoint())
-    assert (panel.layer.value(), panel.head.value()) == (7, 3)
+    assert (panel.layer.currentText(), panel.head.value()) == ("7", 3)
     assert panel.weights == pytest.approx(weights[6, 2], abs=1e-4)
     panel.head.setValue(0)
     assert panel.weights == pytest.approx(weights[6].mean(0), abs=1e-4)

@@ -68,6 +68,11 @@ _COLUMNS: list[Column[Figures]] = [
         "Again", "Tokens that were computed again after an eviction", lambda each: each.tally.again, spare=3
     ),
     count_column(
+        "Replayed",
+        "Earlier tokens that its batches ran again, to rebuild recurrent states",
+        lambda each: each.tally.replayed,
+    ),
+    count_column(
         "Saved", "Tokens that came from forks, imports and the prefix cache", lambda each: each.tally.saved
     ),
 ]
@@ -110,7 +115,9 @@ class MetricsPanel(Panel):
         rows = [Figures(None, traffic.tally, used, traffic.history.most_pages)]
         for run in reversed(session.runs):
             rows.append(Figures(run, run.activity.tally, run.activity.pages, run.activity.most_pages))
-        self.table.leave_out(*["Again"] * (not traffic.tally.again))
+        self.table.leave_out(
+            *["Again"] * (not traffic.tally.again), *["Replayed"] * (not traffic.tally.replayed)
+        )
         self.table.show_rows(rows)
         end = int(self.hub.now) - bool(session.live)  # the present second is not yet whole
         if self._drawn != (drawn := (session, end, colours, bool(session.live) or traffic.edition)):

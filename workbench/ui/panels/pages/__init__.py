@@ -1,8 +1,9 @@
-"""The Pages panel maps the KV pool, and shows the selected page's tokens and the selected pass's mask."""
+"""The Pages panel maps the KV pool and its recurrent states, and shows the selected page and the selected mask."""
 
 from PySide6.QtWidgets import QWidget
 
 from engine.protocol.commands import ForgetPrefixes
+from engine.protocol.values import spelled_size
 from workbench.state.run_info import RunInfo
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label, one_line
@@ -36,6 +37,19 @@ def _holders(page: Page, cached: bool) -> str:
             "Cached: free, but kept for a prompt that begins with the same tokens" if cached else "Free now"
         )
     return f"Held by {', '.join(names)}{more}"
+
+
+def _states(pool: PoolState) -> str:
+    kept, slots, size = pool.states.total(), pool.info.states, pool.info.state_bytes
+    memory = f"{spelled_size(kept * size)} of {spelled_size(slots * size)}"
+    return f"Recurrent state: {kept:,} of {slots:,} slots in use · {memory}"
+
+
+def _about(page: Page, pool: PoolState) -> str:
+    kept = pool.states[page.number]
+    states = f" · {counted(kept, 'checkpoint')}" * bool(kept)
+    holders = _holders(page, page.number in pool.cached)
+    return f"Page {page.number} · {page.filled} of {len(page.slots)} slots{states}\n{holders}"
 
 
 def _text(page: Page) -> str:
@@ -84,13 +98,16 @@ class PagesPanel(Panel):
         self.history.picked_row.connect(
             lambda each: hub.select_evidence(each.run, each.record) if each.record else None
         )
-        key = plain_label(_KEY, "muted", wrap=True)
+        self.key, self.states = plain_label(role="muted", wrap=True), plain_label(wrap=True)
+        self.states.setToolTip(
+            "A pass goes on from a checkpoint. Without one, it first replays earlier tokens"
+        )
         self.forget_button = button(
             "Forget cached",
             "Empty the prefix cache of every model, so that the next prompt is computed afresh",
             lambda: link.command(ForgetPrefixes()),
         )
-        footing = strip(key, self.forget_button)
+        footing = strip(self.key, self.forget_button)
         footing.setStretch(0, 1)
         summary = strip(column(self.about, self.text))
         self._side = QWidget()
@@ -100,7 +117,11 @@ class PagesPanel(Panel):
         side.setStretch(3, 1)
         self.add_picture_tool()
         self.set_content(
-            row(column(strip(self.model), self.map, footing, grow=self.map), self._side, spacing=0)
+            row(
+                column(strip(self.model, self.states), self.map, footing, grow=self.map),
+                self._side,
+                spacing=0,
+            )
         )
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
 
@@ -125,10 +146,11 @@ class PagesPanel(Panel):
         page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
         self.map.show_pool(pool, page, own.pages if own else ())
         self.about.setText(
-            f"Page {page.number} · {page.filled} of {len(page.slots)} slots\n{_holders(page, page.number in pool.cached)}"
-            if page
-            else "Click a page for its tokens, holders and history."
+            _about(page, pool) if page else "Click a page for its tokens, holders and history."
         )
+        self.states.setText(_states(pool))
+        self.states.setVisible(bool(pool.info.states))
+        self.key.setText(_KEY + " · violet bar: a checkpoint of recurrent state" * bool(pool.info.states))
         self.text.setText(_text(page) if page else "")
         self.history.show_rows(list(page.history)[::-1] if page else [])
         self.reads.setText(_pages(own) if own else "Select a token or a pass for its pages and its mask.")

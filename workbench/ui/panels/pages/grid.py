@@ -67,6 +67,11 @@ class PoolMap(QAbstractScrollArea):
             for box in cached:
                 painter.drawEllipse(box)
             painter.setRenderHint(QPainter.RenderHint.Antialiasing, False)
+            for number in pool.states if pool else ():
+                if first <= number < end:
+                    bar = self.rect_of(number).adjusted(_CELL - 7, 0, 0, 0)
+                    painter.fillRect(bar.translated(-1, 0), ink(colours.base))  # A run may be violet too.
+                    painter.fillRect(bar, ink(colours.keyword))
             painter.setPen(ink(colours.text))
             read = (self.rect_of(number) for number in self.read if first <= number < end)
             painter.drawRects([box.adjusted(-1, -1, 0, 0) for box in read])

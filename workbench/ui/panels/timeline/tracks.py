@@ -94,12 +94,14 @@ def describe_holders(session: Session, shortage: Shortage) -> str:
 
 def describe(kind: Kind, item: Any, seconds: float) -> str:
     if isinstance(item, BatchRecord):
-        return f"Batch {item.number}: {counted(item.size, 'pass')}, {counted(item.tokens, 'token')}, {duration(seconds)}"
+        tokens = counted(item.tokens, "token") + f" and {item.replayed:,} replayed" * bool(item.replayed)
+        return f"Batch {item.number}: {counted(item.size, 'pass')}, {tokens}, {duration(seconds)}"
     if isinstance(item, PassRecord):
         facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
         facts += [f"{item.again:,} computed again after an eviction"] if item.again else []
+        facts += [f"its batches replayed {item.replayed:,} for recurrent states"] if item.replayed else []
         token, kind = item.token, "running" if kind == "recomputed" else kind
         picked = f"\nGave {label(token.piece)}" if token and token.source and token.pass_id == item.id else ""
         return f"Pass {item.id}, {kind} for {duration(seconds)}\n{' · '.join(facts)}{picked}"
