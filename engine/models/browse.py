@@ -2,10 +2,8 @@
 
 import json
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import huggingface_hub as hf
 import msgspec
@@ -115,16 +113,13 @@ def _weights_size(sizes: dict[str, int]) -> int:
 
 def _obstacle(source: Repository, sizes: dict[str, int]) -> str | None:
     """Returns why the safetensors cannot be converted, as far as their config shows."""
-    from engine.models.saved_model import DESCRIPTION_FILES, problem_of  # imports gguf, as a search need not
+    from engine.models.saved_model import problem_of  # imports gguf, as a search need not
 
     text = hub_api.read_bytes(source, "config.json", 0, _LONGEST_CONFIG)
-    with tempfile.TemporaryDirectory() as folder:
-        for name in sizes.keys() & DESCRIPTION_FILES:
-            Path(folder, name).touch()  # Only their presence counts.
-        try:
-            problem = problem_of(Path(folder), dict(json.loads(text)))
-        except (ValueError, TypeError, KeyError, AttributeError):
-            problem = "its config.json is damaged"
+    try:
+        problem = problem_of(sizes, dict(json.loads(text)))
+    except (ValueError, TypeError, KeyError, AttributeError):
+        problem = "its config.json is damaged"
     return problem and f"It cannot be converted: {problem}."
 
 

@@ -16,6 +16,7 @@ _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LONGEST_TEXT, _BLOCK = 1 << 20, 1 << 14
 _LENGTH = struct.Struct("<Q")
+_KIND_OF_VOCABULARY = ("tokenizer.ggml.model", "tokenizer.ggml.pre")
 _FEW_TENSORS = 128  # A draft head has fewer than this.
 _OLLAMAS_ARCHITECTURES = (
     *("gptoss", "mllama", "qwen25vl", "deepseekocr", "glm4moelite"),
@@ -77,7 +78,7 @@ class GgufHeader(NamedTuple):
 
     @property
     def names_no_splitter(self) -> bool:
-        """Returns whether a byte-level vocabulary lacks its pre-tokenizer. Only a whole header tells this.
+        """Returns whether a byte-level vocabulary lacks its pre-tokenizer.
 
         llama.cpp would then split text in a way that no model was trained with.
         """
@@ -196,11 +197,9 @@ def _read(reader: _Reader, whole: bool) -> GgufHeader | None:
     for _ in range(keys):
         if not (key := reader.text()):
             return None
-        if (
-            key.startswith("tokenizer.")
-            and "general.architecture" in values
-            and not (sees or drafts or whole)
-        ):
+        in_vocabulary = key.startswith("tokenizer.") and key not in _KIND_OF_VOCABULARY
+        undecided = sees or drafts or GgufHeader(tensors, values, False).names_no_splitter
+        if in_vocabulary and "general.architecture" in values and not (undecided or whole):
             break
         values[key] = reader.value()
         sees = sees or (key.endswith(".vision.block_count") and not key.startswith("clip."))

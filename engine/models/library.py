@@ -173,6 +173,6 @@ def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
         if (index := folder / "model.safetensors.index.json").exists():
             weights = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
         generates = saved_model.generates_text(config) or not config.get("architectures")
-        if weights and generates and not saved_model.problem_of(folder, config):
+        if weights and generates and not saved_model.problem_of(saved_model.file_names(folder), config):
             size = sum(file.stat().st_size for file in weights)
             yield StoredModel(str(folder), size, Folder(folder, None).name, place, unconverted=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def generates_text(config: Config) -> bool:
     return bool(named) and not config.get("is_encoder_decoder")
 
 
-def problem_of(folder: Path, config: Config) -> str | None:
+def problem_of(files: Collection[str], config: Config) -> str | None:
     """Returns why neither converter takes the model, as far as can be told without llama.cpp's."""
     kind, text = str(config.get("model_type", "unknown")), text_config(config)
     quantized = config.get("quantization_config") or config.get("quantization")  # the second is MLX's
@@ -55,15 +56,19 @@ def problem_of(folder: Path, config: Config) -> str | None:
         return f"its weights are already quantized, with {method or 'a method that has no name'}"
     if str(text.get("model_type")) in FAMILIES and (unusual := Architecture(text).problem):
         return unusual
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if not any(name in files for name in _VOCABULARY_FILES):
         return "it has no tokenizer.json"
     return None
+
+
+def file_names(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if path.exists()}
 
 
 def read_config(folder: Path, name: str) -> Config:
     """Returns the model's configuration. Raises EngineError if it shows that the model cannot be converted."""
     config = read_json(folder / "config.json")
-    if problem := problem_of(folder, config):
+    if problem := problem_of(file_names(folder), config):
         raise cannot_convert(name, problem)
     return config
 

@@ -221,6 +221,23 @@ def test_a_listing_judges_each_model_by_the_start_of_its_file(user, hub, model, 
     assert hub.downloads == []
 
 
+def test_a_vocabulary_is_read_before_the_download_only_if_it_names_no_pre_tokenizer(user, hub, tmp_path):
+    def listed(splitter):
+        writer = gguf.GGUFWriter(path := tmp_path / "b.gguf", "llama")
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter)
+        writer.add_token_list([f"token {n}" for n in range(10_000)])
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.close()
+        hub.repositories["a/b"] = {"b.gguf": path.read_bytes()}
+        return browse.list_models("a/b").models[0]
+
+    named = listed("qwen2")
+    assert (named.problem, hub.peeked < named.size / 2) == (None, True)
+    assert "does not name its pre-tokenizer" in listed("default").problem
+
+
 def test_safetensors_are_judged_by_their_config(user, hub, laptop):
     def listed(**config):
         files = {
@@ -281,7 +298,7 @@ def test_a_search_finds_language_models_and_says_what_went_wrong(user, hub, mode
 
 def test_the_command_line_searches_lists_files_and_pulls_a_url(user, hub, model, tmp_path):
     # Their listing is longer than the usual limit for a line from a job.
-    many = {f"{'b' * 100}{n}.gguf": model for n in range(150)}
+    many = {f"{'b' * 1000}{n}.gguf": model for n in range(30)}
     hub.repositories["a/fox"] = many | {
         "b-Q8_0.gguf": model,
         "b-Q4_K_M.gguf": header_bytes(tmp_path, "qwen35"),
