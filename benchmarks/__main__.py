@@ -12,6 +12,7 @@ from benchmarks import (
     crowd,
     debugger,
     growth,
+    hybrid,
     racing,
     reuse,
     scrolling,
@@ -40,6 +41,8 @@ _OTHERS: dict[str, Callable[..., bool]] = {
     "prefix": reuse.measure_prefix,
     "room": reuse.measure_room,
     "rounding": reuse.measure_rounding,
+    "rewind": hybrid.measure_rewind,
+    "turns": hybrid.measure_turns,
 }
 
 
@@ -53,7 +56,9 @@ def main() -> int:
         help="default: the rows of the main table",
     )
     parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a GGUF file, or what converts to one"
+        "--model",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="a GGUF file, what converts to one, or `hybrid` for one with random weights",
     )
     parser.add_argument("--threads", type=int)
     parser.add_argument("--rounds", type=int, help="default: each part has its own")
@@ -61,6 +66,9 @@ def main() -> int:
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 2:
         parser.error("a spread needs at least 2 rounds")
+
+    if options.model == "hybrid":
+        options.model = str(hybrid.random_model())
 
     met, in_table = True, False
     for part in options.only or table.ROWS:

@@ -6,6 +6,9 @@ from peft import LoraConfig, get_peft_model
 
 from tests.reference import Reference
 
+# The matrices of attention, recurrent and dense layers. PEFT refuses the `out_proj` of a Mamba layer.
+DENSE = r".*(\.([qkvo]|in|up|down)_proj|(attn|conv)\.out_proj|in_proj_(qkv|[zab])|\.w[123]|mlp\.(in|out)put_linear)"
+
 
 def save_peft(base, folder, seed=0, size=0.1, **config):
     """`base` is a model's folder or name. Returns a reference that computes with the LoRA."""

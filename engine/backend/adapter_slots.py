@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backend.adapters.adapter import AdapterWeights, Geometry, Lora, Target, fused, paired
+from engine.backend.adapters.adapter import AdapterWeights, Geometry, Lora, Target, fused, joints_of, paired
 from engine.backend.layout import FILES, TRAINED
 from engine.backend.native.decoder import Decoder
 from engine.scheduler.work import BATCH_TOKENS
@@ -91,4 +91,6 @@ class AdapterSlots:
                     own = up[:, low:high].T
                     own = paired(own, head) if head and index < 2 else own
                     matrices[layer, f"attn_{'qkv'[index]}"] = downs[index].T, own
-        self._decoder.fill_bank(TRAINED, slot, fused(matrices, self._decoder.shapes, geometry.widths))
+        self._decoder.fill_bank(
+            TRAINED, slot, fused(matrices, joints_of(self._decoder.shapes, geometry.widths))
+        )

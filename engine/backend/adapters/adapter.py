@@ -7,7 +7,7 @@ widths of Q, K and V), with Q and K in Hugging Face's order. docs/adapters.md gi
 import itertools
 import math
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,6 +25,8 @@ _versions = itertools.count(1)
 Target = tuple[int, str]  # a layer, and GGUF's name for one of its matrices
 # Each target has a down matrix (rank x inputs), and an up matrix (outputs x rank) that includes the scale.
 Matrices = dict[Target, tuple[Floats, Floats]]
+Shapes = Mapping[Target, tuple[int, int]]  # Each product has so many inputs and outputs.
+Joints = dict[Target, dict[str, int]]  # Each joint product has its parts here, in order, with their outputs.
 
 
 class Lora(NamedTuple):
@@ -39,13 +41,29 @@ def paired(up: Floats, head: int) -> Floats:
     return up.reshape(-1, 2, head // 2, up.shape[1]).swapaxes(1, 2).reshape(up.shape)
 
 
-def fused(matrices: Matrices, targets: Collection[Target], widths: Sequence[int]) -> Matrices:
-    """Joins Q, K and V into one block-diagonal LoRA, in layers that compute them with one product."""
+def joints_of(shapes: Shapes, widths: Sequence[int]) -> Joints:
+    """Finds the products that compute several matrices in one. `widths` are those of Q, K and V, if known."""
+    joints: Joints = {}
+    for (layer, name), (_, outputs) in shapes.items():
+        if name == "attn_qkv" and widths:
+            joints[layer, name] = dict(zip(("attn_q", "attn_k", "attn_v"), widths, strict=True))
+        elif name == "attn_qkv_gate":
+            gate = shapes[layer, "ssm_out"][0]
+            joints[layer, name] = {"attn_qkv": outputs - gate, "attn_gate": gate}
+        elif name == "ssm_beta_alpha":
+            joints[layer, name] = dict.fromkeys(("ssm_beta", "ssm_alpha"), outputs // 2)
+    return joints
+
+
+def fused(matrices: Matrices, joints: Joints) -> Matrices:
+    """Joins the parts of each joint product into one block-diagonal LoRA."""
     result = dict(matrices)
-    for layer in {layer for layer, name in matrices.keys() - set(targets)}:
-        parts = {n: result.pop(key) for n in range(3) if (key := (layer, f"attn_{'qkv'[n]}")) in result}
-        ups = [np.pad(up, ((sum(widths[:n]), sum(widths[n + 1 :])), (0, 0))) for n, (_, up) in parts.items()]
-        result[layer, "attn_qkv"] = np.vstack([down for down, _ in parts.values()]), np.hstack(ups)
+    for (layer, joint), parts in joints.items():
+        widths = list(parts.values())
+        found = {n: result.pop((layer, name)) for n, name in enumerate(parts) if (layer, name) in result}
+        ups = [np.pad(up, ((sum(widths[:n]), sum(widths[n + 1 :])), (0, 0))) for n, (_, up) in found.items()]
+        if found:
+            result[layer, joint] = np.vstack([down for down, _ in found.values()]), np.hstack(ups)
     return result
 
 

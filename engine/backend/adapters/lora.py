@@ -12,7 +12,8 @@ import numpy as np
 from blake3 import blake3
 from safetensors import SafetensorError, safe_open
 
-from engine.backend.adapters.adapter import Lora, Matrices, Target, fused, paired
+from engine.backend.adapters.adapter import Lora, Matrices, fused, joints_of
+from engine.backend.adapters.peft_layout import Base, PeftLayout
 from engine.protocol.errors import EngineError
 from engine.protocol.values import LoraFile
 from engine.scheduler.work import Floats
@@ -30,16 +31,6 @@ _VARIANTS = {
 _REWRITES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-class Base(NamedTuple):
-    """The model that a LoRA has to fit."""
-
-    architecture: str
-    shapes: Mapping[Target, tuple[int, int]]  # inputs, outputs
-    widths: tuple[int, ...]  # of Q, K and V
-    paired_head: int | None
-    query_factor: float
-
-
 class _Part(NamedTuple):
     module: str  # This is the file's own name for the matrix.
     name: str  # This is GGUF's name for it.
@@ -50,6 +41,10 @@ class _Part(NamedTuple):
 def read_lora(file: LoraFile, base: Base) -> Lora:
     path = Path(file.path)
     try:
+        if base.rescaled:
+            raise ValueError(
+                "the model's file stores its matrices scaled or rotated; use another quantization"
+            )
         parts = _from_peft(path, base) if path.is_dir() else _from_gguf(path, base)
         with np.errstate(all="ignore"):
             matrices = _placed(list(parts), base)
@@ -96,17 +91,14 @@ def _from_peft(folder: Path, base: Base) -> Iterator[_Part]:
     with safe_open(folder / _TENSORS, "pt") as stored:
         names = stored.keys()
         tensors = {name: stored.get_tensor(name).float().numpy() for name in names}
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == base.architecture)
-    table = gguf.get_tensor_name_map(architecture, max(base.shapes, default=(0, ""))[0] + 1)
+    layout = PeftLayout(base)
     for key, down, up in _pairs(tensors, ".lora_A.weight", ".lora_B.weight"):
         module, rank = key.removeprefix("base_model.model."), len(down)
-        name = table.get_name(module) or table.get_name(module.removeprefix("transformer.")) or ""
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
         scale = next(own, config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        if base.paired_head and name.endswith(("attn_q", "attn_k")) and not len(up) % base.paired_head:
-            up = paired(up, base.paired_head)
-        yield _Part(module, name, down, up * float(scale))
+        for name, first, second in layout.convert(module, down, up):
+            yield _Part(module, name, first, second * float(scale))
 
 
 def _peft_config(folder: Path) -> dict[str, Any]:
@@ -140,16 +132,12 @@ def _pairs(tensors: Mapping[str, Floats], down: str, up: str) -> Iterator[tuple[
 
 
 def _placed(parts: list[_Part], base: Base) -> Matrices:
-    shapes, matrices = dict(base.shapes), {}
-    for (layer, name), (inputs, _) in base.shapes.items():
-        if name == "attn_qkv":
-            widths = zip("qkv", base.widths, strict=False)
-            shapes |= {(layer, f"attn_{part}"): (inputs, width) for part, width in widths}
+    shapes, matrices = base.shapes_with_parts, {}
     for part in parts:
-        block = re.fullmatch(r"blk\.(\d+)\.(\w+)", part.name)
+        block = re.fullmatch(r"blk\.(\d+)\.([\w.]+)", part.name)
         if not block or (target := (int(block[1]), block[2])) not in shapes:
             raise ValueError(
-                f"it changes {part.module}, which is not among this model's attention and dense feed-forward matrices"
+                f"it changes {part.module}, which is not among this model's attention, recurrent and dense feed-forward matrices"
             )
         if (own := (part.down.shape[1], len(part.up))) != shapes[target]:
             mismatch = "its {} maps {} values to {}, not {} to {}".format(part.module, *own, *shapes[target])
@@ -158,4 +146,4 @@ def _placed(parts: list[_Part], base: Base) -> Matrices:
             raise ValueError(f"{part.module} has values that are not finite")
         factor = base.query_factor if target[1] == "attn_q" else 1
         matrices[target] = part.down.astype(np.float32), factor * part.up.astype(np.float32)
-    return fused(matrices, base.shapes, base.widths)
+    return fused(matrices, joints_of(base.shapes, base.widths))

@@ -12,7 +12,10 @@ from engine.backend.native.ggml import tensor_at
 
 TENSORS_PER_TARGET = 7  # what `attach` adds to a graph for one bank, with its two matrices
 
-_WEIGHT = re.compile(rb"blk\.(\d+)\.(attn_(?:q|k|v|qkv|output)|ffn_(?:gate|up|down))\.weight")
+_WEIGHT = re.compile(
+    rb"blk\.(\d+)\.(attn_(?:q|k|v|qkv|output|gate|qkv_gate)|ffn_(?:gate|up|down)(?:_shexp)?"
+    rb"|ssm_(?:in|out|alpha|beta|beta_alpha)|shortconv\.(?:in|out)_proj)\.weight"
+)
 _QKV = {"attn_q": [0], "attn_k": [1], "attn_v": [2], "attn_qkv": [0, 1, 2]}
 
 
@@ -98,13 +101,14 @@ def attach(
         node = tensor_at(splicer.nodes[each.node])
         total = ggml.mul_mat(context, node.src[0], node.src[1])
         tensor_at(total).op_params = node.op_params  # its precision
-        rows, delta = node.ne[1], 0
-        inputs = ggml.reshape_3d(context, node.src[1], each.inputs, 1, rows)
+        rows, delta = node.ne[1] * node.ne[2], 0  # A recurrent layer has an axis for its sequences.
+        flat = ggml.reshape_3d if ggml.is_contiguous(node.src[1]) else ggml.cont_3d
+        inputs = flat(context, node.src[1], each.inputs, 1, rows)
         for bank, of_tokens, of_outputs in own:
             down, up = bank.pairs[each.target]
             slots = of_tokens if rows == tensor_at(of_tokens).ne[1] else of_outputs
             low = ggml.mul_mat_id(context, down, inputs, slots)
             total = ggml.add(context, total, delta) if delta else total
-            delta = ggml.reshape_2d(context, ggml.mul_mat_id(context, up, low, slots), each.outputs, rows)
+            delta = ggml.reshape_3d(context, ggml.mul_mat_id(context, up, low, slots), *node.ne[:3])
         splicer.put_before(each.node, total, delta)
         ggml.become(node, "ADD", total, delta)

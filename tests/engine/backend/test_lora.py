@@ -24,7 +24,7 @@ from tests.engine.api.pie.support import FORMER, Guest, assert_tops
 from tests.engine.backend.test_adapter_bank import fuse
 from tests.engine.backend.test_architectures import FAMILIES, IDS, tolerance_of
 from tests.engine.backend.test_paging import assert_close, chunk, forward
-from tests.lora_files import save_gguf, save_peft
+from tests.lora_files import DENSE, save_gguf, save_peft
 from tests.reference import Reference
 from tests.support import Engine, cli
 
@@ -267,29 +267,8 @@ def test_a_lora_on_the_command_line_belongs_to_the_model_before_it(llama_folder,
 @pytest.mark.parametrize("family", tiny_families.FAMILIES)
 def test_the_newer_families_take_a_lora_on_their_attention_and_recurrent_layers(tmp_path, family):
     folder, path = tiny_families.saved(family)
-    ends = [
-        "q_proj",
-        "k_proj",
-        "v_proj",
-        "o_proj",
-        "in_proj",
-        "out_proj",
-        "qkv",
-        "_z",
-        "_a",
-        "_b",
-        "w1",
-        "w2",
-        "w3",
-        "up_proj",
-        "down_proj",
-        "put_linear",
-    ]
-    linear = (name for name, each in Reference(folder).model.named_modules() if type(each) is torch.nn.Linear)
-    refused = "mamba.out_proj", "mixer.out_proj"  # by PEFT itself
-    targets = [name for name in linear if name.endswith(tuple(ends)) and not name.endswith(refused)]
     with torch.no_grad():
-        model = save_peft(folder, tmp_path / "own", size=0.05, target_modules=targets).model
+        model = save_peft(folder, tmp_path / "own", size=0.05, target_modules=DENSE).model
         expected = model(torch.tensor([X])).logits[0].numpy()
     backend = Backend(path, options(tmp_path / "own"))
     ours = forward(backend, adapted(backend, 1, "own"), adapted(backend, 2, None))
