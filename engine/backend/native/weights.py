@@ -119,8 +119,9 @@ class Weights(Vocabulary):
         )
         weakref.finalize(self, llama.llama_model_free, self.handle).atexit = False
         super().__init__(self.handle, path)
+        self.architecture = self._metadata("general.architecture")
         self.device = ", ".join(dict.fromkeys(place.name for place in places)) or "CPU"
-        if places and gpu_layers and gpu_layers < (layers := llama.llama_model_n_layer(self.handle) + 1):
+        if places and gpu_layers and gpu_layers < (layers := int(self._setting("block_count")) + 1):
             self.device += f", {gpu_layers} of {layers} layers"
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
@@ -128,7 +129,6 @@ class Weights(Vocabulary):
         self.is_hybrid = bool(llama.llama_model_is_hybrid(self.handle))
         self.layers = llama.llama_model_n_layer(self.handle)
         self.input_size = llama.llama_model_n_embd_inp(self.handle)
-        self.architecture = self._metadata("general.architecture")
         self.window = max(llama.llama_model_n_swa(self.handle), 0)  # The graph may have no use for it.
         stated = self._setting("attention.sliding_window") if self.architecture in _IGNORED_WINDOWS else 0
         self.ignored_window = min(int(stated or 0), 2**31 - 1)  # We apply this one to all layers.

@@ -17,8 +17,10 @@ from engine.models.memory_estimate import facts_from, header_and_size
 from engine.models.ollama import ChatLayers
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
+from engine.runtime.serving import loading
 from engine.runtime.serving.fitting import Needs, Room, fit
 from engine.runtime.serving.placement import place
+from engine.runtime.serving.safe_mode import SafeMode
 from tests import tiny_families, tiny_models
 from tests.model_stores import stub
 
@@ -106,6 +108,16 @@ def test_a_hybrids_states_count_towards_its_default_pool(monkeypatch):
     # A quarter of 20 GB would hold 151,552 tokens. Each also brings 64 KiB of states, so it holds a third of that.
     assert (facts.pool_tokens, facts.states) == (49_152, 61)
     assert facts.memory - facts.working == 4 * GB + (49_152 + 256) * QWEN_TOKEN + 62 * QWEN_STATE
+
+
+def test_a_load_keeps_as_many_states_as_the_estimate_says(monkeypatch):
+    monkeypatch.setattr("engine.scheduler.work._STATE_BUDGET", 40_000)
+    monkeypatch.setattr("engine.scheduler.work._STATE_BUDGET_PER_PAGE", 0)
+    path, options = tiny_families.saved("lfm2")[1], ModelOptions(8192, threads=1, gpu_layers=0)
+    backend = loading._open("it", path, ChatLayers(), options, SafeMode(), False, lambda _: True)
+    backend.close()
+    # Two layers keep two inputs of 128 numbers each, which makes 2,048 bytes a state.
+    assert backend.states == facts_from("it", *header_and_size(path), options, False).states == 19
 
 
 def test_a_device_holds_the_states_and_the_keys_of_its_own_layers():

@@ -128,7 +128,7 @@ def test_what_is_no_model_is_left_out_and_what_cannot_load_says_why(user, tmp_pa
             "big": None,
             "text": None,
             "half": "incomplete",
-            "embed": "an encoder model",
+            "embed": "an encoder model, which has no KV cache to page",
             "hybrid": None,
             **dict.fromkeys(only_ollama, "in a layout that only Ollama can load"),
         }

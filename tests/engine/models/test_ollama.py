@@ -25,7 +25,9 @@ from tests.support import Engine
 
 LIBRARY = "registry.ollama.ai/library"
 OPTIONS = ModelOptions(256, "f32", threads=1, gpu_layers=0)
-TEXT = "the other fox saw 12345 towns,  it's né"
+TEXT = (
+    "the other fox saw 12345 towns,  o'the né"  # llama.cpp's default pre-tokenizer splits "o'the" otherwise.
+)
 CHAT = [("system", "Be brief."), ("user", "Hi"), ("assistant", "Hello"), ("user", "Why?")]
 TURN = "[INST] {{ if .System }}<<{{ .System }}>> {{ end }}{{ .Prompt }} [/INST] {{ .Response }}</s>\n"
 BY_MESSAGES = "{{- range .Messages }}{{ .Role }}: {{ .Content }}\n{{ end }}"
@@ -34,7 +36,8 @@ BY_MESSAGES = "{{- range .Messages }}{{ .Role }}: {{ .Content }}\n{{ end }}"
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        yield move_home(patch, tmp_path_factory.mktemp("home")) / "ollama"
+        patch.setenv("OLLAMA_MODELS", str(store := tmp_path_factory.mktemp("ollama")))
+        yield store
 
 
 @pytest.fixture(scope="module")
