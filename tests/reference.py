@@ -29,6 +29,8 @@ class Reference:
 
     @torch.no_grad()
     def _forward(self, tokens, positions=None, visible=None, **outputs):
+        if positions is None and visible is None:
+            return self.model(torch.tensor([list(tokens)]), use_cache=False, **outputs)
         count = len(tokens)
         visible = torch.tensor(np.tri(count, dtype=bool) if visible is None else visible)
         positions = torch.tensor([list(range(count) if positions is None else positions)])
@@ -39,7 +41,7 @@ class Reference:
         mask, config = additive(visible), self.model.config
         if window := getattr(config, "sliding_window", None):  # a given mask replaces the model's own
             near = additive(visible & (positions.T - positions < window))
-            mixed = config.model_type.startswith("gemma")
+            mixed = "sliding_attention" in (getattr(config, "layer_types", None) or ())
             mask = {"full_attention": mask, "sliding_attention": near} if mixed else near
         return self.model(
             torch.tensor([list(tokens)]), attention_mask=mask, position_ids=positions, **outputs
@@ -50,7 +52,13 @@ class Reference:
 
     def attention(self, *inputs):
         """By layer, head, query and key."""
-        return torch.cat(self._forward(*inputs, output_attentions=True).attentions).numpy()
+        found = self._forward(*inputs, output_attentions=True).attentions
+        return torch.cat([layer for layer in found if layer is not None]).numpy()
+
+    @property
+    def attention_layers(self):
+        having = [any(name.endswith("q_proj") for name, _ in block.named_modules()) for block in self._blocks]
+        return np.flatnonzero(having).tolist()
 
     @property
     def _blocks(self):
@@ -89,9 +97,9 @@ class Reference:
     @torch.no_grad()
     def head(self, states):
         base = self.model.base_model
-        logits = self.model.lm_head(
-            (base.ln_f if hasattr(base, "ln_f") else base.norm)(torch.as_tensor(states))
-        )
+        name = next(name for name in ("norm", "ln_f", "norm_f", "embedding_norm") if hasattr(base, name))
+        logits = self.model.lm_head(getattr(base, name)(torch.as_tensor(states)))
+        logits /= getattr(self.model.config, "logits_scaling", 1)
         cap = getattr(self.model.config, "final_logit_softcapping", None)
         return (cap * torch.tanh(logits / cap) if cap else logits).numpy()
 

@@ -43,7 +43,8 @@ def _slopes(heads: int, alibi: float) -> np.ndarray:
     """Returns each head's factor for the mask. Heads past a power of two get the slopes in between."""
     whole = 1 << (heads.bit_length() - 1)
     steps = np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5])
-    return np.exp2(-alibi * steps / whole)
+    slopes: np.ndarray = np.exp2(-alibi * steps / whole)
+    return slopes
 
 
 def add_scores(context: int, graph: int, attention: list[int], cells: int) -> list[Scores]:

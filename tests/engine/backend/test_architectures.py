@@ -1,12 +1,12 @@
 """Each family, converted from a tiny model with random weights, against transformers."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from llama_cpp import Llama
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
 from engine.backend.backend import Backend
 from engine.backend.native import devices, ggml
@@ -16,7 +16,8 @@ from engine.models.fetch_and_convert import prepare
 from engine.models.file_checks import checked_gguf
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
-from tests import tiny_models
+from engine.scheduler.work import EMBEDDED, Batch, LogitRow, Steering, Vector
+from tests import tiny_families, tiny_models
 from tests.engine.backend.test_paging import assert_close, chunk, forward
 from tests.inferlets.sdk.test_chat import converse
 from tests.reference import Reference
@@ -70,6 +71,11 @@ def model(request, tmp_path_factory):
     ]
 )
 def backend(request, model, monkeypatch):
+    yield from placed(request, model[0], monkeypatch)
+
+
+def placed(request, path, monkeypatch):
+    """Yields a backend in the place that the request's parameter names."""
     place, layers = (
         request.param,
         {"device": None, "partly on a device": 2, "gpu": None}.get(request.param, 0),
@@ -79,9 +85,12 @@ def backend(request, model, monkeypatch):
     if place == "dense fallback":
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     workers = (request.getfixturevalue("device"),) if "device" in place else ()
-    backend = Backend(model[0], ModelOptions(1024, "f32", 1, layers, workers=workers))
-    on_host = {bool(ggml._is_host(ggml.tensor_at(each).buffer)) for each in backend._decoder._graph._pool}
-    assert on_host == {0: {True}, 2: {True, False}, None: {False}}[layers]
+    backend = Backend(path, ModelOptions(1024, "f32", 1, layers, workers=workers))
+    on_host = {
+        bool(ggml._is_host(ggml.tensor_at(each).buffer)) for each in backend._decoder._graph.pool_tensors
+    }
+    last_has_kv = not path.stem.startswith(("gemma4", "nemotron"))
+    assert on_host == {0: {True}, 2: {True, not last_has_kv}, None: {False}}[layers]
     yield backend
     backend.close()
     vars(backend).clear()  # its tokenizer holds the weights, and pytest holds it
@@ -110,6 +119,97 @@ def test_forks_masks_and_windows(model, backend, request):
     assert_close(masked, reference.logits(tokens, positions, visible)[38:], tolerance)
 
 
+@pytest.fixture(scope="module", params=tiny_families.FAMILIES)
+def family(request):
+    """A family that llama.cpp's converter converts."""
+    folder, path = tiny_families.saved(request.param)
+    return path, Reference(folder), tolerance_of(request.param)
+
+
+@pytest.fixture(
+    params=[
+        "row lists",
+        "dense fallback",
+        pytest.param("device", marks=pytest.mark.slow),
+        pytest.param("partly on a device", marks=pytest.mark.slow),
+    ]
+)
+def family_backend(request, family, monkeypatch):
+    yield from placed(request, family[0], monkeypatch)
+
+
+def test_forks_batches_and_rewinds_past_the_window(family, family_backend):
+    (_, reference, tolerance), backend = family, family_backend
+    pages = [[60, 21, 40, 7, own, own + 1] for own in (33, 2, 50)]
+    texts = [X[:70], X[:70], X[:70]]
+    found = []  # Each entry has a text, some of its indices, and the logits after those.
+
+    def append(parts):
+        chunks = [chunk(pages[fork], len(texts[fork]), tokens) for fork, tokens in parts.items()]
+        rows = np.split(forward(backend, *chunks), np.cumsum([len(each.tokens) for each in chunks])[:-1])
+        for (fork, tokens), own in zip(parts.items(), rows, strict=True):
+            texts[fork] = texts[fork] + tokens
+            found.append((texts[fork], slice(-len(tokens), None), own))
+
+    forward(backend, chunk(pages[0], 0, X[:5], outputs=[]))
+    found.append((X[:70], [8, 45, 69], forward(backend, chunk(pages[0], 5, X[5:70], outputs=[3, 40, 64]))))
+    backend.move([(33 * 16, own[4] * 16, 6) for own in pages[1:]])
+    for step in range(3):
+        append({(fork + step) % 3: [X[70 + 3 * step + fork]] for fork in range(3)})
+    append({0: X[80:89], 1: X[90:91], 2: X[92:96]})
+    texts[0], texts[2] = texts[0][:-7], texts[2][:67]
+    append({0: X[:1], 2: X[1:2]})
+    for text, indices, rows in found:
+        assert_close(rows, reference.logits(text)[indices], tolerance)
+
+
+def test_the_views_of_layers_and_attention(family):
+    path, reference, tolerance = family
+    backend, text = Backend(path, ModelOptions(256, "f32", 1, 0)), X[:21]
+    assert not {"layers", "attention"} & set(backend.lacks)
+    vectors = {layer: np.linspace(-1, layer, 128, dtype=np.float32) for layer in (0, backend.layers - 1)}
+    steering = Steering.of(vectors)
+    with reference.steered(vectors, slice(10, None)):
+        outputs, attention = reference.layer_outputs(text), reference.attention(text)
+
+    forward(backend, chunk([5], 0, text[:10], outputs=[]))
+    row, weights = LogitRow(0, layers=Vector()), Vector()
+    middle = chunk([5, 3], 10, text[10:20], outputs=[4])._replace(steering=steering, taps=True)
+    backend.run(Batch(chunks=[middle], rows=[[row]]))
+    assert_close(row.layers.values, outputs[:, 14], tolerance * np.abs(outputs).max())
+    assert_close(backend.head(outputs[:, 14]), reference.head(outputs[:, 14]), tolerance)
+
+    last = chunk([5, 3], 20, text[20:])._replace(steering=steering)
+    forward(backend, last._replace(attention=weights))
+    assert_close(weights.values, attention[:, :, -1], tolerance)
+    assert backend.attention_layers == reference.attention_layers
+    lens = backend._decoder.lens(last, backend._space.prepare([last], [None]))
+    assert_close(lens, reference.head(outputs[:, -1]), tolerance)
+    backend.close()
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "ministral3", "olmo3"], indirect=True)
+def test_masks_and_free_positions(family):
+    path, reference, tolerance = family
+    backend = Backend(path, ModelOptions(256, "f32", 1, 0))
+    positions, visible = [*range(20), 21, 21, 255, 256, 257, 600], np.tri(26, dtype=bool)
+    visible[20:, 2:14] = visible[21, 20] = False
+    rows = forward(backend, chunk([7, 2], 0, X[:26], positions, visible, outputs=range(19, 26)))
+    assert_close(rows, reference.logits(X[:26], positions, visible)[19:], tolerance)
+    backend.close()
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text"], indirect=True)
+def test_a_vector_gets_a_texts_positions_under_m_rope(family):
+    path, reference, tolerance = family
+    backend = Backend(path, ModelOptions(256, "f32", 1, 0))
+    vectors = [Vector(row) for row in reference.model.get_input_embeddings().weight.detach().numpy()[X[9:14]]]
+    forward(backend, chunk([3], 0, X[:9]))
+    rows = forward(backend, chunk([3], 9, [EMBEDDED] * 5)._replace(vectors=vectors))
+    assert_close(rows, reference.logits(X[:14])[9:], tolerance)
+    backend.close()
+
+
 def test_attention_and_a_quantized_pool(model):
     path, reference, _, tolerance = model
     for kv_type in ("f32", "q8_0"):
@@ -132,8 +232,8 @@ def test_attention_and_a_quantized_pool(model):
     [
         ({"model_type": "qwen2", "use_sliding_window": True}, "its use_sliding_window is True"),
         ({"model_type": "qwen3_moe", "norm_topk_prob": False}, "its norm_topk_prob is False"),
-        ({"model_type": "qwen3", "rope_scaling": {"type": "yarn"}}, "its rope scaling is 'yarn'"),
-        ({"model_type": "phi3", "rope_scaling": {"type": "longrope"}}, "its rope scaling is 'longrope'"),
+        ({"model_type": "qwen3", "rope_scaling": {"type": "dynamic"}}, "its rope scaling is 'dynamic'"),
+        ({"model_type": "llama", "rope_scaling": {"type": "longrope"}}, "its rope scaling is 'longrope'"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "its activation is 'relu'"),
     ],
 )
@@ -152,30 +252,48 @@ def test_a_split_file_loads_from_its_second_part(model, tmp_path):
     backend.close()
 
 
+def stock_logits(path, tokens, first=0):
+    """Returns llama.cpp's own logits after each token. The first token has the position `first`."""
+    stock = Llama(str(path), n_ctx=256, n_threads=1, logits_all=True, flash_attn=True, verbose=False)
+    stock._batch.set_batch(tokens, first, True)
+    stock._ctx.decode(stock._batch)
+    return np.ctypeslib.as_array(stock._ctx.get_logits(), (len(tokens), stock.n_vocab())).copy()
+
+
+LLAMA4 = {"expert_count": 1, "expert_used_count": 1, "expert_feed_forward_length": 160}
+
+
 @pytest.mark.parametrize(
-    ("model", "architecture", "settings", "reason"),
+    ("architecture", "settings", "first"),
     [
-        ("llama", "refact", {}, "ALiBi"),
-        ("llama", "llama", {"attention.causal": False}, "an encoder model"),
-        (
-            "llama",
-            "llama4",
-            {
-                "expert_count": 1,
-                "expert_used_count": 1,
-                "expert_feed_forward_length": 160,
-                "interleave_moe_layer_step": 9,
-            },
-            "chunked attention",
-        ),
-        ("qwen2", "qwen2vl", {"rope.dimension_sections": [8, 12, 12, 0]}, "M-RoPE"),
+        ("refact", {}, 0),
+        ("llama4", LLAMA4 | {"interleave_moe_layer_step": 9}, 8192 - 23),
     ],
-    indirect=["model"],
+    ids=["ALiBi", "chunked attention"],
 )
-def test_a_graph_that_pages_cannot_serve_is_refused_by_name(model, tmp_path, architecture, settings, reason):
-    tiny_models.rewrite(model[0], tmp_path / "other.gguf", architecture, settings)
-    with pytest.raises(EngineError, match=reason):
-        Backend(tmp_path / "other.gguf", ModelOptions(256, "f16", 1, 0))
+def test_other_kinds_of_position_work_as_in_llama_cpp(tiny, tmp_path, architecture, settings, first):
+    tiny_models.rewrite(tiny, path := tmp_path / "other.gguf", architecture, settings)
+    backend = Backend(path, ModelOptions(256, "f16", 1, 0))
+    parts = [(0, 20), *((low, low + 1) for low in range(20, 26)), (26, 30)]
+    rows = [
+        forward(backend, chunk([9, 2], low, X[low:high], range(first + low, first + high)))
+        for low, high in parts
+    ]
+    assert_close(np.concatenate(rows), stock_logits(path, X[:30], first), 2e-2)
+    backend.close()
+
+
+def test_the_attention_view_has_alibis_slopes(tiny, tmp_path):
+    def without_queries(tensors):
+        tensors["blk.0.attn_q.weight"] = 0 * tensors["blk.0.attn_q.weight"]
+
+    tiny_models.rewrite(tiny, path := tmp_path / "alibi.gguf", "refact", None, without_queries)
+    backend, weights = Backend(path, ModelOptions(256, "f32", 1, 0)), Vector()
+    forward(backend, chunk([4, 2], 0, X[:20]))
+    forward(backend, chunk([4, 2], 20, X[20:21])._replace(attention=weights))
+    biases = build_alibi_tensor(torch.ones(1, 21), 4, torch.float32)
+    assert_close(weights.values[0], biases[:, 0].softmax(1).numpy(), 1e-5)
+    backend.close()
 
 
 @pytest.mark.slow
@@ -190,23 +308,6 @@ def test_gpt2_with_its_own_weights_and_tokenizer():
     assert_close(ours, reference.logprobs(tokens), 2e-2)
     with pytest.raises(ValueError, match="0 to 1023"):
         backend.check_position(1024)
-    backend.close()
-
-
-@pytest.mark.parametrize("model", ["phi3"], indirect=True)
-@pytest.mark.parametrize("kv_tokens", [256, 2048])
-def test_under_longrope_the_bench_computes_the_same_model_as_the_pool(model, tmp_path, kv_tokens):
-    def add_factors(tensors):
-        for kind, factor in {"short": 1, "long": 8}.items():
-            tensors[f"rope_factors_{kind}.weight"] = np.full(32, factor, np.float32)
-
-    settings = {"rope.scaling.original_context_length": 1024}
-    tiny_models.rewrite(model[0], path := tmp_path / "long.gguf", "phi3", settings, add_factors)
-    backend = Backend(path, ModelOptions(kv_tokens, "f32", 1, 0))
-    ran = forward(backend, chunk([1], 0, X[:9]))
-    assert np.allclose(ran, model[1].logits(X[:9]), atol=1e-3) == (kv_tokens < 1024)
-    bench = backend.bench._room_for(SimpleNamespace(count=9)).decoder
-    assert_close(bench.forward([chunk([1], 0, X[:9])]), ran)
     backend.close()
 
 
