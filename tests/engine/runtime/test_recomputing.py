@@ -34,7 +34,7 @@ def logits(engine, reckoning):
 
 def attention(engine, recipe, index):
     found = engine.ask(ReadAttention(recipe, index))
-    return found.inputs, np.frombuffer(found.weights, np.float32).reshape(found.layers, found.heads, -1)
+    return found.inputs, np.frombuffer(found.weights, np.float32).reshape(len(found.layers), found.heads, -1)
 
 
 def assert_repeats(engine, run, most=6):

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.backend.decode_steps import Steps
+from engine.backend.layout import Window
 from engine.resources.page_table import PageTable
 from engine.resources.pages import PagePool
 from engine.resources.pool import Exhausted
@@ -146,7 +147,7 @@ STEPS = st.tuples(
 )
 
 
-@given(st.lists(STEPS, min_size=10, max_size=60), st.sampled_from([0, 5]))
+@given(st.lists(STEPS, min_size=10, max_size=60), st.sampled_from([None, Window(5), Window(5, chunked=True)]))
 def test_a_patched_step_shows_each_token_what_it_may_see_and_reports_what_changed(actions, window):
     positions, free = np.zeros(1 << 16, np.int32), itertools.count(1)
     steps, device = Steps(window, positions), None
@@ -183,5 +184,6 @@ def test_a_patched_step_shows_each_token_what_it_may_see_and_reports_what_change
                     own["pages"][slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
                     for slot, position in enumerate(own["positions"])
                     if not any(low <= slot < high for low, high in own["hidden"])
-                    and not (window and own["positions"][-1] - position >= window)
+                    and not (window and own["positions"][-1] - position >= 5)
+                    and not (window and window.chunked and position // 5 < own["positions"][-1] // 5)
                 ]
