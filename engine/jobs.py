@@ -129,7 +129,7 @@ def _abandon() -> NoReturn:
         os.closerange(3, 256)  # an open file cannot be deleted
     for draft in [*_drafts, *(path for path in opened if path.suffix == ".incomplete")]:
         with suppress(OSError):
-            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+            shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink()
     os._exit(1)
 
 
@@ -142,8 +142,8 @@ def scratch_folder(path: Path) -> Iterator[Path]:
     try:
         yield path
     finally:
-        _drafts.discard(path)
         shutil.rmtree(path, ignore_errors=True)
+        _drafts.discard(path)
 
 
 @contextmanager

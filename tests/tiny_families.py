@@ -3,11 +3,13 @@
 All have 320 tokens, of which 1 begins a text and 2 ends it, and `tiny_models.TEMPLATE`.
 """
 
+import functools
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
@@ -107,8 +109,12 @@ _ROOT = Path(__file__).parents[1]
 _HOME = platformdirs.user_cache_path("pie-workbench-tests")
 
 
+@functools.cache
 def _cache():
-    recipe = [Path(__file__), Path(__file__).with_name("tiny_models.py")]
+    """The folder's name changes with the recipe, and with the code that converts."""
+    models = _ROOT / "engine" / "models"
+    recipe = [Path(__file__), Path(__file__).with_name("tiny_models.py"), models / "vocabulary.py"]
+    recipe += sorted(models.glob("llama_converter/*.py"))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in recipe))
     digest.update(f"{version('transformers')} {version('torch')} {archive.SHA256}".encode())
     return _HOME / "tiny-families" / digest.hexdigest()[:12]
@@ -171,6 +177,9 @@ def save_config(folder, config, tokenizer=None, auto_class="AutoModelForCausalLM
 def _make_all(cache, source):
     from engine.models.llama_converter.job import Converter
 
+    for old in cache.parent.iterdir():
+        if old.stat().st_mtime < time.time() - 24 * 3600:
+            shutil.rmtree(old, ignore_errors=True)
     converter = Converter(source)
     for family in FAMILIES:
         if not (path := cache / f"{family}.gguf").exists():

@@ -1,4 +1,4 @@
-"""Translates the Hugging Face configuration of each family of models that we convert into GGUF metadata."""
+"""Translates the Hugging Face configuration of each family that our own converter takes into GGUF metadata."""
 
 import math
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ FAMILIES = {
     "qwen2": Family(MODEL_ARCH.QWEN2, requires=_NO_WINDOW),
     "qwen3": Family(MODEL_ARCH.QWEN3, requires=_NO_WINDOW),
     "qwen3_moe": Family(MODEL_ARCH.QWEN3MOE, requires=_NO_WINDOW | _EXPERTS_IN_EVERY_LAYER),
-    "gemma2": Family(MODEL_ARCH.GEMMA2, _GELU),
+    "gemma2": Family(MODEL_ARCH.GEMMA2, _GELU, further_rope_types=()),
     "gemma3_text": Family(MODEL_ARCH.GEMMA3, _GELU, requires=_CAUSAL_UNCAPPED),
     "phi3": Family(MODEL_ARCH.PHI3, rope_types=("default",), further_rope_types=("longrope", "su")),
     "gpt2": Family(MODEL_ARCH.GPT2, _GELU, requires=_USUAL_SCALING),

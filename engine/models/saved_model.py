@@ -56,6 +56,8 @@ def problem_of(files: Collection[str], config: Config) -> str | None:
         return f"its weights are already quantized, with {method or 'a method that has no name'}"
     if str(text.get("model_type")) in FAMILIES and (unusual := Architecture(text).problem):
         return unusual
+    if kind == "exaone4" and config.get("sliding_window") and config.get("num_hidden_layers") != 64:
+        return "llama.cpp gives EXAONE 4 its sliding window only if it has 64 layers"
     if not any(name in files for name in _VOCABULARY_FILES):
         return "it has no tokenizer.json"
     return None

@@ -16,7 +16,17 @@ _NEMOTRON_LAYERS = {"linear_attention": "M", "full_attention": "*", "mlp": "-", 
 def corrected_config(config: Config) -> Config:
     """Spells the settings as the converter reads them. It changes `config` and returns it."""
     text = text_config(config)
+    rotated = (text.get("rope_parameters") or {}).get("partial_rotary_factor", 1)
     match text.get("model_type"):
+        case "gpt_neox" | "cohere2":
+            text.setdefault("rotary_pct", rotated)
+        case "bamba":
+            text.setdefault(
+                "attn_rotary_emb", int(rotated * text["hidden_size"] / text["num_attention_heads"])
+            )
+        case "deepseek_v3" | "glm4_moe_lite":
+            text.setdefault("scoring_func", "sigmoid")
+            text.setdefault("first_k_dense_replace", (text.get("mlp_layer_types") or []).count("dense"))
         case "gemma4_text" if not text.get("global_head_dim"):
             # transformers saves the global layers' head size only if it differs from the other layers'.
             sizes = [layer.get("head_dim") for layer in (text.get("per_layer_config") or {}).values()]
@@ -38,6 +48,22 @@ def correct_tensors(model: Any) -> None:
         model.gguf_writer.add_tensor = lambda name, data, **options: add(
             name, data * factor if ".attn_q_norm." in name else data, **options
         )
+    if model.hparams.get("model_type") == "bamba":
+        _pair_only_the_rotated_rows(model)
+
+
+def _pair_only_the_rotated_rows(model: Any) -> None:
+    """llama.cpp rotates neighbours. The converter would pair the halves of a head, though only a part rotates."""
+    config, modify = model.hparams, model.modify_tensors
+    size, rotated = config["hidden_size"] // config["num_attention_heads"], config["attn_rotary_emb"]
+    order = [*(row // 2 + row % 2 * rotated // 2 for row in range(rotated)), *range(rotated, size)]
+
+    def modified(values: Any, name: str, layer: int | None) -> Any:
+        if ".q_proj." in name or ".k_proj." in name:
+            values = values.reshape(-1, size, *values.shape[1:])[:, order].reshape(values.shape)
+        return modify(values, name, layer)
+
+    model.undo_permute, model.modify_tensors = False, modified
 
 
 def correct_settings(model: Any) -> None:
