@@ -100,11 +100,20 @@ class PagePool(Pool):
         return self._free.copy()
 
     def explain(self, count: int) -> str:
-        advice = "Raise" if count > self.capacity else "Give back pages that are no longer needed, or raise"
+        advice = "Raise" if count > self.capacity else "Hold fewer pages at once, or raise"
+        exported = len({page for each in self.exports.entries.values() for page in each.numbers})
         return (
             f"the KV pool is exhausted: {count} more {'page is' if count == 1 else 'pages are'} needed, "
             f"but only {self.free} of {self.capacity} are free ({PAGE_SIZE} tokens a page, "
-            f"{self.capacity * PAGE_SIZE} in all). {advice} --kv-tokens."
+            f"{self.capacity * PAGE_SIZE} in all). "
+            + f"Exports hold {exported} until they are released. " * bool(exported)
+            + f"{advice} --kv-tokens."
+        )
+
+    def explain_too_long(self, pages: int) -> str:
+        return (
+            f"the KV pool is exhausted: one context needs {pages} pages of {PAGE_SIZE} tokens, and the pool has "
+            f"{self.capacity} ({self.capacity * PAGE_SIZE} tokens). Shorten the text, or raise --kv-tokens."
         )
 
     def pin(self, pages: list[int]) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from blake3 import blake3
@@ -74,9 +75,14 @@ class PrefixCache:
         if (space, key_of(parent, content)) in self._evicted:
             return 0, "evicted"
         others = itertools.islice(reversed(self._children.get((space, parent), {}).values()), _COMPARED)
-        found: list[tuple[int, MissReason]] = []
-        for other in others:
-            pairs = zip(zip(*content, strict=True), zip(*other, strict=True), strict=True)
-            offset = next((offset for offset, (ours, theirs) in enumerate(pairs) if ours != theirs), 0)
-            found.append((offset, "token" if other.tokens[offset] != content.tokens[offset] else "kernel"))
-        return max(found, default=(0, "new"))
+
+        def alike(ours: Sequence[int], theirs: Sequence[int]) -> int:
+            pairs = enumerate(zip(ours, theirs, strict=True))
+            return next((offset for offset, (one, other) in pairs if one != other), len(ours))
+
+        # The nearest page is the one with the most tokens in common.
+        found = [(alike(content.tokens, each.tokens), alike(content.tiled, each.tiled)) for each in others]
+        if not found:
+            return 0, "new"
+        tokens, kernels = max(found)
+        return (kernels, "kernel") if kernels < tokens else (tokens, "token")

@@ -17,6 +17,7 @@ from engine.runtime.contexts.visibility import Trial, Visibility, sight_of
 from engine.runtime.reporting.pass_events import submission
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
+from engine.runtime.serving.eviction import Claim
 from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import (
     LEVELS,
@@ -263,12 +264,21 @@ class Sequence(PagedTokens):
         try:
             twin._drop_slots(length - 1, caller)
             (row,) = twin._submit(length, caller, _NO_TRIAL, attention)
+        except Shortfall as error:
+            error.claim = self._needs_aside if self.plain else None  # Or the wait would evict this context.
+            raise
         finally:
             twin._table.truncate(0)
         self.last_event = twin.last_event
         if not attention and self._slots_before(length - 1) < table.length and (write := self._last_write):
             self.model.logits.put(write, row)
         return row
+
+    def _needs_aside(self) -> Claim:
+        if self._computed == len(self.tokens):
+            return self.standing()._replace(pages=1, keeps=self.pages.tolist())
+        claim, _ = self._needs(len(self.tokens), 0)
+        return claim._replace(pages=claim.pages + 1)
 
     def _cached_row(self) -> LogitRow | None:
         if self._slots_before(self._computed - 1) == self._slots_before(self._computed):

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from engine.protocol.events import RunBlocked
 from engine.protocol.values import Failure
+from engine.resources.pages import PagePool
 from engine.resources.pool import Exhausted, Pool, Shortfall
 from engine.runtime.runs.run import RoomAnswer, Run
 from engine.runtime.serving.eviction import Claim
@@ -122,7 +123,14 @@ class Shortages:
         request.run.waiter.notify()
 
     def _refuse(self, request: RoomRequest) -> None:
-        self._answer(request, Exhausted(request.pool.explain(request.count)))
+        pool, whole = request.pool, request.count + len(request.keeps)
+        too_long = (
+            request.claim
+            and isinstance(pool, PagePool)
+            and whole > pool.capacity
+            and pool.explain_too_long(whole)
+        )
+        self._answer(request, Exhausted(too_long or pool.explain(request.count)))
 
     def _tell(self, request: RoomRequest) -> None:
         pool = request.pool

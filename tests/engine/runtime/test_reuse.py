@@ -244,7 +244,7 @@ def test_an_idle_context_starves_nobody_and_only_what_could_never_fit_fails(tiny
         hog = engine.launch(job(250, "await inferlet.receive()\nreturn len(await ctx.score([5, 6]))"))
         engine.wait_for(events.RunWaiting, hog)
         assert engine.run(job(200)).failure is None
-        assert "17 more pages are needed" in engine.run(job(257)).failure.message
+        assert "one context needs 17 pages" in engine.run(job(257)).failure.message
         engine.ask(commands.SendMessage(hog, "go"))
         result = engine.finish(hog)
         assert (result.value, result.of(events.ContextEvicted)[0].tokens) == (2, 250)
@@ -267,3 +267,23 @@ def test_a_run_alone_forms_the_same_batches_at_any_speed(tiny):
         results = [engine.do(body.replace("DELAY", delay)) for delay in ("0", "0.12")]
         quick, slow = ([[size for _, size in batch] for batch in engine.batches(each)] for each in results)
     assert (quick, results[0].value) == (slow, results[1].value)
+
+
+def test_attention_that_lacks_its_spare_page_fails_or_waits_but_never_evicts_its_own_context(tiny):
+    with Engine(tiny, kv_tokens=128, threads=1) as engine:
+        ask = "ctx = inferlet.Context()\nctx.extend(range(5, {}))\nreturn len(await ctx.attention())"
+        assert "one context needs 9 pages" in engine.do(ask.format(131)).failure.message
+        export = "other = inferlet.Context()\nother.extend([9] * 48)\nother.export('kept')\n"
+        assert "Exports hold 3 until" in engine.do(export + ask.format(75)).failure.message
+        assert engine.do("inferlet.release('kept')\n" + ask.format(110)).value == 105
+
+
+def test_a_miss_is_explained_by_the_prompt_with_the_most_tokens_in_common(exact):
+    body = """
+for tokens in X[100:180], X[:48] + [7], X[:48] + [9] * 30:
+    with inferlet.Context() as each:
+        each.extend(tokens)
+        await each.distribution()
+"""
+    miss = fresh(exact, body).of(events.PrefixMissed)[-1]
+    assert (miss.position, miss.reason) == (0, "kernel")

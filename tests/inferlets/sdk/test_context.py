@@ -268,7 +268,7 @@ def test_forks_that_outgrow_the_pool_get_the_numbers_and_every_page_comes_back(t
     failure = tiny.do(
         COUNTING + "await asyncio.gather(*[ctx.fork().generate(99, 0) for _ in range(3)])"
     ).failure
-    assert "7 more pages are needed, but only 6 of 6 are free" in failure.message
+    assert "one context needs 7 pages of 16 tokens, and the pool has 6" in failure.message
     assert tiny.pages_used == 0
     assert tiny.do(COUNTING + "return len((await ctx.generate(70, 0)).ids)").value == 70
 
