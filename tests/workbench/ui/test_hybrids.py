@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 from PySide6.QtGui import QColor, QTextDocumentFragment
 
 from engine.protocol import events
@@ -130,6 +131,13 @@ def test_attention_has_its_true_layers_and_a_steered_fork_can_be_inspected_and_e
     found = [[end.previous.previous.id, end.previous.id, end.id] for end in explored(user, branches)]
     assert sorted(found) == sorted(paths)
 
+    pieces = token.branch.pieces  # No tiny family has a graph so unusual that it lacks these.
+    pieces.model = replace(pieces.model, lacks=("attention", "layers"))
+    user.window.hub.select_token(token.previous)
+    for kind, words in ((AttentionPanel, "cannot show its attention"), (LensPanel, "cannot read or steer")):
+        label = user.show(kind).placeholder
+        user.wait(lambda label=label, words=words: f"qwen3_5_text {words}" in label.text())
+
 
 def test_the_gallery_says_before_a_run_which_examples_the_model_cannot_run(open_window, qwen):
     user = open_window(qwen[1], flags=SMALL)
@@ -147,14 +155,6 @@ def test_the_gallery_says_before_a_run_which_examples_the_model_cannot_run(open_
     assert reason in user.run().failure.message
     user.editor.replace_text(in_main("pass"))
     user.wait(lambda: not form.obstacle.isVisible())
-
-
-@pytest.mark.slow
-def test_a_model_without_attention_weights_says_so_in_that_panel(open_window):
-    user = inspecting(open_window(tiny_families.saved("gpt_oss")[1], flags=SMALL))
-    user.window.hub.select_token(user.run(in_main(REWIND)).tree.branches[0].tokens[5])
-    panel = user.show(AttentionPanel)
-    assert user.wait(lambda: panel.inquiry.problem).args[0].startswith("gpt_oss cannot show its attention")
 
 
 def test_states_reach_clients_late_windows_and_recordings_and_a_saved_run_has_only_its_own(
