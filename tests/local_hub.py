@@ -18,6 +18,7 @@ class LocalHub(ThreadingHTTPServer):
         self.repositories = {}  # A key such as "owner/repo@branch" holds another revision.
         self.cards = {}  # what the hub knows of a repository, such as its downloads
         self.sizes = {}  # by a file's name: the size that a listing claims
+        self.lists_sizes = True  # A mirror may not.
         self.peeked = 0  # bytes that were sent for ranges with an end, which are no downloads
         self.asked = threading.Event()
         self.answer = threading.Event()  # Every request waits for this.
@@ -65,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
         if not name:
             siblings = [{"rfilename": name} for name in files]
-            for each in siblings if "blobs" in url.query else ():
+            for each in siblings if "blobs" in url.query and hub.lists_sizes else ():
                 each["size"] = hub.sizes.get(each["rfilename"], len(files[each["rfilename"]]))
             listing = self._card(repository) | {"sha": self.commit, "siblings": siblings}
             return self._answer(200, json.dumps(listing).encode(), {})
@@ -100,6 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, data, headers | {"X-Linked-Size": hub.claimed_size or len(data)})
         first, last = self.headers.get("Range", "bytes=0-")[6:].split("-")
         start = 0 if hub.ignore_ranges else int(first)
+        if last and start >= len(data):
+            return self._answer(416, b"", {})
         if last:
             body = data if hub.ignore_ranges else data[start : int(last) + 1]
             hub.peeked += len(body)

@@ -20,7 +20,6 @@ from engine.protocol.hub_names import is_address
 from engine.protocol.hub_values import HubListing, HubModel, HubRepository
 
 _RESULTS = 100
-_AT_ONCE = 8  # So many headers are read at a time.
 _LONGEST_CONFIG = 1 << 24
 _WRITES_TEXT = (None, "text-generation", "image-text-to-text", "any-to-any")
 _WEIGHT_BYTES = {"Q8_0": 34 / 32, "F16": 2, "F32": 4}
@@ -53,13 +52,13 @@ def _entry(info: hf.ModelInfo) -> HubRepository:
 def list_models(text: str) -> HubListing:
     if not (source := Repository.parse(text)):
         raise EngineError(f"{text} is not the name or the address of a repository on Hugging Face.")
-    sizes = hub_api.sizes_in(info := hub_api.describe(source))
+    sizes = hub_api.sizes_in(source, info := hub_api.describe(source))
     headers: dict[str, GgufHeader | None] = {}
     convertible = "config.json" in sizes and bool(_weights_size(sizes))
     problem = obstacle = meant = None
     try:
         firsts = [parts[0] for parts in models_among(sizes) if is_whole(parts)]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
+        with ThreadPoolExecutor(hub_api.AT_ONCE) as pool:
             read = pool.map(lambda name: hub_api.read_header(source, name, sizes[name]), firsts)
             headers = dict(zip(firsts, read, strict=True))
         obstacle = _obstacle(source, sizes) if convertible else None

@@ -16,7 +16,7 @@ from engine.protocol.values import spelled_size
 
 def _too_large(source: Repository, header: GgufHeader | None, size: int) -> bool:
     """Returns whether to pass a model over. One that the user has named never is."""
-    if source.quantization or (source.path and not source.path.endswith("/")):
+    if source.quantization or source.names_file:
         return False
     facts = least_facts(source.name, header, size)
     return fit_of(facts.memory if facts else size) == "no"
@@ -45,7 +45,8 @@ def gguf_to_download(source: Repository, sizes: dict[str, int], report: Report) 
 def choose(
     source: Repository, sizes: dict[str, int], header_of: Callable[[str], GgufHeader | None], report: Report
 ) -> list[str]:
-    models, passed_over, refusal = models_among(sizes), [], None
+    models, refusal = models_among(sizes), None
+    passed_over: list[str] = []
     for parts in candidates(source, sizes):
         title = f"{parts[0]} of {source.id}"
         if not is_whole(parts):
@@ -53,8 +54,13 @@ def choose(
             continue
         header = header_of(parts[0])
         if header and (kind := companion_in(header)):
-            refusal = _no_model(source, parts[0], kind)
-            continue
+            if source.names_file:
+                raise _no_model(source, parts[0], kind)
+            rest = {name: size for name, size in sizes.items() if name not in parts}
+            chosen = choose(source, rest, header_of, report)
+            if chosen or any(name.endswith(".safetensors") for name in rest):
+                return chosen
+            raise no_match(source, rest)
         if header:
             check_kind(title, header)
         if not _too_large(source, header, sum(map(sizes.__getitem__, parts))):
@@ -81,7 +87,7 @@ def _offer(source: Repository, sizes: dict[str, int]) -> str:
     models = models_among(sizes)
     by_size = sorted((sum(map(sizes.__getitem__, parts)), short_name(parts, models)) for parts in models)
     names = ", ".join(f"{name} ({spelled_size(size)})" for size, name in by_size)
-    return f"Name one of these, as in {source.base}:{by_size[0][1]}: {names}"
+    return f"Name one of these as {source.base}:QUANT: {names}"
 
 
 def no_match(source: Repository, sizes: dict[str, int]) -> EngineError:

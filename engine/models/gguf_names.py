@@ -47,7 +47,7 @@ def is_whole(parts: list[str]) -> bool:
 def candidates(source: Repository, files: Iterable[str]) -> list[list[str]]:
     """Returns the models that `source` may mean, the best first."""
     models = models_among(files)
-    if source.path and not source.path.endswith("/"):
+    if source.path and source.names_file:
         wanted = SPLIT_PART.sub("", source.path)
         named = [parts for parts in models if SPLIT_PART.sub("", parts[0]).lower() == wanted.lower()]
         return [parts for parts in named if source.path in parts] or named

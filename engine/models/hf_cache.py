@@ -37,7 +37,8 @@ def snapshots_of_revision(source: Repository) -> list[Path]:
         commit = commits.get(source.revision, source.revision)
         return [folder for folder in snapshots(source) if folder.name == commit]
     others = set(commits.values()) - {commits.get("main")}
-    return [folder for folder in snapshots(source) if folder.name not in others]
+    found = [folder for folder in snapshots(source) if folder.name not in others]
+    return sorted(found, key=lambda folder: folder.name != commits.get("main"))
 
 
 def repository_of(folder: Path) -> Repository:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +15,8 @@ from engine.models import hf_cache
 from engine.models.header import GgufHeader, parse_header
 from engine.models.sources import Repository
 from engine.protocol.errors import EngineError
+
+AT_ONCE = 8  # So many requests are under way at a time.
 
 _FIRST_BYTES = 1 << 16
 _LONGEST_HEADER = 1 << 26
@@ -93,15 +96,24 @@ def describe(source: Repository) -> hf.ModelInfo:
         )
 
 
-def sizes_in(info: hf.ModelInfo) -> dict[str, int]:
-    """Returns each file's size by its name. It leaves out a name that could not be printed or stored."""
-    files = sorted(info.siblings or (), key=lambda file: file.rfilename)
-    return {file.rfilename: file.size or 0 for file in files if file.rfilename.isprintable()}
+def sizes_in(source: Repository, info: hf.ModelInfo) -> dict[str, int]:
+    """Returns each file's size by its name. It leaves out a name that could not be printed."""
+
+    def size_of(name: str) -> int:
+        if (size := listed[name]) is None and name.lower().endswith((".gguf", ".safetensors")):
+            size = hf.get_hf_file_metadata(
+                url_of(source, name), retry_on_errors=False
+            ).size  # Mirrors list none.
+        return size or 0
+
+    listed = {file.rfilename: file.size for file in info.siblings or () if file.rfilename.isprintable()}
+    with explained(source), ThreadPoolExecutor(AT_ONCE) as pool:
+        return dict(zip(sorted(listed), pool.map(size_of, sorted(listed)), strict=True))
 
 
 def list_files(source: Repository, report: Report) -> dict[str, int]:
     report(f"Looking up {source.id}")
-    return sizes_in(describe(source))
+    return sizes_in(source, describe(source))
 
 
 def read_bytes(source: Repository, name: str, start: int, end: int) -> bytes:
@@ -112,6 +124,8 @@ def read_bytes(source: Repository, name: str, start: int, end: int) -> bytes:
         explained(source),
         hf.get_session().stream("GET", url, headers=headers, timeout=timeout) as response,
     ):
+        if response.status_code == 416:  # The range starts after the file's end.
+            return b""
         hf_raise_for_status(response)
         first = start if response.status_code == 206 else 0  # A mirror may send the whole file.
         for chunk in response.iter_bytes():

@@ -97,6 +97,10 @@ def _in_hub_cache(converted: set[str]) -> Iterator[StoredModel]:
                 # By its name, the repository would mean its GGUF file.
                 text = str(weights) if downloaded_gguf(source) else str(source)
                 yield from (replace(model, source=text) for model in _safetensors(weights, _HUGGING_FACE))
+            main = hf_cache.snapshots_of_revision(source)
+            for snapshot in hf_cache.snapshots(source):
+                if snapshot not in main:
+                    yield from _safetensors(snapshot, _HUGGING_FACE)
 
 
 def _ggufs_of(source: Repository) -> Iterator[StoredModel]:

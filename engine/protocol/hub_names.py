@@ -31,6 +31,10 @@ class HubName:
         """The repository and its revision."""
         return self.id + (f"@{quote(self.revision, safe='')}" if self.revision else "")
 
+    @property
+    def names_file(self) -> bool:
+        return bool(self.path and not self.path.endswith("/"))
+
     def __str__(self) -> str:
         """Returns the usual spelling, which `parse` reads back."""
         host = "hf.co/" * self.id.lower().endswith(".gguf")  # Otherwise it would read as a file's path.
@@ -59,16 +63,17 @@ def is_address(text: str) -> bool:
     return bool(_ADDRESS.match(text.strip()))
 
 
-def is_hub_name(text: str) -> bool:
-    return is_address(text) or HubName.parse(text) is not None
+def spelled_name(text: str) -> str | None:
+    """Returns the usual spelling, or None if the text cannot name a model on Hugging Face."""
+    try:
+        return str(name) if (name := HubName.parse(text)) else None
+    except EngineError:
+        return None
 
 
 def usual_name(text: str) -> str:
-    """Returns the short spelling of a model's address. Any other text stays as it is."""
-    try:
-        return str(HubName.parse(text)) if is_address(text) else text
-    except EngineError:
-        return text
+    """Returns the usual spelling of a model's address. Any other text may be a path, and stays as it is."""
+    return (is_address(text) and spelled_name(text)) or text
 
 
 def _name_at(address: str) -> str:

@@ -156,7 +156,12 @@ def test_a_draft_head_an_imatrix_or_a_projector_is_never_the_model(user, hub, mo
             fetched(f"{PAGE}/blob/main/{name}")
     with pytest.raises(EngineError, match="is a draft head, not a language model"):
         checked_gguf(put(tmp_path / "head.gguf", head))
-    assert hub.downloads == [whole]
+    hub.repositories["a/heads"] = others
+    with pytest.raises(EngineError, match="holds neither GGUF nor safetensors"):
+        fetched("a/heads")
+    hub.repositories["a/heads"] = others | {"b-Q6_K.gguf": model}
+    assert fetched("a/heads") == "b-Q6_K.gguf"
+    assert hub.downloads == [whole, "b-Q6_K.gguf"]
 
 
 def test_without_a_name_a_quantization_that_cannot_fit_is_passed_over(user, hub, model, laptop, monkeypatch):
@@ -192,6 +197,7 @@ def test_a_listing_judges_each_model_by_the_start_of_its_file(user, hub, model, 
         "mamba.gguf": header_bytes(tmp_path, "mamba"),
         "novel.gguf": header_bytes(tmp_path, "unheard-of"),
         "page.gguf": b"<html>",
+        "empty.gguf": b"",
         "\x1b[2Jb.gguf": model,
     }
     hub.sizes = {f"Q8_0/b-0000{n}-of-00002.gguf": 9 * GB for n in (1, 2)} | {"b-Q4_K_M.gguf": 10 * GB}
@@ -206,7 +212,7 @@ def test_a_listing_judges_each_model_by_the_start_of_its_file(user, hub, model, 
             "half-00001-of-00002.gguf": "Some of its parts are missing.",
             "mamba.gguf": "It is a purely recurrent model, which has no KV cache to page.",
             "novel.gguf": "It is of the architecture 'unheard-of', which this release's llama.cpp does not know.",
-            "page.gguf": "It is damaged, or is not a GGUF file.",
+            **dict.fromkeys(["page.gguf", "empty.gguf"], "It is damaged, or is not a GGUF file."),
         }
         assert hub.ignore_ranges or hub.peeked < 1 << 20
     assert (listing.meant, models["Q8_0"].size) == ("a/b:b-Q4_K_M.gguf", 18 * GB)
@@ -257,6 +263,8 @@ def test_safetensors_are_judged_by_their_config(user, hub, laptop):
         ("a/b:F32", 10 * GB, "too large"),
     ]
     assert listing.meant == "a/b:Q8_0"
+    hub.lists_sizes, hub.claimed_size = False, 3 * GB
+    assert browse.list_models("a/b").models[0].size == 3 * GB
     assert "cannot be converted: its architecture is 'bert'" in listed(model_type="bert").models[0].problem
     assert hub.downloads == []
 

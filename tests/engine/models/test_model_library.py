@@ -140,6 +140,12 @@ def test_what_is_no_model_is_left_out_and_what_cannot_load_says_why(user, tmp_pa
             engine.ask(LoadModel("ollama:other"))
 
 
+def test_safetensors_of_another_branch_are_listed_by_their_folder(user, weights):
+    snapshot = in_hub_cache(user, "a/b", weights)
+    (refs := hub_folder(user, "a/b") / "refs").joinpath("main").rename(refs / "step1000")
+    assert [model.source for model in stored_models()] == [str(snapshot)]
+
+
 def test_old_conversions_of_one_folder_are_told_apart(user, small):
     for key, day in {"c": 1, "b": 2, "a": 2}.items():
         made = datetime(2025, 3, day, 9, 30).timestamp()

@@ -182,7 +182,7 @@ def test_only_the_wanted_gguf_is_downloaded(hub, empty_home, folder):
         ["t-BF16.gguf", "t-f16.gguf", "t-Q8_0.gguf", "mmproj-f16.gguf"], data
     )
     with Engine("someone/ggufs:F16") as engine:
-        with pytest.raises(EngineError, match=r"no Q2_K file.*t-Q8_0.gguf"):
+        with pytest.raises(EngineError, match=r"no Q2_K file.*BF16.*Q8_0"):
             engine.ask(LoadModel("someone/ggufs:Q2_K"))
         hub.repositories.clear()
         engine.ask(LoadModel("someone/ggufs:F16", SMALL, "offline"))

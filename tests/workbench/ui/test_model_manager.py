@@ -82,7 +82,7 @@ def test_models_are_found_set_up_loaded_unloaded_and_removed(open_window, folder
     manager.folders.menu().actions()[0].trigger()
     user.choose_file(folder)
     user.wait(lambda: cells(table, "Model") == ["bare", "tiny"])
-    user.wait(lambda: "gives no single block_count" in details.problem.text())
+    user.wait(lambda: "gives no block_count" in details.problem.text())
     choose(folder / "tiny.gguf")
     user.wait(lambda: details.facts)
     assert [details.sheet.values[name].text() for name in ("Architecture", "Quantization")] == [

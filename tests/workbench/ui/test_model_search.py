@@ -11,7 +11,7 @@ from tests.workbench.ui.test_model_manager import manager_of
 
 @pytest.fixture
 def fox(hub, home, tiny, tmp_path, monkeypatch):
-    """The hub has two repositories, and this machine has no model."""
+    """The hub has two repositories."""
     move_home(monkeypatch, home)
     monkeypatch.setenv("PIE_WORKBENCH_HOME", str(home))
     hub.repositories["us/fox"] = {
@@ -32,6 +32,13 @@ def search(user, manager, text):
     return page
 
 
+def states(table):
+    """Leaves out the models that other tests have converted."""
+    return [
+        state for model, state in zip(table.rows, cells(table, "State"), strict=True) if "fox" in model.name
+    ]
+
+
 def test_a_model_is_found_judged_before_its_download_and_loaded(open_window, hub, fox):
     user = open_window()
     manager = manager_of(user)
@@ -43,7 +50,7 @@ def test_a_model_is_found_judged_before_its_download_and_loaded(open_window, hub
     user.wait(lambda: cells(page.files, "Model") == ["<b>fox.gguf", "Q4_K_M", "UD-Q4_K_XL", "Q8_0"])
     assert cells(page.files, "State") == ["unusable", "fits", "fits", "too large"]
     assert page.file.text() == "fox-Q4_K_M.gguf"
-    assert page.sheet.values["It cannot"].text().startswith("hide tokens")
+    assert page.sheet.values["It cannot"].text().startswith("• hide tokens")
     user.press(page.files, Qt.Key.Key_Up)
     assert "of the architecture '<i>odd'" in page.verdict.text()
     assert (page.verdict.textFormat(), page.load.isEnabled()) == (Qt.TextFormat.PlainText, False)
@@ -54,17 +61,17 @@ def test_a_model_is_found_judged_before_its_download_and_loaded(open_window, hub
     user.wait(lambda: cells(page.files, "State")[1] == "fits, stored")
     values = manager.details.sheet.values
     user.wait(lambda: "recurrent states" in values["Memory"].text())
-    assert values["It cannot"].text().startswith("hide tokens")
+    assert values["It cannot"].text().startswith("• hide tokens")
 
     search(user, manager, f"{hub.url}/us/fox/blob/main/fox-UD-Q4_K_XL.gguf?download=true")
     user.wait(lambda: page.load.isVisible() and page.file.text() == "fox-UD-Q4_K_XL.gguf")
     page.load.click()
-    user.wait(lambda: cells(manager.table, "State") == ["", "loaded"] and not values["It cannot"].isVisible())
+    user.wait(lambda: states(manager.table) == ["", "loaded"] and not values["It cannot"].isVisible())
     assert manager.table.isVisible()
 
     user.window.models.load("hf.co/us/fox:ud-q4_k_xl")
     user.wait(lambda: manager.details.source.text() == "us/fox:UD-Q4_K_XL")
-    assert cells(manager.table, "State") == ["", "loaded"]
+    assert states(manager.table) == ["", "loaded"]
 
 
 def test_a_silent_hub_blocks_nothing_and_the_search_can_be_stopped(open_window, hub, fox):

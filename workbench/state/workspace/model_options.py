@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from engine.protocol.hub_names import is_hub_name, usual_name
+from engine.protocol.hub_names import spelled_name, usual_name
 from engine.protocol.values import LoraFile, ModelOptions, StoredModel
 from workbench.state.workspace.settings import ModelSettings, Settings
 
@@ -16,12 +16,13 @@ _DEFAULTS = asdict(ModelOptions())
 def model_key(source: str) -> str:
     """Returns a key that is the same for the usual spellings of one model."""
     source = usual_name(source).removesuffix(":Q8_0")
-    is_path = source.startswith(".") or (source.lower().endswith(".gguf") and not is_hub_name(source))
+    is_path = source.startswith(".") or (source.lower().endswith(".gguf") and not spelled_name(source))
     return str(Path(source).absolute()) if is_path else source
 
 
 def is_named(model: StoredModel, source: str) -> bool:
-    return model_key(source) in map(model_key, (model.source, *model.aliases))
+    names = model.source, *model.aliases
+    return model_key(source) == model_key(model.source) or spelled_name(source) in names
 
 
 def free_name(name: str, taken: Collection[str]) -> str:

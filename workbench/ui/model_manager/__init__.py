@@ -46,7 +46,7 @@ class ModelManager(QDialog):
     def __init__(self, hub: Hub, link: EngineLink, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Models on the server" if link.target else "Models")
-        self.resize(1240, 700)
+        self.resize(1240, 680)
         self.setAcceptDrops(not link.target)
         self._hub, self._link, self._models = hub, link, models
         self._wanted: str | None = None  # This is a source of the chosen model.

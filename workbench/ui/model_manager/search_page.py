@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import Signal, SignalInstance
 from PySide6.QtWidgets import QLineEdit, QWidget
 
 from engine.protocol.commands import ListRepository, SearchHub
 from engine.protocol.hub_names import HubName
 from engine.protocol.hub_values import FIT_TOKENS, HubListing, HubModel, HubRepository
-from engine.protocol.values import StoredModel, spelled_size
+from engine.protocol.values import spelled_size
 from workbench.ui.hub import Hub
 from workbench.ui.model_manager.sheet import Sheet
 from workbench.ui.services.engine_link import EngineLink
@@ -23,9 +23,9 @@ _INVITATION = (
     "Or paste owner/repo, owner/repo:QUANT, or the URL of a repository or a file."
 )
 _FITS = {
-    "yes": "It fits the memory.",
-    "tight": "It fits only if other models or programs give up some memory.",
-    "no": "It is too large for the memory.",
+    "yes": "fits the memory",
+    "tight": "fits only if other models or programs give up some memory",
+    "no": "is too large for the memory",
 }
 
 
@@ -33,9 +33,9 @@ def _verdict(model: HubModel) -> str:
     if model.problem:
         return model.problem
     if model.facts:
-        return f"Its header shows a model that Pie Workbench loads. {_FITS[model.fit]}"
-    kind = "" if model.file else f"The safetensors are downloaded, and converted to {model.name}. "
-    return f"{kind}{_FITS[model.fit]} That counts only its weights."
+        return f"Its header shows a model that Pie Workbench can load. It {_FITS[model.fit]}."
+    kind = "" if model.file else f"This downloads the safetensors, and converts them to {model.name}. "
+    return f"{kind}By its weights alone, it {_FITS[model.fit]}."
 
 
 class SearchPage(QWidget):
@@ -49,6 +49,7 @@ class SearchPage(QWidget):
         self._text = ""  # This was searched for.
         self._repository: HubRepository | None = None
         self._model: HubModel | None = None
+        self._stored: set[str] = set()
         self.field = QLineEdit(placeholderText="Words, owner/repo or a URL", clearButtonEnabled=True)
         configure(self.field, accessibleName="Search Hugging Face", acceptDrops=False)
         self.field.returnPressed.connect(self._begin)
@@ -56,18 +57,20 @@ class SearchPage(QWidget):
         self.stop = push("Stop", "Stop asking Hugging Face", self.cancel)
         self.repositories, self.files = self._make_repositories(), self._make_files()
         self.no_repositories, self.no_files = placeholder(), placeholder()
-        self.title, self.file = ElidedLabel("heading"), ElidedLabel("muted")
-        self.problem, self.verdict = plain_label(role="error", wrap=True), plain_label(wrap=True)
+        self.file = ElidedLabel("heading")
+        self.problem, self.verdict = (
+            plain_label(role="error", wrap=True, selectable=True),
+            plain_label(wrap=True),
+        )
         self.sheet = Sheet("Size", "Quantization")
         tip = "Download it, and load it in place of the loaded models"
-        self.load = push("Load", tip, lambda: self._model and self.load_requested.emit(self._model.source))
+        self.load = push("Load", tip, partial(self._request, self.load_requested))
         self.load.setObjectName("primary")
         tip = "Download and convert it, without loading it"
-        self.download = push(
-            "Download", tip, lambda: self._model and self.download_requested.emit(self._model.source)
-        )
+        self.download = push("Download", tip, partial(self._request, self.download_requested))
         self._arrange()
         self.setFocusProxy(self.field)
+        link.switched.connect(self._forget)  # What fits one machine may not fit another.
 
     def _make_repositories(self) -> Table[HubRepository]:
         columns: list[Column[HubRepository]] = [
@@ -95,7 +98,7 @@ class SearchPage(QWidget):
             return "" if model.problem else spelled_size(model.memory)
 
         def state(model: HubModel) -> str:
-            return model.verdict + ", stored" * bool(self._stored(model))
+            return model.verdict + ", stored" * (model.source in self._stored)
 
         def mark(model: HubModel) -> str | None:
             colours = self._hub.theme.colours
@@ -120,25 +123,17 @@ class SearchPage(QWidget):
         return table
 
     def _arrange(self) -> None:
-        left = column(
-            row(self.field, self.start, self.stop), self.repositories, self.no_repositories, spacing=2
-        )
         actions = row(self.load, self.download)
         actions.addStretch()
         self._chosen, self._right = QWidget(), QWidget()
         self._chosen.setLayout(column(self.file, self.verdict, self.sheet, actions, spacing=2))
-        right = column(self.title, self.problem, self.files, self.no_files, self._chosen, spacing=2)
-        for layout, widgets in (
-            (left, (self.repositories, self.no_repositories)),
-            (right, (self.files, self.no_files)),
-        ):
-            for widget in widgets:
-                layout.setStretchFactor(widget, 1)
+        right = column(self.files, self.no_files, self.problem, self._chosen, spacing=2, grow=self.files)
+        right.setStretchFactor(self.no_files, 1)
         self._right.setLayout(right)
-        halves = row(left, self._right, spacing=4)
+        halves = row(column(self.repositories, self.no_repositories), self._right, spacing=4)
         halves.setStretch(0, 1)
         halves.setStretch(1, 1)
-        self.setLayout(halves)
+        self.setLayout(column(row(self.field, self.start, self.stop), halves, spacing=2, grow=halves))
 
     def cancel(self) -> None:
         """Ends the questions that are under way, and keeps the answers."""
@@ -147,10 +142,14 @@ class SearchPage(QWidget):
                 inquiry.cancel()
         self._hub.touch()
 
-    def _begin(self) -> None:
+    def _forget(self) -> None:
         for inquiry in (self._search, self._listing):
             inquiry.cancel()
-        self._text, self._repository, self._model = self.field.text().strip(), None, None
+        self._repository = self._model = None
+
+    def _begin(self) -> None:
+        self._forget()
+        self._text = self.field.text().strip()
         if self._text:
             self._link.start()
             self._search.ask(self._text, self._find)
@@ -176,8 +175,9 @@ class SearchPage(QWidget):
         self._model = model
         self.refresh()
 
-    def _stored(self, model: HubModel) -> StoredModel | None:
-        return self._models.stored_as(model.source)
+    def _request(self, signal: SignalInstance) -> None:
+        if self._model:
+            signal.emit(self._model.source)
 
     def refresh(self) -> None:
         search, found = self._search, self._search.answer or []
@@ -195,13 +195,14 @@ class SearchPage(QWidget):
         self._show_listing(self._listing.answer)
 
     def _show_listing(self, listing: HubListing | None) -> None:
-        self.title.setText(listing.repository if listing else self._repository.id if self._repository else "")
         self.problem.setText((listing and listing.problem) or "")
         self.problem.setVisible(bool(self.problem.text()))
+        ready = (model for model in self._models.stored if not (model.unconverted or model.problem))
+        self._stored = {name for model in ready for name in (model.source, *model.aliases)}
         self.files.show_rows(listing.models if listing else [])
         self.files.setVisible(bool(listing))
         self.no_files.setVisible(not listing)
-        waiting = "Reading the headers of its files…" if self._listing.busy else None
+        waiting = "Reading the start of each of its files…" if self._listing.busy else None
         self.no_files.setText(
             str(self._listing.problem or waiting or "Click a repository to see its models.")
         )
@@ -217,4 +218,4 @@ class SearchPage(QWidget):
             self.sheet.show_facts(model.facts)
             usable = not (model.problem or self._models.loading or self._models.pulling)
             self.load.setEnabled(usable)
-            self.download.setEnabled(usable and not self._stored(model))
+            self.download.setEnabled(usable and model.source not in self._stored)

@@ -27,7 +27,7 @@ def _spelled(facts: ModelFacts, lacks: tuple[Feature, ...]) -> list[str]:
         facts.quantization or "not stated",
         f"{facts.trained_context:,} tokens" if facts.trained_context else "not stated",
         f"up to {spelled_size(facts.memory)} ({shares})",
-        "\n".join(spelled_lacks(lacks)),
+        "\n".join(f"• {words}" for words in spelled_lacks(lacks)),
     ]
 
 
