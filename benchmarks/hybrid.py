@@ -61,7 +61,8 @@ def random_model() -> Path:
     if not (path := folder.with_suffix(".gguf")).exists():
         tokenizer = AutoTokenizer.from_pretrained(_VOCABULARY)
         config = AutoConfig.for_model("qwen3_5_text", vocab_size=len(tokenizer), **_SHAPE)
-        AutoModelForCausalLM.from_config(config, dtype="bfloat16").save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype="bfloat16")  # type: ignore[no-untyped-call]
+        model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         shutil.move(prepare(str(folder), lambda *_, **__: None), path)
         shutil.rmtree(folder)
@@ -89,7 +90,8 @@ def measure_rewind(product: Product, _: Path, rounds: int | None, __: int) -> bo
 def measure_turns(product: Product, _: Path, __: int | None, ___: int) -> bool:
     """Each turn is a new run that gets all the messages as text."""
     messages: list[str] = []
-    lengths, computed = [], 0
+    lengths: list[int] = []
+    computed = 0
     for turn in range(_TURNS):
         messages.append(f"Question {turn}: " + "what would you count next, and why that? " * 8)
         seen = product.run(_TURN, ["--messages", *messages], turn)

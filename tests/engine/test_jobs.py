@@ -61,11 +61,15 @@ def test_contrastive_decoding_against_a_short_window(engine, reference):
     prompt = reference.encode(constant("contrastive", "prompt"))
 
     def choose(tokens):
-        visible = np.tri(len(tokens), dtype=bool)
-        for row in range(len(prompt) - 1, len(tokens)):
-            visible[row, : row - 1] = False
+        # A token keeps its KV from before the next hide. The last one runs once more, under that hide.
+        count = len(tokens)
+        visible = np.tri(count + 1, dtype=bool)
+        for row in range(len(prompt), count + 1):
+            visible[row, : row - 2] = False
+        visible[count, count - 1] = False
         expert = reference.logits(tokens)[-1]
-        return contrast(expert, 1.5 * expert - 0.5 * reference.logits(tokens, None, visible)[-1])
+        amateur = reference.logits([*tokens, tokens[-1]], [*range(count), count - 1], visible)[-1]
+        return contrast(expert, 1.5 * expert - 0.5 * amateur)
 
     expected = decode(prompt, 6, choose)
     assert appended(run(engine, "contrastive", "--max-tokens", 6)) == expected != reference.greedy(prompt, 6)
