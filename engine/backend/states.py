@@ -52,6 +52,7 @@ class States:
         self._parents: list[_State | None] = []  # The states of the decode under way will have these.
         self._clock = self._last_stamp = 0
         self._stamps = np.zeros(cells, np.int64)
+        self._copied = np.zeros(cells, bool)  # Another cell may have the same stamp.
         # A replay needs these for each cell: the token, its kernel, its vector, and its adapter and steering.
         self._tokens, self._tiled = np.zeros(cells, np.int32), np.zeros(cells, bool)
         self._vectors, self._wirings = np.full((2, cells), None)
@@ -84,13 +85,16 @@ class States:
         return Replay(list(group.values()), variant)
 
     def note_inputs(self, chunks: Sequence[Chunk], variants: Sequence[Any]) -> None:
-        """Stamps the cells that the chunks are about to write."""
+        """Stamps the cells that the chunks are about to write, and drops the states of what those held."""
         for chunk, variant in zip(chunks, variants, strict=True):
             if chunk.again:
                 continue
             count = len(chunk.tokens)
             cells: Any = _cell(chunk, chunk.start) if count == 1 else cells_of(chunk)[chunk.start :]
             cells = slice(cells, cells + 1) if count == 1 else cells
+            for stamp in self._states.keys() & self._stamps[cells][~self._copied[cells]].tolist():
+                self._drop(self._states[stamp])
+            self._copied[cells] = False
             self._stamps[cells] = range(self._last_stamp + 1, self._last_stamp + 1 + count)
             self._last_stamp += count
             self._tokens[cells], self._tiled[cells] = chunk.tokens, chunk.is_tiled
@@ -131,7 +135,15 @@ class States:
 
     def move(self, moves: Sequence[tuple[int, int, int]]) -> None:
         for source, target, count in moves:
-            for array in (self._stamps, self._tokens, self._tiled, self._vectors, self._wirings):
+            self._copied[source : source + count] = True
+            for array in (
+                self._stamps,
+                self._copied,
+                self._tokens,
+                self._tiled,
+                self._vectors,
+                self._wirings,
+            ):
                 array[target : target + count] = array[source : source + count]
 
     def forget(self, pages: Sequence[int]) -> list[int]:

@@ -295,3 +295,12 @@ def test_a_model_says_what_it_supports(qwen, engine):
     assert engine.do(PRELUDE + body).value == ["masks", "positions", "splicing", "layers"]
     assert "not 'hide'" in qwen.fresh("ctx.model.supports('hide')").failure.message
     assert "layer 0 of" in qwen.fresh("ctx.append(5)\nawait ctx.attention(0)").failure.message
+
+
+def test_a_state_goes_when_its_token_is_overwritten(qwen):
+    counts = []
+    for token in range(5, 9):
+        result = qwen.fresh(f"ctx.extend([{token}] * 16)\nawait ctx.distribution()")
+        (page,) = result.of(events.PagesChanged)[0].added
+        counts.append(qwen.wait_for(events.StatesChanged).pages.count(page))
+    assert counts[-1] == 1
