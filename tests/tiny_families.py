@@ -66,7 +66,7 @@ FAMILIES = {
         "sliding_window": WINDOW,
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
-        # The published models also say `"truncate": False`, which llama.cpp ignores.
+        # The published models also say `"truncate": False`, which stock llama.cpp ignores.
         "rope_parameters": _YARN | {"factor": 32.0, "original_max_position_embeddings": 128},
     },
     "ministral3": {

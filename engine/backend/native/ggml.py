@@ -71,6 +71,7 @@ reshape_2d = bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 
 reshape_3d = bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
 cont_3d = bind("ggml_cont_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
 is_contiguous = bind("ggml_is_contiguous", c_bool, c_void_p)
+rope_set_truncate = bind("ggml_rope_set_truncate", c_void_p, c_void_p, c_bool)
 expand = bind("ggml_build_forward_expand", None, c_void_p, c_void_p)
 node_count = bind("ggml_graph_n_nodes", c_int, c_void_p)
 _tensor_overhead = bind("ggml_tensor_overhead", c_size_t)

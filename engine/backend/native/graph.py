@@ -56,6 +56,7 @@ class PagedGraph:
         self.has_row_lists = False
         self.sliding: list[bool] = []  # For each attention node, this says whether the window applies.
         self.axes = np.ones((1, 1), np.int32)  # M-RoPE has four axes. Those with a 1 get a text's positions.
+        self.truncates_yarn = True  # If this is false, the ends of YaRN's ramp are not rounded.
         self.banks: dict[int, Bank] = {}  # by sign
 
         # These describe the next decode.
@@ -193,6 +194,8 @@ class PagedGraph:
         self._hidden = 0 if marks.hidden is None else nodes[marks.hidden]
         self._stores = {tensor_at(nodes[index]).src[1] for index in marks.stores}
         self._inputs = {name: source_at(nodes, place) for name, place in marks.inputs.items()}
+        for index in () if self.truncates_yarn else marks.ropes:
+            ggml.rope_set_truncate(nodes[index], False)
         tokens = tensor_at(next(iter(self._stores))).ne[0]
         # A graph for another number of tokens is built only to reserve memory.
         if self.layout and tokens == len(self.layout.tokens):

@@ -51,6 +51,7 @@ class LlamaContext:
         # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
         may_gather = kv_type == "f16" or not weights.on_own_gpu
         self.graph = PagedGraph(self._handle, may_gather, weights.layers, BATCH_TOKENS if states else 1)
+        self.graph.truncates_yarn = weights.truncates_yarn
         self._form: object = None  # A graph is built anew when this changes.
         self._toggle = 0
         self._temperatures: dict[int, Floats] = {}  # The key is the number of a block of positions.

@@ -37,6 +37,7 @@ class Landmarks:
     stores: list[int] = field(default_factory=list)  # These nodes write to the pool.
     inputs: dict[str, Place] = field(default_factory=dict)  # We rewrite these inputs.
     kept: list[Place] = field(default_factory=list)  # We keep these inputs, if they pass the self-check.
+    ropes: list[int] = field(default_factory=list)
     long_rope: list[int] = field(default_factory=list)  # These nodes take LongRoPE's factors.
     hidden: int | None = None  # This is the output of the final norm.
     layers: list[int] = field(default_factory=list)  # These are the layers' outputs.
@@ -63,8 +64,10 @@ def survey(nodes: list[int], logits: int) -> Landmarks:
             marks.projections.append(projection)
         elif node.op == ggml.op("SET_ROWS") and tensor_at(node.view_src).name.startswith(_POOL):
             marks.stores.append(index)
-        elif node.op == ggml.op("ROPE") and node.src[FACTORS]:
-            marks.long_rope += [index] * bool(_LONG_ROPE.fullmatch(tensor_at(node.src[FACTORS]).name))
+        elif node.op == ggml.op("ROPE"):
+            marks.ropes.append(index)
+            if node.src[FACTORS] and _LONG_ROPE.fullmatch(tensor_at(node.src[FACTORS]).name):
+                marks.long_rope.append(index)
         if (layer := _LAYER_OUTPUT.fullmatch(node.name)) and not node.view_src:
             layers[int(layer[1])] = index  # Nemotron names a part of some layers so too, before the whole.
         elif node.name == b"result_norm":

@@ -132,6 +132,9 @@ class Weights(Vocabulary):
         self.window = max(llama.llama_model_n_swa(self.handle), 0)  # The graph may have no use for it.
         stated = self._setting("attention.sliding_window") if self.architecture in _IGNORED_WINDOWS else 0
         self.ignored_window = min(int(stated or 0), 2**31 - 1)  # We apply this one to all layers.
+        # llama.cpp always truncates, and other converters omit the setting. The published gpt-oss models do not.
+        usual = "false" if self.architecture == "gpt-oss" else "true"
+        self.truncates_yarn = (self._metadata("workbench.truncates_yarn") or usual) == "true"
         self.query_factor = float(self._metadata("workbench.query_factor") or 1)  # that we folded into Q
         scales = (name for name in ggml.tensor_sizes(os.fsencode(path)) if name.startswith("blk."))
         self.is_rescaled = bool(self._metadata("prism.hadamard.version")) or any(

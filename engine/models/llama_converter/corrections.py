@@ -73,6 +73,9 @@ def correct_settings(model: Any) -> None:
         writer.add_sliding_window(config["sliding_window"])
     if writer.arch in ("gemma3", "gpt-oss") and (kinds := config.get("layer_types")):
         writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        writer.add_bool("workbench.truncates_yarn", rope.get("truncate", True))
     if config.get("model_type") == "granitemoehybrid":  # For this family, the key turns RoPE on.
         writer.add_rope_scaling_finetuned(config.get("position_embedding_type") == "rope")
 

@@ -1,6 +1,7 @@
 """Each family, converted from a tiny model with random weights, against transformers."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -344,4 +345,19 @@ def test_qwens_vocabulary_composes_accents_as_its_own_tokenizer_does(tmp_path):
     expected = vocabulary.encode(text, add_special_tokens=False).ids
     assert converse(backend.chat, turns)[-len(expected) :] == backend.tokenizer.encode(text) == expected
     assert "né 가" in backend.tokenizer.decode(expected)
+    backend.close()
+
+
+def test_gpt_oss_does_not_truncate_yarns_ramp_unless_its_file_says_so(tmp_path):
+    folder, path = tiny_families.saved("gpt_oss")
+    shutil.copytree(folder, published := tmp_path / "published")
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"]["truncate"] = False
+    (published / "config.json").write_text(json.dumps(config))
+    expected = Reference(published).logits(X)
+    assert np.abs(expected - Reference(folder).logits(X)).max() > 5e-3
+    data = path.read_bytes().replace(b"workbench.truncates_yarn", b"elsewhere.something_else")
+    (tmp_path / "a.gguf").write_bytes(data)
+    backend = Backend(tmp_path / "a.gguf", ModelOptions(256, "f32", 1, 0))
+    assert_close(forward(backend, chunk(list(range(1, 8)), 0, X)), expected)
     backend.close()
