@@ -100,6 +100,7 @@ class Backend:
         self.grammars = Grammars(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version
+        self.recommended = weights.recommended
         decoder = self._decoder
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size

@@ -15,7 +15,8 @@ from safetensors import safe_open
 from engine.jobs import Report
 from engine.models.families import Architecture
 from engine.models.file_checks import check_space
-from engine.models.saved_model import read_config, weight_files
+from engine.models.sampler_defaults import write_sampler_defaults
+from engine.models.saved_model import read_config, read_json, weight_files
 from engine.models.vocabulary import write_vocabulary
 from engine.protocol.errors import EngineError
 
@@ -45,6 +46,7 @@ def convert(folder: Path, target: Path, name: str, quantization: str, report: Re
     writer.add_name(name)
     writer.add_file_type(_FILE_TYPES[quantization])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    write_sampler_defaults(writer, read_json(folder / "generation_config.json"))
     try:
         model.write(writer)
         write_vocabulary(writer, folder, config)

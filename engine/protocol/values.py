@@ -93,6 +93,7 @@ class ModelInfo(Struct, frozen=True):
     lacks: tuple[Feature, ...] = ()  # what it cannot do
     states: Annotated[int, Meta(ge=0, le=256)] = 0  # A hybrid model has slots for so many recurrent states.
     state_bytes: int = 0  # Each has this size.
+    recommended: dict[str, int | float] = {}  # Its makers recommend these arguments of `generate`.
 
 
 class Sender(Struct, frozen=True):

@@ -16,6 +16,7 @@ from engine.backend.native import devices, ggml
 from engine.backend.native.vocabulary import Vocabulary
 from engine.protocol.crashes import LIBRARY_ERROR
 from engine.protocol.errors import EngineError, Mismatch
+from engine.protocol.recommended import read_recommended
 from engine.protocol.values import Mends
 from engine.scheduler.work import Floats
 
@@ -143,6 +144,7 @@ class Weights(Vocabulary):
         )
         self.license = self._metadata("general.license")
         self.version = self._metadata("general.version")
+        self.recommended = read_recommended(self._metadata)
 
     @property
     def description(self) -> str:

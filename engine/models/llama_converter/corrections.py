@@ -5,7 +5,10 @@ That converter is written for the repositories of the models' makers. `model` is
 
 from typing import Any
 
+import gguf
+
 from engine.models.families import FAMILIES, Architecture, Config
+from engine.models.sampler_defaults import write_sampler_defaults
 from engine.models.saved_model import cannot_convert, text_config
 from engine.models.vocabulary import has_known_vocabulary, write_vocabulary
 
@@ -69,6 +72,7 @@ def _pair_only_the_rotated_rows(model: Any) -> None:
 def correct_settings(model: Any) -> None:
     """Adds the settings that llama.cpp reads, but which its converter leaves at the makers' values."""
     writer, config = model.gguf_writer, model.hparams
+    write_sampler_defaults(writer, gguf.Metadata.load_generation_config(model.dir_model))
     if writer.arch == "llama" and config.get("sliding_window"):
         writer.add_sliding_window(config["sliding_window"])
     if writer.arch in ("gemma3", "gpt-oss") and (kinds := config.get("layer_types")):

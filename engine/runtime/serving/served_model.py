@@ -113,6 +113,7 @@ class ServedModel:
             backend.lacks,
             backend.states,
             backend.state_bytes,
+            backend.recommended,
         )
         self.pool = PagePool(backend.pages)
         others = [

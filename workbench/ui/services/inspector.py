@@ -53,7 +53,7 @@ class Inspector:
         self.models = models
         self._hub = hub
         self._link = link
-        self._vocabularies: dict[ModelInfo, WholeVocabulary] = {}
+        self._vocabularies: dict[tuple[str, str], WholeVocabulary] = {}  # by a model's name and digest
 
     async def ranking(self, token: Token) -> Ranking:
         builder = await self._build_recipe(token)
@@ -170,9 +170,9 @@ class Inspector:
 
     async def vocabulary(self, pieces: Pieces) -> WholeVocabulary:
         model = self.loaded(pieces.model)
-        if model not in self._vocabularies:
-            self._vocabularies[model] = await self._link.request(commands.ReadVocabulary(model.name))
-        pieces.whole = self._vocabularies[model]
+        if (key := (model.name, model.digest)) not in self._vocabularies:
+            self._vocabularies[key] = await self._link.request(commands.ReadVocabulary(model.name))
+        pieces.whole = self._vocabularies[key]
         return pieces.whole
 
     def loaded(self, wanted: ModelInfo | None) -> ModelInfo:
