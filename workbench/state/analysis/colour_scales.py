@@ -10,10 +10,11 @@ from workbench.state.session.run_state import RunState
 from workbench.state.spelling import bits
 from workbench.state.tokens.branches import Token
 
-MEASURES = ("Probability", "Entropy", "Rank", "Latency")
+MEASURES = ("Probability", "Surprise", "Entropy", "Rank", "Latency")
 UNCERTAIN_BELOW = 0.5
 
 _MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # `_SLOWEST` is a multiple of the usual latency.
+_RAREST = 1e-6  # The scale of surprise ends at this probability.
 
 
 class Scale(NamedTuple):
@@ -29,7 +30,22 @@ def is_uncertain(token: Token) -> bool:
     return bool(token.odds.distribution) and (token.probability or 0) < UNCERTAIN_BELOW
 
 
+def surprise_level(logprob: float) -> float:
+    """Each factor of ten in the probability takes the same step along the scale."""
+    return _falling(max(logprob / math.log(_RAREST), 0))
+
+
+def _surprise(token: Token) -> float | None:
+    """A token outside the recorded ones has no known probability, so it gets no colour."""
+    return None if (logprob := token.logprob) is None else surprise_level(logprob)
+
+
+SURPRISE = Scale("Surprise", "1 in a million", "certain", _surprise)
+
+
 def scale_of(measure: str, run: RunState) -> Scale:
+    if measure == "Surprise":
+        return SURPRISE
     if measure == "Entropy":
         return Scale(measure, f"{_MOST_BITS}+ bits", "0", _entropy)
     if measure == "Rank":
