@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 import llguidance
 import numpy as np
+from llguidance.gbnf_to_lark import is_lark_syntax
 
+from engine.backend.text import lark
 from engine.backend.text.tokenizer import Tokenizer
 from engine.scheduler.work import Mask
 
@@ -68,7 +70,7 @@ class Grammars:
         """`text` is JSON for a schema or choices, and Lark or GBNF for a grammar."""
         vocabulary = self._vocabulary
         try:
-            matcher = llguidance.LLMatcher(vocabulary, _definition(kind, text), log_level=0)
+            matcher = llguidance.LLMatcher(vocabulary, _definition(kind, text, self._tokenizer), log_level=0)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{kind} is not valid: {error}") from None
         if matcher.is_error():
@@ -76,13 +78,13 @@ class Grammars:
         return Matcher(matcher, kind, len(self._tokenizer.pieces))
 
 
-def _definition(kind: Kind, text: str) -> str:
+def _definition(kind: Kind, text: str, tokenizer: Tokenizer) -> str:
     if kind == "json_schema":
         return llguidance.LLMatcher.grammar_from_json_schema(text, defaults=_JSON)
     if kind == "choices":
-        literals = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in json.loads(text))
-        # DEL is the one control character that JSON does not escape.
-        return "start: " + literals.replace("\x7f", "\\u007f")
+        return "start: " + " | ".join(map(lark.literal, json.loads(text)))
+    if kind == "grammar" and is_lark_syntax(text):
+        return lark.with_markers(text, tokenizer)
     return llguidance.grammar_from(kind, text)
 
 

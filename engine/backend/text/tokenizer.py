@@ -132,6 +132,11 @@ class Tokenizer:
     def _starts(self, previous: int | None) -> bool:
         return previous is None or previous in self._added
 
+    def split_added(self, text: str) -> list[str | int]:
+        """Returns the ids of the special and added tokens that `text` spells, and the text between them."""
+        parts = enumerate(self._spelled.split(text))
+        return [self._spellings[part] if index % 2 else part for index, part in parts if part]
+
     def spelling_start(self, text: str, index: int) -> int:
         """Returns `index`, or the start of the added token whose spelling it would cut in two."""
         spans = (match.span() for match in self._spelled.finditer(text))
