@@ -26,6 +26,7 @@ from engine.backend.text.grammar import Grammars
 from engine.backend.text.splitting import split_pattern
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.tokenizer import Tokenizer
+from engine.backend.text.turns import format_of
 from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
 from engine.protocol.features import HYBRID_LACKS, Feature
@@ -89,10 +90,10 @@ class Backend:
         self._space = self._workspace(self.pages, options.loras)
         self._decoder = self._space.decoder
         self.bench = Bench(self._workspace)
-        markers = [[] if token is None else [token] for token in (weights.bos, weights.eos)]
-        self._spellings = list(map(tokenizer.decode, markers))
-        self._own_template = weights.chat_template
+        self._own_templates = weights.chat_template, weights.tool_use_template
+        self._named_tokens = weights.named_tokens
         self.template = self._template(options.chat_template)
+        self.turns = format_of(options.chat_template or self._own_template, tokenizer)
         self.chat = Chat(tokenizer, self.template)
         self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
         if self.device != "CPU" and not options.workers and (gpu := torch.accelerator.current_accelerator()):
@@ -164,7 +165,8 @@ class Backend:
         return space
 
     def _template(self, override: str | None) -> ChatTemplate:
-        return ChatTemplate(override or self._own_template, *self._spellings)
+        source, tool_use = (override, None) if override else self._own_templates
+        return ChatTemplate(source, tool_use=tool_use, **self._named_tokens)
 
     def render_chat(self, turns: list[tuple[str, str]], template: str | None) -> Prompt:
         """Renders a chat by the same steps that a context takes. It is safe to call on any thread."""
