@@ -13,10 +13,11 @@ from engine.models.file_checks import LFS_POINTER
 from engine.protocol.errors import EngineError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 DESCRIPTION_FILES = (
     *("config.json", "generation_config.json", "hf_quant_config.json", "model.safetensors.index.json"),
     *(*_VOCABULARY_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-    *("tokenizer_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer_config.json", "chat_template.json", *TEMPLATE_FILES.values()),
 )
 
 _GENERATES = re.compile("CausalLM|LMHeadModel|ConditionalGeneration|Chat")

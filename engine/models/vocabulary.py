@@ -8,7 +8,7 @@ from typing import Any
 import gguf
 from gguf import TokenType
 
-from engine.models.saved_model import read_json
+from engine.models.saved_model import TEMPLATE_FILES, read_json
 from engine.protocol.errors import EngineError
 
 _Json = dict[str, Any]
@@ -54,14 +54,25 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: _Json) -> No
         writer.add_token_merges([" ".join(pair) for pair in merges])
     generation = read_json(folder / "generation_config.json")
     _write_special_tokens(writer, tokens, tokenizer, settings, config | generation)
+    write_named_tokens(writer, folder)
 
-    template = (read_json(folder / "chat_template.json") | settings).get("chat_template")
-    if (file := folder / "chat_template.jinja").exists():
-        template = file.read_text(encoding="utf-8")
-    if isinstance(template, list):
-        template = next((named["template"] for named in template if named["name"] == "default"), None)
-    if template:
-        writer.add_chat_template(template)
+    saved = (read_json(folder / "chat_template.json") | settings).get("chat_template")
+    named = saved if isinstance(saved, list) else [{"name": "default", "template": saved}]
+    templates = {each["name"]: each["template"] for each in named}
+    for name, file in TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            templates[name] = (folder / file).read_text(encoding="utf-8")
+    writer.add_chat_template([{"name": name, "template": templates.get(name)} for name in TEMPLATE_FILES])
+
+
+def write_named_tokens(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """Keeps the tokens that transformers gives to a chat template. GGUF has keys for only a few of them."""
+    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    for key in ("extra_special_tokens", "model_specific_special_tokens"):
+        settings |= more if isinstance(more := settings.get(key), dict) else {}
+    texts = {key: each.get("content") if isinstance(each, dict) else each for key, each in settings.items()}
+    named = {key: text for key, text in texts.items() if key.endswith("_token") and isinstance(text, str)}
+    writer.add_string("workbench.named_tokens", json.dumps(named))
 
 
 def _tokens(tokenizer: _Json, size: int) -> tuple[list[str], list[TokenType]]:

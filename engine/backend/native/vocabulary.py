@@ -2,10 +2,12 @@
 
 import ctypes
 import itertools
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import llama_cpp.llama_cpp as llama
+import msgspec
 import regex
 
 from engine.protocol.errors import EngineError
@@ -19,6 +21,8 @@ _WORD, _LONGEST_WORD = regex.compile(r"[\p{L}\p{M}]+|[^\p{L}\p{N}]+|\p{N}+"), 10
 # These frame gpt-oss's messages. llama.cpp takes them for ordinary tokens, which any text could then spell.
 _FRAMING = (b"<|start|>", b"<|channel|>", b"<|constrain|>", b"<|message|>", b"<|end|>")
 _ADDED = llama.LLAMA_TOKEN_ATTR_USER_DEFINED
+# These are transformers' names for special tokens, with GGUF's. The misspelling is GGUF's own.
+_NAMED = {"unk": "unknown", "sep": "seperator", "pad": "padding", "cls": "cls", "mask": "mask"}
 
 
 def _cuts(text: str) -> list[int]:
@@ -52,6 +56,25 @@ class Vocabulary:
     @property
     def chat_template(self) -> str | None:
         return self._metadata("tokenizer.chat_template") or None
+
+    @property
+    def tool_use_template(self) -> str | None:
+        return self._metadata("tokenizer.chat_template.tool_use") or None
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        """The spellings of the special tokens that a chat template can name, such as `pad_token`."""
+        stated = {name: self._metadata(f"tokenizer.ggml.{key}_token_id") for name, key in _NAMED.items()}
+        ids = {name: int(token) for name, token in stated.items() if token.isdecimal()}
+        found = {
+            f"{name}_token": llama.llama_vocab_get_text(self._vocab, token).decode(errors="replace")
+            for name, token in (ids | {"bos": self.bos, "eos": self.eos}).items()
+            if token is not None and token < self.vocabulary_size
+        }
+        with suppress(msgspec.DecodeError):  # Only the files that we have converted have this key.
+            saved = msgspec.json.decode(self._metadata("workbench.named_tokens"), type=dict[str, str])
+            found = {name: text for name, text in saved.items() if name.endswith("_token")} | found
+        return found
 
     @property
     def bos(self) -> int | None:

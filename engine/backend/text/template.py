@@ -37,34 +37,52 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    """A chat template. A missing or broken one fails only in `render`, so raw completion still works."""
+    """A chat template. A missing or broken one fails only in `render`, so raw completion still works.
 
-    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
-        environment = ImmutableSandboxedEnvironment(
+    `tool_use` is the model's second template, for conversations with tools. `tokens` are the spellings of its
+    other named tokens, such as `pad_token`.
+    """
+
+    def __init__(
+        self,
+        source: str | None,
+        bos_token: str = "",
+        eos_token: str = "",
+        tool_use: str | None = None,
+        **tokens: str,
+    ) -> None:
+        self._environment = environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(
+            tokens,
             bos_token=bos_token,
             eos_token=eos_token,
             tools=None,
+            documents=None,
             raise_exception=_raise_exception,
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
-        self.takes_tools = "tools" in (source or "")
-        self._template: jinja2.Template | None = None
-        self._problem = "this model has no chat template"
+        self.source = tool_use or source  # This one shows how the model calls tools.
+        self.takes_tools = "tools" in (self.source or "")
+        self._default = self._compiled(source)
+        self._tool_use = self._compiled(tool_use) if tool_use else self._default
+
+    def _compiled(self, source: str | None) -> jinja2.Template | str:
+        """Returns the template, or why there is none."""
         try:
-            self._template = environment.from_string(source) if source else None
+            return self._environment.from_string(source) if source else "this model has no chat template"
         except jinja2.TemplateSyntaxError as error:
-            self._problem = f"this model's chat template is broken (line {error.lineno}: {error.message})"
+            return f"this model's chat template is broken (line {error.lineno}: {error.message})"
 
     def render(self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> str:
         """Returns the conversation's text. `prompt` adds the opening of the assistant's turn."""
-        if self._template is None:
-            raise ChatError(f"{self._problem}; use fill() for raw text")
+        template = self._default if arguments.get("tools") is None else self._tool_use
+        if isinstance(template, str):
+            raise ChatError(f"{template}; use fill() for raw text")
         variables = {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
         try:
-            return self._template.render(variables)
+            return template.render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ChatError(f"the model's chat template refused this conversation: {error}") from None

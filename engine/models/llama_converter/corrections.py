@@ -10,7 +10,7 @@ import gguf
 from engine.models.families import FAMILIES, Architecture, Config
 from engine.models.sampler_defaults import write_sampler_defaults
 from engine.models.saved_model import cannot_convert, text_config
-from engine.models.vocabulary import has_known_vocabulary, write_vocabulary
+from engine.models.vocabulary import has_known_vocabulary, write_named_tokens, write_vocabulary
 
 _GRANITE_LAYERS = {"full_attention": "attention", "linear_attention": "mamba"}
 _NEMOTRON_LAYERS = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
@@ -105,7 +105,8 @@ def correct_vocabulary(model: Any, name: str) -> None:
             return ours()
         before = dict(writer.kv_data[0])
         try:
-            return theirs()  # type: ignore[no-any-return]
+            theirs()
+            return write_named_tokens(writer, folder)
         except Exception as error:
             failure = error
         if (folder / "tokenizer.json").exists():
