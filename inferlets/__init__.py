@@ -1,7 +1,7 @@
 """The example inferlets, and under sdk/ the package that they import."""
 
 GALLERY = {
-    "Basics": ["completion", "chat", "decode_loop", "messaging"],
+    "Basics": ["completion", "chat", "assistant", "decode_loop", "messaging"],
     "Search": [
         "best_of_n",
         "self_consistency",

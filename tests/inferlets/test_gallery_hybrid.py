@@ -8,7 +8,7 @@ from engine.protocol import commands, events
 from engine.protocol.features import Feature, refusal
 from inferlets import NEEDS
 from tests import tiny_families
-from tests.inferlets.test_gallery_together import SMALL
+from tests.inferlets.test_gallery_together import REQUEST, SMALL
 from tests.support import Hosting
 from workbench.client.environment import RunEnvironment
 from workbench.client.programs import examples, read_program
@@ -42,8 +42,8 @@ def test_an_example_runs_unless_the_gallery_gives_the_engines_refusal(hybrid, na
     parameters = hybrid.ask(commands.Describe(program)).signature.parameters
     small = [f"{each.flag}={ARGUMENTS[each.name]}" for each in parameters if each.name in ARGUMENTS]
     number = hybrid.start(host, program, *small)
-    if name in ("chat", "messaging"):
-        hybrid.ask(commands.SendMessage(number, "Hello"))
+    if name in ("chat", "messaging", "assistant"):
+        hybrid.ask(commands.SendMessage(number, REQUEST if name == "assistant" else "Hello"))
     hybrid.client.request(commands.CloseInput(number))
     hybrid.client.request(commands.CloseInput(number, blobs=True))
     failure = hybrid.finish(number).failure

@@ -10,6 +10,7 @@ from workbench.client.programs import examples, read_program
 from workbench.client.tools import Toolbox
 
 SMALL = {"max_tokens": "8", "generations": "1", "population": "2", "max_steps": "1", "attempts": "1"}
+REQUEST = '{"messages": [{"role": "user", "content": "Hello"}], "settings": {"max_tokens": 8}}'
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def crowd(quantized_gguf):
         numbers = {name: engine.start(host, *launch) for name, launch in launches.items()}
         for name in ("chat", "messaging"):
             engine.ask(commands.SendMessage(numbers[name], "Hello"))
+        engine.ask(commands.SendMessage(numbers["assistant"], REQUEST))
         for number in numbers.values():  # not `ask`: a short one may have ended already
             engine.client.request(commands.CloseInput(number))
             engine.client.request(commands.CloseInput(number, blobs=True))

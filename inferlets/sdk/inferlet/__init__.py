@@ -9,10 +9,11 @@ if not TYPE_CHECKING and sys.platform != "wasi":
     )
 
 from inferlet._adapter import Adapter
+from inferlet._chat import ChatRequest, chat_request
 from inferlet._context import Context
 from inferlet._drafts import Drafter
 from inferlet._files import File
-from inferlet._generation import Generation
+from inferlet._generation import Generation, TextStream
 from inferlet._host import ChatError, OutOfResources
 from inferlet._logits import Logits
 from inferlet._messages import (
@@ -36,6 +37,7 @@ from inferlet._vectors import Vector
 __all__ = [
     "Adapter",
     "ChatError",
+    "ChatRequest",
     "Context",
     "Distribution",
     "Drafter",
@@ -50,10 +52,12 @@ __all__ = [
     "Queue",
     "RunFailed",
     "Subscription",
+    "TextStream",
     "ToolError",
     "Vector",
     "broadcast",
     "call",
+    "chat_request",
     "export",
     "exports",
     "launch",

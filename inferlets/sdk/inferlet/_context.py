@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import AsyncIterator, Coroutine, Iterable, Mapping
+from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, Literal, Self
 
 from wit_world.imports import contexts, values
@@ -10,7 +10,7 @@ from wit_world.imports import contexts, values
 from inferlet import _checks, _host, _loop, _random, _sites, _tools
 from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._drafts import Drafter, DraftFunction
-from inferlet._generation import Generation, Generator
+from inferlet._generation import Generation, Generator, TextStream
 from inferlet._logits import Logits, leaf
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_options
@@ -237,6 +237,13 @@ class Context:
         repetition_penalty: float | None = None,
         frequency_penalty: float | None = None,
         presence_penalty: float | None = None,
+        dry_multiplier: float | None = None,
+        dry_base: float | None = None,
+        dry_allowed_length: int | None = None,
+        dry_breakers: Iterable[str] | None = None,
+        top_n_sigma: float | None = None,
+        xtc_probability: float | None = None,
+        xtc_threshold: float | None = None,
         allowed: Iterable[int] | None = None,
         regex: str | re.Pattern[str] | None = None,
         json_schema: Mapping[str, Any] | str | None = None,
@@ -246,9 +253,10 @@ class Context:
     ) -> Coroutine[Any, Any, Generation]:
         """Continue the context until a stop token, a `stop` string or `max_tokens`.
 
-        In order, the sampler applies `logit_bias` and the penalties; `allowed` and one of `regex`, `json_schema`,
-        `grammar` (Lark or GBNF) and `choices`; `temperature` (0 is greedy); `top_k`, `top_p`, `min_p` and
-        `typical_p`. A `drafter` saves passes. Neither the text nor the context keeps the stop token or string.
+        In order, the sampler applies `logit_bias`, the penalties and DRY; `allowed` and one of `regex`,
+        `json_schema`, `grammar` (Lark or GBNF) and `choices`; `temperature` (0 is greedy); `top_n_sigma`,
+        `top_k`, `top_p`, `min_p`, `typical_p` and XTC.
+        A `drafter` saves passes. Neither the text nor the context keeps the stop token or string.
         """
         return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).generate()
 
@@ -267,15 +275,22 @@ class Context:
         repetition_penalty: float | None = None,
         frequency_penalty: float | None = None,
         presence_penalty: float | None = None,
+        dry_multiplier: float | None = None,
+        dry_base: float | None = None,
+        dry_allowed_length: int | None = None,
+        dry_breakers: Iterable[str] | None = None,
+        top_n_sigma: float | None = None,
+        xtc_probability: float | None = None,
+        xtc_threshold: float | None = None,
         allowed: Iterable[int] | None = None,
         regex: str | re.Pattern[str] | None = None,
         json_schema: Mapping[str, Any] | str | None = None,
         grammar: str | None = None,
         choices: Iterable[str] | None = None,
         drafter: Drafter | DraftFunction | None = None,
-    ) -> AsyncIterator[str]:
+    ) -> TextStream:
         """Like `generate`, but yields the text as it comes, in whole characters."""
-        return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).stream(1)
+        return TextStream(Generator(self._sequence, checked_options(self.model, locals()), _sites.site()))
 
     def _set_hidden(self, start: int, end: int | None, hidden: bool) -> None:
         sequence = self._sequence.claim()

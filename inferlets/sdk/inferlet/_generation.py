@@ -1,6 +1,6 @@
 """The decode loop behind `generate` and `stream`."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from typing import Literal
 
 from wit_world.imports import contexts
@@ -28,6 +28,32 @@ class Generation(str):
     _span: tuple[int, int, int]  # its context, and its tokens there
 
 
+class TextStream:
+    """An async iterator of generated text, in whole characters."""
+
+    __module__ = "inferlet"
+
+    def __init__(self, generator: "Generator") -> None:
+        self._generator, self._chunks = generator, generator.stream(1)
+
+    def __aiter__(self) -> AsyncIterator[str]:
+        return self._chunks
+
+    def __anext__(self) -> Awaitable[str]:
+        return anext(self._chunks)
+
+    def aclose(self) -> Awaitable[None]:
+        return self._chunks.aclose()
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self._generator._reason
+
+    async def parts(self) -> AsyncIterator[tuple[str, str]]:
+        async for chunk in self._chunks:
+            yield "content", chunk
+
+
 class Generator:
     def __init__(self, sequence: Sequence, options: Options, site: int) -> None:
         self._sequence = sequence
@@ -48,7 +74,7 @@ class Generator:
         result._span = self._sequence.handle, max(end - len(self._ids), 0), end
         return result
 
-    async def stream(self, stride: int) -> AsyncIterator[str]:
+    async def stream(self, stride: int) -> AsyncGenerator[str]:
         """Asks the engine for `stride` tokens at a time."""
         sequence, options, caller = self._sequence, self._options, _sites.caller(self._site)
         self._claims = sequence.claim().open_turn(caller).claims

@@ -1,0 +1,135 @@
+"""The chat contract: a request comes in, and one answer streams out. `docs/conversations.md` defines it."""
+
+import inspect
+import json
+from collections.abc import Coroutine
+from typing import Any
+
+from inferlet import _checks, _messages, _sites, _tools
+from inferlet._context import Context
+from inferlet._model import Model, model
+
+_ROLES = ("system", "user", "assistant", "tool")
+_KINDS = ("reasoning", "content", "tool_call")
+_EXAMPLE = '{"messages": [{"role": "user", "content": "Hello"}]}'
+_JSON_NAMES = {dict: "an object", list: "a list", str: "a string", bool: "true or false"}
+
+
+class ChatRequest:
+    """A conversation that awaits an answer. Get one from `await inferlet.chat_request()`.
+
+    `settings` are keyword arguments for `generate` or `stream`, and `template` are those for the chat template.
+    """
+
+    __module__ = "inferlet"
+
+    model: Model
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    settings: dict[str, Any]
+    template: dict[str, Any]
+
+    def context(self) -> Context:
+        """A new context that holds the conversation, with the assistant's turn open."""
+        ctx = Context(self.model, **self.template | ({"tools": self.tools} if self.tools else {}))
+        last = self.messages[-1]
+        for message in self.messages[:-1] if last.get("open") else self.messages:
+            if message["role"] == "assistant":
+                ctx.assistant(message["content"], tool_calls=message.get("tool_calls", ()))
+            else:
+                getattr(ctx, message["role"])(message["content"])
+        ctx.assistant(open=True)
+        self._start = len(ctx.tokens)
+        if last.get("open"):
+            ctx.extend(last.get("ids") or ctx.model.tokenize(last["content"], continues=True))
+            self.send("content", ctx.model.detokenize(ctx.tokens[self._start :], continues=True))
+        return ctx
+
+    def send(self, kind: str, value: Any) -> None:
+        """Send a part of the answer, as `stream(...).parts()` yields it."""
+        _messages.send(_checks.as_json("value", {_checks.one_of("kind", kind, _KINDS): value}))
+
+    def finish(self, ctx: Context, finish_reason: str = "stop") -> dict[str, Any]:
+        """What `main` must return for the answer in `ctx`."""
+        return {"finish_reason": finish_reason, "ids": ctx.tokens[self._start :]}
+
+
+def chat_request() -> Coroutine[Any, Any, ChatRequest]:
+    """Wait for the request that a chat program gets as its first message."""
+
+    async def received(site: int) -> ChatRequest:
+        return _checked_request(await _messages._receive(False, site))
+
+    return received(_sites.site())
+
+
+def _checked_request(text: str) -> ChatRequest:
+    try:
+        given = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"a chat request must be JSON, such as {_EXAMPLE}: {error}") from None
+    given = _fields(
+        "the request",
+        given,
+        {"messages": list, "tools": list, "settings": dict, "template": dict, "model": str},
+    )
+    request = ChatRequest()
+    request.model = model(given.get("model"))
+    request.messages = _checked_messages(given.get("messages"), request.model)
+    request.tools = [_checked_tool(f"tools[{at}]", each) for at, each in enumerate(given.get("tools", ()))]
+    request.settings = _checked_settings(given.get("settings", {}))
+    request.template = given.get("template", {})
+    return request
+
+
+def _fields(name: str, value: Any, types: dict[str, type]) -> dict[str, Any]:
+    """The fields of an object, without those that are null."""
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object")
+    given = {key: each for key, each in value.items() if each is not None}
+    for key, each in given.items():
+        if key not in types:
+            raise ValueError(f"{name} has no field {key!r}; its fields are {', '.join(types)}")
+        if not isinstance(each, types[key]):
+            raise ValueError(f"{key} in {name} must be {_JSON_NAMES[types[key]]}")
+    return given
+
+
+def _checked_messages(messages: list[Any] | None, model: Model) -> list[dict[str, Any]]:
+    if not messages:
+        raise ValueError(f"a chat request needs at least one message, as in {_EXAMPLE}")
+    common: dict[str, type] = {"role": str, "content": str}
+    of_answers = common | {"reasoning": str, "tool_calls": list, "ids": list, "open": bool}
+    checked = []
+    for index, each in enumerate(messages):
+        name = f"messages[{index}]"
+        message = {"content": ""} | _fields(name, each, of_answers)
+        role = _checks.one_of(f"role in {name}", message.get("role"), _ROLES)
+        if role != "assistant" and (extra := [key for key in message if key not in common and message[key]]):
+            raise ValueError(f"{name} is from the {role}, so it cannot have {extra[0]}")
+        if message.get("open") and index < len(messages) - 1:
+            raise ValueError(f"{name} is open, but only the last message can be")
+        try:
+            _checks.tokens("ids", message.get("ids", ()), model.vocab_size)
+            _tools.checked_calls(message.get("tool_calls", ()))
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"in {name}, {error}") from None
+        checked.append(message)
+    return checked
+
+
+def _checked_tool(name: str, tool: Any) -> dict[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+        raise ValueError(f"{name} must be an object with a name, a description and parameters")
+    return {"type": "function", "function": function}
+
+
+def _checked_settings(given: dict[str, Any]) -> dict[str, Any]:
+    names = [
+        name for name in inspect.signature(Context.generate).parameters if name not in ("self", "drafter")
+    ]
+    settings = _fields("settings", given, dict.fromkeys(names, object))
+    if isinstance(bias := settings.get("logit_bias"), dict):  # The keys of a JSON object are strings.
+        settings["logit_bias"] = {int(key) if key.isdecimal() else key: each for key, each in bias.items()}
+    return {"max_tokens": 4096} | settings
