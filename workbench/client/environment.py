@@ -101,8 +101,14 @@ class RunEnvironment:
             return in_thread(partial(self._import, event), "module")
         if event.seq > self._newest_call:
             self._newest_call = event.seq
-            self.unconfirmed[event.run, event.seq] = in_thread(partial(self._call, event), "tool timer")
+            self.unconfirmed[event.run, event.seq] = self.call(
+                event.name, event.arguments, event.run or 0, event.call
+            )
         return self.unconfirmed.get((event.run, event.seq))
+
+    def call(self, name: str, arguments: str, run: int = 0, call: int = 0) -> Future[AnswerTool]:
+        """Starts a tool with its arguments in JSON. The answer repeats `run` and `call`."""
+        return in_thread(partial(self._call, name, arguments, AnswerTool(run, call)), "tool timer")
 
     def forget_engine(self) -> None:
         """Call this before a launch on a new engine, whose events are numbered from 1 again."""
@@ -130,14 +136,14 @@ class RunEnvironment:
     def _import(self, event: events.ModuleWanted) -> AnswerModule:
         return replace(self.module(event.name), run=event.run or 0, call=event.call)
 
-    def _call(self, event: events.ToolCalled) -> AnswerTool:
+    def _call(self, name: str, arguments: str, answer: AnswerTool) -> AnswerTool:
         """Calls a tool on a thread of its own. It cannot be stopped, so a slow one is left behind."""
 
         def work() -> str:
-            result = self.tools.call(event.name, event.arguments)
+            result = self.tools.call(name, arguments)
             return self.tools.encode(asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result)
 
-        outcome, answer = in_thread(work, f"tool {event.name}"), AnswerTool(event.run or 0, event.call)
+        outcome = in_thread(work, f"tool {name}")
         # The time is counted in short waits, so that it does not run out while this process is suspended.
         waits = math.ceil(self._tool_seconds / GLANCE_SECONDS)
         if not any(wait([outcome], self._tool_seconds / waits).done for _ in range(waits)):

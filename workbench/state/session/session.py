@@ -202,8 +202,12 @@ class Session:
         units = {id(run.series): run.series for run in self.runs if bool(run.parent) == children}
         spare = (unit for unit in units.values() if not self._needs(unit))
         for run in next(spare, []) if len(units) > KEPT_RUNS else []:
-            self.runs.remove(run)
-            self.traffic.forget_run(run)
+            self.forget(run)
+
+    def forget(self, run: RunState) -> None:
+        """Drops a run that has ended from the list."""
+        self.runs.remove(run)
+        self.traffic.forget_run(run)
 
     def _needs(self, series: list[RunState]) -> bool:
         last = series[-1]

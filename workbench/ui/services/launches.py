@@ -15,7 +15,7 @@ from engine.protocol.errors import EngineDied, EngineError
 from workbench.client.connection import Connection
 from workbench.client.environment import RunEnvironment
 from workbench.client.planning import PlannedRun
-from workbench.client.run_handle import RunHandle
+from workbench.client.run_handle import Input, RunHandle
 from workbench.client.sweep import Sweep, Watch
 from workbench.state.provenance import Provenance
 from workbench.state.session.run_state import RunState
@@ -38,6 +38,7 @@ class Order:
     copies: int = 1
     breakpoints: Callable[[], Breakpoints | None] = lambda: None
     first_step: Step = "continue"
+    input: Input | None = None  # Without it, the console feeds the run.
     series: str = field(default_factory=lambda: secrets.token_hex(8))
     shown: RunState | None = None  # This is the first run of the latest setting.
 
@@ -57,7 +58,7 @@ class Launches:
             breakpoints, launch_id = order.breakpoints(), secrets.randbits(53)
             launch = replace(step.launch, seed=seed, debug=breakpoints, step=order.first_step, id=launch_id)
             with self._expecting(order, step, seed, launch_id), self._sources.expecting():
-                handles.append(await self.link.connection.launch(launch, None, watchers))
+                handles.append(await self.link.connection.launch(launch, order.input, watchers))
             self._adopt(order, handles[-1].run, seed == first)
         return handles
 
