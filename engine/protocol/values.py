@@ -29,7 +29,9 @@ KV_VALUE_BYTES: dict[KvType, float] = {"f32": 4.0, "f16": 2.0, "q8_0": 34 / 32}
 Mends = dict[str, bool | float | str]  # A model is loaded with these values in place of its file's metadata.
 Priority = Literal["low", "normal", "high"]
 ResourceKind = Literal["pages", "embeddings", "adapters", "embeds"]  # embeds belong to Pie 0.1.1
-Stage = Literal["penalty", "mask", "grammar", "greedy", "top-k", "top-p", "min-p", "typical-p"]
+Stage = Literal[
+    "penalty", "dry", "mask", "grammar", "greedy", "top-n-sigma", "top-k", "top-p", "min-p", "typical-p", "xtc"
+]  # fmt: skip
 WriteId = tuple[int, int]  # the pass that computed an input, and its row
 # From an input on, the rising edges of the ranges of slots in which its mask is the opposite of a causal one.
 Flips = list[tuple[int, list[int]]]
@@ -262,10 +264,25 @@ class Signature(Struct, frozen=True):
     parameters: list[Parameter] = []
 
 
-class Sampler(Struct, frozen=True, gc=False):
-    """Bias and penalties come first, then the constraint, then the first five in their order.
+class Dry(Struct, frozen=True, gc=False):
+    """A token that extends a repeat of n tokens loses `multiplier * base ** (n - allowed_length)`."""
 
-    The defaults switch each off. Temperature 0 is greedy.
+    multiplier: Annotated[float, Meta(gt=0)]
+    base: Annotated[float, Meta(ge=1)] = 1.75
+    allowed_length: Annotated[int, Meta(ge=1, lt=2**32)] = 2  # A shorter repeat costs nothing.
+
+
+class Xtc(Struct, frozen=True, gc=False):
+    """With this `probability`, a draw drops the tokens that reach `threshold`, but for the least likely one."""
+
+    probability: Annotated[float, Meta(gt=0, le=1)]
+    threshold: Annotated[float, Meta(ge=0, le=1)] = 0.1
+
+
+class Sampler(Struct, frozen=True, gc=False):
+    """The settings of a draw. The defaults switch each off. Temperature 0 is greedy.
+
+    The order is: bias, penalties, DRY, the constraint, top-n-sigma, the first five fields, and XTC.
     """
 
     temperature: float = 1.0
@@ -278,6 +295,9 @@ class Sampler(Struct, frozen=True, gc=False):
     presence_penalty: float = 0.0
     biased: int = 0  # how many tokens have a bias
     constraint: str | None = None  # "mask", "regex", "json_schema", "grammar" or "choices"
+    dry: Dry | None = None
+    top_n_sigma: float = 0.0
+    xtc: Xtc | None = None
 
 
 class Distribution(Struct, frozen=True, gc=False):

@@ -17,10 +17,12 @@ _ROUNDING = 1e-4  # A logit that moved by less than this was not penalised.
 class Left(NamedTuple):
     """The tokens that the filters left to draw from. `ids` is None if they left every token."""
 
-    sampler: Sampler
+    sampler: Sampler  # Its top-k is no larger than the count that top-n-sigma left.
     ids: Ids | None
     weights: Floats
     total: float
+    floor: float  # Top-n-sigma removed the logits below this.
+    excluded: list[int]  # XTC removed these.
 
 
 class ChoiceDetails(NamedTuple):
@@ -35,13 +37,13 @@ class ChoiceDetails(NamedTuple):
 def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
 ) -> ChoiceDetails:
-    sampler, ids, weights, total = left
+    sampler, ids, weights, total, _, excluded = left
     own = model.distribution.ids
-    if source is model and sampler.typical_p >= 1:  # The tokens that are left are simply the likeliest.
+    if source is model and sampler.typical_p >= 1 and not excluded:  # What is left is simply the likeliest.
         leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
         gone = own[len(leading) :]
         chances = [weight / total for weight in leading] + [0.0] * len(gone)
-        return ChoiceDetails(chances, (), _filtered(source, sampler, gone), None)
+        return ChoiceDetails(chances, (), _filtered(source, left, gone), None)
 
     theirs = source.top[np.isfinite(source.logits[source.top])].tolist()
     listed = list(dict.fromkeys([*own, *theirs]))
@@ -55,22 +57,30 @@ def record(
     for token in barred:
         removed.setdefault("grammar" if shaper and not shaper.lists_out(token) else "mask", []).append(token)
     gone = [token for token in listed if token not in odds and token not in barred]
-    if shaper and ids is not None and (penalised := _penalised(model, source, ids, gone)):
-        removed["penalty"], gone = penalised, [token for token in gone if token not in penalised]
+    blamed: dict[int, Stage] = {token: "xtc" for token in gone if token in excluded}
+    if shaper and ids is not None:
+        blamed = _penalised(model, source, ids, gone, shaper.before_dry) | blamed
+    for token, stage in blamed.items():
+        removed.setdefault(stage, []).append(token)
+    gone = [token for token in gone if token not in blamed]
     shaped = None
     if source is not model:
         probs, logprobs = source.distribution.probs[: len(theirs)], list(map(model.logprob, theirs))
         permitted = None if allowed is None else int(np.count_nonzero(allowed))
         shaped = Shaped(theirs, probs, logprobs, [odds.get(token, 0.0) for token in theirs], permitted)
-    removed |= _filtered(source, sampler, gone)
+    removed |= _filtered(source, left, gone)
     return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
 
 
-def _penalised(model: Softmax, source: Softmax, left: Ids, gone: list[int]) -> list[int]:
-    """Returns the tokens of `gone` that a penalty lowered, and that would have been left without it."""
+def _penalised(
+    model: Softmax, source: Softmax, left: Ids, gone: list[int], before_dry: dict[int, float]
+) -> dict[int, Stage]:
+    """Returns the tokens of `gone` that a penalty or DRY lowered, and that would have been left without it."""
     before, after = model.logits[gone] + model.peak, source.logits[gone] + source.peak
     lowest = source.logits[left].min() + source.peak
-    return list(itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest)))
+    lowered = itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest))
+    blamed: dict[int, Stage] = dict.fromkeys(lowered, "penalty")
+    return blamed | {token: "dry" for token in gone if before_dry.get(token, -np.inf) >= lowest}
 
 
 @functools.lru_cache(256)
@@ -79,6 +89,7 @@ def _filters(sampler: Sampler) -> list[Stage]:
     if sampler.temperature < GREEDY_BELOW:
         return ["greedy"]
     switches: dict[Stage, bool] = {
+        "top-n-sigma": sampler.top_n_sigma > 0,
         "top-k": sampler.top_k > 0,
         "top-p": sampler.top_p < 1,
         "min-p": sampler.min_p > 0,
@@ -87,10 +98,11 @@ def _filters(sampler: Sampler) -> list[Stage]:
     return [stage for stage, on in switches.items() if on]
 
 
-def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage, list[int]]:
+def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[int]]:
     """Groups the tokens of `gone` by the first filter that removed them."""
     if not gone:
         return {}
+    sampler = left.sampler
     *earlier, last = _filters(sampler)
     if not earlier:
         return {last: gone}
@@ -108,6 +120,7 @@ def _filtered(source: Softmax, sampler: Sampler, gone: list[int]) -> dict[Stage,
             above = probs[source.logits > source.logits[token]]
             rank, ahead = len(above), float(above.sum())
         fails = {
+            "top-n-sigma": source.logits[token] < left.floor,
             "top-k": rank >= sampler.top_k,
             "top-p": rank > 0 and ahead >= sampler.top_p * mass,
             "min-p": probs.item(token) < sampler.min_p * leading[0],

@@ -1,15 +1,19 @@
-"""Changes logits before the temperature applies: first bias and penalties, then a mask or a grammar."""
+"""Changes logits before the temperature applies: first bias, penalties and DRY, then a mask or a grammar."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Annotated
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct, structs
 
+from engine.backend.sampling.dry import Repeats
 from engine.backend.text.grammar import Impasse, Kind, Matcher
+from engine.protocol.values import Dry, Sampler, Xtc
 from engine.scheduler.work import Floats, Mask
 
 _LARGEST = 1e30  # Logits are clipped to this, so that no later step overflows single precision.
+_Breakers = Annotated[list[Annotated[str, Meta(min_length=1, max_length=100)]], Meta(max_length=100)]
 
 
 class Rules(Struct, frozen=True):
@@ -20,6 +24,16 @@ class Rules(Struct, frozen=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     grammar: tuple[Kind, str] | None = None
+    dry: Dry | None = None
+    dry_breakers: _Breakers = []
+    top_n_sigma: Annotated[float, Meta(ge=0)] = 0.0
+    xtc: Xtc | None = None
+
+    def joined(self, sampler: Sampler) -> Sampler:
+        """Returns the sampler with these rules' settings, as a draw uses and records them."""
+        names = "repetition_penalty", "frequency_penalty", "presence_penalty", "dry", "top_n_sigma", "xtc"
+        settings = {name: getattr(self, name) for name in names}
+        return structs.replace(sampler, **settings, biased=len(self.bias), constraint=self.constraint)
 
     @property
     def constraint(self) -> str | None:
@@ -31,8 +45,14 @@ class Rules(Struct, frozen=True):
 class Shaper:
     """Applies the rules of one generation, a token at a time. Two threads must not use it at once."""
 
-    def __init__(self, rules: Rules, size: int, context: Iterable[int], matcher: Matcher | None) -> None:
+    def __init__(
+        self, rules: Rules, pieces: list[bytes], context: Sequence[int], matcher: Matcher | None
+    ) -> None:
         self.rules = rules
+        self.before_dry: dict[
+            int, float
+        ] = {}  # DRY lowered these tokens from these logits at the latest draw.
+        self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, context) if rules.dry else None
         self._matcher = matcher
         self._seen = set(context) if rules.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # Only this generation's own tokens are counted.
@@ -40,7 +60,7 @@ class Shaper:
         self._latest: int | None = None  # This token counts only at the next draw, so it can be replaced.
         self._choice: Mask | None = None  # These tokens were allowed at the latest draw.
         if rules.banned or rules.allowed is not None:
-            self._allowed = np.full(size, rules.allowed is None)
+            self._allowed = np.full(len(pieces), rules.allowed is None)
             self._allowed[rules.allowed or []] = True
             self._allowed[rules.banned] = False
 
@@ -61,7 +81,7 @@ class Shaper:
     def _changed(self, logits: Floats) -> Floats:
         rules = self.rules
         penalised = rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty != 1
-        if not (rules.bias or penalised):
+        if not (rules.bias or penalised or self._repeats):
             return logits
         shaped = logits.copy()
 
@@ -77,6 +97,10 @@ class Shaper:
                 change(self._seen, rules.repetition_penalty, 0)
             counts = np.fromiter(self._counts.values(), np.float64)
             change(self._counts, 1, -(counts * rules.frequency_penalty + rules.presence_penalty))
+            if self._repeats:
+                tokens, amounts = self._repeats.penalties()
+                self.before_dry = dict(zip(tokens, shaped[tokens].tolist(), strict=True))
+                change(tokens, 1, -amounts)
         return shaped
 
     def lists_out(self, token: int) -> bool:
@@ -94,5 +118,7 @@ class Shaper:
         if token is not None:
             self._seen.add(token)
             self._counts[token] += 1
+            if self._repeats:
+                self._repeats.add(token)
             if self._matcher:
                 self._matcher.consume(token)

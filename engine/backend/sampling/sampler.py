@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from engine.backend.sampling import choice_record
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
 from engine.backend.sampling.softmax import Ids, Softmax
-from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler, Xtc
 from engine.scheduler.work import Floats, Mask
 
 _LONG = 1024  # From this length on, torch's cumulative sum is faster than NumPy's.
@@ -35,9 +36,20 @@ def sample(
         return _choose(model, model, None, sampler, [uniform])[0]
     assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
     shaped, allowed = shaper.apply(logits)
-    (choice,) = _choose(model, Softmax.of(shaped), allowed, sampler, [uniform], shaper)
+    source = model if shaped is logits else Softmax.of(shaped)
+    xtc, uniform = _toss(sampler.xtc, uniform)
+    (choice,) = _choose(model, source, allowed, sampler, [uniform], shaper, xtc)
     shaper.consume(choice.token)
     return choice
+
+
+def _toss(xtc: Xtc | None, uniform: float) -> tuple[Xtc | None, float]:
+    """Decides whether XTC applies. Stretching that side's interval gives a new, independent uniform number."""
+    if xtc is None:
+        return None, uniform
+    if uniform < xtc.probability or xtc.probability == 1:
+        return xtc, uniform / xtc.probability
+    return None, (uniform - xtc.probability) / (1 - xtc.probability)
 
 
 def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None) -> Answers:
@@ -64,21 +76,29 @@ def _choose(
     sampler: Sampler,
     uniforms: list[float],
     shaper: Shaper | None = None,
+    xtc: Xtc | None = None,
 ) -> list[Choice]:
     """Draws from `source`, which is `model` after bias, penalties and mask. Ranks come from `model`."""
     ids: Ids | None
+    filters, floor, excluded = sampler, -math.inf, list[int]()
     if sampler.temperature < GREEDY_BELOW:
         ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
     else:
         probs, mass = source.at(sampler.temperature)
-        ids = _survivors(source, probs, mass, sampler)
+        if sampler.top_n_sigma:
+            # The spread is the model's own. One heavy penalty would inflate it, and so switch the filter off.
+            floor = max(-sampler.top_n_sigma * float(model.logits[model.logits > -np.inf].std()), -1e38)
+            within = int(np.count_nonzero(source.logits >= floor))
+            filters = structs.replace(sampler, top_k=min(sampler.top_k or within, within))
+        ids = _survivors(source, probs, mass, filters)
         if sampler.typical_p < 1:
             ids = _typical(probs, ids, sampler.typical_p)
+        if xtc:
+            ids, excluded = _without_top_choices(probs, ids, xtc.threshold)
         weights = probs if ids is None else probs[ids]
         indices, total = _draw(weights, uniforms)
-    record = choice_record.record(
-        model, source, choice_record.Left(sampler, ids, weights, total), allowed, shaper
-    )
+    left = choice_record.Left(filters, ids, weights, total, floor, excluded)
+    record = choice_record.record(model, source, left, allowed, shaper)
     choices = []
     for index in indices:
         token, chance = index if ids is None else ids.item(index), weights.item(index) / total
@@ -123,6 +143,17 @@ def _typical(probs: Floats, ids: Ids | None, mass: float) -> Ids:
     order = np.abs(surprises - (shares * surprises).sum()).argsort()
     kept: Ids = ids[order[: shares[order].cumsum().searchsorted(mass) + 1]]
     return kept
+
+
+def _without_top_choices(probs: Floats, ids: Ids | None, threshold: float) -> tuple[Ids | None, list[int]]:
+    """Applies XTC. Returns the ids that are left, and those that it drops."""
+    weights = probs if ids is None else probs[ids]
+    reaching = np.flatnonzero((weights >= threshold * weights.sum(dtype=np.float64)) & (weights > 0))
+    if len(reaching) < 2:
+        return ids, []
+    dropped = reaching[(-weights[reaching]).argsort(kind="stable")[:-1]]
+    ids = np.arange(len(probs)) if ids is None else ids
+    return np.delete(ids, dropped), ids[dropped].tolist()
 
 
 def _draw(weights: Floats, uniforms: list[float]) -> tuple[list[int], float]:

@@ -10,8 +10,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
 from engine.backend.text.grammar import Impasse
 from engine.protocol import events
@@ -111,7 +109,8 @@ async def shape(context: Context, rules: Rules) -> None:
         raise ValueError("repetition_penalty must be above 0")
     check_text(rules.grammar[1] if rules.grammar else "")
     matcher = await asyncio.to_thread(backend.grammars.matcher, *rules.grammar) if rules.grammar else None
-    context.shaper = Shaper(rules, len(backend.tokenizer.pieces), context.tokens, matcher)
+    create = partial(Shaper, rules, backend.tokenizer.pieces, context.tokens[:], matcher)
+    context.shaper = await asyncio.to_thread(create) if rules.dry else create()
 
 
 def distribution(context: Context, top_k: int, caller: Caller) -> int:
@@ -137,15 +136,7 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
     """Returns a function for the model's thread. That gives a choice, or the reason why there is none."""
     sample, shaper = context.model.backend.sample, context.shaper if shaped else None
     if shaper:
-        rules = shaper.rules
-        sampler = msgspec.structs.replace(
-            sampler,
-            repetition_penalty=rules.repetition_penalty,
-            frequency_penalty=rules.frequency_penalty,
-            presence_penalty=rules.presence_penalty,
-            biased=len(rules.bias),
-            constraint=rules.constraint,
-        )
+        sampler = shaper.rules.joined(sampler)
 
     def draw(uniform: float, logits: Floats) -> Choice | str:
         try:

@@ -13,6 +13,7 @@ Sampler = tuple[float, int, float, float, float]
 
 _CONSTRAINTS = ("regex", "json_schema", "grammar", "choices")
 _LARGEST = 1e9
+_BREAKERS = ["\n", ":", '"', "*"]
 
 
 class Options(NamedTuple):
@@ -63,7 +64,7 @@ def checked_sampler(given: Mapping[str, Any]) -> Sampler:
 
 
 def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    rules: dict[str, Any] = {}
+    rules = _further_samplers(given)
     for name, low, off in (
         ("repetition_penalty", 1e-9, 1),
         ("frequency_penalty", -_LARGEST, 0),
@@ -90,6 +91,29 @@ def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
     if kinds:
         rules["grammar"] = kinds[0], _constraint(kinds[0], given[kinds[0]])
     return rules
+
+
+def _further_samplers(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the rules for those of DRY, top-n-sigma and XTC that are on."""
+
+    def number(name: str, default: float, low: float = 0, high: float = _LARGEST) -> float:
+        return default if given[name] is None else _checks.real(name, given[name], low, high)
+
+    length, listed = given["dry_allowed_length"], given["dry_breakers"]
+    dry = {
+        "multiplier": number("dry_multiplier", 0),
+        "base": number("dry_base", 1.75, 1),
+        "allowed_length": 2 if length is None else _checks.integer("dry_allowed_length", length, 1),
+    }
+    listed = _BREAKERS if listed is None else _checks.items("dry_breakers", listed)
+    breakers = [_checks.text("a breaker", each) for each in listed]
+    if len(breakers) > 100 or not all(0 < len(each) <= 100 for each in breakers):
+        raise ValueError("dry_breakers can hold 100 strings, each of 1 to 100 characters")
+    xtc = {"probability": number("xtc_probability", 0, 0, 1), "threshold": number("xtc_threshold", 0.1, 0, 1)}
+    rules: dict[str, Any] = {"dry": dry, "dry_breakers": breakers} if dry["multiplier"] else {}
+    if sigmas := number("top_n_sigma", 0):
+        rules["top_n_sigma"] = sigmas
+    return rules | ({"xtc": xtc} if xtc["probability"] else {})
 
 
 def _constraint(kind: str, value: Any) -> str:

@@ -51,7 +51,7 @@ def test_the_preview_does_the_same(sampler, chances, removed):
 def test_a_penalty_is_blamed_only_for_a_token_that_would_otherwise_have_passed():
     # Halved or less, tokens 0 and 5 get 0.04 and 0.02. With 2 banned, top-k keeps 0.25 and 0.10.
     rules = Rules(bias={0: float(np.log(0.1)), 5: float(np.log(0.5))}, banned=[2])
-    choice = sample(LOGITS, Sampler(top_k=2), 0.5, Shaper(rules, 6, [], None))
+    choice = sample(LOGITS, Sampler(top_k=2), 0.5, Shaper(rules, [b""] * 6, [], None))
     assert choice.removed == {"mask": [2], "penalty": [0], "top-k": [4, 5]}
     assert choice.sampler_probs == padded([0, 25 / 35, 0, 10 / 35])
     assert (choice.shaped.ids, choice.shaped.allowed) == ([1, 3, 4, 0, 5], 5)

@@ -1,4 +1,4 @@
-"""Bias, penalties, typical-p, masks and grammars."""
+"""Bias, penalties, further samplers, masks and grammars."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor, TypicalLogitsWarper
 
 from engine.protocol import events
+from engine.protocol.values import Dry, Sampler
 from tests.engine.api.pie.support import softmax
 
 PROMPT = "The cat sat on the mat. The cat sat on the"
@@ -57,6 +58,35 @@ def test_typical_p_keeps_what_transformers_keeps(engine, reference, mass):
         expected = softmax(TypicalLogitsWarper(mass)(None, torch.tensor(logits[None]) / 1.5)[0].numpy())
         assert choice.sampler_probs == pytest.approx(expected[choice.distribution.ids], abs=2e-3)
         assert choice.sampler_prob == pytest.approx(expected[choice.token], rel=0.01)
+
+
+def test_dry_breaks_a_repeat_unless_a_breaker_is_in_it(engine, reference):
+    (mat,) = reference.encode(" mat")
+    (dried,) = choices(engine, "1, 0, dry_multiplier=5")
+    (broken,) = choices(engine, "1, 0, dry_multiplier=5, dry_breakers=['on']")
+    assert (dried.removed["dry"], dried.sampler.dry, broken.token) == ([mat], Dry(5, 1.75, 2), mat)
+
+
+def test_a_seed_repeats_dry_xtc_and_top_n_sigma_in_a_stream_and_with_drafts(engine):
+    result = engine.do(
+        START
+        + """
+rules = {"max_tokens": 8, "seed": 5, "dry_multiplier": 0.01, "top_n_sigma": 2}
+rules |= {"xtc_probability": 0.5, "xtc_threshold": 0.02}
+whole = await ctx.fork().generate(**rules)
+streamed = "".join([piece async for piece in ctx.fork().stream(**rules)])
+return whole, streamed, await ctx.generate(**rules, drafter=lambda tokens: [whole.ids[:3]])
+"""
+    )
+    drawn = [event.choice for event in result.of(events.TokenChosen)]
+    assert len(set(result.value)) == 1
+    assert {"xtc" in choice.removed for choice in drawn} == {True, False}
+    assert any("top-n-sigma" in choice.removed for choice in drawn)
+
+
+def test_samplers_that_are_off_change_no_draw(engine):
+    off = "dry_multiplier=0, dry_base=3, top_n_sigma=0, xtc_probability=0, xtc_threshold=0.01"
+    assert [each.sampler for each in choices(engine, f"1, {off}")] == [Sampler()]
 
 
 def test_only_allowed_tokens_are_drawn_and_the_next_call_is_free_again(do, reference):
@@ -146,6 +176,11 @@ return whole, streamed, drafted
         ("logit_bias={'a': 1}", "TypeError: a token id in logit_bias must be an int"),
         ("logit_bias={1: float('nan')}", "ValueError: a value of logit_bias must be"),
         ("repetition_penalty=0", "ValueError: repetition_penalty must be"),
+        ("dry_multiplier=1, dry_base=0.5", "ValueError: dry_base must be from 1 to"),
+        ("dry_multiplier=1, dry_breakers=':'", "TypeError: dry_breakers must be a list, not str"),
+        ("dry_multiplier=1, dry_breakers=['']", "ValueError: dry_breakers can hold 100 strings"),
+        ("xtc_probability=2", "ValueError: xtc_probability must be from 0 to 1"),
+        ("top_n_sigma=-1", "ValueError: top_n_sigma must be from 0 to"),
         ("typical_p=2", "ValueError: typical_p must be from 0 to 1"),
         ("drafter=3", "TypeError: drafter must be a function"),
         ("drafter=lambda tokens: [1, 2]", "TypeError: a draft must be a list, not int"),

@@ -133,14 +133,19 @@ def token_named(name: str, pieces: list[bytes]) -> int:
 
 
 class Sifting:
-    """Applies a sampler's temperature and filters to log-probabilities that are in falling order."""
+    """Applies a sampler's temperature and filters to log-probabilities that are in falling order.
 
-    def __init__(self, logprobs: Values, sampler: Sampler) -> None:
+    Top-n-sigma leaves `within` tokens. XTC applies only if `xtc` is set, because it depends on chance.
+    """
+
+    def __init__(self, logprobs: Values, sampler: Sampler, within: int = 0, xtc: bool = False) -> None:
         self._ends: list[tuple[int, Stage]] = []  # This lists how many tokens each filter leaves.
         greedy = sampler.temperature < GREEDY_BELOW
         weights = np.ones(1) if greedy else np.exp((logprobs - logprobs[0]) / sampler.temperature)
         if greedy:
             self._ends.append((1, "greedy"))
+        if within:
+            weights = self._cut(weights, within, "top-n-sigma")
         if sampler.top_k:
             weights = self._cut(weights, sampler.top_k, "top-k")
         if sampler.top_p < 1:
@@ -155,11 +160,18 @@ class Sifting:
             order = np.abs(surprises - shares @ surprises).argsort()
             self._atypical[order[shares[order].cumsum().searchsorted(sampler.typical_p) + 1 :]] = True
             weights = np.where(self._atypical, 0, weights)
+        self._excluded = np.zeros(len(weights), bool)
+        if xtc and sampler.xtc:
+            reaching = (weights >= sampler.xtc.threshold * weights.sum()) & (weights > 0)
+            self._excluded[np.flatnonzero(reaching)[:-1]] = True
+            weights = np.where(self._excluded, 0, weights)
         self.chances: Values = weights / weights.sum()
-        self.count = len(weights) - int(self._atypical.sum())
+        self.count = len(weights) - int(self._atypical.sum() + self._excluded.sum())
 
     def odds(self, place: int) -> Odds:
         if place < len(self.chances):
+            if self._excluded[place]:
+                return 0.0, "xtc"
             return self.chances.item(place), "typical-p" if self._atypical[place] else None
         return 0.0, next(stage for end, stage in self._ends if place >= end)
 
@@ -176,6 +188,7 @@ class Preview:
         self._ranking = None if shaped else ranking
         self._places: dict[int, int] = {}
         self.known_mass = None  # If the preview is approximate, this is the mass of the known tokens.
+        removed = token.choice.removed if token.choice else {}
         if self._ranking:
             logprobs = self._ranking.logprobs
         else:
@@ -186,7 +199,14 @@ class Preview:
             all_known = shaped and shaped.allowed == len(known.ids)
             if not (all_known or 0 < sampler.top_k <= len(known.ids) or sampler.temperature < GREEDY_BELOW):
                 self.known_mass = min(sum(known.probs), 1)
-        self.sifting = Sifting(logprobs, sampler)
+        within = min(
+            (self._places.get(each, len(logprobs)) for each in removed.get("top-n-sigma", [])), default=0
+        )
+        if ranking and sampler.top_n_sigma:
+            spread = ranking.logits[np.isfinite(ranking.logits)].std()
+            within = int(np.count_nonzero(logprobs >= logprobs[0] - sampler.top_n_sigma * spread))
+        xtc = "xtc" in removed or bool(sampler.xtc and sampler.xtc.probability == 1)
+        self.sifting = Sifting(logprobs, sampler, within, xtc)
 
     def apply(self, rival: Rival) -> Rival:
         if rival.stage in ("mask", "grammar"):
@@ -205,7 +225,10 @@ def describe(sampler: Sampler) -> str:
 
     penalties = changed("repetition_penalty", "frequency_penalty", "presence_penalty")
     parts = ["bias"] * bool(sampler.biased) + penalties
+    parts += [f"DRY {sampler.dry.multiplier:g}"] if sampler.dry else []
     parts += [sampler.constraint.replace("_", " ")] if sampler.constraint else []
     if not sampler.temperature:
         return ", ".join([*parts, "greedy"])
-    return ", ".join([*parts, f"T {sampler.temperature:g}", *changed("top_k", "top_p", "min_p", "typical_p")])
+    parts += [f"T {sampler.temperature:g}", *changed("top_n_sigma", "top_k", "top_p", "min_p", "typical_p")]
+    parts += [f"XTC {sampler.xtc.probability:g} from {sampler.xtc.threshold:g}"] if sampler.xtc else []
+    return ", ".join(parts)
