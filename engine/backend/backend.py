@@ -93,7 +93,7 @@ class Backend:
         self._own_templates = weights.chat_template, weights.tool_use_template
         self._named_tokens = weights.named_tokens
         self.template = self._template(options.chat_template)
-        self.turns = format_of(options.chat_template or self._own_template, tokenizer)
+        self.turns = format_of(self.template.source, tokenizer)
         self.chat = Chat(tokenizer, self.template)
         self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
         if self.device != "CPU" and not options.workers and (gpu := torch.accelerator.current_accelerator()):

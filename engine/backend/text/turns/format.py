@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.backend.text.tokenizer import MID_TEXT, Tokenizer
 from engine.backend.text.turns import families
 from engine.backend.text.turns.calls import ToolCall
 from engine.backend.text.turns.families import HEADERS, Family
-from engine.backend.text.turns.parser import TurnParser, response_template
+from engine.backend.text.turns.parser import Part, TurnParser, response_template
 from engine.backend.text.turns.schemas import Tools, schemas_of
 
 # The first row whose signs are all in the template gives the family.
@@ -33,6 +33,13 @@ class Turn(NamedTuple):
     reasoning: str
     content: str
     tool_calls: list[ToolCall]
+
+    @classmethod
+    def of(cls, parts: Sequence[Part]) -> "Turn":
+        def values(wanted: str) -> list[Any]:
+            return [value for kind, value in parts if kind == wanted]
+
+        return cls("".join(values("reasoning")), "".join(values("content")), values("tool_call"))
 
 
 class TurnFormat:
@@ -81,11 +88,7 @@ class TurnFormat:
 
     def parse(self, prefix: str, text: str, tools: Tools = None) -> Turn:
         parser = self.parser(prefix, tools)
-        parts = parser.feed(text) + parser.finish()
-        reasoning, content = (
-            "".join(value for kind, value in parts if kind == each) for each in Turn._fields[:2]
-        )
-        return Turn(reasoning, content, [value for kind, value in parts if kind == "tool_call"])
+        return Turn.of(parser.feed(text) + parser.finish())
 
     def may_think(self, prefix: str) -> bool:
         """Returns whether the reasoning is open after `prefix`, or the model can still open it."""
