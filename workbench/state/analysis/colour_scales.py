@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import bits
-from workbench.state.tokens.branches import Token
+from workbench.state.tokens.branches import Token, logarithm
 
 MEASURES = ("Probability", "Surprise", "Entropy", "Rank", "Latency")
 UNCERTAIN_BELOW = 0.5
 
 _MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # `_SLOWEST` is a multiple of the usual latency.
-_RAREST = 1e-6  # The scale of surprise ends at this probability.
+_RAREST = 1e-9  # The scale of surprise ends at this probability.
 
 
 class Scale(NamedTuple):
@@ -24,6 +24,7 @@ class Scale(NamedTuple):
     low: str
     high: str
     level: Callable[[Token], float | None]
+    steep: bool = False  # Few tokens get a low level, so those are painted strongly.
 
 
 def is_uncertain(token: Token) -> bool:
@@ -36,11 +37,14 @@ def surprise_level(logprob: float) -> float:
 
 
 def _surprise(token: Token) -> float | None:
-    """A token outside the recorded ones has no known probability, so it gets no colour."""
-    return None if (logprob := token.logprob) is None else surprise_level(logprob)
+    """A token outside the recorded ones counts as the last of them, which is at least as likely."""
+    if not (distribution := token.odds.distribution):
+        return None
+    logprob = token.logprob
+    return surprise_level(logarithm(distribution.probs[-1]) if logprob is None else logprob)
 
 
-SURPRISE = Scale("Surprise", "1 in a million", "certain", _surprise)
+SURPRISE = Scale("Surprise", "1 in a billion", "certain", _surprise, steep=True)
 
 
 def scale_of(measure: str, run: RunState) -> Scale:
@@ -58,14 +62,14 @@ def scale_of(measure: str, run: RunState) -> Scale:
             return None if seconds is None else _falling(math.log(max(seconds * 1e3 / quick, 1), _SLOWEST))
 
         return Scale(measure, f"{quick * _SLOWEST:,}+ ms", f"{quick:,} ms", latency)
-    return Scale(measure, "0", "1", probability_level)
+    return Scale("Probability", "0", "1", _probability)
 
 
 def _falling(share: float) -> float:
     return 1 - min(share, 1)
 
 
-def probability_level(token: Token) -> float | None:
+def _probability(token: Token) -> float | None:
     """Returns the probability. A token outside the 32 recorded ones has under 1/32, and counts as 0."""
     return (token.probability or 0.0) if token.odds.distribution else None
 

@@ -16,6 +16,7 @@ from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, K
 from workbench.remote.addresses import Target
 from workbench.state.workspace.breakpoints import Rule, Spot
 from workbench.state.workspace.launch_form import LaunchForm
+from workbench.state.workspace.samplers import Chosen
 
 FORMAT_VERSION = 1
 _KEPT_FORMS = 200
@@ -41,7 +42,7 @@ class SavedTab(Struct):
 
 
 class Play(Struct):
-    """What the playground holds."""
+    """What the Playground of the first release held. The Text panel and the chats take it over."""
 
     chat: bool = False
     text: str = "The capital of France is"
@@ -50,6 +51,20 @@ class Play(Struct):
     temperature: float = 0.8
     top_p: float = 0.95
     seed: int = 0  # With 0, each run gets a new seed.
+
+    @property
+    def samplers(self) -> Chosen:
+        """The settings that the user had changed."""
+        names, usual = ("max_tokens", "temperature", "top_p", "seed"), Play()
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(usual, name)}
+
+
+class SavedText(Struct):
+    """What the Text panel holds."""
+
+    text: str
+    samplers: Chosen = {}
+    cut_off: bool = False
 
 
 class ModelSettings(Struct, frozen=True, omit_defaults=True):
@@ -82,6 +97,7 @@ class Settings(Struct):
     version: int = FORMAT_VERSION
     theme: ThemeName = "system"
     geometry: bytes = b""
+    colour_by: str = "Probability"  # Tokens are coloured by this measure.
     layout: str = "Write"
     docks: dict[str, bytes] = {}  # The key is a layout's name.
     models: list[str] = []  # The most recently used model comes first.
@@ -94,6 +110,7 @@ class Settings(Struct):
     launch_forms: dict[str, LaunchForm] = {}  # The key is a file's path or an example's name.
     recording_budget: int = 1024  # It is in megabytes. With 0, nothing is recorded.
     playground: Play = field(default_factory=Play)
+    text: SavedText | None = None  # Without it, the Text panel starts from `playground`.
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []

@@ -10,7 +10,7 @@ from PySide6.QtGui import QKeyEvent, QKeySequence
 from PySide6.QtWidgets import QMenu
 
 from workbench.state.analysis import exports
-from workbench.state.analysis.colour_scales import MEASURES, Scale, scale_of
+from workbench.state.analysis.colour_scales import MEASURES, scale_of
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.reuse import account_of, finds_empty_cache, nearest_lookup
@@ -20,7 +20,7 @@ from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry
 from workbench.ui.text.html_export import page
-from workbench.ui.text.legend import KindLegend, ScaleLegend
+from workbench.ui.text.legend import Colouring, KindLegend
 from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
 from workbench.ui.text.token_painter import Look, look_of, shade_of
@@ -51,8 +51,8 @@ class TokensPanel(Panel):
         self._debugger, self._inspector = debugger, inspector
         self.view = TokenView(hub, self.title, self.look)
         self.search = SearchBar(hub, self.view)
-        self.measure = choices("Colour by", MEASURES, self.refresh)
-        self.legend = ScaleLegend(hub.theme.probability_colour)
+        self.measure = choices("Colour by", MEASURES, self._choose_measure)
+        self.legend = Colouring(hub, named=False)
         self.kinds = KindLegend(hub.theme)
         self.reuse = plain_label(role="muted", wrap=True)
         self.miss_button = button(
@@ -70,7 +70,6 @@ class TokensPanel(Panel):
             True,
         )
         self._scoring: Inquiry[None] = Inquiry(hub)
-        self._scale: Scale | None = None
         self._past: HaltedRun | None = None
         self._contexts: AllContexts | None = None
         self._path = OnePath()
@@ -111,8 +110,8 @@ class TokensPanel(Panel):
                 "No tokens yet." if run.live else "This run had no tokens.", f"#{run.number} {run.program}"
             )
         else:
-            self._scale = scale_of(self.measure.currentText(), run)
-            self.legend.set_ends(self._scale.low, self._scale.high)
+            self.measure.setCurrentText(self.hub.settings.colour_by)
+            self.legend.follow(run)
             tip = self._path.trail.tip if self.view.text is self._path else None
             what = f"{run.tree.generated:,} generated"
             if tip:
@@ -124,7 +123,7 @@ class TokensPanel(Panel):
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:
-        look = look_of(token, shade_of(self.hub.theme, self._scale.level(token) if self._scale else None))
+        look = look_of(token, self.legend.shade(token))
         if self._past and not self._past.has(token):
             return look._replace(ahead=True, struck=False)
         if self._past and token.left is not None and token.left >= self._past.horizon:
@@ -177,6 +176,10 @@ class TokensPanel(Panel):
         if self._missed:
             self.hub.select_token(self._missed)
 
+    def _choose_measure(self) -> None:
+        self.hub.settings.colour_by = self.measure.currentText()
+        self.hub.changed.emit()
+
     def _choose_scope(self) -> None:
         if run := self.hub.selection.run:
             self._scopes[run] = self.one_path.isChecked()
@@ -206,10 +209,10 @@ class TokensPanel(Panel):
             await save(self.hub, path, make)
 
     def _page(self, run: RunState) -> Callable[[], bytes]:
-        theme, scale, text = self.hub.theme, scale_of(self.measure.currentText(), run), AllContexts(run)
+        theme, scale, text = self.hub.theme, scale_of(self.hub.settings.colour_by, run), AllContexts(run)
         text.update()
 
         def look(token: Token) -> Look:
-            return look_of(token, shade_of(theme, scale.level(token)))
+            return look_of(token, shade_of(theme, scale.level(token), scale.steep))
 
         return partial(page, run, text.sections, look, scale, theme.colours)

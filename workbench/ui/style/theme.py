@@ -214,6 +214,10 @@ class Theme(QObject):
         colours = self.colours
         return _blend((colours.unlikely, colours.middling, colours.likely), round(probability, 2))
 
+    def surprise_shade(self, level: float) -> QColor:
+        """Returns a background for text. It is faint for an expected token, so that surprises stand out."""
+        return tint(self.probability_colour(level), 0.13 + 0.47 * (1 - level) ** 2)
+
     def _apply(self) -> None:
         system_dark = QApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
         dark = self.name == "dark" or (self.name == "system" and system_dark)

@@ -6,8 +6,12 @@ from PySide6.QtCore import QRect, QSize
 from PySide6.QtGui import QColor, QLinearGradient, QPainter, QPaintEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
+from workbench.state.analysis.colour_scales import Scale, scale_of
+from workbench.state.session.run_state import RunState
+from workbench.state.tokens.branches import Token
+from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, Theme, code_font
-from workbench.ui.text.token_painter import Chips, Look, shade_of
+from workbench.ui.text.token_painter import Chips, Look, Shade, shade_of
 from workbench.ui.widgets.basic import configure, plain_label, row
 
 
@@ -35,6 +39,24 @@ class ScaleLegend(QWidget):
     def set_ends(self, low: str, high: str) -> None:
         self.low.setText(low)
         self.high.setText(high)
+
+
+class Colouring(ScaleLegend):
+    """Colours tokens by the measure that the user has chosen for the whole window, and is its legend."""
+
+    def __init__(self, hub: Hub, named: bool = True) -> None:
+        """With `named`, the legend begins with the measure's name."""
+        super().__init__(hub.theme.probability_colour)
+        self._hub, self._named = hub, named
+        self._scale: Scale | None = None
+
+    def follow(self, run: RunState) -> None:
+        self._scale = scale = scale_of(self._hub.settings.colour_by, run)
+        self.set_ends(f"{scale.name}: " * self._named + scale.low, scale.high)
+
+    def shade(self, token: Token) -> Shade | None:
+        scale = self._scale
+        return shade_of(self._hub.theme, scale.level(token), scale.steep) if scale else None
 
 
 class KindLegend(QWidget):

@@ -51,8 +51,11 @@ class Look(NamedTuple):
     departs: bool = False  # the prefix cache failed here
 
 
-def shade_of(theme: Theme, level: float | None) -> Shade | None:
-    return None if level is None else Shade(theme.probability_colour(level), 0.32 - 0.16 * level, level)
+def shade_of(theme: Theme, level: float | None, steep: bool = False) -> Shade | None:
+    if level is None:
+        return None
+    opacity = theme.surprise_shade(level).alphaF() if steep else 0.32 - 0.16 * level
+    return Shade(theme.probability_colour(level), opacity, level)
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:

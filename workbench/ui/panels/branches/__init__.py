@@ -63,6 +63,7 @@ class BranchesPanel(Panel):
         rivals = row(self._instead, *self.rival_buttons, self._lead, spacing=1)
         rivals.setStretch(rivals.count() - 1, 1)
         self._lead.setMinimumHeight(self.expand_button.sizeHint().height())
+        self.tools.append(self.view.colouring)
         for icon, name, factor in (
             ("magnify-minus-outline", "Zoom out (−)", 0.8),
             ("magnify-plus-outline", "Zoom in (+)", 1.25),
@@ -100,6 +101,7 @@ class BranchesPanel(Panel):
         ends = sum(node.leaves for node in self.view.tree.roots)
         exploring = " · exploring…" * any(each.live for each in runs[1:])
         self.show_content(f"#{root.number} {root.program} · {counted(ends, 'end')}{exploring}")
+        self.view.colouring.follow(root)
         self.view.follow_selection()
         self._show_rivals(token)
 

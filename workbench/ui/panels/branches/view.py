@@ -17,7 +17,6 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
-from workbench.state.analysis.colour_scales import probability_level
 from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
@@ -25,7 +24,8 @@ from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
 from workbench.ui.style.theme import GAP, tint
-from workbench.ui.text.token_painter import Chips, description, look_of, shade_of, stretches
+from workbench.ui.text.legend import Colouring
+from workbench.ui.text.token_painter import Chips, description, look_of, stretches
 from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _ZOOMS = 0.25, 2.5
@@ -38,6 +38,7 @@ class TreeView(QAbstractScrollArea):
         configure(self, accessibleName="Tree of branches")
         self.tree = Tree([])
         self.zoom = 1.0
+        self.colouring = Colouring(hub)
         self._hub = hub
         self._chips = Chips(hub.theme)
         self._row_height = self._chips.height + 2 * GAP
@@ -249,8 +250,7 @@ class TreeView(QAbstractScrollArea):
                 painter.setPen(ink)
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, cell)
                 continue
-            level = probability_level(cell)
-            self._chips.paint(painter, stretches(cell), box, look_of(cell, shade_of(theme, level)))
+            self._chips.paint(painter, stretches(cell), box, look_of(cell, self.colouring.shade(cell)))
             if cell is self._hub.selection.token:
                 self._chips.outline(painter, box)
         if node.children:

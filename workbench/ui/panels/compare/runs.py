@@ -6,14 +6,14 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from workbench.state.analysis.alignment import Block, align
-from workbench.state.analysis.colour_scales import probability_level
 from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.services.pending_query import Inquiry
-from workbench.ui.text.token_painter import Look, look_of, shade_of
+from workbench.ui.text.legend import Colouring
+from workbench.ui.text.token_painter import Look, look_of
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import (
@@ -31,7 +31,7 @@ _LIVE_MS = 500
 
 
 class _Side:
-    def __init__(self, hub: Hub, name: str) -> None:
+    def __init__(self, hub: Hub, name: str, colouring: Colouring) -> None:
         self.trail = Trail()
         self.run: RunState | None = None
         self.token: Token | None = None  # that picks its context
@@ -41,7 +41,7 @@ class _Side:
         self.context = choices(f"The context on the {name}", (), self._pick_context)
         self.context.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
         self.view = TokenView(hub, f"The text on the {name}", self._look)
-        self._hub = hub
+        self._hub, self._colouring = hub, colouring
 
     def update(self, runs: list[RunState]) -> None:
         self.trail.follow(self.trail.tip_for(self.run, self.token))
@@ -70,8 +70,7 @@ class _Side:
             self._hub.touch()
 
     def _look(self, token: Token) -> Look:
-        level = probability_level(token)
-        return look_of(token, shade_of(self._hub.theme, level))._replace(struck=False)
+        return look_of(token, self._colouring.shade(token))._replace(struck=False)
 
 
 class TwoRuns(QWidget):
@@ -79,7 +78,8 @@ class TwoRuns(QWidget):
         super().__init__()
         configure(self, accessibleName="Two runs")
         self._hub = hub
-        self.left, self.right = self._sides = _Side(hub, "left"), _Side(hub, "right")
+        self.colouring = colouring = Colouring(hub)
+        self.left, self.right = self._sides = _Side(hub, "left", colouring), _Side(hub, "right", colouring)
         self.blocks: list[Block] = []
         self._aligning: Inquiry[list[Block]] = Inquiry(hub)
         self._selection: object = None
@@ -88,8 +88,9 @@ class TwoRuns(QWidget):
         self.jump_button = button(
             "First divergence", "Select the first token in which they differ", self.jump
         )
-        footing = strip(self.summary, self.jump_button)
-        footing.setStretch(0, 1)
+        colours = row(colouring)
+        colours.addStretch()
+        footing = strip(column(colours, row(self.summary, self.jump_button, grow=self.summary), spacing=1))
         panes = (column(strip(side.picker, side.context, spacing=1), side.view) for side in self._sides)
         halves = row(*panes, spacing=0)
         halves.setStretch(0, 1)
@@ -114,6 +115,8 @@ class TwoRuns(QWidget):
         self._follow_selection(runs)
         for side in self._sides:
             side.update(runs)
+        if self.left.run:
+            self.colouring.follow(self.left.run)
         if not (self._rest.isActive() and any(side.run and side.run.live for side in self._sides)):
             self._rest.start()
             tips = [side.trail.tip for side in self._sides]
