@@ -1,6 +1,7 @@
 """Has the engine repeat passes, to get what events do not hold: logits, attention, the lens and scores."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from importlib import resources
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.protocol import commands
+from engine.protocol.debugging import Breakpoints, Step
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Divergence, WholeVocabulary
 from engine.protocol.features import Feature, refusal
@@ -51,6 +53,8 @@ class Inspector:
 
     def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
         self.models = models
+        # A view that can go on from a rival in its own text adds a function here. It returns whether it did so.
+        self.rival_takers: list[Callable[[Token, int], bool]] = []
         self._hub = hub
         self._link = link
         self._vocabularies: dict[tuple[str, str], WholeVocabulary] = {}  # by a model's name and digest
@@ -109,15 +113,26 @@ class Inspector:
         found = await self._link.request(commands.Contrast(builder.recipe, list(targets.values()), source))
         return dict(zip(targets, found, strict=True))
 
+    def go_on_from(self, token: Token, rival: int) -> None:
+        """Continues the text that shows the token with `rival` in its place. If there is none, it explores."""
+        if not any(take(token, rival) for take in self.rival_takers):
+            self.explore(token, Reach(), rival)
+
     def explore(self, token: Token, reach: Reach, rival: int | None = None) -> None:
         """Grows a tree of continuations in a token's place, from `rival` or from the likeliest rivals."""
         self._hub.spawn(self._explore(token.original, reach, rival))
 
-    async def launch(self, program: Program, arguments: list[str]) -> RunState:
-        """Launches a program that the window itself supplies, and marks its run as built in."""
-        number = await self._link.request(commands.Launch(program, arguments))
+    async def launch(
+        self, program: Program, arguments: list[str], debug: Breakpoints | None = None
+    ) -> RunState:
+        """Launches a program that the window itself supplies, and marks its run as built in.
+
+        With `debug`, the run pauses at its first line, and the editor shows its source like any other.
+        """
+        step: Step = "into" if debug else "continue"
+        number = await self._link.request(commands.Launch(program, arguments, debug=debug, step=step))
         run = next(run for run in reversed(self._hub.session.runs) if run.id == number)
-        run.built_in = True
+        run.built_in = not debug
         return run
 
     async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:

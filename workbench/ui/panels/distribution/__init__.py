@@ -20,7 +20,7 @@ from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
-from workbench.ui.services.inspector import Inspector, Reach
+from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
 from workbench.ui.text.token_painter import steered_at
 from workbench.ui.widgets.basic import (
@@ -277,7 +277,7 @@ class DistributionPanel(Panel):
 
     def _explore(self, rival: int) -> None:
         if self.token:
-            self._inspector.explore(self.token, Reach(), rival)
+            self._inspector.go_on_from(self.token, rival)
 
 
 def _describe_preview(preview: Preview) -> str:
