@@ -21,13 +21,13 @@ from workbench.ui.panels.metrics import MetricsPanel
 from workbench.ui.panels.pages import PagesPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.passes import PassesPanel
-from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.queues import QueuesPanel
 from workbench.ui.panels.recordings import RecordingsPanel
 from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.shared import SharedPanel
+from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.timeline import TimelinePanel
 from workbench.ui.panels.tokens import TokensPanel
 
@@ -43,7 +43,7 @@ PANELS: list[type[Panel]] = [
     AttentionPanel,
     LensPanel,
     ComparePanel,
-    PlaygroundPanel,
+    TextPanel,
     TimelinePanel,
     QueuesPanel,
     PagesPanel,

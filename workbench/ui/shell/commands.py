@@ -16,9 +16,9 @@ from workbench.state.workspace.templates import TEMPLATES
 from workbench.ui.editor.tab import Tab
 from workbench.ui.model_manager import ModelManager
 from workbench.ui.panels.branches import BranchesPanel
-from workbench.ui.panels.playground import PlaygroundPanel
 from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
+from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
 from workbench.ui.shell.debug_menu import DebugMenu
 from workbench.ui.shell.help import Help
@@ -173,7 +173,7 @@ class Commands(QObject):
 
     def _inspect_menu(self, menu: QMenu) -> None:
         tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
-        self._add(menu, "Playground", self._open_playground, "Ctrl+G")
+        self._add(menu, "Continue or score a text", self._open_text, "Ctrl+G")
         menu.addSeparator()
         self._add_for_run(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8")
         self._add_for_run(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8")
@@ -181,12 +181,12 @@ class Commands(QObject):
         self._add_for_run(menu, "Score the prompt", self._hub.score_requested.emit)
         self._add_for_run(menu, "Expand from the selected token", branches.expand)
 
-    def _open_playground(self) -> None:
-        layouts, playground = self._window.layouts, self._window.panel(PlaygroundPanel)
-        if layouts.docks[playground.title].isHidden():
+    def _open_text(self) -> None:
+        layouts, text = self._window.layouts, self._window.panel(TextPanel)
+        if layouts.docks[text.title].isHidden():
             layouts.switch("Inspect")
-        layouts.reveal(playground.title)
-        playground.focus()
+        layouts.reveal(text.title)
+        text.focus()
 
     def _manage_models(self) -> None:
         window = self._window

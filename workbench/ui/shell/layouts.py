@@ -29,7 +29,7 @@ class _Side(NamedTuple):
     extras: tuple[str, ...] = ()  # These panels become tabs here when they open, for lack of room elsewhere.
 
 
-_INSPECTORS = ("Branches", "Attention", "Lens", "Compare", "Playground")
+_INSPECTORS = ("Branches", "Attention", "Lens", "Compare", "Text")
 _TRAFFIC = ("Queues", "Pages", "Shared", "Messages", "Metrics", "Findings", "Passes", "Recordings")
 _DEBUG = ("Evaluate", "Breakpoints", "Host calls")
 # In every layout, these panels open as tabs at the bottom.
@@ -64,6 +64,12 @@ LAYOUTS = {
 _VISITORS = {"Plots": 0.35}
 # These panels need width, so they open below the bottom panels, which keep `_ABOVE_FOOTER` of the height.
 _FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
+
+
+def _stored(title: str) -> bytes:
+    """Returns a dock's name as a saved arrangement spells it."""
+    name = title.encode("utf-16-be")
+    return len(name).to_bytes(4) + name
 
 
 class _Dock(QDockWidget):
@@ -236,9 +242,11 @@ class Layouts(QObject):
         # restoreState leaves old separators' grips on top of the panels. Qt shows again those that it uses.
         for grip in self._window.findChildren(QWidget, "qt_qmainwindow_extended_splitter"):
             grip.hide()
-        state = self._settings.docks.get(self._settings.layout)
+        state = self._settings.docks.get(self._settings.layout, b"")
+        if _stored("Text") not in state:  # The first release had the Playground in its place.
+            state = state.replace(_stored("Playground"), _stored("Text"))
         # restoreState does not move panels that are newer than the saved state, so they are placed here.
-        newer = {title for title in self.docks if title.encode("utf-16-be") not in (state or b"")}
+        newer = {title for title in self.docks if _stored(title) not in state}
         for title in newer:
             self.docks[title].setFloating(False)
             self._window.removeDockWidget(self.docks[title])

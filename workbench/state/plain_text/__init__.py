@@ -1,0 +1,1 @@
+"""The plain text that the Text panel edits, continues and scores."""

@@ -1,0 +1,221 @@
+"""An editable text box that colours its tokens in place, and lets the user select them."""
+
+import re
+from bisect import bisect_left, bisect_right
+from functools import partial
+
+from PySide6.QtCore import QEvent, QPoint, QRect, Qt, Signal
+from PySide6.QtGui import (
+    QContextMenuEvent,
+    QHelpEvent,
+    QMouseEvent,
+    QPainter,
+    QPaintEvent,
+    QSyntaxHighlighter,
+    QTextCharFormat,
+    QTextCursor,
+)
+from PySide6.QtWidgets import QFrame, QMenu, QPlainTextEdit, QTextEdit, QToolTip
+
+from workbench.state.analysis.colour_scales import surprise_level
+from workbench.state.plain_text.passage import Passage, shared_length
+from workbench.state.plain_text.spans import Span, rarest
+from workbench.state.spelling import label, percent
+from workbench.state.tokens.branches import Token
+from workbench.ui.hub import Hub
+from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.text.token_painter import description
+from workbench.ui.widgets.basic import configure, exact_text, no_mnemonic, plain_tooltip
+
+_ASTRAL = re.compile("[\U00010000-\U0010ffff]")
+_LISTED_RIVALS = 8
+_KEEP = QTextCursor.MoveMode.KeepAnchor
+
+
+class _Offsets:
+    """Converts between Python's indices and Qt's positions, in which some characters count twice."""
+
+    def __init__(self, text: str) -> None:
+        self._indices = [found.start() for found in _ASTRAL.finditer(text)]
+        self._positions = [index + count for count, index in enumerate(self._indices)]
+
+    def position(self, index: int) -> int:
+        return index + bisect_left(self._indices, index)
+
+    def index(self, position: int) -> int:
+        return position - bisect_left(self._positions, position)
+
+
+class _Colours(QSyntaxHighlighter):
+    """Its formats are no part of the text, so they are neither copied nor undone."""
+
+    def __init__(self, editor: "PassageEditor", theme: Theme) -> None:
+        super().__init__(editor.document())
+        self._editor, self._theme = editor, theme
+
+    def highlightBlock(self, _: str) -> None:
+        editor, block, look = self._editor, self.currentBlock(), QTextCharFormat()
+        spans, offsets, left = editor.passage.spans, editor.offsets, block.position()
+        first = bisect_right(spans, offsets.index(left), key=lambda span: span.end)
+        last = bisect_left(spans, offsets.index(left + block.length()), key=lambda span: span.start)
+        for span in spans[first:last] if editor.coloured else ():
+            if (logprob := span.logprob) is not None:
+                look.setBackground(self._theme.surprise_shade(surprise_level(logprob)))
+                start = max(offsets.position(span.start) - left, 0)
+                self.setFormat(start, offsets.position(span.end) - left - start, look)
+
+
+class PassageEditor(QPlainTextEdit):
+    edited = Signal()  # The user has changed the text.
+    rival_picked = Signal(Token, int)
+
+    def __init__(self, hub: Hub, passage: Passage) -> None:
+        super().__init__(passage.text)
+        configure(self, accessibleName="Text", placeholderText="Text to continue or to score")
+        self.setTabChangesFocus(True)
+        self.setFrameShape(QFrame.Shape.NoFrame)
+        self.document().setDocumentMargin(3 * GAP)
+        self._hub, self.passage = hub, passage
+        self.shown = exact_text(self)
+        passage.edit(self.shown)
+        self.offsets = _Offsets(self.shown)
+        self.coloured = True
+        self._joins = False  # The next change by a run is undone together with the last one.
+        self._writing = False
+        self._marked: list[Span] = []
+        self._colours = _Colours(self, hub.theme)
+        self.textChanged.connect(self._take_edit)
+        hub.theme.changed.connect(self.recolour)
+        self.moveCursor(QTextCursor.MoveOperation.End)
+
+    def recolour(self) -> None:
+        self._colours.rehighlight()
+
+    def show_colours(self, coloured: bool) -> None:
+        self.coloured = coloured
+        self.recolour()
+
+    def begin_undo_step(self) -> None:
+        """One undo takes back all that `show_passage` changes from now on."""
+        self._joins = False
+
+    def show_passage(self) -> None:
+        """Brings the box up to date with the passage."""
+        old, new, bar = self.shown, self.passage.text, self.verticalScrollBar()
+        if new == old:
+            return
+        kept, following = shared_length(old, new), bar.value() == bar.maximum()
+        self.shown, self.offsets, self._writing = new, _Offsets(new), True
+        cursor = QTextCursor(self.document())
+        (cursor.joinPreviousEditBlock if self._joins else cursor.beginEditBlock)()
+        cursor.setPosition(self.offsets.position(kept))
+        cursor.movePosition(QTextCursor.MoveOperation.End, _KEEP)
+        cursor.insertText(new[kept:])
+        cursor.endEditBlock()
+        self._writing, self._joins = False, True
+        if following:
+            self.moveCursor(QTextCursor.MoveOperation.End)
+            bar.setValue(bar.maximum())
+
+    def show_selection(self) -> None:
+        """Marks the selected token or word, and scrolls to it if it is new."""
+        tokens = self._hub.marked or [self._hub.selection.token]
+        spans = sorted(filter(None, map(self.passage.span_of, tokens)), key=lambda span: span.start)
+        marks = []
+        if spans:
+            mark = QTextEdit.ExtraSelection()
+            mark.cursor = self._cursor_at(spans[0].start)
+            mark.cursor.setPosition(self.offsets.position(spans[-1].end), _KEEP)
+            mark.format.setBackground(ink(self._hub.theme.colours.accent))
+            mark.format.setForeground(ink(self._hub.theme.colours.on_accent))
+            marks.append(mark)
+            if spans != self._marked and not self.hasFocus():
+                self.setTextCursor(self._cursor_at(spans[0].start))
+        self._marked = spans
+        self.setExtraSelections(marks)
+
+    def point_of(self, index: int) -> QPoint:
+        """Returns the middle of a character, in the viewport."""
+        start, end = (self.cursorRect(self._cursor_at(each)) for each in (index, index + 1))
+        return start.united(end).center() if start.top() == end.top() else start.center() + QPoint(2, 0)
+
+    def token_at(self, point: QPoint) -> Token | None:
+        cursor = self.cursorForPosition(point)
+        box, index = self.cursorRect(cursor), self.offsets.index(cursor.position())
+        if not box.top() <= point.y() <= box.bottom() or abs(point.x() - box.left()) > 2 * box.height():
+            return None
+        reversed_ = cursor.block().textDirection() == Qt.LayoutDirection.RightToLeft
+        span = self.passage.span_at(
+            index - ((point.x() < box.left()) != reversed_ and not cursor.atBlockStart())
+        )
+        return rarest(span.tokens) if span else None
+
+    def rivals_menu(self, token: Token) -> QMenu:
+        menu = QMenu("Go on from a rival", self)
+        if distribution := token.odds.distribution:
+            for rival, probability in list(zip(distribution.ids, distribution.probs, strict=True))[
+                :_LISTED_RIVALS
+            ]:
+                text = f"{no_mnemonic(label(token.branch.pieces[rival]))}\t{percent(probability)}"
+                action = menu.addAction(text, partial(self.rival_picked.emit, token, rival))
+                action.setCheckable(rival == token.id)
+                action.setChecked(rival == token.id)
+        return menu
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        menu = self.createStandardContextMenu()
+        menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+        by_key = event.reason() == QContextMenuEvent.Reason.Keyboard
+        point = self.cursorRect().center() + QPoint(2, 0) if by_key else event.pos()
+        if (token := self.token_at(point)) and token.odds.distribution:
+            self._hub.select_token(token)
+            rivals, first = self.rivals_menu(token), menu.actions()[0]
+            menu.destroyed.connect(rivals.deleteLater)
+            menu.insertMenu(first, rivals)
+            menu.insertSeparator(first)
+        menu.popup(self.viewport().mapToGlobal(point))
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        super().mouseReleaseEvent(event)
+        if event.button() == Qt.MouseButton.LeftButton:
+            token = None if self.textCursor().hasSelection() else self.token_at(event.position().toPoint())
+            if token:
+                self._hub.select_token(token)
+            elif self._marked:
+                self._hub.select(self._hub.selection.run)
+
+    def viewportEvent(self, event: QEvent) -> bool:
+        if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):
+            return super().viewportEvent(event)
+        token = self.token_at(event.pos())
+        QToolTip.showText(event.globalPos(), plain_tooltip(description(token)) if token else "", self)
+        return True
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        super().paintEvent(event)
+        if self.passage.cut_off:
+            end, colour = self.cursorRect(self._cursor_at(len(self.shown))), self._hub.theme.colours.warning
+            with QPainter(self.viewport()) as painter:
+                box = QRect(
+                    end.left() + 2, end.top(), self.fontMetrics().horizontalAdvance("…") + GAP, end.height()
+                )
+                painter.fillRect(box, ink(colour))
+                painter.setPen(ink(self._hub.theme.colours.base))
+                painter.drawText(box, Qt.AlignmentFlag.AlignCenter, "…")
+
+    def _cursor_at(self, index: int) -> QTextCursor:
+        cursor = QTextCursor(self.document())
+        cursor.setPosition(self.offsets.position(min(index, len(self.shown))))
+        return cursor
+
+    def _take_edit(self) -> None:
+        if self._writing or (text := exact_text(self)) == self.shown:  # New colours also emit the signal.
+            return
+        known = len(self.passage.spans)
+        self.shown, self.offsets = text, _Offsets(text)
+        self.passage.edit(text)
+        if len(self.passage.spans) != known:
+            self.recolour()
+        if self._marked:
+            self._hub.select(self._hub.selection.run)
+        self.edited.emit()
