@@ -1,15 +1,18 @@
-"""Reads the text of tool calls. Each reader raises ValueError if its text is not a call."""
+"""Reads the text of tool calls. Each reader raises ValueError if its text is not a call.
 
-import ast
+The patterns are possessive, and a string that never ends matches to the end. So their time is linear.
+"""
+
 import json
-import math
-import warnings
+import sys
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from contextlib import suppress
+from typing import Any, NoReturn, TypedDict
 
 import regex
 
-from engine.backend.text.turns.schemas import Schema, as_schema, choices, fits
+from engine.backend.text.tokenizer import unguarded
+from engine.backend.text.turns.schemas import Schema, as_schema, choices, fits, is_bare_text
 
 
 class ToolCall(TypedDict):
@@ -18,26 +21,29 @@ class ToolCall(TypedDict):
 
 
 Schemas = Mapping[str, Schema]
-Calls = tuple[list[ToolCall], str]  # These are the calls, and the text that follows them.
-Reader = Callable[[str, Schemas], Calls]
+Reading = tuple[list[ToolCall], str]  # These are the calls, and the text that follows them.
+Reader = Callable[[str, Schemas], Reading]
 
-STRING = r'"(?:[^"\\]++|\\.)*+"'
-PYTHON_STRING = rf"{STRING}|'(?:[^'\\]++|\\.)*+'"
 GEMMA_QUOTE = '<|"|>'
-GEMMA_STRING = r'<\|"\|>(?>.*?<\|"\|>)'
-NAME = r"[\w.:/-]+"
+NAME = r"\w[\w.:/-]*+"
 
+_STRING = r'"(?:[^"\\]++|\\.?)*+(?:"|\Z)'
+_PYTHON_STRING = rf"{_STRING}|'(?:[^'\\]++|\\.?)*+(?:'|\Z)"
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
+    """JSON has no infinity, so a number that overflows becomes the largest one."""
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+def _refuse(text: str) -> NoReturn:
+    raise ValueError(f"{text} is not a JSON number")
 
 
 # Models write line breaks in strings, which strict JSON forbids.
-_JSON = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
+_JSON = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_refuse)
+_NEXT_OBJECT = regex.compile(r'\s*+[;,]?\s*+(?=\{\s*+")')
 
 
 def _match(pattern: str, text: str) -> Any:
@@ -51,7 +57,7 @@ def _call(name: Any, arguments: Any) -> ToolCall:
         arguments = _JSON.decode(arguments.strip() or "{}")
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("a call needs a name, and an object of arguments")
-    json.dumps([name, arguments], ensure_ascii=False).encode()  # This refuses an escaped lone surrogate.
+    unguarded(json.dumps([name, arguments], ensure_ascii=False)).encode()  # This refuses a lone surrogate.
     return {"name": name, "arguments": arguments}
 
 
@@ -66,26 +72,22 @@ def _listed(value: Any) -> list[ToolCall]:
     return calls
 
 
-def json_objects(text: str, _: Schemas) -> Calls:
+def json_objects(text: str, _: Schemas) -> Reading:
     """Reads `{"name": "f", "arguments": {...}}`, a list of such objects, or a series of them."""
-    calls: list[ToolCall] = []
-    while not calls or regex.match(r'\s*[;,]?\s*\{\s*"', text):
-        start = text.lstrip(" \t\r\n;," if calls else None)
-        try:
-            value, end = _JSON.raw_decode(start)
+    value, end = _JSON.raw_decode(text := text.lstrip())
+    calls = _listed(value)
+    with suppress(ValueError):
+        while gap := _NEXT_OBJECT.match(text, end):
+            value, after = _JSON.raw_decode(text, gap.end())
             calls += _listed(value)
-        except ValueError:
-            if calls:
-                break
-            raise
-        text = start[end:]
-    return calls, text
+            end = after
+    return calls, text[end:]
 
 
 def named_json(pattern: str) -> Reader:
     """Returns a reader for a name that is followed by JSON. `pattern` has the groups `name` and `json`."""
 
-    def read(text: str, _: Schemas) -> Calls:
+    def read(text: str, _: Schemas) -> Reading:
         match = _match(pattern, text)
         value, end = _JSON.raw_decode(body := match["json"].lstrip() or "{}")
         return [_call(match["name"], value)], body[end:]
@@ -99,8 +101,8 @@ def tagged(head: str, argument: str, tail: str = "") -> Reader:
     `head` has the group `name`. `argument` has `key` and `value`, and may have `string`, a stated type.
     """
 
-    def read(text: str, schemas: Schemas) -> Calls:
-        match = _match(rf"\s*{head}(?>\s*{argument})*+\s*{tail}\s*", text)
+    def read(text: str, schemas: Schemas) -> Reading:
+        match = _match(rf"\s*+{head}(?>\s*+{argument})*+\s*+{tail}\s*+", text)
         schema, found = schemas.get(match["name"], {}), match.capturesdict()
         arguments = {}
         for index, (key, value) in enumerate(zip(found["key"], found["value"], strict=True)):
@@ -120,7 +122,7 @@ def _typed(text: str, schema: Schema, key: str) -> Any:
     allowed = choices(as_schema(whole.get("properties")).get(key, whole.get("additionalProperties")), schema)
     if any(each.get("enum") == [text] for each in allowed):
         return text
-    types = [each.get("type") for each in allowed if each.get("type") != "string"]
+    types = [each.get("type") for each in allowed if not is_bare_text(each)]
     if not types:
         return text
     try:
@@ -132,22 +134,26 @@ def _typed(text: str, schema: Schema, key: str) -> Any:
     return value if any(fits(value, each) for each in types) else text
 
 
-def _python_string(literal: str) -> str:
-    try:
-        return str(_JSON.decode(literal))
-    except ValueError:
-        one_line = regex.sub(
-            r"\\.(*SKIP)(*FAIL)|[\r\n]", lambda end: repr(end[0])[1:-1], literal, flags=regex.S
-        )
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape, and keeps it.
-            return str(ast.literal_eval(one_line))
-    except SyntaxError as error:
-        raise ValueError(str(error)) from None
+_ESCAPE = regex.compile(r'"|\\(?:x(?P<code>\p{AHex}{2})|U(?P<code>\p{AHex}{8})|u\p{AHex}{4}|.)', regex.DOTALL)
+
+
+def _json_string(literal: str) -> str:
+    """Rewrites a Python string as JSON. As in Python, an unknown escape keeps its backslash."""
+
+    def rewrite(escape: Any) -> str:
+        if escape["code"]:
+            return json.dumps(chr(min(int(escape["code"], 16), sys.maxunicode + 1)))[1:-1]
+        if len(escape[0]) > 2 or escape[0][1:] in (*'"\\/bfnrt',):
+            return str(escape[0])
+        return json.dumps(escape[0].replace("\\'", "'"))[1:-1]
+
+    if len(literal) < 2 or literal[0] != literal[-1]:
+        raise ValueError("a string does not end")
+    return f'"{_ESCAPE.sub(rewrite, literal[1:-1])}"'
 
 
 _PYTHON_TOKEN = regex.compile(
-    rf"(?P<string>{PYTHON_STRING})|(?P<word>[\w.-]++)(?:\s*(?P<sign>[(=]))?|\)|,(?=\s*[)\]}}])", regex.DOTALL
+    rf"(?P<string>{_PYTHON_STRING})|(?P<word>{NAME})(?:\s*+(?P<sign>[(=]))?|\)|,(?=\s*+[)\]}}])", regex.DOTALL
 )
 
 
@@ -156,7 +162,7 @@ def _python_to_json(text: str) -> str:
 
     def rewrite(token: Any) -> str:
         if token["string"]:
-            return json.dumps(_python_string(token[0]))
+            return _json_string(token[0])
         if token["sign"] == "(":
             return f'{{"name": "{token["word"]}", "arguments": {{'
         if token["sign"]:
@@ -166,34 +172,37 @@ def _python_to_json(text: str) -> str:
     return str(_PYTHON_TOKEN.sub(rewrite, text))
 
 
-def python_list(text: str, _: Schemas) -> Calls:
+def python_list(text: str, _: Schemas) -> Reading:
     """Reads `[f(a=1), g()]`."""
-    match = _match(rf"\s*(?P<list>\[(?:{PYTHON_STRING}|[^][\"']++|(?&list))*+\])(?P<rest>.*)", text)
+    match = _match(rf"\s*+(?P<list>\[(?:{_PYTHON_STRING}|[^][\"']++|(?&list))*+\])(?P<rest>.*)", text)
     return _listed(_JSON.decode(_python_to_json(match["list"]))), match["rest"]
 
 
 _GEMMA_TOKEN = regex.compile(
-    rf"(?P<string>{GEMMA_STRING})|{STRING}|(?<=[{{,]\s*)(?P<key>[^\s\"<>{{}}[\],:][^\"<>{{}}[\],:]*+)(?=:)|\w+",
+    rf'<\|"\|>(?P<string>.*?)(?:<\|"\|>|\Z)|{_STRING}|\w++'
+    r'|(?P<lead>[{,])\s*+(?P<key>[^"<>{}[\],:]++)(?=:)',
     regex.DOTALL,
 )
 
 
-def gemma(text: str, _: Schemas) -> Calls:
+def gemma(text: str, _: Schemas) -> Reading:
     """Reads `call:f{a:1,b:<|"|>text<|"|>}`."""
 
     def rewrite(token: Any) -> str:
-        if token["string"]:
-            return json.dumps(token[0][len(GEMMA_QUOTE) : -len(GEMMA_QUOTE)])
-        return json.dumps(token[0].strip()) if token["key"] else _CONSTANTS.get(token[0], token[0])
+        if token["string"] is not None:
+            return json.dumps(token["string"], ensure_ascii=False)
+        if token["key"]:
+            return str(token["lead"]) + json.dumps(token["key"].strip(), ensure_ascii=False)
+        return str(_CONSTANTS.get(token[0], token[0]))
 
-    match = _match(rf"\s*call:(?P<name>{NAME})\s*(?P<arguments>\{{.*)", text)
+    match = _match(rf"\s*+call:(?P<name>{NAME})\s*+(?P<arguments>\{{.*)", text)
     return [_call(match["name"], _JSON.decode(_GEMMA_TOKEN.sub(rewrite, match["arguments"])))], ""
 
 
 def either(*readers: Reader) -> Reader:
     """Returns a reader that takes the first of `readers` that succeeds."""
 
-    def read(text: str, schemas: Schemas) -> Calls:
+    def read(text: str, schemas: Schemas) -> Reading:
         for reader in readers[:-1]:
             try:
                 return reader(text, schemas)

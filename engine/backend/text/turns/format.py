@@ -1,32 +1,15 @@
-"""Recognises the form of a model's turns from its chat template."""
+"""The form of one model's turns: the one entry point for parsing, forcing and writing them."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from engine.backend.text.tokenizer import MID_TEXT, Tokenizer
-from engine.backend.text.turns import families
+from engine.backend.text.turns import families, grammar, recognition, scanner
 from engine.backend.text.turns.calls import ToolCall
-from engine.backend.text.turns.families import HEADERS, Family
-from engine.backend.text.turns.parser import Part, TurnParser, response_template
-from engine.backend.text.turns.schemas import Tools, schemas_of
-
-# The first row whose signs are all in the template gives the family.
-_SIGNS: tuple[tuple[tuple[str, ...], Family], ...] = (
-    (("<|channel|>", "<|message|>", "<|start|>assistant"), families.HARMONY),
-    (("<|tool_call>",), families.GEMMA),
-    (("<tool_call>", "<arg_key>"), families.GLM),
-    (("<tool_call>", "<function=", "<parameter="), families.QWEN_XML),
-    (("<tool_call>", "arguments"), families.HERMES),
-    (("[TOOL_CALLS]",), families.MISTRAL),
-    (("｜DSML｜",), families.DEEPSEEK),
-    (("<｜tool▁call▁begin｜>",), families.DEEPSEEK),
-    (("<|tool_call_start|>",), families.LFM),
-    (("List of tools: ", "<|im_start|>"), families.LFM),
-    (("<|tool_call|>", "<|start_of_role|>"), families.GRANITE_3),
-    (("<|start_header_id|>", "ipython"), families.LLAMA),
-    (("<|header_start|>", "ipython"), families.LLAMA),
-)
+from engine.backend.text.turns.families import Family
+from engine.backend.text.turns.parser import Part, TurnParser
+from engine.backend.text.turns.schemas import Tools, functions_of, schemas_of
 
 
 class Turn(NamedTuple):
@@ -49,6 +32,9 @@ class TurnFormat:
     words of the answer. The texts below are None for a model that does not think.
 
     Attributes:
+        family: The name of the form, such as `Gemma 4`.
+        is_plain: The template shows no known form of calls, so the model gets the plain one.
+        call_starts: Each call has one of these texts at or near its start.
         open_thinking: The model begins its reasoning with this.
         end_thinking: The model ends its reasoning with this marker.
         close_thinking: This ends the reasoning and opens the content. It contains `end_thinking`.
@@ -58,18 +44,20 @@ class TurnFormat:
     """
 
     def __init__(self, family: Family, source: str = "", tokenizer: Tokenizer | None = None) -> None:
-        self._family = family
-        self._has_header = any(header.strip() in source for header in (*HEADERS, "<|im_start|>", "<|turn>"))
+        self._family, self._tokenizer = family, tokenizer
+        self.family, self.is_plain = family.name, family.name == families.PLAIN.name
+        self.call_starts = family.starts
+        self._headers = recognition.headers_of(source, family.thinking)
         self.open_thinking: str | None = None
         self.end_thinking: str | None = None
         self.close_thinking: str | None = None
         self.close_thinking_for_calls: str | None = None
-        self.open_content = "<|channel|>final<|message|>" if family is families.HARMONY else ""
+        self.open_content = "<|channel|>final<|message|>" if family.name == families.HARMONY.name else ""
         spellings = family.markers
         if thinking := family.thinking:
             start, end = thinking.start, thinking.end
             spellings += (start, end)
-            text = source.replace("\\n", "\n")
+            text = recognition.unescaped(source)
             self.open_thinking = start + "\n" * (f"{start}\n" in text)
             closings = (f"\n{end}\n\n", f"\n{end}\n", f"\n{end}", f"{end}\n")
             closing = next((each for each in closings if each in text), end)
@@ -79,8 +67,8 @@ class TurnFormat:
         spelled = {each: tokenizer.spell(each, MID_TEXT) for each in spellings} if tokenizer else {}
         self._ids = {each: tokens[0] for each, tokens in spelled.items() if len(tokens) == 1}
         self.markers = tuple(self._ids)
-        if family.calls or thinking:  # The slow import happens here, on the thread that loads the model.
-            response_template(family, True)
+        if thinking or not self.is_plain:
+            scanner.preload()
 
     def parser(self, prefix: str, tools: Tools = None) -> TurnParser:
         """Returns a parser for the text after `prefix`."""
@@ -96,33 +84,37 @@ class TurnFormat:
             return False
         return self.open_thinking.startswith(self._begun(prefix).lstrip()) or self.parser(prefix).thinking
 
-    def call_grammar(self, tools: Tools, names: Sequence[str] | None = None) -> str:
-        """Returns a Lark grammar for one or more calls of the named tools, or of any if `names` is None."""
-        raise ValueError("this model's chat template has no known form of tool calls")
+    def call_grammar(self, tools: Tools, names: Sequence[str] | None = None, several: bool = True) -> str:
+        """Returns a Lark grammar for calls of the named tools, or of any if `names` is None.
+
+        It allows more than one call if `several` is set and the form has room for them. It leaves out the stop
+        token. Raises ValueError for an unknown name, or for a schema that it cannot enforce.
+        """
+        schemas = schemas_of(tools)
+        if unknown := [name for name in names or () if name not in schemas]:
+            raise ValueError(f"there is no tool {unknown[0]!r}; the tools are {list(schemas)}")
+        if not (chosen := schemas if names is None else {name: schemas[name] for name in names}):
+            raise ValueError("there is no tool to call")
+        scanner.preload()
+        return grammar.call_grammar(self._family.spelling, chosen, several, self._tokenizer)
+
+    def write_calls(self, calls: Sequence[ToolCall]) -> str:
+        """Returns the calls as the model writes them, for a template that does not."""
+        return self._family.spelling.write(calls)
+
+    def describe_tools(self, tools: Tools) -> str:
+        """Returns a paragraph that offers the tools to a model whose template does not."""
+        listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions_of(tools))
+        example = self.write_calls([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
+        return f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"
 
     def _begun(self, prefix: str) -> str:
         """Returns the part of `prefix` that belongs to the turn."""
-        ends = [start + len(header) for header in HEADERS if (start := prefix.rfind(header)) >= 0]
-        begun, thinking = prefix[max(ends, default=0) :], self._family.thinking
-        if not thinking:
-            return begun
-        if thinking.only_first and not (ends and self._has_header):  # The header's own text is still there.
-            starts = [
-                start for marker in (thinking.start, thinking.end) if (start := begun.rfind(marker)) >= 0
-            ]
-            begun = begun[max(starts) :] if starts else begun * self._has_header
-        # DeepSeek and GLM turn thinking off with its end alone.
-        return thinking.start + begun if begun.lstrip().startswith(thinking.end) else begun
+        ends = [start + len(header) for header in self._headers if (start := prefix.rfind(header)) >= 0]
+        return prefix[max(ends, default=0) :]
 
 
 def format_of(template_source: str | None, tokenizer: Tokenizer | None) -> TurnFormat:
-    """Returns the form that a chat template teaches. In an unknown form, all text is content.
-
-    This can take a second, so call it off the event loop.
-    """
+    """Returns the form that a chat template teaches. It may compile the template, so call it off the event loop."""
     source = template_source or ""
-    family = next((each for signs, each in _SIGNS if all(sign in source for sign in signs)), Family())
-    if not family.thinking:
-        known = (families.MISTRAL_THINK, families.THINK)
-        family = replace(family, thinking=next((each for each in known if each.end in source), None))
-    return TurnFormat(family, source, tokenizer)
+    return TurnFormat(recognition.family_of(source), source, tokenizer)

@@ -1,76 +1,45 @@
 """Splits a turn into its parts while it streams.
 
-transformers' `ResponseParser` finds the regions, and holds back what may be half a marker. It gives each
-region of calls to us as raw text, so that a call that cannot be read stays content.
+The parser is in the content, in the reasoning, in a call, or in a quoted argument of a call. Each of these
+has its own markers. The text of a call is read once, at its end.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import groupby
 from typing import Any, Literal
 
-import regex
-
 from engine.backend.text.turns.calls import Schemas
-from engine.backend.text.turns.families import AT_START, Calls, Family, Thinking
+from engine.backend.text.turns.families import Calls, Family, Frame, Quote
+from engine.backend.text.turns.scanner import Marker, find
 
 Part = tuple[Literal["reasoning", "content", "tool_call"], Any]
+Moves = dict[Marker, Callable[[str], None]]  # These are the markers that may come next, and what each does.
 
-_RAW = {"content_args": {"strip": False}, "transform": ["{start}", "{content}", "{body}", "{end}"]}
-
-
-def _start_of(thinking: Thinking) -> str:
-    return AT_START * thinking.only_first + str(regex.escape(thinking.start))
-
-
-def _raw_field(start: str, end: str | None) -> dict[str, Any]:
-    """The empty groups stand in for those of an end that never comes."""
-    field = {**_RAW, "open_pattern": f"(?P<start>{start})(?P<body>)(?P<end>)"}
-    return field if end is None else {**field, "close_pattern": end}
-
-
-def _call_field(calls: Calls) -> dict[str, Any]:
-    """The end's pattern is anchored at the call's start, because only from there can it tell what is quoted."""
-    body = rf"(?:{calls.quoted}|(?!{calls.quote}|{calls.end}).)*+"
-    return _raw_field(calls.start, calls.end and rf"\G(?P<body>{body})(?P<end>{calls.end})")
-
-
-@cache
-def response_template(family: Family, has_tools: bool) -> Any:
-    """Returns the compiled template of a family. The first call imports transformers, which takes a second."""
-    from transformers.utils.chat_parsing.response_templates import load_response_template
-
-    fields: dict[str, Any] = {"content": {}}
-    if thinking := family.thinking:
-        fields["reasoning"] = {"open_pattern": _start_of(thinking), "close": thinking.end}
-    if family.frame:
-        fields["frame"] = _raw_field(family.frame, "")
-    for index, calls in enumerate(family.calls):
-        if has_tools or not calls.bare:
-            fields[str(index)] = _call_field(calls)
-    return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
+_PIECE = 128  # One search sees this many characters, and what the last one held back.
 
 
 class _Trimmer:
     """Drops the whitespace that separates some text from a marker, and keeps all other whitespace."""
 
     def __init__(self) -> None:
-        self._held = ""
-        self._begun = False
+        self._held: list[str] = []
+        self.has_words = False
         self._at_marker = False
 
     def add(self, text: str) -> str:
         if not (words := text.rstrip()):
-            self._held += text
+            self._held.append(text)
             return ""
-        ready = words.lstrip() if self._at_marker and not self._begun else self._held + words
-        self._held, self._begun, self._at_marker = text[len(words) :], True, False
+        ready = words.lstrip() if self._at_marker and not self.has_words else "".join(self._held) + words
+        self._held, self.has_words, self._at_marker = [text[len(words) :]], True, False
         return ready
 
     def mark(self) -> None:
         self._at_marker = True
 
     def rest(self) -> str:
-        return "" if self._at_marker else self._held
+        return "" if self._at_marker else "".join(self._held)
 
 
 class TurnParser:
@@ -79,15 +48,15 @@ class TurnParser:
     def __init__(self, family: Family, schemas: Schemas, begun: str = "") -> None:
         """`begun` is the start of the turn. It sets the parser's state, and none of its text is reported."""
         self._family, self._schemas = family, schemas
-        self._regions: Any = None
-        if family.calls or family.thinking:
-            from transformers.utils.chat_parsing import ResponseParser
-
-            self._regions = ResponseParser(response_template(family, bool(schemas)), prefix="")
-        self._text = ""
-        self._region = ""
-        self._failed = False  # The last call could not be read.
-        self._texts = {"reasoning": _Trimmer(), "content": _Trimmer()}
+        self._forms = [form for form in family.calls if schemas or not form.needs_tools]
+        self.thinking = False  # The text so far ends inside the reasoning.
+        self._form: Calls | None = None
+        self._quote: Quote | None = None
+        self._call: list[str] = []  # This is the text of the open call, beginning with its marker.
+        self._has_called = self._just_called = self._is_wrapped = False
+        self._unread = ""
+        self._reasoning, self._content = _Trimmer(), _Trimmer()
+        self._ready: list[Part] = []
         self._known: list[Part] = []  # The end of `begun` is held back, and may yet come out as these parts.
         if begun:
             self.feed(begun)
@@ -95,68 +64,111 @@ class TurnParser:
             twin.feed(begun)
             self._known = twin.finish()
 
-    @property
-    def thinking(self) -> bool:
-        """Whether the text so far ends inside the reasoning."""
-        if self._region not in ("", "content", "frame") or not (thinking := self._family.thinking):
-            return self._region == "reasoning"
-        # The library opens a region only when it has seen the character after the marker.
-        text = self._text
-        return text.endswith(thinking.start) and not (thinking.only_first and text.lstrip() != thinking.start)
-
     def feed(self, text: str) -> list[Part]:
         """Returns the parts that `text` has made certain."""
-        if self._regions is None:
-            return _joined([("content", text)])
-        self._text += text
-        return self._new(part for event in self._regions.feed(text) for part in self._parts(event))
+        for start in range(0, len(text), _PIECE):
+            self._unread += text[start : start + _PIECE]
+            self._scan(False)
+        return self._take()
 
     def finish(self) -> list[Part]:
         """Ends the turn, and returns what was held back."""
-        if self._regions is None:
-            return []
-        unclosed = self.thinking
-        parts = [part for event in self._regions.finalize()[1] for part in self._parts(event)]
-        parts.append(("reasoning", self._texts["reasoning"].rest() if unclosed else ""))
-        return self._new([*parts, ("content", self._texts["content"].rest())])
+        self._scan(True)
+        self._close_call("")
+        if self.thinking:
+            self._ready.append(("reasoning", self._reasoning.rest()))
+        self._ready.append(("content", self._content.rest()))
+        return self._take()
 
-    def _parts(self, event: Mapping[str, Any]) -> list[Part]:
-        field, kind = event["field"], event["type"]
-        self._region = "" if kind == "region_close" else field
-        if field in self._texts:
-            if kind == "region_chunk":
-                return [(field, self._texts[field].add(event["text"]))]
-            if field == "reasoning" and kind == "region_open":
-                self._texts["reasoning"].mark()
-                self._texts["content"].mark()
-            return []
-        if kind != "region_close":
-            return []
-        start, unclosed, body, end = event["value"]
-        if field != "frame":
-            return self._calls(self._family.calls[int(field)], start, unclosed + body, end)
-        if self._failed:
-            self._failed = False
-            return self._content(start)
-        return []
+    def _scan(self, is_last: bool) -> None:
+        while self._unread:
+            moves, place = self._moves(), self._places()
+            before, index, marker = find(tuple(moves), self._unread, is_last)
+            self._unread = self._unread[len(before) :]
+            self._add(before)
+            if place != self._places():  # Some of those markers are only text after these words.
+                continue
+            if index is None:
+                return
+            self._unread = self._unread[len(marker) :]
+            list(moves.values())[index](marker)
 
-    def _calls(self, form: Calls, start: str, body: str, end: str) -> list[Part]:
+    def _places(self) -> dict[str, bool]:
+        """Returns, for each place that a frame can name, whether the parser is there."""
+        return {
+            "anywhere": True,
+            "first": not (self._has_called or self._content.has_words),
+            "after a call": self._just_called,
+            "wrapped": self._is_wrapped,
+        }
+
+    def _moves(self) -> Moves:
+        thinking = self._family.thinking
+        if quote := self._quote:
+            escapes: Moves = dict.fromkeys(quote.escapes, self._add)
+            return {quote.end: partial(self._set_quote, None), **escapes}
+        if form := self._form:
+            moves: Moves = {each.start: partial(self._set_quote, each) for each in form.quotes}
+            moves |= dict.fromkeys(form.ends, self._close_call)
+            return moves if form.place == "first" else {**moves, form.start: partial(self._open_call, form)}
+        if thinking and self.thinking:
+            return {thinking.end: partial(self._set_thinking, False)}
+        here = self._places()
+        moves = {form.start: partial(self._open_call, form) for form in self._forms if here[form.place]}
+        moves |= {each.marker: partial(self._skip, each) for each in self._family.frames if here[each.place]}
+        if thinking and here[thinking.place]:
+            moves[thinking.start] = partial(self._set_thinking, True)
+        if thinking and here["first"]:  # DeepSeek and GLM turn thinking off with its end alone.
+            moves.setdefault(thinking.end, partial(self._set_thinking, False))
+        return moves
+
+    def _add(self, text: str) -> None:
+        if self._form:
+            self._call.append(text)
+        elif self.thinking:
+            self._ready.append(("reasoning", self._reasoning.add(text)))
+        else:
+            self._just_called &= not text.strip()
+            self._ready.append(("content", self._content.add(text)))
+
+    def _set_thinking(self, is_open: bool, _: str) -> None:
+        self.thinking = is_open
+        self._reasoning.mark()
+        self._content.mark()
+
+    def _set_quote(self, quote: Quote | None, marker: str) -> None:
+        self._quote = quote
+        self._call.append(marker)
+
+    def _skip(self, frame: Frame, _: str) -> None:
+        if frame.place in ("first", "wrapped"):
+            self._is_wrapped = frame.place == "first"
+
+    def _open_call(self, form: Calls, marker: str) -> None:
+        self._close_call("")
+        self._form, self._call = form, [marker]
+
+    def _close_call(self, end: str) -> None:
+        """Reads the open call, if there is one. If it cannot be read, all its text is content."""
+        if not (form := self._form):
+            return
+        start, body = self._call[0], "".join(self._call[1:])
+        self._form = self._quote = None
         try:
-            found, rest = form.read(start + body if form.bare else body, self._schemas)
+            calls, rest = form.read(start + body if form.is_bare else body, self._schemas)
         except (ValueError, RecursionError):
-            found, rest = [], ""
-        self._failed = not found or (form.bare and any(call["name"] not in self._schemas for call in found))
-        if self._failed:
-            return self._content(start + body + end)
-        self._texts["content"].mark()
-        return [*(("tool_call", call) for call in found), *self._content(rest)]
+            calls, rest = [], ""
+        if not calls or (form.is_bare and any(call["name"] not in self._schemas for call in calls)):
+            self._add(start + body + end)
+            return
+        self._has_called = self._just_called = True
+        self._content.mark()
+        self._ready += [("tool_call", call) for call in calls]
+        self._add(rest)
 
-    def _content(self, text: str) -> list[Part]:
-        return [("content", self._texts["content"].add(text))]
-
-    def _new(self, parts: Iterable[Part]) -> list[Part]:
-        """Leaves out what belongs to the text that began the turn."""
-        new = _joined(parts)
+    def _take(self) -> list[Part]:
+        """Returns the parts that are ready, without what belongs to the text that began the turn."""
+        new, self._ready = _joined(self._ready), []
         while new and self._known:
             (kind, value), (known_kind, known) = new[0], self._known.pop(0)
             if new[0] == (known_kind, known):
@@ -170,9 +182,7 @@ class TurnParser:
 
 def _joined(parts: Iterable[Part]) -> list[Part]:
     joined: list[Part] = []
-    for kind, value in parts:
-        if joined and joined[-1][0] == kind != "tool_call":
-            joined[-1] = (kind, joined[-1][1] + value)
-        elif value:
-            joined.append((kind, value))
+    for kind, run in groupby((part for part in parts if part[1]), lambda part: part[0]):
+        values = [value for _, value in run]
+        joined += [(kind, each) for each in (values if kind == "tool_call" else ["".join(values)])]
     return joined

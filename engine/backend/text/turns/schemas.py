@@ -7,6 +7,15 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
 
+# These keywords restrict a value. All others only describe it.
+_RULES = frozenset(
+    """$ref additionalProperties allOf anyOf const contains dependencies dependentRequired dependentSchemas enum
+    exclusiveMaximum exclusiveMinimum format if items maxItems maxLength maxProperties maximum minItems minLength
+    minProperties minimum multipleOf not oneOf pattern patternProperties prefixItems properties propertyNames
+    required unevaluatedItems unevaluatedProperties uniqueItems""".split()  # noqa: SIM905
+)
+_MAX_STEPS = 1024  # References can make a small schema stand for billions of alternatives.
+
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -22,46 +31,32 @@ def type_of(value: Any) -> str:
     return _TYPES[type(value)]
 
 
-def schemas_of(tools: Tools) -> dict[str, Schema]:
-    """Returns the schema of each tool's arguments. A definition may have OpenAI's wrapper or not."""
+def functions_of(tools: Tools) -> list[Schema]:
+    """Returns the definitions that have a name. Each may have OpenAI's wrapper or not."""
     functions = (as_schema(tool.get("function", tool)) for tool in map(as_schema, tools or ()))
-    return {
-        each["name"]: as_schema(each.get("parameters"))
-        for each in functions
-        if isinstance(each.get("name"), str)
-    }
+    return [each for each in functions if isinstance(each.get("name"), str)]
+
+
+def schemas_of(tools: Tools) -> dict[str, Schema]:
+    """Returns the schema of each tool's arguments."""
+    return {each["name"]: as_schema(each.get("parameters")) for each in functions_of(tools)}
 
 
 def as_schema(value: Any) -> Schema:
     return value if isinstance(value, Mapping) else {}
 
 
-def choices(schema: Any, root: Schema, followed: tuple[str, ...] = ()) -> list[Schema]:
-    """Returns a schema's alternatives. References are followed, and each alternative has one type or none."""
-    rest = dict(as_schema(schema))
-    if isinstance(reference := rest.get("$ref"), str) and reference.startswith("#"):
-        if reference in followed:
-            return []
-        target: Any = root
-        for step in unquote(reference).split("/")[1:]:
-            target = as_schema(target).get(step.replace("~1", "/").replace("~0", "~"))
-        if target is not None:
-            del rest["$ref"]
-            return _merged(rest, [target], root, (*followed, reference))
-    if rest.pop("nullable", False):  # OpenAPI and transformers mark an optional value with this.
-        return [*choices(rest, root, followed), {"type": "null"}]
-    for keyword in ("anyOf", "oneOf", "allOf"):
-        if isinstance(parts := rest.get(keyword), list) and (keyword != "allOf" or len(parts) == 1):
-            del rest[keyword]
-            return _merged(rest, parts, root, followed)
-    if "const" in rest:
-        rest["enum"] = [rest.pop("const")]
-    types = rest.get("type")
-    if isinstance(rest.get("enum"), list):
-        return [
-            {**rest, "type": type_of(value), "enum": [value]} for value in rest["enum"] if fits(value, types)
-        ]
-    return [{**rest, "type": each} for each in types] if isinstance(types, list) else [rest]
+def rules_of(schema: Schema) -> frozenset[str]:
+    """Returns the keywords, other than `type`, with which a schema restricts a value."""
+    return _RULES.intersection(schema)
+
+
+def is_bare_text(choice: Schema) -> bool:
+    """Returns whether a choice is a string whose rules a grammar can enforce outside JSON's quotes."""
+    rules = rules_of(choice)
+    return choice.get("type") == "string" and (
+        rules == {"enum"} or rules <= {"minLength", "maxLength", "pattern"}
+    )
 
 
 def fits(value: Any, types: Any) -> bool:
@@ -70,14 +65,59 @@ def fits(value: Any, types: Any) -> bool:
     return types is None or type_of(value) in names or (type_of(value) == "integer" and "number" in names)
 
 
-def _merged(shared: Schema, parts: list[Any], root: Schema, followed: tuple[str, ...]) -> list[Schema]:
-    """Joins each part to the keywords beside it. Where both give a rule, the result keeps both."""
-    found = []
-    for part in map(as_schema, parts):
-        clashes = {key: shared[key] for key in shared if key in part and shared[key] != part[key]}
-        rules = {
-            key: value for key, value in clashes.items() if key not in ("title", "description", "default")
-        }
-        joined = choices({**shared, **part}, root, followed)
-        found += [{**each, "allOf": [rules, *each.get("allOf", ())]} if rules else each for each in joined]
-    return found
+def choices(schema: Any, root: Schema) -> list[Schema]:
+    """Returns a schema's alternatives. References are followed, and each alternative has one type or none.
+
+    Raises ValueError if there are too many, or if a reference leads only to itself.
+    """
+    found: list[Schema] = []
+    pending = [] if schema is False else [dict(as_schema(schema))]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return found
+        rest = pending.pop()
+        if (parts := _split(rest, root)) is None:
+            found += _by_type(rest)
+        elif len(pending) + len(parts) > _MAX_STEPS:
+            break
+        else:
+            pending += [_merged(rest, as_schema(part)) for part in reversed(parts) if part is not False]
+    raise ValueError("the schema has too many alternatives")
+
+
+def _split(schema: dict[str, Any], root: Schema) -> list[Any] | None:
+    """Takes a reference or a union out of `schema`, and returns its parts. Returns None if there is neither."""
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        target: Any = root
+        for step in unquote(reference).split("/")[1:]:
+            target = as_schema(target).get(step.replace("~1", "/").replace("~0", "~"))
+        if target is not None:
+            del schema["$ref"]
+            return [target]
+    if schema.pop("nullable", False):  # OpenAPI and transformers mark an optional value with this.
+        parts = [dict(schema), {"type": "null"}]
+        schema.clear()
+        return parts
+    for keyword in ("anyOf", "oneOf"):
+        if isinstance(schema.get(keyword), list):
+            return list(schema.pop(keyword))
+    is_single = isinstance(schema.get("allOf"), list) and len(schema["allOf"]) == 1
+    return list(schema.pop("allOf")) if is_single else None
+
+
+def _merged(shared: Schema, part: Schema) -> dict[str, Any]:
+    """Joins a part to the keywords beside it. Where both give the same rule, the result keeps both whole."""
+    clashes = any(
+        key in part and shared[key] != part[key] for key in rules_of(shared) | ({"type"} & {*shared})
+    )
+    return {"type": part.get("type"), "allOf": [shared, part]} if clashes else {**shared, **part}
+
+
+def _by_type(schema: dict[str, Any]) -> list[Schema]:
+    if (types := schema.get("type")) is None:
+        schema.pop("type", None)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if isinstance(values := schema.get("enum"), list):
+        return [{**schema, "type": type_of(value), "enum": [value]} for value in values if fits(value, types)]
+    return [{**schema, "type": each} for each in types] if isinstance(types, list) else [schema]

@@ -1,0 +1,216 @@
+"""Writes the Lark grammar that holds a model to calls of its tools.
+
+Where the arguments are JSON, llguidance enforces the tool's schema. Elsewhere the grammar spells out the keys
+and the strings, and leaves each other value to llguidance.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import llguidance
+import regex
+
+from engine.backend.text.lark import json_value, literal, marker
+from engine.backend.text.tokenizer import Tokenizer
+from engine.backend.text.turns.calls import NAME, Schemas
+from engine.backend.text.turns.schemas import Schema, as_schema, choices, is_bare_text, rules_of
+from engine.backend.text.turns.spelling import SLOT, Members, Spelling
+
+_MAX_RULES = 10_000
+_ANY = "(?s:.*)"
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_KEY = r'(?!\s)[^"<>{}[\],:\n]++(?<!\s)'
+_OBJECT_RULES = frozenset({"properties", "required", "additionalProperties"})
+_CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
+# An untyped value that begins in this way may be read as that type.
+_BEGINNINGS = {
+    "integer": "[-0-9]",
+    "number": "[-0-9]",
+    "boolean": "[tT]rue|[fF]alse",
+    "array": r"\[",
+    "object": r"\{|[\w.:-]+\s*\(",
+    "string": "[\"']",
+}
+
+
+def call_grammar(spelling: Spelling, schemas: Schemas, several: bool, tokenizer: Tokenizer | None) -> str:
+    """Returns the grammar. Raises ValueError for a schema that it cannot enforce."""
+    rules: list[str] = []
+    calls = []
+    for name, schema in schemas.items():
+        try:
+            calls.append(_call(spelling, name, _closed(schema), rules, tokenizer))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"a call of the tool {name!r} cannot be enforced: {error}") from None
+    more = f"({_fixed(spelling.between)} call)*" if several and spelling.between is not None else ""
+    start = f"start: {_fixed(spelling.opening)} call {more} {_fixed(spelling.closing)}"
+    return "\n".join([start, f"call: {' | '.join(calls)}", *rules])
+
+
+def _call(
+    spelling: Spelling, name: str, schema: Schema, rules: list[str], tokenizer: Tokenizer | None
+) -> str:
+    if not regex.fullmatch(NAME, name):
+        raise ValueError("its name must begin with a letter or a digit, and have only those and _ . : / -")
+    arguments = json_value(schema)
+    if error := llguidance.LLMatcher.validate_grammar(f"start: {arguments}"):
+        raise ValueError(error.strip()[:500])
+    if spelling.members:
+        arguments = _Arguments(spelling.members, schema, rules, tokenizer).lark()
+    return f"{_around(spelling.head, literal(name))} {arguments} {_fixed(spelling.tail)}"
+
+
+def _closed(schema: Schema) -> Schema:
+    """A function takes only the arguments that it names, unless its schema says otherwise."""
+    named, required = as_schema(schema.get("properties")), schema.get("required", [])
+    is_whole = isinstance(required, list) and all(isinstance(key, str) and key in named for key in required)
+    closing = {"additionalProperties": False} if is_whole and rules_of(schema) <= _OBJECT_RULES else {}
+    return {**closing, **schema, "type": "object"}
+
+
+def _fixed(text: str) -> str:
+    return marker(text) if text else ""
+
+
+def _around(frame: str, lark: str) -> str:
+    before, _, after = frame.partition(SLOT)
+    return f"{_fixed(before)} {lark} {_fixed(after)}"
+
+
+def _regex(pattern: str) -> str:
+    """Returns the Lark for a regex. In a JSON schema, the classes of digits and letters are ASCII."""
+    changes = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
+    return (
+        "/" + str(regex.sub(r"(?s)\\.|[/\n]", lambda found: changes.get(found[0], found[0]), pattern)) + "/"
+    )
+
+
+def _searched(pattern: str) -> str:
+    """Returns a regex for the strings in which a schema's `pattern` finds a match."""
+    inner = regex.fullmatch(r"(?s)(\^?+)((?:\\.|[^\\])*?)(\$?)", pattern)
+    return f"{'' if inner[1] else _ANY}(?:{inner[2]}){'' if inner[3] else _ANY}"
+
+
+def _rebased(value: Any) -> Any:
+    """Points each reference into the copy of the whole schema that `_Arguments._json` adds."""
+    if isinstance(value, Mapping):
+        inner = {key: _rebased(each) for key, each in value.items()}
+        is_local = isinstance(value.get("$ref"), str) and value["$ref"].startswith("#")
+        return inner | {"$ref": f"#/$defs/whole{value['$ref'][1:]}"} if is_local else inner
+    return list(map(_rebased, value)) if isinstance(value, list) else value
+
+
+class _Arguments:
+    """Writes the grammar of one tool's arguments, and adds the rules that it needs to `rules`."""
+
+    def __init__(self, members: Members, root: Schema, rules: list[str], tokenizer: Tokenizer | None) -> None:
+        self._members, self._root, self._rules, self._tokenizer = members, root, rules, tokenizer
+        self._values: dict[str, str] = {}
+
+    def lark(self) -> str:
+        objects = [each for each in choices(self._root, self._root) if each.get("type") == "object"]
+        for each in objects:
+            if reason := self._obstacle(each):
+                raise ValueError(f"this model's form of calls has no way to express {reason}")
+        return f"({' | '.join(map(self._object, objects))})"
+
+    def _obstacle(self, schema: Schema) -> str:
+        """Returns what keeps an object from being spelled as members, if anything does."""
+        pattern = _KEY if self._members.text else NAME
+        keys = [*schema.get("properties", ()), *schema.get("required", ())]
+        unfit = [f"the key {key!r}" for key in keys if not regex.fullmatch(pattern, key)]
+        return ", ".join([*sorted(rules_of(schema) - _OBJECT_RULES), *unfit])
+
+    def _rule(self, body: Callable[[str], str], prefix: str = "part") -> str:
+        """Adds a rule. `body` gets the rule's name, so that a schema can refer to itself."""
+        if (index := len(self._rules)) >= _MAX_RULES:
+            raise ValueError("the schemas are too large")
+        self._rules.append("")
+        name = f"{prefix}_{index}"
+        self._rules[index] = f"{name}: {body(name)}"
+        return name
+
+    def _named(self, body: str, prefix: str = "part") -> str:
+        return self._rule(lambda _: body, prefix)
+
+    def _object(self, schema: Schema) -> str:
+        members, others = self._members, schema.get("additionalProperties", True)
+        required, separator = schema.get("required", []), _fixed(members.separator)
+        named = {**schema.get("properties", {})}
+        named |= {key: others for key in required if key not in named}
+        if not named and others is not False:
+            member = self._named(f"{_around(members.key, _ANY_KEY)} {self._value(others)}")
+            return f"({member} ({separator} {member})*)?"
+        first = later = '""'  # These are the members from a key on: with none before them, and with some.
+        for key in reversed(sorted(named, key=str.lower) if members.is_nested else list(named)):
+            if named[key] is False:
+                continue
+            member = self._named(f"{_around(members.key, literal(key))} {self._value(named[key])}")
+            first = self._named(f"{member} {later}" + ("" if key in required else f" | {first}"))
+            later = self._named(f"({separator} {member}){'' if key in required else '?'} {later}")
+        return first
+
+    def _value(self, schema: Any) -> str:
+        key = json.dumps(schema)
+
+        def body(name: str) -> str:
+            self._values[key] = name
+            return " | ".join(self._alternatives(schema))
+
+        return self._values.get(key) or self._rule(body)
+
+    def _alternatives(self, schema: Any) -> list[str]:
+        members, allowed = self._members, choices(schema, self._root)
+        if any("type" not in each and not rules_of(each) for each in allowed):
+            types = ("string", "number", "boolean", "null", "array", "object")
+            allowed = [{"type": each} for each in (types[:1] if members.is_untyped else types)]
+        texts = [each for each in allowed if members.text and is_bare_text(each)]
+        others = [each for each in allowed if not (members.text and is_bare_text(each))]
+        values = [self._nested(each) or self._json(each) for each in others]
+        if members.has_python_constants:
+            kinds = [each.get("type") for each in others if not rules_of(each)]
+            values += [lark for kind, lark in _CONSTANTS.items() if kind in kinds]
+        found = [self._text(each, others) for each in texts]
+        return [*found, _around(members.value, f"({' | '.join(values)})")] if values else found
+
+    def _nested(self, schema: Schema) -> str | None:
+        """Returns the Lark for an object or an array in the form's own spelling. The reader also takes JSON."""
+        if not self._members.is_nested:
+            return None
+        if schema.get("type") == "object" and not self._obstacle(schema):
+            return f'"{{" {self._object(schema)} "}}"'
+        items, least, most = schema.get("items", True), int(schema.get("minItems", 0)), schema.get("maxItems")
+        is_plain = rules_of(schema) <= {"items", "minItems", "maxItems"} and not isinstance(items, list)
+        if schema.get("type") != "array" or not is_plain or items is False or most == 0:
+            return None
+        item, counts = self._value(items), f"{max(least - 1, 0)},{'' if most is None else int(most) - 1}"
+        more = "" if most == 1 else f"({_fixed(self._members.separator)} {item}){{{counts}}}"
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+    def _json(self, schema: Schema) -> str:
+        if '"$ref"' in json.dumps(schema):
+            schema = {**_rebased(schema), "$defs": {"whole": _rebased(self._root)}}
+        return self._named(json_value(schema))
+
+    def _text(self, schema: Schema, others: list[Schema]) -> str:
+        """Returns the Lark for a string without escapes. It must not hold its own end, or read as `others`."""
+        before, _, after = (self._members.text or "").partition(SLOT)
+        if "enum" in schema:
+            return f"{_fixed(before)} {literal(schema['enum'][0])} {_fixed(after)}"
+        end = regex.sub(r"[|]", r"\\|", after.strip())
+        most = int(schema["maxLength"]) if "maxLength" in schema else ""
+        terms = [f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/", "~" + _regex(_ANY + end + _ANY)]
+        if "pattern" in schema:
+            terms.append(_regex(_searched(schema["pattern"])))
+        for other in others if self._members.is_untyped else ():
+            # Such text is harmless if every value of that type is allowed.
+            if rules_of(other) or other.get("type") in ("array", "object"):
+                kinds = [other["type"]] if "type" in other else _BEGINNINGS
+                beginnings = [_BEGINNINGS[kind] for kind in kinds if kind in _BEGINNINGS]
+                terms += ["~" + _regex(rf"\s*(?:{each}){_ANY}") for each in beginnings]
+        # llguidance's lexer is greedy, so the plain text of the end must be in the same terminal.
+        first = self._tokenizer.split_added(after)[0] if self._tokenizer else after
+        plain = first if isinstance(first, str) else ""
+        text = self._named(f"({' & '.join(terms)}) {literal(plain) if plain else ''}", "TEXT")
+        return f"{_fixed(before)} {text} {_fixed(after[len(plain) :])}"
