@@ -118,8 +118,14 @@ def tagged(head: str, argument: str, tail: str = "") -> Reader:
 
 def _typed(text: str, schema: Schema, key: str) -> Any:
     """Returns a bare value as the type that the tool's schema gives it. What does not fit stays text."""
-    whole = next(iter(choices(schema, schema)), {})
-    allowed = choices(as_schema(whole.get("properties")).get(key, whole.get("additionalProperties")), schema)
+    try:
+        wholes = choices(schema, schema)
+        whole = next((each for each in wholes if key in as_schema(each.get("properties"))), schema)
+        allowed = choices(
+            as_schema(whole.get("properties")).get(key, whole.get("additionalProperties")) or {}, schema
+        )
+    except ValueError:
+        return text
     if any(each.get("enum") == [text] for each in allowed):
         return text
     types = [each.get("type") for each in allowed if not is_bare_text(each)]
