@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -21,8 +21,11 @@ from engine.backend.options import pool_tokens, thread_count, usable_cores
 from engine.backend.recompute import Bench
 from engine.backend.sampling import arithmetic, sampler
 from engine.backend.sampling.softmax import Surveyor
-from engine.backend.text.chat import Chat, ChatTokens, Conversation
+from engine.backend.text.chat import Chat, Conversation
+from engine.backend.text.dialect import Message, Role
+from engine.backend.text.edits import ChatTokens
 from engine.backend.text.grammar import Grammars
+from engine.backend.text.healing import Healer
 from engine.backend.text.splitting import split_pattern
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.tokenizer import Tokenizer
@@ -94,11 +97,12 @@ class Backend:
         self._named_tokens = weights.named_tokens
         self.template = self._template(options.chat_template)
         self.turns = format_of(self.template.source, tokenizer)
-        self.chat = Chat(tokenizer, self.template)
+        self.chat = Chat(tokenizer, self.template, self.turns)
         self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
         if self.device != "CPU" and not options.workers and (gpu := torch.accelerator.current_accelerator()):
             self._surveyor.consider(gpu)
         self.grammars = Grammars(tokenizer)
+        self.healer = Healer(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
         self.license, self.version = weights.license, weights.version
         self.recommended = weights.recommended
@@ -170,13 +174,11 @@ class Backend:
 
     def render_chat(self, turns: list[tuple[str, str]], template: str | None) -> Prompt:
         """Renders a chat by the same steps that a context takes. It is safe to call on any thread."""
-        chat, conversation = Chat(self.tokenizer, self._template(template)), Conversation()
-        tokens: list[int] = []
+        chat = Chat(self.tokenizer, self._template(template))
+        messages = [Message(cast("Role", role), text) for role, text in turns]
         try:
-            for role, text in turns:
-                transcript = ChatTokens(tokens, bytes(len(tokens)))
-                conversation, edit = chat.add_message(conversation, transcript, role, text)
-                tokens[edit.keep :] = edit.added
+            conversation, edit = chat.add_messages(Conversation(), ChatTokens([], b""), *messages)
+            tokens = edit.added
             _, edit = chat.open_answer(conversation, ChatTokens(tokens, bytes(len(tokens))))
         except ChatError as error:
             reason = str(error).removesuffix("; use fill() for raw text")

@@ -28,7 +28,7 @@ _IDLE_SECONDS = 1
 _AHEAD = 128  # One pass computes this many tokens before they are drawn.
 _DRAWING = {
     f"contexts.{verb}"
-    for verb in ("sample", "sample-again", "unfinished-character", "shape", "distribution", "append")
+    for verb in ("sample", "sample-again", "begin", "read-turn", "shape", "distribution", "append")
 }
 _NAMING = Replay.EXPORT, Replay.IMPORT, Replay.RELEASE
 

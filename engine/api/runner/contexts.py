@@ -1,17 +1,18 @@
 """`workbench:runner/contexts`: token sequences on paged KV."""
 
 import json
-import math
 from typing import Any
 
 import msgspec
 
 from engine.api.runner.refusals import refusable
 from engine.backend.sampling.penalties_and_masks import Rules
-from engine.backend.text.chat import Conversation, ToolCall
-from engine.protocol.values import Priority, Sampler, check_text
+from engine.backend.sampling.settings import RawSampler, checked_sampler
+from engine.backend.text.chat import Conversation
+from engine.backend.text.dialect import Message
+from engine.protocol.values import MAX_VALUE, Priority, check_text
 from engine.resources.pool import Exhausted
-from engine.runtime.contexts import decoding
+from engine.runtime.contexts import decoding, turns
 from engine.runtime.contexts.context import Context
 from engine.runtime.contexts.visibility import Trial
 from engine.runtime.runs.run import Run
@@ -22,7 +23,6 @@ interface = Interface("workbench:runner/contexts")
 
 RawEdit = tuple[int, list[int]]  # how many tokens stay, and those that follow
 RawCaller = tuple[int, int]
-RawSampler = tuple[float, int, float, float, float]
 
 
 _context = Context.of_handle
@@ -63,16 +63,18 @@ def from_export(run: Run, model: str, name: str, caller: RawCaller) -> tuple[int
 
 @interface.function(Replay.REPEAT)
 @refusable
-async def message(run: Run, context: int, role: str, text: str, calls: str, caller: RawCaller) -> RawEdit:
-    check_text(calls)
-    parsed = msgspec.json.decode(calls, type=list[ToolCall]) if calls else []
-    return (await _context(run, context).add_message(role, text, parsed, run.caller(caller)))[:2]
+async def add_messages(run: Run, context: int, messages: str, caller: RawCaller) -> RawEdit:
+    check_text(messages, "JSON of the messages", MAX_VALUE)
+    parsed = msgspec.json.decode(messages, type=list[Message])
+    return (await _context(run, context).add_messages(parsed, run.caller(caller)))[:2]
 
 
 @interface.function(Replay.REPEAT)
 @refusable
-async def open_answer(run: Run, context: int, prefix: str | None, caller: RawCaller) -> RawEdit:
-    return (await _context(run, context).open_answer(prefix, run.caller(caller)))[:2]
+async def open_answer(
+    run: Run, context: int, prefix: str | None, reasoning: str, caller: RawCaller
+) -> RawEdit:
+    return (await _context(run, context).open_answer(prefix, run.caller(caller), reasoning))[:2]
 
 
 @interface.function(Replay.REPEAT)
@@ -149,18 +151,29 @@ def set_priority(run: Run, context: int, priority: Priority) -> None:
     _context(run, context).priority = priority
 
 
+@interface.function(Replay.INEXACT)  # The room in a plan follows from the pool's size.
+@refusable
+async def begin(run: Run, context: int, wishes: str) -> str:
+    parsed = msgspec.json.decode(wishes, type=turns.Wishes) if wishes else None
+    return msgspec.json.encode(await turns.begin(_context(run, context), parsed)).decode()
+
+
 @interface.function(Replay.REPEAT)
 @refusable
-async def shape(run: Run, context: int, rules: str) -> None:
-    await decoding.shape(_context(run, context), msgspec.json.decode(rules, type=Rules))
+async def read_turn(run: Run, context: int, end: int, ends: bool) -> str:
+    return json.dumps(await turns.read(_context(run, context), end, ends))
 
 
-def checked_sampler(settings: RawSampler) -> Sampler:
-    """The SDK has checked all this, but a guest can go round the SDK."""
-    temperature, _, top_p, min_p, typical_p = settings
-    if not (0 <= temperature < math.inf and 0 <= top_p <= 1 and 0 <= min_p <= 1 and 0 <= typical_p <= 1):
-        raise ValueError(f"{Sampler(*settings)} is out of range")
-    return Sampler(*settings)
+@interface.function(Replay.REPEAT)
+@refusable
+async def recap_turn(run: Run, context: int) -> str:
+    return json.dumps(await turns.recap(_context(run, context)))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+async def shape(run: Run, context: int, rules: str, healed: list[int]) -> None:
+    await decoding.shape(_context(run, context), msgspec.json.decode(rules, type=Rules), healed)
 
 
 def _checked(uniforms: list[float]) -> list[float]:

@@ -13,14 +13,17 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Protocol
 
 from engine.backend.text.template import ChatError, ChatTemplate
 
 MID_TEXT = -1  # As the token before some text, this stands for any ordinary one.
 
-# This mark inside a special token's spelling keeps it plain text. No valid string holds a lone surrogate.
+# This mark inside a token's spelling keeps it plain text. No valid string holds a lone surrogate.
 _GUARD = "\udfff"
+_ESCAPED_GUARD = re.compile(r"(.)\\udfff")
+_TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[\W_])")
 # The tokenizers of these families apply NFC, and llama.cpp does not.
 _COMPOSING = ("qwen2", "qwen35", "deepseek-r1-qwen", "command-r", "mpt", "olmo")
 
@@ -49,6 +52,10 @@ def unguarded(text: str) -> str:
     return text.replace(_GUARD, "")
 
 
+def guard_positions(text: str) -> list[int]:
+    return [match.start() for match in re.finditer(_GUARD, text)]
+
+
 def without_last_bytes(text: str, count: int) -> str:
     """Cuts `count` bytes off guarded text. Half a character becomes U+FFFD, as it does in `decode`."""
     end = len(text)
@@ -60,6 +67,11 @@ def without_last_bytes(text: str, count: int) -> str:
 
 def _any_of(spellings: Iterable[str]) -> str:
     return f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})"
+
+
+@cache
+def _starts_of(spellings: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile(f"(?={_any_of(spellings)}).", re.DOTALL)
 
 
 class Tokenizer:
@@ -100,9 +112,24 @@ class Tokenizer:
             return False
         return any(part.startswith(" ") for part in self._special.split(text)[2::2])
 
-    def guard(self, text: str) -> str:
-        """Marks `text` so that `encode` finds no special token in it."""
-        return self._special_start.sub(lambda match: match[0] + _GUARD, text)
+    def guard(self, text: str, markers: tuple[str, ...] = ()) -> str:
+        """Marks `text` so that `encode` finds no special token in it, and none of these added tokens."""
+        for starts in (self._special_start, *[_starts_of(markers)] * bool(markers)):
+            text = starts.sub(lambda match: match[0] + _GUARD, text)
+        return text
+
+    def with_guards_unescaped(self, text: str) -> str:
+        """Restores the guards that a template has escaped, as it does when it prints a list of texts."""
+
+        def restored(match: re.Match[str]) -> str:
+            spelled = self._spelled.match(match[1] + text[match.end() : match.end() + 100])
+            return match[1] + _GUARD if spelled and spelled.end() > 1 else match[0]
+
+        return _ESCAPED_GUARD.sub(restored, text) if "\\udfff" in text else text
+
+    def is_added(self, token: int) -> bool:
+        """Returns whether the token is special, or was added to the vocabulary as a whole."""
+        return token in self._added
 
     def spells_special(self, text: str) -> bool:
         return bool(self._special.search(text))
@@ -121,7 +148,7 @@ class Tokenizer:
         if previous in self._swallowing:  # Phi-3's special tokens do this.
             text = text.lstrip(" \t\n\r\f\v")
         if self._raw.pre_tokenizer in _COMPOSING and not unicodedata.is_normalized("NFC", text):
-            text = self.guard(unicodedata.normalize("NFC", unguarded(text)))
+            text = self.guard(unicodedata.normalize("NFC", text))
         if self._marks_spaces:  # SentencePiece cannot tell a space from its own mark for one.
             text = text.replace("\u2581", " ")
         due = (self._form == "first" and previous is None) or (
@@ -170,11 +197,16 @@ class Tokenizer:
 
     def _plain(self, text: str, prefixed: bool) -> list[int]:
         tokens = self._raw.tokenize(unguarded(text)) if prefixed else self._bare(unguarded(text))
-        if _GUARD not in text or self.special.isdisjoint(tokens):
+        if _GUARD not in text or self._added.isdisjoint(tokens):
             return tokens
-        # llama.cpp has found a special token that it takes for an ordinary one. So that is cut after its `<|`.
-        marks = (match.start() + 2 for match in self._special.finditer(unguarded(text)))
-        parts = (unguarded(text)[low:high] for low, high in itertools.pairwise([0, *marks, None]))
+        # llama.cpp finds an ordinary added token in any text. So each guarded spelling is cut in two, where
+        # its last word ends. Most vocabularies split a text there anyway.
+        plain, cuts = unguarded(text), set()
+        for count, guard in enumerate(guard_positions(text)):
+            if spelled := self._spelled.match(plain, start := max(guard - count - 1, 0)):
+                word = _TO_LAST_WORD_END.match(spelled[0])
+                cuts.add(start + (word.end() if word else 1))
+        parts = (plain[low:high] for low, high in itertools.pairwise([0, *sorted(cuts), None]))
         return [
             token for index, part in enumerate(parts) for token in self._plain(part, prefixed and not index)
         ]

@@ -10,8 +10,11 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from engine.backend.sampling.penalties_and_masks import Shaper
-from engine.backend.text.chat import ChatTokens, Conversation, TokenEdit, ToolCall
+from engine.backend.text.chat import Conversation
+from engine.backend.text.dialect import Message
+from engine.backend.text.edits import ChatTokens, TokenEdit
 from engine.backend.text.template import ChatError
+from engine.backend.text.turns.reader import TurnReader
 from engine.protocol import events
 from engine.protocol.values import check_text
 from engine.resources.pool import Exhausted, Export
@@ -44,10 +47,19 @@ class _State(NamedTuple):
     clock: int = 0  # This is the pool's clock at that time.
 
 
+class Reading(NamedTuple):
+    """A parser of the open answer, which has read the tokens before `position`."""
+
+    reader: TurnReader
+    position: int
+    awaits_generation: bool = False  # A generation that begins at `position` goes on with this parser.
+
+
 class Context(Sequence):
     def __init__(self, run: Run, model: ServedModel, state: _State) -> None:
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # It holds the rules of the current generation.
+        self.reading: Reading | None = None
         self.sample_again: Callable[[list[float]], int] | None = None  # It repeats the last `sample`.
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
@@ -60,7 +72,10 @@ class Context(Sequence):
 
     @classmethod
     def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
-        if conversation.arguments.get("tools") and not model.backend.template.takes_tools:
+        backend = model.backend
+        if conversation.arguments.get("tools") and not (
+            backend.template.takes_tools or backend.turns.is_plain
+        ):
             text = f"The chat template of {model.name} ignores tools, so the model will not see them."
             run.events.warn_once(f"tools on {model.name}", text)
         return cls._opened(run, model, _State(conversation), caller)
@@ -93,6 +108,10 @@ class Context(Sequence):
         return context
 
     @property
+    def conversation(self) -> Conversation:
+        return self._conversation
+
+    @property
     def awaits_answer(self) -> bool:
         return self._conversation.awaits_answer
 
@@ -123,29 +142,32 @@ class Context(Sequence):
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 
-    async def add_message(self, role: str, text: str, calls: list[ToolCall], caller: Caller) -> TokenEdit:
-        check_text(text)
-        edit = await self._converse(caller, self.model.backend.chat.add_message, role, text, calls)
-        # An answer takes the kernel that it would have been generated with, and so gets the same KV.
-        if edit.content and role != "assistant":
-            start, end = edit.content
-            if not edit.keep:
-                self.mark_tiled(0, start)  # A template may put long definitions of tools first.
-            self.mark_tiled(edit.keep + start, edit.keep + end)
+    async def add_messages(self, messages: list[Message], caller: Caller) -> TokenEdit:
+        for message in messages:
+            self._check(message)
+        edit = await self._converse(caller, self.model.backend.chat.add_messages, *messages)
+        for index, (start, end, role) in enumerate(edit.contents):
+            # An answer takes the kernel that it would have been generated with, and so gets the same KV.
+            if role != "assistant":
+                if not (edit.keep or index):
+                    self.mark_tiled(0, start)  # A template may put long definitions of tools first.
+                self.mark_tiled(edit.keep + start, edit.keep + end)
         return edit
 
-    async def open_answer(self, prefix: str | None, caller: Caller) -> TokenEdit:
+    async def open_answer(self, prefix: str | None, caller: Caller, reasoning: str = "") -> TokenEdit:
         if prefix is None and not self._conversation.answer_due(self.tokens):
             return TokenEdit(len(self.tokens), [])
-        check_text(prefix or "")
-        return await self._converse(caller, self.model.backend.chat.open_answer, prefix or "")
+        self._check(Message("assistant", prefix or "", reasoning))
+        return await self._converse(caller, self.model.backend.chat.open_answer, prefix or "", reasoning)
 
     async def tokenize_next(self, text: str) -> list[int]:
         check_text(text)
-        return await asyncio.to_thread(self.model.backend.chat.fill, self.tokens[-2:], text)
+        end = self.tokens[-2:], len(self.tokens)
+        return await asyncio.to_thread(self.model.backend.chat.follow, self._conversation, *end, text)
 
     async def fill(self, text: str, caller: Caller) -> TokenEdit:
-        tokens = await self.tokenize_next(text)
+        check_text(text)
+        tokens = await asyncio.to_thread(self.model.backend.chat.fill, self.tokens[-2:], text)
         edit = TokenEdit(len(self.tokens), tokens)
         check_length(edit.length)
         self._add(tokens, "text", caller)
@@ -183,6 +205,11 @@ class Context(Sequence):
         decoder.decode(self.model.tokenizer.to_bytes(self.tokens[-3:]))
         return decoder.getstate()[0]
 
+    def _check(self, message: Message) -> None:
+        check_text(message.content)
+        check_text(message.reasoning, "reasoning")
+        self.model.backend.check_tokens(list(message.ids))
+
     def _state(self, computed: Computed) -> _State:
         return _State(self._conversation, computed, bytes(self._picked), self._earlier, self.model.pool.clock)
 
@@ -201,7 +228,14 @@ class Context(Sequence):
         self._conversation = conversation
         if edit.keep < len(self.tokens):
             self._rewind(edit.keep, caller)
-        self._add(edit.added, "template", caller, edit.content)
+        done = 0  # An event has room for one message's text.
+        for index, (start, end, _) in enumerate(edit.contents, 1):
+            stop = end if index < len(edit.contents) else len(edit.added)
+            self._add(edit.added[done:stop], "template", caller, (start - done, end - done))
+            done = stop
+        self._add(edit.added[done:], "template", caller)
+        for start, end in edit.picked:
+            self._picked[edit.keep + start : edit.keep + end] = b"\1" * (end - start)
         return edit
 
     def _add(

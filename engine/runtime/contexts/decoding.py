@@ -10,8 +10,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
 from engine.backend.text.grammar import Impasse
+from engine.backend.text.healing import MOST_HEALED
 from engine.protocol import events
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler, check_text
@@ -90,6 +93,8 @@ class _Call:
         event = events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment)
         context.emit(event, caller)
         logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity.
+        if self._shaper and self._shaper.spaced_at == len(context.tokens) - 1:
+            piece = piece.removeprefix(b" ")
         self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
 
     def resolve(self, outcome: Any) -> None:
@@ -100,17 +105,37 @@ class _Call:
             self._context.keep_trial(0, self._caller)
 
 
-async def shape(context: Context, rules: Rules) -> None:
-    """Sets the rules for the draws that follow."""
+async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
+    """Sets the rules for the draws that follow. Those must first spell the `healed` tokens' text.
+
+    Without a grammar, the rules then hold for one draw only.
+    """
     backend = context.model.backend
-    for tokens in (list(rules.bias), rules.banned, rules.allowed or []):
+    if len(healed) > MOST_HEALED:
+        raise ValueError(f"at most {MOST_HEALED} tokens can be healed")
+    for tokens in (list(rules.bias), rules.banned, rules.allowed or [], healed):
         backend.check_tokens(tokens)
     if not rules.repetition_penalty > 0:
         raise ValueError("repetition_penalty must be above 0")
     check_text(rules.grammar[1] if rules.grammar else "")
-    matcher = await asyncio.to_thread(backend.grammars.matcher, *rules.grammar) if rules.grammar else None
+    matcher = None
+    if rules.grammar:
+        lead = backend.tokenizer.decode(healed)
+        spaced = backend.tokenizer.decode(await context.tokenize_next("a")).endswith(" a")
+        matcher = await asyncio.to_thread(backend.grammars.matcher, *rules.grammar, lead, spaced)
+    elif healed:
+        rules = _healing(rules, await asyncio.to_thread(backend.healer.candidates, healed))
     create = partial(Shaper, rules, backend.tokenizer.pieces, context.tokens[:], matcher)
     context.shaper = await asyncio.to_thread(create) if rules.dry else create()
+
+
+def _healing(rules: Rules, candidates: list[int]) -> Rules:
+    """Allows only the candidates. The first is the prompt's own token, which no rule may bar."""
+    own, *longer = candidates
+    allowed = set(longer) if rules.allowed is None else set(longer).intersection(rules.allowed)
+    return structs.replace(
+        rules, allowed=[own, *allowed], banned=[each for each in rules.banned if each != own]
+    )
 
 
 def distribution(context: Context, top_k: int, caller: Caller) -> int:

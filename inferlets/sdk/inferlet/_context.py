@@ -97,19 +97,26 @@ class Context:
         self._message("tool", text)
 
     def assistant(
-        self, text: str = "", open: bool = False, *, tool_calls: Iterable[Mapping[str, Any]] = ()
+        self,
+        text: str = "",
+        open: bool = False,
+        *,
+        reasoning: str = "",
+        tool_calls: Iterable[Mapping[str, Any]] = (),
     ) -> None:
         """Add an answer. With `open`, it is only the start of one, for the model to go on with.
 
+        `reasoning` is the thinking before it. An open answer with reasoning and no text goes on thinking.
         Each of `tool_calls` has a `name` and `arguments`. The `tool` messages that follow answer them in order.
         """
-        calls = _tools.checked_calls(tool_calls)
+        calls, reasoning = _tools.checked_calls(tool_calls), _checks.text("reasoning", reasoning)
         if open and calls:
             raise ValueError("an open answer cannot have tool_calls")
         if open:
-            self._sequence.claim().edit(contexts.open_answer, _checks.text("text", text), _sites.caller())
+            text = _checks.text("text", text)
+            self._sequence.claim().edit(contexts.open_answer, text, reasoning, _sites.caller())
         else:
-            self._message("assistant", text, calls)
+            self._message("assistant", text, reasoning=reasoning, tool_calls=calls)
 
     def fill(self, text: str) -> None:
         """Add raw text. Unlike in a message, the spelling of a special token becomes that token."""
@@ -224,7 +231,7 @@ class Context:
 
     def generate(
         self,
-        max_tokens: int = 256,
+        max_tokens: int | None = 256,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -249,20 +256,25 @@ class Context:
         json_schema: Mapping[str, Any] | str | None = None,
         grammar: str | None = None,
         choices: Iterable[str] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        thinking_budget: int | None = None,
+        heal: bool = False,
         drafter: Drafter | DraftFunction | None = None,
     ) -> Coroutine[Any, Any, Generation]:
-        """Continue the context until a stop token, a `stop` string or `max_tokens`.
+        """Continue the context until a stop token, a `stop` string or `max_tokens` (None: the context's end).
 
         In order, the sampler applies `logit_bias`, the penalties and DRY; `allowed` and one of `regex`,
         `json_schema`, `grammar` (Lark or GBNF) and `choices`; `temperature` (0 is greedy); `top_n_sigma`,
         `top_k`, `top_p`, `min_p`, `typical_p` and XTC.
+        A constraint, or a `tool_choice` ("none", "required" or a tool's name), begins after the model's thinking,
+        which `thinking_budget` limits. `heal` draws the prompt's last token again, in case it ends inside a word.
         A `drafter` saves passes. Neither the text nor the context keeps the stop token or string.
         """
         return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).generate()
 
     def stream(
         self,
-        max_tokens: int = 256,
+        max_tokens: int | None = 256,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -287,6 +299,9 @@ class Context:
         json_schema: Mapping[str, Any] | str | None = None,
         grammar: str | None = None,
         choices: Iterable[str] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        thinking_budget: int | None = None,
+        heal: bool = False,
         drafter: Drafter | DraftFunction | None = None,
     ) -> TextStream:
         """Like `generate`, but yields the text as it comes, in whole characters."""
@@ -309,14 +324,13 @@ class Context:
             if not twin.tokens:
                 twin.edit(contexts.fill, "", caller)  # BOS, if the model has one
             tokens = _host.call(contexts.tokenize_next, twin.handle, text) if isinstance(text, str) else text
-            return await twin.force(tokens, caller) if tokens else []
+            return [logprob for _, logprob, _ in await twin.force(tokens, caller)] if tokens else []
         finally:
             twin.close()
 
-    def _message(
-        self, role: Literal["system", "user", "assistant", "tool"], text: str, calls: str = ""
-    ) -> None:
-        self._sequence.claim().message(role, _checks.text("text", text), calls, _sites.caller())
+    def _message(self, role: Literal["system", "user", "assistant", "tool"], text: str, **more: Any) -> None:
+        message = {"role": role, "content": _checks.text("text", text), **more}
+        self._sequence.claim().add_messages([message], _sites.caller())
 
     async def _distribution(self, top_k: int, site: int) -> Distribution:
         caller = _sites.caller(site)

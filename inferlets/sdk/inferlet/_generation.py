@@ -1,30 +1,39 @@
-"""The decode loop behind `generate` and `stream`."""
+"""The stages behind `generate` and `stream`: healing, thinking, and the answer."""
 
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from typing import Literal
+from typing import Any, Literal
 
 from wit_world.imports import contexts
 
-from inferlet import _checks, _drafts, _host, _loop, _sites
+from inferlet import _checks, _host, _sites
+from inferlet._drawing import Drawer
 from inferlet._options import Options
-from inferlet._random import Stream
-from inferlet._sequence import Caller, Sequence
+from inferlet._sequence import Chosen, Sequence
 from inferlet._text import TextBuilder
+from inferlet._thinking import Thinking
 
 FinishReason = Literal["stop", "length"]
-Chosen = list[tuple[int, float, str]]  # token, log-probability, its bytes as Latin-1
+Part = tuple[str, Any]
 
 _STRIDE = 32  # tokens a host call, where nobody needs to see them one by one
+_BUDGET = 2048  # This is the default for the thinking before a constraint.
 
 
 class Generation(str):
-    """Generated text, with its token `ids`, the model's own `logprobs` for them, and a `finish_reason`."""
+    """Generated text, with its token `ids`, the model's own `logprobs` for them, and a `finish_reason`.
+
+    `reasoning`, `content` and `tool_calls` are what the call has added to the assistant's turn, without markers.
+    """
 
     __module__ = "inferlet"
 
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    reasoning: str
+    content: str
+    tool_calls: list[dict[str, Any]]
     _span: tuple[int, int, int]  # its context, and its tokens there
 
 
@@ -47,128 +56,182 @@ class TextStream:
 
     @property
     def finish_reason(self) -> FinishReason:
-        return self._generator._reason
+        """Why the text ended. Read it after the loop."""
+        return self._generator.reason
 
-    async def parts(self) -> AsyncIterator[tuple[str, str]]:
+    async def parts(self) -> AsyncIterator[Part]:
+        """In place of the text, yields ("reasoning", str), ("content", str) and ("tool_call", dict) as they come."""
+        generator = self._generator
+        if generator.has_begun:
+            raise RuntimeError("this stream has begun; take either its text or its parts(), and only once")
+        generator.yields_thinking = True
         async for chunk in self._chunks:
-            yield "content", chunk
+            for part in generator.parts(chunk, False):
+                yield part
+        for part in generator.parts("", True):
+            yield part
 
 
 class Generator:
     def __init__(self, sequence: Sequence, options: Options, site: int) -> None:
+        self.reason: FinishReason = "length"
+        self.has_begun = False
+        self.yields_thinking = False  # It yields even the thinking before a constraint.
         self._sequence = sequence
         self._options = options
         self._site = site
-        self._claims = 0
-        self._chunks: list[str] = []
+        self._thinking: Thinking | None = None  # It is set if the string begins with the thinking.
+        self._chunks: list[str] = []  # These three hold the text after the thinking.
         self._ids: list[int] = []
         self._logprobs: list[float] = []
-        self._reason: FinishReason = "length"
+        self._text: TextBuilder | None = None
+        self._parsed = False  # The engine has a parser that awaits more tokens.
+        self._verbatim_from: int | None = None  # From this token on, all text is content.
 
     async def generate(self) -> Generation:
-        async for _ in self.stream(1 if self._options.stops else _STRIDE):
-            pass
-        result = Generation("".join(self._chunks))
-        result.ids, result.logprobs, result.finish_reason = self._ids, self._logprobs, self._reason
+        stream = self.stream(1 if self._options.stops else _STRIDE)
+        result = Generation("".join([chunk async for chunk in stream]))
+        result.ids, result.logprobs, result.finish_reason = self._ids, self._logprobs, self.reason
+        if thinking := self._thinking:
+            result.ids, result.logprobs = thinking.ids + self._ids, thinking.logprobs + self._logprobs
+        parts = self.parts(result, True)
+        result.reasoning = "".join([value for kind, value in parts if kind == "reasoning"])
+        result.content = "".join([value for kind, value in parts if kind == "content"])
+        result.tool_calls = [value for kind, value in parts if kind == "tool_call"]
         end = len(self._sequence.tokens)
-        result._span = self._sequence.handle, max(end - len(self._ids), 0), end
+        result._span = self._sequence.handle, max(end - len(result.ids), 0), end
         return result
 
+    def parts(self, chunk: str, ends: bool) -> list[Part]:
+        """Returns the parts that have become certain with the stream's latest chunk."""
+        content = [("content", chunk[:])] if chunk else []
+        if not self._parsed:
+            return content
+        if self._verbatim_from is not None:
+            return self._read(self._verbatim_from, True) + content
+        if not ends and self._text and self._text.may_stop:  # The last tokens may yet be taken back.
+            return []
+        return self._read(len(self._sequence.tokens), ends)
+
+    def _read(self, end: int, ends: bool) -> list[Part]:
+        self._drawer.check_untouched()
+        self._parsed = not ends
+        found = json.loads(_host.call(contexts.read_turn, self._sequence.handle, end, ends))
+        return [(kind, value) for kind, value in found]
+
     async def stream(self, stride: int) -> AsyncGenerator[str]:
-        """Asks the engine for `stride` tokens at a time."""
-        sequence, options, caller = self._sequence, self._options, _sites.caller(self._site)
-        self._claims = sequence.claim().open_turn(caller).claims
-        if options.rules:
-            _host.call(contexts.shape, sequence.handle, options.rules)
-        random = sequence.random if options.seed is None else Stream("seed", options.seed)
+        """Asks the engine for `stride` tokens of the answer at a time."""
+        self.has_begun, sequence, options = True, self._sequence, self._options
+        self._drawer = drawer = Drawer(sequence, options, _sites.caller(self._site))
+        plan = json.loads(_host.call(contexts.begin, sequence.handle, options.wishes))
+        self._parsed, start = "parsed" in plan, len(sequence.tokens)
+        rules = options.rules | ({"grammar": ("grammar", plan["grammar"])} if "grammar" in plan else {})
+        drawer.shape(rules)  # A bad constraint is refused before the model has thought for long.
+        if not (most := self._most_tokens(plan)):
+            return
+        chosen: Chosen = []
+        if "thinking" in plan:
+            async for chunk in self._think(plan, rules, most, chosen):
+                yield chunk
+        elif "lead" in plan:
+            await self._open_answer(plan["lead"], rules)
+        elif "healed" in plan:
+            chosen = await drawer.heal(rules, plan["healed"], plan["healed_bytes"])
+        answer_start = len(sequence.tokens) - len(chosen)
+        if self._thinking:
+            most -= len(self._thinking.ids)
+        elif options.max_tokens is None:
+            most -= answer_start - start
+        self._verbatim_from = answer_start if "verbatim" in plan else None
         # A grammar starts on a whole character, whatever the context ends with.
-        unfinished = b"" if options.constrained else contexts.unfinished_character(sequence.handle)
-        text = TextBuilder(options.stops, unfinished)
-        while self._reason == "length" and (left := options.max_tokens - len(self._ids)):
-            self._check_untouched()
-            chosen: Chosen
-            if options.drafter is not None:
-                tree, chosen, predictions = await self._speculate(random, left, caller)
-            else:
-                uniforms, again = random.peek(min(stride, left)), None
-                if stride == 1 and self._ids:
-                    again = _loop.directly(contexts.sample_again, sequence.handle, uniforms[0])
-                chosen = (
-                    again if isinstance(again, list) else await self._sample(uniforms, stride > 1, caller)
-                )
-            sequence.tokens += (tokens := [token for token, _, _ in chosen])
-            self._chunks.append(chunk := self._take(chosen, text, random, caller))
+        unfinished = "" if "grammar" in rules or self._thinking else plan.get("unfinished", "")
+        self._text = text = TextBuilder(options.stops, unfinished.encode("latin-1"))
+        while self.reason == "length" and (left := most - len(self._ids)) > 0:
+            self._chunks.append(chunk := self._take(chosen or await drawer.draw(stride, left), text))
+            chosen = []
             if text.stop_at is not None:
-                await self._remove_stop_string(text, bool(unfinished), caller)
+                await self._remove_stop_string(text, bool(unfinished))
             elif options.drafter is not None:
-                await _drafts.review(options.drafter, tree, tokens, predictions)
+                await drawer.review()
             if chunk:
                 yield chunk
         if text.stop_at is None and (chunk := text.finish()):
-            self._chunks.append(chunk)
             yield chunk
 
-    def _check_untouched(self) -> None:
-        self._sequence.check_free()
-        if self._sequence.claims != self._claims:
-            raise RuntimeError("this context was used while it was streaming; use a fork() of it for that")
-
-    async def _sample(self, uniforms: list[float], keep_unseen: bool, caller: Caller) -> Chosen:
-        sequence, options = self._sequence, self._options
-        left = min(options.max_tokens - len(self._ids), _checks.U32)
-        ticket = await sequence.ticket(
-            contexts.sample, options.sampler, bool(options.rules), uniforms, left, caller
-        )
-        chosen: Chosen = await sequence.growth(ticket, caller, keep_unseen)
-        return chosen
-
-    async def _speculate(
-        self, random: Stream, left: int, caller: Caller
-    ) -> tuple[_drafts.Tree, Chosen, list[int]]:
-        sequence, options = self._sequence, self._options
-        drafts = await _drafts.ask(options.drafter, sequence.tokens[:], sequence.model.vocab_size)
-        self._check_untouched()
-        tree, settings = _drafts.Tree(drafts, left - 1), (options.sampler, bool(options.rules))
-        try:
-            nodes = tree.tokens, tree.parents
-            ticket = _host.call(
-                contexts.verify, sequence.handle, *settings, random.peek(tree.depth + 1), nodes, caller
+    def _most_tokens(self, plan: dict[str, Any]) -> int:
+        if self._options.max_tokens is not None:
+            return self._options.max_tokens
+        room: int = plan.get("room", 0)
+        if room <= 0:
+            length = len(self._sequence.tokens)
+            raise ValueError(
+                f"this model's maximum context length is {length + room:,} tokens, by its training and "
+                f"--kv-tokens, and the text already has {length:,}"
             )
-        except _host.Shortfall:  # guesses are not worth waiting for
-            tree = _drafts.Tree(drafts, 0)
-            ticket = await sequence.ticket(contexts.verify, *settings, random.peek(1), ([], []), caller)
-        chosen, predictions = await sequence.growth(ticket, caller, keep_unseen=False)
-        return tree, chosen, predictions
+        return room
 
-    def _take(self, chosen: Chosen, text: TextBuilder, random: Stream, caller: Caller) -> str:
-        sequence, chunk = self._sequence, ""
+    async def _think(
+        self, plan: dict[str, Any], rules: dict[str, Any], most: int, chosen: Chosen
+    ) -> AsyncGenerator[str]:
+        """Runs the thinking. If the model does not think, this may leave the answer's first tokens in `chosen`."""
+        drawer, options, constrained = self._drawer, self._options, "grammar" in rules
+        if (budget := options.thinking_budget) is None:
+            budget = max(plan.get("room", 0), 0) // 2
+            budget = budget if options.max_tokens is None else min(budget, _BUDGET)
+        if constrained and options.max_tokens is not None:
+            most = _checks.U32
+        thinking = Thinking(drawer, plan["thinking"], self._sequence.model._stop_ids, budget, most)
+        free = {name: rule for name, rule in rules.items() if name != "grammar"}
+        if constrained:
+            drawer.shape(free)
+        if "healed" in plan:
+            chosen += await drawer.heal(free, plan["healed"], plan["healed_bytes"])
+        if await thinking.begins(chosen):
+            text = TextBuilder((), plan.get("unfinished", "").encode("latin-1"))
+            first, chosen[:] = chosen[:], []
+            async for chunk in thinking.stream(first, text, constrained):
+                if self.yields_thinking or not constrained:
+                    yield chunk
+            self._thinking = None if constrained else thinking
+            self.reason = "stop" if thinking.stopped else "length"
+            drawer.shape(rules)
+        elif constrained:
+            drawer.take_back(len(chosen))
+            chosen.clear()
+            await self._open_answer(plan.get("lead", ""), rules)
+
+    async def _open_answer(self, lead: str, rules: dict[str, Any]) -> None:
+        """Adds the markers that stand before constrained text."""
+        await self._drawer.force(lead)
+        self._drawer.shape(rules)
+
+    def _take(self, chosen: Chosen, text: TextBuilder) -> str:
+        stop_ids, chunk = self._sequence.model._stop_ids, ""
         for index, (token, logprob, piece) in enumerate(chosen):
             # The engine draws nothing after a stop token, but accepted drafts can run past a stop string.
-            if token in sequence.model._stop_ids or text.stop_at is not None:
-                sequence.truncate(len(sequence.tokens) - len(chosen) + index, caller)
-                self._reason = "stop"
-                random.consume(index + (text.stop_at is None))
-                return chunk
+            if token in stop_ids or text.stop_at is not None:
+                count = len(chosen) - index
+                self._drawer.take_back(count, count - (text.stop_at is None))
+                self.reason = "stop"
+                break
             self._ids.append(token)
             self._logprobs.append(logprob)
             chunk += text.add(piece.encode("latin-1"))
-        random.consume(len(chosen))
         return chunk
 
-    async def _remove_stop_string(self, text: TextBuilder, began_mid_character: bool, caller: Caller) -> None:
+    async def _remove_stop_string(self, text: TextBuilder, began_mid_character: bool) -> None:
         """Rewind past it. If it began inside a token, that token's start comes back as tokens of its own."""
-        sequence, self._reason = self._sequence, "stop"
+        drawer, self.reason = self._drawer, "stop"
         characters, tokens = text.before_stop()
-        sequence.truncate(len(sequence.tokens) - len(self._ids) + tokens, caller)
+        drawer.take_back(len(self._ids) - tokens)
         while (
             began_mid_character
             and not tokens
             and text.stop_at
-            and contexts.unfinished_character(sequence.handle)
+            and contexts.unfinished_character(self._sequence.handle)
         ):
-            sequence.truncate(len(sequence.tokens) - 1, caller)  # that character comes back whole
+            drawer.take_back(1)  # that character comes back whole
         del self._ids[tokens:], self._logprobs[tokens:]
-        if rest := "".join(self._chunks)[characters:]:
-            start = _host.call(contexts.tokenize_next, sequence.handle, rest)
-            self._logprobs += await sequence.force(start, caller)
-            self._ids += start
+        for token, logprob, _ in await drawer.force("".join(self._chunks)[characters:]):
+            self._ids.append(token)
+            self._logprobs.append(logprob)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from inferlet import _checks
 from inferlet._model import Model
 
-Sampler = tuple[float, int, float, float, float]
+Sampler = tuple[float, int, float, float, float, float, float, float]
 
 _CONSTRAINTS = ("regex", "json_schema", "grammar", "choices")
 _LARGEST = 1e9
@@ -17,12 +17,13 @@ _BREAKERS = ["\n", ":", '"', "*"]
 
 
 class Options(NamedTuple):
-    max_tokens: int
+    max_tokens: int | None
     sampler: Sampler
     stops: list[str]
     seed: int | None
-    rules: str | None  # the bias, penalties, mask and grammar, if any, as JSON
-    constrained: bool  # the text must match a grammar
+    rules: dict[str, Any]  # the bias, penalties, mask and grammar
+    thinking_budget: int | None
+    wishes: str  # the engine's `Wishes` as JSON, or empty
     drafter: Any
 
 
@@ -38,21 +39,52 @@ def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
         raise TypeError(
             f"drafter must be a function or have a draft method, not be a {type(drafter).__name__}"
         )
+    most, budget, rules = given["max_tokens"], given["thinking_budget"], _rules(model, given)
+    wishes = _wishes(given, rules)
     return Options(
-        _checks.integer("max_tokens", given["max_tokens"]),
+        None if most is None else _checks.integer("max_tokens", most),
         checked_sampler(given),
         stops,
         None if seed is None else _checks.integer("seed", seed, -(2**63), 2**64 - 1),
-        json.dumps(rules) if (rules := _rules(model, given)) else None,
-        "grammar" in rules,
+        rules,
+        None if budget is None else _checks.integer("thinking_budget", budget),
+        json.dumps(wishes) if wishes or most is None else "",
         drafter,
     )
+
+
+def _wishes(given: Mapping[str, Any], rules: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(heal := given["heal"], bool):
+        raise TypeError(f"heal must be True or False, not {type(heal).__name__}")
+    wishes = _tool_choice(given["tool_choice"])
+    if wishes.get("tool_choice") == "required" and "grammar" in rules:
+        raise ValueError(f"give only one of {rules['grammar'][0]} and a tool_choice that asks for a call")
+    wishes |= {
+        "constraint": rules.get("grammar"),
+        "has_budget": given["thinking_budget"] is not None,
+        "heal": heal,
+    }
+    return {name: value for name, value in wishes.items() if value}
+
+
+def _tool_choice(choice: Any) -> dict[str, Any]:
+    if choice is None or choice == "auto":
+        return {}
+    if choice in ("none", "required"):
+        return {"tool_choice": choice}
+    if isinstance(choice, Mapping):  # This is OpenAI's form, which can also name a tool called "auto".
+        function = choice.get("function", choice)
+        choice = function.get("name") if isinstance(function, Mapping) else None
+    if not isinstance(choice, str):
+        raise TypeError('tool_choice must be "auto", "none", "required", a name, or a dict with a name')
+    return {"tool_choice": "required", "tool_names": [_checks.text("tool_choice", choice)]}
 
 
 def checked_sampler(given: Mapping[str, Any]) -> Sampler:
     def share(name: str, off: float) -> float:
         return off if given[name] is None else _checks.real(name, given[name], 0, 1)
 
+    sigmas = given["top_n_sigma"]
     top_k = 0 if given["top_k"] is None else _checks.integer("top_k", given["top_k"])
     return (
         _checks.real("temperature", given["temperature"]),
@@ -60,11 +92,14 @@ def checked_sampler(given: Mapping[str, Any]) -> Sampler:
         share("top_p", 1.0),
         share("min_p", 0.0),
         share("typical_p", 1.0),
+        0.0 if sigmas is None else _checks.real("top_n_sigma", sigmas, 0, _LARGEST),
+        share("xtc_probability", 0.0),
+        share("xtc_threshold", 0.1),
     )
 
 
 def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
-    rules = _further_samplers(given)
+    rules = _dry(given)
     for name, low, off in (
         ("repetition_penalty", 1e-9, 1),
         ("frequency_penalty", -_LARGEST, 0),
@@ -93,11 +128,11 @@ def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
     return rules
 
 
-def _further_samplers(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the rules for those of DRY, top-n-sigma and XTC that are on."""
+def _dry(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the rules for DRY, if it is on."""
 
-    def number(name: str, default: float, low: float = 0, high: float = _LARGEST) -> float:
-        return default if given[name] is None else _checks.real(name, given[name], low, high)
+    def number(name: str, default: float, low: float = 0) -> float:
+        return default if given[name] is None else _checks.real(name, given[name], low, _LARGEST)
 
     length, listed = given["dry_allowed_length"], given["dry_breakers"]
     dry = {
@@ -109,11 +144,7 @@ def _further_samplers(given: Mapping[str, Any]) -> dict[str, Any]:
     breakers = [_checks.text("a breaker", each) for each in listed]
     if len(breakers) > 100 or not all(0 < len(each) <= 100 for each in breakers):
         raise ValueError("dry_breakers can hold 100 strings, each of 1 to 100 characters")
-    xtc = {"probability": number("xtc_probability", 0, 0, 1), "threshold": number("xtc_threshold", 0.1, 0, 1)}
-    rules: dict[str, Any] = {"dry": dry, "dry_breakers": breakers} if dry["multiplier"] else {}
-    if sigmas := number("top_n_sigma", 0):
-        rules["top_n_sigma"] = sigmas
-    return rules | ({"xtc": xtc} if xtc["probability"] else {})
+    return {"dry": dry, "dry_breakers": breakers} if dry["multiplier"] else {}
 
 
 def _constraint(kind: str, value: Any) -> str:

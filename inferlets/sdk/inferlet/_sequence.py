@@ -6,11 +6,12 @@ from typing import Any, Self
 
 from wit_world.imports import contexts, runtime
 
-from inferlet import _host, _loop, _results
+from inferlet import _checks, _host, _loop, _results
 from inferlet._model import Model
 from inferlet._random import Stream
 
 Caller = tuple[int, int]
+Chosen = list[tuple[int, float, str]]  # token, log-probability, its bytes as Latin-1
 
 
 class Sequence:
@@ -21,15 +22,15 @@ class Sequence:
         self.tokens: list[int] = []
         self.claims = 0  # lets a paused stream notice that someone else has used the context
         self.turn_may_be_due = False
-        self._closed = False
+        self.closed = False
         self._in_flight: int | None = None
 
     def __del__(self) -> None:
-        if not self._closed:
+        if not self.closed:
             _host.dead_contexts.append(self.handle)
 
     def check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise RuntimeError("this context is closed")
 
     def check_free(self) -> None:
@@ -48,9 +49,9 @@ class Sequence:
         return self
 
     def close(self) -> None:
-        if self._closed:
+        if self.closed:
             return
-        self._closed = True
+        self.closed = True
         contexts.close([self.handle])
         if self._in_flight is not None:
             _loop.fail(self._in_flight, RuntimeError("this context was closed in the middle of a call"))
@@ -94,12 +95,13 @@ class Sequence:
         self.tokens[keep:] = added
         return bool(added)
 
-    def message(self, role: str, text: str, calls: str, caller: Caller) -> None:
-        self.edit(contexts.message, role, text, calls, caller)
-        self.turn_may_be_due = role in ("user", "tool")
+    def add_messages(self, messages: list[dict[str, Any]], caller: Caller) -> None:
+        self.edit(contexts.add_messages, _checks.as_json("messages", messages), caller)
+        for role in (message["role"] for message in messages if message["role"] != "system"):
+            self.turn_may_be_due = role != "assistant"
 
     def open_turn(self, caller: Caller) -> Self:
-        if self.turn_may_be_due and self.edit(contexts.open_answer, None, caller):
+        if self.turn_may_be_due and self.edit(contexts.open_answer, None, "", caller):
             self.turn_may_be_due = False
         return self
 
@@ -123,7 +125,7 @@ class Sequence:
         try:
             outcome = await self.result(ticket)
         except asyncio.CancelledError:
-            if not self._closed:
+            if not self.closed:
                 unseen = contexts.tail(self.handle, len(self.tokens)) if keep_unseen else []
                 self.tokens += [token for token in unseen if token not in self.model._stop_ids]
                 self.truncate(len(self.tokens), caller)
@@ -132,10 +134,10 @@ class Sequence:
             raise ValueError(outcome)
         return outcome
 
-    async def force(self, tokens: list[int], caller: Caller) -> list[float]:
-        """Add tokens, and return the log-probability of each."""
-        chosen = await self.growth(
+    async def force(self, tokens: list[int], caller: Caller) -> Chosen:
+        """Add tokens, and score them."""
+        chosen: Chosen = await self.growth(
             await self.ticket(contexts.force, tokens, caller), caller, keep_unseen=False
         )
         self.tokens += tokens
-        return [logprob for _, logprob, _ in chosen]
+        return chosen

@@ -15,6 +15,15 @@ class TextBuilder:
         self._tokens = 0
         self.stop_at: int | None = None
 
+    @property
+    def is_mid_character(self) -> bool:
+        return bool(self._unfinished)
+
+    @property
+    def may_stop(self) -> bool:
+        """Whether the last tokens may belong to a stop string."""
+        return bool(self._held) or (bool(self._stops) and self.is_mid_character)
+
     def add(self, piece: bytes) -> str:
         """Take a token's bytes, and return the text that is now certain."""
         data = self._unfinished + piece

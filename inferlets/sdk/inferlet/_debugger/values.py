@@ -205,7 +205,7 @@ def _special(value: Any) -> dict[str, Any]:
             sequence.model.name,
             len(sequence.tokens),
             sequence.tokens[-_CONTEXT_TOKENS:],
-            sequence._closed,
+            sequence.closed,
         )
         return {"context": dict(zip(("handle", "model", "length", "tokens", "closed"), fields, strict=True))}
     if type(value) is Distribution and type(value.ids) is list and type(value.probs) is list:

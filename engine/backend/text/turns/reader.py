@@ -1,0 +1,68 @@
+"""Parses a turn from its tokens. Where a marker is a token, other tokens that spell it are only text."""
+
+import codecs
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from engine.backend.text.tokenizer import Tokenizer, unguarded
+from engine.backend.text.turns.format import TurnFormat
+from engine.backend.text.turns.parser import Part, TurnParser
+from engine.backend.text.turns.schemas import Tools
+
+
+class TurnReader:
+    """Reads the tokens that follow `before`. It does no work until then. Two threads must not use it at once."""
+
+    def __init__(self, turns: TurnFormat, tokenizer: Tokenizer, tools: Tools, before: Sequence[int]) -> None:
+        self.repeated = 0  # So many of the next bytes have been read already, in other tokens.
+        self._turns, self._tokenizer, self._tools, self._before = turns, tokenizer, tools, before
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""  # This may be the start of a marker's spelling.
+        self._prefix: str | None = None
+        self._parser: TurnParser | None = None
+
+    @property
+    def prefix(self) -> str:
+        """The guarded text of the tokens before."""
+        if self._prefix is None:
+            self._prefix = self._text(self._before, 0, True)
+        return self._prefix
+
+    def read(self, tokens: Sequence[int], ends: bool) -> list[Part]:
+        """Returns the parts that the tokens have made certain. If the turn `ends`, that is all the rest."""
+        self._parser = parser = self._parser or self._turns.parser(self.prefix, self._tools)
+        skipped = min(self.repeated, len(self._tokenizer.to_bytes(tokens))) if self.repeated else 0
+        self.repeated -= skipped
+        parts = parser.feed(self._text(tokens, skipped, ends))
+        return [(kind, _unguarded(value)) for kind, value in (parts + parser.finish() if ends else parts)]
+
+    def _text(self, tokens: Sequence[int], skipped: int, ends: bool) -> str:
+        tokenizer, certain = self._tokenizer, ""
+        for is_added, group in itertools.groupby(tokens, tokenizer.is_added):
+            data = tokenizer.to_bytes(group)
+            text, skipped = self._decoder.decode(data[skipped:]), max(skipped - len(data), 0)
+            if is_added:
+                certain, self._held = certain + tokenizer.guard(self._held, self._turns.markers) + text, ""
+            else:
+                self._held += text
+        held = self._held
+        starts = range(len(held) if ends else max(len(held) - self._longest_marker, 0), len(held))
+        cut = next((start for start in starts if self._may_be_marker(held[start:])), len(held))
+        self._held = held[cut:]
+        return certain + tokenizer.guard(held[:cut], self._turns.markers)
+
+    @property
+    def _longest_marker(self) -> int:
+        return max(map(len, self._turns.markers), default=0)
+
+    def _may_be_marker(self, text: str) -> bool:
+        return any(marker.startswith(text) and marker != text for marker in self._turns.markers)
+
+
+def _unguarded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {unguarded(key): _unguarded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_unguarded, value))
+    return unguarded(value) if isinstance(value, str) else value
