@@ -8,6 +8,7 @@ from contextlib import closing
 from benchmarks import (
     burst,
     capture,
+    chatting,
     consistency,
     crowd,
     debugger,
@@ -32,6 +33,7 @@ _OTHERS: dict[str, Callable[..., bool]] = {
     "capture": capture.measure,
     "debugger": debugger.measure,
     "scrolling": scrolling.measure,
+    "chatting": chatting.measure,
     "traffic": traffic.measure,
     "recordings": traffic.measure_recordings,
     "serving": serving.measure,
@@ -39,6 +41,7 @@ _OTHERS: dict[str, Callable[..., bool]] = {
     "cut-off": consistency.measure_cut_off,
     "rows": consistency.measure_memory,
     "prefix": reuse.measure_prefix,
+    "chat": reuse.measure_chat,
     "room": reuse.measure_room,
     "rounding": reuse.measure_rounding,
     "rewind": hybrid.measure_rewind,

@@ -55,6 +55,7 @@ class Hub(QObject):
     repeat_requested = Signal(RunState, bool)  # and whether a summary will do
     resume_requested = Signal(RunState)  # go on with its sweep
     panel_requested = Signal(str)
+    layout_requested = Signal(str)
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob

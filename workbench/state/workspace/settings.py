@@ -111,6 +111,8 @@ class Settings(Struct):
     recording_budget: int = 1024  # It is in megabytes. With 0, nothing is recorded.
     playground: Play = field(default_factory=Play)
     text: SavedText | None = None  # Without it, the Text panel starts from `playground`.
+    chat: str = ""  # This is the id of the chat that is open.
+    chat_colours: bool = False
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []

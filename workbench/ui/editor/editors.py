@@ -40,6 +40,7 @@ def _reason(error: Exception) -> str:
 class Editors(QWidget):
     current_changed = Signal()
     edited = Signal()
+    opened = Signal()  # A file or a new tab was asked for, so the editor should be in view.
     breakpoints_changed = Signal()
     text_superseded = Signal(str)  # The tab with this id was saved or closed, so its stored text is obsolete.
 
@@ -71,6 +72,7 @@ class Editors(QWidget):
         self._tabs.setCurrentWidget(tab)
 
     def new(self, text: str = _SIMPLEST) -> Tab:
+        self.opened.emit()
         return self._add(None, Stored(text))
 
     def reopen(self, closed: Tab, text: str) -> Tab:
@@ -88,6 +90,7 @@ class Editors(QWidget):
         except (OSError, ValueError) as error:
             self._hub.complain("file", f"Cannot open {path}: {_reason(error)}.")
             return None
+        self.opened.emit()
         tab = next((tab for tab in self.tabs if tab.path == path), None) or self._add(path, stored)
         self.show_tab(tab)
         self._remember(tab)

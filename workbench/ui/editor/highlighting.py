@@ -2,6 +2,7 @@
 
 import asyncio
 
+from pygments.lexer import Lexer
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 from PySide6.QtGui import QColor, QSyntaxHighlighter
@@ -33,11 +34,11 @@ def qt_length(text: str) -> int:
     return len(text.encode("utf-16-le", "surrogatepass")) // 2
 
 
-def lex(text: str) -> list[list[Span]]:
-    """The coloured spans of each line."""
+def lex(text: str, lexer: Lexer | None = None) -> list[list[Span]]:
+    """Returns the coloured spans of each line. The language is Python unless a `lexer` is given."""
     lines: list[list[Span]] = [[]]
     offset = 0
-    for _, kind, value in PythonLexer().get_tokens_unprocessed(text + "\n"):
+    for _, kind, value in (lexer or PythonLexer()).get_tokens_unprocessed(text + "\n"):
         colour = next((name for family, name in _COLOURS if is_token_subtype(kind, family)), None)
         for index, part in enumerate(value.split("\n")):
             if index:

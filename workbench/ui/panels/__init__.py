@@ -2,6 +2,8 @@
 
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.chat_settings import ChatSettingsPanel
+from workbench.ui.panels.chats import ChatsPanel
 from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.curves import CurvesPanel
@@ -61,4 +63,6 @@ PANELS: list[type[Panel]] = [
     BreakpointsPanel,
     IntervenePanel,
     CallsPanel,
+    ChatsPanel,
+    ChatSettingsPanel,
 ]

@@ -257,7 +257,14 @@ class Models(QObject):
 
     def _offer_starter(self) -> None:
         text = f"No model is loaded yet. Run fetches the starter, {STARTER_NAME} ({self.starter_size})."
-        self._hub.noticed.emit(Alert("model", text, action=("Load it now", self._load_starter)))
+        chat = "Chat with it", self._chat_with_starter
+        self._hub.noticed.emit(
+            Alert("model", text, action=("Load it now", self._load_starter), offers=(chat,))
+        )
+
+    def _chat_with_starter(self) -> None:
+        self._load_starter()
+        self._hub.layout_requested.emit("Chat")
 
     def _show_progress(self) -> None:
         jobs = {f"job {cause}": job for cause, job in self._hub.session.jobs.items()}

@@ -20,6 +20,7 @@ from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
+from workbench.ui.shell.chat_menu import ChatMenu
 from workbench.ui.shell.debug_menu import DebugMenu
 from workbench.ui.shell.help import Help
 from workbench.ui.shell.layouts import LAYOUTS
@@ -46,6 +47,7 @@ class Commands(QObject):
         self._run_menu(menu("&Run"))
         self._debug = DebugMenu(window, menu("&Debug"), self._add, self.actions["Run: Run"])
         self._inspect_menu(menu("&Inspect"))
+        self._chat = ChatMenu(window, menu("&Chat"), self._add)
         self._model_menu(menu("&Model"))
         self._server_menu(menu("&Server"))
         self._view_menu(menu("&View"))
@@ -139,9 +141,9 @@ class Commands(QObject):
 
     def _run_menu(self, menu: QMenu) -> None:
         launcher = self._window.launcher
-        self._add(menu, "Run", launcher.run).setShortcuts([QKeySequence("F5"), QKeySequence("Ctrl+F5")])
-        self._add(menu, "Stop", launcher.stop, "Shift+F5")
-        self._add(menu, "Stop all", launcher.stop_all)
+        self._add(menu, "Run", self._window.run).setShortcuts([QKeySequence("F5"), QKeySequence("Ctrl+F5")])
+        self._add(menu, "Stop", self._stop, "Shift+F5")
+        self._add(menu, "Stop all", launcher.stop_all).triggered.connect(lambda: self._window.answers.stop())
         menu.addSeparator()
         recordings = self._window.recordings
         marks = [
@@ -160,6 +162,10 @@ class Commands(QObject):
         self._window.panel(RunsPanel).tree.addActions(marks)
         menu.addSeparator()
         self._add(menu, "Restart engine", self._window.link.start)
+
+    def _stop(self) -> None:
+        window = self._window
+        (window.chat.stop if window.chatting and window.chat.busy else window.launcher.stop)()
 
     def _run_again(self, whole_sweep: bool = True) -> None:
         if (run := self._hub.selection.run) and whole_sweep and run.top.provenance.sweeps:
@@ -267,7 +273,7 @@ class Commands(QObject):
 
     def _refresh(self) -> None:
         window, actions, theme = self._window, self.actions, self._hub.theme
-        tab, run, launcher = window.editors.current, self._hub.selection.run, window.launcher
+        tab, run, launcher = window.shown_tab, self._hub.selection.run, window.launcher
         for action, source in self._need_tab.items():
             action.setEnabled(tab is not None and not (source and tab.is_component))
         for action in self._need_run:
@@ -276,19 +282,21 @@ class Commands(QObject):
         actions["Run: Copy its sweep as command"].setEnabled(bool(run and run.provenance.sweeps))
         actions["Run: Run this setting again"].setEnabled(bool(run and run.top.provenance.sweeps))
         actions["Run: Resume its sweep"].setEnabled(bool(run and self._hub.can_resume(run)))
-        actions["Run: Run"].setEnabled(tab is not None and not launcher.starting)
+        actions["Run: Run"].setEnabled(window.chatting or (tab is not None and not launcher.starting))
         can_stop = bool(launcher.stoppable) or sweeping or launcher.starting or window.debugger.away
-        actions["Run: Stop"].setEnabled(can_stop)
+        actions["Run: Stop"].setEnabled(can_stop or (window.chatting and window.chat.busy))
+        self._chat.refresh()
         self._debug.refresh()
         actions["Run: Stop all"].setEnabled(bool(launcher.own) or sweeping)
         self._refresh_engine()
         actions["Model: Cancel loading"].setEnabled(window.models.loading)
         actions[f"View: {self._hub.settings.layout} layout"].setChecked(True)
         for name, icon in (
-            ("Run", theme.icon("play", theme.colours.on_accent)),
-            ("Stop", theme.icon("stop", theme.colours.error)),
+            ("Run: Run", theme.icon("play", theme.colours.on_accent)),
+            ("Run: Stop", theme.icon("stop", theme.colours.error)),
+            ("View: Chat layout", theme.icon("chat-outline", theme.colours.accent)),
         ):
-            action = actions[f"Run: {name}"]
+            action = actions[name]
             if action.icon().cacheKey() != icon.cacheKey():
                 action.setIcon(icon)
                 action.setIconVisibleInMenu(False)

@@ -118,7 +118,7 @@ class DebugMenu:
                     action.setIconText(word or name)
 
     def refresh(self) -> None:
-        hub, debugger, tab = self._hub, self._window.debugger, self._window.editors.current
+        hub, debugger, tab = self._hub, self._window.debugger, self._window.shown_tab
         (run, token), halted = hub.selection, debugger.halted
         source = bool(tab and not tab.is_component)
         going = bool(run and run.controllable and not run.halted)
@@ -131,7 +131,7 @@ class DebugMenu:
         by_line = bool(onward and halted and not halted.run.component)
         backward = bool(run and not debugger.seeking and (halted or not run.controllable))
         enabled = {
-            "Debug": can_launch,
+            "Debug": can_launch or self._window.chatting,
             "Continue": onward,
             "Pause": going and not (halted or debugger.seeking),
             "Attach to this run": bool(run and run.controllable and not run.debugged),
@@ -181,12 +181,14 @@ class DebugMenu:
 
     def _show_panels(self) -> None:
         layouts = self._window.layouts
-        if layouts.docks[VariablesPanel.title].isHidden() and self._hub.settings.layout != "Debug":
+        hidden = layouts.docks[VariablesPanel.title].isHidden()
+        if self._window.chatting or (hidden and self._hub.settings.layout != "Debug"):
             layouts.switch("Debug")
 
     def _launch(self, step: Step) -> None:
-        self._show_panels()
-        self._window.launcher.run(step)
+        if not self._window.chatting:  # The chat asks for the panels once it has a run to debug.
+            self._show_panels()
+        self._window.run(step)
 
     def _step(self, step: Step) -> None:
         if self._window.debugger.halted:

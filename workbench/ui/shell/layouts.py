@@ -58,6 +58,12 @@ LAYOUTS = {
             0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", "Results")
         ),
     },
+    # The chat takes the editor's place.
+    "Chat": {
+        _LEFT: _Side(0.16, {"Chats": 1}),
+        _RIGHT: _Side(0.21, {"Chat settings": 1}),
+        _BOTTOM: _Side(0.35, {}, extras=("Tokens", "Distribution", "Console", "Results")),
+    },
 }
 
 # These panels open by themselves, below the others on the right. Each takes its share of the window's height.
@@ -130,6 +136,7 @@ class Layouts(QObject):
         for title in _FOOTERS:
             self.docks[title].closing.connect(partial(self._give_room_back, self.docks[title]))
         hub.panel_requested.connect(self.reveal)
+        hub.layout_requested.connect(self.switch)
         window.setDockNestingEnabled(True)
         window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
         window.setCorner(Qt.Corner.BottomRightCorner, _RIGHT)
@@ -142,6 +149,10 @@ class Layouts(QObject):
         self._settings.layout = name
         self.arrange()
         self.changed.emit()
+
+    def show_editor(self) -> None:
+        if self._settings.layout == "Chat":
+            self.switch("Write")
 
     def reveal(self, title: str) -> None:
         """Opens a panel where the user last had it, without moving the focus."""
@@ -158,6 +169,12 @@ class Layouts(QObject):
         dock.raise_()  # It may be a tab behind another.
         if dock.isHidden() or dock.isFloating():
             return
+        bottom = LAYOUTS[self._settings.layout][_BOTTOM]
+        if not bottom.panels and window.dockWidgetArea(dock) == _BOTTOM:
+            height = max(
+                dock.height() * bool(window.tabifiedDockWidgets(dock)), bottom.depth * window.height()
+            )
+            window.resizeDocks([dock], [int(height)], Qt.Orientation.Vertical)
         if title in _FOOTERS:
             self._make_room_below(dock, int(_FOOTERS[title] * window.height()))
         if title not in _VISITORS:
@@ -264,6 +281,8 @@ class Layouts(QObject):
             dock = self.docks[title]
             if host and not host.isFloating() and title in (*shown, *bottom.extras, *_BOTTOM_TABS):
                 window.tabifyDockWidget(host, dock)
+            elif not shown and title in (*bottom.extras, *_BOTTOM_TABS):
+                window.addDockWidget(_BOTTOM, host := dock)
             elif title in _FOOTERS:
                 window.addDockWidget(_BOTTOM, dock, Qt.Orientation.Vertical)
             else:

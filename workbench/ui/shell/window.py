@@ -57,7 +57,14 @@ class Window(WindowParts):
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
             signal.connect(self._autosave.soon)
         self.editors.text_superseded.connect(self._autosave.drop_text)
-        self.editors.current_changed.connect(self._retitle)
+        for signal in (
+            self.editors.current_changed,
+            self.layouts.changed,
+            self.chats.listed,
+            self.chats.opened,
+        ):
+            signal.connect(self._retitle)
+        hub.line_requested.connect(lambda *_: self.layouts.show_editor())
         self.layouts.changed.connect(hub.touch)  # Restoring a layout also shows or hides the time bar.
         hub.open_requested.connect(lambda path: hub.spawn(self.open(path)))
         hub.source_requested.connect(self.editors.new)
@@ -78,6 +85,7 @@ class Window(WindowParts):
         elif path.suffix.lower() == SUFFIX or await asyncio.to_thread(is_recording, path):
             await self.recordings.open(path)
         else:
+            self.layouts.show_editor()
             await self.editors.open(path)
 
     def quit(self) -> None:
@@ -89,6 +97,7 @@ class Window(WindowParts):
         """Runs once the window is up."""
         self.layouts.arrange()
         self.link.start()
+        self.hub.spawn(self.chats.start())
         settings = self.hub.settings
         await self.editors.restore(settings.tabs, settings.current_tab)
         self._restored = True
@@ -96,6 +105,9 @@ class Window(WindowParts):
             await self.open(Path(name))
         if not self.editors.tabs:
             await self.editors.open(examples()[FIRST_EXAMPLE])
+        self.editors.opened.connect(self.layouts.show_editor)
+        if self.chatting:
+            self.chat.setFocus()
 
     async def _listen(self, address: Address) -> None:
         """Starts to accept clients once the models have loaded."""
@@ -105,7 +117,8 @@ class Window(WindowParts):
 
     def _retitle(self) -> None:
         tab = self.editors.current
-        title = f"{tab.name.replace('[*]', '[*][*]')} – Pie Workbench" if tab else "Pie Workbench"
+        name = self.chats.current.head.title or "Chat" if self.chatting else tab and tab.name
+        title = f"{name.replace('[*]', '[*][*]')} – Pie Workbench" if name else "Pie Workbench"
         self.setWindowTitle(title)
 
     def _collect_settings(self) -> None:
@@ -121,6 +134,7 @@ class Window(WindowParts):
         super().changeEvent(event)
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
             self.hub.spawn(self.editors.reload_changed())
+            self.hub.spawn(self.chats.reload())
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         event.setAccepted(bool(dragged_paths(event)))
@@ -141,7 +155,17 @@ class Window(WindowParts):
             self.hub.complain("file", warning)
             event.ignore()
             return
+        self.chat.transcript.keep_edit()
+        self.answers.stop()
+        if not self.chats.save_now() and not self._warned_of_loss:
+            self._warned_of_loss = True
+            self.hub.complain(
+                "file", "A chat would be lost. Export it, or close the window again to discard it."
+            )
+            event.ignore()
+            return
         self.hide()
+        self.chats.close()
         self.commands.hide_managers()
         self._autosave.close()
         self.assistance.close()

@@ -1,0 +1,67 @@
+"""Says in words how an answer came about: its model and settings, its speed, and why it ended."""
+
+import json
+from typing import Any
+
+from workbench.client.chat import ToolCall
+from workbench.state.chat.tree import Origin, Turn
+from workbench.state.spelling import counted, duration
+
+
+def spelled_call(call: ToolCall) -> str:
+    arguments = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items())
+    return f"{call.name}({', '.join(arguments)})"
+
+
+def cut_mark(turn: Turn) -> str:
+    """Says why an answer is not whole, or returns "" if it is."""
+    most = turn.origin.settings.get("max_tokens") if turn.origin else None
+    limit = "the length limit"
+    if most and turn.speed:
+        limit = (
+            "the end of the context" if turn.speed.tokens < most else f"the limit of {counted(most, 'token')}"
+        )
+    marks = {
+        "length": f"Cut off at {limit}.",
+        "stopped": "Stopped.",
+        "unfinished": "Interrupted.",
+        "failed": "Failed." if turn.role == "assistant" else "",
+    }
+    return marks.get(turn.ending, "")
+
+
+def _choices(origin: Origin) -> dict[str, Any]:
+    thinking = {True: "on", False: "off"}.get(origin.template.get("enable_thinking", ""))
+    return origin.settings | ({"thinking": thinking} if thinking else {})
+
+
+def author(turn: Turn, other: Turn | None = None) -> str:
+    """Names who wrote an answer, with the settings in which it differs from the `other` one beside it."""
+    if not turn.origin:
+        return "Assistant, as you wrote it" if turn.ending == "typed" else "Assistant"
+    own = _choices(turn.origin)
+    others = _choices(other.origin) if other and other.origin else own
+    differing = [
+        f"{name} {own.get(name, 'off')}" for name in own | others if own.get(name) != others.get(name)
+    ]
+    return " · ".join([turn.origin.model, *filter(None, [turn.origin.program]), *differing])
+
+
+def speed(turn: Turn) -> str:
+    if not (facts := turn.speed):
+        return ""
+    parts = [counted(facts.length, "token"), *[f"{facts.rate:,.1f} tokens/s"] * bool(facts.rate)]
+    return " · ".join(parts + [f"{facts.wait:,.2f} s to the first"] * bool(facts.wait))
+
+
+def details(turn: Turn) -> str:
+    lines = []
+    if facts := turn.speed:
+        lines += [f"The first token came after {duration(facts.wait)}."] * bool(facts.wait)
+        lines.append(
+            f"The prompt had {counted(facts.prompt, 'token')}, {facts.reused:,} of them from the cache."
+        )
+    if turn.origin:
+        lines.append(", ".join(f"{name} {value}" for name, value in _choices(turn.origin).items()))
+        lines.append(f"The run's seed was {turn.origin.seed}.")
+    return "\n".join(lines)

@@ -1,0 +1,124 @@
+"""Folds the run of a chat program into the turn that it writes."""
+
+import math
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from workbench.client.chat import Answer
+from workbench.state.chat.picks import Candidate, Pick, Places, pack, tokens_so_far, tokens_with, unpack
+from workbench.state.chat.tree import Ending, Origin, Speed, Turn, new_id
+from workbench.state.session.run_state import RunState
+from workbench.state.tokens.branches import Branch, Token
+
+
+def with_rival(turn: Turn, index: int, rival: Candidate) -> Turn:
+    """Returns the beginning of an alternative, which has `rival` in the place of the turn's token `index`."""
+    picks = unpack(turn.picks)
+    old, places = picks[index], Places(picks, turn.reasoning, turn.content)
+    logprob = math.log(rival.probability) if rival.probability else None
+    picks[index:] = [Pick(rival.id, rival.piece, logprob, old.rivals, yours=True)]
+
+    def before(text: str, owners: Sequence[int | None]) -> str:
+        later = (at for at, owner in enumerate(owners) if owner is not None and owner >= index)
+        return text[: next(later, len(text))]
+
+    reasoning, content = before(turn.reasoning, places.reasoning), before(turn.content, places.content)
+    return Turn(
+        parent=turn.parent,
+        role="assistant",
+        content=content * (reasoning == turn.reasoning),
+        reasoning=reasoning,
+        origin=turn.origin,
+        ids=[pick.id for pick in picks],
+        picks=pack(picks),
+    )
+
+
+def successor(turn: Turn) -> Turn:
+    """Returns a copy to go on with. It has an id of its own, since two windows may continue one turn."""
+    return replace(turn, id=new_id(), note="")
+
+
+class Reply:
+    """An answer that is being written. It goes on from `beginning`, which is empty for a new answer."""
+
+    def __init__(self, beginning: Turn) -> None:
+        self.beginning = replace(beginning, ending="unfinished")
+        self.answer = Answer()
+        self.run: RunState | None = None
+        self.tokens: list[Token] = []
+        self._given = unpack(beginning.picks)
+        self._picks: dict[Token, Pick] = {}
+        self._seen = 0, 0
+
+    def begin(self, origin: Origin) -> None:
+        """Notes how the run will generate. The tokens of another model are dropped, and their text stays."""
+        if (old := self.beginning.origin) and old.digest != origin.digest:
+            self.beginning, self._given = replace(self.beginning, ids=[], picks=b""), []
+        self.beginning = replace(self.beginning, origin=origin)
+
+    def progress(self) -> Turn | None:
+        """Returns the turn as it stands, or None if it has not grown since the last call."""
+        seen = len(self.answer.parts), self.run.tree.generated if self.run else 0
+        if not self.run or seen == self._seen:
+            return None
+        self._seen, self.tokens = seen, tokens_so_far(self.run)
+        self.picks()  # The cost of listing the rivals is spread over the answer.
+        return self._turn()
+
+    def picks(self) -> list[Pick]:
+        """The tokens of the beginning keep the rivals that they had when they were drawn."""
+        kept = 0
+        while kept < min(len(self._given), len(self.tokens)) and self._given[kept].id == self.tokens[kept].id:
+            kept += 1
+        for token in self.tokens[kept:]:
+            if token not in self._picks:
+                self._picks[token] = Pick.of(token)
+        return self._given[:kept] + [self._picks[token] for token in self.tokens[kept:]] or self._given
+
+    def finished(self, problem: str = "") -> Turn:
+        """Returns the turn as it is stored. Call this when the run has ended, or to stop waiting for it."""
+        answer, run = self.answer, self.run
+        problem = problem or answer.problem
+        ending: Ending = "failed" if problem else answer.finish_reason or "stopped"
+        if run:
+            self.tokens = tokens_with(run, answer.ids) if answer.finish_reason else tokens_so_far(run)
+        turn, picks, ids = self._turn(), self.picks(), answer.ids
+        if answer.finish_reason:
+            picks = picks if self.tokens else []
+        elif self._has_caught_up() and self.tokens:
+            picks = picks[: Places(picks, turn.reasoning, turn.content).needed]
+            ids = [pick.id for pick in picks]
+        else:
+            picks, ids = self._given, turn.ids
+        note = "\n".join(filter(None, [problem, *dict.fromkeys(answer.notices)]))
+        return replace(turn, ending=ending, note=note, ids=ids, picks=pack(picks))
+
+    def _has_caught_up(self) -> bool:
+        """The program first repeats the beginning. Until it has, the turn keeps the text that it began with."""
+        answer, old = self.answer, self.beginning
+        length = len(answer.reasoning.strip()) + len(answer.content.strip())
+        return bool(answer.finish_reason) or length >= max(
+            len(old.reasoning.strip() + old.content.strip()), 1
+        )
+
+    def _turn(self) -> Turn:
+        answer = self.answer
+        if not (self._has_caught_up() or answer.tool_calls):
+            return self.beginning
+        texts = {"reasoning": answer.reasoning, "content": answer.content, "tool_calls": answer.tool_calls}
+        return replace(self.beginning, **texts, speed=self._speed(), ids=[], picks=b"")
+
+    def _speed(self) -> Speed | None:
+        drawn = [token for token in self.tokens if token.odds.distribution]
+        if not (drawn and self.run):
+            return None
+        first, seconds, reused = drawn[0], drawn[-1].time - drawn[0].time, 0
+        branch: Branch | None = first.branch
+        while branch:
+            reused, branch = reused + branch.reused, branch.parent
+        paused = any(token.delayed for token in drawn)
+        rate = (len(drawn) - 1) / seconds if seconds > 0 and not paused else 0
+        wait = 0 if self.run.debugged else first.time - self.run.started
+        return Speed(len(drawn), rate, wait, first.position, reused, len(self.tokens))

@@ -1,0 +1,1 @@
+"""The chat, which takes the editor's place in the Chat layout."""

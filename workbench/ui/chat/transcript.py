@@ -1,0 +1,327 @@
+"""Shows a chat's turns, and lets the user press their buttons and select their text and tokens."""
+
+import math
+
+from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, Signal
+from PySide6.QtGui import (
+    QContextMenuEvent,
+    QHelpEvent,
+    QKeyEvent,
+    QKeySequence,
+    QMouseEvent,
+    QPainter,
+    QPaintEvent,
+    QShowEvent,
+)
+from PySide6.QtWidgets import QApplication, QToolTip
+
+from workbench.state.chat.picks import Candidate
+from workbench.state.chat.tree import Chat, Turn
+from workbench.state.spelling import label, percent
+from workbench.ui.chat import painting
+from workbench.ui.chat.card import Deed, Facts, Item
+from workbench.ui.chat.fields import TurnEditor
+from workbench.ui.chat.painting import Caret, Marks
+from workbench.ui.chat.rivals import RivalsBox
+from workbench.ui.chat.scroller import MARGIN, Scroller, Shown
+from workbench.ui.services.answers import Answers
+from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.widgets.basic import configure, plain_tooltip, single_shot
+
+_COPIED_MS = 1200
+_LEFT = Qt.MouseButton.LeftButton
+
+
+class Transcript(Scroller):
+    pressed = Signal(str, Turn)  # The user has pressed a turn's button, whose deed this names.
+    menu_wanted = Signal(Turn, QPoint, object)  # The last is the index of the token at that point, or None.
+    token_selected = Signal(Turn, int)
+    rival_picked = Signal(Turn, int, Candidate)
+    edited = Signal(Turn, str, str, bool)  # These are its content, its reasoning, and whether to go on.
+    typed = Signal(QKeyEvent)  # The key is meant for the next message.
+
+    def __init__(self, theme: Theme, answers: Answers) -> None:
+        super().__init__(theme, self._facts, answers.picks)
+        configure(self, accessibleName="Chat")
+        self.coloured = False
+        self.token: tuple[str, int] | None = None  # This is a turn, and the index of its selected token.
+        self.editor: TurnEditor | None = None
+        self.rivals = RivalsBox(theme, self.viewport())
+        self._answers = answers
+        self._unfolded: set[str] = set()
+        self._text: tuple[str, Caret, Caret] | None = None  # The selected text is in this turn.
+        self._pointer: QPointF | None = None
+        self._press: QPointF | None = None
+        self._copied: Item | None = None
+        self._uncopy = single_shot(self, _COPIED_MS, self._forget_copy)
+        self.viewport().setMouseTracking(True)
+        self.rivals.picked.connect(self._pick)
+        self.rivals.stepped.connect(self._step)
+        self.rivals.dismissed.connect(self.deselect)
+        self.arranged.connect(self._place_boxes)
+
+    def show_chat(self, chat: Chat) -> None:
+        self.keep_edit()
+        self.token = self._text = None
+        super().show_chat(chat)
+
+    def showEvent(self, _: QShowEvent) -> None:
+        self.arrange()
+
+    @property
+    def selected_text(self) -> str:
+        shown = self._text and self.card_of(self._text[0])
+        ends = shown and self._marks(shown).text
+        return painting.text_between(shown.card, ends) if shown and ends else ""
+
+    def rect_of(self, turn: Turn, target: Deed | int) -> QRect:
+        """Returns where a button or a token is in the viewport. The rectangle is null if it is not shown."""
+        if not (shown := self.card_of(turn.id)):
+            return QRect()
+        if isinstance(target, int):
+            boxes = painting.token_boxes(shown.card, -shown.rect.top(), self.height() - shown.rect.top())
+            found = (box for box, token in boxes if token == target)
+        else:
+            found = (item.rect for item in shown.card.items if item.deed == target)
+        return next((box.translated(shown.rect.topLeft()).toRect() for box in found), QRect())
+
+    def select_token(self, turn: Turn, index: int) -> None:
+        if not ((shown := self.card_of(turn.id)) and 0 <= index < len(shown.card.picks)):
+            return
+        self.token, self._text, self.following = (turn.id, index), None, False
+        self.rivals.show_pick(shown.card.picks[index])
+        self.arrange()
+        self.rivals.setFocus()
+        self.rivals.table.setFocus()
+        self.token_selected.emit(turn, index)
+
+    def deselect(self) -> None:
+        if self.rivals.isAncestorOf(QApplication.focusWidget() or self) or self.rivals.hasFocus():
+            self.setFocus()
+        self.token = None
+        self.arrange()
+
+    def edit(self, turn: Turn) -> None:
+        self.keep_edit()
+        self.editor, self.token = TurnEditor(turn, self._finish_edit, self.viewport()), None
+        self.editor.resized.connect(self.arrange)
+        self.editor.show()
+        self.reveal(turn.id)
+        self.following = False
+        self.arrange()  # The fields know their heights only now that they have their width.
+        bar = self.verticalScrollBar()
+        below = self.editor.geometry().bottom() + MARGIN - self.viewport().height()
+        bar.setValue(bar.value() + min(max(below, 0), self.editor.y() - GAP))
+        self.editor.content.setFocus()
+
+    def keep_edit(self) -> None:
+        """Saves an edit that is under way, so that turning to something else does not lose it."""
+        self._finish_edit(True, False)
+
+    def _finish_edit(self, save: bool, go_on: bool) -> None:
+        if editor := self.editor:
+            self.editor, turn = None, editor.turn
+            self.setFocus()
+            editor.hide()
+            editor.deleteLater()
+            if save and (go_on or editor.texts != (turn.content, turn.reasoning)):
+                self.edited.emit(turn, *editor.texts, go_on)
+            self.arrange()
+
+    def _facts(self, turn: Turn, width: int) -> Facts:
+        chat, editor = self.chat, self.editor
+        siblings, parent, partner = (
+            chat.children(turn.parent),
+            chat.turns.get(turn.parent),
+            chat.partner(turn),
+        )
+        waiting = ""
+        if not chat.children(turn.id) and (turn.role != "assistant" or turn.tool_calls):
+            waiting = "Call the tools" if chat.pending_calls(turn.id) else "Answer"
+        return Facts(
+            turn,
+            width,
+            (siblings.index(turn.id) + 1, len(siblings)),
+            (bool(chat.alternative(turn, -1)), bool(chat.alternative(turn, 1))),
+            partner,
+            chat.is_aside(turn),
+            bool(parent and parent.role == "tool" and turn.origin and not partner),
+            self._answers.status(turn),
+            waiting,
+            turn.id in self._unfolded,
+            editor.sizeHint().height() if editor and editor.turn.id == turn.id else 0,
+        )
+
+    def _place_boxes(self) -> None:
+        if editor := self.editor:  # Out of view, it is moved away. Hiding it would take its focus.
+            shown = self.card_of(editor.turn.id)
+            away = QRect(0, self.height(), editor.width(), editor.height())
+            editor.setGeometry(shown.rect.toRect().adjusted(0, 0, 0, -3 * GAP) if shown else away)
+        shown = self.card_of(self.token[0]) if self.token else None
+        if self.token and shown:
+            box, rivals, room = (
+                self.rect_of(shown.card.turn, self.token[1]),
+                self.rivals,
+                self.viewport().rect(),
+            )
+            if not box.isNull():  # The box stays where it is for a token that Markdown does not show.
+                below, above = box.bottom() + GAP, box.top() - GAP - rivals.height()
+                x, y = box.left() - 2 * GAP, below if below + rivals.height() <= room.height() else above
+                if y < 0 <= box.top():  # It fits neither below nor above, so it stands beside the token.
+                    right = box.right() + 2 * GAP
+                    x = (
+                        right
+                        if right + rivals.width() < room.width()
+                        else box.left() - 2 * GAP - rivals.width()
+                    )
+                    y = 0
+                rivals.move(max(min(x, room.width() - rivals.width() - GAP), 0), y)
+        self.rivals.setVisible(bool(shown))
+
+    def _step(self, step: int) -> None:
+        if self.token:
+            self.select_token(self.chat.turns[self.token[0]], self.token[1] + step)
+
+    def _pick(self, rival: Candidate) -> None:
+        if token := self.token:
+            self.deselect()
+            self.rival_picked.emit(self.chat.turns[token[0]], token[1], rival)
+
+    def _activate(self, turn: Turn, item: Item) -> None:
+        if item.deed in ("copy", "copy code"):
+            QApplication.clipboard().setText(item.code if item.deed == "copy code" else turn.content)
+            self._copied = item
+            self._uncopy.start()
+        elif item.deed == "more":
+            self.menu_wanted.emit(
+                turn, self.viewport().mapToGlobal(self.rect_of(turn, "more").bottomLeft()), None
+            )
+        elif item.deed == "fold":
+            self._unfolded ^= {turn.id}
+            self.following &= bool(self._answers.status(turn))
+        else:
+            self.pressed.emit(item.deed, turn)
+        self.arrange()
+
+    def _forget_copy(self) -> None:
+        self._copied = None
+        self.viewport().update()
+
+    def _marks(self, shown: Shown) -> Marks:
+        turn, pointer, text = shown.card.turn.id, self._pointer, self._text
+        pointed = pointer is not None and self.card_at(pointer) is shown
+        return Marks(
+            self.coloured,
+            self.token[1] if self.token and self.token[0] == turn else None,
+            (min(text[1:]), max(text[1:])) if text and text[0] == turn and text[1] != text[2] else None,
+            pointer - shown.rect.topLeft() if pointer is not None and pointed else None,
+            self._copied,
+        )
+
+    def _under(self, point: QPointF, any_token: bool = False) -> tuple[Shown | None, Item | None, int | None]:
+        """Returns the card, the item and the token at a point. Tokens count only while they are coloured."""
+        if not (shown := self.card_at(point)):
+            return None, None, None
+        card, inside = shown.card, point - shown.rect.topLeft()
+        tokens = card.turn.role == "assistant" and (self.coloured or any_token)
+        return shown, painting.item_at(card, inside), painting.token_at(card, inside) if tokens else None
+
+    def paintEvent(self, _: QPaintEvent) -> None:
+        with QPainter(self.viewport()) as painter:
+            painter.fillRect(self.viewport().rect(), ink(self._theme.colours.base))
+            painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+            for shown in self.shown:
+                card, rect = shown
+                if card.facts and card.facts.partner and rect.center().x() > self.viewport().width() / 2:
+                    rule = QRectF(rect.left() - 4 * GAP, rect.top(), 1, rect.height() - 3 * GAP)
+                    painter.fillRect(rule, ink(self._theme.colours.border))
+                painter.resetTransform()
+                painter.translate(rect.topLeft())
+                painting.paint(
+                    painter, self._theme, card, -rect.top(), self.height() - rect.top(), self._marks(shown)
+                )
+                painter.resetTransform()
+
+    def mousePressEvent(self, event: QMouseEvent) -> None:
+        if event.button() != _LEFT:
+            return
+        shown, item, _ = self._under(point := event.position())
+        caret = painting.caret_at(shown.card, point - shown.rect.topLeft()) if shown else None
+        self._text = (
+            (shown.card.turn.id, caret, caret) if shown and caret and not (item and item.deed) else None
+        )
+        self._press = point
+        self.viewport().update()
+
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        self.mousePressEvent(event)
+        if self._text and (shown := self.card_of(self._text[0])) and not self.token:
+            turn, caret, _ = self._text
+            start, end = shown.card.parts[caret.part].prose.lines[caret.line].line.word_at(caret.position)
+            self._text, self._press = (
+                (turn, caret._replace(position=start), caret._replace(position=end)),
+                None,
+            )
+
+    def mouseMoveEvent(self, event: QMouseEvent) -> None:
+        self._pointer = point = event.position()
+        if self._press is not None and self._text and (shown := self.card_of(self._text[0])):
+            if (point - self._press).manhattanLength() >= GAP and (
+                caret := painting.caret_at(shown.card, point - shown.rect.topLeft())
+            ):
+                self._text = self._text[0], self._text[1], caret
+            beyond = min(point.y(), 0) + max(point.y() - self.viewport().height(), 0)
+            self.verticalScrollBar().setValue(self.verticalScrollBar().value() + round(beyond))
+        shown, item, token = self._under(point)
+        shape = Qt.CursorShape.IBeamCursor if shown and not item else Qt.CursorShape.ArrowCursor
+        clickable = token is not None or (item and item.deed)
+        self.viewport().setCursor(Qt.CursorShape.PointingHandCursor if clickable else shape)
+        self.viewport().update()
+
+    def mouseReleaseEvent(self, event: QMouseEvent) -> None:
+        press, self._press = self._press, None
+        if event.button() != _LEFT or press is None or (self._text and self._text[1] != self._text[2]):
+            return
+        shown, item, token = self._under(event.position())
+        if shown and token is not None:
+            self.select_token(shown.card.turn, token)
+            return
+        self.deselect()
+        if shown and item and item.deed and item.rect.contains(press - shown.rect.topLeft()):
+            self._activate(shown.card.turn, item)
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        shown, _, token = self._under(QPointF(event.pos()), any_token=True)
+        if shown := shown or (
+            self.shown[-1] if self.shown and event.reason() == event.Reason.Keyboard else None
+        ):
+            self.menu_wanted.emit(shown.card.turn, event.globalPos(), token)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        bar = self.verticalScrollBar()
+        if event.matches(QKeySequence.StandardKey.Copy):
+            if text := self.selected_text:
+                QApplication.clipboard().setText(text)
+        elif event.key() in (Qt.Key.Key_Home, Qt.Key.Key_End):
+            bar.setValue(0 if event.key() == Qt.Key.Key_Home else bar.maximum())
+        elif event.text() and (event.text().isprintable() or event.key() == Qt.Key.Key_Escape):
+            self.typed.emit(event)
+        else:
+            super().keyPressEvent(event)
+
+    def viewportEvent(self, event: QEvent) -> bool:
+        if event.type() == QEvent.Type.Leave:
+            self._pointer = None
+            self.viewport().update()
+        elif event.type() == QEvent.Type.ToolTip and isinstance(event, QHelpEvent):
+            shown, item, token = self._under(QPointF(event.pos()))
+            text = item.tip if item else ""
+            if (
+                shown
+                and token is not None
+                and (logprob := (pick := shown.card.picks[token]).logprob) is not None
+            ):
+                text = f"{label(pick.piece)}   {percent(math.exp(logprob))}"
+            QToolTip.showText(event.globalPos(), plain_tooltip(text), self)
+            return True
+        return super().viewportEvent(event)

@@ -1,0 +1,277 @@
+"""Has a chat's program write its answers, and carries out the tool calls between them."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass
+from functools import partial
+
+from msgspec.structs import replace
+from PySide6.QtCore import QObject
+
+from engine.protocol.commands import Launch
+from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.values import ModelInfo
+from workbench.client.chat import Request, ToolCall, call_tool, definitions
+from workbench.client.planning import PlannedRun
+from workbench.client.run_handle import RunHandle
+from workbench.client.settings import Setting
+from workbench.state.chat.picks import Candidate, Pick, unpack
+from workbench.state.chat.reply import Reply, successor, with_rival
+from workbench.state.chat.setup import Responder
+from workbench.state.chat.tree import ROOT, Chat, Origin, Turn
+from workbench.state.session.run_state import RunState
+from workbench.ui.debugger.controller import Debugger
+from workbench.ui.hub import Hub
+from workbench.ui.services.chat_programs import ChatPrograms, Kit
+from workbench.ui.services.chats import Chats
+from workbench.ui.services.launches import Launches, Order
+from workbench.ui.services.source_links import Sources
+
+MOST_ROUNDS = 10  # After so many answers in a row that call tools, the user has to ask for more.
+KEPT_RUNS = 20  # Each run holds its whole prompt, so a long chat would otherwise fill the memory.
+_RANDOM_SEEDS = 10**9
+_NO_RESULT = "Error: the user stopped the call."
+
+
+@dataclass(eq=False)
+class _Job:
+    """The writing of one answer, with all the calls and further answers that it leads to."""
+
+    chat: Chat
+    side: int
+    debug: bool
+    turn: Turn  # It is being written.
+    exact: bool = False  # The turn begins with tokens that only their own model can go on from.
+    reply: Reply | None = None
+    handle: RunHandle | None = None
+    task: asyncio.Task[None] | None = None
+    launching: bool = False  # A cancelled launch would leave its run behind.
+    over: bool = False
+
+
+class Answers(QObject):
+    def __init__(
+        self,
+        hub: Hub,
+        chats: Chats,
+        programs: ChatPrograms,
+        launches: Launches,
+        debugger: Debugger,
+        sources: Sources,
+    ) -> None:
+        super().__init__(hub)
+        self.programs = programs
+        self.replies: dict[
+            str, Reply
+        ] = {}  # These are the latest ones that had a run. The key is a turn's id.
+        self._hub, self._chats, self._launches = hub, chats, launches
+        self._debugger, self._sources = debugger, sources
+        self._jobs: list[_Job] = []
+        hub.changed.connect(self._follow)
+
+    def busy(self, chat: Chat) -> bool:
+        return any(job.chat is chat for job in self._jobs)
+
+    def status(self, turn: Turn) -> str:
+        """Says what is going on with a turn that is being written, or returns ""."""
+        if not (job := self._job_of(turn)):
+            return ""
+        if not (run := job.reply and job.reply.run):
+            return "Loading the model…" if self.programs.models.loading else "Starting…"
+        if run.status == "paused":
+            return "Paused in the debugger"
+        return "Writing…" if run.tree.generated else "Reading…"
+
+    def picks(self, turn: Turn) -> list[Pick]:
+        return job.reply.picks() if (job := self._job_of(turn)) and job.reply else unpack(turn.picks)
+
+    def run_of(self, turn: Turn) -> RunState | None:
+        run = reply.run if (reply := self.replies.get(turn.id)) else None
+        return run if run in self._hub.session.runs else None
+
+    def send(self, chat: Chat, text: str, debug: bool = False) -> None:
+        path = chat.path()
+        self.answer(
+            chat, chat.add(Turn(parent=path[-1].id if path else ROOT, role="user", content=text)), debug
+        )
+
+    def answer(self, chat: Chat, last: Turn, debug: bool = False) -> None:
+        """Goes on after a turn: with its calls that lack a result, or with an answer from each responder."""
+        if last.role == "tool" or last.tool_calls:
+            asker = next((each for each in reversed(chat.lineage(last.id)) if each.origin), last)
+            self._start(_Job(chat, _side(asker), debug, chat.add(_next_turn(chat, last))))
+            return
+        for side in range(len(chat.head.setup.responders)):
+            turn = chat.add(_next_turn(chat, last), beside=bool(side))
+            self._start(_Job(chat, side, debug and not side, turn))
+
+    def regenerate(self, chat: Chat, turn: Turn, debug: bool = False) -> None:
+        self._write_instead(chat, turn, Turn(parent=turn.parent, role="assistant"), debug)
+
+    def resume(self, chat: Chat, turn: Turn) -> None:
+        """Goes on with an answer that is not whole. If other turns follow it, it stays as an alternative."""
+        self.stop(chat, turn)
+        old = chat.turns[turn.id]
+        self._write_instead(chat, old, successor(old), replaces=not chat.children(old.id))
+
+    def go_on_from(self, chat: Chat, turn: Turn, index: int, rival: Candidate) -> None:
+        """Writes an alternative, which has `rival` in the place of one of the turn's tokens."""
+        self.stop(chat, turn)
+        old = chat.turns[turn.id]
+        if index < len(unpack(old.picks)):
+            self._write_instead(chat, old, with_rival(old, index, rival), exact=True)
+
+    def stop(self, chat: Chat | None = None, under: Turn | None = None) -> None:
+        """Stops the writing in all chats, in one, or of one turn and those that follow it."""
+        for job in self._jobs[:]:
+            above = (each.id for each in job.chat.lineage(job.turn.id))
+            if chat in (None, job.chat) and (not under or under.id in above):
+                self._end(job)
+                if job.handle:
+                    job.handle.stop()
+                if job.task and not job.launching:
+                    job.task.cancel()
+
+    def _write_instead(
+        self,
+        chat: Chat,
+        old: Turn,
+        new: Turn,
+        debug: bool = False,
+        exact: bool = False,
+        replaces: bool = False,
+    ) -> None:
+        side = next((job.side for job in self._jobs if job.turn.id == old.id), _side(old))
+        self.stop(chat, old)
+        old = chat.turns[old.id]
+        turn = chat.show_instead(old, replace(new, ending="unfinished"))
+        if replaces or (old.empty and not chat.children(old.id)):
+            chat.remove(old)
+        self._start(_Job(chat, side, debug, turn, exact))
+
+    def _start(self, job: _Job) -> None:
+        self._jobs.append(job)
+        self._take_up(job, job.turn)
+        job.task = self._hub.spawn(self._work(job))
+        self._hub.touch()
+
+    def _job_of(self, turn: Turn) -> _Job | None:
+        return next((job for job in self._jobs if job.turn.id == turn.id), None)
+
+    def _take_up(self, job: _Job, turn: Turn) -> None:
+        job.turn, job.handle, job.reply = turn, None, Reply(turn) if turn.role == "assistant" else None
+        self._chats.busy.add(turn.id)
+        self._chats.note()
+
+    def _put_down(self, job: _Job, turn: Turn) -> None:
+        job.turn = turn
+        job.chat.update(turn)
+        self._chats.busy.discard(turn.id)
+
+    def _end(self, job: _Job, problem: str = "") -> None:
+        if job.over:
+            return
+        job.over = True
+        self._jobs.remove(job)
+        if job.turn.ending == "unfinished":
+            unanswered = replace(
+                job.turn, content=f"Error: {problem}" if problem else _NO_RESULT, ending="failed"
+            )
+            self._put_down(job, job.reply.finished(problem) if job.reply else unanswered)
+        self._chats.note()
+        self._hub.touch()
+
+    async def _work(self, job: _Job) -> None:
+        chat, rounds, problem = job.chat, 0, ""
+        try:
+            kit = await self.programs.kit(chat.head.setup, job.debug)
+            while True:
+                if job.reply:
+                    turn, rounds = await self._write(job, job.reply, kit), rounds + 1
+                else:
+                    turn = await _call(job.turn, chat.pending_calls(job.turn.parent)[0], kit)
+                if job.over:
+                    return
+                self._put_down(job, turn)
+                calling = turn.tool_calls and turn.ending in ("stop", "tool_calls")
+                if turn.role == "assistant" and not (calling and rounds < MOST_ROUNDS):
+                    return
+                self._take_up(job, chat.add(_next_turn(chat, turn)))
+        except EngineError as error:
+            problem = str(error).partition("\n")[0] if isinstance(error, EngineDied) else str(error)
+        finally:
+            self._end(job, problem)
+
+    async def _write(self, job: _Job, reply: Reply, kit: Kit) -> Turn:
+        responders = job.chat.head.setup.responders
+        responder = responders[job.side % len(responders)]
+        model = await self._model(job, responder)
+        seed, program = secrets.randbelow(_RANDOM_SEEDS), kit.program.name * bool(job.chat.head.setup.program)
+        settings, template = responder.settings(model.recommended), responder.template()
+        messages = job.chat.messages(job.turn.parent, model.digest)
+        messages += [] if job.turn.empty else [replace(job.turn.message(model.digest), open=True)]
+        reply.begin(Origin(model.name, model.digest, settings, template, seed, job.side, program))
+        job.turn = reply.beginning
+        job.chat.update(job.turn)
+        request = Request(
+            messages, definitions(kit.environment.tools.definitions), settings, template, model.name
+        )
+        order = Order(
+            kit.provenance, kit.environment, partial(self._adopt, job, reply, kit), input=request.input()
+        )
+        if job.debug and kit.tab:
+            points = self._debugger.breakpoints.of(kit.tab, kit.tab.text)
+            order.breakpoints = lambda: points
+            order.first_step = "continue" if points.lines or points.model else "into"
+            self._debugger.wanted.emit()
+        launch = Launch(kit.program, [], seed, supplies=await asyncio.to_thread(kit.environment.supplies))
+        job.launching = True
+        (handle,) = await self._launches.start(
+            order, PlannedRun(Setting({}, []), launch), [reply.answer.take]
+        )
+        job.launching, job.exact, job.handle = False, False, handle
+        if job.over:
+            handle.stop()
+        await handle.wait()
+        return reply.finished()
+
+    async def _model(self, job: _Job, responder: Responder) -> ModelInfo:
+        model = await self.programs.model(responder)
+        if not (job.exact and (origin := job.turn.origin) and origin.digest != model.digest):
+            return model
+        for model in self._hub.session.models.values():
+            if model.digest == origin.digest:
+                return model
+        raise EngineError(f"Only {origin.model} can go on from its own tokens, and it is not loaded.")
+
+    def _adopt(self, job: _Job, reply: Reply, kit: Kit, run: RunState) -> None:
+        reply.run, run.built_in, self.replies[reply.beginning.id] = run, not job.debug, reply
+        if kit.tab:
+            self._sources.note(run, kit.tab)
+        for turn in list(self.replies)[:-KEPT_RUNS]:
+            old = self.replies.pop(turn).run
+            if old and old in self._hub.session.runs and not (old.live or old.name or old.pinned):
+                self._hub.session.forget(old)
+
+    def _follow(self) -> None:
+        for job in self._jobs:
+            if job.reply and job.turn.ending == "unfinished" and (turn := job.reply.progress()):
+                job.turn = turn
+                job.chat.update(turn)
+        if self._jobs:
+            self._chats.note()
+
+
+def _side(turn: Turn) -> int:
+    return turn.origin.side if turn.origin else 0
+
+
+def _next_turn(chat: Chat, last: Turn) -> Turn:
+    if calls := chat.pending_calls(last.id):
+        return Turn(parent=last.id, role="tool", tool=calls[0].name, ending="unfinished")
+    return Turn(parent=last.id, role="assistant", ending="unfinished")
+
+
+async def _call(turn: Turn, call: ToolCall, kit: Kit) -> Turn:
+    result = await call_tool(kit.environment, call)
+    return replace(turn, content=result.text, ending="failed" if result.failed else "stop")
