@@ -49,6 +49,7 @@ class Calls:
     quotes: tuple[Quote, ...] = (_JSON_STRING,)
     place: Place = "anywhere"
     needs_tools: bool = False  # Without tools on offer, such text is content.
+    needs_end: bool = False  # Only the end shows that no argument is missing.
     is_bare: bool = False  # `start` is the call's own text, not a marker. So it must name a tool on offer.
 
 
@@ -67,7 +68,7 @@ _GAP = r"\s{0,32}"
 
 
 def _before(marker: str, first: str) -> Marker:
-    """Matches `marker` only where a call follows, so that an answer which mentions it goes on streaming."""
+    """Matches `marker` only where the pattern `first` follows. Elsewhere the model only mentions it."""
     return regex.compile(rf"{regex.escape(marker)}(?={_GAP}(?:{first}))")
 
 
@@ -104,8 +105,9 @@ GRANITE_3 = replace(
 
 # The template puts one line break on each side of a value.
 _PARAMETER = (
-    r"<parameter=(?P<key>[^<>\n]++)>\n?+(?P<value>.*?)\n?</parameter>(?=\s*+(?:<parameter=|</function>))"
+    r"<parameter=(?P<key>[^<>\n]++)>\n?+(?P<value>.*?)\n?</parameter>(?=\s*+(?:<parameter=|</function>|\Z))"
 )
+_QWEN_QUOTE = Quote("<parameter=", _before("</parameter>", "<parameter=|</function>|</tool_call>"))
 _QWEN_VALUE = "\n$\n</parameter>\n"
 QWEN_XML = Family(
     "Qwen XML",
@@ -116,7 +118,16 @@ QWEN_XML = Family(
             calls.either(
                 calls.tagged(rf"<function=(?P<name>{NAME})>", _PARAMETER, "</function>"), calls.json_objects
             ),
-            (Quote("<parameter=", "</parameter>"), _JSON_STRING),
+            (_QWEN_QUOTE, _JSON_STRING),
+        ),
+        Calls(  # Qwen3-Coder often leaves out `<tool_call>`.
+            regex.compile(rf"<function=(?=[\w.:/-]{{1,256}}>{_GAP}<(?:parameter=|/function>))"),
+            ("</function>",),
+            calls.tagged(rf"<function=(?P<name>{NAME})>", _PARAMETER),
+            (_QWEN_QUOTE,),
+            needs_tools=True,
+            needs_end=True,
+            is_bare=True,
         ),
     ),
     Spelling(
@@ -125,8 +136,9 @@ QWEN_XML = Family(
         Members("<parameter=$>", _QWEN_VALUE, _QWEN_VALUE, has_python_constants=True),
         "\n",
     ),
-    ("<tool_call>",),
+    ("<tool_call>", "<function="),
     _TOOL_TAGS,
+    frames=(Frame("</tool_call>", "after a call"),),
 )
 
 
@@ -136,10 +148,11 @@ def _glm(gap: str) -> Family:
     )
     read = calls.tagged(f"(?P<name>{NAME})", pair)
     start = _before("<tool_call>", rf"[\w.:/-]{{1,256}}{_GAP}<(?:arg_key|/tool_call)>")
+    quote = Quote("<arg_value>", _before("</arg_value>", "<arg_key>|</tool_call>"))
     value = f"<arg_value>$</arg_value>{gap}"
     return Family(
         "GLM",
-        (Calls(start, ("</tool_call>",), read, (Quote("<arg_value>", "</arg_value>"),)),),
+        (Calls(start, ("</tool_call>",), read, (quote,), needs_end=True),),
         Spelling(
             f"<tool_call>${gap}", "</tool_call>", Members(f"<arg_key>$</arg_key>{gap}", value, value), gap
         ),
@@ -228,6 +241,7 @@ LLAMA_3 = Family(
             "<function=",
             ("</function>",),
             calls.named_json(rf"(?P<name>{NAME})>(?P<json>.*)"),
+            needs_end=True,
             needs_tools=True,
         ),
     ),
@@ -250,6 +264,21 @@ LFM = Family(
     ("<|tool_call_start|>", "<|tool_call_end|>", "<|tool_response_start|>", "<|tool_response_end|>"),
 )
 
+
+def _dsml_calls(tag: str) -> Calls:
+    parameter = (
+        rf'<{tag}parameter name="(?P<key>[^"]++)" string="(?P<string>true|false)">'
+        rf"(?P<value>.*?)</{tag}parameter>(?=\s*+(?:<{tag}parameter |\Z))"
+    )
+    return Calls(
+        regex.compile(rf"(?:<{tag}\w{{0,16}}calls>{_GAP})?<{tag}invoke "),
+        (f"</{tag}invoke>", "/>"),
+        calls.tagged(rf'name="(?P<name>{NAME})"\s*+>?', parameter),
+        (Quote(f"<{tag}parameter ", _before(f"</{tag}parameter>", f"<{tag}parameter |</{tag}invoke>")),),
+        needs_end=True,
+    )
+
+
 _V3_CALL = calls.named_json(rf"function<｜tool▁sep｜>(?P<name>{NAME})\s*+```(?:json)?+(?P<json>.*)```\s*+")
 DEEPSEEK_3_1 = Family(
     "DeepSeek",
@@ -258,17 +287,10 @@ DEEPSEEK_3_1 = Family(
             regex.compile(f"(?:<｜tool▁calls▁begin｜>{_GAP})?<｜tool▁call▁begin｜>"),
             ("<｜tool▁call▁end｜>",),
             calls.either(_V3_CALL, calls.named_json(rf"(?P<name>{NAME})<｜tool▁sep｜>(?P<json>.*)")),
+            needs_end=True,
         ),
-        Calls(
-            regex.compile(rf"(?:<｜DSML｜[ \w]{{0,16}}calls>{_GAP})?<｜DSML｜ ?invoke "),
-            (regex.compile("</｜DSML｜ ?invoke>"), "/>"),
-            calls.tagged(
-                rf'name="(?P<name>{NAME})"\s*+>?',
-                r'<｜DSML｜ ?parameter name="(?P<key>[^"]++)" string="(?P<string>true|false)">'
-                r"(?P<value>.*?)</｜DSML｜ ?parameter>(?=\s*+(?:<｜DSML｜|\Z))",
-            ),
-            (Quote(regex.compile("<｜DSML｜ ?parameter "), regex.compile("</｜DSML｜ ?parameter>")),),
-        ),
+        _dsml_calls("｜DSML｜"),
+        _dsml_calls("｜DSML｜ "),
     ),
     Spelling(
         "<｜tool▁call▁begin｜>$<｜tool▁sep｜>",

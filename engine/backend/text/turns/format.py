@@ -72,6 +72,8 @@ class TurnFormat:
 
     def parser(self, prefix: str, tools: Tools = None) -> TurnParser:
         """Returns a parser for the text after `prefix`."""
+        if tools:
+            scanner.preload()
         return TurnParser(self._family, schemas_of(tools), self._begun(prefix))
 
     def parse(self, prefix: str, text: str, tools: Tools = None) -> Turn:
@@ -104,6 +106,7 @@ class TurnFormat:
 
     def describe_tools(self, tools: Tools) -> str:
         """Returns a paragraph that offers the tools to a model whose template does not."""
+        scanner.preload()
         listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions_of(tools))
         example = self.write_calls([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
         return f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"

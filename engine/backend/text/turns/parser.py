@@ -5,11 +5,12 @@ has its own markers. The text of a call is read once, at its end.
 """
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
-from engine.backend.text.turns.calls import Schemas
+from engine.backend.text.turns.calls import Schemas, ToolCall
 from engine.backend.text.turns.families import Calls, Family, Frame, Quote
 from engine.backend.text.turns.scanner import Marker, find
 
@@ -154,10 +155,10 @@ class TurnParser:
             return
         start, body = self._call[0], "".join(self._call[1:])
         self._form = self._quote = None
-        try:
-            calls, rest = form.read(start + body if form.is_bare else body, self._schemas)
-        except (ValueError, RecursionError):
-            calls, rest = [], ""
+        calls: list[ToolCall] = []
+        if end or not form.needs_end:
+            with suppress(ValueError, RecursionError):
+                calls, rest = form.read(start + body if form.is_bare else body, self._schemas)
         if not calls or (form.is_bare and any(call["name"] not in self._schemas for call in calls)):
             self._add(start + body + end)
             return

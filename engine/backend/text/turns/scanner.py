@@ -14,7 +14,7 @@ import regex
 # A marker is exact text, or a compiled pattern. A pattern, with its lookahead, must have a bounded length.
 Marker = str | regex.Pattern
 
-_importing = threading.Lock()
+_importing = threading.Lock()  # transformers replaces its own module on import, so two threads must not race.
 
 
 class Found(NamedTuple):

@@ -38,9 +38,13 @@ def test_calls_are_read_and_written_with_their_whitespace_and_types(name):
 
 
 @each_form
-def test_a_call_that_is_cut_off_stays_content(name):
-    text = FORMS[name].text.partition("hi")[0]
+def test_a_call_that_is_cut_off_stays_content_and_never_lacks_an_argument(name):
+    form, turns = FORMS[name], turns_of(name)
+    text = form.text.partition("hi")[0]
     assert parsed(name, text) == ("", text, [])
+    for length in range(len(form.text)):
+        calls = turns.parse("", form.text[:length], TOOLS).tool_calls
+        assert calls == form.calls[: len(calls)], form.text[:length]
 
 
 @each_form
@@ -51,7 +55,10 @@ def test_an_argument_may_hold_the_end_of_a_call(name):
     calls = [
         {
             "name": "fs.write-file",
-            "arguments": {"code": f"{ends} <｜tool▁call▁end｜> </｜DSML｜invoke> /> \\"},
+            "arguments": {
+                "code": f"{ends} <｜tool▁call▁end｜> </｜DSML｜invoke> /> \\",
+                "modes": ["</parameter> </arg_value> </｜DSML｜parameter>"],
+            },
         }
     ]
     assert parsed(name, turns_of(name).write_calls(calls)) == ("", "", calls)
@@ -85,6 +92,7 @@ def test_calls_are_not_looked_for_inside_thinking(name, start, end):
         ("hermes", f"<tool_call>{{oops{HERMES_NOW}", ("", "<tool_call>{oops", NOW)),
         ("hermes", f"Before.\n{HERMES_NOW}After.", ("", "Before.\nAfter.", NOW)),
         ("hermes", '<tool_call>{"name": "now", "arguments": "{}"}', ("", "", NOW)),
+        ("qwen xml", "Now.\n<function=now>\n</function>\n</tool_call>", ("", "Now.", NOW)),
         ("glm 4.5", "</think>Hello.", ("", "Hello.", [])),
         ("gemma", "<|tool_call>call:now{}<tool_call|><|tool_response>", ("", "", NOW)),
         ("gpt-oss", "<|channel|>final<|message|>Four.<|return|>", ("", "Four.", [])),
