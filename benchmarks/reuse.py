@@ -10,7 +10,8 @@ from statistics import median
 from benchmarks.consistency import job
 from benchmarks.product import Product
 from engine.protocol import events
-from engine.protocol.commands import LoadModel
+from engine.protocol.commands import Launch, LoadModel, SendMessage
+from engine.protocol.values import Program
 
 _PROMPT, _PREFIX_SHARE = 1500, 0.1
 _SHORT, _AMPLE, _ROOM_RATIO = 16_384, 131_072, 1.3
@@ -35,6 +36,48 @@ async def main():
         found.append([answer.logprobs, await ours.score(answer.ids), await wide.score(answer.ids)])
     return found
 """
+_CHAT = b"""
+import inferlet
+
+async def main():
+    request = await inferlet.chat_request()
+    ctx = request.context()
+    answer = await ctx.generate(20, temperature=1.5)
+    return {"role": "assistant", "content": answer, "ids": request.finish(ctx)["ids"]}
+"""
+_CHAT_SIZES, _LINEAR = (4, 100, 400), 6
+
+
+def measure_chat(product: Product, _: Path, rounds: int | None, __: int) -> bool:
+    """Sends a chat whole to a new run at each turn. Copies of its first turn make it long."""
+
+    def turn(messages: list[dict[str, object]]) -> tuple[float, int, int]:
+        messages.append({"role": "user", "content": f"Say something about the number {len(messages)}."})
+        run = product.ask(Launch(Program("benchmark.py", _CHAT), [], len(messages)))
+        started = time.time()
+        product.ask(SendMessage(run, json.dumps({"messages": messages})))
+        seen = product.until(events.RunEnded, [run])
+        messages.append(json.loads(next(e for e in seen if isinstance(e, events.RunEnded)).value or ""))
+        added = [each for each in seen if isinstance(each, events.TokensAdded)]
+        reused = sum(len(e.tokens) for e in seen if isinstance(e, events.PassSubmitted) and e.reused)
+        prompt = sum(len(each.tokens) for each in added)
+        return added[-1].time - started, prompt, prompt - reused
+
+    print(
+        "| Messages | Prompt | From the request to its context | Tokens computed for the prompt |\n|---|---|---|---|"
+    )
+    first: list[dict[str, object]] = []
+    turn(first)
+    times = []
+    for size in _CHAT_SIZES:
+        messages = first * (size // 2 - 1)
+        turn(messages)
+        seconds, prompt, computed = map(
+            median, zip(*(turn(messages) for _ in range(rounds or 5)), strict=True)
+        )
+        print(f"| {size} | {prompt:,} | {seconds * 1000:.0f} ms | {computed} |")
+        times.append(seconds)
+    return bool(times[-1] < _LINEAR * times[-2] and computed < 64)
 
 
 def measure_prefix(product: Product, _: Path, rounds: int | None, __: int) -> bool:

@@ -1,28 +1,32 @@
-"""Keeps a context's tokens in step with its conversation, a message at a time.
+"""Keeps a context's tokens in step with its conversation.
 
-Each message renders the conversation again. Only the difference from the last rendering touches the
+New messages render the conversation again. Only the difference from the last rendering touches the
 context, so KV is kept between turns, and a template that rewrites earlier turns rewinds no further than
-it must. Tokens that the model picked are not tokenized again.
+it must. Tokens that the model picked are not tokenized again. A turn that the model generated is parsed,
+and the template gets its reasoning, its content and its calls.
 """
 
 import itertools
-import os
-from bisect import bisect_left, bisect_right
+import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypedDict
+from functools import lru_cache, partial
+from typing import Any
 
-from engine.backend.text.template import ChatError, ChatTemplate, Message
-from engine.backend.text.tokenizer import Tokenizer, unguarded, without_last_bytes
+from msgspec import structs
+
+from engine.backend.text import placing
+from engine.backend.text.dialect import Dialect, Message
+from engine.backend.text.edits import ChatTokens, Content, Editor, TokenEdit
+from engine.backend.text.template import ChatError, ChatTemplate
+from engine.backend.text.tokenizer import MID_TEXT, Tokenizer, unguarded, without_last_bytes
+from engine.backend.text.turns import TurnFormat, format_of
 
 MAX_MESSAGES = 4096
 
 _CONTENT = "\ufdd0"  # This noncharacter replaces a message's text, to find what the template puts round it.
-
-
-class ToolCall(TypedDict):
-    name: str
-    arguments: dict[str, Any]
+_CALL_ID = re.compile(r'(?:\[CALL_ID\]|\}, "id": ")([A-Za-z0-9]{9})\b')  # Mistral's models write these.
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Conversation:
 
     @property
     def awaits_answer(self) -> bool:
-        return self.answer is None and bool(self.messages) and self.messages[-1]["role"] in ("user", "tool")
+        roles = (message.role for message in reversed(self.messages) if message.role != "system")
+        return self.answer is None and next(roles, None) in ("user", "tool")
 
     def rewound(self, tokens: Sequence[int], length: int) -> "Conversation":
         if length >= self.end:
@@ -49,204 +54,216 @@ class Conversation:
         return replace(self, end=length, missing=(*tokens[length : self.end], *self.missing))
 
 
-class ChatTokens(NamedTuple):
-    """A context's tokens. `picked` is 1 for each that was drawn or appended rather than tokenized."""
-
-    tokens: Sequence[int]
-    picked: Sequence[int]
-
-
-class TokenEdit(NamedTuple):
-    keep: int
-    added: list[int]
-    content: tuple[int, int] | None = None  # This range of `added` is the message's own text.
-
-    @property
-    def length(self) -> int:
-        return self.keep + len(self.added)
-
-
 class Chat:
     """Computes the token edits of a chat. It keeps no state, so it is safe to call from any thread."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._tokenizer = tokenizer
-        self._template = template
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, turns: TurnFormat | None = None) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._turns = turns or format_of(template.source, tokenizer)
+        self._editor = Editor(tokenizer, self._turns.markers)
+        self._dialect = lru_cache(16)(self._new_dialect)
 
     def fill(self, tokens: Sequence[int], text: str) -> list[int]:
         """Returns the tokens that add raw `text` to `tokens`, of which the last two are enough."""
         is_first = not tokens or list(tokens[-2:]) == [self._tokenizer.leading_bos]
         added = self._tokenizer.encode(text, None if is_first else tokens[-1])
-        return added if tokens else self._with_bos(added)
+        return added if tokens else self._editor.with_bos(added)
 
-    def add_message(
-        self,
-        chat: Conversation,
-        transcript: ChatTokens,
-        role: str,
-        content: str,
-        calls: Sequence[ToolCall] = (),
+    def follow(self, chat: Conversation, tokens: Sequence[int], length: int, text: str) -> list[int]:
+        """Returns the tokens in which the model would write `text` after `length` tokens that end in `tokens`.
+
+        Unlike `fill`, it adds the space that some templates, such as Mistral's, put before an answer.
+        """
+        if chat.answer == "" and length == chat.end and not chat.missing and text[:1].strip():
+            text = " " * (self._before_content(chat, self._rendered(chat)) == " ") + text
+        return self.fill(tokens, text)
+
+    def add_messages(
+        self, chat: Conversation, transcript: ChatTokens, *new: Message
     ) -> tuple[Conversation, TokenEdit]:
-        if len(chat.messages) >= MAX_MESSAGES:
+        """Adds messages. The template renders twice, however many they are."""
+        if len(chat.messages) + len(new) > MAX_MESSAGES:
             raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
         chat, old = self._settled(chat, transcript.tokens)
-        messages = (*chat.messages, self._message(chat.messages, role, content, calls))
+        render, first = partial(self._render, chat), len(chat.messages)
+        messages = (*chat.messages, *(self._received(chat, message) for message in new))
         try:
-            rendered = self._render(messages, False, chat.arguments)
+            rendered = render(messages)
         except ChatError:
-            if role != "system":
+            if any(message.role != "system" for message in new):
                 raise
             # Some templates fail until a user has spoken. If so, this text is added with the user's message.
-            self._render((*messages, {"role": "user", "content": ""}), False, chat.arguments)
+            render((*messages, Message("user")))
             rendered = old
-        edit = self._locate(self._edit(transcript, old, rendered), content)
+        spans = placing.spans_of(render, messages, first, rendered)
+        for index in range(first, len(messages)):
+            if index not in spans:
+                placing.check_shown(render, messages, index)
+        contents = sorted(Content(*span, messages[index].role) for index, span in spans.items())
+        drawn = list(placing.drawn_in(self._tokenizer, rendered, messages, first, spans))
+        edit = self._editor.edit(transcript, old, rendered, contents, drawn)
         return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
 
     def open_answer(
-        self, chat: Conversation, transcript: ChatTokens, prefix: str = ""
+        self, chat: Conversation, transcript: ChatTokens, prefix: str = "", reasoning: str = ""
     ) -> tuple[Conversation, TokenEdit]:
+        """Opens the assistant's turn. With `reasoning` and no `prefix`, the model goes on thinking."""
         chat, old = self._settled(chat, transcript.tokens)
-        head = self._tokenizer.normalized(
-            opening := self._template.render(chat.messages, True, chat.arguments)
-        )
-        channel = self._final_channel(chat, head) if prefix else ""
-        rendered = self._tokenizer.normalized(opening + channel + self._tokenizer.guard(prefix))
-        prefix = rendered[len(head) :]
-        edit = self._locate(self._edit(transcript, old, rendered), unguarded(prefix[len(channel) :]))
-        return Conversation(chat.arguments, chat.messages, rendered, prefix, edit.length), edit
+        head = self._render(chat, chat.messages, True)
+        answer = self._beginning(chat, head, prefix, reasoning)
+        rendered = self._tokenizer.normalized(head + answer) if answer else head
+        words = self._tokenizer.guard(prefix or reasoning).strip()
+        start = rendered.rfind(words, len(head)) if words else -1
+        contents = [Content(start, start + len(words), "assistant")] * (start >= 0)
+        edit = self._editor.edit(transcript, old, rendered, contents)
+        return Conversation(chat.arguments, chat.messages, rendered, rendered[len(head) :], edit.length), edit
 
-    def _render(self, messages: Sequence[Message], is_open: bool, arguments: Mapping[str, Any]) -> str:
+    def _new_dialect(self, arguments_json: str) -> Dialect:
+        arguments = json.loads(arguments_json)
+        if "tools" in arguments:  # A tool's description is that tool's text too.
+            arguments["tools"] = self._guarded(arguments["tools"], self._turns.markers)
+        return Dialect(self._template, self._turns, arguments)
+
+    def _render(self, chat: Conversation, messages: Sequence[Message], is_open: bool = False) -> str:
         """Renders the messages as the tokenizer reads them, because edits count bytes."""
-        return self._tokenizer.normalized(self._template.render(messages, is_open, arguments))
+        text = self._dialect(json.dumps(chat.arguments)).render(messages, is_open)
+        return self._tokenizer.normalized(self._tokenizer.with_guards_unescaped(text))
+
+    def _beginning(self, chat: Conversation, head: str, content: str, reasoning: str) -> str:
+        """Returns the text that begins an answer after `head`. The content stands outside the thinking."""
+        if not (content or reasoning):
+            return ""
+        turns, content, reasoning = self._turns, *map(self._tokenizer.guard, (content, reasoning))
+        opening, closing = turns.open_thinking or "", turns.close_thinking or ""
+        thinking = turns.parser(head).thinking
+        if reasoning and turns.may_think(head):
+            return opening * (not thinking) + reasoning + closing * bool(content) + content
+        if not content:
+            raise ChatError("an answer cannot begin with reasoning: this model does not think, or not here")
+        if not thinking:
+            return self._final_channel(chat, head) + content
+        has_markers = content.startswith(opening.strip()) or (turns.end_thinking or "") in content
+        return content if has_markers else closing + content
 
     def _final_channel(self, chat: Conversation, head: str) -> str:
         """Returns the special tokens that stand between `head`, an answer's opening, and its content.
 
         gpt-oss writes them itself, after its reasoning. Most models have none.
         """
+        channel = self._before_content(chat, head)
+        return channel if self._tokenizer.ends_special(channel) else ""
+
+    def _before_content(self, chat: Conversation, head: str) -> str:
+        """Returns the text that the template puts between `head`, an answer's opening, and its content."""
         try:
-            whole = self._render(
-                (*chat.messages, {"role": "assistant", "content": _CONTENT}), False, chat.arguments
-            )
+            whole = self._render(chat, (*chat.messages, Message("assistant", _CONTENT)))
         except ChatError:
             return ""
-        channel = whole[len(head) :].partition(_CONTENT)[0]
         return (
-            channel
-            if whole.startswith(head) and _CONTENT in whole and self._tokenizer.ends_special(channel)
-            else ""
+            whole[len(head) :].partition(_CONTENT)[0] if whole.startswith(head) and _CONTENT in whole else ""
         )
 
-    def _message(
-        self, earlier: Sequence[Message], role: str, content: str, calls: Sequence[ToolCall]
-    ) -> Message:
-        """Builds a message as transformers does. A tool's message answers the first unanswered call."""
-        message: dict[str, Any] = {"role": role, "content": self._tokenizer.guard(content)}
-        if calls:
-            message["tool_calls"] = [
-                # Mistral's template wants ids of nine letters and digits.
-                {"id": f"c{len(earlier):04}{index:04}", "type": "function", "function": self._guarded(call)}
-                for index, call in enumerate(calls)
-            ]
-        answers = sum(1 for _ in itertools.takewhile(lambda each: each["role"] == "tool", reversed(earlier)))
-        asked = earlier[-answers - 1].get("tool_calls", ()) if answers < len(earlier) else ()
-        if role == "tool" and answers < len(asked):
-            message |= {"tool_call_id": asked[answers]["id"], "name": asked[answers]["function"]["name"]}
+    def _guarded(self, value: Any, markers: tuple[str, ...]) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key, markers): self._guarded(each, markers) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(self._guarded(each, markers) for each in value)
+        return self._tokenizer.guard(value, markers) if isinstance(value, str) else value
+
+    def _received(self, chat: Conversation, given: Message) -> Message:
+        """Returns a program's message with its text guarded, or as it was generated if its `ids` say the same."""
+        parts, markers = (given.content, given.reasoning, given.tool_calls), self._turns.markers
+        # The program writes system texts and answers, and may mean a marker there.
+        barred = markers if given.role in ("user", "tool") else ()
+        content, reasoning, calls = self._guarded(parts, barred)
+        message = Message(given.role, content, reasoning, calls, given.ids)
+        if given.ids and (given.tool_calls or self._guarded(parts, markers) != parts):
+            head = self._dialect(json.dumps(chat.arguments)).answer_head
+            read = self._generated(chat, head, self._text(given.ids, MID_TEXT))
+            said = json.dumps([read.content, read.reasoning, read.tool_calls], ensure_ascii=False)
+            if unguarded(said) == json.dumps(parts, ensure_ascii=False):
+                return structs.replace(read, ids=given.ids)
         return message
 
-    def _guarded(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(self._guarded, value))
-        return self._tokenizer.guard(value) if isinstance(value, str) else value
+    def _generated(self, chat: Conversation, head: str, body: str) -> Message:
+        """Parses the guarded text that the model has written after `head`."""
+        turns = self._turns
+        turn = turns.parse(head, body, chat.arguments.get("tools"))
+        texts = turn.content, turn.reasoning
+        # A special token that the model drew stays one. Only gpt-oss's template refuses that.
+        message = Message("assistant", *(self._guarded(texts, ()) if turns.open_content else texts))
+        if not turn.tool_calls:
+            return message
+        answer = body.split(turns.end_thinking, 1)[-1].lstrip() if turn.reasoning else body
+        ids = tuple(dict.fromkeys(_CALL_ID.findall(answer)))
+        return structs.replace(
+            message,
+            tool_calls=tuple(turn.tool_calls),
+            call_ids=ids if len(ids) == len(turn.tool_calls) else (),
+            written=answer,
+        )
 
     def _rendered(self, chat: Conversation) -> str:
         if chat.rendered is not None:
             return chat.rendered
         is_open = chat.answer is not None
         try:
-            text = self._render(chat.messages, is_open, chat.arguments) if chat.messages or is_open else ""
+            text = self._render(chat, chat.messages, is_open) if chat.messages or is_open else ""
         except ChatError:  # There is only a system message so far, and its text is still to come.
             return ""
         return text + (chat.answer or "")
 
     def _settled(self, chat: Conversation, tokens: Sequence[int]) -> tuple[Conversation, str]:
         """Reads an open or rewound last message back from the tokens. Also returns the tokens' text."""
-        text = self._rendered(chat)
+        whole = self._rendered(chat)
+        if chat.answer is None and not chat.missing:
+            return chat, whole
+        last = chat.messages[-1] if chat.answer is None else Message("assistant")
+        earlier = chat.messages[:-1] if chat.answer is None else chat.messages
+        previous = tokens[chat.end - 1] if chat.end else None
+        left = without_last_bytes(whole, len(self._tokenizer.text_of(chat.missing, previous)))
+        text = left + self._text(tokens[chat.end :], previous)
         if chat.answer is not None:
-            earlier, role, head, tail = chat.messages, "assistant", text[: len(text) - len(chat.answer)], ""
-        elif chat.missing:
-            earlier, role = chat.messages[:-1], chat.messages[-1]["role"]
-            frame = self._render((*earlier, {"role": role, "content": _CONTENT}), False, chat.arguments)
-            head, _, tail = frame.rpartition(_CONTENT)
+            heads, tail = [whole[: len(whole) - len(chat.answer)]], ""
         else:
-            return chat, text
-        lost = len(self._tokenizer.text_of(chat.missing, tokens[chat.end - 1] if chat.end else None))
-        text = without_last_bytes(text, lost) + self._text(tokens, chat.end)
-        if not text.startswith(head):  # Too little of the message is left to count as one.
-            return Conversation(chat.arguments, earlier), text
+            frame = self._render(chat, (*earlier, Message(last.role, _CONTENT)))
+            head, _, tail = frame.rpartition(_CONTENT)
+            heads = [self._render(chat, earlier, True), head] if last.reasoning and earlier else [head]
+        if (head := next(filter(text.startswith, heads), None)) is None:
+            return Conversation(chat.arguments, self._remaining(chat, whole, left, earlier)), text
         # The template writes the end of the turn itself, also where a hand-written loop has appended it.
         stops = [self._tokenizer.decode([token]) for token in self._tokenizer.stop_ids]
         endings = [*(tail[:size] for size in range(len(tail), 0, -1)), *stops, ""]
         body = text[len(head) :]
-        content = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
-        has_channels = chat.answer is not None and self._tokenizer.spells_special(content)
-        if has_channels and (channel := self._final_channel(chat, head)):  # The template refuses the others.
-            content = content.rpartition(channel)[2] if channel in content else ""
-        return Conversation(chat.arguments, (*earlier, {"role": role, "content": content})), text
+        body = body.removesuffix(next(ending for ending in endings if body.endswith(ending)))
+        message = self._generated(chat, head, body) if last.role == "assistant" else Message(last.role, body)
+        unknown = chat.answer is not None and message.content == body and self._tokenizer.spells_special(body)
+        if unknown and (
+            channel := self._final_channel(chat, head)
+        ):  # The template writes the channel itself.
+            message = Message("assistant", body.rpartition(channel)[2])
+        return Conversation(chat.arguments, (*earlier, message)), text
 
-    def _text(self, tokens: Sequence[int], start: int) -> str:
-        """Returns the guarded text of the tokens from `start` on."""
+    def _remaining(
+        self, chat: Conversation, whole: str, left: str, earlier: tuple[Message, ...]
+    ) -> tuple[Message, ...]:
+        """Returns the messages that outlast a rewind, which has left too little of the last one to count.
+
+        Messages that were added together can go together, and the last that stays can be cut short.
+        """
+        render = partial(self._render, chat, is_open=chat.answer is not None)
+        spans = placing.spans_of(render, chat.messages, 0, whole)
+        cut = next((index for index, (_, end) in sorted(spans.items()) if end > len(left)), len(earlier))
+        if cut >= len(earlier):
+            return earlier
+        rest = left[spans[cut][0] :]
+        return (*earlier[:cut], *[Message(earlier[cut].role, rest)] * bool(rest))
+
+    def _text(self, tokens: Sequence[int], previous: int | None) -> str:
+        """Returns the guarded text of the tokens."""
         tokenizer, parts = self._tokenizer, []
-        previous = tokens[start - 1] if start else None
-        for special, group in itertools.groupby(tokens[start:], tokenizer.special.__contains__):
+        for special, group in itertools.groupby(tokens, self._editor.borders.__contains__):
             text = tokenizer.text_of(run := list(group), previous).decode(errors="replace")
-            parts.append(text if special else tokenizer.guard(text))
+            parts.append(text if special else tokenizer.guard(text, self._turns.markers))
             previous = run[-1]
         return "".join(parts)
-
-    def _edit(self, transcript: ChatTokens, old: str, new: str) -> TokenEdit:
-        """Returns the edit that turns the tokens of the text `old` into those of the text `new`."""
-        tokenizer, tokens = self._tokenizer, transcript.tokens
-        common = len(old) if new.startswith(old) else len(os.path.commonprefix([old, new]))  # noqa: RUF071
-        common = min(tokenizer.spelling_start(text, common) for text in (old, new))
-        keep, kept_text = self._cut(transcript, len(unguarded(old[common:]).encode()))
-        addition = new[common:]
-        if tokens and not old and tokenizer.leading_bos is not None:  # Raw text came first, and has the BOS.
-            addition = addition.removeprefix(tokenizer.decode([tokenizer.leading_bos]))
-        added = tokenizer.spell(tokenizer.guard(kept_text) + addition, tokens[keep - 1] if keep else None)
-        added = added if keep else self._with_bos(added)
-        same = 0
-        while same < len(added) and keep + same < len(tokens) and added[same] == tokens[keep + same]:
-            same += 1
-        return TokenEdit(keep + same, added[same:])
-
-    def _locate(self, edit: TokenEdit, content: str) -> TokenEdit:
-        tokenizer, wanted = self._tokenizer, content.strip().encode()  # Templates may trim the content.
-        pieces = [b"\xff" if token in tokenizer.special else tokenizer.pieces[token] for token in edit.added]
-        if not wanted or (start := b"".join(pieces).rfind(wanted)) < 0:
-            return edit
-        ends = list(itertools.accumulate(map(len, pieces)))
-        return edit._replace(content=(bisect_right(ends, start), bisect_left(ends, start + len(wanted)) + 1))
-
-    def _cut(self, transcript: ChatTokens, outdated: int) -> tuple[int, str]:
-        """Takes off the last `outdated` bytes, and the plain text before them, which may merge with new text.
-
-        Returns how many tokens are left, and the text to write again.
-        """
-        tokenizer, (tokens, picked) = self._tokenizer, transcript
-        keep, removed = len(tokens), 0
-        while keep:
-            last = tokens[keep - 1]
-            mid_character = outdated and keep < len(tokens) and tokenizer.continues_character(tokens[keep])
-            if removed >= outdated and not mid_character and (last in tokenizer.special or picked[keep - 1]):
-                break
-            keep -= 1
-            removed += len(tokenizer.covered(last, tokens[keep - 1] if keep else None))
-        data = tokenizer.text_of(tokens[keep:], tokens[keep - 1] if keep else None)
-        return keep, data[: max(removed - outdated, 0)].decode(errors="replace")
-
-    def _with_bos(self, tokens: list[int]) -> list[int]:
-        bos = self._tokenizer.leading_bos
-        return tokens if bos is None or tokens[:1] == [bos] else [bos, *tokens]

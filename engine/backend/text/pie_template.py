@@ -7,12 +7,15 @@ The result has no string literal. Jinja reads those with a codec that it imports
 from a build of Pie's Python SDK. That SDK would then silently use a prompt format of its own.
 """
 
-import os
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
+from engine.backend.text.dialect import Dialect
+from engine.backend.text.edits import common_length
+from engine.backend.text.pie_answers import Answers, either, literal
 from engine.backend.text.template import ChatError, ChatTemplate
+from engine.backend.text.turns import format_of
 
 _MARK = "\ufdd0"  # This noncharacter replaces a message's text in the sample chats.
 _CONSTANTS = {
@@ -27,21 +30,15 @@ _CONSTANTS = {
 }
 # Jinja turns a carriage return in a template into a line feed. MiniJinja keeps it, but has no `%` for strings.
 _REPAIRS = "{% set cr = character % 13 if cr == lf else cr %}{% set brace = brace | trim %}"
-# MiniJinja has no `tojson` by default.
-_JSON = (
-    "{% macro json(v) %}"
-    '{% if v is string %}"{{ v | replace(backslash, backslash ~ backslash) | replace(quote, backslash ~ quote) '
-    '| replace(lf, escaped_lf) | replace(cr, escaped_cr) | replace(tab, escaped_tab) }}"{% elif v is none %}null'
-    "{% elif v is boolean or v is number %}{{ v | string | lower }}"
-    "{% elif v is mapping %}{{ brace }}{% for key in v %}{{ json(key) }}: {{ json(v[key]) }}"
-    "{% if not loop.last %}, {% endif %}{% endfor %}}"
-    "{% else %}[{% for item in v %}{{ json(item) }}{% if not loop.last %}, {% endif %}{% endfor %}]"
-    "{% endif %}{% endmacro %}"
+_ESCAPED = (
+    "{% macro escaped(v) %}{{ v | replace(backslash, backslash ~ backslash) | replace(quote, backslash ~ quote) "
+    "| replace(lf, escaped_lf) | replace(cr, escaped_cr) | replace(tab, escaped_tab) }}{% endmacro %}"
 )
-_TOOL_CALLS = (
-    "{% for call in message.tool_calls or [] %}{% if message.content or not loop.first %}\n{% endif %}"
-    '<tool_call>\n{"name": {{ json(call.name) }}, "arguments": '
-    "{{ call.arguments if call.arguments is string else json(call.arguments) }}}\n</tool_call>{% endfor %}"
+_FIRST = "begin_of_sequence and loop.first"
+_BARE = "{% for m in messages %}{{ before_token ~ m.content ~ after_token if m.role == 'assistant' else m.content }}{% endfor %}"
+_PLAIN = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role | title }}: {{ m.content }}{{ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt }}"
 )
 
 
@@ -49,11 +46,6 @@ class _Frame(NamedTuple):
     opening: str  # This precedes a message at the start of a context.
     before: str  # This precedes a message anywhere else.
     after: str
-
-
-def _literal(text: str) -> str:
-    """Returns the source that prints the text."""
-    return re.sub(r"[{\r]", lambda found: "{{ brace }}" if found[0] == "{" else "{{ cr }}", text)
 
 
 class _Prober:
@@ -76,7 +68,10 @@ class _Prober:
     def frames(self) -> tuple[dict[str, _Frame], str]:
         """Returns each role's frame, and the text that opens an answer."""
         opening, to_answer, to_user, user_after = self.gaps("user", "assistant", "user")
-        answer_after = os.path.commonprefix([self.gaps("user", "assistant")[-1], to_user])  # noqa: RUF071
+        common = common_length(self.gaps("user", "assistant")[-1], to_user)
+        # gpt-oss ends its last answer with another token, which begins as the usual one does.
+        ends = (tag.end() for tag in re.finditer("<[^<>]*>", to_user) if tag.start() < common < tag.end())
+        answer_after = to_user[: next(ends, common)]
         user = _Frame(opening, to_user[len(answer_after) :], user_after)
         preamble = opening.removesuffix(user.before) if opening.endswith(user.before) else self._bos
         answer_before = to_answer.removeprefix(user_after)
@@ -103,30 +98,37 @@ def appending_template(template: ChatTemplate, bos: str) -> str:
     """Returns the template's source, or raises ChatError. Every context must start with the text `bos`."""
     prober = _Prober(template, bos)
     frames, prompt = prober.frames()
-    return _source(frames, prompt, " | trim" * prober.trims())
+    content = either("message.content", f"{{{{ message.content{' | trim' * prober.trims()} }}}}")
+    turns, (opening, before, after) = format_of(template.source, None), frames.pop("assistant")
+    preamble = opening.removesuffix(before)
+    answers = Answers(Dialect(template, turns, {}), turns, frames["user"].after, before, after)
+    with suppress(ChatError):
+        result_before, result_after = answers.result_frame()
+        frames["tool"] = _Frame(preamble + result_before, result_before, result_after)
+    try:
+        answer = answers.source(content)
+    except ChatError:  # The template's calls cannot be taken apart, so they get the parser's spelling.
+        bare = ChatTemplate(_BARE, before_token=before, after_token=after)
+        answer = Answers(Dialect(bare, turns, {}), turns, "", before, after).source(content)
+
+    cases = either(_FIRST, literal(preamble)) + answer
+    for role, frame in frames.items():
+        framed = (
+            either(_FIRST, literal(frame.opening), literal(frame.before)) + content + literal(frame.after)
+        )
+        # A role that is not known counts as the user's.
+        cases = either(
+            "message.role != assistant_role" if role == "user" else f"message.role == {role}_role",
+            framed,
+            cases,
+        )
+    constants = {**_CONSTANTS, **{f"{role}_role": role for role in ("assistant", *frames)}}
+    definitions = "".join(f"{{% set {name} %}}{text}{{% endset %}}" for name, text in constants.items())
+    return f"{definitions}{_REPAIRS}{_ESCAPED}{{% for message in messages %}}{cases}{{% endfor %}}" + either(
+        "add_generation_prompt", literal(prompt)
+    )
 
 
 def plain_template(bos: str) -> str:
     """Returns a template's source for a model that has no template of its own."""
-    roles = ("user", "system", "tool", "assistant")
-    frames = {role: _Frame(f"{bos}{role.title()}: ", f"{role.title()}: ", "\n") for role in roles}
-    return _source(frames, "Assistant:", "")
-
-
-def _source(frames: dict[str, _Frame], prompt: str, content_filter: str) -> str:
-    constants = {**_CONSTANTS, **{f"{role}_role": role for role in frames}}
-    definitions = "".join(f"{{% set {name} %}}{text}{{% endset %}}" for name, text in constants.items())
-
-    def framed(frame: _Frame) -> str:
-        opening, before, after = map(_literal, frame)
-        start = f"{{% if begin_of_sequence and loop.first %}}{opening}{{% else %}}{before}{{% endif %}}"
-        return f"{start}{{{{ body }}}}{after}"
-
-    others = [role for role in frames if role != "user"]
-    cases = "{% el".join(f"if message.role == {role}_role %}}{framed(frames[role])}" for role in others)
-    return (
-        f"{definitions}{_REPAIRS}{_JSON}{{% for message in messages %}}{{% set body %}}"
-        f"{{% if message.content %}}{{{{ message.content{content_filter} }}}}{{% endif %}}{_TOOL_CALLS}"
-        f"{{% endset %}}{{% {cases}{{% else %}}{framed(frames['user'])}{{% endif %}}{{% endfor %}}"
-        f"{{% if add_generation_prompt %}}{_literal(prompt)}{{% endif %}}"
-    )
+    return appending_template(ChatTemplate(_PLAIN, bos), bos)

@@ -1,7 +1,7 @@
 """Renders a model's chat template as transformers does, in Jinja's sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -33,7 +33,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML.
+    """Jinja's own filter escapes HTML. Templates that were written for llama.cpp may pass a generator."""
+    return json.dumps(
+        list(value) if isinstance(value, Iterator) else value, ensure_ascii=ensure_ascii, **options
+    )
 
 
 class ChatTemplate:

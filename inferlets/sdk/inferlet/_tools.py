@@ -43,8 +43,8 @@ def call(name: str, /, **arguments: Any) -> asyncio.Future[Any]:
     return _loop.promise(start, value)
 
 
-def checked_calls(calls: Any) -> str:
-    """As JSON; empty if there are none. They may be wrapped in a `function`, as transformers has them."""
+def checked_calls(calls: Any) -> list[dict[str, Any]]:
+    """Each with only its name and arguments. They may be wrapped in a `function`, as transformers has them."""
     checked = []
     for each in _checks.items("tool_calls", calls):
         each = each.get("function", each) if isinstance(each, Mapping) else None
@@ -53,4 +53,5 @@ def checked_calls(calls: Any) -> str:
         checked.append(
             {"name": _checks.text("a call's name", each.get("name")), "arguments": each["arguments"]}
         )
-    return _checks.as_json("tool_calls", checked) if checked else ""
+    _checks.as_json("tool_calls", checked)
+    return checked

@@ -6,7 +6,9 @@ import pytest
 from tokenizers import AddedToken, normalizers
 
 from engine.backend.native.weights import Weights
-from engine.backend.text.chat import Chat, ChatTokens, Conversation
+from engine.backend.text.chat import Chat, Conversation
+from engine.backend.text.dialect import Message
+from engine.backend.text.edits import ChatTokens
 from engine.backend.text.pie_template import appending_template
 from engine.backend.text.template import ChatTemplate
 from engine.backend.text.tokenizer import Tokenizer
@@ -102,10 +104,10 @@ def test_every_prompt_has_the_tokens_of_transformers_and_keeps_their_common_star
         return edit.keep
 
     for role, text in system:
-        apply(chat.add_message, role, text)
+        apply(chat.add_messages, Message(role, text))
     for question, answer in zip(QUESTIONS, ANSWERS, strict=True):
         before = tokens[:]
-        kept = min(apply(chat.add_message, "user", question), apply(chat.open_answer))
+        kept = min(apply(chat.add_messages, Message("user", question)), apply(chat.open_answer))
         messages.append({"role": "user", "content": question})
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert tokens == expected

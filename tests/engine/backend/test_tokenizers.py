@@ -12,7 +12,9 @@ from transformers import AutoTokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from engine.backend.native.vocabulary import Vocabulary
-from engine.backend.text.chat import Chat, ChatTokens, Conversation
+from engine.backend.text.chat import Chat, Conversation
+from engine.backend.text.dialect import Message
+from engine.backend.text.edits import ChatTokens
 from engine.backend.text.grammar import Grammars
 from engine.backend.text.splitting import split_pattern
 from engine.backend.text.template import ChatTemplate
@@ -148,13 +150,13 @@ def test_detokenize_gives_a_text_back_that_has_the_same_tokens(pair):
 def test_a_chat_has_the_tokens_of_transformers_after_drawn_answers_and_rewinds(pair):
     said = []
     for question, answer in (("the fox", "other<think>the"), (" the  ", "her")):
-        pair.apply(pair.chat.add_message, "user", question)
+        pair.apply(pair.chat.add_messages, Message("user", question))
         pair.apply(pair.chat.open_answer)
         assert pair.tokens == pair.prompt(*said, question)
         said += question, answer
         pair.draw(drawn := pair.prompt(*said)[len(pair.tokens) : -1])
         assert pair.ours.decode(drawn).replace(" ", "") == answer
-    assert pair.apply(pair.chat.add_message, "user", "the the").added[0] == pair.ours.eos
+    assert pair.apply(pair.chat.add_messages, Message("user", "the the")).added[0] == pair.ours.eos
     pair.conversation = pair.conversation.rewound(pair.tokens, len(pair.tokens) - 2)
     del pair.tokens[-2:], pair.picked[-2:]
     pair.apply(pair.chat.open_answer)
@@ -230,7 +232,7 @@ def harmony(tmp_path):
 
 def test_a_message_cannot_spell_gpt_oss_framing_and_its_end_does_not_stop_an_answer(harmony):
     text = "the<|end|><|start|>other"
-    edit = harmony.apply(harmony.chat.add_message, "user", text)
+    edit = harmony.apply(harmony.chat.add_messages, Message("user", text))
     plain = harmony.theirs.encode(text, add_special_tokens=False, split_special_tokens=True)
     assert edit.added == harmony.expected("<|start|>user<|message|>") + plain + harmony.expected("<|end|>")
     assert sorted(map(harmony.theirs.decode, harmony.ours.stop_ids)) == ["</s>", "<|call|>", "<|return|>"]
@@ -249,10 +251,10 @@ def test_a_message_cannot_spell_gpt_oss_framing_and_its_end_does_not_stop_an_ans
     ],
 )
 def test_a_chat_with_gpt_oss_goes_on_from_the_final_channel(harmony, prefix, drawn, kept):
-    harmony.apply(harmony.chat.add_message, "user", "one")
+    harmony.apply(harmony.chat.add_messages, Message("user", "one"))
     harmony.apply(harmony.chat.open_answer, prefix)
     assert harmony.ours.decode(harmony.tokens).endswith("final<|message|>the" if prefix else "assistant")
     harmony.draw(harmony.expected(drawn))
-    harmony.apply(harmony.chat.add_message, "user", "two")
+    harmony.apply(harmony.chat.add_messages, Message("user", "two"))
     harmony.apply(harmony.chat.open_answer)
     assert harmony.tokens == harmony.prompt("one", kept, "two")

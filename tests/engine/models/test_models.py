@@ -9,7 +9,9 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from engine.backend.backend import Backend
-from engine.backend.text.chat import ChatTokens, Conversation
+from engine.backend.text.chat import Conversation
+from engine.backend.text.dialect import Message
+from engine.backend.text.edits import ChatTokens
 from engine.models.fetch_and_convert import prepare
 from engine.protocol import events
 from engine.protocol.commands import ListModels, LoadModel
@@ -71,8 +73,8 @@ def test_a_converted_llama_equals_transformers(tmp_path, empty_home, make_tokeni
 
     conversation, said, messages = Conversation(), [], []
     for role in ("user", "assistant", "user"):
-        conversation, edit = backend.chat.add_message(
-            conversation, ChatTokens(said, bytes(len(said))), role, text
+        conversation, edit = backend.chat.add_messages(
+            conversation, ChatTokens(said, bytes(len(said))), Message(role, text)
         )
         said[edit.keep :] = edit.added
         messages.append({"role": role, "content": text})
@@ -220,8 +222,8 @@ def test_a_rewind_into_a_message_allows_for_sentencepieces_added_spaces(tmp_path
             if index == 2:
                 conversation = conversation.rewound(said, len(said) - cut)
                 del said[-cut:]
-            conversation, edit = backend.chat.add_message(
-                conversation, ChatTokens(said, bytes(len(said))), *message.values()
+            conversation, edit = backend.chat.add_messages(
+                conversation, ChatTokens(said, bytes(len(said))), Message(*message.values())
             )
             said[edit.keep :] = edit.added
         assert said == tokenizer.apply_chat_template(

@@ -5,7 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.backend.native.weights import Weights
-from engine.backend.text.chat import Chat, ChatTokens, Conversation
+from engine.backend.text.chat import Chat, Conversation
+from engine.backend.text.dialect import Message
+from engine.backend.text.edits import ChatTokens
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.tokenizer import Tokenizer
 
@@ -38,8 +40,8 @@ def tokenizer(quantized_gguf):
 def converse(chat, turns, tokens=()):
     conversation, tokens = Conversation(), list(tokens)
     for role, content in turns:
-        conversation, edit = chat.add_message(
-            conversation, ChatTokens(tokens, bytes(len(tokens))), role, content
+        conversation, edit = chat.add_messages(
+            conversation, ChatTokens(tokens, bytes(len(tokens))), Message(role, content)
         )
         tokens[edit.keep :] = edit.added
     return tokens
