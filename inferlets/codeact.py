@@ -10,7 +10,10 @@ import io
 
 import inferlet
 
-EXAMPLE = "```python\nprint(len([n for n in range(1, 51) if n % 3 == 0]))\n```"
+FIELDS = {"code": {"type": "string"}}
+CODE = {"type": "object", "properties": FIELDS, "required": ["code"]}
+PYTHON = {"name": "python", "description": "Run a program.", "parameters": CODE}
+EXAMPLE = {"code": "print(sum(1 for n in range(1, 51) if n % 3 == 0))"}
 
 
 async def execute(cells: list[str]) -> str:
@@ -25,30 +28,32 @@ async def execute(cells: list[str]) -> str:
 async def main(
     task: str = "What is the sum of the squares of the numbers from 1 to 20?",
     attempts: int = 3,
-    max_tokens: int = 96,
+    max_tokens: int = 160,
 ) -> str:
-    ctx = inferlet.Context()
+    ctx = inferlet.Context(tools=[{"type": "function", "function": PYTHON}])
     ctx.system("Answer with a short Python program that prints the result.")
     ctx.user("How many of the numbers from 1 to 50 are divisible by 3?")
-    ctx.assistant(EXAMPLE)
+    ctx.assistant(tool_calls=[{"name": "python", "arguments": EXAMPLE}])
+    ctx.tool("16")
+    ctx.assistant("The answer is 16.")
     ctx.user(task)
     cells: list[str] = []
     for _ in range(attempts):
-        ctx.fill("```python\n")
-        code = await ctx.generate(max_tokens, temperature=0, stop="```")
-        ctx.fill("```")
-        print(code.rstrip())
+        turn = await ctx.generate(max_tokens, temperature=0, tool_choice="python")
+        if not turn.tool_calls:
+            ctx.user("That was too long. Write a shorter program.")
+            continue
+        print(code := turn.tool_calls[0]["arguments"]["code"])
         try:
             run = inferlet.launch(execute, cells=[*cells, code])
             result = await asyncio.wait_for(run, 10)
         except (inferlet.RunFailed, TimeoutError) as error:
-            ctx.user(f"That failed: {str(error) or 'it took too long'}. Fix it.")
+            ctx.tool(f"That failed: {str(error) or 'it took too long'}. Fix it.")
             continue
+        ctx.tool(result or "That printed nothing. Print the result.")
         if result:
             print("->", result)
-            ctx.user(f"It printed {result}. Now answer in a sentence: {task}")
             ctx.assistant("The", open=True)
             return "The" + await ctx.generate(48, temperature=0, stop="\n")
         cells.append(code)
-        ctx.user("That printed nothing. Print the result.")
     return f"No result after {attempts} attempts."

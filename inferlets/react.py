@@ -1,55 +1,59 @@
 """An agent that calls tools between its thoughts, without leaving the engine.
 
-A grammar keeps each action well formed. Under Passes, Cached only
+`tool_choice` keeps each call well formed. Under Passes, Cached only
 grows: nothing is computed again after a tool has answered.
 """
 
-import math
-from collections.abc import Callable
+from typing import Any
 
 import inferlet
 
 PRICES = {"apple": 3, "bread": 4, "cheese": 9, "lamp": 37, "chair": 58}
-TOOLS: dict[str, Callable[[str], int]] = {
-    "price": lambda item: PRICES[item],
-    "multiply": lambda numbers: math.prod(map(int, numbers.split(", "))),
-}
-ITEM, NUMBER = "|".join(PRICES), r"\d{1,9}"
-ACTION = rf" (price\[({ITEM})|multiply\[{NUMBER}, {NUMBER}|answer\[{NUMBER})\]\n"
-EXAMPLES = """Question: What do 12 apples cost?
-Thought: I need the price of one apple.
-Action: price[apple]
-Observation: 3
-Thought: I multiply 12 by 3.
-Action: multiply[12, 3]
-Observation: 36
-Thought: I know the answer.
-Action: answer[36]
+ACTIONS: Any = {"price": lambda item: PRICES[item], "multiply": lambda a, b: a * b}
+NUMBER = {"type": "integer", "minimum": 0, "maximum": 10**9}
 
-Question: What do 7 chairs cost?
-Thought: I need the price of one chair.
-Action: price[chair]
-Observation: 58
-Thought: I multiply 7 by 58.
-Action: multiply[7, 58]
-Observation: 406
-Thought: I know the answer.
-Action: answer[406]
-"""
+
+def tool(name: str, about: str, /, **fields: Any) -> dict[str, Any]:
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    function = {"name": name, "description": about, "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+TOOLS = [
+    tool("price", "The price of one item.", item={"enum": list(PRICES)}),
+    tool("multiply", "The product of two numbers.", a=NUMBER, b=NUMBER),
+    tool("answer", "Give the final answer.", total=NUMBER),
+]
+
+
+def add_example(ctx: inferlet.Context, n: int, item: str) -> None:
+    def step(thought: str, result: object, name: str, **arguments: Any) -> None:
+        call = {"name": name, "arguments": arguments}
+        ctx.assistant(f"Thought: {thought}.", tool_calls=[call])
+        ctx.tool(str(result))
+
+    price, total = PRICES[item], n * PRICES[item]
+    ctx.user(f"What do {n} {item}s cost?")
+    step(f"First, I need the price of one {item}", price, "price", item=item)
+    step(f"Next, I multiply {n} by {price}", total, "multiply", a=n, b=price)
+    step("Last, I give the answer", "Done.", "answer", total=total)
+    ctx.assistant("Done.")
 
 
 async def main(question: str = "What do 23 lamps cost?", max_steps: int = 5) -> str:
-    ctx = inferlet.Context()
-    ctx.fill(f"{EXAMPLES}\nQuestion: {question}\n")
+    ctx = inferlet.Context(tools=TOOLS)
+    add_example(ctx, 12, "apple")
+    add_example(ctx, 7, "chair")
+    ctx.user(question)
     for _ in range(max_steps):
-        ctx.fill("Thought:")
-        thought = await ctx.generate(32, 0, stop="\n")
-        ctx.fill("\nAction:")
-        action = await ctx.generate(temperature=0, regex=ACTION)
-        tool, argument = action.strip(" ]\n").split("[")
-        if tool == "answer":
-            return argument
-        observation = TOOLS[tool](argument)
-        print(f"{thought.strip()}  {action.strip()} -> {observation}")
-        ctx.fill(f"Observation: {observation}\n")
+        ctx.assistant("Thought:", open=True)
+        thought = await ctx.generate(32, 0, regex=r"[^\n.<]{1,60}\.\n")
+        turn = await ctx.generate(temperature=0, tool_choice="required")
+        for call in turn.tool_calls:
+            name, arguments = call["name"], call["arguments"]
+            if name == "answer":
+                return str(arguments["total"])
+            result = ACTIONS[name](**arguments)
+            print(f"{thought.strip()}  {name} {arguments} -> {result}")
+            ctx.tool(str(result))
     return f"No answer after {max_steps} steps."

@@ -10,36 +10,24 @@ import inferlet
 
 
 async def main(
-    question: str = "What day of the week was 20 July 1969?", max_calls: int = 1
+    question: str = "How many metres are 12 miles?", max_calls: int = 1
 ) -> str:
-    tools = {
-        tool["function"]["name"]: tool["function"] for tool in inferlet.tools()
-    }
-    if not tools:
+    if not inferlet.tools():
         return "This run has no tools. Give it some, such as `example`."
-    ctx = inferlet.Context()
-    listing = "\n".join(
-        f"{name}: {tool['description']}" for name, tool in tools.items()
-    )
-    ctx.user(f"Question: {question}\n\nWhich of these tools answers it?\n{listing}")
-    for step in range(max_calls):
-        ctx.assistant("The best tool is", open=True)
-        names = [*tools, "none"] if step else tools
-        name = (
-            await ctx.generate(temperature=0, choices=[f" {n}" for n in names])
-        ).strip()
-        if name not in tools:
-            break
-        ctx.fill(", with the arguments ")
-        arguments = await ctx.generate(
-            128, 0, json_schema=tools[name]["parameters"]
-        )
-        try:
-            result = await inferlet.call(name, **json.loads(arguments))
-        except (inferlet.ToolError, json.JSONDecodeError) as error:
-            result = f"error: {error}"
-        inferlet.log(tool=name, arguments=arguments, result=result)
-        ctx.tool(json.dumps(result))
+    ctx = inferlet.Context(tools=inferlet.tools())
     ctx.user(question)
-    ctx.assistant("According to the result,", open=True)
-    return (await ctx.generate(48, 0, stop="\n")).strip()
+    for step in range(max_calls):
+        choice = "auto" if step else "required"
+        turn = await ctx.generate(1024, 0, tool_choice=choice, thinking_budget=512)
+        if not turn.tool_calls:
+            return turn.content
+        for call in turn.tool_calls:
+            try:
+                result = await inferlet.call(call["name"], **call["arguments"])
+            except inferlet.ToolError as error:
+                result = f"error: {error}"
+            arguments = json.dumps(call["arguments"])
+            inferlet.log(tool=call["name"], arguments=arguments, result=result)
+            ctx.tool(json.dumps(result))
+    ctx.assistant("The answer is:", open=True)
+    return (await ctx.generate(48, 0, stop="\n", tool_choice="none")).strip()

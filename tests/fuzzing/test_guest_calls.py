@@ -34,6 +34,14 @@ async def chatting():
     await inferlet.Context.from_export("e").score("four")
     inferlet.release("e")
 
+async def calling():
+    ctx = inferlet.Context(tools=[{"name": "f", "parameters": {"type": "object", "properties": {}}}])
+    ctx.user("One"), ctx.assistant("the ", open=True)
+    contexts.recap_turn(ctx._sequence.handle)
+    async for _ in ctx.stream(2, heal=True, thinking_budget=1).parts():
+        pass
+    await ctx.generate(3, tool_choice="f")
+
 async def hiding():
     ctx = inferlet.Context()
     ctx.extend(range(20, 70))
@@ -71,7 +79,8 @@ async def talking():
 
 async def main(seed: int, length: int):
     calls = meddle([contexts, experiments, messages, models, queues, runtime, values], seed, length)
-    await asyncio.gather(chatting(), hiding(), queueing(), talking(), return_exceptions=seed > 0)
+    tasks = chatting(), calling(), hiding(), queueing(), talking()
+    await asyncio.gather(*tasks, return_exceptions=seed > 0)
     return len(calls)
 """
 PIE = """

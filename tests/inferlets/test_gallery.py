@@ -15,8 +15,10 @@ from engine.protocol.values import ModelOptions
 from inferlets import GALLERY
 from tests.engine.api.pie.support import matches
 from tests.engine.debug.support import Past
-from tests.support import MODEL, Engine
+from tests.support import MODEL, Engine, Hosting
+from workbench.client.environment import RunEnvironment
 from workbench.client.programs import examples, read_program
+from workbench.client.tools import Toolbox
 from workbench.state.session.session import Session
 
 
@@ -389,6 +391,14 @@ def test_react_uses_its_tools_and_keeps_its_kv(quick):
     result = run(quick, "react")
     assert (result.text, re.findall(r"-> (\d+)", result.output)) == (str(23 * 37), ["37", "851"])
     assert_nothing_is_computed_twice(result, slack=1)
+
+
+@pytest.mark.slow
+def test_tool_agent_answers_from_its_tools_result(quantized_gguf):
+    host = RunEnvironment(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
+    with Hosting(MODEL) as engine:
+        result = engine.hosted(host, read_program(examples()["tool_agent"]))
+    assert f"{12 * 1609.344:.1f}" in result.text
 
 
 @pytest.mark.slow

@@ -87,6 +87,10 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
             _plan_thinking(plan, wishes, backend, before.prefix, bool(tools), has_begun=length > start)
 
         await asyncio.to_thread(plan_turn)
+    if wishes.tool_choice == "required" and not plan.thinking:
+        # Llama's calls have no marker, and count only at a turn's start. A forced call counts after any text.
+        reader = TurnReader(backend.turns, backend.tokenizer, tools, [])
+        reader.repeated, context.reading = plan.healed_bytes, Reading(reader, length - plan.healed)
     return plan
 
 

@@ -135,7 +135,7 @@ class Drawer:
         except _host.Shortfall:  # guesses are not worth waiting for
             tree = _drafts.Tree(drafts, 0)
             ticket = await sequence.ticket(contexts.verify, *settings, random.peek(1), ([], []), caller)
-        chosen: Chosen
-        chosen, predictions = await sequence.growth(ticket, caller, keep_unseen=False)
+        outcome: tuple[Chosen, list[int]] = await sequence.growth(ticket, caller, keep_unseen=False)
+        chosen, predictions = outcome
         self._drafted = tree, [token for token, _, _ in chosen], predictions
         return chosen

@@ -243,6 +243,16 @@ def test_tool_choice_forces_a_call_or_a_named_one_after_the_thinking(said):
     assert said("channels", offered, ["f\n"], tool_choice="wind")[2:5] == ("abcdef", "", [wind])
 
 
+def test_a_forced_call_after_some_text_is_a_call_even_where_calls_have_no_marker(scripted):
+    body = """
+    ctx = asked("unmarked", tools=TOOLS)
+    ctx.fill("Let me see. ")
+    turn = await ctx.generate(temperature=0, tool_choice="tide")
+    return turn, turn.content, turn.tool_calls
+    """
+    assert run(scripted, body).value == ['{"name": "tide", "parameters": {"port": "Brest"}}', "", [CALL]]
+
+
 def test_tool_choice_none_bars_the_call_that_the_model_would_make(said):
     options = {"template": {"tools": TOOLS}, "logit_bias": {token("<tool_call>"): 30, token("<think>"): 30}}
     assert said(**options)[4] == [CALL]
