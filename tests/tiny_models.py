@@ -86,8 +86,10 @@ def save(folder, tokenizer, family="llama", **config):
     return wrapped
 
 
-def rewrite(source, target, architecture="llama", settings=None, change_tensors=lambda _: None, **options):
-    """A GGUF file again, with other metadata or tensors."""
+def rewrite(
+    source, target, architecture="llama", settings=None, change_tensors=lambda _: None, extra=None, **options
+):
+    """A GGUF file again, with other metadata or tensors. `extra` has the value and type of each further key."""
     reader, writer = gguf.GGUFReader(source), gguf.GGUFWriter(target, architecture, **options)
     own = reader.fields["general.architecture"].contents()
     settings = {
@@ -106,6 +108,8 @@ def rewrite(source, target, architecture="llama", settings=None, change_tensors=
             str: writer.add_string,
         }
         adders[type(value)](key, value)
+    for key, (value, kind) in (extra or {}).items():
+        writer.add_key_value(key, value, kind)
     change_tensors(tensors := {tensor.name: tensor.data for tensor in reader.tensors})
     for name, data in tensors.items():
         writer.add_tensor(name, data)

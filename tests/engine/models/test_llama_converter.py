@@ -181,6 +181,11 @@ def renamed(architecture):
     return make
 
 
+def with_samplers(folder):
+    save(folder, "olmo3")
+    edit(folder / "generation_config.json", temperature=0.5, top_k=20, top_p="most", min_p=-1)
+
+
 def with_a_strange_tensor(folder):
     save(folder, "olmo3")
     save_file(load_file(file := folder / "model.safetensors") | {"strange": torch.ones(3)}, file)
@@ -257,7 +262,7 @@ MORE_FAMILIES = {
     "falcon_h1": plain("falcon_h1", mamba_d_ssm=256, **MAMBA),
     "jamba": plain("jamba", num_experts=4, attn_layer_period=2, attn_layer_offset=1, **SQUARE),
 }
-OTHERS = {"a sentencepiece model": with_sentencepiece_model, "code": with_code}
+OTHERS = {"a sentencepiece model": with_sentencepiece_model, "code": with_code, "samplers": with_samplers}
 REFUSALS = {
     "only code": (only_with_code, "check: .*needs the repository's own code, which is never run"),
     "pickles": (with_an_index_of_pickles, "convert: .*pytorch_model.bin. .* pickles are never opened"),
@@ -328,6 +333,12 @@ def difference(folder, path):
 def tolerance_of(name):
     """On the CPU, ggml looks GELU up in half precision, and rounds what it multiplies by MXFP4 to 8 bits."""
     return 1e-2 if name.startswith(("gemma", "gpt_neox")) else 0.15 if name == "mxfp4" else 1e-3
+
+
+def test_only_sensible_sampler_defaults_reach_the_file(batch):
+    fields = gguf.GGUFReader(batch / "samplers.gguf").fields
+    found = {name: field.contents() for name, field in fields.items() if name.startswith("general.sampling.")}
+    assert found == {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

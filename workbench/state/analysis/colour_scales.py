@@ -14,7 +14,7 @@ MEASURES = ("Probability", "Surprise", "Entropy", "Rank", "Latency")
 UNCERTAIN_BELOW = 0.5
 
 _MOST_BITS, _WORST_RANK, _SLOWEST = 6, 100, 8  # `_SLOWEST` is a multiple of the usual latency.
-_RAREST = 1e-9  # The scale of surprise ends at this probability.
+_RAREST = 1e-8  # The scale of surprise ends at this probability.
 
 
 class Scale(NamedTuple):
@@ -44,7 +44,7 @@ def _surprise(token: Token) -> float | None:
     return surprise_level(logarithm(distribution.probs[-1]) if logprob is None else logprob)
 
 
-SURPRISE = Scale("Surprise", "1 in a billion", "certain", _surprise, steep=True)
+SURPRISE = Scale("Surprise", "1 in 100 million", "certain", _surprise, steep=True)
 
 
 def scale_of(measure: str, run: RunState) -> Scale:

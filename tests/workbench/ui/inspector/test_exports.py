@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -13,6 +14,7 @@ from PySide6.QtGui import QImage
 from tests.support import in_main
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.curves import CurvesPanel
 from workbench.ui.panels.tokens import TokensPanel
 
@@ -103,6 +105,22 @@ def test_tables_and_the_page_hold_every_token_as_text(user, reference, tmp_path)
     (tmp_path / "gone").rmdir()
     (tmp_path / "gone").write_text("a file now")
     assert "Cannot save" in user.banner("file").text.text()
+
+
+def test_the_chosen_measure_colours_every_view_and_the_page(user, reference, tmp_path):
+    body = "ctx = inferlet.Context()\nctx.fill('A cup of')\nawait ctx.score(' tea with zeppelin')"
+    tokens = user.run(in_main(body)).tree.branches[-1].tokens
+    ids = reference.encode("A cup of tea with zeppelin")
+    levels = 1 - reference.logprobs(ids)[range(2, len(ids) - 1), ids[3:]] / np.log(1e-8)
+    user.pick(user.window.panel(TokensPanel).measure, "Surprise")
+    for colouring in (user.show(BranchesPanel).view.colouring, user.show(ComparePanel).runs.colouring):
+        assert colouring.low.text() == "Surprise: 1 in 100 million"
+        assert [colouring.shade(token).bar for token in tokens] == pytest.approx(levels, abs=1e-3)
+    page = user.save("Export: Coloured text as HTML…", tmp_path / "t.html").decode()
+    assert "Surprise 1 in 100 million" in Page(page).text
+    bars, opacities = zip(*re.findall(r"100%/(\d+)% 2px no-repeat,#\w{6}(\w\w)", page), strict=True)
+    assert list(map(int, bars)) == pytest.approx(100 * levels, abs=0.6)
+    assert int(opacities[levels.argmin()], 16) > 2 * int(opacities[levels.argmax()], 16)
 
 
 def test_charts_are_saved_as_pixels_and_as_vectors(user, tmp_path):

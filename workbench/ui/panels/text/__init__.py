@@ -49,7 +49,7 @@ class TextPanel(Panel):
         self.retry_button = push("Retry", "Replace the last continuation", runner.retry)
         self.score_button = push("Score", "Colour all the text by surprise, without generating", runner.score)
         self.status = ElidedLabel("muted")
-        self.colour = configure(QCheckBox("Surprise"), checked=True, toolTip="Colour the tokens by surprise")
+        self.colour = configure(QCheckBox("Surprise"), checked=True, toolTip="Colour the words by surprise")
         self.undo_button = IconButton(theme, "undo", "Undo (Ctrl+Z)", editor.undo)
         self.debug_button = IconButton(theme, "bug-outline", "Debug", runner.debug)
         self.open_button = IconButton(

@@ -1,4 +1,4 @@
-"""An editable text box that colours its tokens in place, and lets the user select them."""
+"""An editable text box that colours its words in place, and lets the user select their tokens."""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -20,6 +20,7 @@ from PySide6.QtWidgets import QFrame, QMenu, QPlainTextEdit, QTextEdit, QToolTip
 from workbench.state.analysis.colour_scales import surprise_level
 from workbench.state.plain_text.passage import Passage, shared_length
 from workbench.state.plain_text.spans import Span, rarest
+from workbench.state.plain_text.words import stretches
 from workbench.state.spelling import label, percent
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
@@ -58,11 +59,12 @@ class _Colours(QSyntaxHighlighter):
         spans, offsets, left = editor.passage.spans, editor.offsets, block.position()
         first = bisect_right(spans, offsets.index(left), key=lambda span: span.end)
         last = bisect_left(spans, offsets.index(left + block.length()), key=lambda span: span.start)
-        for span in spans[first:last] if editor.coloured else ():
-            if (logprob := span.logprob) is not None:
-                look.setBackground(self._theme.surprise_shade(surprise_level(logprob)))
-                start = max(offsets.position(span.start) - left, 0)
-                self.setFormat(start, offsets.position(span.end) - left - start, look)
+        for start, end, logprob in stretches(
+            editor.passage.text, spans[first:last] if editor.coloured else []
+        ):
+            look.setBackground(self._theme.surprise_shade(surprise_level(logprob)))
+            begin = max(offsets.position(start) - left, 0)
+            self.setFormat(begin, offsets.position(end) - left - begin, look)
 
 
 class PassageEditor(QPlainTextEdit):
@@ -72,6 +74,9 @@ class PassageEditor(QPlainTextEdit):
     def __init__(self, hub: Hub, passage: Passage) -> None:
         super().__init__(passage.text)
         configure(self, accessibleName="Text", placeholderText="Text to continue or to score")
+        font = self.font()
+        font.setPointSizeF(1.2 * font.pointSizeF())
+        self.setFont(font)
         self.setTabChangesFocus(True)
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.document().setDocumentMargin(3 * GAP)
