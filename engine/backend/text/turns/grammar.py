@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import llguidance
 import regex
 
 from engine.backend.text.lark import json_value, literal, marker
@@ -53,9 +52,7 @@ def _call(
 ) -> str:
     if not regex.fullmatch(NAME, name):
         raise ValueError("its name must begin with a letter or a digit, and have only those and _ . : / -")
-    arguments = json_value(schema)
-    if error := llguidance.LLMatcher.validate_grammar(f"start: {arguments}"):
-        raise ValueError(error.strip()[:500])
+    arguments = json_value(schema)  # This also refuses a schema that is not valid.
     if spelling.members:
         arguments = _Arguments(spelling.members, schema, rules, tokenizer).lark()
     return f"{_around(spelling.head, literal(name))} {arguments} {_fixed(spelling.tail)}"

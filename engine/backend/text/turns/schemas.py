@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
-from urllib.parse import unquote
+
+from engine.backend.text.schemas import FORMATS, referred
 
 Schema = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -14,6 +15,7 @@ _RULES = frozenset(
     minProperties minimum multipleOf not oneOf pattern patternProperties prefixItems properties propertyNames
     required unevaluatedItems unevaluatedProperties uniqueItems""".split()  # noqa: SIM905
 )
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # These are OpenAI's, Anthropic's and MCP's.
 _MAX_STEPS = 1024  # References can make a small schema stand for billions of alternatives.
 
 _TYPES = {
@@ -39,7 +41,10 @@ def functions_of(tools: Tools) -> list[Schema]:
 
 def schemas_of(tools: Tools) -> dict[str, Schema]:
     """Returns the schema of each tool's arguments."""
-    return {each["name"]: as_schema(each.get("parameters")) for each in functions_of(tools)}
+    return {
+        each["name"]: as_schema(next((each[key] for key in _SCHEMA_KEYS if key in each), None))
+        for each in functions_of(tools)
+    }
 
 
 def as_schema(value: Any) -> Schema:
@@ -53,10 +58,9 @@ def rules_of(schema: Schema) -> frozenset[str]:
 
 def is_bare_text(choice: Schema) -> bool:
     """Returns whether a choice is a string whose rules a grammar can enforce outside JSON's quotes."""
-    rules = rules_of(choice)
-    return choice.get("type") == "string" and (
-        rules == {"enum"} or rules <= {"minLength", "maxLength", "pattern"}
-    )
+    rules = rules_of(choice) - ({"format"} if FORMATS.get(str(choice.get("format"))) == {} else set())
+    is_plain = rules == {"enum"} or rules <= {"minLength", "maxLength", "pattern"}
+    return choice.get("type") == "string" and is_plain and "(?!" not in str(choice.get("pattern"))
 
 
 def fits(value: Any, types: Any) -> bool:
@@ -87,13 +91,9 @@ def choices(schema: Any, root: Schema) -> list[Schema]:
 
 def _split(schema: dict[str, Any], root: Schema) -> list[Any] | None:
     """Takes a reference or a union out of `schema`, and returns its parts. Returns None if there is neither."""
-    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        target: Any = root
-        for step in unquote(reference).split("/")[1:]:
-            target = as_schema(target).get(step.replace("~1", "/").replace("~0", "~"))
-        if target is not None:
-            del schema["$ref"]
-            return [target]
+    if (target := referred(dict(root), schema.get("$ref"))) is not None:
+        del schema["$ref"]
+        return [target]
     if schema.pop("nullable", False):  # OpenAPI and transformers mark an optional value with this.
         parts = [dict(schema), {"type": "null"}]
         schema.clear()

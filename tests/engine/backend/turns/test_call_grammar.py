@@ -9,7 +9,7 @@ from engine.backend.text.grammar import Grammars
 from engine.backend.text.tokenizer import Tokenizer
 from engine.backend.text.turns import format_of
 from engine.backend.text.turns.recognition import family_of
-from tests.engine.backend.turns.forms import FORMS, TOOLS
+from tests.engine.backend.turns.forms import FORMS, SCHEMA, TOOLS
 
 MARKERS = sorted({each for form in FORMS.values() for each in family_of(form.signs).markers})
 WORDS = ["</", ">\n", "\n</", '",', '"}', "true", "None", "null", "parameter", "</param", "eter>", "é", "12"]
@@ -26,6 +26,8 @@ PROPERTIES = {
     "short": {"type": "string", "minLength": 2, "maxLength": 4},
     "code": {"type": "string", "pattern": r"^[A-C]/\d+$"},
     "day": {"type": "string", "format": "date"},
+    "path": {"type": "string", "format": "path"},
+    "price": {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"},  # This is pydantic's Decimal.
     "unit": {"enum": ["c", "cm", "1", 2, None]},
     "count": {"type": "integer", "minimum": 5, "maximum": 50},
     "ratio": {"type": "number"},
@@ -103,6 +105,10 @@ def walk(matcher, tokenizer, rng):
     tokens, planned = [], []
     while len(tokens) < 600:
         allowed = matcher.allowed()
+        if allowed.sum() > 150 and tokenizer.to_bytes(tokens[-20:]).rstrip().endswith(b"</arg_value>"):
+            allowed[len(WORDS) + 257 :] = (
+                False  # GLM's form has no way to quote a marker here, in a JSON string.
+            )
         if not planned and rng.random() < 0.15:
             planned = tokenizer.encode(rng.choice([*endings[:4], *endings]).decode())
             planned += tokenizer.encode(rng.choice(["parameter>", " parameter>", ""]))
@@ -159,6 +165,7 @@ def test_the_grammar_admits_each_kind_of_value(name):
         "text": "a </ b > c\n",
         "short": "éa",
         "code": "B/12",
+        "path": "/tmp/a b",
         "unit": "cm",
         "count": 7,
         "ratio": -0.5,
@@ -203,3 +210,9 @@ def test_the_grammar_refuses_other_tools_other_arguments_and_further_calls(name)
 def test_what_cannot_be_enforced_is_refused(name, tools, names, reason):
     with pytest.raises(ValueError, match=reason):
         format_of(FORMS[name].signs, None).call_grammar(tools, names)
+
+
+@pytest.mark.parametrize("key", ["input_schema", "inputSchema"])
+def test_a_tool_may_be_defined_as_anthropic_and_mcp_do(key):
+    tools = [{"name": "fs.write-file", key: SCHEMA}, {"name": "now"}]
+    assert admits("qwen xml", FORMS["qwen xml"].text, tools=tools)
