@@ -6,6 +6,7 @@ from typing import Any
 from workbench.client.chat import ToolCall
 from workbench.state.chat.tree import Origin, Turn
 from workbench.state.spelling import counted, duration
+from workbench.state.workspace.samplers import CONTROLS
 
 
 def spelled_call(call: ToolCall) -> str:
@@ -35,23 +36,28 @@ def _choices(origin: Origin) -> dict[str, Any]:
     return origin.settings | ({"thinking": thinking} if thinking else {})
 
 
-def author(turn: Turn, other: Turn | None = None) -> str:
-    """Names who wrote an answer, with the settings in which it differs from the `other` one beside it."""
+def author(turn: Turn) -> str:
     if not turn.origin:
         return "Assistant, as you wrote it" if turn.ending == "typed" else "Assistant"
-    own = _choices(turn.origin)
-    others = _choices(other.origin) if other and other.origin else own
-    differing = [
-        f"{name} {own.get(name, 'off')}" for name in own | others if own.get(name) != others.get(name)
-    ]
-    return " · ".join([turn.origin.model, *filter(None, [turn.origin.program]), *differing])
+    return " · ".join(filter(None, [turn.origin.model, turn.origin.program]))
+
+
+def differences(turn: Turn, other: Turn) -> str:
+    """Lists the settings in which an answer differs from another."""
+    own, others = (_choices(each.origin) if turn.origin and each.origin else {} for each in (turn, other))
+    names = [name for name in own | others if own.get(name) != others.get(name)] if others else []
+    return " · ".join(f"{_label(name)} {own.get(name, 'unset')}" for name in names)
+
+
+def _label(name: str) -> str:
+    return CONTROLS[name].label if name in CONTROLS else name.replace("_", " ").capitalize()
 
 
 def speed(turn: Turn) -> str:
     if not (facts := turn.speed):
         return ""
     parts = [counted(facts.length, "token"), *[f"{facts.rate:,.1f} tokens/s"] * bool(facts.rate)]
-    return " · ".join(parts + [f"{facts.wait:,.2f} s to the first"] * bool(facts.wait))
+    return " · ".join(parts + [f"{facts.wait:,.2f} s wait"] * bool(facts.wait))
 
 
 def details(turn: Turn) -> str:
@@ -62,6 +68,6 @@ def details(turn: Turn) -> str:
             f"The prompt had {counted(facts.prompt, 'token')}, {facts.reused:,} of them from the cache."
         )
     if turn.origin:
-        lines.append(", ".join(f"{name} {value}" for name, value in _choices(turn.origin).items()))
+        lines.append(", ".join(f"{_label(name)} {value}" for name, value in _choices(turn.origin).items()))
         lines.append(f"The run's seed was {turn.origin.seed}.")
     return "\n".join(lines)

@@ -267,10 +267,15 @@ class Chat:
         system = self.head.setup.system
         messages, unanswered = [Message("system", system)] if system.strip() else [], 0
         for turn in self.lineage(last):
+            if turn.role == "assistant" and turn.empty:
+                continue
             if turn.role != "tool":  # Templates refuse a call that has no result.
                 messages += [Message("tool", _NOT_CALLED)] * unanswered
             unanswered = unanswered - 1 if turn.role == "tool" else len(turn.tool_calls)
-            messages += [turn.message(digest)] * (turn.role != "assistant" or not turn.empty)
+            if turn.role == "user" and messages and messages[-1].role == "user":  # Some refuse two in a row.
+                messages[-1] = Message("user", f"{messages[-1].content}\n\n{turn.content}")
+            else:
+                messages.append(turn.message(digest))
         return messages
 
     def pending_calls(self, last: str) -> list[ToolCall]:

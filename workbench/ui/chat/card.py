@@ -139,7 +139,7 @@ class Card:
             self.shapes.append(shape._replace(rect=(rect := shape.rect.translated(corner))))
             if shape.kind == "code":
                 strip = QRectF(
-                    rect.left() + 3 * GAP, rect.top() + 2, rect.width() - 4 * GAP - ROW, CODE_HEADING
+                    rect.left() + 2 * GAP, rect.top() + 2, rect.width() - 3 * GAP - ROW, CODE_HEADING
                 )
                 button = QRectF(strip.right(), strip.top(), ROW, CODE_HEADING)
                 self.items.append(Item(strip, shape.language))
@@ -165,7 +165,7 @@ class Card:
         return x
 
     def _arrows(self, facts: Facts) -> list[Item]:
-        if facts.place[1] < 2:
+        if not any(facts.can_turn):
             return []
         earlier, later = facts.can_turn
         return [
@@ -229,23 +229,27 @@ class Card:
         if turn.content.strip():
             self._put("content", self._prose("content", turn.content, parse, Look(), width), 0)
             self._y += GAP
+        speed = _label(captions.speed(turn))._replace(tip=captions.details(turn))
+        buttons = [_button("refresh", "regenerate", "Regenerate"), _EDIT, _COPY, _MORE]
         for index, call in enumerate(turn.tool_calls):
             self._row([_label("Tool call")._replace(icon="wrench-outline")], GAP, width)
+            if not (index or facts.status):  # A row of buttons below would part the calls from their results.
+                self._row(
+                    [item._replace(shy=True) for item in (speed, *buttons)], width / 3, width - GAP, True
+                )
             self._add_boxed(f"call {index}", captions.spelled_call(call), self._y, width)
         if not (facts.status or turn.content.strip() or turn.tool_calls or captions.cut_mark(turn)):
             self._row([_label("The model ended its turn without an answer.")], -GAP, width)
             self._y += ROW
         self._add_marks(facts)
-        speed = _label(captions.speed(turn))._replace(tip=captions.details(turn))
-        if facts.status:
-            self._row([_label(facts.status, "accent"), speed], -GAP, width)
-        else:
-            again = _button("refresh", "regenerate", "Regenerate")
-            self._row([again, _EDIT, _COPY, _MORE, speed], -GAP, width)
-        self._y += ROW + (GAP if turn.tool_calls else 3 * GAP)
+        if facts.status or not turn.tool_calls:
+            self._row(
+                [_label(facts.status, "accent"), speed] if facts.status else [*buttons, speed], -GAP, width
+            )
+            self._y += ROW + 3 * GAP
 
     def _add_heading(self, facts: Facts) -> None:
-        name = _label(captions.author(facts.turn, facts.partner))
+        name = _label(captions.author(facts.turn))
         items = [name._replace(tip=name.text)] * (not facts.follows) + self._arrows(facts)
         if facts.partner:
             items.append(_button("arrow-collapse-horizontal", "pair", "Show only this answer"))
@@ -258,6 +262,10 @@ class Card:
             items.append(_button("view-split-vertical", "pair", "Show two alternatives side by side"))
         self._row(items, -GAP, facts.width)
         self._y += (ROW + 2) * bool(items)
+        if facts.partner and (text := captions.differences(facts.turn, facts.partner)):
+            self._y -= GAP
+            self._row([_label(text, "accent")._replace(tip=text)], -GAP, facts.width)
+            self._y += ROW
 
     def _add_thinking(self, facts: Facts) -> None:
         turn = facts.turn

@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QWidget
 
 from workbench.state.chat.tree import Turn
 from workbench.ui.chat.line import Look, font_of
+from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import TextField, column, configure, exact_text, plain_label, push, row
 
 _Modifier = Qt.KeyboardModifier
@@ -20,10 +21,11 @@ class MessageField(TextField):
     escaped = Signal()
 
     def __init__(self, name: str, most_lines: int, multiline: bool = False) -> None:
-        super().__init__(most_lines)
+        super().__init__(most_lines, padding=GAP)
         self._multiline = multiline
         self.setAccessibleName(name)
         self.setFont(font_of(Look()))
+        self._fit()
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAsNeeded)
 
     def show_text(self, text: str) -> None:

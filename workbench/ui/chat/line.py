@@ -141,5 +141,6 @@ class Line:
                 return
             ends = max(start, first), min(end, first + row.textLength())
             left, right = sorted(row.cursorToX(each)[0] for each in ends)  # type: ignore[index]
+            right = min(right, row.naturalTextRect().right())  # The space at which a row wraps is left out.
             if right > left:
                 yield QRectF(left, row.y(), right - left, row.height())

@@ -1,16 +1,17 @@
 """Draws a card, and finds the token or the character at a point of it."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QPainter, QPen
 
-from workbench.state.analysis.colour_scales import surprise_level
 from workbench.ui.chat.card import ROW, SMALL, Card, Item
 from workbench.ui.chat.line import font_of
 from workbench.ui.style.theme import GAP, Theme, ink
 
+RAREST = 1000  # The colours end at a chance of one in so many. A sampler seldom draws a rarer token.
 _ICON = 16
 
 
@@ -115,7 +116,7 @@ def _paint_tokens(
     for box, token in token_boxes(card, top, bottom):
         pick = picks[token]
         if marks.coloured and pick.logprob is not None:
-            shade = theme.surprise_shade(surprise_level(pick.logprob))
+            shade = theme.surprise_shade(max(1 + pick.logprob / math.log(RAREST), 0))
             painter.fillRect(box.toRect().adjusted(0, 0, -1, 0), shade)
         if pick.yours:
             painter.fillRect(QRectF(box.left(), box.bottom() - 1, box.width() - 1, 2), accent)

@@ -47,6 +47,7 @@ class Scroller(QAbstractScrollArea):
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)
         self.verticalScrollBar().setSingleStep(6 * GAP)
+        self.verticalScrollBar().setStyleSheet("QScrollBar::handle:disabled { background: none; }")
         theme.changed.connect(self._forget_cards)
 
     def show_chat(self, chat: Chat) -> None:
@@ -91,6 +92,7 @@ class Scroller(QAbstractScrollArea):
             bar.setRange(0, max(sum(self._heights) + 2 * MARGIN - room, 0))
             bar.setPageStep(room)
             bar.setValue(self._value)
+        bar.setEnabled(bar.maximum() > 0)
         self.viewport().update()
         self.arranged.emit()
 
@@ -114,14 +116,17 @@ class Scroller(QAbstractScrollArea):
     def _measure(self, index: int) -> tuple[int, list[Shown]]:
         row, whole = self._rows[index], self.viewport().width()
         gaps = _BETWEEN_PAIR * (len(row) - 1)
-        width = max(min((whole - 2 * MARGIN - gaps) // len(row), WIDEST), 20 * GAP)
+        room = whole - 2 * MARGIN
+        room = (
+            min(room, WIDEST) if room < 1.15 * WIDEST else room
+        )  # A pair is wider only if that is a real gain.
+        width = max(min((room - gaps) // len(row), WIDEST), 20 * GAP)
         left, tallest, cards = (whole - width * len(row) - gaps) // 2, 0, []
         for column in row:
             top = 0
             for turn in column:
-                card = self._cards[turn] = self._cards.pop(turn, None) or Card(
-                    self._theme.colours, self._read_picks
-                )
+                known = self._cards.pop(turn, None)  # The cards stay in the order of their last use.
+                card = self._cards[turn] = known or Card(self._theme.colours, self._read_picks)
                 card.arrange(self._describe(self.chat.turns[turn], width))
                 cards.append(Shown(card, QRectF(left, top, width, card.height)))
                 top += card.height

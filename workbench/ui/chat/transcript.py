@@ -175,7 +175,7 @@ class Transcript(Scroller):
                         else box.left() - 2 * GAP - rivals.width()
                     )
                     y = 0
-                rivals.move(max(min(x, room.width() - rivals.width() - GAP), 0), y)
+                rivals.move(max(min(x, room.width() - rivals.width() - GAP), 0), max(y, 0))
         self.rivals.setVisible(bool(shown))
 
     def _step(self, step: int) -> None:

@@ -8,7 +8,6 @@ from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QApplication, QCheckBox, QMenu, QWidget
 
 from engine.protocol.errors import EngineError
-from workbench.state.analysis.colour_scales import SURPRISE
 from workbench.state.chat import export
 from workbench.state.chat.picks import Candidate
 from workbench.state.chat.tree import Chat, Turn
@@ -16,6 +15,7 @@ from workbench.state.spelling import counted
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.rivals import recorded
 from workbench.ui.chat.fields import MessageField
+from workbench.ui.chat.painting import RAREST
 from workbench.ui.chat.scroller import MARGIN, WIDEST
 from workbench.ui.chat.transcript import Transcript
 from workbench.ui.editor.editors import Editors
@@ -63,8 +63,9 @@ class ChatView(QWidget):
         self.usage = ElidedLabel("muted")
         self.usage.setAlignment(Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
         self.to_end = button("↓ Latest", "", transcript.go_to_end)
+        self.to_end.hide()
         self._legend = ScaleLegend(hub.theme.surprise_shade)
-        self._legend.set_ends(SURPRISE.low, SURPRISE.high)
+        self._legend.set_ends(f"1 in {RAREST:,}", "certain")
         self._welcome = placeholder(_WELCOME)
         self._pages = stacked(self._welcome, transcript)
         entry = row(self.field, self.send_button, grow=self.field)
@@ -268,6 +269,7 @@ class ChatView(QWidget):
     def _refresh(self) -> None:
         self._pages.setCurrentIndex(bool(self.chat.turns))
         self.transcript.arrange()
+        self._offer_end()
         self.send_button.setText("Stop" if self.busy else "Send")
         self.send_button.setToolTip("Esc" if self.busy else "Enter")
         speeds = (turn.speed for turn in reversed(self.chat.path()) if turn.speed)
@@ -279,7 +281,7 @@ class ChatView(QWidget):
 
     def _offer_end(self) -> None:
         bar = self.transcript.verticalScrollBar()
-        self.to_end.setVisible(bar.maximum() - bar.value() > MARGIN)
+        self.to_end.setVisible(bool(self.chat.turns) and bar.maximum() - bar.value() > MARGIN)
 
     def eventFilter(self, _: QObject, event: QEvent) -> bool:
         """Page Up and Page Down scroll the transcript while the user types."""

@@ -87,7 +87,7 @@ class ChatSettingsPanel(Panel):
         """Offers the loaded models, and then those on this machine, which load when they are first asked."""
         models, responder = self.hub.session.models, self._responder
         loaded = self._programs.loaded(responder)
-        offered: list[tuple[str, str | None, str]] = [(" · ".join(["Default", *list(models)[:1]]), None, "")]
+        offered: list[tuple[str, str | None, str]] = [("The default model", None, "")]
         offered += [(name, name, model.source) for name, model in models.items()]
         for stored in [] if self.hub.remote else self._programs.models.stored:
             if not (

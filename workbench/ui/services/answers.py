@@ -2,25 +2,30 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
-from PySide6.QtCore import QObject
+from PySide6.QtCore import QObject, QTimer, Signal
 
+from engine.protocol import events
 from engine.protocol.commands import Launch
+from engine.protocol.debugging import Breakpoints
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import ModelInfo
 from workbench.client.chat import Request, ToolCall, call_tool, definitions
 from workbench.client.planning import PlannedRun
 from workbench.client.run_handle import RunHandle
 from workbench.client.settings import Setting
+from workbench.client.sweep import Watch
 from workbench.state.chat.picks import Candidate, Pick, unpack
 from workbench.state.chat.reply import Reply, successor, with_rival
 from workbench.state.chat.setup import Responder
 from workbench.state.chat.tree import ROOT, Chat, Origin, Turn
 from workbench.state.session.run_state import RunState
-from workbench.ui.debugger.controller import Debugger
+from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 from workbench.ui.services.chat_programs import ChatPrograms, Kit
 from workbench.ui.services.chats import Chats
@@ -30,6 +35,7 @@ from workbench.ui.services.source_links import Sources
 MOST_ROUNDS = 10  # After so many answers in a row that call tools, the user has to ask for more.
 KEPT_RUNS = 20  # Each run holds its whole prompt, so a long chat would otherwise fill the memory.
 _RANDOM_SEEDS = 10**9
+_FRAME_MS = 70
 _NO_RESULT = "Error: the user stopped the call."
 
 
@@ -50,13 +56,15 @@ class _Job:
 
 
 class Answers(QObject):
+    debugging = Signal()  # A run is about to start under the debugger.
+
     def __init__(
         self,
         hub: Hub,
         chats: Chats,
         programs: ChatPrograms,
         launches: Launches,
-        debugger: Debugger,
+        breakpoints: Callable[[Tab, str], Breakpoints],
         sources: Sources,
     ) -> None:
         super().__init__(hub)
@@ -65,9 +73,11 @@ class Answers(QObject):
             str, Reply
         ] = {}  # These are the latest ones that had a run. The key is a turn's id.
         self._hub, self._chats, self._launches = hub, chats, launches
-        self._debugger, self._sources = debugger, sources
+        self._breakpoints, self._sources = breakpoints, sources
         self._jobs: list[_Job] = []
-        hub.changed.connect(self._follow)
+        self._statuses: list[str] = []
+        self._frame = QTimer(self, interval=_FRAME_MS)  # The hub's frames can be too rare for text to flow.
+        self._frame.timeout.connect(self._follow)
 
     def busy(self, chat: Chat) -> bool:
         return any(job.chat is chat for job in self._jobs)
@@ -151,6 +161,7 @@ class Answers(QObject):
 
     def _start(self, job: _Job) -> None:
         self._jobs.append(job)
+        self._frame.start()
         self._take_up(job, job.turn)
         job.task = self._hub.spawn(self._work(job))
         self._hub.touch()
@@ -220,14 +231,14 @@ class Answers(QObject):
             kit.provenance, kit.environment, partial(self._adopt, job, reply, kit), input=request.input()
         )
         if job.debug and kit.tab:
-            points = self._debugger.breakpoints.of(kit.tab, kit.tab.text)
+            points = self._breakpoints(kit.tab, kit.tab.text)
             order.breakpoints = lambda: points
             order.first_step = "continue" if points.lines or points.model else "into"
-            self._debugger.wanted.emit()
+            self.debugging.emit()
         launch = Launch(kit.program, [], seed, supplies=await asyncio.to_thread(kit.environment.supplies))
         job.launching = True
         (handle,) = await self._launches.start(
-            order, PlannedRun(Setting({}, []), launch), [reply.answer.take]
+            order, PlannedRun(Setting({}, []), launch), [_on_this_thread(reply.answer.take)]
         )
         job.launching, job.exact, job.handle = False, False, handle
         if job.over:
@@ -254,12 +265,28 @@ class Answers(QObject):
                 self._hub.session.forget(old)
 
     def _follow(self) -> None:
+        statuses = [self.status(job.turn) for job in self._jobs]
+        changed, self._statuses = statuses != self._statuses, statuses
         for job in self._jobs:
             if job.reply and job.turn.ending == "unfinished" and (turn := job.reply.progress()):
-                job.turn = turn
+                job.turn, changed = turn, True
                 job.chat.update(turn)
-        if self._jobs:
+        if changed:
             self._chats.note()
+        if not self._jobs:
+            self._frame.stop()
+
+
+def _on_this_thread(watch: Watch) -> Watch:
+    """The answer's text then arrives after its tokens, so that a stop finds the tokens of all the text."""
+    loop = asyncio.get_running_loop()
+
+    def post(event: events.Event) -> None:
+        if isinstance(event, events.RunStarted | events.MessageSent | events.Notice | events.RunEnded):
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(watch, event)
+
+    return post
 
 
 def _side(turn: Turn) -> int:

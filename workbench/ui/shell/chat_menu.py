@@ -36,17 +36,17 @@ class ChatMenu:
         menu.addSeparator()
         for_turn("Regenerate", "assistant", partial(view.act, "regenerate"), "Ctrl+Shift+R")
         for_turn("Continue", "", partial(view.act, "continue"), "Ctrl+Shift+Return", self._can_continue)
-        for_turn("Edit the last question", "user", partial(view.act, "edit"), "Ctrl+E")
+        for_turn("Edit the last question", "user", partial(view.act, "edit"), "Alt+Up")
         for_turn("Previous alternative", "assistant", partial(view.act, "previous"), "Ctrl+[")
         for_turn("Next alternative", "assistant", partial(view.act, "next"), "Ctrl+]")
         menu.addSeparator()
-        self._colour = add(menu, "Colour tokens", view.colour.toggle, "Ctrl+K")
+        self._colour = add(menu, "Colour tokens", view.colour.toggle, "Ctrl+T")
         self._colour.setCheckable(True)
         for_turn(
             "Select the answer's last token",
             "assistant",
             self._select_last,
-            "Ctrl+Shift+K",
+            "Ctrl+Shift+T",
             lambda t: t.picks,
         )
         menu.addSeparator()

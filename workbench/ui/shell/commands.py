@@ -266,7 +266,9 @@ class Commands(QObject):
         spacer = QWidget()
         spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
         bar.addWidget(spacer)
-        bar.addActions([self.actions[f"View: {name} layout"] for name in LAYOUTS])
+        for name in sorted(LAYOUTS, key=lambda name: name != "Chat"):
+            bar.addAction(action := self.actions[f"View: {name} layout"])
+            bar.widgetForAction(action).setObjectName("step")
         for action in bar.actions():
             keys = action.shortcut().toString()
             action.setToolTip(action.text() + f" ({keys})" * bool(keys))

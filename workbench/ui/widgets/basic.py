@@ -241,9 +241,10 @@ def placeholder(text: str = "") -> QLabel:
 class TextField(QPlainTextEdit):
     """A text box that grows with its text, up to `most_lines` lines."""
 
-    def __init__(self, most_lines: int = 4) -> None:
+    def __init__(self, most_lines: int = 4, padding: int = 0) -> None:
         super().__init__()
-        self._most_lines = most_lines
+        self._most_lines, self._padding = most_lines, padding
+        self.setViewportMargins(*[padding] * 4)
         configure(self, objectName="field", tabChangesFocus=True)
         self.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Fixed)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
@@ -261,7 +262,7 @@ class TextField(QPlainTextEdit):
         # This call lays the block out. Until then, the block counts as one line.
         self.blockBoundingRect(self.document().firstBlock())
         lines = min(max(int(self.document().size().height()), 1), self._most_lines)
-        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1)
+        self.setFixedHeight(lines * (self.fontMetrics().lineSpacing() + 1) + 3 * GAP - 1 + 2 * self._padding)
 
 
 def exact_text(field: QPlainTextEdit) -> str:
