@@ -8,9 +8,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from engine.api.runner.contexts import RawCaller, RawSampler, checked_sampler
+from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.backend.adapters.adapter import AdapterSettings
+from engine.backend.sampling.settings import RawSampler, checked_sampler
 from engine.protocol.values import Priority, ResourceKind
 from engine.runtime.contexts import vectors
 from engine.runtime.pending_result import Result

@@ -5,7 +5,7 @@ import base64
 import msgspec
 import numpy as np
 
-from engine.api.runner.contexts import RawCaller, checked_sampler
+from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.backend.sampling.formulas import Formula
 from engine.runtime.contexts import logit_queries, vectors
@@ -41,8 +41,7 @@ def head(run: Run, model: str, terms: Terms) -> int:
 @refusable
 def ask(run: Run, text: str, caller: RawCaller) -> int:
     formula = msgspec.json.decode(text, type=Formula)
-    formula.sampler = checked_sampler(msgspec.structs.astuple(formula.sampler)[:5])
-    if formula.sampler.top_k < 0 or (formula.question == "sample" and formula.number == 1):
+    if formula.question == "sample" and formula.number == 1:
         raise ValueError("the draw is out of range")
     return logit_queries.LogitQuery(run, formula, run.caller(caller)).ticket
 

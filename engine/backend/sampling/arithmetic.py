@@ -9,6 +9,7 @@ import torch
 
 from engine.backend.sampling import sampler
 from engine.backend.sampling.formulas import Formula, Term
+from engine.backend.sampling.settings import checked_sampler
 from engine.backend.sampling.softmax import Softmax
 from engine.protocol.values import RECORDED, Choice, Distribution
 from engine.scheduler.work import Floats
@@ -91,7 +92,7 @@ def _ask(formula: Formula, logits: Floats, other: Floats, rows: Mapping[int, Flo
     value: object = None
     recorded, choice = _possible(softmax, RECORDED), None
     if question == "sample":
-        choice = sampler.sample(logits, formula.sampler, formula.number)
+        choice = sampler.sample(logits, checked_sampler(formula.sampler), formula.number)
     elif question == "top":
         value = _possible(softmax, formula.count)
     else:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from engine.protocol.values import Sampler
+from engine.backend.sampling.settings import RawSampler, checked_sampler
 
 MAX_NODES = 256
 _LONGEST = 300  # A formula's text is cut off after this many characters.
@@ -30,7 +30,7 @@ class Formula(Struct):
     count: int = 0
     number: float = 0.0  # "sample" draws with this uniform number. For "above" it is a share of the peak.
     ids: list[int] = []
-    sampler: Sampler = Sampler()
+    sampler: RawSampler = (1, 0, 1, 0, 1, 0, 0, 0)
 
     def __post_init__(self) -> None:
         if len(self.nodes) > MAX_NODES:
@@ -42,6 +42,7 @@ class Formula(Struct):
             raise ValueError("the expression is malformed")
         if not all(math.isfinite(node.factor) for node in self.nodes):
             raise ValueError("a factor must be finite")
+        checked_sampler(self.sampler)
 
     def spelled(self, names: Mapping[int, str]) -> str:
         """Returns the expression as text. `names` gives the name of each row, by its handle."""

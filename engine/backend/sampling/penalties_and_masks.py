@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, structs
 
 from engine.backend.sampling.dry import Repeats
 from engine.backend.text.grammar import Impasse, Kind, Matcher
-from engine.protocol.values import Dry, Sampler, Xtc
+from engine.protocol.values import Dry, Sampler
 from engine.scheduler.work import Floats, Mask
 
 _LARGEST = 1e30  # Logits are clipped to this, so that no later step overflows single precision.
@@ -26,12 +26,10 @@ class Rules(Struct, frozen=True):
     grammar: tuple[Kind, str] | None = None
     dry: Dry | None = None
     dry_breakers: _Breakers = []
-    top_n_sigma: Annotated[float, Meta(ge=0)] = 0.0
-    xtc: Xtc | None = None
 
     def joined(self, sampler: Sampler) -> Sampler:
         """Returns the sampler with these rules' settings, as a draw uses and records them."""
-        names = "repetition_penalty", "frequency_penalty", "presence_penalty", "dry", "top_n_sigma", "xtc"
+        names = "repetition_penalty", "frequency_penalty", "presence_penalty", "dry"
         settings = {name: getattr(self, name) for name in names}
         return structs.replace(sampler, **settings, biased=len(self.bias), constraint=self.constraint)
 
@@ -49,11 +47,12 @@ class Shaper:
         self, rules: Rules, pieces: list[bytes], context: Sequence[int], matcher: Matcher | None
     ) -> None:
         self.rules = rules
-        self.before_dry: dict[
-            int, float
-        ] = {}  # DRY lowered these tokens from these logits at the latest draw.
+        # DRY lowered these tokens from these logits at the latest draw.
+        self.before_dry: dict[int, float] = {}
         self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, context) if rules.dry else None
         self._matcher = matcher
+        # If the token at this index begins with a space, that space is no part of the constrained text.
+        self.spaced_at = len(context) if matcher and matcher.spaced else None
         self._seen = set(context) if rules.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # Only this generation's own tokens are counted.
         self._allowed: Mask | None = None

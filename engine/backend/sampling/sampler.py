@@ -33,23 +33,13 @@ def sample(
     """Draws a token. `uniform`, in [0, 1), is the only source of randomness."""
     model = Softmax.of(logits)
     if shaper is None:
-        return _choose(model, model, None, sampler, [uniform])[0]
+        return _draws(model, model, None, sampler, [uniform])[0]
     assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
     shaped, allowed = shaper.apply(logits)
     source = model if shaped is logits else Softmax.of(shaped)
-    xtc, uniform = _toss(sampler.xtc, uniform)
-    (choice,) = _choose(model, source, allowed, sampler, [uniform], shaper, xtc)
+    (choice,) = _draws(model, source, allowed, sampler, [uniform], shaper)
     shaper.consume(choice.token)
     return choice
-
-
-def _toss(xtc: Xtc | None, uniform: float) -> tuple[Xtc | None, float]:
-    """Decides whether XTC applies. Stretching that side's interval gives a new, independent uniform number."""
-    if xtc is None:
-        return None, uniform
-    if uniform < xtc.probability or xtc.probability == 1:
-        return xtc, uniform / xtc.probability
-    return None, (uniform - xtc.probability) / (1 - xtc.probability)
 
 
 def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None) -> Answers:
@@ -57,7 +47,7 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
     model = Softmax.of(logits)
     source = model if allowed is None else Softmax.of(np.where(allowed, model.logits, -np.inf))
     draws = questions.draws.items()
-    choices = {sampler: _choose(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
+    choices = {sampler: _draws(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
     tops = {}
     for temperature, count in questions.tops:
         ids = source.best(count)
@@ -67,6 +57,26 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
             weights, total = source.at(temperature)
             tops[temperature, count] = ids.tolist(), (weights[ids] / total).tolist()
     return Answers(model.distribution, choices, tops)
+
+
+def _draws(
+    model: Softmax,
+    source: Softmax,
+    allowed: Mask | None,
+    sampler: Sampler,
+    uniforms: list[float],
+    shaper: Shaper | None = None,
+) -> list[Choice]:
+    """Draws once for each uniform number, which first decides whether XTC applies."""
+    if (xtc := sampler.xtc) is None:
+        return _choose(model, source, allowed, sampler, uniforms, shaper)
+    # Stretching the interval of either outcome gives a new, independent uniform number.
+    chance = xtc.probability
+    hits = [uniform / chance for uniform in uniforms if uniform < chance]
+    misses = [(uniform - chance) / (1 - chance) for uniform in uniforms if uniform >= chance]
+    applied = iter(_choose(model, source, allowed, sampler, hits, shaper, xtc) if hits else ())
+    spared = iter(_choose(model, source, allowed, sampler, misses, shaper) if misses else ())
+    return [next(applied if uniform < chance else spared) for uniform in uniforms]
 
 
 def _choose(

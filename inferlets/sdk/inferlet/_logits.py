@@ -12,7 +12,6 @@ from inferlet._model import Distribution, Model
 from inferlet._options import checked_sampler
 from inferlet._random import Stream
 
-_SAMPLER = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _MOST_NODES = 256
 
 
@@ -124,9 +123,12 @@ class Logits:
         min_p: float | None = None,
         *,
         typical_p: float | None = None,
+        top_n_sigma: float | None = None,
+        xtc_probability: float | None = None,
+        xtc_threshold: float | None = None,
     ) -> Coroutine[Any, Any, int]:
         """Draw a token, with a random number of the first operand's context. It joins no context."""
-        sampler = dict(zip(_SAMPLER, checked_sampler(locals()), strict=True))
+        sampler = checked_sampler(locals())
         (uniform,) = self._random.peek(1)
         self._random.consume(1)
         return self._ask("sample", int, _sites.site(), sampler=sampler, number=uniform)

@@ -84,6 +84,22 @@ return whole, streamed, await ctx.generate(**rules, drafter=lambda tokens: [whol
     assert any("top-n-sigma" in choice.removed for choice in drawn)
 
 
+def test_logits_and_raw_passes_have_top_n_sigma_and_xtc(do, reference):
+    tokens = reference.encode(PROMPT)
+    logits = reference.logits(tokens)[-1]
+    near = np.flatnonzero(logits >= logits.max() - 1.5 * logits.std())
+    assert len(near) > 1
+    # XTC without a threshold leaves the least likely of the tokens that top-n-sigma has left.
+    assert do(
+        START
+        + f"""
+settings = {{"top_n_sigma": 1.5, "xtc_probability": 1, "xtc_threshold": 0}}
+output = await inferlet.Queue().forward({tokens}, sample=[-1], **settings)
+return [await (await ctx.logits()).sample(**settings), *output.tokens]
+"""
+    ) == 2 * [near[logits[near].argmin()]]
+
+
 def test_samplers_that_are_off_change_no_draw(engine):
     off = "dry_multiplier=0, dry_base=3, top_n_sigma=0, xtc_probability=0, xtc_threshold=0.01"
     assert [each.sampler for each in choices(engine, f"1, {off}")] == [Sampler()]

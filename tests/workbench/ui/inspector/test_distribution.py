@@ -121,6 +121,17 @@ def test_penalties_masks_and_grammars_are_named_and_the_samplers_own_tokens_are_
     assert own[token.id].rank == pytest.approx((probs > probs[token.id]).sum() + 1, abs=2)
 
 
+def test_dry_xtc_and_top_n_sigma_are_named(user):
+    ctx = "ctx = inferlet.Context()\nctx.fill('One red fox, one red fox, one red')\n"
+    options = "dry_multiplier=20, top_n_sigma=0.3, xtc_probability=1, xtc_threshold=0"
+    run = user.run(in_main(f"{ctx}await ctx.generate(1, {options})"))
+    user.click_token(run.tree.branches[0].tokens[-1])
+    panel = user.window.panel(DistributionPanel)
+    stages = cells(panel.table, "Sampler")
+    assert list(dict.fromkeys(stages)) == ["✕ dry", "✕ xtc", "100.0%", "✕ top-n-sigma"]
+    assert "DRY 20, T 1, top-n-sigma 0.3, XTC 1 from 0" in panel.note.text()
+
+
 def test_a_pick_outside_the_record_says_so_until_it_has_been_computed(user, reference):
     run = user.run(
         in_main(
