@@ -66,6 +66,18 @@ def test_only_the_guest_with_the_fault_is_reported_and_never_one_that_is_paused(
     assert (titles(faulty), titles(sound), titles(held)) == ([title], [], [])
 
 
+def test_a_prompt_that_ends_in_a_space_is_reported_unless_it_is_healed(watched):
+    def found(body):
+        run = watched.viewed(watched.do(f"ctx = inferlet.Context()\n{body}"))
+        return [(each.title, each.text) for each in run.traffic.findings.found.values() if each.run is run]
+
+    reported = [("A prompt that ends in a space", "The text before token 3 of context 1 ends in a space.")]
+    assert found("ctx.fill('It is ')\nawait ctx.generate(2)") == reported
+    assert found("ctx.fill('It is ')\nawait ctx.generate(2, heal=True)") == []
+    assert found("ctx.user('It is ')\nawait ctx.generate(choices=['In 1999'])") == []
+    assert len(found("ctx.user('Hi')\nctx.assistant('It is ', open=True)\nawait ctx.score('late')")) == 1
+
+
 def test_runs_that_wait_for_each_other_are_reported_until_one_is_woken(watched):
     def waiting_for(*topics):
         body = "with inferlet.subscribe({!r}) as topic:\n    await anext(topic)\nawait inferlet.receive()"

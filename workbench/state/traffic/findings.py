@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from engine.protocol.events import MessageDropped
 from engine.protocol.values import BUFFERED
 from workbench.state.spelling import counted, dropped
-from workbench.state.tokens.branches import Branch
+from workbench.state.tokens.branches import Branch, Token
 from workbench.state.traffic.activity import MODULE, PAGES, ActiveRun, PassRecord, QueueState
 from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.messages import Message
@@ -106,6 +106,20 @@ class Findings:
         if queue.count == _SERIAL_PASSES and queue.branch and queue.branch.parent:
             siblings = self._forks.setdefault((queue.branch.parent, queue.branch.inherited), [])
             self._check_forks(queue, siblings)
+
+    def picked(self, run: ActiveRun, token: Token, record: PassRecord | None) -> None:
+        if _ends_in_own_space(token.previous) and not _is_aside(run):
+            text = (
+                f"The text before token {token.position:,} of context {token.branch.number} ends in a space."
+            )
+            advice = (
+                "Most words' tokens begin with their own space, so the model expects no word after a lone one. "
+                "Leave the space out, or pass heal=True to generate()."
+            )
+            finding = Finding(
+                "A prompt that ends in a space", run, text, advice, record or token.time, token.time
+            )
+            self._note(run, finding, adds=1)
 
     def guest_ran(self, run: ActiveRun, unbroken: float, time: float) -> None:
         if unbroken >= _GREEDY_SECONDS:
@@ -252,6 +266,15 @@ class Findings:
                 )
                 for run in stuck:
                     self._note(run, Finding("Runs waiting on each other", run, text, advice, now, now))
+
+
+def _ends_in_own_space(last: Token | None) -> bool:
+    """Returns whether the program's text ends in a space. A message's last spaces count as the template's."""
+    if not (last and last.piece.endswith(b" ")):
+        return False
+    while last.origin == "template" and last.piece.isspace() and last.previous:
+        last = last.previous
+    return last.origin in ("text", "message")
 
 
 def _is_aside(run: ActiveRun) -> bool:

@@ -191,6 +191,7 @@ class Traffic:
         token.delayed = bool(before and before.time < run.activity.resumed)
         if record := run.find_pass(token.pass_id):
             record.token = token
+        self.findings.picked(run, token, record)
         if token.origin == "scored":
             return
         follows = before and before.source and before.kind != "prompt" and not token.delayed
