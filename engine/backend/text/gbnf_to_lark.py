@@ -17,6 +17,9 @@ from typing import NamedTuple
 from engine.backend.text import lark
 from engine.backend.text.gbnf import Node, Ranges
 
+# A move has the characters that may come next, and their *joint*: the sequence or repeat that leads to them.
+_Move = tuple[Node, frozenset[Node]]
+
 _MOST_STEPS = 1_000_000  # The analysis gives up after about a second. Then every part is split.
 
 
@@ -68,7 +71,7 @@ class _Ends(NamedTuple):
 
 
 class _Analysis:
-    """Finds the parts to split. It runs an automaton whose states are the sets of characters just matched.
+    """Finds the parts to split. It runs an automaton whose states are the moves that can come next.
 
     The automaton does not count repeats, and a rule may return to any place that uses it. So it allows more
     texts than the grammar does, and it can only split too much.
@@ -80,11 +83,11 @@ class _Analysis:
         self._parents: dict[Node, Node] = {}
         self.rules = {name: self._expanded(body) for name, body in rules.items() if name not in regular}
         self._ends = dict.fromkeys(self.rules, _Ends())
-        # A character maps to those that may follow it, each with the sequence or repeat that joins the two.
-        self._follows: dict[Node, dict[Node, set[Node]]] = defaultdict(lambda: defaultdict(set))
+        self._follows: dict[Node, list[_Move]] = defaultdict(list)
         before = None
         while before != self._ends:
             before = dict(self._ends)
+            self._follows.clear()
             for name, body in reversed(self.rules.items()):
                 self._ends[name] = self._link(body)
 
@@ -141,9 +144,9 @@ class _Analysis:
         return _Ends(first, last, empty)
 
     def _join(self, last: frozenset[Node], joint: Node, first: frozenset[Node]) -> None:
-        self._spend(len(last) * (1 + len(first) // 32))
+        self._spend(len(last))
         for node in last:
-            self._follows[node][joint] |= first
+            self._follows[node].append((joint, first))
 
     def _rival_joints(self) -> set[frozenset[Node]]:
         """Returns each set of joints through which one text can go on with one character.
@@ -151,7 +154,7 @@ class _Analysis:
         If a terminal ends at one of them, terminals must end at all of them.
         """
         groups, seen = set(), set()
-        pending = [[(self.rules["root"], set(self._ends["root"].first))]]
+        pending = [frozenset([(self.rules["root"], self._ends["root"].first)])]
         while pending:
             by_ranges: dict[Ranges, list[tuple[Node, Node]]] = defaultdict(list)
             for joint, nodes in pending.pop():
@@ -160,13 +163,13 @@ class _Analysis:
                     by_ranges[node.ranges or ((-1, -1),)].append((joint, node))  # -1 stands for any token.
             for overlapping in self._overlaps(list(by_ranges)):
                 taken = [move for ranges in overlapping for move in by_ranges[ranges]]
-                joints, state = map(frozenset, zip(*taken, strict=True))
-                self._spend(len(state))
-                if len(joints) > 1:
+                moves = [move for _, node in taken for move in self._follows[node]]
+                self._spend(len(taken) + len(moves))
+                if len(joints := frozenset(joint for joint, _ in taken)) > 1:
                     groups.add(joints)
-                if state not in seen:
+                if (state := frozenset(moves)) not in seen:
                     seen.add(state)
-                    pending.append([move for node in state for move in self._follows[node].items()])
+                    pending.append(state)
         return groups
 
     def _overlaps(self, sets: list[Ranges]) -> set[frozenset[Ranges]]:

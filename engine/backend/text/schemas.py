@@ -7,10 +7,11 @@ express. `unique_items` enforces it beside the grammar.
 
 import itertools
 import json
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
+
+import regex
 
 from engine.backend.text.string_formats import FORMATS
 
@@ -33,6 +34,11 @@ _CONSTRAINTS = {
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _ALL_TYPES = frozenset([*_TYPES.values(), "number"])
 _DECIMAL = "^(?!^[-+.]*$)"  # Pydantic's pattern for a Decimal begins so. llguidance has no lookahead.
+# A lookahead at the very start is one more pattern that the string must match.
+_LOOKAHEADS = regex.compile(
+    r"(?s)\^(?:\(\?=(?P<ahead>(?&inner))\))+(?P<rest>.*)"
+    r"(?(DEFINE)(?P<inner>(?:\\.|\[(?:\\.|[^\]\\])*+\]|\((?&inner)\)|[^()\[\\])*+))"
+)
 
 
 class Unenforceable(ValueError):
@@ -82,13 +88,13 @@ def on_one_line(schema: Schema) -> Schema:
 
 def refusal(message: str) -> ValueError:
     """Returns the error for one of llguidance's. Its advice to ignore the keyword is left out."""
-    if found := re.search(r"Unimplemented keys: \[(.*?)\]", message):
+    if found := regex.search(r"Unimplemented keys: \[(.*?)\]", message):
         return Unenforceable(f"no grammar is known for the keyword {found[1]} as it is used here")
-    if found := re.search(r"Unknown format: (\S+)", message):
+    if found := regex.search(r"Unknown format: (\S+)", message):
         return Unenforceable(f'no grammar is known for the format "{found[1]}"; give a pattern in its place')
     if "oneOf constraints are not supported" in message:
         return Unenforceable("the options of a oneOf may overlap; use anyOf, or give each a constant tag")
-    return ValueError(message)
+    return Unenforceable(message) if "not supported" in message else ValueError(message)
 
 
 def referred(root: Schema, reference: Any) -> Any:
@@ -149,6 +155,9 @@ class _Rewriter:
         if _is_decimal(given):
             rest = {"pattern": "^" + given["pattern"].removeprefix(_DECIMAL)}
             yield "pattern", {"allOf": [rest, {"pattern": "[^-+.]"}]}
+        elif found := _LOOKAHEADS.fullmatch(str(given.get("pattern"))):
+            patterns = [*found.captures("ahead"), found["rest"]]
+            yield "pattern", {"allOf": [{"pattern": f"^(?:{each})"} for each in patterns]}
         if "propertyNames" in given and (keys := self._keys(given["propertyNames"])) is not None:
             yield "propertyNames", keys
         if "oneOf" in given and (marks := self._exclusive(given["oneOf"])):
@@ -188,16 +197,17 @@ class _Rewriter:
     def _exclusive(self, options: list[Any]) -> list[list[Schema]] | None:
         """Returns, for each option of a `oneOf`, further schemas that keep its values out of the others."""
         marks: list[list[Schema]] = [[] for _ in options]
-        for (at, own), (_, other) in itertools.permutations(enumerate(options), 2):
-            if (mark := self._apart(own, other)) is None:
+        types, values = list(map(self._types, options)), list(map(self._values, options))
+        for at, other in itertools.permutations(range(len(options)), 2):
+            if not types[at] & types[other] or _differ(values[at], values[other]):
+                continue
+            if (mark := self._apart(options[at], options[other])) is None:
                 return None
             marks[at] += [mark] * (mark not in marks[at])
         return marks
 
     def _apart(self, own: Any, other: Any) -> Schema | None:
-        """Returns a schema that, together with `own`, allows no value of `other`."""
-        if not self._types(own) & self._types(other) or _differ(self._values(own), self._values(other)):
-            return {}
+        """Returns a schema for objects that, together with `own`, allows no value of `other`."""
         parts, others = (applying(self._root, [each], ("allOf",)) for each in (own, other))
         names = [name for part in applying(self._root, [own]) for name in part.get("properties", ())]
         if not names and not any("required" in part for part in parts):

@@ -16,6 +16,13 @@ def _base64(digit: str) -> str:
     return f"(?:{digit}{{4}})*(?:{digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
 
 
+def _network(bits: int) -> str:
+    """Matches an IPv4 network with a prefix of this length. All bits after the prefix are 0."""
+    steps = (2 ** min(max(end - bits, 0), 8) for end in (8, 16, 24, 32))
+    parts = (_BYTE if step == 1 else f"(?:{'|'.join(map(str, range(0, 256, step)))})" for step in steps)
+    return r"\.".join(parts) + f"/{bits}"
+
+
 # llguidance has the first three, but it allows leap seconds, the year 0, and 29 February in any year.
 _PATTERNS = {
     "date": _DATE,
@@ -29,6 +36,7 @@ _PATTERNS = {
     **dict.fromkeys(("base64", "byte"), _base64("[A-Za-z0-9+/]")),
     "base64url": _base64("[A-Za-z0-9_-]"),
     "ipv4interface": rf"{_BYTE}(?:\.{_BYTE}){{3}}/(?:3[0-2]|[12]?[0-9])",
+    "ipv4network": "|".join(map(_network, range(33))),
     "fraction": "-?[0-9]+(?:/[1-9][0-9]*)?",
     "color": f"#(?:{_HEX}{{3}}){{1,2}}",
     "name-email": r"[A-Za-z]+(?: [A-Za-z]+)* <[\w+-]+(?:\.[\w+-]+)*@[A-Za-z0-9]+(?:[.-][A-Za-z0-9]+)*>",

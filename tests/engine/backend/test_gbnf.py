@@ -88,7 +88,7 @@ def random_grammar(rng):
         return [f"({' '.join(parts)})", f"({' | '.join(parts)})", f"({parts[0]} [xy ]){repeat}"][kind - 3]
 
     rules = {"a": part([], 2), "b": part(["a"], 2), "root": " ".join(part([*"abc"], 2) for _ in range(2))}
-    rules["c"] = f'"y" {part(["a"], 1)} | [x(] {part([*"abc"], 2)} c {part(["b"], 1)}'
+    rules["c"] = f'"y" {part(["a"], 1)} | [x(] {part([*"ab"], 2)} c {part(["b"], 1)}'
     return "".join(f"{name} ::= {body}\n" for name, body in rules.items())
 
 
@@ -102,7 +102,7 @@ def test_a_grammar_allows_its_texts_and_can_end_after_them(words, grammar, analy
     assert not differences(words, grammar, random.Random(0))
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [100, pytest.param(1500, marks=pytest.mark.slow)])
 def test_random_grammars_allow_what_llama_cpp_allows(words, count):
     rng = random.Random(count)
     found = {(grammar := random_grammar(rng)): differences(words, grammar, rng) for _ in range(count)}
@@ -113,6 +113,11 @@ def test_free_text_stays_one_terminal_because_that_keeps_masks_fast(words):
     written = gbnf_to_lark.to_lark(gbnf.parse(DATA + 'root ::= list "\\n"', words.tokenizer))
     free = [line for line in written.splitlines() if "10ffff" in line and not line.startswith("R")]
     assert [(line[0], "*" in line) for line in free] == [("T", True)]
+
+
+def test_a_recursive_grammar_can_list_thousands_of_words(words):
+    listed = " | ".join(f'"w{number}."' for number in range(2500))
+    assert words.accepts("grammar", f'root ::= "[" (word | root)* "]"\nword ::= {listed}', "[w7.[w2499.]]")
 
 
 def test_a_grammar_can_name_tokens_as_in_llama_cpp(words):

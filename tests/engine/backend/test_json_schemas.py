@@ -52,6 +52,11 @@ class Tree(BaseModel, extra="forbid"):
     child: "Tree | None" = None
 
 
+class Owner(BaseModel, extra="forbid"):
+    kind: Literal["owner"] = "owner"
+    of: "Annotated[Owner | Fish, Field(discriminator='kind')]"
+
+
 Pet = Annotated[Cat | Dog, Field(discriminator="kind")]
 Digit = Annotated[int, Field(ge=0, le=12)]
 Shape = Annotated[Wide, Tag("w")] | Annotated[Tall, Tag("t")]
@@ -77,6 +82,7 @@ TYPES = {
     "two keys or more": (Annotated[dict[str, bool], Field(min_length=2)], {"a": True, "b": True}),
     "tags with defaults": (Pet, {"kind": "hound", "young": True}),
     "nested tags": (Annotated[Pet | Fish, Field(discriminator="kind")], {"kind": "fish"}),
+    "recursive tags": (Owner, {"of": {"kind": "owner", "of": {"kind": "fish"}}}),
     "optional tags": (list[Pet | None], [None, {"kind": "cat", "young": False}]),
     "no tags": (
         Annotated[Shape, Discriminator(lambda value: "w" if "width" in value else "t")],
@@ -94,6 +100,7 @@ TYPES = {
     "time": (datetime.time, "23:59:59Z"),
     "IPvAnyAddress": (pydantic.IPvAnyAddress, "::1"),
     "IPv4Interface": (ipaddress.IPv4Interface, "10.0.0.1/24"),
+    "IPv4Network": (ipaddress.IPv4Network, "172.16.0.0/12"),
     "Any": (Any, {"a": [1, None]}),
 }
 ANSWER = {"properties": {"n": {"enum": [1, 2]}}, "required": ["n"], "additionalProperties": False}
@@ -110,6 +117,7 @@ SCHEMAS = [
     ({"type": "array", "items": {"enum": [1, True, "1", [1]]}, "uniqueItems": True}, [1, True, "1", [1]]),
     ({"type": "object", "propertyNames": {"pattern": "^x[ab]$"}, "minProperties": 2}, {"xb": 1, "xa": 1}),
     (DECIMAL, "-1.5"),
+    ({"type": "string", "pattern": r"^(?=.*[)a])(?=.*(1|2))[a-c0-9)]{3,5}$"}, "b2a"),
     ({"anyOf": [{"type": "number"}, DECIMAL | {"pattern": DECIMAL["pattern"] + "|(?=x)"}]}, 1.5),
     # These are names of properties and constant values, and no keywords.
     ({"properties": {"uniqueItems": {"const": {"format": "path"}}}}, {"uniqueItems": {"format": "path"}}),
@@ -212,7 +220,7 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         ({"type": "object", "minProperties": "2"}, "is not valid"),
         ({"oneOf": 3}, "is not valid"),
         ({"$ref": "#/$defs/Missing"}, "is not valid"),
-        ({"type": "string", "pattern": "^(?=a)"}, "is not valid"),
+        ({"type": "string", "pattern": "^(?!a)"}, "cannot be enforced"),
         ({"type": "string", "format": "isbn"}, 'cannot be enforced: .* format "isbn"'),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "cannot be enforced: .* oneOf may overlap"),
         ({"type": "array", "contains": {"const": 1}}, 'cannot be enforced: .* "contains"'),
