@@ -208,13 +208,14 @@ def test_a_text_and_its_inferlet_give_the_same_tokens_whatever_the_text_holds(op
 
 def test_a_stop_a_debugger_and_the_engines_death_leave_the_text_so_far(open_window, exact_gguf):
     user = inspecting(open_window(exact_gguf))
-    panel = opened(user, "1, 2, 3,", max_tokens=1500, temperature=0)
+    panel = opened(user, "".join(f"{n}\n" for n in range(25)), max_tokens=1500, temperature=0)
 
     def under_way():
         length = len(panel.editor.shown)
         user.click(panel.run_button)
         user.wait(lambda: len(panel.editor.shown) > length + 4)
         assert (panel.editor.isReadOnly(), panel.run_button.text()) == (True, "Stop")
+        assert panel.editor.viewport().rect().contains(panel.editor.point_of(len(panel.editor.shown) - 1))
         return panel.runner.live.run
 
     under_way()

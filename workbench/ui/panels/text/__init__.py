@@ -62,7 +62,7 @@ class TextPanel(Panel):
         editor.edited.connect(runner.note_edit)
         editor.undoAvailable.connect(lambda _: self._show_state())
         editor.rival_picked.connect(runner.go_on_from)
-        runner.began.connect(editor.begin_undo_step)
+        runner.began.connect(editor.begin_run)
         runner.advanced.connect(self._show_passage)
         runner.changed.connect(self._show_state)
         self.samplers.changed.connect(self._store)

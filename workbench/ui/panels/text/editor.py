@@ -100,16 +100,18 @@ class PassageEditor(QPlainTextEdit):
         self.coloured = coloured
         self.recolour()
 
-    def begin_undo_step(self) -> None:
+    def begin_run(self, generates: bool) -> None:
         """One undo takes back all that `show_passage` changes from now on."""
         self._joins = False
+        if generates:
+            self._show_end()
 
     def show_passage(self) -> None:
-        """Brings the box up to date with the passage."""
-        old, new, bar = self.shown, self.passage.text, self.verticalScrollBar()
+        """Brings the box up to date with the passage. It follows the text's end while that is in view."""
+        old, new = self.shown, self.passage.text
         if new == old:
             return
-        kept, following = shared_length(old, new), bar.value() == bar.maximum()
+        kept, end = shared_length(old, new), self.cursorRect(self._cursor_at(len(old)))
         self.shown, self.offsets, self._writing = new, _Offsets(new), True
         cursor = QTextCursor(self.document())
         (cursor.joinPreviousEditBlock if self._joins else cursor.beginEditBlock)()
@@ -118,9 +120,8 @@ class PassageEditor(QPlainTextEdit):
         cursor.insertText(new[kept:])
         cursor.endEditBlock()
         self._writing, self._joins = False, True
-        if following:
-            self.moveCursor(QTextCursor.MoveOperation.End)
-            bar.setValue(bar.maximum())
+        if end.top() < self.viewport().height():
+            self._show_end()
 
     def show_selection(self) -> None:
         """Marks the selected token or word, and scrolls to it if it is new."""
@@ -207,6 +208,10 @@ class PassageEditor(QPlainTextEdit):
                 painter.fillRect(box, ink(colour))
                 painter.setPen(ink(self._hub.theme.colours.base))
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, "…")
+
+    def _show_end(self) -> None:
+        self.moveCursor(QTextCursor.MoveOperation.End)
+        self.ensureCursorVisible()
 
     def _cursor_at(self, index: int) -> QTextCursor:
         cursor = QTextCursor(self.document())

@@ -24,7 +24,7 @@ class _Request(NamedTuple):
 
 
 class PassageRunner(QObject):
-    began = Signal()  # A run is about to change the passage.
+    began = Signal(bool)  # A run is about to change the passage. The flag is set if it generates.
     advanced = Signal(bool)  # The passage may have changed. The flag is set if its earlier tokens have too.
     changed = Signal()  # `busy`, `live` or `last` has changed.
 
@@ -120,7 +120,7 @@ class PassageRunner(QObject):
 
     async def _run(self, request: _Request) -> None:
         self.writing, self._missed = True, self._hub.session.missed
-        self.began.emit()
+        self.began.emit(not request.scores)
         if request.cut is not None:
             self._passage.cut(request.cut)
         prompt, arguments = self._passage.prompt(self.model, request.rival), self._arguments()
