@@ -42,7 +42,7 @@ import inferlet
 async def main():
     request = await inferlet.chat_request()
     ctx = request.context()
-    answer = await ctx.generate(20, temperature=1.5)
+    answer = await ctx.generate(5, temperature=1.5)
     return {"role": "assistant", "content": answer, "ids": request.finish(ctx)["ids"]}
 """
 _CHAT_SIZES, _LINEAR = (4, 100, 400), 6
@@ -52,7 +52,7 @@ def measure_chat(product: Product, _: Path, rounds: int | None, __: int) -> bool
     """Sends a chat whole to a new run at each turn. Copies of its first turn make it long."""
 
     def turn(messages: list[dict[str, object]]) -> tuple[float, int, int]:
-        messages.append({"role": "user", "content": f"Say something about the number {len(messages)}."})
+        messages.append({"role": "user", "content": "Go on."})
         run = product.ask(Launch(Program("benchmark.py", _CHAT), [], len(messages)))
         started = time.time()
         product.ask(SendMessage(run, json.dumps({"messages": messages})))
@@ -63,6 +63,7 @@ def measure_chat(product: Product, _: Path, rounds: int | None, __: int) -> bool
         prompt = sum(len(each.tokens) for each in added)
         return added[-1].time - started, prompt, prompt - reused
 
+    print("a chat that is sent whole at each turn\n")
     print(
         "| Messages | Prompt | From the request to its context | Tokens computed for the prompt |\n|---|---|---|---|"
     )

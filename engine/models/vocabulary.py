@@ -58,11 +58,12 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: _Json) -> No
 
     saved = (read_json(folder / "chat_template.json") | settings).get("chat_template")
     named = saved if isinstance(saved, list) else [{"name": "default", "template": saved}]
-    templates = {each["name"]: each["template"] for each in named}
+    templates: dict[str, Any] = {each["name"]: each["template"] for each in named}
     for name, file in TEMPLATE_FILES.items():
         if (folder / file).exists():
             templates[name] = (folder / file).read_text(encoding="utf-8")
-    writer.add_chat_template([{"name": name, "template": templates.get(name)} for name in TEMPLATE_FILES])
+    found = filter(templates.get, TEMPLATE_FILES)
+    writer.add_chat_template([{"name": name, "template": templates[name]} for name in found])
 
 
 def write_named_tokens(writer: gguf.GGUFWriter, folder: Path) -> None:

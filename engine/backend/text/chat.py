@@ -227,8 +227,8 @@ class Chat:
             heads, tail = [whole[: len(whole) - len(chat.answer)]], ""
         else:
             frame = self._render(chat, (*earlier, Message(last.role, _CONTENT)))
-            head, _, tail = frame.rpartition(_CONTENT)
-            heads = [self._render(chat, earlier, True), head] if last.reasoning and earlier else [head]
+            before, _, tail = frame.rpartition(_CONTENT)
+            heads = [self._render(chat, earlier, True), before] if last.reasoning and earlier else [before]
         if (head := next(filter(text.startswith, heads), None)) is None:
             return Conversation(chat.arguments, self._remaining(chat, whole, left, earlier)), text
         # The template writes the end of the turn itself, also where a hand-written loop has appended it.

@@ -85,13 +85,14 @@ class Editor:
             if turn.start < done:
                 continue
             head = tokenizer.spell(pending + new[done : turn.start], added[-1] if added else before)
-            previous = (head or added or [before])[-1]
+            previous = (head or added)[-1] if head or added else before
             if tokenizer.text_of(turn.tokens, previous) == unguarded(turn.text).encode():
                 added += [*head, *turn.tokens]
                 picked.append((len(added) - len(turn.tokens), len(added)))
                 pending, done = "", turn.start + len(turn.text)
         added += tokenizer.spell(pending + new[done:], added[-1] if added else before)
-        shift = -len(added) + len(added := added if keep else self.with_bos(added))
+        spelled, added = len(added), added if keep else self.with_bos(added)
+        shift = len(added) - spelled
         same = 0
         while same < len(added) and keep + same < len(tokens) and added[same] == tokens[keep + same]:
             same += 1

@@ -73,9 +73,9 @@ class Context(Sequence):
     @classmethod
     def open(cls, run: Run, model: ServedModel, conversation: Conversation, caller: Caller) -> "Context":
         backend = model.backend
-        if conversation.arguments.get("tools") and not (
-            backend.template.takes_tools or backend.turns.is_plain
-        ):
+        if isinstance(tools := conversation.arguments.get("tools"), int | float) and tools:
+            raise ValueError("tools must be a list of definitions")
+        if tools and not (backend.template.takes_tools or backend.turns.is_plain):
             text = f"The chat template of {model.name} ignores tools, so the model will not see them."
             run.events.warn_once(f"tools on {model.name}", text)
         return cls._opened(run, model, _State(conversation), caller)

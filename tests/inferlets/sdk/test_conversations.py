@@ -53,6 +53,10 @@ def test_templates_get_the_named_tokens_and_tools_pick_their_own_template(lab, t
     assert not result.of(events.Notice)
 
 
+def test_tools_that_are_no_list_are_refused(lab):
+    assert "tools must be a list" in lab.do("inferlet.Context(tools=5)").failure.message
+
+
 def test_a_generated_call_and_a_typed_one_can_be_answered_alike(lab):
     generated, typed = lab.do(f"""
         contexts = ctx, other = [inferlet.Context(tools={TOOLS}) for _ in range(2)]
