@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from engine.models import hf_cache, ollama, search_folders
+from engine.models.architectures import REFUSED
 from engine.models.choice import downloaded_gguf
 from engine.models.file_checks import companion_in, parts_of
 from engine.models.gguf_names import models_among, quantization_of
@@ -143,6 +144,10 @@ def _in_folder(folder: Path, place: str, seen: set[Path], depth: int = 0) -> Ite
             for model in _safetensors(folder, place):
                 seen.add(converted := Folder(folder, None).converted)
                 yield replace(model, unconverted=not converted.exists())
+                for file in sorted(set(converted.parent.glob("*.gguf")) - {converted}):
+                    seen.add(file)
+                    suffix = ":" + file.stem.rsplit("-", 1)[-1]
+                    yield StoredModel(model.source + suffix, file.stat().st_size, model.name + suffix, place)
         for entry in entries:
             with suppress(OSError):
                 if entry.name.startswith("."):
@@ -177,6 +182,7 @@ def _safetensors(folder: Path, place: str) -> Iterator[StoredModel]:
         if (index := folder / "model.safetensors.index.json").exists():
             weights = [folder / name for name in set(json.loads(index.read_bytes())["weight_map"].values())]
         generates = saved_model.generates_text(config) or not config.get("architectures")
-        if weights and generates and not saved_model.problem_of(saved_model.file_names(folder), config):
+        loads = generates and config.get("model_type") not in REFUSED
+        if weights and loads and not saved_model.problem_of(saved_model.file_names(folder), config):
             size = sum(file.stat().st_size for file in weights)
             yield StoredModel(str(folder), size, Folder(folder, None).name, place, unconverted=True)

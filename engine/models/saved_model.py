@@ -59,6 +59,8 @@ def problem_of(files: Collection[str], config: Config) -> str | None:
         return unusual
     if kind == "exaone4" and config.get("sliding_window") and config.get("num_hidden_layers") != 64:
         return "llama.cpp gives EXAONE 4 its sliding window only if it has 64 layers"
+    if text.get("model_type") == "gemma3n_text" and text.get("final_logit_softcapping", 30) != 30:
+        return "llama.cpp always caps Gemma 3n's logits at 30"
     if not any(name in files for name in _VOCABULARY_FILES):
         return "it has no tokenizer.json"
     return None

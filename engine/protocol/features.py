@@ -16,7 +16,7 @@ _REFUSALS: dict[Feature, tuple[str, str]] = {
     "layers": ("read or steer its layers", _UNUSUAL),
     "attention": ("show its attention", _UNUSUAL),
     "embeddings": ("read hidden states as embeddings, or feed them back", _UNUSUAL),
-    "adapters": ("train adapters", "its layers differ in their Q, K and V"),
+    "adapters": ("train adapters", "not every layer has Q, K and V projections of one shape"),
 }
 
 

@@ -77,6 +77,8 @@ def correct_settings(model: Any) -> None:
         writer.add_sliding_window(config["sliding_window"])
     if writer.arch in ("gemma3", "gpt-oss") and (kinds := config.get("layer_types")):
         writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in kinds])
+    if writer.arch in ("gemma4", "muse-glimmer") and not config.get("final_logit_softcapping"):
+        writer.add_final_logit_softcapping(0.0)  # Without the key, llama.cpp caps the logits at 30.
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     if rope.get("rope_type", rope.get("type")) == "yarn":
         writer.add_bool("workbench.truncates_yarn", rope.get("truncate", True))

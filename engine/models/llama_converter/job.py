@@ -72,7 +72,7 @@ class Converter:
         architecture = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
         if architecture not in conversion.TEXT_MODEL_MAP:
             problem = f"its architecture is {architecture!r}, which this release's llama.cpp does not know"
-            raise self._saved.cannot_convert(name, problem)
+            raise EngineError(f"Cannot convert {name}: {problem}.")
         kind = conversion.get_model_class(architecture)
         if (target := import_module("gguf").MODEL_ARCH_NAMES[kind.model_arch]) not in SERVED:
             problem = REFUSED.get(target, f"of the architecture {target!r}")

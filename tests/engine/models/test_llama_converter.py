@@ -23,6 +23,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from engine.models import fetch_and_convert
 from engine.models.llama_converter import archive
+from engine.models.sources import Folder
 from engine.protocol import events
 from engine.protocol.commands import ListModels, LoadModel, SetFolder
 from engine.protocol.errors import EngineError
@@ -225,6 +226,7 @@ VARIANTS = {
         "mistral3", FAMILIES["ministral3"] | {"model_type": "ministral3"}, TOWER
     ),
     "gemma 4 with one head size": lambda folder: save(folder, "gemma4_text", global_head_dim=32),
+    "gemma 4 without a cap": lambda folder: save(folder, "gemma4_text", final_logit_softcapping=None),
     "ministral with sentencepiece": lambda folder: save(folder, "ministral3", tiny_models.sentencepiece()),
     "granite with rope": lambda folder: save(folder, "granitemoehybrid", position_embedding_type="rope"),
     "nemotron with experts": lambda folder: save(
@@ -436,11 +438,14 @@ def test_what_cannot_be_converted_costs_no_large_download(hub, new_home, changes
 
 def test_a_folder_of_another_family_is_listed(new_home, tmp_path):
     folder = shutil.copytree(tiny_families.saved("lfm2")[0], tmp_path / "mine" / "lfm")
+    recurrent = shutil.copytree(folder, folder.with_name("mamba"))
+    (recurrent / "config.json").write_text('{"model_type": "mamba", "architectures": ["MambaForCausalLM"]}')
+    (exact := Folder(folder, "F32").converted).parent.mkdir(parents=True)
+    shutil.copy(tiny_families.saved("lfm2")[1], exact)
     with Engine() as engine:
         engine.ask(SetFolder(str(folder.parent), True))
-        assert [model.unconverted for model in engine.ask(ListModels()) if model.source == str(folder)] == [
-            True
-        ]
+        listed = [each for each in engine.ask(ListModels()) if each.source.startswith(str(tmp_path))]
+    assert {each.source: each.unconverted for each in listed} == {str(folder): True, f"{folder}:F32": False}
 
 
 @pytest.mark.slow
