@@ -7,7 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from workbench.state.session.run_state import RunState
-from workbench.state.spelling import bits
+from workbench.state.spelling import bits, percent
 from workbench.state.tokens.branches import Token, logarithm
 
 MEASURES = ("Probability", "Surprise", "Entropy", "Rank", "Latency")
@@ -44,7 +44,7 @@ def _surprise(token: Token) -> float | None:
     return surprise_level(logarithm(distribution.probs[-1]) if logprob is None else logprob)
 
 
-SURPRISE = Scale("Surprise", "1 in 100 million", "certain", _surprise, steep=True)
+SURPRISE = Scale("Surprise", percent(_RAREST), "100%", _surprise, steep=True)
 
 
 def scale_of(measure: str, run: RunState) -> Scale:

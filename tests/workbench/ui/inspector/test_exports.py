@@ -114,10 +114,10 @@ def test_the_chosen_measure_colours_every_view_and_the_page(user, reference, tmp
     levels = 1 - reference.logprobs(ids)[range(2, len(ids) - 1), ids[3:]] / np.log(1e-8)
     user.pick(user.window.panel(TokensPanel).measure, "Surprise")
     for colouring in (user.show(BranchesPanel).view.colouring, user.show(ComparePanel).runs.colouring):
-        assert colouring.low.text() == "Surprise: 1 in 100 million"
+        assert colouring.low.text() == "Surprise: 1e-6%"
         assert [colouring.shade(token).bar for token in tokens] == pytest.approx(levels, abs=1e-3)
     page = user.save("Export: Coloured text as HTML…", tmp_path / "t.html").decode()
-    assert "Surprise 1 in 100 million" in Page(page).text
+    assert "Surprise 1e-6%" in Page(page).text
     bars, opacities = zip(*re.findall(r"100%/(\d+)% 2px no-repeat,#\w{6}(\w\w)", page), strict=True)
     assert list(map(int, bars)) == pytest.approx(100 * levels, abs=0.6)
     assert int(opacities[levels.argmin()], 16) > 2 * int(opacities[levels.argmax()], 16)

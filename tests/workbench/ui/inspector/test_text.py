@@ -64,7 +64,7 @@ def test_colours_tooltips_and_keys_follow_the_models_probabilities(user, referen
     )
     for measure, ends, levels in (
         ("Probability", ("0", "1"), np.exp(own)),
-        ("Surprise", ("1 in 100 million", "certain"), 1 + own / math.log(1e8)),
+        ("Surprise", ("1e-6%", "100%"), 1 + own / math.log(1e8)),
         ("Entropy", ("6+ bits", "0"), 1 - (entropies / 6).clip(max=1)),
         ("Rank", ("100+", "1"), 1 - (np.log10(ranks) / 2).clip(max=1)),
     ):
