@@ -100,6 +100,8 @@ async def read(context: Context, end: int, ends: bool) -> list[Part]:
         raise ValueError("no generation is under way in an assistant's turn")
     tokens = context.tokens[reading.position : end]
     context.reading = None if ends else Reading(reading.reader, reading.position + len(tokens))
+    if reading.reader.is_quick(len(tokens)):
+        return reading.reader.read(tokens, ends)
     return await asyncio.to_thread(reading.reader.read, tokens, ends)
 
 

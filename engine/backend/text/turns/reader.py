@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.backend.text.tokenizer import Tokenizer, unguarded
+from engine.backend.text.turns import scanner
 from engine.backend.text.turns.format import TurnFormat
 from engine.backend.text.turns.parser import Part, TurnParser
 from engine.backend.text.turns.schemas import Tools
+
+_QUICK_TOKENS = 4096  # Parsing a turn of this length takes about as long as a trip to another thread.
 
 
 class TurnReader:
@@ -19,6 +22,7 @@ class TurnReader:
         self._turns, self._tokenizer, self._tools, self._before = turns, tokenizer, tools, before
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # This may be the start of a marker's spelling.
+        self._length = len(before)
         self._prefix: str | None = None
         self._parser: TurnParser | None = None
 
@@ -29,9 +33,14 @@ class TurnReader:
             self._prefix = self._text(self._before, 0, True)
         return self._prefix
 
+    def is_quick(self, count: int) -> bool:
+        """Returns whether the event loop can afford to read so many more tokens itself."""
+        return self._length + count <= _QUICK_TOKENS and scanner.is_loaded()
+
     def read(self, tokens: Sequence[int], ends: bool) -> list[Part]:
         """Returns the parts that the tokens have made certain. If the turn `ends`, that is all the rest."""
         self._parser = parser = self._parser or self._turns.parser(self.prefix, self._tools)
+        self._length += len(tokens)
         skipped = min(self.repeated, len(self._tokenizer.to_bytes(tokens))) if self.repeated else 0
         self.repeated -= skipped
         parts = parser.feed(self._text(tokens, skipped, ends))

@@ -31,6 +31,10 @@ def _library() -> ModuleType:
     return chat_parsing
 
 
+def is_loaded() -> bool:
+    return bool(_library.cache_info().currsize)
+
+
 @cache
 def preload() -> None:
     """Imports the library on a thread of its own, so that loading a model does not wait for it."""
