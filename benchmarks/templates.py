@@ -67,6 +67,16 @@ _CONVERSATIONS = {
 }
 
 
+def tokenizer_of(writer: gguf.GGUFWriter, path: Path) -> Tokenizer:
+    """Writes a GGUF file that has only a vocabulary, and loads it."""
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    options = llama.llama_model_default_params()
+    options.vocab_only = True
+    return Tokenizer(Vocabulary(llama.llama_model_load_from_file(bytes(path), options), path))
+
+
 class Model:
     """One template, with our tokenizer and transformers'."""
 
@@ -88,12 +98,7 @@ class Model:
         (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
         writer = gguf.GGUFWriter(file := folder / "vocabulary.gguf", "llama")
         write_vocabulary(writer, folder, {"model_type": "llama", "vocab_size": vocabulary.get_vocab_size()})
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-        options = llama.llama_model_default_params()
-        options.vocab_only = True
-        self.ours = Tokenizer(Vocabulary(llama.llama_model_load_from_file(bytes(file), options), file))
+        self.ours = tokenizer_of(writer, file)
         self.chat = Chat(self.ours, ChatTemplate(source, "<s>", "</s>"))
 
     def text(self, messages: list[dict[str, Any]], arguments: dict[str, Any], is_open: bool = True) -> str:

@@ -57,8 +57,8 @@ def write_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: _Json) -> No
     write_named_tokens(writer, folder)
 
     saved = (read_json(folder / "chat_template.json") | settings).get("chat_template")
-    named = saved if isinstance(saved, list) else [{"name": "default", "template": saved}]
-    templates: dict[str, Any] = {each["name"]: each["template"] for each in named}
+    listed: list[_Json] = saved if isinstance(saved, list) else [{"name": "default", "template": saved}]
+    templates = {each["name"]: each["template"] for each in listed}
     for name, file in TEMPLATE_FILES.items():
         if (folder / file).exists():
             templates[name] = (folder / file).read_text(encoding="utf-8")

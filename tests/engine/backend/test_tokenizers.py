@@ -4,21 +4,20 @@ import json
 import random
 
 import gguf
-import llama_cpp.llama_cpp as llama
 import pytest
 import regex
 from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
-from engine.backend.native.vocabulary import Vocabulary
+from benchmarks.templates import tokenizer_of
 from engine.backend.text.chat import Chat, Conversation
 from engine.backend.text.dialect import Message
 from engine.backend.text.edits import ChatTokens
 from engine.backend.text.grammar import Grammars
 from engine.backend.text.splitting import split_pattern
 from engine.backend.text.template import ChatTemplate
-from engine.backend.text.tokenizer import MID_TEXT, Tokenizer
+from engine.backend.text.tokenizer import MID_TEXT
 from engine.models.convert import convert
 from engine.models.vocabulary import write_vocabulary
 from tests import tiny_models
@@ -77,12 +76,7 @@ class Pair:
         for key, value in dict(changes).items():
             del writer.kv_data[0][key]
             writer.add_string(key, value)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.close()
-        options = llama.llama_model_default_params()
-        options.vocab_only = True
-        self.ours = Tokenizer(Vocabulary(llama.llama_model_load_from_file(bytes(path), options), path))
+        self.ours = tokenizer_of(writer, path)
         self.chat = Chat(self.ours, ChatTemplate(template, "<s>", "</s>"))
         self.conversation, self.tokens, self.picked = Conversation(), [], []
 
