@@ -55,7 +55,7 @@ class ChatView(QWidget):
         self._hub, self._chats, self._answers, self._editors = hub, chats, answers, editors
         self.transcript = transcript = Transcript(hub.theme, answers)
         self.field = MessageField("Message", 10)
-        self.field.setPlaceholderText("Send a message. Shift+Enter breaks the line.")
+        self.field.setPlaceholderText("Send a message")
         self.send_button = configure(push("Send", "", self._send_or_stop), objectName="primary")
         self.send_button.setFixedSize(18 * GAP, self.field.height())
         self.colour = configure(QCheckBox("Colour tokens"), checked=hub.settings.chat_colours)
@@ -271,7 +271,7 @@ class ChatView(QWidget):
         self.transcript.arrange()
         self._offer_end()
         self.send_button.setText("Stop" if self.busy else "Send")
-        self.send_button.setToolTip("Esc" if self.busy else "Enter")
+        self.send_button.setToolTip("Esc" if self.busy else "Enter. Shift+Enter breaks the line.")
         speeds = (turn.speed for turn in reversed(self.chat.path()) if turn.speed)
         used = next((speed.prompt + speed.tokens for speed in speeds), 0)
         text = f"Context: {counted(used, 'token')}"

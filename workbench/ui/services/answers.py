@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from workbench.state.chat.reply import Reply, successor, with_rival
 from workbench.state.chat.setup import Responder
 from workbench.state.chat.tree import ROOT, Chat, Origin, Turn
 from workbench.state.session.run_state import RunState
+from workbench.state.spelling import counted
 from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 from workbench.ui.services.chat_programs import ChatPrograms, Kit
@@ -35,7 +37,7 @@ from workbench.ui.services.source_links import Sources
 MOST_ROUNDS = 10  # After so many answers in a row that call tools, the user has to ask for more.
 KEPT_RUNS = 20  # Each run holds its whole prompt, so a long chat would otherwise fill the memory.
 _RANDOM_SEEDS = 10**9
-_FRAME_MS = 70
+_FRAME_MS, _CPU_SHARE = 70, 0.1
 _NO_RESULT = "Error: the user stopped the call."
 
 
@@ -90,7 +92,10 @@ class Answers(QObject):
             return "Loading the model…" if self.programs.models.loading else "Starting…"
         if run.status == "paused":
             return "Paused in the debugger"
-        return "Writing…" if run.tree.generated else "Reading…"
+        if run.tree.generated or not run.tree.branches:
+            return "Writing…" if run.tree.generated or job.turn.content else "Starting…"
+        prompt = run.tree.branches[0]
+        return f"Reading {counted(max(prompt.length - prompt.reused, 0), 'token')}…"
 
     def picks(self, turn: Turn) -> list[Pick]:
         return job.reply.picks() if (job := self._job_of(turn)) and job.reply else unpack(turn.picks)
@@ -271,8 +276,10 @@ class Answers(QObject):
             if job.reply and job.turn.ending == "unfinished" and (turn := job.reply.progress()):
                 job.turn, changed = turn, True
                 job.chat.update(turn)
-        if changed:
+        if changed:  # A long list or code block is laid out again whenever it grows, so it gets fewer frames.
+            started = time.thread_time()
             self._chats.note()
+            self._frame.setInterval(max(_FRAME_MS, int(1e3 * (time.thread_time() - started) / _CPU_SHARE)))
         if not self._jobs:
             self._frame.stop()
 
