@@ -1,6 +1,8 @@
 """Computes distributions and draws from one row of logits, or from its softmax if the batch has that."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from engine.backend.sampling import choice_record
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
 from engine.backend.sampling.softmax import Ids, Softmax
-from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler, Xtc
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
 from engine.scheduler.work import Floats, Mask
 
 _LONG = 1024  # From this length on, torch's cumulative sum is faster than NumPy's.
@@ -33,11 +35,11 @@ def sample(
     """Draws a token. `uniform`, in [0, 1), is the only source of randomness."""
     model = Softmax.of(logits)
     if shaper is None:
-        return _draws(model, model, None, sampler, [uniform])[0]
+        return _choose(model, model, None, sampler, [uniform])[0]
     assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
     shaped, allowed = shaper.apply(logits)
     source = model if shaped is logits else Softmax.of(shaped)
-    (choice,) = _draws(model, source, allowed, sampler, [uniform], shaper)
+    (choice,) = _choose(model, source, allowed, sampler, [uniform], shaper)
     shaper.consume(choice.token)
     return choice
 
@@ -47,7 +49,7 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
     model = Softmax.of(logits)
     source = model if allowed is None else Softmax.of(np.where(allowed, model.logits, -np.inf))
     draws = questions.draws.items()
-    choices = {sampler: _draws(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
+    choices = {sampler: _choose(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
     tops = {}
     for temperature, count in questions.tops:
         ids = source.best(count)
@@ -59,23 +61,13 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
     return Answers(model.distribution, choices, tops)
 
 
-def _draws(
-    model: Softmax,
-    source: Softmax,
-    allowed: Mask | None,
-    sampler: Sampler,
-    uniforms: list[float],
-    shaper: Shaper | None = None,
-) -> list[Choice]:
+def _tossed(chance: float, uniforms: list[float], choose: Callable[..., list[Choice]]) -> list[Choice]:
     """Draws once for each uniform number, which first decides whether XTC applies."""
-    if (xtc := sampler.xtc) is None:
-        return _choose(model, source, allowed, sampler, uniforms, shaper)
     # Stretching the interval of either outcome gives a new, independent uniform number.
-    chance = xtc.probability
     hits = [uniform / chance for uniform in uniforms if uniform < chance]
     misses = [(uniform - chance) / (1 - chance) for uniform in uniforms if uniform >= chance]
-    applied = iter(_choose(model, source, allowed, sampler, hits, shaper, xtc) if hits else ())
-    spared = iter(_choose(model, source, allowed, sampler, misses, shaper) if misses else ())
+    applied = iter(choose(hits, excludes=True) if hits else ())
+    spared = iter(choose(misses, excludes=False) if misses else ())
     return [next(applied if uniform < chance else spared) for uniform in uniforms]
 
 
@@ -86,9 +78,12 @@ def _choose(
     sampler: Sampler,
     uniforms: list[float],
     shaper: Shaper | None = None,
-    xtc: Xtc | None = None,
+    excludes: bool | None = None,  # It says whether XTC applies, once that is decided.
 ) -> list[Choice]:
     """Draws from `source`, which is `model` after bias, penalties and mask. Ranks come from `model`."""
+    if sampler.xtc and excludes is None:
+        choose = partial(_choose, model, source, allowed, sampler, shaper=shaper)
+        return _tossed(sampler.xtc.probability, uniforms, choose)
     ids: Ids | None
     filters, floor, excluded = sampler, -math.inf, list[int]()
     if sampler.temperature < GREEDY_BELOW:
@@ -103,8 +98,8 @@ def _choose(
         ids = _survivors(source, probs, mass, filters)
         if sampler.typical_p < 1:
             ids = _typical(probs, ids, sampler.typical_p)
-        if xtc:
-            ids, excluded = _without_top_choices(probs, ids, xtc.threshold)
+        if sampler.xtc and excludes:
+            ids, excluded = _without_top_choices(probs, ids, sampler.xtc.threshold)
         weights = probs if ids is None else probs[ids]
         indices, total = _draw(weights, uniforms)
     left = choice_record.Left(filters, ids, weights, total, floor, excluded)

@@ -51,7 +51,7 @@ class _Parser:
         self._advance()
 
     def rules(self) -> dict[str, Node]:
-        rules = {}
+        rules: dict[str, Node] = {}
         while self._kind != "end":
             if self._kind != "rule":
                 raise self._error(f"{self._text[:40]!r} is out of place" if rules else "expected `name ::=`")

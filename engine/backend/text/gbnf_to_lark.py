@@ -180,7 +180,7 @@ class _Analysis:
                 edges[low] ^= {ranges}
                 edges[high + 1] ^= {ranges}
         self._spend(len(edges) * (1 + len(sets) // 32))
-        inside = itertools.accumulate((edges[at] for at in sorted(edges)), set.symmetric_difference)
+        inside = itertools.accumulate((edges[at] for at in sorted(edges)), lambda held, edge: held ^ edge)
         return {frozenset(each) for each in inside if each}
 
 

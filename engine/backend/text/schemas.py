@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import regex
+from blake3 import blake3
 
 from engine.backend.text.string_formats import FORMATS
 
@@ -31,6 +32,8 @@ _CONSTRAINTS = {
     *("pattern", "format", "minLength", "maxLength", "multipleOf", "minimum", "maximum"),
     *("exclusiveMinimum", "exclusiveMaximum"),
 }
+# These keys constrain nothing, but llguidance refuses them beside a recursive reference.
+_HINTS = regex.compile("discriminator|deprecated|nullable|x-(?!guidance).*")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 _ALL_TYPES = frozenset([*_TYPES.values(), "number"])
 _DECIMAL = "^(?!^[-+.]*$)"  # Pydantic's pattern for a Decimal begins so. llguidance has no lookahead.
@@ -74,6 +77,8 @@ def rewritten(root: Schema) -> Rewritten:
     rewriter = _Rewriter(root)
     try:
         schema = rewriter.rewrite(root)
+        if rewriter.copies:
+            schema["$defs"] = schema.get("$defs", {}) | rewriter.copies
     except (TypeError, AttributeError) as error:
         raise ValueError(f"a keyword has a value of the wrong type: {error}") from None
     if rewriter.unique and rewriter.has_other_references:
@@ -123,6 +128,7 @@ def applying(root: Schema, schemas: list[Any], through: tuple[str, ...] = _BRANC
 class _Rewriter:
     def __init__(self, root: Schema) -> None:
         self._root = root
+        self.copies: dict[str, Schema] = {}  # These are to join the root's `$defs`.
         self.unique = self.has_other_references = False
 
     def rewrite(self, given: Any) -> Any:
@@ -130,7 +136,7 @@ class _Rewriter:
             return list(map(self.rewrite, given))
         if not isinstance(given, dict):
             return given
-        schema = dict(given)
+        schema = {key: value for key, value in given.items() if not _HINTS.fullmatch(key)}
         for key, value in given.items():
             if key in _SUBSCHEMAS:
                 schema[key] = self.rewrite(value)
@@ -161,12 +167,23 @@ class _Rewriter:
         if "propertyNames" in given and (keys := self._keys(given["propertyNames"])) is not None:
             yield "propertyNames", keys
         if "oneOf" in given and (marks := self._exclusive(given["oneOf"])):
-            options = zip(schema["oneOf"], marks, strict=True)
-            yield "oneOf", {"anyOf": [{"allOf": [option, *more]} for option, more in options]}
+            yield "oneOf", {"anyOf": list(map(self._narrowed, schema["oneOf"], marks))}
         if "not" in given and (given["not"] is True or given["not"] == {}):
             yield "not", False
         elif isinstance(given.get("not"), dict) and set(given["not"]) == {"type"}:
             yield "not", {"type": sorted(_ALL_TYPES - self._types(given["not"]))}
+
+    def _narrowed(self, option: Any, marks: list[Schema]) -> Any:
+        """llguidance cannot add to a reference that is recursive, so a reference gets a narrowed copy."""
+        is_reference = isinstance(option, dict) and _CONSTRAINTS & set(option) == {"$ref"}
+        target = referred(self._root, option["$ref"]) if is_reference else None
+        if not marks or target is None:
+            return {"allOf": [option, *marks]} if marks else option
+        name = "narrowed-" + blake3(json.dumps([option["$ref"], marks]).encode()).hexdigest(8)
+        if name not in self.copies:
+            self.copies[name] = {}
+            self.copies[name] = {"allOf": [self.rewrite(target), *marks]}
+        return option | {"$ref": f"#/$defs/{name}"}
 
     def _keys(self, names: Any) -> Schema | None:
         """Returns a schema for objects whose keys all fit `names`."""
@@ -181,6 +198,7 @@ class _Rewriter:
         if set(bounds) in ({"enum"}, {"const"}):
             listed = [each for each in self._values(names) or () if isinstance(each, str)]
             return {"properties": dict.fromkeys(listed, True), "additionalProperties": False}
+        pattern: str | None
         if set(bounds) <= {"minLength", "maxLength"}:
             pattern = rf"^[\s\S]{{{bounds.get('minLength', 0)},{bounds.get('maxLength', '')}}}$"
         else:

@@ -243,6 +243,8 @@ def test_json_inside_a_lark_grammar_is_rewritten_or_refused_in_the_same_way(word
     for value in (lark.json_value(schema), f"%json {json.dumps(schema)}"):
         samples = ['={"kind": "cat", "young": true}', '={"young": true}']
         assert [words.accepts("grammar", f'start: "=" {value}', text) for text in samples] == [True, False]
+    recursive = lark.json_value(TypeAdapter(Owner).json_schema())
+    assert words.accepts("grammar", f"start: {recursive}", json.dumps(TYPES["recursive tags"][1]))
     with pytest.raises(ValueError, match="only json_schema enforces uniqueItems"):
         lark.json_value(UNIQUE)
     with pytest.raises(ValueError, match="cannot be enforced: only json_schema enforces uniqueItems"):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from engine.backend.text.schemas import FORMATS, referred
+from engine.backend.text.schemas import referred
+from engine.backend.text.string_formats import FORMATS
 
 Schema = Mapping[str, Any]
 Tools = Sequence[Mapping[str, Any]] | None
@@ -16,6 +17,7 @@ _RULES = frozenset(
     required unevaluatedItems unevaluatedProperties uniqueItems""".split()  # noqa: SIM905
 )
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # These are OpenAI's, Anthropic's and MCP's.
+SHORT_TEXT = 24  # llguidance runs out of fuel if it intersects a much longer count with another regex.
 _MAX_STEPS = 1024  # References can make a small schema stand for billions of alternatives.
 
 _TYPES = {
@@ -60,7 +62,9 @@ def is_bare_text(choice: Schema) -> bool:
     """Returns whether a choice is a string whose rules a grammar can enforce outside JSON's quotes."""
     rules = rules_of(choice) - ({"format"} if FORMATS.get(str(choice.get("format"))) == {} else set())
     is_plain = rules == {"enum"} or rules <= {"minLength", "maxLength", "pattern"}
-    return choice.get("type") == "string" and is_plain and "(?!" not in str(choice.get("pattern"))
+    count = choice.get("maxLength" if {"pattern", "maxLength"} <= rules else "minLength")
+    is_hard = "(?!" in str(choice.get("pattern")) or (isinstance(count, int) and count > SHORT_TEXT)
+    return choice.get("type") == "string" and is_plain and not is_hard
 
 
 def fits(value: Any, types: Any) -> bool:

@@ -128,7 +128,7 @@ def test_dry_xtc_and_top_n_sigma_are_named(user):
     user.click_token(run.tree.branches[0].tokens[-1])
     panel = user.window.panel(DistributionPanel)
     stages = cells(panel.table, "Sampler")
-    assert list(dict.fromkeys(stages)) == ["✕ dry", "✕ xtc", "100.0%", "✕ top-n-sigma"]
+    assert list(dict.fromkeys(stages)) == ["✕ dry", "✕ xtc", "100.0%", "✕ top-nσ"]
     assert "DRY 20, T 1, top-n-sigma 0.3, XTC 1 from 0" in panel.note.text()
 
 

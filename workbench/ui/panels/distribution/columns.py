@@ -13,7 +13,9 @@ from workbench.ui.widgets.table import Column, Table
 
 
 def chance(rival: Rival) -> str:
-    return f"✕ {rival.stage}" if rival.stage else "?" if rival.chance is None else percent(rival.chance)
+    if rival.stage:
+        return "✕ " + rival.stage.replace("-sigma", "σ")  # The whole name would not fit a narrow panel.
+    return "?" if rival.chance is None else percent(rival.chance)
 
 
 def _rank(rank: int | None) -> str:
