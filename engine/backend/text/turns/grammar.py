@@ -5,7 +5,7 @@ and the strings, and leaves each other value to llguidance.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import regex
@@ -13,7 +13,7 @@ import regex
 from engine.backend.text.lark import json_value, literal, marker
 from engine.backend.text.tokenizer import Tokenizer
 from engine.backend.text.turns.calls import NAME, Schemas
-from engine.backend.text.turns.schemas import Schema, as_schema, choices, is_bare_text, rules_of
+from engine.backend.text.turns.schemas import SHORT_TEXT, Schema, as_schema, choices, is_bare_text, rules_of
 from engine.backend.text.turns.spelling import SLOT, Members, Spelling
 
 _MAX_RULES = 10_000
@@ -83,6 +83,10 @@ def _regex(pattern: str) -> str:
     )
 
 
+def _count(least: int, most: int | None) -> str:
+    return f"/(?s:.{{{least},{'' if most is None else most}}})/"
+
+
 def _searched(pattern: str) -> str:
     """Returns a regex for the strings in which a schema's `pattern` finds a match."""
     inner = regex.fullmatch(r"(?s)(\^?+)((?:\\.|[^\\])*?)(\$?)", pattern)
@@ -119,17 +123,17 @@ class _Arguments:
         unfit = [f"the key {key!r}" for key in keys if not regex.fullmatch(pattern, key)]
         return ", ".join([*sorted(rules_of(schema) - _OBJECT_RULES), *unfit])
 
-    def _rule(self, body: Callable[[str], str], prefix: str = "part") -> str:
+    def _rule(self, body: Callable[[str], str], prefix: str = "part", options: str = "") -> str:
         """Adds a rule. `body` gets the rule's name, so that a schema can refer to itself."""
         if (index := len(self._rules)) >= _MAX_RULES:
             raise ValueError("the schemas are too large")
         self._rules.append("")
         name = f"{prefix}_{index}"
-        self._rules[index] = f"{name}: {body(name)}"
+        self._rules[index] = f"{name}{options}: {body(name)}"
         return name
 
-    def _named(self, body: str, prefix: str = "part") -> str:
-        return self._rule(lambda _: body, prefix)
+    def _named(self, body: str, prefix: str = "part", options: str = "") -> str:
+        return self._rule(lambda _: body, prefix, options)
 
     def _object(self, schema: Schema) -> str:
         members, others = self._members, schema.get("additionalProperties", True)
@@ -195,19 +199,38 @@ class _Arguments:
         before, _, after = (self._members.text or "").partition(SLOT)
         if "enum" in schema:
             return f"{_fixed(before)} {literal(schema['enum'][0])} {_fixed(after)}"
-        end = regex.sub(r"[|]", r"\\|", after.strip())
-        most = int(schema["maxLength"]) if "maxLength" in schema else ""
-        terms = [f"/(?s:.{{{int(schema.get('minLength', 0))},{most}}})/", "~" + _regex(_ANY + end + _ANY)]
+        least, most = (
+            int(schema.get("minLength", 0)),
+            int(schema["maxLength"]) if "maxLength" in schema else None,
+        )
+        end, parts = after.strip().replace("|", r"\|"), self._split(after)
+        terms = [*self._unlike(others), "~" + _regex(_ANY + end + _ANY)]
         if "pattern" in schema:
             terms.append(_regex(_searched(schema["pattern"])))
+
+        def fitting(least: int, most: int | None) -> str:
+            return f"({' & '.join([_count(least, most), *terms])})"
+
+        body, head = fitting(least, most), least + len(after)
+        if most is not None and most > max(SHORT_TEXT, head):
+            # llguidance cannot intersect a long count. So the terms hold for the text's head, and the text
+            # stops at a special token or, by a lazy rule, at its first end.
+            body = f"({fitting(least, head)} | {fitting(head, head)} {_count(0, most - head)})"
+            if not (self._tokenizer and self._tokenizer.special.intersection(parts)):
+                text = self._named(f"{body} {literal(after.rstrip())}", options="[lazy]")
+                return f"{_fixed(before)} {text} {_fixed(after[len(after.rstrip()) :])}"
+        # llguidance's lexer is greedy, so the plain text of the end must be in the same terminal.
+        plain = parts[0] if isinstance(parts[0], str) else ""
+        text = self._named(f"{body} {literal(plain) if plain else ''}", "TEXT")
+        return f"{_fixed(before)} {text} {_fixed(after[len(plain) :])}"
+
+    def _split(self, text: str) -> list[str | int]:
+        return self._tokenizer.split_added(text) if self._tokenizer else [text]
+
+    def _unlike(self, others: list[Schema]) -> Iterator[str]:
+        """Yields terms that keep an untyped string from being read as a value that `others` forbid."""
         for other in others if self._members.is_untyped else ():
-            # Such text is harmless if every value of that type is allowed.
             if rules_of(other) or other.get("type") in ("array", "object"):
                 kinds = [other["type"]] if "type" in other else _BEGINNINGS
-                beginnings = [_BEGINNINGS[kind] for kind in kinds if kind in _BEGINNINGS]
-                terms += ["~" + _regex(rf"\s*(?:{each}){_ANY}") for each in beginnings]
-        # llguidance's lexer is greedy, so the plain text of the end must be in the same terminal.
-        first = self._tokenizer.split_added(after)[0] if self._tokenizer else after
-        plain = first if isinstance(first, str) else ""
-        text = self._named(f"({' & '.join(terms)}) {literal(plain) if plain else ''}", "TEXT")
-        return f"{_fixed(before)} {text} {_fixed(after[len(plain) :])}"
+                beginnings = (_BEGINNINGS[kind] for kind in kinds if kind in _BEGINNINGS)
+                yield from ("~" + _regex(rf"\s*(?:{each}){_ANY}") for each in beginnings)

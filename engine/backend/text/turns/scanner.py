@@ -7,19 +7,19 @@ So each search gives a short piece of text to a new `ResponseParser`, whose temp
 import threading
 from functools import cache, lru_cache
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import regex
 
 # A marker is exact text, or a compiled pattern. A pattern, with its lookahead, must have a bounded length.
-Marker = str | regex.Pattern
+Marker: TypeAlias = str | regex.Pattern
 
 _importing = threading.Lock()  # transformers replaces its own module on import, so two threads must not race.
 
 
 class Found(NamedTuple):
     before: str  # No marker begins in this text.
-    index: int | None = None  # This marker comes next. None means that more text is needed.
+    which: int | None = None  # This marker comes next. None means that more text is needed.
     marker: str = ""
 
 

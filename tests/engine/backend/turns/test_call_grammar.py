@@ -7,7 +7,8 @@ import pytest
 
 from engine.backend.text.grammar import Grammars
 from engine.backend.text.tokenizer import Tokenizer
-from engine.backend.text.turns import format_of
+from engine.backend.text.turns import Turn, format_of
+from engine.backend.text.turns.reader import TurnReader
 from engine.backend.text.turns.recognition import family_of
 from tests.engine.backend.turns.forms import FORMS, SCHEMA, TOOLS
 
@@ -24,7 +25,9 @@ NODE = {
 PROPERTIES = {
     "text": {"type": "string"},
     "short": {"type": "string", "minLength": 2, "maxLength": 4},
+    "long": {"type": "string", "minLength": 3, "maxLength": 20_000},
     "code": {"type": "string", "pattern": r"^[A-C]/\d+$"},
+    "slug": {"type": "string", "pattern": "^[a-z]+$", "maxLength": 1000},
     "day": {"type": "string", "format": "date"},
     "path": {"type": "string", "format": "path"},
     "price": {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"},  # This is pydantic's Decimal.
@@ -100,7 +103,7 @@ def admits(name, text, kind="special", tools=TOOLS, **options):
 
 
 def walk(matcher, tokenizer, rng):
-    """Returns a random text of the grammar, or None if it runs long. It leans towards what ends a value."""
+    """Returns random tokens of the grammar, or None if it runs long. It leans towards what ends a value."""
     endings = [b"\n</parameter>", b"</arg_value>", b'<|"|>', "</｜DSML｜".encode(), b'"', b"]", b"}", b")"]
     tokens, planned = [], []
     while len(tokens) < 600:
@@ -117,7 +120,7 @@ def walk(matcher, tokenizer, rng):
             odd = [each for each in options if each > 255 or chr(each) in "\"'\\<>[]{},:\n -1e"]
             planned = [rng.choice(odd if odd and rng.random() < 0.6 else options)]
         if (token := planned.pop(0)) == tokenizer.eos:
-            return tokenizer.to_bytes(tokens).decode()
+            return tokens
         matcher.consume(token)
         tokens.append(token)
     return None
@@ -129,10 +132,13 @@ def check_walks(name, kind, count):
     for tool in RICH:
         grammar = turns.call_grammar(RICH, [tool["name"]])
         schema = jsonschema.Draft202012Validator(tool["parameters"])
-        for text in filter(
+        for tokens in filter(
             None, (walk(grammars.matcher("grammar", grammar), tokenizer, rng) for _ in range(count))
         ):
-            turn = turns.parse("", text, RICH)
+            text, turn = (
+                tokenizer.decode(tokens),
+                Turn.of(TurnReader(turns, tokenizer, RICH, []).read(tokens, True)),
+            )
             assert (turn.reasoning, turn.content) == ("", ""), text
             assert {call["name"] for call in turn.tool_calls} == {tool["name"]}, text
             for call in turn.tool_calls:
@@ -164,6 +170,7 @@ def test_the_grammar_admits_each_kind_of_value(name):
     arguments = {
         "text": "a </ b > c\n",
         "short": "éa",
+        "long": "<b>é</b>",
         "code": "B/12",
         "path": "/tmp/a b",
         "unit": "cm",
