@@ -1,12 +1,13 @@
 """The chat contract, from the client's request through the default program to the client's answer."""
 
 import json
+import re
 
 import pytest
 
 from engine.protocol import commands, events
 from tests.scripted_model import CALL, CONTEXT, STOP, TOOLS, token, without
-from tests.support import in_main, program
+from tests.support import ROOT, in_main, program
 from workbench.client import chat
 from workbench.client.chat import Message, Request, ToolCall
 from workbench.client.programs import read_program
@@ -99,6 +100,13 @@ def test_an_answer_runs_to_the_contexts_end_and_going_on_with_it_computes_little
     assert sum(len(each.tokens) for each in passes if each.reused) >= prompt + 300 - 16
     too_long = answered(scripted, Request([Message("user", "-" * CONTEXT)]))
     assert f"maximum context length is {CONTEXT}" in too_long.problem
+
+
+def test_the_manuals_program_continues_an_answer_from_its_forks(scripted):
+    page = (ROOT / "docs" / "conversations.md").read_text("utf-8")
+    (source,) = [code for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if "chat_request" in code]
+    begun = Message("assistant", "", ids=IDS[:3], open=True)
+    assert whole(answered(scripted, Request([HI, begun]), source)) == ("abcdef", "XYZ", [], "stop", IDS)
 
 
 def test_a_program_of_ones_own_can_decode_by_hand(scripted):

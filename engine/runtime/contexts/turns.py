@@ -83,10 +83,12 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
             if wishes.tool_choice == "required":
                 plan.grammar = backend.turns.call_grammar(tools, wishes.tool_names, not wishes.tool_names)
             elif wishes.tool_choice == "none" and not wishes.constraint:
-                plan.grammar, plan.verbatim = _without_calls(backend.turns), True
+                plan.grammar = _without_calls(backend.turns)
             _plan_thinking(plan, wishes, backend, before.prefix, bool(tools), has_begun=length > start)
 
         await asyncio.to_thread(plan_turn)
+    if wishes.tool_choice == "none" and context.reading:
+        context.reading.reader.tools = None  # A call without a marker counts only if it names a tool.
     if wishes.tool_choice == "required" and not plan.thinking:
         # Llama's calls have no marker, and count only at a turn's start. A forced call counts after any text.
         reader = TurnReader(backend.turns, backend.tokenizer, tools, [])
@@ -111,7 +113,8 @@ async def recap(context: Context) -> tuple[int, list[Part]]:
         raise ValueError("no answer is open")
     reader = _reader(context, start, start)
     context.reading = Reading(reader, len(context.tokens), awaits_generation=True)
-    return start, await asyncio.to_thread(reader.read, context.tokens[start:], False)
+    tokens = context.tokens[start:]
+    return start, await asyncio.to_thread(reader.read, tokens, False) if tokens else []
 
 
 def _answer_start(context: Context) -> int | None:
@@ -164,10 +167,10 @@ def _plan_thinking(
             end_token: int | None = token
         case _:
             end_token = None
-    ids = map(int, re.findall(r"<\[(\d{1,9})\]>", source))
+    ids = set(map(int, re.findall(r"<\[(\d{1,9})\]>", source)))
     if end and kind != "json_schema" and (end in source.replace("\\", "") or end_token in ids):
         return  # The constraint names the end of the thinking, so it governs the thinking too.
-    plan.verbatim |= kind in ("regex", "json_schema", "choices")
+    plan.verbatim = kind in ("regex", "json_schema", "choices")
     if not (turns.open_thinking and closing):
         return
     if turns.may_think(prefix):

@@ -19,7 +19,7 @@ return text, ctx.tokens, text.ids
 """
 
 
-@pytest.mark.parametrize("broken", [" ", " Par", " Pari"])
+@pytest.mark.parametrize("broken", [" ", pytest.param(" Par", marks=pytest.mark.slow), " Pari"])
 def test_a_prompt_that_ends_inside_a_token_goes_on_as_if_it_had_ended_before_it(do, reference, broken):
     expected = reference.greedy(reference.encode(FRANCE), 3)
     whole = reference.tokenizer.decode(expected)
@@ -28,6 +28,7 @@ def test_a_prompt_that_ends_inside_a_token_goes_on_as_if_it_had_ended_before_it(
     assert (text, tokens, ids) == (whole.removeprefix(broken), reference.encode(FRANCE) + expected, expected)
 
 
+@pytest.mark.slow
 def test_a_whole_token_is_drawn_again_and_does_not_count(do, reference):
     expected = reference.greedy(reference.encode(FRANCE), 2)
     assert do(HEALED, PROMPT=FRANCE, OPTIONS={"max_tokens": 2})[1:] == [

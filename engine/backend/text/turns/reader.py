@@ -19,7 +19,8 @@ class TurnReader:
 
     def __init__(self, turns: TurnFormat, tokenizer: Tokenizer, tools: Tools, before: Sequence[int]) -> None:
         self.repeated = 0  # So many of the next bytes have been read already, in other tokens.
-        self._turns, self._tokenizer, self._tools, self._before = turns, tokenizer, tools, before
+        self.tools = tools  # They can be changed until the first tokens are read.
+        self._turns, self._tokenizer, self._before = turns, tokenizer, before
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""  # This may be the start of a marker's spelling.
         self._length = len(before)
@@ -39,7 +40,7 @@ class TurnReader:
 
     def read(self, tokens: Sequence[int], ends: bool) -> list[Part]:
         """Returns the parts that the tokens have made certain. If the turn `ends`, that is all the rest."""
-        self._parser = parser = self._parser or self._turns.parser(self.prefix, self._tools)
+        self._parser = parser = self._parser or self._turns.parser(self.prefix, self.tools)
         self._length += len(tokens)
         skipped = min(self.repeated, len(self._tokenizer.to_bytes(tokens))) if self.repeated else 0
         self.repeated -= skipped
