@@ -7,9 +7,9 @@ from workbench.state.spelling import counted
 
 
 class Attempt:
-    def __init__(self, run: RunState, passage: Passage, prompt: Prompt, max_tokens: int | None) -> None:
-        """`max_tokens` is None if the run only scores."""
-        self.run, self.prompt, self.max_tokens = run, prompt, max_tokens
+    def __init__(self, run: RunState, passage: Passage, prompt: Prompt, scores: bool) -> None:
+        self.run, self.prompt = run, prompt
+        self.scores = scores  # The run generates nothing.
         self.given = 0  # This is the number of the prompt's tokens, once the run has them all.
         self.ending = ""  # This tells the user how the run has ended.
         self._passage, self._text = passage, passage.text
@@ -22,7 +22,7 @@ class Attempt:
         if self.given:
             self._passage.follow(branch.tip)
             return False
-        if self.max_tokens is None:
+        if self.scores:
             given = branch.length * (self.run.status == "finished")
         else:
             given = sum(token.origin == "text" for token in branch.tokens) + len(self.prompt.ids)
@@ -37,9 +37,9 @@ class Attempt:
         run, passage = self.run, self._passage
         if missed:
             passage.cut(0)
-            passage.edit(self._text + editable(run.value or "") * (self.max_tokens is not None))
+            passage.edit(self._text if self.scores else self._text + editable(run.value or ""))
             self.given, self.ending = 0, "The window fell behind the server, and missed some tokens."
-        elif self.max_tokens is None:
+        elif self.scores:
             self.ending = "" if self.given or run.failure else "Stopped."
         elif self.given:
             # A run rewinds the stop token or the stop string that has ended its text.
@@ -47,6 +47,6 @@ class Attempt:
             if run.status != "finished":
                 self.ending = "Cut off by an error." if run.failure else "Stopped."
             elif passage.cut_off:
-                self.ending = f"Cut off after {counted(self.max_tokens, 'token')}."
+                self.ending = f"Cut off after {counted(run.tree.generated, 'token')}."
             else:
                 self.ending = "The text has ended."

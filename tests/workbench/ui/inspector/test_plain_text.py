@@ -9,7 +9,8 @@ import signal
 import pytest
 from PySide6.QtCore import QPoint, Qt
 from PySide6.QtGui import QContextMenuEvent
-from PySide6.QtWidgets import QApplication, QMenu
+from PySide6.QtWidgets import QApplication
+from transformers import AutoTokenizer
 
 from engine.models.convert import convert
 from tests import tiny_models
@@ -52,6 +53,12 @@ def ids_of(run):
     return [token.id for token in run.tree.branches[-1].tokens if not token.rewound]
 
 
+def is_greedy(reference, ids, start, count):
+    """Whether `ids` are `start`, and then `count` times the token that transformers finds likeliest."""
+    likeliest = reference.logits(ids)[len(start) - 1 : -1].argmax(1).tolist()
+    return (ids, len(likeliest)) == (start + likeliest, count)
+
+
 def token_of(panel, word):
     return panel.passage.span_at(panel.passage.text.rindex(word)).tokens[0]
 
@@ -69,13 +76,14 @@ def test_a_text_goes_on_as_in_transformers_is_marked_when_cut_off_and_takes_a_ri
     user.command("View: Write layout")
     panel = opened(user, prompt, max_tokens=4, temperature=0)
     editor, start = panel.editor, reference.encode(prompt)
-    expected = start + reference.greedy(start, 8)
-    run_by(user, panel, lambda: user.press(editor, Qt.Key.Key_Return, CTRL))
-    assert (exact_text(editor), panel.status.text()) == (decode(expected[:-4]), "Cut off after 4 tokens.")
+    first = ids_of(run_by(user, panel, lambda: user.press(editor, Qt.Key.Key_Return, CTRL)))
+    assert (exact_text(editor), panel.status.text()) == (decode(first), "Cut off after 4 tokens.")
     marked = editor.viewport().grab().toImage()
     panel.passage.cut_off = False
     assert editor.viewport().grab().toImage() != marked
-    assert ids_of(run_by(user, panel, panel.run_button)) == expected
+    expected = ids_of(run_by(user, panel, panel.run_button))
+    assert is_greedy(reference, expected, start, 8)
+    assert (first, exact_text(editor)) == (expected[:-4], decode(expected))
 
     # This token is from the first run, and the text keeps its rivals.
     user.click(editor.viewport(), editor.point_of(len(prompt) + 2))
@@ -84,9 +92,9 @@ def test_a_text_goes_on_as_in_transformers_is_marked_when_cut_off_and_takes_a_ri
     column = [each.title for each in table.columns].index("Token")
     run = run_by(user, panel, lambda: user.click_row(table, 2, column))
     probabilities = reference.next_probs(start)
-    other = [*start, rival := int(probabilities.argsort()[-3])]
-    other += reference.greedy(other, 4)
-    assert (ids_of(run), exact_text(editor)) == (other, decode(other))
+    other, rival = ids_of(run), int(probabilities.argsort()[-3])
+    assert is_greedy(reference, other, [*start, rival], 4)
+    assert exact_text(editor) == decode(other)
     assert not any(each.tree.graft for each in user.session.runs)
     assert panel.passage.spans[len(start)].logprob == pytest.approx(math.log(probabilities[rival]), abs=1e-3)
     assert ids_of(run_by(user, panel, panel.retry_button)) == other
@@ -138,11 +146,9 @@ def test_a_score_has_the_odds_of_transformers_and_sets_a_rare_word_apart(user, r
     menu = QApplication.activePopupWidget()
     best = menu.actions()[0].menu().actions()[0]
     menu.hide()
-    assert isinstance(menu, QMenu)
-    run_by(user, panel, best.trigger)
-    assert exact_text(panel.editor) == reference.tokenizer.decode(
-        ids[:first] + reference.greedy(ids[:first], 4)
-    )
+    other = ids_of(run_by(user, panel, best.trigger))
+    assert is_greedy(reference, other, ids[:first], 4)
+    assert exact_text(panel.editor) == reference.tokenizer.decode(other)
     assert token_of(panel, "poured").logprob == pytest.approx(
         logprobs[ids.index(token_of(panel, "poured").id) - 1], abs=2e-3
     )
@@ -165,7 +171,7 @@ def pieces(tmp_path_factory):
     return path
 
 
-def test_a_text_and_its_inferlet_give_the_same_tokens_whatever_the_text_holds(open_window, pieces):
+def test_a_text_and_its_inferlet_give_the_same_tokens_whatever_the_text_holds(open_window, pieces, tiny):
     user, reference = inspecting(open_window(pieces)), Reference(pieces.parent)
     panel = opened(user, "", max_tokens=12, seed=5)
     user.click(panel.run_button)
@@ -205,6 +211,14 @@ def test_a_text_and_its_inferlet_give_the_same_tokens_whatever_the_text_holds(op
     user.click(panel.undo_button)
     assert exact_text(panel.editor).startswith(text)
 
+    panel.editor.setPlainText("the other")
+    run_by(user, panel, panel.run_button)
+    text = exact_text(panel.editor)
+    user.window.models.load(str(tiny))  # Its tokens have other ids.
+    user.wait(lambda: panel.runner.model and panel.runner.model.digest != second.models[0].digest)
+    ids = AutoTokenizer.from_pretrained(tiny.parent)(text).input_ids
+    assert ids_of(run_by(user, panel, panel.run_button))[: len(ids)] == ids
+
 
 def test_a_stop_a_debugger_and_the_engines_death_leave_the_text_so_far(open_window, exact_gguf):
     user = inspecting(open_window(exact_gguf))
@@ -218,8 +232,12 @@ def test_a_stop_a_debugger_and_the_engines_death_leave_the_text_so_far(open_wind
         assert panel.editor.viewport().rect().contains(panel.editor.point_of(len(panel.editor.shown) - 1))
         return panel.runner.live.run
 
-    under_way()
-    run = run_by(user, panel, panel.run_button)
+    token = under_way().tree.latest
+    panel.editor.rival_picked.emit(token, rival := token.distribution.ids[1])  # This stops the live run.
+    run = user.wait(lambda: (live := panel.runner.live) and live.run is not token.branch.run and live.run)
+    user.wait(lambda: run.tree.generated)
+    assert ids_of(run)[: token.position + 1] == [*ids_of(token.branch.run)[: token.position], rival]
+    run_by(user, panel, panel.run_button)
     assert (run.status, panel.status.text(), panel.passage.cut_off) == ("stopped", "Stopped.", True)
     assert exact_text(panel.editor) == text_of(run.tree.branches[0].tokens)
 
@@ -252,7 +270,7 @@ def test_a_window_that_has_missed_tokens_still_gets_the_whole_text(open_window, 
         cable.plug()
         user.wait(lambda: panel.runner.last)
         assert run.tree.generated < 40
-        assert exact_text(panel.editor) == reference.tokenizer.decode(prompt + reference.greedy(prompt, 40))
+        assert is_greedy(reference, reference.encode(exact_text(panel.editor)), prompt, 40)
         assert "missed some tokens" in panel.status.text()
 
 

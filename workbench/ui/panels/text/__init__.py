@@ -133,11 +133,11 @@ class TextPanel(Panel):
         for each in (self.score_button, self.debug_button):
             each.setEnabled(not runner.busy)
         if runner.live:
-            self.status.setText("" if runner.live.max_tokens else "Scoring…")
+            self.status.setText("Scoring…" if runner.live.scores else "")
         else:
             self.status.setText("Starting…" if runner.busy else last.ending if last else "")
         self._list_words()
-        if last and last.given and not last.max_tokens:
+        if last and last.given and last.scores:
             self.side.setCurrentWidget(self._words_page)
         self._store()
 

@@ -54,7 +54,7 @@ class PassageRunner(QObject):
 
     @property
     def can_retry(self) -> bool:
-        return bool(self.last and self.last.given and self.last.max_tokens)
+        return bool(self.last and self.last.given and not self.last.scores)
 
     def continue_or_stop(self) -> None:
         if self.live:
@@ -131,7 +131,7 @@ class PassageRunner(QObject):
         program = Program("score.py" if request.scores else "text.py", source.encode())
         breakpoints = self._debugger.breakpoints.of(None, source) if request.debug else None
         run = await self._inspector.launch(program, [], breakpoints)
-        self.live = Attempt(run, self._passage, prompt, None if request.scores else arguments["max_tokens"])
+        self.live = Attempt(run, self._passage, prompt, request.scores)
         if request.debug:
             self._debugger.wanted.emit()
         self._hub.select(run)
