@@ -78,7 +78,7 @@ def measure_rewind(product: Product, _: Path, rounds: int | None, __: int) -> bo
     laps = [json.loads(_value(product.run(_REWINDS, [], seed))) for seed in range(rounds or 6)]
     print(f"a rewind of 4 tokens, against a prefill of {_SHORT_PREFILL}\n")
     print("| After | Rewind | Prefill | Ratio | Highest | Target |\n|---|---|---|---|---|---|")
-    medians = []
+    medians: list[float] = []
     for index, name in enumerate(("A prompt of 500 to 600 tokens", "A generation")):
         ratios = [lap[index] / lap[2] for lap in laps]
         rewind, prefill = (median(lap[column] for lap in laps) * 1000 for column in (index, 2))
