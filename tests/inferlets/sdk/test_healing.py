@@ -19,7 +19,9 @@ return text, ctx.tokens, text.ids
 """
 
 
-@pytest.mark.parametrize("broken", [" ", pytest.param(" Par", marks=pytest.mark.slow), " Pari"])
+@pytest.mark.parametrize(
+    "broken", [" ", *(pytest.param(each, marks=pytest.mark.slow) for each in (" Par", " Pari"))]
+)
 def test_a_prompt_that_ends_inside_a_token_goes_on_as_if_it_had_ended_before_it(do, reference, broken):
     expected = reference.greedy(reference.encode(FRANCE), 3)
     whole = reference.tokenizer.decode(expected)
