@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from benchmarks.window import in_window, scratch_home
+from benchmarks.window import in_window, paint_now, report_ratios, scratch_home
 from workbench.state.chat.setup import Responder, Setup
 from workbench.state.chat.store import Entry
 from workbench.state.chat.tree import ROOT, new_id
@@ -31,14 +30,7 @@ def measure(_: object, model: Path, rounds: int | None, __: int) -> bool:
     """The model answers two questions. The long chat repeats those exchanges, with their tokens and rivals."""
     with scratch_home():
         times = in_window(str(model), 1, partial(_measure, rounds or 8))
-    print(f"\n| Action | Turn {_SHORT} | Turn {_LONG} | Ratio | Target |\n|---|---|---|---|---|")
-    met = True
-    for name, pairs in times.items():
-        ratio = median(long / short for short, long in pairs)
-        met &= ratio <= _TARGET
-        medians = " | ".join(f"{median(side) * 1e3:.2f} ms" for side in zip(*pairs, strict=True))
-        print(f"| {name} | {medians} | {ratio:.2f} | {_TARGET:g}{', MISSED' * (ratio > _TARGET)} |")
-    return met
+    return report_ratios(times, f"Turn {_SHORT}", f"Turn {_LONG}", _TARGET)
 
 
 async def _measure(rounds: int, window: "Window") -> dict[str, list[list[float]]]:
@@ -87,8 +79,6 @@ def _scroll(window: "Window", step: int) -> None:
 
 async def _time(window: "Window", entry: Entry, action: Callable[["Window", int], None]) -> float:
     """Returns the mean time until the window has been painted. The chat is opened afresh, at its end."""
-    from PySide6.QtCore import QCoreApplication, QEvent
-
     await window.chats.open(entry)
     window.chat.field.clear()
     await asyncio.sleep(0.3)
@@ -96,8 +86,7 @@ async def _time(window: "Window", entry: Entry, action: Callable[["Window", int]
     for step in range(_STEPS):
         started = time.perf_counter()
         action(window, step)
-        for kind in (QEvent.Type.MetaCall, QEvent.Type.LayoutRequest, QEvent.Type.UpdateRequest):
-            QCoreApplication.sendPostedEvents(None, kind)
+        paint_now()
         seconds += time.perf_counter() - started
         await asyncio.sleep(0.01)
     return seconds / _STEPS

@@ -7,10 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import TYPE_CHECKING
 
-from benchmarks.window import in_window, scratch_home
+from benchmarks.window import in_window, paint_now, report_ratios, scratch_home
 from engine.protocol.values import Program
 from workbench.state.session.run_state import RunState
 
@@ -39,14 +38,7 @@ def measure(_: object, __: Path, rounds: int | None, ___: int) -> bool:
     with scratch_home() as home:
         tiny_models.save(home / "tiny", tiny_models.byte_level())
         times = in_window(str(home / "tiny"), 1, partial(_measure, rounds or 10))
-    print(f"| Action | {_SHORT:,} tokens | {_LONG:,} tokens | Ratio | Target |\n|---|---|---|---|---|")
-    met = True
-    for name, pairs in times.items():
-        ratio = median(long / short for short, long in pairs)
-        met &= ratio <= _TARGET
-        medians = " | ".join(f"{median(side) * 1e3:.1f} ms" for side in zip(*pairs, strict=True))
-        print(f"| {name} | {medians} | {ratio:.2f} | {_TARGET:g}{', MISSED' * (ratio > _TARGET)} |")
-    return met
+    return report_ratios(times, f"{_SHORT:,} tokens", f"{_LONG:,} tokens", _TARGET)
 
 
 async def _measure(rounds: int, window: "Window") -> dict[str, list[list[float]]]:
@@ -89,16 +81,13 @@ async def _time(
     window: "Window", run: RunState, action: Callable[["Window", RunState, float], None], seed: int
 ) -> float:
     """The mean time until all panels have been painted, for jumps to random places."""
-    from PySide6.QtCore import QCoreApplication, QEvent
-
     _select(window, run, 0)
     await asyncio.sleep(0.4)
     shares, seconds = random.Random(seed), 0.0
     for _ in range(_STEPS):
         started = time.perf_counter()
         action(window, run, shares.random())
-        for kind in (QEvent.Type.MetaCall, QEvent.Type.LayoutRequest, QEvent.Type.UpdateRequest):
-            QCoreApplication.sendPostedEvents(None, kind)
+        paint_now()
         seconds += time.perf_counter() - started
         await asyncio.sleep(0.01)
     return seconds / _STEPS

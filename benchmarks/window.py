@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, TypeVar
 from unittest import mock
 
@@ -70,3 +71,22 @@ def in_window(
         asyncio.set_event_loop(loop)
         result: _T = loop.run_until_complete(run())
         return result
+
+
+def paint_now() -> None:
+    from PySide6.QtCore import QCoreApplication, QEvent
+
+    for kind in (QEvent.Type.MetaCall, QEvent.Type.LayoutRequest, QEvent.Type.UpdateRequest):
+        QCoreApplication.sendPostedEvents(None, kind)
+
+
+def report_ratios(times: dict[str, list[list[float]]], short: str, long: str, target: float) -> bool:
+    """Prints each action's seconds in a short and a long case. Returns whether all ratios meet the target."""
+    print(f"\n| Action | {short} | {long} | Ratio | Target |\n|---|---|---|---|---|")
+    met = True
+    for name, pairs in times.items():
+        ratio = median(second / first for first, second in pairs)
+        met &= ratio <= target
+        medians = " | ".join(f"{median(side) * 1e3:.1f} ms" for side in zip(*pairs, strict=True))
+        print(f"| {name} | {medians} | {ratio:.2f} | {target:g}{', MISSED' * (ratio > target)} |")
+    return met

@@ -89,12 +89,10 @@ class ChatSettingsPanel(Panel):
         loaded = self._programs.loaded(responder)
         offered: list[tuple[str, str | None, str]] = [("The default model", None, "")]
         offered += [(name, name, model.source) for name, model in models.items()]
-        for stored in [] if self.hub.remote else self._programs.models.stored:
-            if not (
-                stored.problem
-                or any(self._programs.models.stored_as(each) is stored for *_, each in offered if each)
-            ):
-                offered.append((f"{stored.name} (not loaded)", stored.name, stored.source))
+        local = self._programs.models
+        in_use = [local.stored_as(model.source) for model in models.values()]
+        others = [each for each in local.stored if not (self.hub.remote or each.problem or each in in_use)]
+        offered += [(f"{each.name} (not loaded)", each.name, each.source) for each in others]
         wanted = (
             (loaded.name, loaded.source)
             if loaded and responder.model

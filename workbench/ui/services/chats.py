@@ -53,6 +53,7 @@ class Chats(QObject):
         chat = await self._read(settings.chat) if settings.chat else None
         if chat and self.current is blank and not (blank.turns or blank.head.draft):
             self._show(chat)
+        settings.chat = self.current.head.id
 
     def note(self, turns: bool = True) -> None:
         """Call this after a change to any chat. `turns` says whether the transcript has changed."""

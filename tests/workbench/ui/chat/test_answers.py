@@ -199,6 +199,23 @@ def test_two_models_answer_side_by_side_and_the_chat_goes_on_from_the_chosen_one
 
 
 @pytest.mark.slow
+def test_a_later_window_opens_in_the_chat_and_loads_its_model_when_it_is_asked(open_window, tiny, scripted):
+    chatter = Chatter(user := open_window(tiny, second=scripted, flags=TAGS))
+    user.wait(lambda: len(user.session.models) == 2)
+    chatter.settings.refresh()
+    user.pick(chatter.settings.model, "scripted")
+    chatter.ask("Hi")
+    user.window.quit()
+
+    user = open_window(tiny, flags=TAGS)
+    user.wait(lambda: user.window.editors.tabs and user.window.chat.chat.turns and user.session.models)
+    assert user.window.chat.isVisible()
+    chatter = Chatter(user)
+    assert chatter.settings.model.currentText() == "scripted (not loaded)"
+    assert (chatter.ask("Again").content, list(user.session.models)) == ("XYZ", ["tiny", "scripted"])
+
+
+@pytest.mark.slow
 def test_an_answer_survives_the_engines_death_and_goes_on_in_the_next(open_window, quantized_gguf):
     chatter = Chatter(user := open_window(quantized_gguf), temperature=0)
     chatter.send("Count from 1 to 500, with commas between.")

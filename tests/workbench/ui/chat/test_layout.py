@@ -65,6 +65,7 @@ def test_a_long_chat_scrolls_evenly_and_keys_do_not_reach_the_hidden_editor(open
     user.click(chatter.view.to_end)
     assert transcript.shown[-1].card.turn.id == last
 
+    assert user.banner("model").offers.buttons[0].text() == "Chat with it"
     bar = user.window.findChild(QToolBar, "Main")
     assert all(bar.widgetForAction(action).isVisible() for action in bar.actions())  # on a laptop's screen
     assert not user.editor.isVisible()

@@ -27,7 +27,7 @@ def put_sample(home):
         db.executescript((SAMPLES / "chats-v1.sql").read_text("utf-8"))
 
 
-def test_chats_are_on_disk_as_they_grow_and_two_windows_lose_nothing(open_window, tiny, tmp_path):
+def test_chats_are_on_disk_as_they_grow_and_two_windows_lose_nothing(open_window, home, tiny, tmp_path):
     one = Chatter(open_window(tiny))
     one.answer_with(tmp_path / "slow.py", SLOW)
     one.send("First question")
@@ -56,6 +56,7 @@ def test_chats_are_on_disk_as_they_grow_and_two_windows_lose_nothing(open_window
     assert (chat.head.title, chat.head.draft) == ("<b>Named</b>", "not sent yet")
     assert [chat.turns[each].content for each in chat.children("")] == ["First question", "Another question"]
     assert chat.turns[stored.path()[-1].id].ending == "stopped"
+    assert json.loads((home / "config" / "window.json").read_text("utf-8"))["chat"] == key
 
 
 def test_chats_in_format_1_open_whole_and_are_searched_exported_and_deleted(open_window, home, tmp_path):
