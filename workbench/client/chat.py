@@ -125,7 +125,11 @@ class Answer:
 
 
 def _breach(verb: str, text: str, error: Exception) -> str:
-    return f"The program {verb} {text[:80]!r}, which a chat program may not: {error}."
+    reason = f": {error}" * isinstance(error, msgspec.ValidationError)
+    return (
+        f"The program {verb} {text[:80]!r}, which a chat program may not{reason}. It must send its text with "
+        'request.send("content", text), and return request.finish(ctx).'
+    )
 
 
 def default_program() -> Path:

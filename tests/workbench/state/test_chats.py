@@ -53,6 +53,27 @@ def test_a_question_whose_answer_failed_joins_the_next():
     assert chat.messages(chat.path()[-1].id) == [Message("user", "One\n\nTwo")]
 
 
+def test_the_turns_of_a_pair_keep_their_sides(store):
+    chat = chat_of("Hi", "old")
+    question, old = chat.path()
+
+    def answer(text):
+        return Turn(parent=question.id, role="assistant", content=text)
+
+    def sides(chat):
+        return [chat.turns[column[0]].content for column in chat.rows()[1]]
+
+    chat.toggle_pair(new := chat.add(answer("new")))
+    assert sides(chat) == ["old", "new"]
+    chat.choose(left := chat.show_instead(old, answer("left")))
+    chat.show_instead(new, answer("right"))
+    assert sides(chat) == ["left", "right"]
+    chat.turn_to(left, -1)
+    chat.choose(chat.partner(new))
+    store.write(Change.take(chat))
+    assert sides(store.read(chat.head.id)) == ["new", "right"]
+
+
 def test_the_users_samplers_overrule_the_models_and_the_models_the_usual_ones():
     settings = Responder(samplers={"top_k": 5}, thinking="off").settings({"temperature": 0.6, "top_k": 20})
     assert settings == {
@@ -131,6 +152,12 @@ def test_markdown_keeps_tags_and_addresses_as_text_and_knows_where_each_span_is(
         span.text for span in spans if span.text not in (" (", ")")
     ]
     assert "deep" in markdown.parse(">" * 200 + " deep")[0].blocks[0].spans[0].text
+
+
+def test_markdown_keeps_the_marks_of_products_and_of_pythons_names():
+    (block,) = markdown.parse("2*3*4, a**2+b**2, __init__, *one*, _two_ 和**三**个")[0].blocks
+    assert "".join(span.text for span in block.spans) == "2*3*4, a**2+b**2, __init__, one, two 和三个"
+    assert [span.text for span in block.spans if span.styles] == ["one", "two", "三"]
 
 
 def test_tokens_are_found_in_the_text_around_markers_and_split_characters():

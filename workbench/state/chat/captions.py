@@ -38,7 +38,7 @@ def _choices(origin: Origin) -> dict[str, Any]:
 
 def author(turn: Turn) -> str:
     if not turn.origin:
-        return "Assistant, as you wrote it" if turn.ending == "typed" else "Assistant"
+        return "Assistant, as you wrote it" if turn.ending == "typed" or not turn.empty else "Assistant"
     return " · ".join(filter(None, [turn.origin.model, turn.origin.program]))
 
 

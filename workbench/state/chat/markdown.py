@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_inline import StateInline
     from markdown_it.token import Token
 
 Style = Literal["strong", "em", "s", "code", "link", "address"]
 _STYLES: dict[str, Style] = {"strong": "strong", "em": "em", "s": "s", "a": "link"}
 _DEEPEST = 40  # The parser would drop text that is nested deeper.
+_NO_EMPHASIS = re.compile(r"(?<=[A-Za-z0-9])\*++(?=[A-Za-z0-9])|__+")
 
 
 class Span(NamedTuple):
@@ -47,8 +49,17 @@ def _parser() -> "MarkdownIt":
     from markdown_it import MarkdownIt  # The window starts sooner without this import.
 
     parser = MarkdownIt("commonmark", {"html": False, "maxNesting": _DEEPEST})
+    parser.inline.ruler.before("emphasis", "no_emphasis", _keep_marks)
     # Definitions of references would vanish, and decoded entities could hide what the model wrote.
     return parser.enable(["table", "strikethrough"]).disable(["reference", "entity", "text_join"])
+
+
+def _keep_marks(state: "StateInline", silent: bool) -> bool:
+    """Keeps the stars of `2*3*4` and the underscores of `__init__`, which CommonMark takes for emphasis."""
+    if match := _NO_EMPHASIS.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else match[0]
+        state.pos = match.end()
+    return bool(match)
 
 
 def verbatim(text: str, start: int = 0) -> list[Passage]:

@@ -35,6 +35,15 @@ def with_rival(turn: Turn, index: int, rival: Candidate) -> Turn:
     )
 
 
+def spelled_rival(turn: Turn, index: int, rival: Candidate) -> Turn:
+    """Returns the same beginning as `with_rival`, but as text."""
+    begun = replace(with_rival(turn, index, rival), ids=[], picks=b"")
+    text = rival.piece.decode(errors="ignore")
+    if begun.reasoning != turn.reasoning:
+        return replace(begun, reasoning=begun.reasoning + text)
+    return replace(begun, content=begun.content + text)
+
+
 def successor(turn: Turn) -> Turn:
     """Returns a copy to go on with. It has an id of its own, since two windows may continue one turn."""
     return replace(turn, id=new_id(), note="")
@@ -45,6 +54,7 @@ class Reply:
 
     def __init__(self, beginning: Turn) -> None:
         self.beginning = replace(beginning, ending="unfinished")
+        self._original = beginning
         self.answer = Answer()
         self.run: RunState | None = None
         self.tokens: list[Token] = []
@@ -52,10 +62,16 @@ class Reply:
         self._picks: dict[Token, Pick] = {}
         self._seen = 0, 0
 
-    def begin(self, origin: Origin) -> None:
-        """Notes how the run will generate. The tokens of another model are dropped, and their text stays."""
-        if (old := self.beginning.origin) and old.digest != origin.digest:
-            self.beginning, self._given = replace(self.beginning, ids=[], picks=b""), []
+    def begin(self, origin: Origin, spelled: Turn | None = None) -> None:
+        """Notes how the run will generate.
+
+        The tokens of another model or template are dropped. Their text stays, or that of `spelled`.
+        """
+        if (old := self.beginning.origin) and not old.shares_tokens_with(origin):
+            text, self._given = spelled or self.beginning, []
+            self.beginning = replace(
+                self.beginning, content=text.content, reasoning=text.reasoning, ids=[], picks=b""
+            )
         self.beginning = replace(self.beginning, origin=origin)
 
     def progress(self) -> Turn | None:
@@ -77,6 +93,14 @@ class Reply:
                 self._picks[token] = Pick.of(token)
         return self._given[:kept] + [self._picks[token] for token in self.tokens[kept:]] or self._given
 
+    def with_tokens(self, turn: Turn) -> Turn:
+        """Adds the tokens that spell the text of a turn from `progress`, so that it can be stored."""
+        if not self.tokens:
+            return turn
+        picks = self.picks()
+        picks = picks[: Places(picks, turn.reasoning, turn.content).needed]
+        return replace(turn, ids=[pick.id for pick in picks], picks=pack(picks))
+
     def finished(self, problem: str = "") -> Turn:
         """Returns the turn as it is stored. Call this when the run has ended, or to stop waiting for it."""
         answer, run = self.answer, self.run
@@ -87,16 +111,21 @@ class Reply:
         ending: Ending = "failed" if problem else answer.finish_reason or "stopped"
         if run:
             self.tokens = tokens_with(run, answer.ids) if answer.finish_reason else tokens_so_far(run)
-        turn, picks, ids = self._turn(), self.picks(), answer.ids
         if answer.finish_reason:
-            picks = picks if self.tokens else []
-        elif self._has_caught_up() and self.tokens:
-            picks = picks[: Places(picks, turn.reasoning, turn.content).needed]
-            ids = [pick.id for pick in picks]
-        else:
-            picks, ids = self._given, turn.ids
+            turn = replace(self._turn(), ids=answer.ids, picks=pack(self.picks() if self.tokens else []))
+        elif self._has_added():
+            turn = self.with_tokens(self._turn())
+        else:  # What the turn began with is still the work of its former author.
+            turn = self.beginning if self._original.empty else self._original
         note = "\n".join(filter(None, [problem, *dict.fromkeys(answer.notices)]))
-        return replace(turn, ending=ending, note=note, ids=ids, picks=pack(picks))
+        return replace(turn, ending=ending, note=note)
+
+    def _has_added(self) -> bool:
+        """Returns whether the run has gone on from the beginning's text."""
+        answer, old = self.answer, self.beginning
+        content, before = answer.content.strip(), old.content.strip()
+        longer = len(content) > len(before) or len(answer.reasoning.strip()) > len(old.reasoning.strip())
+        return bool(answer.tool_calls) or (longer and content.startswith(before) and self._has_caught_up())
 
     def _has_caught_up(self) -> bool:
         """The program first repeats the beginning. Until it has, the turn keeps the text that it began with."""

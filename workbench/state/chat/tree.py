@@ -33,6 +33,12 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     seed: int = 0
     side: int = 0  # This is 1 for the second of a chat's two responders.
     program: str = ""  # This is the name of the user's own program.
+    path: str = ""  # That program was read from here.
+    given_template: str = ""  # This is a hash of the chat template that took the place of the model's own.
+
+    def shares_tokens_with(self, other: "Origin") -> bool:
+        """Returns whether tokens that began an answer of one mean the same in an answer of the other."""
+        return (self.digest, self.given_template) == (other.digest, other.given_template)
 
 
 class Speed(Struct, frozen=True, omit_defaults=True):
@@ -86,6 +92,7 @@ class Head(Struct, omit_defaults=True):
     draft: str = ""  # This is the message that the user has yet to send.
     chosen: dict[str, str] = {}  # For a turn, this is the child that the chat goes on with.
     beside: dict[str, str] = {}  # For a turn, this is a second child that is shown next to the chosen one.
+    flipped: frozenset[str] = frozenset()  # The chosen child of these turns is the right one of its pair.
 
     def copy(self) -> "Head":
         return replace(self, chosen=dict(self.chosen), beside=dict(self.beside))
@@ -132,7 +139,7 @@ class Chat:
             if newer and turn.id not in self._gone and turn.parent not in self._gone:
                 self._place(turn)
         own = self.head.changes_from(self.stored)
-        for name in other.head.changes_from(self.stored).keys() - {*own, "chosen", "beside"}:
+        for name in other.head.changes_from(self.stored).keys() - {*own, "chosen", "beside", "flipped"}:
             for head in (self.head, self.stored):
                 setattr(head, name, getattr(other.head, name))
 
@@ -220,6 +227,7 @@ class Chat:
         """Makes the chat go on with this turn. If it stood beside the chosen one, both stay shown."""
         if self.is_aside(turn) and (partner := self.partner(turn)):
             self.head.beside[turn.parent] = partner.id
+            self.head.flipped ^= {turn.parent}
         self.head.chosen[turn.parent] = turn.id
         self.shape += 1
 
@@ -246,15 +254,22 @@ class Chat:
         self.head.beside.pop(turn.parent, None)
         if other:
             self.head.beside[turn.parent] = other.id
+            self.put_first(min(turn, other, key=lambda each: self.children(each.parent).index(each.id)))
+        self.shape += 1
+
+    def put_first(self, turn: Turn) -> None:
+        """Puts one turn of a pair on the left. Whatever later takes the place of either keeps that side."""
+        flipped, parent = self.head.flipped, {turn.parent}
+        self.head.flipped = flipped | parent if self.is_aside(turn) else flipped - parent
         self.shape += 1
 
     def rows(self) -> list[Row]:
-        """The older answer of a pair is on the left. Each column runs on through its tools' results."""
+        """Each column of a pair runs on through its tools' results."""
         rows: list[Row] = []
         turn = self.next_after(ROOT)
         while turn:
             if partner := self.partner(turn):
-                pair = sorted((turn, partner), key=lambda each: self.children(each.parent).index(each.id))
+                pair = (partner, turn) if turn.parent in self.head.flipped else (turn, partner)
                 rows.append(tuple(map(self._column, pair)))
                 turn = self.next_after(self._column(turn)[-1])
             else:

@@ -54,6 +54,7 @@ class Facts(NamedTuple):
     waiting: str = ""  # If nothing follows the turn though something should, this is the button's text.
     unfolded: bool = False
     editor: int = 0  # While the turn is being edited, this is the editor's height.
+    raw: bool = False  # The answer is shown as it was written, and not as Markdown.
 
 
 class Item(NamedTuple):
@@ -223,11 +224,12 @@ class Card:
 
     def _arrange_answer(self, facts: Facts) -> None:
         turn, width = facts.turn, facts.width
+        parser, look = (verbatim, Look(code=True)) if facts.raw else (parse, Look())
         self._add_heading(facts)
         if turn.reasoning.strip():
-            self._add_thinking(facts)
+            self._add_thinking(facts, parser, look._replace(colour="muted"))
         if turn.content.strip():
-            self._put("content", self._prose("content", turn.content, parse, Look(), width), 0)
+            self._put("content", self._prose("content", turn.content, parser, look, width), 0)
             self._y += GAP
         speed = _label(captions.speed(turn))._replace(tip=captions.details(turn))
         buttons = [_button("refresh", "regenerate", "Regenerate"), _EDIT, _COPY, _MORE]
@@ -267,7 +269,7 @@ class Card:
             self._row([_label(text, "accent")._replace(tip=text)], -GAP, facts.width)
             self._y += ROW
 
-    def _add_thinking(self, facts: Facts) -> None:
+    def _add_thinking(self, facts: Facts, parser: Parser, look: Look) -> None:
         turn = facts.turn
         thinking = bool(facts.status) and not (turn.content.strip() or turn.tool_calls)
         words = turn.reasoning.split()
@@ -277,10 +279,10 @@ class Card:
         self._row(items, -GAP - 2, facts.width)
         self._y += ROW + 2
         if facts.unfolded:
-            top, look = self._y, Look(colour="muted")
+            top = self._y
             self._put(
                 "reasoning",
-                self._prose("reasoning", turn.reasoning, parse, look, facts.width - 4 * GAP),
+                self._prose("reasoning", turn.reasoning, parser, look, facts.width - 4 * GAP),
                 4 * GAP,
             )
             self.shapes.append(Shape("bar", QRectF(GAP, top, 2, self._y - top)))

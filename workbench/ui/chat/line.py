@@ -107,6 +107,9 @@ class Line:
         row = next((row for row in self._rows if point.y() < row.rect().bottom()), self._rows[-1])
         return row.xToCursor(point.x())
 
+    def top_of(self, position: int) -> float:
+        return self._layout.lineForTextPosition(position).y()
+
     def word_at(self, position: int) -> tuple[int, int]:
         words = QTextLayout.CursorMode.SkipWords
         end = self._layout.nextCursorPosition(position, words)

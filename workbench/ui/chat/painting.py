@@ -1,6 +1,7 @@
 """Draws a card, and finds the token or the character at a point of it."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from PySide6.QtGui import QPainter, QPen
 
 from workbench.ui.chat.card import ROW, SMALL, Card, Item
 from workbench.ui.chat.line import font_of
+from workbench.ui.editor.highlighting import qt_length
 from workbench.ui.style.theme import GAP, Theme, ink
 
 RAREST = 1000  # The colours end at a chance of one in so many. A sampler seldom draws a rarer token.
@@ -61,6 +63,17 @@ def caret_at(card: Card, point: QPointF) -> Caret | None:
             if not found or (placed.y <= inside.y() and not (later_cell and inside.x() < placed.x)):
                 found = number, index, placed.line, inside - placed.corner
     return Caret(found[0], found[1], found[2].position_at(found[3])) if found else None
+
+
+def find(card: Card, words: str) -> tuple[Caret, Caret] | None:
+    """Returns the ends of the first place where one of the card's lines has these words, in any case."""
+    wanted = re.compile(re.escape(words), re.IGNORECASE)
+    for number, part in enumerate(card.parts):
+        for index, placed in enumerate(part.prose.lines):
+            if match := wanted.search(text := placed.line.text):
+                start, end = (Caret(number, index, qt_length(text[:each])) for each in match.span())
+                return start, end
+    return None
 
 
 def _selected(ends: tuple[Caret, Caret] | None, part: int, line: int, length: int) -> tuple[int, int] | None:

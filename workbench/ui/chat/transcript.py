@@ -44,6 +44,7 @@ class Transcript(Scroller):
         super().__init__(theme, self._facts, answers.picks)
         configure(self, accessibleName="Chat")
         self.coloured = False
+        self.raw: set[str] = set()  # These answers are shown as they were written.
         self.token: tuple[str, int] | None = None  # This is a turn, and the index of its selected token.
         self.editor: TurnEditor | None = None
         self.rivals = RivalsBox(theme, self.viewport())
@@ -94,6 +95,25 @@ class Transcript(Scroller):
         self.rivals.setFocus()
         self.rivals.table.setFocus()
         self.token_selected.emit(turn, index)
+
+    def toggle_raw(self, turn: Turn) -> None:
+        self.raw ^= {turn.id}
+        self._text = None
+        self.arrange()
+
+    def point_out(self, turn: str, words: str) -> None:
+        """Selects some words of a turn, and scrolls to them. If a fold or Markdown hides them, that is undone."""
+        for revealing in (set(), self._unfolded, self.raw):
+            revealing.add(turn)
+            self.reveal(turn)
+            if (shown := self.card_of(turn)) and (ends := painting.find(shown.card, words)):
+                part, bar = shown.card.parts[ends[0].part], self.verticalScrollBar()
+                placed, room = part.prose.lines[ends[0].line], self.viewport().height()
+                top = shown.rect.top() + part.corner.y() + placed.y + placed.line.top_of(ends[0].position)
+                self._text = turn, *ends
+                if not 0 <= top <= room - 2 * MARGIN:
+                    bar.setValue(bar.value() + round(top - room / 3))
+                return
 
     def deselect(self) -> None:
         if self.rivals.isAncestorOf(QApplication.focusWidget() or self) or self.rivals.hasFocus():
@@ -150,6 +170,7 @@ class Transcript(Scroller):
             waiting,
             turn.id in self._unfolded,
             editor.sizeHint().height() if editor and editor.turn.id == turn.id else 0,
+            turn.id in self.raw,
         )
 
     def _place_boxes(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+from msgspec.structs import replace
 from PySide6.QtCore import QEvent, QObject, QPoint, QSize, Qt
 from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QApplication, QCheckBox, QMenu, QWidget
@@ -89,7 +90,7 @@ class ChatView(QWidget):
         transcript.arranged.connect(self._offer_end)
         chats.opened.connect(self._show_chat)
         chats.changed.connect(self._refresh)
-        chats.found.connect(transcript.reveal)
+        chats.found.connect(lambda turn: transcript.point_out(turn, chats.query.strip()))
         inspector.rival_takers.append(self._take_rival)
         self._choose_colours(self.colour.isChecked())
         self._show_chat()
@@ -160,7 +161,11 @@ class ChatView(QWidget):
         setup, origin = self.chat.head.setup, turn.origin
         messages = self.chat.messages(turn.parent if turn.role == "assistant" else turn.id)
         model = self._answers.programs.loaded(setup.first)
-        settings = origin.settings if origin else setup.first.settings(model.recommended if model else {})
+        settings = (
+            origin.settings
+            if origin
+            else setup.first.settings(model.recommended if model else {}) | setup.tool_choice(messages)
+        )
         template = origin.template if origin else setup.first.template()
         default = next(iter(self._hub.session.models), None)
         name = origin.model if origin and origin.model != default else None
@@ -172,9 +177,13 @@ class ChatView(QWidget):
         form.tools_approved = setup.tools.strip() in self._answers.programs.approved
         self._editors.current_changed.emit()
 
-    async def open_program(self) -> None:
+    async def open_program(self, name: str = "") -> None:
+        """Opens the program with that name, or else the chat's."""
+        setup = self.chat.head.setup
         try:
-            self._hub.open_requested.emit(await self._answers.programs.path(self.chat.head.setup))
+            self._hub.open_requested.emit(
+                await self._answers.programs.path(replace(setup, program=name or setup.program))
+            )
         except EngineError as error:
             self._hub.complain("file", str(error))
 
@@ -201,13 +210,19 @@ class ChatView(QWidget):
         add("Copy", partial(copy, turn.content))
         add("Edit", partial(self.act, "edit", turn))
         if answer:
+            raw = menu.addAction("Show the raw text", partial(self.transcript.toggle_raw, turn))
+            raw.setCheckable(True)
+            raw.setChecked(turn.id in self.transcript.raw)
             add("Regenerate", partial(self.act, "regenerate", turn))
             add("Continue", partial(self.act, "continue", turn), turn.can_continue and not self.busy)
             menu.addSeparator()
             add("Inspect its run", partial(self.show_run, turn, "Inspect"), has_run)
             add("Traffic of its run", partial(self.show_run, turn, "Traffic"), has_run)
             add("Regenerate in the debugger", partial(self._answers.regenerate, self.chat, turn, True))
-        add("Open as inferlet", partial(self.open_as_inferlet, turn))
+        if own := turn.origin.path if turn.origin else self.chat.head.setup.program.strip():
+            add("Open its program", lambda: spawn(self.open_program(own)))
+        else:
+            add("Open as inferlet", partial(self.open_as_inferlet, turn))
         menu.addSeparator()
         add("Delete…", lambda: spawn(self.delete(turn)))
         menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)

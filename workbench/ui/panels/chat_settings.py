@@ -4,7 +4,17 @@ from typing import Any, get_args
 
 from msgspec.structs import replace
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QCheckBox, QComboBox, QFormLayout, QScrollArea, QSizePolicy, QTabBar, QWidget
+from PySide6.QtGui import QRegularExpressionValidator
+from PySide6.QtWidgets import (
+    QCheckBox,
+    QComboBox,
+    QFormLayout,
+    QLineEdit,
+    QScrollArea,
+    QSizePolicy,
+    QTabBar,
+    QWidget,
+)
 
 from workbench.state.chat.setup import MAX_TOKENS, Responder, Setup, Thinking
 from workbench.ui.hub import Hub
@@ -13,7 +23,7 @@ from workbench.ui.services.answers import Answers
 from workbench.ui.services.chats import Chats
 from workbench.ui.services.environments import PYTHON_FILES
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import TextField, choices, column, configure, exact_text, plain_label, spinner
+from workbench.ui.widgets.basic import TextField, choices, column, configure, exact_text, plain_label
 from workbench.ui.widgets.fields import FileField
 from workbench.ui.widgets.sampler_form import SamplerForm
 
@@ -51,8 +61,11 @@ class ChatSettingsPanel(Panel):
         self.model = choices("Model", (), self._choose_model)
         self.model.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.thinking = choices("Thinking", ("As the model does", "On", "Off"), self._choose_thinking)
-        self.budget = spinner("Thinking budget", 0, 1_000_000, 0, zero="no limit")
-        self.budget.setToolTip("After so many tokens of thinking, the model has to answer")
+        self.budget = configure(QLineEdit(placeholderText="no limit"), accessibleName="Thinking budget")
+        self.budget.setValidator(QRegularExpressionValidator("[0-9]{0,6}", self.budget))
+        self.budget.setToolTip(
+            "After so many tokens of thinking, the model has to answer. 0 skips the thinking."
+        )
         self.samplers = SamplerForm(hub.theme, max_tokens=MAX_TOKENS)
         self.tools_file = FileField(hub, "", "none", self._choose_tools, filters=PYTHON_FILES)
         tip = "A Python file whose functions the model may call, or `example`.\n"
@@ -60,6 +73,12 @@ class ChatSettingsPanel(Panel):
             self.tools_file,
             accessibleName="tools",
             toolTip=tip + "It runs with your rights, outside the sandbox.",
+        )
+        self.calls = choices(
+            "Tool calls", ("The model decides", "Must call a tool first"), self._choose_calls
+        )
+        self.calls.setToolTip(
+            "Whether the answer to your message has to call a tool. Small models seldom call one unless they must."
         )
         self.program = FileField(hub, "", "assistant.py", lambda text: self._change(program=text))
         configure(
@@ -69,7 +88,7 @@ class ChatSettingsPanel(Panel):
         self.system.textChanged.connect(lambda: self._change(system=exact_text(self.system)))
         self.pair.clicked.connect(self._choose_pair)
         self.sides.currentChanged.connect(self._show_setup)
-        self.budget.valueChanged.connect(lambda value: self._change_responder(thinking_budget=int(value)))
+        self.budget.textChanged.connect(self._choose_budget)
         self.samplers.changed.connect(lambda: self._change_responder(samplers=dict(self.samplers.chosen)))
         chats.opened.connect(self._show_setup)
         self._show_setup()
@@ -119,7 +138,7 @@ class ChatSettingsPanel(Panel):
         rows.addWidget(self.samplers)
         rows.addSpacing(2 * GAP)
         rows.addWidget(plain_label("Code", "heading"))
-        rows.addLayout(_form(("Tools", self.tools_file), ("Program", self.program)))
+        rows.addLayout(_form(("Tools", self.tools_file), ("Calls", self.calls), ("Program", self.program)))
         rows.addStretch()
         sheet = configure(QWidget(), objectName="sheet")
         sheet.setLayout(rows)
@@ -135,10 +154,12 @@ class ChatSettingsPanel(Panel):
         self.pair.setChecked(bool(setup.second))
         self.sides.setVisible(bool(setup.second))
         self.thinking.setCurrentIndex(_THINKING.index(responder.thinking))
-        self.budget.setValue(responder.thinking_budget)
+        self.budget.setText("" if responder.thinking_budget is None else str(responder.thinking_budget))
         self.budget.setEnabled(responder.thinking != "off")
         self.samplers.show_chosen(responder.samplers)
         self.tools_file.show_path(setup.tools)
+        self.calls.setCurrentIndex(setup.must_call)
+        self.calls.setEnabled(bool(setup.tools.strip()))
         self.program.show_path(setup.program)
         self._showing = False
         self.refresh()
@@ -166,7 +187,14 @@ class ChatSettingsPanel(Panel):
         self._change_responder(thinking=_THINKING[self.thinking.currentIndex()])
         self._show_setup()
 
+    def _choose_budget(self, text: str) -> None:
+        self._change_responder(thinking_budget=int(text) if text else None)
+
+    def _choose_calls(self) -> None:
+        self._change(must_call=bool(self.calls.currentIndex()))
+
     def _choose_tools(self, text: str) -> None:
         if not self._showing:
             self._programs.approved.add(text.strip())
             self._change(tools=text)
+            self.calls.setEnabled(bool(text.strip()))

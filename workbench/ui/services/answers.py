@@ -1,6 +1,7 @@
 """Has a chat's program write its answers, and carries out the tool calls between them."""
 
 import asyncio
+import hashlib
 import secrets
 import time
 from collections.abc import Callable
@@ -16,13 +17,13 @@ from engine.protocol.commands import Launch
 from engine.protocol.debugging import Breakpoints
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import ModelInfo
-from workbench.client.chat import Request, ToolCall, call_tool, definitions
+from workbench.client.chat import Message, Request, ToolCall, call_tool, definitions
 from workbench.client.planning import PlannedRun
 from workbench.client.run_handle import RunHandle
 from workbench.client.settings import Setting
 from workbench.client.sweep import Watch
 from workbench.state.chat.picks import Candidate, Pick, unpack
-from workbench.state.chat.reply import Reply, successor, with_rival
+from workbench.state.chat.reply import Reply, spelled_rival, successor, with_rival
 from workbench.state.chat.setup import Responder
 from workbench.state.chat.tree import ROOT, Chat, Origin, Turn
 from workbench.state.session.run_state import RunState
@@ -49,7 +50,7 @@ class _Job:
     side: int
     debug: bool
     turn: Turn  # It is being written.
-    exact: bool = False  # The turn begins with tokens that only their own model can go on from.
+    spelled: Turn | None = None  # If the turn begins with a picked rival, this has that beginning as text.
     reply: Reply | None = None
     handle: RunHandle | None = None
     task: asyncio.Task[None] | None = None
@@ -80,6 +81,7 @@ class Answers(QObject):
         self._statuses: list[str] = []
         self._frame = QTimer(self, interval=_FRAME_MS)  # The hub's frames can be too rare for text to flow.
         self._frame.timeout.connect(self._follow)
+        chats.saving.connect(self._keep_tokens)
 
     def busy(self, chat: Chat) -> bool:
         return any(job.chat is chat for job in self._jobs)
@@ -118,6 +120,8 @@ class Answers(QObject):
             return
         for side in range(len(chat.head.setup.responders)):
             turn = chat.add(_next_turn(chat, last), beside=bool(side))
+            if not side:
+                chat.put_first(turn)
             self._start(_Job(chat, side, debug and not side, turn))
 
     def regenerate(self, chat: Chat, turn: Turn, debug: bool = False) -> None:
@@ -134,7 +138,9 @@ class Answers(QObject):
         self.stop(chat, turn)
         old = chat.turns[turn.id]
         if index < len(unpack(old.picks)):
-            self._write_instead(chat, old, with_rival(old, index, rival), exact=True)
+            self._write_instead(
+                chat, old, with_rival(old, index, rival), spelled=spelled_rival(old, index, rival)
+            )
 
     def stop(self, chat: Chat | None = None, under: Turn | None = None) -> None:
         """Stops the writing in all chats, in one, or of one turn and those that follow it."""
@@ -153,7 +159,7 @@ class Answers(QObject):
         old: Turn,
         new: Turn,
         debug: bool = False,
-        exact: bool = False,
+        spelled: Turn | None = None,
         replaces: bool = False,
     ) -> None:
         side = next((job.side for job in self._jobs if job.turn.id == old.id), _side(old))
@@ -162,7 +168,7 @@ class Answers(QObject):
         turn = chat.show_instead(old, replace(new, ending="unfinished"))
         if replaces or (old.empty and not chat.children(old.id)):
             chat.remove(old)
-        self._start(_Job(chat, side, debug, turn, exact))
+        self._start(_Job(chat, side, debug, turn, spelled))
 
     def _start(self, job: _Job) -> None:
         self._jobs.append(job)
@@ -222,16 +228,13 @@ class Answers(QObject):
         responders = job.chat.head.setup.responders
         responder = responders[job.side % len(responders)]
         model = await self._model(job, responder)
-        seed, program = secrets.randbelow(_RANDOM_SEEDS), kit.program.name * bool(job.chat.head.setup.program)
-        settings, template = responder.settings(model.recommended), responder.template()
         messages = job.chat.messages(job.turn.parent, model.digest)
-        messages += [] if job.turn.empty else [replace(job.turn.message(model.digest), open=True)]
-        reply.begin(Origin(model.name, model.digest, settings, template, seed, job.side, program))
+        reply.begin(origin := _origin(job, responder, model, kit, messages), job.spelled)
         job.turn = reply.beginning
         job.chat.update(job.turn)
-        request = Request(
-            messages, definitions(kit.environment.tools.definitions), settings, template, model.name
-        )
+        messages += [] if job.turn.empty else [replace(job.turn.message(model.digest), open=True)]
+        tools = definitions(kit.environment.tools.definitions)
+        request = Request(messages, tools, origin.settings, origin.template, model.name)
         order = Order(
             kit.provenance, kit.environment, partial(self._adopt, job, reply, kit), input=request.input()
         )
@@ -240,12 +243,14 @@ class Answers(QObject):
             order.breakpoints = lambda: points
             order.first_step = "continue" if points.lines or points.model else "into"
             self.debugging.emit()
-        launch = Launch(kit.program, [], seed, supplies=await asyncio.to_thread(kit.environment.supplies))
+        launch = Launch(
+            kit.program, [], origin.seed, supplies=await asyncio.to_thread(kit.environment.supplies)
+        )
         job.launching = True
         (handle,) = await self._launches.start(
             order, PlannedRun(Setting({}, []), launch), [_on_this_thread(reply.answer.take)]
         )
-        job.launching, job.exact, job.handle = False, False, handle
+        job.launching, job.spelled, job.handle = False, None, handle
         if job.over:
             handle.stop()
         await handle.wait()
@@ -253,7 +258,7 @@ class Answers(QObject):
 
     async def _model(self, job: _Job, responder: Responder) -> ModelInfo:
         model = await self.programs.model(responder)
-        if not (job.exact and (origin := job.turn.origin) and origin.digest != model.digest):
+        if not (job.spelled and (origin := job.turn.origin) and origin.digest != model.digest):
             return model
         for model in self._hub.session.models.values():
             if model.digest == origin.digest:
@@ -268,6 +273,13 @@ class Answers(QObject):
             old = self.replies.pop(turn).run
             if old and old in self._hub.session.runs and not (old.live or old.name or old.pinned):
                 self._hub.session.forget(old)
+
+    def _keep_tokens(self) -> None:
+        """Packs the tokens of the answers that are about to be saved. That costs too much for every frame."""
+        for job in self._jobs:
+            turn = job.turn
+            if job.reply and turn.ending == "unfinished" and turn.id in job.chat.written and not turn.ids:
+                job.chat.update(job.reply.with_tokens(turn))
 
     def _follow(self) -> None:
         statuses = [self.status(job.turn) for job in self._jobs]
@@ -294,6 +306,25 @@ def _on_this_thread(watch: Watch) -> Watch:
                 loop.call_soon_threadsafe(watch, event)
 
     return post
+
+
+def _origin(job: _Job, responder: Responder, model: ModelInfo, kit: Kit, messages: list[Message]) -> Origin:
+    """An answer that has begun keeps its template arguments, since they say whether it began as thinking."""
+    setup, turn, given = job.chat.head.setup, job.turn, model.options.chat_template
+    own = bool(setup.program.strip())
+    # A forced call would begin anew after the content or the rival, which may be part of a call.
+    choice = {} if turn.content or job.spelled else setup.tool_choice(messages)
+    return Origin(
+        model.name,
+        model.digest,
+        responder.settings(model.recommended) | choice,
+        turn.origin.template if turn.origin and not turn.empty else responder.template(),
+        secrets.randbelow(_RANDOM_SEEDS),
+        job.side,
+        kit.program.name * own,
+        str(kit.path) * own,
+        hashlib.sha256(given.encode()).hexdigest()[:16] if given else "",
+    )
 
 
 def _side(turn: Turn) -> int:

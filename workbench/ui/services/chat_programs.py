@@ -24,6 +24,7 @@ from workbench.ui.widgets.basic import confirm
 
 class Kit(NamedTuple):
     program: Program
+    path: Path
     environment: RunEnvironment
     provenance: Provenance
     tab: Tab | None  # The program is open here.
@@ -85,7 +86,7 @@ class ChatPrograms:
         tools = await self._environments.load_tools(tools_path) if tools_path else None
         environment = RunEnvironment(await asyncio.to_thread(module_folder, path), tools)
         provenance = Provenance(str(path), str(path.parent), str(tools_path) if tools_path else None)
-        return Kit(program, environment, provenance, tab)
+        return Kit(program, path, environment, provenance, tab)
 
     async def _approve(self, name: str, path: Path) -> None:
         text = f"This chat has kept a tools file from an earlier start:\n{path}\n\n"

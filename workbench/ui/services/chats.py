@@ -21,6 +21,7 @@ class Chats(QObject):
     opened = Signal()  # Another chat is the current one, or another window has changed it.
     changed = Signal()  # The turns of a chat have changed.
     listed = Signal()
+    saving = Signal()  # The changes are about to be written.
     found = Signal(str)  # A search has led to this turn.
     _repaired = Signal(str)
 
@@ -116,6 +117,7 @@ class Chats(QObject):
     async def save(self) -> bool:
         """Returns whether all chats are on disk."""
         async with self._turn:
+            self.saving.emit()
             self._saving = [(chat, Change.take(chat)) for chat in self._open.values() if chat.unsaved]
             if not self._saving:
                 return True

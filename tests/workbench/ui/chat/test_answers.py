@@ -11,13 +11,23 @@ from tests import scripted_model
 from tests.scripted_model import token
 from tests.workbench.ui.chat.conftest import Chatter
 from tests.workbench.ui.conftest import cells
-from workbench.state.chat.picks import unpack
+from workbench.state.chat.picks import Candidate, unpack
+from workbench.state.chat.store import ChatStore
 from workbench.state.spelling import label
 from workbench.state.workspace.samplers import CONTROLS
 from workbench.ui.panels.distribution import DistributionPanel
 
 QUESTION, SYSTEM = "Why is the sky blue?", "You are a physicist who answers patiently and at length."
-TAGS = ModelOptions(2048, threads=1, chat_template=scripted_model.TEMPLATES["tags"])
+
+
+def opening_with(text):
+    template = scripted_model.TEMPLATES["tags"].replace("{{ opening }}", text)
+    return ModelOptions(2048, threads=1, chat_template=template)
+
+
+TAGS = opening_with(
+    "{% if enable_thinking is defined %}<think>\n{{ '\n</think>\n\n' if not enable_thinking }}{% endif %}"
+)
 
 
 def prompt_of(chatter, turn):
@@ -85,13 +95,25 @@ def test_a_chat_gives_the_tokens_of_transformers_through_cuts_rivals_and_edits(o
     assert chatter.texts == [QUESTION, "Because.", "Really?", second.content]
 
 
-def test_stop_keeps_the_answer_and_its_run_can_be_inspected_debugged_and_opened(open_window, quantized_gguf):
+def test_stop_keeps_the_answer_and_its_run_can_be_inspected_debugged_and_opened(
+    open_window, quantized_gguf, tmp_path
+):
     chatter = Chatter(user := open_window(quantized_gguf), temperature=0, max_tokens=2)
     chatter.ask("Hello")
     chatter.set(max_tokens=1000)
     chatter.send("Write a long story about a lighthouse.")
     user.wait(lambda: len(chatter.texts[-1]) > 20)
     assert chatter.view.send_button.text() == "Stop"
+    saved = user.wait(  # This is what a crash would leave.
+        lambda: (
+            (chat := ChatStore().read(chatter.view.chat.head.id))
+            and (turn := chat.turns.get(chatter.path[-1].id))
+            and turn.content
+            and turn
+        )
+    )
+    assert (saved.ending, all(pick.rivals for pick in unpack(saved.picks))) == ("unfinished", True)
+    assert b"".join(pick.piece for pick in unpack(saved.picks)).decode().strip() == saved.content.strip()
     user.press(chatter.view.field, Qt.Key.Key_Escape)
     stopped = chatter.settle()
     assert user.session.runs[-1].status == "stopped"
@@ -104,8 +126,25 @@ def test_stop_keeps_the_answer_and_its_run_can_be_inspected_debugged_and_opened(
     assert (longer.ids[:-3], longer.speed.tokens) == (stopped.ids, 3)
     assert chatter.computed(longer) <= 16
 
+    source = """
+        import inferlet
+        async def main():
+            (await inferlet.chat_request()).context()
+            return "Done"
+    """
+    chatter.answer_with(tmp_path / "wrong.py", source)
+    chatter.press(longer, "continue")
+    kept = chatter.settle()
+    assert (kept.content, kept.origin, kept.picks) == (longer.content, longer.origin, longer.picks)
+    assert ("request.send" in kept.note, "request.finish" in kept.note, "JSON" in kept.note) == (
+        True,
+        True,
+        False,
+    )
+    chatter.settings.program.show_path("")
+
     chatter.set(temperature=2, max_tokens=6)
-    chatter.press(longer, "regenerate")
+    chatter.press(kept, "regenerate")
     hot = chatter.settle()
     chatter.more(hot, "Traffic of its run")
     assert (user.window.hub.settings.layout, user.window.hub.selection.run) == (
@@ -160,7 +199,11 @@ def test_thinking_folds_and_a_rival_can_lead_to_a_call_or_end_the_turn(open_wind
     assert (ended.reasoning, ended.content, ended.ending) == ("abc", "", "stop")
 
     user.command("View: Distribution")
-    chatter.settings.budget.setValue(2)
+    for typed, thought in (("0", ""), ("", "abcdef")):
+        chatter.settings.budget.setText(typed)
+        user.command("Chat: Regenerate")
+        assert (chatter.settle().reasoning, chatter.texts[-1]) == (thought, "XYZ")
+    chatter.settings.budget.setText("2")
     user.command("Chat: Regenerate")
     assert (chatter.settle().reasoning, chatter.texts[-1]) == ("ab", "XYZ")
     user.pick(chatter.settings.thinking, "Off")
@@ -169,6 +212,28 @@ def test_thinking_folds_and_a_rival_can_lead_to_a_call_or_end_the_turn(open_wind
     chatter.more(chatter.path[-1], "Delete…")
     user.agree()
     user.wait(lambda: chatter.path[-1].reasoning == "ab")
+
+    # An answer goes on as it began, whatever the switch says by then.
+    chatter.set(max_tokens=2)
+    user.command("Chat: Regenerate")
+    cut = chatter.settle()
+    user.pick(chatter.settings.thinking, "On")
+    chatter.press(cut, "continue")
+    whole = chatter.settle()
+    assert (cut.content, whole.reasoning, whole.content) == ("XY", "", "XYZ")
+    shorter = pick(whole, "Z", scripted_model.STOP)
+    assert (shorter.reasoning, shorter.content) == ("", "XY")
+    chatter.press(shorter, "previous")
+
+    # Only the answer to a question has to call. The closed turn stays an answer under the other switch.
+    user.pick(chatter.settings.calls, "Must call a tool first")
+    chatter.set(max_tokens=60)
+    tools.write_text("def tide() -> str:\n    return '4.2 m'\n")
+    last = chatter.ask("Tide?")
+    calling, result, _ = chatter.path[3:]
+    assert (len(calling.tool_calls), result.content, last.content) == (1, "4.2 m", "XYZ")
+    prompt = b"".join(each.piece for each in user.window.answers.run_of(last).tree.branches[0].tokens)
+    assert b"Hi<|im_end|><|im_start|>assistant\nXYZ<|im_end|>" in prompt
 
 
 def test_two_models_answer_side_by_side_and_the_chat_goes_on_from_the_chosen_one(open_window, tiny, scripted):
@@ -189,7 +254,10 @@ def test_two_models_answer_side_by_side_and_the_chat_goes_on_from_the_chosen_one
     one, other = (chatter.transcript.card_of(turn.id).rect for turn in (left, right))
     assert (one.top(), one.right() < other.left()) == (other.top(), True)
 
+    chatter.press(left, "regenerate")
+    again = chatter.settle()
     chatter.press(right, "choose")
+    assert chatter.view.chat.rows()[1] == ((again.id,), (right.id,))
     last = chatter.ask("Another.")
     assert chatter.path[1] == right
     tokens = chatter.window.answers.run_of(last).tree.branches[0].tokens
@@ -204,15 +272,23 @@ def test_a_later_window_opens_in_the_chat_and_loads_its_model_when_it_is_asked(o
     user.wait(lambda: len(user.session.models) == 2)
     chatter.settings.refresh()
     user.pick(chatter.settings.model, "scripted")
-    chatter.ask("Hi")
+    user.pick(chatter.settings.thinking, "Off")
+    chatter.set(max_tokens=2)
+    cut = chatter.ask("Hi")
     user.window.quit()
 
-    user = open_window(tiny, flags=TAGS)
+    user = open_window(tiny, flags=opening_with("<think>\n"))
     user.wait(lambda: user.window.editors.tabs and user.window.chat.chat.turns and user.session.models)
     assert user.window.chat.isVisible()
     chatter = Chatter(user)
     assert chatter.settings.model.currentText() == "scripted (not loaded)"
-    assert (chatter.ask("Again").content, list(user.session.models)) == ("XYZ", ["tiny", "scripted"])
+    # This template opens the thinking, so the old tokens would count as thoughts.
+    user.window.answers.go_on_from(chatter.view.chat, cut, 1, Candidate(token("Z"), b"Z", 0))
+    assert (chatter.settle().reasoning, chatter.texts[-1]) == ("", "XZ")
+    chatter.press(chatter.path[-1], "previous")
+    chatter.press(cut, "continue")
+    assert (chatter.settle().reasoning, chatter.texts[-1]) == ("", "XYZ")
+    assert list(user.session.models) == ["tiny", "scripted"]
 
 
 @pytest.mark.slow

@@ -74,6 +74,17 @@ def test_a_users_program_answers_with_thinking_markdown_and_tools(open_window, t
     user.press(chatter.transcript, Qt.Key.Key_C, Qt.KeyboardModifier.ControlModifier)
     assert QApplication.clipboard().text() == f"Title\n\n{lines[1]}\n\n1. one"
 
+    chatter.more(turn, "Show the raw text")
+    assert chatter.reads(turn).startswith(f"Let me see.\n{ANSWER}\n")
+    chatter.more(turn, "Show the raw text")
+    chatter.press(turn, "fold")
+    for words in ("ME SEE", "**bold**"):  # The fold hides the first, and Markdown the second.
+        chatter.transcript.point_out(turn.id, words)
+        assert chatter.transcript.selected_text == words.lower()
+    chatter.more(turn, "Open its program")
+    user.wait(lambda: user.window.editors.tabs and user.editor.name == "mine.py")
+    user.command("View: Chat layout")
+
     assert "mine.py, line 14: ValueError: no <b>luck</b>" in chatter.reads(chatter.ask("fail"))
     assert "which a chat program may not" in chatter.reads(chatter.ask("breach"))
 
@@ -81,7 +92,7 @@ def test_a_users_program_answers_with_thinking_markdown_and_tools(open_window, t
     (tools := tmp_path / "tools.py").write_text("def add(a: int, b: int) -> int:\n    return a + b\n")
     chatter.settings.tools_file.show_path(str(tools))
     user.pick(chatter.settings.thinking, "On")
-    chatter.settings.budget.setValue(64)
+    chatter.settings.budget.setText("64")
     messages, tool, template, settings = json.loads(chatter.ask("call").content)
     _, calls, result, refusal, _ = chatter.path
     assert "add(a=2, b=3)" in chatter.reads(calls)

@@ -67,6 +67,7 @@ def test_chats_in_format_1_open_whole_and_are_searched_exported_and_deleted(open
     user.wait(lambda: user.window.chats.query and user.window.chats.entries[0].turn)
     user.click_row(chatter.panel.list, 0)
     user.wait(lambda: chatter.texts[:1] == ["Name a fruit."])
+    assert chatter.transcript.selected_text.lower() == "a fruit"
     assert (chatter.settings.system.toPlainText(), chatter.view.field.toPlainText()) == (
         "Be brief.",
         "And then?",
