@@ -1,6 +1,7 @@
 """Defines and reads the groups of options that several commands share."""
 
 import argparse
+import codecs
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -49,6 +50,32 @@ def sweep(text: str) -> Axis:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def read_template(place: str | os.PathLike[str]) -> str:
+    """Returns the chat template in a file. Raises EngineError."""
+    try:
+        data = Path(place).expanduser().read_bytes()
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = (
+            "it is not UTF-8 text" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
+        )
+        raise EngineError(
+            f"Cannot read the chat template file {os.fspath(place)[:200]!r}: {reason}."
+        ) from None
+    if not text.strip():
+        raise EngineError(f"The chat template file {os.fspath(place)!r} is empty.")
+    return text.replace("\r\n", "\n")
+
+
+def _template(text: str) -> str:
+    try:
+        return read_template(text)
+    except EngineError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def aliased(text: str) -> tuple[str | None, str]:
     match = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return (match[1], match[2]) if match else (None, text)
@@ -76,12 +103,20 @@ def add_engine_options(parser: argparse.ArgumentParser, default_model: str) -> N
     add("--kv-type", type=str.lower, choices=["f16", "f32", "q8_0"], default=_DEFAULTS.kv_type, help=text)
     add_number(add, "--threads", 1, MAX_THREADS, "CPU threads (default: one per core)")
     add_number(add, "--gpu-layers", 0, MAX_GPU_LAYERS, "layers on the GPU (default: as many as fit)")
+    add(
+        "--chat-template",
+        type=_template,
+        metavar="FILE",
+        help="a Jinja chat template (default: the model's own)",
+    )
 
 
 def model_options(options: argparse.Namespace, model: int | None = 0) -> ModelOptions:
     """Returns the options for the `--model` with that index. With None, they include no LoRAs."""
     loras = tuple(file for owner, file in options.lora if owner == model)
-    return ModelOptions(options.kv_tokens, options.kv_type, options.threads, options.gpu_layers, loras=loras)
+    return ModelOptions(
+        options.kv_tokens, options.kv_type, options.threads, options.gpu_layers, options.chat_template, loras
+    )
 
 
 def loads(options: argparse.Namespace, default: Sequence[str] = ()) -> list[LoadModel]:

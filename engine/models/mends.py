@@ -31,7 +31,8 @@ _GEMMA3_CHAT = """\
 {{- '<start_of_turn>model\\n' if add_generation_prompt else '' -}}"""
 _UNTRANSLATED = """\
 {{ raise_exception("the model's file has no template, and Ollama's is of a kind that cannot be translated. \
-Give the model a chat template in the model manager, or use a GGUF file of it from Hugging Face") }}"""
+Give the model a chat template in the model manager or with --chat-template, \
+or use a GGUF file of it from Hugging Face") }}"""
 
 
 def mends_for(header: GgufHeader, layers: ChatLayers) -> Mends:

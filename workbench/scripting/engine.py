@@ -24,7 +24,7 @@ from workbench.client.connection import Connection
 from workbench.client.terminal import Jobs, warn
 from workbench.client.threads import in_thread
 from workbench.client.tools import Function
-from workbench.options import TOKEN_VARIABLE, aliased, named_lora
+from workbench.options import TOKEN_VARIABLE, aliased, named_lora, read_template
 from workbench.remote.addresses import Target
 from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
@@ -38,7 +38,8 @@ _DEFAULTS = ModelOptions()
 class Engine:
     """Loads models in a process of its own. Each is `[ALIAS=]M`, as for `--model`.
 
-    `loras` are for the first model. `last_run` is the latest run, whose rows can still be read after Ctrl+C.
+    `chat_template` is a file, and `loras` are for the first model.
+    `last_run` is the latest run, whose rows can still be read after Ctrl+C.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Engine:
         kv_type: KvType = _DEFAULTS.kv_type,
         threads: int | None = None,
         gpu_layers: int | None = None,
+        chat_template: Place | None = None,
         loras: Iterable[Place] = (),
         progress: bool = True,
     ) -> None:
@@ -59,6 +61,7 @@ class Engine:
             kv_type,
             None if threads is None else _whole("threads", threads, 1, MAX_THREADS),
             None if gpu_layers is None else _whole("gpu_layers", gpu_layers, 0, MAX_GPU_LAYERS),
+            None if chat_template is None else read_template(chat_template),
         )
         places = [loras] if isinstance(loras, str | os.PathLike) else loras
         files = tuple(named_lora(*_named(place)) for place in places)

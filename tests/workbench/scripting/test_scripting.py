@@ -222,3 +222,12 @@ def test_the_manuals_scripts_run(tmp_path, quantized_gguf):
     )
     assert done.returncode == 0, done.stderr
     assert "temperature" in done.stdout
+
+
+def test_a_chat_template_comes_from_a_file(quantized_gguf, write, tmp_path):
+    (file := tmp_path / "t.jinja").write_bytes("é\r\n{{ messages[0].content }}".encode("utf-8-sig"))
+    program = write("", "ctx = inferlet.Context()\nctx.user('Hi')\nreturn ctx.model.detokenize(ctx.tokens)")
+    with Engine(MODEL, kv_tokens=256, threads=1, chat_template=file) as engine:
+        assert engine.run(program).value == "é\nHi"
+    with pytest.raises(EngineError, match=r"Cannot read the chat template file .*gone\.jinja"):
+        Engine(MODEL, chat_template=tmp_path / "gone.jinja")

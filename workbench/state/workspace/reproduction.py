@@ -77,6 +77,12 @@ def _engine_words(models: Iterable[ModelInfo]) -> list[str]:
     for name in ("kv_tokens", "kv_type", "gpu_layers") if models else ():
         if (value := getattr(models[0].options, name)) != getattr(usual, name):
             words += ["--" + name.replace("_", "-"), str(value)]
+    templates = {model.options.chat_template for model in models}
+    if len(templates) == 1 and (template := templates.pop()):  # The flag holds for every model.
+        file = data_dir() / "sources" / f"{blake3(template.encode()).hexdigest()[:12]}.jinja"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(template.encode())
+        words += ["--chat-template", str(file)]
     return words
 
 
