@@ -30,7 +30,7 @@ def add_example(ctx: inferlet.Context, n: int, item: str) -> None:
     def step(thought: str, result: object, name: str, **arguments: Any) -> None:
         call = {"name": name, "arguments": arguments}
         ctx.assistant(f"Thought: {thought}.", tool_calls=[call])
-        ctx.tool(str(result))
+        ctx.tool(result)
 
     price, total = PRICES[item], n * PRICES[item]
     ctx.user(f"What do {n} {item}s cost?")
@@ -55,5 +55,5 @@ async def main(question: str = "What do 23 lamps cost?", max_steps: int = 5) -> 
                 return str(arguments["total"])
             result = ACTIONS[name](**arguments)
             print(f"{thought.strip()}  {name} {arguments} -> {result}")
-            ctx.tool(str(result))
+            ctx.tool(result)
     return f"No answer after {max_steps} steps."

@@ -28,6 +28,6 @@ async def main(
                 result = f"error: {error}"
             arguments = json.dumps(call["arguments"])
             inferlet.log(tool=call["name"], arguments=arguments, result=result)
-            ctx.tool(json.dumps(result))
+            ctx.tool(result)
     ctx.assistant("The answer is:", open=True)
     return (await ctx.generate(48, 0, stop="\n", tool_choice="none")).strip()

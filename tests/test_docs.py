@@ -24,6 +24,11 @@ def test_the_manuals_programs_run_and_say_something(engine, source):
     assert result.text or result.of(events.MessageSent)[0].text
 
 
+def test_the_manuals_tool_example_answers_from_the_result(engine):
+    (source,) = (code for code in PROGRAMS if "Is it raining in Oslo?" in code)
+    assert "sunny in Oslo" in engine.finish(engine.launch(source)).text
+
+
 @pytest.mark.parametrize("page", PAGES, ids=[page.name for page in PAGES])
 def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):

@@ -32,6 +32,11 @@ _CONSTRAINTS = {
     *("pattern", "format", "minLength", "maxLength", "multipleOf", "minimum", "maximum"),
     *("exclusiveMinimum", "exclusiveMaximum"),
 }
+_APPLIED = ("$ref", *_BRANCHES)
+_LISTED = {"enum", "const"}
+_INNER_RULES = {*_SUBSCHEMAS, *_LISTED, "properties", "patternProperties", "required", "minProperties"}
+_INNER_RULES = _INNER_RULES - {*_BRANCHES} | {"propertyNames", "uniqueItems"}
+_OTHER_KEYS = {*_APPLIED, *_LISTED, "additionalProperties", "unevaluatedProperties", "propertyNames"}
 # These keys constrain nothing, but llguidance refuses them beside a recursive reference.
 _HINTS = regex.compile("discriminator|deprecated|nullable|x-(?!guidance).*")
 _TYPES = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
@@ -73,8 +78,63 @@ def unwrapped(given: Any) -> Schema:
     return dict(given)
 
 
-def rewritten(root: Schema) -> Rewritten:
-    rewriter = _Rewriter(root)
+def closed(given: Schema, is_function: bool = False) -> Schema:
+    """Returns a copy in which an object with `properties` has no other keys, unless it may need them.
+
+    An object stays open if a second schema describes the same value, since that one may ask for more keys.
+    With `is_function`, a root without properties has no keys at all.
+    """
+    root: Schema = json.loads(json.dumps(given))
+    try:
+        every = _within(root, [root])
+        if any("$ref" in each and referred(root, each["$ref"]) is None for each in every):
+            return root
+        overlaid = [inner for each in every if _overlays(root, each) for inner in _inner(root, each)]
+        kept = set(map(id, _within(root, overlaid)))
+        for each in every:
+            named, required = each.get("properties", {}), set(each.get("required", ()))
+            has_enough = required <= set(named) and each.get("minProperties", 0) <= len(required)
+            is_whole = (named or (is_function and each is root)) and not _OTHER_KEYS & set(each)
+            if is_whole and has_enough and id(each) not in kept:
+                each["additionalProperties"] = False
+    except (TypeError, AttributeError):
+        pass  # A keyword has a value of the wrong type, and compiling the schema reports that.
+    return root
+
+
+def _inner(root: Schema, schema: Schema) -> list[Any]:
+    """Returns the schemas that this one applies to its value, or to a part of that."""
+    found = [referred(root, schema.get("$ref"))]
+    for value in map(schema.get, _SUBSCHEMAS):
+        found += value if isinstance(value, list) else [value]
+    return [*found, *schema.get("properties", {}).values(), *schema.get("patternProperties", {}).values()]
+
+
+def _within(root: Schema, schemas: list[Any]) -> list[Schema]:
+    """Returns the schemas, and their inner ones at any depth."""
+    found: dict[int, Schema] = {}
+    pending = schemas[:]
+    while pending:
+        if isinstance(schema := pending.pop(), dict) and id(schema) not in found:
+            found[id(schema)] = schema
+            pending += _inner(root, schema)
+    return list(found.values())
+
+
+def _overlays(root: Schema, schema: Schema) -> bool:
+    """Returns whether a value of an inner schema must also satisfy some other rule about its keys."""
+    applied = len(schema.get("allOf", ())) + sum(key in schema for key in _APPLIED if key != "allOf")
+    return bool(
+        applied + bool(_INNER_RULES & set(schema)) > 1
+        or _LISTED & set(schema)
+        or len(schema.get("patternProperties", ())) + ("properties" in schema) > 1
+        or (schema.get("uniqueItems") and schema.get("minItems", 0) > 1)
+        or ("oneOf" in schema and not _Rewriter(root).exclusive(schema["oneOf"]))
+    )
+
+
+def rewritten(given: Schema) -> Rewritten:
+    rewriter = _Rewriter(root := closed(given))
     try:
         schema = rewriter.rewrite(root)
         if rewriter.copies:
@@ -166,7 +226,7 @@ class _Rewriter:
             yield "pattern", {"allOf": [{"pattern": f"^(?:{each})"} for each in patterns]}
         if "propertyNames" in given and (keys := self._keys(given["propertyNames"])) is not None:
             yield "propertyNames", keys
-        if "oneOf" in given and (marks := self._exclusive(given["oneOf"])):
+        if "oneOf" in given and (marks := self.exclusive(given["oneOf"])):
             yield "oneOf", {"anyOf": list(map(self._narrowed, schema["oneOf"], marks))}
         if "not" in given and (given["not"] is True or given["not"] == {}):
             yield "not", False
@@ -212,7 +272,7 @@ class _Rewriter:
         references = (referred(self._root, part["$ref"]) for part in parts if "$ref" in part)
         return not all(isinstance(each, dict) for each in references)
 
-    def _exclusive(self, options: list[Any]) -> list[list[Schema]] | None:
+    def exclusive(self, options: list[Any]) -> list[list[Schema]] | None:
         """Returns, for each option of a `oneOf`, further schemas that keep its values out of the others."""
         marks: list[list[Schema]] = [[] for _ in options]
         types, values = list(map(self._types, options)), list(map(self._values, options))

@@ -10,11 +10,10 @@ import re
 from msgspec import Struct
 
 from engine.backend.backend import Backend
-from engine.backend.text import lark
 from engine.backend.text.grammar import Kind
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import unguarded
-from engine.backend.text.turns import Part, TurnFormat
+from engine.backend.text.turns import Part
 from engine.backend.text.turns.reader import TurnReader
 from engine.protocol.values import check_text
 from engine.runtime.contexts.context import Context, Reading
@@ -83,7 +82,8 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
             if wishes.tool_choice == "required":
                 plan.grammar = backend.turns.call_grammar(tools, wishes.tool_names, not wishes.tool_names)
             elif wishes.tool_choice == "none" and not wishes.constraint:
-                plan.grammar = _without_calls(backend.turns)
+                is_first = length == start or backend.turns.parser(before.prefix).is_first
+                plan.grammar = backend.turns.text_grammar(bool(tools) and is_first)
             _plan_thinking(plan, wishes, backend, before.prefix, bool(tools), has_begun=length > start)
 
         await asyncio.to_thread(plan_turn)
@@ -148,11 +148,6 @@ async def _plan_healing(plan: Plan, context: Context, start: int) -> None:
         context.reading = Reading(context.reading.reader, length - plan.healed)
 
 
-def _without_calls(turns: TurnFormat) -> str:
-    starts = " | ".join(map(lark.literal, turns.call_starts))
-    return f"start: TEXT?\nTEXT: /(?s:.+)/ & ~(/(?s:.*)/ ({starts}) /(?s:.*)/)"
-
-
 def _plan_thinking(
     plan: Plan, wishes: Wishes, backend: Backend, prefix: str, has_tools: bool, has_begun: bool
 ) -> None:
@@ -169,6 +164,11 @@ def _plan_thinking(
             end_token = None
     ids = set(map(int, re.findall(r"<\[(\d{1,9})\]>", source)))
     if end and kind != "json_schema" and (end in source.replace("\\", "") or end_token in ids):
+        if wishes.has_budget:
+            raise ValueError(
+                f"thinking_budget cannot apply, because this constraint names {end} and so governs the thinking "
+                "too; bound the thinking in the constraint, or leave that marker out"
+            )
         return  # The constraint names the end of the thinking, so it governs the thinking too.
     plan.verbatim = kind in ("regex", "json_schema", "choices")
     if not (turns.open_thinking and closing):

@@ -98,7 +98,7 @@ def _checked_request(text: str) -> ChatRequest:
     request = ChatRequest()
     request.model = model(given.get("model"))
     request.messages = _checked_messages(given.get("messages"), request.model)
-    request.tools = [_checked_tool(f"tools[{at}]", each) for at, each in enumerate(given.get("tools", ()))]
+    request.tools = _tools.checked_tools(given.get("tools", ()))
     request.settings = _checked_settings(given.get("settings", {}))
     request.template = given.get("template", {})
     last = request.messages[-1]
@@ -146,13 +146,6 @@ def _checked_messages(messages: list[Any] | None, model: Model) -> list[dict[str
             raise ValueError(f"in {name}, {error}") from None
         checked.append(message)
     return checked
-
-
-def _checked_tool(name: str, tool: Any) -> dict[str, Any]:
-    function = tool.get("function", tool) if isinstance(tool, dict) else None
-    if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise ValueError(f"{name} must be an object with a name, a description and parameters")
-    return {"type": "function", "function": function}
 
 
 def _checked_settings(given: dict[str, Any]) -> dict[str, Any]:

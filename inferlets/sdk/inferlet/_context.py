@@ -29,6 +29,8 @@ class Context:
     _priority: Priority = "normal"
 
     def __init__(self, model: Model | None = None, **template_args: Any) -> None:
+        if template_args.get("tools") is not None:
+            _tools.checked_tools(template_args["tools"])
         model, arguments = checked_model(model), _checks.as_json("template arguments", template_args)
         handle = _host.call(contexts.open, model.name, arguments, _sites.caller())
         self._sequence = Sequence(handle, model, _random.run_stream.branch(_loop.next_name()))
@@ -92,9 +94,9 @@ class Context:
         """Add a user's message. Whatever comes next, other than a message, opens the assistant's turn."""
         self._message("user", text)
 
-    def tool(self, text: str) -> None:
-        """Add a tool's result."""
-        self._message("tool", text)
+    def tool(self, text: Any) -> None:
+        """Add a tool's result. A str stays as it is, and any other JSON value is written as JSON."""
+        self._message("tool", text if isinstance(text, str) else _checks.as_json("tool results", text))
 
     def assistant(
         self,

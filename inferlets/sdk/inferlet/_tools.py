@@ -43,6 +43,19 @@ def call(name: str, /, **arguments: Any) -> asyncio.Future[Any]:
     return _loop.promise(start, value)
 
 
+def checked_tools(tools: Any) -> list[dict[str, Any]]:
+    """Each definition in OpenAI's wrapper, which it may have already."""
+    if not isinstance(tools, list | tuple):
+        raise TypeError(f"tools must be a list of definitions, not {type(tools).__name__}")
+    checked = []
+    for at, tool in enumerate(tools):
+        function = tool.get("function", tool) if isinstance(tool, dict) else None
+        if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
+            raise ValueError(f"tools[{at}] must be an object with a name, a description and parameters")
+        checked.append({"type": "function", "function": function})
+    return checked
+
+
 def checked_calls(calls: Any) -> list[dict[str, Any]]:
     """Each with only its name and arguments. They may be wrapped in a `function`, as transformers has them."""
     checked = []

@@ -249,3 +249,55 @@ def test_json_inside_a_lark_grammar_is_rewritten_or_refused_in_the_same_way(word
         lark.json_value(UNIQUE)
     with pytest.raises(ValueError, match="cannot be enforced: only json_schema enforces uniqueItems"):
         words.grammars.matcher("grammar", f"start: %json {json.dumps(UNIQUE)}")
+
+
+class Room(BaseModel):
+    floor: Wide | None
+    walls: list[Tall]
+
+
+A, B = ({"type": "object", "properties": {key: {"const": 1}}, "required": [key]} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        (Room.model_json_schema(), '{"floor": null, "walls": []$}'),
+        (Room.model_json_schema(), '{"floor": {"width": true$}, "walls": []}'),
+        (Room.model_json_schema(), '{"floor": null, "walls": [{"height": true$}]}'),
+        (TypeAdapter(TYPES["no tags"][0]).json_schema(), '{"width": true$}'),
+        ({"allOf": [A]}, '{"a": 1$}'),
+        (A | {"minProperties": 1}, '{"a": 1$}'),
+        (A | {"patternProperties": {"^x": {}}}, '{"a": 1, "x1": 1$}'),
+    ],
+    ids=range(7),
+)
+def test_an_object_gets_only_the_keys_that_it_names(words, schema, text):
+    samples = [text.replace("$", more) for more in ("", ', "z": 1')]
+    assert [words.accepts("json_schema", json.dumps(schema), each) for each in samples] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "example"),
+    [
+        ({"type": "object", "properties": {}}, {"a": 1}),
+        (A | {"additionalProperties": True}, {"a": 1, "b": 1}),
+        (A | {"required": ["a", "b"]}, {"a": 1, "b": 1}),
+        (A | {"minProperties": 2}, {"a": 1, "b": 1}),
+        ({"allOf": [A, B]}, {"a": 1, "b": 1}),
+        (A | {"anyOf": [B]}, {"a": 1, "b": 1}),
+        (A | {"$ref": "#/$defs/b", "$defs": {"b": B}}, {"a": 1, "b": 1}),
+        (A | {"const": {"a": 1, "b": 1}}, {"a": 1, "b": 1}),
+        ({"allOf": [{"properties": {"x": each}} for each in (A, B)]}, {"x": {"a": 1, "b": 1}}),
+        ({"type": "array", "items": A, "minItems": 2, "uniqueItems": True}, [{"a": 1}, {"a": 1, "b": 1}]),
+    ],
+    ids=range(10),
+)
+def test_an_object_that_may_need_other_keys_stays_open(words, schema, example):
+    jsonschema.validate(example, schema)
+    assert words.accepts("json_schema", json.dumps(schema), json.dumps(example))
+
+
+def test_closing_does_not_hide_that_the_options_of_a_one_of_overlap(words):
+    with pytest.raises(ValueError, match="oneOf may overlap"):
+        words.grammars.matcher("json_schema", json.dumps({"oneOf": [A, B | {"required": []}]}))

@@ -53,8 +53,17 @@ def test_templates_get_the_named_tokens_and_tools_pick_their_own_template(lab, t
     assert not result.of(events.Notice)
 
 
-def test_tools_that_are_no_list_are_refused(lab):
-    assert "tools must be a list" in lab.do("inferlet.Context(tools=5)").failure.message
+@pytest.mark.parametrize(
+    ("tools", "message"),
+    [
+        (5, "tools must be a list"),
+        (TOOLS[0], "not dict"),
+        (["add"], "tools[0] must be an object with a name"),
+    ],
+    ids=["a number", "one definition", "names"],
+)
+def test_tools_that_are_no_list_of_definitions_are_refused(lab, tools, message):
+    assert message in lab.do(f"inferlet.Context(tools={tools})").failure.message
 
 
 def test_a_generated_call_and_a_typed_one_can_be_answered_alike(lab):

@@ -259,6 +259,30 @@ def test_tool_choice_none_bars_the_call_that_the_model_would_make(said):
     assert said(**options, tool_choice="none")[:5] == (THOUGHT + "XYZ", "XYZ", "abcdef", "XYZ", [])
 
 
+def test_tool_choice_none_bars_an_unmarked_call_only_where_it_could_begin(scripted):
+    body = """
+    ctxs = [asked("unmarked", tools=tools) for tools in (TOOLS, TOOLS, None)]
+    ctxs[1].fill("So ")
+    return [await ctx.generate(1, 0, tool_choice="none", logit_bias=BIAS) == "{" for ctx in ctxs]
+    """
+    assert run(scripted, body, BIAS={token("{"): 1000}).value == [False, True, True]
+
+
+def test_a_tools_result_may_be_any_json_value(scripted):
+    body = """
+    ctx = asked(tools=TOOLS)
+    for result in ("é", 4, None, {"é": [True]}):
+        ctx.tool(result)
+    try:
+        ctx.tool({1})
+    except TypeError as error:
+        return ctx.model.detokenize(ctx.tokens).split("<|im_start|>tool\\n")[1:], str(error)
+    """
+    results, error = run(scripted, body).value
+    assert results == [each + STOP for each in ("é", "4", "null", '{"é": [true]}')]
+    assert "must be JSON values" in error
+
+
 def test_a_tools_result_follows_a_generated_call(scripted):
     body = """
     ctx = asked(tools=TOOLS)
@@ -278,6 +302,7 @@ def test_a_tools_result_follows_a_generated_call(scripted):
         ({"tools": TOOLS}, {"tool_choice": "tide", "regex": "a"}, "only one of regex and"),
         ({"tools": TOOLS}, {"tool_choice": {"type": "function"}}, "tool_choice must be"),
         ({}, {"thinking_budget": -1}, "thinking_budget must be at least 0"),
+        (OPEN, {"thinking_budget": 9, "grammar": 'start: "hm" </think>'}, "this constraint names </think>"),
         ({}, {"heal": "yes"}, "heal must be True or False"),
         ({}, {"regex": "("}, "regex is not valid"),
     ],

@@ -58,7 +58,7 @@ class Family:
     name: str
     calls: tuple[Calls, ...]
     spelling: Spelling
-    starts: tuple[str, ...]  # A call has one of these texts at or near its start.
+    starts: tuple[str, ...]  # A call with a marker has one of these texts at or near its start.
     markers: tuple[str, ...]
     thinking: Thinking | None = None  # Without one, the template shows whether the model thinks, and how.
     frames: tuple[Frame, ...] = ()
@@ -246,7 +246,7 @@ LLAMA_3 = Family(
         ),
     ),
     Spelling('{"name": "$", "parameters": ', "}", between=None),  # The template refuses a second call.
-    ("<|python_tag|>", "<|python_start|>", "<function=", '{"name"', '{"type"'),
+    ("<|python_tag|>", "<|python_start|>", "<function="),
     ("<|python_tag|>", "<|python_start|>", "<|python_end|>"),
 )
 LLAMA_4 = replace(LLAMA_3, spelling=_PYTHON_LIST)

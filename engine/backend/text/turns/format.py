@@ -34,7 +34,6 @@ class TurnFormat:
     Attributes:
         family: The name of the form, such as `Gemma 4`.
         is_plain: The template shows no known form of calls, so the model gets the plain one.
-        call_starts: Each call has one of these texts at or near its start.
         open_thinking: The model begins its reasoning with this.
         end_thinking: The model ends its reasoning with this marker.
         close_thinking: This ends the reasoning and opens the content. It contains `end_thinking`.
@@ -46,7 +45,6 @@ class TurnFormat:
     def __init__(self, family: Family, source: str = "", tokenizer: Tokenizer | None = None) -> None:
         self._family, self._tokenizer = family, tokenizer
         self.family, self.is_plain = family.name, family.name == families.PLAIN.name
-        self.call_starts = family.starts
         self._headers = recognition.headers_of(source, family.thinking)
         self.open_thinking: str | None = None
         self.end_thinking: str | None = None
@@ -100,6 +98,10 @@ class TurnFormat:
         scanner.preload()
         return grammar.call_grammar(self._family.spelling, chosen, several, self._tokenizer)
 
+    def text_grammar(self, is_first: bool) -> str:
+        """Returns a Lark grammar for text without a call. `is_first` says that a call could begin the answer here."""
+        return grammar.text_grammar(self._family.spelling, self._family.starts, is_first, self._tokenizer)
+
     def write_calls(self, calls: Sequence[ToolCall]) -> str:
         """Returns the calls as the model writes them, for a template that does not."""
         return self._family.spelling.write(calls)
@@ -109,7 +111,11 @@ class TurnFormat:
         scanner.preload()
         listing = "\n".join(json.dumps(each, ensure_ascii=False) for each in functions_of(tools))
         example = self.write_calls([{"name": "tool_name", "arguments": {"argument_name": "value"}}])
-        return f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}"
+        # Without the last sentence, a small model repeats this paragraph in place of an answer.
+        return (
+            f"You can call these tools:\n{listing}\n\nTo call one, answer in this form:\n{example}\n\n"
+            "Once you have its result, answer the user in plain words."
+        )
 
     def _begun(self, prefix: str) -> str:
         """Returns the part of `prefix` that belongs to the turn."""

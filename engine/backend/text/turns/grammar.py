@@ -1,19 +1,20 @@
-"""Writes the Lark grammar that holds a model to calls of its tools.
+"""Writes the Lark grammars that hold a model to calls of its tools, or keep it from them.
 
 Where the arguments are JSON, llguidance enforces the tool's schema. Elsewhere the grammar spells out the keys
 and the strings, and leaves each other value to llguidance.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import regex
 
 from engine.backend.text.lark import json_value, literal, marker
+from engine.backend.text.schemas import closed
 from engine.backend.text.tokenizer import Tokenizer
 from engine.backend.text.turns.calls import NAME, Schemas
-from engine.backend.text.turns.schemas import SHORT_TEXT, Schema, as_schema, choices, is_bare_text, rules_of
+from engine.backend.text.turns.schemas import SHORT_TEXT, Schema, choices, is_bare_text, rules_of
 from engine.backend.text.turns.spelling import SLOT, Members, Spelling
 
 _MAX_RULES = 10_000
@@ -39,12 +40,33 @@ def call_grammar(spelling: Spelling, schemas: Schemas, several: bool, tokenizer:
     calls = []
     for name, schema in schemas.items():
         try:
-            calls.append(_call(spelling, name, _closed(schema), rules, tokenizer))
+            arguments = closed({**schema, "type": "object"}, is_function=True)
+            calls.append(_call(spelling, name, arguments, rules, tokenizer))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"a call of the tool {name!r} cannot be enforced: {error}") from None
     more = f"({_fixed(spelling.between)} call)*" if several and spelling.between is not None else ""
     start = f"start: {_fixed(spelling.opening)} call {more} {_fixed(spelling.closing)}"
     return "\n".join([start, f"call: {' | '.join(calls)}", *rules])
+
+
+def text_grammar(
+    spelling: Spelling, starts: Sequence[str], is_first: bool, tokenizer: Tokenizer | None
+) -> str:
+    """Returns the grammar for text that holds none of `starts`.
+
+    Where a call opens with ordinary text, a model that is stopped only at that text's end writes a near miss,
+    such as `<tool_call_2>`. So the marker's stem is barred too, and its first character if the text `is_first`.
+    """
+    opening = (spelling.opening + spelling.head).lstrip()
+    is_text = not tokenizer or isinstance(tokenizer.split_added(opening)[0], str)
+    stems = [
+        regex.sub(r"(?<=\w)\W+$", "", each) if is_text and opening.startswith(each) else each
+        for each in starts
+    ]
+    barred = f"/{_ANY}/ ({' | '.join(map(literal, stems))})"
+    if is_text and is_first:
+        barred += rf" | /\s*/ {literal(opening[0])}"
+    return f"start: TEXT?\nTEXT: /(?s:.+)/ & ~(({barred}) /{_ANY}/)"
 
 
 def _call(
@@ -56,14 +78,6 @@ def _call(
     if spelling.members:
         arguments = _Arguments(spelling.members, schema, rules, tokenizer).lark()
     return f"{_around(spelling.head, literal(name))} {arguments} {_fixed(spelling.tail)}"
-
-
-def _closed(schema: Schema) -> Schema:
-    """A function takes only the arguments that it names, unless its schema says otherwise."""
-    named, required = as_schema(schema.get("properties")), schema.get("required", [])
-    is_whole = isinstance(required, list) and all(isinstance(key, str) and key in named for key in required)
-    closing = {"additionalProperties": False} if is_whole and rules_of(schema) <= _OBJECT_RULES else {}
-    return {**closing, **schema, "type": "object"}
 
 
 def _fixed(text: str) -> str:

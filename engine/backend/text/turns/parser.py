@@ -65,6 +65,11 @@ class TurnParser:
             twin.feed(begun)
             self._known = twin.finish()
 
+    @property
+    def is_first(self) -> bool:
+        """Whether the turn has had neither content nor a call."""
+        return not (self._has_called or self._content.has_words)
+
     def feed(self, text: str) -> list[Part]:
         """Returns the parts that `text` has made certain."""
         for start in range(0, len(text), _PIECE):
@@ -98,7 +103,7 @@ class TurnParser:
         """Returns, for each place that a frame can name, whether the parser is there."""
         return {
             "anywhere": True,
-            "first": not (self._has_called or self._content.has_words),
+            "first": self.is_first,
             "after a call": self._just_called,
             "wrapped": self._is_wrapped,
         }

@@ -92,8 +92,12 @@ def vocabulary(kind):
 
 
 def admits(name, text, kind="special", tools=TOOLS, **options):
+    tokenizer, _ = vocabulary(kind)
+    return matches(format_of(FORMS[name].signs, tokenizer).call_grammar(tools, **options), text, kind)
+
+
+def matches(grammar, text, kind):
     tokenizer, grammars = vocabulary(kind)
-    grammar = format_of(FORMS[name].signs, tokenizer).call_grammar(tools, **options)
     matcher = grammars.matcher("grammar", grammar)
     for token in [*tokenizer.encode(text), tokenizer.eos]:
         if not matcher.allowed()[token]:
@@ -223,3 +227,38 @@ def test_what_cannot_be_enforced_is_refused(name, tools, names, reason):
 def test_a_tool_may_be_defined_as_anthropic_and_mcp_do(key):
     tools = [{"name": "fs.write-file", key: SCHEMA}, {"name": "now"}]
     assert admits("qwen xml", FORMS["qwen xml"].text, tools=tools)
+
+
+def admits_as_text(name, text, kind, is_first=True):
+    return matches(format_of(FORMS[name].signs, vocabulary(kind)[0]).text_grammar(is_first), text, kind)
+
+
+@each_form
+@each_kind
+def test_the_grammar_without_calls_admits_words_and_no_call(name, kind):
+    assert admits_as_text(name, 'If a < b, write {"name": "x"} or [f(1)].', kind)
+    assert not admits_as_text(name, FORMS[name].text, kind)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "text", "verdicts"),
+    [
+        ("plain", "text", " <toolcall>", [False, True]),
+        ("plain", "text", "So <tool_call_2>", [False, False]),
+        ("hermes", "added", "<b>So</b> <tool_call_2>", [True, True]),
+        ("llama 3", "special", '{"name": "x"}', [False, True]),
+        ("llama 3", "special", "<function f>", [True, True]),
+    ],
+)
+def test_the_grammar_without_calls_bars_near_misses_only_of_an_opening_in_plain_text(
+    name, kind, text, verdicts
+):
+    assert [admits_as_text(name, text, kind, is_first) for is_first in (True, False)] == verdicts
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen xml", "gemma"])
+def test_an_object_among_the_arguments_gets_only_its_own_keys(name):
+    turns = format_of(FORMS[name].signs, None)
+    trees = [{"label": "a"}, {"label": "a", "more": 1}]
+    texts = [turns.write_calls([{"name": "tree", "arguments": {"tree": tree}}]) for tree in trees]
+    assert [admits(name, text, tools=RICH) for text in texts] == [True, False]

@@ -263,3 +263,10 @@ def test_the_description_of_tools_lists_them_and_shows_a_call():
     lines = turns.describe_tools(TOOLS).splitlines()
     assert list(map(json.loads, lines[1:3])) == [TOOLS[0]["function"], TOOLS[1]]
     assert len(turns.parse("", "\n".join(lines), TOOLS).tool_calls) == 1
+
+
+@pytest.mark.parametrize(("name", "counts"), [("hermes", True), ("qwen xml", False), ("glm 4.7", False)])
+def test_only_some_forms_count_a_call_that_is_cut_off_in_its_closing_marker(name, counts):
+    turns = format_of(FORMS[name].signs, None)
+    text = turns.write_calls(NOW).removesuffix("_call>")
+    assert turns.parse("", text, TOOLS)[1:] == (("</tool", NOW) if counts else (text, []))
