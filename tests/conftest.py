@@ -1,4 +1,5 @@
 import os
+import signal
 
 import platformdirs
 import pytest
@@ -14,6 +15,9 @@ from workbench import display
 # Converted models and the runner are kept between test runs, apart from the user's own.
 SHARED_HOME = platformdirs.user_cache_path("pie-workbench-tests")
 os.environ["PIE_WORKBENCH_HOME"] = str(SHARED_HOME)
+
+# A shell's background job ignores Ctrl+C, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.register_profile("deep", settings.get_profile("seeded"), max_examples=5000)
