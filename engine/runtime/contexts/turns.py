@@ -6,10 +6,10 @@ it asks for a `Plan` first.
 
 import asyncio
 import re
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from engine.backend.backend import Backend
 from engine.backend.text.grammar import Kind
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import unguarded
@@ -18,6 +18,9 @@ from engine.backend.text.turns.reader import TurnReader
 from engine.protocol.values import check_text
 from engine.runtime.contexts.context import Context, Reading
 from engine.scheduler.work import PAGE_SIZE
+
+if TYPE_CHECKING:  # It imports torch, and the engine starts without that.
+    from engine.backend.backend import Backend
 
 _HEADER_TOKENS = 64  # So many tokens before an answer hold its header, and what the template opens after it.
 
@@ -149,7 +152,7 @@ async def _plan_healing(plan: Plan, context: Context, start: int) -> None:
 
 
 def _plan_thinking(
-    plan: Plan, wishes: Wishes, backend: Backend, prefix: str, has_tools: bool, has_begun: bool
+    plan: Plan, wishes: Wishes, backend: "Backend", prefix: str, has_tools: bool, has_begun: bool
 ) -> None:
     turns, (kind, source) = backend.turns, wishes.constraint or (None, "")
     constrained = bool(kind or plan.grammar)

@@ -9,7 +9,7 @@ from engine.protocol.commands import Launch, Publish, Stop
 from engine.protocol.debugging import Breakpoints, LineBreakpoint
 from tests.support import in_main, program
 
-LONG = "ctx = inferlet.Context()\nctx.fill('The harbour sent boats to the banks. ' * 9)\n"
+LONG = "ctx = inferlet.Context()\nctx.fill(' The harbour sent boats to the banks.' * 9)\n"
 BUSY = "work = inferlet.Context()\nwork.fill('1, 2,')\nimport time\nend = time.monotonic() + 6.5\n"
 TWICE = """
 for n in range(2):
