@@ -13,15 +13,15 @@ async def main(
     window: int = 64,
     max_tokens: int = 160,
     temperature: float = 0.7,
-) -> None:
+) -> str:
     ctx = inferlet.Context()
     ctx.fill(prompt)
-    print(prompt, end="")
     for _ in range(max_tokens):
-        ctx.hide(sink, -window)
-        ctx.drop_hidden()
-        piece = await ctx.generate(1, temperature, top_p=0.9)
-        if piece.finish_reason == "stop":
+        token = await (await ctx.logits()).sample(temperature, top_p=0.9)
+        if token in ctx.model.stop_ids:
             break
-        print(piece, end="")
-    print()
+        # Hide first, so that the token is computed only once, in its window.
+        ctx.hide(sink, max(len(ctx.tokens) + 1 - window, 0))
+        ctx.drop_hidden()
+        ctx.append(token)
+    return ctx.model.detokenize(ctx.tokens)

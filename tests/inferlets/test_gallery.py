@@ -74,7 +74,8 @@ def assert_nothing_is_computed_twice(result, slack=0):
         if isinstance(event, events.ContextOpened):
             ends[event.context] = event.length
         else:
-            assert event.position >= ends[event.queue] - slack
+            # A page from the prefix cache begins earlier, but none of it is computed.
+            assert event.reused or event.position >= ends[event.queue] - slack
             ends[event.queue] = event.position + len(event.tokens)
     assert len(result.of(events.PassSubmitted)) > 2
 
@@ -332,9 +333,12 @@ def test_a_draft_model(exact_gguf, quantized_gguf, reference, quick):
     assert "drafts for itself" in run(quick, "draft_model", "--max-tokens", 4).output
 
 
+DRAWS = events.TokenChosen, events.LogitsCombined
+
+
 def assert_logits_under(visible, result, reference, tokens):
     """Each drawn token's distribution is the one that transformers gives under the mask."""
-    drawn = [event.choice for event in result.of(events.TokenChosen)]
+    drawn = [event.choice for event in result.of(DRAWS)]
     tokens = tokens + [choice.token for choice in drawn]
     logits = reference.logits(tokens, None, visible(len(tokens)))[-len(drawn) - 1 :]
     assert drawn
@@ -354,7 +358,7 @@ def test_windows_equal_transformers_under_their_mask_and_their_pages_stay_bounde
 
     result = run(engine, name, "--window", 20, "--max-tokens", 80)
     assert_logits_under(visible, result, reference, reference.encode(constant(name, "prompt")))
-    assert len(result.of(events.TokenChosen)) == 80
+    assert len(result.of(DRAWS)) == 80
     assert max(event.used for event in result.of((events.PagesChanged, events.ResourcesChanged))) == 3 + bool(
         sink
     )

@@ -162,7 +162,7 @@ def test_a_guest_can_reach_a_limit_and_is_told_when_it_passes_it(capped, most, e
 
 
 def waiting(engine):
-    return engine.launch(in_main("await asyncio.sleep(5)"))
+    return engine.launch(in_main("await asyncio.sleep(600)"))
 
 
 def with_file(engine, size):
