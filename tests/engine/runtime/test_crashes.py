@@ -148,7 +148,7 @@ def test_a_crash_in_a_decode_names_the_model_and_the_log_of_all_stacks(fault, mo
         "The engine stopped unexpectedly (signal 11, Segmentation fault) while decoding with modèle 1%.",
         f"The threads' stacks are in {log}",
     ]
-    for frame in (r'decoder.py", line \d+ in _decode', r'__main__.py", line \d+ in main'):
+    for frame in (r'decoder.py", line \d+ in forward', r'__main__.py", line \d+ in main'):
         assert re.search(frame, log.read_text())
 
 

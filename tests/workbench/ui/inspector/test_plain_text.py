@@ -232,7 +232,8 @@ def test_a_stop_a_debugger_and_the_engines_death_leave_the_text_so_far(open_wind
         assert panel.editor.viewport().rect().contains(panel.editor.point_of(len(panel.editor.shown) - 1))
         return panel.runner.live.run
 
-    token = under_way().tree.latest
+    # After another last digit of 25, the model goes on counting. After most other rivals, it soon stops.
+    token = [each for each in under_way().tree.branches[0].tokens if each.distribution][1]
     panel.editor.rival_picked.emit(token, rival := token.distribution.ids[1])  # This stops the live run.
     run = user.wait(lambda: (live := panel.runner.live) and live.run is not token.branch.run and live.run)
     user.wait(lambda: run.tree.generated)

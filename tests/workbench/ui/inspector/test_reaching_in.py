@@ -160,7 +160,7 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
     assert run.failure is None, run.failure.traceback
     steered, compacted = (branch.tokens for branch in run.tree.branches)
     view = user.window.panel(TokensPanel).view
-    assert ["Steered at layer 10" in user.hover(view, token) for token in steered] == [False] * 3 + [True] * 3
+    assert ["Steered at layer 10" in user.hover(view, token) for token in steered] == [False] * 4 + [True] * 2
     assert "steered at layer 10" in selected(user, steered[-1]).detail.text()
     passes = user.show(PassesPanel).table.model()
     layers = [passes.index(row, passes.columnCount() - 1).data() for row in range(passes.rowCount())]
@@ -168,7 +168,7 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
 
     def check(tokens, visible, steering):
         ids = [token.id for token in tokens[:-1]]
-        with reference.steered(steering, slice(3, None)):
+        with reference.steered(steering, slice(4, None)):
             weights = reference.attention(ids, None, visible[:-2, :-2])[:, :, -1]
             states = reference.layer_outputs(ids, None, visible[:-2, :-2])[:, -1]
             rival = int(np.argsort(-reference.head(states[-1]))[1])
