@@ -25,6 +25,7 @@ from engine.protocol.values import (
     Choice,
     ComponentInfo,
     Failure,
+    HttpRequest,
     ModelFacts,
     ModelFolder,
     ModelInfo,
@@ -171,6 +172,7 @@ class Launch(Command[int]):
     supplies: Supplies = Supplies()
     id: int = 0  # The client picks this, and `RunStarted.launch` repeats it.
     child_input: bool = True  # If this is false, the input of the runs under it is closed from their start.
+    request: HttpRequest | None = None
 
 
 class HoldRun(Command[None]):

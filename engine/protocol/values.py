@@ -242,6 +242,17 @@ class Failure(Struct, frozen=True):
     site: Site | None = None
 
 
+class HttpRequest(Struct, frozen=True):
+    """The request to a server's endpoint that a run answers. A request for several answers has a run for each."""
+
+    id: str  # The response has this id.
+    route: str
+    client: str  # This is the `User-Agent` header.
+    body: str = ""  # Only the run of the first answer has the body.
+    index: int = 0
+    count: int = 1
+
+
 class Parameter(Struct, frozen=True):
     """One parameter of an inferlet's `main`."""
 

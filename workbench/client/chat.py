@@ -38,11 +38,14 @@ class Message(Struct, frozen=True, omit_defaults=True):
 
 
 class Request(Struct, frozen=True, omit_defaults=True):
-    messages: list[Message]
+    messages: list[Message] = []
     tools: list[dict[str, Any]] = []
     settings: dict[str, Any] = {}
     template: dict[str, Any] = {}
     model: str | None = None
+    prompt: str | list[int] | None = None  # In place of `messages`, the model continues this, with no template.
+    logprobs: int | None = None  # The answer's tokens are reported, each with this many of the likeliest.
+    echo: bool = False  # The tokens of `prompt` are reported too.
 
     def input(self) -> Input:
         """Returns all the input of the run. Raises EngineError if the request cannot be sent."""
@@ -52,12 +55,31 @@ class Request(Struct, frozen=True, omit_defaults=True):
         return Input([text], [])
 
 
+class Logprob(Struct, frozen=True):
+    """A token, and the model's own log-probability for it. A prompt's first token has none."""
+
+    id: int
+    piece: bytes
+    logprob: float | None
+    top: list["Logprob"] = []
+
+
 class Part(Struct, frozen=True, forbid_unknown_fields=True):
     """One message of a chat program."""
 
     reasoning: str = ""
     content: str = ""
     tool_call: ToolCall | None = None
+    logprobs: list[Logprob] = []
+    echo: list[Logprob] = []  # These are the prompt's tokens. They come before the rest.
+
+
+class Refusal(NamedTuple):
+    """The request is at fault, and not the program. `field` is the contract's name, such as `temperature`."""
+
+    message: str
+    field: str | None = None
+    too_long: bool = False
 
 
 class _Result(Struct):
@@ -76,7 +98,10 @@ class Answer:
         self.notices: list[str] = []  # These are the engine's warnings.
         self.finish_reason: FinishReason | None = None
         self.ids: list[int] = []
+        self.stop_string: str | None = None  # This one ended the answer.
+        self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.problem = ""
+        self.refusal: Refusal | None = None  # If this is set, so is `problem`.
         self._on_part = on_part
         self._run: int | None = None
 
