@@ -1,0 +1,8 @@
+"""Names what the guard puts on a request that it has let in."""
+
+from aiohttp import web
+
+from workbench.server.users import Identity
+
+IDENTITY = web.RequestKey("identity", Identity)
+CONNECTION = web.RequestKey("connection", int)  # Requests and WebSockets are numbered by one count.
