@@ -6,3 +6,4 @@ from workbench.server.users import Identity
 
 IDENTITY = web.RequestKey("identity", Identity)
 CONNECTION = web.RequestKey("connection", int)  # Requests and WebSockets are numbered by one count.
+BODY = web.RequestKey("body", bytes)  # The guard has read it, so `request.read()` gives nothing.
