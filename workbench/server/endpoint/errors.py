@@ -1,4 +1,16 @@
-"""Describes why a request fails, in terms that each API writes in its own form."""
+"""Describes why a request fails, and writes that in the form of each API."""
+
+from typing import Any
+
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -10,3 +22,21 @@ class ApiError(Exception):
         self.message = message
         self.field = field
         self.code = code
+
+    def headers(self) -> dict[str, str]:
+        """The clients of both APIs retry any status from 500 on, unless they are told not to."""
+        if self.status in (429, 503):
+            return {"Retry-After": "1"}
+        return {"x-should-retry": "false"} if self.status >= 500 else {}
+
+    def for_openai(self) -> dict[str, Any]:
+        kind = _OPENAI_TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "server_error"
+        )
+        return {"error": {"message": self.message, "type": kind, "param": self.field, "code": self.code}}
+
+    def for_anthropic(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "invalid_request_error" if self.status < 500 else "api_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": self.message}}

@@ -1,7 +1,7 @@
 """Defines what a route must do: translate a request to the chat contract, and write the answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -24,9 +24,15 @@ class Exchange(ABC):
     """
 
     id: str  # The response has this id.
-    model: str  # This is the name that the client asked for. It is empty if the client named none.
+    model: (
+        str  # This is the name that the client asked for, or "". The core replaces it with the listed name.
+    )
     stream: bool
-    jobs: list[Job]
+    jobs: Sequence[Job]
+    fields: Mapping[str, str] = {}  # Where this API has another name than the contract, a refusal uses that.
+
+    @abstractmethod
+    def __init__(self, body: bytes) -> None: ...
 
     @abstractmethod
     def opening(self, answers: Sequence[Answer]) -> Iterable[bytes]:
