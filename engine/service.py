@@ -24,6 +24,7 @@ from engine.protocol.spaces import OWNER
 from engine.protocol.values import ModelInfo, Sender, Status
 from engine.runtime.runs.client_actions import ClientActions
 from engine.runtime.runs.manager import RunManager
+from engine.runtime.serving import tokenizing
 from engine.runtime.serving.loading import load_backend
 from engine.runtime.serving.reclaimer import reclaim
 from engine.runtime.serving.served_model import ServedModel
@@ -110,8 +111,11 @@ class Service:
                 return await self._debug.revisit(command, cause, sender)
             case commands.StartWhatIf():
                 return await self._debug.start_what_if(command, cause, sender)
-            case commands.Stop(run):
-                self._debug.stop(run)
+            case commands.Stop(run, hung_up):
+                self._debug.stop(run, hung_up)
+            case commands.ReportRefusal(route, client, status, message):
+                who = (sender.user, sender.account) if sender else (None, None)
+                self._journal.emit(events.RequestRefused(route, client, status, message, *who))
             case commands.HoldRun(run, held):
                 self._runs.hold(self._runs.get(run), held)
             case commands.SendMessage(run, content) | commands.SendBlob(run, content):
@@ -159,6 +163,8 @@ class Service:
                 return self._model(model).recomputer.vocabulary()
             case commands.RenderChat(model, turns, template):
                 return await asyncio.to_thread(self._model(model).backend.render_chat, turns, template)
+            case _ if isinstance(command, tokenizing.Question):
+                return await asyncio.to_thread(tokenizing.answer, self._model(command.model).backend, command)
             case commands.ReadAdapter(model, revision):
                 return await self._model(model).recomputer.adapter(revision)
             case commands.ReadLogits(recipe, index):

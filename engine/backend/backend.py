@@ -94,7 +94,7 @@ class Backend:
         self._decoder = self._space.decoder
         self.bench = Bench(self._workspace)
         self._own_templates = weights.chat_template, weights.tool_use_template
-        self._named_tokens = weights.named_tokens
+        self.named_tokens = weights.named_tokens
         self.template = self._template(options.chat_template)
         self.turns = format_of(self.template.source, tokenizer)
         self.chat = Chat(tokenizer, self.template, self.turns)
@@ -170,7 +170,7 @@ class Backend:
 
     def _template(self, override: str | None) -> ChatTemplate:
         source, tool_use = (override, None) if override else self._own_templates
-        return ChatTemplate(source, tool_use=tool_use, **self._named_tokens)
+        return ChatTemplate(source, tool_use=tool_use, **self.named_tokens)
 
     def render_chat(self, turns: list[tuple[str, str]], template: str | None) -> Prompt:
         """Renders a chat by the same steps that a context takes. It is safe to call on any thread."""

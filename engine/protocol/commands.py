@@ -9,6 +9,7 @@ from engine.protocol.debugging import (
     Executed,
     FrameId,
     HostCall,
+    LineBreakpoint,
     ModelBreakpoint,
     Moment,
     Scopes,
@@ -144,6 +145,30 @@ class RenderChat(Command[Prompt]):
     chat_template: str | None = None  # None: the file's own
 
 
+class Tokenize(Command[list[int]]):
+    """The spelling of a special token becomes that token. `add_special` adds the BOS, if the model wants one."""
+
+    model: str
+    text: str
+    add_special: bool = True
+
+
+class Detokenize(Command[str]):
+    model: str
+    tokens: list[int]
+
+
+class TokenizerInfo(Struct, frozen=True):
+    bos_token: str | None
+    eos_token: str | None
+    pad_token: str | None
+    chat_template: str | None
+
+
+class ReadTokenizer(Command[TokenizerInfo]):
+    model: str
+
+
 class Description(Struct):
     signature: Signature | None = None
     failure: Failure | None = None
@@ -186,6 +211,26 @@ class Stop(Command[None]):
     """End a run, or a visit."""
 
     run: int
+    hung_up: bool = False  # The client of the run's request has closed the connection.
+
+
+class ReportRefusal(Command[None]):
+    """A server tells the windows of a request that its endpoint has answered with an error."""
+
+    route: str
+    client: str
+    status: int
+    message: str
+
+
+class DebugRequests(Command[None]):
+    """A window has a server launch new requests with these breakpoints, or with None cease to.
+
+    `lines` has the line breakpoints of each program, by the `source_digest` of its text. No engine gets this.
+    """
+
+    breakpoints: Breakpoints | None
+    lines: dict[str, list[LineBreakpoint]] = {}
 
 
 class SendMessage(Command[None]):

@@ -233,6 +233,16 @@ class Site(Struct, frozen=True, gc=False):
     line: Annotated[int, Meta(ge=0, lt=2**32)]
 
 
+class Refusal(Struct, frozen=True):
+    """A chat program's request is at fault, and not the program."""
+
+    message: str
+    field: str | None = None  # This is the chat contract's name, such as `messages` or `temperature`.
+    too_long: bool = False
+    prompt_tokens: int = 0  # A prompt that is too long has at least so many tokens.
+    context_length: int = 0  # The prompt and its answer can have so many.
+
+
 class Failure(Struct, frozen=True):
     """Why a run failed. `site` is the innermost line of the user's own code."""
 
@@ -240,6 +250,7 @@ class Failure(Struct, frozen=True):
     message: str
     traceback: str = ""
     site: Site | None = None
+    refusal: Refusal | None = None
 
 
 class HttpRequest(Struct, frozen=True):

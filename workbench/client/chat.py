@@ -16,6 +16,7 @@ from msgspec import Struct
 from engine.protocol import events
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_MESSAGE, Tool
+from engine.protocol.values import Refusal as Refusal
 from workbench.client.environment import RunEnvironment
 from workbench.client.run_handle import Input
 
@@ -43,7 +44,9 @@ class Request(Struct, frozen=True, omit_defaults=True):
     settings: dict[str, Any] = {}
     template: dict[str, Any] = {}
     model: str | None = None
-    prompt: str | list[int] | None = None  # In place of `messages`, the model continues this, with no template.
+    prompt: str | list[int] | None = (
+        None  # In place of `messages`, the model continues this, with no template.
+    )
     logprobs: int | None = None  # The answer's tokens are reported, each with this many of the likeliest.
     echo: bool = False  # The tokens of `prompt` are reported too.
 
@@ -72,38 +75,40 @@ class Part(Struct, frozen=True, forbid_unknown_fields=True):
     tool_call: ToolCall | None = None
     logprobs: list[Logprob] = []
     echo: list[Logprob] = []  # These are the prompt's tokens. They come before the rest.
-
-
-class Refusal(NamedTuple):
-    """The request is at fault, and not the program. `field` is the contract's name, such as `temperature`."""
-
-    message: str
-    field: str | None = None
-    too_long: bool = False
+    prompt_tokens: int | None = None  # This comes alone and first. `Answer` does not count it as a part.
 
 
 class _Result(Struct):
     finish_reason: FinishReason = "stop"
     ids: list[int] = []
+    stop_string: str | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int = 0
 
 
 class Answer:
     """Collects one run's answer. `take` and `on_part` run on the client's reader thread.
 
     Once the run has ended, the answer has a `finish_reason` or a `problem`, unless the run was stopped.
+    With the `request`, it is refused if the program has left out something that was asked for.
     """
 
-    def __init__(self, on_part: Callable[[Part], None] = lambda _: None) -> None:
+    def __init__(
+        self, on_part: Callable[[Part], None] = lambda _: None, request: Request | None = None
+    ) -> None:
         self.parts: list[Part] = []
         self.notices: list[str] = []  # These are the engine's warnings.
         self.finish_reason: FinishReason | None = None
         self.ids: list[int] = []
         self.stop_string: str | None = None  # This one ended the answer.
+        self.accepted = False  # The request has passed its checks, and `prompt_tokens` is known.
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = self.reasoning_tokens = 0
         self.problem = ""
         self.refusal: Refusal | None = None  # If this is set, so is `problem`.
-        self._on_part = on_part
+        self._on_part, self._request = on_part, request
         self._run: int | None = None
+        self._latest_context: int | None = None
+        self._unread_prompt: int | None = None  # This context has the prompt, and has had no pass yet.
 
     @property
     def reasoning(self) -> str:
@@ -117,6 +122,14 @@ class Answer:
     def tool_calls(self) -> list[ToolCall]:
         return [part.tool_call for part in self.parts if part.tool_call]
 
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return [each for part in self.parts for each in part.logprobs]
+
+    @property
+    def echo(self) -> list[Logprob]:
+        return [each for part in self.parts for each in part.echo]
+
     def take(self, event: events.Event) -> None:
         self._run = self._run or event.run
         match event:
@@ -124,10 +137,15 @@ class Answer:
                 pass
             case events.MessageSent():
                 self._take_part(event.text)
+            case events.ContextOpened():
+                self._latest_context = event.context
+            case events.PassSubmitted() if event.queue == self._unread_prompt:
+                self._unread_prompt = None
+                self.cached_tokens = min(len(event.tokens), self.prompt_tokens) * event.reused
             case events.Notice():
                 self.notices.append(event.text)
             case events.RunEnded(failure=failure) if failure:
-                self.problem = failure.message
+                self.problem, self.refusal = failure.message, failure.refusal
             case events.RunEnded(status="finished") if not self.problem:
                 self._take_result(event.value or "null")
 
@@ -136,17 +154,38 @@ class Answer:
             part = msgspec.json.decode(text, type=Part)
         except (ValueError, RecursionError) as error:
             self.problem = self.problem or _breach("sent", text, error)
-        else:
+            return
+        if part.prompt_tokens is None:
             self.parts.append(part)
             self._on_part(part)
+        else:
+            self.accepted, self.prompt_tokens = True, part.prompt_tokens
+            self._unread_prompt = self._latest_context
 
     def _take_result(self, text: str) -> None:
         try:
             result = msgspec.json.decode(text, type=_Result)
         except (ValueError, RecursionError) as error:
             self.problem = _breach("returned", text, error)
+            return
+        self.ids, self.stop_string = result.ids, result.stop_string
+        self.completion_tokens = (
+            len(self.ids) if result.completion_tokens is None else result.completion_tokens
+        )
+        self.reasoning_tokens = result.reasoning_tokens
+        if field := self._left_out():
+            self.problem = f"This model's program does not report {field}."
+            self.refusal = Refusal(self.problem, field)
         else:
-            self.finish_reason, self.ids = result.finish_reason, result.ids
+            self.finish_reason = result.finish_reason
+
+    def _left_out(self) -> str | None:
+        if not (request := self._request):
+            return None
+        if request.echo and not self.echo:
+            return "echo"
+        due = self.completion_tokens if self.ids else bool(self.content)
+        return "logprobs" if request.logprobs is not None and len(self.logprobs) < due else None
 
 
 def _breach(verb: str, text: str, error: Exception) -> str:

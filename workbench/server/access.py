@@ -9,10 +9,11 @@ from engine.protocol.spaces import Name
 from workbench.server.users import Identity
 
 _FOR_ALL = (
+    *(commands.Tokenize, commands.Detokenize, commands.ReadTokenizer),
     *(commands.Describe, commands.Launch, commands.Revisit, commands.StartWhatIf),
     *(commands.CheckBreakpoint, commands.ListHostCalls, commands.ReadVocabulary, commands.ReadAdapter),
     *(commands.ReadLogits, commands.ReadAttention, commands.ReadLens, commands.Score),
-    commands.ForgetPrefixes,
+    *(commands.ForgetPrefixes, commands.DebugRequests),
 )
 _ON_A_RUN = (
     *(commands.Stop, commands.SendMessage, commands.SendBlob, commands.CloseInput, commands.SetPriority),
@@ -20,7 +21,10 @@ _ON_A_RUN = (
     *(commands.ReadScopes, commands.ReadChildren, commands.Evaluate, commands.Execute),
     *(commands.AnswerTool, commands.AnswerModule),
 )
-_THE_SERVERS_OWN = (commands.HoldRun, commands.Cancel, commands.TouchWorkers, commands.ClearSpace)
+_THE_SERVERS_OWN = (
+    *(commands.HoldRun, commands.Cancel, commands.TouchWorkers, commands.ClearSpace),
+    commands.ReportRefusal,
+)
 
 
 def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int], bool]) -> bool:
@@ -30,6 +34,8 @@ def permits(command: commands.Command[Any], who: Identity, owns: Callable[[int],
     """
     if isinstance(command, _THE_SERVERS_OWN):
         raise EngineError("That command is the server's own.")
+    if isinstance(command, commands.Launch) and command.request:
+        raise EngineError("Only the server's endpoint launches a run for a request.")
     if who.admin or isinstance(command, _FOR_ALL):
         return True
     match command:
