@@ -77,17 +77,17 @@ class DebugCommands:
         debugger = self._debugger_of(run) if command.debug else None
         if debugger:
             debugger.begin(command.step)
-        self._runs.start(run, cause, command.id)
+        self._runs.start(run, cause, command.id, request=command.request)
         if debugger and command.debug:
             debugger.set_breakpoints(command.debug)
             if not debugger.is_python and command.step in LINE_STEPS:
                 debugger.pause()
         return run.id
 
-    def stop(self, number: int) -> None:
+    def stop(self, number: int, hung_up: bool = False) -> None:
         if visit := self._visits.pop(number, None):
             visit.close()
-        self._runs.stop(number)
+        self._runs.stop(number, hung_up)
 
     async def execute(self, command: commands.Command[Any], cause: int) -> Any:
         match command:

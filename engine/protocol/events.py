@@ -13,6 +13,7 @@ from engine.protocol.values import (
     Failure,
     FileInfo,
     Flips,
+    HttpRequest,
     ModelInfo,
     Operand,
     Priority,
@@ -102,6 +103,18 @@ class RunStarted(Event):
     tools: list[str] = []
     launch: int = 0  # The client that launched the run picked this id.
     account: str | None = None  # On a server, the run belongs to this. Several can have the same `user`.
+    request: HttpRequest | None = None  # The run answers this request to the server's endpoint.
+
+
+class RequestRefused(Event):
+    """A server's endpoint has answered a request with an error. A caller that was not let in has no `user`."""
+
+    route: str
+    client: str
+    status: int
+    message: str
+    user: str | None = None
+    account: str | None = None
 
 
 class RunWaiting(Event):
@@ -164,6 +177,7 @@ class RunEnded(Event):
     value: str | None = None
     failure: Failure | None = None
     is_json: bool = False  # the value
+    hung_up: bool = False  # It was stopped because the client of its request had closed the connection.
 
 
 class Output(Event):

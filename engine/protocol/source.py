@@ -1,6 +1,7 @@
 """Python source as people save it: any coding line, BOM or line ending."""
 
 import codecs
+import hashlib
 import io
 import tokenize
 from dataclasses import dataclass
@@ -64,3 +65,7 @@ def _declared_encoding(data: bytes) -> str:
     except (SyntaxError, LookupError) as error:
         raise ValueError(f"its coding line is wrong ({error})") from None
     return encoding
+
+
+def source_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()

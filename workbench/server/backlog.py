@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from engine.protocol import events, wire
 from engine.protocol.spaces import Name
@@ -18,7 +19,7 @@ from workbench.recordings.snapshot import Snapshot
 _ENDED_RUNS, _CAUSES = 1000, 4096
 _ENTRY_BYTES = 160  # An entry costs this much besides its event.
 
-Scope = Literal["engine", "batch", "space", "topic", "private"]
+Scope = Literal["engine", "batch", "space", "topic", "account", "private"]
 _OF_THE_ENGINE = events.EngineStarted, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused
 # These hold only numbers.
 _OF_BATCHES = events.BatchStarted, events.BatchRan, events.CommandEnded, events.StatesChanged
@@ -40,6 +41,8 @@ class ServedRun:
     above: "ServedRun | None"  # This is its top-level run, or None if it is one itself.
     reader: Reader | None = None  # A top-level run is held while its reader is far behind.
     held: bool = False
+    # A request's run has this. It is the run's start without the request's body, for when the run has ended.
+    brief_start: "Entry | None" = None
     released_row: int = 0  # This is the `seq` of the last row that is no longer kept for its owner.
     landmarks: dict[Hashable, "Entry"] = field(default_factory=dict)
 
@@ -55,7 +58,8 @@ class Entry(NamedTuple):
     data: Raw
     scope: Scope = "engine"
     run: ServedRun | None = None
-    subject: Name | int | None = None  # This is a key, an export, a topic, or the connection of a command.
+    # This is a key, an export, a topic, an account, or the connection of a command.
+    subject: Name | str | int | None = None
 
     @classmethod
     def of(cls, event: events.Event, *audience: Any) -> "Entry":
@@ -141,7 +145,7 @@ class Backlog:
         if oldest := self.entries.read(0, self.entries.waiting - (0 if self.death else self._capacity)):
             self.entries.drop_before(oldest[-1].seq + 1)
 
-    def _audience(self, event: events.Event) -> tuple[Scope, Name | int | None]:
+    def _audience(self, event: events.Event) -> tuple[Scope, Name | str | int | None]:
         match event:
             case events.CommandReceived():
                 self._causes[event.seq] = event.connection
@@ -156,6 +160,8 @@ class Backlog:
                 return "private", self._causes.get(event.cause)
             case events.ResourcesChanged(action="freed") | events.PrefixesForgotten():
                 return "batch", None
+            case events.RequestRefused():
+                return "account", event.account
             case events.Broadcast():
                 return "topic", Name(event.topic, event.space)
         if name := name_in(event):
@@ -166,6 +172,11 @@ class Backlog:
 
     def _mark(self, event: events.Event, entry: Entry, run: ServedRun) -> None:
         match event:
+            case events.RunStarted(request=request) if request:
+                run.landmarks[events.RunStarted] = entry
+                run.brief_start = Entry.of(
+                    replace(event, request=replace(request, body="")), entry.scope, run
+                )
             case events.RunStarted() | events.RunWaiting() | events.RunProgress():
                 run.landmarks[type(event)] = entry
             case events.RunBlocked():
@@ -187,7 +198,7 @@ class Backlog:
             case events.SubscriptionChanged(action="closed"):
                 self.listeners -= Counter([(run.account, Name(event.topic, event.space))])
             case events.RunEnded():
-                run.landmarks = {0: run.landmarks[events.RunStarted], 1: entry}
+                run.landmarks = {0: run.brief_start or run.landmarks[events.RunStarted], 1: entry}
                 self.ended.append(self.live.pop(event.run))
                 self._ended_size += size_of(run.landmarks.values())
                 while len(self.ended) > _ENDED_RUNS or self._ended_size > self._capacity:

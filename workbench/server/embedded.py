@@ -5,12 +5,16 @@ import threading
 from concurrent.futures import Future
 
 from engine.protocol.client import Client
+from engine.protocol.commands import DebugRequests
 from engine.protocol.events import Event
 from workbench.client.threads import Handoff
 from workbench.remote.addresses import Address
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
+from workbench.server.users import INTERNAL, Identity
 from workbench.server.websocket_server import Front
+
+_HOST = 0, Identity(INTERNAL, True, INTERNAL)  # This is the hosting window. No connection has the number 0.
 
 
 class Embedded:
@@ -21,6 +25,7 @@ class Embedded:
         self._handoff = Handoff(self._loop)
         self._gateway = Gateway(limits or Limits())
         self.front = Front(self._gateway, address)
+        self._gateway.onlookers.attend(*_HOST)
         self._thread = threading.Thread(target=self._work, name="server", daemon=True)
         self._thread.start()
 
@@ -36,6 +41,12 @@ class Embedded:
 
     def use(self, client: Client) -> None:
         self._handoff.post(setattr, self._gateway, "client", client)
+
+    def debug_requests(self, wish: DebugRequests) -> Future[None]:
+        async def attend() -> None:
+            self._gateway.onlookers.attend(*_HOST, wish)
+
+        return asyncio.run_coroutine_threadsafe(attend(), self._loop)
 
     def feed(self, batch: list[Event]) -> None:
         """Takes all of the engine's events. Each must come before the reply to its command is handled."""

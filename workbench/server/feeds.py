@@ -135,6 +135,8 @@ class WindowFeed:
             return True
         if entry.run and self._sees_run(entry.run):
             return True
+        if entry.scope == "account":
+            return self._who.admin or entry.subject == self._who.account
         if isinstance(name := entry.subject, Name):
             if entry.scope == "space":
                 return self._sees_name(name)

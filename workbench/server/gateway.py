@@ -12,6 +12,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_UNREAD, Sender
 from workbench.server.backlog import Backlog, Entry
 from workbench.server.limits import Budget, Limits
+from workbench.server.onlookers import Onlookers
 
 Send = Callable[[Command[Any], Sender | None], Awaitable[Any]]
 
@@ -33,7 +34,8 @@ class Gateway:
         self.limits = limits
         self.incoming = Budget(limits.incoming, "uploads and unread messages")
         self.backlog = Backlog(limits.backlog)
-        self.followers: list[Clients] = []
+        self.onlookers = Onlookers(self.post)
+        self.followers: list[Clients] = [self.onlookers]
         self.unread_of: Callable[[str | None], int] = lambda _: 0
         self._review: asyncio.TimerHandle | None = None
         self.client: Client | None = None
@@ -81,9 +83,13 @@ class Gateway:
             self._launching -= Counter([sender.user])
             self.spaces.add(sender.space)  # The user may have been removed while the launch was under way.
 
-    def stop(self, run: int) -> None:
+    def post(self, command: Command[Any], sender: Sender | None = None) -> None:
+        """Sends a command whose reply nobody needs."""
         if self.client:
-            self.client.request(commands.Stop(run))
+            self.client.request(command, sender)
+
+    def stop(self, run: int, hung_up: bool = False) -> None:
+        self.post(commands.Stop(run, hung_up))
 
     def remove_user(self, space: str) -> None:
         """Ends a listed user's runs, and drops their exports, keys and unread results."""

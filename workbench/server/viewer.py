@@ -14,6 +14,7 @@ from engine.protocol.debugging import Visit
 from engine.protocol.errors import EngineError
 from workbench.remote import frames
 from workbench.server import access
+from workbench.server.auth import is_guest
 from workbench.server.backlog import Backlog
 from workbench.server.feeds import OwnFeed, WindowFeed
 from workbench.server.gateway import Gateway
@@ -60,6 +61,7 @@ class Viewer:
         self._newest = 0  # This is the highest id of a request so far.
         self._told: Peer | None = None  # This connection has been sent the farewell.
         self._absence: asyncio.TimerHandle | None = None
+        self._wish: commands.DebugRequests | None = None  # It holds only while there is a connection.
 
     async def serve(self, peer: Peer, position: int) -> None:
         if self.peer:
@@ -70,11 +72,13 @@ class Viewer:
         self.left = False
         post(peer, frames.Welcome(self.key, self.who.name, self.who.admin, time.time()))
         self._confirm(position)
+        self._attend(self._wish)
         try:
             await self._read(peer)
         finally:
             if self.peer is peer:
                 self.peer = None
+                self._gateway.onlookers.leave(self.number)
                 patience = self._gateway.limits.absence
                 self._absence = asyncio.get_running_loop().call_later(patience, self.leave)
 
@@ -87,12 +91,18 @@ class Viewer:
                 self._gateway.stop(number)
         for task in self._requests.values():
             task.cancel()
+        self._gateway.onlookers.leave(self.number)
         self._visits.clear()
         self._answers.clear()
         self.left = True
         self._on_change(self)
         if self._absence:
             self._absence.cancel()
+
+    def _attend(self, wish: commands.DebugRequests | None) -> None:
+        if self.peer and isinstance(self.feed, WindowFeed) and not (self.left or self.backlog.death):
+            self._gateway.onlookers.attend(self.number, self.who, wish)
+        self._wish = wish
 
     async def _read(self, peer: Peer) -> None:
         joiner, budget, held = frames.Joiner(), self._gateway.incoming, 0
@@ -140,6 +150,13 @@ class Viewer:
                 task.cancel()
             return None
         if not access.permits(command, self.who, self._owns):
+            return None
+        if isinstance(command, commands.DebugRequests):
+            if is_guest(self.who.account):
+                raise EngineError(
+                    "Without a login, a window sees no requests. Connect with a key or a token."
+                )
+            self._attend(command)
             return None
         most, budget = self._gateway.limits.requests, self._gateway.incoming
         # Refusing an answer or a stop would leave a run hanging, and the engine replies to them at once.

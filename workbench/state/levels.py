@@ -8,7 +8,7 @@ Level = Literal["full", "summary"]
 
 _SUMMARY = {
     *(events.EngineStarted, events.Gap, events.ModelLoaded, events.ModelUnloaded, events.EnginePaused),
-    *(events.Progress, events.JobEnded, events.Notice, events.ContextEvicted),
+    *(events.Progress, events.JobEnded, events.Notice, events.ContextEvicted, events.RequestRefused),
     *(events.RunStarted, events.RunWaiting, events.RunBlocked, events.RunProgress, events.RunEnded),
     *(events.Output, events.Logged, events.Plotted, events.BreakpointLogged),
     *(events.MessageSent, events.MessageReceived, events.MailPosted, events.MessageDropped),

@@ -14,7 +14,7 @@ from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunBlocked, RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
-from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, Program
+from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, HttpRequest, Program
 from engine.resources.pool import Exhausted, Shortfall
 from engine.runtime.reporting import tape
 from engine.runtime.runs.pool_shortages import RoomRequest, Shortages
@@ -117,13 +117,20 @@ class RunManager:
             child.mail.post(blobs, None, 0)
         return ticket
 
-    def start(self, run: Run, cause: int | None, launch: int = 0, origin: Origin | None = None) -> None:
+    def start(
+        self,
+        run: Run,
+        cause: int | None,
+        launch: int = 0,
+        origin: Origin | None = None,
+        request: HttpRequest | None = None,
+    ) -> None:
         program, parent = run.program, run.parent.id if run.parent else None
         entry, arguments = run.entry[0] if run.entry else "main", run.arguments or []
         self.instantiate(run)
         started = RunStarted(run.name, program.source, arguments, run.seed, program.info, parent, entry)
         started.debugged, started.origin = run.events.debugger is not None, origin
-        started.instance, started.launch = run.uuid, launch
+        started.instance, started.launch, started.request = run.uuid, launch, request
         if sender := run.sender:
             started.user, started.connection, started.account = sender.user, sender.connection, sender.account
         files = run.launcher.supplies.files
@@ -161,9 +168,9 @@ class RunManager:
             self.fibers.kill(fiber)
         return Description(run.report.signature, failure_of(run, fiber), files=run.report.files)
 
-    def stop(self, number: int) -> None:
+    def stop(self, number: int, hung_up: bool = False) -> None:
         if number in self.live:
-            self._end(number, "stopped", None)
+            self._end(number, "stopped", None, hung_up)
 
     def fail_users_of(self, model: ServedModel, message: str) -> None:
         for run in list(self.live.values()):
@@ -224,7 +231,7 @@ class RunManager:
         failure = failure_of(run, fiber)
         self._end(run.id, "failed" if failure else "finished", failure)
 
-    def _end(self, number: int, status: Status, failure: Failure | None) -> None:
+    def _end(self, number: int, status: Status, failure: Failure | None, hung_up: bool = False) -> None:
         fiber = (run := self.live.pop(number)).fiber
         assert fiber
         self.fibers.kill(fiber)
@@ -241,7 +248,9 @@ class RunManager:
         run.close()
         # A component may set its value at any time, but the value counts only if the run finishes.
         value = run.report.value if status == "finished" else None
-        run.events.emit(RunEnded(status, value, failure, value is not None and not run.report.is_text))
+        run.events.emit(
+            RunEnded(status, value, failure, value is not None and not run.report.is_text, hung_up)
+        )
         if (parent := run.parent) and run.ticket in parent.tickets:
             reason = failure.message if failure else "it was stopped" if status == "stopped" else None
             parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
