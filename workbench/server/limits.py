@@ -26,6 +26,7 @@ class Limits:
     kept_output: int = 1 << 20  # A detached instance keeps this much of each stream.
     finished: int = 256  # This many ended, detached instances are kept for one user.
     programs: int = 8 << 30
+    versions: int = 4096  # One user may name this many versions of programs.
     backlog: int = 64 << 20
     login: float = 30
     stall: float = 30  # A run with a full inbox, or a client that is being closed, has this long to read.

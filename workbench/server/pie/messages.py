@@ -62,6 +62,7 @@ class UploadProgram(Request):
     chunk_index: Count
     total_chunks: Count
     chunk_data: bytes
+    manifest: str | None = None  # The client at Pie's tag 0.2.0 sends this, and launches by the name in it.
 
 
 class UploadBlob(Request):
@@ -73,7 +74,8 @@ class UploadBlob(Request):
 
 
 class LaunchInstance(Request):
-    program_hash: str
+    program_hash: str | None = None
+    inferlet: str | None = None
     arguments: list[str] = []
     detached: bool | None = None  # Dialect A leaves this out.
 

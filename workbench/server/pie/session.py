@@ -28,7 +28,7 @@ _UNLOCKED = "Authenticated (Engine disabled authentication)"  # Clients take any
 _LOGINS = (messages.Identification, messages.Signature, messages.InternalAuthenticate, messages.Authenticate)
 _RESOURCE_TYPES: tuple[ResourceKind, ...] = ("pages", "embeddings", "adapters")
 _UNSUPPORTED = {
-    messages.LaunchInstanceFromRegistry: "This server has no registry. Upload the program, and launch it by its hash.",
+    messages.LaunchInstanceFromRegistry: "This server has no registry. Upload the program, and launch that.",
     messages.LaunchServerInstance: "This server runs no server inferlets: inferlets have no network.",
     messages.AttachRemoteService: "This server takes no remote services. Its models come from its command line.",
 }
@@ -199,7 +199,7 @@ class PieSession:
 
     async def _query(self, subject: str, record: str) -> str:
         if subject == "program_exists":
-            return "true" if self._programs.find(record) else "false"
+            return "true" if await self._programs.exists(record, self._who) else "false"
         if subject not in ("model_status", "backend_stats"):
             raise Refused(
                 f"There is no subject {subject[:80]!r}; there are program_exists, model_status and backend_stats."
@@ -235,7 +235,7 @@ class PieSession:
             raise
         upload = self._uploads.pop(key)
         if isinstance(chunk, messages.UploadProgram):
-            self._later(asked, self._store(digest, data, upload))
+            self._later(asked, self._store(chunk, data, upload))
             return None
         upload.discard()
         self._attached(chunk.instance_id).post(data)
@@ -247,15 +247,15 @@ class PieSession:
         reason = upload.failure or f"The upload was given up after {pause:g} s without a chunk."
         self._answer(asked, False, reason)
 
-    async def _store(self, digest: str, data: bytes, upload: Upload) -> str:
+    async def _store(self, last: messages.UploadProgram, data: bytes, upload: Upload) -> str:
         try:
-            await self._programs.add(digest, data, self._sender)
+            await self._programs.add(last.program_hash, data, last.manifest, self._who, self._sender)
         finally:
             upload.discard()
-        return digest
+        return last.program_hash
 
     async def _launch(self, request: messages.LaunchInstance, asked: Envelope) -> None:
-        launching = partial(self._programs.launch, request.program_hash, request.arguments, self._sender)
+        launching = partial(self._programs.launch, request, self._who, self._sender)
         instance = await self._instances.launch(launching)
         instance.streams = self._dialect_b or request.detached is not None
         self._answer(asked, True, instance.id)
