@@ -74,8 +74,12 @@ class RunEnvironment:
         tools: Toolbox | None = None,
         tool_seconds: float = TOOL_SECONDS,
         modules: Mapping[str, events.ModuleRead] | None = None,
+        private: bool = False,
     ) -> None:
-        """The given `modules` take precedence over the folder's."""
+        """The given `modules` take precedence over the folder's.
+
+        `answer_calls` skips a `private` environment, so that no other run can reach it by its id.
+        """
         self.id = secrets.randbits(53) or 1
         self.folder = folder
         self.tools = tools or Toolbox()
@@ -83,7 +87,8 @@ class RunEnvironment:
         self.unconfirmed: dict[tuple[int | None, int | None], Future[AnswerTool]] = {}
         self._tool_seconds = tool_seconds
         self._newest_call = 0
-        _ENVIRONMENTS[self.id] = self
+        if not private:
+            _ENVIRONMENTS[self.id] = self
 
     def supplies(self, files: Iterable[InputFile] = ()) -> Supplies:
         """Returns what a launch needs. The folder's modules are only listed, and are read on demand."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from engine.protocol import commands, events
 from engine.protocol.client import Client
 from engine.protocol.commands import Command, Result
-from engine.protocol.errors import EngineError
+from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import MAX_UNREAD, Sender
 from workbench.server.backlog import Backlog, Entry
 from workbench.server.limits import Budget, Limits
@@ -17,6 +17,14 @@ from workbench.server.onlookers import Onlookers
 Send = Callable[[Command[Any], Sender | None], Awaitable[Any]]
 
 _REVIEW_SECONDS = 0.05
+
+
+class Crowded(EngineError):
+    """A launch is refused for now. `own` says whether its user has used up their share."""
+
+    def __init__(self, text: str, own: bool) -> None:
+        super().__init__(text)
+        self.own = own
 
 
 class Clients(Protocol):
@@ -40,6 +48,7 @@ class Gateway:
         self._review: asyncio.TimerHandle | None = None
         self.client: Client | None = None
         self.trouble: str | None = None  # It is set while nothing can be launched, and says why.
+        self.wake_engine: Callable[[], None] = lambda: None  # A window restarts its engine only on demand.
         self.manage_models: Send = self.send
         self.spaces: set[str] = set()  # Users with these spaces may have left something on this server.
         self._launching = Counter[str]()
@@ -66,7 +75,7 @@ class Gateway:
 
     async def send(self, command: Command[Result], sender: Sender | None = None) -> Result:
         if not self.client:
-            raise EngineError("The server's engine is not running.")
+            raise EngineDied("The server's engine is not running.")
         return await asyncio.wrap_future(self.client.request(command, sender))
 
     async def request(self, command: Command[Result], sender: Sender) -> Result:
@@ -107,11 +116,11 @@ class Gateway:
         share = max(most // 2, 1)
         if own >= share or len(live) + self._launching.total() >= most:
             allowed = f"{most} at once, and {share} of them to one user"
-            raise EngineError(f"Too many runs: this server allows {allowed}.")
-        if self.unread_of(user) > self.limits.outgoing // 2 or self.unread_of(None) > self.limits.outgoing:
-            raise EngineError(
-                "The server keeps too many results that nobody has read. Connect a window to read them."
-            )
+            raise Crowded(f"Too many runs: this server allows {allowed}.", own >= share)
+        hoards = self.unread_of(user) > self.limits.outgoing // 2
+        if hoards or self.unread_of(None) > self.limits.outgoing:
+            text = "The server keeps too many results that nobody has read. Connect a window to read them."
+            raise Crowded(text, hoards)
 
     def _hold_runs(self) -> None:
         """Holds each run whose reader is far behind, and lets it go on once half of that has been read."""

@@ -40,3 +40,16 @@ class ApiError(Exception):
             self.status, "invalid_request_error" if self.status < 500 else "api_error"
         )
         return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+
+def engine_lost(report: str) -> ApiError:
+    return ApiError(503, report.partition("\n")[0], code="engine_unavailable")
+
+
+def too_long(context_length: int, prompt_tokens: int, field: str | None) -> ApiError:
+    """LiteLLM and OpenAI's clients know the first words, and Anthropic's the others. Agents then compact."""
+    counts = f": {prompt_tokens} tokens > {context_length - 1} maximum" if prompt_tokens else ""
+    message = (
+        f"This model's maximum context length is {context_length} tokens, so the prompt is too long{counts}."
+    )
+    return ApiError(400, message, field, "context_length_exceeded")

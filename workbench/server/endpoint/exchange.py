@@ -14,7 +14,8 @@ class Job(NamedTuple):
     """One answer that a request asks for. Each job is one run."""
 
     request: Request
-    seed: int | None = None
+    seed: int | None = None  # This is the client's.
+    choice: int = 0  # Each choice for one prompt gets a seed of its own from that.
 
 
 class Exchange(ABC):

@@ -1,0 +1,118 @@
+"""Holds what OpenAI's two kinds of completion share: several choices, their chunks, and their usage."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from workbench.client.chat import Answer, Request
+from workbench.server.endpoint.errors import ApiError
+from workbench.server.endpoint.exchange import Exchange, Job, server_event
+from workbench.server.endpoint.settings import Sampling, answer_format
+from workbench.server.endpoint.tools import new_id
+
+MOST_CHOICES = 128
+MOST_JOBS = 2048
+
+Limit = Annotated[int, Meta(ge=-1)]  # llama-server's clients send -1 for no limit.
+Rivals = Annotated[int, Meta(ge=0, le=32)]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool = False
+
+
+class _Schema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _Format(_Schema):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+
+class Choosing(Sampling, kw_only=True):
+    """The fields of both bodies. `grammar` and `json_schema` are llama-server's."""
+
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: Limit = -1
+    stop: str | list[str] | None = None
+    stream_options: _StreamOptions | None = None
+    response_format: _Format | None = None
+    grammar: str = ""
+    json_schema: dict[str, Any] | None = None
+
+    def generation(self, max_tokens: int) -> dict[str, Any]:
+        settings = self.settings(None if max_tokens < 0 else min(max_tokens, 2**31 - 1), self.stop)
+        settings |= {"grammar": self.grammar} if self.grammar else {}
+        settings |= {} if self.json_schema is None else {"json_schema": self.json_schema}
+        if form := self.response_format:
+            schema = (form.json_schema or form).schema
+            settings |= answer_format(form.type, schema, "response_format.json_schema.schema")
+        return settings
+
+
+class Choices(Exchange):
+    """Each request gets `n` choices in a row."""
+
+    _ID_PREFIX: str
+    _OBJECT: str
+    _CHUNK: str
+
+    def _ask(self, body: Choosing, requests: Sequence[Request]) -> None:
+        self.id, self.model, self.stream = new_id(self._ID_PREFIX), body.model, body.stream
+        self.jobs = [Job(request, body.seed, choice) for request in requests for choice in range(body.n)]
+        self.fields = {"json_schema": "response_format"} if body.response_format else {}
+        self._n, self._created = body.n, int(time.time())
+        self._reports_usage = bool(body.stream_options and body.stream_options.include_usage)
+
+    @abstractmethod
+    def _choice(self, index: int, answer: Answer) -> dict[str, Any]: ...
+
+    def closing(self, answers: Sequence[Answer]) -> Iterable[bytes]:
+        if self._reports_usage:
+            yield server_event(self._body(self._CHUNK, []) | {"usage": self._usage(answers)})
+        yield b"data: [DONE]\n\n"
+
+    def failure(self, error: ApiError) -> Iterable[bytes]:
+        return [server_event(error.for_openai())]
+
+    def whole(self, answers: Sequence[Answer]) -> object:
+        choices = [self._choice(index, answer) for index, answer in enumerate(answers)]
+        return self._body(self._OBJECT, choices) | {"usage": self._usage(answers)}
+
+    def _chunk(self, choice: dict[str, Any]) -> bytes:
+        return server_event(self._body(self._CHUNK, [choice]))
+
+    def _body(self, kind: str, choices: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self._created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+    def _usage(self, answers: Sequence[Answer]) -> dict[str, Any]:
+        """A prompt counts once, however many choices it has. What one choice computes for another is not cached."""
+        prompts = [answers[start : start + self._n] for start in range(0, len(answers), self._n)]
+        read = sum(choices[0].prompt_tokens for choices in prompts)
+        cached = sum(min(each.cached_tokens for each in choices) for choices in prompts)
+        written = sum(each.completion_tokens for each in answers)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(each.reasoning_tokens for each in answers)},
+        }
+
+
+def spelled(piece: bytes) -> str:
+    """A token that is not whole characters is written as OpenAI does, so that no two tokens look the same."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

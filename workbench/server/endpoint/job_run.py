@@ -1,0 +1,113 @@
+"""Follows the run of one job: it hands over the request, answers for modules, and judges the end."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from engine.protocol import events
+from engine.protocol.commands import CloseInput, SendMessage
+from workbench.client.chat import Answer, Part, Request
+from workbench.client.environment import RunEnvironment
+from workbench.client.router import Follower
+from workbench.server.endpoint.errors import ApiError, engine_lost, too_long
+from workbench.server.gateway import Gateway
+
+_PART_BYTES = 200  # A part costs this much besides its text.
+
+
+class Owner(Protocol):
+    """The request that a job belongs to."""
+
+    waiting: int
+    paused: set[int | None]
+
+    def count(self, size: int) -> None: ...
+    def fail(self, error: ApiError) -> None: ...
+    def api_name(self, field: str | None) -> str | None: ...
+
+
+class JobRun(Follower):
+    def __init__(
+        self,
+        gateway: Gateway,
+        owner: Owner,
+        request: Request,
+        environment: RunEnvironment | None,
+        on_part: Callable[[Part], None],
+    ) -> None:
+        super().__init__()
+        self.request = request
+        self.answer = Answer(on_part, request)
+        self.ended = asyncio.Event()
+        self.input = ""  # The launcher sets this.
+        self._gateway, self._owner, self._environment = gateway, owner, environment
+        self._stop: Callable[[], None] | None = None
+
+    def stop(self, hung_up: bool) -> None:
+        """A run whose launch is under way is stopped as it starts."""
+        self._stop = lambda: self._gateway.stop(self.run, hung_up)
+        if self.run and not self.ended.is_set():
+            self._stop()
+
+    def take(self, event: events.Event) -> None:
+        self.answer.take(event)
+        if type(event) is events.MessageSent:
+            self._owner.count(len(event.text) + _PART_BYTES)
+            if self.answer.problem:
+                self._owner.fail(_failed(self.answer.problem))
+        elif type(event) is events.RunStarted and event.run == self.run:
+            self._begin()
+        elif type(event) is events.RunPaused:
+            self._owner.paused.add(event.run)
+        elif type(event) is events.RunResumed:
+            self._owner.paused.discard(event.run)
+        elif type(event) is events.ModuleWanted:
+            self._import(event)
+        elif type(event) is events.RunEnded:
+            self._owner.paused.discard(event.run)
+            if event.run == self.run:
+                self._end(None if self.answer.finish_reason else self._error(event))
+
+    def fail(self, error: Exception) -> None:
+        self._end(engine_lost(str(error)))
+
+    def _begin(self) -> None:
+        text, self.input = self.input, ""
+        if self._stop:
+            self._stop()
+            return
+        if served := self._gateway.backlog.live.get(self.run):
+            served.reader = self._owner
+        for command in (SendMessage(self.run, text), CloseInput(self.run), CloseInput(self.run, blobs=True)):
+            self._gateway.post(command)
+
+    def _import(self, event: events.ModuleWanted) -> None:
+        client = self._gateway.client
+        if client and self._environment and (answer := self._environment.answer(event)):
+            answer.add_done_callback(lambda done: client.request(done.result()))
+
+    def _end(self, error: ApiError | None) -> None:
+        self.ended.set()
+        if error:
+            self._owner.fail(error)
+
+    def _error(self, end: events.RunEnded) -> ApiError:
+        problem, failure = self.answer.problem, end.failure
+        if refusal := self.answer.refusal:
+            field = self._owner.api_name(refusal.field)
+            if refusal.too_long:
+                return too_long(refusal.context_length, refusal.prompt_tokens, field)
+            return ApiError(400, f"`{field}` is wrong: {problem}" if field else problem, field)
+        if failure and failure.kind == "limit" and "pages" in problem:
+            return ApiError(
+                503, f"The server has no room for this request now. {problem}", code="out_of_pages"
+            )
+        if failure and failure.kind == "model":
+            return ApiError(503, f"The request has lost its model: {problem}", code="engine_unavailable")
+        if problem:
+            return _failed(problem)
+        return ApiError(500, "The request's run was stopped in the workbench.", code="run_stopped")
+
+
+def _failed(problem: str) -> ApiError:
+    return ApiError(500, f"The chat program has failed: {problem}", code="program_failed")

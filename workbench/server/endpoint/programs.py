@@ -1,0 +1,44 @@
+"""Reads the chat programs. A user's own is read again once its file has changed."""
+
+import asyncio
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.protocol.values import Program, Supplies
+from workbench.client.chat import default_program
+from workbench.client.environment import RunEnvironment
+from workbench.client.planning import module_folder
+from workbench.client.programs import read_program
+from workbench.server.endpoint.errors import ApiError
+
+
+class Launchable(NamedTuple):
+    program: Program
+    supplies: Supplies = Supplies()
+    environment: RunEnvironment | None = None
+
+
+class Programs:
+    def __init__(self) -> None:
+        self._read: dict[Path, tuple[object, Program]] = {}
+
+    async def get(self, path: Path | None) -> Launchable:
+        """Each request has an environment of its own, so it gets the program's modules as they are now."""
+        return await asyncio.to_thread(self._own, path) if path else self._default
+
+    @cached_property
+    def _default(self) -> Launchable:
+        return Launchable(read_program(default_program()))
+
+    def _own(self, path: Path) -> Launchable:
+        try:
+            status = path.stat()
+            version = status.st_mtime_ns, status.st_size, status.st_ino
+            if path not in self._read or self._read[path][0] != version:
+                self._read[path] = version, read_program(path)
+        except OSError as error:
+            message = f"The server cannot read the program {path.name}: {error.strerror}."
+            raise ApiError(500, message, code="program_failed") from None
+        environment = RunEnvironment(module_folder(path), private=True)
+        return Launchable(self._read[path][1], environment.supplies(), environment)
