@@ -9,6 +9,7 @@ from typing import Any
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, MAX_THREADS, STARTER_MODEL
+from workbench import http_options
 from workbench import options as shared
 from workbench.options import add_engine_options, add_number
 from workbench.remote.addresses import DEFAULT_PORT, LOOPBACK, Address
@@ -123,14 +124,22 @@ def _desktop_entry(arguments: list[str]) -> int:
 
 
 def _serve(arguments: list[str]) -> int:
-    parser = _parser("serve", "Serve an engine to Pie's clients, to windows and to `run --connect`.")
+    parser = _parser(
+        "serve",
+        "Serve an engine to OpenAI's, Anthropic's and Pie's clients, to windows and to `run --connect`.",
+    )
     add = parser.add_argument
     text = "any but loopback requires logins (default: %(default)s)"
     add("--host", default=LOOPBACK, metavar="H", help=text)
     text = "0 takes a free one (default: %(default)s)"
     add("--port", type=shared.port, default=DEFAULT_PORT, metavar="P", help=text)
     add("--auth", action="store_true", help="require logins on loopback too; see `pie-workbench users`")
-    add("--tls-cert", type=Path, metavar="FILE", help="serve wss:// with this certificate chain, in PEM")
+    add(
+        "--tls-cert",
+        type=Path,
+        metavar="FILE",
+        help="serve wss:// and https:// with this certificate chain, in PEM",
+    )
     add("--tls-key", type=Path, metavar="FILE", help="its key, if that is not in the same file")
     for name in ("connections", "runs"):
         text = "at once; half of that for one client (default: %(default)s)"
@@ -139,19 +148,23 @@ def _serve(arguments: list[str]) -> int:
     add("--rpc", type=shared.workers, default=[], metavar="HOST:PORT,...", help=text)
     text = "after which a silent worker counts as lost (default: %(default)s)"
     add_number(add, "--rpc-timeout", 1, 86400, text, default=120, metavar="SECONDS")
+    http_options.add_http_options(parser)
     add_engine_options(parser, STARTER_MODEL)
     options = parser.parse_args(arguments)
     if options.tls_key and not options.tls_cert:
         parser.error("--tls-key needs --tls-cert")
     if options.rpc and options.gpu_layers == 0:
         parser.error("with --gpu-layers 0, the workers of --rpc would get nothing")
+    programs, origins = http_options.programs(parser, options), tuple(options.allow_origin)
 
     from workbench.cli.serve import serve
     from workbench.server.limits import Limits
 
-    address = Address(options.host, options.port, options.auth, options.tls_cert, options.tls_key)
+    address = Address(options.host, options.port, options.auth, options.tls_cert, options.tls_key, origins)
     limits = Limits(options.max_connections, options.max_runs)
-    return serve(address, limits, shared.loads(options, [STARTER_MODEL]), options.rpc, options.rpc_timeout)
+    return serve(
+        address, limits, shared.loads(options, [STARTER_MODEL]), options.rpc, options.rpc_timeout, programs
+    )
 
 
 def _worker(arguments: list[str]) -> int:
@@ -210,15 +223,19 @@ def _window(arguments: list[str]) -> int:
     text = "let clients use the window's engine"
     add("--listen", type=shared.host_and_port, metavar="[HOST:]PORT", help=text)
     add("--auth", action="store_true", help="require them to log in, on loopback too")
+    http_options.add_http_options(parser)
     options = parser.parse_intermixed_args(arguments)
     if options.lora and not options.model:
         parser.error("--lora needs a --model; the model manager keeps LoRAs for the last one used")
     target = shared.target(parser, options)
     if options.listen and target:
         parser.error("--listen is for the window's own engine, so it does not go with --connect")
-    if options.auth and not options.listen:
-        parser.error("--auth needs --listen")
-    listen = options.listen and Address(options.listen[0] or LOOPBACK, options.listen[1], options.auth)
+    for name in ("auth", "program", "allow_origin"):
+        if getattr(options, name) and not options.listen:
+            parser.error(f"--{name.replace('_', '-')} needs --listen")
+    programs, origins = http_options.programs(parser, options), tuple(options.allow_origin)
+    host, port = options.listen or ("", 0)
+    listen = options.listen and Address(host or LOOPBACK, port, options.auth, origins=origins)
 
     from workbench import display
 
@@ -231,7 +248,7 @@ def _window(arguments: list[str]) -> int:
 
     model_options = shared.model_options(options, None)
     given = {word[2:].split("=")[0].replace("-", "_") for word in arguments if word.startswith("--")}
-    return run_window(options.files, shared.loads(options), model_options, given, target or listen)
+    return run_window(options.files, shared.loads(options), model_options, given, target or listen, programs)
 
 
 _COMMANDS = {

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,10 +21,10 @@ from workbench.cli.run import WRONG_CALL
 from workbench.remote import secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
+from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
 from workbench.server.supervisor import Supervisor
-from workbench.server.websocket_server import Front
 from workbench.state.spelling import counted
 
 
@@ -44,23 +44,33 @@ def _allow_open_files(count: int) -> None:
 
 
 def serve(
-    address: Address, limits: Limits, loads: list[LoadModel], workers: Sequence[str], patience: float
+    address: Address,
+    limits: Limits,
+    loads: list[LoadModel],
+    workers: Sequence[str],
+    patience: float,
+    programs: Mapping[str, Path],
 ) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     _allow_open_files(2 * limits.connections + 512)
     try:
-        asyncio.run(_serve(address, limits, loads, workers, patience))
+        asyncio.run(_serve(address, limits, loads, workers, patience, programs))
     except EngineError as error:
         return _complain(error)
     return 0
 
 
 async def _serve(
-    address: Address, limits: Limits, loads: list[LoadModel], workers: Sequence[str], patience: float
+    address: Address,
+    limits: Limits,
+    loads: list[LoadModel],
+    workers: Sequence[str],
+    patience: float,
+    programs: Mapping[str, Path],
 ) -> None:
     printer, gateway = Printer(), Gateway(limits)
-    front = Front(gateway, address)
+    front = Front(gateway, address, programs)
 
     def show(batch: list[events.Event]) -> None:
         if not front.is_open:
@@ -73,7 +83,13 @@ async def _serve(
         await supervisor.start()
         printer.close()
         await front.open()
-        print(f"Serving on {front.url}", flush=True)
+        print(
+            f"Serving on {front.url}\n"
+            f"Base URL for OpenAI clients: {front.base_url}\n"
+            f"Base URL for Anthropic clients: {front.base_url.removesuffix('/v1')}\n",
+            end="",  # One write lets a script read the first line and close the pipe.
+            flush=True,
+        )
         login = "Clients must log in." if front.auth.locked else "Authentication is off."
         log.info("%s The administrator's secret is in %s", login, front.secret_path)
         await supervisor.keep_running()

@@ -28,6 +28,7 @@ class Address(NamedTuple):
     auth: bool = False  # Any address but loopback requires logins anyway.
     certificate: Path | None = None
     key: Path | None = None  # None means that the key is in the certificate's file.
+    origins: tuple[str, ...] = ()  # Web pages get in only from these, spelled as browsers send them.
 
 
 class Link(NamedTuple):

@@ -1,4 +1,4 @@
-"""Serves an engine over WebSockets, in Pie's client protocol and in our own for remote windows.
+"""Serves an engine on one port: to Pie's clients, to remote windows, and in OpenAI's and Anthropic's APIs.
 
 The server lives in the process that started the engine, as one more of its clients. So no network input
 reaches the engine unchecked, and the server outlives an engine that aborts.

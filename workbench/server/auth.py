@@ -1,7 +1,9 @@
-"""Checks logins for both protocols."""
+"""Checks logins and API keys."""
 
 import asyncio
+import re
 import secrets
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,6 +16,8 @@ from workbench.server.users import Identity
 
 _OWNER = Identity(users.INTERNAL, True, users.INTERNAL)
 _GUEST = "guest:"  # No listed user's name has a colon.
+_TOKEN = re.compile(r"[\w=-]+\.[\w=-]+\.[\w=-]+", re.ASCII)
+_REMEMBERED = 1024
 _T = TypeVar("_T")
 
 
@@ -33,9 +37,11 @@ class Auth:
     def __init__(self, locked: bool) -> None:
         self.locked = locked
         self.secret = secrets.token_urlsafe(48)
+        # Each accepted token has its identity, its expiry, and the edition of the list that accepted it.
+        self._accepted: dict[str, tuple[Identity, float, object]] = {}
 
     def is_secret(self, text: str) -> bool:
-        return secrets.compare_digest(text.encode(), self.secret.encode())
+        return text.isascii() and secrets.compare_digest(text, self.secret)
 
     async def by_secret(self, text: str) -> Identity:
         if self.is_secret(text):
@@ -48,13 +54,24 @@ class Auth:
         if self.is_secret(text):
             return _OWNER
         try:
-            if identity := await _looking(lambda: users.by_token(text)):
+            if _TOKEN.fullmatch(text) and (identity := await self._check_token(text)):
                 return identity
             raise Refused("The token is wrong or has expired, or its user has been removed.")
         except Refused:
             if self.locked:
                 raise
             return None
+
+    async def _check_token(self, text: str) -> Identity | None:
+        """Each HTTP request brings its token again, so the answer is kept until the list of users changes."""
+        edition = users.edition()
+        if (known := self._accepted.get(text)) and time.time() < known[1] and known[2] == edition:
+            return known[0]
+        if identity := await _looking(lambda: users.by_token(text)):
+            if len(self._accepted) >= _REMEMBERED:
+                self._accepted.clear()
+            self._accepted[text] = identity, users.expiry(text), edition
+        return identity
 
     async def challenge(self, name: str) -> bytes:
         if name not in await _looking(users.read):

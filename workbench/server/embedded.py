@@ -2,17 +2,19 @@
 
 import asyncio
 import threading
+from collections.abc import Mapping
 from concurrent.futures import Future
+from pathlib import Path
 
 from engine.protocol.client import Client
 from engine.protocol.commands import DebugRequests
 from engine.protocol.events import Event
 from workbench.client.threads import Handoff
 from workbench.remote.addresses import Address
+from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
 from workbench.server.users import INTERNAL, Identity
-from workbench.server.websocket_server import Front
 
 _HOST = 0, Identity(INTERNAL, True, INTERNAL)  # This is the hosting window. No connection has the number 0.
 
@@ -20,11 +22,13 @@ _HOST = 0, Identity(INTERNAL, True, INTERNAL)  # This is the hosting window. No 
 class Embedded:
     """Any thread may call this. Its methods block only while the server's thread is behind."""
 
-    def __init__(self, address: Address, limits: Limits | None = None) -> None:
+    def __init__(
+        self, address: Address, limits: Limits | None = None, programs: Mapping[str, Path] | None = None
+    ) -> None:
         self._loop = asyncio.SelectorEventLoop()  # Under qasync, the default loop would be Qt's.
         self._handoff = Handoff(self._loop)
         self._gateway = Gateway(limits or Limits())
-        self.front = Front(self._gateway, address)
+        self.front = Front(self._gateway, address, programs)
         self._gateway.onlookers.attend(*_HOST)
         self._thread = threading.Thread(target=self._work, name="server", daemon=True)
         self._thread.start()

@@ -62,6 +62,15 @@ def path() -> Path:
     return secret_files.folder() / "users.json"
 
 
+def edition() -> tuple[int, ...] | None:
+    """Returns a value that changes whenever the list does."""
+    try:
+        status = path().stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def read() -> dict[str, User]:
     try:
         data = path().read_bytes()
@@ -123,6 +132,11 @@ def by_token(text: str) -> Identity | None:
     except (jwt.PyJWTError, RecursionError):
         return None
     return _identity(name, user, user.admin and claims["role"] == "Admin")
+
+
+def expiry(token: str) -> float:
+    """Call this only for a token that `by_token` has accepted."""
+    return float(jwt.decode(token, options={"verify_signature": False})["exp"])
 
 
 def by_signature(name: str, signature: bytes, data: bytes) -> Identity | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.protocol.client import Client
@@ -16,10 +17,10 @@ if TYPE_CHECKING:
 RUNS_GO_ON = "The window that hosts the engine accepts no more clients."
 
 
-def _embedded(address: Address) -> "Embedded":
+def _embedded(address: Address, programs: dict[str, Path]) -> "Embedded":
     from workbench.server.embedded import Embedded
 
-    return Embedded(address)
+    return Embedded(address, programs=programs)
 
 
 class Listener:
@@ -27,6 +28,7 @@ class Listener:
 
     def __init__(self, hub: Hub) -> None:
         self.url = ""  # It is empty unless the window is listening.
+        self.programs: dict[str, Path] = {}  # The next `listen` lists these as models.
         self._hub = hub
         self._lock = threading.Lock()
         self._snapshot = Snapshot()
@@ -40,7 +42,7 @@ class Listener:
 
     async def listen(self, address: Address) -> None:
         """Starts to accept clients at this address, in place of any earlier one. Raises EngineError."""
-        server = await asyncio.to_thread(_embedded, address)
+        server = await asyncio.to_thread(_embedded, address, self.programs)
         await self.stop()
         with self._lock:
             self._server = server

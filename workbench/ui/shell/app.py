@@ -5,9 +5,10 @@ import gc
 import logging
 import signal
 import socket
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from pathlib import Path
 
 import qasync
 from PySide6.QtCore import QSocketNotifier, QtMsgType, qInstallMessageHandler
@@ -50,6 +51,7 @@ def run_window(
     options: ModelOptions,
     given: Collection[str] = (),
     place: Target | Address | None = None,
+    programs: Mapping[str, Path] | None = None,
 ) -> int:
     log_file.begin()
     log_file.log.info("Pie Workbench %s starts", metadata.version("pie-workbench"))
@@ -63,7 +65,7 @@ def run_window(
         asyncio.set_event_loop(loop)
         loop.set_default_executor(ThreadPoolExecutor(4, "files"))
         closed = asyncio.Event()
-        window = Window(files, loads, options, given, place)
+        window = Window(files, loads, options, given, place, programs)
         window.closed.connect(closed.set)
         signals = _Signals(window.quit)
         window.show()

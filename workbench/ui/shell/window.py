@@ -1,7 +1,7 @@
 """The main window: starts and ends the parts, and opens the files that it is given."""
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from PySide6.QtCore import QByteArray, QEvent, QSize, Qt, Signal
@@ -37,6 +37,7 @@ class Window(WindowParts):
         options: ModelOptions,
         given: Collection[str] = (),
         place: Target | Address | None = None,
+        programs: Mapping[str, Path] | None = None,
     ) -> None:
         """`given` names the model options that were set on the command line."""
         store = SettingsStore()
@@ -72,6 +73,7 @@ class Window(WindowParts):
         if trouble:
             hub.complain("settings", trouble)
         hub.spawn(self._start(files))
+        self.link.listener.programs = dict(programs or {})
         if isinstance(place, Address):
             hub.spawn(self._listen(place))
 

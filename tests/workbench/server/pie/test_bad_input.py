@@ -78,7 +78,9 @@ def host(hosted, caplog):
     for run in hosted.ask(commands.ReadStatus()).runs:
         hosted.ask(commands.Stop(run))
     front = hosted.embedded.front
-    wait_until(lambda: not (gateway.incoming._taken or gateway.backlog.live or front.peers or front._by_host))
+    wait_until(
+        lambda: not (gateway.incoming._taken or gateway.backlog.live or front.peers or front.connections)
+    )
     assert [each.getMessage() for each in caplog.get_records("call") if each.levelname == "ERROR"] == []
 
 
@@ -232,7 +234,7 @@ def test_connections_past_the_limit_are_told_so_until_one_closes(host):
         with remote(host.url) as window, pytest.raises(EngineError, match="Too many connections"):
             window.ask(commands.ReadStore("key"))
         last.socket.close()
-        wait_until(lambda: host.embedded.front._by_host.total() == 5)
+        wait_until(lambda: len(host.embedded.front.connections) == 5)
         assert stack.enter_context(Bare(host.url)).answers() == []
 
 

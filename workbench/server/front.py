@@ -1,18 +1,13 @@
-"""Listens on the port, limits the connections, and hands each to the protocol that it speaks."""
+"""Listens on the port, and hands each WebSocket or HTTP request to the protocol that it speaks."""
 
 import asyncio
-import itertools
-import logging
 import socket
 import ssl
-from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
-from http import HTTPStatus
 from pathlib import Path
 
-from websockets.asyncio.server import Server, ServerConnection, serve
-from websockets.exceptions import ConnectionClosed
-from websockets.http11 import Request, Response
+from aiohttp import web
 
 from engine.protocol.commands import ReadStatus
 from engine.protocol.errors import EngineError
@@ -21,20 +16,20 @@ from workbench.remote import frames, secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
 from workbench.server.auth import Auth
+from workbench.server.connections import Connection, Connections
+from workbench.server.endpoint.keys import CONNECTION
+from workbench.server.endpoint.routes import Endpoint
 from workbench.server.gateway import Gateway
-from workbench.server.limits import MAX_FRAME
-from workbench.server.peer import Peer, keep_alive
+from workbench.server.guard import Guard
+from workbench.server.pages import Pages
+from workbench.server.peer import Closed, Peer, new_socket
 from workbench.server.pie.instances import Instances
 from workbench.server.pie.messages import envelope
 from workbench.server.pie.programs import ProgramStore
 from workbench.server.pie.session import PieSession
 from workbench.server.viewers import Viewers
 
-_SWEEP_SECONDS, _LAST_WORDS_SECONDS = 1, 2
-_TURNED_AWAY = 64  # This many connections past the limit get an answer. Any more are cut off.
-_numbers = itertools.count(1)  # A window's engine outlasts its servers, so they all share one count.
-# The usual logger would print tokens at its debug level.
-_MUTE = logging.Logger("websockets", logging.CRITICAL)
+_SWEEP_SECONDS, _LAST_WORDS_SECONDS, _HANDSHAKE_SECONDS, _POLL_SECONDS = 1, 2, 10, 0.01
 
 
 def _tls(address: Address) -> ssl.SSLContext | None:
@@ -49,19 +44,26 @@ def _tls(address: Address) -> ssl.SSLContext | None:
 
 
 class Front:
-    def __init__(self, gateway: Gateway, address: Address) -> None:
-        self.url = ""
+    def __init__(
+        self, gateway: Gateway, address: Address, programs: Mapping[str, Path] | None = None
+    ) -> None:
+        """HTTP clients can name each of the `programs` as a model."""
+        self.url = ""  # WebSocket clients connect here.
+        self.base_url = ""  # OpenAI's clients take this, and Anthropic's take it without its /v1.
         self.secret_path = Path()
         self.auth = Auth(address.auth)
         self.peers: set[Peer] = set()
+        self.connections = Connections(gateway)
         self._gateway = gateway
         self._address = address
         self._viewers, self._instances = Viewers(gateway, self.auth), Instances(gateway)
         self._programs = ProgramStore(gateway)
-        gateway.followers += [self._viewers, self._instances]
+        self._endpoint = Endpoint(gateway, programs or {})
+        gateway.followers += [self._viewers, self._instances, self._endpoint]
+        self._pages = Pages(address, self.auth)
+        self._guard = Guard(gateway, self.auth, self._pages, self._upgrade, self._endpoint.error_response)
         self._sessions: dict[Peer, PieSession] = {}
-        self._by_host = Counter[str]()
-        self._server: Server | None = None
+        self._server: asyncio.Server | None = None
         self._sweeper: asyncio.Task[None] | None = None
 
     @property
@@ -70,26 +72,8 @@ class Front:
 
     async def bind(self) -> None:
         """Takes the port, but accepts no connections until `open`."""
-        address, limits, by_host = self._address, self._gateway.limits, self._by_host
-
-        class Counted(ServerConnection):
-            def connection_made(self, transport: asyncio.BaseTransport) -> None:
-                super().connection_made(transport)
-                self.host = (transport.get_extra_info("peername") or [""])[0]
-                by_host[self.host] += 1
-                over = max(by_host[self.host] - limits.connections // 2, by_host.total() - limits.connections)
-                self.welcome = over <= 0
-                keep_alive(transport.get_extra_info("socket"))
-                if over > _TURNED_AWAY:
-                    self.transport.abort()
-
-            def connection_lost(self, error: Exception | None) -> None:
-                super().connection_lost(error)
-                by_host[self.host] -= 1
-                if not by_host[self.host]:
-                    del by_host[self.host]
-
-        loop = asyncio.get_running_loop()
+        address, loop = self._address, asyncio.get_running_loop()
+        http, tls = await self._http_server(), _tls(address)
         try:
             found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
             host = str(min(found)[4][0])  # This prefers IPv4.
@@ -97,28 +81,24 @@ class Front:
             if self.auth.locked and not users.read():
                 why = "Authentication is on" if address.auth else f"{address.host} needs authentication"
                 raise EngineError(f"{why}, and there are no users yet. Add one: pie-workbench users add NAME")
-            self._server = await serve(
-                self._handle,
+            if "null" in address.origins and not self.auth.locked:
+                raise EngineError("Any web site can send the origin null, so to allow it needs --auth.")
+            self._server = await loop.create_server(
+                lambda: Connection(http, self.connections),
                 host,
                 address.port,
-                ssl=_tls(address),
+                backlog=self._gateway.limits.connections,
                 start_serving=False,
-                backlog=limits.connections,
-                create_connection=Counted,
-                process_request=self._screen,
-                compression=None,
-                ping_interval=None,
-                close_timeout=_LAST_WORDS_SECONDS,
-                max_size=MAX_FRAME,
-                max_queue=4,
-                server_header=None,
-                logger=_MUTE,
+                ssl=tls,
+                ssl_handshake_timeout=_HANDSHAKE_SECONDS if tls else None,
+                ssl_shutdown_timeout=_LAST_WORDS_SECONDS if tls else None,
             )
         except (OSError, UnicodeError) as error:
             reason = getattr(error, "strerror", None) or error
             raise EngineError(f"Cannot listen on {address.host}, port {address.port}: {reason}.") from None
-        port = next(iter(self._server.sockets)).getsockname()[1]
-        self.url = f"ws{'s' if address.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+        port = self._server.sockets[0].getsockname()[1]
+        place = f"{'s' if address.certificate else ''}://{f'[{host}]' if ':' in host else host}:{port}"
+        self.url, self.base_url = f"ws{place}", f"http{place}/v1"
         self.secret_path = secret_files.secret_path(host, port)
 
     async def open(self) -> None:
@@ -139,28 +119,37 @@ class Front:
             self._sweeper.cancel()
             with suppress(OSError):
                 self.secret_path.unlink()
-        self._server.close(close_connections=False)
+        self._server.close()
+        self._guard.close(reason)
         for session in self._sessions.values():
             session.give_up(reason)
         self._gateway.lose_engine(reason)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_WORDS_SECONDS):
                 await asyncio.gather(*(peer.close(1001, reason) for peer in self.peers))
-        for peer in self.peers:
-            peer.drop()
+                while any(each.idle_since is None for each in self.connections):
+                    await asyncio.sleep(_POLL_SECONDS)  # Open requests are sending their errors.
+        for connection in self.connections:
+            connection.abort()
 
-    def _screen(self, connection: ServerConnection, request: Request) -> Response | None:
-        if "Origin" in request.headers:
-            return connection.respond(HTTPStatus.FORBIDDEN, "Requests from a browser are refused.\n")
-        if not vars(connection)["welcome"]:
-            most = self._gateway.limits.connections
-            text = f"Too many connections: this server takes {most}, and {most // 2} from one address.\n"
-            return connection.respond(HTTPStatus.SERVICE_UNAVAILABLE, text)
-        return None
+    async def _http_server(self) -> web.Server:
+        application = web.Application(middlewares=[self._guard.middleware])
+        application.add_routes(self._endpoint.routes())
+        application.on_response_prepare.append(self._pages.add_headers)
+        runner = web.AppRunner(application, handler_cancellation=True)
+        await runner.setup()
+        assert runner.server
+        return runner.server
 
-    async def _handle(self, connection: ServerConnection) -> None:
-        self.peers.add(peer := Peer(connection, next(_numbers), self._gateway.limits))
+    async def _upgrade(self, request: web.Request) -> web.StreamResponse:
+        await (upgraded := new_socket()).prepare(request)
+        peer = Peer(upgraded, Connection.of(request), request[CONNECTION], self._gateway.limits)
+        self.peers.add(peer)
+        # A lost connection cancels this handler, but the session must still take what has arrived.
+        await asyncio.shield(self._gateway.spawn(self._converse(peer)))
+        return upgraded
 
+    async def _converse(self, peer: Peer) -> None:
         def check_login() -> None:
             if self.auth.locked and not peer.identity:
                 peer.drop("it has not logged in")
@@ -174,7 +163,7 @@ class Front:
                 session = PieSession(peer, self._gateway, self.auth, self._instances, self._programs)
                 self._sessions[peer] = session
                 await session.serve(first)
-        except ConnectionClosed:
+        except Closed:
             pass
         except Exception:
             log.exception("Connection %d has failed.", peer.number)
@@ -185,10 +174,12 @@ class Front:
             peer.open = False
             if peer.identity:
                 self._gateway.spaces.add(peer.identity.space)
+        await peer.close()
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            self.connections.sweep()
             if sum(peer.waiting for peer in self.peers) > self._gateway.limits.outgoing:
                 max(self.peers, key=lambda peer: peer.waiting).drop("it reads too slowly")
             with suppress(EngineError):
@@ -208,4 +199,5 @@ class Front:
             for peer in self.peers:
                 if peer.identity and peer.identity.space == space:
                     peer.drop("its user has been removed")
+            self._guard.remove(space)
             self._gateway.remove_user(space)
