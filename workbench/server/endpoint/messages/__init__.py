@@ -1,0 +1,1 @@
+"""Answers Anthropic's Messages API."""

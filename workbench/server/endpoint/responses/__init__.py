@@ -1,0 +1,1 @@
+"""Answers OpenAI's Responses API, without its stored state."""
