@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -45,6 +45,10 @@ class Embedded:
 
     def use(self, client: Client) -> None:
         self._handoff.post(setattr, self._gateway, "client", client)
+
+    def wake_with(self, wake: Callable[[], object]) -> None:
+        """`wake` is called on the server's thread when a request finds no engine."""
+        self._handoff.post(setattr, self._gateway, "wake_engine", wake)
 
     def debug_requests(self, wish: DebugRequests) -> Future[None]:
         async def attend() -> None:

@@ -48,7 +48,7 @@ class Gateway:
         self._review: asyncio.TimerHandle | None = None
         self.client: Client | None = None
         self.trouble: str | None = None  # It is set while nothing can be launched, and says why.
-        self.wake_engine: Callable[[], None] = lambda: None  # A window restarts its engine only on demand.
+        self.wake_engine: Callable[[], object] = lambda: None  # A window restarts its engine only on demand.
         self.manage_models: Send = self.send
         self.spaces: set[str] = set()  # Users with these spaces may have left something on this server.
         self._launching = Counter[str]()

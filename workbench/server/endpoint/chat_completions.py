@@ -6,7 +6,7 @@ from typing import Any
 from workbench.client.chat import Answer, Logprob, Part, ToolCall
 from workbench.server.endpoint.bodies import decode
 from workbench.server.endpoint.chat_request import Body, translate
-from workbench.server.endpoint.choices import Choices, spelled
+from workbench.server.endpoint.choices import Choices, scored_tokens
 from workbench.server.endpoint.tools import arguments_text, new_id
 
 
@@ -70,9 +70,4 @@ def _call(call: ToolCall) -> dict[str, Any]:
 
 
 def _logprobs(tokens: Sequence[Logprob]) -> dict[str, Any]:
-    content = [_token(each) | {"top_logprobs": list(map(_token, each.top))} for each in tokens]
-    return {"content": content, "refusal": None}
-
-
-def _token(token: Logprob) -> dict[str, Any]:
-    return {"token": spelled(token.piece), "logprob": token.logprob, "bytes": list(token.piece)}
+    return {"content": scored_tokens(tokens), "refusal": None}

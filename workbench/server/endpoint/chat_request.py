@@ -63,7 +63,7 @@ class _ToolChoice(_Tool):
     allowed_tools: _Allowed | None = None
 
 
-class Body(Choosing, kw_only=True):
+class Body(Choosing, Struct, kw_only=True):
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_completion_tokens: Limit | None = None
     logprobs: bool = False

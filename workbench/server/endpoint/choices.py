@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from workbench.client.chat import Answer, Request
+from workbench.client.chat import Answer, Logprob, Request
 from workbench.server.endpoint.errors import ApiError
 from workbench.server.endpoint.exchange import Exchange, Job, server_event
 from workbench.server.endpoint.settings import Sampling, answer_format
@@ -116,3 +116,12 @@ def spelled(piece: bytes) -> str:
         return piece.decode()
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def scored_tokens(tokens: Sequence[Logprob]) -> list[dict[str, Any]]:
+    """Returns log-probabilities as chat completions and Responses have them."""
+    return [_token(each) | {"top_logprobs": list(map(_token, each.top))} for each in tokens]
+
+
+def _token(token: Logprob) -> dict[str, Any]:
+    return {"token": spelled(token.piece), "logprob": token.logprob, "bytes": list(token.piece)}

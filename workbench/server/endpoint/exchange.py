@@ -28,6 +28,7 @@ class Exchange(ABC):
     model: (
         str  # This is the name that the client asked for, or "". The core replaces it with the listed name.
     )
+    recommended: Mapping[str, float] = {}  # The core sets the samplers that this model begins from.
     stream: bool
     jobs: Sequence[Job]
     fields: Mapping[str, str] = {}  # Where this API has another name than the contract, a refusal uses that.

@@ -71,8 +71,8 @@ class Models:
                 ):  # Nobody is loading them, so later requests need not wait.
                     self._lost.clear()
                 raise ApiError(503, trouble or "The server's engine has ended.", code="engine_unavailable")
+            woken |= gateway.client not in (None, dead)  # A model that crashes each engine gets one try.
             if not (gateway.client or woken):
-                woken = True
                 gateway.wake_engine()
             await asyncio.sleep(_GLANCE_SECONDS)
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from engine.protocol.commands import Detokenize, ReadTokenizer, Tokenize
-from workbench.server.endpoint.bodies import decode
+from workbench.server.endpoint.bodies import decode, wrong
 from workbench.server.endpoint.call import Call
 from workbench.server.endpoint.errors import ApiError
 from workbench.server.endpoint.models import Served
@@ -66,19 +66,28 @@ class _Tokens(Struct):
 
 async def tokenize(call: Call) -> object:
     body = decode(call.body, _Text)
-    served = await call.model(body.model)
+    served = await _tokenizer(call, body.model)
     tokens = await call.ask(Tokenize(served.info.name, body.prompt, body.add_special_tokens), "prompt")
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.context_length}
 
 
 async def detokenize(call: Call) -> object:
     body = decode(call.body, _Tokens)
-    served = await call.model(body.model)
+    served = await _tokenizer(call, body.model)
     return {"prompt": await call.ask(Detokenize(served.info.name, body.tokens), "tokens")}
 
 
 async def tokenizer_info(call: Call) -> object:
-    return await call.ask(ReadTokenizer((await call.model("")).info.name))
+    return await call.ask(ReadTokenizer((await _tokenizer(call, "")).info.name))
+
+
+async def _tokenizer(call: Call, name: str) -> Served:
+    """lm-eval names no model here. With the default model's ids, it would score another model on nonsense."""
+    served = await call.model(name)
+    names = list(dict.fromkeys(each.info.name for each in call.models.listed().values()))
+    if len(names) > 1 and not (name or call.named):
+        raise wrong("model", f"is required, since several are loaded: {', '.join(names)}")
+    return served
 
 
 async def embeddings(_: Call) -> object:

@@ -19,9 +19,11 @@ from workbench.server.endpoint.errors import ApiError
 from workbench.server.endpoint.exchange import Exchange
 from workbench.server.endpoint.jobs import Jobs
 from workbench.server.endpoint.keys import BODY, CONNECTION, IDENTITY
+from workbench.server.endpoint.messages.exchanges import CountTokens, Messages
 from workbench.server.endpoint.models import Models
 from workbench.server.endpoint.programs import Programs
 from workbench.server.endpoint.responder import Responder, json_response
+from workbench.server.endpoint.responses.exchange import Responses
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Budget
 
@@ -30,6 +32,9 @@ Query = Callable[[Call], Awaitable[object]]
 _EXCHANGES: dict[str, type[Exchange]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": Completion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": CountTokens,
 }
 _QUERIES: dict[tuple[str, str], Query] = {
     ("GET", "/health"): queries.health,
@@ -86,6 +91,7 @@ class Endpoint:
         )
         served = await call.model(exchange.model)
         exchange.model, program = served.name, await self._programs.get(served.program)
+        exchange.recommended = served.info.recommended
         self._open.add(jobs := Jobs(self._gateway, call, exchange, served, program, self._kept))
         try:
             jobs.start(self._router)

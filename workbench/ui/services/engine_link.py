@@ -33,7 +33,7 @@ class EngineLink(QObject):
         super().__init__(hub)
         self.target = target  # None means the built-in engine.
         self.login: Link | None = None  # It is set once the server has accepted the login.
-        self.listener = Listener(hub)
+        self.listener = Listener(hub, self.start)
         self._hub = hub
         self._recorder = recorder
         self._connection: Connection | None = None
@@ -52,6 +52,10 @@ class EngineLink(QObject):
         if self._connection is None:
             raise EngineDied("The server is not connected." if self.target else "The engine is not running.")
         return self._connection
+
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
 
     @property
     def admin(self) -> bool:

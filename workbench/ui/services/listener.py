@@ -2,10 +2,13 @@
 
 import asyncio
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from engine.protocol.client import Client
+from engine.protocol.commands import DebugRequests
 from engine.protocol.events import Event
 from workbench.recordings.snapshot import Snapshot
 from workbench.remote.addresses import Address
@@ -26,10 +29,12 @@ def _embedded(address: Address, programs: dict[str, Path]) -> "Embedded":
 class Listener:
     """`feed` and `lose_engine` are called on the engine's reader thread."""
 
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, start_engine: Callable[[], None]) -> None:
+        """A request that finds the engine dead has it started again."""
         self.url = ""  # It is empty unless the window is listening.
         self.programs: dict[str, Path] = {}  # The next `listen` lists these as models.
-        self._hub = hub
+        self.address = Address()  # The window has last tried to listen here.
+        self._hub, self._start_engine = hub, start_engine
         self._lock = threading.Lock()
         self._snapshot = Snapshot()
         self._client: Client | None = None
@@ -40,9 +45,19 @@ class Listener:
         """Whether clients must log in."""
         return bool(self._server and self._server.front.auth.locked)
 
+    @property
+    def base_url(self) -> str:
+        return self._server.front.base_url if self._server and self.url else ""
+
+    async def debug_requests(self, wish: DebugRequests) -> None:
+        if self._server:
+            await asyncio.wrap_future(self._server.debug_requests(wish))
+
     async def listen(self, address: Address) -> None:
         """Starts to accept clients at this address, in place of any earlier one. Raises EngineError."""
+        self.address = address
         server = await asyncio.to_thread(_embedded, address, self.programs)
+        server.wake_with(partial(asyncio.get_running_loop().call_soon_threadsafe, self._start_engine))
         await self.stop()
         with self._lock:
             self._server = server
