@@ -436,6 +436,7 @@ class PagesChanged(Event):
     added: list[int]
     used: int
     moment: int | None = None
+    reusable: int | None = None  # A later context can reuse this partly filled page.
 
 
 class PrefixMissed(Event):

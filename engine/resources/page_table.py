@@ -38,11 +38,11 @@ class PageTable:
         self.pages, self.length = pages, length
         self._pool.retain(pages.tolist())
 
-    def reuse(self, cached: list[int]) -> None:
-        """Adds pages of the prefix cache. The table must end with a full page."""
+    def reuse(self, cached: list[int], length: int) -> None:
+        """Adds pages of the prefix cache, and then has `length` slots. The table must end with a full page."""
         self._pool.reuse(cached)
         self.pages = np.concatenate([self.pages, np.array(cached, np.int32)])
-        self.length = len(self.pages) * PAGE_SIZE
+        self.length = length
 
     def lacks(self, count: int) -> int:
         """Returns how many free pages `grow` would take."""

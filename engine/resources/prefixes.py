@@ -1,13 +1,14 @@
-"""Finds whole pages by the tokens that lead up to their end, so that a later context can reuse them."""
+"""Finds pages by the tokens that lead up to their end, so that a later context can reuse them."""
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from blake3 import blake3
 
 from engine.protocol.events import MissReason
+from engine.scheduler.work import PAGE_SIZE
 
 ROOT = b""
 _COMPARED = 256  # A miss is explained from so many of the latest pages that follow the same prefix.
@@ -15,7 +16,7 @@ _REMEMBERED = 1 << 16  # So many evicted pages are remembered, to explain misses
 
 
 class Content(NamedTuple):
-    """The tokens of one page. `tiled` flags those that take the tiled attention kernel."""
+    """The tokens of one page, which may be partly filled. `tiled` flags those that take the tiled kernel."""
 
     tokens: list[int]
     tiled: bytes
@@ -33,6 +34,11 @@ def key_of(parent: bytes, content: Content) -> bytes:
     return blake3(parent + repr(content).encode()).digest(16)
 
 
+def _alike(ours: Sequence[int], theirs: Sequence[int]) -> int:
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    return next((offset for offset, (one, other) in pairs if one != other), min(len(ours), len(theirs)))
+
+
 class PrefixCache:
     """Each space finds only the pages that its own runs have computed."""
 
@@ -45,6 +51,15 @@ class PrefixCache:
 
     def find(self, space: str, key: bytes) -> int | None:
         return self._pages.get((space, key))
+
+    def find_part(self, space: str, parent: bytes, content: Content) -> tuple[int, int]:
+        """Returns how many of the tokens the best partly filled page has, and that page. Nobody holds it."""
+        found = (
+            (min(_alike(content.tokens, each.tokens), _alike(content.tiled, each.tiled)), page)
+            for page, each in self._following(space, parent)
+            if len(each.tokens) < PAGE_SIZE and page in self.unheld
+        )
+        return max(found, default=(0, 0))
 
     def add(self, page: int, space: str, parent: bytes, key: bytes, content: Content) -> bool:
         """Returns whether the page can now be found. An earlier page with the same key stays in its place."""
@@ -74,15 +89,15 @@ class PrefixCache:
         """Returns the offset at which a page departs from the nearest cached one, and the reason."""
         if (space, key_of(parent, content)) in self._evicted:
             return 0, "evicted"
-        others = itertools.islice(reversed(self._children.get((space, parent), {}).values()), _COMPARED)
-
-        def alike(ours: Sequence[int], theirs: Sequence[int]) -> int:
-            pairs = enumerate(zip(ours, theirs, strict=True))
-            return next((offset for offset, (one, other) in pairs if one != other), len(ours))
-
         # The nearest page is the one with the most tokens in common.
-        found = [(alike(content.tokens, each.tokens), alike(content.tiled, each.tiled)) for each in others]
-        if not found:
-            return 0, "new"
-        tokens, kernels = max(found)
-        return (kernels, "kernel") if kernels < tokens else (tokens, "token")
+        found = [
+            (_alike(content.tokens, each.tokens), _alike(content.tiled, each.tiled), len(each.tokens))
+            for _, each in self._following(space, parent)
+        ]
+        tokens, kernels, length = max(found, default=(0, 0, 0))
+        if kernels < tokens:
+            return kernels, "kernel"
+        return tokens, "token" if tokens < length else "new"
+
+    def _following(self, space: str, parent: bytes) -> Iterator[tuple[int, Content]]:
+        return itertools.islice(reversed(self._children.get((space, parent), {}).items()), _COMPARED)

@@ -20,18 +20,18 @@ def excerpt(path: Path, runs: Collection[int]) -> Iterator[list[Event]]:
             if isinstance(event, events.EngineStarted):
                 finders.append(ImportFinder())
             finders[-1].note(event, event.run in runs)
-    sieves = (_Sieve(runs, finder.passes()) for finder in finders)
+    sieves = (Sieve(runs, finder.passes()) for finder in finders)
     sieve = next(sieves)
     for batch in read_batches(path):
         kept: list[Event] = []
         for event in batch:
             if isinstance(event, events.EngineStarted):
-                sieve = next(sieves, None) or _Sieve(runs, {})  # A live recording may have grown.
+                sieve = next(sieves, None) or Sieve(runs, {})  # A live recording may have grown.
             kept += sieve.take(event)
         yield kept
 
 
-class _Sieve:
+class Sieve:
     """Give it all the events of one engine, in order."""
 
     def __init__(self, runs: Collection[int], imported: dict[int, events.PassSubmitted]) -> None:
@@ -72,6 +72,7 @@ class _Sieve:
                 self._commands.add(event.seq)
             case events.PagesChanged():
                 self._pages.update(event.added)
+                self._cached.update((event.model, page) for page in filter(None, [event.reusable]))
             case events.ResourcesChanged():
                 self._pages.update(event.numbers if event.kind == "pages" else ())
                 if event.action == "exported":

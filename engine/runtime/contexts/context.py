@@ -60,6 +60,7 @@ class Context(Sequence):
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # It holds the rules of the current generation.
         self.reading: Reading | None = None
+        self.top_logprobs: int | None = None  # That generation reports so many rivals with each token.
         self.sample_again: Callable[[list[float]], int] | None = None  # It repeats the last `sample`.
         self._conversation, self._earlier = state.conversation, state.earlier
         self._picked = bytearray(state.picked)
@@ -139,6 +140,8 @@ class Context(Sequence):
     def close(self) -> None:
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # The function refers back to the context, which makes a cycle.
+        if self._conversation.answer is not None:  # A chat that is sent whole will go on from here.
+            self._offer_end()
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 

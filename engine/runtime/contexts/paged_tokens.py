@@ -78,12 +78,13 @@ class PagedTokens:
         """Emits an event whose cause is the context's previous event."""
         self.last_event = self.run.events.emit(event, caller, self.last_event)
 
-    def note_pages(self, keep: int, caller: Caller) -> None:
+    def note_pages(self, keep: int, caller: Caller, reusable: int | None = None) -> None:
         if self._aside:
             return
         model, added = self.model, self._table.pages[keep:].tolist()
-        moment = self.run.tape.length
-        self.emit(events.PagesChanged(model.name, self.id, keep, added, model.pool.used, moment), caller)
+        event = events.PagesChanged(model.name, self.id, keep, added, model.pool.used, self.run.tape.length)
+        event.reusable = reusable
+        self.emit(event, caller)
 
     def mark_tiled(self, start: int, end: int) -> None:
         """Call this for tokens that have just been added together. A long stretch takes the tiled kernel."""
@@ -98,6 +99,14 @@ class PagedTokens:
         self._evicted = max(self._evicted, self._computed)
         self.emit(events.ContextEvicted(self.id, self._computed, len(self.pages)), Caller())
         self._drop_slots(0, Caller())
+
+    def _offer_end(self) -> None:
+        """Offers the last page to the prefix cache although it is not full. Call this only before closing."""
+        end, cache = self._computed, self.model.pool.prefixes
+        if self.plain and end > PAGE_SIZE and end % PAGE_SIZE:
+            page = self.pages.item(end // PAGE_SIZE)
+            if self._prefix.offer_part(self.tokens, cache, self.run.space, page, end):
+                self.note_pages(len(self.pages), Caller(), page)
 
     def _follow_length(self, caller: Caller) -> None:
         """Starts on other pages when the text's length calls for LongRoPE's other factors.
@@ -172,6 +181,7 @@ class PagedTokens:
                 cache, space = self.model.pool.prefixes, self.run.space
                 event.reusable = self._prefix.offer(self.tokens, cache, space, self.pages[:whole])
         event.moment = self.run.events.note_pass(caller)
+        self.run.events.is_awaited |= len(event.tokens) - event.trial > 1
         self.emit(event, caller)
 
     def _note_use(self) -> None:
@@ -214,7 +224,7 @@ class PagedTokens:
                 break
         wanted, prefix = self._reusable(end), self._prefix
         if hits:
-            self._reuse(wanted.start, hits, caller)
+            self._reuse(wanted.start, hits, end, caller)
         if (index := wanted.start + len(hits)) < wanted.stop:
             parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index)
             offset, reason = self.model.pool.prefixes.explain(self.run.space, parent, content)
@@ -223,16 +233,23 @@ class PagedTokens:
             ):
                 self.emit(events.PrefixMissed(self.id, position, reason), caller)
 
-    def _reuse(self, keep: int, pages: list[int], caller: Caller) -> None:
-        """Continues the first `keep` pages with cached ones. Events show that as a pass of this context."""
-        start, end, pass_id = (
-            keep * PAGE_SIZE,
-            (keep + len(pages)) * PAGE_SIZE,
-            next(self.run.engine.ids.passes),
+    def _find_part(self, index: int, end: int) -> tuple[int, int]:
+        """Returns a count of tokens and a partly filled page that has them. It takes the place of a free page."""
+        count = min(min(end - 1, self._plain_end) - index * PAGE_SIZE, PAGE_SIZE)
+        parent, content = (
+            self._prefix.key(self.tokens, index - 1),
+            self._prefix.content(self.tokens, index, count),
         )
+        return self.model.pool.prefixes.find_part(self.run.space, parent, content)
+
+    def _reuse(self, keep: int, pages: list[int], pending_end: int, caller: Caller) -> None:
+        """Continues the first `keep` pages with cached ones. Events show that as a pass of this context."""
+        start, pass_id = keep * PAGE_SIZE, next(self.run.engine.ids.passes)
+        count, part = self._find_part(keep + len(pages), pending_end)
+        end = start + len(pages) * PAGE_SIZE + count
         self._drop_slots(start, caller)
         tokens, after = self.tokens[start:end].tolist(), self._last_write
-        self._table.reuse(pages)
+        self._table.reuse([*pages, part] if count else pages, end)
         self.run.resources.note_holding(self.model.pool)
         self.note_pages(keep, caller)
         self._prefix.reused.append((start, end, pass_id))

@@ -50,8 +50,9 @@ class Prefix:
                 (low, min(high, length), number) for low, high, number in self.reused if low < length
             ]
 
-    def content(self, tokens: "array[int]", index: int) -> Content:
-        part = slice(index * PAGE_SIZE, (index + 1) * PAGE_SIZE)
+    def content(self, tokens: "array[int]", index: int, count: int = PAGE_SIZE) -> Content:
+        """Returns the first `count` tokens of the page with that index."""
+        part = slice(index * PAGE_SIZE, index * PAGE_SIZE + count)
         return Content(tokens[part].tolist(), bytes(self.tiled[part]).ljust(PAGE_SIZE, b"\0"))
 
     def key(self, tokens: "array[int]", index: int) -> bytes:
@@ -85,6 +86,12 @@ class Prefix:
                 self.content(tokens, index),
             )
         ]
+
+    def offer_part(self, tokens: "array[int]", cache: PrefixCache, space: str, page: int, end: int) -> bool:
+        """Offers the partly filled page whose tokens stop at `end`. Returns whether it is in the cache now."""
+        index, count = divmod(end, PAGE_SIZE)
+        parent, content = self.key(tokens, index - 1), self.content(tokens, index, count)
+        return cache.add(page, space, parent, key_of(parent, content), content)
 
     def write_of(self, index: int) -> WriteId | None:
         """Returns the write by which events know a token, if its page was reused."""

@@ -37,6 +37,7 @@ class RunEvents:
         self.debugger: DebugHooks | None = None
         self.tape = tape.Tape(journal, self.emit, clock)
         self.unread = False  # The run is waiting for its owner to read its events.
+        self.is_awaited = False  # It has read a prompt, so its next message is sent at once.
         self.flush = journal.flush
         self._journal = journal
         self._known_tokens = defaultdict[int, set[int]](lambda: {EMBEDDED})  # The key is a model's number.

@@ -62,6 +62,9 @@ class RunMail:
     def send(self, text: str, caller: Caller | None = None) -> None:
         def deliver(text: str) -> None:
             self._events.emit(events.MessageSent(text), caller)
+            if self._events.is_awaited:
+                self._events.is_awaited = False
+                self._events.flush()
 
         check_text(text, "message", MAX_VALUE)
         task = caller.task if caller else None

@@ -110,7 +110,7 @@ def test_a_typed_answer_reuses_the_pages_of_the_generated_one(exact):
     later = exact.do(
         PRELUDE + ask + f"ctx.assistant({first.text!r})\nctx.user('Why?')\nawait ctx.distribution()"
     )
-    assert passes(later)[0] == ("reused", sum(count for _, count in passes(first)) // 16 * 16)
+    assert passes(later)[0] == ("reused", sum(count for _, count in passes(first)))
 
 
 def test_a_prefix_is_reused_as_a_pass_of_its_own_run_and_a_miss_says_why(engine, reference, monkeypatch):
@@ -287,3 +287,22 @@ for tokens in X[100:180], X[:48] + [7], X[:48] + [9] * 30:
 """
     miss = fresh(exact, body).of(events.PrefixMissed)[-1]
     assert (miss.position, miss.reason) == (0, "kernel")
+
+
+@pytest.mark.parametrize("shared", [24, 22])
+def test_the_next_turn_goes_on_in_the_partly_filled_page_of_the_last_one(exact, shared):
+    ask, words = "ctx.user('Count.')\n", "ctx.model.tokenize(' one two three')"
+    first = fresh(exact, f"{ask}return (await ctx.generate(25, 0, allowed={words})).ids")
+    computed = sum(count for _, count in passes(first))
+    assert computed % 16 > 2
+    body = f"""{ask}ctx.assistant(ctx.model.detokenize({first.value[:shared]}))
+ctx.user('Why?')
+return (await ctx.generate(3, 0)).logprobs"""
+    later = exact.do(PRELUDE + body)
+    assert passes(later)[0] == ("reused", computed - 24 + shared)
+    assert later.value == fresh(exact, body).value
+    assert exact.pages_used == 0
+
+    session = Session()
+    session.apply([exact.wait_for(events.ModelLoaded), *later.events])
+    assert session.runs[0].tree.branches[0].reused == computed - 24 + shared

@@ -11,7 +11,7 @@ _REASONS: dict[MissReason, str] = {
         "A fill or message of 64 tokens or more rounds differently from shorter ones and from generated text."
     ),
     "evicted": "{place} starts a page that was cached, but has made room for others.",
-    "new": "{place} starts a page that no cached prompt reaches.",
+    "new": "{place} is the first token that no cached prompt reaches.",
 }
 
 

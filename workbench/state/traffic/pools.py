@@ -161,12 +161,15 @@ class PoolState:
     def _reuse(self, record: PassRecord) -> None:
         """Corrects the pages of a prefix hit. The event that handed them out did not tell it from an allocation."""
         size = self.info.page_size
-        for index, number in enumerate(record.pages[record.cached // size :][: record.size // size]):
+        for first, number in zip(
+            range(0, record.size, size), record.pages[record.cached // size :], strict=False
+        ):
             page = self.page(number)
             if page.history:
                 page.history[-1] = Happening(record.submitted, "reused", record.queue.run, record)
             if not page.filled:
-                page.slots, page.filled = [(record, index * size + row) for row in range(size)], size
+                page.filled = min(size, record.size - first)
+                page.slots[: page.filled] = [(record, first + row) for row in range(page.filled)]
             self.cached.add(number)
 
     def _fill(self, record: PassRecord) -> None:

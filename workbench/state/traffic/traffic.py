@@ -219,6 +219,7 @@ class Traffic:
         if pool := self.pools.get(event.model):
             queue = self.queue(run, event.context, event.model, run.tree.by_id.get(event.context))
             pool.set_pages(queue, event.keep, event.added, event.time)
+            pool.cached.update(filter(None, [event.reusable]))
             pool.note_used(event.used, event.time)
             self._note_pages(event.time)
 
@@ -293,6 +294,7 @@ class Traffic:
 
     def _post(self, _: events.MailPosted, run: ActiveRun) -> None:
         run.activity.unread += 1
+        run.activity.posted = True
 
     def _broadcast(self, event: events.Broadcast, run: ActiveRun | None) -> None:
         message = self.messages.broadcast(event, run)
