@@ -4,6 +4,7 @@ GALLERY = {
     "Basics": ["completion", "chat", "assistant", "decode_loop", "messaging"],
     "Search": [
         "best_of_n",
+        "best_opening",
         "self_consistency",
         "beam_search",
         "score_candidates",

@@ -42,8 +42,8 @@ def test_an_example_runs_unless_the_gallery_gives_the_engines_refusal(hybrid, na
     parameters = hybrid.ask(commands.Describe(program)).signature.parameters
     small = [f"{each.flag}={ARGUMENTS[each.name]}" for each in parameters if each.name in ARGUMENTS]
     number = hybrid.start(host, program, *small)
-    if name in ("chat", "messaging", "assistant"):
-        hybrid.ask(commands.SendMessage(number, REQUEST if name == "assistant" else "Hello"))
+    if name in ("chat", "messaging", "assistant", "best_opening"):
+        hybrid.ask(commands.SendMessage(number, "Hello" if name in ("chat", "messaging") else REQUEST))
     hybrid.client.request(commands.CloseInput(number))
     hybrid.client.request(commands.CloseInput(number, blobs=True))
     failure = hybrid.finish(number).failure

@@ -27,7 +27,8 @@ def crowd(quantized_gguf):
         numbers = {name: engine.start(host, *launch) for name, launch in launches.items()}
         for name in ("chat", "messaging"):
             engine.ask(commands.SendMessage(numbers[name], "Hello"))
-        engine.ask(commands.SendMessage(numbers["assistant"], REQUEST))
+        for name in ("assistant", "best_opening"):
+            engine.ask(commands.SendMessage(numbers[name], REQUEST))
         for number in numbers.values():  # not `ask`: a short one may have ended already
             engine.client.request(commands.CloseInput(number))
             engine.client.request(commands.CloseInput(number, blobs=True))

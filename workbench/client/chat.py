@@ -49,6 +49,7 @@ class Request(Struct, frozen=True, omit_defaults=True):
     )
     logprobs: int | None = None  # The answer's tokens are reported, each with this many of the likeliest.
     echo: bool = False  # The tokens of `prompt` are reported too.
+    only_new: bool = False  # The parts and ids leave out what an open message already had.
 
     def input(self) -> Input:
         """Returns all the input of the run. Raises EngineError if the request cannot be sent."""

@@ -164,10 +164,16 @@ async def read_turn(run: Run, context: int, end: int, ends: bool) -> str:
     return json.dumps(await turns.read(_context(run, context), end, ends))
 
 
-@interface.function(Replay.REPEAT)
+@interface.function(Replay.INEXACT)  # The most tokens follow from the pool's size.
 @refusable
-async def recap_turn(run: Run, context: int) -> str:
-    return json.dumps(await turns.recap(_context(run, context)))
+async def recap_turn(run: Run, context: int, only_new: bool) -> str:
+    target = _context(run, context)
+    return json.dumps([*await turns.recap(target, only_new), target.model.context_length])
+
+
+@interface.function(Replay.REPEAT)
+async def thinking_end(run: Run, context: int) -> int:
+    return await turns.thinking_end(_context(run, context))
 
 
 @interface.function(Replay.REPEAT)

@@ -7,8 +7,8 @@ from engine.api.runner.refusals import refusable
 from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol.features import Feature
 from engine.protocol.values import check_text
-from engine.runtime.contexts.paged_tokens import MAX_TOKENS
 from engine.runtime.runs.run import Run
+from engine.runtime.serving.tokenizing import checked_tokens
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 from engine.scheduler.work import PAGE_SIZE
@@ -44,8 +44,12 @@ async def tokenize(run: Run, model: str, text: str, continues: bool) -> list[int
 @interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
 def detokenize(run: Run, model: str, tokens: list[int], continues: bool) -> str:
-    if len(tokens) > MAX_TOKENS:
-        raise ValueError(f"{len(tokens):,} tokens are more than the limit of {MAX_TOKENS:,}")
-    served = run.resources.model(model)
-    served.backend.check_tokens(tokens)
-    return served.tokenizer.detokenize(tokens, MID_TEXT if continues else None)
+    backend = run.resources.model(model).backend
+    return backend.tokenizer.detokenize(checked_tokens(backend, tokens), MID_TEXT if continues else None)
+
+
+@interface.function(Replay.REPEAT, Trait.HARMLESS)
+@refusable
+def pieces(run: Run, model: str, tokens: list[int]) -> list[str]:
+    backend = run.resources.model(model).backend
+    return [backend.tokenizer.pieces[token].decode("latin-1") for token in checked_tokens(backend, tokens)]

@@ -24,6 +24,7 @@ class Rules(Struct, frozen=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     grammar: tuple[Kind, str] | None = None
+    calls: str | None = None  # The text may follow this grammar of tool calls in place of `grammar`.
     dry: Dry | None = None
     dry_breakers: _Breakers = []
 

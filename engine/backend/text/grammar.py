@@ -83,6 +83,34 @@ class _ChoiceMatcher:
             self._count += 1
 
 
+class TextOrCalls:
+    """Allows what either matcher does, until the tokens have settled which. `lead` must come before a text."""
+
+    def __init__(self, lead: list[int], text: Matcher, calls: Matcher) -> None:
+        self.spaced = text.spaced
+        self._lead, self._text = lead, text
+        self._masks: dict[Matcher, Mask | None] = {
+            calls: None,
+            text: None,
+        }  # These matchers are still possible.
+
+    def allowed(self) -> Mask:
+        masks = {each: each.allowed() for each in self._masks}
+        if self._lead and self._text in masks:
+            masks[self._text] = np.arange(len(masks[self._text])) == self._lead[0]
+        self._masks = dict(masks)
+        either: Mask = np.logical_or.reduce(list(masks.values()))
+        return either
+
+    def consume(self, token: int) -> None:
+        self._masks = {each: None for each, mask in self._masks.items() if mask is None or mask[token]}
+        for each in self._masks:
+            if each is self._text and self._lead:
+                self._lead = self._lead[1:]
+            else:
+                each.consume(token)
+
+
 class _Vocabulary:
     """Our tokenizer in the shape that llguidance asks for."""
 

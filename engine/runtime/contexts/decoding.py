@@ -4,6 +4,7 @@ Each of these functions returns a ticket. `runner.wit` gives the form of the tic
 """
 
 import asyncio
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +14,9 @@ from typing import Any
 from msgspec import structs
 
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
-from engine.backend.text.grammar import Impasse
+from engine.backend.text.grammar import Impasse, TextOrCalls
 from engine.backend.text.healing import MOST_HEALED
+from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol import events
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler, check_text
@@ -28,6 +30,7 @@ from engine.runtime.reporting.run_events import Caller
 from engine.scheduler.work import BATCH_TOKENS, TILE, Floats, LogitRow, Readout
 
 MAX_DRAFTS = BATCH_TOKENS - 1
+_LOWEST = -sys.float_info.max  # JSON has no infinity.
 
 _Draw = Callable[[float, Floats], Choice | str]
 
@@ -36,7 +39,7 @@ class _Call:
     """One request of the guest's, which may add tokens to its context."""
 
     def __init__(self, context: Context, caller: Caller, shaped: bool = False) -> None:
-        self.chosen: list[tuple[int, float, str]] = []
+        self.chosen: list[tuple[Any, ...]] = []
         self.ticket = context.run.tickets.issue(self._cancelled)
         self._context = context
         self._caller = caller
@@ -92,10 +95,11 @@ class _Call:
         text = piece.decode(errors="backslashreplace")
         event = events.TokenChosen(context.id, text, choice, row.pass_id, caller.site, row.index, moment)
         context.emit(event, caller)
-        logprob = max(choice.logprob, -sys.float_info.max)  # JSON has no infinity.
         if self._shaper and self._shaper.spaced_at == len(context.tokens) - 1:
             piece = piece.removeprefix(b" ")
-        self.chosen.append((choice.token, logprob, piece.decode("latin-1")))
+        entry = choice.token, max(choice.logprob, _LOWEST), piece.decode("latin-1")
+        count = context.top_logprobs
+        self.chosen.append(entry if count is None else (*entry, _likeliest(choice, row, count)))
 
     def resolve(self, outcome: Any) -> None:
         self._context.run.tickets.resolve(self.ticket, outcome)
@@ -103,6 +107,16 @@ class _Call:
     def _cancelled(self) -> None:
         if self._context.id in self._context.run.resources.contexts:
             self._context.keep_trial(0, self._caller)
+
+
+def _likeliest(choice: Choice, row: LogitRow, count: int) -> list[tuple[int, float]]:
+    """The log-probabilities count from the chosen token's, so that one has the very same value among them."""
+    assert row.values is not None
+    ids, logit, logprob = choice.distribution.ids[:count], row.values.item(choice.token), choice.logprob
+    if not math.isfinite(logprob):
+        logit, logprob = choice.distribution.log_total or 0.0, 0.0
+    values = (min(max(each - logit + logprob, _LOWEST), 0.0) for each in row.values[ids].tolist())
+    return list(zip(ids, values, strict=True))
 
 
 async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
@@ -123,6 +137,12 @@ async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
         lead = backend.tokenizer.decode(healed)
         spaced = backend.tokenizer.decode(await context.tokenize_next("a")).endswith(" a")
         matcher = await asyncio.to_thread(backend.grammars.matcher, *rules.grammar, lead, spaced)
+        if rules.calls:
+            check_text(rules.calls)
+            calls = await asyncio.to_thread(backend.grammars.matcher, "grammar", rules.calls, lead, spaced)
+            matcher = TextOrCalls(
+                backend.tokenizer.encode(backend.turns.open_content, MID_TEXT), matcher, calls
+            )
     elif healed:
         rules = _healing(rules, await asyncio.to_thread(backend.healer.candidates, healed))
     create = partial(Shaper, rules, backend.tokenizer.pieces, context.tokens[:], matcher)
@@ -215,6 +235,7 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
         context.run.tape.add(tape.Scored(caller.task))
         call.add(choice, row)
         if len(call.chosen) == len(tokens):
+            context.mark_tiled(len(context.tokens) - len(tokens), len(context.tokens))
             context.keep_trial(len(tokens) - 1, caller)
             call.resolve(call.chosen)
 

@@ -6,18 +6,19 @@ it asks for a `Plan` first.
 
 import asyncio
 import re
-from typing import TYPE_CHECKING
+from bisect import bisect_left
+from itertools import accumulate
+from typing import TYPE_CHECKING, Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from engine.backend.text.grammar import Kind
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import unguarded
 from engine.backend.text.turns import Part
 from engine.backend.text.turns.reader import TurnReader
-from engine.protocol.values import check_text
+from engine.protocol.values import RECORDED, check_text
 from engine.runtime.contexts.context import Context, Reading
-from engine.scheduler.work import PAGE_SIZE
 
 if TYPE_CHECKING:  # It imports torch, and the engine starts without that.
     from engine.backend.backend import Backend
@@ -29,10 +30,12 @@ class Wishes(Struct, frozen=True):
     """Those arguments of `generate` that need more than plain draws."""
 
     constraint: tuple[Kind, str] | None = None
-    tool_choice: str = "auto"  # The others are "none" and "required".
+    tool_choice: str = ""  # It is "auto", "none" or "required" if the program has named one.
     tool_names: list[str] | None = None
+    one_call: bool = False
     has_budget: bool = False
     heal: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=RECORDED)] | None = None
 
 
 class Thinking(Struct, frozen=True):
@@ -52,6 +55,7 @@ class Plan(Struct, omit_defaults=True):
     verbatim: bool = False  # The constrained text is all content, whatever it looks like.
     room: int = 0  # So many more tokens fit both the trained context and the pool.
     grammar: str | None = None  # It enforces the tool choice.
+    calls: str | None = None  # The model may follow this grammar in place of the constraint.
     thinking: Thinking | None = None  # It is set if the thinking needs a stage of its own.
     lead: str = ""  # If the model does not think, this must come before the constrained text.
     healed: int = 0  # So many tokens at the end are to be drawn again.
@@ -64,6 +68,7 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
     backend, tools = model.backend, context.conversation.arguments.get("tools")
     plan = Plan(context.unfinished_character().decode("latin-1"))
     earlier, context.reading = context.reading, None
+    context.top_logprobs = wishes.top_logprobs if wishes else None
     if start is not None and (tools or backend.turns.open_thinking or not backend.turns.is_plain):
         resumes = earlier is not None and earlier.awaits_generation and earlier.position == length
         reader = earlier.reader if earlier and resumes else _reader(context, start, length)
@@ -73,17 +78,20 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
     check_text(wishes.constraint[1] if wishes.constraint else "")
     if wishes.tool_choice == "required" and (start is None or not tools):
         raise ValueError("tool_choice needs a Context(tools=...) in which the assistant's turn is next")
-    # One page stays free, for the copy of a shared one.
-    plan.room = min(model.info.trained_context, (model.pool.capacity - 1) * PAGE_SIZE) - length
+    plan.room = model.context_length - length
     if wishes.heal:
         await _plan_healing(plan, context, context.conversation.end if start is None else start)
-    needs_turn = wishes.constraint or wishes.has_budget or wishes.tool_choice != "auto"
+    needs_turn = wishes.constraint or wishes.has_budget or wishes.tool_choice in ("none", "required")
     if start is not None and plan.parsed and needs_turn:
         before = _reader(context, start, length)
 
         def plan_turn() -> None:
             if wishes.tool_choice == "required":
-                plan.grammar = backend.turns.call_grammar(tools, wishes.tool_names, not wishes.tool_names)
+                several = not (wishes.tool_names or wishes.one_call)
+                plan.grammar = backend.turns.call_grammar(tools, wishes.tool_names, several)
+            elif wishes.tool_choice == "auto" and wishes.constraint and tools:
+                if length == start or backend.turns.parser(before.prefix).is_first:
+                    plan.calls = backend.turns.call_grammar(tools, None, not wishes.one_call)
             elif wishes.tool_choice == "none" and not wishes.constraint:
                 is_first = length == start or backend.turns.parser(before.prefix).is_first
                 plan.grammar = backend.turns.text_grammar(bool(tools) and is_first)
@@ -110,14 +118,42 @@ async def read(context: Context, end: int, ends: bool) -> list[Part]:
     return await asyncio.to_thread(reading.reader.read, tokens, ends)
 
 
-async def recap(context: Context) -> tuple[int, list[Part]]:
+async def recap(context: Context, only_new: bool) -> tuple[int, list[Part]]:
     """Returns where the open answer starts, and its certain parts. The next generation reports the rest."""
-    if (start := _answer_start(context)) is None:
-        raise ValueError("no answer is open")
+    if only_new or (start := _answer_start(context)) is None:
+        return len(context.tokens), []
     reader = _reader(context, start, start)
     context.reading = Reading(reader, len(context.tokens), awaits_generation=True)
     tokens = context.tokens[start:]
     return start, await asyncio.to_thread(reader.read, tokens, False) if tokens else []
+
+
+async def thinking_end(context: Context) -> int:
+    """Returns the index after the marker that ends the open answer's thinking, or 0 if it has no thinking."""
+    backend, start = context.model.backend, _answer_start(context)
+    if start is None or not (end := backend.turns.end_thinking):
+        return 0
+    tokens, reader = context.tokens[start:], _reader(context, start, len(context.tokens))
+
+    def find() -> int:
+        if (token := _end_token(backend)) is not None:
+            count = tokens.index(token) + 1 if token in tokens else 0
+        else:
+            before, marker, _ = backend.tokenizer.to_bytes(tokens).partition(end.encode())
+            ends = list(accumulate(len(backend.tokenizer.pieces[each]) for each in tokens))
+            count = bisect_left(ends, len(before + marker)) + 1 if marker else 0
+        if count:
+            return start + count
+        return start + len(tokens) if backend.turns.parser(reader.prefix).thinking else 0
+
+    return await asyncio.to_thread(find)
+
+
+def _end_token(backend: "Backend") -> int | None:
+    match backend.tokenizer.split_added(backend.turns.end_thinking or ""):
+        case [int(token)]:
+            return token
+    return None
 
 
 def _answer_start(context: Context) -> int | None:
@@ -157,14 +193,9 @@ def _plan_thinking(
     turns, (kind, source) = backend.turns, wishes.constraint or (None, "")
     constrained = bool(kind or plan.grammar)
     # Where calls and content open differently, a model that is free to choose writes that opening itself.
-    is_content = constrained and wishes.tool_choice != "required"
+    is_content = constrained and wishes.tool_choice != "required" and not plan.calls
     closing = turns.close_thinking if is_content or not has_tools else turns.close_thinking_for_calls
-    end = turns.end_thinking or ""
-    match backend.tokenizer.split_added(end):
-        case [int(token)]:
-            end_token: int | None = token
-        case _:
-            end_token = None
+    end, end_token = turns.end_thinking or "", _end_token(backend)
     ids = set(map(int, re.findall(r"<\[(\d{1,9})\]>", source)))
     if end and kind != "json_schema" and (end in source.replace("\\", "") or end_token in ids):
         if wishes.has_budget:
@@ -173,7 +204,7 @@ def _plan_thinking(
                 "too; bound the thinking in the constraint, or leave that marker out"
             )
         return  # The constraint names the end of the thinking, so it governs the thinking too.
-    plan.verbatim = kind in ("regex", "json_schema", "choices")
+    plan.verbatim = kind in ("regex", "json_schema", "choices") and not plan.calls
     if not (turns.open_thinking and closing):
         return
     if turns.may_think(prefix):

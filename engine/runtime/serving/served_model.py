@@ -145,6 +145,11 @@ class ServedModel:
         """The runs that have work here."""
         return self._scheduler.owners | self._in_flight.owners
 
+    @property
+    def context_length(self) -> int:
+        """So many tokens fit both the trained context and the pool. One page stays free, for the copy of a shared one."""
+        return min(self.info.trained_context, (self.pool.capacity - 1) * PAGE_SIZE)
+
     @cached_property
     def prompt_template(self) -> tuple[str, str | None]:
         """The template for Pie's guests. If it is not the model's own, it comes with the reason."""

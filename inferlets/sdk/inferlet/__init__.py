@@ -13,7 +13,7 @@ from inferlet._chat import ChatRequest, chat_request
 from inferlet._context import Context
 from inferlet._drafts import Drafter
 from inferlet._files import File
-from inferlet._generation import Generation, TextStream
+from inferlet._generation import Generation, Scores, TextStream
 from inferlet._host import ChatError, OutOfResources
 from inferlet._logits import Logits
 from inferlet._messages import (
@@ -51,6 +51,7 @@ __all__ = [
     "Page",
     "Queue",
     "RunFailed",
+    "Scores",
     "Subscription",
     "TextStream",
     "ToolError",

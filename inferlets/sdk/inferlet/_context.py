@@ -10,10 +10,10 @@ from wit_world.imports import contexts, values
 from inferlet import _checks, _host, _loop, _random, _sites, _tools
 from inferlet._adapter import Adapter, checked_lora, checked_seed
 from inferlet._drafts import Drafter, DraftFunction
-from inferlet._generation import Generation, Generator, TextStream
+from inferlet._generation import Generation, Generator, Scores, TextStream
 from inferlet._logits import Logits, leaf
 from inferlet._model import Distribution, Model, checked_model
-from inferlet._options import checked_options
+from inferlet._options import checked_options, checked_top
 from inferlet._queue import Priority, checked_priority
 from inferlet._sequence import Sequence
 from inferlet._vectors import Vector, checked_layer, floats, held, terms_of
@@ -219,17 +219,20 @@ class Context:
         head = None if head is None else _checks.integer("head", head)
         return self._attention(None if layer is None else checked_layer(layer), head, _sites.site())
 
-    def score(self, text: str | Iterable[int]) -> Coroutine[Any, Any, list[float]]:
+    def score(
+        self, text: str | Iterable[int], *, top_logprobs: int | None = None
+    ) -> Coroutine[Any, Any, Scores]:
         """The log-probability of each token of `text`, or of each id, as a continuation, in one pass.
 
-        The context stays as it was, so several calls can run at once.
+        The context stays as it was, so several calls can run at once. `top_logprobs` is as in `generate`.
         """
         given = (
             _checks.text("text", text)
             if isinstance(text, str)
             else _checks.tokens("text", text, self.model.vocab_size)
         )
-        return self._score(given, _sites.site())
+        top = None if top_logprobs is None else checked_top("top_logprobs", top_logprobs)
+        return self._score(given, top, _sites.site())
 
     def generate(
         self,
@@ -259,7 +262,10 @@ class Context:
         grammar: str | None = None,
         choices: Iterable[str] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
+        total_tokens: int | None = None,
+        top_logprobs: int | None = None,
         heal: bool = False,
         drafter: Drafter | DraftFunction | None = None,
     ) -> Coroutine[Any, Any, Generation]:
@@ -269,7 +275,9 @@ class Context:
         `json_schema`, `grammar` (Lark or GBNF) and `choices`; `temperature` (0 is greedy); `top_n_sigma`,
         `top_k`, `top_p`, `min_p`, `typical_p` and XTC.
         A constraint, or a `tool_choice` ("none", "required" or a tool's name), begins after the model's thinking,
-        which `thinking_budget` limits. `heal` draws the prompt's last token again, in case it ends inside a word.
+        which `thinking_budget` limits. `total_tokens` limits that thinking and the text together.
+        `top_logprobs` lists so many of the likeliest tokens at each step.
+        `heal` draws the prompt's last token again, in case it ends inside a word.
         A `drafter` saves passes. Neither the text nor the context keeps the stop token or string.
         """
         return Generator(self._sequence, checked_options(self.model, locals()), _sites.site()).generate()
@@ -302,7 +310,10 @@ class Context:
         grammar: str | None = None,
         choices: Iterable[str] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         thinking_budget: int | None = None,
+        total_tokens: int | None = None,
+        top_logprobs: int | None = None,
         heal: bool = False,
         drafter: Drafter | DraftFunction | None = None,
     ) -> TextStream:
@@ -318,7 +329,7 @@ class Context:
                 contexts.set_hidden, sequence.handle, tokens.start, tokens.stop, hidden, _sites.caller()
             )
 
-    async def _score(self, text: str | list[int], site: int) -> list[float]:
+    async def _score(self, text: str | list[int], top: int | None, site: int) -> Scores:
         caller = _sites.caller(site)
         twin = await self._sequence.scratch(caller)
         try:
@@ -326,7 +337,15 @@ class Context:
             if not twin.tokens:
                 twin.edit(contexts.fill, "", caller)  # BOS, if the model has one
             tokens = _host.call(contexts.tokenize_next, twin.handle, text) if isinstance(text, str) else text
-            return [logprob for _, logprob, _ in await twin.force(tokens, caller)] if tokens else []
+            scores = Scores()
+            scores.ids, scores.top_logprobs = tokens, []
+            if tokens and top is None:
+                scores += [logprob for _, logprob, _ in await twin.force(tokens, caller)]
+            elif tokens and top is not None:
+                odds = await twin.score(tokens, top, caller)
+                scores += [each["logprob"] for each in odds]
+                scores.top_logprobs = [each["top"] for each in odds]
+            return scores
         finally:
             twin.close()
 

@@ -54,7 +54,7 @@ class Drawer:
                 ticket = await sequence.ticket(contexts.sample, *settings, caller)
                 chosen = await sequence.growth(ticket, caller, keep_unseen=stride > 1)
                 self._repeats = True
-        sequence.tokens += [token for token, _, _ in chosen]
+        sequence.mirror(chosen)
         self._random.consume(len(chosen))
         return chosen
 

@@ -24,17 +24,29 @@ class Generation(str):
     """Generated text, with its token `ids`, the model's own `logprobs` for them, and a `finish_reason`.
 
     `reasoning`, `content` and `tool_calls` are what the call has added to the assistant's turn, without markers.
+    `stop_string` is the one that ended it. `top_logprobs`, if asked for, has the likeliest ids at each token.
     """
 
     __module__ = "inferlet"
 
     ids: list[int]
     logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
     finish_reason: FinishReason
+    stop_string: str | None
     reasoning: str
     content: str
     tool_calls: list[dict[str, Any]]
     _span: tuple[int, int, int]  # its context, and its tokens there
+
+
+class Scores(list[float]):
+    """A log-probability for each of `ids`. `top_logprobs`, if asked for, has the likeliest ids at each."""
+
+    __module__ = "inferlet"
+
+    ids: list[int]
+    top_logprobs: list[dict[int, float]]
 
 
 class TextStream:
@@ -59,16 +71,24 @@ class TextStream:
         """Why the text ended. Read it after the loop."""
         return self._generator.reason
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the text, if one did. Read it after the loop."""
+        return self._generator.stop_string
+
     async def parts(self) -> AsyncIterator[Part]:
-        """In place of the text, yields ("reasoning", str), ("content", str) and ("tool_call", dict) as they come."""
+        """In place of the text, yields ("reasoning", str), ("content", str) and ("tool_call", dict) as they come.
+
+        With `top_logprobs`, ("logprobs", list) comes before the text of its tokens. Each has `id`, `logprob` and `top`.
+        """
         generator = self._generator
         if generator.has_begun:
             raise RuntimeError("this stream has begun; take either its text or its parts(), and only once")
         generator.yields_thinking = True
         async for chunk in self._chunks:
-            for part in generator.parts(chunk, False):
+            for part in generator.new_odds(False) + generator.parts(chunk, False):
                 yield part
-        for part in generator.parts("", True):
+        for part in generator.new_odds(True) + generator.parts("", True):
             yield part
 
 
@@ -87,9 +107,16 @@ class Generator:
         self._text: TextBuilder | None = None
         self._parsed = False  # The engine has a parser that awaits more tokens.
         self._verbatim_from: int | None = None  # From this token on, all text is content.
+        self._early: list[Part] = []  # These were read to see whether the model has called a tool.
+        self._has_called = False  # The model has made the one call that it may.
+        self._listed = 0  # The odds of the tokens before this index have been given out.
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string if self._text else None
 
     async def generate(self) -> Generation:
-        stream = self.stream(1 if self._options.stops else _STRIDE)
+        stream = self.stream(1 if self._options.stops or self._options.one_call else _STRIDE)
         result = Generation("".join([chunk async for chunk in stream]))
         result.ids, result.logprobs, result.finish_reason = self._ids, self._logprobs, self.reason
         if thinking := self._thinking:
@@ -100,7 +127,16 @@ class Generator:
         result.tool_calls = [value for kind, value in parts if kind == "tool_call"]
         end = len(self._sequence.tokens)
         result._span = self._sequence.handle, max(end - len(result.ids), 0), end
+        odds = self._sequence.odds_from(result._span[1]) if self._options.lists_odds else []
+        result.top_logprobs, result.stop_string = [each["top"] for each in odds], self.stop_string
         return result
+
+    def new_odds(self, ends: bool) -> list[Part]:
+        """Returns the odds of the further tokens that no stop string can take back."""
+        if not self._options.lists_odds or (not ends and self._text and self._text.may_stop):
+            return []
+        odds, self._listed = self._sequence.odds_from(self._listed), len(self._sequence.tokens)
+        return [("logprobs", odds)] if odds else []
 
     def parts(self, chunk: str, ends: bool) -> list[Part]:
         """Returns the parts that have become certain with the stream's latest chunk."""
@@ -111,37 +147,54 @@ class Generator:
             return self._read(self._verbatim_from, True) + content
         if not ends and self._text and self._text.may_stop:  # The last tokens may yet be taken back.
             return []
-        return self._read(len(self._sequence.tokens), ends)
+        early, self._early = self._early, []
+        return early + self._read(len(self._sequence.tokens), ends)
 
     def _read(self, end: int, ends: bool) -> list[Part]:
         self._drawer.check_untouched()
         self._parsed = not ends
         found = json.loads(_host.call(contexts.read_turn, self._sequence.handle, end, ends))
-        return [(kind, value) for kind, value in found]
+        if not self._options.one_call:
+            return [(kind, value) for kind, value in found]
+        parts = []
+        for kind, value in found:
+            if not self._has_called:
+                parts.append((kind, value))
+                self._has_called = kind == "tool_call"
+        return parts
+
+    def prepare(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the engine's plan, and the rules for the text. It raises for a bad constraint, and runs no pass."""
+        self._drawer = Drawer(self._sequence, self._options, _sites.caller(self._site))
+        plan = json.loads(_host.call(contexts.begin, self._sequence.handle, self._options.wishes))
+        rules = self._options.rules | ({"grammar": ("grammar", plan["grammar"])} if "grammar" in plan else {})
+        if "calls" in plan:
+            rules["calls"] = plan["calls"]
+        self._drawer.shape(rules)
+        return plan, rules
 
     async def stream(self, stride: int) -> AsyncGenerator[str]:
         """Asks the engine for `stride` tokens of the answer at a time."""
         self.has_begun, sequence, options = True, self._sequence, self._options
-        self._drawer = drawer = Drawer(sequence, options, _sites.caller(self._site))
-        plan = json.loads(_host.call(contexts.begin, sequence.handle, options.wishes))
-        self._parsed, start = "parsed" in plan, len(sequence.tokens)
-        rules = options.rules | ({"grammar": ("grammar", plan["grammar"])} if "grammar" in plan else {})
-        drawer.shape(rules)  # A bad constraint is refused before the model has thought for long.
-        if not (most := self._most_tokens(plan)):
+        plan, rules = self.prepare()
+        drawer, self._parsed = self._drawer, "parsed" in plan
+        self._listed = start = len(sequence.tokens)
+        total = self._total_tokens(plan)
+        if not (most := min(each for each in (options.max_tokens, total) if each is not None)):
             return
         chosen: Chosen = []
         if "thinking" in plan:
-            async for chunk in self._think(plan, rules, most, chosen):
+            async for chunk in self._think(plan, rules, most, total, chosen):
                 yield chunk
         elif "lead" in plan:
-            await self._open_answer(plan["lead"], rules)
+            await self._open_answer(plan["lead"], rules, total)
         elif "healed" in plan:
             chosen = await drawer.heal(rules, plan["healed"], plan["healed_bytes"])
         answer_start = len(sequence.tokens) - len(chosen)
         if self._thinking:
             most -= len(self._thinking.ids)
-        elif options.max_tokens is None:
-            most -= answer_start - start
+        elif total is not None:
+            most = min(most, total - (answer_start - start))
         self._verbatim_from = answer_start if "verbatim" in plan else None
         # A grammar starts on a whole character, whatever the context ends with.
         unfinished = "" if "grammar" in rules or self._thinking else plan.get("unfinished", "")
@@ -153,14 +206,19 @@ class Generator:
                 await self._remove_stop_string(text, bool(unfinished))
             elif options.drafter is not None:
                 await drawer.review()
+            if options.one_call and self._parsed and self._verbatim_from is None and not text.may_stop:
+                self._early += self._read(len(sequence.tokens), False)
+                self.reason = "stop" if self._has_called else self.reason
             if chunk:
                 yield chunk
         if text.stop_at is None and (chunk := text.finish()):
             yield chunk
 
-    def _most_tokens(self, plan: dict[str, Any]) -> int:
+    def _total_tokens(self, plan: dict[str, Any]) -> int | None:
+        """Returns the limit on all that this call adds, with the thinking before a constraint."""
+        total = self._options.total_tokens
         if self._options.max_tokens is not None:
-            return self._options.max_tokens
+            return total
         room: int = plan.get("room", 0)
         if room <= 0:
             length = len(self._sequence.tokens)
@@ -168,20 +226,19 @@ class Generator:
                 f"this model's maximum context length is {length + room:,} tokens, by its training and "
                 f"--kv-tokens, and the text already has {length:,}"
             )
-        return room
+        return room if total is None else min(room, total)
 
     async def _think(
-        self, plan: dict[str, Any], rules: dict[str, Any], most: int, chosen: Chosen
+        self, plan: dict[str, Any], rules: dict[str, Any], most: int, total: int | None, chosen: Chosen
     ) -> AsyncGenerator[str]:
         """Runs the thinking. If the model does not think, this may leave the answer's first tokens in `chosen`."""
         drawer, options, constrained = self._drawer, self._options, "grammar" in rules
         if (budget := options.thinking_budget) is None:
-            budget = max(plan.get("room", 0), 0) // 2
-            budget = budget if options.max_tokens is None else min(budget, _BUDGET)
-        if constrained and options.max_tokens is not None:
-            most = _checks.U32
+            budget = min(max(plan.get("room", 0), 0) // 2, _BUDGET if total is None else total // 2)
+        if constrained:
+            most = _checks.U32 if total is None else total
         thinking = Thinking(drawer, plan["thinking"], self._sequence.model._stop_ids, budget, most)
-        free = {name: rule for name, rule in rules.items() if name != "grammar"}
+        free = {name: rule for name, rule in rules.items() if name not in ("grammar", "calls")}
         if constrained:
             drawer.shape(free)
         if "healed" in plan:
@@ -198,11 +255,11 @@ class Generator:
         elif constrained:
             drawer.take_back(len(chosen))
             chosen.clear()
-            await self._open_answer(plan.get("lead", ""), rules)
+            await self._open_answer(plan.get("lead", ""), rules, total)
 
-    async def _open_answer(self, lead: str, rules: dict[str, Any]) -> None:
+    async def _open_answer(self, lead: str, rules: dict[str, Any], total: int | None) -> None:
         """Adds the markers that stand before constrained text."""
-        await self._drawer.force(lead)
+        await self._drawer.force(lead, total or _checks.U32)
         self._drawer.shape(rules)
 
     def _take(self, chosen: Chosen, text: TextBuilder) -> str:
@@ -210,7 +267,9 @@ class Generator:
         for index, (token, logprob, piece) in enumerate(chosen):
             # The engine draws nothing after a stop token, but accepted drafts can run past a stop string.
             if token in stop_ids or text.stop_at is not None:
-                count = len(chosen) - index
+                count, sequence = len(chosen) - index, self._sequence
+                if text.stop_at is None:
+                    sequence.stop_odds = sequence.odds.get(len(sequence.tokens) - count)
                 self._drawer.take_back(count, count - (text.stop_at is None))
                 self.reason = "stop"
                 break
@@ -221,7 +280,7 @@ class Generator:
 
     async def _remove_stop_string(self, text: TextBuilder, began_mid_character: bool) -> None:
         """Rewind past it. If it began inside a token, that token's start comes back as tokens of its own."""
-        drawer, self.reason = self._drawer, "stop"
+        drawer, self.reason, self._sequence.stop_string = self._drawer, "stop", text.stop_string
         characters, tokens = text.before_stop()
         drawer.take_back(len(self._ids) - tokens)
         while (

@@ -79,6 +79,11 @@ class Model:
         tokens = _checks.tokens("ids", ids, self.vocab_size)
         return _host.call(host_models.detokenize, self.name, tokens, bool(continues))
 
+    def pieces(self, ids: Iterable[int]) -> list[bytes]:
+        """The bytes of each token. A token may hold only a part of a character."""
+        tokens = _checks.tokens("ids", ids, self.vocab_size)
+        return [piece.encode("latin-1") for piece in _host.call(host_models.pieces, self.name, tokens)]
+
 
 _found: dict[str, Model] = {}
 

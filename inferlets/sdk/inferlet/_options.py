@@ -11,13 +11,15 @@ from inferlet._model import Model
 
 Sampler = tuple[float, int, float, float, float, float, float, float]
 
-_CONSTRAINTS = ("regex", "json_schema", "grammar", "choices")
+CONSTRAINTS = ("regex", "json_schema", "grammar", "choices")
 _LARGEST = 1e9
+_MOST_LISTED = 32  # The engine finds so many of the likeliest tokens at every draw.
 _BREAKERS = ["\n", ":", '"', "*"]
 
 
 class Options(NamedTuple):
     max_tokens: int | None
+    total_tokens: int | None
     sampler: Sampler
     stops: list[str]
     seed: int | None
@@ -25,6 +27,8 @@ class Options(NamedTuple):
     thinking_budget: int | None
     wishes: str  # the engine's `Wishes` as JSON, or empty
     drafter: Any
+    lists_odds: bool
+    one_call: bool
 
 
 def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
@@ -40,9 +44,10 @@ def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
             f"drafter must be a function or have a draft method, not be a {type(drafter).__name__}"
         )
     most, budget, rules = given["max_tokens"], given["thinking_budget"], _rules(model, given)
-    wishes = _wishes(given, rules)
+    wishes, total = _wishes(given, rules), given["total_tokens"]
     return Options(
         None if most is None else _checks.integer("max_tokens", most),
+        None if total is None else _checks.integer("total_tokens", total),
         checked_sampler(given),
         stops,
         None if seed is None else _checks.integer("seed", seed, -(2**63), 2**64 - 1),
@@ -50,27 +55,38 @@ def checked_options(model: Model, given: Mapping[str, Any]) -> Options:
         None if budget is None else _checks.integer("thinking_budget", budget),
         json.dumps(wishes) if wishes or most is None else "",
         drafter,
+        "top_logprobs" in wishes,
+        "one_call" in wishes,
     )
 
 
+def checked_top(name: str, count: Any) -> int:
+    return _checks.integer(name, count, 0, _MOST_LISTED)
+
+
 def _wishes(given: Mapping[str, Any], rules: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(heal := given["heal"], bool):
-        raise TypeError(f"heal must be True or False, not {type(heal).__name__}")
+    for name in ("heal", "parallel_tool_calls"):
+        if not isinstance(given[name], bool):
+            raise TypeError(f"{name} must be True or False, not {type(given[name]).__name__}")
     wishes = _tool_choice(given["tool_choice"])
     if wishes.get("tool_choice") == "required" and "grammar" in rules:
         raise ValueError(f"give only one of {rules['grammar'][0]} and a tool_choice that asks for a call")
     wishes |= {
         "constraint": rules.get("grammar"),
         "has_budget": given["thinking_budget"] is not None,
-        "heal": heal,
+        "heal": given["heal"],
+        "one_call": not given["parallel_tool_calls"],
     }
-    return {name: value for name, value in wishes.items() if value}
+    wishes = {name: value for name, value in wishes.items() if value}
+    if given["top_logprobs"] is not None:
+        wishes["top_logprobs"] = checked_top("top_logprobs", given["top_logprobs"])
+    return wishes
 
 
 def _tool_choice(choice: Any) -> dict[str, Any]:
-    if choice is None or choice == "auto":
+    if choice is None:
         return {}
-    if choice in ("none", "required"):
+    if choice in ("auto", "none", "required"):
         return {"tool_choice": choice}
     if isinstance(choice, Mapping):  # This is OpenAI's form, which can also name a tool called "auto".
         function = choice.get("function", choice)
@@ -121,7 +137,7 @@ def _rules(model: Model, given: Mapping[str, Any]) -> dict[str, Any]:
         rules["allowed"] = _checks.tokens("allowed", given["allowed"], model.vocab_size)
         if not rules["allowed"]:
             raise ValueError("allowed must hold at least one token id")
-    if len(kinds := [kind for kind in _CONSTRAINTS if given[kind] is not None]) > 1:
+    if len(kinds := [kind for kind in CONSTRAINTS if given[kind] is not None]) > 1:
         raise ValueError(f"give only one of {' and '.join(kinds)}")
     if kinds:
         rules["grammar"] = kinds[0], _constraint(kinds[0], given[kinds[0]])

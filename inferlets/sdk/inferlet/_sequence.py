@@ -1,6 +1,7 @@
 """The guest's side of an engine context: its handle, a mirror of its tokens, and whose turn it is."""
 
 import asyncio
+import json
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from inferlet._random import Stream
 
 Caller = tuple[int, int]
 Chosen = list[tuple[int, float, str]]  # token, log-probability, its bytes as Latin-1
+Odds = dict[str, Any]  # a token's `id`, its `logprob`, and those of the likeliest ids as `top`
 
 
 class Sequence:
@@ -20,6 +22,10 @@ class Sequence:
         self.model = model
         self.random = random
         self.tokens: list[int] = []
+        self.odds: dict[int, Odds] = {}  # The tokens at these indices were added with `top_logprobs`.
+        # If the latest call was a generation, one of these may have ended it.
+        self.stop_string: str | None = None
+        self.stop_odds: Odds | None = None
         self.claims = 0  # lets a paused stream notice that someone else has used the context
         self.turn_may_be_due = False
         self.closed = False
@@ -45,6 +51,7 @@ class Sequence:
         """Begin a call that may change the context."""
         self.check_free()
         self.claims += 1
+        self.stop_string = self.stop_odds = None
         _results.note_use(self.handle, len(self.tokens))
         return self
 
@@ -76,6 +83,7 @@ class Sequence:
     def _twin(self, handle: int, random: Stream) -> "Sequence":
         twin = Sequence(handle, self.model, random)
         twin.tokens, twin.turn_may_be_due = self.tokens[:], self.turn_may_be_due
+        twin.odds, twin.stop_string, twin.stop_odds = dict(self.odds), self.stop_string, self.stop_odds
         return twin
 
     async def ticket(self, function: Callable[..., int], *arguments: Any) -> int:
@@ -92,7 +100,8 @@ class Sequence:
     def edit(self, function: Callable[..., tuple[int, list[int]]], *arguments: Any) -> bool:
         """Says whether that added tokens."""
         keep, added = _host.call(function, self.handle, *arguments)
-        self.tokens[keep:] = added
+        self._forget(keep)
+        self.tokens += added
         return bool(added)
 
     def add_messages(self, messages: list[dict[str, Any]], caller: Caller) -> None:
@@ -111,7 +120,23 @@ class Sequence:
 
     def truncate(self, length: int, caller: Caller) -> None:
         self.turn_may_be_due |= contexts.truncate(self.handle, length, caller)
+        self._forget(length)
+
+    def _forget(self, length: int) -> None:
+        for index in range(length, len(self.tokens)) if self.odds else ():
+            self.odds.pop(index, None)
         del self.tokens[length:]
+
+    def mirror(self, outcome: list[Any]) -> Chosen:
+        """Notes the tokens that the engine has added. It takes the likeliest tokens off their entries."""
+        if outcome and len(outcome[0]) > 3:
+            for index, each in enumerate(outcome, len(self.tokens)):
+                self.odds[index] = {"id": each[0], "logprob": each[1], "top": dict(each.pop())}
+        self.tokens += [token for token, _, _ in outcome]
+        return outcome
+
+    def odds_from(self, start: int) -> list[Odds]:
+        return [self.odds[index] for index in range(start, len(self.tokens)) if index in self.odds]
 
     async def result(self, ticket: int) -> Any:
         self._in_flight = ticket
@@ -136,8 +161,11 @@ class Sequence:
 
     async def force(self, tokens: list[int], caller: Caller) -> Chosen:
         """Add tokens, and score them."""
-        chosen: Chosen = await self.growth(
-            await self.ticket(contexts.force, tokens, caller), caller, keep_unseen=False
-        )
-        self.tokens += tokens
-        return chosen
+        ticket = await self.ticket(contexts.force, tokens, caller)
+        return self.mirror(await self.growth(ticket, caller, keep_unseen=False))
+
+    async def score(self, tokens: list[int], top_logprobs: int, caller: Caller) -> list[Odds]:
+        """Like `force`, with so many of the likeliest tokens at each place."""
+        _host.call(contexts.begin, self.handle, json.dumps({"top_logprobs": top_logprobs}))
+        await self.force(tokens, caller)
+        return self.odds_from(len(self.tokens) - len(tokens))

@@ -14,6 +14,7 @@ class TextBuilder:
         self._borders = [(0, 0)]  # (characters, tokens) wherever a token ends on a whole character
         self._tokens = 0
         self.stop_at: int | None = None
+        self.stop_string: str | None = None
 
     @property
     def is_mid_character(self) -> bool:
@@ -36,9 +37,10 @@ class TextBuilder:
         if not self._unfinished:
             self._borders.append((self._length, self._tokens))
         text = self._held + new
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self.stop_at = self._length - len(text) + min(found)
-            return text[: min(found)]
+        if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
+            first, self.stop_string = min(found)
+            self.stop_at = self._length - len(text) + first
+            return text[:first]
         certain = next(
             index
             for index in range(len(text) + 1)

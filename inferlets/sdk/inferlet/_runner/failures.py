@@ -4,6 +4,7 @@ import traceback
 from typing import Any
 
 import inferlet
+from inferlet import _refusals
 
 _PLUMBING = (
     inferlet.__path__[0] + "/",
@@ -32,7 +33,11 @@ def from_exception(error: BaseException, program: str) -> dict[str, Any]:
         return failure("syntax", message, text, program, error.lineno)
     line = next((frame.lineno for frame in reversed(summary.stack) if frame.filename == program), None)
     limit = isinstance(error, MemoryError | inferlet.OutOfResources)
-    return failure("limit" if limit else "exception", message, text, program, line)
+    report = failure("limit" if limit else "exception", message, text, program, line)
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    report["failure"]["refusal"] = _refusals.of(error)
+    return report
 
 
 def _hide_plumbing(summary: traceback.TracebackException) -> None:
