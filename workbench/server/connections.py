@@ -20,7 +20,7 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP
 _MUTE = logging.Logger("aiohttp", logging.CRITICAL)
 
 
-def _keep_alive(connected: Any) -> None:
+def keep_alive(connected: Any) -> None:
     """Makes the system notice a vanished peer within half a minute. A ping would also drop a busy script."""
     with suppress(OSError):
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -51,7 +51,7 @@ class Connection(web.RequestHandler):
         super().connection_made(transport)
         self._wire = cast(asyncio.Transport, transport)
         self.host = (transport.get_extra_info("peername") or [""])[0]
-        _keep_alive(transport.get_extra_info("socket"))
+        keep_alive(transport.get_extra_info("socket"))
         self._connections.add(self)
 
     def connection_lost(self, exc: BaseException | None) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from engine.protocol.errors import EngineError
-from workbench.server.peer import keep_alive
+from workbench.server.connections import keep_alive
 
 _CONNECT_SECONDS = 10
 _BLOCK = 1 << 20
