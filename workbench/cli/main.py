@@ -148,11 +148,20 @@ def _serve(arguments: list[str]) -> int:
     add("--rpc", type=shared.workers, default=[], metavar="HOST:PORT,...", help=text)
     text = "after which a silent worker counts as lost (default: %(default)s)"
     add_number(add, "--rpc-timeout", 1, 86400, text, default=120, metavar="SECONDS")
+    add(
+        "--record",
+        action="store_true",
+        help="keep each request, with its prompt, as a recording for the window",
+    )
+    text = "past it, the oldest of those are deleted (default: 1024)"
+    add_number(add, "--record-budget", 1, 1_000_000, text, metavar="MB")
     http_options.add_http_options(parser)
     add_engine_options(parser, STARTER_MODEL)
     options = parser.parse_args(arguments)
     if options.tls_key and not options.tls_cert:
         parser.error("--tls-key needs --tls-cert")
+    if options.record_budget and not options.record:
+        parser.error("--record-budget needs --record")
     if options.rpc and options.gpu_layers == 0:
         parser.error("with --gpu-layers 0, the workers of --rpc would get nothing")
     programs, origins = http_options.programs(parser, options), tuple(options.allow_origin)
@@ -162,9 +171,8 @@ def _serve(arguments: list[str]) -> int:
 
     address = Address(options.host, options.port, options.auth, options.tls_cert, options.tls_key, origins)
     limits = Limits(options.max_connections, options.max_runs)
-    return serve(
-        address, limits, shared.loads(options, [STARTER_MODEL]), options.rpc, options.rpc_timeout, programs
-    )
+    loads, budget = shared.loads(options, [STARTER_MODEL]), (options.record_budget or 1024) * 10**6
+    return serve(address, limits, loads, options.rpc, options.rpc_timeout, programs, budget * options.record)
 
 
 def _worker(arguments: list[str]) -> int:

@@ -18,12 +18,14 @@ from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError, with_advice
 from workbench.cli.printer import Printer
 from workbench.cli.run import WRONG_CALL
+from workbench.recordings.requests import KEPT_REQUESTS
 from workbench.remote import secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
 from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
+from workbench.server.recording import RequestRecording
 from workbench.server.supervisor import Supervisor
 from workbench.state.spelling import counted
 
@@ -50,12 +52,14 @@ def serve(
     workers: Sequence[str],
     patience: float,
     programs: Mapping[str, Path],
+    record_budget: int = 0,
 ) -> int:
+    """With a `record_budget`, in bytes, requests are recorded."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
     _allow_open_files(2 * limits.connections + 512)
     try:
-        asyncio.run(_serve(address, limits, loads, workers, patience, programs))
+        asyncio.run(_serve(address, limits, loads, workers, patience, programs, record_budget))
     except EngineError as error:
         return _complain(error)
     return 0
@@ -68,9 +72,13 @@ async def _serve(
     workers: Sequence[str],
     patience: float,
     programs: Mapping[str, Path],
+    record_budget: int,
 ) -> None:
     printer, gateway = Printer(), Gateway(limits)
     front = Front(gateway, address, programs)
+
+    if recording := RequestRecording(record_budget) if record_budget else None:
+        gateway.followers.append(recording)
 
     def show(batch: list[events.Event]) -> None:
         if not front.is_open:
@@ -92,6 +100,9 @@ async def _serve(
         )
         login = "Clients must log in." if front.auth.locked else "Authentication is off."
         log.info("%s The administrator's secret is in %s", login, front.secret_path)
+        if recording:
+            rule = f"The newest {KEPT_REQUESTS:,} are kept, up to {record_budget // 10**6:,} MB."
+            log.info("Requests are recorded, with their prompts, in %s. %s", recording.folder, rule)
         await supervisor.keep_running()
 
     task, loop = asyncio.create_task(work()), asyncio.get_running_loop()
@@ -103,6 +114,8 @@ async def _serve(
         printer.close()
         await front.close("The server is shutting down.")
         await asyncio.to_thread(supervisor.close)
+        if recording:
+            await asyncio.to_thread(recording.recorder.close)
     if not task.cancelled():
         task.result()
 

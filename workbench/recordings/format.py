@@ -57,6 +57,7 @@ class Contents(NamedTuple):
     level: Level = "full"
     annotations: Mapping[int, str] = {}  # by run
     reducing: bool = False  # It is a summary, but some of its token detail is still in the file.
+    request: str = ""  # The recording of a request has its route, client and first words here.
 
     @property
     def kept(self) -> bool:
@@ -81,8 +82,8 @@ class Writer:
                 f"PRAGMA synchronous = OFF; BEGIN; PRAGMA application_id = {APPLICATION_ID};"
                 f"PRAGMA user_version = {FORMAT_VERSION}; {tables} COMMIT;"
             )
-            self._note("written by", metadata.version("pie-workbench"))
-            self._note("level", level)
+            self.note("written by", metadata.version("pie-workbench"))
+            self.note("level", level)
         except sqlite3.Error:
             self._file.close()
             path.unlink()
@@ -110,15 +111,16 @@ class Writer:
                     model = event.model.digest, event.model.name, event.model.source, event.model.description
                     file.execute("REPLACE INTO models VALUES (?, ?, ?, ?)", model)
 
-    def close(self, whole: bool) -> None:
+    def close(self, whole: bool, durable: bool = True) -> None:
+        """With `durable`, it waits until a whole recording would outlast a power cut."""
         with closing(self._file):
             if whole:
-                self._file.execute("PRAGMA synchronous = FULL")
-                self._note("whole", "yes")
+                self._file.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
+                self.note("whole", "yes")
 
-    def _note(self, key: str, value: str) -> None:
+    def note(self, key: str, value: str) -> None:
         with self._file as file:
-            file.execute("INSERT INTO facts VALUES (?, ?)", (key, value))
+            file.execute("REPLACE INTO facts VALUES (?, ?)", (key, value))
 
 
 def renumbered(event: events.Event, offset: int) -> events.Event:
@@ -207,6 +209,7 @@ def read_contents(path: Path) -> Contents:
             "summary" if summary else "full",
             notes,
             "reducing" in facts,
+            str(facts.get("request", "")),
         )
 
 

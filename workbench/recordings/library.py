@@ -1,4 +1,4 @@
-"""The window's own recordings, and their budget."""
+"""The recordings in the data folder, and the budget of those of the user's own runs."""
 
 import secrets
 import time
@@ -16,9 +16,28 @@ def folder() -> Path:
     return data_dir() / "recordings"
 
 
+def requests_folder() -> Path:
+    """The window records requests here."""
+    return folder() / "requests"
+
+
+def served_folder() -> Path:
+    """`serve --record` records requests here. It has its own folder, because it has its own budget."""
+    return folder() / "served"
+
+
+def make_folder(path: Path) -> None:
+    for each in (folder(), path):
+        each.mkdir(parents=True, exist_ok=True, mode=0o700)
+
+
+def new_name() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(5)}{SUFFIX}"
+
+
 def new_path() -> Path:
-    folder().mkdir(parents=True, exist_ok=True, mode=0o700)
-    return folder() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}{SUFFIX}"
+    make_folder(folder())
+    return folder() / new_name()
 
 
 def delete(path: Path) -> bool:
@@ -45,20 +64,30 @@ class Library:
     """Use it on one thread."""
 
     def __init__(self) -> None:
-        self._known: dict[Path, tuple[object, Contents]] = {}
+        self._known: dict[Path, dict[Path, tuple[object, Contents]]] = {}  # The first key is a folder.
 
-    def listing(self) -> list[Contents]:
-        """The newest first. A file that cannot be read is not ours to list, or to reduce."""
-        known, self._known = self._known, {}
-        for path in folder().glob(f"*{SUFFIX}"):
+    def listing(self, where: Path | None = None) -> list[Contents]:
+        """Lists the user's own runs, or another folder. The newest come first.
+
+        A file that cannot be read is not ours to list, to reduce or to delete.
+        """
+        where = where or folder()
+        known = self._known.get(where, {})
+        found = self._known[where] = {}
+        for path in where.glob(f"*{SUFFIX}"):
             with suppress(OSError, RecordingError):
                 status = path.stat()
                 stamp, old = (status.st_mtime_ns, status.st_size), known.get(path)
-                self._known[path] = old if old and old[0] == stamp else (stamp, read_contents(path))
-        return sorted((contents for _, contents in self._known.values()), key=lambda each: -each.start)
+                found[path] = old if old and old[0] == stamp else (stamp, read_contents(path))
+        return sorted((contents for _, contents in found.values()), key=lambda each: -each.start)
+
+    def requests(self) -> list[Contents]:
+        """Lists the requests that windows and servers have recorded. The newest come first."""
+        both = *self.listing(requests_folder()), *self.listing(served_folder())
+        return sorted(both, key=lambda each: -each.start)
 
     def forget(self, path: Path) -> None:
-        self._known.pop(path, None)
+        self._known.get(path.parent, {}).pop(path, None)
 
     def reduce(self, budget: int, own: Path | None) -> Iterator[tuple[Contents, Exception | None]]:
         """Turns the oldest recordings into summaries until the rest fit. The caller is writing `own`.

@@ -17,6 +17,7 @@ from engine.protocol.values import Failure
 from workbench.recordings import format, library
 from workbench.recordings.claims import claim
 from workbench.recordings.format import Contents, Writer
+from workbench.recordings.requests import RequestFiles
 from workbench.recordings.snapshot import Snapshot
 from workbench.recordings.target import Target
 from workbench.state.levels import Level
@@ -33,6 +34,7 @@ class Recorder:
     """Records to `target` until it is closed, or else into the library, within `budget` bytes.
 
     A recording in the library lasts from when a run starts until none is left, so runs that overlap share one.
+    Requests to a server's endpoint are no part of it. Each has a file of its own, within another `budget`.
     The callbacks are called on the recorder's thread. `on_news` gets a warning for the user, or None if the
     library has changed. `on_reduced` gets each recording that has just become a summary.
     """
@@ -44,11 +46,17 @@ class Recorder:
         budget: int = 0,
         level: Level = "full",
         on_reduced: Callable[[Contents], None] = lambda _: None,
+        serving: bool = False,
     ) -> None:
-        """Raises RecordingError if `target` is no place for a recording, or another job records to it."""
+        """With `serving`, only requests are recorded.
+
+        Raises RecordingError if `target` is no place for a recording, or another job records to it.
+        """
         self.level = level
-        self.budget = budget
+        self.budget = 0 if serving else budget
         self.library = library.Library()
+        folder = library.served_folder() if serving else library.requests_folder()
+        self.requests = RequestFiles(folder, budget, self.library, on_news)
         self.paths: dict[tuple[int | None, float], Path] = {}  # by a run's id and start
         self.ids: dict[tuple[int | None, float], int] = {}  # Likewise, this has a run's id in its recording.
         self._on_news, self._on_reduced = on_news, on_reduced
@@ -75,12 +83,26 @@ class Recorder:
                 self._inbox.put(batch)
                 return
 
+    def post(self, batch: list[events.Event], on_taken: Callable[[], None]) -> None:
+        """Does what `feed` does, but never blocks. The caller must limit what is not yet taken."""
+
+        def take() -> None:
+            self._take(batch)
+            on_taken()
+
+        self._inbox.put(take)
+
+    def cut_requests(self) -> None:
+        """Cuts off the recordings of live requests, because some of their events will not be fed."""
+        self._inbox.put(lambda: self.requests.cut(whole=False))
+
     def call(self, job: Callable[[], _T]) -> "Future[_T]":
         """Run it on the recorder's thread, once all that was fed is on disk."""
         future: Future[_T] = Future()
 
         def attempt() -> None:
             self._write()
+            self.requests.write()
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(job())
@@ -105,7 +127,8 @@ class Recorder:
 
     def set_budget(self, budget: int) -> None:
         def change() -> None:
-            self.budget, self._look_again = budget, True
+            self.budget, self.requests.budget, self._look_again = budget, budget, True
+            self.requests.prune()
 
         self._inbox.put(change)
 
@@ -118,6 +141,7 @@ class Recorder:
 
         def finish() -> None:
             self._end_runs(events.RunEnded("stopped"))
+            self.requests.write(last=True)
             whole = self._finish()
             target, self._target = self._target, None
             if target and (warning := target.close(complete and whole)):
@@ -146,20 +170,22 @@ class Recorder:
                 self._take(item)
             if overdue := due and time.monotonic() >= due:
                 self._write()
+                self.requests.write()
             if overdue or self._inbox.empty():
                 self._reduce_a_little()
-            due = (
-                (None if overdue else due) or time.monotonic() + _GATHER_SECONDS if self._unwritten else None
-            )
+            pending = self._unwritten or self.requests.pending
+            due = (None if overdue else due) or time.monotonic() + _GATHER_SECONDS if pending else None
 
     def _take(self, batch: Iterable[events.Event]) -> None:
         for event in batch:
             if isinstance(event, events.EngineStarted):
                 self._end_runs(events.RunEnded("failed", failure=Failure("trap", "The engine was lost.")))
                 self._offset = self._highest
-            elif isinstance(event, events.RunStarted):
-                event = self._add_run(event)
             self._time = event.time
+            if self.requests.take(event, self._snapshot):
+                continue
+            if isinstance(event, events.RunStarted):
+                event = self._add_run(event)
             self._snapshot.note(event)
             if self._writer:
                 self._unwritten.append(format.renumbered(event, self._offset))
@@ -183,9 +209,10 @@ class Recorder:
 
     def _end_runs(self, end: events.RunEnded | None) -> None:
         if end:
-            now = max(self._time, time.time())
-            self._take([replace(end, run=run, time=now) for run in sorted(self._live, reverse=True)])
+            now, live = max(self._time, time.time()), sorted({*self._live, *self.requests.live}, reverse=True)
+            self._take([replace(end, run=run, time=now) for run in live])
         self._live.clear()
+        self.requests.forget_runs()
         self._finish_if_idle()
 
     def _begin(self, first: events.Event) -> None:

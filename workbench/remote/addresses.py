@@ -37,3 +37,5 @@ class Link(NamedTuple):
     user: str
     admin: bool
     trouble: str | None = None  # It is set while the connection is lost.
+    locked: bool = False  # The server requires logins.
+    base_url: str = ""  # This is the address of the server's endpoint.

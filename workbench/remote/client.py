@@ -202,7 +202,10 @@ class RemoteClient(Client):
             target=_write, args=(opened, outbox), name="server writer", daemon=True
         )
         self._writer.start()
-        self._set_link(Link(welcome.user, welcome.admin))
+        uri = parsed(self._target.url)
+        host = f"[{uri.host}]" if ":" in uri.host else uri.host
+        base_url = f"{'https' if uri.secure else 'http'}://{host}:{uri.port}{uri.path.rstrip('/')}/v1"
+        self._set_link(Link(welcome.user, welcome.admin, None, welcome.locked, base_url))
 
     def _set_link(self, link: Link) -> None:
         self._link = link

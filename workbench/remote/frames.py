@@ -40,6 +40,7 @@ class Welcome(Struct, tag=True):
     user: str
     admin: bool
     time: float
+    locked: bool = False  # The server requires logins.
 
 
 class Farewell(Struct, tag=True):

@@ -63,14 +63,14 @@ class Viewer:
         self._absence: asyncio.TimerHandle | None = None
         self._wish: commands.DebugRequests | None = None  # It holds only while there is a connection.
 
-    async def serve(self, peer: Peer, position: int) -> None:
+    async def serve(self, peer: Peer, position: int, locked: bool) -> None:
         if self.peer:
             self.peer.drop()
         if self._absence:
             self._absence.cancel()
         self.peer, self._position, self._unsent, self._unconfirmed = peer, position, deque(), deque()
         self.left = False
-        post(peer, frames.Welcome(self.key, self.who.name, self.who.admin, time.time()))
+        post(peer, frames.Welcome(self.key, self.who.name, self.who.admin, time.time(), locked))
         self._confirm(position)
         self._attend(self._wish)
         try:

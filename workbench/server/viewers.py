@@ -98,7 +98,7 @@ class Viewers:
             hello = self._checked(first)
             peer.identity = who = await self._log_in(peer, hello)
             viewer = self._find(hello, who, peer.number)
-            await viewer.serve(peer, hello.resume)
+            await viewer.serve(peer, hello.resume, self._auth.locked)
         except Refused as refusal:
             post(peer, frames.Farewell(str(refusal)))
             await peer.close(1001)

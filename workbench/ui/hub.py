@@ -56,6 +56,7 @@ class Hub(QObject):
     resume_requested = Signal(RunState)  # go on with its sweep
     panel_requested = Signal(str)
     layout_requested = Signal(str)
+    request_picked = Signal()  # the user has turned to a request under Runs
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
@@ -95,6 +96,7 @@ class Hub(QObject):
 
     def _select(self, selection: Selection, focus: Evidence | None, marked: frozenset[Token]) -> None:
         self.selection, self.focus, self.marked = selection, focus, marked
+        self.session.selected = selection.run
         self.selected.emit(selection)
         self.changed.emit()
 

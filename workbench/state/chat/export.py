@@ -66,9 +66,11 @@ def as_inferlet(
     settings: Mapping[str, Any],
     template: Mapping[str, Any],
     model: str | None,
-    tools: bool,
+    tools: bool | list[dict[str, Any]],
 ) -> str:
-    opening = [f"inferlet.model({model!r})"] * bool(model) + ["tools=inferlet.tools()"] * tools
+    """`tools` has their definitions, or says whether the program takes those of its tools file."""
+    offered = "inferlet.tools()" if tools is True else repr(tools)
+    opening = [f"inferlet.model({model!r})"] * bool(model) + [f"tools={offered}"] * bool(tools)
     lines = [f"ctx = inferlet.Context({', '.join(opening + _keywords(template))})", *map(_step, messages)]
     lines += ["ctx.assistant(open=True)"] * (messages[-1].role not in ("user", "tool"))
     lines.append(f"return await ctx.generate({', '.join(_keywords(settings))})")

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from engine.protocol import events
 from engine.protocol.debugging import Halt, Visit
 from workbench.client.environment import RunEnvironment
@@ -12,6 +14,7 @@ from workbench.client.progress import Outlook, RunPace
 from workbench.state.run_info import RunInfo
 from workbench.state.session.plots import Plots
 from workbench.state.session.results import Results
+from workbench.state.session.served import ServedRequest
 from workbench.state.session.tapes import KeptTape
 from workbench.state.session.transcript import Transcript
 from workbench.state.spelling import counted
@@ -45,6 +48,10 @@ class RunState(ActiveRun):
         self.tape, self.transcript, self.plots = KeptTape(), Transcript(), Plots()
         self.results: Results = parent.results if parent else Results(self)
         self.progress = RunPace(started.time)
+        self.request = ServedRequest(started.request) if started.request else None
+        self.repeated_input: str | None = None  # The run repeats a request's run, and got its input.
+        if self.request:
+            self.request.take(started)
 
     @staticmethod
     def of(run: RunInfo) -> "RunState":
@@ -56,12 +63,19 @@ class RunState(ActiveRun):
         """The run that this exploration grew from, or this run if it is not an exploration."""
         return self.of(graft.stock.branch.run).explored if (graft := self.tree.graft) else self
 
+    @property
+    def input(self) -> str | None:
+        """The message that a repeat of the run must get, if the run answers a request or repeats one."""
+        return self.request.input if self.request else self.repeated_input
+
     def outlook(self, now: float) -> Outlook | None:
         finished = (run for run in self.series if run.status == "finished" and not run.provenance.kept)
         earlier = [run.ended - run.started for run in finished if run.ended]
         return self.progress.outlook(now, self.provenance.place, earlier, self.status == "paused")
 
     def apply(self, event: events.Event) -> None:
+        if self.request and type(event) is not events.RunEnded:
+            self.request.take(event)
         if type(event) in _TRAFFIC_ONLY or self.tree.apply(event):
             while self.tree.moments.remarks:
                 self.transcript.add("intervention", self.tree.moments.remarks.pop(0))
@@ -106,6 +120,10 @@ class RunState(ActiveRun):
     def end(self, event: events.RunEnded) -> None:
         self.status, self.failure, self.ended = event.status, event.failure, event.time
         self.value, self.halted = event.value, None
+        if self.request:
+            self.request.take(replace(event, run=self.id))
+        if event.hung_up:
+            self.transcript.add("status", "The client hung up.")
         self.traffic.end(self, event.time)
         if not self.parent:
             self.results.end(event, self.tree.latest)

@@ -15,19 +15,30 @@ from workbench.state.blobs import Blobs
 from workbench.state.provenance import Provenance
 from workbench.state.session import tapes
 from workbench.state.session.run_state import RunState
+from workbench.state.session.served import ServedRequest
 from workbench.state.session.summaries import Summaries
 from workbench.state.tokens.branches import Token
 from workbench.state.traffic.traffic import Traffic
 
-KEPT_RUNS = 200  # The list keeps so many top-level runs, and so many runs under them.
+KEPT_RUNS = 200  # The list keeps so many top-level runs, so many runs under them, and so many requests.
+KEPT_REQUEST_BYTES = 128 << 20  # The listed requests that have ended take about this much memory at most.
+_KEPT_REFUSALS = 100
+_TOKEN_BYTES, _DRAW_BYTES = 500, 6000  # These are a token's memory, and that of a draw with its pass.
 _RATE_SECONDS = 1.0
 _BURST_SECONDS = 0.05  # Tokens that arrive this close together may come from one batch.
 _MISSED = "The window was cut off or fell behind here, so some tokens and passes are not shown."
 _OURS = {
     *(events.TokenChosen, events.DistributionRead, events.BlobSent, events.Taped, events.Gap),
-    *(events.RunStarted, events.RunPaused, events.RunEnded),
+    *(events.RunStarted, events.RunPaused, events.RunEnded, events.RequestRefused),
     *(events.Progress, events.JobEnded, events.ModelLoaded, events.ModelUnloaded, events.EngineStarted),
 }
+
+
+def _size_of(run: RunState) -> int:
+    """Estimates a run's memory. A request's text is kept as the body, the input, the console and the tape."""
+    text = len(run.request.http.body) + 3 * len(run.request.input or "") if run.request else 0
+    tokens = sum(len(branch.tokens) for branch in run.tree.branches)
+    return text + _TOKEN_BYTES * tokens + _DRAW_BYTES * run.tree.generated
 
 
 class Selection(NamedTuple):
@@ -57,6 +68,10 @@ class Session:
         self.missed = 0  # This counts the events that were lost in gaps.
         self.loads = 0  # This counts the times that a model was loaded.
         self.halts = 0  # This counts the times that a run has paused.
+        self.refusals: deque[events.RequestRefused] = deque(maxlen=_KEPT_REFUSALS)
+        self.refused = 0  # This counts them all.
+        self.debugs_requests = False  # New requests get the window's breakpoints.
+        self.selected: RunState | None = None  # Newer requests do not push this one out of the list.
         self.jobs: dict[int | None, events.Progress] = {}
         self.blobs = blobs or Blobs()
         self.runs: list[RunState] = []
@@ -111,6 +126,11 @@ class Session:
                 self._add_run(event)
             case events.RunEnded():
                 self.live.pop(event.run or 0, None)
+                if run and run.request:
+                    self._make_room_for_requests()
+            case events.RequestRefused():
+                self.refusals.append(event)
+                self.refused += 1
             case events.Progress():
                 self.jobs[event.cause] = event
             case events.JobEnded():
@@ -172,7 +192,10 @@ class Session:
         number = former.number if former else self.new_number(event.run or 0)
         self.live[event.run or 0] = run = RunState(number, event, parent, self.recording, self.traffic)
         run.own = run.user == self.user or bool(self.recording)
-        run.debugged = event.debugged and (run.own or bool(parent and parent.debugged))
+        ours = self.debugs_requests if run.request else run.own
+        run.debugged = event.debugged and (ours or bool(parent and parent.debugged))
+        if run.request:
+            self._adopt_request(run, run.request)
         if former:
             run.name, run.pinned, run.environment = former.name, former.pinned, former.environment
             former.successor = run
@@ -192,14 +215,37 @@ class Session:
         if self._gap.first <= event.seq <= self._gap.last:
             run.transcript.add("notice", _MISSED)
         self.runs.append(run)
-        self._make_room(children=parent is not None)
+        if not run.top.request:
+            self._make_room(children=parent is not None)
+
+    def _adopt_request(self, run: RunState, new: ServedRequest) -> None:
+        """Only the first answer's run has the body, but any of them can start first."""
+        run.built_in = not run.debugged
+        for other in self.runs if new.http.count > 1 else ():
+            if other.request and other.request.http.id == new.http.id:
+                other.request.body = new.body = new.body or other.request.body
+
+    def _make_room_for_requests(self) -> None:
+        """Drops the oldest requests, with the runs under them. They never take the room of other runs."""
+        families: dict[RunState, list[RunState]] = {}
+        for run in self.runs:
+            if (top := run.top if run.parent else run).request:
+                families.setdefault(top, []).append(run)
+        count = size = 0
+        for family in reversed(families.values()):
+            if not any(run.live or run.name or run.pinned or run is self.selected for run in family):
+                count, size = count + 1, size + sum(map(_size_of, family))
+                if count > KEPT_RUNS or (size > KEPT_REQUEST_BYTES and count > 1):
+                    for run in family:
+                        self.forget(run)
 
     def _make_room(self, children: bool) -> None:
         """Drops the oldest spare run if there are too many. Child runs and top-level runs count apart.
 
         A series counts as one run, because its table needs all of its runs.
         """
-        units = {id(run.series): run.series for run in self.runs if bool(run.parent) == children}
+        alike = (run for run in self.runs if bool(run.parent) == children and not run.top.request)
+        units = {id(run.series): run.series for run in alike}
         spare = (unit for unit in units.values() if not self._needs(unit))
         for run in next(spare, []) if len(units) > KEPT_RUNS else []:
             self.forget(run)

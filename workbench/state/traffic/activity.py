@@ -170,6 +170,7 @@ class RunActivity:
         self.resumed = 0.0  # The run, or the whole engine, last resumed at this time.
         self.pending = 0
         self.unread = 0  # This counts the texts and blobs in the run's mailbox.
+        self.posted = False  # One has reached that mailbox.
         self.pages = self.most_pages = 0
         self.tally = Tally()
 

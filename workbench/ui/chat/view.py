@@ -164,13 +164,15 @@ class ChatView(QWidget):
         settings = (
             origin.settings
             if origin
-            else setup.first.settings(model.recommended if model else {}) | setup.tool_choice(messages)
+            else setup.settings(setup.first, model.recommended if model else {}) | setup.tool_choice(messages)
         )
-        template = origin.template if origin else setup.first.template()
+        template = origin.template if origin else setup.template(setup.first)
         default = next(iter(self._hub.session.models), None)
         name = origin.model if origin and origin.model != default else None
         tab = self._editors.new(
-            export.as_inferlet(messages, settings, template, name, bool(setup.tools.strip()))
+            export.as_inferlet(
+                messages, settings, template, name, setup.imported_tools or bool(setup.tools.strip())
+            )
         )
         form = tab.launch_form
         form.seed, form.tools = str(origin.seed) if origin else "", setup.tools

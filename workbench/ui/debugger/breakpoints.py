@@ -3,7 +3,7 @@
 import weakref
 from contextlib import suppress
 
-from PySide6.QtCore import QObject
+from PySide6.QtCore import QObject, Signal
 
 from engine.protocol import commands
 from engine.protocol.debugging import Breakpoints
@@ -20,6 +20,8 @@ from workbench.ui.services.source_links import Sources, author_of
 
 
 class BreakpointBook(QObject):
+    revised = Signal()  # The breakpoints may have changed.
+
     def __init__(self, hub: Hub, link: EngineLink, editors: Editors, sources: Sources) -> None:
         super().__init__(hub)
         self._link = link
@@ -57,6 +59,7 @@ class BreakpointBook(QObject):
         if run.controllable and not run.debugged:
             for other in self._hub.session.live.values():
                 other.debugged |= run in other.lineage()
+            run.built_in &= not run.request  # The user now needs to see its source.
             self.changed()
 
     def changed(self) -> None:
@@ -85,6 +88,7 @@ class BreakpointBook(QObject):
 
     def _send(self) -> None:
         """Sends the breakpoints that changed. A command also reaches descendants, so parents go first."""
+        self.revised.emit()
         reached: set[RunState] = set()
         for run in self._hub.session.live.values() if not self._sources.expected else ():
             if run.debugged and (author_of(run) is run or not (run.parent and run.parent.debugged)):
@@ -114,6 +118,7 @@ class BreakpointBook(QObject):
                 if fault and tab in self.editors.tabs and tab.spots.by_line.get(spot.line) is spot:
                     tab.spots.problems[spot.line] = fault
                     tab.gutter.update()
+        self.revised.emit()  # A rule that has proved broken is left out.
         self._hub.touch()
 
     async def _fault_of_rule(self, rule: Rule) -> str:

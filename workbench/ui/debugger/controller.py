@@ -286,7 +286,9 @@ class Debugger(QObject):
                 number = await self._link.request(command)
             if not (new := hub.session.live.get(number)):
                 raise EngineError("The new run ended before it could be steered.")
-            new.environment, new.tools = environment, run.tools
+            new.environment, new.tools, new.repeated_input = environment, run.tools, run.input
+            if run.input is not None and not new.activity.posted:  # The request came after that moment.
+                await self._link.request(commands.SendMessage(number, run.input))
             self._sources.share(new, run)
             self._seeking = None
             hub.select(new)

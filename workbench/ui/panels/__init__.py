@@ -26,6 +26,7 @@ from workbench.ui.panels.passes import PassesPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.queues import QueuesPanel
 from workbench.ui.panels.recordings import RecordingsPanel
+from workbench.ui.panels.request import RequestPanel
 from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.shared import SharedPanel
@@ -57,6 +58,7 @@ PANELS: list[type[Panel]] = [
     RecordingsPanel,
     PlotsPanel,
     ResultsPanel,
+    RequestPanel,
     StackPanel,
     VariablesPanel,
     EvaluatePanel,

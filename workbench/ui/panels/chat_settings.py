@@ -16,14 +16,14 @@ from PySide6.QtWidgets import (
     QWidget,
 )
 
-from workbench.state.chat.setup import MAX_TOKENS, Responder, Setup, Thinking
+from workbench.state.chat.setup import MAX_TOKENS, Imported, Responder, Setup, Thinking
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.answers import Answers
 from workbench.ui.services.chats import Chats
 from workbench.ui.services.environments import PYTHON_FILES
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import TextField, choices, column, configure, exact_text, plain_label
+from workbench.ui.widgets.basic import TextField, button, choices, column, configure, exact_text, plain_label
 from workbench.ui.widgets.fields import FileField
 from workbench.ui.widgets.sampler_form import SamplerForm
 
@@ -84,6 +84,8 @@ class ChatSettingsPanel(Panel):
         configure(
             self.program, accessibleName="the chat's program", toolTip="The inferlet that writes each answer"
         )
+        self.imported = plain_label(role="muted", wrap=True)
+        self.drop_imported = button("Drop these", "Answer without them from now on", self._drop_imported)
         self._lay_out()
         self.system.textChanged.connect(lambda: self._change(system=exact_text(self.system)))
         self.pair.clicked.connect(self._choose_pair)
@@ -139,6 +141,8 @@ class ChatSettingsPanel(Panel):
         rows.addSpacing(2 * GAP)
         rows.addWidget(plain_label("Code", "heading"))
         rows.addLayout(_form(("Tools", self.tools_file), ("Calls", self.calls), ("Program", self.program)))
+        rows.addWidget(self.imported)
+        rows.addWidget(self.drop_imported, 0, Qt.AlignmentFlag.AlignLeft)
         rows.addStretch()
         sheet = configure(QWidget(), objectName="sheet")
         sheet.setLayout(rows)
@@ -161,8 +165,17 @@ class ChatSettingsPanel(Panel):
         self.calls.setCurrentIndex(setup.must_call)
         self.calls.setEnabled(bool(setup.tools.strip()))
         self.program.show_path(setup.program)
+        names = ", ".join(setup.imported.names)[:300]
+        calls = " Only the request's client can carry out a call." * bool(setup.imported.tools)
+        self.imported.setText(f"From the request: {names}.{calls}")
+        for each in (self.imported, self.drop_imported):
+            each.setVisible(bool(names))
         self._showing = False
         self.refresh()
+
+    def _drop_imported(self) -> None:
+        self._change(imported=Imported())
+        self._show_setup()
 
     def _change(self, **changes: Any) -> None:
         if not self._showing:

@@ -120,7 +120,7 @@ class ConsolePanel(Panel):
             self.log.following = True
         if self._next < transcript.count:
             self._append_new(run)
-        waiting = run.controllable and not run.halted and "message" in run.awaited
+        waiting = run.controllable and not (run.halted or run.request) and "message" in run.awaited
         self.input.setEnabled(run.controllable)
         self.attach.setEnabled(run.controllable)
         self.input.setPlaceholderText(_invitation(run))

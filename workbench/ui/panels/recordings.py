@@ -2,6 +2,7 @@
 
 import time
 
+from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QMessageBox
 
 from workbench.recordings.format import Contents
@@ -11,11 +12,13 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, number_column, text_column
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.recordings import Recordings
-from workbench.ui.widgets.basic import answer, button, column, plain_label, spinner, strip
+from workbench.ui.widgets.basic import answer, button, choices, column, plain_label, spinner, strip
 from workbench.ui.widgets.table import Column, Table
 
 
 def _runs(contents: Contents) -> str:
+    if contents.request:
+        return one_line(" · ".join([*(run.name for run in contents.runs if run.name), contents.request]))
     names = dict.fromkeys(
         run.name or run.program
         for run in sorted(contents.runs, key=lambda run: not run.name)
@@ -40,7 +43,7 @@ _COLUMNS: list[Column[Contents]] = [
     number_column("Lasts", "", lambda each: each.end - each.start, duration, 8, spare=1),
     count_column("Events", "", lambda each: each.events, 9, spare=3),
     number_column("Size", "", lambda each: each.size / 1e6, "{:,.2f} MB".format, 9, spare=2),
-    text_column("Kept", "Named and pinned ones never become summaries", _state, 12),
+    text_column("Kept", "Named and pinned ones are kept whole", _state, 12),
 ]
 
 
@@ -51,19 +54,23 @@ class RecordingsPanel(Panel):
         super().__init__(hub)
         self._recordings = recordings
         self.chosen: Contents | None = None
-        self._stale = True
+        self._stale, self._listing = True, False
         self.table = Table(hub.theme, self.title, _COLUMNS)
         self.table.is_marked = lambda each: bool(self.chosen and each.path == self.chosen.path)
         self.open_button = button("Open", "", self._open)
-        self.pin_button = button("Pin", "A pinned recording never becomes a summary", self._pin)
+        self.pin_button = button("Pin", "A pinned recording is kept whole", self._pin)
         self.delete_button = button("Delete", "", lambda: hub.spawn(self._delete()))
-        tip = "Past this, the oldest recordings become summaries, but never named or pinned ones"
+        self.kind = choices("Which recordings", ("Your runs", "Requests"), self._spoil)
+        tip = (
+            "Past this, the oldest recordings of your runs become summaries. The window's recordings of "
+            "requests get as much again, and the oldest are deleted. Named and pinned ones are spared"
+        )
         self.budget = spinner(tip, 0, 1_000_000, hub.settings.recording_budget, step=100, zero="off")
         self.budget.setSuffix(" MB")
         self.budget_button = button("Apply", "", lambda: recordings.set_budget(int(self.budget.value())))
-        buttons = self.open_button, self.pin_button, self.delete_button
+        buttons = self.kind, self.open_button, self.pin_button, self.delete_button
         controls = strip(*buttons, plain_label("Disk budget", "muted"), self.budget, self.budget_button)
-        controls.insertStretch(3)
+        controls.insertStretch(4)
         self.set_content(column(self.table, controls))
         self.table.picked_row.connect(self._choose)
         self.table.entered_row.connect(lambda _: self._open())
@@ -71,8 +78,8 @@ class RecordingsPanel(Panel):
         recordings.shelved.connect(self._spoil)
 
     def refresh(self) -> None:
-        if self._stale:
-            self._stale = False
+        if self._stale and not self._listing:
+            self._stale, self._listing = False, True
             self.hub.spawn(self._list())
         rows = self.table.rows
         self.chosen = chosen = next(filter(self.table.is_marked, rows), None)
@@ -85,10 +92,22 @@ class RecordingsPanel(Panel):
         budget = self.hub.settings.recording_budget
         use = f"{loose:,.1f} of {budget:,} MB" if budget else "recording is off"
         use += f", and {kept:,.1f} MB named, pinned or summaries" * bool(kept)
+        if self.kind.currentIndex():
+            use = (
+                f"{loose + kept:,.1f} MB · the oldest are deleted, unless pinned"
+                + " · recording is off" * (not budget)
+            )
         self.show_content(f"{counted(len(rows), 'recording')} · {use}")
 
+    def showEvent(self, event: QShowEvent) -> None:
+        self._stale = True  # A server may have recorded requests meanwhile.
+        super().showEvent(event)
+
     async def _list(self) -> None:
-        self.table.show_rows(await self._recordings.listing())
+        try:
+            self.table.show_rows(await self._recordings.listing(requests=bool(self.kind.currentIndex())))
+        finally:
+            self._listing = False
         self.refresh()
 
     def _spoil(self) -> None:

@@ -56,7 +56,7 @@ class Servers(QObject):
 
     async def accept_clients(self) -> None:
         self._hub.notice_ended.emit("listen")
-        await answer(ListenDialog(self._hub, self._window, self._link.listener.listen))
+        await answer(ListenDialog(self._hub, self._window, self._link.listener))
 
     async def listen(self, address: Address) -> None:
         """Accepts clients at an address from the command line. A failure is shown in a banner."""

@@ -1,17 +1,29 @@
 """The dialogs for connecting to a server and for accepting clients."""
 
 import asyncio
+from argparse import ArgumentTypeError
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from PySide6.QtWidgets import QCheckBox, QComboBox, QDialog, QFormLayout, QLineEdit, QPushButton, QWidget
 
 from engine.protocol.errors import EngineError
+from workbench import http_options
 from workbench.remote.addresses import DEFAULT_PORT, LOOPBACK, Address, Target
 from workbench.state.workspace.settings import SavedServer
 from workbench.ui.hub import Hub
+from workbench.ui.services.listener import Listener
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import IconButton, LayoutItem, column, configure, plain_label, row, spinner
+from workbench.ui.widgets.basic import (
+    IconButton,
+    LayoutItem,
+    TextField,
+    column,
+    configure,
+    plain_label,
+    row,
+    spinner,
+)
 from workbench.ui.widgets.files import choose_source
 
 
@@ -120,21 +132,45 @@ class ConnectDialog(_Form):
 
 
 class ListenDialog(_Form):
-    def __init__(self, hub: Hub, parent: QWidget, attempt: Callable[[Address], Awaitable[None]]) -> None:
-        super().__init__(hub, parent, "Accept clients", "Listen", lambda: attempt(self.address))
+    def __init__(self, hub: Hub, parent: QWidget, listener: Listener) -> None:
+        super().__init__(hub, parent, "Accept clients", "Listen", self._listen)
+        self._listener, last = listener, listener.address
         self.host = _field("Host", LOOPBACK)
-        self.host.setText(LOOPBACK)
-        self.port = spinner("Port", 0, 65535, DEFAULT_PORT, zero="any free one")
-        self.auth = QCheckBox("Require logins")
+        self.host.setText(last.host)
+        self.port = spinner("Port", 0, 65535, last.port, zero="any free one")
+        self.auth = configure(QCheckBox("Require logins"), checked=last.auth)
+        self.origins = _field("Web pages", "None, or origins such as http://localhost:3000")
+        self.origins.setText(" ".join(last.origins))
+        hint = "NAME=FILE on each line, to list one as a model"
+        self.programs = configure(TextField(), accessibleName="Chat programs", placeholderText=hint)
+        self.programs.setPlainText("\n".join(f"{name}={path}" for name, path in listener.programs.items()))
         self._add("Host", self.host)
         self._add("Port", self.port)
         self._add("", self.auth)
+        self._add("Web pages", self.origins)
+        self._add("Programs", self.programs)
         self.note.setText(
-            "Scripts and other windows can then launch runs on this window's engine, until it closes. "
-            "Without logins, every account on this machine can. Any host but loopback requires them."
+            "OpenAI's and Anthropic's clients, scripts and other windows can then use this window's engine, "
+            "until it closes. Without logins, every account on this machine can. "
+            "Any host but loopback requires them."
         )
         self.host.setFocus()
 
-    @property
-    def address(self) -> Address:
-        return Address(self.host.text().strip() or LOOPBACK, int(self.port.value()), self.auth.isChecked())
+    async def _listen(self) -> None:
+        lines, words = self.programs.toPlainText().splitlines(), self.origins.text().replace(",", " ").split()
+        try:
+            origins = tuple(map(http_options.origin, words))
+        except ArgumentTypeError as error:
+            raise EngineError(f"Web pages: each {error}.") from None
+        try:
+            named = [
+                await asyncio.to_thread(http_options.named_program, line) for line in lines if line.strip()
+            ]
+        except ArgumentTypeError as error:
+            raise EngineError(f"Programs: {str(error).rstrip('.')}.") from None
+        if len({*dict(named), *self._hub.session.models}) < len(named) + len(self._hub.session.models):
+            raise EngineError("Programs: each needs a name that no other program and no model has.")
+        self._listener.programs, host = dict(named), self.host.text().strip() or LOOPBACK
+        await self._listener.listen(
+            Address(host, int(self.port.value()), self.auth.isChecked(), origins=origins)
+        )

@@ -216,6 +216,7 @@ class Answers(QObject):
                     return
                 self._put_down(job, turn)
                 calling = turn.tool_calls and turn.ending in ("stop", "tool_calls")
+                calling = calling and not chat.head.setup.imported_tools  # Nothing here can carry those out.
                 if turn.role == "assistant" and not (calling and rounds < MOST_ROUNDS):
                     return
                 self._take_up(job, chat.add(_next_turn(chat, turn)))
@@ -233,7 +234,7 @@ class Answers(QObject):
         job.turn = reply.beginning
         job.chat.update(job.turn)
         messages += [] if job.turn.empty else [replace(job.turn.message(model.digest), open=True)]
-        tools = definitions(kit.environment.tools.definitions)
+        tools = job.chat.head.setup.imported_tools or definitions(kit.environment.tools.definitions)
         request = Request(messages, tools, origin.settings, origin.template, model.name)
         order = Order(
             kit.provenance, kit.environment, partial(self._adopt, job, reply, kit), input=request.input()
@@ -317,8 +318,8 @@ def _origin(job: _Job, responder: Responder, model: ModelInfo, kit: Kit, message
     return Origin(
         model.name,
         model.digest,
-        responder.settings(model.recommended) | choice,
-        turn.origin.template if turn.origin and not turn.empty else responder.template(),
+        setup.settings(responder, model.recommended) | choice,
+        turn.origin.template if turn.origin and not turn.empty else setup.template(responder),
         secrets.randbelow(_RANDOM_SEEDS),
         job.side,
         kit.program.name * own,

@@ -67,6 +67,11 @@ class Chats(QObject):
         """Opens an empty chat with the settings of the current one."""
         self._show(Chat(Head(setup=self.current.head.setup)) if self.current.turns else self.current)
 
+    def add(self, chat: Chat) -> None:
+        """Opens a chat that is new, and saves it."""
+        self._show(chat)
+        self.note()
+
     async def open(self, entry: Entry) -> None:
         if chat := self._open.get(entry.id) or await self._read(entry.id):
             chat = self._open.get(entry.id, chat)

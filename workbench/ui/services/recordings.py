@@ -53,8 +53,10 @@ class Recordings(QObject):
         self._closed = True
         self.recorder.close()
 
-    async def listing(self) -> list[Contents]:
-        return await asyncio.wrap_future(self.recorder.call(self.recorder.library.listing))
+    async def listing(self, requests: bool = False) -> list[Contents]:
+        """Lists the recordings of the user's own runs, or those of requests."""
+        shelf = self.recorder.library
+        return await asyncio.wrap_future(self.recorder.call(shelf.requests if requests else shelf.listing))
 
     def set_budget(self, megabytes: int) -> None:
         self._hub.settings.recording_budget = megabytes
@@ -141,12 +143,12 @@ class Recordings(QObject):
     def place_of(self, run: RunState) -> tuple[Path, int]:
         """Returns the run's recording, and its id there. Raises RecordingError."""
         key = run.id, run.started
-        path = run.recording or self.recorder.paths.get(key)
+        path = run.recording or self.recorder.paths.get(key) or self.recorder.requests.paths.get(key)
         if not (path and path.exists()):
             raise RecordingError(
                 f"Run #{run.number} has no recording: it was not recorded, or that was deleted."
             )
-        return path, run.id if run.recording else self.recorder.ids[key]
+        return path, run.id if run.recording else self.recorder.ids.get(key, run.id)
 
     async def _mark(self, run: RunState, name: str, pinned: bool) -> None:
         def mark() -> Contents:

@@ -12,6 +12,7 @@ from engine.protocol.commands import Launch
 from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile
 from workbench.client.planning import PlannedRun, describe, plan
+from workbench.client.run_handle import Input
 from workbench.client.settings import Axis, Setting, settings
 from workbench.state.session.run_state import RunState
 from workbench.state.workspace import reproduction
@@ -46,9 +47,12 @@ class Repeater:
     async def run_again(self, run: RunState, summary: bool) -> None:
         """Launches the run again, after asking if its files or models have changed. Raises EngineError."""
         run = _launched(run)
+        if run.request and run.input is None:
+            raise EngineError(f"Run #{run.number} has not read its request, so the window cannot repeat it.")
         if (files := await self._confirmed([run])) is not None:
             order = await self._order(run, summary)
             order.provenance = replace(order.provenance, sweeps=[])
+            order.input = None if run.input is None else Input([run.input], [])
             supplies = await asyncio.to_thread(order.environment.supplies, files)
             launch = Launch(reproduction.program_of(run), run.arguments, run.seed, supplies=supplies)
             await self._launches.start(order, PlannedRun(Setting(run.setting, run.arguments), launch))
@@ -86,7 +90,11 @@ class Repeater:
         environment = await self._environments.like(run)
         tools = environment.tools.path and str(environment.tools.path)
         facts = replace(run.provenance, notes="", tools=tools, summary=summary)
-        return Order(facts, environment, partial(self._sources.share, original=run))
+        return Order(facts, environment, partial(self._adopt, original=run))
+
+    def _adopt(self, run: RunState, original: RunState) -> None:
+        run.repeated_input = original.input
+        self._sources.share(run, original)
 
     async def _edited_source(self, run: RunState) -> str | None:
         """Names the program or a module of a sweep, if its tab or else its file now has another text."""
@@ -121,6 +129,8 @@ class Repeater:
         text = f"Copied the command of #{run.number}" + "'s sweep" * whole_sweep + "."
         text += f" Its sources are not on disk as they were then, so it names a copy: {program}" * copied
         text += " Add --tools: its tools file is not known." * bool(run.tools and not run.provenance.tools)
+        if run.input is not None:
+            text += " The run reads its request from stdin, as one line. Messages shows that line."
         hub.noticed.emit(Alert("run", text))
 
     def _server(self, run: RunState) -> list[str]:

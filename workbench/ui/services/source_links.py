@@ -52,7 +52,11 @@ class Sources(QObject):
     def tab_of(self, run: RunState) -> Tab | None:
         tab, tabs = self._tabs.get(author_of(run)), self._editors.tabs
         if not tab and run.user:  # A script or an earlier window launched the run.
-            return next((other for other in tabs if other.text == run.source), None)
+            alike = (other for other in tabs if other.text == run.source)
+            edited = (
+                other for other in tabs if run.request and other.path and other.stored.text == run.source
+            )
+            return next(alike, None) or next(edited, None)
         if tab in tabs:
             return tab
         return next((other for other in tabs if tab and tab.path and other.path == tab.path), None)

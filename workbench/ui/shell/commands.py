@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QMenu, QSizePolicy, QWidget
 
 from engine.protocol.values import STARTER_MODEL
 from workbench.state.workspace.gallery import grouped_examples
-from workbench.state.workspace.settings import ThemeName
+from workbench.state.workspace.settings import SavedText, ThemeName
 from workbench.state.workspace.templates import TEMPLATES
 from workbench.ui.editor.tab import Tab
 from workbench.ui.model_manager import ModelManager
@@ -27,6 +27,7 @@ from workbench.ui.shell.layouts import LAYOUTS
 from workbench.ui.shell.model_picker import ModelPicker
 from workbench.ui.shell.palette import Palette
 from workbench.ui.shell.parts import WindowParts
+from workbench.ui.shell.server_menu import ServerMenu
 
 
 class Commands(QObject):
@@ -49,12 +50,13 @@ class Commands(QObject):
         self._inspect_menu(menu("&Inspect"))
         self._chat = ChatMenu(window, menu("&Chat"), self._add)
         self._model_menu(menu("&Model"))
-        self._server_menu(menu("&Server"))
+        self._server = ServerMenu(window, menu("&Server"), self._add)
         self._view_menu(menu("&View"))
         self._help_menu(menu("&Help"))
         self._tool_bar()
         for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
             signal.connect(self._refresh)
+        window.requests.text_opened.connect(self._show_text)
         window.link.switched.connect(self.hide_managers)
         self._refresh()
 
@@ -194,6 +196,10 @@ class Commands(QObject):
         layouts.reveal(text.title)
         text.focus()
 
+    def _show_text(self, saved: SavedText) -> None:
+        self._open_text()
+        self._window.panel(TextPanel).show_text(saved)
+
     def _manage_models(self) -> None:
         window = self._window
         manager = self.manager or ModelManager(self._hub, window.link, window.models, window)
@@ -212,15 +218,6 @@ class Commands(QObject):
         menu.addSeparator()
         self._refusal = menu.addAction("")
         self._refusal.setEnabled(False)
-
-    def _server_menu(self, menu: QMenu) -> None:
-        servers, link = self._window.servers, self._window.link
-        self._add(menu, "Connect to a server…", servers.choose)
-        self._add(menu, "Reconnect", link.start)
-        self._add(menu, "Use the built-in engine", partial(link.switch, None))
-        menu.addSeparator()
-        self._add(menu, "Accept clients…", servers.accept_clients)
-        self._add(menu, "Stop accepting clients", link.listener.stop)
 
     def _view_menu(self, menu: QMenu) -> None:
         layouts, theme = self._window.layouts, self._hub.theme
@@ -305,12 +302,8 @@ class Commands(QObject):
 
     def _refresh_engine(self) -> None:
         link, dead = self._window.link, self._hub.session.engine == "dead"
-        remote, listening = bool(link.target), bool(link.listener.url)
-        self.actions["Run: Restart engine"].setEnabled(dead and not remote)
-        self.actions["Server: Reconnect"].setEnabled(dead and remote)
-        self.actions["Server: Use the built-in engine"].setEnabled(remote)
-        self.actions["Server: Accept clients…"].setEnabled(not (remote or listening))
-        self.actions["Server: Stop accepting clients"].setEnabled(listening)
+        self.actions["Run: Restart engine"].setEnabled(dead and not link.target)
+        self._server.refresh()
         for action in self._need_admin:
             action.setEnabled(link.admin)
         self._refusal.setText(link.refusal("manage its models"))

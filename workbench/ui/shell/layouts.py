@@ -32,6 +32,7 @@ class _Side(NamedTuple):
 _INSPECTORS = ("Branches", "Attention", "Lens", "Compare", "Text")
 _TRAFFIC = ("Queues", "Pages", "Shared", "Messages", "Metrics", "Findings", "Passes", "Recordings")
 _DEBUG = ("Evaluate", "Breakpoints", "Host calls")
+_WIDE = ("Results", "Request")
 # In every layout, these panels open as tabs at the bottom.
 _BOTTOM_TABS = ("Curves", *_INSPECTORS, "Timeline", *_TRAFFIC, *_DEBUG)
 
@@ -44,32 +45,32 @@ LAYOUTS = {
     "Inspect": {
         _LEFT: _Side(0.15, {"Runs": 1}),
         _RIGHT: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
-        _BOTTOM: _Side(0.6, {"Curves": 1}, (*_INSPECTORS, "Console"), wide=True, extras=("Results",)),
+        _BOTTOM: _Side(0.6, {"Curves": 1}, (*_INSPECTORS, "Console"), wide=True, extras=_WIDE),
     },
     "Traffic": {
         _LEFT: _Side(0.15, {"Runs": 1}),
         _RIGHT: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=("Results",)),
+        _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=_WIDE),
     },
     "Debug": {
         _LEFT: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
         _RIGHT: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
         _BOTTOM: _Side(
-            0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", "Results")
+            0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", *_WIDE)
         ),
     },
     # The chat takes the editor's place.
     "Chat": {
         _LEFT: _Side(0.16, {"Chats": 1}),
         _RIGHT: _Side(0.21, {"Chat settings": 1}),
-        _BOTTOM: _Side(0.35, {}, extras=("Tokens", "Distribution", "Console", "Results")),
+        _BOTTOM: _Side(0.35, {}, extras=("Tokens", "Distribution", "Console", *_WIDE)),
     },
 }
 
 # These panels open by themselves, below the others on the right. Each takes its share of the window's height.
 _VISITORS = {"Plots": 0.35}
 # These panels need width, so they open below the bottom panels, which keep `_ABOVE_FOOTER` of the height.
-_FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
+_FOOTERS, _ABOVE_FOOTER = dict.fromkeys(_WIDE, 0.33), 0.24
 
 
 def _stored(title: str) -> bytes:

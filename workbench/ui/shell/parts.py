@@ -23,6 +23,7 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.panel import Panel
 from workbench.ui.servers import Servers
+from workbench.ui.servers.requests import Requests
 from workbench.ui.services.answers import Answers
 from workbench.ui.services.chat_programs import ChatPrograms
 from workbench.ui.services.chats import Chats
@@ -60,7 +61,6 @@ class WindowParts(QMainWindow):
         self.banners, self.editors = Banners(hub), Editors(hub, save)
         self.link = link = EngineLink(hub, recordings.recorder, server)
         self.servers = Servers(hub, link, self)
-        self.setStatusBar(StatusBar(hub, link))
         self.models = Models(hub, link, loads, options)
         self.inspector = inspector = Inspector(hub, link, self.models)
         sources, environments = Sources(hub, self.editors), Environments(hub, self)
@@ -71,12 +71,16 @@ class WindowParts(QMainWindow):
         programs = ChatPrograms(hub, self.models, self.editors, environments, self)
         self.answers = Answers(hub, self.chats, programs, launches, debugger.breakpoints.of, sources)
         self.answers.debugging.connect(debugger.wanted)
+        self.requests = Requests(hub, link, debugger, self.chats, self)
+        self.setStatusBar(StatusBar(hub, link, self.requests))
         self.chat = ChatView(hub, self.chats, self.answers, self.editors, inspector)
         centre, work = QWidget(), column(self.editors, self.chat)
         centre.setLayout(column(self.banners, work, self.strips, grow=work))
         self.setCentralWidget(centre)
         services = {"link": link, "inspector": inspector, "debugger": debugger, "recordings": recordings}
-        self.layouts = Layouts(hub, self, **services, chats=self.chats, answers=self.answers)
+        self.layouts = Layouts(
+            hub, self, **services, chats=self.chats, answers=self.answers, requests=self.requests
+        )
         self.layouts.changed.connect(self._fill_centre)
         self.chat.hide()
         self._fill_centre()

@@ -6,16 +6,17 @@ from PySide6.QtWidgets import QLabel, QProgressBar, QStatusBar
 
 from workbench.state.spelling import counted
 from workbench.ui.hub import Hub
+from workbench.ui.servers.requests import Requests
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import ElidedLabel, configure, plain_label, single_shot
+from workbench.ui.widgets.basic import ElidedLabel, button, configure, plain_label, single_shot
 
 _STATES = {"starting": "Engine starting", "ready": "Engine ready", "dead": "Engine stopped"}
 _LINK_STATES = {"starting": "Connecting to", "ready": "Connected to", "dead": "Not connected to"}
 
 
 class StatusBar(QStatusBar):
-    def __init__(self, hub: Hub, link: EngineLink) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, requests: Requests) -> None:
         super().__init__(sizeGripEnabled=False)
         self._link = link
         self._hub = hub
@@ -29,6 +30,8 @@ class StatusBar(QStatusBar):
         self._bar.setFixedWidth(25 * GAP)
         self.addPermanentWidget(self.progress)
         self.addPermanentWidget(self._bar)
+        self.refused = button("", "List them, with the reasons", lambda: hub.spawn(requests.list_refusals()))
+        self.addPermanentWidget(self.refused)
         self.listening = plain_label(role="muted", selectable=True)
         self.addPermanentWidget(self.listening)
         self._fade = single_shot(self, 500, self._refresh)  # The token rate falls even when no event comes.
@@ -59,6 +62,9 @@ class StatusBar(QStatusBar):
             parts.insert(0, f"{state} {link.target.url}{who}")
         url, logins = link.listener.url, ", with logins" * link.listener.locked
         self.listening.setText(url and f"Listening on {url}{logins}")
+        self.refused.setText(counted(session.refused, "refused request"))
+        self.refused.setVisible(bool(session.refused))
+        parts += ["Debugging incoming requests"] * session.debugs_requests
         for model in session.models.values():
             parts += [model.description, f"{model.device}, {counted(model.threads, 'thread')}"]
             parts.append(f"KV pages {session.traffic.pools[model.name].used} / {model.pages}")

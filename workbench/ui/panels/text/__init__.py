@@ -75,6 +75,16 @@ class TextPanel(Panel):
     def focus(self) -> None:
         self.editor.setFocus()
 
+    def show_text(self, saved: SavedText) -> None:
+        """Replaces the text, in one step that the user can undo, and the samplers."""
+        if self.runner.busy:
+            self.hub.complain("run", "The Text panel is busy. Stop its run first.")
+            return
+        self.editor.selectAll()
+        self.editor.insertPlainText(saved.text)
+        self.samplers.show_chosen(saved.samplers)
+        self._store()
+
     def refresh(self) -> None:
         self.samplers.recommend(model.recommended if (model := self.runner.model) else {})
         self.editor.show_selection()

@@ -1,6 +1,5 @@
 """An editable text box that colours its words in place, and lets the user select their tokens."""
 
-import re
 from bisect import bisect_left, bisect_right
 from functools import partial
 
@@ -27,24 +26,10 @@ from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, Theme, ink
 from workbench.ui.text.token_painter import description
 from workbench.ui.widgets.basic import configure, exact_text, no_mnemonic, plain_tooltip
+from workbench.ui.widgets.offsets import Offsets
 
-_ASTRAL = re.compile("[\U00010000-\U0010ffff]")
 _LISTED_RIVALS = 8
 _KEEP = QTextCursor.MoveMode.KeepAnchor
-
-
-class _Offsets:
-    """Converts between Python's indices and Qt's positions, in which some characters count twice."""
-
-    def __init__(self, text: str) -> None:
-        self._indices = [found.start() for found in _ASTRAL.finditer(text)]
-        self._positions = [index + count for count, index in enumerate(self._indices)]
-
-    def position(self, index: int) -> int:
-        return index + bisect_left(self._indices, index)
-
-    def index(self, position: int) -> int:
-        return position - bisect_left(self._positions, position)
 
 
 class _Colours(QSyntaxHighlighter):
@@ -83,7 +68,7 @@ class PassageEditor(QPlainTextEdit):
         self._hub, self.passage = hub, passage
         self.shown = exact_text(self)
         passage.edit(self.shown)
-        self.offsets = _Offsets(self.shown)
+        self.offsets = Offsets(self.shown)
         self.coloured = True
         self._joins = False  # The next change by a run is undone together with the last one.
         self._writing = False
@@ -112,7 +97,7 @@ class PassageEditor(QPlainTextEdit):
         if new == old:
             return
         kept, end = shared_length(old, new), self.cursorRect(self._cursor_at(len(old)))
-        self.shown, self.offsets, self._writing = new, _Offsets(new), True
+        self.shown, self.offsets, self._writing = new, Offsets(new), True
         cursor = QTextCursor(self.document())
         (cursor.joinPreviousEditBlock if self._joins else cursor.beginEditBlock)()
         cursor.setPosition(self.offsets.position(kept))
@@ -222,7 +207,7 @@ class PassageEditor(QPlainTextEdit):
         if self._writing or (text := exact_text(self)) == self.shown:  # New colours also emit the signal.
             return
         known = len(self.passage.spans)
-        self.shown, self.offsets = text, _Offsets(text)
+        self.shown, self.offsets = text, Offsets(text)
         self.passage.edit(text)
         if len(self.passage.spans) != known:
             self.recolour()
