@@ -3,8 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from os.path import commonprefix
 from typing import Any, Literal
+
+from msgspec.structs import replace
 
 from workbench.client.chat import Answer, Logprob, Part, Request, ToolCall
 from workbench.server.endpoint.exchange import Exchange, Job, server_event
@@ -33,11 +34,10 @@ class BlockExchange(Exchange):
     """
 
     def _ask(self, request: Request, seed: int | None) -> None:
-        self.jobs = [Job(request, seed)]
+        """These APIs return only what follows an answer that the request has begun."""
+        self.jobs = [Job(replace(request, only_new=request.messages[-1].open), seed)]
         self._block: Block | None = None
         self._count = 0
-        last = request.messages[-1]
-        self._prefill = {"reasoning": last.reasoning, "content": last.content} if last.open else {}
 
     @abstractmethod
     def _begin(self, block: Block) -> Iterable[Event]: ...
@@ -69,23 +69,15 @@ class BlockExchange(Exchange):
         return self._response(answers[0])
 
     def _take(self, part: Part) -> Iterator[Event]:
-        if reasoning := self._new_text("reasoning", part.reasoning):
-            yield from self._extend("reasoning", reasoning, ())
-        if content := self._new_text("content", part.content):
-            yield from self._extend("content", content, part.logprobs)
+        if part.reasoning:
+            yield from self._extend("reasoning", part.reasoning, ())
+        if part.content:
+            yield from self._extend("content", part.content, part.logprobs)
+        elif self._block and self._block.kind == "content":  # A program may report them after the text.
+            self._block.logprobs += part.logprobs
         if part.tool_call:
             yield from self._open("tool_call", part.tool_call)
             yield from self._close()
-
-    def _new_text(self, kind: Kind, text: str) -> str:
-        """A program sends a prefill again, but these APIs return only what follows it."""
-        if not text or not (prefill := self._prefill.get(kind)):
-            return text
-        if not text[0].isspace():  # The parser drops whitespace that follows a marker.
-            prefill = prefill.lstrip()
-        known = len(commonprefix([prefill, text]))
-        self._prefill[kind] = prefill[known:] if known == len(text) else ""
-        return text[known:]
 
     def _extend(self, kind: Kind, text: str, logprobs: Sequence[Logprob]) -> Iterator[Event]:
         if not self._block or self._block.kind != kind:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from itertools import accumulate, count
 from typing import Any
 
 from workbench.client.chat import Answer, Logprob
@@ -98,7 +98,8 @@ class Responses(BlockExchange):
             yield self._part_event(block, "added")
 
     def _grow(self, block: Block, text: str, logprobs: Sequence[Logprob]) -> Iterator[Event]:
-        yield self._text_event(block, "delta", logprobs, delta=text)
+        own = _spelling(text, logprobs) if len(block.pieces) == 1 else logprobs
+        yield self._text_event(block, "delta", own, delta=text)
 
     def _finish(self, block: Block, is_cut_off: bool) -> Iterator[Event]:
         item = self._item | {"status": "incomplete" if is_cut_off else "completed"}
@@ -108,6 +109,7 @@ class Responses(BlockExchange):
             yield _event(f"{stem}.delta", **place, delta=item[field])
             yield _event(f"{stem}.done", **place, name=item["name"], **{field: item[field]})
         else:
+            block.logprobs = _spelling(block.text, block.logprobs)
             yield self._text_event(block, "done", block.logprobs, text=block.text)
             yield self._part_event(block, "done")
             item["content"] = [_part(block, "output_text" if block.kind == "content" else "reasoning_text")]
@@ -171,6 +173,20 @@ def _part(block: Block, kind: str) -> dict[str, Any]:
         if kind == "output_text"
         else part
     )
+
+
+def _spelling(text: str, tokens: Sequence[Logprob]) -> list[Logprob]:
+    """Returns the tokens of the text, without those of the markers around it."""
+    wanted = text.encode()
+    start = b"".join(each.piece for each in tokens).rfind(wanted)
+    if start < 0:
+        return list(tokens)
+    ends = accumulate(len(each.piece) for each in tokens)
+    return [
+        each
+        for each, end in zip(tokens, ends, strict=True)
+        if start < end < start + len(wanted) + len(each.piece)
+    ]
 
 
 def _failure_code(status: int) -> str:
