@@ -9,7 +9,7 @@ from engine.protocol.wasm import check_component, is_wasm
 from workbench.client.programs import find_program, read_source
 from workbench.options import aliased
 
-_NAME = re.compile(r"[\w.:/@-]{1,128}", re.ASCII)
+_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
 _ORIGIN = re.compile(r"([a-z][a-z\d+.-]*)://(\[[\da-f:]+\]|[\w.-]+)(?::(\d{1,5}))?/?", re.ASCII)
 _USUAL_PORTS = {"http": 80, "https": 443}
 
@@ -30,7 +30,7 @@ def named_program(text: str) -> tuple[str, Path]:
     """Parses `NAME=FILE`, and checks that the file can be a program. Raises ArgumentTypeError."""
     name, _, place = (part.strip() for part in text.partition("="))
     if not (_NAME.fullmatch(name) and place):
-        rule = "with a name of up to 128 letters, digits and ._:/@-"
+        rule = "with a name of up to 128 letters, digits and ._:/-"
         raise argparse.ArgumentTypeError(f"must be NAME=FILE, {rule}, not {text!r}")
     try:
         path = find_program(place).absolute()

@@ -121,6 +121,7 @@ class Front:
                 self.secret_path.unlink()
         self._server.close()
         self._guard.close(reason)
+        self._endpoint.close(reason)
         for session in self._sessions.values():
             session.give_up(reason)
         self._gateway.lose_engine(reason)

@@ -1,5 +1,6 @@
 """Checks each request on the port, before a route or a WebSocket session gets it."""
 
+import asyncio
 import itertools
 from collections.abc import Callable
 
@@ -18,6 +19,7 @@ from workbench.server.request_body import pieces_of
 from workbench.server.users import Identity
 
 _HEALTH = "/health"
+_INTERRUPTION = web.RequestKey("interruption", ApiError)
 _numbers = itertools.count(1)  # A window's engine outlasts its servers, so they all share one count.
 
 
@@ -71,18 +73,23 @@ class Guard:
         self._pages = pages
         self._serve_socket = serve_socket
         self._error_response = error_response
-        self._reading: dict[int, web.Request] = {}  # Their bodies are on the way, so no route knows of them.
+        self._open: dict[int, tuple[web.Request, asyncio.Timeout]] = {}
         self._closed: str | None = None
 
     def close(self, reason: str) -> None:
         self._closed = reason
-        for request in self._reading.values():
-            request.content.set_exception(ApiError(503, reason))
+        self._interrupt(ApiError(503, reason), lambda _: True)
 
     def remove(self, space: str) -> None:
-        for request in self._reading.values():
-            if request[IDENTITY].space == space:
-                request.content.set_exception(ApiError(401, "The key's user has been removed."))
+        error = ApiError(401, "The key's user has been removed.", code="invalid_api_key")
+        self._interrupt(error, lambda who: who.space == space)
+
+    def _interrupt(self, error: ApiError, concerns: Callable[[Identity], bool]) -> None:
+        """Ends open requests wherever they wait. A response that has begun is left to its route."""
+        for request, waiting in self._open.values():
+            if concerns(request[IDENTITY]) and not (request.writer.output_size or waiting.expired()):
+                request[_INTERRUPTION] = error
+                waiting.reschedule(0)
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -121,7 +128,14 @@ class Guard:
         _check_route(request)
         self._check_open()
         self._gateway.spaces.add(who.space)  # The server watches for the removal of these users.
-        return await self._with_body(request, handler)
+        try:
+            async with asyncio.timeout(None) as waiting:
+                self._open[request[CONNECTION]] = request, waiting
+                return await self._with_body(request, handler)
+        except TimeoutError as error:
+            raise request.get(_INTERRUPTION, error) from None
+        finally:
+            del self._open[request[CONNECTION]]
 
     def _check_open(self) -> None:
         if self._closed:
@@ -145,7 +159,6 @@ class Guard:
         budget, user, held = self._gateway.incoming, request[IDENTITY].name, 0
         pieces: list[bytes] = []
         try:
-            self._reading[request[CONNECTION]] = request
             try:
                 async for piece in pieces_of(request, self._gateway.limits):
                     budget.take(user, len(piece))
@@ -153,8 +166,6 @@ class Guard:
                     pieces.append(piece)
             except Refused as refusal:
                 raise ApiError(503, str(refusal)) from None
-            finally:
-                del self._reading[request[CONNECTION]]
             request[BODY] = b"".join(pieces)
             pieces.clear()
             return await handler(request)

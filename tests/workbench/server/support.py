@@ -9,6 +9,7 @@ from functools import partial
 
 import psutil
 
+from engine.protocol.events import ModelLoaded
 from tests.support import COMMAND, PATIENCE, Engine
 from workbench.remote.addresses import Address, Target
 from workbench.remote.client import RemoteClient
@@ -50,8 +51,8 @@ class Server:
 class Hosted(Engine):
     """An engine of the test's own with a front, as the window has. So its limits can be small."""
 
-    def __init__(self, model=None, limits=None, address=None, **options):
-        self.embedded = Embedded(address or Address(port=0), limits)
+    def __init__(self, model=None, limits=None, address=None, programs=None, **options):
+        self.embedded = Embedded(address or Address(port=0), limits, programs)
         super().__init__(model, **options)
         self.embedded.use(self.client)
         self.url = self.embedded.open().result(PATIENCE)
@@ -61,11 +62,13 @@ class Hosted(Engine):
         self.embedded.close("The test is over.")
         super().__exit__()
 
-    def serve_again(self, address):
-        earlier, self.embedded = self.embedded, Embedded(address)
+    def serve_again(self, address, limits=None, programs=None):
+        earlier, self.embedded = self.embedded, Embedded(address, limits, programs)
         earlier.close("The window listens elsewhere.")
+        self.embedded.feed([event for event in self.events if isinstance(event, ModelLoaded)])
         self.embedded.use(self.client)
         self.url = self.embedded.open().result(PATIENCE)
+        self.port = int(self.url.rpartition(":")[2])
 
     def _on_events(self, batch):
         self.embedded.feed(batch)

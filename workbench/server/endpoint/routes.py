@@ -76,6 +76,11 @@ class Endpoint:
         self._models.lose_engine()
         self._router.fail(EngineError(report))
 
+    def close(self, reason: str) -> None:
+        """Stops the runs of the open requests, because a window's engine outlasts its server."""
+        for jobs in self._open:
+            jobs.fail(ApiError(503, reason))
+
     def remove(self, account: str) -> None:
         for jobs in self._open:
             if jobs.call.identity.account == account:
