@@ -8,7 +8,6 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -35,16 +34,6 @@ def _complain(error: EngineError) -> int:
     return WRONG_CALL
 
 
-def _allow_open_files(count: int) -> None:
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = max(soft, count if hard < 0 else min(count, hard))
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
 def serve(
     address: Address,
     limits: Limits,
@@ -57,7 +46,6 @@ def serve(
     """With a `record_budget`, in bytes, requests are recorded."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     log.setLevel(logging.INFO)
-    _allow_open_files(2 * limits.connections + 512)
     try:
         asyncio.run(_serve(address, limits, loads, workers, patience, programs, record_budget))
     except EngineError as error:

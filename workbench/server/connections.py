@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ _GRACE_SECONDS = 1  # A connection that has been idle for less may have a reques
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 # The usual logger would print a traceback for each junk request, with its headers and so its key.
 _MUTE = logging.Logger("aiohttp", logging.CRITICAL)
+logging.getLogger(
+    "aiohttp.websocket"
+).disabled = True  # It quotes subprotocols, in which some clients put keys.
 
 
 def keep_alive(connected: Any) -> None:
@@ -27,6 +31,16 @@ def keep_alive(connected: Any) -> None:
         for name, value in _KEEP_ALIVE.items():
             if hasattr(socket, name):
                 connected.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
+def allow_open_files(count: int) -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = max(soft, count if hard < 0 else min(count, hard))
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class Connection(web.RequestHandler):

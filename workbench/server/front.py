@@ -16,7 +16,7 @@ from workbench.remote import frames, secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
 from workbench.server.auth import Auth
-from workbench.server.connections import Connection, Connections
+from workbench.server.connections import Connection, Connections, allow_open_files
 from workbench.server.endpoint.keys import CONNECTION
 from workbench.server.endpoint.routes import Endpoint
 from workbench.server.gateway import Gateway
@@ -73,6 +73,7 @@ class Front:
     async def bind(self) -> None:
         """Takes the port, but accepts no connections until `open`."""
         address, loop = self._address, asyncio.get_running_loop()
+        allow_open_files(2 * self._gateway.limits.connections + 512)
         http, tls = await self._http_server(), _tls(address)
         try:
             found = await loop.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)

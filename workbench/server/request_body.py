@@ -52,7 +52,7 @@ class _Unpacker:
             yield data
             return
         try:
-            while piece := self._stream.decompress(data, _PIECE):
+            while not self._stream.eof and (piece := self._stream.decompress(data, _PIECE)):
                 yield piece
                 data = self._stream.unconsumed_tail
         except zlib.error:

@@ -402,6 +402,8 @@ def test_junk_and_lost_connections_leave_no_error_or_key_in_the_log(serve, caplo
     ):
         with begun(host, start):
             assert ask(host, "/health").status == 200
+    with Bare(host.url, subprotocols=["key.sk-private"]) as bare:
+        assert bare.answers() == []
     assert "sk-private" not in caplog.text
 
 

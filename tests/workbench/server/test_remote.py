@@ -60,7 +60,7 @@ def test_a_remote_client_gets_the_very_events_of_a_local_one(host):
             client.ask(commands.SendMessage(run, text))
         assert client.finish(run).events == host.finish(run).events
         assert len(client.finish(run).of(events.TokenChosen)) == 40
-        assert client.links == [("internal", True, None)]
+        assert [link[:3] for link in client.links] == [("internal", True, None)]
 
 
 def test_a_user_sees_and_touches_only_own_runs_and_no_files(host, tiny):

@@ -1,11 +1,14 @@
 """Who gets in, on a server with authentication and TLS."""
 
 import base64
+import contextlib
 import datetime
 import ipaddress
 import os
 import shutil
+import ssl
 import time
+from http.client import HTTPSConnection
 
 import jwt
 import pytest
@@ -182,7 +185,7 @@ async def test_a_removed_user_loses_open_connections_and_others_do_not(server, k
         connected(server.url, "bo", key(keys / "bo")) as bo,
     ):
         with remote(server.url, token=users.token("cy", 1)) as window:
-            assert wait_until(lambda: window.links) == [("cy", True, None)]
+            assert [link[:3] for link in wait_until(lambda: window.links)] == [("cy", True, None)]
             assert cli("users", "remove", "cy").returncode == 0
             await cy.ws.wait_closed()
             assert "its user has been removed" in wait_until(lambda: window.death)
@@ -212,6 +215,16 @@ async def test_a_user_cannot_see_or_touch_anothers_instances(server, keys, compo
         await attached.send("from ada")
         assert await story(attached) == [("Completed", "from ada")]
         await detached.terminate()
+
+
+def test_https_is_on_the_same_port(server, certificate):
+    trust = ssl.create_default_context(cafile=certificate)
+    with contextlib.closing(HTTPSConnection("127.0.0.1", server.port, context=trust)) as connection:
+        for key, status in (("wrong", 401), (server.secret, 200)):
+            connection.request("GET", "/v1/models", headers={"x-api-key": key})
+            response = connection.getresponse()
+            assert (response.status, b"tiny" in response.read()) == (status, status == 200)
+    assert f"https://127.0.0.1:{server.port}/v1" in server.process.stdout.readline()
 
 
 def test_a_browser_is_refused(server):
