@@ -22,9 +22,9 @@ from engine.protocol.errors import DoesNotFit, EngineError
 from engine.protocol.examination import Recipe
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import ModelInfo, Sender, Status
+from engine.runtime import tokenizing
 from engine.runtime.runs.client_actions import ClientActions
 from engine.runtime.runs.manager import RunManager
-from engine.runtime.serving import tokenizing
 from engine.runtime.serving.loading import load_backend
 from engine.runtime.serving.reclaimer import reclaim
 from engine.runtime.serving.served_model import ServedModel

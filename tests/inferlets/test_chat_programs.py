@@ -1,38 +1,13 @@
 """The chat contract, from the client's request through the default program to the client's answer."""
 
-import json
-import re
-
 import pytest
 
-from engine.protocol import commands, events
+from engine.protocol import events
+from tests.inferlets.chatting import HI, IDS, MANUALS_PROGRAM, PROMPT_TOKENS, answered, whole
 from tests.scripted_model import CALL, CONTEXT, STOP, TOOLS, token, without
-from tests.support import ROOT, in_main, program
-from workbench.client import chat
+from tests.support import in_main
 from workbench.client.chat import Message, Request, ToolCall
-from workbench.client.programs import read_program
-
-HI = Message("user", "Hi")
-THOUGHT = ["<think>", "\na", "b", "c", "d", "e", "f\n", "</think>", "\n\n"]
-IDS = [token(each) for each in (*THOUGHT, "X", "Y", "Z")]
-
-
-def answered(engine, request, source=None):
-    """Returns the client's answer, with the run's events as its `result`."""
-    launch = commands.Launch(program(source) if source else read_program(chat.default_program()), [], 0)
-    number, answer = engine.ask(launch), chat.Answer()
-    engine.ask(
-        commands.SendMessage(number, request if isinstance(request, str) else request.input().texts[0])
-    )
-    answer.result = engine.finish(number)
-    for event in answer.result.events:
-        answer.take(event)
-    return answer
-
-
-def whole(answer):
-    assert answer.problem == ""
-    return answer.reasoning, answer.content, answer.tool_calls, answer.finish_reason, answer.ids
+from workbench.client.programs import examples
 
 
 def test_the_default_program_streams_reasoning_and_then_content(scripted):
@@ -94,19 +69,20 @@ def test_an_answer_runs_to_the_contexts_end_and_going_on_with_it_computes_little
     second = answered(
         scripted, Request([HI, Message("assistant", "", ids=first.ids, open=True)], [], endless)
     )
-    prompt = len(f"user\nHi{'assistant'}\n") + 3
-    assert (second.finish_reason, len(second.ids)) == ("length", CONTEXT - prompt)
+    assert (second.finish_reason, len(second.ids)) == ("length", CONTEXT - PROMPT_TOKENS)
     passes = second.result.of(events.PassSubmitted)
-    assert sum(len(each.tokens) for each in passes if each.reused) >= prompt + 300 - 16
-    too_long = answered(scripted, Request([Message("user", "-" * CONTEXT)]))
-    assert f"maximum context length is {CONTEXT}" in too_long.problem
+    assert sum(len(each.tokens) for each in passes if each.reused) >= PROMPT_TOKENS + 300 - 16
 
 
 def test_the_manuals_program_continues_an_answer_from_its_forks(scripted):
-    page = (ROOT / "docs" / "conversations.md").read_text("utf-8")
-    (source,) = [code for code in re.findall(r"```py\n(.*?)```", page, re.DOTALL) if "chat_request" in code]
     begun = Message("assistant", "", ids=IDS[:3], open=True)
-    assert whole(answered(scripted, Request([HI, begun]), source)) == ("abcdef", "XYZ", [], "stop", IDS)
+    assert whole(answered(scripted, Request([HI, begun]), MANUALS_PROGRAM)) == (
+        "abcdef",
+        "XYZ",
+        [],
+        "stop",
+        IDS,
+    )
 
 
 def test_a_program_of_ones_own_can_decode_by_hand(scripted):
@@ -131,26 +107,101 @@ def test_a_program_that_breaks_the_contract_is_named_for_it(scripted, body, prob
     assert problem in answered(scripted, Request([HI]), source).problem
 
 
-USER = {"role": "user", "content": "Hi"}
+def test_only_new_leaves_out_what_an_open_message_had(scripted):
+    def added(text):
+        begun = Message("assistant", text, "Hm", open=True)
+        return whole(answered(scripted, Request([HI, begun], settings={"temperature": 0}, only_new=True)))
+
+    assert added("Well, X") == ("", "YZ", [], "stop", IDS[-2:])
+    assert added("Well, ") == ("", "", [], "stop", [])  # The parser holds back a space at the end.
 
 
-@pytest.mark.parametrize(
-    ("request_", "message"),
-    [
-        ("Hello", "must be JSON"),
-        ({"messages": []}, "at least one message"),
-        ({"messages": [{"role": "robot"}]}, "role in messages[0] must be one of"),
-        ({"messages": [USER | {"ids": [1]}]}, "cannot have ids"),
-        ({"messages": [{"role": "assistant", "open": True}, USER]}, "only the last message"),
-        ({"messages": [USER, {"role": "assistant", "ids": [9999]}]}, "in messages[1], a token id"),
-        ({"messages": [USER, {"role": "assistant", "open": True, "tool_calls": [CALL]}]}, "with its ids"),
-        ({"messages": [USER], "tools": [{}]}, "tools[0] must be"),
-        ({"messages": [USER], "settings": {"heat": 1}}, "no field 'heat'"),
-        ({"messages": [USER], "settings": {"temperature": -1}}, "temperature must be"),
-        ({"messages": [USER], "model": "nobody"}, "nobody"),
-    ],
-)
-def test_a_bad_request_gets_a_message_that_names_its_fault(scripted, request_, message):
-    assert (
-        message in answered(scripted, request_ if isinstance(request_, str) else json.dumps(request_)).problem
+def usage(answer):
+    return answer.prompt_tokens, answer.completion_tokens, answer.reasoning_tokens
+
+
+@pytest.mark.parametrize("source", [None, MANUALS_PROGRAM], ids=["default", "manual"])
+def test_an_answer_counts_its_tokens_and_names_its_stop_string(scripted, source):
+    answer = answered(scripted, Request([HI]), source)
+    assert (usage(answer), answer.stop_string) == ((PROMPT_TOKENS, 12, 8), None)
+    stopped = answered(scripted, Request([HI], settings={"stop": ["no", "YZ"]}), source)
+    assert (stopped.content, stopped.stop_string, usage(stopped)) == ("X", "YZ", (PROMPT_TOKENS, 10, 8))
+    begun = Message("assistant", "", ids=IDS[:3], open=True)
+    cut_off = answered(scripted, Request([HI, begun], settings={"max_tokens": 2}), source)
+    assert usage(cut_off) == (PROMPT_TOKENS + 3, 2, 2)
+
+
+def test_thinking_is_counted_where_its_end_is_several_tokens(scripted):
+    answer = answered(
+        scripted, Request([HI], settings={"logit_bias": without("f\n", "<|end|>")}, model="brackets")
     )
+    thought = ["[TH", "INK]", *"abcdef", "[/THI", "NK]"]
+    assert (answer.content, answer.reasoning_tokens) == ("XYZ", len(thought))
+
+
+def test_no_tokens_only_counts_the_prompt_however_long_it_is(scripted):
+    answer = answered(scripted, Request([Message("user", "Hi" + "-" * 5000)], settings={"max_tokens": 0}))
+    assert (usage(answer), answer.finish_reason) == ((PROMPT_TOKENS + 5000, 0, 0), "length")
+    assert not answer.result.of(events.PassSubmitted)
+
+
+def test_a_limit_past_the_contexts_end_ends_the_answer_there(scripted):
+    settings = {"logit_bias": without(STOP), "max_tokens": 32000}
+    answer = answered(scripted, Request([Message("user", "Hi" + "-" * 580)], settings=settings))
+    assert (answer.finish_reason, answer.prompt_tokens + answer.completion_tokens) == ("length", CONTEXT)
+
+
+@pytest.mark.parametrize("constraint", [{"regex": "X{30}"}, {"tool_choice": "required"}])
+@pytest.mark.parametrize("most", [1, 4, 14])
+def test_the_limit_counts_the_thinking_before_a_constraint(scripted, constraint, most):
+    settings = constraint | {"max_tokens": most, "logit_bias": without("</think>")}
+    answer = answered(scripted, Request([HI], TOOLS * ("regex" not in constraint), settings))
+    assert (len(answer.ids), answer.finish_reason) == (most, "length")
+
+
+def test_beside_a_schema_the_model_may_still_call_a_tool(scripted):
+    def said(**settings):
+        answer = answered(scripted, Request([HI], TOOLS[:1], {"json_schema": {"const": 42}} | settings))
+        return whole(answer)[:3]
+
+    calling, answering = ("abcdef", "", [ToolCall(**CALL)]), ("abcdef", "42", [])
+    assert said() == said(tool_choice="auto") == said(tool_choice="required") == calling
+    assert said(logit_bias=without("<tool_call>")) == said(tool_choice="none") == answering
+
+
+def test_beside_tools_a_constrained_answer_still_gets_its_channel(scripted):
+    settings = {"regex": "42", "logit_bias": without("f\n") | {token("4"): 10, token("f"): 1}, "temperature": 0}
+    answer = answered(scripted, Request([HI], TOOLS, settings, model="channels"))
+    assert whole(answer)[:4] == ("abcdef", "42", [], "stop")
+    assert token("<|message|>") == answer.ids[-3]
+
+
+@pytest.mark.parametrize("source", [None, MANUALS_PROGRAM], ids=["default", "manual"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_without_parallel_calls_the_first_call_ends_the_answer(scripted, choice, source):
+    bias = without("X", STOP) | {
+        token("<tool_call>"): 10,
+        token("\n"): 5,
+        token("<think>"): -1000,
+        token("a"): -50,
+    }
+    settings = {"tool_choice": choice, "max_tokens": 300, "temperature": 0, "logit_bias": bias}
+    assert len(answered(scripted, Request([HI], TOOLS, settings), source).tool_calls) > 1
+    answer = answered(scripted, Request([HI], TOOLS, settings | {"parallel_tool_calls": False}), source)
+    assert whole(answer)[1:4] == ("", [ToolCall(**CALL)], "tool_calls")
+
+
+def test_the_gallerys_chat_program_streams_the_surest_opening(scripted):
+    source = examples()["best_opening"].read_text("utf-8")
+    # With this bias, half of the forks spell a sign that the model finds unlikely.
+    settings = {"logit_bias": {token(b"\xe2"): 20} | without(STOP), "max_tokens": 30}
+    answer = answered(scripted, Request([HI], settings=settings, logprobs=0), source)
+    drawn = [event.choice.token for event in answer.result.of(events.TokenChosen)]
+    assert token(b"\xe2") in drawn
+    assert len(drawn) < 4 * 20
+    assert (answer.reasoning, answer.content, answer.finish_reason) == ("abcdef", "XYZ" * 7, "length")
+    assert [each.id for each in answer.logprobs] == answer.ids
+    assert not answered(scripted, Request([HI]), source).logprobs
+    counting = answered(scripted, Request([HI], settings={"max_tokens": 0}), source)
+    assert counting.prompt_tokens == PROMPT_TOKENS
+    assert not counting.result.of(events.PassSubmitted)

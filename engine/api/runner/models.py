@@ -8,7 +8,7 @@ from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol.features import Feature
 from engine.protocol.values import check_text
 from engine.runtime.runs.run import Run
-from engine.runtime.serving.tokenizing import checked_tokens
+from engine.runtime.tokenizing import checked_tokens
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
 from engine.scheduler.work import PAGE_SIZE

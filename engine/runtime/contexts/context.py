@@ -116,6 +116,10 @@ class Context(Sequence):
     def awaits_answer(self) -> bool:
         return self._conversation.awaits_answer
 
+    @property
+    def _is_answering(self) -> bool:
+        return self._conversation.answer is not None
+
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)
         twin, length = (
@@ -140,8 +144,7 @@ class Context(Sequence):
     def close(self) -> None:
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # The function refers back to the context, which makes a cycle.
-        if self._conversation.answer is not None:  # A chat that is sent whole will go on from here.
-            self._offer_end()
+        self._offer_end()
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 

@@ -137,5 +137,5 @@ class Drawer:
             ticket = await sequence.ticket(contexts.verify, *settings, random.peek(1), ([], []), caller)
         outcome: tuple[Chosen, list[int]] = await sequence.growth(ticket, caller, keep_unseen=False)
         chosen, predictions = outcome
-        self._drafted = tree, [token for token, _, _ in chosen], predictions
+        self._drafted = tree, [each[0] for each in chosen], predictions
         return chosen
