@@ -46,6 +46,7 @@ class ChatCompletion(Choices):
             "role": "assistant",
             "content": answer.content,
             "refusal": None,
+            "annotations": [],
             **_reasoning(answer.reasoning),
         }
         if calls := answer.tool_calls:
