@@ -113,7 +113,7 @@ def without(*pieces):
     return {token(each): -1000 for each in pieces}
 
 
-def write(path, template=None):
+def write(path, template=None, numbers=None):
     """Each token's embedding is an axis of its own. The layer adds nothing, so the output matrix is the script."""
     width, count = 320, len(_PIECES)
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -136,6 +136,8 @@ def write(path, template=None):
     writer.add_bos_token_id(token(STOP))
     writer.add_eos_token_id(token(STOP))
     writer.add_add_bos_token(False)
+    for key, value in (numbers or {}).items():
+        writer.add_float32(key, value)
     if template:
         writer.add_chat_template(template)
     logits = np.zeros((count, width), np.float32)

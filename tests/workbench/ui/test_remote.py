@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import pytest
 from blake3 import blake3
@@ -310,6 +311,18 @@ def test_the_owners_window_keeps_apart_and_edits_the_spaces_of_its_users(open_wi
         user.wait(lambda: own.value and ada.has_ended(run, 0))
         assert ada.finish(run).value == ["for her", "edited", []]
         assert json.loads(own.value) == ["for me", "mine", ["page"]]
+
+
+def test_a_request_starts_the_windows_dead_engine_again(open_window, tiny):
+    user = open_window(tiny, place=Address(port=0))
+    url = user.wait(lambda: user.window.link.listener.url).replace("ws:", "http:")
+    os.kill(user.window.link.pid, signal.SIGKILL)
+    user.banner("engine")
+    body = json.dumps({"prompt": "Hello", "max_tokens": 0, "echo": True}).encode()
+    with ThreadPoolExecutor(1) as pool:
+        user.wait((response := pool.submit(urlopen, f"{url}/v1/completions", body)).done)
+    with response.result() as answer:
+        assert json.load(answer)["choices"][0]["text"] == "Hello"
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ _T = TypeVar("_T")
 _PLACE = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$(?P<path>[^`]*)`)?", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _NOT_FINITE = re.compile(rb"-?(?:NaN|Infinity)")
+_ENDS_IN_HALF = re.compile(rb'\\ud[89ab]..[^\\]*"', re.IGNORECASE)  # msgspec calls such a body truncated.
 _SHOWN = 200  # An error repeats at most so many characters of the client's own text.
 
 
@@ -56,11 +57,11 @@ def _flaw(data: bytes, error: Exception) -> str:
     at = re.search(r"\(byte (\d+)\)", str(error))
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
-    if isinstance(error, UnicodeError):
+    if "utf-8" in str(error).lower():
         return "it is not UTF-8"
     if at and _NOT_FINITE.match(data, int(at[1])):
         return f"JSON has no NaN or Infinity {at[0]}"
-    if "surrogate" in str(error):
+    if "surrogate" in str(error) or _ENDS_IN_HALF.search(data[-16:]):
         return f"a string has a lone surrogate, which is half of a character {at[0] if at else ''}".strip()
     return str(error).removeprefix("JSON is malformed: ")[:_SHOWN].lower()
 

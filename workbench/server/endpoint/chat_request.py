@@ -93,9 +93,8 @@ def translate(body: Body) -> Request:
     if definitions and not body.parallel_tool_calls:
         settings["parallel_tool_calls"] = False
     logprobs = body.top_logprobs if body.logprobs else None
-    return Request(
-        _messages(body), definitions, settings, template | body.chat_template_kwargs, logprobs=logprobs
-    )
+    messages, template = _messages(body), template | body.chat_template_kwargs
+    return Request(messages, definitions, settings, template, logprobs=logprobs, only_new=messages[-1].open)
 
 
 def _check(body: Body) -> None:

@@ -9,6 +9,7 @@ from engine.protocol.commands import CloseInput, SendMessage
 from workbench.client.chat import Answer, Part, Request
 from workbench.client.environment import RunEnvironment
 from workbench.client.router import Follower
+from workbench.server.backlog import ServedRun
 from workbench.server.endpoint.errors import ApiError, engine_lost, too_long
 from workbench.server.gateway import Gateway
 
@@ -41,13 +42,14 @@ class JobRun(Follower):
         self.ended = asyncio.Event()
         self.input = ""  # The launcher sets this.
         self._gateway, self._owner, self._environment = gateway, owner, environment
-        self._stop: Callable[[], None] | None = None
+        self._hung_up: bool | None = None  # It is None until the run is to be stopped.
+        self._served: ServedRun | None = None
 
     def stop(self, hung_up: bool) -> None:
         """A run whose launch is under way is stopped as it starts."""
-        self._stop = lambda: self._gateway.stop(self.run, hung_up)
+        self._hung_up = hung_up
         if self.run and not self.ended.is_set():
-            self._stop()
+            self._gateway.stop(self.run, hung_up)
 
     def take(self, event: events.Event) -> None:
         self.answer.take(event)
@@ -73,11 +75,11 @@ class JobRun(Follower):
 
     def _begin(self) -> None:
         text, self.input = self.input, ""
-        if self._stop:
-            self._stop()
+        if self._hung_up is not None:
+            self.stop(self._hung_up)
             return
         if served := self._gateway.backlog.live.get(self.run):
-            served.reader = self._owner
+            self._served, served.reader = served, self._owner
         for command in (SendMessage(self.run, text), CloseInput(self.run), CloseInput(self.run, blobs=True)):
             self._gateway.post(command)
 
@@ -88,6 +90,8 @@ class JobRun(Follower):
 
     def _end(self, error: ApiError | None) -> None:
         self.ended.set()
+        if self._served:  # The backlog remembers ended runs, and must not keep their prompts by this.
+            self._served.reader = None
         if error:
             self._owner.fail(error)
 

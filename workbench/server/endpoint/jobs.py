@@ -64,6 +64,9 @@ class Jobs:
         self._stop(hung_up=True)
         self._kept.give(self.call.identity.name, self._size)
         self._size = self.waiting = 0
+        self.error = None
+        self.answers.clear()  # These refer back to this object, and would keep its body until a full collection.
+        self._runs.clear()
 
     def count(self, size: int) -> None:
         """An answer stays in memory until its response is complete."""
@@ -102,8 +105,8 @@ class Jobs:
         try:
             while self._unlaunched:
                 index = self._unlaunched.popleft()
-                await self._launch(index, router)
-                await self._runs[index].ended.wait()
+                await self._launch(index, run := self._runs[index], router)
+                await run.ended.wait()
                 self.unfinished -= 1
                 self._note(index, None)
                 self.changed.set()
@@ -120,8 +123,8 @@ class Jobs:
         finally:
             self._workers -= 1
 
-    async def _launch(self, index: int, router: Router) -> None:
-        run, call, (program, supplies, _) = self._runs[index], self.call, self._program
+    async def _launch(self, index: int, run: JobRun, router: Router) -> None:
+        call, (program, supplies, _) = self.call, self._program
         try:
             (run.input,) = run.request.input().texts
         except EngineError:

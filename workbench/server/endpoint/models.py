@@ -23,12 +23,13 @@ class Served(NamedTuple):
 
     @property
     def context_length(self) -> int:
-        """One page of the pool is never handed out."""
+        """One page of the pool stays free, for the copy of a shared one."""
         return min(self.info.trained_context, (self.info.pages - 1) * self.info.page_size)
 
 
 class Models:
     def __init__(self, gateway: Gateway, programs: Mapping[str, Path]) -> None:
+        self.paused = False  # A window has paused the whole engine.
         self._gateway, self._programs = gateway, programs
         self._loaded: dict[str, ModelInfo] = {}  # The default model is first.
         self._lost: set[str] = set()  # These went with an engine, and the next one should load them again.
@@ -42,6 +43,8 @@ class Models:
                 self._lost = self._lost - {name} if name in self._lost else set()  # The user chose another.
             elif type(event) is events.ModelUnloaded:
                 self._loaded.pop(event.name, None)
+            elif type(event) is events.EnginePaused:
+                self.paused = event.paused
             elif type(event) is events.Progress:
                 self._jobs.add(event.cause)
             elif type(event) is events.CommandReceived and event.command == "LoadModel":
@@ -51,7 +54,7 @@ class Models:
 
     def lose_engine(self) -> None:
         self._lost.update(self._loaded)
-        self._loaded, self._jobs = {}, set()
+        self._loaded, self._jobs, self.paused = {}, set(), False
 
     def trouble(self) -> str | None:
         """Says why a request would have to wait now."""

@@ -78,7 +78,7 @@ class Responder:
         """Whitespace may stand before JSON, but it commits us to the status 200. So only a paused run gets it."""
         jobs = self._jobs
         while jobs.unfinished and not jobs.error:
-            if await self._wait() and (jobs.paused or self._response is not None):
+            if await self._wait() and (jobs.paused or jobs.call.models.paused or self._response is not None):
                 await self._write(b"\n")
         if self._response is None:
             if jobs.error:
