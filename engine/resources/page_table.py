@@ -77,10 +77,13 @@ class PageTable:
         self.pages, self.length = pages, len(slots)
         return min(shared, default=len(pages)), moves
 
-    def grow(self, count: int) -> Growth | None:
-        """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages."""
+    def grow(self, count: int, borrowed: bool = False) -> Growth | None:
+        """Add `count` writable slots, or raise Shortfall and change nothing. None: same pages.
+
+        A `borrowed` last page is copied even if nobody else holds it.
+        """
         filled = self.length % PAGE_SIZE
-        shared = bool(self.shared_end)
+        shared = borrowed or bool(self.shared_end)
         keep = len(self.pages) - shared
         needed = pages_for(self.length + count) - keep
         growth = None

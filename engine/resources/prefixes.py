@@ -8,7 +8,6 @@ from typing import NamedTuple
 from blake3 import blake3
 
 from engine.protocol.events import MissReason
-from engine.scheduler.work import PAGE_SIZE
 
 ROOT = b""
 _COMPARED = 256  # A miss is explained from so many of the latest pages that follow the same prefix.
@@ -53,13 +52,13 @@ class PrefixCache:
         return self._pages.get((space, key))
 
     def find_part(self, space: str, parent: bytes, content: Content) -> tuple[int, int]:
-        """Returns how many of the tokens the best partly filled page has, and that page. Nobody holds it."""
+        """Returns how many of the tokens the nearest cached page begins with, and that page."""
         found = (
             (min(_alike(content.tokens, each.tokens), _alike(content.tiled, each.tiled)), page)
             for page, each in self._following(space, parent)
-            if len(each.tokens) < PAGE_SIZE and page in self.unheld
         )
-        return max(found, default=(0, 0))
+        # The oldest page wins a tie, since a newer one may have yet to be computed.
+        return max(reversed(list(found)), key=lambda each: each[0], default=(0, 0))
 
     def add(self, page: int, space: str, parent: bytes, key: bytes, content: Content) -> bool:
         """Returns whether the page can now be found. An earlier page with the same key stays in its place."""

@@ -23,6 +23,7 @@ class Left(NamedTuple):
     total: float
     floor: float  # Top-n-sigma removed the logits below this.
     excluded: list[int]  # XTC removed these.
+    cuts: dict[Stage, int]  # Where it is known, this has how many of the likeliest tokens each filter leaves.
 
 
 class ChoiceDetails(NamedTuple):
@@ -37,13 +38,13 @@ class ChoiceDetails(NamedTuple):
 def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
 ) -> ChoiceDetails:
-    sampler, ids, weights, total, _, excluded = left
+    sampler, ids, weights, total, _, excluded, cuts = left
     own = model.distribution.ids
     if source is model and sampler.typical_p >= 1 and not excluded:  # What is left is simply the likeliest.
         leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
         gone = own[len(leading) :]
         chances = [weight / total for weight in leading] + [0.0] * len(gone)
-        return ChoiceDetails(chances, (), _filtered(source, left, gone), None)
+        return ChoiceDetails(chances, (), _past(cuts, own) if cuts else _filtered(source, left, gone), None)
 
     theirs = source.top[np.isfinite(source.logits[source.top])].tolist()
     listed = list(dict.fromkeys([*own, *theirs]))
@@ -70,6 +71,15 @@ def record(
         shaped = Shaped(theirs, probs, logprobs, [odds.get(token, 0.0) for token in theirs], permitted)
     removed |= _filtered(source, left, gone)
     return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
+
+
+def _past(cuts: dict[Stage, int], likeliest: list[int]) -> dict[Stage, list[int]]:
+    """Groups the tokens that are past a cut by the first filter that removed them."""
+    removed, end = {}, len(likeliest)
+    for stage, count in cuts.items():
+        if count < end:
+            removed[stage], end = likeliest[count:end], count
+    return dict(reversed(removed.items()))
 
 
 def _penalised(

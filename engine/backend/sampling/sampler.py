@@ -11,8 +11,9 @@ from msgspec import structs
 from engine.backend.sampling import choice_record
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
+from engine.backend.sampling.settings import draws_among_few
 from engine.backend.sampling.softmax import Ids, Softmax
-from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler
+from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler, Stage
 from engine.scheduler.work import Floats, Mask
 
 _LONG = 1024  # From this length on, torch's cumulative sum is faster than NumPy's.
@@ -86,8 +87,14 @@ def _choose(
         return _tossed(sampler.xtc.probability, uniforms, choose)
     ids: Ids | None
     filters, floor, excluded = sampler, -math.inf, list[int]()
+    cuts: dict[Stage, int] = {}
     if sampler.temperature < GREEDY_BELOW:
         ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
+    elif draws_among_few(sampler):
+        weights = source.weights_of(ids := source.best(sampler.top_k), sampler.temperature)
+        cuts = _cuts(weights, sampler)
+        ids, weights = ids[: (count := min(cuts.values()))], weights[:count]
+        indices, total = _draw(weights, uniforms)
     else:
         probs, mass = source.at(sampler.temperature)
         if sampler.top_n_sigma:
@@ -102,7 +109,7 @@ def _choose(
             ids, excluded = _without_top_choices(probs, ids, sampler.xtc.threshold)
         weights = probs if ids is None else probs[ids]
         indices, total = _draw(weights, uniforms)
-    left = choice_record.Left(filters, ids, weights, total, floor, excluded)
+    left = choice_record.Left(filters, ids, weights, total, floor, excluded, cuts)
     record = choice_record.record(model, source, left, allowed, shaper)
     choices = []
     for index in indices:
@@ -110,6 +117,17 @@ def _choose(
         logprob, rank = model.logprob(token), model.rank(token)
         choices.append(Choice(token, logprob, rank, model.distribution, sampler, chance, *record))
     return choices
+
+
+def _cuts(weights: Floats, sampler: Sampler) -> dict[Stage, int]:
+    """Returns how many tokens each filter leaves. `weights` are those that top-k leaves, the largest first."""
+    cuts: dict[Stage, int] = {"top-k": len(weights)}
+    if sampler.top_p < 1:
+        masses = weights.cumsum(dtype=np.float64)
+        cuts["top-p"] = int(masses.searchsorted(sampler.top_p * masses.item(-1))) + 1
+    if sampler.min_p > 0:
+        cuts["min-p"] = int(np.count_nonzero(weights >= sampler.min_p * weights[0]))
+    return cuts
 
 
 def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) -> Ids | None:

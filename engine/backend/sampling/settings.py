@@ -4,6 +4,8 @@ import math
 
 from engine.protocol.values import Sampler, Xtc
 
+_FEW = 512
+
 RawSampler = tuple[float, int, float, float, float, float, float, float]  # `runner.wit` names the numbers.
 
 
@@ -15,3 +17,8 @@ def checked_sampler(settings: RawSampler) -> Sampler:
         raise ValueError(f"the sampler {settings} is out of range")
     xtc = Xtc(probability, threshold) if probability else None
     return Sampler(temperature, top_k, top_p, min_p, typical_p, top_n_sigma=sigmas, xtc=xtc)
+
+
+def draws_among_few(sampler: Sampler) -> bool:
+    """Returns whether top-k leaves so little that only those tokens need weights at the sampler's temperature."""
+    return 0 < sampler.top_k <= _FEW and sampler.typical_p >= 1 and not (sampler.top_n_sigma or sampler.xtc)

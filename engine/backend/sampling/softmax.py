@@ -83,6 +83,10 @@ class Softmax:
             self._total = float(_sum(self._weights))
         return self._weights, self._total
 
+    def weights_of(self, ids: Ids, temperature: float) -> Floats:
+        weights: Floats = np.exp2(self.logits[ids] * _scale(temperature))
+        return weights
+
     def best(self, k: int) -> Ids:
         return self.top[:k] if k <= len(self.top) else _top(self.logits, k, self._floors)
 

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import structs
 
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
+from engine.backend.sampling.settings import draws_among_few
 from engine.backend.text.grammar import Impasse, TextOrCalls
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import MID_TEXT
@@ -194,7 +195,8 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
 
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
     """Draws a token for each of `uniforms`. Drawing several in one call saves the guest a turn for each."""
-    draw, temperature = _drawing(context, sampler, shaped), None if shaped else sampler.temperature
+    draw = _drawing(context, sampler, shaped)
+    temperature = None if shaped else 0 if draws_among_few(sampler) else sampler.temperature
     stop_ids = context.model.tokenizer.stop_ids
 
     def next_row() -> LogitRow:

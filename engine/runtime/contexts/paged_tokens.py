@@ -71,6 +71,11 @@ class PagedTokens:
         return self._plain_end == _ALL
 
     @property
+    def _is_answering(self) -> bool:
+        """A chat's prompts differ only in their last few tokens, so even parts of pages are worth reusing."""
+        return False
+
+    @property
     def pages(self) -> Ints:
         return self._table.pages
 
@@ -103,7 +108,7 @@ class PagedTokens:
     def _offer_end(self) -> None:
         """Offers the last page to the prefix cache although it is not full. Call this only before closing."""
         end, cache = self._computed, self.model.pool.prefixes
-        if self.plain and end > PAGE_SIZE and end % PAGE_SIZE:
+        if self.plain and self._is_answering and end > PAGE_SIZE and end % PAGE_SIZE:
             page = self.pages.item(end // PAGE_SIZE)
             if self._prefix.offer_part(self.tokens, cache, self.run.space, page, end):
                 self.note_pages(len(self.pages), Caller(), page)
@@ -223,9 +228,11 @@ class PagedTokens:
             if fits:
                 break
         wanted, prefix = self._reusable(end), self._prefix
-        if hits:
-            self._reuse(wanted.start, hits, end, caller)
-        if (index := wanted.start + len(hits)) < wanted.stop:
+        index = wanted.start + len(hits)
+        if hits:  # While a part is copied, its source takes one more page.
+            takes_part = self._is_answering and claim.pages < self.model.pool.free
+            self._reuse(wanted.start, hits, *(self._find_part(index, end) if takes_part else (0, 0)), caller)
+        if index < wanted.stop:
             parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index)
             offset, reason = self.model.pool.prefixes.explain(self.run.space, parent, content)
             if (position := index * PAGE_SIZE + offset) >= self._computed and (
@@ -234,18 +241,17 @@ class PagedTokens:
                 self.emit(events.PrefixMissed(self.id, position, reason), caller)
 
     def _find_part(self, index: int, end: int) -> tuple[int, int]:
-        """Returns a count of tokens and a partly filled page that has them. It takes the place of a free page."""
-        count = min(min(end - 1, self._plain_end) - index * PAGE_SIZE, PAGE_SIZE)
-        parent, content = (
-            self._prefix.key(self.tokens, index - 1),
-            self._prefix.content(self.tokens, index, count),
-        )
+        """Returns how many tokens a cached page shares with the page of that index, and the cached page."""
+        count, prefix = min(min(end - 1, self._plain_end) - index * PAGE_SIZE, PAGE_SIZE), self._prefix
+        parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index, count)
         return self.model.pool.prefixes.find_part(self.run.space, parent, content)
 
-    def _reuse(self, keep: int, pages: list[int], pending_end: int, caller: Caller) -> None:
-        """Continues the first `keep` pages with cached ones. Events show that as a pass of this context."""
+    def _reuse(self, keep: int, pages: list[int], count: int, part: int, caller: Caller) -> None:
+        """Continues the first `keep` pages with cached ones, and then with a copy of `count` slots of `part`.
+
+        Events show that as a pass of this context.
+        """
         start, pass_id = keep * PAGE_SIZE, next(self.run.engine.ids.passes)
-        count, part = self._find_part(keep + len(pages), pending_end)
         end = start + len(pages) * PAGE_SIZE + count
         self._drop_slots(start, caller)
         tokens, after = self.tokens[start:end].tolist(), self._last_write
@@ -258,10 +264,12 @@ class PagedTokens:
         event = events.PassSubmitted(pass_id, self.model.name, self.id, *facts, reused=True)
         event.tiled = list(self._prefix.tiled_within(start, end))
         self._announce(event, caller)
+        if count:
+            self._grow(0, caller, borrowed=True)
 
-    def _grow(self, count: int, caller: Caller) -> None:
+    def _grow(self, count: int, caller: Caller, borrowed: bool = False) -> None:
         oldest = next(iter(self.model.pool.prefixes.unheld), None) if self._aside else None
-        if growth := self._table.grow(count):
+        if growth := self._table.grow(count, borrowed):
             if oldest and oldest in self.pages[growth.keep :]:  # No other event names the page of an aside.
                 self.model.forget([oldest])
             self.run.resources.note_holding(self.model.pool)

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
+from json.encoder import encode_basestring
 from typing import Any, NoReturn
 
 from wit_world.imports import contexts
@@ -82,7 +83,10 @@ class ChatRequest:
         """Send a part of the answer, as `stream(...).parts()` yields it."""
         if _checks.one_of("kind", kind, _KINDS) != "logprobs":
             self._sent.add(kind)
-            self._send({kind: value})
+            if type(value) is str and not self._odds:  # `json.dumps` would show in the time for a token.
+                _messages.send(f'{{"{kind}": {encode_basestring(value)}}}')
+            else:
+                self._send({kind: value})
         elif self._logprobs is not None:  # A program may have asked for them for its own use.
             self._odds += (odds := _checks.items("value", value))
             self._listed += len(odds)

@@ -306,3 +306,14 @@ return (await ctx.generate(3, 0)).logprobs"""
     session = Session()
     session.apply([exact.wait_for(events.ModelLoaded), *later.events])
     assert session.runs[0].tree.branches[0].reused == computed - 24 + shared
+
+
+def test_another_question_copies_the_start_of_a_page_and_leaves_that_page_whole(exact):
+    ask = "ctx.user('Tell me about {}.')\nreturn len(ctx.tokens), (await ctx.generate(20, 0)).logprobs".format
+    alone = fresh(exact, ask("owls"))
+    first = fresh(exact, ask("cats"))
+    other, again = (exact.do(PRELUDE + ask(animal)) for animal in ("owls", "cats"))
+    assert (other.value, again.value) == (alone.value, first.value)
+    prompt = passes(first)[0][1]
+    assert passes(other)[0] == ("reused", first.value[0] - len(["cats", ".", "<|im_end|>", "\n"]))
+    assert passes(again)[:2] == [("reused", prompt - 1), ("ran", 1)]
