@@ -49,7 +49,7 @@ def short_client(agent: str) -> str:
 
 
 def short_route(route: str) -> str:
-    return one_line(route.removeprefix("/v1/")[:60])
+    return one_line(route.removeprefix("/v1/").replace("chat/completions", "chat")[:60])
 
 
 def caption(request: HttpRequest) -> str:

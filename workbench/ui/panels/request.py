@@ -20,7 +20,8 @@ from workbench.ui.widgets.basic import IconButton, button, column, configure, pl
 from workbench.ui.widgets.reader import Mark, Reader
 
 _MOST_MATCHES, _MOST_MARKED = 5000, 300
-_SIDE_BY_SIDE = 190 * GAP  # A narrower panel shows one pane at a time.
+# A wide panel has three columns, and a tall one has two. A smaller one shows one pane at a time.
+_THREE_COLUMNS, _TWO_COLUMNS, _TWO_ROWS = 250 * GAP, 170 * GAP, 90 * GAP
 
 
 class _Pane(QWidget):
@@ -40,6 +41,13 @@ class _Pane(QWidget):
         QApplication.clipboard().setText(self.reader.text if self.exact is None else self.exact)
 
 
+def _split(*parts: QWidget) -> QSplitter:
+    splitter = QSplitter(childrenCollapsible=False, handleWidth=1)
+    for part in parts:
+        splitter.addWidget(part)
+    return splitter
+
+
 class RequestPanel(Panel):
     title = "Request"
 
@@ -49,6 +57,7 @@ class RequestPanel(Panel):
         self._prompt = Prompt()
         self._read: object = None  # The prompt was read from the run in this state.
         self._marked: object = None
+        self._shape: object = None
         self._matches: list[tuple[_Pane, int, int]] = []
         self._match = -1
         self.miss_button = button("Show", "Go to the token at which the prefix cache failed", self._show_miss)
@@ -56,11 +65,11 @@ class RequestPanel(Panel):
         self.prompt = _Pane(hub, "Prompt", self.miss_button)
         self.panes = self.sent, self.prompt, self.response
         self.tabs = configure(QTabBar(), accessibleName="Part of the request", drawBase=False)
-        splitter = QSplitter(childrenCollapsible=False, handleWidth=1)
+        configure(self.tabs, objectName="even")
         for pane in self.panes:
             self.tabs.addTab(pane.title)
-            splitter.addWidget(pane)
-        splitter.setSizes([_SIDE_BY_SIDE] * len(self.panes))
+        self._results = _split(self.prompt, self.response)
+        self._columns = splitter = _split(self.sent, self._results)
         self.wanted_text, self.found = filter_field("Find", "Find in the request"), plain_label(role="muted")
         self.wanted_text.setMaximumWidth(60 * GAP)
         self.open_button = button("Open as chat", "", lambda: hub.spawn(requests.open_selected()))
@@ -91,7 +100,8 @@ class RequestPanel(Panel):
         self.open_button.setEnabled(request.input is not None)
         self._mark()
         http, place = request.http, request.place and f"answer {request.place}"
-        facts = f"#{run.number} {http.route}", place, http.client, run.user and f"by {run.user}", http.id
+        user = f"by {run.user}" * (run.user not in (None, "anonymous"))
+        facts = f"#{run.number} {http.route}", place, http.client, user, http.id
         self.show_content(one_line(" · ".join(filter(None, facts))))
 
     def step(self, backward: bool = False) -> None:
@@ -122,11 +132,18 @@ class RequestPanel(Panel):
         self._arrange()
 
     def _arrange(self) -> None:
-        wide = self.width() >= _SIDE_BY_SIDE
+        tall = self.width() >= _TWO_COLUMNS and self.height() >= _TWO_ROWS
+        wide = tall or self.width() >= _THREE_COLUMNS
         self.tabs.setVisible(not wide)
+        self._results.setVisible(wide or self.tabs.currentIndex() > 0)
         for index, pane in enumerate(self.panes):
             pane.setVisible(wide or index == self.tabs.currentIndex())
             pane.heading.setVisible(wide)
+        if (wide, tall) != self._shape:
+            self._shape = wide, tall
+            self._results.setOrientation(Qt.Orientation.Vertical if tall else Qt.Orientation.Horizontal)
+            self._results.setSizes([3 * self.width(), (2 if tall else 3) * self.width()])
+            self._columns.setSizes([self.width(), (1 if tall else 2) * self.width()])
 
     def _show_body(self, request: ServedRequest) -> None:
         if self.sent.exact is not request.body:
@@ -142,6 +159,8 @@ class RequestPanel(Panel):
             self._read, self._prompt = state, prompt_of(run)
             self.prompt.reader.show_text(self._prompt.text)
             self.miss_button.setVisible(self._prompt.missed is not None)
+            missed = self._prompt.missed and self._prompt.missed.miss != "new"
+            self.tabs.setTabText(1, self.prompt.title + " · cache miss" * bool(missed))
         none = "No prompt yet." if run.live else "The window has no tokens of this run."
         self.prompt.note.setText(self._prompt.account or none * (not self._prompt.text))
 
@@ -161,11 +180,11 @@ class RequestPanel(Panel):
         self._matches = list(itertools.islice(found, _MOST_MATCHES)) if wanted else []
         self.prompt.marks = [
             (0, prompt.cached, ink(colours.success, 0.13)),
-            (*prompt.miss, ink(colours.error, 0.45)),
+            (*prompt.miss, ink(colours.warning, 0.45)),
         ]
         for pane in self.panes:
             own = [
-                (start, end, ink(colours.warning, 0.4)) for each, start, end in self._matches if each is pane
+                (start, end, ink(colours.accent, 0.3)) for each, start, end in self._matches if each is pane
             ]
             pane.reader.show_marks([*pane.marks, *own[:_MOST_MARKED]])
         self._show_count()

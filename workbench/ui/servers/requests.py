@@ -140,8 +140,8 @@ class Requests(QObject):
         self._hub.touch()
 
     def _follow_endpoint(self) -> None:
-        """A server forgets the breakpoints with the window's session, so the window stops debugging too."""
-        if self._sent[0] and (self._sent[0] != self.base_url or not self._link.connected):
+        """The breakpoints end with the window's session on a server, or when it ceases to listen."""
+        if self._sent[0] not in ("", self.base_url):
             self._sent, self.applied = ("", _OFF), _OFF
             self._set_debugging(False)
 

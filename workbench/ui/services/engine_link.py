@@ -54,10 +54,6 @@ class EngineLink(QObject):
         return self._connection
 
     @property
-    def connected(self) -> bool:
-        return self._connection is not None
-
-    @property
     def admin(self) -> bool:
         """Whether the user may manage the engine's models, name its files and pause it."""
         return not self.target or bool(self.login and self.login.admin)

@@ -62,6 +62,7 @@ class StatusBar(QStatusBar):
             parts.insert(0, f"{state} {link.target.url}{who}")
         url, logins = link.listener.url, ", with logins" * link.listener.locked
         self.listening.setText(url and f"Listening on {url}{logins}")
+        self.listening.setToolTip(url and f"The base URL is {link.listener.base_url}")
         self.refused.setText(counted(session.refused, "refused request"))
         self.refused.setVisible(bool(session.refused))
         parts += ["Debugging incoming requests"] * session.debugs_requests

@@ -123,7 +123,7 @@ QTableView#rows::item:selected {{ background: {selection}; color: {text}; }}
 QTableView#rows QHeaderView {{ background: {base}; }}
 QTabBar::tab {{ background: {window}; color: {muted}; padding: 5px 6px 5px 12px;
     border-top: 2px solid transparent; border-right: 1px solid {border}; }}
-QMainWindow > QTabBar::tab {{ padding: 4px 12px; }}
+QMainWindow > QTabBar::tab, QTabBar#even::tab {{ padding: 4px 12px; }}
 QTabBar::tab:selected {{ background: {base}; color: {text}; border-top-color: {accent}; }}
 QSplitter::handle {{ background: {border}; }}
 QProgressBar {{ border: none; border-radius: 3px; background: {border}; max-height: 6px; }}

@@ -44,7 +44,7 @@ def test_the_window_records_requests_apart_from_its_own_runs_and_prunes_them_who
         host.ask(chat(word))
     host.hub.message_entered.emit(own, "done")
     panel = listed(host)
-    wanted = [f"chat/completions · tester · marker-{word}" for word in ("newest", "middle", "pinned")]
+    wanted = [f"chat · tester · marker-{word}" for word in ("newest", "middle", "pinned")]
     host.wait(lambda: cells(panel.table, "Runs") == wanted and not own.live)
     host.window.quit()
 

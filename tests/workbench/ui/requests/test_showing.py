@@ -38,7 +38,7 @@ def test_a_request_shows_its_body_its_prompt_its_response_and_where_the_cache_fa
 
     row = host.row(run)
     assert row.text(0).startswith(f"#2 {start}other")
-    assert row.data(0, SECOND_LINE) == "chat/completions · tester"
+    assert row.data(0, SECOND_LINE) == "chat · tester"
     sent, prompt, answer = host.open(run)
     assert sent == json.dumps(json.loads(body), indent=2, ensure_ascii=False)
     assert prompt == f"<|im_start|>user\n{start}other{'.' * 20}<|im_end|><|im_start|>assistant\n"
@@ -51,6 +51,7 @@ def test_a_request_shows_its_body_its_prompt_its_response_and_where_the_cache_fa
     )
     assert host.panel.prompt.note.text().startswith(f"{cached} of {usage['prompt_tokens']} tokens came from")
     assert "“o” at position" in host.panel.prompt.note.text()
+    assert host.panel.tabs.tabText(1) == "Prompt · cache miss"
     host.click(host.panel.miss_button)
     assert prompt[host.panel.prompt.reader.textCursor().position() :].startswith("other")
     host.click(host.panel.sent.copy)
