@@ -4,9 +4,12 @@ import pytest
 
 from engine.protocol import commands, events
 from engine.protocol.errors import EngineError
+from tests import tiny_families
 from tests.engine.debug.support import Past
 from tests.inferlets.chatting import HI, IDS, MANUALS_PROGRAM, answered
+from tests.reference import Reference
 from tests.scripted_model import STOP, token
+from tests.support import Engine
 from workbench.client import chat
 from workbench.client.chat import Message, Request
 from workbench.client.programs import read_program
@@ -48,6 +51,23 @@ def test_an_echo_scores_each_token_of_the_prompt_and_computes_each_once(engine, 
     assert_as_transformers(scored + answer.logprobs, prompt + answer.ids, reference, 1)
     assert b"".join(each.piece for each in answer.echo).decode() == reference.tokenizer.decode(prompt)
     assert sum(len(each.tokens) for each in answer.result.of(events.PassSubmitted)) == len(prompt)
+
+
+def test_a_hybrid_that_wants_a_bos_gets_it_before_text_and_not_before_ids():
+    folder, path = tiny_families.saved("lfm2")
+    reference = Reference(folder)
+    text = "One, two, three, four: the quick brown fox. " * 4
+    tokens = reference.encode(text)
+    with Engine(path, kv_type="f32", kv_tokens=1024, threads=1) as engine:
+        for prompt, expected in ((text, tokens), (tokens[1:], tokens[1:])):
+            request = Request(prompt=prompt, settings=GREEDY | {"max_tokens": 1}, logprobs=2, echo=True)
+            answer = answered(engine, request)
+            assert [each.id for each in answer.echo] == expected
+            following = [each.id for each in answer.logprobs]
+            assert_as_transformers(answer.echo[1:] + answer.logprobs, expected + following, reference, 2)
+        model = engine.wait_for(events.ModelLoaded).model.name
+        found = [engine.ask(commands.Tokenize(model, text, add_special)) for add_special in (True, False)]
+    assert found == [tokens, tokens[1:]]
 
 
 @pytest.mark.slow
