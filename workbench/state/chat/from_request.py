@@ -1,5 +1,6 @@
 """Makes a chat of a request that a server's endpoint has answered."""
 
+import copy
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.protocol.values import ModelInfo
-from workbench.client.chat import Request
+from workbench.client.chat import Part, Request
 from workbench.state.chat.reply import Reply
 from workbench.state.chat.setup import Imported, Responder, Setup, Thinking
 from workbench.state.chat.tree import ROOT, Chat, Head, Origin, Turn
@@ -64,6 +65,9 @@ def chat_of(run: RunState, request: Request, program: str) -> Chat:
         last = chat.add(replace(turn, tool_calls=message.tool_calls, tool=calls[0].name if calls else "")).id
     reply = Reply(begun or Turn(parent=last, role="assistant"))
     reply.run, reply.answer = run, run.request.answer
+    if begun and request.only_new:  # A turn's tokens must cover all of it, so this one keeps none.
+        reply.answer = whole = copy.copy(reply.answer)
+        whole.parts, whole.ids = [Part(begun.reasoning, begun.content), *whole.parts], []
     if model:
         own = run.program * bool(program), program
         reply.begin(Origin(model.name, model.digest, request.settings, request.template, run.seed, 0, *own))

@@ -128,9 +128,14 @@ def test_a_request_opens_as_a_chat_that_answers_alike_and_a_completion_opens_in_
         .startswith(prompt)
     )
 
+    _, run = host.ask(chat("", messages=[messages[1], {"role": "assistant", "content": "X"}]))
+    host.hub.select(run)
+    host.command("Server: Open this request as a chat")
+    host.wait(lambda: [each.content for each in host.window.chats.current.path()] == ["Wind?", "XYZ"])
+
     host.command("View: Write layout")
     response, run = host.ask({"prompt": [token("1"), token("X")], "temperature": 0}, "/v1/completions")
-    assert host.row(run).text(0) == "#3 2 token ids"
+    assert host.row(run).text(0) == "#4 2 token ids"
     assert host.open(run)[1:] == ["1X", "YZ"]
     assert response["choices"][0]["text"] == "YZ"
     host.click(host.panel.open_button)
