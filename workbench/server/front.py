@@ -22,7 +22,7 @@ from workbench.server.endpoint.routes import Endpoint
 from workbench.server.gateway import Gateway
 from workbench.server.guard import Guard
 from workbench.server.pages import Pages
-from workbench.server.peer import Closed, Peer, new_socket
+from workbench.server.peer import Closed, Peer, Socket
 from workbench.server.pie.instances import Instances
 from workbench.server.pie.messages import envelope
 from workbench.server.pie.programs import ProgramStore
@@ -144,7 +144,7 @@ class Front:
         return runner.server
 
     async def _upgrade(self, request: web.Request) -> web.StreamResponse:
-        await (upgraded := new_socket()).prepare(request)
+        await (upgraded := Socket()).prepare(request)
         peer = Peer(upgraded, Connection.of(request), request[CONNECTION], self._gateway.limits)
         self.peers.add(peer)
         # A lost connection cancels this handler, but the session must still take what has arrived.

@@ -4,8 +4,9 @@ import asyncio
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
-from aiohttp import WSCloseCode, WSMsgType, web
+from aiohttp import WebSocketError, WSCloseCode, WSMsgType, web
 
 from workbench.server import log
 from workbench.server.connections import Connection
@@ -22,17 +23,18 @@ class Closed(Exception):
     """The connection has ended, and all its messages have been received."""
 
 
-def new_socket() -> web.WebSocketResponse:
-    # aiohttp refuses a message of exactly its limit.
-    return web.WebSocketResponse(
-        timeout=_ANSWER_SECONDS, autoclose=False, autoping=False, compress=False, max_msg_size=MAX_FRAME + 1
-    )
+class Socket(web.WebSocketResponse):
+    def __init__(self) -> None:
+        # aiohttp refuses a message of exactly its limit.
+        super().__init__(autoclose=False, autoping=False, compress=False, max_msg_size=MAX_FRAME + 1)
+
+    async def close(self, **_: object) -> bool:
+        """`Peer` closes. aiohttp would hang up on a client that is still sending, which then misses the reason."""
+        return False
 
 
 class Peer:
-    def __init__(
-        self, socket: web.WebSocketResponse, connection: Connection, number: int, limits: Limits
-    ) -> None:
+    def __init__(self, socket: Socket, connection: Connection, number: int, limits: Limits) -> None:
         self.number = number
         self.identity: Identity | None = None
         self.waiting = 0  # This counts the bytes that have yet to be sent.
@@ -116,26 +118,34 @@ class Peer:
         return True
 
     async def _read(self) -> None:
-        """Reads a little ahead, so that pings are answered while the session is busy."""
         try:
-            while True:
-                kind, data, _ = await self._socket.receive()
-                if kind in (WSMsgType.BINARY, WSMsgType.TEXT):
-                    if not self._closing:
-                        self._inbox.put_nowait(data)
-                        await self._room.acquire()
-                elif kind is WSMsgType.PING:
-                    self._control(WSMsgType.PONG, data)
-                elif kind is WSMsgType.PONG:
-                    self._pong.set()
-                else:
-                    if kind is WSMsgType.CLOSE:
-                        self.said_goodbye = data == WSCloseCode.OK
-                        self._say_goodbye(data or WSCloseCode.OK)
-                    return
+            kind, data = await self._read_messages()
         finally:
             self._inbox.put_nowait(None)
-            self._hang_up()
+        if kind is WSMsgType.CLOSE:
+            self.said_goodbye = data == WSCloseCode.OK
+            self._say_goodbye(data or WSCloseCode.OK)
+        elif isinstance(data, WebSocketError):
+            self._say_goodbye(data.code, str(data))
+            if (wire := self._connection.transport) and wire.can_write_eof():
+                with suppress(OSError):
+                    wire.write_eof()
+            await asyncio.sleep(_ANSWER_SECONDS)  # What the client sends meanwhile is discarded.
+        self._hang_up()
+
+    async def _read_messages(self) -> tuple[WSMsgType, Any]:
+        """Reads a little ahead, so that pings are answered while the session is busy. Returns what ends that."""
+        while True:
+            kind, data, _ = await self._socket.receive()
+            if kind is WSMsgType.PING:
+                self._control(WSMsgType.PONG, data)
+            elif kind is WSMsgType.PONG:
+                self._pong.set()
+            elif kind not in (WSMsgType.BINARY, WSMsgType.TEXT):
+                return kind, data
+            elif not self._closing:
+                self._inbox.put_nowait(data)
+                await self._room.acquire()
 
     async def _write(self) -> None:
         try:

@@ -413,7 +413,8 @@ def test_a_websocket_takes_a_message_of_the_limit_and_names_the_reason_for_its_e
         bare.socket.send(bytes(MAX_FRAME))
         assert [each["type"] for each in bare.answers()] == ["server_event"]
         assert bare.socket.ping().wait(PATIENCE)
-        bare.socket.socket.sendall(b"\x82\xff" + (MAX_FRAME + 1).to_bytes(8) + bytes(4))
+        with contextlib.suppress(ConnectionClosed):
+            bare.socket.send(bytes(MAX_FRAME + 1))
         with pytest.raises(ConnectionClosed, match="received 1009"):
             bare.receive()
         serve()
