@@ -33,7 +33,7 @@ class _Output(Struct):
     format: _Format | None = None
 
 
-class Body(Sampling, kw_only=True):
+class Body(Sampling, Struct, kw_only=True):
     messages: list[Turn]
     system: Content = ""
     max_tokens: Count | None = None

@@ -35,7 +35,7 @@ class _Text(Struct):
     format: _Format = field(default_factory=lambda: _Format("text"))
 
 
-class Body(Sampling, kw_only=True):
+class Body(Sampling, Struct, kw_only=True):
     input: str | list[dict[str, Any]] = []
     instructions: str | None = None
     max_output_tokens: Count | None = None
