@@ -43,8 +43,9 @@ async def main():
 
 
 @contextmanager
-def _server(model: Path, threads: int) -> Iterator[str]:
-    options = ["--model", str(model), "--threads", str(threads), "--port", "0"]
+def served(model: Path, threads: int, *flags: str) -> Iterator[str]:
+    """Runs `serve`, and gives its ws:// URL."""
+    options = ["--model", str(model), "--threads", str(threads), "--port", "0", *flags]
     command = [sys.executable, "-P", "-m", "workbench", "serve", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
         try:
@@ -108,7 +109,7 @@ async def _echoed(url: str) -> int:
 
 def measure(product: Product, model: Path, rounds: int | None, tokens: int) -> bool:
     rounds = rounds or 4
-    with _server(model, product.model.threads) as url:
+    with served(model, product.model.threads) as url:
         pairs = [pair for _ in range(rounds) for pair in asyncio.run(_round(product, url, tokens))]
         started = time.perf_counter()
         echoed, seconds = asyncio.run(_echoed(url)), time.perf_counter() - started

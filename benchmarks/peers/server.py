@@ -23,6 +23,7 @@ class Server:
         self._process = subprocess.Popen(
             [built_server(), "-m", model, "--log-disable", *options.split()], stderr=subprocess.DEVNULL
         )
+        self.base_url = f"http://127.0.0.1:{port}/v1"
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
         deadline = time.monotonic() + _START_SECONDS
         while not self._is_ready():
