@@ -1,6 +1,7 @@
 """Decodes a request's body into a Struct. A wrong body raises an ApiError that names the field."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ _PLACE = re.compile(r"(?P<problem>.*?)(?: - at (?:`key` in )?`\$(?P<path>[^`]*)`
 _MISSING = re.compile(r"Object missing required field `(.*)`")
 _NOT_FINITE = re.compile(rb"-?(?:NaN|Infinity)")
 _ENDS_IN_HALF = re.compile(rb'\\ud[89ab]..[^\\]*"', re.IGNORECASE)  # msgspec calls such a body truncated.
+_described: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _SHOWN = 200  # An error repeats at most so many characters of the client's own text.
 
 
@@ -64,11 +66,6 @@ def _flaw(data: bytes, error: Exception) -> str:
     if "surrogate" in str(error) or _ENDS_IN_HALF.search(data[-16:]):
         return f"a string has a lone surrogate, which is half of a character {at[0] if at else ''}".strip()
     return str(error).removeprefix("JSON is malformed: ")[:_SHOWN].lower()
-
-
-@cache
-def _described(kind: Any) -> inspect.Type:
-    return inspect.type_info(kind)
 
 
 def _without_nulls(value: Any, kind: inspect.Type) -> Any:

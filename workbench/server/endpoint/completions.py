@@ -43,7 +43,7 @@ class _Text:
 
     def more(self, answer: Answer, text: str, tokens: list[Logprob]) -> dict[str, Any]:
         """The first piece begins with the prompt, if that was asked for."""
-        prompt, echo, offsets = "", [], []
+        prompt, echo, offsets = "", list[Logprob](), list[int]()
         if self._owes_echo:
             self._owes_echo, echo = False, answer.echo
             prompt, offsets = self._echo(echo)

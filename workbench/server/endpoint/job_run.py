@@ -10,6 +10,7 @@ from workbench.client.chat import Answer, Part, Request
 from workbench.client.environment import RunEnvironment
 from workbench.client.router import Follower
 from workbench.server.backlog import ServedRun
+from workbench.server.endpoint.bodies import wrong
 from workbench.server.endpoint.errors import ApiError, engine_lost, too_long
 from workbench.server.gateway import Gateway
 
@@ -101,7 +102,8 @@ class JobRun(Follower):
             field = self._owner.api_name(refusal.field)
             if refusal.too_long:
                 return too_long(refusal.context_length, refusal.prompt_tokens, field)
-            return ApiError(400, f"`{field}` is wrong: {problem}" if field else problem, field)
+            reason = refusal.message.removesuffix(".")
+            return wrong(field, f"is refused: {reason}") if field else ApiError(400, refusal.message)
         if failure and failure.kind == "limit" and "pages" in problem:
             return ApiError(
                 503, f"The server has no room for this request now. {problem}", code="out_of_pages"

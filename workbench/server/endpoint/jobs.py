@@ -12,6 +12,7 @@ from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import MAX_SEED, HttpRequest
 from workbench.client.chat import Part, Request
 from workbench.client.router import Router
+from workbench.server import log
 from workbench.server.endpoint.call import Call
 from workbench.server.endpoint.errors import ApiError, engine_lost, too_long
 from workbench.server.endpoint.exchange import Exchange, Job
@@ -120,6 +121,9 @@ class Jobs:
         except EngineError as error:
             lost = isinstance(error, EngineDied) or self.call.models.trouble()
             self.fail(engine_lost(str(error)) if lost else ApiError(500, str(error), code="program_failed"))
+        except Exception:  # The client would otherwise wait for ever.
+            log.exception("Request %d has failed.", self.call.connection)
+            self.fail(ApiError(500, "The server has failed. Its log has the details."))
         finally:
             self._workers -= 1
 

@@ -11,12 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from engine.protocol import commands, events
 from engine.protocol.values import ModelOptions
 from tests import scripted_model
 from tests.support import PATIENCE, in_main, wait_until
 from tests.workbench.server.support import Hosted, Server
+from workbench.client.environment import RunEnvironment, answer_calls
 from workbench.server.endpoint.jobs import Jobs
 from workbench.server.limits import Limits
 
@@ -24,7 +26,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 WAITS = "await asyncio.sleep(1000)"
 BEGINS = f"request.send('content', 'So'); {WAITS}"
 REQUESTS = weakref.WeakSet()  # The server still has these in memory.
-LIMITS = Limits(runs=6, silence=0.1)
+LIMITS = Limits(outgoing=128 << 20, runs=6, silence=0.1)
 either = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
@@ -107,6 +109,18 @@ def test_a_program_is_a_model_and_is_read_again_with_its_modules(client, own):
         own.with_name("words.py").write_text(f"WORD = {version!r}")
         write(own, f"import words\nrequest.send('content', words.WORD + ' {version}')\nreturn {{}}")
         assert ask(client, "own") == ask(client, "own", stream=True) == f"{version} {version}"
+
+
+def test_no_other_run_can_read_the_modules_beside_a_program(host, own, monkeypatch):
+    for name in ("words", "secret"):
+        own.with_name(f"{name}.py").write_text("")
+    write(own, f"import words; {BEGINS}")
+    with sent(host, model="own"):
+        (wanted,) = seen(host, events.ModuleWanted)
+        seen(host, events.MessageSent)
+        monkeypatch.setattr(RunEnvironment, "answer", (asked := []).append)
+        answer_calls([replace(wanted, name="secret")], print)  # A window does this for all its engine's runs.
+    assert asked == []
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -222,6 +236,12 @@ def test_a_slow_reader_holds_its_run(host, own):
         assert seen(host, events.RunBlocked)[0].on == "reader"
         assert host.ask(commands.ReadStatus()).runs
         assert connection.getresponse().read().count(b"x" * 100_000) == 600
+
+
+def test_an_answer_past_its_users_share_of_the_memory_is_stopped(client, own):
+    write(own, "while True:\n    request.send('content', 'x' * 1_000_000); await asyncio.sleep(0)")
+    with pytest.raises(openai.InternalServerError, match="no room for more answers"):
+        ask(client, "own")
 
 
 def test_a_user_past_their_share_gets_a_429_but_many_choices_take_turns(host, client, own):

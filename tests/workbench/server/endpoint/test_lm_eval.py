@@ -25,13 +25,14 @@ QUESTIONS = [
 EVALUATE = """
 import json, site, sys
 site.addsitedir(sys.argv[1])
-import datasets, lm_eval
+import datasets, lm_eval, pyarrow
 
 kind, arguments, questions = json.load(sys.stdin)
 rows = [dict(zip(("question", "choices", "answer"), each)) for each in questions]
+quiz = datasets.Dataset(pyarrow.Table.from_pylist(rows), fingerprint="quiz")
 task = {
     "task": "quiz",
-    "custom_dataset": lambda **_: datasets.DatasetDict(test=datasets.Dataset.from_list(rows)),
+    "custom_dataset": lambda **_: datasets.DatasetDict(test=quiz),
     "test_split": "test",
     "output_type": "multiple_choice",
     "doc_to_text": "Question: {{question}}\\nAnswer:",
@@ -86,4 +87,3 @@ def test_local_completions_gives_the_scores_of_the_hf_back_end(packages, exact_g
     assert [value for value, _ in answers] == pytest.approx([value for value, _ in expected], abs=1e-3)
     assert [greedy for _, greedy in answers] == [greedy for _, greedy in expected]
     assert scores == expected_scores
-    print(scores, max(abs(a[0] - b[0]) for a, b in zip(answers, expected, strict=True)))
