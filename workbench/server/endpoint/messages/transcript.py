@@ -138,7 +138,7 @@ class Transcript:
 def _blocks(content: Content, kinds: Mapping[str, type[Struct]], field: str) -> Iterator[tuple[str, Any]]:
     """Yields each block with its place in the body."""
     if isinstance(content, str) or not content:
-        yield field, _Text(content or "")
+        yield field, _Text(content if isinstance(content, str) else "")
         return
     for index, block in enumerate(content):
         place, kind = f"{field}[{index}]", block.get("type")
