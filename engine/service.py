@@ -23,6 +23,7 @@ from engine.protocol.examination import Recipe
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import ModelInfo, Sender, Status
 from engine.runtime import tokenizing
+from engine.runtime.contexts.read_ahead import ReadAhead
 from engine.runtime.runs.client_actions import ClientActions
 from engine.runtime.runs.manager import RunManager
 from engine.runtime.serving.loading import load_backend
@@ -41,6 +42,7 @@ class Service:
         self._engine = EngineState(journal, Programs(FOR_RUNNER, FOR_COMPONENTS, self._job))
         self._models = self._engine.models
         self._runs = RunManager(self._engine)
+        self._runs.on_finish = ReadAhead().follow
         self._interventions = ClientActions(self._engine)
         self._debug = DebugCommands(self._runs, FOR_RUNNER, FOR_COMPONENTS)
         connection.on_behind = self._runs.hold_all

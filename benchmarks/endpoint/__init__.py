@@ -25,6 +25,7 @@ SAMPLING = {
     "min_p": 0.05,
 }  # These are llama-server's defaults.
 _STREAMED, _ANSWER, _STORM = 128, 96, 200
+_PAUSE_SECONDS = 1  # The user reads an answer and types for at least this long.
 _EQUAL = "-fa on -ctk f16 -ctv f16 --no-cache-idle-slots"
 
 
@@ -33,8 +34,10 @@ def streams(base_url: str, number: int) -> Lap:
 
     async def ask(client: Client) -> Lap:
         started, numbers = time.perf_counter(), range(number * CLIENTS, (number + 1) * CLIENTS)
-        chat = partial(client.chat, most_pieces=None, max_tokens=_STREAMED, **SAMPLING)
-        replies = await asyncio.gather(*(chat(prompts.question(each), seed=each) for each in numbers))
+        settings = {"max_tokens": _STREAMED, **SAMPLING}
+        replies = await asyncio.gather(
+            *(client.chat(prompts.question(each), None, seed=each, **settings) for each in numbers)
+        )
         tokens = sum(reply.usage["completion_tokens"] for reply in replies)
         return Lap(
             (time.perf_counter() - started) / tokens, sum(reply.usage["prompt_tokens"] for reply in replies)
@@ -70,7 +73,7 @@ def _tenth_turn(ours: Talker, theirs: Talker, rounds: int) -> Iterator[Standing]
     def lap(talker: Talker, number: int) -> Lap:
         for each in (ours, theirs):  # The two timed turns then come close together.
             each.lead_up(number)
-        time.sleep(racing.SETTLE_SECONDS)
+        time.sleep(_PAUSE_SECONDS)
         talker.last_turns.append(reply := talker.say(_ANSWER))
         return Lap(reply.first_seconds)
 

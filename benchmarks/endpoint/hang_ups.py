@@ -44,7 +44,9 @@ def storm(url: str, count: int, tokens: int, sentences: int, **settings: object)
 
     async def visit(client: Client, number: int) -> Reply | None:
         if number % 3:
-            return await client.chat(prompts.question(number), max_tokens=tokens, seed=number, **settings)
+            return await client.chat(
+                prompts.question(number), None, max_tokens=tokens, seed=number, **settings
+            )
         if number % 2:
             await client.chat(prompts.question(number), 2, max_tokens=20 * tokens, seed=number, **settings)
         else:

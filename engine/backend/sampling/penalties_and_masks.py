@@ -24,7 +24,8 @@ class Rules(Struct, frozen=True):
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     grammar: tuple[Kind, str] | None = None
-    calls: str | None = None  # The text may follow this grammar of tool calls in place of `grammar`.
+    # The text may follow this grammar of tool calls in place of `grammar`. Alone, it holds once a call begins.
+    calls: str | None = None
     dry: Dry | None = None
     dry_breakers: _Breakers = []
 
@@ -38,6 +39,8 @@ class Rules(Struct, frozen=True):
     def constraint(self) -> str | None:
         if self.grammar:
             return self.grammar[0]
+        if self.calls:
+            return "grammar"
         return "mask" if self.banned or self.allowed is not None else None
 
 

@@ -20,6 +20,7 @@ from engine.scheduler.work import Floats
 Ids = NDArray[np.intp]
 
 _GROUPS = 1024
+_LEADERS = 2 * RECORDED  # So many of the likeliest are sorted at once, which serves a usual top-k too.
 _LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"
 _LOWEST = float(np.finfo(np.float32).min)
@@ -36,6 +37,7 @@ class Softmax:
     peak: float  # This was the largest logit before the shift.
     top: Ids
     distribution: Distribution
+    _leaders: Ids
     _floors: Floats | None
     _log_total: float
     _weights: Floats
@@ -48,7 +50,8 @@ class Softmax:
             return row
         self = cls()
         self._floors = floors = _floors(row)
-        self.top = top = _top(row, top_k, floors)
+        self._leaders = _top(row, max(top_k, _LEADERS), floors)
+        self.top = top = self._leaders[:top_k]
         self.peak = peak = float(row[top[0]]) if len(top) else math.nan
         if not math.isfinite(peak):
             raise ArithmeticError(_NOT_NUMBERS)
@@ -88,7 +91,7 @@ class Softmax:
         return weights
 
     def best(self, k: int) -> Ids:
-        return self.top[:k] if k <= len(self.top) else _top(self.logits, k, self._floors)
+        return self._leaders[:k] if k <= len(self._leaders) else _top(self.logits, k, self._floors)
 
     def logprob(self, token: int) -> float:
         return self.logits.item(token) - self._log_total
@@ -142,7 +145,8 @@ class Surveyor:
                 return [None] * count
             floors -= peaks
             shifted = torch.sub(source, torch.from_numpy(peaks), out=logits).numpy()
-            tops = [_top(row, RECORDED, own) for row, own in zip(shifted, floors, strict=True)]
+            leaders = [_top(row, _LEADERS, own) for row, own in zip(shifted, floors, strict=True)]
+            tops = [each[:RECORDED] for each in leaders]
             scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
             work = weights if self.device.type == "cpu" else torch.empty_like(scores)
             leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).tolist()
@@ -160,7 +164,7 @@ class Surveyor:
             one = Softmax()
             one.logits, one.top, one._weights, one._floors = shifted[index], tops[index], own, floors[index]
             one._temperature, one._total = temperatures[index] if drawn else math.nan, masses[index]
-            one.peak = peaks.item(index)
+            one.peak, one._leaders = peaks.item(index), leaders[index]
             one._describe(leading[index], totals[index], means[index])
             found.append(None if math.isnan(means[index]) else one)
         return found
@@ -194,5 +198,5 @@ def _top(logits: Floats, k: int, floors: Floats | None) -> Ids:
     if floor == -math.inf and len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
         candidates = np.concatenate([candidates, (logits == floor).nonzero()[0][:k]])
     # NumPy vectorises only the sort that is not stable.
-    order = (-logits[candidates]).argsort(kind="stable" if k <= RECORDED else None)
+    order = (-logits[candidates]).argsort(kind="stable" if k <= _LEADERS else None)
     return candidates[order[:k]]

@@ -22,7 +22,7 @@ from engine.runtime.contexts.paged_tokens import Computed
 from engine.runtime.contexts.sequence import Sequence, check_length
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.run_events import Caller
-from engine.runtime.runs.run import Run
+from engine.runtime.runs.run import Answered, Run
 from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import LogitRow
 
@@ -37,7 +37,7 @@ class _Earlier(NamedTuple):
     earlier: "_Earlier | None"
 
 
-class _State(NamedTuple):
+class State(NamedTuple):
     """What a fork or an import starts from."""
 
     conversation: Conversation
@@ -56,7 +56,7 @@ class Reading(NamedTuple):
 
 
 class Context(Sequence):
-    def __init__(self, run: Run, model: ServedModel, state: _State) -> None:
+    def __init__(self, run: Run, model: ServedModel, state: State) -> None:
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # It holds the rules of the current generation.
         self.reading: Reading | None = None
@@ -79,11 +79,11 @@ class Context(Sequence):
         if tools and not (backend.template.takes_tools or backend.turns.is_plain):
             text = f"The chat template of {model.name} ignores tools, so the model will not see them."
             run.events.warn_once(f"tools on {model.name}", text)
-        return cls._opened(run, model, _State(conversation), caller)
+        return cls._opened(run, model, State(conversation), caller)
 
     @classmethod
     def from_export(cls, run: Run, model: ServedModel, name: str, caller: Caller) -> "Context":
-        if not isinstance(state := model.pool.exported(run.space, name).state, _State):
+        if not isinstance(state := model.pool.exported(run.space, name).state, State):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
         if (computed := state.computed) and not model.pool.is_unchanged(computed.pages.tolist(), state.clock):
             state = state._replace(
@@ -101,7 +101,7 @@ class Context(Sequence):
         return context
 
     @classmethod
-    def _opened(cls, run: Run, model: ServedModel, state: _State, caller: Caller) -> "Context":
+    def _opened(cls, run: Run, model: ServedModel, state: State, caller: Caller) -> "Context":
         _check_room(run)
         context = cls(run, model, state)
         opened = events.ContextOpened(context.id, model.name, None, 0, caller.site, context.handle)
@@ -115,6 +115,12 @@ class Context(Sequence):
     @property
     def awaits_answer(self) -> bool:
         return self._conversation.awaits_answer
+
+    @property
+    def _transcript(self) -> ChatTokens:
+        picked, hidden_end = self._picked[:], self.hidden_end
+        picked[:hidden_end] = b"\1" * hidden_end  # Hidden text would be visible again if it were retokenized.
+        return ChatTokens(self.tokens[:], picked)
 
     @property
     def _is_answering(self) -> bool:
@@ -145,6 +151,8 @@ class Context(Sequence):
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # The function refers back to the context, which makes a cycle.
         self._offer_end()
+        if self.run.answers_request and self.plain and self._is_answering:
+            self.run.answered = Answered(self.model, self._conversation, self._transcript)
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())
 
@@ -214,20 +222,18 @@ class Context(Sequence):
     def _check(self, message: Message) -> None:
         check_text(message.content)
         check_text(message.reasoning, "reasoning")
+        check_text(message.name, "name")
         self.model.backend.check_tokens(list(message.ids))
 
-    def _state(self, computed: Computed) -> _State:
-        return _State(self._conversation, computed, bytes(self._picked), self._earlier, self.model.pool.clock)
+    def _state(self, computed: Computed) -> State:
+        return State(self._conversation, computed, bytes(self._picked), self._earlier, self.model.pool.clock)
 
     async def _converse(
         self, caller: Caller, step: Callable[..., tuple[Conversation, TokenEdit]], *arguments: object
     ) -> TokenEdit:
-        picked, hidden_end = self._picked[:], self.hidden_end
-        picked[:hidden_end] = b"\1" * hidden_end  # Hidden text would be visible again if it were retokenized.
-        transcript = ChatTokens(self.tokens[:], picked)
-        conversation, edit = await asyncio.to_thread(step, self._conversation, transcript, *arguments)
+        conversation, edit = await asyncio.to_thread(step, self._conversation, self._transcript, *arguments)
         check_length(edit.length)
-        if edit.keep < hidden_end:
+        if edit.keep < self.hidden_end:
             raise ChatError("the model's chat template rewrites earlier text, of which some is hidden")
         # The rendered text is left out, since keeping each version would take quadratic memory.
         self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)

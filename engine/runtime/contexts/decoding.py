@@ -15,13 +15,14 @@ from msgspec import structs
 
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
 from engine.backend.sampling.settings import draws_among_few
-from engine.backend.text.grammar import Impasse, TextOrCalls
+from engine.backend.text.grammar import Impasse, Matcher, TextOrCalls
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import MID_TEXT
 from engine.protocol import events
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import RECORDED, Choice, Distribution, Sampler, check_text
 from engine.resources.pool import Exhausted
+from engine.runtime.contexts import turns
 from engine.runtime.contexts.context import Context
 from engine.runtime.contexts.sequence import check_length
 from engine.runtime.contexts.visibility import Trial
@@ -133,7 +134,7 @@ async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
     if not rules.repetition_penalty > 0:
         raise ValueError("repetition_penalty must be above 0")
     check_text(rules.grammar[1] if rules.grammar else "")
-    matcher = None
+    matcher: Matcher | None = None
     if rules.grammar:
         lead = backend.tokenizer.decode(healed)
         spaced = backend.tokenizer.decode(await context.tokenize_next("a")).endswith(" a")
@@ -146,6 +147,8 @@ async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
             )
     elif healed:
         rules = _healing(rules, await asyncio.to_thread(backend.healer.candidates, healed))
+    if rules.calls and not rules.grammar:
+        matcher = await turns.watch(context, rules.calls)
     create = partial(Shaper, rules, backend.tokenizer.pieces, context.tokens[:], matcher)
     context.shaper = await asyncio.to_thread(create) if rules.dry else create()
 

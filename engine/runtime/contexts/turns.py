@@ -12,11 +12,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 
-from engine.backend.text.grammar import Kind
+from engine.backend.text.grammar import GrammarMatcher, Kind
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import unguarded
 from engine.backend.text.turns import Part
 from engine.backend.text.turns.reader import TurnReader
+from engine.backend.text.turns.schemas import strict_names
+from engine.backend.text.turns.watch import CallWatch
 from engine.protocol.values import RECORDED, check_text
 from engine.runtime.contexts.context import Context, Reading
 
@@ -55,7 +57,7 @@ class Plan(Struct, omit_defaults=True):
     verbatim: bool = False  # The constrained text is all content, whatever it looks like.
     room: int = 0  # So many more tokens fit both the trained context and the pool.
     grammar: str | None = None  # It enforces the tool choice.
-    calls: str | None = None  # The model may follow this grammar in place of the constraint.
+    calls: str | None = None  # The model may follow this grammar in place of the constraint, or of free text.
     thinking: Thinking | None = None  # It is set if the thinking needs a stage of its own.
     lead: str = ""  # If the model does not think, this must come before the constrained text.
     healed: int = 0  # So many tokens at the end are to be drawn again.
@@ -73,8 +75,10 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
         resumes = earlier is not None and earlier.awaits_generation and earlier.position == length
         reader = earlier.reader if earlier and resumes else _reader(context, start, length)
         plan.parsed, context.reading = True, Reading(reader, length)
-    if wishes is None:
+    is_strict = start is not None and bool(strict_names(tools))
+    if wishes is None and not is_strict:
         return plan
+    wishes = wishes or Wishes()
     check_text(wishes.constraint[1] if wishes.constraint else "")
     if wishes.tool_choice == "required" and (start is None or not tools):
         raise ValueError("tool_choice needs a Context(tools=...) in which the assistant's turn is next")
@@ -98,6 +102,8 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
             _plan_thinking(plan, wishes, backend, before.prefix, bool(tools), has_begun=length > start)
 
         await asyncio.to_thread(plan_turn)
+    if is_strict and not wishes.constraint and wishes.tool_choice in ("", "auto"):
+        plan.calls = await asyncio.to_thread(backend.turns.strict_grammar, tools, not wishes.one_call)
     if wishes.tool_choice == "none" and context.reading:
         context.reading.reader.tools = None  # A call without a marker counts only if it names a tool.
     if wishes.tool_choice == "required" and not plan.thinking:
@@ -105,6 +111,21 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
         reader = TurnReader(backend.turns, backend.tokenizer, tools, [])
         reader.repeated, context.reading = plan.healed_bytes, Reading(reader, length - plan.healed)
     return plan
+
+
+async def watch(context: Context, grammar: str) -> CallWatch:
+    """Returns a matcher that leaves the open answer free until it begins a call, which must fit `grammar`."""
+    if (start := _answer_start(context)) is None:
+        raise ValueError("no assistant's turn is open, so no call can begin")
+    check_text(grammar)
+    backend, reader, begun = context.model.backend, _reader(context, start, start), context.tokens[start:]
+
+    def create() -> CallWatch:
+        calls = backend.grammars.matcher("grammar", grammar)
+        assert isinstance(calls, GrammarMatcher)
+        return CallWatch(backend.turns, backend.tokenizer, calls, reader, begun)
+
+    return await asyncio.to_thread(create)
 
 
 async def read(context: Context, end: int, ends: bool) -> list[Part]:

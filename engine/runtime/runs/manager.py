@@ -55,6 +55,7 @@ class RunManager:
         self.pause = EnginePause(engine.journal, lambda: any(each.busy for each in models), self._apply_pause)
         self.fibers = Fibers(lambda: any(model.busy and model.backend.takes_all_cores for model in models))
         self.on_child: Callable[[Run], None] = lambda _: None  # It is called before the child starts.
+        self.on_finish: Callable[[Run], None] = lambda _: None  # It is called after a run has ended well.
         self._shortages = Shortages(self.live, engine.models, self.fail)
         self._client_behind = False
         self._restless = 0  # This run does not wait for its results, so batches no longer wait for it.
@@ -127,6 +128,7 @@ class RunManager:
     ) -> None:
         program, parent = run.program, run.parent.id if run.parent else None
         entry, arguments = run.entry[0] if run.entry else "main", run.arguments or []
+        run.answers_request = request is not None
         self.instantiate(run)
         started = RunStarted(run.name, program.source, arguments, run.seed, program.info, parent, entry)
         started.debugged, started.origin = run.events.debugger is not None, origin
@@ -230,6 +232,8 @@ class RunManager:
             return
         failure = failure_of(run, fiber)
         self._end(run.id, "failed" if failure else "finished", failure)
+        if not failure:
+            self.on_finish(run)
 
     def _end(self, number: int, status: Status, failure: Failure | None, hung_up: bool = False) -> None:
         fiber = (run := self.live.pop(number)).fiber

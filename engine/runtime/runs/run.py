@@ -7,11 +7,13 @@ import random
 import uuid
 from collections.abc import Callable
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.backend.text.chat import Conversation
+from engine.backend.text.edits import ChatTokens
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import Failure, Sender, Signature, Site
 from engine.resources.memory_allowance import Allowance
@@ -22,6 +24,7 @@ from engine.runtime.runs.launcher_calls import LauncherCalls
 from engine.runtime.runs.mail import RunMail
 from engine.runtime.runs.resource_use import RunResources
 from engine.runtime.runs.tickets import Tickets
+from engine.runtime.serving.served_model import ServedModel
 from engine.runtime.shared.engine_state import EngineState
 from engine.runtime.shared.programs import LinkedProgram
 from engine.runtime.shared.topics import Subscriber
@@ -45,6 +48,14 @@ class FinalReport(Struct):
     signature: Signature | None = None
     failure: Failure | None = None
     files: list[str] = []
+
+
+class Answered(NamedTuple):
+    """A context as it was closed, with its answer still open."""
+
+    model: ServedModel
+    chat: Conversation
+    transcript: ChatTokens
 
 
 class Manager(Protocol):
@@ -81,6 +92,8 @@ class Run:
         self.entry: tuple[str, str] | None = None  # A child starts with this function and JSON arguments.
         self.ticket = 0  # The parent waits for this ticket.
         self.child_input = True  # The client may send messages to the runs under this one.
+        self.answers_request = False  # A server's endpoint has launched it.
+        self.answered: Answered | None = None  # For such a run, this is the answer that it closed last.
         self.held = False  # A server has said that the owner is behind with this run's results.
 
         self.fiber: Fiber | None = None

@@ -182,7 +182,7 @@ class ServedModel:
         self._journal.emit(PrefixesForgotten(self.name, pages, cause=cause))
 
     def submit(self, work: Work | Readout) -> None:
-        if type(work) is Task:
+        if type(work) is Task and work.owner:  # Run 0 emits nothing.
             self._announce(work)
         elif self.backend.original_length and type(work) is Pass:
             work.choose_factors(self.backend.original_length)
