@@ -21,6 +21,7 @@ from workbench.recordings.requests import KEPT_REQUESTS
 from workbench.remote import secret_files
 from workbench.remote.addresses import Address
 from workbench.server import log, users
+from workbench.server.endpoint.programs import check_programs
 from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
@@ -77,6 +78,8 @@ async def _serve(
     async def work() -> None:
         await front.bind()
         await supervisor.start()
+        await check_programs(gateway, programs)
+        await supervisor.load_models()
         printer.close()
         await front.open()
         print(

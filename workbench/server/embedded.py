@@ -11,6 +11,7 @@ from engine.protocol.commands import DebugRequests
 from engine.protocol.events import Event
 from workbench.client.threads import Handoff
 from workbench.remote.addresses import Address
+from workbench.server.endpoint.programs import check_programs
 from workbench.server.front import Front
 from workbench.server.gateway import Gateway
 from workbench.server.limits import Limits
@@ -28,6 +29,7 @@ class Embedded:
         self._loop = asyncio.SelectorEventLoop()  # Under qasync, the default loop would be Qt's.
         self._handoff = Handoff(self._loop)
         self._gateway = Gateway(limits or Limits())
+        self._programs = programs or {}
         self.front = Front(self._gateway, address, programs)
         self._gateway.onlookers.attend(*_HOST)
         self._thread = threading.Thread(target=self._work, name="server", daemon=True)
@@ -38,6 +40,8 @@ class Embedded:
 
         async def open_front() -> str:
             await self.front.bind()
+            if self._gateway.client:
+                await check_programs(self._gateway, self._programs)
             await self.front.open()
             return self.front.url
 

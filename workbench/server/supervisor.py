@@ -45,10 +45,12 @@ class Supervisor:
         gateway.manage_models = self._manage
 
     async def start(self) -> None:
-        """Starts the engine, and returns once the models are loaded."""
+        """Starts the engine, without its models."""
         await self._relay.open()
         self._watcher = asyncio.create_task(self._watch_workers())
         self._start_engine()
+
+    async def load_models(self) -> None:
         for load in self._loads:
             await self._manage(load, None)
 

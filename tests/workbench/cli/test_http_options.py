@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from urllib.request import ProxyHandler, Request, build_opener
@@ -84,6 +85,22 @@ def test_serve_tells_its_base_urls_lists_the_programs_and_ends_open_requests_on_
             assert b"The server is shutting down." in stream.read()
         assert server.process.wait(PATIENCE) == 0
         assert "My own words" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("type Newer = int\nasync def main(:\n    pass", "mine.py, line 2: SyntaxError"),
+        ("async def main(topic: str): ...", "mine.py: a chat program gets no arguments, but .*--topic"),
+    ],
+    ids=["syntax", "arguments"],
+)
+def test_serve_refuses_a_program_that_cannot_start_before_it_loads_a_model(home, source, reason):
+    (program := home / "mine.py").write_text(source)
+    command = [*COMMAND, "serve", "--port=0", f"--model={home / 'absent.gguf'}", f"--program=mine={program}"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode != 0
+    assert re.search(f"Cannot use the program mine: .*{reason}", result.stderr), result.stderr
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def ask(client, model="any", stream=False, **options):
 
 @pytest.fixture(scope="module")
 def own(tmp_path_factory):
-    return tmp_path_factory.mktemp("programs") / "own.py"
+    write(path := tmp_path_factory.mktemp("programs") / "own.py", "pass")
+    return path
 
 
 @pytest.fixture(scope="module")
