@@ -108,6 +108,10 @@ def token(piece):
     return _PIECES.index(_bytes(piece))
 
 
+def text_of(tokens):
+    return b"".join(_PIECES[each] for each in tokens).decode()
+
+
 def without(*pieces):
     """Returns a `logit_bias` that all but bans these tokens, as JSON can have it."""
     return {token(each): -1000 for each in pieces}

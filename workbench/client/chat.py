@@ -36,6 +36,7 @@ class Message(Struct, frozen=True, omit_defaults=True):
     tool_calls: list[ToolCall] = []
     ids: list[int] | None = None  # The model that is asked has generated these tokens for the turn.
     open: bool = False  # The model goes on with this message, which is the last.
+    name: str = ""  # Some templates show who has spoken.
 
 
 class Request(Struct, frozen=True, omit_defaults=True):

@@ -176,13 +176,15 @@ class Chat:
         # The program writes system texts and answers, and may mean a marker there.
         barred = markers if given.role in ("user", "tool") else ()
         content, reasoning, calls = self._guarded(parts, barred)
-        message = Message(given.role, content, reasoning, calls, given.ids)
+        message = Message(
+            given.role, content, reasoning, calls, given.ids, name=self._guarded(given.name, markers)
+        )
         if given.ids and (given.tool_calls or self._guarded(parts, markers) != parts):
             head = self._dialect(json.dumps(chat.arguments)).answer_head
             read = self._generated(chat, head, self._text(given.ids, MID_TEXT))
             said = json.dumps([read.content, read.reasoning, read.tool_calls], ensure_ascii=False)
             if unguarded(said) == json.dumps(parts, ensure_ascii=False):
-                return structs.replace(read, ids=given.ids)
+                return structs.replace(read, ids=given.ids, name=message.name)
         return message
 
     def _generated(self, chat: Conversation, head: str, body: str) -> Message:
@@ -226,7 +228,7 @@ class Chat:
         if chat.answer is not None:
             heads, tail = [whole[: len(whole) - len(chat.answer)]], ""
         else:
-            frame = self._render(chat, (*earlier, Message(last.role, _CONTENT)))
+            frame = self._render(chat, (*earlier, Message(last.role, _CONTENT, name=last.name)))
             before, _, tail = frame.rpartition(_CONTENT)
             heads = [self._render(chat, earlier, True), before] if last.reasoning and earlier else [before]
         if (head := next(filter(text.startswith, heads), None)) is None:
@@ -242,7 +244,7 @@ class Chat:
             channel := self._final_channel(chat, head)
         ):  # The template writes the channel itself.
             message = Message("assistant", body.rpartition(channel)[2])
-        return Conversation(chat.arguments, (*earlier, message)), text
+        return Conversation(chat.arguments, (*earlier, structs.replace(message, name=last.name))), text
 
     def _remaining(
         self, chat: Conversation, whole: str, left: str, earlier: tuple[Message, ...]
@@ -257,7 +259,7 @@ class Chat:
         if cut >= len(earlier):
             return earlier
         rest = left[spans[cut][0] :]
-        return (*earlier[:cut], *[Message(earlier[cut].role, rest)] * bool(rest))
+        return (*earlier[:cut], *[Message(earlier[cut].role, rest, name=earlier[cut].name)] * bool(rest))
 
     def _text(self, tokens: Sequence[int], previous: int | None) -> str:
         """Returns the guarded text of the tokens."""

@@ -28,6 +28,7 @@ class Message(Struct, frozen=True):
     ids: tuple[int, ...] = ()  # The model generated these tokens for the turn.
     call_ids: tuple[str, ...] = ()  # The model gave its calls these ids, as Mistral's do.
     written: str = ""  # The model wrote its content and its calls as this text.
+    name: str = ""  # Some templates show who has spoken.
 
 
 class _CallShape(NamedTuple):
@@ -98,7 +99,10 @@ class Dialect:
             return messages
         told = [Message("system", self._turns.describe_tools(tools))]
         if messages and messages[0].role == "system":
-            told, messages = [Message("system", f"{messages[0].content}\n\n{told[0].content}")], messages[1:]
+            told, messages = (
+                [replace(messages[0], content=f"{messages[0].content}\n\n{told[0].content}")],
+                messages[1:],
+            )
         for role, group in itertools.groupby(messages, lambda message: message.role):
             if role == "tool" and not self._takes_results:
                 results = (f"<tool_response>\n{each.content}\n</tool_response>" for each in group)
@@ -119,16 +123,16 @@ class Dialect:
                 if self._takes_later_system if index else self._takes_first_system:
                     joined.append(message)
                 elif len(joined) == 1 and joined[0].role == "system":
-                    joined[0] = Message("system", f"{joined[0].content}\n\n{message.content}")
+                    joined[0] = replace(joined[0], content=f"{joined[0].content}\n\n{message.content}")
                 else:
                     pending += [message.content] if message.content else []
                 continue
             if pending and message and message.role == "user":
-                message = Message("user", "\n\n".join([*pending, message.content]))
+                message = replace(message, content="\n\n".join([*pending, message.content]))
             elif pending and joined and joined[-1].role in ("user", "tool"):
-                joined[-1] = Message(joined[-1].role, "\n\n".join([joined[-1].content, *pending]))
+                joined[-1] = replace(joined[-1], content="\n\n".join([joined[-1].content, *pending]))
             elif pending and message and message.role == "tool":
-                message = Message("tool", "\n\n".join([*pending, message.content]))
+                message = replace(message, content="\n\n".join([*pending, message.content]))
             elif pending:
                 joined.append(Message("user", "\n\n".join(pending)))
             pending = []
@@ -143,7 +147,8 @@ class Dialect:
         held: list[dict[str, Any]] = []  # These calls wait until the call before them has its result.
         for index, message in enumerate(messages):
             if message.role == "tool":
-                yield {"role": "tool", "content": message.content} | (unanswered.pop(0) if unanswered else {})
+                answered = unanswered.pop(0) if unanswered else {}
+                yield {"role": "tool", "content": message.content} | answered | _named(message)
                 if held:
                     yield held.pop(0)
                 continue
@@ -162,7 +167,7 @@ class Dialect:
         yield from held
 
     def _entry(self, message: Message) -> dict[str, Any]:
-        entry: dict[str, Any] = {"role": message.role, "content": message.content}
+        entry: dict[str, Any] = {"role": message.role, "content": message.content} | _named(message)
         if not message.reasoning:
             return entry
         if self._wants_blocks:
@@ -202,7 +207,7 @@ class Dialect:
             for each, call in calls
         ]
         groups = [[call] for call in listed] if shape.split else [listed]
-        entries = [first, *[{"role": "assistant", "content": ""}] * (len(groups) - 1)]
+        entries = [first, *[{"role": "assistant", "content": ""} | _named(message)] * (len(groups) - 1)]
         return [
             entry | {"content": entry["content"] or shape.blank, "tool_calls": group}
             for entry, group in zip(entries, groups, strict=True)
@@ -226,6 +231,10 @@ class Dialect:
         fates: list[Any] = ["kept", *["as reasoning"] * (content and reasoning), *["dropped"] * content]
         choices = itertools.product(fates, (False, True)[: 1 + several], (False, True), ("", None))
         return next(filter(shows, itertools.starmap(_CallShape, choices)), None)
+
+
+def _named(message: Message) -> dict[str, str]:
+    return {"name": message.name} if message.name else {}
 
 
 def _blocks(reasoning: str, content: str) -> list[dict[str, str]]:

@@ -33,7 +33,7 @@ class Matcher(Protocol):
     def consume(self, token: int) -> None: ...
 
 
-class _GrammarMatcher:
+class GrammarMatcher:
     def __init__(self, matcher: llguidance.LLMatcher, kind: Kind, size: int, spaced: bool) -> None:
         self._matcher = matcher
         self._kind = kind
@@ -58,6 +58,10 @@ class _GrammarMatcher:
         self._matcher.consume_token(token)
         if self.unique:
             self.unique.consume(token)
+
+    def admits(self, tokens: list[int]) -> bool:
+        """Returns whether these tokens may come next. It consumes none."""
+        return not tokens or self._matcher.validate_tokens(tokens) == len(tokens)
 
 
 class _ChoiceMatcher:
@@ -189,7 +193,7 @@ class Grammars:
         compiled = _compiled(self._vocabulary, start, main)
         if spaced := spaced and not compiled.validate_tokens(_spelled(" ", self._tokenizer)):
             compiled = _compiled(self._vocabulary, start := '" "?', main)
-        matcher = _GrammarMatcher(compiled, kind, len(self._tokenizer.pieces), spaced)
+        matcher = GrammarMatcher(compiled, kind, len(self._tokenizer.pieces), spaced)
         if unique:
             speller = _compiled(_byte_vocabulary(), start, main)
             matcher.unique = UniqueItems(schema, speller, self._index, len(lead.encode()))

@@ -156,8 +156,8 @@ class ChatRequest:
         """Makes the last checks, for a prompt of `length` tokens. The first context then begins the answer."""
         is_first, settings = self._start is None, self.settings
         constraint, most = constraint_of(settings), settings.get("max_tokens")
-        if is_first and constraint:
-            self._check_constraint(ctx, constraint)
+        if is_first and (constraint or any(tool["function"].get("strict") for tool in self.tools)):
+            self._check_constraint(ctx, constraint or "tools")
         start, parts, limit = _recap(ctx, self._only_new)
         if not length:
             raise _refusals.refusal("the prompt has no tokens", self._field)

@@ -96,7 +96,7 @@ def _check_prompt(given: dict[str, Any]) -> None:
 def _checked_messages(messages: list[Any] | None, model: Model) -> list[dict[str, Any]]:
     if not messages:
         raise ValueError(f"a chat request needs at least one message, as in {_EXAMPLE}")
-    common: dict[str, type] = {"role": str, "content": str}
+    common: dict[str, type] = {"role": str, "content": str, "name": str}
     of_answers = common | {"reasoning": str, "tool_calls": list, "ids": list, "open": bool}
     checked = []
     for index, each in enumerate(messages):

@@ -238,8 +238,9 @@ class Generator:
         if constrained:
             most = _checks.U32 if total is None else total
         thinking = Thinking(drawer, plan["thinking"], self._sequence.model._stop_ids, budget, most)
-        free = {name: rule for name, rule in rules.items() if name not in ("grammar", "calls")}
+        free = rules
         if constrained:
+            free = {name: rule for name, rule in rules.items() if name not in ("grammar", "calls")}
             drawer.shape(free)
         if "healed" in plan:
             chosen += await drawer.heal(free, plan["healed"], plan["healed_bytes"])

@@ -52,6 +52,8 @@ def checked_tools(tools: Any) -> list[dict[str, Any]]:
         function = tool.get("function", tool) if isinstance(tool, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise ValueError(f"tools[{at}] must be an object with a name, a description and parameters")
+        if not isinstance(function.get("strict"), bool | None):
+            raise ValueError(f"strict in tools[{at}] must be true or false")
         checked.append({"type": "function", "function": function})
     return checked
 

@@ -16,6 +16,8 @@ from workbench.state.session.session import Session
 THOUGHT = "<think>\nabcdef\n</think>\n\n"
 CALLED = '<tool_call>\n{"name": "tide", "arguments": {"port": "Brest"}}\n</tool_call>'
 OPEN, OFF = {"opening": "<think>\n"}, {"opening": "<think>\n\n</think>\n\n"}
+CORK = {"properties": {"port": {"const": "Cork"}}, "required": ["port"]}
+STRICT = {"tools": [{"function": {"name": "tide", "parameters": CORK, "strict": True}}]}
 FORTY_TWO = {"json_schema": {"const": 42}}
 PRELUDE = f"""
 TOOLS = {TOOLS}
@@ -76,6 +78,28 @@ def test_the_string_is_the_whole_turn_and_its_parts_have_no_markers(said):
 
 def test_a_call_is_parsed_and_its_finish_reason_is_still_stop(said):
     assert said(template={"tools": TOOLS}, ban=["X"])[1:] == (THOUGHT + CALLED, "abcdef", "", [CALL], "stop")
+
+
+def test_a_strict_tools_call_fits_its_schema_without_a_tool_choice(said):
+    calls = [{"name": "tide", "arguments": {"port": "Cork"}}]
+    assert said(template=STRICT, ban=["X"])[2:] == ("abcdef", "", calls, "stop")
+    assert said(template=STRICT, ban=["X"], thinking_budget=2)[2:] == ("ab", "", calls, "stop")
+    assert said(template=STRICT | OFF, ban=["X"], heal=True)[2:] == ("", "", calls, "stop")
+
+
+def test_a_strict_tool_leaves_text_and_endless_thinking_as_they_are(scripted):
+    body = """
+    async def both(**options):
+        return [await ctx.generate(**options) for ctx in (asked(tools=TOOLS[:1]), asked(**STRICT))]
+    endless = await both(max_tokens=None, logit_bias=NO_END)
+    return endless, await both(max_tokens=30, temperature=30, seed=1, logit_bias=NO_CALL)
+    """
+    bans = {"NO_END": without("</think>"), "NO_CALL": without("<tool_call>", STOP)}
+    (loose, strict), (wild, same) = run(scripted, body, STRICT=STRICT, **bans).value
+    assert (strict, same) == (loose, wild)
+    assert strict.count("abcdef") > CONTEXT / 8
+    assert "</think>" not in strict
+    assert not wild.startswith(THOUGHT)
 
 
 def test_half_a_call_stays_content(said):

@@ -34,6 +34,7 @@ class _Call(Struct):
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part] = ""
+    name: str = ""
     refusal: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -47,6 +48,7 @@ class _Function(Struct):
     name: Annotated[str, Meta(min_length=1)]
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class _Tool(Struct):
@@ -121,7 +123,9 @@ def _tools(body: Body) -> tuple[list[dict[str, Any]], dict[str, Any]]:
         mode, functions = allowed.mode, [each for each in functions if each.name in names]
     else:
         mode, name = "required", _function(choice, "tool_choice").name
-    definitions = [tools.definition(each.name, each.description, each.parameters) for each in functions]
+    definitions = [
+        tools.definition(each.name, each.description, each.parameters, each.strict) for each in functions
+    ]
     return definitions, tools.tool_choice(definitions, mode, name)
 
 
@@ -149,7 +153,7 @@ def _messages(body: Body) -> list[Message]:
         elif given.role == "assistant":
             conversation.add(_answer(given, text, field), [call.id for call in given.tool_calls])
         else:
-            conversation.add(Message("user" if given.role == "user" else "system", text))
+            conversation.add(Message("user" if given.role == "user" else "system", text, name=given.name))
     *earlier, last = conversation.messages()
     goes_on = body.continue_final_message and last.role == "assistant" and not last.tool_calls
     return [*earlier, replace(last, open=goes_on)]
@@ -162,7 +166,8 @@ def _answer(given: _Message, text: str, field: str) -> Message:
         )
         for at, call in enumerate(given.tool_calls)
     ]
-    return Message("assistant", text or given.refusal, given.reasoning_content or given.reasoning, calls)
+    reasoning = given.reasoning_content or given.reasoning
+    return Message("assistant", text or given.refusal, reasoning, calls, name=given.name)
 
 
 def _text(content: str | list[_Part], field: str) -> str:

@@ -16,13 +16,13 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def definition(name: str, description: str = "", parameters: dict[str, Any] | None = None) -> dict[str, Any]:
+def definition(
+    name: str, description: str = "", parameters: dict[str, Any] | None = None, strict: bool = False
+) -> dict[str, Any]:
     """Returns a tool in the form that chat templates take. Many of them fail without one of these keys."""
     parameters = parameters or {"type": "object", "properties": {}}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
 
 
 def tool_choice(

@@ -9,7 +9,8 @@ from engine.backend.text.turns import families, grammar, recognition, scanner
 from engine.backend.text.turns.calls import ToolCall
 from engine.backend.text.turns.families import Family
 from engine.backend.text.turns.parser import Part, TurnParser
-from engine.backend.text.turns.schemas import Tools, functions_of, schemas_of
+from engine.backend.text.turns.schemas import Tools, functions_of, schemas_of, strict_names
+from engine.backend.text.turns.triggers import Trigger, triggers
 
 
 class Turn(NamedTuple):
@@ -97,6 +98,19 @@ class TurnFormat:
             raise ValueError("there is no tool to call")
         scanner.preload()
         return grammar.call_grammar(self._family.spelling, chosen, several, self._tokenizer)
+
+    def strict_grammar(self, tools: Tools, several: bool = True) -> str:
+        """Like `call_grammar`, but a tool that is not strict may have any arguments."""
+        strict, anything = strict_names(tools), {"additionalProperties": True}
+        loosened = [
+            {"name": name, "parameters": schema if name in strict else anything}
+            for name, schema in schemas_of(tools).items()
+        ]
+        return self.call_grammar(loosened, None, several)
+
+    def triggers(self, tools: Tools) -> list[Trigger]:
+        """Returns the texts with which the model can begin a call."""
+        return list(triggers(self._family, schemas_of(tools)))
 
     def text_grammar(self, is_first: bool) -> str:
         """Returns a Lark grammar for text without a call. `is_first` says that a call could begin the answer here."""

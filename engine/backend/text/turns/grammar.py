@@ -20,6 +20,7 @@ from engine.backend.text.turns.spelling import SLOT, Members, Spelling
 _MAX_RULES = 10_000
 _ANY = "(?s:.*)"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
+_ANY_TAGGED_KEY = "/[A-Za-z0-9_.$@-]+/"  # Outside Python's syntax, a key such as `-i` can be read too.
 _KEY = r'(?!\s)[^"<>{}[\],:\n]++(?<!\s)'
 _OBJECT_RULES = frozenset({"properties", "required", "additionalProperties"})
 _CONSTANTS = {"boolean": '"True" | "False"', "null": '"None"'}
@@ -155,7 +156,8 @@ class _Arguments:
         named = {**schema.get("properties", {})}
         named |= {key: others for key in required if key not in named}
         if not named and others is not False:
-            member = self._named(f"{_around(members.key, _ANY_KEY)} {self._value(others)}")
+            any_key = _ANY_TAGGED_KEY if members.text else _ANY_KEY
+            member = self._named(f"{_around(members.key, any_key)} {self._value(others)}")
             return f"({member} ({separator} {member})*)?"
         first = later = '""'  # These are the members from a key on: with none before them, and with some.
         for key in reversed(sorted(named, key=str.lower) if members.is_nested else list(named)):

@@ -34,6 +34,11 @@ class TurnReader:
             self._prefix = self._text(self._before, 0, True)
         return self._prefix
 
+    @property
+    def thinking(self) -> bool:
+        """Whether the text ended inside the reasoning at the latest `read`."""
+        return bool(self._parser and self._parser.thinking)
+
     def is_quick(self, count: int) -> bool:
         """Returns whether the event loop can afford to read so many more tokens itself."""
         return self._length + count <= _QUICK_TOKENS and scanner.is_loaded()

@@ -49,6 +49,11 @@ def schemas_of(tools: Tools) -> dict[str, Schema]:
     }
 
 
+def strict_names(tools: Tools) -> set[str]:
+    """Returns the tools whose arguments must fit their schemas even where no call is demanded."""
+    return {each["name"] for each in functions_of(tools) if each.get("strict") is True}
+
+
 def as_schema(value: Any) -> Schema:
     return value if isinstance(value, Mapping) else {}
 

@@ -27,6 +27,7 @@ class Tool(Struct):
     type: str = "custom"
     description: str = ""
     input_schema: dict[str, Any] | None = None
+    strict: bool = False
     defer_loading: bool = False
 
 
@@ -105,7 +106,7 @@ class Transcript:
             if tool.type == "custom" and not tool.name:
                 raise wrong(f"tools[{index}].name", "is required")
         offered = [tool for tool in own if tool.name not in self._hidden]
-        return [definition(tool.name, tool.description, tool.input_schema) for tool in offered]
+        return [definition(tool.name, tool.description, tool.input_schema, tool.strict) for tool in offered]
 
     def _add(self, role: Role, block: Struct, field: str) -> None:
         match block:

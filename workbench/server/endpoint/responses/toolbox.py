@@ -21,6 +21,7 @@ class _Tool(Struct):
     name: str = ""
     description: str = ""
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
     format: _Format | None = None
     tools: list[dict[str, Any]] = []
 
@@ -105,7 +106,7 @@ class Toolbox:
 def _definition(name: str, tool: _Tool) -> dict[str, Any]:
     """A custom tool takes free text, but the models know only calls with arguments."""
     if tool.type == "function":
-        return definition(name, tool.description, tool.parameters)
+        return definition(name, tool.description, tool.parameters, bool(tool.strict))
     form = tool.format or _Format()
     rule = f"\n\n`input` must match this {form.syntax} grammar:\n{form.definition}" if form.definition else ""
     return definition(name, tool.description + rule, _FREE_TEXT)
