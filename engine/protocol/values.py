@@ -251,6 +251,7 @@ class Failure(Struct, frozen=True):
     traceback: str = ""
     site: Site | None = None
     refusal: Refusal | None = None
+    module_site: Site | None = None  # This is set if the fault is further in, in a module beside the program.
 
 
 class HttpRequest(Struct, frozen=True):

@@ -38,6 +38,7 @@ async def calling():
     ctx = inferlet.Context(tools=[{"name": "f", "parameters": {"type": "object", "properties": {}}}])
     ctx.user("One"), ctx.assistant("the ", open=True)
     contexts.recap_turn(ctx._sequence.handle, False), contexts.thinking_end(ctx._sequence.handle), ctx.model.pieces([5, 6])
+    contexts.is_complete(ctx._sequence.handle)
     await ctx.fork().generate(2, regex="a+", tool_choice="auto", parallel_tool_calls=False)
     async for _ in ctx.stream(2, heal=True, thinking_budget=1, top_logprobs=2).parts():
         pass

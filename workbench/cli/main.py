@@ -199,7 +199,7 @@ def _users(arguments: list[str]) -> int:
     actions.add_parser("list", help="show the users")
     add = actions.add_parser("add", help="add a user, or give one more keys or rights")
     remove = actions.add_parser("remove", help="remove a user, with all keys and tokens")
-    token = actions.add_parser("token", help="print a token with which a user can log in")
+    token = actions.add_parser("token", help="print a token, which is a user's login and API key")
     for each in (add, remove, token):
         each.add_argument("name", metavar="NAME")
     text = "a public key; repeat for more"

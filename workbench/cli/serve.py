@@ -146,4 +146,5 @@ def manage_users(action: str, name: str, key_files: list[Path], admin: bool, day
 
 
 def _described(name: str, user: users.User) -> str:
-    return f"{name}: {'administrator' if user.admin else 'user'}, {counted(len(user.keys), 'key')}"
+    keys = f", {counted(len(user.keys), 'public key')}" if user.keys else ""
+    return f"{name}: {'administrator' if user.admin else 'user'}{keys}"

@@ -1,6 +1,7 @@
 """Checks each request on the port, before a route or a WebSocket session gets it."""
 
 import asyncio
+import codecs
 import itertools
 from collections.abc import Callable
 
@@ -28,9 +29,12 @@ def _wants_socket(request: web.Request) -> bool:
 
 
 def _keys(request: web.Request) -> list[str]:
-    """Some clients send both headers, with a placeholder in one."""
-    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    keys = (bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", ""))
+    """Some clients send both headers, with a placeholder in one. Others leave out the word "Bearer"."""
+    scheme, _, rest = request.headers.get("Authorization", "").partition(" ")
+    keys = (
+        rest if scheme.lower() == "bearer" else "" if rest else scheme,
+        request.headers.get("x-api-key", ""),
+    )
     return [key.strip() for key in keys if key.strip()]
 
 
@@ -40,6 +44,9 @@ def _check_route(request: web.Request) -> None:
         raise ApiError(405, f"There is no route {asked}. Use {' or '.join(sorted(miss.allowed_methods))}.")
     if miss:
         paths = dict.fromkeys(each.canonical for each in request.app.router.resources())
+        if (tidy := "/" + "/".join(filter(None, request.path.split("/")))) in paths:
+            text = f"There is no route {asked}. It has a slash too many: use {tidy}."
+            raise ApiError(404, text, code="unknown_url")
         text = (
             f"There is no route {asked}. The base URL ends in /v1 for OpenAI's clients, "
             f"and has no path for Anthropic's. The routes are {', '.join(paths)}."
@@ -166,7 +173,7 @@ class Guard:
                     pieces.append(piece)
             except Refused as refusal:
                 raise ApiError(503, str(refusal)) from None
-            request[BODY] = b"".join(pieces)
+            request[BODY] = b"".join(pieces).removeprefix(codecs.BOM_UTF8)
             pieces.clear()
             return await handler(request)
         finally:

@@ -182,6 +182,11 @@ async def shape(run: Run, context: int, rules: str, healed: list[int]) -> None:
     await decoding.shape(_context(run, context), msgspec.json.decode(rules, type=Rules), healed)
 
 
+@interface.function(Replay.REPEAT)
+async def is_complete(run: Run, context: int) -> bool:
+    return await decoding.is_complete(_context(run, context))
+
+
 def _checked(uniforms: list[float]) -> list[float]:
     if not uniforms or not all(0 <= uniform < 1 for uniform in uniforms):
         raise ValueError("uniforms must be one or more numbers in [0, 1)")

@@ -1,5 +1,6 @@
 """Changes logits before the temperature applies: first bias, penalties and DRY, then a mask or a grammar."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Annotated
@@ -45,7 +46,7 @@ class Rules(Struct, frozen=True):
 
 
 class Shaper:
-    """Applies the rules of one generation, a token at a time. Two threads must not use it at once."""
+    """Applies the rules of one generation, a token at a time. Only one thread may draw with it."""
 
     def __init__(
         self, rules: Rules, pieces: list[bytes], context: Sequence[int], matcher: Matcher | None
@@ -55,6 +56,7 @@ class Shaper:
         self.before_dry: dict[int, float] = {}
         self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, context) if rules.dry else None
         self._matcher = matcher
+        self._lock = threading.Lock()  # A guest can ask `is_complete` while a draw is under way.
         # If the token at this index begins with a space, that space is no part of the constrained text.
         self.spaced_at = len(context) if matcher and matcher.spaced else None
         self._seen = set(context) if rules.repetition_penalty != 1 else set()
@@ -69,9 +71,10 @@ class Shaper:
 
     def apply(self, logits: Floats) -> tuple[Floats, Mask | None]:
         """Returns the logits after the rules, and the allowed tokens. Raises Impasse if there are none."""
-        self._count_latest()
-        shaped = self._changed(logits)
-        allowed = self._matcher.allowed() if self._matcher else self._allowed
+        with self._lock:
+            self._count_latest()
+            shaped = self._changed(logits)
+            allowed = self._matcher.allowed() if self._matcher else self._allowed
         if allowed is None:
             return shaped, None
         if self._allowed is not None:
@@ -80,6 +83,18 @@ class Shaper:
             raise Impasse("allowed, logit_bias and the grammar together leave no token that may come next")
         self._choice = allowed
         return np.where(allowed, shaped, -np.inf), allowed
+
+    def is_complete(self, stop_ids: Sequence[int]) -> bool:
+        """Returns whether the grammar allows nothing but the end. That takes no logits."""
+        if not self._matcher:
+            return False
+        with self._lock:
+            self._count_latest()
+            try:
+                allowed = self._matcher.allowed()
+            except Impasse:
+                return False
+        return bool(0 < np.count_nonzero(allowed) == np.count_nonzero(allowed[list({*stop_ids})]))
 
     def _changed(self, logits: Floats) -> Floats:
         rules = self.rules

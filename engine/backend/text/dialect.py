@@ -55,6 +55,9 @@ class Dialect:
 
     def render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """Returns the conversation's text. `prompt` adds the opening of the assistant's turn."""
+        return self._render(self._with_results_joined(messages), prompt)
+
+    def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         entries = self._entries(self._with_systems_joined(self._with_tools(messages)), self._call_shape)
         return self._template.render(list(entries), prompt, self._arguments)
 
@@ -85,6 +88,31 @@ class Dialect:
     @cached_property
     def _takes_results(self) -> bool:
         return self._shows("user", "assistant", "tool")
+
+    @cached_property
+    def _refuses_user_after_result(self) -> bool:
+        def takes(*later: Message) -> bool:
+            call = Message("assistant", tool_calls=_CALLS[:1])
+            try:
+                return bool(self._render([_QUESTION, call, Message("tool", _SAMPLE), *later]))
+            except ChatError:
+                return False
+
+        return takes() and not takes(_QUESTION)
+
+    def _with_results_joined(self, messages: Sequence[Message]) -> list[Message]:
+        """Joins a user's text to the result before it, for templates such as Mistral's that refuse that order."""
+        joined: list[Message] = []
+        result: int | None = None  # The result at this index is the latest message, but for system texts.
+        for message in messages:
+            if message.role == "user" and result is not None and self._refuses_user_after_result:
+                text = "\n\n".join(filter(None, [joined[result].content, message.content]))
+                joined[result] = replace(joined[result], content=text)
+                continue
+            if message.role != "system":
+                result = len(joined) if message.role == "tool" else None
+            joined.append(message)
+        return joined
 
     def _with_tools(self, messages: Sequence[Message]) -> Sequence[Message]:
         """Offers the tools in the system text, if the template knows nothing of tools.

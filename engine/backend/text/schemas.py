@@ -121,6 +121,17 @@ def _within(root: Schema, schemas: list[Any]) -> list[Schema]:
     return list(found.values())
 
 
+def single_properties(root: Schema) -> Iterator[tuple[str, Schema]]:
+    """Yields each property's name, with a schema that has only that property and the definitions that it uses."""
+    for name, schema in root.get("properties", {}).items():
+        used = set(map(id, _within(root, [schema])))
+        definitions = {
+            place: {key: each for key, each in root.get(place, {}).items() if id(each) in used}
+            for place in ("$defs", "definitions")
+        }
+        yield name, {"type": "object", "properties": {name: schema}, **definitions}
+
+
 def _overlays(root: Schema, schema: Schema) -> bool:
     """Returns whether a value of an inner schema must also satisfy some other rule about its keys."""
     applied = len(schema.get("allOf", ())) + sum(key in schema for key in _APPLIED if key != "allOf")

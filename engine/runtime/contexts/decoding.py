@@ -153,6 +153,11 @@ async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
     context.shaper = await asyncio.to_thread(create) if rules.dry else create()
 
 
+async def is_complete(context: Context) -> bool:
+    shaper, stop_ids = context.shaper, context.model.tokenizer.stop_ids
+    return shaper is not None and await asyncio.to_thread(shaper.is_complete, stop_ids)
+
+
 def _healing(rules: Rules, candidates: list[int]) -> Rules:
     """Allows only the candidates. The first is the prompt's own token, which no rule may bar."""
     own, *longer = candidates

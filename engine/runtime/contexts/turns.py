@@ -95,7 +95,7 @@ async def begin(context: Context, wishes: Wishes | None) -> Plan:
                 plan.grammar = backend.turns.call_grammar(tools, wishes.tool_names, several)
             elif wishes.tool_choice == "auto" and wishes.constraint and tools:
                 if length == start or backend.turns.parser(before.prefix).is_first:
-                    plan.calls = backend.turns.call_grammar(tools, None, not wishes.one_call)
+                    plan.calls = backend.turns.lenient_grammar(tools, not wishes.one_call)
             elif wishes.tool_choice == "none" and not wishes.constraint:
                 is_first = length == start or backend.turns.parser(before.prefix).is_first
                 plan.grammar = backend.turns.text_grammar(bool(tools) and is_first)

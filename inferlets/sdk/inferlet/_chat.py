@@ -104,7 +104,7 @@ class ChatRequest:
             reason = "tool_calls" if "tool_call" in self._sent else "stop"
         sequence = ctx._sequence
         if self._logprobs is not None:
-            self._odds += sequence.odds_from(self._prompt_tokens + self._listed)
+            self._odds += sequence.draws_from(self._prompt_tokens)[self._listed :]
             if self._echoes and sequence.stop_odds:  # A client that scores a prompt counts on one more entry.
                 self._odds.append(sequence.stop_odds)
             if self._odds:
@@ -115,7 +115,7 @@ class ChatRequest:
             "finish_reason": reason,
             "ids": sequence.tokens[self._start :],
             "stop_string": sequence.stop_string,
-            "completion_tokens": max(len(sequence.tokens) - self._prompt_tokens, 0),
+            "completion_tokens": sequence.count_from(self._prompt_tokens),
             "reasoning_tokens": max(thinking_end - self._prompt_tokens, 0),
         }
 

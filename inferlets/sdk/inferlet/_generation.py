@@ -135,7 +135,7 @@ class Generator:
         """Returns the odds of the further tokens that no stop string can take back."""
         if not self._options.lists_odds or (not ends and self._text and self._text.may_stop):
             return []
-        odds, self._listed = self._sequence.odds_from(self._listed), len(self._sequence.tokens)
+        odds, self._listed = self._sequence.draws_from(self._listed), len(self._sequence.tokens)
         return [("logprobs", odds)] if odds else []
 
     def parts(self, chunk: str, ends: bool) -> list[Part]:
@@ -211,6 +211,9 @@ class Generator:
                 self.reason = "stop" if self._has_called else self.reason
             if chunk:
                 yield chunk
+        if self.reason == "length" and self._ids and ("grammar" in rules or "calls" in rules):
+            drawer.check_untouched()
+            self.reason = "stop" if contexts.is_complete(sequence.handle) else "length"
         if text.stop_at is None and (chunk := text.finish()):
             yield chunk
 
@@ -283,6 +286,12 @@ class Generator:
         """Rewind past it. If it began inside a token, that token's start comes back as tokens of its own."""
         drawer, self.reason, self._sequence.stop_string = self._drawer, "stop", text.stop_string
         characters, tokens = text.before_stop()
+        sequence = self._sequence
+        first = len(sequence.tokens) - len(self._ids)
+        cut = [
+            sequence.odds.get(first + at) or {"id": self._ids[at], "logprob": self._logprobs[at], "top": {}}
+            for at in range(tokens, text.tokens_before_stop())
+        ]
         drawer.take_back(len(self._ids) - tokens)
         while (
             began_mid_character
@@ -295,3 +304,5 @@ class Generator:
         for token, logprob, _ in await drawer.force("".join(self._chunks)[characters:]):
             self._ids.append(token)
             self._logprobs.append(logprob)
+        for index in range(len(sequence.tokens) - len(self._ids) + tokens, len(sequence.tokens)):
+            sequence.stands_for[index], cut = cut, []

@@ -23,6 +23,8 @@ class Sequence:
         self.random = random
         self.tokens: list[int] = []
         self.odds: dict[int, Odds] = {}  # The tokens at these indices were added with `top_logprobs`.
+        # The tokens at these indices spell what a stop string has left of these drawn ones.
+        self.stands_for: dict[int, list[Odds]] = {}
         # If the latest call was a generation, one of these may have ended it.
         self.stop_string: str | None = None
         self.stop_odds: Odds | None = None
@@ -84,6 +86,7 @@ class Sequence:
         twin = Sequence(handle, self.model, random)
         twin.tokens, twin.turn_may_be_due = self.tokens[:], self.turn_may_be_due
         twin.odds, twin.stop_string, twin.stop_odds = dict(self.odds), self.stop_string, self.stop_odds
+        twin.stands_for = dict(self.stands_for)
         return twin
 
     async def ticket(self, function: Callable[..., int], *arguments: Any) -> int:
@@ -123,8 +126,9 @@ class Sequence:
         self._forget(length)
 
     def _forget(self, length: int) -> None:
-        for index in range(length, len(self.tokens)) if self.odds else ():
+        for index in range(length, len(self.tokens)) if self.odds or self.stands_for else ():
             self.odds.pop(index, None)
+            self.stands_for.pop(index, None)
         del self.tokens[length:]
 
     def mirror(self, outcome: list[Any]) -> Chosen:
@@ -137,6 +141,16 @@ class Sequence:
 
     def odds_from(self, start: int) -> list[Odds]:
         return [self.odds[index] for index in range(start, len(self.tokens)) if index in self.odds]
+
+    def draws_from(self, start: int) -> list[Odds]:
+        """Like `odds_from`, but a token that a stop string has cut is listed as it was drawn."""
+        scored = (index for index in range(start, len(self.tokens)) if index in self.odds)
+        return [each for index in scored for each in self.stands_for.get(index, [self.odds[index]])]
+
+    def count_from(self, start: int) -> int:
+        """Counts the tokens, in the way that `draws_from` lists them."""
+        surplus = sum(1 - len(drawn) for index, drawn in self.stands_for.items() if index >= start)
+        return max(len(self.tokens) - start - surplus, 0)
 
     async def result(self, ticket: int) -> Any:
         self._in_flight = ticket

@@ -1,6 +1,7 @@
 """Generated tokens as text: whole characters only, and nothing of a stop string."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
@@ -12,7 +13,7 @@ class TextBuilder:
         self._held = ""  # may yet turn out to be the start of a stop string
         self._length = 0  # characters so far, held ones included
         self._borders = [(0, 0)]  # (characters, tokens) wherever a token ends on a whole character
-        self._tokens = 0
+        self._starts: list[int] = []  # Each token begins in this character.
         self.stop_at: int | None = None
         self.stop_string: str | None = None
 
@@ -30,12 +31,12 @@ class TextBuilder:
         data = self._unfinished + piece
         new, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
+        self._starts.append(self._length)
         self._length += len(new)
-        self._tokens += 1
         if not self._stops:
             return new
         if not self._unfinished:
-            self._borders.append((self._length, self._tokens))
+            self._borders.append((self._length, len(self._starts)))
         text = self._held + new
         if found := [(index, stop) for stop in self._stops if (index := text.find(stop)) >= 0]:
             first, self.stop_string = min(found)
@@ -51,6 +52,11 @@ class TextBuilder:
 
     def finish(self) -> str:
         return self._held
+
+    def tokens_before_stop(self) -> int:
+        """So many tokens begin before the stop string."""
+        assert self.stop_at is not None
+        return bisect_left(self._starts, self.stop_at)
 
     def before_stop(self) -> tuple[int, int]:
         """The characters and tokens up to the last token that ends before the stop string."""

@@ -200,6 +200,20 @@ def test_a_broken_call_stays_content_with_the_tokens_that_were_drawn(pair, sourc
     assert talk.prompt() == talk.expected(said("user", "one"), said("assistant", text), said("user", "two"))
 
 
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_users_text_joins_the_result_before_it_only_where_the_template_refuses_that_order(pair, refuses):
+    check = (
+        "{{ raise_exception('order') if m.role == 'user' and loop.index0 and loop.previtem.role == 'tool' }}"
+    )
+    talk = Talk(pair, MISTRAL.replace(EACH, EACH + check * refuses, 1))
+    for message in (("user", "one"), ("assistant", "", "", (TIDE,)), ("tool", "a"), ("user", "two")):
+        talk.add(*message)
+    result = said("tool", "a\n\ntwo" if refuses else "a", tool_call_id="c00010000")
+    assert talk.prompt() == talk.expected(
+        said("user", "one"), calling(), result, *[said("user", "two")] * (not refuses)
+    )
+
+
 def test_typed_calls_take_the_shape_that_the_template_can_show(pair):
     other = {"name": "dogs", "arguments": {}}
     talk = Talk(pair, HARMONY)

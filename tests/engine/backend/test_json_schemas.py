@@ -301,3 +301,19 @@ def test_an_object_that_may_need_other_keys_stays_open(words, schema, example):
 def test_closing_does_not_hide_that_the_options_of_a_one_of_overlap(words):
     with pytest.raises(ValueError, match="oneOf may overlap"):
         words.grammars.matcher("json_schema", json.dumps({"oneOf": [A, B | {"required": []}]}))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("time", "10:00:00.{}Z"),
+        ("date-time", "2024-03-05T10:00:00.{}Z"),
+        ("duration", "P{}W"),
+        ("duration", "P1Y2M3DT4H5M{}S"),
+        ("duration", "PT{}M"),
+    ],
+)
+def test_the_digits_of_a_time_end_after_nine(words, name, text):
+    schema = json.dumps({"type": "string", "format": name})
+    samples = [json.dumps(text.format("1" * count)) for count in (1, 9, 10)]
+    assert [words.accepts("json_schema", schema, each) for each in samples] == [True, True, False]

@@ -120,7 +120,7 @@ def launcher(host, **headers):
 
 def test_with_logins_a_token_or_the_secret_is_the_key_in_either_header(serve):
     host, token = serve(auth=True), users.token("ada", 1)
-    assert launcher(host, Authorization=f"Bearer {token}") == "ada"
+    assert launcher(host, Authorization=f"Bearer {token}") == launcher(host, Authorization=token) == "ada"
     assert launcher(host, Authorization="Bearer placeholder", x_api_key=token) == "ada"
     assert launcher(host, Authorization=f"bearer {host.embedded.front.auth.secret}") == "internal"
 

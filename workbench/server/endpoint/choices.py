@@ -6,8 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from workbench.client.chat import Answer, Logprob, Request
+from workbench.server.endpoint.bodies import parse, wrong
 from workbench.server.endpoint.errors import ApiError
 from workbench.server.endpoint.exchange import Exchange, Job, server_event
 from workbench.server.endpoint.settings import Sampling, answer_format
@@ -15,6 +17,7 @@ from workbench.server.endpoint.tools import new_id
 
 MOST_CHOICES = 128
 MOST_JOBS = 2048
+_GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 Limit = Annotated[int, Meta(ge=-1)]  # llama-server's clients send -1 for no limit.
 Rivals = Annotated[int, Meta(ge=0, le=32)]
@@ -33,8 +36,17 @@ class _Format(_Schema):
     json_schema: _Schema | None = None
 
 
+class _Structured(Struct):
+    json: dict[str, Any] | str | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    structural_tag: Any = None
+
+
 class Choosing(Sampling, kw_only=True):
-    """The fields of both bodies. `grammar` and `json_schema` are llama-server's."""
+    """The fields of both bodies. `grammar` and `json_schema` are llama-server's, and those after them vLLM's."""
 
     n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
     max_tokens: Limit = -1
@@ -43,15 +55,53 @@ class Choosing(Sampling, kw_only=True):
     response_format: _Format | None = None
     grammar: str = ""
     json_schema: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    structured_outputs: _Structured | None = None
 
     def generation(self, max_tokens: int) -> dict[str, Any]:
         settings = self.settings(None if max_tokens < 0 else min(max_tokens, 2**31 - 1), self.stop)
-        settings |= {"grammar": self.grammar} if self.grammar else {}
-        settings |= {} if self.json_schema is None else {"json_schema": self.json_schema}
-        if form := self.response_format:
-            schema = (form.json_schema or form).schema
-            settings |= answer_format(form.type, schema, "response_format.json_schema.schema")
-        return settings
+        return settings | {setting: value for _, setting, value in self.constraint()}
+
+    def constraint(self) -> list[tuple[str, str, Any]]:
+        """Returns the one constraint, if there is any: its field, its setting and its value."""
+        outputs, form = self.structured_outputs or _Structured(), self.response_format or _Format()
+        if outputs.structural_tag is not None:
+            raise wrong(
+                "structured_outputs.structural_tag", "is not supported. Use `grammar`, or strict tools"
+            )
+        formats = answer_format(
+            form.type, (form.json_schema or form).schema, "response_format.json_schema.schema"
+        )
+        if outputs.json_object:
+            outputs = replace(outputs, json=outputs.json or {"type": "object", "additionalProperties": True})
+        asked: list[tuple[str, str, Any]] = [
+            ("grammar", "grammar", self.grammar or None),
+            (
+                "response_format" if formats else "json_schema",
+                "json_schema",
+                formats.get("json_schema", self.json_schema),
+            ),
+        ]
+        for name, setting in _GUIDES.items():
+            asked.append((f"guided_{name}", setting, getattr(self, f"guided_{name}")))
+            asked.append((f"structured_outputs.{name}", setting, getattr(outputs, name)))
+        asked = [
+            (
+                field,
+                setting,
+                parse(value, field) if setting == "json_schema" and isinstance(value, str) else value,
+            )
+            for field, setting, value in asked
+            if value is not None
+        ]
+        if others := [each for each in asked if each[1:] != asked[0][1:]]:
+            raise wrong(
+                others[0][0], f"cannot stand beside `{asked[0][0]}`. An answer can have one constraint"
+            )
+        return asked[:1]
 
 
 class Choices(Exchange):
@@ -64,7 +114,7 @@ class Choices(Exchange):
     def _ask(self, body: Choosing, requests: Sequence[Request]) -> None:
         self.id, self.model, self.stream = new_id(self._ID_PREFIX), body.model, body.stream
         self.jobs = [Job(request, body.seed, choice) for request in requests for choice in range(body.n)]
-        self.fields = {"json_schema": "response_format"} if body.response_format else {}
+        self.fields = {setting: field for field, setting, _ in body.constraint()}
         self._n, self._created = body.n, int(time.time())
         self._reports_usage = bool(body.stream_options and body.stream_options.include_usage)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from engine.protocol.values import Site
+
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -22,6 +24,9 @@ class ApiError(Exception):
         self.message = message
         self.field = field
         self.code = code
+        self.culprit = (
+            ""  # This names the program that has failed, and the place. It has no text of the request.
+        )
 
     def headers(self) -> dict[str, str]:
         """The clients of both APIs retry any status from 500 on, unless they are told not to."""
@@ -44,6 +49,13 @@ class ApiError(Exception):
 
 def engine_lost(report: str) -> ApiError:
     return ApiError(503, report.partition("\n")[0], code="engine_unavailable")
+
+
+def program_failed(name: str, problem: str, site: Site | None = None) -> ApiError:
+    culprit = f"{name!r} ({site.file[:200]}, line {site.line})" if site else repr(name)
+    error = ApiError(500, f"The chat program {culprit} has failed: {problem}", code="program_failed")
+    error.culprit = culprit
+    return error
 
 
 def too_long(context_length: int, prompt_tokens: int, field: str | None) -> ApiError:

@@ -11,15 +11,18 @@ from workbench.client.environment import RunEnvironment
 from workbench.client.router import Follower
 from workbench.server.backlog import ServedRun
 from workbench.server.endpoint.bodies import wrong
-from workbench.server.endpoint.errors import ApiError, engine_lost, too_long
+from workbench.server.endpoint.errors import ApiError, engine_lost, program_failed, too_long
 from workbench.server.gateway import Gateway
 
 _PART_BYTES = 200  # A part costs this much besides its text.
+_FOR_PROGRAMS = "use fill() for raw text"
+_FOR_CLIENTS = "send a `prompt` to /v1/completions, or start the server with --chat-template"
 
 
 class Owner(Protocol):
     """The request that a job belongs to."""
 
+    program_name: str
     waiting: int
     paused: set[int | None]
 
@@ -57,7 +60,7 @@ class JobRun(Follower):
         if type(event) is events.MessageSent:
             self._owner.count(len(event.text) + _PART_BYTES)
             if self.answer.problem:
-                self._owner.fail(_failed(self.answer.problem))
+                self._owner.fail(program_failed(self._owner.program_name, self.answer.problem))
         elif type(event) is events.RunStarted and event.run == self.run:
             self._begin()
         elif type(event) is events.RunPaused:
@@ -102,18 +105,20 @@ class JobRun(Follower):
             field = self._owner.api_name(refusal.field)
             if refusal.too_long:
                 return too_long(refusal.context_length, refusal.prompt_tokens, field)
-            reason = refusal.message.removesuffix(".")
-            return wrong(field, f"is refused: {reason}") if field else ApiError(400, refusal.message)
+            if not field:
+                return ApiError(400, refusal.message)
+            reason = refusal.message.removesuffix(".").replace(_FOR_PROGRAMS, _FOR_CLIENTS)
+            subject, _, rest = reason.partition(" ")
+            return wrong(field, rest if subject == refusal.field else f"is refused: {reason}")
         if failure and failure.kind == "limit" and "pages" in problem:
             return ApiError(
                 503, f"The server has no room for this request now. {problem}", code="out_of_pages"
             )
         if failure and failure.kind == "model":
             return ApiError(503, f"The request has lost its model: {problem}", code="engine_unavailable")
+        if failure and failure.kind == "arguments":
+            problem = "its `main` needs an argument, and a chat program gets none. Give it a default."
         if problem:
-            return _failed(problem)
+            site = failure.module_site or failure.site if failure else None
+            return program_failed(self._owner.program_name, problem, site)
         return ApiError(500, "The request's run was stopped in the workbench.", code="run_stopped")
-
-
-def _failed(problem: str) -> ApiError:
-    return ApiError(500, f"The chat program has failed: {problem}", code="program_failed")

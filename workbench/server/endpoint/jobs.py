@@ -44,6 +44,7 @@ class Jobs:
         self.waiting = 0  # The client has yet to read so many bytes. The gateway holds the runs by this.
         self.paused: set[int | None] = set()
         self.call, self.exchange = call, exchange
+        self.program_name = served.name if served.program else "assistant"
         self._gateway, self._served, self._program = gateway, served, program
         self._kept, self._size = kept, 0
         self._runs = [

@@ -9,6 +9,7 @@ from engine.protocol import events
 from engine.protocol.client import Client
 from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineDied
+from engine.protocol.hub_names import usual_name
 from engine.protocol.values import ModelInfo, Sender
 from workbench.server.endpoint.errors import ApiError
 from workbench.server.gateway import Gateway
@@ -101,14 +102,23 @@ class Models:
             served += [Served(f"{name}@{model.name}", model, path) for model in models if len(models) > 1]
         return {each.name: each for each in served}
 
+    def _spellings(self, listed: Mapping[str, Served]) -> dict[str, Served]:
+        """A model also goes by the source that it was loaded from. The keys are folded to one case."""
+        names = [(each.name, each) for each in listed.values()]
+        for each in listed.values():
+            program = f"{each.name.partition('@')[0]}@" if each.program else ""
+            names.append((program + each.info.source, each))
+        return {name.casefold(): each for name, each in reversed(names)}
+
     async def find(self, name: str) -> Served:
         await self.ready()
         if not (listed := self.listed()):
             raise ApiError(503, "The server has no model loaded.", code="no_model")
         program, _, model = name.partition("@")
-        if found := listed.get(name):
+        if found := listed.get(name) or self._spellings(listed).get(usual_name(name).casefold()):
             return found
         if len(self._loaded) == 1 or not name:
-            return listed[program] if model and program in self._programs else next(iter(listed.values()))
+            own = model and (listed.get(program) or self._spellings(listed).get(program.casefold()))
+            return own or next(iter(listed.values()))
         message = f"There is no model {name[:200]!r}. The models are: {', '.join(listed)}."
         raise ApiError(404, message, "model", "model_not_found")

@@ -13,7 +13,7 @@ from workbench.client.chat import default_program
 from workbench.client.environment import RunEnvironment
 from workbench.client.planning import module_folder
 from workbench.client.programs import read_program
-from workbench.server.endpoint.errors import ApiError
+from workbench.server.endpoint.errors import program_failed
 from workbench.server.gateway import Gateway
 
 
@@ -56,7 +56,6 @@ class Programs:
             if path not in self._read or self._read[path][0] != version:
                 self._read[path] = version, read_program(path)
         except OSError as error:
-            message = f"The server cannot read the program {path.name}: {error.strerror}."
-            raise ApiError(500, message, code="program_failed") from None
+            raise program_failed(path.name, f"the server cannot read it: {error.strerror}.") from None
         environment = RunEnvironment(module_folder(path), private=True)
         return Launchable(self._read[path][1], environment.supplies(), environment)

@@ -114,8 +114,8 @@ class Endpoint:
     def _reported(self, request: web.Request, error: ApiError) -> object:
         """Returns the error's body. The log gets no message, since that can quote the prompt."""
         path, identity = _clean(request.path), request.get(IDENTITY)
-        cause = ", ".join(filter(None, [str(error.status), error.code, error.field]))
-        log.info("Refused %s %r: %s.", request.method, path, cause)
+        cause = ", ".join(filter(None, [str(error.status), error.code, error.field, error.culprit]))
+        log.info("%s %s %r: %s.", "Failed" if error.status == 500 else "Refused", request.method, path, cause)
         sender = identity and identity.sender(request.get(CONNECTION, 0))
         self._gateway.onlookers.report_refusal(path, _client(request), error.status, error.message, sender)
         anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers

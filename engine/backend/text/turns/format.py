@@ -1,7 +1,8 @@
 """The form of one model's turns: the one entry point for parsing, forcing and writing them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from engine.backend.text.tokenizer import MID_TEXT, Tokenizer
@@ -99,9 +100,22 @@ class TurnFormat:
         scanner.preload()
         return grammar.call_grammar(self._family.spelling, chosen, several, self._tokenizer)
 
-    def strict_grammar(self, tools: Tools, several: bool = True) -> str:
-        """Like `call_grammar`, but a tool that is not strict may have any arguments."""
-        strict, anything = strict_names(tools), {"additionalProperties": True}
+    def lenient_grammar(self, tools: Tools, several: bool = True) -> str:
+        """Like `call_grammar`, but a tool that is not strict may have any arguments if its schema is too hard."""
+        with suppress(ValueError):
+            return self.call_grammar(tools, None, several)
+        enforceable = set()
+        for name, schema in schemas_of(tools).items():
+            with suppress(ValueError):
+                self.call_grammar([{"name": name, "parameters": schema}])
+                enforceable.add(name)
+        with suppress(ValueError):  # Together, they may still be too large.
+            return self.strict_grammar(tools, several, enforceable)
+        return self.strict_grammar(tools, several)
+
+    def strict_grammar(self, tools: Tools, several: bool = True, also: Iterable[str] = ()) -> str:
+        """Like `call_grammar`, but a tool that is neither strict nor in `also` may have any arguments."""
+        strict, anything = strict_names(tools).union(also), {"additionalProperties": True}
         loosened = [
             {"name": name, "parameters": schema if name in strict else anything}
             for name, schema in schemas_of(tools).items()

@@ -4,20 +4,23 @@ Where the arguments are JSON, llguidance enforces the tool's schema. Elsewhere t
 and the strings, and leaves each other value to llguidance.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import regex
 
 from engine.backend.text.lark import json_value, literal, marker
-from engine.backend.text.schemas import closed
+from engine.backend.text.schemas import closed, single_properties
 from engine.backend.text.tokenizer import Tokenizer
 from engine.backend.text.turns.calls import NAME, Schemas
 from engine.backend.text.turns.schemas import SHORT_TEXT, Schema, choices, is_bare_text, rules_of
 from engine.backend.text.turns.spelling import SLOT, Members, Spelling
 
 _MAX_RULES = 10_000
+_MAX_SUSPECTS = 100  # Each is compiled, and a refusal should be quick.
 _ANY = "(?s:.*)"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
 _ANY_TAGGED_KEY = "/[A-Za-z0-9_.$@-]+/"  # Outside Python's syntax, a key such as `-i` can be read too.
@@ -44,10 +47,25 @@ def call_grammar(spelling: Spelling, schemas: Schemas, several: bool, tokenizer:
             arguments = closed({**schema, "type": "object"}, is_function=True)
             calls.append(_call(spelling, name, arguments, rules, tokenizer))
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"a call of the tool {name!r} cannot be enforced: {error}") from None
+            raise ValueError(
+                f"a call of the tool {name!r} cannot be enforced{_blame(schema, error)}: {error}. "
+                'Change the tool, or leave it unchecked: with tool_choice "auto", and without strict'
+            ) from None
     more = f"({_fixed(spelling.between)} call)*" if several and spelling.between is not None else ""
     start = f"start: {_fixed(spelling.opening)} call {more} {_fixed(spelling.closing)}"
     return "\n".join([start, f"call: {' | '.join(calls)}", *rules])
+
+
+def _blame(schema: Schema, error: Exception) -> str:
+    """Names the first property that gives the same error by itself, if there is one."""
+    with suppress(TypeError, AttributeError, RecursionError):  # The schema need not be valid.
+        for key, alone in itertools.islice(single_properties(dict(schema)), _MAX_SUSPECTS):
+            try:
+                json_value(alone)
+            except ValueError as own:
+                if str(own) == str(error):
+                    return f", because of its property {key!r}"
+    return ""
 
 
 def text_grammar(

@@ -5,6 +5,7 @@ from typing import Any
 
 import inferlet
 from inferlet import _refusals
+from inferlet._runner.supplies import MODULE_FILES
 
 _PLUMBING = (
     inferlet.__path__[0] + "/",
@@ -37,6 +38,11 @@ def from_exception(error: BaseException, program: str) -> dict[str, Any]:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     report["failure"]["refusal"] = _refusals.of(error)
+    places = [(frame.filename, frame.lineno) for frame in summary.stack]
+    places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
+    own = [(file, line) for file, line in places if line and (file == program or file in MODULE_FILES)]
+    if own and own[-1][0] != program:
+        report["failure"]["module_site"] = {"file": own[-1][0], "line": own[-1][1]}
     return report
 
 

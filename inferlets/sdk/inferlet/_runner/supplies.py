@@ -16,6 +16,8 @@ from inferlet._files import File
 from inferlet._runner import arguments
 from inferlet._runner.signature import Parameter
 
+MODULE_FILES: set[str] = set()  # The run has imported these files from beside its program.
+
 
 class _Siblings(importlib.abc.Loader):
     def __init__(self, names: set[str]) -> None:
@@ -39,6 +41,7 @@ class _Siblings(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         file, source = str(module.__spec__.origin), module.__spec__.loader_state
+        MODULE_FILES.add(file)
         linecache.cache[file] = len(source), None, [line + "\n" for line in source.split("\n")], file
         exec(compile(source, file, "exec", dont_inherit=True), vars(module))
 

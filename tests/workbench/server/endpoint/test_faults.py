@@ -19,6 +19,7 @@ from tests import scripted_model
 from tests.support import PATIENCE, in_main, wait_until
 from tests.workbench.server.support import Hosted, Server
 from workbench.client.environment import RunEnvironment, answer_calls
+from workbench.server import log
 from workbench.server.endpoint.jobs import Jobs
 from workbench.server.limits import Limits
 
@@ -150,7 +151,7 @@ def test_a_program_runs_on_any_model_and_a_chat_gets_the_recommended_samplers(ho
         ("1 / 0", "ZeroDivisionError"),
         (f"inferlet.send('plain'); {WAITS}", "which a chat program may not"),
         ("request.send('content', 'So'); await asyncio.sleep(0.05); 1 / 0", "ZeroDivisionError"),
-        (None, "cannot read the program own.py"),
+        (None, "'own.py' has failed: the server cannot read it"),
     ],
 )
 def test_a_failing_program_gives_an_error_that_is_not_retried(host, own, body, words, stream):
@@ -159,6 +160,56 @@ def test_a_failing_program_gives_an_error_that_is_not_retried(host, own, body, w
         ask(client, "own", stream)
     assert caught.value.code == "program_failed"
     assert sum(type(each) is events.RunStarted for each in host.events) == bool(body)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+@pytest.mark.parametrize(
+    ("body", "helper", "place"),
+    [
+        ("import helper", "\ndef pick(d)\n", "helper.py, line 2"),
+        (
+            "import helper; helper.pick(request)",
+            "import json\ndef pick(r):\n    json.loads(r.prompt)",
+            "helper.py, line 3",
+        ),
+        ("import helper; helper.call(lambda: int(request.prompt))", "def call(f): f()", "own.py, line {}"),
+        ("def pick(d)", "", "own.py, line {}"),
+        ("compile('(', request.prompt, 'exec')", "", "own.py, line {}"),
+    ],
+)
+def test_a_failure_names_its_place_and_the_log_gets_nothing_else(client, own, caplog, body, helper, place):
+    own.with_name("helper.py").write_text(helper)
+    write(own, body)
+    culprit = f"'own' ({place.format(own.read_text().partition(body)[0].count(chr(10)) + 1)})"
+    with caplog.at_level("INFO", log.name), pytest.raises(openai.InternalServerError) as caught:
+        client.completions.create(model="Own", prompt="private")
+    assert caught.value.body["message"].startswith(f"The chat program {culprit} has failed: ")
+    assert caplog.messages == [f"Failed POST '/v1/completions': 500, program_failed, {culprit}."]
+
+
+def test_the_advice_in_an_error_is_for_a_client_and_not_for_the_sdk(host, client, own, tmp_path):
+    own.write_text("async def main(prompt: str): ...")
+    with pytest.raises(openai.InternalServerError, match="needs an argument, and a chat program gets none"):
+        ask(client, "own")
+    scripted_model.write(path := tmp_path / "base.gguf")
+    host.ask(commands.LoadModel(str(path), ModelOptions(256, threads=1)))
+    try:
+        with pytest.raises(
+            openai.BadRequestError, match="no chat template; send a `prompt` to /v1/completions"
+        ):
+            ask(client, "base")
+    finally:
+        host.ask(commands.UnloadModel("base"))
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_a_complete_answer_at_its_limit_takes_no_further_pass(host, client):
+    completion = client.completions.create(
+        model="any", prompt="X", max_tokens=2, extra_body={"guided_regex": "YZ"}
+    )
+    assert completion.choices[0].finish_reason == "stop"
+    seen(host, events.RunEnded)
+    assert len(seen(host, events.PassSubmitted)) == 2
 
 
 @either

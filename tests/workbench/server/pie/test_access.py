@@ -80,7 +80,7 @@ def certificate(keys):
 @pytest.fixture(scope="module")
 def server(home, tiny, keys, certificate):
     added = cli("users", "add", "ada", *(f"--key={keys / kind}.pub" for kind in KINDS))
-    assert added.stdout == "ada: user, 4 keys\n"
+    assert added.stdout == "ada: user, 4 public keys\n"
     users.add("bo", [keys / "bo.pub"], False)
     tls = "--tls-cert", certificate, "--tls-key", keys / "tls.key"
     with pytest.MonkeyPatch.context() as patch, Server("--model", tiny, "--auth", *tls, *SMALL) as server:
@@ -178,7 +178,8 @@ async def test_the_servers_secret_makes_an_administrator(server):
 
 async def test_a_removed_user_loses_open_connections_and_others_do_not(server, keys):
     assert (
-        cli("users", "add", "cy", "--admin", "--key", keys / "bo.pub").stdout == "cy: administrator, 1 key\n"
+        cli("users", "add", "cy", "--admin", "--key", keys / "bo.pub").stdout
+        == "cy: administrator, 1 public key\n"
     )
     async with (
         connected(server.url, "cy", key(keys / "bo")) as cy,
@@ -302,7 +303,7 @@ def users_file(tmp_path, monkeypatch):
 
 def test_users_of_format_1_still_log_in(users_file):
     shutil.copy(SAMPLES / "users-v1.json", users_file)
-    assert cli("users", "list").stdout == "ada: administrator, 1 key\nbo: user, 0 keys\n"
+    assert cli("users", "list").stdout == "ada: administrator, 1 public key\nbo: user\n"
     signature = ed25519.Ed25519PrivateKey.from_private_bytes(bytes(32)).sign(b"challenge")
     assert users.by_signature("ada", signature, b"challenge")[:2] == ("ada", True)
     token = jwt.encode(
