@@ -134,8 +134,16 @@ def test_an_echo_needs_no_answer_and_without_log_probabilities_no_pass(scripted,
 )
 def test_the_entries_are_those_of_the_tokens_that_the_answer_keeps(scripted, settings, ids):
     answer = answered(scripted, Request([HI], settings=settings, logprobs=2))
-    assert [each.id for each in answer.logprobs] == answer.ids == (ids or answer.ids)
+    assert answer.ids == (ids or answer.ids)
+    drawn = IDS[: len(ids)] if ids else answer.ids  # A token that was cut has its entry as it was drawn.
+    assert [each.id for each in answer.logprobs] == drawn
     assert {len(each.top) for each in answer.logprobs} == {2}
+    assert Past(scripted, answer.result.events[0].run).visit.value == answer.result.text
+
+
+def test_an_answer_that_is_complete_at_its_limit_stops_in_a_replay_too(scripted):
+    answer = answered(scripted, Request(prompt="X", settings={"regex": "YZ", "max_tokens": 2}))
+    assert (answer.content, answer.finish_reason) == ("YZ", "stop")
     assert Past(scripted, answer.result.events[0].run).visit.value == answer.result.text
 
 
