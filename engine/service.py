@@ -113,8 +113,8 @@ class Service:
                 return await self._debug.revisit(command, cause, sender)
             case commands.StartWhatIf():
                 return await self._debug.start_what_if(command, cause, sender)
-            case commands.Stop(run, hung_up):
-                self._debug.stop(run, hung_up)
+            case commands.Stop(run, hung_up, reason):
+                self._debug.stop(run, hung_up, reason[:500])
             case commands.ReportRefusal(route, client, status, message):
                 who = (sender.user, sender.account) if sender else (None, None)
                 self._journal.emit(events.RequestRefused(route, client, status, message, *who))

@@ -84,10 +84,10 @@ class DebugCommands:
                 debugger.pause()
         return run.id
 
-    def stop(self, number: int, hung_up: bool = False) -> None:
+    def stop(self, number: int, hung_up: bool = False, reason: str = "") -> None:
         if visit := self._visits.pop(number, None):
             visit.close()
-        self._runs.stop(number, hung_up)
+        self._runs.stop(number, hung_up, reason)
 
     async def execute(self, command: commands.Command[Any], cause: int) -> Any:
         match command:

@@ -212,6 +212,7 @@ class Stop(Command[None]):
 
     run: int
     hung_up: bool = False  # The client of the run's request has closed the connection.
+    reason: str = ""  # The client of the run's request has got this error.
 
 
 class ReportRefusal(Command[None]):

@@ -178,6 +178,7 @@ class RunEnded(Event):
     failure: Failure | None = None
     is_json: bool = False  # the value
     hung_up: bool = False  # It was stopped because the client of its request had closed the connection.
+    reason: str = ""  # The server has stopped it, and has given its client this error.
 
 
 class Output(Event):
@@ -440,7 +441,7 @@ class PagesChanged(Event):
 
 
 class PrefixMissed(Event):
-    """A context's tokens depart from the nearest cached prefix at `position`, so their page is computed."""
+    """A context's tokens depart from the nearest cached prefix at `position`, so the rest is computed."""
 
     context: int
     position: int

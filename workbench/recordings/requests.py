@@ -140,7 +140,7 @@ class RequestFiles:
                 library.make_folder(self._folder)
                 file.writer = Writer(file.path)
             file.writer.add(batch)
-            file.writer.note("request", " · ".join(filter(None, [caption(file.request), file.words])))
+            file.writer.note("request", " · ".join(filter(None, [file.words, caption(file.request)])))
             if file.path.stat().st_size > self.budget:  # A program that never ends must not fill the disk.
                 self._close(file, whole=False)
             self._failing = False

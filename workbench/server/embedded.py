@@ -47,6 +47,16 @@ class Embedded:
 
         return asyncio.run_coroutine_threadsafe(open_front(), self._loop)
 
+    def serve_by_default(self, program: Path | None) -> Future[None]:
+        """The future raises EngineError for a program that cannot start."""
+
+        async def change() -> None:
+            if program and self._gateway.client:
+                await check_programs(self._gateway, {program.name: program})
+            self.front.serve_by_default(program)
+
+        return asyncio.run_coroutine_threadsafe(change(), self._loop)
+
     def use(self, client: Client) -> None:
         self._handoff.post(setattr, self._gateway, "client", client)
 

@@ -70,6 +70,10 @@ class Front:
     def is_open(self) -> bool:
         return self._sweeper is not None
 
+    def serve_by_default(self, program: Path | None) -> None:
+        """This chat program answers the requests that name no other. None means the built-in one."""
+        self._endpoint.default_program = program
+
     async def bind(self) -> None:
         """Takes the port, but accepts no connections until `open`."""
         address, loop = self._address, asyncio.get_running_loop()

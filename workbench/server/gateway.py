@@ -97,8 +97,8 @@ class Gateway:
         if self.client:
             self.client.request(command, sender)
 
-    def stop(self, run: int, hung_up: bool = False) -> None:
-        self.post(commands.Stop(run, hung_up))
+    def stop(self, run: int, hung_up: bool = False, reason: str = "") -> None:
+        self.post(commands.Stop(run, hung_up, reason))
 
     def remove_user(self, space: str) -> None:
         """Ends a listed user's runs, and drops their exports, keys and unread results."""

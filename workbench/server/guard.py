@@ -85,7 +85,7 @@ class Guard:
 
     def close(self, reason: str) -> None:
         self._closed = reason
-        self._interrupt(ApiError(503, reason), lambda _: True)
+        self._interrupt(ApiError(503, reason, code="server_closed"), lambda _: True)
 
     def remove(self, space: str) -> None:
         error = ApiError(401, "The key's user has been removed.", code="invalid_api_key")
@@ -146,7 +146,7 @@ class Guard:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise ApiError(503, self._closed)
+            raise ApiError(503, self._closed, code="server_closed")
 
     async def _identify(self, request: web.Request) -> Identity:
         problem = "This server needs an API key, in `Authorization: Bearer KEY` or in `x-api-key`."

@@ -41,6 +41,7 @@ class Alert:
     progress: tuple[int, int | None] | None = None  # done, total
     closable: bool = True
     offers: tuple[Action, ...] = ()  # ways out, in a row under the text
+    brief: bool = False  # It goes by itself after a few seconds.
 
 
 class Hub(QObject):
@@ -56,7 +57,8 @@ class Hub(QObject):
     resume_requested = Signal(RunState)  # go on with its sweep
     panel_requested = Signal(str)
     layout_requested = Signal(str)
-    request_picked = Signal()  # the user has turned to a request under Runs
+    panel_offered = Signal(str)  # open it, unless the user has closed it in this layout
+    request_search_wanted = Signal()
     score_requested = Signal()
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob

@@ -170,9 +170,9 @@ class RunManager:
             self.fibers.kill(fiber)
         return Description(run.report.signature, failure_of(run, fiber), files=run.report.files)
 
-    def stop(self, number: int, hung_up: bool = False) -> None:
+    def stop(self, number: int, hung_up: bool = False, reason: str = "") -> None:
         if number in self.live:
-            self._end(number, "stopped", None, hung_up)
+            self._end(number, "stopped", None, hung_up, reason)
 
     def fail_users_of(self, model: ServedModel, message: str) -> None:
         for run in list(self.live.values()):
@@ -235,7 +235,9 @@ class RunManager:
         if not failure:
             self.on_finish(run)
 
-    def _end(self, number: int, status: Status, failure: Failure | None, hung_up: bool = False) -> None:
+    def _end(
+        self, number: int, status: Status, failure: Failure | None, hung_up: bool = False, reason: str = ""
+    ) -> None:
         fiber = (run := self.live.pop(number)).fiber
         assert fiber
         self.fibers.kill(fiber)
@@ -253,7 +255,7 @@ class RunManager:
         # A component may set its value at any time, but the value counts only if the run finishes.
         value = run.report.value if status == "finished" else None
         run.events.emit(
-            RunEnded(status, value, failure, value is not None and not run.report.is_text, hung_up)
+            RunEnded(status, value, failure, value is not None and not run.report.is_text, hung_up, reason)
         )
         if (parent := run.parent) and run.ticket in parent.tickets:
             reason = failure.message if failure else "it was stopped" if status == "stopped" else None

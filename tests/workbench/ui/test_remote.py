@@ -248,7 +248,7 @@ def test_a_scripts_run_appears_in_a_window_that_listens_and_can_be_debugged(open
     user.wait(lambda: "no users yet" in form.problem.text())
     form.auth.setChecked(False)
     user.click(form.go)
-    user.wait(lambda: user.window.statusBar().listening.text() == f"Listening on {listener.url}")
+    user.wait(lambda: user.window.statusBar().listening.text() == f"Listening on {listener.base_url}")
 
     with ThreadPoolExecutor(1) as pool, remote(listener.url, user="bo") as late:
         try:

@@ -46,14 +46,14 @@ class JobRun(Follower):
         self.ended = asyncio.Event()
         self.input = ""  # The launcher sets this.
         self._gateway, self._owner, self._environment = gateway, owner, environment
-        self._hung_up: bool | None = None  # It is None until the run is to be stopped.
+        self._stopping: tuple[bool, str] | None = None  # It is None until the run is to be stopped.
         self._served: ServedRun | None = None
 
-    def stop(self, hung_up: bool) -> None:
+    def stop(self, hung_up: bool, reason: str) -> None:
         """A run whose launch is under way is stopped as it starts."""
-        self._hung_up = hung_up
+        self._stopping = hung_up, reason
         if self.run and not self.ended.is_set():
-            self._gateway.stop(self.run, hung_up)
+            self._gateway.stop(self.run, hung_up, reason)
 
     def take(self, event: events.Event) -> None:
         self.answer.take(event)
@@ -79,8 +79,8 @@ class JobRun(Follower):
 
     def _begin(self) -> None:
         text, self.input = self.input, ""
-        if self._hung_up is not None:
-            self.stop(self._hung_up)
+        if self._stopping:
+            self.stop(*self._stopping)
             return
         if served := self._gateway.backlog.live.get(self.run):
             self._served, served.reader = served, self._owner

@@ -44,7 +44,7 @@ class Jobs:
         self.waiting = 0  # The client has yet to read so many bytes. The gateway holds the runs by this.
         self.paused: set[int | None] = set()
         self.call, self.exchange = call, exchange
-        self.program_name = served.name if served.program else "assistant"
+        self.program_name = served.name if served.program else program.program.name.removesuffix(".py")
         self._gateway, self._served, self._program = gateway, served, program
         self._kept, self._size = kept, 0
         self._runs = [
@@ -96,7 +96,7 @@ class Jobs:
             self._over = True
             self._unlaunched.clear()
             for run in self._runs:
-                run.stop(hung_up)
+                run.stop(hung_up, self.error.message if self.error else "")
 
     def _note(self, index: int, part: Part | None) -> None:
         if self.exchange.stream and not self._over:

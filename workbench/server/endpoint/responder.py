@@ -84,8 +84,12 @@ class Responder:
             if jobs.error:
                 raise jobs.error
             return json_response(self._exchange.whole(jobs.answers))
-        value = self._late(jobs.error) if jobs.error else self._exchange.whole(jobs.answers)
-        return await self._finish(msgspec.json.encode(value))
+        if not jobs.error:
+            return await self._finish(msgspec.json.encode(self._exchange.whole(jobs.answers)))
+        await self._write(msgspec.json.encode(self._late(jobs.error)))
+        if transport := self._request.transport:
+            transport.close()  # Without its last chunk, no client takes the response for a success.
+        return self._response
 
     async def _wait(self) -> bool:
         """Returns whether the connection has been silent for too long."""

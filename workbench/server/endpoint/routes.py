@@ -19,6 +19,7 @@ from workbench.server.endpoint.errors import ApiError
 from workbench.server.endpoint.exchange import Exchange
 from workbench.server.endpoint.jobs import Jobs
 from workbench.server.endpoint.keys import BODY, CONNECTION, IDENTITY
+from workbench.server.endpoint.late_errors import LateErrors
 from workbench.server.endpoint.messages.exchanges import CountTokens, Messages
 from workbench.server.endpoint.models import Models
 from workbench.server.endpoint.programs import Programs
@@ -57,6 +58,8 @@ class Endpoint:
         self._models, self._programs, self._router = Models(gateway, programs), Programs(), Router()
         self._kept = Budget(gateway.limits.outgoing, "answers")
         self._open: set[Jobs] = set()
+        self._late_errors = LateErrors()
+        self.default_program: Path | None = None  # If it is set, it answers in place of the built-in program.
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -79,7 +82,7 @@ class Endpoint:
     def close(self, reason: str) -> None:
         """Stops the runs of the open requests, because a window's engine outlasts its server."""
         for jobs in self._open:
-            jobs.fail(ApiError(503, reason))
+            jobs.fail(ApiError(503, reason, code="server_closed"))
 
     def remove(self, account: str) -> None:
         for jobs in self._open:
@@ -91,20 +94,31 @@ class Endpoint:
 
     async def _exchange(self, kind: type[Exchange], request: web.Request) -> web.StreamResponse:
         call = self._call(request)
+        if (earlier := self._late_errors.answer_retry(request, call)) is not None:
+            return earlier
         exchange = (
             await asyncio.to_thread(kind, call.body) if len(call.body) > _LARGE_BODY else kind(call.body)
         )
         served = await call.model(exchange.model)
-        exchange.model, program = served.name, await self._programs.get(served.program)
+        exchange.model, program = (
+            served.name,
+            await self._programs.get(served.program or self.default_program),
+        )
         exchange.recommended = served.info.recommended
         self._open.add(jobs := Jobs(self._gateway, call, exchange, served, program, self._kept))
         try:
             jobs.start(self._router)
-            late = partial(self._reported, request)
+            late = partial(self._late, request, call, exchange.stream)
             return await Responder(request, jobs, self._gateway.limits.silence, late).respond()
         finally:
             self._open.remove(jobs)
             jobs.close()
+
+    def _late(self, request: web.Request, call: Call, stream: bool, error: ApiError) -> object:
+        body = self._reported(request, error)
+        if not stream:
+            self._late_errors.keep(call, error, body)
+        return body
 
     def _call(self, request: web.Request) -> Call:
         named = _clean(request.match_info.get("model") or request.query.get("model", ""))

@@ -38,6 +38,8 @@ def _choices(origin: Origin) -> dict[str, Any]:
 
 def author(turn: Turn) -> str:
     if not turn.origin:
+        if turn.ending in ("stop", "tool_calls"):
+            return "Assistant, from the request"
         return "Assistant, as you wrote it" if turn.ending == "typed" or not turn.empty else "Assistant"
     return " · ".join(filter(None, [turn.origin.model, turn.origin.program]))
 

@@ -53,7 +53,11 @@ def chat_of(run: RunState, request: Request, program: str) -> Chat:
     model = model_of(run, request)
     system = [each.content for each in itertools.takewhile(lambda it: it.role == "system", request.messages)]
     chat = Chat(
-        Head(title=run.request.words[:60], setup=_setup(request, "\n\n".join(system), model, program))
+        Head(
+            title=run.request.words[:60],
+            setup=_setup(request, "\n\n".join(system), model, program),
+            from_request=True,
+        )
     )
     last, begun = ROOT, None
     for message in request.messages[len(system) :]:
@@ -61,6 +65,8 @@ def chat_of(run: RunState, request: Request, program: str) -> Chat:
         if message.open:
             begun = turn
             continue
+        if message.role == "assistant":  # With an ending, the turn is not taken for one that the user typed.
+            turn = replace(turn, ending="tool_calls" if message.tool_calls else "stop")
         calls = chat.pending_calls(last) if message.role == "tool" else []
         last = chat.add(replace(turn, tool_calls=message.tool_calls, tool=calls[0].name if calls else "")).id
     reply = Reply(begun or Turn(parent=last, role="assistant"))

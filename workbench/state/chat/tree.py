@@ -93,6 +93,7 @@ class Head(Struct, omit_defaults=True):
     chosen: dict[str, str] = {}  # For a turn, this is the child that the chat goes on with.
     beside: dict[str, str] = {}  # For a turn, this is a second child that is shown next to the chosen one.
     flipped: frozenset[str] = frozenset()  # The chosen child of these turns is the right one of its pair.
+    from_request: bool = False  # The setup began as a client's, so new chats do not inherit it.
 
     def copy(self) -> "Head":
         return replace(self, chosen=dict(self.chosen), beside=dict(self.beside))

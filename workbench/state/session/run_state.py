@@ -50,6 +50,7 @@ class RunState(ActiveRun):
         self.progress = RunPace(started.time)
         self.request = ServedRequest(started.request) if started.request else None
         self.repeated_input: str | None = None  # The run repeats a request's run, and got its input.
+        self.repeats: int | None = None  # This is the number of that run.
         if self.request:
             self.request.take(started)
 

@@ -64,6 +64,7 @@ class ServedRequest:
         self.words = ""
         self.answer = Answer()
         self.hung_up = False
+        self.stop_reason = ""
 
     @property
     def place(self) -> str:
@@ -87,4 +88,4 @@ class ServedRequest:
         if type(event) is events.MessageReceived and self.input is None:
             self.input, self.words = event.text, first_words(event.text)
         elif type(event) is events.RunEnded:
-            self.hung_up = event.hung_up
+            self.hung_up, self.stop_reason = event.hung_up, event.reason

@@ -100,6 +100,8 @@ class Settings(Struct):
     colour_by: str = "Probability"  # Tokens are coloured by this measure.
     layout: str = "Write"
     docks: dict[str, bytes] = {}  # The key is a layout's name.
+    # For a layout, these are the panels that the user has closed there. A click does not open them again.
+    closed_panels: dict[str, set[str]] = {}
     models: list[str] = []  # The most recently used model comes first.
     model_settings: dict[str, ModelSettings] = {}  # The keys come from `model_key`.
     files: list[str] = []
@@ -188,6 +190,7 @@ class SettingsStore:
     def write(self, data: bytes) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         with replacing(self._path) as draft:
+            draft.touch(mode=0o600)  # The file holds unsaved text, and the Text panel's.
             draft.write_bytes(data)
         for path in self._locks.keys() - {self._path}:  # This window's file now holds their text.
             path.unlink(missing_ok=True)

@@ -42,6 +42,7 @@ class Editors(QWidget):
     edited = Signal()
     opened = Signal()  # A file or a new tab was asked for, so the editor should be in view.
     breakpoints_changed = Signal()
+    copied = Signal(Tab, Path)  # The tab had this file, and has been saved as another.
     text_superseded = Signal(str)  # The tab with this id was saved or closed, so its stored text is obsolete.
 
     def __init__(self, hub: Hub, keep_unsaved: Callable[[], Awaitable[None]]) -> None:
@@ -225,7 +226,10 @@ class Editors(QWidget):
         for outdated in [other for other in self.tabs if other is not tab and other.path == path]:
             if not outdated.unsaved:
                 self._remove(outdated)
+        former = tab.path
         tab.saved_to(path)
+        if former and former != path:
+            self.copied.emit(tab, former)
         self._hub.notice_ended.emit("file")
         self._remember(tab)
         if tab in self.tabs:  # it may have been closed meanwhile

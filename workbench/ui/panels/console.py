@@ -102,7 +102,9 @@ class ConsolePanel(Panel):
             self.show_empty("What a run prints, sends and returns appears here.")
             return
         self.kin.show_actions(self._links(run))
-        self.log.setPlaceholderText("Nothing had been printed by then." * self._debugger.away)
+        self.log.setPlaceholderText(
+            "Nothing had been printed by then. The past does not show messages." * self._debugger.away
+        )
         if (halted := self._debugger.halted) and halted.past:
             self._show_past(halted)
             return

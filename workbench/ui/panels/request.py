@@ -78,7 +78,7 @@ class RequestPanel(Panel):
         self.set_content(column(controls, splitter, grow=splitter))
         self.tabs.currentChanged.connect(self._arrange)
         self.wanted_text.textChanged.connect(self._search)
-        hub.request_picked.connect(self.wanted)
+        hub.request_search_wanted.connect(self._begin_search)
 
     def refresh(self) -> None:
         run = self.hub.selection.run and self.hub.selection.run.top
@@ -120,8 +120,7 @@ class RequestPanel(Panel):
         if not (finding or entered or event.key() == Qt.Key.Key_F3):
             return super().event(event)
         if event.type() == QEvent.Type.KeyPress and finding:
-            self.wanted_text.setFocus()
-            self.wanted_text.selectAll()
+            self._begin_search()
         elif event.type() == QEvent.Type.KeyPress:
             self.step(backward=bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
         event.accept()
@@ -156,11 +155,11 @@ class RequestPanel(Panel):
         """Once the model has drawn, the prompt is settled, and is not read again for every frame."""
         state = bool(run.tree.generated) or (run.tree.edition, len(run.passes))
         if state != self._read:
-            self._read, self._prompt = state, prompt_of(run)
+            self._read, self._prompt = state, prompt_of(run, self.hub.runs)
             self.prompt.reader.show_text(self._prompt.text)
             self.miss_button.setVisible(self._prompt.missed is not None)
-            missed = self._prompt.missed and self._prompt.missed.miss != "new"
-            self.tabs.setTabText(1, self.prompt.title + " · cache miss" * bool(missed))
+            self.tabs.setTabText(1, title := self.prompt.title + " · cache miss" * self._prompt.avoidable)
+            self.prompt.heading.setText(title)
         none = "No prompt yet." if run.live else "The window has no tokens of this run."
         self.prompt.note.setText(self._prompt.account or none * (not self._prompt.text))
 
@@ -180,7 +179,7 @@ class RequestPanel(Panel):
         self._matches = list(itertools.islice(found, _MOST_MATCHES)) if wanted else []
         self.prompt.marks = [
             (0, prompt.cached, ink(colours.success, 0.13)),
-            (*prompt.miss, ink(colours.warning, 0.45)),
+            (*prompt.miss, ink(colours.warning, 0.45) if prompt.avoidable else ink(colours.muted, 0.25)),
         ]
         for pane in self.panes:
             own = [
@@ -188,6 +187,12 @@ class RequestPanel(Panel):
             ]
             pane.reader.show_marks([*pane.marks, *own[:_MOST_MARKED]])
         self._show_count()
+
+    def _begin_search(self) -> None:
+        self.wanted.emit()
+        self.refresh()
+        self.wanted_text.setFocus()
+        self.wanted_text.selectAll()
 
     def _search(self) -> None:
         self._match = -1

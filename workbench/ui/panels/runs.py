@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from PySide6.QtCore import QModelIndex, QPersistentModelIndex, QSize, Qt
-from PySide6.QtGui import QColor, QPainter
+from PySide6.QtCore import QEvent, QModelIndex, QPersistentModelIndex, QSize, Qt, SignalInstance
+from PySide6.QtGui import QColor, QKeyEvent, QKeySequence, QPainter
 from PySide6.QtWidgets import (
     QHeaderView,
     QStyle,
@@ -15,7 +15,7 @@ from PySide6.QtWidgets import (
 
 from workbench.state.analysis.result_cells import brief
 from workbench.state.session.run_state import RunState, offshoots_of, original_of
-from workbench.state.session.served import caption
+from workbench.state.session.served import caption, first_words
 from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -41,6 +41,8 @@ def _name(run: RunState, original: RunState | None) -> str:
         return run.request.words or "request"
     if run.origin:
         return f"what-if of #{original.number}" if original else f"what-if of {run.program}"
+    if run.repeated_input:
+        return first_words(run.repeated_input) or run.program
     if run.provenance.place and run.provenance.setting:
         return f"({one_line(', '.join(map(brief, run.provenance.setting.values())))}) {run.program}"
     if run.parent and run.parent.program == run.program:
@@ -64,7 +66,7 @@ def _names_user(run: RunState) -> bool:
 
 def _second_line(run: RunState) -> str:
     if not (request := run.request):
-        return ""
+        return f"repeat of #{run.repeats}" if run.repeats else ""
     user = run.user if not run.own and run.user != "anonymous" else ""
     return " · ".join(filter(None, [request.place, caption(request.http), user and one_line(user)]))
 
@@ -107,7 +109,6 @@ class RunsPanel(Panel):
         super().__init__(hub)
         self._items: dict[RunState, QTreeWidgetItem] = {}
         self._drawn: dict[RunState, object] = {}
-        self._among_requests = False  # The user's last pick was a request.
         self.tree = configure(
             QTreeWidget(), columnCount=3, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
         )
@@ -121,8 +122,8 @@ class RunsPanel(Panel):
         self.tree.header().setSectionResizeMode(_USER, QHeaderView.ResizeMode.ResizeToContents)
         self.tree.header().moveSection(_USER, 1)
         self.tree.itemSelectionChanged.connect(self._on_pick)
-        self.tree.itemClicked.connect(lambda: self._offer_request())
-        self.tree.itemDoubleClicked.connect(lambda: self._offer_request(again=True))
+        self.tree.itemClicked.connect(lambda: self._open_request(hub.panel_offered))
+        self.tree.itemDoubleClicked.connect(lambda: self._open_request(hub.panel_requested))
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
         self.set_content(column(self.tree, margin=1))
 
@@ -143,7 +144,7 @@ class RunsPanel(Panel):
             if run not in self._items:
                 self._add(run)
             kin = original_of(run, runs), offshoots_of(run, offshoots)
-            words = run.request and run.request.words
+            words = run.request.words if run.request else run.repeats
             look = _state(run), run.name, run.pinned, run.provenance, kin, words, self.hub.theme.colours
             if self._drawn.get(run) != look:
                 self._drawn[run] = look
@@ -212,11 +213,21 @@ class RunsPanel(Panel):
     def _on_pick(self) -> None:
         if run := next((run for run, item in self._items.items() if item.isSelected()), None):
             self.hub.select(run)
-            self._offer_request()
 
-    def _offer_request(self, again: bool = False) -> None:
-        """Opens the Request panel when the user turns to requests, but not for each one after that."""
-        run, before = self.hub.selection.run, self._among_requests
-        self._among_requests = bool(run and run.top.request)
-        if self._among_requests and (again or not before):
-            self.hub.request_picked.emit()
+    @property
+    def _on_request(self) -> bool:
+        return bool((run := self.hub.selection.run) and run.top.request)
+
+    def _open_request(self, signal: SignalInstance) -> None:
+        if self._on_request:
+            signal.emit("Request")
+
+    def event(self, event: QEvent) -> bool:
+        """A click leaves the focus in the list, so Ctrl+F must reach the request from here."""
+        finding = isinstance(event, QKeyEvent) and event.matches(QKeySequence.StandardKey.Find)
+        if not (finding and self._on_request):
+            return super().event(event)
+        if event.type() == QEvent.Type.KeyPress:
+            self.hub.request_search_wanted.emit()
+        event.accept()
+        return True

@@ -151,8 +151,8 @@ class ListenDialog(_Form):
         self._add("Programs", self.programs)
         self.note.setText(
             "OpenAI's and Anthropic's clients, scripts and other windows can then use this window's engine, "
-            "until it closes. Without logins, every account on this machine can. "
-            "Any host but loopback requires them."
+            "until it closes. Unless you require logins, anyone with an account on this machine can use it. "
+            "A host that other machines can reach always requires logins."
         )
         self.host.setFocus()
 

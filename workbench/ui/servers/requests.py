@@ -23,6 +23,7 @@ from workbench.state.workspace.client_lines import KEY_VARIABLE, curl_line, pyth
 from workbench.state.workspace.settings import SavedText
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Alert, Hub
+from workbench.ui.servers.served_program import ServedProgram
 from workbench.ui.services.chats import Chats
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.style.theme import GAP
@@ -46,6 +47,7 @@ class Requests(QObject):
         self._hub, self._link, self._debugger, self._chats, self._window = hub, link, debugger, chats, window
         self._editors = debugger.breakpoints.editors
         self._sent: tuple[str, DebugRequests] = "", _OFF  # The endpoint at this URL has these breakpoints.
+        self.program = ServedProgram(hub, link, debugger.breakpoints)
         self.applied = _OFF  # The endpoint has confirmed these.
         hub.changed.connect(self._follow_endpoint)
         debugger.breakpoints.revised.connect(self._send)
@@ -68,7 +70,9 @@ class Requests(QObject):
         keyed = (link.login.locked or not link.admin) if link.login else link.listener.locked
         text = f"Copied a request for {'Python' if python else 'curl'}."
         text += f" Set {KEY_VARIABLE} to a token from `pie-workbench users token NAME`." * keyed
-        self._copy((python_lines if python else curl_line)(self.base_url, model, keyed), text)
+        self._copy(
+            (python_lines if python else curl_line)(self.base_url, model, keyed), text, brief=not keyed
+        )
 
     async def toggle_debugging(self) -> None:
         """Opens the chat programs too, so that the user can set breakpoints in them."""
@@ -77,8 +81,8 @@ class Requests(QObject):
             self._debugger.wanted.emit()
             run = self._hub.selection.run
             shown = run and run.request and any(tab.stored.text == run.source for tab in self._editors.tabs)
-            for path in () if shown else (*self._link.listener.programs.values(), default_program()):
-                await self._editors.open(path.resolve())
+            for path in () if shown else self._link.listener.served:
+                await self._editors.open(path)
 
     async def open_selected(self) -> None:
         """Opens the selected request as a chat, or a raw completion in the Text panel."""
@@ -89,7 +93,7 @@ class Requests(QObject):
             self._open_text(run, request, run.request.answer.content)
             return
         try:
-            program = await asyncio.to_thread(self._file_of, run, [*self._link.listener.programs.values()])
+            program = await asyncio.to_thread(self._file_of, run, self._link.listener.served)
         except (OSError, EngineError) as error:
             self._hub.complain("file", f"The request cannot be opened as a chat. {error}")
             return
@@ -109,9 +113,9 @@ class Requests(QObject):
         dialog.resize(170 * GAP, 100 * GAP)
         await answer(dialog)
 
-    def _copy(self, text: str, news: str) -> None:
+    def _copy(self, text: str, news: str, brief: bool = True) -> None:
         QApplication.clipboard().setText(text)
-        self._hub.noticed.emit(Alert("copied", news))
+        self._hub.noticed.emit(Alert("copied", news, brief=brief))
 
     def _open_text(self, run: RunState, request: Request, continuation: str) -> None:
         prompt = request.prompt if isinstance(request.prompt, str) else prompt_of(run).text

@@ -9,6 +9,7 @@ from typing import TypeVar
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from workbench.state.chat.carry_over import playground_chat
+from workbench.state.chat.setup import Setup
 from workbench.state.chat.store import Change, ChatStore, Damaged, Entry, StoreError
 from workbench.state.chat.tree import Chat, Head
 from workbench.ui.hub import Alert, Hub
@@ -27,6 +28,7 @@ class Chats(QObject):
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
+        self._own_setup = Setup()
         self.current = Chat()
         self.entries: list[Entry] = []
         self.query = ""
@@ -64,8 +66,13 @@ class Chats(QObject):
             self.changed.emit()
 
     def new(self) -> None:
-        """Opens an empty chat with the settings of the current one."""
-        self._show(Chat(Head(setup=self.current.head.setup)) if self.current.turns else self.current)
+        """Opens an empty chat with the settings of the last one that did not come from a request."""
+        self._note_own_setup()
+        self._show(Chat(Head(setup=self._own_setup)) if self.current.turns else self.current)
+
+    def _note_own_setup(self) -> None:
+        if not self.current.head.from_request:
+            self._own_setup = self.current.head.setup
 
     def add(self, chat: Chat) -> None:
         """Opens a chat that is new, and saves it."""
@@ -160,6 +167,7 @@ class Chats(QObject):
         self._disk.shutdown()
 
     def _show(self, chat: Chat) -> None:
+        self._note_own_setup()
         self.current = self._open[chat.head.id] = chat
         self._hub.settings.chat = chat.head.id
         self._hub.touch()

@@ -19,7 +19,7 @@ from workbench.recordings.recorder import Recorder
 from workbench.remote.addresses import Link, Target
 from workbench.state.session.summaries import Summaries
 from workbench.ui.hub import Alert, Hub
-from workbench.ui.services.listener import RUNS_GO_ON, Listener
+from workbench.ui.services.listener import CLOSED, RUNS_GO_ON, Listener
 
 _GOODBYE_SECONDS = 0.3
 
@@ -132,7 +132,9 @@ class EngineLink(QObject):
             connection.client.closing.set()
         with self._feeding:
             self._handoff.close()
-            self._recorder.lose_engine(None if self.target else RunEnded("stopped"))
+            self._recorder.lose_engine(
+                None if self.target else RunEnded("stopped", reason=CLOSED * self._closed)
+            )
         if not connection:
             return None
         closing = threading.Thread(target=connection.close, name="engine closer", daemon=bool(self.target))

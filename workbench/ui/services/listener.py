@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from engine.protocol.client import Client
 from engine.protocol.commands import DebugRequests
 from engine.protocol.events import Event
+from workbench.client.chat import default_program
 from workbench.recordings.snapshot import Snapshot
 from workbench.remote.addresses import Address
 from workbench.ui.hub import Hub
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from workbench.server.embedded import Embedded
 
 RUNS_GO_ON = "The window that hosts the engine accepts no more clients."
+CLOSED = "The window that hosts the engine has closed."
 
 
 def _embedded(address: Address, programs: dict[str, Path]) -> "Embedded":
@@ -33,6 +35,7 @@ class Listener:
         """A request that finds the engine dead has it started again."""
         self.url = ""  # It is empty unless the window is listening.
         self.programs: dict[str, Path] = {}  # The next `listen` lists these as models.
+        self.stand_in: Path | None = None  # This chat program is served in place of the built-in one.
         self.address = Address()  # The window has last tried to listen here.
         self._hub, self._start_engine = hub, start_engine
         self._lock = threading.Lock()
@@ -52,6 +55,19 @@ class Listener:
     async def debug_requests(self, wish: DebugRequests) -> None:
         if self._server:
             await asyncio.wrap_future(self._server.debug_requests(wish))
+
+    @property
+    def served(self) -> list[Path]:
+        """The chat programs that requests can reach. The default one comes last."""
+        return [path.resolve() for path in (*self.programs.values(), self.stand_in or default_program())]
+
+    async def serve_by_default(self, program: Path | None) -> None:
+        """It holds until the window ceases to listen. Raises EngineError."""
+        if server := self._server:
+            await asyncio.wrap_future(server.serve_by_default(program))
+            if server is self._server:
+                self.stand_in = program
+                self._hub.touch()
 
     async def listen(self, address: Address) -> None:
         """Starts to accept clients at this address, in place of any earlier one. Raises EngineError."""
@@ -78,7 +94,7 @@ class Listener:
 
     def close(self) -> None:
         if server := self._detach():
-            server.close("The window that hosts the engine has closed.")
+            server.close(CLOSED)
 
     def use(self, client: Client) -> None:
         with self._lock:
@@ -102,4 +118,5 @@ class Listener:
     def _detach(self) -> "Embedded | None":
         with self._lock:
             server, self._server, self.url = self._server, None, ""
+        self.stand_in = None
         return server

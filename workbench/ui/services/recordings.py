@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -134,11 +134,16 @@ class Recordings(QObject):
 
         await self._change(mark)
 
-    async def delete(self, contents: Contents) -> None:
-        if self._hub.playback and self._hub.playback.contents.path == contents.path:
+    async def delete(self, paths: Set[Path]) -> None:
+        if self._hub.playback and self._hub.playback.contents.path in paths:
             self.dismiss()
-        if await self._change(partial(library.delete, contents.path)) is False:
-            self._hub.complain("recording", "That recording is still being written.")
+        if left := await self._change(lambda: sum(not library.delete(path) for path in paths)):
+            subject = (
+                "That recording is"
+                if len(paths) == 1
+                else f"{counted(left, 'recording')} could not be deleted while"
+            )
+            self._hub.complain("recording", f"{subject} still being written.")
 
     def place_of(self, run: RunState) -> tuple[Path, int]:
         """Returns the run's recording, and its id there. Raises RecordingError."""

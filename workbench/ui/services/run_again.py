@@ -93,7 +93,8 @@ class Repeater:
         return Order(facts, environment, partial(self._adopt, original=run))
 
     def _adopt(self, run: RunState, original: RunState) -> None:
-        run.repeated_input = original.input
+        if original.input is not None:
+            run.repeated_input, run.repeats = original.input, original.number
         self._sources.share(run, original)
 
     async def _edited_source(self, run: RunState) -> str | None:

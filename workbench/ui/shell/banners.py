@@ -4,9 +4,19 @@ from PySide6.QtWidgets import QFrame, QLabel, QProgressBar, QPushButton, QWidget
 
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.style.theme import GAP, tint
-from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, no_mnemonic, plain_label, row
+from workbench.ui.widgets.basic import (
+    ButtonRow,
+    IconButton,
+    column,
+    configure,
+    no_mnemonic,
+    plain_label,
+    row,
+    single_shot,
+)
 
 _LONGEST = 600
+_BRIEF_MS = 6000
 
 
 class Banner(QFrame):
@@ -22,6 +32,7 @@ class Banner(QFrame):
         self.button = QPushButton()
         self.button.clicked.connect(self._act)
         self._close = IconButton(hub.theme, "close", "Dismiss", lambda: hub.notice_ended.emit(notice.topic))
+        self._fade = single_shot(self, _BRIEF_MS, self._close.click)
         self.offers = ButtonRow(leading=True)
         for wide in (self.text, self.offers):
             wide.setMinimumWidth(30 * GAP)  # Otherwise a long path or row would widen the window.
@@ -43,6 +54,9 @@ class Banner(QFrame):
             done, total = notice.progress
             self._bar.setMaximum(1000 if total else 0)
             self._bar.setValue(1000 * done // total if total else 0)
+        self._fade.stop()
+        if notice.brief:
+            self._fade.start()
         if restyle:
             self._restyle()
 

@@ -9,6 +9,7 @@ from PySide6.QtCore import QByteArray, QObject, Qt, QTimer, Signal
 from PySide6.QtGui import QCloseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QDockWidget, QMainWindow, QTabWidget, QWidget
 
+from workbench.state.session.session import Selection
 from workbench.ui.hub import Hub
 from workbench.ui.panels import PANELS
 from workbench.ui.panels.panel import Panel
@@ -40,7 +41,7 @@ LAYOUTS = {
     "Write": {
         _LEFT: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
         _RIGHT: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
-        _BOTTOM: _Side(0.29, {"Launch": 0.39, "Console": 0.61}),
+        _BOTTOM: _Side(0.29, {"Launch": 0.39, "Console": 0.61}, extras=("Request",)),
     },
     "Inspect": {
         _LEFT: _Side(0.15, {"Runs": 1}),
@@ -53,7 +54,7 @@ LAYOUTS = {
         _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=_WIDE),
     },
     "Debug": {
-        _LEFT: _Side(0.25, {"Variables": 0.58, "Stack": 0.25, "Runs": 0.17}),
+        _LEFT: _Side(0.25, {"Variables": 0.52, "Stack": 0.21, "Runs": 0.27}),
         _RIGHT: _Side(0.28, {"Tokens": 0.52, "Intervene": 0.48}),
         _BOTTOM: _Side(
             0.3, {"Console": 1}, (*_DEBUG, "Launch"), extras=("Plots", "Distribution", "Inferlets", *_WIDE)
@@ -70,7 +71,9 @@ LAYOUTS = {
 # These panels open by themselves, below the others on the right. Each takes its share of the window's height.
 _VISITORS = {"Plots": 0.35}
 # These panels need width, so they open below the bottom panels, which keep `_ABOVE_FOOTER` of the height.
-_FOOTERS, _ABOVE_FOOTER = dict.fromkeys(_WIDE, 0.33), 0.24
+_FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
+# As a tab at the bottom, Request takes at least these shares of the window's width and height.
+_REQUEST_WIDTH, _REQUEST_HEIGHT = 0.38, 0.36
 
 
 def _stored(title: str) -> bytes:
@@ -134,9 +137,12 @@ class Layouts(QObject):
             panel.wanted.connect(partial(self.reveal, panel.title))
         for title, dock in self.docks.items():
             dock.toggleViewAction().triggered.connect(lambda _, title=title: self._make_room(title))
+            dock.closing.connect(lambda title=title: self._closed.add(title))
         for title in _FOOTERS:
             self.docks[title].closing.connect(partial(self._give_room_back, self.docks[title]))
         hub.panel_requested.connect(self.reveal)
+        hub.panel_offered.connect(self._offer)
+        hub.selected.connect(self._follow_selection)
         hub.layout_requested.connect(self.switch)
         window.setDockNestingEnabled(True)
         window.setTabPosition(_Area.AllDockWidgetAreas, QTabWidget.TabPosition.North)
@@ -164,12 +170,29 @@ class Layouts(QObject):
             self.changed.emit()
         dock.raise_()
 
+    @property
+    def _closed(self) -> set[str]:
+        return self._settings.closed_panels.setdefault(self._settings.layout, set())
+
+    def _offer(self, title: str) -> None:
+        if not (title in self._closed and self.docks[title].isHidden()):
+            self.reveal(title)
+
+    def _follow_selection(self, selection: Selection) -> None:
+        """Request has nothing to show of the user's own run, so it must not hide that run's Console."""
+        request, console = self.docks["Request"], self.docks["Console"]
+        in_front = request.isVisible() and request.geometry().right() >= 0
+        own = selection.run and not selection.run.top.request
+        if own and in_front and console in self._window.tabifiedDockWidgets(request):
+            console.raise_()
+
     def _make_room(self, title: str) -> None:
         """Enlarges a dock that has just opened. Qt makes a dock as small as it can when it first shows it."""
         window, dock = self._window, self.docks[title]
         dock.raise_()  # It may be a tab behind another.
         if dock.isHidden() or dock.isFloating():
             return
+        self._closed.discard(title)
         bottom = LAYOUTS[self._settings.layout][_BOTTOM]
         if not bottom.panels and window.dockWidgetArea(dock) == _BOTTOM:
             height = max(
@@ -178,6 +201,8 @@ class Layouts(QObject):
             window.resizeDocks([dock], [int(height)], Qt.Orientation.Vertical)
         if title in _FOOTERS:
             self._make_room_below(dock, int(_FOOTERS[title] * window.height()))
+        if title == "Request" and window.dockWidgetArea(dock) == _BOTTOM:
+            self._enlarge(dock, int(_REQUEST_WIDTH * window.width()), int(_REQUEST_HEIGHT * window.height()))
         if title not in _VISITORS:
             return
         others = [
@@ -198,6 +223,26 @@ class Layouts(QObject):
             window.resizeDocks([*others, dock], [*shrunk, height], Qt.Orientation.Vertical)
         if not others and dock.width() < (width := window.width() // 4):
             window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
+
+    def _enlarge(self, dock: _Dock, width: int, height: int) -> None:
+        """It takes the width from its neighbours in the bottom row, and the height from the editor."""
+        window = self._window
+        if layout := window.layout():
+            layout.activate()
+        beside = [
+            each
+            for each in self.docks.values()
+            if each is not dock
+            and each.isVisible()
+            and each.x() >= 0
+            and each.y() <= dock.y() < each.geometry().bottom()
+            and window.dockWidgetArea(each) == _BOTTOM
+        ]
+        if beside and (lack := width - dock.width()) > 0:
+            widths = [each.width() - lack // len(beside) for each in beside]
+            window.resizeDocks([*beside, dock], [*widths, width], Qt.Orientation.Horizontal)
+        if dock.height() < height:
+            window.resizeDocks([dock], [height], Qt.Orientation.Vertical)
 
     def _above(self, dock: _Dock) -> list[_Dock]:
         """Returns the docks that lie above this one in the window's bottom area."""

@@ -27,6 +27,14 @@ class ServerMenu:
             add(menu, "Copy a request for Python", partial(requests.copy_lines, python=True), ""),
         ]
         menu.addSeparator()
+        program = requests.program
+        self._serve = add(
+            menu, "Answer requests with this file", lambda: program.serve(program.candidate), ""
+        )
+        self._built_in = add(
+            menu, "Answer requests with the built-in program", partial(program.serve, None), ""
+        )
+        menu.addSeparator()
         self._debug = add(menu, "Debug incoming requests", requests.toggle_debugging, "")
         self._debug.setCheckable(True)
         self._open = add(menu, "Open this request as a chat", requests.open_selected, "")
@@ -43,6 +51,8 @@ class ServerMenu:
         self._url.setText("Copy the base URL" + f", {no_mnemonic(url)}" * bool(url))
         for action in (self._url, *self._lines, self._debug):
             action.setEnabled(bool(url))
+        self._serve.setEnabled(bool(requests.program.candidate))
+        self._built_in.setEnabled(bool(link.listener.stand_in))
         self._debug.setChecked(requests.debugging)
         request = hub.selection.run.top.request if hub.selection.run else None
         self._open.setText(f"Open this request {'in Text' if request and request.raw else 'as a chat'}")

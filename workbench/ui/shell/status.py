@@ -60,9 +60,13 @@ class StatusBar(QStatusBar):
             who = f" as {link.login.user}{' (administrator)' * link.login.admin}" if link.login else ""
             state = "Reconnecting to" if lost else _LINK_STATES[session.engine]
             parts.insert(0, f"{state} {link.target.url}{who}")
-        url, logins = link.listener.url, ", with logins" * link.listener.locked
-        self.listening.setText(url and f"Listening on {url}{logins}")
-        self.listening.setToolTip(url and f"The base URL is {link.listener.base_url}")
+        listener = link.listener
+        url, logins = listener.base_url, ", with logins" * listener.locked
+        program = f", with {listener.stand_in.name}" if listener.stand_in else ""
+        self.listening.setText(url and f"Listening on {url}{logins}{program}")
+        self.listening.setToolTip(
+            url and f"Scripts, Pie's clients and other windows connect to {listener.url}"
+        )
         self.refused.setText(counted(session.refused, "refused request"))
         self.refused.setVisible(bool(session.refused))
         parts += ["Debugging incoming requests"] * session.debugs_requests

@@ -5,9 +5,11 @@ import gc
 import http.client
 import json
 import textwrap
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -21,6 +23,7 @@ from tests.workbench.server.support import Hosted, Server
 from workbench.client.environment import RunEnvironment, answer_calls
 from workbench.server import log
 from workbench.server.endpoint.jobs import Jobs
+from workbench.server.endpoint.responder import Responder
 from workbench.server.limits import Limits
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -277,6 +280,33 @@ def test_a_paused_request_keeps_its_connection_alive_and_then_gets_its_answer(ho
         host.ask(commands.WriteStore(f"go {whole_engine}", "yes"))
         host.ask(commands.PauseEngine(False) if whole_engine else commands.Resume(run))
         assert json.loads(response.read())["choices"][0]["message"]["content"] == "So"
+
+
+@pytest.mark.parametrize("retries", [0, 2])
+@pytest.mark.parametrize("package", [openai, anthropic])
+def test_an_error_after_the_line_breaks_makes_the_client_raise_and_starts_no_second_run(
+    host, own, monkeypatch, package, retries
+):
+    write(own, BEGINS)
+    written, send = threading.Event(), Responder._write
+    monkeypatch.setattr(Responder, "_write", lambda *arguments: written.set() or send(*arguments))
+    options = {"api_key": "unused", "max_retries": retries, "timeout": PATIENCE}
+    root = f"http://127.0.0.1:{host.port}"
+    client = (
+        openai.OpenAI(base_url=f"{root}/v1", **options)
+        if package is openai
+        else anthropic.Anthropic(base_url=root, **options)
+    )
+    create = client.chat.completions.create if package is openai else client.messages.create
+    with client, ThreadPoolExecutor(1) as threads:
+        response = threads.submit(create, model="own", messages=HELLO, max_tokens=5)
+        run = seen(host, events.MessageSent)[0].run
+        host.ask(commands.Pause(run))
+        assert written.wait(PATIENCE)
+        host.ask(commands.Stop(run))
+        error = response.exception(PATIENCE)
+    assert type(error) is (package.InternalServerError if retries else package.APIConnectionError)
+    assert not retries or "stopped" in error.message
 
 
 def test_a_slow_reader_holds_its_run(host, own):

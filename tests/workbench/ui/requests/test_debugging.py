@@ -7,6 +7,7 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import HttpRequest, Program
 from tests.workbench.server.support import Cable, remote
 from tests.workbench.ui.requests.conftest import Host, chat, post
+from workbench.recordings import format, library
 from workbench.remote.addresses import Target
 from workbench.server import users
 
@@ -50,6 +51,63 @@ def test_a_request_stops_at_breakpoints_completes_on_continue_and_branches_into_
     host.wait(lambda: host.selected.origin and not host.selected.live)
     assert host.selected.status == "finished"
     assert host.selected.value != run.value
+
+
+def test_a_saved_copy_of_the_chat_program_can_answer_and_a_dead_breakpoint_is_reported(host, tmp_path):
+    host.debug_requests()
+    code = "ctx = request.context()"
+    host.editor.replace_text(host.editor.text.replace(code, f"request.send('content', 'Mine: ')\n    {code}"))
+    line = host.break_at("Mine: ")
+    assert host.banner("served").text.text().endswith(f"they cannot stop at line {line}.")
+    host.save("File: Save", tmp_path / "mine.py")
+    warning = "Requests run assistant.py, not mine.py, so they do not stop at its breakpoints."
+    host.wait(lambda: host.banner("served").text.text() == warning)
+    assert content(host.result(host.begin(chat("Hi")))) == "XYZ"
+
+    host.click(host.banner("served").button)
+    host.wait(lambda: "served" not in host.window.banners.shown)
+    host.wait(lambda: host.window.statusBar().listening.text() == f"Listening on {host.url}, with mine.py")
+    response = host.begin(chat("Hi"))
+    assert host.wait(lambda: host.debugger.frames.halted).halt.line == line
+    host.finish(lambda: host.do("Continue"))
+    assert content(host.result(response)) == "Mine: XYZ"
+
+    host.command("Server: Answer requests with the built-in program")
+    assert host.banner("served").text.text() == warning
+    assert content(host.result(host.begin(chat("Hi")))) == "XYZ"
+    host.editor.replace_text("async def main(:")
+    host.command("File: Save")
+    host.wait(lambda: not host.editor.unsaved)
+    host.command("Server: Answer requests with this file")
+    assert "line 1: SyntaxError" in host.banner("serving").text.text()
+    assert content(host.result(host.begin(chat("Hi")))) == "XYZ"
+
+
+@pytest.mark.parametrize("quits", [False, True])
+def test_a_paused_request_fails_when_the_window_ceases_to_listen_and_its_run_says_why(host, quits):
+    host.debug_requests()
+    host.break_at("ctx = request.context()")
+    response = host.begin(chat("Hi"))
+    run = host.wait(lambda: host.debugger.frames.halted).run
+    if quits:
+        host.window.quit()
+    else:
+        host.command("Server: Stop accepting clients")
+    status, body = host.result(response)
+    assert (status, body["error"]["code"]) == (503, "server_closed")
+    if quits:
+        (recorded,) = library.Library().requests()
+        ends = [
+            it for batch in format.read_batches(recorded.path) for it in batch if type(it) is events.RunEnded
+        ]
+        assert [each.reason for each in ends] == [body["error"]["message"]]
+    else:
+        host.wait(lambda: not run.live)
+        host.open(run)
+        assert (
+            host.panel.response.note.text()
+            == f"The run was stopped after 0 tokens. {body['error']['message']}"
+        )
 
 
 def test_on_a_server_a_window_sees_and_debugs_only_its_users_requests_and_none_outlasts_it(

@@ -4,6 +4,8 @@ import stat
 import sys
 import threading
 
+from PySide6.QtCore import Qt
+
 from engine.protocol import events
 from tests.support import in_main
 from tests.workbench.server.support import Hosted
@@ -44,7 +46,7 @@ def test_the_window_records_requests_apart_from_its_own_runs_and_prunes_them_who
         host.ask(chat(word))
     host.hub.message_entered.emit(own, "done")
     panel = listed(host)
-    wanted = [f"chat · tester · marker-{word}" for word in ("newest", "middle", "pinned")]
+    wanted = [f"marker-{word} · chat · tester" for word in ("newest", "middle", "pinned")]
     host.wait(lambda: cells(panel.table, "Runs") == wanted and not own.live)
     host.window.quit()
 
@@ -54,6 +56,27 @@ def test_the_window_records_requests_apart_from_its_own_runs_and_prunes_them_who
     assert [run.program for run in mine.runs] == [own.program]
     assert mine.whole
     assert [len(each.runs) for each in library.Library().requests()] == [1, 1, 2]
+
+
+def test_filtered_recordings_are_deleted_together_and_a_new_one_is_not_among_them(host):
+    for words in ("Secret one", "harmless", "secret two"):
+        host.ask(chat(words))
+    panel = listed(host)
+    host.wait(lambda: [each.whole for each in panel.table.rows] == [True] * 3)
+    assert cells(panel.table, "By") == ["window"] * 3
+    host.qtbot.keyClicks(panel.filter, "SECRET")
+    assert panel.detail.text().startswith("2 of 3 recordings")
+    host.press(panel.table, Qt.Key.Key_A, Qt.KeyboardModifier.ControlModifier)
+    host.ask(chat("secret three"))
+    host.wait(lambda: len(panel.table.rows) == 3)
+    assert not panel.open_button.isEnabled()
+    host.click(panel.delete_button)
+    assert host.agree() == "Delete these 2 recordings for good?"
+    host.wait(lambda: len(panel.table.rows) == 1)
+    assert [each.request.partition(" · ")[0] for each in library.Library().requests()] == [
+        "secret three",
+        "harmless",
+    ]
 
 
 def test_serve_stores_no_prompt_unless_it_records_and_the_window_opens_what_it_records(
@@ -83,6 +106,7 @@ def test_serve_stores_no_prompt_unless_it_records_and_the_window_opens_what_it_r
     host = Host(open_window(scripted_gguf, place=Address(port=0)), threads)
     panel = listed(host)
     host.wait(lambda: panel.table.rows)
+    assert cells(panel.table, "By") == ["serve"]
     host.click_row(panel.table, 0)
     host.click(panel.open_button)
     recorded = host.wait(lambda: host.selected and not host.selected.live and host.selected)
@@ -116,6 +140,6 @@ def test_a_server_answers_while_its_disk_hangs_and_keeps_to_its_budget(home, scr
             made[0].recorder.call(int).result()
     made[0].recorder.close()
     kept = library.Library().requests()
-    assert kept[0].request.endswith("later 5")
+    assert kept[0].request.startswith("later 5")
     assert 50_000 < sum(each.size for each in kept) <= 100_000
     assert any(type(each) is events.RunEnded for batch in format.read_batches(kept[0].path) for each in batch)

@@ -9,14 +9,18 @@ import pytest
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QApplication, QDialog
 
+from engine.protocol.home import config_dir
 from tests import scripted_model
 from tests.scripted_model import token
 from tests.workbench.ui.requests.conftest import Host, chat, send
 from workbench.server import users
+from workbench.state.chat import captions
+from workbench.state.chat.setup import Setup
 from workbench.state.session import session
 from workbench.ui.panels.chat_settings import ChatSettingsPanel
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.servers.dialogs import ListenDialog
+from workbench.ui.shell import banners
 from workbench.ui.widgets.reader import Reader
 
 SECOND_LINE = Qt.ItemDataRole.UserRole
@@ -51,7 +55,8 @@ def test_a_request_shows_its_body_its_prompt_its_response_and_where_the_cache_fa
     )
     assert host.panel.prompt.note.text().startswith(f"{cached} of {usage['prompt_tokens']} tokens came from")
     assert "“o” at position" in host.panel.prompt.note.text()
-    assert host.panel.tabs.tabText(1) == "Prompt · cache miss"
+    assert host.panel.prompt.note.text().endswith("#1 has “f”.")
+    assert host.panel.tabs.tabText(1) == "Prompt"  # Only the question is new.
     host.click(host.panel.miss_button)
     assert prompt[host.panel.prompt.reader.textCursor().position() :].startswith("other")
     host.click(host.panel.sent.copy)
@@ -73,6 +78,9 @@ def test_a_request_shows_its_body_its_prompt_its_response_and_where_the_cache_fa
         host.wait(lambda before=before: host.selected is not before and not host.selected.live)
         assert host.selected.value == last.value
         assert not host.selected.request
+        row = host.row(host.selected)
+        assert row.text(0).endswith(" twice")
+        assert row.data(0, SECOND_LINE) == f"repeat of #{before.number}"
 
     # A prompt that is too long had a run. A wrong field had none.
     _, run = host.ask(chat("x" * 2000))
@@ -83,6 +91,40 @@ def test_a_request_shows_its_body_its_prompt_its_response_and_where_the_cache_fa
     listed = host.dialog(QDialog).findChild(Reader).toPlainText()
     assert "400 · /v1/chat/completions · tester" in listed
     assert "`temperature`" in listed
+
+
+def test_a_click_opens_the_panel_in_each_layout_unless_it_was_closed_there(host, monkeypatch):
+    monkeypatch.setattr(banners, "_BRIEF_MS", 200)
+    for day in ("Monday", "Friday"):
+        system = {"role": "system", "content": f"{'0123456789' * 4} {day} {'.' * 20}"}
+        _, run = host.ask(chat("", messages=[system, {"role": "user", "content": "Why?"}]))
+    layouts = host.window.layouts
+    for name in ("Write", "Inspect", "Traffic", "Debug"):
+        host.command(f"View: {name} layout")
+        host.qtbot.wait(20)
+        assert "Friday" in host.open(run)[0]
+    assert host.panel.tabs.tabText(1) == "Prompt · cache miss"
+
+    host.runs.tree.setFocus()
+    host.press(host.runs.tree, Qt.Key.Key_F, Qt.KeyboardModifier.ControlModifier)
+    assert host.window.focusWidget() is host.panel.wanted_text
+    assert not host.window.editors.find_bar.isVisible()
+
+    layouts.docks["Request"].close()
+    host.click_item(host.runs.tree, host.row(run))
+    assert not host.panel.on_screen
+    host.command("View: Write layout")
+    host.qtbot.wait(20)
+    host.open(run)
+    host.run("async def main(): pass")
+    host.wait(lambda: host.console.on_screen)
+    host.command("View: Debug layout")
+    host.click_item(host.runs.tree, host.row(run))
+    assert not host.panel.on_screen
+
+    host.command("Server: Copy the base URL")
+    assert host.url in host.banner("copied").text.text()
+    host.wait(lambda: "copied" not in host.window.banners.shown)
 
 
 def test_a_request_opens_as_a_chat_that_answers_alike_and_a_completion_opens_in_text(host):
@@ -113,6 +155,8 @@ def test_a_request_opens_as_a_chat_that_answers_alike_and_a_completion_opens_in_
         .startswith("From the request: 2 tools, logit_bias.")
     )
 
+    assert captions.author(opened.path()[1]) == "Assistant, from the request"
+
     host.hub.changed.emit()
     host.command("Chat: Regenerate")
     host.wait(lambda: len(host.session.runs) == 2 and not host.window.chat.busy)
@@ -133,6 +177,9 @@ def test_a_request_opens_as_a_chat_that_answers_alike_and_a_completion_opens_in_
     host.command("Server: Open this request as a chat")
     host.wait(lambda: [each.content for each in host.window.chats.current.path()] == ["Wind?", "XYZ"])
 
+    host.command("Chat: New chat")
+    assert (host.window.chats.current.turns, host.window.chats.current.head.setup) == ({}, Setup())
+
     host.command("View: Write layout")
     response, run = host.ask({"prompt": [token("1"), token("X")], "temperature": 0}, "/v1/completions")
     assert host.row(run).text(0) == "#4 2 token ids"
@@ -143,6 +190,9 @@ def test_a_request_opens_as_a_chat_that_answers_alike_and_a_completion_opens_in_
     host.wait(lambda: text.on_screen and text.editor.toPlainText() == "1XYZ")
     assert text.samplers.arguments()["temperature"] == 0
     assert "top_p" not in text.samplers.arguments()
+    host.window.quit()
+    if sys.platform != "win32":
+        assert (config_dir() / "window.json").stat().st_mode & 0o777 == 0o600
 
 
 def test_many_requests_take_neither_the_focus_nor_the_selection_nor_the_room_of_other_runs(host, monkeypatch):
