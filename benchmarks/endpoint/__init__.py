@@ -24,7 +24,7 @@ SAMPLING = {
     "top_p": 0.95,
     "min_p": 0.05,
 }  # These are llama-server's defaults.
-_STREAMED, _ANSWER, _STORM = 128, 96, 200
+_STREAMED, _ANSWER, _STORM, _TIMED_TURN = 128, 96, 200, 10
 _PAUSE_SECONDS = 1  # The user reads an answer and types for at least this long.
 _EQUAL = "-fa on -ctk f16 -ctv f16 --no-cache-idle-slots"
 
@@ -51,6 +51,7 @@ class Talker:
 
     def __init__(self, base_url: str) -> None:
         self.last_turns: list[Reply] = []
+        self.hurried: list[float] = []  # These are the times to the first token of turns without a pause.
         self._base_url = base_url
         self._number = -1
         self._messages: list[Message] = []
@@ -58,7 +59,7 @@ class Talker:
     def lead_up(self, number: int) -> None:
         if number != self._number:
             self._number, self._messages = number, []
-            for _ in range(prompts.TURNS - 1):
+            for _ in range(_TIMED_TURN - 1):
                 self.say(_ANSWER)
 
     def say(self, tokens: int) -> Reply:
@@ -69,16 +70,21 @@ class Talker:
         return reply
 
 
-def _tenth_turn(ours: Talker, theirs: Talker, rounds: int) -> Iterator[Standing]:
+def _later_turns(ours: Talker, theirs: Talker, rounds: int) -> Iterator[Standing]:
+    """Times turn 10 after a pause, as a person sends it, and turn 11 at once, as a program does."""
+
     def lap(talker: Talker, number: int) -> Lap:
         for each in (ours, theirs):  # The two timed turns then come close together.
             each.lead_up(number)
         time.sleep(_PAUSE_SECONDS)
         talker.last_turns.append(reply := talker.say(_ANSWER))
+        talker.hurried.append(talker.say(1).first_seconds)
         return Lap(reply.first_seconds)
 
     rival = Rival("llama-server", {"": partial(lap, theirs)}, Target(1))
-    return race("Turn 10, the first token", partial(lap, ours), [rival], rounds)
+    yield from race("Turn 10, the first token", partial(lap, ours), [rival], rounds)
+    times = ours.hurried[-rounds:], theirs.hurried[-rounds:]
+    yield Standing("Turn 11, sent without a pause", rival.name, *times, rival.target)
 
 
 def measure(product: Product, model: Path, rounds: int | None, _: int) -> bool:
@@ -97,7 +103,7 @@ def measure(product: Product, model: Path, rounds: int | None, _: int) -> bool:
         talkers = Talker(base_url), Talker(peer(2, "-no-kvu"))
         for standings in (
             race(f"{CLIENTS} streaming clients, a token", partial(streams, base_url), [rival], rounds or 7),
-            _tenth_turn(*talkers, rounds or 11),
+            _later_turns(*talkers, rounds or 11),
         ):
             for standing in standings:
                 print(standing, flush=True)

@@ -59,8 +59,8 @@ _TURNS = (
     "How will I know that I am making progress?",
     "What should I do when I lose my motivation for a while?",
     "Thank you. Please sum up your most important advice on {} in a short list.",
+    "One more thing: which book about {} would you give to a friend who is a beginner?",
 )
-TURNS = len(_TURNS)
 
 
 def question(number: int) -> list[Message]:

@@ -170,7 +170,11 @@ def test_beside_a_schema_the_model_may_still_call_a_tool(scripted):
 
 
 def test_beside_tools_a_constrained_answer_still_gets_its_channel(scripted):
-    settings = {"regex": "42", "logit_bias": without("f\n") | {token("4"): 10, token("f"): 1}, "temperature": 0}
+    settings = {
+        "regex": "42",
+        "logit_bias": without("f\n") | {token("4"): 10, token("f"): 1},
+        "temperature": 0,
+    }
     answer = answered(scripted, Request([HI], TOOLS, settings, model="channels"))
     assert whole(answer)[:4] == ("abcdef", "42", [], "stop")
     assert token("<|message|>") == answer.ids[-3]

@@ -258,7 +258,7 @@ class RunManager:
             RunEnded(status, value, failure, value is not None and not run.report.is_text, hung_up, reason)
         )
         if (parent := run.parent) and run.ticket in parent.tickets:
-            reason = failure.message if failure else "it was stopped" if status == "stopped" else None
-            parent.tickets.resolve(run.ticket, (reason, run.report.value, run.report.is_text))
+            why = failure.message if failure else "it was stopped" if status == "stopped" else None
+            parent.tickets.resolve(run.ticket, (why, run.report.value, run.report.is_text))
             parent.waiter.notify()
         self.engine.journal.flush()
