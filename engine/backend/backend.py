@@ -310,7 +310,7 @@ class Backend:
             return done
         for low in range(0, len(rows), size):
             block = [readers.get(row) for row in rows[low : low + size]]
-            if 2 * block.count(None) > len(block):
+            if len(block) == 1 or 2 * block.count(None) > len(block):
                 continue
             temperatures = [(readout and readout.temperature) or 0.0 for readout in block]
             found = self._surveyor.survey(logits[low : low + size], temperatures)

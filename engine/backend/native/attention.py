@@ -5,6 +5,8 @@ from engine.backend.native import ggml
 from engine.backend.native.ggml import tensor_at
 from engine.backend.native.survey import KEYS, MASK, QUERY, ROWS, VALUES
 
+_BYTES_PER_CALL = 16 << 10  # Copying so much takes about as long as one more write.
+
 
 class AttentionInputs:
     """The row lists and masks for layouts of one shape. They are inputs of one graph."""
@@ -45,7 +47,7 @@ class AttentionInputs:
             (self._mask, layout.mask),
             (self._near_mask, layout.near_mask),
         ):
-            if values is not None and patch:
+            if values is not None and patch and values.nbytes > _BYTES_PER_CALL * len(layout.changed):
                 for low, high in layout.changed:
                     ggml.write(tensor, values[low:high], low * values.itemsize)
             elif values is not None:

@@ -1,6 +1,6 @@
 """Computes the model's own distribution from rows of logits.
 
-torch does the exponentials, in base 2, which takes half the time of a softmax. For a single row, the simpler
+torch does the sums, and the exponentials in base 2, which takes half the time of a softmax. For a single row, the other
 steps use NumPy views of the same memory. The reason is that a decode step empties the processor's caches,
 after which every further kind of torch call costs tens of microseconds.
 """
@@ -25,8 +25,6 @@ _LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"
 _LOWEST = float(np.finfo(np.float32).min)
 _BLOCK_VALUES = 1 << 21  # A Surveyor handles at most this many logits at once.
-
-_sum = np.add.reduce
 
 
 @dataclass(init=False, repr=False, eq=False, slots=True)
@@ -65,8 +63,8 @@ class Softmax:
         leading, self._temperature = weights[top].tolist(), math.nan
         with np.errstate(invalid="ignore"):
             weights *= logits
-        if math.isnan(mean := float(_sum(weights))):  # A token at minus infinity gives 0 times infinity.
-            mean = float(_sum(np.fmin(weights, 0, weights)))
+        if math.isnan(mean := _sum(weights)):  # A token at minus infinity gives 0 times infinity.
+            mean = _sum(np.fmin(weights, 0, weights))
         self._describe(leading, total, mean)
         return self
 
@@ -82,8 +80,7 @@ class Softmax:
         if temperature != self._temperature:
             self._temperature = temperature
             np.multiply(self.logits, _scale(temperature), self._weights)
-            torch.from_numpy(self._weights).exp2_()
-            self._total = float(_sum(self._weights))
+            self._total = torch.from_numpy(self._weights).exp2_().sum().item()
         return self._weights, self._total
 
     def weights_of(self, ids: Ids, temperature: float) -> Floats:
@@ -130,7 +127,8 @@ class Surveyor:
     def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
         """Returns each row's softmax, valid until the next call, or None for a row that is not all finite.
 
-        A temperature of 0 says that no weights are wanted for that row.
+        A temperature of 0 says that no weights are wanted for that row. With two rows or more, torch adds up each
+        on one thread, in the same order as `Softmax.of`. So a batch changes no probability.
         """
         count, size = rows.shape
         source, logits, weights = torch.from_numpy(rows), self._logits[:count], self._weights[:count]
@@ -150,12 +148,12 @@ class Surveyor:
             scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
             work = weights if self.device.type == "cpu" else torch.empty_like(scores)
             leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).tolist()
-            totals, means = _row_sums(work), _row_sums(work.mul_(scores))
+            totals, means = work.sum(1).tolist(), work.mul_(scores).sum(1).tolist()
             masses = totals
             if drawn := max(temperatures) >= GREEDY_BELOW:
                 scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
                 factors = torch.from_numpy(scales).to(self.device)
-                masses = _row_sums(torch.mul(scores, factors, out=work).exp2_())
+                masses = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
                 weights.copy_(work)
         finally:
             torch.set_num_threads(1)  # A single row is too small to split among threads.
@@ -170,9 +168,8 @@ class Surveyor:
         return found
 
 
-def _row_sums(rows: torch.Tensor) -> list[float]:
-    """On the CPU, it adds in the same order as for a single row, so that a batch changes no probability."""
-    return list((_sum(rows.numpy(), 1) if rows.device.type == "cpu" else rows.sum(1)).tolist())
+def _sum(row: Floats) -> float:
+    return torch.from_numpy(row).sum().item()
 
 
 def _scale(temperature: float) -> float:

@@ -103,6 +103,14 @@ def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu)
         assert choice.sampler_prob == pytest.approx(float(expected[choice.token]), rel=1e-3)
 
 
+@pytest.mark.parametrize(("size", "count", "threads"), [(49152, 2, 2), (50257, 5, 2), (151936, 3, 8)])
+def test_a_shared_softmax_has_the_very_numbers_of_a_row_alone(size, count, threads):
+    rows = (3 * np.random.default_rng(size).normal(size=(count, size))).astype(np.float32)
+    sampler = Sampler(0.8, top_p=0.9)
+    together = [sample(each, sampler, 0.7) for each in Surveyor(size, threads).survey(rows, [0.8] * count)]
+    assert together == [sample(row, sampler, 0.7) for row in rows]
+
+
 def test_a_shared_softmax_leaves_rows_that_are_not_finite_to_be_done_alone():
     rows = np.zeros((3, 2048), np.float32)
     rows[1, 5] = -np.inf
