@@ -19,6 +19,8 @@ from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import pages_for
 
 _SPARE_PAGES = 2  # A part of a page is copied, and the turn's end may begin another.
+# A program sends its next request sooner than this. One pass for all its new tokens is then quicker than two.
+_PAUSE_SECONDS = 0.1
 
 
 class _Forecast(Context):
@@ -40,6 +42,11 @@ class ReadAhead:
 
 
 async def _read(ended: Run, model: ServedModel, chat: Conversation, transcript: ChatTokens) -> None:
+    await asyncio.sleep(_PAUSE_SECONDS)
+    if model.owners or any(
+        each.answers_request and each.id > ended.id for each in ended.manager.live.values()
+    ):
+        return
     run = Run(ended.manager, ended.name, ended.program, None, 0, live=False)
     run.sender = ended.sender
     context = _Forecast(run, model, State(Conversation(chat.arguments)))
