@@ -11,6 +11,7 @@ async def main() -> dict[str, object]:
     request = await inferlet.chat_request()
     ctx = request.context()
     answer = ctx.stream(**request.settings)
-    async for kind, value in answer.parts():
-        request.send(kind, value)
+    await request.send_all(
+        answer
+    )  # To see or change the parts, loop over answer.parts() and send each.
     return request.finish(ctx, answer.finish_reason)

@@ -100,6 +100,8 @@ class LiveDebugger(BaseDebugger):
 
     def offer(self, item: HeldItem) -> None:
         outgoing = isinstance(item, PendingMail) and item.message is not None and not item.message.incoming
+        if outgoing and isinstance(self.interceptor.player, WhatIfPlayer):
+            return  # A relay has sent it. The guest's own messages are not repeated either.
         if outgoing and self.halt:  # Code in the debugger's console has sent it.
             self._holds.release(item)
         elif self._cause or self._seeking:

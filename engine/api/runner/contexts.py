@@ -14,6 +14,7 @@ from engine.protocol.values import MAX_VALUE, Priority, check_text
 from engine.resources.pool import Exhausted
 from engine.runtime.contexts import decoding, turns
 from engine.runtime.contexts.context import Context
+from engine.runtime.contexts.relay import Relay
 from engine.runtime.contexts.visibility import Trial
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
@@ -162,6 +163,18 @@ async def begin(run: Run, context: int, wishes: str) -> str:
 @refusable
 async def read_turn(run: Run, context: int, end: int, ends: bool) -> str:
     return json.dumps(await turns.read(_context(run, context), end, ends))
+
+
+@interface.function(Replay.REPEAT)
+def begin_relay(run: Run, context: int, caller: RawCaller) -> None:
+    _context(run, context).relay = Relay(run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+def end_relay(run: Run, context: int) -> list[str]:
+    target = _context(run, context)
+    relay, target.relay = target.relay, None
+    return list(relay.kinds) if relay else []
 
 
 @interface.function(Replay.INEXACT)  # The most tokens follow from the pool's size.

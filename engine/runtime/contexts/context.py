@@ -19,6 +19,7 @@ from engine.protocol import events
 from engine.protocol.values import check_text
 from engine.resources.pool import Exhausted, Export
 from engine.runtime.contexts.paged_tokens import Computed
+from engine.runtime.contexts.relay import Relay
 from engine.runtime.contexts.sequence import Sequence, check_length
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.run_events import Caller
@@ -60,6 +61,7 @@ class Context(Sequence):
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # It holds the rules of the current generation.
         self.reading: Reading | None = None
+        self.relay: Relay | None = None  # While it is set, the engine sends the text of each drawn token.
         self.top_logprobs: int | None = None  # That generation reports so many rivals with each token.
         self.sample_again: Callable[[list[float]], int] | None = None  # It repeats the last `sample`.
         self._conversation, self._earlier = state.conversation, state.earlier
@@ -125,6 +127,10 @@ class Context(Sequence):
     @property
     def _is_answering(self) -> bool:
         return self._conversation.answer is not None
+
+    @property
+    def _keeps_logits(self) -> bool:
+        return self.relay is None
 
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)

@@ -99,6 +99,8 @@ class _Call:
         context.emit(event, caller)
         if self._shaper and self._shaper.spaced_at == len(context.tokens) - 1:
             piece = piece.removeprefix(b" ")
+        if context.relay and choice.token not in context.model.tokenizer.stop_ids:
+            context.relay.send(context, piece)
         entry = choice.token, max(choice.logprob, _LOWEST), piece.decode("latin-1")
         count = context.top_logprobs
         self.chosen.append(entry if count is None else (*entry, _likeliest(choice, row, count)))

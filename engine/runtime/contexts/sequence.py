@@ -75,6 +75,11 @@ class Sequence(PagedTokens):
     def steering(self) -> Steering | None:
         return self._view.steering
 
+    @property
+    def _keeps_logits(self) -> bool:
+        """If this is false, a step's logits serve one draw. They are then neither copied nor cached."""
+        return True
+
     def held_in(self, pool: Pool) -> list[int]:
         """Returns the items that the engine cannot take back."""
         if pool is self.model.pool:
@@ -364,7 +369,8 @@ class Sequence(PagedTokens):
         layout = table.pages, start, np.array(tokens, np.int32), positions
         inputs = Chunk(*layout, None, outputs, None, view.adapter, view.steering, taps, attention, hidden)
         pass_id = next(self.run.engine.ids.passes)
-        rows = [LogitRow(pass_id, index, layers=Vector() if taps else None) for index in outputs]
+        lasting = self._keeps_logits or len(tokens) > 1 or self._aside
+        rows = [LogitRow(pass_id, at, lasting=lasting, layers=Vector() if taps else None) for at in outputs]
         reads = view.adapter[:1] if view.adapter else ()
         owner, level = self.run.id, LEVELS[self.priority]
         tiled = () if attention else self._prefix.tiled_within(first, end)
@@ -376,7 +382,7 @@ class Sequence(PagedTokens):
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
             rows[0].conditions = _conditions(view)
-            if not self._aside:
+            if lasting and not self._aside:
                 model.logits.put((pass_id, own - 1), rows[0])
         self._note_computed(end)
         self._trial = len(trial.tokens)

@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 EMBEDDINGS, ADAPTERS, EMBEDS = 4096, 48, 50_000
 _GATHER_SECONDS = 0.05  # A batch waits at most this long for woken guests to submit again.
 _GLANCE_SECONDS = 0.0005
+# Handing out so many results leaves a core free for a while. The client can read the earlier events on that one.
+_CROWD = 16
 
 Move = tuple[int, int, int]  # This is a source cell, a target cell and a number of slots.
 
@@ -300,6 +302,8 @@ class ServedModel:
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
         self._journal.flush_ahead(outcome.seconds)
+        if is_crowded := len(batch.readouts) >= _CROWD:
+            self._journal.pace(outcome.seconds)
         if batch.passes:
             number = next(self._ids.batches)
             self._journal.emit(BatchRan(number, self.name, self._parts, outcome.seconds, outcome.replayed))
@@ -318,7 +322,8 @@ class ServedModel:
             elif not errors.get(work.owner):
                 errors[work.owner] = result
         self._scheduler.note_batch(outcome.seconds, not self.backend.exact and self._owners.has_lone_run())
-        self._journal.pace(outcome.seconds)
+        if not is_crowded:
+            self._journal.pace(outcome.seconds)
         self._conclude(batch, errors)
 
     def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:

@@ -13,7 +13,7 @@ from wit_world.imports import contexts
 from inferlet import _checks, _host, _messages, _refusals, _sites, _tools
 from inferlet._chat_fields import DEFAULTS, checked_request, constraint_of
 from inferlet._context import Context
-from inferlet._generation import Generator
+from inferlet._generation import Generator, TextStream
 from inferlet._model import Model
 from inferlet._options import checked_options
 from inferlet._sequence import Odds
@@ -90,6 +90,16 @@ class ChatRequest:
         elif self._logprobs is not None:  # A program may have asked for them for its own use.
             self._odds += (odds := _checks.items("value", value))
             self._listed += len(odds)
+
+    async def send_all(self, answer: TextStream) -> None:
+        """Send each part of a stream as it comes. This is quicker than a loop that calls `send`."""
+        if not isinstance(answer, TextStream):
+            raise TypeError(f"answer must be what stream() returns, not {type(answer).__name__}")
+        generator = answer._generator
+        generator.may_relay = not generator.has_begun
+        async for kind, value in answer.parts():
+            self.send(kind, value)
+        self._sent.update(generator.relayed)
 
     def refuse(self, message: str, field: str | None = None) -> NoReturn:
         """Raise a ValueError that tells the client that its request is at fault. `field` may be a setting's name."""

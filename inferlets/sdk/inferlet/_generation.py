@@ -97,6 +97,8 @@ class Generator:
         self.reason: FinishReason = "length"
         self.has_begun = False
         self.yields_thinking = False  # It yields even the thinking before a constraint.
+        self.may_relay = False  # The engine may send parts to the client, which then are not yielded.
+        self.relayed: list[str] = []  # It has sent parts of these kinds.
         self._sequence = sequence
         self._options = options
         self._site = site
@@ -211,11 +213,27 @@ class Generator:
                 self.reason = "stop" if self._has_called else self.reason
             if chunk:
                 yield chunk
+                if self.may_relay and self.reason == "length" and not text.is_mid_character:
+                    await self._relay(most, text)
         if self.reason == "length" and self._ids and ("grammar" in rules or "calls" in rules):
             drawer.check_untouched()
             self.reason = "stop" if contexts.is_complete(sequence.handle) else "length"
         if text.stop_at is None and (chunk := text.finish()):
             yield chunk
+
+    async def _relay(self, most: int, text: TextBuilder) -> None:
+        """Draws the rest of the text while the engine sends it, unless each token needs a look from here."""
+        sequence, options = self._sequence, self._options
+        if options.stops or options.one_call or options.lists_odds or options.drafter is not None:
+            return
+        self._drawer.check_untouched()
+        contexts.begin_relay(sequence.handle, _sites.caller(self._site))
+        try:
+            while self.reason == "length" and (left := most - len(self._ids)) > 0:
+                self._take(await self._drawer.draw(_STRIDE, left), text)
+        finally:
+            if not sequence.closed:
+                self.relayed = contexts.end_relay(sequence.handle)
 
     def _total_tokens(self, plan: dict[str, Any]) -> int | None:
         """Returns the limit on all that this call adds, with the thinking before a constraint."""
