@@ -7,7 +7,7 @@ from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Batch, Pass, Readout,
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
-SHARED_PREFILL_TOKENS = 64  # Prefills get this much while decodes wait, or more if they outnumber those.
+SHARED_PREFILL_TOKENS = 64  # Prefills get this much while decodes wait, unless they outnumber those.
 # A batch of decodes takes no prefills, so prefills of a lower priority get small batches of their own.
 YIELDED_TOKENS = 16
 _YIELDED_SHARE = 0.5  # Those batches may take this share of the time that the decodes take.
@@ -147,9 +147,8 @@ class Scheduler:
             if work.priority == ready[0].priority and not self._order.ahead(work)
         ]
         prefill = self._prefilled_last = True in leading and not (False in leading and self._prefilled_last)
-        room = BATCH_TOKENS
-        if prefill and False in leading:
-            room = min(room, SHARED_PREFILL_TOKENS * max(leading.count(True) // leading.count(False), 1))
+        is_shared = prefill and leading.count(True) <= leading.count(False)
+        room = SHARED_PREFILL_TOKENS if is_shared else BATCH_TOKENS
         if True not in leading and any(
             work.remaining > SHORT_PASS and not self._order.ahead(work) for work in ready
         ):

@@ -60,7 +60,7 @@ class Softmax:
         weights, total = self.at(1.0)
         if math.isnan(total):
             raise ArithmeticError(_NOT_NUMBERS)
-        leading, self._temperature = weights[top].tolist(), math.nan
+        leading, self._temperature = weights[top], math.nan
         with np.errstate(invalid="ignore"):
             weights *= logits
         if math.isnan(mean := _sum(weights)):  # A token at minus infinity gives 0 times infinity.
@@ -68,10 +68,10 @@ class Softmax:
         self._describe(leading, total, mean)
         return self
 
-    def _describe(self, leading: list[float], total: float, mean: float) -> None:
+    def _describe(self, leading: Floats, total: float, mean: float) -> None:
         """Sets `distribution`, from weights at temperature 1. `mean` sums each weight times its logit."""
         self._log_total = log_total = math.log(total)
-        probs = [weight / total for weight in leading]
+        probs = np.divide(leading, total, dtype=np.float64).tolist()
         entropy = abs(log_total - mean / total)
         self.distribution = Distribution(self.top.tolist(), probs, entropy, self.peak + log_total)
 
@@ -147,7 +147,7 @@ class Surveyor:
             tops = [each[:RECORDED] for each in leaders]
             scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
             work = weights if self.device.type == "cpu" else torch.empty_like(scores)
-            leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).tolist()
+            leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).cpu().numpy()
             totals, means = work.sum(1).tolist(), work.mul_(scores).sum(1).tolist()
             masses = totals
             if drawn := max(temperatures) >= GREEDY_BELOW:
