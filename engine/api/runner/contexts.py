@@ -167,13 +167,17 @@ async def read_turn(run: Run, context: int, end: int, ends: bool) -> str:
 
 @interface.function(Replay.REPEAT)
 def begin_relay(run: Run, context: int, caller: RawCaller) -> None:
-    _context(run, context).relay = Relay(run.caller(caller))
+    target = _context(run, context)
+    reader, position = target.reading[:2] if target.reading else (None, 0)
+    target.relay = Relay(run, run.caller(caller), reader, position)
 
 
 @interface.function(Replay.REPEAT)
 def end_relay(run: Run, context: int) -> list[str]:
     target = _context(run, context)
     relay, target.relay = target.relay, None
+    if relay and target.reading:
+        target.reading = target.reading._replace(position=relay.position)
     return list(relay.kinds) if relay else []
 
 

@@ -100,7 +100,7 @@ class _Call:
         if self._shaper and self._shaper.spaced_at == len(context.tokens) - 1:
             piece = piece.removeprefix(b" ")
         if context.relay and choice.token not in context.model.tokenizer.stop_ids:
-            context.relay.send(context, piece)
+            context.relay.send(context.tokens, piece)
         entry = choice.token, max(choice.logprob, _LOWEST), piece.decode("latin-1")
         count = context.top_logprobs
         self.chosen.append(entry if count is None else (*entry, _likeliest(choice, row, count)))

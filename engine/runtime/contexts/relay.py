@@ -6,39 +6,38 @@ The guest could send them itself. But its turn for each token costs more than al
 import asyncio
 import codecs
 import json
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
+from engine.backend.text.turns import Part
+from engine.backend.text.turns.reader import TurnReader
 from engine.runtime.reporting.run_events import Caller
-
-if TYPE_CHECKING:
-    from engine.backend.text.turns import Part
-    from engine.runtime.contexts.context import Context
+from engine.runtime.runs.run import Run
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class Relay:
-    """It must begin on a whole character."""
+    """Without a `reader`, all text is content, and must begin on a whole character."""
 
-    def __init__(self, caller: Caller) -> None:
+    def __init__(self, run: Run, caller: Caller, reader: TurnReader | None, position: int) -> None:
         self.kinds: dict[str, None] = {}  # It has sent parts of these kinds.
-        self._caller = caller
+        self.position = position  # The reader has read the tokens before this index.
+        self._run, self._caller, self._reader = run, caller, reader
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    def send(self, context: "Context", piece: bytes) -> None:
-        """Sends what the context's last token has made certain. That token spells `piece`."""
-        run = context.run
+    def send(self, tokens: Sequence[int], piece: bytes) -> None:
+        """Sends what the last of a context's tokens has made certain. That token spells `piece`."""
         try:
-            for kind, value in self._parts(context, piece):
+            for kind, value in self._parts(tokens, piece):
                 self.kinds[kind] = None
                 text = f'{{"{kind}": {_encode(value)}}}' if type(value) is str else json.dumps({kind: value})
-                run.mail.send(text, self._caller)
+                self._run.mail.send(text, self._caller)
         except Exception as error:  # No host call is under way that could report it.
-            context.relay = None
-            asyncio.get_running_loop().call_soon(run.fail, f"a part of the answer cannot be sent: {error}")
+            reason = f"a part of the answer cannot be sent: {error}"
+            asyncio.get_running_loop().call_soon(self._run.fail, reason)
 
-    def _parts(self, context: "Context", piece: bytes) -> "list[Part]":
-        if not (reading := context.reading):
+    def _parts(self, tokens: Sequence[int], piece: bytes) -> list[Part]:
+        if not self._reader:
             return [("content", text)] if (text := self._decoder.decode(piece)) else []
-        context.reading = reading._replace(position=len(context.tokens))
-        return reading.reader.read(context.tokens[reading.position :], False)
+        start, self.position = self.position, len(tokens)
+        return self._reader.read(tokens[start:], False)
