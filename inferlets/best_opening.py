@@ -6,14 +6,17 @@ as a model: pie-workbench serve --program careful=best_opening.py
 
 import asyncio
 import math
+from collections.abc import AsyncIterator
 from statistics import fmean
+from typing import Any
 
 import inferlet
 
 DRAFTS, TOKENS = 4, 16
+Part = tuple[str, Any]
 
 
-async def opening(parts) -> tuple[float, list]:
+async def opening(parts: AsyncIterator[Part]) -> tuple[float, list[Part]]:
     """Reads the first tokens, and rates them by their mean log-probability."""
     held, logprobs = [], []
     async for kind, value in parts:
@@ -31,7 +34,7 @@ async def main() -> dict[str, object]:
     if request.settings["max_tokens"] == 0:  # The client only counts tokens.
         return request.finish(root, "length")
     forks = [root, *(root.fork() for _ in range(DRAFTS - 1))]
-    settings = {"top_logprobs": 0} | request.settings
+    settings: dict[str, Any] = {"top_logprobs": 0} | request.settings
     streams = [ctx.stream(**settings) for ctx in forks]
     parts = [stream.parts() for stream in streams]
     openings = await asyncio.gather(*map(opening, parts))

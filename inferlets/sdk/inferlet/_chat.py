@@ -154,7 +154,7 @@ class ChatRequest:
         ]
         if closed:  # One call adds them all, so the template need not render once for each.
             ctx._sequence.claim().add_messages(closed, _sites.caller())
-        begun = last if last.get("open") else {"content": ""}
+        begun: dict[str, Any] = last if last.get("open") else {"content": ""}
         if "ids" in begun:
             ctx.assistant(open=True)
             for start in range(0, len(begun["ids"]), _SLICE):

@@ -40,7 +40,7 @@ def checked_request(text: str) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise refusal(f"a chat request must be JSON, such as {_EXAMPLE}: {error}", None) from None
     given = _fields("the request", given, _FIELDS, names_field=True)
-    request = {"messages": [], "prompt": None, "template": {}, "logprobs": None} | given
+    request: dict[str, Any] = {"messages": [], "prompt": None, "template": {}, "logprobs": None} | given
     with blaming("model"):
         request["model"] = model(given.get("model"))
     if "prompt" in given:
