@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from engine.protocol.points import Edits
 from engine.protocol.values import Flips
 
 
@@ -17,6 +18,8 @@ class Recipe(Struct, frozen=True):
     tiled: list[tuple[int, int]] = []  # ranges of inputs that take the tiled attention kernel
     # From each of these inputs on, the given layers get the given vectors.
     steering: list[tuple[int, tuple[list[int], bytes] | None]] = []
+    edits: list[tuple[int, Edits]] = []  # From each of these inputs on, the given edits apply.
+    given: list[tuple[int, bytes]] = []  # Each of these inputs is the given float32 vector.
 
 
 class WholeVocabulary(Struct, frozen=True):

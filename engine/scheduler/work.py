@@ -10,6 +10,7 @@ import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from engine.protocol.points import Edits, Point
 from engine.protocol.values import Priority, WriteId
 
 PAGE_SIZE = 16
@@ -74,6 +75,34 @@ class Steering:
         return cls(int.from_bytes(blake3(content).digest(6)), layers)
 
 
+class Read:
+    """Receives the activations at a point, for the inputs at `positions`. They show the effect of all edits.
+
+    Each chunk that carries the read fills in the positions that it has. Layers, positions and heads can come
+    in any order, and more than once. `shape` is the point's, which must be the same in all the `layers`.
+    `values` has the axes layer, position and width. For `z` they are layer, position, head and head size.
+    For `pattern` they are layer, head, position and key. There are `keys` columns, and slot `i` goes to
+    `columns[i]`, or else to column `i`. A key that a position does not see has the weight 0.
+    """
+
+    def __init__(
+        self,
+        point: Point,
+        layers: Sequence[int],
+        positions: Sequence[int] | Ints,
+        shape: tuple[int, ...],
+        heads: Sequence[int] | None = None,
+        keys: int = 0,
+        columns: Ints | None = None,
+    ) -> None:
+        self.point, self.layers, self.positions = point, tuple(layers), np.array(positions, np.int32)
+        self.heads, self.columns = None if heads is None else list(heads), columns
+        first, count = shape[0] if heads is None else len(heads), len(self.positions)
+        axes = (first, count, keys) if point == "pattern" else (count, first, *shape[1:])
+        self.values: Floats = np.zeros((len(self.layers), *axes), np.float32)
+        self.filled = np.zeros(count, bool)  # This says which of the positions have their values.
+
+
 @dataclass(eq=False, slots=True)
 class LogitRow:
     """The logits that follow one input. `due` turns true once the batch that fills `values` has formed."""
@@ -86,6 +115,7 @@ class LogitRow:
     lasting: bool = True  # If this is false, only the readouts of its own batch need the values.
     conditions: object = None  # A cached row notes here what it depends on, besides its slot.
     layers: Vector | None = None  # This is set if every layer's output is wanted too.
+    outputs: Read | None = None  # A cached row may keep the read of its input's layer outputs here.
 
 
 class Chunk(NamedTuple):
@@ -112,6 +142,8 @@ class Chunk(NamedTuple):
     long: bool | None = (
         None  # This says whether it takes LongRoPE's long factors. None leaves that to its positions.
     )
+    edits: Edits = ()  # Each applies to the inputs at its positions.
+    reads: tuple[Read, ...] = ()
 
     @property
     def is_tiled(self) -> bool:
@@ -215,6 +247,8 @@ class Pass(Work):
             whole.attention,
             tiled=tiled,
             long=None if self.long_from is None else low >= self.long_from,
+            edits=whole.edits,
+            reads=whole.reads,
         )
         return chunk, rows
 
