@@ -211,14 +211,14 @@ def test_the_standard_library_works_with_the_model_in_the_loop(do):
     """) == ['{"text": "4"}', [True, True], None]
 
 
-def test_importing_the_sdk_outside_the_sandbox_says_how_to_run_a_program():
+def test_using_the_sdk_outside_the_sandbox_says_how_to_run_a_program():
     result = subprocess.run(
-        [sys.executable, "-c", "import inferlet"],
+        [sys.executable, "-c", "import inferlet; inferlet.Context()"],
         cwd=Path(inferlets.__file__).with_name("sdk"),
         capture_output=True,
         text=True,
     )
-    assert "start your program with `pie-workbench run FILE`" in result.stderr
+    assert "start its file with `pie-workbench run FILE`" in result.stderr
 
 
 def test_a_child_that_needs_its_parents_pages_fails_alone(do):

@@ -7,9 +7,9 @@ from PySide6.QtWidgets import QFileDialog, QMessageBox, QWidget
 
 from tests.support import SAMPLES
 from workbench.client.programs import examples
+from workbench.state.colours import DARK, LIGHT
 from workbench.state.workspace import settings
 from workbench.ui.panels.library import LibraryPanel
-from workbench.ui.style.theme import DARK, LIGHT
 
 CONTROL = Qt.KeyboardModifier.ControlModifier
 

@@ -10,11 +10,11 @@ from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QApplication
 
 from engine.protocol import events
+from workbench.state.colours import DARK
 from workbench.state.session.plots import MOST_CURVES, MOST_POINTS, Curve, Plots
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.shell import layouts
-from workbench.ui.style.theme import DARK
 
 
 def start(user, number):

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QMenu
 
 from workbench.state.analysis import exports
 from workbench.state.analysis.colour_scales import MEASURES, scale_of
+from workbench.state.analysis.token_html import page
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.reuse import account_of, finds_empty_cache, nearest_lookup
@@ -19,11 +20,10 @@ from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry
-from workbench.ui.text.html_export import page
 from workbench.ui.text.legend import Colouring, KindLegend
 from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
-from workbench.ui.text.token_painter import Look, look_of, shade_of
+from workbench.ui.text.token_painter import Look, look_of
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Text
 from workbench.ui.widgets.basic import IconButton, button, choices, column, plain_label, row, strip
@@ -209,10 +209,4 @@ class TokensPanel(Panel):
             await save(self.hub, path, make)
 
     def _page(self, run: RunState) -> Callable[[], bytes]:
-        theme, scale, text = self.hub.theme, scale_of(self.hub.settings.colour_by, run), AllContexts(run)
-        text.update()
-
-        def look(token: Token) -> Look:
-            return look_of(token, shade_of(theme, scale.level(token), scale.steep))
-
-        return partial(page, run, text.sections, look, scale, theme.colours)
+        return partial(page, run, scale_of(self.hub.settings.colour_by, run), self.hub.theme.colours)

@@ -1,87 +1,19 @@
 """The window's light and dark themes: colours, spacing, the style sheet and icons."""
 
 import functools
-from dataclasses import dataclass
 from importlib import resources
 
 from PySide6.QtCore import QObject, Qt, Signal
 from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
 from PySide6.QtWidgets import QApplication
 
+from workbench.state.colours import DARK, LIGHT, level_colour, level_opacity
+from workbench.state.colours import Colours as Colours
 from workbench.state.workspace.settings import ThemeName
 from workbench.ui.style.icons import glyph
 
 GAP = 4  # Margins and spacings are multiples of this many pixels.
 
-
-@dataclass(frozen=True)
-class Colours:
-    window: str
-    base: str
-    border: str
-    text: str
-    muted: str
-    accent: str
-    on_accent: str
-    selection: str
-    error: str
-    warning: str
-    success: str
-    keyword: str
-    string: str
-    number: str
-    likely: str  # People with any kind of colour blindness can tell this blue from the orange of `unlikely`.
-    middling: str
-    unlikely: str
-    paused: str  # It marks a live run that is paused.
-    past: str  # It marks a moment in a run's past.
-    runs: tuple[str, ...]
-
-
-LIGHT = Colours(
-    window="#f2f3f5",
-    base="#ffffff",
-    border="#d8dbe0",
-    text="#1f2329",
-    muted="#666e7a",
-    accent="#1f6fd0",
-    on_accent="#ffffff",
-    selection="#d5e6fb",
-    error="#c02c2c",
-    warning="#9a5b00",
-    success="#1d7a46",
-    keyword="#7d3cc0",
-    string="#1d7a46",
-    number="#a85200",
-    likely="#3d8fe8",
-    middling="#b46bd0",
-    unlikely="#f08a1c",
-    paused="#c27c00",
-    past="#8448d0",
-    runs=("#0072b2", "#c96a00", "#00896a", "#b35c96", "#5b5fc7", "#857a00"),
-)
-DARK = Colours(
-    window="#23262c",
-    base="#1a1c21",
-    border="#373b44",
-    text="#dfe2e8",
-    muted="#939aa7",
-    accent="#62a8f5",
-    on_accent="#0e1622",
-    selection="#29436a",
-    error="#f58080",
-    warning="#eab05c",
-    success="#6ccb92",
-    keyword="#c79bf2",
-    string="#8fd1a0",
-    number="#f0b070",
-    likely="#4d9bef",
-    middling="#b878d8",
-    unlikely="#f5962f",
-    paused="#f0c050",
-    past="#bb92f5",
-    runs=("#56b4e9", "#e69f00", "#34c39c", "#dd94c0", "#9b9ff5", "#d8cc48"),
-)
 
 _STYLE = """
 QMainWindow::separator {{ background: {border}; width: 1px; height: 1px; }}
@@ -171,15 +103,6 @@ def code_font() -> QFont:
     return font
 
 
-@functools.cache
-def _blend(stops: tuple[str, str, str], level: float) -> QColor:
-    upper = level > 0.5
-    low, high, share = QColor(stops[upper]), QColor(stops[upper + 1]), min(2 * level - upper, 1)
-    ends = (low.redF(), high.redF()), (low.greenF(), high.greenF()), (low.blueF(), high.blueF())
-    red, green, blue = (a + (b - a) * share for a, b in ends)
-    return QColor.fromRgbF(red, green, blue)
-
-
 def app_icon() -> QIcon:
     return QIcon(str(resources.files("assets") / "icon.svg"))
 
@@ -211,12 +134,11 @@ class Theme(QObject):
 
     def probability_colour(self, probability: float) -> QColor:
         """Returns a colour between orange, for an unlikely token, and blue, for a certain one."""
-        colours = self.colours
-        return _blend((colours.unlikely, colours.middling, colours.likely), round(probability, 2))
+        return ink(level_colour(self.colours, probability))
 
     def surprise_shade(self, level: float) -> QColor:
         """Returns a background for text. It is faint for an expected token, so that surprises stand out."""
-        return tint(self.probability_colour(level), 0.13 + 0.47 * (1 - level) ** 2)
+        return tint(self.probability_colour(level), level_opacity(level, steep=True))
 
     def _apply(self) -> None:
         system_dark = QApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 
-from workbench.ui.text.token_painter import Stretches
+from workbench.state.tokens.descriptions import Stretches
 
 _CLASSES = {"L": "L", "R": "R", "AL": "R", "EN": "digit", "AN": "digit"}
 

@@ -2,18 +2,9 @@
 
 from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
-from workbench.state.spelling import counted
-from workbench.state.tokens.branches import Branch, Token
+from workbench.state.tokens.branches import Token
+from workbench.state.tokens.descriptions import heading
 from workbench.ui.text.wrapping import Place, Section, Text
-
-
-def _heading(branch: Branch) -> str:
-    parts = [f"Context {branch.number}"]
-    if branch.parent:
-        parts.append(f"fork of {branch.parent.number}, sharing {counted(branch.inherited, 'token')}")
-    if branch.site:
-        parts.append(f"line {branch.site.line}")
-    return " · ".join(parts)
 
 
 class AllContexts(Text):
@@ -23,7 +14,7 @@ class AllContexts(Text):
 
     def update(self) -> None:
         self.sections += (
-            Section(each.tokens, _heading(each)) for each in self.run.tree.branches[len(self.sections) :]
+            Section(each.tokens, heading(each)) for each in self.run.tree.branches[len(self.sections) :]
         )
 
     def locate(self, token: Token) -> Place | None:

@@ -1,4 +1,4 @@
-"""Measures, draws and describes one token."""
+"""Measures and draws one token."""
 
 import functools
 from typing import NamedTuple
@@ -6,26 +6,14 @@ from typing import NamedTuple
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
-from workbench.state.spelling import bits, completed, label, percent, spell
+from workbench.state.colours import level_opacity
 from workbench.state.tokens.branches import Kind, Token
-from workbench.state.tokens.reuse import finds_empty_cache, why_missed
+from workbench.state.tokens.descriptions import Stretches, stretches
+from workbench.state.tokens.reuse import finds_empty_cache
 from workbench.ui.style.theme import GAP, Theme, code_font, ink, tint
-
-Stretches = tuple[tuple[str, bool], ...]  # text, and whether it is a mark that stands for something else
 
 _HIDDEN_OPACITY = 0.35
 _PADDING = 1  # inside a token, on each side, and between tokens
-_ORIGINS = {
-    "template": "from the chat template",
-    "message": "from a chat message",
-    "text": "filled in",
-    "appended": "appended",
-    "imported": "in imported pages",
-    "generated": "generated",
-    "scored": "given and scored",
-    "draft": "a rejected draft",
-}
-_SHOWN_RIVALS = 5
 _FIRST_UPRIGHT = "\u0530"  # slanted fonts often lack the scripts from here on
 
 
@@ -54,8 +42,7 @@ class Look(NamedTuple):
 def shade_of(theme: Theme, level: float | None, steep: bool = False) -> Shade | None:
     if level is None:
         return None
-    opacity = theme.surprise_shade(level).alphaF() if steep else 0.32 - 0.16 * level
-    return Shade(theme.probability_colour(level), opacity, level)
+    return Shade(theme.probability_colour(level), level_opacity(level, steep), level)
 
 
 def look_of(token: Token, shade: Shade | None) -> Look:
@@ -66,50 +53,6 @@ def look_of(token: Token, shade: Shade | None) -> Look:
         reused=token.reused,
         departs=bool(token.miss) and not finds_empty_cache(token),
     )
-
-
-def steered_at(layers: list[int]) -> str:
-    return f"steered at layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}"
-
-
-def stretches(token: Token) -> Stretches:
-    """The token that ends a character shows it after its own bytes."""
-    piece = token.piece
-    if not b"\x80" <= piece[:1] < b"\xc0":
-        return spell(piece)
-    earlier, before = b"", token.previous
-    while before and len(earlier) < 3:
-        earlier, before = before.piece + earlier, before.previous
-    first, *rest = spell(piece)
-    whole = completed(earlier, piece)
-    return (first, *spell(whole.encode()), *rest) if whole else (first, *rest)
-
-
-def description(token: Token) -> str:
-    """With its rivals."""
-    forced = ", forced by the constraint" * (token.kind == "forced" and token.origin == "generated")
-    removed = ", then removed" * (token.rewound and token.origin != "draft")
-    hidden = ", now hidden" * token.hidden
-    lines = [f"{label(token.piece)}   id {token.id}, {_ORIGINS[token.origin]}{forced}{hidden}{removed}"]
-    lines += [token.intervention] * bool(token.intervention)
-    lines += [steered_at(token.steering).capitalize()] if token.steering else []
-    lines += ["Reused from the prefix cache"] * token.reused
-    lines += [why_missed(token)] if token.miss else []
-    if combination := token.combination:
-        alone = token.own.probability
-        lines += [f"The model alone gave it {percent(alone)}"] if alone is not None else []
-        lines.append(f"Picked from {combination.formula}:")
-    if distribution := token.odds.distribution:
-        rivals = list(zip(distribution.ids, distribution.probs, strict=True))[:_SHOWN_RIVALS]
-        if (probability := token.probability) is not None and token.id not in dict(rivals):
-            rivals.append((token.id, probability))
-        pieces = token.branch.pieces
-        lines += [f"{percent(p)}\t{label(pieces[each])}{' ✓' * (each == token.id)}" for each, p in rivals]
-        facts = [f"rank {token.rank:,}" if token.rank else f"rank over {len(distribution.ids)}"]
-        facts += [f"entropy {bits(distribution.entropy):.2f} bits"]
-        facts += [f"{latency * 1e3:,.1f} ms"] if (latency := token.latency) is not None else []
-        lines.append(" · ".join(facts + ["scored afterwards"] * (token.rescored and not combination)))
-    return "\n".join(lines)
 
 
 class Chips:

@@ -20,10 +20,11 @@ from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QToolTi
 from workbench.state.analysis.colour_scales import is_uncertain
 from workbench.state.spelling import label
 from workbench.state.tokens.branches import Token
+from workbench.state.tokens.descriptions import Stretches, description, stretches
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, tint
 from workbench.ui.text.direction import visual_order
-from workbench.ui.text.token_painter import Chips, Look, Stretches, description, stretches
+from workbench.ui.text.token_painter import Chips, Look
 from workbench.ui.text.wrapping import Flow, Place, Text
 from workbench.ui.widgets.basic import configure, plain_tooltip
 

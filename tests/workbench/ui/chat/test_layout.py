@@ -8,9 +8,9 @@ from PySide6.QtWidgets import QToolBar
 from tests.workbench.ui.chat.conftest import Chatter
 from workbench.state.chat.markdown import parse
 from workbench.state.chat.tree import ROOT, Turn
+from workbench.state.colours import LIGHT
 from workbench.ui.chat.line import Look
 from workbench.ui.chat.prose import Prose
-from workbench.ui.style.theme import LIGHT
 
 PIECES = [
     "word ",

@@ -9,10 +9,10 @@ from PySide6.QtWidgets import QApplication
 
 from tests.support import MODEL, in_main
 from tests.workbench.ui.conftest import text_of
+from workbench.state.tokens.descriptions import stretches
 from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.lens import LensPanel
 from workbench.ui.panels.tokens import TokensPanel
-from workbench.ui.text.token_painter import stretches
 
 pytestmark = pytest.mark.inspector
 

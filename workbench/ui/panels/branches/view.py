@@ -21,11 +21,12 @@ from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
 from workbench.state.tokens.branches import Token
+from workbench.state.tokens.descriptions import description, stretches
 from workbench.ui.hub import Hub
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
 from workbench.ui.style.theme import GAP, tint
 from workbench.ui.text.legend import Colouring
-from workbench.ui.text.token_painter import Chips, description, look_of, stretches
+from workbench.ui.text.token_painter import Chips, look_of
 from workbench.ui.widgets.basic import configure, plain_tooltip
 
 _ZOOMS = 0.25, 2.5

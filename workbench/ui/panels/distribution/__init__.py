@@ -12,6 +12,7 @@ from engine.protocol.values import Sampler
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.state.tokens.branches import Combination, Pieces, Token
+from workbench.state.tokens.descriptions import steered_at
 from workbench.state.tokens.rivals import Finder, Preview, Ranking, Rival, describe, recorded
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
@@ -22,7 +23,6 @@ from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
-from workbench.ui.text.token_painter import steered_at
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,

@@ -22,9 +22,9 @@ from workbench.state.plain_text.spans import Span, rarest
 from workbench.state.plain_text.words import stretches
 from workbench.state.spelling import label, percent
 from workbench.state.tokens.branches import Token
+from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, Theme, ink
-from workbench.ui.text.token_painter import description
 from workbench.ui.widgets.basic import configure, exact_text, no_mnemonic, plain_tooltip
 from workbench.ui.widgets.offsets import Offsets
 

@@ -8,8 +8,8 @@ from workbench.state.analysis.colour_scales import surprise_level
 from workbench.state.plain_text.spans import rarest
 from workbench.state.plain_text.words import Word
 from workbench.state.spelling import bits, figure, percent
+from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
-from workbench.ui.text.token_painter import description
 from workbench.ui.widgets.table import Column, Table
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from workbench.state.session.run_state import RunState
 from workbench.state.session.session import Session
 from workbench.state.spelling import counted, duration, label
+from workbench.state.tokens.descriptions import steered_at
 from workbench.state.traffic.activity import (
     PAGES,
     PAUSED,
@@ -20,7 +21,6 @@ from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
 from workbench.ui.panels.timeline.styles import Kind
-from workbench.ui.text.token_painter import steered_at
 
 _MOST_HOLDERS = 8
 
