@@ -6,6 +6,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine.protocol import debugging
+from engine.protocol.patches import Patch
+from engine.protocol.points import Point
 from engine.protocol.values import (
     Choice,
     ComponentInfo,
@@ -357,6 +359,7 @@ class TokensAdded(Event):
     site: Site | None
     content: tuple[int, int] | None = None  # the range of a message's own text, within a template's tokens
     moment: int | None = None
+    given: list[tuple[int, int]] = []  # Each of these tokens is a vector, and has the name of its values.
 
 
 class TokenChosen(Event):
@@ -401,6 +404,31 @@ class SteeringDefined(Event):
     name: int
     layers: list[int]
     data: bytes
+
+
+class ValuesDefined(Event):
+    """`data` has float32 numbers. The run's patches and given vectors name them."""
+
+    name: int
+    data: bytes
+
+
+class PatchDefined(Event):
+    """The run's contexts and passes name this patch."""
+
+    name: int
+    patch: Patch
+
+
+class PatchesChanged(Event):
+    """A context gained and lost patches. Its tokens from `start` on are computed again when they are needed."""
+
+    context: int
+    start: int
+    added: list[int]
+    removed: list[int]
+    site: Site | None = None
+    moment: int | None = None
 
 
 class VisibilityChanged(Event):
@@ -502,11 +530,14 @@ class PassSubmitted(Event):
     pages: tuple[int, list[int]] | None = None  # it keeps so many of that queue's last pass's, and adds these
     moment: int | None = None
     steering: int | None = None
-    aside: bool = False  # it repeats the last token for a prediction, and the context keeps the earlier KV
+    aside: bool = False  # it runs tokens for a prediction or a read, and the context keeps the earlier KV
     tiled: list[tuple[int, int]] = []  # these ranges of inputs take the tiled attention kernel
     reused: bool = False  # its KV comes from the prefix cache, so it is in no batch
     again: int = 0  # how many of its first inputs the context had computed before it was evicted
     reusable: list[int] = []  # the pages that later contexts can reuse from now on
+    patches: list[int] = []  # These cover its inputs, or tokens that may follow them.
+    given: list[tuple[int, int]] = []  # Each of these inputs is a vector, and has the name of its values.
+    reads: list[Point] = []  # It runs so that these points can be read.
 
 
 class CommandQueued(Event):
