@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from engine.protocol import debugging
+from engine.protocol.arrays import ArrayData
 from engine.protocol.patches import Patch
 from engine.protocol.points import Point
 from engine.protocol.values import (
@@ -181,6 +182,7 @@ class RunEnded(Event):
     is_json: bool = False  # the value
     hung_up: bool = False  # It was stopped because the client of its request had closed the connection.
     reason: str = ""  # The server has stopped it, and has given its client this error.
+    arrays: list[ArrayData] = []  # The value has their descriptions.
 
 
 class Output(Event):
@@ -272,6 +274,7 @@ class Logged(Event):
     row: dict[str, Any]
     spans: list[tuple[int, int, int]]
     site: Site | None
+    arrays: list[ArrayData] = []  # The row has their descriptions.
 
 
 class RunProgress(Event):
