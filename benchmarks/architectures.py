@@ -2,9 +2,11 @@
 
     python -m benchmarks.architectures FOLDER [NAME ...]
 
-It prints a line for each file, with tabs between its name, its verdict and the details. Each model reads
+It prints a line for each file, with tabs between its name, its verdict, the errors and its points.
+Each model reads
 a prompt that is longer than its window, on scattered pages. Three forks then take batched steps in a changing
 order. They go on with several tokens at once, and are rewound. Stock llama.cpp decodes each text by itself.
+Then every point that the model offers is read and patched, and the results must agree with each other.
 """
 
 import argparse
@@ -12,7 +14,6 @@ import multiprocessing
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,7 +26,8 @@ from engine.backend.native.decoder import Decoder
 from engine.backend.native.weights import Weights, take_error
 from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
-from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Chunk, Floats, Steering, pages_for
+from engine.protocol.points import POINTS, Edit, Point
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Read, Vector, pages_for
 
 _TOLERANCE = 0.002  # This is a share of the logits' range.
 _FORKS, _STEPS, _PAST_WINDOW = 3, 6, 102
@@ -119,18 +121,60 @@ def _views(paged: Paged, draw: Any) -> dict[str, float]:
     """Returns an error for each view into the model that it has. Each must lead to the model's own logits."""
     decoder, errors = paged.space.decoder, {}
     chunk = paged.chunk(0, draw(1), outputs=1)
-    (logits,) = paged.forward([chunk._replace(taps=bool(decoder.layers))])
+    (logits,) = paged.forward([chunk])
     if decoder.layers:
-        last = decoder.tapped(0)[-1]
-        steered = chunk._replace(steering=Steering.of({decoder.layers - 1: last[::-1].copy()}))
-        expected = decoder.head(np.array([last, last + last[::-1]]))
-        errors["layers"] = max(_error(logits, expected[0]), _error(paged.forward([steered])[0], expected[1]))
-        with suppress(EngineError):
-            errors["lens"] = _error(decoder.lens(chunk, paged.space.prepare([chunk], [None]))[-1], logits)
+        last = Read("resid_post", [decoder.layers - 1], chunk.positions, (decoder.hidden_size,))
+        paged.forward([chunk._replace(reads=(last,))])
+        state = last.values[0]
+        steering = Edit("resid_post", decoder.layers - 1, state[:, ::-1].tobytes(), adds=True)
+        steered = paged.forward([chunk._replace(edits=(steering,))])
+        errors["layers"] = _error(steered, decoder.head(state + state[:, ::-1]))
+        errors["lens"] = _error(decoder.lens(chunk, paged.space.prepare([chunk], [None]))[-1], logits)
     if decoder.has_attention:
-        again, weights = decoder.attend(chunk, paged.space.prepare([chunk], [None]))
-        errors["attention"] = max(_error(again[0], logits), float(weights.sum(2).max()) - 1)
+        errors["attention"] = (
+            float(decoder.attend(chunk, paged.space.prepare([chunk], [None])).sum(2).max()) - 1
+        )
+    if decoder.has_embeddings:
+        vectors = [Vector(decoder.embeddings(chunk.tokens.tolist())[0])]
+        fed = chunk._replace(tokens=np.array([EMBEDDED], np.int32), vectors=vectors)
+        errors["embeddings"] = _error(paged.forward([fed])[0], logits)
     return errors
+
+
+def _points(paged: Paged, draw: Any) -> dict[str, float]:
+    """Reads and patches every point at several tokens. Returns how far the results are from what must hold."""
+    chunk, points = paged.chunk(1, draw(3), outputs=1), paged.space.decoder.points
+
+    def run(*edits: Edit) -> tuple[Floats, dict[tuple[Point, int], Floats]]:
+        reads = {
+            (point, layer): Read(point, [layer], chunk.positions, shape, keys=chunk.start + 3)
+            for point, layers in points.items()
+            for layer, shape in layers.items()
+        }
+        logits = paged.forward([chunk._replace(edits=edits, reads=tuple(reads.values()))])
+        return logits, {site: read.values[0] for site, read in reads.items()}
+
+    logits, found = run()
+    errors = {"reads": _error(logits, paged.forward([chunk])), "sums": 0.0, "patches": 0.0}
+    for (point, layer), values in found.items():
+        if point == "pattern":
+            continue
+        changed = values[::-1] + 1
+        patched, seen = run(Edit(point, layer, changed.tobytes(), tuple(chunk.positions.tolist())))
+        wrong = np.array_equal(patched, logits) or not np.array_equal(seen[point, layer], changed)
+        errors["patches"] = max(errors["patches"], float(wrong))
+        if point in ("resid_pre", "z", "attn_out") and ("resid_mid", layer) in seen:
+            total = seen["resid_pre", layer] + seen.get(("attn_out", layer), np.nan)
+            errors["sums"] = max(errors["sums"], _error(total, seen["resid_mid", layer]))
+    return errors
+
+
+def _offered(decoder: Decoder) -> str:
+    """Lists the model's points. One that some layers lack has its number of layers."""
+    counts = {point: len(decoder.points.get(point, ())) for point in POINTS}
+    return " ".join(
+        point if count == decoder.layers else f"{point}({count})" for point, count in counts.items() if count
+    )
 
 
 def _judge(path: Path) -> tuple[str, str]:
@@ -145,9 +189,11 @@ def _judge(path: Path) -> tuple[str, str]:
     except EngineError as error:
         return "refused", str(error).removeprefix(f"{path.name} ")
     errors = {"logits": _error_against_stock(weights, list(_paged_rows(paged, prompt, draw)))}
-    errors |= _views(paged, draw)
+    errors |= _views(paged, draw) | _points(paged, draw)
     details = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
-    return "matches" if max(errors.values()) < _TOLERANCE else "wrong", details
+    return "matches" if max(
+        errors.values()
+    ) < _TOLERANCE else "wrong", f"{details}\t{_offered(paged.space.decoder)}"
 
 
 def _report(path: Path, pipe: Connection) -> None:

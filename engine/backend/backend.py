@@ -8,8 +8,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 
+from engine.backend import activations
 from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.backend.adapters.lora import read_lora
 from engine.backend.adapters.peft_layout import Base
@@ -33,8 +35,19 @@ from engine.backend.text.turns import format_of
 from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
 from engine.protocol.features import HYBRID_LACKS, Feature
+from engine.protocol.points import Edit, Edits
 from engine.protocol.values import LoraFile, Mends, ModelOptions, Prompt
-from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Batch, Chunk, Floats, LogitRow, Readout, pages_for
+from engine.scheduler.work import (
+    EMBEDDED,
+    PAGE_SIZE,
+    Batch,
+    Chunk,
+    Floats,
+    LogitRow,
+    Read,
+    Readout,
+    pages_for,
+)
 
 gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
 
@@ -109,6 +122,7 @@ class Backend:
         decoder = self._decoder
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
+        self.points = decoder.points
         self.attention_layers, self.picks_kernel = decoder.attention_layers, decoder.picks_kernel
         self.states, self.state_bytes = decoder.states.slots if decoder.states else 0, decoder.state_bytes
         # With other weights, ggml's matrix products round differently for one column and for several.
@@ -196,6 +210,34 @@ class Backend:
         if not 0 <= position <= self._max_position:
             raise ValueError(f"position {position} is outside this model's range, 0 to {self._max_position}")
 
+    def check_edits(self, edits: Edits) -> None:
+        """Raises ValueError for an edit that does not fit this model. It is safe to call on any thread."""
+        activations.check_edits(edits, self.points)
+
+    def embeddings(self, ids: Sequence[int] | None) -> Floats:
+        """Returns the vectors that stand for these tokens as inputs, or for all tokens."""
+        self.check_tokens(list(ids or ()))
+        return self._decoder.embeddings(ids)
+
+    def _modern(self, chunk: Chunk, rows: list[LogitRow]) -> Chunk:
+        if not (chunk.steering or chunk.taps or chunk.attention):
+            return chunk
+        layers = chunk.steering.layers.items() if chunk.steering else ()
+        edits = tuple(Edit("resid_post", layer, values.tobytes(), adds=True) for layer, values in layers)
+        reads = list(chunk.reads)
+        for index, row in zip(chunk.outputs, rows, strict=False):
+            if row.layers:
+                reads.append(
+                    Read("resid_post", range(self.layers), [chunk.positions[index]], (self.hidden_size,))
+                )
+                row.layers.values = reads[-1].values[:, 0]
+        if chunk.attention:
+            reads.append(
+                Read("pattern", self.attention_layers, chunk.positions, (self.heads,), keys=chunk.start + 1)
+            )
+            chunk.attention.values = reads[-1].values[:, :, 0]
+        return chunk._replace(edits=chunk.edits + edits, reads=tuple(reads))
+
     def check(self, chunk: Chunk) -> None:
         """Raises ValueError for a pass that would make ggml abort. It is safe to call on any thread."""
         count, slots = len(chunk.tokens), chunk.start + len(chunk.tokens)
@@ -220,6 +262,7 @@ class Backend:
     def run(self, batch: Batch) -> Outcome:
         started = time.perf_counter()
         results = [_attempt(task.compute) for task in batch.tasks]
+        batch.chunks = list(map(self._modern, batch.chunks, batch.rows))
         errors: dict[int, Exception] = {}
         done: _Results = {}
         states = self._decoder.states
@@ -232,10 +275,7 @@ class Backend:
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
         elif batch.chunks:
-            if replays:
-                self._space.prepare(batch.chunks, [None] * len(batch.chunks))
-            logits = self._decoder.forward(batch.chunks)
-            rows = self._store(batch.rows, logits, borrow=True)
+            rows, logits = self._run_group(batch, range(len(batch.chunks)), errors, borrow=True)
             if len(rows) >= _MANY_ROWS:
                 done = self._read_together(batch.readouts, rows, logits)
         results += [done[each] if each in done else _attempt(_read, each) for each in batch.readouts]
@@ -248,7 +288,7 @@ class Backend:
         return chunk.tokens[0] == EMBEDDED, long, self.states and (len(chunk.tokens), bool(chunk.outputs))
 
     def _runs_alone(self, chunk: Chunk) -> bool:
-        return bool(chunk.attention) or (self.picks_kernel and chunk.is_tiled)
+        return self.picks_kernel and chunk.is_tiled
 
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
         """Yields the indices of chunks that can share one decode.
@@ -273,33 +313,31 @@ class Backend:
             for group in range(max(groups.values(), default=0) + 1):
                 yield [index for index in indices if groups.get(chunks[index].adapter, 0) == group]
 
-    def _run_group(self, batch: Batch, group: list[int], errors: dict[int, Exception]) -> None:
+    def _run_group(
+        self, batch: Batch, group: Sequence[int], errors: dict[int, Exception], borrow: bool = False
+    ) -> tuple[list[LogitRow], Floats]:
+        """Returns the rows that one decode has filled, and its logits. There are none if the decode failed."""
         chunks = [batch.chunks[index] for index in group]
         adapters = [chunk.adapter for chunk in chunks]
         variants = [(each[0].weights, each[1]) if each else None for each in adapters]
         try:
-            slots = self._space.prepare(chunks, variants)
-            if attention := chunks[0].attention:
-                logits, attention.values = self._decoder.attend(chunks[0], slots)
-            else:
-                logits = self._decoder.forward(chunks, slots)
-            self._store([batch.rows[index] for index in group], logits)
+            logits = self._decoder.forward(chunks, self._space.prepare(chunks, variants))
+            return self._store([batch.rows[index] for index in group], logits, borrow), logits
         except (OverflowError, MemoryError) as error:
             if len(group) == 1:
                 errors[group[0]] = error
-                return
+        if len(group) > 1:
             for index in group:  # Each chunk runs again alone, so that only the pass at fault fails.
                 self._run_group(batch, [index], errors)
+        return [], np.empty((0, 0), np.float32)
 
-    def _store(self, rows: list[list[LogitRow]], logits: Floats, borrow: bool = False) -> list[LogitRow]:
+    def _store(self, rows: list[list[LogitRow]], logits: Floats, borrow: bool) -> list[LogitRow]:
         """Fills the rows. `borrow` spares copies; it is safe if no decode comes before the readouts."""
         stored = list(itertools.chain.from_iterable(rows))
         for index, row in enumerate(stored):
             row.values = logits[index] if borrow and not row.lasting else logits[index].copy()
             if row.hidden:
                 row.hidden.values = self._decoder.hidden(index)
-            if row.layers:
-                row.layers.values = self._decoder.tapped(index)
         return stored
 
     def _read_together(self, readouts: list[Readout], rows: list[LogitRow], logits: Floats) -> _Results:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.protocol.points import Point
 from engine.scheduler.scheduler import SHORT_PASS
 from engine.scheduler.work import PAGE_SIZE, TILE, Chunk, Floats, Ints
 
@@ -16,6 +18,8 @@ GPU_STEP, CPU_STEP = 256, 64
 HIDDEN = np.uint16(0xFC00)  # minus infinity in half precision
 _OFFSETS = np.arange(PAGE_SIZE, dtype=np.int32)
 TRAINED, FILES = 1, -1  # These signs tell the two banks of adapters apart.
+
+Site = tuple[Point, int]  # This is a point of one layer.
 
 
 class Shape(NamedTuple):
@@ -38,6 +42,15 @@ class Window(NamedTuple):
         return positions - (positions % self.size if self.chunked else self.size - 1)
 
 
+@dataclass(slots=True)
+class Tap:
+    """What a batch does at one site. Each token's activations `x` become `x * keep + addend`."""
+
+    keep: Floats | None = None
+    addend: Floats | None = None
+    rows: list[int] = field(default_factory=list)  # The results of these tokens are copied out.
+
+
 class Layout(NamedTuple):
     shape: Shape
     tokens: Ints
@@ -49,8 +62,8 @@ class Layout(NamedTuple):
     outputs: list[int]
     slots: Ints | None = None  # Each token has its adapter's slot here, times the sign of that bank.
     near_mask: NDArray[np.uint16] | None = None  # The layers with a sliding window use this mask.
-    steering: Mapping[int, Floats] = {}  # For a layer, this has the vector to add to each token's output.
-    taps: bool = False  # If this is true, every layer's output is kept for the tokens in `outputs`.
+    taps: Mapping[Site, Tap] = {}  # They are in the model's order.
+    headless: bool = False  # If this is true, `outputs` pass through all layers, but get no logits.
     # A decode step reuses the flat rows and masks of an earlier layout. These ranges of them have changed.
     changed: Sequence[tuple[int, int]] = ()
     temperatures: Floats | None = None  # Some models scale each token's queries by its entry here.
@@ -61,6 +74,23 @@ class Layout(NamedTuple):
         """Returns whether `of_outputs` would change neither the queries nor their kernel."""
         count, shape = len(self.tokens), self.shape
         return count == (len(self.outputs) or 1) and count // shape.slices + shape.padding < TILE
+
+    @property
+    def kept(self) -> list[int]:
+        """Returns the tokens that llama.cpp takes through the whole model. It needs at least one."""
+        return self.outputs or [len(self.tokens) - 1]
+
+    @property
+    def wiring(self) -> object:
+        """Returns all about the taps that shapes a graph."""
+        taps = [
+            (site, tap.keep is None, tap.addend is None, len(tap.rows)) for site, tap in self.taps.items()
+        ]
+        return taps, self.headless
+
+    @property
+    def may_overflow(self) -> bool:
+        return bool(self.banks) or any(tap.addend is not None for tap in self.taps.values())
 
     @property
     def banks(self) -> list[int]:
@@ -110,19 +140,20 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int, picks_kernel: b
     return Layout(shape, tokens, positions, written, rows, mask, outputs)
 
 
-def addends(chunks: Sequence[Chunk], size: int) -> dict[int, Floats]:
-    """Returns a layout's `steering`: for each steered layer, one vector for each token of the batch."""
-    layers = sorted({layer for chunk in chunks if chunk.steering for layer in chunk.steering.layers})
-    rows, low = np.zeros((len(layers), sum(len(chunk.tokens) for chunk in chunks), size), np.float32), 0
-    for chunk in chunks:
-        for layer, values in chunk.steering.layers.items() if chunk.steering else ():
-            rows[layers.index(layer), low : low + len(chunk.tokens)] = values
-        low += len(chunk.tokens)
-    return dict(zip(layers, rows, strict=True))
-
-
 def cells_of(chunk: Chunk) -> Ints:
     return (chunk.pages[:, None] * PAGE_SIZE + _OFFSETS).ravel()[: chunk.start + len(chunk.tokens)]
+
+
+def biases(layout: Layout, chunk: Chunk, tokens: Ints, near: bool) -> NDArray[np.float16]:
+    """Returns the mask of some tokens of one chunk, by token and slot. With `near`, it is the window's."""
+    (slices, width, first, _), cells = layout.shape, cells_of(chunk)
+    columns: Any = cells - first
+    if layout.rows is not None:
+        row = layout.rows.reshape(slices, width)[tokens[0] // (len(layout.tokens) // slices)]
+        in_order = np.array_equal(row[: len(cells)], cells)
+        columns = slice(len(cells)) if in_order else np.searchsorted(row[row >= 0], cells)
+    mask = layout.near_mask if near and layout.near_mask is not None else layout.mask
+    return mask.reshape(-1, width)[tokens][:, columns].view(np.float16)
 
 
 def with_distances(layout: Layout, positions: Ints, window: Window | None, alibi: bool) -> Layout:
@@ -136,8 +167,8 @@ def with_distances(layout: Layout, positions: Ints, window: Window | None, alibi
         with np.errstate(
             over="ignore"
         ):  # As in llama.cpp, a key that is too far for half precision is hidden.
-            biases = (-np.abs(queries - keys)).astype(np.float16).view(np.uint16)
-        mask = np.where(mask == HIDDEN, HIDDEN, biases.reshape(mask.shape))
+            distances = (-np.abs(queries - keys)).astype(np.float16).view(np.uint16)
+        mask = np.where(mask == HIDDEN, HIDDEN, distances.reshape(mask.shape))
     near = np.where((keys >= window.start(queries)).reshape(mask.shape), mask, HIDDEN) if window else None
     return layout._replace(mask=mask, near_mask=near)
 
@@ -148,7 +179,7 @@ def of_outputs(layout: Layout) -> Layout:
     Each of those tokens is a slice of its own, so it takes the same kernel in every batch.
     """
     slices, width, first, _ = layout.shape
-    picked = np.array(layout.outputs or [len(layout.tokens) - 1])
+    picked = np.array(layout.kept)
     rows, near = layout.rows, layout.near_mask
     return layout._replace(
         shape=Shape(1 if rows is None else len(picked), width, first),

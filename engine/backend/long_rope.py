@@ -12,7 +12,7 @@ import numpy as np
 from engine.backend.layout import cells_of
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floats, Mask, pages_for
 
-# Inputs can share a chunk if they agree in their kernel, in being vectors, and in their adapter and steering.
+# Inputs can share a chunk if they agree in their kernel, in being vectors, and in their adapter and edits.
 _FIELDS = [("token", "i4"), ("position", "i4"), ("vector", "O"), ("tiled", "?"), ("wiring", "O")]
 
 
@@ -45,7 +45,7 @@ class LongRope:
                     each == wiring for each in inputs["wiring"]
                 ]
                 inputs = inputs[: int(alike.argmin()) or len(inputs)]
-                high, (variant, steering) = low + len(inputs), wiring or (None, None)
+                high, (variant, edits) = low + len(inputs), wiring or (None, ())
                 replay = Chunk(
                     chunk.pages[: pages_for(high)],
                     low,
@@ -53,7 +53,7 @@ class LongRope:
                     inputs["position"].copy(),
                     np.tri(len(inputs), high, low, dtype=bool) & seen[:high],
                     vectors=inputs["vector"].tolist() if embedded[0] else None,
-                    steering=steering,
+                    edits=edits,
                     tiled=bool(inputs["tiled"][0]),
                     long=long,
                 )
@@ -66,7 +66,7 @@ class LongRope:
             slots = np.arange(chunk.start, chunk.start + len(chunk.tokens))
             cells, inputs = chunk.pages[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE, self._inputs
             wirings = np.empty(1, object)
-            wirings[0] = (variant, chunk.steering) if variant or chunk.steering else None
+            wirings[0] = (variant, chunk.edits) if variant or chunk.edits else None
             self._long[cells] = self.is_long(chunk)
             inputs["token"][cells], inputs["position"][cells] = chunk.tokens, chunk.positions
             inputs["tiled"][cells], inputs["wiring"][cells] = chunk.is_tiled, wirings

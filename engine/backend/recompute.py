@@ -4,14 +4,16 @@ Use it on the model's thread only. The pool keeps the last recipe, so the next o
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
 import numpy as np
 
 from engine.backend.adapters.adapter import AdapterWeights, Lora
-from engine.backend.native.probes import Probe
 from engine.backend.recompute_plan import Plan
 from engine.backend.workspace import Workspace
-from engine.scheduler.work import PAGE_SIZE, Chunk, Floats, Vector, pages_for
+from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Chunk, Floats, Vector, pages_for
+
+Probe = Literal["attention", "lens"]
 
 _FEWEST_PAGES = 32
 _Adapters = Mapping[int, AdapterWeights | Lora]  # The key is an adapter's revision.
@@ -75,16 +77,18 @@ class Bench:
             return seen.tolist(), decoder.forward([chunk], slots)[0].copy()
         if probe == "lens":
             return seen.tolist(), decoder.lens(chunk, slots)
-        return seen.tolist(), np.ascontiguousarray(decoder.attend(chunk, slots)[1][..., seen])
+        return seen.tolist(), np.ascontiguousarray(decoder.attend(chunk, slots)[..., seen])
 
     def _chunk(self, plan: Plan, low: int, high: int) -> Chunk:
         pages = np.arange(1, pages_for(high) + 1, dtype=np.int32)
         vectors = None
-        if low in plan.sources:
-            vectors = [self._hidden[plan.sources[index]] for index in range(low, high)]
+        if plan.tokens[low] == EMBEDDED:
+            vectors = [
+                plan.given.get(index) or self._hidden[plan.sources[index]] for index in range(low, high)
+            ]
         tokens, positions, mask = plan.tokens[low:high], plan.positions[low:high], plan.mask(low, high, high)
-        steering, tiled = plan.steering(low), bool(plan.tiled[low])
-        return Chunk(pages, low, tokens, positions, mask, vectors=vectors, steering=steering, tiled=tiled)
+        edits, tiled = plan.edits(low), bool(plan.tiled[low])
+        return Chunk(pages, low, tokens, positions, mask, vectors=vectors, edits=edits, tiled=tiled)
 
     def _prepare(self, chunk: Chunk, plan: Plan, adapters: _Adapters, index: int) -> list[int] | None:
         assert self._space

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from engine.protocol.examination import Recipe
-from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, TILE, Mask, Steering
+from engine.protocol.points import Edit, Edits
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, TILE, Mask, Steering, Vector
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
@@ -31,15 +32,25 @@ class Plan:
         self.count = count = len(recipe.tokens)
         if not count or len(recipe.positions) != count:
             raise ValueError("a recipe needs inputs, and a position for each")
-        for changes in (recipe.flips, recipe.adapters, recipe.vectors, recipe.tiled, recipe.steering):
+        for changes in (
+            recipe.flips,
+            recipe.adapters,
+            recipe.vectors,
+            recipe.tiled,
+            recipe.steering,
+            recipe.edits,
+            recipe.given,
+        ):
             starts = [start for start, _ in changes]
             if starts != sorted({start for start in starts if 0 <= start < count}):
                 raise ValueError("a recipe's changes must be in the order of its inputs")
         self.tokens, self.positions = np.array([recipe.tokens, recipe.positions], np.int32)
         self.sources = dict(recipe.vectors)
         embedded = (self.tokens == EMBEDDED).nonzero()[0].tolist()
-        if embedded != list(self.sources) or not all(0 <= source < own for own, source in recipe.vectors):
-            raise ValueError("each embedding of a recipe needs an earlier input as its source")
+        self.given = {index: Vector(np.frombuffer(data, "<f4")) for index, data in recipe.given}
+        earlier = all(0 <= source < own for own, source in recipe.vectors)
+        if embedded != sorted([*self.sources, *self.given]) or not earlier:
+            raise ValueError("each embedding of a recipe needs its values, or an earlier input as its source")
         self.steerings = [_steering(*each) if each else None for _, each in recipe.steering]
         self.tiled = np.zeros(count, bool)
         for start, end in recipe.tiled:
@@ -63,6 +74,8 @@ class Plan:
             _first_change(ours.flips, theirs.flips, count),
             _first_change(ours.adapters, theirs.adapters, count),
             _first_change(ours.steering, theirs.steering, count),
+            _first_change(ours.edits, theirs.edits, count),
+            _first_change(ours.given, theirs.given, count),
             _first_change(ours.vectors, theirs.vectors, count),
         )
         while not (self._can_cut[shared] and other._can_cut[shared]):
@@ -78,15 +91,15 @@ class Plan:
     def chunk_end(self, low: int, end: int) -> int:
         """Returns where the chunk that starts at `low` ends.
 
-        A chunk has one kernel, one adapter and one steering. It is all tokens, or all vectors whose sources have run.
+        A chunk has one kernel, one adapter and one set of edits. It is all tokens, or all vectors whose sources have run.
         """
-        adapter, embedded, high = self.adapter(low), low in self.sources, low + 1
+        adapter, embedded, high = self.adapter(low), self.tokens[low] == EMBEDDED, low + 1
         while (
             high < min(low + TILE, end)
             and self.tiled[high] == self.tiled[low]
             and self.adapter(high) == adapter
-            and self.steering(high) == self.steering(low)
-            and (high in self.sources) == embedded
+            and self.edits(high) == self.edits(low)
+            and (self.tokens[high] == EMBEDDED) == embedded
             and self.sources.get(high, -1) < low
         ):
             high += 1
@@ -102,6 +115,16 @@ class Plan:
     def steering(self, index: int) -> Steering | None:
         found = bisect_right(self.recipe.steering, index, key=lambda change: change[0])
         return self.steerings[found - 1] if found else None
+
+    def edits(self, index: int) -> Edits:
+        found = bisect_right(self.recipe.edits, index, key=lambda change: change[0])
+        old = self.steering(index)
+        added = (
+            tuple(Edit("resid_post", n, each.tobytes(), adds=True) for n, each in old.layers.items())
+            if old
+            else ()
+        )
+        return added + (self.recipe.edits[found - 1][1] if found else ())
 
     def mask(self, low: int, high: int, width: int) -> Mask:
         mask, flips = np.tri(high - low, width, low, dtype=bool), self.recipe.flips

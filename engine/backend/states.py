@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from engine.backend.layout import cells_of
+from engine.protocol.points import Edits
 from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, pages_for, seats_for
 
 CHECKPOINT_TOKENS = 32  # A decoded state stays as a checkpoint if its length is a multiple of this.
@@ -53,7 +54,7 @@ class States:
         self._clock = self._last_stamp = 0
         self._stamps = np.zeros(cells, np.int64)
         self._copied = np.zeros(cells, bool)  # Another cell may have the same stamp.
-        # A replay needs these for each cell: the token, its kernel, its vector, and its adapter and steering.
+        # A replay needs these for each cell: the token, its kernel, its vector, and its adapter and edits.
         self._tokens, self._tiled = np.zeros(cells, np.int32), np.zeros(cells, bool)
         self._vectors, self._wirings = np.full((2, cells), None)
 
@@ -99,7 +100,7 @@ class States:
             self._last_stamp += count
             self._tokens[cells], self._tiled[cells] = chunk.tokens, chunk.is_tiled
             self._vectors[cells] = chunk.vectors or None
-            self._wirings[cells] = _Wiring(variant, chunk.steering) if variant or chunk.steering else None
+            self._wirings[cells] = _Wiring(variant, chunk.edits) if variant or chunk.edits else None
 
     def begin(self, chunks: Sequence[Chunk]) -> list[int]:
         """Clears the rows that a decode of these chunks will write. Returns the row that each chunk reads."""
@@ -180,14 +181,14 @@ class States:
         differs = (
             (tiled != tiled[0]) | (wirings != wirings[0]) | ((tokens == EMBEDDED) != (tokens[0] == EMBEDDED))
         )
-        count, wiring = int(differs.argmax()) or len(cells), wirings[0] or _Wiring(None, None)
+        count, wiring = int(differs.argmax()) or len(cells), wirings[0] or _Wiring(None, ())
         replay = Chunk(
             chunk.pages[: pages_for(low + count)],
             low,
             tokens[:count],
             np.arange(low, low + count, dtype=np.int32),
             vectors=self._vectors[cells[:count]].tolist() if tokens[0] == EMBEDDED else None,
-            steering=wiring.steering,
+            edits=wiring.edits,
             tiled=bool(tiled[0]),
             again=True,
         )
@@ -226,7 +227,7 @@ class States:
 @dataclass(frozen=True, slots=True)
 class _Wiring:
     variant: Any  # This is an adapter's weights and a seed, or None.
-    steering: Any
+    edits: Edits
 
 
 def _cell(chunk: Chunk, slot: int) -> int:

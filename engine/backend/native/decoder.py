@@ -4,14 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from engine.backend import activations
+from engine.backend.activations import Part
 from engine.backend.adapters.adapter import Matrices, Target
 from engine.backend.decode_steps import Steps
 from engine.backend.layout import (
     CPU_STEP,
     GPU_STEP,
     Layout,
+    Site,
+    Tap,
     Window,
-    addends,
+    biases,
     cells_of,
     lay_out,
     with_distances,
@@ -20,13 +24,23 @@ from engine.backend.layout import (
 from engine.backend.long_rope import LongRope
 from engine.backend.native import ggml, self_check
 from engine.backend.native.llama_context import LlamaContext
-from engine.backend.native.probes import Probe
 from engine.backend.native.survey import Unpageable
 from engine.backend.native.weights import Weights
 from engine.backend.states import States
 from engine.protocol.errors import EngineError
 from engine.protocol.values import KvType
-from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Chunk, Floats, Ints, cells_for, states_for
+from engine.scheduler.work import (
+    BATCH_TOKENS,
+    EMBEDDED,
+    PAGE_SIZE,
+    Chunk,
+    Floats,
+    Ints,
+    Read,
+    cells_for,
+    pages_for,
+    states_for,
+)
 
 
 class Decoder:
@@ -60,11 +74,11 @@ class Decoder:
         self.geometry = anatomy.geometry
         self.shapes = {target: (each.inputs, each.outputs) for target, each in anatomy.projections.items()}
         self.paired_head = anatomy.head_size if weights.rotates_neighbours else None
-        self.has_embeddings = anatomy.hidden_size == weights.input_size
+        self.has_embeddings = anatomy.hidden_size == weights.input_size and weights.takes_vectors
         self.hidden = graph.hidden  # of the last `forward`, for the same rows as its logits
-        self.tapped = graph.tapped
+        self.points = anatomy.points
         self.layers, self.heads, self.hidden_size = anatomy.layers, anatomy.heads, anatomy.hidden_size
-        self.attention_layers, self.has_attention = anatomy.attention_layers, anatomy.has_attention
+        self.attention_layers, self.has_attention = list(anatomy.attention), anatomy.has_attention
         self.state_bytes = graph.recurrent.row_bytes
 
     def _fit_and_check(self, cells: int) -> None:
@@ -120,7 +134,7 @@ class Decoder:
         The inputs must be all tokens or all vectors. `slots` gives each chunk's adapter, as in a `Layout`.
         A hybrid model's chunks must be equally long, and must all have outputs or all have none.
         Under LongRoPE, all chunks must take the same factors.
-        Raises OverflowError if an adapter made a value infinite.
+        It also fills in the chunks' reads. Raises OverflowError if an adapter or an edit made a value infinite.
         """
         step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
         layout = self._lay_out(chunks, step)
@@ -130,27 +144,82 @@ class Decoder:
             layout = layout._replace(factors=self.long_rope.factors(chunks[0]))
         if slots:
             layout = layout._replace(slots=np.array(slots, np.int32).repeat([len(c.tokens) for c in chunks]))
-        if any(chunk.steering or chunk.taps for chunk in chunks):
-            taps = any(chunk.taps for chunk in chunks)
-            layout = layout._replace(steering=addends(chunks, self.hidden_size), taps=taps)
-        if self._graph.probe == "attention":
-            self._graph.given = np.resize(cells_of(chunks[0]), layout.shape.width).astype(np.int32)
+        outputs, parts = layout.outputs, None
+        if any(chunk.edits or chunk.reads for chunk in chunks):
+            parts = activations.parts_of(chunks)
+            layout = self._with_taps(layout, chunks, parts)
         if chunks[0].again:
             layout = layout._replace(write_cells=np.full_like(layout.write_cells, self._spare_cell))
         self._context.prepare(layout)
-        states = None if self._graph.probe == "head" else self.states  # The head reads and writes no state.
+        states = self.states if self._graph.given is None else None  # The head reads and writes no state.
         self._graph.recurrent.sources = states.begin(chunks) if states else [0]
         vectors = None
         if chunks[0].vectors and chunks[0].tokens[0] == EMBEDDED:
             vectors = [vector.values for chunk in chunks for vector in chunk.vectors or () if vector]
         logits = self._context.decode(layout, len(chunks), vectors)
-        if slots and not self._graph.stayed_finite():
-            # Left in the pool, they would spoil every pass that shares a kernel's tile with them.
-            self._graph.clear_cells(layout.write_cells.tolist())
-            raise OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
+        if (slots or layout.taps) and layout.may_overflow and not self._graph.stayed_finite():
+            raise self._overflow(layout)
+        if parts:
+            self._fill(layout, parts)
+        if layout.headless:
+            last: Site = "resid_post", self.layers - 1
+            logits = self._run_head(self._copied(layout, last, np.array(outputs))) if outputs else logits[:0]
+        if layout.taps and layout.may_overflow and len(logits) and np.isnan(logits.max()):
+            raise self._overflow(layout)
         if states:
             states.finish(chunks)
         return logits
+
+    def _overflow(self, layout: Layout) -> OverflowError:
+        # Left in the pool, such values would spoil every pass that shares a kernel's tile with them.
+        self._graph.clear_cells(layout.write_cells.tolist())
+        if layout.banks:
+            return OverflowError("an adapter made the activations overflow; lower its alpha or sigma")
+        return OverflowError("a patch or a steering vector made the activations overflow; use smaller values")
+
+    def _with_taps(self, layout: Layout, chunks: Sequence[Chunk], parts: list[Part]) -> Layout:
+        """llama.cpp drops the tokens without outputs in the last layer, so a token that is read there needs one.
+
+        The head costs as much as several layers. So it then runs afterwards, on the true outputs alone.
+        """
+        taps = activations.taps_of(chunks, parts, self.points)
+        read = {row for site in self._graph.anatomy.pruned & taps.keys() for row in taps[site].rows}
+        if read.issubset(layout.outputs):
+            return layout._replace(taps=taps)
+        if layout.outputs:
+            last = taps.setdefault(("resid_post", self.layers - 1), Tap())
+            last.rows = sorted({*last.rows, *layout.outputs})
+        kept = read.union(layout.outputs or [len(chunks[0].tokens) - 1])  # The first chunk must have one.
+        return layout._replace(taps=taps, outputs=sorted(kept), headless=True)
+
+    def _copied(self, layout: Layout, site: Site, tokens: Ints) -> Floats:
+        assert self._graph.taps
+        return self._graph.taps.rows(site, np.searchsorted(layout.taps[site].rows, tokens))
+
+    def _fill(self, layout: Layout, parts: list[Part]) -> None:
+        for part in parts:
+            read = part.read
+            for values, layer in zip(read.values, read.layers, strict=True):
+                rows = self._copied(layout, (read.point, layer), part.tokens)
+                if read.point == "pattern":
+                    weights = self._pattern(layout, part, layer, rows)
+                    slots = np.arange(weights.shape[2])
+                    values[
+                        :, part.entries[:, None], slots if read.columns is None else read.columns[slots]
+                    ] = weights
+                elif read.point == "z":
+                    rows = rows.reshape(len(rows), -1, values.shape[-1])
+                    values[part.entries] = rows if read.heads is None else rows[:, read.heads]
+                else:
+                    values[part.entries] = rows
+            read.filled[part.entries] = True
+
+    def _pattern(self, layout: Layout, part: Part, layer: int, queries: Floats) -> Floats:
+        """Returns the weights of the slots that the read has columns for, by head, query and slot."""
+        read, (number, pool, scoring) = part.read, self._graph.anatomy.attention[layer]
+        mask = biases(layout, part.chunk, part.tokens, self._graph.sliding[number])
+        weights = scoring.weights(queries, ggml.rows_of(pool, cells_of(part.chunk)), mask, read.heads)
+        return weights[:, :, : read.values.shape[-1] if read.columns is None else len(read.columns)]
 
     def _lay_out(self, chunks: Sequence[Chunk], step: int) -> Layout:
         # With ALiBi, a step changes every entry of its mask.
@@ -163,44 +232,48 @@ class Decoder:
             layout = with_distances(layout, self._cell_positions, self._window, self._alibi)
         return with_padding(layout) if layout.shape.padding else layout
 
-    def attend(self, chunk: Chunk, slots: list[int] | None) -> tuple[Floats, Floats]:
-        """For a single input: what `forward` gives, and its attention by layer, head and slot."""
+    def attend(self, chunk: Chunk, slots: list[int] | None) -> Floats:
+        """For a single input: its attention by layer, head and slot."""
         if not self.has_attention:
             raise self._unusual("attention")
-        logits, graph = self._probe(chunk._replace(tiled=False), slots, "attention"), self._graph
-        assert graph.layout
-        layout, cells = graph.layout, cells_of(chunk)
-        columns = cells - layout.shape.first_cell if layout.rows is None else slice(len(cells))
-        masks = layout.mask, layout.mask if layout.near_mask is None else layout.near_mask
-        biases = [mask.ravel()[columns].view(np.float16) for mask in masks]
-        pairs = zip(graph.scores, graph.sliding, strict=True)
-        return logits, np.stack([layer.weights(biases[slides]) for layer, slides in pairs])
+        read = Read("pattern", self.attention_layers, chunk.positions, (self.heads,), keys=chunk.start + 1)
+        self.forward([chunk._replace(reads=(read,))], slots)
+        return read.values[:, :, 0]
 
     def lens(self, chunk: Chunk, slots: list[int] | None) -> Floats:
         """For a single input: each layer's logits."""
         if not self.layers:
             raise self._unusual("lens")
-        self._probe(chunk, slots, "lens")
-        if not (lens := self._graph.lens):
-            raise self._unusual("lens")
-        return ggml.borrow(lens, ggml.tensor_at(lens).ne[1]).copy()
+        read = Read("resid_post", range(self.layers), chunk.positions, (self.hidden_size,))
+        self.forward([chunk._replace(reads=(read,))], slots)
+        return self.head(read.values[:, 0])
 
     def head(self, states: Floats) -> Floats:
         """The logits that these would give as the last layer's outputs."""
-        parts = []
-        for low in range(0, len(states), PAGE_SIZE):
-            self._graph.given = given = np.ascontiguousarray(states[low : low + PAGE_SIZE])
-            zeros = np.zeros(len(given), np.int32)  # on page 0, which stays as it is since no layer runs
-            chunk = Chunk(zeros[:1], 0, zeros, zeros, None, tuple(range(len(given))))
-            parts.append(self._probe(chunk, None, "head").copy())
-        return np.concatenate(parts)
+        blocks = range(0, len(states), BATCH_TOKENS)
+        return np.concatenate([self._run_head(states[low : low + BATCH_TOKENS]).copy() for low in blocks])
 
-    def _probe(self, chunk: Chunk, slots: list[int] | None, probe: Probe) -> Floats:
-        self._graph.probe = probe
+    def _run_head(self, states: Floats) -> Floats:
+        zeros = np.zeros(len(states), np.int32)  # on page 0, which stays as it is since no layer runs
+        chunk = Chunk(zeros[: pages_for(len(states))], 0, zeros, zeros, None, tuple(range(len(states))))
+        self._graph.given = np.array(states, np.float32)
         try:
-            return self.forward([chunk], slots)
+            return self.forward([chunk])
         finally:
-            self._graph.probe = self._graph.given = None
+            self._graph.given = None
+
+    def embeddings(self, ids: Sequence[int] | None) -> Floats:
+        """Returns the vectors that stand for these tokens as inputs, or for all tokens."""
+        if not (table := self._graph.anatomy.embeddings):
+            raise ValueError(
+                f"the token embeddings of {self._weights.path.name} cannot be read: its graph is unusual"
+            )
+        wanted = np.arange(self._weights.vocabulary_size) if ids is None else np.array(ids, np.int64)
+        rows = np.empty((len(wanted), ggml.tensor_at(table).ne[0]), np.float32)
+        for low in range(0, len(wanted), BATCH_TOKENS):  # In blocks, so that no second table is made.
+            rows[low : low + BATCH_TOKENS] = ggml.rows_of(table, wanted[low : low + BATCH_TOKENS])
+        rows *= np.float32(self._graph.token_scale)
+        return rows
 
     def _unusual(self, what: str) -> EngineError:
         return EngineError(f"The {what} of {self._weights.path.name} cannot be read: its graph is unusual.")

@@ -41,6 +41,17 @@ class Tensor(ctypes.Structure):
     )
 
 
+class _TypeTraits(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("block_size", c_int64),
+        ("interleave", c_int64),
+        ("block_bytes", c_size_t),
+        ("is_quantized", c_bool),
+        ("to_float", ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64)),
+    )
+
+
 class _GgufOptions(ctypes.Structure):
     _fields_ = (("no_alloc", c_bool), ("ctx", c_void_p))
 
@@ -61,11 +72,10 @@ _set_output = bind("ggml_set_output", None, c_void_p)
 _sum = bind("ggml_sum", c_void_p, c_void_p, c_void_p)
 mul_mat = bind("ggml_mul_mat", c_void_p, *[c_void_p] * 3)
 add = bind("ggml_add", c_void_p, *[c_void_p] * 3)
-cont = bind("ggml_cont", c_void_p, *[c_void_p] * 2)
+mul = bind("ggml_mul", c_void_p, *[c_void_p] * 3)
 get_rows = bind("ggml_get_rows", c_void_p, *[c_void_p] * 3)
 permute = bind("ggml_permute", c_void_p, c_void_p, c_void_p, *[c_int] * 4)
 pad = bind("ggml_pad", c_void_p, c_void_p, c_void_p, *[c_int] * 4)
-concat = bind("ggml_concat", c_void_p, c_void_p, c_void_p, c_void_p, c_int)
 mul_mat_id = bind("ggml_mul_mat_id", c_void_p, *[c_void_p] * 4)
 reshape_2d = bind("ggml_reshape_2d", c_void_p, c_void_p, c_void_p, *[c_int64] * 2)
 reshape_3d = bind("ggml_reshape_3d", c_void_p, c_void_p, c_void_p, *[c_int64] * 3)
@@ -97,6 +107,7 @@ _gguf_tensor_size = bind("gguf_get_tensor_size", c_size_t, c_void_p, c_int64)
 _gguf_find_tensor = bind("gguf_find_tensor", c_int64, c_void_p, c_char_p)
 _gguf_tensor_offset = bind("gguf_get_tensor_offset", c_size_t, c_void_p, c_int64)
 _gguf_data_offset = bind("gguf_get_data_offset", c_size_t, c_void_p)
+_type_traits = bind("ggml_get_type_traits", c_void_p, c_int)
 _WEIGHTS_USAGE = 1
 
 
@@ -106,6 +117,11 @@ def op(name: str) -> int:
     return next(number for number in itertools.count() if _op_name(number) == name.encode())
 
 
+@functools.cache
+def op_name(number: int) -> str:
+    return str(_op_name(number).decode())
+
+
 def nodes(graph: int) -> list[int]:
     count = node_count(graph)
     return (
@@ -113,6 +129,12 @@ def nodes(graph: int) -> list[int]:
         if count
         else []
     )
+
+
+def counts(graph: int) -> tuple[int, int]:
+    """Returns a graph's numbers of nodes and of leaves."""
+    _, count, leaves = (c_int * 3).from_address(graph)
+    return count, leaves
 
 
 def spare_tensors(context: int, graph: int) -> int:
@@ -144,11 +166,6 @@ def keep_allocated(context: int, graph: int, tensor: int) -> None:
     """
     columns, *others = tensor_at(tensor).ne
     expand(graph, reshape_2d(context, tensor, columns, math.prod(others)))
-
-
-def new_matrix(context: int, columns: int, rows: int) -> int:
-    tensor: int = _new_tensor(context, F32, columns, rows, 1, 1)
-    return tensor
 
 
 def add_output(graph: int, tensor: int) -> int:
@@ -229,6 +246,10 @@ def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     _set(tensor, _address(values), offset, values.nbytes)
 
 
+def write_indices(tensor: int, indices: Sequence[int]) -> None:
+    write(tensor, np.array(indices, np.int32))
+
+
 def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     _get(tensor, _address(values), offset, values.nbytes)
 
@@ -247,6 +268,30 @@ def host_rows(tensor: int) -> np.ndarray | None:
         return None
     memory = (c_char * (found.nb[1] * found.ne[1])).from_address(found.data)
     return np.ndarray((found.ne[1], found.nb[1]), np.uint8, memoryview(memory))
+
+
+def rows_of(tensor: int, indices: np.ndarray) -> np.ndarray:
+    """Returns some rows of a matrix as numbers. F16 stays, and any other type becomes F32."""
+    found, rows = tensor_at(tensor), host_rows(tensor)
+    if rows is None:  # A device is asked once for each stretch of neighbouring rows.
+        rows = np.empty((len(indices), found.nb[1]), np.uint8)
+        edges = [0, *(np.diff(indices) != 1).nonzero()[0] + 1, len(indices)]
+        for low, high in itertools.pairwise(edges):
+            read(tensor, rows[low:high], int(indices[low]) * found.nb[1])
+    else:
+        rows = rows[indices]
+    if found.type in _NUMPY_TYPES:
+        return rows.view(_NUMPY_TYPES[found.type])
+    numbers = np.empty((len(rows), found.ne[0]), np.float32)
+    _TypeTraits.from_address(_type_traits(found.type)).to_float(
+        _address(rows), _address(numbers), numbers.size
+    )
+    return numbers
+
+
+def is_on_host(tensor: int) -> bool:
+    """Returns whether the host holds a tensor's bytes as they are. It does not hold a repacked weight so."""
+    return bool(_is_host(tensor_at(tensor).buffer))
 
 
 def copy_rows(tensors: Mapping[int, np.ndarray | None], moves: Sequence[tuple[int, int, int]]) -> None:

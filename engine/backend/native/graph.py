@@ -13,8 +13,8 @@ import llama_cpp.llama_cpp as llama
 import numpy as np
 
 from engine.backend.adapters.adapter import Target
-from engine.backend.layout import Layout, of_outputs
-from engine.backend.native import bank, ggml, probes, recurrent, residual
+from engine.backend.layout import Layout, Site, of_outputs
+from engine.backend.native import bank, ggml, points, recurrent, taps
 from engine.backend.native.anatomy import Anatomy
 from engine.backend.native.attention import AttentionInputs
 from engine.backend.native.bank import Bank, Picks
@@ -57,34 +57,32 @@ class PagedGraph:
         self.sliding: list[bool] = []  # For each attention node, this says whether the window applies.
         self.axes = np.ones((1, 1), np.int32)  # M-RoPE has four axes. Those with a 1 get a text's positions.
         self.truncates_yarn = True  # If this is false, the ends of YaRN's ramp are not rounded.
+        self.token_scale = 0.0  # The first decode finds the factor for a token's embedding.
         self.banks: dict[int, Bank] = {}  # by sign
 
         # These describe the next decode.
         self.layout: Layout | None = None
-        self.probe: probes.Probe | None = None
-        self.given: np.ndarray | None = None  # for a probe: the cells to score, or the head's inputs
+        self.given: Floats | None = None  # If these are set, only the head runs, and they are its inputs.
         self.dry = False  # If this is true, llama.cpp fills the inputs of its own graph and computes nothing.
         self.watched: list[Inputs] | None = None  # If this is a list, each decode adds its inputs.
 
         # These belong to the graph in use.
-        self.scores: list[probes.Scores] = []
-        self.lens = 0
-        self._given = self._outputs = self._logits = self._hidden = self._total = self._factors = 0
+        self.taps: taps.Taps | None = None
+        self._given = self._logits = self._hidden = self._total = self._factors = self._token_scales = 0
         self._inputs: dict[str, int] = {}
         self._stores: set[int] = set()
         self._masks: list[int] = []
         self._of_tokens: AttentionInputs | None = None
         self._of_outputs: AttentionInputs | None = None
-        self._addends: dict[int, int] = {}  # by layer
-        self._taps: list[int] = []
         self._picks: dict[int, Picks] = {}  # of the banks that the graph uses
         self._spare = 0  # tensors that the stock graph leaves
         self._shown: np.ndarray | None = None  # the mask that the graph's inputs hold
         self._standing: np.ndarray | None = None  # the same, for the decode under way
         self._wiring: object = None
-        self._marked = False
+        self._counts, self._marked = (0, 0), False
 
         self._landmarks: dict[int, Landmarks] = {}  # The key is a graph's number of nodes.
+        self._points: dict[int, dict[Site, points.Found]] = {}  # The key is the same.
         self._error: BaseException | None = None
         self._inputs_written = False
 
@@ -120,14 +118,12 @@ class PagedGraph:
 
     def check_room(self, layout: Layout) -> None:
         """Call before a graph is built for it."""
-        layers = self.anatomy.layers
-        needed = _OUR_TENSORS + residual.TENSORS_PER_LAYER * (layers if layout.taps else len(layout.steering))
+        needed = _OUR_TENSORS + taps.tensors_for(layout)
         needed += sum(bank.TENSORS_PER_TARGET * len(self.banks[sign].pairs) for sign in layout.banks)
         needed += len(self.sliding) * bool(layout.shape.padding)
-        if self.probe:
-            needed += probes.TENSORS_PER_LAYER * max(len(self.sliding), layers) + probes.TENSORS_OF_HEAD
         if needed > self._spare:
-            raise MemoryError("llama.cpp's graph has no room for so many adapted matrices in so deep a model")
+            what = "adapted matrices" if layout.banks else "patched and read points"
+            raise MemoryError(f"llama.cpp's graph has no room for so many {what} in so deep a model")
 
     def check(self) -> None:
         """Call after each decode. Raises what a hook could not: ctypes swallows exceptions."""
@@ -144,12 +140,8 @@ class PagedGraph:
     def hidden(self, row: int) -> Floats:
         return _row(self._hidden, row)
 
-    def tapped(self, row: int) -> Floats:
-        """Every layer's output for one output."""
-        return np.array([_row(tensor, row) for tensor in self._taps])
-
     def stayed_finite(self) -> bool:
-        """For a decode with adapters. An overflow that could spoil the pool reaches the last layer's attention."""
+        """For a decode with adapters or edits. An overflow that could spoil the pool reaches the last attention."""
         return bool(np.isfinite(_row(self._total, 0)).all())
 
     @property
@@ -192,6 +184,7 @@ class PagedGraph:
             self._spare = ggml.spare_tensors(context, graph)
         self._logits = nodes[marks.logits]
         self._hidden = 0 if marks.hidden is None else nodes[marks.hidden]
+        self._token_scales = source_at(nodes, marks.token_scales)
         self._stores = {tensor_at(nodes[index]).src[1] for index in marks.stores}
         self._inputs = {name: source_at(nodes, place) for name, place in marks.inputs.items()}
         for index in () if self.truncates_yarn else marks.ropes:
@@ -220,6 +213,8 @@ class PagedGraph:
 
     def _rewire(self, context: int, splicer: ggml.Splicer, marks: Landmarks, layout: Layout) -> None:
         graph, nodes = splicer.graph, splicer.nodes
+        # The taps come first. They are found in the stock graph, and the other changes build on theirs.
+        self.taps = taps.Taps(context, splicer, self._find(nodes, marks), layout) if layout.taps else None
         if sources := self._inputs.get(recurrent.SOURCES):
             self.recurrent.rewire([nodes[index] for index in marks.clearing], sources)
         self._of_tokens = AttentionInputs(context, graph, layout)
@@ -240,21 +235,27 @@ class PagedGraph:
             ggml.keep_allocated(context, graph, tensor)
         self._mark_rewiring(context, graph, layout)
 
+    def _find(self, nodes: list[int], marks: Landmarks) -> dict[Site, points.Found]:
+        if len(nodes) not in self._points:
+            self._points[len(nodes)] = points.find(nodes, marks, bool(self.anatomy.layers))
+        return self._points[len(nodes)]
+
     def _mark_rewiring(self, context: int, graph: int, layout: Layout) -> None:
         """ggml gives a graph the last one's allocation if it has as many tensors and they fit.
 
-        But they may live longer in one that is wired otherwise. So each new wiring gains or loses a leaf.
+        But they may live longer in one that is wired otherwise. So a new wiring may need another leaf.
         """
         all_out = len(layout.tokens) == (len(layout.outputs) or 1)  # decides which picks the last layer reads
         banks = [(self.banks[sign], all_out) for sign in layout.banks]
         attention = layout.shape.padding, bool(self._of_outputs)
-        if (wiring := (banks, [*layout.steering], layout.taps, self.probe, attention)) != self._wiring:
-            self._wiring, self._marked = wiring, not self._marked
+        if (wiring := (banks, layout.wiring, self.given is None, attention)) != self._wiring:
+            self._wiring, self._marked = wiring, ggml.counts(graph) == self._counts
         if self._marked:
             ggml.add_input(context, graph, ggml.F32, 1)
+        self._counts = ggml.counts(graph)
 
     def _extend(self, context: int, splicer: ggml.Splicer, marks: Landmarks, layout: Layout) -> None:
-        """With adapters, steering, taps and a probe."""
+        """Adds the adapters and the check for overflows, and switches off the layers or the head."""
         graph, nodes, tokens = splicer.graph, splicer.nodes, len(layout.tokens)
         self._picks = {
             sign: Picks(
@@ -265,29 +266,18 @@ class PagedGraph:
             for sign in layout.banks
         }
         bank.attach(context, splicer, marks.projections if self._picks else [], list(self._picks.values()))
-        self._addends = {
-            layer: residual.steer(context, splicer, marks.layers[layer]) for layer in layout.steering
-        }
-        if layout.taps:
-            self._outputs = ggml.add_input(context, graph, ggml.I32, len(layout.outputs) or 1)
-            self._taps = [residual.tap(context, splicer, index, self._outputs) for index in marks.layers]
         splicer.finish()
-        if self._picks:
+        if layout.may_overflow:
             self._total = ggml.add_total(context, graph, nodes[max(set(marks.attention) - marks.pruned)])
-        if self.probe == "attention":
-            self._given = ggml.add_input(context, graph, ggml.I32, layout.shape.width)
-            self.scores = probes.add_scores(
-                context, graph, [nodes[index] for index in marks.attention], self._given
-            )
-        elif self.probe == "lens":
-            self.lens = probes.add_lens(
-                context, graph, [nodes[index] for index in marks.layers], self._logits
-            )
-        elif self.probe == "head":
-            self._given = residual.cut_off(context, graph, nodes, marks.layers[-1])
+        if layout.headless:
+            ggml.switch_off(nodes[marks.layers[-1] + 1 :])
+        if self.given is not None:
+            self._given = taps.cut_off(context, graph, nodes, marks.layers[-1])
 
     def _on_inputs(self, _: Any) -> None:
         self._inputs_written = True
+        if not self.token_scale:
+            self.token_scale = ggml.values(self._token_scales).item(0) if self._token_scales else 1.0
         if self.layout and not self._error:
             self._write_addressing(self.layout)
             self._write_extensions(self.layout)
@@ -318,12 +308,9 @@ class PagedGraph:
             for sign, picks in self._picks.items():
                 slots = np.maximum(sign * layout.slots, 0)
                 ggml.write(picks.of_tokens, slots)
-                ggml.write(picks.of_outputs, slots[layout.outputs or [-1]])
-        for layer, rows in layout.steering.items():
-            whole = tensor_at(self._addends[layer]).ne[1] == len(rows)
-            ggml.write(self._addends[layer], rows if whole else rows[layout.outputs or [-1]])
-        if layout.taps:
-            ggml.write(self._outputs, np.array(layout.outputs or [len(layout.tokens) - 1], np.int32))
+                ggml.write(picks.of_outputs, slots[layout.kept])
+        if self.taps:
+            self.taps.write(layout)
         if self.given is not None:
             ggml.write(self._given, self.given)
 

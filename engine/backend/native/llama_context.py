@@ -90,7 +90,7 @@ class LlamaContext:
     def prepare(self, layout: Layout) -> None:
         """Call this before `decode`. Raises MemoryError if the graph has no room for the layout."""
         self.graph.use(layout)
-        form = layout.shape, layout.banks, self.graph.probe, *layout.steering, layout.taps
+        form = layout.shape, layout.banks, layout.wiring, self.graph.given is None
         if form != self._form:
             self.graph.check_room(layout)
             self._rebuild(form)

@@ -10,9 +10,10 @@ from engine.backend.native.ggml import tensor_at
 QUERY, KEYS, VALUES, MASK, SINKS, ROWS = range(6)  # These are the sources of a flash-attention node.
 FACTORS = 2  # This is a source of a rope node.
 POSITIONS, TEMPERATURES = "inp_pos", "inp_attn_scale"
+_TOKEN_SCALES = "inp_scale_rows"  # This input scales the embeddings of tokens, and leaves vectors alone.
 
 # llama.cpp fills these from the batch's tokens and outputs, so they are right as they are.
-_LEFT_ALONE = "inp_tokens", "inp_embd", "inp_mixed", "inp_scale_rows", "out_ids"
+_LEFT_ALONE = "inp_tokens", "inp_embd", "embd", "inp_mixed", _TOKEN_SCALES, "out_ids"
 _DECAYS = "slopes", "q_decay", "k_decay", "diag_decay"  # MiniMax's depend on a token's place in its chunk.
 _REWRITTEN = POSITIONS, TEMPERATURES, recurrent.SOURCES
 _UNNAMED = "leaf_"
@@ -39,6 +40,7 @@ class Landmarks:
     kept: list[Place] = field(default_factory=list)  # We keep these inputs, if they pass the self-check.
     ropes: list[int] = field(default_factory=list)
     long_rope: list[int] = field(default_factory=list)  # These nodes take LongRoPE's factors.
+    token_scales: Place | None = None
     hidden: int | None = None  # This is the output of the final norm.
     layers: list[int] = field(default_factory=list)  # These are the layers' outputs.
     projections: list[Projection] = field(default_factory=list)
@@ -74,7 +76,7 @@ def survey(nodes: list[int], logits: int) -> Landmarks:
             marks.hidden = index
     if not (marks.attention and marks.stores):
         raise Unpageable("a graph without cached flash attention")
-    read = {_stored(nodes[index], part) for index in marks.attention for part in (KEYS, VALUES)}
+    read = {stored(nodes[index], part) for index in marks.attention for part in (KEYS, VALUES)}
     if read != {tensor_at(nodes[index]).view_src for index in marks.stores}:
         raise Unpageable("attention that does not simply read its KV cache, as sparse attention does")
     marks.layers = sorted(layers.values())
@@ -83,14 +85,14 @@ def survey(nodes: list[int], logits: int) -> Landmarks:
     return marks
 
 
-def _stored(attention: int, source: int) -> int | None:
+def stored(attention: int, source: int) -> int:
     """Returns the tensor of which an attention node's keys or values are a view. It looks through a cast."""
     part = tensor_at(tensor_at(attention).src[source])
-    found: int | None = (tensor_at(part.src[0]) if part.op == ggml.op("CPY") else part).view_src
+    found: int = (tensor_at(part.src[0]) if part.op == ggml.op("CPY") else part).view_src
     return found
 
 
-def _check_writes(nodes: list[int], pool: set[int | None]) -> None:
+def _check_writes(nodes: list[int], pool: set[int]) -> None:
     """All that a decode leaves behind must lie in the pool or in a recurrent state."""
     known = {*pool, *(tensor_at(nodes[index]).view_src for index in recurrent.clearing_nodes(nodes))}
     views = set(map(ggml.op, ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")))
@@ -113,5 +115,7 @@ def _sort_inputs(nodes: list[int], marks: Landmarks) -> None:
                 marks.inputs[name] = index, slot
             elif name.startswith(_DECAYS) or (name.startswith(_UNNAMED) and (node.op, slot) == picks_rows):
                 marks.kept.append((index, slot))
+            elif name == _TOKEN_SCALES:
+                marks.token_scales = index, slot
             elif not name.startswith(_LEFT_ALONE):
                 raise Unpageable(f"the graph input {name!r}")

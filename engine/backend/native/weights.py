@@ -24,6 +24,8 @@ _LOG_ERROR = 4
 _TEMPLATE = "tokenizer.chat_template"  # It is too long for an override, and llama.cpp does not need it.
 _MISMATCH = re.compile(r"missing tensor|not found|wrong (number of tensors|shape|type|array length)")
 _IGNORED_WINDOWS = "llama", "phi3"  # llama.cpp ignores the windows of these, and transformers does not.
+# Without M-RoPE, llama.cpp aborts if one of these gets a vector as its input, or it takes that for an image.
+_ONLY_TOKENS = "glm4", "glm4moe", "graniteswitch", "cogvlm"
 _FIRST_PART = re.compile(r"00001(?=-of-(\d{5})\.gguf$)")
 _errors: deque[str] = deque(maxlen=8)
 
@@ -127,6 +129,8 @@ class Weights(Vocabulary):
         self.trained_context = llama.llama_model_n_ctx_train(self.handle)
         self.has_rope = llama.llama_model_rope_type(self.handle) != llama.LLAMA_ROPE_TYPE_NONE
         self.rotates_neighbours = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_NORM
+        has_axes = llama.llama_model_rope_type(self.handle) == llama.LLAMA_ROPE_TYPE_MROPE
+        self.takes_vectors = has_axes or self.architecture not in _ONLY_TOKENS
         self.is_hybrid = bool(llama.llama_model_is_hybrid(self.handle))
         self.layers = llama.llama_model_n_layer(self.handle)
         self.input_size = llama.llama_model_n_embd_inp(self.handle)

@@ -23,7 +23,7 @@ from engine.runtime.serving.loading import Loaded, load_backend
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Floats
 
 if TYPE_CHECKING:
-    from engine.backend.native.probes import Probe
+    from engine.backend.recompute import Probe
 
 _IDLE_SECONDS = 120  # After this long without a question, the bench frees its memory.
 

@@ -16,8 +16,9 @@ from engine.models.convert import convert, read_config
 from engine.models.fetch_and_convert import prepare
 from engine.models.file_checks import checked_gguf
 from engine.protocol.errors import EngineError
+from engine.protocol.points import Edit
 from engine.protocol.values import ModelOptions
-from engine.scheduler.work import EMBEDDED, Batch, LogitRow, Steering, Vector
+from engine.scheduler.work import EMBEDDED, Read, Vector
 from tests import tiny_families, tiny_models
 from tests.engine.backend.test_paging import assert_close, chunk, forward
 from tests.inferlets.sdk.test_chat import converse
@@ -169,20 +170,19 @@ def test_the_views_of_layers_and_attention(family):
     backend, text = Backend(path, ModelOptions(256, "f32", 1, 0)), X[:21]
     assert not {"layers", "attention"} & set(backend.lacks)
     vectors = {layer: np.linspace(-1, layer, 128, dtype=np.float32) for layer in (0, backend.layers - 1)}
-    steering = Steering.of(vectors)
+    edits = tuple(Edit("resid_post", layer, each.tobytes(), adds=True) for layer, each in vectors.items())
     with reference.steered(vectors, slice(10, None)):
         outputs, attention = reference.layer_outputs(text), reference.attention(text)
 
     forward(backend, chunk([5], 0, text[:10], outputs=[]))
-    row, weights = LogitRow(0, layers=Vector()), Vector()
-    middle = chunk([5, 3], 10, text[10:20], outputs=[4])._replace(steering=steering, taps=True)
-    backend.run(Batch(chunks=[middle], rows=[[row]]))
-    assert_close(row.layers.values, outputs[:, 14], tolerance * np.abs(outputs).max())
+    read = Read("resid_post", range(backend.layers), [14], (128,))
+    forward(backend, chunk([5, 3], 10, text[10:20], outputs=[4])._replace(edits=edits, reads=(read,)))
+    assert_close(read.values[:, 0], outputs[:, 14], tolerance * np.abs(outputs).max())
     assert_close(backend.head(outputs[:, 14]), reference.head(outputs[:, 14]), tolerance)
 
-    last = chunk([5, 3], 20, text[20:])._replace(steering=steering)
-    forward(backend, last._replace(attention=weights))
-    assert_close(weights.values, attention[:, :, -1], tolerance)
+    last = chunk([5, 3], 20, text[20:])._replace(edits=edits)
+    weights = backend._decoder.attend(last, backend._space.prepare([last], [None]))
+    assert_close(weights, attention[:, :, -1], tolerance)
     assert backend.attention_layers == reference.attention_layers
     lens = backend._decoder.lens(last, backend._space.prepare([last], [None]))
     assert_close(lens, reference.head(outputs[:, -1]), tolerance)
@@ -218,7 +218,7 @@ def test_attention_and_a_quantized_pool(model):
         forward(backend, chunk([1, 2], 0, X[:20], outputs=[]))
         last = chunk([1, 2], 20, X[20:21])
         if kv_type == "f32":
-            weights = backend._decoder.attend(last, None)[1]
+            weights = backend._decoder.attend(last, None)
             assert_close(weights, reference.attention(X[:21])[:, :, -1], tolerance)
         else:
             expected = reference.logits(X[:21])[20:]
@@ -289,11 +289,14 @@ def test_the_attention_view_has_alibis_slopes(tiny, tmp_path):
         tensors["blk.0.attn_q.weight"] = 0 * tensors["blk.0.attn_q.weight"]
 
     tiny_models.rewrite(tiny, path := tmp_path / "alibi.gguf", "refact", None, without_queries)
-    backend, weights = Backend(path, ModelOptions(256, "f32", 1, 0)), Vector()
+    backend, weights = (
+        Backend(path, ModelOptions(256, "f32", 1, 0)),
+        Read("pattern", [0], [20], (4,), keys=21),
+    )
     forward(backend, chunk([4, 2], 0, X[:20]))
-    forward(backend, chunk([4, 2], 20, X[20:21])._replace(attention=weights))
+    forward(backend, chunk([4, 2], 20, X[20:21])._replace(reads=(weights,)))
     biases = build_alibi_tensor(torch.ones(1, 21), 4, torch.float32)
-    assert_close(weights.values[0], biases[:, 0].softmax(1).numpy(), 1e-5)
+    assert_close(weights.values[0, :, 0], biases[:, 0].softmax(1).numpy(), 1e-5)
     backend.close()
 
 

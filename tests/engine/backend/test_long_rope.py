@@ -10,8 +10,8 @@ from engine.backend.recompute_plan import Plan
 from engine.models.convert import convert
 from engine.protocol import events
 from engine.protocol.examination import Recipe
+from engine.protocol.points import Edit
 from engine.protocol.values import ModelOptions
-from engine.scheduler.work import Steering
 from tests import tiny_models
 from tests.engine.backend.test_paging import assert_close, chunk, forward
 from tests.reference import Reference
@@ -82,10 +82,9 @@ def test_a_text_that_grows_long_may_share_pages_with_a_short_one(backend, refere
 def test_copied_cells_are_computed_again_with_their_steering_and_under_the_mask(backend, reference):
     vectors, visible = {0: np.linspace(-1, 1, 256, dtype=np.float32)}, np.tri(44, dtype=bool)
     visible[8:, 3:8] = False
+    edits = (Edit("resid_post", 0, vectors[0].tobytes(), adds=True),)
     forward(backend, chunk([1, 2], 0, X[:20], mask=visible[:20, :20]))
-    forward(
-        backend, chunk([1, 2], 20, X[20:30], mask=visible[20:30, :30])._replace(steering=Steering.of(vectors))
-    )
+    forward(backend, chunk([1, 2], 20, X[20:30], mask=visible[20:30, :30])._replace(edits=edits))
     backend.copy(2 * 16, 8 * 16, 14)
     rows = forward(backend, chunk([1, 8, 3], 30, X[30:44], mask=visible[30:], outputs=[13]))
     with reference.steered(vectors, slice(20, 30)):

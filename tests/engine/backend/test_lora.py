@@ -17,8 +17,9 @@ from engine.protocol import events
 from engine.protocol.commands import LoadModel, ReadLogits
 from engine.protocol.errors import EngineError
 from engine.protocol.examination import Recipe
+from engine.protocol.points import Edit
 from engine.protocol.values import LoraFile, ModelOptions
-from engine.scheduler.work import Batch, LogitRow, Steering, Vector
+from engine.scheduler.work import Batch, LogitRow, Read
 from tests import tiny_families, tiny_models
 from tests.engine.api.pie.support import FORMER, Guest, assert_tops
 from tests.engine.backend.test_adapter_bank import fuse
@@ -109,8 +110,10 @@ def test_a_deep_model_loads_and_takes_what_its_graph_has_room_for(tmp_path):
     convert(folder, path := tmp_path / "model.gguf", "tiny", "F32", lambda *_: None)
     expected = save_peft(folder, tmp_path / "own", size=0.02).logits(X[:1])
     backend = Backend(path, options(tmp_path / "own"))
-    steering = Steering.of(dict.fromkeys(range(layers), np.zeros(64, np.float32)))
-    plain = chunk([1], 0, X[:1])._replace(steering=steering, taps=True, attention=Vector())
+    edits = tuple(Edit("resid_post", layer, bytes(4), adds=True) for layer in range(layers))
+    edits += tuple(Edit("z", layer, bytes(4), positions=(1,)) for layer in range(layers))
+    reads = Read("resid_post", range(layers), [0], (64,)), Read("pattern", range(layers), [0], (1,), keys=2)
+    plain = chunk([1], 0, X[:2], outputs=[0])._replace(edits=edits, reads=reads)
     assert_close(forward(backend, plain), Reference(folder).logits(X[:1]))
     lora = backend.loras["own"], 0
     assert_close(forward(backend, chunk([1], 0, X[:1])._replace(adapter=lora)), expected)
