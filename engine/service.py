@@ -107,6 +107,8 @@ class Service:
                 return await asyncio.to_thread(manager.inspect, source, options, first)
             case commands.Describe(program, arguments):
                 return await self._runs.describe(program, arguments, cause)
+            case commands.UploadFile():
+                return self._engine.array_files.upload(own, command)
             case commands.Launch():
                 return await self._debug.launch(command, cause, sender)
             case commands.Revisit():

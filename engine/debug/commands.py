@@ -74,6 +74,7 @@ class DebugCommands:
     async def launch(self, command: commands.Launch, cause: int, sender: Sender | None) -> int:
         run = await self._runs.prepare(command, cause)
         run.sender = sender
+        run.take_array_files(needed=True)
         debugger = self._debugger_of(run) if command.debug else None
         if debugger:
             debugger.begin(command.step)
@@ -194,7 +195,9 @@ class DebugCommands:
                 if engine.models[name].info.digest != entry.fingerprint:
                     raise EngineError(f"The model {name} is not the same file as when the run used it.")
         run = Run(self._runs, record.program, program, record.arguments, record.seed)
-        run.sender, run.launcher.supplies = sender, replace(command.supplies, files=[])
+        uploaded = [file for file in command.supplies.files if file.digest]
+        run.sender, run.launcher.supplies = sender, replace(command.supplies, files=uploaded)
+        run.take_array_files(needed=False)  # The run may never load them.
         debugger = self._debugger_of(run)
         debugger.repeat(entries, moment)
         arrived = debugger.next_halt()

@@ -147,5 +147,10 @@ def _aside(import_: Import, values: list[Any]) -> Any:
     if Trait.PRINTS in import_.traits:
         return None
     if Trait.HARMLESS in import_.traits:
-        return import_.function(*values)
+        run: Run = values[0]
+        own, run.handle_numbers = run.handle_numbers, run.aside_numbers  # A replay must get the same handles.
+        try:
+            return import_.function(*values)
+        finally:
+            run.handle_numbers = own
     raise Trap(f"the inferlet called {import_.label} on the debugger's behalf")

@@ -200,6 +200,16 @@ class Launch(Command[int]):
     request: HttpRequest | None = None
 
 
+class UploadFile(Command[int]):
+    """Send a part of an array file, and reply with how many of its bytes the engine has. A launch names its digest."""
+
+    name: str
+    digest: str
+    size: int
+    offset: int = 0
+    data: bytes = b""
+
+
 class HoldRun(Command[None]):
     """A server stops a run and those under it while their owner is behind with reading their results."""
 
@@ -467,7 +477,7 @@ class StartWhatIf(Command[int]):
     record: TapedRun
     moment: Moment
     breakpoints: Breakpoints = Breakpoints()
-    supplies: Supplies = Supplies()  # its files are on the tape
+    supplies: Supplies = Supplies()  # Only its array files count, since the others are on the tape.
 
 
 class PauseEngine(Command[None]):

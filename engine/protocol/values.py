@@ -17,7 +17,7 @@ MAX_BLOB = 256 << 20
 MAX_VALUE = 32 << 20  # A run's value, or a message that it sends, can have so many characters.
 MAX_UNREAD = 16 << 20  # A run waits while its owner has more bytes than this to read.
 GREEDY_BELOW = 1e-5  # a temperature
-MAX_FILES = 64 << 20  # bytes that one launch hands over
+MAX_FILES = 64 << 20  # One launch hands so many bytes to its guest.
 MAX_THREADS = 512
 MAX_GPU_LAYERS = 9999
 MAX_SEED = 2**63 - 1
@@ -193,6 +193,10 @@ class InputFile(Struct, frozen=True):
     argument: str  # the word of the arguments that stands for it
     name: str
     data: bytes
+    digest: str = (
+        ""  # An array file has no `data`. It has been uploaded, with this BLAKE3 hash and this size.
+    )
+    size: int = 0
 
 
 class FileInfo(Struct, frozen=True):
@@ -201,6 +205,7 @@ class FileInfo(Struct, frozen=True):
     argument: str
     size: int
     digest: str
+    uploaded: bool = False  # It is an array file, which is not on the run's tape.
 
 
 class Tool(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Bounds the engine's memory that one run can tie up with blobs, passes, results and messages."""
+"""Bounds the engine's memory that one run can tie up with arrays, blobs, passes, results and messages."""
 
 from engine.resources.pool import Exhausted
 
@@ -6,8 +6,11 @@ HELD_LIMIT = 1 << 30
 
 
 class Allowance:
-    def __init__(self) -> None:
-        self.left = HELD_LIMIT
+    def __init__(
+        self, limit: int = HELD_LIMIT, holds: str = "arrays, blobs, passes, results and unread broadcasts"
+    ) -> None:
+        self.left = limit
+        self.refusal = f"the run's {holds} passed the limit of {limit >> 20} MiB"
 
 
 class Charge:
@@ -21,9 +24,7 @@ class Charge:
 
     def add(self, size: int) -> None:
         if size > self._allowance.left:
-            raise Exhausted(
-                f"the run's blobs, passes, results and unread broadcasts passed the limit of {HELD_LIMIT >> 20} MiB"
-            )
+            raise Exhausted(self._allowance.refusal)
         self._allowance.left -= size
         self._size += size
 

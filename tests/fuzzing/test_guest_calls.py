@@ -57,6 +57,16 @@ async def hiding():
     await ctx.attention(0, 1)
     mixed = (await ctx.logits()).log_softmax().ban([4]) - 0.5 * vector.logits().keep([5, 6, 7])
     await asyncio.gather(mixed.top(2), mixed.sample(), mixed.kl(mixed), mixed.above(0.1), mixed.logprob([5]))
+    table = await (mixed + {5: 1.0} + inferlet.Array.zeros(ctx.model.vocab_size)).array()
+    await inferlet.Logits(table).top(1)
+
+async def computing():
+    a = inferlet.Array([[1.0, 2, 3], [4, 5, 6]])
+    b = inferlet.Array.stack([a.T @ a, (a.T @ a).softmax()])[::-1, [0, 2], None].reshape(2, -1)
+    inferlet.log(x=[b.topk(2).values, b[b > 1].std()], y=(b // 2).tolist())
+    header = b'{"t":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]}}'
+    file = inferlet.File("f", len(header).to_bytes(8, "little") + header + bytes(4))
+    inferlet.Array.load(file, *file.tensors())
 
 async def queueing():
     queue, pages, (state,) = inferlet.Queue(), inferlet.Page.allocate(3), inferlet.Embedding.allocate(1)
@@ -81,7 +91,7 @@ async def talking():
 
 async def main(seed: int, length: int):
     calls = meddle([contexts, experiments, messages, models, queues, runtime, values], seed, length)
-    tasks = chatting(), calling(), hiding(), queueing(), talking()
+    tasks = chatting(), calling(), hiding(), computing(), queueing(), talking()
     await asyncio.gather(*tasks, return_exceptions=seed > 0)
     return len(calls)
 """

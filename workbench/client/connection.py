@@ -17,6 +17,7 @@ from workbench.client.router import Router
 from workbench.client.run_handle import Input, RunHandle
 from workbench.client.terminal import warn
 from workbench.client.threads import result_of
+from workbench.client.uploads import uploaded
 from workbench.remote.addresses import Link, Target
 
 _PATIENCE_SECONDS = 300  # A launcher without a window gives up a lost connection after this time.
@@ -91,10 +92,11 @@ class Connection:
         self, launch: Launch, input: Input | None = None, watchers: Iterable[Callable[[Event], None]] = ()
     ) -> RunHandle:
         """Returns once the run has started. The runs under it get no `input`."""
+        supplies = await uploaded(launch.supplies, self.request)
         handle = RunHandle(self.client, input, watchers)
         handle.launch_id = launch.id or handle.launch_id
         with self._router.expecting(handle) as launch_id:
-            await self.request(replace(launch, id=launch_id, child_input=input is None))
+            await self.request(replace(launch, id=launch_id, supplies=supplies, child_input=input is None))
         if not handle.run:
             raise self._error or EngineDied("The engine was closed.")
         return handle

@@ -17,6 +17,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from engine.protocol import events
+from engine.protocol.array_files import why_unreadable
 from engine.protocol.commands import AnswerModule, AnswerTool, Command
 from engine.protocol.errors import EngineError
 from engine.protocol.source import decode_source
@@ -24,6 +25,7 @@ from engine.protocol.values import MAX_FILES, InputFile, Supplies
 from workbench.client.programs import read_source
 from workbench.client.threads import GLANCE_SECONDS, in_thread
 from workbench.client.tools import Toolbox
+from workbench.client.uploads import array_file
 
 TOOL_SECONDS = 60.0
 _MOST_MODULES = 10_000
@@ -39,9 +41,13 @@ def read_files(wanted: Iterable[str], arguments: list[str], folder: Path | None 
         path = (folder or Path()) / Path(word).expanduser()
         try:
             with path.open("rb") as file:
+                if arrays := array_file(word, path, file):
+                    files.append(arrays)
+                    continue
                 data = file.read(room + 1)
             if (room := room - len(data)) < 0:
-                raise OSError(errno.EFBIG, f"a run's files can have {MAX_FILES >> 20} MiB together")
+                limit = f"a run's files can have {MAX_FILES >> 20} MiB together, apart from files of arrays"
+                raise OSError(errno.EFBIG, f"{limit}, and {why_unreadable(data[:64])}")
         except (OSError, ValueError) as error:
             raise EngineError(f"Cannot read {word}: {getattr(error, 'strerror', None) or error}.") from None
         files.append(InputFile(word, path.name, data))

@@ -21,7 +21,7 @@ def conditions_of(
     steps: Sequence[PlannedRun], environment: RunEnvironment, models: Iterable[ModelInfo]
 ) -> dict[str, str]:
     """Returns a digest of each thing that a sweep's results depend on. It reads the tools file."""
-    files = {file.argument: file.data for step in steps for file in step.launch.supplies.files}
+    files = {file.argument: file.digest or file.data for step in steps for file in step.launch.supplies.files}
     program, tools = steps[0].launch.program, environment.tools
     return {
         "the program": digest([program.source.removeprefix(b"\xef\xbb\xbf"), program.digest]),

@@ -13,7 +13,7 @@ _FOR_ALL = (
     *(commands.Describe, commands.Launch, commands.Revisit, commands.StartWhatIf),
     *(commands.CheckBreakpoint, commands.ListHostCalls, commands.ReadVocabulary, commands.ReadAdapter),
     *(commands.ReadLogits, commands.ReadAttention, commands.ReadLens, commands.Score),
-    *(commands.ForgetPrefixes, commands.DebugRequests),
+    *(commands.ForgetPrefixes, commands.DebugRequests, commands.UploadFile),
 )
 _ON_A_RUN = (
     *(commands.Stop, commands.SendMessage, commands.SendBlob, commands.CloseInput, commands.SetPriority),

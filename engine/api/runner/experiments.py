@@ -8,6 +8,7 @@ from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.protocol.events import Logged, RunProgress
 from engine.protocol.values import check_text
+from engine.runtime.arrays import held
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay
@@ -29,14 +30,14 @@ def _check(value: Any, depth: int = 0) -> None:
 
 @interface.function(Replay.REPEAT)
 @refusable
-def log(run: Run, text: str, spans: list[tuple[int, int, int]], caller: RawCaller) -> None:
+def log(run: Run, text: str, arrays: str, spans: list[tuple[int, int, int]], caller: RawCaller) -> None:
     check_text(text, "row")
     try:
         _check(row := msgspec.json.decode(text, type=dict[str, Any]))
     except RecursionError:
         raise ValueError(f"a row can be nested {_DEEPEST} deep") from None
     who = run.caller(caller)
-    run.events.emit(Logged(row, spans[:_MOST_SPANS], who.site), who)
+    run.events.emit(Logged(row, spans[:_MOST_SPANS], who.site, held.reported(run, arrays, "a row")), who)
 
 
 @interface.function(Replay.REPEAT)

@@ -13,6 +13,7 @@ from engine.api.runner.refusals import refusable
 from engine.backend.adapters.adapter import AdapterSettings
 from engine.backend.sampling.settings import RawSampler, checked_sampler
 from engine.protocol.values import Priority, ResourceKind
+from engine.runtime.arrays import held
 from engine.runtime.contexts import vectors
 from engine.runtime.pending_result import Result
 from engine.runtime.queues import adapters
@@ -40,7 +41,7 @@ class _Pass(Struct):
     top: int
     hidden: tuple[list[int], list[int]]  # pointers, indices
     adapter: tuple[int, int] | str | None  # pointer and seed, or a LoRA's name
-    steer: list[tuple[int, vectors.Terms]] = []
+    steer: list[tuple[int, held.Operand]] = []
 
 
 def _holdings(run: Run, pool: RawPool) -> Holdings:
@@ -130,8 +131,8 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     elif wanted.adapter:
         work.set_adapter(wanted.adapter[0])
         work.set_seed(wanted.adapter[1])
-    for layer, terms in wanted.steer:
-        work.steering = vectors.steering(run, queue.model, work.steering, layer, terms)
+    for layer, vector in wanted.steer:
+        work.steering = vectors.steering(run, queue.model, work.steering, layer, vector)
     outputs = work.execute(run.caller(caller))
     done = Result.of_all([outputs, queue.synchronize()])  # a debugger may hold the outputs
     return _ticket(run, done, lambda: (outputs.tokens, outputs.distributions, outputs.entropies))

@@ -1,16 +1,19 @@
 """Turns the engine's exceptions into refusals, which the SDK raises as ordinary exceptions."""
 
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any
 
+from engine.backend.arrays.requests import BadIndex, WrongType
 from engine.backend.text.template import ChatError
 from engine.resources.pool import Exhausted, Shortfall
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import HostFunction, Refusal
 
 _PROBLEMS: dict[type[Exception], str] = {
+    WrongType: "wrong-type",
+    BadIndex: "index",
     ValueError: "value",
     ChatError: "chat",
     Shortfall: "shortfall",
@@ -25,19 +28,21 @@ def _refusal(run: Run, error: Exception) -> Refusal:
 
 
 def refusable(function: Callable[..., Any]) -> HostFunction:
-    """For functions whose WIT type is `result<_, refusal>`."""
+    """For functions whose WIT type is `result<_, refusal>`. They may return a coroutine."""
     expected = tuple(_PROBLEMS)
 
-    def plain(*arguments: Any) -> Any:
+    async def awaited(run: Run, outcome: Awaitable[Any]) -> Any:
         try:
-            return function(*arguments)
+            return await outcome
+        except expected as error:
+            raise _refusal(run, error) from None
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        try:
+            outcome = function(*arguments)
         except expected as error:
             raise _refusal(arguments[0], error) from None
+        return awaited(arguments[0], outcome) if type(outcome) is CoroutineType else outcome
 
-    async def blocking(*arguments: Any) -> Any:
-        try:
-            return await function(*arguments)
-        except expected as error:
-            raise _refusal(arguments[0], error) from None
-
-    return functools.wraps(function)(blocking if inspect.iscoroutinefunction(function) else plain)
+    return call

@@ -12,6 +12,7 @@ from engine.api.runner.refusals import refusable
 from engine.protocol.events import Plotted
 from engine.protocol.values import MAX_VALUE, check_text
 from engine.resources.pool import MAX_NAME
+from engine.runtime.arrays import held
 from engine.runtime.runs.run import MEMORY_LIMIT, FinalReport, Run
 from engine.sandbox.interface import Interface, Later, Trap
 from engine.sandbox.replay import Replay
@@ -103,4 +104,8 @@ def finish(run: Run, report: str) -> NoReturn:
         run.report = msgspec.json.decode(report, type=FinalReport)
     except msgspec.DecodeError as error:
         raise Trap(f"the inferlet's final report is malformed: {error}") from None
+    try:
+        run.returned_arrays = held.reported(run, run.report.arrays, "the inferlet's value") if run.id else []
+    except ValueError as error:
+        raise Trap(str(error)) from None
     raise Exit

@@ -1,19 +1,22 @@
-"""`workbench:runner/values`: logits and hidden states that stay in the engine, attention, and steering."""
+"""`workbench:runner/values`: arrays and logits that stay in the engine."""
 
-import base64
+from typing import Any
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
+from engine.backend.arrays.requests import Request
 from engine.backend.sampling.formulas import Formula
+from engine.runtime.arrays import computing, held, loading
 from engine.runtime.contexts import logit_queries, vectors
 from engine.runtime.contexts.context import Context
-from engine.runtime.contexts.vectors import Terms
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
 from engine.sandbox.replay import Replay, Trait
+
+_request = msgspec.json.Decoder(Request).decode
 
 interface = Interface("workbench:runner/values")
 
@@ -27,14 +30,39 @@ def free(run: Run, handles: list[int]) -> None:
 
 @interface.function(Replay.REPEAT)
 @refusable
+def make(run: Run, dtype: str, shape: list[int], data: str) -> str:
+    return computing.answer(held.make(run, dtype, shape, data))
+
+
+@interface.function(Replay.INEXACT, Trait.HARMLESS)
+@refusable
+def compute(run: Run, text: str) -> Any:
+    return computing.compute(run, _request(text))
+
+
+interface.add(Replay.INEXACT, Trait.HARMLESS, read=refusable(held.listed))
+interface.add(Replay.REPEAT, load=refusable(loading.load))
+interface.add(
+    Replay.SKIP, Trait.HARMLESS, tensors=refusable(loading.tensors), content=refusable(loading.content)
+)
+
+
+@interface.function(Replay.REPEAT)
+@refusable
 def logits(run: Run, context: int, caller: RawCaller) -> int:
     return logit_queries.of_context(Context.of_handle(run, context), run.caller(caller))
 
 
 @interface.function(Replay.REPEAT)
 @refusable
-def head(run: Run, model: str, terms: Terms) -> int:
-    return logit_queries.of_vector(run, run.resources.model(model), terms)
+def head(run: Run, model: str, vector: int) -> int:
+    return logit_queries.of_vector(run, run.resources.model(model), vector)
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def as_logits(run: Run, model: str, array: int) -> int:
+    return logit_queries.of_array(run, run.resources.model(model), array)
 
 
 @interface.function(Replay.REPEAT)
@@ -48,7 +76,16 @@ def ask(run: Run, text: str, caller: RawCaller) -> int:
 
 @interface.function(Replay.REPEAT)
 @refusable
-def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> int:
+def evaluate(run: Run, text: str, caller: RawCaller) -> tuple[held.Described, int]:
+    formula = replace(msgspec.json.decode(text, type=Formula), question="array")
+    query = logit_queries.LogitQuery(run, formula, run.caller(caller))
+    assert query.result
+    return query.result.described, query.ticket
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> tuple[held.Described, int]:
     return vectors.hidden(Context.of_handle(run, context), layer, run.caller(caller))
 
 
@@ -60,28 +97,7 @@ def attention(run: Run, context: int, layer: int | None, head: int | None, calle
 
 @interface.function(Replay.REPEAT)
 @refusable
-def make_vector(run: Run, model: str, data: str) -> int:
-    return vectors.make(run, run.resources.model(model), base64.b64decode(data))
-
-
-@interface.function(Replay.INEXACT, Trait.HARMLESS)
-@refusable
-def read_vector(run: Run, terms: Terms) -> str:
-    return vectors.encoded(vectors.summed(run, terms))
-
-
-@interface.function(Replay.INEXACT, Trait.HARMLESS)
-@refusable
-def dot(run: Run, left: Terms, right: Terms) -> float:
-    one, other = (vectors.summed(run, terms).astype(np.float64) for terms in (left, right))
-    if len(one) != len(other):
-        raise ValueError(f"vectors of {len(one)} and {len(other)} values do not go together")
-    return float(one @ other)
-
-
-@interface.function(Replay.REPEAT)
-@refusable
-def steer(run: Run, context: int, layer: int, terms: Terms, caller: RawCaller) -> None:
+def steer(run: Run, context: int, layer: int, vector: held.Operand | None, caller: RawCaller) -> None:
     target = Context.of_handle(run, context)
-    steering = vectors.steering(run, target.model, target.steering, layer, terms)
+    steering = vectors.steering(run, target.model, target.steering, layer, vector)
     target.set_steering(steering, run.caller(caller))

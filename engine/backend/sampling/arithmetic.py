@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from engine.backend.arrays import operations
 from engine.backend.sampling import sampler
 from engine.backend.sampling.formulas import Formula, Term
 from engine.backend.sampling.settings import checked_sampler
 from engine.backend.sampling.softmax import Softmax
 from engine.protocol.values import RECORDED, Choice, Distribution
 from engine.scheduler.work import Floats
+
+_BARRED = np.float32(-np.inf)
+_NO_ANSWER = {math.inf: "the logits have overflowed", -math.inf: "no token is left to choose from"}
 
 
 class Evaluated(NamedTuple):
@@ -26,28 +29,33 @@ class Evaluated(NamedTuple):
 
 
 def _log_softmax(logits: Floats) -> Floats:
-    return torch.from_numpy(logits).log_softmax(0).numpy()
+    return operations.apply("log_softmax", logits)
 
 
-def _apply(node: Term, earlier: list[Floats], rows: Mapping[int, Floats]) -> Floats:
+def _apply(node: Term, earlier: list[Floats], leaves: Mapping[int, Floats], size: int) -> Floats:
     """Computes one node. A token barred in any operand stays barred, so no infinities cancel or flip sign."""
-    if node.op == "row":
-        return rows[node.left]
-    left = earlier[node.left]
     match node.op:
+        case "row" | "array":
+            return leaves[node.left].astype(np.float32, copy=False)
+        case "number":
+            return np.array(node.factor, np.float32)
+        case "biases":
+            biases = np.zeros(size, np.float32)
+            biases[node.ids] = [-np.inf if each is None else each for each in node.biases]
+            return biases
         case "log_softmax":
-            return _log_softmax(left)
+            logits = earlier[node.left]
+            return _log_softmax(logits) if logits.ndim and logits.max() != _BARRED else logits
         case "keep" | "ban":
-            listed = np.zeros(len(left), bool)
-            listed[node.ids] = True
-            out, result = listed ^ (node.op == "keep"), left.copy()
-        case "mul":
-            out, result = left == -np.inf, left * np.float32(node.factor)
-        case _:
-            right = earlier[node.right]
-            out = (left == -np.inf) | (right == -np.inf)
-            result = left + right if node.op == "add" else left - right
-    result[out] = -np.inf
+            barred = np.full(size, node.op == "keep")
+            barred[node.ids] = node.op == "ban"
+            return np.where(barred, _BARRED, earlier[node.left])
+    left = earlier[node.left]
+    right = np.array(node.factor, np.float32) if node.op == "scale" else earlier[node.right]
+    result = operations.apply("mul" if node.op == "scale" else node.op, left, right)
+    for operand in (left, right):
+        if operand.ndim:
+            result[operand == _BARRED] = _BARRED
     return result
 
 
@@ -64,16 +72,22 @@ def _possible(softmax: Softmax, count: int) -> Distribution:
     return Distribution(whole.ids[:count], whole.probs[:count], whole.entropy, whole.log_total)
 
 
-def answer(formula: Formula, rows: Mapping[int, Floats]) -> Evaluated | str:
+def answer(formula: Formula, rows: Mapping[int, Floats], arrays: Mapping[int, Floats]) -> Evaluated | str:
     """Returns the answer to the formula's question, or a text that says why there is none."""
     values: list[Floats] = []
+    leaves, size = {**rows, **arrays}, len(next(iter(rows.values())))
     with np.errstate(all="ignore"):
         for node in formula.nodes:
-            values.append(_apply(node, values, rows))
-        for logits in (values[formula.root], values[formula.other]):
+            values.append(_apply(node, values, leaves, size))
+        root, other = values[formula.root], values[formula.other]
+        if not root.shape == other.shape == (size,):
+            return "the expression is malformed"
+        if formula.question == "array":
+            return Evaluated(None, root.copy())
+        for logits in (root, other):
             if not math.isfinite(peak := logits.max()):
-                return "the logits have overflowed" if peak == np.inf else "no token is left to choose from"
-        return _ask(formula, values[formula.root], values[formula.other], rows)
+                return _NO_ANSWER.get(float(peak), "a token's logit is not a number")
+        return _ask(formula, root, other, rows)
 
 
 def _ask(formula: Formula, logits: Floats, other: Floats, rows: Mapping[int, Floats]) -> Evaluated:

@@ -11,11 +11,12 @@ import numpy as np
 
 from engine.backend.sampling.formulas import Formula
 from engine.protocol import events
+from engine.protocol.arrays import spelled_shape
 from engine.protocol.debugging import Candidate
 from engine.protocol.values import Choice, Operand
 from engine.resources.memory_allowance import Charge
+from engine.runtime.arrays import held
 from engine.runtime.contexts.context import Context
-from engine.runtime.contexts.vectors import HiddenState, Terms, summed
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw, favouring, favouring_logprobs
 from engine.runtime.reporting.run_events import Caller
@@ -38,7 +39,7 @@ class HeldLogits:
     context: int | None = None
     length: int = 0
     layer: int | None = None
-    last_token: int | None = None  # It is None if the row comes from a vector.
+    last_token: int | None = None  # It is None if the row comes from an array.
     state: Floats | None = None  # This is that vector, until it has been sent to the model.
 
 
@@ -54,13 +55,27 @@ def of_context(context: Context, caller: Caller) -> int:
     )
 
 
-def of_vector(run: Run, model: ServedModel, terms: Terms) -> int:
-    values, origin = summed(run, terms, model), run.lookup(terms[0][0], HiddenState).origin
+def of_vector(run: Run, model: ServedModel, handle: int) -> int:
+    values, origin = held.model_vector(run, model, (handle, 1)), held.lookup(run, handle).origin
     model.require("layers")
-    row = HeldLogits(model, LogitRow(0), _charge(run, model), state=values)
-    if origin and len(terms) == 1 and terms[0][1] == 1:
+    row = HeldLogits(model, LogitRow(0), _charge(run, model), state=values.copy())
+    if origin:
         row.context, row.length, row.layer = origin
     return run.keep(row)
+
+
+def of_array(run: Run, model: ServedModel, handle: int) -> int:
+    _check_size(model, array := held.lookup(run, handle))
+    if not np.isfinite(array.values.max()):
+        raise ValueError("logits must be finite, or minus infinity for a banned token, and not all banned")
+    charge = _charge(run, model)
+    return run.keep(HeldLogits(model, LogitRow(0, values=array.values.astype(np.float32)), charge))
+
+
+def _check_size(model: ServedModel, array: held.HeldArray) -> None:
+    if array.values.shape != (size := len(model.tokenizer.pieces),):
+        shape = spelled_shape(array.values.shape)
+        raise ValueError(f"logits of {model.name} have the shape [{size}], and the array has {shape}")
 
 
 class LogitQuery:
@@ -74,6 +89,14 @@ class LogitQuery:
                 raise ValueError(f"{first.model.name} and {other.name} have different vocabularies")
         for ids in (formula.ids, *(node.ids for node in formula.nodes)):
             first.model.backend.check_tokens(ids)
+        size = len(first.model.tokenizer.pieces)
+        self._arrays = {
+            node.left: held.lookup(run, node.left) for node in formula.nodes if node.op == "array"
+        }
+        for array in self._arrays.values():
+            if array.values.ndim:
+                _check_size(first.model, array)
+        self.result = held.reserve(run, [size]) if formula.question == "array" else None
         self._run, self._formula, self._caller = run, formula, caller
         self._answered = threading.Lock()  # Two models' threads may try to answer. The first takes this.
         self._draw_id = run.next_draw_request()
@@ -88,8 +111,8 @@ class LogitQuery:
     def _send_vectors(self, model: ServedModel) -> None:
         """Turns vectors into logits. The run's other vectors come along, since more rows cost little."""
         own = [each for each in self._rows.values() if each.model is model and each.state is not None]
-        held = (each for each in reversed(self._run.handles.values()) if isinstance(each, HeldLogits))
-        unsent = (each for each in held if each.model is model and each.state is not None)
+        kept = (each for each in reversed(self._run.handles.values()) if isinstance(each, HeldLogits))
+        unsent = (each for each in kept if each.model is model and each.state is not None)
         if not own:
             return
         rows = list(dict.fromkeys([*own, *itertools.islice(unsent, PAGE_SIZE)]))
@@ -108,7 +131,8 @@ class LogitQuery:
         rows = {handle: each.row.values for handle, each in self._rows.items() if each.row.values is not None}
         if len(rows) < len(self._rows) or not self._answered.acquire(blocking=False):
             return None
-        return self._first.model.backend.combine(self._formula, rows)
+        arrays = {handle: each.values for handle, each in self._arrays.items()}
+        return self._first.model.backend.combine(self._formula, rows, arrays)
 
     def _is_wanted(self) -> bool:
         return self.ticket in self._run.tickets
@@ -117,6 +141,8 @@ class LogitQuery:
         run, task = self._run, self._caller.task
         if answer is None or not self._is_wanted():
             return
+        if self.result and not isinstance(answer, str):
+            self.result.values = answer.logits
         if isinstance(answer, str) or not answer.distribution:
             run.tickets.resolve(self.ticket, answer if isinstance(answer, str) else [answer.value])
         elif not run.events.debugger:

@@ -1,35 +1,16 @@
 """Reads hidden states and attention for a guest, and builds the steering that it asks for."""
 
-import base64
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from engine.resources.memory_allowance import Charge
+from engine.runtime.arrays import held
 from engine.runtime.contexts.context import Context
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import Floats, LogitRow, Readout, Steering
-
-MAX_ENTRY = 1e6  # Far larger values would overflow in a norm, and spoil the pool for other runs.
-_OVERHEAD = 400  # A handle takes about this many bytes.
-
-Terms = list[tuple[int, float]]  # This is a sum of vectors. Each term is a handle and a factor.
-
-
-@dataclass(eq=False, slots=True)
-class HiddenState:
-    model: ServedModel
-    values: Floats
-    charge: Charge
-    origin: tuple[int, int, int] | None = None  # These are the context, its length and the layer.
-
-
-def encoded(values: Floats) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()
+from engine.scheduler.work import LogitRow, Readout, Steering
 
 
 def checked_layer(model: ServedModel, layer: int) -> int:
@@ -38,10 +19,6 @@ def checked_layer(model: ServedModel, layer: int) -> int:
     if not -count <= layer < count:
         raise ValueError(f"{model.name} has layers 0 to {count - 1}, or -{count} to -1, and not {layer}")
     return layer % count
-
-
-def _charge(run: Run, model: ServedModel) -> Charge:
-    return Charge(run.allowance, 4 * model.backend.hidden_size + _OVERHEAD)
 
 
 def _read(
@@ -56,22 +33,18 @@ def _read(
     return ticket
 
 
-def hidden(context: Context, layer: int, caller: Caller) -> int:
+def hidden(context: Context, layer: int, caller: Caller) -> tuple[held.Described, int]:
     run, model = context.run, context.model
-    layer, charge = checked_layer(model, layer), _charge(run, model)
-    row, length = context.tapped(caller), len(context.tokens)
-    handle = next(run.handle_numbers)
+    layer = checked_layer(model, layer)
+    row = context.tapped(caller)
+    array = held.reserve(run, [model.backend.hidden_size], (context.id, len(context.tokens), layer))
 
-    def compute() -> Floats:
+    def compute() -> None:
         assert row.layers
         assert row.layers.values is not None
-        return np.array(row.layers.values[layer])
+        array.values = np.array(row.layers.values[layer])
 
-    def accept(values: Floats) -> int:
-        run.handles[handle] = HiddenState(model, values, charge, (context.id, length, layer))
-        return handle
-
-    return _read(run, model, row, compute, accept)
+    return array.described, _read(run, model, row, compute, lambda _: None)
 
 
 def attention(context: Context, layer: int | None, head: int | None, caller: Caller) -> int:
@@ -91,39 +64,17 @@ def attention(context: Context, layer: int | None, head: int | None, caller: Cal
         assert weights.values is not None
         by_token = np.zeros(length, np.float32)
         by_token[indices] = weights.values[layers][:, slice(None) if head is None else [head]].mean((0, 1))
-        return encoded(by_token)
+        return held.encoded(by_token)
 
     return _read(context.run, model, row, compute, str)
 
 
-def make(run: Run, model: ServedModel, data: bytes) -> int:
-    if len(data) != 4 * (size := model.backend.hidden_size):
-        raise ValueError(f"a vector of {model.name} has {size} values, not {len(data) // 4}")
-    return run.keep(HiddenState(model, np.frombuffer(data, "<f4"), _charge(run, model)))
-
-
-def summed(run: Run, terms: Terms, model: ServedModel | None = None) -> Floats:
-    """Returns the weighted sum. With a `model`, the sum must have a size and values that the model takes."""
-    states = [run.lookup(handle, HiddenState) for handle, _ in terms]
-    sizes = {len(state.values) for state in states} | ({model.backend.hidden_size} if model else set())
-    if len(sizes) != 1 or not states:
-        listed = " and ".join(map(str, sorted(sizes))) or "no"
-        raise ValueError(f"vectors of {listed} values do not go together")
-    total = np.zeros(sizes.pop())
-    with np.errstate(all="ignore"):
-        for state, (_, factor) in zip(states, terms, strict=True):
-            total += np.float64(factor) * state.values
-        if not np.abs(total).max() <= (most := MAX_ENTRY if model else float(np.finfo(np.float32).max)):
-            raise ValueError(f"a vector's values must lie within ±{most:g}")
-    return total.astype(np.float32)
-
-
 def steering(
-    run: Run, model: ServedModel, earlier: Steering | None, layer: int, terms: Terms
+    run: Run, model: ServedModel, earlier: Steering | None, layer: int, vector: held.Operand | None
 ) -> Steering | None:
-    """Returns `earlier` with that layer's vector replaced. Without terms, the layer's vector is removed."""
+    """Returns `earlier` with that layer's vector replaced. Without a vector, the layer's vector is removed."""
     layers, layer = dict(earlier.layers) if earlier else {}, checked_layer(model, layer)
     layers.pop(layer, None)
-    if terms:
-        layers[layer] = summed(run, terms, model)
+    if vector:
+        layers[layer] = held.model_vector(run, model, vector).copy()
     return run.events.define_steering(Steering.of(layers)) if layers else None

@@ -14,7 +14,16 @@ from engine.protocol.debugging import Origin
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunBlocked, RunEnded, RunStarted, Status
 from engine.protocol.source import decode_source
-from engine.protocol.values import MAX_FILES, MAX_MESSAGE, MAX_SEED, Failure, FileInfo, HttpRequest, Program
+from engine.protocol.values import (
+    MAX_FILES,
+    MAX_MESSAGE,
+    MAX_SEED,
+    Failure,
+    FileInfo,
+    HttpRequest,
+    InputFile,
+    Program,
+)
 from engine.resources.pool import Exhausted, Shortfall
 from engine.runtime.reporting import tape
 from engine.runtime.runs.pool_shortages import RoomRequest, Shortages
@@ -42,6 +51,12 @@ def failure_of(run: Run, fiber: Fiber) -> Failure | None:
     if isinstance(error, ValueError | Exhausted):
         return Failure("trap" if isinstance(error, ValueError) else "limit", f"{call}: {error}")
     return Failure("trap", f"{call} failed: {error!r}", "".join(traceback.format_exception(error)))
+
+
+def _info_of(file: InputFile) -> FileInfo:
+    if file.digest:
+        return FileInfo(file.argument, file.size, file.digest, uploaded=True)
+    return FileInfo(file.argument, len(file.data), blake3(file.data).hexdigest())
 
 
 _PATIENCE_SECONDS = 2
@@ -135,8 +150,7 @@ class RunManager:
         started.instance, started.launch, started.request = run.uuid, launch, request
         if sender := run.sender:
             started.user, started.connection, started.account = sender.user, sender.connection, sender.account
-        files = run.launcher.supplies.files
-        started.files = [FileInfo(it.argument, len(it.data), blake3(it.data).hexdigest()) for it in files]
+        started.files = [_info_of(file) for file in run.launcher.supplies.files]
         started.tools = [tool.name for tool in run.launcher.supplies.tools]
         run.events.cause = run.events.emit(started, cause=cause)
         run.tape.add(tape.Header(tape.VERSION, program.build))
@@ -254,9 +268,8 @@ class RunManager:
         run.close()
         # A component may set its value at any time, but the value counts only if the run finishes.
         value = run.report.value if status == "finished" else None
-        run.events.emit(
-            RunEnded(status, value, failure, value is not None and not run.report.is_text, hung_up, reason)
-        )
+        is_json, arrays = value is not None and not run.report.is_text, run.returned_arrays if value else []
+        run.events.emit(RunEnded(status, value, failure, is_json, hung_up, reason, arrays))
         if (parent := run.parent) and run.ticket in parent.tickets:
             why = failure.message if failure else "it was stopped" if status == "stopped" else None
             parent.tickets.resolve(run.ticket, (why, run.report.value, run.report.is_text))

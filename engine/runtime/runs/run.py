@@ -14,6 +14,9 @@ from msgspec.structs import replace
 
 from engine.backend.text.chat import Conversation
 from engine.backend.text.edits import ChatTokens
+from engine.protocol.array_files import MAX_ARRAY_FILES
+from engine.protocol.arrays import ArrayData
+from engine.protocol.errors import EngineError
 from engine.protocol.spaces import OWNER
 from engine.protocol.values import Failure, Sender, Signature, Site
 from engine.resources.memory_allowance import Allowance
@@ -25,6 +28,7 @@ from engine.runtime.runs.mail import RunMail
 from engine.runtime.runs.resource_use import RunResources
 from engine.runtime.runs.tickets import Tickets
 from engine.runtime.serving.served_model import ServedModel
+from engine.runtime.shared.array_files import ArrayFile
 from engine.runtime.shared.engine_state import EngineState
 from engine.runtime.shared.programs import LinkedProgram
 from engine.runtime.shared.topics import Subscriber
@@ -48,6 +52,7 @@ class FinalReport(Struct):
     signature: Signature | None = None
     failure: Failure | None = None
     files: list[str] = []
+    arrays: str = ""  # These are the places of the value's arrays, as `held.reported` takes them.
 
 
 class Answered(NamedTuple):
@@ -85,6 +90,7 @@ class Run:
         self.name, self.program, self.arguments, self.seed = name, program, arguments, seed
         self._sender: Sender | None = None
         self.report = FinalReport()
+        self.returned_arrays: list[ArrayData] = []
 
         self.root = self  # This is the top-level run, whose limits this one shares.
         self.parent: Run | None = None
@@ -101,6 +107,8 @@ class Run:
         self.clock = Clock(self.waiter)
         self.tickets = Tickets(self.waiter, self.clock)
         self.allowance = Allowance()
+        self.array_files: dict[str, ArrayFile] = {}  # The key is a digest.
+        self.file_allowance = Allowance(2 * MAX_ARRAY_FILES, "arrays that were converted from files")
         self.events = RunEvents(self.engine.journal, self.id, self.clock)
         self.tape = self.events.tape
         self.mail = RunMail(self.events, self.waiter)
@@ -111,8 +119,9 @@ class Run:
         self.unsaved: set[asyncio.Future[None]] = set()  # The run does not end until these are on disk.
 
         # Numbers that reach the guest or its tape count within the run, so that a replay gets the same ones.
-        self.handles: dict[int, object] = {}  # The guest holds these contexts, logits and vectors.
+        self.handles: dict[int, object] = {}  # The guest holds these contexts, logits and arrays.
         self.handle_numbers, self.queue_numbers = itertools.count(1), itertools.count()
+        self.aside_numbers = itertools.count(2**31)  # What a debugger computes takes these handles.
         self.draw_requests = 0
         self._sites: list[Site | None] = [None]
 
@@ -120,7 +129,20 @@ class Run:
         """Makes this run a child. Call it before the run starts."""
         self.parent, self.entry, self.ticket = parent, entry, ticket
         self.root, self.allowance, self.sender = parent.root, parent.allowance, parent.sender
+        self.file_allowance = parent.file_allowance
         self.launcher.supplies = replace(parent.launcher.supplies, files=[])
+
+    def take_array_files(self, needed: bool) -> None:
+        """Keeps the array files of its supplies for as long as it runs. Its sender must have been set."""
+        wanted = {file.digest: file for file in self.launcher.supplies.files if file.digest}
+        found = {
+            digest: file for digest in wanted if (file := self.engine.array_files.find(self.space, digest))
+        }
+        if needed and (missing := [file.name for digest, file in wanted.items() if digest not in found]):
+            raise EngineError(f"The engine does not have {missing[0][:200]}. Launch the run again.")
+        if sum(file.size for file in found.values()) > MAX_ARRAY_FILES:
+            raise EngineError(f"A run's array files can have {MAX_ARRAY_FILES >> 20:,} MiB together.")
+        self.array_files = found
 
     def lineage(self) -> list["Run"]:
         """Returns this run, then its parent, and so on."""
@@ -197,5 +219,7 @@ class Run:
         for part in (self.events, self.resources, self.topics, self.mail):
             part.close()
         self.handles.clear()
+        self.engine.array_files.note_use(self.array_files.values())
+        self.array_files.clear()
         self.fiber = None
         self.tape.flush()

@@ -7,6 +7,7 @@ if not TYPE_CHECKING and sys.platform != "wasi":
     from inferlet._outside import __dir__, __getattr__  # noqa: F401
 else:
     from inferlet._adapter import Adapter
+    from inferlet._arrays import Array
     from inferlet._chat import ChatRequest, chat_request
     from inferlet._context import Context
     from inferlet._drafts import Drafter
@@ -34,6 +35,7 @@ else:
 
 __all__ = [
     "Adapter",
+    "Array",
     "ChatError",
     "ChatRequest",
     "Context",

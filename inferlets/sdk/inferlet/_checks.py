@@ -47,7 +47,14 @@ def score(name: str, value: Any) -> float:
     return number
 
 
+def _plain(value: Any) -> Any:
+    """An `Array` stands for its numbers."""
+    return value.tolist() if hasattr(type(value), "_adopt") else value
+
+
 def _number(name: str, value: Any) -> float:
+    if type(value) is not float and getattr(value, "shape", None) == ():
+        value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     try:
@@ -57,7 +64,7 @@ def _number(name: str, value: Any) -> float:
 
 
 def items(name: str, value: Any) -> list[Any]:
-    if not isinstance(value, Iterable) or isinstance(value, str):
+    if not isinstance(value := _plain(value), Iterable) or isinstance(value, str):
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
     return list(value)
 
@@ -85,8 +92,14 @@ def blob(name: str, value: Any) -> bytes:
     return data
 
 
+def _as_numbers(value: Any) -> Any:
+    if (numbers := _plain(value)) is value:
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return numbers
+
+
 def as_json(name: str, value: Any) -> str:
     try:
-        return text(name, json.dumps(value, ensure_ascii=False))
+        return text(name, json.dumps(value, ensure_ascii=False, default=_as_numbers))
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be JSON values: {error}") from None

@@ -16,7 +16,7 @@ from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_options, checked_top
 from inferlet._queue import Priority, checked_priority
 from inferlet._sequence import Sequence
-from inferlet._vectors import Vector, checked_layer, floats, held, terms_of
+from inferlet._vectors import Vector, checked_layer, floats, held, operand
 
 
 class Context:
@@ -170,9 +170,9 @@ class Context:
 
         It replaces the layer's earlier vector, and None takes that off.
         """
-        terms = [] if vector is None else terms_of("vector", vector, _checks.real("scale", scale, -math.inf))
+        added = None if vector is None else operand("vector", vector, _checks.real("scale", scale, -math.inf))
         _host.patiently(
-            values.steer, self._sequence.claim().handle, checked_layer(layer), terms, _sites.caller()
+            values.steer, self._sequence.claim().handle, checked_layer(layer), added, _sites.caller()
         )
 
     def use_adapter(self, adapter: Adapter | str | None, seed: int = 0) -> None:
@@ -367,8 +367,10 @@ class Context:
     async def _hidden(self, layer: int, site: int) -> Vector:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
-        handle = await sequence.result(await sequence.ticket(values.hidden, layer, caller))
-        return held(handle, sequence.model, sequence.random)
+        described, ticket = await sequence.ticket(values.hidden, layer, caller)
+        vector = held(described, sequence.model, sequence.random)
+        await sequence.result(ticket)
+        return vector
 
     async def _attention(self, layer: int | None, head: int | None, site: int) -> list[float]:
         caller = _sites.caller(site)

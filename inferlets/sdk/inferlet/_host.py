@@ -31,6 +31,8 @@ class Shortfall(Exception):
 
 _EXCEPTIONS = {
     Problem.VALUE: ValueError,
+    Problem.WRONG_TYPE: TypeError,
+    Problem.INDEX: IndexError,
     Problem.CHAT: ChatError,
     Problem.SHORTFALL: Shortfall,
     Problem.EXHAUSTED: OutOfResources,

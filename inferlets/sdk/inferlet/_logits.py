@@ -2,35 +2,20 @@
 
 import json
 import math
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import Any, TypeVar
 
-from wit_world.imports import values
+from wit_world.imports import values as host_values
 
-from inferlet import _checks, _host, _loop, _sites
-from inferlet._model import Distribution, Model
+from inferlet import _arrays, _checks, _host, _loop, _sites
+from inferlet._arrays import Array, Handle
+from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_sampler
 from inferlet._random import Stream
 
 _MOST_NODES = 256
 
-
-class Handle:
-    """On something in the engine, for as long as it is referred to."""
-
-    __slots__ = ("number",)
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def __del__(self) -> None:
-        _host.dead_values.append(self.number)
-
-    def __hash__(self) -> int:
-        return self.number
-
-    def __deepcopy__(self, _: object) -> "Handle":
-        return self
+_Result = TypeVar("_Result")
 
 
 def factor(value: Any) -> float:
@@ -38,44 +23,70 @@ def factor(value: Any) -> float:
 
 
 class Logits:
-    """A score for every token of the vocabulary. Get one from `Context.logits` or `Vector.logits`.
+    """A score for every token of the vocabulary. Get one from `Context.logits` or `Vector.logits`, or from an array.
 
-    They can be added, subtracted, and multiplied by a number. A token that is banned in an operand stays so.
+    They can be added to and subtracted from logits, arrays, numbers and dicts of biases by token id. They can be
+    multiplied and divided by numbers and arrays. A token that is banned in an operand stays so.
     """
 
     __module__ = "inferlet"
+    __iter__ = None  # Indexing does not make it a sequence.
 
     model: Model
     _random: Stream
     _node: dict[str, Any]
     _operands: "tuple[Logits, ...]"
-    _handle: Handle
+    _kept: object  # A leaf keeps its row or its array alive.
 
-    def __init__(self) -> None:
-        raise TypeError("logits come from `await ctx.logits()`")
+    def __init__(self, values: Array | Iterable[float], model: Model | None = None) -> None:
+        array = Array(values)
+        model = checked_model(model or array._model)
+        handle = _host.call(host_values.as_logits, model.name, array._handle.number)
+        vars(self).update(vars(leaf(handle, model, _arrays.stream_of(array))))
 
     def __repr__(self) -> str:
         return f"<Logits of {self.model.name}>"
 
-    def __add__(self, other: "Logits") -> "Logits":
-        return self._derive({"op": "add"}, other) if isinstance(other, Logits) else NotImplemented
+    def __add__(self, other: "Addend") -> "Logits":
+        return self._combine("add", other)
 
-    def __radd__(self, other: int) -> "Logits":
-        return self if other == 0 else NotImplemented  # for `sum`
+    def __radd__(self, other: "Addend") -> "Logits":
+        return self if type(other) is int and other == 0 else self._combine("add", other, swapped=True)
 
-    def __sub__(self, other: "Logits") -> "Logits":
-        return self._derive({"op": "sub"}, other) if isinstance(other, Logits) else NotImplemented
+    def __sub__(self, other: "Addend") -> "Logits":
+        return self._combine("sub", other)
 
-    def __mul__(self, number: float) -> "Logits":
-        return self._derive({"op": "mul", "factor": factor(number)})
+    def __rsub__(self, other: "Addend") -> "Logits":
+        return self._combine("sub", other, swapped=True)
+
+    def __mul__(self, other: float | Array) -> "Logits":
+        if isinstance(other, Array):
+            return self._combine("mul", other)
+        return self._derive({"op": "scale", "factor": factor(other)})
 
     __rmul__ = __mul__
 
-    def __truediv__(self, number: float) -> "Logits":
-        return self * (1 / factor(number))
+    def __truediv__(self, other: float | Array) -> "Logits":
+        return self._combine("div", other) if isinstance(other, Array) else self * (1 / factor(other))
 
     def __neg__(self) -> "Logits":
         return self * -1
+
+    def __getitem__(self, index: Any) -> Coroutine[Any, Any, Array]:
+        """Indexes its `array()`."""
+        return self._read(lambda array: array[index], _sites.site())
+
+    def array(self) -> Coroutine[Any, Any, Array]:
+        """Returns its values. A banned token has minus infinity."""
+        return self._read(lambda array: array, _sites.site())
+
+    def mean(self) -> Coroutine[Any, Any, float]:
+        """Returns the mean of the tokens that are not banned."""
+        return self._read(lambda array: float(_unbanned(array).mean()), _sites.site())
+
+    def std(self) -> Coroutine[Any, Any, float]:
+        """Returns the standard deviation of the tokens that are not banned."""
+        return self._read(lambda array: float(_unbanned(array).std()), _sites.site())
 
     def log_softmax(self) -> "Logits":
         """The log-probabilities."""
@@ -139,9 +150,42 @@ class Logits:
     def _derive(self, node: dict[str, Any], *others: "Logits") -> "Logits":
         return _made(self.model, self._random, node, (self, *others))
 
+    def _combine(self, op: str, other: Any, swapped: bool = False) -> "Logits":
+        if not isinstance(other, Logits):
+            if not (node := self._leaf_node(other)):
+                return NotImplemented  # type: ignore[no-any-return]
+            kept, other = other, _made(self.model, self._random, node, ())
+            other._kept = kept
+        return _made(self.model, self._random, {"op": op}, (other, self) if swapped else (self, other))
+
+    def _leaf_node(self, value: Any) -> dict[str, Any] | None:
+        if isinstance(value, Array):
+            if value.shape not in ((size := self.model.vocab_size,), ()):
+                raise ValueError(f"logits have the shape [{size}], and the array has {list(value.shape)}")
+            return {"op": "array", "left": value._handle.number}
+        if isinstance(value, Mapping):
+            biases = [
+                None if each == -math.inf else _checks.real("a bias", each, -1e30, 1e30)
+                for each in value.values()
+            ]
+            return {"op": "biases", "ids": self._ids(value), "biases": biases}
+        if isinstance(value, int | float):
+            return {"op": "number", "factor": _checks.real("a bias", value, -1e30, 1e30)}
+        return None
+
+    async def _read(self, convert: Callable[[Array], _Result], site: int) -> _Result:
+        described, ticket = _host.call(host_values.evaluate, self._formula("array"), _sites.caller(site))
+        array = _arrays.held(described, self.model, self._random)
+        await _answer(ticket)
+        return convert(array)
+
     async def _ask(
         self, question: str, convert: Any, site: int, other: "Logits | None" = None, **details: Any
     ) -> Any:
+        formula = self._formula(question, other, **details)
+        return convert(await _answer(_host.call(host_values.ask, formula, _sites.caller(site))))
+
+    def _formula(self, question: str, other: "Logits | None" = None, **details: Any) -> str:
         nodes: list[dict[str, Any]] = []
         places: dict[int, int] = {}
 
@@ -155,11 +199,22 @@ class Logits:
             return places[id(each)]
 
         roots = {"root": place(self), "other": place(other or self)}
-        formula = json.dumps({"nodes": nodes, "question": question, **roots, **details})
-        outcome = await _loop.result(_host.call(values.ask, formula, _sites.caller(site)))
-        if isinstance(outcome, str):
-            raise ValueError(outcome)
-        return convert(outcome[0])
+        return json.dumps({"nodes": nodes, "question": question, **roots, **details})
+
+
+Addend = Logits | Array | Mapping[int, float] | float
+
+
+async def _answer(ticket: int) -> Any:
+    if isinstance(outcome := await _loop.result(ticket), str):
+        raise ValueError(outcome)
+    return outcome[0]
+
+
+def _unbanned(array: Array) -> Array:
+    if not (left := array[array != -math.inf]).size:
+        raise ValueError("no token is left to choose from")
+    return left
 
 
 def _made(model: Model, random: Stream, node: dict[str, Any], operands: tuple[Logits, ...]) -> Logits:
@@ -170,7 +225,7 @@ def _made(model: Model, random: Stream, node: dict[str, Any], operands: tuple[Lo
 
 def leaf(handle: int, model: Model, random: Stream) -> Logits:
     logits = _made(model, random, {"op": "row", "left": handle}, ())
-    logits._handle = Handle(handle)
+    logits._kept = Handle(handle)
     return logits
 
 

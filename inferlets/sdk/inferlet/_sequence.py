@@ -89,7 +89,7 @@ class Sequence:
         twin.stands_for = dict(self.stands_for)
         return twin
 
-    async def ticket(self, function: Callable[..., int], *arguments: Any) -> int:
+    async def ticket(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """A call that may have to wait for pages."""
         while True:
             try:

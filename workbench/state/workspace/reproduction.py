@@ -1,6 +1,7 @@
 """Gathers the files, sources and command line that repeat a run. These functions access the disk."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from blake3 import blake3
@@ -12,6 +13,7 @@ from engine.protocol.values import InputFile, ModelInfo, ModelOptions, Program
 from workbench.client.environment import read_files
 from workbench.client.programs import examples
 from workbench.client.settings import Axis, command_line
+from workbench.client.uploads import array_file
 from workbench.state.session.run_state import RunState
 from workbench.state.workspace.documents import load
 from workbench.state.workspace.launch_form import quoted
@@ -36,9 +38,23 @@ def files_of(runs: Iterable[RunState]) -> tuple[list[InputFile], list[str], list
             gone.append(str(error))
             continue
         files.append(file)
-        if blake3(file.data).hexdigest() != old.digest:
+        if (file.digest or blake3(file.data).hexdigest()) != old.digest:
             changed.append(f"{old.argument} has changed since run #{run.number} read it.")
     return files, changed, gone
+
+
+def array_files_of(run: RunState) -> list[InputFile]:
+    """Returns the array files for a what-if. One that has changed or gone is only named, as the engine may have it."""
+    files = []
+    for old in (each for each in run.files if each.uploaded):
+        files.append(InputFile(old.argument, Path(old.argument).name, b"", old.digest, old.size))
+        path = Path(run.provenance.folder) / Path(old.argument).expanduser()
+        with suppress(OSError, ValueError):
+            if path.is_file() and path.stat().st_size == old.size:  # Opening a pipe would block.
+                with path.open("rb") as opened:
+                    if (file := array_file(old.argument, path, opened)) and file.digest == old.digest:
+                        files[-1] = file
+    return files
 
 
 def holds(path: Path, text: str) -> bool:

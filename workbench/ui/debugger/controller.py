@@ -6,14 +6,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from msgspec.structs import replace
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from engine.protocol import commands
 from engine.protocol.debugging import Moment, Step, Visit
 from engine.protocol.errors import EngineDied, EngineError, NoReplay
+from workbench.client.uploads import uploaded
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.session.tapes import NoTape
 from workbench.state.tokens.branches import Token
+from workbench.state.workspace.reproduction import array_files_of
 from workbench.ui.debugger.breakpoints import BreakpointBook
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.editor.editors import Editors
@@ -280,7 +283,10 @@ class Debugger(QObject):
             for model in filter(None, (each.model for each in run.tree.vocabularies.values())):
                 self._inspector.loaded(model)
             environment = await self._environments.like(run)
-            supplies = await asyncio.to_thread(environment.supplies)
+            files = await asyncio.to_thread(array_files_of, run)
+            supplies = await uploaded(
+                await asyncio.to_thread(environment.supplies, files), self._link.request
+            )
             with self._sources.expecting():
                 command = commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
                 number = await self._link.request(command)
@@ -289,6 +295,7 @@ class Debugger(QObject):
             new.environment, new.tools, new.repeated_input = environment, run.tools, run.input
             if run.input is not None and not new.activity.posted:  # The request came after that moment.
                 await self._link.request(commands.SendMessage(number, run.input))
+            new.provenance = replace(new.provenance, folder=run.provenance.folder)  # Its files are there.
             self._sources.share(new, run)
             self._seeking = None
             hub.select(new)

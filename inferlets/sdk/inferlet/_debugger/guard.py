@@ -8,11 +8,12 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import FunctionType
 from typing import Any, Literal
 
-from wit_world.imports import contexts, debugger, messages, models, queues, runtime
+from wit_world.imports import contexts, debugger, messages, models, queues, runtime, values
 
 from inferlet._debugger import ticks
 
 _HARMLESS = {"names", "find", "tokenize", "detokenize", "store_get", "store_keys", "exports"}
+_HARMLESS |= {"compute", "read", "tensors", "content"}
 _WAITING = {"wait", "sample_again", "wait_for_room"}
 _LEFT_ALONE = {"close", "free", "finish"}
 
@@ -26,7 +27,7 @@ class Failed(Exception):
 
 def install(after_call: Callable[[], None]) -> None:
     """Put ourselves between the SDK and the engine."""
-    for module in (contexts, messages, models, queues, runtime):
+    for module in (contexts, messages, models, queues, runtime, values):
         for name, function in list(vars(module).items()):
             if (
                 isinstance(function, FunctionType)

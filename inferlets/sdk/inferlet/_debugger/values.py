@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from inferlet._arrays import Array
 from inferlet._context import Context
 from inferlet._debugger import guard
+from inferlet._host import OutOfResources
 from inferlet._model import Distribution
+from inferlet._vectors import Vector
 
 _ROOM = 200  # characters
 _DEPTH = 3
@@ -61,6 +64,16 @@ def _attributes(value: Any) -> list[_Child]:
     return own
 
 
+def _row(array: Array, index: int) -> Any:
+    """Returns a row, or a number. If the engine cannot give it, it returns the reason."""
+    try:
+        if array._few is not None:
+            return array.tolist()[index]
+        return array[index] if array.ndim > 1 else array[index].item()
+    except (ValueError, OutOfResources) as error:
+        return str(error)
+
+
 class Values:
     """For one halt. It keeps what it has shown alive until then, and no longer."""
 
@@ -97,12 +110,17 @@ class Values:
         ]
 
     def _count(self, value: Any) -> int:
+        if type(value) in (Array, Vector):
+            return len(value) if value.shape else 0
         length: int = base.__len__(value) if (base := _base(value)) else 0
         return length if base in _BRACKETS else -(-length // _ROOM) if length > _ROOM else 0
 
     def _items(self, value: Any, start: int) -> Iterator[_Child]:
         base = _base(value)
-        if base is dict:
+        if type(value) in (Array, Vector):
+            for index in range(start, self._count(value)):
+                yield _Child(str(index), _row(value, index), f"[{index}]", assignable=False)
+        elif base is dict:
             for key, each in itertools.islice(dict.items(value), start, None):
                 literal = (
                     type(key) in (bool, type(None))

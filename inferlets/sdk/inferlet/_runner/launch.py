@@ -15,14 +15,15 @@ from typing import Any
 
 from wit_world.imports import runtime
 
-from inferlet import _random, _sites
+from inferlet import _random, _results, _sites
+from inferlet._arrays import Array
 from inferlet._debugger import server
 from inferlet._loop import Loop
 from inferlet._runner import arguments, failures, signature, supplies
 
 _WARM_UP = '"""Doc."""\nasync def main(a: int = 1, b: list[str] | None = None) -> str:\n    return f"{a}"\n'
 
-_state = SimpleNamespace(imported=False)
+_state = SimpleNamespace(imported=False, arrays=[])
 
 
 def _no_input(*_: object) -> str:
@@ -109,7 +110,7 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
         server.note_failure(error)
         raise
     try:
-        return {"value": _as_text(value), "is_text": value is None or isinstance(value, str)}
+        return _returned(value, is_child=launch.entry is not None)
     except (TypeError, ValueError) as error:
         line = None if launch.entry else signature.find_main(tree).lineno
         return failures.failure(
@@ -152,10 +153,22 @@ def _run_awaitable(awaitable: Any, is_main: bool = False, **_: Any) -> Any:
             loop.run_until_complete(asyncio.gather(*tasks, return_exceptions=True))
 
 
-def _as_text(value: Any) -> str | None:
+def _returned(value: Any, is_child: bool) -> dict[str, Any]:
+    """A client gets the value's arrays beside it. A parent run gets them as lists."""
     if value is None or isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False, default=_as_json)
+        return {"value": value, "is_text": True}
+    found = []
+
+    def convert(each: Any) -> Any:
+        if not isinstance(each, Array):
+            return _as_json(each)
+        found.append(each)
+        return each.tolist() if is_child else None
+
+    text = json.dumps(value, ensure_ascii=False, default=convert)
+    if found and not is_child:
+        text = json.dumps(_results.without_arrays(value, _state.arrays), ensure_ascii=False, default=_as_json)
+    return {"value": text, "is_text": False, "arrays": _results.spelled(_state.arrays)}
 
 
 def _as_json(value: Any) -> Any:

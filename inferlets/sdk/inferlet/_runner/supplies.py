@@ -1,6 +1,5 @@
 """What the launcher gives a run: files, tools, and the modules beside its program."""
 
-import base64
 import importlib.abc
 import json
 import linecache
@@ -11,8 +10,7 @@ from typing import Any
 
 from wit_world.imports import experiments
 
-from inferlet import _host, _tools
-from inferlet._files import File
+from inferlet import _files, _host, _tools
 from inferlet._runner import arguments
 from inferlet._runner.signature import Parameter
 
@@ -49,9 +47,9 @@ class _Siblings(importlib.abc.Loader):
 def take(text: str, parameters: list[Parameter], values: dict[str, Any]) -> None:
     """Files take the place of their names in `values`."""
     given = json.loads(text) if text else {"files": [], "modules": [], "tools": []}
-    files = {each["argument"]: File(each["name"], base64.b64decode(each["data"])) for each in given["files"]}
+    files = {each.pop("argument"): _files.given(**each) for each in given["files"]}
 
-    def find(word: str) -> File:
+    def find(word: str) -> _files.File:
         if word not in files:
             raise arguments.ArgumentError(f"the file {word!r} was not handed over with the launch")
         return files[word]

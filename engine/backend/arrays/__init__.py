@@ -1,0 +1,1 @@
+"""Computes with arrays, and reads them from files. Only `operations` imports torch."""

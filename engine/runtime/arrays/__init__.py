@@ -1,0 +1,1 @@
+"""The arrays that a run holds, computes with and loads."""
