@@ -17,17 +17,21 @@ from engine.backend.text.template import ChatError
 from engine.backend.text.turns.reader import TurnReader
 from engine.protocol import events
 from engine.protocol.values import check_text
+from engine.resources.patches import NO_PATCHES, Values
 from engine.resources.pool import Exhausted, Export
+from engine.runtime.contexts.history import History
 from engine.runtime.contexts.paged_tokens import Computed
+from engine.runtime.contexts.patchable import PatchableSequence
 from engine.runtime.contexts.relay import Relay
-from engine.runtime.contexts.sequence import Sequence, check_length
+from engine.runtime.contexts.sequence import check_length
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Answered, Run
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import LogitRow
+from engine.scheduler.work import EMBEDDED, LogitRow
 
 MAX_CONTEXTS = 4096
+_ENTRY_BYTES = 64  # So many bytes of an export's patches, vectors and history count as one of its entries.
 
 
 class _Earlier(NamedTuple):
@@ -56,7 +60,7 @@ class Reading(NamedTuple):
     awaits_generation: bool = False  # A generation that begins at `position` goes on with this parser.
 
 
-class Context(Sequence):
+class Context(PatchableSequence):
     def __init__(self, run: Run, model: ServedModel, state: State) -> None:
         super().__init__(run, model, state.computed)
         self.shaper: Shaper | None = None  # It holds the rules of the current generation.
@@ -88,15 +92,17 @@ class Context(Sequence):
         if not isinstance(state := model.pool.exported(run.space, name).state, State):
             raise ValueError(f"the export {name!r} holds bare pages, not a context")
         if (computed := state.computed) and not model.pool.is_unchanged(computed.pages.tolist(), state.clock):
-            state = state._replace(
-                computed=computed._replace(plain_end=0)
-            )  # A guest has written to its pages.
+            history = History(computed.filled, "a guest has written to the pages of its export")
+            state = state._replace(computed=(computed := computed._replace(plain_end=0, history=history)))
         context = cls._opened(run, model, state, caller)
-        tokens, hidden = context.tokens.tolist(), state.computed.view.hidden if state.computed else ()
-        run.events.witness("export", name, blake3(repr((tokens, hidden)).encode()).hexdigest(8))
+        tokens, hidden = context.tokens.tolist(), computed.view.hidden if computed else ()
+        given = [(index, run.events.definitions.of_values(each)) for index, each in context._vectors.items()]
+        facts = tokens, hidden, given, [each.name for each in context.patches]
+        run.events.witness("export", name, blake3(repr(facts).encode()).hexdigest(8))
         run.events.spell_out(model, tokens)
-        added = events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length)
+        added = events.TokensAdded(context.id, tokens, "imported", caller.site, None, run.tape.length, given)
         context.emit(added, caller)
+        context._tell_patches(NO_PATCHES, context.patches, len(tokens), caller)
         context.note_pages(0, caller)
         for start, end in hidden:
             context.emit(events.VisibilityChanged(context.id, start, end, True), caller)
@@ -120,8 +126,8 @@ class Context(Sequence):
 
     @property
     def _transcript(self) -> ChatTokens:
-        picked, hidden_end = self._picked[:], self.hidden_end
-        picked[:hidden_end] = b"\1" * hidden_end  # Hidden text would be visible again if it were retokenized.
+        picked, end = self._picked[:], self.pinned_end
+        picked[:end] = b"\1" * end  # Tokens that are tokenized again would lose their hiding and patches.
         return ChatTokens(self.tokens[:], picked)
 
     @property
@@ -149,9 +155,10 @@ class Context(Sequence):
         state = self._state(computed._replace(view=computed.view._replace(adapter=None, steering=None)))
         pages = computed.pages.tolist()
         self.model.pool.of_exported_contexts.update(pages)
-        self.run.resources.holdings(self.model, "pages").put(
-            name, Export(pages, None, state, len(self.tokens))
-        )
+        held = {*computed.vectors.values(), *(each.values for each in computed.patches)}
+        size = computed.history.size * (not self.plain) + sum(len(each.data) for each in held)
+        export = Export(pages, None, state, len(self.tokens) + size // _ENTRY_BYTES)
+        self.run.resources.holdings(self.model, "pages").put(name, export)
 
     def close(self) -> None:
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
@@ -202,6 +209,11 @@ class Context(Sequence):
         self._add(tokens, "appended", caller)
         self.mark_tiled(len(self.tokens) - len(tokens), len(self.tokens))
 
+    def append_vector(self, vector: Values, caller: Caller) -> None:
+        check_length(len(self.tokens) + 1)
+        self._vectors[len(self.tokens)] = vector
+        self._add([EMBEDDED], "appended", caller, given=[(0, self.run.events.definitions.of_values(vector))])
+
     def next_logits(self, caller: Caller) -> LogitRow:
         if debugger := self.run.events.debugger:
             return self.logits_ahead(caller, partial(debugger.foresee, self.handle))
@@ -239,8 +251,10 @@ class Context(Sequence):
     ) -> TokenEdit:
         conversation, edit = await asyncio.to_thread(step, self._conversation, self._transcript, *arguments)
         check_length(edit.length)
-        if edit.keep < self.hidden_end:
-            raise ChatError("the model's chat template rewrites earlier text, of which some is hidden")
+        if edit.keep < self.pinned_end:
+            raise ChatError(
+                "the model's chat template rewrites earlier text, of which some is hidden, patched or a vector"
+            )
         # The rendered text is left out, since keeping each version would take quadratic memory.
         self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
         self._conversation = conversation
@@ -257,13 +271,14 @@ class Context(Sequence):
         return edit
 
     def _add(
-        self, tokens: list[int], origin: events.Origin, caller: Caller, content: tuple[int, int] | None = None
+        self, tokens: list[int], origin: events.Origin, caller: Caller, content: tuple[int, int] | None = None, given: list[tuple[int, int]] | None = None
     ) -> None:
         if tokens:
             self.tokens.extend(tokens)
             self._picked += bytes([origin == "appended"]) * len(tokens)
             self.run.events.spell_out(self.model, tokens)
             added = events.TokensAdded(self.id, tokens, origin, caller.site, content, self.run.tape.length)
+            added.given = given or []
             self.emit(added, caller)
 
     def _rewind(self, length: int, caller: Caller) -> None:

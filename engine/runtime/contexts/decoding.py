@@ -242,14 +242,16 @@ def force(context: Context, tokens: list[int], caller: Caller) -> int:
     check_length(len(context.tokens) + len(tokens))
     if not tokens:
         raise ValueError("there are no tokens to score")
+    ranks: list[int] = []
 
     def accept(choice: Choice, row: LogitRow) -> None:
         context.run.tape.add(tape.Scored(caller.task))
         call.add(choice, row)
+        ranks.append(choice.rank)
         if len(call.chosen) == len(tokens):
             context.mark_tiled(len(context.tokens) - len(tokens), len(context.tokens))
             context.keep_trial(len(tokens) - 1, caller)
-            call.resolve(call.chosen)
+            call.resolve((call.chosen, ranks))
 
     context.run.events.spell_out(context.model, tokens)
     rows, call = context.logits(caller, Trial.chain(tokens[:-1], len(tokens) >= TILE)), _Call(context, caller)

@@ -1,6 +1,7 @@
 """Keeps a context's tokens in KV pages. It reuses cached pages, and gives its own up when others need them."""
 
 from array import array
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,10 @@ from engine.protocol import events
 from engine.protocol.values import Priority, WriteId
 from engine.resources.page_table import PageTable
 from engine.resources.pages import Spans, spans
+from engine.resources.patches import NO_PATCHES, Patches, Values
 from engine.resources.pool import Shortfall
 from engine.resources.prefixes import ROOT
+from engine.runtime.contexts.history import History
 from engine.runtime.contexts.reuse import Prefix
 from engine.runtime.contexts.visibility import Visibility
 from engine.runtime.reporting.run_events import Caller
@@ -34,12 +37,16 @@ class Computed(NamedTuple):
     plain_end: int
     prefix: Prefix
     filled: int  # The tokens after this many are pending. Only a plain sequence has any.
+    history: History
+    patches: Patches
+    vectors: dict[int, Values]
 
 
 class PagedTokens:
-    """The tokens are *plain* while none has been hidden, steered or adapted. Their KV then follows from them.
+    """The tokens are *plain* while none has been hidden, steered or adapted. Their pages can then be evicted at any time.
 
-    So their pages can come from the prefix cache, and can be evicted at any time. That makes all tokens pending.
+    That makes all tokens pending. The KV of plain tokens before the first patch or vector follows from their ids,
+    so those pages can come from the prefix cache.
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None) -> None:
@@ -50,13 +57,15 @@ class PagedTokens:
         self.priority: Priority = "normal"
         self.last_event: int | None = None
         self.goal = 0  # A generation that is under way may make it this long.
+        self.patches = source.patches if source else NO_PATCHES
+        self._vectors = dict(source.vectors) if source else {}  # The EMBEDDED tokens are here, by rising index.
         self._table = PageTable(model.pool)
         self._prefix = source.prefix.copy() if source else Prefix()
         self._plain_end = source.plain_end if source else _ALL  # The tokens were plain up to this length.
         self._computed = source.filled if source else 0  # The tokens after this many are pending.
         self._evicted = 0  # It had computed so many tokens when it lost its pages.
         self._trial = 0  # So many slots at the table's end hold trial tokens.
-        self._aside = False  # It is set on the short-lived copy that `Sequence._run_aside` makes.
+        self._aside = False  # It is set on the short-lived copy that `Sequence._copy_aside` makes.
         # Once slots have been dropped, `_indices` gives the token index in each slot, for the tokens before
         # `_indexed`. Every later token has a slot.
         self._indices, self._indexed = source.indices if source else None, self._computed
@@ -69,6 +78,10 @@ class PagedTokens:
     @property
     def plain(self) -> bool:
         return self._plain_end == _ALL
+
+    @property
+    def _cacheable_end(self) -> int:
+        return min(self._plain_end, self.patches.start, next(iter(self._vectors), _ALL))
 
     @property
     def _is_answering(self) -> bool:
@@ -108,7 +121,7 @@ class PagedTokens:
     def _offer_end(self) -> None:
         """Offers the last page to the prefix cache although it is not full. Call this only before closing."""
         end, cache = self._computed, self.model.pool.prefixes
-        if self.plain and self._is_answering and end > PAGE_SIZE and end % PAGE_SIZE:
+        if self.plain and self._is_answering and PAGE_SIZE < end <= self._cacheable_end and end % PAGE_SIZE:
             page = self.pages.item(end // PAGE_SIZE)
             if self._prefix.offer_part(self.tokens, cache, self.run.space, page, end):
                 self.note_pages(len(self.pages), Caller(), page)
@@ -181,7 +194,7 @@ class PagedTokens:
         if not self._aside:
             self._note_use()
             event.again = max(min(self._evicted, self._computed) - event.position, 0)
-            whole = min(self._computed, self._plain_end) // PAGE_SIZE
+            whole = min(self._computed, self._cacheable_end) // PAGE_SIZE
             if whole > self._prefix.offered and self._indices is None:
                 cache, space = self.model.pool.prefixes, self.run.space
                 event.reusable = self._prefix.offer(self.tokens, cache, space, self.pages[:whole])
@@ -194,17 +207,17 @@ class PagedTokens:
             self.model.evictor.contexts[self.id] = self
             self.model.evictor.contexts.move_to_end(self.id)
 
-    def _reusable(self, end: int) -> range:
-        """Returns the indices of the pages that the cache may serve. The last token must run, for its logits."""
-        if end - self._computed <= PAGE_SIZE or self._indices is not None:
+    def _reusable(self, end: int, must_run: int) -> range:
+        """Returns the indices of the pages that the cache may serve."""
+        if end - self._computed <= PAGE_SIZE or self._indices is not None or self._aside:
             return range(0)
         return range(
-            self._computed // PAGE_SIZE, min(end - 1, self._plain_end, len(self.tokens)) // PAGE_SIZE
+            self._computed // PAGE_SIZE, min(must_run, self._cacheable_end, len(self.tokens)) // PAGE_SIZE
         )
 
-    def _needs(self, end: int, extra: int) -> tuple[Claim, list[int]]:
+    def _needs(self, end: int, extra: int, must_run: int) -> tuple[Claim, list[int]]:
         """Returns what computing up to `end`, and `extra` trial tokens, would take. It also gives the cache's hits."""
-        pool, wanted = self.model.pool, self._reusable(end)
+        pool, wanted = self.model.pool, self._reusable(end, must_run)
         hits = self._prefix.find(self.tokens, pool.prefixes, self.run.space, wanted)
         held = [page for page in hits if page not in pool.prefixes.unheld]
         copies = 0 if hits else self._table.shared_end
@@ -215,23 +228,26 @@ class PagedTokens:
         keeps = [*own.tolist(), *held] if self.plain else held
         return self.standing()._replace(pages=count, keeps=keeps, copies=copies), hits
 
-    def _make_room(self, end: int, extra: int, caller: Caller) -> None:
-        """Takes what it can from the prefix cache, and frees the pages for the rest. It may raise Shortfall."""
-        if not (self._table.lacks(end - self._computed + extra) or self._reusable(end)):
+    def _make_room(self, end: int, extra: int, must_run: int, caller: Caller) -> None:
+        """Takes what it can from the prefix cache, and frees the pages for the rest. It may raise Shortfall.
+
+        The tokens from `must_run` on never come from the cache, since their logits or activations are wanted.
+        """
+        if not (self._table.lacks(end - self._computed + extra) or self._reusable(end, must_run)):
             return
         while True:  # If a victim held some of the hits, those count as free pages once it is evicted.
-            claim, hits = self._needs(end, extra)
+            claim, hits = self._needs(end, extra, must_run)
             fits = claim.pages <= self.model.pool.free
             if claim.pages and not self.model.evictor.secure(claim):
-                again = (lambda: self._needs(end, extra)[0]) if self.plain and not self._aside else None
+                again = (lambda: self._needs(end, extra, must_run)[0]) if self.plain and not self._aside else None
                 raise Shortfall(self.model.pool, claim.pages, again)
             if fits:
                 break
-        wanted, prefix = self._reusable(end), self._prefix
+        wanted, prefix = self._reusable(end, must_run), self._prefix
         index = wanted.start + len(hits)
         if hits:  # While a part is copied, its source takes one more page.
             takes_part = self._is_answering and claim.pages < self.model.pool.free
-            self._reuse(wanted.start, hits, *(self._find_part(index, end) if takes_part else (0, 0)), caller)
+            self._reuse(wanted.start, hits, *(self._find_part(index, must_run) if takes_part else (0, 0)), caller)
         if index < wanted.stop:
             parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index)
             offset, reason = self.model.pool.prefixes.explain(self.run.space, parent, content)
@@ -240,9 +256,9 @@ class PagedTokens:
             ):
                 self.emit(events.PrefixMissed(self.id, position, reason), caller)
 
-    def _find_part(self, index: int, end: int) -> tuple[int, int]:
+    def _find_part(self, index: int, must_run: int) -> tuple[int, int]:
         """Returns how many tokens a cached page shares with the page of that index, and the cached page."""
-        count, prefix = min(min(end - 1, self._plain_end) - index * PAGE_SIZE, PAGE_SIZE), self._prefix
+        count, prefix = min(min(must_run, self._cacheable_end) - index * PAGE_SIZE, PAGE_SIZE), self._prefix
         parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index, count)
         return self.model.pool.prefixes.find_part(self.run.space, parent, content)
 
@@ -268,10 +284,11 @@ class PagedTokens:
             self._grow(0, caller, borrowed=True)
 
     def _grow(self, count: int, caller: Caller, borrowed: bool = False) -> None:
-        oldest = next(iter(self.model.pool.prefixes.unheld), None) if self._aside else None
+        unheld = self.model.pool.prefixes.unheld
+        oldest = set(islice(unheld, self._table.lacks(count))) if self._aside else None
         if growth := self._table.grow(count, borrowed):
-            if oldest and oldest in self.pages[growth.keep :]:  # No other event names the page of an aside.
-                self.model.forget([oldest])
+            if oldest and (taken := oldest.intersection(self.pages[growth.keep :].tolist())):
+                self.model.forget(sorted(taken))  # No other event names the pages of an aside.
             self.run.resources.note_holding(self.model.pool)
             self.note_pages(growth.keep, caller)
             if growth.copy:

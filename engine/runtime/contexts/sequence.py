@@ -1,17 +1,19 @@
 """Submits the passes of a sequence of tokens. Tokens are computed only when logits or a fork need them."""
 
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 
 from engine.backend.adapters.adapter import Adapter
 from engine.protocol import events
 from engine.resources.page_table import PageTable
+from engine.resources.patches import Steering, edits_of
 from engine.resources.pool import Exhausted, Pool, Shortfall
+from engine.runtime.contexts.history import History
 from engine.runtime.contexts.paged_tokens import MAX_TOKENS, Computed, PagedTokens
 from engine.runtime.contexts.visibility import Trial, Visibility, sight_of
 from engine.runtime.reporting.pass_events import submission
@@ -19,34 +21,17 @@ from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.eviction import Claim
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import (
-    LEVELS,
-    PAGE_SIZE,
-    Chunk,
-    Ints,
-    LogitRow,
-    Mask,
-    Pass,
-    Steering,
-    Vector,
-)
+from engine.scheduler.work import EMBEDDED, LEVELS, PAGE_SIZE, Chunk, LogitRow, Mask, Pass, Read, Vector
 
 MAX_RANGES = 4096
 
-_NO_TRIAL = Trial()
-_EMPTY = "the context is empty; add a message or fill in some text first"
+NO_TRIAL = Trial()
+EMPTY = "the context is empty; add a message or fill in some text first"
 
 
 def check_length(length: int) -> None:
     if length > MAX_TOKENS:
         raise ValueError(f"the context would have {length:,} tokens; the limit is {MAX_TOKENS:,}")
-
-
-class Attended(NamedTuple):
-    row: LogitRow
-    weights: Vector
-    indices: Ints  # For each slot that the weights cover, this is the index of its token.
-    state: object  # The weights hold while the sequence is in this state.
 
 
 class Sequence(PagedTokens):
@@ -62,14 +47,16 @@ class Sequence(PagedTokens):
         super().__init__(run, model, source)
         self._view = source.view if source else Visibility()
         self._past_views: list[tuple[int, Visibility]] = []  # Each covers the pending tokens up to its index.
+        self._history = source.history.copy() if source else History()  # It has the computed tokens' views.
         self._ahead: deque[tuple[int, LogitRow]] | None = None  # These are foreseen tokens and their logits.
         self._adapter_number: list[int] = []  # It holds at most one item of the adapter pool.
         self._taps = False  # Once a hidden state has been read, every prediction keeps its hidden states.
-        self._attended: Attended | None = None
 
     @property
-    def hidden_end(self) -> int:
-        return self._view.hidden[-1][1] if self._view.hidden else 0
+    def pinned_end(self) -> int:
+        """The tokens before this must stay as they are. The last of them is hidden, patched or a vector."""
+        hidden = self._view.hidden[-1][1] if self._view.hidden else 0
+        return max(hidden, self.patches.end, next(reversed(self._vectors), -1) + 1)
 
     @property
     def steering(self) -> Steering | None:
@@ -95,7 +82,8 @@ class Sequence(PagedTokens):
             self._flush(len(self.tokens), caller)
         indices = None if self._indices is None else self._slot_indices(self._computed)
         facts = self._view, self._plain_end, self._prefix.copy(), self._computed
-        return Computed(self.tokens[:], self._table.pages, indices, *facts)
+        inputs = self._history.copy(), self.patches, dict(self._vectors)
+        return Computed(self.tokens[:], self._table.pages, indices, *facts, *inputs)
 
     def inherit(self, parent: "Sequence") -> None:
         self.priority, self.last_event, self._taps = parent.priority, parent.last_event, parent._taps
@@ -104,6 +92,8 @@ class Sequence(PagedTokens):
     def cut(self, length: int, caller: Caller) -> None:
         self._drop_slots(length, caller)
         del self.tokens[length:]
+        while self._vectors and next(reversed(self._vectors)) >= length:
+            self._vectors.popitem()
         self._prefix.cut_tokens(length)
         self._evicted = min(self._evicted, length)
         if not self.plain:
@@ -179,45 +169,19 @@ class Sequence(PagedTokens):
             self.note_pages(int(kept.argmin()), caller)
         return len(kept) - len(self._table.pages)
 
-    def logits(self, caller: Caller, trial: Trial = _NO_TRIAL) -> list[LogitRow]:
+    def logits(self, caller: Caller, trial: Trial = NO_TRIAL) -> list[LogitRow]:
         """Returns the logits after the last token and after each trial token. `keep_trial` ends a trial."""
         if not (length := len(self.tokens)):
-            raise ValueError(_EMPTY)
+            raise ValueError(EMPTY)
         if trial.tokens and not trial.is_chain:
             self.model.require("masks")
         if self._trial:
             self.keep_trial(0, caller)
         self._follow_length(caller)
         row = self._cached_row() if self._computed == length else None
-        if not row and self._reopen_last(caller):
-            others = [end for end, view in self._past_views if view.wiring != self._view.wiring]
-            if others:
-                self._flush(others[-1], caller)
-            return self._submit(length, caller, trial)
-        row = row or self._run_aside(caller)
+        if not row:
+            return self._predict(caller, trial)
         return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
-
-    def tapped(self, caller: Caller) -> LogitRow:
-        """Returns the logits after the last token, with the hidden states in their `layers`."""
-        self._taps = True
-        return self.logits(caller)[0]
-
-    def attended(self, caller: Caller) -> Attended:
-        """Returns the last token's attention. That token runs in a pass of its own, again if necessary."""
-        if not (length := len(self.tokens)):
-            raise ValueError(_EMPTY)
-        self.keep_trial(0, caller)
-        self._follow_length(caller)
-        if not (self._attended and self._computed == length and self._attended.state == self._state_now()):
-            weights = Vector()
-            # The weights come from the vector kernel, whose results must not replace the tiled one's.
-            if not self._prefix.tiled_within(length - 1, length) and self._reopen_last(caller):
-                self._flush(length - 1, caller)
-                row = self._submit(length, caller, _NO_TRIAL, weights)[0]
-            else:
-                row = self._run_aside(caller, weights)
-            self._attended = Attended(row, weights, self._indices_up_to_last(), self._state_now())
-        return self._attended
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
@@ -240,8 +204,15 @@ class Sequence(PagedTokens):
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
-    def _state_now(self) -> object:
-        return len(self.tokens), self._table.last_write, _conditions(self._view)
+    def _predict(self, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
+        """Runs the last token under the current view, again if necessary, and then the trial."""
+        length = len(self.tokens)
+        if not self._reopen_last(caller):
+            row = self._run_aside(caller, reads)
+            return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
+        if others := [end for end, view in self._past_views if view.wiring != self._view.wiring]:
+            self._flush(others[-1], caller)
+        return self._submit(length, caller, trial, reads)
 
     def _slots_seen(self) -> Mask:
         return self._view.visible(self._slot_indices(self._computed))
@@ -259,30 +230,38 @@ class Sequence(PagedTokens):
             self._limit_past_views(length - 1)
         return True
 
-    def _run_aside(self, caller: Caller, attention: Vector | None = None) -> LogitRow:
-        """Runs the last token under the current view, on a copy of its page that is given back at once."""
-        self._flush(length := len(self.tokens), caller)
-        twin, table = copy(self), self._table
+    @contextmanager
+    def _copy_aside(self) -> Iterator[Self]:
+        """Gives a copy whose passes leave this sequence as it is. The copy's pages are given back at once."""
+        twin = copy(self)
         twin._aside, twin._table = True, PageTable(self.model.pool)
-        twin._prefix = self._prefix.copy()
-        twin._table.share(table.pages, table.length)
+        twin._prefix, twin._past_views = self._prefix.copy(), self._past_views[:]
+        twin._history = History()  # Nobody asks for it.
+        twin._table.share(self._table.pages, self._table.length)
         try:
-            twin._drop_slots(length - 1, caller)
-            (row,) = twin._submit(length, caller, _NO_TRIAL, attention)
-        except Shortfall as error:
-            error.claim = self._needs_aside if self.plain else None  # Or the wait would evict this context.
-            raise
+            yield twin
         finally:
             twin._table.truncate(0)
         self.last_event = twin.last_event
-        if not attention and self._slots_before(length - 1) < table.length and (write := self._last_write):
+
+    def _run_aside(self, caller: Caller, reads: tuple[Read, ...]) -> LogitRow:
+        """Runs the last token under the current view, on a copy of its page."""
+        self._flush(length := len(self.tokens), caller)
+        try:
+            with self._copy_aside() as twin:
+                twin._drop_slots(length - 1, caller)
+                (row,) = twin._submit(length, caller, NO_TRIAL, reads)
+        except Shortfall as error:
+            error.claim = self._needs_aside if self.plain else None  # Or the wait would evict this context.
+            raise
+        if self._slots_before(length - 1) < self._table.length and (write := self._last_write):
             self.model.logits.put(write, row)
         return row
 
     def _needs_aside(self) -> Claim:
         if self._computed == len(self.tokens):
             return self.standing()._replace(pages=1, keeps=self.pages.tolist())
-        claim, _ = self._needs(len(self.tokens), 0)
+        claim, _ = self._needs(len(self.tokens), 0, len(self.tokens) - 1)
         return claim._replace(pages=claim.pages + 1)
 
     def _cached_row(self) -> LogitRow | None:
@@ -290,7 +269,7 @@ class Sequence(PagedTokens):
             return None  # The last token's slot has been dropped.
         write = self._last_write
         row = self.model.logits.get(write) if write else None
-        usable = row and row.conditions == _conditions(self._view) and (row.layers or not self._taps)
+        usable = row and row.conditions == conditions(self._view) and (row.outputs or not self._taps)
         return row if usable else None
 
     def _change_view(self, view: Visibility, caller: Caller) -> None:
@@ -318,36 +297,46 @@ class Sequence(PagedTokens):
     def _note_computed(self, end: int) -> None:
         self._computed = end
         while self._past_views and self._past_views[0][0] <= end:
-            del self._past_views[0]
+            self._history.add(*self._past_views.pop(0))
+        self._history.add(end, self._past_views[0][1] if self._past_views else self._view)
 
     def _drop_slots(self, length: int, caller: Caller) -> None:
         self._ahead = None
         super()._drop_slots(length, caller)
+        self._history.cut(self._computed)
 
-    def _flush(self, end: int, caller: Caller) -> None:
-        """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes."""
+    def _flush(self, end: int, caller: Caller, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
+        """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes.
+
+        Returns the rows of the last pass.
+        """
         self.keep_trial(0, caller)
         self._follow_length(caller)
+        rows = []
         while self._computed < end:
             views, stop = [*self._past_views, (end, self._view)], 0
             for stop_of_view, view in views:
                 if view.wiring != views[0][1].wiring:
                     break
                 stop = stop_of_view
-            self._submit(min(stop, end), caller, _NO_TRIAL)
+            rows = self._submit(min(stop, end), caller, NO_TRIAL, reads)
+        return rows
 
     def _submit(
-        self, end: int, caller: Caller, trial: Trial, attention: Vector | None = None
+        self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()
     ) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
-        self._make_room(end, len(trial.tokens), caller)
+        must_run = min(end - 1, *(int(read.positions.min()) for read in reads)) if reads else end - 1
+        self._make_room(end, len(trial.tokens), must_run, caller)
         model, table, first, start = self.model, self._table, self._computed, self._table.length
         tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
         own = len(tokens)
         if trial.tokens:
             tokens += trial.tokens
             positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
-        model.backend.check_tokens(tokens)  # The rest of `Backend.check` holds by construction.
+        has_vectors = bool(self._vectors) and EMBEDDED in tokens
+        # The rest of `Backend.check` holds by construction.
+        model.backend.check_tokens([each for each in tokens if each != EMBEDDED] if has_vectors else tokens)
         model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
         after = self._last_write
         self._grow(len(tokens), caller)  # No later step may fail, since the guest may go on after an error.
@@ -362,26 +351,29 @@ class Sequence(PagedTokens):
             views.append((len(tokens), self._view))
         masked = any(view.hidden for _, view in views) or not trial.is_chain
         view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
-        is_step = len(tokens) == 1 and not attention  # A decode step needs only ranges, and not a whole mask.
+        is_step = len(tokens) == 1  # A decode step needs only ranges, and not a whole mask.
         hidden = view.hidden_slots(self._slots_before, start) if masked and is_step else ()
         sight = sight_of(self._slot_indices(end), start, views, trial) if masked and not is_step else None
-        taps = self._taps and not trial.tokens
         layout = table.pages, start, np.array(tokens, np.int32), positions
-        inputs = Chunk(*layout, None, outputs, None, view.adapter, view.steering, taps, attention, hidden)
+        inputs = Chunk(*layout, outputs=outputs, adapter=view.adapter, hidden=hidden)
         pass_id = next(self.run.engine.ids.passes)
         lasting = self._keeps_logits or len(tokens) > 1 or self._aside
-        rows = [LogitRow(pass_id, at, lasting=lasting, layers=Vector() if taps else None) for at in outputs]
-        reads = view.adapter[:1] if view.adapter else ()
+        rows = [LogitRow(pass_id, index, lasting=lasting) for index in outputs]
+        is_special = reads or self._taps or view.steering or self.patches or has_vectors
+        if is_special:
+            inputs = self._reaching_in(inputs, view, reads, None if trial.tokens else rows[0])
+        needs = view.adapter[:1] if view.adapter else ()
         owner, level = self.run.id, LEVELS[self.priority]
-        tiled = () if attention else self._prefix.tiled_within(first, end)
+        tiled = self._prefix.tiled_within(first, end)
         tiled += ((own, len(tokens)),) * (trial.tiled and model.backend.picks_kernel)
         work = Pass(
-            pass_id, inputs, rows, sight, None, tiled, owner=owner, queue=self.id, priority=level, reads=reads
+            pass_id, inputs, rows, sight, None, tiled, owner=owner, queue=self.id, priority=level, reads=needs
         )
+        work.long_from = 0 if inputs.long else None
         model.submit(work)
         model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
         if own:
-            rows[0].conditions = _conditions(view)
+            rows[0].conditions = conditions(view)
             if lasting and not self._aside:
                 model.logits.put((pass_id, own - 1), rows[0])
         self._note_computed(end)
@@ -390,9 +382,39 @@ class Sequence(PagedTokens):
         if self._indices is not None:
             submitted.spans = self._spans_before(work, after)
         submitted.trial, submitted.aside = self._trial, self._aside
+        if is_special:
+            self._name_inputs(submitted, view, reads)
         self._announce(submitted, caller)
         return rows
 
+    def _reaching_in(
+        self, inputs: Chunk, view: Visibility, reads: tuple[Read, ...], row: LogitRow | None
+    ) -> Chunk:
+        """Gives the inputs their vectors, edits and reads. `row` may get the last input's hidden states."""
+        backend, first, last = self.model.backend, inputs.positions.item(0), int(inputs.positions.max())
+        if reads and 0 < backend.original_length < len(self.tokens):
+            inputs = inputs._replace(long=True)  # The whole text's length picks LongRoPE's factors.
+        for read in reads if self._indices is not None else ():
+            read.columns = self._slot_indices(last + 1)
+        if self._taps and row:
+            row.outputs = Read("resid_post", range(backend.layers), [last], (backend.hidden_size,))
+            reads += (row.outputs,)
+        if self._vectors and (embedded := (inputs.tokens == EMBEDDED).nonzero()[0].tolist()):
+            given = {index: np.frombuffer(self._vectors[first + index].data, "<f4") for index in embedded}
+            vectors = [Vector(given[index]) if index in given else None for index in range(len(inputs.tokens))]
+            inputs = inputs._replace(vectors=vectors)
+        patched = edits_of(self.patches.reaching(first), range(first, last + 1))
+        return inputs._replace(edits=(*(view.steering.edits if view.steering else ()), *patched), reads=reads)
 
-def _conditions(view: Visibility) -> object:
+    def _name_inputs(self, event: events.PassSubmitted, view: Visibility, reads: tuple[Read, ...]) -> None:
+        define, first = self.run.events.definitions, event.position
+        event.steering = define.of_steering(view.steering) if view.steering else None
+        event.patches = define.of_patches(self.patches.reaching(first))
+        rows = (row for row, token in enumerate(event.tokens) if token == EMBEDDED)
+        event.given = [(row, define.of_values(self._vectors[first + row])) for row in rows]
+        event.reads = [read.point for read in reads]
+
+
+def conditions(view: Visibility) -> object:
+    """Returns what a prediction depends on, besides the slot of its input."""
     return view, view.adapter and view.adapter[0].revision

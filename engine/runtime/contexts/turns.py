@@ -21,6 +21,7 @@ from engine.backend.text.turns.schemas import strict_names
 from engine.backend.text.turns.watch import CallWatch
 from engine.protocol.values import RECORDED, check_text
 from engine.runtime.contexts.context import Context, Reading
+from engine.scheduler.work import EMBEDDED
 
 if TYPE_CHECKING:  # It imports torch, and the engine starts without that.
     from engine.backend.backend import Backend
@@ -123,7 +124,8 @@ async def watch(context: Context, grammar: str) -> CallWatch:
     def create() -> CallWatch:
         calls = backend.grammars.matcher("grammar", grammar)
         assert isinstance(calls, GrammarMatcher)
-        return CallWatch(backend.turns, backend.tokenizer, calls, reader, begun)
+        spelled = [token for token in begun if token != EMBEDDED]
+        return CallWatch(backend.turns, backend.tokenizer, calls, reader, spelled)
 
     return await asyncio.to_thread(create)
 
@@ -161,7 +163,7 @@ async def thinking_end(context: Context) -> int:
             count = tokens.index(token) + 1 if token in tokens else 0
         else:
             before, marker, _ = backend.tokenizer.to_bytes(tokens).partition(end.encode())
-            ends = list(accumulate(len(backend.tokenizer.pieces[each]) for each in tokens))
+            ends = list(accumulate(len(backend.tokenizer.to_bytes([each])) for each in tokens))
             count = bisect_left(ends, len(before + marker)) + 1 if marker else 0
         if count:
             return start + count
@@ -198,9 +200,9 @@ def _reader(context: Context, start: int, end: int) -> TurnReader:
 
 
 async def _plan_healing(plan: Plan, context: Context, start: int) -> None:
-    """The template's own tokens, which end at `start`, stay. So do hidden ones, and the very first."""
+    """The template's own tokens, which end at `start`, stay. So do hidden and patched ones, and the very first."""
     backend, length = context.model.backend, len(context.tokens)
-    tail = context.tokens[max(start, context.hidden_end, 1, length - MOST_HEALED) :]
+    tail = context.tokens[max(start, context.pinned_end, 1, length - MOST_HEALED) :]
     plan.healed = await asyncio.to_thread(backend.healer.count, tail)
     plan.healed_bytes = len(backend.tokenizer.to_bytes(tail[len(tail) - plan.healed :]))
     if context.reading:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.backend.adapters.adapter import Adapter, FileAdapter
-from engine.scheduler.work import Ints, Mask, Ranges, Sight, Steering
+from engine.resources.patches import Steering
+from engine.scheduler.work import Ints, Mask, Ranges, Sight
 
 
 def _joined(pieces: Iterable[tuple[int, int]]) -> Ranges:

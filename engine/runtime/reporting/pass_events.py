@@ -1,4 +1,4 @@
-"""Builds the event for a pass. It has all that is needed to run the pass again."""
+"""Builds the event for a pass. Its caller adds the names of its steering, patches and given vectors."""
 
 from engine.protocol.events import PassSubmitted
 from engine.protocol.values import Priority, Site, WriteId
@@ -32,8 +32,6 @@ def submission(
         event.flips = [(0, [edge for each in inputs.hidden for edge in each])]
     if inputs.adapter:
         event.adapter = inputs.adapter[0].revision, inputs.adapter[1]
-    if inputs.steering:
-        event.steering = inputs.steering.name
     if inputs.vectors:
-        event.vectors = [vector.write for vector in inputs.vectors if vector]
+        event.vectors = [vector.write for vector in inputs.vectors if vector and vector.write[0]]
     return event

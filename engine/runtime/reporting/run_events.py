@@ -13,13 +13,13 @@ from engine.resources.pool import Exhausted
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.clock import Clock
 from engine.runtime.reporting.debug_hooks import DebugHooks, PendingMail
+from engine.runtime.reporting.definitions import Definitions
 from engine.runtime.serving.served_model import ServedModel
 from engine.sandbox.wasi import Stream
-from engine.scheduler.work import EMBEDDED, Steering
+from engine.scheduler.work import EMBEDDED
 
 MAX_SPANS = 100_000  # So many can be open at once.
 _REPORTED_SECONDS = 0.004  # Shorter turns of a guest are added up. Otherwise each token would need an event.
-_REMEMBERED_STEERINGS = 100_000
 
 
 class Caller(NamedTuple):
@@ -36,12 +36,12 @@ class RunEvents:
         self.cause: int | None = None  # This is the number of the run's RunStarted event.
         self.debugger: DebugHooks | None = None
         self.tape = tape.Tape(journal, self.emit, clock)
+        self.definitions = Definitions(self.emit)
         self.unread = False  # The run is waiting for its owner to read its events.
         self.is_awaited = False  # It has read a prompt, so its next message is sent at once.
         self.flush = journal.flush
         self._journal = journal
         self._known_tokens = defaultdict[int, set[int]](lambda: {EMBEDDED})  # The key is a model's number.
-        self._known_steerings: set[int] = set()
         self._spans: dict[int, tuple[str, Caller, int]] = {}
         self._warned: set[str] = set()
         self._unreported = self._unbroken = 0.0
@@ -104,16 +104,6 @@ class RunEvents:
             known.update(new)
             pieces = [tokenizer.pieces[token] for token in new]
             self.emit(events.Vocabulary(model.name, new, pieces, sorted(tokenizer.special.intersection(new))))
-
-    def define_steering(self, steering: Steering) -> Steering:
-        """Sends the steering's vectors. Call this before a pass names the steering."""
-        if len(self._known_steerings) > _REMEMBERED_STEERINGS:
-            self._known_steerings.clear()
-        if steering.name not in self._known_steerings:
-            self._known_steerings.add(steering.name)
-            data = b"".join(values.tobytes() for values in steering.layers.values())
-            self.emit(events.SteeringDefined(steering.name, list(steering.layers), data))
-        return steering
 
     def open_span(self, handle: int, name: str, caller: Caller) -> int:
         if len(self._spans) >= MAX_SPANS:
