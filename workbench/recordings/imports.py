@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from engine.protocol.events import BatchRan, DistributionRead, Event, PassSubmitted, TokenChosen
 from engine.protocol.values import WriteId
 from workbench.state.tokens.branches import Trace
-from workbench.state.tokens.traces import Traces
+from workbench.state.tokens.traces import Definitions, Traces
 
 
 class ImportFinder:
@@ -34,7 +34,7 @@ class ImportFinder:
             self._follow(event.pass_id, event.row, self._others[event.pass_id].cached + event.row + 1)
 
     def passes(self) -> dict[int, PassSubmitted]:
-        """Leaves out each pass that depends on a token or a steering vector that no saved run has got."""
+        """Leaves out each pass that depends on a token, a vector or a patch that no saved run has got."""
         found: dict[int, PassSubmitted] = {}
         for number, count in sorted(self._imported.items()):
             old = self._others[number]
@@ -44,7 +44,8 @@ class ImportFinder:
                 for other, row in _references(old)
             )
             sees_more = any(edges and edges[-1] > old.cached + count for _, edges in flips or ())
-            if known and not sees_more and old.steering is None and self._named.get(number, 0) <= count:
+            has_values = old.steering is not None or old.patches or old.given
+            if known and not (sees_more or has_values) and self._named.get(number, 0) <= count:
                 found[number] = PassSubmitted(
                     *(number, old.model, 0, old.tokens[:count], old.position, old.after, None, old.cached),
                     positions=old.positions and old.positions[:count],
@@ -84,7 +85,7 @@ class ImportedTraces:
     def take(self, event: Event, traces: Traces) -> bool:
         """Returns whether the event concerns nothing but such passes."""
         if isinstance(event, PassSubmitted) and event.run is None:
-            self._traces[event.pass_id] = traces.add(event, {})
+            self._traces[event.pass_id] = traces.add(event, Definitions())
             return True
         if not (self._traces and isinstance(event, BatchRan)):
             return False

@@ -3,11 +3,15 @@
 import itertools
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from msgspec.structs import replace
+
 from engine.protocol.examination import Recipe
-from workbench.state.tokens.branches import Token, Trace, Write
+from engine.protocol.patches import ONWARDS, steering_edits
+from engine.protocol.points import Edits
+from workbench.state.tokens.branches import KnownPatch, Token, Trace, Write
 
 _T = TypeVar("_T")
 Ranges = tuple[tuple[int, int], ...]  # Each is a range of a recipe's inputs.
@@ -24,7 +28,7 @@ class RecipeBuilder:
     """
 
     def __init__(self, model: str, start: Write | None, unrun: list[Token]) -> None:
-        self.recipe = recipe = Recipe(model, [], [], [], [], [], [], [])
+        self.recipe = recipe = Recipe(model, [], [])
         self._bases: dict[Trace, int] = {}  # This is the index of each pass's first input.
         # What follows an input that ran aside sees the same token's lasting write instead.
         repeated = start.trace.inputs[0] if start and start.trace.event.aside else None
@@ -44,12 +48,20 @@ class RecipeBuilder:
                 edges += [index, index + 1, self.input, self.input + 1]
             self.unseen = _odd(edges)
             self.adapter, self.position = event.adapter, recipe.positions[self.input]
+        steering = _steering(start.trace) if start else ()
+        patches = list(unrun[-1].conditions if unrun else start.trace.patches if start else ())
         self._unrun = {token: index for index, token in enumerate(unrun, len(recipe.tokens))}
         if unrun:
             _change(recipe.flips, len(recipe.tokens), self.unseen, [])
+            positions = range(self.position + 1, self.position + 1 + len(unrun))
+            _change(recipe.edits, len(recipe.tokens), steering + _edits(patches, positions), ())
+            recipe.given.extend((index, token.vector) for token, index in self._unrun.items() if token.vector)
             recipe.tokens.extend(token.id for token in unrun)
-            recipe.positions.extend(range(self.position + 1, self.position + 1 + len(unrun)))
+            recipe.positions.extend(positions)
             self.input, self.position = len(recipe.tokens) - 1, recipe.positions[-1]
+        # A token that followed the input would get these edits.
+        standing = _edits([each for each in patches if each.patch.end == ONWARDS], [ONWARDS - 1])
+        self.later = steering + tuple(replace(edit, positions=None) for edit in standing)
 
     @classmethod
     def of_input(cls, model: str, token: Token) -> "RecipeBuilder":
@@ -100,11 +112,14 @@ class RecipeBuilder:
         recipe.positions.extend(positions[:count])
         recipe.tiled.extend((base + low, base + min(high, count)) for low, high in event.tiled if low < count)
         _change(recipe.adapters, base, event.adapter, None)
-        _change(recipe.steering, base, trace.steering, None)
+        patched = _edits(trace.patches, sorted(set(positions[:count]))) if trace.patches else ()
+        _change(recipe.edits, base, _steering(trace) + patched, ())
+        given = {row: vector for row, vector in trace.given if row < count}
+        recipe.given.extend((base + row, vector) for row, vector in given.items())
         for row in sorted({0, *(row for row, _ in event.flips or () if row < count)}):
             _change(recipe.flips, base + row, self._edges(Write(trace, row)), [])
         if trace.vectors:
-            rows = (row for row, token in enumerate(event.tokens[:count]) if token < 0)
+            rows = (row for row, token in enumerate(event.tokens[:count]) if token < 0 and row not in given)
             for row, source in zip(rows, trace.vectors, strict=False):
                 recipe.vectors.append((base + row, self._bases[source.trace] + source.row))
 
@@ -158,6 +173,14 @@ def _needed(starts: list[Write | None]) -> dict[Trace, int]:
             counts[trace] = len(trace.inputs) if trace.looks_ahead else 0
         counts[trace] = max(counts[trace], row + 1)
     return counts
+
+
+def _steering(trace: Trace) -> Edits:
+    return steering_edits(*trace.steering) if trace.steering else ()
+
+
+def _edits(patches: Iterable[KnownPatch], positions: Sequence[int]) -> Edits:
+    return tuple(filter(None, (patch.edit(data, positions) for patch, data in patches)))
 
 
 def _odd(edges: list[int]) -> list[int]:

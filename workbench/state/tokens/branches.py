@@ -2,12 +2,14 @@
 
 import math
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from engine.protocol import events
 from engine.protocol.events import PassSubmitted
 from engine.protocol.examination import WholeVocabulary
+from engine.protocol.patches import Patch
 from engine.protocol.values import Choice, Distribution, ModelInfo, Operand, Site
 from workbench.state.run_info import RunInfo
 
@@ -31,6 +33,11 @@ class Pieces:
             return "‹embedding›".encode()
         # A token is unknown only after a gap.
         return self.whole.pieces[token] if self.whole else f"#{token}".encode()
+
+
+class KnownPatch(NamedTuple):
+    patch: Patch
+    data: bytes  # These are its values.
 
 
 class Write(NamedTuple):
@@ -75,6 +82,8 @@ class Trace:
     whole: bool  # It is set if every pass that the event refers to is known.
     inputs: "list[Token | None]"
     steering: tuple[list[int], bytes] | None = None  # It holds the layers and their vectors.
+    patches: Sequence[KnownPatch] = ()  # Each covers an input, or a later position.
+    given: Sequence[tuple[int, bytes]] = ()  # Each of these inputs is a vector that the guest gave.
     plain: bool = False  # It is set if the pass's context was plain.
     heir: "Branch | None" = None  # This is the last context that continued from the pass.
 
@@ -168,6 +177,8 @@ class Token:
     intervention: str = ""  # If the user intervened where the token was picked, this says what happened.
     yours: bool = False  # It is the token that the user chose.
     delayed: bool = False  # It is set if the run paused between the previous token and this one.
+    vector: bytes | None = None  # It is set if the token is a vector that the guest gave.
+    superseded: bool = False  # Its context has changed its patches, and goes on with a copy of the token.
 
     def __repr__(self) -> str:
         return f"<Token {self.position} {self.piece!r}>"
@@ -193,6 +204,20 @@ class Token:
         """The layers that were steered in the pass that predicted the token, or else that took it in."""
         write = self.source if self.source and self.kind in ("generated", "forced") else self.write
         return write.trace.steered if write else []
+
+    @property
+    def conditions(self) -> Iterable[KnownPatch]:
+        """The patches under which the token ran, or would run. They need not cover it."""
+        if self.write:
+            return self.write.trace.patches
+        if self.rewound:
+            return self.source.trace.patches if self.source else ()
+        return self.branch.patches.values()
+
+    @property
+    def patches(self) -> list[KnownPatch]:
+        """The patches of the token's own activations."""
+        return [each for each in self.conditions if each.patch.covers(self.position)]
 
     @property
     def own(self) -> "Odds":
@@ -272,16 +297,20 @@ class Branch:
     last_write: Write | None = None
     has_run: bool = False
     steered: bool = False  # It is set if any of the context's passes was steered.
+    patched: bool = False  # It is set if the context has ever had a patch.
+    patches: dict[int, KnownPatch] = field(default_factory=dict)  # It is replaced, and never changed.
     plain: bool = True  # It is an SDK context that has never been hidden, steered or adapted.
     reused: int = 0  # So many of its own tokens came from the prefix cache.
     missed: Token | None = None  # This is the first of its own tokens at which the prefix cache failed.
+    _forked: int = 0  # A fork may share so many of the context's tokens.
     _kept: list[Token] = field(default_factory=list)
     _hidden: list[int] | None = None  # These are the hidden ranges' edges. If None, the passes' masks tell.
 
     def __post_init__(self) -> None:
         if self.parent:
             self.tip, self._hidden = self.parent.at(self.inherited - 1), self.parent._hidden
-            self.plain = self.parent.plain
+            self.plain, self.patches = self.parent.plain, self.parent.patches
+            self._forked, self.parent._forked = self.inherited, max(self.parent._forked, self.inherited)
 
     @property
     def length(self) -> int:
@@ -300,7 +329,7 @@ class Branch:
         token = Token(token_id, self, len(self.tokens), position, origin, site, previous, time)
         if previous:
             token.total, token.bounded = previous.total, previous.bounded
-        if origin in ("appended", "draft") and previous and previous.following:
+        if origin in ("appended", "draft") and previous and previous.following and token_id >= 0:
             token.note_pick(previous.following)
         elif origin == "draft":
             token.kind, token.bounded = "generated", True
@@ -320,9 +349,30 @@ class Branch:
             token = self._kept.pop()
             token.rewound, token.left = True, moment
         self.inherited -= count - own
+        self._forked = min(self._forked, self.length)
         if self._hidden:
             edges = self._hidden[: bisect_left(self._hidden, self.length)]
             self._hidden = edges + [self.length] * (len(edges) % 2)
+
+    def note_patches(self, event: events.PatchesChanged, added: dict[int, KnownPatch]) -> None:
+        """Gives the context copies of the tokens that will run again, so that the originals keep their numbers."""
+        removed = set(event.removed)
+        self.patches = {name: each for name, each in self.patches.items() if name not in removed} | added
+        self.patched, first = True, self.at(event.start)
+        if not first or not (first.write or event.start < self._forked):
+            return
+        originals, token, hidden = [], self.tip, self._hidden
+        while token and token.position >= event.start:
+            originals.append(token)
+            token.superseded |= token.position >= self.inherited
+            token = token.previous
+        self.rewind(len(originals), event.moment)
+        self._hidden = hidden
+        for old in reversed(originals):
+            new = self.add(old.id, "text", old.site, event.time)
+            new.origin = "appended" if old.origin in ("generated", "scored") else old.origin
+            new.kind = "forced" if old.kind == "generated" else old.kind
+            new.vector, new.moment, new.joined = old.vector, event.moment, event.moment
 
     def at(self, position: int) -> Token | None:
         if position >= self.inherited:

@@ -9,7 +9,7 @@ from workbench.state.run_info import RunInfo
 from workbench.state.tokens.branches import Branch, Origin, Pieces, Reading, Token, Trace, Write
 from workbench.state.tokens.combinations import Combinations
 from workbench.state.tokens.moments import Moments
-from workbench.state.tokens.traces import Traces
+from workbench.state.tokens.traces import Definitions, Traces
 
 
 @dataclass(eq=False)
@@ -49,7 +49,7 @@ class TokenTree:
         self.edition = 0  # It counts the changes to the tokens.
         self.scorings = 0  # It counts those changes that gave old tokens new values.
         self._models, self._traces, self._on_pick = models, traces, on_pick
-        self._steerings: dict[int, tuple[list[int], bytes]] = {}
+        self._defined = Definitions()
         self._checked: dict[Branch, events.DraftsChecked] = {}  # Each is from a context's last pass.
         self._combinations = Combinations()
 
@@ -78,6 +78,7 @@ class TokenTree:
                 | events.DistributionRead()
                 | events.Rewound()
                 | events.VisibilityChanged()
+                | events.PatchesChanged()
                 | events.DraftsChecked()
                 | events.PrefixMissed()
             ):
@@ -98,8 +99,8 @@ class TokenTree:
                 self.branches.append(branch)
                 self.by_id[event.context] = branch
                 self.moments.open(event, branch)
-            case events.SteeringDefined():
-                self._steerings[event.name] = event.layers, event.data
+            case events.SteeringDefined() | events.ValuesDefined() | events.PatchDefined():
+                self._defined.add(event)
             case events.LogitsCombined():
                 branches = [self.by_id.get(each.context or 0) for each in event.operands]
                 self._combinations.combine(event, branches)
@@ -117,11 +118,13 @@ class TokenTree:
             case events.TokenChosen():
                 self._choose(branch, event)
             case events.TokensAdded():
-                content = range(*event.content or (0,))
+                content, given = range(*event.content or (0,)), dict(event.given)
                 for index, token_id in enumerate(event.tokens):
                     origin: Origin = "message" if index in content else event.origin
                     token = branch.add(token_id, origin, event.site, event.time)
-                    if event.origin == "appended":
+                    if index in given:
+                        token.vector = self._defined.values.get(given[index])
+                    elif event.origin == "appended":
                         self._combinations.claim(token, event)
                     self.moments.place(token, event.moment)
                     if token.distribution or token.combination:
@@ -141,14 +144,18 @@ class TokenTree:
                 branch.rewind(event.count, event.moment)
             case events.VisibilityChanged():
                 branch.toggle_hidden(event.start, event.end)
+            case events.PatchesChanged():
+                branch.note_patches(event, self._defined.patches(event.added))
 
     def submit(self, event: events.PassSubmitted) -> Trace:
-        trace, row = self._traces.add(event, self._steerings), 0
+        trace, row = self._traces.add(event, self._defined), 0
         self._checked.pop(self.by_id[event.queue], None)
         self._combinations.go_on(event.task)
         self.by_id[event.queue].note_pass(trace)
         if event.aside:
-            trace.inputs[0] = self.by_id[event.queue].at(event.position)
+            token = self.by_id[event.queue].at(event.position + len(event.tokens) - 1)
+            for row in reversed(range(len(event.tokens))):
+                trace.inputs[row], token = token, token and token.previous
             return trace
         places = event.places or [(event.queue, event.position, len(event.tokens) - event.trial)]
         for context, first, count in places:

@@ -167,6 +167,8 @@ class Findings:
             digest = self._digests.get(after.trace.event.pass_id)
         if digest is None or event.flips != [] or event.spans or event.positions or event.vectors:
             return
+        if event.patches or event.given or event.reads:  # The prefix cache cannot serve such a pass.
+            return
         if len(self._digests) + len(self._prefixes) > _KEPT_PREFIXES:
             self._digests.clear()
             self._prefixes.clear()

@@ -72,11 +72,12 @@ class KindLegend(QWidget):
         self._extras: dict[str, Look] = {}
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
 
-    def show_extras(self, yours: bool, past: bool, steered: bool, reused: bool, departs: bool) -> None:
+    def show_extras(self, yours: bool, past: bool, steered: bool, patched: bool, reused: bool, departs: bool) -> None:
         """The rare kinds come first, while there are any."""
         extras = {"yours": Look("generated", yours=True)} if yours else {}
         extras |= {"to come": Look("generated", ahead=True)} if past else {}
         extras |= {"steered": Look("generated", steered=True)} if steered else {}
+        extras |= {"patched": Look("prompt", patched=True)} if patched else {}
         extras |= {"reused": Look("prompt", reused=True)} if reused else {}
         extras |= {"cache miss": Look("prompt", departs=True)} if departs else {}
         if extras != self._extras:

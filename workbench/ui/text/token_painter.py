@@ -34,6 +34,7 @@ class Look(NamedTuple):
     flagged: bool = False  # a corner is marked
     yours: bool = False  # the user forced it
     steered: bool = False  # a vector was added to some layer
+    patched: bool = False  # some of its activations were replaced
     ahead: bool = False  # it is yet to come, at the moment of the past that is shown
     reused: bool = False  # its KV came from the prefix cache
     departs: bool = False  # the prefix cache failed here
@@ -50,6 +51,7 @@ def look_of(token: Token, shade: Shade | None) -> Look:
         *(token.kind, shade, token.special, token.rewound, token.hidden),
         yours=token.yours,
         steered=bool(token.steering),
+        patched=bool(token.patches),
         reused=token.reused,
         departs=bool(token.miss) and not finds_empty_cache(token),
     )
@@ -110,6 +112,13 @@ class Chips:
         if look.steered:
             painter.setPen(QPen(QColor(colours.keyword), 1, Qt.PenStyle.DashLine))
             painter.drawLine(box.topLeft(), box.topRight())
+        if look.patched:
+            corner = QPointF(box.topLeft())
+            painter.fillRect(QRect(box.left(), box.top(), box.width(), 2), QColor(colours.keyword))
+            wedge = QPainterPath(corner)
+            wedge.lineTo(corner + QPointF(2 * GAP, 0))
+            wedge.lineTo(corner + QPointF(0, 2 * GAP))
+            painter.fillPath(wedge, QColor(colours.keyword))
         if look.yours:
             corner = QPointF(box.right() + 1, box.top())
             painter.setPen(QPen(QColor(colours.keyword), 1.4))
