@@ -64,13 +64,16 @@ async def main(
     masked, page_size = model.supports("masks"), model.page_size
     pages = inferlet.Page.allocate(-(-(count + most * masked) // page_size), model)
 
+    def vector(data: str) -> inferlet.Vector:
+        return inferlet.Vector(array("f", base64.b64decode(data)), model)
+
     def adapted(index: int) -> dict[str, Any]:
+        """Also gives the queue the input's patches. The index `count` stands for the explored tokens."""
         revision, seed = at(recipe["adapters"], index, None) or (None, 0)
-        layers, data = at(recipe["steering"], index, None) or ([], "")
-        values, size = array("f", base64.b64decode(data)), model.hidden_size
+        edits = at(recipe["edits"], index, []) if index < count else given["later"]
+        queue._patches = [edit for edit in edits if not edit["adds"]]
         steer = {
-            layer: inferlet.Vector(values[n * size : (n + 1) * size], model)
-            for n, layer in enumerate(layers)
+            edit["layer"]: vector(edit["values"]) for edit in edits if edit["adds"]
         }
         return {"adapter": adapters.get(revision), "seed": seed, "steer": steer}
 
@@ -79,9 +82,12 @@ async def main(
         source: inferlet.Embedding.allocate(1, model)[0]
         for source in sources.values()
     }
+    inputs = dict(enumerate(recipe["tokens"]))
+    inputs |= {index: hidden[source] for index, source in sources.items()}
+    inputs |= {index: vector(data) for index, data in recipe["given"]}
     borders = {
         *range(step, count, step),
-        *(index for index, _ in recipe["adapters"] + recipe["steering"]),
+        *(index for index, _ in recipe["adapters"] + recipe["edits"]),
         count,
     }
     low = 0
@@ -89,12 +95,7 @@ async def main(
         rows = range(low, high)
         masks = [at(recipe["flips"], index, []) for index in rows]
         last = queue.forward(
-            [
-                hidden[sources[index]]
-                if index in sources
-                else recipe["tokens"][index]
-                for index in rows
-            ],
+            [inputs[index] for index in rows],
             pages,
             low,
             positions=recipe["positions"][low:high],
@@ -132,7 +133,7 @@ async def main(
             positions=[position] * len(nodes),
             mask=[row[: slot + 1] for slot, row in enumerate(mask, used)],
             distributions=range(len(nodes)),
-            **adapted(count - 1),
+            **adapted(count),
         )
         return [(top, pages) for top in output.distributions]
 
@@ -143,7 +144,7 @@ async def main(
         if rest:
             queue.copy(node.pages[whole], own[whole], rest)
         output = await queue.forward(
-            [node.token], own, position, distributions=[0], **adapted(count - 1)
+            [node.token], own, position, distributions=[0], **adapted(count)
         )
         return output.distributions[0], own
 

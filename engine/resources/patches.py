@@ -71,6 +71,8 @@ def edits_of(patches: Iterable[Applied], positions: Sequence[int]) -> Edits:
 
 def spans_of(positions: Sequence[int], has_rows: bool) -> PatchSpans:
     """Returns the spans in which position `positions[i]` gets row `i`. If one is listed twice, its last row wins."""
+    if isinstance(positions, range) and positions.step == 1:
+        return _joined([(positions.start, positions.stop, 0)], has_rows)
     rows = {position: row * has_rows for row, position in enumerate(positions)}
     return _joined(((position, position + 1, rows[position]) for position in sorted(rows)), has_rows)
 

@@ -12,9 +12,11 @@ from engine.backend.text.chat import Conversation
 from engine.backend.text.dialect import Message
 from engine.protocol.values import MAX_VALUE, Priority, check_text
 from engine.resources.pool import Exhausted
-from engine.runtime.contexts import decoding, turns
+from engine.runtime.arrays import held
+from engine.runtime.contexts import activations, decoding, turns
 from engine.runtime.contexts.context import Context
 from engine.runtime.contexts.relay import Relay
+from engine.runtime.contexts.selection import Address
 from engine.runtime.contexts.visibility import Trial
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
@@ -27,6 +29,7 @@ RawCaller = tuple[int, int]
 
 
 _context = Context.of_handle
+_address = msgspec.json.Decoder(Address).decode
 
 
 @interface.function(Replay.REPEAT)
@@ -91,6 +94,15 @@ def append(run: Run, context: int, tokens: list[int], caller: RawCaller) -> None
 
 
 @interface.function(Replay.REPEAT)
+@refusable
+def append_vector(run: Run, context: int, vector: held.Operand, caller: RawCaller) -> None:
+    target = _context(run, context)
+    target.model.require("embeddings")
+    values = run.events.definitions.hold(held.model_vector(run, target.model, vector), run.allowance)
+    target.append_vector(values, run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
 def unfinished_character(run: Run, context: int) -> bytes:
     return _context(run, context).unfinished_character()
 
@@ -145,6 +157,38 @@ def set_adapter(run: Run, context: int, pointer: int | None, seed: int, caller: 
 @refusable
 def set_lora(run: Run, context: int, name: str, caller: RawCaller) -> None:
     _context(run, context).set_lora(name, run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def steer(run: Run, context: int, layer: int, vector: held.Operand | None, caller: RawCaller) -> None:
+    target = _context(run, context)
+    steering = activations.steering(run, target.model, target.steering, layer, vector)
+    target.set_steering(steering, run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def patch(run: Run, context: int, address: str, value: held.Operand | None, caller: RawCaller) -> None:
+    activations.patch(_context(run, context), _address(address), value, run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def read_point(run: Run, context: int, address: str, caller: RawCaller) -> activations.Awaited:
+    return activations.read(_context(run, context), _address(address), run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> activations.Awaited:
+    return activations.hidden(_context(run, context), layer, run.caller(caller))
+
+
+@interface.function(Replay.REPEAT)
+@refusable
+def attention(run: Run, context: int, layer: int | None, head: int | None, caller: RawCaller) -> int:
+    return activations.attention(_context(run, context), layer, head, run.caller(caller))
 
 
 @interface.function(Replay.REPEAT)

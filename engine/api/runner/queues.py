@@ -12,9 +12,10 @@ from engine.api.runner.contexts import RawCaller
 from engine.api.runner.refusals import refusable
 from engine.backend.adapters.adapter import AdapterSettings
 from engine.backend.sampling.settings import RawSampler, checked_sampler
+from engine.protocol.points import Edit
 from engine.protocol.values import Priority, ResourceKind
 from engine.runtime.arrays import held
-from engine.runtime.contexts import vectors
+from engine.runtime.contexts import activations, selection
 from engine.runtime.pending_result import Result
 from engine.runtime.queues import adapters
 from engine.runtime.queues.forward_pass import ForwardPass
@@ -30,7 +31,7 @@ RawPool = tuple[str, ResourceKind]  # a model's name, and which of its pools
 
 
 class _Pass(Struct):
-    inputs: list[tuple[bool, list[int], list[int]]]  # whether they are embeddings; ids; positions
+    inputs: list[tuple[str, list[int], list[int]]]  # "tokens", "embeddings" or "vectors"; ids; positions
     pages: list[int]
     last_length: int
     mask: list[list[int]]
@@ -42,6 +43,7 @@ class _Pass(Struct):
     hidden: tuple[list[int], list[int]]  # pointers, indices
     adapter: tuple[int, int] | str | None  # pointer and seed, or a LoRA's name
     steer: list[tuple[int, held.Operand]] = []
+    patches: list[Edit] = []
 
 
 def _holdings(run: Run, pool: RawPool) -> Holdings:
@@ -117,8 +119,11 @@ def copy(_: Run, queue: Queue, *pages_offsets_and_count: int) -> None:
 @refusable
 def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
     wanted, work = msgspec.json.decode(description, type=_Pass), ForwardPass(queue)
-    for embedded, ids, positions in wanted.inputs:
-        (work.add_embeddings if embedded else work.add_tokens)(ids, positions)
+    for kind, ids, positions in wanted.inputs:
+        if kind == "vectors":
+            work.add_vectors((held.model_vector(run, queue.model, (each, 1)) for each in ids), positions)
+        else:
+            (work.add_embeddings if kind == "embeddings" else work.add_tokens)(ids, positions)
     work.set_pages(wanted.pages, wanted.last_length)
     work.set_mask(wanted.mask)
     work.set_allowed(wanted.allowed)
@@ -132,7 +137,8 @@ def forward(run: Run, queue: Queue, description: str, caller: RawCaller) -> int:
         work.set_adapter(wanted.adapter[0])
         work.set_seed(wanted.adapter[1])
     for layer, vector in wanted.steer:
-        work.steering = vectors.steering(run, queue.model, work.steering, layer, vector)
+        work.steering = activations.steering(run, queue.model, work.steering, layer, vector)
+    work.patches = [selection.patch_of(run, queue.model, each) for each in wanted.patches]
     outputs = work.execute(run.caller(caller))
     done = Result.of_all([outputs, queue.synchronize()])  # a debugger may hold the outputs
     return _ticket(run, done, lambda: (outputs.tokens, outputs.distributions, outputs.entropies))

@@ -10,7 +10,7 @@ from engine.api.runner.refusals import refusable
 from engine.backend.arrays.requests import Request
 from engine.backend.sampling.formulas import Formula
 from engine.runtime.arrays import computing, held, loading
-from engine.runtime.contexts import logit_queries, vectors
+from engine.runtime.contexts import logit_queries
 from engine.runtime.contexts.context import Context
 from engine.runtime.runs.run import Run
 from engine.sandbox.interface import Interface
@@ -81,23 +81,3 @@ def evaluate(run: Run, text: str, caller: RawCaller) -> tuple[held.Described, in
     query = logit_queries.LogitQuery(run, formula, run.caller(caller))
     assert query.result
     return query.result.described, query.ticket
-
-
-@interface.function(Replay.REPEAT)
-@refusable
-def hidden(run: Run, context: int, layer: int, caller: RawCaller) -> tuple[held.Described, int]:
-    return vectors.hidden(Context.of_handle(run, context), layer, run.caller(caller))
-
-
-@interface.function(Replay.REPEAT)
-@refusable
-def attention(run: Run, context: int, layer: int | None, head: int | None, caller: RawCaller) -> int:
-    return vectors.attention(Context.of_handle(run, context), layer, head, run.caller(caller))
-
-
-@interface.function(Replay.REPEAT)
-@refusable
-def steer(run: Run, context: int, layer: int, vector: held.Operand | None, caller: RawCaller) -> None:
-    target = Context.of_handle(run, context)
-    steering = vectors.steering(run, target.model, target.steering, layer, vector)
-    target.set_steering(steering, run.caller(caller))

@@ -54,12 +54,13 @@ class Shaper:
         self.rules = rules
         # DRY lowered these tokens from these logits at the latest draw.
         self.before_dry: dict[int, float] = {}
-        self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, context) if rules.dry else None
+        spelled = [token for token in context if token >= 0] if -1 in context else context  # -1 is a vector.
+        self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, spelled) if rules.dry else None
         self._matcher = matcher
         self._lock = threading.Lock()  # A guest can ask `is_complete` while a draw is under way.
         # If the token at this index begins with a space, that space is no part of the constrained text.
         self.spaced_at = len(context) if matcher and matcher.spaced else None
-        self._seen = set(context) if rules.repetition_penalty != 1 else set()
+        self._seen = set(spelled) if rules.repetition_penalty != 1 else set()
         self._counts: Counter[int] = Counter()  # Only this generation's own tokens are counted.
         self._allowed: Mask | None = None
         self._latest: int | None = None  # This token counts only at the next draw, so it can be replaced.

@@ -83,6 +83,7 @@ class Tokenizer:
     def __init__(self, raw: RawVocabulary) -> None:
         self._raw = raw
         self.pieces = raw.pieces()
+        self._texts = [*self.pieces, b""]  # The id -1 stands for a vector, which spells nothing.
         every = range(len(self.pieces))
         self.special = frozenset(filter(raw.is_special, every))
         self.stop_ids = list(filter(raw.ends_generation, every))
@@ -172,14 +173,14 @@ class Tokenizer:
     def covered(self, token: int, previous: int | None) -> bytes:
         """Returns the bytes of normalized text that a token covers."""
         has_prefix = self._form == "legacy" and self._starts(previous) and token not in self._added
-        return self.pieces[token].removeprefix(b" ") if has_prefix else self.pieces[token]
+        return self._texts[token].removeprefix(b" ") if has_prefix else self._texts[token]
 
     def text_of(self, tokens: Sequence[int], previous: int | None) -> bytes:
         """This is the inverse of `spell`."""
         return b"".join(map(self.covered, tokens, [previous, *tokens]))
 
     def continues_character(self, token: int) -> bool:
-        return b"\x80" <= self.pieces[token][:1] < b"\xc0"
+        return b"\x80" <= self._texts[token][:1] < b"\xc0"
 
     def encode(self, text: str, previous: int | None = None) -> list[int]:
         """Returns the text's tokens. Spellings of special tokens become their ids, and no BOS is added."""
@@ -235,7 +236,7 @@ class Tokenizer:
         return ids, [self.pieces[token] for token in ids]
 
     def to_bytes(self, tokens: Iterable[int]) -> bytes:
-        return b"".join(map(self.pieces.__getitem__, tokens))
+        return b"".join(map(self._texts.__getitem__, tokens))
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Returns all that the tokens spell."""

@@ -271,7 +271,12 @@ class Context(PatchableSequence):
         return edit
 
     def _add(
-        self, tokens: list[int], origin: events.Origin, caller: Caller, content: tuple[int, int] | None = None, given: list[tuple[int, int]] | None = None
+        self,
+        tokens: list[int],
+        origin: events.Origin,
+        caller: Caller,
+        content: tuple[int, int] | None = None,
+        given: list[tuple[int, int]] | None = None,
     ) -> None:
         if tokens:
             self.tokens.extend(tokens)

@@ -58,7 +58,9 @@ class PagedTokens:
         self.last_event: int | None = None
         self.goal = 0  # A generation that is under way may make it this long.
         self.patches = source.patches if source else NO_PATCHES
-        self._vectors = dict(source.vectors) if source else {}  # The EMBEDDED tokens are here, by rising index.
+        self._vectors = (
+            dict(source.vectors) if source else {}
+        )  # The EMBEDDED tokens are here, by rising index.
         self._table = PageTable(model.pool)
         self._prefix = source.prefix.copy() if source else Prefix()
         self._plain_end = source.plain_end if source else _ALL  # The tokens were plain up to this length.
@@ -239,7 +241,9 @@ class PagedTokens:
             claim, hits = self._needs(end, extra, must_run)
             fits = claim.pages <= self.model.pool.free
             if claim.pages and not self.model.evictor.secure(claim):
-                again = (lambda: self._needs(end, extra, must_run)[0]) if self.plain and not self._aside else None
+                again = (
+                    (lambda: self._needs(end, extra, must_run)[0]) if self.plain and not self._aside else None
+                )
                 raise Shortfall(self.model.pool, claim.pages, again)
             if fits:
                 break
@@ -247,7 +251,9 @@ class PagedTokens:
         index = wanted.start + len(hits)
         if hits:  # While a part is copied, its source takes one more page.
             takes_part = self._is_answering and claim.pages < self.model.pool.free
-            self._reuse(wanted.start, hits, *(self._find_part(index, must_run) if takes_part else (0, 0)), caller)
+            self._reuse(
+                wanted.start, hits, *(self._find_part(index, must_run) if takes_part else (0, 0)), caller
+            )
         if index < wanted.stop:
             parent, content = prefix.key(self.tokens, index - 1), prefix.content(self.tokens, index)
             offset, reason = self.model.pool.prefixes.explain(self.run.space, parent, content)

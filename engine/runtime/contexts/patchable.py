@@ -9,7 +9,7 @@ import numpy as np
 from engine.protocol import events
 from engine.resources.patches import Patches
 from engine.resources.pool import Shortfall
-from engine.runtime.contexts.sequence import EMPTY, NO_TRIAL, Sequence, conditions
+from engine.runtime.contexts.sequence import NO_TRIAL, Sequence, conditions
 from engine.runtime.contexts.visibility import Visibility
 from engine.runtime.reporting.run_events import Caller
 from engine.scheduler.work import LogitRow, Read
@@ -50,8 +50,7 @@ class PatchableSequence(Sequence):
 
     def attended(self, caller: Caller) -> Attended:
         """Returns the last token's attention under the current view, in all layers and heads."""
-        if not (length := len(self.tokens)):
-            raise ValueError(EMPTY)
+        length = self.checked_length()
         self.keep_trial(0, caller)
         self._follow_length(caller)
         if not (self._attended and self._computed == length and self._attended.state == self._state_now()):
@@ -79,7 +78,9 @@ class PatchableSequence(Sequence):
         before, after = ({each.name for each in patches} for patches in (old, new))
         if before != after:
             added = self.run.events.definitions.of_patches(each for each in new if each.name not in before)
-            changed = events.PatchesChanged(self.id, min(first, len(self.tokens)), added, sorted(before - after))
+            changed = events.PatchesChanged(
+                self.id, min(first, len(self.tokens)), added, sorted(before - after)
+            )
             changed.site, changed.moment = caller.site, self.run.tape.length
             self.emit(changed, caller)
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from engine.protocol.patches import ONWARDS, Patch, PatchSpans
-from engine.protocol.points import POINTS, Point
+from engine.protocol.points import POINTS, Edit, Point
 from engine.resources.patches import Applied, Patches, Site, Values, check_spans, spans_of
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
@@ -53,7 +53,9 @@ def _resolved(index: _Index, count: int, owner: str, word: str) -> Sequence[int]
     listed = [index] if isinstance(index, int) else index
     for each in listed:
         if not -count <= each < count:
-            having = f"{word} 0 to {count - 1}, or -{count} to -1, and not {each}" if count else f"no {word} yet"
+            having = (
+                f"{word} 0 to {count - 1}, or -{count} to -1, and not {each}" if count else f"no {word} yet"
+            )
             raise ValueError(f"{owner} has {having}")
     return [each % count for each in listed]
 
@@ -72,7 +74,10 @@ def select(model: ServedModel, address: Address, length: int) -> Selection:
     if not (point := next((each for each in points_of(model) if each == address.point), None)):
         listed = ", ".join(points_of(model)) or "none"
         raise ValueError(f"{model.name} has no point {address.point[:100]!r}; it has {listed}")
-    shapes, layers = model.backend.points[point], _resolved(address.layer, model.backend.layers, model.name, "layers")
+    shapes, layers = (
+        model.backend.points[point],
+        _resolved(address.layer, model.backend.layers, model.name, "layers"),
+    )
     if isinstance(layers, range):
         layers = [layer for layer in layers if layer in shapes]
     elif lacking := [layer for layer in layers if layer not in shapes]:
@@ -80,7 +85,9 @@ def select(model: ServedModel, address: Address, length: int) -> Selection:
         raise ValueError(f"layer {lacking[0]} of {model.name} has no {what}; these layers have: {listed}")
     own, *others = {shapes[layer] for layer in layers or [min(shapes)]}
     if others:
-        raise ValueError(f"the size of {point} differs between layers of {model.name}; take them one at a time")
+        raise ValueError(
+            f"the size of {point} differs between layers of {model.name}; take them one at a time"
+        )
     positions = _resolved(address.positions, length, "the context", "positions")
     by_layer = len(layers), not isinstance(address.layer, int)
     by_position = len(positions), not isinstance(address.positions, int)
@@ -101,7 +108,9 @@ def patched(
     chosen = select(model, address, length)
     if chosen.point == "pattern":
         raise ValueError("pattern can be read, but not patched; patch z to change what a head puts out")
-    layers = {layer: index for index, layer in enumerate(chosen.layers)}  # Of two equal indices, the last wins.
+    layers = {
+        layer: index for index, layer in enumerate(chosen.layers)
+    }  # Of two equal indices, the last wins.
     heads = {None: 0} if chosen.heads is None else {head: index for index, head in enumerate(chosen.heads)}
     blocks = None if value is None else _by_site(value, chosen)
     has_rows = blocks is not None and blocks.shape[2] != 1
@@ -121,9 +130,24 @@ def patched(
             if blocks is not None:
                 if (place := (row % len(blocks), column % blocks.shape[1])) not in held:
                     held[place] = run.events.definitions.hold(blocks[place], run.allowance)
-                patch = Patch(chosen.point, layer, head, spans, held[place].name, 4 * chosen.own[-1] * has_rows)
+                patch = Patch(
+                    chosen.point, layer, head, spans, held[place].name, 4 * chosen.own[-1] * has_rows
+                )
                 new[chosen.point, layer, head] = Applied.of(patch, held[place])
     return patches.changed(spans, new)
+
+
+def patch_of(run: Run, model: ServedModel, edit: Edit) -> Applied:
+    """Turns an edit from a recipe back into a patch."""
+    model.backend.check_edits((edit,))
+    if edit.adds or edit.positions == () or len(edit.heads or ()) != (edit.point == "z"):
+        raise ValueError("the edit is not that of a patch")
+    size = 4 * model.backend.points[edit.point][edit.layer][-1]
+    has_rows = len(edit.values) > size
+    spans = ((0, ONWARDS, 0),) if edit.positions is None else spans_of(edit.positions, has_rows)
+    values = run.events.definitions.hold(np.frombuffer(edit.values, "<f4"), run.allowance)
+    head = edit.heads[0] if edit.heads else None
+    return Applied.of(Patch(edit.point, edit.layer, head, spans, values.name, size * has_rows), values)
 
 
 def _by_site(value: Floats, chosen: Selection) -> Floats:
@@ -131,7 +155,9 @@ def _by_site(value: Floats, chosen: Selection) -> Floats:
     shape = chosen.shape
     sizes = (1,) * (len(shape) - value.ndim) + value.shape
     if len(sizes) > len(shape) or any(own not in (1, size) for own, size in zip(sizes, shape, strict=True)):
-        raise ValueError(f"a value of shape {value.shape} does not broadcast to this {chosen.point}'s {shape}")
+        raise ValueError(
+            f"a value of shape {value.shape} does not broadcast to this {chosen.point}'s {shape}"
+        )
     kept = iter(sizes)
     value = value.reshape([next(kept) if is_kept else 1 for _, is_kept in chosen.axes])
     value = value[:, None] if chosen.heads is None else value.swapaxes(1, 2)

@@ -26,7 +26,6 @@ from engine.scheduler.work import EMBEDDED, LEVELS, PAGE_SIZE, Chunk, LogitRow, 
 MAX_RANGES = 4096
 
 NO_TRIAL = Trial()
-EMPTY = "the context is empty; add a message or fill in some text first"
 
 
 def check_length(length: int) -> None:
@@ -66,6 +65,11 @@ class Sequence(PagedTokens):
     def _keeps_logits(self) -> bool:
         """If this is false, a step's logits serve one draw. They are then neither copied nor cached."""
         return True
+
+    def checked_length(self) -> int:
+        if not self.tokens:
+            raise ValueError("the context is empty; add a message or fill in some text first")
+        return len(self.tokens)
 
     def held_in(self, pool: Pool) -> list[int]:
         """Returns the items that the engine cannot take back."""
@@ -171,8 +175,7 @@ class Sequence(PagedTokens):
 
     def logits(self, caller: Caller, trial: Trial = NO_TRIAL) -> list[LogitRow]:
         """Returns the logits after the last token and after each trial token. `keep_trial` ends a trial."""
-        if not (length := len(self.tokens)):
-            raise ValueError(EMPTY)
+        length = self.checked_length()
         if trial.tokens and not trial.is_chain:
             self.model.require("masks")
         if self._trial:
@@ -322,9 +325,7 @@ class Sequence(PagedTokens):
             rows = self._submit(min(stop, end), caller, NO_TRIAL, reads)
         return rows
 
-    def _submit(
-        self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()
-    ) -> list[LogitRow]:
+    def _submit(self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
         must_run = min(end - 1, *(int(read.positions.min()) for read in reads)) if reads else end - 1
         self._make_room(end, len(trial.tokens), must_run, caller)
@@ -401,7 +402,9 @@ class Sequence(PagedTokens):
             reads += (row.outputs,)
         if self._vectors and (embedded := (inputs.tokens == EMBEDDED).nonzero()[0].tolist()):
             given = {index: np.frombuffer(self._vectors[first + index].data, "<f4") for index in embedded}
-            vectors = [Vector(given[index]) if index in given else None for index in range(len(inputs.tokens))]
+            vectors = [
+                Vector(given[index]) if index in given else None for index in range(len(inputs.tokens))
+            ]
             inputs = inputs._replace(vectors=vectors)
         patched = edits_of(self.patches.reaching(first), range(first, last + 1))
         return inputs._replace(edits=(*(view.steering.edits if view.steering else ()), *patched), reads=reads)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,6 +12,7 @@ from engine.protocol.values import Sampler, WriteId
 from engine.resources import masks
 from engine.resources.memory_allowance import Charge
 from engine.resources.pages import Slots, packed, spans
+from engine.resources.patches import Applied, Steering, Values, edits_of
 from engine.runtime.queues.outputs import OutputRequest, Outputs
 from engine.runtime.queues.queue import Queue
 from engine.runtime.reporting.run_events import Caller
@@ -20,11 +22,11 @@ from engine.scheduler.work import (
     LEVELS,
     PAGE_SIZE,
     Chunk,
+    Floats,
     LogitRow,
     Mask,
     Pass,
     Sight,
-    Steering,
     Vector,
     pages_for,
 )
@@ -45,6 +47,7 @@ class _Contents:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     embedded: dict[int, Embedding] = field(default_factory=dict)  # The key is the input's index.
+    given: dict[int, Values] = field(default_factory=dict)  # These inputs are vectors of the guest's.
     pages: list[int] = field(default_factory=list)  # These are the guest's pointers.
     mask: list[list[int]] = field(default_factory=list)
     allowed: list[int] = field(default_factory=list)
@@ -74,6 +77,7 @@ class ForwardPass:
         self._adapter: Adapter | FileAdapter | None = None
         self._seed = 0
         self.steering: Steering | None = None
+        self.patches: list[Applied] = []
         self._contents = _Contents(Charge(queue.run.allowance))
 
     def add_tokens(self, tokens: list[int], positions: list[int]) -> None:
@@ -84,6 +88,13 @@ class ForwardPass:
         embeddings, first = self._embeddings(pointers), len(self._contents.tokens)
         self._add_inputs([EMBEDDED] * len(pointers), positions)
         self._contents.embedded.update(enumerate(embeddings, first))
+
+    def add_vectors(self, vectors: Iterable[Floats], positions: list[int]) -> None:
+        self.queue.model.require("embeddings")
+        run, first = self.queue.run, len(self._contents.tokens)
+        given = [run.events.definitions.hold(each, run.allowance) for each in vectors]
+        self._add_inputs([EMBEDDED] * len(given), positions)
+        self._contents.given.update(enumerate(given, first))
 
     def set_pages(self, pointers: list[int], last_length: int) -> None:
         self.queue.holdings("pages").pointers.resolve(pointers)
@@ -126,7 +137,7 @@ class ForwardPass:
         self._contents.hidden += zip(indices, embeddings, strict=True)
 
     def execute(self, caller: Caller = Caller()) -> Outputs:  # noqa: B008
-        """Submits the pass, and empties it except for its adapter, seed, steering and last page's length.
+        """Submits the pass, and empties it except for its adapter, seed, edits and last page's length.
 
         A pass without pages borrows some, so this may raise Shortfall. Nothing has changed then.
         """
@@ -140,6 +151,12 @@ class ForwardPass:
         pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
         try:
             inputs = self._inputs(pages, start, outputs)
+            define = run.events.definitions
+            steering, patches = (
+                self.steering and define.of_steering(self.steering),
+                define.of_patches(self.patches),
+            )
+            given = [(index, define.of_values(each)) for index, each in contents.given.items()]
             model.before_bare_write(pages[start // PAGE_SIZE :])
             if after := self._step(inputs, pages):
                 work = self._submit(inputs, pages, None, None)
@@ -165,6 +182,7 @@ class ForwardPass:
         work.on_end.append(lambda: contents.charge)  # This keeps the run paying until the pass ends.
         # The event has not been sent yet, so it can still be completed.
         places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)
+        places.event.steering, places.event.patches, places.event.given = steering, patches, given
         result = Outputs(queue, contents.requests, contents.charge)
         result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
         return result
@@ -230,13 +248,18 @@ class ForwardPass:
 
     def _inputs(self, pages: list[int], start: int, outputs: list[int]) -> Chunk:
         contents, vectors = self._contents, None
-        if contents.embedded:
-            found = map(contents.embedded.get, range(len(contents.tokens)))
-            vectors = [embedding.vector if embedding else None for embedding in found]
+        if contents.embedded or contents.given:
+            found = {index: embedding.vector for index, embedding in contents.embedded.items()}
+            found |= {
+                index: Vector(np.frombuffer(each.data, "<f4")) for index, each in contents.given.items()
+            }
+            vectors = list(map(found.get, range(len(contents.tokens))))
         tokens, positions = np.array(contents.tokens, np.int32), np.array(contents.positions, np.int32)
         layout = np.array(pages, np.int32), start, tokens, positions
         adapter = (self._adapter, self._seed) if self._adapter else None
-        inputs = Chunk(*layout, None, tuple(outputs), vectors, adapter, self.steering)
+        edits = self.steering.edits if self.steering else ()
+        edits += edits_of(self.patches, sorted(set(contents.positions))) if self.patches else ()
+        inputs = Chunk(*layout, None, tuple(outputs), vectors, adapter, edits=edits)
         self.queue.model.backend.check(inputs)
         if self.queue.model.backend.states and contents.positions != list(range(start, start + len(tokens))):
             self.queue.model.require("positions")

@@ -157,11 +157,17 @@ class Recomputer:
             backend.check_position(max(recipe.positions))
             if not all(0 <= index < count for index, _ in targets):
                 raise ValueError("the recipe has no such input")
-            for layer, values in (pair for each in plan.steerings if each for pair in each.layers.items()):
-                fits = layer < backend.layers and len(values) == backend.hidden_size
-                if not (fits and np.isfinite(values).all()):
-                    raise ValueError("its steering does not fit this model")
-            needs: dict[Feature, object] = {"embeddings": recipe.vectors, "masks": recipe.flips}
+            backend.check_edits(tuple(edit for _, edits in recipe.edits for edit in edits))
+            for _, vector in recipe.given:
+                if (
+                    len(vector) != 4 * backend.hidden_size
+                    or not np.isfinite(np.frombuffer(vector, "<f4")).all()
+                ):
+                    raise ValueError("one of its vectors does not fit this model")
+            needs: dict[Feature, object] = {
+                "embeddings": recipe.vectors or recipe.given,
+                "masks": recipe.flips,
+            }
             needs["positions"] = recipe.positions != list(range(count))
             if feature := next((each for each in backend.lacks if needs.get(each)), None):
                 raise EngineError(f"{refusal(self._name, feature)}.")

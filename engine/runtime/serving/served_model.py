@@ -141,6 +141,7 @@ class ServedModel:
         self._loaded = loaded
         self._loop = asyncio.get_running_loop()
         self._thread = loaded.thread
+        self.call = loaded.thread.call  # It runs a job on the model's thread, between two batches.
 
     @property
     def owners(self) -> set[int]:

@@ -123,7 +123,7 @@ class ChatRequest:
         thinking_end = contexts.thinking_end(sequence.handle) if has_thought else 0
         return {
             "finish_reason": reason,
-            "ids": sequence.tokens[self._start :],
+            "ids": sequence.spelled(self._start),
             "stop_string": sequence.stop_string,
             "completion_tokens": sequence.count_from(self._prompt_tokens),
             "reasoning_tokens": max(thinking_end - self._prompt_tokens, 0),
@@ -210,8 +210,8 @@ class ChatRequest:
         sequence.append(given, caller)
         self._send({"echo": self._entries([{"id": token, "logprob": None, "top": {}} for token in given])})
         for start in range(len(given), len(tokens), _ECHOED):
-            odds = await sequence.score(tokens[start : start + _ECHOED], self._logprobs or 0, caller)
-            self._send({"echo": self._entries(odds)})
+            await sequence.score(tokens[start : start + _ECHOED], self._logprobs or 0, caller)
+            self._send({"echo": self._entries(sequence.odds_from(start))})
             sequence.odds.clear()
         self._scored = ctx
 

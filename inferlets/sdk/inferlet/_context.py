@@ -7,13 +7,15 @@ from typing import Any, Literal, Self
 
 from wit_world.imports import contexts, values
 
-from inferlet import _checks, _host, _loop, _random, _sites, _tools
+from inferlet import _arrays, _checks, _host, _loop, _random, _sites, _tools
 from inferlet._adapter import Adapter, checked_lora, checked_seed
+from inferlet._arrays import Array
 from inferlet._drafts import Drafter, DraftFunction
 from inferlet._generation import Generation, Generator, Scores, TextStream
 from inferlet._logits import Logits, leaf
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_options, checked_top
+from inferlet._points import Address, Index
 from inferlet._queue import Priority, checked_priority
 from inferlet._sequence import Sequence
 from inferlet._vectors import Vector, checked_layer, floats, held, operand
@@ -72,7 +74,7 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """A copy of every token so far, hidden and dropped ones included."""
+        """A copy of every token so far, hidden and dropped ones included. An appended vector is -1."""
         return self._sequence.tokens[:]
 
     @property
@@ -125,8 +127,12 @@ class Context:
         text, caller = _checks.text("text", text), _sites.caller()
         self._sequence.claim().open_turn(caller).edit(contexts.fill, text, caller)
 
-    def append(self, token_id: int) -> None:
-        """Add one token."""
+    def append(self, token_id: int | Array) -> None:
+        """Add one token, or a vector in place of a token's embedding."""
+        if isinstance(token_id, Array) and token_id.ndim:
+            vector, caller = operand("a vector", token_id), _sites.caller()
+            self._sequence.claim().open_turn(caller).append_vector(vector, caller)
+            return
         token, caller = _checks.integer("token_id", token_id, 0, self.model.vocab_size - 1), _sites.caller()
         self._sequence.claim().open_turn(caller).append([token], caller)
 
@@ -172,8 +178,28 @@ class Context:
         """
         added = None if vector is None else operand("vector", vector, _checks.real("scale", scale, -math.inf))
         _host.patiently(
-            values.steer, self._sequence.claim().handle, checked_layer(layer), added, _sites.caller()
+            contexts.steer, self._sequence.claim().handle, checked_layer(layer), added, _sites.caller()
         )
+
+    def patch(
+        self,
+        point: str,
+        layer: Index,
+        value: Array | float | None,
+        positions: Index = None,
+        head: Index = None,
+    ) -> None:
+        """Replace activations with `value`, in this context and its later forks. None takes patches off.
+
+        `value` broadcasts to the shape that `read` gives. With `positions=None`, a value without a position axis
+        also holds for later tokens. The tokens from the first patched one on are computed again.
+        """
+        address, caller = Address(point, layer, positions, head), _sites.caller()
+        given = None if value is None else _arrays.operand("value", value)
+        sequence = self._sequence.claim()
+        if address.counts_positions(value):
+            sequence.open_turn(caller)
+        _host.call(contexts.patch, sequence.handle, address.text, given, caller)
 
     def use_adapter(self, adapter: Adapter | str | None, seed: int = 0) -> None:
         """Apply an adapter to the tokens added from now on, and to the next prediction.
@@ -207,6 +233,16 @@ class Context:
     def logits(self) -> Coroutine[Any, Any, Logits]:
         """A handle on the logits of the next token."""
         return self._logits(_sites.site())
+
+    def read(
+        self, point: str, layer: Index = None, positions: Index = None, head: Index = None
+    ) -> Coroutine[Any, Any, Array]:
+        """The activations at one of `model.points`, as the tokens were computed.
+
+        The axes are layer, position and width. For `z` they are layer, position, head and head size, and for
+        `pattern` layer, head, position and key. An int drops its axis, a list or slice keeps it, and None is all.
+        """
+        return self._read(Address(point, layer, positions, head), _sites.site())
 
     def hidden(self, layer: int = -1) -> Coroutine[Any, Any, Vector]:
         """That layer's output for the last token, before any final norm."""
@@ -338,13 +374,11 @@ class Context:
                 twin.edit(contexts.fill, "", caller)  # BOS, if the model has one
             tokens = _host.call(contexts.tokenize_next, twin.handle, text) if isinstance(text, str) else text
             scores = Scores()
-            scores.ids, scores.top_logprobs = tokens, []
-            if tokens and top is None:
-                scores += [logprob for _, logprob, _ in await twin.force(tokens, caller)]
-            elif tokens and top is not None:
-                odds = await twin.score(tokens, top, caller)
-                scores += [each["logprob"] for each in odds]
-                scores.top_logprobs = [each["top"] for each in odds]
+            chosen, scores.ranks = await twin.score(tokens, top, caller) if tokens else ([], [])
+            scores += [logprob for _, logprob, _ in chosen]
+            odds = [] if top is None else twin.odds_from(len(twin.tokens) - len(tokens))
+            scores.ids, scores.top_logprobs = tokens, [each["top"] for each in odds]
+            scores.greedy = [rank == 1 for rank in scores.ranks]
             return scores
         finally:
             twin.close()
@@ -364,10 +398,18 @@ class Context:
         sequence = self._sequence.claim().open_turn(caller)
         return leaf(await sequence.ticket(values.logits, caller), sequence.model, sequence.random)
 
+    async def _read(self, address: Address, site: int) -> Array:
+        caller = _sites.caller(site)
+        sequence = self._sequence.claim().open_turn(caller)
+        described, ticket = await sequence.ticket(contexts.read_point, address.text, caller)
+        array = _arrays.held(described, sequence.model, sequence.random)
+        await sequence.result(ticket)
+        return array
+
     async def _hidden(self, layer: int, site: int) -> Vector:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
-        described, ticket = await sequence.ticket(values.hidden, layer, caller)
+        described, ticket = await sequence.ticket(contexts.hidden, layer, caller)
         vector = held(described, sequence.model, sequence.random)
         await sequence.result(ticket)
         return vector
@@ -375,4 +417,4 @@ class Context:
     async def _attention(self, layer: int | None, head: int | None, site: int) -> list[float]:
         caller = _sites.caller(site)
         sequence = self._sequence.claim().open_turn(caller)
-        return floats(await sequence.result(await sequence.ticket(values.attention, layer, head, caller)))
+        return floats(await sequence.result(await sequence.ticket(contexts.attention, layer, head, caller)))

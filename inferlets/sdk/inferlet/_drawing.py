@@ -124,7 +124,7 @@ class Drawer:
 
     async def _speculate(self, left: int) -> Chosen:
         sequence, options, random, caller = self._sequence, self._options, self._random, self._caller
-        drafts = await _drafts.ask(options.drafter, sequence.tokens[:], sequence.model.vocab_size)
+        drafts = await _drafts.ask(options.drafter, sequence.spelled(), sequence.model.vocab_size)
         self.check_untouched()
         tree, settings = _drafts.Tree(drafts, left - 1), (options.sampler, self._shaped)
         try:

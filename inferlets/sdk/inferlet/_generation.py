@@ -41,11 +41,16 @@ class Generation(str):
 
 
 class Scores(list[float]):
-    """A log-probability for each of `ids`. `top_logprobs`, if asked for, has the likeliest ids at each."""
+    """A log-probability for each of `ids`. `top_logprobs`, if asked for, has the likeliest ids at each.
+
+    `ranks` has each token's place among all tokens, where 1 is the likeliest. `greedy` says whether that is 1.
+    """
 
     __module__ = "inferlet"
 
     ids: list[int]
+    ranks: list[int]
+    greedy: list[bool]
     top_logprobs: list[dict[int, float]]
 
 

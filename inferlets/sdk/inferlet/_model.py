@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from wit_world.imports import models as host_models
 
 from inferlet import _checks, _host
+
+if TYPE_CHECKING:
+    from inferlet._arrays import Array
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,11 @@ class Model:
         self.name = found.name
         self.page_size = found.page_size
         self.vocab_size = found.vocabulary_size
-        self.layers, self.heads, self.hidden_size = found.shape
+        self.layers, self.heads, self.hidden_size, self.head_size = found.shape
         self._stop_ids = frozenset(found.stop_ids)
         self._loras = tuple(found.loras)
         self._attention_layers = tuple(found.attention_layers)
+        self._points = tuple(found.points)
         self._features = dict(found.features)
 
     def __repr__(self) -> str:
@@ -57,6 +61,23 @@ class Model:
     def attention_layers(self) -> list[int]:
         """The layers that have attention. A hybrid model's other layers are recurrent."""
         return list(self._attention_layers)
+
+    @property
+    def points(self) -> list[str]:
+        """The points that `Context.read` and `Context.patch` know in this model, in a layer's order."""
+        return list(self._points)
+
+    def embeddings(self, ids: "int | Iterable[int] | Array | None" = None) -> "Array":
+        """The tokens' embeddings, as `Context.append` takes them. An int gives one row, and None the whole table."""
+        from inferlet import _arrays  # That module imports this one.
+
+        given = ids.tolist() if isinstance(ids, _arrays.Array) else ids
+        is_one = given is not None and not isinstance(given, Iterable)
+        tokens = (
+            None if given is None else _checks.tokens("ids", [given] if is_one else given, self.vocab_size)
+        )
+        rows = _arrays.held(_host.call(host_models.embeddings, self.name, tokens), self)
+        return rows[0] if is_one else rows
 
     def supports(self, feature: str) -> bool:
         """Whether it has "masks", "positions", "splicing", "layers", "attention", "embeddings" or "adapters"."""

@@ -11,10 +11,11 @@ from wit_world.imports import queues, types
 
 from inferlet import _checks, _host, _loop, _sites
 from inferlet._adapter import Adapter, checked_lora, checked_seed
+from inferlet._arrays import Array
 from inferlet._model import Distribution, Model, checked_model
 from inferlet._options import checked_sampler
 from inferlet._resources import Embedding, Page
-from inferlet._vectors import Vector, checked_steering
+from inferlet._vectors import Vector, checked_steering, operand
 
 Priority = Literal["low", "normal", "high"]
 
@@ -44,6 +45,7 @@ class Queue:
     def __init__(self, model: Model | None = None, priority: Priority = "normal") -> None:
         self.model = checked_model(model)
         self._queue = queues.open(self.model.name)
+        self._patches: list[Any] = []  # The window's explorer gives the passes a recipe's patches here.
         self.priority = priority
 
     @property
@@ -58,7 +60,7 @@ class Queue:
 
     def forward(
         self,
-        inputs: Iterable[int | Embedding],
+        inputs: Iterable[int | Embedding | Array],
         pages: Iterable[Page] | None = None,
         start: int = 0,
         *,
@@ -124,6 +126,7 @@ class Queue:
             if isinstance(adapter, str)
             else (Adapter._pointer_of("adapter", adapter, model), checked_seed(seed)),
             "steer": checked_steering({} if steer is None else steer),
+            "patches": self._patches,
         }
         return _loop.promise(
             lambda: _host.patiently(queues.forward, self._queue, json.dumps(description), caller), _output
@@ -147,19 +150,19 @@ class Queue:
         """Done once the commands so far have finished."""
         return _loop.promise(lambda: queues.synchronize(self._queue), lambda _: None)
 
-    def _inputs(self, inputs: list[Any], positions: Any) -> list[tuple[bool, list[int], list[int]]]:
+    def _inputs(self, inputs: list[Any], positions: Any) -> list[tuple[str, list[int], list[int]]]:
         positions = [_checks.integer("a position", each) for each in _checks.items("positions", positions)]
         if len(positions) != len(inputs):
             raise ValueError(f"positions has {len(positions)} items for {len(inputs)} inputs")
         groups, first = [], 0
-        for embedded, group in itertools.groupby(inputs, lambda each: isinstance(each, Embedding)):
-            members = list(group)
-            ids = (
-                [Embedding._pointer_of("an input", each, self.model) for each in members]
-                if embedded
-                else _checks.tokens("inputs", members, self.model.vocab_size)
-            )
-            groups.append((embedded, ids, positions[first : (first := first + len(ids))]))
+        for kind, group in itertools.groupby(inputs, _kind):
+            if kind == "embeddings":
+                ids = [Embedding._pointer_of("an input", each, self.model) for each in group]
+            elif kind == "vectors":
+                ids = [operand("an input", each)[0] for each in group]
+            else:
+                ids = _checks.tokens("inputs", group, self.model.vocab_size)
+            groups.append((kind, ids, positions[first : (first := first + len(ids))]))
         return groups
 
     def _pages(self, pages: Any, start: int, count: int) -> list[int]:
@@ -169,6 +172,12 @@ class Queue:
         if len(listed) < needed:
             raise ValueError(f"pages has {len(listed)} items, but {start + count} slots take {needed}")
         return [Page._pointer_of("an item of pages", page, self.model) for page in listed[:needed]]
+
+
+def _kind(given: Any) -> str:
+    if isinstance(given, Array) and given.ndim:
+        return "vectors"
+    return "embeddings" if isinstance(given, Embedding) else "tokens"
 
 
 def _runs(flags: Sequence[Any]) -> list[int]:

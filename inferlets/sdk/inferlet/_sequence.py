@@ -15,6 +15,8 @@ Caller = tuple[int, int]
 Chosen = list[tuple[int, float, str]]  # token, log-probability, its bytes as Latin-1
 Odds = dict[str, Any]  # a token's `id`, its `logprob`, and those of the likeliest ids as `top`
 
+VECTOR = -1  # Among a context's tokens, this stands for an appended vector.
+
 
 class Sequence:
     def __init__(self, handle: int, model: Model, random: Stream) -> None:
@@ -121,6 +123,15 @@ class Sequence:
         _host.call(contexts.append, self.handle, tokens, caller)
         self.tokens += tokens
 
+    def append_vector(self, vector: tuple[int, float], caller: Caller) -> None:
+        _host.call(contexts.append_vector, self.handle, vector, caller)
+        self.tokens.append(VECTOR)
+
+    def spelled(self, start: int = 0) -> list[int]:
+        """Returns the tokens from `start` on, without the vectors among them."""
+        tokens = self.tokens[start:]
+        return [token for token in tokens if token != VECTOR] if VECTOR in tokens else tokens
+
     def truncate(self, length: int, caller: Caller) -> None:
         self.turn_may_be_due |= contexts.truncate(self.handle, length, caller)
         self._forget(length)
@@ -175,11 +186,14 @@ class Sequence:
 
     async def force(self, tokens: list[int], caller: Caller) -> Chosen:
         """Add tokens, and score them."""
-        ticket = await self.ticket(contexts.force, tokens, caller)
-        return self.mirror(await self.growth(ticket, caller, keep_unseen=False))
+        return (await self.score(tokens, None, caller))[0]
 
-    async def score(self, tokens: list[int], top_logprobs: int, caller: Caller) -> list[Odds]:
-        """Like `force`, with so many of the likeliest tokens at each place."""
-        _host.call(contexts.begin, self.handle, json.dumps({"top_logprobs": top_logprobs}))
-        await self.force(tokens, caller)
-        return self.odds_from(len(self.tokens) - len(tokens))
+    async def score(
+        self, tokens: list[int], top_logprobs: int | None, caller: Caller
+    ) -> tuple[Chosen, list[int]]:
+        """Like `force`, with each token's rank. `odds` gets so many of the likeliest tokens at each place."""
+        if top_logprobs is not None:
+            _host.call(contexts.begin, self.handle, json.dumps({"top_logprobs": top_logprobs}))
+        ticket = await self.ticket(contexts.force, tokens, caller)
+        chosen, ranks = await self.growth(ticket, caller, keep_unseen=False)
+        return self.mirror(chosen), ranks

@@ -39,7 +39,9 @@ def steered_at(layers: list[int]) -> str:
 def patched_at(patches: list[KnownPatch]) -> list[str]:
     """Returns a line for each point and kind of value, such as "z of heads 9.6, 9.9 set to 0"."""
     places: dict[tuple[str, str], list[str]] = {}
-    for patch, data in sorted(patches, key=lambda each: (POINTS.index(each.patch.point), each.patch.layer, each.patch.head or 0)):
+    for patch, data in sorted(
+        patches, key=lambda each: (POINTS.index(each.patch.point), each.patch.layer, each.patch.head or 0)
+    ):
         value = f"set to {struct.unpack('<f', data)[0]:g}" if len(data) == 4 else "replaced"
         place = f"{patch.layer}" if patch.head is None else f"{patch.layer}.{patch.head}"
         places.setdefault((patch.point, value), []).append(place)

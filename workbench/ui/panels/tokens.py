@@ -120,7 +120,9 @@ class TokensPanel(Panel):
             patched = any(each.patched for each in run.tree.branches)
             self._show_reuse()
             cache = bool(run.activity.tally.reused), self._missed is not None
-            self.kinds.show_extras(run.tree.moments.any_forced, self._past is not None, steered, patched, *cache)
+            self.kinds.show_extras(
+                run.tree.moments.any_forced, self._past is not None, steered, patched, *cache
+            )
             self.show_content(f"{'past of ' * bool(self._past)}#{run.number} {run.program} · {what}")
 
     def look(self, token: Token) -> Look:

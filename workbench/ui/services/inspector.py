@@ -146,7 +146,7 @@ class Inspector:
             loras = dict(model.loras if model else ())
             revisions = list({adapter[0] for _, adapter in recipe.adapters if adapter} - set(loras.values()))
             given = {"recipe": recipe, "unseen": builder.unseen, "revisions": revisions, "loras": loras}
-            blobs = [msgspec.json.encode(given)]
+            blobs = [msgspec.json.encode(given | {"later": builder.later})]
             for revision in revisions:
                 blobs.append(await self._link.request(commands.ReadAdapter(recipe.model, revision)))
             most = min(sum(reach.width**level for level in range(1, reach.depth + 1)), MOST_EXPLORED)

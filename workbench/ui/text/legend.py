@@ -72,7 +72,9 @@ class KindLegend(QWidget):
         self._extras: dict[str, Look] = {}
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
 
-    def show_extras(self, yours: bool, past: bool, steered: bool, patched: bool, reused: bool, departs: bool) -> None:
+    def show_extras(
+        self, yours: bool, past: bool, steered: bool, patched: bool, reused: bool, departs: bool
+    ) -> None:
         """The rare kinds come first, while there are any."""
         extras = {"yours": Look("generated", yours=True)} if yours else {}
         extras |= {"to come": Look("generated", ahead=True)} if past else {}
