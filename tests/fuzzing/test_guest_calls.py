@@ -68,6 +68,15 @@ async def computing():
     file = inferlet.File("f", len(header).to_bytes(8, "little") + header + bytes(4))
     inferlet.Array.load(file, *file.tensors())
 
+async def patching():
+    ctx = inferlet.Context()
+    ctx.extend(range(20, 50)), ctx.append(ctx.model.embeddings(7))
+    z, fork = await ctx.read("z", None, slice(3, None)), ctx.fork()
+    fork.patch("z", 1, z[1, :2, 0], [5, -1], 0), fork.patch("mlp_out", [0, 2], 0.5)
+    await fork.score([5, 6])
+    fork.rewind(4), fork.patch("mlp_out", 0, None, 9), fork.hide(2, 20), fork.compact()
+    await fork.read("pattern", 0, [3, 22], 1)
+
 async def queueing():
     queue, pages, (state,) = inferlet.Queue(), inferlet.Page.allocate(3), inferlet.Embedding.allocate(1)
     adapter = inferlet.Adapter(rank=1, population=2)
@@ -91,7 +100,7 @@ async def talking():
 
 async def main(seed: int, length: int):
     calls = meddle([contexts, experiments, messages, models, queues, runtime, values], seed, length)
-    tasks = chatting(), calling(), hiding(), computing(), queueing(), talking()
+    tasks = chatting(), calling(), hiding(), computing(), patching(), queueing(), talking()
     await asyncio.gather(*tasks, return_exceptions=seed > 0)
     return len(calls)
 """

@@ -311,7 +311,7 @@ class Sequence(PagedTokens):
     def _flush(self, end: int, caller: Caller, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
         """Submits the pending tokens up to `end`, with a new pass wherever adapter or steering changes.
 
-        Returns the rows of the last pass.
+        Returns the rows of the last pass. With `reads`, no token comes from the prefix cache.
         """
         self.keep_trial(0, caller)
         self._follow_length(caller)
@@ -322,13 +322,12 @@ class Sequence(PagedTokens):
                 if view.wiring != views[0][1].wiring:
                     break
                 stop = stop_of_view
-            rows = self._submit(min(stop, end), caller, NO_TRIAL, reads)
+            rows = self._submit(min(stop, end), caller, NO_TRIAL, reads, reuses=not reads)
         return rows
 
-    def _submit(self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
+    def _submit(self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = (), reuses: bool = True) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
-        must_run = min(end - 1, *(int(read.positions.min()) for read in reads)) if reads else end - 1
-        self._make_room(end, len(trial.tokens), must_run, caller)
+        self._make_room(end, len(trial.tokens), end - 1 if reuses else 0, caller)
         model, table, first, start = self.model, self._table, self._computed, self._table.length
         tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
         own = len(tokens)

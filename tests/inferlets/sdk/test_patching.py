@@ -1,5 +1,7 @@
 """Reading and patching activations, and vectors as inputs, against transformers' hooks."""
 
+# ruff: noqa: F811
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from engine.protocol import events
 from tests import tiny_families
 from tests.engine.debug.support import Live, Past, tokens_of
 from tests.inferlets.sdk.hooked import activations, logprobs
-from tests.inferlets.sdk.test_inside import PRELUDE, Lab, X, close, lab  # noqa: F401
+from tests.inferlets.sdk.test_inside import Lab, X, close, lab  # noqa: F401
 from tests.reference import Reference
 from tests.support import Engine
 
