@@ -1,13 +1,13 @@
-"""Pie Workbench: the command line, the window, and `Engine` for scripts."""
+"""Pie Workbench: the command line, the window, and `Engine` and `Recording` for scripts."""
 
 from __future__ import annotations  # start.py imports this package on Python 3.8, to say what is missing
 
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from workbench.scripting import Engine, EngineError, Run, RunFailed
+    from workbench.scripting import Engine, EngineError, Recording, RecordingError, Run, RunFailed
 
-__all__ = ["Engine", "EngineError", "Run", "RunFailed"]
+__all__ = ["Engine", "EngineError", "Recording", "RecordingError", "Run", "RunFailed"]
 
 
 def __getattr__(name: str) -> object:

@@ -274,13 +274,14 @@ class Parameter(Struct, frozen=True):
     """One parameter of an inferlet's `main`."""
 
     name: str
-    kind: Literal["str", "int", "float", "bool", "file"]
+    kind: Literal["str", "int", "float", "bool", "file", "json", "array"]
     choices: list[Any] | None = None
     many: bool = False
     nullable: bool = False
     required: bool = False
     default: Any = None
     default_code: str | None = None  # set when the default is an expression, known only at run time
+    shape: str = ""  # A `json` parameter has this type, as in "list[dict]".
 
     @property
     def flag(self) -> str:

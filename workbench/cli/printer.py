@@ -30,6 +30,7 @@ class Printer:
         self.meter = Meter()
         self.swept: dict[str, Any] = {}  # These values go before each row.
         self._show_rows = show_rows
+        self._drops_arrays = show_rows and not as_json  # This is cleared once the user has been told.
         self._out = sys.stdout
         self._blob_folder = blob_folder
         self._blob_numbers = itertools.count(1)
@@ -92,6 +93,8 @@ class Printer:
             self._write(sys.stderr, "\n" * self._screen_open + text + "\n")
 
     def _tell(self, event: events.Event) -> None:
+        if isinstance(event, events.RunProgress | events.RunEnded) and event.run == self.running:
+            self.meter.note(event)
         match event:
             case events.Progress():
                 self._jobs.update(event)
@@ -101,8 +104,6 @@ class Printer:
                 if self._show_seed:
                     self._write(sys.stderr, f"Running {event.program} with --seed {event.seed}\n")
                 self.running, self._show_seed = event.run, False
-            case events.RunProgress() | events.RunEnded() if event.run == self.running:
-                self.meter.note(event)
             case events.ModelLoaded() if event.model.warning:
                 self._warn(event.model.warning)
             case events.Notice():
@@ -112,6 +113,10 @@ class Printer:
             case events.BlobSent() if not self._as_json:
                 size = counted(len(event.data), "byte")
                 self._warn(f"the inferlet sent a blob of {size}; --save-blobs DIR keeps it")
+            case events.Logged() | events.RunEnded() if event.arrays and self._drops_arrays:
+                if isinstance(event, events.Logged) or event.run == self.running:
+                    self._drops_arrays = False
+                    self._warn("the inferlet's arrays are not saved; --output FILE keeps them")
             # Only a topic's drops get a warning. Leftover input is usual, as in `yes | ...`.
             case events.MessageDropped(topic=str()) if (event.topic, event.reason) not in self._drops:
                 self._drops.add((event.topic, event.reason))

@@ -5,12 +5,16 @@ import os
 import shutil
 import threading
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.protocol.arrays import ArrayData
+
 from engine.protocol.home import names_beside
+from workbench.cli.array_file import ArrayFile, arrays_beside
 from workbench.client.resume_file import ResumeFile, file_digest
 from workbench.client.terminal import warn
 from workbench.state.spelling import counted
@@ -33,7 +37,7 @@ class RowWriter:
 
     def __init__(self) -> None:
         self.table: TableWriter | None = None
-        self._target = Path()
+        self._target, self._arrays = Path(), ArrayFile(Path())
         self.tallies: list[_Tally] = []
         # It tells for each column whether all its values are numbers or bools.
         self._numeric: dict[str, bool] = {}
@@ -49,23 +53,27 @@ class RowWriter:
         if resumed and resumed.header.table:
             earlier = Path(resumed.header.table)
             if earlier.exists() and file_digest(earlier) != resumed.table_digest:
-                aside = earlier.rename(
-                    next(each for each in names_beside(target, "interrupted") if not each.exists())
-                )
+                aside = earlier.rename(next(filter(_is_free, names_beside(target, "interrupted"))))
+                with suppress(FileNotFoundError):
+                    arrays_beside(_as_named(earlier, target)).rename(arrays_beside(aside))
                 warn(f"{earlier.name} may have changed since the sweep wrote it, so it is kept as {aside}")
-            self.table = TableWriter(target if earlier == target.resolve() else earlier, True)
+            self.table = TableWriter(_as_named(earlier, target), True)
+            arrays_beside(self.table.path).unlink(missing_ok=True)  # The resume file has its kept arrays.
         else:
             names = itertools.chain([target], names_beside(target, "unfinished"))
-            self.table = TableWriter(next(name for name in names if not name.exists()))
+            self.table = TableWriter(next(filter(_is_free, names)))
+        self._arrays = ArrayFile(arrays_beside(self.table.path))
         return str(self.table.path.resolve())
 
     def begin(self, swept: dict[str, Any]) -> None:
         self.tallies.append(_Tally(swept))
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row, arrays: Sequence[ArrayData] = ()) -> None:
         tally = self.tallies[-1]
-        row = with_setting(tally.swept, row)
         with self._lock:
+            if self.table and arrays:
+                row = self._arrays.save(f"row{self.table.count}", row, arrays)
+            row = with_setting(tally.swept, row)
             if self.table:
                 self.table.write(row)
             tally.rows += 1
@@ -76,10 +84,14 @@ class RowWriter:
                         tally.sums[name] = tally.sums.get(name, 0) + value
                         tally.counts[name] += 1
 
-    def end(self, status: str, value: Any) -> None:
-        """A finished run that has logged nothing gets a row for its value."""
+    def end(self, status: str, value: Any, arrays: Sequence[ArrayData] = ()) -> None:
+        """A finished run gets a row for its value, if it has logged nothing or the value has arrays."""
         self.tallies[-1].status = status
-        if status == "finished" and not self.tallies[-1].rows:
+        with self._lock:
+            if saved := bool(self.table and arrays):
+                assert self.table
+                value = self._arrays.save(f"row{self.table.count}", value, arrays)
+        if status == "finished" and (saved or not self.tallies[-1].rows):
             self.add(row_of_value(value))
 
     def close(self, complete: bool) -> str | None:
@@ -89,20 +101,33 @@ class RowWriter:
                 return None
             self.table, target, rows = None, self._target, counted(table.count, "row")
             table.close()
+            (arrays := self._arrays).close()
+
+        def wrote(path: Path) -> str:
+            beside = f", and {counted(len(arrays.names), 'array')} to {arrays_beside(path)}"
+            return f"Wrote {rows} to {path}" + beside * bool(arrays.names)
+
         if not table.count:  # An empty file would be in the way of the next try.
             table.path.unlink(missing_ok=True)
             fate = f"{target} is unchanged" if target.exists() else f"there is no {target}"
             return f"There are no rows, and so {fate}"
         if table.path == target:
-            return f"Wrote {rows} to {target}" + ". The job is unfinished." * (not complete)
+            return wrote(target) + ". The job is unfinished." * (not complete)
         if not complete:
-            return f"The job is unfinished, so {target} is unchanged. Wrote {rows} to {table.path}"
+            return f"The job is unfinished, so {target} is unchanged. {wrote(table.path)}"
         with suppress(FileNotFoundError):
             shutil.copymode(target, table.path)
         with table.path.open("rb+") as file:
             os.fsync(file.fileno())
+        if arrays.names:
+            shutil.copymode(table.path, arrays.path)
+            with arrays.path.open("rb+") as file:
+                os.fsync(file.fileno())
+            arrays.path.replace(arrays_beside(target))
         shutil.move(table.path, target.resolve())
-        return f"Wrote {rows} to {target}"
+        if not arrays.names:
+            arrays_beside(target).unlink(missing_ok=True)  # It belonged to the older table.
+        return wrote(target)
 
     def summary(self) -> str:
         """Returns a table with a line for each setting."""
@@ -115,6 +140,15 @@ class RowWriter:
         cells = [list(map(_short, line)) for line in lines]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         return "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in cells)
+
+
+def _is_free(table: Path) -> bool:
+    return not (table.exists() or arrays_beside(table).exists())
+
+
+def _as_named(table: Path, target: Path) -> Path:
+    """A resume file has the table's resolved path, but the arrays lie beside the name that the user gave."""
+    return target if table == target.resolve() else table
 
 
 def _short(text: str) -> str:

@@ -17,6 +17,7 @@ from engine.protocol.events import Event, Logged, RunEnded, RunStarted
 from engine.protocol.home import names_beside
 from engine.protocol.values import MAX_MESSAGE, Failure, Signature
 from engine.protocol.wasm import is_wasm
+from workbench.cli.array_file import arrays_beside
 from workbench.cli.printer import Printer
 from workbench.cli.row_writer import RowWriter
 from workbench.client.connection import Connection
@@ -149,7 +150,9 @@ class _Job:
                 raise EngineError("--output and --record need different files.")
 
     def _check_overwriting(self) -> None:
-        if (output := self._options.output) and output.exists() and not self._options.overwrite:
+        table = self._options.output
+        outputs = (table, arrays_beside(table)) if table and not self._options.overwrite else ()
+        for output in filter(Path.exists, outputs):
             why = ", and no interrupted sweep with this seed has written it" * self._options.resume
             raise EngineError(f"{output} exists{why}. Give another name, or --overwrite to replace it.")
 
@@ -201,7 +204,7 @@ class _Job:
         options, printer, results, statuses = self._options, self._printer, self._results, []
         try:
             async for _, end in sweep:
-                results.end(end.status, returned(end))
+                results.end(end.status, returned(end), end.arrays)
                 statuses.append(self._status(end.failure))
             self._over = True
         except asyncio.CancelledError:  # It comes from Ctrl+C or SIGTERM.
@@ -284,7 +287,7 @@ class _Job:
             self._recorder.feed(batch)
         for event in batch:
             if isinstance(event, Logged):
-                self._results.add(event.row)
+                self._results.add(event.row, event.arrays)
 
     def _take(self, batch: list[Event]) -> None:
         if self._over:
@@ -320,6 +323,7 @@ def _usage(name: str, signature: Signature | None) -> str:
     lines = [f"{name}: {signature.doc}".removesuffix(": "), ""]
     for parameter in signature.parameters:
         kind = "|".join(map(str, parameter.choices)) if parameter.choices else parameter.kind.upper()
+        kind = {"JSON": "FILE|JSON", "ARRAY": "ARRAY_FILE|JSON"}.get(kind, kind)
         value = parameter.default_code or repr(parameter.default)
         default = "required" if parameter.required else f"default: {value}"
         lines.append(f"  {parameter.flag} {kind}{'...' if parameter.many else ''}  ({default})")

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -61,10 +61,14 @@ async def plan(
     environment: RunEnvironment,
     seed: int | None,
     folder: Path | None = None,
+    given: Iterable[InputFile] = (),
 ) -> list[PlannedRun]:
-    """Plans a run for each setting, all with one seed. Each file is read once, relative to `folder`."""
+    """Plans a run for each setting, all with one seed. Each file is read once, relative to `folder`.
+
+    The `given` files are not on disk.
+    """
     seed = secrets.randbelow(10**9) if seed is None else seed
-    steps, known = [], dict[str, list[InputFile]]()
+    steps, known = [], {file.argument: [file] for file in given}
     supplies = await asyncio.to_thread(environment.supplies)
     for index, setting in enumerate(settings):
         words = dict.fromkeys((await describe(connection, program, setting.arguments)).files)

@@ -2,8 +2,8 @@
 
 import difflib
 import itertools
+import json
 import math
-import os
 import re
 import shlex
 import subprocess
@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter, Signature
+from workbench.client.plain_values import plain
 
 MAX_SETTINGS = 1000
 
 _VALUE = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'((?:[^']|'')*)'|([^,"'\s][^,]*?|))\s*(,|\Z)""")
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _WANTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "file": "a path"}
+_WANTED |= {"json": "a list, a dict or a path", "array": "an array or a path"}
 
 
 class Axis(NamedTuple):
@@ -105,21 +107,25 @@ def cross(
 
 def typed(parameter: Parameter, value: Any) -> Any:
     """Returns a value as `main` will get it, but a file as its path. Raises EngineError if it is unfit."""
-    value = value.tolist() if hasattr(value, "tolist") else value  # NumPy, pandas and torch have this method.
+    try:
+        value = plain(value)
+    except ValueError as error:
+        raise EngineError(f"{parameter.name} cannot be passed: {error}.") from None
     if value is None and parameter.nullable:
         return None
     if not parameter.many:
         return _item(parameter, value)
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+    if not isinstance(value, list):
         raise EngineError(f"{parameter.name} must be a list, not {value!r:.80}.")
-    return [_item(parameter, each.tolist() if hasattr(each, "tolist") else each) for each in value]
+    return [_item(parameter, each) for each in value]
 
 
 def as_arguments(parameter: Parameter, value: Any) -> list[str]:
     """Spells a result of `typed` as arguments. It uses `=`, so that a text can begin with `--`."""
     if value is not None:
         items = value if parameter.many else [value]
-        return [f"{parameter.flag}={item}" for item in items] or [parameter.flag]
+        words = (json.dumps(item) if isinstance(item, list | dict) else item for item in items)
+        return [f"{parameter.flag}={word}" for word in words] or [parameter.flag]
     if parameter.kind != "bool" or parameter.many:
         return ["--no-" + parameter.flag[2:]]
     if parameter.required or parameter.default is not None or parameter.default_code:
@@ -134,17 +140,23 @@ def _item(parameter: Parameter, value: Any) -> Any:
             raise EngineError(f"{parameter.name} must be one of {choices}, not {value!r:.80}.")
         return parameter.choices[parameter.choices.index(value)]
     match parameter.kind, value:
-        case ("bool", bool()) | ("str" | "file", str()):
+        case (
+            ("bool", bool())
+            | ("str" | "file" | "json" | "array", str())
+            | ("json" | "array", list() | dict())
+        ):
             return value
-        case "str" | "file", os.PathLike():
-            return os.fspath(value)
         case _, bool():
             pass
         case "float", int() | float():
             return float(value)
         case "int", int() | float() if value % 1 == 0:
             return int(value)
-    raise EngineError(f"{parameter.name} must be {_WANTED.get(parameter.kind, 'a text')}, not {value!r:.80}.")
+    text = f"{parameter.name} must be {_WANTED.get(parameter.kind, 'a text')}, not {value!r:.80}."
+    if parameter.kind == "str" and not parameter.many and value is not None:  # It may lack an annotation.
+        inner = f"[{type(value[0]).__name__}]" if isinstance(value, list) and value else ""
+        text += f" To pass that, annotate it as `{parameter.name}: {type(value).__name__}{inner}`."
+    raise EngineError(text)
 
 
 def _read(parameter: Parameter, word: str, quoted: bool) -> Any:
@@ -156,8 +168,10 @@ def _read(parameter: Parameter, word: str, quoted: bool) -> Any:
         if parameter.kind == "bool":
             return _TRUTH.get(text.lower(), text)
         try:
+            if parameter.kind in ("json", "array") and text.startswith(("[", "{")):
+                return json.loads(text)
             return {"int": int, "float": float}.get(parameter.kind, str)(text)
-        except ValueError:
+        except (ValueError, RecursionError):
             return text
 
     if parameter.nullable and not quoted and word.lower() == "none" and word not in (parameter.choices or ()):

@@ -218,8 +218,21 @@ def read_batch(path: Path, number: int) -> list[events.Event] | None:
     with opened(path) as file:
         if not (row := file.execute("SELECT events FROM batches WHERE number = ?", (number,)).fetchone()):
             return None
-        batch: list[events.Event] = wire.decode_events(unpack(row[0]))
-        return batch
+    return decode_batch(path, row[0])
+
+
+def read_packed(path: Path) -> list[bytes]:
+    """Returns all batches as they are stored."""
+    with opened(path) as file:
+        return [packed for (packed,) in file.execute("SELECT events FROM batches ORDER BY number")]
+
+
+def decode_batch(path: Path, packed: bytes) -> list[events.Event]:
+    try:
+        batch: list[events.Event] = wire.decode_events(unpack(packed))
+    except (zlib.error, msgspec.DecodeError, ValueError, TypeError) as error:
+        raise RecordingError(f"{path} is damaged: {error}.") from None
+    return batch
 
 
 def read_batches(path: Path) -> Iterator[list[events.Event]]:

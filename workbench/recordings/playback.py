@@ -34,7 +34,7 @@ class Playback:
         while await self._fetch():
             stretch = self._batch[self._done : self._done + _STRETCH]
             due = stretch[: bisect_right(stretch, moment, key=lambda event: event.time)]
-            self._fold(due)
+            self.fold(due)
             self._done += len(due)
             self.moment = self.session.traffic.time
             if len(due) < len(stretch):
@@ -84,7 +84,8 @@ class Playback:
         while self.session.live:
             self.session.live.popitem()[1].disconnect(self.session.traffic.time)
 
-    def _fold(self, batch: list[events.Event]) -> None:
+    def fold(self, batch: list[events.Event]) -> None:
+        """Takes the next events, for a caller that reads them itself and never seeks. Raises RecordingError."""
         try:
             self.session.apply(self._for_session(batch))
         except (ArithmeticError, LookupError, ValueError, TypeError, AttributeError, MemoryError) as error:

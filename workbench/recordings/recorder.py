@@ -47,8 +47,9 @@ class Recorder:
         level: Level = "full",
         on_reduced: Callable[[Contents], None] = lambda _: None,
         serving: bool = False,
+        in_place: bool = False,
     ) -> None:
-        """With `serving`, only requests are recorded.
+        """With `serving`, only requests are recorded. `in_place` is for the `Target`.
 
         Raises RecordingError if `target` is no place for a recording, or another job records to it.
         """
@@ -60,7 +61,7 @@ class Recorder:
         self.paths: dict[tuple[int | None, float], Path] = {}  # by a run's id and start
         self.ids: dict[tuple[int | None, float], int] = {}  # Likewise, this has a run's id in its recording.
         self._on_news, self._on_reduced = on_news, on_reduced
-        self._target = Target(target) if target else None
+        self._target = Target(target, in_place) if target else None
         self._inbox: queue.SimpleQueue[list[events.Event] | Callable[[], object] | None] = queue.SimpleQueue()
         self._waiting = threading.Semaphore(_MOST_WAITING)
         self._snapshot, self._live = Snapshot(), set[int]()

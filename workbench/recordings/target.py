@@ -1,4 +1,4 @@
-"""The file that a job records to. An older recording stays there until the job is complete."""
+"""The file that a job records to. An older recording is kept until the job is complete."""
 
 import os
 from contextlib import ExitStack, suppress
@@ -10,8 +10,13 @@ from workbench.recordings.format import RecordingError, is_recording, settle_jou
 
 
 class Target:
-    def __init__(self, path: Path) -> None:
-        """Claims the file until `close`. Raises RecordingError if it must not or cannot be written."""
+    def __init__(self, path: Path, in_place: bool = False) -> None:
+        """Claims the file until `close`. Raises RecordingError if it must not or cannot be written.
+
+        With `in_place`, an older recording moves aside, so that the new one can be read by its name at once.
+        """
+        self._in_place = in_place
+        self._older: Path | None = None
         self._named = path  # Messages use the user's own spelling.
         self._path = self._written = Path(os.path.realpath(path))
         self._claims = ExitStack()
@@ -27,6 +32,11 @@ class Target:
     def begin(self) -> Path:
         """Returns the file to write. Beside an older recording, that is the first free unfinished name."""
         path = self._path
+        if self._in_place and path.exists() and path.stat().st_size:
+            settle_journal(path)
+            self._older = path.rename(
+                next(each for each in names_beside(path, "earlier") if not os.path.lexists(each))
+            )
         for beside in names_beside(path, "unfinished") if path.exists() and path.stat().st_size else ():
             if not os.path.lexists(beside):
                 with suppress(Claimed):
@@ -38,6 +48,12 @@ class Target:
     def close(self, complete: bool) -> str | None:
         """Returns a sentence for the user if the new recording stays beside the older one."""
         with self._claims:
+            if self._older:
+                with suppress(OSError):
+                    if complete:
+                        self._older.unlink()
+                        return None
+                return f"Not every run in {self._named} has finished, so the older recording is kept as {self._older}"
             if self._written == self._path or not self._written.exists():
                 return None
             why = "this job or its recording is unfinished"

@@ -1,10 +1,13 @@
 """Carries out one call of `Engine.start`, and fills in its `Run`."""
 
+import asyncio
 import os
+import secrets
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from engine.protocol import events
 from engine.protocol.commands import LoadModel
@@ -12,35 +15,43 @@ from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, Signature
 from workbench.client.connection import Connection
 from workbench.client.environment import TOOL_SECONDS, RunEnvironment, load_tools
-from workbench.client.planning import PlannedRun, Unfit, describe, module_folder, plan, returned
-from workbench.client.programs import find_program, find_tools, read_program
+from workbench.client.planning import PlannedRun, Unfit, describe, plan
+from workbench.client.programs import find_tools
 from workbench.client.run_handle import Input, Repeated, RunHandle
 from workbench.client.settings import as_arguments, cross, find_parameter, typed
 from workbench.client.sweep import NOTHING_TO_RESUME, Sweep, Watch
-from workbench.client.terminal import Meter, spelled_failure, warn
+from workbench.client.terminal import Meter, warn
 from workbench.client.tools import Toolbox
 from workbench.options import MAX_TOOL_SECONDS
+from workbench.scripting.attachments import Attachments
 from workbench.scripting.run import Run, RunFailed
-from workbench.tables import row_of_value, with_setting
+from workbench.scripting.sources import Source
+from workbench.state.provenance import Provenance
+
+if TYPE_CHECKING:
+    from workbench.scripting.recorder import EngineRecorder
 
 Arguments = Mapping[str, Any] | Sequence[str]
 
 
 class StartCall:
     def __init__(
-        self, connection: Connection, loads: list[LoadModel], name: str, show_progress: bool
+        self,
+        connection: Connection,
+        loads: list[LoadModel],
+        source: Source,
+        show_progress: bool,
+        recorder: "EngineRecorder | None",
     ) -> None:
-        try:
-            path = find_program(name)
-            self._program, self._folder = read_program(path), module_folder(path)
-        except OSError as error:
-            raise EngineError(f"Cannot read {name}: {error.strerror}." if error.strerror else error) from None
         self.run = Run()
-        self._connection, self._loads, self._path = connection, loads, path.resolve()
+        self.run.program, self.run._trees = source.program.name, recorder.find if recorder else None
+        self._connection, self._loads, self._recorder = connection, loads, recorder
+        self._source, self._program, self._attachments = source, source.program, Attachments()
         self._show_progress = show_progress
         self._input = Input(iter(self.run._texts.get, None), iter(self.run._blobs.get, None))
         self._meter = Meter()
-        self._sweeping = False
+        self._sweeping = self._kept = False
+        self._folder, self._series = str(Path.cwd()), secrets.token_hex(8)
         self._top: int | None = None
         self._places: dict[Run, tuple[int, int]] = {}
 
@@ -49,7 +60,7 @@ class StartCall:
         try:
             await self._work(arguments, values, own)
         except Unfit as unfit:
-            text = spelled_failure(unfit.failure, self._program.name)
+            text = self._source.explain(unfit.failure)
             error = EngineError(text) if unfit.failure.kind == "arguments" else RunFailed(text, self.run)
             self.run._end("failed", error=error)
         except Exception as error:
@@ -58,7 +69,7 @@ class StartCall:
     async def _work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
         connection, run = self._connection, self.run
         signature = (await describe(connection, self._program)).signature
-        words = _words(signature, arguments, values, own)
+        words = _words(signature, arguments, values, own, self._attachments)
         seed, seconds = own.get("seed"), own.get("tool_timeout", TOOL_SECONDS)
         if seed is not None and not _is_seed(seed):
             raise EngineError(f"seed must be a whole number from 0 to {MAX_SEED}, not {seed!r}.")
@@ -66,16 +77,20 @@ class StartCall:
             raise EngineError(f"tool_timeout must be above 0 and at most {MAX_TOOL_SECONDS:,} seconds.")
         if own.get("resume") and "sweep" not in own:
             raise EngineError("Only a sweep can be resumed.")
-        environment = RunEnvironment(self._folder, await _toolbox(own.get("tools", ())), float(seconds))
-        settings = cross(signature, _swept(own.get("sweep", {})), words)
+        environment = RunEnvironment(
+            self._source.folder, await _toolbox(own.get("tools", ())), float(seconds)
+        )
+        settings = cross(signature, _swept(signature, own.get("sweep", {}), self._attachments), words)
         seed = None if seed is None else int(seed)
-        steps = await plan(connection, self._program, settings, environment, seed)
+        steps = await plan(
+            connection, self._program, settings, environment, seed, given=self._attachments.files.values()
+        )
         self._sweeping = "sweep" in own
         if self._sweeping:
             self._input = Input(*(Repeated(iter(source)) for source in self._input))
         sweep = Sweep(steps, self, environment, self._input)
         if steps[0].place:
-            key = repr([str(self._path), [each.arguments for each in settings]])
+            key = repr([self._source.key, [each.arguments for each in settings]])
             await sweep.find_earlier(key, connection, bool(own.get("resume")), seed)
             if own.get("resume") and not sweep.resumed:
                 warn(NOTHING_TO_RESUME)
@@ -84,9 +99,12 @@ class StartCall:
         sweep.stopped |= run._stopping
         try:
             async for _, end in sweep:
-                self._end(end)
+                self._meter.clear()
+                await self._flush()
+                self._current._conclude(end, self._source.explain)
         except EngineError as error:
             self._meter.clear()
+            await self._flush()
             run._end("failed", self._values(), RunFailed(str(error), run))
             return
         finally:
@@ -113,6 +131,7 @@ class StartCall:
         if self._sweeping:
             self.run.runs.append(part := Run(self.run, step.setting.values))
             self._places[part] = step.place or (0, 1)
+        self._kept = kept
         if not kept:
             self._meter.begin(step.place)
 
@@ -120,6 +139,8 @@ class StartCall:
         return [await self._connection.launch(step.launch, self._input, [watch, self._take])]
 
     def restore(self, batch: list[events.Event]) -> None:
+        if self._recorder:
+            self._recorder.feed(batch)
         for event in batch:
             if not isinstance(event, events.Notice):
                 self._take(event)
@@ -132,21 +153,14 @@ class StartCall:
         warn(text)
 
     def _take(self, event: events.Event) -> None:
-        run = self._current
+        self._current._take(event)
         match event:
             case events.RunStarted(parent=None):
                 self._top = event.run
-            case events.Output("stdout", text):
-                run._add("output", text)
-            case events.Output(_, text):
+                self._annotate(event)
+            case events.Output("stderr", text):
                 self._meter.clear()
                 sys.stderr.write(text)
-            case events.MessageSent(text):
-                run._add("message", text)
-            case events.BlobSent(data):
-                run._add("blob", data)
-            case events.Logged(row):
-                run._add("row", with_setting(run.setting, row))
             case events.Notice(text):
                 self.warn(text)
         shown = events.RunStarted, events.RunProgress, events.RunEnded
@@ -154,13 +168,23 @@ class StartCall:
             self._meter.note(event)
             self._meter.show()
 
-    def _end(self, end: events.RunEnded) -> None:
-        run, value = self._current, returned(end)
-        self._meter.clear()
-        if self._sweeping and end.status == "finished" and not run.rows:
-            run._add("row", with_setting(run.setting, row_of_value(value)))
-        failure = RunFailed(spelled_failure(end.failure, self._program.name), run) if end.failure else None
-        run._end(end.status, value, failure)
+    def _annotate(self, event: events.RunStarted) -> None:
+        """Notes the run's place in the recording, so that its readers see a sweep as one table."""
+        if self._recorder:
+            provenance = Provenance(
+                path=self._source.path,
+                folder=self._folder,
+                series=self._series * self._sweeping,
+                setting=self._current.setting,
+                place=self._places.get(self._current),
+                kept=self._kept,
+            )
+            self._recorder.annotate(event.run or 0, provenance.encode())
+
+    async def _flush(self) -> None:
+        """A run that has ended can be read from the recording."""
+        if self._recorder:
+            await asyncio.wrap_future(self._recorder.flush())
 
 
 def _is_seed(value: Any) -> bool:
@@ -168,7 +192,11 @@ def _is_seed(value: Any) -> bool:
 
 
 def _words(
-    signature: Signature | None, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]
+    signature: Signature | None,
+    arguments: Arguments,
+    values: dict[str, Any],
+    own: dict[str, Any],
+    attachments: Attachments,
 ) -> list[str]:
     """Returns the run's arguments.
 
@@ -191,16 +219,19 @@ def _words(
             named[name] = own[name] if name == "seed" and _is_seed(own[name]) else own.pop(name)
     for name, value in named.items():
         parameter = find_parameter(signature, name)
-        words += as_arguments(parameter, typed(parameter, value))
+        words += as_arguments(parameter, typed(parameter, attachments.attach(parameter, value)))
     return words
 
 
-def _swept(sweep: Any) -> dict[str, list[Any]]:
+def _swept(signature: Signature | None, sweep: Any, attachments: Attachments) -> dict[str, list[Any]]:
     if not isinstance(sweep, Mapping) or not all(
         isinstance(each, Iterable) and not isinstance(each, str | bytes) for each in sweep.values()
     ):
         raise EngineError('sweep must give a list for each name, as in {"temperature": [0, 0.7]}.')
-    return {name: list(values) for name, values in sweep.items()}
+    return {
+        name: [attachments.attach(find_parameter(signature, name), each) for each in values]
+        for name, values in sweep.items()
+    }
 
 
 async def _toolbox(tools: Any) -> Toolbox:

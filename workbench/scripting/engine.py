@@ -1,13 +1,15 @@
 """Defines `Engine`, which starts an engine or connects to a server, and launches runs on it."""
 
 import asyncio
+import copy
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from engine.protocol import events
 from engine.protocol.commands import LoadModel, ReadStore
@@ -28,6 +30,10 @@ from workbench.options import TOKEN_VARIABLE, aliased, named_lora, read_template
 from workbench.remote.addresses import Target
 from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
+from workbench.scripting.sources import Runnable, source_of
+
+if TYPE_CHECKING:
+    from workbench.scripting.recorder import EngineRecorder
 
 Place = str | os.PathLike[str]
 Tools = Place | Iterable[Function] | Mapping[str, Function]
@@ -38,7 +44,7 @@ _DEFAULTS = ModelOptions()
 class Engine:
     """Loads models in a process of its own. Each is `[ALIAS=]M`, as for `--model`.
 
-    `chat_template` is a file, and `loras` are for the first model.
+    `chat_template` is a file, and `loras` are for the first model. `record` is a file that gets all runs.
     `last_run` is the latest run, whose rows can still be read after Ctrl+C.
     """
 
@@ -52,6 +58,7 @@ class Engine:
         chat_template: Place | None = None,
         loras: Iterable[Place] = (),
         progress: bool = True,
+        record: Place | None = None,
     ) -> None:
         if kv_type not in get_args(KvType):
             raise EngineError(f"kv_type must be one of {', '.join(get_args(KvType))}, not {kv_type!r}.")
@@ -67,7 +74,7 @@ class Engine:
         files = tuple(named_lora(*_named(place)) for place in places)
         named = enumerate(map(_named, models or [STARTER_MODEL]))
         loads = [LoadModel(source, options(loras=() if n else files), alias) for n, (alias, source) in named]
-        self._open(None, loads, progress)
+        self._open(None, loads, progress, record)
 
     @classmethod
     def connect(
@@ -79,22 +86,34 @@ class Engine:
         token: str | None = None,
         ca: Place | None = None,
         progress: bool = True,
+        record: Place | None = None,
     ) -> Self:
         """Uses a server's engine and models. Files, modules and tools still come from this machine."""
         token = token or (None if key else os.environ.get(TOKEN_VARIABLE, "").strip() or None)
         engine = cls.__new__(cls)
         server = Target(url, user, Path(key) if key else None, token, Path(ca) if ca else None)
-        engine._open(server, [], progress)
+        engine._open(server, [], progress, record)
         return engine
 
-    def _open(self, server: Target | None, loads: list[LoadModel], progress: bool) -> None:
+    def _open(
+        self, server: Target | None, loads: list[LoadModel], progress: bool, record: Place | None
+    ) -> None:
         self.last_run: Run | None = None
         self._loads = loads
         self._progress, jobs = progress, Jobs()
-        self._connection = Connection(server, partial(_report, jobs if progress else None))
+        self._recorder = recorder = None if record is None else _recorder(Path(record))
+        try:
+            report = partial(_report, jobs if progress else None, recorder)
+            self._connection = Connection(
+                server, report, recorder.lose_engine if recorder else lambda _: None
+            )
+        except BaseException:
+            if recorder:
+                recorder.close()
+            raise
         self._loop = loop = asyncio.SelectorEventLoop()
         in_thread(self._loop.run_forever, "engine calls").add_done_callback(lambda _: loop.close())
-        self._close = weakref.finalize(self, _close, self._connection, self._loop)
+        self._close = weakref.finalize(self, _close, self._connection, self._loop, recorder)
         try:
             for load in loads:
                 self._connection.ask(load)
@@ -109,7 +128,7 @@ class Engine:
 
     def run(
         self,
-        program: Place,
+        program: Runnable,
         arguments: Arguments = (),
         /,
         *,
@@ -134,7 +153,7 @@ class Engine:
 
     def start(
         self,
-        program: Place,
+        program: Runnable,
         arguments: Arguments = (),
         /,
         *,
@@ -145,7 +164,7 @@ class Engine:
         resume: bool | None = None,
         **values: Any,
     ) -> Run:
-        """Starts a file or an example, and returns at once. `values` are for the parameters of its `main`.
+        """Starts a function, source text, a file or an example, and returns at once. `values` are its parameters.
 
         `arguments` is a dict of more such values, or a list of words for a component.
         """
@@ -153,8 +172,9 @@ class Engine:
             raise EngineError("The engine was closed.")
         own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout, "resume": resume}
         given = {name: value for name, value in own.items() if value is not None}
-        call = StartCall(self._connection, self._loads, os.fspath(program), self._progress)
-        work = call.work(dict(arguments) if isinstance(arguments, Mapping) else arguments, values, given)
+        call = StartCall(self._connection, self._loads, source_of(program), self._progress, self._recorder)
+        given |= {"sweep": _copied(sweep)} if sweep is not None else {}
+        work = call.work(_copied(arguments), _copied(values), given)
         # The callback keeps this engine from being collected while the run is live.
         asyncio.run_coroutine_threadsafe(work, self._loop).add_done_callback(lambda _: self)
         self.last_run = call.run
@@ -177,16 +197,39 @@ class Engine:
         await asyncio.to_thread(self.close)
 
 
-def _close(connection: Connection, loop: asyncio.AbstractEventLoop) -> None:
+def _copied(values: Any) -> Any:
+    """The call reads its parameters later, on another thread. By then the script may have changed them."""
+    if isinstance(values, Mapping):
+        return {name: _copied(value) for name, value in values.items()}
+    if hasattr(type(values), "detach"):  # torch cannot copy a tensor that is part of a graph.
+        values = values.detach()
+    with suppress(Exception):  # A generator, for one, cannot be copied.
+        return copy.deepcopy(values)
+    return values
+
+
+def _recorder(path: Path) -> "EngineRecorder":
+    from workbench.scripting.recorder import EngineRecorder  # Most scripts start sooner without its imports.
+
+    return EngineRecorder(path)
+
+
+def _close(
+    connection: Connection, loop: asyncio.AbstractEventLoop, recorder: "EngineRecorder | None"
+) -> None:
     async def stop() -> None:
         await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
         loop.stop()
 
     connection.close()
+    if recorder:
+        recorder.close()
     asyncio.run_coroutine_threadsafe(stop(), loop)
 
 
-def _report(jobs: Jobs | None, batch: list[events.Event]) -> None:
+def _report(jobs: Jobs | None, recorder: "EngineRecorder | None", batch: list[events.Event]) -> None:
+    if recorder:
+        recorder.feed(batch)
     for event in batch:
         match event:
             case events.Progress() if jobs:

@@ -79,7 +79,7 @@ def test_a_wrong_argument_is_named(engine, arguments, message):
     ("source", "message", "line"),
     [
         ("x = 1", "needs a function", 1),
-        ("async def main(\n    a: dict = {}): pass", "'a' has the type dict", 2),
+        ("async def main(\n    a: set = None): pass", "'a' has the type set", 2),
     ],
 )
 def test_an_unusable_main_is_explained(engine, source, message, line):

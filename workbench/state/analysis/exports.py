@@ -37,6 +37,12 @@ def distributions_csv(run: RunState) -> bytes:
     return _csv(("token", "context", "position", "chosen", *_RIVAL_FIELDS), rows)
 
 
+def token_dicts(run: RunState) -> list[dict[str, Any]]:
+    """Returns the tokens as a reader of `as_json` gets them."""
+    tokens: list[dict[str, Any]] = msgspec.json.decode(as_json(run))["tokens"]
+    return tokens
+
+
 def as_json(run: RunState) -> bytes:
     """Returns the run as JSON. The logarithm of 0 is written as null, because JSON has no infinity."""
     tokens = [

@@ -15,6 +15,8 @@ from workbench.ui.widgets.files import choose_source, dragged_paths
 
 OnChange = Callable[[str], None]
 
+_FILE_HINTS = {"file": "", "json": "a table's file or JSON", "array": "an array's file or JSON"}
+
 
 def as_text(value: Any) -> str:
     return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
@@ -81,7 +83,7 @@ class FileField(QWidget):
 
 def sweep_field(hub: Hub, parameter: Parameter, text: str, on_change: OnChange) -> QWidget:
     hint = "values, with commas between"
-    is_file = parameter.kind == "file"
+    is_file = parameter.kind in _FILE_HINTS
     field = FileField(hub, text, hint, on_change, ", ") if is_file else _line(text, hint, on_change)
     field.setToolTip('Values, with commas between. Quote a list, or a text that has commas: "8,16", "32,64"')
     return field
@@ -97,9 +99,9 @@ def first_sweep(parameter: Parameter, text: str) -> str:
 def value_field(hub: Hub, parameter: Parameter, text: str, on_change: OnChange) -> QWidget:
     without_default = "required" if parameter.required else "None" if parameter.nullable else ""
     unset = parameter.default_code or without_default
-    hint = ", ".join(filter(None, [unset, "one per line" * parameter.many]))
+    hint = ", ".join(filter(None, [unset, _FILE_HINTS.get(parameter.kind), "one per line" * parameter.many]))
     definite = not (parameter.nullable or parameter.required or parameter.default_code)
-    if parameter.kind == "file":
+    if parameter.kind in _FILE_HINTS:
         return FileField(hub, text, hint, on_change, "\n" * parameter.many)
     if parameter.many or (parameter.kind == "str" and not parameter.choices):
         return _box(text, hint, on_change)

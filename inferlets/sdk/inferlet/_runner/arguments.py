@@ -1,12 +1,17 @@
 """Command-line flags as values for `main`. (argparse would add milliseconds to every launch.)"""
 
 import difflib
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
+import inferlet
+from inferlet._runner import shapes
 from inferlet._runner.signature import Parameter
 
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_FROM_FILES = "file", "json", "array"
 
 
 class ArgumentError(Exception):
@@ -20,7 +25,10 @@ def parse(parameters: list[Parameter], arguments: list[str]) -> dict[str, Any]:
         negated = by_flag.get("--" + flag.removeprefix("--no-"))
         if parameter := by_flag.get(flag):
             value = _value(parameter, words)
-            values[parameter.name] = (values.get(parameter.name) or []) + value if parameter.many else value
+            if parameter.many and values.get(parameter.name):
+                values[parameter.name] += value
+            else:
+                values[parameter.name] = value
         elif negated and (negated.nullable or _is_switch(negated)):
             if words:
                 raise ArgumentError(f"{flag} takes no value, but got {words[0]!r}")
@@ -39,9 +47,53 @@ def parse(parameters: list[Parameter], arguments: list[str]) -> dict[str, Any]:
 
 def replace_files(parameters: list[Parameter], values: dict[str, Any], find: Callable[[str], Any]) -> None:
     """Put what `find` gives in place of each word that stands for a file."""
+    _replace(
+        parameters, values, _FROM_FILES, lambda _, value: find(value) if isinstance(value, str) else value
+    )
+
+
+def load_data(parameters: list[Parameter], values: dict[str, Any]) -> None:
+    """Makes the arrays, and reads the files that stand for lists and dicts. Call it after `replace_files`."""
+    _replace(parameters, values, ("json", "array"), _loaded)
+
+
+def _replace(
+    parameters: list[Parameter],
+    values: dict[str, Any],
+    kinds: tuple[str, ...],
+    change: Callable[[Parameter, Any], Any],
+) -> None:
     for parameter in parameters:
-        if parameter.kind == "file" and (value := values.get(parameter.name)) is not None:
-            values[parameter.name] = list(map(find, value)) if parameter.many else find(value)
+        if parameter.kind in kinds and (value := values.get(parameter.name)) is not None:
+            changed = [change(parameter, each) for each in (value if parameter.many else [value])]
+            values[parameter.name] = changed if parameter.many else changed[0]
+
+
+def _loaded(parameter: Parameter, value: Any) -> Any:
+    try:
+        if not isinstance(value, inferlet.File):
+            return inferlet.Array(value) if parameter.kind == "array" else value
+        name = value.name.lower()
+        if parameter.kind == "array":
+            return inferlet.Array(_json(value)) if name.endswith(".json") else inferlet.Array.load(value)
+        whole = name.endswith(".json") and not re.match(r"list\[dict\b", parameter.shape)
+        return _fitted(parameter, _json(value) if whole else value.rows(), name.endswith((".csv", ".tsv")))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ArgumentError(f"{parameter.flag}: {error}") from None
+
+
+def _json(file: inferlet.File) -> Any:
+    try:
+        return json.loads(file.text())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{file.name} is not JSON: {error}") from None
+
+
+def _fitted(parameter: Parameter, value: Any, from_text: bool = False) -> Any:
+    try:
+        return shapes.fit(parameter.shape or "list", value, from_text)
+    except shapes.Misfit as misfit:
+        raise ArgumentError(f"{parameter.name}{misfit.place} {misfit}") from None
 
 
 def _is_switch(parameter: Parameter) -> bool:
@@ -68,7 +120,7 @@ def _groups(arguments: list[str], flags: list[str]) -> list[tuple[str, list[str]
 
 def _value(parameter: Parameter, words: list[str]) -> Any:
     if parameter.many:
-        if parameter.kind not in ("str", "file"):
+        if parameter.kind not in ("str", *_FROM_FILES):
             words = [part.strip() for word in words for part in word.split(",")]
         return [_item(parameter, word) for word in words]
     if not words and _is_switch(parameter):
@@ -88,6 +140,13 @@ def _item(parameter: Parameter, word: str) -> Any:
         if word not in choices:
             raise ArgumentError(f"{parameter.flag} must be one of {', '.join(choices)}, not {word!r}")
         return choices[word]
+    if parameter.kind in ("json", "array") and word.lstrip().startswith(
+        ("[", "{")
+    ):  # Any other word is a path.
+        try:
+            return _fitted(parameter, json.loads(word))
+        except (ValueError, RecursionError) as error:
+            raise ArgumentError(f"{parameter.flag} is not JSON: {error}") from None
     try:
         match parameter.kind:
             case "int":

@@ -90,7 +90,7 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     if launch.entry:
         entry, values = launch.entry[0], json.loads(launch.entry[1])
     else:
-        parameters = signature.read_parameters(tree)
+        entry, parameters = signature.find_main(tree).name, signature.read_parameters(tree)
         values = {} if launch.arguments is None else arguments.parse(parameters, launch.arguments)
     if launch.describe:
         described = [vars(parameter) for parameter in parameters]
@@ -99,6 +99,7 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
         return {"signature": {"doc": ast.get_docstring(tree) or "", "parameters": described}, "files": files}
     supplies.take(launch.supplies, parameters, values)
     launch.supplies = ""
+    arguments.load_data(parameters, values)
     random.seed(launch.seed)
     _random.run_stream = _random.Stream(launch.seed)
     _sites.user_files.add(launch.program)

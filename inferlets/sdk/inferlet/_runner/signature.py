@@ -5,8 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from inferlet._runner import shapes
+
 _KINDS = ("str", "int", "float", "bool")
-_SUPPORTED = "str, int, float, bool, File, Literal[...], list[T] or T | None"
+_SUPPORTED = "str, int, float, bool, File, Array, Literal[...], list[T], T | None, or nested lists and dicts"
 
 
 class SignatureError(Exception):
@@ -27,6 +29,7 @@ class Parameter:
     required: bool = False
     default: Any = None
     default_code: str | None = None
+    shape: str = ""
 
     @property
     def flag(self) -> str:
@@ -34,10 +37,12 @@ class Parameter:
 
 
 def find_main(tree: ast.Module) -> ast.AsyncFunctionDef | ast.FunctionDef:
+    """Returns `main`, unless a line such as `__main__ = probe` names another function."""
+    name = chosen.id if isinstance(chosen := _top_level_names(tree).get("__main__"), ast.Name) else "main"
     mains = [
         node
         for node in tree.body
-        if isinstance(node, ast.AsyncFunctionDef | ast.FunctionDef) and node.name == "main"
+        if isinstance(node, ast.AsyncFunctionDef | ast.FunctionDef) and node.name == name
     ]
     if not mains:
         raise SignatureError("an inferlet needs a function `async def main(...)` at its top level", 1)
@@ -66,6 +71,8 @@ def _top_level_names(tree: ast.Module) -> dict[str, ast.expr]:
                 | ast.TypeAlias(name=ast.Name(name), value=value)
             ):
                 names[name] = value
+            case ast.ClassDef(name, [ast.Name("TypedDict") | ast.Attribute(attr="TypedDict")]):
+                names[name] = ast.Name("dict")
     return names
 
 
@@ -85,7 +92,7 @@ def _parameter(argument: ast.arg, default: ast.expr | None, names: dict[str, ast
         parameter.kind = kind if (kind := type(example).__name__) in _KINDS else "str"
         return parameter
     try:
-        _apply(argument.annotation, parameter, names)
+        _annotate(argument.annotation, parameter, names)
     except (ValueError, TypeError, SyntaxError, RecursionError):
         raise SignatureError(
             f"main's parameter {argument.arg!r} has the type {ast.unparse(argument.annotation)}; use {_SUPPORTED}",
@@ -96,7 +103,22 @@ def _parameter(argument: ast.arg, default: ast.expr | None, names: dict[str, ast
             f"main's parameter {argument.arg!r} is a file that the user picks, so it can default only to None"
         )
         raise SignatureError(text, argument.lineno)
+    if parameter.kind in ("json", "array") and default is not None and parameter.default is not None:
+        parameter.default, parameter.default_code = None, ast.unparse(default)
     return parameter
+
+
+def _annotate(node: ast.expr, parameter: Parameter, names: dict[str, ast.expr]) -> None:
+    """A type that flags cannot spell is given as JSON. Raises ValueError if JSON cannot have it either."""
+    nullable = parameter.nullable
+    try:
+        _apply(node, parameter, names)
+    except ValueError:
+        shape = shapes.read(node, names)
+        if not shape.startswith(shapes.CONTAINERS):
+            raise
+        parameter.kind, parameter.shape, parameter.many = "json", shape.removesuffix(" | None"), False
+        parameter.nullable = nullable or shape != parameter.shape
 
 
 def _constant(node: ast.expr) -> Any:
@@ -119,6 +141,8 @@ def _apply(node: ast.expr, parameter: Parameter, names: dict[str, ast.expr]) -> 
             parameter.kind = name
         case ast.Name("File") | ast.Attribute(attr="File"):
             parameter.kind = "file"
+        case ast.Name("Array") | ast.Attribute(attr="Array"):
+            parameter.kind = "array"
         case ast.Name(name) if name in names:
             _apply(names[name], parameter, names)
         case ast.Constant(str(code)):
