@@ -3,7 +3,7 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -61,19 +61,21 @@ async def plan(
     environment: RunEnvironment,
     seed: int | None,
     folder: Path | None = None,
-    given: Iterable[InputFile] = (),
+    elsewhere: Mapping[str, Path] | None = None,
 ) -> list[PlannedRun]:
     """Plans a run for each setting, all with one seed. Each file is read once, relative to `folder`.
 
-    The `given` files are not on disk.
+    `elsewhere` has another folder for some of the words that name files.
     """
     seed = secrets.randbelow(10**9) if seed is None else seed
-    steps, known = [], {file.argument: [file] for file in given}
+    steps, known = [], dict[str, list[InputFile]]()
     supplies = await asyncio.to_thread(environment.supplies)
     for index, setting in enumerate(settings):
         words = dict.fromkeys((await describe(connection, program, setting.arguments)).files)
         for word in [word for word in words if word not in known]:
-            reading = in_thread(partial(read_files, [word], setting.arguments, folder), "file")
+            reading = in_thread(
+                partial(read_files, [word], setting.arguments, (elsewhere or {}).get(word, folder)), "file"
+            )
             known[word] = await asyncio.wrap_future(reading)
         files = [file for word in words for file in known[word]]
         if sum(len(file.data) for file in files) > MAX_FILES:

@@ -1,15 +1,17 @@
-"""Hands a run the data frames, arrays and large lists among its parameters, as files that are never on disk."""
+"""Hands a run the data frames, arrays and large lists among its parameters, as temporary files."""
 
 import io
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from blake3 import blake3
 
 from engine.protocol.errors import EngineError
-from engine.protocol.values import InputFile, Parameter
+from engine.protocol.values import Parameter
 from workbench.client.plain_values import is_frame, plain
 
 _LONGEST_WORD = 2000  # Shorter JSON goes among the arguments, where a recording keeps it.
@@ -17,7 +19,12 @@ _LONGEST_WORD = 2000  # Shorter JSON goes among the arguments, where a recording
 
 class Attachments:
     def __init__(self) -> None:
-        self.files: dict[str, InputFile] = {}  # The key is the word that stands for the file.
+        self.folders: dict[str, Path] = {}  # The key is a file's word, which is a path within the folder.
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def close(self) -> None:
+        if self._folder:
+            self._folder.cleanup()
 
     def attach(self, parameter: Parameter, value: Any) -> Any:
         """Returns what `typed` can take: a small value as it is, or else the name of its new file."""
@@ -29,7 +36,7 @@ class Attachments:
             if isinstance(value, Mapping) or is_frame(value) or not isinstance(value, Iterable):
                 raise ValueError(f"it must be a list, not a {type(value).__name__}")
             return [each if _is_word(each) else self._item(parameter, each) for each in value]
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, OSError) as error:
             raise EngineError(f"{parameter.name} cannot be passed: {str(error).rstrip('.')}.") from None
 
     def _item(self, parameter: Parameter, value: Any) -> Any:
@@ -50,8 +57,13 @@ class Attachments:
 
     def _add(self, name: str, suffix: str, data: bytes) -> str:
         """The word follows from the content, so that a sweep can be resumed."""
-        word = f"{name}-{blake3(data).hexdigest(6)}{suffix}"
-        self.files[word] = InputFile(word, name + suffix, data)
+        word = f"{blake3(data).hexdigest(6)}/{name}{suffix}"
+        self._folder = self._folder or tempfile.TemporaryDirectory(
+            prefix="pie-workbench-", ignore_cleanup_errors=True
+        )
+        self.folders[word] = folder = Path(self._folder.name)
+        (folder / word).parent.mkdir(exist_ok=True)
+        (folder / word).write_bytes(data)
         return word
 
 

@@ -65,6 +65,8 @@ class StartCall:
             self.run._end("failed", error=error)
         except Exception as error:
             self.run._end("failed", error=error)
+        finally:
+            self._attachments.close()
 
     async def _work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
         connection, run = self._connection, self.run
@@ -83,7 +85,7 @@ class StartCall:
         settings = cross(signature, _swept(signature, own.get("sweep", {}), self._attachments), words)
         seed = None if seed is None else int(seed)
         steps = await plan(
-            connection, self._program, settings, environment, seed, given=self._attachments.files.values()
+            connection, self._program, settings, environment, seed, elsewhere=self._attachments.folders
         )
         self._sweeping = "sweep" in own
         if self._sweeping:

@@ -26,7 +26,7 @@ def test_a_cells_function_runs_in_the_sandbox_under_any_name(cell):
         """)
     assert cell("engine.run(probe, prompt='Hi').value") == ["wasi", True, 2]
     assert cell("(await engine.start(probe, prompt='Hi', n=3)).value") == ["wasi", True, 3]
-    with pytest.raises(RuntimeError, match="Pass your function to `engine.run`"):
+    with pytest.raises(RuntimeError, match=r"Pass your function to `engine\.run`"):
         cell("await probe('Hi')")
     with pytest.raises(EngineError, match="without calling it"):
         cell("engine.run(probe('Hi'))")
