@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
 # The model needs the cores more than the views need a high rate, so frames that cost more come less often.
 _FRAME_MS, _SLOWEST_FRAME_MS, _CPU_SHARE = 50, 1000, 0.06
+_position = attrgetter("position")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Hub(QObject):
     panel_offered = Signal(str)  # open it, unless the user has closed it in this layout
     request_search_wanted = Signal()
     score_requested = Signal()
+    why_requested = Signal()  # explain the selected tokens
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
 
@@ -73,6 +76,7 @@ class Hub(QObject):
         self.selection = Selection()
         self.focus: Evidence | None = None  # what was selected, if that was not a token
         self.marked: frozenset[Token] = frozenset()  # the tokens of the selected row of results
+        self.anchor: Token | None = None  # A selected range began here, and ends at the selected token.
         self._trail = Trail()
         self._spent, self._cost = time.thread_time(), 0.0
         self.theme = Theme(settings.theme, self)
@@ -96,14 +100,31 @@ class Hub(QObject):
         first = next((token for token in tokens if token.distribution), tokens[0])
         self._select(Selection(RunState.of(first.branch.run), first), None, frozenset(tokens))
 
-    def _select(self, selection: Selection, focus: Evidence | None, marked: frozenset[Token]) -> None:
-        self.selection, self.focus, self.marked = selection, focus, marked
+    def _select(
+        self,
+        selection: Selection,
+        focus: Evidence | None,
+        marked: frozenset[Token],
+        anchor: Token | None = None,
+    ) -> None:
+        self.selection, self.focus, self.marked, self.anchor = selection, focus, marked, anchor
         self.session.selected = selection.run
         self.selected.emit(selection)
         self.changed.emit()
 
-    def select_token(self, token: Token) -> None:
-        self.select(token.branch.run, token)
+    def select_token(self, token: Token, anchor: Token | None = None) -> None:
+        self._select(Selection(RunState.of(token.branch.run), token), None, frozenset(), anchor)
+
+    @property
+    def selected_tokens(self) -> list[Token]:
+        """The selected range or marked tokens, if they follow one another in a text, or else the selected token."""
+        if not (token := self.selection.token):
+            return []
+        ends = sorted((token, self.anchor or max(self.marked, key=_position, default=token)), key=_position)
+        found = [ends[1]]
+        while found[-1].position > ends[0].position and (previous := found[-1].previous):
+            found.append(previous)
+        return found[::-1] if found[-1] is ends[0] else [token]
 
     def select_evidence(self, run: RunInfo | None, evidence: Evidence) -> None:
         """With the token that goes best with it."""

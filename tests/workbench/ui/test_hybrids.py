@@ -102,12 +102,13 @@ def test_attention_has_its_true_layers_and_a_steered_fork_can_be_inspected_and_e
     """)
     )
     token, panel = run.tree.branches[0].tokens[15], user.show(AttentionPanel)
+    user.pick(panel.query, "From this token")
     user.window.hub.select_token(token)
     user.wait(lambda: panel.inquiry.answer and panel.layer.count() > 1)
-    assert [panel.layer.itemText(n) for n in range(panel.layer.count())] == ["all", "2", "4"]
+    assert [panel.layer.itemText(n) for n in range(panel.layer.count())] == ["all", "1", "3"]
     with torch.no_grad():
         expected = reference.model(torch.tensor([[*X[:15], 50]]), output_attentions=True).attentions
-    user.pick(panel.layer, "4")
+    user.pick(panel.layer, "3")
     assert panel.weights == pytest.approx(expected[-1][0, :, -1].mean(0).numpy(), abs=2e-3)
 
     steered, lens = run.tree.branches[1].tokens[-1], user.show(LensPanel)

@@ -79,10 +79,10 @@ class LensPanel(Panel):
             return
         if layers is not self._shown:
             self._shown = layers
-            rows = [LensRow(number, choice, token) for number, choice in enumerate(layers, 1)]
+            rows = [LensRow(number, choice, token) for number, choice in enumerate(layers)]
             self.table.show_rows(rows[::-1])
-        first = 1 + max((number for number, choice in enumerate(layers, 1) if choice.rank > 1), default=0)
-        lead = f"leads from layer {first} on" if first <= len(layers) else f"ends at rank {layers[-1].rank:,}"
+        first = 1 + max((number for number, choice in enumerate(layers) if choice.rank > 1), default=-1)
+        lead = f"leads from layer {first} on" if first < len(layers) else f"ends at rank {layers[-1].rank:,}"
         self.show_content(f"{label(token.piece)} {lead} · computed again")
 
     @staticmethod

@@ -1,6 +1,7 @@
 """Has the engine repeat passes, to get what events do not hold: logits, attention, the lens and scores."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from functools import partial
 from importlib import resources
@@ -18,14 +19,16 @@ from engine.protocol.features import Feature, refusal
 from engine.protocol.values import Choice, ModelInfo, Program
 from workbench.state.analysis.recipes import RecipeBuilder, Unrepeatable
 from workbench.state.analysis.token_path import Trail
+from workbench.state.provenance import Provenance
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Pieces, Token
-from workbench.state.tokens.rivals import Ranking
+from workbench.state.tokens.rivals import Finder, Ranking
 from workbench.state.tokens.token_tree import Graft
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.models import Models
 from workbench.ui.services.pending_query import Unavailable
+from workbench.ui.services.recordings import Recordings
 
 MOST_EXPLORED = 256
 _LONG_STEP, _SHORT_STEP = 256, 8  # A low-priority pass joins other runs' decoding only if it is short.
@@ -51,12 +54,13 @@ class AttentionMap(NamedTuple):
 class Inspector:
     """Its methods raise Unavailable, Unrepeatable or EngineError when they have no answer."""
 
-    def __init__(self, hub: Hub, link: EngineLink, models: Models) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, models: Models, recordings: Recordings) -> None:
         self.models = models
         # A view that can go on from a rival in its own text adds a function here. It returns whether it did so.
         self.rival_takers: list[Callable[[Token, int], bool]] = []
         self._hub = hub
-        self._link = link
+        self._link, self._recordings = link, recordings
+        self._finder: tuple[list[bytes], Finder] | None = None
         self._vocabularies: dict[tuple[str, str], WholeVocabulary] = {}  # by a model's name and digest
 
     async def ranking(self, token: Token) -> Ranking:
@@ -69,6 +73,12 @@ class Inspector:
             not record or ranking.matches(record)
         )
         return ranking
+
+    async def searchable_ranking(self, token: Token) -> tuple[Ranking, Finder]:
+        ranking = await self.ranking(token)
+        if not self._finder or self._finder[0] is not ranking.pieces:
+            self._finder = ranking.pieces, await asyncio.to_thread(Finder, ranking.pieces)
+        return ranking, self._finder[1]
 
     async def lens(self, token: Token) -> list[Choice]:
         if token.id < 0:
@@ -123,16 +133,24 @@ class Inspector:
         self._hub.spawn(self._explore(token.original, reach, rival))
 
     async def launch(
-        self, program: Program, arguments: list[str], debug: Breakpoints | None = None
+        self, program: Program, arguments: list[str], debug: Breakpoints | None = None, summary: bool = False
     ) -> RunState:
         """Launches a program that the window itself supplies, and marks its run as built in.
 
         With `debug`, the run pauses at its first line, and the editor shows its source like any other.
+        With `summary`, the window keeps the run's rows and output, but not its tokens.
         """
         step: Step = "into" if debug else "continue"
-        number = await self._link.request(commands.Launch(program, arguments, debug=debug, step=step))
+        launch = commands.Launch(program, arguments, debug=debug, step=step, id=secrets.randbits(53))
+        self._hub.session.expected[launch.id] = Provenance(summary=summary)
+        try:
+            number = await self._link.request(launch)
+        finally:
+            del self._hub.session.expected[launch.id]
         run = next(run for run in reversed(self._hub.session.runs) if run.id == number)
         run.built_in = not debug
+        if summary:
+            self._recordings.annotate(run)
         return run
 
     async def _explore(self, token: Token, reach: Reach, rival: int | None) -> None:

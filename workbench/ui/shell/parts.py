@@ -62,7 +62,7 @@ class WindowParts(QMainWindow):
         self.link = link = EngineLink(hub, recordings.recorder, server)
         self.servers = Servers(hub, link, self)
         self.models = Models(hub, link, loads, options)
-        self.inspector = inspector = Inspector(hub, link, self.models)
+        self.inspector = inspector = Inspector(hub, link, self.models, recordings)
         sources, environments = Sources(hub, self.editors), Environments(hub, self)
         self.debugger = debugger = Debugger(hub, link, inspector, environments, self.editors, sources)
         self.marker = Marker(hub, debugger, self.editors, sources)

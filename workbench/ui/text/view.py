@@ -55,8 +55,6 @@ class TokenView(QAbstractScrollArea):
         self._row_height = self._chips.height + 3
         self.flow = Flow(Text(), 0, self._chips.measure)
         self._selected: Token | None = None
-        # A selected range is the token where it began, and the selected token at its other end.
-        self._range: tuple[Token, Token] | None = None
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOn)  # or it would change the wrap
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
@@ -100,9 +98,7 @@ class TokenView(QAbstractScrollArea):
         bar.setValue(min(max(bar.value(), row - bar.pageStep() + 1), row - (bar.pageStep() > 1)))
 
     def select(self, place: Place, anchor: Place | None = None) -> None:
-        token = self.flow.token(place)
-        self._range = (self.flow.token(anchor), token) if anchor else None
-        self._hub.select_token(token)
+        self._hub.select_token(self.flow.token(place), self.flow.token(anchor) if anchor else None)
 
     def step_to_uncertain(self, step: int) -> None:
         places = self._walk(self.place, step)
@@ -208,8 +204,7 @@ class TokenView(QAbstractScrollArea):
         return True
 
     def _anchor(self) -> Place | None:
-        ranged = self._range and self._range[1] is self._hub.selection.token
-        return (self._range and ranged and self.text.locate(self._range[0])) or self.place
+        return (self.text.locate(anchor) if (anchor := self._hub.anchor) else None) or self.place
 
     def _selected_ends(self) -> list[Place]:
         return sorted([here, anchor]) if (here := self.place) and (anchor := self._anchor()) else []

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from PySide6.QtCore import QPointF
+from PySide6.QtCore import QPointF, Qt
 
 from tests.support import in_main
 from tests.workbench.ui.conftest import cells
@@ -73,6 +73,8 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
     visible[8:, 2:4] = False
     expected = reference.attention([token.id for token in tokens], None, visible)
     panel = user.show(AttentionPanel)
+    assert panel.query.currentText() == "While predicting it"
+    user.pick(panel.query, "From this token")
 
     def gaze_from(index):
         user.wait(lambda: panel.inquiry.answer and panel.inquiry.answer.query is tokens[index])
@@ -85,10 +87,12 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
         weights = gaze_from(index)
         assert np.abs(panel.inquiry.answer.weights - weights).max() < 1e-4
         assert panel.weights == pytest.approx(weights.mean((0, 1)), abs=1e-4)
-    user.click(panel.map, panel.map.cell(7, 3).center().toPoint())
-    assert (panel.layer.currentText(), panel.head.value()) == ("7", 3)
+    user.click(panel.map, panel.map.cell(6, 2).center().toPoint())
+    assert (panel.layer.currentText(), panel.head.value()) == ("6", 2)
     assert panel.weights == pytest.approx(weights[6, 2], abs=1e-4)
-    panel.head.setValue(0)
+    for _ in range(3):
+        user.press(panel.map, Qt.Key.Key_Left)
+    assert panel.head.text() == "all"
     assert panel.weights == pytest.approx(weights[6].mean(0), abs=1e-4)
     assert f"{weights[6].mean(0)[0]:.1%}" in user.hover(panel.view, tokens[0])
     user.pick(panel.query, "While predicting it")
@@ -99,7 +103,7 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
     user.click_token(answer)
     lens, expected = user.show(LensPanel), reference.lens([token.id for token in prompt])[::-1]
     user.wait(lambda: lens.table.rows)
-    assert cells(lens.table, "Layer") == [str(number) for number in range(30, 0, -1)]
+    assert cells(lens.table, "Layer") == [str(number) for number in range(29, -1, -1)]
     assert [row.choice.logprob for row in lens.table.rows] == pytest.approx(expected[:, answer.id], abs=2e-3)
     assert [row.choice.distribution.ids[0] for row in lens.table.rows] == expected.argmax(1).tolist()
     user.click_token(prompt[0])

@@ -173,11 +173,10 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
             states = reference.layer_outputs(ids, None, visible[:-2, :-2])[:, -1]
             rival = int(np.argsort(-reference.head(states[-1]))[1])
             after = softmax(reference.logits([*ids, rival], None, visible[:-1, :-1])[-1])
-        user.click_token(tokens[-2])
+        user.click_token(tokens[-1])
         attention = user.show(AttentionPanel)
         user.wait(lambda: attention.inquiry.answer and attention.inquiry.answer.query is tokens[-2])
         assert np.abs(attention.inquiry.answer.weights - weights[..., visible[-3, :-2]]).max() < 1e-3
-        user.click_token(tokens[-1])
         lens = user.show(LensPanel)
         user.wait(lambda: lens.table.rows and lens.table.rows[0].choice.token == tokens[-1].id)
         expected = np.log(softmax(reference.head(states).astype(float), 1))[::-1, tokens[-1].id]

@@ -1,6 +1,5 @@
 """The Distribution panel shows the model's and the sampler's probabilities at the selected token."""
 
-import asyncio
 import math
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -54,7 +53,6 @@ class DistributionPanel(Panel):
         self._debugger, self._inspector = debugger, inspector
         self.token: Token | None = None
         self.whole: Inquiry[tuple[Ranking, Finder]] = Inquiry(hub)
-        self._finder: tuple[list[bytes], Finder] | None = None
         self._drawn: object = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self.table, self.sliders, self._plot_place = RivalTable(hub.theme), Sliders(), QStackedWidget()
@@ -116,7 +114,7 @@ class DistributionPanel(Panel):
         combination = token.combination if token and not alone else None
         given = bool(combination or (token and not token.distribution))
         if token and any(modes) and not following and not given:
-            self.whole.ask(token, partial(self._fetch, token))
+            self.whole.ask(token, partial(self._inspector.searchable_ranking, token))
         else:
             self.whole.cancel()
         if token is not self.token:
@@ -194,12 +192,6 @@ class DistributionPanel(Panel):
         self.note.setText(note or (f"Sampler: {describe(sampler)}." if sampler else _OWN_PICK))
         self.note.setToolTip("")
         self.remedy.refresh()
-
-    async def _fetch(self, token: Token) -> tuple[Ranking, Finder]:
-        ranking = await self._inspector.ranking(token)
-        if not self._finder or self._finder[0] is not ranking.pieces:
-            self._finder = ranking.pieces, await asyncio.to_thread(Finder, ranking.pieces)
-        return ranking, self._finder[1]
 
     def _draw(self, token: Token) -> None:
         ranking, finder = self.whole.answer or (None, None)
