@@ -23,11 +23,14 @@ class ColourBar(NamedTuple):
 
 
 class Span(NamedTuple):
-    """A token, a word or a longer stretch of text. It has no colour if its value is None or NaN."""
+    """A token, a word or a longer stretch of text. It has no colour if its value is None or NaN.
+
+    A span without text, such as the first bytes of a character, shares the box of the next one.
+    """
 
     text: str
     value: float | None = None
-    style: Literal["plain", "prompt", "template", "hidden", "removed", "selected"] = "plain"
+    style: Literal["plain", "prompt", "template", "hidden", "removed", "selected", "note"] = "plain"
 
 
 class Passage(NamedTuple):
@@ -97,5 +100,36 @@ class Bars(NamedTuple):
     title: str = ""
 
 
-Part = ColouredText | HeatMap | Chart | Bars
+class Stretches(NamedTuple):
+    """Has a row for each label. Each named kind of stretch has the row, start and end of each of its bars."""
+
+    labels: Sequence[str]
+    kinds: Sequence[tuple[str, ArrayLike]]
+    x: Axis
+    title: str = ""
+
+
+class Label(NamedTuple):
+    column: float
+    row: float
+    width: float
+    span: Span
+
+
+class Link(NamedTuple):
+    points: Sequence[tuple[float, float]]  # Each is a column and a row.
+    arrow: bool = False
+
+
+class Diagram(NamedTuple):
+    """Text and lines on a grid, whose columns are one character wide."""
+
+    labels: Sequence[Label]
+    links: Sequence[Link]
+    colours: ColourBar | None = None
+    title: str = ""
+
+
+Plot = Chart | Bars | HeatMap | Stretches
+Part = Plot | ColouredText | Diagram
 Figure = Sequence[Part]
