@@ -35,7 +35,7 @@ from engine.backend.text.turns import format_of
 from engine.backend.workspace import Workspace
 from engine.protocol.errors import EngineError
 from engine.protocol.features import HYBRID_LACKS, Feature
-from engine.protocol.points import Edit, Edits
+from engine.protocol.points import Edits
 from engine.protocol.values import LoraFile, Mends, ModelOptions, Prompt
 from engine.scheduler.work import (
     EMBEDDED,
@@ -44,7 +44,6 @@ from engine.scheduler.work import (
     Chunk,
     Floats,
     LogitRow,
-    Read,
     Readout,
     pages_for,
 )
@@ -219,25 +218,6 @@ class Backend:
         self.check_tokens(list(ids or ()))
         return self._decoder.embeddings(ids)
 
-    def _modern(self, chunk: Chunk, rows: list[LogitRow]) -> Chunk:
-        if not (chunk.steering or chunk.taps or chunk.attention):
-            return chunk
-        layers = chunk.steering.layers.items() if chunk.steering else ()
-        edits = tuple(Edit("resid_post", layer, values.tobytes(), adds=True) for layer, values in layers)
-        reads = list(chunk.reads)
-        for index, row in zip(chunk.outputs, rows, strict=False):
-            if row.layers:
-                reads.append(
-                    Read("resid_post", range(self.layers), [chunk.positions[index]], (self.hidden_size,))
-                )
-                row.layers.values = reads[-1].values[:, 0]
-        if chunk.attention:
-            reads.append(
-                Read("pattern", self.attention_layers, chunk.positions, (self.heads,), keys=chunk.start + 1)
-            )
-            chunk.attention.values = reads[-1].values[:, :, 0]
-        return chunk._replace(edits=chunk.edits + edits, reads=tuple(reads))
-
     def check(self, chunk: Chunk) -> None:
         """Raises ValueError for a pass that would make ggml abort. It is safe to call on any thread."""
         count, slots = len(chunk.tokens), chunk.start + len(chunk.tokens)
@@ -262,7 +242,6 @@ class Backend:
     def run(self, batch: Batch) -> Outcome:
         started = time.perf_counter()
         results = [_attempt(task.compute) for task in batch.tasks]
-        batch.chunks = list(map(self._modern, batch.chunks, batch.rows))
         errors: dict[int, Exception] = {}
         done: _Results = {}
         states = self._decoder.states

@@ -8,20 +8,14 @@ from typing import Any
 import numpy as np
 
 from engine.protocol.examination import Recipe
-from engine.protocol.points import Edit, Edits
-from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, TILE, Mask, Steering, Vector
+from engine.protocol.points import Edits
+from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, TILE, Mask, Vector
 
 
 def _first_change(ours: Sequence[tuple[int, Any]], theirs: Sequence[tuple[int, Any]], end: int) -> int:
     """Returns the first input at which two lists of (input, change) differ, or `end` if they do not."""
     pairs = itertools.zip_longest(ours, theirs, fillvalue=(end, None))
     return next((min(one[0], other[0]) for one, other in pairs if one != other), end)
-
-
-def _steering(layers: list[int], data: bytes) -> Steering:
-    if min(layers, default=-1) < 0 or max(layers) >= 2**31:
-        raise ValueError("a recipe's steering needs layers")
-    return Steering.of(dict(zip(layers, np.frombuffer(data, "<f4").reshape(len(layers), -1), strict=True)))
 
 
 class Plan:
@@ -37,7 +31,6 @@ class Plan:
             recipe.adapters,
             recipe.vectors,
             recipe.tiled,
-            recipe.steering,
             recipe.edits,
             recipe.given,
         ):
@@ -51,7 +44,6 @@ class Plan:
         earlier = all(0 <= source < own for own, source in recipe.vectors)
         if embedded != sorted([*self.sources, *self.given]) or not earlier:
             raise ValueError("each embedding of a recipe needs its values, or an earlier input as its source")
-        self.steerings = [_steering(*each) if each else None for _, each in recipe.steering]
         self.tiled = np.zeros(count, bool)
         for start, end in recipe.tiled:
             self.tiled[start : max(end, 0)] = True
@@ -73,7 +65,6 @@ class Plan:
             int(differs.argmax()) if differs.any() else count,
             _first_change(ours.flips, theirs.flips, count),
             _first_change(ours.adapters, theirs.adapters, count),
-            _first_change(ours.steering, theirs.steering, count),
             _first_change(ours.edits, theirs.edits, count),
             _first_change(ours.given, theirs.given, count),
             _first_change(ours.vectors, theirs.vectors, count),
@@ -112,19 +103,9 @@ class Plan:
         found = bisect_right(self.recipe.adapters, index, key=lambda change: change[0])
         return self.recipe.adapters[found - 1][1] if found else None
 
-    def steering(self, index: int) -> Steering | None:
-        found = bisect_right(self.recipe.steering, index, key=lambda change: change[0])
-        return self.steerings[found - 1] if found else None
-
     def edits(self, index: int) -> Edits:
         found = bisect_right(self.recipe.edits, index, key=lambda change: change[0])
-        old = self.steering(index)
-        added = (
-            tuple(Edit("resid_post", n, each.tobytes(), adds=True) for n, each in old.layers.items())
-            if old
-            else ()
-        )
-        return added + (self.recipe.edits[found - 1][1] if found else ())
+        return self.recipe.edits[found - 1][1] if found else ()
 
     def mask(self, low: int, high: int, width: int) -> Mask:
         mask, flips = np.tri(high - low, width, low, dtype=bool), self.recipe.flips

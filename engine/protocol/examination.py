@@ -16,8 +16,6 @@ class Recipe(Struct, frozen=True):
     adapters: list[tuple[int, tuple[int, int] | None]] = []  # from an input on: a revision and a seed
     vectors: list[tuple[int, int]] = []  # an input, and the earlier one whose hidden state it is
     tiled: list[tuple[int, int]] = []  # ranges of inputs that take the tiled attention kernel
-    # From each of these inputs on, the given layers get the given vectors.
-    steering: list[tuple[int, tuple[list[int], bytes] | None]] = []
     edits: list[tuple[int, Edits]] = []  # From each of these inputs on, the given edits apply.
     given: list[tuple[int, bytes]] = []  # Each of these inputs is the given float32 vector.
 

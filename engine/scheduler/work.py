@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
-from blake3 import blake3
 from numpy.typing import NDArray
 
 from engine.protocol.points import Edits, Point
@@ -61,20 +60,6 @@ class Vector:
     name: int = field(default_factory=lambda: random.getrandbits(64))  # Unlike `write`, no engine shares it.
 
 
-@dataclass(frozen=True)
-class Steering:
-    """The vectors that are added to the outputs of some layers. `name` is a hash of them."""
-
-    name: int
-    layers: dict[int, Floats] = field(compare=False)
-
-    @classmethod
-    def of(cls, layers: dict[int, Floats]) -> "Steering":
-        layers = dict(sorted(layers.items()))
-        content = b"".join(layer.to_bytes(4) + values.tobytes() for layer, values in layers.items())
-        return cls(int.from_bytes(blake3(content).digest(6)), layers)
-
-
 class Read:
     """Receives the activations at a point, for the inputs at `positions`. They show the effect of all edits.
 
@@ -114,7 +99,6 @@ class LogitRow:
     hidden: Vector | None = None  # This is set if the hidden state is wanted too.
     lasting: bool = True  # If this is false, only the readouts of its own batch need the values.
     conditions: object = None  # A cached row notes here what it depends on, besides its slot.
-    layers: Vector | None = None  # This is set if every layer's output is wanted too.
     outputs: Read | None = None  # A cached row may keep the read of its input's layer outputs here.
 
 
@@ -133,15 +117,10 @@ class Chunk(NamedTuple):
     outputs: tuple[int, ...] = ()
     vectors: Sequence[Vector | None] | None = None  # Each EMBEDDED input has its vector here, by index.
     adapter: tuple[Any, int] | None = None  # This is an adapter and the seed of its perturbation.
-    steering: Steering | None = None
-    taps: bool = False  # If this is true, the outputs' rows want their `layers`.
-    attention: Vector | None = None  # This receives a single input's weights, by layer, head and slot.
     hidden: Ranges = ()  # A single input needs no mask: these are the earlier slots that it does not see.
     tiled: bool | None = None  # This says which kernel it takes. None leaves that to its length.
     again: bool = False  # If this is true, its slots hold their keys and values already, and keep them.
-    long: bool | None = (
-        None  # This says whether it takes LongRoPE's long factors. None leaves that to its positions.
-    )
+    long: bool | None = None  # Whether it takes LongRoPE's long factors. None leaves that to its positions.
     edits: Edits = ()  # Each applies to the inputs at its positions.
     reads: tuple[Read, ...] = ()
 
@@ -242,9 +221,6 @@ class Pass(Work):
             tuple(index - low for index in wanted),
             whole.vectors and whole.vectors[low:high],
             whole.adapter,
-            whole.steering,
-            whole.taps,
-            whole.attention,
             tiled=tiled,
             long=None if self.long_from is None else low >= self.long_from,
             edits=whole.edits,
