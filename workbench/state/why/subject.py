@@ -149,9 +149,6 @@ def _steering(recipe: Recipe, index: int) -> tuple[tuple[int, bytes], ...]:
         raise Unrepeatable(
             "This token depends on patches. They belong to this very text, so Why cannot change it under them."
         )
-    if old := _at(recipe.steering, index, None):
-        size = len(old[1]) // len(old[0])
-        return tuple((layer, old[1][n * size : (n + 1) * size]) for n, layer in enumerate(old[0]))
     return tuple((edit.layer, edit.values) for edit in edits)
 
 
