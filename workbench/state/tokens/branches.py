@@ -10,6 +10,7 @@ from engine.protocol import events
 from engine.protocol.events import PassSubmitted
 from engine.protocol.examination import WholeVocabulary
 from engine.protocol.patches import Patch
+from engine.protocol.points import POINTS, Point
 from engine.protocol.values import Choice, Distribution, ModelInfo, Operand, Site
 from workbench.state.run_info import RunInfo
 
@@ -91,6 +92,19 @@ class Trace:
     def steered(self) -> list[int]:
         """The layers to whose output a vector was added."""
         return self.steering[0] if self.steering else []
+
+    @property
+    def patched(self) -> list[Point]:
+        """The points at which some input's activations were replaced."""
+        event = self.event
+        low = min(event.positions) if event.positions else event.position
+        high = max(event.positions) + 1 if event.positions else low + len(event.tokens)
+        found = {
+            patch.point
+            for patch, _ in self.patches
+            if any(start < high and low < end for start, end, _ in patch.spans)
+        }
+        return [point for point in POINTS if point in found]
 
     @property
     def looks_ahead(self) -> bool:

@@ -62,6 +62,11 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
         "The layers to whose output a vector was added",
         lambda record: ", ".join(map(str, record.trace.steered)),
     ),
+    (
+        "Patched",
+        "The points at which activations of its tokens were replaced",
+        lambda record: ", ".join(record.trace.patched),
+    ),
 ]
 
 
@@ -143,6 +148,7 @@ class PassesPanel(Panel):
         reused = activity.tally.reused or activity.evicted_pages
         rare = {"Reused": reused, "Again": activity.tally.again, "Steered": steered}
         rare["Batch replay"] = activity.tally.replayed
+        rare["Patched"] = any(branch.patched for branch in run.tree.branches)
         for index, (title, _, _) in enumerate(_COLUMNS):
             self.table.setColumnHidden(index, not rare.get(title, True))
         if selection != self._shown:

@@ -100,6 +100,8 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
         facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
         facts += [f"line {item.site.line}"] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
+        facts += [f"patched at {', '.join(points)}"] if (points := item.trace.patched) else []
+        facts += [f"reads {', '.join(points)}"] if (points := item.trace.event.reads) else []
         facts += [f"{item.again:,} computed again after an eviction"] if item.again else []
         facts += [f"its batches replayed {item.replayed:,} for recurrent states"] if item.replayed else []
         token, kind = item.token, "running" if kind == "recomputed" else kind
