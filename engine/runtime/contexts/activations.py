@@ -73,9 +73,8 @@ def attention(context: Context, layer: int | None, head: int | None, caller: Cal
 def patch(context: Context, address: Address, value: held.Operand | None, caller: Caller) -> None:
     run, length = context.run, len(context.tokens)
     values = None if value is None else held.model_input(run, value)
-    context.set_patches(
-        *selection.patched(run, context.model, context.patches, address, length, values), caller
-    )
+    patches, first = selection.patched(run, context.model, context.patches, address, length, values)
+    context.set_patches(patches, first, caller)
 
 
 def steering(
@@ -83,6 +82,5 @@ def steering(
 ) -> Steering | None:
     """Returns `earlier` with that layer's vector replaced. Without a vector, the layer's vector is removed."""
     layer = checked_layer(model, layer)
-    return Steering.changed(
-        earlier, layer, held.model_vector(run, model, vector).tobytes() if vector else None
-    )
+    data = held.model_vector(run, model, vector).tobytes() if vector else None
+    return Steering.changed(earlier, layer, data)

@@ -140,10 +140,8 @@ class Context(PatchableSequence):
 
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)
-        twin, length = (
-            Context(self.run, self.model, self._state(self.computed(caller, True))),
-            len(self.tokens),
-        )
+        twin = Context(self.run, self.model, self._state(self.computed(caller, True)))
+        length = len(self.tokens)
         twin.inherit(self)
         opened = events.ContextOpened(twin.id, self.model.name, self.id, length, caller.site, twin.handle)
         twin.emit(opened, caller)
@@ -164,7 +162,7 @@ class Context(PatchableSequence):
         del self.run.resources.contexts[self.id], self.run.handles[self.handle]
         self.sample_again = None  # The function refers back to the context, which makes a cycle.
         self._offer_end()
-        if self.run.answers_request and self.plain and self._is_answering:
+        if self.run.answers_request and self._is_answering and len(self.tokens) < self._cacheable_end:
             self.run.answered = Answered(self.model, self._conversation, self._transcript)
         self.release()
         self.emit(events.ContextClosed(self.id), Caller())

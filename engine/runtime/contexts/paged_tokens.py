@@ -58,9 +58,8 @@ class PagedTokens:
         self.last_event: int | None = None
         self.goal = 0  # A generation that is under way may make it this long.
         self.patches = source.patches if source else NO_PATCHES
-        self._vectors = (
-            dict(source.vectors) if source else {}
-        )  # The EMBEDDED tokens are here, by rising index.
+        # The EMBEDDED tokens have their vectors here, by rising index.
+        self._vectors: dict[int, Values] = dict(source.vectors) if source else {}
         self._table = PageTable(model.pool)
         self._prefix = source.prefix.copy() if source else Prefix()
         self._plain_end = source.plain_end if source else _ALL  # The tokens were plain up to this length.
@@ -175,11 +174,6 @@ class PagedTokens:
             return np.arange(end, dtype=np.int32)
         return np.concatenate([self._indices, np.arange(self._indexed, end, dtype=np.int32)])
 
-    def _indices_up_to_last(self) -> Ints:
-        """Returns the token index in each slot before the last token's, and then that token's own index."""
-        last = len(self.tokens) - 1
-        return np.append(self._slot_indices(self._computed)[: self._slots_before(last)], np.int32(last))
-
     def _drop_slots(self, length: int, caller: Caller) -> None:
         self._computed, self._trial = min(self._computed, length), 0
         slots = self._slots_before(self._computed)
@@ -241,9 +235,8 @@ class PagedTokens:
             claim, hits = self._needs(end, extra, must_run)
             fits = claim.pages <= self.model.pool.free
             if claim.pages and not self.model.evictor.secure(claim):
-                again = (
-                    (lambda: self._needs(end, extra, must_run)[0]) if self.plain and not self._aside else None
-                )
+                is_evictable = self.plain and not self._aside
+                again = (lambda: self._needs(end, extra, must_run)[0]) if is_evictable else None
                 raise Shortfall(self.model.pool, claim.pages, again)
             if fits:
                 break

@@ -106,5 +106,7 @@ class PatchableSequence(Sequence):
         self._drop_slots(start, caller)
 
     def _run_for(self, first: int, end: int, make: Callable[[], Read], caller: Caller) -> LogitRow:
-        self._make_room(end, 0, first, caller)  # All of the passes must go through, or none.
+        # All of the passes must go through, or none.
+        self.model.backend.check_position(end - 1)
+        self._make_room(end, 0, first, caller)
         return self._flush(end, caller, (make(),))[0]

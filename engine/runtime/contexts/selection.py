@@ -74,10 +74,8 @@ def select(model: ServedModel, address: Address, length: int) -> Selection:
     if not (point := next((each for each in points_of(model) if each == address.point), None)):
         listed = ", ".join(points_of(model)) or "none"
         raise ValueError(f"{model.name} has no point {address.point[:100]!r}; it has {listed}")
-    shapes, layers = (
-        model.backend.points[point],
-        _resolved(address.layer, model.backend.layers, model.name, "layers"),
-    )
+    shapes = model.backend.points[point]
+    layers = _resolved(address.layer, model.backend.layers, model.name, "layers")
     if isinstance(layers, range):
         layers = [layer for layer in layers if layer in shapes]
     elif lacking := [layer for layer in layers if layer not in shapes]:
@@ -108,9 +106,8 @@ def patched(
     chosen = select(model, address, length)
     if chosen.point == "pattern":
         raise ValueError("pattern can be read, but not patched; patch z to change what a head puts out")
-    layers = {
-        layer: index for index, layer in enumerate(chosen.layers)
-    }  # Of two equal indices, the last wins.
+    # Of two equal indices, the last wins.
+    layers = {layer: index for index, layer in enumerate(chosen.layers)}
     heads = {None: 0} if chosen.heads is None else {head: index for index, head in enumerate(chosen.heads)}
     blocks = None if value is None else _by_site(value, chosen)
     has_rows = blocks is not None and blocks.shape[2] != 1

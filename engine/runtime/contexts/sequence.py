@@ -325,7 +325,9 @@ class Sequence(PagedTokens):
             rows = self._submit(min(stop, end), caller, NO_TRIAL, reads, reuses=not reads)
         return rows
 
-    def _submit(self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = (), reuses: bool = True) -> list[LogitRow]:
+    def _submit(
+        self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = (), reuses: bool = True
+    ) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
         self._make_room(end, len(trial.tokens), end - 1 if reuses else 0, caller)
         model, table, first, start = self.model, self._table, self._computed, self._table.length

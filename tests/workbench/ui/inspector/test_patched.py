@@ -47,7 +47,10 @@ def test_patched_tokens_are_marked_and_show_the_patched_numbers_from_a_recording
     ids = [*reference.encode(CORRUPT + " called"), fork.tokens[3].id]
     expected = logprobs(reference, ids, *patches)
     with hooked(reference, setting(*patches)):
-        weights, lens = reference.attention(ids)[:, :, -1], reference.head(reference.layer_outputs(ids)[:, -1])
+        weights, lens = (
+            reference.attention(ids)[:, :, -1],
+            reference.head(reference.layer_outputs(ids)[:, -1]),
+        )
     standing = logprobs(reference, ids[:4], ("mlp_out", 25, slice(None), 0.5))[-1, ids[4]]
 
     def check(user, run):
