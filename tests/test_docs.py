@@ -79,7 +79,9 @@ def test_every_public_name_of_the_sdk_and_every_example_is_in_the_manual():
     code = " ".join(
         re.findall(
             r"`([^`\n]+)`",
-            "".join((ROOT / "docs" / page).read_text("utf-8") for page in ("sdk.md", "tutorial.md")),
+            "".join(
+                (ROOT / "docs" / page).read_text("utf-8") for page in ("sdk.md", "tutorial.md", "arrays.md")
+            ),
         )
     )
     assert len(names) > 80

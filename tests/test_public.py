@@ -80,5 +80,6 @@ def test_nothing_public_has_gone_and_nothing_has_become_public_unlisted(capsys):
         *map(wit, (ROOT / "engine" / "api" / "wit").glob("pie-*/**/*.wit")),
     }
     listed = set(Path(__file__).with_name("public.txt").read_text("utf-8").splitlines())
-    assert sorted(listed - found) == [], "programs may rely on these"
+    inherited = {line.replace("inferlet.Array.", "inferlet.Vector.") for line in found}
+    assert sorted(listed - found - inherited) == [], "programs may rely on these"
     assert sorted(found - listed) == [], "add these to public.txt, or make them private"

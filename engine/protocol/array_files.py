@@ -2,6 +2,7 @@
 
 MAX_ARRAY_FILES = 1 << 30  # The array files of one launch can have so many bytes.
 UPLOAD_CHUNK = 2 << 20
+KEPT_SECONDS = 60  # A file outlives its last use by so long, so that a sweep sends it only once.
 NPY_MAGIC = b"\x93NUMPY"
 
 _CONVERT = "Save its arrays with numpy.save or safetensors' save_file"

@@ -3,15 +3,15 @@
 import asyncio
 import os
 import stat
+import time
 from collections.abc import Awaitable, Callable
-from functools import partial
 from io import BufferedReader
 from pathlib import Path
 
 from blake3 import blake3
 from msgspec.structs import replace
 
-from engine.protocol.array_files import MAX_ARRAY_FILES, UPLOAD_CHUNK, holds_arrays
+from engine.protocol.array_files import KEPT_SECONDS, MAX_ARRAY_FILES, UPLOAD_CHUNK, holds_arrays
 from engine.protocol.commands import UploadFile
 from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile, Supplies
@@ -46,16 +46,22 @@ def _part(file: DiskFile, offset: int) -> bytes:
 
 async def uploaded(supplies: Supplies, request: Callable[[UploadFile], Awaitable[int]]) -> Supplies:
     """Uploads what the engine lacks, and returns the supplies for the command. Raises EngineError."""
-    files = []
-    for file in supplies.files:
-        if isinstance(file, DiskFile):
-            part = partial(UploadFile, file.name, file.digest, file.size)
-            offset = await request(part())
-            while offset < file.size:
-                try:
-                    data = await asyncio.to_thread(_part, file, offset)
-                except OSError as error:
-                    raise EngineError(f"Cannot read {file.argument}: {error.strerror or error}.") from None
-                offset = await request(part(offset, data))
-        files.append(InputFile(file.argument, file.name, file.data, file.digest, file.size))
+    sent: list[UploadFile] = []
+    reminded = time.monotonic()
+    for file in (each for each in supplies.files if isinstance(each, DiskFile)):
+        offset = await request(asking := UploadFile(file.name, file.digest, file.size))
+        while offset < file.size:
+            try:
+                data = await asyncio.to_thread(_part, file, offset)
+            except OSError as error:
+                raise EngineError(f"Cannot read {file.argument}: {error.strerror or error}.") from None
+            offset = await request(replace(asking, offset=offset, data=data))
+            if time.monotonic() - reminded > KEPT_SECONDS / 4:  # The engine would forget the earlier files.
+                reminded = time.monotonic()
+                for earlier in sent:
+                    await request(earlier)
+        sent.append(asking)
+    files = [
+        InputFile(each.argument, each.name, each.data, each.digest, each.size) for each in supplies.files
+    ]
     return replace(supplies, files=files)

@@ -28,7 +28,7 @@ def free(run: Run, handles: list[int]) -> None:
             run.handles.pop(handle, None)
 
 
-@interface.function(Replay.REPEAT)
+@interface.function(Replay.REPEAT, Trait.HARMLESS)
 @refusable
 def make(run: Run, dtype: str, shape: list[int], data: str) -> str:
     return computing.answer(held.make(run, dtype, shape, data))

@@ -56,13 +56,14 @@ def answer(array: held.HeldArray) -> str:
 
 
 def compute(run: Run, request: Request) -> str | Coroutine[Any, Any, str]:
-    """Returns the result's `answer`. The result gets its handle at once, even if the guest has to wait."""
+    """Returns the result's `answer`. A refused operation takes no handle, since a what-if does not repeat it."""
     sources = [held.lookup(run, each) if isinstance(each, int) else None for each in request.operands]
     operands = [
         source.values if source else _number(str(each))
         for source, each in zip(sources, request.operands, strict=True)
     ]
-    result = held.HeldArray(next(run.handle_numbers), Charge(run.allowance, held.OVERHEAD))
+    numbers = run.handle_numbers  # A debugger's call has numbers of its own, but only until this returns.
+    result = held.HeldArray(0, Charge(run.allowance, held.OVERHEAD))
 
     def plan() -> tuple[Plan, Charge]:
         planned = _loaded.operations.plan(request.op, operands, request.options)
@@ -72,7 +73,8 @@ def compute(run: Run, request: Request) -> str | Coroutine[Any, Any, str]:
         return planned, Charge(run.allowance, planned.scratch)
 
     def finish(values: Values) -> str:
-        result.values, run.handles[result.handle] = values, result
+        result.handle, result.values = next(numbers), values
+        run.handles[result.handle] = result
         return answer(result)
 
     async def later(ready: tuple[Plan, Charge] | None) -> str:

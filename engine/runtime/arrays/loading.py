@@ -32,13 +32,13 @@ def _opened(run: Run, source: Source) -> Iterator[memoryview]:
 
 async def load(run: Run, source: Source, name: str | None) -> str:
     """An array from a file has an allowance of its own. It takes none if it shares the file's memory."""
-    array = held.HeldArray(next(run.handle_numbers), Charge(run.allowance, held.OVERHEAD))
+    array = held.HeldArray(0, Charge(run.allowance, held.OVERHEAD))
     with _opened(run, source) as data:
         planned = await computing.aside(partial(files.plan, data, name))
         shared = 0 if source[1] else len(data)
         array.base = Charge(run.file_allowance, planned.size or shared)
         array.values = await computing.aside(planned.run)
-    run.handles[array.handle] = array
+    array.handle = run.keep(array)
     return computing.answer(array)
 
 

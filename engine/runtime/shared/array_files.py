@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 from blake3 import blake3
 
-from engine.protocol.array_files import MAX_ARRAY_FILES
+from engine.protocol.array_files import KEPT_SECONDS, MAX_ARRAY_FILES
 from engine.protocol.commands import UploadFile
 from engine.protocol.errors import EngineError
 
 MAX_KEPT = 4 * MAX_ARRAY_FILES  # One space may take half of this.
-_IDLE_SECONDS = 60  # A file outlives its last use by so long, so that a sweep sends it only once.
+_LEAST_ROOM = 256 << 10  # A smaller file counts as this much, which bounds the number of files.
 
 _Key = tuple[str, str]  # This is a space and a digest.
 
@@ -60,19 +60,23 @@ class ArrayFiles:
         for file in files:
             self._drop(file.key)
             later = asyncio.get_running_loop().call_later
-            self._recent[file.key] = later(_IDLE_SECONDS, lambda kept: self._drop(kept.key), file)
+            self._recent[file.key] = later(KEPT_SECONDS, lambda kept: self._drop(kept.key), file)
 
     def _drop(self, key: _Key) -> None:
         if timer := self._recent.pop(key, None):
             timer.cancel()
 
     def _make_room(self, space: str, size: int) -> None:
-        def taken(only: str | None) -> int:
-            return size + sum(file.size for file in self._files.values() if only in (None, file.key[0]))
-
+        """Forgets the files that no run uses, oldest first, until one of this size fits."""
+        rooms = {key: max(file.size, _LEAST_ROOM) for key, file in self._files.items()}
+        size = max(size, _LEAST_ROOM)
+        excess = size + sum(rooms.values()) - MAX_KEPT
+        own_excess = size + sum(room for key, room in rooms.items() if key[0] == space) - MAX_KEPT // 2
         for key in list(self._recent):
-            if taken(None) > MAX_KEPT or (key[0] == space and taken(space) > MAX_KEPT // 2):
+            if excess > 0 or (key[0] == space and own_excess > 0):
                 self._drop(key)
-        if taken(None) > MAX_KEPT or taken(space) > MAX_KEPT // 2:
+                freed = 0 if key in self._files else rooms.get(key, 0)
+                excess, own_excess = excess - freed, own_excess - freed * (key[0] == space)
+        if excess > 0 or own_excess > 0:
             kept = f"it keeps {MAX_KEPT >> 20:,} MiB of them, and half of that for one user"
             raise EngineError(f"The engine has no room for another array file until a run ends: {kept}.")

@@ -73,6 +73,7 @@ class Array:
     def __init__(self, values: Any, dtype: DType | None = None) -> None:
         made = _from(values)
         vars(self).update(vars(made if dtype is None else made.astype(dtype)))
+        vars(self).pop("model", None)  # Only a Vector has that.
 
     @staticmethod
     def load(file: File, name: str | None = None) -> "Array":

@@ -24,12 +24,11 @@ class Vector(Array):
         else:
             numbers = [_checks.real("a value", each, -1e30, 1e30) for each in _checks.items("values", values)]
             self.model, array = checked_model(model), Array(numbers)
+            array._random = _random.run_stream.branch(_loop.next_name())
         if array.shape != (size := self.model.hidden_size,):
             found = array.size if array.ndim == 1 else f"the shape {list(array.shape)}"
             raise ValueError(f"a vector of {self.model.name} has {size} values, not {found}")
-        vars(self).update(
-            vars(array), _model=self.model, _random=_random.run_stream.branch(_loop.next_name())
-        )
+        vars(self).update(vars(array), model=self.model, _model=self.model)
 
     def __repr__(self) -> str:
         return f"<Vector of {self.size} values>"

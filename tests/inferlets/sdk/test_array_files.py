@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from engine.protocol.arrays import with_arrays
 from engine.protocol.debugging import Breakpoints
 from engine.protocol.errors import EngineError
 from engine.protocol.values import InputFile, Supplies
+from engine.runtime.shared.array_files import ArrayFiles
 from tests.engine.debug.support import Live, Past, record_of
 from tests.support import Engine, program
 from tests.workbench.server.support import Hosted
@@ -61,7 +63,9 @@ def supplied(engine, folder, *names):
 
 def run(engine, source, folder, *names):
     supplies = supplied(engine, folder, *names)
-    return engine.finish(engine.ask(commands.Launch(program(source), ["--files", *names], 0, supplies=supplies)))
+    return engine.finish(
+        engine.ask(commands.Launch(program(source), ["--files", *names], 0, supplies=supplies))
+    )
 
 
 def loaded(engine, folder):
@@ -72,7 +76,10 @@ def loaded(engine, folder):
 def test_every_way_of_saving_gives_the_same_numbers(host, tmp_path):
     whole = (VALUES * 4).astype(int)
     arrays = {
-        **{f"{dtype[1:]}{dtype[0] == '>'}.npy": VALUES.astype(dtype) for dtype in ("<f2", "<f4", "<f8", ">f4")},
+        **{
+            f"{dtype[1:]}{dtype[0] == '>'}.npy": VALUES.astype(dtype)
+            for dtype in ("<f2", "<f4", "<f8", ">f4")
+        },
         **{f"{dtype[1:]}.npy": whole.astype(dtype) for dtype in ("|i1", ">i4", "<i8")},
         "fortran.npy": np.asfortranarray(VALUES.astype(np.float32)),
         "unsigned.npy": abs(whole).astype(np.uint16),
@@ -172,6 +179,40 @@ def test_an_upload_must_match_its_hash_and_fit_the_limits(tmp_path):
         file.truncate(MAX_ARRAY_FILES + 1)
     with pytest.raises(EngineError, match="can have 1,024 MiB together"):
         read_files(["a.npy"], ["a.npy"], tmp_path)
+
+
+def test_tiny_files_cannot_pile_up_and_a_file_in_use_is_not_forgotten():
+    async def kept():
+        files = ArrayFiles()
+        digests = [blake3(b"%4d" % number).hexdigest() for number in range(12)]
+        for number, digest in enumerate(digests):
+            files.upload("ada", commands.UploadFile("a", digest, 4, 0, b"%4d" % number))
+            in_use = files.find("ada", digests[0])
+        return bytes(in_use.data), [number for number, each in enumerate(digests) if files.find("ada", each)]
+
+    with mock.patch(
+        "engine.runtime.shared.array_files.MAX_KEPT", 2 << 20
+    ):  # That is four files for one user.
+        assert asyncio.run(kept()) == (b"   0", [0, 9, 10, 11])
+
+
+def test_the_first_file_of_a_launch_outlasts_the_slow_upload_of_the_second(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", VALUES)
+    np.save(tmp_path / "b.npy", np.ones(100))
+    for module in ("engine.runtime.shared.array_files", "workbench.client.uploads"):
+        monkeypatch.setattr(f"{module}.KEPT_SECONDS", 1)
+    monkeypatch.setattr("workbench.client.uploads.UPLOAD_CHUNK", 32)
+    files, names = ArrayFiles(), ["a.npy", "b.npy"]
+
+    async def request(part):
+        await asyncio.sleep(0.05 * (part.name == "b.npy"))
+        return files.upload("ada", part)
+
+    async def found():
+        supplies = await uploaded(Supplies(files=read_files(names, names, tmp_path)), request)
+        return [bytes(files.find("ada", each.digest).data) for each in supplies.files]
+
+    assert asyncio.run(found()) == [(tmp_path / name).read_bytes() for name in names]
 
 
 def test_a_what_if_needs_the_same_file(host, tmp_path):

@@ -54,7 +54,9 @@ class Cases:
         shape = self.shape() + [3] * least_axes if shape is None else shape
         kind = kind or self.random.choice(["float32", "float32", "int64", "bool"])
         values = np.random.default_rng(self.random.getrandbits(32)).integers(-12, 12, shape)
-        values = np.asarray({"float32": values / 4, "int64": values // 4, "bool": values > 0}[kind]).astype(kind)
+        values = np.asarray({"float32": values / 4, "int64": values // 4, "bool": values > 0}[kind]).astype(
+            kind
+        )
         text = f"Array({values.ravel().tolist()}, {kind!r}).reshape({shape})"
         return (f"{text}.T", values.T) if self.random.random() < 0.1 else (text, values)
 
@@ -90,7 +92,9 @@ class Cases:
                 return f"({left}) {sign} ({right})", lambda: eval(f"x {sign} y", {"x": wide(x), "y": wide(y)})
             case 2 | 3 | 4:
                 parts = [self.part() for _ in range(self.random.randrange(1, 4))]
-                return f"{text}[{', '.join(each for each, _ in parts)},]", lambda: a[tuple(p for _, p in parts)]
+                return f"{text}[{', '.join(each for each, _ in parts)},]", lambda: a[
+                    tuple(p for _, p in parts)
+                ]
             case 5:
                 other, b = self.array(pick([[3], [3, 2], [2, 3, 1], [1, 3, 3], [2], []]))
                 return f"{text} @ {other}", lambda: real(a) @ real(b)
@@ -130,7 +134,10 @@ class Cases:
                     ]
                 )
             case 10:
-                shape, order = pick([[-1], [3, -1], [-1, 2], [1, a.size], [-1, -1]]), [self.axis(), self.axis()]
+                shape, order = (
+                    pick([[-1], [3, -1], [-1, 2], [1, a.size], [-1, -1]]),
+                    [self.axis(), self.axis()],
+                )
                 return pick(
                     [
                         (f"{text}.T.reshape({shape})", lambda: a.T.reshape(shape)),
@@ -184,7 +191,9 @@ def test_a_linear_probe_learns_as_in_numpy(lab):
         """
     start = f"x, y, weights, bias = Array({x.tolist()}), Array({y.tolist()}), Array.zeros(8), 0\n"
     body = f"{start}sigmoid = Array.sigmoid{textwrap.dedent(steps)}"
-    weights, bias, accuracy = returned(lab.go(body + "return weights, bias, ((x @ weights > -bias) == y).mean()"))
+    weights, bias, accuracy = returned(
+        lab.go(body + "return weights, bias, ((x @ weights > -bias) == y).mean()")
+    )
     scope = {"x": x, "y": y, "weights": np.zeros(8), "bias": 0, "sigmoid": lambda z: 1 / (1 + np.exp(-z))}
     exec(textwrap.dedent(steps), scope)
     np.testing.assert_allclose([*weights, bias], [*scope["weights"], scope["bias"]], atol=1e-5)
@@ -330,14 +339,18 @@ def test_logits_take_biases_and_become_arrays_and_back(lab):
     found = returned(result)
     whole = found["whole"]
     ramp = np.arange(len(whole)) / 100
-    np.testing.assert_allclose([found["logprobs"], found["again"]], [log_softmax(whole, 0)[:10]] * 2, atol=1e-5)
+    np.testing.assert_allclose(
+        [found["logprobs"], found["again"]], [log_softmax(whole, 0)[:10]] * 2, atol=1e-5
+    )
     biased = whole + ramp + 1
     biased[[3, 4, 5]] += [-np.inf, -2, -np.inf]
     left = biased[biased > -np.inf]
     np.testing.assert_allclose(found["biased"], biased, atol=1e-5)
     np.testing.assert_allclose(found["scaled"], whole * ramp / ramp.max(), atol=1e-5)
     ours = *found["part"], found["one"], found["mean"], found["std"], found["greedy"]
-    np.testing.assert_allclose(ours, [*biased[[4, 6]], whole[9], left.mean(), left.std(), biased.argmax()], atol=1e-5)
+    np.testing.assert_allclose(
+        ours, [*biased[[4, 6]], whole[9], left.mean(), left.std(), biased.argmax()], atol=1e-5
+    )
     (drawn,) = (each for each in result.of(events.LogitsCombined) if each.choice)
     assert drawn.formula == "array + ban(a, 1 token) - biases(2 tokens) + 1"
 

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from wit_world.imports import contexts, debugger, messages, models, queues, runtime, values
 
+from inferlet import _loop
 from inferlet._debugger import ticks
 
 _HARMLESS = {"names", "find", "tokenize", "detokenize", "store_get", "store_keys", "exports"}
-_HARMLESS |= {"compute", "read", "tensors", "content"}
+_HARMLESS |= {"make", "compute", "read", "tensors", "content"}
 _WAITING = {"wait", "sample_again", "wait_for_room"}
 _LEFT_ALONE = {"close", "free", "finish"}
 
@@ -61,11 +62,14 @@ def working(changing: bool = False) -> Iterator[io.StringIO]:
     """All that the debugger runs must run inside this. It gives what was printed."""
     global _mode
     _mode, printed, state = "changing" if changing else "looking", io.StringIO(), random.getstate()
+    next_name = _loop.next_name
+    if not changing:  # The program's later random streams follow from the names that have been taken.
+        _loop.next_name = tuple
     try:
         with redirect_stdout(printed), redirect_stderr(printed):
             yield printed
     finally:
-        _mode = "running"
+        _mode, _loop.next_name = "running", next_name
         if not changing:
             random.setstate(state)
 
