@@ -28,13 +28,19 @@ class _Cell:
         entry = max(map(letters.width, self._names), default=0) + 3.8 * size
         rows = math.ceil(len(self._names) / max(width // entry, 1))
         self._columns = math.ceil(len(self._names) / max(rows, 1))
-        self.above = self._title.height + (rows + bool(rows and self._heading)) * (LINE + 0.1) * size + size / 2 * bool(rows)
+        self.above = (
+            self._title.height
+            + (rows + bool(rows and self._heading)) * (LINE + 0.1) * size
+            + size / 2 * bool(rows)
+        )
 
     def start(self, page: Figure, box: Bbox) -> Drawing:
         self._title.draw(page, box)
         drawing = Drawing(self.plot, add_axes(page, box), self._letters)
         if self._names:
-            place = page.transFigure.inverted().transform(((box.x0 + box.x1) / 2, box.y1 - self._title.height))
+            place = page.transFigure.inverted().transform(
+                ((box.x0 + box.x1) / 2, box.y1 - self._title.height)
+            )
             # matplotlib fills a legend by columns, and people read it by rows.
             order = sorted(range(len(self._names)), key=lambda index: index % self._columns)
             page.legend(
@@ -51,7 +57,9 @@ class _Cell:
 def grid_block(plots: Sequence[Plot], letters: Lettering, width: float) -> Block:
     """Charts with the same axis across stand above each other, and only the lowest names that axis."""
     size, first = letters.size, plots[0]
-    alike = [each for each in plots if isinstance(each, Chart) and isinstance(first, Chart) and each.x == first.x]
+    alike = [
+        each for each in plots if isinstance(each, Chart) and isinstance(first, Chart) and each.x == first.x
+    ]
     stacked = 1 < len(plots) == len(alike) <= 3
     rows = len(plots) if stacked else math.ceil(len(plots) / max(width // (_NARROWEST * size), 1))
     columns = math.ceil(len(plots) / rows)
@@ -62,7 +70,8 @@ def grid_block(plots: Sequence[Plot], letters: Lettering, width: float) -> Block
     lines = [cells[start : start + columns] for start in range(0, len(cells), columns)]
     aboves = [max(cell.above for cell in line) for line in lines]
     heights = [
-        12 * size if stacked else max(height_of(cell.plot, letters, each_width) for cell in line) for line in lines
+        12 * size if stacked else max(height_of(cell.plot, letters, each_width) for cell in line)
+        for line in lines
     ]
     rigid = sum(aboves) + (rows - 1) * _GAP * size * (0.5 if stacked else 1)
 
@@ -90,7 +99,9 @@ def _fit(page: Figure, placed: list[tuple[Drawing, Bbox]], columns: int, size: f
             own[1::2] = margins[start : start + columns].max(0)[1::2]
             inner = Bbox.from_extents(*(box.extents + inward * own))
             if min(inner.width, inner.height) < 2 * size:
-                raise FigureError("The labels leave no room on this page. Choose a larger page or a smaller font.")
+                raise FigureError(
+                    "The labels leave no room on this page. Choose a larger page or a smaller font."
+                )
             drawing.axes.set_position(inner.transformed(page.transFigure.inverted()))
             drawing.arrange()
         needed = np.array([inward * (each.axes.bbox.extents - _bounds(each).extents) for each, _ in placed])

@@ -75,7 +75,9 @@ class Drawing:
         for edge, title in self._titles.items():
             room = axes.bbox.width if edge is axes.xaxis else axes.bbox.height + 2 * letters.size
             lines = letters.wrapped(title, room := max(room, 6 * letters.size))
-            edge.set_label_text("\n".join(lines[:2] + [letters.label(" ".join(lines[2:]), room)] * (len(lines) > 2)))
+            edge.set_label_text(
+                "\n".join(lines[:2] + [letters.label(" ".join(lines[2:]), room)] * (len(lines) > 2))
+            )
         for edge, ticks in self._labels.items():
             self._name_ticks(edge, ticks)
 
@@ -96,7 +98,9 @@ class Drawing:
         places = np.array([place for place, _ in ticks], float)
         drawn = np.sort(self.axes.transData.transform(np.stack([places, places], 1))[:, int(not across)])
         room = np.diff(drawn).min(initial=self.axes.bbox.width)
-        counting = all(name.isdigit() for _, name in ticks) and np.ptp(np.diff(places, prepend=places[0] - 1)) == 0
+        counting = (
+            all(name.isdigit() for _, name in ticks) and np.ptp(np.diff(places, prepend=places[0] - 1)) == 0
+        )
         sample = [letters.label(name) for _, name in ticks[:: 1 + len(ticks) // 300]]
         widest = max(map(letters.width, sample)) + 0.5 * letters.size
         turned = across and widest > room and not counting
@@ -118,7 +122,9 @@ class Drawing:
             self._labels[edge] = axis.ticks
         else:
             whole = axis.high is None and bool((numbers[np.isfinite(numbers)] % 1 == 0).all())
-            edge.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], integer=whole, min_n_ticks=1 + (not whole)))
+            edge.set_major_locator(
+                MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], integer=whole, min_n_ticks=1 + (not whole))
+            )
             self.axes.ticklabel_format(axis=letter, useOffset=False, scilimits=(-4, 7))  # type: ignore[arg-type]
         self.axes.autoscale_view()
         low, high = edge.get_view_interval()
@@ -152,7 +158,9 @@ class Drawing:
             if series.lows is not None and series.highs is not None:
                 ends = np.stack([series.lows, series.highs, np.full(len(xs), np.nan)], 1).ravel()
                 style: Any = {"marker": "_", "markersize": size / 2, "markeredgewidth": size / 10}
-                (bars,) = axes.plot(xs.repeat(3), ends, color=colour, linewidth=size / 10, clip_on=False, **style)
+                (bars,) = axes.plot(
+                    xs.repeat(3), ends, color=colour, linewidth=size / 10, clip_on=False, **style
+                )
                 bars.set(transform=shifted, in_layout=False)
         axes.grid(axis="y", color=FAINT)
         self._axis(axes.xaxis, chart.x, [series.xs for series in chart.series])

@@ -35,13 +35,17 @@ def render(figure: Figure, page: Page, format: Format, most_pixels: int | None =
     with _DRAWING, mpl.rc_context():
         mpl.rcdefaults()  # The user's own settings could have TeX read the labels.
         fonts = Fonts(set("".join(texts)))
-        parts = _with_texts([part if page.titles else part._replace(title="") for part in figure], fonts.spelled)
+        parts = _with_texts(
+            [part if page.titles else part._replace(title="") for part in figure], fonts.spelled
+        )
         canvas = _draw(parts, page, fonts)
         area, dpi = math.prod(canvas.get_size_inches()), float(page.dpi)
         if most_pixels:
             dpi = min(dpi, math.sqrt(most_pixels / area))
         elif format == "png" and area * dpi**2 > MOST_PIXELS:
-            raise FigureError(f"A PNG of this size can have {math.sqrt(MOST_PIXELS / area) // 1:.0f} dpi at most.")
+            raise FigureError(
+                f"A PNG of this size can have {math.sqrt(MOST_PIXELS / area) // 1:.0f} dpi at most."
+            )
         dpi = min(dpi, math.sqrt(MOST_PIXELS / area))
         canvas.savefig(file := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
     return file.getvalue()
@@ -116,7 +120,11 @@ def _style(fonts: Fonts, size: float) -> Any:
         "legend.labelspacing": 0.3,
         "legend.columnspacing": 1.2,
         "legend.handletextpad": 0.5,
-        **dict.fromkeys(("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), INK),
+        **dict.fromkeys(
+            ("text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), INK
+        ),
         **dict.fromkeys(("axes.linewidth", "grid.linewidth", "xtick.major.width", "ytick.major.width"), thin),
-        **dict.fromkeys(("xtick.major.size", "ytick.major.size", "xtick.major.pad", "ytick.major.pad"), size / 3),
+        **dict.fromkeys(
+            ("xtick.major.size", "ytick.major.size", "xtick.major.pad", "ytick.major.pad"), size / 3
+        ),
     }

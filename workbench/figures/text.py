@@ -128,10 +128,16 @@ def _paint(sheet: Axes, pieces: list[_Piece], letters: Lettering, colours: Scala
     if colours and boxes:
         fills = colours.cmap(colours.norm(values))
         sheet.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0), autolim=False)
-    sheet.add_collection(LineCollection(lines, colors=INK, linewidths=size / 12, clip_on=False), autolim=False)
+    sheet.add_collection(
+        LineCollection(lines, colors=INK, linewidths=size / 12, clip_on=False), autolim=False
+    )
     for piece in _runs(pieces):
         # Few fonts have a slanted form of other scripts than Latin.
-        style = {"color": INK} | _STYLES.get(piece.style, {}) | ({} if piece.text.isascii() else {"style": "normal"})
+        style = (
+            {"color": INK}
+            | _STYLES.get(piece.style, {})
+            | ({} if piece.text.isascii() else {"style": "normal"})
+        )
         baseline = (piece.row * _ROW + 1.12) * size
         sheet.text(piece.left, baseline, piece.text, family=letters.fonts.families(True), size=size, **style)
 
@@ -168,7 +174,9 @@ def _legend(
     samples = [each for name in _EXPLAINED if name in styles for each in (Span(name, None, name), Span("  "))]  # type: ignore[arg-type]
     key = _wrap(samples[:-1], letters, width)
     length = min(16 * size, width - 5 * size)
-    beside = bool(colours) and max((each.left + each.width for each in key), default=0) < width - length - 7 * size
+    beside = (
+        bool(colours) and max((each.left + each.width for each in key), default=0) < width - length - 7 * size
+    )
 
     def draw(page: Figure, box: Bbox) -> None:
         assert bar and colours
@@ -176,7 +184,9 @@ def _legend(
         draw_bar(add_axes(page, place), bar, colours, upright=False)
         if beside and key:
             used = max(each.left + each.width for each in key)
-            _rows(key, letters, None).draw(page, Bbox.from_bounds(box.x1 - used, box.y1 - 2 * size, used, 2 * size))
+            _rows(key, letters, None).draw(
+                page, Bbox.from_bounds(box.x1 - used, box.y1 - 2 * size, used, 2 * size)
+            )
 
     if bar and colours:
         blocks += [caption(bar.title, letters, width), Block(2.6 * size, draw)]
@@ -206,7 +216,15 @@ def diagram_blocks(diagram: Diagram, letters: Lettering, width: float) -> list[B
         raise FigureError("The diagram is too wide for this page. Choose a wider page, or show less of it.")
     unit, row = small.width("0", mono=True), _ROW * small.size
     pieces = [
-        _Piece(small.label(span.text, room * unit + 0.01, True), [span.value], span.style, -1, x * unit, room * unit, y)
+        _Piece(
+            small.label(span.text, room * unit + 0.01, True),
+            [span.value],
+            span.style,
+            -1,
+            x * unit,
+            room * unit,
+            y,
+        )
         for x, y, room, span in diagram.labels
     ]
     rows = _rows(pieces, small, colours)

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, field
 
 from engine.protocol.home import config_dir, replacing
 from engine.protocol.values import MAX_GPU_LAYERS, MAX_KV_TOKENS, MAX_THREADS, KvType, LoraFile
+from workbench.figures.page import Format, Page
 from workbench.remote.addresses import Target
 from workbench.state.workspace.breakpoints import Rule, Spot
 from workbench.state.workspace.launch_form import LaunchForm
@@ -118,6 +119,8 @@ class Settings(Struct):
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []
+    figure_page: Page = Page()  # The last figure was saved with this page and format.
+    figure_format: Format = "pdf"
     servers: list[SavedServer] = []  # The most recently used server comes first.
 
 

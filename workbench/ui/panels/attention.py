@@ -68,14 +68,10 @@ class AttentionPanel(Panel):
         controls.insertStretch(5)
         self._sheet = configure(QWidget(), objectName="sheet", accessibleName=self.title)
         self._sheet.setLayout(column(controls, row(self.map, self.view, spacing=0), strip(self._caption)))
-        self.add_picture_tool()
         self.set_content(column(self._sheet))
         self.map.moved.connect(self._pick)
         self.view.hovered.connect(self._map_weights_on)
         self.head.valueChanged.connect(lambda _: self._weigh())
-
-    def pictured(self) -> QWidget:
-        return self._sheet
 
     def refresh(self) -> None:
         if not (token := self.hub.selection.token):

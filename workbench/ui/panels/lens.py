@@ -4,7 +4,6 @@ from functools import partial
 from typing import NamedTuple
 
 from PySide6.QtGui import QColor
-from PySide6.QtWidgets import QWidget
 
 from engine.protocol.values import Choice
 from workbench.state.spelling import bits, figure, label, percent
@@ -60,11 +59,7 @@ class LensPanel(Panel):
             spare = max(2 * place - 1, 0)
             columns.append(Column(title, tip, text, 16, bar=bar, grows=True, words=True, spare=spare))
         self.table = Table(hub.theme, "Logit lens", columns)
-        self.add_picture_tool()
         self.set_content(column(self.table))
-
-    def pictured(self) -> QWidget:
-        return self.table
 
     def refresh(self) -> None:
         if not (token := self.hub.selection.token):

@@ -7,10 +7,19 @@ from PySide6.QtCore import QSize, Qt, Signal
 from PySide6.QtGui import QShowEvent
 from PySide6.QtWidgets import QBoxLayout, QPushButton, QStackedWidget, QWidget
 
+from workbench.figures.data import Figure
 from workbench.ui.hub import Action, Hub
 from workbench.ui.services.pending_query import Inquiry
-from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, configure, no_mnemonic, placeholder
-from workbench.ui.widgets.pictures import save_picture
+from workbench.ui.widgets.basic import (
+    ElidedLabel,
+    IconButton,
+    answer,
+    column,
+    configure,
+    no_mnemonic,
+    placeholder,
+)
+from workbench.ui.widgets.figure_dialog import FigureDialog
 
 _MOST_DEMANDED = QSize(440, 110)
 # These panels show tokens or passes, which a run that is kept as a summary does not have.
@@ -37,6 +46,11 @@ class Panel(QStackedWidget):
         self.offer.clicked.connect(lambda: self._action and self._action[1]())
         self._action: Action | None = None
         self.tools: list[QWidget] = []  # These sit in the title bar, and hide while the panel is empty.
+        self._figure_tools: list[QWidget] = []
+        if self.has_figure:
+            self._figure_tools.append(
+                IconButton(hub.theme, "image-outline", "Export a figure…", self.export_figure)
+            )
         layout = column(self.placeholder, self.offer)
         layout.setAlignment(self.offer, Qt.AlignmentFlag.AlignHCenter)
         layout.insertStretch(0)
@@ -49,21 +63,28 @@ class Panel(QStackedWidget):
         content.setLayout(layout)
         self.addWidget(content)
 
-    def add_picture_tool(self) -> None:
-        tool = IconButton(self.hub.theme, "image-outline", "Save as PNG or SVG…", self.save_picture)
-        self.tools.append(tool)
+    @property
+    def title_tools(self) -> list[QWidget]:
+        return [*self.tools, *self._figure_tools]
 
     @property
-    def has_picture(self) -> bool:
-        return type(self).pictured is not Panel.pictured
+    def has_figure(self) -> bool:
+        return type(self).figure is not Panel.figure
 
-    def pictured(self) -> QWidget | None:
-        """Returns the widget to save as a picture. Only panels that override this have a picture."""
+    def figure(self) -> Figure | None:
+        """Describes what the panel shows, or returns None if there is nothing to draw.
+
+        A panel that overrides this gets a button and a command that export the figure. It is called only while
+        the panel shows its content. The figure is drawn later, on another thread, so its data must not change.
+        """
         return None
 
-    def save_picture(self) -> None:
-        if self.on_screen and self.currentIndex() and (widget := self.pictured()):
-            self.hub.spawn(save_picture(self.hub, widget, self.title.lower()))
+    def export_figure(self) -> None:
+        if not self.on_screen:
+            self.hub.panel_requested.emit(self.title)
+        self.refresh_if_on_screen()
+        if self.on_screen and self.currentIndex() and (figure := self.figure()):
+            self.hub.spawn(answer(FigureDialog(self.hub, self.window(), figure, self.title.lower())))
         else:
             self.hub.complain("file", f"The {self.title} panel is showing nothing to save.")
 
@@ -89,7 +110,7 @@ class Panel(QStackedWidget):
     def _show(self, page: int, detail: str) -> None:
         self.detail.setText(detail)
         self.setCurrentIndex(page)
-        for tool in self.tools:
+        for tool in self.title_tools:
             tool.setVisible(bool(page))
 
     def refresh(self) -> None:

@@ -3,7 +3,6 @@
 from functools import partial
 
 from PySide6.QtGui import QResizeEvent
-from PySide6.QtWidgets import QWidget
 
 from workbench.state.analysis.fork_tree import Tree
 from workbench.state.session.run_state import RunState
@@ -69,12 +68,8 @@ class BranchesPanel(Panel):
             ("magnify-plus-outline", "Zoom in (+)", 1.25),
         ):
             self.tools.append(IconButton(hub.theme, icon, name, partial(self.view.zoom_by, factor)))
-        self.add_picture_tool()
         self.set_content(column(self.view, strip(column(rivals, reach, spacing=1))))
         hub.explored.connect(self._await)
-
-    def pictured(self) -> QWidget:
-        return self.view.viewport()
 
     def expand(self) -> None:
         if token := self.hub.selection.token:

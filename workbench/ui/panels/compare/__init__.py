@@ -1,6 +1,5 @@
 """The Compare panel shows two runs side by side, or one text under two models."""
 
-from PySide6.QtWidgets import QWidget
 
 from workbench.ui.hub import Hub
 from workbench.ui.panels.compare.models import TwoModels
@@ -21,11 +20,7 @@ class ComparePanel(Panel):
         self.mode = choices("What to compare", ("Two runs", "Two models"), self.refresh)
         self._pages = stacked(self.runs, self.models)
         self.tools.append(self.mode)
-        self.add_picture_tool()
         self.set_content(column(self._pages))
-
-    def pictured(self) -> QWidget:
-        return self._pages
 
     def refresh(self) -> None:
         if not self.hub.tip:

@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from PySide6.QtWidgets import QWidget
 
 from workbench.state.analysis.curves import Curves
 from workbench.state.spelling import counted, figure, label
@@ -32,7 +31,6 @@ class CurvesPanel(Panel):
         self.tools.append(
             IconButton(hub.theme, "arrow-expand-horizontal", "Show all (the wheel zooms)", self._show_all)
         )
-        self.add_picture_tool()
         self._content = column(strip(self.readout))
         self.set_content(self._content)
 
@@ -44,9 +42,6 @@ class CurvesPanel(Panel):
         canvas.picked.connect(self._pick)
         canvas.zoomed.connect(self._zoom_by)
         return canvas
-
-    def pictured(self) -> QWidget:
-        return self.canvas
 
     def refresh(self) -> None:
         (run, token), curves, old = self.hub.selection, self.curves, self.curves.trail.tip

@@ -1,6 +1,6 @@
 """The Messages panel shows texts, blobs, tool calls, broadcasts and topics, and lets the user send."""
 
-from PySide6.QtWidgets import QLineEdit, QWidget
+from PySide6.QtWidgets import QLineEdit
 
 from engine.protocol.commands import Publish
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
@@ -118,7 +118,6 @@ class MessagesPanel(Panel):
             theme, "paperclip", "Send a file to the selected run", lambda: hub.spawn(self._send_file())
         )
         self.save_button = button("Save blob…", "The selected one", self._save)
-        self.add_picture_tool()
         heading = strip(self.filter, self.kind, self.mode)
         footing = strip(self.topic, self.text, self.attach, self.save_button)
         self.set_content(column(heading, row(self._views, self.topics), footing))
@@ -130,9 +129,6 @@ class MessagesPanel(Panel):
         for field in (self.filter, self.topic):
             field.textChanged.connect(self.refresh)
         self.text.returnPressed.connect(self._send)
-
-    def pictured(self) -> QWidget:
-        return self._views
 
     def refresh(self) -> None:
         session, run, focus = self.hub.shown, self.hub.selection.run, self.hub.focus

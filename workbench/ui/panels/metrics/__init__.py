@@ -4,8 +4,6 @@ from functools import cached_property, partial
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
-from PySide6.QtWidgets import QWidget
-
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import duration, figure
 from workbench.state.traffic.activity import Tally
@@ -88,7 +86,6 @@ class MetricsPanel(Panel):
         self.table = Table(hub.theme, self.title, [runs, *_COLUMNS])
         self.table.is_marked = lambda each: each.run is not None and each.run is hub.selection.run
         self.table.picked_row.connect(lambda each: hub.select(each.run) if each.run else None)
-        self.add_picture_tool()
         self._content = column(self.table)
         self.set_content(self._content)
 
@@ -97,10 +94,6 @@ class MetricsPanel(Panel):
         from workbench.ui.panels.metrics.charts import Charts
 
         self._content.insertWidget(0, charts := Charts())
-        return charts
-
-    def pictured(self) -> QWidget:
-        charts: QWidget = self.charts
         return charts
 
     def refresh(self) -> None:

@@ -115,7 +115,6 @@ class PagesPanel(Panel):
         self._side.setLayout(side := column(summary, self.history, strip(self.reads), strip(self.picture)))
         side.setStretch(1, 1)
         side.setStretch(3, 1)
-        self.add_picture_tool()
         self.set_content(
             row(
                 column(strip(self.model, self.states), self.map, footing, grow=self.map),
@@ -124,9 +123,6 @@ class PagesPanel(Panel):
             )
         )
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
-
-    def pictured(self) -> QWidget:
-        return self.map.viewport()
 
     def refresh(self) -> None:
         pools, record = self.hub.shown.traffic.pools, self.hub.record

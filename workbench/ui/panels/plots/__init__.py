@@ -38,12 +38,8 @@ class PlotsPanel(Panel):
         scroller = configure(QScrollArea(widgetResizable=True), accessibleName="Charts")
         scroller.setWidget(sheet)
         self._sheet = sheet
-        self.add_picture_tool()
         self.set_content(column(scroller))
         hub.changed.connect(self._announce)
-
-    def pictured(self) -> QWidget:
-        return self._sheet
 
     def refresh(self) -> None:
         run, theme = self.hub.selection.run, self.hub.theme

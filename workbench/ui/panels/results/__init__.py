@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from PySide6.QtWidgets import QMenu, QSplitter, QWidget
+from PySide6.QtWidgets import QMenu, QSplitter
 
 from engine.protocol.errors import EngineError
 from workbench import tables
@@ -90,9 +90,6 @@ class ResultsPanel(Panel):
         self._halves.addWidget(plot := SheetPlot(self.sheet, self.hub.theme))
         self._halves.setSizes([1100, 900])
         return plot
-
-    def pictured(self) -> QWidget:
-        return self.plot.figure if self.plot_button.isChecked() else self.table
 
     def refresh(self) -> None:
         sheet, run = self.sheet, self.hub.selection.run and _subject(self.hub.selection.run)

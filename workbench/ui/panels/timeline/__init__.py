@@ -1,6 +1,5 @@
 """The Timeline panel shows batches, passes, guest time, spans and pauses along a time axis."""
 
-from PySide6.QtWidgets import QWidget
 
 from workbench.state.spelling import duration
 from workbench.state.traffic.holdings import Shortage
@@ -32,16 +31,12 @@ class TimelinePanel(Panel):
             "Show all (F). The wheel or W and S zoom, dragging or A and D pan, Shift and dragging measure",
             self.view.fit,
         )
-        self.add_picture_tool()
         controls = strip(Key(hub.theme), self.filter, self.follow_button, self.fit_button)
         self.holders = configure(plain_label(wrap=True), margin=2 * GAP)
         self.set_content(column(self.view, self.holders, controls, grow=self.view))
         controls.setStretch(0, 1)
         self.filter.textChanged.connect(self.refresh)
         self.view.changed.connect(self.refresh)
-
-    def pictured(self) -> QWidget:
-        return self.view.viewport()
 
     def refresh(self) -> None:
         session, view = self.hub.shown, self.view

@@ -4,7 +4,7 @@ import functools
 import itertools
 import unicodedata
 
-from workbench.state.tokens.descriptions import Stretches
+Stretches = tuple[tuple[str, bool], ...]  # A token's texts. A flag is set on a mark for something invisible.
 
 _CLASSES = {"L": "L", "R": "R", "AL": "R", "EN": "digit", "AN": "digit"}
 
