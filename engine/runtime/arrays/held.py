@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
@@ -29,7 +29,7 @@ Origin = tuple[int, int, int]  # This is a context, its length and a layer.
 class HeldArray:
     handle: int
     charge: Charge
-    values: Values = _UNFILLED
+    values: Values = field(default_factory=lambda: _UNFILLED)
     shape: tuple[int, ...] = ()  # The values will have this shape, if they are still to come.
     origin: Origin | None = None
     base: object = None  # A view keeps alive whatever is charged for the memory that it shares.
