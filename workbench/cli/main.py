@@ -37,8 +37,8 @@ def _run(arguments: list[str]) -> int:
     add("--record-level", type=str.lower, choices=["summary", "full"], help=text)
     add("--output", type=Path, metavar="FILE", help="write the rows to a .csv or .jsonl, and not to stderr")
     add("--overwrite", action="store_true", help="let --output replace a file")
-    text = "run once for each value of a parameter; repeat for the cross product"
-    add("--sweep", action="append", default=[], type=shared.sweep, metavar="NAME=A,B,...", help=text)
+    text = "run once for each value of a parameter, or each row of a table; repeat for the cross product"
+    add("--sweep", action="append", default=[], type=shared.sweep, metavar="NAME=A,B,...|TABLE", help=text)
     add(
         "--resume",
         action="store_true",

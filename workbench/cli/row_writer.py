@@ -4,32 +4,20 @@ import itertools
 import os
 import shutil
 import threading
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from engine.protocol.arrays import ArrayData
-
 from engine.protocol.home import names_beside
 from workbench.cli.array_file import ArrayFile, arrays_beside
+from workbench.cli.summary import Tally, summary
 from workbench.client.resume_file import ResumeFile, file_digest
+from workbench.client.settings import Setting
 from workbench.client.terminal import warn
 from workbench.state.spelling import counted
 from workbench.tables import Row, TableWriter, row_of_value, with_setting
-
-_WIDEST = 40
-
-
-@dataclass
-class _Tally:
-    swept: dict[str, Any]
-    status: str = "stopped"
-    rows: int = 0
-    sums: dict[str, float] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
 
 
 class RowWriter:
@@ -38,7 +26,7 @@ class RowWriter:
     def __init__(self) -> None:
         self.table: TableWriter | None = None
         self._target, self._arrays = Path(), ArrayFile(Path())
-        self.tallies: list[_Tally] = []
+        self.tallies: list[Tally] = []
         # It tells for each column whether all its values are numbers or bools.
         self._numeric: dict[str, bool] = {}
         self._lock = threading.Lock()
@@ -65,20 +53,20 @@ class RowWriter:
         self._arrays = ArrayFile(arrays_beside(self.table.path))
         return str(self.table.path.resolve())
 
-    def begin(self, swept: dict[str, Any]) -> None:
-        self.tallies.append(_Tally(swept))
+    def begin(self, setting: Setting) -> None:
+        self.tallies.append(Tally(setting))
 
     def add(self, row: Row, arrays: Sequence[ArrayData] = ()) -> None:
         tally = self.tallies[-1]
         with self._lock:
             if self.table and arrays:
                 row = self._arrays.save(f"row{self.table.count}", row, arrays)
-            row = with_setting(tally.swept, row)
+            row = with_setting(tally.setting.values, row)
             if self.table:
                 self.table.write(row)
             tally.rows += 1
             for name, value in row.items():
-                if value is not None and name not in tally.swept:
+                if value is not None and name not in tally.setting.values:
                     self._numeric[name] = self._numeric.get(name, True) and isinstance(value, int | float)
                     if self._numeric[name]:
                         tally.sums[name] = tally.sums.get(name, 0) + value
@@ -130,16 +118,7 @@ class RowWriter:
         return wrote(target)
 
     def summary(self) -> str:
-        """Returns a table with a line for each setting."""
-        names = [name for name, numeric in list(self._numeric.items()) if numeric]
-        troubled = any(tally.status != "finished" for tally in self.tallies)
-        lines = [[*self.tallies[0].swept, "rows", *(f"mean {name}" for name in names), "status" * troubled]]
-        for tally in self.tallies:
-            means = [f"{tally.sums[name] / n:.6g}" if (n := tally.counts[name]) else "" for name in names]
-            lines.append([*map(str, tally.swept.values()), str(tally.rows), *means, tally.status * troubled])
-        cells = [list(map(_short, line)) for line in lines]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, line, widths)).rstrip() for line in cells)
+        return summary(self.tallies, [name for name, numeric in list(self._numeric.items()) if numeric])
 
 
 def _is_free(table: Path) -> bool:
@@ -149,8 +128,3 @@ def _is_free(table: Path) -> bool:
 def _as_named(table: Path, target: Path) -> Path:
     """A resume file has the table's resolved path, but the arrays lie beside the name that the user gave."""
     return target if table == target.resolve() else table
-
-
-def _short(text: str) -> str:
-    text = text if text.isprintable() else repr(text)[1:-1]
-    return text if len(text) <= _WIDEST else f"{text[: _WIDEST // 2]}…{text[1 - _WIDEST // 2 :]}"

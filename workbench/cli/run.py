@@ -193,7 +193,8 @@ class _Job:
 
     async def _plan(self, arguments: list[str]) -> list[PlannedRun]:
         connection, program, axes = self._connection, self._program, self._options.sweep
-        chosen = settings((await describe(connection, program)).signature if axes else None, axes, arguments)
+        signature = (await describe(connection, program)).signature if axes else None
+        chosen = settings(signature, axes, arguments, warn=warn)
         return await plan(connection, program, chosen, self._environment, self._options.seed)
 
     async def _load(self) -> None:
@@ -237,7 +238,7 @@ class _Job:
         index, count = step.place or (0, 1)
         if step.place:
             self._printer.say(f"[{index + 1}/{count}] {step.setting.label}" + ": kept" * kept)
-        self._results.begin(step.setting.values)
+        self._results.begin(step.setting)
         self._step, self._printer.swept = step, step.setting.values
         self._last = len(self._results.tallies) == count
         if not kept:
@@ -273,6 +274,7 @@ class _Job:
                 series=str(self._environment.id),
                 sweeps=options.sweep,
                 setting=step.setting.values,
+                columns=step.setting.columns,
                 place=step.place,
                 kept=kept,
             )

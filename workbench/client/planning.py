@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import re
 import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from engine.protocol.commands import Describe, Description, Launch
 from engine.protocol.errors import EngineError
 from engine.protocol.events import RunEnded
 from engine.protocol.values import MAX_FILES, Failure, InputFile, Program
+from workbench.client.arguments import DATA_KINDS
 from workbench.client.connection import Connection
 from workbench.client.environment import RunEnvironment, read_files
 from workbench.client.programs import examples
@@ -70,19 +72,52 @@ async def plan(
     seed = secrets.randbelow(10**9) if seed is None else seed
     steps, known = [], dict[str, list[InputFile]]()
     supplies = await asyncio.to_thread(environment.supplies)
+    # Numbers and texts were checked when the settings were made. If only they differ, the engine is asked once.
+    wanted, checked = dict[tuple[str, ...], list[str]](), set[str]()
+
+    def unchecked(setting: Setting) -> tuple[str, ...]:
+        return tuple(word for word in setting.arguments if word.partition("=")[0] not in checked)
+
     for index, setting in enumerate(settings):
-        words = dict.fromkeys((await describe(connection, program, setting.arguments)).files)
+        if unchecked(setting) not in wanted:
+            with _naming_row(setting):
+                description = await describe(connection, program, setting.arguments)
+            parameters = description.signature.parameters if description.signature else []
+            checked = {
+                each.flag
+                for each in parameters
+                if each.name in setting.values and each.kind not in DATA_KINDS
+            }
+            wanted[unchecked(setting)] = description.files
+        words = dict.fromkeys(wanted[unchecked(setting)])
         for word in [word for word in words if word not in known]:
             reading = in_thread(
                 partial(read_files, [word], setting.arguments, (elsewhere or {}).get(word, folder)), "file"
             )
-            known[word] = await asyncio.wrap_future(reading)
+            with _naming_row(setting, word):
+                known[word] = await asyncio.wrap_future(reading)
         files = [file for word in words for file in known[word]]
         if sum(len(file.data) for file in files) > MAX_FILES:
             raise EngineError(f"A run's files can have {MAX_FILES >> 20} MiB together.")
         launch = Launch(program, setting.arguments, seed, supplies=replace(supplies, files=files))
         steps.append(PlannedRun(setting, launch, (index, len(settings)) if setting.values else None))
     return steps
+
+
+@contextmanager
+def _naming_row(setting: Setting, file: str = "") -> Iterator[None]:
+    """Says which row of a table has the cell that the engine refuses, or that names an unreadable `file`."""
+    try:
+        yield
+    except EngineError as error:
+        flags = {"--" + name.replace("_", "-") for name in setting.columns}
+        blamed = re.split(r"[\s:\[]", str(error))[0]  # The guest begins with the parameter's flag or name.
+        place = " and ".join(table.place(number) for table, number in setting.rows)
+        if isinstance(error, Unfit) and blamed in (*flags, *setting.columns):
+            raise Unfit(replace(error.failure, message=f"{place}: {error}")) from None
+        if file and any(f"{flag}={file}" in setting.arguments for flag in flags):
+            raise EngineError(f"{place}: {error}") from None
+        raise
 
 
 def returned(event: RunEnded) -> Any:

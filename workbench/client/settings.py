@@ -1,36 +1,34 @@
-"""Turns values into an inferlet's arguments, expands sweeps, and spells the command that repeats a run."""
+"""Expands sweeps into settings, and spells the command that repeats a run."""
 
 import difflib
 import itertools
-import json
 import math
 import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter, Signature
-from workbench.client.plain_values import plain
+from workbench.client.arguments import as_arguments, find_parameter, read_word, typed, without
+from workbench.client.sweep_tables import Table, listed, read_table
 
-MAX_SETTINGS = 1000
+MAX_SETTINGS = 20_000
 
 _VALUE = re.compile(r"""\s*(?:"((?:[^"]|"")*)"|'((?:[^']|'')*)'|([^,"'\s][^,]*?|))\s*(,|\Z)""")
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_WANTED = {"int": "a whole number", "float": "a number", "bool": "true or false", "file": "a path"}
-_WANTED |= {"json": "a list, a dict or a path", "array": "an array or a path"}
 
 
 class Axis(NamedTuple):
-    """A parameter's name, and its values as they were typed: `A,B,...`."""
+    """A parameter's name, and its values as they were typed: `A,B,...`. Without a name, a table's path."""
 
     name: str
     text: str
 
     def __str__(self) -> str:
-        return f"{self.name}={self.text}"
+        return f"{self.name}={self.text}" if self.name else self.text
 
     def words(self) -> list[tuple[str, bool]]:
         """Returns each value, and whether it was quoted. A quote within quotes is written twice."""
@@ -48,148 +46,152 @@ class Axis(NamedTuple):
 
 
 class Setting(NamedTuple):
-    """One run of a sweep: the swept values by their parameters' names, and all of its arguments."""
+    """One run of a sweep: the swept values by their names, and all of its arguments."""
 
     values: dict[str, Any]
     arguments: list[str]
+    columns: tuple[str, ...] = ()  # These values come from a table. They need not be parameters.
+    rows: tuple[tuple[Table, int], ...] = ()  # This has the setting's row of each table, counted from 1.
+
+    @property
+    def listed(self) -> dict[str, Any]:
+        """The values that do not come from a table."""
+        return {name: value for name, value in self.values.items() if name not in self.columns}
 
     @property
     def label(self) -> str:
-        return ", ".join(f"{name}={value!r}" for name, value in self.values.items())
+        values = (f"{name}={value!r}" for name, value in self.listed.items())
+        return ", ".join([*values, *(f"row {number} of {table.name}" for table, number in self.rows)])
+
+
+class Values(NamedTuple):
+    """The values that a sweep lists for one parameter."""
+
+    name: str
+    values: Sequence[Any]
 
 
 def parse_sweep(text: str) -> Axis:
     name, equals, values = text.partition("=")
     sweep = Axis(name.strip().removeprefix("--").replace("-", "_"), values)
-    if not (equals and sweep.name.isidentifier()):
-        raise EngineError(f"A sweep is written NAME=A,B,..., not {text!r}.")
-    sweep.words()
-    return sweep
+    if equals and sweep.name.isidentifier():
+        sweep.words()
+        return sweep
+    if not Path(text).suffix[1:2].isalpha():
+        raise EngineError(f"A sweep is written NAME=A,B,... or as a table's file, not {text!r}.")
+    return Axis("", text)
 
 
-def find_parameter(signature: Signature | None, name: str) -> Parameter:
-    if signature is None:
-        raise EngineError(f"A component has no named parameters, such as {name}.")
-    known = {parameter.name: parameter for parameter in signature.parameters}
-    if name not in known:
-        close = difflib.get_close_matches(name, known, 1, 0.75)
-        hint = f"did you mean {close[0]}?" if close else f"it takes {', '.join(known) or 'none'}."
-        raise EngineError(f"main has no parameter {name}; {hint}")
-    return known[name]
+def read_axes(
+    signature: Signature | None, sweeps: Iterable[Axis], folder: Path | None = None
+) -> list[Values | Table]:
+    """Parses the values that the user has typed, and reads the tables, relative to `folder`."""
 
-
-def settings(signature: Signature | None, sweeps: Iterable[Axis], arguments: Sequence[str]) -> list[Setting]:
-    """Parses the user's sweeps and returns their cross product. Without any, there is one setting."""
-    values: dict[str, list[Any]] = {}
-    for sweep in sweeps:
-        if sweep.name in values:
-            raise EngineError(f"{sweep.name} is swept twice; list all its values in one sweep.")
+    def values(sweep: Axis) -> Values:
         parameter = find_parameter(signature, sweep.name)
-        values[sweep.name] = [_read(parameter, *word) for word in sweep.words()]
-    return cross(signature, values, arguments)
+        return Values(sweep.name, [read_word(parameter, *word) for word in sweep.words()])
+
+    return [values(each) if each.name else read_table(each.text, folder) for each in sweeps]
+
+
+def settings(
+    signature: Signature | None,
+    sweeps: Iterable[Axis],
+    arguments: Sequence[str],
+    folder: Path | None = None,
+    warn: Callable[[str], None] = lambda _: None,
+) -> list[Setting]:
+    """Returns the cross product of the user's sweeps. Without any, there is one setting."""
+    return cross(signature, read_axes(signature, sweeps, folder), arguments, warn)
 
 
 def cross(
-    signature: Signature | None, values: Mapping[str, Sequence[Any]], arguments: Sequence[str]
+    signature: Signature | None,
+    axes: Sequence[Values | Table],
+    arguments: Sequence[str],
+    warn: Callable[[str], None] = lambda _: None,
 ) -> list[Setting]:
-    """Returns all combinations, with the last name changing fastest. Swept values override `arguments`."""
-    parameters = [find_parameter(signature, name) for name in values]
-    if not 0 < (count := math.prod(map(len, values.values()))) <= MAX_SETTINGS:
+    """Returns all combinations, with the last axis changing fastest. Swept values override `arguments`."""
+    matches = [
+        axis.match(signature)
+        if isinstance(axis, Table)
+        else {axis.name: find_parameter(signature, axis.name)}
+        for axis in axes
+    ]
+    names = list(map(_names, axes, matches))
+    for name in (every := list(itertools.chain(*names))):
+        if every.count(name) > 1:
+            tables = [
+                axis.name
+                for axis, own in zip(axes, names, strict=True)
+                if isinstance(axis, Table) and name in own
+            ]
+            advice = (
+                f"it is a column of {' and '.join(tables)}" if tables else "list all its values in one sweep"
+            )
+            raise EngineError(f"{name} is swept twice; {advice}.")
+    count = math.prod(len(axis.rows if isinstance(axis, Table) else axis.values) for axis in axes)
+    if not 0 < count <= MAX_SETTINGS:
         raise EngineError(f"A sweep can have from 1 to {MAX_SETTINGS:,} settings, and this has {count:,}.")
-    fixed = _without(parameters, arguments, signature) if signature else list(arguments)
-    columns = [[typed(each, value) for value in values[each.name]] for each in parameters]
-    product = []
-    for chosen in itertools.product(*columns):
-        swept = itertools.chain(*map(as_arguments, parameters, chosen))
-        product.append(Setting(dict(zip(values, chosen, strict=True)), [*fixed, *swept]))
-    return product
+    swept = [parameter for matched in matches for parameter in matched.values()]
+    fixed = without(swept, arguments, signature) if signature else list(arguments)
+    if signature and (tables_used := [axis for axis in axes if isinstance(axis, Table)]):
+        _check_columns(signature, tables_used, swept, fixed, warn)
+    columns = tuple(
+        name for axis, own in zip(axes, names, strict=True) if isinstance(axis, Table) for name in own
+    )
+    return [
+        Setting(
+            {name: value for part in parts for name, value in part.values.items()},
+            [*fixed, *(word for part in parts for word in part.arguments)],
+            columns,
+            tuple(row for part in parts for row in part.rows),
+        )
+        for parts in itertools.product(*map(_parts, axes, matches))
+    ]
 
 
-def typed(parameter: Parameter, value: Any) -> Any:
-    """Returns a value as `main` will get it, but a file as its path. Raises EngineError if it is unfit."""
-    try:
-        value = plain(value)
-    except ValueError as error:
-        raise EngineError(f"{parameter.name} cannot be passed: {error}.") from None
-    if value is None and parameter.nullable:
-        return None
-    if not parameter.many:
-        return _item(parameter, value)
-    if not isinstance(value, list):
-        raise EngineError(f"{parameter.name} must be a list, not {value!r:.80}.")
-    return [_item(parameter, each) for each in value]
+def _names(axis: Values | Table, matched: Mapping[str, Parameter]) -> list[str]:
+    """Returns the names that an axis has in the results."""
+    names = axis.columns if isinstance(axis, Table) else [axis.name]
+    return [matched[name].name if name in matched else name for name in names]
 
 
-def as_arguments(parameter: Parameter, value: Any) -> list[str]:
-    """Spells a result of `typed` as arguments. It uses `=`, so that a text can begin with `--`."""
-    if value is not None:
-        items = value if parameter.many else [value]
-        words = (json.dumps(item) if isinstance(item, list | dict) else item for item in items)
-        return [f"{parameter.flag}={word}" for word in words] or [parameter.flag]
-    if parameter.kind != "bool" or parameter.many:
-        return ["--no-" + parameter.flag[2:]]
-    if parameter.required or parameter.default is not None or parameter.default_code:
-        raise EngineError(f"{parameter.name} is a switch, which can be None only by default.")
-    return []
+def _parts(axis: Values | Table, matched: dict[str, Parameter]) -> list[Setting]:
+    """Returns the settings of one axis alone."""
+    if isinstance(axis, Table):
+        return [Setting(*row, rows=((axis, number),)) for number, row in enumerate(axis.settings(matched), 1)]
+    parameter = matched[axis.name]
+    values = [typed(parameter, value) for value in axis.values]
+    return [Setting({axis.name: value}, as_arguments(parameter, value)) for value in values]
 
 
-def _item(parameter: Parameter, value: Any) -> Any:
-    if parameter.choices is not None:
-        if value not in parameter.choices:
-            choices = ", ".join(map(str, parameter.choices))
-            raise EngineError(f"{parameter.name} must be one of {choices}, not {value!r:.80}.")
-        return parameter.choices[parameter.choices.index(value)]
-    match parameter.kind, value:
-        case (
-            ("bool", bool())
-            | ("str" | "file" | "json" | "array", str())
-            | ("json" | "array", list() | dict())
-        ):
-            return value
-        case _, bool():
-            pass
-        case "float", int() | float():
-            return float(value)
-        case "int", int() | float() if value % 1 == 0:
-            return int(value)
-    text = f"{parameter.name} must be {_WANTED.get(parameter.kind, 'a text')}, not {value!r:.80}."
-    if parameter.kind == "str" and not parameter.many and value is not None:  # It may lack an annotation.
-        inner = f"[{type(value[0]).__name__}]" if isinstance(value, list) and value else ""
-        text += f" To pass that, annotate it as `{parameter.name}: {type(value).__name__}{inner}`."
-    raise EngineError(text)
-
-
-def _read(parameter: Parameter, word: str, quoted: bool) -> Any:
-    """Parses one value of a sweep. What cannot be parsed stays text, which `typed` then refuses."""
-
-    def item(text: str) -> Any:
-        if parameter.choices is not None:
-            return {str(choice): choice for choice in parameter.choices}.get(text, text)
-        if parameter.kind == "bool":
-            return _TRUTH.get(text.lower(), text)
-        try:
-            if parameter.kind in ("json", "array") and text.startswith(("[", "{")):
-                return json.loads(text)
-            return {"int": int, "float": float}.get(parameter.kind, str)(text)
-        except (ValueError, RecursionError):
-            return text
-
-    if parameter.nullable and not quoted and word.lower() == "none" and word not in (parameter.choices or ()):
-        return None
-    return [item(part.strip()) for part in word.split(",") if word] if parameter.many else item(word)
-
-
-def _without(swept: list[Parameter], arguments: Sequence[str], signature: Signature) -> list[str]:
-    flags = {each.flag for each in swept}
-    flags |= {"--no-" + flag[2:] for flag in flags} - {each.flag for each in signature.parameters}
-    kept, keeping = [], True
-    for word in arguments:
-        flag = word.partition("=")[0]
-        if flag.startswith("--") and flag[2:].replace("-", "_").isidentifier():
-            keeping = flag.replace("_", "-") not in flags
-        if keeping:
-            kept.append(word)
-    return kept
+def _check_columns(
+    signature: Signature,
+    tables: list[Table],
+    swept: list[Parameter],
+    fixed: list[str],
+    warn: Callable[[str], None],
+) -> None:
+    """Refuses tables that lack a required parameter, and warns of columns that look meant to set something."""
+    unset = [
+        each
+        for each in signature.parameters
+        if each not in swept and without([each], fixed, signature) == fixed
+    ]
+    if missing := [each.name for each in unset if each.required]:
+        has = "; ".join(f"{table.name} has the columns {listed(table.columns)}" for table in tables)
+        raise EngineError(
+            f"main needs {listed(missing)}, but {has}. Rename a column, or give one value for all rows."
+        )
+    for table in tables:
+        matched = table.match(signature)
+        for name in (name for name in table.columns if name not in matched):
+            unused = f"The column {name} of {table.name} sets nothing"
+            if close := difflib.get_close_matches(name.casefold(), [each.name for each in unset], 1, 0.75):
+                warn(f"{unused}; did you mean {close[0]}?")
+            elif name.casefold() == "seed":
+                warn(f"{unused}. All rows run with the sweep's seed.")
 
 
 def command_line(

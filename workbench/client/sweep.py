@@ -141,9 +141,9 @@ class Sweep:
         kept = [each.index for each in self.file.finished] if self.file else []
         for number, index in enumerate(kept):
             yield self.steps[index], await self._restore(number, self.steps[index])
-        death = None
+        death, done = None, set(kept)
         for index, step in enumerate(self.steps):
-            if index in kept or self.stopped:
+            if index in done or self.stopped:
                 continue
             if death:
                 await self._renew(death)

@@ -13,12 +13,13 @@ from engine.protocol import events
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_SEED, Signature
+from workbench.client.arguments import as_arguments, find_parameter, typed
 from workbench.client.connection import Connection
 from workbench.client.environment import TOOL_SECONDS, RunEnvironment, load_tools
 from workbench.client.planning import PlannedRun, Unfit, describe, plan
 from workbench.client.programs import find_tools
 from workbench.client.run_handle import Input, Repeated, RunHandle
-from workbench.client.settings import as_arguments, cross, find_parameter, typed
+from workbench.client.settings import cross
 from workbench.client.sweep import NOTHING_TO_RESUME, Sweep, Watch
 from workbench.client.terminal import Meter, warn
 from workbench.client.tools import Toolbox
@@ -26,6 +27,7 @@ from workbench.options import MAX_TOOL_SECONDS
 from workbench.scripting.attachments import Attachments
 from workbench.scripting.run import Run, RunFailed
 from workbench.scripting.sources import Source
+from workbench.scripting.sweeps import axes_of
 from workbench.state.provenance import Provenance
 
 if TYPE_CHECKING:
@@ -53,6 +55,7 @@ class StartCall:
         self._sweeping = self._kept = False
         self._folder, self._series = str(Path.cwd()), secrets.token_hex(8)
         self._top: int | None = None
+        self._columns: tuple[str, ...] = ()
         self._places: dict[Run, tuple[int, int]] = {}
 
     async def work(self, arguments: Arguments, values: dict[str, Any], own: dict[str, Any]) -> None:
@@ -82,7 +85,8 @@ class StartCall:
         environment = RunEnvironment(
             self._source.folder, await _toolbox(own.get("tools", ())), float(seconds)
         )
-        settings = cross(signature, _swept(signature, own.get("sweep", {}), self._attachments), words)
+        settings = cross(signature, axes_of(signature, own.get("sweep", {}), self._attachments), words, warn)
+        self._columns = settings[0].columns
         seed = None if seed is None else int(seed)
         steps = await plan(
             connection, self._program, settings, environment, seed, elsewhere=self._attachments.folders
@@ -115,7 +119,9 @@ class StartCall:
             return
         results = self._values()
         if failed := [part for part in run.runs if part.error]:
-            text = f"{len(failed)} of {len(settings)} settings failed. With {failed[0].setting}:\n{failed[0].error}"
+            first = settings[self._places[failed[0]][0]]
+            which = first.label if first.rows else first.values
+            text = f"{len(failed)} of {len(settings)} settings failed. With {which}:\n{failed[0].error}"
             run._end("failed", results, RunFailed(text, run))
         else:
             run._end("stopped" if sweep.stopped else "finished", results)
@@ -178,6 +184,7 @@ class StartCall:
                 folder=self._folder,
                 series=self._series * self._sweeping,
                 setting=self._current.setting,
+                columns=self._columns,
                 place=self._places.get(self._current),
                 kept=self._kept,
             )
@@ -223,17 +230,6 @@ def _words(
         parameter = find_parameter(signature, name)
         words += as_arguments(parameter, typed(parameter, attachments.attach(parameter, value)))
     return words
-
-
-def _swept(signature: Signature | None, sweep: Any, attachments: Attachments) -> dict[str, list[Any]]:
-    if not isinstance(sweep, Mapping) or not all(
-        isinstance(each, Iterable) and not isinstance(each, str | bytes) for each in sweep.values()
-    ):
-        raise EngineError('sweep must give a list for each name, as in {"temperature": [0, 0.7]}.')
-    return {
-        name: [attachments.attach(find_parameter(signature, name), each) for each in values]
-        for name, values in sweep.items()
-    }
 
 
 async def _toolbox(tools: Any) -> Toolbox:

@@ -28,9 +28,11 @@ from workbench.client.threads import in_thread
 from workbench.client.tools import Function
 from workbench.options import TOKEN_VARIABLE, aliased, named_lora, read_template
 from workbench.remote.addresses import Target
+from workbench.scripting.annotating import Given
 from workbench.scripting.call import Arguments, StartCall
 from workbench.scripting.run import Run
 from workbench.scripting.sources import Runnable, source_of
+from workbench.scripting.sweeps import Swept, known_values
 
 if TYPE_CHECKING:
     from workbench.scripting.recorder import EngineRecorder
@@ -133,7 +135,7 @@ class Engine:
         /,
         *,
         seed: int | None = None,
-        sweep: Mapping[str, Iterable[Any]] | None = None,
+        sweep: Swept | None = None,
         tools: Tools | None = None,
         tool_timeout: float | None = None,
         resume: bool | None = None,
@@ -158,7 +160,7 @@ class Engine:
         /,
         *,
         seed: int | None = None,
-        sweep: Mapping[str, Iterable[Any]] | None = None,
+        sweep: Swept | None = None,
         tools: Tools | None = None,
         tool_timeout: float | None = None,
         resume: bool | None = None,
@@ -172,7 +174,8 @@ class Engine:
             raise EngineError("The engine was closed.")
         own = {"seed": seed, "sweep": sweep, "tools": tools, "tool_timeout": tool_timeout, "resume": resume}
         given = {name: value for name, value in own.items() if value is not None}
-        call = StartCall(self._connection, self._loads, source_of(program), self._progress, self._recorder)
+        source = source_of(program, _by_name(arguments, values, seed, sweep))
+        call = StartCall(self._connection, self._loads, source, self._progress, self._recorder)
         given |= {"sweep": _copied(sweep)} if sweep is not None else {}
         work = call.work(_copied(arguments), _copied(values), given)
         # The callback keeps this engine from being collected while the run is live.
@@ -197,11 +200,19 @@ class Engine:
         await asyncio.to_thread(self.close)
 
 
+def _by_name(arguments: Arguments, values: dict[str, Any], seed: Any, sweep: Any) -> Given:
+    """Returns the values that each parameter gets. It uses up no iterator."""
+    named = {} if seed is None else {"seed": seed}
+    named |= {**arguments, **values} if isinstance(arguments, Mapping) else values
+    given: dict[str, Iterable[Any]] = {name: [value] for name, value in named.items()}
+    return given | known_values(sweep)
+
+
 def _copied(values: Any) -> Any:
     """The call reads its parameters later, on another thread. By then the script may have changed them."""
     if isinstance(values, Mapping):
         return {name: _copied(value) for name, value in values.items()}
-    if hasattr(type(values), "detach"):  # torch cannot copy a tensor that is part of a graph.
+    if hasattr(type(values), "requires_grad"):  # torch cannot copy a tensor that is part of a graph.
         values = values.detach()
     with suppress(Exception):  # A generator, for one, cannot be copied.
         return copy.deepcopy(values)

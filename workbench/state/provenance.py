@@ -13,8 +13,9 @@ class Provenance(Struct, frozen=True, omit_defaults=True):
     tools: str | None = None  # This is the path of the tools file.
     summary: bool = False  # If set, the run's tokens, passes and pages are not kept.
     series: str = ""  # The runs of one sweep, or copies of one run, share this id.
-    sweeps: list[tuple[str, str]] = []  # Each is a parameter and its values as they were typed.
+    sweeps: list[tuple[str, str]] = []  # Each is a parameter and its typed values, or "" and a table's path.
     setting: dict[str, Any] = {}  # These are this run's values of the swept parameters.
+    columns: tuple[str, ...] = ()  # These entries of `setting` come from a table's row.
     place: tuple[int, int] | None = None  # This is the setting's index, from 0, and the number of settings.
     kept: bool = False  # The run had finished before its sweep was resumed. Only its results are here.
     notes: str = ""

@@ -75,7 +75,10 @@ def test_the_cross_product_replaces_given_values():
         (["n=1,2.5"], "n must be a whole number, not '2.5'"),
         (["mode=some"], "one of none, all"),
         (["n=1", "n=2"], "swept twice"),
-        ([f"{name}={','.join(['1'] * 32)}" for name in ("n", "top_p")], "1,000 settings, and this has 1,024"),
+        (
+            [f"{name}={','.join(['1'] * 150)}" for name in ("n", "top_p")],
+            "20,000 settings, and this has 22,500",
+        ),
     ],
 )
 def test_a_wrong_sweep_is_named(texts, message):

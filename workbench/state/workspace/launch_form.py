@@ -1,6 +1,8 @@
 """Holds what the user has entered in the launch form, and turns it into launch settings."""
 
 import shlex
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -25,6 +27,7 @@ class LaunchForm(Struct, eq=False, omit_defaults=True, dict=True):
 
     values: dict[str, str] = {}  # Only fields that the user changed are here.
     swept: dict[str, str] = {}
+    table: str = ""  # This is the path of a table whose rows are swept.
     seed: Annotated[str, Meta(pattern=SEED_PATTERN)] = ""
     copies: Annotated[int, Meta(ge=1, le=MOST_COPIES)] = 1
     tools: str = ""
@@ -35,12 +38,23 @@ class LaunchForm(Struct, eq=False, omit_defaults=True, dict=True):
     tools_approved = False
 
     def sweeps(self, parameters: list[Parameter]) -> list[Axis]:
-        return [Axis(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]
+        """The table comes last, so that each choice of the other values runs over all its rows in turn."""
+        axes = [Axis(each.name, self.swept[each.name]) for each in parameters if each.name in self.swept]
+        return (
+            [*axes, Axis("", path)]
+            if (path := self.table.strip()) and parameters is not COMMAND_LINE
+            else axes
+        )
 
-    def settings(self, parameters: list[Parameter]) -> list[Setting]:
-        """Returns one setting for each run to launch. Raises ValueError and EngineError."""
+    def settings(
+        self,
+        parameters: list[Parameter],
+        folder: Path | None = None,
+        warn: Callable[[str], None] = lambda _: None,
+    ) -> list[Setting]:
+        """Returns one setting for each run to launch. It reads the table. Raises ValueError and EngineError."""
         signature = Signature(parameters=parameters)
-        return settings(signature, self.sweeps(parameters), self._arguments(parameters))
+        return settings(signature, self.sweeps(parameters), self._arguments(parameters), folder, warn)
 
     def _arguments(self, parameters: list[Parameter]) -> list[str]:
         """Returns flags for the fields that the user changed. The others follow the source's defaults."""

@@ -102,6 +102,14 @@ def _engine_words(models: Iterable[ModelInfo]) -> list[str]:
     return words
 
 
+def fixed_arguments(run: RunState) -> list[str]:
+    """Returns the arguments that all the runs of its sweep have in common."""
+    names = [*(name for name, _ in run.provenance.sweeps if name), *run.provenance.columns]
+    flags = {"--" + name.replace("_", "-") for name in names}
+    nones = {"--no-" + flag[2:] for flag in flags}
+    return [word for word in run.arguments if word.partition("=")[0] not in flags and word not in nones]
+
+
 def command_for(run: RunState, program: Path, server: list[str], whole_sweep: bool) -> str:
     """Returns a command that repeats the run from any folder. The `server` flags replace the model flags."""
     facts, files = run.provenance, {each.argument for each in run.files}
@@ -115,13 +123,14 @@ def command_for(run: RunState, program: Path, server: list[str], whole_sweep: bo
 
     sweeps = [Axis(*each) for each in facts.sweeps] if whole_sweep else []
     for index, sweep in enumerate(sweeps):
-        if files & set(words := [word for word, _ in sweep.words()]):
+        if not sweep.name:
+            sweeps[index] = Axis("", absolute(sweep.text))
+        elif files & set(words := [word for word, _ in sweep.words()]):
             sweeps[index] = Axis(sweep.name, ",".join(quoted(absolute(word)) for word in words))
-    swept = {"--" + sweep.name.replace("_", "-") for sweep in sweeps}
     example = next((name for name, path in examples().items() if path.resolve() == program), None)
     return command_line(
         example or str(program),
-        [settled(word) for word in run.arguments if word.partition("=")[0] not in swept],
+        list(map(settled, fixed_arguments(run) if whole_sweep else run.arguments)),
         seed=run.seed,
         tools=facts.tools,
         sweeps=sweeps,

@@ -1,6 +1,9 @@
 """The Launch panel is a form with a field for each parameter of the current inferlet's `main`."""
 
+import asyncio
+import copy
 import itertools
+import math
 import time
 from functools import partial
 from pathlib import Path
@@ -11,9 +14,11 @@ from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
+from workbench.client.threads import in_thread
 from workbench.state.spelling import counted
 from workbench.state.workspace.gallery import obstacles
 from workbench.state.workspace.launch_form import COMMAND_LINE, MOST_COPIES, SEED_PATTERN, LaunchForm
+from workbench.state.workspace.table_preview import TablePreview, preview
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.environments import PYTHON_FILES
@@ -26,11 +31,14 @@ from workbench.ui.widgets.basic import (
     confirm,
     plain_label,
     row,
+    single_shot,
     spinner,
 )
 from workbench.ui.widgets.fields import FileField, as_text, first_sweep, sweep_field, value_field
 
 LEVELS = "everything", "a summary"
+_TABLE_FILES = "Tables (*.csv *.tsv *.json *.jsonl *.ndjson);;All files (*)"
+_TYPING_PAUSE_MS = 250
 
 
 class LaunchPanel(Panel):
@@ -48,6 +56,17 @@ class LaunchPanel(Panel):
         self.obstacle = plain_label(role="error", wrap=True)
         self.obstacle.setMargin(2 * GAP)
         self.obstacle.hide()
+        self._folder, self._table = Path(), TablePreview()
+        self._previewing: asyncio.Task[None] | None = None
+        self._pause = single_shot(self, _TYPING_PAUSE_MS, self._start_preview)
+        self.table_file = FileField(hub, "", "a run for each row", self._choose_table, filters=_TABLE_FILES)
+        configure(
+            self.table_file,
+            accessibleName="table",
+            toolTip="A CSV, TSV or JSON file. Each row is one run, and a column sets the parameter of its name.",
+        )
+        self.table_file.edit.setAccessibleName("Table whose rows are swept")
+        self.table_note = plain_label(role="muted", wrap=True)
         self.seed = configure(QLineEdit(), placeholderText="random", accessibleName="Seed of the run")
         self.seed.setValidator(QRegularExpressionValidator(QRegularExpression(SEED_PATTERN), self))
         self.seed.textChanged.connect(partial(self._enter, "seed"))
@@ -71,6 +90,7 @@ class LaunchPanel(Panel):
         self._form.setVerticalSpacing(GAP)
         self._form.setFieldGrowthPolicy(QFormLayout.FieldGrowthPolicy.AllNonFixedFieldsGrow)
         self._fixed = {
+            "table": self.table_file,
             "run seed": self.seed,
             "copies": self.copies,
             "tools": self.tools_file,
@@ -78,13 +98,16 @@ class LaunchPanel(Panel):
         }
         for name, field in self._fixed.items():
             self._form.addRow(plain_label(name, "muted"), field)
+        self._form.insertRow(1, self.table_note)
+        self._form.setRowVisible(self.table_note, False)
+        self._own_rows = self._form.rowCount()
         scroller = QScrollArea(widgetResizable=True)
         scroller.setWidget(sheet)
         self.set_content(column(self.obstacle, self.problem, scroller))
         self.clear()
 
     def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
-        self._entered, self.fields = LaunchForm(), {}
+        self._entered, self.fields, self._table = LaunchForm(), {}, TablePreview()
         self.show_empty(text)
 
     def show_example(self, name: str | None) -> None:
@@ -100,18 +123,23 @@ class LaunchPanel(Panel):
         self.problem.setText(text)
         self.problem.setVisible(bool(text))
 
-    def show_parameters(self, name: str, parameters: list[Parameter], entered: LaunchForm) -> None:
-        """The form writes into `entered` whatever the user changes."""
-        self._name = name
+    def show_parameters(
+        self, name: str, parameters: list[Parameter], entered: LaunchForm, folder: Path
+    ) -> None:
+        """The form writes into `entered` whatever the user changes. A relative path begins in `folder`."""
+        self._name, self._folder = name, folder
         if self._parameters != parameters or self._entered is not entered:
-            self._parameters, self._entered = parameters, entered
-            while self._form.rowCount() > len(self._fixed):
+            self._parameters, self._entered, self._table = parameters, entered, TablePreview()
+            while self._form.rowCount() > self._own_rows:
                 self._form.removeRow(0)
             self.fields, self.sweepers = {}, {}
             for parameter in parameters:
                 self._add(parameter)
             self._order_tabs()
             self.show_problem("")
+            self.table_file.show_path(entered.table)
+            self._form.setRowVisible(self.table_file, parameters is not COMMAND_LINE)
+            self._form.setRowVisible(self.table_note, False)
             self.seed.setText(entered.seed)
             self.copies.setValue(entered.copies)
             self.tools_file.show_path(entered.tools)
@@ -160,6 +188,8 @@ class LaunchPanel(Panel):
 
         if name in entered.swept:
             field = sweep_field(self.hub, parameter, entered.swept[name], on_change)
+        elif name in self._table.parameters:
+            field = plain_label("from the table", "muted")
         else:
             field = value_field(self.hub, parameter, entered.values.get(name, default), on_change)
         for each in (field, field.focusProxy() or field):
@@ -170,14 +200,22 @@ class LaunchPanel(Panel):
         entered, name = self._entered, parameter.name
         if entered.swept.pop(name, None) is None:
             entered.swept[name] = first_sweep(parameter, entered.values.get(name, as_text(parameter.default)))
+        self._replace(parameter)
+        self.fields[name].setFocus()
+        self.show_problem("")
+        self._changed()
+
+    def _replace(self, parameter: Parameter) -> None:
+        name = parameter.name
         old, self.fields[name] = self.fields[name], self._field(parameter)
+        self._enable_sweeper(name)
         self._form.replaceWidget(old, self.fields[name])
         old.hide()
         old.deleteLater()
         self._order_tabs()
-        self.fields[name].setFocus()
-        self.show_problem("")
-        self._changed()
+
+    def _enable_sweeper(self, name: str) -> None:
+        self.sweepers[name].setEnabled(name in self._entered.swept or name not in self._table.parameters)
 
     def _order_tabs(self) -> None:
         own = (
@@ -187,14 +225,55 @@ class LaunchPanel(Panel):
             QWidget.setTabOrder(first, second)
 
     def _count(self) -> None:
+        if self._previewing:
+            self._previewing.cancel()
+        if self._has_table:
+            self._pause.start()
+            self._show_size()
+        else:
+            self._show_table(TablePreview())
+
+    @property
+    def _has_table(self) -> bool:
+        return any(not sweep.name for sweep in self._entered.sweeps(self._parameters))
+
+    def _start_preview(self) -> None:
+        async def read() -> None:
+            work = partial(preview, copy.deepcopy(entered), self._parameters, self._folder)
+            table = await asyncio.wrap_future(in_thread(work, "table"))
+            if self._entered is entered:
+                self._show_table(table)
+
+        if self._has_table:
+            entered = self._entered
+            self._previewing = self.hub.spawn(read())
+
+    def _show_table(self, table: TablePreview) -> None:
+        """The parameters that the table sets lose their fields."""
+        old, self._table = self._table, table
+        for parameter in self._parameters:
+            if (
+                parameter.name in old.parameters ^ table.parameters
+                and parameter.name not in self._entered.swept
+            ):
+                self._replace(parameter)
+        self.table_note.setText(table.note)
+        self._form.setRowVisible(self.table_note, bool(table.note))
+        if self.problem.text() in ("", old.problem):
+            self.show_problem(table.problem)
+        self._show_size()
+
+    def _show_size(self) -> None:
         """A sweep's size takes the place of the program's name."""
         copies = self._entered.copies
         text = f"{copies} copies of {self._name}" if copies > 1 else self._name
-        if sweeps := self._entered.sweeps(self._parameters):
+        if (sweeps := self._entered.sweeps(self._parameters)) and (self._table.rows or not self._has_table):
             try:
-                sizes = [len(sweep.words()) for sweep in sweeps]
-                runs = counted(len(self._entered.settings(self._parameters)) * copies, "run")
+                if not self._has_table:
+                    self._entered.settings(self._parameters)  # It raises if a value is unfit.
+                sizes = [len(sweep.words()) if sweep.name else self._table.rows for sweep in sweeps]
                 sizes += [copies] * (copies > 1)
+                runs = counted(math.prod(sizes), "run")
                 text = f"sweep of {' × '.join(map(str, sizes))} = {runs}" if sizes[1:] else f"sweep of {runs}"
             except EngineError as error:
                 text = str(error)
@@ -210,6 +289,11 @@ class LaunchPanel(Panel):
         if getattr(self._entered, name) != value:
             setattr(self._entered, name, value)
             self._changed()
+
+    def _choose_table(self, text: str) -> None:
+        if text != self._entered.table:
+            self.show_problem("")
+        self._enter("table", text)
 
     def _choose_tools(self, text: str) -> None:
         self._entered.tools_approved |= text != self._entered.tools

@@ -76,10 +76,12 @@ class Launches:
     def _expecting(
         self, order: Order, step: PlannedRun, seed: int, launch: int, kept: bool = False
     ) -> Iterator[None]:
-        values = {"seed": seed} | step.setting.values if order.copies > 1 else step.setting.values
+        values, columns = step.setting.values, step.setting.columns
+        if order.copies > 1:
+            values = {"run seed" if "seed" in columns else "seed": seed} | values
         series, expected = order.series * bool(step.place or order.copies > 1), self.hub.session.expected
         expected[launch] = replace(
-            order.provenance, series=series, setting=values, place=step.place, kept=kept
+            order.provenance, series=series, setting=values, columns=columns, place=step.place, kept=kept
         )
         try:
             yield

@@ -34,6 +34,12 @@ def _launched(run: RunState) -> RunState:
     return top
 
 
+def _is_among(run: RunState, chosen: list[Setting]) -> bool:
+    """Returns whether the run has the same place and the same arguments among these settings."""
+    index, count = run.provenance.place or (0, 0)
+    return count == len(chosen) and 0 <= index < count and chosen[index].arguments == run.arguments
+
+
 @dataclass(eq=False)
 class Repeater:
     _hub: Hub
@@ -55,7 +61,9 @@ class Repeater:
             order.input = None if run.input is None else Input([run.input], [])
             supplies = await asyncio.to_thread(order.environment.supplies, files)
             launch = Launch(reproduction.program_of(run), run.arguments, run.seed, supplies=supplies)
-            await self._launches.start(order, PlannedRun(Setting(run.setting, run.arguments), launch))
+            await self._launches.start(
+                order, PlannedRun(Setting(run.setting, run.arguments, run.provenance.columns), launch)
+            )
 
     async def repeat_sweep(self, run: RunState, resume: bool) -> None:
         """Runs the run's whole sweep again, or only the settings that have not finished. Raises EngineError."""
@@ -69,7 +77,15 @@ class Repeater:
         for each in run.series:
             order.environment.modules |= each.modules
         signature = (await describe(connection, program)).signature
-        chosen = settings(signature, [Axis(*each) for each in facts.sweeps], run.arguments)
+        axes, fixed = [Axis(*each) for each in facts.sweeps], reproduction.fixed_arguments(run)
+        chosen = await asyncio.to_thread(settings, signature, axes, fixed, Path(facts.folder))
+        if facts.columns and not all(_is_among(each, chosen) for each in run.series):
+            if resume:
+                raise EngineError(
+                    "The sweep cannot be resumed: its table has changed. Run it from its start."
+                )
+            if not await self._agreed(["The sweep's table has changed since it was read."], "Run anyway"):
+                return
         steps = await plan(connection, program, chosen, order.environment, min(seeds), Path(facts.folder))
         await self._launches.sweep(order, steps, facts.series * resume)
 

@@ -1,6 +1,7 @@
 """Carries out Run, Debug and Stop for the program in the editor, and keeps the launch form up to date."""
 
 import asyncio
+import copy
 import secrets
 import weakref
 from collections.abc import Awaitable, Callable
@@ -19,6 +20,7 @@ from workbench.client import planning
 from workbench.client.environment import RunEnvironment
 from workbench.client.programs import find_tools
 from workbench.client.settings import Axis, Setting
+from workbench.client.threads import in_thread
 from workbench.state.provenance import Provenance
 from workbench.state.session.run_state import RunState
 from workbench.state.workspace.documents import moved_line
@@ -38,6 +40,11 @@ from workbench.ui.widgets.basic import single_shot
 
 _TYPING_PAUSE_MS = 400
 _RANDOM_SEEDS = 10**9
+
+
+def _start_folder(tab: Tab) -> Path:
+    """Returns the folder where the relative paths in a tab's form begin."""
+    return tab.path.parent if tab.path and not tab.example else Path.cwd()
 
 
 class Launcher(QObject):
@@ -164,8 +171,12 @@ class Launcher(QObject):
         broken = await self._describe(tab, program)
         parameters = self._parameters.get(tab, [])
         sweeps = [] if broken else tab.launch_form.sweeps(parameters)
+        entered = copy.deepcopy(tab.launch_form)
+        if broken:  # Its own error is the one to show.
+            entered.table = ""
         try:
-            settings = tab.launch_form.settings(parameters)
+            reading = in_thread(partial(entered.settings, parameters, _start_folder(tab)), "table")
+            settings = await asyncio.wrap_future(reading)
         except EngineError as error:
             self._refuse(program, str(error))
             return
@@ -199,7 +210,7 @@ class Launcher(QObject):
         """Builds the order for a launch. A module that is open in a tab is taken from there, saved or not."""
         entered = tab.launch_form
         folder = tab.path.parent if tab.path else None
-        start = folder if folder and not tab.example else Path.cwd()
+        start = _start_folder(tab)
         path = start / await asyncio.to_thread(find_tools, name) if (name := entered.tools.strip()) else None
         unsaved = {
             other.path.stem: ModuleRead(other.path.stem, other.path.name, other.text)
@@ -230,7 +241,7 @@ class Launcher(QObject):
         if tab.is_component:
             self._parameters[tab] = COMMAND_LINE
         if tab in self._parameters:
-            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_form)
+            self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_form, _start_folder(tab))
         else:
             self._form.clear("The parameters of main() appear here once the engine has read them.")
         self._describing = self._hub.spawn(self._describe_quietly(tab))
@@ -260,7 +271,9 @@ class Launcher(QObject):
         if description.signature:
             self._parameters[tab] = description.signature.parameters
         if tab is self._editors.current:
-            self._form.show_parameters(tab.name, self._parameters.get(tab, []), tab.launch_form)
+            self._form.show_parameters(
+                tab.name, self._parameters.get(tab, []), tab.launch_form, _start_folder(tab)
+            )
             place = f"Line {failure.site.line}: " if failure and failure.site else ""
             self._form.show_problem(place + failure.message if failure else "")
         return failure

@@ -1,13 +1,16 @@
 """Plots one column of the results against another, with a series for each value of a third."""
 
 import math
-from collections import defaultdict
+from collections.abc import Sequence
 
+import numpy as np
 import pyqtgraph as pg
 from PySide6.QtWidgets import QComboBox, QWidget
 
-from workbench.state.analysis.result_cells import brief, number_of, order_of
-from workbench.state.analysis.results_table import Sheet
+from workbench.figures.data import Chart, Series
+from workbench.figures.ranges import range_of
+from workbench.state.analysis.results_chart import chart_of
+from workbench.state.analysis.results_table import Line, Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP, Theme
 from workbench.ui.widgets.basic import ElidedLabel, choices, column, configure, plain_label, row, strip
@@ -44,19 +47,27 @@ class SheetPlot(QWidget):
         plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, GAP, 3 * GAP, 0)
         self.canvas.showGrid(y=True, alpha=0.15)
         self.series = [self.canvas.plot() for _ in _SYMBOLS]
+        self.bars = [pg.ErrorBarItem() for _ in _SYMBOLS]
+        for bars in self.bars:
+            self.canvas.addItem(bars, ignoreBounds=True)
         # pyqtgraph's own legend and titles would read names as HTML.
         self.keys, self.caption = [plain_label() for _ in _SYMBOLS], ElidedLabel("muted")
         legend = row(self.caption, *self.keys)
         legend.setStretch(0, 1)
         legend.setContentsMargins(2 * GAP, 0, 2 * GAP, GAP)
-        self.figure = configure(QWidget(), objectName="sheet", accessibleName="Plot of the results")
-        self.figure.setLayout(column(self.canvas, legend))
-        self.figure.setMinimumWidth(40 * GAP)
-        self.setLayout(column(controls, self.figure))
+        sheet_of_plot = configure(QWidget(), objectName="sheet", accessibleName="Plot of the results")
+        sheet_of_plot.setLayout(column(self.canvas, legend))
+        sheet_of_plot.setMinimumWidth(40 * GAP)
+        self.setLayout(column(controls, sheet_of_plot))
+
+    def chart(self, lines: Sequence[Line]) -> Chart | None:
+        """Returns the chart of the chosen columns, or None if no column holds numbers."""
+        across, up, split = (combo.currentData() for combo in (self.across, self.up, self.split))
+        return None if up is None else chart_of(self._sheet, lines, across, up, split)
 
     def draw(self) -> None:
         sheet, colours = self._sheet, self._theme.colours
-        keys = sheet.groups or list(sheet.swept)
+        keys = sheet.groups or list(sheet.varied) or list(sheet.swept)[:1]
         numeric: list[str | None] = [name for name in sheet.columns if name not in sheet.wordy]
         _offer(self.across, [*sheet.columns], next(iter(keys), None))
         _offer(self.up, numeric, sheet.outcome)
@@ -68,43 +79,50 @@ class SheetPlot(QWidget):
             return
         self._drawn = look
         step = math.ceil(len(sheet.lines) / _MOST_POINTS) or 1
-        rows = [line.values for line in sheet.lines[::step] if number_of(line.values.get(up)) is not None]
-        places = self._lay_out(across, [each.get(across) for each in rows])
-        points = defaultdict(list)
-        for each, x in zip(rows, places, strict=True):
-            if x is not None:
-                points[brief(each.get(split))].append((x, number_of(each[up])))
-        names = sorted(points, key=order_of)
-        for index, (item, key, symbol) in enumerate(zip(self.series, self.keys, _SYMBOLS, strict=True)):
-            key.setVisible(split is not None and index < len(names))
-            if index >= len(names):
-                item.setData([], [])
-                continue
-            colour = self._theme.run_colour(index + 1)
-            xs, ys = zip(*sorted(points[names[index]]), strict=True)
-            pen = pg.mkPen(colour, width=1.5) if len(set(xs)) == len(xs) < 300 else None
-            markers = {"symbol": symbol, "symbolSize": 7, "symbolPen": None, "symbolBrush": colour}
-            item.setData(xs, ys, pen=pen, antialias=True, **markers)
-            key.setText(f"{_SYMBOLS[symbol]} {one_line(names[index])[:16]}")
-            key.setStyleSheet(f"color: {colour}")
-        caption = f"{up} by {across}" + f", for each {split}" * (split is not None)
-        left_out = f"One row in {step}: " * (step > 1)
-        left_out += f"{len(_SYMBOLS)} of {len(names)} series: " * (len(names) > len(_SYMBOLS))
-        self.caption.setText(one_line(left_out + caption) if numeric else "No column holds numbers.")
+        chart = self.chart(sheet.lines[::step])
+        series = chart.series[: len(_SYMBOLS)] if chart else []
+        xs = [x for each in series for x in np.ravel(each.xs)]
+        # Intervals at one place would cover each other, so each series stands a little aside.
+        unit = (np.ptp(xs) if xs else 0) / 60 or 0.02
+        for index, key in enumerate(self.keys):
+            key.setVisible(split is not None and index < len(series))
+            self._draw_series(index, series[index] if index < len(series) else None, unit, len(series))
         self.canvas.setBackground(colours.base)
         style_axes(self.canvas.getPlotItem(), colours)
+        if not chart:
+            self.caption.setText("No column holds numbers.")
+            return
+        self._set_axes(chart)
+        caption = f"{chart.y.title} by {across}" + f", for each {split}" * (split is not None)
+        left_out = f"One row in {step}: " * (step > 1)
+        left_out += f"{len(series)} of {len(chart.series)} series: " * (len(chart.series) > len(series))
+        self.caption.setText(one_line(left_out + caption))
 
-    def _lay_out(self, name: str, values: list[object]) -> list[float | None]:
-        """Texts stand side by side. A few numbers each get a tick."""
-        places: list[float | None] = [number_of(value) for value in values]
-        if wordy := name in self._sheet.wordy:
-            order = {text: index for index, text in enumerate(dict.fromkeys(map(brief, values)))}
-            places = [order[brief(value)] for value in values]
-        ticks = [
-            (place, one_line(brief(value))[:14])
-            for place, value in dict(zip(places, values, strict=True)).items()
-            if place is not None
-        ]
-        step = math.ceil(len(ticks) / _MOST_TICKS) or 1
-        self.canvas.getAxis("bottom").setTicks([ticks[::step]] if wordy or step == 1 else None)
-        return places
+    def _draw_series(self, index: int, series: Series | None, unit: float, count: int) -> None:
+        item, bars, symbol = self.series[index], self.bars[index], list(_SYMBOLS)[index]
+        bars.hide()
+        if not series:
+            item.setData([], [])
+            return
+        colour, xs, ys = self._theme.run_colour(index + 1), np.array(series.xs, float), np.array(series.ys)
+        pen = pg.mkPen(colour, width=1.5)
+        if series.lows is not None:
+            xs += (index - (count - 1) / 2) * unit
+            below, above = ys - np.array(series.lows), np.array(series.highs) - ys
+            known = np.isfinite(below)
+            bars.setData(x=xs[known], y=ys[known], bottom=below[known], top=above[known], beam=unit, pen=pen)
+            bars.setVisible(bool(known.any()))
+        markers = {"symbol": symbol, "symbolSize": 7, "symbolPen": None, "symbolBrush": colour}
+        item.setData(xs, ys, pen=pen if series.style == "line" else None, antialias=True, **markers)
+        self.keys[index].setText(f"{_SYMBOLS[symbol]} {series.name[:16]}")
+        self.keys[index].setStyleSheet(f"color: {colour}")
+
+    def _set_axes(self, chart: Chart) -> None:
+        ticks = [(place, text[:14]) for place, text in chart.x.ticks]
+        self.canvas.getAxis("bottom").setTicks(
+            [ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]] if ticks else None
+        )
+        if not (shown := chart.series[: len(_SYMBOLS)]):
+            return
+        low, high = range_of(chart.y, [each.extent for each in shown])
+        self.canvas.setYRange(low, high, padding=0.03)  # A marker at a bound is drawn whole.
