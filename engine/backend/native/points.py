@@ -59,6 +59,10 @@ class _Search:
         self._views: dict[int, list[int]] = defaultdict(list)
         self._fixed: set[int] = set()  # These are weights and caches, and what follows from them alone.
         self._deep: set[int] = set()  # These depend on the weights of some layer.
+        self._states = {tensor_at(nodes[index]).view_src for index in marks.clearing}
+        self._recalled: set[int] = (
+            set()
+        )  # These are read from a recurrent state, often before their layer starts.
         self._prunings: set[int] = set()
         self._pruned: set[int] = set()
         for index, address in enumerate(nodes):
@@ -80,6 +84,8 @@ class _Search:
             self._fixed.add(address)
         if not self._deep.isdisjoint(sources):
             self._deep.add(address)
+        elif not (self._states.isdisjoint(sources) and self._recalled.isdisjoint(sources)):
+            self._recalled.add(address)
         if own.op == "GET_ROWS" and sources[0] not in self._fixed:
             rows = tensor_at(sources[1])
             if rows.flags & ggml.FLAG_INPUT and rows.name.startswith(_ROW_LISTS):
@@ -154,9 +160,7 @@ class _Search:
             return
         start, additions = path
         if not layer:
-            self._add(
-                "resid_pre", 0, [place for place in self._readers[start] if self._in_first_layer(place)]
-            )
+            self._add("resid_pre", 0, list(filter(self._in_first_layer, self._readers[start])))
         sums = [self._nodes[index] for index, _ in additions]
         stream, branches = {start, *sums}, dict[_Kind, list[Place]]()
         for addition in additions:
@@ -207,9 +211,8 @@ class _Search:
 
     def _kind(self, place: Place, stream: set[int], low: int) -> _Kind:
         ancestors = self._ancestors(place, stream, low) - stream
-        caches = {tensor_at(self._nodes[index]).view_src for index in self._marks.clearing}
         operations = {self._graph[each].op for each in ancestors}
-        if "FLASH_ATTN_EXT" in operations or caches & {tensor_at(each).view_src for each in ancestors}:
+        if "FLASH_ATTN_EXT" in operations or ancestors & self._recalled:
             return "mixer"
         if not (varying := ancestors - self._fixed):
             return "constant"

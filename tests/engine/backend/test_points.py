@@ -22,7 +22,7 @@ from tests.engine.models import test_llama_converter as converter
 from tests.reference import Reference
 
 TEXT = X[:21]
-OWN = ["llama", "qwen3_moe", "gemma2", "phi3", "gpt2"]
+OWN = ["llama", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "gpt2"]
 CACHED = ["qwen3_5_text", "gemma4_text", "gpt_oss", "olmo3", "lfm2", "granitemoehybrid", "nemotron_h"]
 MORE = {name: converter.MORE_FAMILIES[name] for name in ("gpt_neox", "cohere", "granite", "deepseek_v3")}
 MORE["stablelm"] = converter.MORE_FAMILIES["stablelm"]
@@ -96,6 +96,13 @@ def check_reads(lab, reads, expected):
             lab.close_to(read.values[0].reshape(len(read.positions), -1), expected[site][read.positions])
 
 
+def table_of(lab):
+    """Returns the vectors that stand for the tokens. Gemma 2 scales every input, and Gemma 3 only tokens."""
+    table, config = lab.reference.model.get_input_embeddings(), lab.reference.model.config
+    scale = config.hidden_size**0.5 if config.model_type == "gemma3_text" else 1
+    return table.weight.detach().numpy() * scale
+
+
 def run_in_chunks(backend, inputs, size):
     work = Pass(0, inputs, [LogitRow(0) for _ in inputs.outputs], owner=0, queue=0)
     rows = list(work.rows)
@@ -148,7 +155,7 @@ def test_reads_and_patches_on_a_device_and_without_row_lists(lab, place, request
         reads = reads_of(backend, range(len(TEXT)))
         inputs = chunk([40, 3], 0, TEXT, outputs=[20])._replace(edits=edits, reads=tuple(reads.values()))
         lab.close_to(run_in_chunks(backend, inputs, 20), logits[20:])
-        lab.close_to(backend.embeddings([7])[0], lab.hooks.run([7])[1]["resid_pre", 0][0])
+        lab.close_to(backend.embeddings([7])[0], table_of(lab)[7])
     check_reads(lab, reads, expected)
 
 
@@ -244,12 +251,11 @@ def test_a_hybrid_repeats_its_patches_when_it_rebuilds_a_state(lab):
     lab.close_to(rows, lab.hooks.run(X[:13] + X[40:42], edits)[0][13:])
 
 
-@only("llama", "gemma2", "gpt2", "granitemoehybrid")
+@only("llama", "gemma2", "gemma3_text", "gpt2", "granitemoehybrid")
 def test_a_tokens_embedding_is_transformers_and_gives_the_tokens_own_logits(lab):
-    table = lab.reference.model.get_input_embeddings()
     with lab.open() as backend:
         whole = backend.embeddings(None)
-        lab.close_to(whole, table(table.weight.new_tensor(range(320)).long()).detach().numpy())
+        lab.close_to(whole, table_of(lab))
         assert (backend.embeddings(TEXT) == whole[TEXT]).all()
         edits, reads = (edit("resid_pre", 0, 1, (2,)),), reads_of(backend, [1, 2])
         expected = forward(backend, chunk([1, 2], 0, TEXT)._replace(edits=edits))
