@@ -1,1 +1,1 @@
-"""Draws figures for the page, from plain data. Only `data`, `page` and `titles` can be imported without matplotlib."""
+"""Draws figures for the page, from plain data. `data`, `page`, `ranges` and `titles` need no matplotlib."""

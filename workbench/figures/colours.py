@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from workbench.figures.data import ColourBar
 
 INK, MUTED, FAINT = "#1a1a1a", "#666666", "#e4e4e4"
-SERIES = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
+SERIES = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#7d3cc0", "#8c6d31"
 
 # Black letters can be read on every one of these colours.
 _STOPS = {

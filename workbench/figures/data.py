@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 Ticks = Sequence[tuple[float, str]]
@@ -81,6 +82,13 @@ class Series(NamedTuple):
     lows: ArrayLike | None = None
     highs: ArrayLike | None = None
 
+    @property
+    def extent(self) -> ArrayLike:
+        """All the heights that an axis has to cover."""
+        return np.concatenate(
+            [np.ravel(each) for each in (self.ys, self.lows, self.highs) if each is not None]
+        )
+
 
 class Chart(NamedTuple):
     series: Sequence[Series]
@@ -100,11 +108,21 @@ class Bars(NamedTuple):
     title: str = ""
 
 
+class Band(NamedTuple):
+    """One kind of stretch. `bars` has the row, start and end of each. `top` and `bottom` are shares of a row."""
+
+    name: str
+    bars: ArrayLike
+    colour: int = 0  # This is a place in the list of the series' colours.
+    top: float = 0.15
+    bottom: float = 0.85
+
+
 class Stretches(NamedTuple):
-    """Has a row for each label. Each named kind of stretch has the row, start and end of each of its bars."""
+    """Has a row for each label, with bars along one axis."""
 
     labels: Sequence[str]
-    kinds: Sequence[tuple[str, ArrayLike]]
+    kinds: Sequence[Band]
     x: Axis
     title: str = ""
 
@@ -122,7 +140,7 @@ class Link(NamedTuple):
 
 
 class Diagram(NamedTuple):
-    """Text and lines on a grid, whose columns are one character wide."""
+    """Text and lines on a grid, whose columns are one character wide. They widen for a label that needs it."""
 
     labels: Sequence[Label]
     links: Sequence[Link]

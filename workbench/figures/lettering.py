@@ -72,7 +72,7 @@ class Lettering:
         self._widths: dict[tuple[str, bool], float] = {}
 
     def font(self, mono: bool = False, scale: float = 1) -> FontProperties:
-        return FontProperties(self.fonts.families(mono), size=self.size * scale)
+        return FontProperties(family=self.fonts.families(mono), size=self.size * scale)
 
     def width(self, text: str, mono: bool = False) -> float:
         if mono and text.isascii() and len(text) != 1:

@@ -15,6 +15,7 @@ from matplotlib.transforms import ScaledTranslation
 from workbench.figures.colours import FAINT, INK, SERIES, draw_bar, scale
 from workbench.figures.data import Axis, Bars, Chart, HeatMap, Plot, Stretches
 from workbench.figures.lettering import LINE, Lettering
+from workbench.figures.ranges import range_of
 
 _MARKERS, _DASHES = "os^Dv*PX", ("-", "--", "-.", ":")  # Series can be told apart in grey too.
 _MOST_MARKED = 60  # A longer line has no markers.
@@ -30,7 +31,7 @@ def names(plot: Plot) -> list[str]:
         case Bars():
             return [name for name, _ in plot.values] * (len(plot.values) > 1)
         case Stretches():
-            return [name for name, _ in plot.kinds]
+            return [kind.name for kind in plot.kinds]
     return []
 
 
@@ -41,7 +42,7 @@ def height_of(plot: Plot, letters: Lettering, width: float) -> float:
         case Chart():
             return min(0.62 * width, 24 * size) + 2 * size
         case Bars():
-            return size * (4 + max(len(plot.labels) * (0.8 + 0.6 * len(plot.values)), 6))
+            return size * (4 + max(len(plot.labels) * (0.5 + 0.95 * len(plot.values)), 6))
         case Stretches():
             return size * (4 + 1.6 * min(len(plot.labels), 100))
     rows, columns = np.shape(plot.values)
@@ -126,10 +127,8 @@ class Drawing:
                 MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10], integer=whole, min_n_ticks=1 + (not whole))
             )
             self.axes.ticklabel_format(axis=letter, useOffset=False, scilimits=(-4, 7))  # type: ignore[arg-type]
-        self.axes.autoscale_view()
-        low, high = edge.get_view_interval()
-        limits = low if axis.low is None else axis.low, high if axis.high is None else axis.high
-        self.axes.set(**{f"{letter}lim": limits})
+        if not axis.log:
+            self.axes.set(**{f"{letter}lim": range_of(axis, values)})
 
     def _chart(self, chart: Chart) -> None:
         axes, size, count = self.axes, self._letters.size, len(chart.series)
@@ -138,7 +137,7 @@ class Drawing:
             # Intervals at one place would cover each other, so each series stands a little aside.
             aside = (index - (count - 1) / 2) * min(0.5, 2 / count) * size * (series.lows is not None)
             shifted = axes.transData + ScaledTranslation(aside / 72, 0, axes.figure.dpi_scale_trans)
-            few, colour = np.isfinite(ys).sum() <= _MOST_MARKED, SERIES[index % len(SERIES)]
+            few, colour = int(np.isfinite(ys).sum()) <= _MOST_MARKED, SERIES[index % len(SERIES)]
             marked = series.style == "points" or (few and series.style == "line")
             self.handles += axes.plot(
                 xs,
@@ -164,7 +163,7 @@ class Drawing:
                 bars.set(transform=shifted, in_layout=False)
         axes.grid(axis="y", color=FAINT)
         self._axis(axes.xaxis, chart.x, [series.xs for series in chart.series])
-        self._axis(axes.yaxis, chart.y, [series.ys for series in chart.series])
+        self._axis(axes.yaxis, chart.y, [series.extent for series in chart.series])
 
     def _rows(self, labels: Sequence[str], title: str) -> None:
         self.axes.set_ylim(len(labels) - 0.4, -0.6)
@@ -179,17 +178,18 @@ class Drawing:
             self.handles.append(drawn := self.axes.barh(places, values, thickness, color=colour))
             numbers = [f"{value:.3g}" if math.isfinite(value) else "" for value in values]
             self.axes.bar_label(drawn, numbers, padding=2, size=0.8 * self._letters.size, color=INK)
-        self._axis(self.axes.xaxis, bars.x, [[0.5]])
+        self._axis(self.axes.xaxis, bars.x, [values for _, values in bars.values])
         self._rows(bars.labels, bars.y_title)
 
     def _stretches(self, plot: Stretches) -> None:
-        for (_, bars), colour in zip(plot.kinds, itertools.cycle(SERIES)):
+        for _, bars, colour, top, bottom in plot.kinds:
             row, start, end = np.reshape(np.asarray(bars, float), (-1, 3)).T
-            corners = np.stack([start, row - 0.35, end, row - 0.35, end, row + 0.35, start, row + 0.35], 1)
-            shapes = PolyCollection(corners.reshape(-1, 4, 2), color=colour, linewidths=0.1)  # type: ignore[arg-type]
+            upper, lower = row - 0.5 + top, row - 0.5 + bottom
+            corners = np.stack([start, upper, end, upper, end, lower, start, lower], 1)
+            shapes = PolyCollection(corners.reshape(-1, 4, 2), color=SERIES[colour], linewidths=0.1)  # type: ignore[arg-type]
             shapes.set_rasterized(len(row) > _MOST_SHAPES)
             self.handles.append(self.axes.add_collection(shapes))
-        self._axis(self.axes.xaxis, plot.x, [[0.5]])
+        self._axis(self.axes.xaxis, plot.x, [np.reshape(kind.bars, (-1, 3))[:, 1:] for kind in plot.kinds])
         self._rows(plot.labels, "")
 
     def _map(self, plot: HeatMap) -> None:

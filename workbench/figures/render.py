@@ -4,7 +4,7 @@ import io
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import matplotlib as mpl
@@ -28,8 +28,7 @@ _DRAWING = threading.Lock()  # matplotlib's settings are global.
 
 def render(figure: Figure, page: Page, format: Format, most_pixels: int | None = None) -> bytes:
     """Raises FigureError. With `most_pixels`, a PNG has a lower resolution if it would have more of them."""
-    texts = list[str]()
-    _with_texts(figure, lambda text: texts.append(text) or text)  # type: ignore[func-returns-value]
+    texts = list(_texts(figure))
     if sum(map(len, texts)) > MOST_CHARACTERS:
         raise FigureError("The text is too long for one figure. Select a part of it.")
     with _DRAWING, mpl.rc_context():
@@ -49,6 +48,14 @@ def render(figure: Figure, page: Page, format: Format, most_pixels: int | None =
         dpi = min(dpi, math.sqrt(MOST_PIXELS / area))
         canvas.savefig(file := io.BytesIO(), format=format, dpi=dpi, metadata=_UNDATED[format])
     return file.getvalue()
+
+
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple | list):
+        for each in value:
+            yield from _texts(each)
 
 
 def _with_texts(value: Any, change: Callable[[str], str]) -> Any:
@@ -90,9 +97,13 @@ def _draw(parts: Figure, page: Page, fonts: Fonts) -> Canvas:
 def _blocks(parts: Figure, letters: Lettering, width: float) -> list[Block]:
     sections = list[list[Block]]()
     for plotted, group in itertools.groupby(parts, lambda part: isinstance(part, Plot)):
+        neighbours = list(group)
         if plotted:
-            sections.append([grid_block([each for each in group if isinstance(each, Plot)], letters, width)])
-        for part in group:
+            sections.append(
+                [grid_block([each for each in neighbours if isinstance(each, Plot)], letters, width)]
+            )
+            continue
+        for part in neighbours:
             sections.append([caption(part.title, letters, width)])
             if isinstance(part, ColouredText):
                 sections[-1] += text_blocks(part, letters, width)

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from matplotlib.transforms import Bbox
 
 from workbench.figures.blocks import Block, add_axes, add_sheet, caption, gap
 from workbench.figures.colours import INK, MUTED, draw_bar, scale
-from workbench.figures.data import ColourBar, ColouredText, Diagram, Span
+from workbench.figures.data import ColourBar, ColouredText, Diagram, Label, Span
 from workbench.figures.lettering import Lettering, cut
 from workbench.figures.page import FigureError
 from workbench.reading_order import visual_order
@@ -34,6 +35,8 @@ _EXPLAINED = "prompt", "template", "hidden", "removed", "selected"
 _MARKS = regex.compile(r"\p{M}*")
 _JOINED = regex.compile(r"\p{Joining_Type=D}\p{M}*\0[\p{Joining_Type=D}\p{Joining_Type=R}]")
 _WORDS = regex.compile(r"[^\S\n]*[^\s]+|[^\S\n]*\n|[^\S\n]+")
+_FIRST_UPRIGHT = "\u0530"  # Slanted fonts often lack the scripts from here on.
+_SPACED_FROM_RIGHT = regex.compile(r" +(?=[\p{Bidi_Class=R}\p{Bidi_Class=AL}])")
 _JOINER, _FROM_RIGHT = "\u200d", "\u200f"
 
 
@@ -85,6 +88,15 @@ def _words(pieces: list[_Piece], letters: Lettering, room: float) -> Iterator[li
         yield word
 
 
+def _parted(piece: _Piece, letters: Lettering) -> list[_Piece]:
+    """Sets the space before a right-to-left word apart, since its side depends on the word before it."""
+    if not (found := _SPACED_FROM_RIGHT.match(piece.text)):
+        return [piece]
+    width = letters.width(found[0], mono=True)
+    word = replace(piece, text=piece.text[found.end() :], width=piece.width - width)
+    return [replace(piece, text=found[0], width=width), word]
+
+
 def _wrap(spans: Iterable[Span], letters: Lettering, room: float) -> list[_Piece]:
     rows, used = [list[_Piece]()], 0.0
     for word in _words(_pieces(spans), letters, room):
@@ -102,7 +114,7 @@ def _wrap(spans: Iterable[Span], letters: Lettering, room: float) -> list[_Piece
                 rows[-1].append(piece)
             used += piece.width
     for number, row in enumerate(rows):
-        left = 0.0
+        row[:], left = [part for piece in row for part in _parted(piece, letters)], 0.0
         for index, from_right in visual_order([((piece.text, False),) for piece in row]):
             piece = row[index]
             piece.text, piece.left, piece.row = _FROM_RIGHT * from_right + piece.text, left, number
@@ -132,14 +144,19 @@ def _paint(sheet: Axes, pieces: list[_Piece], letters: Lettering, colours: Scala
         LineCollection(lines, colors=INK, linewidths=size / 12, clip_on=False), autolim=False
     )
     for piece in _runs(pieces):
-        # Few fonts have a slanted form of other scripts than Latin.
-        style = (
-            {"color": INK}
-            | _STYLES.get(piece.style, {})
-            | ({} if piece.text.isascii() else {"style": "normal"})
+        if not (text := piece.text.lstrip(" ")):  # Some viewers of SVG would drop those spaces.
+            continue
+        style = {"color": INK} | _STYLES.get(piece.style, {})
+        style |= {"style": "normal"} if max(text.replace("↵", " ")) >= _FIRST_UPRIGHT else {}
+        left = piece.left + letters.width(piece.text[: -len(text)], mono=True)
+        sheet.text(
+            left,
+            (piece.row * _ROW + 1.12) * size,
+            text,
+            family=letters.fonts.families(True),
+            size=size,
+            **style,
         )
-        baseline = (piece.row * _ROW + 1.12) * size
-        sheet.text(piece.left, baseline, piece.text, family=letters.fonts.families(True), size=size, **style)
 
 
 def _runs(pieces: list[_Piece]) -> list[_Piece]:
@@ -178,8 +195,7 @@ def _legend(
         bool(colours) and max((each.left + each.width for each in key), default=0) < width - length - 7 * size
     )
 
-    def draw(page: Figure, box: Bbox) -> None:
-        assert bar and colours
+    def draw(bar: ColourBar, colours: ScalarMappable, page: Figure, box: Bbox) -> None:
         place = Bbox.from_bounds(box.x0 + 2.5 * size, box.y1 - 0.8 * size, length, 0.7 * size)
         draw_bar(add_axes(page, place), bar, colours, upright=False)
         if beside and key:
@@ -189,7 +205,7 @@ def _legend(
             )
 
     if bar and colours:
-        blocks += [caption(bar.title, letters, width), Block(2.6 * size, draw)]
+        blocks += [caption(bar.title, letters, width), Block(2.6 * size, partial(draw, bar, colours))]
     return colours, blocks + ([_rows(key, letters, None)] if key and not beside else [])
 
 
@@ -204,8 +220,25 @@ def text_blocks(text: ColouredText, letters: Lettering, width: float) -> list[Bl
     return blocks + legend
 
 
+def _widened(diagram: Diagram, letters: Lettering) -> Diagram:
+    """Moves everything to the right of a label that needs more room than it has, such as one in Chinese."""
+    edges, shifts, unit = [-math.inf], [0.0], letters.width("0", mono=True)
+
+    def moved(x: float) -> float:
+        return x + shifts[bisect_right(edges, x + 1e-6) - 1]
+
+    for x, _, room, span in sorted(diagram.labels, key=lambda label: label.column + label.width):
+        if (lack := letters.width(span.text, True) / unit - moved(x + room) + moved(x)) > 0.01:
+            edges.append(x + room)
+            shifts.append(shifts[-1] + lack)
+    labels = [Label(moved(x), y, moved(x + room) - moved(x), span) for x, y, room, span in diagram.labels]
+    links = [link._replace(points=[(moved(x), y) for x, y in link.points]) for link in diagram.links]
+    return diagram._replace(labels=labels, links=links)
+
+
 def diagram_blocks(diagram: Diagram, letters: Lettering, width: float) -> list[Block]:
     """A diagram cannot be wrapped, so its letters shrink until it fits the width."""
+    diagram = _widened(diagram, letters)
     spans = [label.span for label in diagram.labels]
     colours, legend = _legend(spans, diagram.colours, letters, width)
     ends = [label.column + label.width for label in diagram.labels]
@@ -217,7 +250,7 @@ def diagram_blocks(diagram: Diagram, letters: Lettering, width: float) -> list[B
     unit, row = small.width("0", mono=True), _ROW * small.size
     pieces = [
         _Piece(
-            small.label(span.text, room * unit + 0.01, True),
+            span.text.replace("\n", "↵"),
             [span.value],
             span.style,
             -1,

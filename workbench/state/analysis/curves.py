@@ -9,6 +9,8 @@ from workbench.state.tokens.branches import Token
 
 Values = NDArray[np.float64]
 
+NAMES = ("Entropy, bits", "Surprise, bits", "Running perplexity")
+
 
 class Curves:
     """Each curve is indexed by token position, and holds NaN where the value is not known."""

@@ -26,6 +26,14 @@ def brief(value: Any) -> str:
     return text_of(value)
 
 
+def range_text(low: float, high: float) -> str:
+    """Returns an interval's text. Its ends are rounded to about a hundredth of its width."""
+    if not 1e-6 < high - low < 1e15:
+        return f"{brief(low)} to {brief(high)}"
+    places = max(1 - math.floor(math.log10(high - low)), 0)
+    return f"{low:z.{places}f} to {high:z.{places}f}"
+
+
 def number_of(value: Any) -> float | None:
     """Returns a cell's finite number. True counts as 1, and so does "1", because CSV cells are text."""
     try:

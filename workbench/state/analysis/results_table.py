@@ -1,17 +1,19 @@
 """Filters, groups and sorts the rows of some runs as one table. An update handles only the new rows."""
 
 from bisect import insort
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from workbench.state.analysis.means import Interval, Kind, Mean, kind_of
 from workbench.state.analysis.result_cells import Test, number_of, order_of, parse_filter, text_of
 from workbench.state.session.results import Row
 from workbench.state.session.run_state import RunState
 from workbench.tables import with_setting
 
 _MOST_INSERTED = 500  # For more new lines than this, sorting is quicker than inserting each.
+_NO_INTERVALS: Mapping[str, Interval] = {}
 
 
 class View(NamedTuple):
@@ -27,14 +29,14 @@ class Line:
 
     values: dict[str, Any]
     row: Row
+    intervals: Mapping[str, Interval]  # The key is the column of a mean.
 
 
 @dataclass
 class _Group:
     first: Line
     size: int = 0
-    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    counts: Counter[str] = field(default_factory=Counter)
+    means: defaultdict[str, Mean] = field(default_factory=lambda: defaultdict(Mean))
 
 
 def _identity(value: Any) -> Hashable:
@@ -56,8 +58,13 @@ class Sheet:
     def _clear(self) -> None:
         self.names: dict[str, None] = {}  # These are the column names of all rows.
         self.swept: dict[str, None] = {}
+        self.varied: dict[str, None] = {}  # These swept columns do not come from a table.
         self.wordy: set[str] = set()  # These columns hold some value that is not a number.
         self._amounts: set[str] = set()  # These columns hold some number other than true and false.
+        self._kinds: set[tuple[str, Kind]] = set()  # Each of these columns holds some number of that kind.
+        self.means: dict[
+            str, str
+        ] = {}  # The key is a column of means, and the value the column that it averages.
         self.matched = 0
         self._all: list[Line] = []
         self._taken: dict[RunState, tuple[int, dict[str, Any]]] = {}
@@ -70,13 +77,41 @@ class Sheet:
 
     @property
     def groups(self) -> list[str]:
-        return [name for name in self.view.groups if name in self.names]
+        return [name for name in self.view.groups if name in self.names or name in self.by_setting]
+
+    @property
+    def by_setting(self) -> list[str]:
+        """The groups that pool a table's rows. If nothing else is swept, a made-up column puts all in one."""
+        return [_unused("setting", list(self.names))] if self.swept and not self.varied else list(self.varied)
 
     @property
     def outcome(self) -> str | None:
         """The column that is likeliest to be worth a plot."""
         numeric = [name for name in self.columns if name not in (*self.wordy, *self.groups, *self.swept)]
         return numeric[1] if self.groups and numeric[1:] else numeric[-1] if numeric else None
+
+    def kind_of(self, column: str) -> Kind:
+        """Returns the widest kind among the numbers that a column holds, or averages. No filter changes it."""
+        name = self.means.get(column, column)
+        if (name, "amount") in self._kinds or name not in self.names:
+            return "amount"
+        return "share" if (name, "share") in self._kinds else "rate"
+
+    def exported(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """Returns the rows and the columns for a file. The ends of the means' intervals come last."""
+        ends = {
+            mean: [_unused(f"{mean} {end}", self.columns) for end in Interval._fields] for mean in self.means
+        }
+        rows = [
+            line.values
+            | {
+                name: end
+                for mean, found in line.intervals.items()
+                for name, end in zip(ends[mean], found, strict=True)
+            }
+            for line in self.lines
+        ]
+        return rows, [*self.columns, *(name for pair in ends.values() for name in pair)]
 
     def update(self, runs: Sequence[RunState], view: View) -> None:
         present = set(runs)
@@ -97,7 +132,7 @@ class Sheet:
         if groups := self.groups:
             self._group(new, groups)
         else:
-            self.columns = list(self.swept | self.names)
+            self.columns, self.means = list(self.swept | self.names), {}
             self._place(new)
 
     def _take(self, run: RunState) -> list[Line]:
@@ -106,12 +141,20 @@ class Sheet:
             return []
         self._taken[run] = len(run.results.shown), setting
         self.swept.update(dict.fromkeys(setting))
-        lines = [Line(with_setting(setting, row.values) if setting else row.values, row) for row in rows]
+        self.varied.update((name, None) for name in setting if name not in run.top.provenance.columns)
+        lines = [
+            Line(with_setting(setting, row.values) if setting else row.values, row, _NO_INTERVALS)
+            for row in rows
+        ]
         for line in lines:
             for name, value in line.values.items():
                 self.names[name] = None
                 if name not in self.wordy and value not in (None, "") and not isinstance(value, bool):
-                    (self.wordy if number_of(value) is None else self._amounts).add(name)
+                    if (number := number_of(value)) is None:
+                        self.wordy.add(name)
+                    else:
+                        self._amounts.add(name)
+                        self._kinds.add((name, kind_of(number)))
         return lines
 
     def _key(self, line: Line) -> tuple[int, float | str]:
@@ -135,23 +178,26 @@ class Sheet:
         """Adds lines to their groups. Means skip empty cells. Rates, such as an accuracy, come first."""
         averaged = [name for name in self.names if name not in (*by, *self.swept, *self.wordy)]
         averaged.sort(key=lambda name: name in self._amounts)
+        self.wordy.update(name for name in by if name not in self.names)
         for line in new:
             key = tuple(_identity(line.values.get(name)) for name in by)
             group = self._groups.get(key) or self._groups.setdefault(key, _Group(line))
             group.size += 1
             for name in averaged:
                 if (number := number_of(line.values.get(name))) is not None:
-                    group.sums[name] += number
-                    group.counts[name] += 1
+                    group.means[name].add(number)
         size, means = _unused("rows", by), {name: _unused(f"mean {name}", by) for name in averaged}
         self.columns, self.lines = [*by, size, *means.values()], []
-        lines = [
-            Line(
-                {name: group.first.values.get(name) for name in by}
-                | {size: group.size}
-                | {means[name]: group.sums[name] / n for name, n in group.counts.items() if name in means},
-                group.first.row,
-            )
-            for group in self._groups.values()
-        ]
+        self.means = {column: name for name, column in means.items()}
+        kinds, lines = {column: self.kind_of(column) for column in self.means}, []
+        for group in self._groups.values():
+            found = {means[name]: mean for name, mean in group.means.items() if name in means}
+            values = {
+                name: group.first.values.get(name) if name in self.names else "all rows" for name in by
+            } | {size: group.size}
+            values |= {column: mean.value for column, mean in found.items()}
+            intervals = {
+                column: ends for column, mean in found.items() if (ends := mean.interval(kinds[column]))
+            }
+            lines.append(Line(values, group.first.row, intervals))
         self._place(sorted(lines, key=lambda line: [order_of(line.values[name]) for name in by]))

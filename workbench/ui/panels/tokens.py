@@ -9,8 +9,10 @@ from PySide6.QtCore import QEvent, Qt
 from PySide6.QtGui import QKeyEvent, QKeySequence
 from PySide6.QtWidgets import QMenu
 
+from workbench.figures.data import ColouredText, Figure, Passage
 from workbench.state.analysis import exports
 from workbench.state.analysis.colour_scales import MEASURES, scale_of
+from workbench.state.analysis.token_figures import bar_of, spans_of
 from workbench.state.analysis.token_html import page
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
@@ -25,7 +27,7 @@ from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
 from workbench.ui.text.token_painter import Look, look_of
 from workbench.ui.text.view import TokenView
-from workbench.ui.text.wrapping import Text
+from workbench.ui.text.wrapping import Section, Text
 from workbench.ui.widgets.basic import IconButton, button, choices, column, plain_label, row, strip
 from workbench.ui.widgets.files import choose_target, save
 
@@ -95,6 +97,18 @@ class TokensPanel(Panel):
         self.view.activated.connect(debugger.go_to_token)
         hub.changed.connect(self._report_scoring)
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())
+
+    def figure(self) -> Figure | None:
+        """It has the selected range of tokens, or else all that the panel lists."""
+        if not (run := self.hub.selection.run):
+            return None
+        scale, selected = scale_of(self.hub.settings.colour_by, run), self.hub.selected_tokens
+        sections = [each for each in self.view.text.sections if each.tokens]
+        passages = [
+            Passage(spans_of(each.tokens, scale.level), each.heading * (len(sections) > 1))
+            for each in ([Section(selected)] if len(selected) > 1 else sections)
+        ]
+        return [ColouredText(passages, bar_of(scale))]
 
     def refresh(self) -> None:
         run, halted = self.hub.selection.run, self._debugger.halted

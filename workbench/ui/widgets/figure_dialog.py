@@ -123,7 +123,8 @@ class FigureDialog(QDialog):
             box.valueChanged.connect(self._note_change)
         for control in (self.format, self.preset, *units):
             form.addRow(plain_label(control.accessibleName(), "muted"), control)
-        form.addRow(self.headed)
+        if any(part.title for part in self._figure):
+            form.addRow(self.headed)
         for text, role in list(titles_of(self._figure).items())[:_MOST_TITLES]:
             self.titles[text] = field = configure(
                 QLineEdit(one_line(text)), accessibleName=role, cursorPosition=0

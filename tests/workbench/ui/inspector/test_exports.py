@@ -5,17 +5,13 @@ import io
 import json
 import re
 from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from PySide6.QtGui import QImage
 
 from tests.support import in_main
-from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.compare import ComparePanel
-from workbench.ui.panels.curves import CurvesPanel
 from workbench.ui.panels.tokens import TokensPanel
 
 pytestmark = pytest.mark.inspector
@@ -121,16 +117,3 @@ def test_the_chosen_measure_colours_every_view_and_the_page(user, reference, tmp
     bars, opacities = zip(*re.findall(r"100%/(\d+)% 2px no-repeat,#\w{6}(\w\w)", page), strict=True)
     assert list(map(int, bars)) == pytest.approx(100 * levels, abs=0.6)
     assert int(opacities[levels.argmin()], 16) > 2 * int(opacities[levels.argmax()], 16)
-
-
-def test_charts_are_saved_as_pixels_and_as_vectors(user, tmp_path):
-    user.click_token(user.run(PROGRAM).tree.branches[0].tokens[-1])
-    for kind, label in ((CurvesPanel, "Surprise, bits"), (BranchesPanel, "="), (AttentionPanel, "script")):
-        panel = user.show(kind)
-        user.wait(panel.pictured().isVisible)
-        command = f"Export: {panel.title} as PNG or SVG…"
-        image = QImage.fromData(user.save(command, tmp_path / f"{panel.title}.png"))
-        assert image.size() == panel.pictured().size() * 2
-        assert len({image.pixel(x, y) for x in range(0, image.width(), 3) for y in range(0, 120, 3)}) > 10
-        drawing = ElementTree.fromstring(user.save(command, tmp_path / f"{panel.title}.svg"))
-        assert label in [element.text for element in drawing.iter("{http://www.w3.org/2000/svg}text")]

@@ -4,6 +4,7 @@ from functools import partial
 
 from PySide6.QtGui import QResizeEvent
 
+from workbench.figures.data import Figure
 from workbench.state.analysis.fork_tree import Tree
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label, percent
@@ -75,6 +76,10 @@ class BranchesPanel(Panel):
         if token := self.hub.selection.token:
             reach = Reach(int(self.depth_box.value()), int(self.width_box.value()), self.mass_box.value())
             self._inspector.explore(token, reach)
+
+    def figure(self) -> Figure | None:
+        run = self.hub.selection.run
+        return [self.view.diagram(run.explored)] if run else None
 
     def refresh(self) -> None:
         run, token = self.hub.selection

@@ -17,12 +17,15 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame, QToolTip
 
+from workbench.figures.data import Diagram
+from workbench.state.analysis.colour_scales import scale_of
 from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.descriptions import description, stretches
 from workbench.ui.hub import Hub
+from workbench.ui.panels.branches.figure import diagram_of
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
 from workbench.ui.style.theme import GAP, tint
 from workbench.ui.text.legend import Colouring
@@ -63,6 +66,9 @@ class TreeView(QAbstractScrollArea):
             self._folded, self._selected, self._opened = set(), None, None
             self._scroll_to(QPoint())
         self._arrange()
+
+    def diagram(self, run: RunState) -> Diagram:
+        return diagram_of(self.tree, self._folded, self._opened, scale_of(self._hub.settings.colour_by, run))
 
     def follow_selection(self) -> None:
         if (token := self._hub.selection.token) and token is not self._selected:

@@ -1,6 +1,6 @@
 """The Compare panel shows two runs side by side, or one text under two models."""
 
-
+from workbench.figures.data import Figure
 from workbench.ui.hub import Hub
 from workbench.ui.panels.compare.models import TwoModels
 from workbench.ui.panels.compare.runs import TwoRuns
@@ -21,6 +21,9 @@ class ComparePanel(Panel):
         self._pages = stacked(self.runs, self.models)
         self.tools.append(self.mode)
         self.set_content(column(self._pages))
+
+    def figure(self) -> Figure | None:
+        return (self.runs, self.models)[self.mode.currentIndex()].figure()
 
     def refresh(self) -> None:
         if not self.hub.tip:

@@ -8,6 +8,8 @@ from statistics import fmean
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
+from workbench.figures.data import ColourBar, ColouredText, Figure, Passage
+from workbench.state.analysis.token_figures import spans_of
 from workbench.state.analysis.token_path import Trail
 from workbench.state.spelling import bits, counted, figure, label, percent
 from workbench.state.tokens.branches import Token, probability_of
@@ -48,6 +50,10 @@ def _chance(side: int, entry: Row) -> float:
 
 def _favourites(entry: Row) -> str:
     return "=" if len(set(entry[1].best)) == 1 else f"{_best(0, entry)} ≠ {_best(1, entry)}"
+
+
+def _power(found: Divergence) -> float:
+    return math.log10(min(max(bits(found.kl), 10**_LEAST), 10**_MOST))
 
 
 def _kl(nats: float) -> str:
@@ -119,6 +125,17 @@ class TwoModels(QWidget):
             self.inquiry.ask(tip, partial(self._inspector.contrast, trail.tokens, source))
         self._hub.touch()
 
+    def figure(self) -> Figure | None:
+        if not self.found:
+            return None
+        spans = spans_of(
+            self._text.sections[0].tokens,
+            lambda token: _power(self.found[token]) if token in self.found else None,
+        )
+        ticks = [(power, f"{10**power:g}" + "+" * (power == _MOST)) for power in range(_LEAST, _MOST + 1, 2)]
+        colours = ColourBar("KL divergence, bits", "amount", _LEAST, _MOST, ticks)
+        return [ColouredText([Passage(spans)], colours, f"{self._names} · {self._summary()}")]
+
     def refresh(self) -> str:
         inquiry, problem = self.inquiry, self.inquiry.problem
         self._list_sources()
@@ -162,8 +179,7 @@ class TwoModels(QWidget):
     def _look(self, token: Token) -> Look:
         if not (found := self.found.get(token)):
             return Look(token.kind, special=token.special)
-        power = math.log10(min(max(bits(found.kl), 10**_LEAST), 10**_MOST))
-        shade = shade_of(self._hub.theme, (_MOST - power) / (_MOST - _LEAST))
+        shade = shade_of(self._hub.theme, (_MOST - _power(found)) / (_MOST - _LEAST))
         return Look(token.kind, shade, token.special, flagged=found.best[0] != found.best[1])
 
     def _describe(self, token: Token) -> str:

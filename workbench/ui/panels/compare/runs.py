@@ -5,7 +5,10 @@ import asyncio
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QComboBox, QWidget
 
+from workbench.figures.data import ColouredText, Figure, Passage
 from workbench.state.analysis.alignment import Block, align
+from workbench.state.analysis.colour_scales import scale_of
+from workbench.state.analysis.token_figures import bar_of, spans_of
 from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, label
@@ -109,6 +112,22 @@ class TwoRuns(QWidget):
         if (number := self._divergence) is not None:
             self._hub.select_token((self.blocks[number].left or self.blocks[number].right)[0])
             self.left.view.reveal(self.left.view.flow.first_row(number))
+
+    def figure(self) -> Figure | None:
+        """The texts stand above each other, and each frames the first token in which they differ."""
+        if not self.left.run:
+            return None
+        scale, number, passages = scale_of(self._hub.settings.colour_by, self.left.run), self._divergence, []
+        shared = len(self.blocks[0].left) if number else 0
+        for side in self._sides:
+            if side.run and (tip := side.trail.tip):
+                spans = spans_of(side.trail.tokens, scale.level)
+                if number is not None and shared < len(spans):
+                    spans[shared] = spans[shared]._replace(style="selected")
+                passages.append(
+                    Passage(spans, f"#{side.run.number} {side.run.program}, context {tip.branch.number}")
+                )
+        return [ColouredText(passages, bar_of(scale), self.summary.text() * (number is not None))]
 
     def refresh(self) -> str:
         runs = [run for run in reversed(self._hub.runs) if run.tree.branches]

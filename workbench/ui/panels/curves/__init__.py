@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from workbench.state.analysis.curves import Curves
+from workbench.figures.data import Axis, Chart, Figure, Series
+from workbench.state.analysis.curves import NAMES, Curves, thinned
 from workbench.state.spelling import counted, figure, label
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from workbench.ui.panels.curves.canvas import Canvas
 
 _LIVE_MS = 300
+_MOST_EXPORTED = 4000  # A longer curve keeps only the extremes of each stretch.
 
 
 class CurvesPanel(Panel):
@@ -42,6 +44,16 @@ class CurvesPanel(Panel):
         canvas.picked.connect(self._pick)
         canvas.zoomed.connect(self._zoom_by)
         return canvas
+
+    def figure(self) -> Figure | None:
+        window, curves, charts = self._zoom or self._known, self.curves, []
+        for name, values in zip(NAMES, (curves.entropy, curves.surprise, curves.perplexity), strict=True):
+            xs, ys = thinned(values, window.start, window.stop, _MOST_EXPORTED)
+            # The first few values of the perplexity can dwarf the rest.
+            steep = values is curves.perplexity and np.fmax.reduce(ys) > 30 * np.fmin.reduce(ys)
+            y = Axis(name, log=True) if steep else Axis(name, 0)
+            charts.append(Chart([Series(xs, ys)], Axis("Position of the token"), y))
+        return charts
 
     def refresh(self) -> None:
         (run, token), curves, old = self.hub.selection, self.curves, self.curves.trail.tip

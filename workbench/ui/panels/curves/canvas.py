@@ -5,11 +5,10 @@ import pyqtgraph as pg
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QMouseEvent, QWheelEvent
 
-from workbench.state.analysis.curves import Curves, thinned
+from workbench.state.analysis.curves import NAMES, Curves, thinned
 from workbench.ui.style.theme import GAP, Colours, tint
 from workbench.ui.widgets.charts import plain_plot, style_axes
 
-_NAMES = ("Entropy, bits", "Surprise, bits", "Running perplexity")
 _MOST_POINTS, _MOST_DOTS = 1000, 150
 
 
@@ -22,11 +21,11 @@ class Canvas(pg.GraphicsLayoutWidget):  # type: ignore[misc]
         self.setAccessibleName("Curves")
         self.ci.setContentsMargins(0, GAP, 2 * GAP, 0)
         self.ci.setSpacing(GAP)
-        self.plots = [plain_plot(self.addPlot(row=index, col=0)) for index in range(len(_NAMES))]
-        self.lines = [pg.PlotCurveItem() for _ in _NAMES]
-        self.dots = [pg.ScatterPlotItem(size=4, pen=None, useCache=False, antialias=True) for _ in _NAMES]
-        self.cursors = [pg.InfiniteLine() for _ in _NAMES]
-        self._titles = [pg.TextItem(name) for name in _NAMES]
+        self.plots = [plain_plot(self.addPlot(row=index, col=0)) for index in range(len(NAMES))]
+        self.lines = [pg.PlotCurveItem() for _ in NAMES]
+        self.dots = [pg.ScatterPlotItem(size=4, pen=None, useCache=False, antialias=True) for _ in NAMES]
+        self.cursors = [pg.InfiniteLine() for _ in NAMES]
+        self._titles = [pg.TextItem(name) for name in NAMES]
         for plot, title, *items in zip(
             self.plots, self._titles, self.lines, self.dots, self.cursors, strict=True
         ):

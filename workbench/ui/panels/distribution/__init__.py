@@ -5,9 +5,10 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from PySide6.QtCore import QModelIndex
-from PySide6.QtWidgets import QStackedWidget, QWidget
+from PySide6.QtWidgets import QStackedWidget
 
 from engine.protocol.values import Sampler
+from workbench.figures.data import Figure
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.state.tokens.branches import Combination, Pieces, Token
@@ -18,6 +19,7 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
+from workbench.ui.panels.distribution.figure import rival_bars
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
@@ -25,6 +27,7 @@ from workbench.ui.services.pending_query import Inquiry, Remedy
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
+    button,
     choices,
     column,
     plain_label,
@@ -69,8 +72,8 @@ class DistributionPanel(Panel):
         self.plotting = IconButton(
             hub.theme, "chart-line", "Plot the whole vocabulary by rank", self.refresh, True
         )
-        self.tools += [self.previewing, self.plotting]
-        self.add_picture_tool()
+        self.why = button("Why?", "Show what caused this token (Ctrl+E)", self._ask_why)
+        self.tools += [self.why, self.previewing, self.plotting]
         heading, footing = strip(self.summary, self.search, self.scope), strip(self.note, self.remedy)
         heading.setStretch(0, 1)
         footing.setStretch(0, 1)
@@ -95,10 +98,12 @@ class DistributionPanel(Panel):
     def rivals(self) -> list[Rival]:
         return self.table.rows
 
-    def pictured(self) -> QWidget | None:
+    def figure(self) -> Figure | None:
+        if self.combined.isVisible():
+            return [self.combined.bars()]
         if self._plot_place.isVisible():
-            return self._plot_place.currentWidget()
-        return self.combined if self.combined.isVisible() else self.table
+            return [self.plot.chart()]
+        return [rival_bars(self.rivals, self.table.chosen)] if self.rivals else None
 
     def refresh(self) -> None:
         run, selected = self.hub.selection
@@ -150,6 +155,11 @@ class DistributionPanel(Panel):
         self._draw(token)
         if moved:
             self.table.reveal_marked()
+
+    def _ask_why(self) -> None:
+        if self.token and not self.hub.selection.token:  # The panel is following the run's latest token.
+            self.hub.select_token(self.token)
+        self.hub.why_requested.emit()
 
     def _show_held(self, halted: HaltedRun) -> bool:
         """If it is paused at a combination, which no token has come of yet."""

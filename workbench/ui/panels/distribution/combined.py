@@ -6,10 +6,12 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QWidget
 
+from workbench.figures.data import Bars
 from workbench.state.spelling import label, percent
 from workbench.state.tokens.branches import Combination, Pieces
 from workbench.state.tokens.combinations import Contender, Share, contenders
 from workbench.ui.panels.distribution.columns import chance
+from workbench.ui.panels.distribution.figure import contender_bars
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
 from workbench.ui.widgets.basic import column, plain_label, plain_tooltip
 from workbench.ui.widgets.table import Column, Table
@@ -92,6 +94,9 @@ class CombinedView(QWidget):
         table.model().headerDataChanged.emit(Qt.Orientation.Horizontal, 0, len(table.columns) - 1)
         table.leave_out("", *["Sampler"] * (not combination.choice))
         table.show_rows(contenders(combination, pieces))
+
+    def bars(self) -> Bars:
+        return contender_bars(self.table.rows, self._chosen, self._names, self.formula.text())
 
     def _operand(self, index: int) -> Column[Contender]:
         share = partial(_operands_share, index)

@@ -6,6 +6,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QMouseEvent
 from PySide6.QtWidgets import QToolTip
 
+from workbench.figures.data import Axis, Chart, Series
 from workbench.state.spelling import label, percent
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.rivals import Ranking, Sifting
@@ -65,6 +66,14 @@ class RankPlot(pg.PlotWidget):  # type: ignore[misc]
         self.getAxis("left").setTicks([left])
         self.getAxis("bottom").setTicks([bottom])
         self.setRange(xRange=(-0.2, np.log10(len(logs))), yRange=(lowest, 0), padding=0.04)
+
+    def chart(self) -> Chart:
+        items = {"Model": self.model_line, "Sampler": self.sampler_line, "This token": self.marker}
+        series = []
+        for name, item in items.items():
+            xs, ys = (10.0 ** np.array(logs, float) for logs in item.getData())
+            series += [Series(xs, ys, name, "points" if item is self.marker else "line")] * bool(len(xs))
+        return Chart(series, Axis("Rank", log=True), Axis("Probability", log=True))
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         if ranking := self._ranking:

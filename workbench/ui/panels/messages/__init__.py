@@ -4,6 +4,7 @@ from PySide6.QtWidgets import QLineEdit
 
 from engine.protocol.commands import Publish
 from engine.protocol.values import BUFFERED, MAX_MESSAGE
+from workbench.figures.data import Figure
 from workbench.state.run_info import RunInfo
 from workbench.state.spelling import counted, one_line
 from workbench.state.traffic.messages import KEPT_MESSAGES, Message, Topic
@@ -11,6 +12,7 @@ from workbench.ui.hub import Hub
 from workbench.ui.panels.columns import count_column, number_column, spelled, text_column
 from workbench.ui.panels.controls import filter_field, stacked
 from workbench.ui.panels.messages.diagram import Diagram
+from workbench.ui.panels.messages.figure import sequence_of
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.style.theme import GAP, tint
@@ -18,6 +20,7 @@ from workbench.ui.widgets.basic import IconButton, button, choices, column, conf
 from workbench.ui.widgets.files import choose_blob, save_blob
 from workbench.ui.widgets.table import Column, Table
 
+_MOST_EXPORTED = 40
 _KINDS = {
     "All kinds": None,
     "Texts": "text",
@@ -129,6 +132,17 @@ class MessagesPanel(Panel):
         for field in (self.filter, self.topic):
             field.textChanged.connect(self.refresh)
         self.text.returnPressed.connect(self._send)
+
+    def figure(self) -> Figure | None:
+        """It begins with the first message in view, if there are too many for a page."""
+        rows = self.log.rows
+        top = self.diagram.verticalScrollBar().value() if self.mode.currentIndex() else self.log.rowAt(0)
+        start = max(min(top, len(rows) - _MOST_EXPORTED), 0)
+        shown = rows[start : start + _MOST_EXPORTED]
+        title = f"Messages {start + 1:,} to {start + len(shown):,} of {len(rows):,}" * (
+            len(shown) < len(rows)
+        )
+        return [sequence_of(shown, title)] if shown else None
 
     def refresh(self) -> None:
         session, run, focus = self.hub.shown, self.hub.selection.run, self.hub.focus

@@ -4,6 +4,7 @@ from functools import cached_property, partial
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
+from workbench.figures.data import Figure
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import duration, figure
 from workbench.state.traffic.activity import Tally
@@ -95,6 +96,9 @@ class MetricsPanel(Panel):
 
         self._content.insertWidget(0, charts := Charts())
         return charts
+
+    def figure(self) -> Figure | None:
+        return self.charts.figure()
 
     def refresh(self) -> None:
         session, colours = self.hub.shown, self.hub.theme.colours

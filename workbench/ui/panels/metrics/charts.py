@@ -3,6 +3,7 @@
 import numpy as np
 import pyqtgraph as pg
 
+from workbench.figures.data import Axis, Chart, Figure, Series
 from workbench.state.traffic.history import Second
 from workbench.ui.style.theme import GAP, Colours
 from workbench.ui.widgets.charts import plain_plot, style_axes
@@ -29,6 +30,7 @@ class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
         self.setAccessibleName("Charts of the whole engine")
         self.setFixedHeight(36 * GAP)
         self._colours: Colours | None = None
+        self._values = np.zeros((len(_TITLES), _SECONDS))
         self._plots = [plain_plot(self.addPlot(row=0, col=index)) for index in range(len(_TITLES))]
         self.lines = [pg.PlotCurveItem([0, 1], [0], stepMode="center") for _ in _TITLES]
         for plot, line in zip(self._plots, self.lines, strict=True):
@@ -40,10 +42,19 @@ class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
     def draw(self, seconds: list[Second], end: int, colours: Colours) -> None:
         if self._colours != colours:
             self._restyle(colours)
-        series = _series(seconds[-_SECONDS - 2 :], end)
+        self._values = series = _series(seconds[-_SECONDS - 2 :], end)
         for plot, line, values in zip(self._plots, self.lines, series, strict=True):
             line.setData(np.arange(-_SECONDS, 1), values, stepMode="center")
             plot.setRange(xRange=(-_SECONDS, 0), yRange=(0, 1.1 * max(values.max(), 1)), padding=0.01)
+
+    def figure(self) -> Figure:
+        """The idle seconds at the start are left out."""
+        shown = self._values[:, self._values.any(0).argmax() :]
+        edges, time = np.arange(shown.shape[1] + 1), Axis("Time, seconds", 0, shown.shape[1])
+        return [
+            Chart([Series(edges, np.append(values, values[-1]), style="steps")], time, Axis(title, 0))
+            for title, values in zip(_TITLES, shown, strict=True)
+        ]
 
     def _restyle(self, colours: Colours) -> None:
         self._colours = colours

@@ -1,9 +1,13 @@
 """The Pages panel maps the KV pool and its recurrent states, and shows the selected page and the selected mask."""
 
+import math
+
+import numpy as np
 from PySide6.QtWidgets import QWidget
 
 from engine.protocol.commands import ForgetPrefixes
 from engine.protocol.values import spelled_size
+from workbench.figures.data import ColourBar, Figure, HeatMap
 from workbench.state.run_info import RunInfo
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, duration, label, one_line
@@ -20,6 +24,7 @@ from workbench.ui.widgets.basic import button, choices, column, plain_label, row
 from workbench.ui.widgets.table import Column, Table
 
 _MOST_HOLDERS, _MOST_PAGES = 6, 12
+_EXPORTED_ROW = 16  # A figure has this many pages in a row.
 _KEY = "Filled to its tokens · green ring: cached · dot: shared · corner: exported · frame: the pass reads it"
 
 
@@ -123,6 +128,21 @@ class PagesPanel(Panel):
             )
         )
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
+
+    def figure(self) -> Figure | None:
+        """A large pool ends with the row of its last page in use."""
+        pool = self.hub.shown.traffic.pools[self.model.currentText()]
+        if not (kept := [page for page in pool.pages.values() if page.holders or page.number in pool.cached]):
+            return None
+        last = max(min(pool.info.pages, 4 * _EXPORTED_ROW), *(page.number for page in kept))
+        rows = math.ceil(last / _EXPORTED_ROW)
+        filled = np.full((rows, _EXPORTED_ROW), np.nan)
+        for page in kept:
+            filled.flat[page.number - 1] = page.filled
+        colours = ColourBar("Tokens in the page", "amount", 0, pool.info.page_size)
+        starts = [str(1 + number * _EXPORTED_ROW) for number in range(rows)]
+        title = f"{self.detail.text()}. Grey pages are free."
+        return [HeatMap(filled, "Offset in the row", "First page of the row", colours, (), starts, title)]
 
     def refresh(self) -> None:
         pools, record = self.hub.shown.traffic.pools, self.hub.record

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from PySide6.QtGui import QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QScrollArea, QWidget
 
+from workbench.figures.data import Axis, Figure, Series
+from workbench.figures.data import Chart as FigureChart
 from workbench.state.session.plots import MOST_CURVES
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted
@@ -40,6 +42,14 @@ class PlotsPanel(Panel):
         self._sheet = sheet
         self.set_content(column(scroller))
         hub.changed.connect(self._announce)
+
+    def figure(self) -> Figure | None:
+        run, charts = self.hub.selection.run, []
+        for curve in run.plots.curves.values() if run else ():
+            if points := curve.points():
+                xs, ys = zip(*points, strict=True)
+                charts.append(FigureChart([Series(xs, ys)], Axis("Step"), Axis(curve.name)))
+        return charts
 
     def refresh(self) -> None:
         run, theme = self.hub.selection.run, self.hub.theme

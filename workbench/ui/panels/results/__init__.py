@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QMenu, QSplitter
 
 from engine.protocol.errors import EngineError
 from workbench import tables
+from workbench.figures.data import Figure
 from workbench.state.analysis.results_table import Line, Sheet, View
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import counted, one_line
@@ -59,11 +60,16 @@ class ResultsPanel(Panel):
         self._typing = single_shot(self, _TYPING_PAUSE_MS, self.refresh)
         self.filter.textChanged.connect(lambda: self._typing.start())
         self.scope = choices("Whose rows", ("Whole sweep", "This run"), self.refresh)
-        self.means = button("Means by setting", "Group by the swept parameters", self._group_by_setting, True)
+        self.means = button(
+            "Means by setting",
+            "Group by the swept values, over all rows of a table",
+            self._group_by_setting,
+            True,
+        )
         self.group_menu = QMenu(self)
         self.group_menu.aboutToShow.connect(self._list_groups)
         self.group_button = button(
-            "Group by…", "A line for each value, with its count and means", self._offer
+            "Group by…", "A line for each value, with its count, means and intervals", self._offer
         )
         self.plot_button = button("Plot", "Plot what the table shows", self.refresh, True)
         self.resume = button("Resume", "Run the settings that have not finished", self._resume)
@@ -91,6 +97,13 @@ class ResultsPanel(Panel):
         self._halves.setSizes([1100, 900])
         return plot
 
+    def figure(self) -> Figure | None:
+        """The figure is the plot, which opens so that the user sees how to change it."""
+        self.plot_button.setChecked(True)
+        self.refresh()
+        chart = self.plot.chart(self.sheet.lines)
+        return [chart] if chart and chart.series else None
+
     def refresh(self) -> None:
         sheet, run = self.sheet, self.hub.selection.run and _subject(self.hub.selection.run)
         series = run.series if run else []
@@ -106,7 +119,7 @@ class ResultsPanel(Panel):
         self.resume.setVisible(self.hub.can_resume(run))
         self.scope.setVisible(len(series) > 1)
         self.means.setVisible(bool(sheet.swept))
-        self.means.setChecked(set(sheet.groups) == set(sheet.swept))
+        self.means.setChecked(set(sheet.groups) == set(sheet.by_setting))
         notes = _INCOMPLETE * any(each.results.incomplete for each in runs) + run.provenance.notes
         self.notes.setVisible(bool(notes))
         self.notes.setText(one_line(notes))
@@ -158,7 +171,7 @@ class ResultsPanel(Panel):
             self.hub.resume_requested.emit(_subject(run))
 
     def _group_by_setting(self) -> None:
-        self._groups = tuple(self.sheet.swept) if self.means.isChecked() else ()
+        self._groups = tuple(self.sheet.by_setting) if self.means.isChecked() else ()
         self.refresh()
 
     def _offer(self) -> None:
@@ -175,13 +188,13 @@ class ResultsPanel(Panel):
         menu.addAction("No groups", partial(self._toggle_group, None)).setEnabled(bool(self.sheet.groups))
 
     def _toggle_group(self, name: str | None) -> None:
-        others = tuple(each for each in self.sheet.groups if each != name)
+        others = tuple(each for each in self.sheet.groups if each != name and each in self.sheet.names)
         self._groups = () if name is None else others if name in self._groups else (*others, name)
         self.refresh()
 
     async def _export(self, name: str) -> None:
         """The table as it is shown now, with all digits."""
-        rows, columns = [line.values for line in self.sheet.lines], self.sheet.columns
+        rows, columns = self.sheet.exported()
         filters = "CSV (*.csv);;JSON Lines (*.jsonl)"
         if not (path := await choose_target(self, "Export the table", name, filters, asks=False)):
             return

@@ -44,8 +44,9 @@ class SheetPlot(QWidget):
                 controls.addWidget(plain_label(word, "muted"))
             controls.addWidget(combo, 1)
         self.canvas = pg.PlotWidget(enableMenu=False)
-        plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, GAP, 3 * GAP, 0)
+        plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, 2 * GAP, 3 * GAP, 0)
         self.canvas.showGrid(y=True, alpha=0.15)
+        self.canvas.getAxis("left").setStyle(hideOverlappingLabels=False)  # It would hide 0 and 1.
         self.series = [self.canvas.plot() for _ in _SYMBOLS]
         self.bars = [pg.ErrorBarItem() for _ in _SYMBOLS]
         for bars in self.bars:

@@ -1,11 +1,11 @@
 """Shows a sheet of results as a table. It reads only the cells that are in view."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from PySide6.QtCore import QAbstractTableModel, QItemSelectionModel, QModelIndex, Qt, Signal
 from PySide6.QtWidgets import QAbstractItemView, QTableView
 
-from workbench.state.analysis.result_cells import brief, text_of
+from workbench.state.analysis.result_cells import brief, range_text, text_of
 from workbench.state.analysis.results_table import Line, Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP
@@ -17,19 +17,45 @@ _Align, _Role = Qt.AlignmentFlag, Qt.ItemDataRole
 _WIDEST, _MEASURED_LINES, _LONGEST_TIP = 64 * GAP, 30, 2000
 
 
+_METHODS = {
+    "rate": "Wilson's interval for a proportion",
+    "share": "Student's t interval, cut off at 0 and 1",
+    "amount": "Student's t interval",
+}
+
+
+class _Column(NamedTuple):
+    """A column of the sheet, or the confidence intervals of a column of means."""
+
+    name: str
+    intervals: bool = False
+
+    @property
+    def title(self) -> str:
+        return "95% CI" if self.intervals else one_line(self.name)
+
+    def text(self, line: Line) -> str:
+        if self.intervals:
+            return range_text(*ends) if (ends := line.intervals.get(self.name)) else ""
+        return one_line(brief(line.values.get(self.name)))
+
+
 class _Model(QAbstractTableModel):
     def __init__(self, sheet: Sheet, parent: QTableView) -> None:
         super().__init__(parent)
         self._sheet = sheet
-        self.columns: list[str] = []
+        self.columns: list[_Column] = []
         self.lines: list[Line] = []
 
     def catch_up(self) -> bool:
         """The scroll position stays. Returns whether the columns have changed."""
         lines, old = self._sheet.lines[:], len(self.lines)
-        if self.columns != self._sheet.columns:
+        columns = []
+        for name in self._sheet.columns:
+            columns += [_Column(name)] + [_Column(name, True)] * (name in self._sheet.means)
+        if self.columns != columns:
             self.beginResetModel()
-            self.columns, self.lines = self._sheet.columns, lines
+            self.columns, self.lines = columns, lines
             self.endResetModel()
             return True
         if len(lines) > old:
@@ -52,19 +78,25 @@ class _Model(QAbstractTableModel):
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = _Role.DisplayRole) -> Any:
         if orientation != Qt.Orientation.Horizontal or section >= len(self.columns):
             return None
-        return self._present(self.columns[section], self.columns[section], role)
+        tip = name = (column := self.columns[section]).name
+        if column.intervals:
+            tip = f"The 95% confidence interval of {name}. It is {_METHODS[self._sheet.kind_of(name)]}."
+        if role == _Role.ToolTipRole:
+            return plain_tooltip(tip[:_LONGEST_TIP])
+        return column.title if role == _Role.DisplayRole else self._alignment(column, role)
 
     def data(self, index: Index, role: int = _Role.DisplayRole) -> Any:
-        name = self.columns[index.column()]
-        return self._present(name, self.lines[index.row()].values.get(name), role)
+        column, line = self.columns[index.column()], self.lines[index.row()]
+        if role == _Role.ToolTipRole:
+            value = (line.intervals if column.intervals else line.values).get(column.name)
+            return plain_tooltip(text_of(value)[:_LONGEST_TIP])
+        return column.text(line) if role == _Role.DisplayRole else self._alignment(column, role)
 
-    def _present(self, column: str, value: Any, role: int) -> Any:
-        if role == _Role.DisplayRole:
-            return one_line(brief(value))
-        if role == _Role.TextAlignmentRole:
-            side = _Align.AlignLeft if column in self._sheet.wordy else _Align.AlignRight
-            return _Align.AlignVCenter | side
-        return plain_tooltip(text_of(value)[:_LONGEST_TIP]) if role == _Role.ToolTipRole else None
+    def _alignment(self, column: _Column, role: int) -> Qt.AlignmentFlag | None:
+        if role != _Role.TextAlignmentRole:
+            return None
+        wordy = column.intervals or column.name in self._sheet.wordy
+        return _Align.AlignVCenter | (_Align.AlignLeft if wordy else _Align.AlignRight)
 
 
 class SheetTable(QTableView):
@@ -104,10 +136,11 @@ class SheetTable(QTableView):
         self._find_chosen()
         self._following = False
         name, descending = self.sort
-        header.setSortIndicatorShown(name in model.columns)
-        if name in model.columns:
+        column = None if name is None else _Column(name)
+        header.setSortIndicatorShown(column in model.columns)
+        if column in model.columns:
             order = Qt.SortOrder.DescendingOrder if descending else Qt.SortOrder.AscendingOrder
-            header.setSortIndicator(model.columns.index(name), order)
+            header.setSortIndicator(model.columns.index(column), order)
         self.viewport().update()
 
     def _find_chosen(self) -> None:
@@ -123,15 +156,15 @@ class SheetTable(QTableView):
 
     def _fit(self, count: int) -> None:
         model, measure = self._model, self.fontMetrics().horizontalAdvance
-        for index, name in enumerate(model.columns):
-            texts = (one_line(brief(line.values.get(name))) for line in model.lines[self._measured : count])
-            width = min(max(measure(one_line(name)) + 2 * GAP, *map(measure, texts)) + 5 * GAP, _WIDEST)
+        for index, column in enumerate(model.columns):
+            texts = map(column.text, model.lines[self._measured : count])
+            width = min(max(measure(column.title) + 2 * GAP, *map(measure, texts)) + 5 * GAP, _WIDEST)
             self.setColumnWidth(index, max(width, self.columnWidth(index) if self._measured else 0))
         self._measured = count
 
     def _sort_by(self, section: int) -> None:
         """Up, down, and as they came."""
-        name = self._model.columns[section]
+        name = self._model.columns[section].name
         self.sort = (None, False) if self.sort == (name, True) else (name, self.sort == (name, False))
         self.sort_changed.emit()
 

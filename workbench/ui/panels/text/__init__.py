@@ -6,8 +6,12 @@ from PySide6.QtCore import Qt
 from PySide6.QtGui import QKeySequence, QShortcut
 from PySide6.QtWidgets import QCheckBox, QScrollArea, QSplitter, QTabWidget, QWidget
 
+from workbench.figures import data
+from workbench.figures.data import ColouredText, Figure, Span
 from workbench.state.analysis.colour_scales import SURPRISE
+from workbench.state.analysis.token_figures import bar_of
 from workbench.state.plain_text.passage import Passage
+from workbench.state.plain_text.spans import rarest
 from workbench.state.plain_text.words import most_surprising, perplexity
 from workbench.state.spelling import counted, figure
 from workbench.state.workspace.settings import SavedText
@@ -84,6 +88,14 @@ class TextPanel(Panel):
         self.editor.insertPlainText(saved.text)
         self.samplers.show_chosen(saved.samplers)
         self._store()
+
+    def figure(self) -> Figure | None:
+        text, spans, end = self.passage.text, [], 0
+        for span in self.passage.spans:
+            spans += [Span(text[end : span.start])] * (span.start > end)
+            spans.append(Span(text[span.start : span.end], SURPRISE.level(rarest(span.tokens))))
+            end = span.end
+        return [ColouredText([data.Passage([*spans, Span(text[end:])])], bar_of(SURPRISE))] if text else None
 
     def refresh(self) -> None:
         self.samplers.recommend(model.recommended if (model := self.runner.model) else {})

@@ -1,13 +1,13 @@
 """The Timeline panel shows batches, passes, guest time, spans and pauses along a time axis."""
 
-
+from workbench.figures.data import Figure
 from workbench.state.spelling import duration
 from workbench.state.traffic.holdings import Shortage
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.panel import Panel
 from workbench.ui.panels.timeline.styles import Key
-from workbench.ui.panels.timeline.tracks import describe_holders, tracks_of
+from workbench.ui.panels.timeline.tracks import describe_holders, stretches_of, tracks_of
 from workbench.ui.panels.timeline.view import TimelineView
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import button, column, configure, plain_label, strip
@@ -37,6 +37,12 @@ class TimelinePanel(Panel):
         controls.setStretch(0, 1)
         self.filter.textChanged.connect(self.refresh)
         self.view.changed.connect(self.refresh)
+
+    def figure(self) -> Figure | None:
+        view = self.view
+        low, high = sorted(view.measured or (view.start, view.start + view.span))
+        stretches = stretches_of(self.hub.shown, view.tracks, low, high, self.hub.now)
+        return [stretches] if stretches.labels and high > low else None
 
     def refresh(self) -> None:
         session, view = self.hub.shown, self.view

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from workbench.figures.data import Axis, Band, Stretches
 from workbench.state.session.run_state import RunState
 from workbench.state.session.session import Session
 from workbench.state.spelling import counted, duration, label
@@ -20,9 +23,11 @@ from workbench.state.traffic.calls import ToolCallRecord, asking
 from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.intervals import Intervals
 from workbench.ui.panels.columns import title_of
-from workbench.ui.panels.timeline.styles import Kind
+from workbench.ui.panels.timeline.styles import ROW, STYLES, Kind
 
 _MOST_HOLDERS = 8
+# A kind has the same colour in every figure.
+_COLOURS = "running", "evicted", "guest", "recomputed", "tool", "queued", "paused", "span", "no pages"
 
 
 class Track(NamedTuple):
@@ -71,6 +76,35 @@ def tracks_of(session: Session, unfolded: set[int], wanted: str) -> list[Track]:
             if run.number in unfolded:
                 tracks += (Track(queue.name, passes, run, queue) for queue in own.queues.values())
     return tracks
+
+
+def stretches_of(session: Session, tracks: list[Track], low: float, high: float, now: float) -> Stretches:
+    """Describes the tracks that have anything between two times as a figure."""
+    origin, labels = session.runs[0].started, list[str]()
+    bars: dict[Kind, list[tuple[float, float, float]]] = {kind: [] for kind in STYLES}
+    for track in tracks:
+        found = [
+            (kind, since, now) for kind, since, _ in track.unfinished(session) if since < high and now > low
+        ]
+        for kind, layer in track.layers.items():
+            times = layer.within(low, high, track.queue.id if track.queue else 0)[1]
+            found += [(kind, start, end) for start, end in times.T.tolist()]
+        for kind, start, end in found:
+            bars[kind].append((len(labels), start - origin, end - origin))
+        labels += [track.title] * bool(found)
+    bands = [
+        Band(
+            kind,
+            np.array(bars[kind]),
+            _COLOURS.index(kind),
+            style.top / ROW,
+            (style.top + style.height) / ROW,
+        )
+        for kind, style in STYLES.items()
+        if bars[kind]
+    ]
+    start = max(low - origin, 0) if high > origin else low - origin
+    return Stretches(labels, bands, Axis("Time since the first run began, seconds", start, high - origin))
 
 
 def describe_holders(session: Session, shortage: Shortage) -> str:
