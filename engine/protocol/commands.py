@@ -151,6 +151,7 @@ class Tokenize(Command[list[int]]):
     model: str
     text: str
     add_special: bool = True
+    verbatim: bool = False  # The tokens have exactly the text's bytes, so there is no BOS and no added space.
 
 
 class Detokenize(Command[str]):

@@ -17,8 +17,10 @@ def answer(backend: "Backend", command: Question) -> list[int] | str | Tokenizer
     """A long text takes seconds, so call this off the event loop."""
     try:
         match command:
-            case Tokenize(_, text, add_special):
+            case Tokenize(_, text, add_special, verbatim):
                 check_text(text)
+                if verbatim:
+                    return backend.tokenizer.spell(text, None, prefixed=False)
                 return backend.chat.fill([], text) if add_special else backend.tokenizer.encode(text)
             case Detokenize(_, tokens):
                 return backend.tokenizer.detokenize(checked_tokens(backend, tokens))

@@ -26,7 +26,11 @@ def prompt_of(text):
         ("word", "Don|'t| un|do|,| |1|9|.|5|\n|x", ["Don't", " undo", ",", " 19.5", "x"]),
         ("word", "a| \udce7|\udc8c\udcab| b", ["a", " 猫", " b"]),
         ("word", "<s>|ass|istant|\n|Hi| user|<e>|\n|<s>|user|\n", ["Hi", " user"]),
-        ("sentence", "Dr|.| Who| ran|.| Why|?|\n|1|.| Go| e|.g|.| on", ["Dr. Who ran.", " Why?", "1. Go e.g. on"]),
+        (
+            "sentence",
+            "Dr|.| Who| ran|.| Why|?|\n|1|.| Go| e|.g|.| on",
+            ["Dr. Who ran.", " Why?", "1. Go e.g. on"],
+        ),
         ("sentence", "是|。|不|是", ["是。", "不是"]),
         ("paragraph", "A|.|\n|B|\n\n|C", ["A.\nB", "C"]),
         ("message", "<s>|user|\n|A|.| B|<e>|<s>|model|\n|C", ["A. B", "C"]),
@@ -52,7 +56,11 @@ LETTERS = Pieces(None, {n: chr(97 + n).encode() for n in range(8)} | {8: b"ab"})
 
 
 def test_prompts_of_unequal_length_line_up_where_they_are_equal():
-    assert line_up([0, 2, 3, 4, 5, 6], [0, 7, 4, 5, 7, 7, 6], LETTERS).changes == {1: [], 2: [7], 5: [7, 7, 6]}
+    assert line_up([0, 2, 3, 4, 5, 6], [0, 7, 4, 5, 7, 7, 6], LETTERS).changes == {
+        1: [],
+        2: [7],
+        5: [7, 7, 6],
+    }
 
 
 def test_another_spelling_of_the_same_text_is_no_change():
@@ -62,5 +70,7 @@ def test_another_spelling_of_the_same_text_is_no_change():
 @given(*[st.lists(st.integers(0, 3), min_size=1, max_size=9)] * 2)
 def test_the_changes_always_give_the_second_prompt(first, second):
     found = line_up(first, second, LETTERS)
-    assert list(itertools.chain(*(found.changes.get(at, [token]) for at, token in enumerate(first)))) == second
+    assert (
+        list(itertools.chain(*(found.changes.get(at, [token]) for at, token in enumerate(first)))) == second
+    )
     assert found.has_partner(len(first) - 1)

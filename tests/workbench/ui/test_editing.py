@@ -149,7 +149,7 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
     ]
     assert [name for name, dock in user.window.layouts.docks.items() if dock.isVisible()] == [
         *("Console", "Tokens", "Distribution"),
-        *("Curves", "Branches", "Attention", "Lens", "Compare", "Text"),
+        *("Curves", "Branches", "Why", "Attention", "Lens", "Compare", "Text"),
     ]
 
 

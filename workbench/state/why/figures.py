@@ -8,21 +8,14 @@ from workbench.state.why.study import Study
 from workbench.state.why.subject import text_of
 
 
-def figure_of(study: Study, measure: str) -> Figure:
-    plan, parts = study.plan, study.map
-    colours, baseline = (
-        ColourBar(f"Change in {measure}, nats", "signed"),
-        f"baseline {figure(study.baseline)}",
-    )
-    if parts:
+def figure_of(study: Study) -> Figure:
+    plan, baseline, limit = study.plan, f"baseline {figure(study.baseline)}", study.limit or 1
+    colours = ColourBar(f"Change in {plan.question.measure}, nats", "signed", -limit, limit)
+    if parts := study.map:
         deed = "patched from a second prompt" if plan.second else "set to zero"
-        across, layers = "Head" if parts.of_heads else "Position", list(map(str, study.layers))
+        labels = study.column_labels(), list(map(str, study.layers))
         title = f"{parts.name}, {deed} ({baseline})"
-        return [
-            HeatMap(
-                study.changes.copy(), across, "Layer", colours, study.column_labels(), layers, title, True
-            )
-        ]
+        return [HeatMap(study.changes.copy(), parts.across, "Layer", colours, *labels, title, rising=True)]
     prompt, values = plan.subject.prompt, dict(zip(plan.spans, study.changes[0].tolist(), strict=True))
     spans = []
     for low, high in itertools.pairwise(sorted({0, len(prompt), *itertools.chain(*plan.spans)})):

@@ -5,19 +5,15 @@ import math
 import numpy as np
 
 from workbench.state.session.run_state import RunState
-from workbench.state.spelling import figure, label, one_line
+from workbench.state.spelling import figure, one_line
 from workbench.state.why.question import Cell, Map, Plan
-from workbench.state.why.subject import text_of
+from workbench.state.why.subject import name_of, shortened, text_of
 
 _NAMED = 40  # A span's name has at most this many characters.
 
 
 def signed(value: float, places: int = 2) -> str:
     return "+" * (value > 0) + figure(value, places)
-
-
-def shortened(text: str, most: int = _NAMED) -> str:
-    return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
 class Study:
@@ -38,8 +34,13 @@ class Study:
 
     @property
     def limit(self) -> float:
-        """The end of the colour scale, which is the size of the largest change."""
-        return float(np.abs(self.changes[np.isfinite(self.changes)]).max(initial=0))
+        """The end of the colour scale, which is the size of the largest change.
+
+        The prompt's last word counts only if it is alone. Without it the sentence breaks, whatever its meaning.
+        """
+        sizes, plan = np.nan_to_num(np.abs(self.changes), posinf=0), self.plan
+        breaks = plan.question.parts == "word" and plan.spans[-1][1] == len(plan.subject.prompt)
+        return float((breaks and sizes[0, :-1].max(initial=0)) or sizes.max(initial=0))
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -72,16 +73,14 @@ class Study:
     def column_labels(self) -> list[str]:
         if self.map and self.map.of_heads:
             return [str(head) for head in range(self.changes.shape[1])]
-        prompt = self.plan.subject.prompt
-        pieces = (b"".join(token.piece for token in prompt[low:high]) for low, high in self.plan.spans)
-        return [shortened(label(piece), 14) for piece in pieces]
+        return [name_of(self.plan.subject.prompt[low:high], 14) for low, high in self.plan.spans]
 
     def name(self, cell: Cell) -> str:
         layer, column = cell
         if self.map and self.map.of_heads:
             return f"head {layer}.{column}"
         low, high = self.plan.spans[column]
-        text = f"“{shortened(one_line(text_of(self.plan.subject.prompt[low:high]).strip(' ')))}”"
+        text = f"“{shortened(one_line(text_of(self.plan.subject.prompt[low:high]).strip(' ')), _NAMED)}”"
         return f"layer {layer} at {text} ({low})" if self.map else text
 
     def deed(self, cell: Cell) -> str:

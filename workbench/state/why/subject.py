@@ -12,6 +12,7 @@ from engine.protocol.examination import Recipe
 from engine.protocol.values import ModelInfo
 from workbench.state.analysis.recipes import RecipeBuilder, Unrepeatable
 from workbench.state.analysis.token_path import Trail
+from workbench.state.spelling import label
 from workbench.state.tokens.branches import Pieces, Token
 
 _T = TypeVar("_T")
@@ -56,6 +57,15 @@ class Subject:
 
 def text_of(tokens: Sequence[Token]) -> str:
     return b"".join(token.piece for token in tokens).decode(errors="replace")
+
+
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 1]}…"
+
+
+def name_of(tokens: Sequence[Token], most: int = 20) -> str:
+    """Spells tokens with marks for their invisible characters, in at most `most` characters."""
+    return shortened(label(b"".join(token.piece for token in tokens[: 4 * most])), most)
 
 
 def subject_of(model: ModelInfo, answer: tuple[Token, ...]) -> Subject:

@@ -207,6 +207,7 @@ class ChatView(QWidget):
 
         if token is not None:
             add("Show this token's rivals", partial(self.transcript.select_token, turn, token))
+            add("Why this token?", partial(self._ask_why, turn, token), bool(self._drawn_token(turn, token)))
         if selected := self.transcript.selected_text:
             add("Copy the selection", partial(copy, selected))
         add("Copy", partial(copy, turn.content))
@@ -230,11 +231,18 @@ class ChatView(QWidget):
         menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         menu.popup(point)
 
-    def _select_token(self, turn: Turn, index: int) -> None:
-        """The other panels follow, if the window still has the run that drew the token."""
+    def _drawn_token(self, turn: Turn, index: int) -> Token | None:
+        """Returns a token of an answer, if the window still has the run that drew it."""
         tokens = reply.tokens if (reply := self._answers.replies.get(turn.id)) else []
-        if index < len(tokens) and self._answers.run_of(turn):
-            self._hub.select_token(tokens[index])
+        return tokens[index] if index < len(tokens) and self._answers.run_of(turn) else None
+
+    def _select_token(self, turn: Turn, index: int) -> None:
+        if token := self._drawn_token(turn, index):
+            self._hub.select_token(token)
+
+    def _ask_why(self, turn: Turn, index: int) -> None:
+        self._select_token(turn, index)
+        self._hub.why_requested.emit()
 
     def _take_rival(self, token: Token, rival: int) -> bool:
         """Takes a rival that the user has clicked in the Distribution panel."""

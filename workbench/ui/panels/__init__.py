@@ -33,6 +33,7 @@ from workbench.ui.panels.shared import SharedPanel
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.timeline import TimelinePanel
 from workbench.ui.panels.tokens import TokensPanel
+from workbench.ui.panels.why import WhyPanel
 
 PANELS: list[type[Panel]] = [
     LibraryPanel,
@@ -43,6 +44,7 @@ PANELS: list[type[Panel]] = [
     DistributionPanel,
     CurvesPanel,
     BranchesPanel,
+    WhyPanel,
     AttentionPanel,
     LensPanel,
     ComparePanel,

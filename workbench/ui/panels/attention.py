@@ -4,9 +4,11 @@ import math
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 from PySide6.QtGui import QColor
-from PySide6.QtWidgets import QWidget
 
+from workbench.figures.data import ColourBar, ColouredText, Figure, HeatMap, Passage
+from workbench.state.analysis.token_figures import spans_of
 from workbench.state.spelling import counted, label, percent
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
@@ -22,7 +24,6 @@ from workbench.ui.widgets.basic import (
     ElidedLabel,
     choices,
     column,
-    configure,
     plain_label,
     row,
     spinner,
@@ -36,6 +37,11 @@ _QUERIES = ("While predicting it", "From this token")
 def _heat(theme: Theme, share: float) -> QColor:
     """By the square root, since most weights are small."""
     return tint(theme.colours.unlikely, 0.03 + 0.82 * math.sqrt(min(share, 1)))
+
+
+def _highest(attention: AttentionMap) -> NDArray[np.float32]:
+    """Returns each head's highest weight. The first token is left out, because idle heads rest on it."""
+    return np.asarray(attention.weights[..., 1:].max(2, initial=0))
 
 
 class AttentionPanel(Panel):
@@ -66,12 +72,30 @@ class AttentionPanel(Panel):
         layer_label, head_label = plain_label("Layer", "muted"), plain_label("Head", "muted")
         controls = strip(self.query, layer_label, self.layer, head_label, self.head, self._legend)
         controls.insertStretch(5)
-        self._sheet = configure(QWidget(), objectName="sheet", accessibleName=self.title)
-        self._sheet.setLayout(column(controls, row(self.map, self.view, spacing=0), strip(self._caption)))
-        self.set_content(column(self._sheet))
+        self.set_content(column(controls, row(self.map, self.view, spacing=0), strip(self._caption)))
         self.map.moved.connect(self._pick)
         self.view.hovered.connect(self._map_weights_on)
         self.head.valueChanged.connect(lambda _: self._weigh())
+
+    def figure(self) -> Figure | None:
+        if not (shown := self._shown_map):
+            return None
+        (place, head), layers = self.map.chosen, list(map(str, shown.layers))
+        layer = "all layers" if place == ALL else f"layer {layers[place]}"
+        heads = f"{layer}, " + ("all heads" if head == ALL else f"head {head}")
+        # The query saw all these tokens, even if its context has hidden or removed them since.
+        spans = [
+            span._replace(style="plain") if span.style in ("hidden", "removed") else span
+            for span in spans_of(shown.tokens, self._weight)
+        ]
+        weight = ColourBar(
+            ("Mean weight" if ALL in (place, head) else "Weight") + " of the token", high=self._top
+        )
+        highest = ColourBar("Highest weight past the first token", low=0, high=1)
+        return [
+            ColouredText([Passage(spans)], weight, f"Attention from “{label(shown.query.piece)}”: {heads}"),
+            HeatMap(_highest(shown), "Head", "Layer", highest, y_labels=layers, rising=True),
+        ]
 
     def refresh(self) -> None:
         if not (token := self.hub.selection.token):
@@ -122,7 +146,7 @@ class AttentionPanel(Panel):
     def _map_weights_on(self, token: Token | None) -> None:
         if attention_map := self._shown_map:
             place, weights = token and self.view.text.locate(token), attention_map.weights
-            values = weights[..., place[1]] if place else weights[..., 1:].max(2, initial=0)
+            values = weights[..., place[1]] if place else _highest(attention_map)
             heads = list(map(str, range(values.shape[1])))
             self.map.show_values(values, list(map(str, attention_map.layers)), heads, "Head")
             what = f"weight on {label(token.piece)}" if token else "highest weight past the first token"

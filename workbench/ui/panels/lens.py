@@ -6,6 +6,7 @@ from typing import NamedTuple
 from PySide6.QtGui import QColor
 
 from engine.protocol.values import Choice
+from workbench.figures.data import ColourBar, Figure, HeatMap
 from workbench.state.spelling import bits, figure, label, percent
 from workbench.state.tokens.branches import Token, probability_of
 from workbench.ui.hub import Hub
@@ -60,6 +61,21 @@ class LensPanel(Panel):
             columns.append(Column(title, tip, text, 16, bar=bar, grows=True, words=True, spare=spare))
         self.table = Table(hub.theme, "Logit lens", columns)
         self.set_content(column(self.table))
+
+    def figure(self) -> Figure | None:
+        if not (rows := sorted(self.table.rows, key=lambda row: row.number)):
+            return None
+        token, count = rows[0].token, len(_PLACES)
+        values, texts = [], []
+        for _, choice, _ in rows:
+            top = choice.distribution
+            values.append([probability_of(choice.logprob), *top.probs[:count]])
+            names = [label(token.branch.pieces[each]) for each in top.ids[:count]]
+            texts.append([f"rank {choice.rank:,}", *names])
+        name, colours = f"“{label(token.piece)}”", ColourBar("Probability", low=0, high=1)
+        across = "The selected token, and the layer's likeliest tokens"
+        labels = [name, *_PLACES], [str(row.number) for row in rows]
+        return [HeatMap(values, across, "Layer", colours, *labels, f"Logit lens at {name}", True, texts)]
 
     def refresh(self) -> None:
         if not (token := self.hub.selection.token):

@@ -24,6 +24,7 @@ from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Pieces, Token
 from workbench.state.tokens.rivals import Finder, Ranking
 from workbench.state.tokens.token_tree import Graft
+from workbench.state.why.subject import Subject, subject_of
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.models import Models
@@ -98,6 +99,18 @@ class Inspector:
         weights = np.frombuffer(found.weights, np.float32).reshape(len(found.layers), found.heads, -1)
         return AttentionMap(
             inputs[builder.input] or token, found.layers, list(shown), weights[..., list(shown.values())]
+        )
+
+    async def subject(self, answer: tuple[Token, ...]) -> Subject:
+        """Works out how a new context can repeat the one that predicted these tokens."""
+        pieces = answer[0].branch.pieces
+        await self.vocabulary(pieces)
+        return await asyncio.to_thread(subject_of, self.loaded(pieces.model), answer)
+
+    async def tokenize(self, pieces: Pieces, text: str) -> list[int]:
+        """Returns tokens that have exactly the text's bytes."""
+        return await self._link.request(
+            commands.Tokenize(self.loaded(pieces.model).name, text, verbatim=True)
         )
 
     async def score(self, run: RunState) -> None:

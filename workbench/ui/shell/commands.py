@@ -20,6 +20,7 @@ from workbench.ui.panels.results import ResultsPanel
 from workbench.ui.panels.runs import RunsPanel
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.tokens import EXPORTS, TokensPanel
+from workbench.ui.panels.why import WhyPanel
 from workbench.ui.shell.chat_menu import ChatMenu
 from workbench.ui.shell.debug_menu import DebugMenu
 from workbench.ui.shell.help import Help
@@ -121,8 +122,8 @@ class Commands(QObject):
         self._add_for_run(export, "All runs' traffic as a Chrome trace…", window.saver.export_whole_trace)
         export.addSeparator()
         for panel in window.layouts.panels.values():
-            if panel.has_picture:
-                self._add_for_run(export, f"{panel.title} as PNG or SVG…", panel.save_picture)
+            if panel.has_figure:
+                self._add_for_run(export, f"{panel.title} as a figure…", panel.export_figure)
         menu.addSeparator()
         self._add(menu, "Quit", window.close, "Ctrl+Q")
 
@@ -183,11 +184,21 @@ class Commands(QObject):
         tokens, branches = self._window.panel(TokensPanel), self._window.panel(BranchesPanel)
         self._add(menu, "Continue or score a text", self._open_text, "Ctrl+G")
         menu.addSeparator()
+        self._add_for_run(menu, "Why this token?", self._ask_why, "Ctrl+E")
+        self._hub.why_requested.connect(self._ask_why)
         self._add_for_run(menu, "Next uncertain token", partial(tokens.step_to_uncertain, 1), "F8")
         self._add_for_run(menu, "Previous uncertain token", partial(tokens.step_to_uncertain, -1), "Shift+F8")
         self._add_for_run(menu, "Find in the tokens", tokens.search.open)
         self._add_for_run(menu, "Score the prompt", self._hub.score_requested.emit)
         self._add_for_run(menu, "Expand from the selected token", branches.expand)
+
+    def _ask_why(self) -> None:
+        """Of the other layouts, only the chat has enough room for the panel."""
+        layouts, why = self._window.layouts, self._window.panel(WhyPanel)
+        if layouts.docks[why.title].isHidden() and not self._window.chatting:
+            layouts.switch("Inspect")
+        layouts.reveal(why.title)
+        why.explain_selection()
 
     def _open_text(self) -> None:
         layouts, text = self._window.layouts, self._window.panel(TextPanel)

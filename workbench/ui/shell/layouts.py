@@ -30,7 +30,7 @@ class _Side(NamedTuple):
     extras: tuple[str, ...] = ()  # These panels become tabs here when they open, for lack of room elsewhere.
 
 
-_INSPECTORS = ("Branches", "Attention", "Lens", "Compare", "Text")
+_INSPECTORS = ("Branches", "Why", "Attention", "Lens", "Compare", "Text")
 _TRAFFIC = ("Queues", "Pages", "Shared", "Messages", "Metrics", "Findings", "Passes", "Recordings")
 _DEBUG = ("Evaluate", "Breakpoints", "Host calls")
 _WIDE = ("Results", "Request")
@@ -91,7 +91,7 @@ class _Dock(QDockWidget):
         hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
         bar = QWidget()
         self.heading = plain_label(panel.title, "heading")
-        bar.setLayout(layout := row(self.heading, panel.detail, *panel.tools, hide, grow=panel.detail))
+        bar.setLayout(layout := row(self.heading, panel.detail, *panel.title_tools, hide, grow=panel.detail))
         layout.setContentsMargins(2 * GAP, GAP, GAP, GAP)
         self.setTitleBarWidget(bar)
         self.setWidget(panel)

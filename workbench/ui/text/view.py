@@ -7,6 +7,7 @@ from typing import NamedTuple
 from PySide6.QtCore import QEvent, QPoint, QRect, Qt, Signal
 from PySide6.QtGui import (
     QColor,
+    QContextMenuEvent,
     QHelpEvent,
     QKeyEvent,
     QKeySequence,
@@ -15,15 +16,15 @@ from PySide6.QtGui import (
     QPaintEvent,
     QResizeEvent,
 )
-from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QToolTip
+from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QMenu, QToolTip
 
+from workbench.reading_order import visual_order
 from workbench.state.analysis.colour_scales import is_uncertain
 from workbench.state.spelling import label
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.descriptions import Stretches, description, stretches
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, tint
-from workbench.ui.text.direction import visual_order
 from workbench.ui.text.token_painter import Chips, Look
 from workbench.ui.text.wrapping import Flow, Place, Text
 from workbench.ui.widgets.basic import configure, plain_tooltip
@@ -176,6 +177,21 @@ class TokenView(QAbstractScrollArea):
         row = min(max(row, 0), self.flow.rows - 1)
         if self.place and (place := self._nearest(row, point.x())) and place != self.place:
             self._move(place, extend=True)
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        """The menu is about the selection. A click outside that selects the token under the pointer."""
+        if event.reason() != QContextMenuEvent.Reason.Keyboard:
+            if not (token := self.token_at(event.pos())):
+                return
+            if token not in self._hub.selected_tokens:
+                self._hub.select_token(token)
+        if self.place:
+            menu, several = QMenu(self), len(self._hub.selected_tokens) > 1
+            menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
+            why = "Why these tokens?" if several else "Why this token?"
+            menu.addAction(f"{why}\tCtrl+E", self._hub.why_requested.emit)
+            menu.addAction("Copy\tCtrl+C", lambda: QApplication.clipboard().setText(self.selected_text()))
+            menu.popup(event.globalPos())
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         key, shift = event.key(), bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier)

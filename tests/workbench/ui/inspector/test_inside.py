@@ -98,6 +98,10 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
     user.pick(panel.query, "While predicting it")
     weights = gaze_from(9)
     assert panel.weights == pytest.approx(weights[6].mean(0), abs=1e-4)
+    text, heads = panel.figure()
+    assert text.title == "Attention from “·the”: layer 6, all heads"
+    assert [span.value for span in text.passages[0].spans] == pytest.approx(weights[6].mean(0), abs=1e-4)
+    assert heads.values == pytest.approx(weights[..., 1:].max(2), abs=1e-4)
 
     *prompt, answer = run.tree.branches[1].tokens
     user.click_token(answer)
@@ -106,5 +110,8 @@ def test_attention_and_the_lens_have_the_passes_mask(user, reference):
     assert cells(lens.table, "Layer") == [str(number) for number in range(29, -1, -1)]
     assert [row.choice.logprob for row in lens.table.rows] == pytest.approx(expected[:, answer.id], abs=2e-3)
     assert [row.choice.distribution.ids[0] for row in lens.table.rows] == expected.argmax(1).tolist()
+    (drawn,) = lens.figure()
+    assert [row[0] for row in drawn.values] == pytest.approx(np.exp(expected[::-1, answer.id]), abs=2e-3)
+    assert drawn.texts[-1][:2] == ["rank 1", "·Paris"]
     user.click_token(prompt[0])
     user.wait(lambda: "Nothing comes before" in lens.placeholder.text())

@@ -12,7 +12,10 @@ from engine.protocol.values import ModelOptions
 from tests import tiny_families
 from tests.reference import Reference
 from tests.support import in_main
+from tests.workbench.figures.test_render import texts_in
 from tests.workbench.ui.conftest import inspecting, text_of
+from workbench.figures.page import Page
+from workbench.figures.render import render
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.panels.why import WhyPanel
 
@@ -46,7 +49,7 @@ def measured(reference, prompt, answer, rival=None, visible=None):
 def select(user, token, anchor=None):
     panel = user.show(WhyPanel)
     user.window.hub.select_token(token, anchor)
-    user.wait(lambda: panel.subject or not panel.currentIndex())
+    user.wait(lambda: panel.bar.subject or not panel.currentIndex())
     return panel
 
 
@@ -85,7 +88,9 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     user.click_token(token)
     view, panel, hub = user.window.panel(TokensPanel).view, user.window.panel(WhyPanel), user.window.hub
     point = view.rect_of(token).center()
-    QCoreApplication.sendEvent(view.viewport(), QContextMenuEvent(QContextMenuEvent.Reason.Mouse, point, point))
+    QCoreApplication.sendEvent(
+        view.viewport(), QContextMenuEvent(QContextMenuEvent.Reason.Mouse, point, point)
+    )
     user.press(menu := user.dialog(QMenu), Key.Key_Down)
     user.press(menu, Key.Key_Return)
     study, ids = finished(user, panel), ids_of(prompt)
@@ -94,10 +99,10 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     assert study.baseline == pytest.approx(token.logprob, abs=1e-4)
 
     user.wait(lambda: panel.whole.answer)
-    user.qtbot.keyClicks(panel.rival, "Rome")
-    user.press(panel.rival, Key.Key_Return)
+    user.qtbot.keyClicks(panel.bar.rival, "Rome")
+    user.press(panel.bar.rival, Key.Key_Return)
     against, (rome,) = finished(user, panel), reference.encode(" Rome")
-    assert (against is study, panel.rival.text()) == (False, "·Rome")
+    assert (against is study, panel.bar.rival.text()) == (False, "·Rome")
     baseline = measured(reference, ids, [token.id], rome)
     without = [ids[:low] + ids[high:] for low, high in study.plan.spans]
     expected = [measured(reference, each, [token.id], rome) - baseline for each in without]
@@ -112,13 +117,22 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     assert (before[0], after[:2]) == (token.id, reference.greedy(without[5], 2))
     assert reference.tokenizer.decode(after[:2]) in panel.report.toPlainText()
     assert hub.selection == (run, token)
+    (drawn,) = panel.figure()
+    spans = [span for span in drawn.passages[0].spans if span.value is not None]
+    assert ([span.text for span in spans], [span.value for span in spans]) == (
+        words,
+        list(against.changes[0]),
+    )
+    assert drawn.colours.high == pytest.approx(max(map(abs, expected[:-1])), abs=3e-3)
+    title = f"Change in log p({token.piece.decode().replace(' ', '·')}) − log p(·Rome), nats"
+    assert title in texts_in(render([drawn], Page(), "svg"))
 
-    user.pick(panel.unit, "Leave out each message")
+    user.pick(panel.bar.unit, "Leave out each message")
     assert (panel.study, panel.legend.isVisible()) == (None, False)
     hub.select_token(prompt[-1])
-    assert (panel.study, panel.rival.text(), "nats" in panel.report.toPlainText()) == (None, "", False)
+    assert (panel.study, panel.bar.rival.text(), "nats" in panel.report.toPlainText()) == (None, "", False)
     hub.select_token(token)
-    assert (panel.study, panel.rival.text()) == (against, "·Rome")
+    assert (panel.study, panel.bar.rival.text()) == (against, "·Rome")
 
 
 def test_the_baseline_of_a_quantized_model_is_the_runs_to_the_last_digit(open_window, quantized_gguf, x):
@@ -137,7 +151,9 @@ def test_the_baseline_of_a_quantized_model_is_the_runs_to_the_last_digit(open_wi
         panel = select(user, answer[-1], answer[0])
         user.click(panel.run_button)
         user.wait(lambda panel=panel: panel.study and panel.study.baseline and panel.whole.answer)
-        inspected = sum(each.logprob or np.log(panel.whole.answer[0].rival(each.id).probability) for each in answer)
+        inspected = sum(
+            each.logprob or np.log(panel.whole.answer[0].rival(each.id).probability) for each in answer
+        )
         assert panel.study.baseline == pytest.approx(inspected, abs=1e-5)
         if answer[1:]:
             user.click(panel.run_button)
@@ -173,7 +189,7 @@ def test_a_range_keeps_its_runs_hiding_and_steering(tiny_user, small):
     panel = select(user, tokens[-4])
     for _ in range(2):
         user.press(user.window.panel(TokensPanel).view, Key.Key_Right, Qt.KeyboardModifier.ShiftModifier)
-    user.wait(lambda: panel.subject)
+    user.wait(lambda: panel.bar.subject)
     study = explain(user, panel)
     assert study.baseline == pytest.approx(sum(token.logprob for token in tokens[-4:-1]), abs=1e-4)
     expected = [without(*span) - without(0, 0) for span in study.plan.spans]
@@ -204,26 +220,30 @@ def test_it_says_why_it_cannot_explain_a_token(tiny_user):
 
 
 def test_a_hybrid_is_explained_by_low_priority_runs_that_open_as_inferlets(open_window):
-    folder = tiny_families.saved("qwen3_5_text")
-    user, reference = inspecting(open_window(folder, flags=SMALL)), Reference(folder)
-    run = user.run(in_main(f"ctx = inferlet.Context()\nctx.fill({TEXT!r})\nawait ctx.generate(1, allowed=[9])"))
+    folder, path = tiny_families.saved("qwen3_5_text")
+    user, reference = inspecting(open_window(path, flags=SMALL)), Reference(folder)
+    run = user.run(
+        in_main(f"ctx = inferlet.Context()\nctx.fill({TEXT!r})\nawait ctx.generate(1, allowed=[9])")
+    )
     *prompt, token = run.tree.branches[0].tokens
     panel, ids = select(user, token), ids_of(prompt)
-    user.pick(panel.unit, "Leave out each sentence")
+    user.pick(panel.bar.unit, "Leave out each sentence")
     study = explain(user, panel)
     assert [text_of(prompt[low:high]) for low, high in study.plan.spans] == ["Ann met Bob.", " He ran"]
     expected = [measured(reference, ids[:low] + ids[high:], [9]) for low, high in study.plan.spans]
     assert study.changes[0] + study.baseline == pytest.approx(expected, abs=2e-3)
 
-    panel.tabs.setCurrentIndex(1)
+    panel.bar.tabs.setCurrentIndex(1)
     assert explain(user, panel).layers == reference.attention_layers
-    panel.tabs.setCurrentIndex(0)
+    panel.bar.tabs.setCurrentIndex(0)
     panel.open_as_inferlet()
     again = user.run()
     assert (again.source, again.summary) == (study.run.source, False)
     values = {row.values["column"]: row.values["value"] for row in again.results.rows[1:]}
     assert [values[0], values[1]] == pytest.approx(expected, abs=2e-3)
-    assert {branch.last_write.trace.event.priority for branch in again.tree.branches if branch.last_write} == {"low"}
+    assert {
+        branch.last_write.trace.event.priority for branch in again.tree.branches if branch.last_write
+    } == {"low"}
 
 
 @contextlib.contextmanager
@@ -248,7 +268,9 @@ def input_of(reference, module, ids):
 
 def test_the_maps_match_hooks_and_a_cell_generates_with_its_change(tiny_user, small):
     user, layers, heads = tiny_user, small.model.model.layers, small.model.config.num_attention_heads
-    run = user.run(in_main(f"ctx = inferlet.Context()\nctx.fill({TEXT!r})\nawait ctx.generate(1, allowed=[9])"))
+    run = user.run(
+        in_main(f"ctx = inferlet.Context()\nctx.fill({TEXT!r})\nawait ctx.generate(1, allowed=[9])")
+    )
     *prompt, token = run.tree.branches[0].tokens
     panel, ids = select(user, token), ids_of(prompt)
     baseline = measured(small, ids, [9])
@@ -260,10 +282,13 @@ def test_the_maps_match_hooks_and_a_cell_generates_with_its_change(tiny_user, sm
     def head_of(z, head):
         return z.view(len(z), heads, -1)[:, head]
 
-    panel.tabs.setCurrentIndex(1)
+    panel.bar.tabs.setCurrentIndex(1)
     study = explain(user, panel)
     expected = [
-        [changed(layer.self_attn.o_proj, lambda z, head=head: head_of(z, head).zero_()) for head in range(heads)]
+        [
+            changed(layer.self_attn.o_proj, lambda z, head=head: head_of(z, head).zero_())
+            for head in range(heads)
+        ]
         for layer in layers
     ]
     assert study.changes == pytest.approx(np.array(expected), abs=1e-3)
@@ -276,10 +301,10 @@ def test_the_maps_match_hooks_and_a_cell_generates_with_its_change(tiny_user, sm
     assert before[:6] == small.greedy(ids, 6) != after[:6]
     assert panel.caption.text().startswith("With head 1.1 at zero")
 
-    user.pick(panel.method, "Patch from a second prompt")
+    user.pick(panel.bar.method, "Patch from a second prompt")
     user.click(panel.run_button)
     assert "is the same as this one" in user.wait(panel.problem.text)
-    panel.second.setPlainText(second := TEXT.replace("Bob", "Jim"))
+    panel.bar.second.setPlainText(second := TEXT.replace("Bob", "Jim"))
     study, other = explain(user, panel), small.encode(second)
     assert len(other) == len(ids)
     assert study.second == pytest.approx(measured(small, other, [9]), abs=1e-3)
@@ -289,8 +314,8 @@ def test_the_maps_match_hooks_and_a_cell_generates_with_its_change(tiny_user, sm
         wanted = changed(module, lambda z, head=head, source=source: head_of(z, head).copy_(source))
         assert study.changes[layer, head] == pytest.approx(wanted, abs=1e-3)
 
-    user.pick(panel.kind, "Residual stream by position")
-    panel.second.setPlainText(second := TEXT.replace("Bob", "J"))
+    user.pick(panel.bar.kind, "Residual stream by position")
+    panel.bar.second.setPlainText(second := TEXT.replace("Bob", "J"))
     study, other = explain(user, panel), small.encode(second)
     assert f"has {len(other)} tokens, and this one {len(ids)}" in panel.report.toPlainText()
     assert text_of(prompt[study.plan.spans[0][0] :]) == "b. He ran"

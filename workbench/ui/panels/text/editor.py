@@ -163,6 +163,7 @@ class PassageEditor(QPlainTextEdit):
             rivals, first = self.rivals_menu(token), menu.actions()[0]
             menu.destroyed.connect(rivals.deleteLater)
             menu.insertMenu(first, rivals)
+            menu.insertAction(first, menu.addAction("Why this token?\tCtrl+E", self._hub.why_requested.emit))
             menu.insertSeparator(first)
         menu.popup(self.viewport().mapToGlobal(point))
 

@@ -4,6 +4,7 @@ from PySide6.QtGui import QFont, QTextBlockFormat, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QFrame, QTextEdit
 
 from workbench.state.spelling import figure
+from workbench.state.tokens.rivals import Ranking
 from workbench.state.why.study import Study, signed
 from workbench.ui.style.theme import GAP, Colours, Theme, code_font, ink
 from workbench.ui.widgets.basic import configure
@@ -14,10 +15,11 @@ _LISTED = 6
 _UNSEEN = 5e-4  # A smaller difference does not show in three places.
 
 
-def report_of(study: Study, measure: str, inspected: float | None) -> list[Line]:
-    """`inspected` is the baseline as the other panels have it, if they know it."""
+def report_of(study: Study, ranking: Ranking | None) -> list[Line]:
+    """`ranking` is the inspector's whole distribution at the first token's place, once that is known."""
     if (baseline := study.baseline) is None:
         return []
+    measure, inspected = study.plan.question.measure, study.plan.question.inspected(ranking)
     differs = inspected is not None and abs(baseline - inspected) > _UNSEEN
     lines = [("muted", measure), ("large", f"{'≈ ' * differs}{figure(baseline, 3)} nats")]
     if differs:

@@ -10,7 +10,7 @@ from workbench.state.tokens.branches import Token
 from workbench.state.why import programs
 from workbench.state.why.question import Cell, Map, Plan, Question
 from workbench.state.why.second_prompt import line_up
-from workbench.state.why.spans import columns_of, spans_of
+from workbench.state.why.spans import columns_of, spans_of, units_of
 from workbench.state.why.study import Study
 from workbench.state.why.subject import Subject
 from workbench.ui.hub import Hub
@@ -34,8 +34,17 @@ class StudyRunner:
         return next((each for key, each in reversed(self.studies.items()) if key.answer == answer), None)
 
     def start(self, subject: Subject, question: Question) -> None:
-        self.starting = question
-        self._spawn(question, self._measure(subject, question))
+        """Does nothing if the question has been answered, or is being worked on."""
+        known = self.studies.get(question)
+        if question != self.starting and not (known and (known.run.live or known.run.status == "finished")):
+            self.starting = question
+            self._spawn(question, self._measure(subject, question))
+
+    def open_source(self, subject: Subject, question: Question) -> None:
+        async def work() -> None:
+            self._hub.source_requested.emit(programs.measuring(await self._plan(subject, question)))
+
+        self._spawn(question, work())
 
     def generate(self, study: Study, cell: Cell) -> None:
         self._spawn(study.plan.question, self._generate(study, cell))
@@ -44,7 +53,7 @@ class StudyRunner:
         if run and run.live:
             self._hub.stop_requested.emit(run)
 
-    async def plan(self, subject: Subject, question: Question) -> Plan:
+    async def _plan(self, subject: Subject, question: Question) -> Plan:
         """Raises Unavailable or EngineError."""
         prompt, parts, second = subject.prompt, question.parts, None
         if not isinstance(parts, Map):
@@ -54,6 +63,8 @@ class StudyRunner:
         if question.second is not None:
             if not (ids := await self._inspector.tokenize(subject.pieces, question.second)):
                 raise Unavailable("The second prompt is empty.")
+            if prompt[0].special and ids[0] != prompt[0].id and "message" not in units_of(prompt):
+                ids.insert(0, prompt[0].id)  # A pasted text lacks the BOS.
             second = await asyncio.to_thread(line_up, [token.id for token in prompt], ids, subject.pieces)
             if not second.changes:
                 raise Unavailable("The second prompt is the same as this one. Change a word in it.")
@@ -78,7 +89,7 @@ class StudyRunner:
     async def _measure(self, subject: Subject, question: Question) -> None:
         try:
             self._inspector.loaded(subject.model)
-            plan = await self.plan(subject, question)
+            plan = await self._plan(subject, question)
             for study in self.studies.values():
                 self.stop(study.run)
             program = Program("why.py", programs.measuring(plan).encode())
