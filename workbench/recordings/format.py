@@ -18,7 +18,7 @@ from workbench.state.levels import Level, in_summary
 from workbench.state.provenance import Provenance
 
 SUFFIX = ".pierec"
-FORMAT_VERSION = 2  # 1 has the same tables, but none of the debugger's events
+FORMAT_VERSION = 3  # All have the same tables. 2 added the debugger's events, and 3 patches and arrays.
 APPLICATION_ID = int.from_bytes(b"PIER")
 
 _PATIENCE_SECONDS = 120  # A write waits while the file is being copied, which can take long.

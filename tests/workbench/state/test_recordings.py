@@ -14,9 +14,10 @@ import pytest
 from engine.protocol import events
 from tests.support import COMMAND, MODEL, SAMPLES, cli, in_main, wait_until
 from workbench.recordings import library
-from workbench.recordings.format import RecordingError, read_contents
+from workbench.recordings.format import FORMAT_VERSION, RecordingError, read_contents
 from workbench.recordings.playback import Playback
 from workbench.recordings.recorder import Recorder
+from workbench.recordings.saving import save_runs
 from workbench.state.analysis import exports
 from workbench.state.session.session import Session
 from workbench.state.traffic.chrome import chrome_trace
@@ -135,7 +136,7 @@ def damage(sql):
         (lambda path: path.write_bytes(b""), "is not a Pie Workbench recording"),
         (lambda path: path.write_text("import os"), "is not a Pie Workbench recording"),
         (damage("PRAGMA application_id = 7"), "is not a Pie Workbench recording"),
-        (damage("PRAGMA user_version = 3"), "is in format 3"),
+        (damage("PRAGMA user_version = 4"), "is in format 4"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "is damaged"),
         (
             damage("DROP TABLE facts; CREATE VIEW facts AS SELECT 1 AS key"),
@@ -225,6 +226,26 @@ def sample_session(folder, version):
     sample = SAMPLES / f"recording-v{version}.b64"
     (path := folder / "old.pierec").write_bytes(zlib.decompress(base64.b64decode(sample.read_text())))
     return replayed(path).session
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_runs_of_every_format_are_saved_in_the_newest_with_all_their_tokens(tmp_path, version):
+    old = sample_session(tmp_path, version).runs
+    save_runs({tmp_path / "old.pierec": [run.id for run in old]}, new := tmp_path / "new.pierec")
+    for path, expected in ((tmp_path / "old.pierec", version), (new, FORMAT_VERSION)):
+        with closing(sqlite3.connect(path)) as file:
+            assert file.execute("PRAGMA user_version").fetchone() == (expected,)
+    assert list(map(exports.as_json, replayed(new).session.runs)) == list(map(exports.as_json, old))
+
+
+def test_a_recording_of_format_3_still_opens(tmp_path):
+    (run,) = sample_session(tmp_path, 3).runs
+    tokens = run.tree.branches[0].tokens
+    patched = [
+        (token.position, each.patch.point, each.patch.layer) for token in tokens for each in token.patches
+    ]
+    assert (run.status, patched) == ("finished", [(1, "z", 1)])
+    assert [token for token in tokens if token.vector] == [tokens[-2]]
 
 
 def test_a_recording_of_format_2_still_opens(tmp_path):
