@@ -36,6 +36,7 @@ class ArrayFiles:
             raise EngineError(f"An array file can have {MAX_ARRAY_FILES >> 20:,} MiB.")
         file = self._files.get(key := (space, part.digest))
         if not file or (file.size != part.size and file.received < file.size):
+            self._drop(key)
             self._make_room(space, part.size)
             file = self._files[key] = ArrayFile(key, part.size)
         end = part.offset + len(part.data)
@@ -46,7 +47,7 @@ class ArrayFiles:
             file.hash.update(part.data)
             file.received = end
             if end == file.size and file.hash.hexdigest() != part.digest:
-                del self._files[key]
+                file.received = 0
                 self._drop(key)
                 raise EngineError(f"{part.name[:200]} has changed since it was read.")
         self.note_use([file])
@@ -58,13 +59,18 @@ class ArrayFiles:
 
     def note_use(self, files: Iterable[ArrayFile]) -> None:
         for file in files:
-            self._drop(file.key)
+            if timer := self._recent.pop(file.key, None):
+                timer.cancel()
             later = asyncio.get_running_loop().call_later
             self._recent[file.key] = later(KEPT_SECONDS, lambda kept: self._drop(kept.key), file)
 
     def _drop(self, key: _Key) -> None:
         if timer := self._recent.pop(key, None):
             timer.cancel()
+        # No run has an unfinished file, but the traceback of a refused part may still refer to it.
+        if (file := self._files.get(key)) and file.received < file.size:
+            del self._files[key]
+            file.data.release()
 
     def _make_room(self, space: str, size: int) -> None:
         """Forgets the files that no run uses, oldest first, until one of this size fits."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import pickle
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -20,11 +19,10 @@ from engine.protocol.values import InputFile, Supplies
 from engine.runtime.shared.array_files import ArrayFiles
 from tests.engine.debug.support import Live, Past, record_of
 from tests.support import Engine, program
-from tests.workbench.server.support import Hosted
+from tests.workbench.server.support import Hosted, remote
 from workbench.client.environment import read_files
 from workbench.client.uploads import uploaded
-from workbench.remote.addresses import Target
-from workbench.remote.client import RemoteClient
+from workbench.server import users
 
 LOADER = """
     import inferlet
@@ -142,11 +140,12 @@ def test_a_small_array_file_still_gives_its_bytes(host, tmp_path):
     assert run(host, source, tmp_path, "a.npy").text == path.read_bytes().hex()
 
 
-def test_a_large_file_goes_to_a_server_once_and_into_no_event(host, tmp_path):
+def test_a_large_file_goes_to_a_server_once_and_into_no_event(host, home, tmp_path):
     np.save(path := tmp_path / "big.npy", np.full((70, 2**18), 0.5, np.float32))
-    with Engine(connect=partial(RemoteClient, Target(host.url, "ada"))) as remote:
+    users.add("ada", [], False)
+    with remote(host.url, token=users.token("ada", 1)) as ada:
         host.take_events()
-        results = [run(remote, SUMMER, tmp_path, "big.npy") for _ in range(2)]
+        results = [run(ada, SUMMER, tmp_path, "big.npy") for _ in range(2)]
         for result in results:
             assert result.value == [2**17, f"<File big.npy of {path.stat().st_size:,} bytes>"]
             assert sum(len(each.data) for each in result.of(events.Taped)) < 5000
@@ -154,7 +153,7 @@ def test_a_large_file_goes_to_a_server_once_and_into_no_event(host, tmp_path):
         parts = [each for each in host.events if getattr(each, "command", "") == "UploadFile"]
         assert len(parts) == 36 + 2  # Each launch first asks what is missing.
 
-        (file,) = supplied(remote, tmp_path, "big.npy").files
+        (file,) = supplied(ada, tmp_path, "big.npy").files
         launch = commands.Launch(program(SUMMER), ["--files", "big.npy"], supplies=Supplies(files=[file]))
         with pytest.raises(EngineError, match=r"does not have big\.npy"):
             host.ask(launch)  # Knowing its hash does not open another user's file.
