@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from engine.protocol.arrays import ArrayData, with_arrays
-
 from engine.protocol.home import replacing
 
 _DTYPES = {"float32": "F32", "int64": "I64", "bool": "BOOL"}

@@ -52,6 +52,8 @@ def _plain(value: Any) -> Any:
             return value.isoformat()
         case datetime.timedelta():
             return value.total_seconds()
+    if hasattr(type(value), "to_pylist"):  # It is a column of Arrow.
+        return _plain(value.to_pylist())
     if hasattr(value, "tolist") and type(listed := _listed(value)) is not type(value):
         return _plain(listed)
     if isinstance(value, Real | Decimal):

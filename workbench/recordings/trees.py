@@ -15,9 +15,8 @@ class RunTrees:
 
     def __init__(self, contents: Contents, read: Callable[[int], list[Event] | None]) -> None:
         self._playback, self._read, self._done = Playback(contents, Session()), read, 0
-        self._runs: dict[
-            tuple[float, str], RunState
-        ] = {}  # A run's id in the file can differ from the engine's.
+        # The key is a run's start and instance, since its id in the file can differ from the engine's.
+        self._runs: dict[tuple[float, str], RunState] = {}
         self._lock = threading.Lock()
 
     def find(self, started: RunStarted) -> RunState | None:

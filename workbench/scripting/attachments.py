@@ -41,11 +41,11 @@ class Attachments:
 
     def _item(self, parameter: Parameter, value: Any) -> Any:
         name, kind = parameter.name, parameter.kind
-        if kind == "array" or (kind == "file" and _is_numeric(value)):
+        if kind == "array" or (kind == "file" and is_numeric(value)):
             return self._add(name, ".npy", _npy(value))
         if kind == "file" and isinstance(value, bytes):
             return self._add(name, ".bin", value)
-        if kind == "file" and isinstance(value, Mapping) and value and all(map(_is_numeric, value.values())):
+        if kind == "file" and isinstance(value, Mapping) and value and all(map(is_numeric, value.values())):
             from safetensors.numpy import save
 
             return self._add(name, ".safetensors", save({key: _numpy(each) for key, each in value.items()}))
@@ -83,7 +83,7 @@ def _shaped(value: Any, shape: str) -> Any:
     return data
 
 
-def _is_numeric(value: Any) -> bool:
+def is_numeric(value: Any) -> bool:
     """Whether it is an array or a tensor of numbers."""
     if not (hasattr(type(value), "dtype") and getattr(value, "ndim", 0)):
         return False
@@ -93,7 +93,7 @@ def _is_numeric(value: Any) -> bool:
 def _numpy(value: Any) -> Any:
     import numpy as np  # A script that passes no array starts sooner without it.
 
-    if hasattr(type(value), "detach"):  # It is a torch tensor, and NumPy lacks some of its types.
+    if hasattr(type(value), "requires_grad"):  # It is a torch tensor, and NumPy lacks some of its types.
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
     if isinstance(value, np.ma.MaskedArray):

@@ -8,6 +8,7 @@ from engine.protocol import events
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Failure
 from workbench.client.terminal import warn
+from workbench.recordings.claims import Claimed
 from workbench.recordings.format import RecordingError, read_batch, read_contents
 from workbench.recordings.recorder import Recorder
 from workbench.recordings.trees import RunTrees
@@ -20,6 +21,10 @@ class EngineRecorder:
         self._path = path.expanduser().absolute()  # A notebook can change its folder later.
         try:
             self._recorder = Recorder(warn, self._path, in_place=True)
+        except Claimed:
+            raise EngineError(
+                f"Another job, window or Engine is recording to {self._path}. Close that, or give another name."
+            ) from None
         except RecordingError as error:
             raise EngineError(str(error)) from None
         self.annotate = self._recorder.annotate

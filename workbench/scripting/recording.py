@@ -5,7 +5,6 @@ from pathlib import Path
 
 from engine.protocol import events
 from workbench.recordings.format import decode_batch, read_contents, read_packed
-from workbench.recordings.trees import RunTrees
 from workbench.scripting.run import Run, shown
 from workbench.state.provenance import Provenance
 from workbench.state.spelling import counted
@@ -15,6 +14,8 @@ class Recording:
     """`runs` has every run in the order of their starts, each with only its own rows. Raises RecordingError."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        from workbench.recordings.trees import RunTrees  # Most scripts start sooner without its imports.
+
         self.path: Path = Path(path).expanduser()
         self.runs: list[Run] = []
         contents = read_contents(self.path)

@@ -9,9 +9,8 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from engine.protocol.arrays import with_arrays
-
 from engine.protocol import events
+from engine.protocol.arrays import with_arrays
 from engine.protocol.errors import EngineError
 from engine.protocol.values import MAX_BLOB, MAX_MESSAGE, Failure
 from workbench.client.planning import returned

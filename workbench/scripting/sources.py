@@ -14,6 +14,7 @@ from engine.protocol.values import Failure, Program
 from workbench.client.planning import module_folder
 from workbench.client.programs import find_program, read_program
 from workbench.client.terminal import spelled_failure
+from workbench.scripting.annotating import Given, annotated
 from workbench.scripting.cells.bundle import Bundle
 
 Runnable = str | os.PathLike[str] | Callable[..., Any]
@@ -28,12 +29,8 @@ class Source(NamedTuple):
 
     def explain(self, failure: Failure) -> str:
         """Spells a failure. A function's lines are those of its cell or file."""
-        text, name, bundle = (
-            spelled_failure(failure, self.program.name),
-            re.escape(self.program.name),
-            self.bundle,
-        )
-        if not bundle:
+        text, name = spelled_failure(failure, self.program.name), re.escape(self.program.name)
+        if not (bundle := self.bundle):
             return text
 
         def relocate(match: re.Match[str]) -> str:
@@ -45,12 +42,11 @@ class Source(NamedTuple):
         return re.sub(rf'(?:(File "){name}"|\A{name}), line (\d+)', relocate, text)
 
 
-def source_of(program: Runnable) -> Source:
-    """Raises EngineError."""
+def source_of(program: Runnable, given: Given) -> Source:
+    """In a function or a text, bare parameters get the types of the `given` values. Raises EngineError."""
     if isinstance(program, str) and re.search(r"\n|\bdef \w+\(", program):
-        return _of_text(
-            "source.py", textwrap.dedent(program) if re.match(r"(\s*\n)?[ \t]+\S", program) else program
-        )
+        text = textwrap.dedent(program) if re.match(r"(\s*\n)?[ \t]+\S", program) else program
+        return _of_text("source.py", annotated(text, "main", given))
     if isinstance(program, str | os.PathLike):
         return _of_file(os.fspath(program))
     if inspect.iscoroutine(program):
@@ -63,7 +59,8 @@ def source_of(program: Runnable) -> Source:
     name = bundle.name
     while (bundle.folder / f"{name}.py").exists():  # The function may import that module.
         name += "_"
-    return _of_text(f"{name}.py", bundle.source)._replace(folder=bundle.folder, bundle=bundle)
+    text = annotated(bundle.source, bundle.entry, given)
+    return _of_text(f"{name}.py", text)._replace(folder=bundle.folder, bundle=bundle)
 
 
 def _of_text(name: str, text: str) -> Source:

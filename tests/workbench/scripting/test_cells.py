@@ -1,6 +1,8 @@
 """Functions from a notebook's cells or a script, and source text, as programs."""
 
+import importlib
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,6 +146,21 @@ def test_a_scripts_indented_function_keeps_its_strings_and_its_line_numbers(reco
     line = greet.__code__.co_firstlineno + 3
     with pytest.raises(RunFailed, match=rf'test_cells\.py", line {line}, in greet'):
         recorded[0].run(greet, name="")
+
+
+def test_a_reloaded_function_runs_its_new_text_and_an_edit_alone_changes_nothing(
+    recorded, tmp_path, monkeypatch
+):
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "edited.py").write_text("async def probe(): return 'old'")
+    module = importlib.import_module("edited")
+    try:
+        assert recorded[0].run(module.probe).value == "old"
+        file.write_text("async def probe(): return 'newer'")
+        assert recorded[0].run(module.probe).value == "old"
+        assert recorded[0].run(importlib.reload(module).probe).value == "newer"
+    finally:
+        del sys.modules["edited"]
 
 
 def test_source_text_is_a_program(recorded):

@@ -112,6 +112,27 @@ def test_a_table_or_json_can_be_named_by_its_path_or_spelled_out(engine, tmp_pat
         engine.run(echo("dict"), ["--x", "{'a': 2}"])
 
 
+def test_a_parameter_without_an_annotation_takes_the_type_of_its_value(engine):
+    async def probe(é, n, rows, ids, column, vector, data, seed, rate=1, *, on, nothing, text="a"):
+        return repr(
+            [é, n, rows, ids, column, vector.sum().item(), data.bytes(), seed, rate, on, nothing, text]
+        )
+
+    frame = pd.DataFrame({"a": [1, 2]})
+    given = {"é": "3", "n": np.int64(3), "rows": frame, "ids": {7: [1]}, "column": frame.a}
+    given |= {"vector": np.ones(4), "data": b"\0", "seed": 5, "rate": 0.5, "on": np.False_, "nothing": None}
+    expected = ["3", 3, [{"a": 1}, {"a": 2}], {7: [1]}, [1, 2], 4.0, b"\0", 5, 0.5, False, None, "a"]
+    assert engine.run(probe, **given).value == repr(expected)
+    source = "def main(\r\n  x): return repr(x)"
+    assert engine.run(source, sweep={"x": [1, 0.5, None]}).value == ["1.0", "0.5", "None"]
+
+
+def test_an_open_file_is_a_list_of_its_lines(engine, tmp_path):
+    (tmp_path / "lines.txt").write_text("a\nb")
+    with (tmp_path / "lines.txt").open() as file:
+        assert engine.run(echo("list[str]", "x"), x=file).value == ["a\n", "b"]
+
+
 def test_a_run_gets_its_values_as_they_were_at_the_call(engine):
     rows, runs = [{"n": 0}], []
     for n in range(3):

@@ -9,6 +9,7 @@ import zlib
 from contextlib import closing
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 
 import inferlet
@@ -58,11 +59,21 @@ def test_recordings_of_every_format_open_without_a_model_torch_or_qt(tmp_path):
     command = [sys.executable, "-P", "-c", code, sample(tmp_path, 1), sample(tmp_path, 2)]
     (main, child, original, branch), modules = json.loads(subprocess.check_output(command))
     assert not {"torch", "llama_cpp", "PySide6", "wasmtime"} & set(modules)
-    assert (main[0], child[2], original[:3], branch[:3]) == ("finished", True, *[["finished", 2, False]] * 2)
+    assert (main[0], child[2]) == ("finished", True)
+    assert original[:3] == branch[:3] == ["finished", "2", False]  # This file does not say that it is JSON.
     assert sum(token["kind"] == "generated" for token in main[3]) == 10
     fields = json.loads((SAMPLES / "export-v2.json").read_text())["tokens"][0].keys()
     assert all(token.keys() >= fields for token in main[3] + original[3])
     assert len(Shown(original[4]).tips) == len(original[3]) > 0
+
+
+def test_a_recording_of_format_3_has_its_arrays_and_its_given_vector(tmp_path):
+    (run,) = Recording(sample(tmp_path, 3)).runs
+    assert (run.program, run.arguments, run.seed) == ("sample.py", ["--rows", '[{"text": "abc"}]'], 1)
+    np.testing.assert_array_equal(run.rows[0]["grid"], np.float32([[0.5, 1], [2, 4]]), strict=True)
+    np.testing.assert_array_equal(run.value["counts"], np.int64([1, 2, 3]), strict=True)
+    assert [token["id"] for token in run.tokens] == run.rows[0]["ids"]
+    assert run.tokens[-2]["text"] == "‹embedding›"
 
 
 def test_a_recorded_run_reads_back_as_it_ran_while_the_engine_is_still_open(recorded):

@@ -42,7 +42,7 @@ def test_importing_is_light():
     )
     assert "engine" not in before
     assert "workbench.scripting" in after
-    assert not {"torch", "llama_cpp", "PySide6", "numpy"} & set(after)
+    assert not {"torch", "llama_cpp", "PySide6", "numpy", "workbench.state.session"} & set(after)
 
 
 def test_an_example_runs_by_its_name(engine):
@@ -216,9 +216,9 @@ def test_the_manuals_scripts_run(tmp_path, quantized_gguf):
     page = (ROOT / "docs" / "scripting.md").read_text("utf-8")
     (tmp_path / "sums.csv").write_text("question,answer\nWhat is 1 + 1?,2\n")
     script = "\n".join(re.findall(r"```py\n(.*?)```", page, re.DOTALL))
-    script = script.replace('Instruct")', 'Instruct", threads=1)')
+    (tmp_path / "manual.py").write_text(re.sub(r'(?<=Instruct")', ", threads=1", script))
     done = subprocess.run(
-        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=600
+        [sys.executable, "manual.py"], cwd=tmp_path, capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0, done.stderr
     assert "temperature" in done.stdout

@@ -36,6 +36,7 @@ class Bundle:
         entry = self.name
         while self._space.get(entry, function) is not function:  # The name has since gone to something else.
             entry += "_"
+        self.entry: str = entry
         self._add(entry, function, "")
         self._parts = [Definition("\n".join(sorted(self._imports))), *self._ordered()]
         self._parts += [Definition(f"__main__ = {entry}")] * (entry != "main")

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Node = _Function | ast.ClassDef
+
+_texts = WeakKeyDictionary[FunctionType, tuple[CodeType, list[str]]]()
 
 
 class CannotTravel(ValueError):
@@ -55,7 +58,7 @@ def of_function(name: str, value: Any, spell: Callable[[Any], str]) -> Definitio
             f"is a closure: it uses `{code.co_freevars[0]}` of the function around it. "
             "Pass that as a parameter, or define it at the top level"
         )
-    lines = linecache.getlines(code.co_filename, function.__globals__)
+    lines = _lines(function)
     nodes = [node for node in _nodes(lines) if isinstance(node, _Function) and _compiles_to(node, code)]
     if len(nodes) > 1:
         raise CannotTravel("is one of several lambdas on its line. Define it with `def`")
@@ -71,8 +74,8 @@ def of_function(name: str, value: Any, spell: Callable[[Any], str]) -> Definitio
 
 def of_class(name: str, value: type, space: dict[str, Any]) -> Definition:
     """Python does not note a class's cell. So it is that of a method, or else the last to define the name."""
-    codes = [each.__code__ for each in vars(value).values() if isinstance(each, FunctionType)]
-    sources = [(_place(each.co_filename), linecache.getlines(each.co_filename), each) for each in codes]
+    methods = [each for each in vars(value).values() if isinstance(each, FunctionType)]
+    sources = [(_place(each.__code__.co_filename), _lines(each), each.__code__) for each in methods]
     cells = [(f"Cell In[{n}]", cell.splitlines(True), None) for n, cell in enumerate(space.get("_ih", ()))]
     file = space.get("__file__", "")
     for place, lines, code in [*sources, *reversed(cells), (file, linecache.getlines(file), None)]:
@@ -83,6 +86,19 @@ def of_class(name: str, value: type, space: dict[str, Any]) -> Definition:
             if code is None or node.lineno <= code.co_firstlineno <= (node.end_lineno or 0):
                 return _cut(name, node, lines, place, [])
     raise CannotTravel("is a class without source text. Define it with a `class` statement")
+
+
+def _lines(function: FunctionType) -> list[str]:
+    """Returns the lines of its cell or file. They are read again only once the function has new code.
+
+    So a reloaded module gives its new text, and a script that is edited while it runs keeps its old one.
+    """
+    if function not in _texts or _texts[function][0] is not function.__code__:
+        try:
+            _texts[function] = function.__code__, inspect.findsource(function)[0]
+        except (OSError, TypeError):
+            return []
+    return _texts[function][1]
 
 
 def _place(file: str) -> str:
