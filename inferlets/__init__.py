@@ -15,7 +15,14 @@ GALLERY = {
         "recursion_of_thought",
     ],
     "Sampling": ["json_schema", "grammar", "watermark", "guidance", "contrastive"],
-    "Inside the model": ["steering", "dola"],
+    "Inside the model": [
+        "steering",
+        "sae_steering",
+        "activation_patching",
+        "linear_probe",
+        "soft_thinking",
+        "dola",
+    ],
     "Speed": ["prefix_cache", "ngram_speculation", "draft_model", "jacobi"],
     "Attention": [
         "sliding_window",
@@ -30,6 +37,10 @@ GALLERY = {
 # These examples cannot run without some features, which are named as `Model.supports` takes them.
 NEEDS = {
     "steering": ["layers"],
+    "sae_steering": ["layers"],
+    "activation_patching": ["layers", "attention"],
+    "linear_probe": ["layers"],
+    "soft_thinking": ["embeddings"],
     "dola": ["layers"],
     "sliding_window": ["masks", "positions", "splicing"],
     "attention_sink": ["masks"],

@@ -50,10 +50,8 @@ def constant(name, wanted):
         for node in tree.body
         if isinstance(node, ast.Assign | ast.AnnAssign)
     }
-    values |= {
-        argument.arg: value
-        for argument, value in zip(tree.body[-1].args.args, tree.body[-1].args.defaults, strict=True)
-    }
+    main = tree.body[-1].args
+    values |= {each.arg: value for each, value in zip(main.args[::-1], main.defaults[::-1], strict=False)}
     return ast.literal_eval(values[wanted])
 
 

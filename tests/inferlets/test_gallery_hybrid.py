@@ -8,6 +8,7 @@ from engine.protocol import commands, events
 from engine.protocol.features import Feature, refusal
 from inferlets import NEEDS
 from tests import tiny_families
+from tests.inferlets.autoencoders import required
 from tests.inferlets.test_gallery_together import REQUEST, SMALL
 from tests.support import Hosting
 from workbench.client.environment import RunEnvironment
@@ -36,12 +37,13 @@ def test_needs_name_real_examples_and_features():
 
 
 @pytest.mark.parametrize(("hybrid", "name"), CASES, indirect=["hybrid"], scope="module")
-def test_an_example_runs_unless_the_gallery_gives_the_engines_refusal(hybrid, name):
+def test_an_example_runs_unless_the_gallery_gives_the_engines_refusal(hybrid, name, tmp_path):
     host = RunEnvironment(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
     program, model = read_program(examples()[name]), hybrid.wait_for(events.ModelLoaded).model
     parameters = hybrid.ask(commands.Describe(program)).signature.parameters
     small = [f"{each.flag}={ARGUMENTS[each.name]}" for each in parameters if each.name in ARGUMENTS]
-    number = hybrid.start(host, program, *small)
+    arguments, files = required(hybrid, name, tmp_path)
+    number = hybrid.start(host, program, *small, *arguments, files=files)
     if name in ("chat", "messaging", "assistant", "best_opening"):
         hybrid.ask(commands.SendMessage(number, "Hello" if name in ("chat", "messaging") else REQUEST))
     hybrid.client.request(commands.CloseInput(number))

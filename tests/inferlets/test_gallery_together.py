@@ -4,27 +4,30 @@ import pytest
 
 from engine.protocol import commands, events
 from tests.engine.debug.support import Live, Past, tokens_of
+from tests.inferlets.autoencoders import required
 from tests.support import MODEL, Hosting
 from workbench.client.environment import RunEnvironment
 from workbench.client.programs import examples, read_program
 from workbench.client.tools import Toolbox
 
 SMALL = {"max_tokens": "8", "generations": "1", "population": "2", "max_steps": "1", "attempts": "1"}
+SMALL |= {"thoughts": "4", "steps": "4"}
 REQUEST = '{"messages": [{"role": "user", "content": "Hello"}], "settings": {"max_tokens": 8}}'
 
 
 @pytest.fixture(scope="module")
-def crowd(quantized_gguf):
+def crowd(quantized_gguf, tmp_path_factory):
     """An engine, and by example the runs that it led to."""
     host = RunEnvironment(tools=Toolbox.from_file(examples()["tool_agent"].with_name("tools") / "example.py"))
     with Hosting(MODEL, kv_tokens=32768) as engine:
-        launches = {}
+        launches, files = {}, {}
         for name, path in examples().items():
             program = read_program(path)
             parameters = engine.ask(commands.Describe(program)).signature.parameters
             small = [f"{each.flag}={SMALL[each.name]}" for each in parameters if each.name in SMALL]
-            launches[name] = program, *small
-        numbers = {name: engine.start(host, *launch) for name, launch in launches.items()}
+            arguments, files[name] = required(engine, name, tmp_path_factory.mktemp(name))
+            launches[name] = program, *small, *arguments
+        numbers = {name: engine.start(host, *launch, files=files[name]) for name, launch in launches.items()}
         for name in ("chat", "messaging"):
             engine.ask(commands.SendMessage(numbers[name], "Hello"))
         for name in ("assistant", "best_opening"):
@@ -63,7 +66,7 @@ def test_it_replays_to_the_same_output(crowd, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", examples())
+@pytest.mark.parametrize("name", sorted(set(examples()) - {"linear_probe"}))  # That one predicts no token.
 def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
     engine, runs = crowd
     result = next(
