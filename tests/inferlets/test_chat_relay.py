@@ -64,6 +64,31 @@ def test_it_does_so_for_a_real_model_and_with_fewer_calls_of_the_guest(engine, s
     assert entries[0] < entries[1]
 
 
+def test_a_patched_answer_is_relayed_and_can_be_read_afterwards(engine):
+    program = """
+        request = await inferlet.chat_request()
+        ctx = request.context()
+        ctx.patch("mlp_out", 20, VALUE)
+        ctx.append(ctx.model.embeddings(ctx.model.tokenize("Well")[0]))
+        answer = ctx.stream(**request.settings)
+        SEND
+        last = await ctx.read("resid_post", -1, -2)
+        inferlet.log(likeliest=(await last.logits().top(1)).ids, last=ctx.tokens[-1:])
+        return request.finish(ctx, answer.finish_reason)
+    """
+    request = Request([Message("user", "Tell a story.")], settings={"temperature": 0, "max_tokens": 8})
+    relay, loop = "await request.send_all(answer)", "[request.send(*part) async for part in answer.parts()]"
+    relayed, looped, plain = (
+        answered(engine, request, in_main(program.replace("VALUE", value).replace("SEND", send))).result
+        for value, send in [("0", relay), ("0", loop), ("None", relay)]
+    )
+    assert sent(relayed) == sent(looped)
+    first, unpatched = (each.of(events.TokenChosen)[0].choice for each in (relayed, plain))
+    assert first.distribution.probs != unpatched.distribution.probs
+    (logged,) = relayed.of(events.Logged)
+    assert logged.row["likeliest"] == logged.row["last"]
+
+
 def test_the_debugger_holds_the_engines_messages_and_a_what_if_does_not_repeat_them(scripted):
     run = Live.launch(scripted, read_program(default_program()), ("message", '"Y"'))
     scripted.ask(commands.SendMessage(run.number, *Request([HI]).input().texts))
