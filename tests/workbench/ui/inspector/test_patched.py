@@ -80,4 +80,5 @@ def test_patched_tokens_are_marked_and_show_the_patched_numbers_from_a_recording
     path = user.window.recordings.recorder.paths[run.id, run.started]
     user.window.quit()
     later = inspecting(open_window(exact_gguf, files=[path]))
-    check(later, later.wait(lambda: next((each for each in later.session.runs if not each.live), None)))
+    later.wait(lambda: later.session.models)
+    check(later, later.wait(lambda: (shown := later.window.hub.selection.run) and not shown.live and shown))
