@@ -15,6 +15,7 @@ from benchmarks import (
     endpoint,
     growth,
     hybrid,
+    patching,
     racing,
     reuse,
     scrolling,
@@ -25,8 +26,11 @@ from benchmarks import (
 from benchmarks.product import Product
 from benchmarks.table.field import Field
 from engine.models.sources import parse_source, ready_file
+from engine.protocol.values import KvType
 
-_RACES = {**table.ROWS, "components": crowd.components}
+_RACES = {**table.ROWS, "components": crowd.components, "patching": patching.heads}
+# These parts have a model and a type of pool of their own.
+_OWN_MODELS: dict[str, tuple[str, KvType]] = {"patching": (patching.MODEL, "f32")}
 _OTHERS: dict[str, Callable[..., bool]] = {
     "growth": growth.measure,
     "idle": crowd.measure_idle,
@@ -75,16 +79,18 @@ def main() -> int:
     if options.model == "hybrid":
         options.model = str(hybrid.random_model())
 
-    met, in_table = True, False
+    met, table_of = True, None  # A table of that model is being printed.
     for part in options.only or table.ROWS:
-        with closing(Product(options.model, options.threads)) as product:
-            path, model = ready_file(parse_source(options.model)), product.model
+        source, kv_type = _OWN_MODELS.get(part, (options.model, "f16"))
+        with closing(Product(source, options.threads, kv_type=kv_type)) as product:
+            path, model = ready_file(parse_source(source)), product.model
             if path is None:
                 parser.error("for a repository of GGUF files, give the path of the downloaded file")
-            if not (in_table and part in _RACES):
+            if not (table_of == source and part in _RACES):
                 print(f"\n{model.name} ({model.description}), {model.device}, {model.threads} threads")
                 print(f"\n{racing.HEADER}" if part in _RACES else f"{part}: ", end="\n" * (part in _RACES))
-            if in_table := part in _RACES:
+            table_of = source if part in _RACES else None
+            if part in _RACES:
                 with Field(product, path, options.rounds) as field:
                     for standing in _RACES[part](field):
                         print(standing, flush=True)

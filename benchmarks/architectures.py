@@ -3,9 +3,9 @@
     python -m benchmarks.architectures FOLDER [NAME ...]
 
 It prints a line for each file, with tabs between its name, its verdict, the errors and its points.
-Each model reads
-a prompt that is longer than its window, on scattered pages. Three forks then take batched steps in a changing
-order. They go on with several tokens at once, and are rewound. Stock llama.cpp decodes each text by itself.
+Each model reads a prompt that is longer than its window, on scattered pages.
+Three forks then take batched steps in a changing order.
+They go on with several tokens at once, and are rewound. Stock llama.cpp decodes each text by itself.
 Then every point that the model offers is read and patched, and the results must agree with each other.
 """
 
@@ -191,9 +191,8 @@ def _judge(path: Path) -> tuple[str, str]:
     errors = {"logits": _error_against_stock(weights, list(_paged_rows(paged, prompt, draw)))}
     errors |= _views(paged, draw) | _points(paged, draw)
     details = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
-    return "matches" if max(
-        errors.values()
-    ) < _TOLERANCE else "wrong", f"{details}\t{_offered(paged.space.decoder)}"
+    verdict = "matches" if max(errors.values()) < _TOLERANCE else "wrong"
+    return verdict, f"{details}\t{_offered(paged.space.decoder)}"
 
 
 def _report(path: Path, pipe: Connection) -> None:

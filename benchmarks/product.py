@@ -14,7 +14,7 @@ from engine.protocol import events
 from engine.protocol.client import EngineClient
 from engine.protocol.commands import Command, Describe, Launch, LoadModel, Result, SendMessage, Stop
 from engine.protocol.debugging import Breakpoints
-from engine.protocol.values import ModelOptions, Program, Supplies
+from engine.protocol.values import KvType, ModelOptions, Program, Supplies
 
 Guest = Literal["sdk", "compiled", "componentize-py"]
 
@@ -68,11 +68,13 @@ class Idling(NamedTuple):
 
 
 class Product:
-    def __init__(self, model: str, threads: int | None, kv_tokens: int | None = None) -> None:
+    def __init__(
+        self, model: str, threads: int | None, kv_tokens: int | None = None, kv_type: KvType = "f16"
+    ) -> None:
         self._batches: queue.SimpleQueue[list[events.Event]] = queue.SimpleQueue()
         self._components: dict[Guest, Program] = {}
         self._client = EngineClient(self._batches.put, print)
-        self.model = self.ask(LoadModel(model, ModelOptions(kv_tokens, threads=threads)))
+        self.model = self.ask(LoadModel(model, ModelOptions(kv_tokens, kv_type, threads)))
 
     def _program(self, guest: Guest) -> Program:
         if guest == "sdk":
