@@ -43,7 +43,7 @@ class Plan:
         self.given = {index: Vector(np.frombuffer(data, "<f4")) for index, data in recipe.given}
         earlier = all(0 <= source < own for own, source in recipe.vectors)
         if embedded != sorted([*self.sources, *self.given]) or not earlier:
-            raise ValueError("each embedding of a recipe needs its values, or an earlier input as its source")
+            raise ValueError("each embedding of a recipe needs an earlier input as its source, or its values")
         self.tiled = np.zeros(count, bool)
         for start, end in recipe.tiled:
             self.tiled[start : max(end, 0)] = True
