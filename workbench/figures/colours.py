@@ -28,6 +28,9 @@ def scale(bar: ColourBar, values: ArrayLike) -> ScalarMappable:
         low = -high
     low, high = low if bar.low is None else bar.low, high if bar.high is None else bar.high
     colours = LinearSegmentedColormap.from_list(bar.kind, _STOPS[bar.kind]).with_extremes(bad=FAINT)
+    # The colour bar ends in a point on a side where values lie beyond it.
+    beyond = ("neither", "min", "max", "both")[int((known < low).any()) + 2 * int((known > high).any())]
+    colours.colorbar_extend = beyond  # type: ignore[assignment]
     return ScalarMappable(Normalize(low, high if high > low else low + 1), colours)
 
 

@@ -47,7 +47,11 @@ def height_of(plot: Plot, letters: Lettering, width: float) -> float:
             return size * (4 + 1.6 * min(len(plot.labels), 100))
     rows, columns = np.shape(plot.values)
     longest = max((letters.width(letters.label(each)) for each in plot.x_labels), default=0)
-    cell = 1.4 * size if plot.texts else min(max((width - 10 * size) / columns, 1.15 * size), 2 * size)
+    cell = (
+        1.4 * size
+        if plot.texts
+        else max(min((width - 10 * size) / columns, 2 * size, 32 * size / rows), 1.15 * size)
+    )
     upright = longest * columns > width - 10 * size
     tallest = 100 * cell if plot.y_labels else 30 * size
     return max(min(rows * cell, tallest), 8 * size) + 4 * size + longest * upright

@@ -26,7 +26,7 @@ _ROW = 1.55  # A row is this many font sizes high.
 _SMALLEST = 2.0  # A diagram is not drawn with smaller letters than this many points.
 _STYLES: dict[str, dict[str, Any]] = {
     "prompt": {"color": "#444444", "style": "oblique"},
-    "template": {"color": "#6b2fb0"},
+    "template": {"color": "#4f1d8f"},
     "hidden": {"color": "#a0a0a0"},
     "removed": {"color": MUTED},
     "note": {"color": MUTED},

@@ -77,7 +77,7 @@ async def main():
     window = Window([], [], ModelOptions())
     window.show()
     await asyncio.sleep(0.2)
-    print("pyqtgraph" in sys.modules)
+    print("pyqtgraph" in sys.modules or "matplotlib" in sys.modules)
     window.quit()
 
 application = QApplication([])

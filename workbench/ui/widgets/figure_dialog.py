@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import get_args
 
+from msgspec.structs import replace
 from PySide6.QtCore import QRect, Qt
 from PySide6.QtGui import QImage, QPainter, QPaintEvent
 from PySide6.QtWidgets import QCheckBox, QDialog, QFormLayout, QLineEdit, QPushButton, QWidget
@@ -82,6 +83,7 @@ class FigureDialog(QDialog):
         self._hub, self._figure, self._name = hub, figure, name
         self._previewing: asyncio.Task[None] | None = None
         self._saving: asyncio.Task[None] | None = None
+        self._look: object = None  # This is all that the preview depends on.
         self._typing = single_shot(self, _TYPING_PAUSE_MS, self._start_preview)
         page = hub.settings.figure_page
         self.format = choices("Format", [each.upper() for each in _FORMATS], self._note_change)
@@ -152,7 +154,10 @@ class FigureDialog(QDialog):
         sizes = {(each.width, each.height, each.font_size): name for name, each in PRESETS.items()}
         self.preset.setCurrentText(sizes.get((page.width, page.height, page.font_size), _CUSTOM))
         self.dpi_box.setEnabled(self.format.currentText() == "PNG")
-        self._typing.start()
+        look = replace(page, dpi=_PREVIEW_DPI), [field.text() for field in self.titles.values()]
+        if look != self._look:
+            self._look = look
+            self._typing.start()
 
     def _start_preview(self) -> None:
         """A thread cannot be stopped, so the next preview waits for the one that is being drawn."""
@@ -164,7 +169,7 @@ class FigureDialog(QDialog):
 
     async def _show_preview(self) -> None:
         page = self.page
-        sharp = Page(page.width, page.height, page.font_size, _PREVIEW_DPI, page.titles)
+        sharp = replace(page, dpi=_PREVIEW_DPI)
         try:
             image = QImage.fromData(
                 await asyncio.to_thread(_render, self.figure, sharp, "png", _PREVIEW_PIXELS)
@@ -190,7 +195,7 @@ class FigureDialog(QDialog):
         filters = f"{chosen.upper()} (*.{chosen})"
         if not (path := await choose_target(self, "Save the figure", f"{self._name}.{chosen}", filters)):
             return
-        self.facts.setText("Saving…")
+        self._show_outcome("Saving…", "")
         try:
             if not (format := next((each for each in _FORMATS if path.suffix.lower() == f".{each}"), None)):
                 raise FigureError("The file's name must end in .pdf, .svg or .png.")

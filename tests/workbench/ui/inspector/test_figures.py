@@ -38,7 +38,7 @@ def test_every_panel_describes_what_it_shows(user, reference):
         "Text": "The capital of France is",
         "Distribution": "Sampler",
         "Curves": "Surprise, bits",
-        "Branches": "Is·$x$",
+        "Branches": "·answer",
         "Compare": "Is $x$ <b>",
         "Plots": "$loss$",
         "Results": "right",
@@ -100,6 +100,7 @@ def test_the_dialog_previews_and_saves_means_with_their_intervals(user, tmp_path
     user.command("Export: Tokens as a figure…")
     dialog = user.dialog(FigureDialog)
     assert (dialog.format.currentText(), dialog.preset.currentText()) == ("SVG", "Slide, 16:9")
+    user.wait(lambda: dialog.facts.text() == "254 × 143 mm")
     user.pick(dialog.format, "PNG")
     dialog.dpi_box.setValue(100)
     user.click(dialog.save_button)

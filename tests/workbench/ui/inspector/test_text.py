@@ -178,5 +178,5 @@ def test_a_run_without_tokens_leaves_every_view_saying_so(user):
     for name, action in user.window.commands.actions.items():
         if name.startswith("Inspect: "):
             action.trigger()
-    user.command("Export: Curves as PNG or SVG…")
+    user.command("Export: Curves as a figure…")
     assert "nothing to save" in user.banner("file").text.text()

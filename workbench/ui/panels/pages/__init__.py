@@ -142,7 +142,7 @@ class PagesPanel(Panel):
         colours = ColourBar("Tokens in the page", "amount", 0, pool.info.page_size)
         starts = [str(1 + number * _EXPORTED_ROW) for number in range(rows)]
         title = f"{self.detail.text()}. Grey pages are free."
-        return [HeatMap(filled, "Offset in the row", "First page of the row", colours, (), starts, title)]
+        return [HeatMap(filled, "Offset in the row", "First page", colours, (), starts, title)]
 
     def refresh(self) -> None:
         pools, record = self.hub.shown.traffic.pools, self.hub.record

@@ -108,7 +108,7 @@ class SheetTable(QTableView):
         configure(self, showGrid=False, wordWrap=False, tabKeyNavigation=False, accessibleName="Rows")
         self.setObjectName("rows")
         self.sort: tuple[str | None, bool] = None, False  # the column, and whether it descends
-        self._model = _Model(sheet, self)
+        self._sheet, self._model = sheet, _Model(sheet, self)
         self._chosen: Line | None = None
         self._following = False
         self._measured = 0
@@ -161,6 +161,21 @@ class SheetTable(QTableView):
             width = min(max(measure(column.title) + 2 * GAP, *map(measure, texts)) + 5 * GAP, _WIDEST)
             self.setColumnWidth(index, max(width, self.columnWidth(index) if self._measured else 0))
         self._measured = count
+        if self._sheet.swept != self._sheet.varied:
+            self._narrow()
+
+    def _narrow(self) -> None:
+        """A swept table's long texts give way, so that the outcome in the last columns stays in view."""
+        widths = [self.columnWidth(index) for index in range(len(self._model.columns))]
+        room = self.width() - self.verticalScrollBar().sizeHint().width() - GAP
+        fitting = (
+            most
+            for most in range(_WIDEST, _WIDEST // 2, -GAP)
+            if sum(min(each, most) for each in widths) <= room
+        )
+        most = next(fitting, _WIDEST // 2)
+        for index, width in enumerate(widths):
+            self.setColumnWidth(index, min(width, most))
 
     def _sort_by(self, section: int) -> None:
         """Up, down, and as they came."""
