@@ -18,6 +18,7 @@ from workbench.client.arguments import DATA_KINDS, as_arguments, read_word, type
 from workbench.client.plain_values import plain
 
 _LISTED = 8
+_PARSERS: tuple[Callable[[str], Any], ...] = json.loads, ast.literal_eval
 # The SDK's reader advises calls of `File`, which a sweep cannot make.
 _ADVICE = {
     r"Rename it, or read it with text\(\)": "Rename it, or save it as one of those",
@@ -97,7 +98,7 @@ class Table:
     def _setting(
         self, row: dict[str, Any], matched: dict[str, Parameter]
     ) -> tuple[dict[str, Any], list[str]]:
-        values, arguments = {}, []
+        values, arguments = dict[str, Any](), list[str]()
         for column in self.columns:
             parameter, cell = matched.get(column), row.get(column)
             if parameter is None:
@@ -192,7 +193,7 @@ def _parsed(parameter: Parameter, cell: Any) -> Any:
         return cell
     if not (text := cell.strip()).startswith("[" if parameter.many else ("[", "{")):
         return [part.strip() for part in text.split(",")] if parameter.many and text else cell
-    for parse in (json.loads, ast.literal_eval):
+    for parse in _PARSERS:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return _plain(parameter.name, parse(text))
     raise EngineError(f"{parameter.name} is not JSON: {_brief(text)}.")

@@ -29,6 +29,7 @@ Action = tuple[str, Callable[[], object]]  # a button's text, and what it does
 
 # The model needs the cores more than the views need a high rate, so frames that cost more come less often.
 _FRAME_MS, _SLOWEST_FRAME_MS, _CPU_SHARE = 50, 1000, 0.06
+_LONG_SWEEP = 200
 _position = attrgetter("position")
 
 
@@ -85,9 +86,14 @@ class Hub(QObject):
         self._frame.timeout.connect(self._next_frame)
         self.theme.changed.connect(self.changed)
 
+    @property
+    def in_long_sweep(self) -> bool:
+        """Some views go through all runs for each frame, so a sweep that has made many gets fewer frames."""
+        return any(sweep.finished > _LONG_SWEEP for sweep in self.sweeps.values())
+
     def touch(self) -> None:
         """Views will catch up with the session shortly."""
-        if not self.session.live and self._frame.interval() > _FRAME_MS:
+        if not (self.session.live or self.in_long_sweep) and self._frame.interval() > _FRAME_MS:
             self._frame.start(_FRAME_MS)
         if not self._frame.isActive():
             self._frame.start()
@@ -193,7 +199,7 @@ class Hub(QObject):
         spent, self._spent = self._spent, time.thread_time()
         self._cost = (self._cost + min(self._spent - spent, 0.1)) / 2
         computing = any(run.activity.pending or run.summary for run in self.session.live.values())
-        wanted = int(1e3 * self._cost / _CPU_SHARE) if computing else 0
+        wanted = int(1e3 * self._cost / _CPU_SHARE) if computing or self.in_long_sweep else 0
         self._frame.setInterval(min(max(wanted, _FRAME_MS), _SLOWEST_FRAME_MS))
         self.changed.emit()
 

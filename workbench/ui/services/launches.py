@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from workbench.ui.services.recordings import Recordings
 from workbench.ui.services.source_links import Sources
 
 _LISTED_FAILURES = 3
+_FOLLOW_SECONDS = 1.0
 
 
 @dataclass
@@ -41,6 +43,7 @@ class Order:
     input: Input | None = None  # Without it, the console feeds the run.
     series: str = field(default_factory=lambda: secrets.token_hex(8))
     shown: RunState | None = None  # This is the first run of the latest setting.
+    shown_at: float = 0
 
 
 class Launches:
@@ -89,13 +92,15 @@ class Launches:
             del expected[launch]
 
     def _adopt(self, order: Order, run_id: int | None, leads: bool) -> None:
-        """The selection follows a sweep, unless the user has moved it."""
+        """The selection follows a sweep, unless the user has moved it. It skips a long sweep's quick runs."""
         hub = self.hub
         if run := next((run for run in reversed(hub.session.runs) if run.id == run_id), None):
             run.environment = order.environment
             order.on_start(run)
             self._recordings.annotate(run)
-            if leads:
+            hasty = hub.in_long_sweep and time.monotonic() - order.shown_at < _FOLLOW_SECONDS
+            if leads and not hasty:
+                order.shown_at = time.monotonic()
                 following, order.shown = not order.shown or hub.selection == (order.shown, None), run
                 if following:
                     hub.select(run)
