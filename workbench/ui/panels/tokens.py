@@ -105,7 +105,10 @@ class TokensPanel(Panel):
         scale, selected = scale_of(self.hub.settings.colour_by, run), self.hub.selected_tokens
         sections = [each for each in self.view.text.sections if each.tokens]
         passages = [
-            Passage(spans_of(each.tokens, scale.level), each.heading * (len(sections) > 1))
+            Passage(
+                spans_of(each.tokens, scale.level),
+                each.heading() if each.heading and len(sections) > 1 else "",
+            )
             for each in ([Section(selected)] if len(selected) > 1 else sections)
         ]
         return [ColouredText(passages, bar_of(scale))]

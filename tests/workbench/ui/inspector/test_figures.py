@@ -17,7 +17,7 @@ from workbench.ui.widgets.figure_dialog import FigureDialog
 
 pytestmark = pytest.mark.inspector
 
-PROMPT = "Is $x$ <b> é?"
+PROMPT = "Is $x$ <b> é? Let us count: one, two, three, four, five, six,"
 PROGRAM = in_main(
     f"ctx = inferlet.Context()\nctx.fill({PROMPT!r})\nawait ctx.generate(3, 0)\n"
     "await ctx.fork().generate(1, 0)\n"
@@ -38,7 +38,7 @@ def test_every_panel_describes_what_it_shows(user, reference):
         "Text": "The capital of France is",
         "Distribution": "Sampler",
         "Curves": "Surprise, bits",
-        "Branches": "·answer",
+        "Branches": "·six",
         "Compare": "Is $x$ <b>",
         "Plots": "$loss$",
         "Results": "right",
@@ -51,6 +51,7 @@ def test_every_panel_describes_what_it_shows(user, reference):
     for title, text in expected.items():
         panel = user.show(kinds[title])
         figures[title] = panel.figure()
+        assert figures[title], title
         assert text in "\n".join(texts_in(render(figures[title], Page(), "svg"))), title
     own = logprobs[[-4, -3, -2], ids[-3:]]
     spans = figures["Tokens"][0].passages[0].spans
@@ -58,7 +59,7 @@ def test_every_panel_describes_what_it_shows(user, reference):
     assert figures["Curves"][1].series[0].ys == pytest.approx(-own / np.log(2), abs=1e-3)
     likeliest = np.sort(np.exp(logprobs[-2]))[::-1][:10]
     assert figures["Distribution"][0].values[0][1] == pytest.approx(likeliest, abs=1e-3)
-    assert np.nansum(figures["Pages"][0].values) >= len(tokens)
+    assert np.nanmax(figures["Pages"][0].values) == 16  # The prefix cache keeps the full page.
 
     panel = user.show(kinds["Distribution"])
     user.click(panel.plotting)

@@ -132,9 +132,8 @@ class PagesPanel(Panel):
     def figure(self) -> Figure | None:
         """A large pool ends with the row of its last page in use."""
         pool = self.hub.shown.traffic.pools[self.model.currentText()]
-        if not (kept := [page for page in pool.pages.values() if page.holders or page.number in pool.cached]):
-            return None
-        last = max(min(pool.info.pages, 4 * _EXPORTED_ROW), *(page.number for page in kept))
+        kept = [page for page in pool.pages.values() if page.holders or page.number in pool.cached]
+        last = max([min(pool.info.pages, 4 * _EXPORTED_ROW), *(page.number for page in kept)])
         rows = math.ceil(last / _EXPORTED_ROW)
         filled = np.full((rows, _EXPORTED_ROW), np.nan)
         for page in kept:

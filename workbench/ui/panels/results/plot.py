@@ -44,9 +44,8 @@ class SheetPlot(QWidget):
                 controls.addWidget(plain_label(word, "muted"))
             controls.addWidget(combo, 1)
         self.canvas = pg.PlotWidget(enableMenu=False)
-        plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, 2 * GAP, 3 * GAP, 0)
+        plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, GAP, 3 * GAP, 0)
         self.canvas.showGrid(y=True, alpha=0.15)
-        self.canvas.getAxis("left").setStyle(hideOverlappingLabels=False)  # It would hide 0 and 1.
         self.series = [self.canvas.plot() for _ in _SYMBOLS]
         self.bars = [pg.ErrorBarItem() for _ in _SYMBOLS]
         for bars in self.bars:
@@ -126,4 +125,4 @@ class SheetPlot(QWidget):
         if not (shown := chart.series[: len(_SYMBOLS)]):
             return
         low, high = range_of(chart.y, [each.extent for each in shown])
-        self.canvas.setYRange(low, high, padding=0.03)  # A marker at a bound is drawn whole.
+        self.canvas.setYRange(low, high, padding=0.08)  # A label at a bound needs this room.
