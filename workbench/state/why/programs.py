@@ -10,7 +10,7 @@ from workbench.state.why.subject import Setting, Stretch, Subject, text_of
 
 _TILE = 64  # This many tokens, if they are added together, take the tiled attention kernel.
 _MOST_AT_ONCE = 16
-_GENERATED = 48
+_GENERATED = 32
 _QUOTED = 80  # A comment quotes at most this many characters.
 
 _CONTEXT = '''

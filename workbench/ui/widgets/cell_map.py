@@ -129,17 +129,18 @@ class CellMap(QWidget):
         font.setPointSizeF(0.8 * font.pointSizeF())
         return font
 
-    @property
-    def _upright(self) -> bool:
-        """Whether the columns' labels are short enough to stand side by side."""
-        return all(map(str.isdecimal, self.columns)) and max(map(len, self.columns)) < 4
+    def _upright(self, width: float) -> bool:
+        """Returns whether the columns' labels can stand side by side in a grid of this width. Numbers always do."""
+        longest = max(map(QFontMetrics(self._small).horizontalAdvance, self.columns))
+        counting = list(self.columns) == list(map(str, range(len(self.columns))))
+        return counting or longest + GAP <= width / len(self.columns)
 
     def _grid(self) -> QRectF:
         metrics = QFontMetrics(self._small)
         line, longest = metrics.height(), max(map(metrics.horizontalAdvance, self.columns))
         left = line + max(map(metrics.horizontalAdvance, self.rows)) + 2 * GAP
-        below = line + GAP + (line if self._upright else min(longest + GAP, self.height() // 4))
         width = min(self.width() - left - GAP, _WIDEST_CELL * len(self.columns))
+        below = line + GAP + (line if self._upright(width) else min(longest + GAP, self.height() // 4))
         return QRectF(left, GAP, max(width, 1), max(self.height() - below - GAP, 1))
 
     def _cell(self, grid: QRectF, row: int, column: int) -> QRectF:
@@ -169,12 +170,12 @@ class CellMap(QWidget):
         painter.setPen(ink(self._theme.colours.muted))
         metrics, one, free = painter.fontMetrics(), self._cell(grid, 0, 0), Qt.TextFlag.TextDontClip
         line, right = metrics.height(), _Align.AlignRight | _Align.AlignVCenter | free
-        for row in range(0, len(self.rows), math.ceil(0.85 * line / one.height())):
+        for row in range(0, len(self.rows), math.ceil(line / one.height())):
             box = QRectF(0, self._cell(grid, row, 0).top(), grid.left() - GAP, one.height())
             painter.drawText(box, right, self.rows[row])
         title = QRectF(grid.left(), self.height() - line - 2, grid.width(), line)
         painter.drawText(title, _Align.AlignCenter, self.column_title)
-        upright, count = self._upright, len(self.columns)
+        upright, count = self._upright(grid.width()), len(self.columns)
         if upright:
             step = math.ceil((metrics.horizontalAdvance(self.columns[-1]) + GAP) / one.width())
             for column in range(0, count, step):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from PySide6.QtCore import Qt
 
 from tests.support import MODEL, SAMPLES, in_main
 from tests.workbench.ui.conftest import cells, inspecting
@@ -163,7 +164,10 @@ def test_steered_and_compacted_contexts_can_be_looked_into(open_window, exact_gg
     assert ["Steered at layer 10" in user.hover(view, token) for token in steered] == [False] * 4 + [True] * 2
     assert "steered at layer 10" in selected(user, steered[-1]).detail.text()
     passes = user.show(PassesPanel).table.model()
-    layers = [passes.index(row, passes.columnCount() - 1).data() for row in range(passes.rowCount())]
+    headings = [
+        passes.headerData(column, Qt.Orientation.Horizontal) for column in range(passes.columnCount())
+    ]
+    layers = [passes.index(row, headings.index("Steered")).data() for row in range(passes.rowCount())]
     assert layers[:4] == ["", "10", "10", ""]
 
     def check(tokens, visible, steering):

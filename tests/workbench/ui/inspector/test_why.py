@@ -8,8 +8,9 @@ from PySide6.QtCore import QCoreApplication, Qt
 from PySide6.QtGui import QContextMenuEvent
 from PySide6.QtWidgets import QMenu
 
+from engine.models.convert import convert
 from engine.protocol.values import ModelOptions
-from tests import tiny_families
+from tests import tiny_families, tiny_models
 from tests.reference import Reference
 from tests.support import in_main
 from tests.workbench.figures.test_render import texts_in
@@ -98,14 +99,13 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     assert [text_of(prompt[low:high]) for low, high in study.plan.spans] == words
     assert study.baseline == pytest.approx(token.logprob, abs=1e-4)
 
-    user.wait(lambda: panel.whole.answer)
-    user.qtbot.keyClicks(panel.bar.rival, "Rome")
+    user.qtbot.keyClicks(panel.bar.rival, "London")
     user.press(panel.bar.rival, Key.Key_Return)
-    against, (rome,) = finished(user, panel), reference.encode(" Rome")
-    assert (against is study, panel.bar.rival.text()) == (False, "·Rome")
-    baseline = measured(reference, ids, [token.id], rome)
+    against, (london,) = finished(user, panel), reference.encode(" London")
+    assert (against is study, panel.bar.rival.text()) == (False, "·London")
+    baseline = measured(reference, ids, [token.id], london)
     without = [ids[:low] + ids[high:] for low, high in study.plan.spans]
-    expected = [measured(reference, each, [token.id], rome) - baseline for each in without]
+    expected = [measured(reference, each, [token.id], london) - baseline for each in without]
     assert against.changes[0] == pytest.approx(expected, abs=3e-3)
     assert f"\n{baseline:.2f}"[:-1] in panel.report.toPlainText()
     assert "≈" not in panel.report.toPlainText()
@@ -124,7 +124,7 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
         list(against.changes[0]),
     )
     assert drawn.colours.high == pytest.approx(max(map(abs, expected[:-1])), abs=3e-3)
-    title = f"Change in log p({token.piece.decode().replace(' ', '·')}) − log p(·Rome), nats"
+    title = f"Change in log p({token.piece.decode().replace(' ', '·')}) − log p(·London), nats"
     assert title in texts_in(render([drawn], Page(), "svg"))
 
     user.pick(panel.bar.unit, "Leave out each message")
@@ -132,9 +132,10 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     hub.select_token(prompt[-1])
     assert (panel.study, panel.bar.rival.text(), "nats" in panel.report.toPlainText()) == (None, "", False)
     hub.select_token(token)
-    assert (panel.study, panel.bar.rival.text()) == (against, "·Rome")
+    assert (panel.study, panel.bar.rival.text()) == (against, "·London")
 
 
+@pytest.mark.slow
 def test_the_baseline_of_a_quantized_model_is_the_runs_to_the_last_digit(open_window, quantized_gguf, x):
     user = inspecting(open_window(quantized_gguf, flags=ModelOptions(kv_tokens=2048)))
     run = user.run(
@@ -237,6 +238,7 @@ def test_a_hybrid_is_explained_by_low_priority_runs_that_open_as_inferlets(open_
     assert explain(user, panel).layers == reference.attention_layers
     panel.bar.tabs.setCurrentIndex(0)
     panel.open_as_inferlet()
+    user.wait(lambda: "SPANS" in user.editor.text)
     again = user.run()
     assert (again.source, again.summary) == (study.run.source, False)
     values = {row.values["column"]: row.values["value"] for row in again.results.rows[1:]}
@@ -244,6 +246,24 @@ def test_a_hybrid_is_explained_by_low_priority_runs_that_open_as_inferlets(open_
     assert {
         branch.last_write.trace.event.priority for branch in again.tree.branches if branch.last_write
     } == {"low"}
+
+
+def test_the_command_opens_the_panel_and_a_second_prompt_gains_no_space(open_window, tmp_path):
+    """SentencePiece would put another space before a text that begins with one."""
+    tiny_models.save(tmp_path, tiny_models.sentencepiece())
+    convert(tmp_path, path := tmp_path / "spaced.gguf", "spaced", "F32", lambda *_: None)
+    user = open_window(path, flags=SMALL)
+    user.fill_laptop_screen()
+    run = user.run(in_main('ctx = inferlet.Context()\nctx.fill("a cat")\nawait ctx.generate(1, allowed=[9])'))
+    *prompt, token = run.tree.branches[0].tokens
+    user.click_token(token)
+    user.command("Inspect: Why this token?")
+    assert finished(user, panel := user.window.panel(WhyPanel)).plan.question.parts == "word"
+    assert (panel.on_screen, user.window.hub.settings.layout) == (True, "Inspect")
+    panel.bar.tabs.setCurrentIndex(1)
+    user.pick(panel.bar.method, "Patch from a second prompt")
+    panel.bar.second.setPlainText(panel.bar.second.toPlainText().replace("cat", "caw"))
+    assert list(explain(user, panel).plan.second.changes) == [len(prompt) - 1]
 
 
 @contextlib.contextmanager

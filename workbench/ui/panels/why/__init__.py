@@ -1,6 +1,7 @@
 """The Why panel shows which parts of the prompt, and of the model, caused the selected tokens."""
 
 import asyncio
+import time
 from functools import partial
 
 from PySide6.QtCore import Qt
@@ -210,7 +211,8 @@ class WhyPanel(Panel):
         if study:
             self.report.show_lines(report_of(study, self.whole.answer[0] if self.whole.answer else None))
         else:
-            self.report.show_lines([] if inside else [("muted", invitation)])
+            self.report.show_lines([("muted", invitation)])
+        self.report.setVisible(bool(study) or not inside)
 
     def _show_progress(self, study: Study | None) -> None:
         live = bool(study and study.run.live)
@@ -224,7 +226,7 @@ class WhyPanel(Panel):
         done, total = study.counts
         self.progress.setValue(_STEPS * done // max(total, 1))
         state = f"{done:,} of {total:,}" if done < total and study.baseline is not None else ""
-        if live and (outlook := study.run.outlook(self.hub.now)):
+        if live and (outlook := study.run.outlook(time.time())):
             state = outlook.text
         status = study.run.status if not live and study.run.status != "finished" else ""
         self.show_content(

@@ -1,6 +1,6 @@
 """The controls with which the user puts a question to the Why panel."""
 
-from PySide6.QtCore import Signal
+from PySide6.QtCore import Qt, Signal
 from PySide6.QtWidgets import QTabBar, QWidget
 
 from workbench.state.why.question import MAPS, Map, Question
@@ -31,8 +31,9 @@ class QuestionBar(QWidget):
         self.method = choices("How to change each cell", _METHODS, self._note_change)
         self.second = configure(TextField(3), accessibleName="Second prompt")
         self._second_row = QWidget()
-        self._second_row.setLayout(strip(plain_label("Second prompt", "muted"), self.second))
-        first = WrappingRow(self.tabs, self.target, self.rival, self.unit, self.kind, self.method, run_button)
+        self._second_row.setLayout(layout := strip(self.method, self.second))
+        layout.setAlignment(self.method, Qt.AlignmentFlag.AlignTop | Qt.AlignmentFlag.AlignLeft)
+        first = WrappingRow(self.tabs, self.target, self.rival, self.unit, self.kind, run_button)
         self.setLayout(column(first, self._second_row))
         for signal in (self.tabs.currentChanged, self.rival.changed, self.second.textChanged):
             signal.connect(lambda *_: self._note_change())
@@ -78,7 +79,7 @@ class QuestionBar(QWidget):
     def _note_change(self) -> None:
         self.unit.setVisible(not self.inside)
         self.kind.setVisible(self.inside)
-        self.method.setVisible(self.inside)
-        self._second_row.setVisible(self.inside and bool(self.method.currentIndex()))
+        self._second_row.setVisible(self.inside)
+        self.second.setVisible(bool(self.method.currentIndex()))
         if self.subject:
             self.changed.emit()

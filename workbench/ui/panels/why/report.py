@@ -34,10 +34,10 @@ def report_of(study: Study, ranking: Ranking | None) -> list[Line]:
         before, after = (text or ("…" if run.live else "(nothing)") for text in study.answers())
         lines.append(("heading", study.deed(study.picked)))
         lines.append(("warning", run.failure.message) if run.failure else ("code", after))
-        lines += [
-            ("heading", "As it is" + ", the same" * (before == after and not run.live)),
-            ("code", before),
-        ]
+        if before == after and not run.live:
+            lines.append(("muted", "That is the same as with nothing changed."))
+        else:
+            lines += [("heading", "With nothing changed"), ("code", before)]
     if largest := study.largest(_LISTED):
         lines.append(("heading", "Largest changes"))
         lines += [("plain", f"{signed(study.change(cell))}\t{study.name(cell)}") for cell in largest]

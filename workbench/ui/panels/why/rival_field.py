@@ -58,15 +58,18 @@ class RivalField(QLineEdit):
                 self._offer()
 
     def commit(self) -> bool:
-        """Takes the typed text for a token. Of "John" and " John", that is the likelier one here."""
+        """Takes the typed text for a token. "John" means " John" if the selected token begins with a space."""
         if not (self.isModified() and self._token):
             return True
         text, whole, found = self.text(), self._token.branch.pieces.whole, []
-        for name in (text, f" {text}") if text and whole else ():
+        names = (
+            (f" {text}", text)
+            if self._token.piece[:1] == b" " and text[:1] not in " ·"
+            else (text, f" {text}")
+        )
+        for name in names if text and whole else ():
             with suppress(ValueError):
                 found.append(token_named(name, whole.pieces if whole else []))
-        if self._whole:
-            found.sort(key=self._whole[0].places.item)
         if found[:1] == [self._token.id]:
             self.problem = "The rival must differ from the token itself."
         elif text and not found:
