@@ -1,6 +1,6 @@
 """Steer by a feature of a sparse autoencoder: a safetensors file from SAELens.
 
-Its cfg.json has `hook_name` and `apply_b_dec_to_input`. With no `feature`, it takes
+Copy `hook_name` and the two switches from its cfg.json. With no `feature`, it takes
 the one that `concept` raises most. A scale of 1 adds the stream's own length.
 """
 
@@ -14,6 +14,7 @@ async def main(
     sae: inferlet.File,
     hook_name: str,
     apply_b_dec_to_input: bool = True,
+    center_writing_weights: bool = False,
     feature: int | None = None,
     concept: str = "The ship sailed across the ocean",
     prompt: str = "Yesterday I was thinking about",
@@ -33,6 +34,8 @@ async def main(
 
     if feature is None:
         x = Array.stack([state, await other.hidden(layer)])
+        if center_writing_weights:  # as TransformerLens does for GPT-2
+            x -= x.mean(1, keepdims=True)
         if apply_b_dec_to_input:
             x -= Array.load(sae, "b_dec")
         x = x @ Array.load(sae, "W_enc") + Array.load(sae, "b_enc")

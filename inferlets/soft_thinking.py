@@ -18,7 +18,7 @@ async def main(
         raise ValueError("temperature must be above 0; a top_k of 1 is greedy")
     ctx = inferlet.Context()
     ctx.user(prompt)
-    model = ctx.model
+    model, gist = ctx.model, ""
     for step in range(thoughts):
         next_ = await ctx.distribution(top_k)
         if next_.ids[0] in model.stop_ids:
@@ -27,7 +27,7 @@ async def main(
         ctx.append(weights @ model.embeddings(next_.ids))
         likeliest = model.detokenize(next_.ids[:1], continues=True)
         inferlet.log(step=step, likeliest=likeliest, weight=weights[0])
-        print(likeliest, end="")
-    print()
+        gist += likeliest
+    print(gist)
     ctx.fill("\nSo the answer is")
     return await ctx.generate(max_tokens, temperature=0)

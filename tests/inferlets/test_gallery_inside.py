@@ -182,16 +182,17 @@ def test_a_feature_steers_as_its_decoder_row_does_in_transformers(engine, refere
 def test_the_concept_picks_the_feature_as_each_kind_of_encoder_does(engine, states, tmp_path):
     tensors, picked = random_tensors(576), []
     tensors["b_dec"] *= 20
-    for centred, jumps in (True, False), (False, False), (False, True):
-        values = (states - centred * tensors["b_dec"]) @ tensors["W_enc"] + tensors["b_enc"]
+    for shifted, centred, jumps in (True, True, False), (False, False, False), (False, False, True):
+        inputs = states - centred * states.mean(1, keepdims=True)
+        values = (inputs - shifted * tensors["b_dec"]) @ tensors["W_enc"] + tensors["b_enc"]
         threshold = np.zeros(FEATURES, np.float32)
         if jumps:  # It shuts the feature that won without it.
             threshold[picked[-1]] = 1e6
             tensors["threshold"] = threshold
         before, after = np.where(values > threshold, values, 0)
         picked.append(best := int((after - before).argmax()))
-        flag = f"--apply-b-dec-to-input={centred}".lower()
-        result = steer(engine, tmp_path, tensors, HOOK, flag, "--scales=1", "--max-tokens=1")
+        flags = f"--apply-b-dec-to-input={shifted} --center-writing-weights={centred}".lower().split()
+        result = steer(engine, tmp_path, tensors, HOOK, *flags, "--scales=1", "--max-tokens=1")
         assert result.value
         assert rows(result)[0]["feature"] == best
         shown = [float(word) for word in result.output.split()[2::2]]

@@ -67,13 +67,13 @@ def test_it_replays_to_the_same_output(crowd, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(set(examples()) - {"linear_probe"}))  # That one predicts no token.
-def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name):
+def test_a_branch_from_its_last_token_has_all_the_same_tokens(crowd, name, tmp_path):
     engine, runs = crowd
     result = next(
         each for each in reversed(runs[name]) if each.of((events.TokenChosen, events.DistributionRead))
     )
     last = result.of((events.TokenChosen, events.DistributionRead))[-1]
-    branch = Live.branch(engine, last.run, last.moment)
+    branch = Live.branch(engine, last.run, last.moment, files=required(engine, name, tmp_path)[1])
     tokens = tokens_of(branch.stop())
     assert tokens == tokens_of(result)[: len(tokens)]
     assert len(tokens) >= len(tokens_of(result)) - 1

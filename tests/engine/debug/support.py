@@ -2,7 +2,7 @@
 
 from engine.protocol import commands, events
 from engine.protocol.debugging import Breakpoints, LineBreakpoint, ModelBreakpoint, Moment, TapedRun
-from engine.protocol.values import Program
+from engine.protocol.values import Program, Supplies
 from tests.support import program
 
 
@@ -66,9 +66,10 @@ class Live(Standing):
         )
 
     @classmethod
-    def branch(cls, engine, run, moment, *points):
+    def branch(cls, engine, run, moment, *points, files=()):
         moment = Moment(moment) if isinstance(moment, int) else moment
-        number = engine.ask(commands.StartWhatIf(record_of(engine, run), moment, breakpoints(*points)))
+        record, supplies = record_of(engine, run), Supplies(files=list(files))
+        number = engine.ask(commands.StartWhatIf(record, moment, breakpoints(*points), supplies))
         return cls(engine, number).paused()
 
     def halts(self):
