@@ -31,6 +31,7 @@ from engine.scheduler.work import BATCH_TOKENS, EMBEDDED, PAGE_SIZE, Chunk, Floa
 
 _TOLERANCE = 0.002  # This is a share of the logits' range.
 _FORKS, _STEPS, _PAST_WINDOW = 3, 6, 102
+_EMBEDS_IN_LAYERS = "gemma3n", "gemma4"  # Each layer looks the token up too, so no vector stands for it.
 _Row = tuple[list[int], Floats]  # This is a text, and the logits that follow it.
 
 
@@ -117,7 +118,7 @@ def _error_against_stock(weights: Weights, rows: list[_Row]) -> float:
     return max(_error(ours, _stock_logits(weights, context, held, text)) for text, ours in rows)
 
 
-def _views(paged: Paged, draw: Any) -> dict[str, float]:
+def _views(paged: Paged, draw: Any, architecture: str) -> dict[str, float]:
     """Returns an error for each view into the model that it has. Each must lead to the model's own logits."""
     decoder, errors = paged.space.decoder, {}
     chunk = paged.chunk(0, draw(1), outputs=1)
@@ -134,7 +135,7 @@ def _views(paged: Paged, draw: Any) -> dict[str, float]:
         errors["attention"] = (
             float(decoder.attend(chunk, paged.space.prepare([chunk], [None])).sum(2).max()) - 1
         )
-    if decoder.has_embeddings:
+    if decoder.has_embeddings and architecture not in _EMBEDS_IN_LAYERS:
         vectors = [Vector(decoder.embeddings(chunk.tokens.tolist())[0])]
         fed = chunk._replace(tokens=np.array([EMBEDDED], np.int32), vectors=vectors)
         errors["embeddings"] = _error(paged.forward([fed])[0], logits)
@@ -189,7 +190,7 @@ def _judge(path: Path) -> tuple[str, str]:
     except EngineError as error:
         return "refused", str(error).removeprefix(f"{path.name} ")
     errors = {"logits": _error_against_stock(weights, list(_paged_rows(paged, prompt, draw)))}
-    errors |= _views(paged, draw) | _points(paged, draw)
+    errors |= _views(paged, draw, weights.architecture) | _points(paged, draw)
     details = ", ".join(f"{name} {error:.0e}" for name, error in errors.items())
     verdict = "matches" if max(errors.values()) < _TOLERANCE else "wrong"
     return verdict, f"{details}\t{_offered(paged.space.decoder)}"

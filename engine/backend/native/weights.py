@@ -25,7 +25,7 @@ _TEMPLATE = "tokenizer.chat_template"  # It is too long for an override, and lla
 _MISMATCH = re.compile(r"missing tensor|not found|wrong (number of tensors|shape|type|array length)")
 _IGNORED_WINDOWS = "llama", "phi3"  # llama.cpp ignores the windows of these, and transformers does not.
 # Without M-RoPE, llama.cpp aborts if one of these gets a vector as its input, or it takes that for an image.
-_ONLY_TOKENS = "glm4", "glm4moe", "graniteswitch", "cogvlm"
+_ONLY_TOKENS = "glm4", "glm4moe", "graniteswitch", "cogvlm", "limite"
 _FIRST_PART = re.compile(r"00001(?=-of-(\d{5})\.gguf$)")
 _errors: deque[str] = deque(maxlen=8)
 
