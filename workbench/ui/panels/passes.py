@@ -105,6 +105,8 @@ class _Passes(QAbstractTableModel):
         if role == Qt.ItemDataRole.DisplayRole and self.run:
             value = _COLUMNS[index.column()][2](self.run.passes[index.row()])
             return "" if value is None else str(value)
+        if role == Qt.ItemDataRole.ToolTipRole and _COLUMNS[index.column()][0] in ("Steered", "Patched"):
+            return self.data(index)  # A list seldom fits its cell.
         if role == Qt.ItemDataRole.TextAlignmentRole:
             return Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
         return None

@@ -1,5 +1,7 @@
 """Presents a run as text in two ways: each context's own tokens, or all the tokens of one context."""
 
+from functools import partial
+
 from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
@@ -13,9 +15,8 @@ class AllContexts(Text):
         self.run = run
 
     def update(self) -> None:
-        self.sections += (
-            Section(each.tokens, heading(each)) for each in self.run.tree.branches[len(self.sections) :]
-        )
+        new = self.run.tree.branches[len(self.sections) :]
+        self.sections += (Section(each.tokens, partial(heading, each)) for each in new)
 
     def locate(self, token: Token) -> Place | None:
         own = token.branch.run is self.run and token.origin != "draft"

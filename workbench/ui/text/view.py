@@ -277,4 +277,6 @@ class TokenView(QAbstractScrollArea):
         if section.heading and row == self.flow.first_row(number):
             painter.setFont(self.font())
             painter.setPen(QColor(theme.run_colour(section.tokens[0].branch.run.number)))
-            painter.drawText(band.adjusted(_MARGIN, 0, 0, -1), Qt.AlignmentFlag.AlignBottom, section.heading)
+            painter.drawText(
+                band.adjusted(_MARGIN, 0, 0, -1), Qt.AlignmentFlag.AlignBottom, section.heading()
+            )

@@ -12,9 +12,9 @@ Place = tuple[int, int]  # a section, and a token in it
 class Section:
     """Tokens that start on a new row, under a heading if it has one."""
 
-    def __init__(self, tokens: list[Token], heading: str = "") -> None:
+    def __init__(self, tokens: list[Token], heading: Callable[[], str] | None = None) -> None:
         self.tokens = tokens
-        self.heading = heading
+        self.heading = heading  # Its text can change: a fork shares fewer tokens after a patch or a rewind.
         self.least_rows = 0
         self.starts: list[int] = []  # the first token of each row
         self.placed = 0

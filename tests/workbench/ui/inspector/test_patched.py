@@ -34,7 +34,8 @@ def test_patched_tokens_are_marked_and_show_the_patched_numbers_from_a_recording
     assert run.failure is None, run.failure.traceback
     _, corrupt, fork = run.tree.branches
     view = user.window.panel(TokensPanel).view
-    assert fork.inherited == 3
+    assert "fork of 2, sharing 3 tokens" in view.text.sections[2].heading()
+    assert [each.trace.patched for each in run.passes[-2:]] == [["resid_pre", "z", "mlp_out"], []]
     tips = [user.hover(view, token) for token in fork.tokens]
     assert "Patched: resid_pre of layer 4 replaced" in tips[0]
     assert "Patched: z of heads 20.1, 20.2 set to 0" in tips[1]
