@@ -258,7 +258,8 @@ def test_the_command_opens_the_panel_and_a_second_prompt_gains_no_space(open_win
     *prompt, token = run.tree.branches[0].tokens
     user.click_token(token)
     user.command("Inspect: Why this token?")
-    assert finished(user, panel := user.window.panel(WhyPanel)).plan.question.parts == "word"
+    panel = user.window.panel(WhyPanel)
+    assert finished(user, panel).plan.question.parts == "word"
     assert (panel.on_screen, user.window.hub.settings.layout) == (True, "Inspect")
     panel.bar.tabs.setCurrentIndex(1)
     user.pick(panel.bar.method, "Patch from a second prompt")
