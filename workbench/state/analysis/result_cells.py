@@ -27,7 +27,7 @@ def brief(value: Any) -> str:
 
 
 def range_text(low: float, high: float) -> str:
-    """Returns an interval's text. Its ends are rounded to about a hundredth of its width."""
+    """Returns an interval's text. Its ends have the places that give its width two significant digits."""
     if not 1e-6 < high - low < 1e15:
         return f"{brief(low)} to {brief(high)}"
     places = max(1 - math.floor(math.log10(high - low)), 0)

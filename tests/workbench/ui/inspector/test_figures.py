@@ -38,7 +38,7 @@ def test_every_panel_describes_what_it_shows(user, reference):
         "Text": "The capital of France is",
         "Distribution": "Sampler",
         "Curves": "Surprise, bits",
-        "Branches": "·six",
+        "Branches": "·seven",
         "Compare": "Is $x$ <b>",
         "Plots": "$loss$",
         "Results": "right",
@@ -56,7 +56,8 @@ def test_every_panel_describes_what_it_shows(user, reference):
     own = logprobs[[-4, -3, -2], ids[-3:]]
     spans = figures["Tokens"][0].passages[0].spans
     assert [span.value for span in spans[-3:]] == pytest.approx(np.exp(own), abs=1e-3)
-    assert figures["Curves"][1].series[0].ys == pytest.approx(-own / np.log(2), abs=1e-3)
+    *surprises, _ = figures["Curves"][1].series[0].ys  # The last one is that of the fork's token.
+    assert surprises == pytest.approx(-own / np.log(2), abs=1e-3)
     likeliest = np.sort(np.exp(logprobs[-2]))[::-1][:10]
     assert figures["Distribution"][0].values[0][1] == pytest.approx(likeliest, abs=1e-3)
     assert np.nanmax(figures["Pages"][0].values) == 16  # The prefix cache keeps the full page.
