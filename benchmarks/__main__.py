@@ -79,9 +79,10 @@ def main() -> int:
     if options.model == "hybrid":
         options.model = str(hybrid.random_model())
 
+    usual: tuple[str, KvType] = options.model, "f16"
     met, table_of = True, None  # A table of that model is being printed.
     for part in options.only or table.ROWS:
-        source, kv_type = _OWN_MODELS.get(part, (options.model, "f16"))
+        source, kv_type = _OWN_MODELS.get(part, usual)
         with closing(Product(source, options.threads, kv_type=kv_type)) as product:
             path, model = ready_file(parse_source(source)), product.model
             if path is None:

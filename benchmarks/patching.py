@@ -59,8 +59,8 @@ class _Hooks:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         torch.set_num_threads(threads)
-        self._model: Any = AutoModelForCausalLM.from_pretrained(_REPOSITORY, dtype=torch.float32)
-        self._model.requires_grad_(False)
+        model = AutoModelForCausalLM.from_pretrained(_REPOSITORY, dtype=torch.float32)
+        self._model: Any = model.requires_grad_(False)
         self._projections = [block.attn.c_proj for block in self._model.transformer.h]
         encode = AutoTokenizer.from_pretrained(_REPOSITORY).encode
         self.clean, self.corrupt, self.answers = map(encode, (_CLEAN, _CORRUPT, _ANSWERS))
@@ -82,7 +82,7 @@ class _Hooks:
             self._model.transformer(torch.tensor([self.clean]), use_cache=False)
             for hook in hooks:
                 hook.remove()
-            start, rest = torch.tensor([self.corrupt]).split([first, len(self.corrupt) - first], 1)
+            start, rest = torch.tensor([self.corrupt]).tensor_split([first], 1)
             cache = self._model.transformer(start)[1] if first else None
             for layer, head in np.ndindex(len(z), heads):
                 with self._projections[layer].register_forward_pre_hook(partial(patch, layer, head)):

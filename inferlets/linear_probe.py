@@ -56,4 +56,4 @@ async def main(texts: inferlet.File | None = None, steps: int = 100) -> list[flo
     loss = -(logprobs * y).sum(-1)[:, held].mean(1)
     for i in range(len(x)):
         inferlet.log(layer=i, train=train[i], loss=loss[i], held_out=test[i])
-    return test.tolist()
+    return list(test.tolist())

@@ -62,7 +62,7 @@ def taps_of(chunks: Sequence[Chunk], parts: list[Part], points: PointShapes) -> 
     count = sum(len(chunk.tokens) for chunk in chunks)
     for chunk, first in _with_offsets(chunks):
         for edit in sorted(chunk.edits, key=lambda edit: not edit.adds):
-            entries, inputs = None, np.arange(len(chunk.tokens))
+            entries, inputs = None, np.arange(len(chunk.tokens), dtype=np.int32)
             if edit.positions is not None:
                 entries, inputs = _matches(np.array(edit.positions, np.int32), chunk.positions)
             if len(inputs):

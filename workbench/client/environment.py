@@ -36,7 +36,7 @@ _ENVIRONMENTS: "weakref.WeakValueDictionary[int, RunEnvironment]" = weakref.Weak
 def read_files(wanted: Iterable[str], arguments: list[str], folder: Path | None = None) -> list[InputFile]:
     """Reads the files that a `Description` asks for, but only those that the user's arguments name."""
     named = {*arguments, *(word.partition("=")[2] for word in arguments)}
-    files, room = [], MAX_FILES
+    files, room = list[InputFile](), MAX_FILES
     for word in dict.fromkeys(word for word in wanted if word in named):
         path = (folder or Path()) / Path(word).expanduser()
         try:

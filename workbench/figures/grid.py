@@ -104,7 +104,9 @@ def _fit(page: Figure, placed: list[tuple[Drawing, Bbox]], columns: int, size: f
                 )
             drawing.axes.set_position(inner.transformed(page.transFigure.inverted()))
             drawing.arrange()
-        needed = np.array([inward * (each.axes.bbox.extents - _bounds(each).extents) for each, _ in placed])
+        needed = np.array(
+            [inward * np.subtract(each.axes.bbox.extents, _bounds(each).extents) for each, _ in placed]
+        )
         if (needed <= margins + 0.5).all():
             break
         margins = np.maximum(margins, needed)

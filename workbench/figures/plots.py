@@ -54,7 +54,7 @@ def height_of(plot: Plot, letters: Lettering, width: float) -> float:
     )
     upright = longest * columns > width - 10 * size
     tallest = 100 * cell if plot.y_labels else 30 * size
-    return max(min(rows * cell, tallest), 8 * size) + 4 * size + longest * upright
+    return float(max(min(rows * cell, tallest), 8 * size) + 4 * size + longest * upright)
 
 
 class Drawing:
@@ -118,7 +118,7 @@ class Drawing:
     def _axis(self, edge: Edge, axis: Axis, values: Sequence[Any]) -> None:
         letter = "x" if edge is self.axes.xaxis else "y"
         self._titles[edge] = axis.title
-        numbers = np.concatenate([np.ravel(each) for each in values] or [[]])
+        numbers = np.concatenate([np.ravel(each) for each in values] or [np.empty(0)])
         if axis.log:
             self.axes.set(**{f"{letter}scale": "log"})
             edge.set_major_formatter(FuncFormatter(lambda value, _: _power(value)))
@@ -199,13 +199,14 @@ class Drawing:
     def _map(self, plot: HeatMap) -> None:
         axes, values = self.axes, np.asarray(plot.values, float)
         (rows, columns), colours = values.shape, scale(plot.colours, values)
-        many = values.size > _MOST_SHAPES
+        many, (low, high) = values.size > _MOST_SHAPES, colours.get_clim()
         axes.pcolormesh(
             np.arange(columns + 1) - 0.5,
             np.arange(rows + 1) - 0.5,
-            values.clip(colours.norm.vmin, colours.norm.vmax),
+            values.clip(low, high),
             cmap=colours.cmap,
-            norm=colours.norm,
+            vmin=low,
+            vmax=high,
             rasterized=many,
             edgecolors="none" if many else "face",  # Viewers show seams between bare cells.
             linewidth=0.2,

@@ -15,7 +15,7 @@ def range_of(axis: Axis, values: Sequence[ArrayLike]) -> tuple[float, float]:
 
     The margin crosses 0 only if the values do. If they lie from 0 to 1, it does not pass 1 either.
     """
-    numbers = np.concatenate([np.ravel(np.asarray(each, float)) for each in values] or [[]])
+    numbers = np.concatenate([np.ravel(np.asarray(each, float)) for each in values] or [np.empty(0)])
     numbers = numbers[np.isfinite(numbers)]
     least, most = (float(numbers.min()), float(numbers.max())) if len(numbers) else (0.0, 1.0)
     least, most = least if axis.low is None else axis.low, most if axis.high is None else axis.high

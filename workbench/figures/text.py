@@ -138,7 +138,7 @@ def _paint(sheet: Axes, pieces: list[_Piece], letters: Lettering, colours: Scala
         elif piece.style == "removed":
             lines.append([(left, (top + bottom) / 2), (right, (top + bottom) / 2)])
     if colours and boxes:
-        fills = colours.cmap(colours.norm(values))
+        fills = colours.cmap(colours.norm(np.array(values)))
         sheet.add_collection(PolyCollection(boxes, facecolors=fills, linewidths=0), autolim=False)
     sheet.add_collection(
         LineCollection(lines, colors=INK, linewidths=size / 12, clip_on=False), autolim=False
@@ -146,7 +146,7 @@ def _paint(sheet: Axes, pieces: list[_Piece], letters: Lettering, colours: Scala
     for piece in _runs(pieces):
         if not (text := piece.text.lstrip(" ")):  # Some viewers of SVG would drop those spaces.
             continue
-        style = {"color": INK} | _STYLES.get(piece.style, {})
+        style: dict[str, Any] = {"color": INK} | _STYLES.get(piece.style, {})
         style |= {"style": "normal"} if max(text.replace("↵", " ")) >= _FIRST_UPRIGHT else {}
         left = piece.left + letters.width(piece.text[: -len(text)], mono=True)
         sheet.text(
@@ -188,7 +188,7 @@ def _legend(
     size, styles = letters.size, {span.style for span in spans}
     values = [span.value for span in spans if span.value is not None]
     colours, blocks = scale(bar, values) if bar and values else None, [gap(0.6 * size)]
-    samples = [each for name in _EXPLAINED if name in styles for each in (Span(name, None, name), Span("  "))]  # type: ignore[arg-type]
+    samples = [each for name in _EXPLAINED if name in styles for each in (Span(name, None, name), Span("  "))]
     key = _wrap(samples[:-1], letters, width)
     length = min(16 * size, width - 5 * size)
     beside = (

@@ -85,7 +85,7 @@ def _shaped(value: Any, shape: str) -> Any:
 
 def is_numeric(value: Any) -> bool:
     """Whether it is an array or a tensor of numbers."""
-    if not (hasattr(type(value), "dtype") and getattr(value, "ndim", 0)):
+    if not (hasattr(type(value), "dtype") and getattr(value, "ndim", 0) > 0):
         return False
     return getattr(value.dtype, "kind", "f") in "biuf"
 
@@ -97,7 +97,7 @@ def _numpy(value: Any) -> Any:
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() else value
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float).filled(np.nan)
+        value = np.ma.filled(value.astype(float), np.nan)
     try:
         array = np.asarray(value)
     except ValueError:

@@ -41,7 +41,7 @@ class Run:
     """`for` and `async for` give each `(kind, value)` as it comes. `await` and `wait` wait for the end."""
 
     def __init__(self, sweep: "Run | None" = None, setting: dict[str, Any] | None = None) -> None:
-        self.program = sweep.program if sweep else ""
+        self.program: str = sweep.program if sweep else ""
         self.arguments: list[str] = []
         self.status: Status = "running"
         self.value: Any = None

@@ -44,7 +44,7 @@ def _cut_off(data: memoryview, needed: int) -> ValueError:
 
 
 def _npy(data: memoryview) -> _Stored:
-    width = 2 if data[6:7] == b"\x01" else 4
+    width = 2 if bytes(data[6:7]) == b"\x01" else 4
     if (end := 8 + width + int.from_bytes(data[8 : 8 + width], "little")) > len(data):
         raise _cut_off(data, end)
     read = np.lib.format.read_array_header_1_0 if width == 2 else np.lib.format.read_array_header_2_0

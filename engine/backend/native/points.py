@@ -33,7 +33,7 @@ class Found(NamedTuple):
 
 
 class _Node(NamedTuple):
-    index: int  # A leaf has -1.
+    number: int  # This is its index among the nodes. A leaf has -1.
     op: str
     sources: list[int | None]
 
@@ -113,7 +113,7 @@ class _Search:
 
     def _add(self, point: Point, layer: int, places: list[Place], heads: int = 0) -> None:
         while len(places) == 1 and self._is_pruned_for_one(address := source_at(self._nodes, places[0])):
-            places = [(self._graph[address].index, 0)]  # Before the pruning, it has all tokens.
+            places = [(self._graph[address].number, 0)]  # Before the pruning, it has all tokens.
         tensor = tensor_at(address := source_at(self._nodes, places[0]))
         viewed = any(tensor_at(self._nodes[index]).view_src for index, _ in places)
         if tensor.type == ggml.F32 and tensor.nb[0] == 4 and not (viewed and tensor.view_src):
@@ -192,10 +192,10 @@ class _Search:
         if is_start(end):
             return end, []
         node = self._graph[end]
-        if node.op != "ADD" or node.index <= low:
+        if node.op != "ADD" or node.number <= low:
             return None
         paths = [
-            (path[0], [*path[1], (node.index, 1 - slot)])
+            (path[0], [*path[1], (node.number, 1 - slot)])
             for slot, source in enumerate(node.sources[:2])
             if source and (path := self._path(source, is_start, low))
         ]
@@ -204,7 +204,7 @@ class _Search:
     def _terms(self, place: Place, stream: set[int], low: int) -> list[Place]:
         """A parallel block may add its two results to each other first."""
         if (node := self._graph[source_at(self._nodes, place)]).op == "ADD":
-            parts = [(node.index, 0), (node.index, 1)]
+            parts = [(node.number, 0), (node.number, 1)]
             if {self._kind(part, stream, low) for part in parts} == {"mixer", "mlp"}:
                 return parts
         return [place]
@@ -218,9 +218,9 @@ class _Search:
             return "constant"
         # Gemma 4 adds a third term, which reads an embedding of the layer's own.
         outside = any(
-            self._graph[each].index <= low or (self._graph[each].op == "GET_ROWS" and each not in self._deep)
+            self._graph[each].number <= low or (self._graph[each].op == "GET_ROWS" and each not in self._deep)
             for each in varying - self._prunings
-            if self._graph[each].index >= 0
+            if self._graph[each].number >= 0
         )
         return "other" if outside or operations.isdisjoint(_PRODUCTS) else "mlp"
 
@@ -230,7 +230,7 @@ class _Search:
         while waiting:
             if (address := waiting.pop()) not in found:
                 found.add(address)
-                if address not in stream and self._graph[address].index > low:
+                if address not in stream and self._graph[address].number > low:
                     waiting += filter(None, self._graph[address].sources)
         return found
 
@@ -239,7 +239,7 @@ class _Search:
         while len(sources := self._varying(address)) == 1 or address in self._prunings:
             node = self._graph[address]
             if node.op == "MUL_MAT" and self._graph[sources[0]].op in _ACTIVATIONS:
-                self._add("mlp_act", layer, [(node.index, 1)])
+                self._add("mlp_act", layer, [(node.number, 1)])
             if node.op not in (*_NORMS, "ADD", "MUL", "SCALE", "GET_ROWS"):
                 return
             address = sources[0]

@@ -153,7 +153,7 @@ class ForwardPass:
             inputs = self._inputs(pages, start, outputs)
             define = run.events.definitions
             steering, patches = (
-                self.steering and define.of_steering(self.steering),
+                define.of_steering(self.steering) if self.steering else None,
                 define.of_patches(self.patches),
             )
             given = [(index, define.of_values(each)) for index, each in contents.given.items()]

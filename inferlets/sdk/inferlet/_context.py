@@ -171,7 +171,7 @@ class Context:
         """Move the visible tokens' slots together, give back the rest, and say by how many pages it has shrunk."""
         return _host.patiently(contexts.compact, self._sequence.claim().handle, _sites.caller())
 
-    def steer(self, layer: int, vector: Vector | None, scale: float = 1.0) -> None:
+    def steer(self, layer: int, vector: Array | None, scale: float = 1.0) -> None:
         """Add `scale * vector` to that layer's output, for the tokens added from now on and the next prediction.
 
         It replaces the layer's earlier vector, and None takes that off.

@@ -185,7 +185,7 @@ def test_a_sweep_outlives_a_failure_and_ends_in_a_table_that_its_recording_keeps
     user.wait(lambda: panel.sheet.matched == 4)
     assert shown(panel) == [
         ["a", "word", "rows", "mean even", "95% CI", "mean product", "95% CI"],
-        ["1", "p, q", "2", "0.5", "0.09 to 0.91", "1.5", "-5 to 8"],  # 1.5 ± 12.706 × 0.5
+        ["1", "p, q", "2", "0.5", "0.09 to 0.91", "1.5", "-5 to 8"],  # 1.5 ± 12.706 * 0.5
         ["3", "p, q", "2", "0.5", "0.09 to 0.91", "4.5", "-15 to 24"],
     ]
     user.pick(panel.plot.up, "mean product")

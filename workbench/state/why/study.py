@@ -62,7 +62,7 @@ class Study:
         self._read = len(rows)
 
     def change(self, cell: Cell) -> float:
-        return self.changes.item(self.layers.index(cell[0]), cell[1])
+        return float(self.changes[self.layers.index(cell[0]), cell[1]])
 
     def largest(self, count: int) -> list[Cell]:
         sizes = np.nan_to_num(np.abs(self.changes))
