@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from engine.protocol.arrays import ArrayData
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
+from engine.protocol.arrays import ArrayData
 from tests.support import cli
 from tests.workbench.server.support import Server
 from workbench.cli.array_file import ArrayFile
