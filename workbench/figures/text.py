@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import regex
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
