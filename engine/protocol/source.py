@@ -24,6 +24,10 @@ def decode_source(data: bytes) -> tuple[str, SourceForm]:
     """Return the text with `\\n` line ends. A ValueError says why `data` is not source code."""
     if data.startswith(b"\0asm"):
         raise ValueError("it is a WebAssembly binary, not text")
+    if data.startswith(b"SQLite format 3\0"):
+        raise ValueError(
+            "it is a recording or another database, not a program; open a recording in the window"
+        )
     if len(data) > MAX_SOURCE_BYTES:
         raise ValueError(f"it is larger than the {MAX_SOURCE_BYTES >> 20} MiB limit for source files")
     bom = next((mark for mark in (codecs.BOM_UTF8, *_UTF16) if data.startswith(mark)), b"")

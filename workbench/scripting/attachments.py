@@ -104,6 +104,8 @@ def _numpy(value: Any) -> Any:
         raise ValueError("its rows differ in length") from None
     if array.dtype == object:  # A frame has columns of several types, or missing values.
         cells = plain(array.ravel())
+        if any(isinstance(each, str | list | dict) for each in cells):
+            raise ValueError("an array holds only real numbers or truths, one in each cell")
         array = np.array([np.nan if each is None else each for each in cells]).reshape(array.shape)
     if array.dtype.kind not in "biuf":
         raise ValueError("an array holds only real numbers or truths")

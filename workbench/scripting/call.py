@@ -16,6 +16,7 @@ from engine.protocol.values import MAX_SEED, Signature
 from workbench.client.arguments import as_arguments, find_parameter, typed
 from workbench.client.connection import Connection
 from workbench.client.environment import TOOL_SECONDS, RunEnvironment, load_tools
+from workbench.client.plain_values import is_frame
 from workbench.client.planning import PlannedRun, Unfit, describe, plan
 from workbench.client.programs import find_tools
 from workbench.client.run_handle import Input, Repeated, RunHandle
@@ -213,12 +214,8 @@ def _words(
     """
     if isinstance(arguments, Mapping):
         words, named = [], dict(arguments)
-    elif isinstance(arguments, str | bytes) or not isinstance(arguments, Iterable):
-        raise EngineError(
-            "Give main's parameters as keywords or a dict, or a component's arguments as a list."
-        )
     else:
-        words, named = list(map(str, arguments)), {}
+        words, named = _listed(signature, arguments), {}
     if twice := named.keys() & values.keys():
         raise EngineError(f"{min(twice)} is given twice.")
     named |= values
@@ -230,6 +227,19 @@ def _words(
         parameter = find_parameter(signature, name)
         words += as_arguments(parameter, typed(parameter, attachments.attach(parameter, value)))
     return words
+
+
+def _listed(signature: Signature | None, arguments: Any) -> list[str]:
+    """Returns the words of a command line. Raises EngineError for data that was meant for a parameter."""
+    if isinstance(arguments, Iterable) and not isinstance(arguments, str | bytes):
+        words = list(map(str, arguments))
+        if not signature or not (is_frame(arguments) or (words and not words[0].startswith("-"))):
+            return words
+    first = signature.parameters[0].name if signature and signature.parameters else "name"
+    raise EngineError(
+        f"Give main's parameters as keywords or a dict, as in engine.run(program, {first}=...), "
+        "or a component's arguments as a list."
+    )
 
 
 async def _toolbox(tools: Any) -> Toolbox:

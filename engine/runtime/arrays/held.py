@@ -104,7 +104,11 @@ def model_input(run: Run, operand: Operand) -> Floats:
     values = lookup(run, handle).values if handle else np.ones((), np.float32)
     peak = max(abs(float(values.min(initial=0))), abs(float(values.max(initial=0))))
     if not peak * abs(factor) <= MAX_ENTRY:
-        raise ValueError(f"a vector's values must lie within ±{MAX_ENTRY:g}")
+        found = peak * abs(factor)
+        what = "NaN" if np.isnan(found) else f"a value of size {found:g}"
+        raise ValueError(
+            f"values that go into a model must lie within ±{MAX_ENTRY:,.0f}, but there is {what}"
+        )
     return np.asarray(values if factor == 1 else values * np.float64(factor), np.float32)
 
 

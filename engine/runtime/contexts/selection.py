@@ -1,5 +1,6 @@
 """Resolves the point, layers, positions and heads that a guest names, by NumPy's rules for indices."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import Floats
 
 MAX_PATCH_VALUES = 1 << 24
+
+_HOOK = re.compile(r"(?:blocks\.(?P<layer>\d{1,4})\.)?(?:attn\.|mlp\.)?(?:hook_)?(?P<name>\w{1,20})")
 
 
 class _Slice(Struct):
@@ -69,11 +72,23 @@ def points_of(model: ServedModel) -> list[Point]:
     return [point for point in POINTS if point in model.backend.points]
 
 
+def _advice(model: ServedModel, address: Address) -> str:
+    """Translates the name of a TransformerLens hook, such as `blocks.9.attn.hook_z`, into a point and a layer."""
+    if not (hook := _HOOK.fullmatch(address.point)):
+        return ""
+    point = "mlp_act" if hook["name"] == "post" else hook["name"]
+    if point not in points_of(model):
+        return ""
+    return f". Use {point!r}" + (f" and the layer {hook['layer']}" if hook["layer"] else "")
+
+
 def select(model: ServedModel, address: Address, length: int) -> Selection:
     """Returns what the address means in a text of this length. Raises ValueError if the model lacks any of it."""
     if not (point := next((each for each in points_of(model) if each == address.point), None)):
         listed = ", ".join(points_of(model)) or "none"
-        raise ValueError(f"{model.name} has no point {address.point[:100]!r}; it has {listed}")
+        raise ValueError(
+            f"{model.name} has no point {address.point[:100]!r}; it has {listed}{_advice(model, address)}"
+        )
     shapes = model.backend.points[point]
     layers = _resolved(address.layer, model.backend.layers, model.name, "layers")
     if isinstance(layers, range):

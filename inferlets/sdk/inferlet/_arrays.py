@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self
 
 from wit_world.imports import values as host_values
 
@@ -79,7 +79,10 @@ class Array:
     def load(file: File, name: str | None = None) -> "Array":
         """Returns the array of an `.npy` file, or the tensor of that name in a safetensors file."""
         if not isinstance(file, File):
-            raise TypeError(f"file must be an inferlet.File, not {type(file).__name__}")
+            raise TypeError(
+                f"file must be an inferlet.File, not {type(file).__name__}. "
+                "Give main a parameter of the type inferlet.File or inferlet.Array, and pass the path to that"
+            )
         name = None if name is None else _checks.text("name", name)
         return _answered(_host.call(host_values.load, source_of(file), name))
 
@@ -126,6 +129,9 @@ class Array:
             f"<Array {description(self)}{shown and ': '}{shown}{', …' * bool(shown and self.size > _SHOWN)}>"
         )
 
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.item())
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.shape else repr(self)
 
@@ -146,6 +152,9 @@ class Array:
     def __getitem__(self, index: Any) -> "Array":
         parts, arrays = checked_index(index)
         return _compute("index", self, *arrays, index=parts)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError("an array never changes; make a changed copy with Array.where or Array.concatenate")
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -338,7 +347,7 @@ def operand(name: str, value: Any, scale: float = 1.0) -> tuple[int, float]:
     if isinstance(value, Array):
         return value._handle.number, scale
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be an Array, a Vector or a number, not {type(value).__name__}")
+        raise TypeError(f"{name} must be an Array, a Vector or a number, not {_checks.kind(value)}")
     return 0, scale * _checks.real(name, value, -math.inf)
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import operator
 from collections.abc import Iterable
+from types import CoroutineType
 from typing import Any
 
 U32 = 2**32 - 1
@@ -11,9 +12,14 @@ _MOST_TOKENS = 1 << 20
 _LARGEST_BLOB = 90 << 20  # as base64, it must fit what one host call can take
 
 
+def kind(value: Any) -> str:
+    """Names the type of a value that does not fit, at the end of a message."""
+    return "a coroutine; is an `await` missing?" if isinstance(value, CoroutineType) else type(value).__name__
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"{name} must be a str, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a str, not {kind(value)}")
     try:
         return value.encode().decode()
     except UnicodeEncodeError as error:
@@ -22,7 +28,7 @@ def text(name: str, value: Any) -> str:
 
 def integer(name: str, value: Any, low: int = 0, high: int = U32) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+        raise TypeError(f"{name} must be an int, not {kind(value)}")
     number = int(operator.index(value))
     if not low <= number <= high:
         wanted = f"at least {low}" if number < low and high == U32 else f"from {low} to {high}"
@@ -56,7 +62,7 @@ def _number(name: str, value: Any) -> float:
     if type(value) is not float and getattr(value, "shape", None) == ():
         value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a number, not {kind(value)}")
     try:
         return float(value)
     except OverflowError:
@@ -65,7 +71,7 @@ def _number(name: str, value: Any) -> float:
 
 def items(name: str, value: Any) -> list[Any]:
     if not isinstance(value := _plain(value), Iterable) or isinstance(value, str):
-        raise TypeError(f"{name} must be a list, not {type(value).__name__}")
+        raise TypeError(f"{name} must be a list, not {kind(value)}")
     return list(value)
 
 
@@ -86,7 +92,7 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
 
 def blob(name: str, value: Any) -> bytes:
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise TypeError(f"{name} must be bytes, not {type(value).__name__}")
+        raise TypeError(f"{name} must be bytes, not {kind(value)}")
     if len(data := bytes(value)) > _LARGEST_BLOB:
         raise ValueError(f"{name} has {len(data):,} bytes; the limit is {_LARGEST_BLOB >> 20} MiB")
     return data

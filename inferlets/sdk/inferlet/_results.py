@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 from wit_world.imports import experiments
@@ -85,6 +85,8 @@ def log(**row: Any) -> None:
     places: Places = []
 
     def plain(value: Any, path: tuple[Any, ...]) -> Any:
+        if isinstance(value, CoroutineType):
+            raise TypeError(f"it holds {_checks.kind(value)}")
         if isinstance(value := _set_aside(value, path, places), str) and (
             span := getattr(value, "_span", None)
         ):

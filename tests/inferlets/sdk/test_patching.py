@@ -233,6 +233,10 @@ def test_scores_have_ranks_and_say_which_tokens_are_the_likeliest(lab):
 def test_mistakes_are_refused_with_the_reason_and_change_nothing(lab):
     calls = {
         "ctx.read('hook_z')": "has no point 'hook_z'; it has resid_pre, ",
+        "ctx.read('blocks.2.attn.hook_z')": "resid_post. Use 'z' and the layer 2",
+        "ctx.read('post', 1)": "resid_post. Use 'mlp_act'",
+        "ctx.patch('z', 0, ctx.read('z', 0))": "not a coroutine; is an `await` missing?",
+        "ctx.patch('z', 0, inferlet.Array.zeros(64) / 0)": "within ±1,000,000, but there is NaN",
         "ctx.read('z', 3)": "has layers 0 to 2",
         "ctx.read('z', 0, [1, 9])": "has positions 0 to 8, or -9 to -1, and not 9",
         "ctx.read('z', 0, head=4)": "has heads 0 to 3",

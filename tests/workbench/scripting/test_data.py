@@ -3,6 +3,8 @@
 import datetime
 import json
 import math
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -78,12 +80,36 @@ def test_data_arrives_as_its_annotation_says(engine, annotation, given, expected
         ("list[str]", pd.DataFrame({"a": ["b"]}), "x must be a text"),
         ("str", pd.DataFrame({"a": ["b"]}), r"annotate it as `x: list\[dict\]`"),
         ("inferlet.Array", [[1], [2, 3]], "rows differ in length"),
+        ("inferlet.Array", pd.DataFrame({"a": [1], "b": [np.ones(2)]}), "one in each cell"),
         ("inferlet.Array", np.array(["a"]), "only real numbers"),
     ],
 )
 def test_data_that_does_not_fit_is_refused_with_its_place(engine, annotation, given, message):
     with pytest.raises(EngineError, match=message):
         engine.run(echo(annotation), x=given)
+
+
+@pytest.mark.parametrize("data", [pd.DataFrame({"a": [1]}), pd.DataFrame(), ["a", "b"], np.ones((2, 2)), "a"])
+def test_data_without_a_keyword_is_refused_with_the_keyword(engine, data):
+    with pytest.raises(EngineError, match=r"as in engine.run\(program, x=...\)"):
+        engine.run(echo("list"), data)
+
+
+def test_a_program_that_opens_a_path_is_told_how_to_get_a_file(engine):
+    with pytest.raises(EngineError, match=r"no file system; .* inferlet.File\): 'w.npy'"):
+        engine.run("def main(): open('w.npy')")
+
+
+def test_a_recording_is_not_taken_for_a_program(engine, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "a.pierec")) as database:
+        database.execute("create table runs (run)")
+    with pytest.raises(EngineError, match="it is a recording or another database, not a program"):
+        engine.run(path)
+
+
+def test_an_array_without_axes_prints_as_its_number(engine):
+    source = "from inferlet import Array\ndef main(): print(Array([1, 2]).mean(), Array([1, 2]))"
+    assert engine.run(source).output == "1.5 <Array int64 [2]: 1, 2>\n"
 
 
 def test_tens_of_thousands_of_rows_arrive_whole(engine):

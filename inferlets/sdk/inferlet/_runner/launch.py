@@ -68,6 +68,10 @@ def run() -> None:
         if isinstance(error, MemoryError):
             _reserve.clear()
             error.args = (f"the inferlet passed its memory limit of {launch.memory_limit >> 20} MiB",)
+        elif isinstance(error, FileNotFoundError) and error.strerror:
+            error.strerror += (
+                " (an inferlet has no file system; give main a parameter of the type inferlet.File)"
+            )
         report = failures.from_exception(error, launch.program)
     server.note_end()
     runtime.finish(json.dumps(report, ensure_ascii=False).encode(errors="replace").decode())
