@@ -76,10 +76,10 @@ class CellMap(QWidget):
                 else:
                     painter.fillRect(left, top, *size, ink(colours.muted, 0.07))
                     painter.fillRect(left, top, *size, self._colour(float(value)))
-            self._paint_labels(painter, grid)
             if self.chosen != (ALL, ALL) or self.hasFocus():
                 painter.setPen(QPen(ink(colours.accent if self.chosen == (ALL, ALL) else colours.text), 1.5))
                 painter.drawRect(self._cell(grid, *self.chosen).adjusted(0, 0, -1, -1))
+            self._paint_labels(painter, grid)
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
         if event.button() != Qt.MouseButton.LeftButton:
@@ -165,7 +165,7 @@ class CellMap(QWidget):
         return row if 0 <= row < rows else ALL, column if 0 <= column < columns else ALL
 
     def _paint_labels(self, painter: QPainter, grid: QRectF) -> None:
-        """Labels that would overlap are left out."""
+        """Labels that would overlap are left out. This leaves the painter turned, so it comes last."""
         painter.setFont(self._small)
         painter.setPen(ink(self._theme.colours.muted))
         metrics, one, free = painter.fontMetrics(), self._cell(grid, 0, 0), Qt.TextFlag.TextDontClip
