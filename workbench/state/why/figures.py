@@ -9,7 +9,7 @@ from workbench.state.why.subject import text_of
 
 
 def figure_of(study: Study) -> Figure:
-    plan, baseline, limit = study.plan, f"baseline {figure(study.baseline)}", study.limit or 1
+    plan, baseline, limit = study.plan, f"baseline {figure(study.baseline, 3)}", study.limit or 1
     colours = ColourBar(f"Change in {plan.question.measure}, nats", "signed", -limit, limit)
     if parts := study.map:
         deed = "patched from a second prompt" if plan.second else "set to zero"

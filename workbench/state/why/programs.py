@@ -42,7 +42,7 @@ _LEAVE_OUT = """
 async def main() -> float:
     whole = context({{}})
     baseline = await measure(whole)
-    inferlet.log(value=baseline)
+    inferlet.log(text="(the whole prompt)", value=baseline)
 
     async def leave_out(column: int) -> None:
         start, end = SPANS[column]

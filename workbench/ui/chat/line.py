@@ -130,6 +130,9 @@ class Line:
             self._boxes = owners, boxes
         return self._boxes[1]
 
+    def tokens_between(self, owners: Owners, start: int, end: int) -> set[int]:
+        return {each for each in itertools.islice(self._unit_owners(owners), start, end) if each is not None}
+
     def _unit_owners(self, owners: Owners) -> Iterator[int | None]:
         for text, _, offset in self._spans:
             known = owners[offset : offset + len(text)] if offset is not None else ()

@@ -92,6 +92,17 @@ def text_between(card: Card, ends: tuple[Caret, Caret]) -> str:
     return "".join(pieces[1:])
 
 
+def tokens_between(card: Card, ends: tuple[Caret, Caret]) -> range:
+    """Returns the tokens from the first to the last that spell some of this text."""
+    found: set[int] = set()
+    for number, part in enumerate(card.parts):
+        owners = card.owners(part)
+        for index, placed in enumerate(part.prose.lines):
+            if owners and (chosen := _selected(ends, number, index, placed.line.length)):
+                found |= placed.line.tokens_between(owners, *chosen)
+    return range(min(found, default=0), max(found, default=-1) + 1)
+
+
 def paint(painter: QPainter, theme: Theme, card: Card, top: float, bottom: float, marks: Marks) -> None:
     """Draws what the card has between two heights."""
     colours = theme.colours

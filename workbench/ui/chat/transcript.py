@@ -35,7 +35,7 @@ _LEFT = Qt.MouseButton.LeftButton
 class Transcript(Scroller):
     pressed = Signal(str, Turn)  # The user has pressed a turn's button, whose deed this names.
     menu_wanted = Signal(Turn, QPoint, object)  # The last is the index of the token at that point, or None.
-    token_selected = Signal(Turn, int)
+    tokens_selected = Signal(Turn, object)  # The last is a range of indices.
     rival_picked = Signal(Turn, int, Candidate)
     edited = Signal(Turn, str, str, bool)  # These are its content, its reasoning, and whether to go on.
     typed = Signal(QKeyEvent)  # The key is meant for the next message.
@@ -75,6 +75,12 @@ class Transcript(Scroller):
         ends = shown and self._marks(shown).text
         return painting.text_between(shown.card, ends) if shown and ends else ""
 
+    def tokens_in_selection(self, turn: Turn) -> range:
+        """Returns the indices of an answer's tokens that its selected text touches."""
+        shown = self.card_of(turn.id) if turn.role == "assistant" else None
+        ends = shown and self._marks(shown).text
+        return painting.tokens_between(shown.card, ends) if shown and ends else range(0)
+
     def rect_of(self, turn: Turn, target: Deed | int) -> QRect:
         """Returns where a button or a token is in the viewport. The rectangle is null if it is not shown."""
         if not (shown := self.card_of(turn.id)):
@@ -94,7 +100,7 @@ class Transcript(Scroller):
         self.arrange()
         self.rivals.setFocus()
         self.rivals.table.setFocus()
-        self.token_selected.emit(turn, index)
+        self.tokens_selected.emit(turn, range(index, index + 1))
 
     def toggle_raw(self, turn: Turn) -> None:
         self.raw ^= {turn.id}
@@ -301,7 +307,13 @@ class Transcript(Scroller):
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         press, self._press = self._press, None
-        if event.button() != _LEFT or press is None or (self._text and self._text[1] != self._text[2]):
+        if event.button() != _LEFT:
+            return
+        if self._text and self._text[1] != self._text[2]:
+            if turn := self.chat.turns.get(self._text[0]):
+                self.tokens_selected.emit(turn, self.tokens_in_selection(turn))
+            return
+        if press is None:
             return
         shown, item, token = self._under(event.position())
         if shown and token is not None:

@@ -20,7 +20,7 @@ from workbench.ui.chat.painting import RAREST
 from workbench.ui.chat.scroller import MARGIN, WIDEST
 from workbench.ui.chat.transcript import Transcript
 from workbench.ui.editor.editors import Editors
-from workbench.ui.hub import Hub
+from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.controls import stacked
 from workbench.ui.services.answers import Answers
 from workbench.ui.services.chats import Chats
@@ -43,6 +43,10 @@ _WELCOME = (
     "Ask the model anything.\n\n"
     "Then turn on Colour tokens to see how sure it was of each word. "
     "Click one to see what else it might have said, and pick that to go on from there."
+)
+_NO_RUN = (
+    "Why needs the run that wrote this answer, and the window no longer has it. "
+    "Regenerate the answer, or open its recording under File > Earlier runs."
 )
 
 
@@ -83,7 +87,7 @@ class ChatView(QWidget):
         self.colour.toggled.connect(self._choose_colours)
         transcript.pressed.connect(self.act)
         transcript.menu_wanted.connect(self._show_menu)
-        transcript.token_selected.connect(self._select_token)
+        transcript.tokens_selected.connect(self._select_tokens)
         transcript.rival_picked.connect(lambda *pick: answers.go_on_from(self.chat, *pick))
         transcript.edited.connect(self._take_edit)
         transcript.typed.connect(self._type)
@@ -207,7 +211,10 @@ class ChatView(QWidget):
 
         if token is not None:
             add("Show this token's rivals", partial(self.transcript.select_token, turn, token))
-            add("Why this token?", partial(self._ask_why, turn, token), bool(self._drawn_token(turn, token)))
+            asked = self.transcript.tokens_in_selection(turn)
+            asked = asked if token in asked else range(token, token + 1)
+            why = "Why these tokens?" if len(asked) > 1 else "Why this token?"
+            add(why, partial(self._ask_why, turn, asked))
         if selected := self.transcript.selected_text:
             add("Copy the selection", partial(copy, selected))
         add("Copy", partial(copy, turn.content))
@@ -231,18 +238,23 @@ class ChatView(QWidget):
         menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
         menu.popup(point)
 
-    def _drawn_token(self, turn: Turn, index: int) -> Token | None:
-        """Returns a token of an answer, if the window still has the run that drew it."""
+    def _drawn_tokens(self, turn: Turn, indices: range) -> list[Token]:
+        """Returns some tokens of an answer, if the window still has the run that drew them."""
         tokens = reply.tokens if (reply := self._answers.replies.get(turn.id)) else []
-        return tokens[index] if index < len(tokens) and self._answers.run_of(turn) else None
+        return tokens[indices.start : indices.stop] if self._answers.run_of(turn) else []
 
-    def _select_token(self, turn: Turn, index: int) -> None:
-        if token := self._drawn_token(turn, index):
-            self._hub.select_token(token)
+    def _select_tokens(self, turn: Turn, indices: range) -> None:
+        if tokens := self._drawn_tokens(turn, indices):
+            self._hub.select_token(tokens[-1], tokens[0] if tokens[1:] else None)
+        elif indices and self._hub.selection.token:  # The panels must not stay on another answer's token.
+            self._hub.select(self._hub.selection.run)
 
-    def _ask_why(self, turn: Turn, index: int) -> None:
-        self._select_token(turn, index)
-        self._hub.why_requested.emit()
+    def _ask_why(self, turn: Turn, indices: range) -> None:
+        self._select_tokens(turn, indices)
+        if self._drawn_tokens(turn, indices):
+            self._hub.why_requested.emit()
+        else:
+            self._hub.noticed.emit(Alert("why", _NO_RUN, brief=True))
 
     def _take_rival(self, token: Token, rival: int) -> bool:
         """Takes a rival that the user has clicked in the Distribution panel."""

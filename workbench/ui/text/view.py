@@ -143,12 +143,15 @@ class TokenView(QAbstractScrollArea):
                     found = bisect_right(self.matches, place, key=lambda match: match[0])
                     token, ranged = self.flow.token(place), ends and ends[0] != ends[1]
                     if token in self._hub.marked or (ranged and ends[0] <= place <= ends[1]):
-                        painter.fillRect(box.adjusted(0, -2, 0, 1), tint(colours.accent, 0.3))
+                        self._paint_ranged(painter, box)
                     elif found and place <= self.matches[found - 1][1]:
                         painter.fillRect(box.adjusted(0, -2, 0, 1), tint("#f2d024", 0.5))
                     self._chips.paint(painter, parts, box, self._look(token))
                     if place == here:
                         self._chips.outline(painter, box)
+
+    def _paint_ranged(self, painter: QPainter, box: QRect) -> None:
+        painter.fillRect(box.adjusted(0, -2, 0, 1), tint(self._hub.theme.colours.accent, 0.3))
 
     def resizeEvent(self, _: QResizeEvent) -> None:
         self.show_text(self.text)

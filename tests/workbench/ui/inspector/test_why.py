@@ -14,9 +14,11 @@ from tests import tiny_families, tiny_models
 from tests.reference import Reference
 from tests.support import in_main
 from tests.workbench.figures.test_render import texts_in
+from tests.workbench.ui.chat.conftest import Chatter
 from tests.workbench.ui.conftest import inspecting, text_of
 from workbench.figures.page import Page
 from workbench.figures.render import render
+from workbench.ui.panels.distribution import DistributionPanel
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.panels.why import WhyPanel
 
@@ -133,6 +135,39 @@ def test_each_word_of_a_chat_is_left_out_and_a_click_gives_the_answer_without_it
     assert (panel.study, panel.bar.rival.text(), "nats" in panel.report.toPlainText()) == (None, "", False)
     hub.select_token(token)
     assert (panel.study, panel.bar.rival.text()) == (against, "·London")
+    user.qtbot.keyClicks(panel.bar.rival, "derryx")
+    user.press(panel.bar.rival, Key.Key_Return)
+    assert "No single token" in panel.problem.text()
+    assert "London" not in panel.report.toPlainText()
+
+
+def test_text_that_is_selected_in_a_chat_is_explained_as_a_range(user):
+    chatter, left = Chatter(user, temperature=0, max_tokens=6), Qt.MouseButton.LeftButton
+    turn, panel = chatter.ask("Capital of France?"), user.window.panel(WhyPanel)
+    tokens, view = user.window.answers.replies[turn.id].tokens, chatter.transcript.viewport()
+    start, end = (chatter.transcript.rect_of(turn, index).center() for index in (1, 3))
+    user.qtbot.mousePress(view, left, pos=start)
+    user.qtbot.mouseMove(view, end)
+    user.qtbot.mouseRelease(view, left, pos=end)
+    assert user.window.hub.selected_tokens == tokens[1:4]
+
+    def ask():
+        point = chatter.transcript.rect_of(turn, 2).center()
+        QCoreApplication.sendEvent(view, QContextMenuEvent(QContextMenuEvent.Reason.Mouse, point, point))
+        menu = user.dialog(QMenu)
+        (action,) = [each for each in menu.actions() if each.text() == "Why these tokens?"]
+        user.click(menu, menu.actionGeometry(action).center())
+
+    user.window.hub.select_token(tokens[0])
+    ask()
+    assert finished(user, panel).baseline == pytest.approx(
+        sum(each.logprob for each in tokens[1:4]), abs=1e-3
+    )
+
+    user.window.answers.replies.clear()  # So it is after a restart.
+    with user.qtbot.waitSignal(user.window.hub.noticed) as told:
+        ask()
+    assert ("needs the run" in told.args[0].text, user.window.hub.selected_tokens) == (True, [])
 
 
 @pytest.mark.slow
@@ -217,6 +252,9 @@ def test_it_says_why_it_cannot_explain_a_token(tiny_user):
     reasons = "not among the model's LoRA files", "depends on patches", "are vectors", "laid out"
     for branch, reason in zip(run.tree.branches, reasons, strict=True):
         assert reason in select(user, branch.tokens[-1]).placeholder.text()
+    vector = next(token for token in run.tree.branches[2].tokens if token.id < 0)
+    user.window.hub.select_token(vector)
+    assert "is a vector" in user.show(DistributionPanel).placeholder.text()
     assert "Nothing comes before" in select(user, branch.tokens[0]).placeholder.text()
 
 
@@ -321,6 +359,9 @@ def test_the_maps_match_hooks_and_a_cell_generates_with_its_change(tiny_user, sm
         assert after[:6] == small.greedy(ids, 6)
     assert before[:6] == small.greedy(ids, 6) != after[:6]
     assert panel.caption.text().startswith("With head 1.1 at zero")
+    image, edge = panel.map.grab().toImage(), panel.map.cell(1, 1).toRect()
+    across = [image.pixelColor(edge.left() + step, edge.center().y()).name() for step in (-1, 0, 1)]
+    assert user.window.hub.theme.colours.text in across  # The chosen cell has a frame.
 
     user.pick(panel.bar.method, "Patch from a second prompt")
     user.click(panel.run_button)

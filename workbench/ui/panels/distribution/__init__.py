@@ -146,6 +146,8 @@ class DistributionPanel(Panel):
             self.table.show_rows([])
             if token.origin == "draft":
                 why, offer = "follows a rejected draft, so its odds were not read.", None
+            elif token.id < 0:
+                why, offer = "is a vector that was given to the model, so it has no probability.", None
             else:
                 why = "was given to the model, and nothing was predicted here."
                 offer = ("Score the prompt", self.hub.score_requested.emit) if token.previous else None

@@ -183,8 +183,8 @@ class WhyPanel(Panel):
             picked = study.picked if study and study.map else None
             self.map.chosen = (study.layers.index(picked[0]), picked[1]) if study and picked else (ALL, ALL)
         self.study, self._limit = study, study.limit if study else 0.0
-        bar.target.setText(f"{name_of(self._answer)} against")
-        self._show_view(question.invitation if question and not study else "")
+        bar.target.setText(f"“{name_of(self._answer)}” against")
+        self._show_view(question.invitation if question and not (study or bar.rival.problem) else "")
         self.legend.setVisible(self._limit > 0)
         self.legend.set_ends(figure(-self._limit), f"+{figure(self._limit)} nats")
         self.legend.update()
@@ -236,8 +236,9 @@ class WhyPanel(Panel):
     def _explain_colours(self) -> str:
         if not self._limit:
             return ""
-        what = "cell to generate with its change" if self.bar.inside else "span for the answer without it"
-        return f"Blue supports {name_of(self._answer)}, and orange opposes it. Click a {what}."
+        orange = "opposes it" if self.bar.rival.rival is None else "its rival"
+        click = "a cell to try its change" if self.bar.inside else "a span to try without it"
+        return f"Blue supports “{name_of(self._answer)}”, and orange {orange}. Click {click}."
 
     def _shade(self, share: float) -> QColor:
         colours = self.hub.theme.colours

@@ -101,6 +101,10 @@ class PromptView(TokenView):
         else:
             super(TokenView, self).keyPressEvent(event)
 
+    def _paint_ranged(self, painter: QPainter, box: QRect) -> None:
+        """The usual blue would read as a value here."""
+        self._chips.outline(painter, box)
+
     def _choose(self, index: int) -> None:
         assert self._study
         self.chosen = index
