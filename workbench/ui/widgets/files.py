@@ -73,7 +73,11 @@ async def choose_target(
         dialog.filterSelected.connect(
             lambda chosen: dialog.setDefaultSuffix(chosen.rpartition("*")[2].rstrip(")"))
         )
-    return Path(dialog.selectedFiles()[0]) if await answer(dialog) else None
+    if not await answer(dialog):
+        return None
+    path = Path(dialog.selectedFiles()[0])
+    dialog.setDirectory(str(path.parent))  # The next dialog then starts there, even after a typed path.
+    return path
 
 
 async def save(hub: Hub, path: Path, make: Callable[[], bytes]) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PySide6.QtGui import QImage
+from PySide6.QtWidgets import QFileDialog
 
 from tests.support import in_main
 from tests.workbench.figures.test_render import texts_in
@@ -106,6 +107,7 @@ def test_the_dialog_previews_and_saves_means_with_their_intervals(user, tmp_path
     user.pick(dialog.format, "PNG")
     dialog.dpi_box.setValue(100)
     user.click(dialog.save_button)
+    assert Path(user.dialog(QFileDialog).directory().path()) == tmp_path
     user.choose_file(path := tmp_path / "text.png")
     user.wait(path.exists)
     assert QImage(str(path)).width() == 1000
