@@ -50,7 +50,8 @@ class _Log(QPlainTextEdit):
         style_as_output(self, "Output")
         self.setMouseTracking(True)
         self.following = True  # stay at the end, until the user scrolls away from it
-        self.verticalScrollBar().rangeChanged.connect(self.follow)
+        # Qt sets the bar's value itself after it has changed the range, so following has to wait.
+        self.verticalScrollBar().rangeChanged.connect(self.follow, Qt.ConnectionType.QueuedConnection)
         self.verticalScrollBar().actionTriggered.connect(self._on_scroll)
 
     def follow(self) -> None:

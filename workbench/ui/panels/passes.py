@@ -128,7 +128,8 @@ class PassesPanel(Panel):
         self.table.verticalHeader().hide()
         self.table.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 2 * GAP)
         header = self.table.horizontalHeader()
-        header.setSectionResizeMode(QHeaderView.ResizeMode.Stretch)
+        header.setSectionResizeMode(QHeaderView.ResizeMode.Fixed)
+        header.geometriesChanged.connect(self._fit_columns)
         header.setDefaultAlignment(Qt.AlignmentFlag.AlignRight)
         header.setHighlightSections(False)
         self.table.selectionModel().selectionChanged.connect(self._on_pick)
@@ -153,6 +154,7 @@ class PassesPanel(Panel):
         rare["Patched"] = any(branch.patched for branch in run.tree.branches)
         for index, (title, _, _) in enumerate(_COLUMNS):
             self.table.setColumnHidden(index, not rare.get(title, True))
+        self._fit_columns()
         if selection != self._shown:
             record = self.hub.record
             if record and record.queue.run is run:
@@ -164,6 +166,18 @@ class PassesPanel(Panel):
             self.table.scrollToBottom()
         self.table.viewport().update()
         self.show_content(f"#{run.number} {run.program} · {counted(len(run.passes), 'pass')}")
+
+    def _fit_columns(self) -> None:
+        """Each column has room for its heading, and they share the rest equally."""
+        header, least = (
+            self.table.horizontalHeader(),
+            self.fontMetrics().horizontalAdvance("000.0 ms") + 2 * GAP,
+        )
+        shown = (index for index in range(len(_COLUMNS)) if not header.isSectionHidden(index))
+        needs = {index: max(header.sectionSizeHint(index), least) for index in shown}
+        spare = max(self.table.viewport().width() - sum(needs.values()), 0) // len(needs)
+        for index, need in needs.items():
+            header.resizeSection(index, need + spare)
 
     def _on_pick(self) -> None:
         rows, run = self.table.selectionModel().selectedRows(), self._model.run
