@@ -196,7 +196,9 @@ class Product:
         before = self.own_bytes
         runs = self.start_crowd(count, guest)
         time.sleep(0.5)
-        grown, used = self.own_bytes - before, sum(engine.cpu_times()[:2])
+        grown = self.own_bytes - before
+        time.sleep(5)  # The engine gives memory back once, within 4 s of the last launch.
+        used = sum(engine.cpu_times()[:2])
         time.sleep(seconds)
         used = sum(engine.cpu_times()[:2]) - used
         self.stop(runs)
