@@ -59,8 +59,8 @@ class _Hooks:
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         torch.set_num_threads(threads)
-        model = AutoModelForCausalLM.from_pretrained(_REPOSITORY, dtype=torch.float32)
-        self._model: Any = model.requires_grad_(False)
+        model: Any = AutoModelForCausalLM.from_pretrained(_REPOSITORY, dtype=torch.float32)
+        self._model = model.requires_grad_(False)
         self._projections = [block.attn.c_proj for block in self._model.transformer.h]
         encode = AutoTokenizer.from_pretrained(_REPOSITORY).encode
         self.clean, self.corrupt, self.answers = map(encode, (_CLEAN, _CORRUPT, _ANSWERS))

@@ -269,13 +269,19 @@ def test_a_run_alone_forms_the_same_batches_at_any_speed(tiny):
     assert (quick, results[0].value) == (slow, results[1].value)
 
 
-def test_attention_that_lacks_its_spare_page_fails_or_waits_but_never_evicts_its_own_context(tiny):
-    with Engine(tiny, kv_tokens=128, threads=1) as engine:
-        ask = "ctx = inferlet.Context()\nctx.extend(range(5, {}))\nreturn len(await ctx.attention())"
-        assert "one context needs 9 pages" in engine.do(ask.format(131)).failure.message
-        export = "other = inferlet.Context()\nother.extend([9] * 48)\nother.export('kept')\n"
-        assert "Exports hold 3 until" in engine.do(export + ask.format(75)).failure.message
-        assert engine.do("inferlet.release('kept')\n" + ask.format(110)).value == 105
+def test_attention_that_lacks_a_spare_page_runs_on_its_own_pages_and_gives_the_same_numbers(tiny):
+    ask = """ctx = inferlet.Context()
+ctx.extend(range(5, {}))
+await ctx.distribution()
+return [await ctx.attention(), (await ctx.distribution()).probs]"""
+    export = "other = inferlet.Context()\nother.extend([9] * 48)\nother.export('kept')\n"
+    with Engine(tiny, kv_tokens=512, threads=1) as roomy, Engine(tiny, kv_tokens=128, threads=1) as short:
+        for body in (ask.format(131), export + ask.format(75)):
+            expected, result = roomy.do(body), short.do(body)
+            assert not result.of(events.ContextEvicted)
+            for found, wanted in zip(result.value, expected.value, strict=True):
+                assert found == pytest.approx(wanted, abs=1e-4)
+        assert "Exports hold 3 until" in short.do(ask.format(110)).failure.message
 
 
 def test_a_miss_is_explained_by_the_prompt_with_the_most_tokens_in_common(exact):
