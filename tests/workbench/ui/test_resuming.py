@@ -88,6 +88,8 @@ def test_a_sweep_resumes_from_its_recording_unless_its_program_has_changed(open_
     begin(user, tmp_path)
     run = waiting(user, 2)
     path = user.wait(lambda: user.window.recordings.recorder.paths.get((run.id, run.started)))
+    # The run's events can overtake the reply to its launch. Only that reply puts its setting on record.
+    user.wait(lambda: user.window.hub.selection.run is run and user.window.panel(ResultsPanel).isVisible())
     user.window.quit()
 
     later = open_window(tiny, files=[path])

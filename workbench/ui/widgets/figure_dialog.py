@@ -177,6 +177,9 @@ class FigureDialog(QDialog):
         except FigureError as error:
             self.preview.show_image(QImage())
             self._show_outcome("", str(error))
+        except Exception as error:  # The dialog hides the window's banner, which reports it too.
+            self._show_outcome("", f"The figure cannot be drawn: {error}")
+            raise
         else:
             self.preview.show_image(image)
             height = page.height or page.width * image.height() / image.width()
