@@ -105,7 +105,7 @@ def model_input(run: Run, operand: Operand) -> Floats:
     peak = max(abs(float(values.min(initial=0))), abs(float(values.max(initial=0))))
     if not peak * abs(factor) <= MAX_ENTRY:
         found = peak * abs(factor)
-        what = "NaN" if np.isnan(found) else f"a value of size {found:g}"
+        what = "NaN" if np.isnan(found) else f"a value of size {found:,.7g}"
         raise ValueError(
             f"values that go into a model must lie within ±{MAX_ENTRY:,.0f}, but there is {what}"
         )

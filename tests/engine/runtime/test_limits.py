@@ -59,7 +59,7 @@ LIMITS = [
         "vector",
         10**6,
         10**29,
-        "±1e+06",
+        "±1,000,000",
         CONTEXT + "ctx.steer(0, inferlet.Vector([n] * 128))\nctx.append(5)\nawait ctx.distribution()",
     ),
     limit("subscriptions", 4096, 10**9, "4,096", "kept = [inferlet.subscribe('t') for _ in range(n)]"),

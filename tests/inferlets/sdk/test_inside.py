@@ -125,7 +125,7 @@ def test_a_banned_token_stays_out_and_draws_follow_the_softmax(lab):
         ("ctx.hidden(3)", "layers 0 to 2, or -3 to -1, and not 3"),
         ("ctx.attention(0, 4)", "heads 0 to 3"),
         ("inferlet.Context().attention()", "the context is empty"),
-        ("ctx.steer(0, await ctx.hidden(), 1e9)", "within ±1e+06"),
+        ("ctx.steer(0, await ctx.hidden(), 1e9)", "within ±1,000,000"),
         ("ctx.steer(0, await on(X[:3], 'foreign').hidden())", "has 256 values, not 128"),
         ("ctx.steer(0, [1.0])", "must be a Vector"),
         ("inferlet.Vector([1, 2])", "has 256 values, not 2"),
