@@ -11,7 +11,6 @@ async def main() -> dict[str, object]:
     request = await inferlet.chat_request()
     ctx = request.context()
     answer = ctx.stream(**request.settings)
-    await request.send_all(
-        answer
-    )  # To see or change the parts, loop over answer.parts() and send each.
+    # To see or change the parts, loop over answer.parts() and send each.
+    await request.send_all(answer)
     return request.finish(ctx, answer.finish_reason)

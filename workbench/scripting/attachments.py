@@ -12,6 +12,7 @@ from blake3 import blake3
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
+from workbench.client.arguments import DATA_KINDS
 from workbench.client.plain_values import is_frame, plain
 
 _LONGEST_WORD = 2000  # Shorter JSON goes among the arguments, where a recording keeps it.
@@ -28,7 +29,7 @@ class Attachments:
 
     def attach(self, parameter: Parameter, value: Any) -> Any:
         """Returns what `typed` can take: a small value as it is, or else the name of its new file."""
-        if parameter.kind not in ("file", "json", "array") or _is_word(value):
+        if parameter.kind not in DATA_KINDS or _is_word(value):
             return value
         try:
             if not parameter.many:

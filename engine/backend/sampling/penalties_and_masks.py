@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, structs
 from engine.backend.sampling.dry import Repeats
 from engine.backend.text.grammar import Impasse, Kind, Matcher
 from engine.protocol.values import Dry, Sampler
-from engine.scheduler.work import Floats, Mask
+from engine.scheduler.work import EMBEDDED, Floats, Mask
 
 _LARGEST = 1e30  # Logits are clipped to this, so that no later step overflows single precision.
 _Breakers = Annotated[list[Annotated[str, Meta(min_length=1, max_length=100)]], Meta(max_length=100)]
@@ -54,7 +54,7 @@ class Shaper:
         self.rules = rules
         # DRY lowered these tokens from these logits at the latest draw.
         self.before_dry: dict[int, float] = {}
-        spelled = [token for token in context if token >= 0] if -1 in context else context  # -1 is a vector.
+        spelled = [token for token in context if token != EMBEDDED] if EMBEDDED in context else context
         self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, spelled) if rules.dry else None
         self._matcher = matcher
         self._lock = threading.Lock()  # A guest can ask `is_complete` while a draw is under way.

@@ -40,7 +40,7 @@ class HeldArray:
         return self.handle, self.values.dtype.name, list(shape)
 
 
-def allot(run: Run, size: int) -> HeldArray:
+def _allot(run: Run, size: int) -> HeldArray:
     """Returns an array without values, for which `size` bytes are charged."""
     array = HeldArray(0, Charge(run.allowance, size + OVERHEAD))
     array.handle = run.keep(array)
@@ -49,15 +49,8 @@ def allot(run: Run, size: int) -> HeldArray:
 
 def reserve(run: Run, shape: Sequence[int], origin: Origin | None = None) -> HeldArray:
     """Returns a float32 array whose `values` the caller sets later, on any thread."""
-    array = allot(run, 4 * checked_size(shape))
+    array = _allot(run, 4 * checked_size(shape))
     array.shape, array.origin = tuple(shape), origin
-    return array
-
-
-def keep(run: Run, values: Values, shared: bool = False) -> HeldArray:
-    """The run is not charged for `shared` values, whose memory has another owner."""
-    array = allot(run, 0 if shared else values.nbytes)
-    array.values = values
     return array
 
 
@@ -73,7 +66,10 @@ def make(run: Run, dtype: str, shape: list[int], data: str) -> HeldArray:
     if dtype not in ("float32", "int64", "bool") or checked_size(shape) > MAX_LISTED:
         raise ValueError(f"an array can be made from {MAX_LISTED:,} floats, ints or bools")
     values = np.frombuffer(base64.b64decode(data), np.uint8 if dtype == "bool" else dtype)
-    return keep(run, values.astype(dtype).reshape(shape))
+    values = values.astype(dtype).reshape(shape)
+    array = _allot(run, values.nbytes)
+    array.values = values
+    return array
 
 
 def encoded(values: Values) -> str:

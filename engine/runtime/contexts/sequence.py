@@ -182,9 +182,7 @@ class Sequence(PagedTokens):
             self.keep_trial(0, caller)
         self._follow_length(caller)
         row = self._cached_row() if self._computed == length else None
-        if not row:
-            return self._predict(caller, trial)
-        return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
+        return self._with_trial(row, trial, caller) if row else self._predict(caller, trial)
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
@@ -207,12 +205,15 @@ class Sequence(PagedTokens):
         self._note_computed(self._computed + count)
         self._drop_slots(self._computed, caller)
 
+    def _with_trial(self, row: LogitRow, trial: Trial, caller: Caller) -> list[LogitRow]:
+        """Returns the last token's `row`, and then the rows of the trial's tokens."""
+        return [row, *self._submit(len(self.tokens), caller, trial)] if trial.tokens else [row]
+
     def _predict(self, caller: Caller, trial: Trial, reads: tuple[Read, ...] = ()) -> list[LogitRow]:
         """Runs the last token under the current view, again if necessary, and then the trial."""
         length = len(self.tokens)
         if not self._reopen_last(caller):
-            row = self._run_aside(caller, reads)
-            return [row, *self._submit(length, caller, trial)] if trial.tokens else [row]
+            return self._with_trial(self._run_aside(caller, reads), trial, caller)
         if others := [end for end, view in self._past_views if view.wiring != self._view.wiring]:
             self._flush(others[-1], caller)
         return self._submit(length, caller, trial, reads)
