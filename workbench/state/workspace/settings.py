@@ -97,6 +97,7 @@ class SavedServer(Struct, omit_defaults=True):
 class Settings(Struct):
     version: int = FORMAT_VERSION
     theme: ThemeName = "system"
+    editor_zoom: int = 0  # The points that are added to the size of the editor font.
     geometry: bytes = b""
     colour_by: str = "Probability"  # Tokens are coloured by this measure.
     layout: str = "Write"
