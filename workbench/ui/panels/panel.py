@@ -20,6 +20,7 @@ from workbench.ui.widgets.basic import (
     placeholder,
 )
 from workbench.ui.widgets.figure_dialog import FigureDialog
+from workbench.ui.widgets.focus import holds_focus, is_usable, tab_stops
 
 _MOST_DEMANDED = QSize(440, 110)
 # These panels show tokens or passes, which a run that is kept as a summary does not have.
@@ -30,7 +31,10 @@ _IN_DETAIL = {
 
 
 class Panel(QStackedWidget):
-    """A view of the hub. `refresh` runs after the session or selection changes, if the panel is on screen."""
+    """A view of the hub. `refresh` runs after the session or selection changes, if the panel is on screen.
+
+    A panel names its main control with `setFocusProxy`. Otherwise that is the first control that Tab reaches.
+    """
 
     title: ClassVar[str]
     wanted = Signal()  # The panel has something new to show, and asks to be opened.
@@ -42,6 +46,7 @@ class Panel(QStackedWidget):
         self.hub = hub
         self.detail = ElidedLabel("muted")
         self.placeholder = placeholder()
+        self.placeholder.setFocusPolicy(Qt.FocusPolicy.StrongFocus)  # An empty panel can hold the focus too.
         self.offer = QPushButton()
         self.offer.clicked.connect(lambda: self._action and self._action[1]())
         self._action: Action | None = None
@@ -62,6 +67,13 @@ class Panel(QStackedWidget):
         content = configure(QWidget(), objectName="sheet")
         content.setLayout(layout)
         self.addWidget(content)
+
+    def take_focus(self) -> None:
+        """Focuses the main control. An empty panel focuses its button, or else its message."""
+        page = self.currentWidget()
+        main = self.focusProxy() if self.currentIndex() else self.offer
+        control = main if main and is_usable(main, self) else next(tab_stops(page), page)
+        control.setFocus(Qt.FocusReason.ShortcutFocusReason)
 
     @property
     def title_tools(self) -> list[QWidget]:
@@ -109,7 +121,10 @@ class Panel(QStackedWidget):
 
     def _show(self, page: int, detail: str) -> None:
         self.detail.setText(detail)
+        keep_focus = page != self.currentIndex() and holds_focus(self)
         self.setCurrentIndex(page)
+        if keep_focus:
+            self.take_focus()
         for tool in self.title_tools:
             tool.setVisible(bool(page))
 

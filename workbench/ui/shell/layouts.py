@@ -15,6 +15,7 @@ from workbench.ui.panels import PANELS
 from workbench.ui.panels.panel import Panel
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import IconButton, configure, plain_label, row
+from workbench.ui.widgets.focus import holds_focus
 
 _Area = Qt.DockWidgetArea
 _LEFT, _RIGHT, _BOTTOM = _Area.LeftDockWidgetArea, _Area.RightDockWidgetArea, _Area.BottomDockWidgetArea
@@ -88,6 +89,7 @@ class _Dock(QDockWidget):
     def __init__(self, panel: Panel, window: QMainWindow) -> None:
         super().__init__(panel.title, window)
         configure(self, objectName=panel.title)
+        self.panel = panel
         hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
         bar = QWidget()
         self.heading = plain_label(panel.title, "heading")
@@ -169,6 +171,20 @@ class Layouts(QObject):
             self._make_room(title)
             self.changed.emit()
         dock.raise_()
+
+    def focus(self, title: str) -> None:
+        """Opens a panel and gives the keyboard to its main control, even if the panel is empty."""
+        self.reveal(title)
+        dock = self.docks[title]
+        if layout := self._window.layout():
+            layout.activate()  # A tab that was behind another is on screen only after this.
+        dock.panel.refresh_if_on_screen()
+        dock.activateWindow()  # A floating panel is a window of its own.
+        dock.panel.take_focus()
+
+    def focused(self) -> Panel | None:
+        """Returns the panel that has the keyboard's focus, in its content or in its title bar."""
+        return next((dock.panel for dock in self.docks.values() if holds_focus(dock)), None)
 
     @property
     def _closed(self) -> set[str]:
