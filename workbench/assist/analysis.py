@@ -11,7 +11,7 @@ from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
 from workbench.assist.messages import Answer, Name, Question, SignatureHelp
-from workbench.assist.sandbox import script, sdk_exports
+from workbench.assist.sandbox import SDK, script, sdk_exports
 
 _Kind = inspect.Parameter
 _AWAITABLE = re.compile(r"Coroutine\[Any, Any, (.*)\]")
@@ -35,6 +35,10 @@ def answer(question: Question) -> Answer:
         case "hover":
             meant = [] if _in_prose(source, offset) else _definitions(source, offset)
             return Answer(help=_help(meant[0]) if meant else None)
+        case "sdk name":
+            meant = [] if _in_prose(source, offset) else _definitions(source, offset)
+            return Answer(sdk_name=next(filter(None, map(_sdk_name, meant)), None))
+    return Answer()
 
 
 def _position(source: str, offset: int) -> tuple[int, int]:
@@ -56,6 +60,22 @@ def _module_next(source: str, offset: int) -> bool:
 def _definitions(source: str, offset: int) -> list[Any]:
     found = script(source).goto(*_position(source, offset), follow_imports=True)
     return [definition for definition in found if definition.type != "keyword"]
+
+
+def _sdk_name(definition: Any) -> str | None:
+    if not definition.module_path or not definition.module_path.is_relative_to(SDK):
+        return None
+    names: list[str] = []
+    is_keyword = False
+    while definition.type != "module":
+        # A constructor's keyword belongs to its class, and so does an attribute that a method has set.
+        sets_attribute = definition.type == "function" and names and not is_keyword
+        is_keyword = definition.type == "param"
+        if definition.name not in ("__init__", "__new__") and not sets_attribute:
+            names.insert(0, definition.name)
+        definition = definition.parent()
+    public = names and names[0] in sdk_exports() and not any(name.startswith("_") for name in names)
+    return ".".join(names) if public else None
 
 
 @lru_cache(1)

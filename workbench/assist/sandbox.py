@@ -12,9 +12,9 @@ import parso
 from jedi.inference.gradual.annotation import find_unknown_type_vars
 from jedi.inference.value.klass import ClassValue
 
-_SDK = Path(str(resources.files("inferlets") / "sdk"))
+SDK = Path(str(resources.files("inferlets") / "sdk"))
 _STDLIB = Path(sysconfig.get_path("stdlib"))
-_PATH = [str(_SDK), str(_STDLIB), str(_STDLIB / "lib-dynload"), str(_STDLIB.parent / "DLLs")]
+_PATH = [str(SDK), str(_STDLIB), str(_STDLIB / "lib-dynload"), str(_STDLIB.parent / "DLLs")]
 
 
 class _Environment(jedi.InterpreterEnvironment):  # type: ignore[misc]
@@ -49,10 +49,10 @@ jedi.settings.call_signatures_validity = 0
 @cache
 def sdk_exports() -> set[str]:
     """The SDK's `__all__`, from its text, since it cannot be imported here."""
-    text = (_SDK / "inferlet" / "__init__.py").read_text("utf-8")
+    text = (SDK / "inferlet" / "__init__.py").read_text("utf-8")
     return set(re.findall(r'"(\w+)"', text.partition("\n__all__ = [")[2].partition("]")[0]))
 
 
 def script(source: str) -> Any:
-    project = jedi.Project(_SDK, sys_path=_PATH, smart_sys_path=False)
+    project = jedi.Project(SDK, sys_path=_PATH, smart_sys_path=False)
     return jedi.Script(source, project=project, environment=_Environment())

@@ -14,6 +14,7 @@ from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.completer import Completer
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.popups import Card, help_markup
+from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 from workbench.ui.widgets.basic import plain_tooltip, single_shot
 
@@ -47,6 +48,11 @@ class Assistance(QObject):
     def show_hint(self) -> None:
         self._hinting = True
         self._hint_pause.start()
+
+    async def sdk_name(self, tab: Tab) -> str | None:
+        """Returns the SDK's public name under the cursor, such as "Context.generate.temperature"."""
+        answer = await self.assistant.ask(Question("sdk name", tab.text, offset_of(tab.textCursor())))
+        return answer.sdk_name
 
     def close(self) -> None:
         self._dismiss()
