@@ -62,6 +62,9 @@ def test_installed_outside_the_checkout_it_runs_an_example(checkout, tmp_path, q
     (next(venv.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
     where = run(venv / "bin" / "python", "-c", "import engine; print(engine.__file__)", cwd=tmp_path)
     assert where.stdout.startswith(str(venv))
+    look_up = "from workbench.manual.search import search; print(search('write the loop yourself')[0].section.place.page)"
+    assert run(venv / "bin" / "python", "-c", look_up, cwd=tmp_path).stdout == "docs/tutorial.md\n"
+    assert list(venv.glob("lib/*/site-packages/assets/manual/docs/images/*.png"))
     assert (
         run(venv / "bin" / "pie-workbench", *PARIS, cwd=tmp_path).stdout
         == "Travel guide. The capital of France is Paris\n"
