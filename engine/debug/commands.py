@@ -212,5 +212,7 @@ class DebugCommands:
 
 
 def _for(run: Run, owner: Run, breakpoints: Breakpoints) -> Breakpoints:
-    """Returns `owner`'s breakpoints for `run`. Line breakpoints are left out if its source differs."""
-    return breakpoints if run.program.source == owner.program.source else replace(breakpoints, lines=[])
+    """Returns `owner`'s breakpoints for `run`. A run of another program shares only the owner's modules."""
+    if run.program.source == owner.program.source:
+        return breakpoints
+    return replace(breakpoints, lines=[each for each in breakpoints.lines if each.module])

@@ -163,14 +163,14 @@ class BaseDebugger:
     async def _rebase(self, arrival: Arrival) -> None:
         """Restarts the count of lines at a fixed number. Nobody counted them before the debugger attached."""
         tick = await self.guest.ask(int, "rebase")
-        self.guest.arrival = Arrival(arrival.place, tick, None, "", arrival.line)
+        self.guest.arrival = Arrival(arrival.place, tick, None, "", arrival.line, arrival.module)
 
     def _dismiss(self, **more: Any) -> None:
         move, self._move, player = self._move, None, self.interceptor.player
         self.interceptor.wanted = False
         self.guest.dismiss(
             lines=self.breakpoints.lines,
-            move=move and (move.step, move.frame, move.to_line),
+            move=move and (move.step, move.frame, move.to_module, move.to_line),
             quiet=self._seeking,
             ticks=player.ticks if player else [],
             shunned=sorted(self._shunned),
@@ -178,8 +178,8 @@ class BaseDebugger:
         )
 
     async def _located(self, cause: Cause, moment: Moment, **fields: Any) -> Halt:
-        task, line = await self.guest.ask(tuple[int, int | None], "locate", task=cause.task)
-        return Halt(cause.reason, cause.text, moment, True, task, line, **fields)
+        task, module, line = await self.guest.ask(tuple[int, str, int | None], "locate", task=cause.task)
+        return Halt(cause.reason, cause.text, moment, True, task, line, module=module, **fields)
 
     def _settle(self, outcome: Halt | EngineError) -> None:
         self.halt = outcome if isinstance(outcome, Halt) else None

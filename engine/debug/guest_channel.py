@@ -24,6 +24,7 @@ class Arrival(Struct, frozen=True):
     reason: Literal["breakpoint", "step", "problem", "exception", "log", "end"] | None
     text: str
     line: int
+    module: str = ""
 
 
 class _Answer(Struct, Generic[_T]):

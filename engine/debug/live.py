@@ -242,7 +242,7 @@ class LiveDebugger(BaseDebugger):
 
     def _heard(self, arrival: Arrival) -> None:
         if arrival.reason == "log":
-            self.run.events.emit(events.BreakpointLogged(arrival.text, arrival.line))
+            self.run.events.emit(events.BreakpointLogged(arrival.text, arrival.line, arrival.module))
         elif arrival.reason and (arrival.reason != "exception" or self.breakpoints.exceptions):
             if self._cause and self._cause.reason == "pause":
                 self._cause = None

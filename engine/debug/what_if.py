@@ -14,6 +14,7 @@ from engine.debug.held_items import HeldItems
 from engine.debug.player import Diverged, Player
 from engine.debug.what_if_exports import WhatIfExports
 from engine.protocol.debugging import Moment
+from engine.protocol.events import ModuleRead
 from engine.resources.memory_allowance import Charge
 from engine.resources.pool import Exhausted
 from engine.runtime.reporting import tape
@@ -155,6 +156,9 @@ class WhatIfPlayer(Player):
     async def _make(self, import_: Import, values: list[Any], recorded: Any) -> Any:
         tickets = self._run.tickets
         match import_.replay:
+            case Replay.SKIP if import_.label == "experiments.import-module" and recorded:
+                # The window and the recording learn a module's source only from this event.
+                self._run.events.emit(ModuleRead(values[1], *recorded))
             case Replay.SKIP | Replay.LIST_EXPORTS:
                 pass
             case Replay.ROOM | Replay.LAUNCH | Replay.TOOL:

@@ -238,7 +238,7 @@ class ReportRefusal(Command[None]):
 class DebugRequests(Command[None]):
     """A window has a server launch new requests with these breakpoints, or with None cease to.
 
-    `lines` has the line breakpoints of each program, by the `source_digest` of its text. No engine gets this.
+    `lines` has the breakpoints of each program or module, by the `source_digest` of its text. No engine gets this.
     """
 
     breakpoints: Breakpoints | None
@@ -409,6 +409,7 @@ class Resume(Command[Visit | None]):
     force: int | None = None  # a token in place of the halt's candidate
     message: str | None = None  # a text in place of its message
     drop: bool = False  # no message at all
+    to_module: str = ""  # `to_line` is in this module.
 
 
 class ReadTasks(Command[list[TaskStack]]):

@@ -27,12 +27,17 @@ class Moment(Struct, frozen=True):
 
 
 class LineBreakpoint(Struct, frozen=True):
-    """A breakpoint at a line. On a line without code, it moves down to the next line that has some."""
+    """A breakpoint at a line. On a line without code, it moves down to the next line that has some.
+
+    Throughout the debugger, `module` is the file of a module beside the program, such as `tools/rank.py`, and is
+    empty for the program itself. A breakpoint may also name its module by the `source_digest` of the text.
+    """
 
     line: int
     condition: str = ""
     hits: int = 0  # it stops from this hit on; only those that meet the condition count
     log: str = ""  # if set, it logs this instead of stopping. `{expression}` is as in an f-string
+    module: str = ""
 
 
 class ModelBreakpoint(Struct, frozen=True):
@@ -88,11 +93,13 @@ class Halt(Struct, frozen=True):
     candidate: Candidate | None = None  # only in the present
     message: HeldMessage | None = None  # likewise
     subject: int | None = None  # in the past: the `moment` of the token or pass that it is at
+    module: str = ""  # `line` is in this module.
 
 
 class Frame(Struct, frozen=True):
     function: str
     line: int
+    module: str = ""
 
 
 class TaskStack(Struct, frozen=True):
@@ -103,6 +110,7 @@ class TaskStack(Struct, frozen=True):
     awaits: str  # empty for the one that is running
     frames: list[Frame]
     line: int | None = None  # that made it
+    module: str = ""  # `line` is in this module.
 
 
 class ContextValue(Struct, frozen=True):
@@ -129,6 +137,10 @@ class Variable(Struct, frozen=True):
     target: str = ""  # what to assign to in order to change it, if that is possible
     context: ContextValue | None = None
     distribution: DistributionValue | None = None
+    ids: list[
+        int
+    ] = []  # This has the value, or its first items, if those are integers that could be token ids.
+    from_tokens: bool = False  # The program took one of `ids` from a context or a distribution.
 
 
 class Scopes(Struct, frozen=True):

@@ -159,6 +159,7 @@ class Intervened(Event):
 class BreakpointLogged(Event):
     text: str
     line: int
+    module: str = ""  # This is the file of the line, unless the line is in the program itself.
 
 
 class Taped(Event):

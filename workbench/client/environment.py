@@ -81,8 +81,11 @@ class RunEnvironment:
         tool_seconds: float = TOOL_SECONDS,
         modules: Mapping[str, events.ModuleRead] | None = None,
         private: bool = False,
+        texts: Mapping[Path, str] | None = None,
     ) -> None:
         """The given `modules` take precedence over the folder's.
+
+        `texts` has what an editor holds of some files, by their resolved paths. It is used in place of the disk.
 
         `answer_calls` skips a `private` environment, so that no other run can reach it by its id.
         """
@@ -90,6 +93,7 @@ class RunEnvironment:
         self.folder = folder
         self.tools = tools or Toolbox()
         self.modules = dict(modules or {})
+        self.texts = dict(texts or {})
         self.unconfirmed: dict[tuple[int | None, int | None], Future[AnswerTool]] = {}
         self._tool_seconds = tool_seconds
         self._newest_call = 0
@@ -99,6 +103,7 @@ class RunEnvironment:
     def supplies(self, files: Iterable[InputFile] = ()) -> Supplies:
         """Returns what a launch needs. The folder's modules are only listed, and are read on demand."""
         names = {name.partition(".")[0] for name in list(self.modules)}
+        names.update(path.stem for path in self.texts if (path.parent, path.suffix) == (self.folder, ".py"))
         with suppress(OSError):
             entries = list(os.scandir(self.folder)) if self.folder else []
             modules = (each.name for each in entries if each.name.endswith(".py") or each.is_dir())
@@ -133,16 +138,22 @@ class RunEnvironment:
             answer.file, answer.source = known.file, known.source
         elif self.folder and all(map(str.isidentifier, parts)):
             stem = "/".join(parts)
-            candidates = f"{stem}/__init__.py", f"{stem}.py"
             try:
-                if file := next((each for each in candidates if (self.folder / each).is_file()), None):
-                    answer.file, answer.source = file, decode_source(read_source(self.folder / file))[0]
-                    self.modules[name] = events.ModuleRead(name, file, answer.source)
-                elif (self.folder / stem).is_dir():
+                for file in f"{stem}/__init__.py", f"{stem}.py":
+                    if (source := self._read(self.folder / file)) is not None:
+                        answer.file, answer.source = file, source
+                        self.modules[name] = events.ModuleRead(name, file, source)
+                        return answer
+                if (self.folder / stem).is_dir():
                     answer.file = f"{stem}/"
             except (OSError, ValueError) as error:
                 answer.error = str(getattr(error, "strerror", None) or error)
         return answer
+
+    def _read(self, path: Path) -> str | None:
+        if self.texts and (text := self.texts.get(Path(os.path.realpath(path)))) is not None:
+            return text
+        return decode_source(read_source(path))[0] if path.is_file() else None
 
     def _import(self, event: events.ModuleWanted) -> AnswerModule:
         return replace(self.module(event.name), run=event.run or 0, call=event.call)

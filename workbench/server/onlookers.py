@@ -67,9 +67,15 @@ class Onlookers:
         if not ((wish := self._wish_for(who.account)) and wish.breakpoints):
             return None
         try:
-            lines = wish.lines.get(source_digest(decode_source(program.source)[0]), [])
+            own = source_digest(decode_source(program.source)[0])
         except ValueError:  # A component has no lines.
-            lines = []
+            return replace(wish.breakpoints, lines=[])
+        # Any other text of the window's may turn out to be a module of the program.
+        lines = [
+            replace(each, module="" if digest == own else digest)
+            for digest, points in wish.lines.items()
+            for each in points
+        ]
         return replace(wish.breakpoints, lines=lines)
 
     def report_refusal(

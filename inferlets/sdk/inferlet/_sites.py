@@ -1,4 +1,4 @@
-"""Which line of the user's program is calling.
+"""Which line of the user's program or modules is calling.
 
 Async SDK methods are plain functions that note their site and then return a coroutine, because the task
 that `gather` makes for it has no user frame to look at later.
@@ -11,7 +11,9 @@ from wit_world.imports import runtime
 
 from inferlet._loop import task_number
 
-user_files: set[str] = set()
+# These are the program and the modules that it has imported from beside it. The debugger calls a file by
+# the value, which is the file's own name, or "" for the program.
+user_files: dict[str, str] = {}
 _interned: dict[tuple[str, int], int] = {}
 
 

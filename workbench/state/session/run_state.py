@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from engine.protocol import events
 from engine.protocol.debugging import Halt, Visit
+from engine.protocol.values import Site
 from workbench.client.environment import RunEnvironment
 from workbench.client.progress import Outlook, RunPace
 from workbench.state.run_info import RunInfo
@@ -68,6 +69,16 @@ class RunState(ActiveRun):
     def input(self) -> str | None:
         """The message that a repeat of the run must get, if the run answers a request or repeats one."""
         return self.request.input if self.request else self.repeated_input
+
+    def module_of(self, site: Site) -> str:
+        """Returns the site's file if that is a module, or "" if it is the run's program."""
+        return site.file if site.file != self.program and self.source_of(site.file) else ""
+
+    def source_of(self, module: str) -> str:
+        """Returns the source that runs, of a module or with "" of the program. It is empty before the import."""
+        if not module:
+            return self.source
+        return next((each.source for each in self.modules.values() if each.file == module), "")
 
     def outlook(self, now: float) -> Outlook | None:
         finished = (run for run in self.series if run.status == "finished" and not run.provenance.kept)

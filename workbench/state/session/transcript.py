@@ -5,6 +5,7 @@ from collections import deque
 from typing import Literal, NamedTuple
 
 from engine.protocol import events
+from workbench.state.lines import line_in
 from workbench.state.spelling import counted, dropped
 
 KEPT_CHARACTERS = 200_000
@@ -61,7 +62,7 @@ class Transcript:
             case events.Intervened():
                 self.add("intervention", event.text)
             case events.BreakpointLogged():
-                self.add("logged", f"line {event.line}: {event.text}")
+                self.add("logged", f"{line_in(event.module, event.line)}: {event.text}")
 
     def end(self, event: events.RunEnded, figures: str) -> None:
         if event.value is not None:

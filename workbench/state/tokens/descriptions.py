@@ -3,6 +3,7 @@
 import struct
 
 from engine.protocol.points import POINTS
+from workbench.state.lines import line_of
 from workbench.state.spelling import bits, completed, counted, label, percent, spell
 from workbench.state.tokens.branches import Branch, KnownPatch, Token
 from workbench.state.tokens.reuse import why_missed
@@ -28,7 +29,7 @@ def heading(branch: Branch) -> str:
     if branch.parent:
         parts.append(f"fork of {branch.parent.number}, sharing {counted(branch.inherited, 'token')}")
     if branch.site:
-        parts.append(f"line {branch.site.line}")
+        parts.append(line_of(branch.site, branch.run.program))
     return " · ".join(parts)
 
 

@@ -1,6 +1,9 @@
 """Holds the user's breakpoints: those on the lines of a changing text, and those on the model."""
 
+import functools
+import io
 import math
+import tokenize
 from typing import NamedTuple
 
 from msgspec import Struct, structs
@@ -72,6 +75,18 @@ TRIGGERS: dict[Trigger, Wording] = {
 }
 
 
+@functools.lru_cache(maxsize=16)
+def _last_code_line(text: str) -> int:
+    """Returns the last line on which something begins that Python could stop at."""
+    inert = tokenize.COMMENT, tokenize.ENDMARKER
+    try:
+        tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+        code = (each for each in tokens if each.type not in inert and each.string.strip(" \t\n\f)]},:"))
+        return max((each.start[0] for each in code), default=0)
+    except (tokenize.TokenError, SyntaxError, ValueError):  # The text is half typed.
+        return text.count("\n") + 1
+
+
 class Spots:
     """The line breakpoints of one text. Each follows its line through edits, and is deleted with it."""
 
@@ -113,11 +128,17 @@ class Spots:
             if 1 <= line <= len(lines):
                 self.put(structs.replace(spot, line=line))
 
-    def for_source(self, source: str) -> list[LineBreakpoint]:
+    def obstacle(self, line: int) -> str:
+        """Returns why no run can hit the breakpoint on this line, or ""."""
+        if not self.by_line[line].enabled:
+            return "It is switched off."
+        return "There is no code on this line or after it." * (line > _last_code_line(self._text))
+
+    def for_source(self, source: str, module: str = "") -> list[LineBreakpoint]:
         """Returns the enabled breakpoints whose lines exist in `source`, an earlier version of the text."""
         places = ((same_line(self._text, source, line), spot) for line, spot in sorted(self.by_line.items()))
         return [
-            LineBreakpoint(line, spot.condition, spot.hits, spot.log)
+            LineBreakpoint(line, spot.condition, spot.hits, spot.log, module)
             for line, spot in places
             if line and spot.enabled
         ]

@@ -120,6 +120,7 @@ class Settings(Struct):
     model_breakpoints: list[Rule] = []
     break_on_exceptions: bool = True
     watches: list[str] = []
+    importers: dict[str, str] = {}  # A module's path has that of the program that last imported it.
     figure_page: Page = Page()  # The last figure was saved with this page and format.
     figure_format: Format = "pdf"
     servers: list[SavedServer] = []  # The most recently used server comes first.

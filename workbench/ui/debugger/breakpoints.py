@@ -6,9 +6,11 @@ from contextlib import suppress
 from PySide6.QtCore import QObject, Signal
 
 from engine.protocol import commands
-from engine.protocol.debugging import Breakpoints
+from engine.protocol.debugging import Breakpoints, LineBreakpoint
 from engine.protocol.errors import EngineDied, EngineError
+from engine.protocol.source import source_digest
 from engine.protocol.values import Program
+from workbench.client.environment import RunEnvironment
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.workspace.breakpoints import Rule
 from workbench.state.workspace.documents import moved_line
@@ -42,17 +44,36 @@ class BreakpointBook(QObject):
     def problem_of(self, rule: Rule) -> str:
         return self._checked.get((rule.trigger, rule.value), "")
 
-    def of(self, tab: Tab | None, source: str) -> Breakpoints:
-        """Returns the breakpoints for a run of `source`, which came from `tab`."""
+    def of(self, tab: Tab | None, source: str, environment: RunEnvironment | None = None) -> Breakpoints:
+        """Returns the breakpoints for a new run of `source`, which came from `tab`."""
+        lines = tab.spots.for_source(source) if tab else []
+        if environment and environment.folder:
+            folder = self._sources.folder_at(environment.folder)
+            for other in self.editors.tabs:
+                if other is not tab and other.path and other.spots.by_line:
+                    text, module = (
+                        environment.texts.get(other.path, other.stored.text),
+                        folder.file_of(other.path),
+                    )
+                    lines += other.spots.for_source(text, module) if module else []
+        return self._with_rules(lines)
+
+    def of_run(self, run: RunState) -> Breakpoints:
+        lines, sources = list[LineBreakpoint](), self._sources
+        for tab in (tab for tab in self.editors.tabs if tab.spots.by_line):
+            if (module := sources.module_in(tab, run)) is not None:
+                lines += tab.spots.for_source(sources.source_for(tab, run, module), module)
+            elif tab.path and not (run.component or sources.folder_of(run)):
+                # The run's modules come from elsewhere. It may yet import one that has this very text.
+                lines += tab.spots.for_source(tab.stored.text, source_digest(tab.stored.text))
+        return self._with_rules(lines)
+
+    def _with_rules(self, lines: list[LineBreakpoint]) -> Breakpoints:
         model = []
         for rule in self.rules:
             with suppress(ValueError):  # The Breakpoints panel shows the error.
                 model += [rule.for_engine()] if rule.enabled and not self.problem_of(rule) else []
-        lines = tab.spots.for_source(source) if tab else []
         return Breakpoints(lines, model, self._hub.settings.break_on_exceptions)
-
-    def of_run(self, run: RunState) -> Breakpoints:
-        return self.of(self._sources.tab_of(run), run.source)
 
     def attach(self, run: RunState) -> None:
         """Makes a run and its descendants stop at breakpoints."""
@@ -76,8 +97,9 @@ class BreakpointBook(QObject):
 
     def blame(self, halted: HaltedRun) -> None:
         """Marks the breakpoint that caused this halt's problem as broken, in the editor's gutter."""
-        tab, halt = self._sources.tab_of(halted.run), halted.halt
-        if not (tab and halt.line and (line := moved_line(halted.run.source, tab.text, halt.line))):
+        run, halt = halted.run, halted.halt
+        tab, source = self._sources.tab_of(run, halt.module), run.source_of(halt.module)
+        if not (tab and halt.line and (line := moved_line(source, tab.text, halt.line))):
             return
         # A breakpoint on a line without code takes effect further down, so it may be above the halt's line.
         # A problem that names no breakpoint comes from a pattern or a `repr`.

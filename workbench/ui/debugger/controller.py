@@ -57,9 +57,9 @@ class Debugger(QObject):
         super().__init__(hub)
         self._link, self._inspector, self._environments = link, inspector, environments
         self.breakpoints = BreakpointBook(hub, link, editors, sources)
-        self.frames = Frames(hub, link)
+        self.frames = Frames(hub, link, inspector)
         self._hub = hub
-        self._sources = sources
+        self.sources = sources
         self._past: HaltedRun | None = None
         self._seeking: Seek | None = None
         self._heard: set[HaltedRun] = set()
@@ -179,7 +179,7 @@ class Debugger(QObject):
         hub, past = self._hub, self._past
         if past and (hub.session.engine != "ready" or past.run not in hub.runs):
             self._leave_past()
-        if self._sources.expected:
+        if self.sources.expected:
             return
         # While the selected run may be about to end a step, no other paused run takes the selection.
         if self.halted or not (self.settling and (run := hub.selection.run) and run.live):
@@ -287,7 +287,7 @@ class Debugger(QObject):
             supplies = await uploaded(
                 await asyncio.to_thread(environment.supplies, files), self._link.request
             )
-            with self._sources.expecting():
+            with self.sources.expecting():
                 command = commands.StartWhatIf(record, moment, self.breakpoints.of_run(run), supplies)
                 number = await self._link.request(command)
             if not (new := hub.session.live.get(number)):
@@ -296,7 +296,7 @@ class Debugger(QObject):
             if run.input is not None and not new.activity.posted:  # The request came after that moment.
                 await self._link.request(commands.SendMessage(number, run.input))
             new.provenance = replace(new.provenance, folder=run.provenance.folder)  # Its files are there.
-            self._sources.share(new, run)
+            self.sources.share(new, run)
             self._seeking = None
             hub.select(new)
             if then:

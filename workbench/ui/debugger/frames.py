@@ -6,19 +6,22 @@ from collections.abc import Coroutine, Hashable
 from typing import Any
 
 from engine.protocol import commands
-from engine.protocol.debugging import Executed, Frame, FrameId, TaskStack, Variable
+from engine.protocol.debugging import Executed, Frame, FrameId, Halt, TaskStack, Variable
 from engine.protocol.errors import EngineError
 from workbench.state.analysis.variables import GLOBALS, LOCALS, WATCHES, Memory, Path, VariableNode
 from workbench.state.session.run_state import HaltedRun, RunState
+from workbench.ui.debugger.token_texts import TokenTexts
 from workbench.ui.hub import Hub
 from workbench.ui.services.engine_link import EngineLink
+from workbench.ui.services.inspector import Inspector
 
 
 class Frames:
     """The tasks and variables belong to `halted`, and are dropped as soon as that changes."""
 
-    def __init__(self, hub: Hub, link: EngineLink) -> None:
+    def __init__(self, hub: Hub, link: EngineLink, inspector: Inspector) -> None:
         self._link = link
+        self.tokens = TokenTexts(hub, inspector, self._publish)
         self.halted: HaltedRun | None = None
         self.tasks: list[TaskStack] = []
         self.chosen: FrameId | None = None
@@ -52,8 +55,17 @@ class Frames:
 
     @property
     def line(self) -> int | None:
-        own = self.halted.halt.line if self.halted and not self.elsewhere else None
-        return own or (self.frame.line if self.frame else None)
+        return self._place.line if self._place else None
+
+    @property
+    def module(self) -> str:
+        """The module that `line` is in, or "" for the program."""
+        return self._place.module if self._place else ""
+
+    @property
+    def _place(self) -> Halt | Frame | None:
+        own = self.halted.halt if self.halted and not self.elsewhere else None
+        return own if own and own.line else self.frame
 
     def follow(self, halted: HaltedRun | None) -> None:
         if halted is not self.halted:
@@ -183,7 +195,7 @@ class Frames:
 
     def _node(self, path: Path, variable: Variable) -> VariableNode:
         assert self.halted
-        frame: Hashable = None
+        frame: Hashable = self.module  # Each module has globals of its own.
         if self.chosen and self.frame and path[0] != GLOBALS:
-            frame = self.chosen[0], len(self.stack) - self.chosen[1], self.frame.function
+            frame = self.chosen[0], len(self.stack) - self.chosen[1], self.module, self.frame.function
         return self._memories.setdefault(self.halted.run, Memory()).node(frame, path, variable)

@@ -22,20 +22,29 @@ async def value_under(
     """Evaluates the name in a frame of the function that contains it, never in a namesake's frame."""
     column = len(text_before(cursor, QTextCursor.MoveOperation.StartOfBlock))
     halted, name = frames.halted, name_at(cursor.block().text(), column)
-    if not (halted and name and frames.chosen and marker.shows(tab, halted)):
+    module = marker.module_in(tab, halted) if halted else None
+    if not (halted and name and frames.chosen) or module is None:
         return ""
-    source = halted.run.source
+    source = halted.run.source_of(module)
     if not (line := same_line(tab.text, source, cursor.blockNumber() + 1)):
         return ""
     function, (task, first) = function_at(source, line), frames.chosen
-    depths = [depth for depth, each in enumerate(frames.stack) if function_at(source, each.line) == function]
+    own = ((depth, each) for depth, each in enumerate(frames.stack) if each.module == module)
+    depths = [depth for depth, each in own if function_at(source, each.line) == function]
     if function and not depths:
         return ""
     frame = (task, min(depths, key=lambda depth: abs(depth - first))) if function else None
+    expression = name
+    if module and not frame:  # Without a frame, the guest would look among the program's globals.
+        imported = next(each.name for each in halted.run.modules.values() if each.file == module)
+        expression = f"__import__('sys').modules[{imported!r}].{name}"
     try:
-        value = await link.request(Evaluate(halted.number, frame, name))
+        value = await link.request(Evaluate(halted.number, frame, expression))
     except EngineError:
         return ""
     if value.error or value.type in _DOCUMENTED or halted is not frames.halted:
         return ""
-    return f"{name} = {value.text}\n{value.type}" + ", in the past" * halted.past
+    return (
+        f"{name} = {frames.tokens.beside(halted.run, name, value)}\n{value.type}"
+        + ", in the past" * halted.past
+    )

@@ -4,6 +4,7 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QFrame, QLabel, QWidget
 
 from engine.protocol.commands import PauseEngine, StepEngine
+from workbench.state.lines import line_in
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import counted, one_line
 from workbench.ui.debugger.controller import Debugger
@@ -103,11 +104,11 @@ class Strips(QWidget):
 
     def _show_halt(self, halted: HaltedRun, actions: list[Action]) -> None:
         debugger, colours, halt = self._debugger, self._hub.theme.colours, halted.halt
-        text, where = halt.text, f" at line {halt.line}" if halt.line else ""
+        text, where = halt.text, f" at {line_in(halt.module, halt.line)}" if halt.line else ""
         edited: list[Action] = [("Source that runs", self._marker.show_source)] * self._marker.edited
         if edited and halt.line and (now := self._marker.halt_line) != halt.line:
             where += f", now {now}" if now else ", now deleted"
-            text = text if now else f"{code_at(halted.run.source, halt.line)}  ·  {text}"
+            text = text if now else f"{code_at(halted.run.source_of(halt.module), halt.line)}  ·  {text}"
         if halted.past:
             actions = [("Continue live", debugger.continue_live)] * halted.can_branch
             actions.append(("Present", debugger.return_to_present))

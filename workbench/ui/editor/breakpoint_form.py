@@ -36,7 +36,9 @@ class SpotEditor(QFrame):
         form.setVerticalSpacing(GAP)
         for name, field in (("Only if", self.condition), ("From hit", self.hits), ("Log instead", self.log)):
             form.addRow(plain_label(name), field)
-        problem = plain_label(editor.spots.problems.get(line, ""), "error", wrap=True)
+        fault = editor.spots.problems.get(line, "")
+        hollow = editor.why_hollow(line) if line in editor.spots.by_line else ""
+        problem = plain_label(fault or hollow, "error" if fault else "muted", wrap=True)
         remove, done = QPushButton("Remove"), configure(QPushButton("Set"), objectName="primary")
         remove.clicked.connect(self._remove)
         done.clicked.connect(self._accept)
@@ -56,7 +58,8 @@ class SpotEditor(QFrame):
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
-            self._accept()
+            focused = self.focusWidget()
+            (focused.click if isinstance(focused, QPushButton) else self._accept)()
         else:
             super().keyPressEvent(event)
 

@@ -52,6 +52,7 @@ class Editors(QWidget):
         self._saving = asyncio.Lock()
         self._tabs = configure(QTabWidget(), documentMode=True, movable=True, accessibleName="Open files")
         self._tabs.tabBar().setDrawBase(False)
+        self._tabs.tabBar().setAccessibleName("Tabs of the open files")
         self._pages = QStackedWidget()
         self._pages.addWidget(placeholder("Pick an example under Inferlets, or start one with File > New."))
         self._pages.addWidget(self._tabs)
@@ -69,6 +70,12 @@ class Editors(QWidget):
         widgets = map(self._tabs.widget, range(self._tabs.count()))
         return [tab for tab in widgets if isinstance(tab, Tab)]
 
+    @property
+    def texts(self) -> dict[Path, str]:
+        """The text of each open file, saved or not. If two tabs have one file, the one with edits counts."""
+        tabs = sorted(self.tabs, key=lambda tab: tab.unsaved)
+        return {tab.path: tab.text for tab in tabs if tab.path and not tab.is_component}
+
     def show_tab(self, tab: Tab) -> None:
         self._tabs.setCurrentWidget(tab)
 
@@ -83,6 +90,24 @@ class Editors(QWidget):
         tab.spots.restore(closed.spots.listed())
         self._give_form(tab, closed.launch_form)
         return tab
+
+    def show_copy(self, text: str, title: str) -> Tab:
+        """Shows a text that a run had, in an untitled tab."""
+        self.opened.emit()
+        tab = self._add(None, Stored(text), show=False)
+        tab.copy_of = title
+        self._retitle(tab)
+        self.show_tab(tab)
+        return tab
+
+    def open_behind(self, path: Path) -> Tab | None:
+        """Gives a file a tab at once, and leaves the current tab and the focus. Returns None if it is unreadable."""
+        try:
+            path = path.resolve()
+            opened = next((tab for tab in self.tabs if tab.path == path), None)
+            return opened or self._add(path, documents.load(path), show=False)
+        except (OSError, ValueError):
+            return None
 
     async def open(self, path: Path) -> Tab | None:
         try:
@@ -196,7 +221,7 @@ class Editors(QWidget):
             if tab in self.tabs and tab.path == path and not tab.unsaved and stored != tab.stored:
                 tab.take(stored)
 
-    def _add(self, path: Path | None, stored: Stored) -> Tab:
+    def _add(self, path: Path | None, stored: Stored, show: bool = True) -> Tab:
         tab = Tab(self._hub, path, stored)
         index = self._tabs.addTab(tab, "")
         close = IconButton(
@@ -206,8 +231,9 @@ class Editors(QWidget):
         tab.document().contentsChange.connect(lambda *_: self._on_edit(tab))
         tab.breakpoints_changed.connect(self.breakpoints_changed)
         self._retitle(tab)
-        self.show_tab(tab)
-        tab.setFocus()
+        if show:
+            self.show_tab(tab)
+            tab.setFocus()
         return tab
 
     async def _write(self, tab: Tab, path: Path, overwrite: bool) -> bool:
@@ -251,7 +277,7 @@ class Editors(QWidget):
 
     def _retitle(self, tab: Tab) -> None:
         index = self._tabs.indexOf(tab)
-        self._tabs.setTabText(index, no_mnemonic(tab.name) + " ●" * tab.unsaved)
+        self._tabs.setTabText(index, no_mnemonic(tab.title) + " ●" * tab.unsaved)
         where = "An example. Saving it makes a copy." if tab.example else str(tab.path or "Not saved yet")
         self._tabs.setTabToolTip(index, plain_tooltip(where))
 

@@ -36,7 +36,9 @@ class MarkedEdit(QPlainTextEdit):
         super().__init__()
         self._problem: tuple[QTextCursor, str] | None = None
         self.spots = Spots()
-        self.unreached: set[int] = set()  # the lines of breakpoints that the source that runs does not have
+        self.unreached: dict[
+            int, str
+        ] = {}  # The current runs cannot hit these breakpoints, for these reasons.
         self.arrow: Arrow | None = None
         self._mark: tuple[QTextCursor, bool] | None = None  # a cursor follows its line through edits
 
@@ -51,6 +53,10 @@ class MarkedEdit(QPlainTextEdit):
     @property
     def problem_line(self) -> int | None:
         return self._problem[0].blockNumber() + 1 if self._problem else None
+
+    def why_hollow(self, line: int) -> str:
+        """Returns why the breakpoint on this line cannot be hit, or "" if it can."""
+        return self.spots.obstacle(line) or self.unreached.get(line, "")
 
     def problem_at(self, y: int) -> str:
         if not self._problem:
@@ -125,10 +131,10 @@ class Gutter(QWidget):
         if not line or not (spot := editor.spots.by_line.get(line)):
             return ""
         notes = [
-            "Breakpoint" + " (off)" * (not spot.enabled) + f" {spot.terms}" * bool(spot.terms),
+            "Breakpoint" + f" {spot.terms}" * bool(spot.terms),
             editor.spots.problems.get(line),
-            "This line is newer than the source that runs." * (line in editor.unreached),
-            "Right-click for a condition, a hit count or a log message.",
+            editor.why_hollow(line),
+            "Right-click, or press Shift+F9, for a condition, a hit count or a log message.",
         ]
         return "\n".join(filter(None, notes))
 
@@ -159,7 +165,7 @@ class Gutter(QWidget):
         """A diamond logs, a bar has terms, and a hollow one cannot be hit."""
         colours, broken = self._theme.colours, spot.line in self._editor.spots.problems
         colour = QColor(colours.error if spot.enabled else colours.muted)
-        active = spot.enabled and not broken and spot.line not in self._editor.unreached
+        active = not (broken or self._editor.why_hollow(spot.line))
         painter.setPen(QPen(colour, 1.4))
         painter.setBrush(colour if active else Qt.BrushStyle.NoBrush)
         if spot.log:

@@ -9,6 +9,7 @@ from engine.protocol.values import ComponentInfo, Program
 from workbench.client.programs import examples, read_program
 from workbench.state.workspace.documents import Stored
 from workbench.state.workspace.launch_form import LaunchForm
+from workbench.state.workspace.modules import defines_main
 from workbench.state.workspace.settings import SavedTab, new_tab_id
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.component import outline
@@ -23,6 +24,7 @@ class Tab(CodeEdit):
         self.path = path
         self.stored = stored
         self.id = new_tab_id()
+        self.copy_of = ""  # An untitled tab that shows a run's module names that module and the run.
         self._forms = hub.settings.launch_forms
         self.launch_form = self._forms.setdefault(self._key, LaunchForm()) if path else LaunchForm()
         self.setPlainText(stored.text)
@@ -58,6 +60,17 @@ class Tab(CodeEdit):
     @property
     def name(self) -> str:
         return self.path.name if self.path else "untitled.py"
+
+    @property
+    def title(self) -> str:
+        """The name that the user sees. It tells the files `__init__.py` apart by their packages."""
+        if self.path and self.name == "__init__.py":
+            return f"{self.path.parent.name}/{self.name}"
+        return self.name if self.path else self.copy_of or self.name
+
+    @property
+    def is_module(self) -> bool:
+        return not (self.is_component or defines_main(self.text))
 
     @property
     def example(self) -> str | None:

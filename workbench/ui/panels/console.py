@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable
 
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtGui import QColor, QFont, QMouseEvent, QTextCharFormat, QTextCursor
+from PySide6.QtGui import QColor, QFont, QKeyEvent, QMouseEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QLineEdit, QPlainTextEdit
 
-from engine.protocol.values import MAX_MESSAGE
+from engine.protocol.values import MAX_MESSAGE, Site
 from workbench.state.session.run_state import HaltedRun, RunState, offshoots_of, original_of
 from workbench.state.session.transcript import KEPT_CHARACTERS, ConsoleEntry, Kind
 from workbench.ui.debugger.controller import Debugger
@@ -48,6 +48,12 @@ class _Log(QPlainTextEdit):
     def __init__(self) -> None:
         super().__init__()
         style_as_output(self, "Output")
+        self.setTextInteractionFlags(
+            self.textInteractionFlags() | Qt.TextInteractionFlag.TextSelectableByKeyboard
+        )
+        self.setAccessibleDescription(
+            "Enter follows the link on the cursor's line, or the nearest one above it."
+        )
         self.setMouseTracking(True)
         self.following = True  # stay at the end, until the user scrolls away from it
         # Qt sets the bar's value itself after it has changed the range, so following has to wait.
@@ -60,6 +66,24 @@ class _Log(QPlainTextEdit):
 
     def _on_scroll(self) -> None:
         self.following = self.verticalScrollBar().sliderPosition() >= self.verticalScrollBar().maximum()
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            before = self.verticalScrollBar().value()
+            super().keyPressEvent(event)
+            if self.verticalScrollBar().value() != before:
+                self._on_scroll()
+        elif link := self._nearest_link():
+            self.link_clicked.emit(link)
+
+    def _nearest_link(self) -> str:
+        """The cursor starts at the end, so the nearest link above it is a traceback's innermost frame."""
+        block = self.textCursor().block()
+        while block.isValid():
+            if link := next(filter(None, (each.format.anchorHref() for each in block.textFormats())), ""):
+                return link
+            block = block.previous()
+        return ""
 
     def mouseMoveEvent(self, event: QMouseEvent) -> None:
         super().mouseMoveEvent(event)
@@ -89,6 +113,7 @@ class ConsolePanel(Panel):
         self.attach = IconButton(
             hub.theme, "paperclip", "Send a file as a blob", lambda: hub.spawn(self._send_file())
         )
+        self.attach.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self.kin = ButtonRow()
         footing = row(self.input, self.attach, self.kin, spacing=1)
         footing.setStretch(0, 1)
@@ -185,7 +210,7 @@ class ConsolePanel(Panel):
                 lines = "".join(f"{prefix}{entry.text}\n" for entry in group)
                 text = "\n" * (not cursor.atBlockStart()) + lines
             if kind in ("error", "stderr"):
-                _insert_with_links(cursor, text, look, run.program)
+                _insert_with_links(cursor, text, look, run)
             else:
                 _insert(cursor, text, look)
         if not run.live:
@@ -204,11 +229,11 @@ class ConsolePanel(Panel):
             self.hub.message_entered.emit(run, data)
 
     def _follow(self, link: str) -> None:
-        kind, number = link.split()
+        kind, number, *file = link.split(" ", 2)
         if self._run and kind == "blob":
             self.hub.spawn(save_blob(self.hub, self, (self._run.number, int(number))))
-        else:
-            self.hub.line_requested.emit(self._run, int(number))
+        elif self._run:
+            self._debugger.sources.go_to(self._run, Site(file[0], int(number)))
 
 
 def _invitation(run: RunState) -> str:
@@ -259,10 +284,11 @@ def _insert(cursor: QTextCursor, text: str, look: QTextCharFormat) -> None:
     cursor.insertText(text, look)
 
 
-def _insert_with_links(cursor: QTextCursor, text: str, look: QTextCharFormat, program: str) -> None:
-    done = 0
-    for place in re.finditer(rf'File "{re.escape(program)}", line (\d{{1,9}})', text):
-        _insert(cursor, text[done : place.start()], look)
-        cursor.insertText(place[0], _link(look, f"line {place[1]}"))
-        done = place.end()
+def _insert_with_links(cursor: QTextCursor, text: str, look: QTextCharFormat, run: RunState) -> None:
+    done, files = 0, {run.program, *(each.file for each in run.modules.values())}
+    for place in re.finditer(r'File "([^\n]{1,1024}?)", line (\d{1,9})', text):
+        if place[1] in files:
+            _insert(cursor, text[done : place.start()], look)
+            cursor.insertText(place[0], _link(look, f"line {place[2]} {place[1]}"))
+            done = place.end()
     _insert(cursor, text[done:], look)

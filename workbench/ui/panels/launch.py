@@ -19,7 +19,7 @@ from workbench.state.spelling import counted
 from workbench.state.workspace.gallery import obstacles
 from workbench.state.workspace.launch_form import COMMAND_LINE, MOST_COPIES, SEED_PATTERN, LaunchForm
 from workbench.state.workspace.table_preview import TablePreview, preview
-from workbench.ui.hub import Hub
+from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.environments import PYTHON_FILES
 from workbench.ui.style.theme import GAP
@@ -52,6 +52,9 @@ class LaunchPanel(Panel):
         self.problem = plain_label(role="error", wrap=True)
         self.problem.setMargin(2 * GAP)
         self.problem.hide()
+        self.note = plain_label(role="muted", wrap=True)
+        self.note.setMargin(2 * GAP)
+        self.note.hide()
         self._example: str | None = None
         self.obstacle = plain_label(role="error", wrap=True)
         self.obstacle.setMargin(2 * GAP)
@@ -102,13 +105,21 @@ class LaunchPanel(Panel):
         self._form.setRowVisible(self.table_note, False)
         self._own_rows = self._form.rowCount()
         scroller = QScrollArea(widgetResizable=True)
+        configure(scroller, accessibleName="Launch form", focusPolicy=Qt.FocusPolicy.NoFocus)
         scroller.setWidget(sheet)
-        self.set_content(column(self.obstacle, self.problem, scroller))
+        self.set_content(column(self.note, self.obstacle, self.problem, scroller))
         self.clear()
 
-    def clear(self, text: str = "The parameters of an inferlet's main() appear here.") -> None:
+    def clear(
+        self, text: str = "The parameters of an inferlet's main() appear here.", offer: Action | None = None
+    ) -> None:
         self._entered, self.fields, self._table = LaunchForm(), {}, TablePreview()
-        self.show_empty(text)
+        self.show_empty(text, action=offer)
+
+    def show_note(self, text: str) -> None:
+        """Says above the form why it is not that of the current tab."""
+        self.note.setText(text)
+        self.note.setVisible(bool(text))
 
     def show_example(self, name: str | None) -> None:
         """Takes the name of the example that is open and unchanged, if there is one."""

@@ -18,6 +18,7 @@ from engine.protocol.debugging import Breakpoints
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import ModelInfo
 from workbench.client.chat import Message, Request, ToolCall, call_tool, definitions
+from workbench.client.environment import RunEnvironment
 from workbench.client.planning import PlannedRun
 from workbench.client.run_handle import RunHandle
 from workbench.client.settings import Setting
@@ -67,7 +68,7 @@ class Answers(QObject):
         chats: Chats,
         programs: ChatPrograms,
         launches: Launches,
-        breakpoints: Callable[[Tab, str], Breakpoints],
+        breakpoints: Callable[[Tab, str, RunEnvironment], Breakpoints],
         sources: Sources,
     ) -> None:
         super().__init__(hub)
@@ -240,7 +241,7 @@ class Answers(QObject):
             kit.provenance, kit.environment, partial(self._adopt, job, reply, kit), input=request.input()
         )
         if job.debug and kit.tab:
-            points = self._breakpoints(kit.tab, kit.tab.text)
+            points = self._breakpoints(kit.tab, kit.tab.text, kit.environment)
             order.breakpoints = lambda: points
             order.first_step = "continue" if points.lines or points.model else "into"
             self.debugging.emit()

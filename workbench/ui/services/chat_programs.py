@@ -71,7 +71,7 @@ class ChatPrograms:
             raise EngineError(f"The chat's program, {name}, is not a file. See Chat settings.") from None
 
     async def kit(self, setup: Setup, debug: bool) -> Kit:
-        """The user's own program runs as the editor has it, saved or not. To `debug` one is to open it there."""
+        """The user's own program and its modules run as the editor has them. To `debug` one opens it there."""
         path, tools_name = await self.path(setup), setup.tools.strip()
         tab = next((tab for tab in self._editors.tabs if tab.path == path), None)
         tab = tab or (await self._editors.open(path) if debug else None)
@@ -84,7 +84,8 @@ class ChatPrograms:
         if tools_path:
             await self._approve(tools_name, tools_path)
         tools = await self._environments.load_tools(tools_path) if tools_path else None
-        environment = RunEnvironment(await asyncio.to_thread(module_folder, path), tools)
+        folder = await asyncio.to_thread(module_folder, path)
+        environment = RunEnvironment(folder, tools, texts=self._editors.texts)
         provenance = Provenance(str(path), str(path.parent), str(tools_path) if tools_path else None)
         return Kit(program, path, environment, provenance, tab)
 

@@ -37,7 +37,7 @@ class Environments:
         """
         top = run.top
         if old := top.environment:
-            return RunEnvironment(old.folder, old.tools, modules=old.modules | top.modules)
+            return RunEnvironment(old.folder, old.tools, modules=old.modules | top.modules, texts=old.texts)
         tools = await self.load_tools(await self._consent(top)) if top.tools else None
         return RunEnvironment(None, tools, modules=top.modules)
 

@@ -97,6 +97,7 @@ class Launches:
         if run := next((run for run in reversed(hub.session.runs) if run.id == run_id), None):
             run.environment = order.environment
             order.on_start(run)
+            self._sources.launched.emit(run)
             self._recordings.annotate(run)
             hasty = hub.in_long_sweep and time.monotonic() - order.shown_at < _FOLLOW_SECONDS
             if leads and not hasty:

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QMenu, QToolBar, QToolButton
 
 from engine.protocol.commands import PauseEngine, StepEngine
 from engine.protocol.debugging import Step
+from workbench.state.session.run_state import HaltedRun
 from workbench.state.workspace.documents import same_line
 from workbench.ui.editor.tab import Tab
 from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
@@ -64,6 +65,8 @@ class DebugMenu:
                 ("Continue", debugger.resume, "F5"),
                 ("Pause", debugger.pause, "Shift+F6"),
                 ("Attach to this run", debugger.attach, ""),
+                ("Show the next paused run", self._show_next_paused, ""),
+                ("Show the source that runs", window.marker.show_source, ""),
             ],
             [
                 *((name, partial(self._step, step), keys) for name, (step, keys) in _LINE_STEPS.items()),
@@ -80,7 +83,7 @@ class DebugMenu:
                     "",
                 ),
                 ("Continue live from here", debugger.continue_live, ""),
-                ("Back to the present", debugger.return_to_present, "F12"),
+                ("Back to the present", debugger.return_to_present, "Ctrl+F12"),
             ],
             [
                 ("Toggle breakpoint", partial(self._at_cursor, Tab.toggle_breakpoint), "F9"),
@@ -119,7 +122,7 @@ class DebugMenu:
 
     def refresh(self) -> None:
         hub, debugger, tab = self._hub, self._window.debugger, self._window.shown_tab
-        (run, token), halted = hub.selection, debugger.halted
+        (run, token), halted, marker = hub.selection, debugger.halted, self._window.marker
         source = bool(tab and not tab.is_component)
         going = bool(run and run.controllable and not run.halted)
         engine_paused = hub.session.traffic.scheduling.paused
@@ -135,10 +138,12 @@ class DebugMenu:
             "Continue": onward,
             "Pause": going and not (halted or debugger.seeking),
             "Attach to this run": bool(run and run.controllable and not run.debugged),
+            "Show the next paused run": any(each is not run for each in debugger.paused),
+            "Show the source that runs": bool(halted and not halted.run.component),
             "Step over": by_line or (fresh and source),
             "Step into": by_line or (fresh and source),
             "Step out": by_line,
-            "Run to cursor": bool(by_line and halted and tab and self._window.marker.shows(tab, halted)),
+            "Run to cursor": bool(by_line and halted and tab and self._module_in(tab, halted) is not None),
             **dict.fromkeys(_MODEL_STEPS, onward or fresh),
             "Step back by line": backward and not (run and run.component),
             "Step back by token": backward,
@@ -161,7 +166,7 @@ class DebugMenu:
         # In a run's past, F5 means Run if the user has since edited the program or turned to another one.
         replaying = False
         if halted and onward and tab:
-            replaying = tab.is_component if run and run.component else tab.text == halted.run.source
+            replaying = tab.is_component if run and run.component else marker.is_as_it_ran(tab, halted)
         # A second F5 that comes a little early must not start another run.
         early = debugger.seeking or (debugger.settling and (going or halted))
         self._give_f5(bool((halted and not halted.past) or replaying or early))
@@ -196,12 +201,24 @@ class DebugMenu:
         else:
             self._launch("into" if step == "over" else step)
 
+    def _module_in(self, tab: Tab, halted: HaltedRun) -> str | None:
+        """The run may also go to a module that it has yet to import."""
+        shown = self._window.marker.module_in(tab, halted)
+        return self._window.debugger.sources.module_in(tab, halted.run) if shown is None else shown
+
     def _run_to_cursor(self) -> None:
-        if (halted := self._window.debugger.halted) and (tab := self._window.editors.current):
-            if line := same_line(tab.text, halted.run.source, tab.cursor_line):
-                self._window.debugger.resume(to_line=line)
-            else:
-                self._hub.complain("debug", f"Line {tab.cursor_line} is newer than the source that runs.")
+        debugger, tab = self._window.debugger, self._window.editors.current
+        if not (tab and (halted := debugger.halted)) or (module := self._module_in(tab, halted)) is None:
+            return
+        if line := same_line(tab.text, debugger.sources.source_for(tab, halted.run, module), tab.cursor_line):
+            debugger.resume(to_line=line, to_module=module)
+        else:
+            self._hub.complain("debug", f"Line {tab.cursor_line} is newer than the source that runs.")
+
+    def _show_next_paused(self) -> None:
+        paused, run = self._window.debugger.paused, self._hub.selection.run
+        if paused:
+            self._hub.select(paused[(paused.index(run) + 1) % len(paused) if run in paused else 0])
 
     def _at_cursor(self, act: Callable[[Tab, int], None]) -> None:
         if tab := self._window.editors.current:

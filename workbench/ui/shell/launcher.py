@@ -14,7 +14,6 @@ from PySide6.QtCore import QObject
 from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
 from engine.protocol.debugging import Step
 from engine.protocol.errors import EngineDied, EngineError
-from engine.protocol.events import ModuleRead
 from engine.protocol.values import Failure, Parameter, Program
 from workbench.client import planning
 from workbench.client.environment import RunEnvironment
@@ -25,13 +24,15 @@ from workbench.state.provenance import Provenance
 from workbench.state.session.run_state import RunState
 from workbench.state.workspace.documents import moved_line
 from workbench.state.workspace.launch_form import COMMAND_LINE
+from workbench.state.workspace.modules import defines_main
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.tab import Tab
-from workbench.ui.hub import Hub
+from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.environments import Environments
+from workbench.ui.services.importers import Importers
 from workbench.ui.services.launches import Launches, Order
 from workbench.ui.services.models import Models
 from workbench.ui.services.run_again import Repeater
@@ -65,6 +66,11 @@ class Launcher(QObject):
         self._sources, self._form, self._debugger, self._environments = sources, form, debugger, environments
         self.launches = launches
         self.repeater = Repeater(hub, link, editors, models, sources, launches, environments)
+        self._importers = Importers(hub, editors, sources)
+        self._importers.changed.connect(self._follow_importer)
+        self._importers.changed.connect(
+            sources.noted
+        )  # The module's source decides where its breakpoints are.
         self._starting: asyncio.Task[None] | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
@@ -92,9 +98,46 @@ class Launcher(QObject):
         return [run for run in self._hub.session.live.values() if run.own or run is self._hub.selection.run]
 
     def run(self, debug: Step | None = None) -> None:
-        """Runs the current tab. With `debug`, the run starts under the debugger and takes that step first."""
-        if tab := self._editors.current:
-            self._begin(partial(self._run, tab, debug))
+        """Runs the current tab, or for a module the program that last imported it.
+
+        With `debug`, the run starts under the debugger and takes that step first.
+        """
+        if not (tab := self._editors.current):
+            return
+        if program := self._program_for(tab):
+            self._start(program, debug)
+        else:
+            other = self._importers.candidate_for(tab)
+            offer = (
+                (f"{'Debug' if debug else 'Run'} {other.name}", partial(self._start, other, debug))
+                if other
+                else None
+            )
+            self._hub.noticed.emit(Alert("run", self._why_not_runnable(tab), True, offer))
+
+    def _start(self, tab: Tab, debug: Step | None) -> None:
+        self._begin(partial(self._run, tab, debug))
+
+    def _program_for(self, tab: Tab) -> Tab | None:
+        """Returns the tab that Run starts while this one is in front. A closed program is opened behind it."""
+        if not tab.is_module:
+            return tab
+        path = self._importers.program_for(tab)
+        program = self._editors.open_behind(path) if path else None
+        return program if program and not program.is_module else None
+
+    def _why_not_runnable(self, tab: Tab) -> str:
+        text = f"{tab.title} has no `async def main`, so it is a module. "
+        if path := self._importers.program_for(tab):
+            return (
+                text
+                + f"{path.name} last imported it, and can no longer be run. Run another program that imports it."
+            )
+        if not tab.path:
+            return text + "Add `main` to run it, or save it beside a program that imports it."
+        return (
+            text + "No program has imported it yet. Run one that does, and Run here will start that program."
+        )
 
     def run_again(self, run: RunState, summary: bool) -> None:
         self._begin(partial(self.repeater.run_again, run, summary))
@@ -183,7 +226,8 @@ class Launcher(QObject):
         order, typed = await self._order(tab, sweeps, bool(debug)), tab.launch_form.seed
         seed = int(typed) if typed else secrets.randbelow(_RANDOM_SEEDS)
         if debug:
-            order.breakpoints, order.first_step = partial(self._debugger.breakpoints.of, tab, source), debug
+            order.breakpoints = partial(self._debugger.breakpoints.of, tab, source, order.environment)
+            order.first_step = debug
         if broken:  # A broken program runs without waiting for the model, to show its traceback.
             launch = Launch(program, settings[0].arguments, seed, supplies=order.environment.supplies())
             await self.launches.start(order, planning.PlannedRun(Setting({}, launch.arguments), launch))
@@ -207,16 +251,11 @@ class Launcher(QObject):
             self._hub.complain("run", f"{program.name}: {problem}")
 
     async def _order(self, tab: Tab, sweeps: list[Axis], debug: bool) -> Order:
-        """Builds the order for a launch. A module that is open in a tab is taken from there, saved or not."""
+        """Builds the order for a launch. A module that is open in a tab runs as it is there now, saved or not."""
         entered = tab.launch_form
         folder = tab.path.parent if tab.path else None
         start = _start_folder(tab)
         path = start / await asyncio.to_thread(find_tools, name) if (name := entered.tools.strip()) else None
-        unsaved = {
-            other.path.stem: ModuleRead(other.path.stem, other.path.name, other.text)
-            for other in self._editors.tabs
-            if other.path and other.unsaved and (other.path.parent, other.path.suffix) == (folder, ".py")
-        }
         provenance = Provenance(
             str(tab.path) if tab.path else None,
             str(start),
@@ -227,16 +266,46 @@ class Launcher(QObject):
         if path:
             await self._form.approve_tools(entered, path)
         tools = await self._environments.load_tools(path) if path else None
-        environment = RunEnvironment(folder, tools, modules=unsaved)
+        environment = RunEnvironment(folder, tools, texts=self._editors.texts)
         on_start = partial(self._sources.note, tab=tab)
         return Order(provenance, environment, on_start, entered.copies)
 
+    def _shown_program(self) -> Tab | None:
+        """Returns the tab whose parameters the form shows. That of a module is its program's, if that is open."""
+        tab = self._editors.current
+        if not (tab and tab.is_module):
+            return tab
+        path = self._importers.program_for(tab)
+        return next(
+            (each for each in self._editors.tabs if path and each.path == path and not each.is_module), None
+        )
+
+    def _follow_importer(self) -> None:
+        if (tab := self._editors.current) and tab.is_module:
+            self._update_form()
+
     def _update_form(self) -> None:
+        current, tab = self._editors.current, self._shown_program()
         if self._describing:
             self._describing.cancel()
-        if (tab := self._editors.current) is None:
+        if current is None:
             self._form.clear()
             return
+        path = self._importers.program_for(current) if current is not tab else None
+        note = (
+            f"{current.title} is a module. Run and Debug start {path.name}, which last imported it."
+            if path
+            else ""
+        )
+        self._form.show_note(note)
+        if tab is None:
+            offer = (f"Open {path.name}", partial(self._hub.open_requested.emit, path)) if path else None
+            self._form.clear(note or self._why_not_runnable(current), offer)
+        else:
+            self._show_form(tab)
+        self._describing = self._hub.spawn(self._describe_quietly(current, tab or current))
+
+    def _show_form(self, tab: Tab) -> None:
         self._form.show_example(None if tab.unsaved else tab.example)
         if tab.is_component:
             self._parameters[tab] = COMMAND_LINE
@@ -244,11 +313,12 @@ class Launcher(QObject):
             self._form.show_parameters(tab.name, self._parameters[tab], tab.launch_form, _start_folder(tab))
         else:
             self._form.clear("The parameters of main() appear here once the engine has read them.")
-        self._describing = self._hub.spawn(self._describe_quietly(tab))
 
-    async def _describe_quietly(self, tab: Tab) -> None:
-        with suppress(EngineError, ValueError):  # Pressing Run reports these errors.
-            await self._describe(tab, await tab.program())
+    async def _describe_quietly(self, *tabs: Tab) -> None:
+        for tab in dict.fromkeys(tabs):
+            with suppress(EngineError, ValueError):  # Pressing Run reports these errors.
+                if tab in self._editors.tabs:
+                    await self._describe(tab, await tab.program())
 
     async def _describe(self, tab: Tab, program: Program) -> Failure | None:
         """Has the engine read the parameters, and returns any failure. Broken text keeps the last ones."""
@@ -262,6 +332,8 @@ class Launcher(QObject):
         if description.component and tab in self._editors.tabs:
             tab.show_component(description.component)
         failure = description.failure
+        if failure and not (failure.traceback or tab.is_component or defines_main(text)):
+            failure = None  # Python has compiled the module. Only a program needs a signature.
         if tab in self._editors.tabs:
             if failure and failure.kind == "syntax" and failure.site:
                 line = min(failure.site.line, text.count("\n") + 1)
@@ -270,7 +342,7 @@ class Launcher(QObject):
                 tab.show_problem(None)
         if description.signature:
             self._parameters[tab] = description.signature.parameters
-        if tab is self._editors.current:
+        if tab is self._shown_program():
             self._form.show_parameters(
                 tab.name, self._parameters.get(tab, []), tab.launch_form, _start_folder(tab)
             )

@@ -15,6 +15,7 @@ from workbench.ui.chat.view import ChatView
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.hover import value_under
 from workbench.ui.debugger.marker import Marker
+from workbench.ui.debugger.reach import Reach
 from workbench.ui.debugger.strips import Strips
 from workbench.ui.editor.assistance import Assistance
 from workbench.ui.editor.editors import Editors
@@ -66,6 +67,7 @@ class WindowParts(QMainWindow):
         sources, environments = Sources(hub, self.editors), Environments(hub, self)
         self.debugger = debugger = Debugger(hub, link, inspector, environments, self.editors, sources)
         self.marker = Marker(hub, debugger, self.editors, sources)
+        Reach(hub, debugger, self.editors)
         self.strips = Strips(hub, link, debugger, self.marker)
         launches, self.chats = Launches(hub, link, self.models, recordings, sources), Chats(hub)
         programs = ChatPrograms(hub, self.models, self.editors, environments, self)

@@ -26,6 +26,11 @@ class Failed(Exception):
     """The text is for the user."""
 
 
+def mode() -> str:
+    """Returns "running" while the program's own course runs, and else what the debugger's code may do."""
+    return _mode
+
+
 def install(after_call: Callable[[], None]) -> None:
     """Put ourselves between the SDK and the engine."""
     for module in (contexts, messages, models, queues, runtime, values):

@@ -12,6 +12,7 @@ from inferlet._debugger.stops import Step, Stops
 from inferlet._debugger.values import DEFINITIONS, Values
 
 _MOST_TASKS = _MOST_NAMES = 1000
+_MOST_SEARCHED = 100  # So many frames are searched for the contexts and distributions that hold token ids.
 _MOST_OUTPUT = 100_000
 _ATTACHED = 1 << 40  # the tick at which a debugger joins a run that has begun
 
@@ -29,7 +30,6 @@ class Halt:
     ) -> None:
         self._stops, self._here, self._place, self._failure = stops, here, place, failure
         self._loop = loop or asyncio._get_running_loop()
-        self._values = Values()
         self._task = 0 if failure else _loop.task_number()
 
     @cached_property
@@ -37,14 +37,20 @@ class Halt:
         found = stacks.take(self._here, self._place == "wait", self._loop)
         return {0: stacks.of_failure(self._failure)} | found if self._failure else found
 
+    @cached_property
+    def _values(self) -> Values:
+        numbers = sorted(self._stacks, key=lambda number: number != self._task)
+        frames = [frame for number in numbers for frame, _ in self._stacks[number].frames][:_MOST_SEARCHED]
+        return Values([each for frame in frames for each in list(frame.f_locals.values())])
+
     def _frame(self, frame: FrameId) -> FrameType | None:
         try:
             return self._stacks[frame[0]].frames[frame[1]][0] if frame else None
         except LookupError:
             raise guard.Failed("That frame is no longer there.") from None
 
-    def locate(self, task: int | None) -> tuple[int, int | None]:
-        """The task to show for `task`: itself, or the nearest that has a line of the program."""
+    def locate(self, task: int | None) -> tuple[int, str, int | None]:
+        """Returns `task`, or else the nearest task that has a frame of the user's, with its module and line."""
         number = task if task in self._stacks and self._place == "wait" else self._task
         while (
             (stack := self._stacks.get(number or 0)) and not stack.frames and stack.task and stack.task.parent
@@ -53,7 +59,10 @@ class Halt:
         if not (stack and stack.frames):
             number, stack = next((pair for pair in self._stacks.items() if pair[1].frames), (0, None))
         self._task = number or 0
-        return self._task, stack.frames[0][1] if stack else None
+        if not stack:
+            return self._task, "", None
+        frame, line = stack.frames[0]
+        return self._task, stacks.module_of(frame), line
 
     def tasks(self) -> list[dict[str, Any]]:
         shown = sorted(self._stacks, key=lambda number: number != self._task)[:_MOST_TASKS]
@@ -62,8 +71,12 @@ class Halt:
                 "task": number,
                 "name": stack.name[:200],
                 "awaits": stack.awaits,
-                "frames": [{"function": frame.f_code.co_name, "line": line} for frame, line in stack.frames],
+                "frames": [
+                    {"function": frame.f_code.co_name, "line": line, "module": stacks.module_of(frame)}
+                    for frame, line in stack.frames
+                ],
                 "line": stack.task and stack.task.line,
+                "module": stacks.made_in.get(stack.task, "") if stack.task else "",
             }
             for number, stack in self._stacks.items()
             if number in shown
@@ -124,7 +137,8 @@ class Halt:
         """The tick of the line before, in this call or in one that led to it; 0 if none has been noted."""
         stack, end = self._stacks.get(self._task), ticks.count - (self._place == "line")
         if self._failure and stack and stack.frames:
-            return self._stops.last_runs.get(stack.frames[0][1], 0)
+            frame, line = stack.frames[0]
+            return self._stops.last_runs.get((stacks.module_of(frame), line), 0)
         earlier = {
             key: max(tick for tick in (0, *pair) if tick <= end)
             for key, pair in self._stops.last_lines.items()
@@ -139,13 +153,13 @@ class Halt:
     def go(self, move: list[Any] | None, shunned: list[str], **orders: Any) -> None:
         guard.shunned = set(shunned)
         if move:
-            mode, frame, line = move
+            mode, frame, module, line = move
             number, level = frame or (self._task, 0)
             stack = self._stacks.get(number)
             depth = len(stack.frames) - level if stack and stack.frames else sys.maxsize
             step = Step(mode, stack and stack.task, depth, max(self._stacks, default=0))
             self._stops.step = step if mode in ("into", "over", "out") else None
-            self._stops.run_to(line)
+            self._stops.run_to(module, line)
         self._stops.obey(orders)
 
     def _described(self, source: str, value: Any) -> dict[str, Any]:

@@ -8,18 +8,26 @@ from typing import Any
 
 from wit_world.imports import debugger
 
-from inferlet import _loop
+from inferlet import _loop, _sites
 from inferlet._debugger import guard, stacks, ticks
 from inferlet._debugger.halt import Halt
 from inferlet._debugger.stops import Stops
 
-_state = SimpleNamespace(code=None, stops=None, failed=False)
+_state = SimpleNamespace(files=[], stops=None, failed=False)
 
 
 def begin(code: CodeType) -> None:
-    _state.code = code
+    _state.files.append((code, ""))
     if debugger.poll(True):
         _after_call()
+
+
+def note_module(code: CodeType, source: str) -> None:
+    """Call this before a module's code runs. The code is kept, because a debugger may attach later."""
+    if _state.stops:
+        _state.stops.watch(code, source)
+    else:
+        _state.files.append((code, source))
 
 
 def note_failure(error: Exception, loop: asyncio.AbstractEventLoop | None = None) -> None:
@@ -49,7 +57,8 @@ def _at_line(frame: FrameType, reason: str | None, text: str) -> None:
 
 
 def _note_task(task: _loop.Task) -> None:
-    task.line = next((frame.f_lineno for frame in stacks.own_frames(sys._getframe())), None)
+    if frames := stacks.own_frames(sys._getframe()):
+        task.line, stacks.made_in[task] = frames[0].f_lineno, stacks.module_of(frames[0])
 
 
 def _exchange(message: dict[str, Any]) -> dict[str, Any]:
@@ -69,15 +78,16 @@ def _serve(
     loop: asyncio.AbstractEventLoop | None = None,
 ) -> None:
     if not _state.stops:
-        _state.stops = Stops(_state.code, _at_line)
+        _state.stops = Stops(_at_line)
+        for code, source in _state.files:
+            _state.stops.watch(code, source)
         _loop.hooks.on_task = _note_task
         guard.install(_after_call)
     halt = Halt(_state.stops, here, place, failure, loop)
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 200)  # the program may stand just under it
-    request = _exchange(
-        {"place": place, "tick": ticks.count, "reason": reason, "text": text, "line": here.f_lineno or 0}
-    )
+    where = {"line": here.f_lineno or 0, "module": _sites.user_files.get(here.f_code.co_filename, "")}
+    request = _exchange({"place": place, "tick": ticks.count, "reason": reason, "text": text, **where})
     while (op := request.pop("op")) != "go":
         try:
             answer = {"value": getattr(halt, op)(**request)}

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import weakref
 from collections.abc import Iterator
 from types import AsyncGeneratorType, FrameType
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from inferlet._loop import Task
 
 _MOST_FRAMES = 200
 _AWAITED = {"Subscription.__anext__": "a broadcast", "receive_blob.<locals>.decoded": "receive_blob()"}
+
+made_in: "weakref.WeakKeyDictionary[Task, str]" = (
+    weakref.WeakKeyDictionary()
+)  # A task's `line` is in this module.
 
 
 class Stack(NamedTuple):
@@ -22,6 +27,11 @@ class Stack(NamedTuple):
 
 def _is_own(frame: FrameType) -> bool:
     return frame.f_code.co_filename in _sites.user_files
+
+
+def module_of(frame: FrameType) -> str:
+    """Returns the file of one of the user's frames, or "" if that file is the program."""
+    return _sites.user_files[frame.f_code.co_filename]
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -20,6 +20,8 @@ _ROOM = 200  # characters
 _DEPTH = 3
 _BUDGET = 50_000  # lines of a `repr`
 _CONTEXT_TOKENS = 2048
+_MOST_IDS = _MOST_HOLDERS = 64
+_LAST_SHARED_INT = 256  # CPython has one object for each integer up to this one.
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}", deque: "[]", dict: "{}"}
 _ADDRESS = re.compile(" at 0x[0-9a-f]+")  # it differs in a replay
 _SCALARS = (type(None), bool, float, complex, range)
@@ -77,7 +79,11 @@ def _row(array: Array, index: int) -> Any:
 class Values:
     """For one halt. It keeps what it has shown alive until then, and no longer."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Iterable[Any]) -> None:
+        """An integer is a token id if it is the very object that a context or distribution of `variables` holds."""
+        holders = {id(each): each for each in variables if issubclass(type(each), (Context, Distribution))}
+        searched = itertools.islice(holders.values(), _MOST_HOLDERS)
+        self._tokens = {id(token) for each in searched for token in _tokens_in(each)}
         self._shown: list[tuple[Any, str]] = []
         self._endless: dict[type, str] = {}  # or a list of such objects would use up a budget for each
 
@@ -94,6 +100,9 @@ class Values:
         if count := len(_attributes(value)) + self._count(value):
             self._shown.append((value, path))
             described |= {"children": count, "reference": len(self._shown)}
+        if ids := _possible_ids(value):
+            taken = any(each > _LAST_SHARED_INT and id(each) in self._tokens for each in ids)
+            described |= {"ids": ids, "from_tokens": taken}
         return described | _special(value)
 
     def children(self, reference: int, start: int, count: int) -> list[dict[str, Any]]:
@@ -214,6 +223,20 @@ class Values:
         if kind in (list, tuple, dict) or (kind is set and parts):
             return text
         return kind.__name__ + (text if brackets == "()" else f"({text if parts else ''})")
+
+
+def _tokens_in(value: Any) -> list[Any]:
+    if issubclass(type(value), Context) and (sequence := vars(value).get("_sequence")):
+        return list(sequence.tokens[-_CONTEXT_TOKENS:])
+    return value.ids[:_CONTEXT_TOKENS] if type(value) is Distribution and type(value.ids) is list else []
+
+
+def _possible_ids(value: Any) -> list[int]:
+    """Returns an integer, or the first items of a collection, if all of them could be token ids."""
+    base = _base(value)
+    is_collection = base in _BRACKETS and base is not dict
+    items = list(itertools.islice(base.__iter__(value), _MOST_IDS)) if is_collection else [value]
+    return items if all(type(each) is int and 0 <= each < 2**31 for each in items) else []
 
 
 def _special(value: Any) -> dict[str, Any]:

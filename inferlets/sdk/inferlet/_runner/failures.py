@@ -4,8 +4,7 @@ import traceback
 from typing import Any
 
 import inferlet
-from inferlet import _refusals
-from inferlet._runner.supplies import MODULE_FILES
+from inferlet import _refusals, _sites
 
 _PLUMBING = (
     inferlet.__path__[0] + "/",
@@ -40,7 +39,7 @@ def from_exception(error: BaseException, program: str) -> dict[str, Any]:
     report["failure"]["refusal"] = _refusals.of(error)
     places = [(frame.filename, frame.lineno) for frame in summary.stack]
     places += [(error.filename or "", error.lineno)] if isinstance(error, SyntaxError) else []
-    own = [(file, line) for file, line in places if line and (file == program or file in MODULE_FILES)]
+    own = [(file, line) for file, line in places if line and file in _sites.user_files]
     if own and own[-1][0] != program:
         report["failure"]["module_site"] = {"file": own[-1][0], "line": own[-1][1]}
     return report

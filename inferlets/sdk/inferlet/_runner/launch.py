@@ -106,7 +106,7 @@ def _report(launch: runtime.Launch) -> dict[str, Any]:
     arguments.load_data(parameters, values)
     random.seed(launch.seed)
     _random.run_stream = _random.Stream(launch.seed)
-    _sites.user_files.add(launch.program)
+    _sites.user_files[launch.program] = ""
     sys.argv = [launch.program, *(launch.arguments or ())]
     server.begin(code)
     try:

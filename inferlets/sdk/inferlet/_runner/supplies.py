@@ -10,11 +10,10 @@ from typing import Any
 
 from wit_world.imports import experiments
 
-from inferlet import _files, _host, _tools
+from inferlet import _files, _host, _sites, _tools
+from inferlet._debugger import guard, server
 from inferlet._runner import arguments
 from inferlet._runner.signature import Parameter
-
-MODULE_FILES: set[str] = set()  # The run has imported these files from beside its program.
 
 
 class _Siblings(importlib.abc.Loader):
@@ -24,6 +23,10 @@ class _Siblings(importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
         if name.partition(".")[0] not in self._names:
             return None
+        if guard.mode() == "looking":
+            raise ImportError(
+                f"importing {name} would change the run, which only the console may do", name=name
+            )
         try:
             found = _host.call(experiments.import_module, name)
         except ValueError as error:
@@ -39,9 +42,11 @@ class _Siblings(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         file, source = str(module.__spec__.origin), module.__spec__.loader_state
-        MODULE_FILES.add(file)
+        _sites.user_files.setdefault(file, file)  # A module may import the program's own file.
         linecache.cache[file] = len(source), None, [line + "\n" for line in source.split("\n")], file
-        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        code = compile(source, file, "exec", dont_inherit=True)
+        server.note_module(code, source)
+        exec(code, vars(module))
 
 
 def take(text: str, parameters: list[Parameter], values: dict[str, Any]) -> None:

@@ -86,7 +86,7 @@ def test_stepping_back_shows_the_locals_as_they_were_and_a_changed_one_starts_a_
     ]
     user.click_row(calls.table, row)
     assert user.halt_after(lambda: user.click(calls.go_button)).halt.line == 3
-    user.key("F12")
+    user.key("Ctrl+F12")
     user.wait(
         lambda: user.variables.offer.isVisible() and user.variables.offer.text() == "Go to the exception"
     )
@@ -129,7 +129,7 @@ def test_steps_by_pass_and_message_and_a_past_that_cannot_be_repeated(user):
     assert tokens.look(last).struck
     user.halt_after("Shift+F7")
     assert not tokens.look(last).struck
-    user.halt_after("F12")
+    user.halt_after("Ctrl+F12")
     user.finish()
 
     user.run()  # without the debugger, whose own objects move the program's

@@ -165,7 +165,7 @@ def test_editing_while_paused_keeps_marker_and_breakpoints_true_and_they_survive
     user.key("F9")
     user.click_gutter("total -= number")
     user.settle()
-    assert editor.unreached == {newer}
+    assert editor.unreached == {newer: "This line is newer than the source that runs."}
     assert user.halt_after("F5").halt.line == 6
     assert (editor.arrow.line, user.values()["total"]) == (old, "45")
 

@@ -5,10 +5,12 @@ import math
 import pytest
 
 from engine.protocol import events
-from engine.protocol.debugging import LineBreakpoint, Moment
+from engine.protocol.debugging import LineBreakpoint, Moment, Variable
 from workbench.state.session.session import Session
 from workbench.state.session.tapes import NoTape
+from workbench.state.tokens.token_ids import are_token_ids
 from workbench.state.workspace.breakpoints import Rule, Spot, Spots
+from workbench.state.workspace.modules import ModuleFolder, defines_main
 from workbench.state.workspace.name_at_cursor import function_at, name_at
 
 pytestmark = pytest.mark.debugger
@@ -40,6 +42,59 @@ def test_a_saved_breakpoint_finds_its_code_in_a_file_that_has_changed_and_one_th
     spots.restore([Spot(2, "x", code="b"), Spot(1, enabled=False, code="a"), Spot(9, code="gone")])
     assert sorted(spots.by_line) == [2, 3]
     assert spots.for_source("a\n  b\nc") == [LineBreakpoint(2, "x")]
+
+
+def test_a_breakpoint_that_is_off_or_below_the_last_code_says_so():
+    spots = Spots()
+    spots.follow("# head\nf(\n    1,\n)\n# tail\n")
+    spots.restore([Spot(1), Spot(2, enabled=False, code="f("), Spot(3, code="1,"), Spot(4, code=")")])
+    spots.put(Spot(1))
+    nothing = "There is no code on this line or after it."
+    assert [spots.obstacle(line) for line in (1, 2, 3, 4)] == ["", "It is switched off.", "", nothing]
+
+
+@pytest.mark.parametrize(
+    ("text", "is_program"),
+    [
+        ("async def main():\n    pass", True),
+        ("def probe(): ...\n__main__ = probe", True),
+        ("async def main(:", True),
+        ("def mainly(): ...\nclass A:\n    def main(self): ...", False),
+        ('CHILD = """\nasync def main(): ...\n"""', False),
+    ],
+)
+def test_a_text_without_a_main_of_its_own_is_a_module(text, is_program):
+    assert defines_main(text) == is_program
+
+
+def test_a_module_is_known_by_its_place_in_the_folder_also_through_a_link(tmp_path):
+    (own := tmp_path / "own").mkdir()
+    (own / "common").symlink_to(tmp_path / "shared")
+    files = ["own/a.py", "own/pkg/b.py", "shared/c.py", "other/d.py", "own/not-a-name.py", "own/e.txt"]
+    found = [ModuleFolder(own).file_of(tmp_path / each) for each in files]
+    assert found == ["a.py", "pkg/b.py", "common/c.py", None, None, None]
+
+
+@pytest.mark.parametrize(
+    ("expression", "value", "expected"),
+    [
+        *((name, 5, True) for name in ("token", "next_token", "eosTokenId", "top.ids[i + 1]", "tokens[-1]")),
+        *(
+            (name, 300, False)
+            for name in ("max_tokens", "tokens", "len(ids)", "token_count", "step", "width")
+        ),
+        ("best_id", 300, True),
+        ("request_id", 7, False),
+        ("prompt_ids", [1, 2], True),
+        ("banned", [300, 900], True),
+        ("banned", [300, 901], False),
+        ("sizes", [300, 900], False),
+        ("cuts", [300, 600, 900], False),
+    ],
+)
+def test_token_ids_are_told_from_other_integers(expression, value, expected):
+    variable = Variable("", type(value).__name__, "", ids=value if isinstance(value, list) else [value])
+    assert are_token_ids(expression, variable, {300, 600, 900}) == expected
 
 
 def test_the_engine_gets_nats_and_fractions():

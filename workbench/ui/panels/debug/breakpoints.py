@@ -62,7 +62,7 @@ class BreakpointsPanel(Panel):
             "Click the editor's margin, or press F9, for a breakpoint on a line.", "muted", True
         )
         self.tools += [
-            IconButton(hub.theme, "pencil-outline", "Edit the selected breakpoint", self._edit),
+            IconButton(hub.theme, "pencil-outline", "Edit the selected breakpoint (Enter)", self._edit),
             IconButton(
                 hub.theme, "trash-can-outline", "Remove the selected breakpoint (Delete)", self._remove
             ),
@@ -76,8 +76,10 @@ class BreakpointsPanel(Panel):
         self.exceptions.toggled.connect(self._set_exceptions)
         self.tree.itemChanged.connect(self._switch)
         self.tree.itemClicked.connect(self._reveal)
+        self.tree.currentItemChanged.connect(lambda *_: self._reveal() if self.tree.hasFocus() else None)
         self.tree.itemDoubleClicked.connect(self._edit)
-        for key, act in ((Qt.Key.Key_Delete, self._remove), (Qt.Key.Key_Return, self._edit)):
+        keys = {Qt.Key.Key_Delete: self._remove, Qt.Key.Key_Return: self._edit, Qt.Key.Key_Enter: self._edit}
+        for key, act in keys.items():
             QShortcut(QKeySequence(key), self.tree, act).setContext(Qt.ShortcutContext.WidgetShortcut)
         self._book.editors.edited.connect(self.refresh_if_on_screen)
         self._on_trigger()
@@ -112,28 +114,37 @@ class BreakpointsPanel(Panel):
         self.hub.panel_requested.emit(self.title)
         self.trigger.setFocus()
 
-    def _describe(self, entry: Entry) -> tuple[str, str, str]:
-        """Where, what, and what is wrong with it."""
+    def _describe(self, entry: Entry) -> tuple[str, str, str, bool]:
+        """Returns where the breakpoint is, its terms, why it cannot be hit, and whether it is broken."""
         if isinstance(entry, Rule):
             unit = " bits" * (entry.trigger == "entropy" and entry.value[-1:].isdigit())
-            return f"When {TRIGGERS[entry.trigger].phrase}", entry.value + unit, self._book.problem_of(entry)
+            return (
+                f"When {TRIGGERS[entry.trigger].phrase}",
+                entry.value + unit,
+                self._book.problem_of(entry),
+                True,
+            )
         tab, spot = entry
-        newer = "This line is newer than the source that runs." * (spot.line in tab.unreached)
-        problem = tab.spots.problems.get(spot.line, newer)
-        return f"{tab.name}, line {spot.line}", spot.terms or spot.code, problem
+        problem = tab.spots.problems.get(spot.line, "")
+        hollow = tab.why_hollow(spot.line) * (
+            spot.enabled and not problem
+        )  # The check box says that it is off.
+        return f"{tab.title}, line {spot.line}", spot.terms or spot.code, problem or hollow, bool(problem)
 
-    def _draw(self, enabled: bool, where: str, what: str, problem: str) -> None:
+    def _draw(self, enabled: bool, where: str, what: str, problem: str, broken: bool) -> None:
         theme = self.hub.theme
         item = QTreeWidgetItem(self.tree, [where, one_line(what)])
         item.setCheckState(0, _Check.Checked if enabled else _Check.Unchecked)
         item.setFont(1, code_font())
         item.setToolTip(1, plain_tooltip(what))
         if problem:
-            item.setIcon(1, theme.icon("alert-circle", theme.colours.error))
+            colour = theme.colours.error if broken else theme.colours.muted
+            item.setIcon(1, theme.icon("alert-circle" if broken else "circle-outline", colour))
+            item.setData(0, Qt.ItemDataRole.AccessibleDescriptionRole, problem)
             note = QTreeWidgetItem(item, [one_line(problem)])
             note.setFirstColumnSpanned(True)
             note.setFlags(Qt.ItemFlag.ItemIsEnabled)
-            note.setForeground(0, QColor(theme.colours.error))
+            note.setForeground(0, QColor(colour))
             note.setToolTip(0, plain_tooltip(problem))
             item.setExpanded(True)
 

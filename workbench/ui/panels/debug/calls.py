@@ -78,6 +78,8 @@ class CallsPanel(Panel):
         bar.actionTriggered.connect(self._on_scroll)
         self.filter.textChanged.connect(self.refresh)
         self.table.picked_row.connect(self._choose)
+        self.table.moved_to_row.connect(self._choose)
+        self.table.entered_row.connect(lambda _: self._go())
         self.table.doubleClicked.connect(lambda _: self._go())
 
     def refresh(self) -> None:

@@ -7,6 +7,7 @@ from PySide6.QtGui import QColor, QKeyEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit
 
 from engine.protocol.errors import EngineError
+from workbench.state.lines import line_in
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import style_as_output
@@ -20,6 +21,7 @@ _Key = Qt.Key
 
 class _Prompt(TextField):
     entered = Signal(str)
+    cleared = Signal()
 
     def __init__(self) -> None:
         super().__init__(most_lines=6)
@@ -38,6 +40,8 @@ class _Prompt(TextField):
                 self._place = len(self._history)
                 self.clear()
                 self.entered.emit(text)
+        elif key == _Key.Key_L and event.modifiers() == Qt.KeyboardModifier.ControlModifier:
+            self.cleared.emit()
         elif key == _Key.Key_Up and not line:
             self._recall(-1)
         elif key == _Key.Key_Down and line == self.blockCount() - 1:
@@ -63,10 +67,11 @@ class EvaluatePanel(HaltedPanel):
         self.log = QPlainTextEdit()
         style_as_output(self.log, "Results")
         self.input, self.remedy = _Prompt(), ButtonRow()
-        self.tools.append(IconButton(hub.theme, "eraser", "Clear", self._clear))
+        self.tools.append(IconButton(hub.theme, "eraser", "Clear (Ctrl+L)", self._clear))
         self.set_content(column(self.log, footing := row(self.input, self.remedy), margin=1, spacing=1))
         footing.setStretch(0, 1)
         self.input.entered.connect(lambda source: hub.spawn(self._execute(source)))
+        self.input.cleared.connect(self._clear)
         hub.theme.changed.connect(self._draw)
 
     def refresh(self) -> None:
@@ -90,7 +95,9 @@ class EvaluatePanel(HaltedPanel):
         frames = self._debugger.frames
         assert frames.halted
         frame = frames.frame
-        return when(frames.halted) + (f" · {frame.function}, line {frame.line}" if frame else "")
+        return when(frames.halted) + (
+            f" · {frame.function}, {line_in(frame.module, frame.line)}" if frame else ""
+        )
 
     async def _execute(self, source: str) -> None:
         debugger, frames = self._debugger, self._debugger.frames
@@ -98,6 +105,7 @@ class EvaluatePanel(HaltedPanel):
             self.input.setPlainText(source)
             self._add("There is no frame to run it in. Pause a run, or go to a token.", "error")
             return
+        run = frames.halted.run
         if self._place != (place := (frames.halted, frames.chosen)):
             self._place = place
             self._add(self._where().replace(" now", "", 1), "muted")
@@ -111,7 +119,9 @@ class EvaluatePanel(HaltedPanel):
         if result.output:
             self._add(result.output.removesuffix("\n"), "text")
         if result.value:
-            self._add(result.value.text, "error" if result.value.error else "text")
+            self._add(
+                frames.tokens.beside(run, source, result.value), "error" if result.value.error else "text"
+            )
         if result.needs_present:
             self._add("The past cannot be changed, but a new run can go on from here.", "warning")
             self.remedy.show_actions([("Continue live, and run it", partial(debugger.continue_live, source))])

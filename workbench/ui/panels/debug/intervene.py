@@ -56,6 +56,7 @@ class IntervenePanel(HaltedPanel):
         self._pieces = Pieces()
         self.summary = ElidedLabel()
         self.table = RivalTable(hub.theme, "force it")
+        self.table.setAccessibleName("Tokens that can be forced")
         self.other = configure(QLineEdit(), placeholderText="Another token", accessibleName="Another token")
         self.other.setToolTip(
             "Any token of the vocabulary: its exact text, or # and its id. Enter forces it."
@@ -64,6 +65,7 @@ class IntervenePanel(HaltedPanel):
         self.advice = plain_label(role="muted", wrap=True)
         self.stepping = configure(QCheckBox("Then stop"), toolTip="At the next token, or the next message")
         self.message = configure(QPlainTextEdit(), objectName="field", accessibleName="The held message")
+        self.message.setTabChangesFocus(True)
         self.message.setFont(code_font())
         self.deliver_button = button("Let it through", "With the text as it is here", self._deliver)
         self.drop_button = button("Drop it", "Go on as if there had been no message", self._drop)
@@ -106,7 +108,7 @@ class IntervenePanel(HaltedPanel):
         summary = f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy"
         rivals = rivals_in(candidate.distribution, choice, self._pieces)
         self._show_chart(summary, rivals, choice.token if choice else -1, bool(choice and choice.sampler))
-        self.advice.setText("Click a token to force it.")
+        self.advice.setText("Click a token, or press Enter on it, to force it.")
 
     def _show_past(self, token: Token) -> None:
         _, distribution, choice = token.odds
@@ -114,7 +116,7 @@ class IntervenePanel(HaltedPanel):
         self._pieces = token.branch.pieces
         summary = f"Was “{label(token.piece)}” · {bits(distribution.entropy):.2f} bits of entropy"
         self._show_chart(summary, recorded(token), token.id, bool(choice and choice.sampler))
-        self.advice.setText("What if? Click a token for a new run.")
+        self.advice.setText("What if? Click a token, or press Enter on it, for a new run.")
 
     def _show_chart(self, summary: str, rivals: list[Rival], chosen: int, sampled: bool) -> None:
         self._arrange(summary, for_message=False)

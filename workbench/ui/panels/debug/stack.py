@@ -1,10 +1,12 @@
 """The Stack panel lists a halted run's tasks, with what each awaits and its frames."""
 
 from PySide6.QtCore import Qt
-from PySide6.QtGui import QColor
+from PySide6.QtGui import QColor, QKeySequence, QShortcut
 from PySide6.QtWidgets import QHeaderView, QTreeWidget, QTreeWidgetItem
 
 from engine.protocol.debugging import FrameId, TaskStack
+from engine.protocol.values import Site
+from workbench.state.lines import line_in
 from workbench.state.spelling import counted, one_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.debugger.marker import code_at
@@ -36,6 +38,9 @@ class StackPanel(HaltedPanel):
         self.tree.header().setSectionResizeMode(0, QHeaderView.ResizeMode.Stretch)
         self.tree.header().setSectionResizeMode(1, QHeaderView.ResizeMode.ResizeToContents)
         self.tree.itemSelectionChanged.connect(self._on_pick)
+        self.tree.itemDoubleClicked.connect(self._enter)
+        for key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            QShortcut(QKeySequence(key), self.tree, self._enter).setContext(Qt.ShortcutContext.WidgetShortcut)
         self.set_content(column(self.tree, margin=1))
 
     def refresh(self) -> None:
@@ -67,7 +72,7 @@ class StackPanel(HaltedPanel):
         self._tasks[self.tree.topLevelItemCount()] = task
         top = QTreeWidgetItem(self.tree, [f"{task.task}  {one_line(task.name)} · {state}"])
         top.setFirstColumnSpanned(True)
-        made = f"\nMade at line {task.line}" * bool(task.line)
+        made = f"\nMade at {line_in(task.module, task.line)}" if task.line else ""
         top.setToolTip(0, plain_tooltip(f"Task {task.task}, {task.name}\n{state}{made}"))
         if task.task == halted.halt.task:
             colour = theme.colours.past if halted.past else theme.colours.paused
@@ -76,21 +81,40 @@ class StackPanel(HaltedPanel):
             top.setIcon(0, theme.icon("timer-sand"))
             top.setForeground(0, QColor(theme.colours.muted))
         for depth, frame in enumerate(task.frames[:_MOST_FRAMES]):
-            item = self.items[task.task, depth] = QTreeWidgetItem(top, [frame.function, f"line {frame.line}"])
+            where = (
+                f"{frame.module.rpartition('/')[2]}:{frame.line}" if frame.module else f"line {frame.line}"
+            )
+            item = self.items[task.task, depth] = QTreeWidgetItem(top, [frame.function, where])
             item.setForeground(1, QColor(theme.colours.muted))
             item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
-            item.setToolTip(0, plain_tooltip(code_at(halted.run.source, frame.line)))
+            item.setToolTip(0, plain_tooltip(code_at(halted.run.source_of(frame.module), frame.line)))
+            item.setToolTip(1, plain_tooltip(line_in(frame.module, frame.line)))
         if len(task.frames) > _MOST_FRAMES:
             QTreeWidgetItem(top, [f"and {len(task.frames) - _MOST_FRAMES:,} more"]).setDisabled(True)
         top.setExpanded(unfolded)
 
-    def _on_pick(self) -> None:
+    def _current(self) -> tuple[TaskStack, int] | None:
+        """Returns the task of the current row, and the depth of its frame."""
         frames, item = self._debugger.frames, self.tree.currentItem()
         if not (item and frames.halted and frames.tasks):
-            return
+            return None
         top = item.parent() or item
-        task = self._tasks[self.tree.indexOfTopLevelItem(top)]
+        return self._tasks[self.tree.indexOfTopLevelItem(top)], max(top.indexOfChild(item), 0)
+
+    def _on_pick(self) -> None:
+        if not (current := self._current()):
+            return
+        task, depth = current
         if task.frames:
-            frames.choose((task.task, max(top.indexOfChild(item), 0)))
-        elif task.line:
-            self.hub.line_requested.emit(frames.halted.run, task.line)
+            self._debugger.frames.choose((task.task, depth))
+        else:
+            self._enter()
+            self.tree.setFocus()  # The arrow keys must be able to pass this task.
+
+    def _enter(self) -> None:
+        """Puts the editor's cursor on the frame's line, or on the line that made a task without frames."""
+        if (current := self._current()) and (halted := self._debugger.frames.halted):
+            task, depth = current
+            place = task.frames[depth] if task.frames else task
+            if place.line:
+                self._debugger.sources.go_to(halted.run, Site(place.module or halted.run.program, place.line))

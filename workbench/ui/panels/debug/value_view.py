@@ -45,6 +45,7 @@ class ValueView(QWidget):
         self.text = _Text()
         style_as_output(self.text, "The whole value")
         self.chart = RivalTable(hub.theme, "")
+        self.chart.setAccessibleName("The distribution's tokens")
         heading = strip(self.summary, self.pages_button, spacing=1)
         heading.setStretch(0, 1)
         rule = configure(QFrame(), objectName="rule", maximumHeight=1, minimumHeight=1)
@@ -53,9 +54,12 @@ class ValueView(QWidget):
             view.setMinimumHeight(8 * GAP)
         self.hide()
 
-    def show_value(self, halted: HaltedRun, variable: Variable | None) -> None:
+    def show_value(self, halted: HaltedRun, variable: Variable | None, tokens: str = "") -> None:
+        """`tokens` is the text of the variable's token ids."""
         self._tip, self.pages = None, []
-        if not (variable and (variable.context or variable.distribution or len(variable.text) > _LONG)):
+        if not (
+            variable and (variable.context or variable.distribution or len(variable.text + tokens) > _LONG)
+        ):
             self.hide()
             return
         if variable.context:
@@ -68,7 +72,7 @@ class ValueView(QWidget):
         else:
             size = f" · {counted(variable.children, 'item')}" * bool(variable.children)
             self.summary.setText((variable.type or "No value") + size)
-            self.text.setPlainText(variable.text)
+            self.text.setPlainText(f"{tokens}\n{variable.text}" if tokens else variable.text)
         self.summary.setToolTip(plain_tooltip(self.summary.text()))
         self.pages_button.setVisible(bool(self.pages and self._tip))
         self.chart.setVisible(variable.distribution is not None)

@@ -13,6 +13,7 @@ from PySide6.QtWidgets import (
 
 from engine.protocol.debugging import MAX_CHILDREN
 from workbench.state.analysis.variables import WATCHES, Path, VariableNode, glimpse
+from workbench.state.session.run_state import RunState
 from workbench.state.spelling import one_line
 from workbench.ui.debugger.frames import Frames
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
@@ -32,6 +33,9 @@ class VariableItem(QTreeWidgetItem):
     def __init__(self, node: VariableNode, more: bool = False) -> None:
         super().__init__()
         self.node, self.more = node, more
+        self.expression = ""  # This names the value as the user knows it, such as `top.ids[0]`.
+        self.as_tokens = False  # The value's integers are taken for token ids.
+        self.tokens = ""  # This is their text, if it is known.
 
 
 class _Editing(QStyledItemDelegate):
@@ -57,6 +61,7 @@ class VariableTree(QTreeWidget):
     assigned = Signal(VariableNode, str)
     rewritten = Signal(VariableNode, str)  # a watch; to nothing, if it is to go
     picked = Signal(VariableNode)  # by the user
+    watch_wanted = Signal()
 
     def __init__(self, theme: Theme, frames: Frames) -> None:
         super().__init__()
@@ -74,6 +79,7 @@ class VariableTree(QTreeWidget):
         self.setEditTriggers(QAbstractItemView.EditTrigger.NoEditTriggers)
         self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         self.setItemDelegate(_Editing(self))
+        self.setAccessibleDescription("Right opens a value, Enter changes it, and Insert adds a watch.")
         self.itemExpanded.connect(self._open)
         self.itemExpanded.connect(self._fit)
         self.itemCollapsed.connect(lambda row: frames.close(row.node))
@@ -104,12 +110,21 @@ class VariableTree(QTreeWidget):
         if (row := self.currentItem()) and (node := self.node) and (node.variable.target or is_watch(node)):
             self.editItem(row, 0 if is_watch(node) else 1)
 
+    def toggle_tokens(self) -> None:
+        """Shows the current value's integers as tokens, or ceases to."""
+        if isinstance(row := self.currentItem(), VariableItem) and row.node.variable.ids:
+            self._frames.tokens.choose(row.expression, not row.as_tokens)
+
     def keyPressEvent(self, event: QKeyEvent) -> None:
         row, editing = self.currentItem(), self.state() == QAbstractItemView.State.EditingState
-        if not isinstance(row, VariableItem) or editing:
+        if event.key() == Qt.Key.Key_Insert and not editing:
+            self.watch_wanted.emit()
+        elif not isinstance(row, VariableItem) or editing:
             super().keyPressEvent(event)
         elif event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             (self._on_click if row.more else self._activate)(row)
+        elif event.text() == "#":
+            self.toggle_tokens()
         elif event.key() == Qt.Key.Key_Delete and is_watch(row.node):
             self.rewritten.emit(row.node, "")
         else:
@@ -166,12 +181,28 @@ class VariableTree(QTreeWidget):
             row.setChildIndicatorPolicy(QTreeWidgetItem.ChildIndicatorPolicy.ShowIndicator)
         row.setExpanded(node.path in self._frames.opened)
 
+    def _find_tokens(self, row: VariableItem, run: RunState) -> None:
+        """The items of a collection of integers are token ids if the collection's are."""
+        parent, variable, texts = row.parent(), row.node.variable, self._frames.tokens
+        assert isinstance(parent, VariableItem)
+        name = variable.name
+        if parent.expression:
+            name = parent.expression + (f".{name}" if name.isidentifier() else f"[{name}]")
+        row.expression = name
+        inherits = bool(parent.node.variable.ids and variable.ids)
+        row.as_tokens = parent.as_tokens if inherits else texts.are_tokens(run, name, variable)
+        row.tokens = texts.text(run, variable) if row.as_tokens else ""
+
     def _dress(self, row: VariableItem) -> None:
         colours, node, variable = self._theme.colours, row.node, row.node.variable
         row.setFlags(row.flags() | Qt.ItemFlag.ItemIsEditable)
         halted = self._frames.halted
         assert halted
-        row.setText(1, glimpse(halted.run, variable))
+        self._find_tokens(row, halted.run)
+        value = glimpse(halted.run, variable)
+        # A list of ids is often wider than the column, so its text comes first.
+        parts = [value, row.tokens] if variable.type == "int" else [row.tokens, value]
+        row.setText(1, "  ".join(filter(None, parts)))
         row.setFont(0, self._font)
         row.setFont(1, self._bold if node.changed else self._font)
         if variable.error:
@@ -179,6 +210,7 @@ class VariableTree(QTreeWidget):
         elif node.changed:
             row.setBackground(1, tint(colours.past if halted.past else colours.paused, 0.2))
         facts = [f"{variable.name}: {variable.type}" if variable.type else variable.name, variable.text]
+        facts += [f"As tokens: {row.tokens}"] * bool(row.tokens)
         facts += ["Changed since the last halt."] * node.changed
         for column in (0, 1):
             row.setToolTip(column, plain_tooltip("\n".join(facts)))

@@ -12,7 +12,7 @@ from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Action, Hub
 from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.panels.debug.value_view import ValueView
-from workbench.ui.panels.debug.variable_tree import VariableTree, is_watch
+from workbench.ui.panels.debug.variable_tree import VariableItem, VariableTree, is_watch
 from workbench.ui.style.theme import code_font
 from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, plain_label
 
@@ -23,7 +23,7 @@ class _PassingField(QLineEdit):
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() == Qt.Key.Key_Escape:
             self.clear()
-            self.hide()
+            self.hide()  # The focus goes on to the tree.
         else:
             super().keyPressEvent(event)
 
@@ -55,6 +55,7 @@ class VariablesPanel(HaltedPanel):
         self.tree.currentItemChanged.connect(self._show_value)
         self.tree.picked.connect(lambda _: self.value.select())
         self.tree.assigned.connect(lambda node, text: hub.spawn(self._assign(node, text)))
+        self.tree.watch_wanted.connect(self.begin_watch)
         self.tree.rewritten.connect(self._rewrite)
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
         self.tree.customContextMenuRequested.connect(self._offer_menu)
@@ -93,6 +94,7 @@ class VariablesPanel(HaltedPanel):
     def _end_watch(self) -> None:
         self.add_watch(self.watch.text().strip())
         self.watch.clear()
+        self.tree.setFocus()
         self.watch.hide()
 
     def _rewrite(self, node: VariableNode, expression: str) -> None:
@@ -122,7 +124,9 @@ class VariablesPanel(HaltedPanel):
 
     def _show_value(self) -> None:
         if halted := self._frames.halted:
-            self.value.show_value(halted, self.tree.node.variable if self.tree.node else None)
+            row, node = self.tree.currentItem(), self.tree.node
+            tokens = row.tokens if isinstance(row, VariableItem) else ""
+            self.value.show_value(halted, node.variable if node else None, tokens)
 
     def _offer_menu(self, point: QPoint) -> None:
         menu, node = QMenu(self), self.tree.node
@@ -135,5 +139,9 @@ class VariablesPanel(HaltedPanel):
             elif node.variable.target:
                 menu.addAction("Change the value", self.tree.edit_current)
                 menu.addAction("Watch it", partial(self.add_watch, node.variable.target))
+        if isinstance(row := self.tree.currentItem(), VariableItem) and node and node.variable.ids:
+            menu.addAction(
+                "Show as numbers only" if row.as_tokens else "Show as tokens", self.tree.toggle_tokens
+            )
         menu.addAction("Add a watch…", self.begin_watch)
         menu.popup(self.tree.viewport().mapToGlobal(point))
