@@ -24,10 +24,10 @@ def visual_order(row: list[Stretches]) -> list[tuple[int, bool]]:
     for index in reversed(range(len(kinds) - 1)):
         if kinds[index] == "unfinished":  # the first bytes of a character go with its last
             kinds[index] = kinds[index + 1]
-    levels, strong = [], "L"
+    levels, strong = [], (base := "L" if "L" in kinds else "R")
     for index, kind in enumerate(kinds):
         strong = kind if kind in ("L", "R") else strong
-        following = next((each for each in kinds[index:] if each in ("L", "R", "digit")), "L")
+        following = next((each for each in kinds[index:] if each in ("L", "R", "digit")), base)
         levels.append(0 if strong == "L" or following == "L" else 2 if kind == "digit" else 1)
     order = list(range(len(row)))
     for level in (2, 1):

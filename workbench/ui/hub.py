@@ -59,11 +59,13 @@ class Hub(QObject):
     repeat_requested = Signal(RunState, bool)  # and whether a summary will do
     resume_requested = Signal(RunState)  # go on with its sweep
     panel_requested = Signal(str)
+    focus_requested = Signal(str)  # open the panel, and give it the keyboard
     layout_requested = Signal(str)
     panel_offered = Signal(str)  # open it, unless the user has closed it in this layout
     request_search_wanted = Signal()
     score_requested = Signal()
     why_requested = Signal()  # explain the selected tokens
+    token_menu_opening = Signal(object)  # add the commands for the selected tokens to this menu
     explored = Signal(RunState)  # an exploration has begun
     message_entered = Signal(RunState, object)  # a text or a blob
 

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import zlib
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import msgspec
@@ -104,6 +105,11 @@ class Places:
     def needed(self) -> int:
         """The number of picks that it takes to spell both texts, or 0 if the picks do not spell them."""
         return self._owners[self._searched - 1] + 1 if self._searched and not self._missed else 0
+
+    def unfinished_before(self, index: int) -> range:
+        """Returns the picks that hold only earlier bytes of the first character that this pick spells."""
+        spelled = self._ends[index - 1] if index else 0
+        return range(bisect_left(self._ends, spelled) + 1 if spelled else 0, index)
 
     def _locate(self, text: str) -> list[int | None]:
         """Returns the index of a pick for each character of the text, or None if no pick spells it."""

@@ -105,6 +105,9 @@ class Card:
             places.content if part.name == "content" else places.reasoning if part.name == "reasoning" else ()
         )
 
+    def unfinished_before(self, token: int) -> range:
+        return self._read_tokens()[1].unfinished_before(token)
+
     def arrange(self, facts: Facts) -> None:
         if facts == self.facts:
             return

@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import regex
 from PySide6.QtCore import QPointF, QRectF
 from PySide6.QtGui import QFont, QPainter, QTextCharFormat, QTextLayout, QTextLine, QTextOption
 from PySide6.QtWidgets import QApplication
@@ -13,6 +14,7 @@ from workbench.state.chat.markdown import Span, Style
 from workbench.ui.editor.highlighting import Span as Colouring
 from workbench.ui.editor.highlighting import qt_length
 from workbench.ui.style.theme import Colours, code_font, ink
+from workbench.ui.text.extents import cover, has_right_to_left, shares
 
 Owners = Sequence[int | None]  # For each character of the source, this has the token that spells it.
 
@@ -69,6 +71,7 @@ class Line:
     ) -> None:
         self.text = "".join(span.text for span in spans)
         self.length = qt_length(self.text)
+        self._mixed = has_right_to_left(self.text)
         self._spans, self._colours, self._ink = spans, colours, ink(getattr(colours, look.colour))
         self._layout = layout = QTextLayout(self.text.replace("\n", "\u2028"), font_of(look))
         option, ranges, start = QTextOption(), [], 0
@@ -119,16 +122,41 @@ class Line:
     def between(self, start: int, end: int) -> str:
         return self.text.encode("utf-16-le", "replace")[2 * start : 2 * end].decode("utf-16-le", "ignore")
 
-    def token_boxes(self, owners: Owners) -> list[tuple[QRectF, int]]:
-        """Returns where each token is drawn. One that wraps has two boxes."""
+    def token_boxes(self, owners: Owners, unfinished: Callable[[int], range]) -> list[tuple[QRectF, int]]:
+        """Returns where each token is drawn. One that wraps has two boxes, and so may one that shares a letter.
+
+        `unfinished` gives the tokens before a token that hold only the first bytes of its first character.
+        """
         if self._boxes[0] is not owners:
-            boxes, start = [], 0
-            for owner, units in itertools.groupby(self._unit_owners(owners)):
-                end = start + len(list(units))
-                boxes += [] if owner is None else [(box, owner) for box in self._cover(start, end)]
-                start = end
+            boxes: list[tuple[QRectF, int]] = []
+            for tokens, start, end in self._stretches(owners, unfinished):
+                for box in self._cover(start, end) if tokens else ():
+                    parts = shares(box, len(tokens), self.between(start, end)) if tokens[1:] else [box]
+                    boxes += zip(parts, tokens, strict=True)
             self._boxes = owners, boxes
         return self._boxes[1]
+
+    def _stretches(
+        self, owners: Owners, unfinished: Callable[[int], range]
+    ) -> Iterator[tuple[list[int], int, int]]:
+        """Yields the ranges that one token spells, and the letters that several share, with those tokens."""
+        units, end = list(self._unit_owners(owners)), 0
+        if self.text.isascii():
+            for owner, group in itertools.groupby(units):
+                start, end = end, end + len(list(group))
+                yield [] if owner is None else [owner], start, end
+            return
+        letters, seen = [], set[int]()
+        for letter in regex.findall(r"\X", self.text):
+            start, end, tokens = end, end + qt_length(letter), []
+            for owner in dict.fromkeys(units[start:end]):
+                if owner is not None:
+                    tokens += [owner] if owner in seen else [*unfinished(owner), owner]
+                    seen.add(owner)
+            letters.append((tokens, start, end))
+        for tokens, alike in itertools.groupby(letters, key=lambda letter: letter[0]):
+            found = list(alike)
+            yield tokens, found[0][1], found[-1][2]
 
     def tokens_between(self, owners: Owners, start: int, end: int) -> set[int]:
         return {each for each in itertools.islice(self._unit_owners(owners), start, end) if each is not None}
@@ -143,10 +171,6 @@ class Line:
         for row in itertools.islice(
             self._rows, max(self._layout.lineForTextPosition(start).lineNumber(), 0), None
         ):
-            if (first := row.textStart()) >= end:
+            if row.textStart() >= end:
                 return
-            ends = max(start, first), min(end, first + row.textLength())
-            left, right = sorted(row.cursorToX(each)[0] for each in ends)  # type: ignore[index]
-            right = min(right, row.naturalTextRect().right())  # The space at which a row wraps is left out.
-            if right > left:
-                yield QRectF(left, row.y(), right - left, row.height())
+            yield from cover(row, start, end, self._mixed)

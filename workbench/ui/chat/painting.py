@@ -33,6 +33,7 @@ class Marks(NamedTuple):
     text: tuple[Caret, Caret] | None = None  # This text is selected.
     pointer: QPointF | None = None
     copied: Item | None = None  # This button has just copied something.
+    focus: QRectF | None = None  # The keyboard's cursor is on this button, or on the whole turn.
 
 
 def token_boxes(card: Card, top: float, bottom: float) -> Iterator[tuple[QRectF, int]]:
@@ -41,7 +42,8 @@ def token_boxes(card: Card, top: float, bottom: float) -> Iterator[tuple[QRectF,
         if owners := card.owners(part):
             for _, placed in part.prose.visible(top - part.corner.y(), bottom - part.corner.y()):
                 corner = part.corner + placed.corner
-                yield from ((box.translated(corner), token) for box, token in placed.line.token_boxes(owners))
+                for box, token in placed.line.token_boxes(owners, card.unfinished_before):
+                    yield box.translated(corner), token
 
 
 def token_at(card: Card, point: QPointF) -> int | None:
@@ -125,12 +127,16 @@ def paint(painter: QPainter, theme: Theme, card: Card, top: float, bottom: float
         if (
             item.rect.bottom() >= top
             and item.rect.top() <= bottom
-            and (marks.pointer is not None or not item.shy)
+            and (marks.pointer is not None or marks.focus is not None or not item.shy)
         ):
             shown = item._replace(icon="check", colour="success") if item is marks.copied else item
             _paint_item(
                 painter, theme, shown, marks.pointer is not None and item.rect.contains(marks.pointer)
             )
+    if marks.focus is not None:
+        painter.setPen(QPen(ink(colours.accent), 1.5))
+        painter.setBrush(Qt.BrushStyle.NoBrush)
+        painter.drawRoundedRect(marks.focus, GAP, GAP)
 
 
 def _paint_tokens(

@@ -3,7 +3,7 @@
 import math
 
 from PySide6.QtCore import QEvent, QObject, Qt, Signal
-from PySide6.QtGui import QKeyEvent
+from PySide6.QtGui import QContextMenuEvent, QKeyEvent
 from PySide6.QtWidgets import QFrame, QWidget
 
 from workbench.state.chat.picks import KEPT_RIVALS, Candidate, Pick
@@ -19,6 +19,7 @@ class RivalsBox(QFrame):
     picked = Signal(Candidate)
     stepped = Signal(int)  # The user wants the previous token (-1), or the next one (1).
     dismissed = Signal()
+    menu_wanted = Signal()
 
     def __init__(self, theme: Theme, parent: QWidget) -> None:
         super().__init__(parent)
@@ -51,7 +52,11 @@ class RivalsBox(QFrame):
         row = self.table.verticalHeader().defaultSectionSize()
         header = self.table.horizontalHeader().sizeHint().height()
         self.table.setFixedHeight(header + row * min(len(rivals), KEPT_RIVALS + 1))
-        self.hint.setText("Click a token to go on from it." if rivals else "The model was given this token.")
+        self.hint.setText(
+            "Click a token, or press Enter, to go on from it."
+            if rivals
+            else "The model was given this token."
+        )
         if own := next((each for each in self.table.rows if each.id == pick.id), None):
             self.table.put_cursor(own)
         self.adjustSize()
@@ -61,6 +66,9 @@ class RivalsBox(QFrame):
             self.stepped.emit(_STEPS[Qt.Key(event.key())])
             return True
         return False
+
+    def contextMenuEvent(self, _: QContextMenuEvent) -> None:
+        self.menu_wanted.emit()
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() == Qt.Key.Key_Escape:

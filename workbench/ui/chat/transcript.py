@@ -5,6 +5,7 @@ import math
 from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import (
     QContextMenuEvent,
+    QFocusEvent,
     QHelpEvent,
     QKeyEvent,
     QKeySequence,
@@ -20,16 +21,20 @@ from workbench.state.chat.tree import Chat, Turn
 from workbench.state.spelling import label, percent
 from workbench.ui.chat import painting
 from workbench.ui.chat.card import Deed, Facts, Item
+from workbench.ui.chat.cursor import Cursor
 from workbench.ui.chat.fields import TurnEditor
 from workbench.ui.chat.painting import Caret, Marks
 from workbench.ui.chat.rivals import RivalsBox
 from workbench.ui.chat.scroller import MARGIN, Scroller, Shown
 from workbench.ui.services.answers import Answers
 from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.text.menu import by_key
 from workbench.ui.widgets.basic import configure, plain_tooltip, single_shot
 
 _COPIED_MS = 1200
 _LEFT = Qt.MouseButton.LeftButton
+_Key = Qt.Key
+_SPOKEN = 500  # A screen reader is given so many characters of a turn.
 
 
 class Transcript(Scroller):
@@ -48,6 +53,7 @@ class Transcript(Scroller):
         self.token: tuple[str, int] | None = None  # This is a turn, and the index of its selected token.
         self.editor: TurnEditor | None = None
         self.rivals = RivalsBox(theme, self.viewport())
+        self.cursor_ = Cursor(self)
         self._answers = answers
         self._unfolded: set[str] = set()
         self._text: tuple[str, Caret, Caret] | None = None  # The selected text is in this turn.
@@ -59,6 +65,7 @@ class Transcript(Scroller):
         self.rivals.picked.connect(self._pick)
         self.rivals.stepped.connect(self._step)
         self.rivals.dismissed.connect(self.deselect)
+        self.rivals.menu_wanted.connect(self._ask_for_menu)
         self.arranged.connect(self._place_boxes)
 
     def show_chat(self, chat: Chat) -> None:
@@ -96,11 +103,23 @@ class Transcript(Scroller):
         if not ((shown := self.card_of(turn.id)) and 0 <= index < len(shown.card.picks)):
             return
         self.token, self._text, self.following = (turn.id, index), None, False
+        self.cursor_.put(turn.id if self.cursor_.turn else None)
         self.rivals.show_pick(shown.card.picks[index])
         self.arrange()
+        self._scroll_to_token(turn, index)
         self.rivals.setFocus()
         self.rivals.table.setFocus()
         self.tokens_selected.emit(turn, range(index, index + 1))
+
+    def _scroll_to_token(self, turn: Turn, index: int) -> None:
+        if not (shown := self.card_of(turn.id)) or self.viewport().rect().contains(self.rect_of(turn, index)):
+            return
+        boxes = painting.token_boxes(shown.card, 0, shown.rect.height())
+        if box := next(
+            (box.translated(shown.rect.topLeft()) for box, token in boxes if token == index), None
+        ):
+            bar, below = self.verticalScrollBar(), box.bottom() - self.viewport().height()
+            bar.setValue(bar.value() + round(min(max(below, 0), box.top())))
 
     def toggle_raw(self, turn: Turn) -> None:
         self.raw ^= {turn.id}
@@ -243,6 +262,15 @@ class Transcript(Scroller):
             (min(text[1:]), max(text[1:])) if text and text[0] == turn and text[1] != text[2] else None,
             pointer - shown.rect.topLeft() if pointer is not None and pointed else None,
             self._copied,
+            self._focus_box(shown) if self.hasFocus() and self.cursor_.turn == turn else None,
+        )
+
+    def _focus_box(self, shown: Shown) -> QRectF:
+        button = self.cursor_.button
+        return (
+            button.rect
+            if button
+            else QRectF(-2 * GAP, -GAP, shown.rect.width() + 4 * GAP, shown.rect.height())
         )
 
     def _under(self, point: QPointF, any_token: bool = False) -> tuple[Shown | None, Item | None, int | None]:
@@ -272,6 +300,7 @@ class Transcript(Scroller):
     def mousePressEvent(self, event: QMouseEvent) -> None:
         if event.button() != _LEFT:
             return
+        self.cursor_.put(None)
         shown, item, _ = self._under(point := event.position())
         caret = painting.caret_at(shown.card, point - shown.rect.topLeft()) if shown else None
         self._text = (
@@ -325,22 +354,69 @@ class Transcript(Scroller):
 
     def contextMenuEvent(self, event: QContextMenuEvent) -> None:
         shown, _, token = self._under(QPointF(event.pos()), any_token=True)
-        if shown := shown or (
-            self.shown[-1] if self.shown and event.reason() == event.Reason.Keyboard else None
-        ):
+        if by_key(event):
+            self._ask_for_menu()
+        elif shown:
             self.menu_wanted.emit(shown.card.turn, event.globalPos(), token)
 
+    def _ask_for_menu(self) -> None:
+        """Asks for the menu of the selected token, or else of the turn that has the keyboard's cursor."""
+        self.cursor_.enter()
+        turn, token = self.token or (self.cursor_.turn or "", None)
+        if shown := self.card_of(turn):
+            box = self.rect_of(shown.card.turn, token) if token is not None else QRect()
+            corner = (
+                (shown.rect.toRect() & self.viewport().rect()).topLeft() if box.isNull() else box.bottomLeft()
+            )
+            self.menu_wanted.emit(shown.card.turn, self.viewport().mapToGlobal(corner), token)
+
+    def focusInEvent(self, event: QFocusEvent) -> None:
+        super().focusInEvent(event)
+        if event.reason() in (Qt.FocusReason.TabFocusReason, Qt.FocusReason.BacktabFocusReason):
+            self.cursor_.enter()
+            self._announce()
+
+    def focusOutEvent(self, event: QFocusEvent) -> None:
+        super().focusOutEvent(event)
+        self.viewport().update()
+
+    def _announce(self) -> None:
+        if button := self.cursor_.button:
+            self.setAccessibleDescription(f"Button: {button.text or button.tip}")
+        elif shown := self.cursor_.shown:
+            self.setAccessibleDescription(f"{shown.card.turn.role}: {shown.card.turn.content[:_SPOKEN]}")
+        self.viewport().update()
+
+    def _press_enter(self) -> None:
+        """Presses the cursor's button. On an answer itself, it selects the first token."""
+        if self.cursor_.enter() or not (shown := self.cursor_.shown):
+            return
+        if button := self.cursor_.button:
+            before = [each.card.turn.id for each in self.shown]
+            self._activate(shown.card.turn, button)
+            self.cursor_.follow(button, before)
+        elif shown.card.turn.role == "assistant":
+            boxes = painting.token_boxes(shown.card, -shown.rect.top(), self.height() - shown.rect.top())
+            self.select_token(shown.card.turn, next((token for _, token in boxes), 0))
+
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        bar = self.verticalScrollBar()
+        bar, key = self.verticalScrollBar(), event.key()
         if event.matches(QKeySequence.StandardKey.Copy):
             if text := self.selected_text:
                 QApplication.clipboard().setText(text)
         elif event.key() in (Qt.Key.Key_Home, Qt.Key.Key_End):
             bar.setValue(0 if event.key() == Qt.Key.Key_Home else bar.maximum())
+        elif key in (_Key.Key_Up, _Key.Key_Down):
+            self.cursor_.step_turn(1 if key == _Key.Key_Down else -1)
+        elif key in (_Key.Key_Left, _Key.Key_Right):
+            self.cursor_.step_button(1 if key == _Key.Key_Right else -1)
+        elif key in (_Key.Key_Return, _Key.Key_Enter):
+            self._press_enter()
         elif event.text() and (event.text().isprintable() or event.key() == Qt.Key.Key_Escape):
             self.typed.emit(event)
         else:
             super().keyPressEvent(event)
+        self._announce()
 
     def viewportEvent(self, event: QEvent) -> bool:
         if event.type() == QEvent.Type.Leave:

@@ -27,6 +27,7 @@ from workbench.ui.services.chats import Chats
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.style.theme import GAP
 from workbench.ui.text.legend import ScaleLegend
+from workbench.ui.text.menu import add_copy_entries, add_entry, add_token_entries, popup_menu
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     button,
@@ -55,7 +56,7 @@ class ChatView(QWidget):
         self, hub: Hub, chats: Chats, answers: Answers, editors: Editors, inspector: Inspector
     ) -> None:
         super().__init__()
-        configure(self, objectName="sheet")
+        configure(self, objectName="sheet", accessibleName="Chat")
         self.setAttribute(Qt.WidgetAttribute.WA_StyledBackground)
         self._hub, self._chats, self._answers, self._editors = hub, chats, answers, editors
         self.transcript = transcript = Transcript(hub.theme, answers)
@@ -203,20 +204,36 @@ class ChatView(QWidget):
             self._hub.touch()
 
     def _show_menu(self, turn: Turn, point: QPoint, token: int | None) -> None:
-        menu, spawn, copy = QMenu(self), self._hub.spawn, QApplication.clipboard().setText
+        menu = popup_menu(self, "Turn" if token is None else "Token")
+        if token is not None:
+            self._add_token_entries(menu, turn, token)
+            menu.addSeparator()
+        if selected := self.transcript.selected_text:
+            add_entry(
+                menu, "Copy the selection", partial(QApplication.clipboard().setText, selected), "Ctrl+C"
+            )
+        self._add_turn_entries(menu if token is None else menu.addMenu("This answer"), turn)
+        menu.popup(point)
+
+    def _add_token_entries(self, menu: QMenu, turn: Turn, token: int) -> None:
+        add_entry(menu, "Show this token's rivals", partial(self.transcript.select_token, turn, token))
+        asked = self.transcript.tokens_in_selection(turn)
+        asked = asked if token in asked else range(token, token + 1)
+        self._select_tokens(turn, asked)
+        if self._drawn_tokens(turn, asked):
+            add_token_entries(self._hub, menu)
+            return
+        why = "Why these tokens?" if len(asked) > 1 else "Why this token?"
+        add_entry(menu, why, partial(self._hub.noticed.emit, Alert("why", _NO_RUN, brief=True)))
+        add_copy_entries(menu, self._answers.picks(turn)[asked.start : asked.stop])
+
+    def _add_turn_entries(self, menu: QMenu, turn: Turn) -> None:
+        spawn, copy = self._hub.spawn, QApplication.clipboard().setText
         answer, has_run = turn.role == "assistant", bool(self._answers.run_of(turn))
 
         def add(text: str, act: Callable[[], object], enabled: bool = True) -> None:
             menu.addAction(text, act).setEnabled(enabled)
 
-        if token is not None:
-            add("Show this token's rivals", partial(self.transcript.select_token, turn, token))
-            asked = self.transcript.tokens_in_selection(turn)
-            asked = asked if token in asked else range(token, token + 1)
-            why = "Why these tokens?" if len(asked) > 1 else "Why this token?"
-            add(why, partial(self._ask_why, turn, asked))
-        if selected := self.transcript.selected_text:
-            add("Copy the selection", partial(copy, selected))
         add("Copy", partial(copy, turn.content))
         add("Edit", partial(self.act, "edit", turn))
         if answer:
@@ -235,8 +252,6 @@ class ChatView(QWidget):
             add("Open as inferlet", partial(self.open_as_inferlet, turn))
         menu.addSeparator()
         add("Delete…", lambda: spawn(self.delete(turn)))
-        menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        menu.popup(point)
 
     def _drawn_tokens(self, turn: Turn, indices: range) -> list[Token]:
         """Returns some tokens of an answer, if the window still has the run that drew them."""
@@ -248,13 +263,6 @@ class ChatView(QWidget):
             self._hub.select_token(tokens[-1], tokens[0] if tokens[1:] else None)
         elif indices and self._hub.selection.token:  # The panels must not stay on another answer's token.
             self._hub.select(self._hub.selection.run)
-
-    def _ask_why(self, turn: Turn, indices: range) -> None:
-        self._select_tokens(turn, indices)
-        if self._drawn_tokens(turn, indices):
-            self._hub.why_requested.emit()
-        else:
-            self._hub.noticed.emit(Alert("why", _NO_RUN, brief=True))
 
     def _take_rival(self, token: Token, rival: int) -> bool:
         """Takes a rival that the user has clicked in the Distribution panel."""

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from PySide6.QtCore import QEvent, QModelIndex, QPersistentModelIndex, QSize, Qt, SignalInstance
-from PySide6.QtGui import QColor, QKeyEvent, QKeySequence, QPainter
+from PySide6.QtCore import QEvent, QModelIndex, QObject, QPersistentModelIndex, QSize, Qt, SignalInstance
+from PySide6.QtGui import QColor, QFont, QFontMetrics, QKeyEvent, QKeySequence, QPainter
 from PySide6.QtWidgets import (
     QHeaderView,
     QStyle,
@@ -14,8 +14,10 @@ from PySide6.QtWidgets import (
 )
 
 from workbench.state.analysis.result_cells import brief
+from workbench.state.analysis.run_captions import Caption, captions_of
 from workbench.state.session.run_state import RunState, offshoots_of, original_of
-from workbench.state.session.served import caption, first_words
+from workbench.state.session.served import caption as caption_of_request
+from workbench.state.session.served import first_words
 from workbench.state.spelling import one_line
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
@@ -24,7 +26,7 @@ from workbench.ui.widgets.basic import column, configure, plain_tooltip
 
 _USER = 2  # the column
 _USER_WIDTH = 16 * GAP
-_SECOND_LINE = Qt.ItemDataRole.UserRole
+_SUBJECT, _MODEL = Qt.ItemDataRole.UserRole, Qt.ItemDataRole.UserRole + 1
 _ICONS = {
     "running": "play-circle",
     "waiting": "message-processing",
@@ -64,41 +66,56 @@ def _names_user(run: RunState) -> bool:
     return bool(run.user and (run.recording or not run.own) and not run.request)
 
 
-def _second_line(run: RunState) -> str:
+def _subject(run: RunState, caption: Caption) -> str:
+    """The first line of a request, or of its repeat, has the prompt already."""
     if not (request := run.request):
-        return f"repeat of #{run.repeats}" if run.repeats else ""
+        return f"repeat of #{run.repeats}" if run.repeats else "" if run.repeated_input else caption.subject
     user = run.user if not run.own and run.user != "anonymous" else ""
-    return " · ".join(filter(None, [request.place, caption(request.http), user and one_line(user)]))
+    return " · ".join(
+        filter(None, [request.place, caption_of_request(request.http), user and one_line(user)])
+    )
 
 
-class _TwoLines(QStyledItemDelegate):
-    """Gives a request's row a second line. That runs across all the columns, so each cell draws its share."""
+def _further_lines(index: QModelIndex | QPersistentModelIndex) -> list[tuple[str, Qt.TextElideMode]]:
+    """The names of models often differ only at their ends, so a long one loses its middle."""
+    first, cut = index.sibling(index.row(), 0), Qt.TextElideMode
+    lines = (first.data(_SUBJECT), cut.ElideRight), (first.data(_MODEL), cut.ElideMiddle)
+    return [line for line in lines if line[0]]
+
+
+class _Lines(QStyledItemDelegate):
+    """Draws a run's subject and its model under its name. They cross all columns, so each cell draws its share."""
 
     def __init__(self, tree: QTreeWidget, hub: Hub) -> None:
         super().__init__(tree)
-        self._tree, self._theme = tree, hub.theme
+        self._tree, self._theme, self._font = tree, hub.theme, QFont(tree.font())
+        self._font.setPointSizeF(0.9 * self._font.pointSizeF())
+        self._metrics = QFontMetrics(self._font)
 
     def sizeHint(self, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex) -> QSize:
-        second = index.sibling(index.row(), 0).data(_SECOND_LINE)
-        return super().sizeHint(option, index) + QSize(0, option.fontMetrics.height() if second else 0)
+        return super().sizeHint(option, index) + QSize(0, self._metrics.height() * len(_further_lines(index)))
 
     def paint(
         self, painter: QPainter, option: QStyleOptionViewItem, index: QModelIndex | QPersistentModelIndex
     ) -> None:
-        first = index.sibling(index.row(), 0)
-        if not (second := first.data(_SECOND_LINE)):
+        if not (lines := _further_lines(index)):
             super().paint(painter, option, index)
             return
-        tree, metrics, upper = self._tree, option.fontMetrics, QStyleOptionViewItem(option)
+        tree, metrics, upper = self._tree, self._metrics, QStyleOptionViewItem(option)
         tree.style().drawPrimitive(QStyle.PrimitiveElement.PE_PanelItemViewItem, option, painter, tree)
-        upper.rect = option.rect.adjusted(0, 0, 0, -metrics.height())
+        upper.rect = option.rect.adjusted(0, 0, 0, -metrics.height() * len(lines))
         super().paint(painter, upper, index)
-        box = tree.visualRect(first).adjusted(2 * GAP, upper.rect.height() - GAP + 1, 0, 0)
+        box = tree.visualRect(index.sibling(index.row(), 0)).adjusted(2 * GAP, upper.rect.height() - 2, 0, 0)
         box.setRight(tree.viewport().width() - 2)
         painter.save()
         painter.setClipRect(option.rect)
+        painter.setFont(self._font)
         painter.setPen(QColor(self._theme.colours.muted))
-        painter.drawText(box, metrics.elidedText(second, Qt.TextElideMode.ElideRight, box.width()))
+        painter.setLayoutDirection(Qt.LayoutDirection.LayoutDirectionAuto)
+        side = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignAbsolute
+        for text, cut in lines:
+            painter.drawText(box, side, metrics.elidedText(text, cut, box.width()))
+            box.translate(0, metrics.height())
         painter.restore()
 
 
@@ -112,7 +129,7 @@ class RunsPanel(Panel):
         self.tree = configure(
             QTreeWidget(), columnCount=3, headerHidden=True, rootIsDecorated=False, accessibleName=self.title
         )
-        self.tree.setItemDelegate(_TwoLines(self.tree, hub))
+        self.tree.setItemDelegate(_Lines(self.tree, hub))
         self.tree.setIndentation(3 * GAP)
         self.tree.header().setResizeContentsPrecision(0)  # Only the rows in view are measured.
         self.tree.header().setStretchLastSection(False)
@@ -126,6 +143,8 @@ class RunsPanel(Panel):
         self.tree.itemDoubleClicked.connect(lambda: self._open_request(hub.panel_requested))
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
         self.set_content(column(self.tree, margin=1))
+        self.setFocusProxy(self.tree)
+        self.tree.installEventFilter(self)
 
     def refresh(self) -> None:
         runs = self.hub.runs
@@ -140,15 +159,25 @@ class RunsPanel(Panel):
         for run in self._items.keys() - set(runs):
             self._remove(run)
         offshoots = [run for run in runs if run.origin]
+        captions = captions_of(runs)
         for run in runs:
             if run not in self._items:
                 self._add(run)
             kin = original_of(run, runs), offshoots_of(run, offshoots)
             words = run.request.words if run.request else run.repeats
-            look = _state(run), run.name, run.pinned, run.provenance, kin, words, self.hub.theme.colours
+            look = (
+                _state(run),
+                run.name,
+                run.pinned,
+                run.provenance,
+                kin,
+                words,
+                captions[run],
+                self.hub.theme.colours,
+            )
             if self._drawn.get(run) != look:
                 self._drawn[run] = look
-                self._draw(run, self._items[run], *kin)
+                self._draw(run, self._items[run], captions, *kin)
         self.tree.setColumnHidden(_USER, not any(map(_names_user, runs)))
         if (
             held
@@ -183,13 +212,23 @@ class RunsPanel(Panel):
         above.takeChild(index)
 
     def _draw(
-        self, run: RunState, item: QTreeWidgetItem, original: RunState | None, offshoots: list[RunState]
+        self,
+        run: RunState,
+        item: QTreeWidgetItem,
+        captions: dict[RunState, Caption],
+        original: RunState | None,
+        offshoots: list[RunState],
     ) -> None:
         theme, numbers = self.hub.theme, ", ".join(f"#{other.number}" for other in offshoots)
         item.setText(0, f"#{run.number} {run.name or _name(run, original)}" + f" → {numbers}" * bool(numbers))
         icon = "pin" if run.pinned else "record-circle-outline" if run.recording else _ICONS[run.status]
         item.setIcon(0, theme.icon(icon, theme.run_colour(run.number)))
-        item.setData(0, _SECOND_LINE, _second_line(run))
+        subject, model = _subject(run, captions[run]), captions[run].model
+        inherited = run.parent is not None and run.parent in captions and captions[run.parent].model == model
+        item.setData(0, _SUBJECT, subject)
+        item.setData(0, _MODEL, "" if inherited else model)
+        spoken = item.text(0), _state(run), subject, model
+        item.setData(0, Qt.ItemDataRole.AccessibleTextRole, ", ".join(filter(None, spoken)))
         item.setText(1, _state(run))
         item.setForeground(1, QColor(theme.colours.error if run.failure else theme.colours.muted))
         item.setTextAlignment(1, Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter)
@@ -207,6 +246,7 @@ class RunsPanel(Panel):
         origin += f"\nBranches off from #{original.number}" if original else ""
         origin += f"\nBranched into {numbers}" * bool(numbers)
         origin += "".join(f"\n{name} = {brief(value)}" for name, value in run.provenance.setting.items())
+        origin += "".join(f"\n{line}" for line in (model, captions[run].subject * (not run.request)) if line)
         why += f"\n\n{run.provenance.notes[:1000]}" * bool(run.provenance.notes)
         item.setToolTip(0, plain_tooltip(f"{run.program}: {run.status}, seed {run.seed}{origin}{why}"))
 
@@ -221,6 +261,16 @@ class RunsPanel(Panel):
     def _open_request(self, signal: SignalInstance) -> None:
         if self._on_request:
             signal.emit("Request")
+
+    def eventFilter(self, _: QObject, event: QEvent) -> bool:
+        """Enter goes on to what the run has produced."""
+        pressed = isinstance(event, QKeyEvent) and event.type() == QEvent.Type.KeyPress and event.key()
+        if pressed not in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
+            return False
+        if item := self.tree.currentItem():
+            item.setSelected(True)
+            self.hub.focus_requested.emit("Request" if self._on_request else "Tokens")
+        return True
 
     def event(self, event: QEvent) -> bool:
         """A click leaves the focus in the list, so Ctrl+F must reach the request from here."""

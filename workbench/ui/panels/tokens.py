@@ -94,6 +94,7 @@ class TokensPanel(Panel):
         controls.insertStretch(2)
         footing = column(row(self.reuse, self.miss_button, grow=self.reuse), controls, self.kinds, spacing=1)
         self.set_content(column(self.search, self.view, strip(footing), grow=self.view))
+        self.setFocusProxy(self.view)
         self.view.activated.connect(debugger.go_to_token)
         hub.changed.connect(self._report_scoring)
         hub.score_requested.connect(lambda: None if self._scoring.busy else self.score())

@@ -1,16 +1,19 @@
 """Measures and draws one token."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from PySide6.QtCore import QPointF, QRect, QRectF, Qt
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QPainter, QPainterPath, QPen
 
+from workbench.reading_order import visual_order
 from workbench.state.colours import level_opacity
 from workbench.state.tokens.branches import Kind, Token
 from workbench.state.tokens.descriptions import Stretches, stretches
 from workbench.state.tokens.reuse import finds_empty_cache
 from workbench.ui.style.theme import GAP, Theme, code_font, ink, tint
+from workbench.ui.text.joining import Parts, ShapedWord, Slice, spell_row
 
 _HIDDEN_OPACITY = 0.35
 _PADDING = 1  # inside a token, on each side, and between tokens
@@ -40,6 +43,14 @@ class Look(NamedTuple):
     departs: bool = False  # the prefix cache failed here
 
 
+class Chip(NamedTuple):
+    """A token of a row, with its parts from left to right. Its width includes the gap after it."""
+
+    offset: int  # This is the token's index in the row.
+    parts: Parts
+    width: int
+
+
 def shade_of(theme: Theme, level: float | None, steep: bool = False) -> Shade | None:
     if level is None:
         return None
@@ -67,18 +78,36 @@ class Chips:
         metrics = [QFontMetrics(self._font), QFontMetrics(self._small)]
         self.height = metrics[0].height() + GAP + 1
         self._baseline = GAP // 2 + metrics[0].ascent()
-        self._advance = advance = functools.lru_cache(16384)(
+        self._advance = functools.lru_cache(16384)(
             lambda text, mark: metrics[_is_code(text, mark)].horizontalAdvance(text)
         )
-        self.width = functools.lru_cache(16384)(
-            lambda parts: sum(advance(*part) for part in parts) + 3 * _PADDING
+        self._word = functools.lru_cache(4096)(functools.partial(ShapedWord, self._font))
+        self.width = functools.lru_cache(16384)(self._width)
+
+    def arrange(self, tokens: Sequence[Token]) -> list[Chip]:
+        """Returns a row's tokens from left to right."""
+        spelled, chips = spell_row(tokens), []
+        for offset, turned in visual_order(list(map(_as_text, spelled))):
+            parts = spelled[offset][::-1] if turned else spelled[offset]
+            chips.append(Chip(offset, parts, self.width(parts)))
+        return chips
+
+    def measure(self, tokens: Sequence[Token]) -> int:
+        """Returns the width of tokens that stand side by side, with the gap after them."""
+        if len(tokens) == 1 and tokens[0].piece.isascii():
+            return self.width(stretches(tokens[0]))
+        return sum(self.width(parts[::-1]) for parts in spell_row(tokens))
+
+    def _width(self, parts: Parts) -> int:
+        """A token has no padding on a side where its word goes on."""
+        widths = (
+            self._word(part.word).width(part) if isinstance(part, Slice) else self._advance(*part)
+            for part in parts
         )
+        joined = isinstance(parts[-1], Slice) and not parts[-1].begins_word
+        return sum(widths) + _left_padding(parts) + 2 * _PADDING * (not joined)
 
-    def measure(self, token: Token) -> int:
-        """With the gap after it."""
-        return self.width(stretches(token))
-
-    def paint(self, painter: QPainter, parts: Stretches, box: QRect, look: Look) -> None:
+    def paint(self, painter: QPainter, parts: Parts, box: QRect, look: Look) -> None:
         colours, box = self._theme.colours, box.adjusted(0, 0, -_PADDING, 0)
         painter.setOpacity(_HIDDEN_OPACITY if look.pale or look.ahead else 1)
         if look.ahead:
@@ -91,8 +120,14 @@ class Chips:
         elif look.kind != "template":
             painter.fillRect(box, ink(colours.muted, 0.1))
         letters = colours.keyword if look.special or look.kind == "template" else colours.text
-        left, baseline = box.left() + _PADDING, box.top() + self._baseline
-        for text, mark in parts:
+        left, baseline = box.left() + _left_padding(parts), box.top() + self._baseline
+        for part in parts:
+            if isinstance(part, Slice):
+                painter.setPen(ink(letters, 0.6 if look.struck else 1))
+                (word := self._word(part.word)).draw(painter, part, left, baseline, box)
+                left += word.width(part)
+                continue
+            text, mark = part
             slanted = look.kind == "prompt" and not mark and max(text) < _FIRST_UPRIGHT
             painter.setFont(self._small if _is_code(text, mark) else self._slanted if slanted else self._font)
             painter.setPen(ink(colours.muted, 0.85) if mark else ink(letters, 0.6 if look.struck else 1))
@@ -137,6 +172,16 @@ class Chips:
         """Of the selected token."""
         painter.setPen(QPen(QColor(self._theme.colours.text), 1.6))
         painter.drawRoundedRect(QRectF(box).adjusted(0, -0.5, -_PADDING, 0.5), 2, 2)
+
+
+def _left_padding(parts: Parts) -> int:
+    return 0 if isinstance(parts[0], Slice) and not parts[0].ends_word else _PADDING
+
+
+@functools.lru_cache(16384)
+def _as_text(parts: Parts) -> Stretches:
+    """A slice has the direction of its word, even if it is only a byte or a vowel mark."""
+    return tuple((part.word, False) if isinstance(part, Slice) else part for part in parts)
 
 
 def _is_code(text: str, mark: bool) -> bool:

@@ -16,15 +16,15 @@ from PySide6.QtGui import (
     QPaintEvent,
     QResizeEvent,
 )
-from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QMenu, QToolTip
+from PySide6.QtWidgets import QAbstractScrollArea, QApplication, QFrame, QToolTip
 
-from workbench.reading_order import visual_order
 from workbench.state.analysis.colour_scales import is_uncertain
-from workbench.state.spelling import label
 from workbench.state.tokens.branches import Token
-from workbench.state.tokens.descriptions import Stretches, description, stretches
+from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, tint
+from workbench.ui.text.joining import Parts
+from workbench.ui.text.menu import by_key, show_token_menu
 from workbench.ui.text.token_painter import Chips, Look
 from workbench.ui.text.wrapping import Flow, Place, Text
 from workbench.ui.widgets.basic import configure, plain_tooltip
@@ -36,12 +36,12 @@ _Key = Qt.Key
 class _Span(NamedTuple):
     place: Place
     box: QRect
-    parts: Stretches
+    parts: Parts
 
 
 class TokenView(QAbstractScrollArea):
     hovered = Signal(object)  # a token, or None
-    activated = Signal(Token)  # by a double click
+    activated = Signal(Token)  # by a double click, or by Enter
     wrapped = Signal()
 
     def __init__(self, hub: Hub, name: str, look: Callable[[Token], Look]) -> None:
@@ -90,7 +90,7 @@ class TokenView(QAbstractScrollArea):
             bar.setValue(bar.maximum() if following else 0)
         if token and (rewrap or token is not self._selected) and (place := self.place):
             self.reveal(self.flow.row_of(place))
-            self.setAccessibleDescription(label(token.piece))
+            self.setAccessibleDescription(self.describe(token))
         self._selected = token
         self.viewport().update()
 
@@ -183,25 +183,30 @@ class TokenView(QAbstractScrollArea):
 
     def contextMenuEvent(self, event: QContextMenuEvent) -> None:
         """The menu is about the selection. A click outside that selects the token under the pointer."""
-        if event.reason() != QContextMenuEvent.Reason.Keyboard:
+        point = event.globalPos()
+        if not by_key(event):
             if not (token := self.token_at(event.pos())):
                 return
             if token not in self._hub.selected_tokens:
                 self._hub.select_token(token)
-        if self.place:
-            menu, several = QMenu(self), len(self._hub.selected_tokens) > 1
-            menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-            why = "Why these tokens?" if several else "Why this token?"
-            menu.addAction(f"{why}\tCtrl+E", self._hub.why_requested.emit)
-            menu.addAction("Copy\tCtrl+C", lambda: QApplication.clipboard().setText(self.selected_text()))
-            menu.popup(event.globalPos())
+        elif place := self.place:
+            self.reveal(self.flow.row_of(place))
+            point = self.viewport().mapToGlobal(self.rect_of(self.flow.token(place)).bottomLeft())
+        else:
+            return
+        show_token_menu(self._hub, self, point, self._copy)
+
+    def _copy(self) -> None:
+        QApplication.clipboard().setText(self.selected_text())
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         key, shift = event.key(), bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier)
         if key == _Key.Key_Escape:
             self._hub.select(self._hub.selection.run)
         elif event.matches(QKeySequence.StandardKey.Copy):
-            QApplication.clipboard().setText(self.selected_text())
+            self._copy()
+        elif key in (_Key.Key_Return, _Key.Key_Enter) and (place := self.place):
+            self.activated.emit(self.flow.token(place))
         elif event.matches(QKeySequence.StandardKey.SelectAll):
             if last := next(self._walk(None, -1), None):
                 self.select(last, next(self._walk(None, 1)))
@@ -261,12 +266,10 @@ class TokenView(QAbstractScrollArea):
         if not 0 <= row < self.flow.rows:
             return
         number, indices = self.flow.row(row)
-        spelled = [stretches(self.flow.token((number, index))) for index in indices]
+        tokens = self.text.sections[number].tokens[indices.start : indices.stop]
         left, top = _MARGIN, (row - self.verticalScrollBar().value()) * self._row_height + 2
-        for offset, turned in visual_order(spelled):
-            parts, width = spelled[offset], self._chips.width(spelled[offset])
-            box = QRect(left, top, width, self._chips.height)
-            yield _Span((number, indices[offset]), box, parts[:: -1 if turned else 1])
+        for offset, parts, width in self._chips.arrange(tokens):
+            yield _Span((number, indices[offset]), QRect(left, top, width, self._chips.height), parts)
             left += width
 
     def _paint_behind(self, painter: QPainter, row: int) -> None:

@@ -1,12 +1,15 @@
 """Wraps tokens into rows. New tokens mostly join a section's end, so each is placed only once per width."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from workbench.state.tokens.branches import Token
+from workbench.ui.text.joining import continues_word
 
-Measure = Callable[[Token], int]
+Measure = Callable[[Sequence[Token]], int]
 Place = tuple[int, int]  # a section, and a token in it
+
+_LONGEST_WORD = 48  # An Arabic word of more tokens may be broken anywhere.
 
 
 class Section:
@@ -32,14 +35,23 @@ class Section:
             del self.starts[row:]
 
     def place(self, width: int, measure: Measure) -> None:
-        tokens = self.tokens
-        for index in range(self.placed, len(tokens)):
-            size = measure(tokens[index])
+        """An Arabic word stays in one row if it fits, so that its letters can join."""
+        tokens, count = self.tokens, len(self.tokens)
+        if self.placed < count and continues_word(tokens[self.placed]):
+            self.forget(max(self.placed - 1, 0))
+        index = self.placed
+        while index < count:
+            end = index + 1
+            while end < count and continues_word(tokens[end]) and end - index < _LONGEST_WORD:
+                end += 1
+            while (size := measure(tokens[index:end])) > width and end > index + 1:
+                end = (index + end) // 2
             if not index or self._used + size > width or b"\n" in tokens[index - 1].piece:
                 self.starts.append(index)
                 self._used = 0
             self._used += size
-        self.placed = len(tokens)
+            index = end
+        self.placed = count
 
     def row(self, number: int) -> range:
         number -= bool(self.heading)

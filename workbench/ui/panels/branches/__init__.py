@@ -70,6 +70,7 @@ class BranchesPanel(Panel):
         ):
             self.tools.append(IconButton(hub.theme, icon, name, partial(self.view.zoom_by, factor)))
         self.set_content(column(self.view, strip(column(rivals, reach, spacing=1))))
+        self.setFocusProxy(self.view)
         hub.explored.connect(self._await)
 
     def expand(self) -> None:

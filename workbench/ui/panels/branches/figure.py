@@ -9,6 +9,7 @@ from workbench.state.analysis.token_figures import bar_of, style_of
 from workbench.state.tokens.branches import Token
 from workbench.state.tokens.descriptions import stretches
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, TreeLayout
+from workbench.ui.text.token_painter import Chip
 
 _COLUMN = (
     HANDLE + LINK
@@ -19,8 +20,16 @@ def _text(cell: Token | str) -> str:
     return f" {cell} " if isinstance(cell, str) else "".join(text for text, _ in stretches(cell))
 
 
+def _width(cell: Token | str) -> int:
+    return _COLUMN * len(_text(cell))
+
+
+def _in_order(tokens: list[Token]) -> list[Chip]:
+    return [Chip(offset, (), _width(token)) for offset, token in enumerate(tokens)]
+
+
 def diagram_of(tree: Tree, folded: Collection[Token], opened: Token | None, scale: Scale) -> Diagram:
-    layout = TreeLayout(tree, set(folded), opened, lambda cell: _COLUMN * len(_text(cell)))
+    layout = TreeLayout(tree, set(folded), opened, _width, _in_order)
 
     def column(x: int) -> float:
         return (x - MARGIN) / _COLUMN

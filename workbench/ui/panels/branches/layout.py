@@ -1,5 +1,6 @@
 """Lays out a tree. A node's first child continues its row, and the other children go as high as they fit."""
 
+import itertools
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.spelling import figure
 from workbench.state.tokens.branches import Token
 from workbench.ui.style.theme import GAP
+from workbench.ui.text.joining import Parts
+from workbench.ui.text.token_painter import Chip
 
 MARGIN, HANDLE, LINK = 2 * GAP, 3 * GAP, 4 * GAP
 _HEAD, _TAIL, _LEAF = 4, 5, 18  # how many tokens a long node keeps
@@ -21,6 +24,7 @@ class Placed:
     left: int
     row: int = 0
     cells: list[tuple[Token | str, int, int]] = field(default_factory=list)
+    parts: dict[Token, Parts] = field(default_factory=dict)  # This is what each of its tokens shows.
     right: int = 0  # where its handle is, if it has children
     end: int = 0  # of all that goes on in its row
     children: "list[Placed]" = field(default_factory=list)
@@ -59,7 +63,12 @@ def _tag(node: Node) -> str:
 
 class TreeLayout:
     def __init__(
-        self, tree: Tree, folded: set[Token], selected: Token | None, measure: Callable[[Token | str], int]
+        self,
+        tree: Tree,
+        folded: set[Token],
+        selected: Token | None,
+        measure: Callable[[str], int],
+        arrange: Callable[[list[Token]], list[Chip]],
     ) -> None:
         """`folded` has the last tokens of nodes whose children are not shown."""
         self.rows: list[list[Placed]] = []
@@ -75,9 +84,18 @@ class TreeLayout:
                 parent.children.append(placed)
             is_folded, left = bool(node.children) and node.last in folded, placed.left
             tokens = _shown(node, selected if node is own else None)
-            for cell in filter(None, [_tag(node), *tokens, _remark(node, is_folded)]):
-                placed.cells.append((cell, left, width := measure(cell)))
-                left += width
+            cells = filter(None, [_tag(node), *tokens, _remark(node, is_folded)])
+            for _, group in itertools.groupby(cells, lambda cell: cell if isinstance(cell, str) else None):
+                first, *others = group
+                if isinstance(first, str):
+                    placed.cells.append((first, left, width := measure(first)))
+                    left += width
+                    continue
+                stretch = [first, *(each for each in others if isinstance(each, Token))]
+                for offset, parts, width in arrange(stretch):
+                    placed.cells.append((stretch[offset], left, width))
+                    placed.parts[stretch[offset]] = parts
+                    left += width
             placed.right = left + 2
             self.width = max(self.width, left + HANDLE + MARGIN)
             if node.children and not is_folded:

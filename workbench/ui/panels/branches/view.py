@@ -5,9 +5,11 @@ import functools
 from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, Qt
 from PySide6.QtGui import (
     QColor,
+    QContextMenuEvent,
     QFontMetrics,
     QHelpEvent,
     QKeyEvent,
+    QKeySequence,
     QMouseEvent,
     QPainter,
     QPaintEvent,
@@ -23,12 +25,13 @@ from workbench.state.analysis.fork_tree import Node, Tree
 from workbench.state.session.run_state import RunState
 from workbench.state.spelling import figure
 from workbench.state.tokens.branches import Token
-from workbench.state.tokens.descriptions import description, stretches
+from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
 from workbench.ui.panels.branches.figure import diagram_of
 from workbench.ui.panels.branches.layout import HANDLE, LINK, MARGIN, Placed, TreeLayout
 from workbench.ui.style.theme import GAP, tint
 from workbench.ui.text.legend import Colouring
+from workbench.ui.text.menu import by_key, copy_text, show_token_menu
 from workbench.ui.text.token_painter import Chips, look_of
 from workbench.ui.widgets.basic import configure, plain_tooltip
 
@@ -54,7 +57,7 @@ class TreeView(QAbstractScrollArea):
         self._selected: Token | None = None
         self._opened: Token | None = None  # the token that its long node is opened round
         self._grip: QPoint | None = None
-        self.layout_ = TreeLayout(self.tree, self._folded, None, self._measure)
+        self.layout_ = TreeLayout(self.tree, self._folded, None, self._text_width, self._chips.arrange)
         self.setFrameShape(QFrame.Shape.NoFrame)
         self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         for bar in (self.horizontalScrollBar(), self.verticalScrollBar()):
@@ -73,6 +76,7 @@ class TreeView(QAbstractScrollArea):
     def follow_selection(self) -> None:
         if (token := self._hub.selection.token) and token is not self._selected:
             self.reveal(token.original)
+            self.setAccessibleDescription(description(token))
         self._selected = token
         self.viewport().update()
 
@@ -143,6 +147,8 @@ class TreeView(QAbstractScrollArea):
         if isinstance(found, Token):
             self._selected = found  # it is in view, and must not move from under the pointer
             self._hub.select_token(found)
+        elif event.button() == Qt.MouseButton.RightButton:
+            return
         elif found:
             self.toggle(found)
         else:
@@ -152,6 +158,19 @@ class TreeView(QAbstractScrollArea):
         if self._grip is not None:
             self._scroll_to(self._grip - event.position().toPoint())
 
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        token = self._hub.selection.token if by_key(event) else self._at(event.pos())
+        if not isinstance(token, Token):
+            return
+        if by_key(event):
+            self.reveal(token.original)
+        elif token is not self._hub.selection.token:
+            self._selected = token
+            self._hub.select_token(token)
+        box = self.rect_of(token.original) if by_key(event) else None
+        point = self.viewport().mapToGlobal(box.bottomLeft()) if box else event.globalPos()
+        show_token_menu(self._hub, self, point, self._copy)
+
     def keyPressEvent(self, event: QKeyEvent) -> None:
         key, token = event.key(), self._hub.selection.token
         node = self.tree.node_of(token) if token else None
@@ -159,6 +178,10 @@ class TreeView(QAbstractScrollArea):
             self.zoom_by(0.8 if key == _Key.Key_Minus else 1.25)
         elif key == _Key.Key_Space and node:
             self.toggle(node)
+        elif event.matches(QKeySequence.StandardKey.Copy):
+            self._copy()
+        elif key in (_Key.Key_Home, _Key.Key_End) and node:
+            self._hub.select_token(node.first if key == _Key.Key_Home else node.last)
         elif key in (_Key.Key_Left, _Key.Key_Right, _Key.Key_Up, _Key.Key_Down) and self.tree.roots:
             target = self._neighbour(token, node, key) if token and node else self.tree.roots[0].first
             self._hub.select_token(target)
@@ -190,11 +213,13 @@ class TreeView(QAbstractScrollArea):
         siblings = node.parent.children if node.parent else self.tree.roots
         return siblings[(siblings.index(node) + (1 if key == _Key.Key_Down else -1)) % len(siblings)].first
 
-    def _measure(self, cell: Token | str) -> int:
-        return self._text_width(cell) if isinstance(cell, str) else self._chips.measure(cell)
+    def _copy(self) -> None:
+        copy_text(self._hub.selected_tokens)
 
     def _arrange(self) -> None:
-        self.layout_ = TreeLayout(self.tree, self._folded, self._opened, self._measure)
+        self.layout_ = TreeLayout(
+            self.tree, self._folded, self._opened, self._text_width, self._chips.arrange
+        )
         self._fit_bars()
 
     def _fit_bars(self) -> None:
@@ -257,7 +282,7 @@ class TreeView(QAbstractScrollArea):
                 painter.setPen(ink)
                 painter.drawText(box, Qt.AlignmentFlag.AlignCenter, cell)
                 continue
-            self._chips.paint(painter, stretches(cell), box, look_of(cell, self.colouring.shade(cell)))
+            self._chips.paint(painter, placed.parts[cell], box, look_of(cell, self.colouring.shade(cell)))
             if cell is self._hub.selection.token:
                 self._chips.outline(painter, box)
         if node.children:

@@ -33,4 +33,5 @@ class ComparePanel(Panel):
             return
         page = (self.runs, self.models)[self.mode.currentIndex()]
         self._pages.setCurrentWidget(page)
+        self.setFocusProxy(self.runs.left.view if page is self.runs else self.models.source)
         self.show_content(page.refresh())

@@ -5,10 +5,12 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+from PySide6.QtCore import QPoint
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from engine.protocol.examination import Divergence
 from workbench.figures.data import ColourBar, ColouredText, Figure, Passage
+from workbench.state.analysis.run_captions import model_title
 from workbench.state.analysis.token_figures import spans_of
 from workbench.state.analysis.token_path import Trail
 from workbench.state.spelling import bits, counted, figure, label, percent
@@ -19,6 +21,7 @@ from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
 from workbench.ui.text.legend import ScaleLegend
+from workbench.ui.text.menu import offer_row_menu, show_token_menu
 from workbench.ui.text.token_painter import Look, shade_of
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Text
@@ -99,6 +102,8 @@ class TwoModels(QWidget):
         self.table = Table(hub.theme, "Divergence by token", _COLUMNS)
         self.table.is_marked = lambda entry: entry[0] is hub.selection.token
         self.table.picked_row.connect(lambda entry: hub.select_token(entry[0]))
+        self.table.moved_to_row.connect(lambda entry: hub.select_token(entry[0]))
+        offer_row_menu(self.table, self._show_menu)
         self.summary, legend = plain_label(wrap=True), ScaleLegend(hub.theme.probability_colour)
         legend.set_ends(f"KL {10**_MOST}+ bits", f"{10**_LEAST:g}")
         key = ElidedLabel("muted")
@@ -120,7 +125,8 @@ class TwoModels(QWidget):
         if tip and source and not busy:
             (trail := Trail()).follow(tip)
             model = tip.branch.pieces.model
-            names = f"#{tip.branch.run.number} under {model and model.description} and {Path(source).name}"
+            ours = model_title(model) if model else "unknown"
+            names = f"#{tip.branch.run.number} · Ours: {ours} · Other: {Path(source).name}"
             self._asked = Text(trail.tokens), names
             self.inquiry.ask(tip, partial(self._inspector.contrast, trail.tokens, source))
         self._hub.touch()
@@ -152,6 +158,10 @@ class TwoModels(QWidget):
         state = str(problem) if problem else "Comparing…" if inquiry.busy else self._summary()
         self.summary.setText(refusal or state)
         return self._names
+
+    def _show_menu(self, entry: Row, point: QPoint) -> None:
+        self._hub.select_token(entry[0])
+        show_token_menu(self._hub, self, point)
 
     def _summary(self) -> str:
         if not (found := self.found.values()):

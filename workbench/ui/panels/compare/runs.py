@@ -2,16 +2,18 @@
 
 import asyncio
 
+from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from workbench.figures.data import ColouredText, Figure, Passage
 from workbench.state.analysis.alignment import Block, align
 from workbench.state.analysis.colour_scales import scale_of
+from workbench.state.analysis.run_captions import Caption, captions_of, model_title
 from workbench.state.analysis.token_figures import bar_of, spans_of
 from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import RunState
-from workbench.state.spelling import counted, label
+from workbench.state.spelling import counted, label, one_line
 from workbench.state.tokens.branches import Token
 from workbench.ui.hub import Hub
 from workbench.ui.services.pending_query import Inquiry
@@ -25,6 +27,7 @@ from workbench.ui.widgets.basic import (
     choices,
     column,
     configure,
+    plain_tooltip,
     row,
     single_shot,
     strip,
@@ -43,15 +46,28 @@ class _Side:
         self.picker.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.context = choices(f"The context on the {name}", (), self._pick_context)
         self.context.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToContents)
+        self.model = configure(ElidedLabel("muted"), accessibleName=f"The model on the {name}")
+        self._captions: list[tuple[str, str]] = []
         self.view = TokenView(hub, f"The text on the {name}", self._look)
         self._hub, self._colouring = hub, colouring
 
-    def update(self, runs: list[RunState]) -> None:
+    def update(self, runs: list[RunState], captions: dict[RunState, Caption]) -> None:
         self.trail.follow(self.trail.tip_for(self.run, self.token))
-        if runs != self.listed:
-            self.listed = runs
+        titles = [
+            (
+                f"#{run.number} {one_line(run.name or run.program)}",
+                " · ".join(filter(None, captions[run][::-1])),
+            )
+            for run in runs
+        ]
+        if (runs, titles) != (self.listed, self._captions):
+            self.listed, self._captions = runs, titles
             self.picker.clear()
-            self.picker.addItems([f"#{run.number} {run.program}" for run in runs])
+            for index, title in enumerate(titles):
+                self.picker.addItem(text := " · ".join(filter(None, title)))
+                self.picker.setItemData(index, plain_tooltip(text), Qt.ItemDataRole.ToolTipRole)
+        model = self.trail.tip and self.trail.tip.branch.pieces.model
+        self.model.setText(model_title(model) if model else "")
         count = len(self.run.tree.branches) if self.run else 0
         if count != self.context.count():
             self.context.clear()
@@ -94,7 +110,14 @@ class TwoRuns(QWidget):
         colours = row(colouring)
         colours.addStretch()
         footing = strip(column(colours, row(self.summary, self.jump_button, grow=self.summary), spacing=1))
-        panes = (column(strip(side.picker, side.context, spacing=1), side.view) for side in self._sides)
+        panes = (
+            column(
+                strip(column(row(side.picker, side.context, spacing=1), side.model, spacing=1)),
+                side.view,
+                grow=side.view,
+            )
+            for side in self._sides
+        )
         halves = row(*panes, spacing=0)
         halves.setStretch(0, 1)
         halves.setStretch(1, 1)
@@ -124,16 +147,16 @@ class TwoRuns(QWidget):
                 spans = spans_of(side.trail.tokens, scale.level)
                 if number is not None and shared < len(spans):
                     spans[shared] = spans[shared]._replace(style="selected")
-                passages.append(
-                    Passage(spans, f"#{side.run.number} {side.run.program}, context {tip.branch.number}")
-                )
+                heading = f"#{side.run.number} {side.run.program}, context {tip.branch.number}"
+                passages.append(Passage(spans, ", ".join(filter(None, [heading, side.model.text()]))))
         return [ColouredText(passages, bar_of(scale), self.summary.text() * (number is not None))]
 
     def refresh(self) -> str:
         runs = [run for run in reversed(self._hub.runs) if run.tree.branches]
         self._follow_selection(runs)
+        captions = captions_of(self._hub.runs)
         for side in self._sides:
-            side.update(runs)
+            side.update(runs, captions)
         if self.left.run:
             self.colouring.follow(self.left.run)
         if not (self._rest.isActive() and any(side.run and side.run.live for side in self._sides)):

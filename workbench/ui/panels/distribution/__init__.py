@@ -4,14 +4,17 @@ import math
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from PySide6.QtCore import QModelIndex
+from PySide6.QtCore import QEvent, QModelIndex, QObject, QPoint, Qt
+from PySide6.QtGui import QKeyEvent
 from PySide6.QtWidgets import QStackedWidget
 
 from engine.protocol.values import Sampler
 from workbench.figures.data import Figure
+from workbench.state.analysis.token_path import Trail
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.state.tokens.branches import Combination, Pieces, Token
+from workbench.state.tokens.combinations import Contender
 from workbench.state.tokens.descriptions import steered_at
 from workbench.state.tokens.rivals import Finder, Preview, Ranking, Rival, describe, recorded
 from workbench.ui.debugger.controller import Debugger
@@ -20,10 +23,12 @@ from workbench.ui.panels.controls import filter_field
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.panels.distribution.combined import CombinedView
 from workbench.ui.panels.distribution.figure import rival_bars
+from workbench.ui.panels.distribution.pinned import PinningFrame
 from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
+from workbench.ui.text.menu import add_copy_entries, add_entry, offer_row_menu, popup_menu
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
@@ -41,6 +46,7 @@ if TYPE_CHECKING:
     from workbench.ui.panels.distribution.ranks import RankPlot
 
 _LIVE_MS = 300  # between redraws while following a run: faster is unreadable, and takes a core from the model
+_STEPS = {Qt.Key.Key_Left: -1, Qt.Key.Key_Right: 1}
 _OWN_PICK = "Picked by the inferlet's own code."
 _MAY_DIFFER = (
     "Values marked ≈ may differ from the run's. They are exact only for a context that was never hidden, "
@@ -59,7 +65,7 @@ class DistributionPanel(Panel):
         self._drawn: object = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self.table, self.sliders, self._plot_place = RivalTable(hub.theme), Sliders(), QStackedWidget()
-        self.combined = CombinedView(hub.theme)
+        self.frame, self.combined = PinningFrame(hub.theme, self.table), CombinedView(hub.theme)
         self.scope = choices("Which distribution", ("Combined", "Model alone"), self.refresh)
         self.summary, self.note = ElidedLabel(), plain_label(role="muted", wrap=True)
         self.remedy = Remedy(self.whole)
@@ -77,15 +83,20 @@ class DistributionPanel(Panel):
         heading, footing = strip(self.summary, self.search, self.scope), strip(self.note, self.remedy)
         heading.setStretch(0, 1)
         footing.setStretch(0, 1)
-        layout = column(heading, self.table, self._plot_place, self.combined, self.sliders, footing)
+        layout = column(heading, self.frame, self._plot_place, self.combined, self.sliders, footing)
         self.set_content(layout)
-        for view in (self.table, self._plot_place, self.combined):
+        for view in (self.frame, self._plot_place, self.combined):
             layout.setStretchFactor(view, 1)
         self.search.textChanged.connect(self.refresh)
         self.sliders.moved.connect(self.refresh)
         for table in (self.table, self.combined.table):
             table.clicked.connect(partial(self._on_click, table))
             table.entered_row.connect(lambda row: self._explore(row.id))
+            table.installEventFilter(self)
+            offer_row_menu(table, self._show_menu)
+        self.search.returnPressed.connect(self.table.setFocus)
+        self.search.textChanged.connect(lambda: self.frame.refresh(from_top=True))
+        self.setFocusProxy(self.table)
 
     @cached_property
     def plot(self) -> "RankPlot":
@@ -155,8 +166,28 @@ class DistributionPanel(Panel):
             return
         self.show_content(place + " · latest" * (not selected))
         self._draw(token)
-        if moved:
-            self.table.reveal_marked()
+        self.frame.refresh(from_top=moved)
+
+    def eventFilter(self, _: QObject, event: QEvent) -> bool:
+        """In a table, Left and Right select the token before or after this one."""
+        if not (
+            isinstance(event, QKeyEvent) and event.type() == QEvent.Type.KeyPress and event.key() in _STEPS
+        ):
+            return False
+        if self.token:
+            self.hub.select_token(self.token)
+            (trail := Trail()).follow(self.hub.tip)
+            step, position = _STEPS[Qt.Key(event.key())], self.token.position
+            others = trail.tokens[position + 1 :] if step > 0 else reversed(trail.tokens[:position])
+            if token := next((each for each in others if each.odds.distribution), None):
+                self.hub.select_token(token)
+        return True
+
+    def _show_menu(self, row: Rival | Contender, point: QPoint) -> None:
+        menu = popup_menu(self, "Rival")
+        add_entry(menu, "Explore from it", partial(self._explore, row.id), "Return", self.token is not None)
+        add_copy_entries(menu, [row])
+        menu.popup(point)
 
     def _ask_why(self) -> None:
         if self.token and not self.hub.selection.token:  # The panel is following the run's latest token.
@@ -183,18 +214,23 @@ class DistributionPanel(Panel):
 
     def _arrange(self, combined: bool, both: bool) -> None:
         """The whole vocabulary is known only for the model alone."""
+        old, table = self.focusProxy(), self.combined.table if combined else self.table
+        focused = old is not table and old is not None and old.hasFocus()
+        self.setFocusProxy(table)
         self.combined.setVisible(combined)
         self.scope.setVisible(both)
         self.search.setVisible(not combined)
         for tool in (self.previewing, self.plotting):
             tool.setEnabled(not combined)
         if combined:
-            for view in (self.table, self._plot_place, self.sliders):
+            for view in (self.frame, self._plot_place, self.sliders):
                 view.hide()
+        if focused:
+            table.setFocus()
 
     def _draw_combination(self, combination: Combination, pieces: Pieces, chosen: int, note: str) -> None:
         self.combined.show_combination(combination, pieces, chosen)
-        self.combined.table.reveal_marked()
+        self.combined.frame.refresh(from_top=True)
         own = next((row.rival for row in self.combined.table.rows if row.id == chosen), None)
         parts = [f"{label(pieces[chosen])}   {percent(own.probability)}, rank {own.rank:,}"] if own else []
         parts.append(f"{bits(combination.distribution.entropy):.2f} bits of entropy")
@@ -242,7 +278,7 @@ class DistributionPanel(Panel):
             self.plot.draw(ranking, token, sifting, self.hub.theme.colours)
         if not (self.plotting.isChecked() and self.whole.just_asked):
             self._plot_place.setVisible(plotted)
-            self.table.setVisible(not plotted)
+            self.frame.setVisible(not plotted)
         self.sliders.setVisible(self.previewing.isChecked())
         self._show_notes(token, notes, ranking)
 

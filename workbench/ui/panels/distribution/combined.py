@@ -12,6 +12,7 @@ from workbench.state.tokens.branches import Combination, Pieces
 from workbench.state.tokens.combinations import Contender, Share, contenders
 from workbench.ui.panels.distribution.columns import chance
 from workbench.ui.panels.distribution.figure import contender_bars
+from workbench.ui.panels.distribution.pinned import PinningFrame
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
 from workbench.ui.widgets.basic import column, plain_label, plain_tooltip
 from workbench.ui.widgets.table import Column, Table
@@ -70,9 +71,10 @@ class CombinedView(QWidget):
         self.table.is_marked = lambda row: row.id == self._chosen
         self.table.is_faint = lambda row: not row.rival
         self.table.describe = self._describe
+        self.frame = PinningFrame(theme, self.table)
         heading = column(self.formula, self.key)
         heading.setContentsMargins(2 * GAP, 0, 2 * GAP, GAP)
-        self.setLayout(layout := column(heading, self.table))
+        self.setLayout(layout := column(heading, self.frame))
         layout.setStretch(1, 1)
 
     def show_combination(self, combination: Combination, pieces: Pieces, chosen: int) -> None:

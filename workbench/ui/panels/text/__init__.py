@@ -60,8 +60,9 @@ class TextPanel(Panel):
             theme, "code-tags", "Open as inferlet", lambda: hub.source_requested.emit(runner.source())
         )
         self.tools += [self.undo_button, self.debug_button, self.open_button]
-        self.side = QTabWidget()
+        self.side = configure(QTabWidget(), accessibleName="Samplers and surprising words")
         self._lay_out()
+        self.setFocusProxy(editor)
         self.colour.toggled.connect(editor.show_colours)
         editor.edited.connect(runner.note_edit)
         editor.undoAvailable.connect(lambda _: self._show_state())
@@ -75,9 +76,6 @@ class TextPanel(Panel):
         keys.setContext(Qt.ShortcutContext.WidgetWithChildrenShortcut)
         inspector.rival_takers.append(lambda token, rival: self.on_screen and runner.go_on_from(token, rival))
         self._show_state()
-
-    def focus(self) -> None:
-        self.editor.setFocus()
 
     def show_text(self, saved: SavedText) -> None:
         """Replaces the text, in one step that the user can undo, and the samplers."""
@@ -121,7 +119,8 @@ class TextPanel(Panel):
         text.setLayout(column(self.editor, colours, buttons, grow=self.editor))
         form.setLayout(rows := column(self.samplers, margin=2))
         rows.addStretch()
-        scroller = QScrollArea(widgetResizable=True)
+        scroller = configure(QScrollArea(widgetResizable=True), accessibleName="Samplers")
+        scroller.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         scroller.setWidget(form)
         self.side.addTab(scroller, "Samplers")
         self.side.addTab(self._words_page, "Surprising words")

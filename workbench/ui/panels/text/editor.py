@@ -1,12 +1,16 @@
 """An editable text box that colours its words in place, and lets the user select their tokens."""
 
+import itertools
+import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from functools import partial
 
-from PySide6.QtCore import QEvent, QPoint, QRect, Qt, Signal
+from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import (
     QContextMenuEvent,
     QHelpEvent,
+    QKeyEvent,
     QMouseEvent,
     QPainter,
     QPaintEvent,
@@ -25,11 +29,16 @@ from workbench.state.tokens.branches import Token
 from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
 from workbench.ui.style.theme import GAP, Theme, ink
+from workbench.ui.text.extents import cover, has_right_to_left, shares
+from workbench.ui.text.menu import add_token_entries, by_key, popup_menu
 from workbench.ui.widgets.basic import configure, exact_text, no_mnemonic, plain_tooltip
 from workbench.ui.widgets.offsets import Offsets
 
 _LISTED_RIVALS = 8
 _KEEP = QTextCursor.MoveMode.KeepAnchor
+# Arabic writes lam and alef as one glyph, which Qt would take apart at a change of colour.
+_LAM_ALEF = re.compile("\u0644[\u0622\u0623\u0625\u0627]")
+_ARROWS = Qt.Key.Key_Left, Qt.Key.Key_Right, Qt.Key.Key_Up, Qt.Key.Key_Down
 
 
 class _Colours(QSyntaxHighlighter):
@@ -47,6 +56,9 @@ class _Colours(QSyntaxHighlighter):
         for start, end, logprob in stretches(
             editor.passage.text, spans[first:last] if editor.coloured else []
         ):
+            start, end = (
+                each + bool(each and _LAM_ALEF.match(editor.passage.text, each - 1)) for each in (start, end)
+            )
             look.setBackground(self._theme.surprise_shade(surprise_level(logprob)))
             begin = max(offsets.position(start) - left, 0)
             self.setFormat(begin, offsets.position(end) - left - begin, look)
@@ -127,18 +139,51 @@ class PassageEditor(QPlainTextEdit):
 
     def point_of(self, index: int) -> QPoint:
         """Returns the middle of a character, in the viewport."""
-        start, end = (self.cursorRect(self._cursor_at(each)) for each in (index, index + 1))
-        return start.united(end).center() if start.top() == end.top() else start.center() + QPoint(2, 0)
+        boxes = self._boxes(index, index + 1)
+        return boxes[0].center().toPoint() if boxes else self.cursorRect(self._cursor_at(index)).center()
 
     def token_at(self, point: QPoint) -> Token | None:
-        cursor = self.cursorForPosition(point)
-        box, index = self.cursorRect(cursor), self.offsets.index(cursor.position())
-        if not box.top() <= point.y() <= box.bottom() or abs(point.x() - box.left()) > 2 * box.height():
-            return None
-        reversed_ = cursor.block().textDirection() == Qt.LayoutDirection.RightToLeft
-        span = self.passage.span_at(
-            index - ((point.x() < box.left()) != reversed_ and not cursor.atBlockStart())
+        """Tokens that share a character have equal parts of its width."""
+        index = self.offsets.index(self.cursorForPosition(point).position())
+        # The nearest cursor position is on one side of the character, or at the far end of a reversed stretch.
+        near = filter(None, map(self.passage.span_at, (index, max(index - 1, 0))))
+        for span in itertools.chain(near, self._spans_in_row(point)):
+            for box in self._boxes(span.start, span.end):
+                parts = shares(box, len(span.tokens), self.shown[span.start : span.end])
+                for token, part in zip(span.tokens, parts, strict=True):
+                    if part.contains(QPointF(point)):
+                        return token
+        return None
+
+    def _spans_in_row(self, point: QPoint) -> Iterator[Span]:
+        cursor, spans = self.cursorForPosition(point), self.passage.spans
+        row = cursor.block().layout().lineForTextPosition(cursor.positionInBlock())
+        if row.isValid():
+            start = cursor.block().position() + row.textStart()
+            low, high = self.offsets.index(start), self.offsets.index(start + row.textLength())
+            first = bisect_right(spans, low, key=lambda span: span.end)
+            yield from spans[first : bisect_left(spans, high, key=lambda span: span.start)]
+
+    def _boxes(self, start: int, end: int) -> list[QRectF]:
+        """Returns where some characters are in the viewport, up to the end of the first one's paragraph."""
+        block = self._cursor_at(start).block()
+        corner = self.blockBoundingGeometry(block).topLeft() + self.contentOffset()
+        layout, mixed = block.layout(), has_right_to_left(block.text())
+        low, high = (
+            self.offsets.position(min(each, len(self.shown))) - block.position() for each in (start, end)
         )
+        if low >= block.length() - 1:  # A line end has no glyph, so it gets a square after its line.
+            caret = QRectF(self.cursorRect(self._cursor_at(start)))
+            leftward = block.textDirection() == Qt.LayoutDirection.RightToLeft
+            return [
+                QRectF(caret.left() - caret.height() * leftward, caret.top(), caret.height(), caret.height())
+            ]
+        rows = (layout.lineAt(number) for number in range(layout.lineCount()))
+        return [box.translated(corner) for row in rows for box in cover(row, low, high, mixed)]
+
+    def _token_at_cursor(self) -> Token | None:
+        index = self.offsets.index(self.textCursor().position())
+        span = self.passage.span_at(index) or self.passage.span_at(max(index - 1, 0))
         return rarest(span.tokens) if span else None
 
     def rivals_menu(self, token: Token) -> QMenu:
@@ -154,27 +199,38 @@ class PassageEditor(QPlainTextEdit):
         return menu
 
     def contextMenuEvent(self, event: QContextMenuEvent) -> None:
-        menu = self.createStandardContextMenu()
-        menu.setAttribute(Qt.WidgetAttribute.WA_DeleteOnClose)
-        by_key = event.reason() == QContextMenuEvent.Reason.Keyboard
-        point = self.cursorRect().center() + QPoint(2, 0) if by_key else event.pos()
-        if (token := self.token_at(point)) and token.odds.distribution:
+        menu, editing = popup_menu(self, "Text"), self.createStandardContextMenu()
+        menu.destroyed.connect(editing.deleteLater)
+        if token := self._token_at_cursor() if by_key(event) else self.token_at(event.pos()):
             self._hub.select_token(token)
-            rivals, first = self.rivals_menu(token), menu.actions()[0]
+            rivals = self.rivals_menu(token)
             menu.destroyed.connect(rivals.deleteLater)
-            menu.insertMenu(first, rivals)
-            menu.insertAction(first, menu.addAction("Why this token?\tCtrl+E", self._hub.why_requested.emit))
-            menu.insertSeparator(first)
-        menu.popup(self.viewport().mapToGlobal(point))
+            menu.addMenu(rivals).setEnabled(not rivals.isEmpty())
+            add_token_entries(self._hub, menu)
+            menu.addSeparator()
+        menu.addActions(editing.actions())
+        menu.popup(
+            self.viewport().mapToGlobal(self.cursorRect().bottomLeft() if by_key(event) else event.pos())
+        )
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """An arrow key selects the token that it moves the cursor to, as a click does."""
+        super().keyPressEvent(event)
+        if event.key() in _ARROWS:
+            self._select(None if self.textCursor().hasSelection() else self._token_at_cursor())
+
+    def _select(self, token: Token | None) -> None:
+        if token:
+            self._hub.select_token(token)
+        elif self._marked:
+            self._hub.select(self._hub.selection.run)
 
     def mouseReleaseEvent(self, event: QMouseEvent) -> None:
         super().mouseReleaseEvent(event)
         if event.button() == Qt.MouseButton.LeftButton:
-            token = None if self.textCursor().hasSelection() else self.token_at(event.position().toPoint())
-            if token:
-                self._hub.select_token(token)
-            elif self._marked:
-                self._hub.select(self._hub.selection.run)
+            self._select(
+                None if self.textCursor().hasSelection() else self.token_at(event.position().toPoint())
+            )
 
     def viewportEvent(self, event: QEvent) -> bool:
         if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):

@@ -2,6 +2,7 @@
 
 import math
 
+from PySide6.QtCore import QPoint
 from PySide6.QtGui import QColor
 
 from workbench.state.analysis.colour_scales import surprise_level
@@ -10,6 +11,7 @@ from workbench.state.plain_text.words import Word
 from workbench.state.spelling import bits, figure, percent
 from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
+from workbench.ui.text.menu import offer_row_menu, show_token_menu
 from workbench.ui.widgets.table import Column, Table
 
 
@@ -36,6 +38,11 @@ class WordTable(Table[Word]):
         self.describe = lambda word: description(rarest(word.tokens))
         self.picked_row.connect(self._select)
         self.moved_to_row.connect(self._select)
+        offer_row_menu(self, self._show_menu)
+
+    def _show_menu(self, word: Word, point: QPoint) -> None:
+        self._select(word)
+        show_token_menu(self._hub, self, point)
 
     def _bar(self, word: Word) -> tuple[float, QColor]:
         level = surprise_level(word.logprob)
