@@ -148,7 +148,7 @@ class Line:
             return
         letters, seen = [], set[int]()
         for letter in regex.findall(r"\X", self.text):
-            start, end, tokens = end, end + qt_length(letter), []
+            start, end, tokens = end, end + qt_length(letter), list[int]()
             for owner in dict.fromkeys(units[start:end]):
                 if owner is not None:
                     tokens += [owner] if owner in seen else [*unfinished(owner), owner]

@@ -29,6 +29,9 @@ class RivalsBox(QFrame):
         self.summary, self.hint = ElidedLabel(), plain_label(role="muted")
         self.table = RivalTable(theme, "go on from it")
         self.table.setVerticalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        self.table.setContextMenuPolicy(
+            Qt.ContextMenuPolicy.NoContextMenu
+        )  # The box offers the token's menu.
         self.table.installEventFilter(self)
         self.table.picked_row.connect(lambda rival: self.picked.emit(Candidate.of(rival)))
         heading = strip(

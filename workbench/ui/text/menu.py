@@ -81,17 +81,22 @@ def show_token_menu(
     menu.popup(point)
 
 
-def offer_row_menu(table: Table[_Row], show: Callable[[_Row, QPoint], object]) -> None:
-    """Calls `show` with the row and a point of the screen, after a right click or the Menu key."""
+def offer_row_menu(table: Table[_Row], fill: Callable[[QMenu, _Row], object]) -> None:
+    """Gives a table's rows a menu, which `fill` begins. Its last entry leads to the table's own menu."""
 
-    def ask(point: QPoint) -> None:
-        pressed = QApplication.mouseButtons() & Qt.MouseButton.RightButton
-        if pressed and not table.indexAt(point).isValid():
-            return
-        if (index := table.currentIndex()).isValid():  # A right click has moved the cursor to its row.
-            below = QPoint(table.viewport().width() // 4, table.rowViewportPosition(index.row()))
-            below += QPoint(0, table.rowHeight(index.row()))
-            show(table.rows[index.row()], table.viewport().mapToGlobal(point if pressed else below))
+    def show(point: QPoint) -> None:
+        menu, index = popup_menu(table, table.accessibleName()), table.currentIndex()
+        if QApplication.mouseButtons() & Qt.MouseButton.RightButton:
+            index = table.indexAt(point)
+        elif index.isValid():
+            top = table.rowViewportPosition(index.row())
+            point = QPoint(table.viewport().width() // 4, top + table.rowHeight(index.row()))
+        if index.isValid():
+            fill(menu, table.rows[index.row()])
+            menu.addSeparator()
+        place, reason = table.viewport().mapToGlobal(point), QContextMenuEvent.Reason.Other
+        add_entry(menu, "Sort…", lambda: table.contextMenuEvent(QContextMenuEvent(reason, point, place)))
+        menu.popup(place)
 
     table.setContextMenuPolicy(Qt.ContextMenuPolicy.CustomContextMenu)
-    table.customContextMenuRequested.connect(ask)
+    table.customContextMenuRequested.connect(show)

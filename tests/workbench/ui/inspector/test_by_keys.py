@@ -46,7 +46,7 @@ def menu_of(widget, point=None):
     return {each.text(): each for each in menu.actions() if each.text()}
 
 
-def test_runs_show_their_model_and_what_differs_between_them(user):
+def test_runs_show_their_model_and_what_differs_between_them(user, tmp_path):
     hub, start = user.window.hub, "What is the name of the capital of"
     (model,) = user.wait(lambda: user.session.models)
     for country, heat in (("France", 0), ("Spain", 0), ("Spain", 0.5)):
@@ -71,6 +71,15 @@ def test_runs_show_their_model_and_what_differs_between_them(user):
     press(user, Key.Key_Down)
     press(user, Key.Key_Return)
     assert (hub.selection.run.number, QApplication.focusWidget()) == (2, user.window.panel(TokensPanel).view)
+
+    user.save("Run: Save its recording as…", path := tmp_path / "second.pierec")
+    hub.open_requested.emit(path)
+    user.wait(lambda: hub.playback and tree.topLevelItemCount() == 4)
+    reopened = tree.topLevelItem(0)
+    assert (reopened.data(0, SUBJECT), reopened.data(0, MODEL)) == (
+        f"heat=0 · What is th…Spain? · seed {hub.runs[1].seed}",
+        model,
+    )
 
 
 def test_the_keys_lead_from_the_editor_to_a_rare_token_its_menu_and_an_exploration(user):
@@ -118,6 +127,8 @@ def test_the_keys_lead_from_the_editor_to_a_rare_token_its_menu_and_an_explorati
     press(user, Key.Key_Left)
     press(user, Key.Key_Down)
     rival = table.rows[1].id
+    menu_of(table)["Copy its id"].trigger()
+    assert QApplication.clipboard().text() == str(rival)
     press(user, Key.Key_Return)
     explored = user.wait(lambda: hub.runs[-1].tree.graft and hub.runs[-1])
     user.wait(lambda: explored.tree.latest)

@@ -5,8 +5,7 @@ from functools import partial
 from pathlib import Path
 from statistics import fmean
 
-from PySide6.QtCore import QPoint
-from PySide6.QtWidgets import QComboBox, QWidget
+from PySide6.QtWidgets import QComboBox, QMenu, QWidget
 
 from engine.protocol.examination import Divergence
 from workbench.figures.data import ColourBar, ColouredText, Figure, Passage
@@ -21,7 +20,7 @@ from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
 from workbench.ui.text.legend import ScaleLegend
-from workbench.ui.text.menu import offer_row_menu, show_token_menu
+from workbench.ui.text.menu import add_token_entries, offer_row_menu
 from workbench.ui.text.token_painter import Look, shade_of
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Text
@@ -103,7 +102,7 @@ class TwoModels(QWidget):
         self.table.is_marked = lambda entry: entry[0] is hub.selection.token
         self.table.picked_row.connect(lambda entry: hub.select_token(entry[0]))
         self.table.moved_to_row.connect(lambda entry: hub.select_token(entry[0]))
-        offer_row_menu(self.table, self._show_menu)
+        offer_row_menu(self.table, self._fill_menu)
         self.summary, legend = plain_label(wrap=True), ScaleLegend(hub.theme.probability_colour)
         legend.set_ends(f"KL {10**_MOST}+ bits", f"{10**_LEAST:g}")
         key = ElidedLabel("muted")
@@ -159,9 +158,9 @@ class TwoModels(QWidget):
         self.summary.setText(refusal or state)
         return self._names
 
-    def _show_menu(self, entry: Row, point: QPoint) -> None:
+    def _fill_menu(self, menu: QMenu, entry: Row) -> None:
         self._hub.select_token(entry[0])
-        show_token_menu(self._hub, self, point)
+        add_token_entries(self._hub, menu)
 
     def _summary(self) -> str:
         if not (found := self.found.values()):

@@ -4,9 +4,9 @@ import math
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from PySide6.QtCore import QEvent, QModelIndex, QObject, QPoint, Qt
+from PySide6.QtCore import QEvent, QModelIndex, QObject, Qt
 from PySide6.QtGui import QKeyEvent
-from PySide6.QtWidgets import QStackedWidget
+from PySide6.QtWidgets import QMenu, QStackedWidget
 
 from engine.protocol.values import Sampler
 from workbench.figures.data import Figure
@@ -28,7 +28,7 @@ from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
-from workbench.ui.text.menu import add_copy_entries, add_entry, offer_row_menu, popup_menu
+from workbench.ui.text.menu import add_copy_entries, add_entry, offer_row_menu
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
@@ -89,11 +89,12 @@ class DistributionPanel(Panel):
             layout.setStretchFactor(view, 1)
         self.search.textChanged.connect(self.refresh)
         self.sliders.moved.connect(self.refresh)
-        for table in (self.table, self.combined.table):
+        tables: list[Table[Any]] = [self.table, self.combined.table]
+        for table in tables:
             table.clicked.connect(partial(self._on_click, table))
             table.entered_row.connect(lambda row: self._explore(row.id))
             table.installEventFilter(self)
-            offer_row_menu(table, self._show_menu)
+            offer_row_menu(table, self._fill_menu)
         self.search.returnPressed.connect(self.table.setFocus)
         self.search.textChanged.connect(lambda: self.frame.refresh(from_top=True))
         self.setFocusProxy(self.table)
@@ -183,11 +184,9 @@ class DistributionPanel(Panel):
                 self.hub.select_token(token)
         return True
 
-    def _show_menu(self, row: Rival | Contender, point: QPoint) -> None:
-        menu = popup_menu(self, "Rival")
+    def _fill_menu(self, menu: QMenu, row: Rival | Contender) -> None:
         add_entry(menu, "Explore from it", partial(self._explore, row.id), "Return", self.token is not None)
         add_copy_entries(menu, [row])
-        menu.popup(point)
 
     def _ask_why(self) -> None:
         if self.token and not self.hub.selection.token:  # The panel is following the run's latest token.

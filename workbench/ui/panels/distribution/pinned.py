@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from PySide6.QtCore import QEvent, QItemSelectionModel, QObject, QRect, Qt
+from PySide6.QtCore import QEvent, QObject, QRect, Qt
 from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent
 from PySide6.QtWidgets import QStyleOptionViewItem, QWidget
 
@@ -43,7 +43,6 @@ class PinningFrame(QWidget):
         self.setLayout(column(table, self.pinned, grow=table))
         self.setFocusProxy(table)
         self.pinned.hide()
-        table.installEventFilter(self)
         table.viewport().installEventFilter(self)
         table.horizontalHeader().sortIndicatorChanged.connect(lambda: self.refresh())
 
@@ -59,17 +58,10 @@ class PinningFrame(QWidget):
         pinned.update()
         if from_top:
             table.setCurrentIndex(table.model().index(0, 0))
-            self._show_cursor(table.hasFocus())
+            table.clearSelection()  # Without the focus, a selected row would be taken for the marked one.
             table.scrollToTop()
-
-    def _show_cursor(self, focused: bool) -> None:
-        """Without the focus, the cursor's row would be taken for the marked one."""
-        model, flags = self._table.selectionModel(), QItemSelectionModel.SelectionFlag
-        model.select(model.currentIndex(), flags.ClearAndSelect | flags.Rows if focused else flags.Clear)
 
     def eventFilter(self, _: QObject, event: QEvent) -> bool:
         if event.type() == QEvent.Type.Resize:
             self.refresh()
-        elif event.type() in (QEvent.Type.FocusIn, QEvent.Type.FocusOut):
-            self._show_cursor(event.type() == QEvent.Type.FocusIn)
         return False

@@ -2,8 +2,8 @@
 
 import math
 
-from PySide6.QtCore import QPoint
 from PySide6.QtGui import QColor
+from PySide6.QtWidgets import QMenu
 
 from workbench.state.analysis.colour_scales import surprise_level
 from workbench.state.plain_text.spans import rarest
@@ -11,7 +11,7 @@ from workbench.state.plain_text.words import Word
 from workbench.state.spelling import bits, figure, percent
 from workbench.state.tokens.descriptions import description
 from workbench.ui.hub import Hub
-from workbench.ui.text.menu import offer_row_menu, show_token_menu
+from workbench.ui.text.menu import add_token_entries, offer_row_menu
 from workbench.ui.widgets.table import Column, Table
 
 
@@ -38,11 +38,11 @@ class WordTable(Table[Word]):
         self.describe = lambda word: description(rarest(word.tokens))
         self.picked_row.connect(self._select)
         self.moved_to_row.connect(self._select)
-        offer_row_menu(self, self._show_menu)
+        offer_row_menu(self, self._fill_menu)
 
-    def _show_menu(self, word: Word, point: QPoint) -> None:
+    def _fill_menu(self, menu: QMenu, word: Word) -> None:
         self._select(word)
-        show_token_menu(self._hub, self, point)
+        add_token_entries(self._hub, menu)
 
     def _bar(self, word: Word) -> tuple[float, QColor]:
         level = surprise_level(word.logprob)
