@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 _ROOT = Path("/python")
+_STAND_INS = Path(__file__).with_name("stand_ins")
 # Imported into the snapshot, where they cost a run nothing. Others are compiled when first imported.
 _COMMON = """
     _colorize _strptime _suggestions abc annotationlib argparse array ast asyncio base64 bisect cmath
@@ -71,4 +72,7 @@ def preserve() -> None:
         name = ".".join(parts).removesuffix(".__init__")
         if name not in sys.modules and not _USELESS.intersection(parts):
             sources[name] = str(file), zlib.compress(file.read_bytes())
+    sources = {name: source for name, source in sources.items() if name.partition(".")[0] != "ctypes"}
+    for name in ("_bz2", "_lzma", "ctypes"):
+        sources[name] = f"{_ROOT}/{name}.py", zlib.compress((_STAND_INS / f"{name}.py").read_bytes())
     sys.meta_path.append(_Finder(sources))
