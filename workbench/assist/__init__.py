@@ -1,1 +1,1 @@
-"""What the editor knows about Python: jedi, in a process of its own."""
+"""What the editor knows about Python: jedi and ty, in a process of its own."""

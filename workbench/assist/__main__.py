@@ -3,31 +3,37 @@
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
-import jedi
 import msgspec
 
-from engine.protocol.home import cache_dir
-from workbench.assist.analysis import answer
 from workbench.assist.messages import Answer, Question
+from workbench.assist.modules import Modules, jedi_cache
+from workbench.assist.problems import find_problems
 
 
-def _try(question: Question) -> Answer:
+def _try(question: Question, modules: Modules) -> Answer:
     try:
-        return answer(question)
+        modules.follow(question.path, question.unsaved)
+        if question.about == "problems":
+            return Answer(problems=find_problems(question.source, modules))
+        from workbench.assist.analysis import answer  # The first check need not wait for jedi to load.
+
+        return answer(question, modules)
     except (pickle.UnpicklingError, EOFError):  # a process was ended while it wrote to the cache
-        shutil.rmtree(jedi.settings.cache_directory, ignore_errors=True)
+        shutil.rmtree(jedi_cache(), ignore_errors=True)
     except Exception:  # jedi trips over some half-written code, and the next key asks again
         pass
     return Answer()
 
 
 def main() -> None:
-    jedi.settings.cache_directory = str(cache_dir() / "jedi")
+    modules = Modules(Path(sys.argv[1]))
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
     for line in sys.stdin.buffer:
-        replies.write(msgspec.json.encode(_try(msgspec.json.decode(line, type=Question))) + b"\n")
+        replies.write(msgspec.json.encode(_try(msgspec.json.decode(line, type=Question), modules)) + b"\n")
         replies.flush()
+    shutil.rmtree(modules.scratch, ignore_errors=True)  # The window has crashed, or it would have done this.
 
 
 if __name__ == "__main__":

@@ -1,44 +1,47 @@
-"""Completions, signatures and docstrings."""
+"""Completions, signatures, docstrings and definitions."""
 
 import builtins
 import inspect
 import keyword
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from pygments.lexers.python import PythonLexer
 from pygments.token import Token, is_token_subtype
 
-from workbench.assist.messages import Answer, Name, Question, SignatureHelp
-from workbench.assist.sandbox import SDK, script, sdk_exports
+from workbench.assist.messages import Answer, Name, Place, Question, SignatureHelp
+from workbench.assist.modules import SDK, Modules, sdk_exports
+from workbench.assist.sandbox import script
 
 _Kind = inspect.Parameter
 _AWAITABLE = re.compile(r"Coroutine\[Any, Any, (.*)\]")
 _MODULE_NEXT = re.compile(r"(.*[;:])?\s*(import\s.*|from\s+[\w.]*)")
+_RELATIVE = re.compile(r"^\s*from\s+\.", re.MULTILINE)
 _MOST_TYPED = 8  # with more parameters than this, only the current one shows its type
 _NOT_FOR_INFERLETS = {"runner_app"}
 
 
-def answer(question: Question) -> Answer:
-    source, offset = question.source, question.offset
+def answer(question: Question, modules: Modules) -> Answer:
+    source, offset, folders = question.source, question.offset, modules.folders
     match question.about:
         case "names":
-            modules, found = _module_next(source, offset), _completions(source, offset).items()
-            return Answer([Name(name, "module" if modules else each.type) for name, each in found])
+            _completions.cache_clear()  # A module may have changed. The cache serves only the details.
+            importing, found = _module_next(source, offset), _completions(source, offset, folders).items()
+            return Answer([Name(name, "module" if importing else each.type) for name, each in found])
         case "details":
-            return Answer(help=_help(_completions(source, offset)[question.name]))
+            return Answer(help=_help(_completions(source, offset, folders)[question.name]))
         case "call":
-            calls = script(source).get_signatures(*_position(source, offset))
+            calls = script(source, folders).get_signatures(*_position(source, offset))
             call = next((call for call in calls if call.index is not None), calls[0] if calls else None)
             return Answer(help=call and _signature(call, call.index))
-        case "hover":
-            meant = [] if _in_prose(source, offset) else _definitions(source, offset)
-            return Answer(help=_help(meant[0]) if meant else None)
-        case "sdk name":
-            meant = [] if _in_prose(source, offset) else _definitions(source, offset)
-            return Answer(sdk_name=next(filter(None, map(_sdk_name, meant)), None))
-    return Answer()
+    meant = _definitions(source, offset, folders, question.path)
+    if question.about == "hover":
+        return Answer(help=_help(meant[0]) if meant else None)
+    if question.about == "sdk name":
+        return Answer(sdk_name=next(filter(None, map(_sdk_name, meant)), None))
+    return Answer(place=next(filter(None, (_place(each, modules) for each in meant)), None))
 
 
 def _position(source: str, offset: int) -> tuple[int, int]:
@@ -57,9 +60,22 @@ def _module_next(source: str, offset: int) -> bool:
     return bool(_MODULE_NEXT.fullmatch(source[:offset].rpartition("\n")[2]))
 
 
-def _definitions(source: str, offset: int) -> list[Any]:
-    found = script(source).goto(*_position(source, offset), follow_imports=True)
+def _definitions(source: str, offset: int, folders: tuple[Path, ...], path: str) -> list[Any]:
+    if _in_prose(source, offset):
+        return []
+    # Only relative imports need the path. With it, jedi caches this text as if it were the file's.
+    found = script(source, folders, path if _RELATIVE.search(source) else None).goto(
+        *_position(source, offset), follow_imports=True
+    )
     return [definition for definition in found if definition.type != "keyword"]
+
+
+def _place(definition: Any, modules: Modules) -> Place | None:
+    line, column = definition.line or 1, definition.column or 0
+    if not definition.module_path:
+        return Place("", line, column) if definition.module_name == "__main__" else None
+    own = modules.original(definition.module_path)
+    return Place(str(own or definition.module_path), line, column, library=not own)
 
 
 def _sdk_name(definition: Any) -> str | None:
@@ -79,13 +95,13 @@ def _sdk_name(definition: Any) -> str | None:
 
 
 @lru_cache(1)
-def _completions(source: str, offset: int) -> dict[str, Any]:
+def _completions(source: str, offset: int, folders: tuple[Path, ...]) -> dict[str, Any]:
     """Keyword arguments come first, and Python's own names last."""
     if _in_prose(source, offset):
         return {}
     # On a blank line jedi would take the cursor to be outside the function, so there is always a word.
     worded = source if source[offset : offset + 1].isidentifier() else f"{source[:offset]}x{source[offset:]}"
-    found = script(worded).complete(*_position(source, offset))
+    found = script(worded, folders).complete(*_position(source, offset))
     if not _module_next(source, offset):
         found = [each for each in found if source[offset - 1 : offset] == "." or not _only_in_stubs(each)]
         found = [each for each in found if not _unexported(each)]

@@ -5,7 +5,9 @@ Qt's objects on the wrong thread.
 """
 
 import asyncio
+import shutil
 import subprocess
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +26,7 @@ class Assistant:
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
+        self._scratch = ""  # The process keeps its files in this folder.
         self._lock = threading.Lock()
         self._closed = False
         self._line = ThreadPoolExecutor(1, "assistant")  # a question cancelled in its queue is never sent
@@ -59,6 +62,7 @@ class Assistant:
         if process := self._process:
             with suppress(OSError, ValueError):
                 process.communicate()  # closes the pipes and reaps it
+            shutil.rmtree(self._scratch, ignore_errors=True)
         with self._lock:
             self._process = None
 
@@ -68,9 +72,10 @@ class Assistant:
             with self._lock:
                 if self._closed:
                     return Answer()
-                process = self._process = self._process or start_child(
-                    "workbench.assist", stderr=subprocess.DEVNULL
-                )
+                if not self._process:
+                    self._scratch = tempfile.mkdtemp(prefix="pie-editor-")
+                    self._process = start_child("workbench.assist", self._scratch, stderr=subprocess.DEVNULL)
+                process = self._process
             assert process.stdin
             assert process.stdout
             process.stdin.write(request)

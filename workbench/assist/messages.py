@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+About = Literal["names", "details", "call", "hover", "definition", "sdk name", "problems"]
+
 
 class Question(Struct, frozen=True):
     """`offset` counts characters. `name` is the completion whose "details" are wanted.
@@ -11,7 +13,7 @@ class Question(Struct, frozen=True):
     `path` is the source's file, if it has one. `unsaved` maps the paths of other files to their edited text.
     """
 
-    about: Literal["names", "details", "call", "hover", "definition", "sdk name", "problems"]
+    about: About
     source: str
     offset: int = 0
     name: str = ""

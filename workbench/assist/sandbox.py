@@ -1,9 +1,6 @@
 """jedi, set up to see what an inferlet sees: the standard library, the SDK and newer syntax."""
 
-import re
 import sysconfig
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +9,8 @@ import parso
 from jedi.inference.gradual.annotation import find_unknown_type_vars
 from jedi.inference.value.klass import ClassValue
 
-SDK = Path(str(resources.files("inferlets") / "sdk"))
+from workbench.assist.modules import SDK, jedi_cache
+
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 _PATH = [str(SDK), str(_STDLIB), str(_STDLIB / "lib-dynload"), str(_STDLIB.parent / "DLLs")]
 
@@ -42,17 +40,12 @@ def _as_declared(cls: Any) -> Any:
 
 
 ClassValue.list_type_vars = _as_declared
+jedi.settings.cache_directory = str(jedi_cache())
 # By default a call's signature is remembered by position for three seconds, whatever the text has become.
 jedi.settings.call_signatures_validity = 0
 
 
-@cache
-def sdk_exports() -> set[str]:
-    """The SDK's `__all__`, from its text, since it cannot be imported here."""
-    text = (SDK / "inferlet" / "__init__.py").read_text("utf-8")
-    return set(re.findall(r'"(\w+)"', text.partition("\n__all__ = [")[2].partition("]")[0]))
-
-
-def script(source: str) -> Any:
-    project = jedi.Project(SDK, sys_path=_PATH, smart_sys_path=False)
-    return jedi.Script(source, project=project, environment=_Environment())
+def script(source: str, folders: tuple[Path, ...], path: str | None = None) -> Any:
+    """jedi imports native modules only from the environment's path, so nothing in `folders` is ever run."""
+    project = jedi.Project(SDK, sys_path=[*_PATH, *map(str, folders)], smart_sys_path=False)
+    return jedi.Script(source, path=path or None, project=project, environment=_Environment())

@@ -1,4 +1,4 @@
-"""Adds completion, signature hints, and values or docstrings on hover to the current editor tab."""
+"""Connects the current editor tab to completion, hints, hovering, checks, definitions and zoom."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -8,13 +8,16 @@ from PySide6.QtGui import QHelpEvent, QKeyEvent, QTextCursor
 from PySide6.QtWidgets import QToolTip, QWidget
 
 from workbench.assist.client import Assistant
-from workbench.assist.messages import Answer, Question
-from workbench.ui.editor.assistant_requests import Asker, offset_of
+from workbench.assist.messages import Answer
+from workbench.ui.editor.assistant_requests import Asker, offset_of, question_about
+from workbench.ui.editor.checks import Checks
 from workbench.ui.editor.code_edit import CodeEdit
 from workbench.ui.editor.completer import Completer
+from workbench.ui.editor.definitions import Definitions
 from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.popups import Card, help_markup
 from workbench.ui.editor.tab import Tab
+from workbench.ui.editor.zoom import Zoom
 from workbench.ui.hub import Hub
 from workbench.ui.widgets.basic import plain_tooltip, single_shot
 
@@ -35,9 +38,12 @@ class Assistance(QObject):
         self._value_under = value_under
         self._hub = hub
         self._editors = editors
-        self._editor: CodeEdit | None = None
+        self._editor: Tab | None = None
         self.assistant = Assistant()
-        self.completer = Completer(hub, self.assistant, window)
+        self.completer = Completer(hub, editors, self.assistant, window)
+        self.checks = Checks(hub, editors, self.assistant, window)
+        self.zoom = Zoom(hub, editors)
+        self.definitions = Definitions(hub, editors, self.assistant, self.zoom)
         self.hint = Card(hub.theme, window, "Signature of the call")
         self._for_hint, self._for_hover = Asker(hub, self.assistant), Asker(hub, self.assistant)
         self._hinting = False  # the hint follows the cursor until that leaves the call
@@ -51,11 +57,12 @@ class Assistance(QObject):
 
     async def sdk_name(self, tab: Tab) -> str | None:
         """Returns the SDK's public name under the cursor, such as "Context.generate.temperature"."""
-        answer = await self.assistant.ask(Question("sdk name", tab.text, offset_of(tab.textCursor())))
+        answer = await self.assistant.ask(question_about("sdk name", tab, self._editors))
         return answer.sdk_name
 
     def close(self) -> None:
         self._dismiss()
+        self.checks.close()
         self.assistant.close()
 
     def eventFilter(self, watched: QObject, event: QEvent) -> bool:
@@ -79,6 +86,8 @@ class Assistance(QObject):
             old.viewport().removeEventFilter(self)
             old.cursorPositionChanged.disconnect(self._follow_cursor)
             old.typed.disconnect(self._on_typed)
+            old.definition_wanted.disconnect(self._go_to_definition)
+            old.zoom_wanted.disconnect(self._zoom_by)
         tab = self._editors.current
         self._editor = new = None if tab and tab.is_component else tab
         if new:
@@ -87,18 +96,30 @@ class Assistance(QObject):
             new.viewport().setMouseTracking(True)
             new.cursorPositionChanged.connect(self._follow_cursor)
             new.typed.connect(self._on_typed)
+            new.definition_wanted.connect(self._go_to_definition)
+            new.zoom_wanted.connect(self._zoom_by)
+
+    def _go_to_definition(self) -> None:
+        if self._editor:
+            self.definitions.go(self._editor)
+
+    def _zoom_by(self, points: int) -> None:
+        self.zoom.step(points)
 
     def _dismiss(self) -> None:
         self.completer.close()
+        self.checks.card.hide()
         self._for_hover.cancel()
         self._hide_hint()
 
     def _take_key(self, event: QKeyEvent) -> bool:
         self._for_hover.cancel()
+        problem_shown = self.checks.card.isVisible()
+        self.checks.card.hide()
         if self.completer.take_key(event):
             return True
         if event.key() == Qt.Key.Key_Escape:
-            shown = self.hint.isVisible()
+            shown = self.hint.isVisible() or problem_shown
             self._dismiss()
             return shown
         return False
@@ -110,6 +131,7 @@ class Assistance(QObject):
                 self.show_hint()
 
     def _follow_cursor(self) -> None:
+        self.checks.card.hide()
         self.completer.follow_cursor()
         if self._hinting:
             self._for_hint.cancel()
@@ -117,7 +139,7 @@ class Assistance(QObject):
 
     def _fetch_hint(self) -> None:
         if editor := self._editor:
-            question = Question("call", editor.text, offset_of(editor.textCursor()))
+            question = question_about("call", editor, self._editors)
             self._for_hint.ask(question, partial(self._take_hint, editor))
 
     def _take_hint(self, editor: CodeEdit, answer: Answer) -> None:
@@ -137,14 +159,14 @@ class Assistance(QObject):
         self._for_hint.cancel()
         self.hint.hide()
 
-    def _hover(self, editor: CodeEdit, event: QHelpEvent) -> bool:
-        """A line with a syntax error is left to the editor, which shows the error."""
-        if editor.problem_at(event.pos().y()):
+    def _hover(self, editor: Tab, event: QHelpEvent) -> bool:
+        """Code with a problem is left to the editor, which shows the message."""
+        if editor.problem_under(event.pos()):
             return False
         cursor = editor.cursorForPosition(event.pos())
         box, reach = editor.cursorRect(cursor), editor.fontMetrics().horizontalAdvance("0")
         if box.adjusted(-reach, 0, reach, 0).contains(event.pos()):
-            question = Question("hover", editor.text, offset_of(cursor))
+            question = question_about("hover", editor, self._editors, offset_of(cursor))
             place = QPoint(event.globalPos())
             show_value = partial(self._show_value, editor, cursor, place)
             self._for_hover.ask(question, partial(self._take_hover, editor, place), unless=show_value)

@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable
 from PySide6.QtGui import QTextCursor
 
 from workbench.assist.client import Assistant
-from workbench.assist.messages import Answer, Question
+from workbench.assist.messages import About, Answer, Question
+from workbench.ui.editor.editors import Editors
+from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 
 
@@ -20,6 +22,13 @@ def text_before(cursor: QTextCursor, start: QTextCursor.MoveOperation) -> str:
 
 def offset_of(cursor: QTextCursor) -> int:
     return len(text_before(cursor, QTextCursor.MoveOperation.Start))
+
+
+def question_about(about: About, tab: Tab, editors: Editors, offset: int | None = None) -> Question:
+    """The question is about the cursor's place, unless `offset` gives another."""
+    unsaved = {str(each.path): each.text for each in editors.tabs if each.path and each.unsaved}
+    offset = offset_of(tab.textCursor()) if offset is None else offset
+    return Question(about, tab.text, offset, path=str(tab.path or ""), unsaved=unsaved)
 
 
 class Asker:

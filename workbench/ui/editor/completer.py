@@ -11,10 +11,12 @@ from PySide6.QtWidgets import QWidget
 
 from workbench.assist.client import Assistant
 from workbench.assist.messages import Answer, Name, Question
-from workbench.ui.editor.assistant_requests import Asker, offset_of, text_before
+from workbench.ui.editor.assistant_requests import Asker, offset_of, question_about, text_before
 from workbench.ui.editor.code_edit import CodeEdit
+from workbench.ui.editor.editors import Editors
 from workbench.ui.editor.highlighting import qt_length
 from workbench.ui.editor.popups import Card, NameList
+from workbench.ui.editor.tab import Tab
 from workbench.ui.hub import Hub
 
 _Key = Qt.Key
@@ -50,7 +52,8 @@ class _Word:
 
 
 class Completer:
-    def __init__(self, hub: Hub, assistant: Assistant, window: QWidget) -> None:
+    def __init__(self, hub: Hub, editors: Editors, assistant: Assistant, window: QWidget) -> None:
+        self._editors = editors
         self.list = NameList(hub.theme, window)
         self.details = Card(hub.theme, window, "Details of the completion")
         self._for_names, self._for_details = Asker(hub, assistant), Asker(hub, assistant)
@@ -63,14 +66,14 @@ class Completer:
     def waiting(self) -> bool:
         return self._for_names.waiting
 
-    def typed(self, editor: CodeEdit) -> None:
+    def typed(self, editor: Tab) -> None:
         if self._word is None and _INVITING.search(_head(editor)[-200:]):
             self.open(editor, demanded=False)
 
-    def open(self, editor: CodeEdit, demanded: bool = True) -> None:
+    def open(self, editor: Tab, demanded: bool = True) -> None:
         self.close()
         cursor, typed = editor.textCursor(), _typed(editor)
-        question = Question("names", editor.text, offset_of(cursor) - len(typed))
+        question = question_about("names", editor, self._editors, offset_of(cursor) - len(typed))
         self._word = _Word(editor, cursor.position() - qt_length(typed), question, demanded)
         self._for_names.ask(question, self._take_names)
 

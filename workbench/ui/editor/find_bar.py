@@ -27,6 +27,7 @@ class FindBar(QWidget):
             QToolButton(), text="Aa", checkable=True, toolTip="Match case", accessibleName="Match case"
         )
         self.replace_button, self.replace_all_button = QPushButton("Replace"), QPushButton("All")
+        self.replace_all_button.setAccessibleName("Replace all")
         earlier = IconButton(theme, "arrow-up", "Previous match", lambda: self.step(backward=True))
         later = IconButton(theme, "arrow-down", "Next match", self.step)
         close = IconButton(theme, "close", "Close", self.dismiss)
@@ -41,7 +42,9 @@ class FindBar(QWidget):
         self.hide()
 
     def attach(self, editor: CodeEdit | None) -> None:
-        self._editor = None if editor and editor.isReadOnly() else editor
+        self._editor = editor
+        for control in (self.replacement, self.replace_button, self.replace_all_button):
+            control.setVisible(not (editor and editor.isReadOnly()))
         self.refresh()
 
     def open(self, replacing: bool = False) -> None:
