@@ -137,7 +137,7 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
     user.wait(lambda: (file := home / "config" / "window.json").exists() and "unsaved" in file.read_text())
     user.window.editors.new("never saved")
     user.command("View: Inspect layout")
-    user.command("View: Runs")
+    user.window.layouts.docks["Runs"].close()
     user.window.close()
     path.unlink()
 

@@ -20,7 +20,16 @@ from workbench.ui.model_manager.search_page import SearchPage
 from workbench.ui.services.engine_link import EngineLink
 from workbench.ui.services.models import Models, spelled_job
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import ButtonRow, column, confirm, placeholder, plain_label, push, row
+from workbench.ui.widgets.basic import (
+    ButtonRow,
+    column,
+    confirm,
+    fit_screen,
+    placeholder,
+    plain_label,
+    push,
+    row,
+)
 from workbench.ui.widgets.files import choose_for_engine, dragged_paths
 from workbench.ui.widgets.table import Column, Table
 
@@ -46,7 +55,7 @@ class ModelManager(QDialog):
     def __init__(self, hub: Hub, link: EngineLink, models: Models, parent: QWidget) -> None:
         super().__init__(parent)
         self.setWindowTitle("Models on the server" if link.target else "Models")
-        self.resize(1240, 680)
+        fit_screen(self, 1240, 680)
         self.setAcceptDrops(not link.target)
         self._hub, self._link, self._models = hub, link, models
         self._wanted: str | None = None  # This is a source of the chosen model.

@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
-from PySide6.QtGui import QColor
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QColor, QKeyEvent
 
 from workbench.figures.data import ColourBar, ColouredText, Figure, HeatMap, Passage
 from workbench.state.analysis.token_figures import spans_of
@@ -32,6 +33,7 @@ from workbench.ui.widgets.basic import (
 from workbench.ui.widgets.cell_map import ALL, CellMap, Place
 
 _QUERIES = ("While predicting it", "From this token")
+_POINTING_STEPS = {",": -1, ".": 1}
 
 
 def _heat(theme: Theme, share: float) -> QColor:
@@ -53,6 +55,7 @@ class AttentionPanel(Panel):
         self.inquiry: Inquiry[AttentionMap] = Inquiry(hub)
         self.weights = np.zeros(0, np.float32)  # of the chosen heads, for each token of the text
         self._shown_map: AttentionMap | None = None
+        self._pointed: Token | None = None
         self._top = 1.0
         self.view = TokenView(hub, "Attention over the text", self._look)
         self.view.describe = lambda token: (
@@ -73,6 +76,7 @@ class AttentionPanel(Panel):
         controls = strip(self.query, layer_label, self.layer, head_label, self.head, self._legend)
         controls.insertStretch(5)
         self.set_content(column(controls, row(self.map, self.view, spacing=0), strip(self._caption)))
+        self.setFocusProxy(self.map)
         self.map.moved.connect(self._pick)
         self.view.hovered.connect(self._map_weights_on)
         self.head.valueChanged.connect(lambda _: self._weigh())
@@ -118,6 +122,18 @@ class AttentionPanel(Panel):
             self._weigh()
             self._map_weights_on(None)
 
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Comma and full stop point at the tokens in turn. The arrows would select another token to ask about."""
+        tokens = self._shown_map.tokens if self._shown_map and self.currentIndex() else []
+        place = self._pointed and self.view.text.locate(self._pointed)
+        if tokens and (step := _POINTING_STEPS.get(event.text())):
+            index = min(max((place[1] if place else len(tokens)) + step, 0), len(tokens) - 1)
+            self._map_weights_on(tokens[index])
+        elif place and event.key() == Qt.Key.Key_Escape:
+            self._map_weights_on(None)
+        else:
+            super().keyPressEvent(event)
+
     def _offer_layers(self, numbers: list[int]) -> None:
         chosen = self.layer.currentText()
         self.layer.clear()
@@ -144,6 +160,7 @@ class AttentionPanel(Panel):
             self.map.update()
 
     def _map_weights_on(self, token: Token | None) -> None:
+        self._pointed = token
         if attention_map := self._shown_map:
             place, weights = token and self.view.text.locate(token), attention_map.weights
             values = weights[..., place[1]] if place else _highest(attention_map)

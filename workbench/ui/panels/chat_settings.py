@@ -148,6 +148,7 @@ class ChatSettingsPanel(Panel):
         sheet.setLayout(rows)
         scroller = QScrollArea(widgetResizable=True)
         scroller.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+        scroller.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         scroller.setWidget(sheet)
         self.set_content(column(scroller))
 

@@ -77,6 +77,7 @@ class ChatsPanel(Panel):
         self._pages = stacked(self._nothing, self.list)
         self.set_content(column(column(self.new_button, self.search, margin=2, spacing=1), self._pages))
         self.show_content()
+        self.setFocusProxy(self.list)
         pause = single_shot(self, _TYPING_PAUSE_MS, lambda: hub.spawn(chats.search(self.search.text())))
         self.search.textChanged.connect(lambda _: pause.start())
         self.search.returnPressed.connect(lambda: self._open(0))

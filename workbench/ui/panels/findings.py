@@ -38,6 +38,8 @@ class FindingsPanel(Panel):
         self.set_content(column(self.table, footing := strip(self.advice, self.evidence_button)))
         footing.setStretch(0, 1)
         self.table.picked_row.connect(self._choose)
+        self.table.moved_to_row.connect(self._choose)
+        self.table.entered_row.connect(lambda _: self.show_evidence())
         self.table.doubleClicked.connect(lambda _: self.show_evidence())
         timer = QTimer(self, interval=_REVIEW_MS)  # runs that are stuck send no events
         timer.timeout.connect(self._review)

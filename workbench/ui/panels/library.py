@@ -74,7 +74,7 @@ class LibraryPanel(Panel):
         if key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
             if item and (watched is self.tree or self.query.text().strip()):
                 self._open(item)
-        elif key == Qt.Key.Key_Escape:
+        elif key == Qt.Key.Key_Escape and self.query.text():
             self.query.clear()
         elif watched is self.query and key in (Qt.Key.Key_Up, Qt.Key.Key_Down):
             self._step(self.tree.itemAbove if key == Qt.Key.Key_Up else self.tree.itemBelow)

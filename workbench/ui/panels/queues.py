@@ -172,7 +172,7 @@ class QueuesPanel(Panel):
         if entry and entry.queue and not self.priority.view().isVisible():
             self.priority.setCurrentText(entry.queue.priority)
         chosen = entry and f"#{entry.run.number}" + (f", {entry.queue.name}" if entry.queue else "")
-        hint = "Click a queue to change its priority." if rows else "No run is going on."
+        hint = "Select a queue to change its priority." if rows else "No run is going on."
         self._chosen.setText(chosen or hint)
         pending = sum(run.activity.pending for run in session.live.values())
         self.show_content(f"{counted(len(session.live), 'run')} · {counted(pending, 'command')} pending")

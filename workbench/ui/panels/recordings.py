@@ -79,12 +79,14 @@ class RecordingsPanel(Panel):
             "requests get as much again, and the oldest are deleted. Named and pinned ones are spared"
         )
         self.budget = spinner(tip, 0, 1_000_000, hub.settings.recording_budget, step=100, zero="off")
+        self.budget.setAccessibleName("Disk budget")
         self.budget.setSuffix(" MB")
         self.budget_button = button("Apply", "", lambda: recordings.set_budget(int(self.budget.value())))
         buttons = self.open_button, self.pin_button, self.delete_button
         controls = strip(*buttons, plain_label("Disk budget", "muted"), self.budget, self.budget_button)
         controls.insertStretch(3)
         self.set_content(column(strip(self.kind, self.filter), self.table, controls))
+        self.setFocusProxy(self.table)
         self.filter.textChanged.connect(self._arrange)
         self.table.horizontalHeader().sortIndicatorChanged.connect(self._arrange)
         self.table.selectionModel().selectionChanged.connect(self._choose)

@@ -76,6 +76,7 @@ class RequestPanel(Panel):
         controls = row(self.tabs, self.wanted_text, self.found, self.open_button, margin=1)
         controls.insertStretch(3)
         self.set_content(column(controls, splitter, grow=splitter))
+        self.setFocusProxy(self.sent.reader)
         self.tabs.currentChanged.connect(self._arrange)
         self.wanted_text.textChanged.connect(self._search)
         hub.request_search_wanted.connect(self._begin_search)

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from PySide6.QtCore import QObject, QSize, Qt
+from PySide6.QtCore import QObject
 from PySide6.QtGui import QAction, QKeySequence
-from PySide6.QtWidgets import QMenu, QSizePolicy, QWidget
+from PySide6.QtWidgets import QMenu
 
 from engine.protocol.values import STARTER_MODEL
 from workbench.ui.model_manager import ModelManager
@@ -15,11 +15,11 @@ from workbench.ui.shell.debug_menu import DebugMenu
 from workbench.ui.shell.file_and_edit_menus import fill_edit_menu, fill_file_menu
 from workbench.ui.shell.help_menu import fill_help_menu
 from workbench.ui.shell.inspect_menu import InspectMenu
-from workbench.ui.shell.layouts import LAYOUTS
 from workbench.ui.shell.model_picker import ModelPicker
 from workbench.ui.shell.palette import Palette
 from workbench.ui.shell.parts import WindowParts
 from workbench.ui.shell.server_menu import ServerMenu
+from workbench.ui.shell.tool_bar import ToolBar
 from workbench.ui.shell.view_menu import fill_view_menu
 
 
@@ -45,7 +45,8 @@ class Commands(QObject):
         self._server = ServerMenu(window, menu("&Server"), self._add)
         fill_view_menu(window, menu("&View"), commands, self.palette)
         fill_help_menu(window, menu("&Help"), commands)
-        self._tool_bar()
+        self.tool_bar = ToolBar(window, self.actions, self.picker, self._debug)
+        self.run_button = self.tool_bar.run_button
         for signal in (window.hub.changed, window.editors.current_changed, window.layouts.changed):
             signal.connect(self._refresh)
         window.link.switched.connect(self.hide_managers)
@@ -104,39 +105,18 @@ class Commands(QObject):
         manager.bring_up()
 
     def _model_menu(self, menu: QMenu) -> None:
+        self._add(menu, "Choose a model…", self.picker.showMenu)
         self._add(menu, "Manage models…", self._manage_models)
         menu.addSeparator()
         self._add(menu, "Load the starter model", partial(self._window.models.load, STARTER_MODEL))
         self._add(menu, "Load a GGUF file…", self.picker.choose_file)
         self._add(menu, "Load a model folder…", self.picker.choose_folder)
         self._add(menu, "Load from Hugging Face…", self.picker.choose_repository)
-        self._need_admin = menu.actions()
+        self._need_admin = menu.actions()[1:]
         self._add(menu, "Cancel loading", self._window.models.cancel)
         menu.addSeparator()
         self._refusal = menu.addAction("")
         self._refusal.setEnabled(False)
-
-    def _tool_bar(self) -> None:
-        bar = self._window.addToolBar("Main")
-        bar.setObjectName("Main")
-        bar.setMovable(False)
-        bar.setIconSize(QSize(16, 16))
-        bar.toggleViewAction().setVisible(False)
-        bar.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
-        bar.addWidget(self.picker)
-        bar.addActions([self.actions[name] for name in ("Run: Run", "Debug: Debug", "Run: Stop")])
-        self._debug.fill(bar)
-        self.run_button = bar.widgetForAction(self.actions["Run: Run"])
-        self.run_button.setObjectName("primary")
-        spacer = QWidget()
-        spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
-        bar.addWidget(spacer)
-        for name in sorted(LAYOUTS, key=lambda name: name != "Chat"):
-            bar.addAction(action := self.actions[f"View: {name} layout"])
-            bar.widgetForAction(action).setObjectName("step")
-        for action in bar.actions():
-            keys = action.shortcut().toString()
-            action.setToolTip(action.text() + f" ({keys})" * bool(keys))
 
     def _refresh(self) -> None:
         window, actions, theme = self._window, self.actions, self._hub.theme

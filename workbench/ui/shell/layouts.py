@@ -1,21 +1,19 @@
 """Puts each panel in a dock, and arranges the docks in named layouts."""
 
 import inspect
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from PySide6.QtCore import QByteArray, QObject, Qt, QTimer, Signal
-from PySide6.QtGui import QCloseEvent, QPainter, QPaintEvent
-from PySide6.QtWidgets import QDockWidget, QMainWindow, QTabWidget, QWidget
+from PySide6.QtWidgets import QApplication, QLayout, QMainWindow, QTabWidget, QWidget
 
 from workbench.state.session.session import Selection
 from workbench.ui.hub import Hub
 from workbench.ui.panels import PANELS
 from workbench.ui.panels.panel import Panel
-from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import IconButton, configure, plain_label, row
-from workbench.ui.widgets.focus import holds_focus
+from workbench.ui.shell.dock import Dock
 
 _Area = Qt.DockWidgetArea
 _LEFT, _RIGHT, _BOTTOM = _Area.LeftDockWidgetArea, _Area.RightDockWidgetArea, _Area.BottomDockWidgetArea
@@ -42,7 +40,7 @@ LAYOUTS = {
     "Write": {
         _LEFT: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
         _RIGHT: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
-        _BOTTOM: _Side(0.29, {"Launch": 0.39, "Console": 0.61}, extras=("Request",)),
+        _BOTTOM: _Side(0.29, {"Launch": 0.45, "Console": 0.55}, extras=("Request",)),
     },
     "Inspect": {
         _LEFT: _Side(0.15, {"Runs": 1}),
@@ -83,49 +81,17 @@ def _stored(title: str) -> bytes:
     return len(name).to_bytes(4) + name
 
 
-class _Dock(QDockWidget):
-    closing = Signal()
-
-    def __init__(self, panel: Panel, window: QMainWindow) -> None:
-        super().__init__(panel.title, window)
-        configure(self, objectName=panel.title)
-        self.panel = panel
-        hide = IconButton(panel.hub.theme, "close", f"Hide {panel.title}", self.close)
-        bar = QWidget()
-        self.heading = plain_label(panel.title, "heading")
-        bar.setLayout(layout := row(self.heading, panel.detail, *panel.title_tools, hide, grow=panel.detail))
-        layout.setContentsMargins(2 * GAP, GAP, GAP, GAP)
-        self.setTitleBarWidget(bar)
-        self.setWidget(panel)
-        panel.flagged.connect(lambda count: self.setWindowTitle(panel.title + f" ({count})" * bool(count)))
-        self.setAttribute(Qt.WidgetAttribute.WA_ShowWithoutActivating)
-        self.visibilityChanged.connect(
-            lambda shown: shown and QTimer.singleShot(0, self, partial(self._appear, panel))
-        )
-        self.topLevelChanged.connect(lambda _: QTimer.singleShot(0, self, partial(self._appear, panel)))
-
-    def _appear(self, panel: Panel) -> None:
-        window = self.parentWidget()
-        siblings = window.tabifiedDockWidgets(self) if isinstance(window, QMainWindow) else []
-        tabbed = any(each.isVisible() for each in siblings)
-        self.heading.setVisible(self.isFloating() or not tabbed)  # A tab already shows the title.
-        panel.refresh_if_on_screen()
-
-    def closeEvent(self, event: QCloseEvent) -> None:
-        self.closing.emit()
-        super().closeEvent(event)
-
-    def paintEvent(self, _: QPaintEvent) -> None:
-        if self.isFloating():  # Qt draws no frame around a dock that has a custom title bar.
-            with QPainter(self) as painter:
-                painter.setPen(self.palette().placeholderText().color())
-                painter.drawRect(self.rect().adjusted(0, 0, -1, -1))
+def _settle(widget: QWidget) -> None:
+    """Lays a widget out now. Qt would do so only when the event loop next runs."""
+    if layout := widget.layout():
+        layout.activate()
 
 
 class Layouts(QObject):
     """Builds the panels and switches between layouts. Each layout remembers how the user rearranged it."""
 
     changed = Signal()
+    focus_lost = Signal()  # The new arrangement does not show the panel that had the focus.
 
     def __init__(self, hub: Hub, window: QMainWindow, **services: Any) -> None:
         """A panel gets those of the `services` that its constructor has a parameter for."""
@@ -134,7 +100,7 @@ class Layouts(QObject):
         self._window = window
         needs = {kind: services.keys() & inspect.signature(kind.__init__).parameters for kind in PANELS}
         self.panels = {kind: kind(hub, **{name: services[name] for name in needs[kind]}) for kind in PANELS}
-        self.docks = {panel.title: _Dock(panel, window) for panel in self.panels.values()}
+        self.docks = {panel.title: Dock(panel, window) for panel in self.panels.values()}
         for panel in self.panels.values():
             panel.wanted.connect(partial(self.reveal, panel.title))
         for title, dock in self.docks.items():
@@ -154,10 +120,35 @@ class Layouts(QObject):
         self.reset()
 
     def switch(self, name: str) -> None:
-        self.remember()
-        self._settings.layout = name
-        self.arrange()
-        self.changed.emit()
+        with self.rearranging():
+            self.remember()
+            leaving_chat = self._settings.layout == "Chat"
+            self._settings.layout = name
+            if leaving_chat:
+                # The editor must come back first. The chat needs more height, and would squeeze the panels.
+                self.changed.emit()
+                _settle(self._window.centralWidget())
+            self.arrange()
+            self.changed.emit()
+
+    @contextmanager
+    def rearranging(self) -> Iterator[None]:
+        """Keeps the focus in its panel, and the window at its size, while the docks move.
+
+        Qt hides every dock meanwhile. It would also enlarge the window to fit a half-finished arrangement.
+        """
+        panel, layout = self.focused(), self._window.layout()
+        assert layout
+        layout.setSizeConstraint(QLayout.SizeConstraint.SetNoConstraint)
+        try:
+            yield
+        finally:
+            layout.activate()
+            layout.setSizeConstraint(QLayout.SizeConstraint.SetDefaultConstraint)
+        if panel and panel.on_screen:
+            panel.take_focus()
+        elif panel:
+            self.focus_lost.emit()
 
     def show_editor(self) -> None:
         if self._settings.layout == "Chat":
@@ -176,15 +167,18 @@ class Layouts(QObject):
         """Opens a panel and gives the keyboard to its main control, even if the panel is empty."""
         self.reveal(title)
         dock = self.docks[title]
-        if layout := self._window.layout():
-            layout.activate()  # A tab that was behind another is on screen only after this.
+        _settle(self._window)  # A tab that was behind another is on screen only after this.
         dock.panel.refresh_if_on_screen()
         dock.activateWindow()  # A floating panel is a window of its own.
         dock.panel.take_focus()
 
     def focused(self) -> Panel | None:
         """Returns the panel that has the keyboard's focus, in its content or in its title bar."""
-        return next((dock.panel for dock in self.docks.values() if holds_focus(dock)), None)
+        # While a menu or the palette is open, the window still knows which of its controls had the focus.
+        window = QApplication.activeWindow()
+        control = window and window.focusWidget()
+        docks = self.docks.values()
+        return next((dock.panel for dock in docks if control and dock.isAncestorOf(control)), None)
 
     @property
     def _closed(self) -> set[str]:
@@ -230,8 +224,7 @@ class Layouts(QObject):
             and window.dockWidgetArea(other) == _RIGHT
         ]
         heights = [other.height() for other in others]
-        if layout := window.layout():
-            layout.activate()
+        _settle(window)
         height = int(_VISITORS[title] * window.height())
         if window.dockWidgetArea(dock) == _RIGHT and dock.height() < height:
             whole = max(sum(heights), 1)
@@ -240,11 +233,10 @@ class Layouts(QObject):
         if not others and dock.width() < (width := window.width() // 4):
             window.resizeDocks([dock], [width], Qt.Orientation.Horizontal)
 
-    def _enlarge(self, dock: _Dock, width: int, height: int) -> None:
+    def _enlarge(self, dock: Dock, width: int, height: int) -> None:
         """It takes the width from its neighbours in the bottom row, and the height from the editor."""
         window = self._window
-        if layout := window.layout():
-            layout.activate()
+        _settle(window)
         beside = [
             each
             for each in self.docks.values()
@@ -260,7 +252,7 @@ class Layouts(QObject):
         if dock.height() < height:
             window.resizeDocks([dock], [height], Qt.Orientation.Vertical)
 
-    def _above(self, dock: _Dock) -> list[_Dock]:
+    def _above(self, dock: Dock) -> list[Dock]:
         """Returns the docks that lie above this one in the window's bottom area."""
         return [
             each
@@ -272,15 +264,14 @@ class Layouts(QObject):
             and each.geometry().bottom() < dock.y()
         ]
 
-    def _make_room_below(self, dock: _Dock, height: int) -> None:
+    def _make_room_below(self, dock: Dock, height: int) -> None:
         window = self._window
-        if layout := window.layout():
-            layout.activate()
+        _settle(window)
         if (above := self._above(dock)) and dock.height() < height:
             heights = [int(_ABOVE_FOOTER * window.height())] * len(above)
             window.resizeDocks([*above, dock], [*heights, height], Qt.Orientation.Vertical)
 
-    def _give_room_back(self, dock: _Dock) -> None:
+    def _give_room_back(self, dock: Dock) -> None:
         """Gives a closing dock's room to the editor. Qt would share it among the dock's neighbours."""
         if above := self._above(dock):
             heights = [each.height() for each in above]
@@ -302,8 +293,7 @@ class Layouts(QObject):
                 window.addDockWidget(area, self.docks[title])
                 self.docks[title].show()
         self._place_rest(self.docks.keys() - {title for side in sides.values() for title in side.panels})
-        if layout := window.layout():
-            layout.activate()  # Qt ignores sizes that are given before the docks have a place.
+        _settle(window)  # Qt ignores sizes that are given before the docks have a place.
         for area, (depth, panels, *_) in sides.items():
             docks = [self.docks[title] for title in panels]
             width = Qt.Orientation.Horizontal, window.width()

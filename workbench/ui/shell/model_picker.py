@@ -16,7 +16,7 @@ from workbench.ui.services.models import STARTER_NAME, Models
 from workbench.ui.widgets.basic import ask_text, configure, no_mnemonic, plain_tooltip
 from workbench.ui.widgets.files import GGUF_FILES, choose_for_engine
 
-_PICKER_WIDTH = 230
+_WIDTH, _NARROW_WIDTH = 230, 190
 
 
 def _short_name(source: str) -> str:
@@ -39,11 +39,15 @@ class ModelPicker(QToolButton):
         self._manage = manage
         self.setPopupMode(QToolButton.ToolButtonPopupMode.InstantPopup)
         self.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
-        self.setFixedWidth(_PICKER_WIDTH)  # Otherwise Run would move whenever this text changes.
+        self.setFixedWidth(_WIDTH)  # Otherwise Run would move whenever this text changes.
         self.setMenu(QMenu(self))
         self.menu().aboutToShow.connect(self._fill_menu)
         self.menu().aboutToShow.connect(partial(self._start, self._catch_up))
         hub.changed.connect(self._refresh)
+        self._refresh()
+
+    def set_narrow(self, narrow: bool) -> None:
+        self.setFixedWidth(_NARROW_WIDTH if narrow else _WIDTH)
         self._refresh()
 
     async def choose_file(self) -> None:
@@ -67,7 +71,7 @@ class ModelPicker(QToolButton):
         admin = self._link.admin
         names = ", ".join(model.name for model in loaded)
         text = "Loading…" if self._models.loading else names or ("Choose a model" if admin else "No model")
-        text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, _PICKER_WIDTH - 56)
+        text = self.fontMetrics().elidedText(text, Qt.TextElideMode.ElideMiddle, self.width() - 56)
         self.setText(no_mnemonic(text))
         self.setIcon(self._hub.theme.icon("cube-outline"))
         self.setToolTip(plain_tooltip("\n".join(f"{model.source}\n{model.description}" for model in loaded)))

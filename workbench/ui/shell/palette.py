@@ -22,8 +22,8 @@ class Palette(QFrame):
         super().__init__(window, Qt.WindowType.Popup)
         configure(self, objectName="palette")
         self._window = window
-        self._commands = commands
-        self.query = configure(QLineEdit(), placeholderText="Type a command", accessibleName="Command")
+        self._commands = self._listed = commands
+        self.query = configure(QLineEdit(), accessibleName="Command")
         self.matches = configure(
             QTreeWidget(), columnCount=2, headerHidden=True, rootIsDecorated=False, accessibleName="Commands"
         )
@@ -37,7 +37,10 @@ class Palette(QFrame):
         self.query.installEventFilter(self)
         self.matches.itemClicked.connect(self._run)
 
-    def open(self) -> None:
+    def open(self, only: dict[str, QAction] | None = None, hint: str = "Type a command") -> None:
+        """Lists all commands, or `only` these."""
+        self._listed = only or self._commands
+        self.query.setPlaceholderText(hint)
         self.query.clear()
         self._filter()
         self.resize(520, 380)
@@ -53,8 +56,16 @@ class Palette(QFrame):
 
     def _filter(self) -> None:
         words = self.query.text().lower().split()
+        typed = " ".join(words)
+
+        def distance(name: str) -> tuple[bool, bool]:
+            """Puts the command with exactly the typed name first, and then those that begin with it."""
+            own = name.lower().split(": ")[-1].rstrip("…")
+            return typed not in (own, name.lower()), not own.startswith(typed)
+
         self.matches.clear()
-        for name, action in self._commands.items():
+        for name in sorted(self._listed, key=distance):
+            action = self._listed[name]
             if action.isEnabled() and all(word in name.lower() for word in words):
                 keys = action.shortcut().toString(QKeySequence.SequenceFormat.NativeText)
                 item = QTreeWidgetItem([name, keys])
@@ -65,4 +76,4 @@ class Palette(QFrame):
     def _run(self) -> None:
         if item := self.matches.currentItem():
             self.hide()
-            self._commands[item.text(0)].trigger()
+            self._listed[item.text(0)].trigger()

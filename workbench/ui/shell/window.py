@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from PySide6.QtCore import QByteArray, QEvent, QSize, Qt, Signal
+from PySide6.QtCore import QByteArray, QChildEvent, QEvent, QSize, Qt, Signal
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent
+from PySide6.QtWidgets import QTabBar
 
 from engine.protocol.commands import LoadModel
 from engine.protocol.values import ModelOptions
@@ -16,9 +17,11 @@ from workbench.state.workspace.model_options import OptionsByModel
 from workbench.state.workspace.settings import SettingsStore
 from workbench.ui.shell.autosave import Autosave
 from workbench.ui.shell.commands import Commands
+from workbench.ui.shell.editor_room import EditorRoom
 from workbench.ui.shell.parts import WindowParts
 from workbench.ui.style.theme import app_icon
 from workbench.ui.widgets.files import dragged_paths
+from workbench.ui.widgets.focus import step_focus, tab_stops
 
 _FIRST_SIZE = QSize(1500, 920)
 
@@ -53,6 +56,7 @@ class Window(WindowParts):
                 self.setWindowState(Qt.WindowState.WindowMaximized)
         hub, self.commands = self.hub, Commands(self)
         self.addToolBar(Qt.ToolBarArea.BottomToolBarArea, self.time_bar)
+        EditorRoom(self, self.editors, self.layouts.docks.values())
         self._autosave = Autosave(hub, store, self._collect_settings)
         self._restored = self._warned_of_loss = False
         for signal in (self.editors.edited, self.editors.current_changed, self.layouts.changed, hub.changed):
@@ -137,6 +141,24 @@ class Window(WindowParts):
         if event.type() == QEvent.Type.ActivationChange and self.isActiveWindow():
             self.hub.spawn(self.editors.reload_changed())
             self.hub.spawn(self.chats.reload())
+
+    def childEvent(self, event: QChildEvent) -> None:
+        super().childEvent(event)
+        if event.polished() and isinstance(tabs := event.child(), QTabBar):
+            tabs.setAccessibleName("Panels")  # Qt makes these bars itself, whenever panels share a place.
+
+    def focusNextPrevChild(self, forward: bool) -> bool:
+        """Keeps Tab out of the panels, where it could reach those that are hidden behind other tabs."""
+        if not self.isVisible():
+            return super().focusNextPrevChild(forward)
+        # Qt also calls this when the focused control is hidden, such as the button of a dismissed banner.
+        old, centre = self.focusWidget(), self.shown_tab or self.chat
+        if old and not old.isVisible() and centre.isVisible():
+            centre.setFocus()
+            return True
+        docks = self.layouts.docks.values()
+        stops = [each for each in tab_stops(self) if not any(dock.isAncestorOf(each) for dock in docks)]
+        return step_focus(stops, forward)
 
     def dragEnterEvent(self, event: QDragEnterEvent) -> None:
         event.setAccepted(bool(dragged_paths(event)))

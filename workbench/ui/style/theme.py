@@ -27,12 +27,15 @@ QPushButton, QToolButton#picker {{ border-color: {border}; background: {base}; }
 QToolButton#picker {{ padding-right: 18px; }}
 QToolButton#picker::menu-indicator {{ subcontrol-position: right center; right: 6px; }}
 QToolButton#bare {{ padding: 1px; }}
+QToolButton#layout {{ padding: 1px 2px; margin-top: 2px; }}
 QToolButton#step {{ padding: 3px 1px; }}
 QToolBar::separator {{ background: {border}; width: 1px; margin: 4px 2px; }}
 QToolButton#small {{ padding: 1px 4px; border-color: {border}; }}
 QToolButton#small:hover, QToolButton#small:focus {{ border-color: {accent}; }}
 QToolButton:hover, QPushButton:hover, QToolButton:focus, QPushButton:focus {{ border-color: {accent}; }}
 QToolButton:checked {{ background: {selection}; }}
+QToolButton#primary:focus, QPushButton#primary:focus {{ border-color: {text}; }}
+QTabBar::tab:selected:focus {{ background: {selection}; }}
 QToolButton#primary, QPushButton#primary {{ background: {accent}; color: {on_accent}; font-weight: bold; }}
 QPushButton#primary:disabled, QToolButton#primary:disabled {{ background: {border}; color: {muted}; }}
 QLineEdit, QDoubleSpinBox, QPlainTextEdit#field {{ background: {base}; border: 1px solid {border};
@@ -47,7 +50,8 @@ QTreeView::item, QListView::item {{ padding: 3px 2px; }}
 QTreeView#dense::item {{ padding: 1px 2px; min-height: 17px; }}
 QCheckBox::indicator:unchecked, QTreeView::indicator:unchecked {{ background: {base}; border: 1px solid {muted};
     border-radius: 2px; width: 11px; height: 11px; }}
-QTreeView::item:selected, QListView::item:selected {{ background: {selection}; color: {text}; }}
+QTreeView::item:selected, QListView::item:selected, QTreeView::item:focus, QListView::item:focus {{
+    background: {selection}; color: {text}; }}
 QHeaderView::section {{ background: {base}; color: {muted}; border: none; border-bottom: 1px solid {border};
     padding: 3px 6px; }}
 QTableView#rows::item {{ padding: 0 3px; border: none; }}
@@ -55,7 +59,8 @@ QTableView#rows::item:selected {{ background: {selection}; color: {text}; }}
 QTableView#rows QHeaderView {{ background: {base}; }}
 QTabBar::tab {{ background: {window}; color: {muted}; padding: 5px 6px 5px 12px;
     border-top: 2px solid transparent; border-right: 1px solid {border}; }}
-QMainWindow > QTabBar::tab, QTabBar#even::tab {{ padding: 4px 12px; }}
+QMainWindow > QTabBar::tab {{ padding: 4px 7px; }}
+QTabBar#even::tab {{ padding: 4px 12px; }}
 QTabBar::tab:selected {{ background: {base}; color: {text}; border-top-color: {accent}; }}
 QSplitter::handle {{ background: {border}; }}
 QProgressBar {{ border: none; border-radius: 3px; background: {border}; max-height: 6px; }}

@@ -33,7 +33,9 @@ _Direction = QBoxLayout.Direction
 def configure(widget: _W, **properties: object) -> _W:
     """Sets Qt properties by name. Constructors take them too, but their stubs omit inherited ones."""
     for name, value in properties.items():
-        if not widget.setProperty(name, value):
+        if name == "accessibleName":  # A widget made of several controls overrides this to name them all.
+            widget.setAccessibleName(str(value))
+        elif not widget.setProperty(name, value):
             raise AttributeError(f"{type(widget).__name__} has no property {name} that takes {value!r}")
     return widget
 
@@ -93,6 +95,12 @@ def single_shot(parent: QWidget, milliseconds: int, action: Callable[[], object]
     return timer
 
 
+def fit_screen(dialog: QWidget, width: int, height: int) -> None:
+    """Gives a dialog this size, or as much of it as the screen holds beside the dialog's frame."""
+    room = dialog.screen().availableSize() - QSize(4 * GAP, 10 * GAP)
+    dialog.resize(QSize(width, height).boundedTo(room))
+
+
 async def answer(dialog: QDialog) -> int:
     """Shows a dialog and returns its result. The event loop keeps running meanwhile."""
     results: asyncio.Queue[int] = asyncio.Queue()
@@ -125,6 +133,8 @@ async def ask_text(
     dialog.setWindowTitle(title)
     dialog.setLabelText(label)
     dialog.setTextValue(text)
+    for field in dialog.findChildren(QPlainTextEdit):
+        configure(field, accessibleName=label, tabChangesFocus=True)  # Otherwise no key would reach OK.
     if width:
         dialog.resize(width, dialog.sizeHint().height())
     return dialog.textValue().strip() if await answer(dialog) else None
@@ -153,7 +163,7 @@ class IconButton(QToolButton):
         configure(self, objectName="bare", toolTip=name, accessibleName=name, iconSize=QSize(14, 14))
         self._theme, self._icon = theme, icon
         self.setCheckable(checkable)
-        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)  # A click leaves the focus where the user is working.
         self.clicked.connect(lambda: action())
         theme.changed.connect(self._restyle)
         self._restyle()

@@ -108,6 +108,11 @@ class CellMap(QWidget):
         else:
             super().keyPressEvent(event)
 
+    def inputMethodQuery(self, query: Qt.InputMethodQuery) -> object:
+        if query == Qt.InputMethodQuery.ImCursorRectangle:
+            return self.cell(*self.chosen).toRect()
+        return super().inputMethodQuery(query)
+
     def event(self, event: QEvent) -> bool:
         if isinstance(event, QHelpEvent):
             place = self._place(QPointF(event.pos()))

@@ -54,6 +54,12 @@ class FileField(QWidget):
         self.setFocusProxy(self.edit)
         self.setAcceptDrops(True)
 
+    def setAccessibleName(self, name: str) -> None:
+        """Names the text box too, since that is the control which takes the focus."""
+        super().setAccessibleName(name)
+        self.edit.setAccessibleName(name)
+        self.picker.setAccessibleName(f"Choose a file for {name}")
+
     def show_path(self, text: str) -> None:
         if isinstance(self.edit, TextField):
             self.edit.setPlainText(text)

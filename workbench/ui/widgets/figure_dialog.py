@@ -28,6 +28,7 @@ from workbench.ui.widgets.basic import (
     choices,
     column,
     configure,
+    fit_screen,
     plain_label,
     push,
     row,
@@ -141,7 +142,7 @@ class FigureDialog(QDialog):
         fields.insertLayout(0, form)
         fields.insertStretch(1)
         self.setLayout(row(self.preview, side, margin=4, spacing=4, grow=self.preview))
-        self.resize(250 * GAP, 140 * GAP)
+        fit_screen(self, 250 * GAP, 140 * GAP)
 
     def _take_preset(self) -> None:
         if page := PRESETS.get(self.preset.currentText()):

@@ -1,9 +1,12 @@
-"""Finds the controls that the keyboard can reach."""
+"""Finds the controls that the keyboard can reach, and does for the keyboard what pointing does."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QApplication, QWidget
+from PySide6.QtCore import QEvent, QPoint, QRect, Qt
+from PySide6.QtGui import QContextMenuEvent, QHelpEvent
+from PySide6.QtWidgets import QAbstractItemView, QAbstractScrollArea, QApplication, QScrollArea, QWidget
+
+ENTER_KEYS = Qt.Key.Key_Return, Qt.Key.Key_Enter
 
 
 def holds_focus(widget: QWidget) -> bool:
@@ -24,3 +27,53 @@ def tab_stops(within: QWidget) -> Iterator[QWidget]:
         if takes_tab and within.isAncestorOf(each) and is_usable(each, within) and not each.focusProxy():
             yield each
         each = each.nextInFocusChain()
+
+
+def step_focus(stops: Sequence[QWidget], forward: bool) -> bool:
+    """Focuses the stop after or before the focused one, going round at the ends. Returns whether there is one."""
+    if not stops:
+        return False
+    focused = QApplication.focusWidget()
+    here = stops.index(focused) if focused in stops else -1 if forward else 0
+    reason = Qt.FocusReason.TabFocusReason if forward else Qt.FocusReason.BacktabFocusReason
+    control = stops[(here + (1 if forward else -1)) % len(stops)]
+    control.setFocus(reason)
+    outer = control.parentWidget()
+    while outer:
+        if isinstance(outer, QScrollArea):
+            outer.ensureWidgetVisible(control)
+        outer = outer.parentWidget()
+    return True
+
+
+def cursor_point(control: QWidget) -> QPoint:
+    """Returns the place of a control's cursor: its current row, its text cursor, or else its middle.
+
+    A view that paints itself names its cursor by answering Qt's `ImCursorRectangle` query. For a view that
+    scrolls, the point is in its viewport.
+    """
+    if isinstance(control, QAbstractItemView) and control.currentIndex().isValid():
+        return control.visualRect(control.currentIndex()).center()
+    box = control.inputMethodQuery(Qt.InputMethodQuery.ImCursorRectangle)
+    box = box if isinstance(box, QRect) else box.toRect() if box else control.rect()
+    if isinstance(control, QAbstractScrollArea) and control.testAttribute(
+        Qt.WidgetAttribute.WA_InputMethodEnabled
+    ):
+        box.translate(-control.viewport().pos())  # A text box answers in its frame, which holds its margins.
+    return box.center()
+
+
+def show_context_menu(control: QWidget, point: QPoint) -> None:
+    """Does what the Menu key does."""
+    place = _surface(control).mapToGlobal(point)
+    QApplication.sendEvent(control, QContextMenuEvent(QContextMenuEvent.Reason.Keyboard, point, place))
+
+
+def show_tooltip(control: QWidget, point: QPoint) -> None:
+    """Does what resting the pointer on the point does."""
+    surface = _surface(control)
+    QApplication.sendEvent(surface, QHelpEvent(QEvent.Type.ToolTip, point, surface.mapToGlobal(point)))
+
+
+def _surface(control: QWidget) -> QWidget:
+    return control.viewport() if isinstance(control, QAbstractScrollArea) else control

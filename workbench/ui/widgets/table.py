@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, QRect, Qt, Signal
-from PySide6.QtGui import QColor, QFontMetrics, QKeyEvent, QPainter, QResizeEvent
+from PySide6.QtGui import QColor, QContextMenuEvent, QFontMetrics, QKeyEvent, QPainter, QResizeEvent
 from PySide6.QtWidgets import QHeaderView, QStyle, QStyledItemDelegate, QStyleOptionViewItem, QTableView
 
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
 from workbench.ui.widgets.basic import configure, plain_tooltip
+from workbench.ui.widgets.sort_menu import offer_sorting
 
 Index = QModelIndex | QPersistentModelIndex
 _Row = TypeVar("_Row")
@@ -71,7 +72,9 @@ class _Cells(QStyledItemDelegate):
         row, column = table.rows[index.row()], table.columns[index.column()]
         if table.is_marked(row):
             painter.fillRect(box, tint(colours.accent, 0.1))
-        if option.state & QStyle.StateFlag.State_Selected and table.hasFocus():
+        # Qt puts the cursor on the first row when the focus arrives, but does not select that row.
+        at_cursor = index.row() == table.currentIndex().row() and not table.selectionModel().hasSelection()
+        if (option.state & QStyle.StateFlag.State_Selected or at_cursor) and table.hasFocus():
             painter.fillRect(box, QColor(colours.selection))
         if column.bar and (bar := column.bar(row)) and bar[0] > 0:
             room = box.adjusted(GAP, 2, -GAP, -2)
@@ -167,12 +170,27 @@ class Table(QTableView, Generic[_Row]):
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
         if event.key() in (Qt.Key.Key_Return, Qt.Key.Key_Enter) and self.currentIndex().isValid():
+            if not self.selectionModel().hasSelection():
+                self.selectRow(self.currentIndex().row())
             self.entered_row.emit(self.rows[self.currentIndex().row()])
         else:
             before = self.currentIndex().row()
             super().keyPressEvent(event)
             if (now := self.currentIndex().row()) not in (before, -1):
                 self.moved_to_row.emit(self.rows[now])
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        if self.horizontalHeader().sectionsClickable():
+            offer_sorting(self, event.globalPos(), self._sort_by)
+
+    def _sort_by(self, section: int) -> None:
+        header, order = self.horizontalHeader(), Qt.SortOrder
+        if header.sortIndicatorSection() != section:
+            header.setSortIndicator(section, order.AscendingOrder)
+        elif header.sortIndicatorOrder() == order.AscendingOrder:
+            header.setSortIndicator(section, order.DescendingOrder)
+        else:
+            header.setSortIndicator(-1, order.AscendingOrder)
 
     def _fit(self) -> None:
         digit, room = QFontMetrics(code_font()).horizontalAdvance("0"), self.viewport().width()

@@ -4,6 +4,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QKeyEvent
 
 from workbench.figures.data import Axis, Chart, Figure, Series
 from workbench.state.analysis.curves import NAMES, Curves, thinned
@@ -31,7 +33,12 @@ class CurvesPanel(Panel):
         self._drawn: object = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         self.tools.append(
-            IconButton(hub.theme, "arrow-expand-horizontal", "Show all (the wheel zooms)", self._show_all)
+            IconButton(
+                hub.theme,
+                "arrow-expand-horizontal",
+                "Show all (F). The wheel or W and S zoom",
+                self._show_all,
+            )
         )
         self._content = column(strip(self.readout))
         self.set_content(self._content)
@@ -43,6 +50,7 @@ class CurvesPanel(Panel):
         self._content.insertWidget(0, canvas := Canvas())
         canvas.picked.connect(self._pick)
         canvas.zoomed.connect(self._zoom_by)
+        self.setFocusProxy(canvas)
         return canvas
 
     def figure(self) -> Figure | None:
@@ -71,6 +79,7 @@ class CurvesPanel(Panel):
                 "Entropy, surprise and perplexity are drawn here, for the tokens that a run predicts."
             )
             return
+        canvas = self.canvas  # It must exist before the content shows, in case it has to take the focus.
         self.show_content(
             f"#{run.number} · context {tip.branch.number} · {counted(self._count, 'token')} with a probability"
         )
@@ -78,10 +87,10 @@ class CurvesPanel(Panel):
             self._zoom = self._window(token.position - len(self._zoom) // 2, len(self._zoom))
         if self._drawn != (drawn := (self._zoom, self.hub.theme.colours)):
             self._drawn = drawn
-            self.canvas.restyle(self.hub.theme.colours)
-            self.canvas.draw(curves, self._zoom or self._known, self.hub.theme.run_colour(run.number))
+            canvas.restyle(self.hub.theme.colours)
+            canvas.draw(curves, self._zoom or self._known, self.hub.theme.run_colour(run.number))
         shown = token if token and token in curves.trail else tip
-        for cursor in self.canvas.cursors:
+        for cursor in canvas.cursors:
             cursor.setVisible(shown is token)
             cursor.setPos(shown.position)
         facts = [
@@ -94,6 +103,29 @@ class CurvesPanel(Panel):
             if (value := figure(curve[shown.position]))
         ]
         self.readout.setText(" · ".join([f"{label(shown.piece)}   token {shown.position:,}", *facts]))
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        key, known, token = Qt.Key(event.key()), self._known, self.hub.selection.token
+        page = max(len(self._zoom or known) // 10, 1)
+        steps = {
+            Qt.Key.Key_Left: -1,
+            Qt.Key.Key_Right: 1,
+            Qt.Key.Key_PageUp: -page,
+            Qt.Key.Key_PageDown: page,
+            Qt.Key.Key_Home: -known.stop,
+            Qt.Key.Key_End: known.stop,
+        }
+        if not (known and self.currentIndex()):
+            super().keyPressEvent(event)
+        elif step := steps.get(key):
+            here = token.position if token else known.start - 1 if step > 0 else known.stop
+            self._pick(min(max(here + step, known.start), known[-1]))
+        elif key in (Qt.Key.Key_W, Qt.Key.Key_S):
+            self._zoom_by(token.position if token else known[-1], 0.7 if key == Qt.Key.Key_W else 1 / 0.7)
+        elif key == Qt.Key.Key_F:
+            self._show_all()
+        else:
+            super().keyPressEvent(event)
 
     def _window(self, start: int, length: int) -> range | None:
         start = min(max(start, self._known.start), self._known.stop - length)

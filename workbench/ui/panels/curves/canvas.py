@@ -3,7 +3,7 @@
 import numpy as np
 import pyqtgraph as pg
 from PySide6.QtCore import Qt, Signal
-from PySide6.QtGui import QMouseEvent, QWheelEvent
+from PySide6.QtGui import QKeyEvent, QMouseEvent, QWheelEvent
 
 from workbench.state.analysis.curves import NAMES, Curves, thinned
 from workbench.ui.style.theme import GAP, Colours, tint
@@ -73,6 +73,9 @@ class Canvas(pg.GraphicsLayoutWidget):  # type: ignore[misc]
 
     def mouseReleaseEvent(self, _: QMouseEvent) -> None:
         """pyqtgraph has not seen the press."""
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        event.ignore()  # The panel handles the keys, since it knows the selected token.
 
     def wheelEvent(self, event: QWheelEvent) -> None:
         self.zoomed.emit(self.x_of(event), 0.998 ** event.angleDelta().y())

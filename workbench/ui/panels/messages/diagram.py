@@ -1,7 +1,7 @@
 """Draws messages as a sequence diagram, with arrows between the lifelines of the client and the runs."""
 
 from PySide6.QtCore import QPoint, QRect, Qt, Signal
-from PySide6.QtGui import QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
+from PySide6.QtGui import QKeyEvent, QMouseEvent, QPainter, QPaintEvent, QPen, QResizeEvent
 from PySide6.QtWidgets import QAbstractScrollArea, QFrame
 
 from workbench.state.run_info import RunInfo
@@ -66,6 +66,27 @@ class Diagram(QAbstractScrollArea):
     def mousePressEvent(self, event: QMouseEvent) -> None:
         if 0 <= (index := int(event.position().y()) // self._row - 1) < len(visible := self.visible()):
             self.picked.emit(visible[index])
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        bar, messages, focus = self.verticalScrollBar(), self._messages, self._hub.focus
+        steps = {
+            Qt.Key.Key_Up: -1,
+            Qt.Key.Key_Down: 1,
+            Qt.Key.Key_PageUp: -bar.pageStep(),
+            Qt.Key.Key_PageDown: bar.pageStep(),
+            Qt.Key.Key_Home: -len(messages),
+            Qt.Key.Key_End: len(messages),
+        }
+        if not (messages and (step := steps.get(Qt.Key(event.key())))):
+            super().keyPressEvent(event)
+            return
+        # With no message selected, the keys enter the view at its top or its bottom.
+        edge = bar.value() - 1 if step > 0 else min(bar.value() + bar.pageStep(), len(messages))
+        here = next((index for index, each in enumerate(messages) if each is focus), edge)
+        index = min(max(here + step, 0), len(messages) - 1)
+        bar.setValue(min(max(bar.value(), index - bar.pageStep() + 1), index))
+        self.setAccessibleDescription(messages[index].text)
+        self.picked.emit(messages[index])
 
     def _paint_message(
         self, painter: QPainter, message: Message, lines: dict[RunInfo | None, int], top: int

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyqtgraph as pg
+from PySide6.QtCore import Qt
 
 from workbench.figures.data import Axis, Chart, Figure, Series
 from workbench.state.traffic.history import Second
@@ -28,6 +29,7 @@ class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.setAccessibleName("Charts of the whole engine")
+        self.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # It has nothing to operate.
         self.setFixedHeight(36 * GAP)
         self._colours: Colours | None = None
         self._values = np.zeros((len(_TITLES), _SECONDS))

@@ -127,6 +127,7 @@ class PagesPanel(Panel):
                 spacing=0,
             )
         )
+        self.setFocusProxy(self.map)
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
 
     def figure(self) -> Figure | None:
@@ -161,7 +162,7 @@ class PagesPanel(Panel):
         page = self.page if self.page and pool.pages.get(self.page.number) is self.page else None
         self.map.show_pool(pool, page, own.pages if own else ())
         self.about.setText(
-            _about(page, pool) if page else "Click a page for its tokens, holders and history."
+            _about(page, pool) if page else "Select a page for its tokens, holders and history."
         )
         self.states.setText(_states(pool))
         self.states.setVisible(bool(pool.info.states))

@@ -1,9 +1,11 @@
 """The Plots panel draws the selected run's curves. Each has its own chart, since their scales differ."""
 
 import weakref
+from bisect import bisect_left, bisect_right
 from typing import TYPE_CHECKING
 
-from PySide6.QtGui import QResizeEvent
+from PySide6.QtCore import Qt
+from PySide6.QtGui import QKeyEvent, QResizeEvent
 from PySide6.QtWidgets import QGridLayout, QScrollArea, QWidget
 
 from workbench.figures.data import Axis, Figure, Series
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
 
 _NARROWEST = 70 * GAP  # of a chart beside another
 _LIVE_MS = 200  # between redraws while a run goes on
+_STEP_KEYS = Qt.Key.Key_Left, Qt.Key.Key_Right, Qt.Key.Key_Home, Qt.Key.Key_End
+
+
+class _Scroller(QScrollArea):
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        if event.key() in _STEP_KEYS:
+            event.ignore()  # The panel moves along the curves with these.
+        else:
+            super().keyPressEvent(event)
 
 
 class PlotsPanel(Panel):
@@ -32,12 +43,13 @@ class PlotsPanel(Panel):
         self._announced: weakref.WeakSet[RunState] = weakref.WeakSet()
         self._shape = 0, 0  # how many charts are showing, and in how many columns
         self._drawn: tuple[object, ...] = ()
+        self._pointer: float | None = None
         self._rest = single_shot(self, _LIVE_MS, hub.touch)
         sheet = configure(QWidget(), objectName="sheet")
         self._grid = QGridLayout(sheet)
         self._grid.setContentsMargins(*[GAP] * 4)
         self._grid.setSpacing(GAP)
-        scroller = configure(QScrollArea(widgetResizable=True), accessibleName="Charts")
+        scroller = configure(_Scroller(widgetResizable=True), accessibleName="Charts")
         scroller.setWidget(sheet)
         self._sheet = sheet
         self.set_content(column(scroller))
@@ -73,6 +85,21 @@ class PlotsPanel(Panel):
         super().resizeEvent(event)
         self._arrange(self._shape[0])
 
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Reads every curve at the previous or next step, as pointing does. Shift moves ten steps."""
+        key, pointer = event.key(), self._pointer
+        steps = sorted({step for chart in self.charts[: self._shape[0]] for step in chart.steps})
+        if key == Qt.Key.Key_Escape and pointer is not None:
+            self._point_at(None)
+        elif key in _STEP_KEYS and steps:
+            count = 10 if event.modifiers() & Qt.KeyboardModifier.ShiftModifier else 1
+            here = steps[-1] if pointer is None else pointer
+            before, after = bisect_left(steps, here) - count, bisect_right(steps, here) + count - 1
+            index = (before, after, 0, len(steps))[_STEP_KEYS.index(key)]
+            self._point_at(steps[min(max(index, 0), len(steps) - 1)])
+        else:
+            super().keyPressEvent(event)
+
     def _announce(self) -> None:
         """Once for each run, so that a user who closes the panel is not overruled."""
         run = self.hub.selection.run
@@ -99,5 +126,6 @@ class PlotsPanel(Panel):
             self._grid.setColumnStretch(index, index < columns)
 
     def _point_at(self, x: float | None) -> None:
+        self._pointer = x
         for chart in self.charts:
             chart.point_at(x)

@@ -84,6 +84,10 @@ class Chart(QWidget):
         self.canvas.setAccessibleName(f"Chart of {curve.name}")
         self.point_at(self._pointer)
 
+    @property
+    def steps(self) -> list[float]:
+        return list(self._points[:, 0].tolist())
+
     def point_at(self, x: float | None) -> None:
         """Read out the point nearest to `x`, or else the latest."""
         self._pointer = x

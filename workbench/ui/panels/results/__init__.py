@@ -85,6 +85,7 @@ class ResultsPanel(Panel):
         )
         self.set_content(layout := column(controls, self.notes, self._halves))
         layout.setStretch(2, 1)
+        self.setFocusProxy(self.table)
         self.table.picked.connect(self._select)
         self.table.sort_changed.connect(self.refresh)
         hub.changed.connect(self._announce)

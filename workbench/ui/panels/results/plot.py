@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import pyqtgraph as pg
+from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QComboBox, QWidget
 
 from workbench.figures.data import Chart, Series
@@ -44,6 +45,7 @@ class SheetPlot(QWidget):
                 controls.addWidget(plain_label(word, "muted"))
             controls.addWidget(combo, 1)
         self.canvas = pg.PlotWidget(enableMenu=False)
+        self.canvas.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # It has nothing to operate.
         plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, GAP, 3 * GAP, 0)
         self.canvas.showGrid(y=True, alpha=0.15)
         self.series = [self.canvas.plot() for _ in _SYMBOLS]

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from PySide6.QtCore import QAbstractTableModel, QItemSelectionModel, QModelIndex, Qt, Signal
+from PySide6.QtGui import QContextMenuEvent
 from PySide6.QtWidgets import QAbstractItemView, QTableView
 
 from workbench.state.analysis.result_cells import brief, range_text, text_of
@@ -10,6 +11,7 @@ from workbench.state.analysis.results_table import Line, Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP
 from workbench.ui.widgets.basic import configure, plain_tooltip
+from workbench.ui.widgets.sort_menu import offer_sorting
 from workbench.ui.widgets.table import Index
 
 _ROOT = QModelIndex()
@@ -123,7 +125,7 @@ class SheetTable(QTableView):
         self.horizontalHeader().setHighlightSections(False)
         self.horizontalHeader().sectionClicked.connect(self._sort_by)
         self.selectionModel().selectionChanged.connect(self._pick)
-        self.activated.connect(self._pick)
+        self.activated.connect(self._activate)
 
     def catch_up(self) -> None:
         """The selected row stays selected, wherever it has moved."""
@@ -142,6 +144,16 @@ class SheetTable(QTableView):
             order = Qt.SortOrder.DescendingOrder if descending else Qt.SortOrder.AscendingOrder
             header.setSortIndicator(model.columns.index(column), order)
         self.viewport().update()
+
+    def contextMenuEvent(self, event: QContextMenuEvent) -> None:
+        offer_sorting(self, event.globalPos(), self._sort_by)
+
+    def _activate(self, index: QModelIndex) -> None:
+        """Enter also picks the first row, which has the cursor before it is selected."""
+        if self.selectionModel().hasSelection():
+            self._pick()
+        else:
+            self.selectRow(index.row())
 
     def _find_chosen(self) -> None:
         lines, selection = self._model.lines, self.selectionModel()

@@ -35,6 +35,7 @@ class TimelinePanel(Panel):
         self.holders = configure(plain_label(wrap=True), margin=2 * GAP)
         self.set_content(column(self.view, self.holders, controls, grow=self.view))
         controls.setStretch(0, 1)
+        self.setFocusProxy(self.view)
         self.filter.textChanged.connect(self.refresh)
         self.view.changed.connect(self.refresh)
 
@@ -65,6 +66,8 @@ class TimelinePanel(Panel):
             facts = [
                 f"Measured {duration(high - low)}: {len(batches):,} batches ended, with {tokens:,} tokens"
             ]
+        elif view.stop:
+            facts += view.at_cursor.splitlines()[:1]
         facts += ["the oldest times are no longer kept"] * any(track.forgotten for track in tracks)
         facts += ["only some arrows are drawn"] * view.crowded
         self.show_content(" · ".join(facts))

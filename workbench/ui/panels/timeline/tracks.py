@@ -39,6 +39,10 @@ class Track(NamedTuple):
     queue: QueueState | None = None
     model: str = ""
 
+    @property
+    def owner(self) -> QueueState | RunState | str:
+        return self.queue or self.run or self.model
+
     def unfinished(self, session: Session) -> Iterator[tuple[Kind, float, Any]]:
         """What goes on at present, and since when."""
         scheduling = session.traffic.scheduling

@@ -7,6 +7,7 @@ from typing import Any
 
 from PySide6.QtCore import QEvent, QPoint, QPointF, QRect, QRectF, Qt, Signal
 from PySide6.QtGui import (
+    QFocusEvent,
     QHelpEvent,
     QKeyEvent,
     QMouseEvent,
@@ -25,10 +26,12 @@ from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
 from workbench.ui.panels.timeline.painting import LEFT, TOP, TimeAxis, paint_arrow, paint_axis, paint_track
+from workbench.ui.panels.timeline.stops import Stop, next_stop
 from workbench.ui.panels.timeline.styles import ROW, STYLES, Kind
 from workbench.ui.panels.timeline.tracks import Track, describe
 from workbench.ui.style.theme import GAP, ink
 from workbench.ui.widgets.basic import configure, plain_tooltip
+from workbench.ui.widgets.focus import ENTER_KEYS
 
 _SPANS = 1e-4, 1e6  # seconds across
 _FOLLOWED_SECONDS = 10.0
@@ -47,6 +50,10 @@ class TimelineView(QAbstractScrollArea):
         self.start, self.span, self.following = 0.0, _FOLLOWED_SECONDS, True
         self.measured: tuple[float, float] | None = None
         self.crowded = False
+        self.stop: Stop | None = (
+            None  # The keyboard's cursor is on this interval, or else on a track's title.
+        )
+        self._owner: RunInfo | QueueState | str = ""  # The keyboard's cursor is on the track of this.
         self._hub = hub
         self._now = 0.0
         self._zoomed = False  # by the user, since following began
@@ -64,7 +71,8 @@ class TimelineView(QAbstractScrollArea):
     def show_tracks(self, tracks: list[Track]) -> None:
         hub, bar = self._hub, self.verticalScrollBar()
         self.tracks, self._now = tracks, hub.now
-        self._rows = {track.queue or track.run or track.model: row for row, track in enumerate(tracks)}
+        self._rows = {track.owner: row for row, track in enumerate(tracks)}
+        self.stop = self.stop if self._owner in self._rows else None
         page = max((self.viewport().height() - TOP) // ROW, 1)
         bar.setRange(0, max(len(tracks) - page, 0))
         bar.setPageStep(page)
@@ -138,6 +146,11 @@ class TimelineView(QAbstractScrollArea):
             painter.setClipRect(view.adjusted(LEFT, TOP, 0, 0))
             painter.setRenderHint(QPainter.RenderHint.Antialiasing)
             self._paint_marks(painter)
+            if self.hasFocus() and self.tracks:
+                painter.setClipRect(view.adjusted(0, TOP, 0, 0))
+                painter.setPen(QPen(ink(colours.accent), 2))
+                painter.setBrush(Qt.BrushStyle.NoBrush)
+                painter.drawRoundedRect(self._cursor_box(), 2, 2)
 
     def resizeEvent(self, _: QResizeEvent) -> None:
         self.show_tracks(self.tracks)
@@ -153,6 +166,8 @@ class TimelineView(QAbstractScrollArea):
     def mousePressEvent(self, event: QMouseEvent) -> None:
         point = event.position().toPoint()
         self._grip, self.measured = (point, self.start, self.verticalScrollBar().value()), None
+        if track := self._track_at(point):
+            self._owner, self.stop = track.owner, None
         if event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
             self.following, self.measured = False, (self.axis.time(point.x()),) * 2
         self.changed.emit()
@@ -173,6 +188,16 @@ class TimelineView(QAbstractScrollArea):
         if self.measured or not clicked or not (track := self._track_at(point)):
             return
         kind, item, _ = self._item_at(point) or (None, None, None)
+        if point.x() < LEFT:
+            self._fold(track)
+        self._select(track, kind, item, self.axis.time(point.x()))
+
+    def _fold(self, track: Track) -> None:
+        if track.run and not track.queue:
+            self.unfolded ^= {track.run.number}
+            self.changed.emit()
+
+    def _select(self, track: Track, kind: Kind | None, item: Any, time: float) -> None:
         if isinstance(item, BatchRecord) and item.passes:
             item = item.passes[0][0]
         if isinstance(item, PassRecord):
@@ -180,25 +205,99 @@ class TimelineView(QAbstractScrollArea):
         elif isinstance(item, Eviction):
             self._hub.select_evidence(track.run, Shortage(item.event.time))
         elif kind == "no pages":
-            self._hub.select_evidence(track.run, Shortage(self.axis.time(point.x())))
+            self._hub.select_evidence(track.run, Shortage(time))
         elif isinstance(item, Span) and item.site and track.run:
             self._hub.line_requested.emit(track.run, item.site.line)
         elif isinstance(item, ToolCallRecord) and item.event.site and track.run:
             self._hub.line_requested.emit(track.run, item.event.site.line)
         elif track.run:
-            self.unfolded ^= {track.run.number} if point.x() < LEFT and not track.queue else set()
             self._hub.select(track.run)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        key, middle = event.key(), LEFT + self.axis.width / 2
+        key, stop, row = event.key(), self.stop, self._cursor_row
         if key in (_Key.Key_W, _Key.Key_S):
-            self.zoom(0.7 if key == _Key.Key_W else 1 / 0.7, middle)
-        elif key in (_Key.Key_A, _Key.Key_D, _Key.Key_Left, _Key.Key_Right):
-            self._pan(-0.15 if key in (_Key.Key_A, _Key.Key_Left) else 0.15)
+            in_view = stop and self.start <= stop.start <= self.start + self.span
+            fixed = self.axis.x(stop.start) if stop and in_view else LEFT + self.axis.width / 2
+            self.zoom(0.7 if key == _Key.Key_W else 1 / 0.7, fixed)
+        elif key in (_Key.Key_A, _Key.Key_D):
+            self._pan(-0.15 if key == _Key.Key_A else 0.15)
         elif key == _Key.Key_F:
             self.fit()
+        elif not self.tracks:
+            super().keyPressEvent(event)
+        elif key in (_Key.Key_Up, _Key.Key_Down):
+            self._move_to_row(min(max(row + (1 if key == _Key.Key_Down else -1), 0), len(self.tracks) - 1))
+        elif key in (_Key.Key_Left, _Key.Key_Right, _Key.Key_Home, _Key.Key_End):
+            self._move_along(_Key(key), bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
+        elif key == _Key.Key_Space:
+            self._fold(self.tracks[row])
+        elif key in ENTER_KEYS and stop:
+            self._select(self.tracks[row], stop.kind, stop.item, (stop.start + stop.end) / 2)
+        elif key in ENTER_KEYS:
+            self._select(self.tracks[row], None, None, self.start)
+        elif key == _Key.Key_Escape and self.measured:
+            self.measured = None
+            self.changed.emit()
         else:
             super().keyPressEvent(event)
+
+    @property
+    def at_cursor(self) -> str:
+        """Describes the interval that the keyboard's cursor is on."""
+        stop = self.stop
+        return describe(stop.kind, stop.item, stop.end - stop.start) if stop else ""
+
+    @property
+    def _cursor_row(self) -> int:
+        """Until the user moves the cursor, it is on the selected run."""
+        return self._rows.get(self._owner, self._rows.get(self._hub.selection.run or "", 0))
+
+    def _move_to_row(self, row: int) -> None:
+        self._owner, self.stop = self.tracks[row].owner, None
+        self._scroll_to(row)
+        self.setAccessibleDescription(self.tracks[row].title)
+        self.changed.emit()
+
+    def _move_along(self, key: Qt.Key, measuring: bool) -> None:
+        """Moves the cursor to another interval of its track. It enters a track at the edge of the view."""
+        track, old = self.tracks[self._cursor_row], self.stop
+        step = 1 if key in (_Key.Key_Right, _Key.Key_Home) else -1
+        edge = self.start if step > 0 else self.start + self.span
+        origin: tuple[float, str] = old[:2] if old else (edge, "")
+        if key in (_Key.Key_Home, _Key.Key_End):
+            origin = 0.0 if step > 0 else self._now + 1, ""
+        if not (stop := next_stop(track, self._hub.shown, self._now, origin, step)):
+            return
+        self._owner, self.stop, self.following = track.owner, stop, False
+        if measuring:
+            first = old or stop
+            anchor = self.measured[0] if self.measured else first.start if step > 0 else first.end
+            self.measured = anchor, stop.end if stop.start >= anchor else stop.start
+        else:
+            self.measured = None
+        if not self.start <= stop.start <= self.start + self.span:
+            self.start = stop.start - self.span / 2
+        self.setAccessibleDescription(self.at_cursor)
+        self.changed.emit()
+
+    def _cursor_box(self) -> QRectF:
+        top = TOP + (self._cursor_row - self.verticalScrollBar().value()) * ROW
+        if not (stop := self.stop):
+            return QRectF(1, top, LEFT - 3, ROW - 1)
+        style, left = STYLES[stop.kind], max(self.axis.x(stop.start), LEFT)
+        right = min(self.axis.x(stop.end), self.viewport().width())
+        return QRectF(left - 2, top + style.top - 2, max(right - left, 0) + 4, style.height + 4)
+
+    def inputMethodQuery(self, query: Qt.InputMethodQuery) -> object:
+        if query == Qt.InputMethodQuery.ImCursorRectangle:
+            return self._cursor_box().toRect()
+        return super().inputMethodQuery(query)
+
+    def focusInEvent(self, _: QFocusEvent) -> None:
+        self.viewport().update()
+
+    def focusOutEvent(self, _: QFocusEvent) -> None:
+        self.viewport().update()
 
     def viewportEvent(self, event: QEvent) -> bool:
         if event.type() != QEvent.Type.ToolTip or not isinstance(event, QHelpEvent):
@@ -250,8 +349,11 @@ class TimelineView(QAbstractScrollArea):
                 self._show(run.started, end)
         queue = record.queue if record and record.queue in self._rows else None
         if run and (row := self._rows.get(queue or run)) is not None:
-            bar = self.verticalScrollBar()
-            bar.setValue(min(max(bar.value(), row - bar.pageStep() + 1), row))
+            self._scroll_to(row)
+
+    def _scroll_to(self, row: int) -> None:
+        bar = self.verticalScrollBar()
+        bar.setValue(min(max(bar.value(), row - bar.pageStep() + 1), row))
 
     def _track_at(self, point: QPoint) -> Track | None:
         row = self.verticalScrollBar().value() + (point.y() - TOP) // ROW
