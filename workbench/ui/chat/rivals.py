@@ -10,6 +10,7 @@ from workbench.state.chat.picks import KEPT_RIVALS, Candidate, Pick
 from workbench.state.spelling import label, percent
 from workbench.ui.panels.distribution.columns import RivalTable
 from workbench.ui.style.theme import GAP, Theme
+from workbench.ui.text.extents import fenced
 from workbench.ui.widgets.basic import ElidedLabel, IconButton, column, configure, plain_label, strip
 
 _STEPS = {Qt.Key.Key_Left: -1, Qt.Key.Key_Right: 1}
@@ -48,7 +49,7 @@ class RivalsBox(QFrame):
 
     def show_pick(self, pick: Pick) -> None:
         odds = "" if pick.logprob is None else f"   {percent(math.exp(pick.logprob))}"
-        self.summary.setText(label(pick.piece) + odds + " · your pick" * pick.yours)
+        self.summary.setText(fenced(label(pick.piece)) + odds + " · your pick" * pick.yours)
         rivals = [each.rival() for each in pick.rivals]
         self.table.show_rivals(rivals, pick.id, any(each.chance is not None for each in rivals))
         self.table.setVisible(bool(rivals))

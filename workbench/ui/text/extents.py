@@ -1,4 +1,4 @@
-"""Finds where Qt has drawn a range of a paragraph's characters, in either direction of writing."""
+"""Helps with text in either direction of writing, and finds where Qt has drawn a range of its characters."""
 
 from collections.abc import Iterator
 
@@ -11,6 +11,11 @@ _FROM_RIGHT = regex.compile(r"[\p{Bidi_Class=R}\p{Bidi_Class=AL}]")
 
 def has_right_to_left(text: str) -> bool:
     return not text.isascii() and bool(_FROM_RIGHT.search(text))
+
+
+def fenced(text: str) -> str:
+    """Keeps a right-to-left text in a label from reversing the numbers that follow it."""
+    return f"\u200e{text}\u200e" if has_right_to_left(text) else text
 
 
 def cover(row: QTextLine, start: int, end: int, mixed: bool) -> Iterator[QRectF]:

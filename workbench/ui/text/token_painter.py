@@ -1,6 +1,7 @@
 """Measures and draws one token."""
 
 import functools
+import string
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from workbench.ui.text.joining import Parts, ShapedWord, Slice, spell_row
 _HIDDEN_OPACITY = 0.35
 _PADDING = 1  # inside a token, on each side, and between tokens
 _FIRST_UPRIGHT = "\u0530"  # slanted fonts often lack the scripts from here on
+_MIRRORED = str.maketrans("()[]{}<>", ")(][}{><")
 
 
 class Shade(NamedTuple):
@@ -88,7 +90,7 @@ class Chips:
         """Returns a row's tokens from left to right."""
         spelled, chips = spell_row(tokens), []
         for offset, turned in visual_order(list(map(_as_text, spelled))):
-            parts = spelled[offset][::-1] if turned else spelled[offset]
+            parts = _turned(spelled[offset]) if turned else spelled[offset]
             chips.append(Chip(offset, parts, self.width(parts)))
         return chips
 
@@ -172,6 +174,21 @@ class Chips:
         """Of the selected token."""
         painter.setPen(QPen(QColor(self._theme.colours.text), 1.6))
         painter.drawRoundedRect(QRectF(box).adjusted(0, -0.5, -_PADDING, 0.5), 2, 2)
+
+
+@functools.lru_cache(16384)
+def _turned(parts: Parts) -> Parts:
+    """Qt reverses right-to-left letters itself, but it cannot know that a token's punctuation is among them."""
+    return tuple(
+        part
+        if isinstance(part, Slice) or not _is_punctuation(part[0])
+        else (part[0][::-1].translate(_MIRRORED), part[1])
+        for part in reversed(parts)
+    )
+
+
+def _is_punctuation(text: str) -> bool:
+    return not text.strip(string.punctuation)
 
 
 def _left_padding(parts: Parts) -> int:

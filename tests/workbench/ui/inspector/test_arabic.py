@@ -65,7 +65,11 @@ def test_a_word_looks_as_qt_draws_it_whole_and_its_tokens_run_from_the_right_in_
             user.click_token(token, view)
             assert user.window.hub.selection.token is token
 
-    run = user.run(in_main(f"inferlet.Context().fill({' '.join([WORD] * 30)!r})"))
+    run = user.run(in_main(f"inferlet.Context().fill({f'{WORD} ({WORD})'!r})"))
+    parts = [part for chip in chips.arrange(run.tree.branches[0].tokens) for part in chip.parts]
+    assert [part[0] for part in parts if part[0] != WORD] == ["(", ")", "·"]
+
+    user.run(in_main(f"inferlet.Context().fill({' '.join([WORD] * 30)!r})"))
     (section,) = user.window.panel(TokensPanel).view.text.sections
     assert len(section.starts) > 2
     assert all(section.tokens[start].piece.startswith(b" ") for start in section.starts[1:])

@@ -15,6 +15,7 @@ from workbench.ui.panels.branches.view import TreeView
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import MOST_EXPLORED, Inspector, Reach
 from workbench.ui.style.theme import GAP
+from workbench.ui.text.extents import fenced
 from workbench.ui.widgets.basic import (
     ElidedLabel,
     IconButton,
@@ -136,7 +137,7 @@ class BranchesPanel(Panel):
         for each, rival in zip(self.rival_buttons, self._rivals, strict=False):
             name = label(rival.piece)
             short = name[:_LONGEST_LABEL] + "…" * (len(name) > _LONGEST_LABEL)
-            each.setText(no_mnemonic(f"{short} {percent(rival.probability)}"))
+            each.setText(no_mnemonic(f"{fenced(short)} {percent(rival.probability)}"))
             each.setToolTip(plain_tooltip(f"Go on from {name} with the likeliest tokens"))
         room = self.width() - self._instead.sizeHint().width() - 6 * GAP
         for index, each in enumerate(self.rival_buttons):  # a squeezed button would cut its percentage

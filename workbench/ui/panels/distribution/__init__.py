@@ -28,6 +28,7 @@ from workbench.ui.panels.distribution.sliders import Sliders
 from workbench.ui.panels.panel import Panel
 from workbench.ui.services.inspector import Inspector
 from workbench.ui.services.pending_query import Inquiry, Remedy
+from workbench.ui.text.extents import fenced
 from workbench.ui.text.menu import add_copy_entries, add_entry, offer_row_menu
 from workbench.ui.widgets.basic import (
     ElidedLabel,
@@ -231,7 +232,11 @@ class DistributionPanel(Panel):
         self.combined.show_combination(combination, pieces, chosen)
         self.combined.frame.refresh(from_top=True)
         own = next((row.rival for row in self.combined.table.rows if row.id == chosen), None)
-        parts = [f"{label(pieces[chosen])}   {percent(own.probability)}, rank {own.rank:,}"] if own else []
+        parts = (
+            [f"{fenced(label(pieces[chosen]))}   {percent(own.probability)}, rank {own.rank:,}"]
+            if own
+            else []
+        )
         parts.append(f"{bits(combination.distribution.entropy):.2f} bits of entropy")
         self.summary.setText(" · ".join(parts))
         self.summary.setToolTip(plain_tooltip(self.summary.text()))
@@ -288,7 +293,9 @@ class DistributionPanel(Panel):
         if probability is None or rank is None:
             self.summary.setText(f"{label(token.piece)} is not among the recorded tokens")
         else:
-            self.summary.setText(f"{label(token.piece)}   {percent(probability)}, rank {rank:,}{entropy}")
+            self.summary.setText(
+                f"{fenced(label(token.piece))}   {percent(probability)}, rank {rank:,}{entropy}"
+            )
         self.summary.setToolTip(plain_tooltip(self.summary.text()))
         self.table.show_rivals(rivals, token.id, sampled)
 

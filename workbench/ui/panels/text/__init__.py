@@ -122,6 +122,7 @@ class TextPanel(Panel):
         scroller = configure(QScrollArea(widgetResizable=True), accessibleName="Samplers")
         scroller.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         scroller.setWidget(form)
+        self.side.tabBar().setAccessibleName(self.side.accessibleName())
         self.side.addTab(scroller, "Samplers")
         self.side.addTab(self._words_page, "Surprising words")
         splitter = QSplitter(childrenCollapsible=False, handleWidth=1)
