@@ -6,6 +6,7 @@ from engine.protocol import commands, events
 from engine.protocol.errors import EngineError
 from engine.protocol.values import HttpRequest, Program
 from tests.workbench.server.support import Cable, remote
+from tests.workbench.ui.chat.conftest import Chatter
 from tests.workbench.ui.requests.conftest import Host, chat, post
 from workbench.recordings import format, library
 from workbench.remote.addresses import Target
@@ -51,6 +52,34 @@ def test_a_request_stops_at_breakpoints_completes_on_continue_and_branches_into_
     host.wait(lambda: host.selected.origin and not host.selected.live)
     assert host.selected.status == "finished"
     assert host.selected.value != run.value
+
+
+def test_a_chat_programs_module_stops_at_its_breakpoint_for_a_request_and_in_the_chat(host, tmp_path):
+    (module := tmp_path / "greeting.py").write_text("def greet():\n    word = 'Hi: '\n    return word\n")
+    host.debug_requests()
+    code, greeting = "ctx = request.context()", "import greeting; request.send('content', greeting.greet())"
+    host.editor.replace_text(host.editor.text.replace(code, f"{greeting}\n    {code}"))
+    host.save("File: Save", program := tmp_path / "mine.py")
+    host.click(host.banner("served").button)
+    host.wait(lambda: "served" not in host.window.banners.shown)
+    host.hub.open_requested.emit(module)
+    host.wait(lambda: host.editor.path == module)
+    tab = host.editor
+    host.break_at("return word")
+    response = host.begin(chat("Hi"))
+    halt = host.wait(lambda: host.debugger.frames.halted).halt
+    assert (halt.module, halt.line, host.editor, tab.arrow.line) == ("greeting.py", 3, tab, 3)
+    host.finish(lambda: host.do("Continue"))
+    assert content(host.result(response)) == "Hi: XYZ"
+
+    tab.replace_text(tab.text.replace("Hi: ", "Unsaved: "))
+    chatter = Chatter(host)
+    chatter.settings.program.show_path(str(program))
+    chatter.view.field.insertPlainText("Hi")
+    assert host.halt_after("Debug").halt.module == "greeting.py"
+    assert host.values() == {"word": "'Unsaved: '"}
+    host.do("Continue")
+    assert chatter.settle().content == "Unsaved: XYZ"
 
 
 def test_a_saved_copy_of_the_chat_program_can_answer_and_a_dead_breakpoint_is_reported(host, tmp_path):

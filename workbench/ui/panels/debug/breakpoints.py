@@ -71,6 +71,7 @@ class BreakpointsPanel(Panel):
         footing = strip(self.hint, self.exceptions)
         footing.setStretch(0, 1)
         self.set_content(column(form, self.tree, footing))
+        self.setFocusProxy(self.tree)
         # Queued, since the completer writes its choice into the field after the key has arrived.
         self.value.returnPressed.connect(self._add, Qt.ConnectionType.QueuedConnection)
         self.exceptions.toggled.connect(self._set_exceptions)

@@ -70,6 +70,7 @@ class EvaluatePanel(HaltedPanel):
         self.tools.append(IconButton(hub.theme, "eraser", "Clear (Ctrl+L)", self._clear))
         self.set_content(column(self.log, footing := row(self.input, self.remedy), margin=1, spacing=1))
         footing.setStretch(0, 1)
+        self.setFocusProxy(self.input)
         self.input.entered.connect(lambda source: hub.spawn(self._execute(source)))
         self.input.cleared.connect(self._clear)
         hub.theme.changed.connect(self._draw)

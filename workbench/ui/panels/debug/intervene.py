@@ -133,6 +133,7 @@ class IntervenePanel(HaltedPanel):
         self.summary.setText(summary)
         self.summary.setToolTip(plain_tooltip(summary))
         self.other.clear()
+        self.setFocusProxy(self.message if for_message else self.table)
         for widget in (self._message_pane, self.deliver_button, self.drop_button):
             widget.setVisible(for_message)
         for widget in (self.table, self.other):

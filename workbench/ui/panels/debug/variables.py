@@ -51,6 +51,7 @@ class VariablesPanel(HaltedPanel):
         layout.setStretch(1, 3)
         layout.setStretch(4, 2)
         self.set_content(layout)
+        self.setFocusProxy(self.tree)
         self.watch.returnPressed.connect(self._end_watch)
         self.tree.currentItemChanged.connect(self._show_value)
         self.tree.picked.connect(lambda _: self.value.select())
