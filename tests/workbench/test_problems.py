@@ -53,7 +53,8 @@ def test_each_kind_of_mistake_is_marked_where_it_is(ask):
         "type Pair[T] = tuple[T, T]\n    return ctx.generate(4)": ("ctx.generate(4)", AWAIT),
     }
     assert marks(ask, START + "".join(f"    {line}\n" for line in mistakes)) == list(mistakes.values())
-    assert marks(ask, START + "    print(cxt\n") == []
+    assert marks(ask, START + "    print(cxt\n") == marks(ask, "") == []
+    assert ask("problems", "#" * 400_000).problems is None
 
 
 def test_code_that_runs_is_not_marked_however_loosely_it_is_typed(ask):
@@ -64,6 +65,7 @@ def test_code_that_runs_is_not_marked_however_loosely_it_is_typed(ask):
         "await inferlet.map(lambda text: ctx.score(text), ['a'])",
         "inferlet.Queue().forward([1]); run = inferlet.launch('x'); run.cancel()",
         "def hand_over(): return ctx.generate()",
+        "async def start(): return inferlet.launch('x')",
         "def make(): global late; late = 1",
         "print(late, __file__, t'{ctx}')",
         "ctx.tag = 1; print(ctx.tag)",

@@ -30,10 +30,13 @@ def _try(question: Question, modules: Modules) -> Answer:
 def main() -> None:
     modules = Modules(Path(sys.argv[1]))
     replies, sys.stdout = sys.stdout.buffer, sys.stderr
-    for line in sys.stdin.buffer:
-        replies.write(msgspec.json.encode(_try(msgspec.json.decode(line, type=Question), modules)) + b"\n")
-        replies.flush()
-    shutil.rmtree(modules.scratch, ignore_errors=True)  # The window has crashed, or it would have done this.
+    try:
+        for line in sys.stdin.buffer:
+            answer = _try(msgspec.json.decode(line, type=Question), modules)
+            replies.write(msgspec.json.encode(answer) + b"\n")
+            replies.flush()
+    finally:  # The window has crashed, or it would have ended this process and removed the folder itself.
+        shutil.rmtree(modules.scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":

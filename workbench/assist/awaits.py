@@ -56,6 +56,12 @@ def _is_plain(use: Any) -> bool:
     return parent.type in _PLAIN_PLACES
 
 
+def _is_handed_on(use: Any) -> bool:
+    """Returns whether a function other than `main` returns the value, for its caller to await."""
+    function = use.search_ancestor("funcdef")
+    return bool(use.parent.type == "return_stmt" and function and function.name.value != "main")
+
+
 class Calls:
     """The calls in a source that are not awaited on the spot."""
 
@@ -100,6 +106,8 @@ class Calls:
     def _is_lost(self, call: Call, kind: str, misused: set[int]) -> bool:
         # The work of a future goes on without `await`, so a program may drop one or test whether it has one.
         idle = set() if kind == "Future" else _STATEMENTS | _CONDITIONS
+        if kind == "Future" and any(map(_is_handed_on, call.uses)):
+            return False
         return bool(call.uses or idle) and all(
             _is_plain(use) or use.parent.type in idle or self._offset(use.start_pos) in misused
             for use in call.uses

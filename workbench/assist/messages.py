@@ -58,4 +58,4 @@ class Answer(Struct, frozen=True):
     help: SignatureHelp | None = None
     place: Place | None = None
     sdk_name: str | None = None
-    problems: list[Problem] = []
+    problems: list[Problem] | None = None  # None means that the source was not checked.

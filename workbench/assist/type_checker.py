@@ -53,7 +53,7 @@ def check(sources: list[str], modules: Modules) -> list[list[Diagnostic]]:
         timeout=_PATIENCE_SECONDS,
         creationflags=flags,
     )
-    entries = msgspec.json.decode(report.stdout or b"[]")
+    entries = msgspec.json.decode(report.stdout)
     return [
         [_diagnostic(entry, starts) for entry in entries if entry["location"]["path"] == name]
         for name, starts in zip(names, map(line_starts, sources), strict=True)

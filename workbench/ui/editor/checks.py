@@ -25,6 +25,7 @@ class Checks:
         self._pause = single_shot(window, _TYPING_PAUSE_MS, self._check)
         self._checked: object = None  # The marks are for this tab, with these texts.
         self._waiting_step: bool | None = None
+        self._failed = False
         self.card = Card(hub.theme, window, "Problem at the cursor")
         editors.edited.connect(self._check_soon)
         editors.current_changed.connect(self._check_soon)
@@ -61,6 +62,7 @@ class Checks:
     def _check(self) -> None:
         if not (tab := self._editors.current):
             return
+        self._failed = False
         # The examples and templates have no problems, so looking at them need not start the assistant.
         if tab.is_component or (tab.example and not tab.unsaved) or tab.text in TEMPLATES.values():
             tab.show_problems([])
@@ -68,13 +70,15 @@ class Checks:
             self._asker.ask(question_about("problems", tab, self._editors), partial(self._take, tab))
 
     def _take(self, tab: Tab, answer: Answer) -> None:
-        tab.show_problems(answer.problems)
+        self._failed = answer.problems is None
+        tab.show_problems(answer.problems or [])
         forward, self._waiting_step = self._waiting_step, None
         if forward is not None:
             self._go(tab, forward)
 
     def _go(self, tab: Tab, forward: bool) -> None:
-        cursor, heading, text = tab.textCursor(), "No problems were found", ""
+        cursor, text = tab.textCursor(), ""
+        heading = "This file could not be checked" if self._failed else "No problems were found"
         tab.marks.typed_at = None
         if marks := tab.problems:
             starts = sorted({mark.span.selectionStart() for mark in marks})
