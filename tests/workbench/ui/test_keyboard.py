@@ -13,6 +13,7 @@ from tests.workbench.ui.conftest import cells
 from workbench.ui.panels import PANELS
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.curves import CurvesPanel
+from workbench.ui.panels.launch import LaunchPanel
 from workbench.ui.panels.messages import MessagesPanel
 from workbench.ui.panels.plots import PlotsPanel
 from workbench.ui.panels.results import ResultsPanel
@@ -92,11 +93,11 @@ def nameless(top):
     return found
 
 
-def test_keys_move_the_focus_among_the_panels_and_a_mark_shows_where_it_is(open_window):
-    user = ready(open_window())
+def test_keys_move_the_focus_among_the_panels_and_a_mark_shows_where_it_is(open_window, tiny):
+    user = ready(open_window(tiny))
     layouts, seen = user.window.layouts, []
-    user.banner("model")
-    user.window.hub.notice_ended.emit("model")
+    user.wait(lambda: user.session.models and user.window.panel(LaunchPanel).currentIndex())
+    user.wait(lambda: not user.window.banners.shown)
     for _ in range(7):
         press(user, "F4")
         seen.append(focused(user))
@@ -125,7 +126,10 @@ def test_keys_move_the_focus_among_the_panels_and_a_mark_shows_where_it_is(open_
     assert layouts.docks["Tokens"].width() > width + 50
     press(user, "Alt+-", "Ctrl+2")
     assert focused(user) == "Tokens"
-    press(user, "Ctrl+Shift+W")
+    press(user, "Alt+V")
+    assert user.window.commands.actions["View: Close this panel"].isEnabled()
+    user.press(user.dialog(QMenu), Qt.Key.Key_Escape)
+    press(user, "Esc", "Ctrl+Shift+W")
     assert (layouts.docks["Tokens"].isVisible(), focused(user)) == (False, "editor")
 
     go_to(user, "Lens")
@@ -138,7 +142,6 @@ def test_keys_move_the_focus_among_the_panels_and_a_mark_shows_where_it_is(open_
     press(user, "Ctrl+1")
     user.wait(lambda: focused(user) == "editor")
 
-    user.window.hub.notice_ended.emit("model")
     user.window.hub.complain("file", "The disk is full.")
     user.wait(user.banner("file").isVisible)
     press(user, "Shift+F4")
@@ -226,6 +229,10 @@ def test_views_that_paint_themselves_are_worked_by_keys(open_window, tiny):
     assert attention.map.values.tolist() == weights[..., -2].tolist()
     press(user, "Up", "Right", "Ctrl+I")
     assert QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText().startswith("Head 0.0: ")
+
+    user.editor.setTextCursor(user.editor.document().find("Cont"))
+    press(user, "Ctrl+Shift+E", "Ctrl+I")
+    user.wait(lambda: "Context(" in QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText())
 
     go_to(user, "Plots")
     (chart,) = user.window.panel(PlotsPanel).charts

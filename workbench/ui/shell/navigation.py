@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from PySide6.QtCore import QObject, QPoint, Qt, Signal
-from PySide6.QtWidgets import QApplication, QDockWidget, QWidget
+from PySide6.QtWidgets import QApplication, QDockWidget, QMenuBar, QWidget
 
 from workbench.ui.shell.dock import Dock
 from workbench.ui.shell.parts import WindowParts
@@ -104,6 +104,8 @@ class Navigation(QObject):
         return side, dock.y(), dock.x()
 
     def _follow_focus(self, _: QWidget | None, control: QWidget | None) -> None:
+        if isinstance(control, QMenuBar):
+            return  # The menu bar borrows the focus, and gives it back before a command runs.
         focused = self._dock
         for dock in self._layouts.docks.values():
             dock.mark(dock is focused)

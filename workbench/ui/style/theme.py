@@ -43,6 +43,7 @@ QLineEdit, QDoubleSpinBox, QPlainTextEdit#field {{ background: {base}; border: 1
 QLineEdit {{ padding: 3px; }}
 QDoubleSpinBox {{ padding: 1px 3px; }}
 QComboBox:editable {{ background-color: {window}; }}
+QComboBox:focus:!editable, QCheckBox:focus {{ background-color: {selection}; }}
 QLineEdit:focus, QDoubleSpinBox:focus, QPlainTextEdit#field:focus {{ border-color: {accent}; }}
 QTreeView, QListView, QTableView, QScrollArea, QTabWidget::pane {{ border: none; }}
 QTreeView, QListView {{ outline: none; }}

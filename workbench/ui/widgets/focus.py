@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 
 from PySide6.QtCore import QEvent, QPoint, QRect, Qt
 from PySide6.QtGui import QContextMenuEvent, QHelpEvent
-from PySide6.QtWidgets import QAbstractItemView, QAbstractScrollArea, QApplication, QScrollArea, QWidget
+from PySide6.QtWidgets import (
+    QAbstractItemView,
+    QAbstractScrollArea,
+    QApplication,
+    QPlainTextEdit,
+    QScrollArea,
+    QTextEdit,
+    QWidget,
+)
 
 ENTER_KEYS = Qt.Key.Key_Return, Qt.Key.Key_Enter
 
@@ -54,13 +62,10 @@ def cursor_point(control: QWidget) -> QPoint:
     """
     if isinstance(control, QAbstractItemView) and control.currentIndex().isValid():
         return control.visualRect(control.currentIndex()).center()
+    if isinstance(control, QPlainTextEdit | QTextEdit):
+        return control.cursorRect().center()
     box = control.inputMethodQuery(Qt.InputMethodQuery.ImCursorRectangle)
-    box = box if isinstance(box, QRect) else box.toRect() if box else control.rect()
-    if isinstance(control, QAbstractScrollArea) and control.testAttribute(
-        Qt.WidgetAttribute.WA_InputMethodEnabled
-    ):
-        box.translate(-control.viewport().pos())  # A text box answers in its frame, which holds its margins.
-    return box.center()
+    return (box if isinstance(box, QRect) else control.rect()).center()
 
 
 def show_context_menu(control: QWidget, point: QPoint) -> None:

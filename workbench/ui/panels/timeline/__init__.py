@@ -66,8 +66,8 @@ class TimelinePanel(Panel):
             facts = [
                 f"Measured {duration(high - low)}: {len(batches):,} batches ended, with {tokens:,} tokens"
             ]
-        elif view.stop:
-            facts += view.at_cursor.splitlines()[:1]
+        elif view.caret.stop:
+            facts += view.caret.description.splitlines()[:1]
         facts += ["the oldest times are no longer kept"] * any(track.forgotten for track in tracks)
         facts += ["only some arrows are drawn"] * view.crowded
         self.show_content(" · ".join(facts))

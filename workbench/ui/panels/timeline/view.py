@@ -25,8 +25,8 @@ from workbench.state.traffic.calls import ToolCallRecord
 from workbench.state.traffic.holdings import Shortage
 from workbench.state.traffic.messages import Message
 from workbench.ui.hub import Hub
+from workbench.ui.panels.timeline.cursor import Caret, extended
 from workbench.ui.panels.timeline.painting import LEFT, TOP, TimeAxis, paint_arrow, paint_axis, paint_track
-from workbench.ui.panels.timeline.stops import Stop, next_stop
 from workbench.ui.panels.timeline.styles import ROW, STYLES, Kind
 from workbench.ui.panels.timeline.tracks import Track, describe
 from workbench.ui.style.theme import GAP, ink
@@ -50,10 +50,7 @@ class TimelineView(QAbstractScrollArea):
         self.start, self.span, self.following = 0.0, _FOLLOWED_SECONDS, True
         self.measured: tuple[float, float] | None = None
         self.crowded = False
-        self.stop: Stop | None = (
-            None  # The keyboard's cursor is on this interval, or else on a track's title.
-        )
-        self._owner: RunInfo | QueueState | str = ""  # The keyboard's cursor is on the track of this.
+        self.caret = Caret(hub)
         self._hub = hub
         self._now = 0.0
         self._zoomed = False  # by the user, since following began
@@ -72,7 +69,7 @@ class TimelineView(QAbstractScrollArea):
         hub, bar = self._hub, self.verticalScrollBar()
         self.tracks, self._now = tracks, hub.now
         self._rows = {track.owner: row for row, track in enumerate(tracks)}
-        self.stop = self.stop if self._owner in self._rows else None
+        self.caret.follow(tracks)
         page = max((self.viewport().height() - TOP) // ROW, 1)
         bar.setRange(0, max(len(tracks) - page, 0))
         bar.setPageStep(page)
@@ -148,7 +145,7 @@ class TimelineView(QAbstractScrollArea):
             self._paint_marks(painter)
             if self.hasFocus() and self.tracks:
                 painter.setClipRect(view.adjusted(0, TOP, 0, 0))
-                painter.setPen(QPen(ink(colours.accent), 2))
+                painter.setPen(QPen(ink(colours.text), 1.6, Qt.PenStyle.DotLine))
                 painter.setBrush(Qt.BrushStyle.NoBrush)
                 painter.drawRoundedRect(self._cursor_box(), 2, 2)
 
@@ -167,7 +164,7 @@ class TimelineView(QAbstractScrollArea):
         point = event.position().toPoint()
         self._grip, self.measured = (point, self.start, self.verticalScrollBar().value()), None
         if track := self._track_at(point):
-            self._owner, self.stop = track.owner, None
+            self.caret.move_to_row(self._rows[track.owner])
         if event.modifiers() & Qt.KeyboardModifier.ShiftModifier:
             self.following, self.measured = False, (self.axis.time(point.x()),) * 2
         self.changed.emit()
@@ -214,79 +211,50 @@ class TimelineView(QAbstractScrollArea):
             self._hub.select(track.run)
 
     def keyPressEvent(self, event: QKeyEvent) -> None:
-        key, stop, row = event.key(), self.stop, self._cursor_row
+        key, stop = event.key(), self.caret.stop
         if key in (_Key.Key_W, _Key.Key_S):
-            in_view = stop and self.start <= stop.start <= self.start + self.span
-            fixed = self.axis.x(stop.start) if stop and in_view else LEFT + self.axis.width / 2
-            self.zoom(0.7 if key == _Key.Key_W else 1 / 0.7, fixed)
+            fixed = stop.start if stop and self._shows(stop.start) else self.start + self.span / 2
+            self.zoom(0.7 if key == _Key.Key_W else 1 / 0.7, self.axis.x(fixed))
         elif key in (_Key.Key_A, _Key.Key_D):
             self._pan(-0.15 if key == _Key.Key_A else 0.15)
         elif key == _Key.Key_F:
             self.fit()
-        elif not self.tracks:
-            super().keyPressEvent(event)
-        elif key in (_Key.Key_Up, _Key.Key_Down):
-            self._move_to_row(min(max(row + (1 if key == _Key.Key_Down else -1), 0), len(self.tracks) - 1))
-        elif key in (_Key.Key_Left, _Key.Key_Right, _Key.Key_Home, _Key.Key_End):
-            self._move_along(_Key(key), bool(event.modifiers() & Qt.KeyboardModifier.ShiftModifier))
-        elif key == _Key.Key_Space:
-            self._fold(self.tracks[row])
-        elif key in ENTER_KEYS and stop:
-            self._select(self.tracks[row], stop.kind, stop.item, (stop.start + stop.end) / 2)
-        elif key in ENTER_KEYS:
-            self._select(self.tracks[row], None, None, self.start)
         elif key == _Key.Key_Escape and self.measured:
             self.measured = None
             self.changed.emit()
-        else:
+        elif not (self.tracks and self._press_at_caret(event)):
             super().keyPressEvent(event)
 
-    @property
-    def at_cursor(self) -> str:
-        """Describes the interval that the keyboard's cursor is on."""
-        stop = self.stop
-        return describe(stop.kind, stop.item, stop.end - stop.start) if stop else ""
-
-    @property
-    def _cursor_row(self) -> int:
-        """Until the user moves the cursor, it is on the selected run."""
-        return self._rows.get(self._owner, self._rows.get(self._hub.selection.run or "", 0))
-
-    def _move_to_row(self, row: int) -> None:
-        self._owner, self.stop = self.tracks[row].owner, None
-        self._scroll_to(row)
-        self.setAccessibleDescription(self.tracks[row].title)
-        self.changed.emit()
-
-    def _move_along(self, key: Qt.Key, measuring: bool) -> None:
-        """Moves the cursor to another interval of its track. It enters a track at the edge of the view."""
-        track, old = self.tracks[self._cursor_row], self.stop
-        step = 1 if key in (_Key.Key_Right, _Key.Key_Home) else -1
-        edge = self.start if step > 0 else self.start + self.span
-        origin: tuple[float, str] = old[:2] if old else (edge, "")
-        if key in (_Key.Key_Home, _Key.Key_End):
-            origin = 0.0 if step > 0 else self._now + 1, ""
-        if not (stop := next_stop(track, self._hub.shown, self._now, origin, step)):
-            return
-        self._owner, self.stop, self.following = track.owner, stop, False
-        if measuring:
-            first = old or stop
-            anchor = self.measured[0] if self.measured else first.start if step > 0 else first.end
-            self.measured = anchor, stop.end if stop.start >= anchor else stop.start
+    def _press_at_caret(self, event: QKeyEvent) -> bool:
+        """Moves the keyboard's cursor, or acts on what it is on. Returns whether the key does either."""
+        key, caret, old = _Key(event.key()), self.caret, self.caret.stop
+        track = self.tracks[caret.row]
+        if key in (_Key.Key_Up, _Key.Key_Down):
+            caret.move_to_row(caret.row + (1 if key == _Key.Key_Down else -1))
+            self._scroll_to(caret.row)
+        elif key in (_Key.Key_Left, _Key.Key_Right, _Key.Key_Home, _Key.Key_End):
+            if stop := caret.move_along(key, self.start, self.start + self.span):
+                measuring = event.modifiers() & Qt.KeyboardModifier.ShiftModifier
+                self.measured = extended(self.measured, old or stop, stop) if measuring else None
+                self.start = self.start if self._shows(stop.start) else stop.start - self.span / 2
+                self.following = False
+        elif key == _Key.Key_Space:
+            self._fold(track)
+        elif key in ENTER_KEYS and old:
+            self._select(track, old.kind, old.item, (old.start + old.end) / 2)
+        elif key in ENTER_KEYS:
+            self._select(track, None, None, self.start)
         else:
-            self.measured = None
-        if not self.start <= stop.start <= self.start + self.span:
-            self.start = stop.start - self.span / 2
-        self.setAccessibleDescription(self.at_cursor)
+            return False
+        self.setAccessibleDescription(caret.description)
         self.changed.emit()
+        return True
+
+    def _shows(self, time: float) -> bool:
+        return self.start <= time <= self.start + self.span
 
     def _cursor_box(self) -> QRectF:
-        top = TOP + (self._cursor_row - self.verticalScrollBar().value()) * ROW
-        if not (stop := self.stop):
-            return QRectF(1, top, LEFT - 3, ROW - 1)
-        style, left = STYLES[stop.kind], max(self.axis.x(stop.start), LEFT)
-        right = min(self.axis.x(stop.end), self.viewport().width())
-        return QRectF(left - 2, top + style.top - 2, max(right - left, 0) + 4, style.height + 4)
+        return self.caret.box(self.axis, self.verticalScrollBar().value())
 
     def inputMethodQuery(self, query: Qt.InputMethodQuery) -> object:
         if query == Qt.InputMethodQuery.ImCursorRectangle:
@@ -341,7 +309,7 @@ class TimelineView(QAbstractScrollArea):
         moment = record.submitted if record and record.reused else moment
         if isinstance(moment, float):
             self.following = False
-            if not self.start <= moment <= self.start + self.span:
+            if not self._shows(moment):
                 self.start = moment - self.span / 2
         elif run and not self.following:
             end = run.ended or self._now
