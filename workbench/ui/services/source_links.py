@@ -38,8 +38,9 @@ class Sources(QObject):
         self._copies: weakref.WeakKeyDictionary[RunState, dict[str, Tab]] = weakref.WeakKeyDictionary()
         self._folders: dict[Path, ModuleFolder] = {}
         self._marked: object = None
+        self._staying = False
         hub.changed.connect(self._mark_selected_line)
-        hub.selected.connect(lambda _: self._mark_selected_line(reveal=True))
+        hub.selected.connect(lambda _: self._mark_selected_line(reveal=not self._staying))
         hub.line_requested.connect(lambda run, line: self.go_to(run, Site(run.program, line)))
 
     @contextmanager
@@ -51,6 +52,15 @@ class Sources(QObject):
         finally:
             self.expected -= 1
             self._hub.touch()
+
+    @contextmanager
+    def staying(self) -> Iterator[None]:
+        """A token that is selected meanwhile leaves the current tab in front."""
+        self._staying = True
+        try:
+            yield
+        finally:
+            self._staying = False
 
     def note(self, run: RunState, tab: Tab) -> None:
         self._tabs[run] = tab
@@ -106,6 +116,8 @@ class Sources(QObject):
         """Puts the cursor on a line of the run's source."""
         self._editors.opened.emit()
         tab = self.reveal(run, module := run.module_of(site))
+        self._marked = None  # The tab may be new, and lack the mark of the run's failure.
+        self._mark_selected_line()
         tab.go_to(moved_line(run.source_of(module), tab.text, site.line) or site.line)
 
     def _tab_with(self, run: RunState, source: str) -> Tab | None:

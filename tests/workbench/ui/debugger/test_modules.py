@@ -118,6 +118,8 @@ def test_breakpoints_steps_variables_and_what_if_work_in_a_packages_module(user,
     type_key(user, Key.Key_Up)
     type_key(user, Key.Key_Return)
     assert (QApplication.focusWidget(), pick.cursor_line) == (pick, 10)
+    user.click_variable("Locals", "ctx")  # Its last token is from the program.
+    assert (user.editor, main.marked_line) == (pick, 8)
     tree = user.variables.tree
     tree.setFocus()
     tree.setCurrentItem(tree.rows["Locals", "rare_ids"])
@@ -192,7 +194,7 @@ def test_a_modules_exception_is_followed_and_fixed_there_and_its_recording_keeps
     log.setFocus()
     user.press(log, Key.Key_Return)
     sums, form = user.editor, user.show(LaunchPanel)
-    assert (sums.path, sums.cursor_line) == (tmp_path / "sums.py", 3)
+    assert (sums.path, sums.cursor_line, sums.marked_line) == (tmp_path / "sums.py", 3, 3)
     assert form.note.text() == "sums.py is a module. Run and Debug start prog.py, which last imported it."
     assert list(form.fields) == ["count"]
 

@@ -108,7 +108,7 @@ class IntervenePanel(HaltedPanel):
         summary = f"{drawn} · {bits(candidate.distribution.entropy):.2f} bits of entropy"
         rivals = rivals_in(candidate.distribution, choice, self._pieces)
         self._show_chart(summary, rivals, choice.token if choice else -1, bool(choice and choice.sampler))
-        self.advice.setText("Click a token, or press Enter on it, to force it.")
+        self.advice.setText("Click or Enter forces a token.")
 
     def _show_past(self, token: Token) -> None:
         _, distribution, choice = token.odds
@@ -116,7 +116,7 @@ class IntervenePanel(HaltedPanel):
         self._pieces = token.branch.pieces
         summary = f"Was “{label(token.piece)}” · {bits(distribution.entropy):.2f} bits of entropy"
         self._show_chart(summary, recorded(token), token.id, bool(choice and choice.sampler))
-        self.advice.setText("What if? Click a token, or press Enter on it, for a new run.")
+        self.advice.setText("What if? Click or Enter starts a new run.")
 
     def _show_chart(self, summary: str, rivals: list[Rival], chosen: int, sampled: bool) -> None:
         self._arrange(summary, for_message=False)

@@ -54,7 +54,7 @@ class VariablesPanel(HaltedPanel):
         self.setFocusProxy(self.tree)
         self.watch.returnPressed.connect(self._end_watch)
         self.tree.currentItemChanged.connect(self._show_value)
-        self.tree.picked.connect(lambda _: self.value.select())
+        self.tree.picked.connect(lambda _: self._select_token())
         self.tree.assigned.connect(lambda node, text: hub.spawn(self._assign(node, text)))
         self.tree.watch_wanted.connect(self.begin_watch)
         self.tree.rewritten.connect(self._rewrite)
@@ -122,6 +122,11 @@ class VariablesPanel(HaltedPanel):
         self.note.setStyleSheet(f"color: {self.hub.theme.colours.past}" * bool(actions))
         self.note.setVisible(bool(text))
         self.remedy.show_actions(actions)
+
+    def _select_token(self) -> None:
+        """A context's last token may come from another file, but the user is reading the paused line."""
+        with self._debugger.sources.staying():
+            self.value.select()
 
     def _show_value(self) -> None:
         if halted := self._frames.halted:
