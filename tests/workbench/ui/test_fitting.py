@@ -3,8 +3,10 @@
 import itertools
 
 from PySide6.QtCore import QSize
+from PySide6.QtWidgets import QScrollArea
 
 from tests.support import in_main
+from workbench.ui.panels.chat_settings import ChatSettingsPanel
 from workbench.ui.panels.console import ConsolePanel
 from workbench.ui.panels.passes import PassesPanel
 from workbench.ui.shell.layouts import LAYOUTS
@@ -57,6 +59,9 @@ def test_every_layout_fits_a_small_screen_while_a_run_is_paused(open_window, tin
                 view, metrics = user.editor.viewport(), user.editor.fontMetrics()
                 user.wait(lambda: view.height() // metrics.lineSpacing() >= lines)  # noqa: B023
                 assert view.width() // metrics.horizontalAdvance("0") >= 30, name
+            else:
+                form = window.panel(ChatSettingsPanel).findChild(QScrollArea)
+                assert form.widget().width() <= form.viewport().width()
             for dock in window.layouts.docks.values():
                 if dock.panel.on_screen:
                     assert window.rect().contains(dock.geometry())

@@ -150,6 +150,8 @@ class ChatSettingsPanel(Panel):
         scroller.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
         scroller.setFocusPolicy(Qt.FocusPolicy.NoFocus)
         scroller.setWidget(sheet)
+        # It cannot scroll sideways, so it asks for the width of its form.
+        scroller.setMinimumWidth(sheet.minimumSizeHint().width() + 3 * GAP)
         self.set_content(column(scroller))
 
     def _show_setup(self) -> None:

@@ -70,7 +70,7 @@ class Panel(QStackedWidget):
 
     def take_focus(self) -> None:
         """Focuses the main control. An empty panel focuses its button, or else its message."""
-        page = self.currentWidget()
+        page = self.currentWidget() or self
         main = self.focusProxy() if self.currentIndex() else self.offer
         control = main if main and is_usable(main, self) else next(tab_stops(page), page)
         control.setFocus(Qt.FocusReason.ShortcutFocusReason)

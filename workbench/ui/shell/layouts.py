@@ -81,9 +81,9 @@ def _stored(title: str) -> bytes:
     return len(name).to_bytes(4) + name
 
 
-def _settle(widget: QWidget) -> None:
+def _settle(widget: QWidget | None) -> None:
     """Lays a widget out now. Qt would do so only when the event loop next runs."""
-    if layout := widget.layout():
+    if widget and (layout := widget.layout()):
         layout.activate()
 
 

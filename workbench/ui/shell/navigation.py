@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import shiboken6
 from PySide6.QtCore import QObject, QPoint, Qt, Signal
 from PySide6.QtWidgets import QApplication, QDockWidget, QMenuBar, QWidget
 
@@ -104,6 +105,8 @@ class Navigation(QObject):
         return side, dock.y(), dock.x()
 
     def _follow_focus(self, _: QWidget | None, control: QWidget | None) -> None:
+        if not shiboken6.isValid(self._window):
+            return  # A floating panel loses the focus while the window is being deleted.
         if isinstance(control, QMenuBar):
             return  # The menu bar borrows the focus, and gives it back before a command runs.
         focused = self._dock

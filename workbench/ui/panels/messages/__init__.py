@@ -169,7 +169,7 @@ class MessagesPanel(Panel):
         self._focus = focus
         self._views.setCurrentIndex(self.mode.currentIndex())
         self._views.update()
-        self.setFocusProxy(self._views.currentWidget())
+        self.setFocusProxy(self.diagram if self.mode.currentIndex() else self.log)
         self.topics.show_rows(list(messages.topics.values()))
         self.topics.setVisible(bool(messages.topics))
         reachable, live = bool(run and run.controllable), not session.recording

@@ -94,7 +94,8 @@ class MetricsPanel(Panel):
     def charts(self) -> "Charts":
         from workbench.ui.panels.metrics.charts import Charts
 
-        self._content.insertWidget(0, charts := Charts())
+        self._content.insertWidget(0, charts := Charts(), 1)
+        self._content.setStretch(1, 1)
         return charts
 
     def figure(self) -> Figure | None:

@@ -30,7 +30,8 @@ class Charts(pg.GraphicsLayoutWidget):  # type: ignore[misc]
         super().__init__()
         self.setAccessibleName("Charts of the whole engine")
         self.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # It has nothing to operate.
-        self.setFixedHeight(36 * GAP)
+        self.setMinimumHeight(20 * GAP)
+        self.setMaximumHeight(36 * GAP)
         self._colours: Colours | None = None
         self._values = np.zeros((len(_TITLES), _SECONDS))
         self._plots = [plain_plot(self.addPlot(row=0, col=index)) for index in range(len(_TITLES))]

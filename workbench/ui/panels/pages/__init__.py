@@ -116,17 +116,14 @@ class PagesPanel(Panel):
         footing.setStretch(0, 1)
         summary = strip(column(self.about, self.text))
         self._side = QWidget()
-        self._side.setFixedWidth(92 * GAP)
+        self._side.setMaximumWidth(92 * GAP)
         self._side.setLayout(side := column(summary, self.history, strip(self.reads), strip(self.picture)))
         side.setStretch(1, 1)
         side.setStretch(3, 1)
-        self.set_content(
-            row(
-                column(strip(self.model, self.states), self.map, footing, grow=self.map),
-                self._side,
-                spacing=0,
-            )
-        )
+        pool = column(strip(self.model, self.states), self.map, footing, grow=self.map)
+        self.set_content(halves := row(pool, self._side, spacing=0))
+        halves.setStretch(0, 3)
+        halves.setStretch(1, 2)
         self.setFocusProxy(self.map)
         self.map.picked.connect(lambda page: hub.select_evidence(page.owner or hub.selection.run, page))
 

@@ -208,7 +208,8 @@ class WhyPanel(Panel):
             self._views.setCurrentWidget(self.map)
         else:
             self._views.setCurrentWidget(self._invitation if inside else self.prompt)
-        self.setFocusProxy(self._views.currentWidget() if study else self.run_button)
+        view = self._views.currentWidget()
+        self.setFocusProxy(view if study and view and view is not self._invitation else self.run_button)
         if study:
             self.report.show_lines(report_of(study, self.whole.answer[0] if self.whole.answer else None))
         else:
