@@ -63,7 +63,8 @@ def runs_light(user):
 
 @scene(inspecting)
 def attention_dark(user):
-    user.click_token(token_of(run_example(user, "json_schema"), "3"))
+    user.click_token(token := token_of(run_example(user, "json_schema"), "3"))
+    scroll_to(user, token, 5)
     panel = user.show(AttentionPanel)
     user.wait(lambda: panel.inquiry.answer and panel.weights.size)
     user.click(panel.map, panel.map.cell(22, 4).center().toPoint())

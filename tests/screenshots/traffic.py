@@ -93,8 +93,8 @@ def results_dark(user):
     for title in ("Tokens", "Distribution", "Inferlets"):
         docks[title].close()
     user.window.resizeDocks([docks["Launch"], docks["Results"]], [170, 330], Qt.Orientation.Vertical)
-    user.editor.find("async def main")
-    user.editor.verticalScrollBar().setValue(user.editor.cursor_line - 1)
+    user.editor.go_to(1)
+    assert user.editor.find("await asyncio.gather")
     user.editor.go_to(user.editor.cursor_line)
 
 

@@ -58,7 +58,7 @@ def help_light(user):
     manual = user.dialog(ManualWindow)
     manual.resize(user.window.size())
     manual.start_search()
-    user.qtbot.keyClicks(manual.query, "grammar")
+    user.qtbot.keyClicks(manual.query, "heal")
     return manual
 
 
