@@ -46,8 +46,9 @@ def parser() -> MarkdownIt:
 
 
 def plain(inline: Token) -> str:
-    """Returns a line's text without its markup."""
-    return "".join(" " if each.type == "softbreak" else each.content for each in inline.children or ())
+    """Returns a line's text without its markup and pictures."""
+    parts = (each for each in inline.children or () if each.type != "image")
+    return "".join(" " if each.type == "softbreak" else each.content for each in parts)
 
 
 def line_anchor(token: Token) -> str:

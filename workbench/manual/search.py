@@ -10,13 +10,13 @@ from workbench.manual.pages import Section, contents, sections
 _MOST_HITS, _MOST_WORDS = 40, 16
 _OPEN, _CLOSE = "\x02", "\x03"
 _MARKED = re.compile(f"{_OPEN}(.*?){_CLOSE}")
-# A word counts most in a section's title, and then in its page's name. The SDK's page counts double,
+# A word counts most in a section's title, and then in its page's name. The SDK's page counts more,
 # since it defines what other pages mention. The changelog comes last.
 _QUERY = f"""
     SELECT rowid, snippet(manual, 2, '', '', '…', 10),
         highlight(manual, 1, '{_OPEN}', '{_CLOSE}') || highlight(manual, 2, '{_OPEN}', '{_CLOSE}')
     FROM manual WHERE manual MATCH ?
-    ORDER BY page = 'Changelog', bm25(manual, 3, 8, 1) * (1 + (page = 'The SDK')) LIMIT {_MOST_HITS}
+    ORDER BY page = 'Changelog', bm25(manual, 3, 8, 1) * (1 + (page = 'The SDK') / 5.0) LIMIT {_MOST_HITS}
 """
 
 

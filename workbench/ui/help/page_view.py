@@ -71,8 +71,11 @@ class PageView(QTextBrowser):
         self._mark(marks)
         first = min((each.position() for each in marks if each.position() >= start), default=start)
         below = self.cursorRect(self._cursor_at(first)).bottom() - self.viewport().height() // 2
+        bar = self.verticalScrollBar()
         if below > self.viewport().height() // 3:
-            self.verticalScrollBar().setValue(self.verticalScrollBar().value() + below)
+            bar.setValue(bar.value() + below)
+        elif bar.value() < bar.maximum():
+            bar.setValue(bar.value() - _MARGIN)  # The place would otherwise touch the top edge.
 
     def loadResource(self, kind: int, url: QUrl | str) -> object:
         name = _place_of(QUrl(url)).page
