@@ -12,6 +12,7 @@ from typing import Any
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
+from engine.protocol.values import Site
 from workbench.client.sweep import Sweep
 from workbench.recordings.playback import Playback
 from workbench.state.analysis.token_path import Trail
@@ -53,7 +54,7 @@ class Hub(QObject):
     noticed = Signal(Alert)
     notice_ended = Signal(str)
     open_requested = Signal(Path)
-    line_requested = Signal(RunState, int)  # put the cursor on a line of the run's program
+    line_requested = Signal(RunState, Site)  # put the cursor on a line of the run's source
     source_requested = Signal(str)  # open it in a new tab
     stop_requested = Signal(RunState)
     repeat_requested = Signal(RunState, bool)  # and whether a summary will do

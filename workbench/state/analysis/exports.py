@@ -19,7 +19,7 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _TOKEN_FIELDS = (
     *("token", "previous", "context", "position", "id", "text", "bytes", "kind", "hidden", "removed"),
     *("probability", "logprob", "rank", "entropy_bits", "sampler_probability", "latency_ms", "line", "pass"),
-    *("recomputed", "formula", "model_probability"),
+    *("recomputed", "formula", "model_probability", "file"),
 )
 _RIVAL_FIELDS = ("rank", "id", "text", "bytes", "logit", "probability", "sampler_probability", "removed_by")
 
@@ -76,7 +76,19 @@ def _tokens(run: RunState) -> Iterator[tuple[Token, list[Any]]]:
         odds = [token.probability, token.logprob, token.rank, entropy, choice and choice.sampler_prob]
         origin = [latency and latency * 1e3, token.site and token.site.line, token.pass_id, token.rescored]
         alone = [token.combination and token.combination.formula, token.own.probability]
-        yield token, [*place, token.id, *_spelled(token.piece), *kind, *odds, *origin, *alone]
+        yield (
+            token,
+            [
+                *place,
+                token.id,
+                *_spelled(token.piece),
+                *kind,
+                *odds,
+                *origin,
+                *alone,
+                token.site and token.site.file,
+            ],
+        )
 
 
 def _rival(rival: Rival) -> list[Any]:

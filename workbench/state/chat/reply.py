@@ -105,7 +105,10 @@ class Reply:
         """Returns the turn as it is stored. Call this when the run has ended, or to stop waiting for it."""
         answer, run = self.answer, self.run
         problem = problem or answer.problem
-        site, origin = run and run.failure and run.failure.site, self.beginning.origin
+        site, origin = (
+            run and run.failure and (run.failure.module_site or run.failure.site),
+            self.beginning.origin,
+        )
         if site and origin and origin.program:
             problem = f"{site.file}, line {site.line}: {problem}"
         ending: Ending = "failed" if problem else answer.finish_reason or "stopped"

@@ -55,7 +55,13 @@ def _run(trace: _Trace, run: ActiveRun) -> Iterator[Entry]:
     for start, end, record in activity.running:
         tid = record.queue.id + _MAIL
         if busy.get(tid) != end:  # Passes of one queue may share a batch, which gets one slice.
-            facts = {"tokens": record.size, "cached": record.cached, "line": record.site and record.site.line}
+            site = record.site
+            facts = {
+                "tokens": record.size,
+                "cached": record.cached,
+                "line": site and site.line,
+                "file": site and site.file,
+            }
             token = record.token and label(record.token.piece)
             name = record.name + " (computes again)" * bool(record.again)
             yield trace.slice(

@@ -40,7 +40,7 @@ async def new_module(editors: Editors, tab: Tab) -> None:
     if not tab.path or tab.example:
         what = f"a copy of {tab.name}" if tab.example else "this program"
         why = f"A module lies beside the program that imports it. Save {what} in a folder of your own first."
-        if not (await confirm(editors, _TITLE, why, "Save…") and await editors.save_as(tab)):
+        if not (await confirm(editors, _TITLE, why, "Save…", harmless=True) and await editors.save_as(tab)):
             return
     assert tab.path
     folder, name, objection = tab.path.parent, "", ""

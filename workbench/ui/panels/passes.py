@@ -12,7 +12,7 @@ from workbench.state.traffic.activity import PassRecord
 from workbench.ui.hub import Hub
 from workbench.ui.panels.panel import Panel
 from workbench.ui.style.theme import GAP
-from workbench.ui.widgets.basic import column, configure
+from workbench.ui.widgets.basic import column, configure, plain_tooltip
 from workbench.ui.widgets.table import Index
 
 _ROOT = QModelIndex()
@@ -20,6 +20,11 @@ _ROOT = QModelIndex()
 
 def _milliseconds(seconds: float | None) -> str:
     return f"{seconds * 1e3:,.1f} ms" if seconds is not None else ""
+
+
+def _line(record: PassRecord) -> object:
+    site = record.site
+    return site and (site.line if site.file == record.queue.run.program else f"{site.file}:{site.line}")
 
 
 def _picked(record: PassRecord) -> str:
@@ -30,7 +35,7 @@ def _picked(record: PassRecord) -> str:
 _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Pass", "One call of the model on a context's new tokens", lambda record: record.id),
     ("Context", "The context, as numbered under Tokens", lambda record: record.branch.number),
-    ("Line", "The source line that asked for it", lambda record: record.site and record.site.line),
+    ("Line", "The source line that asked for it", _line),
     ("Cached", "Tokens that it read from KV pages", lambda record: record.cached),
     (
         "Reused",
@@ -105,8 +110,12 @@ class _Passes(QAbstractTableModel):
         if role == Qt.ItemDataRole.DisplayRole and self.run:
             value = _COLUMNS[index.column()][2](self.run.passes[index.row()])
             return "" if value is None else str(value)
-        if role == Qt.ItemDataRole.ToolTipRole and _COLUMNS[index.column()][0] in ("Steered", "Patched"):
-            return self.data(index)  # A list seldom fits its cell.
+        if role == Qt.ItemDataRole.ToolTipRole and _COLUMNS[index.column()][0] in (
+            "Line",
+            "Steered",
+            "Patched",
+        ):
+            return plain_tooltip(self.data(index))  # These seldom fit their cells.
         if role == Qt.ItemDataRole.TextAlignmentRole:
             return Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
         return None

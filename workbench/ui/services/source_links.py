@@ -41,7 +41,7 @@ class Sources(QObject):
         self._staying = False
         hub.changed.connect(self._mark_selected_line)
         hub.selected.connect(lambda _: self._mark_selected_line(reveal=not self._staying))
-        hub.line_requested.connect(lambda run, line: self.go_to(run, Site(run.program, line)))
+        hub.line_requested.connect(self.go_to)
 
     @contextmanager
     def expecting(self) -> Iterator[None]:

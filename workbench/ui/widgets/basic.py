@@ -112,13 +112,14 @@ async def answer(dialog: QDialog) -> int:
         dialog.deleteLater()
 
 
-async def confirm(parent: QWidget, title: str, text: str, verb: str) -> bool:
+async def confirm(parent: QWidget, title: str, text: str, verb: str, harmless: bool = False) -> bool:
+    """Enter cancels, unless the action is `harmless`."""
     buttons = QMessageBox.StandardButton
     box = QMessageBox(QMessageBox.Icon.NoIcon, title, "", buttons.Yes | buttons.Cancel, parent)
     box.setTextFormat(Qt.TextFormat.PlainText)
     box.setText(text)
     box.button(buttons.Yes).setText(verb)
-    box.setDefaultButton(buttons.Cancel)
+    box.setDefaultButton(buttons.Yes if harmless else buttons.Cancel)
     for each in box.buttons():
         each.setIcon(QIcon())
     return await answer(box) == buttons.Yes

@@ -7,10 +7,12 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QApplication
 
 from tests.workbench.ui.debugger.conftest import Debugging
+from workbench.state.analysis.exports import token_dicts
 from workbench.ui.panels.debug.breakpoints import BreakpointsPanel
 from workbench.ui.panels.debug.intervene import IntervenePanel
 from workbench.ui.panels.debug.stack import StackPanel
 from workbench.ui.panels.launch import LaunchPanel
+from workbench.ui.panels.passes import PassesPanel
 
 pytestmark = pytest.mark.debugger
 Key = Qt.Key
@@ -178,6 +180,18 @@ async def main(count: int = 0):
     return sums.mean([1] * count)
 """
 SUMS = "def mean(numbers):\n    total = sum(numbers)\n    return total / len(numbers)\n"
+
+
+def test_a_pass_that_a_module_asked_for_names_that_module_everywhere(user, tmp_path):
+    write_files(tmp_path, {"prog.py": MAIN, "decode/__init__.py": "", "decode/pick.py": PICK})
+    open_file(user, tmp_path / "prog.py")
+    run = user.run()
+    last = token_dicts(run)[-1]
+    assert (last["file"], last["line"]) == ("decode/pick.py", 11)
+    table = user.show(PassesPanel).table.model()
+    assert table.index(table.rowCount() - 1, 2).data() == "decode/pick.py:11"
+    user.hub.line_requested.emit(run, run.passes[-1].site)
+    assert (user.editor.title, user.editor.textCursor().blockNumber() + 1) == ("pick.py", 11)
 
 
 def test_a_modules_exception_is_followed_and_fixed_there_and_its_recording_keeps_the_old_source(

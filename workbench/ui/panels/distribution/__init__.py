@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QMenu, QStackedWidget
 from engine.protocol.values import Sampler
 from workbench.figures.data import Figure
 from workbench.state.analysis.token_path import Trail
+from workbench.state.lines import line_of
 from workbench.state.session.run_state import HaltedRun
 from workbench.state.spelling import bits, counted, label, percent
 from workbench.state.tokens.branches import Combination, Pieces, Token
@@ -148,7 +149,8 @@ class DistributionPanel(Panel):
             self.table.show_rows([])
             self.show_empty("Select a generated token to see what else the model might have said.")
             return
-        place = f"token {token.position}" + (f" · line {token.site.line}" if token.site else "")
+        place, run = f"token {token.position}", self.hub.selection.run
+        place += f" · {line_of(token.site, run.program)}" if token.site and run else ""
         place += f" · {steered_at(token.steering)}" if token.steering else ""
         self._arrange(combination is not None, bool(token.combination and token.distribution))
         if combination:

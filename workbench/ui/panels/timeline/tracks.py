@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from workbench.figures.data import Axis, Band, Stretches
+from workbench.state.lines import line_of
 from workbench.state.session.run_state import RunState
 from workbench.state.session.session import Session
 from workbench.state.spelling import counted, duration, label
@@ -136,7 +137,7 @@ def describe(kind: Kind, item: Any, seconds: float) -> str:
         return f"Batch {item.number}: {counted(item.size, 'pass')}, {tokens}, {duration(seconds)}"
     if isinstance(item, PassRecord):
         facts = [item.queue.name, counted(item.size, "token"), f"{item.priority} priority"]
-        facts += [f"line {item.site.line}"] if item.site else []
+        facts += [line_of(item.site, item.queue.run.program)] if item.site else []
         facts += [steered_at(item.trace.steered)] if item.trace.steered else []
         facts += [f"patched at {', '.join(points)}"] if (points := item.trace.patched) else []
         facts += [f"reads {', '.join(points)}"] if (points := item.trace.event.reads) else []

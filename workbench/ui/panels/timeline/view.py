@@ -204,9 +204,9 @@ class TimelineView(QAbstractScrollArea):
         elif kind == "no pages":
             self._hub.select_evidence(track.run, Shortage(time))
         elif isinstance(item, Span) and item.site and track.run:
-            self._hub.line_requested.emit(track.run, item.site.line)
+            self._hub.line_requested.emit(track.run, item.site)
         elif isinstance(item, ToolCallRecord) and item.event.site and track.run:
-            self._hub.line_requested.emit(track.run, item.event.site.line)
+            self._hub.line_requested.emit(track.run, item.event.site)
         elif track.run:
             self._hub.select(track.run)
 
