@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -15,19 +16,20 @@ from workbench.state.tokens.branches import Token
 
 _READ_TOKENS = 500  # Prompts that differ only after so many tokens get the same words.
 _HEAD, _SHOWN = 10, 80  # A text keeps this many characters before an ellipsis, and this many in all.
+_DOCSTRING = re.compile(r'\s*(?:#.*\n\s*)*"""\s*(.*?)(?:"""|\n)')  # It takes the first line.
 
 
 class Caption(NamedTuple):
     model: str
-    subject: (
-        str  # This has the arguments that differ from those of the program's other runs, then the prompt.
-    )
+    subject: str  # This has what differs from the program's other runs, and then the prompt.
 
 
 class _Gist(NamedTuple):
     arguments: tuple[tuple[str, str], ...]
     prompt: str
+    source: int  # This is the hash of the program's text.
     seed: int
+    purpose: str  # The docstring stands in if the run has neither a prompt nor arguments.
 
 
 # A run's gist is kept with the edition of its tokens, or with None once further tokens cannot change it.
@@ -72,20 +74,30 @@ def _gist(run: RunState) -> _Gist:
     if not known or known[0] not in (None, run.tree.edition):
         first = next((branch.tokens for branch in run.tree.branches if branch.tokens), [])
         given = list(itertools.takewhile(lambda token: token.kind != "generated", first))
+        if len(given) <= 1:  # A text that is scored from its start has only its first token as a prompt.
+            scored = (
+                [token for token in each.tokens if token.origin == "scored"] for each in run.tree.branches
+            )
+            given += next(filter(None, scored), [])
         settled = len(given) < len(first) or bool(given and run.tree.generated)
-        gist = _Gist(_named(run.arguments), _prompt(given), run.seed)
+        arguments, docstring = _named(run.arguments), _DOCSTRING.match(run.source or "")
+        if not run.component:  # The form spells a name as Python does.
+            arguments = tuple((name.replace("-", "_"), value) for name, value in arguments)
+        gist = _Gist(arguments, _prompt(given), hash(run.source), run.seed, docstring[1] if docstring else "")
         known = _gists[run] = None if settled else run.tree.edition, gist
     return known[1]
 
 
-def _prompt(given: Iterable[Token]) -> str:
+def _prompt(given: Sequence[Token]) -> str:
     """Returns the last message, or else the first filled-in text. A chat's runs all begin with the same turns."""
     stretches = [
         (origin, list(tokens))
         for (kind, origin), tokens in itertools.groupby(given, lambda token: (token.kind, token.origin))
-        if kind == "prompt"
+        if kind == "prompt" or origin == "scored"
     ]
     messages = [tokens for origin, tokens in stretches if origin == "message"]
+    if not messages and any(token.special and token.origin == "appended" for token in given[1:]):
+        return ""  # In a chat that is given as ids, nothing tells the messages from the template's text.
     tokens = messages[-1] if messages else [token for _, each in stretches for token in each]
     return " ".join(b"".join(token.piece for token in tokens[:_READ_TOKENS]).decode(errors="replace").split())
 
@@ -111,7 +123,8 @@ def _joined(parts: Iterable[str]) -> str:
 
 @functools.lru_cache(1024)
 def _alone(gist: _Gist) -> str:
-    return _joined([gist.prompt] if gist.prompt else itertools.starmap(_spelled, gist.arguments))
+    parts = [gist.prompt] if gist.prompt else itertools.starmap(_spelled, gist.arguments)
+    return _joined(parts) or _joined([gist.purpose])
 
 
 @functools.lru_cache(64)
@@ -121,7 +134,7 @@ def _tell_apart(gists: tuple[_Gist, ...]) -> list[str]:
     names = dict.fromkeys(name for arguments in given for name in arguments)
     values = {name: {arguments.get(name) for arguments in given} for name in names}
     varying = {name: _shortened(filter(None, found)) for name, found in values.items() if len(found) > 1}
-    prompts, twins = _shortened(gist.prompt for gist in gists), Counter(gist[:2] for gist in gists)
+    prompts, seeds = _shortened(gist.prompt for gist in gists), Counter(gist[:3] for gist in set(gists))
     subjects = []
     for gist, own in zip(gists, given, strict=True):
         prompt, parts = prompts[gist.prompt], []
@@ -131,8 +144,9 @@ def _tell_apart(gists: tuple[_Gist, ...]) -> list[str]:
             elif name in own:
                 parts.append(_spelled(name, short.get(own[name], "")))
         rest = [] if prompt else [_spelled(*each) for each in gist.arguments if each[0] not in varying]
-        seed = f"seed {gist.seed}" * (twins[gist[:2]] > 1)
-        subjects.append(_joined([*sorted(parts, key=len), prompt, *rest, seed]))
+        seed = f"seed {gist.seed}" * (seeds[gist[:3]] > 1)
+        purpose = gist.purpose * (not prompt and not own)
+        subjects.append(_joined([seed, *sorted(parts, key=len), prompt, *rest, purpose]))
     return subjects
 
 

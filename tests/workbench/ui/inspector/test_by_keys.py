@@ -8,6 +8,7 @@ from PySide6.QtWidgets import QApplication
 from engine.protocol.commands import Program
 from tests.support import in_main
 from tests.workbench.ui.conftest import cells, inspecting
+from workbench.state.analysis.run_captions import captions_of
 from workbench.ui.panels.branches import BranchesPanel
 from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.distribution import DistributionPanel
@@ -77,9 +78,41 @@ def test_runs_show_their_model_and_what_differs_between_them(user, tmp_path):
     user.wait(lambda: hub.playback and tree.topLevelItemCount() == 4)
     reopened = tree.topLevelItem(0)
     assert (reopened.data(0, SUBJECT), reopened.data(0, MODEL)) == (
-        f"heat=0 · What is th…Spain? · seed {hub.runs[1].seed}",
+        "heat=0 · What is th…Spain?",
         model,
     )
+
+
+def test_a_caption_has_the_scored_text_or_the_docstring_and_begins_with_a_seed_that_alone_differs(user):
+    def launch(name, source, *arguments):
+        task = user.window.hub.spawn(
+            user.window.inspector.launch(Program(name, source.encode()), [*arguments])
+        )
+        user.wait(lambda: task.done() and not task.result().live)
+        return task.result()
+
+    def subject(run):
+        return captions_of(user.window.hub.runs)[run].subject
+
+    user.wait(lambda: user.session.models)
+    scoring = in_main("""
+        ctx = inferlet.Context()
+        first, *rest = ctx.model.tokenize("It was a dark night")
+        ctx.append(first)
+        await ctx.score(rest)
+    """)
+    assert subject(launch("score.py", scoring)) == "It was a dark night"
+    again = launch("score.py", scoring)
+    assert subject(again) == f"seed {again.seed} · It was a dark night"
+    as_ids = in_main("""
+        ctx = inferlet.Context()
+        ctx.extend(ctx.model.tokenize("a") + [1, 2] + ctx.model.tokenize("system"))
+        await ctx.generate(1)
+    """)
+    assert subject(launch("ids.py", f'"""Goes on from ids."""\n{as_ids}')) == "Goes on from ids."
+    idle = '"""Does nothing.\n\nMore."""\nasync def main(max_tokens: int = 1): pass'
+    assert subject(launch("idle.py", idle)) == "Does nothing."
+    assert subject(launch("idle.py", idle, "--max-tokens=200")) == "max_tokens=200"
 
 
 def test_the_keys_lead_from_the_editor_to_a_rare_token_its_menu_and_an_exploration(user):

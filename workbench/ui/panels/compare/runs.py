@@ -112,7 +112,9 @@ class TwoRuns(QWidget):
         footing = strip(column(colours, row(self.summary, self.jump_button, grow=self.summary), spacing=1))
         panes = (
             column(
-                strip(column(row(side.picker, side.context, spacing=1), side.model, spacing=1)),
+                strip(
+                    column(row(side.picker, side.context, spacing=1, grow=side.picker), side.model, spacing=1)
+                ),
                 side.view,
                 grow=side.view,
             )
