@@ -55,6 +55,17 @@ def test_a_hit_and_a_miss_show_and_the_cache_can_be_forgotten(open_window, serve
     user.wait(lambda: pages.detail.text().endswith("pages in use"))
     assert user.run().tree.branches[0].reused == 0
 
+    unrelated = user.run(in_main(prompt([X[0] + 1, *X[1:]] * 3))).tree.branches[0].tokens
+    panel, view = user.show(TokensPanel), panel.view
+    assert unrelated[0].miss == "token"
+    assert (panel.reuse.isVisible(), panel.miss_button.isVisible()) == (False, False)
+    assert not panel.look(unrelated[0]).departs
+
+    user.window.hub.select_token(unrelated[-1])
+    user.wait(lambda: view.viewport().rect().contains(view.rect_of(unrelated[-1])))
+    view.resize(view.width(), view.height() // 2)
+    assert view.viewport().rect().contains(view.rect_of(unrelated[-1]))
+
 
 def test_a_click_on_an_eviction_or_a_wait_shows_who_held_the_pages(open_window, tiny):
     user = in_traffic(open_window(tiny, flags=ModelOptions(kv_tokens=256, threads=1)))

@@ -16,7 +16,7 @@ from workbench.state.analysis.token_figures import bar_of, spans_of
 from workbench.state.analysis.token_html import page
 from workbench.state.session.run_state import HaltedRun, RunState
 from workbench.state.tokens.branches import Token
-from workbench.state.tokens.reuse import account_of, finds_empty_cache, nearest_lookup
+from workbench.state.tokens.reuse import account_of, nearest_lookup
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Alert, Hub
 from workbench.ui.panels.panel import Panel
@@ -25,7 +25,7 @@ from workbench.ui.services.pending_query import Inquiry
 from workbench.ui.text.legend import Colouring, KindLegend
 from workbench.ui.text.search import SearchBar
 from workbench.ui.text.texts import AllContexts, OnePath
-from workbench.ui.text.token_painter import Look, look_of
+from workbench.ui.text.token_painter import Look, look_of, marks_miss, shares_nothing
 from workbench.ui.text.view import TokenView
 from workbench.ui.text.wrapping import Section, Text
 from workbench.ui.widgets.basic import IconButton, button, choices, column, plain_label, row, strip
@@ -188,7 +188,9 @@ class TokensPanel(Panel):
         token = self.hub.selection.token or self.hub.tip
         branch = nearest_lookup(token.branch if token else None)
         missed = branch.missed if branch else None
-        self._missed = missed if missed and not finds_empty_cache(missed) else None
+        self._missed = missed if missed and marks_miss(missed) else None
+        if missed and shares_nothing(missed):
+            branch = None
         self.reuse.setText(account_of(branch) if branch else "")
         self.reuse.setVisible(branch is not None)
         self.miss_button.setVisible(self._missed is not None)

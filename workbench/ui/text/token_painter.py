@@ -59,6 +59,16 @@ def shade_of(theme: Theme, level: float | None, steep: bool = False) -> Shade | 
     return Shade(theme.probability_colour(level), level_opacity(level, steep), level)
 
 
+def shares_nothing(token: Token) -> bool:
+    """Returns whether the prefix cache missed here only because it holds unrelated prompts."""
+    before = token.previous
+    return token.miss == "token" and (not before or (before.special and not before.position))
+
+
+def marks_miss(token: Token) -> bool:
+    return bool(token.miss) and not (finds_empty_cache(token) or shares_nothing(token))
+
+
 def look_of(token: Token, shade: Shade | None) -> Look:
     return Look(
         *(token.kind, shade, token.special, token.rewound, token.hidden),
@@ -66,7 +76,7 @@ def look_of(token: Token, shade: Shade | None) -> Look:
         steered=bool(token.steering),
         patched=bool(token.patches),
         reused=token.reused,
-        departs=bool(token.miss) and not finds_empty_cache(token),
+        departs=marks_miss(token),
     )
 
 

@@ -84,11 +84,14 @@ class TokenView(QAbstractScrollArea):
             self.matches = []
         self.flow.update()
         page = max(self.viewport().height() // self._row_height, 1)
+        # A view that has lost height must not lose the selected token.
+        place = self.place if page < bar.pageStep() else None
+        squeezed = place is not None and 0 <= self.flow.row_of(place) - bar.value() < bar.pageStep()
         bar.setRange(0, max(self.flow.rows - page, 0))
         bar.setPageStep(page)
         if following or other:
             bar.setValue(bar.maximum() if following else 0)
-        if token and (rewrap or token is not self._selected) and (place := self.place):
+        if token and (rewrap or squeezed or token is not self._selected) and (place := self.place):
             self.reveal(self.flow.row_of(place))
             self.setAccessibleDescription(self.describe(token))
         self._selected = token
