@@ -300,7 +300,9 @@ class CodeEdit(MarkedEdit):
                 box = self.cursorRect(cursor).translated(6 * GAP, 0)
                 painter.setPen(QColor(colour))
                 painter.setFont(self.font())
-                painter.drawText(box.left(), box.top() + self.fontMetrics().ascent(), text)
+                metrics, room = self.fontMetrics(), self.viewport().width() - box.left() - GAP
+                shown = metrics.elidedText(text, Qt.TextElideMode.ElideRight, room)
+                painter.drawText(box.left(), box.top() + metrics.ascent(), shown)
 
     def _follow_text(self) -> None:
         if (text := self.text) != self._counted_text:

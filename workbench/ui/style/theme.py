@@ -2,6 +2,7 @@
 
 import functools
 from importlib import resources
+from pathlib import Path
 
 from PySide6.QtCore import QObject, Qt, Signal
 from PySide6.QtGui import QColor, QFont, QFontDatabase, QIcon, QPalette
@@ -18,6 +19,7 @@ GAP = 4  # Margins and spacings are multiples of this many pixels.
 _STYLE = """
 QMainWindow::separator {{ background: {border}; width: 1px; height: 1px; }}
 QMenuBar, QToolBar, QStatusBar {{ background: {window}; border: none; }}
+QMenuBar::item {{ background: transparent; padding: 3px 8px; margin-top: 2px; }}
 QMenuBar::item:selected {{ background: {selection}; }}
 QToolBar {{ border-bottom: 1px solid {border}; padding: 4px 6px; spacing: 4px; }}
 QStatusBar {{ border-top: 1px solid {border}; }}
@@ -51,6 +53,9 @@ QTreeView::item, QListView::item {{ padding: 3px 2px; }}
 QTreeView#dense::item {{ padding: 1px 2px; min-height: 17px; }}
 QCheckBox::indicator:unchecked, QTreeView::indicator:unchecked {{ background: {base}; border: 1px solid {muted};
     border-radius: 2px; width: 11px; height: 11px; }}
+QCheckBox::indicator:checked, QTreeView::indicator:checked {{ background: {ticked}; border: 1px solid {accent};
+    border-radius: 2px; width: 11px; height: 11px; image: url("{tick}"); }}
+QCheckBox::indicator:checked:disabled {{ background: {muted}; border-color: {muted}; }}
 QTreeView::item:selected, QListView::item:selected, QTreeView::item:focus, QListView::item:focus {{
     background: {selection}; color: {text}; }}
 QHeaderView::section {{ background: {base}; color: {muted}; border: none; border-bottom: 1px solid {border};
@@ -168,5 +173,7 @@ class Theme(QObject):
         application = QApplication.instance()
         assert isinstance(application, QApplication)
         application.setPalette(palette)
-        application.setStyleSheet(_STYLE.format(**vars(colours)))
+        # The tick is white, so its box has the darker accent in both themes.
+        tick = Path(str(resources.files("assets") / "tick.svg")).as_posix()
+        application.setStyleSheet(_STYLE.format(**vars(colours), tick=tick, ticked=LIGHT.accent))
         self.changed.emit()

@@ -95,7 +95,13 @@ class ResultsPanel(Panel):
         from workbench.ui.panels.results.plot import SheetPlot
 
         self._halves.addWidget(plot := SheetPlot(self.sheet, self.hub.theme))
-        self._halves.setSizes([1100, 900])
+        # The table ends at the edge of a column, since a number that is cut reads as another number.
+        whole, header = self._halves.width(), self.table.horizontalHeader()
+        edges = (header.sectionPosition(each) + header.sectionSize(each) for each in range(header.count()))
+        fitting = [edge for edge in edges if 0.4 * whole <= edge <= 0.65 * whole]
+        bar = self.table.verticalScrollBar()
+        share = max(fitting) + bar.width() * bar.isVisible() if fitting else int(0.55 * whole)
+        self._halves.setSizes([share, whole - share - self._halves.handleWidth()])
         return plot
 
     def figure(self) -> Figure | None:

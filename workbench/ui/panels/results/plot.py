@@ -14,8 +14,9 @@ from workbench.state.analysis.results_chart import chart_of
 from workbench.state.analysis.results_table import Line, Sheet
 from workbench.state.spelling import one_line
 from workbench.ui.style.theme import GAP, Theme
-from workbench.ui.widgets.basic import ElidedLabel, choices, column, configure, plain_label, row, strip
+from workbench.ui.widgets.basic import ElidedLabel, choices, column, configure, plain_label, row
 from workbench.ui.widgets.charts import plain_plot, style_axes
+from workbench.ui.widgets.wrapping_row import WrappingRow
 
 _MOST_POINTS, _MOST_TICKS = 2000, 12
 _SYMBOLS = {"o": "●", "s": "■", "t1": "▲", "d": "◆", "t": "▼", "star": "★"}  # colour is never the only signal
@@ -38,12 +39,11 @@ class SheetPlot(QWidget):
         self.across, self.up, self.split = (
             choices(name, (), self.draw) for name in ("Across", "Up", "A series for each value of")
         )
-        controls = strip(spacing=1)
+        pickers = list[QWidget]()
         for word, combo in (("", self.up), ("by", self.across), ("for each", self.split)):
-            combo.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
-            if word:
-                controls.addWidget(plain_label(word, "muted"))
-            controls.addWidget(combo, 1)
+            pickers.append(picker := QWidget())
+            picker.setLayout(row(plain_label(word, "muted"), combo, spacing=1) if word else row(combo))
+        controls = WrappingRow(*pickers)
         self.canvas = pg.PlotWidget(enableMenu=False)
         self.canvas.setFocusPolicy(Qt.FocusPolicy.NoFocus)  # It has nothing to operate.
         plain_plot(self.canvas.getPlotItem()).layout.setContentsMargins(GAP, GAP, 3 * GAP, 0)
@@ -76,6 +76,8 @@ class SheetPlot(QWidget):
         _offer(self.split, [None, *sheet.columns], keys[1] if len(keys) > 1 else None)
         across, up, split = (combo.currentData() for combo in (self.across, self.up, self.split))
         for combo in (self.across, self.up, self.split):
+            needed = combo.fontMetrics().horizontalAdvance(combo.currentText()) + 8 * GAP
+            combo.setFixedWidth(min(needed, 40 * GAP))
             combo.view().setMinimumWidth(combo.view().sizeHintForColumn(0) + 6 * GAP)
         if self._drawn == (look := (sheet.edition, across, up, split, colours)):
             return

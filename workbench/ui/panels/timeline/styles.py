@@ -1,8 +1,10 @@
 """Defines how the timeline draws each kind of interval, and draws the legend for them."""
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from PySide6.QtGui import QPainter, QPaintEvent
+from PySide6.QtCore import QRect
+from PySide6.QtGui import QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QSizePolicy, QWidget
 
 from workbench.ui.style.theme import GAP, Theme, ink
@@ -42,12 +44,25 @@ class Key(QWidget):
         self._theme = theme
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
 
+    def places(self) -> Iterator[tuple[Kind, QRect]]:
+        """Yields the box of each kind's sample and name. In a narrow panel they go on in further rows."""
+        left = top = 0
+        for name in STYLES:
+            width = 4 * GAP + self.fontMetrics().horizontalAdvance(name)
+            if left and left + width > self.width():
+                left, top = 0, top + ROW
+            yield name, QRect(left, top, width, ROW)
+            left += width + 2 * GAP
+
+    def resizeEvent(self, _: QResizeEvent) -> None:
+        self.setFixedHeight(max(box.top() for _, box in self.places()) + ROW)
+
     def paintEvent(self, _: QPaintEvent) -> None:
-        colours, left, top = self._theme.colours, 0, (self.height() - ROW) // 2
+        colours = self._theme.colours
         with QPainter(self) as painter:
             painter.setPen(ink(colours.muted))
-            for name, style in STYLES.items():
+            for name, box in self.places():
+                style = STYLES[name]
                 colour = ink(getattr(colours, style.colour or "accent"), style.opacity)
-                painter.fillRect(left, top + style.top, 4 * GAP, style.height, colour)
-                painter.drawText(left + 5 * GAP, top + ROW - GAP - 1, name)
-                left += 8 * GAP + self.fontMetrics().horizontalAdvance(name)
+                painter.fillRect(box.left(), box.top() + style.top, 3 * GAP, style.height, colour)
+                painter.drawText(box.left() + 4 * GAP, box.bottom() - GAP, name)
