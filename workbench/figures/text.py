@@ -34,6 +34,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 _EXPLAINED = "prompt", "template", "hidden", "removed", "selected"
 _MARKS = regex.compile(r"\p{M}*")
+_LAM, _ALEF = regex.compile(r"\u0644\p{M}*\Z"), regex.compile(r"\p{M}*[\u0622\u0623\u0625\u0627]?\p{M}*")
 _JOINED = regex.compile(r"\p{Joining_Type=D}\p{M}*\0[\p{Joining_Type=D}\p{Joining_Type=R}]")
 _WORDS = regex.compile(r"[^\S\n]*[^\s]+|[^\S\n]*\n|[^\S\n]+")
 _FIRST_UPRIGHT = "\u0530"  # Slanted fonts often lack the scripts from here on.
@@ -62,7 +63,8 @@ def _pieces(spans: Iterable[Span]) -> list[_Piece]:
         if not text:
             continue
         if pieces and not (last := pieces[-1]).text.endswith("\n"):
-            marks = _MARKS.match(text)[0]
+            # Lam and alef are written as one sign, so the alef goes with the lam.
+            marks = (_ALEF if _LAM.search(last.text) else _MARKS).match(text)[0]
             last.text, text = last.text + marks, text[len(marks) :]
             if not text:
                 last.values, waiting = last.values + waiting, []

@@ -126,3 +126,12 @@ def test_odd_numbers_are_drawn_without_a_complaint(ys):
     ]
     with warnings.catch_warnings(action="error"):
         assert render(figure, Page(), "pdf").startswith(b"%PDF")
+
+
+def test_arabic_that_is_split_into_tokens_looks_as_the_whole_word_does():
+    def inked(*texts):
+        return pixels([ColouredText([Passage([Span(text) for text in texts])], None)], Page()).sum(2) < 380
+
+    whole = inked("الظلام")
+    for texts in (("ال", "ظ", "لام"), ("الظل", "ام")):  # The second is split within a ligature.
+        assert (inked(*texts) != whole).sum() < whole.sum() / 5
