@@ -10,6 +10,9 @@ from PySide6.QtWidgets import QApplication, QDialog, QMenu, QToolTip, QWidget
 
 from tests.support import in_main
 from tests.workbench.ui.conftest import cells
+from workbench.ui.editor.find_bar import FindBar
+from workbench.ui.editor.library_view import LibraryView
+from workbench.ui.help.window import ManualWindow
 from workbench.ui.panels import PANELS
 from workbench.ui.panels.attention import AttentionPanel
 from workbench.ui.panels.curves import CurvesPanel
@@ -209,6 +212,19 @@ def test_every_panel_takes_the_focus_keeps_tab_inside_and_names_its_controls(ope
         dialog.reject()
         user.qtbot.wait(1)
         QCoreApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
+
+    user.command("Help: Manual")
+    manual = window.findChild(ManualWindow)
+    unnamed += nameless(manual)
+    manual.query.setText("token")
+    user.wait(manual.hits.isVisible)
+    unnamed += nameless(manual)
+    manual.close()
+    viewer = LibraryView(window.hub, window, {})
+    viewer.show_file(Path("json/tool.py"), "import sys")
+    viewer.findChild(FindBar).open()
+    unnamed += nameless(viewer)
+    viewer.close()
     assert sorted(set(unnamed)) == []
 
 

@@ -10,6 +10,7 @@ from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
 from workbench.state.workspace.settings import SavedText
 from workbench.ui.panels.branches import BranchesPanel
+from workbench.ui.panels.debug.intervene import _was_picked
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.panels.why import WhyPanel
@@ -31,11 +32,6 @@ def _has_odds(token: Token) -> bool:
 
 def _has_line(token: Token) -> bool:
     return bool(token.site and not token.branch.run.component)
-
-
-def _was_picked(token: Token) -> bool:
-    picked = token.kind in ("generated", "forced") and token.origin not in ("scored", "draft")
-    return picked and token.source is not None and token.moment is not None
 
 
 _WHY = "Inspect: Why this token?"
