@@ -10,7 +10,7 @@ from workbench.state.session.run_state import RunState
 from workbench.state.tokens.branches import Token
 from workbench.state.workspace.settings import SavedText
 from workbench.ui.panels.branches import BranchesPanel
-from workbench.ui.panels.debug.intervene import _was_picked
+from workbench.ui.panels.debug.intervene import was_picked
 from workbench.ui.panels.text import TextPanel
 from workbench.ui.panels.tokens import TokensPanel
 from workbench.ui.panels.why import WhyPanel
@@ -45,7 +45,7 @@ _TOKEN_MENU: list[list[tuple[str, str, Callable[[Token], bool]]]] = [
     ],
     [
         ("Expand from here", "Inspect: Expand from the selected token", _has_context),
-        ("What if it were another?", "Inspect: What if the token were another?", _was_picked),
+        ("What if it were another?", "Inspect: What if the token were another?", was_picked),
         (
             "Go to it in the debugger",
             "Debug: Go to the selected token",

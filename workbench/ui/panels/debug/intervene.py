@@ -34,7 +34,7 @@ def _route(message: HeldMessage) -> str:
     return f"The run is about to {'get from' if message.incoming else 'broadcast on'} {message.topic!r}:"
 
 
-def _was_picked(token: Token) -> bool:
+def was_picked(token: Token) -> bool:
     picked = token.kind in ("generated", "forced") and token.origin not in ("scored", "draft")
     return picked and token.source is not None and token.moment is not None
 
@@ -89,7 +89,7 @@ class IntervenePanel(HaltedPanel):
                 self._show_message(halted.halt.message)
             self._shown = halted
             self.show_content(f"{when(halted)} · {_place(halted)}")
-        elif token and _was_picked(token):
+        elif token and was_picked(token):
             if self._shown is not token:
                 self._shown = token
                 self._show_past(token)
