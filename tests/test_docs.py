@@ -6,6 +6,8 @@ import pytest
 
 from engine.protocol import events
 from engine.protocol.commands import SendMessage
+from engine.protocol.values import STARTER_MODEL
+from workbench import Engine
 from workbench.client.programs import examples
 
 ROOT = Path(__file__).parents[1]
@@ -22,6 +24,13 @@ def test_the_manuals_programs_run_and_say_something(engine, source):
         engine.ask(SendMessage(run, "Hello"))
     result = engine.finish(run)
     assert result.text or result.of(events.MessageSent)[0].text
+
+
+@pytest.mark.slow
+def test_the_tutorials_first_program_names_the_city_with_the_starter_model():
+    (source,) = (code for code in PROGRAMS if "capital of Canada" in code)
+    with Engine(STARTER_MODEL) as engine:
+        assert "Ottawa" in engine.run(source).value
 
 
 def test_the_manuals_tool_example_answers_from_the_result(engine):
