@@ -135,7 +135,10 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
     user = open_window(files=[path])
     user.qtbot.keyClicks(user.editor, "un")
     user.wait(lambda: (file := home / "config" / "window.json").exists() and "unsaved" in file.read_text())
+    first = user.window.editors.new()
     user.window.editors.new("never saved")
+    user.window.hub.spawn(user.window.editors.close_tab(first))
+    user.wait(lambda: len(user.window.editors.tabs) == 2)
     user.command("View: Inspect layout")
     user.window.layouts.docks["Runs"].close()
     user.window.close()
@@ -145,8 +148,11 @@ def test_unsaved_text_and_the_layout_survive_a_restart_even_if_the_file_has_gone
     user.wait(lambda: len(user.window.editors.tabs) == 2)
     assert [(tab.name, tab.text) for tab in user.window.editors.tabs] == [
         ("mine.py", "unsaved\n"),
-        ("untitled.py", "never saved"),
+        ("untitled-2.py", "never saved"),
     ]
+    assert [user.window.editors.new().name for _ in range(2)] == ["untitled.py", "untitled-3.py"]
+    user.window.editors.show_copy("", "rules/pick.py of #1")
+    assert user.window.windowTitle() == "rules/pick.py of #1 – Pie Workbench"
     assert [name for name, dock in user.window.layouts.docks.items() if dock.isVisible()] == [
         *("Console", "Tokens", "Distribution"),
         *("Curves", "Branches", "Why", "Attention", "Lens", "Compare", "Text"),

@@ -105,6 +105,13 @@ def test_keys_move_the_focus_among_the_panels_and_a_mark_shows_where_it_is(open_
         press(user, "F4")
         seen.append(focused(user))
     assert seen == ["Tokens", "Distribution", "Launch", "Console", "Inferlets", "Runs", "editor"]
+    form = go_to(user, "Launch")
+    assert QApplication.focusWidget().accessibleName() == next(iter(form.fields))
+    user.editor.setFocus()
+    user.command("File: Earlier runs")
+    assert focused(user) == "Recordings"
+    layouts.docks["Recordings"].close()
+    user.editor.setFocus()
     press(user, "Shift+F4")
     assert focused(user) == "Runs"
 
@@ -249,6 +256,11 @@ def test_views_that_paint_themselves_are_worked_by_keys(open_window, tiny):
     user.editor.setTextCursor(user.editor.document().find("Cont"))
     press(user, "Ctrl+Shift+E", "Ctrl+I")
     user.wait(lambda: "Context(" in QTextDocumentFragment.fromHtml(QToolTip.text()).toPlainText())
+
+    go_to(user, "Tokens")
+    press(user, "Esc", "Right")
+    token = user.window.hub.selection.token
+    assert (token.kind, token.previous.kind) == ("generated", "prompt")
 
     go_to(user, "Plots")
     (chart,) = user.window.panel(PlotsPanel).charts

@@ -91,12 +91,14 @@ def test_the_panel_opens_once_for_a_run_and_takes_no_focus(
     user.wait(user.editor.hasFocus)
     dock, run = user.window.layouts.docks["Plots"], start(user, 1)
     assert not dock.isVisible()
+    tokens_height = user.window.layouts.docks["Tokens"].height()
     plot(user, run, "reward", [(0, 1.0)])
-    user.wait(lambda: dock.isVisible() and dock.height() > 250)
+    user.wait(lambda: dock.panel.on_screen)
+    assert dock.height() > 170
     assert dock.width() > 300
     assert user.window.rect().contains(dock.geometry())
     assert (user.window.width(), user.window.height()) == (1366, 768)
-    assert user.window.layouts.docks["Tokens"].height() > 150
+    assert user.window.layouts.docks["Tokens"].height() == tokens_height
     assert user.editor.hasFocus()
 
     dock.close()
@@ -147,3 +149,13 @@ def test_a_run_and_its_child_plot_hide_and_constrain_through_the_real_engine(ope
     assert [token.hidden for token in tokens[:3]] == [False, True, False]
     user.click_token(tokens[6])
     assert user.window.panel(DistributionPanel).rivals[0].stage == "grammar"
+
+    # The Console comes back in front of Plots for a new run, and for a failure.
+    plots = user.window.panel(PlotsPanel)
+    assert plots.on_screen
+    user.start_run("import inferlet\nasync def main():\n    await inferlet.receive()\n    1 / 0\n")
+    user.wait(lambda: user.console.on_screen)
+    user.show(PlotsPanel)
+    user.window.hub.message_entered.emit(user.window.hub.selection.run, "go")
+    user.wait(lambda: user.console.on_screen and not plots.on_screen)
+    assert user.window.layouts.focused() is not user.console

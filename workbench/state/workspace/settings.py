@@ -40,6 +40,7 @@ class SavedTab(Struct):
     breakpoints: list[Spot] = []
     launch_form: LaunchForm | None = None  # Only an untitled tab keeps its form here.
     id: Annotated[str, Meta(pattern="^[0-9a-f]{16}$")] = field(default_factory=new_tab_id)
+    number: int = 1  # It tells untitled tabs apart.
 
 
 class Play(Struct):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from engine.protocol import commands
-from engine.protocol.debugging import Moment, Step, Visit
+from engine.protocol.debugging import FrameId, Moment, Step, Visit
 from engine.protocol.errors import EngineDied, EngineError, NoReplay
 from workbench.client.uploads import uploaded
 from workbench.state.session.run_state import HaltedRun, RunState
@@ -41,6 +41,14 @@ class Seek(NamedTuple):
     task: asyncio.Task[None]
 
 
+class Change(NamedTuple):
+    """A statement that the past could not execute. A run that continues live from `halted` executes it."""
+
+    halted: HaltedRun
+    frame: FrameId | None
+    statement: str
+
+
 class Debugger(QObject):
     wanted = Signal()  # The user has begun to debug, and needs the debugger's panels.
     arrived = Signal(HaltedRun)
@@ -62,6 +70,7 @@ class Debugger(QObject):
         self.sources = sources
         self._past: HaltedRun | None = None
         self._seeking: Seek | None = None
+        self._change: Change | None = None
         self._heard: set[HaltedRun] = set()
         self._settling = QTimer(self, singleShot=True, interval=_SETTLING_MS)
         self._settling.timeout.connect(hub.changed)
@@ -80,6 +89,11 @@ class Debugger(QObject):
     @property
     def seeking(self) -> Seek | None:
         return self._seeking if self._seeking and self._seeking.run is self._hub.selection.run else None
+
+    @property
+    def change(self) -> Change | None:
+        """The change that is on offer at the moment that is shown."""
+        return self._change if self._change and self._change.halted is self.halted else None
 
     @property
     def away(self) -> bool:
@@ -149,11 +163,21 @@ class Debugger(QObject):
             self._seeking = None
             self._hub.touch()
 
-    def continue_live(self, statement: str = "") -> None:
-        """Starts a new live run from the past moment that is shown, and executes `statement` in it."""
+    def offer_change(self, statement: str) -> None:
+        """Keeps a statement of the chosen frame for `continue_live`. It replaces any earlier one."""
+        if halted := self.halted:
+            self._change = Change(halted, self.frames.chosen, statement)
+            self._hub.changed.emit()
+
+    def discard_change(self) -> None:
+        self._change = None
+        self._hub.changed.emit()
+
+    def continue_live(self) -> None:
+        """Starts a new live run from the past moment that is shown, with the change that is on offer."""
         if not ((halted := self.halted) and halted.past):
             return
-        frame = self.frames.chosen
+        _, frame, statement = self.change or Change(halted, None, "")
 
         async def change() -> None:
             await self.frames.ready()

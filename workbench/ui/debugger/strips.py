@@ -112,6 +112,15 @@ class Strips(QWidget):
         if halted.past:
             actions = [("Continue live", debugger.continue_live)] * halted.can_branch
             actions.append(("Present", debugger.return_to_present))
+            if change := debugger.change:
+                text = f"Continue live starts a new run with this change: {change.statement}"
+            elif halt.reason == "past":  # The heading already says that this is the past.
+                event = text.partition(": ")[2]
+                text = (
+                    f"At this moment, {event}"
+                    if event
+                    else "You can look and step here, but not change the run."
+                )
             heading = f"The past of #{halted.run.number}{where}"
             self.run.say("history", colours.past, heading, text, *edited, *actions)
         else:

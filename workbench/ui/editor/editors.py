@@ -1,6 +1,7 @@
 """Opens, saves, closes and restores the editor's tabs."""
 
 import asyncio
+import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
@@ -84,7 +85,7 @@ class Editors(QWidget):
         return self._add(None, Stored(text))
 
     def reopen(self, closed: Tab, text: str) -> Tab:
-        tab = self._add(closed.path, closed.stored)
+        tab = self._add(closed.path, closed.stored, number=closed.number)
         if text != tab.text and not tab.is_component:
             tab.replace_text(text)
         tab.spots.restore(closed.spots.listed())
@@ -185,7 +186,7 @@ class Editors(QWidget):
                     overtaken.append((newer := self._add(path, stored)).name)
                     newer.spots.restore(entry.breakpoints)
                     clean.add((entry.path, entry.example))
-                tab = self._add(path, replace(stored, digest=entry.digest))
+                tab = self._add(path, replace(stored, digest=entry.digest), number=entry.number)
                 tab.replace_text(entry.text)
             elif stored.digest:
                 tab = newer = self._add(path, stored)
@@ -221,8 +222,11 @@ class Editors(QWidget):
             if tab in self.tabs and tab.path == path and not tab.unsaved and stored != tab.stored:
                 tab.take(stored)
 
-    def _add(self, path: Path | None, stored: Stored, show: bool = True) -> Tab:
-        tab = Tab(self._hub, path, stored)
+    def _add(self, path: Path | None, stored: Stored, show: bool = True, number: int = 1) -> Tab:
+        """An untitled tab takes the first number from `number` on that no other has."""
+        tab, taken = Tab(self._hub, path, stored), {each.number for each in self.tabs if not each.path}
+        if not path:
+            tab.number = next(each for each in itertools.count(max(number, 1)) if each not in taken)
         index = self._tabs.addTab(tab, "")
         close = IconButton(
             self._hub.theme, "close", "Close tab", lambda: self._hub.spawn(self.close_tab(tab))

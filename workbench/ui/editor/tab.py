@@ -24,6 +24,7 @@ class Tab(CodeEdit):
         self.path = path
         self.stored = stored
         self.id = new_tab_id()
+        self.number = 1  # It tells untitled tabs apart.
         self.copy_of = ""  # An untitled tab that shows a run's module names that module and the run.
         self._forms = hub.settings.launch_forms
         self.launch_form = self._forms.setdefault(self._key, LaunchForm()) if path else LaunchForm()
@@ -59,7 +60,9 @@ class Tab(CodeEdit):
 
     @property
     def name(self) -> str:
-        return self.path.name if self.path else "untitled.py"
+        if self.path:
+            return self.path.name
+        return f"untitled-{self.number}.py" if self.number > 1 else "untitled.py"
 
     @property
     def title(self) -> str:
@@ -94,4 +97,6 @@ class Tab(CodeEdit):
         path = None if self.example or not self.path else str(self.path)
         text = self.text if self.unsaved or not self.path else None
         form = None if self.path else self.launch_form
-        return SavedTab(path, self.example, text, self.stored.digest, self.spots.listed(), form, self.id)
+        return SavedTab(
+            path, self.example, text, self.stored.digest, self.spots.listed(), form, self.id, self.number
+        )

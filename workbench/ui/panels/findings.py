@@ -61,7 +61,7 @@ class FindingsPanel(Panel):
     def show_evidence(self) -> None:
         if chosen := self.chosen:
             self.hub.select_evidence(chosen.run, chosen.evidence)
-            self.hub.panel_requested.emit(_PANELS.get(type(chosen.evidence), "Timeline"))
+            self.hub.focus_requested.emit(_PANELS.get(type(chosen.evidence), "Timeline"))
 
     def _choose(self, finding: Finding) -> None:
         self.chosen = finding

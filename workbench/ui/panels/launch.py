@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PySide6.QtCore import QRegularExpression, Qt
 from PySide6.QtGui import QRegularExpressionValidator
-from PySide6.QtWidgets import QFormLayout, QLineEdit, QScrollArea, QWidget
+from PySide6.QtWidgets import QFormLayout, QLabel, QLineEdit, QScrollArea, QWidget
 
 from engine.protocol.errors import EngineError
 from engine.protocol.values import Parameter
@@ -35,6 +35,7 @@ from workbench.ui.widgets.basic import (
     spinner,
 )
 from workbench.ui.widgets.fields import FileField, as_text, first_sweep, sweep_field, value_field
+from workbench.ui.widgets.focus import tab_stops
 
 LEVELS = "everything", "a summary"
 _TABLE_FILES = "Tables (*.csv *.tsv *.json *.jsonl *.ndjson);;All files (*)"
@@ -104,7 +105,7 @@ class LaunchPanel(Panel):
         self._form.insertRow(1, self.table_note)
         self._form.setRowVisible(self.table_note, False)
         self._own_rows = self._form.rowCount()
-        scroller = QScrollArea(widgetResizable=True)
+        self._scroller = scroller = QScrollArea(widgetResizable=True)
         configure(scroller, accessibleName="Launch form", focusPolicy=Qt.FocusPolicy.NoFocus)
         scroller.setWidget(sheet)
         self.set_content(column(self.note, self.obstacle, self.problem, scroller))
@@ -115,6 +116,15 @@ class LaunchPanel(Panel):
     ) -> None:
         self._entered, self.fields, self._table = LaunchForm(), {}, TablePreview()
         self.show_empty(text, action=offer)
+
+    def take_focus(self) -> None:
+        """Focuses the first parameter that has a field."""
+        typed = (each for each in self.fields.values() if not isinstance(each, QLabel))
+        if self.currentIndex() and (field := next(typed, None)):
+            next(tab_stops(field), field).setFocus(Qt.FocusReason.ShortcutFocusReason)
+            self._scroller.ensureWidgetVisible(field)
+        else:
+            super().take_focus()
 
     def show_note(self, text: str) -> None:
         """Says above the form why it is not that of the current tab."""

@@ -36,6 +36,7 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
     ("Pass", "One call of the model on a context's new tokens", lambda record: record.id),
     ("Context", "The context, as numbered under Tokens", lambda record: record.branch.number),
     ("Line", "The source line that asked for it", _line),
+    ("Batch size", "Passes in its batch, from all runs", lambda record: record.batch and record.batch.size),
     ("Cached", "Tokens that it read from KV pages", lambda record: record.cached),
     (
         "Reused",
@@ -53,7 +54,6 @@ _COLUMNS: list[tuple[str, str, Callable[[PassRecord], object]]] = [
         "The batch that it ran in; for a long pass, the last",
         lambda record: record.batch and record.batch.number,
     ),
-    ("Batch size", "Passes in that batch, from all runs", lambda record: record.batch and record.batch.size),
     (
         "Batch replay",
         "Earlier tokens that its batches ran again, to rebuild the recurrent states of all their passes",

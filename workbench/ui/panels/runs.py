@@ -140,7 +140,7 @@ class RunsPanel(Panel):
         self.tree.header().moveSection(_USER, 1)
         self.tree.itemSelectionChanged.connect(self._on_pick)
         self.tree.itemClicked.connect(lambda: self._open_request(hub.panel_offered))
-        self.tree.itemDoubleClicked.connect(lambda: self._open_request(hub.panel_requested))
+        self.tree.itemDoubleClicked.connect(lambda: self._open_request(hub.focus_requested))
         self.tree.setContextMenuPolicy(Qt.ContextMenuPolicy.ActionsContextMenu)
         self.set_content(column(self.tree, margin=1))
         self.setFocusProxy(self.tree)
@@ -149,7 +149,7 @@ class RunsPanel(Panel):
     def refresh(self) -> None:
         runs = self.hub.runs
         if not runs:
-            earlier = "Earlier runs", partial(self.hub.panel_requested.emit, "Recordings")
+            earlier = "Earlier runs", partial(self.hub.focus_requested.emit, "Recordings")
             self.show_empty("Press Run (F5), and each run is listed here.", action=earlier)
             return
         self.tree.blockSignals(True)

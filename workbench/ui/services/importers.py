@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from PySide6.QtCore import QObject, Signal
@@ -29,20 +30,24 @@ class Importers(QObject):
         hub.changed.connect(self._follow)
 
     def program_for(self, tab: Tab) -> Path | None:
-        """Returns the file of the program that last imported the tab's module."""
-        self._follow()
-        program = self._programs.get(str(tab.path))
-        return Path(program) if program else None
+        """Returns the file of the program that last imported the tab's module.
 
-    def candidate_for(self, tab: Tab) -> Tab | None:
-        """Returns an open program whose text seems to import the tab's module."""
+        If none has yet, but exactly one open program has the import, it returns that program's file.
+        """
+        self._follow()
+        if program := self._programs.get(str(tab.path)):
+            return Path(program)
+        candidates = list(self.candidates_for(tab))
+        return candidates[0].path if len(candidates) == 1 else None
+
+    def candidates_for(self, tab: Tab) -> Iterator[Tab]:
+        """Yields each open program whose text seems to import the tab's module."""
         for other in self._editors.tabs:
             if tab.path and other.path and not (other.is_module or other.is_component):
                 file = self._sources.folder_at(other.path.parent).file_of(tab.path) or ""
                 top = re.split("[/.]", file)[0]
                 if top and re.search(rf"^\s*(from|import)\b.*\b{top}\b", other.text, re.MULTILINE):
-                    return other
-        return None
+                    yield other
 
     def _follow(self) -> None:
         news = [(run, noted) for run, noted in self._followed.items() if len(run.modules) > noted]

@@ -213,7 +213,7 @@ class Recordings(QObject):
             f"Past the disk budget, the recording of {programs} from {when} has become a summary.{others} "
             "A summary has no tokens or passes. It keeps rows, output, values, sources and seeds."
         )
-        show = "Show recordings", partial(self._hub.panel_requested.emit, "Recordings")
+        show = "Show recordings", partial(self._hub.focus_requested.emit, "Recordings")
         self._hub.noticed.emit(Alert("budget", text, action=show))
         self.shelved.emit()
 

@@ -35,7 +35,7 @@ def fill_file_menu(window: WindowParts, menu: QMenu, commands: CommandList) -> N
         commands.add(templates, name, partial(editors.new, text), "" if index else "Ctrl+N")
     commands.add_for_tab(menu, "New module…", partial(new_module, editors), "Ctrl+Alt+N")
     commands.add(menu, "Open…", editors.choose_and_open, "Ctrl+O")
-    commands.add(menu, "Earlier runs", partial(window.hub.panel_requested.emit, "Recordings"))
+    commands.add(menu, "Earlier runs", partial(window.hub.focus_requested.emit, "Recordings"))
     commands.add(menu, "Open a recording…", partial(window.recordings.choose, window))
     gallery = menu.addMenu("Open example")
     for name, paths in grouped_examples().items():

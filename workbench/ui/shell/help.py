@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from PySide6.QtCore import QObject, QUrl
-from PySide6.QtGui import QDesktopServices, QGuiApplication, QIcon
+from PySide6.QtGui import QDesktopServices, QGuiApplication
 from PySide6.QtWidgets import QDialog, QDialogButtonBox, QFormLayout, QLabel, QWidget
 
 from engine.protocol.commands import Diagnose
@@ -45,7 +45,6 @@ class Help(QObject):
         for check in others:
             form.addRow(plain_label(check.topic, "muted"), plain_label(check.text, selectable=True))
         buttons = QDialogButtonBox(QDialogButtonBox.StandardButton.Close)
-        buttons.buttons()[0].setIcon(QIcon())
         buttons.rejected.connect(dialog.reject)
         copy = buttons.addButton("Copy diagnostics", QDialogButtonBox.ButtonRole.ActionRole)
         copy.clicked.connect(lambda: self._hub.spawn(self.copy_diagnostics()))

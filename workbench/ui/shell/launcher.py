@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from PySide6.QtCore import QObject
+from PySide6.QtCore import QObject, Signal
 
 from engine.protocol.commands import Describe, Launch, SendBlob, SendMessage, Stop
 from engine.protocol.debugging import Step
@@ -49,6 +49,8 @@ def _start_folder(tab: Tab) -> Path:
 
 
 class Launcher(QObject):
+    console_wanted = Signal()  # Run has started a run, or the user's run has failed.
+
     def __init__(
         self,
         hub: Hub,
@@ -72,12 +74,14 @@ class Launcher(QObject):
             sources.noted
         )  # The module's source decides where its breakpoints are.
         self._starting: asyncio.Task[None] | None = None
+        self._watched: RunState | None = None
         self._describing: asyncio.Task[None] | None = None
         self._parameters: weakref.WeakKeyDictionary[Tab, list[Parameter]] = weakref.WeakKeyDictionary()
         pause = single_shot(editors, _TYPING_PAUSE_MS, self._update_form)
         editors.edited.connect(pause.start)
         editors.current_changed.connect(self._update_form)
         link.started.connect(self._update_form)
+        hub.changed.connect(self._watch_for_failure)
         hub.repeat_requested.connect(self.run_again)
         hub.resume_requested.connect(partial(self.repeat_sweep, resume=True))
         hub.stop_requested.connect(lambda run: hub.spawn(self._stop([run])))
@@ -98,7 +102,7 @@ class Launcher(QObject):
         return [run for run in self._hub.session.live.values() if run.own or run is self._hub.selection.run]
 
     def run(self, debug: Step | None = None) -> None:
-        """Runs the current tab, or for a module the program that last imported it.
+        """Runs the current tab, or for a module the program that imports it.
 
         With `debug`, the run starts under the debugger and takes that step first.
         """
@@ -107,13 +111,11 @@ class Launcher(QObject):
         if program := self._program_for(tab):
             self._start(program, debug)
         else:
-            other = self._importers.candidate_for(tab)
-            offer = (
+            offers = tuple(
                 (f"{'Debug' if debug else 'Run'} {other.name}", partial(self._start, other, debug))
-                if other
-                else None
+                for other in self._importers.candidates_for(tab)
             )
-            self._hub.noticed.emit(Alert("run", self._why_not_runnable(tab), True, offer))
+            self._hub.noticed.emit(Alert("run", self._why_not_runnable(tab), True, offers=offers))
 
     def _start(self, tab: Tab, debug: Step | None) -> None:
         self._begin(partial(self._run, tab, debug))
@@ -230,7 +232,7 @@ class Launcher(QObject):
             order.first_step = debug
         if broken:  # A broken program runs without waiting for the model, to show its traceback.
             launch = Launch(program, settings[0].arguments, seed, supplies=order.environment.supplies())
-            await self.launches.start(order, planning.PlannedRun(Setting({}, launch.arguments), launch))
+            await self._launch(order, planning.PlannedRun(Setting({}, launch.arguments), launch), debug)
             return
         folder, environment = Path(order.provenance.folder), order.environment
         try:
@@ -243,7 +245,23 @@ class Launcher(QObject):
         if sweeps:
             await self.launches.sweep(order, steps)
         else:
-            await self.launches.start(order, steps[0])
+            await self._launch(order, steps[0], debug)
+
+    async def _launch(self, order: Order, step: planning.PlannedRun, debug: Step | None) -> None:
+        await self.launches.start(order, step)
+        self._watched = order.shown
+        if not debug:
+            self.console_wanted.emit()
+
+    def _watch_for_failure(self) -> None:
+        """Watches the run that was last launched from the editor, or else the what-if that is selected."""
+        run = self._hub.selection.run
+        if run and run.live and run.own and run.origin:
+            self._watched = run
+        if (watched := self._watched) and not watched.live:
+            self._watched = None
+            if watched is run and watched.status == "failed":
+                self.console_wanted.emit()
 
     def _refuse(self, program: Program, problem: str) -> None:
         self._form.show_problem(problem)
@@ -293,9 +311,7 @@ class Launcher(QObject):
             return
         path = self._importers.program_for(current) if current is not tab else None
         note = (
-            f"{current.title} is a module. Run and Debug start {path.name}, which last imported it."
-            if path
-            else ""
+            f"{current.title} is a module. Run and Debug start {path.name}, which imports it." if path else ""
         )
         self._form.show_note(note)
         if tab is None:

@@ -40,17 +40,17 @@ LAYOUTS = {
     "Write": {
         _LEFT: _Side(0.15, {"Inferlets": 0.62, "Runs": 0.38}),
         _RIGHT: _Side(0.31, {"Tokens": 0.55, "Distribution": 0.45}),
-        _BOTTOM: _Side(0.29, {"Launch": 0.45, "Console": 0.55}, extras=("Request",)),
+        _BOTTOM: _Side(0.29, {"Launch": 0.45, "Console": 0.55}, extras=("Plots", "Request")),
     },
     "Inspect": {
         _LEFT: _Side(0.15, {"Runs": 1}),
         _RIGHT: _Side(0.46, {"Tokens": 0.48, "Distribution": 0.52}),
-        _BOTTOM: _Side(0.6, {"Curves": 1}, (*_INSPECTORS, "Console"), wide=True, extras=_WIDE),
+        _BOTTOM: _Side(0.6, {"Curves": 1}, (*_INSPECTORS, "Console"), wide=True, extras=("Plots", *_WIDE)),
     },
     "Traffic": {
         _LEFT: _Side(0.15, {"Runs": 1}),
         _RIGHT: _Side(0.3, {"Tokens": 0.62, "Console": 0.38}),
-        _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=_WIDE),
+        _BOTTOM: _Side(0.64, {"Timeline": 1}, _TRAFFIC, wide=True, extras=("Plots", *_WIDE)),
     },
     "Debug": {
         _LEFT: _Side(0.25, {"Variables": 0.52, "Stack": 0.21, "Runs": 0.27}),
@@ -67,7 +67,7 @@ LAYOUTS = {
     },
 }
 
-# These panels open by themselves, below the others on the right. Each takes its share of the window's height.
+# Where they are not tabs, these panels open below the others on the right, with this share of the height.
 _VISITORS = {"Plots": 0.35}
 # These panels need width, so they open below the bottom panels, which keep `_ABOVE_FOOTER` of the height.
 _FOOTERS, _ABOVE_FOOTER = {"Results": 0.33}, 0.24
@@ -162,6 +162,15 @@ class Layouts(QObject):
             self._make_room(title)
             self.changed.emit()
         dock.raise_()
+
+    def raise_console(self) -> None:
+        """Brings the Console in front of the tabs that share its place, in the layouts that rely on it."""
+        console, panel = self.docks["Console"], self.focused()
+        if self._settings.layout in ("Write", "Debug") and not console.isHidden():
+            console.raise_()
+            _settle(self._window)
+            if panel and not panel.on_screen:  # Keys must not go to a panel that is now covered.
+                self.focus_lost.emit()
 
     def focus(self, title: str) -> None:
         """Opens a panel and gives the keyboard to its main control, even if the panel is empty."""

@@ -92,6 +92,7 @@ class WindowParts(QMainWindow):
         self.launcher = Launcher(
             hub, link, self.models, self.editors, sources, form, launches, debugger, environments
         )
+        self.launcher.console_wanted.connect(self.layouts.raise_console)
         self.time_bar = TimeBar(hub, recordings)
 
     def panel(self, kind: type[_P]) -> _P:

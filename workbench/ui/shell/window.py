@@ -123,7 +123,7 @@ class Window(WindowParts):
 
     def _retitle(self) -> None:
         tab = self.editors.current
-        name = self.chats.current.head.title or "Chat" if self.chatting else tab and tab.name
+        name = self.chats.current.head.title or "Chat" if self.chatting else tab and tab.title
         title = f"{name.replace('[*]', '[*][*]')} – Pie Workbench" if name else "Pie Workbench"
         self.setWindowTitle(title)
 

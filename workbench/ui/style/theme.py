@@ -18,6 +18,7 @@ GAP = 4  # Margins and spacings are multiples of this many pixels.
 
 _STYLE = """
 QMainWindow::separator {{ background: {border}; width: 1px; height: 1px; }}
+QDialogButtonBox {{ dialogbuttonbox-buttons-have-icons: 0; }}
 QMenuBar, QToolBar, QStatusBar {{ background: {window}; border: none; }}
 QMenuBar::item {{ background: transparent; padding: 3px 8px; margin-top: 2px; }}
 QMenuBar::item:selected {{ background: {selection}; }}

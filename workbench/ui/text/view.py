@@ -251,8 +251,12 @@ class TokenView(QAbstractScrollArea):
 
     def _neighbour(self, key: int) -> Place | None:
         here, step = self.place, 1 if key in (_Key.Key_Right, _Key.Key_Down, _Key.Key_Home) else -1
-        if key in (_Key.Key_Home, _Key.Key_End) or not here:
-            return next(self._walk(None, -1 if key == _Key.Key_End else 1), None)
+        if key in (_Key.Key_Home, _Key.Key_End):
+            return next(self._walk(None, step), None)
+        if not here:
+            places = self._walk(None, 1)
+            generated = (each for each in places if self.flow.token(each).kind in ("generated", "forced"))
+            return next(generated, None) or next(self._walk(None, 1), None)
         if key in (_Key.Key_Left, _Key.Key_Right):
             return next(self._walk(here, step), None)
         x = self.rect_of(self.flow.token(here)).center().x()

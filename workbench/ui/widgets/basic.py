@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from PySide6.QtCore import QSize, Qt, QTimer
-from PySide6.QtGui import QIcon, QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtGui import QKeyEvent, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import (
     QBoxLayout,
     QComboBox,
@@ -24,6 +24,7 @@ from PySide6.QtWidgets import (
 )
 
 from workbench.ui.style.theme import GAP, Theme
+from workbench.ui.widgets.focus import ENTER_KEYS
 
 _W = TypeVar("_W", bound=QWidget)
 LayoutItem = QWidget | QBoxLayout
@@ -120,8 +121,6 @@ async def confirm(parent: QWidget, title: str, text: str, verb: str, harmless: b
     box.setText(text)
     box.button(buttons.Yes).setText(verb)
     box.setDefaultButton(buttons.Yes if harmless else buttons.Cancel)
-    for each in box.buttons():
-        each.setIcon(QIcon())
     return await answer(box) == buttons.Yes
 
 
@@ -216,6 +215,14 @@ class ButtonRow(QWidget):
         needed = sum(each.sizeHint().width() + GAP for each in self.buttons if not each.isHidden()) - GAP
         stacked = self._leading and needed > self.width()
         self._layout.setDirection(_Direction.TopToBottom if stacked else _Direction.LeftToRight)
+
+    def keyPressEvent(self, event: QKeyEvent) -> None:
+        """Enter presses the focused button. A tool button itself answers only to Space."""
+        focused = next((each for each in self.buttons if each.hasFocus()), None)
+        if focused and event.key() in ENTER_KEYS and not event.isAutoRepeat():
+            focused.click()
+        else:
+            super().keyPressEvent(event)
 
     def _act(self, index: int) -> None:
         self._acts[index]()

@@ -164,6 +164,10 @@ class Table(QTableView, Generic[_Row]):
         page = self.viewport().height() // self.verticalHeader().defaultSectionSize()
         self.verticalScrollBar().setValue(marked - page + 1)  # It scrolls just far enough to show the row.
 
+    def currentChanged(self, current: Index, previous: Index) -> None:
+        super().currentChanged(current, previous)
+        self.viewport().update()  # The cursor colours its whole row, but Qt repaints only its cell.
+
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
         self._fit()

@@ -84,11 +84,12 @@ def test_breakpoints_steps_variables_and_what_if_work_in_a_packages_module(user,
     pick.toggle_breakpoint(13)
     pick.replace_text(PICK.replace("SCALE = 20", "SCALE = 21"))  # It stays unsaved.
 
-    # No program has imported the module yet, so Debug says so and offers one.
+    # No open program imports one module. Exactly one imports the other, so Debug starts that program.
+    user.window.editors.show_tab(spare)
     user.key("F6")
     assert "No program has imported it yet" in user.banner("run").text.text()
     assert not user.hub.runs
-    user.window.editors.show_tab(main)
+    user.window.editors.show_tab(pick)
     run = user.halt_after("F6").run
     assert arrow(user) == ("prog.py", 8)
     assert "has not imported decode/pick.py so far" in pick.why_hollow(10)
@@ -209,7 +210,7 @@ def test_a_modules_exception_is_followed_and_fixed_there_and_its_recording_keeps
     user.press(log, Key.Key_Return)
     sums, form = user.editor, user.show(LaunchPanel)
     assert (sums.path, sums.cursor_line, sums.marked_line) == (tmp_path / "sums.py", 3, 3)
-    assert form.note.text() == "sums.py is a module. Run and Debug start prog.py, which last imported it."
+    assert form.note.text() == "sums.py is a module. Run and Debug start prog.py, which imports it."
     assert list(form.fields) == ["count"]
 
     # Debug in the module starts the program. Its child stops in the module, and so does its exception.

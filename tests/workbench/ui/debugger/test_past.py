@@ -1,8 +1,10 @@
 """Stepping back, and going on from there."""
 
 import json
+from functools import partial
 
 import pytest
+from PySide6.QtCore import Qt
 
 from tests.support import in_main
 from tests.workbench.ui.conftest import cells
@@ -60,9 +62,18 @@ def test_stepping_back_shows_the_locals_as_they_were_and_a_changed_one_starts_a_
     assert user.evaluate("factor * 3") == "6"
     assert "cannot be changed" in user.evaluate("factor = 10")
     assert user.values()["factor"] == "2"
-    branch = user.halt_after(
-        lambda: user.click_button(user.window.panel(EvaluatePanel).remedy, "Continue live")
-    ).run
+    assert user.window.panel(EvaluatePanel).remedy.isVisible()
+    user.click_button(user.variables.remedy, "Discard")
+    assert not user.window.panel(EvaluatePanel).remedy.isVisible()
+    assert "past" not in user.band.text.text()
+
+    # The offer shows the change and has the focus. Enter accepts it, and so does the menu's command.
+    user.key("Esc")
+    user.assign("factor", "10")
+    user.wait(user.variables.remedy.buttons[0].hasFocus)
+    assert user.variables.note.text().endswith("factor = 10")
+    accept = partial(user.press, user.variables.remedy.buttons[0], Qt.Key.Key_Return)
+    branch = user.halt_after("Continue live from here" if user.hub.remote else accept).run
     user.wait(lambda: user.values() == {**forward[-2][1], "factor": "10"})
     assert (branch.number, user.band.heading.text()) == (2, "#2 is paused at line 11")
     user.finish("F5")

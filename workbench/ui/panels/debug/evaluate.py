@@ -1,13 +1,12 @@
 """The Evaluate panel is a Python console in the chosen stack frame."""
 
-from functools import partial
-
 from PySide6.QtCore import Qt, Signal
 from PySide6.QtGui import QColor, QKeyEvent, QTextCharFormat, QTextCursor
 from PySide6.QtWidgets import QPlainTextEdit
 
 from engine.protocol.errors import EngineError
 from workbench.state.lines import line_in
+from workbench.state.spelling import one_line
 from workbench.ui.debugger.controller import Debugger
 from workbench.ui.hub import Hub
 from workbench.ui.panels.controls import style_as_output
@@ -22,6 +21,7 @@ _Key = Qt.Key
 class _Prompt(TextField):
     entered = Signal(str)
     cleared = Signal()
+    accepted = Signal()  # Enter was pressed in the empty prompt.
 
     def __init__(self) -> None:
         super().__init__(most_lines=6)
@@ -40,6 +40,8 @@ class _Prompt(TextField):
                 self._place = len(self._history)
                 self.clear()
                 self.entered.emit(text)
+            elif not event.isAutoRepeat():
+                self.accepted.emit()
         elif key == _Key.Key_L and event.modifiers() == Qt.KeyboardModifier.ControlModifier:
             self.cleared.emit()
         elif key == _Key.Key_Up and not line:
@@ -72,24 +74,30 @@ class EvaluatePanel(HaltedPanel):
         footing.setStretch(0, 1)
         self.setFocusProxy(self.input)
         self.input.entered.connect(lambda source: hub.spawn(self._execute(source)))
+        self.input.accepted.connect(lambda: debugger.continue_live() if debugger.change else None)
         self.input.cleared.connect(self._clear)
         hub.theme.changed.connect(self._draw)
 
     def refresh(self) -> None:
         frames = self._debugger.frames
         halted = frames.halted if frames.halted and frames.halted.halt.inspectable else None
-        if self._place != (halted, frames.chosen):
-            self.remedy.show_actions(())
+        change = self._debugger.change
+        self.remedy.show_actions(
+            [("Continue live, and run it", self._debugger.continue_live)] if change else ()
+        )
         if not (self._entries or self.inspectable()):
             return
         # It keeps the focus and its text while the run moves.
         self.input.setPlaceholderText(
             "The run is not paused in Python"
             if not halted
+            else f"Enter continues live, and runs {one_line(change.statement)}"
+            if change
             else "An expression, as it was then"
             if halted.past
             else "An expression or a statement. Shift+Enter breaks the line"
         )
+        self.input.viewport().update()  # Qt does not repaint when one placeholder replaces another.
         self.show_content(self._where() if halted else "")
 
     def _where(self) -> str:
@@ -111,7 +119,6 @@ class EvaluatePanel(HaltedPanel):
             self._place = place
             self._add(self._where().replace(" now", "", 1), "muted")
         self._add(">>> " + source.replace("\n", "\n... "), "accent")
-        self.remedy.show_actions(())
         try:
             result = await frames.execute(source)
         except EngineError as error:
@@ -125,7 +132,7 @@ class EvaluatePanel(HaltedPanel):
             )
         if result.needs_present:
             self._add("The past cannot be changed, but a new run can go on from here.", "warning")
-            self.remedy.show_actions([("Continue live, and run it", partial(debugger.continue_live, source))])
+            debugger.offer_change(source)
 
     def _add(self, text: str, colour: str) -> None:
         self._entries = [*self._entries[-_KEPT_ENTRIES:], (text, colour)]

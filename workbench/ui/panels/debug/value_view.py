@@ -99,4 +99,4 @@ class ValueView(QWidget):
         if tip := self._tip:
             pool = RunState.of(tip.branch.run).traffic.pools.get(self._model)
             self._hub.select(tip.branch.run, tip, pool.pages.get(self.pages[-1]) if pool else None)
-            self._hub.panel_requested.emit("Pages")
+            self._hub.focus_requested.emit("Pages")

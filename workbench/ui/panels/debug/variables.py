@@ -8,13 +8,14 @@ from PySide6.QtWidgets import QApplication, QLineEdit, QMenu
 
 from engine.protocol.errors import EngineError
 from workbench.state.analysis.variables import WATCHES, VariableNode
-from workbench.ui.debugger.controller import Debugger
-from workbench.ui.hub import Action, Hub
+from workbench.ui.debugger.controller import Change, Debugger
+from workbench.ui.hub import Hub
 from workbench.ui.panels.debug.halted import HaltedPanel, when
 from workbench.ui.panels.debug.value_view import ValueView
 from workbench.ui.panels.debug.variable_tree import VariableItem, VariableTree, is_watch
 from workbench.ui.style.theme import code_font
 from workbench.ui.widgets.basic import ButtonRow, IconButton, column, configure, plain_label
+from workbench.ui.widgets.focus import holds_focus
 
 
 class _PassingField(QLineEdit):
@@ -41,6 +42,7 @@ class VariablesPanel(HaltedPanel):
         super().__init__(hub, debugger)
         self._frames = debugger.frames
         self._drawn: object = None
+        self._offered: Change | None = None
         self.tree, self.value = VariableTree(hub.theme, self._frames), ValueView(hub)
         self.watch = configure(_PassingField(), accessibleName="New watch", visible=False)
         self.watch.setPlaceholderText("An expression to watch")
@@ -64,6 +66,7 @@ class VariablesPanel(HaltedPanel):
         self._say("")
 
     def refresh(self) -> None:
+        self._show_offer()
         if not (halted := self.inspectable()):
             return
         frames = self._frames
@@ -112,16 +115,30 @@ class VariablesPanel(HaltedPanel):
             self._say(str(error))
             return
         if result.needs_present:
-            offer = "Continue live with this change", partial(self._debugger.continue_live, statement)
-            self._say("The past cannot be changed, but a new run can go on from here.", offer)
+            self._debugger.offer_change(statement)
+            if self._offered and holds_focus(self):
+                self.remedy.buttons[0].setFocus(Qt.FocusReason.TabFocusReason)
         else:
             self._say(result.value.text if result.value and result.value.error else "")
 
-    def _say(self, text: str, *actions: Action) -> None:
-        self.note.setText(text)
-        self.note.setStyleSheet(f"color: {self.hub.theme.colours.past}" * bool(actions))
+    def _show_offer(self) -> None:
+        if self._offered is not self._debugger.change:
+            self._say("")
+
+    def _say(self, problem: str) -> None:
+        """Shows a problem, and below it the change that is on offer."""
+        debugger = self._debugger
+        self._offered = change = debugger.change
+        offer = (
+            f"The past cannot be changed, but a new run can go on with {change.statement}" if change else ""
+        )
+        self.note.setText(text := "\n".join(filter(None, (problem, offer))))
+        self.note.setStyleSheet(f"color: {self.hub.theme.colours.past}" * (not problem))
         self.note.setVisible(bool(text))
-        self.remedy.show_actions(actions)
+        if not change and holds_focus(self.remedy):
+            self.tree.setFocus()
+        actions = ("Continue live with it", debugger.continue_live), ("Discard", debugger.discard_change)
+        self.remedy.show_actions(actions if change else ())
 
     def _select_token(self) -> None:
         """A context's last token may come from another file, but the user is reading the paused line."""
