@@ -59,7 +59,7 @@ class Hub(QObject):
     stop_requested = Signal(RunState)
     repeat_requested = Signal(RunState, bool)  # and whether a summary will do
     resume_requested = Signal(RunState)  # go on with its sweep
-    panel_requested = Signal(str)  # open the panel; the sender then places the focus itself
+    panel_requested = Signal(str)  # open the panel, and leave the focus where it is
     focus_requested = Signal(str)  # open the panel, and give it the keyboard
     layout_requested = Signal(str)
     panel_offered = Signal(str)  # open it, unless the user has closed it in this layout

@@ -32,6 +32,7 @@ def test_load_edit_run_select_paris_and_find_its_probability_in_the_chart(open_w
     window = user.window
     assert "Workbench" in window.windowTitle()
     assert (window.isVisible(), user.session.engine) == (True, "starting")
+    user.fill_laptop_screen()
 
     user.command("Model: Load from Hugging Face…")
     dialog = user.wait(lambda: window.findChild(QInputDialog))

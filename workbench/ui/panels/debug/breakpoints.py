@@ -112,7 +112,7 @@ class BreakpointsPanel(Panel):
         self.show_content(counted(len(entries), "breakpoint"))
 
     def begin_rule(self) -> None:
-        self.hub.panel_requested.emit(self.title)
+        self.hub.focus_requested.emit(self.title)
         self.trigger.setFocus()
 
     def _describe(self, entry: Entry) -> tuple[str, str, str, bool]:

@@ -84,7 +84,7 @@ class VariablesPanel(HaltedPanel):
         self.show_content(when(halted) + (f" · {frames.frame.function}" if frames.frame else ""))
 
     def begin_watch(self) -> None:
-        self.hub.panel_requested.emit(self.title)
+        self.hub.focus_requested.emit(self.title)
         self.watch.show()
         self.watch.setFocus()
 
