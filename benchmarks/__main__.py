@@ -22,6 +22,7 @@ from benchmarks import (
     serving,
     table,
     traffic,
+    vocabulary,
 )
 from benchmarks.product import Product
 from benchmarks.table.field import Field
@@ -32,6 +33,7 @@ _RACES = {**table.ROWS, "components": crowd.components, "patching": patching.hea
 # These parts have a model and a type of pool of their own.
 _OWN_MODELS: dict[str, tuple[str, KvType]] = {"patching": (patching.MODEL, "f32")}
 _OTHERS: dict[str, Callable[..., bool]] = {
+    "vocabulary": vocabulary.measure,
     "growth": growth.measure,
     "idle": crowd.measure_idle,
     "burst": burst.measure,

@@ -16,9 +16,6 @@ from benchmarks.product import Product
 from benchmarks.racing import Lap, Rival, Target, race
 from engine.backend.native.weights import Weights
 from engine.models.sources import parse_source, ready_file
-from engine.protocol import events
-from engine.protocol.commands import Launch
-from engine.protocol.values import Program
 
 _FACTOR, _TARGET, _TURN, _ROUNDS = 10, 1.10, 12, 15
 _STREAM = b"""
@@ -61,14 +58,8 @@ class _Load(NamedTuple):
     grow: Callable[[Product, int, ExitStack], Pace]
 
 
-def _waiting(product: Product, source: bytes, size: str, count: int = 1) -> list[int]:
-    runs = [product.ask(Launch(Program("growth.py", source), [size], seed)) for seed in range(count)]
-    product.until(events.RunWaiting, runs)
-    return runs
-
-
 def _streams(product: Product, count: int = 1, length: int = 16) -> Pace:
-    runs = _waiting(product, _STREAM, f"--length={length}", count)
+    runs = product.start_waiting(_STREAM, count, f"--length={length}")
     return lambda: product.advance(runs, _TURN if count > 1 else 10 * _TURN).seconds_per_batch / count
 
 
@@ -92,7 +83,7 @@ def _idle(product: Product, count: int, _: ExitStack) -> Pace:
 
 
 def _pages(product: Product, count: int, _: ExitStack) -> Pace:
-    _waiting(product, _HOLDER, f"--pages={count}")
+    product.start_waiting(_HOLDER, 1, f"--pages={count}")
     return _streams(product)
 
 

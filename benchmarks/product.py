@@ -152,6 +152,12 @@ class Product:
         self.until(events.RunWaiting, runs)
         return runs
 
+    def start_waiting(self, source: bytes, count: int, *arguments: str) -> list[int]:
+        """Launches so many runs of a program, and returns them once each waits for a message."""
+        runs = [self.ask(Launch(Program("benchmark.py", source), list(arguments), n)) for n in range(count)]
+        self.until(events.RunWaiting, runs)
+        return runs
+
     def until(self, kind: type[events.Event], runs: list[int]) -> list[events.Event]:
         """All events until each of the runs has had one of this kind."""
         seen: list[events.Event] = []

@@ -1,13 +1,20 @@
-"""The limit: llama.cpp with its stock cache, and nothing but `llama_decode`. It samples nothing."""
+"""The limit: llama.cpp with its stock cache, and nothing but `llama_decode`. Only `generate` samples."""
 
 import time
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import llama_cpp.llama_cpp as llama
 
 from engine.backend.native.weights import Weights
 
 _BATCH = 2048
+
+
+class Sampling(NamedTuple):
+    temperature: float
+    top_k: int
+    top_p: float
 
 
 class BareLoop:
@@ -53,6 +60,26 @@ class BareLoop:
         )
         self.length += len(tokens)
         return seconds / len(tokens)
+
+    def generate(self, steps: int, sampling: Sampling) -> float:
+        """Lets llama.cpp's own sampler draw each sequence's tokens. Returns the mean seconds of a batch."""
+        chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        for stage in (
+            llama.llama_sampler_init_top_k(sampling.top_k),
+            llama.llama_sampler_init_top_p(sampling.top_p, 1),
+            llama.llama_sampler_init_temp(sampling.temperature),
+            llama.llama_sampler_init_dist(0),
+        ):
+            llama.llama_sampler_chain_add(chain, stage)
+        seconds, tokens = 0.0, [0] * self._sequences
+        for at in range(self.length, self.length + steps):
+            seconds += self._decode([(token, at, sequence, True) for sequence, token in enumerate(tokens)])
+            started = time.perf_counter()
+            tokens = [llama.llama_sampler_sample(chain, self._context, row) for row in range(len(tokens))]
+            seconds += time.perf_counter() - started
+        self.length += steps
+        llama.llama_sampler_free(chain)
+        return seconds / steps
 
     def _decode(self, inputs: list[tuple[int, int, int, bool]]) -> float:
         batch = self._batch
