@@ -93,7 +93,6 @@ class Backend:
         self.pages = pages_for(pool_tokens(options))
         self.description = weights.description
         self.device = weights.device
-        self.warning = _NO_GPU if options.gpu_layers and self.device == "CPU" else None
         self.trained_context = weights.trained_context
         self.takes_all_cores = self.device == "CPU" and self.threads >= usable_cores()
         self._max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
@@ -121,7 +120,8 @@ class Backend:
         decoder = self._decoder
         self.copy, self.move, self.head = decoder.copy, decoder.move, decoder.head
         self.layers, self.heads, self.hidden_size = decoder.layers, decoder.heads, decoder.hidden_size
-        self.points = decoder.points
+        self.points, self.batch_sizes = decoder.points, decoder.batch_sizes
+        self.warning = _NO_GPU if options.gpu_layers and self.device == "CPU" else decoder.warning
         self.attention_layers, self.picks_kernel = decoder.attention_layers, decoder.picks_kernel
         self.states, self.state_bytes = decoder.states.slots if decoder.states else 0, decoder.state_bytes
         # With other weights, ggml's matrix products round differently for one column and for several.

@@ -3,14 +3,21 @@
 from collections.abc import Callable, Hashable
 
 from engine.scheduler.dependencies import Dependencies
-from engine.scheduler.work import BATCH_TOKENS, PAGE_SIZE, Batch, Pass, Readout, Task, Work
+from engine.scheduler.work import (
+    BATCH_TOKENS,
+    CPU_BATCHES,
+    PAGE_SIZE,
+    Batch,
+    BatchSizes,
+    Pass,
+    Readout,
+    Task,
+    Work,
+)
 
 # Long prefills and decodes are about twice as slow in one batch as in two, so they take turns.
 SHORT_PASS = 8
-SHARED_PREFILL_TOKENS = 64  # Prefills get this much while decodes wait, unless they outnumber those.
-# A batch of decodes takes no prefills, so prefills of a lower priority get small batches of their own.
-YIELDED_TOKENS = 16
-_YIELDED_SHARE = 0.5  # Those batches may take this share of the time that the decodes take.
+_YIELDED_SHARE = 0.5  # Prefills of a lower priority may take this share of the time that the decodes take.
 _USUAL_DECODE_SECONDS, _USUAL_PREFILL_SECONDS = 0.01, 0.05
 _TENURE = 256  # Where seats are limited, a queue keeps its seat for so many decodes while others wait.
 
@@ -18,9 +25,9 @@ _TENURE = 256  # Where seats are limited, a queue keeps its seat for so many dec
 class Scheduler:
     """Forms batches. Only one is in flight at a time, so call `next_batch` only when the last has ended."""
 
-    def __init__(self, seats: int = 0) -> None:
+    def __init__(self, seats: int = 0, sizes: BatchSizes = CPU_BATCHES) -> None:
         """A hybrid model has `seats`, the most passes in a batch. Queues that took turns would lose their states."""
-        self._seats = seats
+        self._seats, self._sizes = seats, sizes
         self._seated: dict[int, int] = {}  # These queues were in the last decode, and in so many in a row.
         self._credit = 0.0  # Prefills of a lower priority may take this many seconds.
         self._earning = 0.0  # Each second of the batch in flight adds this much to the credit.
@@ -148,18 +155,18 @@ class Scheduler:
         ]
         prefill = self._prefilled_last = True in leading and not (False in leading and self._prefilled_last)
         is_shared = prefill and leading.count(True) <= leading.count(False)
-        room = SHARED_PREFILL_TOKENS if is_shared else BATCH_TOKENS
+        room, free_rows = self._sizes.shared if is_shared else self._sizes.tokens, BATCH_TOKENS
         if True not in leading and any(
             work.remaining > SHORT_PASS and not self._order.ahead(work) for work in ready
         ):
             prefill = self._credit > 0
-            room, self._earning = (YIELDED_TOKENS, -1) if prefill else (room, _YIELDED_SHARE)
+            room, self._earning = (self._sizes.yielded, -1) if prefill else (room, _YIELDED_SHARE)
         for work in ready:
             if (work.remaining > SHORT_PASS) != prefill:
                 continue
             if (ahead := self._order.ahead(work)) and not ahead.sent:
                 continue
-            if not (count := work.fit(room) or (0 if batch.passes else work.fit(BATCH_TOKENS))):
+            if not (count := work.fit(room, free_rows) or (0 if batch.passes else work.fit(BATCH_TOKENS))):
                 continue
             chunk, rows = work.advance(count)
             work.turn = self._turn + 1  # It goes behind all work that waits or arrives during this batch.
@@ -168,7 +175,8 @@ class Scheduler:
             batch.passes.append(work)
             batch.chunks.append(chunk)
             batch.rows.append(rows)
-            if (room := room - count) <= 0 or len(batch.passes) == self._seats:
+            room, free_rows = room - count, free_rows - chunk.most_rows
+            if room <= 0 or free_rows <= 0 or len(batch.passes) == self._seats:
                 break
         if self._seats and not prefill:
             tenures = {work.queue: self._seated.get(work.queue, 0) + 1 for work in batch.passes}

@@ -13,7 +13,7 @@ from engine.protocol.points import Edits, Point
 from engine.protocol.values import Priority, WriteId
 
 PAGE_SIZE = 16
-BATCH_TOKENS = 256
+BATCH_TOKENS = 256  # Every device takes a batch of so many tokens. No batch has more rows of logits.
 # ggml's CPU attention has two kernels, which round differently. It takes the tiled one for this many queries or
 # more, and the vector one otherwise. We choose for each token instead, so that batching changes no result.
 TILE = 64
@@ -29,6 +29,21 @@ _PAGES_PER_STATE = 16
 _FEWEST_STATES, _MOST_STATES = 8, 255  # llama.cpp has at most 256 rows, and one stays zero.
 _STATE_BUDGET, _STATE_BUDGET_PER_PAGE = 2 << 30, 1 << 20  # The states may take the larger of these, in bytes.
 _NO_PAGES = np.empty(0, np.int32)
+
+
+class BatchSizes(NamedTuple):
+    """Says how many tokens a device's batches have at most."""
+
+    tokens: int
+    shared: int  # Prefills get this much while decodes wait, unless they outnumber those.
+    yielded: (
+        int  # A batch of decodes takes no prefills, so those of a lower priority get batches of this size.
+    )
+
+
+CPU_BATCHES = BatchSizes(BATCH_TOKENS, 64, 16)
+# A GPU takes little longer for dozens of tokens than for one. The first size is llama.cpp's own default.
+GPU_BATCHES = BatchSizes(512, 256, 64)
 
 
 def pages_for(slots: int) -> int:
@@ -128,6 +143,11 @@ class Chunk(NamedTuple):
     def is_tiled(self) -> bool:
         return len(self.tokens) >= TILE if self.tiled is None else self.tiled
 
+    @property
+    def most_rows(self) -> int:
+        """Returns how many rows of logits it may take. A token that is read in the last layer takes one too."""
+        return len(self.tokens) if self.reads else len(self.outputs) or 1
+
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Work:
@@ -186,9 +206,15 @@ class Pass(Work):
             short = bisect_left(self.inputs.outputs, int(far.argmax()))
             self.long_from = self.inputs.outputs[short - 1] + 1 if short and not self.cuts else 0
 
-    def fit(self, room: int) -> int:
-        """Returns the next chunk's size, at most `room`. A chunk has one kernel, and is all tokens or all vectors."""
-        end = self.done + min(self.remaining, room)
+    def fit(self, room: int, rows: int = BATCH_TOKENS) -> int:
+        """Returns the next chunk's size, at most `room`. A chunk has one kernel, and is all tokens or all vectors.
+
+        The chunk takes at most so many `rows` of logits.
+        """
+        end = self.done + min(self.remaining, rows if self.inputs.reads and rows < room else room)
+        outputs = self.inputs.outputs
+        if rows < room and (excess := bisect_left(outputs, self.done) + rows) < len(outputs):
+            end = min(end, outputs[excess])
         if self.done < self.checkpoint:
             end = min(end, self.checkpoint)
         if self.long_from and self.done < self.long_from:

@@ -39,6 +39,11 @@ class Anatomy:
         shapes = [[tensor_at(node.src[part]).ne for part in (QUERY, KEYS, VALUES)] for node in attention]
         self.offers_row_lists = all(node.src[ROWS] for node in attention)
         self.head_size, self.heads = shapes[-1][0][0], shapes[-1][0][2]
+        self.left_to_cpu = [  # Each attention node that its device cannot compute has its head size here.
+            shape[0][0]
+            for index, shape in zip(marks.attention, shapes, strict=True)
+            if not ggml.runs_beside(nodes[index], stored(nodes[index], KEYS))
+        ]
         self.has_alibi = any(ctypes.c_float.from_buffer(node.op_params, 4).value for node in attention)
         self.has_temperatures = TEMPERATURES in marks.inputs
         self.hidden_size = 0 if marks.hidden is None else tensor_at(nodes[marks.hidden]).ne[0]

@@ -33,6 +33,7 @@ from engine.scheduler.work import (
     BATCH_TOKENS,
     EMBEDDED,
     PAGE_SIZE,
+    BatchSizes,
     Chunk,
     Floats,
     Ints,
@@ -80,6 +81,19 @@ class Decoder:
         self.layers, self.heads, self.hidden_size = anatomy.layers, anatomy.heads, anatomy.hidden_size
         self.attention_layers, self.has_attention = list(anatomy.attention), anatomy.has_attention
         self.state_bytes = graph.recurrent.row_bytes
+        self.batch_sizes = BatchSizes(
+            *(min(size, self._context.most_tokens) for size in weights.traits.batches)
+        )
+
+    @property
+    def warning(self) -> str | None:
+        """Says what will make the model slower than its device suggests."""
+        if not (sizes := self._graph.anatomy.left_to_cpu):
+            return None
+        return (
+            f"llama.cpp has no GPU kernel for this model's attention, whose heads have size {sizes[0]}. "
+            f"So {len(sizes)} of its layers attend on the CPU, which is slow. Compare it with --gpu-layers 0."
+        )
 
     def _fit_and_check(self, cells: int) -> None:
         check, graph = self_check.SelfCheck(self._context, self._weights), self._graph

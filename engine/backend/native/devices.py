@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
+from engine.backend.device_traits import Traits, traits_for
 from engine.backend.native.ggml import bind, libggml
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
@@ -17,6 +18,8 @@ _registry = bind("ggml_backend_reg_by_name", c_void_p, c_char_p, library=libggml
 _function = bind("ggml_backend_reg_get_proc_address", c_void_p, c_void_p, c_char_p)
 _count_in = bind("ggml_backend_reg_dev_count", c_size_t, c_void_p)
 _at_in = bind("ggml_backend_reg_dev_get", c_void_p, c_void_p, c_size_t)
+_registry_of = bind("ggml_backend_dev_backend_reg", c_void_p, c_void_p)
+_registry_name = bind("ggml_backend_reg_name", c_char_p, c_void_p)
 _type = bind("ggml_backend_dev_type", c_int, c_void_p)
 _description = bind("ggml_backend_dev_description", c_char_p, c_void_p)
 _memory = bind("ggml_backend_dev_memory", None, *[c_void_p] * 3, slow=True)
@@ -70,6 +73,10 @@ def find_for(options: ModelOptions) -> list[Device]:
         return []
     pairs = zip(options.workers, options.relays or options.workers, strict=True)
     return [device for pair in pairs for device in _of_worker(*pair)] or find()
+
+
+def traits_of(devices: Sequence[Device]) -> Traits:
+    return traits_for({_registry_name(_registry_of(device.handle)).decode() for device in devices})
 
 
 def own() -> list[Device]:

@@ -94,6 +94,8 @@ _buffer_clear = bind("ggml_backend_buffer_clear", None, c_void_p, ctypes.c_uint8
 _buffer_usage = bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
 _is_host = bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
 buffer_type = bind("ggml_backend_buffer_get_type", c_void_p, c_void_p)
+_device_of = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)
+_supports = bind("ggml_backend_dev_supports_op", c_bool, c_void_p, c_void_p)
 _buffer_free = bind("ggml_backend_buffer_free", None, c_void_p)
 _nodes = bind("ggml_graph_nodes", c_void_p, c_void_p)
 _op_name = bind("ggml_op_name", c_char_p, c_int)
@@ -292,6 +294,11 @@ def rows_of(tensor: int, indices: np.ndarray) -> np.ndarray:
 def is_on_host(tensor: int) -> bool:
     """Returns whether the host holds a tensor's bytes as they are. It does not hold a repacked weight so."""
     return bool(_is_host(tensor_at(tensor).buffer))
+
+
+def runs_beside(node: int, tensor: int) -> bool:
+    """Returns whether the device that holds `tensor` has a kernel for `node`. ggml leaves other nodes to the CPU."""
+    return is_on_host(tensor) or bool(_supports(_device_of(buffer_type(tensor_at(tensor).buffer)), node))
 
 
 def copy_rows(tensors: Mapping[int, np.ndarray | None], moves: Sequence[tuple[int, int, int]]) -> None:

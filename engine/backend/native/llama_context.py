@@ -14,10 +14,10 @@ from engine.backend.native.spinning import SpinGuard
 from engine.backend.native.survey import TEMPERATURES
 from engine.backend.native.weights import Weights, failure, take_error
 from engine.protocol.values import KvType
-from engine.scheduler.work import BATCH_TOKENS, Floats, Ints
+from engine.scheduler.work import BATCH_TOKENS, GPU_BATCHES, Floats, Ints
 
 _KV_TYPES = {"f32": ggml.F32, "f16": ggml.F16, "q8_0": ggml.Q8_0}
-_COUNTING = np.arange(BATCH_TOKENS, dtype=np.int32)
+_COUNTING = np.arange(GPU_BATCHES.tokens, dtype=np.int32)
 _AXES = 4  # With M-RoPE, llama.cpp reads so many positions for each input that is a vector.
 _KEPT_BLOCKS = 4096
 
@@ -26,7 +26,8 @@ def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int, sta
     """Returns a llama.cpp context with so many cells. A hybrid model has `states` too."""
     options = llama.llama_context_default_params()
     options.n_ctx = cells
-    options.n_batch = options.n_ubatch = BATCH_TOKENS
+    options.n_batch = options.n_ubatch = weights.traits.batches.tokens
+    options.n_outputs_max = BATCH_TOKENS
     options.n_seq_max = states + 1 if states else 2
     options.n_outputs_max_per_seq = BATCH_TOKENS if states else 1
     options.n_threads = options.n_threads_batch = threads
@@ -56,11 +57,12 @@ class LlamaContext:
         self._toggle = 0
         self._temperatures: dict[int, Floats] = {}  # The key is the number of a block of positions.
 
-        self._tokens, self._sequences = np.zeros((2, BATCH_TOKENS), np.int32)
-        self._positions = np.zeros(_AXES * BATCH_TOKENS, np.int32)
-        self._wanted = np.zeros(BATCH_TOKENS, np.int8)
-        self._ones = np.ones(BATCH_TOKENS, np.int32)
-        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(BATCH_TOKENS, dtype=np.uint64)
+        self.most_tokens = size = llama.llama_n_ubatch(self._handle)  # A small pool makes it smaller.
+        self._tokens, self._sequences = np.zeros((2, size), np.int32)
+        self._positions = np.zeros(_AXES * size, np.int32)
+        self._wanted = np.zeros(size, np.int8)
+        self._ones = np.ones(size, np.int32)
+        self._sequence_lists = self._sequences.ctypes.data + 4 * np.arange(size, dtype=np.uint64)
         self._batch = llama.llama_batch()  # It points into the arrays above.
         for name, array in (
             ("token", self._tokens),
@@ -70,7 +72,7 @@ class LlamaContext:
             ("logits", self._wanted),
         ):
             setattr(self._batch, name, ctypes.cast(array.ctypes.data, type(getattr(self._batch, name))))
-        self._vectors = np.zeros((BATCH_TOKENS, weights.input_size), np.float32)
+        self._vectors = np.zeros((size, weights.input_size), np.float32)
         self._vector_batch = llama.llama_batch.from_buffer_copy(self._batch)
         self._vector_batch.token = None  # type: ignore[assignment]
         self._vector_batch.embd = self._vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]

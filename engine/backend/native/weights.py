@@ -115,6 +115,7 @@ class Weights(Vocabulary):
         With `extra_buffers`, ggml repacks the CPU's weights for its fastest kernels, such as those for AMX.
         """
         self.places = places = devices.find() if places is None else places
+        self.traits = devices.traits_of(places)
         self.on_own_gpu = bool(places) and places[0] in devices.find()
         self._mends = mends or {}
         self.handle = _open(

@@ -133,7 +133,7 @@ class ServedModel:
         self._ids = ids
         self._owners = owners
         self._pause = owners.pause
-        self._scheduler = Scheduler(seats_for(backend.states))
+        self._scheduler = Scheduler(seats_for(backend.states), backend.batch_sizes)
         self._state_pages: list[int] | None = None
         self._in_flight = Batch()
         self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
