@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Sets up Pie Workbench in `.venv` and starts it. Needs only the standard library.
 
-python3 start.py [ARGS]                     runs `pie-workbench ARGS`
-python3 start.py test [PYTEST ARGS]         runs the tests
-python3 start.py rebuild [cpu|cuda|metal]   installs llama.cpp and torch for another backend
+python3 start.py [ARGS]                            runs `pie-workbench ARGS`
+python3 start.py test [PYTEST ARGS]                runs the tests
+python3 start.py rebuild [cpu|cuda|metal|vulkan]   installs llama.cpp and torch for another backend
 """
 
 import sys

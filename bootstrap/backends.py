@@ -10,9 +10,12 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from bootstrap import vulkan_sdk
 from bootstrap.shell import START, SetupError, output_of
+from engine.backend import cards
 
-CHOICES = ("cpu", "cuda", "metal")
+CHOICES = ("cpu", "cuda", "metal", "vulkan")
+_INSTEAD = f"`{START} rebuild` takes the best backend that works here."
 
 
 class Backend(NamedTuple):
@@ -21,6 +24,7 @@ class Backend(NamedTuple):
     reason: str
     cmake: str
     nvcc: str = ""
+    vulkan_sdk: str = ""
 
 
 def _cpu(reason: str) -> Backend:
@@ -35,8 +39,8 @@ def _metal(reason: str) -> Backend:
     return Backend("metal", "Metal", reason, "-DGGML_METAL=ON")
 
 
-def _has_nvidia_gpu() -> bool:
-    return "GPU " in (output_of(["nvidia-smi", "-L"]) or "")
+def _vulkan(reason: str, sdk: vulkan_sdk.Sdk) -> Backend:
+    return Backend("vulkan", "Vulkan", reason, "-DGGML_VULKAN=ON", vulkan_sdk=sdk.prefix)
 
 
 def _nvcc() -> str | None:
@@ -52,35 +56,62 @@ def cuda_release(backend: Backend) -> tuple[int, int] | None:
 def detect() -> Backend:
     if sys.platform == "darwin" and platform.machine() == "arm64":
         return _metal("this is Apple silicon")
-    if not _has_nvidia_gpu():
-        return _cpu("no NVIDIA GPU was found")
-    if not (nvcc := _nvcc()):
+    nvidia = cards.nvidia_cards()
+    if nvidia and (nvcc := _nvcc()):
+        return _cuda("an NVIDIA GPU and its toolkit were found", nvcc)
+    devices, sdk = cards.vulkan_devices(), vulkan_sdk.find()
+    discrete = cards.names(devices, "discrete")
+    if discrete and not sdk.lacks:
+        return _vulkan(f"{discrete} and Vulkan's SDK were found", sdk)
+    if nvidia:
         return _cpu("there is an NVIDIA GPU, but no CUDA toolkit (nvcc)")
-    return _cuda("an NVIDIA GPU and its toolkit were found", nvcc)
+    how = f"`{START} rebuild vulkan`"
+    if discrete:
+        return _cpu(f"there is a GPU ({discrete}), but Vulkan needs {sdk.lacks}. {how} says what to install")
+    if integrated := cards.names(devices, "integrated"):  # Many of these are slower than the CPU.
+        return _cpu(f"the only GPU is an integrated one ({integrated}). {how} builds for it")
+    return _cpu("no GPU was found")
+
+
+def _chosen_cuda(reason: str) -> Backend:
+    if not (nvcc := _nvcc()):
+        raise SetupError(
+            "CUDA needs its toolkit, and nvcc was not found. Install the CUDA toolkit, "
+            f"or set CUDA_HOME to its folder. {_INSTEAD}"
+        )
+    if not cards.nvidia_cards():
+        raise SetupError(
+            f"CUDA needs an NVIDIA GPU, and `nvidia-smi -L` lists none. "
+            f"If you have one, install NVIDIA's driver. {_INSTEAD}"
+        )
+    return _cuda(reason, nvcc)
+
+
+def _chosen_vulkan(reason: str) -> Backend:
+    devices = cards.vulkan_devices()
+    # llama.cpp uses a software rasterizer only if this variable names it, which is of use for tests.
+    if not any(device.kind != "software" or os.environ.get("GGML_VK_VISIBLE_DEVICES") for device in devices):
+        found = f"there is only the software rasterizer {devices[0].name}" if devices else "none was found"
+        raise SetupError(
+            f"Vulkan needs a GPU whose driver has Vulkan 1.2 or newer, and {found}. "
+            f"If you have a GPU, install its Vulkan driver. {_INSTEAD}"
+        )
+    if (sdk := vulkan_sdk.find()).lacks:
+        raise SetupError(f"Compiling for Vulkan needs {sdk.lacks}. {sdk.remedy} {_INSTEAD}")
+    return _vulkan(reason, sdk)
 
 
 def choose(choice: str | None) -> Backend:
     """One of `CHOICES`, or None for the best. Raises SetupError if it cannot work here."""
     reason, on_mac = "it was chosen with `rebuild`", platform.system() == "Darwin"
-    instead = f"`{START} rebuild` takes the best backend that works here."
     if choice is None:
         return detect()
     if choice == "cpu":
         return _cpu(reason)
     if choice == "metal":
         if not on_mac:
-            raise SetupError(f"Metal exists only on macOS. {instead}")
+            raise SetupError(f"Metal exists only on macOS. {_INSTEAD}")
         return _metal(reason)
     if on_mac:
-        raise SetupError(f"CUDA does not exist on macOS. {instead}")
-    if not (nvcc := _nvcc()):
-        raise SetupError(
-            "CUDA needs its toolkit, and nvcc was not found. Install the CUDA toolkit, "
-            f"or set CUDA_HOME to its folder. {instead}"
-        )
-    if not _has_nvidia_gpu():
-        raise SetupError(
-            f"CUDA needs an NVIDIA GPU, and `nvidia-smi -L` lists none. "
-            f"If you have one, install NVIDIA's driver. {instead}"
-        )
-    return _cuda(reason, nvcc)
+        raise SetupError(f"On macOS, the backend for the GPU is Metal. {_INSTEAD}")
+    return _chosen_cuda(reason) if choice == "cuda" else _chosen_vulkan(reason)

@@ -63,6 +63,8 @@ class Compilation:
         variables = {"CMAKE_ARGS": cmake_arguments(backend), "SKBUILD_CMAKE_DEFINE": CMAKE_INCLUDE}
         if backend.nvcc:
             variables["CUDACXX"] = backend.nvcc
+        if backend.vulkan_sdk:
+            variables["VULKAN_SDK"] = backend.vulkan_sdk
         pip = [python, "-m", "pip", "--python", bare, "--disable-pip-version-check"]
         options = ["-v", "--no-deps", "--no-cache-dir", "--no-binary", "llama-cpp-python"]
         self._command = Command(

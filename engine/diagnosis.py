@@ -3,9 +3,7 @@
 import asyncio
 import os
 import platform
-import re
 import shutil
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -15,6 +13,7 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from engine.backend import cards
 from engine.backend.build import gpu_backends, rebuild_command
 from engine.backend.miniature import TYPES, miniature
 from engine.jobs import JobDied, job_main, run_job
@@ -29,19 +28,39 @@ from engine.protocol.versions import shell_command, versions
 from engine.runtime.serving.safe_mode import Record, kernels_folder
 
 _LITTLE_SPACE = 2 * 10**9  # the starter, its conversion and the sandbox's Python
+_DRIVER_FIXES = {
+    "CUDA": "Check the GPU's driver, `nvidia-smi` and CUDA_VISIBLE_DEVICES.",
+    "Vulkan": "Check that the GPU's driver has Vulkan 1.2, with `vulkaninfo --summary`, and check GGML_VK_VISIBLE_DEVICES.",
+}
 
 
 def _rebuild(backend: str | None = None) -> str:
     return f"Run {rebuild_command(backend)}."
 
 
-def _nvidia_cards() -> list[str]:
-    with suppress(OSError, subprocess.SubprocessError):
-        listing = subprocess.check_output(
-            ["nvidia-smi", "-L"], stdin=subprocess.DEVNULL, encoding="utf-8", errors="replace", timeout=20
+def _unused_gpu() -> Check:
+    """Describes the GPU, if there is one, to a build for the CPU."""
+    if nvidia := cards.nvidia_cards():
+        toolkit = "" if shutil.which("nvcc") else "Install the CUDA toolkit, with nvcc. "
+        return Check("GPU", f"this build cannot use {', '.join(nvidia)}", toolkit + _rebuild("cuda"))
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        return Check("GPU", "this build cannot use Apple's GPU", _rebuild("metal"))
+    devices = cards.vulkan_devices()
+    if discrete := cards.names(devices, "discrete"):
+        return Check("GPU", f"this build cannot use {discrete}", _rebuild("vulkan"))
+    if integrated := cards.names(devices, "integrated"):  # It is no fault, since the CPU may be faster.
+        return Check(
+            "GPU", f"{integrated} is integrated and unused; {rebuild_command('vulkan')} builds for it"
         )
-        return re.findall(r"^GPU \d+: (.+?)(?: \(UUID.*)?$", listing, re.MULTILINE)
-    return []
+    return Check("GPU", "none")
+
+
+def _used_gpus(gpus: list[str], backends: list[str]) -> Check:
+    listed = cards.vulkan_devices() if "Vulkan" in backends else []
+    if software := cards.names([device for device in listed if device.name in gpus], "software"):
+        text = f"{software} is a software rasterizer, which is much slower than the CPU's own kernels"
+        return Check("GPU", text, "Unset GGML_VK_VISIBLE_DEVICES.")
+    return Check("GPU", ", ".join(gpus))
 
 
 def hardware() -> Iterator[Check]:
@@ -56,17 +75,12 @@ def hardware() -> Iterator[Check]:
         f"{spelled_size(memory.available)} of {spelled_size(memory.total)} memory free",
     )
     if gpus:
-        yield Check("GPU", ", ".join(gpus))
+        yield _used_gpus(gpus, backends)
     elif backends:
-        fix = "Check the GPU's driver and, for CUDA, `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        fix = _DRIVER_FIXES.get(backends[0], "Check the GPU's driver.")
         yield Check("GPU", f"the {backends[0]} build finds none, so models run on the CPU", fix)
-    elif cards := _nvidia_cards():
-        toolkit = "" if shutil.which("nvcc") else "Install the CUDA toolkit, with nvcc. "
-        yield Check("GPU", f"this build cannot use {', '.join(cards)}", toolkit + _rebuild("cuda"))
-    elif sys.platform == "darwin" and platform.machine() == "arm64":
-        yield Check("GPU", "this build cannot use Apple's GPU", _rebuild("metal"))
     else:
-        yield Check("GPU", "none")
+        yield _unused_gpu()
 
 
 def kernels() -> Iterator[Check]:

@@ -39,8 +39,8 @@ def source_archive(folder, name):
 
 
 def build_wheel(folder, *_, **__):
-    options, build = os.environ["CMAKE_ARGS"], os.environ.get("BUILD")
-    if build == "fails" or (build == "fails on CUDA" and "CUDA" in options):
+    options, build = os.environ["CMAKE_ARGS"], os.environ.get("BUILD", "")
+    if build == "fails" or (build.startswith("fails on ") and build.split()[-1] in options):
         raise SystemExit("nvcc fatal: unsupported architecture")
     code = {
         "does not load": "raise OSError('libcudart.so.13: cannot open shared object file')",

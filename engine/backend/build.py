@@ -13,7 +13,8 @@ from engine.protocol.versions import shell_command
 
 _BACKENDS = {"cuda": "CUDA", "metal": "Metal", "vulkan": "Vulkan", "hip": "HIP", "sycl": "SYCL"}
 _SOUND_AMX = "-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse"  # bootstrap/llama.cmake says why AMX needs this.
-_VARIABLES = ("LD_PRELOAD", "GGML_", "CUDA_VISIBLE_DEVICES")  # These change which native code runs.
+# Variables that begin with these change which native code runs.
+_VARIABLES = ("LD_PRELOAD", "GGML_", "CUDA_VISIBLE_DEVICES", "VK_")
 
 
 def _libraries() -> list[Path]:
@@ -42,7 +43,7 @@ def rebuild_command(backend: str | None = None) -> str:
     """Returns the command that builds llama.cpp again, by default for the GPU backend that it has."""
     backend = (backend or next(iter(gpu_backends()), "")).lower()
     start = Path(sys.prefix).with_name("start.py")
-    if start.exists() and Path(sys.prefix, "steps").exists() and backend in ("", "cuda", "metal"):
+    if start.exists() and Path(sys.prefix, "steps").exists() and backend in ("", "cuda", "metal", "vulkan"):
         python = "python" if sys.platform == "win32" else "python3"
         return shell_command(python, str(start), "rebuild", *[backend] * bool(backend))
     options = ["-DGGML_RPC=ON", f"-DGGML_{backend.upper()}=ON"] if backend else ["-DGGML_RPC=ON"]

@@ -166,6 +166,7 @@ def test_cuda_needs_both_a_gpu_and_its_toolkit(tmp_path, monkeypatch, tools, exp
     put_tools(tmp_path, tools)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.delenv("VULKAN_SDK", raising=False)
     backend = backends.detect()
     assert (backend.name, "GGML_CUDA=ON" in backend.cmake) == (expected, expected == "CUDA")
 

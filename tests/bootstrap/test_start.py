@@ -11,11 +11,20 @@ from pathlib import Path
 import pytest
 
 from bootstrap import llama
-from tests import tiny_packages
+from tests import mock_vulkan, tiny_packages
 from tests.bootstrap.test_installing import ROOT, linux_only, put_tools, run
 from tests.model_stores import put
 
 pytestmark = linux_only
+NEEDED_TO_START = (
+    "start.py",
+    "constraints.txt",
+    "workbench/__init__.py",
+    "workbench/display.py",
+    "engine/__init__.py",
+    "engine/backend/__init__.py",
+    "engine/backend/cards.py",
+)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +33,8 @@ pytestmark = linux_only
         ("metal", [], "only on macOS"),
         ("cuda", ["nvidia-smi"], "Install the CUDA toolkit"),
         ("cuda", ["nvcc"], "install NVIDIA's driver"),
-        ("vulkan", [], "invalid choice"),
+        ("vulkan", [], "install its Vulkan driver"),
+        ("sycl", [], "invalid choice"),
         ("cpu", [], "C++ compiler"),
     ],
 )
@@ -41,9 +51,8 @@ class TinyCheckout:
     def __init__(self, folder):
         self.folder, self.root, self.index = folder, folder / "a checkout", folder / "index"
         shutil.copytree(ROOT / "bootstrap", self.root / "bootstrap")
-        (self.root / "workbench").mkdir()
-        for file in ("start.py", "constraints.txt", "workbench/__init__.py", "workbench/display.py"):
-            shutil.copy(ROOT / file, self.root / file)
+        for file in NEEDED_TO_START:
+            put(self.root / file, (ROOT / file).read_text())
         (self.root / "workbench" / "__main__.py").write_text(
             "import llama_cpp, torch; print(llama_cpp.OPTIONS.split()[0], torch.BUILD)"
         )
@@ -58,7 +67,7 @@ class TinyCheckout:
         name = tiny_packages.wheel(self.index, "torch", torch, {"torch.py": "BUILD = 'cuda'"})
         self.cuda_torch = self.index / name
 
-    def __call__(self, *arguments, tools=("c++", "nvcc", "nvidia-smi"), build=""):
+    def __call__(self, *arguments, tools=("c++", "nvcc", "nvidia-smi"), build="", **variables):
         environment = {
             "PATH": str(put_tools(self.folder / "-".join(["bin", *tools]), tools)),
             "HOME": str(self.folder),
@@ -68,6 +77,8 @@ class TinyCheckout:
             "PIP_FIND_LINKS": str(self.index),
             "LLAMA_VERSION": self.version,
             "BUILD": build,
+            "VK_ICD_FILENAMES": os.devnull,  # This hides the machine's own GPUs.
+            **variables,
         }
         return run(sys.executable, "start.py", *arguments, cwd=self.root, env=environment)
 
@@ -154,3 +165,16 @@ def test_a_failed_rebuild_leaves_the_installation_as_it_was(tiny):
     hidden.rename(tiny.cuda_torch)
     assert tiny("rebuild", "cuda").returncode == 0
     assert tiny("run").stdout == ON_CUDA
+
+
+@pytest.mark.slow
+def test_a_vulkan_build_that_fails_at_first_gives_way_to_the_cpu_and_can_be_tried_again(tiny):
+    machine = {
+        **mock_vulkan.loader(tiny.folder / "loader", mock_vulkan.RADEON),
+        "VULKAN_SDK": str(mock_vulkan.sdk(tiny.folder / "sdk")),
+    }
+    first = tiny("run", tools=["c++"], build="fails on VULKAN", **machine)
+    assert first.stdout == ON_CPU
+    assert "To try Vulkan again, run `python3 start.py rebuild vulkan`." in first.stderr
+    assert tiny("rebuild", "vulkan", tools=["c++"], **machine).returncode == 0
+    assert tiny("run").stdout == "-DGGML_VULKAN=ON cpu\n"

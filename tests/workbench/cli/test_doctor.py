@@ -5,15 +5,17 @@ import os
 import re
 import sys
 
-import llama_cpp
 import pytest
 
 from engine import diagnosis
+from engine.backend.build import gpu_backends
+from tests import mock_vulkan
 from tests.conftest import SHARED_HOME
 from tests.model_stores import move_home, put
 from tests.support import cli
 
 RUNNERS = SHARED_HOME / "cache" / "runners"
+on_a_cpu_build = pytest.mark.skipif(bool(gpu_backends()), reason="this is a GPU build")
 
 
 def link(path, target):
@@ -80,18 +82,33 @@ def test_each_problem_comes_with_its_fix(user, monkeypatch):
         assert fix in found[topic][1]
 
 
+@on_a_cpu_build
 @pytest.mark.skipif(sys.platform != "linux", reason="a shell script stands in for nvidia-smi")
 def test_a_card_that_the_build_cannot_use_is_named(tmp_path, monkeypatch):
     put(tmp_path / "nvidia-smi", "#!/bin/sh\necho 'GPU 0: NVIDIA RTX 4090 (UUID: GPU-1)'").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     backend, _, gpu = diagnosis.hardware()
-    if {"CUDA", "MTL", "Metal", "ROCm"} & set(llama_cpp.llama_print_system_info().decode().split()):
-        pytest.skip("this is a GPU build")
     assert backend.text == "llama.cpp, built for the CPU"
     assert gpu.text == "this build cannot use NVIDIA RTX 4090"
     assert re.search("Install the CUDA toolkit.*`python3 .*start.py'? rebuild cuda`", gpu.fix)
     monkeypatch.setattr(sys, "prefix", str(tmp_path))  # as in an installation by pip
     assert re.search("pip install --force-reinstall.*-DGGML_CUDA=ON", list(diagnosis.hardware())[-1].fix)
+
+
+@on_a_cpu_build
+@mock_vulkan.needed
+def test_a_vulkan_card_is_a_reason_to_rebuild_only_if_it_is_discrete(tmp_path, monkeypatch):
+    machines = [[mock_vulkan.LAVAPIPE, mock_vulkan.RADEON], [mock_vulkan.IRIS], [mock_vulkan.LAVAPIPE]]
+    found = []
+    for variables in [mock_vulkan.loader(tmp_path, *devices) for devices in machines]:
+        for name, value in {**variables, "PATH": str(tmp_path)}.items():
+            monkeypatch.setenv(name, value)
+        found.append(list(diagnosis.hardware())[-1])
+    discrete, integrated, software = found
+    assert discrete.text == "this build cannot use Radeon RX 7800"
+    assert discrete.fix.endswith("rebuild vulkan`.")
+    assert (integrated.text.startswith("Iris Xe is integrated"), integrated.fix) == (True, None)
+    assert (software.text, software.fix) == ("none", None)
 
 
 def test_another_version_of_a_pinned_library_is_refused_at_the_start(user, monkeypatch, tiny):
