@@ -6,9 +6,12 @@ ggml then splits the graph and copies inputs as it does for a GPU. Run as a modu
 import contextlib
 import ctypes
 import gc
+import mmap
 import socket
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -24,13 +27,13 @@ def listens(port):
 
 
 @contextlib.contextmanager
-def worker(free=0, real=0, counting=False):
+def worker(free=0, real=0, counting=False, meter=""):
     """Gives its address. It claims to have `free` bytes, and has `real` ones; 0 is all of this machine's.
 
-    With `counting`, what it has taken since its start is no longer free.
+    With `counting`, what it has taken since its start is no longer free. `meter` is for `metered_worker`.
     """
     port = spare_port()
-    command = [sys.executable, "-m", __name__, *map(str, (port, free, real, int(counting)))]
+    command = [sys.executable, "-m", __name__, *map(str, (port, free, real, int(counting))), meter]
     process = subprocess.Popen(command, cwd=Path(__file__).parent.parent, stderr=subprocess.DEVNULL)
     try:
         while not listens(port):
@@ -43,7 +46,41 @@ def worker(free=0, real=0, counting=False):
         process.wait()
 
 
-def _serve(port, free, real, counting):
+@contextlib.contextmanager
+def metered_worker():
+    """Gives its address, and a pair of counters that may be reset: the bytes to the worker, and those from it."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        (file := Path(folder, "counters")).write_bytes(bytes(16))
+        with worker(meter=str(file)) as address:
+            yield address, _counters(file)
+
+
+def _counters(file):
+    with Path(file).open("r+b") as opened:
+        return memoryview(mmap.mmap(opened.fileno(), 0)).cast("q")
+
+
+def _relay(port, inner_port, counters):
+    """It runs in the worker's process, because the client holds the GIL during some transfers."""
+
+    def pass_on(source, target, direction):
+        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 20):
+                counters[direction] += len(data)
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    while not listens(inner_port):
+        time.sleep(0.05)
+    server = socket.create_server(("127.0.0.1", port))
+    while True:
+        near, far = server.accept()[0], socket.create_connection(("127.0.0.1", inner_port))
+        for ends in ((near, far, 0), (far, near, 1)):
+            threading.Thread(target=pass_on, args=ends, daemon=True).start()
+
+
+def _serve(port, free, real, counting, meter):
     import psutil
 
     from engine.backend.native import devices
@@ -61,8 +98,11 @@ def _serve(port, free, real, counting):
         (ctypes.c_void_p * 3).from_address(cpu.handle)[2] = ctypes.cast(get_memory, ctypes.c_void_p).value
     if real:
         psutil.Process().rlimit(psutil.RLIMIT_AS, (psutil.Process().memory_info().vms + real,) * 2)
+    if meter:
+        outer_port, port = port, spare_port()
+        threading.Thread(target=_relay, args=(outer_port, port, _counters(meter)), daemon=True).start()
     devices.serve(f"127.0.0.1:{port}", 1, [cpu])
 
 
 if __name__ == "__main__":
-    _serve(*map(int, sys.argv[1:]))
+    _serve(*map(int, sys.argv[1:5]), sys.argv[5])

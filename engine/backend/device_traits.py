@@ -10,6 +10,7 @@ _CUDA, _METAL = {"CUDA", "RPC"}, {"MTL", "RPC"}
 # For other ranks, CUDA has no kernel that picks an F32 matrix for each row. It then sorts the rows on the host,
 # which stalls the GPU twice for each product, and rules out CUDA graphs.
 _CUDA_RANK_STEP = 32
+REDUCED_ROWS = 64  # A device reduces so many rows of logits at once, in twice as many rows of working memory.
 
 
 class Traits(NamedTuple):

@@ -68,6 +68,7 @@ class Layout(NamedTuple):
     changed: Sequence[tuple[int, int]] = ()
     temperatures: Floats | None = None  # Some models scale each token's queries by its entry here.
     factors: Floats | None = None  # These are LongRoPE's.
+    inverse_temperatures: Floats | None = None  # If each output has one here, the device reduces the logits.
 
     @property
     def serves_outputs(self) -> bool:
@@ -82,11 +83,11 @@ class Layout(NamedTuple):
 
     @property
     def wiring(self) -> object:
-        """Returns all about the taps that shapes a graph."""
+        """Returns all about the taps and the head that shapes a graph."""
         taps = [
             (site, tap.keep is None, tap.addend is None, len(tap.rows)) for site, tap in self.taps.items()
         ]
-        return taps, self.headless
+        return taps, self.headless, self.inverse_temperatures is None
 
     @property
     def may_overflow(self) -> bool:

@@ -1,6 +1,6 @@
 """Runs chunks through a model whose KV cache is our pool of pages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -22,13 +22,14 @@ from engine.backend.layout import (
     with_padding,
 )
 from engine.backend.long_rope import LongRope
-from engine.backend.native import ggml, self_check
+from engine.backend.native import ggml, reduction, self_check
 from engine.backend.native.llama_context import LlamaContext
 from engine.backend.native.survey import Unpageable
 from engine.backend.native.weights import Weights
+from engine.backend.sampling.summary import Summaries
 from engine.backend.states import States
 from engine.protocol.errors import EngineError
-from engine.protocol.values import KvType
+from engine.protocol.values import GREEDY_BELOW, KvType
 from engine.scheduler.work import (
     BATCH_TOKENS,
     EMBEDDED,
@@ -42,6 +43,8 @@ from engine.scheduler.work import (
     pages_for,
     states_for,
 )
+
+_LEAST_INVERSE = 1e-30  # An inverse temperature of 0 would meet a logit at minus infinity.
 
 
 class Decoder:
@@ -81,6 +84,7 @@ class Decoder:
         self.layers, self.heads, self.hidden_size = anatomy.layers, anatomy.heads, anatomy.hidden_size
         self.attention_layers, self.has_attention = list(anatomy.attention), anatomy.has_attention
         self.state_bytes = graph.recurrent.row_bytes
+        self.can_summarize = graph.reduces_on_device()  # `summarize` works elsewhere too, but saves nothing.
         self.batch_sizes = BatchSizes(
             *(min(size, self._context.most_tokens) for size in weights.traits.batches)
         )
@@ -150,8 +154,33 @@ class Decoder:
         Under LongRoPE, all chunks must take the same factors.
         It also fills in the chunks' reads. Raises OverflowError if an adapter or an edit made a value infinite.
         """
+        return self._decode(chunks, slots, None)
+
+    def summarize(
+        self, chunks: Sequence[Chunk], slots: list[int] | None, temperatures: Sequence[float]
+    ) -> tuple[Summaries, Callable[[int], Floats]]:
+        """Like `forward`, for decode steps with one output and one temperature each. The logits stay on the device.
+
+        The function that it also returns fetches a copy of one row, until the next decode. A row with a NaN, or
+        without a finite maximum, has a total that is NaN. A greedy temperature counts as `GREEDY_BELOW`.
+        """
+        assert len(temperatures) == len(chunks) == sum(len(c.tokens) == len(c.outputs) == 1 for c in chunks)
+        inverses = np.maximum(1 / np.maximum(temperatures, GREEDY_BELOW), _LEAST_INVERSE)
+        reduced = self._decode(chunks, slots, inverses.astype(np.float32))
+        decodes = self._context.decodes
+
+        def whole_row(index: int) -> Floats:
+            if self._context.decodes != decodes:
+                raise RuntimeError("these logits are gone, since the model has gone on")
+            return self._graph.logit_row(range(len(chunks))[index])
+
+        return reduction.summaries_of(reduced, whole_row), whole_row
+
+    def _decode(self, chunks: Sequence[Chunk], slots: list[int] | None, inverses: Floats | None) -> Floats:
         step = CPU_STEP if self._weights.device == "CPU" and len(chunks) > 1 else GPU_STEP
         layout = self._lay_out(chunks, step)
+        if inverses is not None:
+            layout = layout._replace(inverse_temperatures=inverses)
         if self._graph.anatomy.has_temperatures:
             layout = layout._replace(temperatures=self._context.temperatures(layout.positions))
         if self.long_rope:

@@ -4,7 +4,8 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -89,6 +90,9 @@ _context_new = bind("ggml_init", c_void_p, _ContextOptions)
 _context_size = bind("ggml_get_mem_size", c_size_t, c_void_p)
 _context_used = bind("ggml_used_mem", c_size_t, c_void_p)
 _context_free = bind("ggml_free", None, c_void_p)
+_first_tensor = bind("ggml_get_first_tensor", c_void_p, c_void_p)
+_next_tensor = bind("ggml_get_next_tensor", c_void_p, c_void_p, c_void_p)
+buffer_from = bind("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
 _buffer_new = bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
 _buffer_clear = bind("ggml_backend_buffer_clear", None, c_void_p, ctypes.c_uint8, slow=True)
 _buffer_usage = bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
@@ -101,6 +105,7 @@ _nodes = bind("ggml_graph_nodes", c_void_p, c_void_p)
 _op_name = bind("ggml_op_name", c_char_p, c_int)
 _set = bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
 _get = bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+_get_many = bind("ggml_backend_tensor_get_n", None, *[c_void_p] * 5, c_size_t, slow=True)
 _gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, _GgufOptions, slow=True)
 _gguf_free = bind("gguf_free", None, c_void_p)
 _gguf_tensors = bind("gguf_get_n_tensors", c_int64, c_void_p)
@@ -147,9 +152,29 @@ def spare_tensors(context: int, graph: int) -> int:
     )
 
 
+@contextmanager
+def scratch_context(tensors: int) -> Iterator[int]:
+    """Gives a context for so many tensors, which get no memory."""
+    context = _context_new(_ContextOptions(tensors * _tensor_overhead(), None, True))
+    try:
+        yield context
+    finally:
+        _context_free(context)
+
+
+def tensors_in(context: int) -> Iterator[int]:
+    tensor = _first_tensor(context)
+    while tensor:
+        yield tensor
+        tensor = _next_tensor(context, tensor)
+
+
+def new_tensor(context: int, kind: int, *shape: int) -> int:
+    return int(_new_tensor(context, kind, *shape, *[1] * (4 - len(shape))))
+
+
 def add_input(context: int, graph: int, kind: int, *shape: int) -> int:
-    tensor: int = _new_tensor(context, kind, *shape, *[1] * (4 - len(shape)))
-    _set_input(tensor)
+    _set_input(tensor := new_tensor(context, kind, *shape))
     expand(graph, tensor)
     return tensor
 
@@ -261,6 +286,17 @@ def values(tensor: int) -> np.ndarray:
     found = tensor_at(tensor)
     read(tensor, copy := np.empty((math.prod(found.ne[1:]), found.ne[0]), _NUMPY_TYPES[found.type]))
     return copy
+
+
+def values_of(tensors: Sequence[int]) -> list[np.ndarray]:
+    """Returns flat copies of contiguous tensors. A GPU is waited for only once."""
+    found = list(map(tensor_at, tensors))
+    sizes = [each.nb[3] * each.ne[3] for each in found]
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    data, table = np.empty(total, np.uint8), np.array([tensors, [0] * len(sizes), sizes, starts], np.uint64)
+    _get_many(_address(table[0]), _address(data), *map(_address, table[1:]), len(sizes))
+    parts = zip(found, starts, sizes, strict=True)
+    return [data[start : start + size].view(_NUMPY_TYPES[each.type]) for each, start, size in parts]
 
 
 def host_rows(tensor: int) -> np.ndarray | None:

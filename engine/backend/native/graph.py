@@ -14,7 +14,7 @@ import numpy as np
 
 from engine.backend.adapters.adapter import Target
 from engine.backend.layout import Layout, Site, of_outputs
-from engine.backend.native import bank, ggml, points, recurrent, taps
+from engine.backend.native import bank, ggml, points, recurrent, reduction, taps
 from engine.backend.native.anatomy import Anatomy
 from engine.backend.native.attention import AttentionInputs
 from engine.backend.native.bank import Bank, Picks
@@ -68,6 +68,7 @@ class PagedGraph:
 
         # These belong to the graph in use.
         self.taps: taps.Taps | None = None
+        self._reduction: reduction.Reduction | None = None
         self._given = self._logits = self._hidden = self._total = self._factors = self._token_scales = 0
         self._inputs: dict[str, int] = {}
         self._stores: set[int] = set()
@@ -121,6 +122,7 @@ class PagedGraph:
         needed = _OUR_TENSORS + taps.tensors_for(layout)
         needed += sum(bank.TENSORS_PER_TARGET * len(self.banks[sign].pairs) for sign in layout.banks)
         needed += len(self.sliding) * bool(layout.shape.padding)
+        needed += reduction.TENSORS * (layout.inverse_temperatures is not None)
         if needed > self._spare:
             what = "adapted matrices" if layout.banks else "patched and read points"
             raise MemoryError(f"llama.cpp's graph has no room for so many {what} in so deep a model")
@@ -136,6 +138,17 @@ class PagedGraph:
 
     def logits(self, rows: int) -> Floats:
         return ggml.borrow(self._logits, rows)
+
+    def logit_row(self, row: int) -> Floats:
+        return _row(self._logits, row)
+
+    def reduced_logits(self) -> Floats:
+        assert self._reduction
+        return self._reduction.read()
+
+    def reduces_on_device(self) -> bool:
+        """Returns whether the last decode's logits are on a device that could have reduced them."""
+        return not ggml.is_on_host(self._logits) and reduction.is_possible(self._logits)
 
     def hidden(self, row: int) -> Floats:
         return _row(self._hidden, row)
@@ -182,7 +195,7 @@ class PagedGraph:
             # A chain gets one row of a padded copy of the logits.
             marks = self._survey(nodes, tensor_at(chain.view_src).src[0])
             self._spare = ggml.spare_tensors(context, graph)
-        self._logits = nodes[marks.logits]
+        self._logits, self._reduction = nodes[marks.logits], None
         self._hidden = 0 if marks.hidden is None else nodes[marks.hidden]
         self._token_scales = source_at(nodes, marks.token_scales)
         self._stores = {tensor_at(nodes[index]).src[1] for index in marks.stores}
@@ -255,7 +268,7 @@ class PagedGraph:
         self._counts = ggml.counts(graph)
 
     def _extend(self, context: int, splicer: ggml.Splicer, marks: Landmarks, layout: Layout) -> None:
-        """Adds the adapters and the check for overflows, and switches off the layers or the head."""
+        """Adds the adapters, the check for overflows and the reduction, and switches off the layers or the head."""
         graph, nodes, tokens = splicer.graph, splicer.nodes, len(layout.tokens)
         self._picks = {
             sign: Picks(
@@ -269,6 +282,9 @@ class PagedGraph:
         splicer.finish()
         if layout.may_overflow:
             self._total = ggml.add_total(context, graph, nodes[max(set(marks.attention) - marks.pruned)])
+        if layout.inverse_temperatures is not None:
+            self._reduction = reduction.Reduction(context, graph, self._logits)
+            self._logits = self._reduction.logits
         if layout.headless:
             ggml.switch_off(nodes[marks.layers[-1] + 1 :])
         if self.given is not None:
@@ -311,6 +327,8 @@ class PagedGraph:
                 ggml.write(picks.of_outputs, slots[layout.kept])
         if self.taps:
             self.taps.write(layout)
+        if self._reduction and layout.inverse_temperatures is not None:
+            self._reduction.write(layout.inverse_temperatures)
         if self.given is not None:
             ggml.write(self._given, self.given)
 

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from ctypes import CFUNCTYPE, c_char, c_int, c_size_t, c_uint8, c_void_p
 
-from engine.backend.native.ggml import bind
+from engine.backend.native.ggml import bind, buffer_from
 
 _COMPUTE_USAGE = 2
 _Allocate = CFUNCTYPE(c_void_p, c_void_p, c_size_t)
@@ -40,7 +40,6 @@ class _Buffer(ctypes.Structure):
     )
 
 
-_buffer_from = bind("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
 _cpu_type = _BufferType.from_address(bind("ggml_backend_cpu_buffer_type", c_void_p)())
 _stock_allocate = _Allocate(_cpu_type.allocate)
 _current = threading.local()  # Its `owner` gets the buffers that this thread allocates.
@@ -118,7 +117,7 @@ def _allocate(kind: int, size: int) -> int | None:
         mapping = _Mapping(size, owner)
     except (OSError, MemoryError):
         return None  # llama.cpp reports that the allocation has failed.
-    address: int = _buffer_from(mapping.start, size)
+    address: int = buffer_from(mapping.start, size)
     buffer = _Buffer.from_address(address)
     buffer.type, buffer.free, buffer.clear = kind, _FREE, _CLEAR
     _mappings[address] = owner.mappings[address] = mapping

@@ -55,6 +55,7 @@ class LlamaContext:
         self.graph.truncates_yarn = weights.truncates_yarn
         self._form: object = None  # A graph is built anew when this changes.
         self._toggle = 0
+        self.decodes = 0  # This also counts whatever else ends the life of the last decode's results.
         self._temperatures: dict[int, Floats] = {}  # The key is the number of a block of positions.
 
         self.most_tokens = size = llama.llama_n_ubatch(self._handle)  # A small pool makes it smaller.
@@ -78,6 +79,7 @@ class LlamaContext:
         self._vector_batch.embd = self._vectors.ctypes.data_as(ctypes.POINTER(ctypes.c_float))  # type: ignore[assignment]
 
     def close(self) -> None:
+        self.decodes += 1
         llama.llama_free(self._handle)
         self.graph.close()
 
@@ -87,6 +89,7 @@ class LlamaContext:
     def release_scratch(self) -> None:
         outputs = ctypes.cast(llama.llama_get_logits(self._handle), ctypes.c_void_p)
         self.host.release_scratch(outputs.value or 0)
+        self.decodes += 1
         self.discard_graph()  # The mask and the row lists are gone, and a new graph writes them whole.
 
     def prepare(self, layout: Layout) -> None:
@@ -98,7 +101,7 @@ class LlamaContext:
             self._rebuild(form)
 
     def decode(self, layout: Layout, chunks: int, vectors: list[Any] | None) -> Floats:
-        """Returns the logits of the layout's outputs. If there are `vectors`, they replace its tokens."""
+        """Returns the logits of the layout's outputs, reduced if it says so. Any `vectors` replace its tokens."""
         # The input hook fires only if sequence 0 has an output. Each sequence must have consecutive positions.
         count, outputs = len(layout.tokens), layout.outputs
         if self._is_hybrid:  # Each chunk is a sequence, since it has a state of its own.
@@ -118,6 +121,8 @@ class LlamaContext:
         finally:
             for sequence in range(sequences):  # This forgets llama.cpp's bookkeeping, and not the data.
                 llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        if layout.inverse_temperatures is not None:
+            return self.graph.reduced_logits()
         if sequences > 1 and outputs:  # llama.cpp has fetched these already, since sequence 1 has no sampler.
             shape = len(outputs), self._vocabulary_size
             return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
@@ -168,6 +173,7 @@ class LlamaContext:
 
     def _run(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int]) -> None:
         count = batch.n_tokens = len(tokens)
+        self.decodes += 1
         self._tokens[:count] = tokens
         self._wanted[:count] = 0
         self._wanted[outputs] = 1
