@@ -3,7 +3,8 @@
 New messages render the conversation again. Only the difference from the last rendering touches the
 context, so KV is kept between turns, and a template that rewrites earlier turns rewinds no further than
 it must. Tokens that the model picked are not tokenized again. A turn that the model generated is parsed,
-and the template gets its reasoning, its content and its calls.
+and the template gets its reasoning, its content and its calls. A long conversation's memo spares each
+rendering the work on its old messages.
 """
 
 import itertools
@@ -17,7 +18,7 @@ from typing import Any
 from msgspec import structs
 
 from engine.backend.text import placing
-from engine.backend.text.dialect import Dialect, Message
+from engine.backend.text.dialect import Dialect, Memo, Message
 from engine.backend.text.edits import ChatTokens, Content, Editor, TokenEdit
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.tokenizer import MID_TEXT, Tokenizer, unguarded, without_last_bytes
@@ -37,6 +38,7 @@ class Conversation:
     answer: str | None = None  # The assistant's open turn began with this. It is None while no turn is open.
     end: int = 0  # The template's text ends at this token index.
     missing: tuple[int, ...] = ()  # A rewind has taken these tokens off the template's text.
+    memo: Memo = field(default_factory=Memo, compare=False, repr=False)
 
     def answer_due(self, tokens: Sequence[int]) -> bool:
         """Returns whether an answer comes next. A message cut by a rewind must first be whole again."""
@@ -85,16 +87,18 @@ class Chat:
         if len(chat.messages) + len(new) > MAX_MESSAGES:
             raise ValueError(f"a conversation can have at most {MAX_MESSAGES:,} messages")
         chat, old = self._settled(chat, transcript.tokens)
-        render, first = partial(self._render, chat), len(chat.messages)
-        messages = (*chat.messages, *(self._received(chat, message) for message in new))
+        first = len(chat.messages)
+        messages = chat.messages + tuple(self._received(chat, message) for message in new)
         try:
-            rendered = render(messages)
+            rendered, memo = self._resumed(chat, messages)
+            chat = replace(chat, memo=memo)
         except ChatError:
             if any(message.role != "system" for message in new):
                 raise
             # Some templates fail until a user has spoken. If so, this text is added with the user's message.
-            render((*messages, Message("user")))
+            self._render(chat, (*messages, Message("user")))
             rendered = old
+        render = partial(self._render, chat)
         spans = placing.spans_of(render, messages, first, rendered)
         for index in range(first, len(messages)):
             if index not in spans:
@@ -102,21 +106,22 @@ class Chat:
         contents = sorted(Content(*span, messages[index].role) for index, span in spans.items())
         drawn = list(placing.drawn_in(self._tokenizer, rendered, messages, first, spans))
         edit = self._editor.edit(transcript, old, rendered, contents, drawn)
-        return Conversation(chat.arguments, messages, rendered, None, edit.length), edit
+        return Conversation(chat.arguments, messages, rendered, None, edit.length, memo=chat.memo), edit
 
     def open_answer(
         self, chat: Conversation, transcript: ChatTokens, prefix: str = "", reasoning: str = ""
     ) -> tuple[Conversation, TokenEdit]:
         """Opens the assistant's turn. With `reasoning` and no `prefix`, the model goes on thinking."""
         chat, old = self._settled(chat, transcript.tokens)
-        head = self._render(chat, chat.messages, True)
+        head, memo = self._resumed(chat, chat.messages, True)
         answer = self._beginning(chat, head, prefix, reasoning)
         rendered = self._tokenizer.normalized(head + answer) if answer else head
         words = self._tokenizer.guard(prefix or reasoning).strip()
         start = rendered.rfind(words, len(head)) if words else -1
         contents = [Content(start, start + len(words), "assistant")] * (start >= 0)
         edit = self._editor.edit(transcript, old, rendered, contents)
-        return Conversation(chat.arguments, chat.messages, rendered, rendered[len(head) :], edit.length), edit
+        answer = rendered[len(head) :]
+        return Conversation(chat.arguments, chat.messages, rendered, answer, edit.length, memo=memo), edit
 
     def _new_dialect(self, arguments_json: str) -> Dialect:
         arguments = json.loads(arguments_json)
@@ -125,9 +130,14 @@ class Chat:
         return Dialect(self._template, self._turns, arguments)
 
     def _render(self, chat: Conversation, messages: Sequence[Message], is_open: bool = False) -> str:
+        return self._resumed(chat, messages, is_open)[0]
+
+    def _resumed(
+        self, chat: Conversation, messages: Sequence[Message], is_open: bool = False
+    ) -> tuple[str, Memo]:
         """Renders the messages as the tokenizer reads them, because edits count bytes."""
-        text = self._dialect(json.dumps(chat.arguments)).render(messages, is_open)
-        return self._tokenizer.normalized(self._tokenizer.with_guards_unescaped(text))
+        text, memo = self._dialect(json.dumps(chat.arguments)).resume(messages, is_open, chat.memo)
+        return self._tokenizer.normalized(self._tokenizer.with_guards_unescaped(text)), memo
 
     def _beginning(self, chat: Conversation, head: str, content: str, reasoning: str) -> str:
         """Returns the text that begins an answer after `head`. The content stands outside the thinking."""
@@ -232,7 +242,9 @@ class Chat:
             before, _, tail = frame.rpartition(_CONTENT)
             heads = [self._render(chat, earlier, True), before] if last.reasoning and earlier else [before]
         if (head := next(filter(text.startswith, heads), None)) is None:
-            return Conversation(chat.arguments, self._remaining(chat, whole, left, earlier)), text
+            return Conversation(
+                chat.arguments, self._remaining(chat, whole, left, earlier), memo=chat.memo
+            ), text
         # The template writes the end of the turn itself, also where a hand-written loop has appended it.
         stops = [self._tokenizer.decode([token]) for token in self._tokenizer.stop_ids]
         endings = [*(tail[:size] for size in range(len(tail), 0, -1)), *stops, ""]
@@ -244,7 +256,8 @@ class Chat:
             channel := self._final_channel(chat, head)
         ):  # The template writes the channel itself.
             message = Message("assistant", body.rpartition(channel)[2])
-        return Conversation(chat.arguments, (*earlier, structs.replace(message, name=last.name))), text
+        messages = (*earlier, structs.replace(message, name=last.name))
+        return Conversation(chat.arguments, messages, memo=chat.memo), text
 
     def _remaining(
         self, chat: Conversation, whole: str, left: str, earlier: tuple[Message, ...]

@@ -9,11 +9,14 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from engine.backend.text.resuming.rendering import Traces
+from engine.backend.text.resuming.values import common_start
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.turns import ToolCall, TurnFormat
 
@@ -40,6 +43,22 @@ class _CallShape(NamedTuple):
     blank: str | None  # This stands for no content. DeepSeek R1's template shows calls only beside None.
 
 
+class _Shaped(NamedTuple):
+    """A conversation's first messages, which an answer follows, and what the template gets for them."""
+
+    messages: tuple[Message, ...] = ()
+    entries: Sequence[dict[str, Any]] = ()
+    joined: int = 0  # So many messages were left after joining. The ids of later calls count on from here.
+
+
+class Memo(NamedTuple):
+    """What one rendering leaves for the next. Any memo gives the right text, and a recent one gives it quickly."""
+
+    shaped: _Shaped = _Shaped()
+    traces: Traces = MappingProxyType({})
+
+
+_LONG = 16  # A conversation with fewer messages is rendered whole.
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _SAMPLE = "Xq7"  # No template has this in its own text.
 _QUESTION = Message("user", f"{_SAMPLE}question")
@@ -56,6 +75,33 @@ class Dialect:
     def render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         """Returns the conversation's text. `prompt` adds the opening of the assistant's turn."""
         return self._render(self._with_results_joined(messages), prompt)
+
+    def resume(self, messages: Sequence[Message], prompt: bool, memo: Memo) -> tuple[str, Memo]:
+        """Returns the text of `render`, without doing again what `memo` holds.
+
+        An answer ends all joining and all waiting for results. So the messages before an answer can be shaped
+        apart from the rest.
+        """
+        if len(messages) < _LONG:
+            return self.render(messages, prompt), Memo()
+        shaped, done = memo.shaped, len(memo.shaped.messages)
+        answers = (at for at in range(len(messages) - 1, 0, -1) if messages[at].role == "assistant")
+        last = next(answers, 0)
+        has_same_start = done <= last and common_start(shaped.messages, tuple(messages)) == done
+        if not (has_same_start and messages[done].role == "assistant"):
+            shaped = _Shaped()
+        shaped = self._extended(shaped, messages[len(shaped.messages) : last])
+        entries = self._extended(shaped, messages[last:]).entries
+        text, traces = self._template.resume(entries, prompt, self._arguments, memo.traces)
+        return text, Memo(shaped, traces)
+
+    def _extended(self, shaped: _Shaped, later: Sequence[Message]) -> _Shaped:
+        if not later:
+            return shaped
+        told = self._with_tools(self._with_results_joined(later), is_start=not shaped.messages)
+        joined = self._with_systems_joined(told)
+        entries = [*shaped.entries, *self._entries(joined, self._call_shape, shaped.joined)]
+        return _Shaped(shaped.messages + tuple(later), entries, shaped.joined + len(joined))
 
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         entries = self._entries(self._with_systems_joined(self._with_tools(messages)), self._call_shape)
@@ -114,7 +160,7 @@ class Dialect:
             joined.append(message)
         return joined
 
-    def _with_tools(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _with_tools(self, messages: Sequence[Message], is_start: bool = True) -> Sequence[Message]:
         """Offers the tools in the system text, if the template knows nothing of tools.
 
         Where such a template has no role for a tool either, the user's turn reports the results.
@@ -125,8 +171,8 @@ class Dialect:
             or not self._turns.is_plain
         ):
             return messages
-        told = [Message("system", self._turns.describe_tools(tools))]
-        if messages and messages[0].role == "system":
+        told = [Message("system", self._turns.describe_tools(tools))] if is_start else []
+        if told and messages and messages[0].role == "system":
             told, messages = (
                 [replace(messages[0], content=f"{messages[0].content}\n\n{told[0].content}")],
                 messages[1:],
@@ -168,12 +214,12 @@ class Dialect:
         return joined
 
     def _entries(
-        self, messages: Sequence[Message], shape_of: Callable[[Message], _CallShape | None]
+        self, messages: Sequence[Message], shape_of: Callable[[Message], _CallShape | None], start: int = 0
     ) -> Iterator[dict[str, Any]]:
         """Yields the messages as the template gets them. A tool's message answers the first unanswered call."""
         unanswered: list[dict[str, Any]] = []
         held: list[dict[str, Any]] = []  # These calls wait until the call before them has its result.
-        for index, message in enumerate(messages):
+        for index, message in enumerate(messages, start):
             if message.role == "tool":
                 answered = unanswered.pop(0) if unanswered else {}
                 yield {"role": "tool", "content": message.content} | answered | _named(message)

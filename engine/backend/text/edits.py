@@ -1,6 +1,5 @@
 """Turns a change of a conversation's text into the smallest change of its tokens."""
 
-import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -46,7 +45,13 @@ class TokenEdit(NamedTuple):
 
 
 def common_length(one: str, other: str) -> int:
-    return len(one) if other.startswith(one) else len(os.path.commonprefix([one, other]))  # noqa: RUF071
+    if other.startswith(one):
+        return len(one)
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # Comparing halves keeps the work on each character out of Python.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if other.startswith(one[low:middle], low) else (low, middle - 1)
+    return low
 
 
 def _size(text: str) -> int:

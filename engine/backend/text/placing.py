@@ -36,14 +36,17 @@ def spans_of(render: Render, messages: Sequence[Message], first: int, text: str)
     except ChatError:
         marked = ""
     spans: dict[int, Span] = {}
-    if _MARK.sub("", marked) != text:  # The template looks at the content, and the marks have misled it.
+    plain = max(marked.find(_START), 0)  # A search for the marks need not go through all the old messages.
+    if (
+        marked[:plain] + _MARK.sub("", marked[plain:]) != text
+    ):  # The template looks at the content, and the marks have misled it.
         end = len(text)
         for index in reversed(range(first, len(messages))):
             if (core := messages[index].content.strip()) and (start := text.rfind(core, 0, end)) >= 0:
                 spans[index], end = (start, start + len(core)), start
         return spans
     removed, begun = 0, (-1, 0)
-    for mark in _MARK.finditer(marked):
+    for mark in _MARK.finditer(marked, plain):
         index, position = int(mark[2]), mark.start() - removed
         removed += len(mark[0])
         if mark[1] == _START:

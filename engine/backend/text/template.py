@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
+from functools import cache, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -10,6 +12,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import generate_lorem_ipsum
+
+from engine.backend.text.resuming.rendering import FILTERS, Traces, unrepeatable
+from engine.backend.text.resuming.rewriting import resumable
 
 Message = Mapping[str, Any]
 
@@ -57,7 +63,9 @@ class ChatTemplate:
         self._environment = environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters.update(
+            FILTERS, tojson=_to_json, random=unrepeatable(environment.filters["random"])
+        )
         environment.globals.update(
             tokens,
             bos_token=bos_token,
@@ -65,12 +73,16 @@ class ChatTemplate:
             tools=None,
             documents=None,
             raise_exception=_raise_exception,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+            strftime_now=unrepeatable(lambda pattern: datetime.now().strftime(pattern)),
+            lipsum=unrepeatable(generate_lorem_ipsum),
         )
         self.source = tool_use or source  # This one shows how the model calls tools.
         self.takes_tools = "tools" in (self.source or "")
-        self._default = self._compiled(source)
-        self._tool_use = self._compiled(tool_use) if tool_use else self._default
+        self._default_source = source
+        self._templates = {each: self._compiled(each) for each in {source, self.source}}
+        self._resumable = cache(
+            partial(resumable, environment)
+        )  # Only long conversations pay for compiling it.
 
     def _compiled(self, source: str | None) -> jinja2.Template | str:
         """Returns the template, or why there is none."""
@@ -81,11 +93,36 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> str:
         """Returns the conversation's text. `prompt` adds the opening of the assistant's turn."""
-        template = self._default if arguments.get("tools") is None else self._tool_use
-        if isinstance(template, str):
-            raise ChatError(f"{template}; use fill() for raw text")
-        variables = {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
-        try:
-            return template.render(variables)
-        except Exception as error:  # A template is a program, and can fail in any way.
-            raise ChatError(f"the model's chat template refused this conversation: {error}") from None
+        template = self._templates[self._source_for(arguments)]
+        assert isinstance(template, jinja2.Template)
+        with _refusing():
+            return template.render(_variables(messages, prompt, arguments))
+
+    def resume(
+        self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any], earlier: Traces
+    ) -> tuple[str, Traces]:
+        """Returns the text of `render`, and traces that make the rendering of a similar conversation quick.
+
+        The messages and the arguments must not be changed afterwards.
+        """
+        source = self._source_for(arguments)
+        with _refusing():
+            return self._resumable(source).render(_variables(messages, prompt, arguments), earlier)
+
+    def _source_for(self, arguments: Mapping[str, Any]) -> str:
+        source = self._default_source if arguments.get("tools") is None else self.source
+        if isinstance(reason := self._templates[source], str):
+            raise ChatError(f"{reason}; use fill() for raw text")
+        return source or ""
+
+
+def _variables(messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # A template is a program, and can fail in any way.
+        raise ChatError(f"the model's chat template refused this conversation: {error}") from None

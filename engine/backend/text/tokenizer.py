@@ -94,6 +94,7 @@ class Tokenizer:
         self._added = frozenset(self._spellings.values())
         self._swallowing = frozenset(filter(raw.swallows_space, self._added))
         self._spelled = re.compile(_any_of(self._spellings))
+        self._longest = max(map(len, self._spellings), default=0)
         self._special = re.compile(
             _any_of(text for text, token in self._spellings.items() if token in self.special)
         )
@@ -140,10 +141,20 @@ class Tokenizer:
 
     def normalized(self, text: str, previous: int | None = None) -> str:
         """Returns `text` as the model's tokenizer reads it."""
+        if not (self._swallowing or self._form == "always" or self._has_other_characters(text)):
+            # Only the text before the first added token can change, so a long chat need not be split.
+            end = found.start() if (found := self._spelled.search(text)) else len(text)
+            head = self._normalized(text[:end], previous)
+            return text if head == text[:end] else head + text[end:]
         parts = self._spelled.split(text)
         before = [previous, *map(self._spellings.__getitem__, parts[1::2])]
         parts[::2] = map(self._normalized, parts[::2], before)
         return "".join(parts)
+
+    def _has_other_characters(self, text: str) -> bool:
+        """Returns whether the tokenizer would read some of the text's characters as others."""
+        composes = self._raw.pre_tokenizer in _COMPOSING and not unicodedata.is_normalized("NFC", text)
+        return composes or (self._marks_spaces and "\u2581" in text)
 
     def _normalized(self, text: str, previous: int | None) -> str:
         if previous in self._swallowing:  # Phi-3's special tokens do this.
@@ -167,8 +178,22 @@ class Tokenizer:
 
     def spelling_start(self, text: str, index: int) -> int:
         """Returns `index`, or the start of the added token whose spelling it would cut in two."""
-        spans = (match.span() for match in self._spelled.finditer(text))
+        border = (
+            index  # No spelling lies across this place, so a search from here finds what one from 0 would.
+        )
+        while (earlier := self._spelling_across(text, border)) is not None:
+            border = earlier
+        spans = (match.span() for match in self._spelled.finditer(text, border, index + self._longest))
         return next((start for start, end in spans if start < index < end), index)
+
+    def _spelling_across(self, text: str, index: int) -> int | None:
+        """Returns the start of the first spelling that lies across `index`, even if another overlaps it."""
+        start = max(index - self._longest, 0)
+        while (match := self._spelled.search(text, start, index + self._longest)) and match.start() < index:
+            if match.end() > index:
+                return match.start()
+            start = match.start() + 1
+        return None
 
     def covered(self, token: int, previous: int | None) -> bytes:
         """Returns the bytes of normalized text that a token covers."""

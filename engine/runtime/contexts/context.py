@@ -11,7 +11,7 @@ from blake3 import blake3
 
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.text.chat import Conversation
-from engine.backend.text.dialect import Message
+from engine.backend.text.dialect import Memo, Message
 from engine.backend.text.edits import ChatTokens, TokenEdit
 from engine.backend.text.template import ChatError
 from engine.backend.text.turns.reader import TurnReader
@@ -226,7 +226,8 @@ class Context(PatchableSequence):
         if length >= len(self.tokens):
             return
         while self._earlier and self._earlier.length >= length:
-            _, self._conversation, self._earlier = self._earlier
+            _, earlier, self._earlier = self._earlier
+            self._conversation = replace(earlier, memo=self._conversation.memo)
         self._conversation = self._conversation.rewound(self.tokens, length)
         self._rewind(length, caller)
 
@@ -253,8 +254,10 @@ class Context(PatchableSequence):
             raise ChatError(
                 "the model's chat template rewrites earlier text, of which some is hidden, patched or a vector"
             )
-        # The rendered text is left out, since keeping each version would take quadratic memory.
-        self._earlier = _Earlier(edit.keep, replace(self._conversation, rendered=None), self._earlier)
+        # The rendered text and the memo are left out, since keeping each version would take quadratic memory.
+        self._earlier = _Earlier(
+            edit.keep, replace(self._conversation, rendered=None, memo=Memo()), self._earlier
+        )
         self._conversation = conversation
         if edit.keep < len(self.tokens):
             self._rewind(edit.keep, caller)

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import AddedToken
 
 from engine.backend.text.chat import Chat, Conversation
-from engine.backend.text.dialect import Message
+from engine.backend.text.dialect import Dialect, Message
 from engine.backend.text.pie_template import appending_template
 from engine.backend.text.template import ChatError, ChatTemplate
 from tests import tiny_models
@@ -432,14 +432,12 @@ def test_ids_that_do_not_spell_their_message_are_passed_over(pair):
 
 
 def test_the_template_renders_as_often_for_400_messages_as_for_4(pair, monkeypatch):
-    counts, render = [], ChatTemplate.render
+    counts, render = [], Dialect.resume
     for turns in (2, 200):
         Talk(pair, QWEN)
         counts.append(rendered := [])
         with monkeypatch.context() as patch:
-            patch.setattr(
-                ChatTemplate, "render", lambda *given, note=rendered.append: note(1) or render(*given)
-            )
+            patch.setattr(Dialect, "resume", lambda *given, note=rendered.append: note(1) or render(*given))
             answer = Message("assistant", "the", ids=tuple(letter_by_letter(pair, "the")))
             edit = pair.apply(pair.chat.add_messages, *[Message("user", "one"), answer] * turns)
         assert [end - start for start, end in edit.picked] == [3] * turns
