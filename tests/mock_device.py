@@ -55,6 +55,23 @@ def metered_worker():
             yield address, _counters(file)
 
 
+@contextlib.contextmanager
+def lacking(address, operation):
+    """Makes ggml believe that a worker has no kernel for an operation, as a GPU may not."""
+    from engine.backend.native import devices, ggml
+
+    (device,) = devices._of_worker(address, address)
+    table = (ctypes.c_void_p * 10).from_address(device.handle)  # The tenth function is `supports_op`.
+    supports = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)(
+        lambda _, node: ggml.tensor_at(node).op != ggml.op(operation)
+    )
+    stock, table[9] = table[9], ctypes.cast(supports, ctypes.c_void_p).value
+    try:
+        yield
+    finally:
+        table[9] = stock
+
+
 def _counters(file):
     with Path(file).open("r+b") as opened:
         return memoryview(mmap.mmap(opened.fileno(), 0)).cast("q")

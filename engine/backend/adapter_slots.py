@@ -47,8 +47,11 @@ class AdapterSlots:
 
     def capacity(self, rank: int) -> int:
         """Returns how many perturbed adapters of at most this rank fit into the bank together."""
-        slot_bytes = 4 * self._geometry.layers * self._geometry.size(max(_doubled(rank), self._rank))
+        slot_bytes = 4 * self._geometry.layers * self._geometry.size(self._bank_rank(rank))
         return min(max(BANK_BYTES // slot_bytes, 1), BATCH_TOKENS)
+
+    def _bank_rank(self, rank: int) -> int:
+        return max(_doubled(rank), self._rank, self._decoder.rank_step)
 
     def assign(self, variants: Sequence[Variant | None]) -> list[int]:
         used = filter(None, variants)
@@ -63,7 +66,7 @@ class AdapterSlots:
         return self._slots[weights.version, seed]
 
     def _admit(self, wanted: dict[tuple[int, int], AdapterWeights]) -> None:
-        rank = max(_doubled(max(weights.settings.rank for weights in wanted.values())), self._rank)
+        rank = self._bank_rank(max(weights.settings.rank for weights in wanted.values()))
         if rank > self._rank or len(wanted) > self._count:
             count = min(max(_doubled(len(wanted)), self._count), self.capacity(rank))
             self._slots.clear()

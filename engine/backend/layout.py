@@ -68,6 +68,7 @@ class Layout(NamedTuple):
     changed: Sequence[tuple[int, int]] = ()
     temperatures: Floats | None = None  # Some models scale each token's queries by its entry here.
     factors: Floats | None = None  # These are LongRoPE's.
+    picks_kernel: bool = False  # If this is true, the size of a slice selects its kernel.
     inverse_temperatures: Floats | None = None  # If each output has one here, the device reduces the logits.
 
     @property
@@ -100,11 +101,19 @@ class Layout(NamedTuple):
         return [] if slots is None else [sign for sign in (TRAINED, FILES) if (sign * slots > 0).any()]
 
 
-def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int, picks_kernel: bool = False) -> Layout:
+def lay_out(
+    chunks: Sequence[Chunk],
+    row_lists: bool,
+    step: int,
+    picks_kernel: bool = False,
+    most_rows: float = math.inf,
+) -> Layout:
     """`row_lists` says whether the device can gather cells. If not, attention spans a window of the pool.
 
     With `picks_kernel`, each slice is one context in token order, and its size selects the kernel. A tiled
     chunk gets its kernel only if it is alone.
+
+    If the row lists would have more than `most_rows` entries in all, the chunks share one list of all their cells.
     """
     cells = list(map(cells_of, chunks))
     counts = [len(chunk.tokens) for chunk in chunks]
@@ -120,13 +129,14 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int, picks_kernel: b
         rows = _row_lists(cells, step).repeat([count // size for count in counts], axis=0)
         shape = Shape(len(rows), rows.shape[1], 0, max(TILE - size, 0) * tiled)
         columns = [slice(len(own)) for own in cells]
-    elif (equal := min(counts) == max(counts)) or max(counts) <= SHORT_PASS:
+    elif _may_have_own_lists(chunks, step, most_rows):
+        equal = min(counts) == max(counts)
         rows = _row_lists(cells, step) if equal else _row_lists(cells, step).repeat(counts, axis=0)
         shape, columns = Shape(*rows.shape), [slice(len(own)) for own in cells]
     else:  # For prefills of unequal length, one slice over all their cells keeps the fast tiled kernel.
-        union = np.unique(np.concatenate(cells))
-        rows = _row_lists([union], step)
-        shape, columns = Shape(*rows.shape), [np.searchsorted(union, own) for own in cells]
+        used = np.bincount(np.concatenate(cells)) > 0
+        rows, places = _row_lists([used.nonzero()[0].astype(np.int32)], step), used.cumsum() - 1
+        shape, columns = Shape(*rows.shape), [places[own] for own in cells]
 
     mask = np.full((sum(counts), shape.width), HIDDEN)
     outputs: list[int] = []
@@ -138,7 +148,21 @@ def lay_out(chunks: Sequence[Chunk], row_lists: bool, step: int, picks_kernel: b
     tokens = np.concatenate([chunk.tokens for chunk in chunks])
     positions = np.concatenate([chunk.positions for chunk in chunks], dtype=np.int32)
     written = np.concatenate([own[c.start :] for c, own in zip(chunks, cells, strict=True)], dtype=np.int64)
-    return Layout(shape, tokens, positions, written, rows, mask, outputs)
+    return Layout(shape, tokens, positions, written, rows, mask, outputs, picks_kernel=picks_kernel)
+
+
+def width_of(chunks: Sequence[Chunk], step: int) -> int:
+    """Returns the length of the chunks' row lists, if each has its own."""
+    return padded(max([chunk.start + len(chunk.tokens) for chunk in chunks]), step)
+
+
+def _may_have_own_lists(chunks: Sequence[Chunk], step: int, most_rows: float) -> bool:
+    counts = [len(chunk.tokens) for chunk in chunks]
+    if not (equal := min(counts) == max(counts)) and max(counts) > SHORT_PASS:
+        return False
+    # `of_outputs` gives each output a list, unless the whole batch has just one.
+    lists = sum(chunk.most_rows for chunk in chunks) if equal else sum(counts)
+    return len(chunks) == 1 or lists * width_of(chunks, step) <= most_rows
 
 
 def cells_of(chunk: Chunk) -> Ints:
@@ -177,15 +201,19 @@ def with_distances(layout: Layout, positions: Ints, window: Window | None, alibi
 def of_outputs(layout: Layout) -> Layout:
     """Returns the attention of the tokens with outputs, for layers that store no KV and so skip the others.
 
-    Each of those tokens is a slice of its own, so it takes the same kernel in every batch.
+    Where that selects the kernel, each of those tokens is a slice of its own, to take the same one in every batch.
     """
     slices, width, first, _ = layout.shape
     picked = np.array(layout.kept)
     rows, near = layout.rows, layout.near_mask
+    if rows is not None and (slices > 1 or layout.picks_kernel):
+        rows = rows.reshape(slices, width)[picked // (len(layout.tokens) // slices)]
+    elif rows is not None:
+        rows = rows.reshape(1, width)
     return layout._replace(
-        shape=Shape(1 if rows is None else len(picked), width, first),
+        shape=Shape(1 if rows is None else len(rows), width, first),
         tokens=layout.tokens[picked],
-        rows=None if rows is None else rows.reshape(slices, width)[picked // (len(layout.tokens) // slices)],
+        rows=rows,
         mask=layout.mask.reshape(-1, width)[picked],
         near_mask=None if near is None else near.reshape(-1, width)[picked],
     )

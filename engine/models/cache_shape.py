@@ -31,15 +31,14 @@ class CacheShape(NamedTuple):
         """Returns how many recurrent states go with a pool of `tokens`."""
         return states_for(pages_for(tokens), self.state_bytes) if self.state_bytes else 0
 
+    def pool_cells(self, tokens: int) -> int:
+        """Returns how many cells llama.cpp allocates. A hybrid model has one more page, for replays."""
+        return -(-cells_for(pages_for(tokens) + bool(self.state_bytes)) // _CELL_STEP) * _CELL_STEP
+
     def by_layer(self, tokens: int) -> list[int]:
         """Returns what llama.cpp allocates in each layer for a pool of `tokens` and its states."""
-        slots = self.slots(tokens)
-        spare = bool(slots)  # A hybrid model has one more page for replays, and one more state of zeros.
-        cells = -(-cells_for(pages_for(tokens) + spare) // _CELL_STEP) * _CELL_STEP
-        return [
-            int(cell * cells) + state * (slots + spare)
-            for cell, state in zip(self.cells, self.states, strict=True)
-        ]
+        cells, rows = self.pool_cells(tokens), self.slots(tokens) + 1  # One more state stays zero.
+        return [int(cell * cells) + state * rows for cell, state in zip(self.cells, self.states, strict=True)]
 
     def total(self, tokens: int) -> int:
         return sum(self.by_layer(tokens))

@@ -25,6 +25,12 @@ def header_and_size(path: Path) -> tuple[GgufHeader, int]:
     return header, sum(part.stat().st_size for part in parts_of(path))
 
 
+def activation_bytes(header: GgufHeader, tokens: int) -> int:
+    """Returns the working memory that the activations of a batch take."""
+    width = header.number("embedding_length")
+    return 4 * tokens * (4 * width + 3 * (header.number("feed_forward_length") or 4 * width))
+
+
 def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, first: bool) -> ModelFacts:
     """`size` is that of all the model's files. A default pool gets the size that it would have on the CPU.
 
@@ -34,16 +40,11 @@ def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, 
     for key in ("block_count", "embedding_length", "attention.head_count"):
         if not number(key):
             raise EngineError(f"{name} gives no {key}. Its file is damaged, or is no language model.")
-    cache, width, trained = (
-        cache_shape(header, options.kv_type),
-        number("embedding_length"),
-        number("context_length"),
-    )
+    cache, trained = cache_shape(header, options.kv_type), number("context_length")
     pool = options.kv_tokens or default_tokens(trained, cache.total, free_bytes() - size)
     slots = cache.slots(pool)
     tokens, template = (header.values.get(f"tokenizer.{key}") for key in ("ggml.tokens", "chat_template"))
     vocabulary = tokens[0] if isinstance(tokens, tuple) else number("vocab_size")
-    activations = 4 * BATCH_TOKENS * (4 * width + 3 * (number("feed_forward_length") or 4 * width))
     return ModelFacts(
         name,
         header.architecture,
@@ -53,7 +54,7 @@ def facts_from(name: str, header: GgufHeader, size: int, options: ModelOptions, 
         template if isinstance(template, str) else None,
         size=size,
         pool=cache.total(pool) - (slots + 1) * cache.state_bytes,
-        working=activations + vocabulary * _VOCABULARY_ENTRY,
+        working=activation_bytes(header, BATCH_TOKENS) + vocabulary * _VOCABULARY_ENTRY,
         libraries=_LIBRARIES * first,
         vocabulary=vocabulary,
         pool_tokens=pool,

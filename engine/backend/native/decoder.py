@@ -1,5 +1,6 @@
 """Runs chunks through a model whose KV cache is our pool of pages."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ from engine.backend.layout import (
     biases,
     cells_of,
     lay_out,
+    padded,
+    width_of,
     with_distances,
     with_padding,
 )
@@ -64,6 +67,9 @@ class Decoder:
         )
         self._graph = graph = self._context.graph
         self.states = States(slots, cells, graph.recurrent.copy) if slots else None
+        # A device that copies the rows of each list has room for as many as one layer's pool has.
+        self._most_rows = self._context.cells if weights.traits.copies_rows else math.inf
+        self.rank_step = weights.traits.rank_step
         self.long_rope: LongRope | None = None
         try:
             self._fit_and_check(cells)
@@ -266,10 +272,11 @@ class Decoder:
 
     def _lay_out(self, chunks: Sequence[Chunk], step: int) -> Layout:
         # With ALiBi, a step changes every entry of its mask.
-        if self._graph.has_row_lists and not self._alibi and Steps.fit(chunks):
+        is_roomy = self._most_rows == math.inf or len(chunks) * width_of(chunks, step) <= self._most_rows
+        if self._graph.has_row_lists and not self._alibi and is_roomy and Steps.fit(chunks):
             return self._steps.lay_out(chunks, step)
         self._steps.note_other_writes()
-        layout = lay_out(chunks, self._graph.has_row_lists, step, self.picks_kernel)
+        layout = lay_out(chunks, self._graph.has_row_lists, step, self.picks_kernel, self._most_rows)
         if len(self._cell_positions):
             self._cell_positions[layout.write_cells] = layout.positions
             layout = with_distances(layout, self._cell_positions, self._window, self._alibi)
@@ -350,7 +357,7 @@ class Decoder:
 
     def open_bank(self, sign: int, ranks: dict[Target, int], slots: int) -> None:
         self._context.discard_graph()
-        self._graph.open_bank(sign, ranks, slots)
+        self._graph.open_bank(sign, {key: padded(rank, self.rank_step) for key, rank in ranks.items()}, slots)
 
     def fill_bank(self, sign: int, slot: int, matrices: Matrices) -> None:
         self._graph.banks[sign].fill(slot, matrices)

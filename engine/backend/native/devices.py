@@ -6,6 +6,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_void_p
 from typing import Any, NamedTuple
 
 from engine.backend.device_traits import Traits, traits_for
+from engine.backend.native import workers
 from engine.backend.native.ggml import bind, libggml
 from engine.protocol.errors import EngineError
 from engine.protocol.values import ModelOptions
@@ -91,5 +92,6 @@ def handles(devices: Sequence[Device]) -> Any:
 
 def serve(address: str, threads: int, devices: Sequence[Device]) -> None:
     """Be a worker. It returns only if it cannot listen."""
+    workers.advertise([device.handle for device in devices])
     start = _rpc(b"ggml_backend_rpc_start_server", None, c_char_p, c_char_p, c_size_t, c_size_t, c_void_p)
     start(address.encode(), None, threads, len(devices), handles(devices))

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import c_bool, c_char, c_char_p, c_int, c_int32, c_int64, c_size_t, c_void_p
 from typing import Any
@@ -17,6 +17,9 @@ from llama_cpp._ggml import libggml_base_path
 F32, F16, Q8_0, I32 = 0, 1, 8, 26
 _NUMPY_TYPES = {F32: np.float32, F16: np.float16, I32: np.int32}
 FLAG_INPUT, FLAG_COMPUTE = 1, 16
+Piece = tuple[
+    int, int, int, int
+]  # This is a tensor, an offset and a size in it, and an offset in the host's bytes.
 
 _libbase = load_shared_library("ggml-base", libggml_base_path)
 
@@ -93,19 +96,23 @@ _context_free = bind("ggml_free", None, c_void_p)
 _first_tensor = bind("ggml_get_first_tensor", c_void_p, c_void_p)
 _next_tensor = bind("ggml_get_next_tensor", c_void_p, c_void_p, c_void_p)
 buffer_from = bind("ggml_backend_cpu_buffer_from_ptr", c_void_p, c_void_p, c_size_t)
-_buffer_new = bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p)
+_buffer_new = bind("ggml_backend_alloc_ctx_tensors_from_buft", c_void_p, c_void_p, c_void_p, slow=True)
 _buffer_clear = bind("ggml_backend_buffer_clear", None, c_void_p, ctypes.c_uint8, slow=True)
 _buffer_usage = bind("ggml_backend_buffer_set_usage", None, c_void_p, c_int)
 _is_host = bind("ggml_backend_buffer_is_host", c_bool, c_void_p)
 buffer_type = bind("ggml_backend_buffer_get_type", c_void_p, c_void_p)
 _device_of = bind("ggml_backend_buft_get_device", c_void_p, c_void_p)
 _supports = bind("ggml_backend_dev_supports_op", c_bool, c_void_p, c_void_p)
-_buffer_free = bind("ggml_backend_buffer_free", None, c_void_p)
+_buffer_free = bind("ggml_backend_buffer_free", None, c_void_p, slow=True)
 _nodes = bind("ggml_graph_nodes", c_void_p, c_void_p)
 _op_name = bind("ggml_op_name", c_char_p, c_int)
-_set = bind("ggml_backend_tensor_set", None, c_void_p, c_void_p, c_size_t, c_size_t)
-_get = bind("ggml_backend_tensor_get", None, c_void_p, c_void_p, c_size_t, c_size_t)
+# Each of these has a binding for a device, which may keep us waiting, and then one for the host.
+_set, _get = (
+    [bind(name, None, c_void_p, c_void_p, c_size_t, c_size_t, slow=slow) for slow in (True, False)]
+    for name in ("ggml_backend_tensor_set", "ggml_backend_tensor_get")
+)
 _get_many = bind("ggml_backend_tensor_get_n", None, *[c_void_p] * 5, c_size_t, slow=True)
+_set_many = bind("ggml_backend_tensor_set_n", None, *[c_void_p] * 5, c_size_t, slow=True)
 _gguf_open = bind("gguf_init_from_file", c_void_p, c_char_p, _GgufOptions, slow=True)
 _gguf_free = bind("gguf_free", None, c_void_p)
 _gguf_tensors = bind("gguf_get_n_tensors", c_int64, c_void_p)
@@ -270,7 +277,7 @@ def _address(values: Any) -> int:
 
 def write(tensor: int, values: np.ndarray, offset: int = 0) -> None:
     """Copy a contiguous array into a tensor, on whichever device it lives."""
-    _set(tensor, _address(values), offset, values.nbytes)
+    _set[is_on_host(tensor)](tensor, _address(values), offset, values.nbytes)
 
 
 def write_indices(tensor: int, indices: Sequence[int]) -> None:
@@ -278,7 +285,21 @@ def write_indices(tensor: int, indices: Sequence[int]) -> None:
 
 
 def read(tensor: int, values: np.ndarray, offset: int = 0) -> None:
-    _get(tensor, _address(values), offset, values.nbytes)
+    _get[is_on_host(tensor)](tensor, _address(values), offset, values.nbytes)
+
+
+def write_pieces(pieces: Sequence[Piece], data: np.ndarray) -> None:
+    """Like many calls of `write`, but a GPU is waited for only once."""
+    _transfer(_set_many, pieces, data)
+
+
+def read_pieces(pieces: Sequence[Piece], data: np.ndarray) -> None:
+    _transfer(_get_many, pieces, data)
+
+
+def _transfer(function: Any, pieces: Sequence[Piece], data: np.ndarray) -> None:
+    tensors, *others = np.array(pieces, np.uint64).T.copy()
+    function(_address(tensors), _address(data), *map(_address, others), len(pieces))
 
 
 def values(tensor: int) -> np.ndarray:
@@ -289,12 +310,12 @@ def values(tensor: int) -> np.ndarray:
 
 
 def values_of(tensors: Sequence[int]) -> list[np.ndarray]:
-    """Returns flat copies of contiguous tensors. A GPU is waited for only once."""
+    """Returns flat copies of contiguous tensors."""
     found = list(map(tensor_at, tensors))
     sizes = [each.nb[3] * each.ne[3] for each in found]
     *starts, total = itertools.accumulate(sizes, initial=0)
-    data, table = np.empty(total, np.uint8), np.array([tensors, [0] * len(sizes), sizes, starts], np.uint64)
-    _get_many(_address(table[0]), _address(data), *map(_address, table[1:]), len(sizes))
+    data = np.empty(total, np.uint8)
+    read_pieces(list(zip(tensors, itertools.repeat(0), sizes, starts)), data)
     parts = zip(found, starts, sizes, strict=True)
     return [data[start : start + size].view(_NUMPY_TYPES[each.type]) for each, start, size in parts]
 
@@ -335,30 +356,6 @@ def is_on_host(tensor: int) -> bool:
 def runs_beside(node: int, tensor: int) -> bool:
     """Returns whether the device that holds `tensor` has a kernel for `node`. ggml leaves other nodes to the CPU."""
     return is_on_host(tensor) or bool(_supports(_device_of(buffer_type(tensor_at(tensor).buffer)), node))
-
-
-def copy_rows(tensors: Mapping[int, np.ndarray | None], moves: Sequence[tuple[int, int, int]]) -> None:
-    """Copies rows within each tensor, which comes with its `host_rows`.
-
-    A move is a source, a target and a count. No source may be an earlier move's target.
-    """
-    sources, targets = (_index([(move[end], move[2]) for move in moves]) for end in (0, 1))
-    for tensor, rows in tensors.items():
-        if rows is not None:
-            rows[targets] = rows[sources]
-            continue
-        stride = tensor_at(tensor).nb[1]
-        for source, target, count in moves:
-            buffer = np.empty(count * stride, np.uint8)
-            read(tensor, buffer, source * stride)
-            write(tensor, buffer, target * stride)
-
-
-def _index(stretches: list[tuple[int, int]]) -> slice | np.ndarray:
-    """Returns an index for stretches of rows. Each is a first row and a count."""
-    if len(stretches) == 1:
-        return slice(stretches[0][0], sum(stretches[0]))
-    return np.concatenate([np.arange(first, first + count) for first, count in stretches])
 
 
 def borrow(tensor: int, rows: int) -> np.ndarray:

@@ -14,7 +14,7 @@ import numpy as np
 
 from engine.backend.adapters.adapter import Target
 from engine.backend.layout import Layout, Site, of_outputs
-from engine.backend.native import bank, ggml, points, recurrent, reduction, taps
+from engine.backend.native import bank, ggml, points, recurrent, reduction, rows, taps, withholding
 from engine.backend.native.anatomy import Anatomy
 from engine.backend.native.attention import AttentionInputs
 from engine.backend.native.bank import Bank, Picks
@@ -31,7 +31,7 @@ from engine.backend.native.survey import (
 )
 from engine.scheduler.work import Floats
 
-_OUR_TENSORS = 28
+_OUR_TENSORS = 28 + withholding.TENSORS
 _ROOM = 2040  # the tensors that we can have llama.cpp set aside; it measures them in a graph of 2,048
 
 
@@ -57,6 +57,7 @@ class PagedGraph:
         self.sliding: list[bool] = []  # For each attention node, this says whether the window applies.
         self.axes = np.ones((1, 1), np.int32)  # M-RoPE has four axes. Those with a 1 get a text's positions.
         self.truncates_yarn = True  # If this is false, the ends of YaRN's ramp are not rounded.
+        self.is_on_host = False  # If this is true, the host can read the logits where they are computed.
         self.token_scale = 0.0  # The first decode finds the factor for a token's embedding.
         self.banks: dict[int, Bank] = {}  # by sign
 
@@ -136,8 +137,13 @@ class PagedGraph:
         if not written:
             raise RuntimeError("llama.cpp did not ask for the paged inputs")
 
-    def logits(self, rows: int) -> Floats:
-        return ggml.borrow(self._logits, rows)
+    def withholds(self, layout: Layout) -> bool:
+        """Returns whether llama.cpp must not fetch the logits. From a GPU, its fetch is quicker than ours."""
+        is_in_reach = self.is_on_host and len(layout.outputs) > 1 and not layout.headless
+        return is_in_reach or layout.inverse_temperatures is not None
+
+    def logits(self, count: int) -> Floats:
+        return ggml.borrow(self._logits, count)
 
     def logit_row(self, row: int) -> Floats:
         return _row(self._logits, row)
@@ -162,15 +168,12 @@ class PagedGraph:
         return list(self.anatomy.pool)
 
     def clear_cells(self, cells: list[int]) -> None:
-        for tensor in self.anatomy.pool:
-            zeros = np.zeros(tensor_at(tensor).nb[1], np.uint8)
-            for cell in cells:
-                ggml.write(tensor, zeros, cell * len(zeros))
+        rows.clear(self.pool_tensors, cells)
 
     def move_cells(self, moves: Sequence[tuple[int, int, int]]) -> None:
         """Each is a source, a target and a count. No source may be an earlier one's target."""
         # Under flash attention V is not transposed, so a token is one contiguous row of each tensor.
-        ggml.copy_rows(self.anatomy.pool, moves)
+        rows.copy(self.anatomy.pool, moves)
 
     def _guarded(self, hook: Callable[..., None]) -> Callable[..., None]:
         def guarded(*arguments: Any) -> None:
@@ -261,7 +264,9 @@ class PagedGraph:
         all_out = len(layout.tokens) == (len(layout.outputs) or 1)  # decides which picks the last layer reads
         banks = [(self.banks[sign], all_out) for sign in layout.banks]
         attention = layout.shape.padding, bool(self._of_outputs)
-        if (wiring := (banks, layout.wiring, self.given is None, attention)) != self._wiring:
+        if (
+            wiring := (banks, layout.wiring, self.given is None, attention, self.withholds(layout))
+        ) != self._wiring:
             self._wiring, self._marked = wiring, ggml.counts(graph) == self._counts
         if self._marked:
             ggml.add_input(context, graph, ggml.F32, 1)
@@ -282,9 +287,10 @@ class PagedGraph:
         splicer.finish()
         if layout.may_overflow:
             self._total = ggml.add_total(context, graph, nodes[max(set(marks.attention) - marks.pruned)])
+        if self.withholds(layout):
+            self._logits = withholding.withhold(context, graph, self._logits)
         if layout.inverse_temperatures is not None:
             self._reduction = reduction.Reduction(context, graph, self._logits)
-            self._logits = self._reduction.logits
         if layout.headless:
             ggml.switch_off(nodes[marks.layers[-1] + 1 :])
         if self.given is not None:

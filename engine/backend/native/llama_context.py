@@ -7,7 +7,7 @@ import llama_cpp.llama_cpp as llama
 import numpy as np
 
 from engine.backend.layout import Layout
-from engine.backend.native import ggml
+from engine.backend.native import ggml, workers
 from engine.backend.native.graph import PagedGraph
 from engine.backend.native.host_memory import HostMemory
 from engine.backend.native.spinning import SpinGuard
@@ -34,7 +34,8 @@ def new_context(weights: Weights, cells: int, kv_type: KvType, threads: int, sta
     options.type_k = options.type_v = _KV_TYPES[kv_type]
     options.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
     options.kv_unified = options.swa_full = options.no_perf = True
-    context = llama.llama_init_from_model(weights.handle, options)
+    with workers.honest([place.handle for place in weights.places]):
+        context = llama.llama_init_from_model(weights.handle, options)
     if not context:
         raise failure(f"Cannot create a {kv_type} KV pool for {weights.path.name}", take_error())
     return context
@@ -47,12 +48,13 @@ class LlamaContext:
             self._handle = new_context(weights, cells, kv_type, threads, states)
         self.cells = llama.llama_n_ctx(self._handle)  # llama.cpp rounds the number up.
         self._is_hybrid, self._vocabulary_size = bool(states), weights.vocabulary_size
+        self._devices = [place.handle for place in weights.places]
         self._spin_guard = SpinGuard(threads)
         self._memory: Any = llama.llama_get_memory(self._handle)
         # With row lists, CUDA converts all of any other pool to f16 in every step, and Metal refuses f32.
         may_gather = kv_type == "f16" or not weights.on_own_gpu
         self.graph = PagedGraph(self._handle, may_gather, weights.layers, BATCH_TOKENS if states else 1)
-        self.graph.truncates_yarn = weights.truncates_yarn
+        self.graph.truncates_yarn, self.graph.is_on_host = weights.truncates_yarn, not weights.places
         self._form: object = None  # A graph is built anew when this changes.
         self._toggle = 0
         self.decodes = 0  # This also counts whatever else ends the life of the last decode's results.
@@ -123,7 +125,8 @@ class LlamaContext:
                 llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         if layout.inverse_temperatures is not None:
             return self.graph.reduced_logits()
-        if sequences > 1 and outputs:  # llama.cpp has fetched these already, since sequence 1 has no sampler.
+        if sequences > 1 and outputs and not self.graph.withholds(layout):
+            # llama.cpp has fetched these already, since sequence 1 has no sampler.
             shape = len(outputs), self._vocabulary_size
             return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
         return self.graph.logits(len(outputs))
@@ -180,6 +183,7 @@ class LlamaContext:
         with self.host:  # The working memory and the output buffer grow on demand.
             status = llama.llama_decode(self._handle, batch)
         llama.llama_synchronize(self._handle)
+        workers.check(self._devices)
         self._spin_guard.review()
         if status:
             raise RuntimeError(f"llama_decode returned {status}: {take_error()}")

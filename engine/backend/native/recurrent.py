@@ -6,7 +6,7 @@ each sequence, and writes the new states to the first rows. We switch the cleari
 
 import numpy as np
 
-from engine.backend.native import ggml
+from engine.backend.native import ggml, rows
 from engine.backend.native.ggml import tensor_at
 
 SOURCES = "rs_s_copy"  # This input lists the row that each sequence reads.
@@ -46,4 +46,4 @@ class RecurrentCache:
         ggml.write(self._input, np.array(self.sources, np.int32))
 
     def copy(self, source: int, target: int) -> None:
-        ggml.copy_rows(self.tensors, [(source, target, 1)])
+        rows.copy(self.tensors, [(source, target, 1)])

@@ -1,9 +1,7 @@
 """Reduces each row of logits on the device that computed it, so that only its best tokens and three sums return."""
 
-import ctypes
-import mmap
 from collections.abc import Callable
-from ctypes import c_char, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import NamedTuple
 
 import numpy as np
@@ -18,11 +16,8 @@ _LEADERS = 64
 # A device breaks ties as it likes. With these further candidates, a tie at the last leader is nearly always whole.
 _CANDIDATES = _LEADERS + 32
 _TENSORS_PER_BLOCK = 18
-TENSORS = (
-    3 + _TENSORS_PER_BLOCK * BATCH_TOKENS // REDUCED_ROWS
-)  # A reduction adds at most so many to a graph.
+TENSORS = 1 + _TENSORS_PER_BLOCK * BATCH_TOKENS // REDUCED_ROWS  # A graph gains at most so many.
 _LOWEST = float(np.finfo(np.float32).min)
-_GET_TENSOR = 5  # A buffer begins with its table of functions, and this is the place of that one.
 
 _view = bind("ggml_view_2d", c_void_p, c_void_p, c_void_p, c_int64, c_int64, c_size_t, c_size_t)
 _top_k = bind("ggml_top_k", c_void_p, c_void_p, c_void_p, c_int)
@@ -30,13 +25,6 @@ _sub = bind("ggml_sub", c_void_p, *[c_void_p] * 3)
 _exp = bind("ggml_exp", c_void_p, c_void_p, c_void_p)
 _clamp = bind("ggml_clamp", c_void_p, c_void_p, c_void_p, c_float, c_float)
 _sum_rows = bind("ggml_sum_rows", c_void_p, c_void_p, c_void_p)
-
-# This buffer answers every read by doing nothing. It lives as long as the process.
-_memory = mmap.mmap(-1, mmap.PAGESIZE)
-_NOWHERE = ctypes.addressof(c_char.from_buffer(_memory))
-_SILENT = ggml.buffer_from(_NOWHERE, len(_memory))
-_ignore = ctypes.CFUNCTYPE(None, *[c_void_p] * 3, c_size_t, c_size_t)(lambda *_: None)
-(c_void_p * (_GET_TENSOR + 1)).from_address(_SILENT)[_GET_TENSOR] = ctypes.cast(_ignore, c_void_p).value
 
 
 class _Block(NamedTuple):
@@ -53,11 +41,10 @@ class Reduction:
     """The nodes that reduce one graph's logits. Blocks of rows take turns, which bounds the working memory."""
 
     def __init__(self, context: int, graph: int, logits: int) -> None:
-        self.logits = _withhold(context, graph, logits)
         self._rows = tensor_at(logits).ne[1]
         self._scales = ggml.add_input(context, graph, ggml.F32, 1, self._rows)
         self._blocks = [
-            _reduce(context, _block(context, self.logits, low), _block(context, self._scales, low))
+            _reduce(context, _block(context, logits, low), _block(context, self._scales, low))
             for low in range(0, self._rows, REDUCED_ROWS)
         ]
         for block in self._blocks:
@@ -95,24 +82,6 @@ def summaries_of(reduced: Floats, whole_row: Callable[[int], Floats]) -> Summari
         row = whole_row(index)
         leaders[index] = np.argsort(-row, kind="stable")[:_LEADERS]
     return Summaries(leaders, logits, totals, means, masses)
-
-
-def _withhold(context: int, graph: int, logits: int) -> int:
-    """Keeps llama.cpp from fetching the logits. Returns the node that computes them from now on.
-
-    llama.cpp fetches all rows unless every sequence has a sampler, and each sampler enlarges every graph.
-    So a twin takes over the computation, and llama.cpp's own node becomes a view of the silent buffer.
-    """
-    node = tensor_at(logits)
-    twin, hollow = (ggml.new_tensor(context, ggml.F32, *node.ne) for _ in range(2))
-    ctypes.memmove(twin, logits, ctypes.sizeof(node))
-    ggml.add_output(graph, twin)
-    for tensor in (node, tensor_at(hollow)):
-        tensor.buffer, tensor.data = _SILENT, _NOWHERE
-    ggml.become(node, "VIEW", hollow)
-    node.view_src, node.view_offs = hollow, 0
-    ggml.expand(graph, hollow)
-    return twin
 
 
 def _block(context: int, matrix: int, low: int) -> int:

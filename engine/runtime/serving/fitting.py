@@ -31,6 +31,7 @@ class Needs(NamedTuple):
     working: int  # Each device needs this much working memory.
     logits: int
     trained_context: int = 0
+    working_per_cell: int = 0  # Each device needs this much more for each cell of the pool.
 
     @staticmethod
     def by_layer(tensors: Mapping[str, int], blocks: int) -> list[int]:
@@ -51,7 +52,8 @@ class Needs(NamedTuple):
         shares = [0] * len(rooms)
         for index, size in enumerate(sizes):
             shares[bisect_right(borders, borders[-1] * index / count)] += size
-        return [share and share + self.working for share in shares]
+        working = self.working + self.working_per_cell * self.cache.pool_cells(kv_tokens)
+        return [share and share + working for share in shares]
 
 
 def fit(

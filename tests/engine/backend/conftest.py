@@ -1,6 +1,7 @@
 import llama_cpp.llama_cpp as llama
 import pytest
 
+from tests import mock_device
 from tests.engine.backend.constraints import Words
 
 
@@ -8,3 +9,9 @@ from tests.engine.backend.constraints import Words
 def words(tiny):
     yield (loaded := Words(tiny))
     llama.llama_model_free(loaded.handle)
+
+
+@pytest.fixture(scope="module")
+def metered():
+    with mock_device.metered_worker() as found:
+        yield found

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -20,7 +21,7 @@ from engine.protocol.points import Edit
 from engine.protocol.values import ModelOptions
 from engine.scheduler.work import EMBEDDED, Read, Vector
 from tests import tiny_families, tiny_models
-from tests.engine.backend.test_paging import assert_close, chunk, forward
+from tests.engine.backend.test_paging import assert_close, assert_close_in_half_precision, chunk, forward
 from tests.inferlets.sdk.test_chat import converse
 from tests.reference import Reference
 
@@ -49,6 +50,9 @@ TEXT = "the other fox saw 12345 towns,  né 中"
 X = np.random.default_rng(0).integers(3, 280, 99).tolist()
 
 
+ON_A_GPU = [pytest.param(place, marks=pytest.mark.gpu) for place in ("gpu, f16", "gpu, f16, dense fallback")]
+
+
 def tolerance_of(family):
     """On the CPU, ggml looks GELU up in a table of half-precision numbers."""
     return 5e-3 if family.startswith(("gemma", "gpt2")) else 1e-3
@@ -69,7 +73,8 @@ def model(request, tmp_path_factory):
         "dense fallback",
         "device",
         "partly on a device",
-        pytest.param("gpu", marks=pytest.mark.gpu),
+        pytest.param("device, f16", marks=pytest.mark.slow),
+        *ON_A_GPU,
     ]
 )
 def backend(request, model, monkeypatch):
@@ -78,16 +83,16 @@ def backend(request, model, monkeypatch):
 
 def placed(request, path, monkeypatch):
     """Yields a backend in the place that the request's parameter names."""
-    place, layers = (
-        request.param,
-        {"device": None, "partly on a device": 2, "gpu": None}.get(request.param, 0),
-    )
-    if place == "gpu" and not devices.find():
+    place = request.param
+    layers = 2 if "partly" in place else None if place.startswith(("device", "gpu")) else 0
+    if "gpu" in place and not devices.find():
         pytest.skip("there is no GPU, or llama.cpp was built without it")
-    if place == "dense fallback":
+    if "dense fallback" in place:
         monkeypatch.setenv("LLAMA_KV_ROWS_DISABLE", "1")
     workers = (request.getfixturevalue("device"),) if "device" in place else ()
-    backend = Backend(path, ModelOptions(1024, "f32", 1, layers, workers=workers))
+    backend = Backend(
+        path, ModelOptions(1024, "f16" if "f16" in place else "f32", 1, layers, workers=workers)
+    )
     on_host = {
         bool(ggml._is_host(ggml.tensor_at(each).buffer)) for each in backend._decoder._graph.pool_tensors
     }
@@ -98,27 +103,33 @@ def placed(request, path, monkeypatch):
     vars(backend).clear()  # its tokenizer holds the weights, and pytest holds it
 
 
-def test_forks_masks_and_windows(model, backend, request):
+def matcher(backend, tolerance):
+    """Returns the check of logits that suits the backend's pool."""
+    return (
+        assert_close_in_half_precision
+        if backend.options.kv_type == "f16"
+        else partial(assert_close, tolerance=tolerance)
+    )
+
+
+def test_forks_masks_and_windows(model, backend):
     _, reference, tokenizer, tolerance = model
-    if request.node.get_closest_marker("gpu"):  # its attention works in half precision
-        tolerance = 0.1
+    assert_match = matcher(backend, tolerance)
     assert backend.chat.fill([], TEXT) == tokenizer(TEXT).input_ids
     with torch.no_grad():  # with the model's own masks
         plain = reference.model(torch.tensor([X[:37]])).logits[0].numpy()
-    assert_close(forward(backend, chunk([60, 21, 40], 0, X[:37])), plain, tolerance)
+    assert_match(forward(backend, chunk([60, 21, 40], 0, X[:37])), plain)
 
     backend.copy(40 * 16, 33 * 16, 5)
     left, right = X[40:43], X[50:51]
     forks = forward(backend, chunk([60, 21, 40], 37, left), chunk([60, 21, 33], 37, right))
-    assert_close(
-        forks, np.concatenate([reference.logits(X[:37] + tail)[37:] for tail in (left, right)]), tolerance
-    )
+    assert_match(forks, np.concatenate([reference.logits(X[:37] + tail)[37:] for tail in (left, right)]))
 
     tokens, visible = X[:37] + right + X[60:64], np.tri(42, dtype=bool)
     visible[38:, 2:12] = visible[38:, 35] = visible[40, 39] = False
     positions = [*range(38), 38, 39, 39, 45]
     masked = forward(backend, chunk([60, 21, 33], 38, tokens[38:], positions[38:], visible[38:]))
-    assert_close(masked, reference.logits(tokens, positions, visible)[38:], tolerance)
+    assert_match(masked, reference.logits(tokens, positions, visible)[38:])
 
 
 @pytest.fixture(scope="module", params=tiny_families.FAMILIES)
@@ -134,6 +145,8 @@ def family(request):
         "dense fallback",
         pytest.param("device", marks=pytest.mark.slow),
         pytest.param("partly on a device", marks=pytest.mark.slow),
+        pytest.param("device, f16", marks=pytest.mark.slow),
+        *ON_A_GPU,
     ]
 )
 def family_backend(request, family, monkeypatch):
@@ -162,7 +175,7 @@ def test_forks_batches_and_rewinds_past_the_window(family, family_backend):
     texts[0], texts[2] = texts[0][:-7], texts[2][:67]
     append({0: X[:1], 2: X[1:2]})
     for text, indices, rows in found:
-        assert_close(rows, reference.logits(text)[indices], tolerance)
+        matcher(backend, tolerance)(rows, reference.logits(text)[indices])
 
 
 def test_the_views_of_layers_and_attention(family):

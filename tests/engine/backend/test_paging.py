@@ -37,6 +37,11 @@ def assert_close(ours, expected, tolerance=TOLERANCE):
     assert np.abs(ours - expected).max() < tolerance
 
 
+def assert_close_in_half_precision(ours, expected):
+    """For an f16 pool, which is off by 0.06% of the range on the CPU. A GPU also rounds in its matrix products."""
+    assert_close(ours, expected, 0.01 * np.ptp(expected))
+
+
 @pytest.fixture(
     scope="module",
     params=[

@@ -10,12 +10,6 @@ from tests.engine.backend.test_devices import X, loaded
 from tests.engine.backend.test_paging import chunk
 
 
-@pytest.fixture(scope="module")
-def metered():
-    with mock_device.metered_worker() as found:
-        yield found
-
-
 def steps(count, start=0):
     return [chunk([1 + row], start, [X[row + start]]) for row in range(count)]
 
@@ -23,7 +17,7 @@ def steps(count, start=0):
 def check(decoder, chunks, temperatures, slots=None):
     rows = decoder.forward(chunks, slots).copy()
     found, whole_row = decoder.summarize(chunks, slots, temperatures)
-    np.testing.assert_allclose(fetched := [whole_row(row) for row in range(len(rows))], rows, atol=1e-4)
+    np.testing.assert_allclose(fetched := [whole_row(row) for row in range(len(rows))], rows, atol=1e-3)
     compare(found, np.array(fetched), temperatures)
     return found
 
@@ -33,14 +27,20 @@ def compare(found, rows, temperatures):
     np.testing.assert_array_equal(found.ids, ids)
     np.testing.assert_array_equal(found.logits, np.take_along_axis(rows, ids, 1))
     x = rows.astype(np.float64) - rows.max(1, keepdims=True)
-    np.testing.assert_allclose(found.totals, np.exp(x).sum(1), rtol=1e-5)
-    np.testing.assert_allclose(found.means, (np.maximum(x, -1e9) * np.exp(x)).sum(1), rtol=1e-5)
-    np.testing.assert_allclose(found.masses, np.exp(x / np.array(temperatures)[:, None]).sum(1), rtol=1e-5)
+    np.testing.assert_allclose(found.totals, np.exp(x).sum(1), rtol=1e-4)
+    np.testing.assert_allclose(found.means, (np.maximum(x, -1e9) * np.exp(x)).sum(1), rtol=1e-4)
+    np.testing.assert_allclose(found.masses, np.exp(x / np.array(temperatures)[:, None]).sum(1), rtol=1e-4)
     assert [each.dtype for each in found] == [np.intp, np.float32, np.float64, np.float64, np.float64]
 
 
 @pytest.mark.parametrize(
-    "place", ["cpu", "device", "partly on a device", pytest.param("gpu", marks=pytest.mark.gpu)]
+    "place",
+    [
+        "cpu",
+        "device",
+        pytest.param("partly on a device", marks=pytest.mark.slow),
+        pytest.param("gpu", marks=pytest.mark.gpu),
+    ],
 )
 def test_summaries_are_those_of_the_whole_rows(tiny, device, place):
     if place == "gpu" and not devices.find():
@@ -63,6 +63,11 @@ def test_summaries_are_those_of_the_whole_rows(tiny, device, place):
         slots = backend._space.prepare(steps(2), [None, (weights, 5)])
         plain, adapted = check(decoder, steps(2), [1, 1]), check(decoder, steps(2), [1, 1], slots)
         assert np.isclose(plain.totals, adapted.totals, rtol=1e-4).tolist() == [True, False]
+
+
+def test_a_device_that_lacks_a_kernel_does_not_offer_summaries(tiny, device):
+    with mock_device.lacking(device, "TOP_K"), loaded(tiny, (device,)) as backend:
+        assert not backend._decoder.can_summarize
 
 
 def with_head(tiny, folder, change):

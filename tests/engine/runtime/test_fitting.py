@@ -40,7 +40,7 @@ def long_tiny(tiny, tmp_path_factory):
 def workers():
     """They outlive the engine, which aborts if it frees a model whose worker has gone."""
     kinds = {
-        "small": {"free": 45 * MB},
+        "small": {"free": 93 * MB},
         "roomy": {"free": 600 * MB},
         "full": {"free": MB},
         "counting": {"free": 600 * MB, "counting": True},
@@ -68,7 +68,7 @@ def test_the_default_pool_gives_way_first_and_then_the_layers(load, workers):
 
     info, answer = load(ModelOptions(workers=workers["small"]))
     assert (info.device, info.pages * info.page_size, answer) == (name, 8192, expected)
-    assert f"on {name}, which has 45 MB free. So its KV pool holds only 8,192 tokens." in info.warning
+    assert f"on {name}, which has 93 MB free. So its KV pool holds only 8,192 tokens." in info.warning
 
     info, answer = load(ModelOptions(16000, workers=workers["small"]))
     assert (info.device, info.pages * info.page_size, answer) == (f"{name}, 5 of 7 layers", 16000, expected)
@@ -90,7 +90,7 @@ def test_a_default_pool_that_cannot_be_allocated_falls_back_to_the_base_size(loa
 
 
 def test_what_was_asked_for_is_not_changed_and_every_offer_loads(load, workers):
-    with pytest.raises(DoesNotFit, match=r"needs \d+ MB .* has 45 MB free") as refusal:
+    with pytest.raises(DoesNotFit, match=r"needs \d+ MB .* has 93 MB free") as refusal:
         load(ModelOptions(gpu_layers=99, workers=workers["small"]))
     offers = refusal.value.offers
     assert [offer.label for offer in offers] == ["a pool of 8,192 tokens", "5 GPU layers", "the CPU alone"]
@@ -104,7 +104,7 @@ def test_a_full_device_does_not_fall_back_to_the_cpu(load, workers):
 
 
 def test_a_model_makes_room_for_its_successor_if_both_do_not_fit(load, workers):
-    options = ModelOptions(120_000, workers=workers["counting"])  # a pool of 370 MB
+    options = ModelOptions(80_000, workers=workers["counting"])  # a pool of 250 MB
     assert [load(options)[0].warning for _ in range(2)] == [None, None]
 
 

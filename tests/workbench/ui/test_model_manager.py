@@ -211,7 +211,7 @@ def offers_of(row):
 @pytest.fixture(scope="module")
 def small_gpu():
     """The tiny model, with the default pool, needs a little more."""
-    with mock_device.worker(free=20_000_000) as address:
+    with mock_device.worker(free=65_000_000) as address:
         yield (address,)
 
 
@@ -226,7 +226,7 @@ def test_a_model_that_does_not_fit_is_offered_with_less_even_against_a_flag(
         user.wait(lambda: not models.loading and offers_of(row()))[f"Load with {offer}"].click()
 
     banner = user.banner("model")
-    assert "has 20 MB free" in banner.text.text()
+    assert "has 65 MB free" in banner.text.text()
     assert list(user.wait(lambda: offers_of(banner.offers))) == [
         "Load with a pool of 8,192 tokens",
         "Load with 2 GPU layers",
@@ -258,4 +258,4 @@ def test_a_model_that_was_fitted_says_what_it_gave_up(open_window, folder, tiny,
     assert "1 of its 3 layers" in user.banner("model tiny").text.text()
     user.wait(lambda: f"worker {small_gpu[0]}, 2 of 3 layers" in user.window.statusBar().summary.text())
     state = manager_of(user).state
-    user.wait(lambda: "2 of 3 layers" in state.text() and "has 20 MB free" in state.text())
+    user.wait(lambda: "2 of 3 layers" in state.text() and "has 65 MB free" in state.text())
