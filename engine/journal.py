@@ -20,6 +20,9 @@ class Journal:
         self._send = send
         self._epoch = time.time() - time.perf_counter()
         self.seq = 0  # This is the number of the last event.
+        # While this is set, events tell of the past. It is the value that `perf_counter` had then.
+        self.past: float | None = None
+        self._latest = 0.0
         self._wait = _FLUSH_SECONDS
         self._fresh: list[Event] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -29,7 +32,8 @@ class Journal:
         """Gives the event its number and time, and returns the number."""
         self.seq += 1
         event.seq = self.seq
-        event.time = self._epoch + time.perf_counter()
+        self._latest = max(self.past, self._latest) if self.past else time.perf_counter()
+        event.time = self._epoch + self._latest
         self._fresh.append(event)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)

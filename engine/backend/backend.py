@@ -22,7 +22,7 @@ from engine.backend.native.weights import OutOfMemory, Weights
 from engine.backend.options import pool_tokens, thread_count, usable_cores
 from engine.backend.recompute import Bench
 from engine.backend.sampling import arithmetic, sampler
-from engine.backend.sampling.softmax import Surveyor
+from engine.backend.sampling.softmax import Softmax, of_summaries, survey
 from engine.backend.text.chat import Chat, Conversation
 from engine.backend.text.dialect import Message, Role
 from engine.backend.text.edits import ChatTokens
@@ -51,7 +51,6 @@ from engine.scheduler.work import (
 gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
 
 _EXACT_TYPES = "Q8_0", "Q4_0"
-_MANY_ROWS = 4  # From this many rows on, one softmax over all of them is quicker than one for each.
 _NO_GPU = (
     "GPU layers were asked for, but llama.cpp finds no GPU, so the model runs on the CPU. "
     "`pie-workbench doctor` checks the build and the devices."
@@ -95,7 +94,7 @@ class Backend:
         self.device = weights.device
         self.trained_context = weights.trained_context
         self.takes_all_cores = self.device == "CPU" and self.threads >= usable_cores()
-        self._max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
+        self.max_position = 2**31 - 1 if weights.has_rope else weights.trained_context - 1
         self.options = options
         self.digest = sampled_digest(path)
         self._weights = weights
@@ -109,9 +108,6 @@ class Backend:
         self.template = self._template(options.chat_template)
         self.turns = format_of(self.template.source, tokenizer)
         self.chat = Chat(tokenizer, self.template, self.turns)
-        self._surveyor = Surveyor(len(tokenizer.pieces), self.threads)
-        if self.device != "CPU" and not options.workers and (gpu := torch.accelerator.current_accelerator()):
-            self._surveyor.consider(gpu)
         self.grammars = Grammars(tokenizer)
         self.healer = Healer(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)
@@ -206,8 +202,8 @@ class Backend:
             raise ValueError(f"token id {wrong} is not in the vocabulary, whose ids run from 0 to {size - 1}")
 
     def check_position(self, position: int) -> None:
-        if not 0 <= position <= self._max_position:
-            raise ValueError(f"position {position} is outside this model's range, 0 to {self._max_position}")
+        if not 0 <= position <= self.max_position:
+            raise ValueError(f"position {position} is outside this model's range, 0 to {self.max_position}")
 
     def check_edits(self, edits: Edits) -> None:
         """Raises ValueError for an edit that does not fit this model. It is safe to call on any thread."""
@@ -253,10 +249,11 @@ class Backend:
         ):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
+        elif self._decoder.can_summarize and _needs_only_summaries(batch):
+            done = self._run_summarized(batch, errors)
         elif batch.chunks:
             rows, logits = self._run_group(batch, range(len(batch.chunks)), errors, borrow=True)
-            if len(rows) >= _MANY_ROWS:
-                done = self._read_together(batch.readouts, rows, logits)
+            done = self._read_together(batch.readouts, rows, logits)
         results += [done[each] if each in done else _attempt(_read, each) for each in batch.readouts]
         replayed = states.replayed - replayed if states else 0
         return Outcome(results, errors, time.perf_counter() - started, replayed, self.state_pages)
@@ -310,6 +307,22 @@ class Backend:
                 self._run_group(batch, [index], errors)
         return [], np.empty((0, 0), np.float32)
 
+    def _run_summarized(self, batch: Batch, errors: dict[int, Exception]) -> _Results:
+        """Runs decode steps whose logits stay on the device, unless a draw needs more than the likeliest tokens."""
+        chunks, temperatures = batch.chunks, [readout.temperature or 0.0 for readout in batch.readouts]
+        try:
+            found = self._decoder.summarize(
+                chunks, self._space.prepare(chunks, [None] * len(chunks)), temperatures
+            )
+        except (OverflowError, MemoryError):
+            self._run_group(batch, range(len(chunks)), errors)
+            return {}
+        softmaxes = of_summaries(*found, len(self.tokenizer.pieces), temperatures)
+        for index, readout in enumerate(batch.readouts):
+            if not softmaxes[index]:  # The row itself then gives the reason.
+                readout.row.values = found[1](index)
+        return _results(batch.readouts, softmaxes)
+
     def _store(self, rows: list[list[LogitRow]], logits: Floats, borrow: bool) -> list[LogitRow]:
         """Fills the rows. `borrow` spares copies; it is safe if no decode comes before the readouts."""
         stored = list(itertools.chain.from_iterable(rows))
@@ -320,21 +333,26 @@ class Backend:
         return stored
 
     def _read_together(self, readouts: list[Readout], rows: list[LogitRow], logits: Floats) -> _Results:
-        """Computes the softmax of many rows at once. Returns the results of the readouts that can use it."""
+        """Computes the softmax of all rows at once. Returns the results of the readouts that can use it."""
         readers = {readout.row: readout for readout in readouts if readout.temperature is not None}
-        done: _Results = {}
-        if not (size := self._surveyor.capacity):
-            return done
-        for low in range(0, len(rows), size):
-            block = [readers.get(row) for row in rows[low : low + size]]
-            if len(block) == 1 or 2 * block.count(None) > len(block):
-                continue
-            temperatures = [(readout and readout.temperature) or 0.0 for readout in block]
-            found = self._surveyor.survey(logits[low : low + size], temperatures)
-            for readout, softmax in zip(block, found, strict=True):
-                if readout and softmax:
-                    done[readout] = _attempt(readout.compute, softmax)
-        return done
+        ordered = [readers.get(row) for row in rows]
+        if not rows or 2 * ordered.count(None) > len(rows):
+            return {}
+        temperatures = [(readout and readout.temperature) or 0.0 for readout in ordered]
+        return _results(ordered, survey(logits, temperatures, self.threads))
+
+
+def _needs_only_summaries(batch: Batch) -> bool:
+    """Returns whether each chunk is a step whose logits serve one draw of an unconstrained generation."""
+    return 0 < len(batch.chunks) == len(batch.readouts) and all(
+        readout.draws and rows == [readout.row] and not (readout.row.lasting or chunk.edits or chunk.reads)
+        for chunk, rows, readout in zip(batch.chunks, batch.rows, batch.readouts, strict=True)
+    )
+
+
+def _results(readouts: Sequence[Readout | None], found: list[Softmax | None]) -> _Results:
+    pairs = zip(readouts, found, strict=True)
+    return {readout: _attempt(readout.compute, softmax) for readout, softmax in pairs if readout and softmax}
 
 
 def _read(readout: Readout) -> Any:

@@ -2,7 +2,7 @@
 
 import random
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, get_args
 
@@ -36,9 +36,7 @@ class BatchSizes(NamedTuple):
 
     tokens: int
     shared: int  # Prefills get this much while decodes wait, unless they outnumber those.
-    yielded: (
-        int  # A batch of decodes takes no prefills, so those of a lower priority get batches of this size.
-    )
+    yielded: int  # Prefills of a lower priority get batches of this size between the decodes.
 
 
 CPU_BATCHES = BatchSizes(BATCH_TOKENS, 64, 16)
@@ -270,6 +268,16 @@ class Task(Work):
 
 
 @dataclass(eq=False, slots=True)
+class Draws:
+    """The draws that a context has asked for in one call. Each token that is no stop token leads to the next draw."""
+
+    draw: Callable[[float, Any], Any]  # It takes a uniform number and the logits, and has no other effect.
+    uniforms: list[float]
+    stop_ids: Container[int]
+    position_limit: int
+
+
+@dataclass(eq=False, slots=True)
 class Readout:
     """Work on a row of logits. `compute` runs on the model's thread, and `deliver` gets its result."""
 
@@ -278,6 +286,8 @@ class Readout:
     compute: Callable[[Any], Any]
     deliver: Callable[[Any], None]
     temperature: float | None = None  # If set, `compute` may get a softmax ready for this temperature.
+    draws: Draws | None = None  # If this is set, the readout is the draw of that `index` among them.
+    index: int = 0
 
 
 @dataclass(slots=True)

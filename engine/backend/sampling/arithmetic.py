@@ -68,7 +68,7 @@ def _divergence(own: Floats, other: Floats) -> float:
 
 def _possible(softmax: Softmax, count: int) -> Distribution:
     whole = softmax.distribution
-    count = int((softmax.logits[whole.ids[:count]] > -np.inf).sum())
+    count = int((softmax.row[whole.ids[:count]] > -np.inf).sum())
     return Distribution(whole.ids[:count], whole.probs[:count], whole.entropy, whole.log_total)
 
 

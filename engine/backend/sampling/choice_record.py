@@ -2,14 +2,17 @@
 
 import functools
 import itertools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from engine.backend.sampling.penalties_and_masks import Shaper
-from engine.backend.sampling.softmax import Ids, Softmax
+from engine.backend.sampling.softmax import Softmax
+from engine.backend.sampling.summary import Doubles, Ids
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
-from engine.scheduler.work import Floats, Mask
+from engine.scheduler.work import Mask
 
 _ROUNDING = 1e-4  # A logit that moved by less than this was not penalised.
 
@@ -19,11 +22,12 @@ class Left(NamedTuple):
 
     sampler: Sampler  # Its top-k is no larger than the count that top-n-sigma left.
     ids: Ids | None
-    weights: Floats
+    weights: Doubles  # This and the next belong to `ids`, if there are any.
+    cumulative: Doubles
     total: float
-    floor: float  # Top-n-sigma removed the logits below this.
-    excluded: list[int]  # XTC removed these.
     cuts: dict[Stage, int]  # Where it is known, this has how many of the likeliest tokens each filter leaves.
+    floor: float = -math.inf  # Top-n-sigma removed the logits below this.
+    excluded: Sequence[int] = ()  # XTC removed these.
 
 
 class ChoiceDetails(NamedTuple):
@@ -38,18 +42,19 @@ class ChoiceDetails(NamedTuple):
 def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
 ) -> ChoiceDetails:
-    sampler, ids, weights, total, _, excluded, cuts = left
+    sampler, ids, weights, _, total, cuts, _, excluded = left
     own = model.distribution.ids
     if source is model and sampler.typical_p >= 1 and not excluded:  # What is left is simply the likeliest.
-        leading = (weights[model.top] if ids is None else weights[:RECORDED]).tolist()
+        leading = model.leading(RECORDED, sampler.temperature)[1] if ids is None else weights[:RECORDED]
         gone = own[len(leading) :]
-        chances = [weight / total for weight in leading] + [0.0] * len(gone)
+        chances = (leading / total).tolist() + [0.0] * len(gone)
         return ChoiceDetails(chances, (), _past(cuts, own) if cuts else _filtered(source, left, gone), None)
 
-    theirs = source.top[np.isfinite(source.logits[source.top])].tolist()
+    theirs = source.top[np.isfinite(source.row[source.top])].tolist()
     listed = list(dict.fromkeys([*own, *theirs]))
     if ids is None:
-        odds = dict(zip(listed, (weights[listed] / total).tolist(), strict=True))
+        shares = source.weights_of(np.array(listed), sampler.temperature) / total
+        odds = dict(zip(listed, shares.tolist(), strict=True))
     else:
         found = np.isin(ids, listed)
         odds = dict(zip(ids[found].tolist(), (weights[found] / total).tolist(), strict=True))
@@ -86,8 +91,8 @@ def _penalised(
     model: Softmax, source: Softmax, left: Ids, gone: list[int], before_dry: dict[int, float]
 ) -> dict[int, Stage]:
     """Returns the tokens of `gone` that a penalty or DRY lowered, and that would have been left without it."""
-    before, after = model.logits[gone] + model.peak, source.logits[gone] + source.peak
-    lowest = source.logits[left].min() + source.peak
+    before, after = model.row[gone], source.row[gone]
+    lowest = source.row[left].min()
     lowered = itertools.compress(gone, (after < before - _ROUNDING) & (before >= lowest))
     blamed: dict[int, Stage] = dict.fromkeys(lowered, "penalty")
     return blamed | {token: "dry" for token in gone if before_dry.get(token, -np.inf) >= lowest}
@@ -116,10 +121,9 @@ def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[
     *earlier, last = _filters(sampler)
     if not earlier:
         return {last: gone}
-    probs, mass = source.at(sampler.temperature)
-    if sampler.top_k:
-        mass = float(probs[source.best(sampler.top_k)].sum())
-    leading = probs[source.top].tolist()
+    temperature = sampler.temperature
+    mass = source.leading(sampler.top_k, temperature)[1].sum() if sampler.top_k else source.mass(temperature)
+    leading = source.leading(len(source.top), temperature)[1].tolist()
     masses_ahead = itertools.accumulate([0.0, *leading])
     places = dict(zip(source.distribution.ids, enumerate(masses_ahead), strict=False))
     removed: dict[Stage, list[int]] = {}
@@ -127,13 +131,13 @@ def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[
         if token in places:
             rank, ahead = places[token]
         else:
-            above = probs[source.logits > source.logits[token]]
+            above = source.weights_of((source.row > source.row[token]).nonzero()[0], temperature)
             rank, ahead = len(above), float(above.sum())
         fails = {
-            "top-n-sigma": source.logits[token] < left.floor,
+            "top-n-sigma": sampler.top_n_sigma and source.logits[token] < left.floor,
             "top-k": rank >= sampler.top_k,
             "top-p": rank > 0 and ahead >= sampler.top_p * mass,
-            "min-p": probs.item(token) < sampler.min_p * leading[0],
+            "min-p": source.weight(token, temperature) < sampler.min_p,
         }
         removed.setdefault(next((stage for stage in earlier if fails[stage]), last), []).append(token)
     return removed

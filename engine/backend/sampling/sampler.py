@@ -5,19 +5,19 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from msgspec import structs
 
 from engine.backend.sampling import choice_record
+from engine.backend.sampling.choice_record import Left
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
-from engine.backend.sampling.settings import draws_among_few
-from engine.backend.sampling.softmax import Ids, Softmax
+from engine.backend.sampling.settings import mass_temperature
+from engine.backend.sampling.softmax import Softmax, find
+from engine.backend.sampling.summary import LEADERS, Doubles, Ids
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler, Stage
 from engine.scheduler.work import Floats, Mask
 
-_LONG = 1024  # From this length on, torch's cumulative sum is faster than NumPy's.
-_CERTAIN = np.ones(1, np.float32)
+_CERTAIN = np.ones(1)
 
 
 def describe(logits: Floats | Softmax, top_k: int) -> Distribution:
@@ -34,12 +34,13 @@ def sample(
     logits: Floats | Softmax, sampler: Sampler, uniform: float, shaper: Shaper | None = None
 ) -> Choice:
     """Draws a token. `uniform`, in [0, 1), is the only source of randomness."""
-    model = Softmax.of(logits)
+    temperature = mass_temperature(sampler)
+    model = Softmax.of(logits, RECORDED, 0 if shaper else temperature)
     if shaper is None:
         return _choose(model, model, None, sampler, [uniform])[0]
     assert not isinstance(logits, Softmax), "penalties depend on the logits' signs"
     shaped, allowed = shaper.apply(logits)
-    source = model if shaped is logits else Softmax.of(shaped)
+    source = model if shaped is logits else Softmax.of(shaped, RECORDED, temperature)
     (choice,) = _choose(model, source, allowed, sampler, [uniform], shaper)
     shaper.consume(choice.token)
     return choice
@@ -53,12 +54,12 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
     choices = {sampler: _choose(model, source, allowed, sampler, uniforms) for sampler, uniforms in draws}
     tops = {}
     for temperature, count in questions.tops:
-        ids = source.best(count)
         if temperature < GREEDY_BELOW:
+            ids = source.best(count)
             tops[temperature, count] = ids.tolist(), [float(not index) for index in range(len(ids))]
         else:
-            weights, total = source.at(temperature)
-            tops[temperature, count] = ids.tolist(), (weights[ids] / total).tolist()
+            ids, weights = source.leading(count, temperature)
+            tops[temperature, count] = ids.tolist(), (weights / source.mass(temperature)).tolist()
     return Answers(model.distribution, choices, tops)
 
 
@@ -85,107 +86,84 @@ def _choose(
     if sampler.xtc and excludes is None:
         choose = partial(_choose, model, source, allowed, sampler, shaper=shaper)
         return _tossed(sampler.xtc.probability, uniforms, choose)
-    ids: Ids | None
-    filters, floor, excluded = sampler, -math.inf, list[int]()
-    cuts: dict[Stage, int] = {}
-    if sampler.temperature < GREEDY_BELOW:
-        ids, weights, indices, total = source.top[:1], _CERTAIN, [0] * len(uniforms), 1.0
-    elif draws_among_few(sampler):
-        weights = source.weights_of(ids := source.best(sampler.top_k), sampler.temperature)
-        cuts = _cuts(weights, sampler)
-        ids, weights = ids[: (count := min(cuts.values()))], weights[:count]
-        indices, total = _draw(weights, uniforms)
-    else:
-        probs, mass = source.at(sampler.temperature)
-        if sampler.top_n_sigma:
-            # The spread is the model's own. One heavy penalty would inflate it, and so switch the filter off.
-            floor = max(-sampler.top_n_sigma * float(model.logits[model.logits > -np.inf].std()), -1e38)
-            within = int(np.count_nonzero(source.logits >= floor))
-            filters = structs.replace(sampler, top_k=min(sampler.top_k or within, within))
-        ids = _survivors(source, probs, mass, filters)
-        if sampler.typical_p < 1:
-            ids = _typical(probs, ids, sampler.typical_p)
-        if sampler.xtc and excludes:
-            ids, excluded = _without_top_choices(probs, ids, sampler.xtc.threshold)
-        weights = probs if ids is None else probs[ids]
-        indices, total = _draw(weights, uniforms)
-    left = choice_record.Left(filters, ids, weights, total, floor, excluded, cuts)
+    left = _filter(model, source, sampler, bool(excludes))
     record = choice_record.record(model, source, left, allowed, shaper)
     choices = []
-    for index in indices:
-        token, chance = index if ids is None else ids.item(index), weights.item(index) / total
+    for uniform in uniforms:
+        if left.ids is None:
+            token = source.draw(sampler.temperature, uniform)
+            weight = source.weight(token, sampler.temperature)
+        else:
+            index, _ = find(left.cumulative, uniform)
+            token, weight = left.ids.item(index), left.weights.item(index)
         logprob, rank = model.logprob(token), model.rank(token)
-        choices.append(Choice(token, logprob, rank, model.distribution, sampler, chance, *record))
+        choices.append(
+            Choice(token, logprob, rank, model.distribution, sampler, weight / left.total, *record)
+        )
     return choices
 
 
-def _cuts(weights: Floats, sampler: Sampler) -> dict[Stage, int]:
-    """Returns how many tokens each filter leaves. `weights` are those that top-k leaves, the largest first."""
-    cuts: dict[Stage, int] = {"top-k": len(weights)}
-    if sampler.top_p < 1:
-        masses = weights.cumsum(dtype=np.float64)
-        cuts["top-p"] = int(masses.searchsorted(sampler.top_p * masses.item(-1))) + 1
-    if sampler.min_p > 0:
-        cuts["min-p"] = int(np.count_nonzero(weights >= sampler.min_p * weights[0]))
-    return cuts
+def _filter(model: Softmax, source: Softmax, sampler: Sampler, excludes: bool) -> Left:
+    """Applies the sampler's filters in their order."""
+    if (temperature := sampler.temperature) < GREEDY_BELOW:
+        return Left(sampler, source.top[:1], _CERTAIN, _CERTAIN, 1.0, {"greedy": 1})
+    floor, excluded = -math.inf, list[int]()
+    if sampler.top_n_sigma:
+        # The spread is the model's own. One heavy penalty would inflate it, and so switch the filter off.
+        floor = max(-sampler.top_n_sigma * float(model.logits[model.logits > -np.inf].std()), -1e38)
+        within = int(np.count_nonzero(source.logits >= floor))
+        sampler = structs.replace(sampler, top_k=min(sampler.top_k or within, within))
+    reshapes = sampler.typical_p < 1 or excludes
+    cuts: dict[Stage, int] = {}
+    if 0 < sampler.top_k < source.size or sampler.top_p < 1 or sampler.min_p > 0:
+        ids, weights, cumulative, cuts = _likeliest(source, sampler)
+    elif reshapes:
+        ids, weights = np.arange(source.size), source.weights(temperature).astype(np.float64)
+    else:
+        return Left(sampler, None, _CERTAIN, _CERTAIN, source.mass(temperature), cuts)
+    if sampler.typical_p < 1:
+        ids, weights = ids[kept := _typical(weights, sampler.typical_p)], weights[kept]
+    if sampler.xtc and excludes:
+        excluded = ids[dropped := _top_choices(weights, sampler.xtc.threshold)].tolist()
+        ids, weights = np.delete(ids, dropped), np.delete(weights, dropped)
+    if reshapes:
+        cumulative = weights.cumsum()
+    cuts = {} if sampler.top_n_sigma else cuts
+    return Left(sampler, ids, weights, cumulative, cumulative.item(-1), cuts, floor, excluded)
 
 
-def _survivors(source: Softmax, probs: Floats, mass: float, sampler: Sampler) -> Ids | None:
-    """Returns the ids that pass top-k, top-p and min-p, likeliest first. Returns None if no filter is on."""
-    size = len(probs)
-    count = min(sampler.top_k or size, size)
-    if count == size and sampler.top_p >= 1 and sampler.min_p <= 0:
-        return None
-    top = source.top
+def _likeliest(source: Softmax, sampler: Sampler) -> tuple[Ids, Doubles, Doubles, dict[Stage, int]]:
+    """Applies top-k, top-p and min-p, which each leave some of the likeliest tokens.
 
-    def best(k: int) -> Ids:
-        return top[:k] if k <= len(top) else source.best(k)
-
-    if count < size:
-        top = best(count)  # Later calls of `best` reuse this sorted list.
-        mass = float(probs[top].sum())
-    if sampler.min_p > 0:
-        count = min(count, int(np.count_nonzero(probs >= sampler.min_p * probs[top[0]])))
-    if sampler.top_p >= 1:
-        return best(count)
-    # Sorting the whole vocabulary is slow, so look further only when the mass falls short.
-    tried = min(RECORDED, count)
+    Returns those tokens, their weights, the weights' running sum, and how many tokens each filter leaves.
+    """
+    temperature, limited = sampler.temperature, 0 < sampler.top_k < source.size
+    count = sampler.top_k if limited else LEADERS
     while True:
-        ids = best(tried)
-        reached = int(probs[ids].cumsum(dtype=np.float64).searchsorted(sampler.top_p * mass)) + 1
-        if reached <= tried or tried == count:
-            return ids[:reached]
-        tried = min(tried * 12, count)
+        ids, weights = source.leading(count, temperature)
+        cumulative = weights.cumsum()
+        cuts: dict[Stage, int] = {"top-k": count} if limited else {}
+        if sampler.top_p < 1:
+            mass = cumulative.item(-1) if limited else source.mass(temperature)
+            cuts["top-p"] = int(cumulative.searchsorted(sampler.top_p * mass)) + 1
+        if sampler.min_p > 0 and weights.item(-1) < sampler.min_p:
+            cuts["min-p"] = int(np.count_nonzero(weights >= sampler.min_p))
+        if (kept := min(cuts.values(), default=count + 1)) <= count or count >= source.size:
+            return ids[:kept], weights[:kept], cumulative[:kept], cuts
+        count *= 12  # Sorting the whole vocabulary is slow, so look further only when no filter has cut yet.
 
 
-def _typical(probs: Floats, ids: Ids | None, mass: float) -> Ids:
-    """Returns the ids whose surprise is nearest to the entropy, until they hold `mass` of what is left."""
-    ids = probs.nonzero()[0] if ids is None else ids[probs[ids] > 0]
-    shares = probs[ids] / probs[ids].sum(dtype=np.float64)
+def _typical(weights: Doubles, mass: float) -> Ids:
+    """Returns the indices whose surprise is nearest to the entropy, until they hold `mass` of the weights."""
+    possible = weights.nonzero()[0]
+    shares = weights[possible] / weights.sum()
     surprises = -np.log(shares)
     order = np.abs(surprises - (shares * surprises).sum()).argsort()
-    kept: Ids = ids[order[: shares[order].cumsum().searchsorted(mass) + 1]]
+    kept: Ids = possible[order[: shares[order].cumsum().searchsorted(mass) + 1]]
     return kept
 
 
-def _without_top_choices(probs: Floats, ids: Ids | None, threshold: float) -> tuple[Ids | None, list[int]]:
-    """Applies XTC. Returns the ids that are left, and those that it drops."""
-    weights = probs if ids is None else probs[ids]
-    reaching = np.flatnonzero((weights >= threshold * weights.sum(dtype=np.float64)) & (weights > 0))
-    if len(reaching) < 2:
-        return ids, []
-    dropped = reaching[(-weights[reaching]).argsort(kind="stable")[:-1]]
-    ids = np.arange(len(probs)) if ids is None else ids
-    return np.delete(ids, dropped), ids[dropped].tolist()
-
-
-def _draw(weights: Floats, uniforms: list[float]) -> tuple[list[int], float]:
-    """Returns an index for each uniform number, drawn in proportion to the weights, and the weights' sum."""
-    if len(weights) > _LONG:
-        cumulative = torch.from_numpy(weights).cumsum(0, dtype=torch.float64).numpy()
-    else:
-        cumulative = weights.cumsum(dtype=np.float64)
-    total = float(cumulative[-1])
-    highest = math.nextafter(total, 0)
-    indices = [int(cumulative.searchsorted(min(uniform * total, highest), "right")) for uniform in uniforms]
-    return indices, total
+def _top_choices(weights: Doubles, threshold: float) -> Ids:
+    """Returns the indices that XTC drops: all that reach the threshold, except the least likely of them."""
+    reaching = np.flatnonzero((weights >= threshold * weights.sum()) & (weights > 0))
+    return reaching[(-weights[reaching]).argsort(kind="stable")[:-1]]

@@ -4,8 +4,6 @@ import math
 
 from engine.protocol.values import Sampler, Xtc
 
-_FEW = 512
-
 RawSampler = tuple[float, int, float, float, float, float, float, float]  # `runner.wit` names the numbers.
 
 
@@ -19,6 +17,6 @@ def checked_sampler(settings: RawSampler) -> Sampler:
     return Sampler(temperature, top_k, top_p, min_p, typical_p, top_n_sigma=sigmas, xtc=xtc)
 
 
-def draws_among_few(sampler: Sampler) -> bool:
-    """Returns whether top-k leaves so little that only those tokens need weights at the sampler's temperature."""
-    return 0 < sampler.top_k <= _FEW and sampler.typical_p >= 1 and not (sampler.top_n_sigma or sampler.xtc)
+def mass_temperature(sampler: Sampler) -> float:
+    """Returns the temperature at which a draw needs the weight of the whole vocabulary, or 0 if it needs none."""
+    return 0 if sampler.top_k or (sampler.min_p and sampler.top_p >= 1) else sampler.temperature

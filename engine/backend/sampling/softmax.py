@@ -1,199 +1,196 @@
-"""Computes the model's own distribution from rows of logits.
+"""The model's own distribution over one row of logits.
 
-torch does the sums, and the exponentials in base 2, which takes half the time of a softmax. For a single row, the other
-steps use NumPy views of the same memory. The reason is that a decode step empties the processor's caches,
-after which every further kind of torch call costs tens of microseconds.
+A `Softmax` begins as a summary of its row. Usual draws need no more than that. It looks at the whole row only
+when it is asked about a token outside the likeliest ones.
 """
 
 import math
-import timeit
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from engine.backend.sampling import summary
+from engine.backend.sampling.summary import BLOCK, LEADERS, Doubles, Ids, Summaries, Sums
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Distribution
 from engine.scheduler.work import Floats
 
-Ids = NDArray[np.intp]
-
-_GROUPS = 1024
-_LEADERS = 2 * RECORDED  # So many of the likeliest are sorted at once, which serves a usual top-k too.
-_LOG2_E = 1 / math.log(2)
 _NOT_NUMBERS = "the model's logits are not numbers"
-_LOWEST = float(np.finfo(np.float32).min)
-_BLOCK_VALUES = 1 << 21  # A Surveyor handles at most this many logits at once.
+_GROUP_VALUES = 1 << 21  # So many logits are reduced at once, which bounds the scratch memory.
+_SHARED_VALUES = 1 << 17  # Fewer logits than this are not worth splitting among threads.
 
 
-@dataclass(init=False, repr=False, eq=False, slots=True)
 class Softmax:
-    """The softmax of one row. `logits` are shifted so that the largest is 0, for the entropy's precision."""
+    """It is valid for as long as its row is."""
 
-    logits: Floats
-    peak: float  # This was the largest logit before the shift.
-    top: Ids
-    distribution: Distribution
-    _leaders: Ids
-    _floors: Floats | None
-    _log_total: float
-    _weights: Floats
-    _temperature: float
-    _total: float
+    def __init__(
+        self,
+        fetch: Callable[[], Floats],
+        size: int,
+        leaders: Ids,
+        logits: Floats,
+        total: float,
+        mean: float,
+        top_k: int = RECORDED,
+    ) -> None:
+        """`fetch` returns the row. The arguments after its `size` are one row of `Summaries`."""
+        self._fetch, self.size, self._leaders, self.top = fetch, size, leaders, leaders[:top_k]
+        self.peak = peak = logits.item(0)
+        self._leading: Doubles = np.subtract(logits, peak, dtype=np.float64)
+        self._log_total = log_total = math.log(total)
+        probs = np.exp(self._leading[:top_k] - log_total).tolist()
+        entropy = abs(log_total - mean / total)
+        self.distribution = Distribution(self.top.tolist(), probs, entropy, peak + log_total)
+        self._masses = {1.0: total}  # The key is a temperature, as in the next two.
+        self._block_masses: dict[float, Floats] = {}
+        self._weights: dict[float, Floats] = {}
+        self._blocks: tuple[Floats, Floats] | None = None  # These are the row's blocks and their maxima.
 
     @classmethod
-    def of(cls, row: "Floats | Softmax", top_k: int = RECORDED) -> "Softmax":
+    def of(cls, row: "Floats | Softmax", top_k: int = RECORDED, temperature: float = 0) -> "Softmax":
+        """If the mass at a `temperature` will be wanted, naming it here saves a pass."""
         if isinstance(row, Softmax):
             return row
-        self = cls()
-        self._floors = floors = _floors(row)
-        self._leaders = _top(row, max(top_k, _LEADERS), floors)
-        self.top = top = self._leaders[:top_k]
-        self.peak = peak = float(row[top[0]]) if len(top) else math.nan
-        if not math.isfinite(peak):
+        sums = summary.reduce(row[None], [temperature]) if len(row) else None
+        if not (found := sums and cls._of_sums(row, sums, 0, temperature, top_k)):
             raise ArithmeticError(_NOT_NUMBERS)
-        self.logits = logits = row - peak
-        if floors is not None:
-            floors -= peak
-        self._weights, self._temperature = np.empty_like(row), math.nan
-        weights, total = self.at(1.0)
-        if math.isnan(total):
-            raise ArithmeticError(_NOT_NUMBERS)
-        leading, self._temperature = weights[top], math.nan
-        with np.errstate(invalid="ignore"):
-            weights *= logits
-        if math.isnan(mean := _sum(weights)):  # A token at minus infinity gives 0 times infinity.
-            mean = _sum(np.fmin(weights, 0, weights))
-        self._describe(leading, total, mean)
+        return found
+
+    @classmethod
+    def _of_sums(
+        cls, row: Floats, sums: Sums, index: int, temperature: float, top_k: int = RECORDED
+    ) -> "Softmax | None":
+        if not math.isfinite(total := sums.totals[index]):
+            return None
+        blocks = sums.blocks[index], sums.maxima[index]
+        ids = summary.best(*blocks, min(max(top_k, LEADERS), len(row)))
+        self = cls(lambda: row, len(row), ids, row[ids], total, sums.means[index], top_k)
+        self._blocks = blocks
+        if sums.masses is not None and temperature >= GREEDY_BELOW:
+            self._block_masses[temperature] = sums.masses[index]
         return self
 
-    def _describe(self, leading: Floats, total: float, mean: float) -> None:
-        """Sets `distribution`, from weights at temperature 1. `mean` sums each weight times its logit."""
-        self._log_total = log_total = math.log(total)
-        probs = np.divide(leading, total, dtype=np.float64).tolist()
-        entropy = abs(log_total - mean / total)
-        self.distribution = Distribution(self.top.tolist(), probs, entropy, self.peak + log_total)
+    @cached_property
+    def row(self) -> Floats:
+        return self._fetch()
 
-    def at(self, temperature: float) -> tuple[Floats, float]:
-        """Returns the weights and their sum. The next call overwrites them, because new memory is slow."""
-        if temperature != self._temperature:
-            self._temperature = temperature
-            np.multiply(self.logits, _scale(temperature), self._weights)
-            self._total = torch.from_numpy(self._weights).exp2_().sum().item()
-        return self._weights, self._total
+    @cached_property
+    def logits(self) -> Floats:
+        """The row, shifted so that its largest logit is 0."""
+        return self.row - self.peak
 
-    def weights_of(self, ids: Ids, temperature: float) -> Floats:
-        weights: Floats = np.exp2(self.logits[ids] * _scale(temperature))
-        return weights
+    def leading(self, k: int, temperature: float) -> tuple[Ids, Doubles]:
+        """Returns the k likeliest tokens, and their weights. The likeliest has the weight 1."""
+        if k <= len(self._leaders):
+            return self._leaders[:k], np.exp2(self._leading[:k] * summary.scale(temperature))
+        return (ids := self.best(k)), self.weights_of(ids, temperature)
 
     def best(self, k: int) -> Ids:
-        return self._leaders[:k] if k <= len(self._leaders) else _top(self.logits, k, self._floors)
+        if (k := min(k, self.size)) <= len(self._leaders):
+            return self._leaders[:k]
+        ids = summary.best(*(self._blocks or self._reduce(0)), k)
+        if len(self._leaders) == LEADERS and not np.array_equal(ids[:LEADERS], self._leaders):
+            ids = ids[np.lexsort((ids, -self.row[ids]))]  # Ties keep the order that the record has.
+        return ids
+
+    def weights_of(self, ids: Ids | slice, temperature: float) -> Doubles:
+        weights: Doubles = np.exp2(
+            np.subtract(self.row[ids], self.peak, dtype=float) * summary.scale(temperature)
+        )
+        return weights
+
+    def mass(self, temperature: float) -> float:
+        """Returns the sum of all tokens' weights."""
+        if temperature not in self._masses:
+            self._masses[temperature] = summary.add_up(self._by_block(temperature)[None])[0]
+        return self._masses[temperature]
+
+    def weights(self, temperature: float) -> Floats:
+        if temperature not in self._weights:
+            scaled = torch.from_numpy(self.logits) * summary.scale(temperature)
+            self._weights[temperature] = scaled.exp2_().numpy()
+        return self._weights[temperature]
+
+    def draw(self, temperature: float, uniform: float) -> int:
+        """Draws among all tokens, in the order of their ids. It finds the block first, and then the token in it."""
+        block, rest = find(self._by_block(temperature).cumsum(dtype=np.float64), uniform)
+        inside = self.weights_of(slice(block * BLOCK, (block + 1) * BLOCK), temperature)
+        return block * BLOCK + find(inside.cumsum(), rest)[0]
 
     def logprob(self, token: int) -> float:
-        return self.logits.item(token) - self._log_total
+        return self._shifted(token) - self._log_total
+
+    def weight(self, token: int, temperature: float) -> float:
+        return math.exp2(self._shifted(token) * summary.scale(temperature))
 
     def rank(self, token: int) -> int:
         ids = self.distribution.ids
         if token in ids:
             return ids.index(token) + 1
-        return max(int(np.count_nonzero(self.logits > self.logits[token])), len(ids)) + 1
+        is_leader = token in self._leaders
+        above = self._leading > self._shifted(token) if is_leader else self.row > self.row[token]
+        return max(int(np.count_nonzero(above)), len(ids)) + 1
+
+    def _shifted(self, token: int) -> float:
+        if token in (ids := self.distribution.ids):
+            return self._leading.item(ids.index(token))
+        if len(places := (self._leaders == token).nonzero()[0]):
+            return self._leading.item(places.item())
+        return self.row.item(token) - self.peak
+
+    def _by_block(self, temperature: float) -> Floats:
+        if temperature not in self._block_masses:
+            self._reduce(temperature)
+        return self._block_masses[temperature]
+
+    def _reduce(self, temperature: float) -> tuple[Floats, Floats]:
+        sums = summary.reduce(self.row[None], [temperature])
+        if sums.masses is not None:
+            self._block_masses[temperature] = sums.masses[0]
+        self._blocks = sums.blocks[0], sums.maxima[0]
+        return self._blocks
 
 
-class Surveyor:
-    """Computes the `Softmax` of many rows in a few torch calls, which use all threads or a GPU."""
-
-    def __init__(self, size: int, threads: int) -> None:
-        self.capacity = _BLOCK_VALUES // size if size >= _GROUPS else 0
-        self.device = torch.device("cpu")
-        self._threads = threads
-        self._logits, self._weights = torch.empty((2, self.capacity, size))
-
-    def consider(self, device: torch.device) -> None:
-        """Moves the work to `device` if a trial shows that it is quicker there, copies included."""
-        if not self.capacity:
-            return
-        rows = np.random.default_rng(0).standard_normal(self._logits.shape, np.float32)
-
-        def seconds(candidate: torch.device) -> float:
-            self.device = candidate
-            try:
-                return min(timeit.repeat(lambda: self.survey(rows, [0.8] * len(rows)), number=1, repeat=4))
-            except (RuntimeError, AssertionError):  # torch has no driver, kernels or memory for the device.
-                return math.inf
-
-        self.device = min((self.device, device), key=seconds)
-
-    def survey(self, rows: Floats, temperatures: Sequence[float]) -> list[Softmax | None]:
-        """Returns each row's softmax, valid until the next call, or None for a row that is not all finite.
-
-        A temperature of 0 says that no weights are wanted for that row. With two rows or more, torch adds up each
-        on one thread, in the same order as `Softmax.of`. So a batch changes no probability.
-        """
-        count, size = rows.shape
-        source, logits, weights = torch.from_numpy(rows), self._logits[:count], self._weights[:count]
-        whole = size - size % _GROUPS
-        torch.set_num_threads(self._threads)  # torch shares ggml's OpenMP threads, which are still awake.
-        try:
-            floors = np.sort(source[:, :whole].view(count, -1, _GROUPS).amax(1).numpy())
-            peaks = floors[:, -1:].copy()
-            if whole < size:
-                np.maximum(peaks, rows[:, whole:].max(1, keepdims=True), out=peaks)
-            if not np.isfinite(peaks).all():
-                return [None] * count
-            floors -= peaks
-            shifted = torch.sub(source, torch.from_numpy(peaks), out=logits).numpy()
-            leaders = [_top(row, _LEADERS, own) for row, own in zip(shifted, floors, strict=True)]
-            tops = [each[:RECORDED] for each in leaders]
-            scores, ids = (torch.from_numpy(each).to(self.device) for each in (shifted, np.array(tops)))
-            work = weights if self.device.type == "cpu" else torch.empty_like(scores)
-            leading = torch.mul(scores, _LOG2_E, out=work).exp2_().gather(1, ids).cpu().numpy()
-            totals, means = work.sum(1).tolist(), work.mul_(scores).sum(1).tolist()
-            masses = totals
-            if drawn := max(temperatures) >= GREEDY_BELOW:
-                scales = np.array([[_scale(max(each, GREEDY_BELOW))] for each in temperatures], np.float32)
-                factors = torch.from_numpy(scales).to(self.device)
-                masses = torch.mul(scores, factors, out=work).exp2_().sum(1).tolist()
-                weights.copy_(work)
-        finally:
-            torch.set_num_threads(1)  # A single row is too small to split among threads.
-        found: list[Softmax | None] = []
-        for index, own in enumerate(weights.numpy()):
-            one = Softmax()
-            one.logits, one.top, one._weights, one._floors = shifted[index], tops[index], own, floors[index]
-            one._temperature, one._total = temperatures[index] if drawn else math.nan, masses[index]
-            one.peak, one._leaders = peaks.item(index), leaders[index]
-            one._describe(leading[index], totals[index], means[index])
-            found.append(None if math.isnan(means[index]) else one)
-        return found
+def find(cumulative: Doubles, uniform: float) -> tuple[int, float]:
+    """Returns the index that a uniform number picks among cumulative weights, and where it falls in that weight."""
+    total = cumulative.item(-1)
+    point = min(uniform * total, math.nextafter(total, 0))
+    index = int(cumulative.searchsorted(point, "right"))
+    low = cumulative.item(index - 1) if index else 0.0
+    return index, (point - low) / (cumulative.item(index) - low)
 
 
-def _sum(row: Floats) -> float:
-    return torch.from_numpy(row).sum().item()
+def survey(rows: Floats, temperatures: Sequence[float], threads: int) -> list[Softmax | None]:
+    """Returns each row's softmax, or None for a row without a finite maximum. A batch changes no probability."""
+    found: list[Softmax | None] = []
+    step = max(_GROUP_VALUES // rows.shape[1], 1)
+    if shares := threads > 1 and rows.size >= _SHARED_VALUES:
+        torch.set_num_threads(threads)  # torch shares ggml's OpenMP threads, which are still awake.
+    try:
+        groups = [
+            (low, summary.reduce(rows[low : low + step], temperatures[low : low + step]))
+            for low in range(0, len(rows), step)
+        ]
+    finally:
+        if shares:
+            torch.set_num_threads(1)
+    for low, sums in groups:
+        for index in range(len(sums.totals)):
+            found.append(Softmax._of_sums(rows[low + index], sums, index, temperatures[low + index]))
+    return found
 
 
-def _scale(temperature: float) -> float:
-    return max(_LOG2_E / temperature, 1e-30)
-
-
-def _floors(logits: Floats) -> Floats | None:
-    """Returns the maxima of disjoint groups, rising. The k-th largest logit is at least the k-th of them."""
-    size = len(logits)
-    if size < _GROUPS:
-        return None
-    maxima: Floats = logits[: size - size % _GROUPS].reshape(-1, _GROUPS).max(0)
-    maxima.sort()
-    return maxima
-
-
-def _top(logits: Floats, k: int, floors: Floats | None) -> Ids:
-    """Returns the ids of the k highest logits, best first. In greedy decoding the lower id wins a tie."""
-    # A floor leaves little more than k candidates, which is several times faster than `topk`.
-    pool = floors if floors is not None and k <= _GROUPS // 2 else np.sort(logits)
-    floor = pool.item(-min(k, len(logits)))
-    candidates: Ids = (logits >= max(floor, _LOWEST)).nonzero()[0]
-    if floor == -math.inf and len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
-        candidates = np.concatenate([candidates, (logits == floor).nonzero()[0][:k]])
-    # NumPy vectorises only the sort that is not stable.
-    order = (-logits[candidates]).argsort(kind="stable" if k <= _LEADERS else None)
-    return candidates[order[:k]]
+def of_summaries(
+    found: Summaries, fetch: Callable[[int], Floats], size: int, temperatures: Sequence[float]
+) -> list[Softmax | None]:
+    """Does the same for rows that a device has reduced. `fetch` brings one of them to the host."""
+    each: list[Softmax | None] = []
+    for index, (ids, logits, total, mean, mass) in enumerate(zip(*found, strict=True)):
+        one = None
+        if math.isfinite(total + mean):
+            one = Softmax(partial(fetch, index), size, ids, logits, float(total), float(mean))
+            if temperatures[index] >= GREEDY_BELOW:
+                one._masses[temperatures[index]] = float(mass)
+        each.append(one)
+    return each

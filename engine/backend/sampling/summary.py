@@ -23,7 +23,8 @@ Doubles = NDArray[np.float64]
 
 BLOCK = 128
 LEADERS = 2 * RECORDED  # So many of the likeliest are sorted at once, which serves a usual top-k too.
-_LOG2_E = 1 / math.log(2)
+_LOG2_E = float(np.float32(1 / math.log(2)))
+_TAME = 64.0  # A row with a larger maximum is shifted first, or its entropy would lose more than 1e-5.
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -48,17 +49,17 @@ class Sums(NamedTuple):
 
 
 class _Scratch(threading.local):
-    """Two tensors to compute in, since new memory is slow."""
+    """A tensor to compute in, since new memory is slow."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0)
-        self._views: dict[tuple[int, ...], tuple[torch.Tensor, ...]] = {}
+        self._views: dict[tuple[int, ...], torch.Tensor] = {}
 
-    def of(self, shape: tuple[int, ...]) -> tuple[torch.Tensor, ...]:
+    def of(self, shape: tuple[int, ...]) -> torch.Tensor:
         if shape not in self._views:
-            if (size := 2 * math.prod(shape)) > len(self._memory):
+            if (size := math.prod(shape)) > len(self._memory):
                 self._memory, self._views = torch.empty(size), {}
-            self._views[shape] = self._memory[:size].view(2, *shape).unbind()
+            self._views[shape] = self._memory[:size].view(shape)
         return self._views[shape]
 
 
@@ -77,23 +78,35 @@ def reduce(rows: Floats, temperatures: Sequence[float]) -> Sums:
         given, rows = rows, np.empty((count, size + -size % BLOCK), np.float32)
         rows[:, :size], rows[:, size:] = given, -np.inf
     source = torch.from_numpy(blocks := rows.reshape(count, -1, BLOCK))
-    shifted, weights = _scratch.of(blocks.shape)
-    maxima = source.amax(2, keepdim=True)
-    torch.sub(source, maxima.amax(1, keepdim=True), out=shifted)
-    sums = torch.mul(shifted, _LOG2_E, out=weights).exp2_().sum(2).numpy()
+    maxima = source.amax(2).numpy()
+    peaks = np.maximum.reduce(maxima, 1).tolist()
+    if any(shifts := [0.0 if abs(peak) <= _TAME else peak for peak in peaks]):
+        source, peaks = source - _column(shifts), [a - b for a, b in zip(peaks, shifts, strict=True)]
+    # These passes are bound by memory. So one of them both shifts and scales, and all use one buffer.
+    offsets, weights = _column([-peak * _LOG2_E for peak in peaks]), _scratch.of(blocks.shape)
+    sums = torch.add(offsets, source, alpha=_LOG2_E, out=weights).exp2_().sum(2).numpy()
+    weights.mul_(source)
     if size % BLOCK:
-        shifted[:, -1, size % BLOCK :] = _LOWEST
-    means = add_up(weights.mul_(shifted).sum(2).numpy())
-    if math.isnan(sum(means)):  # A token at minus infinity gives 0 times infinity.
-        means = add_up(weights.nan_to_num_(0).sum(2).numpy())
+        weights[:, -1, size % BLOCK :] = 0
+    products = add_up(weights.sum(2).numpy())
+    if math.isnan(sum(products)):  # A token at minus infinity gives 0 times infinity.
+        products = add_up(weights.nan_to_num_(0).sum(2).numpy())
+    totals, means = [], []
+    for total, product, peak, (offset,) in zip(
+        add_up(sums), products, peaks, offsets[:, 0].tolist(), strict=True
+    ):
+        unit = math.exp2(offset + peak * _LOG2_E)  # The offset's rounding gave the maximum this weight.
+        totals.append(max(total / unit, 1.0))
+        means.append(min(product - peak * total, 0.0) / unit)
     masses = None
-    if drawn := {each for each in temperatures if each >= GREEDY_BELOW}:
-        masses = sums
-        if drawn != {1}:
-            shifted[:, -1, size % BLOCK or BLOCK :] = -math.inf
-            scales = np.array([[[scale(max(each, GREEDY_BELOW))]] for each in temperatures], np.float32)
-            masses = shifted.mul_(torch.from_numpy(scales)).exp2_().sum(2).numpy()
-    return Sums(blocks, maxima.numpy()[:, :, 0], add_up(sums), means, masses)
+    if max(temperatures) >= GREEDY_BELOW:
+        scales = _column([scale(max(each, GREEDY_BELOW)) for each in temperatures])
+        masses = torch.sub(source, _column(peaks), out=weights).mul_(scales).exp2_().sum(2).numpy()
+    return Sums(blocks, maxima, totals, means, masses)
+
+
+def _column(values: list[float]) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.float32).reshape(-1, 1, 1))
 
 
 def add_up(blocks: Floats) -> list[float]:
@@ -102,18 +115,22 @@ def add_up(blocks: Floats) -> list[float]:
     return sums
 
 
+def _kth(values: Floats, k: int) -> float:
+    """Returns the k-th highest value, but no less than the lowest finite number."""
+    (ordered := values.copy()).partition(-k)
+    return max(ordered.item(-k), _LOWEST)
+
+
 def best(blocks: Floats, maxima: Floats, k: int) -> Ids:
     """Returns the ids of one row's k highest logits, best first. Among the leaders, the lower id wins a tie."""
     logits = blocks.ravel()
     if k <= len(maxima) // 2:
         # The k-th highest logit is at least the k-th highest maximum, which leaves little more than k candidates.
-        floor = np.partition(maxima, -k).item(-k)
-        places = (maxima >= max(floor, _LOWEST)).nonzero()[0]
-        found = (blocks.take(places, 0).ravel() >= max(floor, _LOWEST)).nonzero()[0]
+        places = (maxima >= (floor := _kth(maxima, k))).nonzero()[0]
+        found = (blocks.take(places, 0).ravel() >= floor).nonzero()[0]
         candidates: Ids = places[found // BLOCK] * BLOCK + found % BLOCK
     else:
-        floor = np.partition(logits, -k).item(-k)
-        candidates = (logits >= max(floor, _LOWEST)).nonzero()[0]
+        candidates = (logits >= _kth(logits, k)).nonzero()[0]
     if len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
         candidates = np.concatenate([candidates, (logits[: 2 * k] == -np.inf).nonzero()[0]])
     # NumPy vectorises only the sort that is not stable.

@@ -7,14 +7,13 @@ import asyncio
 import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from engine.backend.sampling.penalties_and_masks import Rules, Shaper
-from engine.backend.sampling.settings import draws_among_few
+from engine.backend.sampling.settings import mass_temperature
 from engine.backend.text.grammar import Impasse, Matcher, TextOrCalls
 from engine.backend.text.healing import MOST_HEALED
 from engine.backend.text.tokenizer import MID_TEXT
@@ -29,7 +28,7 @@ from engine.runtime.contexts.visibility import Trial
 from engine.runtime.reporting import tape
 from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
 from engine.runtime.reporting.run_events import Caller
-from engine.scheduler.work import BATCH_TOKENS, TILE, Floats, LogitRow, Readout
+from engine.scheduler.work import BATCH_TOKENS, TILE, Draws, Floats, LogitRow, Readout
 
 MAX_DRAFTS = BATCH_TOKENS - 1
 _LOWEST = -sys.float_info.max  # JSON has no infinity.
@@ -58,12 +57,16 @@ class _Call:
         compute: Callable[[Floats], Any],
         accept: Callable[[Any, LogitRow], None],
         temperature: float | None = None,
+        draws: Draws | None = None,
     ) -> None:
         def deliver(result: Any) -> None:
             if self.is_wanted():
                 accept(result, row)
 
-        self._context.model.submit(Readout(self._context.run.id, row, compute, deliver, temperature))
+        owner = self._context.run.id
+        self._context.model.submit(
+            Readout(owner, row, compute, deliver, temperature, draws, len(self.chosen))
+        )
 
     def offer(self, found: Choice | Distribution, row: LogitRow, proceed: Callable[[Any], None]) -> None:
         """Passes a draw or a distribution through the run's debugger, if it has one, and onto the tape.
@@ -103,7 +106,7 @@ class _Call:
             context.relay.send(context.tokens, piece)
         entry = choice.token, max(choice.logprob, _LOWEST), piece.decode("latin-1")
         count = context.top_logprobs
-        self.chosen.append(entry if count is None else (*entry, _likeliest(choice, row, count)))
+        self.chosen.append(entry if count is None else (*entry, _likeliest(choice, count)))
 
     def resolve(self, outcome: Any) -> None:
         self._context.run.tickets.resolve(self.ticket, outcome)
@@ -113,14 +116,16 @@ class _Call:
             self._context.keep_trial(0, self._caller)
 
 
-def _likeliest(choice: Choice, row: LogitRow, count: int) -> list[tuple[int, float]]:
-    """The log-probabilities count from the chosen token's, so that one has the very same value among them."""
-    assert row.values is not None
-    ids, logit, logprob = choice.distribution.ids[:count], row.values.item(choice.token), choice.logprob
-    if not math.isfinite(logprob):
-        logit, logprob = choice.distribution.log_total or 0.0, 0.0
-    values = (min(max(each - logit + logprob, _LOWEST), 0.0) for each in row.values[ids].tolist())
-    return list(zip(ids, values, strict=True))
+def _likeliest(choice: Choice, count: int) -> list[tuple[int, float]]:
+    """Returns the likeliest tokens with their log-probabilities. The chosen one has the very value of its own."""
+    top = choice.distribution
+    return [
+        (
+            token,
+            max(choice.logprob, _LOWEST) if token == choice.token else math.log(prob) if prob else _LOWEST,
+        )
+        for token, prob in zip(top.ids[:count], top.probs, strict=False)
+    ]
 
 
 async def shape(context: Context, rules: Rules, healed: list[int]) -> None:
@@ -206,34 +211,50 @@ def _drawing(context: Context, sampler: Sampler, shaped: bool) -> _Draw:
 def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[float], caller: Caller) -> int:
     """Draws a token for each of `uniforms`. Drawing several in one call saves the guest a turn for each."""
     draw = _drawing(context, sampler, shaped)
-    temperature = None if shaped else 0 if draws_among_few(sampler) else sampler.temperature
+    temperature = None if shaped else mass_temperature(sampler)
     stop_ids = context.model.tokenizer.stop_ids
+    limit = context.model.backend.max_position + 1
 
-    def next_row() -> LogitRow:
+    def next_row(goes_on: bool) -> LogitRow:
         check_length(len(context.tokens) + 1)
-        return context.next_logits(caller)
+        return (
+            context.step(caller)
+            if goes_on and not context.run.events.debugger
+            else context.next_logits(caller)
+        )
 
-    def start(uniforms: list[float]) -> int:
+    def start(uniforms: list[float], goes_on: bool = True) -> int:
+        def read(row: LogitRow) -> None:
+            call.read(row, partial(draw, uniforms[len(call.chosen)]), accept, temperature, draws)
+
         def accept(choice: Choice | str, row: LogitRow) -> None:
             if isinstance(choice, str):
                 call.resolve(call.chosen or choice)
+            elif row.values is None and context.run.events.debugger:
+                go_on()  # The debugger has just been attached, and needs the logits to force a token.
             else:
                 call.offer(choice, row, partial(proceed, row))
 
         def proceed(row: LogitRow, choice: Choice) -> None:
             call.add(choice, row)
             if len(call.chosen) < len(uniforms) and choice.token not in stop_ids:
-                with suppress(ValueError, Exhausted):  # The guest's next call is refused for the same reason.
-                    call.read(next_row(), partial(draw, uniforms[len(call.chosen)]), accept, temperature)
-                    return
-            call.resolve(call.chosen)
+                go_on()
+            else:
+                call.resolve(call.chosen)
 
-        row, call = next_row(), _Call(context, caller, shaped)
-        call.read(row, partial(draw, uniforms[0]), accept, temperature)
+        def go_on() -> None:
+            try:
+                read(next_row(True))
+            except (ValueError, Exhausted) as error:  # The guest's next call is refused for the same reason.
+                call.resolve(call.chosen or str(error))
+
+        draws = None if shaped or context.run.events.debugger else Draws(draw, uniforms, stop_ids, limit)
+        row, call = next_row(goes_on), _Call(context, caller, shaped)
+        read(row)
         return call.ticket
 
     context.sample_again = start
-    return start(uniforms)
+    return start(uniforms, False)
 
 
 def force(context: Context, tokens: list[int], caller: Caller) -> int:

@@ -61,11 +61,6 @@ class Sequence(PagedTokens):
     def steering(self) -> Steering | None:
         return self._view.steering
 
-    @property
-    def _keeps_logits(self) -> bool:
-        """If this is false, a step's logits serve one draw. They are then neither copied nor cached."""
-        return True
-
     def checked_length(self) -> int:
         if not self.tokens:
             raise ValueError("the context is empty; add a message or fill in some text first")
@@ -183,6 +178,13 @@ class Sequence(PagedTokens):
         self._follow_length(caller)
         row = self._cached_row() if self._computed == length else None
         return self._with_trial(row, trial, caller) if row else self._predict(caller, trial)
+
+    def step(self, caller: Caller) -> LogitRow:
+        """Returns the logits after the last token, for one draw. They are neither copied nor cached."""
+        end = len(self.tokens)
+        if self._computed != end - 1 or self._trial or self._past_views or self.model.backend.original_length:
+            return self.logits(caller)[0]
+        return self._submit(end, caller, NO_TRIAL, lasting=False)[0]
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
@@ -327,7 +329,13 @@ class Sequence(PagedTokens):
         return rows
 
     def _submit(
-        self, end: int, caller: Caller, trial: Trial, reads: tuple[Read, ...] = (), reuses: bool = True
+        self,
+        end: int,
+        caller: Caller,
+        trial: Trial,
+        reads: tuple[Read, ...] = (),
+        reuses: bool = True,
+        lasting: bool = True,
     ) -> list[LogitRow]:
         """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
         self._make_room(end, len(trial.tokens), end - 1 if reuses else 0, caller)
@@ -360,7 +368,6 @@ class Sequence(PagedTokens):
         layout = table.pages, start, np.array(tokens, np.int32), positions
         inputs = Chunk(*layout, outputs=outputs, adapter=view.adapter, hidden=hidden)
         pass_id = next(self.run.engine.ids.passes)
-        lasting = self._keeps_logits or len(tokens) > 1 or self._aside
         rows = [LogitRow(pass_id, index, lasting=lasting) for index in outputs]
         is_special = reads or self._taps or view.steering or self.patches or has_vectors
         if is_special:

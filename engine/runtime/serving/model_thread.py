@@ -28,6 +28,10 @@ class ModelThread:
         self._thread = threading.Thread(target=self._work, name=f"model {name}", daemon=True)
         self._thread.start()
 
+    @property
+    def has_jobs(self) -> bool:
+        return not self._jobs.empty()
+
     def post(self, job: Callable[[], object]) -> None:
         """Queues a job, which must not raise."""
         self._jobs.put(job)

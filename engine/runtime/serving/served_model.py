@@ -31,6 +31,7 @@ from engine.resources.pages import PagePool
 from engine.resources.pool import Pool
 from engine.runtime.ids import Ids
 from engine.runtime.pending_result import Result
+from engine.runtime.serving import run_ahead
 from engine.runtime.serving.adapter_revisions import Revisions
 from engine.runtime.serving.engine_pause import EnginePause
 from engine.runtime.serving.eviction import Evictor
@@ -136,6 +137,7 @@ class ServedModel:
         self._scheduler = Scheduler(seats_for(backend.states), backend.batch_sizes)
         self._state_pages: list[int] | None = None
         self._in_flight = Batch()
+        self._ahead: deque[run_ahead.Step] = deque()  # These batches have run before they were formed.
         self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
         self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
         self._loaded = loaded
@@ -265,27 +267,67 @@ class ServedModel:
             self._loop.call_later(_GLANCE_SECONDS, self._dispatch, deadline)
         elif self._scheduler.idle or (self._pause.holds_batches and not self._scheduler.only_reads_next):
             self.busy = False
+            self._ahead.clear()
             self._journal.pace(0)
             self._pause.note_rest()
         else:
             self._in_flight = batch = self._scheduler.next_batch()
             chunks = zip(batch.passes, batch.chunks, strict=True)
             self._parts = [(work.id, len(chunk.tokens)) for work, chunk in chunks]
+            if self._ahead and not run_ahead.is_same(self._ahead[0].batch, batch):
+                self._ahead.clear()
+                self._journal.past = None
             if batch.passes:
                 self._recent.append([work.queue for work in batch.passes])
             if batch.passes or batch.tasks:
                 self._pause.note_batch()
                 self._journal.emit(BatchStarted(self.name, self._parts, [task.event for task in batch.tasks]))
-            self._thread.post(partial(self._run, batch))
+            if self._ahead:
+                self._catch_up(batch)
+            else:
+                self._thread.post(partial(self._run, batch, self._journal.seq))
 
-    def _run(self, batch: Batch) -> None:
-        """Runs a batch. This is the only method that runs on the model's thread."""
-        try:
-            outcome = self.backend.run(batch)
-        except Exception as error:
-            self._loop.call_soon_threadsafe(self._failed, batch, error)
-        else:
-            self._loop.call_soon_threadsafe(self._finished, batch, outcome)
+    def _run(self, batch: Batch, seq: int) -> None:
+        """Runs a batch, and perhaps the next ones. Only this method and `_is_quiet` run on the model's thread."""
+        steps: list[run_ahead.Step] = []
+        guess: Batch | None = batch
+        deadline = time.perf_counter() + run_ahead.LONGEST_SECONDS
+        while guess:
+            try:
+                outcome = self.backend.run(guess)
+            except Exception as error:
+                if steps:
+                    break
+                self._loop.call_soon_threadsafe(self._failed, batch, error)
+                return
+            steps.append(run_ahead.Step(guess, outcome, now := time.perf_counter()))
+            goes_on = now + outcome.seconds < deadline and self._is_quiet(seq)
+            if guess := run_ahead.next_batch(guess, outcome) if goes_on else None:
+                for readout in steps[-1].batch.readouts:
+                    if not readout.row.lasting:
+                        readout.row.values = None  # The next decode overwrites them.
+        self._loop.call_soon_threadsafe(self._ran, steps)
+
+    def _is_quiet(self, seq: int) -> bool:
+        """Returns whether nothing but the batch in flight needs the model, and no event has come since `seq`."""
+        if (
+            self.backend.states or self.backend.original_length
+        ):  # A wrong guess would change more than free slots.
+            return False
+        is_held = self._thread.has_jobs or self._pause.holds_batches
+        return self._journal.seq == seq and self._scheduler.idle and not is_held
+
+    def _ran(self, steps: list[run_ahead.Step]) -> None:
+        self._journal.flush_ahead(sum(step.outcome.seconds for step in steps))
+        self._ahead.extend(steps)
+        self._catch_up(steps[0].batch)
+
+    def _catch_up(self, batch: Batch) -> None:
+        """Ends a batch with the oldest outcome. Its events get the time at which it really ran."""
+        _, outcome, ended = self._ahead.popleft()
+        self._journal.past = ended if self._ahead else None
+        self._finished(batch, outcome)
+        self._journal.past = None
 
     def _failed(self, batch: Batch, error: Exception) -> None:
         for work in batch.passes:
@@ -302,7 +344,6 @@ class ServedModel:
             self.forget([*cached, *self.pool.prefixes.entries])
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
-        self._journal.flush_ahead(outcome.seconds)
         if is_crowded := len(batch.readouts) >= _CROWD:
             self._journal.pace(outcome.seconds)
         if batch.passes:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.backend.sampling.sampler import sample
-from engine.backend.sampling.softmax import Surveyor
+from engine.backend.sampling.softmax import survey
 from engine.protocol.values import Sampler
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7
@@ -76,22 +76,12 @@ def test_filters_agree_with_transformers(seed, size, temperature, top_k, top_p, 
     assert choice.rank == int((model > model[choice.token]).sum()) + 1
 
 
-def test_a_device_that_torch_cannot_use_is_passed_over():
-    surveyor = Surveyor(2048, threads=1)
-    surveyor.consider(torch.device("cuda", 99))
-    assert surveyor.device.type == "cpu"
-
-
-@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("size", [2048, 20011])
-def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu):
-    surveyor = Surveyor(size, threads=2)
-    if on_gpu:
-        surveyor.device = torch.accelerator.current_accelerator(True) or pytest.skip("torch has no GPU")
+def test_rows_that_share_a_softmax_each_get_their_own_distribution(size):
     rows = (3 * np.random.default_rng(size).normal(size=(5, size))).astype(np.float32)
     rows[1, -1] += 30  # past the last whole group
     temperatures = [1, 0.5, 0.8, 2, 0.8]
-    found = surveyor.survey(rows, temperatures)
+    found = survey(rows, temperatures, 2)
     for row, softmax, temperature in zip(torch.from_numpy(rows).double(), found, temperatures, strict=True):
         choice = sample(softmax, Sampler(temperature, top_p=0.9), 0.7)
         expected = TopPLogitsWarper(0.9)(None, row[None] / temperature)[0].softmax(0)
@@ -107,16 +97,17 @@ def test_rows_that_share_a_softmax_each_get_their_own_distribution(size, on_gpu)
 def test_a_shared_softmax_has_the_very_numbers_of_a_row_alone(size, count, threads):
     rows = (3 * np.random.default_rng(size).normal(size=(count, size))).astype(np.float32)
     sampler = Sampler(0.8, top_p=0.9)
-    together = [sample(each, sampler, 0.7) for each in Surveyor(size, threads).survey(rows, [0.8] * count)]
+    together = [sample(each, sampler, 0.7) for each in survey(rows, [0.8] * count, threads)]
     assert together == [sample(row, sampler, 0.7) for row in rows]
 
 
-def test_a_shared_softmax_leaves_rows_that_are_not_finite_to_be_done_alone():
+def test_a_row_that_is_not_numbers_spoils_no_other_of_its_batch():
     rows = np.zeros((3, 2048), np.float32)
-    rows[1, 5] = -np.inf
-    assert [bool(each) for each in Surveyor(2048, 1).survey(rows, [1, 1, 1])] == [True, False, True]
-    rows[1, 5] = np.nan
-    assert Surveyor(2048, 1).survey(rows, [1, 1, 1])[1] is None
+    rows[0, 5], rows[1, 5] = -np.inf, np.nan
+    first, second, third = survey(rows, [1, 1, 1], 1)
+    assert second is None
+    entropies = [first.distribution.entropy, third.distribution.entropy]
+    assert entropies == pytest.approx([math.log(2047), math.log(2048)])
 
 
 def test_a_token_at_minus_infinity_is_never_drawn():
