@@ -1,4 +1,7 @@
-"""Uses the real window at random for half an hour. Exits 1 on a crash, a hang, a lost page or steady growth."""
+"""Uses the real window at random for half an hour, while clients call its endpoint.
+
+Exits 1 on a crash, a hang, a broken answer, a lost page or steady growth.
+"""
 
 import argparse
 import asyncio
@@ -15,18 +18,22 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
+from benchmarks.callers import Callers
 from benchmarks.window import in_window, scratch_home
 from engine.models.fetch_and_convert import prepare
 from engine.models.sources import parse_source, ready_file
-from engine.protocol.commands import Launch, ReadStatus
+from engine.protocol.commands import Launch, ReadStatus, Stop
 from engine.protocol.values import Program
 from workbench.client.programs import examples
+from workbench.remote.addresses import Address
 
 if TYPE_CHECKING:
     from workbench.ui.hub import Alert
     from workbench.ui.shell.window import Window
 
 _PERIODS, _PATIENCE, _MOST_LIVE = 12, 180, 6
+_CALLERS, _CALLERS_PAUSE = 2, 3.0
+_FULL_MINUTES = 30  # The window's caches are still filling in a shorter soak, so its growth is not judged.
 _MOST_GROWTH, _SPARE_HANDLES = 1.10, 4
 _START = "import asyncio, inferlet\nasync def main():\n    ctx = inferlet.Context()\n    ctx.fill('Once')\n"
 _FAILING = [
@@ -91,6 +98,7 @@ class _User:
     def __init__(self, window: "Window", seed: int) -> None:
         self.window, self.session, self.rng = window, window.hub.session, random.Random(seed)
         self.done, self.faults = Counter[str](), list[str]()
+        self.callers = Callers(seed, _CALLERS_PAUSE)
         window.hub.noticed.connect(self._watch)
         sys.excepthook = self._note_exception
 
@@ -107,6 +115,15 @@ class _User:
         if enabled := [actions[name] for name in names if actions[name].isEnabled()]:
             self.rng.choice(enabled).trigger()
             self.done[deed] += 1
+
+    def _agree(self) -> None:
+        """Confirms a load that would end the runs of other clients."""
+        from PySide6.QtWidgets import QMessageBox
+
+        for box in self.window.findChildren(QMessageBox):
+            for button in box.buttons() if box.isVisible() else ():
+                if button.text() == "Load":
+                    button.click()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """If it never holds, the watchdog ends the soak."""
@@ -152,12 +169,15 @@ class _User:
     async def rest(self) -> None:
         """Stop everything, and see that every page has come back."""
         window = self.window
+        self.callers.stop()
         await self.until(lambda: not window.launcher.starting)
         window.debugger.return_to_present()
         await window.link.request(Launch(Program("broom.py", _BROOM)))
-        while (await window.link.request(ReadStatus())).runs:
+        while (live := (await window.link.request(ReadStatus())).runs) or self.callers.busy:
             await asyncio.sleep(0.5)
             window.launcher.stop_all()
+            for run in live:  # "Stop all" spares requests, and one of them may be paused.
+                await window.link.request(Stop(run))
         await window.link.request(Launch(Program("broom.py", _BROOM)))
         for _ in range(100):
             await asyncio.sleep(0.3)
@@ -167,21 +187,30 @@ class _User:
         self.faults.append(f"Not all has come back: {pools}")
 
     async def swap(self, model: str) -> None:
-        """With runs under way."""
+        """Loads another model while runs and requests are under way."""
+        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        self.callers.start(self.window.link.listener.base_url, _CALLERS)
         for _ in range(3):
             await self._launch()
             await asyncio.sleep(0.3)
         self.window.models.load(model)
-        await self.window.models.settled()
+        while self.window.models.loading:
+            self._agree()
+            await asyncio.sleep(0.1)
+        if [each.source for each in self.session.models.values()] != [model]:
+            self.faults.append(f"{model} did not load.")
         self.done["model swaps"] += 1
 
 
 async def _soak(models: list[str], minutes: float, seed: int, window: "Window") -> bool:
+    """Each period takes one of the other models, and then the first, so that all measurements are alike."""
+    await window.link.listener.listen(Address(port=0))
     user, started, samples = _User(window, seed), time.monotonic(), []
+    periods = min(max(round(2 * minutes), 2), _PERIODS)
     print("| Minute | Runs | Window | Threads | Handles | Engine | Threads | Handles |\n" + "|---" * 8 + "|")
-    for half in range(1, 2 * _PERIODS + 1):
-        await user.swap(models[half % 2])
-        while time.monotonic() < started + half * 30 * minutes / _PERIODS:
+    for half in range(1, 2 * periods + 1):
+        await user.swap(models[half % 2 * (1 + half // 2 % 2)])
+        while time.monotonic() < started + half * 30 * minutes / periods:
             await user.act()
         await user.rest()
         if half % 2 == 0:
@@ -193,9 +222,13 @@ async def _soak(models: list[str], minutes: float, seed: int, window: "Window") 
             )
     faulthandler.cancel_dump_traceback_later()
     for name, series in zip(("window", "engine"), zip(*samples, strict=True), strict=True):
-        if not _levels_off(list(series)):
+        if minutes >= _FULL_MINUTES and not _levels_off(list(series)):
             user.faults.append(f"The {name} does not level off.")
-    print("\n" + ", ".join(f"{count:,} {deed}" for deed, count in user.done.most_common()))
+    outcomes = user.callers.outcomes
+    user.faults += user.callers.faults + ["The window dropped a connection."] * outcomes["cut off"]
+    user.faults += ["No request was answered."] * (not outcomes["answered"])
+    for title, counts in (("\nIn the window", user.done), ("Requests", outcomes)):
+        print(f"{title}: " + ", ".join(f"{count:,} {what}" for what, count in counts.most_common()))
     print(
         "\n".join(f"{count} times: {fault}" for fault, count in Counter(user.faults).items()) or "No faults."
     )
@@ -204,14 +237,18 @@ async def _soak(models: list[str], minutes: float, seed: int, window: "Window") 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
-    parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--minutes", type=float, default=_FULL_MINUTES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="swapped with its F16")
+    parser.add_argument("--hybrid", help="swapped in too (default: a tiny Qwen 3.5 with random weights)")
     parser.add_argument("--threads", type=int, default=1)
     options = parser.parse_args()
+    from tests import tiny_families
+
+    hybrid = options.hybrid or str(tiny_families.saved("qwen3_5_text")[1])
     models = [
         str(ready_file(parse_source(source)) or prepare(source, lambda *_, **__: None))
-        for source in (options.model, f"{options.model}:F16")
+        for source in (options.model, hybrid, f"{options.model}:F16")
     ]
     with scratch_home():
         work = partial(_soak, models, options.minutes, options.seed)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from benchmarks.kills.scenes import Scene
 
 _PATIENCE, _EXIT_SECONDS = 120, 10
+_SCENES = "editing", "job", "serving", "download", "conversion", "build"
 _EARLY_SHARE, _START_SECONDS = 0.15, 3.0
 
 
@@ -50,9 +51,10 @@ def _trial(scene: "Scene", disk: disks.Disk | None, rng: random.Random) -> str:
                 "it hangs",
             )
         elif aim == "engine":
-            time.sleep(rng.uniform(0.2, 1))
+            scene.outlive_engine()
     finally:
         late = [each.kill("app") for each in victims]
+        scene.wind_down()
         try:
             for each in victims:
                 each.bury(_EXIT_SECONDS)
@@ -63,15 +65,16 @@ def _trial(scene: "Scene", disk: disks.Disk | None, rng: random.Random) -> str:
     return aim if any(hit) else "app" if any(late) else "nobody"
 
 
-def _models(folder: Path) -> tuple[Path, Path, Path]:
+def _models(folder: Path) -> tuple[Path, Path, Path, Path]:
     from engine.models.convert import convert
-    from tests import tiny_models
+    from tests import tiny_families, tiny_models
 
     sizes = {"small": {}, "large": {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}}
     for name, size in sizes.items():
         tiny_models.save(folder / name, tiny_models.byte_level(), **size)
         convert(folder / name, folder / f"{name}.gguf", name, "Q8_0", lambda *_, **__: None)
-    return folder / "small.gguf", folder / "large.gguf", folder / "large"
+    _, hybrid = tiny_families.saved("qwen3_5_text")
+    return folder / "small.gguf", hybrid, folder / "large.gguf", folder / "large"
 
 
 def _play(scene: "Scene", count: int, disk: disks.Disk, rng: random.Random) -> int:
@@ -96,7 +99,7 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--disk", choices=get_args(disks.Kind), default="ordinary")
     parser.add_argument(
-        "--only", nargs="+", metavar="SCENE", help="editing, job, download, conversion or build"
+        "--only", nargs="+", choices=_SCENES, default=_SCENES, metavar="SCENE", help=", ".join(_SCENES)
     )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -114,11 +117,12 @@ def main() -> int:
         os.environ.update(
             HF_ENDPOINT=hub.url, HF_HUB_CACHE=str(disk.root / "hub"), HF_HUB_DISABLE_PROGRESS_BARS="1"
         )
-        from benchmarks.kills import scenes  # huggingface_hub reads those as it is imported
+        from benchmarks.kills import scenes, serving  # huggingface_hub reads those as it is imported
 
         stage = scenes.Stage(disk.root, disk.kind != "ordinary", *_models(Path(models)), rng, Counter())
         hub.repositories[scenes.REPOSITORY] = {"model-Q8_0.gguf": stage.large.read_bytes()}
-        chosen = [scenes.SCENES[name](stage) for name in options.only or scenes.SCENES]
+        kinds = scenes.Editing, scenes.Job, serving.Serving, scenes.Download, scenes.Conversion, scenes.Build
+        chosen = [kind(stage) for kind in kinds if kind.name in options.only]
         each_share = options.count / sum(scene.share for scene in chosen)
         print(
             "| During | App killed | Engine killed | All killed | Ended before | Faults |\n"

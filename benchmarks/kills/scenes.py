@@ -8,6 +8,7 @@ import math
 import os
 import random
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from contextlib import closing, suppress
@@ -47,9 +48,10 @@ async def main(name: str):
 class Stage(NamedTuple):
     root: Path  # on the disk under test
     troubled: bool
-    small: Path  # a GGUF file
-    large: Path  # and one that takes a while to fetch or convert
-    folder: Path  # which that was converted from
+    small: Path  # This is a GGUF file.
+    hybrid: Path  # This one has recurrent layers.
+    large: Path  # This one takes a while to fetch or convert.
+    folder: Path  # The large one was converted from this.
     rng: random.Random
     kept: Counter[str]  # what has been promised, and was there
 
@@ -79,6 +81,13 @@ class Scene(ABC):
     def check(self) -> None:
         """Once the victims have ended, and the disk is sound again. Raises Fault."""
 
+    def outlive_engine(self) -> None:
+        """Runs between the kill of its engine and its own, unless it `ends`. May raise Fault."""
+        time.sleep(self.stage.rng.uniform(0.2, 1))
+
+    def wind_down(self) -> None:  # noqa: B027
+        """Runs after the kills, also in a trial that has found a fault."""
+
     def finish(self) -> None:  # noqa: B027
         """After the last trial."""
 
@@ -87,7 +96,7 @@ def _events_in(path: Path) -> int:
     return sum(map(len, itertools.takewhile(bool, (read_batch(path, n) or [] for n in itertools.count(1)))))
 
 
-def _check_recording(path: Path, finished: bool) -> None:
+def check_recording(path: Path, finished: bool) -> None:
     try:
         contents = read_contents(path)
     except RecordingError as error:
@@ -102,7 +111,7 @@ def _check_recording(path: Path, finished: bool) -> None:
 class Editing(Scene):
     """Half the time, two windows share the home. Each starts with what those before it have left."""
 
-    name, share, seconds, ends = "editing", 40, 5.0, False
+    name, share, seconds, ends = "editing", 32, 5.0, False
 
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
@@ -115,7 +124,10 @@ class Editing(Scene):
             path.write_text(PROGRAM)
 
     def start(self) -> list[Victim]:
-        return [Victim("benchmarks.kills.typist", self.stage.small, path) for path in self._files]
+        models = self.stage.small, self.stage.hybrid
+        return [
+            Victim("benchmarks.kills.typist", self.stage.rng.choice(models), path) for path in self._files
+        ]
 
     def has_begun(self) -> bool:
         return all(any(kind == "typed" for kind, *_ in each.said) for each in self.victims)
@@ -136,7 +148,7 @@ class Editing(Scene):
         oldest = max((age for line, age in typed if line in lost), default=math.inf)
         require(not lost, f"{len(lost)} edits are lost, up to {oldest:.1f} s old: {sorted(lost)[:5]}")
         for path in {*library.folder().glob("*.pierec"), *self._recordings}:
-            _check_recording(path, path in self._recordings)
+            check_recording(path, path in self._recordings)
         self.stage.kept["edits"], self.stage.kept["window recordings"] = (
             len(self._edits),
             len(self._recordings),
@@ -168,7 +180,7 @@ class Editing(Scene):
 class Job(Scene):
     """`run` writes rows and a recording, and its inferlet saves checkpoints."""
 
-    name, share, seconds = "job", 30, 1.5
+    name, share, seconds = "job", 24, 1.5
 
     def set_up(self) -> None:
         super().set_up()
@@ -208,7 +220,7 @@ class Job(Scene):
             safetensors.numpy.load_file(path)
             if path != latest:
                 path.unlink()
-        _check_recording(self.own / "job.pierec", self.victims[0].status == 0 and not self.stage.troubled)
+        check_recording(self.own / "job.pierec", self.victims[0].status == 0 and not self.stage.troubled)
         self.stage.kept["rows, each with its checkpoint"] += len(rows)
         shutil.rmtree(self.own)
 
@@ -245,14 +257,14 @@ class _Pull(Scene):
 
 
 class Download(_Pull):
-    name, share, seconds, source = "download", 14, 0.3, REPOSITORY
+    name, share, seconds, source = "download", 12, 0.3, REPOSITORY
 
     def has_begun(self) -> bool:
         return _holds(hf_cache.root(), "*.resume")
 
 
 class Conversion(_Pull):
-    name, share, seconds = "conversion", 12, 0.8
+    name, share, seconds = "conversion", 10, 0.8
 
     def set_up(self) -> None:
         self.source = str(self.stage.folder)
@@ -290,6 +302,3 @@ class Build(Scene):
         victim.bury(600)
         require(victim.status == 0, f"the sandbox no longer builds:\n{victim.complaints}")
         self.stage.kept["sandboxes"] += 1
-
-
-SCENES: dict[str, type[Scene]] = {scene.name: scene for scene in (Editing, Job, Download, Conversion, Build)}

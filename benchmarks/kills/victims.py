@@ -44,6 +44,7 @@ class Victim:
         self._process = psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
         self._family: set[psutil.Process] = set()
         self.said: list[Any] = []  # its lines of JSON
+        self.printed: list[str] = []  # These are its other lines.
         self.complaints = ""
         self.killed_at = float("inf")
         self._readers = [
@@ -90,8 +91,10 @@ class Victim:
     def _read_lines(self, pipe: IO[bytes]) -> None:
         with pipe:
             for line in pipe:
-                with suppress(ValueError):
+                try:
                     self.said.append(json.loads(line))
+                except ValueError:
+                    self.printed.append(line.decode(errors="replace").strip())
 
     def _read_complaints(self, pipe: IO[bytes]) -> None:
         with pipe:
