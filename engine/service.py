@@ -10,6 +10,7 @@ from importlib import metadata
 from typing import Any
 
 from engine.api import FOR_COMPONENTS, FOR_RUNNER
+from engine.backend import lost_workers
 from engine.debug.commands import DebugCommands
 from engine.diagnosis import diagnose, write_miniature
 from engine.jobs import Report
@@ -33,6 +34,11 @@ from engine.runtime.shared.engine_state import EngineState
 from engine.runtime.shared.programs import Programs
 
 _COLLECT_SECONDS = 0.5
+
+
+def _loss_of(model: ServedModel) -> str | None:
+    """Says which of its workers the model has lost, if any."""
+    return next(filter(None, map(lost_workers.reasons.get, model.backend.options.relays)), None)
 
 
 class Service:
@@ -98,6 +104,8 @@ class Service:
                 return Status(list(self._runs.live), self._spaces - {OWNER}, pools)
             case commands.TouchWorkers():
                 await asyncio.gather(*(model.touch_workers() for model in self._models.values()))
+            case commands.GiveUpWorkers(relays, reason):
+                self._give_up_workers(relays, reason, cause)
             case commands.LoadModel():
                 return await self._load(command, cause)
             case commands.UnloadModel(model):
@@ -150,7 +158,12 @@ class Service:
             case _:
                 if sender and not sender.admin:
                     self._check_adapters(command, own)
-                return await self._examine(command, cause)
+                recipe = getattr(command, "recipe", None)
+                asked = self._models.get(recipe.model) if isinstance(recipe, Recipe) else None
+                answer = await self._examine(command, cause)
+                if asked and (loss := _loss_of(asked)):  # The answer may have been read after the loss.
+                    raise EngineError(loss)
+                return answer
         return None
 
     def _check_adapters(self, command: commands.Command[Any], space: str) -> None:
@@ -217,9 +230,11 @@ class Service:
         if command.replace:
             for model in list(self._models.values()):
                 self._unload(model, cause)
+        if name in self._models and _loss_of(self._models[name]):
+            self._close(self._models[name], "was loaded again")  # The new one takes its place in the order.
         elif command.again and name in self._models:
             self._unload(self._models[name], cause)
-        if name in self._models:
+        elif name in self._models:
             loaded.close()
             raise EngineError(
                 f"Two models are called {name}. Give one an alias: --model ALIAS={command.source}"
@@ -235,7 +250,9 @@ class Service:
         return [
             model
             for name, model in self._models.items()
-            if model.info.device != "CPU" and (command.replace or (command.again and name == command.alias))
+            if model.info.device != "CPU"
+            and not _loss_of(model)
+            and (command.replace or (command.again and name == command.alias))
         ]
 
     async def _make_room(self, command: commands.LoadModel, cause: int) -> bool:
@@ -248,10 +265,20 @@ class Service:
         gc.collect()
         return True
 
+    def _give_up_workers(self, relays: tuple[str, ...], reason: str, cause: int) -> None:
+        lost_workers.reasons.update(dict.fromkeys(relays, reason))
+        for model in self._models.values():
+            if model.backend.options.relays == relays:
+                self._runs.fail_users_of(model, f"the model failed: {reason}")
+                model.forget([*model.pool.prefixes.entries], cause)
+
     def _unload(self, model: ServedModel, cause: int) -> None:
-        self._runs.fail_users_of(model, f"its model, {model.name}, was unloaded")
+        self._close(model, "was unloaded")
         del self._models[model.name]
-        model.close()
         self._journal.emit(events.ModelUnloaded(model.name, cause=cause))
+
+    def _close(self, model: ServedModel, fate: str) -> None:
+        self._runs.fail_users_of(model, f"its model, {model.name}, {fate}")
+        model.close()
         # The weights go with their last reference, and ended runs hold theirs in cycles.
         asyncio.get_running_loop().call_later(_COLLECT_SECONDS, give_back)

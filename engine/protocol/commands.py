@@ -110,6 +110,16 @@ class TouchWorkers(Command[None]):
     """Exchange a message with each RPC worker, between two batches."""
 
 
+class GiveUpWorkers(Command[None]):
+    """The model behind these relays has lost a worker. Its runs fail, and so do later ones that compute with it.
+
+    It stays listed, so that no other model becomes the default. A load of the same name takes its place.
+    """
+
+    relays: tuple[str, ...]
+    reason: str
+
+
 class InspectModel(Command[ModelFacts]):
     """Reads only the header. Fails for a model that has yet to be downloaded or converted."""
 

@@ -17,17 +17,19 @@ class Snapshot:
             case events.EngineStarted():
                 self._events = {"engine": event}
             case events.ModelLoaded():
-                self._keep((event.model.name, None), event, True)
+                # A model that has lost a worker is loaded again without an unload. Its first load stays, since
+                # the order of the first loads decides which model is the default.
+                name = event.model.name
+                is_again = type(self._events.get((name, None))) is events.ModelLoaded
+                self._drop_model(name, spared=(name, None) if is_again else None)
+                self._events[name, "again" if is_again else None] = event
             case events.StatesChanged():
                 self._keep((event.model, "states"), event, True)
             case events.EnginePaused():
                 self._keep("paused", event, True)
             case events.ModelUnloaded():
-                self._events = {
-                    key: old
-                    for key, old in self._events.items()
-                    if not (isinstance(key, tuple) and key[0] == event.name)
-                } | {(event.name, None): event}
+                self._drop_model(event.name)
+                self._events[event.name, None] = event
             case events.ResourcesChanged(action="exported" | "released"):
                 self._keep(
                     (event.model, event.kind, event.name, event.space), event, event.action == "exported"
@@ -42,6 +44,13 @@ class Snapshot:
         """Returns the events that must open a recording whose own first event is `first`."""
         needed = (old for old in self.events() if type(old) is not events.ModelUnloaded)
         return [replace(old, time=first.time) for old in needed]
+
+    def _drop_model(self, name: str, spared: Hashable = None) -> None:
+        self._events = {
+            key: old
+            for key, old in self._events.items()
+            if key == spared or not (isinstance(key, tuple) and key[0] == name)
+        }
 
     def _keep(self, key: Hashable, event: Event, in_force: bool) -> None:
         self._events.pop(key, None)

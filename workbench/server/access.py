@@ -23,7 +23,7 @@ _ON_A_RUN = (
 )
 _THE_SERVERS_OWN = (
     *(commands.HoldRun, commands.Cancel, commands.TouchWorkers, commands.ClearSpace),
-    commands.ReportRefusal,
+    *(commands.ReportRefusal, commands.GiveUpWorkers),
 )
 
 
