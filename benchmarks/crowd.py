@@ -12,12 +12,13 @@ _COMPONENTS: dict[str, Guest] = {
     "Pie 0.2, compiled": "compiled",
     "Pie 0.2, componentize-py": "componentize-py",
 }
+_SHARES: dict[Guest, float] = {"compiled": 0.90, "componentize-py": 0.85}  # of the bare loop's speed
 _KINDS: dict[str, Guest] = {"Python SDK": "sdk", **_COMPONENTS}
 
 
 def components(field: Field) -> Iterator[Standing]:
     for kind, guest in _COMPONENTS.items():
-        yield from crowd(field, f"32 of {kind}", 32, guest, 0.85)
+        yield from crowd(field, f"32 of {kind}", 32, guest, _SHARES[guest])
 
 
 def measure_idle(product: Product, *_: object) -> bool:

@@ -43,7 +43,7 @@ class Pointers:
 
     def resolve(self, pointers: Iterable[int]) -> list[int]:
         try:
-            return [self.numbers[pointer] for pointer in pointers]
+            return list(map(self.numbers.__getitem__, pointers))
         except KeyError as error:
             unknown = error.args[0]
             raise ValueError(f"{unknown} names none of the {self.pool.kind} that the run holds") from None

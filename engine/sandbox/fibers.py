@@ -18,6 +18,7 @@ _FREE_SLICES = 2  # A guest that computes for longer without waiting goes to the
 _REST_SECONDS = 0.024
 _TURN_SECONDS = 0.02
 _GLANCE_SECONDS = 0.03
+_PREEMPTED, _ENDED = FiberState.PREEMPTED, FiberState.ENDED  # Looking up an enum's member is slow.
 
 
 class _Guest(NamedTuple):
@@ -39,13 +40,17 @@ class _Watchdog:
         threading.Thread(target=self._watch, name="epoch", daemon=True).start()
 
     def run(self, fiber: Fiber, during: Activity, known_busy: bool) -> FiberState:
-        self._started, self._active = time.perf_counter(), True
+        """Gives the fiber a turn, and tells it how long that took."""
+        self._started = started = time.perf_counter()
+        self._active = True
         if known_busy or self._asleep:
             self._alarm.set()
         try:
-            return during(fiber.resume)
+            state = during(fiber.resume)
         finally:
             self._started = None
+        fiber.on_turn(time.perf_counter() - started, state is _PREEMPTED)
+        return state
 
     def _watch(self) -> None:
         while True:
@@ -111,13 +116,11 @@ class Fibers:
     def _resume(self, fiber: Fiber, slices: int) -> None:
         if fiber.ended or fiber.sits_out():
             return
-        started = time.perf_counter()
-        state = self._watchdog.run(fiber, self._guests[fiber].activity, known_busy=slices > 0)
-        fiber.on_turn(time.perf_counter() - started, state is FiberState.PREEMPTED)
-        if state is FiberState.ENDED:
+        state = self._watchdog.run(fiber, self._guests[fiber].activity, slices > 0)
+        if state is _ENDED:
             self._guests.pop(fiber).on_end()
-        elif state is FiberState.PREEMPTED and slices < _FREE_SLICES:
+        elif state is _PREEMPTED and slices < _FREE_SLICES:
             self._wake(fiber, slices + 1)
-        elif state is FiberState.PREEMPTED:
+        elif state is _PREEMPTED:
             self._slow.append(fiber)
             self._plan_slow_turn()

@@ -11,6 +11,8 @@ from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec import Struct
+
 from engine.sandbox.replay import Replay, Trait
 
 HostFunction = Callable[..., Any]
@@ -28,14 +30,17 @@ class Trap(Exception):
     """Ends the guest that made the call. The text says why."""
 
 
-class Later:
+def _nothing() -> None:
+    pass
+
+
+class Later(Struct, eq=False):
     """A result that is not there yet. Unlike a future, it wakes its guest without a turn of the loop."""
 
-    def __init__(self) -> None:
-        self.done = False
-        self.outcome: Any = None  # a value or an exception
-        self.on_done: Callable[[], None] = lambda: None
-        self.cancel: Callable[[], Any] = lambda: None
+    done: bool = False
+    outcome: Any = None  # a value or an exception
+    on_done: Callable[[], None] = _nothing
+    cancel: Callable[[], Any] = _nothing
 
     def resolve(self, outcome: Any) -> None:
         self.done, self.outcome = True, outcome

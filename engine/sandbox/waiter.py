@@ -47,8 +47,7 @@ class Waiter:
 
     def sleep(self, check: Check = lambda _: None) -> Later:
         """Returns a `Later` that ends when the check has an outcome. Without a check, only `wake` ends it."""
-        self._sleep = (later := Later()), check
-        later.cancel = self._reset
+        self._sleep = (later := Later(cancel=self._reset)), check
         return later
 
     def notify(self, expired: bool = False) -> None:

@@ -3,6 +3,7 @@
 import struct
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from engine.sandbox.interface import Interface, Refusal, Trap
@@ -108,7 +109,17 @@ def poll(guest: Guest, pollables: list[Pollable]) -> Any:
         if isinstance(source, Watched) and not source.ready:
             source.note_awaited()
     if len(pollables) == 1 and (only := pollables[0].source) and not only.hopeless:  # as for most tokens
-        return guest.waiter.until(lambda _: [0] if only.ready else only.hopeless and _for_ever(only.hopeless))
+        return [0] if only.ready else guest.waiter.sleep(partial(_check_one, only))
+    return _poll_all(guest, pollables)
+
+
+def _check_one(source: Source, _expired: bool) -> list[int] | Trap | None:
+    if source.ready:
+        return [0]
+    return _for_ever(source.hopeless) if source.hopeless else None
+
+
+def _poll_all(guest: Guest, pollables: list[Pollable]) -> Any:
     deadline = min((pollable.ready_at for pollable in pollables if pollable.source is None), default=None)
 
     def check(expired: bool) -> list[int] | Trap | None:

@@ -1,9 +1,11 @@
 """`inferlet:core/forward`: passes."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from engine.backend.sampling.questions import Top
+from engine.protocol.values import Sampler
 from engine.runtime.queues.forward_pass import ForwardPass, sampler_of
 from engine.runtime.queues.outputs import Outputs
 from engine.runtime.queues.queue import Queue
@@ -22,18 +24,22 @@ def without_run(function: Callable[..., Any]) -> HostFunction:
 
 
 def _sampling(*filters: str) -> HostFunction:
-    def want(_: Run, target: ForwardPass, indices: list[int], temperature: float, *values: Any) -> None:
-        target.want_tokens(indices, sampler_of(temperature, **dict(zip(filters, values, strict=True))))
+    @lru_cache(256)
+    def sampler(temperature: float, *values: Any) -> Sampler:
+        return sampler_of(temperature, **dict(zip(filters, values, strict=True)))
+
+    def want(_: Run, target: ForwardPass, indices: list[int], *settings: Any) -> None:
+        target.want_tokens(indices, sampler(*settings))
 
     return want
 
 
 interface.add(
     Replay.REPEAT,
-    input_tokens=without_run(ForwardPass.add_tokens),
+    input_tokens=lambda _, target, tokens, positions: target.add_tokens(tokens, positions),
     input_embeddings=without_run(ForwardPass.add_embeddings),
-    kv_cache=without_run(ForwardPass.set_pages),
-    attention_mask=without_run(ForwardPass.set_mask),
+    kv_cache=lambda _, target, pointers, last_length: target.set_pages(pointers, last_length),
+    attention_mask=lambda _, target, rows: target.set_mask(rows),
     sampling_mask=without_run(ForwardPass.set_allowed),
     output_embeddings=without_run(ForwardPass.want_embeddings),
     output_distributions=without_run(ForwardPass.want_distributions),

@@ -3,9 +3,9 @@
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct
 
 from engine.backend.adapters.adapter import Adapter, FileAdapter
 from engine.protocol.values import Sampler, WriteId
@@ -16,6 +16,7 @@ from engine.resources.patches import Applied, Steering, Values, edits_of
 from engine.runtime.queues.outputs import OutputRequest, Outputs
 from engine.runtime.queues.queue import Queue
 from engine.runtime.reporting.run_events import Caller
+from engine.runtime.reporting.tracer import Places
 from engine.runtime.serving.served_model import Embedding
 from engine.scheduler.work import (
     EMBEDDED,
@@ -37,22 +38,23 @@ MAX_TOP_K = 64
 DEFAULT_TOP_K = 32
 _ENTRY_BYTES = 64  # The engine needs roughly this much for each number of a pass.
 _RESULT_BYTES = 4096
+_INT = np.dtype(np.int32)
 
 
-@dataclass(slots=True)
-class _Contents:
+class _Contents(Struct):
     """The parts of a pass that `execute` consumes."""
 
     charge: Charge
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    embedded: dict[int, Embedding] = field(default_factory=dict)  # The key is the input's index.
-    given: dict[int, Values] = field(default_factory=dict)  # These inputs are vectors of the guest's.
-    pages: list[int] = field(default_factory=list)  # These are the guest's pointers.
-    mask: list[list[int]] = field(default_factory=list)
-    allowed: list[int] = field(default_factory=list)
-    requests: list[OutputRequest] = field(default_factory=list)
-    hidden: list[tuple[int, Embedding]] = field(default_factory=list)
+    tokens: list[int] = []
+    positions: list[int] = []
+    embedded: dict[int, Embedding] = {}  # The key is the input's index.
+    given: dict[int, Values] = {}  # These inputs are vectors of the guest's.
+    pages: list[int] = []  # These are the guest's pointers.
+    mask: list[list[int]] = []
+    allowed: list[int] = []
+    requests: list[OutputRequest] = []
+    hidden: list[tuple[int, Embedding]] = []
+    outputs: set[int] = set()  # These inputs have a request or an embedding.
 
 
 @functools.lru_cache(256)
@@ -97,7 +99,7 @@ class ForwardPass:
         self._contents.given.update(enumerate(given, first))
 
     def set_pages(self, pointers: list[int], last_length: int) -> None:
-        self.queue.holdings("pages").pointers.resolve(pointers)
+        self.queue.pages.pointers.resolve(pointers)
         self._charge(len(pointers))
         self._contents.pages, self._last_length = pointers, last_length
 
@@ -121,19 +123,17 @@ class ForwardPass:
         self._seed = seed
 
     def want_tokens(self, indices: list[int], sampler: Sampler) -> None:
-        self._add_outputs(len(indices))
-        self._contents.requests += [OutputRequest(index, sampler, None) for index in indices]
+        self._request(indices, sampler, None)
 
     def want_distributions(self, indices: list[int], temperature: float, top_k: int | None) -> None:
-        sampler, count = sampler_of(temperature), DEFAULT_TOP_K if top_k is None else min(top_k, MAX_TOP_K)
-        self._add_outputs(len(indices))
-        self._contents.requests += [OutputRequest(index, sampler, count) for index in indices]
+        count = DEFAULT_TOP_K if top_k is None else min(top_k, MAX_TOP_K)
+        self._request(indices, sampler_of(temperature), count)
 
     def want_embeddings(self, pointers: list[int], indices: list[int]) -> None:
         if len(pointers) != len(indices):
             raise ValueError(f"there are {len(pointers)} embeddings for {len(indices)} indices")
         embeddings = self._embeddings(pointers)
-        self._add_outputs(len(indices))
+        self._add_outputs(indices)
         self._contents.hidden += zip(indices, embeddings, strict=True)
 
     def execute(self, caller: Caller = Caller()) -> Outputs:  # noqa: B008
@@ -142,50 +142,56 @@ class ForwardPass:
         A pass without pages borrows some, so this may raise Shortfall. Nothing has changed then.
         """
         queue, contents = self.queue, self._contents
-        run, model, count = queue.run, queue.model, len(contents.tokens)
         outputs = self._check()
-        if not count:
+        if not (count := len(contents.tokens)):
             return Outputs(queue, [], contents.charge)
-        allowed = self._allowed()
-        holdings, tracer = queue.holdings("pages"), run.resources.tracer(model)
-        pages, start = self._cache() if contents.pages else (holdings.take(pages_for(count)), 0)
+        allowed = self._allowed() if contents.allowed else None
+        pages, start = self._cache() if contents.pages else (queue.pages.take(pages_for(count)), 0)
         try:
             inputs = self._inputs(pages, start, outputs)
-            define = run.events.definitions
-            steering, patches = (
-                define.of_steering(self.steering) if self.steering else None,
-                define.of_patches(self.patches),
-            )
-            given = [(index, define.of_values(each)) for index, each in contents.given.items()]
-            model.before_bare_write(pages[start // PAGE_SIZE :])
+            names = self._define() if self.steering or self.patches or contents.given else None
+            queue.model.before_bare_write(pages[start // PAGE_SIZE :])
             if after := self._step(inputs, pages):
                 work = self._submit(inputs, pages, None, None)
-                places, plain = tracer.follow_step(work, after, self._priority, caller), True
+                places, plain = queue.tracer.follow_step(work, after, self._priority, caller), True
             else:
-                slots = model.pool.slots(inputs.pages, start + count)
-                slots["position"][start:], slots["visible"][start:] = inputs.positions, True
-                sight, cuts = self._sight(slots, start)
-                if model.backend.states:
-                    self._check_continues(inputs, slots, sight)
-                follows = masks.predecessors(sight, slots["position"], start) if sight else None
-                work = self._submit(inputs, pages, sight, cuts)
-                if not contents.pages:
-                    holdings.note("allocated", pages)
-                places = tracer.follow(work, slots, follows, self._priority, caller)
-                plain = not (sight or spans(slots[:start]))
+                work, places, plain = self._submit_any(inputs, pages, caller)
         finally:
             if not contents.pages:
-                holdings.pool.release(pages)  # The pass has pinned them, so they are freed when it ends.
+                queue.model.pool.release(pages)  # The pass has pinned them, so they are freed when it ends.
         if plain:
-            model.pool.note_plain(pages, start + count)
-        self._contents = _Contents(Charge(run.allowance))
+            queue.model.pool.note_plain(pages, start + count)
+        self._contents = _Contents(Charge(queue.run.allowance))
         work.on_end.append(lambda: contents.charge)  # This keeps the run paying until the pass ends.
-        # The event has not been sent yet, so it can still be completed.
-        places.event.lane, places.event.pages = queue.id, queue.change_pages(pages)
-        places.event.steering, places.event.patches, places.event.given = steering, patches, given
+        event = places.event  # It has not been sent yet, so it can still be completed.
+        event.lane, event.pages = queue.id, queue.change_pages(pages)
+        if names:
+            event.steering, event.patches, event.given = names
         result = Outputs(queue, contents.requests, contents.charge)
-        result.read(dict(zip(outputs, work.rows, strict=True)), allowed, places)
+        result.read(work.rows, allowed, places)
         return result
+
+    def _define(self) -> tuple[int | None, list[int], list[tuple[int, int]]]:
+        """Returns the names of the steering, the patches and the given vectors, which clients then know."""
+        define = self.queue.run.events.definitions
+        steering = define.of_steering(self.steering) if self.steering else None
+        patches = define.of_patches(self.patches)
+        return steering, patches, [(at, define.of_values(each)) for at, each in self._contents.given.items()]
+
+    def _submit_any(self, inputs: Chunk, pages: list[int], caller: Caller) -> tuple[Pass, Places, bool]:
+        """Submits a pass that is no decode step. The last result says whether it leaves its pages plain."""
+        queue, start = self.queue, inputs.start
+        slots = queue.model.pool.slots(inputs.pages, start + len(inputs.tokens))
+        slots["position"][start:], slots["visible"][start:] = inputs.positions, True
+        sight, cuts = self._sight(slots, start)
+        if queue.model.backend.states:
+            self._check_continues(inputs, slots, sight)
+        follows = masks.predecessors(sight, slots["position"], start) if sight else None
+        work = self._submit(inputs, pages, sight, cuts)
+        if not self._contents.pages:
+            queue.pages.note("allocated", pages)
+        places = queue.tracer.follow(work, slots, follows, self._priority, caller)
+        return work, places, not (sight or spans(slots[:start]))
 
     def _charge(self, entries: int) -> None:
         self._contents.charge.add(entries * _ENTRY_BYTES)
@@ -200,35 +206,40 @@ class ForwardPass:
             raise ValueError(f"there are {len(positions)} positions for {len(tokens)} inputs")
         if (total := len(contents.tokens) + len(tokens)) > MAX_INPUTS:
             raise ValueError(f"the pass would have {total:,} inputs; the limit is {MAX_INPUTS:,}")
-        self.queue.model.backend.check_position(max(positions, default=0))
+        self.queue.model.backend.check_position(max(positions) if positions else 0)
         self._charge(len(tokens))
         contents.tokens += tokens
         contents.positions += positions
 
-    def _add_outputs(self, count: int) -> None:
-        if (total := len(self._contents.requests) + len(self._contents.hidden) + count) > MAX_OUTPUTS:
+    def _add_outputs(self, indices: list[int]) -> None:
+        contents = self._contents
+        if (total := len(contents.requests) + len(contents.hidden) + len(indices)) > MAX_OUTPUTS:
             raise ValueError(f"the pass would have {total:,} outputs; the limit is {MAX_OUTPUTS:,}")
-        self._contents.charge.add(count * _RESULT_BYTES)
+        contents.charge.add(len(indices) * _RESULT_BYTES)
+        contents.outputs.update(indices)
 
-    def _check(self) -> list[int]:
+    def _request(self, indices: list[int], sampler: Sampler, top_k: int | None) -> None:
+        self._add_outputs(indices)
+        for index in indices:
+            self._contents.requests.append((index, sampler, top_k))
+
+    def _check(self) -> tuple[int, ...]:
         """Checks the pass. Returns the indices of the inputs that have outputs."""
         contents, count = self._contents, len(self._contents.tokens)
-        requested = {request.input for request in contents.requests}
-        outputs = sorted(requested | {index for index, _ in contents.hidden})
+        outputs = tuple(sorted(contents.outputs))
         if outputs and outputs[-1] >= count:
             raise ValueError(f"output index {outputs[-1]} is past the pass's {count} inputs")
         if len(contents.mask) not in (0, count):
             raise ValueError(f"the mask has {len(contents.mask)} rows for {count} inputs")
-        if blank := [index for index, embedding in contents.embedded.items() if not embedding.vector]:
-            raise ValueError(f"input {blank[0]} is an embedding that no pass has written")
+        for index, embedding in contents.embedded.items():
+            if not embedding.vector:
+                raise ValueError(f"input {index} is an embedding that no pass has written")
         if isinstance(self._adapter, Adapter) and not self._adapter.settings:
             raise ValueError("the pass's adapter has not been initialized")
         self.queue.check_room()
         return outputs
 
-    def _allowed(self) -> Mask | None:
-        if not self._contents.allowed:
-            return None
+    def _allowed(self) -> Mask:
         allowed = masks.expand(self._contents.allowed, len(self.queue.model.tokenizer.pieces), True)
         if not allowed.any():
             raise ValueError("the sampling mask forbids every token")
@@ -236,7 +247,7 @@ class ForwardPass:
 
     def _cache(self) -> tuple[list[int], int]:
         """Returns the pass's pages, and how many slots come before its inputs."""
-        pages = self.queue.holdings("pages").pointers.resolve(self._contents.pages)
+        pages = self.queue.pages.pointers.resolve(self._contents.pages)
         count = len(self._contents.tokens)
         if not 1 <= self._last_length <= PAGE_SIZE:
             raise ValueError(f"the last page's length must be from 1 to {PAGE_SIZE}, not {self._last_length}")
@@ -246,34 +257,35 @@ class ForwardPass:
             raise ValueError("the pass lists one page twice")
         return pages, length - count
 
-    def _inputs(self, pages: list[int], start: int, outputs: list[int]) -> Chunk:
-        contents, vectors = self._contents, None
-        if contents.embedded or contents.given:
-            found = {index: embedding.vector for index, embedding in contents.embedded.items()}
-            found |= {
-                index: Vector(np.frombuffer(each.data, "<f4")) for index, each in contents.given.items()
-            }
-            vectors = list(map(found.get, range(len(contents.tokens))))
-        tokens, positions = np.array(contents.tokens, np.int32), np.array(contents.positions, np.int32)
-        layout = np.array(pages, np.int32), start, tokens, positions
+    def _inputs(self, pages: list[int], start: int, outputs: tuple[int, ...]) -> Chunk:
+        contents, model = self._contents, self.queue.model
+        tokens, positions = np.array(contents.tokens, _INT), np.array(contents.positions, _INT)
+        vectors = self._vectors() if contents.embedded or contents.given else None
         adapter = (self._adapter, self._seed) if self._adapter else None
-        edits = self.steering.edits if self.steering else ()
-        edits += edits_of(self.patches, sorted(set(contents.positions))) if self.patches else ()
-        inputs = Chunk(*layout, None, tuple(outputs), vectors, adapter, edits=edits)
-        self.queue.model.backend.check(inputs)
-        if self.queue.model.backend.states and contents.positions != list(range(start, start + len(tokens))):
-            self.queue.model.require("positions")
+        inputs = Chunk(np.array(pages, _INT), start, tokens, positions, None, outputs, vectors, adapter)
+        if self.steering or self.patches:
+            patches = edits_of(self.patches, sorted(set(contents.positions))) if self.patches else ()
+            inputs = inputs._replace(edits=(self.steering.edits if self.steering else ()) + patches)
+        model.backend.check(inputs)
+        if model.backend.states and contents.positions != list(range(start, start + len(tokens))):
+            model.require("positions")
         return inputs
+
+    def _vectors(self) -> list[Vector | None]:
+        contents = self._contents
+        found = {index: embedding.vector for index, embedding in contents.embedded.items()}
+        found |= {index: Vector(np.frombuffer(each.data, "<f4")) for index, each in contents.given.items()}
+        return list(map(found.get, range(len(contents.tokens))))
 
     def _step(self, inputs: Chunk, pages: list[int]) -> WriteId | None:
         """Returns the preceding write if this is a decode step: one causal input on plain pages."""
-        run, model, start, mask = self.queue.run, self.queue.model, inputs.start, self._contents.mask
+        pool, start, mask = self.queue.model.pool, inputs.start, self._contents.mask
         if len(inputs.tokens) > 1 or self._by_position or (mask and not (mask[0] and mask[0][0] > start)):
             return None
-        if not model.pool.is_plain(pages, start) or model.pool.write_at(inputs.pages, start)[0]:
+        if not pool.is_plain(pages, start) or pool.write_at(inputs.pages, start)[0]:
             return None
-        after = model.pool.write_at(inputs.pages, start - 1)
-        return after if run.resources.tracer(model).knows(after) else None
+        after = pool.write_at(inputs.pages, start - 1)
+        return after if self.queue.tracer.knows(after) else None
 
     def _check_continues(self, inputs: Chunk, slots: Slots, sight: Sight | None) -> None:
         """Refuses a pass that does not simply go on from its pages, as recurrent layers need."""
@@ -300,22 +312,20 @@ class ForwardPass:
     def _submit(self, inputs: Chunk, pages: list[int], sight: Sight | None, cuts: list[int] | None) -> Pass:
         queue, contents = self.queue, self._contents
         pass_id = next(queue.run.engine.ids.passes)
-        rows = {index: LogitRow(pass_id, index, lasting=False) for index in inputs.outputs}
-        for index, embedding in contents.hidden:
-            rows[index].hidden = embedding.vector = rows[index].hidden or Vector(write=(pass_id, index))
+        rows = [LogitRow(pass_id, index, lasting=False) for index in inputs.outputs]
+        tiled = ((0, len(inputs.tokens)),) if inputs.is_tiled else ()
+        level = LEVELS[self._priority]
         work = Pass(
-            pass_id,
-            inputs,
-            list(rows.values()),
-            sight,
-            cuts,
-            ((0, len(inputs.tokens)),) * inputs.is_tiled,
-            owner=queue.run.id,
-            queue=queue.id,
-            priority=LEVELS[self._priority],
-            reads=[*contents.embedded.values(), *filter(None, [self._adapter])],
-            writes=[embedding for _, embedding in contents.hidden],
+            pass_id, inputs, rows, sight, cuts, tiled, owner=queue.run.id, queue=queue.id, priority=level
         )
+        if contents.embedded or self._adapter:
+            work.reads = [*contents.embedded.values(), *filter(None, [self._adapter])]
+        if contents.hidden:
+            work.writes = [embedding for _, embedding in contents.hidden]
+            row_of = dict(zip(inputs.outputs, rows, strict=True))
+            for index, embedding in contents.hidden:
+                row = row_of[index]
+                row.hidden = embedding.vector = row.hidden or Vector(write=(pass_id, index))
         queue.submit(work, pages)
         queue.model.pool.note_write(inputs.pages, inputs.start, inputs.tokens, inputs.positions, pass_id)
         queue.run.events.warn_of_length(queue.model, max(contents.positions) + 1)

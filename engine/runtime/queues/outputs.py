@@ -1,8 +1,6 @@
 """Reads the tokens and distributions that a guest asked of a pass."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
 
 from engine.backend.sampling.questions import Answers, Questions, Top
 from engine.protocol.debugging import Candidate
@@ -11,15 +9,20 @@ from engine.resources.memory_allowance import Charge
 from engine.runtime.pending_result import Result
 from engine.runtime.queues.queue import Queue
 from engine.runtime.reporting import tape
-from engine.runtime.reporting.debug_hooks import PendingDraw, favouring
+from engine.runtime.reporting.debug_hooks import DebugHooks, PendingDraw, favouring
 from engine.runtime.reporting.tracer import Places
 from engine.scheduler.work import LogitRow, Mask, Readout
 
+# This is an input's index, a sampler and a top-k. The last is set for a distribution, which uses only the
+# sampler's temperature.
+OutputRequest = tuple[int, Sampler, int | None]
 
-class OutputRequest(NamedTuple):
-    input: int
-    sampler: Sampler
-    top_k: int | None  # It is set for a distribution, which uses only the sampler's temperature.
+
+def _drawn(answers: Answers) -> list[Choice]:
+    drawn: list[Choice] = []
+    for choices in answers.choices.values():
+        drawn += choices
+    return drawn
 
 
 class Outputs(Result[bool]):
@@ -38,7 +41,7 @@ class Outputs(Result[bool]):
         self._left = 0
         self._draw_id = queue.run.next_draw_request()
 
-    def read(self, rows: Mapping[int, LogitRow], allowed: Mask | None, places: Places) -> None:
+    def read(self, rows: list[LogitRow], allowed: Mask | None, places: Places) -> None:
         """Reads each row as soon as it is computed, so that a long pass never holds all its logits."""
         queue = self._queue
         asked: dict[int, Questions] = {}
@@ -49,22 +52,32 @@ class Outputs(Result[bool]):
             else:
                 questions.tops.add((sampler.temperature, top_k))
         self._left = len(asked)
-        for index, questions in sorted(asked.items()):
+        for row in rows:
+            if (questions := asked.get(row.index)) is None:
+                continue
             compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
             temperature = next(iter(questions.draws)).temperature if questions.draws else 1.0
-            deliver = partial(self._offer, rows[index], places)
-            queue.model.submit(Readout(queue.run.id, rows[index], compute, deliver, temperature))
+            deliver = partial(self._deliver, row, places)
+            queue.model.submit(Readout(queue.run.id, row, compute, deliver, temperature))
 
-    def _offer(self, row: LogitRow, places: Places, answers: Answers) -> None:
+    def _deliver(self, row: LogitRow, places: Places, answers: Answers) -> None:
+        run = self._queue.run
+        if run.events.debugger:
+            self._offer(run.events.debugger, row, places, answers)
+            return
+        moment, task, drawn = run.tape.length, places.caller.task, _drawn(answers)
+        for choice in drawn:
+            run.tape.add(tape.Pick(self._draw_id, choice.token, task))
+        if not drawn:
+            run.tape.add(tape.Pick(self._draw_id, None, task))
+        places.tracer.note(places, row.index, answers.distribution, drawn, moment)
+        self._take(row.index, answers)
+
+    def _offer(self, debugger: DebugHooks, row: LogitRow, places: Places, answers: Answers) -> None:
         """Passes a row's draws through the run's debugger. A row without draws goes as a distribution."""
         run, task = self._queue.run, places.caller.task
         slots = [(drawn, index) for drawn in answers.choices.values() for index in range(len(drawn))]
         choices: list[Choice | None] = [drawn[index] for drawn, index in slots] or [None]
-        if not run.events.debugger:
-            for choice in choices:
-                run.tape.add(tape.Pick(self._draw_id, choice.token if choice else None, task))
-            self._take(row.index, places, answers, run.tape.length - len(choices))
-            return
         moments: list[int] = []
 
         def proceed(draw: PendingDraw) -> None:
@@ -75,16 +88,15 @@ class Outputs(Result[bool]):
                 answers.tops.update({key: favouring(draw.token, *top) for key, top in answers.tops.items()})
             moments.append(run.tape.length - 1)
             if len(moments) == len(choices):
-                self._take(row.index, places, answers, moments[0])
+                places.tracer.note(places, row.index, answers.distribution, _drawn(answers), moments[0])
+                self._take(row.index, answers)
 
         where = self._queue.model.name, *places.place_of(row.index), row.pass_id
         for choice in choices:
             candidate = Candidate(*where, answers.distribution, choice)
-            run.events.debugger.offer(PendingDraw(self._draw_id, task, candidate, row.values, proceed))
+            debugger.offer(PendingDraw(self._draw_id, task, candidate, row.values, proceed))
 
-    def _take(self, index: int, places: Places, answers: Answers, moment: int) -> None:
-        drawn = [choice for each in answers.choices.values() for choice in each]
-        places.note(index, answers.distribution, drawn, moment)
+    def _take(self, index: int, answers: Answers) -> None:
         self._answers[index] = answers
         for choices in answers.choices.values():
             choices.reverse()

@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from engine.protocol.values import Priority, ResourceKind
 from engine.resources.pool import Exhausted
 from engine.runtime.pending_result import Result
+from engine.runtime.reporting.tracer import Tracer
 from engine.runtime.runs.allocations_and_exports import Holdings
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.served_model import ServedModel
@@ -32,6 +33,14 @@ class Queue:
         """The queue's own random stream, so that the order in which results arrive changes no draw."""
         return random.Random(f"queue {self._number} of {self.run.seed}")
 
+    @cached_property
+    def pages(self) -> Holdings:
+        return self.holdings("pages")
+
+    @cached_property
+    def tracer(self) -> Tracer:
+        return self.run.resources.tracer(self.model)
+
     def holdings(self, kind: ResourceKind) -> Holdings:
         return self.run.resources.holdings(self.model, kind)
 
@@ -41,20 +50,18 @@ class Queue:
 
     def submit(self, work: Work, pages: list[int]) -> None:
         """Submits the work. `pages` are those that it touches, and they stay pinned until it ends."""
-        run, pool = self.run, self.model.pool
-
-        def ended() -> None:
-            run.resources.pending -= 1
-            if self._last is work:
-                self._last = None
-            if freed := pool.unpin(pages):
-                self.model.note_freed(freed)
-
-        pool.pin(pages)
-        run.resources.pending += 1
+        self.model.pool.pin(pages)
+        self.run.resources.pending += 1
         self._last = work
-        work.on_end.append(ended)
+        work.on_end.append(partial(self._ended, work, pages))
         self.model.submit(work)
+
+    def _ended(self, work: Work, pages: list[int]) -> None:
+        self.run.resources.pending -= 1
+        if self._last is work:
+            self._last = None
+        if freed := self.model.pool.unpin(pages):
+            self.model.note_freed(freed)
 
     def change_pages(self, pages: list[int]) -> tuple[int, list[int]] | None:
         """Returns how many pages of the last pass stay and which follow them, or None for no change."""
@@ -80,7 +87,7 @@ class Queue:
         self, source: int, target: int, source_offset: int, target_offset: int, count: int
     ) -> None:
         """Copies slots between two pages. `source` and `target` are the guest's pointers."""
-        pages = self.holdings("pages").pointers.resolve([source, target])
+        pages = self.pages.pointers.resolve([source, target])
         if (offset := max(source_offset, target_offset)) + count > PAGE_SIZE:
             raise ValueError(f"{count} slots from offset {offset} pass the end of a page of {PAGE_SIZE}")
         self.check_room()

@@ -158,7 +158,7 @@ class Tape:
         self.kept: list[bytes] | None = None  # If this is a list, the engine keeps the chunks too.
         self._journal = journal
         self._emit = emit
-        self._clock = clock
+        self._clock = clock.__call__  # type: ignore[operator]  # A bound method is quicker to call.
         self._labels: dict[str, int] = {}
         self._data = bytearray()
         self._sent = 0
@@ -177,10 +177,13 @@ class Tape:
 
     def add_call(self, import_: Import, values: list[Any], outcome: Any) -> None:
         """Records a host call. It must be fast: a component makes a dozen a token, most without a result."""
+        if self.cut:
+            self.length += 1
+            return
         how, name = RETURNED, import_.label
         if (label := self._labels.get(name)) is None:
             self._labels[name] = len(self._labels)
-        if outcome is None or self.cut:
+        if outcome is None:
             pass
         elif isinstance(outcome, BaseException):
             how, outcome = (REFUSED, outcome.payload) if type(outcome) is Refusal else (ENDED, str(outcome))
@@ -188,7 +191,7 @@ class Tape:
             outcome = None
         elif import_.makes:
             outcome = [] if type(outcome) is list else 0  # The guest cannot tell one resource from another.
-        checksum = digest(import_, values) if import_.plain and not self.cut else 0
+        checksum = digest(import_, values) if import_.plain else 0
         clock = self._clock() if import_.writer else 0  # A guest learns the time only from results.
         self.add(Call(name if label is None else label, checksum, clock, how, outcome))
 

@@ -5,8 +5,8 @@ tree by the write id of the slot that it follows, not by its text.
 """
 
 import weakref
-from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from engine.protocol import events
 from engine.protocol.values import Choice, Distribution, Priority, WriteId
@@ -18,16 +18,14 @@ from engine.runtime.serving.served_model import ServedModel
 from engine.scheduler.work import EMBEDDED, PAGE_SIZE, Pass
 
 
-@dataclass(eq=False, slots=True)
-class _Context:
+class _Context(Struct, eq=False):
     id: int
     last_event: int | None = None
-    unsent: list[int] = field(default_factory=list)  # These tokens go into its next TokensAdded.
+    unsent: list[int] = []  # These tokens go into its next TokensAdded.
     origin: events.Origin = "text"
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class _Node:
+class _Node(Struct, eq=False, weakref=True):
     token: int
     context: _Context
     length: int  # This is the context's length up to and including this token.
@@ -42,8 +40,7 @@ class _Node:
         return [child for child in (self.next, *(self.forks or ())) if child and child.token == token]
 
 
-@dataclass(eq=False, slots=True)
-class _Write:
+class _Write(Struct, eq=False):
     node: _Node
     cell: int
     drawn: _Node | None = None  # The engine drew this token from the write's logits.
@@ -60,16 +57,13 @@ def _places(writes: list[_Write]) -> list[tuple[int, int, int]]:
     return places
 
 
-class Places(NamedTuple):
+class Places(Struct):
     """Where the inputs of one pass are in the tree."""
 
     tracer: "Tracer"
     event: events.PassSubmitted
     writes: list[_Write]
     caller: Caller
-
-    def note(self, index: int, distribution: Distribution, choices: list[Choice], moment: int) -> None:
-        self.tracer.note(self, index, distribution, choices, moment)
 
     def place_of(self, index: int) -> tuple[int, int]:
         """Returns the context of an input, and that context's length up to and including the input."""
@@ -149,7 +143,9 @@ class Tracer:
             return
         node.read = True
         named = (choices[0] if choices else distribution).ids
-        self._events.spell_out(self._model, named + [choice.token for choice in choices[1:]])
+        if len(choices) > 1:
+            named = named + [choice.token for choice in choices[1:]]
+        self._events.spell_out(self._model, named)
         joins = bool(choices) and index == len(places.writes) - 1
         if not joins or len(choices) > 1:
             drawn = tuple(choice.token for choice in choices[joins:])
@@ -174,7 +170,8 @@ class Tracer:
             places = _places(writes)
             event.places = None if places == [(last.context.id, event.position, len(writes))] else places
         self._emit(last.context, event, caller)
-        self._prune()
+        if len(self._writes) > self._prune_at:
+            self._prune()
         return Places(self, event, writes, caller)
 
     def _anchor(self, cached: Slots, slot: int, pages: list[int], caller: Caller) -> _Write | None:
@@ -274,7 +271,6 @@ class Tracer:
 
     def _prune(self) -> None:
         """Forgets the writes that have left their cells. A copy of such a write then counts as imported."""
-        if len(self._writes) > self._prune_at:
-            contains = self._model.pool.contains
-            self._writes = {key: write for key, write in self._writes.items() if contains(write.cell, key)}
-            self._prune_at = 2 * len(self._writes) + 1024
+        contains = self._model.pool.contains
+        self._writes = {key: write for key, write in self._writes.items() if contains(write.cell, key)}
+        self._prune_at = 2 * len(self._writes) + 1024

@@ -21,6 +21,8 @@ if (ctypes.sizeof(_bindings.wasmtime_component_val_t), _bindings.wasmtime_compon
 
 # The whole address space as bytes, so that struct can read and write at any pointer without a ctypes call.
 MEMORY = memoryview((ctypes.c_char * (1 << 62)).from_address(0)).cast("B")
+# The same memory as aligned numbers. Indexing these is quicker still.
+WORDS, HALF_WORDS = MEMORY.cast("Q"), MEMORY.cast("I")
 WORD, PAIR, TRIPLE = struct.Struct("<Q"), struct.Struct("<2Q"), struct.Struct("<3Q")
 
 _P = c_void_p
@@ -43,7 +45,6 @@ value_box = _bind("wasmtime_component_val_new", _P, _P)
 resource_to_host = _bind("wasmtime_component_resource_any_to_host", _P, _P, _P, _P)
 resource_to_any = _bind("wasmtime_component_resource_host_to_any", _P, _P, _P, _P)
 resource_new = _bind("wasmtime_component_resource_host_new", _P, c_bool, c_uint32, c_uint32)
-resource_rep = _bind("wasmtime_component_resource_host_rep", c_uint32, _P)
 resource_delete = _bind("wasmtime_component_resource_host_delete", None, _P)
 add_function = _bind(
     "wasmtime_component_linker_instance_add_func_async", _P, _P, c_char_p, c_size_t, ASYNC_CALLBACK, _P, _P
@@ -76,5 +77,17 @@ def check(error: int | None) -> None:
         raise wasmtime.WasmtimeError._from_ptr(ctypes.cast(error, ctypes.POINTER(_bindings.wasmtime_error_t)))
 
 
-# A C function and an argument for which it is true. Unlike a Python callback, it needs no GIL.
-ALWAYS_TRUE = address(_ffi.dll.wasmtime_component_resource_host_owned), resource_new(True, 0, 0)
+def _find_rep() -> int:
+    """Returns which half word of a host resource holds its number. Reading it there spares a call."""
+    probe = resource_new(True, mark := 0x5EED_CAFE, 0)
+    fields = HALF_WORDS[probe // 4 : probe // 4 + 4].tolist()
+    resource_delete(probe)
+    if fields.count(mark) != 1:
+        raise ImportError("this wasmtime lays out resources differently from the pinned version")
+    return fields.index(mark)
+
+
+REP_INDEX = _find_rep()
+# A continuation is what wasmtime asks whether a call is over: a callback, its argument and a finalizer.
+# This one is a C function with an argument for which it is true. Unlike a Python callback, it needs no GIL.
+FINISHED = TRIPLE.pack(address(_ffi.dll.wasmtime_component_resource_host_owned), resource_new(True, 0, 0), 0)

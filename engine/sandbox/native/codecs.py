@@ -15,7 +15,7 @@ from wasmtime.component import _types as wit
 
 from engine.sandbox.interface import Refusal, Trap
 from engine.sandbox.native import capi
-from engine.sandbox.native.capi import MEMORY, PAIR, PAYLOAD, VALUE_SIZE, WORD
+from engine.sandbox.native.capi import HALF_WORDS, MEMORY, PAIR, PAYLOAD, REP_INDEX, VALUE_SIZE, WORD, WORDS
 
 MAX_HANDLES = 100_000  # wasmtime's own limit too
 TOO_MANY_HANDLES = (
@@ -37,7 +37,8 @@ _NUMBERS = {
 }
 _SHORT_LIST = 64  # up to this length, setting up NumPy costs more than it saves
 _NAME_SIZE = 16  # a wasm_name_t: length, then pointer. It leads a record's field and a variant
-_Value = ctypes.c_char * VALUE_SIZE
+_Value = ctypes.c_uint64 * (VALUE_SIZE // 8)
+_TAGGED = struct.Struct(f"<B{PAYLOAD - 1}x2Q")  # a kind byte and two words of payload
 
 
 class Handles:
@@ -46,18 +47,12 @@ class Handles:
     def __init__(self, store_context: int) -> None:
         self.store_context = store_context
         self.objects: dict[int, Any] = {}
-        self._numbers = itertools.count(1)
-
-    def add(self, value: Any) -> int:
-        if len(self.objects) >= MAX_HANDLES:
-            raise Trap(TOO_MANY_HANDLES)
-        number = next(self._numbers)
-        self.objects[number] = value
-        return number
+        self.issued = 0
 
 
 Reader = Callable[[Handles, int], Any]
 Writer = Callable[[Handles, int, Any], None]
+_Boxer = Callable[[Handles, Any], int]
 
 
 def _read_text(address: int) -> str:
@@ -85,8 +80,7 @@ def reader(type_: Any) -> Reader:
         case wit.ListType() if type(type_.element) in _NUMBERS:
             return _numbers_reader(_NUMBERS[type(type_.element)][1])
         case wit.ListType():
-            element = reader(type_.element)
-            return lambda handles, address: [element(handles, item) for item in _items(address, VALUE_SIZE)]
+            return _list_reader(reader(type_.element))
         case wit.TupleType():
             return _fields_reader(type_.elements, 0)
         case wit.RecordType():
@@ -116,6 +110,16 @@ def _items(address: int, size: int) -> range:
     return range(start, start + count * size, size)
 
 
+def _list_reader(element: Reader) -> Reader:
+    def read(handles: Handles, address: int) -> list[Any]:
+        count, start = PAIR.unpack_from(MEMORY, address + PAYLOAD)
+        if count == 1:  # Most lists of a decode step have one item.
+            return [element(handles, start)]
+        return [element(handles, item) for item in _items(address, VALUE_SIZE)]
+
+    return read
+
+
 def _fields_reader(types: list[Any], name_size: int) -> Reader:
     fields = [reader(field) for field in types]
     return lambda handles, address: tuple(
@@ -125,14 +129,15 @@ def _fields_reader(types: list[Any], name_size: int) -> Reader:
 
 
 def _numbers_reader(code: str) -> Reader:
-    size = struct.calcsize(code)
-    payloads = slice(PAYLOAD // size, None, VALUE_SIZE // size)
+    numbers, size = MEMORY.cast(code), struct.calcsize(code)  # type: ignore[call-overload]
+    step = VALUE_SIZE // size
 
     def read(_: Handles, address: int) -> Any:
         count, start = PAIR.unpack_from(MEMORY, address + PAYLOAD)
         if code == "B":
             return _column(start, count, code, PAYLOAD).tobytes() if count else b""
-        return MEMORY[start : start + count * VALUE_SIZE].cast(code)[payloads].tolist() if count else []  # type: ignore[call-overload]
+        first = (start + PAYLOAD) // size
+        return [numbers[first]] if count == 1 else numbers[first : first + count * step : step].tolist()
 
     return read
 
@@ -143,11 +148,11 @@ def _resource_reader(owned: bool) -> Reader:
 
     def read(handles: Handles, address: int) -> Any:
         # Converting also ends a borrow, which wasmtime demands before the call returns.
-        (resource,) = WORD.unpack_from(MEMORY, address + PAYLOAD)
-        if error := capi.resource_to_host(handles.store_context, resource, where):
+        if error := capi.resource_to_host(handles.store_context, WORDS[(address + PAYLOAD) >> 3], where):
             capi.check(error)
-        number = capi.resource_rep(out)
-        capi.resource_delete(out)
+        host: Any = out.value
+        number = HALF_WORDS[(host >> 2) + REP_INDEX]
+        capi.resource_delete(host)
         return handles.objects.pop(number) if owned else handles.objects[number]
 
     return read
@@ -204,133 +209,157 @@ class Writers:
         self._resource_id = resource_id
 
     def __call__(self, type_: Any) -> Writer:
-        name, fill = self._payload_writer(type_)
-        kind = capi.kind(name)
-
-        def write(handles: Handles, address: int, value: Any) -> None:
-            fill(handles, address + PAYLOAD, value)
-            MEMORY[address] = kind
-
-        return write
-
-    def _payload_writer(self, type_: Any) -> tuple[str, Writer]:
         match type_:
             case wit.String():
-                return "STRING", lambda _, address, text: _write_text(address, text)
+                return _text_writer("STRING")
             case wit.EnumType():
-                return "ENUM", lambda _, address, text: _write_text(address, text)
+                return _text_writer("ENUM")
             case wit.OwnType():
-                return "RESOURCE", _resource_writer(self._resource_id(type_.ty))
+                return _resource_writer(self._resource_id(type_.ty))
             case wit.ListType() if type(type_.element) in _NUMBERS:
-                return "LIST", _numbers_writer(*_NUMBERS[type(type_.element)])
+                return _numbers_writer(*_NUMBERS[type(type_.element)])
             case wit.ListType():
-                return "LIST", _items_writer([self(type_.element)])
+                return _items_writer("LIST", [self(type_.element)])
             case wit.TupleType():
-                return "TUPLE", _items_writer([self(element) for element in type_.elements])
+                return _items_writer("TUPLE", [self(element) for element in type_.elements])
             case wit.RecordType():
-                return "RECORD", _record_writer([(name, self(field)) for name, field in type_.fields])
+                return _record_writer([(name, self(field)) for name, field in type_.fields])
             case wit.OptionType():
-                some = self._boxer(type_.payload)
-                return "OPTION", lambda handles, address, value: WORD.pack_into(
-                    MEMORY, address, 0 if value is None else some(handles, value)
-                )
+                return _option_writer(self._boxer(type_.payload))
             case wit.ResultType():
-                return "RESULT", self._result_writer(type_)
+                return _result_writer(self._boxer(type_.ok), self._boxer(type_.err))
             case wit.VariantType():
-                return "VARIANT", self._variant_writer(type_)
+                return _variant_writer({name: self._boxer(payload) for name, payload in type_.cases})
             case _ if type(type_) in _NUMBERS:
                 name, code = _NUMBERS[type(type_)]
-                pack = struct.Struct("<" + code).pack_into
-                return name, lambda _, address, value: pack(MEMORY, address, value)
+                kind, pack = capi.kind(name), struct.Struct(f"<B{PAYLOAD - 1}x{code}").pack_into
+                return lambda _, address, value: pack(MEMORY, address, kind, value)
         raise NotImplementedError(f"results of type {type(type_).__name__}")
 
-    def _boxer(self, type_: Any) -> Callable[[Handles, Any], int]:
+    def _boxer(self, type_: Any) -> _Boxer:
         """Payloads live on wasmtime's heap. A case without one has a null pointer."""
         if type_ is None:
             return lambda *_: 0
-        write = self(type_)
+        write, scratch = self(type_), _Value()  # One is enough, since no type contains itself.
 
-        def box(handles: Handles, value: Any) -> int:
-            scratch = _Value()
-            write(handles, ctypes.addressof(scratch), value)
-            return int(capi.value_box(scratch))
+        def box(handles: Handles, value: Any) -> Any:
+            write(handles, address := ctypes.addressof(scratch), value)
+            return capi.value_box(address)
 
         return box
 
-    def _result_writer(self, type_: Any) -> Writer:
-        ok, err = self._boxer(type_.ok), self._boxer(type_.err)
 
-        def write(handles: Handles, address: int, value: Any) -> None:
-            failed = isinstance(value, Refusal)
-            PAIR.pack_into(
-                MEMORY, address, not failed, err(handles, value.payload) if failed else ok(handles, value)
-            )
+def _text_writer(name: str) -> Writer:
+    kind = capi.kind(name)
 
-        return write
+    def write(_: Handles, address: int, text: str) -> None:
+        _write_text(address + PAYLOAD, text)
+        MEMORY[address] = kind
 
-    def _variant_writer(self, type_: Any) -> Writer:
-        cases = {name: self._boxer(payload) for name, payload in type_.cases}
+    return write
 
-        def write(handles: Handles, address: int, value: tuple[str, Any]) -> None:
-            case, payload = value
-            WORD.pack_into(MEMORY, address + _NAME_SIZE, cases[case](handles, payload))
-            _write_text(address, case)
 
-        return write
+def _option_writer(some: _Boxer) -> Writer:
+    kind = capi.kind("OPTION")
+
+    def write(handles: Handles, address: int, value: Any) -> None:
+        _TAGGED.pack_into(MEMORY, address, kind, 0 if value is None else some(handles, value), 0)
+
+    return write
+
+
+def _result_writer(ok: _Boxer, err: _Boxer) -> Writer:
+    kind = capi.kind("RESULT")
+
+    def write(handles: Handles, address: int, value: Any) -> None:
+        failed = isinstance(value, Refusal)
+        box = err(handles, value.payload) if failed else ok(handles, value)
+        _TAGGED.pack_into(MEMORY, address, kind, not failed, box)
+
+    return write
+
+
+def _variant_writer(cases: dict[str, _Boxer]) -> Writer:
+    kind = capi.kind("VARIANT")
+
+    def write(handles: Handles, address: int, value: tuple[str, Any]) -> None:
+        case, payload = value
+        WORD.pack_into(MEMORY, address + PAYLOAD + _NAME_SIZE, cases[case](handles, payload))
+        _write_text(address + PAYLOAD, case)
+        MEMORY[address] = kind
+
+    return write
 
 
 def _resource_writer(type_id: int) -> Writer:
+    kind = capi.kind("RESOURCE")
+
     def write(handles: Handles, address: int, value: Any) -> None:
-        host = capi.resource_new(True, handles.add(value), type_id)
-        error = capi.resource_to_any(handles.store_context, host, address)
+        if len(handles.objects) >= MAX_HANDLES:
+            raise Trap(TOO_MANY_HANDLES)
+        handles.issued = number = handles.issued + 1
+        handles.objects[number] = value
+        host = capi.resource_new(True, number, type_id)
+        error = capi.resource_to_any(handles.store_context, host, address + PAYLOAD)
         capi.resource_delete(host)
         if error:
             capi.check(error)
+        MEMORY[address] = kind
 
     return write
 
 
 def _allocate(new: Callable[[int, int], None], address: int, count: int, size: int) -> int:
-    new(address, count)
-    start: int = PAIR.unpack_from(MEMORY, address)[1]
+    """Gives the value at `address` so many zeroed items, and returns where they start."""
+    new(address + PAYLOAD, count)
+    start: int = PAIR.unpack_from(MEMORY, address + PAYLOAD)[1]
     MEMORY[start : start + count * size] = bytes(count * size)
     return start
 
 
 def _numbers_writer(name: str, code: str) -> Writer:
-    kind = capi.kind(name)
-    kinds = itertools.repeat(kind)
+    kind, item_kind = capi.kind("LIST"), capi.kind(name)
+    kinds = itertools.repeat(item_kind)
     pack = struct.Struct(f"<B{PAYLOAD - 1}x{code}{VALUE_SIZE - PAYLOAD - struct.calcsize(code)}x").pack
 
     def write(_: Handles, address: int, values: Any) -> None:
         if (count := len(values)) <= _SHORT_LIST:
-            capi.list_of(address, count, b"".join(map(pack, kinds, values)))
+            items = pack(item_kind, *values) if count == 1 else b"".join(map(pack, kinds, values))
+            capi.list_of(address + PAYLOAD, count, items)
         else:
             start = _allocate(capi.list_new, address, count, VALUE_SIZE)
             _column(start, count, code, PAYLOAD)[:] = (
                 memoryview(values) if isinstance(values, bytes) else values
             )
-            _column(start, count, "B", 0)[:] = kind
+            _column(start, count, "B", 0)[:] = item_kind
+        MEMORY[address] = kind
 
     return write
 
 
-def _items_writer(writers: list[Writer]) -> Writer:
+def _items_writer(name: str, writers: list[Writer]) -> Writer:
+    kind = capi.kind(name)
+
     def write(handles: Handles, address: int, values: Any) -> None:
+        if not len(values):  # An empty vector has a null pointer.
+            _TAGGED.pack_into(MEMORY, address, kind, 0, 0)
+            return
         start = _allocate(capi.list_new, address, len(values), VALUE_SIZE)
         for index, (element, value) in enumerate(zip(itertools.cycle(writers), values)):
             element(handles, start + index * VALUE_SIZE, value)
+        MEMORY[address] = kind
 
     return write
 
 
 def _record_writer(fields: list[tuple[str, Writer]]) -> Writer:
-    size = _NAME_SIZE + VALUE_SIZE
+    kind, size = capi.kind("RECORD"), _NAME_SIZE + VALUE_SIZE
 
     def write(handles: Handles, address: int, values: Any) -> None:
         start = _allocate(capi.record_new, address, len(fields), size)
         for index, ((name, field), value) in enumerate(zip(fields, values, strict=True)):
             _write_text(start + index * size, name)
             field(handles, start + index * size + _NAME_SIZE, value)
+        MEMORY[address] = kind
 
     return write

@@ -3,6 +3,7 @@
 import ctypes
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import CoroutineType
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from wasmtime import component as wit
 
 from engine.sandbox.interface import HostFunction, Later, Refusal, Resource, Trap
 from engine.sandbox.native import capi
+from engine.sandbox.native.capi import MEMORY, TRIPLE, VALUE_SIZE
 from engine.sandbox.native.codecs import TOO_MANY_HANDLES, Handles, Reader, Writer
 from engine.sandbox.replay import Replay, Trait
 
@@ -24,7 +26,8 @@ class FiberState(enum.Enum):
     ENDED = enum.auto()
 
 
-class Import(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Import:
     name: str
     function: HostFunction
     readers: list[Reader]
@@ -43,13 +46,22 @@ class Import(NamedTuple):
         return self.replay in (Replay.WAIT, Replay.DRAW)
 
     def on_call(
-        self, _data: int, store: int, _type: int, arguments: int, _count: int, result: int, *rest: int
+        self,
+        _data: int,
+        store: int,
+        _type: int,
+        arguments: int,
+        _count: int,
+        result: int,
+        _result_count: int,
+        _error: int,
+        continuation: int,
     ) -> None:
         fiber = _fibers[store]
-        fiber.begin_call(self, arguments, result)
-        # What wasmtime asks whether the call is over: a callback, its argument and a finalizer.
-        asked = capi.ALWAYS_TRUE if fiber.finish_call() else (_CONTINUE, store)
-        capi.TRIPLE.pack_into(capi.MEMORY, rest[-1], *asked, 0)
+        if fiber.call(self, arguments, result):
+            MEMORY[continuation : continuation + _CONTINUATION_SIZE] = capi.FINISHED
+        else:
+            TRIPLE.pack_into(MEMORY, continuation, _CONTINUE, store, 0)
 
 
 _ANSWERED = Import("", lambda: None, [], None)  # stands for a call whose result the guest has yet to read
@@ -77,7 +89,7 @@ def _drop_resource(_data: int, store: int, number: int) -> int:
 
 
 _continuation = capi.CONTINUATION(_finish_call)
-_CONTINUE = capi.address(_continuation)
+_CONTINUE, _CONTINUATION_SIZE = capi.address(_continuation), TRIPLE.size
 drop_resource = capi.DESTRUCTOR(_drop_resource)
 
 
@@ -119,7 +131,7 @@ class Fiber:
         # wasmtime writes to these when a future completes, so they must outlive it.
         self._instance = _bindings.wasmtime_component_instance_t()
         self._failure = ctypes.c_void_p()
-        self._returned = ctypes.create_string_buffer(capi.VALUE_SIZE)
+        self._returned = ctypes.create_string_buffer(VALUE_SIZE)
         self._entry = entry
         self._function: wit.Func | None = None
         self._future: int | None = capi.instantiate(
@@ -201,20 +213,25 @@ class Fiber:
         self._store.close()
         del _fibers[self._context]
 
-    def begin_call(self, import_: Import, arguments: int, result: int) -> None:
-        outcome, handles, values = None, self.handles, [self.guest]
+    def call(self, import_: Import, arguments: int, result: int) -> bool:
+        """Makes a host call for the guest. Returns False if the guest has to wait."""
+        handles, values = self.handles, [self.guest]
         try:
             for read in import_.readers:
                 values.append(read(handles, arguments))
-                arguments += capi.VALUE_SIZE
+                arguments += VALUE_SIZE
             outcome = self.intercept(import_, values) if self.intercept else import_.function(*values)
             if type(outcome) is CoroutineType:
                 outcome = Later.of(outcome)
             if type(outcome) is Later:
-                outcome.on_done = lambda: self.on_wake(self)
+                outcome.on_done = self._wake
         except BaseException as error:  # ctypes would swallow it
             outcome = error
         self._call = import_, values, outcome, result
+        return self.finish_call()
+
+    def _wake(self) -> None:
+        self.on_wake(self)
 
     def finish_call(self) -> bool:
         """Gives the guest a host result, which reaches it nowhere else. Returns False if it has to wait."""
