@@ -125,6 +125,11 @@ class Decoder:
         self._steps = Steps(window, self._cell_positions)
 
     @property
+    def has_row_lists(self) -> bool:
+        """Whether attention reads just each context's cells. If not, it spans a window of the pool."""
+        return self._graph.has_row_lists
+
+    @property
     def picks_kernel(self) -> bool:
         """Whether each token's attention kernel can be chosen."""
         return self._weights.device == "CPU" and self._graph.has_row_lists
