@@ -170,12 +170,12 @@ class Decoder:
     def summarize(
         self, chunks: Sequence[Chunk], slots: list[int] | None, temperatures: Sequence[float]
     ) -> tuple[Summaries, Callable[[int], Floats]]:
-        """Like `forward`, for decode steps with one output and one temperature each. The logits stay on the device.
+        """Like `forward`, for chunks with one output, one temperature and no reads. The logits stay on the device.
 
         The function that it also returns fetches a copy of one row, until the next decode. A row with a NaN, or
         without a finite maximum, has a total that is NaN. A greedy temperature counts as `GREEDY_BELOW`.
         """
-        assert len(temperatures) == len(chunks) == sum(len(c.tokens) == len(c.outputs) == 1 for c in chunks)
+        assert len(temperatures) == len(chunks) == sum(len(c.outputs) == 1 and not c.reads for c in chunks)
         inverses = np.maximum(1 / np.maximum(temperatures, GREEDY_BELOW), _LEAST_INVERSE)
         reduced = self._decode(chunks, slots, inverses.astype(np.float32))
         decodes = self._context.decodes

@@ -49,8 +49,10 @@ def test_summaries_are_those_of_the_whole_rows(tiny, device, place):
     with loaded(tiny, (device,) * ("device" in place), 4096, gpu_layers=layers) as backend:
         decoder = backend._decoder
         assert decoder.can_summarize == (place != "cpu")
-        for count in (1, 3, 70, 256, 3):
+        for count in (1, 3, 70, 256):
             check(decoder, steps(count), np.linspace(0.2, 3, count))
+        check(decoder, [chunk([9, 8], 0, X[:20], outputs=[19]), *steps(2)], [1, 2, 3])
+        check(decoder, steps(3), [3, 2, 1])
 
         # This step takes the last one's graph, with other temperatures.
         found, whole_row = decoder.summarize(steps(3, 1), None, [0, 1, 0.5])
