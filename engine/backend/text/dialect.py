@@ -16,14 +16,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.backend.text.resuming.rendering import Traces
-from engine.backend.text.resuming.values import common_start
 from engine.backend.text.template import ChatError, ChatTemplate
 from engine.backend.text.turns import ToolCall, TurnFormat
 
 Role = Literal["system", "user", "assistant", "tool"]
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, eq=False):
+    """It equals only itself, since calls with equal arguments, such as `1` and `1.0`, can print differently."""
+
     role: Role
     content: str = ""
     reasoning: str = ""
@@ -44,10 +45,11 @@ class _CallShape(NamedTuple):
 
 
 class _Shaped(NamedTuple):
-    """A conversation's first messages, which an answer follows, and what the template gets for them."""
+    """What the template gets for the messages before `end`."""
 
     messages: tuple[Message, ...] = ()
-    entries: Sequence[dict[str, Any]] = ()
+    end: int = 0
+    entries: list[dict[str, Any]] = []  # noqa: RUF012
     joined: int = 0  # So many messages were left after joining. The ids of later calls count on from here.
 
 
@@ -84,24 +86,24 @@ class Dialect:
         """
         if len(messages) < _LONG:
             return self.render(messages, prompt), Memo()
-        shaped, done = memo.shaped, len(memo.shaped.messages)
+        messages = tuple(messages)
         answers = (at for at in range(len(messages) - 1, 0, -1) if messages[at].role == "assistant")
-        last = next(answers, 0)
-        has_same_start = done <= last and common_start(shaped.messages, tuple(messages)) == done
-        if not (has_same_start and messages[done].role == "assistant"):
+        shaped, last = memo.shaped, next(answers, 0)
+        is_usable = (end := shaped.end) <= last and messages[end].role == "assistant"
+        if not (is_usable and (messages is shaped.messages or messages[:end] == shaped.messages[:end])):
             shaped = _Shaped()
-        shaped = self._extended(shaped, messages[len(shaped.messages) : last])
-        entries = self._extended(shaped, messages[last:]).entries
-        text, traces = self._template.resume(entries, prompt, self._arguments, memo.traces)
+        kept, shaped = len(shaped.entries), self._extended(shaped, messages, last)
+        entries = self._extended(shaped, messages, len(messages)).entries
+        text, traces = self._template.resume(entries, prompt, self._arguments, memo.traces, kept)
         return text, Memo(shaped, traces)
 
-    def _extended(self, shaped: _Shaped, later: Sequence[Message]) -> _Shaped:
-        if not later:
-            return shaped
-        told = self._with_tools(self._with_results_joined(later), is_start=not shaped.messages)
-        joined = self._with_systems_joined(told)
+    def _extended(self, shaped: _Shaped, messages: tuple[Message, ...], end: int) -> _Shaped:
+        if end == shaped.end:
+            return shaped._replace(messages=messages)
+        later = self._with_results_joined(messages[shaped.end : end])
+        joined = self._with_systems_joined(self._with_tools(later, is_start=not shaped.end))
         entries = [*shaped.entries, *self._entries(joined, self._call_shape, shaped.joined)]
-        return _Shaped(shaped.messages + tuple(later), entries, shaped.joined + len(joined))
+        return _Shaped(messages, end, entries, shaped.joined + len(joined))
 
     def _render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         entries = self._entries(self._with_systems_joined(self._with_tools(messages)), self._call_shape)

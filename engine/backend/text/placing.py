@@ -32,14 +32,15 @@ def _marked(message: Message, index: int) -> Message:
 def spans_of(render: Render, messages: Sequence[Message], first: int, text: str) -> dict[int, Span]:
     """Returns where `text` has the content of each message from `first` on. Some may have no place."""
     try:
-        marked = render([*messages[:first], *map(_marked, messages[first:], range(first, len(messages)))])
+        marked = render(
+            tuple(messages[:first]) + tuple(map(_marked, messages[first:], range(first, len(messages))))
+        )
     except ChatError:
         marked = ""
     spans: dict[int, Span] = {}
     plain = max(marked.find(_START), 0)  # A search for the marks need not go through all the old messages.
-    if (
-        marked[:plain] + _MARK.sub("", marked[plain:]) != text
-    ):  # The template looks at the content, and the marks have misled it.
+    is_faithful = text.startswith(marked[:plain]) and text[plain:] == _MARK.sub("", marked[plain:])
+    if not is_faithful:  # The template looks at the content, and the marks have misled it.
         end = len(text)
         for index in reversed(range(first, len(messages))):
             if (core := messages[index].content.strip()) and (start := text.rfind(core, 0, end)) >= 0:

@@ -96,18 +96,19 @@ class ChatTemplate:
         template = self._templates[self._source_for(arguments)]
         assert isinstance(template, jinja2.Template)
         with _refusing():
-            return template.render(_variables(messages, prompt, arguments))
+            return template.render(_variables(list(messages), prompt, arguments))
 
     def resume(
-        self, messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any], earlier: Traces
+        self, messages: list[Any], prompt: bool, arguments: Mapping[str, Any], earlier: Traces, kept: int = 0
     ) -> tuple[str, Traces]:
         """Returns the text of `render`, and traces that make the rendering of a similar conversation quick.
 
-        The messages and the arguments must not be changed afterwards.
+        The messages and the arguments must not be changed afterwards. If the caller knows that the first `kept`
+        messages are those of the `earlier` rendering, they need not be compared.
         """
         source = self._source_for(arguments)
         with _refusing():
-            return self._resumable(source).render(_variables(messages, prompt, arguments), earlier)
+            return self._resumable(source).render(_variables(messages, prompt, arguments), earlier, kept)
 
     def _source_for(self, arguments: Mapping[str, Any]) -> str:
         source = self._default_source if arguments.get("tools") is None else self.source
@@ -116,8 +117,8 @@ class ChatTemplate:
         return source or ""
 
 
-def _variables(messages: Sequence[Message], prompt: bool, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {**arguments, "messages": list(messages), "add_generation_prompt": prompt}
+def _variables(messages: list[Message], prompt: bool, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {**arguments, "messages": messages, "add_generation_prompt": prompt}
 
 
 @contextmanager

@@ -127,7 +127,7 @@ class Tokenizer:
             spelled = self._spelled.match(match[1] + text[match.end() : match.end() + 100])
             return match[1] + _GUARD if spelled and spelled.end() > 1 else match[0]
 
-        return _ESCAPED_GUARD.sub(restored, text) if "\\udfff" in text else text
+        return _ESCAPED_GUARD.sub(restored, text) if "\\" in text and "\\udfff" in text else text
 
     def is_added(self, token: int) -> bool:
         """Returns whether the token is special, or was added to the vocabulary as a whole."""

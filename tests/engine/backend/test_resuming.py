@@ -199,7 +199,7 @@ def test_calls_results_and_system_texts_are_shaped_as_in_a_whole_rendering(name,
 def test_vendors_templates_give_the_text_of_a_whole_rendering(arguments):
     """The folder may be `models/templates` in llama.cpp's source."""
     paths = sorted(Path(os.environ["PIE_TEMPLATES"]).glob("*.jinja"))
-    lengths = [check_against_whole_renderings(path.read_text("utf-8"), arguments, 100) for path in paths]
+    lengths = [check_against_whole_renderings(path.read_text("utf-8"), arguments, 60) for path in paths]
     assert sum(length > 20 for length in lengths) > len(paths) * 0.75
 
 

@@ -58,7 +58,7 @@ _Need = _Between | int | None
 
 class _Stop(NamedTuple):
     done: int  # So many iterations lie before it.
-    length: int  # They have written so many characters.
+    written: tuple[str, ...]  # Stops share these pieces of text, so that a long text is seldom copied.
     needs: dict[int, _Need]
     carried: list[Any]
 
@@ -68,12 +68,12 @@ class Trace:
     """One run of a loop. It does not change once its rendering has ended."""
 
     items: Sequence[Any]
+    is_over_messages: bool  # The items are the very list that the template was given.
     values: list[Any]  # The inputs had these values when the loop began.
     aliases: list[
         int | None
     ]  # For each carried attribute, this is the first one that has the same namespace.
     stops: list[_Stop] = field(default_factory=list)
-    text: str = ""  # The iterations before the last stop have written this.
 
 
 Traces = Mapping[Loop, Trace]
@@ -82,8 +82,16 @@ Traces = Mapping[Loop, Trace]
 class _Rendering:
     """The rewritten template calls the public methods, as filters."""
 
-    def __init__(self, environment: jinja2.Environment, loops: Sequence[Loop], earlier: Traces) -> None:
+    def __init__(
+        self,
+        environment: jinja2.Environment,
+        loops: Sequence[Loop],
+        earlier: Traces,
+        messages: object,
+        kept: int,
+    ) -> None:
         self._environment, self._loops, self._earlier = environment, loops, earlier
+        self._messages, self._kept = messages, kept
         self.pieces: list[str] = []
         self.traces: dict[Loop, Trace] = {}
         self.is_repeatable = True  # It is false once the current loop has read the clock or drawn a number.
@@ -112,12 +120,13 @@ class _Rendering:
         """Yields each item that must be rendered, together with its `LOOP_ATTRIBUTES`."""
         loop, items, pieces, spaces = self._loops[number], self._items, self.pieces, self._namespaces
         aliases = [None if each is None else spaces.index(each) for each in spaces]
-        self.traces[loop] = trace = Trace(items, self._values, aliases)
+        self.traces[loop] = trace = Trace(items, items is self._messages, self._values, aliases)
         first, last, nothing = self._resume(loop, trace), len(items) - 1, self._environment.undefined
-        counted = len(pieces)
+        counted, written = len(pieces), trace.stops[-1].written if trace.stops else ()
         for index in range(first, last + 1):
             if index > max(first, last - _STOPS) and self.is_repeatable:
-                trace.text += "".join(pieces[counted:])
+                written += ("".join(pieces[counted:]),)
+                written = ("".join(written),) if len(written) > _STOPS else written
                 counted = len(pieces)
                 pairs = zip(spaces, loop.carried, strict=True)
                 carried = [
@@ -127,7 +136,7 @@ class _Rendering:
                 if all(each is _ABSENT or is_data(each) for each in carried):
                     trace.stops = [
                         *trace.stops[-_STOPS:],
-                        _Stop(index, len(trace.text), self._needs.copy(), carried),
+                        _Stop(index, written, self._needs.copy(), carried),
                     ]
             before = items[index - 1] if index else nothing("there is no previous item")
             after = items[index + 1] if index < last else nothing("there is no next item")
@@ -170,7 +179,9 @@ class _Rendering:
         """Does what the first iterations would do. Returns how many those are."""
         if not (old := self._earlier.get(loop)) or not old.stops or old.aliases != trace.aliases:
             return 0
-        shared = common_start(old.items, trace.items)
+        shared = common_start(
+            old.items, trace.items, self._kept * (old.is_over_messages and trace.is_over_messages)
+        )
         # For each input, this has the number of first items that are the same, or whether all of it is.
         starts: dict[int, int] = {}
         wholes: dict[int, bool] = {}
@@ -195,8 +206,7 @@ class _Rendering:
                     if space is not None and value is not _ABSENT:
                         space[each.attribute or ""] = value
                 trace.stops, self._needs = old.stops[:count], stop.needs.copy()
-                trace.text = old.text[: stop.length]
-                self.pieces.append(trace.text)
+                self.pieces += stop.written
                 return stop.done
         return 0
 
@@ -233,9 +243,9 @@ class Resumable(NamedTuple):
     template: jinja2.Template
     loops: Sequence[Loop]
 
-    def render(self, variables: Mapping[str, Any], earlier: Traces) -> tuple[str, Traces]:
+    def render(self, variables: Mapping[str, Any], earlier: Traces, kept: int) -> tuple[str, Traces]:
         """The objects in `variables` must never change, since the traces refer to them."""
-        rendering = _Rendering(self.template.environment, self.loops, earlier)
+        rendering = _Rendering(self.template.environment, self.loops, earlier, variables["messages"], kept)
         for piece in self.template.generate({**variables, _KEY: rendering}):
             rendering.pieces.append(piece)  # A loop must find all that has been written so far.
         return "".join(rendering.pieces), rendering.traces

@@ -1,6 +1,5 @@
 """Tells whether a template could notice a difference between two values."""
 
-from itertools import compress, count
 from operator import is_not
 from typing import Any
 
@@ -32,12 +31,19 @@ def same(old: Any, new: Any) -> bool:
     return kind in _SCALARS and bool(old == new)
 
 
-def common_start(old: Any, new: Any) -> int:
-    """Returns how many first items of two lists, tuples or ranges are the same."""
+def common_start(old: Any, new: Any, known: int = 0) -> int:
+    """Returns how many first items of two lists, tuples or ranges are the same. At least `known` of them are."""
     if (kind := type(old)) is not type(new):
         return 0
     shorter = min(len(old), len(new))
     if kind is range:
         return shorter if (old.start, old.step) == (new.start, new.step) else 0
-    others = compress(count(), map(is_not, old, new))
-    return next((index for index in others if not same(old[index], new[index])), shorter)
+    if known:
+        return known + common_start(old[known:], new[known:])
+    others = bytes(
+        map(is_not, old, new)
+    )  # Most items are the very same objects, and Python need not see them.
+    index = others.find(1)
+    while index >= 0 and same(old[index], new[index]):
+        index = others.find(1, index + 1)
+    return shorter if index < 0 else index
