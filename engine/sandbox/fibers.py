@@ -36,6 +36,7 @@ class _Watchdog:
     def __init__(self) -> None:
         self._started: float | None = None
         self._active = self._asleep = False
+        self._preemptions = 0
         self._alarm = threading.Event()
         threading.Thread(target=self._watch, name="epoch", daemon=True).start()
 
@@ -43,6 +44,9 @@ class _Watchdog:
         """Gives the fiber a turn, and tells it how long that took."""
         self._started = started = time.perf_counter()
         self._active = True
+        if fiber.preemptions != self._preemptions:
+            fiber.preemptions = self._preemptions
+            fiber.renew_deadline()
         if known_busy or self._asleep:
             self._alarm.set()
         try:
@@ -64,6 +68,7 @@ class _Watchdog:
                 left = started + SLICE_SECONDS - time.perf_counter()
                 if left <= 0:
                     preempt()
+                    self._preemptions += 1
                 time.sleep(left if left > 0 else SLICE_SECONDS / 4)
 
 
@@ -76,17 +81,23 @@ class Fibers:
         self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
         self._slow: deque[Fiber] = deque()
         self._next_turn: asyncio.Handle | None = None
+        self._settles_soon = False
         self._slow_turn_due = False
 
     def settle(self) -> bool:
         """Give the woken guests their turn now, for a limited time. Says whether all have had it."""
-        deadline = time.perf_counter() + _TURN_SECONDS
+        deadline, self._settles_soon = time.perf_counter() + _TURN_SECONDS, True
         while self._ready and time.perf_counter() < deadline:
             self._resume(*self._ready.popleft())
         if self._next_turn:
             self._next_turn.cancel()
         self._next_turn = self._loop.call_soon(self.settle) if self._ready else None
+        self._settles_soon = False
         return not self._ready
+
+    def expect_settle(self) -> None:
+        """The caller promises to call `settle` next. That spares the loop a turn while the model starts."""
+        self._settles_soon = True
 
     def start(self, fiber: Fiber, name: str, on_end: Callable[[], None]) -> None:
         """`name` stands for the guest in the report of a native crash."""
@@ -101,7 +112,8 @@ class Fibers:
 
     def _wake(self, fiber: Fiber, slices: int = 0) -> None:
         self._ready.append((fiber, slices))
-        self._next_turn = self._next_turn or self._loop.call_soon(self.settle)
+        if not (self._settles_soon or self._next_turn):
+            self._next_turn = self._loop.call_soon(self.settle)
 
     def _slow_turn(self) -> None:
         self._resume(self._slow.popleft(), _FREE_SLICES)

@@ -194,9 +194,11 @@ class RunManager:
                 self.fail(run.id, Failure("model", message))
 
     def after_batch(self, owner: int, error: Exception | None) -> None:
+        """Without an error, the caller must call `settle` before it returns to the loop."""
         if error:
             self.fail(owner, Failure("model", f"the model failed: {error}"))
         elif owner in self.live:
+            self.fibers.expect_settle()
             self.live[owner].waiter.notify()
 
     def wait_for_room(self, run: Run, shortfall: Shortfall, answer: RoomAnswer) -> Callable[[], None]:

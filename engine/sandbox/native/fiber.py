@@ -1,5 +1,6 @@
 """One instance of a component, on a stack of its own that can be suspended."""
 
+import asyncio
 import ctypes
 import enum
 from collections.abc import Callable
@@ -125,7 +126,8 @@ class Fiber:
         self.handles = Handles(self._context)
         # What was called, with which values, its outcome, and where that goes.
         self._call: tuple[Import, list[Any], Any, int] | None = None
-        store.set_epoch_deadline(1)
+        self.preemptions = 0  # Its scheduler notes here how many there had been at `renew_deadline`.
+        self.renew_deadline()
         capi.yield_at_deadline(self._context, 1)
         _fibers[self._context] = self
         # wasmtime writes to these when a future completes, so they must outlive it.
@@ -172,6 +174,10 @@ class Fiber:
             self.on_wake(self)
         return import_, values, own
 
+    def renew_deadline(self) -> None:
+        """Forgets the pre-emptions so far. Each reaches all fibers, though it is meant for the running one."""
+        self._store.set_epoch_deadline(1)
+
     def resume(self) -> FiberState:
         """Run until the guest blocks, is pre-empted or ends."""
         while capi.future_poll(self._future):
@@ -210,8 +216,9 @@ class Fiber:
             outcome.cancel()
         capi.future_delete(self._future)  # first: it unwinds a stack that points into the store
         self._future = self._call = None
-        self._store.close()
         del _fibers[self._context]
+        # Unmapping a Python guest's memory takes a millisecond, so the news of its end goes out first.
+        asyncio.get_running_loop().call_soon(self._store.close)
 
     def call(self, import_: Import, arguments: int, result: int) -> bool:
         """Makes a host call for the guest. Returns False if the guest has to wait."""
