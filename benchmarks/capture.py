@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.product import Product
 from engine.backend.backend import Backend
-from engine.backend.sampling import softmax
+from engine.backend.sampling import softmax, summary
 from engine.protocol import events, wire
-from engine.protocol.values import RECORDED, ModelOptions, Sampler
+from engine.protocol.values import ModelOptions, Sampler
 from engine.scheduler.work import Batch, Chunk, Floats, LogitRow, pages_for
 
 _TARGET = 0.04
@@ -22,14 +22,17 @@ _SAMPLER = Sampler(0.8, top_p=0.95)
 
 def _draw_only(logits: Floats, uniform: float) -> int:
     """The engine's own way to draw, without anything that only the record needs."""
-    floors = softmax._floors(logits)
-    ids = softmax._top(logits, RECORDED, floors)
-    weights = logits - logits[ids[0]]
-    weights *= softmax._scale(_SAMPLER.temperature)
-    wanted = _SAMPLER.top_p * torch.from_numpy(weights).exp2_().sum().item()
-    while (sums := weights[ids].cumsum(dtype=np.float64))[-1] < wanted and len(ids) < len(logits):
-        ids = softmax._top(logits, 12 * len(ids), floors)
-    return int(ids[sums.searchsorted(uniform * sums[min(sums.searchsorted(wanted), len(ids) - 1)], "right")])
+    blocks = logits.reshape(-1, summary.BLOCK)
+    source = torch.from_numpy(blocks)
+    maxima, factor = source.amax(1).numpy(), summary.scale(_SAMPLER.temperature)
+    peak = float(maxima.max())
+    wanted, count = _SAMPLER.top_p * (source - peak).mul_(factor).exp2_().sum().item(), summary.LEADERS
+    while True:
+        ids = summary.best(blocks, maxima, min(count, len(logits)))
+        sums = np.exp2(np.subtract(logits[ids], peak, dtype=float) * factor).cumsum()
+        if sums[-1] >= wanted or count >= len(logits):
+            return int(ids[softmax.find(sums[: sums.searchsorted(wanted) + 1], uniform)[0]])
+        count *= 12
 
 
 def _recording(backend: Backend) -> Callable[[Floats, float], int]:

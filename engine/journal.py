@@ -63,8 +63,13 @@ class Journal:
         if self._timer is None:
             return
         callbacks, self._before_flush = self._before_flush, []
+        past, self.past = (
+            self.past,
+            self._latest,
+        )  # Or these events would bar the times that are still to be told.
         for callback in callbacks:
             callback()
+        self.past = past
         self._timer.cancel()
         fresh, self._fresh, self._timer = self._fresh, [], None
         if fresh:

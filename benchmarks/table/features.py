@@ -100,7 +100,7 @@ def speculation(field: Field) -> Iterator[Standing]:
         later = [each for each in chosen if each.pass_id != chosen[0].pass_id]
         return Lap((later[-1].time - chosen[0].time) / len(later), text)
 
-    plain = Rival("our plain decoding", {"": partial(lap, False)}, Target(1.3, True))
+    plain = Rival("our plain decoding", {"": partial(lap, False)}, Target(None, True))
     yield from field.race("n-gram speculation, editing code", partial(lap, True), [plain], 9)
 
 

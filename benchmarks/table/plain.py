@@ -63,7 +63,7 @@ def one_stream(field: Field) -> Iterator[Standing]:
         bare.start(tokens[:_SHORT])
         return Lap(bare.step(tokens[_SHORT:]), bare.length)
 
-    bare = field.bare(theirs, Target(1.10), 256)
+    bare = field.bare(theirs, Target(1.06), 256)
     yield from field.race("One stream, top-p, `generate`", partial(ours, GENERATE), [bare], 24)
     yield from field.race("One stream, top-p, `stream`", partial(ours, _STREAM), [bare], 24)
     alone = [bare._replace(name="bare and alone", target=Target(None))]

@@ -345,7 +345,9 @@ class Backend:
 def _needs_only_summaries(batch: Batch) -> bool:
     """Returns whether each chunk is a step whose logits serve one draw of an unconstrained generation."""
     return 0 < len(batch.chunks) == len(batch.readouts) and all(
-        readout.draws and rows == [readout.row] and not (readout.row.lasting or chunk.edits or chunk.reads)
+        readout.draws
+        and rows == [readout.row]
+        and not (readout.row.lasting or readout.row.hidden or chunk.edits or chunk.reads)
         for chunk, rows, readout in zip(batch.chunks, batch.rows, batch.readouts, strict=True)
     )
 

@@ -18,8 +18,8 @@ from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, LogitRow, Readout
 if TYPE_CHECKING:
     from engine.backend.backend import Outcome
 
-# No result waits longer than this for later steps. The journal holds events back for as long.
-LONGEST_SECONDS = 0.05
+# No result waits longer than this for later steps. A busy engine holds its events back for as long.
+LONGEST_SECONDS = 0.1
 
 
 class Step(NamedTuple):

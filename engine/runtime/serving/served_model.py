@@ -138,6 +138,7 @@ class ServedModel:
         self._state_pages: list[int] | None = None
         self._in_flight = Batch()
         self._ahead: deque[run_ahead.Step] = deque()  # These batches have run before they were formed.
+        self._streak_seconds = 0.0  # The model's thread last worked for so long at a stretch.
         self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
         self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
         self._loaded = loaded
@@ -318,7 +319,7 @@ class ServedModel:
         return self._journal.seq == seq and self._scheduler.idle and not is_held
 
     def _ran(self, steps: list[run_ahead.Step]) -> None:
-        self._journal.flush_ahead(sum(step.outcome.seconds for step in steps))
+        self._streak_seconds = sum(step.outcome.seconds for step in steps)
         self._ahead.extend(steps)
         self._catch_up(steps[0].batch)
 
@@ -344,8 +345,12 @@ class ServedModel:
             self.forget([*cached, *self.pool.prefixes.entries])
 
     def _finished(self, batch: Batch, outcome: "Outcome") -> None:
-        if is_crowded := len(batch.readouts) >= _CROWD:
-            self._journal.pace(outcome.seconds)
+        # For sending events, the steps that ran at a stretch count as one batch.
+        is_last, is_crowded = not self._ahead, len(batch.readouts) >= _CROWD
+        if is_last:
+            self._journal.flush_ahead(self._streak_seconds)
+        if is_last and is_crowded:
+            self._journal.pace(self._streak_seconds)
         if batch.passes:
             number = next(self._ids.batches)
             self._journal.emit(BatchRan(number, self.name, self._parts, outcome.seconds, outcome.replayed))
@@ -364,8 +369,8 @@ class ServedModel:
             elif not errors.get(work.owner):
                 errors[work.owner] = result
         self._scheduler.note_batch(outcome.seconds, not self.backend.exact and self._owners.has_lone_run())
-        if not is_crowded:
-            self._journal.pace(outcome.seconds)
+        if is_last and not is_crowded:
+            self._journal.pace(self._streak_seconds)
         self._conclude(batch, errors)
 
     def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:
