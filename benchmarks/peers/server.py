@@ -4,6 +4,7 @@ import http.client
 import json
 import socket
 import subprocess
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -20,9 +21,16 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         options = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {slots * length} {flags}"
-        self._process = subprocess.Popen(
-            [built_server(), "-m", model, "--log-disable", *options.split()], stderr=subprocess.DEVNULL
-        )
+        self._slots = tempfile.TemporaryDirectory()
+        command = [
+            str(built_server()),
+            "-m",
+            str(model),
+            "--log-disable",
+            "--slot-save-path",
+            self._slots.name,
+        ]
+        self._process = subprocess.Popen([*command, *options.split()], stderr=subprocess.DEVNULL)
         self.base_url = f"http://127.0.0.1:{port}/v1"
         self._connection = http.client.HTTPConnection("127.0.0.1", port)
         deadline = time.monotonic() + _START_SECONDS
@@ -36,18 +44,29 @@ class Server:
         self._connection.close()
         self._process.kill()
         self._process.wait()
+        self._slots.cleanup()
 
     def complete(self, prompts: list[list[int]], tokens: int, **options: Any) -> list[dict[str, Any]]:
         """In one request, so that all share batches. There is an answer for each prompt, times `n_cmpl`."""
         body = {"prompt": prompts, "n_predict": tokens, "cache_prompt": True, "return_tokens": True}
         body |= {"response_fields": ["tokens", "completion_probabilities"], **options}
-        self._connection.request("POST", "/completion", json.dumps(body))
+        answer = self._post("/completion", body)
+        return answer if isinstance(answer, list) else [answer]
+
+    def copy_slot(self, source: int, targets: list[int]) -> None:
+        """Copies a slot's KV through a file. The copies that `n_cmpl` makes are cleared when their request ends."""
+        self._post(f"/slots/{source}?action=save", {"filename": "slot"})
+        for target in targets:
+            self._post(f"/slots/{target}?action=restore", {"filename": "slot"})
+
+    def _post(self, path: str, body: dict[str, Any]) -> Any:
+        self._connection.request("POST", path, json.dumps(body))
         response = self._connection.getresponse()
         answer = json.load(response)
         self._connection.close()  # or the server would, between two laps
         if response.status != 200:
             raise RuntimeError(f"llama-server refused a request: {answer}")
-        return answer if isinstance(answer, list) else [answer]
+        return answer
 
     def _is_ready(self) -> bool:
         status = None
