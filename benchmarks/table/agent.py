@@ -10,7 +10,7 @@ keep their positions, and the server moves its tokens down to close the gap.
 import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.peers.server import Server
 from benchmarks.racing import Lap, Rival, Standing, Target
@@ -113,7 +113,8 @@ def _inferlet(field: Field, number: int) -> _Work:
 def _client(field: Field, server: Server, number: int, saves: bool) -> _Work:
     """The fork that goes on stays in its slot. Each later prompt finds the slot that is most like it."""
     search, parts, results = _Search(field, number), [field.prompt(_TASK, number)], list[int]()
-    ask = partial(server.complete, tokens=_WRITTEN, response_fields=["tokens", "id_slot"], **SERVER_TOP_P)
+    options: dict[str, Any] = {"response_fields": ["tokens", "id_slot"], **SERVER_TOP_P}
+    ask: Callable[..., list[dict[str, Any]]] = partial(server.complete, tokens=_WRITTEN, **options)
     drawn, slot = 0, 0
     if saves:
         ask(parts, tokens=0, id_slot=slot)

@@ -18,7 +18,7 @@ from engine.backend.text.resuming.searches import end_searches
 
 _PREFIX = "_resumed_loop_"
 # These run code, or change how text is written, in ways that the source of a loop does not show.
-_OPAQUE = (
+_OPAQUE: Any = (
     nodes.Block,
     nodes.Extends,
     nodes.Include,
@@ -56,7 +56,7 @@ def _rewritten(body: list[Any], macros: dict[str, nodes.Macro], loops: list[Loop
 
 
 def _resumed(loop: nodes.For, macros: dict[str, nodes.Macro], loops: list[Loop]) -> nodes.If:
-    if loop.else_ or loop.test or loop.recursive or loop.find((nodes.Macro, nodes.CallBlock)):
+    if loop.else_ or loop.test or loop.recursive or any(_within([loop], (nodes.Macro, nodes.CallBlock))):
         raise _NotResumable
     twin = deepcopy(loop, {id(loop.environment): loop.environment})
     watcher = _Watcher(twin, macros)

@@ -15,7 +15,7 @@ def end_searches(tree: nodes.Template) -> None:
             branch.else_ = [nodes.If(nodes.Not(flag), [nodes.Break()], [], [])]
 
 
-def _flag_of(loop: nodes.For) -> nodes.Expr | None:
+def _flag_of(loop: nodes.For) -> nodes.Node | None:
     """The body must be harmless assignments, and then one `if` whose test begins with the flag."""
     if loop.else_ or loop.test or loop.recursive or not isinstance(loop.target, nodes.Name):
         return None
