@@ -54,7 +54,8 @@ class Shaper:
         self.rules = rules
         # DRY lowered these tokens from these logits at the latest draw.
         self.before_dry: dict[int, float] = {}
-        spelled = [token for token in context if token != EMBEDDED] if EMBEDDED in context else context
+        looks_back = rules.dry or rules.repetition_penalty != 1
+        spelled = [token for token in context if token != EMBEDDED] if looks_back else []
         self._repeats = Repeats(rules.dry, rules.dry_breakers, pieces, spelled) if rules.dry else None
         self._matcher = matcher
         self._lock = threading.Lock()  # A guest can ask `is_complete` while a draw is under way.

@@ -132,7 +132,8 @@ def best(blocks: Floats, maxima: Floats, k: int) -> Ids:
     else:
         candidates = (logits >= _kth(logits, k)).nonzero()[0]
     if len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
-        candidates = np.concatenate([candidates, (logits[: 2 * k] == -np.inf).nonzero()[0]])
+        barred = (logits[:k] == -np.inf).nonzero()[0][: k - len(candidates)]
+        candidates = np.concatenate([candidates, barred])
     # NumPy vectorises only the sort that is not stable.
     order = (-logits[candidates]).argsort(kind="stable" if k <= LEADERS else None)
     return candidates[order[:k]]

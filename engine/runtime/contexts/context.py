@@ -134,10 +134,6 @@ class Context(PatchableSequence):
     def _is_answering(self) -> bool:
         return self._conversation.answer is not None
 
-    @property
-    def _keeps_logits(self) -> bool:
-        return self.relay is None
-
     def fork(self, caller: Caller) -> "Context":
         _check_room(self.run)
         twin = Context(self.run, self.model, self._state(self.computed(caller, True)))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from engine.backend.sampling.sampler import sample
-from engine.backend.sampling.softmax import survey
+from engine.backend.sampling.softmax import Softmax, survey
 from engine.protocol.values import Sampler
 
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3], np.float32)) + 7
@@ -108,6 +108,14 @@ def test_a_row_that_is_not_numbers_spoils_no_other_of_its_batch():
     assert second is None
     entropies = [first.distribution.entropy, third.distribution.entropy]
     assert entropies == pytest.approx([math.log(2047), math.log(2048)])
+
+
+@pytest.mark.parametrize("size", [100, 312, 1000])
+def test_a_flat_row_with_barred_tokens_lists_each_real_token_once(size):
+    logits = np.zeros(size, np.float32)
+    logits[[1, size - 1]] = -np.inf
+    assert sorted(Softmax.of(logits).best(size).tolist()) == list(range(size))
+    assert sample(logits, Sampler(1, top_p=0.999), 0.9999).sampler_prob == pytest.approx(1 / (size - 2))
 
 
 def test_a_token_at_minus_infinity_is_never_drawn():
