@@ -53,8 +53,9 @@ class Outputs(Result[bool]):
                 questions.tops.add((sampler.temperature, top_k))
         self._left = len(asked)
         for row in rows:
-            if (questions := asked.get(row.index)) is None:
+            if row.index not in asked:
                 continue
+            questions = asked[row.index]
             compute = partial(queue.model.backend.answer, questions=questions, allowed=allowed)
             temperature = next(iter(questions.draws)).temperature if questions.draws else 1.0
             deliver = partial(self._deliver, row, places)
