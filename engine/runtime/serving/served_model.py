@@ -81,7 +81,8 @@ class Owners(Protocol):
     def is_live(self, owner: int) -> bool: ...
     def fail_holders(self, model: "ServedModel", pages: list[int], error: Exception) -> None: ...
 
-    def after_batch(self, owner: int, error: Exception | None) -> None: ...
+    def after_batch(self, owner: int, error: Exception | None) -> None:
+        """Wakes the run's guest, or fails the run. `settle` must follow before the event loop goes on."""
 
 
 class ServedModel:
