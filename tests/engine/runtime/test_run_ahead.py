@@ -77,7 +77,9 @@ def test_steps_that_were_run_ahead_for_a_cancelled_call_leave_no_trace(small, ti
 
     tokens, probs = small.run(_CANCELLED).value
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(tiny.parent, dtype=torch.float32)(torch.tensor([tokens])).logits[0, -1]
+        logits = AutoModelForCausalLM.from_pretrained(tiny.parent, dtype=torch.float32)(
+            torch.tensor([tokens])
+        ).logits[0, -1]
     assert probs == pytest.approx(logits.softmax(0).topk(8).values.tolist(), rel=1e-3)
 
 
