@@ -1,6 +1,7 @@
 """Where a guest sleeps until something that it waits for has happened."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ class Waiter:
         self._sleep: tuple[Later, Check] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._seconds: float | None = None  # The timer has this long left, while it is held.
+        self._due = 0.0  # The time is up at this value of `perf_counter`, while the timer runs.
         self._held = False
         self.on_change: Callable[[], None] | None = None
 
@@ -38,12 +40,21 @@ class Waiter:
         return self.sleep(check)
 
     def hold_timer(self, held: bool) -> None:
-        loop, self._held = asyncio.get_running_loop(), held
+        self._held = held
         if held and self._timer:
             self._timer.cancel()
-            self._seconds, self._timer = self._timer.when() - loop.time(), None
+            self._seconds, self._timer = self._due - time.perf_counter(), None
         elif not held and self._seconds is not None:
-            self._timer, self._seconds = loop.call_later(self._seconds, self.notify, True), None
+            self._due = time.perf_counter() + self._seconds
+            self._timer = asyncio.get_running_loop().call_later(self._seconds, self._ring)
+            self._seconds = None
+
+    def _ring(self) -> None:
+        """On Windows before Python 3.13, the loop's clock ticks every 16 ms, and its timers fire early."""
+        if (left := self._due - time.perf_counter()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._ring)
+        else:
+            self.notify(True)
 
     def sleep(self, check: Check = lambda _: None) -> Later:
         """Returns a `Later` that ends when the check has an outcome. Without a check, only `wake` ends it."""

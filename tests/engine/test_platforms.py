@@ -1,9 +1,11 @@
 """What macOS and Windows rely on, as far as any system can check it."""
 
+import asyncio
 import os
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing, suppress
 from pathlib import Path, PureWindowsPath
 
@@ -12,6 +14,8 @@ import pytest
 
 from engine.protocol.crashes import spelled_exit
 from engine.protocol.home import replacing
+from engine.sandbox.interface import Later
+from engine.sandbox.waiter import Waiter
 from tests.support import Engine, wait_until
 from workbench.recordings import library
 from workbench.recordings.format import sqlite_uri
@@ -62,6 +66,16 @@ def test_a_crash_on_windows_is_named():
     assert spelled_exit(3221225477) == "exception 0xC0000005, access violation"
     assert spelled_exit(3221225781).endswith("a DLL is missing")
     assert spelled_exit(70) == "exit code 70"
+
+
+def test_a_guest_sleeps_its_whole_time_though_the_loops_timers_fire_early(monkeypatch):
+    async def slept():
+        loop, started = asyncio.get_running_loop(), time.perf_counter()
+        monkeypatch.setattr(loop, "call_later", lambda _, *call: loop.call_at(0, *call))
+        await Later.settled(Waiter().until(lambda expired: expired or None, 0.02))
+        return time.perf_counter() - started
+
+    assert asyncio.run(slept()) >= 0.02
 
 
 def test_libraries_cannot_reach_a_childs_pipes():

@@ -36,7 +36,8 @@ def test_stdin_feeds_receive_and_the_value_comes_last(script):
     name = script(
         "print('hi', end='')\nfor _ in range(600): inferlet.send((await inferlet.receive()).upper())\nreturn {'é': 1}"
     )
-    done = cli("run", name, *ENGINE, stdin="".join(f"é{n}\r\n" for n in range(600)))
+    crlf = "\n" if sys.platform == "win32" else "\r\n"  # On Windows, the pipe adds the "\r" itself.
+    done = cli("run", name, *ENGINE, stdin="".join(f"é{n}{crlf}" for n in range(600)))
     assert done.stdout.splitlines() == ["hi", *(f"É{n}" for n in range(600)), '{"é": 1}']
 
 
@@ -96,7 +97,8 @@ def test_bad_input_gets_one_message_and_its_exit_status(arguments, status, messa
     assert "site-packages" not in done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGKILL", None)])
 def test_a_signal_leaves_no_process(script, number):
     name = script(
         "ctx = inferlet.Context()\nctx.fill('1, 2, 3,')\nprint('go')\nwhile True: await ctx.fork().generate(99)"
@@ -119,6 +121,8 @@ def test_a_signal_during_a_download_leaves_no_process(hub):
         children = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
     assert len(children) >= 2
+    if sys.platform == "win32":  # There the command cannot tidy up, and the engine sees its input close.
+        wait_until(lambda: not any(map(alive, children)))
     assert not any(map(alive, children))
 
 
@@ -130,7 +134,8 @@ def test_a_dead_engine_is_reported(script):
         process.stdout.readline()
         psutil.Process(process.pid).children()[0].kill()
         assert process.wait() == 1
-        assert b"The engine stopped unexpectedly (signal 9" in process.stderr.read()
+        cause = b"exit code 15" if sys.platform == "win32" else b"signal 9"
+        assert b"The engine stopped unexpectedly (" + cause in process.stderr.read()
 
 
 def test_run_and_the_engines_start_import_nothing_heavy():
