@@ -215,15 +215,15 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
     stop_ids = context.model.tokenizer.stop_ids
     limit = context.model.backend.max_position + 1
 
-    def next_row(goes_on: bool) -> LogitRow:
+    def next_row(is_step: bool) -> LogitRow:
         check_length(len(context.tokens) + 1)
         return (
             context.step(caller)
-            if goes_on and not context.run.events.debugger
+            if is_step and not context.run.events.debugger
             else context.next_logits(caller)
         )
 
-    def start(uniforms: list[float], goes_on: bool = True) -> int:
+    def start(uniforms: list[float], is_step: bool = True) -> int:
         def read(row: LogitRow) -> None:
             call.read(row, partial(draw, uniforms[len(call.chosen)]), accept, temperature, draws)
 
@@ -244,12 +244,13 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
 
         def go_on() -> None:
             try:
-                read(next_row(True))
+                # The last row is cached, since a program often takes its last token back.
+                read(next_row(len(call.chosen) < len(uniforms) - 1))
             except (ValueError, Exhausted) as error:  # The guest's next call is refused for the same reason.
                 call.resolve(call.chosen or str(error))
 
         draws = None if shaped or context.run.events.debugger else Draws(draw, uniforms, stop_ids, limit)
-        row, call = next_row(goes_on), _Call(context, caller, shaped)
+        row, call = next_row(is_step), _Call(context, caller, shaped)
         read(row)
         return call.ticket
 

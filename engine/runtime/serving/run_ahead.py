@@ -44,7 +44,7 @@ def next_batch(batch: Batch, outcome: "Outcome") -> Batch | None:
         if (position := chunk.positions.item() + 1) >= draws.position_limit:
             return None
         inputs = np.array([choice.token], np.int32), np.array([position], np.int32)
-        row = LogitRow(0, lasting=False)
+        row = LogitRow(0, lasting=index == len(draws.uniforms) - 1)
         following.chunks.append(
             Chunk(chunk.pages, slot, *inputs, None, (0,), None, chunk.adapter, chunk.hidden)
         )
@@ -62,12 +62,18 @@ def is_same(guess: Batch, batch: Batch) -> bool:
     pairs = zip(guess.chunks, batch.chunks, guess.readouts, batch.readouts, batch.rows, strict=True)
     return all(
         (guessed.draws, guessed.index, [readout.row]) == (readout.draws, readout.index, rows)
-        and not readout.row.lasting
+        and guessed.row.lasting == readout.row.lasting
         and _is_plain_step(chunk)
         and own.pages is chunk.pages
         and _inputs(own) == _inputs(chunk)
         for own, chunk, guessed, readout, rows in pairs
     )
+
+
+def hand_over(guess: Batch, batch: Batch) -> None:
+    """Gives the batch's rows the logits that were kept for them."""
+    for guessed, readout in zip(guess.readouts, batch.readouts, strict=True):
+        readout.row.values = guessed.row.values
 
 
 def _is_plain_step(chunk: Chunk) -> bool:

@@ -326,7 +326,9 @@ class ServedModel:
 
     def _catch_up(self, batch: Batch) -> None:
         """Ends a batch with the oldest outcome. Its events get the time at which it really ran."""
-        _, outcome, ended = self._ahead.popleft()
+        guess, outcome, ended = self._ahead.popleft()
+        if guess is not batch:
+            run_ahead.hand_over(guess, batch)
         self._journal.past = ended if self._ahead else None
         self._finished(batch, outcome)
         self._journal.past = None
