@@ -213,17 +213,14 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
     draw = _drawing(context, sampler, shaped)
     temperature = None if shaped else mass_temperature(sampler)
     stop_ids = context.model.tokenizer.stop_ids
-    limit = context.model.backend.max_position + 1
+    backend = context.model.backend
 
-    def next_row(is_step: bool) -> LogitRow:
-        check_length(len(context.tokens) + 1)
-        return (
-            context.step(caller)
-            if is_step and not context.run.events.debugger
-            else context.next_logits(caller)
-        )
+    def start(uniforms: list[float], repeats: bool = True) -> int:
+        def next_row(index: int) -> LogitRow:
+            check_length(len(context.tokens) + 1)
+            is_cached = caches or not (index or repeats) or context.run.events.debugger
+            return context.next_logits(caller) if is_cached else context.step(caller)
 
-    def start(uniforms: list[float], is_step: bool = True) -> int:
         def read(row: LogitRow) -> None:
             call.read(row, partial(draw, uniforms[len(call.chosen)]), accept, temperature, draws)
 
@@ -244,13 +241,15 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
 
         def go_on() -> None:
             try:
-                # The last row is cached, since a program often takes its last token back.
-                read(next_row(len(call.chosen) < len(uniforms) - 1))
+                read(next_row(len(call.chosen)))
             except (ValueError, Exhausted) as error:  # The guest's next call is refused for the same reason.
                 call.resolve(call.chosen or str(error))
 
-        draws = None if shaped or context.run.events.debugger else Draws(draw, uniforms, stop_ids, limit)
-        row, call = next_row(is_step), _Call(context, caller, shaped)
+        caches = backend.copies_rows_cheaply and not context.relay
+        draws = None
+        if not (shaped or context.run.events.debugger):
+            draws = Draws(draw, uniforms, stop_ids, backend.max_position + 1, caches)
+        row, call = next_row(0), _Call(context, caller, shaped)
         read(row)
         return call.ticket
 

@@ -44,7 +44,7 @@ def next_batch(batch: Batch, outcome: "Outcome") -> Batch | None:
         if (position := chunk.positions.item() + 1) >= draws.position_limit:
             return None
         inputs = np.array([choice.token], np.int32), np.array([position], np.int32)
-        row = LogitRow(0, lasting=index == len(draws.uniforms) - 1)
+        row = LogitRow(0, lasting=draws.caches)
         following.chunks.append(
             Chunk(chunk.pages, slot, *inputs, None, (0,), None, chunk.adapter, chunk.hidden)
         )
