@@ -119,6 +119,8 @@ def test_two_thousand_frames_leave_nothing_behind(open_window):
     run.ended = run.started  # the curves of a live run are redrawn only a few times a second
     for frame in range(2000):
         plot(user, run, "reward", [(step, math.sin(step / 500)) for step in range(frame * 5, frame * 5 + 5)])
+        if not frame:
+            user.wait(lambda: panel.charts)  # Its tab has yet to come to the front.
         panel.charts[0].point_at(frame)
         QApplication.processEvents()
         if frame in (500, 1999):
