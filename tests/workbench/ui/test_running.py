@@ -120,7 +120,7 @@ def test_a_token_leads_to_its_line_and_pass_under_gather_and_after_edits(open_wi
     user.command("View: Traffic layout")
     table = user.show(PassesPanel).table
     (row,) = (index.row() for index in table.selectionModel().selectedRows())
-    assert [table.model().index(row, column).data() for column in (1, 2, 3, 5, 8)] == [
+    assert [table.model().index(row, column).data() for column in (1, 2, 4, 6, 3)] == [
         "2",
         "6",
         "4",
