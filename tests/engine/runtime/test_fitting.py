@@ -136,4 +136,6 @@ def test_what_was_fitted_stays_within_the_free_memory(quantized_gguf):
             assert engine.do(scoring).value == 600
             grown = process.memory_info().rss - idle
             print(info.device, grown)
-            assert 200 * MB < grown < 300 * MB
+            # A worker may be a Mac, so the fit keeps room for Metal's copies. This worker never takes it.
+            for_metal = 2 * 16000 * 768 + 576 * (64 << 10)
+            assert 200 * MB < grown + for_metal < 300 * MB
