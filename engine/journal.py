@@ -63,10 +63,8 @@ class Journal:
         if self._timer is None:
             return
         callbacks, self._before_flush = self._before_flush, []
-        past, self.past = (
-            self.past,
-            self._latest,
-        )  # Or these events would bar the times that are still to be told.
+        # These events take the latest time so far. A later one would delay the events that tell of the past.
+        past, self.past = self.past, self._latest
         for callback in callbacks:
             callback()
         self.past = past

@@ -8,7 +8,7 @@ from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 
-from workbench.manual.pages import line_anchor, linked, parser, sections
+from workbench.manual.pages import Place, line_anchor, linked, parser, sections
 
 PAGE_SCHEME, PROGRAM_SCHEME = "manual", "program"
 Highlight = Callable[[str], str]  # It turns Python source into HTML.
@@ -19,11 +19,12 @@ class Rendered(NamedTuple):
     programs: list[str]  # The link "program:2" stands for the third of these.
 
 
-def _address(page: str, target: str) -> str:
-    if ":" in target:
-        return target
-    place = linked(page, target)
+def address_of(place: Place) -> str:
     return f"{PAGE_SCHEME}:/{place.page}" + f"#{place.anchor}" * bool(place.anchor)
+
+
+def _address(page: str, target: str) -> str:
+    return target if ":" in target else address_of(linked(page, target))
 
 
 class _Renderer(RendererHTML):

@@ -312,9 +312,8 @@ class ServedModel:
 
     def _is_quiet(self, seq: int) -> bool:
         """Returns whether nothing but the batch in flight needs the model, and no event has come since `seq`."""
-        if (
-            self.backend.states or self.backend.original_length
-        ):  # A wrong guess would change more than free slots.
+        # On these models, a wrong guess would change more than free slots.
+        if self.backend.states or self.backend.original_length:
             return False
         is_held = self._thread.has_jobs or self._pause.holds_batches
         return self._journal.seq == seq and self._scheduler.idle and not is_held

@@ -8,7 +8,7 @@ from PySide6.QtGui import QDesktopServices, QImage, QResizeEvent, QTextCursor, Q
 from PySide6.QtWidgets import QFrame, QTextBrowser, QTextEdit
 
 from workbench.manual.pages import CODE_ROOT, ROOT, Place, contents
-from workbench.manual.rendering import PAGE_SCHEME, PROGRAM_SCHEME, render
+from workbench.manual.rendering import PAGE_SCHEME, PROGRAM_SCHEME, address_of, render
 from workbench.ui.editor.highlighting import lex
 from workbench.ui.style.theme import GAP, Theme, code_font, tint
 from workbench.ui.widgets.basic import configure, single_shot
@@ -60,7 +60,7 @@ class PageView(QTextBrowser):
 
     def go_to(self, place: Place, words: Collection[str] = ()) -> None:
         """Shows a place, and marks `words` on its page. A place below a heading has its block marked."""
-        url = QUrl(f"{PAGE_SCHEME}:/{place.page}" + f"#{place.anchor}" * bool(place.anchor))
+        url = QUrl(address_of(place))
         self.setSource(url, QTextDocument.ResourceType.HtmlResource)
         self.scrollToAnchor(place.anchor)  # The browser does not scroll if it has this address already.
         start = self._position_of(place.anchor)
