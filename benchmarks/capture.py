@@ -28,7 +28,7 @@ def _draw_only(logits: Floats, uniform: float) -> int:
     peak = float(maxima.max())
     wanted, count = _SAMPLER.top_p * (source - peak).mul_(factor).exp2_().sum().item(), summary.LEADERS
     while True:
-        ids = summary.best(blocks, maxima, min(count, len(logits)))
+        ids, _ = summary.best(blocks, maxima, min(count, len(logits)))
         sums = np.exp2(np.subtract(logits[ids], peak, dtype=float) * factor).cumsum()
         if sums[-1] >= wanted or count >= len(logits):
             return int(ids[softmax.find(sums[: sums.searchsorted(wanted) + 1], uniform)[0]])

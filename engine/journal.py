@@ -22,7 +22,7 @@ class Journal:
         self.seq = 0  # This is the number of the last event.
         # While this is set, events tell of the past. It is the value that `perf_counter` had then.
         self.past: float | None = None
-        self._latest = 0.0
+        self.latest = 0.0  # The last event has this value of `perf_counter`. A flush does not change it.
         self._wait = _FLUSH_SECONDS
         self._fresh: list[Event] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -32,8 +32,8 @@ class Journal:
         """Gives the event its number and time, and returns the number."""
         self.seq += 1
         event.seq = self.seq
-        self._latest = max(self.past, self._latest) if self.past else time.perf_counter()
-        event.time = self._epoch + self._latest
+        self.latest = max(self.past, self.latest) if self.past else time.perf_counter()
+        event.time = self._epoch + self.latest
         self._fresh.append(event)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._wait, self.flush)
@@ -64,7 +64,7 @@ class Journal:
             return
         callbacks, self._before_flush = self._before_flush, []
         # These events take the latest time so far. A later one would delay the events that tell of the past.
-        past, self.past = self.past, self._latest
+        past, self.past = self.past, self.latest
         for callback in callbacks:
             callback()
         self.past = past

@@ -251,7 +251,7 @@ class Backend:
         ):
             for group in self._groups(batch.chunks, errors):
                 self._run_group(batch, group, errors)
-        elif self._decoder.can_summarize and _needs_only_summaries(batch):
+        elif self._summarizes(batch):
             done = self._run_summarized(batch, errors)
         elif batch.chunks:
             rows, logits = self._run_group(batch, range(len(batch.chunks)), errors, borrow=True)
@@ -267,6 +267,12 @@ class Backend:
 
     def _runs_alone(self, chunk: Chunk) -> bool:
         return self.picks_kernel and chunk.is_tiled
+
+    def _summarizes(self, batch: Batch) -> bool:
+        """Returns whether the batch's logits can stay on the device."""
+        if not (self._decoder.can_summarize and batch.only_draws()):
+            return False
+        return not any(readout.row.lasting for readout in batch.readouts)
 
     def _groups(self, chunks: list[Chunk], errors: dict[int, Exception]) -> Iterator[list[int]]:
         """Yields the indices of chunks that can share one decode.
@@ -342,16 +348,6 @@ class Backend:
             return {}
         temperatures = [(readout and readout.temperature) or 0.0 for readout in ordered]
         return _results(ordered, survey(logits, temperatures, self.threads))
-
-
-def _needs_only_summaries(batch: Batch) -> bool:
-    """Returns whether each chunk is a step whose logits serve one draw of an unconstrained generation."""
-    return 0 < len(batch.chunks) == len(batch.readouts) and all(
-        readout.draws
-        and rows == [readout.row]
-        and not (readout.row.lasting or readout.row.hidden or chunk.edits or chunk.reads)
-        for chunk, rows, readout in zip(batch.chunks, batch.rows, batch.readouts, strict=True)
-    )
 
 
 def _results(readouts: Sequence[Readout | None], found: list[Softmax | None]) -> _Results:

@@ -26,6 +26,10 @@ def packed(slots: Slots) -> NDArray[np.int64]:
     return np.asarray((slots["pass_id"] << _ROW_BITS) + slots["row"])
 
 
+def _packed(write: WriteId) -> int:
+    return (write[0] << _ROW_BITS) + write[1] if write[0] else -1
+
+
 def spans(slots: Slots) -> Spans:
     """Cuts slots into stretches in which each was written after the one before; None if there is just one.
 
@@ -99,6 +103,10 @@ class PagePool(Pool):
         """The free pages that the prefix cache does not keep. Only work that still waits may need them."""
         return self._free.copy()
 
+    def next_blank(self, count: int) -> list[int]:
+        """Returns up to so many of the blank pages. `allocate` will hand them out from the end."""
+        return self._free[max(len(self._free) - count, 0) :]
+
     def explain(self, count: int) -> str:
         advice = "Raise" if count > self.capacity else "Hold fewer pages at once, or raise"
         exported = len({page for each in self.exports.entries.values() for page in each.numbers})
@@ -146,18 +154,22 @@ class PagePool(Pool):
             return False
         return self.is_unchanged(pages, known[2])
 
+    def note_step(self, page: int, offset: int, token: int, position: int, pass_id: int, after: WriteId) -> None:
+        """Notes the write of a pass with one input. The slot before holds `after`."""
+        self._change([page])
+        self._slots[page, offset] = token, position, pass_id, 0, True, _packed(after)
+
     def note_write(self, pages: Ints, start: int, tokens: Ints, positions: Ints, pass_id: int) -> None:
-        self._change(pages[start // PAGE_SIZE :].tolist())
-        last_pass, last_row = self.write_at(pages, start - 1) if start else (0, 0)
-        before = (last_pass << _ROW_BITS) + last_row if last_pass else -1
+        after = self.write_at(pages, start - 1) if start else (0, 0)
         if len(tokens) == 1:
             page, offset = divmod(start, PAGE_SIZE)
-            self._slots[pages.item(page), offset] = tokens.item(), positions.item(), pass_id, 0, True, before
+            self.note_step(pages.item(page), offset, tokens.item(), positions.item(), pass_id, after)
             return
+        self._change(pages[start // PAGE_SIZE :].tolist())
         new = np.ones(len(tokens), _SLOT)
         new["token"], new["position"], new["pass_id"] = tokens, positions, pass_id
         new["row"] = rows = np.arange(len(tokens))
-        new["before"][0], new["before"][1:] = before, (pass_id << _ROW_BITS) + rows[:-1]
+        new["before"][0], new["before"][1:] = _packed(after), (pass_id << _ROW_BITS) + rows[:-1]
         self._slots[pages[(start + rows) // PAGE_SIZE], (start + rows) % PAGE_SIZE] = new
 
     def note_copy(self, source: int, target: int, count: int) -> None:
@@ -178,9 +190,8 @@ class PagePool(Pool):
         self._slots[written] = slots
 
     def write_at(self, pages: Ints, index: int) -> WriteId:
-        page, offset = divmod(index, PAGE_SIZE)
-        _, _, pass_id, row, _, _ = self._slots.item(pages.item(page), offset)
-        return pass_id, row
+        write: WriteId = self._slots.item(pages.item(index // PAGE_SIZE), index % PAGE_SIZE)[2:4]
+        return write
 
     def slots(self, pages: Ints, count: int) -> Slots:
         """A copy of the first `count` slots, with the fields of `_SLOT`."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.scheduler.work import Work
+from engine.scheduler.work import PAGE_SIZE, Pass, Work
 
 _TABLE = 1 << 14  # Pages are hashed into this many entries. A collision only costs an exact check.
 
@@ -19,6 +19,25 @@ class _Links(NamedTuple):
 
 def _entries(keys: Sequence[Hashable]) -> list[int]:
     return [key % _TABLE for key in keys if isinstance(key, int)]
+
+
+def are_independent(passes: list[Pass]) -> bool:
+    """Returns whether it is plain that the passes can run in any order, as a batch of decode steps usually can.
+
+    Each must have a queue of its own, and write only to its last page, which no other pass has.
+    """
+    if len(passes) == 1:
+        return True
+    lists, written = [], []
+    for work in passes:
+        pages = work.inputs.pages
+        if work.writes or work.inputs.start // PAGE_SIZE != len(pages) - 1:
+            return False
+        lists.append(pages)
+        written.append(pages.item(-1))
+    if len({work.queue for work in passes}) < len(passes):
+        return False
+    return bool(np.bincount(np.concatenate(lists)).take(written).sum() == len(passes))
 
 
 class Dependencies:

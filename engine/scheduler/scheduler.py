@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from engine.scheduler.dependencies import Dependencies
+from engine.scheduler.dependencies import Dependencies, are_independent
 from engine.scheduler.work import (
     BATCH_TOKENS,
     CPU_BATCHES,
@@ -33,7 +33,7 @@ class Scheduler:
         self._earning = 0.0  # Each second of the batch in flight adds this much to the credit.
         self._waiting: list[Work] = []
         self._order = Dependencies()
-        self._ordered = 0  # `_order` knows this many of the waiting. A lone pass needs no order.
+        self._ordered = 0  # `_order` knows this many of the waiting. Independent passes need no order.
         self._readouts: list[Readout] = []
         self._turn = 0
         self._prefilled_last = False
@@ -107,8 +107,9 @@ class Scheduler:
         batch, self._earning = Batch(), 0
         if not self.only_reads_next:
             self._turn += 1
-            if not self._ordered and len(self._waiting) == 1 and isinstance(only := self._waiting[0], Pass):
-                self._fill(batch, [only])
+            passes = [work for work in self._waiting if type(work) is Pass]
+            if not self._ordered and 0 < len(passes) == len(self._waiting) and are_independent(passes):
+                self._fill(batch, passes)
             else:
                 self._choose(batch)
             self._waiting = [work for work in self._waiting if not work.sent]

@@ -305,3 +305,12 @@ class Batch:
     def owners(self) -> set[int]:
         work: list[Work | Readout] = [*self.tasks, *self.passes, *self.readouts]
         return {item.owner for item in work}
+
+    def only_draws(self) -> bool:
+        """Returns whether each chunk serves just one draw of an unconstrained generation, and has no edits."""
+        if not 0 < len(self.chunks) == len(self.readouts):
+            return False
+        for chunk, rows, readout in zip(self.chunks, self.rows, self.readouts, strict=True):
+            if not readout.draws or rows != [readout.row] or readout.row.hidden or chunk.edits or chunk.reads:
+                return False
+        return True

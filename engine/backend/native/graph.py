@@ -70,6 +70,7 @@ class PagedGraph:
         # These belong to the graph in use.
         self.taps: taps.Taps | None = None
         self._reduction: reduction.Reduction | None = None
+        self._borrowed: Floats | None = None
         self._given = self._logits = self._hidden = self._total = self._factors = self._token_scales = 0
         self._inputs: dict[str, int] = {}
         self._stores: set[int] = set()
@@ -143,7 +144,12 @@ class PagedGraph:
         return is_in_reach or layout.inverse_temperatures is not None
 
     def logits(self, count: int) -> Floats:
-        return ggml.borrow(self._logits, count)
+        """Returns the first rows. On the host, a graph gives the same array each time, which its decodes overwrite."""
+        if self._borrowed is not None and len(self._borrowed) == count:
+            return self._borrowed
+        logits = ggml.borrow(self._logits, count)
+        self._borrowed = logits if ggml.is_on_host(self._logits) else None
+        return logits
 
     def logit_row(self, row: int) -> Floats:
         return _row(self._logits, row)
@@ -193,7 +199,7 @@ class PagedGraph:
             return
         if chain.name != self._last_chain:
             return
-        nodes, self._standing = ggml.nodes(graph), None
+        nodes, self._standing, self._borrowed = ggml.nodes(graph), None, None
         if not (marks := self._landmarks.get(len(nodes))):
             # A chain gets one row of a padded copy of the logits.
             marks = self._survey(nodes, tensor_at(chain.view_src).src[0])

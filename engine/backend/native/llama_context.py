@@ -57,6 +57,8 @@ class LlamaContext:
         self.graph.truncates_yarn, self.graph.is_on_host = weights.truncates_yarn, not weights.places
         self._form: object = None  # A graph is built anew when this changes.
         self._toggle = 0
+        self._batch_form: object = None  # The batch's sequences, positions and outputs were written for this.
+        self._sequence_count = 0
         self.decodes = 0  # This also counts whatever else ends the life of the last decode's results.
         self._temperatures: dict[int, Floats] = {}  # The key is the number of a block of positions.
 
@@ -104,22 +106,14 @@ class LlamaContext:
 
     def decode(self, layout: Layout, chunks: int, vectors: list[Any] | None) -> Floats:
         """Returns the logits of the layout's outputs, reduced if it says so. Any `vectors` replace its tokens."""
-        # The input hook fires only if sequence 0 has an output. Each sequence must have consecutive positions.
         count, outputs = len(layout.tokens), layout.outputs
-        if self._is_hybrid:  # Each chunk is a sequence, since it has a state of its own.
-            sequences, lead = chunks, count // chunks - 1
-            np.divmod(_COUNTING[:count], count // chunks, self._sequences[:count], self._positions[:count])
-        else:  # Sequence 0 may have just one output. If there are more, all other tokens are sequence 1.
-            sequences, lead = 1 + (len(outputs) > 1), outputs[0] if outputs else count - 1
-            self._positions[:count] = _COUNTING[:count]
-            self._sequences[:count] = sequences - 1
-            if sequences > 1:
-                self._sequences[lead] = 0
-                self._positions[lead + 1 : count] -= 1
+        if (form := (count, chunks, outputs)) != self._batch_form:
+            self._number_inputs(*form)
+        sequences = self._sequence_count
         if vectors:
             self._vectors[:count] = vectors
         try:
-            self._run(self._vector_batch if vectors else self._batch, layout.tokens, outputs or [lead])
+            self._run(self._vector_batch if vectors else self._batch, layout.tokens)
         finally:
             for sequence in range(sequences):  # This forgets llama.cpp's bookkeeping, and not the data.
                 llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
@@ -131,6 +125,28 @@ class LlamaContext:
             return np.ctypeslib.as_array(llama.llama_get_logits(self._handle), shape)
         return self.graph.logits(len(outputs))
 
+    def _number_inputs(self, count: int, chunks: int, outputs: list[int]) -> None:
+        """Gives the inputs their sequences and positions in llama.cpp. Decode steps in a row can keep them.
+
+        The input hook fires only if sequence 0 has an output. Each sequence must have consecutive positions.
+        """
+        if self._is_hybrid:  # Each chunk is a sequence, since it has a state of its own.
+            sequences, lead = chunks, count // chunks - 1
+            np.divmod(_COUNTING[:count], count // chunks, self._sequences[:count], self._positions[:count])
+        else:  # Sequence 0 may have just one output. If there are more, all other tokens are sequence 1.
+            sequences, lead = 1 + (len(outputs) > 1), outputs[0] if outputs else count - 1
+            self._positions[:count] = _COUNTING[:count]
+            self._sequences[:count] = sequences - 1
+            if sequences > 1:
+                self._sequences[lead] = 0
+                self._positions[lead + 1 : count] -= 1
+        self._want(outputs or [lead], (count, chunks, outputs.copy()))
+        self._sequence_count = sequences
+
+    def _want(self, outputs: list[int], form: object) -> None:
+        self._batch_form, self._wanted[:] = form, 0
+        self._wanted[outputs] = 1
+
     def decode_stock(self, tokens: Ints, position: int) -> Floats:
         """Lets llama.cpp add tokens to its sequence 0, in its own way. Returns the last one's logits.
 
@@ -139,7 +155,8 @@ class LlamaContext:
         self.graph.use(None)
         self._rebuild(None)
         self._sequences[:], self._positions[: len(tokens)] = 0, position + _COUNTING[: len(tokens)]
-        self._run(self._batch, tokens, [len(tokens) - 1])
+        self._want([len(tokens) - 1], None)
+        self._run(self._batch, tokens)
         return np.array(self.graph.logits(1)[0])
 
     def move_stock(self, source: int, target: int) -> None:
@@ -174,12 +191,10 @@ class LlamaContext:
         self._form, self._toggle = form, 1 - self._toggle
         llama.llama_set_nextn_layer_offset(self._handle, self._toggle)
 
-    def _run(self, batch: llama.llama_batch, tokens: Ints, outputs: list[int]) -> None:
+    def _run(self, batch: llama.llama_batch, tokens: Ints) -> None:
         count = batch.n_tokens = len(tokens)
         self.decodes += 1
         self._tokens[:count] = tokens
-        self._wanted[:count] = 0
-        self._wanted[outputs] = 1
         with self.host:  # The working memory and the output buffer grow on demand.
             status = llama.llama_decode(self._handle, batch)
         llama.llama_synchronize(self._handle)

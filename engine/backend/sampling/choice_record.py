@@ -4,61 +4,56 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from engine.backend.sampling.penalties_and_masks import Shaper
-from engine.backend.sampling.softmax import Softmax
-from engine.backend.sampling.summary import Doubles, Ids
+from engine.backend.sampling.softmax import Softmax, Tokens, Weights
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Sampler, Shaped, Stage
 from engine.scheduler.work import Mask
 
 _ROUNDING = 1e-4  # A logit that moved by less than this was not penalised.
 
 
-class Left(NamedTuple):
+class Left(Struct, gc=False):
     """The tokens that the filters left to draw from. `ids` is None if they left every token."""
 
     sampler: Sampler  # Its top-k is no larger than the count that top-n-sigma left.
-    ids: Ids | None
-    weights: Doubles  # This and the next belong to `ids`, if there are any.
-    cumulative: Doubles
+    ids: Tokens | None
+    weights: Weights  # This and the next belong to `ids`, if there are any.
+    cumulative: Weights
     total: float
     cuts: dict[Stage, int]  # Where it is known, this has how many of the likeliest tokens each filter leaves.
     floor: float = -math.inf  # Top-n-sigma removed the logits below this.
     excluded: Sequence[int] = ()  # XTC removed these.
 
 
-class ChoiceDetails(NamedTuple):
-    """The last fields of a Choice."""
-
-    sampler_probs: list[float]
-    masked: tuple[int, ...]
-    removed: dict[Stage, list[int]]
-    shaped: Shaped | None
+# These are the last fields of a Choice: `sampler_probs`, `masked`, `removed` and `shaped`.
+ChoiceDetails = tuple[list[float], tuple[int, ...], dict[Stage, list[int]], Shaped | None]
 
 
 def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
 ) -> ChoiceDetails:
-    sampler, ids, weights, _, total, cuts, _, excluded = left
-    own = model.distribution.ids
+    sampler, ids, weights, total, excluded = left.sampler, left.ids, left.weights, left.total, left.excluded
+    own = model.top
     if source is model and sampler.typical_p >= 1 and not excluded:  # What is left is simply the likeliest.
         leading = model.leading(RECORDED, sampler.temperature)[1] if ids is None else weights[:RECORDED]
         gone = own[len(leading) :]
-        chances = (leading / total).tolist() + [0.0] * len(gone)
-        return ChoiceDetails(chances, (), _past(cuts, own) if cuts else _filtered(source, left, gone), None)
+        chances = [float(weight) / total for weight in leading] + [0.0] * len(gone)
+        return chances, (), _past(left.cuts, own) if left.cuts else _filtered(source, left, gone), None
 
-    theirs = source.top[np.isfinite(source.row[source.top])].tolist()
+    theirs = list(itertools.compress(source.top, np.isfinite(source.row[source.top])))
     listed = list(dict.fromkeys([*own, *theirs]))
     if ids is None:
-        shares = source.weights_of(np.array(listed), sampler.temperature) / total
+        shares = source.weights_of(listed, sampler.temperature) / total
         odds = dict(zip(listed, shares.tolist(), strict=True))
     else:
+        ids, weights = np.asarray(ids), np.asarray(weights)
         found = np.isin(ids, listed)
         odds = dict(zip(ids[found].tolist(), (weights[found] / total).tolist(), strict=True))
-    barred = [] if allowed is None else model.top[~allowed[model.top]].tolist()
+    barred = [] if allowed is None else list(itertools.compress(own, ~allowed[own]))
     removed: dict[Stage, list[int]] = {}
     for token in barred:
         removed.setdefault("grammar" if shaper and not shaper.lists_out(token) else "mask", []).append(token)
@@ -75,7 +70,7 @@ def record(
         permitted = None if allowed is None else int(np.count_nonzero(allowed))
         shaped = Shaped(theirs, probs, logprobs, [odds.get(token, 0.0) for token in theirs], permitted)
     removed |= _filtered(source, left, gone)
-    return ChoiceDetails([odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped)
+    return [odds.get(token, 0.0) for token in own], tuple(barred), removed, shaped
 
 
 def _past(cuts: dict[Stage, int], likeliest: list[int]) -> dict[Stage, list[int]]:
@@ -88,7 +83,7 @@ def _past(cuts: dict[Stage, int], likeliest: list[int]) -> dict[Stage, list[int]
 
 
 def _penalised(
-    model: Softmax, source: Softmax, left: Ids, gone: list[int], before_dry: dict[int, float]
+    model: Softmax, source: Softmax, left: Tokens, gone: list[int], before_dry: dict[int, float]
 ) -> dict[int, Stage]:
     """Returns the tokens of `gone` that a penalty or DRY lowered, and that would have been left without it."""
     before, after = model.row[gone], source.row[gone]
@@ -122,8 +117,8 @@ def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[
     if not earlier:
         return {last: gone}
     temperature = sampler.temperature
-    mass = source.leading(sampler.top_k, temperature)[1].sum() if sampler.top_k else source.mass(temperature)
-    leading = source.leading(len(source.top), temperature)[1].tolist()
+    mass = np.sum(source.leading(sampler.top_k, temperature)[1]) if sampler.top_k else source.mass(temperature)
+    leading = source.leading(len(source.top), temperature)[1]
     masses_ahead = itertools.accumulate([0.0, *leading])
     places = dict(zip(source.distribution.ids, enumerate(masses_ahead), strict=False))
     removed: dict[Stage, list[int]] = {}

@@ -1,8 +1,11 @@
 """Computes distributions and draws from one row of logits, or from its softmax if the batch has that."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
+from operator import neg
 
 import numpy as np
 from msgspec import structs
@@ -12,12 +15,12 @@ from engine.backend.sampling.choice_record import Left
 from engine.backend.sampling.penalties_and_masks import Shaper
 from engine.backend.sampling.questions import Answers, Questions
 from engine.backend.sampling.settings import mass_temperature
-from engine.backend.sampling.softmax import Softmax, find
+from engine.backend.sampling.softmax import Softmax, Tokens, Weights, find
 from engine.backend.sampling.summary import LEADERS, Doubles, Ids
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Choice, Distribution, Sampler, Stage
 from engine.scheduler.work import Floats, Mask
 
-_CERTAIN = np.ones(1)
+_CERTAIN = [1.0]
 
 
 def describe(logits: Floats | Softmax, top_k: int) -> Distribution:
@@ -56,10 +59,11 @@ def answer(logits: Floats | Softmax, questions: Questions, allowed: Mask | None)
     for temperature, count in questions.tops:
         if temperature < GREEDY_BELOW:
             ids = source.best(count)
-            tops[temperature, count] = ids.tolist(), [float(not index) for index in range(len(ids))]
+            probs = [float(not index) for index in range(len(ids))]
         else:
-            ids, weights = source.leading(count, temperature)
-            tops[temperature, count] = ids.tolist(), (weights / source.mass(temperature)).tolist()
+            (ids, weights), mass = source.leading(count, temperature), source.mass(temperature)
+            probs = [float(weight) / mass for weight in weights]
+        tops[temperature, count] = list(map(int, ids)), probs
     return Answers(model.distribution, choices, tops)
 
 
@@ -95,7 +99,7 @@ def _choose(
             weight = source.weight(token, sampler.temperature)
         else:
             index, _ = find(left.cumulative, uniform)
-            token, weight = left.ids.item(index), left.weights.item(index)
+            token, weight = int(left.ids[index]), float(left.weights[index])
         logprob, rank = model.logprob(token), model.rank(token)
         choices.append(
             Choice(token, logprob, rank, model.distribution, sampler, weight / left.total, *record)
@@ -107,7 +111,8 @@ def _filter(model: Softmax, source: Softmax, sampler: Sampler, excludes: bool) -
     """Applies the sampler's filters in their order."""
     if (temperature := sampler.temperature) < GREEDY_BELOW:
         return Left(sampler, source.top[:1], _CERTAIN, _CERTAIN, 1.0, {"greedy": 1})
-    floor, excluded = -math.inf, list[int]()
+    floor = -math.inf
+    excluded: list[int] = []
     if sampler.top_n_sigma:
         # The spread is the model's own. One heavy penalty would inflate it, and so switch the filter off.
         floor = max(-sampler.top_n_sigma * float(model.logits[model.logits > -np.inf].std()), -1e38)
@@ -118,21 +123,22 @@ def _filter(model: Softmax, source: Softmax, sampler: Sampler, excludes: bool) -
     if 0 < sampler.top_k < source.size or sampler.top_p < 1 or sampler.min_p > 0:
         ids, weights, cumulative, cuts = _likeliest(source, sampler)
     elif reshapes:
-        ids, weights = np.arange(source.size), source.weights(temperature).astype(np.float64)
+        ids, weights = np.arange(source.size), source.weights_of(slice(None), temperature)
     else:
         return Left(sampler, None, _CERTAIN, _CERTAIN, source.mass(temperature), cuts)
-    if sampler.typical_p < 1:
-        ids, weights = ids[kept := _typical(weights, sampler.typical_p)], weights[kept]
-    if sampler.xtc and excludes:
-        excluded = ids[dropped := _top_choices(weights, sampler.xtc.threshold)].tolist()
-        ids, weights = np.delete(ids, dropped), np.delete(weights, dropped)
     if reshapes:
+        ids, weights = np.asarray(ids), np.asarray(weights)
+        if sampler.typical_p < 1:
+            ids, weights = ids[kept := _typical(weights, sampler.typical_p)], weights[kept]
+        if sampler.xtc and excludes:
+            excluded = ids[dropped := _top_choices(weights, sampler.xtc.threshold)].tolist()
+            ids, weights = np.delete(ids, dropped), np.delete(weights, dropped)
         cumulative = weights.cumsum()
     cuts = {} if sampler.top_n_sigma else cuts
-    return Left(sampler, ids, weights, cumulative, cumulative.item(-1), cuts, floor, excluded)
+    return Left(sampler, ids, weights, cumulative, float(cumulative[-1]), cuts, floor, excluded)
 
 
-def _likeliest(source: Softmax, sampler: Sampler) -> tuple[Ids, Doubles, Doubles, dict[Stage, int]]:
+def _likeliest(source: Softmax, sampler: Sampler) -> tuple[Tokens, Weights, Weights, dict[Stage, int]]:
     """Applies top-k, top-p and min-p, which each leave some of the likeliest tokens.
 
     Returns those tokens, their weights, the weights' running sum, and how many tokens each filter leaves.
@@ -141,13 +147,13 @@ def _likeliest(source: Softmax, sampler: Sampler) -> tuple[Ids, Doubles, Doubles
     count = sampler.top_k if limited else LEADERS
     while True:
         ids, weights = source.leading(count, temperature)
-        cumulative = weights.cumsum()
+        cumulative = list(accumulate(weights)) if isinstance(weights, list) else weights.cumsum()
         cuts: dict[Stage, int] = {"top-k": count} if limited else {}
         if sampler.top_p < 1:
-            mass = cumulative.item(-1) if limited else source.mass(temperature)
-            cuts["top-p"] = int(cumulative.searchsorted(sampler.top_p * mass)) + 1
-        if sampler.min_p > 0 and weights.item(-1) < sampler.min_p:
-            cuts["min-p"] = int(np.count_nonzero(weights >= sampler.min_p))
+            mass = cumulative[-1] if limited else source.mass(temperature)
+            cuts["top-p"] = bisect_left(cumulative, sampler.top_p * mass) + 1
+        if sampler.min_p > 0 and weights[-1] < sampler.min_p:
+            cuts["min-p"] = bisect_right(weights, -sampler.min_p, key=neg)
         if (kept := min(cuts.values(), default=count + 1)) <= count or count >= source.size:
             return ids[:kept], weights[:kept], cumulative[:kept], cuts
         count *= 12  # Sorting the whole vocabulary is slow, so look further only when no filter has cut yet.

@@ -5,6 +5,7 @@ when it is asked about a token outside the likeliest ones.
 """
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -12,9 +13,13 @@ import numpy as np
 import torch
 
 from engine.backend.sampling import summary
-from engine.backend.sampling.summary import BLOCK, LEADERS, Doubles, Ids, Summaries, Sums
+from engine.backend.sampling.summary import BLOCK, LEADERS, Doubles, Ids, Reduced, Summaries
 from engine.protocol.values import GREEDY_BELOW, RECORDED, Distribution
 from engine.scheduler.work import Floats
+
+# A usual draw concerns a few dozen tokens, for which lists are quicker than arrays.
+Tokens = list[int] | Ids
+Weights = list[float] | Doubles
 
 _NOT_NUMBERS = "the model's logits are not numbers"
 _GROUP_VALUES = 1 << 21  # So many logits are reduced at once, which bounds the scratch memory.
@@ -35,40 +40,32 @@ class Softmax:
         top_k: int = RECORDED,
     ) -> None:
         """`fetch` returns the row. The arguments after its `size` are one row of `Summaries`."""
-        self._fetch, self.size, self._leaders, self.top = fetch, size, leaders, leaders[:top_k]
-        self.peak = peak = logits.item(0)
-        self._leading: Doubles = np.subtract(logits, peak, dtype=np.float64)
+        self._fetch, self.size = fetch, size
+        self._leaders: list[int] = leaders.tolist()
+        self._leading: list[float] = logits.tolist()
+        self.peak = peak = self._leading[0]
         self._log_total = log_total = math.log(total)
-        probs = np.exp(self._leading[:top_k] - log_total).tolist()
-        entropy = abs(log_total - mean / total)
-        self.distribution = Distribution(self.top.tolist(), probs, entropy, peak + log_total)
-        self._masses = {1.0: total}  # The key is a temperature, as in the next two.
-        self._block_masses: dict[float, Floats] = {}
-        self._weights: dict[float, Floats] = {}
-        self._blocks: tuple[Floats, Floats] | None = None  # These are the row's blocks and their maxima.
+        probs = [math.exp(logit - peak - log_total) for logit in self._leading[:top_k]]
+        self.top = self._leaders[:top_k]
+        self.distribution = Distribution(self.top, probs, abs(log_total - mean / total), peak + log_total)
+        self._masses = {1.0: total}  # The key is a temperature, as in the next one.
+        self._shares: dict[float, Floats] = {}
+        self._reduced: Reduced | None = None
 
     @classmethod
     def of(cls, row: "Floats | Softmax", top_k: int = RECORDED, temperature: float = 0) -> "Softmax":
         """If the mass at a `temperature` will be wanted, naming it here saves a pass."""
         if isinstance(row, Softmax):
             return row
-        sums = summary.reduce(row[None], [temperature]) if len(row) else None
-        if not (found := sums and cls._of_sums(row, sums, 0, temperature, top_k)):
+        reduced = summary.reduce(row[None], [temperature], max(top_k, LEADERS))[0] if len(row) else None
+        if not reduced:
             raise ArithmeticError(_NOT_NUMBERS)
-        return found
+        return cls._of_reduced(row, reduced, temperature, top_k)
 
     @classmethod
-    def _of_sums(
-        cls, row: Floats, sums: Sums, index: int, temperature: float, top_k: int = RECORDED
-    ) -> "Softmax | None":
-        if not math.isfinite(total := sums.totals[index]):
-            return None
-        blocks = sums.blocks[index], sums.maxima[index]
-        ids = summary.best(*blocks, min(max(top_k, LEADERS), len(row)))
-        self = cls(lambda: row, len(row), ids, row[ids], total, sums.means[index], top_k)
-        self._blocks = blocks
-        if sums.masses is not None and temperature >= GREEDY_BELOW:
-            self._block_masses[temperature] = sums.masses[index]
+    def _of_reduced(cls, row: Floats, reduced: Reduced, temperature: float, top_k: int = RECORDED) -> "Softmax":
+        self = cls(lambda: row, len(row), reduced.ids, reduced.logits, reduced.total, reduced.mean, top_k)
+        self._keep(reduced, temperature)
         return self
 
     @cached_property
@@ -80,21 +77,23 @@ class Softmax:
         """The row, shifted so that its largest logit is 0."""
         return self.row - self.peak
 
-    def leading(self, k: int, temperature: float) -> tuple[Ids, Doubles]:
+    def leading(self, k: int, temperature: float) -> tuple[Tokens, Weights]:
         """Returns the k likeliest tokens, and their weights. The likeliest has the weight 1."""
-        if k <= len(self._leaders):
-            return self._leaders[:k], np.exp2(self._leading[:k] * summary.scale(temperature))
+        if min(k, self.size) <= len(self._leaders):
+            peak, scale, exp2 = self.peak, summary.scale(temperature), math.exp2
+            return self._leaders[:k], [exp2((logit - peak) * scale) for logit in self._leading[:k]]
         return (ids := self.best(k)), self.weights_of(ids, temperature)
 
-    def best(self, k: int) -> Ids:
+    def best(self, k: int) -> Tokens:
         if (k := min(k, self.size)) <= len(self._leaders):
             return self._leaders[:k]
-        ids = summary.best(*(self._blocks or self._reduce(0)), k)
-        if len(self._leaders) == LEADERS and not np.array_equal(ids[:LEADERS], self._leaders):
-            ids = ids[np.lexsort((ids, -self.row[ids]))]  # Ties keep the order that the record has.
+        reduced = self._reduced or self._reduce(0)
+        ids, logits = summary.best(reduced.blocks, reduced.maxima, k)
+        if len(self._leaders) == LEADERS and ids[:LEADERS].tolist() != self._leaders:
+            ids = ids[np.lexsort((ids, -logits))]  # Ties keep the order that the record has.
         return ids
 
-    def weights_of(self, ids: Ids | slice, temperature: float) -> Doubles:
+    def weights_of(self, ids: Tokens | slice, temperature: float) -> Doubles:
         weights: Doubles = np.exp2(
             np.subtract(self.row[ids], self.peak, dtype=float) * summary.scale(temperature)
         )
@@ -103,18 +102,14 @@ class Softmax:
     def mass(self, temperature: float) -> float:
         """Returns the sum of all tokens' weights."""
         if temperature not in self._masses:
-            self._masses[temperature] = summary.add_up(self._by_block(temperature)[None])[0]
+            self._reduce(temperature)
         return self._masses[temperature]
-
-    def weights(self, temperature: float) -> Floats:
-        if temperature not in self._weights:
-            scaled = torch.from_numpy(self.logits) * summary.scale(temperature)
-            self._weights[temperature] = scaled.exp2_().numpy()
-        return self._weights[temperature]
 
     def draw(self, temperature: float, uniform: float) -> int:
         """Draws among all tokens, in the order of their ids. It finds the block first, and then the token in it."""
-        block, rest = find(self._by_block(temperature).cumsum(dtype=np.float64), uniform)
+        if temperature not in self._shares:
+            self._reduce(temperature)
+        block, rest = find(self._shares[temperature].cumsum(dtype=np.float64), uniform)
         inside = self.weights_of(slice(block * BLOCK, (block + 1) * BLOCK), temperature)
         return block * BLOCK + find(inside.cumsum(), rest)[0]
 
@@ -125,60 +120,54 @@ class Softmax:
         return math.exp2(self._shifted(token) * summary.scale(temperature))
 
     def rank(self, token: int) -> int:
-        ids = self.distribution.ids
-        if token in ids:
-            return ids.index(token) + 1
-        is_leader = token in self._leaders
-        above = self._leading > self._shifted(token) if is_leader else self.row > self.row[token]
-        return max(int(np.count_nonzero(above)), len(ids)) + 1
+        if token in (top := self.top):
+            return top.index(token) + 1
+        if token in self._leaders:
+            above = self._leading.index(self._leading[self._leaders.index(token)])
+        else:
+            above = int(np.count_nonzero(self.row > self.row[token]))
+        return max(above, len(top)) + 1
 
     def _shifted(self, token: int) -> float:
-        if token in (ids := self.distribution.ids):
-            return self._leading.item(ids.index(token))
-        if len(places := (self._leaders == token).nonzero()[0]):
-            return self._leading.item(places.item())
-        return self.row.item(token) - self.peak
+        leaders = self._leaders
+        return (self._leading[leaders.index(token)] if token in leaders else self.row.item(token)) - self.peak
 
-    def _by_block(self, temperature: float) -> Floats:
-        if temperature not in self._block_masses:
-            self._reduce(temperature)
-        return self._block_masses[temperature]
+    def _reduce(self, temperature: float) -> Reduced:
+        (reduced,) = summary.reduce(self.row[None], [temperature], 1)
+        assert reduced
+        self._keep(reduced, temperature)
+        return reduced
 
-    def _reduce(self, temperature: float) -> tuple[Floats, Floats]:
-        sums = summary.reduce(self.row[None], [temperature])
-        if sums.masses is not None:
-            self._block_masses[temperature] = sums.masses[0]
-        self._blocks = sums.blocks[0], sums.maxima[0]
-        return self._blocks
+    def _keep(self, reduced: Reduced, temperature: float) -> None:
+        self._reduced = reduced
+        if reduced.shares is not None:
+            self._shares[temperature] = reduced.shares
+            self._masses.setdefault(temperature, reduced.mass)
 
 
-def find(cumulative: Doubles, uniform: float) -> tuple[int, float]:
+def find(cumulative: Weights, uniform: float) -> tuple[int, float]:
     """Returns the index that a uniform number picks among cumulative weights, and where it falls in that weight."""
-    total = cumulative.item(-1)
+    total = float(cumulative[-1])
     point = min(uniform * total, math.nextafter(total, 0))
-    index = int(cumulative.searchsorted(point, "right"))
-    low = cumulative.item(index - 1) if index else 0.0
-    return index, (point - low) / (cumulative.item(index) - low)
+    index = bisect_right(cumulative, point)
+    low = float(cumulative[index - 1]) if index else 0.0
+    return index, (point - low) / (float(cumulative[index]) - low)
 
 
 def survey(rows: Floats, temperatures: Sequence[float], threads: int) -> list[Softmax | None]:
     """Returns each row's softmax, or None for a row without a finite maximum. A batch changes no probability."""
-    found: list[Softmax | None] = []
+    found: list[Reduced | None] = []
     step = max(_GROUP_VALUES // rows.shape[1], 1)
     if shares := threads > 1 and rows.size >= _SHARED_VALUES:
         torch.set_num_threads(threads)  # torch shares ggml's OpenMP threads, which are still awake.
     try:
-        groups = [
-            (low, summary.reduce(rows[low : low + step], temperatures[low : low + step]))
-            for low in range(0, len(rows), step)
-        ]
+        for low in range(0, len(rows), step):
+            group = rows if step >= len(rows) else rows[low : low + step]
+            found += summary.reduce(group, temperatures[low : low + step])
     finally:
         if shares:
             torch.set_num_threads(1)
-    for low, sums in groups:
-        for index in range(len(sums.totals)):
-            found.append(Softmax._of_sums(rows[low + index], sums, index, temperatures[low + index]))
-    return found
+    return [each and Softmax._of_reduced(rows[at], each, temperatures[at]) for at, each in enumerate(found)]
 
 
 def of_summaries(

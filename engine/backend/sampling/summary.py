@@ -6,6 +6,7 @@ exponentials in base 2, which is twice as fast. Every sum is taken block by bloc
 nor the number of threads changes it.
 """
 
+import functools
 import math
 import threading
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from engine.protocol.values import GREEDY_BELOW, RECORDED
@@ -25,6 +27,7 @@ BLOCK = 128
 LEADERS = 2 * RECORDED  # So many of the likeliest are sorted at once, which serves a usual top-k too.
 _LOG2_E = float(np.float32(1 / math.log(2)))
 _TAME = 64.0  # A row with a larger maximum is shifted first, or its entropy would lose more than 1e-5.
+_SAFE_EXPONENT = 96.0  # Up to this power of 2, and down to its inverse, sums of weights fit single precision.
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -38,29 +41,52 @@ class Summaries(NamedTuple):
     masses: Doubles  # This is the sum of exp(x / temperature).
 
 
-class Sums(NamedTuple):
-    """The reduction of some rows on the host. A row that has no finite maximum gets no meaningful sums."""
+class Reduced(Struct, gc=False):
+    """The reduction of one row on the host. Its first fields are those of `Summaries`."""
 
-    blocks: Floats  # These are the logits by row, block and place. Minus infinity fills the last block.
+    ids: Ids
+    logits: Floats
+    total: float
+    mean: float
+    mass: float
+    shares: Floats | None  # These are proportional to the blocks' masses. None means that nobody asked.
+    blocks: Floats  # These are the logits by block and place. Minus infinity fills the last block.
     maxima: Floats  # Each block has its maximum here.
-    totals: list[float]
-    means: list[float]
-    masses: Floats | None  # Each block has its sum of exp(x / temperature) here, if any row asked for that.
+
+
+class _Buffers:
+    """The tensors in which rows of one shape are reduced. Making a tensor or a view takes as long as a short pass."""
+
+    def __init__(self, memory: torch.Tensor, planes: int, rows: int, blocks: int) -> None:
+        """The first plane of weights is for temperature 1. The last one is for each row's own temperature."""
+        self.weights = memory[: planes * rows * blocks * BLOCK].view(planes, rows, blocks, BLOCK)
+        self.plain, self.weight_at = self.weights[0], self.weights.flatten(2).numpy().item
+        by_block = torch.empty(planes + 2, rows, blocks)
+        self.maxima, self.products = by_block[:2]
+        self.masses, self.sums, self.by_block = by_block[2:], by_block[1:], by_block.numpy()
 
 
 class _Scratch(threading.local):
-    """A tensor to compute in, since new memory is slow."""
-
     def __init__(self) -> None:
         self._memory = torch.empty(0)
-        self._views: dict[tuple[int, ...], torch.Tensor] = {}
+        self._buffers: dict[tuple[int, ...], _Buffers] = {}
+        self._last: tuple[Floats, Floats, torch.Tensor] | None = None
 
-    def of(self, shape: tuple[int, ...]) -> torch.Tensor:
-        if shape not in self._views:
-            if (size := math.prod(shape)) > len(self._memory):
-                self._memory, self._views = torch.empty(size), {}
-            self._views[shape] = self._memory[:size].view(shape)
-        return self._views[shape]
+    def of(self, *shape: int) -> _Buffers:
+        if shape not in self._buffers:
+            if (size := math.prod(shape) * BLOCK) > len(self._memory):
+                self._memory, self._buffers = torch.empty(size), {}
+            self._buffers[shape] = _Buffers(self._memory, *shape)
+        return self._buffers[shape]
+
+    def in_blocks(self, rows: Floats) -> tuple[Floats, torch.Tensor]:
+        """Returns views of the rows. It keeps those of a lone row, since each step of a stream brings the same array."""
+        if self._last and self._last[0] is rows:
+            return self._last[1:]
+        blocks = rows.reshape(len(rows), -1, BLOCK)
+        views = blocks, torch.from_numpy(blocks)
+        self._last = (rows, *views) if len(rows) == 1 else None
+        return views
 
 
 _scratch = _Scratch()
@@ -71,47 +97,61 @@ def scale(temperature: float) -> float:
     return max(_LOG2_E / temperature, 1e-30)
 
 
-def reduce(rows: Floats, temperatures: Sequence[float]) -> Sums:
-    """A temperature of 0 says that a row needs no masses."""
+@functools.lru_cache(64)
+def _scales(temperatures: tuple[float, ...]) -> tuple[torch.Tensor, list[list[float]]]:
+    """Returns the factors by plane and row, as a tensor and as lists. A greedy row gets temperature 1."""
+    own = [scale(each) if each >= GREEDY_BELOW else _LOG2_E for each in temperatures]
+    planes = [[_LOG2_E] * len(own)] * (set(own) != {_LOG2_E}) + [own]
+    return torch.tensor(planes, dtype=torch.float32)[:, :, None, None], planes
+
+
+def reduce(rows: Floats, temperatures: Sequence[float], leaders: int = LEADERS) -> list[Reduced | None]:
+    """Returns None for a row without a finite maximum. A temperature of 0 says that a row needs no mass."""
     count, size = rows.shape
     if size % BLOCK or not rows.flags.carray:
         given, rows = rows, np.empty((count, size + -size % BLOCK), np.float32)
         rows[:, :size], rows[:, size:] = given, -np.inf
-    source = torch.from_numpy(blocks := rows.reshape(count, -1, BLOCK))
-    maxima = source.amax(2).numpy()
-    peaks = np.maximum.reduce(maxima, 1).tolist()
+    scales, factors = _scales(tuple(temperatures))
+    buffers = _scratch.of(len(factors), count, rows.shape[1] // BLOCK)
+    blocks, source = _scratch.in_blocks(rows)
+    torch.amax(source, 2, out=buffers.maxima)
+    maxima, leaders = buffers.by_block[0].copy(), min(leaders, size)
+    tops = [best(blocks[row], maxima[row], leaders) for row in range(count)]
+    peaks = [logits.item(0) if len(logits) else math.nan for _, logits in tops]
+    # Usual logits need no shift, which saves a pass. Scaling rounds them no more than the model's last step did.
     if any(shifts := [0.0 if abs(peak) <= _TAME else peak for peak in peaks]):
-        source, peaks = source - _column(shifts), [a - b for a, b in zip(peaks, shifts, strict=True)]
-    # These passes are bound by memory. So one of them both shifts and scales, and all use one buffer.
-    offsets, weights = _column([-peak * _LOG2_E for peak in peaks]), _scratch.of(blocks.shape)
-    sums = torch.add(offsets, source, alpha=_LOG2_E, out=weights).exp2_().sum(2).numpy()
-    weights.mul_(source)
-    if size % BLOCK:
-        weights[:, -1, size % BLOCK :] = 0
-    products = add_up(weights.sum(2).numpy())
-    if math.isnan(sum(products)):  # A token at minus infinity gives 0 times infinity.
-        products = add_up(weights.nan_to_num_(0).sum(2).numpy())
-    totals, means = [], []
-    for total, product, peak, (offset,) in zip(
-        add_up(sums), products, peaks, offsets[:, 0].tolist(), strict=True
-    ):
-        unit = math.exp2(offset + peak * _LOG2_E)  # The offset's rounding gave the maximum this weight.
-        totals.append(max(total / unit, 1.0))
-        means.append(min(product - peak * total, 0.0) / unit)
-    masses = None
-    if max(temperatures) >= GREEDY_BELOW:
-        scales = _column([scale(max(each, GREEDY_BELOW)) for each in temperatures])
-        masses = torch.sub(source, _column(peaks), out=weights).mul_(scales).exp2_().sum(2).numpy()
-    return Sums(blocks, maxima, totals, means, masses)
+        source = source - torch.tensor(shifts)[:, None, None]
+        peaks = [peak - shift for peak, shift in zip(peaks, shifts, strict=True)]
+    torch.mul(source, scales, out=buffers.weights)
+    for row, factor in enumerate(factors[-1]):
+        if abs(peaks[row] * factor) > _SAFE_EXPONENT:
+            torch.sub(source[row], peaks[row], out=buffers.weights[-1, row]).mul_(factor)
+    torch.sum(buffers.weights.exp2_(), 3, out=buffers.masses)
+    firsts = [ids.item(0) if len(ids) else 0 for ids, _ in tops]
+    units = [(buffers.weight_at(0, *at), buffers.weight_at(-1, *at)) for at in enumerate(firsts)]
+    products, totals, *_ = sums = _add_up(buffers, source, size % BLOCK)
+
+    found: list[Reduced | None] = []
+    for row, (unit, own_unit) in enumerate(units):  # These are the weights of the row's likeliest token.
+        if not math.isfinite(totals[row] + peaks[row]):
+            found.append(None)
+            continue
+        total, mass = max(totals[row] / unit, 1.0), max(sums[-1][row] / own_unit, 1.0)
+        mean = min(products[row] - peaks[row] * totals[row], 0.0) / unit
+        shares = buffers.by_block[-1, row].copy() if temperatures[row] >= GREEDY_BELOW else None
+        found.append(Reduced(*tops[row], total, mean, mass, shares, blocks[row], maxima[row]))
+    return found
 
 
-def _column(values: list[float]) -> torch.Tensor:
-    return torch.from_numpy(np.array(values, np.float32).reshape(-1, 1, 1))
-
-
-def add_up(blocks: Floats) -> list[float]:
-    """Returns each row's sum. Single precision hides the last bit in which two ways to take an exponential differ."""
-    sums: list[float] = np.add.reduce(blocks, 1, np.float64).astype(np.float32).tolist()
+def _add_up(buffers: _Buffers, source: torch.Tensor, last_block: int) -> list[list[float]]:
+    """Returns each row's sum of weights times logits, and then its sum of weights in each plane."""
+    products = buffers.plain.mul_(source)
+    if last_block:  # So many of its places hold tokens.
+        products[:, -1, last_block:] = 0
+    torch.sum(products, 2, out=buffers.products)
+    sums: list[list[float]] = torch.sum(buffers.sums, 2).tolist()
+    if math.isnan(sum(sums[0])):  # A token at minus infinity gives 0 times infinity.
+        sums[0] = products.nan_to_num_(0).sum(2).sum(1).tolist()
     return sums
 
 
@@ -121,19 +161,20 @@ def _kth(values: Floats, k: int) -> float:
     return max(ordered.item(-k), _LOWEST)
 
 
-def best(blocks: Floats, maxima: Floats, k: int) -> Ids:
-    """Returns the ids of one row's k highest logits, best first. Among the leaders, the lower id wins a tie."""
-    logits = blocks.ravel()
-    if k <= len(maxima) // 2:
+def best(blocks: Floats, maxima: Floats, k: int) -> tuple[Ids, Floats]:
+    """Returns the ids and logits of a row's k best tokens, in order. Among the leaders, the lower id wins a tie."""
+    if 2 * k <= len(maxima):
         # The k-th highest logit is at least the k-th highest maximum, which leaves little more than k candidates.
         places = (maxima >= (floor := _kth(maxima, k))).nonzero()[0]
-        found = (blocks.take(places, 0).ravel() >= floor).nonzero()[0]
-        candidates: Ids = places[found // BLOCK] * BLOCK + found % BLOCK
+        logits = blocks.take(places, 0).ravel()
     else:
-        candidates = (logits >= _kth(logits, k)).nonzero()[0]
-    if len(candidates) < k:  # Most tokens are barred, and sorting them would be slow.
-        barred = (logits[:k] == -np.inf).nonzero()[0][: k - len(candidates)]
-        candidates = np.concatenate([candidates, barred])
+        floor = _kth(logits := blocks.ravel(), k)
+        places = None
+    found = (logits >= floor).nonzero()[0]
     # NumPy vectorises only the sort that is not stable.
-    order = (-logits[candidates]).argsort(kind="stable" if k <= LEADERS else None)
-    return candidates[order[:k]]
+    found = found.take(np.negative(logits.take(found)).argsort(kind="stable" if k <= LEADERS else None)[:k])
+    ids = found if places is None else places.take(found // BLOCK) * BLOCK + found % BLOCK
+    if len(ids) < k:  # Most tokens are barred, and sorting them would be slow.
+        barred = (blocks.ravel()[:k] == -np.inf).nonzero()[0][: k - len(ids)]
+        return (ids := np.concatenate([ids, barred])), blocks.take(ids)
+    return ids, logits.take(found)

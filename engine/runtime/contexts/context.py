@@ -208,10 +208,10 @@ class Context(PatchableSequence):
         self._vectors[len(self.tokens)] = vector
         self._add([EMBEDDED], "appended", caller, given=[(0, self.run.events.definitions.of_values(vector))])
 
-    def next_logits(self, caller: Caller) -> LogitRow:
+    def next_logits(self, caller: Caller, lasting: bool = True) -> LogitRow:
         if debugger := self.run.events.debugger:
             return self.logits_ahead(caller, partial(debugger.foresee, self.handle))
-        return self.logits(caller)[0]
+        return self.step(caller, lasting)
 
     def add_chosen(self, token: int) -> None:
         """Adds a drawn or scored token. The caller must emit its event."""

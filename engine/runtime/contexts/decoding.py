@@ -218,8 +218,7 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
     def start(uniforms: list[float], repeats: bool = True) -> int:
         def next_row(index: int) -> LogitRow:
             check_length(len(context.tokens) + 1)
-            is_cached = caches or not (index or repeats) or context.run.events.debugger
-            return context.next_logits(caller) if is_cached else context.step(caller)
+            return context.next_logits(caller, lasting=caches or not (index or repeats))
 
         def read(row: LogitRow) -> None:
             call.read(row, partial(draw, uniforms[len(call.chosen)]), accept, temperature, draws)

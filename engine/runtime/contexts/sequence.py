@@ -179,12 +179,16 @@ class Sequence(PagedTokens):
         row = self._cached_row() if self._computed == length else None
         return self._with_trial(row, trial, caller) if row else self._predict(caller, trial)
 
-    def step(self, caller: Caller) -> LogitRow:
-        """Returns the logits after the last token, for one draw. They are neither copied nor cached."""
+    def step(self, caller: Caller, lasting: bool) -> LogitRow:
+        """Returns the logits after the last token. Unless they are `lasting`, they are neither copied nor cached."""
         end = len(self.tokens)
         if self._computed != end - 1 or self._trial or self._past_views or self.model.backend.original_length:
             return self.logits(caller)[0]
-        return self._submit(end, caller, NO_TRIAL, lasting=False)[0]
+        is_special = self._taps or self._view.steering or self.patches or self._vectors
+        is_usual = 1 < end <= self.model.usual_length and self._indices is None and not self._view.hidden
+        if is_special or not is_usual or self._table.lacks(1):
+            return self._submit(end, caller, NO_TRIAL, lasting=lasting)[0]
+        return self._submit_step(caller, lasting)
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
@@ -396,6 +400,25 @@ class Sequence(PagedTokens):
             self._name_inputs(submitted, view, reads)
         self._announce(submitted, caller)
         return rows
+
+    def _submit_step(self, caller: Caller, lasting: bool) -> LogitRow:
+        """Does what `_submit` does for most tokens: one that sees all others, and has room in the last page."""
+        model, table, view, position = self.model, self._table, self._view, self._computed
+        token, pass_id, after = self.tokens[position], next(self.run.engine.ids.passes), self._last_write
+        model.backend.check_tokens([token])
+        row = LogitRow(pass_id, lasting=lasting, conditions=conditions(view))
+        arrays = np.array([token], np.int32), np.array([position], np.int32)
+        inputs = Chunk(table.pages, position, *arrays, None, (0,), None, view.adapter)
+        tiled, needs = self._prefix.tiled_within(position, position + 1), (view.adapter or ())[:1]
+        owner, level = self.run.id, LEVELS[self.priority]
+        work = Pass(pass_id, inputs, [row], tiled=tiled, owner=owner, queue=self.id, priority=level, reads=needs)
+        model.submit(work)
+        table.add_step(token, position, pass_id)
+        if lasting:
+            model.logits.put((pass_id, 0), row)
+        self._note_computed(position + 1)
+        self._announce(submission(work, model.name, self.id, after, self.priority, caller.site), caller)
+        return row
 
     def _reaching_in(
         self, inputs: Chunk, view: Visibility, reads: tuple[Read, ...], row: LogitRow | None

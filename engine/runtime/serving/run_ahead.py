@@ -4,9 +4,12 @@ A decode empties the processor's caches, after which the runtime's work for a to
 long. So the model's thread guesses the next batches, and runs them at once. The runtime then catches up, and
 still submits each pass as usual. If the scheduler forms the batch that was guessed, its outcome is there already.
 
-A wrong guess has written only to free slots of the contexts' own last pages, so it can simply be dropped.
+A wrong guess can simply be dropped. It has written only to free slots of the contexts' own last pages, and to
+blank pages. Whoever gets such a page later writes to it after the guess did.
 """
 
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,7 +22,8 @@ if TYPE_CHECKING:
     from engine.backend.backend import Outcome
 
 # No result waits longer than this for later steps. A busy engine holds its events back for as long.
-LONGEST_SECONDS = 0.1
+_LONGEST_SECONDS = 0.1
+PAGES_AHEAD = 2  # A context fills at most so many pages with the draws of one call.
 
 
 class Step(NamedTuple):
@@ -28,26 +32,47 @@ class Step(NamedTuple):
     ended: float  # This is the value of `perf_counter` when it had run.
 
 
-def next_batch(batch: Batch, outcome: "Outcome") -> Batch | None:
-    """Returns the batch that should follow, if this one had only generations that all go on in their pages."""
-    if batch.tasks or outcome.errors or not 0 < len(batch.chunks) == len(batch.readouts):
+def run_streak(
+    run: Callable[[Batch], "Outcome"], batch: Batch, blank: list[int], is_quiet: Callable[[], bool]
+) -> list[Step]:
+    """Runs a batch, and then its guessed successors for as long as the engine `is_quiet`.
+
+    `blank` has the pages that the pool will hand out next, last first. Only the first batch can raise.
+    """
+    deadline, blank = time.perf_counter() + _LONGEST_SECONDS, blank.copy()
+    outcome = run(batch)
+    steps = [Step(batch, outcome, now := time.perf_counter())]
+    while now + outcome.seconds < deadline and is_quiet() and (guess := _guess(batch, outcome, blank)):
+        for readout in batch.readouts:
+            if not readout.row.lasting:
+                readout.row.values = None  # The next decode overwrites them.
+        try:
+            outcome = run(batch := guess)
+        except Exception:  # The batch will fail again when it is really due, and its runs will then be told.
+            break
+        steps.append(Step(batch, outcome, now := time.perf_counter()))
+    return steps
+
+
+def _guess(batch: Batch, outcome: "Outcome", blank: list[int]) -> Batch | None:
+    """Returns the batch that should follow, if this one had only generations that all go on."""
+    if batch.tasks or outcome.errors or not batch.only_draws():
         return None
     following = Batch()
-    for chunk, rows, readout, choice in zip(
-        batch.chunks, batch.rows, batch.readouts, outcome.results, strict=True
-    ):
-        draws, index, slot = readout.draws, readout.index + 1, chunk.start + 1
-        if not (draws and index < len(draws.uniforms) and slot % PAGE_SIZE and rows == [readout.row]):
+    for chunk, readout, choice in zip(batch.chunks, batch.readouts, outcome.results, strict=True):
+        draws, index, slot, pages = readout.draws, readout.index + 1, chunk.start + 1, chunk.pages
+        assert draws
+        if index == len(draws.uniforms) or type(choice) is not Choice or choice.token in draws.stop_ids:
             return None
-        if type(choice) is not Choice or choice.token in draws.stop_ids or not _is_plain_step(chunk):
+        if not _is_step(chunk) or (position := chunk.positions.item() + 1) >= draws.position_limit:
             return None
-        if (position := chunk.positions.item() + 1) >= draws.position_limit:
-            return None
+        if not slot % PAGE_SIZE:
+            if not blank:
+                return None
+            pages = np.append(pages, np.int32(blank.pop()))
         inputs = np.array([choice.token], np.int32), np.array([position], np.int32)
         row = LogitRow(0, lasting=draws.caches)
-        following.chunks.append(
-            Chunk(chunk.pages, slot, *inputs, None, (0,), None, chunk.adapter, chunk.hidden)
-        )
+        following.chunks.append(Chunk(pages, slot, *inputs, None, (0,), None, chunk.adapter, chunk.hidden))
         following.rows.append([row])
         compute = partial(draws.draw, draws.uniforms[index])
         following.readouts.append(
@@ -57,16 +82,15 @@ def next_batch(batch: Batch, outcome: "Outcome") -> Batch | None:
 
 
 def is_same(guess: Batch, batch: Batch) -> bool:
-    if batch.tasks or not len(guess.chunks) == len(batch.chunks) == len(batch.readouts):
+    if batch.tasks or len(guess.chunks) != len(batch.chunks) or not batch.only_draws():
         return False
-    pairs = zip(guess.chunks, batch.chunks, guess.readouts, batch.readouts, batch.rows, strict=True)
+    pairs = zip(guess.chunks, batch.chunks, guess.readouts, batch.readouts, strict=True)
     return all(
-        (guessed.draws, guessed.index, [readout.row]) == (readout.draws, readout.index, rows)
-        and guessed.row.lasting == readout.row.lasting
-        and _is_plain_step(chunk)
-        and own.pages is chunk.pages
+        guessed.draws is readout.draws
+        and (guessed.index, guessed.row.lasting) == (readout.index, readout.row.lasting)
+        and _is_step(chunk)
         and _inputs(own) == _inputs(chunk)
-        for own, chunk, guessed, readout, rows in pairs
+        for own, chunk, guessed, readout in pairs
     )
 
 
@@ -76,10 +100,10 @@ def hand_over(guess: Batch, batch: Batch) -> None:
         readout.row.values = guessed.row.values
 
 
-def _is_plain_step(chunk: Chunk) -> bool:
-    is_special = chunk.tiled or chunk.vectors or chunk.edits or chunk.reads or chunk.mask is not None
-    return len(chunk.tokens) == 1 and not is_special
+def _is_step(chunk: Chunk) -> bool:
+    return len(chunk.tokens) == 1 and not (chunk.tiled or chunk.vectors) and chunk.mask is None
 
 
 def _inputs(chunk: Chunk) -> object:
-    return chunk.start, chunk.tokens.item(), chunk.positions.item(), chunk.adapter, chunk.hidden
+    place = chunk.pages.tobytes(), chunk.start, chunk.positions.item()
+    return place, chunk.tokens.item(), chunk.adapter, chunk.hidden

@@ -119,6 +119,7 @@ class ServedModel:
             backend.state_bytes,
             backend.recommended,
         )
+        self.usual_length = min(backend.trained_context, backend.max_position + 1)  # This needs no warning.
         self.pool = PagePool(backend.pages)
         others = [
             Pool("embeddings", EMBEDDINGS, Embedding),
@@ -139,6 +140,7 @@ class ServedModel:
         self._state_pages: list[int] | None = None
         self._in_flight = Batch()
         self._ahead: deque[run_ahead.Step] = deque()  # These batches have run before they were formed.
+        self._lent: list[int] = []  # Those batches may have written to these pages, which were blank.
         self._streak_seconds = 0.0  # The model's thread last worked for so long at a stretch.
         self._recent = deque([[0]], maxlen=3)  # These queues had passes in the latest batches.
         self._parts: list[tuple[int, int]] = []  # These are the batch's passes and their token counts.
@@ -233,7 +235,8 @@ class ServedModel:
         self._loaded.close()
 
     def release_memory(self) -> None:
-        pages = self.pool.blank if self._scheduler.idle else []  # The batch in flight ends first.
+        blank = self.pool.blank if self._scheduler.idle else []  # The batch in flight ends first.
+        pages = list(set(blank).difference(self._lent if self.busy else ()))
 
         def release() -> None:
             self.backend.release_memory(pages)
@@ -287,36 +290,32 @@ class ServedModel:
             if self._ahead:
                 self._catch_up(batch)
             else:
-                self._thread.post(partial(self._run, batch, self._journal.seq))
+                self._start(batch)
 
-    def _run(self, batch: Batch, seq: int) -> None:
-        """Runs a batch, and perhaps the next ones. Only this method and `_is_quiet` run on the model's thread."""
-        steps: list[run_ahead.Step] = []
-        guess: Batch | None = batch
-        deadline = time.perf_counter() + run_ahead.LONGEST_SECONDS
-        while guess:
+    def _start(self, batch: Batch) -> None:
+        self._lent = blank = self.pool.next_blank(run_ahead.PAGES_AHEAD * len(batch.chunks))
+        is_quiet = partial(self._is_quiet, self._journal.latest)
+
+        def run() -> None:
             try:
-                outcome = self.backend.run(guess)
+                steps = run_ahead.run_streak(self.backend.run, batch, blank, is_quiet)
             except Exception as error:
-                if steps:
-                    break
                 self._loop.call_soon_threadsafe(self._failed, batch, error)
-                return
-            steps.append(run_ahead.Step(guess, outcome, now := time.perf_counter()))
-            goes_on = now + outcome.seconds < deadline and self._is_quiet(seq)
-            if guess := run_ahead.next_batch(guess, outcome) if goes_on else None:
-                for readout in steps[-1].batch.readouts:
-                    if not readout.row.lasting:
-                        readout.row.values = None  # The next decode overwrites them.
-        self._loop.call_soon_threadsafe(self._ran, steps)
+            else:
+                self._loop.call_soon_threadsafe(self._ran, steps)
 
-    def _is_quiet(self, seq: int) -> bool:
-        """Returns whether nothing but the batch in flight needs the model, and no event has come since `seq`."""
+        self._thread.post(run)
+
+    def _is_quiet(self, since: float) -> bool:
+        """Returns whether only the batch in flight needs the model, and nothing has happened after `since`.
+
+        The model's thread calls this.
+        """
         # On these models, a wrong guess would change more than free slots.
         if self.backend.states or self.backend.original_length:
             return False
         is_held = self._thread.has_jobs or self._pause.holds_batches
-        return self._journal.seq == seq and self._scheduler.idle and not is_held
+        return self._journal.latest == since and self._scheduler.idle and not is_held
 
     def _ran(self, steps: list[run_ahead.Step]) -> None:
         self._streak_seconds = sum(step.outcome.seconds for step in steps)

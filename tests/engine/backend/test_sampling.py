@@ -114,7 +114,7 @@ def test_a_row_that_is_not_numbers_spoils_no_other_of_its_batch():
 def test_a_flat_row_with_barred_tokens_lists_each_real_token_once(size):
     logits = np.zeros(size, np.float32)
     logits[[1, size - 1]] = -np.inf
-    assert sorted(Softmax.of(logits).best(size).tolist()) == list(range(size))
+    assert sorted(Softmax.of(logits).best(size)) == list(range(size))
     assert sample(logits, Sampler(1, top_p=0.999), 0.9999).sampler_prob == pytest.approx(1 / (size - 2))
 
 
