@@ -96,6 +96,10 @@ class Product:
     def ask(self, command: Command[Result]) -> Result:
         return self._client.request(command).result()
 
+    def tell(self, command: Command[None]) -> None:
+        """Sends a command without waiting for its reply."""
+        self._client.request(command)
+
     def run(
         self, source: bytes, arguments: list[str], seed: int = 0, debug: Breakpoints | None = None
     ) -> list[events.Event]:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         options = f"--host 127.0.0.1 --port {port} -t {threads} -np {slots} -c {slots * length} {flags}"
-        self._slots = tempfile.TemporaryDirectory()
+        self._slots, self._slot_count = tempfile.TemporaryDirectory(), slots
         command = [
             str(built_server()),
             "-m",
@@ -53,11 +54,17 @@ class Server:
         answer = self._post("/completion", body)
         return answer if isinstance(answer, list) else [answer]
 
-    def copy_slot(self, source: int, targets: list[int]) -> None:
-        """Copies a slot's KV through a file. The copies that `n_cmpl` makes are cleared when their request ends."""
-        self._post(f"/slots/{source}?action=save", {"filename": "slot"})
-        for target in targets:
-            self._post(f"/slots/{target}?action=restore", {"filename": "slot"})
+    def fork(self, parents: list[int]) -> None:
+        """Makes as many slots hold each parent's KV as it is listed. The copies go through a file, to other slots.
+
+        The copies that `n_cmpl` makes are quicker, but they are cleared when their request ends.
+        """
+        others = [slot for slot in range(self._slot_count) if slot not in parents]
+        for parent, count in Counter(parents).items():
+            if count > 1:
+                self._post(f"/slots/{parent}?action=save", {"filename": "slot"})
+            for _ in range(count - 1):
+                self._post(f"/slots/{others.pop(0)}?action=restore", {"filename": "slot"})
 
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         self._connection.request("POST", path, json.dumps(body))

@@ -8,12 +8,12 @@ keep their positions, and the server moves its tokens down to close the gap.
 """
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.peers.server import Server
-from benchmarks.racing import Lap, Rival, Standing, Target
+from benchmarks.racing import Lap, Standing, Target
 from benchmarks.table.field import DRAW, SERVER_TOP_P, Field, timed
 from engine.protocol import events
 from engine.protocol.commands import AnswerTool, ForgetPrefixes
@@ -76,16 +76,10 @@ def agent(field: Field) -> Iterator[Standing]:
         field.product.ask(ForgetPrefixes())
         return timed(partial(_inferlet, field, number))
 
-    def server(server: Server, number: int, saves: bool = True) -> Lap:
-        return timed(partial(_client, field, server, number, saves))
+    def server(copies: bool, server: Server, number: int) -> Lap:
+        return timed(partial(_client, field, server, number, copies))
 
-    best = field.server(server, Target(2, True), _FORKS, 256)
-    servers: Mapping[str, Callable[..., Lap]] = best.settings
-    usual = {name: partial(side, saves=False) for name, side in servers.items()}
-    rivals = [
-        best._replace(name="llama-server, with slots copied through a file"),
-        Rival("llama-server, with `n_cmpl`", usual, Target(None, True)),
-    ]
+    rivals = [field.forking_server(server, Target(2, True), _FORKS, 256)]
     yield from field.race(
         f"An agent, {_STEPS} steps of {_FORKS} forks that each call a tool", ours, rivals, 5
     )
@@ -100,7 +94,7 @@ def _inferlet(field: Field, number: int) -> _Work:
     for event in product.follow(run):
         match event:
             case events.ToolCalled():
-                product.ask(AnswerTool(run, event.call, json.dumps(search())))
+                product.tell(AnswerTool(run, event.call, json.dumps(search())))
             case events.TokenChosen():
                 drawn += 1
             case events.VisibilityChanged():
@@ -110,18 +104,18 @@ def _inferlet(field: Field, number: int) -> _Work:
     return _Work(search.calls, drawn, length - hidden)
 
 
-def _client(field: Field, server: Server, number: int, saves: bool) -> _Work:
+def _client(field: Field, server: Server, number: int, copies: bool) -> _Work:
     """The fork that goes on stays in its slot. Each later prompt finds the slot that is most like it."""
     search, parts, results = _Search(field, number), [field.prompt(_TASK, number)], list[int]()
     options: dict[str, Any] = {"response_fields": ["tokens", "id_slot"], **SERVER_TOP_P}
     ask: Callable[..., list[dict[str, Any]]] = partial(server.complete, tokens=_WRITTEN, **options)
     drawn, slot = 0, 0
-    if saves:
+    if copies:
         ask(parts, tokens=0, id_slot=slot)
     for _ in range(_STEPS):
         prompt = [token for part in parts for token in part]
-        if saves:
-            server.copy_slot(slot, [other for other in range(_FORKS) if other != slot])
+        if copies:
+            server.fork([slot] * _FORKS)
             calls = ask([prompt] * _FORKS, n_cache_reuse=_LEAST_SHIFTED)
         else:
             calls = ask([prompt], n_cmpl=_FORKS, id_slot=slot, n_cache_reuse=_LEAST_SHIFTED)

@@ -109,13 +109,28 @@ class Field(ExitStack):
         return self._rival("llama-cpp-python", peers, lap, target)
 
     def server(self, lap: Callable[[Server, int], Lap], target: Target, slots: int, length: int) -> Rival:
+        sides = {name: partial(lap, each) for name, each in self._servers(slots, length).items()}
+        return Rival("llama-server", sides, target)
+
+    def forking_server(
+        self, lap: Callable[[bool, Server, int], Lap], target: Target, slots: int, length: int
+    ) -> Rival:
+        """The lap's first argument says whether the client copies slots. The trial tries both ways."""
+        sides = {
+            f"{way}, {name}": partial(lap, copies, each)
+            for name, each in self._servers(slots, length).items()
+            for way, copies in (("copying slots", True), ("with `n_cmpl`", False))
+        }
+        return Rival("llama-server", sides, target)
+
+    def _servers(self, slots: int, length: int) -> dict[str, Server]:
         settings = [f"-fa {flash}{unified}" for flash in ("on", "off") for unified in ("", " -kvu")[:slots]]
         servers = {}
         # Idle slots keep their tokens, which is quicker than saving and restoring them.
         for flags in settings:
             server = Server(self.path, self.threads, slots, length, f"{flags} --no-cache-idle-slots")
             servers[f"`{flags}`"] = self.enter_context(closing(server))
-        return Rival("llama-server", {name: partial(lap, each) for name, each in servers.items()}, target)
+        return servers
 
     def _rival(
         self, name: str, peers: Mapping[str, _Peer], lap: Callable[[_Peer, int], Lap], target: Target

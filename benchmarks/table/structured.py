@@ -165,8 +165,9 @@ def beam_search(field: Field) -> Iterator[Standing]:
         search = partial(model.generate, prompt, attention_mask=torch.ones_like(prompt), **options, **lengths)
         return timed(lambda: [len(beam) - _PROBLEM for beam in search()])
 
-    def server(server: Server, number: int) -> Lap:
-        return timed(lambda: [len(beam) for beam in _served_beams(server, field.prompt(_PROBLEM, number))])
+    def server(copies: bool, server: Server, number: int) -> Lap:
+        search = partial(_served_beams, server, field.prompt(_PROBLEM, number), copies)
+        return timed(lambda: [len(beam) for beam in search()])
 
     torch.set_num_threads(field.threads)
     source = field.product.model.source.partition(":")[0]
@@ -176,26 +177,30 @@ def beam_search(field: Field) -> Iterator[Standing]:
     }
     rivals = [
         Rival("transformers", models, Target(2, True)),
-        field.server(server, Target(1.5, True), _WIDTH, 256),
+        field.forking_server(server, Target(1.5, True), _WIDTH, 256),
     ]
     yield from field.race(f"Beam search, width {_WIDTH}, {_PROBLEM} in and {_TOKENS} out", ours, rivals, 9)
 
 
-def _served_beams(server: Server, prompt: list[int]) -> list[list[int]]:
-    """The first request copies the prompt to every slot. After that, each beam finds the slot that is most like it."""
-    beams: list[tuple[float, list[int]]] = [(0.0, [])]
+def _served_beams(server: Server, prompt: list[int], copies: bool) -> list[list[int]]:
+    """Each beam finds the slot that is most like it. Without `copies`, it computes again what that slot lacks."""
+    beams: list[tuple[float, list[int], int]] = [(0.0, [], 0)]  # Each has its parent's slot.
+    options: dict[str, Any] = {"samplers": ["top_k"], "top_k": 1, "n_probs": _WIDTH}
+    options["response_fields"] = ["completion_probabilities", "id_slot"]
     for step in range(_TOKENS):
-        options = {"samplers": ["top_k"], "top_k": 1, "n_probs": _WIDTH, "n_cmpl": 1 if step else _WIDTH}
-        answers = server.complete([prompt + tokens for _, tokens in beams], 1, **options)
+        if copies and step:
+            server.fork([slot for _, _, slot in beams])
+        prompts = [prompt + tokens for _, tokens, _ in beams]
+        answers = server.complete(prompts, 1, n_cmpl=1 if step or copies else _WIDTH, **options)
         beams = heapq.nlargest(
             _WIDTH,
             (
-                (score + each["logprob"], [*tokens, each["id"]])
-                for (score, tokens), answer in zip(beams, answers, strict=False)
+                (score + each["logprob"], [*tokens, each["id"]], answer["id_slot"])
+                for (score, tokens, _), answer in zip(beams, answers, strict=False)
                 for each in answer["completion_probabilities"][0]["top_logprobs"]
             ),
         )
-    return [tokens for _, tokens in beams]
+    return [tokens for _, tokens, _ in beams]
 
 
 def tree_of_thought(field: Field) -> Iterator[Standing]:
@@ -205,21 +210,24 @@ def tree_of_thought(field: Field) -> Iterator[Standing]:
         flags = ["--steps", *_STEPS, f"--branches={_BRANCHES}", f"--count={_THOUGHT}"]
         return timed(lambda: len(draws(field.run(_TREE, number, field.prompt(_PROBLEM, number), *flags))))
 
-    def server(server: Server, number: int) -> Lap:
+    def server(copies: bool, server: Server, number: int) -> Lap:
         def job() -> int:
             paths, drawn = [field.prompt(_PROBLEM, number)], 0
-            for step in steps:  # `n_cmpl` has the server copy a slot to the siblings
-                answers = server.complete(
-                    [path + step for path in paths], _THOUGHT, n_cmpl=_BRANCHES, **SERVER_TOP_P
-                )
-                paths = [
-                    paths[index // _BRANCHES] + step + each["tokens"] for index, each in enumerate(answers)
-                ]
+            for step in steps:
+                parents = [path + step for path in paths]
+                prompts = [parent for parent in parents for _ in range(_BRANCHES)]
+                if copies:
+                    read = server.complete(parents, 0, response_fields=["id_slot"])
+                    server.fork([each["id_slot"] for each in read] * _BRANCHES)
+                    answers = server.complete(prompts, _THOUGHT, **SERVER_TOP_P)
+                else:
+                    answers = server.complete(parents, _THOUGHT, n_cmpl=_BRANCHES, **SERVER_TOP_P)
+                paths = [prompt + each["tokens"] for prompt, each in zip(prompts, answers, strict=True)]
                 drawn += sum(len(each["tokens"]) for each in answers)
             return drawn
 
         return timed(job)
 
     steps = [field.weights.tokenize(step) for step in _STEPS]
-    rival = field.server(server, Target(1.3, True), _BRANCHES ** len(_STEPS), 256)
+    rival = field.forking_server(server, Target(1.3, True), _BRANCHES ** len(_STEPS), 256)
     yield from field.race(f"Tree of thought, {_BRANCHES} by {len(_STEPS)}", ours, [rival], 7)

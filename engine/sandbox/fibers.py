@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from engine.protocol.crashes import Activity, activity
 from engine.sandbox.native.component import preempt
@@ -18,6 +18,7 @@ _FREE_SLICES = 2  # A guest that computes for longer without waiting goes to the
 _REST_SECONDS = 0.024
 _TURN_SECONDS = 0.02
 _GLANCE_SECONDS = 0.03
+_BRIEF_SECONDS = 0.003  # Most host work for a guest, such as tokenizing a message, ends within this time.
 _PREEMPTED, _ENDED = FiberState.PREEMPTED, FiberState.ENDED  # Looking up an enum's member is slow.
 
 
@@ -80,6 +81,7 @@ class Fibers:
         self._guests: dict[Fiber, _Guest] = {}
         self._ready: deque[tuple[Fiber, int]] = deque()  # with the slices used since it last waited
         self._slow: deque[Fiber] = deque()
+        self._served: dict[Fiber, float] = {}  # The host has been working for these since that time.
         self._next_turn: asyncio.Handle | None = None
         self._settles_soon = False
         self._slow_turn_due = False
@@ -95,6 +97,14 @@ class Fibers:
         self._settles_soon = False
         return not self._ready
 
+    def returning_soon(self) -> list[Any]:
+        """Returns the guests for which the host has just begun some work. They will probably go on at once."""
+        if not self._served:
+            return []
+        earliest = time.perf_counter() - _BRIEF_SECONDS
+        self._served = {fiber: since for fiber, since in self._served.items() if since > earliest}
+        return [fiber.guest for fiber in self._served]
+
     def expect_settle(self) -> None:
         """The caller promises to call `settle` next. That spares the loop a turn while the model starts."""
         self._settles_soon = True
@@ -108,6 +118,7 @@ class Fibers:
     def kill(self, fiber: Fiber) -> None:
         """End a fiber without calling its `on_end`."""
         self._guests.pop(fiber, None)
+        self._served.pop(fiber, None)
         fiber.close()
 
     def _wake(self, fiber: Fiber, slices: int = 0) -> None:
@@ -129,6 +140,10 @@ class Fibers:
         if fiber.ended or fiber.sits_out():
             return
         state = self._watchdog.run(fiber, self._guests[fiber].activity, slices > 0)
+        if fiber.host_work and not (fiber.host_work.done or fiber.ended):
+            self._served[fiber] = time.perf_counter()
+        else:
+            self._served.pop(fiber, None)
         if state is _ENDED:
             self._guests.pop(fiber).on_end()
         elif state is _PREEMPTED and slices < _FREE_SLICES:

@@ -39,7 +39,8 @@ class LauncherCalls:
         call, ticket = next(self._numbers), ticket or self._tickets.issue()
         called = events.ToolCalled(call, self.supplies.host, name, arguments, caller.site)
         self._calls[call] = ticket, self._events.emit(called, caller), caller
-        self._events.flush()  # The guest may have nothing else to do until the answer comes.
+        # The guest may have nothing else to do until the answer comes. The calls of one turn are sent together.
+        asyncio.get_running_loop().call_soon(self._events.flush)
         return ticket
 
     def answer_tool(self, answer: commands.AnswerTool) -> None:

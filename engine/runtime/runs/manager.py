@@ -78,6 +78,9 @@ class RunManager:
     def settle(self) -> bool:
         return self.fibers.settle()
 
+    def returning_soon(self) -> list[int]:
+        return [run.id for run in self.fibers.returning_soon()]
+
     def has_lone_run(self) -> bool:
         return len(self.live) == 1
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # No result waits longer than this for later steps. A busy engine holds its events back for as long.
 _LONGEST_SECONDS = 0.1
-PAGES_AHEAD = 2  # A context fills at most so many pages with the draws of one call.
+PAGES_AHEAD = 4  # A context fills at most so many pages with the draws of one call.
 
 
 class Step(NamedTuple):

@@ -74,6 +74,9 @@ class Owners(Protocol):
     def settle(self) -> bool:
         """Lets woken guests run, and says whether all of them have."""
 
+    def returning_soon(self) -> list[int]:
+        """Returns the runs that are in the middle of a turn, in a host call that should end at once."""
+
     def has_lone_run(self) -> bool: ...
     def await_lone_guest(self, since: float) -> bool:
         """Returns whether the only live run is still at work, and a batch that has waited `since` should wait on."""
@@ -267,8 +270,7 @@ class ServedModel:
         # Forming a batch while guests are still waking would split the load into two half batches.
         if not self._owners.settle() and time.perf_counter() < deadline:
             self._loop.call_soon(self._dispatch, deadline)
-        elif not (self.backend.exact or self._scheduler.idle) and self._owners.await_lone_guest(deadline):
-            # Batches then follow from the program alone, and not from its speed, so its seed repeats it.
+        elif self._expects_more(deadline):
             self._loop.call_later(_GLANCE_SECONDS, self._dispatch, deadline)
         elif self._scheduler.idle or (self._pause.holds_batches and not self._scheduler.only_reads_next):
             self.busy = False
@@ -291,6 +293,16 @@ class ServedModel:
                 self._catch_up(batch)
             else:
                 self._start(batch)
+
+    def _expects_more(self, deadline: float) -> bool:
+        """Returns whether a run whose work waits is about to submit more, which should join the same batch."""
+        if self._scheduler.idle:
+            return False
+        # On an inexact model, batches then follow from the program alone, so that its seed repeats it.
+        if not self.backend.exact and self._owners.await_lone_guest(deadline):
+            return True
+        runs = self._owners.returning_soon()
+        return bool(runs) and time.perf_counter() < deadline and not self._scheduler.owners.isdisjoint(runs)
 
     def _start(self, batch: Batch) -> None:
         self._lent = blank = self.pool.next_blank(run_ahead.PAGES_AHEAD * len(batch.chunks))

@@ -126,6 +126,7 @@ class Fiber:
         self.handles = Handles(self._context)
         # What was called, with which values, its outcome, and where that goes.
         self._call: tuple[Import, list[Any], Any, int] | None = None
+        self.host_work: Later | None = None  # The last host function that was a coroutine ends this.
         self.preemptions = 0  # Its scheduler notes here how many there had been at `renew_deadline`.
         self.renew_deadline()
         capi.yield_at_deadline(self._context, 1)
@@ -229,7 +230,7 @@ class Fiber:
                 arguments += VALUE_SIZE
             outcome = self.intercept(import_, values) if self.intercept else import_.function(*values)
             if type(outcome) is CoroutineType:
-                outcome = Later.of(outcome)
+                self.host_work = outcome = Later.of(outcome)
             if type(outcome) is Later:
                 outcome.on_done = self._wake
         except BaseException as error:  # ctypes would swallow it

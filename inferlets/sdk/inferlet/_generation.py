@@ -16,7 +16,7 @@ from inferlet._thinking import Thinking
 FinishReason = Literal["stop", "length"]
 Part = tuple[str, Any]
 
-_STRIDE = 32  # tokens a host call, where nobody needs to see them one by one
+_STRIDE = 64  # One host call draws so many tokens, unless the guest must see them one by one.
 _BUDGET = 2048  # This is the default for the thinking before a constraint.
 
 
