@@ -15,10 +15,12 @@ from benchmarks.peers.bare import BareLoop, Sampling
 from benchmarks.product import Product
 from benchmarks.racing import HEADER, Lap, Standing, Target
 from benchmarks.table.field import Field
+from engine.backend.miniature import FIXED_TOKENS, Shape, write_llama
 from engine.protocol.home import cache_dir
 
 _SAMPLING = Sampling(temperature=0.8, top_k=40, top_p=0.95)
-_WIDTH, _PROMPT = 64, [300 + 7 * index for index in range(16)]
+_SHAPE = Shape(width=64, heads=1, layers=1, context=4096)
+_PROMPT = [300 + 7 * index for index in range(16)]
 _SPREAD = 3.0  # The logits have this standard deviation, which is like that of a trained model.
 _SIZES = {"GPT-2": 50_257, "Qwen 3.5": 248_320, "Gemma 4": 262_144}
 _TARGETS = {("Qwen 3.5", 1): 1.15, ("Qwen 3.5", 32): 1.0}
@@ -49,32 +51,15 @@ def model_of(size: int) -> Path:
 
 
 def _write(path: Path, size: int) -> None:
-    writer, random, kinds = gguf.GGUFWriter(path, "llama"), np.random.default_rng(0), gguf.TokenType
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
-    writer.add_context_length(4096)
-    writer.add_embedding_length(_WIDTH)
-    writer.add_feed_forward_length(_WIDTH)
-    writer.add_block_count(1)
-    writer.add_head_count(1)
-    writer.add_layer_norm_rms_eps(1e-5)
-    tokens = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
-    tokens |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
-    tokens |= {f"▁w{number}": kinds.NORMAL for number in range(size - len(tokens))}
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(list(tokens))
-    writer.add_token_types(list(tokens.values()))
-    for name in ("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"):
-        writer.add_tensor(f"{name}.weight", np.ones(_WIDTH, np.float32))
-    matrices = "attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"
-    shapes = {"token_embd": (size, 1.0), "output": (size, _SPREAD)}
-    for name, (rows, spread) in (shapes | {f"blk.0.{each}": (_WIDTH, 1.0) for each in matrices}).items():
-        values = random.standard_normal((rows, _WIDTH), np.float32) * np.float32(spread / _WIDTH**0.5)
-        kind = gguf.GGMLQuantizationType.Q8_0
-        writer.add_tensor(f"{name}.weight", gguf.quantize(values, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    random, width = np.random.default_rng(0), _SHAPE.width
+
+    def matrix(name: str, rows: int) -> tuple[np.ndarray, str]:
+        spread = np.float32((_SPREAD if name == "output" else 1.0) / width**0.5)
+        values = random.standard_normal((rows, width), np.float32) * spread
+        return gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0), "Q8_0"
+
+    words = (f"▁w{number}" for number in range(size - FIXED_TOKENS))
+    write_llama(path, _SHAPE, words, "MOSTLY_Q8_0", matrix)
 
 
 def _race(field: Field, name: str, streams: int) -> Iterator[Standing]:

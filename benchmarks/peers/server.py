@@ -66,6 +66,10 @@ class Server:
             for _ in range(count - 1):
                 self._post(f"/slots/{others.pop(0)}?action=restore", {"filename": "slot"})
 
+    def erase_slots(self) -> None:
+        for slot in range(self._slot_count):
+            self._post(f"/slots/{slot}?action=erase", {})
+
     def _post(self, path: str, body: dict[str, Any]) -> Any:
         self._connection.request("POST", path, json.dumps(body))
         response = self._connection.getresponse()

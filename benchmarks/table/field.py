@@ -116,8 +116,13 @@ class Field(ExitStack):
         self, lap: Callable[[bool, Server, int], Lap], target: Target, slots: int, length: int
     ) -> Rival:
         """The lap's first argument says whether the client copies slots. The trial tries both ways."""
+
+        def side(copies: bool, server: Server, number: int) -> Lap:
+            server.erase_slots()  # The other way has just run the same prompt.
+            return lap(copies, server, number)
+
         sides = {
-            f"{way}, {name}": partial(lap, copies, each)
+            f"{way}, {name}": partial(side, copies, each)
             for name, each in self._servers(slots, length).items()
             for way, copies in (("copying slots", True), ("with `n_cmpl`", False))
         }

@@ -154,7 +154,9 @@ class PagePool(Pool):
             return False
         return self.is_unchanged(pages, known[2])
 
-    def note_step(self, page: int, offset: int, token: int, position: int, pass_id: int, after: WriteId) -> None:
+    def note_step(
+        self, page: int, offset: int, token: int, position: int, pass_id: int, after: WriteId
+    ) -> None:
         """Notes the write of a pass with one input. The slot before holds `after`."""
         self._change([page])
         self._slots[page, offset] = token, position, pass_id, 0, True, _packed(after)
@@ -190,8 +192,9 @@ class PagePool(Pool):
         self._slots[written] = slots
 
     def write_at(self, pages: Ints, index: int) -> WriteId:
-        write: WriteId = self._slots.item(pages.item(index // PAGE_SIZE), index % PAGE_SIZE)[2:4]
-        return write
+        page, offset = divmod(index, PAGE_SIZE)
+        _, _, pass_id, row, _, _ = self._slots.item(pages.item(page), offset)
+        return pass_id, row
 
     def slots(self, pages: Ints, count: int) -> Slots:
         """A copy of the first `count` slots, with the fields of `_SLOT`."""

@@ -9,6 +9,7 @@ from engine.scheduler.work import (
     PAGE_SIZE,
     Batch,
     BatchSizes,
+    Chunk,
     Pass,
     Readout,
     Task,
@@ -54,6 +55,13 @@ class Scheduler:
     @property
     def queues(self) -> set[int]:
         return {work.queue for work in self._waiting}
+
+    def will_change(self, chunks: list[Chunk]) -> bool:
+        """Returns whether any waiting work writes to the pages or the adapters of these chunks."""
+        written = {key for work in self._waiting for key in work.touches()[1]}
+        return bool(written) and any(
+            not written.isdisjoint([*chunk.pages.tolist(), *(chunk.adapter or ())[:1]]) for chunk in chunks
+        )
 
     def submit(self, work: Work | Readout) -> None:
         if isinstance(work, Readout):

@@ -159,6 +159,11 @@ class Work:
     on_end: list[Callable[[], object]] = field(default_factory=list)  # They run when it ends or is dropped.
     sent: bool = False  # This turns true once its last part is in a batch.
 
+    def end(self) -> None:
+        for callback in self.on_end:
+            callback()
+        self.on_end.clear()
+
     def touches(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
         """Returns all that it reads, except for its `history`, and all that it writes."""
         return self.reads, self.writes

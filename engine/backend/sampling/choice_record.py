@@ -117,7 +117,9 @@ def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[
     if not earlier:
         return {last: gone}
     temperature = sampler.temperature
-    mass = np.sum(source.leading(sampler.top_k, temperature)[1]) if sampler.top_k else source.mass(temperature)
+    mass = (
+        np.sum(source.leading(sampler.top_k, temperature)[1]) if sampler.top_k else source.mass(temperature)
+    )
     leading = source.leading(len(source.top), temperature)[1]
     masses_ahead = itertools.accumulate([0.0, *leading])
     places = dict(zip(source.distribution.ids, enumerate(masses_ahead), strict=False))

@@ -43,10 +43,11 @@ class Softmax:
         self._fetch, self.size = fetch, size
         self._leaders: list[int] = leaders.tolist()
         self._leading: list[float] = logits.tolist()
-        self.peak = peak = self._leading[0]
+        peak = self._leading[0]
+        self.peak: float = peak
         self._log_total = log_total = math.log(total)
         probs = [math.exp(logit - peak - log_total) for logit in self._leading[:top_k]]
-        self.top = self._leaders[:top_k]
+        self.top: list[int] = self._leaders[:top_k]
         self.distribution = Distribution(self.top, probs, abs(log_total - mean / total), peak + log_total)
         self._masses = {1.0: total}  # The key is a temperature, as in the next one.
         self._shares: dict[float, Floats] = {}
@@ -63,7 +64,9 @@ class Softmax:
         return cls._of_reduced(row, reduced, temperature, top_k)
 
     @classmethod
-    def _of_reduced(cls, row: Floats, reduced: Reduced, temperature: float, top_k: int = RECORDED) -> "Softmax":
+    def _of_reduced(
+        cls, row: Floats, reduced: Reduced, temperature: float, top_k: int = RECORDED
+    ) -> "Softmax":
         self = cls(lambda: row, len(row), reduced.ids, reduced.logits, reduced.total, reduced.mean, top_k)
         self._keep(reduced, temperature)
         return self
@@ -167,7 +170,10 @@ def survey(rows: Floats, temperatures: Sequence[float], threads: int) -> list[So
     finally:
         if shares:
             torch.set_num_threads(1)
-    return [each and Softmax._of_reduced(rows[at], each, temperatures[at]) for at, each in enumerate(found)]
+    return [
+        Softmax._of_reduced(rows[at], each, temperatures[at]) if each else None
+        for at, each in enumerate(found)
+    ]
 
 
 def of_summaries(

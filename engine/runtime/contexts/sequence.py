@@ -411,7 +411,9 @@ class Sequence(PagedTokens):
         inputs = Chunk(table.pages, position, *arrays, None, (0,), None, view.adapter)
         tiled, needs = self._prefix.tiled_within(position, position + 1), (view.adapter or ())[:1]
         owner, level = self.run.id, LEVELS[self.priority]
-        work = Pass(pass_id, inputs, [row], tiled=tiled, owner=owner, queue=self.id, priority=level, reads=needs)
+        work = Pass(
+            pass_id, inputs, [row], tiled=tiled, owner=owner, queue=self.id, priority=level, reads=needs
+        )
         model.submit(work)
         table.add_step(token, position, pass_id)
         if lasting:

@@ -2,7 +2,7 @@
 
 A decode empties the processor's caches, after which the runtime's work for a token takes several times as
 long. So the model's thread guesses the next batches, and runs them at once. The runtime then catches up, and
-still submits each pass as usual. If the scheduler forms the batch that was guessed, its outcome is there already.
+still submits each pass as usual. If it submits just what was guessed, that batch's outcome is there already.
 
 A wrong guess can simply be dropped. It has written only to free slots of the contexts' own last pages, and to
 blank pages. Whoever gets such a page later writes to it after the guess did.
@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from engine.protocol.values import Choice
-from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, LogitRow, Readout
+from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, LogitRow, Pass, Readout, Work
 
 if TYPE_CHECKING:
     from engine.backend.backend import Outcome
@@ -81,23 +81,32 @@ def _guess(batch: Batch, outcome: "Outcome", blank: list[int]) -> Batch | None:
     return following
 
 
-def is_same(guess: Batch, batch: Batch) -> bool:
-    if batch.tasks or len(guess.chunks) != len(batch.chunks) or not batch.only_draws():
-        return False
-    pairs = zip(guess.chunks, batch.chunks, guess.readouts, batch.readouts, strict=True)
-    return all(
-        guessed.draws is readout.draws
-        and (guessed.index, guessed.row.lasting) == (readout.index, readout.row.lasting)
-        and _is_step(chunk)
-        and _inputs(own) == _inputs(chunk)
-        for own, chunk, guessed, readout in pairs
-    )
-
-
-def hand_over(guess: Batch, batch: Batch) -> None:
-    """Gives the batch's rows the logits that were kept for them."""
+def confirmed(guess: Batch, submitted: list[Work | Readout]) -> Batch | None:
+    """Returns the submitted work as a batch that has run, if it is a pass and a draw for each guessed chunk."""
+    if len(submitted) != 2 * len(guess.chunks):
+        return None
+    batch = Batch()
+    for index, (own, guessed) in enumerate(zip(guess.chunks, guess.readouts, strict=True)):
+        work, readout = submitted[2 * index : 2 * index + 2]
+        if type(work) is not Pass or type(readout) is not Readout or work.tiled or work.sight:
+            return None
+        if (readout.draws, readout.index, readout.row.lasting) != (
+            guessed.draws,
+            guessed.index,
+            guessed.row.lasting,
+        ):
+            return None
+        if not (_is_step(work.inputs) and _inputs(work.inputs) == _inputs(own)):
+            return None
+        batch.passes.append(work)
+        batch.chunks.append(work.inputs)
+        batch.rows.append(work.rows)
+        batch.readouts.append(readout)
+    if not batch.only_draws():
+        return None
     for guessed, readout in zip(guess.readouts, batch.readouts, strict=True):
-        readout.row.values = guessed.row.values
+        readout.row.values, readout.row.due = guessed.row.values, True
+    return batch
 
 
 def _is_step(chunk: Chunk) -> bool:

@@ -101,13 +101,29 @@ def test_a_shared_softmax_has_the_very_numbers_of_a_row_alone(size, count, threa
     assert together == [sample(row, sampler, 0.7) for row in rows]
 
 
-def test_a_row_that_is_not_numbers_spoils_no_other_of_its_batch():
-    rows = np.zeros((3, 2048), np.float32)
-    rows[0, 5], rows[1, 5] = -np.inf, np.nan
+@pytest.mark.parametrize("offset", [0, 55, -55, 300])
+@pytest.mark.parametrize("temperature", [0.02, 0.5, 1, 3])
+def test_large_logits_and_low_temperatures_overflow_no_sum(offset, temperature):
+    rows = np.random.default_rng(0).normal(size=(2, 4096)).astype(np.float32)
+    rows[0] += offset
+    found = survey(rows, [temperature, 0.9], 1)
+    for row, softmax in zip(torch.from_numpy(rows).double(), found, strict=True):
+        likeliest, entropy = (row / temperature).softmax(0).max(), torch.special.entr(row.softmax(0)).sum()
+        assert softmax.mass(temperature) == pytest.approx(1 / float(likeliest), rel=1e-5)
+        assert softmax.distribution.entropy == pytest.approx(float(entropy), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"), [(5, np.nan), (slice(None), np.nan), (5, np.inf), (slice(None), -np.inf)]
+)
+@pytest.mark.parametrize("size", [2048, 20011])
+def test_a_row_that_is_not_numbers_spoils_no_other_of_its_batch(place, value, size):
+    rows = np.zeros((3, size), np.float32)
+    rows[0, 5], rows[1, place] = -np.inf, value
     first, second, third = survey(rows, [1, 1, 1], 1)
     assert second is None
     entropies = [first.distribution.entropy, third.distribution.entropy]
-    assert entropies == pytest.approx([math.log(2047), math.log(2048)])
+    assert entropies == pytest.approx([math.log(size - 1), math.log(size)])
 
 
 @pytest.mark.parametrize("size", [100, 312, 1000])

@@ -47,6 +47,36 @@ async def main():
         ctx.extend([30, 31])
     return ctx.tokens, (await ctx.distribution(8)).probs
 """
+_LONG = """
+import inferlet
+
+async def main(whole: bool):
+    ctx = inferlet.Context()
+    ctx.extend(range(20, 29))
+    while len(ctx.tokens) < 400:
+        if whole:
+            await ctx.generate(400 - len(ctx.tokens), temperature=0.9)
+        else:
+            async for _ in ctx.stream(400 - len(ctx.tokens), temperature=0.9):
+                pass
+        ctx.append(30)
+    return ctx.tokens
+"""
+_FORKS_THAT_READ = """
+import asyncio
+import inferlet
+
+async def main():
+    async def branch(ctx, word):
+        ctx.fill(f" {word}")
+        await ctx.generate(1)
+
+    for _ in range(8):
+        root = inferlet.Context()
+        root.fill("The colour is")
+        await root.distribution(1)
+        await asyncio.gather(*(branch(root.fork(), word) for word in ("red", "green", "blue")))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +111,24 @@ def test_steps_that_were_run_ahead_for_a_cancelled_call_leave_no_trace(small, ti
             torch.tensor([tokens])
         ).logits[0, -1]
     assert probs == pytest.approx(logits.softmax(0).topk(8).values.tolist(), rel=1e-3)
+
+
+def test_runs_that_take_pages_in_the_middle_of_a_generation_change_none_of_its_tokens(small):
+    expected = small.run(_LONG, "--whole=false").value
+    run, visitors = small.launch(_LONG, "--whole=true"), set()
+    while not (visitors and small.has_ended(run, within=0.002)):
+        visit = (
+            "ctx = inferlet.Context()\nctx.extend(range(40, 55))\nreturn (await ctx.distribution(1)).ids[0]"
+        )
+        visitors.add(small.do(visit).value)
+    assert small.finish(run).value == expected
+    assert len(visitors) == 1
+
+
+def test_forks_that_each_add_a_text_share_a_batch(quantized_gguf):
+    with Engine(quantized_gguf, kv_tokens=1024) as engine:
+        engine.run(_FORKS_THAT_READ)
+        assert max(len(event.passes) for event in engine.events if isinstance(event, events.BatchRan)) == 3
 
 
 def test_a_device_that_keeps_its_logits_draws_the_same(small, tiny):

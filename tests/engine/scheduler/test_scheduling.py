@@ -120,6 +120,18 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert [machine.step(), machine.step()] == [[256], [20, 236]]
 
 
+def test_steps_that_have_run_ahead_are_void_only_if_waiting_work_writes_what_they_read():
+    scheduler, adapter = Scheduler(), object()
+    step = Chunk(np.array([3, 4]), 20, np.array([7]), np.array([20]), adapter=(adapter, 0))
+    scheduler.submit(Task(print, owner=2, queue=2, reads=[4, adapter], writes=[5]))
+    assert not scheduler.will_change([step])
+    scheduler.submit(Task(print, owner=2, queue=2, writes=[adapter]))
+    assert scheduler.will_change([step])
+    assert not scheduler.will_change([plain := step._replace(adapter=None)])
+    scheduler.submit(Pass(1, Chunk(np.array([3]), 2, np.array([7]), np.array([2])), [], owner=2, queue=3))
+    assert scheduler.will_change([plain])
+
+
 def test_an_exhausted_pool_gives_the_numbers():
     pool = PagePool(4)
     pool.allocate(3)
