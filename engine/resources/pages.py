@@ -19,6 +19,7 @@ Spans = list[tuple[int, int, int]] | None
 _FIELDS = {"token": "i4", "position": "i4", "pass_id": "i8", "row": "i4", "visible": "?", "before": "i8"}
 _SLOT = np.dtype(list(_FIELDS.items()))
 _ROW_BITS = 21
+_POSTPONED = 64  # A page waits behind at most so many others, since each page that is used takes memory.
 
 
 def packed(slots: Slots) -> NDArray[np.int64]:
@@ -106,6 +107,14 @@ class PagePool(Pool):
     def next_blank(self, count: int) -> list[int]:
         """Returns up to so many of the blank pages. `allocate` will hand them out from the end."""
         return self._free[max(len(self._free) - count, 0) :]
+
+    def postpone(self, pages: list[int]) -> None:
+        """Hands out other blank pages before these, which have just been freed although a pass still needs them.
+
+        Their next owner would have to queue behind that pass, and could not share its batch.
+        """
+        recent, late = self.next_blank(_POSTPONED), set(pages)
+        self._free[len(self._free) - len(recent) :] = sorted(recent, key=lambda page: page not in late)
 
     def explain(self, count: int) -> str:
         advice = "Raise" if count > self.capacity else "Hold fewer pages at once, or raise"

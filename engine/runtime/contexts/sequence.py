@@ -251,7 +251,9 @@ class Sequence(PagedTokens):
         try:
             yield twin
         finally:
+            last = twin.pages[-1:].tolist()
             twin._table.truncate(0)
+            self.model.pool.postpone(last)
         self.last_event = twin.last_event
 
     def _run_aside(self, caller: Caller, reads: tuple[Read, ...]) -> LogitRow:

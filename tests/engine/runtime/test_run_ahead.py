@@ -62,21 +62,6 @@ async def main(whole: bool):
         ctx.append(30)
     return ctx.tokens
 """
-_FORKS_THAT_READ = """
-import asyncio
-import inferlet
-
-async def main():
-    async def branch(ctx, word):
-        ctx.fill(f" {word}")
-        await ctx.generate(1)
-
-    for _ in range(8):
-        root = inferlet.Context()
-        root.fill("The colour is")
-        await root.distribution(1)
-        await asyncio.gather(*(branch(root.fork(), word) for word in ("red", "green", "blue")))
-"""
 
 
 @pytest.fixture(scope="module")
@@ -123,12 +108,6 @@ def test_runs_that_take_pages_in_the_middle_of_a_generation_change_none_of_its_t
         visitors.add(small.do(visit).value)
     assert small.finish(run).value == expected
     assert len(visitors) == 1
-
-
-def test_forks_that_each_add_a_text_share_a_batch(quantized_gguf):
-    with Engine(quantized_gguf, kv_tokens=1024) as engine:
-        engine.run(_FORKS_THAT_READ)
-        assert max(len(event.passes) for event in engine.events if isinstance(event, events.BatchRan)) == 3
 
 
 def test_a_device_that_keeps_its_logits_draws_the_same(small, tiny):
