@@ -188,7 +188,8 @@ class Dispatcher:
         """Ends the batch in flight, and each later step that proves to be the right guess."""
         batch, journal = self._in_flight, self._journal
         seconds = sum(step.outcome.seconds for step in steps)  # For sending events, they count as one batch.
-        if len(steps) > 1 and self.scheduler.will_change(batch.chunks):
+        # The last step has all pages of the earlier ones, and the blank pages that they have filled.
+        if len(steps) > 1 and self.scheduler.will_change(steps[-1].batch.chunks):
             del steps[1:]
         for step, guess in itertools.pairwise(steps):
             journal.past, self._caught = step.ended, []  # The step's events get the time at which it ran.

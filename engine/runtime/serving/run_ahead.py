@@ -6,6 +6,9 @@ still submits each pass as usual. If it submits just what was guessed, that batc
 
 A wrong guess can simply be dropped. It has written only to free slots of the contexts' own last pages, and to
 blank pages. Whoever gets such a page later writes to it after the guess did.
+
+A right guess must be dropped too if work has arrived meanwhile that will write to its pages or its adapter. A page
+can be free although such work waits, because a context frees its pages as soon as it is closed.
 """
 
 import time

@@ -62,6 +62,33 @@ async def main(whole: bool):
         ctx.append(30)
     return ctx.tokens
 """
+_BESIDE_CLOSED_CONTEXTS = """
+import asyncio
+import inferlet
+
+async def main():
+    async def leave_passes_behind():
+        while True:
+            await asyncio.sleep(0.005)
+            with inferlet.Context() as other:
+                other.extend(range(100, 115))
+                other.fork().close()
+
+    results = []
+    for whole in (False, True, True, True):
+        ctx = inferlet.Context()
+        ctx.extend(range(20, 29))
+        sibling = asyncio.ensure_future(leave_passes_behind())
+        for seed in range(3):
+            if whole:
+                await ctx.generate(60, temperature=0.9, seed=seed)
+            else:
+                async for _ in ctx.stream(60, temperature=0.9, seed=seed):
+                    pass
+        sibling.cancel()
+        results.append(ctx.tokens)
+    return results
+"""
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +135,12 @@ def test_runs_that_take_pages_in_the_middle_of_a_generation_change_none_of_its_t
         visitors.add(small.do(visit).value)
     assert small.finish(run).value == expected
     assert len(visitors) == 1
+
+
+def test_the_pass_of_a_closed_context_does_not_overwrite_a_page_that_was_filled_ahead(small):
+    stepwise, *whole = small.run(_BESIDE_CLOSED_CONTEXTS).value
+    assert len(stepwise) > 60
+    assert whole == [stepwise] * 3
 
 
 def test_a_device_that_keeps_its_logits_draws_the_same(small, tiny):
