@@ -71,6 +71,9 @@ class Callers:
                 outcome = self._ask(base_url, history, rng)
             except TimeoutError:
                 outcome = self._fault(f"got no answer for {_PATIENCE} s")
+            except http.client.IncompleteRead as error:
+                # A paused request has had its status already. If it then fails, the server sends the error and hangs up.
+                outcome = "ended with an error" if _STREAM_ERRORS[0] in error.partial else "cut off"
             except (OSError, http.client.HTTPException):
                 outcome = "cut off"
             history.append({"role": "assistant", "content": "One, two, three."})
