@@ -51,7 +51,6 @@ from engine.scheduler.work import (
 gc.freeze()  # Otherwise every full collection would walk torch's objects, for a tenth of a second.
 
 _EXACT_TYPES = "Q8_0", "Q4_0"
-_SMALL_ROW = 1 << 16  # Copying a longer row of logits would be a large part of a draw's cost.
 _NO_GPU = (
     "GPU layers were asked for, but llama.cpp finds no GPU, so the model runs on the CPU. "
     "`pie-workbench doctor` checks the build and the devices."
@@ -109,7 +108,6 @@ class Backend:
         self.template = self._template(options.chat_template)
         self.turns = format_of(self.template.source, tokenizer)
         self.chat = Chat(tokenizer, self.template, self.turns)
-        self.copies_rows_cheaply = len(tokenizer.pieces) <= _SMALL_ROW and not self._decoder.can_summarize
         self.grammars = Grammars(tokenizer)
         self.healer = Healer(tokenizer)
         self.split_pattern = split_pattern(weights.pre_tokenizer)

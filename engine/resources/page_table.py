@@ -98,12 +98,6 @@ class PageTable:
         self.length += count
         return growth
 
-    def add_step(self, token: int, position: int, pass_id: int) -> None:
-        """Adds a slot that a pass of one input writes. The table must lack no page for it."""
-        after, page = self._pool.write_at(self.pages, self.length - 1), self.pages.item(-1)
-        self._pool.note_step(page, self.length % PAGE_SIZE, token, position, pass_id, after)
-        self.length += 1
-
     def truncate(self, length: int) -> bool:
         """Keep at most `length` slots, and say whether that let go of a page."""
         self.length = min(self.length, length)

@@ -163,18 +163,12 @@ class PagePool(Pool):
             return False
         return self.is_unchanged(pages, known[2])
 
-    def note_step(
-        self, page: int, offset: int, token: int, position: int, pass_id: int, after: WriteId
-    ) -> None:
-        """Notes the write of a pass with one input. The slot before holds `after`."""
-        self._change([page])
-        self._slots[page, offset] = token, position, pass_id, 0, True, _packed(after)
-
     def note_write(self, pages: Ints, start: int, tokens: Ints, positions: Ints, pass_id: int) -> None:
         after = self.write_at(pages, start - 1) if start else (0, 0)
         if len(tokens) == 1:
             page, offset = divmod(start, PAGE_SIZE)
-            self.note_step(pages.item(page), offset, tokens.item(), positions.item(), pass_id, after)
+            self._change([page := pages.item(page)])
+            self._slots[page, offset] = tokens.item(), positions.item(), pass_id, 0, True, _packed(after)
             return
         self._change(pages[start // PAGE_SIZE :].tolist())
         new = np.ones(len(tokens), _SLOT)

@@ -280,7 +280,6 @@ class Draws:
     uniforms: list[float]
     stop_ids: Container[int]
     position_limit: int
-    caches: bool  # If this is true, every draw's row is cached, for a program that rewinds.
 
 
 @dataclass(eq=False, slots=True)

@@ -37,14 +37,16 @@ def record(
     model: Softmax, source: Softmax, left: Left, allowed: Mask | None, shaper: Shaper | None
 ) -> ChoiceDetails:
     sampler, ids, weights, total, excluded = left.sampler, left.ids, left.weights, left.total, left.excluded
-    own = model.top
+    own = model.distribution.ids
     if source is model and sampler.typical_p >= 1 and not excluded:  # What is left is simply the likeliest.
         leading = model.leading(RECORDED, sampler.temperature)[1] if ids is None else weights[:RECORDED]
         gone = own[len(leading) :]
         chances = [float(weight) / total for weight in leading] + [0.0] * len(gone)
         return chances, (), _past(left.cuts, own) if left.cuts else _filtered(source, left, gone), None
 
-    theirs = list(itertools.compress(source.top, np.isfinite(source.row[source.top])))
+    theirs = list(
+        itertools.compress(source.distribution.ids, np.isfinite(source.row[source.distribution.ids]))
+    )
     listed = list(dict.fromkeys([*own, *theirs]))
     if ids is None:
         shares = source.weights_of(listed, sampler.temperature) / total
@@ -120,7 +122,7 @@ def _filtered(source: Softmax, left: Left, gone: list[int]) -> dict[Stage, list[
     mass = (
         np.sum(source.leading(sampler.top_k, temperature)[1]) if sampler.top_k else source.mass(temperature)
     )
-    leading = source.leading(len(source.top), temperature)[1]
+    leading = source.leading(len(source.distribution.ids), temperature)[1]
     masses_ahead = itertools.accumulate([0.0, *leading])
     places = dict(zip(source.distribution.ids, enumerate(masses_ahead), strict=False))
     removed: dict[Stage, list[int]] = {}

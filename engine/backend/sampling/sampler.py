@@ -110,7 +110,7 @@ def _choose(
 def _filter(model: Softmax, source: Softmax, sampler: Sampler, excludes: bool) -> Left:
     """Applies the sampler's filters in their order."""
     if (temperature := sampler.temperature) < GREEDY_BELOW:
-        return Left(sampler, source.top[:1], _CERTAIN, _CERTAIN, 1.0, {"greedy": 1})
+        return Left(sampler, source.distribution.ids[:1], _CERTAIN, _CERTAIN, 1.0, {"greedy": 1})
     floor = -math.inf
     excluded: list[int] = []
     if sampler.top_n_sigma:

@@ -43,12 +43,12 @@ class Softmax:
         self._fetch, self.size = fetch, size
         self._leaders: list[int] = leaders.tolist()
         self._leading: list[float] = logits.tolist()
-        peak = self._leading[0]
+        peak, log_total, exp = self._leading[0], math.log(total), math.exp
         self.peak: float = peak
-        self._log_total = log_total = math.log(total)
-        probs = [math.exp(logit - peak - log_total) for logit in self._leading[:top_k]]
-        self.top: list[int] = self._leaders[:top_k]
-        self.distribution = Distribution(self.top, probs, abs(log_total - mean / total), peak + log_total)
+        self._log_total = log_total
+        probs = [exp(logit - peak - log_total) for logit in self._leading[:top_k]]
+        entropy = abs(log_total - mean / total)
+        self.distribution = Distribution(self._leaders[:top_k], probs, entropy, peak + log_total)
         self._masses = {1.0: total}  # The key is a temperature, as in the next one.
         self._shares: dict[float, Floats] = {}
         self._reduced: Reduced | None = None
@@ -123,7 +123,7 @@ class Softmax:
         return math.exp2(self._shifted(token) * summary.scale(temperature))
 
     def rank(self, token: int) -> int:
-        if token in (top := self.top):
+        if token in (top := self.distribution.ids):
             return top.index(token) + 1
         if token in self._leaders:
             above = self._leading.index(self._leading[self._leaders.index(token)])

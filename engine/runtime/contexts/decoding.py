@@ -218,7 +218,7 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
     def start(uniforms: list[float], repeats: bool = True) -> int:
         def next_row(index: int) -> LogitRow:
             check_length(len(context.tokens) + 1)
-            return context.next_logits(caller, lasting=caches or not (index or repeats))
+            return context.next_logits(caller, lasting=not (index or repeats))
 
         def read(row: LogitRow) -> None:
             call.read(row, partial(draw, uniforms[len(call.chosen)]), accept, temperature, draws)
@@ -244,10 +244,9 @@ def sample(context: Context, sampler: Sampler, shaped: bool, uniforms: list[floa
             except (ValueError, Exhausted) as error:  # The guest's next call is refused for the same reason.
                 call.resolve(call.chosen or str(error))
 
-        caches = backend.copies_rows_cheaply and not context.relay
         draws = None
         if not (shaped or context.run.events.debugger):
-            draws = Draws(draw, uniforms, stop_ids, backend.max_position + 1, caches)
+            draws = Draws(draw, uniforms, stop_ids, backend.max_position + 1)
         row, call = next_row(0), _Call(context, caller, shaped)
         read(row)
         return call.ticket

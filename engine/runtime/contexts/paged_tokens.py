@@ -189,14 +189,18 @@ class PagedTokens:
         """Also offers the pages that the pass has filled to the prefix cache."""
         if not self._aside:
             self._note_use()
-            event.again = max(min(self._evicted, self._computed) - event.position, 0)
-            whole = min(self._computed, self._cacheable_end) // PAGE_SIZE
-            if whole > self._prefix.offered and self._indices is None:
-                cache, space = self.model.pool.prefixes, self.run.space
-                event.reusable = self._prefix.offer(self.tokens, cache, space, self.pages[:whole])
+            if self._evicted > event.position:
+                event.again = max(min(self._evicted, self._computed) - event.position, 0)
+            if self._computed // PAGE_SIZE > self._prefix.offered and self._indices is None:
+                self._offer_pages(event)
         event.moment = self.run.events.note_pass(caller)
         self.run.events.is_awaited |= len(event.tokens) - event.trial > 1
         self.emit(event, caller)
+
+    def _offer_pages(self, event: events.PassSubmitted) -> None:
+        if (whole := min(self._computed, self._cacheable_end) // PAGE_SIZE) > self._prefix.offered:
+            cache, space = self.model.pool.prefixes, self.run.space
+            event.reusable = self._prefix.offer(self.tokens, cache, space, self.pages[:whole])
 
     def _note_use(self) -> None:
         if self.plain and self._table.length:

@@ -9,7 +9,8 @@ import numpy as np
 from engine.protocol import events
 from engine.resources.patches import Patches
 from engine.resources.pool import Shortfall
-from engine.runtime.contexts.sequence import NO_TRIAL, Sequence, conditions
+from engine.runtime.contexts.pass_builder import NO_TRIAL, conditions
+from engine.runtime.contexts.sequence import Sequence
 from engine.runtime.contexts.visibility import Visibility
 from engine.runtime.reporting.run_events import Caller
 from engine.scheduler.work import LogitRow, Read

@@ -1,4 +1,4 @@
-"""Submits the passes of a sequence of tokens. Tokens are computed only when logits or a fork need them."""
+"""Gives the logits of a sequence of tokens. Tokens are computed only when logits or a fork need them."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,21 +11,19 @@ import numpy as np
 from engine.backend.adapters.adapter import Adapter
 from engine.protocol import events
 from engine.resources.page_table import PageTable
-from engine.resources.patches import Steering, edits_of
+from engine.resources.patches import Steering
 from engine.resources.pool import Exhausted, Pool, Shortfall
 from engine.runtime.contexts.history import History
-from engine.runtime.contexts.paged_tokens import MAX_TOKENS, Computed, PagedTokens
-from engine.runtime.contexts.visibility import Trial, Visibility, sight_of
-from engine.runtime.reporting.pass_events import submission
+from engine.runtime.contexts.paged_tokens import MAX_TOKENS, Computed
+from engine.runtime.contexts.pass_builder import NO_TRIAL, PassBuilder, conditions
+from engine.runtime.contexts.visibility import Trial, Visibility
 from engine.runtime.reporting.run_events import Caller
 from engine.runtime.runs.run import Run
 from engine.runtime.serving.eviction import Claim
 from engine.runtime.serving.served_model import ServedModel
-from engine.scheduler.work import EMBEDDED, LEVELS, PAGE_SIZE, Chunk, LogitRow, Mask, Pass, Read, Vector
+from engine.scheduler.work import PAGE_SIZE, LogitRow, Mask, Read
 
 MAX_RANGES = 4096
-
-NO_TRIAL = Trial()
 
 
 def check_length(length: int) -> None:
@@ -33,23 +31,20 @@ def check_length(length: int) -> None:
         raise ValueError(f"the context would have {length:,} tokens; the limit is {MAX_TOKENS:,}")
 
 
-class Sequence(PagedTokens):
+class Sequence(PassBuilder):
     """A sequence is also a queue, so its passes take effect in order.
 
-    A view is a `Visibility`: the hidden ranges, the adapter and the steering. A token is computed under the
-    view that held when it was added, and it keeps that KV. A prediction is made under the current view. If
-    that is another one, the last token runs again *aside*, in a slot that is then thrown away. So no read
-    changes a later result. A method that needs pages may raise Shortfall, and can then be called again.
+    A token is computed under the view that held when it was added, and it keeps that KV. A prediction is made
+    under the current view. If that is another one, the last token runs again *aside*, in a slot that is then
+    thrown away. So no read changes a later result.
+
+    A method that needs pages may raise Shortfall, and can then be called again.
     """
 
     def __init__(self, run: Run, model: ServedModel, source: Computed | None = None) -> None:
         super().__init__(run, model, source)
-        self._view = source.view if source else Visibility()
-        self._past_views: list[tuple[int, Visibility]] = []  # Each covers the pending tokens up to its index.
-        self._history = source.history.copy() if source else History()  # It has the computed tokens' views.
         self._ahead: deque[tuple[int, LogitRow]] | None = None  # These are foreseen tokens and their logits.
         self._adapter_number: list[int] = []  # It holds at most one item of the adapter pool.
-        self._taps = False  # Once a hidden state has been read, every prediction keeps its hidden states.
 
     @property
     def pinned_end(self) -> int:
@@ -184,11 +179,7 @@ class Sequence(PagedTokens):
         end = len(self.tokens)
         if self._computed != end - 1 or self._trial or self._past_views or self.model.backend.original_length:
             return self.logits(caller)[0]
-        is_special = self._taps or self._view.steering or self.patches or self._vectors
-        is_usual = 1 < end <= self.model.usual_length and self._indices is None and not self._view.hidden
-        if is_special or not is_usual or self._table.lacks(1):
-            return self._submit(end, caller, NO_TRIAL, lasting=lasting)[0]
-        return self._submit_step(caller, lasting)
+        return self._submit_last(caller, lasting)
 
     def logits_ahead(self, caller: Caller, foresee: Callable[[], list[int]]) -> LogitRow:
         """Returns the logits after the last token. One pass serves while the tokens come as foreseen."""
@@ -306,12 +297,6 @@ class Sequence(PagedTokens):
         pool.release(self._adapter_number)
         self._adapter_number = numbers
 
-    def _note_computed(self, end: int) -> None:
-        self._computed = end
-        while self._past_views and self._past_views[0][0] <= end:
-            self._history.add(*self._past_views.pop(0))
-        self._history.add(end, self._past_views[0][1] if self._past_views else self._view)
-
     def _drop_slots(self, length: int, caller: Caller) -> None:
         self._ahead = None
         super()._drop_slots(length, caller)
@@ -333,127 +318,3 @@ class Sequence(PagedTokens):
                 stop = stop_of_view
             rows = self._submit(min(stop, end), caller, NO_TRIAL, reads, reuses=not reads)
         return rows
-
-    def _submit(
-        self,
-        end: int,
-        caller: Caller,
-        trial: Trial,
-        reads: tuple[Read, ...] = (),
-        reuses: bool = True,
-        lasting: bool = True,
-    ) -> list[LogitRow]:
-        """Submits one pass. Returns the logits of its last own token, if any, and of each trial token."""
-        self._make_room(end, len(trial.tokens), end - 1 if reuses else 0, caller)
-        model, table, first, start = self.model, self._table, self._computed, self._table.length
-        tokens, positions = self.tokens[first:end].tolist(), np.arange(first, end, dtype=np.int32)
-        own = len(tokens)
-        if trial.tokens:
-            tokens += trial.tokens
-            positions = np.concatenate([positions, np.add(trial.depths(), end)], dtype=np.int32)
-        has_vectors = bool(self._vectors) and EMBEDDED in tokens
-        # The rest of `Backend.check` holds by construction.
-        model.backend.check_tokens([each for each in tokens if each != EMBEDDED] if has_vectors else tokens)
-        model.backend.check_position(reach := int(positions.max()) if trial.tokens else end - 1)
-        after = self._last_write
-        self._grow(len(tokens), caller)  # No later step may fail, since the guest may go on after an error.
-        self.run.events.warn_of_length(model, reach + 1)
-
-        views: list[tuple[int, Visibility]] = []
-        for stop, view in self._past_views:
-            views.append((stop - first, view))
-            if stop >= end:
-                break
-        else:
-            views.append((len(tokens), self._view))
-        masked = any(view.hidden for _, view in views) or not trial.is_chain
-        view, outputs = views[-1][1], tuple(range(max(own - 1, 0), len(tokens)))
-        is_step = len(tokens) == 1  # A decode step needs only ranges, and not a whole mask.
-        hidden = view.hidden_slots(self._slots_before, start) if masked and is_step else ()
-        sight = sight_of(self._slot_indices(end), start, views, trial) if masked and not is_step else None
-        layout = table.pages, start, np.array(tokens, np.int32), positions
-        inputs = Chunk(*layout, outputs=outputs, adapter=view.adapter, hidden=hidden)
-        pass_id = next(self.run.engine.ids.passes)
-        rows = [LogitRow(pass_id, index, lasting=lasting) for index in outputs]
-        is_special = reads or self._taps or view.steering or self.patches or has_vectors
-        if is_special:
-            inputs = self._reaching_in(inputs, view, reads, None if trial.tokens else rows[0])
-        needs = view.adapter[:1] if view.adapter else ()
-        owner, level = self.run.id, LEVELS[self.priority]
-        tiled = self._prefix.tiled_within(first, end)
-        tiled += ((own, len(tokens)),) * (trial.tiled and model.backend.picks_kernel)
-        work = Pass(
-            pass_id, inputs, rows, sight, None, tiled, owner=owner, queue=self.id, priority=level, reads=needs
-        )
-        work.long_from = 0 if inputs.long else None
-        model.submit(work)
-        model.pool.note_write(table.pages, start, inputs.tokens, positions, pass_id)
-        if own:
-            rows[0].conditions = conditions(view)
-            if lasting and not self._aside:
-                model.logits.put((pass_id, own - 1), rows[0])
-        self._note_computed(end)
-        self._trial = len(trial.tokens)
-        submitted = submission(work, model.name, self.id, after, self.priority, caller.site)
-        if self._indices is not None:
-            submitted.spans = self._spans_before(work, after)
-        submitted.trial, submitted.aside = self._trial, self._aside
-        if is_special:
-            self._name_inputs(submitted, view, reads)
-        self._announce(submitted, caller)
-        return rows
-
-    def _submit_step(self, caller: Caller, lasting: bool) -> LogitRow:
-        """Does what `_submit` does for most tokens: one that sees all others, and has room in the last page."""
-        model, table, view, position = self.model, self._table, self._view, self._computed
-        token, pass_id, after = self.tokens[position], next(self.run.engine.ids.passes), self._last_write
-        model.backend.check_tokens([token])
-        row = LogitRow(pass_id, lasting=lasting, conditions=conditions(view))
-        arrays = np.array([token], np.int32), np.array([position], np.int32)
-        inputs = Chunk(table.pages, position, *arrays, None, (0,), None, view.adapter)
-        tiled, needs = self._prefix.tiled_within(position, position + 1), (view.adapter or ())[:1]
-        owner, level = self.run.id, LEVELS[self.priority]
-        work = Pass(
-            pass_id, inputs, [row], tiled=tiled, owner=owner, queue=self.id, priority=level, reads=needs
-        )
-        model.submit(work)
-        table.add_step(token, position, pass_id)
-        if lasting:
-            model.logits.put((pass_id, 0), row)
-        self._note_computed(position + 1)
-        self._announce(submission(work, model.name, self.id, after, self.priority, caller.site), caller)
-        return row
-
-    def _reaching_in(
-        self, inputs: Chunk, view: Visibility, reads: tuple[Read, ...], row: LogitRow | None
-    ) -> Chunk:
-        """Gives the inputs their vectors, edits and reads. `row` may get the last input's hidden states."""
-        backend, first, last = self.model.backend, inputs.positions.item(0), int(inputs.positions.max())
-        if reads and 0 < backend.original_length < len(self.tokens):
-            inputs = inputs._replace(long=True)  # The whole text's length picks LongRoPE's factors.
-        for read in reads if self._indices is not None else ():
-            read.columns = self._slot_indices(last + 1)
-        if self._taps and row:
-            row.outputs = Read("resid_post", range(backend.layers), [last], (backend.hidden_size,))
-            reads += (row.outputs,)
-        if self._vectors and (embedded := (inputs.tokens == EMBEDDED).nonzero()[0].tolist()):
-            given = {index: np.frombuffer(self._vectors[first + index].data, "<f4") for index in embedded}
-            vectors = [
-                Vector(given[index]) if index in given else None for index in range(len(inputs.tokens))
-            ]
-            inputs = inputs._replace(vectors=vectors)
-        patched = edits_of(self.patches.reaching(first), range(first, last + 1))
-        return inputs._replace(edits=(*(view.steering.edits if view.steering else ()), *patched), reads=reads)
-
-    def _name_inputs(self, event: events.PassSubmitted, view: Visibility, reads: tuple[Read, ...]) -> None:
-        define, first = self.run.events.definitions, event.position
-        event.steering = define.of_steering(view.steering) if view.steering else None
-        event.patches = define.of_patches(self.patches.reaching(first))
-        rows = (row for row, token in enumerate(event.tokens) if token == EMBEDDED)
-        event.given = [(row, define.of_values(self._vectors[first + row])) for row in rows]
-        event.reads = [read.point for read in reads]
-
-
-def conditions(view: Visibility) -> object:
-    """Returns what a prediction depends on, besides the slot of its input."""
-    return view, view.adapter and view.adapter[0].revision

@@ -26,6 +26,8 @@ _GLANCE_SECONDS = 0.0005
 # Handing out so many results leaves a core free for a while. The client can read the earlier events on that one.
 _CROWD = 16
 
+_Errors = Mapping[int, Exception | None]  # The keys are the runs to wake after a batch.
+
 
 class Owners(Protocol):
     """The runs whose work a model carries out."""
@@ -160,14 +162,14 @@ class Dispatcher:
         return bool(runs) and time.perf_counter() < deadline and not self.scheduler.owners.isdisjoint(runs)
 
     def _start(self, batch: Batch) -> None:
-        self._lent = blank = self._pool.next_blank(run_ahead.PAGES_AHEAD * len(batch.chunks))
+        self._lent = blank = self._pool.next_blank(run_ahead.pages_ahead(batch))
         is_quiet = partial(self._is_quiet, self._journal.latest)
 
         def run() -> None:
             try:
                 steps = run_ahead.run_streak(self._backend.run, batch, blank, is_quiet)
             except Exception as error:
-                self._loop.call_soon_threadsafe(self._failed, batch, error)
+                self._loop.call_soon_threadsafe(self._failed, error)
             else:
                 self._loop.call_soon_threadsafe(self._ran, steps)
 
@@ -186,41 +188,49 @@ class Dispatcher:
 
     def _ran(self, steps: list[run_ahead.Step]) -> None:
         """Ends the batch in flight, and each later step that proves to be the right guess."""
-        batch, journal = self._in_flight, self._journal
+        journal = self._journal
         seconds = sum(step.outcome.seconds for step in steps)  # For sending events, they count as one batch.
         # The last step has all pages of the earlier ones, and the blank pages that they have filled.
         if len(steps) > 1 and self.scheduler.will_change(steps[-1].batch.chunks):
             del steps[1:]
-        for step, guess in itertools.pairwise(steps):
-            journal.past, self._caught = step.ended, []  # The step's events get the time at which it ran.
-            errors = self._deliver(batch, step.outcome)
-            submitted, self._caught = self._caught, None
-            if not self._pause.holds_batches and (following := run_ahead.confirmed(guess.batch, submitted)):
-                self._note_start(batch := following)
-                continue
-            for work in submitted:
-                self.scheduler.submit(work)
-            journal.past = None
-            journal.pace(seconds)
-            self._conclude(batch, errors)
-            return
-        journal.past = None
-        journal.flush_ahead(seconds)
-        if is_crowded := len(batch.readouts) >= _CROWD:
-            journal.pace(seconds)
-        errors = self._deliver(batch, outcome := steps[-1].outcome)
-        self.scheduler.note_batch(outcome.seconds, not self._backend.exact and self._owners.has_lone_run())
+        errors, is_crowded = self._catch_up(steps), False
+        if errors is None:
+            journal.flush_ahead(seconds)
+            if is_crowded := len(self._in_flight.readouts) >= _CROWD:
+                journal.pace(seconds)
+            errors = self._deliver(self._in_flight, outcome := steps[-1].outcome)
+            is_lone = not self._backend.exact and self._owners.has_lone_run()
+            self.scheduler.note_batch(outcome.seconds, is_lone)
         if not is_crowded:
             journal.pace(seconds)
-        self._conclude(batch, errors)
+        self._conclude(errors)
 
-    def _failed(self, batch: Batch, error: Exception) -> None:
-        for work in batch.passes:
+    def _catch_up(self, steps: list[run_ahead.Step]) -> _Errors | None:
+        """Hands out the results of all steps but the last, which is then the batch in flight.
+
+        It stops early if a step is not followed by its guess. It then returns that step's errors.
+        """
+        try:
+            for step, guess in itertools.pairwise(steps):
+                self._journal.past, self._caught = step.ended, []  # The events get the time of their step.
+                errors = self._deliver(self._in_flight, step.outcome)
+                submitted, self._caught = self._caught, None
+                if self._pause.holds_batches or not (batch := run_ahead.confirmed(guess.batch, submitted)):
+                    for work in submitted:
+                        self.scheduler.submit(work)
+                    return errors
+                self._note_start(batch)
+        finally:
+            self._journal.past = None
+        return None
+
+    def _failed(self, error: Exception) -> None:
+        for work in self._in_flight.passes:
             self._undo(work, error)
-        self._conclude(batch, dict.fromkeys(batch.owners, error))
+        self._conclude(dict.fromkeys(self._in_flight.owners, error))
 
-    def _deliver(self, batch: Batch, outcome: "Outcome") -> Mapping[int, Exception | None]:
-        """Hands out a batch's results. Returns the runs to wake, each with its error if it has one."""
+    def _deliver(self, batch: Batch, outcome: "Outcome") -> _Errors:
+        """Hands out a batch's results."""
         if batch.passes:
             number = next(self._ids.batches)
             self._journal.emit(BatchRan(number, self._name, self._parts, outcome.seconds, outcome.replayed))
@@ -240,8 +250,8 @@ class Dispatcher:
                 errors[work.owner] = result
         return errors
 
-    def _conclude(self, batch: Batch, errors: Mapping[int, Exception | None]) -> None:
-        self._in_flight = Batch()
+    def _conclude(self, errors: _Errors) -> None:
+        batch, self._in_flight = self._in_flight, Batch()
         for work in (*batch.tasks, *batch.passes):
             if work.sent:
                 work.end()

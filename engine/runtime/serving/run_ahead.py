@@ -19,20 +19,24 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from engine.protocol.values import Choice
-from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, LogitRow, Pass, Readout, Work
+from engine.scheduler.work import PAGE_SIZE, Batch, Chunk, LogitRow, Pass, Readout, Work, pages_for
 
 if TYPE_CHECKING:
     from engine.backend.backend import Outcome
 
 # No result waits longer than this for later steps. A busy engine holds its events back for as long.
 _LONGEST_SECONDS = 0.1
-PAGES_AHEAD = 4  # A context fills at most so many pages with the draws of one call.
 
 
 class Step(NamedTuple):
     batch: Batch
     outcome: "Outcome"
     ended: float  # This is the value of `perf_counter` when it had run.
+
+
+def pages_ahead(batch: Batch) -> int:
+    """Returns how many blank pages the batch's generations can fill with the draws that they have left."""
+    return sum(pages_for(len(each.draws.uniforms) - each.index) for each in batch.readouts if each.draws)
 
 
 def run_streak(
@@ -74,7 +78,7 @@ def _guess(batch: Batch, outcome: "Outcome", blank: list[int]) -> Batch | None:
                 return None
             pages = np.append(pages, np.int32(blank.pop()))
         inputs = np.array([choice.token], np.int32), np.array([position], np.int32)
-        row = LogitRow(0, lasting=draws.caches)
+        row = LogitRow(0, lasting=False)
         following.chunks.append(Chunk(pages, slot, *inputs, None, (0,), None, chunk.adapter, chunk.hidden))
         following.rows.append([row])
         compute = partial(draws.draw, draws.uniforms[index])
@@ -93,11 +97,7 @@ def confirmed(guess: Batch, submitted: list[Work | Readout]) -> Batch | None:
         work, readout = submitted[2 * index : 2 * index + 2]
         if type(work) is not Pass or type(readout) is not Readout or work.tiled or work.sight:
             return None
-        if (readout.draws, readout.index, readout.row.lasting) != (
-            guessed.draws,
-            guessed.index,
-            guessed.row.lasting,
-        ):
+        if readout.draws is not guessed.draws or readout.index != guessed.index or readout.row.lasting:
             return None
         if not (_is_step(work.inputs) and _inputs(work.inputs) == _inputs(own)):
             return None

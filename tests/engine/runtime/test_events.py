@@ -32,7 +32,7 @@ def test_tokens_and_passes_know_their_line_and_task_under_gather(engine):
     chosen = {(event.context, event.site.line, event.task) for event in result.of(events.TokenChosen)}
     _, left, right = (event.context for event in result.of(events.ContextOpened))
     assert chosen == {(left, 7, 2), (right, 8, 3)}
-    assert [event.site.line for event in result.of(events.PassSubmitted)] == [5, 7, 8, 7, 8, 12, 12]
+    assert [event.site.line for event in result.of(events.PassSubmitted)] == [5, 7, 8, 7, 8, 11, 12, 12]
 
 
 def test_write_ids_alone_rebuild_each_context_and_keep_equal_forks_apart(engine):
