@@ -66,6 +66,7 @@ class Session:
         self.user: str | None = None  # The window has logged in to a server under this name.
         self.models: dict[str, ModelInfo] = {}
         self.missed = 0  # This counts the events that were lost in gaps.
+        self.dropped = 0  # This counts the runs that have left the list.
         self.loads = 0  # This counts the times that a model was loaded.
         self.halts = 0  # This counts the times that a run has paused.
         self.refusals: deque[events.RequestRefused] = deque(maxlen=_KEPT_REFUSALS)
@@ -253,6 +254,7 @@ class Session:
     def forget(self, run: RunState) -> None:
         """Drops a run that has ended from the list."""
         self.runs.remove(run)
+        self.dropped += 1
         self.traffic.forget_run(run)
 
     def _needs(self, series: list[RunState]) -> bool:

@@ -21,6 +21,7 @@ _PANELS = {PassRecord: "Timeline", Page: "Pages", Message: "Messages"}
 
 class FindingsPanel(Panel):
     title = "Findings"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

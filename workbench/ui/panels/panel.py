@@ -23,6 +23,7 @@ from workbench.ui.widgets.figure_dialog import FigureDialog
 from workbench.ui.widgets.focus import holds_focus, is_usable, tab_stops
 
 _MOST_DEMANDED = QSize(440, 110)
+_STALE_RUNS = 32  # A hidden panel keeps at most so many runs in memory that have left the list.
 # These panels show tokens or passes, which a run that is kept as a summary does not have.
 _IN_DETAIL = {
     *("Tokens", "Distribution", "Curves", "Branches", "Attention", "Lens", "Compare"),
@@ -37,6 +38,7 @@ class Panel(QStackedWidget):
     """
 
     title: ClassVar[str]
+    shows_all_runs: ClassVar[bool] = False  # Such a panel is refreshed now and then while it is hidden too.
     wanted = Signal()  # The panel has something new to show, and asks to be opened.
     flagged = Signal(int)  # This many items deserve a look. The panel's tab shows the number.
 
@@ -50,6 +52,9 @@ class Panel(QStackedWidget):
         self.offer = QPushButton()
         self.offer.clicked.connect(lambda: self._action and self._action[1]())
         self._action: Action | None = None
+        self._dropped: int | None = (
+            None  # So many runs had left the list at the last refresh, if there was one.
+        )
         self.tools: list[QWidget] = []  # These sit in the title bar, and hide while the panel is empty.
         self._figure_tools: list[QWidget] = []
         if self.has_figure:
@@ -145,8 +150,13 @@ class Panel(QStackedWidget):
         self.refresh_if_on_screen()
 
     def refresh_if_on_screen(self) -> None:
-        if not self.on_screen:
+        dropped = self.hub.session.dropped
+        is_stale = (
+            self.shows_all_runs and self._dropped is not None and dropped >= self._dropped + _STALE_RUNS
+        )
+        if not (self.on_screen or is_stale):
             return
+        self._dropped = dropped
         if (run := self.hub.selection.run) and self.title in _IN_DETAIL and run.summary:
             self.show_empty(
                 f"Only a summary of #{run.number} is kept: its rows, output and plots, but no tokens or passes.",

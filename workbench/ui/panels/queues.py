@@ -108,6 +108,7 @@ _BATCH_COLUMNS: list[Column[BatchRecord]] = [
 
 class QueuesPanel(Panel):
     title = "Queues"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)

@@ -121,6 +121,7 @@ class _Lines(QStyledItemDelegate):
 
 class RunsPanel(Panel):
     title = "Runs"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

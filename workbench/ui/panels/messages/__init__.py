@@ -63,6 +63,7 @@ def _subscribers(topic: Topic) -> str:
 
 class MessagesPanel(Panel):
     title = "Messages"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)

@@ -79,6 +79,7 @@ _COLUMNS: list[Column[Figures]] = [
 
 class MetricsPanel(Panel):
     title = "Metrics"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

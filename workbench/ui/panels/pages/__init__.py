@@ -84,6 +84,7 @@ def _happening(happening: Happening) -> str:
 
 class PagesPanel(Panel):
     title = "Pages"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub, link: EngineLink) -> None:
         super().__init__(hub)

@@ -15,6 +15,7 @@ from workbench.ui.widgets.basic import button, column, configure, plain_label, s
 
 class TimelinePanel(Panel):
     title = "Timeline"
+    shows_all_runs = True
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

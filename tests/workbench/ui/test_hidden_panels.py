@@ -1,0 +1,39 @@
+"""A panel that the user has looked at once must not keep old runs in memory."""
+
+import gc
+import weakref
+
+from tests.support import in_main
+from workbench.state.session import session as sessions
+from workbench.ui.panels import panel as panels
+from workbench.ui.panels.messages import MessagesPanel
+from workbench.ui.panels.metrics import MetricsPanel
+from workbench.ui.panels.timeline import TimelinePanel
+
+TALKER = in_main("""
+    ctx = inferlet.Context()
+    ctx.fill("The harbour")
+    inferlet.send(await ctx.generate(2, 0))
+""")
+
+
+def test_a_run_that_leaves_the_list_is_freed_though_hidden_panels_have_shown_it(
+    open_window, tiny, monkeypatch
+):
+    monkeypatch.setattr(sessions, "KEPT_RUNS", 2)
+    monkeypatch.setattr(panels, "_STALE_RUNS", 4)
+    user = open_window(tiny)
+    first = weakref.ref(user.run(TALKER))
+    user.run()  # The other panels now show this one.
+    for kind in (MessagesPanel, MetricsPanel, TimelinePanel):
+        (panel := user.show(kind)).parentWidget().hide()
+        assert not panel.on_screen
+    for _ in range(22):
+        user.run()
+
+    def is_freed():
+        gc.collect()
+        return first() is None
+
+    user.wait(is_freed)
+    assert [row.run for row in user.show(MetricsPanel).table.rows[1:]] == user.session.runs[::-1]
