@@ -6,6 +6,7 @@ import weakref
 from tests.support import in_main
 from workbench.state.session import session as sessions
 from workbench.ui.panels import panel as panels
+from workbench.ui.panels.compare import ComparePanel
 from workbench.ui.panels.messages import MessagesPanel
 from workbench.ui.panels.metrics import MetricsPanel
 from workbench.ui.panels.timeline import TimelinePanel
@@ -20,12 +21,13 @@ TALKER = in_main("""
 def test_a_run_that_leaves_the_list_is_freed_though_hidden_panels_have_shown_it(
     open_window, tiny, monkeypatch
 ):
-    monkeypatch.setattr(sessions, "KEPT_RUNS", 2)
+    monkeypatch.setattr(sessions, "KEPT_RUNS", 3)
     monkeypatch.setattr(panels, "_STALE_RUNS", 4)
     user = open_window(tiny)
     first = weakref.ref(user.run(TALKER))
-    user.run()  # The other panels now show this one.
-    for kind in (MessagesPanel, MetricsPanel, TimelinePanel):
+    for _ in range(2):
+        user.run()  # The panels of the selection now show these.
+    for kind in (ComparePanel, MessagesPanel, MetricsPanel, TimelinePanel):
         (panel := user.show(kind)).parentWidget().hide()
         assert not panel.on_screen
     for _ in range(22):

@@ -32,7 +32,8 @@ class Scheduling:
         self.passes = {key: each for key, each in self.passes.items() if each.queue.run not in runs}
         self._commands = {key: each for key, each in self._commands.items() if each.queue.run not in runs}
         low = min(run.started for run in runs)
-        high = max(run.ended or run.started for run in runs)
+        # A pass can run after its run has ended, if another run needs it.
+        high = max((each.batch.end for run in runs for each in run.passes if each.batch), default=low)
         for track in self.batches.values():
             for index in track.within(low, high)[0]:
                 parts = track.items[index].passes

@@ -1,6 +1,7 @@
 """Shows two contexts side by side, with their common tokens aligned."""
 
 import asyncio
+import weakref
 
 from PySide6.QtCore import Qt
 from PySide6.QtGui import QColor
@@ -41,7 +42,7 @@ class _Side:
         self.trail = Trail()
         self.run: RunState | None = None
         self.token: Token | None = None  # that picks its context
-        self.listed: list[RunState] = []
+        self._listed: list[weakref.ref[RunState]] = []  # A hidden panel must not keep old runs in memory.
         self.picker = choices(f"The run on the {name}", (), self._pick)
         self.picker.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.context = choices(f"The context on the {name}", (), self._pick_context)
@@ -60,8 +61,8 @@ class _Side:
             )
             for run in runs
         ]
-        if (runs, titles) != (self.listed, self._captions):
-            self.listed, self._captions = runs, titles
+        if (listed := list(map(weakref.ref, runs)), titles) != (self._listed, self._captions):
+            self._listed, self._captions = listed, titles
             self.picker.clear()
             for index, title in enumerate(titles):
                 self.picker.addItem(text := " · ".join(filter(None, title)))
@@ -79,7 +80,7 @@ class _Side:
             self.context.setCurrentIndex(tip.branch.number - 1 if tip else -1)
 
     def _pick(self) -> None:
-        self.run, self.token = self.listed[self.picker.currentIndex()], None
+        self.run, self.token = self._listed[self.picker.currentIndex()](), None
         self._hub.touch()
 
     def _pick_context(self) -> None:
