@@ -71,8 +71,8 @@ def main() -> int:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
         help="a GGUF file, what converts to one, or `hybrid` for one with random weights",
     )
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, help="default: each part has its own")
+    parser.add_argument("--threads", type=int, help="for every side; default: the engine's own choice")
+    parser.add_argument("--rounds", type=int, help="at least 2; default: each part has its own")
     parser.add_argument("--tokens", type=int, default=128, help="for capture and serving")
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 2:

@@ -1,8 +1,11 @@
 """The script for a machine with a GPU must tell a crash and a hang from a missed target, and report each."""
 
+import subprocess
+import sys
+
 import psutil
 
-from benchmarks.gpu.stages import Stage, report, run
+from benchmarks.gpu.stages import ROOT, Stage, report, run
 
 HANGS = """
 import subprocess, sys, time
@@ -23,6 +26,14 @@ def test_the_report_has_each_stages_verdict_and_output():
     assert "\nné\n" in text
     assert "ZeroDivisionError" in text
     assert run(Stage("It", ("-c", "print('SKIPPED')"), 1, proof="PASSED"), 60).verdict == "skipped"
+
+
+def test_a_mistyped_model_is_refused_before_any_stage(tmp_path):
+    flags = ["--model", tmp_path / "none.gguf", "--report", tmp_path / "report.md"]
+    command = [sys.executable, "-m", "benchmarks.gpu", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Model not found" in done.stderr
 
 
 def test_a_stage_that_hangs_is_ended_with_its_children():

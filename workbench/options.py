@@ -139,7 +139,7 @@ def host_and_port(text: str) -> tuple[str, int]:
 
 def workers(text: str) -> list[str]:
     listed = [each.strip() for each in text.split(",")]
-    if not all(host_and_port(each)[0] for each in listed) or len(set(listed)) < len(listed):
+    if not all(":" in each and host_and_port(each)[0] for each in listed) or len(set(listed)) < len(listed):
         raise argparse.ArgumentTypeError(f"must be different HOST:PORT, with commas between, not {text!r}")
     return listed
 

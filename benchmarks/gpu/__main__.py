@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 
 from benchmarks.gpu.stages import NO_GPU, PASSED, ROOT, Result, Stage, report, run
+from engine.models.sources import parse_source
+from engine.protocol.errors import EngineError
 
 _ON_THE_CPU = "no GPU"
 _ROWS = {"stream": 2, "batches": 2, "prefill": 1, "vocabulary": 4, "adapters": 2}  # Each has its weight.
@@ -41,6 +43,10 @@ def main() -> int:
     if options.seconds < 1:
         parser.error("--seconds must be at least 1")
     try:
+        parse_source(options.model)
+    except EngineError as error:
+        parser.error(str(error))
+    try:
         options.report.write_text(report([]), encoding="utf-8")
     except OSError as error:
         parser.error(f"cannot write {options.report}: {error.strerror}")
@@ -53,6 +59,8 @@ def main() -> int:
         print(f"{stage.title}: ", end="", flush=True)
         results.append(result := run(stage, share * (end - time.monotonic())))
         print(f"{result.verdict} ({result.seconds:.0f} s)", flush=True)
+        if result.verdict.startswith("failed"):
+            print(" ", *result.output.splitlines()[-1:], flush=True)
         options.report.write_text(report(results), encoding="utf-8")  # The machine may be taken away.
         if result.verdict == _ON_THE_CPU and not options.without_gpu:
             print("llama.cpp finds no GPU. `pie-workbench doctor` checks the build and the devices.")

@@ -15,6 +15,7 @@ import psutil
 from engine.protocol import events
 from engine.protocol.commands import LoadModel
 from engine.protocol.errors import EngineError, with_advice
+from engine.protocol.values import ModelInfo
 from workbench.cli.printer import Printer
 from workbench.cli.run import WRONG_CALL
 from workbench.recordings.requests import KEPT_REQUESTS
@@ -69,9 +70,12 @@ async def _serve(
     if recording := RequestRecording(record_budget) if record_budget else None:
         gateway.followers.append(recording)
 
+    models: list[ModelInfo] = []
+
     def show(batch: list[events.Event]) -> None:
         if not front.is_open:
             printer.show_loading(batch)
+            models.extend(event.model for event in batch if isinstance(event, events.ModelLoaded))
 
     supervisor = Supervisor(gateway, loads, workers, patience, show)
 
@@ -89,6 +93,8 @@ async def _serve(
             end="",  # One write lets a script read the first line and close the pipe.
             flush=True,
         )
+        for model in models:
+            log.info("%s runs on: %s", model.name, model.device)
         login = "Clients must log in." if front.auth.locked else "Authentication is off."
         log.info("%s The administrator's secret is in %s", login, front.secret_path)
         if recording:
@@ -114,8 +120,12 @@ async def _serve(
 def worker(host: str, port: int, threads: int | None) -> int:
     try:
         address = socket.gethostbyname(host)  # llama.cpp listens only on IPv4.
+        with socket.socket() as probe:  # llama.cpp would not say why it cannot listen.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # llama.cpp sets this too.
+            probe.bind((address, port))
     except (OSError, UnicodeError) as error:
-        return _complain(EngineError(f"Cannot listen on {host}: {error}"))
+        reason = getattr(error, "strerror", None) or error
+        return _complain(EngineError(f"Cannot listen on {host}, port {port}: {reason}."))
     if not secret_files.is_loopback(address):
         print(
             "warning: llama.cpp's RPC protocol has no authentication. "

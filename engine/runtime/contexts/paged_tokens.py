@@ -225,7 +225,8 @@ class PagedTokens:
             count, own = pages_for(end + extra) - wanted.start - len(held), self.pages[: wanted.start]
         else:
             count, own = self._table.lacks(end - self._computed + extra), self.pages[: -1 if copies else None]
-        keeps = [*own.tolist(), *held] if self.plain else held
+        # A generation asks at each new page, so a long context's pages are not made into a list.
+        keeps = np.concatenate([own, np.array(held, np.int32)]).data if self.plain else held
         return self.standing()._replace(pages=count, keeps=keeps, copies=copies), hits
 
     def _make_room(self, end: int, extra: int, must_run: int, caller: Caller) -> None:

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -222,4 +223,12 @@ def test_a_server_does_not_start_without_its_workers(tiny, ports):
     done = cli("serve", "--port", 0, *spread(tiny, ports))
     assert (done.returncode, done.stdout) == (2, "")
     assert f"The RPC worker at 127.0.0.1:{ports[0]} cannot be reached" in done.stderr
-    assert "must be different HOST:PORT" in cli("serve", "--rpc", "50052").stderr
+    for half in ("50052", "127.0.0.1"):
+        assert "must be different HOST:PORT" in cli("serve", "--rpc", half).stderr
+
+
+def test_a_worker_whose_port_is_taken_says_so_and_offers_nothing():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = cli("worker", "--port", port := taken.getsockname()[1])
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"Cannot listen on 127.0.0.1, port {port}: Address already in use." in done.stderr

@@ -115,7 +115,7 @@ class JobRun(Follower):
                 503, f"The server has no room for this request now. {problem}", code="out_of_pages"
             )
         if failure and failure.kind == "model":
-            return ApiError(503, f"The request has lost its model: {problem}", code="engine_unavailable")
+            return ApiError(503, f"The request has ended because {problem}", code="engine_unavailable")
         if failure and failure.kind == "arguments":
             problem = "its `main` needs an argument, and a chat program gets none. Give it a default."
         if problem:
