@@ -5,7 +5,7 @@ from typing import NamedTuple
 from engine.protocol.commands import Command, Result
 from engine.protocol.errors import EngineDied, EngineError
 from engine.protocol.values import Sender
-from workbench.server.endpoint.errors import ApiError, engine_lost
+from workbench.server.endpoint.errors import ApiError, engine_lost, model_gone
 from workbench.server.endpoint.models import Models, Served
 from workbench.server.users import Identity
 
@@ -26,11 +26,13 @@ class Call(NamedTuple):
     async def model(self, name: str) -> Served:
         return await self.models.find(name or self.named)
 
-    async def ask(self, command: Command[Result], field: str | None = None) -> Result:
-        """If the engine refuses the command, the request's `field` is at fault."""
+    async def ask(self, command: Command[Result], served: Served, field: str | None = None) -> Result:
+        """The command is about the `served` model. If the engine refuses it, the request's `field` is at fault."""
         try:
             return await self.models.ask(command, self.sender)
         except EngineDied as error:
             raise engine_lost(str(error)) from None
         except EngineError as error:
+            if not self.models.is_loaded(served.info.name):
+                raise model_gone(served.info.name) from None
             raise ApiError(400, str(error), field) from None

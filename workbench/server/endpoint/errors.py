@@ -51,6 +51,10 @@ def engine_lost(report: str) -> ApiError:
     return ApiError(503, report.partition("\n")[0], code="engine_unavailable")
 
 
+def model_gone(name: str) -> ApiError:
+    return ApiError(503, f"The model {name} was unloaded as the request began.", code="engine_unavailable")
+
+
 def program_failed(name: str, problem: str, site: Site | None = None) -> ApiError:
     culprit = f"{name!r} ({site.file[:200]}, line {site.line})" if site else repr(name)
     error = ApiError(500, f"The chat program {culprit} has failed: {problem}", code="program_failed")

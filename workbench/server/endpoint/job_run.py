@@ -11,7 +11,7 @@ from workbench.client.environment import RunEnvironment
 from workbench.client.router import Follower
 from workbench.server.backlog import ServedRun
 from workbench.server.endpoint.bodies import wrong
-from workbench.server.endpoint.errors import ApiError, engine_lost, program_failed, too_long
+from workbench.server.endpoint.errors import ApiError, engine_lost, model_gone, program_failed, too_long
 from workbench.server.gateway import Gateway
 
 _PART_BYTES = 200  # A part costs this much besides its text.
@@ -29,6 +29,7 @@ class Owner(Protocol):
     def count(self, size: int) -> None: ...
     def fail(self, error: ApiError) -> None: ...
     def api_name(self, field: str | None) -> str | None: ...
+    def has_model(self) -> bool: ...
 
 
 class JobRun(Follower):
@@ -102,6 +103,8 @@ class JobRun(Follower):
     def _error(self, end: events.RunEnded) -> ApiError:
         problem, failure = self.answer.problem, end.failure
         if refusal := self.answer.refusal:
+            if refusal.field == "model" and not self._owner.has_model():
+                return model_gone(self.request.model or "")
             field = self._owner.api_name(refusal.field)
             if refusal.too_long:
                 return too_long(refusal.context_length, refusal.prompt_tokens, field)

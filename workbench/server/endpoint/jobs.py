@@ -91,6 +91,9 @@ class Jobs:
     def api_name(self, field: str | None) -> str | None:
         return field and self.exchange.fields.get(field, field)
 
+    def has_model(self) -> bool:
+        return self.call.models.is_loaded(self._served.info.name)
+
     def _stop(self, hung_up: bool) -> None:
         if not self._over:
             self._over = True

@@ -57,6 +57,9 @@ class Models:
         self._lost.update(self._loaded)
         self._loaded, self._jobs, self.paused = {}, set(), False
 
+    def is_loaded(self, name: str) -> bool:
+        return name in self._loaded
+
     def trouble(self) -> str | None:
         """Says why a request would have to wait now."""
         if self._gateway.trouble or not self._gateway.client:

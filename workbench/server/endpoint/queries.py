@@ -67,18 +67,21 @@ class _Tokens(Struct):
 async def tokenize(call: Call) -> object:
     body = decode(call.body, _Text)
     served = await _tokenizer(call, body.model)
-    tokens = await call.ask(Tokenize(served.info.name, body.prompt, body.add_special_tokens), "prompt")
+    tokens = await call.ask(
+        Tokenize(served.info.name, body.prompt, body.add_special_tokens), served, "prompt"
+    )
     return {"tokens": tokens, "count": len(tokens), "max_model_len": served.context_length}
 
 
 async def detokenize(call: Call) -> object:
     body = decode(call.body, _Tokens)
     served = await _tokenizer(call, body.model)
-    return {"prompt": await call.ask(Detokenize(served.info.name, body.tokens), "tokens")}
+    return {"prompt": await call.ask(Detokenize(served.info.name, body.tokens), served, "tokens")}
 
 
 async def tokenizer_info(call: Call) -> object:
-    return await call.ask(ReadTokenizer((await _tokenizer(call, "")).info.name))
+    served = await _tokenizer(call, "")
+    return await call.ask(ReadTokenizer(served.info.name), served)
 
 
 async def _tokenizer(call: Call, name: str) -> Served:

@@ -147,6 +147,21 @@ def test_a_program_runs_on_any_model_and_a_chat_gets_the_recommended_samplers(ho
         host.ask(commands.UnloadModel("other"))
 
 
+def test_a_request_whose_model_is_unloaded_as_it_begins_may_be_retried(host, client, own, scripted):
+    host.ask(commands.LoadModel(str(scripted), ModelOptions(256, threads=1), "leaving"))
+    waits = "inferlet.store['began'] = 'yes'\nwhile len(inferlet.models()) > 1: await asyncio.sleep(0.02)\n"
+    own.write_text(in_main(waits + "await inferlet.chat_request()"))
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(ask, client, "own@leaving")
+        seen(host, events.StoreChanged)
+        host.ask(commands.UnloadModel("leaving"))
+        with pytest.raises(
+            openai.APIStatusError, match="leaving was unloaded as the request began"
+        ) as caught:
+            answer.result()
+    assert (caught.value.status_code, caught.value.code) == (503, "engine_unavailable")
+
+
 @either
 @pytest.mark.parametrize(
     ("body", "words"),

@@ -155,7 +155,8 @@ class MessagesPanel(Panel):
         same = isinstance(self._listed, tuple) and self._listed[0] == wanted
         following = not same or view_bar.value() == view_bar.maximum()
         # A full log moves under a reader who has scrolled up, so it holds still for them.
-        if self._listed != (wanted, messages.logged) and (following or messages.logged <= KEPT_MESSAGES):
+        is_due = self._listed != (wanted, messages.logged) and (following or messages.logged <= KEPT_MESSAGES)
+        if is_due or not self.on_screen:  # A hidden panel is refreshed to release old runs.
             self._listed = wanted, messages.logged
             rows = list(messages.log)
             if text or kind:
