@@ -21,7 +21,8 @@ def files(tmp_path):
 
 
 def form_for(user, path):
-    user.window.hub.open_requested.emit(path)
+    user.wait(lambda: user.editor)
+    user.wait(user.window.hub.spawn(user.window.open(path)).done)
     form = user.window.panel(LaunchPanel)
     user.wait(lambda: user.editor.path == path and path.stem in form.fields)
     return form
@@ -88,8 +89,7 @@ def test_values_outlast_the_tab_and_the_window_and_kept_tools_run_only_once_name
 
 
 def test_save_as_copies_the_values_and_a_second_window_keeps_its_own(open_window, files):
-    first = open_window(files=files[:1])
-    second = open_window(files=files[1:])
+    first, second = open_window(), open_window()  # A file that was still opening would take the focus later.
     form_for(second, files[1]).copies.setValue(9)
     second.window.close()
     entered = fill(first, form := form_for(first, files[0]))
