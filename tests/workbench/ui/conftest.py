@@ -169,6 +169,7 @@ def qt_loop(qapp):
     yield loop
     loop._QEventLoop__is_running = False  # stop() would make Qt's application exit
     loop.close()
+    QCoreApplication.sendPostedEvents(None, QEvent.Type.MetaCall)  # A thread's last call needs the timer.
     # qasync leaves the Qt timers of cancelled calls running. If another thread happened to collect their
     # owner, Qt would crash when they fire.
     shiboken6.delete(loop._timer)

@@ -305,6 +305,7 @@ async def test_a_client_with_too_much_to_read_is_dropped_and_its_run_goes_on(hos
         name = deaf.launch(in_main(body).encode())["message"]
         deaf.send("signal_instance", instance_id=name, message="")
         wait_until(lambda: reason in caplog.text)
+    tighten(outgoing=64 << 20)  # The run may still be printing, and the next client must not be dropped too.
     async with connected(host.url, reason) as client:
         again = await attach_when_free(client, name)
         await again.send("")
