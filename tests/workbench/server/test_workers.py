@@ -219,6 +219,12 @@ def test_a_load_may_lose_its_worker_at_any_request_without_an_abort(tiny, ports,
         faulthandler.cancel_dump_traceback_later()
 
 
+def test_a_server_says_where_its_model_runs(tiny, ports):
+    with worker(ports[0]), Server(*spread(tiny, ports[:1], "--gpu-layers", 1)) as server:
+        wait_until(lambda: "tiny runs on: " in server.log)
+        assert f"tiny runs on: worker 127.0.0.1:{ports[0]}, 1 of " in server.log
+
+
 def test_a_server_does_not_start_without_its_workers(tiny, ports):
     done = cli("serve", "--port", 0, *spread(tiny, ports))
     assert (done.returncode, done.stdout) == (2, "")

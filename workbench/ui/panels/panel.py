@@ -1,5 +1,6 @@
 """Defines the base class of all panels: a title, a line of detail, and a message for when it is empty."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -52,9 +53,7 @@ class Panel(QStackedWidget):
         self.offer = QPushButton()
         self.offer.clicked.connect(lambda: self._action and self._action[1]())
         self._action: Action | None = None
-        self._dropped: int | None = (
-            None  # So many runs had left the list at the last refresh, if there was one.
-        )
+        self._dropped = math.inf  # So many runs had left the list at the last refresh, if there was one.
         self.tools: list[QWidget] = []  # These sit in the title bar, and hide while the panel is empty.
         self._figure_tools: list[QWidget] = []
         if self.has_figure:
@@ -151,9 +150,7 @@ class Panel(QStackedWidget):
 
     def refresh_if_on_screen(self) -> None:
         dropped = self.hub.session.dropped
-        is_stale = (
-            self.shows_all_runs and self._dropped is not None and dropped >= self._dropped + _STALE_RUNS
-        )
+        is_stale = self.shows_all_runs and dropped >= self._dropped + _STALE_RUNS
         if not (self.on_screen or is_stale):
             return
         self._dropped = dropped
